@@ -1,0 +1,5 @@
+"""`python -m mmreplay`."""
+
+from mmreplay.cli import main
+
+main()

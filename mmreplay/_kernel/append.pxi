@@ -1,0 +1,313 @@
+# The append: lock, write the rows and their index, publish `stop`, move the streams on, unlock.
+#
+# No Python code runs between the lock and the unlock, so no signal handler or exception can part them.
+# A failure or a death before the publication leaves only bytes past `stop`, and forward words that point
+# there. Readers trust a forward word only when the row that it names links back.
+
+cdef enum:
+    # From this size on, a column's rows are written by system calls, without the GIL.
+    BULK_BYTES = 128 << 10
+
+cdef struct Stream:
+    int64_t last_id  # -1 before its first step.
+    Link last
+    bint over  # Its next step starts an episode.
+    bint marked  # By `end_episode`.
+    int64_t pending  # Its newest row in the append under way, or -1.
+
+cdef struct Append:
+    int64_t start  # The task's `stop` when the lock was taken.
+    int64_t count
+    const int64_t *envs  # The stream of each row, or NULL for stream 0.
+    const uint8_t *jumps  # Whether each row must start an episode, or NULL.
+    Py_ssize_t width
+    void **columns  # The fields' columns, then links, then forward.
+    Source *sources
+    uint32_t *digests
+    Link *links
+    uint32_t *forward
+
+
+@cython.final
+cdef class Streams:
+    """Where the open episodes of some environments stand. A forked child starts them afresh."""
+
+    cdef Stream *each
+    cdef readonly Py_ssize_t count
+    cdef uint64_t lineage
+
+    def __cinit__(self, Py_ssize_t count):
+        self.each = <Stream *>calloc(count, sizeof(Stream)) if count > 0 else NULL
+        if self.each == NULL:
+            raise MemoryError
+        self.count = count
+        self.forget()
+
+    def __dealloc__(self):
+        free(self.each)
+
+    cdef void forget(self) noexcept:
+        cdef Py_ssize_t i
+        self.lineage = process_lineage
+        for i in range(self.count):
+            self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1)
+
+    cdef inline void ready(self) noexcept:
+        if self.lineage != process_lineage:
+            self.forget()
+
+
+cdef inline Link link_after(const Link *last, int64_t distance, bint over) noexcept nogil:
+    """The link of a step that comes `distance` ids after its stream's last. Overflow cuts the episode."""
+    if distance > LOW_BITS:
+        return Link(0, 0, 0, 0)
+    if over or last.place & ENDS or last.place & LOW_BITS == LOW_BITS or last.first + distance > UINT32_MAX:
+        return Link(0, distance, 0, 0)
+    return Link(0, distance, last.first + distance, (last.place & LOW_BITS) + 1)
+
+
+@cython.final
+cdef class Appender:
+    """Writes steps to a task. Safe between threads."""
+
+    cdef Cursor cursor
+    cdef Entry root
+    cdef Column links, forward
+    cdef tuple columns  # Keeps alive what `column_table` points to.
+    cdef void **column_table
+    cdef Py_ssize_t width
+    cdef Py_ssize_t flags[2]  # The columns that end an episode, or -1.
+    cdef int64_t row_bytes
+    cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
+
+    def __cinit__(self, tuple entries, Column links not None, Column forward not None, tuple flag_keys,
+                  int64_t mapped_from):
+        cdef Entry entry
+        cdef Py_ssize_t i
+        if links.row_bytes != sizeof(Link) or forward.row_bytes != 4 or not forward.mutable or len(flag_keys) != 2:
+            raise ValueError("impossible index")
+        self.cursor = links.cursor
+        self.root = Entry(None, entries)
+        self.links = links
+        self.forward = forward
+        self.mapped_from = mapped_from
+        leaves = self.root.leaves()
+        self.width = len(leaves)
+        self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, forward)
+        self.column_table = <void **>calloc(self.width + 2, sizeof(void *))
+        if self.column_table == NULL:
+            raise MemoryError
+        for i in range(self.width + 2):
+            self.column_table[i] = <void *>self.columns[i]
+        for i, entry in enumerate(leaves):
+            entry.index = i
+            self.row_bytes += entry.column.row_bytes
+        self.flags = [-1, -1]
+        for entry in self.root.children:
+            if entry.children is None and entry.key in flag_keys:
+                self.flags[flag_keys.index(entry.key)] = entry.index
+
+    def __dealloc__(self):
+        free(self.column_table)
+
+    def append(self, Streams streams not None, dict values not None, int64_t count=-1,
+               cnp.ndarray envs=None, const uint8_t[::1] jumps=None):
+        """Store one step, or `count` along a leading axis. Returns the first id.
+
+        Returns -1, with nothing stored, if the values need converting or the cursor is stale.
+        """
+        cdef Append job
+        cdef int64_t i, rows = 1 if count < 0 else count
+        cdef list keep = []
+        if self.cursor.is_stale() or not 0 < rows <= LOW_BITS:
+            return -1
+        job.count = rows
+        job.width = self.width
+        job.columns = self.column_table
+        job.envs = NULL
+        job.jumps = NULL
+        if envs is not None:
+            envs = envs.copy()  # Checked once, used later: nobody else may reach it.
+            job.envs = id_values(envs)
+            if cnp.PyArray_SIZE(envs) != rows:
+                raise ValueError("each row needs one stream")
+            for i in range(rows):
+                if not 0 <= job.envs[i] < streams.count:
+                    raise ValueError("no such stream")
+        if jumps is not None:
+            if jumps.shape[0] != rows:
+                raise ValueError("each row needs one flag")
+            job.jumps = &jumps[0]
+        job.sources = <Source *>malloc((self.width + 2) * sizeof(Source) + rows * (sizeof(Link) + 8))
+        if job.sources == NULL:
+            raise MemoryError
+        try:
+            job.links = <Link *>(job.sources + self.width + 2)
+            job.digests = <uint32_t *>(job.links + rows)
+            job.forward = job.digests + rows
+            job.sources[self.width].data = <char *>job.links
+            job.sources[self.width + 1].data = <char *>job.forward
+            if not self.root.collect(values, count, job.sources, keep):
+                return -1
+            if rows * self.row_bytes < BULK_BYTES:
+                self.digest(&job)
+            else:
+                with nogil:
+                    self.digest(&job)
+            streams.ready()
+            self.store(&job, streams)
+            return job.start
+        except Moved:
+            return -1
+        finally:
+            free(job.sources)
+
+    cdef void digest(self, Append *job) noexcept nogil:
+        """All that can be worked out before the ids are known."""
+        cdef Py_ssize_t c, flag
+        cdef int64_t i, row_bytes
+        memset(job.digests, 0, 4 * job.count)
+        memset(job.links, 0, sizeof(Link) * job.count)
+        for c in range(job.width):
+            if (<Column>job.columns[c]).factor:
+                mm_digest(job.digests, job.sources[c].data, job.count, (<Column>job.columns[c]).row_bytes,
+                          (<Column>job.columns[c]).factor)
+        for flag in range(2):
+            c = self.flags[flag]
+            if c >= 0:
+                row_bytes = (<Column>job.columns[c]).row_bytes
+                for i in range(job.count):
+                    if is_set(<Column>job.columns[c], job.sources[c].data + i * row_bytes):
+                        job.links[i].place = ENDS
+
+    cdef inline bint is_bulk(self, Append *job, Py_ssize_t c) noexcept nogil:
+        return job.start < self.mapped_from or job.count * (<Column>job.columns[c]).row_bytes >= BULK_BYTES
+
+    cdef int store(self, Append *job, Streams streams) except -1:
+        cdef Fault fault = Fault(0, NULL, 0)
+        cdef Window window
+        cdef Py_ssize_t c
+        cdef bint bulk = False
+        cdef int root
+        self.cursor.acquire(&self.cursor.live.append_lock)
+        if self.cursor.moved() or not self.cursor.read_window(&window) or window.stop + job.count >= ID_LIMIT:
+            self.cursor.unlock()
+            self.cursor.checked_window()
+            raise Moved
+        job.start = window.stop
+        if self.link(job, streams.each, window.start, &fault) == 0:
+            for c in range(job.width + 2):
+                if self.is_bulk(job, c):
+                    bulk = True
+                elif (<Column>job.columns[c]).append_mapped(job.start, job.count, job.sources[c].data, &fault) < 0:
+                    break
+        if bulk and fault.code == 0:
+            root = self.cursor.locks.directory.enter()
+            with nogil:
+                for c in range(job.width + 2):
+                    if self.is_bulk(job, c) and (<Column>job.columns[c]).copy_rows(
+                            root, job.start, job.count, <char *>job.sources[c].data, True, job.start, &fault) < 0:
+                        break
+                self.finish(job, streams.each, fault.code == 0)
+            self.cursor.locks.directory.leave()
+        else:
+            self.finish(job, streams.each, fault.code == 0)
+        return raise_fault(&fault) if fault.code else 0
+
+    cdef int link(self, Append *job, Stream *streams, int64_t window_start, Fault *fault) noexcept:
+        """Make the index rows, and point the streams' last steps at their successors."""
+        cdef uint32_t previous = 0, ends, open_word = OPEN | self.cursor.locks.owner()
+        cdef int64_t i, id, touched = INT64_MAX
+        cdef Stream *stream
+        cdef Link *link
+        cdef bint jump
+        if job.start > 0:
+            link = <Link *>self.links.recent_row(job.start - 1, fault)
+            if link == NULL:
+                return -1
+            previous = link.checksum
+        for i in range(job.count):
+            id = job.start + i
+            stream = &streams[job.envs[i] if job.envs != NULL else 0]
+            jump = job.jumps != NULL and job.jumps[i]
+            link = &job.links[i]
+            ends = link.place
+            if stream.pending >= 0:
+                link[0] = link_after(&job.links[stream.pending], i - stream.pending, jump)
+                job.forward[stream.pending] = link.back
+            elif 0 <= stream.last_id < id:
+                link[0] = link_after(&stream.last, id - stream.last_id, jump or stream.over)
+                if stream.last_id >= window_start:
+                    if self.point(stream.last_id, link.back | (MARKED_END if stream.marked else 0), fault) < 0:
+                        return -1
+                    touched = min(touched, stream.last_id)
+            else:
+                link[0] = Link(0, 0, 0, 0)
+            link.place |= ends | (CLOSES_APPEND if i == job.count - 1 else 0)
+            previous = link.checksum = checksum_of(id, job.digests[i], link, previous)
+            job.forward[i] = open_word
+            stream.pending = i
+        self.cursor.touch(touched)
+        return 0
+
+    cdef inline int point(self, int64_t id, uint32_t word, Fault *fault) noexcept:
+        """Set the forward word of a published step."""
+        if id < self.mapped_from:
+            return self.forward.copy_rows(self.forward.directory.fd, id, 1, <char *>&word, True, INT64_MAX, fault)
+        cdef uint32_t *address = <uint32_t *>self.forward.row_to_update(id, fault)
+        if address == NULL:
+            return -1
+        address[0] = word
+        return 0
+
+    cdef void finish(self, Append *job, Stream *streams, bint written) noexcept nogil:
+        cdef int64_t i
+        cdef Stream *stream
+        if written:
+            mm_store(&self.cursor.live.stop, job.start + job.count)
+        for i in range(0 if job.envs != NULL else job.count - 1, job.count):
+            stream = &streams[job.envs[i] if job.envs != NULL else 0]
+            if written:
+                stream[0] = Stream(job.start + i, job.links[i], job.links[i].place & ENDS != 0, False, -1)
+            stream.pending = -1
+        self.cursor.unlock()
+
+    def end(self, Streams streams not None, const uint8_t[::1] where, bint abandon):
+        """End the open episodes of the streams in `where` (None: all), or abandon them, leaving them cut.
+
+        Returns False, with nothing changed, if the cursor is stale.
+        """
+        cdef Fault fault = Fault(0, NULL, 0)
+        cdef Window window
+        cdef Stream *stream
+        cdef Py_ssize_t i
+        cdef uint32_t word
+        if where is not None and where.shape[0] != streams.count:
+            raise ValueError("each stream needs one flag")
+        if self.cursor.is_stale():
+            return False
+        streams.ready()
+        try:
+            self.cursor.acquire(&self.cursor.live.append_lock)
+        except Moved:
+            return False
+        if self.cursor.moved() or not self.cursor.read_window(&window):
+            self.cursor.unlock()
+            self.cursor.checked_window()
+            return False
+        for i in range(streams.count):
+            stream = &streams.each[i]
+            if (where is not None and not where[i]) or (stream.over and not abandon):
+                continue
+            if window.start <= stream.last_id < window.stop:
+                word = (MARKED_END if stream.marked else 0) if abandon else MARKED_END | OPEN | self.cursor.locks.owner()
+                if self.point(stream.last_id, word, &fault) < 0:
+                    break
+                self.cursor.touch(stream.last_id)
+            stream.over = stream.marked = True
+            if abandon:
+                stream.last_id = -1
+        self.cursor.unlock()
+        if fault.code:
+            raise_fault(&fault)
+        return True

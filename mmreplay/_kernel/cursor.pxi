@@ -1,0 +1,283 @@
+# The live state of a task: one page of a file that every process maps.
+#
+# Invariants:
+# - Rows below `stop` are complete. `stop` is published last, with a release store.
+# - start = max(floor, stop - capacity), and never falls.
+# - `stop`, `floor` and `capacity` change only under the append lock.
+# - `revision` is odd while the task's fields or existence are being changed. No append runs then.
+#
+# The append lock is a word that holds its owner's token. Taking it costs no system call. A waiter asks
+# the lock file whether the owner lives, and takes the lock from a dead one: whatever that one left
+# unfinished lies past `stop`.
+
+cdef struct Live:
+    int64_t magic
+    int64_t stop
+    int64_t floor
+    int64_t capacity
+    int64_t revision
+    int64_t append_lock
+    int64_t touched_from  # The lowest id whose mutable values changed since a commit last looked.
+    int64_t syncing_from  # The same, for the commit under way; it outlasts a committer that is killed.
+    int64_t committed_start
+    int64_t committed_stop
+    int64_t closed_stop
+    int64_t home
+    int64_t sync_failed
+
+cdef enum:
+    LIVE_BYTES = 4096
+    SPINS = 256
+    LONGEST_NAP_US = 1000
+
+cdef int64_t LIVE_MAGIC = 0x31_65_76_69_6c_2d_6d_6d  # "mm-live1"
+cdef int64_t ID_LIMIT = <int64_t>1 << 62
+
+CURSOR_BYTES = LIVE_BYTES
+MAX_ID = ID_LIMIT
+
+
+cdef struct Window:
+    int64_t start
+    int64_t stop
+
+
+cdef inline void lower(int64_t *word, int64_t value) noexcept nogil:
+    cdef int64_t seen = mm_load(word)
+    while value < seen and not mm_swap_if(word, seen, value):
+        seen = mm_load(word)
+
+
+@cython.final
+cdef class Cursor:
+    """A view of a task's live state; without `name`, a private one. Safe between threads."""
+
+    cdef Live *live
+    cdef LockFile locks
+    cdef str name
+    cdef bint writable
+    cdef bint private
+    cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
+
+    def __cinit__(self, LockFile locks not None, str name, bint writable):
+        cdef int code = 0, fd
+        cdef void *address = MAP_FAILED
+        cdef bytes path
+        self.locks = locks
+        self.name = name
+        self.private = name is None
+        self.writable = writable or self.private
+        if self.private:
+            address = mmap(NULL, LIVE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
+            code = errno
+        else:
+            path = os.fsencode(name)
+            fd = open_sized(locks.directory.fd, path, O_RDWR if writable else O_RDONLY, LIVE_BYTES, &code)
+            if fd >= 0:
+                address = mmap(NULL, LIVE_BYTES, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
+                code = errno
+                close(fd)
+        if address == MAP_FAILED:
+            raise locks.directory.failure(code, name)
+        self.live = <Live *>address
+        self.known_revision = mm_load(&self.live.revision)
+
+    def __dealloc__(self):
+        if self.live != NULL:
+            munmap(self.live, LIVE_BYTES)
+
+    def detach(self):
+        """Wait for this handle's last append, then let go of the file. The handle must be closing."""
+        cdef Live last
+        while self.locks.token and mm_load(&self.live.append_lock) == self.locks.token:
+            with nogil:
+                usleep(100)
+        # Other threads may still hold the address, so it stays valid.
+        last = self.live[0]
+        if mmap(self.live, LIVE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) != MAP_FAILED:
+            self.live[0] = last
+
+    # Reading
+
+    cdef inline bint read_window(self, Window *window) noexcept nogil:
+        """False if the state is impossible."""
+        cdef int64_t capacity, floor
+        cdef int attempt
+        # The floor is read last, since `resize` raises it first. It can pass a `stop` read before a `clear`.
+        for attempt in range(1000):
+            window.stop = mm_load(&self.live.stop)
+            capacity = mm_load(&self.live.capacity)
+            floor = mm_load(&self.live.floor)
+            if 0 <= floor <= window.stop < ID_LIMIT and capacity > 0:
+                window.start = max(floor, window.stop - capacity)
+                return True
+        return False
+
+    cdef Window checked_window(self) except *:
+        cdef Window window
+        if not self.read_window(&window):
+            raise DamagedError(
+                f"{self.locks.directory.path}/{self.name} holds an impossible cursor; "
+                "close the buffer in every process and open it again"
+            )
+        return window
+
+    def window(self):
+        """(start, stop)."""
+        cdef Window window = self.checked_window()
+        return window.start, window.stop
+
+    cdef inline bint moved(self) noexcept:
+        return mm_load(&self.live.revision) != self.known_revision or self.locks.ended()
+
+    cdef inline bint is_stale(self) noexcept:
+        return self.moved() or self.known_revision & 1 or self.private or self.locks.alarm
+
+    @property
+    def stale(self):
+        """Whether the caller must look at the task's files again before it goes on."""
+        return self.is_stale()
+
+    @property
+    def initialised(self):
+        cdef Window window
+        return self.live.magic == LIVE_MAGIC and self.read_window(&window)
+
+    @property
+    def revision(self):
+        return mm_load(&self.live.revision)
+
+    @property
+    def capacity(self):
+        return mm_load(&self.live.capacity)
+
+    @property
+    def touched(self):
+        """Whether values that changed in place, or that a commit left unsynced, await a sync."""
+        return min(mm_load(&self.live.touched_from), mm_load(&self.live.syncing_from)) != INT64_MAX
+
+    # The append lock
+
+    cdef int acquire(self, int64_t *word, bint even_if_closing=False) except -1:
+        """Take a lock word: 1 if from a dead owner, else 0. The GIL is never awaited with the lock held."""
+        cdef int64_t owner, token = self.locks.token
+        cdef int spin, nap_us = 20
+        self.require_writable()
+        while True:
+            if self.locks.descriptor.fd < 0 or (self.locks.closing and not even_if_closing):
+                raise Moved
+            for spin in range(SPINS):
+                owner = mm_load(word)
+                if owner == 0 and mm_swap_if(word, 0, token):
+                    return 0
+                mm_pause()
+            if owner != 0 and not self.locks.token_lives(owner) and mm_swap_if(word, owner, token):
+                return 1
+            with nogil:
+                usleep(nap_us)
+            nap_us = min(2 * nap_us, LONGEST_NAP_US)
+            PyErr_CheckSignals()
+
+    cdef inline void unlock(self) noexcept nogil:
+        mm_store(&self.live.append_lock, 0)
+
+    cdef inline int require_writable(self) except -1:
+        if not self.writable:
+            raise RuntimeError("the cursor is mapped read-only")
+        return 0
+
+    cdef inline void touch(self, int64_t id) noexcept nogil:
+        """Call after changing a mutable value."""
+        mm_fence()
+        lower(&self.live.touched_from, id)
+
+    # Changes; the caller holds the buffer's metadata lock.
+
+    def reset(self, int64_t start, int64_t stop, int64_t capacity):
+        """Set the state that recovery found. No writer may be attached."""
+        self.require_writable()
+        # In this order, a reader that follows along never sees an impossible state.
+        if not 0 <= self.live.floor <= stop:
+            mm_store(&self.live.floor, start)
+        mm_store(&self.live.stop, stop)
+        mm_store(&self.live.floor, start)
+        mm_store(&self.live.capacity, capacity)
+        self.live.append_lock = 0
+        if self.live.magic != LIVE_MAGIC or min(self.live.touched_from, self.live.syncing_from) < 0:
+            self.live.touched_from = self.live.syncing_from = INT64_MAX
+            self.live.closed_stop = -1
+            self.live.sync_failed = 0
+        mm_store(&self.live.revision, (self.live.revision & (ID_LIMIT - 2)) + 2)
+        mm_store(&self.live.magic, LIVE_MAGIC)
+
+    def resize(self, int64_t capacity, bint clear):
+        cdef Window window
+        self.acquire(&self.live.append_lock, True)
+        if self.read_window(&window):
+            mm_store(&self.live.floor, window.stop if clear else window.start)
+            mm_store(&self.live.capacity, capacity)
+        self.unlock()
+
+    def begin_change(self):
+        """Let running appends finish, and hold off new ones until `end_change`."""
+        self.acquire(&self.live.append_lock, True)
+        mm_store(&self.live.revision, self.live.revision | 1)
+        self.unlock()
+
+    def end_change(self):
+        self.require_writable()
+        mm_store(&self.live.revision, (self.live.revision | 1) + 1)
+
+    def begin_sync(self, int64_t synced):
+        """The lowest id with unsynced values, given that no row from `synced` on has been synced."""
+        self.require_writable()
+        cdef int64_t seen
+        lower(&self.live.syncing_from, synced)
+        while True:
+            seen = mm_load(&self.live.touched_from)
+            lower(&self.live.syncing_from, seen)
+            if mm_swap_if(&self.live.touched_from, seen, INT64_MAX):
+                return self.live.syncing_from
+
+    def end_sync(self):
+        self.require_writable()
+        mm_store(&self.live.syncing_from, INT64_MAX)
+
+    @property
+    def committed(self):
+        """(start, stop) of the last commit: a hint that saves reading the record."""
+        return mm_load(&self.live.committed_start), mm_load(&self.live.committed_stop)
+
+    @committed.setter
+    def committed(self, window):
+        self.require_writable()
+        self.live.committed_start, self.live.committed_stop = window
+
+    @property
+    def closed_stop(self):
+        """`stop` when a writer last closed the buffer."""
+        return self.live.closed_stop
+
+    @closed_stop.setter
+    def closed_stop(self, int64_t value):
+        self.require_writable()
+        self.live.closed_stop = value
+
+    @property
+    def home(self):
+        """A stamp of the directory in which this state was written. A copy has another."""
+        return self.live.home
+
+    @home.setter
+    def home(self, int64_t value):
+        self.require_writable()
+        self.live.home = value
+
+    @property
+    def sync_failed(self):
+        return self.live.sync_failed != 0
+
+    @sync_failed.setter
+    def sync_failed(self, bint value):
+        self.require_writable()
+        self.live.sync_failed = value

@@ -1,0 +1,246 @@
+# File operations, relative to an open directory, so that a handle never reaches into another buffer
+# that has taken its path.
+#
+# They work on lists: a background thread waits up to 5 ms for the GIL after each call that released it,
+# so a commit made of single system calls would crawl beside a busy training loop.
+
+cdef extern from "<dirent.h>" nogil:
+    ctypedef struct DIR
+    struct dirent:
+        char *d_name
+    DIR *fdopendir(int fd)
+    dirent *readdir(DIR *listing)
+    int closedir(DIR *listing)
+
+cdef enum:
+    # Stands beside the errno values: the file is not a regular one of the expected size.
+    WRONG_SIZE = -1
+
+cdef enum Action:
+    START_SYNC, SYNC, WRITE, RENAME, REMOVE
+
+cdef struct Operation:
+    const char *path
+    const char *argument
+    int64_t bytes
+
+
+cdef inline int open_at(int directory, const char *path, int flags) noexcept nogil:
+    # O_NONBLOCK: a FIFO in a file's place must not hang. O_NOFOLLOW: a link must not redirect a write.
+    flags |= O_CLOEXEC | O_NONBLOCK | (O_NOFOLLOW if flags & O_RDWR else 0)
+    cdef int fd = openat(directory, path, flags, 0o666)
+    while fd < 0 and errno == EINTR:
+        fd = openat(directory, path, flags, 0o666)
+    return fd
+
+
+cdef int open_sized(int directory, const char *path, int flags, int64_t bytes, int *code) noexcept nogil:
+    """Open a file that has exactly `bytes`; with O_CREAT, make it so. Returns -1 and sets `code` if not."""
+    cdef struct_stat status
+    cdef int fd = open_at(directory, path, flags)
+    if fd < 0 or fstat(fd, &status) != 0:
+        code[0] = errno
+    elif not S_ISREG(status.st_mode) or (status.st_size != bytes and not flags & O_CREAT):
+        code[0] = WRONG_SIZE
+    elif status.st_size != bytes and ftruncate(fd, bytes) != 0:
+        code[0] = errno
+    else:
+        return fd
+    if fd >= 0:
+        close(fd)
+    return -1
+
+
+cdef int transfer(int fd, char *data, int64_t bytes, int64_t offset, bint writing) noexcept nogil:
+    """Read or write the whole range."""
+    cdef int64_t done
+    while bytes > 0:
+        done = pwrite(fd, data, bytes, offset) if writing else pread(fd, data, bytes, offset)
+        if done < 0 and errno == EINTR:
+            continue
+        if done <= 0:
+            return errno if done < 0 else WRONG_SIZE
+        data += done
+        offset += done
+        bytes -= done
+    return 0
+
+
+cdef int perform(int directory, Action action, Operation *operation) noexcept nogil:
+    cdef int code = 0
+    if action == RENAME:
+        return errno if renameat(directory, operation.path, directory, operation.argument) != 0 else 0
+    if action == REMOVE:
+        return errno if unlinkat(directory, operation.path, 0) != 0 and errno != ENOENT else 0
+    cdef int fd = open_at(directory, operation.path, O_RDWR | O_CREAT | O_TRUNC if action == WRITE else O_RDONLY)
+    if fd < 0:
+        return errno
+    if action == WRITE:
+        code = transfer(fd, <char *>operation.argument, operation.bytes, 0, True)
+    elif action == START_SYNC:
+        mm_start_sync(fd, 0, 0)
+    else:
+        code = mm_sync(fd)
+    close(fd)
+    return code
+
+
+@cython.final
+cdef class Directory:
+    """The open root of a buffer. Safe between threads."""
+
+    cdef readonly int fd
+    cdef readonly str path
+    cdef int users  # Calls running without the GIL; the descriptor stays open for them.
+    cdef bint closed
+
+    def __cinit__(self, str path):
+        self.fd = -1
+        self.path = path
+        self.fd = open_at(AT_FDCWD, os.fsencode(path), O_RDONLY | O_DIRECTORY)
+        if self.fd < 0:
+            raise self.failure(errno, "")
+
+    def __dealloc__(self):
+        if self.fd >= 0:
+            close(self.fd)
+
+    def close(self):
+        self.closed = True
+        self.enter()
+        self.leave()
+
+    cdef inline int enter(self) noexcept:
+        self.users += 1
+        return self.fd
+
+    cdef inline void leave(self) noexcept:
+        self.users -= 1
+        if self.closed and self.users == 0 and self.fd >= 0:
+            close(self.fd)
+            self.fd = -1
+
+    cpdef object failure(self, int code, str name):
+        """The error for a failed operation on a file that ought to be there."""
+        path = os.path.join(self.path, name) if name else self.path
+        if self.closed and code == EBADF:
+            return ClosedError(f"the buffer at {self.path} is closed; open it again")
+        if code in (ENOENT, ENOTDIR, WRONG_SIZE):
+            fault = "has the wrong size" if code == WRONG_SIZE else "is missing"
+            return DamagedError(f"{path} {fault}; `mmreplay verify` lists all damage")
+        remedy = "; free some space, or clear or resize a task" if code in (ENOSPC, EDQUOT) else ""
+        return StorageError(code, f"{os.strerror(code)}: {path}{remedy}")
+
+    @property
+    def file_system(self):
+        """The file system's magic number."""
+        return mm_file_system(self.fd)
+
+    def read(self, str name, int64_t limit_bytes):
+        """The content of a small file, or None if there is no such file."""
+        cdef struct_stat status
+        cdef bytes path = os.fsencode(name)
+        cdef int code = WRONG_SIZE
+        cdef int fd = open_at(self.fd, path, O_RDONLY)
+        if fd < 0:
+            if errno == ENOENT or errno == ENOTDIR:
+                return None
+            raise self.failure(errno, name)
+        try:
+            if fstat(fd, &status) == 0 and S_ISREG(status.st_mode) and status.st_size <= limit_bytes:
+                content = bytearray(status.st_size)
+                code = transfer(fd, content, status.st_size, 0, False)
+                if code == 0:
+                    return bytes(content)
+        finally:
+            close(fd)
+        raise self.failure(code, name)
+
+    def has(self, str name, int64_t size_bytes):
+        """Whether a regular file of that size is there."""
+        cdef int code = 0
+        cdef bytes path = os.fsencode(name)
+        cdef int fd = open_sized(self.fd, path, O_RDONLY, size_bytes, &code)
+        if fd >= 0:
+            close(fd)
+        elif code not in (ENOENT, ENOTDIR, WRONG_SIZE):
+            raise self.failure(code, name)
+        return fd >= 0
+
+    def names(self, str name):
+        """What a directory holds."""
+        cdef bytes path = os.fsencode(name)
+        cdef int fd = open_at(self.fd, path, O_RDONLY | O_DIRECTORY)
+        cdef DIR *listing = fdopendir(fd) if fd >= 0 else NULL
+        cdef int code = errno
+        if listing == NULL:
+            if fd >= 0:
+                close(fd)
+            raise self.failure(code, name)
+        cdef list found = []
+        cdef dirent *entry = readdir(listing)
+        try:
+            while entry != NULL:
+                found.append(<bytes>entry.d_name)
+                entry = readdir(listing)
+        finally:
+            closedir(listing)
+        return [os.fsdecode(each) for each in found if each not in (b".", b"..")]
+
+    def sync(self, list names):
+        """Make files and directories durable."""
+        self.apply(START_SYNC, names, None)
+        self.apply(SYNC, names, None)
+
+    def write(self, list names, list contents):
+        """Create or overwrite small files, without syncing them."""
+        self.apply(WRITE, names, contents)
+
+    def rename(self, list names, list new_names):
+        self.apply(RENAME, names, [os.fsencode(name) for name in new_names])
+
+    def remove(self, list names):
+        """Delete files, in order. One that is absent is no error."""
+        self.apply(REMOVE, names, None)
+
+    def allocate(self, str name, int64_t size_bytes):
+        """Make a file have exactly that size, all of it backed by blocks."""
+        cdef int code = 0
+        cdef bytes path = os.fsencode(name)
+        cdef int fd = open_sized(self.fd, path, O_RDWR | O_CREAT, size_bytes, &code)
+        if fd >= 0:
+            code = mm_allocate(fd, 0, size_bytes)
+            close(fd)
+        if code:
+            raise self.failure(code, name)
+
+    cdef apply(self, Action action, list names, list arguments):
+        cdef Py_ssize_t i, count = len(names)
+        cdef int code = 0, fd
+        cdef bytes argument
+        cdef list paths = [os.fsencode(name) for name in names]
+        if count == 0:
+            return
+        if arguments is not None and len(arguments) != count:
+            raise ValueError("each name needs one argument")
+        cdef Operation *operations = <Operation *>calloc(count, sizeof(Operation))
+        if operations == NULL:
+            raise MemoryError
+        try:
+            for i in range(count):
+                operations[i].path = <bytes>paths[i]
+                if arguments is not None:
+                    argument = arguments[i]
+                    operations[i].argument = argument
+                    operations[i].bytes = len(argument)
+            fd = self.enter()
+            with nogil:
+                for i in range(count):
+                    code = perform(fd, action, &operations[i])
+                    if code:
+                        break
+            self.leave()
+        finally:
+            free(operations)
+        if code:
+            raise self.failure(code, names[i])

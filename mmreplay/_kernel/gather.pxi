@@ -1,0 +1,245 @@
+# Copying the rows of a batch out of the maps, and into them.
+
+cdef enum:
+    BLOCK_ROWS = 512
+    PREFETCH_ROWS = 16
+    PREFETCH_BYTES = 256  # Of each row; the hardware follows on from there.
+    # Below this, a batch takes less time than getting the GIL back from a busy thread would.
+    RELEASE_GIL_BYTES = 256 << 10
+    MAX_PINS = 8192
+
+
+cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
+    cdef int64_t offset = 0
+    row_bytes = min(row_bytes, PREFETCH_BYTES)
+    while offset < row_bytes - 1:
+        mm_prefetch(row + offset)
+        offset += 64
+    mm_prefetch(row + row_bytes - 1)
+
+
+cdef inline void copy_sized(char *out, char **rows, Py_ssize_t count, int64_t row_bytes) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(min(count, PREFETCH_ROWS)):
+        prefetch_row(rows[i], row_bytes)
+    for i in range(count):
+        if i + PREFETCH_ROWS < count:
+            prefetch_row(rows[i + PREFETCH_ROWS], row_bytes)
+        if rows[i] == NULL:
+            memset(out + i * row_bytes, 0, row_bytes)
+        else:
+            memcpy(out + i * row_bytes, rows[i], row_bytes)
+
+
+cdef void copy_scattered(char *out, char **rows, Py_ssize_t count, int64_t row_bytes) noexcept nogil:
+    """Copy rows next to each other; a null row is padding."""
+    # With a constant size, the compiler turns the copy into one move.
+    if row_bytes == 1:
+        copy_sized(out, rows, count, 1)
+    elif row_bytes == 4:
+        copy_sized(out, rows, count, 4)
+    elif row_bytes == 8:
+        copy_sized(out, rows, count, 8)
+    else:
+        copy_sized(out, rows, count, row_bytes)
+
+
+cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, char *out) except -1:
+    """Holds the GIL throughout, and so pins nothing."""
+    cdef char *rows[BLOCK_ROWS]
+    cdef Py_ssize_t i, waiting = 0
+    cdef Map *map
+    cdef Fault fault
+    for i in range(count):
+        map = column.mapped(ids[i] >> column.shift)
+        if waiting == BLOCK_ROWS or (map == NULL and ids[i] >= 0):
+            # Making a map may unmap another, so the rows found so far are copied first.
+            copy_scattered(out, rows, waiting, column.row_bytes)
+            out += waiting * column.row_bytes
+            waiting = 0
+            if map == NULL and ids[i] >= 0:
+                map = column.map_chunk(ids[i] >> column.shift, &fault)
+                if map == NULL:
+                    raise_fault(&fault)
+        rows[waiting] = column.address(map, ids[i]) if map != NULL else NULL
+        waiting += 1
+    copy_scattered(out, rows, waiting, column.row_bytes)
+    return 0
+
+
+cdef struct Target:
+    char *out
+    int64_t row_bytes
+
+
+@cython.final
+cdef class Selection:
+    """Some columns of a task, each with its path in a nested batch. Safe between threads."""
+
+    cdef Cursor cursor
+    cdef readonly tuple paths
+    cdef readonly tuple columns
+    cdef readonly int64_t row_bytes
+
+    def __cinit__(self, Cursor cursor not None, tuple paths not None, tuple columns not None):
+        if len(paths) != len(columns) or not all(type(path) is tuple and path for path in paths):
+            raise ValueError("each column needs one path")
+        self.cursor = cursor
+        self.paths = paths
+        self.columns = columns
+        self.row_bytes = sum([(<Column?>column).row_bytes for column in columns])
+
+    def allocate(self, tuple leading):
+        """One uninitialised array for each column."""
+        cdef cnp.npy_intp sizes[32]
+        cdef Py_ssize_t axis, axes = len(leading)
+        cdef Column column
+        cdef list arrays = []
+        for column in self.columns:
+            if axes + len(column.shape) > 32:
+                raise ValueError("too many axes")
+            for axis in range(axes):
+                sizes[axis] = leading[axis]
+            for axis in range(len(column.shape)):
+                sizes[axes + axis] = column.shape[axis]
+            arrays.append(cnp.PyArray_EMPTY(axes + len(column.shape), sizes, column.dtype.type_num, 0))
+        return arrays
+
+    def nest(self, list arrays not None):
+        """The batch that these arrays, one for each column, make up."""
+        cdef dict batch = {}, level
+        cdef tuple path
+        cdef Py_ssize_t depth
+        for path, array in zip(self.paths, arrays):
+            level = batch
+            for depth in range(len(path) - 1):
+                level = level.setdefault(path[depth], {})
+            level[path[len(path) - 1]] = array
+        return batch
+
+    def gather(self, cnp.ndarray ids not None, list arrays not None, Py_ssize_t offset=0):
+        """Copy the rows into `arrays`, from their row `offset` on, counting over all leading axes.
+
+        An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved.
+        """
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
+        cdef const int64_t *values = id_values(ids)
+        cdef Column column
+        cdef cnp.ndarray array
+        cdef int64_t stop = self.cursor.checked_window().stop
+        if self.cursor.moved():
+            raise Moved
+        for i in range(count):
+            if not -1 <= values[i] < stop:
+                raise IdError(f"step {values[i]} is not stored")
+        if len(arrays) != width or not 0 <= offset < 1 << 40:
+            raise ValueError("each column needs one array")
+        cdef Target *targets = <Target *>malloc((width + 1) * sizeof(Target))
+        if targets == NULL:
+            raise MemoryError
+        try:
+            for i in range(width):
+                column = <Column>self.columns[i]
+                array = <cnp.ndarray?>arrays[i]
+                if (not cnp.PyArray_ISCARRAY(array) or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
+                        or cnp.PyArray_NBYTES(array) // column.row_bytes < offset + count):
+                    raise ValueError("an array does not fit its column")
+                targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, column.row_bytes)
+            if count * self.row_bytes < RELEASE_GIL_BYTES:
+                for i in range(width):
+                    gather_column(<Column>self.columns[i], values, count, targets[i].out)
+            else:
+                self.gather_pinned(values, count, targets)
+        finally:
+            free(targets)
+
+    cdef int gather_pinned(self, const int64_t *ids, Py_ssize_t count, Target *targets) except -1:
+        """Find and pin a block of rows in every column, then copy them all without the GIL."""
+        cdef Py_ssize_t width = len(self.columns)
+        cdef Py_ssize_t i, c, pinned, part, block = min(count, max(MAX_PINS // width, 1))
+        cdef char **rows = <char **>malloc(block * width * (sizeof(char *) + sizeof(Map *)))
+        cdef Map **pins = <Map **>(rows + block * width)
+        cdef Map *map
+        cdef Column column
+        cdef Fault fault
+        cdef int64_t id
+        if rows == NULL:
+            raise MemoryError
+        try:
+            while count > 0:
+                part = min(count, block)
+                pinned = 0
+                try:
+                    for c in range(width):
+                        column = <Column>self.columns[c]
+                        for i in range(part):
+                            id = ids[i]
+                            if id < 0:
+                                rows[c * part + i] = NULL
+                                continue
+                            map = column.mapped(id >> column.shift)
+                            if map == NULL:
+                                map = column.map_chunk(id >> column.shift, &fault)
+                                if map == NULL:
+                                    raise_fault(&fault)
+                            if pinned == 0 or pins[pinned - 1] != map:
+                                map.references += 1
+                                pins[pinned] = map
+                                pinned += 1
+                            rows[c * part + i] = column.address(map, id)
+                    with nogil:
+                        for c in range(width):
+                            copy_scattered(targets[c].out, rows + c * part, part, targets[c].row_bytes)
+                            targets[c].out += part * targets[c].row_bytes
+                finally:
+                    for i in range(pinned):
+                        unpin(pins[i])
+                ids += part
+                count -= part
+        finally:
+            free(rows)
+        return 0
+
+
+def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
+    """Overwrite rows of a mutable column. Ids outside the window are skipped."""
+    cdef const int64_t *values = id_values(ids)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+    cdef Window window = column.cursor.checked_window()
+    cdef int64_t id, lowest = INT64_MAX
+    cdef Fault fault
+    cdef char *row
+    if (not column.updatable() or not cnp.PyArray_ISCARRAY_RO(rows)
+            or cnp.PyArray_NBYTES(rows) != count * column.row_bytes):
+        raise ValueError("the rows do not fit the column")
+    if column.cursor.moved():
+        raise Moved
+    try:
+        for i in range(count):
+            id = values[i]
+            if window.start <= id < window.stop:
+                row = column.row_to_update(id, &fault)
+                if row == NULL:
+                    raise_fault(&fault)
+                store_row(row, <char *>cnp.PyArray_DATA(rows) + i * column.row_bytes, column.row_bytes)
+                lowest = min(lowest, id)
+    finally:
+        column.cursor.touch(lowest)
+
+
+cdef inline void store_row(char *row, const char *value, int64_t row_bytes) noexcept nogil:
+    # A copy of constant size is a single store, which no reader can see half done.
+    if row_bytes == 2:
+        memcpy(row, value, 2)
+    elif row_bytes == 4:
+        memcpy(row, value, 4)
+    elif row_bytes == 8:
+        memcpy(row, value, 8)
+    else:
+        memcpy(row, value, row_bytes)
+
+
+cdef int64_t *id_values(cnp.ndarray ids) except NULL:
+    if not cnp.PyArray_ISCARRAY_RO(ids) or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64):
+        raise ValueError("ids must be a contiguous int64 array")
+    return <int64_t *>cnp.PyArray_DATA(ids)

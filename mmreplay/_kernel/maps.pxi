@@ -1,0 +1,78 @@
+# The process's maps of chunk files, within one budget. No descriptor is kept for a map.
+#
+# A map is referenced by at most one slot, and by the calls that pinned it before they released the GIL.
+# It is unmapped when the last of them lets go. A pointer into a map that is not pinned is valid only
+# until the next map is made or the GIL is released.
+
+cdef struct Map:
+    int64_t chunk
+    char *base
+    int64_t bytes
+    int64_t allocated_bytes  # Stores below this offset cannot fail for lack of space.
+    int64_t references
+    Map **slot
+    Map *older
+    Map *newer
+
+cdef Map map_ring  # Joins the newest map to the oldest.
+map_ring.older = map_ring.newer = &map_ring
+cdef int64_t map_count = 0
+cdef int64_t map_budget = 16384
+
+
+def set_map_budget(int64_t count):
+    """Limit the number of chunks mapped at once. Returns the previous limit."""
+    global map_budget
+    previous, map_budget = map_budget, max(count, 1)
+    return previous
+
+
+cdef inline void unpin(Map *map) noexcept:
+    map.references -= 1
+    if map.references == 0:
+        munmap(map.base, map.bytes)
+        free(map)
+
+
+cdef void vacate(Map **slot) noexcept:
+    global map_count
+    cdef Map *map = slot[0]
+    if map == NULL:
+        return
+    slot[0] = NULL
+    map.older.newer = map.newer
+    map.newer.older = map.older
+    map_count -= 1
+    unpin(map)
+
+
+def vacate_all():
+    while map_count:
+        vacate(map_ring.newer.slot)
+
+
+# A forked child maps what it needs anew. Its parent's maps would keep deleted chunks on the disk.
+os.register_at_fork(after_in_child=vacate_all)
+
+
+cdef Map *map_into(Map **slot, int fd, int64_t chunk, int64_t bytes, bint writable, int *code) noexcept:
+    """Map a whole file in the place of whatever the slot held."""
+    global map_count
+    vacate(slot)
+    while map_count >= map_budget:
+        vacate(map_ring.newer.slot)
+    cdef void *base = mmap(NULL, bytes, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
+    if base == MAP_FAILED:
+        code[0] = errno
+        return NULL
+    cdef Map *map = <Map *>malloc(sizeof(Map))
+    if map == NULL:
+        munmap(base, bytes)
+        code[0] = ENOMEM
+        return NULL
+    map[0] = Map(chunk, <char *>base, bytes, 0, 1, slot, map_ring.older, &map_ring)
+    map_ring.older.newer = map
+    map_ring.older = map
+    map_count += 1
+    slot[0] = map
+    return map

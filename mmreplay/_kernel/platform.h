@@ -1,0 +1,107 @@
+/* What differs between operating systems and compilers. Functions return 0 or an errno value. */
+#ifndef MM_PLATFORM_H
+#define MM_PLATFORM_H
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#ifdef __linux__
+#include <sys/vfs.h>
+#else
+#include <sys/mount.h>
+#endif
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
+#error "mmreplay needs a 64-bit little-endian machine"
+#endif
+#ifndef F_OFD_SETLK
+#error "mmreplay needs open file description locks (Linux 3.15 or later)"
+#endif
+
+#define mm_load(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+#define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+#define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define mm_swap_if(word, expected, value) __sync_bool_compare_and_swap(word, expected, value)
+#define mm_prefetch(address) __builtin_prefetch(address)
+
+#if defined(__x86_64__)
+#define mm_pause() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define mm_pause() __asm__ volatile("yield")
+#else
+#define mm_pause() ((void)0)
+#endif
+
+/* Give the range blocks of its own, so that a store through a map cannot fail for lack of space. */
+static int mm_allocate(int fd, int64_t offset, int64_t bytes) {
+#ifdef __linux__
+    /* A reflinked copy shares its blocks; plain allocation leaves them shared. */
+    int mode = 0x40; /* FALLOC_FL_UNSHARE_RANGE */
+    while (fallocate(fd, mode, offset, bytes) != 0) {
+        if (errno == EINTR) continue;
+        if (errno != EOPNOTSUPP && errno != EINVAL && errno != ENOSYS) return errno;
+        /* Not posix_fallocate: its emulation writes to the file, racing with the other writers. */
+        if (mode == 0) return 0;
+        mode = 0;
+    }
+#endif
+    return 0;
+}
+
+/* Start writing the file out without waiting, so that many files are written side by side. */
+static void mm_start_sync(int fd, int64_t offset, int64_t bytes) {
+#ifdef __linux__
+    sync_file_range(fd, offset, bytes, SYNC_FILE_RANGE_WRITE);
+#endif
+}
+
+static int mm_sync(int fd) {
+    int result;
+    do {
+#ifdef F_FULLFSYNC
+        result = fcntl(fd, F_FULLFSYNC);
+#else
+        result = fsync(fd);
+#endif
+    } while (result != 0 && errno == EINTR);
+    return result == 0 ? 0 : errno;
+}
+
+static struct flock mm_range(int type, int64_t offset, int64_t bytes) {
+    struct flock range;
+    memset(&range, 0, sizeof range);
+    range.l_type = type;
+    range.l_whence = SEEK_SET;
+    range.l_start = offset;
+    range.l_len = bytes;
+    return range;
+}
+
+/* Lock or unlock one byte, waiting if need be. The lock belongs to the descriptor, not the process. */
+static int mm_lock_byte(int fd, int type, int64_t offset) {
+    struct flock range = mm_range(type, offset, 1);
+    while (fcntl(fd, F_OFD_SETLKW, &range) != 0)
+        if (errno != EINTR) return errno;
+    return 0;
+}
+
+/* 1 if another descriptor locks a byte of the range, 0 if none does, else minus the errno value. */
+static int mm_range_is_held(int fd, int64_t offset, int64_t bytes) {
+    struct flock range = mm_range(F_WRLCK, offset, bytes);
+    if (fcntl(fd, F_OFD_GETLK, &range) != 0) return -errno;
+    return range.l_type != F_UNLCK;
+}
+
+/* The magic number of the file system (see statfs(2)), or 0. */
+static uint32_t mm_file_system(int fd) {
+#ifdef __linux__
+    struct statfs status;
+    if (fstatfs(fd, &status) == 0) return (uint32_t)status.f_type;
+#endif
+    return 0;
+}
+
+#endif

@@ -1,0 +1,119 @@
+"""Checks and conversions of what callers pass: numbers, arrays and nested mappings."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+Array = NDArray[Any]
+Ids = NDArray[np.int64]
+Path = tuple[str, ...]
+"""The keys that lead to a field in a nested step."""
+Batch = dict[str, Any]
+
+MAX_DEPTH = 12
+MAX_COUNT = 2**62 - 1
+
+_T = TypeVar("_T")
+
+
+def whole_number(name: str, value: Any, least: int, most: int = MAX_COUNT) -> int:
+    """`value` as an int. A float that is whole will do, since people write capacities as 1e6."""
+    if type(value) is not int:
+        if isinstance(value, (float, np.floating)) and float(value).is_integer():
+            value = int(value)
+        elif isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Integral):
+            raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}")
+        value = operator.index(value)
+    if not least <= value <= most:
+        limit = f"at least {least}" if value < least else f"at most {most}"
+        raise ArgumentError(f"{name} must be {limit}, not {value}")
+    return int(value)
+
+
+def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    if isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
+    if not least <= float(value) <= most:
+        limit = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ArgumentError(f"{name} must be {limit}, not {value}")
+    return float(value)
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as a numeric or bool array."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ArgumentError(f"{name} has masked elements, which cannot be stored; fill them first")
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
+    if array.dtype.kind not in "biufc":
+        kind = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.60}"
+        raise ArgumentTypeError(f"{name} is {kind}, but only numbers and bools of a fixed size are stored")
+    return array
+
+
+def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """`array` in `dtype`. Floats may be rounded; any other change of value is refused."""
+    if array.dtype == dtype:
+        return array
+    source = array.real if array.dtype.kind == "c" and dtype.kind != "c" else array
+    with np.errstate(all="ignore"):
+        result = source.astype(dtype)
+        if dtype.kind in "fc":
+            lost = ~np.isfinite(result) & np.isfinite(source)
+        else:
+            lost = (result != source) | (result.astype(source.dtype) != source)
+    if source is not array:
+        lost = lost | (array.imag != 0)
+    if lost.any():
+        raise ArgumentError(
+            f"{name} holds {array[lost].flat[0]}, which {dtype} cannot hold; "
+            "convert it yourself, or declare the field with a wider dtype"
+        )
+    return result
+
+
+def label(path: Path) -> str:
+    """A field's path as it is written in messages."""
+    return path[0] + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def flatten(tree: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Any]:
+    """The leaves of a nested mapping, by path."""
+    leaves: dict[Path, Any] = {}
+    for key, value in tree.items():
+        if not isinstance(key, str):
+            raise ArgumentTypeError(f"a field's name must be text, not {key!r}")
+        path = (*prefix, key)
+        if not isinstance(value, Mapping):
+            leaves[path] = value
+        elif not value:
+            raise ArgumentError(f"{label(path)} is an empty mapping; give it a field or leave it out")
+        elif len(path) == MAX_DEPTH:
+            raise ArgumentError(f"{label(path)} nests fields more than {MAX_DEPTH} deep; flatten them")
+        else:
+            leaves.update(flatten(value, path))
+    return leaves
+
+
+def nest(leaves: Iterable[tuple[Path, _T]]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for path, value in leaves:
+        level = tree
+        for key in path[:-1]:
+            level = level.setdefault(key, {})
+        level[path[-1]] = value
+    return tree
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

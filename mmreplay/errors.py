@@ -1,0 +1,65 @@
+"""Every error of the library. Each derives from `Error` and from the built-in that fits."""
+
+
+class Error(Exception):
+    """The base of all errors that mmreplay raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or a step breaks a rule. Nothing was stored."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument is of the wrong type. Nothing was stored."""
+
+
+class EmptyError(Error, ValueError):
+    """There is nothing to draw."""
+
+
+class IdError(Error, IndexError):
+    """An id names a step that was evicted, or one that is not written yet."""
+
+
+class UnknownTaskError(Error, KeyError):
+    """The buffer has no such task, or the task was dropped."""
+
+    def __str__(self) -> str:
+        # KeyError would put the message in quotes.
+        return Exception.__str__(self)
+
+
+class ClosedError(Error, ValueError):
+    """The buffer or writer is closed."""
+
+
+class FormatError(Error, ValueError):
+    """The path holds something other than a buffer that this version can open."""
+
+
+class StorageError(Error, OSError):
+    """The file system refused an operation; `errno` says why (`ENOSPC` for a full disk)."""
+
+
+class DamagedError(StorageError):
+    """A file of the buffer is missing, short or altered."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """There is no buffer at the path."""
+
+
+class ExistsError(StorageError, FileExistsError):
+    """There is a buffer at the path already."""
+
+
+class ReadOnlyError(StorageError, PermissionError):
+    """A write was tried on a buffer opened in mode "r"."""
+
+
+class WaitTimeoutError(Error, TimeoutError):
+    """The steps that were waited for did not arrive in time."""
+
+
+class StorageWarning(UserWarning):
+    """The buffer works, but its files or their place need attention."""

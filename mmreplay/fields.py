@@ -1,0 +1,119 @@
+"""What a task stores for each step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mmreplay.arguments import Array, Path, as_array, cast, flatten, label, squeezed, whole_number
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+MAX_FIELDS = 1024
+MAX_AXES = 16
+MAX_ROW_BYTES = 1 << 30
+
+END_FLAGS = ("terminals", "truncations")
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    dtype.name: dtype
+    for dtype in map(
+        np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+    )
+}
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Field:
+    """The shape and dtype of one value of a step.
+
+    A step may leave out a field that has a `default`: a scalar, or an array of the field's shape.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    default: Array | None
+
+    def __init__(self, shape: int | Sequence[int], dtype: DTypeLike, *, default: Any = None) -> None:
+        object.__setattr__(self, "shape", _checked_shape(shape))
+        object.__setattr__(self, "dtype", _checked_dtype(dtype))
+        if self.row_bytes > MAX_ROW_BYTES:
+            raise ArgumentError(
+                f"a value of shape {self.shape} takes {self.row_bytes} bytes, over the limit of "
+                f"{MAX_ROW_BYTES}; split it into several steps or fields"
+            )
+        object.__setattr__(self, "default", None if default is None else self._checked_default(default))
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one value."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def _checked_default(self, default: Any) -> Array:
+        array = cast("default", as_array("default", default), self.dtype)
+        if array.size != 1 and squeezed(array.shape) != squeezed(self.shape):
+            raise ArgumentError(f"default has shape {array.shape}; give a scalar or shape {self.shape}")
+        # Kept as a scalar where one says it all, so that equal defaults are stored alike.
+        elements = np.ascontiguousarray(array).reshape(-1, 1).view(np.uint8)
+        array = np.array(array.flat[0] if (elements == elements[0]).all() else array.reshape(self.shape))
+        array.flags.writeable = False
+        return array
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.shape, self.dtype.name, None if self.default is None else self.default.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, Field) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        options = "" if self.default is None else f", default={self.default.tolist()!r:.60}"
+        return f"Field({self.shape}, {self.dtype.name!r}{options})"
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, (Sequence, np.ndarray)) else (shape,)
+    if len(sizes) > MAX_AXES:
+        raise ArgumentError(f"a field may have {MAX_AXES} axes, not {len(sizes)}; merge some")
+    return tuple(whole_number(f"each size in shape {shape!r}", size, 1) for size in sizes)
+
+
+def _checked_dtype(dtype: Any) -> np.dtype[Any]:
+    try:
+        name = None if dtype is None else np.dtype(dtype).name
+    except (TypeError, ValueError, SyntaxError):
+        name = None
+    if name is None or name not in _DTYPES:
+        raise ArgumentTypeError(
+            f"dtype {dtype!r} cannot be stored; use bool, an integer, float16 to float64, "
+            "complex64 or complex128"
+        )
+    return _DTYPES[name]
+
+
+def checked_fields(fields: Any) -> dict[Path, Field]:
+    """A task's fields by path, from the nested mapping that users write."""
+    if not isinstance(fields, Mapping):
+        raise ArgumentTypeError(f"fields must be a dict of Field objects, not {fields!r:.60}")
+    leaves = flatten(fields)
+    if not 0 < len(leaves) <= MAX_FIELDS:
+        raise ArgumentError(f"a task has from 1 to {MAX_FIELDS} fields, not {len(leaves)}")
+    for path, field in leaves.items():
+        if not isinstance(field, Field):
+            raise ArgumentTypeError(f"{label(path)} must be a Field(shape, dtype), not {field!r:.60}")
+        if path[0] == "ids":
+            raise ArgumentError("'ids' is reserved for the ids in a batch; give the field another name")
+    return leaves
+
+
+def differences(given: Mapping[Path, Field], stored: Mapping[Path, Field]) -> list[str]:
+    """One phrase for each field on which the two disagree."""
+    return [
+        f"{label(path)} is {given.get(path, 'absent')}, but stored as {stored.get(path, 'absent')}"
+        for path in {**stored, **given}
+        if given.get(path) != stored.get(path)
+    ]

@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Each module imports its library, so none is imported here."""

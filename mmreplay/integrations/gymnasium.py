@@ -1,0 +1,213 @@
+"""Fields from Gymnasium spaces, and wrappers that record an environment into a task.
+
+A recorded step has `obs`, `actions`, `rewards`, `next_obs`, `terminals` and `truncations`. `next_obs` is
+always the observation that the action led to, never that of a reset.
+"""
+
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
+from mmreplay.errors import ArgumentError
+from mmreplay.fields import Field
+from mmreplay.task import Task
+
+try:
+    import gymnasium
+    from gymnasium import spaces
+    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+except ImportError as error:
+    raise ImportError('this needs Gymnasium 1.1 or later: pip install "gymnasium>=1.1"') from error
+
+__all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
+
+
+def space_fields(space: gymnasium.Space[Any]) -> Field | dict[str, Any]:
+    """The field for a space, or nested ones. A Tuple's parts are named "0", "1" and so on."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return {name: space_fields(part) for name, _, part in _parts(space)}
+    if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
+        return Field(space.shape or (), np.dtype(space.dtype))
+    raise ArgumentError(
+        f"{space} has no fixed shape; use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, "
+        "through a wrapper if need be"
+    )
+
+
+def env_fields(env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> dict[str, Any]:
+    """The `fields` of a task that records this environment, or one of this vector environment's."""
+    observation_space, action_space = _single_spaces(env)
+    return {
+        "obs": space_fields(observation_space),
+        "actions": space_fields(action_space),
+        "rewards": Field((), "float32"),
+        "next_obs": space_fields(observation_space),
+        "terminals": Field((), "bool"),
+        "truncations": Field((), "bool"),
+    }
+
+
+class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Stores every step in `task`, as a stream of its own. A reset in mid-episode ends that episode."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], task: Task) -> None:
+        super().__init__(env)
+        env_fields(env)
+        self._writer = task.writer()
+        self._obs: Any = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._obs = None
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._writer.end_episode()
+        self._obs = _copied(self.env.observation_space, obs, ("obs",))
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if self._obs is None:
+            raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
+        actions = _copied(self.env.action_space, action, ("actions",))
+        # If anything below fails, the environment has moved on and the last observation no longer holds.
+        last, self._obs = self._obs, None
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        next_obs = _copied(self.env.observation_space, obs, ("next_obs",))
+        self._writer.add(_step(last, actions, reward, next_obs, terminated, truncated))
+        self._obs = next_obs
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        self._writer.close()
+        super().close()
+
+
+class VectorRecord(VectorWrapper):
+    """Stores every real step of every environment in `task`, in any autoreset mode.
+
+    `autoreset_mode` is for environments that do not state theirs. With `until`, steps are stored only
+    while `task.stop` is below it.
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv[Any, Any, Any],
+        task: Task,
+        *,
+        autoreset_mode: AutoresetMode | str | None = None,
+        until: int | None = None,
+    ) -> None:
+        super().__init__(env)
+        env_fields(env)
+        self._mode = _autoreset_mode(env, autoreset_mode)
+        self._task = task
+        self._until = None if until is None else whole_number("until", until, 0)
+        self._writer = task.writer(env.num_envs)
+        self._obs: Any = None
+        self._ended = np.zeros(env.num_envs, bool)  # And not reset since: their next step is no real one.
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        # Read first: the environment takes the key out.
+        mask = (options or {}).get("reset_mask")
+        self._obs = None
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._writer.end_episode(mask)
+        self._ended[slice(None) if mask is None else np.asarray(mask, bool)] = False
+        self._obs = _copied(self.env.single_observation_space, obs, ("obs",))
+        return obs, info
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self._obs is None:
+            raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
+        space = self.env.single_observation_space
+        taken = _copied(self.env.single_action_space, actions, ("actions",))
+        last, self._obs = self._obs, None
+        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        current = next_obs = _copied(space, obs, ("next_obs",))
+        ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
+        if self._mode == AutoresetMode.SAME_STEP and ended.any():
+            next_obs = _with_final_observations(space, current, ended, info)
+        real = ~self._ended
+        if self._until is not None:
+            real &= np.cumsum(real) <= self._until - self._task.stop
+        self._writer.add(_step(last, taken, rewards, next_obs, terminated, truncated), where=real)
+        if self._mode == AutoresetMode.NEXT_STEP:
+            self._ended = ended
+        elif self._mode == AutoresetMode.DISABLED:
+            self._ended |= ended
+        self._obs = current
+        return obs, rewards, terminated, truncated, info
+
+    def close(self, **kwargs: Any) -> None:
+        if hasattr(self, "_writer"):
+            self._writer.close()
+        super().close(**kwargs)
+
+
+def _single_spaces(env: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def _parts(space: Any) -> list[tuple[str, Any, gymnasium.Space[Any]]]:
+    """(field name, key, space) of each part."""
+    keyed = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+    return [(str(key), key, part) for key, part in keyed]
+
+
+def _copied(space: gymnasium.Space[Any], value: Any, path: Path) -> Any:
+    """A value, or a batch of them, in the space's dtypes. Environments and agents reuse their arrays."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return {name: _copied(part, value[key], (*path, name)) for name, key, part in _parts(space)}
+    return cast(label(path), as_array(label(path), value), np.dtype(space.dtype)).copy()
+
+
+def _step(
+    obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, truncated: Any
+) -> dict[str, Any]:
+    # In the dtypes of `env_fields`, so that a task which infers its fields gets the same ones.
+    return {
+        "obs": obs,
+        "actions": actions,
+        "rewards": cast("rewards", as_array("rewards", rewards), np.dtype(np.float32)),
+        "next_obs": next_obs,
+        "terminals": np.asarray(terminated, bool),
+        "truncations": np.asarray(truncated, bool),
+    }
+
+
+def _autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | None) -> AutoresetMode:
+    # The attribute first: before Gymnasium 1.4, environments of one class shared their metadata.
+    own = getattr(env.unwrapped, "autoreset_mode", None)
+    mode = given or (own if isinstance(own, AutoresetMode) else env.metadata.get("autoreset_mode"))
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise ArgumentError(
+            f"the autoreset mode of {env} is {mode!r}; pass autoreset_mode= as one of "
+            f"{', '.join(repr(known.value) for known in AutoresetMode)}"
+        ) from None
+
+
+def _with_final_observations(
+    space: gymnasium.Space[Any], obs: Any, ended: NDArray[np.bool_], info: Mapping[str, Any]
+) -> Any:
+    """`obs`, with the true last observation in the place of each reset one."""
+    if "final_obs" not in info:
+        raise ArgumentError('an episode ended in same-step mode, but info has no "final_obs"')
+    final = info["final_obs"]
+    path = ("next_obs",)
+    result: dict[Path, Array] = {key: array.copy() for key, array in flatten({path[0]: obs}).items()}
+    if isinstance(final, np.ndarray) and final.dtype == object:
+        for env in np.flatnonzero(ended):
+            for key, value in flatten({path[0]: _copied(space, final[env], path)}).items():
+                result[key][env] = value.reshape(result[key].shape[1:])
+    else:
+        # ALE's vector environment gives a whole batch, valid where an episode ended.
+        for key, values in flatten({path[0]: _copied(space, final, path)}).items():
+            result[key][ended] = values[ended]
+    return nest(result.items())[path[0]]

@@ -1,0 +1,1 @@
+"""Choosing steps and building batches from them."""

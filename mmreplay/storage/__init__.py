@@ -1,0 +1,1 @@
+"""The only code that touches a buffer's files. docs/format.md specifies them."""

@@ -1,0 +1,134 @@
+"""The commit, which makes what is live durable and then deletes what is evicted.
+
+Each stage is durable before the next begins:
+1. the rows, whoever wrote them;
+2. the arrays' shapes, and with them the directory entries of new chunks;
+3. the task's record, which is the commit itself;
+4. only then, the deletion of chunks behind `start`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mmreplay._kernel import core
+from mmreplay.errors import DamagedError, StorageError
+from mmreplay.storage import ballast
+from mmreplay.storage.layout import chunk_number
+from mmreplay.storage.log import Log
+from mmreplay.storage.names import cursor_name
+from mmreplay.storage.record import Record
+from mmreplay.storage.root import Root
+
+
+@dataclass
+class _Commit:
+    log: Log
+    old: Record
+    new: Record
+    unsynced: list[str]
+
+
+def is_committed(log: Log) -> bool:
+    return log.swept and not _is_ahead(log.cursor)
+
+
+def has_uncommitted_steps(root: Root, task_id: int) -> bool:
+    """A cheap look at a task that is not attached."""
+    return _is_ahead(core.Cursor(root.locks.file, cursor_name(task_id), False))
+
+
+def _is_ahead(cursor: core.Cursor) -> bool:
+    return cursor.window() != cursor.committed or cursor.touched
+
+
+def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
+    """Commit several tasks stage by stage, so that they share the waits. Needs the metadata lock.
+
+    Unless `durable`, the rows are left to the page cache, and the record says so.
+    """
+    commits = []
+    for log in logs:
+        old = root.record(log.name, log.id)
+        start, stop = log.cursor.window()
+        if start < old.start or stop < old.stop:
+            raise DamagedError(
+                f"the live cursor of task {log.name!r} in {root.path} lies behind its last commit; "
+                "close the buffer in every process and open it again"
+            )
+        commits.append(_plan(log, old, old.synced, durable))
+    _carry_out(root, commits, durable)
+
+
+def commit_anew(root: Root, log: Log, old: Record) -> None:
+    """Commit the whole window that recovery found, whatever the record claimed."""
+    _carry_out(root, [_plan(log, old, 0, True)], True, every_document=True)
+
+
+def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
+    start, stop = log.cursor.window()
+    touched_from = log.cursor.begin_sync(synced)
+    new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
+    unsynced: list[str] = []
+    if durable:
+        if log.cursor.sync_failed:
+            _write_again(log, max(start, synced), stop)
+        for array in log.arrays:
+            first = max(array.first_needed_row(start), touched_from if array.mutable else synced)
+            unsynced += map(array.chunk_name, array.chunks(first, stop))
+    return _Commit(log, old, new, unsynced)
+
+
+def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document: bool = False) -> None:
+    try:
+        root.directory.sync([name for each in commits for name in each.unsynced])
+    except StorageError:
+        for each in commits:
+            each.log.cursor.sync_failed = True
+        raise
+    shapes = {
+        array.document_name: array.document(each.new.stop)
+        for each in commits
+        if each.new.stop != each.old.stop or every_document
+        for array in each.log.arrays
+    }
+    root.replace(shapes, urgent=True)
+    root.replace(
+        {each.new.document_name: each.new.encode() for each in commits if each.new != each.old}, urgent=True
+    )
+    evicted = [name for each in commits for name in _evicted_chunks(root, each)]
+    for each in commits:
+        each.log.release_evicted()
+    root.directory.remove(evicted)
+    for each in commits:
+        each.log.swept = True
+        each.log.cursor.committed = (each.new.start, each.new.stop)
+        if durable:
+            each.log.cursor.sync_failed = False
+            each.log.cursor.end_sync()
+    ballast.fill(root.directory)
+
+
+def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
+    names = []
+    for array in each.log.arrays:
+        old_first, first = (array.first_needed_row(r.start) // array.chunk_rows for r in (each.old, each.new))
+        # A handle's first commit also clears up after a process that died at this stage.
+        if first > (old_first if each.log.swept else 0):
+            chunks = (chunk_number(name) for name in root.directory.names(array.directory))
+            names += [array.chunk_name(chunk) for chunk in chunks if chunk is not None and chunk < first]
+    return names
+
+
+def _write_again(log: Log, start: int, stop: int) -> None:
+    """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
+    for first, last in log.blocks(start, stop):
+        intact, _ = log.check(first, last)
+        if not intact.all():
+            raise DamagedError(
+                f"step {first + int(intact.argmin())} of task {log.name!r} was lost when the disk failed to "
+                "write it; close the buffer in every process and open it again to keep the steps before it"
+            )
+        for array in log.arrays:
+            # Mutable values may change under the copy, which would undo an update.
+            if not array.mutable:
+                log.column(array).write(first, log.column(array).read(first, last))

@@ -1,0 +1,41 @@
+"""The names of tasks and fields on disk."""
+
+import re
+from typing import Any
+
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+RUNTIME = "_runtime"
+INDEX = "_index"
+METADATA = "zarr.json"
+
+MAX_NAME_BYTES = 255
+
+# What a file system, a URL, a glob or a Zarr reader would take for something else. Zarr reserves a
+# leading "__" and names made of dots, and its stores strip a path of white space.
+_SPECIAL = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|\ud800-\udfff]|\A(?:[.\s]|_(?=_))|[.\s]\Z')
+
+
+def escape(name: Any) -> str:
+    """The directory name for a task or field. `urllib.parse.unquote` reverses it."""
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"a name must be text, not {name!r}")
+    if not name:
+        raise ArgumentError("a name must not be empty")
+    if name.lower() in (RUNTIME, INDEX, METADATA, "lost+found"):
+        return _quoted(name[0]) + name[1:]
+    escaped = _SPECIAL.sub(lambda match: _quoted(match[0]), name)
+    if len(escaped.encode()) > MAX_NAME_BYTES:
+        raise ArgumentError(
+            f"the name {name[:40]!r}... takes {len(escaped.encode())} bytes on disk, over the limit of "
+            f"{MAX_NAME_BYTES}; choose a shorter one"
+        )
+    return escaped
+
+
+def _quoted(text: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in text.encode(errors="surrogatepass"))
+
+
+def cursor_name(task_id: int) -> str:
+    return f"{RUNTIME}/cursor-{task_id}"

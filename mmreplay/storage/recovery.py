@@ -1,0 +1,167 @@
+"""Finding the window that a task really has, when no living writer vouches for its live cursor.
+
+After a kill, the live cursor is right. After a power cut it may be ahead of the data, and the record is
+right. In a copy of a running buffer, even the record may be ahead of the data, or behind the evictions.
+"""
+
+import json
+import warnings
+from dataclasses import dataclass
+from errno import ENOENT
+
+import numpy as np
+
+from mmreplay._kernel import core
+from mmreplay.errors import StorageWarning
+from mmreplay.storage.commit import commit_anew
+from mmreplay.storage.documents import MAX_DOCUMENT_BYTES
+from mmreplay.storage.layout import ArraySpec, chunk_number
+from mmreplay.storage.log import Log, private_log
+from mmreplay.storage.names import RUNTIME, cursor_name
+from mmreplay.storage.record import UNBOUNDED, Record
+from mmreplay.storage.root import Root
+
+# A copy lacks rows only where a writer was at work while their file was read. So once this much data
+# is found whole, what is older is too.
+_COPY_MARGIN_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Survey:
+    start: int
+    stop: int
+    checked_from: int  # Rows from here on were not known to be durable.
+    copied: bool
+
+
+def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
+    """The longest window that is intact. Writes nothing."""
+    if live is not None and not live.initialised:
+        live = None
+    copied = live is None or live.home != root.locks.home()
+    if record.layout is None:
+        return Survey(0, 0, 0, copied)
+    log = private_log(root.locks.file, record, 0, 0)
+    limit = max(record.stop, live.window()[1]) if live else core.MAX_ID - 1
+    start, trusted = record.start, max(record.start, record.synced)
+    if copied and not _was_at_rest(root, log, record, live):
+        start, trusted = _salvage(root, log, record, limit)
+    stop = _intact_stop(root, log, start, trusted, limit)
+    if stop < record.stop or start > max(record.start, stop - (record.capacity or UNBOUNDED)):
+        cause = "it was copied while in use" if copied else "its rows were not synced before a power cut"
+        warnings.warn(
+            f"task {record.name!r} in {root.path} had committed steps {record.start} to {record.stop}, but "
+            f"{cause}, and only steps {start} to {stop} are whole",
+            StorageWarning,
+            stacklevel=2,
+        )
+    return Survey(max(start, stop - (record.capacity or UNBOUNDED)), stop, trusted, copied)
+
+
+def recover(root: Root, record: Record) -> None:
+    """Make the live cursor right. Needs the metadata lock. A death at any point leaves it to the next."""
+    name = cursor_name(record.id)
+    root.directory.allocate(name, core.CURSOR_BYTES)
+    cursor = core.Cursor(root.locks.file, name, True)
+    found = survey(root, record, cursor)
+    changed = found.copied or cursor.window() != (found.start, found.stop)
+    cursor.reset(found.start, found.stop, record.capacity or UNBOUNDED)
+    cursor.known_revision = cursor.revision
+    cursor.committed = (record.start, record.synced)
+    log = Log(record, cursor, writable=False)
+    if found.start == found.stop > 0:
+        _restore_last_chunks(root, log, found.stop)
+    _restore_forward_words(log, found)
+    if found.copied or found.stop < record.stop:
+        # Nobody has synced the files of a copy.
+        commit_anew(root, log, record)
+    if changed:
+        cursor.home = root.locks.home()
+        root.directory.sync([name, RUNTIME])
+
+
+def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None) -> bool:
+    """Whether the files of a copy, each taken at its own time, all show the same closed buffer."""
+    if live is not None and not live.closed_stop == live.window()[1] == record.stop:
+        return False
+    for array in log.arrays:
+        try:
+            rows = json.loads(root.directory.read(array.document_name, MAX_DOCUMENT_BYTES) or b"")["shape"][0]
+        except (ValueError, TypeError, LookupError, RecursionError):
+            continue
+        if rows != record.stop:
+            return False
+    return True
+
+
+def _salvage(root: Root, log: Log, record: Record, limit: int) -> tuple[int, int]:
+    """(start, trusted) of a copy that may have been taken under a writer."""
+    start, trusted = record.start, record.stop
+    for array in log.arrays:
+        first = array.first_needed_row(record.start) // array.chunk_rows
+        listed = {chunk_number(name) for name in root.directory.names(array.directory)}
+        present = {c for c in listed if c is not None and c >= first and c * array.chunk_rows < limit}
+        present = {chunk for chunk in present if _has(root, array, chunk)}
+        end = gap = max(present, default=first - 1) + 1
+        while gap - 1 in present:
+            gap -= 1
+        trusted = min(trusted, end * array.chunk_rows)
+        if gap > first and record.capacity is not None:
+            start = max(start, gap * array.chunk_rows + array.rows_kept_behind)
+        elif gap > first and (gap - 1) * array.chunk_rows < record.stop:
+            # Nothing is evicted from a task without a capacity, so this is damage.
+            raise root.directory.failure(ENOENT, array.chunk_name(gap - 1))
+    margin = max(_COPY_MARGIN_BYTES // log.defined.row_bytes, 1)
+    while trusted > start:
+        first = max(start, trusted - margin)
+        if all(log.check(*block)[0].all() for block in log.blocks(first, trusted)):
+            return start, trusted
+        trusted = first
+    return start, start
+
+
+def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> int:
+    """The end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
+    for array in log.arrays if trusted < limit else ():
+        for chunk in array.chunks(array.first_needed_row(trusted), limit):
+            if not _has(root, array, chunk):
+                if max(chunk * array.chunk_rows, start) < trusted:
+                    raise root.directory.failure(ENOENT, array.chunk_name(chunk))
+                limit = chunk * array.chunk_rows
+                break
+    stop = trusted
+    for first, last in log.blocks(trusted, limit):
+        intact, links = log.check(first, last)
+        good = len(intact) if intact.all() else int(intact.argmin())
+        closing = np.flatnonzero(links[:good, 3] & core.LINK_CLOSES_APPEND)
+        if len(closing):
+            stop = first + int(closing[-1]) + 1
+        if good < len(intact):
+            break
+    return stop
+
+
+def _has(root: Root, array: ArraySpec, chunk: int) -> bool:
+    return root.directory.has(array.chunk_name(chunk), array.chunk_bytes)
+
+
+def _restore_last_chunks(root: Root, log: Log, stop: int) -> None:
+    """An empty window may have lost the chunks that the next append continues."""
+    for array in log.arrays:
+        chunk = (stop - 1) // array.chunk_rows
+        if array.first_needed_row(stop) // array.chunk_rows == chunk and not _has(root, array, chunk):
+            log.column(array).write(
+                stop - 1, np.zeros((1, *array.field.shape), array.field.dtype), create=True
+            )
+
+
+def _restore_forward_words(log: Log, found: Survey) -> None:
+    """They have no checksum, so a power cut may have spared a row and lost the word that leads to it."""
+    for first, last in log.blocks(max(found.checked_from, found.start), found.stop, row_bytes=64):
+        back = log.column(log.defined.links).read(first, last)[:, 1]
+        before = np.arange(first, last) - back
+        linked = (back > 0) & (before >= found.start)
+        words = log.take(log.defined.forward, before[linked])
+        right = (words & np.uint32(core.FORWARD_MARKED_END)) | back[linked]
+        wrong = words != right
+        core.scatter(log.column(log.defined.forward), before[linked][wrong], right[wrong])

@@ -1,0 +1,21 @@
+"""Builds the kernel. Everything else is declared in pyproject.toml."""
+
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+KERNEL = Path("mmreplay/_kernel")
+
+kernel = Extension(
+    "mmreplay._kernel.core",
+    [str(KERNEL / "core.pyx")],
+    depends=sorted(str(path) for pattern in ("*.h", "*.pxi") for path in KERNEL.glob(pattern)),
+    include_dirs=[str(KERNEL), numpy.get_include()],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+    # No -march: the CRC instructions are chosen at run time, so one build runs on every CPU of its kind.
+    extra_compile_args=["-O2", "-g0"],
+)
+
+setup(ext_modules=cythonize([kernel], build_dir="build/cython"))
