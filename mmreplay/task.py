@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from mmreplay._kernel import core
 from mmreplay.arguments import Array, Batch, Ids, nest, real_number, whole_number
 from mmreplay.errors import ArgumentError, WaitTimeoutError
 from mmreplay.handles import TaskHandle
@@ -119,6 +120,13 @@ class Task:
         `fields` limits the batch to some fields. `out` is an earlier batch to fill instead of a new one.
         """
         handle = self._handle
+        if fields is out is None and type(n) is int and 0 <= n < MAX_BATCH:
+            # The commonest call goes straight to the kernel. Whatever is amiss, the long way sorts out.
+            try:
+                if (plain := handle.last_log.everything.sample(handle.handle.random, n)) is not None:
+                    return plain
+            except core.Moved:
+                pass
         count = whole_number("n", n, 0, MAX_BATCH)
         return handle.reading(batch.sample, handle.handle.random, count, batch.checked_names(fields), out)
 

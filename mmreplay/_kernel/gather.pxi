@@ -2,7 +2,7 @@
 
 cdef enum:
     BLOCK_ROWS = 512
-    PREFETCH_ROWS = 16
+    PREFETCH_ROWS = 12
     PREFETCH_BYTES = 256  # Of each row; the hardware follows on from there.
     # Below this, a batch takes less time than getting the GIL back from a busy thread would.
     RELEASE_GIL_BYTES = 256 << 10
@@ -15,56 +15,81 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
     while offset < row_bytes - 1:
         mm_prefetch(row + offset)
         offset += 64
-    mm_prefetch(row + row_bytes - 1)
+    if row_bytes != 4:  # Such a row lies in one cache line.
+        mm_prefetch(row + row_bytes - 1)
 
 
-cdef inline void copy_sized(char *out, char **rows, Py_ssize_t count, int64_t row_bytes) noexcept nogil:
+cdef inline void copy_sized(char *out, char **rows, Py_ssize_t count, int64_t row_bytes,
+                            int64_t piece_bytes) noexcept nogil:
+    """Copy each row in pieces, of which the last may overlap the one before."""
     cdef Py_ssize_t i
+    cdef int64_t offset
     for i in range(min(count, PREFETCH_ROWS)):
         prefetch_row(rows[i], row_bytes)
     for i in range(count):
         if i + PREFETCH_ROWS < count:
             prefetch_row(rows[i + PREFETCH_ROWS], row_bytes)
         if rows[i] == NULL:
-            memset(out + i * row_bytes, 0, row_bytes)
+            memset(out, 0, row_bytes)
         else:
-            memcpy(out + i * row_bytes, rows[i], row_bytes)
+            offset = 0
+            while offset < row_bytes - piece_bytes:
+                memcpy(out + offset, rows[i] + offset, piece_bytes)
+                offset += piece_bytes
+            memcpy(out + row_bytes - piece_bytes, rows[i] + row_bytes - piece_bytes, piece_bytes)
+        out += row_bytes
 
 
 cdef void copy_scattered(char *out, char **rows, Py_ssize_t count, int64_t row_bytes) noexcept nogil:
     """Copy rows next to each other; a null row is padding."""
-    # With a constant size, the compiler turns the copy into one move.
+    # A piece of constant size compiles to one move. With fewer instructions a row, the CPU looks further
+    # ahead, and waits for more rows at once.
     if row_bytes == 1:
-        copy_sized(out, rows, count, 1)
+        copy_sized(out, rows, count, 1, 1)
     elif row_bytes == 4:
-        copy_sized(out, rows, count, 4)
-    elif row_bytes == 8:
-        copy_sized(out, rows, count, 8)
+        copy_sized(out, rows, count, 4, 4)
+    elif 8 <= row_bytes < 16:
+        copy_sized(out, rows, count, row_bytes, 8)
+    elif 16 <= row_bytes <= PREFETCH_BYTES:
+        copy_sized(out, rows, count, row_bytes, 16)
     else:
-        copy_sized(out, rows, count, row_bytes)
+        copy_sized(out, rows, count, row_bytes, row_bytes)
+
+
+cdef inline Py_ssize_t find_mapped(Column column, const int64_t *ids, Py_ssize_t count, char **rows) noexcept:
+    """The addresses of the rows, up to the first whose chunk is not mapped. Returns how many."""
+    cdef Map **slots = column.slots
+    cdef int64_t slot_mask = column.slot_mask, row_mask = column.row_mask, row_bytes = column.row_bytes
+    cdef int shift = column.shift
+    cdef Py_ssize_t i
+    cdef Map *map
+    for i in range(count):
+        map = slots[(ids[i] >> shift) & slot_mask]
+        if map != NULL and map.chunk == ids[i] >> shift:
+            rows[i] = map.base + (ids[i] & row_mask) * row_bytes
+        elif ids[i] < 0:
+            rows[i] = NULL
+        else:
+            return i
+    return count
 
 
 cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, char *out) except -1:
     """Holds the GIL throughout, and so pins nothing."""
     cdef char *rows[BLOCK_ROWS]
-    cdef Py_ssize_t i, waiting = 0
-    cdef Map *map
+    cdef Py_ssize_t waiting
     cdef Fault fault
-    for i in range(count):
-        map = column.mapped(ids[i] >> column.shift)
-        if waiting == BLOCK_ROWS or (map == NULL and ids[i] >= 0):
-            # Making a map may unmap another, so the rows found so far are copied first.
-            copy_scattered(out, rows, waiting, column.row_bytes)
-            out += waiting * column.row_bytes
-            waiting = 0
-            if map == NULL and ids[i] >= 0:
-                map = column.map_chunk(ids[i] >> column.shift, &fault)
-                if map == NULL:
-                    raise_fault(&fault)
-        rows[waiting] = column.address(map, ids[i]) if map != NULL else NULL
-        waiting += 1
-    copy_scattered(out, rows, waiting, column.row_bytes)
-    return 0
+    while True:
+        waiting = find_mapped(column, ids, min(count, BLOCK_ROWS), rows)
+        copy_scattered(out, rows, waiting, column.row_bytes)
+        if waiting == count:
+            return 0
+        ids += waiting
+        count -= waiting
+        out += waiting * column.row_bytes
+        # Only now that the rows found so far are copied: making a map may unmap another.
+        if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
+            raise_fault(&fault)
 
 
 cdef struct Target:
@@ -89,7 +114,19 @@ cdef class Selection:
         self.columns = columns
         self.row_bytes = sum([(<Column?>column).row_bytes for column in columns])
 
-    def allocate(self, tuple leading):
+    def sample(self, Random random not None, Py_ssize_t count):
+        """A uniform batch in one call, or None if the task is empty or its cursor stale."""
+        cdef Window window = self.cursor.checked_window()
+        if window.start == window.stop or self.cursor.is_stale():
+            return None
+        cdef cnp.ndarray ids = random.integers(window.start, window.stop, count)
+        cdef list arrays = self.allocate((count,))
+        self.gather(ids, arrays)
+        cdef dict batch = self.nest(arrays)
+        batch["ids"] = ids
+        return batch
+
+    cpdef list allocate(self, tuple leading):
         """One uninitialised array for each column."""
         cdef cnp.npy_intp sizes[32]
         cdef Py_ssize_t axis, axes = len(leading)
@@ -105,25 +142,28 @@ cdef class Selection:
             arrays.append(cnp.PyArray_EMPTY(axes + len(column.shape), sizes, column.dtype.type_num, 0))
         return arrays
 
-    def nest(self, list arrays not None):
+    cpdef dict nest(self, list arrays):
         """The batch that these arrays, one for each column, make up."""
         cdef dict batch = {}, level
         cdef tuple path
-        cdef Py_ssize_t depth
-        for path, array in zip(self.paths, arrays):
+        cdef Py_ssize_t i, depth
+        if len(arrays) != len(self.paths):
+            raise ValueError("each column needs one array")
+        for i in range(len(self.paths)):
+            path = <tuple>self.paths[i]
             level = batch
             for depth in range(len(path) - 1):
                 level = level.setdefault(path[depth], {})
-            level[path[len(path) - 1]] = array
+            level[path[len(path) - 1]] = arrays[i]
         return batch
 
-    def gather(self, cnp.ndarray ids not None, list arrays not None, Py_ssize_t offset=0):
+    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0):
         """Copy the rows into `arrays`, from their row `offset` on, counting over all leading axes.
 
         An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved.
         """
-        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
         cdef const int64_t *values = id_values(ids)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
         cdef Column column
         cdef cnp.ndarray array
         cdef int64_t stop = self.cursor.checked_window().stop
@@ -141,7 +181,7 @@ cdef class Selection:
             for i in range(width):
                 column = <Column>self.columns[i]
                 array = <cnp.ndarray?>arrays[i]
-                if (not cnp.PyArray_ISCARRAY(array) or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
+                if (array is None or not cnp.PyArray_ISCARRAY(array) or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
                         or cnp.PyArray_NBYTES(array) // column.row_bytes < offset + count):
                     raise ValueError("an array does not fit its column")
                 targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, column.row_bytes)
@@ -240,6 +280,6 @@ cdef inline void store_row(char *row, const char *value, int64_t row_bytes) noex
 
 
 cdef int64_t *id_values(cnp.ndarray ids) except NULL:
-    if not cnp.PyArray_ISCARRAY_RO(ids) or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64):
+    if ids is None or not cnp.PyArray_ISCARRAY_RO(ids) or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64):
         raise ValueError("ids must be a contiguous int64 array")
     return <int64_t *>cnp.PyArray_DATA(ids)

@@ -25,7 +25,7 @@
 #define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define mm_swap_if(word, expected, value) __sync_bool_compare_and_swap(word, expected, value)
-#define mm_prefetch(address) __builtin_prefetch(address)
+#define mm_prefetch(address) __builtin_prefetch(address, 0, 3)
 
 #if defined(__x86_64__)
 #define mm_pause() __builtin_ia32_pause()

@@ -58,7 +58,7 @@ cdef class Random:
                 product = <uint128_t>self.next() * bound
         return <uint64_t>(product >> 64)
 
-    def integers(self, int64_t start, int64_t stop, Py_ssize_t count):
+    cpdef cnp.ndarray integers(self, int64_t start, int64_t stop, Py_ssize_t count):
         if not 0 <= start < stop:
             raise ValueError("the range is empty")
         self.ready()

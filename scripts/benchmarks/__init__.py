@@ -1,0 +1,1 @@
+"""The groups of measurements behind scripts/bench.py. Each has a `run(directory, report)`."""
