@@ -18,9 +18,13 @@ GROUPS = ("states", "footprint")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"{', '.join(GROUPS)} (default: all)")
-    parser.add_argument("--dir", type=Path, help="where to put the buffers (default: the temporary directory)")
+    parser.add_argument(
+        "--dir", type=Path, help="where to put the buffers (default: the temporary directory)"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(unknown)}")

@@ -274,6 +274,9 @@ cdef class Column:
                 close(fd)
                 if self.tail == NULL:
                     return self.fail(code, chunk, fault)
+                if not self.mutable:
+                    # Nothing is ever stored before here, and XFS wants free room even for blocks that it has.
+                    self.tail.allocated_bytes = (id & self.row_mask) * self.row_bytes // ALLOCATION_BYTES * ALLOCATION_BYTES
             end_bytes = ((id & self.row_mask) + part) * self.row_bytes
             if end_bytes > self.tail.allocated_bytes and self.allocate(self.tail, end_bytes, fault) < 0:
                 return -1

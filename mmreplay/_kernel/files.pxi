@@ -206,10 +206,13 @@ cdef class Directory:
     def allocate(self, str name, int64_t size_bytes):
         """Make a file have exactly that size, all of it backed by blocks."""
         cdef int code = 0
+        cdef struct_stat status
         cdef bytes path = os.fsencode(name)
         cdef int fd = open_sized(self.fd, path, O_RDWR | O_CREAT, size_bytes, &code)
         if fd >= 0:
-            code = mm_allocate(fd, 0, size_bytes)
+            # A full XFS refuses to allocate even the blocks that a file has.
+            if fstat(fd, &status) != 0 or status.st_blocks * 512 < size_bytes:
+                code = mm_allocate(fd, 0, size_bytes)
             close(fd)
         if code:
             raise self.failure(code, name)

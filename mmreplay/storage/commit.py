@@ -9,6 +9,7 @@ Each stage is durable before the next begins:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os.path import dirname
 
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError
@@ -61,7 +62,11 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
 
 def commit_anew(root: Root, log: Log, old: Record) -> None:
     """Commit the whole window that recovery found, whatever the record claimed."""
-    _carry_out(root, [_plan(log, old, 0, True)], True, every_document=True)
+    planned = _plan(log, old, 0, True)
+    # A lost chunk is an error for whoever reads it. It need not shut everyone out.
+    sizes = {array.directory: array.chunk_bytes for array in log.arrays}
+    planned.unsynced = [name for name in planned.unsynced if root.directory.has(name, sizes[dirname(name)])]
+    _carry_out(root, [planned], True, every_document=True)
 
 
 def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
@@ -81,9 +86,9 @@ def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
 def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document: bool = False) -> None:
     try:
         root.directory.sync([name for each in commits for name in each.unsynced])
-    except StorageError:
+    except StorageError as error:
         for each in commits:
-            each.log.cursor.sync_failed = True
+            each.log.cursor.sync_failed |= not isinstance(error, DamagedError)
         raise
     shapes = {
         array.document_name: array.document(each.new.stop)

@@ -80,7 +80,9 @@ def opening(directory: Path, report: Report) -> None:
 
     runs = [[first_batch(path) for path in paths.values()] for _ in range(15)]
     times = [statistics.median(column) for column in zip(*runs, strict=True)]
-    report.times("open and first batch", {f"{count:,} steps": time for count, time in zip(paths, times, strict=True)})
+    report.times(
+        "open and first batch", {f"{count:,} steps": time for count, time in zip(paths, times, strict=True)}
+    )
     report.at_most("10,000 to 1,000,000 steps", times[1] / times[0], 2)
     report.at_most("1,000,000 to 100,000,000 steps", times[2] / times[1], 2)
 

@@ -29,7 +29,9 @@ def states(count: int, seed: int = 0) -> dict[str, np.ndarray]:
     }
 
 
-def race(calls: Mapping[str, Callable[[], object]], rounds: int = 9, round_s: float = 0.15) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 9, round_s: float = 0.15
+) -> dict[str, float]:
     """The median seconds a call. The contenders take turns, so that they meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds + 1):
@@ -65,7 +67,9 @@ def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    versions = [f"{name} {metadata.version(name)}" for name in ("numpy", "cpprb", "stable-baselines3", "torchrl")]
+    versions = [
+        f"{name} {metadata.version(name)}" for name in ("numpy", "cpprb", "stable-baselines3", "torchrl")
+    ]
     return (
         f"{cpu}, {os.cpu_count()} cores, {memory:.0f} GiB, Linux {platform.release()}, "
         f"Python {platform.python_version()}, {', '.join(versions)}"
@@ -94,4 +98,6 @@ class Report:
     def _judge(self, name: str, value: float, unit: str, target: str, met: bool) -> None:
         self.met += met
         self.missed += not met
-        print(f"  {name:<44}{value:10.2f} {unit:<3} target {target}: {'met' if met else 'MISSED'}", flush=True)
+        print(
+            f"  {name:<44}{value:10.2f} {unit:<3} target {target}: {'met' if met else 'MISSED'}", flush=True
+        )

@@ -18,7 +18,11 @@ ENVS = 4096
 def run(directory: Path, report: Report) -> None:
     require_free(directory, 3)
     steps = states(STEPS)
-    others = peers.cpprb_buffer(steps), peers.sb3_buffer(steps), peers.torchrl_buffer(steps, directory / "torchrl")
+    others = (
+        peers.cpprb_buffer(steps),
+        peers.sb3_buffer(steps),
+        peers.torchrl_buffer(steps, directory / "torchrl"),
+    )
     with mr.open(directory / "states.zarr", seed=0) as buffer:
         task = buffer.task("states", capacity=STEPS)
         task.extend(steps)
@@ -69,15 +73,21 @@ def add(report, task, steps, cpprb, sb3, torchrl) -> None:
         )
 
     # Rounds this long take in the creation of chunks, and the commits and evictions in the background.
-    times = race({"mmreplay": into(task), "Stable-Baselines3": lambda: sb3.add(*batched)}, rounds=5, round_s=5)
-    times |= race({"NumPy assignment": assign, "cpprb": into(cpprb), "TorchRL memmap": lambda: torchrl.add(tensor)})
+    times = race(
+        {"mmreplay": into(task), "Stable-Baselines3": lambda: sb3.add(*batched)}, rounds=5, round_s=5
+    )
+    times |= race(
+        {"NumPy assignment": assign, "cpprb": into(cpprb), "TorchRL memmap": lambda: torchrl.add(tensor)}
+    )
     report.times("add, to a full buffer", times)
     report.at_least("speed against Stable-Baselines3", times["Stable-Baselines3"] / times["mmreplay"], 1.5)
 
 
 def bulk(report: Report, directory: Path, steps: dict[str, np.ndarray]) -> None:
     steps = {name: array[: STEPS // ENVS * ENVS] for name, array in steps.items()}
-    vector_steps = [{name: array[i : i + ENVS] for name, array in steps.items()} for i in range(0, STEPS - ENVS, ENVS)]
+    vector_steps = [
+        {name: array[i : i + ENVS] for name, array in steps.items()} for i in range(0, STEPS - ENVS, ENVS)
+    ]
     fields = {name: mr.Field(array.shape[1:], array.dtype) for name, array in steps.items()}
     place = directory / "bulk"
 

@@ -1,0 +1,120 @@
+"""What several test files share."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+import mmreplay as mr
+
+ROOT = Path(__file__).parent.parent
+FORK = multiprocessing.get_context("fork")
+
+
+def numbered(start, stop, width=3):
+    """Steps in which every field tells the step's number."""
+    numbers = np.arange(start, stop)
+    return {
+        "obs": np.repeat(numbers[:, None], width, axis=1).astype(np.float32),
+        "actions": numbers,
+        "rewards": numbers.astype(np.float32),
+    }
+
+
+def one(number, width=3):
+    return {name: array[0] for name, array in numbered(number, number + 1, width).items()}
+
+
+def assert_numbered(batch):
+    """Each row is that of the step which its id names."""
+    ids = batch["ids"]
+    assert (batch["obs"] == ids[..., None].astype(np.float32)).all()
+    assert (batch["actions"] == ids).all()
+    assert (batch["rewards"] == ids.astype(np.float32)).all()
+
+
+def assert_holds(task, start, stop):
+    assert (task.start, task.stop, len(task)) == (start, stop, stop - start)
+    batch = task.read()
+    assert batch["ids"].tolist() == list(range(start, stop))
+    assert_numbered(batch)
+    assert_numbered(task.read(batch["ids"]))
+
+
+def assert_same(found, expected, where="batch"):
+    """Nested dicts of arrays are equal, in their shapes and dtypes too."""
+    if isinstance(expected, dict):
+        assert sorted(found) == sorted(expected), where
+        for key in expected:
+            assert_same(found[key], expected[key], f"{where}[{key!r}]")
+    else:
+        np.testing.assert_array_equal(found, expected, err_msg=where, strict=True)
+
+
+def assert_frequencies(drawn, expected):
+    """The draws fit the weights in `expected`, a dict by outcome, within five standard deviations."""
+    values, counts = np.unique(drawn, return_counts=True)
+    found = dict(zip(values.tolist(), counts.tolist(), strict=True))
+    assert set(found) <= {outcome for outcome, weight in expected.items() if weight > 0}
+    total = sum(expected.values())
+    for outcome, weight in expected.items():
+        share = weight / total
+        spread = (counts.sum() * share * (1 - share)) ** 0.5
+        assert abs(found.get(outcome, 0) - counts.sum() * share) <= 5 * spread + 1, outcome
+
+
+def contents(path, runtime=False):
+    """Every file's bytes, to show that nothing has changed."""
+    files = (file for file in Path(path).rglob("*") if file.is_file())
+    return {
+        str(file.relative_to(path)): file.read_bytes()
+        for file in files
+        if runtime or "_runtime" not in file.parts
+    }
+
+
+def flip(file, offset):
+    with open(file, "r+b") as opened:
+        opened.seek(offset)
+        byte = opened.read(1)[0]
+        opened.seek(offset)
+        opened.write(bytes([byte ^ 1]))
+
+
+def eventually(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.01)
+
+
+def start(function, *arguments):
+    process = FORK.Process(target=function, args=arguments)
+    process.start()
+    return process
+
+
+def finish(process, status=0):
+    process.join(60)
+    if process.is_alive():
+        process.kill()
+        raise AssertionError("the process hangs")
+    assert process.exitcode == status
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_and_die(path, work):
+    """Call `work(buffer)` in a process that is then killed, with no commit but those that `work` makes."""
+
+    def main():
+        buffer = mr.open(path, sync_every=3600)
+        work(buffer)
+        die()
+
+    finish(start(main), -signal.SIGKILL)

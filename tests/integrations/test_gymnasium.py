@@ -1,0 +1,142 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+
+import mmreplay as mr
+from mmreplay.integrations.gymnasium import Record, VectorRecord, env_fields, space_fields
+
+
+class Counter(gym.Env):
+    """Counts from 100 times its episode's number, in an array that it reuses."""
+
+    observation_space = spaces.Dict(count=spaces.Box(0, 1e6, (1,)), parts=spaces.Tuple([spaces.Discrete(10)]))
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length, truncates):
+        self.length, self.truncates = length, truncates
+        self.episode = -1
+
+    def obs(self):
+        return {"count": self.count, "parts": (self.length,)}
+
+    def reset(self, *, seed=None, options=None):
+        self.episode += 1
+        self.count = np.array([100 * self.episode], np.float32)
+        return self.obs(), {}
+
+    def step(self, action):
+        self.count += 1
+        ended = self.count[0] % 100 == self.length
+        return self.obs(), 1, ended and not self.truncates, ended and self.truncates, {}
+
+
+def assert_true_steps(task):
+    batch = task.read()
+    obs, next_obs, lengths = (
+        batch["obs"]["count"][:, 0],
+        batch["next_obs"]["count"][:, 0],
+        batch["obs"]["parts"]["0"],
+    )
+    assert (next_obs == obs + 1).all()
+    assert (batch["rewards"] == 1).all()
+    assert (batch["terminals"] == ((next_obs % 100 == 3) & (lengths == 3))).all()
+    assert (batch["truncations"] == (next_obs % 100 == 5)).all()
+
+
+def test_fields_from_spaces():
+    space = spaces.Dict(
+        image=spaces.Box(0, 255, (4, 4, 3), np.uint8),
+        rest=spaces.Tuple([spaces.Discrete(3), spaces.MultiDiscrete([[2, 3]]), spaces.MultiBinary(5)]),
+    )
+    assert space_fields(space) == {
+        "image": mr.Field((4, 4, 3), "uint8"),
+        "rest": {"0": mr.Field((), "int64"), "1": mr.Field((1, 2), "int64"), "2": mr.Field(5, "int8")},
+    }
+    for space in (spaces.Text(5), spaces.Dict(x=spaces.Sequence(spaces.Discrete(2)))):
+        with pytest.raises(ValueError, match="no fixed shape"):
+            space_fields(space)
+
+
+def test_a_truncation_keeps_its_true_last_observation(buffer):
+    task = buffer.task("a")
+    env = Record(Counter(5, truncates=True), task)
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(0)
+    for steps in (5, 2, 5):
+        env.reset()
+        for _ in range(steps):
+            env.step(1)
+    env.close()
+    assert_true_steps(task)
+    assert task.read(4)["next_obs"]["count"] == 5 and task.read(5)["obs"]["count"] == 100
+    assert task.episodes()["lengths"].tolist() == [5, 2, 5]
+    assert task.fields == env_fields(env)
+
+
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_no_step_leads_from_a_final_observation_to_a_reset_one(buffer, mode, vector):
+    makers = [lambda: Counter(3, truncates=False), lambda: Counter(5, truncates=True)]
+    envs = vector(makers, autoreset_mode=mode, copy=False)
+    task = buffer.task("a", fields=env_fields(envs))
+    envs = VectorRecord(envs, task)
+    envs.reset()
+    for _ in range(24 if mode == AutoresetMode.NEXT_STEP else 30):
+        _, _, terminated, truncated, _ = envs.step(np.array([0, 2]))
+        if mode == AutoresetMode.DISABLED and (terminated | truncated).any():
+            envs.reset(options={"reset_mask": terminated | truncated})
+    envs.close()
+    assert_true_steps(task)
+    episodes = task.episodes()
+    assert sorted(episodes["lengths"]) == (
+        [3] * 6 + [5] * 4 if mode == AutoresetMode.NEXT_STEP else [3] * 10 + [5] * 6
+    )
+    assert (episodes["terminated"] == (episodes["lengths"] == 3)).all()
+    assert episodes["lengths"].sum() == len(task)
+
+
+def test_a_masked_reset_ends_only_those_episodes(buffer):
+    task = buffer.task("a")
+    envs = VectorRecord(SyncVectorEnv([lambda: Counter(3, False)] * 2), task)
+    envs.reset()
+    envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    for _ in range(2):
+        envs.step([0, 0])
+    assert_true_steps(task)
+    assert task.episodes()["lengths"].tolist() == [1, 3]
+
+
+def test_dense_final_observations_without_a_mask(buffer):
+    class Dense(VectorWrapper):
+        def step(self, actions):
+            obs, rewards, terminated, truncated, info = self.env.step(actions)
+            final = [
+                np.zeros(4, np.float32) if each is None else each
+                for each in info.get("final_obs", [None] * 3)
+            ]
+            return obs, rewards.astype(np.int32), terminated, truncated, {"final_obs": np.stack(final)}
+
+    task = buffer.task("a")
+    envs = gym.make_vec("CartPole-v1", 3, "sync", vector_kwargs={"autoreset_mode": AutoresetMode.SAME_STEP})
+    envs = VectorRecord(Dense(envs), task)
+    envs.reset(seed=0)
+    for _ in range(50):
+        envs.step(np.ones(3, int))
+    batch = task.read()
+    assert batch["terminals"].sum() > 5
+    assert ((abs(batch["next_obs"][:, 2]) > np.radians(12)) == batch["terminals"]).all()
+
+
+def test_an_unstated_autoreset_mode_is_not_guessed(buffer):
+    envs = gym.make_vec("CartPole-v1", 2)
+    envs.metadata = {}
+    with pytest.raises(ValueError, match="pass autoreset_mode="):
+        VectorRecord(envs, buffer.task("a"))
+    envs = VectorRecord(envs, buffer["a"], autoreset_mode="NextStep", until=5)
+    envs.reset(seed=0)
+    for _ in range(4):
+        envs.step(np.ones(2, int))
+    assert buffer["a"].stop == 5

@@ -1,0 +1,192 @@
+"""Any sequence of calls leaves a task equal to the list-based model."""
+
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+import zarr
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+import mmreplay as mr
+from mmreplay.arguments import flatten, nest
+from tests.helpers import assert_same
+from tests.model import Model
+
+FIELDS = {
+    "obs": {"state": mr.Field(3, "float32"), "image": mr.Field((2, 2), "uint8")},
+    "actions": mr.Field((), "int64"),
+    "rewards": mr.Field((), "float32"),
+    "terminals": mr.Field((), "bool"),
+    "truncations": mr.Field((), "bool"),
+}
+ENVS = 3
+
+capacities = st.none() | st.integers(1, 60)
+endings = st.sampled_from([None] * 5 + ["terminals", "truncations"])
+streams = st.integers(0, 2)
+masks = st.lists(st.booleans(), min_size=ENVS, max_size=ENVS)
+
+
+def stacked(steps, fields=FIELDS):
+    return nest(
+        (path, np.array([flatten(step)[path] for step in steps], field.dtype).reshape(-1, *field.shape))
+        for path, field in flatten(fields).items()
+    )
+
+
+class Machine(RuleBasedStateMachine):
+    """Two handles write one task, through three single streams and a vector of three."""
+
+    fields = FIELDS
+
+    def __init__(self):
+        super().__init__()
+        self.directory = tempfile.mkdtemp()
+        self.path = f"{self.directory}/replay.zarr"
+        self.buffers = []
+        self.made = 0
+
+    @initialize(capacity=capacities)
+    def create(self, capacity):
+        self.model = Model(capacity)
+        with mr.open(self.path, "x") as buffer:
+            buffer.task("task", capacity=capacity, fields=self.fields)
+        self.attach()
+
+    def attach(self):
+        self.buffers = [mr.open(self.path, mode, seed=0) for mode in ("a", "r+", "r")]
+        self.task, other, self.reader = (buffer["task"] for buffer in self.buffers)
+        self.writers = [self.task, self.task.writer(), other.writer()]
+        self.streams = [self.model.stream() for _ in self.writers]
+        self.vector = other.writer(ENVS)
+        self.vector_streams = [self.model.stream() for _ in range(ENVS)]
+
+    def teardown(self):
+        for buffer in self.buffers:
+            buffer.close()
+        shutil.rmtree(self.directory)
+
+    def step(self, ending, stream):
+        self.made += 1
+        n = self.made
+        return {
+            "obs": {"state": [n, n / 2, -n], "image": np.full((2, 2), n % 256, np.uint8)},
+            "actions": n,
+            "rewards": float(n % 7),
+            "terminals": ending == "terminals",
+            "truncations": ending == "truncations",
+        }
+
+    @rule(stream=streams, ending=endings)
+    def add(self, stream, ending):
+        step = self.step(ending, self.streams[stream])
+        assert self.writers[stream].add(step) == self.model.add(self.streams[stream], step)
+
+    @rule(stream=streams, some=st.lists(endings, max_size=25))
+    def extend(self, stream, some):
+        steps = [self.step(ending, self.streams[stream]) for ending in some]
+        ids = self.writers[stream].extend(stacked(steps, self.fields))
+        assert ids.tolist() == [self.model.add(self.streams[stream], step) for step in steps]
+
+    @rule(some=st.lists(endings, min_size=ENVS, max_size=ENVS), where=st.none() | masks)
+    def add_vector(self, some, where):
+        steps = [self.step(*each) for each in zip(some, self.vector_streams, strict=True)]
+        ids = self.vector.add(stacked(steps, self.fields), where=where)
+        stored = zip(self.vector_streams, steps, where or [True] * ENVS, strict=True)
+        assert ids.tolist() == [
+            self.model.add(stream, step) if chosen else -1 for stream, step, chosen in stored
+        ]
+
+    @rule(some=st.lists(st.lists(endings, min_size=ENVS, max_size=ENVS), min_size=1, max_size=6))
+    def extend_vector(self, some):
+        pairs = [
+            (stream, self.step(ending, stream))
+            for row in some
+            for stream, ending in zip(self.vector_streams, row, strict=True)
+        ]
+        flat = flatten(stacked([step for _, step in pairs], self.fields))
+        ids = self.vector.extend(nest((p, a.reshape(len(some), ENVS, *a.shape[1:])) for p, a in flat.items()))
+        assert ids.ravel().tolist() == [self.model.add(stream, step) for stream, step in pairs]
+
+    @rule(stream=streams)
+    def refused_step(self, stream):
+        with pytest.raises(mr.errors.ArgumentError):
+            self.writers[stream].add({**self.step(None, None), "actions": 0.5})
+
+    @rule(stream=streams)
+    def end_episode(self, stream):
+        self.writers[stream].end_episode()
+        self.model.end_episode(self.streams[stream])
+
+    @rule(where=masks)
+    def end_vector_episodes(self, where):
+        self.vector.end_episode(where)
+        for stream in np.compress(where, self.vector_streams):
+            self.model.end_episode(stream)
+
+    @rule()
+    def replace_writer(self):
+        self.writers[1].close()
+        self.streams[1].alive = False
+        self.writers[1], self.streams[1] = self.task.writer(), self.model.stream()
+
+    @rule(capacity=capacities)
+    def resize(self, capacity):
+        self.task.resize(capacity)
+        self.model.resize(capacity)
+
+    @rule(really=st.sampled_from([True, False, False]))
+    def clear(self, really):
+        if really:
+            self.task.clear()
+            self.model.clear()
+
+    @rule()
+    def flush(self):
+        self.buffers[0].flush()
+        group = zarr.open_group(self.path, mode="r", use_consolidated=False)["task"]
+        assert group.attrs["cursor"] == {"start": self.model.start, "stop": self.model.stop}
+        expected = self.rows(range(self.model.start, self.model.stop))
+        assert_same(group["obs/state"][self.model.start : self.model.stop], expected["obs"]["state"])
+        assert self.buffers[2].verify() == []
+
+    @rule(copy=st.booleans())
+    def reopen(self, copy):
+        if copy:
+            shutil.copytree(self.path, moved := tempfile.mkdtemp(dir=self.directory), dirs_exist_ok=True)
+            self.path = moved
+        for buffer in self.buffers:
+            buffer.close()
+        for stream in self.model.streams:
+            stream.alive = False
+        self.attach()
+
+    def rows(self, ids):
+        return {**stacked([self.model.steps[id] for id in ids], self.fields), "ids": np.array(ids, np.int64)}
+
+    @invariant()
+    def holds_the_models_steps(self):
+        model = self.model
+        for task in (self.task, self.reader):
+            assert (task.start, task.stop, task.capacity) == (model.start, model.stop, model.capacity)
+            assert_same(task.read(), self.rows(range(model.start, model.stop)))
+            if model.start < model.stop:
+                batch = task.sample(16)
+                assert batch["ids"].min() >= model.start
+                assert_same(batch, self.rows(batch["ids"]))
+
+    @invariant()
+    def lists_the_models_episodes(self):
+        found = self.reader.episodes()
+        episodes = [[self.model.steps[id] for id in ids] for ids in self.model.whole_episodes()]
+        assert found["first_ids"].tolist() == [ids[0] for ids in self.model.whole_episodes()]
+        assert found["lengths"].tolist() == [len(steps) for steps in episodes]
+        assert found["returns"].tolist() == [sum(step["rewards"] for step in steps) for steps in episodes]
+        assert found["terminated"].tolist() == [steps[-1]["terminals"] for steps in episodes]
+
+
+def test_a_task_behaves_like_the_model(tiny_chunks):
+    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=40))
