@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay.errors import ArgumentError, ArgumentTypeError
+from mmreplay.errors import ArgumentError, ArgumentTypeError, IdError
 
 Array = NDArray[Any]
 Ids = NDArray[np.int64]
@@ -46,9 +46,27 @@ def real_number(name: str, value: Any, least: float, most: float = math.inf) -> 
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def field_path(name: Any) -> Path:
+    """A field or group is named by its name, or inside a group by a tuple of names."""
+    path = name if isinstance(name, tuple) else (name,)
+    if not path or not all(isinstance(key, str) for key in path):
+        raise ArgumentTypeError(
+            f"a field is named by text, or by a tuple such as ('obs', 'image'), not {name!r:.60}"
+        )
+    return path
+
+
 def as_array(name: str, value: Any) -> Array:
     """`value` as a numeric or bool array."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return value
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
         raise ArgumentError(f"{name} has masked elements, which cannot be stored; fill them first")
     try:
         array = np.asarray(value)
@@ -58,6 +76,16 @@ def as_array(name: str, value: Any) -> Array:
         kind = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.60}"
         raise ArgumentTypeError(f"{name} is {kind}, but only numbers and bools of a fixed size are stored")
     return array
+
+
+def as_ids(ids: Any) -> Ids:
+    """A private copy of the caller's ids."""
+    array = as_array("ids", ids)
+    if array.dtype.kind not in "iu" and array.size:
+        raise ArgumentTypeError(f"ids must be integers, not {array.dtype}")
+    if array.dtype == np.uint64 and (array > MAX_COUNT).any():
+        raise IdError(f"step {array.max()} does not exist")
+    return np.array(array, np.int64, order="C")
 
 
 def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:

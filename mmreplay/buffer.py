@@ -1,20 +1,30 @@
 """A buffer: a directory of tasks."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
-from mmreplay.arguments import real_number, whole_number
-from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError
+from numpy.typing import ArrayLike
+
+from mmreplay.arguments import Batch, real_number, whole_number
+from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, UnknownTaskError
 from mmreplay.fields import checked_fields, differences
-from mmreplay.handles import Handle, TaskHandle
-from mmreplay.storage import changes
+from mmreplay.handles import Handle, TaskHandle, reading
+from mmreplay.sampling import mixing
+from mmreplay.sampling.batches import MAX_BATCH, Request
+from mmreplay.sampling.columns import FieldNames
+from mmreplay.sampling.picks import Pick
+from mmreplay.sampling.prefetch import Batches
+from mmreplay.sampling.views import View
+from mmreplay.storage import changes, schema, updates
+from mmreplay.storage.log import Log
 from mmreplay.storage.names import escape
 from mmreplay.storage.record import checked_attrs
 from mmreplay.storage.verify import Damage, verify_task
 from mmreplay.task import Task
 
+_T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
 
 
@@ -116,7 +126,7 @@ class Buffer:
             ]
         if leaves is not None:
             if not task.fields and not conflicts:
-                store.change(lambda: changes.define_fields(store.root, store.attached(name, task.id), leaves))
+                task._handle.change(schema.define_fields, leaves)
             conflicts += differences(leaves, task._handle.log().fields or leaves)
         if conflicts:
             raise ArgumentError(
@@ -157,6 +167,115 @@ class Buffer:
         """Delete a task and its files. Its handles, in any process, raise an error from then on."""
         escape(name)
         self._handle.store.drop(name)
+        self._tasks.pop(name, None)
+
+    # Across tasks
+
+    def sample(
+        self,
+        n: int,
+        *,
+        mix: Mapping[str, float] | None = None,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Draw a batch from several tasks, with the options of `Task.sample`. Adds "task_ids".
+
+        Without `mix`, all tasks count as one. With `mix={"real": 1, "model": 3}`, the rows are grouped in
+        that order and in exactly those shares, a fractional remainder being drawn at random.
+        """
+        shares = None if mix is None else mixing.checked_mix(mix)
+        request = Request(self._handle.random, view, pick, fields, out)
+        return self._sample(request, whole_number("n", n, 0, MAX_BATCH), shares)
+
+    def _sample(self, request: Request, n: int, shares: dict[str, float] | None) -> Batch:
+        if shares is None:
+            return self._reading_all(lambda logs: mixing.sample_together(logs, request, n))
+        return reading(
+            self._handles(shares), lambda logs: mixing.sample_mix(logs, request, n, [*shares.values()])
+        )
+
+    def sample_tasks(
+        self,
+        tasks: int | Iterable[str],
+        n: int,
+        *,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """A batch with the leading shape (tasks, n), one task a row. Adds "task_ids".
+
+        `tasks` is a list of names, or a count to draw with replacement from the tasks that have data.
+        """
+        n = whole_number("n", n, 0, MAX_BATCH)
+        request = Request(self._handle.random, view, pick, fields, out)
+        if not isinstance(tasks, Iterable):
+            count = whole_number("tasks", tasks, 1, MAX_BATCH // max(n, 1))
+            return self._reading_all(lambda logs: mixing.sample_some(logs, request, count, n))
+        if isinstance(tasks, str) or not (handles := self._handles(tasks)):
+            raise ArgumentError(f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}")
+        return reading(handles, lambda logs: mixing.sample_each(logs, request, n))
+
+    def batches(
+        self,
+        n: int,
+        *,
+        mix: Mapping[str, float] | None = None,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        prefetch: int = 2,
+        replay_ratio: float | None = None,
+        tolerance: float = 0,
+        sampled: int | None = None,
+    ) -> Batches:
+        """`Task.batches` for `sample`. The replay ratio counts the steps of all tasks that are drawn from."""
+        n = whole_number("n", n, 0, MAX_BATCH)
+        shares = None if mix is None else mixing.checked_mix(mix)
+        request = Request(self._handle.random, view, pick, fields)
+
+        def totals(logs: list[Log]) -> tuple[int, int]:
+            windows = [log.cursor.window() for log in logs]
+            return sum(start for start, _ in windows), sum(stop for _, stop in windows)
+
+        return Batches(
+            lambda: self._sample(request, n, shares),
+            n,
+            lambda: self._reading_all(totals) if shares is None else reading(self._handles(shares), totals),
+            prefetch,
+            replay_ratio,
+            tolerance,
+            sampled,
+        )
+
+    def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
+        """`Task.update_priorities` for a batch from several tasks. The rows of dropped tasks are skipped."""
+        self._handle.store.check(writing=True)
+        names = {task_id: name for name, task_id in self._task_ids().items()}
+        parts = [
+            (self[names[task_id]]._handle, ids, values)
+            for task_id, ids, values in mixing.split_priorities(batch, priorities)
+            if task_id in names
+        ]
+        for write in (False, True):
+            for task, ids, values in parts:
+                task.writing(updates.update_priorities, ids, values, write)
+
+    def _handles(self, names: Iterable[str]) -> list[TaskHandle]:
+        return [self[name]._handle for name in names]
+
+    def _reading_all(self, function: Callable[[list[Log]], _T]) -> _T:
+        while True:
+            names = self._task_ids()
+            try:
+                return reading(self._handles(names), function)
+            except UnknownTaskError:
+                if names == self._task_ids():
+                    raise
 
     # The files
 

@@ -14,7 +14,11 @@ class ArgumentTypeError(ArgumentError, TypeError):
 
 
 class EmptyError(Error, ValueError):
-    """There is nothing to draw."""
+    """There is nothing to draw. `task` names the task, if it is about one."""
+
+    def __init__(self, message: str, task: str | None = None) -> None:
+        super().__init__(message)
+        self.task = task
 
 
 class IdError(Error, IndexError):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mmreplay.arguments import Array, Path, as_array, cast, flatten, label, squeezed, whole_number
+from mmreplay.arguments import Array, Path, as_array, cast, flag, flatten, label, squeezed, whole_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_FIELDS = 1024
@@ -30,13 +30,18 @@ class Field:
     """The shape and dtype of one value of a step.
 
     A step may leave out a field that has a `default`: a scalar, or an array of the field's shape.
+    A `mutable` field can be changed by `Task.update`, and has no checksum.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     default: Array | None
+    mutable: bool
 
-    def __init__(self, shape: int | Sequence[int], dtype: DTypeLike, *, default: Any = None) -> None:
+    def __init__(
+        self, shape: int | Sequence[int], dtype: DTypeLike, *, default: Any = None, mutable: bool = False
+    ) -> None:
+        object.__setattr__(self, "mutable", flag("mutable", mutable))
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))
         if self.row_bytes > MAX_ROW_BYTES:
@@ -62,7 +67,12 @@ class Field:
         return array
 
     def _identity(self) -> tuple[object, ...]:
-        return self.shape, self.dtype.name, None if self.default is None else self.default.tobytes()
+        return (
+            self.shape,
+            self.dtype.name,
+            self.mutable,
+            None if self.default is None else self.default.tobytes(),
+        )
 
     def __eq__(self, other: object) -> bool:
         return self._identity() == other._identity() if isinstance(other, Field) else NotImplemented
@@ -72,6 +82,7 @@ class Field:
 
     def __repr__(self) -> str:
         options = "" if self.default is None else f", default={self.default.tolist()!r:.60}"
+        options += ", mutable=True" * self.mutable
         return f"Field({self.shape}, {self.dtype.name!r}{options})"
 
 
@@ -107,6 +118,8 @@ def checked_fields(fields: Any) -> dict[Path, Field]:
             raise ArgumentTypeError(f"{label(path)} must be a Field(shape, dtype), not {field!r:.60}")
         if path[0] == "ids":
             raise ArgumentError("'ids' is reserved for the ids in a batch; give the field another name")
+        if field.mutable and len(path) == 1 and path[0] in END_FLAGS:
+            raise ArgumentError(f"{path[0]} cannot be mutable, since it decides where episodes end")
     return leaves
 
 

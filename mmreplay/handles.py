@@ -1,7 +1,7 @@
 """What buffers, tasks and writers stand on: a way to the store that outlasts forks and changes."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from mmreplay._kernel import core
@@ -85,22 +85,38 @@ class TaskHandle:
         self.last_log = log = self.handle.store.log(self.name, self.id, writing)
         return log
 
+    def change(self, function: Callable[..., None], *arguments: Any) -> None:
+        """`function(root, log, *arguments)`, to its end and alone among all processes."""
+        store = self.handle.store
+        store.change(lambda: function(store.root, store.attached(self.name, self.id), *arguments))
+
+    def writing(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Like `reading`, for a function that updates steps, and may be run twice."""
+        if self.last_log.appender is None or self.last_log.cursor.stale:
+            self.refresh(writing=True)
+        return self.reading(function, *arguments)
+
     def reading(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)`, begun anew whenever the task moves on under it."""
-        log = self.log()
-        for _ in range(_ATTEMPTS):
-            try:
-                return function(log, *arguments)
-            except core.Moved:
-                log = self.refresh()
-            except DamagedError:
-                # A private window knows nothing of the evictions by a writer that came later.
-                if log is self.refresh():
-                    raise
-                log = self.last_log
-        raise StorageError(
-            f"task {self.name!r} turns over faster than this call can read it; read less at once"
-        )
+        try:
+            return function(self.log(), *arguments)
+        except (core.Moved, DamagedError):
+            return reading([self], lambda logs: function(logs[0], *arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskHandle, (self.handle, self.name, self.id)
+
+
+def reading(tasks: Sequence[TaskHandle], function: Callable[[list[Log]], _T]) -> _T:
+    """`function(logs)`, begun anew whenever one of the tasks moves on under it."""
+    logs = [task.log() for task in tasks]
+    for _ in range(_ATTEMPTS):
+        try:
+            return function(logs)
+        except (core.Moved, DamagedError) as error:
+            used, logs = logs, [task.refresh() for task in tasks]
+            # A private window knows nothing of the evictions by a writer that came later.
+            if isinstance(error, DamagedError) and used == logs:
+                raise
+    names = ", ".join(repr(task.name) for task in tasks[:5])
+    raise StorageError(f"task {names} turns over faster than this call can read it; read less at once")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import Array, Path, as_array, cast, label, nest, squeezed
+from mmreplay.arguments import Array, Ids, Path, as_array, as_ids, cast, label, nest, squeezed
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.fields import Field, checked_fields
 
@@ -91,6 +91,24 @@ def conform(
                 "or declare the field with a default"
             )
     return arrays
+
+
+def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
+    """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
+    steps, values = as_ids(ids), cast("priorities", as_array("priorities", priorities), np.dtype(np.float64))
+    if values.shape != steps.shape:
+        if values.ndim == 0:
+            values = np.full(steps.shape, values)
+        elif squeezed(values.shape) != squeezed(steps.shape):
+            if not steps.size or squeezed(values.shape) != squeezed(steps.shape[:-1]):
+                raise ArgumentError(
+                    f"priorities have shape {values.shape} and ids {steps.shape}; give one for each id, "
+                    "or one for each window"
+                )
+            steps = np.take_along_axis(steps, (steps != -1).argmax(axis=-1)[..., None], axis=-1)[
+                ..., 0
+            ].copy()
+    return steps, np.array(values, order="C").reshape(steps.shape)
 
 
 def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:

@@ -8,17 +8,36 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from mmreplay._kernel import core
-from mmreplay.arguments import Array, Batch, Ids, nest, real_number, whole_number
-from mmreplay.errors import ArgumentError, WaitTimeoutError
+from mmreplay.arguments import (
+    Array,
+    Batch,
+    Ids,
+    Path,
+    as_ids,
+    field_path,
+    flatten,
+    label,
+    nest,
+    real_number,
+    whole_number,
+)
+from mmreplay.errors import ArgumentError, DamagedError, WaitTimeoutError
+from mmreplay.fields import Field, checked_fields
 from mmreplay.handles import TaskHandle
-from mmreplay.sampling import batch
-from mmreplay.sampling.batch import FieldNames
-from mmreplay.steps import merged
+from mmreplay.sampling.batches import MAX_BATCH, Request, read, sample_task
+from mmreplay.sampling.columns import FieldNames
+from mmreplay.sampling.picks import Pick
+from mmreplay.sampling.prefetch import Batches
+from mmreplay.sampling.views import View
+from mmreplay.steps import conform, conform_priorities, merged
+from mmreplay.storage import schema, updates
 from mmreplay.storage.episodes import list_episodes
+from mmreplay.storage.log import Log
 from mmreplay.storage.names import escape
+from mmreplay.storage.record import MAX_ALPHA
+from mmreplay.storage.statistics import field_statistics
 from mmreplay.writer import Writer
 
-MAX_BATCH = 2**40
 _LONGEST_NAP_S = 0.02
 
 
@@ -76,6 +95,11 @@ class Task:
         """A copy of the attrs that the task was created with."""
         return copy.deepcopy(self._handle.log().attrs)
 
+    @property
+    def alpha(self) -> float | None:
+        """The exponent of the priorities, or None if the task has none."""
+        return self._handle.log().alpha
+
     def disk_bytes(self) -> int:
         """The disk space that the task's files take."""
         self._handle.log()
@@ -103,6 +127,37 @@ class Task:
         self._handle.refresh(writing=True)
         return Writer(self._handle, num_envs, cut_on_jump)
 
+    # Changing what is stored
+
+    def update(self, ids: ArrayLike, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Overwrite mutable fields with (*ids.shape, *shape) values. Evicted ids and -1 are skipped."""
+        steps, leaves = as_ids(ids), flatten(merged(values, more))
+
+        def write(log: Log) -> None:
+            fields = {path: field for path, field in log.fields.items() if path in leaves}
+            for path in leaves:
+                if log.paths_under(path) != [path] or not log.fields[path].mutable:
+                    raise ArgumentError(
+                        f"{label(path)} of task {log.name!r} is not mutable; declare it with mutable=True"
+                    )
+            updates.update_fields(log, steps, conform(leaves, steps.shape, fields, log.name))
+
+        self._handle.writing(write)
+
+    def prioritize(self, alpha: float = 0.6) -> None:
+        """Switch priorities on, for `Prioritized`. Stored steps start at 1; calling it again does nothing."""
+        alpha = real_number("alpha", alpha, 0, MAX_ALPHA)
+        if self.alpha is None:
+            self._handle.change(schema.prioritize, alpha)
+        if self.alpha != alpha:
+            raise ArgumentError(
+                f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {self.alpha}"
+            )
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Set priorities: one for each id, or one for each window of ids. Evicted ids and -1 are skipped."""
+        self._handle.writing(updates.update_priorities, *conform_priorities(ids, priorities))
+
     def resize(self, capacity: int | None) -> None:
         """Keep the newest `capacity` steps from now on; None keeps all. Evicted steps do not come back."""
         capacity = None if capacity is None else whole_number("capacity", capacity, 1)
@@ -112,29 +167,106 @@ class Task:
         """Evict every step. Ids go on from `stop`."""
         self._handle.handle.store.clear(self.name, self.id)
 
+    def add_field(self, name: str | Path, field: Field | Mapping[str, Any], values: Any = None) -> None:
+        """Add a field, or a group of them. The stored steps get `values`, oldest first, or the default.
+
+        Writers wait meanwhile, and must then pass the new field unless it has a default.
+        """
+        path = field_path(name)
+        fields = checked_fields(nest([(path, field)]))
+        leaves = {} if values is None else flatten(nest([(path, values)]))
+        given = {
+            path: field
+            for path, field in fields.items()
+            if path in leaves or not leaves.keys() <= fields.keys()
+        }
+        self._handle.change(
+            schema.add_fields, fields, lambda count: conform(leaves, (count,), given, self.name)
+        )
+
+    def drop_field(self, name: str | Path) -> None:
+        """Delete a field, or a group of them. Writers wait meanwhile, and must then leave it out."""
+        self._handle.change(schema.drop_fields, field_path(name))
+
     # Reading
 
-    def sample(self, n: int, *, fields: FieldNames = None, out: Batch | None = None) -> Batch:
-        """Draw `n` steps, uniformly and with replacement: an (n, *shape) array for each field, and "ids".
+    def sample(
+        self,
+        n: int,
+        *,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Draw a batch: an (n, *shape) array for each field, and "ids".
 
-        `fields` limits the batch to some fields. `out` is an earlier batch to fill instead of a new one.
+        `pick` chooses the steps (by default uniformly, with replacement), and `view` builds windows round
+        them. `fields` limits the batch to some fields. `out` is an earlier batch to fill again.
         """
         handle = self._handle
-        if fields is out is None and type(n) is int and 0 <= n < MAX_BATCH:
+        if (
+            view is None
+            and pick is None
+            and fields is None
+            and out is None
+            and type(n) is int
+            and 0 <= n < MAX_BATCH
+        ):
             # The commonest call goes straight to the kernel. Whatever is amiss, the long way sorts out.
             try:
                 if (plain := handle.last_log.everything.sample(handle.handle.random, n)) is not None:
                     return plain
-            except core.Moved:
+            except (core.Moved, DamagedError):
                 pass
-        count = whole_number("n", n, 0, MAX_BATCH)
-        return handle.reading(batch.sample, handle.handle.random, count, batch.checked_names(fields), out)
+        request = Request(handle.handle.random, view, pick, fields, out)
+        return handle.reading(sample_task, request, whole_number("n", n, 0, MAX_BATCH))
 
-    def read(self, ids: ArrayLike | None = None, *, fields: FieldNames = None) -> Batch:
-        """The steps with those ids, in their shape; without `ids`, all stored steps, oldest first."""
-        if ids is None:
-            return self._handle.reading(batch.read_window, batch.checked_names(fields))
-        return self._handle.reading(batch.read, batch.checked_ids(ids), batch.checked_names(fields))
+    def batches(
+        self,
+        n: int,
+        *,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        prefetch: int = 2,
+        replay_ratio: float | None = None,
+        tolerance: float = 0,
+        sampled: int | None = None,
+    ) -> Batches:
+        """An endless iterator of `sample(n, ...)`, with up to `prefetch` batches drawn ahead by a thread.
+
+        With `replay_ratio`, it waits for the writers rather than draw more than `replay_ratio * stop +
+        tolerance` rows in all. `sampled` is the iterator's count of them from an earlier run.
+        """
+        n = whole_number("n", n, 0, MAX_BATCH)
+        request = Request(self._handle.handle.random, view, pick, fields)
+        return Batches(
+            lambda: self._handle.reading(sample_task, request, n),
+            n,
+            lambda: self._handle.log().cursor.window(),
+            prefetch,
+            replay_ratio,
+            tolerance,
+            sampled,
+        )
+
+    def read(
+        self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
+    ) -> Batch:
+        """The steps with those ids, in their shape; without `ids`, all stored steps, oldest first.
+
+        With `view`, the windows that start there; without `ids`, all that exist.
+        """
+        request = Request(self._handle.handle.random, view, fields=fields)
+        return self._handle.reading(read, request, None if ids is None else as_ids(ids))
+
+    def stats(self, field: str | Path) -> dict[str, Any]:
+        """The "mean", "std", "min" and "max" of each element of a field, over all stored steps.
+
+        For a group, those of each of its fields. It reads the field once, in bounded memory.
+        """
+        return self._handle.reading(field_statistics, field_path(field))
 
     def episodes(self) -> dict[str, Array]:
         """The ended, wholly stored episodes: arrays "first_ids", "lengths", "returns" and "terminated"."""

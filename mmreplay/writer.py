@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -16,7 +17,7 @@ from mmreplay.arguments import Ids, Path, as_array, cast, flatten, nest, whole_n
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 from mmreplay.handles import TaskHandle
 from mmreplay.jumps import JumpDetector
-from mmreplay.storage import changes
+from mmreplay.storage import schema
 from mmreplay.storage.ballast import is_disk_full
 from mmreplay.storage.log import Log
 
@@ -190,23 +191,28 @@ class Writer:
 
     def _define(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
         """Infer the task's fields, unless the step would be refused."""
-        task, store = self._task, self._task.handle.store
+        task = self._task
         fields = conversion.infer(leaves, leading)
         conversion.conform(leaves, leading, fields, task.name)
         if self._jumps:
             self._jumps.pairs(fields)
-        store.change(lambda: changes.define_fields(store.root, store.attached(task.name, task.id), fields))
+        task.change(schema.define_fields, fields)
 
 
 def _making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    """On a full disk, commit, which deletes the evicted chunks, and try once more."""
+    """On a full disk, commit, which deletes the evicted chunks, and try once more. Leave no space taken."""
     try:
         return write()
     except StorageError as error:
         if not is_disk_full(error):
             raise
     task.handle.store.flush()
-    return write()
+    try:
+        return write()
+    except StorageError:
+        with suppress(StorageError):
+            task.change(schema.trim)
+        raise
 
 
 def _end(task: TaskHandle, streams: core.Streams, where: NDArray[np.uint8] | None, abandon: bool) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import Report, machine
 
-GROUPS = ("states", "footprint")
+GROUPS = ("states", "footprint", "views", "scaling")
 
 
 def main() -> int:

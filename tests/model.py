@@ -58,3 +58,52 @@ class Model:
     def whole_episodes(self):
         episodes = (episode for stream in self.streams for episode in stream.episodes)
         return sorted(episode.ids for episode in episodes if episode.ended and episode.ids[0] >= self.start)
+
+    def runs(self, cross=False):
+        """(ids, whether more may follow) of each episode, or with `cross` of each stream."""
+        for stream in self.streams:
+            if cross:
+                yield [id for episode in stream.episodes for id in episode.ids], stream.alive
+            else:
+                for episode in stream.episodes:
+                    yield episode.ids, stream.alive and not episode.ended
+
+    def positions(self):
+        return {id: position for ids, _ in self.runs() for position, id in enumerate(ids)}
+
+    def n_step_windows(self, n):
+        return sorted(
+            ids[i : i + n]
+            for ids, growing in self.runs()
+            for i in range(len(ids))
+            if ids[i] >= self.start and (i + n <= len(ids) or not growing)
+        )
+
+    def histories(self, k):
+        """By id."""
+        return {
+            id: ([-1] * k + [earlier for earlier in ids[:i] if earlier >= self.start])[-k:]
+            for ids, _ in self.runs()
+            for i, id in enumerate(ids)
+        }
+
+    def sequences(self, length, pad, stride, cross):
+        """(ids, the steps that the rows show) of each window; -1 stands for padding and for zeros."""
+        before, after = pad if isinstance(pad, tuple) else (0, 0)
+        positions = self.positions()
+        windows = []
+        for ids, growing in self.runs(cross):
+            for first in range(-before, len(ids)):
+                places = range(first, first + length)
+                overhang = places[-1] - (len(ids) - 1)
+                if (
+                    ids[max(first, 0)] < self.start
+                    or (first if first < 0 else positions[ids[first]]) % stride
+                ):
+                    continue
+                if pad is not True and overhang > (0 if growing else after):
+                    continue
+                window = [ids[place] if 0 <= place < len(ids) else -1 for place in places]
+                edges = [ids[min(max(place, 0), len(ids) - 1)] for place in places]
+                windows.append((window, window if pad is True else edges))
+        return windows

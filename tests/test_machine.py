@@ -14,11 +14,13 @@ import mmreplay as mr
 from mmreplay.arguments import flatten, nest
 from tests.helpers import assert_same
 from tests.model import Model
+from tests.sampling.expected import check_view, rows_of, stacked, views
 
 FIELDS = {
     "obs": {"state": mr.Field(3, "float32"), "image": mr.Field((2, 2), "uint8")},
     "actions": mr.Field((), "int64"),
-    "rewards": mr.Field((), "float32"),
+    "rewards": mr.Field((), "float32", mutable=True),
+    "next_obs": {"state": mr.Field(3, "float32")},
     "terminals": mr.Field((), "bool"),
     "truncations": mr.Field((), "bool"),
 }
@@ -28,13 +30,6 @@ capacities = st.none() | st.integers(1, 60)
 endings = st.sampled_from([None] * 5 + ["terminals", "truncations"])
 streams = st.integers(0, 2)
 masks = st.lists(st.booleans(), min_size=ENVS, max_size=ENVS)
-
-
-def stacked(steps, fields=FIELDS):
-    return nest(
-        (path, np.array([flatten(step)[path] for step in steps], field.dtype).reshape(-1, *field.shape))
-        for path, field in flatten(fields).items()
-    )
 
 
 class Machine(RuleBasedStateMachine):
@@ -74,10 +69,12 @@ class Machine(RuleBasedStateMachine):
         n = self.made
         return {
             "obs": {"state": [n, n / 2, -n], "image": np.full((2, 2), n % 256, np.uint8)},
+            "next_obs": {"state": [n + 1, 0, 0]},
             "actions": n,
             "rewards": float(n % 7),
             "terminals": ending == "terminals",
             "truncations": ending == "truncations",
+            **({"extra": [n, n]} if "extra" in self.fields else {}),
         }
 
     @rule(stream=streams, ending=endings)
@@ -144,6 +141,40 @@ class Machine(RuleBasedStateMachine):
             self.task.clear()
             self.model.clear()
 
+    @rule(data=st.data())
+    def update(self, data):
+        ids = data.draw(st.lists(st.integers(-1, self.model.stop - 1), max_size=5, unique=True))
+        self.task.update(ids, rewards=[id % 5 for id in ids])
+        for id in ids:
+            if id >= 0:
+                self.model.steps[id]["rewards"] = float(id % 5)
+
+    @rule(with_values=st.booleans())
+    def add_or_drop_a_field(self, with_values):
+        if "extra" in self.fields:
+            self.task.drop_field("extra")
+            self.fields = {name: field for name, field in self.fields.items() if name != "extra"}
+            return
+        for id, step in enumerate(self.model.steps):
+            step["extra"] = [id, -id] if with_values else [7, 7]
+        values = [step["extra"] for step in self.model.steps[self.model.start :]] if with_values else None
+        self.fields = {**self.fields, "extra": mr.Field(2, "int32", default=7)}
+        self.task.add_field("extra", self.fields["extra"], values)
+
+    @rule(data=st.data())
+    def prioritize(self, data):
+        self.task.prioritize(alpha=1)
+        stored = range(self.model.start, self.model.stop)
+        if stored:
+            chosen = data.draw(st.sets(st.sampled_from(stored), min_size=1, max_size=3))
+            self.task.update_priorities(stored, [id in chosen for id in stored])
+            for task in (self.task, self.reader):
+                assert set(task.sample(100, pick=mr.Prioritized())["ids"]) == chosen
+
+    @rule(view=views)
+    def view(self, view):
+        check_view(self.reader, self.model, view, self.rows)
+
     @rule()
     def flush(self):
         self.buffers[0].flush()
@@ -165,7 +196,7 @@ class Machine(RuleBasedStateMachine):
         self.attach()
 
     def rows(self, ids):
-        return {**stacked([self.model.steps[id] for id in ids], self.fields), "ids": np.array(ids, np.int64)}
+        return rows_of(self.model, self.fields, ids)
 
     @invariant()
     def holds_the_models_steps(self):

@@ -14,6 +14,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay.storage.record import Record
 from tests.helpers import FORK, assert_holds, assert_numbered, eventually, finish, numbered, one, start
 
 
@@ -211,3 +212,30 @@ def test_idle_processes_let_go_of_deleted_chunks(buffer, path):
     finally:
         bystander.kill()
         bystander.join()
+
+
+def test_a_forked_childs_steps_are_committed_when_it_exits(buffer, path):
+    finish(start(lambda: buffer.task("a").add(x=1)))
+    assert '"stop": 1' in (path / "a" / "zarr.json").read_text()
+
+
+def test_forking_while_the_background_thread_reads_records(path):
+    with mr.open(path, sync_every=0.001) as buffer:
+        tasks = [buffer.task(str(number)) for number in range(30)]
+        for number in range(25):
+            for task in tasks:
+                task.add(one(number))
+            finish(start(lambda: draw(mr.open(path, "r")["0"])))
+
+
+@pytest.mark.parametrize("same_handle", [False, True])
+def test_a_finalizer_may_close_a_buffer_in_the_middle_of_a_commit(buffer, path, monkeypatch, same_handle):
+    victim = buffer if same_handle else mr.open(path)
+    victim.task("a").add(one(0))
+    real = Record.encode
+    # The garbage collector may run a __del__ at any such point.
+    monkeypatch.setattr(Record, "encode", lambda record: (victim.close(), real(record))[1])
+    buffer.flush()
+    eventually(lambda: victim.closed)
+    with mr.open(path, "r") as reader:
+        assert_holds(reader["a"], 0, 1)

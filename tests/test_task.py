@@ -76,6 +76,11 @@ def test_an_unfit_out_is_refused(task, obs):
         task.sample(8, out={**task.sample(8), "obs": obs})
 
 
+def test_out_with_more_fields_than_are_drawn_is_refused(task):
+    with pytest.raises(errors.ArgumentError, match="would belong to other steps"):
+        task.sample(8, fields=["obs"], out=task.sample(8))
+
+
 @pytest.mark.parametrize("n", [-1, 1.5, "3", None, True, 2**64])
 def test_a_bad_batch_size_is_refused(task, n):
     with pytest.raises(errors.ArgumentError):

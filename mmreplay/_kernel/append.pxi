@@ -21,11 +21,12 @@ cdef struct Append:
     const int64_t *envs  # The stream of each row, or NULL for stream 0.
     const uint8_t *jumps  # Whether each row must start an episode, or NULL.
     Py_ssize_t width
-    void **columns  # The fields' columns, then links, then forward.
+    void **columns  # The fields' columns, then links, forward, and those of the index that the task has.
     Source *sources
     uint32_t *digests
     Link *links
     uint32_t *forward
+    float *masses
 
 
 @cython.final
@@ -75,29 +76,35 @@ cdef class Appender:
     cdef Column links, forward
     cdef tuple columns  # Keeps alive what `column_table` points to.
     cdef void **column_table
-    cdef Py_ssize_t width
+    cdef Py_ssize_t width, column_count
+    cdef Column amends, priorities
     cdef Py_ssize_t flags[2]  # The columns that end an episode, or -1.
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
 
-    def __cinit__(self, tuple entries, Column links not None, Column forward not None, tuple flag_keys,
-                  int64_t mapped_from):
+    def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
+                  Column priorities, tuple flag_keys, int64_t mapped_from):
         cdef Entry entry
         cdef Py_ssize_t i
-        if links.row_bytes != sizeof(Link) or forward.row_bytes != 4 or not forward.mutable or len(flag_keys) != 2:
+        words = [column for column in (forward, amends, priorities) if column is not None]
+        if (links.row_bytes != sizeof(Link) or any([column.row_bytes != 4 for column in words])
+                or not forward.mutable or len(flag_keys) != 2):
             raise ValueError("impossible index")
         self.cursor = links.cursor
         self.root = Entry(None, entries)
         self.links = links
         self.forward = forward
+        self.amends = amends
+        self.priorities = priorities
         self.mapped_from = mapped_from
         leaves = self.root.leaves()
         self.width = len(leaves)
-        self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, forward)
-        self.column_table = <void **>calloc(self.width + 2, sizeof(void *))
+        self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, *words)
+        self.column_count = len(self.columns)
+        self.column_table = <void **>calloc(self.column_count, sizeof(void *))
         if self.column_table == NULL:
             raise MemoryError
-        for i in range(self.width + 2):
+        for i in range(self.column_count):
             self.column_table[i] = <void *>self.columns[i]
         for i, entry in enumerate(leaves):
             entry.index = i
@@ -138,15 +145,20 @@ cdef class Appender:
             if jumps.shape[0] != rows:
                 raise ValueError("each row needs one flag")
             job.jumps = &jumps[0]
-        job.sources = <Source *>malloc((self.width + 2) * sizeof(Source) + rows * (sizeof(Link) + 8))
+        job.sources = <Source *>malloc(self.column_count * sizeof(Source) + rows * (sizeof(Link) + 16))
         if job.sources == NULL:
             raise MemoryError
         try:
-            job.links = <Link *>(job.sources + self.width + 2)
+            job.links = <Link *>(job.sources + self.column_count)
             job.digests = <uint32_t *>(job.links + rows)
             job.forward = job.digests + rows
             job.sources[self.width].data = <char *>job.links
             job.sources[self.width + 1].data = <char *>job.forward
+            job.masses = <float *>(job.forward + rows)
+            if self.amends is not None:
+                job.sources[self.width + 2].data = <char *>memset(job.masses + rows, 0, 4 * rows)
+            if self.priorities is not None:
+                job.sources[self.column_count - 1].data = <char *>job.masses
             if not self.root.collect(values, count, job.sources, keep):
                 return -1
             if rows * self.row_bytes < BULK_BYTES:
@@ -196,7 +208,7 @@ cdef class Appender:
             raise Moved
         job.start = window.stop
         if self.link(job, streams.each, window.start, &fault) == 0:
-            for c in range(job.width + 2):
+            for c in range(self.column_count):
                 if self.is_bulk(job, c):
                     bulk = True
                 elif (<Column>job.columns[c]).append_mapped(job.start, job.count, job.sources[c].data, &fault) < 0:
@@ -204,7 +216,7 @@ cdef class Appender:
         if bulk and fault.code == 0:
             root = self.cursor.locks.directory.enter()
             with nogil:
-                for c in range(job.width + 2):
+                for c in range(self.column_count):
                     if self.is_bulk(job, c) and (<Column>job.columns[c]).copy_rows(
                             root, job.start, job.count, <char *>job.sources[c].data, True, job.start, &fault) < 0:
                         break
@@ -221,6 +233,7 @@ cdef class Appender:
         cdef Stream *stream
         cdef Link *link
         cdef bint jump
+        cdef float mass = self.cursor.largest_mass_now()
         if job.start > 0:
             link = <Link *>self.links.recent_row(job.start - 1, fault)
             if link == NULL:
@@ -246,6 +259,7 @@ cdef class Appender:
             link.place |= ends | (CLOSES_APPEND if i == job.count - 1 else 0)
             previous = link.checksum = checksum_of(id, job.digests[i], link, previous)
             job.forward[i] = open_word
+            job.masses[i] = mass
             stream.pending = i
         self.cursor.touch(touched)
         return 0

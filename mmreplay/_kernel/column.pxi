@@ -24,6 +24,10 @@ cdef struct Fault:
     int64_t chunk
 
 
+cdef inline int64_t round_up(int64_t offset) noexcept:
+    return (offset + ALLOCATION_BYTES - 1) // ALLOCATION_BYTES * ALLOCATION_BYTES
+
+
 cdef int raise_fault(Fault *fault) except -1:
     if fault.code == MOVED:
         raise Moved
@@ -93,6 +97,19 @@ cdef class Column:
     def release(self, int64_t below_id):
         """Unmap the chunks that lie wholly below an id."""
         self.unmap_below(below_id >> self.shift)
+
+    def release_tail(self):
+        vacate(&self.tail)
+
+    def punch_from(self, int64_t id):
+        """Give back the blocks of the chunk that holds row `id`, from the next allocation boundary on."""
+        cdef Fault fault
+        cdef int64_t offset = round_up((id & self.row_mask) * self.row_bytes)
+        cdef int fd = self.open_chunk(self.directory.fd, id >> self.shift, O_RDWR, &fault)
+        if fd >= 0:
+            if offset < self.chunk_bytes:
+                mm_punch(fd, offset, self.chunk_bytes - offset)
+            close(fd)
 
     cdef void unmap_below(self, int64_t chunk) noexcept:
         cdef int64_t i
@@ -231,6 +248,12 @@ cdef class Column:
             map = self.map_chunk(id >> self.shift, fault)
         return self.address(map, id) if map != NULL else NULL
 
+    cdef inline void prefetch(self, int64_t id) noexcept:
+        """Any id will do."""
+        cdef Map *map = self.mapped(id >> self.shift)
+        if map != NULL:
+            mm_prefetch(self.address(map, id))
+
     cdef inline char *recent_row(self, int64_t id, Fault *fault) noexcept:
         if self.tail != NULL and self.tail.chunk == id >> self.shift:
             return self.address(self.tail, id)
@@ -240,7 +263,7 @@ cdef class Column:
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDWR, fault)
         if fd < 0:
             return -1
-        end_bytes = min(map.bytes, (end_bytes + ALLOCATION_BYTES - 1) // ALLOCATION_BYTES * ALLOCATION_BYTES)
+        end_bytes = min(map.bytes, round_up(end_bytes))
         cdef int code = mm_allocate(fd, map.allocated_bytes, end_bytes - map.allocated_bytes)
         close(fd)
         if code:

@@ -9,8 +9,9 @@ cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EINTR, ENOENT, ENOMEM, ENOSPC, ENOTDIR, errno
-from libc.math cimport isfinite
-from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t
+from libc.float cimport FLT_MAX, FLT_MIN
+from libc.math cimport INFINITY, NAN, isfinite, ldexp, pow, powf
+from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
@@ -40,6 +41,7 @@ cdef extern from "platform.h" nogil:
     void mm_pause()
     void mm_prefetch(const void *address)
     int mm_allocate(int fd, int64_t offset, int64_t bytes)
+    void mm_punch(int fd, int64_t offset, int64_t bytes)
     void mm_start_sync(int fd, int64_t offset, int64_t bytes)
     int mm_sync(int fd)
     int mm_lock_byte(int fd, int type, int64_t offset)
@@ -64,3 +66,7 @@ include "random.pxi"
 include "gather.pxi"
 include "values.pxi"
 include "append.pxi"
+include "links.pxi"
+include "starts.pxi"
+include "returns.pxi"
+include "priorities.pxi"

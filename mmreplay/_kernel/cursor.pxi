@@ -1,4 +1,4 @@
-# The live state of a task: one page of a file that every process maps.
+# The live state of a task: a small file that every process maps.
 #
 # Invariants:
 # - Rows below `stop` are complete. `stop` is published last, with a release store.
@@ -9,6 +9,9 @@
 # The append lock is a word that holds its owner's token. Taking it costs no system call. A waiter asks
 # the lock file whether the owner lives, and takes the lock from a dead one: whatever that one left
 # unfinished lies past `stop`.
+
+cdef enum:
+    JOURNAL_ENTRIES = 8192
 
 cdef struct Live:
     int64_t magic
@@ -24,9 +27,15 @@ cdef struct Live:
     int64_t closed_stop
     int64_t home
     int64_t sync_failed
+    float largest_mass  # What new steps get in the column of priorities.
+    int64_t[18] apart  # Appends and updates keep out of each other's cache lines.
+    int64_t update_lock
+    int64_t journal_begun  # Counts of entries: those announced, and those whose writes are done.
+    int64_t journal_ended
+    uint32_t[JOURNAL_ENTRIES] journal  # A ring of the blocks whose priorities were updated.
 
 cdef enum:
-    LIVE_BYTES = 4096
+    LIVE_BYTES = 4096 + 4 * JOURNAL_ENTRIES
     SPINS = 256
     LONGEST_NAP_US = 1000
 
@@ -156,6 +165,14 @@ cdef class Cursor:
         """Whether values that changed in place, or that a commit left unsynced, await a sync."""
         return min(mm_load(&self.live.touched_from), mm_load(&self.live.syncing_from)) != INT64_MAX
 
+    cdef inline float largest_mass_now(self) noexcept:
+        cdef float mass = self.live.largest_mass
+        return mass if 1 <= mass <= FLT_MAX else 1
+
+    @property
+    def largest_mass(self):
+        return self.largest_mass_now()
+
     # The append lock
 
     cdef int acquire(self, int64_t *word, bint even_if_closing=False) except -1:
@@ -193,7 +210,7 @@ cdef class Cursor:
 
     # Changes; the caller holds the buffer's metadata lock.
 
-    def reset(self, int64_t start, int64_t stop, int64_t capacity):
+    def reset(self, int64_t start, int64_t stop, int64_t capacity, float largest_mass=1):
         """Set the state that recovery found. No writer may be attached."""
         self.require_writable()
         # In this order, a reader that follows along never sees an impossible state.
@@ -202,7 +219,11 @@ cdef class Cursor:
         mm_store(&self.live.stop, stop)
         mm_store(&self.live.floor, start)
         mm_store(&self.live.capacity, capacity)
-        self.live.append_lock = 0
+        self.live.append_lock = self.live.update_lock = 0
+        self.live.largest_mass = largest_mass
+        # Far enough on that every sum tree is built anew.
+        self.live.journal_begun = (self.live.journal_begun & (ID_LIMIT - 1)) + 2 * JOURNAL_ENTRIES
+        self.live.journal_ended = self.live.journal_begun
         if self.live.magic != LIVE_MAGIC or min(self.live.touched_from, self.live.syncing_from) < 0:
             self.live.touched_from = self.live.syncing_from = INT64_MAX
             self.live.closed_stop = -1

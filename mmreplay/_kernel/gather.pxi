@@ -9,6 +9,12 @@ cdef enum:
     MAX_PINS = 8192
 
 
+cdef struct Target:
+    char *out
+    const int64_t *places  # The row of `out` for each id, or NULL for one after the other.
+    int64_t row_bytes
+
+
 cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
     cdef int64_t offset = 0
     row_bytes = min(row_bytes, PREFETCH_BYTES)
@@ -19,16 +25,20 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
         mm_prefetch(row + row_bytes - 1)
 
 
-cdef inline void copy_sized(char *out, char **rows, Py_ssize_t count, int64_t row_bytes,
+cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
                             int64_t piece_bytes) noexcept nogil:
     """Copy each row in pieces, of which the last may overlap the one before."""
     cdef Py_ssize_t i
     cdef int64_t offset
+    cdef char *base = target.out
+    cdef char *out
+    cdef const int64_t *places = target.places
     for i in range(min(count, PREFETCH_ROWS)):
         prefetch_row(rows[i], row_bytes)
     for i in range(count):
         if i + PREFETCH_ROWS < count:
             prefetch_row(rows[i + PREFETCH_ROWS], row_bytes)
+        out = base + (i if places == NULL else places[i]) * row_bytes
         if rows[i] == NULL:
             memset(out, 0, row_bytes)
         else:
@@ -37,23 +47,27 @@ cdef inline void copy_sized(char *out, char **rows, Py_ssize_t count, int64_t ro
                 memcpy(out + offset, rows[i] + offset, piece_bytes)
                 offset += piece_bytes
             memcpy(out + row_bytes - piece_bytes, rows[i] + row_bytes - piece_bytes, piece_bytes)
-        out += row_bytes
 
 
-cdef void copy_scattered(char *out, char **rows, Py_ssize_t count, int64_t row_bytes) noexcept nogil:
-    """Copy rows next to each other; a null row is padding."""
+cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept nogil:
+    """Copy rows to the target, and move it on. A null row is padding."""
+    cdef int64_t row_bytes = target.row_bytes
     # A piece of constant size compiles to one move. With fewer instructions a row, the CPU looks further
     # ahead, and waits for more rows at once.
     if row_bytes == 1:
-        copy_sized(out, rows, count, 1, 1)
+        copy_sized(target, rows, count, 1, 1)
     elif row_bytes == 4:
-        copy_sized(out, rows, count, 4, 4)
+        copy_sized(target, rows, count, 4, 4)
     elif 8 <= row_bytes < 16:
-        copy_sized(out, rows, count, row_bytes, 8)
+        copy_sized(target, rows, count, row_bytes, 8)
     elif 16 <= row_bytes <= PREFETCH_BYTES:
-        copy_sized(out, rows, count, row_bytes, 16)
+        copy_sized(target, rows, count, row_bytes, 16)
     else:
-        copy_sized(out, rows, count, row_bytes, row_bytes)
+        copy_sized(target, rows, count, row_bytes, row_bytes)
+    if target.places == NULL:
+        target.out += count * row_bytes
+    else:
+        target.places += count
 
 
 cdef inline Py_ssize_t find_mapped(Column column, const int64_t *ids, Py_ssize_t count, char **rows) noexcept:
@@ -74,27 +88,21 @@ cdef inline Py_ssize_t find_mapped(Column column, const int64_t *ids, Py_ssize_t
     return count
 
 
-cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, char *out) except -1:
+cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Target *target) except -1:
     """Holds the GIL throughout, and so pins nothing."""
     cdef char *rows[BLOCK_ROWS]
     cdef Py_ssize_t waiting
     cdef Fault fault
     while True:
         waiting = find_mapped(column, ids, min(count, BLOCK_ROWS), rows)
-        copy_scattered(out, rows, waiting, column.row_bytes)
+        copy_scattered(target, rows, waiting)
         if waiting == count:
             return 0
         ids += waiting
         count -= waiting
-        out += waiting * column.row_bytes
         # Only now that the rows found so far are copied: making a map may unmap another.
         if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
             raise_fault(&fault)
-
-
-cdef struct Target:
-    char *out
-    int64_t row_bytes
 
 
 @cython.final
@@ -128,19 +136,8 @@ cdef class Selection:
 
     cpdef list allocate(self, tuple leading):
         """One uninitialised array for each column."""
-        cdef cnp.npy_intp sizes[32]
-        cdef Py_ssize_t axis, axes = len(leading)
         cdef Column column
-        cdef list arrays = []
-        for column in self.columns:
-            if axes + len(column.shape) > 32:
-                raise ValueError("too many axes")
-            for axis in range(axes):
-                sizes[axis] = leading[axis]
-            for axis in range(len(column.shape)):
-                sizes[axes + axis] = column.shape[axis]
-            arrays.append(cnp.PyArray_EMPTY(axes + len(column.shape), sizes, column.dtype.type_num, 0))
-        return arrays
+        return [new_rows(leading, column.shape, column.dtype.type_num) for column in self.columns]
 
     cpdef dict nest(self, list arrays):
         """The batch that these arrays, one for each column, make up."""
@@ -157,8 +154,8 @@ cdef class Selection:
             level[path[len(path) - 1]] = arrays[i]
         return batch
 
-    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0):
-        """Copy the rows into `arrays`, from their row `offset` on, counting over all leading axes.
+    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray places=None):
+        """Copy the rows into `arrays`: from row `offset` on, or to `places`. Rows count over all leading axes.
 
         An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved.
         """
@@ -174,6 +171,14 @@ cdef class Selection:
                 raise IdError(f"step {values[i]} is not stored")
         if len(arrays) != width or not 0 <= offset < 1 << 40:
             raise ValueError("each column needs one array")
+        cdef const int64_t *rows = NULL
+        cdef int64_t rows_needed = offset + count
+        if places is not None:
+            places = places.copy()  # Checked once, used later: nobody else may reach it.
+            rows = id_values(places)
+            if cnp.PyArray_SIZE(places) != count or offset or (count and places.min() < 0):
+                raise ValueError("each id needs one place")
+            rows_needed = places.max() + 1 if count else 0
         cdef Target *targets = <Target *>malloc((width + 1) * sizeof(Target))
         if targets == NULL:
             raise MemoryError
@@ -182,12 +187,12 @@ cdef class Selection:
                 column = <Column>self.columns[i]
                 array = <cnp.ndarray?>arrays[i]
                 if (array is None or not cnp.PyArray_ISCARRAY(array) or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
-                        or cnp.PyArray_NBYTES(array) // column.row_bytes < offset + count):
+                        or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows_needed):
                     raise ValueError("an array does not fit its column")
-                targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, column.row_bytes)
+                targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, rows, column.row_bytes)
             if count * self.row_bytes < RELEASE_GIL_BYTES:
                 for i in range(width):
-                    gather_column(<Column>self.columns[i], values, count, targets[i].out)
+                    gather_column(<Column>self.columns[i], values, count, &targets[i])
             else:
                 self.gather_pinned(values, count, targets)
         finally:
@@ -229,8 +234,7 @@ cdef class Selection:
                             rows[c * part + i] = column.address(map, id)
                     with nogil:
                         for c in range(width):
-                            copy_scattered(targets[c].out, rows + c * part, part, targets[c].row_bytes)
-                            targets[c].out += part * targets[c].row_bytes
+                            copy_scattered(&targets[c], rows + c * part, part)
                 finally:
                     for i in range(pinned):
                         unpin(pins[i])
@@ -277,6 +281,16 @@ cdef inline void store_row(char *row, const char *value, int64_t row_bytes) noex
         memcpy(row, value, 8)
     else:
         memcpy(row, value, row_bytes)
+
+
+def first_outside(cnp.ndarray ids, int64_t start, int64_t stop):
+    """The first id that is not in the range, or None."""
+    cdef const int64_t *values = id_values(ids)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ids)):
+        if not start <= values[i] < stop:
+            return values[i]
+    return None
 
 
 cdef int64_t *id_values(cnp.ndarray ids) except NULL:

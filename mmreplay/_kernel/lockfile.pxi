@@ -144,3 +144,8 @@ cdef class LockFile:
 
     cdef inline uint32_t owner(self) noexcept:
         return (self.token - TOKEN_BASE) >> OWNER_SHIFT
+
+    cdef bint owner_lives(self, int64_t owner) noexcept:
+        if self.token and owner == self.owner():
+            return True
+        return mm_range_is_held(self.descriptor.fd, TOKEN_BASE + (owner << OWNER_SHIFT), <int64_t>1 << OWNER_SHIFT) == 1

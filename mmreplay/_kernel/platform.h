@@ -51,6 +51,13 @@ static int mm_allocate(int fd, int64_t offset, int64_t bytes) {
     return 0;
 }
 
+/* Give back the blocks of a range, if the file system can. */
+static void mm_punch(int fd, int64_t offset, int64_t bytes) {
+#ifdef __linux__
+    while (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes) != 0 && errno == EINTR) {}
+#endif
+}
+
 /* Start writing the file out without waiting, so that many files are written side by side. */
 static void mm_start_sync(int fd, int64_t offset, int64_t bytes) {
 #ifdef __linux__

@@ -15,6 +15,18 @@ cdef inline cnp.ndarray new_vector(cnp.npy_intp count, int type_number):
     return cnp.PyArray_EMPTY(1, &count, type_number, 0)
 
 
+cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
+    cdef cnp.npy_intp sizes[32]
+    cdef Py_ssize_t axis, axes = len(leading)
+    if axes + len(shape) > 32:
+        raise ValueError("too many axes")
+    for axis in range(axes):
+        sizes[axis] = leading[axis]
+    for axis in range(len(shape)):
+        sizes[axes + axis] = shape[axis]
+    return cnp.PyArray_EMPTY(axes + len(shape), sizes, type_number, 0)
+
+
 @cython.final
 cdef class Random:
     """Safe between threads. In a forked child it moves to a sequence of its own."""
@@ -58,6 +70,18 @@ cdef class Random:
                 product = <uint128_t>self.next() * bound
         return <uint64_t>(product >> 64)
 
+    cdef inline double fraction(self) noexcept:
+        return (self.next() >> 11) * (1.0 / 9007199254740992.0)
+
+    def fractions(self, Py_ssize_t count):
+        """Uniform in [0, 1)."""
+        self.ready()
+        cdef cnp.ndarray result = new_vector(count, cnp.NPY_DOUBLE)
+        cdef Py_ssize_t i
+        for i in range(count):
+            (<double *>cnp.PyArray_DATA(result))[i] = self.fraction()
+        return result
+
     cpdef cnp.ndarray integers(self, int64_t start, int64_t stop, Py_ssize_t count):
         if not 0 <= start < stop:
             raise ValueError("the range is empty")
@@ -68,3 +92,36 @@ cdef class Random:
         for i in range(count):
             values[i] = start + self.below(stop - start)
         return result
+
+
+def permute(cnp.ndarray indices, uint64_t size, uint64_t key, bint inverse=False):
+    """Where the permutation of range(size) that `key` stands for sends each index.
+
+    A Feistel network permutes the next power of four, and is applied until the result is in range.
+    """
+    cdef const int64_t *values = id_values(indices)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(indices)
+    cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
+    cdef int round, rounds, half = 2
+    if size > <uint64_t>ID_LIMIT:
+        raise ValueError("the range is too large")
+    while <uint64_t>1 << (2 * half) < size:
+        half += 1
+    rounds = 16 if half < 6 else 6  # Narrow halves mix slowly.
+    cdef uint64_t value, left, right, mask = (<uint64_t>1 << half) - 1
+    for i in range(count):
+        value = values[i]
+        if value >= size:
+            raise ValueError("an index is out of range")
+        while True:
+            left, right = value >> half, value & mask
+            for round in range(rounds):
+                if inverse:
+                    left, right = right ^ scramble(key + (<uint64_t>(rounds - 1 - round) << 32) + left) & mask, left
+                else:
+                    left, right = right, left ^ scramble(key + (<uint64_t>round << 32) + right) & mask
+            value = left << half | right
+            if value < size:
+                break
+        (<int64_t *>cnp.PyArray_DATA(result))[i] = value
+    return result

@@ -58,6 +58,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         env_fields(env)
         self._writer = task.writer()
         self._obs: Any = None
+        self._autoresets = _has_autoreset(env)
+        self._ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -65,6 +67,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
         self._writer.end_episode()
+        self._ended = False
         self._obs = _copied(self.env.observation_space, obs, ("obs",))
         return obs, info
 
@@ -76,7 +79,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         last, self._obs = self._obs, None
         obs, reward, terminated, truncated, info = self.env.step(action)
         next_obs = _copied(self.env.observation_space, obs, ("next_obs",))
-        self._writer.add(_step(last, actions, reward, next_obs, terminated, truncated))
+        # Under Autoreset, the step after an ending only resets.
+        if not (self._ended and self._autoresets):
+            self._writer.add(_step(last, actions, reward, next_obs, terminated, truncated))
+        self._ended = bool(terminated or truncated)
         self._obs = next_obs
         return obs, reward, terminated, truncated, info
 
@@ -106,6 +112,7 @@ class VectorRecord(VectorWrapper):
         self._task = task
         self._until = None if until is None else whole_number("until", until, 0)
         self._writer = task.writer(env.num_envs)
+        self._full = False
         self._obs: Any = None
         self._ended = np.zeros(env.num_envs, bool)  # And not reset since: their next step is no real one.
 
@@ -114,7 +121,8 @@ class VectorRecord(VectorWrapper):
         mask = (options or {}).get("reset_mask")
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._writer.end_episode(mask)
+        if not self._full:
+            self._writer.end_episode(mask)
         self._ended[slice(None) if mask is None else np.asarray(mask, bool)] = False
         self._obs = _copied(self.env.single_observation_space, obs, ("obs",))
         return obs, info
@@ -131,9 +139,15 @@ class VectorRecord(VectorWrapper):
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             next_obs = _with_final_observations(space, current, ended, info)
         real = ~self._ended
-        if self._until is not None:
-            real &= np.cumsum(real) <= self._until - self._task.stop
-        self._writer.add(_step(last, taken, rewards, next_obs, terminated, truncated), where=real)
+        if not self._full:
+            stored = (
+                real if self._until is None else real & (np.cumsum(real) <= self._until - self._task.stop)
+            )
+            self._writer.add(_step(last, taken, rewards, next_obs, terminated, truncated), where=stored)
+            if (stored != real).any():
+                # The episodes go on unrecorded, so what is stored of them is cut.
+                self._full = True
+                self._writer.close()
         if self._mode == AutoresetMode.NEXT_STEP:
             self._ended = ended
         elif self._mode == AutoresetMode.DISABLED:
@@ -145,6 +159,12 @@ class VectorRecord(VectorWrapper):
         if hasattr(self, "_writer"):
             self._writer.close()
         super().close(**kwargs)
+
+
+def _has_autoreset(env: gymnasium.Env[Any, Any]) -> bool:
+    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, gymnasium.wrappers.Autoreset):
+        env = env.env
+    return isinstance(env, gymnasium.wrappers.Autoreset)
 
 
 def _single_spaces(env: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:

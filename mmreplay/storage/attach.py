@@ -81,7 +81,9 @@ def _follow(root: Root, name: str, task_id: int, cursor: core.Cursor | None, pre
     cursor.known_revision = cursor.revision
     root.task_id(name, task_id)
     record = root.record(name, task_id)
-    if previous is not None and previous.layout == record.layout:
+    if previous is not None and (previous.layout, previous.alpha) == (record.layout, record.alpha):
+        for column in previous.columns.values():
+            column.release_tail()  # What lay past `stop` may have been removed.
         previous.cursor.known_revision = cursor.known_revision
         return previous
     return Log(record, cursor, root.writable)

@@ -11,7 +11,7 @@ from mmreplay.storage.documents import group_document, parsing, sealed, unsealed
 from mmreplay.storage.names import METADATA, escape
 
 FORMAT_VERSION = 1
-MAX_TASKS = 100_000
+MAX_TASKS = 20_000  # A process keeps one map for each task that it uses.
 MAX_TASK_ID = 2**40
 
 

@@ -1,28 +1,25 @@
-"""Creating, defining and dropping tasks. The caller holds the metadata lock.
+"""Creating and dropping tasks. The caller holds the metadata lock.
 
 Each change takes effect with the replacement of one document. What a death leaves before or after that
-belongs to no task or field, and the next change that needs its place removes it.
+belongs to no task, and the next change that needs its place removes it.
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from mmreplay._kernel import core
 from mmreplay.arguments import Path
-from mmreplay.errors import ArgumentError, DamagedError, FormatError, StorageError
+from mmreplay.errors import ArgumentError, FormatError, StorageError
 from mmreplay.fields import Field
+from mmreplay.storage import nodes
 from mmreplay.storage.catalog import MAX_TASKS, Catalog
-from mmreplay.storage.documents import MAX_DOCUMENT_BYTES, group_document
-from mmreplay.storage.layout import ArraySpec, Layout
-from mmreplay.storage.log import Log
+from mmreplay.storage.layout import Layout
 from mmreplay.storage.names import METADATA, RUNTIME, cursor_name, escape
 from mmreplay.storage.record import UNBOUNDED, Record, record_name
 from mmreplay.storage.root import Root
-
-_STAGE = f"{RUNTIME}/stage"
+from mmreplay.storage.schema import changing
 
 
 def create_task(
@@ -36,7 +33,7 @@ def create_task(
         raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
     layout = None if fields is None else Layout.plan(name, fields, capacity)
     record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout)
-    documents = {record.document_name: _sized(record), **(_documents(layout) if layout else {})}
+    documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
     _remove_orphan(root, catalog, name)
 
     file = cursor_name(record.id)
@@ -45,24 +42,10 @@ def create_task(
     cursor = core.Cursor(root.locks.file, file, True)
     cursor.reset(0, 0, capacity or UNBOUNDED)
     cursor.home = root.locks.home()
-    _install(root, "", documents, also_sync=[file, RUNTIME])
+    nodes.install(root, documents, also_sync=[file, RUNTIME])
 
     catalog = Catalog(catalog.uid, {**catalog.task_ids, name: record.id}, record.id + 1)
     root.replace({METADATA: catalog.encode()})
-
-
-def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
-    """Give a task its fields. Does nothing if it has some."""
-    record = root.record(log.name, log.id)
-    if record.layout is not None:
-        return
-    layout = Layout.plan(log.name, fields, log.capacity)
-    content = _sized(replace(record, layout=layout))
-    for leftover in set(root.directory.names(layout.directory)) - {METADATA}:
-        _discard(root, f"{layout.directory}/{leftover}")
-    _install(root, layout.directory, _documents(layout))
-    with _changing(log.cursor):
-        root.replace({record.document_name: content})
 
 
 def drop_task(root: Root, name: str) -> None:
@@ -72,78 +55,19 @@ def drop_task(root: Root, name: str) -> None:
     rest = replace(catalog, task_ids={n: i for n, i in catalog.task_ids.items() if n != name})
     file = cursor_name(task_id)
     cursor = core.Cursor(root.locks.file, file if root.directory.has(file, core.CURSOR_BYTES) else None, True)
-    with _changing(cursor):
+    with changing(cursor):
         root.replace({METADATA: rest.encode()}, urgent=True)
     root.directory.remove([file])
-    _discard(root, escape(name))
+    nodes.discard(root, escape(name))
 
 
 def clear_up(root: Root) -> None:
     """Free the space that a drop which was cut short has left taken."""
-    root.remove_tree(_STAGE)
+    root.remove_tree(nodes.STAGE)
     catalog = root.catalog()
     for directory in set(root.directory.names(".")) - {RUNTIME, METADATA, *map(escape, catalog.task_ids)}:
         if _is_orphan(root, catalog, directory):
-            _discard(root, directory)
-
-
-@contextmanager
-def _changing(cursor: core.Cursor) -> Iterator[None]:
-    cursor.begin_change()
-    try:
-        yield
-    finally:
-        cursor.end_change()
-
-
-def _sized(record: Record) -> bytes:
-    content = record.encode()
-    if len(content) > MAX_DOCUMENT_BYTES // 4:
-        raise ArgumentError(
-            f"the description of task {record.name!r} takes {len(content)} bytes, over the limit of "
-            f"{MAX_DOCUMENT_BYTES // 4}; use scalar defaults"
-        )
-    return content
-
-
-def _documents(layout: Layout, arrays: tuple[ArraySpec, ...] | None = None) -> dict[str, bytes]:
-    groups = {f"{group}/{METADATA}": group_document() for group in layout.groups}
-    return groups | {array.document_name: array.document(0) for array in arrays or layout.arrays}
-
-
-def _install(
-    root: Root, parent: str, documents: dict[str, bytes], also_sync: list[str] | None = None
-) -> None:
-    """Build new Zarr nodes aside and move them into `parent`, so that no reader meets half of one."""
-    staged = {
-        f"{_STAGE}/{os.path.relpath(name, parent or '.')}": content for name, content in documents.items()
-    }
-    directories = sorted(os.path.dirname(name) for name in staged)
-    root.remove_tree(_STAGE)
-    try:
-        root.make_directory(_STAGE)
-        for directory in directories:
-            # Not make_directory: two names that a file system takes for one must not share a directory.
-            with root.system_calls():
-                os.mkdir(directory, dir_fd=root.directory.fd)
-        root.directory.write(list(staged), list(staged.values()))
-        root.directory.sync([*staged, *directories, *(also_sync or [])])
-        tops = root.directory.names(_STAGE)
-        root.directory.rename(
-            [f"{_STAGE}/{top}" for top in tops], [os.path.join(parent, top) for top in tops]
-        )
-        root.directory.sync([parent or "."])
-    finally:
-        with suppress(StorageError):
-            root.remove_tree(_STAGE)
-
-
-def _discard(root: Root, directory: str) -> None:
-    """Move a directory out of sight in one step, then delete it."""
-    root.remove_tree(_STAGE)
-    with suppress(DamagedError):
-        root.directory.rename([directory], [_STAGE])
-    root.remove_tree(_STAGE)
+            nodes.discard(root, directory)
 
 
 def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
@@ -157,7 +81,7 @@ def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
             f"{os.path.join(root.path, directory)} is in the way of task {name!r}, and is not this "
             "buffer's to delete; move it away, or choose another name"
         )
-    _discard(root, directory)
+    nodes.discard(root, directory)
 
 
 def _is_orphan(root: Root, catalog: Catalog, directory: str) -> bool:

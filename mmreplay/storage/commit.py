@@ -73,6 +73,7 @@ def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
     start, stop = log.cursor.window()
     touched_from = log.cursor.begin_sync(synced)
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
+    new = replace(new, largest_mass=log.cursor.largest_mass)
     unsynced: list[str] = []
     if durable:
         if log.cursor.sync_failed:

@@ -3,6 +3,7 @@
 | byte | held | by |
 | --- | --- | --- |
 | 0 | alone | whoever reads and then changes metadata |
+| 1 | shared | each writing handle that has been promised safety from power cuts |
 | _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
 | _HOSTS + host number | shared | each open handle |
 | from 2**61 | shared | each writing handle: its token (see the kernel) |
@@ -23,6 +24,7 @@ from mmreplay.storage.names import RUNTIME
 LOCK_FILE = f"{RUNTIME}/lock"
 
 _METADATA = 0
+_DURABLE = 1
 _VOUCHERS = 1 << 41
 _HOSTS = 1 << 42
 _HOST_COUNT = 1 << 32
@@ -83,6 +85,12 @@ class Locks:
             yield
         finally:
             self.file.release(_METADATA)
+
+    def ask_for_durability(self) -> None:
+        self.file.hold(_DURABLE)
+
+    def another_needs_durability(self) -> bool:
+        return self.file.held_by_another(_DURABLE)
 
     def vouch(self, task_id: int) -> None:
         self.file.hold(_VOUCHERS + task_id)

@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._kernel import core
-from mmreplay.arguments import Array, Ids, Path, nest
+from mmreplay.arguments import Array, Ids, Path, label, nest
+from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.fields import END_FLAGS, Field
-from mmreplay.storage.layout import ArraySpec, Layout
+from mmreplay.lazy import lazy
+from mmreplay.storage.layout import ArraySpec, Layout, chunk_number
 from mmreplay.storage.record import UNBOUNDED, Record
 
 # Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
@@ -26,13 +28,15 @@ class Log:
         self.id = record.id
         self.attrs = record.attrs
         self.layout = record.layout
+        self.alpha = record.alpha
+        self.buffer_uid = record.buffer_uid
         self.cursor = cursor
         self.fields: dict[Path, Field] = record.layout.fields if record.layout else {}
         self.arrays = record.layout.arrays if record.layout else ()
         self.columns = {array.directory: _column(cursor, array) for array in self.arrays}
         self.appender = self._appender(record.layout) if writable and record.layout else None
         self.everything = self.select(tuple(self.fields))
-        self.selections: dict[object, core.Selection] = {}
+        self.cache: dict[object, Any] = {}  # For whatever the samplers derive from this log.
         # For a reader that could not trust the live cursor: what its file held at the time.
         self.distrusted: tuple[bytes | None] | None = None
         self.swept = False
@@ -48,6 +52,45 @@ class Log:
     def capacity(self) -> int | None:
         capacity = self.cursor.capacity
         return None if capacity >= UNBOUNDED else capacity
+
+    @lazy
+    def links(self) -> core.Links:
+        return core.Links(self.column(self.defined.links), self.column(self.defined.forward))
+
+    @lazy
+    def priorities(self) -> core.Priorities:
+        column = self._optional_column(self.defined.priorities)
+        if column is None:
+            raise core.Moved
+        return core.Priorities(column, self.require_priorities())
+
+    def require_priorities(self) -> float:
+        """The task's alpha."""
+        if self.alpha is None:
+            raise ArgumentError(f"task {self.name!r} has no priorities; call task.prioritize() first")
+        return self.alpha
+
+    def stored_window(self) -> tuple[int, int]:
+        """The window of a task that must have steps."""
+        start, stop = self.cursor.window()
+        if start == stop:
+            raise EmptyError(
+                f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)", self.name
+            )
+        if self.layout is None:
+            raise core.Moved
+        return start, stop
+
+    def _optional_column(self, array: ArraySpec | None) -> core.Column | None:
+        return None if array is None else self.column(array)
+
+    def paths_under(self, prefix: Path) -> list[Path]:
+        """The field at that path, or those of the group there."""
+        paths = [path for path in self.fields if path[: len(prefix)] == prefix]
+        if not paths:
+            known = ", ".join(map(label, self.fields)) or "not known yet"
+            raise ArgumentError(f"task {self.name!r} has no field {label(prefix)}; its fields are {known}")
+        return paths
 
     def column(self, array: ArraySpec) -> core.Column:
         return self.columns[array.directory]
@@ -71,16 +114,39 @@ class Log:
         for first in range(start, stop, rows):
             yield first, min(first + rows, stop)
 
+    def amends(self, start: int, stop: int) -> NDArray[np.uint32]:
+        """What each row's digest lacks, or has too much, since fields were dropped or added."""
+        column = self._optional_column(self.defined.amends)
+        return np.zeros(stop - start, np.uint32) if column is None else column.read(start, stop)
+
     def check(self, start: int, stop: int) -> tuple[NDArray[np.bool_], NDArray[np.uint32]]:
         """Whether each row matches its checksum, and the rows' links."""
         before = min(start, 1)
         links = self.column(self.defined.links).read(start - before, stop)
-        digests = np.zeros(stop - start, np.uint32)
+        digests = self.amends(start, stop)
         for array in self.arrays:
             if array.factor:
                 core.add_digests(digests, self.column(array).read(start, stop), array.factor)
         previous = int(links[0, 0]) if before else 0
         return core.intact_rows(start, previous, links[before:], digests), links[before:]
+
+    def create_last_chunk(self, array: ArraySpec) -> None:
+        """For an empty window: make the chunk that the next append continues, if it does continue one."""
+        stop = self.cursor.window()[1]
+        if stop > 0 and array.first_needed_row(stop) // array.chunk_rows == (stop - 1) // array.chunk_rows:
+            self.column(array).write(
+                stop - 1, np.zeros((1, *array.field.shape), array.field.dtype), create=True
+            )
+
+    def remove_unpublished(self, directory: core.Directory) -> None:
+        """Free the space past `stop`. No append may run, and every writer must map its tails anew."""
+        stop = self.cursor.window()[1]
+        for array in self.arrays:
+            chunks = (chunk_number(name) for name in directory.names(array.directory))
+            directory.remove(
+                [array.chunk_name(c) for c in chunks if c is not None and c * array.chunk_rows >= stop]
+            )
+            self.column(array).punch_from(stop)
 
     def release_evicted(self) -> None:
         """Unmap what lies behind the window; a deleted file takes up space until nobody maps it."""
@@ -106,6 +172,8 @@ class Log:
             entries(nest(layout.field_arrays.items())),
             self.column(layout.links),
             self.column(layout.forward),
+            self._optional_column(layout.amends),
+            self._optional_column(layout.priorities),
             END_FLAGS,
             reserved_bytes // 4 // layout.row_bytes if small else 0,
         )
@@ -114,7 +182,7 @@ class Log:
 def private_log(locks: core.LockFile, record: Record, start: int, stop: int) -> Log:
     """A log with a window of its own, which no writer moves."""
     cursor = core.Cursor(locks, None, False)
-    cursor.reset(start, stop, record.capacity or UNBOUNDED)
+    cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.known_revision = cursor.revision
     return Log(record, cursor, writable=False)
 

@@ -7,13 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay.arguments import MAX_COUNT, whole_number
+from mmreplay.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
-from mmreplay.storage.documents import group_document, parsing, sealed, unsealed
+from mmreplay.storage.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
 from mmreplay.storage.layout import Layout
 from mmreplay.storage.names import METADATA, escape
 
 MAX_ATTRS_BYTES = 1 << 20
+MAX_ALPHA = 100
 UNBOUNDED = MAX_COUNT + 1
 """The capacity, in a live cursor, of a task that has none."""
 
@@ -31,6 +32,10 @@ class Record:
     start: int = 0
     stop: int = 0
     synced: int = 0  # Rows below it are on the disk. Less than `stop` only after a scratch commit.
+    alpha: float | None = (
+        None  # The layout has it too, but priorities may be switched on before there is one.
+    )
+    largest_mass: float = 1.0
 
     @property
     def document_name(self) -> str:
@@ -43,17 +48,30 @@ class Record:
             "capacity": self.capacity,
             "attrs": self.attrs,
             "task": {"buffer": self.buffer_uid, "name": self.name, "id": self.id},
+            "priorities": None if self.alpha is None else {"alpha": self.alpha, "largest": self.largest_mass},
             "layout": self.layout and self.layout.encode(),
         }
         return group_document(sealed(attributes))
 
+    def encode_new(self) -> bytes:
+        """For a record with new fields or attrs, whose size nobody has checked yet."""
+        content = self.encode()
+        if len(content) > MAX_DOCUMENT_BYTES // 4:
+            raise ArgumentError(
+                f"the description of task {self.name!r} takes {len(content)} bytes, over the limit of "
+                f"{MAX_DOCUMENT_BYTES // 4}; use scalar defaults"
+            )
+        return content
+
     @classmethod
     def decode(cls, content: bytes, path: str) -> Self:
         with parsing(path):
-            keys = ("cursor", "synced", "capacity", "attrs", "task", "layout")
+            keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
             ours = unsealed(json.loads(content)["attributes"], keys)
             task, capacity = ours["task"], ours["capacity"]
-            layout = None if ours["layout"] is None else Layout.decode(task["name"], ours["layout"])
+            priorities = ours["priorities"]
+            alpha = None if priorities is None else real_number("alpha", priorities["alpha"], 0, MAX_ALPHA)
+            layout = None if ours["layout"] is None else Layout.decode(task["name"], ours["layout"], alpha)
             stop = whole_number("stop", ours["cursor"]["stop"], 0, MAX_COUNT if layout else 0)
             return cls(
                 buffer_uid=task["buffer"],
@@ -65,6 +83,10 @@ class Record:
                 start=whole_number("start", ours["cursor"]["start"], 0, stop),
                 stop=stop,
                 synced=whole_number("synced", ours["synced"], 0, stop),
+                alpha=alpha,
+                largest_mass=1.0
+                if priorities is None
+                else real_number("largest", priorities["largest"], 1, 2.0**128),
             )
 
 

@@ -5,6 +5,8 @@ right. In a copy of a running buffer, even the record may be ahead of the data, 
 """
 
 import json
+import logging
+import os
 import warnings
 from dataclasses import dataclass
 from errno import ENOENT
@@ -12,7 +14,7 @@ from errno import ENOENT
 import numpy as np
 
 from mmreplay._kernel import core
-from mmreplay.errors import StorageWarning
+from mmreplay.errors import DamagedError, StorageWarning
 from mmreplay.storage.commit import commit_anew
 from mmreplay.storage.documents import MAX_DOCUMENT_BYTES
 from mmreplay.storage.layout import ArraySpec, chunk_number
@@ -20,10 +22,6 @@ from mmreplay.storage.log import Log, private_log
 from mmreplay.storage.names import RUNTIME, cursor_name
 from mmreplay.storage.record import UNBOUNDED, Record
 from mmreplay.storage.root import Root
-
-# A copy lacks rows only where a writer was at work while their file was read. So once this much data
-# is found whole, what is older is too.
-_COPY_MARGIN_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -45,16 +43,20 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
     limit = max(record.stop, live.window()[1]) if live else core.MAX_ID - 1
     start, trusted = record.start, max(record.start, record.synced)
     if copied and not _was_at_rest(root, log, record, live):
-        start, trusted = _salvage(root, log, record, limit)
+        start, trusted = _salvage(root, log, record, live.window()[0] if live else 0, limit)
     stop = _intact_stop(root, log, start, trusted, limit)
+    where = f"task {record.name!r} in {root.path}"
     if stop < record.stop or start > max(record.start, stop - (record.capacity or UNBOUNDED)):
         cause = "it was copied while in use" if copied else "its rows were not synced before a power cut"
         warnings.warn(
-            f"task {record.name!r} in {root.path} had committed steps {record.start} to {record.stop}, but "
-            f"{cause}, and only steps {start} to {stop} are whole",
+            f"{where} had committed steps {record.start} to {record.stop}, but {cause}, and only steps "
+            f"{start} to {stop} are whole",
             StorageWarning,
             stacklevel=2,
         )
+    elif live and stop < limit:
+        # To be expected after a power cut or in a copy, so it is no warning that could be made an error.
+        logging.getLogger("mmreplay").warning("%s: uncommitted steps %d to %d are lost", where, stop, limit)
     return Survey(max(start, stop - (record.capacity or UNBOUNDED)), stop, trusted, copied)
 
 
@@ -65,13 +67,18 @@ def recover(root: Root, record: Record) -> None:
     cursor = core.Cursor(root.locks.file, name, True)
     found = survey(root, record, cursor)
     changed = found.copied or cursor.window() != (found.start, found.stop)
-    cursor.reset(found.start, found.stop, record.capacity or UNBOUNDED)
+    largest_mass = max(record.largest_mass, cursor.largest_mass if cursor.initialised else 1)
+    cursor.reset(found.start, found.stop, record.capacity or UNBOUNDED, largest_mass)
     cursor.known_revision = cursor.revision
     cursor.committed = (record.start, record.synced)
     log = Log(record, cursor, writable=False)
-    if found.start == found.stop > 0:
-        _restore_last_chunks(root, log, found.stop)
+    for array in log.arrays if found.start == found.stop > 0 else ():
+        if not _has(root, array, (found.stop - 1) // array.chunk_rows):
+            log.create_last_chunk(array)
+    if any(_exists(root, array.chunk_name(-(-found.stop // array.chunk_rows))) for array in log.arrays):
+        log.remove_unpublished(root.directory)
     _restore_forward_words(log, found)
+    _restore_priorities(log, found)
     if found.copied or found.stop < record.stop:
         # Nobody has synced the files of a copy.
         commit_anew(root, log, record)
@@ -91,12 +98,16 @@ def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None)
             continue
         if rows != record.stop:
             return False
-    return True
+    try:
+        # The writer may have closed between the copying of a chunk and that of the documents.
+        return record.start == record.stop or bool(log.check(record.stop - 1, record.stop)[0][0])
+    except DamagedError:
+        return True  # Then it is damage, and an error for whoever reads there.
 
 
-def _salvage(root: Root, log: Log, record: Record, limit: int) -> tuple[int, int]:
+def _salvage(root: Root, log: Log, record: Record, live_start: int, limit: int) -> tuple[int, int]:
     """(start, trusted) of a copy that may have been taken under a writer."""
-    start, trusted = record.start, record.stop
+    start, trusted, doubtful_from = record.start, record.stop, record.stop
     for array in log.arrays:
         first = array.first_needed_row(record.start) // array.chunk_rows
         listed = {chunk_number(name) for name in root.directory.names(array.directory)}
@@ -106,18 +117,18 @@ def _salvage(root: Root, log: Log, record: Record, limit: int) -> tuple[int, int
         while gap - 1 in present:
             gap -= 1
         trusted = min(trusted, end * array.chunk_rows)
-        if gap > first and record.capacity is not None:
+        # Only the chunks that were newest when the copy listed them can have been written to afterwards.
+        doubtful_from = min(doubtful_from, (end - 2) * array.chunk_rows)
+        evicts = record.capacity is not None or live_start > record.start or min(present, default=gap) == gap
+        if gap > first and evicts:
             start = max(start, gap * array.chunk_rows + array.rows_kept_behind)
         elif gap > first and (gap - 1) * array.chunk_rows < record.stop:
-            # Nothing is evicted from a task without a capacity, so this is damage.
             raise root.directory.failure(ENOENT, array.chunk_name(gap - 1))
-    margin = max(_COPY_MARGIN_BYTES // log.defined.row_bytes, 1)
-    while trusted > start:
-        first = max(start, trusted - margin)
-        if all(log.check(*block)[0].all() for block in log.blocks(first, trusted)):
-            return start, trusted
-        trusted = first
-    return start, start
+    for first, last in log.blocks(max(start, min(doubtful_from, record.synced)), trusted):
+        intact, _ = log.check(first, last)
+        if not intact.all():
+            return start, first + int(intact.argmin())
+    return start, max(start, trusted)
 
 
 def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> int:
@@ -141,18 +152,12 @@ def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> 
     return stop
 
 
+def _exists(root: Root, name: str) -> bool:
+    return os.access(name, os.F_OK, dir_fd=root.directory.fd)
+
+
 def _has(root: Root, array: ArraySpec, chunk: int) -> bool:
     return root.directory.has(array.chunk_name(chunk), array.chunk_bytes)
-
-
-def _restore_last_chunks(root: Root, log: Log, stop: int) -> None:
-    """An empty window may have lost the chunks that the next append continues."""
-    for array in log.arrays:
-        chunk = (stop - 1) // array.chunk_rows
-        if array.first_needed_row(stop) // array.chunk_rows == chunk and not _has(root, array, chunk):
-            log.column(array).write(
-                stop - 1, np.zeros((1, *array.field.shape), array.field.dtype), create=True
-            )
 
 
 def _restore_forward_words(log: Log, found: Survey) -> None:
@@ -165,3 +170,13 @@ def _restore_forward_words(log: Log, found: Survey) -> None:
         right = (words & np.uint32(core.FORWARD_MARKED_END)) | back[linked]
         wrong = words != right
         core.scatter(log.column(log.defined.forward), before[linked][wrong], right[wrong])
+
+
+def _restore_priorities(log: Log, found: Survey) -> None:
+    """A new step whose priority never reached the disk gets the largest."""
+    if log.layout is None or log.layout.priorities is None:
+        return
+    column = log.column(log.layout.priorities)
+    for first, last in log.blocks(max(found.checked_from, found.start), found.stop, row_bytes=16):
+        lost = first + np.flatnonzero(column.read(first, last).view(np.uint32) == 0)
+        core.scatter(column, lost, np.full(len(lost), log.cursor.largest_mass, np.float32))

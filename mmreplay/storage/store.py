@@ -1,15 +1,18 @@
 """One process's attachment to a buffer: its logs, and the thread that commits them."""
 
 import atexit
+import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from errno import EROFS
+from functools import cache
 from typing import TypeVar
 
 from mmreplay._kernel import core
 from mmreplay.errors import ClosedError, DamagedError, Error, ReadOnlyError, UnknownTaskError
-from mmreplay.storage import ballast, changes
+from mmreplay.storage import ballast, changes, schema
 from mmreplay.storage.attach import attach_reader, attach_writer
 from mmreplay.storage.commit import commit, has_uncommitted_steps, is_committed
 from mmreplay.storage.log import Log
@@ -27,6 +30,9 @@ _MOST_UNCOMMITTED_BYTES = 256 << 20
 _LEAST_COMMIT_BYTES = 1 << 20
 
 _open_stores: set["Store"] = set()
+# Says whether this thread holds a metadata lock. Only a finalizer, run by the garbage collector in the
+# middle of a change, can call in then. It must not wait for a worker, nor start a change inside that one.
+_thread = threading.local()
 
 
 class Store:
@@ -40,9 +46,11 @@ class Store:
         self._sync_every_s = sync_every_s
         self._synced_at = self._released_at = time.monotonic()
         self._retry_at = 0.0
+        self._prepared = False
         tick_s = min(_TICK_S, (sync_every_s or _TICK_S) / 2) if root.writable else _RELEASE_EVERY_S
         self._worker = Worker(self._tick, tick_s)
         _open_stores.add(self)
+        _arrange_commit_at_exit(core.lineage())
         try:
             if root.writable:
                 self.change(lambda: self._prepare(mode))
@@ -51,8 +59,11 @@ class Store:
             raise
 
     def _prepare(self, mode: str) -> None:
+        if self._sync_every_s is not None:
+            self.root.locks.ask_for_durability()
         self.root.prepare(mode)
         changes.clear_up(self.root)
+        self._prepared = True
 
     @property
     def inherited(self) -> bool:
@@ -70,7 +81,11 @@ class Store:
             raise ReadOnlyError(EROFS, f'{self.root.path} is open in mode "r"; open it in mode "r+" to write')
         failure = self._failure
         # A full disk does not stand in the way of reading.
-        if failure is not None and (writing or not ballast.is_disk_full(failure)):
+        if (
+            failure is not None
+            and not self._worker.is_calling
+            and (writing or not ballast.is_disk_full(failure))
+        ):
             self._failure = None
             self._locks.alarm = False
             raise failure
@@ -123,9 +138,20 @@ class Store:
     def _locked(self, function: Callable[[], _T]) -> _T:
         def run() -> _T:
             with self.root.locks.metadata():
-                return function()
+                _thread.changing = True
+                try:
+                    return function()
+                finally:
+                    _thread.changing = False
 
+        if _in_a_change():
+            raise Error("a finalizer called this in the middle of a commit; only close and flush may be")
         return self._worker.call(run)
+
+    @property
+    def _durable(self) -> bool:
+        # A scratch commit deletes synced rows without syncing their successors.
+        return self._sync_every_s is not None or self.root.locks.another_needs_durability()
 
     def post(self, function: Callable[[], object]) -> None:
         """Run it in the background, and ignore how it ends. Safe in a finalizer."""
@@ -142,7 +168,8 @@ class Store:
         def run() -> None:
             log = self.attached(name, task_id)
             move(log.cursor)
-            commit(self.root, [log], durable=self._sync_every_s is not None)
+            commit(self.root, [log], durable=self._durable)
+            schema.trim(self.root, log)
 
         self.change(run, frees_space=True)
 
@@ -155,20 +182,26 @@ class Store:
 
     def flush(self) -> None:
         self.check(writing=self.root.writable)
-        if self.root.writable:
-            self._locked(self._commit_every_task)
+        if self.root.writable and _in_a_change():
+            self.post(self.flush)
+        elif self.root.writable:
+            self._locked(self._commit_all)
 
-    def _commit_every_task(self) -> None:
-        """Also those that only other processes have used."""
+    def _uncommitted_elsewhere(self) -> list[tuple[str, int]]:
+        """The tasks with uncommitted steps that only other processes have used."""
+        tasks = []
         for name, task_id in self.root.catalog().task_ids.items():
             # The damage of a task that this handle has never used is not its concern.
             with suppress(DamagedError):
                 if task_id not in self._logs and has_uncommitted_steps(self.root, task_id):
-                    self.attached(name, task_id)
-        self._commit_all()
+                    tasks.append((name, task_id))
+        return tasks
 
     def _commit_all(self) -> None:
         self._synced_at = time.monotonic()
+        for task in self._uncommitted_elsewhere():
+            with suppress(DamagedError):
+                self.attached(*task)
         self._commit([log for log in self._attached_logs() if not is_committed(log)], durable=True)
 
     def _commit(self, logs: list[Log], durable: bool) -> None:
@@ -193,7 +226,7 @@ class Store:
                     log.release_evicted()
                     if not _is_current(log):
                         self.log(log.name, log.id) if self._failure is None else log.release()
-        if self.root.writable and now >= self._retry_at:
+        if self._prepared and now >= self._retry_at:
             try:
                 self._commit_if_due(now)
             except Exception as error:
@@ -207,12 +240,12 @@ class Store:
         durable = self._sync_every_s is not None
         if self._sync_every_s is not None and now - self._synced_at >= self._sync_every_s:
             self._synced_at = now
-            if not all(map(is_committed, logs)):
+            if not all(map(is_committed, logs)) or self._uncommitted_elsewhere():
                 self._locked(self._commit_all)
         elif any(_is_heavy(log, durable) for log in logs):
             self._locked(
                 lambda: self._commit(
-                    [log for log in self._attached_logs() if _is_heavy(log, durable)], durable
+                    [log for log in self._attached_logs() if _is_heavy(log, durable)], self._durable
                 )
             )
 
@@ -224,7 +257,9 @@ class Store:
             self._locks.closing = True
             self.root.directory.close()
             return
-        if self in _open_stores:
+        if _in_a_change():
+            self.close_soon()
+        elif self in _open_stores:
             with suppress(ClosedError):
                 self._worker.call(self._close)
 
@@ -248,12 +283,18 @@ class Store:
 
     def _rest(self) -> None:
         """Commit, and leave word that a copy taken from now on is whole."""
-        if not self.root.writable or not self._logs:
-            return
-        with self.root.locks.metadata():
-            self._commit_every_task()
+
+        def run() -> None:
+            self._commit_all()
             for log in self._logs.values():
                 log.cursor.closed_stop = log.cursor.committed[1]
+
+        if self._prepared and (self._logs or self._uncommitted_elsewhere()):
+            self._locked(run)
+
+
+def _in_a_change() -> bool:
+    return getattr(_thread, "changing", False)
 
 
 def _is_current(log: Log) -> bool:
@@ -273,7 +314,14 @@ def _is_heavy(log: Log, durable: bool) -> bool:
     )
 
 
-@atexit.register
+@cache
+def _arrange_commit_at_exit(lineage: int) -> None:
+    """Once in each process. The children that multiprocessing forks run its finalizers, and no others."""
+    atexit.register(_commit_at_exit)
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _commit_at_exit, exitpriority=-100)
+
+
 def _commit_at_exit() -> None:
     # The stores stay open, for exit handlers that run later.
     failures = []

@@ -10,10 +10,10 @@ import numpy as np
 
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
-from mmreplay.storage.documents import MAX_DOCUMENT_BYTES, group_document
+from mmreplay.storage.documents import MAX_DOCUMENT_BYTES
 from mmreplay.storage.layout import ArraySpec, chunk_number
 from mmreplay.storage.log import Log, private_log
-from mmreplay.storage.names import METADATA
+from mmreplay.storage.nodes import documents_of
 from mmreplay.storage.record import Record, record_name
 from mmreplay.storage.root import Root
 from mmreplay.storage.store import Store
@@ -75,9 +75,7 @@ def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
     """We never read these, but other Zarr readers depend on them."""
     if log.layout is None or log.layout != record.layout:
         return
-    expected = {f"{group}/{METADATA}": group_document() for group in log.layout.groups}
-    expected |= {array.document_name: array.document(record.stop) for array in log.arrays}
-    for name, content in expected.items():
+    for name, content in documents_of(log.layout, record.stop).items():
         wanted = json.loads(content)
         try:
             found = json.loads(root.directory.read(name, MAX_DOCUMENT_BYTES) or b"")

@@ -42,6 +42,10 @@ class Worker:
         self._thread = threading.Thread(target=self._run, args=(tick, period_s), name="mmreplay", daemon=True)
         self._thread.start()
 
+    @property
+    def is_calling(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def post(self, function: Callable[[], _T]) -> _Job[_T]:
         """Have it run, without waiting. Safe in a finalizer."""
         job = _Job(function)
@@ -50,7 +54,7 @@ class Worker:
 
     def call(self, function: Callable[[], _T]) -> _T:
         """Have it run, and wait. If the wait is interrupted, it still runs to its end."""
-        if threading.current_thread() is self._thread:
+        if self.is_calling:
             return function()
         job = self.post(function)
         while not job.running.acquire(timeout=0.1):

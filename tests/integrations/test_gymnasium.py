@@ -140,3 +140,21 @@ def test_an_unstated_autoreset_mode_is_not_guessed(buffer):
     for _ in range(4):
         envs.step(np.ones(2, int))
     assert buffer["a"].stop == 5
+
+
+def test_the_reset_step_of_the_autoreset_wrapper_is_left_out(buffer):
+    env = Record(gym.wrappers.Autoreset(Counter(3, truncates=False)), buffer.task("a"))
+    env.reset()
+    for _ in range(8):
+        env.step(0)
+    assert_true_steps(buffer["a"])
+    assert buffer["a"].episodes()["lengths"].tolist() == [3, 3]
+
+
+def test_episodes_that_go_on_past_until_stay_cut(buffer):
+    envs = VectorRecord(gym.make_vec("Pendulum-v1", 2), buffer.task("a"), until=10)
+    for _ in range(2):
+        envs.reset()
+        for _ in range(8):
+            envs.step(envs.action_space.sample())
+    assert (buffer["a"].stop, len(buffer["a"].episodes()["lengths"])) == (10, 0)

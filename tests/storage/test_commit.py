@@ -141,3 +141,10 @@ def test_a_network_file_system_gets_a_warning(tmp_path, path, monkeypatch):
     monkeypatch.setitem(locks._NETWORK_FILE_SYSTEMS, core.Directory(str(tmp_path)).file_system, "NFS")
     with pytest.warns(errors.StorageWarning, match=r"network file system \(NFS\)"):
         mr.open(path).close()
+
+
+def test_a_scratch_handle_does_not_weaken_anothers_promise(path):
+    with mr.open(path, sync_every=3600) as buffer, mr.open(path, sync_every=None) as scratch:
+        buffer.task("a").extend(numbered(0, 10))
+        scratch["a"].resize(5)
+        assert record(path)["synced"] == 10

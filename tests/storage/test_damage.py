@@ -54,9 +54,11 @@ def test_an_append_does_not_paper_over_a_lost_chunk(stored):
 
 def test_a_link_in_a_chunks_place_redirects_no_write(stored, tmp_path):
     (tmp_path / "precious").write_text("mine")
-    (stored / "a/obs/c.4.0").symlink_to(tmp_path / "precious")
-    with mr.open(stored) as buffer, pytest.raises(errors.StorageError):
-        buffer["a"].extend(numbered(30, 40))
+    with mr.open(stored) as buffer:
+        task = buffer["a"]
+        (stored / "a/obs/c.4.0").symlink_to(tmp_path / "precious")
+        with pytest.raises(errors.StorageError):
+            task.extend(numbered(30, 40))
     assert (tmp_path / "precious").read_text() == "mine"
 
 

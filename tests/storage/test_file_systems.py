@@ -131,3 +131,21 @@ def test_power_cuts(tmp_path, sync_every):
                             found.extend(numbered(found.stop, found.stop + 3000))
                             assert recovered.verify() == []
     assert lost > 0, "the cuts were too gentle to show anything"
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+def test_an_extend_that_does_not_fit_leaves_no_space_taken(tmp_path, kind):
+    with (
+        small_file_system(tmp_path, kind) as place,
+        mr.open(place / "b") as buffer,
+        mr.open(place / "b") as other,
+    ):
+        task = buffer.task("a")
+        task.add(one(0, WIDTH))
+        other["a"].add(one(1, WIDTH))
+        with pytest.raises(OSError, match="No space"):
+            task.extend(numbered(2, 50_000, WIDTH))
+        assert task.disk_bytes() < 10 << 20
+        for number in range(2, 3000):
+            other["a"].add(one(number, WIDTH))
+        assert_holds(task, 0, 3000)

@@ -196,3 +196,35 @@ def test_copies_of_a_running_buffer_open_and_hold_no_wrong_step(path, tmp_path):
         writer.kill()
         writer.join()
     assert kept > 0
+
+
+def test_a_copy_whose_sparse_field_was_taken_early(buffer, path, tmp_path):
+    """Unwritten rows look right wherever the true value is zero."""
+    task = buffer.task("a")
+    steps = {"obs": np.ones((3000, 30_000), np.uint8), "terminals": np.arange(3000) == 20}
+    task.extend({name: array[:10] for name, array in steps.items()})
+    early = (path / "a/terminals/c.0").read_bytes()
+    task.extend({name: array[10:] for name, array in steps.items()})
+    buffer.flush()
+    copy = shutil.copytree(path, tmp_path / "copy")
+    (copy / "a/terminals/c.0").write_bytes(early)
+    with pytest.warns(errors.StorageWarning), mr.open(copy, "r") as opened:
+        assert opened["a"].stop == 20
+
+
+def test_a_copy_that_the_writers_close_overtook(buffer, path, tmp_path):
+    task = buffer.task("a")
+    task.extend(numbered(0, 10))
+    early = (path / "a/obs/c.0.0").read_bytes()
+    task.extend(numbered(10, 15))
+    buffer.close()
+    copy = shutil.copytree(path, tmp_path / "copy")
+    (copy / "a/obs/c.0.0").write_bytes(early)
+    with pytest.warns(errors.StorageWarning):
+        assert_recovers(copy, 10)
+
+
+def test_the_loss_of_uncommitted_steps_is_logged(crashed, caplog):
+    flip(crashed / "a/rewards/c.3", 0)
+    assert_recovers(crashed, 20)
+    assert "uncommitted steps 20 to 30 are lost" in caplog.text

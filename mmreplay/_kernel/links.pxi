@@ -1,0 +1,219 @@
+# Following streams and episodes through the index.
+#
+# The successor of a step is the row that links back to it. Its id is first guessed from the stream's last
+# stride, which is nearly always right and costs no look at the forward word.
+
+cdef enum Tail:
+    GOES_ON  # There is a next step.
+    ENDED  # By a flag or by `end_episode`.
+    CUT  # Nothing will ever follow.
+    WRITING  # Its writer lives, and may add more.
+
+cdef struct Step:
+    int64_t id
+    Link link
+
+
+cdef inline int64_t position_of(const Step *step) noexcept:
+    return step.link.place & LOW_BITS
+
+
+cdef inline bint same_episode(const Step *one, const Step *other) noexcept:
+    return one.id - one.link.first == other.id - other.link.first
+
+
+@cython.final
+cdef class Links:
+    """A task's index. Safe between threads: every call holds the GIL, and calls no Python code."""
+
+    cdef Cursor cursor
+    cdef Column links, forward
+    cdef Window window  # As the running call found it.
+    cdef int64_t known_owner  # The last writer that the running call asked after, or -1.
+    cdef bint known_owner_lives
+
+    def __cinit__(self, Column links not None, Column forward not None):
+        if links.row_bytes != sizeof(Link) or forward.row_bytes != 4:
+            raise ValueError("impossible index")
+        self.cursor = links.cursor
+        self.links = links
+        self.forward = forward
+
+    cdef int begin(self) except -1:
+        """Call once the results are allocated: a garbage collection could let another thread in."""
+        self.window = self.cursor.checked_window()
+        self.known_owner = -1
+        if self.cursor.moved():
+            raise Moved
+        return 0
+
+    cdef inline int load(self, int64_t id, Step *step) except -1:
+        cdef Fault fault
+        cdef Link *link = <Link *>self.links.row(id, &fault)
+        if link == NULL:
+            raise_fault(&fault)
+        step.id = id
+        step.link = link[0]
+        return 0
+
+    cdef inline int load_stored(self, int64_t id, Step *step) except -1:
+        """For ids from outside. One that was evicted since its drawing is still whole, unless its chunk is gone."""
+        if not 0 <= id < self.window.stop:
+            raise IdError(f"step {id} is not stored")
+        return self.load(id, step)
+
+    cdef inline int advance(self, Step *step, bint cross) except -1:
+        """Move on to the next step of the episode, or with `cross` of the stream. Returns a Tail."""
+        cdef Step following
+        cdef int64_t distance = max(step.link.back, 1)
+        cdef int tail
+        if step.link.place & ENDS and not cross:
+            return ENDED
+        following.link.back = 0
+        if step.id + distance < self.window.stop:
+            self.load(step.id + distance, &following)
+        if following.link.back != distance:
+            tail = self.follow_hint(step, cross, &following)
+            if tail != GOES_ON:
+                return tail
+        if position_of(&following) == 0 and not cross:
+            return ENDED if self.forward_word(step.id) & MARKED_END else CUT
+        step[0] = following
+        return GOES_ON
+
+    cdef int follow_hint(self, const Step *step, bint cross, Step *following) except -1:
+        cdef int64_t word = self.forward_word(step.id)
+        cdef int64_t distance = word & LOW_BITS
+        if word & MARKED_END and not cross:
+            return ENDED
+        if word & OPEN:
+            if distance != self.known_owner:
+                self.known_owner = distance
+                self.known_owner_lives = self.cursor.locks.owner_lives(distance)
+            return WRITING if self.known_owner_lives else CUT
+        if distance == 0:
+            return CUT
+        if step.id + distance >= self.window.stop:
+            return WRITING
+        self.load(step.id + distance, following)
+        return GOES_ON if following.link.back == distance else CUT
+
+    cdef int64_t forward_word(self, int64_t id) except -1:
+        cdef Fault fault
+        cdef uint32_t *word = <uint32_t *>self.forward.row(id, &fault)
+        if word == NULL:
+            raise_fault(&fault)
+        return word[0]
+
+    cdef inline int retreat(self, Step *step) except -1:
+        """Move back to the episode's previous step, if that is stored."""
+        if position_of(step) == 0 or step.link.back == 0 or step.id - step.link.back < self.window.start:
+            return False
+        self.load(step.id - step.link.back, step)
+        return True
+
+    cdef int seek_position(self, Step *step, int64_t target) except -1:
+        """Move as near to a position of the episode as its stored steps allow. Returns the Tail in the way.
+
+        It leaps by multiples of the stride, and keeps a leap that lands in the same episode.
+        """
+        cdef Step landing
+        cdef int64_t id, missing, direction = 1 if target > position_of(step) else -1
+        cdef int64_t leap = 16 if target == LOW_BITS else LOW_BITS
+        cdef int tail
+        while True:
+            missing = (target - position_of(step)) * direction
+            if missing <= 0:
+                return GOES_ON
+            leap = min(leap, missing)
+            if leap > 1:
+                id = step.id + direction * leap * max(step.link.back, 1)
+                if self.window.start <= id < self.window.stop:
+                    self.load(id, &landing)
+                    if same_episode(step, &landing) and (target - position_of(&landing)) * direction >= 0:
+                        step[0] = landing
+                        leap *= 2
+                        continue
+                leap //= 4
+                continue
+            tail = self.advance(step, False) if direction > 0 else GOES_ON if self.retreat(step) else CUT
+            if tail != GOES_ON:
+                return tail
+            leap = 2
+
+    def positions(self, cnp.ndarray ids):
+        """Each step's position in its episode; -1 for padding."""
+        cdef const int64_t *values = id_values(ids)
+        cdef cnp.ndarray result = np.empty_like(ids)
+        cdef int64_t *positions = id_values(result)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+        cdef Step step
+        self.begin()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.links.prefetch(values[i + PREFETCH_ROWS])
+            positions[i] = -1
+            if values[i] != -1:
+                self.load_stored(values[i], &step)
+                positions[i] = position_of(&step)
+        return result
+
+    def seek(self, const int64_t[::1] ids not None, const int64_t[::1] positions not None):
+        """(ids, positions) of the stored steps nearest to those positions in the same episodes."""
+        cdef Py_ssize_t i, count = ids.shape[0]
+        if positions.shape[0] != count:
+            raise ValueError("each id needs one position")
+        result = np.empty((2, count), np.int64)
+        cdef int64_t[:, ::1] found = result
+        cdef Step step
+        self.begin()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.links.prefetch(ids[i + PREFETCH_ROWS])
+            self.load_stored(ids[i], &step)
+            self.seek_position(&step, min(max(positions[i], 0), LOW_BITS))
+            found[0, i] = step.id
+            found[1, i] = position_of(&step)
+        return result[0], result[1]
+
+    def after(self, const int64_t[::1] ids not None, Py_ssize_t length, bint cross):
+        """(windows, counts): up to `length` ids from each step on, padded with -1, and how many there are."""
+        cdef Py_ssize_t i, k, count = ids.shape[0]
+        if length < 1:
+            raise ValueError("a window needs a step")
+        windows_array, counts_array = np.empty((count, length), np.int64), np.empty(count, np.int64)
+        cdef int64_t[:, ::1] windows = windows_array
+        cdef int64_t[::1] counts = counts_array
+        cdef Step step
+        self.begin()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.links.prefetch(ids[i + PREFETCH_ROWS])
+            self.load_stored(ids[i], &step)
+            windows[i, 0] = step.id
+            k = 1
+            while k < length and self.advance(&step, cross) == GOES_ON:
+                self.links.prefetch(step.id + PREFETCH_ROWS * <int64_t>step.link.back)
+                windows[i, k] = step.id
+                k += 1
+            counts[i] = k
+            for k in range(k, length):
+                windows[i, k] = -1
+        return windows_array, counts_array
+
+    def before(self, const int64_t[::1] ids not None, Py_ssize_t length):
+        """The `length` ids before each step in its episode, oldest first, padded with -1 on the left."""
+        cdef Py_ssize_t i, k, count = ids.shape[0]
+        result = np.full((count, length), -1, np.int64)
+        cdef int64_t[:, ::1] windows = result
+        cdef Step step
+        self.begin()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.links.prefetch(ids[i + PREFETCH_ROWS])
+            self.load_stored(ids[i], &step)
+            k = length
+            while k > 0 and self.retreat(&step):
+                k -= 1
+                windows[i, k] = step.id
+        return result

@@ -1,0 +1,338 @@
+# Priorities: a mutable column of masses (priority ** alpha), and a sum tree over it.
+#
+# The column is the truth, and is shared. Each process that samples keeps a tree of its own, whose leaves
+# are blocks of rows. Before a draw it recomputes the blocks that were appended, evicted or named in the
+# cursor's journal of updates; if it has fallen behind the journal, all of them. A node is always recomputed
+# from its children, so the tree depends on the column alone. No death can leave it wrong, and drawing
+# takes no lock.
+
+cdef enum:
+    BLOCK_SHIFT = 5
+    BLOCK = 1 << BLOCK_SHIFT
+    FAN_SHIFT = 4
+    FAN = 1 << FAN_SHIFT
+    MAX_LEVELS = 16
+    JOURNAL_BURST = 1024  # The most entries that an updater writes before it announces them.
+
+PRIORITY_BLOCK_ROWS = BLOCK
+
+
+cdef inline float mass_of(const float *stored, float largest) noexcept:
+    """+0.0 is what a power cut leaves of a new step's mass; a priority of zero is stored as -0.0."""
+    cdef uint32_t bits
+    memcpy(&bits, stored, 4)
+    return stored[0] if bits - 1 < 0x7f7fffffU else largest if bits == 0 else 0
+
+
+@cython.final
+cdef class Priorities:
+    """Safe between threads: every call holds the GIL, and calls no Python code while it uses the tree."""
+
+    cdef Cursor cursor
+    cdef Column column
+    cdef double alpha
+    cdef double *memory
+    cdef double *sums[MAX_LEVELS]  # Each level is a ring: node k lies at k & masks[level].
+    cdef int64_t masks[MAX_LEVELS]
+    cdef int levels
+    cdef int64_t room  # The most rows that the rings hold.
+    cdef Window window  # What the tree covers.
+    cdef Window built  # The same, as of the last refresh that ran to its end.
+    cdef int64_t journal_seen
+    cdef float largest
+
+    def __cinit__(self, Column column not None, double alpha):
+        if column.dtype.type_num != cnp.NPY_FLOAT or column.row_bytes != 4 or column.shift < BLOCK_SHIFT:
+            raise ValueError("impossible priorities")
+        self.cursor = column.cursor
+        self.column = column
+        self.alpha = alpha
+
+    def __dealloc__(self):
+        free(self.memory)
+
+    # Updating
+
+    def update(self, cnp.ndarray ids, cnp.ndarray priorities not None, bint write):
+        """Ids outside the window are skipped. Returns the index of a priority that is refused, or -1."""
+        cdef const int64_t *values = id_values(ids)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+        if (cnp.PyArray_TYPE(priorities) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY_RO(priorities)
+                or cnp.PyArray_SIZE(priorities) != count or not self.column.updatable()):
+            raise ValueError("each id needs one float64 priority")
+        cdef const double *given = <double *>cnp.PyArray_DATA(priorities)
+        cdef cnp.ndarray scratch = new_vector(count, cnp.NPY_FLOAT)
+        cdef float *masses = <float *>cnp.PyArray_DATA(scratch)
+        cdef double mass
+        cdef Fault fault = Fault(0, NULL, 0)
+        for i in range(count):
+            if values[i] == -1:
+                continue
+            mass = pow(given[i], self.alpha)
+            if not (given[i] >= 0 and isfinite(given[i]) and mass <= FLT_MAX):
+                return i
+            masses[i] = -0.0 if given[i] == 0 else max(mass, FLT_MIN)
+        for i in range(0, count if write else 0, JOURNAL_BURST):
+            self.cursor.acquire(&self.cursor.live.update_lock)
+            self.write_burst(values + i, masses + i, min(count - i, JOURNAL_BURST), &fault)
+            mm_store(&self.cursor.live.update_lock, 0)
+            if fault.code:
+                raise_fault(&fault)
+        return -1
+
+    cdef void write_burst(self, const int64_t *ids, const float *masses, Py_ssize_t count, Fault *fault) noexcept:
+        cdef Live *live = self.cursor.live
+        cdef int64_t begun = live.journal_begun, lowest = INT64_MAX
+        cdef float largest = self.cursor.largest_mass_now()
+        cdef float *stored
+        cdef Py_ssize_t i
+        cdef Window window
+        if self.cursor.moved() or not self.cursor.read_window(&window):
+            fault.code = MOVED
+            return
+        # Announced before the writes, so that those of an updater that dies are still seen.
+        for i in range(count):
+            live.journal[(begun + i) & (JOURNAL_ENTRIES - 1)] = <uint32_t>(ids[i] >> BLOCK_SHIFT)
+        mm_store(&live.journal_begun, begun + count)
+        mm_fence()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.column.prefetch(ids[i + PREFETCH_ROWS])
+            if window.start <= ids[i] < window.stop:
+                stored = <float *>self.column.row_to_update(ids[i], fault)
+                if stored == NULL:
+                    break
+                if masses[i] > largest:
+                    live.largest_mass = largest = masses[i]
+                stored[0] = masses[i]
+                lowest = min(lowest, ids[i])
+        self.cursor.touch(lowest)
+        mm_store(&live.journal_ended, begun + count)
+
+    # The tree
+
+    cdef inline int64_t first_node(self, int level) noexcept:
+        return self.window.start >> (BLOCK_SHIFT + level * FAN_SHIFT)
+
+    cdef inline int64_t last_node(self, int level) noexcept:
+        return (self.window.stop - 1) >> (BLOCK_SHIFT + level * FAN_SHIFT)
+
+    cdef inline Py_ssize_t block_masses(self, int64_t block, float *masses, int64_t *first) except -1:
+        """The masses of a block's rows in the window, zeros after them, and how many they are."""
+        cdef Fault fault
+        cdef Py_ssize_t i
+        first[0] = max(block << BLOCK_SHIFT, self.window.start)
+        cdef Py_ssize_t count = min((block + 1) << BLOCK_SHIFT, self.window.stop) - first[0]
+        cdef const float *stored = <float *>self.column.row(first[0], &fault)
+        cdef float largest = self.largest
+        if stored == NULL:
+            raise_fault(&fault)
+        for i in range(count):
+            masses[i] = mass_of(stored + i, largest)
+        for i in range(count, BLOCK):
+            masses[i] = 0
+        return count
+
+    cdef inline int recompute(self, int level, int64_t node) except -1:
+        cdef float masses[BLOCK]
+        cdef double lanes[4]
+        cdef int64_t i, first
+        lanes[:] = [0, 0, 0, 0]
+        if level == 0:
+            self.block_masses(node, masses, &first)
+            for i in range(BLOCK):
+                lanes[i & 3] += masses[i]
+        else:
+            first = max(node << FAN_SHIFT, self.first_node(level - 1))
+            for i in range(first, min((node + 1) << FAN_SHIFT, self.last_node(level - 1) + 1)):
+                lanes[0] += self.sums[level - 1][i & self.masks[level - 1]]
+        self.sums[level][node & self.masks[level]] = (lanes[0] + lanes[1]) + (lanes[2] + lanes[3])
+        return 0
+
+    cdef int recompute_rows(self, int64_t start, int64_t stop) except -1:
+        cdef int level, shift
+        cdef int64_t node
+        for level in range(self.levels):
+            shift = BLOCK_SHIFT + level * FAN_SHIFT
+            for node in range(start >> shift, ((stop - 1) >> shift) + 1):
+                self.recompute(level, node)
+        return 0
+
+    cdef int replay_journal(self, int64_t begun) except -1:
+        cdef int64_t entry, block, first = self.first_node(0), count = begun - self.journal_seen
+        cdef uint32_t *journal = self.cursor.live.journal
+        cdef int level
+        for level in range(self.levels):
+            if self.last_node(level) - self.first_node(level) < count:
+                for block in range(self.first_node(level), self.last_node(level) + 1):
+                    self.recompute(level, block)
+                continue
+            for entry in range(self.journal_seen, begun):
+                # An entry holds a block's low 32 bits, which tell apart all blocks of a window.
+                block = first + <uint32_t>(journal[entry & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
+                if block <= self.last_node(0):
+                    self.recompute(level, block >> (level * FAN_SHIFT))
+        return 0
+
+    cdef inline bint journal_holds(self, int64_t begun) noexcept:
+        return 0 <= self.journal_seen <= begun and begun - self.journal_seen <= JOURNAL_ENTRIES - JOURNAL_BURST
+
+    cdef int make_room(self, int64_t rows) except -1:
+        """Rings for a window of that size. Returns whether they are new, and so empty."""
+        cdef int level, levels = 1
+        cdef int64_t size, total = 0
+        while rows >> (BLOCK_SHIFT + (levels - 1) * FAN_SHIFT) > FAN:
+            levels += 1
+        if rows <= self.room and levels == self.levels:
+            return False
+        self.room = 0
+        self.built = Window(0, 0)
+        for level in range(levels):
+            size = 4
+            while size < (rows >> (BLOCK_SHIFT + level * FAN_SHIFT)) + 3:
+                size *= 2
+            self.masks[level] = size - 1
+            total += size
+        free(self.memory)
+        self.memory = <double *>calloc(total, sizeof(double))
+        if self.memory == NULL:
+            raise MemoryError
+        self.levels = levels
+        self.room = INT64_MAX
+        for level in range(levels):
+            self.sums[level] = self.sums[level - 1] + self.masks[level - 1] + 1 if level else self.memory
+            self.room = min(self.room, (self.masks[level] - 1) << (BLOCK_SHIFT + level * FAN_SHIFT))
+        return True
+
+    cdef double refresh(self) except -1:
+        """Bring the tree up to date, and return its total."""
+        cdef Live *live = self.cursor.live
+        cdef int64_t node, ended = mm_load(&live.journal_ended), begun = mm_load(&live.journal_begun)
+        cdef double total = 0
+        cdef Window built
+        self.window = self.cursor.checked_window()
+        self.largest = self.cursor.largest_mass_now()
+        if self.cursor.moved():
+            raise Moved
+        if self.window.start == self.window.stop:
+            return 0
+        self.make_room(self.window.stop - self.window.start)
+        built = self.built
+        self.built = Window(0, 0)  # Should this be cut short, the next one starts afresh.
+        cdef bint patched = built.start <= self.window.start < built.stop <= self.window.stop and self.journal_holds(begun)
+        if patched:
+            if built.stop < self.window.stop:
+                self.recompute_rows(built.stop, self.window.stop)
+            if built.start < self.window.start:
+                self.recompute_rows(self.window.start, self.window.start + 1)
+            self.replay_journal(begun)
+            mm_fence()
+        if not patched or not self.journal_holds(mm_load(&live.journal_begun)):
+            self.recompute_rows(self.window.start, self.window.stop)
+        self.built = self.window
+        self.journal_seen = ended
+        for node in range(self.first_node(self.levels - 1), self.last_node(self.levels - 1) + 1):
+            total += self.sums[self.levels - 1][node & self.masks[self.levels - 1]]
+        return total
+
+    # Drawing
+
+    def total(self):
+        return self.refresh()
+
+    def draw(self, Random random not None, Py_ssize_t count):
+        """(ids, masses, total). An id is -1 where rounding or an update made the draw miss: draw again."""
+        cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64), found = new_vector(count, cnp.NPY_DOUBLE)
+        cdef int64_t *nodes = <int64_t *>cnp.PyArray_DATA(ids)
+        cdef double *rests = <double *>cnp.PyArray_DATA(found)
+        cdef Py_ssize_t i
+        cdef int level
+        cdef int64_t first, last
+        random.ready()
+        cdef double total = self.refresh()
+        for i in range(count):
+            rests[i] = random.fraction() * total
+            nodes[i] = 0 if total > 0 else -1
+        for level in reversed(range(self.levels)):
+            first, last = self.first_node(level), self.last_node(level)
+            for i in range(count):
+                if nodes[i] < 0:
+                    continue
+                if level == self.levels - 1:
+                    nodes[i] = self.descend(level, first, last, &rests[i])
+                else:
+                    nodes[i] = self.descend(level, max(nodes[i] << FAN_SHIFT, first),
+                                            min((nodes[i] << FAN_SHIFT) + FAN - 1, last), &rests[i])
+        for i in range(count):
+            if i + PREFETCH_ROWS < count and nodes[i + PREFETCH_ROWS] >= 0:
+                self.column.prefetch(nodes[i + PREFETCH_ROWS] << BLOCK_SHIFT)
+                self.column.prefetch((nodes[i + PREFETCH_ROWS] << BLOCK_SHIFT) + BLOCK // 2)
+            if nodes[i] >= 0:
+                self.pick_row(&nodes[i], &rests[i])
+        return ids, found, total
+
+    cdef inline int64_t descend(self, int level, int64_t first, int64_t last, double *rest) noexcept:
+        """The node in whose share `rest` falls; `rest` becomes the part inside it."""
+        cdef const double *sums = self.sums[level]
+        cdef double before[FAN + 4]
+        cdef double running = 0, target = rest[0]
+        cdef int64_t i, passed = 0, mask = self.masks[level]
+        # Counted, not searched: a branch here would be mispredicted on nearly every draw.
+        for i in range(last - first + 1):
+            before[i] = running
+            running += sums[(first + i) & mask]
+            passed += running <= target
+        if first + passed > last:
+            return -1
+        rest[0] = target - before[passed]
+        return first + passed
+
+    cdef inline int pick_row(self, int64_t *node, double *rest) except -1:
+        """Turn a block into one of its rows, and `rest` into that row's mass."""
+        cdef float masses[BLOCK]
+        cdef int64_t first
+        cdef Py_ssize_t i, passed = 0, count = self.block_masses(node[0], masses, &first)
+        cdef double running = 0, target = rest[0]
+        for i in range(BLOCK):
+            running += masses[i]
+            passed += running <= target
+        node[0] = first + passed if passed < count else -1
+        rest[0] = masses[passed] if passed < count else 0
+        return 0
+
+    def masses(self, cnp.ndarray ids):
+        """Each step's mass; 0 outside the window."""
+        cdef const int64_t *values = id_values(ids)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+        cdef cnp.ndarray result = np.zeros(count)
+        cdef double *masses = <double *>cnp.PyArray_DATA(result)
+        cdef Window window = self.cursor.checked_window()
+        cdef float largest = self.cursor.largest_mass_now()
+        cdef const float *stored
+        cdef Fault fault
+        if self.cursor.moved():
+            raise Moved
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.column.prefetch(values[i + PREFETCH_ROWS])
+            if window.start <= values[i] < window.stop:
+                stored = <float *>self.column.row(values[i], &fault)
+                if stored == NULL:
+                    raise_fault(&fault)
+                masses[i] = mass_of(stored, largest)
+        return result
+
+
+def importance_weights(cnp.ndarray masses not None, double beta):
+    """(smallest mass / mass) ** beta, as float32."""
+    if cnp.PyArray_TYPE(masses) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY_RO(masses):
+        raise ValueError("the masses must be float64")
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(masses)
+    cdef const double *values = <double *>cnp.PyArray_DATA(masses)
+    cdef cnp.ndarray result = new_vector(count, cnp.NPY_FLOAT)
+    cdef double smallest = INFINITY
+    for i in range(count):
+        smallest = min(smallest, values[i])
+    for i in range(count):
+        (<float *>cnp.PyArray_DATA(result))[i] = powf(<float>(smallest / values[i]), <float>beta)
+    return result

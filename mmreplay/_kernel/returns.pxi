@@ -1,0 +1,78 @@
+# Discounted sums over the next steps of an episode.
+
+cdef inline double half_to_double(uint16_t bits) noexcept:
+    cdef int exponent = (bits >> 10) & 31, fraction = bits & 1023
+    cdef double size = (NAN if fraction else INFINITY) if exponent == 31 else ldexp(
+        fraction + (1024 if exponent else 0), max(exponent, 1) - 25
+    )
+    return -size if bits >> 15 else size
+
+
+cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int64_t item_bytes) noexcept:
+    cdef uint64_t whole = 0
+    if type_number == cnp.NPY_FLOAT:
+        return (<const float *>row)[i]
+    if type_number == cnp.NPY_DOUBLE:
+        return (<const double *>row)[i]
+    if cnp.PyTypeNum_ISFLOAT(type_number):
+        return half_to_double((<const uint16_t *>row)[i])
+    memcpy(&whole, row + i * item_bytes, item_bytes)
+    if cnp.PyTypeNum_ISSIGNED(type_number):
+        return <int64_t>(whole << (64 - 8 * item_bytes)) >> (64 - 8 * item_bytes)
+    return whole
+
+
+def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamma, Column rewards not None,
+                   Column terminals):
+    """(last ids, sums, discounts) over up to `n` steps from each. The latter two are float32 or float64."""
+    cdef const int64_t *values = id_values(ids)
+    cdef Py_ssize_t i, j, count = cnp.PyArray_SIZE(ids)
+    cdef int type_number = rewards.dtype.type_num
+    cdef int64_t k, item_bytes = rewards.dtype.itemsize, width = rewards.row_bytes // item_bytes
+    if cnp.PyTypeNum_ISCOMPLEX(type_number):
+        raise ValueError("the rewards must be real")
+    cdef bint wide = type_number == cnp.NPY_DOUBLE
+    cdef cnp.ndarray last = new_vector(count, cnp.NPY_INT64)
+    cdef cnp.ndarray sums = new_rows((count,), rewards.shape, cnp.NPY_DOUBLE if wide else cnp.NPY_FLOAT)
+    cdef cnp.ndarray discounts = new_rows((count,), (1,) * len(rewards.shape), cnp.PyArray_TYPE(sums))
+    cdef cnp.ndarray scratch = new_vector(width, cnp.NPY_DOUBLE)
+    cdef double *totals = <double *>cnp.PyArray_DATA(scratch)
+    cdef double weight
+    cdef const char *row
+    cdef Step step
+    cdef Fault fault
+    index.begin()
+    for i in range(count):
+        if i + PREFETCH_ROWS < count:
+            rewards.prefetch(values[i + PREFETCH_ROWS])
+        index.load_stored(values[i], &step)
+        weight = 1
+        k = 0
+        while True:
+            row = rewards.row(step.id, &fault)
+            if row == NULL:
+                raise_fault(&fault)
+            for j in range(width):
+                totals[j] = (totals[j] if k else 0) + weight * number_at(row, j, type_number, item_bytes)
+            weight *= gamma
+            k += 1
+            if k >= n or index.advance(&step, False) != GOES_ON:
+                break
+        if terminals is not None and step.link.place & ENDS:
+            row = terminals.row(step.id, &fault)
+            if row == NULL:
+                raise_fault(&fault)
+            if is_set(terminals, row):
+                weight = 0
+        (<int64_t *>cnp.PyArray_DATA(last))[i] = step.id
+        store_real(discounts, i, weight, wide)
+        for j in range(width):
+            store_real(sums, i * width + j, totals[j], wide)
+    return last, sums, discounts
+
+
+cdef inline void store_real(cnp.ndarray array, Py_ssize_t i, double value, bint wide) noexcept:
+    if wide:
+        (<double *>cnp.PyArray_DATA(array))[i] = value
+    else:
+        (<float *>cnp.PyArray_DATA(array))[i] = <float>value

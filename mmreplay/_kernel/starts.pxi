@@ -1,0 +1,110 @@
+# Which steps may start a view's window.
+#
+# A window that may overhang its episode's beginning has `variants` forms at the first step. So a start
+# is named by a slot: its step's id times `variants`, plus the overhang.
+
+cdef enum:
+    # What a rule asks of the whole episode.
+    ANY = 0
+    SETTLED = 1  # Nothing more will be added to it.
+    COMPLETE = 2  # It has ended, and the window starts at its first step.
+
+EPISODE_SETTLED = SETTLED
+EPISODE_COMPLETE = COMPLETE
+
+
+@cython.final
+cdef class Rule:
+    """`length` steps must follow, less up to `after` where the episode is over. Immutable."""
+
+    cdef readonly int64_t length, after, stride, variants
+    cdef readonly bint cross
+    cdef readonly int episode
+
+    def __cinit__(self, int64_t length=1, int64_t before=0, int64_t after=0, int64_t stride=1,
+                  bint cross=False, int episode=ANY):
+        if not (0 <= before < length <= LOW_BITS and 0 <= after < length and 0 < stride <= LOW_BITS):
+            raise ValueError("impossible rule")
+        self.length = length
+        self.variants = before + 1
+        self.after = after
+        self.stride = <int64_t>LOW_BITS + 1 if episode == COMPLETE else stride
+        self.cross = cross
+        self.episode = episode
+
+    @property
+    def key(self):
+        return self.length, self.after, self.stride, self.variants, self.cross, self.episode
+
+    cdef inline int64_t steps_needed(self, int64_t overhang) noexcept:
+        return max(self.length - overhang - self.after, 1)
+
+    cdef inline bint on_stride(self, int64_t position) noexcept:
+        return self.stride == 1 or position == 0 or (self.episode != COMPLETE and position % self.stride == 0)
+
+    cdef inline int allows(self, Links index, int64_t id, int64_t overhang) except -1:
+        cdef Step step
+        cdef int tail = GOES_ON
+        cdef int64_t found = 1
+        if not 0 <= id < index.window.stop:
+            return False
+        index.load(id, &step)
+        if (overhang and position_of(&step)) or not self.on_stride(position_of(&step) - overhang):
+            return False
+        if self.episode != ANY:
+            tail = index.seek_position(&step, LOW_BITS)
+            return tail == ENDED or (tail == CUT and self.episode == SETTLED)
+        while found < self.length - overhang:
+            tail = index.advance(&step, self.cross)
+            if tail != GOES_ON:
+                return tail != WRITING and found >= self.steps_needed(overhang)
+            found += 1
+        return True
+
+    def judge(self, Links index not None, cnp.ndarray slots):
+        """Whether each slot starts a window; None if all do. Slots must be -1 or recently in the window."""
+        cdef const int64_t *values = id_values(slots)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(slots), allowed = 0
+        cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
+        cdef uint8_t *verdicts = <uint8_t *>cnp.PyArray_DATA(result)
+        cdef int64_t id, variants = self.variants
+        index.begin()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                id = values[i + PREFETCH_ROWS] if variants == 1 else values[i + PREFETCH_ROWS] // variants
+                index.links.prefetch(id)
+                if 1 < self.length <= 4:
+                    index.links.prefetch(id + self.length - 1)
+            if variants == 1:
+                verdicts[i] = self.allows(index, values[i], 0)
+            else:
+                verdicts[i] = values[i] >= 0 and self.allows(index, values[i] // variants, values[i] % variants)
+            allowed += verdicts[i]
+        return None if allowed == count else result
+
+    def witnesses(self, Links index not None, int64_t start, int64_t stop):
+        """(ids, slots): each step in the range that is the last that some slot needs, and that slot.
+
+        Every window has one. Being one depends on nothing but the step's position, so a list of them
+        never has to be revised. The slot is -1 if its step is evicted.
+        """
+        cdef int64_t id, overhang, position, needed, count = 0
+        cdef int64_t room = max(stop - start, 0) * self.variants
+        result = np.empty((2, room), np.int64)
+        cdef int64_t[:, ::1] found = result
+        cdef Step step, first
+        index.begin()
+        for id in range(max(start, index.window.start), min(stop, index.window.stop)):
+            index.load(id, &step)
+            for overhang in range(self.variants if position_of(&step) < self.length else 1):
+                # A position says nothing of the episodes before, so across them a start is its own witness.
+                needed = 1 if self.cross else self.steps_needed(overhang)
+                position = position_of(&step) - (needed - 1)
+                if position < 0 or (overhang and position) or not self.on_stride(position - overhang):
+                    continue
+                first = step
+                index.seek_position(&first, position)
+                found[0, count] = id
+                found[1, count] = first.id * self.variants + overhang if position_of(&first) == position else -1
+                count += 1
+        return result[:, :count].copy()

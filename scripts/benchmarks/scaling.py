@@ -1,0 +1,59 @@
+"""Every view, from a million to a hundred million narrow steps in memory."""
+
+from pathlib import Path
+
+import numpy as np
+
+import mmreplay as mr
+from benchmarks.harness import STEPS, Report, anonymous_bytes, race, require_free, seconds
+
+EPISODE_STEPS = 200
+
+
+def reward(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    return achieved == desired
+
+
+CALLS = {
+    "sample(256)": (256, None, None),
+    "NStep(3)": (256, mr.NStep(3, 0.99), None),
+    "History(4)": (256, mr.History(4), None),
+    "16 of Sequence(64)": (16, mr.Sequence(64), None),
+    "16 of Episode()": (16, mr.Episode(), None),
+    "Hindsight": (256, mr.Hindsight(reward), None),
+    "Shuffled": (256, None, mr.Shuffled()),
+    "Prioritized": (256, None, mr.Prioritized()),
+}
+
+
+def run(directory: Path, report: Report) -> None:
+    require_free(directory, 6)
+    values = np.random.default_rng(0).random(STEPS, np.float32)
+    steps = {
+        "obs": {"desired_goal": values},
+        "next_obs": {"desired_goal": values, "achieved_goal": values},
+        "rewards": values,
+        "terminals": np.arange(STEPS) % EPISODE_STEPS == EPISODE_STEPS - 1,
+    }
+    with mr.open(directory / "scaling.zarr", seed=0) as buffer:
+        small, large = buffer.task("small", capacity=STEPS), buffer.task("large", capacity=100 * STEPS)
+        for task in (small, large):
+            task.prioritize()
+            while task.stop < task.capacity:
+                task.extend(steps)
+        buffer.flush()
+        for name, (n, view, pick) in CALLS.items():
+            calls = {
+                f"{len(task):,} steps": lambda task=task, n=n, view=view, pick=pick: task.sample(
+                    n, view=view, pick=pick
+                )
+                for task in (small, large)
+            }
+            before = anonymous_bytes()
+            first = seconds(calls[f"{len(large):,} steps"])
+            race(calls, rounds=1, round_s=1)  # Until the page tables are filled.
+            times = race(calls)
+            report.times(name, {**times, "the first call on the larger": first})
+            small_time, large_time = times.values()
+            report.at_most("time on a hundred times the steps", large_time / small_time, 3)
+            report.figure("growth of anonymous memory", (anonymous_bytes() - before) / 1e6, "MB")
