@@ -83,7 +83,7 @@ def as_ids(ids: Any) -> Ids:
     array = as_array("ids", ids)
     if array.dtype.kind not in "iu" and array.size:
         raise ArgumentTypeError(f"ids must be integers, not {array.dtype}")
-    if array.dtype == np.uint64 and (array > MAX_COUNT).any():
+    if array.dtype.kind == "u" and (array > MAX_COUNT).any():
         raise IdError(f"step {array.max()} does not exist")
     return np.array(array, np.int64, order="C")
 

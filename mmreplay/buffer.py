@@ -62,6 +62,7 @@ class Buffer:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._tasks: dict[str, Task] = {}
+        self._all_handles: tuple[dict[str, int] | None, list[TaskHandle]] = (None, [])
 
     @property
     def path(self) -> str:
@@ -272,7 +273,10 @@ class Buffer:
         while True:
             names = self._task_ids()
             try:
-                return reading(self._handles(names), function)
+                known, handles = self._all_handles
+                if known is not names:
+                    self._all_handles = (names, handles := self._handles(names))
+                return reading(handles, function)
             except UnknownTaskError:
                 if names == self._task_ids():
                     raise

@@ -95,7 +95,9 @@ def conform(
 
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
-    steps, values = as_ids(ids), cast("priorities", as_array("priorities", priorities), np.dtype(np.float64))
+    steps, values = as_ids(ids), as_array("priorities", priorities)
+    if values.dtype.kind == "c":
+        raise ArgumentTypeError("priorities must be real numbers")
     if values.shape != steps.shape:
         if values.ndim == 0:
             values = np.full(steps.shape, values)
@@ -108,7 +110,7 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
             steps = np.take_along_axis(steps, (steps != -1).argmax(axis=-1)[..., None], axis=-1)[
                 ..., 0
             ].copy()
-    return steps, np.array(values, order="C").reshape(steps.shape)
+    return steps, values.astype(np.float64, order="C").reshape(steps.shape)
 
 
 def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:

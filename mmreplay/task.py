@@ -205,18 +205,19 @@ class Task:
         them. `fields` limits the batch to some fields. `out` is an earlier batch to fill again.
         """
         handle = self._handle
-        if (
-            view is None
-            and pick is None
-            and fields is None
-            and out is None
-            and type(n) is int
-            and 0 <= n < MAX_BATCH
-        ):
-            # The commonest call goes straight to the kernel. Whatever is amiss, the long way sorts out.
+        if pick is None and fields is None and out is None and type(n) is int and 0 <= n < MAX_BATCH:
+            # The commonest calls go straight to the kernel. Whatever is amiss, the long way sorts out.
             try:
-                if (plain := handle.last_log.everything.sample(handle.handle.random, n)) is not None:
-                    return plain
+                if view is None:
+                    batch = handle.last_log.everything.sample(handle.handle.random, n)
+                else:
+                    batch = (
+                        view._shortcut(handle.log(), handle.handle.random, n)
+                        if isinstance(view, View)
+                        else None
+                    )
+                if batch is not None:
+                    return batch
             except (core.Moved, DamagedError):
                 pass
         request = Request(handle.handle.random, view, pick, fields, out)
@@ -240,9 +241,9 @@ class Task:
         tolerance` rows in all. `sampled` is the iterator's count of them from an earlier run.
         """
         n = whole_number("n", n, 0, MAX_BATCH)
-        request = Request(self._handle.handle.random, view, pick, fields)
+        names = Request(self._handle.handle.random, view, pick, fields).prefixes
         return Batches(
-            lambda: self._handle.reading(sample_task, request, n),
+            lambda: self.sample(n, view=view, pick=pick, fields=names),
             n,
             lambda: self._handle.log().cursor.window(),
             prefetch,

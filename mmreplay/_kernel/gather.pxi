@@ -2,27 +2,14 @@
 
 cdef enum:
     BLOCK_ROWS = 512
-    PREFETCH_ROWS = 12
-    PREFETCH_BYTES = 256  # Of each row; the hardware follows on from there.
-    # Below this, a batch takes less time than getting the GIL back from a busy thread would.
-    RELEASE_GIL_BYTES = 256 << 10
-    MAX_PINS = 8192
+    # From this mean length on, runs of consecutive ids are copied whole.
+    RUN_ROWS = 4
 
 
 cdef struct Target:
     char *out
     const int64_t *places  # The row of `out` for each id, or NULL for one after the other.
     int64_t row_bytes
-
-
-cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
-    cdef int64_t offset = 0
-    row_bytes = min(row_bytes, PREFETCH_BYTES)
-    while offset < row_bytes - 1:
-        mm_prefetch(row + offset)
-        offset += 64
-    if row_bytes != 4:  # Such a row lies in one cache line.
-        mm_prefetch(row + row_bytes - 1)
 
 
 cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
@@ -128,20 +115,25 @@ cdef class Selection:
         if window.start == window.stop or self.cursor.is_stale():
             return None
         cdef cnp.ndarray ids = random.integers(window.start, window.stop, count)
-        cdef list arrays = self.allocate((count,))
-        self.gather(ids, arrays)
-        cdef dict batch = self.nest(arrays)
+        cdef dict batch = {}
+        self.fill(batch, ids)
         batch["ids"] = ids
         return batch
+
+    cpdef fill(self, dict batch, cnp.ndarray ids):
+        """Add these steps to a batch, as new arrays."""
+        cdef list arrays = self.allocate((<object>ids).shape)
+        self.gather(ids, arrays)
+        self.nest(arrays, batch)
 
     cpdef list allocate(self, tuple leading):
         """One uninitialised array for each column."""
         cdef Column column
         return [new_rows(leading, column.shape, column.dtype.type_num) for column in self.columns]
 
-    cpdef dict nest(self, list arrays):
-        """The batch that these arrays, one for each column, make up."""
-        cdef dict batch = {}, level
+    cpdef dict nest(self, list arrays, dict batch):
+        """Put these arrays, one for each column, into a batch."""
+        cdef dict level
         cdef tuple path
         cdef Py_ssize_t i, depth
         if len(arrays) != len(self.paths):
@@ -160,7 +152,7 @@ cdef class Selection:
         An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved.
         """
         cdef const int64_t *values = id_values(ids)
-        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
+        cdef Py_ssize_t i, runs = 0, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
         cdef Column column
         cdef cnp.ndarray array
         cdef int64_t stop = self.cursor.checked_window().stop
@@ -169,6 +161,7 @@ cdef class Selection:
         for i in range(count):
             if not -1 <= values[i] < stop:
                 raise IdError(f"step {values[i]} is not stored")
+            runs += i == 0 or not continues(values, i)
         if len(arrays) != width or not 0 <= offset < 1 << 40:
             raise ValueError("each column needs one array")
         cdef const int64_t *rows = NULL
@@ -190,59 +183,37 @@ cdef class Selection:
                         or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows_needed):
                     raise ValueError("an array does not fit its column")
                 targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, rows, column.row_bytes)
-            if count * self.row_bytes < RELEASE_GIL_BYTES:
+            if count * self.row_bytes < RELEASE_GIL_BYTES and runs * RUN_ROWS > count:
                 for i in range(width):
                     gather_column(<Column>self.columns[i], values, count, &targets[i])
-            else:
-                self.gather_pinned(values, count, targets)
+            elif count:
+                self.gather_spans(values, count, targets)
         finally:
             free(targets)
 
-    cdef int gather_pinned(self, const int64_t *ids, Py_ssize_t count, Target *targets) except -1:
-        """Find and pin a block of rows in every column, then copy them all without the GIL."""
-        cdef Py_ssize_t width = len(self.columns)
-        cdef Py_ssize_t i, c, pinned, part, block = min(count, max(MAX_PINS // width, 1))
-        cdef char **rows = <char **>malloc(block * width * (sizeof(char *) + sizeof(Map *)))
-        cdef Map **pins = <Map **>(rows + block * width)
-        cdef Map *map
-        cdef Column column
-        cdef Fault fault
-        cdef int64_t id
-        if rows == NULL:
-            raise MemoryError
+    cdef int gather_spans(self, const int64_t *ids, Py_ssize_t count, Target *targets) except -1:
+        cdef Py_ssize_t c, first = 0, last, width = len(self.columns)
+        cdef const int64_t *places = targets[0].places if width else NULL
+        cdef Spans spans
+        open_spans(&spans)
         try:
-            while count > 0:
-                part = min(count, block)
-                pinned = 0
-                try:
-                    for c in range(width):
-                        column = <Column>self.columns[c]
-                        for i in range(part):
-                            id = ids[i]
-                            if id < 0:
-                                rows[c * part + i] = NULL
-                                continue
-                            map = column.mapped(id >> column.shift)
-                            if map == NULL:
-                                map = column.map_chunk(id >> column.shift, &fault)
-                                if map == NULL:
-                                    raise_fault(&fault)
-                            if pinned == 0 or pins[pinned - 1] != map:
-                                map.references += 1
-                                pins[pinned] = map
-                                pinned += 1
-                            rows[c * part + i] = column.address(map, id)
-                    with nogil:
-                        for c in range(width):
-                            copy_scattered(&targets[c], rows + c * part, part)
-                finally:
-                    for i in range(pinned):
-                        unpin(pins[i])
-                ids += part
-                count -= part
+            while first < count:
+                last = first + 1
+                while last < count and continues(ids, last) and (places == NULL or continues(places, last)):
+                    last += 1
+                for c in range(width):
+                    add_rows(&spans, <Column>self.columns[c], ids[first], last - first,
+                             targets[c].out + (first if places == NULL else places[first]) * targets[c].row_bytes)
+                first = last
+            copy_spans(&spans)
         finally:
-            free(rows)
+            close_spans(&spans)
         return 0
+
+
+cdef inline bint continues(const int64_t *ids, Py_ssize_t i) noexcept:
+    """Whether id `i` is the next in a run of steps, or of padding."""
+    return ids[i] == ids[i - 1] + (ids[i - 1] >= 0)
 
 
 def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):

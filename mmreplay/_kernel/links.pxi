@@ -62,6 +62,25 @@ cdef class Links:
             raise IdError(f"step {id} is not stored")
         return self.load(id, step)
 
+    cdef inline int64_t run(self, Step *step, int64_t most, bint cross) noexcept:
+        """Move on by up to `most` steps, for as long as the stream keeps its stride and its chunk.
+
+        Returns how many. These loads do not wait for each other, as those of `advance` do.
+        """
+        cdef int64_t moved = 0, id = step.id, stride = max(step.link.back, 1)
+        cdef int64_t end = min((id | self.links.row_mask) + 1, self.window.stop)
+        cdef Map *map = self.links.mapped(id >> self.links.shift)
+        if map == NULL:
+            return 0
+        cdef const Link *link = <Link *>map.base + (id & self.links.row_mask)
+        while moved < most and id + stride < end and link[stride].back == stride and (cross or link[stride].first):
+            link += stride
+            id += stride
+            moved += 1
+        step.id = id
+        step.link = link[0]
+        return moved
+
     cdef inline int advance(self, Step *step, bint cross) except -1:
         """Move on to the next step of the episode, or with `cross` of the stream. Returns a Tail."""
         cdef Step following
@@ -176,30 +195,38 @@ cdef class Links:
             found[1, i] = position_of(&step)
         return result[0], result[1]
 
-    def after(self, const int64_t[::1] ids not None, Py_ssize_t length, bint cross):
+    def after(self, cnp.ndarray ids, Py_ssize_t length, bint cross):
         """(windows, counts): up to `length` ids from each step on, padded with -1, and how many there are."""
-        cdef Py_ssize_t i, k, count = ids.shape[0]
+        cdef const int64_t *starts = id_values(ids)
+        cdef Py_ssize_t i, j, k, count = cnp.PyArray_SIZE(ids)
+        cdef int64_t stride
         if length < 1:
             raise ValueError("a window needs a step")
-        windows_array, counts_array = np.empty((count, length), np.int64), np.empty(count, np.int64)
-        cdef int64_t[:, ::1] windows = windows_array
-        cdef int64_t[::1] counts = counts_array
+        cdef cnp.ndarray windows = new_rows((count,), (length,), cnp.NPY_INT64)
+        cdef cnp.ndarray counts = new_vector(count, cnp.NPY_INT64)
+        cdef int64_t *window
         cdef Step step
         self.begin()
         for i in range(count):
             if i + PREFETCH_ROWS < count:
-                self.links.prefetch(ids[i + PREFETCH_ROWS])
-            self.load_stored(ids[i], &step)
-            windows[i, 0] = step.id
+                self.links.prefetch(starts[i + PREFETCH_ROWS])
+            self.load_stored(starts[i], &step)
+            window = <int64_t *>cnp.PyArray_DATA(windows) + i * length
+            window[0] = step.id
             k = 1
-            while k < length and self.advance(&step, cross) == GOES_ON:
-                self.links.prefetch(step.id + PREFETCH_ROWS * <int64_t>step.link.back)
-                windows[i, k] = step.id
+            while True:
+                stride = max(step.link.back, 1)
+                for j in range(self.run(&step, length - k, cross)):
+                    window[k] = window[k - 1] + stride
+                    k += 1
+                if k == length or self.advance(&step, cross) != GOES_ON:
+                    break
+                window[k] = step.id
                 k += 1
-            counts[i] = k
+            (<int64_t *>cnp.PyArray_DATA(counts))[i] = k
             for k in range(k, length):
-                windows[i, k] = -1
-        return windows_array, counts_array
+                window[k] = -1
+        return windows, counts
 
     def before(self, const int64_t[::1] ids not None, Py_ssize_t length):
         """The `length` ids before each step in its episode, oldest first, padded with -1 on the left."""

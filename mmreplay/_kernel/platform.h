@@ -25,7 +25,8 @@
 #define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define mm_swap_if(word, expected, value) __sync_bool_compare_and_swap(word, expected, value)
-#define mm_prefetch(address) __builtin_prefetch(address, 0, 3)
+/* Without the empty statement, GCC takes a function that only prefetches for a pure one, and drops its calls. */
+#define mm_prefetch(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
 
 #if defined(__x86_64__)
 #define mm_pause() __builtin_ia32_pause()

@@ -9,6 +9,7 @@
 cdef enum:
     BLOCK_SHIFT = 5
     BLOCK = 1 << BLOCK_SHIFT
+    QUARTER = 1 << (BLOCK_SHIFT - 2)
     FAN_SHIFT = 4
     FAN = 1 << FAN_SHIFT
     MAX_LEVELS = 16
@@ -19,9 +20,36 @@ PRIORITY_BLOCK_ROWS = BLOCK
 
 cdef inline float mass_of(const float *stored, float largest) noexcept:
     """+0.0 is what a power cut leaves of a new step's mass; a priority of zero is stored as -0.0."""
-    cdef uint32_t bits
+    cdef uint32_t bits, largest_bits
+    cdef float mass
     memcpy(&bits, stored, 4)
-    return stored[0] if bits - 1 < 0x7f7fffffU else largest if bits == 0 else 0
+    memcpy(&largest_bits, &largest, 4)
+    # Without a branch. Whatever is not a finite number above zero counts for nothing.
+    bits = (bits & -<uint32_t>(bits < 0x7f800000U)) | (largest_bits & -<uint32_t>(bits == 0))
+    memcpy(&mass, &bits, 4)
+    return mass
+
+
+cdef inline void add_quarters(const float *masses, double *ends) noexcept:
+    """The running total of a block after each quarter. Four short sums are faster than one long one."""
+    cdef int i, quarter
+    cdef double total
+    for quarter in range(4):
+        total = 0
+        for i in range(QUARTER):
+            total += masses[quarter * QUARTER + i]
+        ends[quarter] = total + (ends[quarter - 1] if quarter else 0)
+
+
+cdef inline int64_t find_share(const double *ends, int64_t count, double *rest) noexcept:
+    """The share in which `rest` falls, or `count`. `rest` becomes the part inside that share."""
+    cdef double target = rest[0]
+    cdef int64_t i, passed = 0
+    # Counted, not searched: a branch here would be mispredicted on nearly every draw.
+    for i in range(count):
+        passed += ends[i] <= target
+    rest[0] = target - ends[max(passed - 1, 0)] * (passed > 0)
+    return passed
 
 
 @cython.final
@@ -33,7 +61,9 @@ cdef class Priorities:
     cdef double alpha
     cdef double *memory
     cdef double *sums[MAX_LEVELS]  # Each level is a ring: node k lies at k & masks[level].
+    cdef double *ends[MAX_LEVELS]  # Beside each sum: the total of it and its earlier siblings.
     cdef int64_t masks[MAX_LEVELS]
+    cdef double top_ends[FAN + 2]  # The top level has no parent, and up to this many nodes.
     cdef int levels
     cdef int64_t room  # The most rows that the rings hold.
     cdef Window window  # What the tree covers.
@@ -127,26 +157,36 @@ cdef class Priorities:
         cdef float largest = self.largest
         if stored == NULL:
             raise_fault(&fault)
-        for i in range(count):
-            masses[i] = mass_of(stored + i, largest)
-        for i in range(count, BLOCK):
-            masses[i] = 0
+        if count == BLOCK:
+            for i in range(BLOCK):  # With a constant count, this is vectorised.
+                masses[i] = mass_of(stored + i, largest)
+        else:
+            for i in range(BLOCK):
+                masses[i] = mass_of(stored + i, largest) if i < count else 0
         return count
 
     cdef inline int recompute(self, int level, int64_t node) except -1:
         cdef float masses[BLOCK]
-        cdef double lanes[4]
-        cdef int64_t i, first
-        lanes[:] = [0, 0, 0, 0]
+        cdef double quarters[4]
+        cdef double total = 0
+        cdef int64_t i, first, low, high
+        cdef const double *sums
+        cdef double *ends
         if level == 0:
             self.block_masses(node, masses, &first)
-            for i in range(BLOCK):
-                lanes[i & 3] += masses[i]
+            add_quarters(masses, quarters)
+            total = quarters[3]
         else:
-            first = max(node << FAN_SHIFT, self.first_node(level - 1))
-            for i in range(first, min((node + 1) << FAN_SHIFT, self.last_node(level - 1) + 1)):
-                lanes[0] += self.sums[level - 1][i & self.masks[level - 1]]
-        self.sums[level][node & self.masks[level]] = (lanes[0] + lanes[1]) + (lanes[2] + lanes[3])
+            # A ring's size is a multiple of FAN, so siblings lie side by side.
+            first = node << FAN_SHIFT
+            sums = self.sums[level - 1] + (first & self.masks[level - 1])
+            ends = self.ends[level - 1] + (first & self.masks[level - 1])
+            low, high = self.first_node(level - 1) - first, self.last_node(level - 1) - first
+            for i in range(FAN):
+                if low <= i <= high:
+                    total += sums[i]
+                ends[i] = total
+        self.sums[level][node & self.masks[level]] = total
         return 0
 
     cdef int recompute_rows(self, int64_t start, int64_t stop) except -1:
@@ -188,20 +228,21 @@ cdef class Priorities:
         self.room = 0
         self.built = Window(0, 0)
         for level in range(levels):
-            size = 4
-            while size < (rows >> (BLOCK_SHIFT + level * FAN_SHIFT)) + 3:
+            size = 4 * FAN
+            while size < (rows >> (BLOCK_SHIFT + level * FAN_SHIFT)) + 2 * FAN + 1:
                 size *= 2
             self.masks[level] = size - 1
             total += size
         free(self.memory)
-        self.memory = <double *>calloc(total, sizeof(double))
+        self.memory = <double *>calloc(2 * total, sizeof(double))
         if self.memory == NULL:
             raise MemoryError
         self.levels = levels
         self.room = INT64_MAX
         for level in range(levels):
             self.sums[level] = self.sums[level - 1] + self.masks[level - 1] + 1 if level else self.memory
-            self.room = min(self.room, (self.masks[level] - 1) << (BLOCK_SHIFT + level * FAN_SHIFT))
+            self.ends[level] = self.sums[level] + total
+            self.room = min(self.room, (self.masks[level] + 1 - 2 * FAN) << (BLOCK_SHIFT + level * FAN_SHIFT))
         return True
 
     cdef double refresh(self) except -1:
@@ -231,8 +272,11 @@ cdef class Priorities:
             self.recompute_rows(self.window.start, self.window.stop)
         self.built = self.window
         self.journal_seen = ended
-        for node in range(self.first_node(self.levels - 1), self.last_node(self.levels - 1) + 1):
-            total += self.sums[self.levels - 1][node & self.masks[self.levels - 1]]
+        cdef int top = self.levels - 1
+        for node in range(FAN + 2):
+            if self.first_node(top) + node <= self.last_node(top):
+                total += self.sums[top][(self.first_node(top) + node) & self.masks[top]]
+            self.top_ends[node] = total
         return total
 
     # Drawing
@@ -247,57 +291,51 @@ cdef class Priorities:
         cdef double *rests = <double *>cnp.PyArray_DATA(found)
         cdef Py_ssize_t i
         cdef int level
-        cdef int64_t first, last
+        cdef int64_t passed
         random.ready()
         cdef double total = self.refresh()
         for i in range(count):
             rests[i] = random.fraction() * total
-            nodes[i] = 0 if total > 0 else -1
-        for level in reversed(range(self.levels)):
-            first, last = self.first_node(level), self.last_node(level)
+            passed = find_share(self.top_ends, FAN + 2, &rests[i]) if total > 0 else FAN + 2
+            nodes[i] = self.first_node(self.levels - 1) + passed if passed < FAN + 2 else -1
+        for level in reversed(range(self.levels - 1)):
             for i in range(count):
-                if nodes[i] < 0:
-                    continue
-                if level == self.levels - 1:
-                    nodes[i] = self.descend(level, first, last, &rests[i])
-                else:
-                    nodes[i] = self.descend(level, max(nodes[i] << FAN_SHIFT, first),
-                                            min((nodes[i] << FAN_SHIFT) + FAN - 1, last), &rests[i])
+                if i + PREFETCH_ROWS < count:
+                    prefetch_row(<char *>self.children(level, nodes[i + PREFETCH_ROWS]), FAN * sizeof(double))
+                if nodes[i] >= 0:
+                    passed = find_share(self.children(level, nodes[i]), FAN, &rests[i])
+                    nodes[i] = (nodes[i] << FAN_SHIFT) + passed if passed < FAN else -1
         for i in range(count):
-            if i + PREFETCH_ROWS < count and nodes[i + PREFETCH_ROWS] >= 0:
-                self.column.prefetch(nodes[i + PREFETCH_ROWS] << BLOCK_SHIFT)
-                self.column.prefetch((nodes[i + PREFETCH_ROWS] << BLOCK_SHIFT) + BLOCK // 2)
+            if i + PREFETCH_ROWS < count:
+                self.prefetch_block(nodes[i + PREFETCH_ROWS])
             if nodes[i] >= 0:
                 self.pick_row(&nodes[i], &rests[i])
         return ids, found, total
 
-    cdef inline int64_t descend(self, int level, int64_t first, int64_t last, double *rest) noexcept:
-        """The node in whose share `rest` falls; `rest` becomes the part inside it."""
-        cdef const double *sums = self.sums[level]
-        cdef double before[FAN + 4]
-        cdef double running = 0, target = rest[0]
-        cdef int64_t i, passed = 0, mask = self.masks[level]
-        # Counted, not searched: a branch here would be mispredicted on nearly every draw.
-        for i in range(last - first + 1):
-            before[i] = running
-            running += sums[(first + i) & mask]
-            passed += running <= target
-        if first + passed > last:
-            return -1
-        rest[0] = target - before[passed]
-        return first + passed
+    cdef inline double *children(self, int level, int64_t parent) noexcept:
+        return self.ends[level] + ((parent * FAN) & self.masks[level])
+
+    cdef inline void prefetch_block(self, int64_t block) noexcept:
+        self.column.prefetch(block * BLOCK)
+        self.column.prefetch(block * BLOCK + BLOCK // 2)
 
     cdef inline int pick_row(self, int64_t *node, double *rest) except -1:
         """Turn a block into one of its rows, and `rest` into that row's mass."""
         cdef float masses[BLOCK]
-        cdef int64_t first
-        cdef Py_ssize_t i, passed = 0, count = self.block_masses(node[0], masses, &first)
-        cdef double running = 0, target = rest[0]
-        for i in range(BLOCK):
-            running += masses[i]
-            passed += running <= target
-        node[0] = first + passed if passed < count else -1
-        rest[0] = masses[passed] if passed < count else 0
+        cdef double ends[QUARTER]
+        cdef double running = 0
+        cdef int64_t i, first, row
+        self.block_masses(node[0], masses, &first)
+        add_quarters(masses, ends)
+        row = find_share(ends, 4, rest) * QUARTER
+        if row < BLOCK:
+            for i in range(QUARTER):
+                running += masses[row + i]
+                ends[i] = running
+            i = find_share(ends, QUARTER, rest)
+            row = row + i if i < QUARTER else BLOCK
+        node[0] = first + row if row < BLOCK else -1
+        rest[0] = masses[row] if row < BLOCK else 0
         return 0
 
     def masses(self, cnp.ndarray ids):

@@ -24,7 +24,10 @@ cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int
 
 def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamma, Column rewards not None,
                    Column terminals):
-    """(last ids, sums, discounts) over up to `n` steps from each. The latter two are float32 or float64."""
+    """(last ids, sums, discounts) over up to `n` steps from each; None if a window is still being written.
+
+    Sums and discounts are float32, unless the rewards are float64.
+    """
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, j, count = cnp.PyArray_SIZE(ids)
     cdef int type_number = rewards.dtype.type_num
@@ -37,26 +40,40 @@ def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamm
     cdef cnp.ndarray discounts = new_rows((count,), (1,) * len(rewards.shape), cnp.PyArray_TYPE(sums))
     cdef cnp.ndarray scratch = new_vector(width, cnp.NPY_DOUBLE)
     cdef double *totals = <double *>cnp.PyArray_DATA(scratch)
-    cdef double weight
+    cdef double weight, total = 0
+    cdef int64_t id, stride, _
     cdef const char *row
+    cdef int tail
     cdef Step step
     cdef Fault fault
     index.begin()
     for i in range(count):
         if i + PREFETCH_ROWS < count:
             rewards.prefetch(values[i + PREFETCH_ROWS])
+            index.links.prefetch(values[i + PREFETCH_ROWS])
+            index.links.prefetch(values[i + PREFETCH_ROWS] + min(n - 1, 4))
         index.load_stored(values[i], &step)
         weight = 1
         k = 0
         while True:
-            row = rewards.row(step.id, &fault)
-            if row == NULL:
-                raise_fault(&fault)
-            for j in range(width):
-                totals[j] = (totals[j] if k else 0) + weight * number_at(row, j, type_number, item_bytes)
-            weight *= gamma
-            k += 1
-            if k >= n or index.advance(&step, False) != GOES_ON:
+            # This step, and those that follow it at its stride.
+            id, stride = step.id, max(step.link.back, 1)
+            for _ in range(1 + index.run(&step, n - k - 1, False)):
+                row = rewards.row(id, &fault)
+                if row == NULL:
+                    raise_fault(&fault)
+                if width == 1:
+                    total = (total if k else 0) + weight * number_at(row, 0, type_number, item_bytes)
+                else:
+                    for j in range(width):
+                        totals[j] = (totals[j] if k else 0) + weight * number_at(row, j, type_number, item_bytes)
+                weight *= gamma
+                id += stride
+                k += 1
+            tail = ENDED if k >= n else index.advance(&step, False)
+            if tail == WRITING:
+                return None
+            if tail != GOES_ON:
                 break
         if terminals is not None and step.link.place & ENDS:
             row = terminals.row(step.id, &fault)
@@ -67,7 +84,7 @@ def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamm
         (<int64_t *>cnp.PyArray_DATA(last))[i] = step.id
         store_real(discounts, i, weight, wide)
         for j in range(width):
-            store_real(sums, i * width + j, totals[j], wide)
+            store_real(sums, i * width + j, total if width == 1 else totals[j], wide)
     return last, sums, discounts
 
 

@@ -54,12 +54,26 @@ cdef class Rule:
         if self.episode != ANY:
             tail = index.seek_position(&step, LOW_BITS)
             return tail == ENDED or (tail == CUT and self.episode == SETTLED)
-        while found < self.length - overhang:
+        while True:
+            found += index.run(&step, self.length - overhang - found, self.cross)
+            if found == self.length - overhang:
+                return True
             tail = index.advance(&step, self.cross)
             if tail != GOES_ON:
                 return tail != WRITING and found >= self.steps_needed(overhang)
             found += 1
-        return True
+
+    cdef inline int allows_at(self, Links index, const int64_t *slots, Py_ssize_t i, Py_ssize_t count) except -1:
+        """Judge slot `i`, and prepare for those after it."""
+        cdef int64_t id
+        if i + PREFETCH_ROWS < count:
+            id = slots[i + PREFETCH_ROWS] if self.variants == 1 else slots[i + PREFETCH_ROWS] // self.variants
+            index.links.prefetch(id)
+            if 1 < self.length <= 5:
+                index.links.prefetch(id + self.length - 1)
+        if self.variants == 1:
+            return self.allows(index, slots[i], 0)
+        return slots[i] >= 0 and self.allows(index, slots[i] // self.variants, slots[i] % self.variants)
 
     def judge(self, Links index not None, cnp.ndarray slots):
         """Whether each slot starts a window; None if all do. Slots must be -1 or recently in the window."""
@@ -67,20 +81,38 @@ cdef class Rule:
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(slots), allowed = 0
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
         cdef uint8_t *verdicts = <uint8_t *>cnp.PyArray_DATA(result)
-        cdef int64_t id, variants = self.variants
         index.begin()
         for i in range(count):
-            if i + PREFETCH_ROWS < count:
-                id = values[i + PREFETCH_ROWS] if variants == 1 else values[i + PREFETCH_ROWS] // variants
-                index.links.prefetch(id)
-                if 1 < self.length <= 4:
-                    index.links.prefetch(id + self.length - 1)
-            if variants == 1:
-                verdicts[i] = self.allows(index, values[i], 0)
-            else:
-                verdicts[i] = values[i] >= 0 and self.allows(index, values[i] // variants, values[i] % variants)
+            verdicts[i] = self.allows_at(index, values, i, count)
             allowed += verdicts[i]
         return None if allowed == count else result
+
+    def draw(self, Links index not None, Random random not None, int64_t first, int64_t last, Py_ssize_t count,
+             int64_t patience, int64_t rarest):
+        """Valid slots, uniformly. Fewer than `count` if, after `patience` tries, under one in `rarest` is valid."""
+        cdef cnp.ndarray result = random.integers(first, last, count)
+        cdef int64_t *slots = <int64_t *>cnp.PyArray_DATA(result)
+        cdef int64_t spare[64]
+        cdef int64_t tried = count
+        cdef Py_ssize_t i, spares, kept = 0
+        index.begin()
+        for i in range(min(count, PREFETCH_ROWS)):
+            index.links.prefetch(slots[i] // self.variants)
+        for i in range(count):
+            if self.allows_at(index, slots, i, count):
+                slots[kept] = slots[i]
+                kept += 1
+        while kept < count and (tried < patience or kept * rarest >= tried):
+            # Where most are refused, many at a time, so that their index rows are fetched side by side.
+            spares = 64 if tried > 2 * kept else 1
+            tried += spares
+            for i in range(spares):
+                spare[i] = first + random.below(last - first)
+            for i in range(spares):
+                if kept < count and self.allows_at(index, spare, i, spares):
+                    slots[kept] = spare[i]
+                    kept += 1
+        return result if kept == count else result[:kept]
 
     def witnesses(self, Links index not None, int64_t start, int64_t stop):
         """(ids, slots): each step in the range that is the last that some slot needs, and that slot.

@@ -9,7 +9,7 @@ from mmreplay._kernel import core
 from mmreplay.arguments import Batch, Ids
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
 from mmreplay.sampling.columns import Columns, FieldNames, checked_names, columns_like, columns_of
-from mmreplay.sampling.output import Output
+from mmreplay.sampling.output import Output, SharedOutput
 from mmreplay.sampling.picks import NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay.sampling.shuffled import Shuffled
 from mmreplay.sampling.sources import Drawn, Source, by_source
@@ -46,10 +46,13 @@ class Request:
         self.random = random
         self.view: View = view or _STEP
         self.pick: Pick = pick or _UNIFORM
-        self.prefixes = checked_names(fields)
+        self.prefixes = None if fields is None else checked_names(fields)
         self.out = out
 
     def checked_columns(self, log: Log, columns: Columns, added: frozenset[str] = frozenset()) -> Columns:
+        options = (self.view, self.pick._adds, added)
+        if columns.last_checked == options:
+            return columns
         for adds in (self.view._adds, self.pick._adds, added):
             if not adds.isdisjoint(columns.names):
                 raise ArgumentError(
@@ -57,6 +60,7 @@ class Request:
                     "field of that name; leave the field out with fields="
                 )
         self.view._check(log, columns)
+        columns.last_checked = options
         return columns
 
     def draw(self, logs: Sequence[Log], count: int, alone: bool) -> Drawn:
@@ -89,7 +93,7 @@ def _sample_task(log: Log, request: Request, count: int) -> Batch:
         log.stored_window()
     columns = request.checked_columns(log, columns_of(log, request.prefixes))
     drawn = request.draw((log,), count, True)
-    output = Output((count,), request.out, parts=1)
+    output = Output() if request.out is None else SharedOutput((count,), request.out)
     request.view._sized([(log, drawn.slots)])._build(log, columns, drawn.slots, output, request.random)
     if drawn.masses is not None:
         _put_weights(log, request, drawn.masses, output)
@@ -109,15 +113,21 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
     first.stored_window()
     model = columns_of(first, request.prefixes)
     columns: dict[int, Columns] = {}
+    for logs, _, _ in groups:
+        for log in logs:
+            if log.id not in columns:
+                if log.layout is None:
+                    log.stored_window()
+                like = columns_like(log, request.prefixes, model, first.name)
+                columns[log.id] = request.checked_columns(log, like, _TASK_IDS)
+    output = SharedOutput(leading, request.out)
+    if request.view is _STEP and request.pick is _UNIFORM and groups[0][2]:
+        return _sample_plainly(groups, columns, request.random, output)
+
     parts: list[tuple[Log, Ids, int | Ids]] = []
     draws = []
     offset = 0
     for logs, count, alone in groups:
-        for log in logs:
-            if log.id not in columns:
-                log.stored_window()
-                like = columns_like(log, request.prefixes, model, first.name)
-                columns[log.id] = request.checked_columns(log, like, _TASK_IDS)
         drawn = request.draw(logs, count, alone)
         if drawn.sources is None or not count:
             parts.append((logs[0], drawn.slots, offset))
@@ -127,7 +137,6 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
         offset += count
 
     view = request.view._sized([(log, slots) for log, slots, _ in parts])
-    output = Output(leading, request.out, parts=0)
     task_ids = np.empty(offset, np.int64)
     for log, slots, rows in parts:
         output.rows = rows
@@ -141,6 +150,23 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
             [drawn.masses / drawn.mean_mass for drawn in draws if drawn.masses is not None]
         )
         _put_weights(first, request, masses, output)
+    return output.batch()
+
+
+def _sample_plainly(
+    groups: Sequence[Group], columns: dict[int, Columns], random: core.Random, output: SharedOutput
+) -> Batch:
+    """Uniform steps from named tasks, with as little as possible done for each."""
+    arrays = output.arrays_for(columns[groups[0][0][0].id].selection)
+    offset, ids = 0, []
+    for (log,), count, _ in groups:
+        ids.append(random.integers(*log.stored_window(), count))
+        columns[log.id].selection.gather(ids[-1], arrays, offset)
+        offset += count
+    output.put(("ids",), np.concatenate(ids))
+    output.put(
+        ("task_ids",), np.array([group[0][0].id for group in groups]).repeat([group[1] for group in groups])
+    )
     return output.batch()
 
 
@@ -168,12 +194,12 @@ def read(log: Log, request: Request, ids: Ids | None) -> Batch:
     slots = np.arange(start * variants, stop * variants) if ids is None else ids.ravel() * variants
     if rule is not None and (valid := rule.judge(log.links, slots)) is not None:
         if ids is not None:
-            id = ids.flat[valid.argmin()]
+            id = int(ids.flat[valid.argmin()])
             raise IdError(
                 f"step {id} of task {log.name!r} cannot start {view}; read() without ids gives all that can"
             )
         slots = slots[valid]
-    output = Output(slots.shape if ids is None else ids.shape, None, parts=1)
+    output = Output() if ids is None or ids.ndim == 1 else SharedOutput(ids.shape, None)
     view._sized([(log, slots)])._build(log, columns, slots, output, request.random)
     return output.batch()
 
@@ -185,4 +211,4 @@ def _read_window(log: Log, selection: core.Selection, start: int, stop: int) -> 
     for first, last in log.blocks(start, stop, selection.row_bytes or 1):
         for column, array in zip(selection.columns, arrays, strict=True):
             column.read(first, last, array[first - start : last - start])
-    return {**selection.nest(arrays), "ids": np.arange(start, stop)}
+    return {**selection.nest(arrays, {}), "ids": np.arange(start, stop)}

@@ -32,6 +32,7 @@ class Columns:
         self.names = frozenset(path[0] for path in paths)
         self.kinds = {path: f"{log.fields[path].dtype} {log.fields[path].shape}" for path in paths}
         self.signature = repr(self.kinds)
+        self.last_checked: object = None
         self.derived: dict[object, Any] = {}
 
 

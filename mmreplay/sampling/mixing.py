@@ -41,13 +41,14 @@ def sample_each(logs: Sequence[Log], request: Request, count: int) -> Batch:
 
 def sample_some(logs: Sequence[Log], request: Request, task_count: int, count: int) -> Batch:
     """From tasks drawn with replacement among those from which the view can draw."""
-    logs = _with_steps(logs)
+    # Looking at every task first would take longer than the batch, and usually all will do.
+    logs = logs or _with_steps(logs)
     while True:
         chosen = [logs[i] for i in request.random.integers(0, len(logs), task_count).tolist()]
         try:
             return sample_each(chosen, request, count)
         except EmptyError as error:
-            logs = [log for log in logs if log.name != error.task]
+            logs = [log for log in _with_steps(logs) if log.name != error.task]
             if not logs or error.task is None:
                 raise
 

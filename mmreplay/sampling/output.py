@@ -11,45 +11,67 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
 class Output:
-    """For one call. `rows` says which rows, counted over all leading axes, the next values are for."""
+    """New arrays for the rows of one task: the common case, with nothing to keep track of."""
 
-    __slots__ = ("_arrays", "_flat", "_given", "_leading", "_out", "_whole", "rows")
+    __slots__ = ("_batch",)
 
-    def __init__(self, leading: tuple[int, ...], out: Batch | None, parts: int) -> None:
+    def __init__(self) -> None:
+        self._batch: Batch = {}
+
+    def gather(self, selection: core.Selection, ids: Ids, under: str | None = None) -> None:
+        """Copy steps into the batch, or into its group `under`. An id of -1 gives zeros."""
+        selection.fill(self._batch if under is None else self._batch.setdefault(under, {}), ids)
+
+    def put(self, path: Path, values: Array) -> None:
+        """Add computed values. The array becomes the batch's."""
+        level = self._batch
+        for key in path[:-1]:
+            level = level.setdefault(key, {})
+        level[path[-1]] = values
+
+    def batch(self) -> Batch:
+        return self._batch
+
+
+class SharedOutput(Output):
+    """Arrays of any leading shape, perhaps the caller's, that tasks fill in turn.
+
+    `rows` says which rows, counted over all leading axes, the next values are for.
+    """
+
+    __slots__ = ("_arrays", "_flat", "_given", "_leading", "_out", "rows")
+
+    def __init__(self, leading: tuple[int, ...], out: Batch | None) -> None:
         if out is not None and not isinstance(out, Mapping):
             raise ArgumentTypeError(f"out must be a batch from an earlier call, not {out!r:.60}")
         self.rows: int | Ids = 0  # The first of a run, or each of them.
         self._leading = leading
         self._out = out
         self._given = None if out is None else flatten(out)
-        self._whole = parts == 1 and out is None and len(leading) == 1
-        self._arrays: dict[tuple[Path, tuple[Path, ...]], list[Array]] = {}
+        self._arrays: dict[tuple[str | None, tuple[Path, ...]], list[Array]] = {}
         self._flat: dict[Path, Array] = {}
 
-    def gather(self, selection: core.Selection, ids: Ids, under: Path = ()) -> None:
-        """Copy steps into the batch: `ids` has a row for each of `rows`, and -1 for zeros."""
-        if self._whole and not under:
-            arrays = selection.allocate(ids.shape)
-            self._flat.update(zip(selection.paths, arrays, strict=True))
-            selection.gather(ids, arrays)
-            return
-        key = (under, selection.paths)
-        if key not in self._arrays:
-            self._arrays[key] = [
-                self._array(under + path, ids.shape[1:] + column.shape, column.dtype)
+    def arrays_for(
+        self, selection: core.Selection, inner: tuple[int, ...] = (), under: str | None = None
+    ) -> list[Array]:
+        """The whole batch's arrays for these fields; `inner` is the shape of one row's ids."""
+        arrays = self._arrays.get(key := (under, selection.paths))
+        if arrays is None:
+            arrays = self._arrays[key] = [
+                self._array(path if under is None else (under, *path), inner + column.shape, column.dtype)
                 for path, column in zip(selection.paths, selection.columns, strict=True)
             ]
+        return arrays
+
+    def gather(self, selection: core.Selection, ids: Ids, under: str | None = None) -> None:
+        arrays = self.arrays_for(selection, ids.shape[1:], under)
         width = ids.shape[1] if ids.ndim > 1 else 1
         if isinstance(self.rows, int):
-            selection.gather(ids, self._arrays[key], self.rows * width)
+            selection.gather(ids, arrays, self.rows * width)
         else:
-            selection.gather(ids, self._arrays[key], 0, self.rows[:, None] * width + np.arange(width))
+            selection.gather(ids, arrays, 0, self.rows[:, None] * width + np.arange(width))
 
     def put(self, path: Path, values: Array) -> None:
-        """Add computed values, a row for each of `rows`. The array becomes the batch's."""
-        if self._whole:
-            self._flat[path] = values
-            return
         array = self._flat[path] if path in self._flat else self._array(path, values.shape[1:], values.dtype)
         if array.shape[len(self._leading) :] != values.shape[1:]:
             raise ArgumentError(f"the tasks give {label(path)} different shapes, since their rewards differ")

@@ -5,7 +5,8 @@ instead, and in the end from the exact list. Each way gives the same distributio
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -35,22 +36,18 @@ class Pick:
 
     _adds: ClassVar[frozenset[str]] = frozenset()
 
-    @property
-    def _newest(self) -> int | None:
-        return None
+    _newest: int | None = None  # Limits each task to its newest steps.
 
     def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
-        propose = self._proposer(sources, random)
-        drawn = propose(count)
-        valid = judge(sources, drawn)
-        if valid is None:
+        drawn = self._draw_common(sources, random, count)
+        missing = count - len(drawn.slots)
+        if not missing:
             return drawn
-        parts = [drawn.select(valid)]
-        missing = _keep_valid(sources, propose, count - len(parts[0].slots), parts)
-        if missing:
-            lists = [source.shortlist() for source in sources]
-            if any(map(len, lists)):
-                missing = _keep_valid(sources, self._list_proposer(sources, lists, random), missing, parts)
+        parts = [drawn]
+        lists = [source.shortlist() for source in sources]
+        if any(map(len, lists)):
+            parts.append(_valid_proposals(sources, self._list_proposer(sources, lists, random), missing))
+            missing -= len(parts[-1].slots)
         if missing:
             lists = [
                 slots if (v := s.judge(slots)) is None else slots[v]
@@ -61,12 +58,22 @@ class Pick:
             parts.append(self._list_proposer(sources, lists, random, exact=True)(missing))
         return joined(parts)
 
-    def _proposer(self, sources: Sequence[Source], random: core.Random) -> Proposer:
+    def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+        """Up to `count` valid slots; fewer if they are rare."""
         if len(sources) == 1:
-            return lambda count: Drawn(random.integers(sources[0].first, sources[0].last, count))
+            source = sources[0]
+            if source.rule is None:
+                return Drawn(random.integers(source.first, source.last, count))
+            return Drawn(
+                source.rule.draw(source.log.links, random, source.first, source.last, count, PATIENCE, RAREST)
+            )
         ends = np.cumsum([source.last - source.first for source in sources])
         lasts = np.array([source.last for source in sources])
-        return lambda count: located(random.integers(0, int(ends[-1]), count), ends, lasts)
+
+        def propose(count: int) -> Drawn:
+            return located(random.integers(0, int(ends[-1]), count), ends, lasts)
+
+        return propose(count) if sources[0].rule is None else _valid_proposals(sources, propose, count)
 
     def _list_proposer(
         self, sources: Sequence[Source], lists: list[Ids], random: core.Random, exact: bool = False
@@ -83,10 +90,7 @@ class Recent(Pick):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
-
-    @property
-    def _newest(self) -> int:
-        return self.k
+        object.__setattr__(self, "_newest", self.k)
 
 
 @dataclass(frozen=True)
@@ -103,11 +107,11 @@ class Prioritized(Pick):
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
 
-    def _proposer(self, sources: Sequence[Source], random: core.Random) -> Proposer:
+    def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
         for source in sources:
             source.log.require_priorities()
         if len(sources) == 1:
-            return lambda count: _by_priority(sources[0], random, count)
+            return _valid_proposals(sources, partial(_by_priority, sources[0], random), count)
         totals = np.cumsum([source.log.priorities.total() for source in sources])
         if totals[-1] == 0:
             raise ZeroPriorities
@@ -120,7 +124,7 @@ class Prioritized(Pick):
                 drawn.slots[indices], masses[indices] = part.slots, part.masses
             return drawn
 
-        return propose
+        return _valid_proposals(sources, propose, count)
 
     def _list_proposer(
         self, sources: Sequence[Source], lists: list[Ids], random: core.Random, exact: bool = False
@@ -133,8 +137,8 @@ class Prioritized(Pick):
         if totals[-1] == 0:
             if exact:
                 raise ZeroPriorities
-            return lambda count: flattened(lists)._replace(masses=masses).select(slice(0))
-        listed = flattened(lists)._replace(masses=masses, mean_mass=float(totals[-1]) / len(masses))
+            return lambda count: replace(flattened(lists), masses=masses).select(slice(0))
+        listed = replace(flattened(lists), masses=masses, mean_mass=float(totals[-1]) / len(masses))
         return lambda count: listed.select(_by_weight(totals, random, count))
 
 
@@ -154,18 +158,22 @@ def _by_weight(totals: Array, random: core.Random, count: int) -> Ids:
     return np.asarray(np.minimum(found, totals.searchsorted(totals[-1])))
 
 
-def _keep_valid(sources: Sequence[Source], propose: Proposer, missing: int, parts: list[Drawn]) -> int:
-    """Add valid proposals to `parts` for as long as that pays. Returns how many are still missing."""
-    tried = kept = 0
-    while missing and (tried < PATIENCE or kept * RAREST >= tried):
-        count = next_round(missing, tried, kept)
-        drawn = propose(count)
-        valid = judge(sources, drawn)
-        parts.append(drawn.select(slice(missing) if valid is None else np.flatnonzero(valid)[:missing]))
-        tried += count
+def _valid_proposals(sources: Sequence[Source], propose: Proposer, count: int) -> Drawn:
+    """Up to `count` of them, for as long as proposing pays."""
+    drawn = propose(count)
+    if (valid := judge(sources, drawn)) is None:
+        return drawn
+    parts = [drawn.select(valid)]
+    tried, kept = count, len(parts[0].slots)
+    while kept < count and (tried < PATIENCE or kept * RAREST >= tried):
+        size = next_round(count - kept, tried, kept)
+        valid = judge(sources, drawn := propose(size))
+        parts.append(
+            drawn.select(slice(count - kept) if valid is None else np.flatnonzero(valid)[: count - kept])
+        )
+        tried += size
         kept += len(parts[-1].slots)
-        missing -= len(parts[-1].slots)
-    return missing
+    return joined(parts)
 
 
 def next_round(missing: int, tried: int, kept: int) -> int:

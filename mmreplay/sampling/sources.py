@@ -4,7 +4,7 @@ A slot is a step's id, times the view's variants (one, unless windows overhang a
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ Mask = NDArray[np.bool_]
 _SCAN_SLOTS = 1 << 18
 
 
-class Drawn(NamedTuple):
+@dataclass(slots=True)
+class Drawn:
     """Slots in the order of their drawing."""
 
     slots: Ids

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay._kernel import core
-from mmreplay.arguments import Ids, Path, flag, real_number, whole_number
+from mmreplay.arguments import Batch, Ids, Path, flag, real_number, whole_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.fields import END_FLAGS
-from mmreplay.sampling.columns import Columns
+from mmreplay.sampling.columns import Columns, columns_of
 from mmreplay.sampling.output import Output
 from mmreplay.storage.log import Log
 
@@ -42,6 +42,10 @@ class View:
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
         output.gather(columns.selection, slots)
         output.put(_IDS, slots)
+
+    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
+        """A uniform batch of all fields by the shortest way, if there is one and nothing is amiss."""
+        return None
 
     def _lack(self) -> str:
         """What a task lacks if nothing can be picked."""
@@ -93,22 +97,36 @@ class NStep(View):
         columns.derived[NStep] = (log.select(first), log.select(last), summed, terminals)
 
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
+        if not self._try_build(log, columns, slots, output):
+            raise core.Moved
+
+    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
+        # Hardly any window is still being written, so nobody asks beforehand. If one is, all are drawn anew.
+        start, stop = log.stored_window()
+        columns, output = columns_of(log, None), Output()
+        self._check(log, columns)
+        if "discounts" in columns.names or not self._try_build(
+            log, columns, random.integers(start, stop, count), output
+        ):
+            return None
+        return output.batch()
+
+    def _try_build(self, log: Log, columns: Columns, ids: Ids, output: Output) -> bool:
         from_first, from_last, summed, terminals = columns.derived[NStep]
-        last_ids = None
-        for path, column, selected in summed:
-            found, sums, discounts = core.n_step_returns(
-                log.links, slots, self.n, self.gamma, column, terminals
-            )
-            if last_ids is None:
-                last_ids = found
+        last_ids = ids
+        for number, (path, column, selected) in enumerate(summed):
+            result = core.n_step_returns(log.links, ids, self.n, self.gamma, column, terminals)
+            if result is None or (number and (result[0] != last_ids).any()):
+                return False
+            last_ids, sums, discounts = result
+            if not number:
                 output.put(("discounts",), discounts)
-            elif (found != last_ids).any():
-                raise core.Moved
             if selected:
                 output.put(path, sums)
-        output.gather(from_first, slots)
-        output.gather(from_last, found)
-        output.put(_IDS, slots)
+        output.gather(from_first, ids)
+        output.gather(from_last, last_ids)
+        output.put(_IDS, ids)
+        return True
 
     def _lack(self) -> str:
         return f"no step whose {self.n}-step window is complete yet"
@@ -129,7 +147,7 @@ class History(View):
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
         earlier = log.links.before(slots, self.k)
         super()._build(log, columns, slots, output, random)
-        output.gather(columns.selection, earlier, ("history",))
+        output.gather(columns.selection, earlier, "history")
         output.put(("history", "mask"), earlier >= 0)
         output.put(("history", "ids"), earlier)
 
@@ -179,7 +197,10 @@ class Sequence(View):
         ids, counts = log.links.after(starts, self.length, self.cross_episodes)
         if self.pad is True:
             output.put(_MASK, ids >= 0)
-        elif (counts + overhangs < self.length - after).any():
+        elif (
+            core.first_outside(counts + overhangs if before else counts, self.length - after, 2 * self.length)
+            is not None
+        ):
             raise core.Moved
         rows = ids
         if before or after:

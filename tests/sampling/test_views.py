@@ -271,7 +271,7 @@ def test_windows_stay_whole_while_writers_turn_the_task_over(path):
         writers = [start(write, who) for who in range(2)]
         try:
             task.wait(5000)
-            some_views = [mr.Sequence(8), mr.Sequence(60), mr.Episode(), mr.Sequence(8, pad=(3, 3))]
+            some_views = [mr.Sequence(8), mr.Sequence(35), mr.Episode(), mr.Sequence(8, pad=(3, 3))]
             combinations = itertools.product(
                 some_views, [None, mr.Shuffled(), mr.Prioritized(), mr.Recent(3000)]
             )

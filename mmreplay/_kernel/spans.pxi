@@ -1,0 +1,101 @@
+# Copying pieces of chunks, gathered beforehand and pinned, so that the GIL can be released once for all.
+
+cdef enum:
+    MAX_SPANS = 4096
+    PREFETCH_ROWS = 12
+    PREFETCH_BYTES = 256  # Of each row or span; the hardware follows on from there.
+    # Below this, a batch takes less time than getting the GIL back from a busy thread would.
+    RELEASE_GIL_BYTES = 256 << 10
+
+cdef struct Span:
+    const char *source  # NULL for zeros.
+    char *out
+    int64_t bytes
+    Map *pinned
+
+cdef struct Spans:
+    Span *each
+    Py_ssize_t count
+    int64_t bytes
+
+
+cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
+    cdef int64_t offset = 0
+    row_bytes = min(row_bytes, PREFETCH_BYTES)
+    while offset < row_bytes - 1:
+        mm_prefetch(row + offset)
+        offset += 64
+    if row_bytes != 4:  # Such a row lies in one cache line.
+        mm_prefetch(row + row_bytes - 1)
+
+
+cdef int open_spans(Spans *spans) except -1:
+    spans[0] = Spans(<Span *>malloc(MAX_SPANS * sizeof(Span)), 0, 0)
+    if spans.each == NULL:
+        raise MemoryError
+    return 0
+
+
+cdef void drop_spans(Spans *spans) noexcept:
+    cdef Py_ssize_t i
+    for i in range(spans.count):
+        if spans.each[i].pinned != NULL:
+            unpin(spans.each[i].pinned)
+    spans.count = spans.bytes = 0
+
+
+cdef void close_spans(Spans *spans) noexcept:
+    drop_spans(spans)
+    free(spans.each)
+
+
+cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count, char *out) except -1:
+    """Have `count` rows from `id` on copied to `out`; zeros if `id` is negative."""
+    cdef int64_t part
+    cdef Map *map = NULL
+    cdef const char *source = NULL
+    cdef Fault fault
+    while count > 0:
+        if spans.count == MAX_SPANS:
+            copy_spans(spans)
+        part = count
+        if id >= 0:
+            part = min(count, column.row_mask + 1 - (id & column.row_mask))
+            map = column.mapped(id >> column.shift)
+            if map == NULL:
+                map = column.map_chunk(id >> column.shift, &fault)
+                if map == NULL:
+                    raise_fault(&fault)
+            map.references += 1
+            source = column.address(map, id)
+            id += part
+        spans.each[spans.count] = Span(source, out, part * column.row_bytes, map)
+        spans.count += 1
+        spans.bytes += part * column.row_bytes
+        out += part * column.row_bytes
+        count -= part
+    return 0
+
+
+cdef void copy_spans(Spans *spans) noexcept:
+    if spans.bytes < RELEASE_GIL_BYTES:
+        copy_each(spans.each, spans.count)
+    else:
+        with nogil:
+            copy_each(spans.each, spans.count)
+    drop_spans(spans)
+
+
+cdef void copy_each(const Span *spans, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if i + PREFETCH_ROWS // 2 < count:
+            prefetch_row(spans[i + PREFETCH_ROWS // 2].source, spans[i + PREFETCH_ROWS // 2].bytes)
+        if spans[i].source == NULL:
+            memset(spans[i].out, 0, spans[i].bytes)
+        elif spans[i].bytes == 1:
+            spans[i].out[0] = spans[i].source[0]
+        elif spans[i].bytes == 4:
+            memcpy(spans[i].out, spans[i].source, 4)
+        else:
+            memcpy(spans[i].out, spans[i].source, spans[i].bytes)
