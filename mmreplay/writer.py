@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from mmreplay import steps as conversion
 from mmreplay._kernel import core
-from mmreplay.arguments import Ids, Path, as_array, cast, flatten, nest, whole_number
+from mmreplay.arguments import Ids, Path, as_array, cast, flatten, whole_number
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 from mmreplay.handles import TaskHandle
 from mmreplay.jumps import JumpDetector
 from mmreplay.storage import schema
 from mmreplay.storage.ballast import is_disk_full
+from mmreplay.storage.frames import FrameMemory
 from mmreplay.storage.log import Log
 
 _T = TypeVar("_T")
@@ -40,6 +41,7 @@ class Writer:
         self._streams = core.Streams(self._num_envs or 1)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
         self._jumps = JumpDetector(self._streams.count) if cut_on_jump else None
+        self._frames = FrameMemory()
         self._closed = False
         self._direct = not cut_on_jump  # Whether values may go to the kernel as they come.
         if task.handle.mode != "r":
@@ -178,10 +180,10 @@ class Writer:
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
             jumps = self._jumps.find(arrays, envs) if self._jumps else None
-            first = _making_room(
-                self._task,
-                partial(log.appender.append, self._streams, nest(arrays.items()), count, envs, jumps),
+            append = partial(
+                self._frames.append, log, log.appender, self._streams, arrays, count, envs, jumps
             )
+            first = _making_room(self._task, append)
             if first >= 0:
                 if self._jumps:
                     self._jumps.remember(arrays, envs)

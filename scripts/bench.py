@@ -1,6 +1,6 @@
 """Measure mmreplay beside its peers, all in this one run.
 
-    pip install ".[bench]"
+    pip install ".[bench]"    # and fio, for the group "cold"
     python scripts/bench.py [--dir DIRECTORY] [GROUP ...]
 
 The exit status is 1 if a target is missed. Run nothing else meanwhile.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import Report, machine
 
-GROUPS = ("states", "footprint", "views", "scaling")
+GROUPS = ("states", "footprint", "views", "scaling", "pixels", "cold", "large")
 
 
 def main() -> int:

@@ -26,3 +26,5 @@ def tiny_chunks(monkeypatch):
     """Chunks of a few rows, so that small tests cross many of them."""
     monkeypatch.setattr(layout, "_SMALLEST_CHUNK_BYTES", 16)
     monkeypatch.setattr(layout, "_UNBOUNDED_CHUNK_ROWS", 8)
+    monkeypatch.setattr(layout, "_LEAST_REACH_ENVS", 1)
+    monkeypatch.setattr(layout, "_SMALLEST_SHARD_ROWS", 4)

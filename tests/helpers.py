@@ -24,6 +24,14 @@ def numbered(start, stop, width=3):
     }
 
 
+def numbered_fields(width=3, **options):
+    return {
+        "obs": mr.Field(width, "float32", **options),
+        "actions": mr.Field((), "int64"),
+        "rewards": mr.Field((), "float32"),
+    }
+
+
 def one(number, width=3):
     return {name: array[0] for name, array in numbered(number, number + 1, width).items()}
 

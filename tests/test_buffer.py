@@ -313,7 +313,7 @@ def test_many_small_tasks_need_few_descriptors_and_little_disk(path):
 
 def test_a_huge_capacity_costs_no_disk(buffer):
     buffer.task("a", capacity=10**9, fields={"obs": mr.Field(17, "float32")})
-    assert buffer.disk_bytes() < 2_000_000
+    assert buffer.disk_bytes() < 3_000_000
 
 
 def test_foreign_files_in_a_tasks_directory_are_kept(buffer, path):

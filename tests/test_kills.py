@@ -11,7 +11,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import FORK, assert_holds, eventually, finish, numbered, start
+from tests.helpers import FORK, assert_holds, eventually, finish, numbered, numbered_fields, start
 
 WIDTH = 600
 FIELDS = {"who": mr.Field((), "int64"), "count": mr.Field((), "int64"), "obs": mr.Field(WIDTH, "int64")}
@@ -20,12 +20,16 @@ MOST_STEPS = 2_000_000
 
 def steps_of(who, first, count):
     counts = np.arange(first, first + count)
-    obs = np.repeat((who << 32 | counts)[:, None], WIDTH, axis=1)
-    return {"who": np.full(count, who), "count": counts, "obs": obs}
+    return {"who": np.full(count, who), "count": counts, "obs": obs_of(who << 32 | counts)}
+
+
+def obs_of(names):
+    """Four frames, of which each step shares three with the one before."""
+    return (names[:, None] + np.arange(4)).repeat(WIDTH // 4, axis=1)
 
 
 def assert_whole(batch):
-    assert (batch["obs"] == (batch["who"] << 32 | batch["count"])[..., None]).all()
+    assert (batch["obs"] == obs_of(batch["who"] << 32 | batch["count"])).all()
 
 
 def shared(count):
@@ -69,9 +73,10 @@ def read_until_told(path, seen, done):
         position = batch["ids"].max(initial=position - 1) + 1
 
 
-def test_three_writers_are_killed_while_a_reader_samples(path):
+@pytest.mark.parametrize("options", [{}, {"codec": "zstd"}, {"dedupe": True, "stack": 4}])
+def test_three_writers_are_killed_while_a_reader_samples(path, options):
     with mr.open(path) as buffer:
-        buffer.task("task", capacity=3000, fields=FIELDS)
+        buffer.task("task", capacity=3000, fields={**FIELDS, "obs": mr.Field(WIDTH, "int64", **options)})
     acknowledged, seen, children, done = shared(MOST_STEPS), shared(MOST_STEPS), shared(1000), shared(1)
     rng = random.Random(0)
     reader = start(read_until_told, path, seen, done)
@@ -159,8 +164,11 @@ def test_a_writer_dies_holding_the_lock_while_its_forked_child_lives(path):
             os.kill(child[0], signal.SIGKILL)
 
 
-@pytest.mark.parametrize("rows", [1, 7, 3000])
-def test_ctrl_c_inside_add_and_extend(path, rows):
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(1, {}), (7, {}), (3000, {}), (1, {"dedupe": True}), (7, {"dedupe": True, "codec": "lz4"})],
+)
+def test_ctrl_c_inside_add_and_extend(path, rows, options):
     def main():
         armed = False
 
@@ -170,7 +178,8 @@ def test_ctrl_c_inside_add_and_extend(path, rows):
 
         signal.signal(signal.SIGINT, interrupt)
         with mr.open(path, sync_every=0.02) as buffer:
-            task = buffer.task("a", capacity=10_000)
+            task = buffer.task("a", capacity=10_000, fields=numbered_fields(20, **options))
+            task.extend(numbered(0, rows, width=20))
             ready[0] = 1
             for _ in range(150):
                 try:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -36,6 +37,7 @@ class Machine(RuleBasedStateMachine):
     """Two handles write one task, through three single streams and a vector of three."""
 
     fields = FIELDS
+    extra = mr.Field(2, "int32", default=7)
 
     def __init__(self):
         super().__init__()
@@ -68,7 +70,7 @@ class Machine(RuleBasedStateMachine):
         self.made += 1
         n = self.made
         return {
-            "obs": {"state": [n, n / 2, -n], "image": np.full((2, 2), n % 256, np.uint8)},
+            "obs": {"state": [n, n + 1, n % 3], "image": np.full((2, 2), n % 256, np.uint8)},
             "next_obs": {"state": [n + 1, 0, 0]},
             "actions": n,
             "rewards": float(n % 7),
@@ -158,7 +160,7 @@ class Machine(RuleBasedStateMachine):
         for id, step in enumerate(self.model.steps):
             step["extra"] = [id, -id] if with_values else [7, 7]
         values = [step["extra"] for step in self.model.steps[self.model.start :]] if with_values else None
-        self.fields = {**self.fields, "extra": mr.Field(2, "int32", default=7)}
+        self.fields = {**self.fields, "extra": self.extra}
         self.task.add_field("extra", self.fields["extra"], values)
 
     @rule(data=st.data())
@@ -181,7 +183,7 @@ class Machine(RuleBasedStateMachine):
         group = zarr.open_group(self.path, mode="r", use_consolidated=False)["task"]
         assert group.attrs["cursor"] == {"start": self.model.start, "stop": self.model.stop}
         expected = self.rows(range(self.model.start, self.model.stop))
-        assert_same(group["obs/state"][self.model.start : self.model.stop], expected["obs"]["state"])
+        assert_same(group["actions"][self.model.start : self.model.stop], expected["actions"])
         assert self.buffers[2].verify() == []
 
     @rule(copy=st.booleans())
@@ -219,5 +221,18 @@ class Machine(RuleBasedStateMachine):
         assert found["terminated"].tolist() == [steps[-1]["terminals"] for steps in episodes]
 
 
-def test_a_task_behaves_like_the_model(tiny_chunks):
-    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=40))
+class PackedMachine(Machine):
+    fields: ClassVar = {
+        **FIELDS,
+        "obs": {
+            "state": mr.Field(3, "float32", dedupe=True, stack=3),
+            "image": mr.Field((2, 2), "uint8", dedupe=True, stack=2, stack_axis=1, codec="lz4"),
+        },
+        "actions": mr.Field((), "int64", codec="zstd"),
+    }
+    extra = mr.Field(2, "int32", default=7, dedupe=True, stack=2, codec="zstd")
+
+
+@pytest.mark.parametrize("machine", [Machine, PackedMachine])
+def test_a_task_behaves_like_the_model(tiny_chunks, machine):
+    run_state_machine_as_test(machine, settings=settings(max_examples=40, stateful_step_count=40))

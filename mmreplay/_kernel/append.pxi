@@ -4,6 +4,8 @@
 # A failure or a death before the publication leaves only bytes past `stop`, and forward words that point
 # there. Readers trust a forward word only when the row that it names links back.
 
+from cpython.sequence cimport PySequence_Fast_ITEMS
+
 cdef enum:
     # From this size on, a column's rows are written by system calls, without the GIL.
     BULK_BYTES = 128 << 10
@@ -27,6 +29,9 @@ cdef struct Append:
     Link *links
     uint32_t *forward
     float *masses
+    const uint32_t *packed_digests  # Of the fields that were packed beforehand, or NULL.
+    void **shard_writes
+    Py_ssize_t shard_count
 
 
 @cython.final
@@ -76,14 +81,14 @@ cdef class Appender:
     cdef Column links, forward
     cdef tuple columns  # Keeps alive what `column_table` points to.
     cdef void **column_table
-    cdef Py_ssize_t width, column_count
+    cdef Py_ssize_t width, column_count, shard_count
     cdef Column amends, priorities
     cdef Py_ssize_t flags[2]  # The columns that end an episode, or -1.
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
-                  Column priorities, tuple flag_keys, int64_t mapped_from):
+                  Column priorities, tuple flag_keys, int64_t mapped_from, Py_ssize_t shard_count):
         cdef Entry entry
         cdef Py_ssize_t i
         words = [column for column in (forward, amends, priorities) if column is not None]
@@ -94,6 +99,7 @@ cdef class Appender:
         self.root = Entry(None, entries)
         self.links = links
         self.forward = forward
+        self.shard_count = shard_count
         self.amends = amends
         self.priorities = priorities
         self.mapped_from = mapped_from
@@ -118,16 +124,29 @@ cdef class Appender:
         free(self.column_table)
 
     def append(self, Streams streams not None, dict values not None, int64_t count=-1,
-               cnp.ndarray envs=None, const uint8_t[::1] jumps=None):
+               cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple shard_writes=(),
+               cnp.ndarray digests=None):
         """Store one step, or `count` along a leading axis. Returns the first id.
 
-        Returns -1, with nothing stored, if the values need converting or the cursor is stale.
+        Returns -1, with nothing stored, if the values need converting or packing, if the cursor is stale,
+        or if a reference to a frame is out of reach.
         """
         cdef Append job
         cdef int64_t i, rows = 1 if count < 0 else count
         cdef list keep = []
-        if self.cursor.is_stale() or not 0 < rows <= LOW_BITS:
+        if self.cursor.is_stale() or not 0 < rows <= LOW_BITS or len(shard_writes) != self.shard_count:
             return -1
+        job.shard_count = self.shard_count
+        job.packed_digests = NULL
+        if self.shard_count:
+            if (digests is None or digests.dtype != np.uint32 or cnp.PyArray_SIZE(digests) != rows
+                    or not cnp.PyArray_ISCARRAY_RO(digests)):
+                raise ValueError("each row needs one digest")
+            for write in shard_writes:
+                if write is None or (<ShardWrite?>write).steps != rows:
+                    raise ValueError("each row needs its entries")
+            job.packed_digests = <uint32_t *>cnp.PyArray_DATA(digests)
+            job.shard_writes = <void **>PySequence_Fast_ITEMS(shard_writes)
         job.count = rows
         job.width = self.width
         job.columns = self.column_table
@@ -178,7 +197,10 @@ cdef class Appender:
         """All that can be worked out before the ids are known."""
         cdef Py_ssize_t c, flag
         cdef int64_t i, row_bytes
-        memset(job.digests, 0, 4 * job.count)
+        if job.packed_digests == NULL:
+            memset(job.digests, 0, 4 * job.count)
+        else:
+            memcpy(job.digests, job.packed_digests, 4 * job.count)
         memset(job.links, 0, sizeof(Link) * job.count)
         for c in range(job.width):
             if (<Column>job.columns[c]).factor:
@@ -199,7 +221,7 @@ cdef class Appender:
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Window window
         cdef Py_ssize_t c
-        cdef bint bulk = False
+        cdef bint bulk = job.shard_count > 0
         cdef int root
         self.cursor.acquire(&self.cursor.live.append_lock)
         if self.cursor.moved() or not self.cursor.read_window(&window) or window.stop + job.count >= ID_LIMIT:
@@ -207,6 +229,10 @@ cdef class Appender:
             self.cursor.checked_window()
             raise Moved
         job.start = window.stop
+        for c in range(job.shard_count):
+            if not (<ShardWrite>job.shard_writes[c]).resolve(job.start):
+                self.cursor.unlock()
+                raise Moved
         if self.link(job, streams.each, window.start, &fault) == 0:
             for c in range(self.column_count):
                 if self.is_bulk(job, c):
@@ -220,6 +246,9 @@ cdef class Appender:
                     if self.is_bulk(job, c) and (<Column>job.columns[c]).copy_rows(
                             root, job.start, job.count, <char *>job.sources[c].data, True, job.start, &fault) < 0:
                         break
+                for c in range(job.shard_count):
+                    if fault.code == 0:
+                        (<ShardWrite>job.shard_writes[c]).write(root, job.start, False, &fault)
                 self.finish(job, streams.each, fault.code == 0)
             self.cursor.locks.directory.leave()
         else:

@@ -51,6 +51,8 @@ cdef class Column:
     cdef int shift
     cdef int sign_every  # For floats: the bytes from one sign bit to the next.
     cdef bint mutable
+    cdef bint is_shard  # See shards.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
+    cdef public bint read_around  # For a narrow column that is also scanned: leave it the system's read-ahead.
     cdef uint32_t factor  # Of this column's CRC in a row's digest; 0 if it has no part in it.
     cdef int64_t rows_kept_behind
     cdef Map **slots  # Maps for reading and updating; chunk k lives in slot k & slot_mask.
@@ -58,13 +60,16 @@ cdef class Column:
     cdef Map *tail  # The map that appends go through.
 
     def __cinit__(self, Cursor cursor not None, str path, cnp.dtype dtype not None, tuple shape,
-                  int64_t chunk_rows, uint32_t factor, bint mutable, int64_t rows_kept_behind):
+                  int64_t chunk_rows, uint32_t factor, bint mutable, int64_t rows_kept_behind,
+                  int shard_axes=-1):
         row_bytes = dtype.itemsize
         for size in shape:
             row_bytes *= max(size, 0)
         self.prefix_bytes = os.fsencode(path) + b"/c."
-        self.suffix_bytes = b".0" * len(shape)
-        if (dtype.kind not in b"biufc" or len(shape) > 29 or chunk_rows & (chunk_rows - 1) or chunk_rows < 1
+        self.suffix_bytes = b".0" * (len(shape) if shard_axes < 0 else shard_axes)
+        self.is_shard = shard_axes >= 0
+        if (dtype.kind not in b"biufc" or (self.is_shard and (row_bytes % 16 or mutable))
+                or len(shape) > 29 or chunk_rows & (chunk_rows - 1) or chunk_rows < 1
                 or not 0 < row_bytes * <object>chunk_rows <= 1 << 40
                 or len(self.prefix_bytes) + len(self.suffix_bytes) + 32 > PATH_BYTES):
             raise ValueError(f"impossible layout for {path}")
@@ -104,6 +109,8 @@ cdef class Column:
     def punch_from(self, int64_t id):
         """Give back the blocks of the chunk that holds row `id`, from the next allocation boundary on."""
         cdef Fault fault
+        if self.is_shard:
+            return
         cdef int64_t offset = round_up((id & self.row_mask) * self.row_bytes)
         cdef int fd = self.open_chunk(self.directory.fd, id >> self.shift, O_RDWR, &fault)
         if fd >= 0:
@@ -130,7 +137,7 @@ cdef class Column:
         cdef int code = 0
         cdef Window window
         snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
-        cdef int fd = open_sized(root, path, flags, self.chunk_bytes, &code)
+        cdef int fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_shard)
         # Looked at after the open: the name may belong to another task or field by now.
         if mm_load(&self.cursor.live.revision) != self.cursor.known_revision:
             if fd >= 0:
@@ -232,10 +239,33 @@ cdef class Column:
         if fd < 0:
             return NULL
         self.make_room(chunk)
-        cdef Map *map = map_into(&self.slots[chunk & self.slot_mask], fd, chunk, self.chunk_bytes, writable, &code)
+        cdef struct_stat status
+        status.st_size = self.chunk_bytes
+        if self.is_shard and (fstat(fd, &status) != 0 or status.st_size < self.chunk_bytes):
+            status.st_size = self.chunk_bytes
+        # A shard may grow, so its map has room to spare.
+        cdef Map *map = map_into(&self.slots[chunk & self.slot_mask], fd, chunk,
+                                 status.st_size * (1 + self.is_shard), writable, &code)
         close(fd)
         if map == NULL:
             self.fail(code, chunk, fault)
+            return NULL
+        map.allocated_bytes = status.st_size if self.is_shard else 0
+        if not self.read_around:
+            madvise(map.base, map.bytes, MADV_RANDOM)
+        return map
+
+    cdef Map *map_grown(self, Map *map, Fault *fault) noexcept:
+        """A map of all that a shard holds now."""
+        cdef struct_stat status
+        cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDONLY, fault)
+        if fd < 0:
+            return NULL
+        cdef bint fits = fstat(fd, &status) == 0 and status.st_size <= map.bytes
+        close(fd)
+        if not fits:
+            return self.map_chunk(map.chunk, fault)
+        map.allocated_bytes = status.st_size
         return map
 
     cdef inline char *address(self, Map *map, int64_t id) noexcept:

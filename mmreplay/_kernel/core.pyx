@@ -17,9 +17,11 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC
 from posix.mman cimport (
-    MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap,
+    MADV_RANDOM, MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
+    madvise, mmap, munmap,
 )
 from posix.stat cimport S_ISREG, fstat, struct_stat
+from posix.uio cimport iovec
 from posix.unistd cimport close, ftruncate, pread, pwrite, usleep
 
 import os
@@ -43,6 +45,10 @@ cdef extern from "platform.h" nogil:
     int mm_allocate(int fd, int64_t offset, int64_t bytes)
     void mm_punch(int fd, int64_t offset, int64_t bytes)
     void mm_start_sync(int fd, int64_t offset, int64_t bytes)
+    void mm_will_need(iovec *ranges, int count)
+    int64_t mm_blocks_read(int64_t *major_faults)
+    int64_t mm_now_ns()
+    void mm_weave_bytes(char *out, const char *a, const char *b, const char *c, const char *d, int64_t count)
     int mm_sync(int fd)
     int mm_lock_byte(int fd, int type, int64_t offset)
     int mm_range_is_held(int fd, int64_t offset, int64_t bytes)
@@ -63,8 +69,10 @@ include "maps.pxi"
 include "column.pxi"
 include "checksum.pxi"
 include "random.pxi"
+include "cold.pxi"
 include "spans.pxi"
 include "gather.pxi"
+include "shards.pxi"
 include "values.pxi"
 include "append.pxi"
 include "links.pxi"

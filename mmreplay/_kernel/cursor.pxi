@@ -66,6 +66,7 @@ cdef class Cursor:
     cdef str name
     cdef bint writable
     cdef bint private
+    cdef public int cold_batches  # How many more batches to announce; see cold.pxi.
     cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
 
     def __cinit__(self, LockFile locks not None, str name, bint writable):
@@ -74,6 +75,7 @@ cdef class Cursor:
         cdef bytes path
         self.locks = locks
         self.name = name
+        self.cold_batches = 1
         self.private = name is None
         self.writable = writable or self.private
         if self.private:

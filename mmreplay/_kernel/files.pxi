@@ -34,12 +34,15 @@ cdef inline int open_at(int directory, const char *path, int flags) noexcept nog
     return fd
 
 
-cdef int open_sized(int directory, const char *path, int flags, int64_t bytes, int *code) noexcept nogil:
+cdef int open_sized(int directory, const char *path, int flags, int64_t bytes, int *code,
+                    bint or_more=False) noexcept nogil:
     """Open a file that has exactly `bytes`; with O_CREAT, make it so. Returns -1 and sets `code` if not."""
     cdef struct_stat status
     cdef int fd = open_at(directory, path, flags)
     if fd < 0 or fstat(fd, &status) != 0:
         code[0] = errno
+    elif or_more and S_ISREG(status.st_mode) and status.st_size > bytes:
+        return fd
     elif not S_ISREG(status.st_mode) or (status.st_size != bytes and not flags & O_CREAT):
         code[0] = WRONG_SIZE
     elif status.st_size != bytes and ftruncate(fd, bytes) != 0:
@@ -156,11 +159,11 @@ cdef class Directory:
             close(fd)
         raise self.failure(code, name)
 
-    def has(self, str name, int64_t size_bytes):
+    def has(self, str name, int64_t size_bytes, bint or_more=False):
         """Whether a regular file of that size is there."""
         cdef int code = 0
         cdef bytes path = os.fsencode(name)
-        cdef int fd = open_sized(self.fd, path, O_RDONLY, size_bytes, &code)
+        cdef int fd = open_sized(self.fd, path, O_RDONLY, size_bytes, &code, or_more)
         if fd >= 0:
             close(fd)
         elif code not in (ENOENT, ENOTDIR, WRONG_SIZE):
@@ -203,8 +206,8 @@ cdef class Directory:
         """Delete files, in order. One that is absent is no error."""
         self.apply(REMOVE, names, None)
 
-    def allocate(self, str name, int64_t size_bytes):
-        """Make a file have exactly that size, all of it backed by blocks."""
+    def allocate(self, str name, int64_t size_bytes, int64_t backed_bytes=0):
+        """Make a file have exactly that size, all backed by blocks; the first `backed_bytes` are already."""
         cdef int code = 0
         cdef struct_stat status
         cdef bytes path = os.fsencode(name)
@@ -212,7 +215,7 @@ cdef class Directory:
         if fd >= 0:
             # A full XFS refuses to allocate even the blocks that a file has.
             if fstat(fd, &status) != 0 or status.st_blocks * 512 < size_bytes:
-                code = mm_allocate(fd, 0, size_bytes)
+                code = mm_allocate(fd, backed_bytes, size_bytes - backed_bytes)
             close(fd)
         if code:
             raise self.failure(code, name)

@@ -165,7 +165,7 @@ cdef class Selection:
         if len(arrays) != width or not 0 <= offset < 1 << 40:
             raise ValueError("each column needs one array")
         cdef const int64_t *rows = NULL
-        cdef int64_t rows_needed = offset + count
+        cdef int64_t began, rows_needed = offset + count
         if places is not None:
             places = places.copy()  # Checked once, used later: nobody else may reach it.
             rows = id_values(places)
@@ -183,19 +183,22 @@ cdef class Selection:
                         or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows_needed):
                     raise ValueError("an array does not fit its column")
                 targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, rows, column.row_bytes)
-            if count * self.row_bytes < RELEASE_GIL_BYTES and runs * RUN_ROWS > count:
+            began = begin_batch(self.cursor)
+            if began >= 0 and count * self.row_bytes < RELEASE_GIL_BYTES and runs * RUN_ROWS > count:
                 for i in range(width):
                     gather_column(<Column>self.columns[i], values, count, &targets[i])
             elif count:
-                self.gather_spans(values, count, targets)
+                self.gather_spans(values, count, targets, began < 0)
+            if count and width:
+                end_batch(self.cursor, began, runs * width)
         finally:
             free(targets)
 
-    cdef int gather_spans(self, const int64_t *ids, Py_ssize_t count, Target *targets) except -1:
+    cdef int gather_spans(self, const int64_t *ids, Py_ssize_t count, Target *targets, bint cold) except -1:
         cdef Py_ssize_t c, first = 0, last, width = len(self.columns)
         cdef const int64_t *places = targets[0].places if width else NULL
         cdef Spans spans
-        open_spans(&spans)
+        open_spans(&spans, cold)
         try:
             while first < count:
                 last = first + 1
@@ -229,6 +232,7 @@ def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows n
         raise ValueError("the rows do not fit the column")
     if column.cursor.moved():
         raise Moved
+    announce_rows(column, values, count)
     try:
         for i in range(count):
             id = values[i]

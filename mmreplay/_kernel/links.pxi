@@ -37,6 +37,7 @@ cdef class Links:
             raise ValueError("impossible index")
         self.cursor = links.cursor
         self.links = links
+        links.read_around = True
         self.forward = forward
 
     cdef int begin(self) except -1:

@@ -6,9 +6,14 @@
 #include <fcntl.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
+#include <time.h>
 #include <unistd.h>
 #ifdef __linux__
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #else
 #include <sys/mount.h>
@@ -76,6 +81,49 @@ static int mm_sync(int fd) {
 #endif
     } while (result != 0 && errno == EINTR);
     return result == 0 ? 0 : errno;
+}
+
+/* Have these parts of mapped files read, without waiting for them. It is only advice, so it cannot fail. */
+static void mm_will_need(struct iovec *ranges, int count) {
+    uintptr_t page_mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
+    for (int i = 0; i < count; i++) {
+        uintptr_t ahead = (uintptr_t)ranges[i].iov_base & page_mask;
+        ranges[i].iov_base = (char *)ranges[i].iov_base - ahead;
+        ranges[i].iov_len += ahead;
+    }
+#if defined(SYS_process_madvise) && defined(SYS_pidfd_open)
+    /* One call for all lets the disk be handed many requests at once. Before Linux 6.13 it needs a privilege. */
+    static int refused;
+    int self = count > 8 && !refused ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
+    if (self >= 0) {
+        long result = syscall(SYS_process_madvise, self, ranges, (size_t)count, MADV_WILLNEED, 0);
+        refused = result < 0 && errno != ENOMEM;
+        close(self);
+        if (result >= 0) return;
+    }
+#endif
+    for (int i = 0; i < count; i++) madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
+}
+
+/* The 512-byte blocks that this process has had read, and its major faults. */
+static int64_t mm_blocks_read(int64_t *major_faults) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    *major_faults = usage.ru_majflt;
+    return usage.ru_inblock;
+}
+
+static inline int64_t mm_now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Four grey frames into one with channels last. In C for `restrict`, which lets it be vectorised. */
+static void mm_weave_bytes(char *restrict out, const char *restrict a, const char *restrict b,
+                           const char *restrict c, const char *restrict d, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
 }
 
 static struct flock mm_range(int type, int64_t offset, int64_t bytes) {

@@ -198,6 +198,21 @@ cdef class Priorities:
                 self.recompute(level, node)
         return 0
 
+    cdef void announce_window(self) noexcept:
+        """The first scan must not fault the column in page by page."""
+        cdef Announcement pending
+        cdef Fault fault
+        cdef int64_t part, id = self.window.start
+        cdef const char *row
+        pending.count = 0
+        while id < self.window.stop:
+            part = min(self.window.stop, (id | self.column.row_mask) + 1) - id
+            row = self.column.row(id, &fault)
+            if row != NULL:
+                announce(&pending, row, 4 * part)
+            id += part
+        send(&pending)
+
     cdef int replay_journal(self, int64_t begun) except -1:
         cdef int64_t entry, block, first = self.first_node(0), count = begun - self.journal_seen
         cdef uint32_t *journal = self.cursor.live.journal
@@ -269,6 +284,8 @@ cdef class Priorities:
             self.replay_journal(begun)
             mm_fence()
         if not patched or not self.journal_holds(mm_load(&live.journal_begun)):
+            if built.stop == 0:
+                self.announce_window()
             self.recompute_rows(self.window.start, self.window.stop)
         self.built = self.window
         self.journal_seen = ended

@@ -47,6 +47,8 @@ def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamm
     cdef Step step
     cdef Fault fault
     index.begin()
+    announce_rows(index.links, values, count)
+    announce_rows(rewards, values, count)
     for i in range(count):
         if i + PREFETCH_ROWS < count:
             rewards.prefetch(values[i + PREFETCH_ROWS])

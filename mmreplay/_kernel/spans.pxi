@@ -17,6 +17,7 @@ cdef struct Spans:
     Span *each
     Py_ssize_t count
     int64_t bytes
+    bint cold
 
 
 cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
@@ -29,8 +30,8 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
         mm_prefetch(row + row_bytes - 1)
 
 
-cdef int open_spans(Spans *spans) except -1:
-    spans[0] = Spans(<Span *>malloc(MAX_SPANS * sizeof(Span)), 0, 0)
+cdef int open_spans(Spans *spans, bint cold) except -1:
+    spans[0] = Spans(<Span *>malloc(MAX_SPANS * sizeof(Span)), 0, 0, cold)
     if spans.each == NULL:
         raise MemoryError
     return 0
@@ -78,10 +79,18 @@ cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count,
 
 
 cdef void copy_spans(Spans *spans) noexcept:
-    if spans.bytes < RELEASE_GIL_BYTES:
+    cdef Announcement pending
+    cdef Py_ssize_t i
+    if spans.bytes < RELEASE_GIL_BYTES and not spans.cold:
         copy_each(spans.each, spans.count)
     else:
         with nogil:
+            pending.count = 0
+            for i in range(spans.count if spans.cold else 0):
+                if spans.each[i].source != NULL:
+                    announce(&pending, spans.each[i].source, spans.each[i].bytes)
+            if pending.count:
+                send(&pending)
             copy_each(spans.each, spans.count)
     drop_spans(spans)
 

@@ -82,6 +82,7 @@ cdef class Rule:
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
         cdef uint8_t *verdicts = <uint8_t *>cnp.PyArray_DATA(result)
         index.begin()
+        announce_rows(index.links, values, count, self.variants)
         for i in range(count):
             verdicts[i] = self.allows_at(index, values, i, count)
             allowed += verdicts[i]
@@ -96,6 +97,7 @@ cdef class Rule:
         cdef int64_t tried = count
         cdef Py_ssize_t i, spares, kept = 0
         index.begin()
+        announce_rows(index.links, slots, count, self.variants)
         for i in range(min(count, PREFETCH_ROWS)):
             index.links.prefetch(slots[i] // self.variants)
         for i in range(count):

@@ -54,10 +54,27 @@ def _describe(task: mmreplay.Task) -> dict[str, Any]:
         "disk_bytes": task.disk_bytes(),
         "attrs": task.attrs,
         "fields": [
-            {"name": "/".join(path), "path": path, "shape": field.shape, "dtype": field.dtype.name}
+            {
+                "name": "/".join(path),
+                "path": path,
+                "shape": field.shape,
+                "dtype": field.dtype.name,
+                **_options(field),
+            }
             for path, field in fields.items()
         ],
     }
+
+
+def _options(field: mmreplay.Field) -> dict[str, Any]:
+    """Those that are set."""
+    options = {
+        "mutable": field.mutable,
+        "codec": field.codec and field.codec.config["id"],
+        "dedupe": field.dedupe,
+    }
+    stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}
+    return {name: value for name, value in options.items() if value} | stack
 
 
 def _statistics(values: Any) -> dict[str, float | None] | None:
@@ -83,9 +100,15 @@ def _show(summary: dict[str, Any]) -> None:
             ("disk", decimal(task["disk_bytes"])),
             *([("attrs", json.dumps(task["attrs"], ensure_ascii=False))] if task["attrs"] else []),
         ]
-        fields = [(f["name"], str(f["shape"]), f["dtype"]) for f in task["fields"]] or [
-            ("not known yet", "", "")
-        ]
+        fields = [
+            (
+                f["name"],
+                str(f["shape"]),
+                f["dtype"],
+                " ".join(k if v is True else f"{k}={v}" for k, v in list(f.items())[4:]),
+            )
+            for f in task["fields"]
+        ] or [("not known yet", "", "", "")]
         console.print(f"\n{printable(task['name'])}", style="bold", soft_wrap=True)
         table = _grid(rows)
         table.add_row("fields", _grid(fields))

@@ -1,5 +1,6 @@
 """`mmreplay record`."""
 
+import importlib.util
 from contextlib import closing
 from typing import Any
 
@@ -20,6 +21,8 @@ from mmreplay.cli.output import printable, progress_bar
 @click.option("--capacity", type=click.IntRange(min=1), help="Keep only this many steps.  [default: all]")
 @click.option("--task", "task_name", help="The task to record into.  [default: ENV_ID]")
 @click.option("--seed", type=click.IntRange(min=0), help="Seed of the environments and the actions.")
+@click.option("--codec", type=click.Choice(["zstd", "lz4"]), help="Compress images.")
+@click.option("--atari-preprocessing", is_flag=True, help="Record Atari as stacks of four 84x84 grey frames.")
 def record(
     env_id: str,
     path: str,
@@ -28,6 +31,8 @@ def record(
     capacity: int | None,
     task_name: str | None,
     seed: int | None,
+    codec: str | None,
+    atari_preprocessing: bool,
 ) -> None:
     """Record a Gymnasium environment under random actions.
 
@@ -35,8 +40,8 @@ def record(
     """
     from mmreplay.integrations.gymnasium import VectorRecord, env_fields
 
-    with closing(_make(env_id, num_envs)) as envs:
-        fields = env_fields(envs)
+    with closing(_make(env_id, num_envs, atari_preprocessing)) as envs:
+        fields = env_fields(envs, codec=codec)
         with mmreplay.open(path) as buffer:
             name = env_id if task_name is None else task_name
             task = buffer.task(name, capacity=capacity, fields=fields, attrs={"env_id": env_id})
@@ -54,10 +59,20 @@ def record(
     click.echo(printable(f"{name}: {summary} in {path}"))
 
 
-def _make(env_id: str, num_envs: int) -> Any:
+def _make(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
     import gymnasium
+    from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
     try:
-        return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync")
+        if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+            # Importing it registers its games. Its greeting would get in the way of one-line errors.
+            ale = importlib.import_module("ale_py")
+            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+        elif env_id.startswith("ALE/") and env_id not in gymnasium.registry:
+            raise ImportError("Atari games need `pip install ale-py`")
+        if not atari_preprocessing:
+            return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync")
+        wrappers = [lambda env: FrameStackObservation(AtariPreprocessing(env), 4)]
+        return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync", wrappers=wrappers, frameskip=1)
     except (gymnasium.error.Error, ImportError, ValueError, TypeError) as error:
         raise click.ClickException(f"cannot make the environment {env_id!r}: {error}") from error

@@ -5,6 +5,7 @@ always the observation that the action led to, never that of a reset.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from mmreplay.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
 from mmreplay.errors import ArgumentError
-from mmreplay.fields import Field
+from mmreplay.fields import MAX_STACK, Field, checked_fields
+from mmreplay.storage.schema import define_fields
 from mmreplay.task import Task
 
 try:
@@ -25,26 +27,54 @@ except ImportError as error:
 __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
 
 
-def space_fields(space: gymnasium.Space[Any]) -> Field | dict[str, Any]:
-    """The field for a space, or nested ones. A Tuple's parts are named "0", "1" and so on."""
+# Below this, a frame is hardly larger than the references and index entries that would stand for it.
+_SMALLEST_IMAGE_BYTES = 1024
+
+
+def space_fields(
+    space: gymnasium.Space[Any], *, stack: int = 1, stack_axis: int = 0, codec: Any = None
+) -> Field | dict[str, Any]:
+    """The field for a space, or nested ones. A Tuple's parts are named "0", "1" and so on.
+
+    Images (uint8 boxes with several axes) are deduplicated, as `stack` frames along `stack_axis`, and
+    compressed by `codec`.
+    """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {name: space_fields(part) for name, _, part in _parts(space)}
+        return {
+            name: space_fields(part, stack=stack, stack_axis=stack_axis, codec=codec)
+            for name, _, part in _parts(space)
+        }
     if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
-        return Field(space.shape or (), np.dtype(space.dtype))
+        field = Field(space.shape or (), np.dtype(space.dtype))
+        is_image = isinstance(space, spaces.Box) and field.dtype == np.uint8 and len(field.shape) > 1
+        if is_image and field.row_bytes >= _SMALLEST_IMAGE_BYTES:
+            return replace(field, dedupe=True, stack=stack, stack_axis=stack_axis, codec=codec)
+        return field
     raise ArgumentError(
         f"{space} has no fixed shape; use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, "
         "through a wrapper if need be"
     )
 
 
-def env_fields(env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> dict[str, Any]:
-    """The `fields` of a task that records this environment, or one of this vector environment's."""
+def env_fields(
+    env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
+    *,
+    stack: int | None = None,
+    stack_axis: int = 0,
+    codec: Any = None,
+) -> dict[str, Any]:
+    """The `fields` of a task that records this environment, or one of this vector environment's.
+
+    The options are for images, as in `space_fields`. `stack` is by default that of a `FrameStackObservation`.
+    """
     observation_space, action_space = _single_spaces(env)
+    stack = _stack_size(env, observation_space) if stack is None else stack
+    obs = space_fields(observation_space, stack=stack, stack_axis=stack_axis, codec=codec)
     return {
-        "obs": space_fields(observation_space),
+        "obs": obs,
         "actions": space_fields(action_space),
         "rewards": Field((), "float32"),
-        "next_obs": space_fields(observation_space),
+        "next_obs": obs,
         "terminals": Field((), "bool"),
         "truncations": Field((), "bool"),
     }
@@ -55,7 +85,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any], task: Task) -> None:
         super().__init__(env)
-        env_fields(env)
+        _declare(task, env)
         self._writer = task.writer()
         self._obs: Any = None
         self._autoresets = _has_autoreset(env)
@@ -107,8 +137,8 @@ class VectorRecord(VectorWrapper):
         until: int | None = None,
     ) -> None:
         super().__init__(env)
-        env_fields(env)
         self._mode = _autoreset_mode(env, autoreset_mode)
+        _declare(task, env)
         self._task = task
         self._until = None if until is None else whole_number("until", until, 0)
         self._writer = task.writer(env.num_envs)
@@ -161,6 +191,24 @@ class VectorRecord(VectorWrapper):
         super().close(**kwargs)
 
 
+def _declare(task: Task, env: Any) -> None:
+    """Give a task without fields those of the environment."""
+    fields = checked_fields(env_fields(env))
+    if not task.fields:
+        task._handle.change(define_fields, fields)
+
+
+def _stack_size(env: Any, space: gymnasium.Space[Any]) -> int:
+    """That of a FrameStackObservation inside, if the observations still begin with its axis; else 1."""
+    size = 1
+    if isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"):
+        size = env.unwrapped.call("has_wrapper_attr", "stack_size")[0] and env.unwrapped.call("stack_size")[0]
+    elif isinstance(env, gymnasium.Wrapper) and env.has_wrapper_attr("stack_size"):
+        size = env.get_wrapper_attr("stack_size")
+    leading = {field.shape[:1] for field in flatten({"obs": space_fields(space)}).values()}
+    return int(size) if leading == {(size,)} and size <= MAX_STACK else 1
+
+
 def _has_autoreset(env: gymnasium.Env[Any, Any]) -> bool:
     while isinstance(env, gymnasium.Wrapper) and not isinstance(env, gymnasium.wrappers.Autoreset):
         env = env.env
@@ -189,11 +237,10 @@ def _copied(space: gymnasium.Space[Any], value: Any, path: Path) -> Any:
 def _step(
     obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, truncated: Any
 ) -> dict[str, Any]:
-    # In the dtypes of `env_fields`, so that a task which infers its fields gets the same ones.
     return {
         "obs": obs,
         "actions": actions,
-        "rewards": cast("rewards", as_array("rewards", rewards), np.dtype(np.float32)),
+        "rewards": rewards,
         "next_obs": next_obs,
         "terminals": np.asarray(terminated, bool),
         "truncations": np.asarray(truncated, bool),

@@ -15,6 +15,7 @@ from mmreplay.sampling.shuffled import Shuffled
 from mmreplay.sampling.sources import Drawn, Source, by_source
 from mmreplay.sampling.views import View, weight_axes
 from mmreplay.storage.log import Log
+from mmreplay.storage.unpacking import Selection
 
 MAX_BATCH = 2**40
 
@@ -204,7 +205,7 @@ def read(log: Log, request: Request, ids: Ids | None) -> Batch:
     return output.batch()
 
 
-def _read_window(log: Log, selection: core.Selection, start: int, stop: int) -> Batch:
+def _read_window(log: Log, selection: Selection, start: int, stop: int) -> Batch:
     """By system calls, which read ahead well and leave nothing mapped."""
     arrays = selection.allocate((stop - start,))
     # Oldest first in all fields, to stay ahead of the evictions.

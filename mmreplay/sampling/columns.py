@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mmreplay._kernel import core
 from mmreplay.arguments import Path, field_path, label
 from mmreplay.errors import ArgumentError
 from mmreplay.storage.log import Log
+from mmreplay.storage.unpacking import Selection
 
 FieldNames = str | Iterable[str | Path] | None
 Prefixes = tuple[Path, ...] | None
@@ -28,7 +28,7 @@ class Columns:
 
     def __init__(self, log: Log, paths: tuple[Path, ...]) -> None:
         self.paths = paths
-        self.selection: core.Selection = log.select(paths)
+        self.selection: Selection = log.select(paths)
         self.names = frozenset(path[0] for path in paths)
         self.kinds = {path: f"{log.fields[path].dtype} {log.fields[path].shape}" for path in paths}
         self.signature = repr(self.kinds)

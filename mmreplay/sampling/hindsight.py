@@ -64,15 +64,14 @@ class Hindsight(View):
             raise ArgumentError(f"the achieved and desired goals of task {log.name!r} differ in shape")
 
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
-        arrays = log.defined.field_arrays
         chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)
-        goals = log.take(arrays[self._achieved], self._goal_steps(log, slots[chosen], random))
+        goals = log.take_field(self._achieved, self._goal_steps(log, slots[chosen], random))
         replaced = dict.fromkeys(self._desired, goals)
         if _REWARDS in columns.paths and len(chosen):
-            replaced[_REWARDS] = self.reward_fn(log.take(arrays[self._achieved], slots[chosen]), goals.copy())
+            replaced[_REWARDS] = self.reward_fn(log.take_field(self._achieved, slots[chosen]), goals.copy())
         for path in (*self._desired, _REWARDS):
             if path in columns.paths:
-                values = log.take(arrays[path], slots)
+                values = log.take_field(path, slots)
                 if path in replaced:
                     stored = log.fields[path]
                     new = conform_value(path, replaced[path], chosen.shape, stored, log.name)

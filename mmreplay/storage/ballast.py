@@ -9,9 +9,9 @@ from mmreplay.errors import StorageError
 from mmreplay.storage.names import RUNTIME
 
 _FILE = f"{RUNTIME}/ballast"
-_BYTES = 1 << 20
+_BYTES = 2 << 20  # XFS wants some hundred kilobytes free before it creates a file.
 # Spent a slice at a time, since another program may take whatever is set free.
-_SLICE_BYTES = 32 << 10
+_SLICE_BYTES = 64 << 10
 
 
 def is_disk_full(error: BaseException | None) -> bool:
@@ -24,7 +24,7 @@ def fill(directory: core.Directory) -> None:
         return
     with suppress(StorageError):
         for size_bytes in range(_held_bytes(directory) + _SLICE_BYTES, _BYTES + 1, _SLICE_BYTES):
-            directory.allocate(_FILE, size_bytes)
+            directory.allocate(_FILE, size_bytes, size_bytes - _SLICE_BYTES)
 
 
 def spend(directory: core.Directory) -> bool:

@@ -7,14 +7,17 @@ Each stage is durable before the next begins:
 4. only then, the deletion of chunks behind `start`.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from os.path import dirname
+
+import numpy as np
 
 from mmreplay._kernel import core
+from mmreplay.arguments import Array
 from mmreplay.errors import DamagedError, StorageError
 from mmreplay.storage import ballast
-from mmreplay.storage.layout import chunk_number
+from mmreplay.storage.arrays import ArraySpec, chunk_number
 from mmreplay.storage.log import Log
 from mmreplay.storage.names import cursor_name
 from mmreplay.storage.record import Record
@@ -56,6 +59,8 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
                 f"the live cursor of task {log.name!r} in {root.path} lies behind its last commit; "
                 "close the buffer in every process and open it again"
             )
+        if durable and log.cursor.sync_failed:
+            _write_again(root, log, max(start, old.synced), stop)
         commits.append(_plan(log, old, old.synced, durable))
     _carry_out(root, commits, durable)
 
@@ -64,8 +69,13 @@ def commit_anew(root: Root, log: Log, old: Record) -> None:
     """Commit the whole window that recovery found, whatever the record claimed."""
     planned = _plan(log, old, 0, True)
     # A lost chunk is an error for whoever reads it. It need not shut everyone out.
-    sizes = {array.directory: array.chunk_bytes for array in log.arrays}
-    planned.unsynced = [name for name in planned.unsynced if root.directory.has(name, sizes[dirname(name)])]
+    start, stop = log.cursor.window()
+    planned.unsynced = [
+        array.chunk_name(chunk)
+        for array in log.arrays
+        for chunk in array.chunks(array.first_needed_row(start), stop)
+        if array.has_chunk(root.directory, chunk)
+    ]
     _carry_out(root, [planned], True, every_document=True)
 
 
@@ -76,8 +86,6 @@ def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
     new = replace(new, largest_mass=log.cursor.largest_mass)
     unsynced: list[str] = []
     if durable:
-        if log.cursor.sync_failed:
-            _write_again(log, max(start, synced), stop)
         for array in log.arrays:
             first = max(array.first_needed_row(start), touched_from if array.mutable else synced)
             unsynced += map(array.chunk_name, array.chunks(first, stop))
@@ -125,7 +133,7 @@ def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
     return names
 
 
-def _write_again(log: Log, start: int, stop: int) -> None:
+def _write_again(root: Root, log: Log, start: int, stop: int) -> None:
     """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
     for first, last in log.blocks(start, stop):
         intact, _ = log.check(first, last)
@@ -137,4 +145,22 @@ def _write_again(log: Log, start: int, stop: int) -> None:
         for array in log.arrays:
             # Mutable values may change under the copy, which would undo an update.
             if not array.mutable:
-                log.column(array).write(first, log.column(array).read(first, last))
+                log.column(array).write(first, rows := log.column(array).read(first, last))
+            if array.lanes:
+                _write_entries_again(root, array, first, rows)
+
+
+def _write_entries_again(root: Root, array: ArraySpec, first: int, extents: Array) -> None:
+    with root.system_calls():
+        for step, entries in enumerate(extents.view(np.int64).tolist(), first):
+            fd = os.open(
+                array.chunk_name(step // array.chunk_rows),
+                os.O_RDWR | os.O_NOFOLLOW,
+                dir_fd=root.directory.fd,
+            )
+            try:
+                for offset, size_bytes in entries:
+                    if offset >= 0:
+                        os.pwrite(fd, os.pread(fd, size_bytes, offset), offset)
+            finally:
+                os.close(fd)

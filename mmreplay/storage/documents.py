@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,22 +18,32 @@ def group_document(attributes: dict[str, Any] | None = None) -> bytes:
 
 
 def array_document(
-    name: str, rows: int, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int, row_axis: str
+    axes: Sequence[str],
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    chunk_rows: int,
+    entry_codecs: list[dict[str, Any]] | None = None,
+    attributes: dict[str, Any] | None = None,
 ) -> bytes:
-    """An array whose chunk files are raw C arrays."""
+    """An array whose chunk files are raw C arrays; with `entry_codecs`, shards of single rows."""
+    codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+    if entry_codecs is not None:
+        # With an index at its start and no checksum on that, a shard stays valid while it is appended to.
+        shard = {"chunk_shape": [1, *shape[1:]], "codecs": codecs + entry_codecs, "index_codecs": codecs}
+        codecs = [{"name": "sharding_indexed", "configuration": {**shard, "index_location": "start"}}]
     return _encoded(
         {
             "zarr_format": 3,
             "node_type": "array",
-            "shape": [rows, *shape],
+            "shape": shape,
             "data_type": dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_rows, *shape]}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_rows, *shape[1:]]}},
             # With ".", all chunks of an array lie in one directory, which one fsync covers.
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtype.kind, 0),
-            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-            "dimension_names": [row_axis, *(f"{name}_{axis}" for axis in range(len(shape)))],
-            "attributes": {},
+            "codecs": codecs,
+            "dimension_names": axes,
+            "attributes": attributes or {},
         }
     )
 

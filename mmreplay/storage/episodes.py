@@ -55,5 +55,5 @@ def list_episodes(log: Log) -> dict[str, Array]:
 def _terminated(log: Log, last_ids: Ids) -> Array:
     if _TERMINALS not in log.fields:
         return np.zeros(len(last_ids), bool)
-    flags = log.take(log.defined.field_arrays[_TERMINALS], last_ids)
+    flags = log.take_field(_TERMINALS, last_ids)
     return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))

@@ -1,19 +1,18 @@
 """Which Zarr arrays a task consists of, and how they are cut into chunks."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from mmreplay._kernel import core
 from mmreplay.arguments import Path, flatten, nest, whole_number
-from mmreplay.fields import MAX_ROW_BYTES, Field, checked_fields
+from mmreplay.fields import MAX_ROW_BYTES, Field, checked_fields, frame_owner
 from mmreplay.lazy import lazy
-from mmreplay.storage.documents import array_document
-from mmreplay.storage.names import INDEX, METADATA, escape
+from mmreplay.storage.arrays import EXTENT_BYTES, ArraySpec
+from mmreplay.storage.names import INDEX, escape
 
 LINKS = Field(4, "uint32")
 FORWARD = Field((), "uint32", mutable=True)
@@ -24,51 +23,41 @@ INDEX_ROW_BYTES = LINKS.row_bytes + FORWARD.row_bytes
 _SMALLEST_CHUNK_BYTES = 16 << 10
 _LARGEST_CHUNK_BYTES = 64 << 20
 _UNBOUNDED_CHUNK_ROWS = 1 << 17
-_CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)
+_SMALLEST_SHARD_ROWS = 64
+_LARGEST_SHARD_ROWS = 8192  # Its index is written whole when it is created.
+# References reach back far enough for this many interleaved environments, if the capacity is large enough.
+_REACH_ENVS = 4096
+_LEAST_REACH_ENVS = 16
 
 
 @dataclass(frozen=True)
-class ArraySpec:
-    """One Zarr array. Row i belongs to step i."""
+class Frames:
+    """Where the frames of one or two deduplicated fields lie."""
 
-    directory: str  # From the buffer's root.
-    field: Field
+    number: int
     chunk_rows: int
-    factor: int = 0  # Of its CRC in a step's digest; 0 if it has no part in it.
-    rows_kept_behind: int = 0  # Below `start`.
+    lanes: int  # The most frames that one step can add.
+    reach: int  # The most steps back that a reference may point.
 
-    @property
-    def mutable(self) -> bool:
-        return self.field.mutable
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.chunk_rows * self.field.row_bytes
-
-    @property
-    def document_name(self) -> str:
-        return f"{self.directory}/{METADATA}"
-
-    def document(self, rows: int) -> bytes:
-        name = self.directory.rpartition("/")[2]
-        return array_document(name, rows, self.field.shape, self.field.dtype, self.chunk_rows, "step")
-
-    def chunk_name(self, chunk: int) -> str:
-        return f"{self.directory}/c.{chunk}{'.0' * len(self.field.shape)}"
-
-    def chunks(self, start: int, stop: int) -> range:
-        """The chunks that hold rows `start` to `stop`."""
-        return (
-            range(start // self.chunk_rows, (stop - 1) // self.chunk_rows + 1) if start < stop else range(0)
+    @classmethod
+    def plan(cls, number: int, field: Field, sharers: int, capacity: int | None) -> Self:
+        # The steps within reach of the oldest one stay on the disk, so a small task gets a short reach.
+        reach = _REACH_ENVS * (field.stack + 1)
+        if capacity is not None:
+            reach = min(reach, max(capacity // 50, _LEAST_REACH_ENVS * (field.stack + 1)))
+        return cls(
+            number, _shard_rows(field.row_bytes // field.stack, capacity), sharers * field.stack, reach
         )
 
-    def first_needed_row(self, start: int) -> int:
-        return max(start - self.rows_kept_behind, 0)
-
-
-def chunk_number(file_name: str) -> int | None:
-    match = _CHUNK_NAME.fullmatch(file_name)
-    return int(match[1]) if match else None
+    @classmethod
+    def decode(cls, stored: dict[str, Any], field: Field) -> Self:
+        lanes = whole_number("lanes", stored["lanes"], field.stack, 2 * field.stack)
+        return cls(
+            whole_number("the frames' number", stored["number"], 0, 2**30),
+            _checked_chunk_rows(stored["chunk_rows"], Field(lanes * EXTENT_BYTES, "uint8")),
+            lanes,
+            whole_number("reach", stored["reach"], 0, 2**30),
+        )
 
 
 @dataclass(frozen=True)
@@ -77,6 +66,12 @@ class StoredField:
     field: Field
     number: int  # Never reused in a task.
     chunk_rows: int
+    frames: Frames | None = None
+
+    @property
+    def factor(self) -> int:
+        """Of its CRC in a step's digest."""
+        return 0 if self.field.mutable else 2 * self.number + 1
 
     def encode(self) -> dict[str, Any]:
         default = self.field.default
@@ -87,6 +82,10 @@ class StoredField:
             "dtype": self.field.dtype.name,
             "default": None if default is None else default.tobytes().hex(),
             "mutable": self.field.mutable,
+            "codec": self.field.codec and self.field.codec.config,
+            "stack": self.field.stack,
+            "stack_axis": self.field.stack_axis,
+            "frames": self.frames and asdict(self.frames),
             "chunk_rows": self.chunk_rows,
         }
 
@@ -97,9 +96,15 @@ class StoredField:
         if stored["default"] is not None:
             default = np.frombuffer(bytes.fromhex(stored["default"]), field.dtype)
             default = default.reshape(field.shape if default.size > 1 else ())
-        field = Field(field.shape, field.dtype, default=default, mutable=stored["mutable"])
-        number = whole_number("a field's number", stored["number"], 0, 2**31 - 1)
-        return cls(tuple(stored["path"]), field, number, _checked_chunk_rows(stored["chunk_rows"], field))
+        options = {key: stored[key] for key in ("mutable", "codec", "stack", "stack_axis")}
+        field = replace(field, default=default, dedupe=stored["frames"] is not None, **options)
+        return cls(
+            tuple(stored["path"]),
+            field,
+            whole_number("a field's number", stored["number"], 0, 2**30),
+            _checked_chunk_rows(stored["chunk_rows"], _row_of(field)),
+            Frames.decode(stored["frames"], field) if field.dedupe else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -122,9 +127,23 @@ class Layout:
     def with_fields(self, fields: Mapping[Path, Field], capacity: int | None) -> Self:
         """This layout with more fields."""
         step_bytes = sum(field.row_bytes for field in (*self.fields.values(), *fields.values()))
+        numbers = {path: number for number, path in enumerate(fields, self.next_number)}
+        owners = {path: frame_owner(path, fields) for path, field in fields.items() if field.dedupe}
+        frames = {
+            path: Frames.plan(numbers[owner], fields[owner], list(owners.values()).count(owner), capacity)
+            for path, owner in owners.items()
+        }
         added = (
-            StoredField(path, field, number, _chunk_rows(field, capacity, step_bytes))
-            for number, (path, field) in enumerate(fields.items(), self.next_number)
+            StoredField(
+                path,
+                field,
+                numbers[path],
+                _shard_rows(field.row_bytes, capacity)
+                if field.codec and not field.dedupe
+                else _chunk_rows(_row_of(field), capacity, step_bytes),
+                frames.get(path),
+            )
+            for path, field in fields.items()
         )
         by_path = {stored.path: stored for stored in (*self.stored_fields, *added)}
         # In the order of a walk through the nested fields.
@@ -162,6 +181,14 @@ class Layout:
     def _checked(self) -> Self:
         if list(checked_fields(nest(self.fields.items()))) != [stored.path for stored in self.stored_fields]:
             raise ValueError("its fields overlap")
+        for array, paths in self.shards.items():
+            kinds = {
+                (field.frame_shape, field.dtype, field.stack, field.stack_axis)
+                for field in map(self.fields.get, paths)
+                if field
+            }
+            if len(kinds) > 1 or len(paths) * self.fields[paths[0]].stack > array.lanes:
+                raise ValueError("fields that share frames differ")
         _ = self.arrays  # Refuses the names that cannot be stored.
         return self
 
@@ -170,16 +197,43 @@ class Layout:
         return {stored.path: stored.field for stored in self.stored_fields}
 
     @lazy
+    def factors(self) -> dict[Path, int]:
+        return {stored.path: stored.factor for stored in self.stored_fields}
+
+    @lazy
     def field_arrays(self) -> dict[Path, ArraySpec]:
+        """The array that bears each field's name. That of a deduplicated one holds references to frames."""
         return {
             stored.path: ArraySpec(
                 "/".join([self.directory, *map(escape, stored.path)]),
-                stored.field,
+                _row_of(stored.field),
                 stored.chunk_rows,
-                factor=0 if stored.field.mutable else 2 * stored.number + 1,
+                factor=0 if stored.field.packed else stored.factor,
+                lanes=int(stored.field.packed and not stored.frames),
+                frames=(f"{INDEX}/frames-{stored.frames.number}", stored.field.stack_axis)
+                if stored.frames
+                else None,
             )
             for stored in self.stored_fields
         }
+
+    @lazy
+    def shards(self) -> dict[ArraySpec, list[Path]]:
+        """Each array of shards, and the fields whose data it holds."""
+        found: dict[ArraySpec, list[Path]] = {}
+        for stored in self.stored_fields:
+            array, field = self.field_arrays[stored.path], stored.field
+            if stored.frames and array.frames:
+                array = ArraySpec(
+                    f"{self.directory}/{array.frames[0]}",
+                    Field(field.frame_shape, field.dtype, codec=field.codec),
+                    stored.frames.chunk_rows,
+                    rows_kept_behind=stored.frames.reach,
+                    lanes=stored.frames.lanes,
+                )
+            if array.lanes:
+                found.setdefault(array, []).append(stored.path)
+        return found
 
     @lazy
     def links(self) -> ArraySpec:
@@ -208,7 +262,7 @@ class Layout:
     @lazy
     def arrays(self) -> tuple[ArraySpec, ...]:
         index = (self.links, self.forward, self.amends, self.priorities)
-        return (*self.field_arrays.values(), *(array for array in index if array is not None))
+        return tuple(dict.fromkeys([*self.field_arrays.values(), *self.shards, *filter(None, index)]))
 
     @lazy
     def groups(self) -> list[str]:
@@ -218,8 +272,19 @@ class Layout:
 
     @lazy
     def row_bytes(self) -> int:
-        """Of one step, with its index."""
+        """Roughly what one step takes on the disk, before compression."""
         return sum(array.field.row_bytes for array in self.arrays)
+
+
+def _row_of(field: Field) -> Field:
+    return Field(field.stack, "int64") if field.dedupe else field
+
+
+def _shard_rows(row_bytes: int, capacity: int | None) -> int:
+    # A shard grows with its data, so only the oldest holds rows that are not needed.
+    rows = _UNBOUNDED_CHUNK_ROWS if capacity is None else max(capacity // 100, _SMALLEST_SHARD_ROWS)
+    rows = max(min(rows, _LARGEST_SHARD_ROWS, _LARGEST_CHUNK_BYTES // row_bytes), 1)
+    return 1 << (rows.bit_length() - 1)
 
 
 def _chunk_rows(field: Field, capacity: int | None, step_bytes: int) -> int:

@@ -1,6 +1,6 @@
 """A task's log as one handle sees it: its live cursor and its columns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ from mmreplay.arguments import Array, Ids, Path, label, nest
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.fields import END_FLAGS, Field
 from mmreplay.lazy import lazy
-from mmreplay.storage.layout import ArraySpec, Layout, chunk_number
+from mmreplay.storage.arrays import ArraySpec, chunk_number
+from mmreplay.storage.layout import INDEX_ROW_BYTES, Layout
+from mmreplay.storage.packing import Packed, Recent, pack_frames, pack_rows
 from mmreplay.storage.record import UNBOUNDED, Record
+from mmreplay.storage.unpacking import PackedColumn, PackedSelection, Selection
 
 # Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
 # have thousands that stay small, so later ones append by system calls until they have grown.
@@ -34,6 +37,21 @@ class Log:
         self.fields: dict[Path, Field] = record.layout.fields if record.layout else {}
         self.arrays = record.layout.arrays if record.layout else ()
         self.columns = {array.directory: _column(cursor, array) for array in self.arrays}
+        self.packed = (
+            {
+                path: PackedColumn(
+                    cursor,
+                    self.fields[path],
+                    array,
+                    self.column(array),
+                    self.column(record.layout.field_arrays[path]) if self.fields[path].dedupe else None,
+                )
+                for array, paths in record.layout.shards.items()
+                for path in paths
+            }
+            if record.layout
+            else {}
+        )
         self.appender = self._appender(record.layout) if writable and record.layout else None
         self.everything = self.select(tuple(self.fields))
         self.cache: dict[object, Any] = {}  # For whatever the samplers derive from this log.
@@ -96,10 +114,37 @@ class Log:
         return self.columns[array.directory]
 
     def field_column(self, path: Path) -> core.Column:
+        """Of a field that is not packed."""
         return self.column(self.defined.field_arrays[path])
 
-    def select(self, paths: tuple[Path, ...]) -> core.Selection:
-        return core.Selection(self.cursor, paths, tuple(map(self.field_column, paths)))
+    def values(self, path: Path) -> core.Column | PackedColumn:
+        """Of any field."""
+        return self.packed.get(path) or self.field_column(path)
+
+    def select(self, paths: tuple[Path, ...]) -> Selection:
+        if self.packed.keys().isdisjoint(paths):
+            return core.Selection(self.cursor, paths, tuple(map(self.field_column, paths)))
+        return PackedSelection(self.cursor, paths, tuple(map(self.values, paths)))
+
+    def take_field(self, path: Path, ids: Ids) -> Array:
+        selection = self.select((path,))
+        selection.gather(ids, rows := selection.allocate(ids.shape))
+        return rows[0]
+
+    def pack(
+        self,
+        array: ArraySpec,
+        rows: Mapping[Path, Array],
+        streams: Sequence[int],
+        known: Mapping[int, Recent],
+        first_id: int,
+    ) -> Packed:
+        """What these steps add to an array of shards."""
+        paths = self.defined.shards[array]
+        if not self.fields[paths[0]].dedupe:
+            return pack_rows(self.column(array), array, rows[paths[0]])
+        fields = {path: self.fields[path] for path in paths}
+        return pack_frames(self.column(array), array, fields, rows, streams, known, first_id)
 
     def take(self, array: ArraySpec, ids: Ids) -> Array:
         """Some rows of one array."""
@@ -110,7 +155,11 @@ class Log:
 
     def blocks(self, start: int, stop: int, row_bytes: int | None = None) -> Iterator[tuple[int, int]]:
         """The range in pieces that take little memory."""
-        rows = max(_BLOCK_BYTES // (row_bytes or self.defined.row_bytes), 1) if start < stop else 1
+        rows = (
+            max(_BLOCK_BYTES // (row_bytes or self.everything.row_bytes + INDEX_ROW_BYTES), 1)
+            if start < stop
+            else 1
+        )
         for first in range(start, stop, rows):
             yield first, min(first + rows, stop)
 
@@ -124,19 +173,31 @@ class Log:
         before = min(start, 1)
         links = self.column(self.defined.links).read(start - before, stop)
         digests = self.amends(start, stop)
-        for array in self.arrays:
-            if array.factor:
-                core.add_digests(digests, self.column(array).read(start, stop), array.factor)
+        readable = np.ones(stop - start, bool)
+        for path, factor in self.defined.factors.items():
+            if path in self.packed:
+                core.add_digests(digests, self.packed[path].salvage(start, stop, readable), factor)
+            elif factor:
+                core.add_digests(digests, self.field_column(path).read(start, stop), factor)
         previous = int(links[0, 0]) if before else 0
-        return core.intact_rows(start, previous, links[before:], digests), links[before:]
+        return core.intact_rows(start, previous, links[before:], digests) & readable, links[before:]
 
-    def create_last_chunk(self, array: ArraySpec) -> None:
-        """For an empty window: make the chunk that the next append continues, if it does continue one."""
-        stop = self.cursor.window()[1]
-        if stop > 0 and array.first_needed_row(stop) // array.chunk_rows == (stop - 1) // array.chunk_rows:
-            self.column(array).write(
-                stop - 1, np.zeros((1, *array.field.shape), array.field.dtype), create=True
-            )
+    def create_chunks_behind(self, directory: core.Directory, array: ArraySpec) -> None:
+        """Make the missing chunks that hold no stored step but are expected: those kept behind `start`,
+        and for an empty window the one that the next append continues."""
+        start = self.cursor.window()[0]
+        first, last = array.first_needed_row(start) // array.chunk_rows, (start - 1) // array.chunk_rows
+        for chunk in range(first, last + 1):
+            row = min((chunk + 1) * array.chunk_rows, start) - 1
+            if array.has_chunk(directory, chunk):
+                continue
+            if array.lanes:
+                nothing = np.full((1, array.lanes), -1), np.empty((0, 1, 1), np.int64)
+                core.ShardWrite(self.column(array), b"", *nothing).write_at(row, False)
+            else:
+                self.column(array).write(
+                    row, np.zeros((1, *array.field.shape), array.field.dtype), create=True
+                )
 
     def remove_unpublished(self, directory: core.Directory) -> None:
         """Free the space past `stop`. No append may run, and every writer must map its tails anew."""
@@ -151,11 +212,12 @@ class Log:
     def release_evicted(self) -> None:
         """Unmap what lies behind the window; a deleted file takes up space until nobody maps it."""
         if start := self.cursor.window()[0]:
-            self.release(start - 1)
+            for array in self.arrays:
+                self.column(array).release(array.first_needed_row(start))
 
-    def release(self, below_id: int = core.MAX_ID) -> None:
+    def release(self) -> None:
         for column in self.columns.values():
-            column.release(below_id)
+            column.release(core.MAX_ID)
 
     def _appender(self, layout: Layout) -> core.Appender:
         def entries(tree: Mapping[str, Any]) -> tuple[core.Entry, ...]:
@@ -169,13 +231,14 @@ class Log:
         reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in self.arrays)
         small = self.id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
         return core.Appender(
-            entries(nest(layout.field_arrays.items())),
+            entries(nest((path, array) for path, array in layout.field_arrays.items() if not array.lanes)),
             self.column(layout.links),
             self.column(layout.forward),
             self._optional_column(layout.amends),
             self._optional_column(layout.priorities),
             END_FLAGS,
             reserved_bytes // 4 // layout.row_bytes if small else 0,
+            len(layout.shards),
         )
 
 
@@ -188,7 +251,7 @@ def private_log(locks: core.LockFile, record: Record, start: int, stop: int) -> 
 
 
 def _column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
-    field = array.field
+    field = Field((array.lanes, 2), "uint64") if array.lanes else array.field
     return core.Column(
         cursor,
         array.directory,
@@ -198,6 +261,7 @@ def _column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
         array.factor,
         array.mutable,
         array.rows_kept_behind,
+        len(array.field.shape) if array.lanes else -1,
     )
 
 

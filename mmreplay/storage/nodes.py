@@ -61,5 +61,5 @@ def prune(root: Root, task_directory: str, layout: Layout | None) -> None:
     for directory in [f"{group}/{name}" for group in groups for name in root.directory.names(group)]:
         if directory not in wanted:
             document = root.directory.read(f"{directory}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
-            if document == group_document() or b'"dimension_names": ["step"' in document:
+            if document == group_document() or b'"dimension_names": ["step' in document:
                 discard(root, directory)

@@ -15,9 +15,9 @@ import numpy as np
 
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageWarning
+from mmreplay.storage.arrays import chunk_number
 from mmreplay.storage.commit import commit_anew
 from mmreplay.storage.documents import MAX_DOCUMENT_BYTES
-from mmreplay.storage.layout import ArraySpec, chunk_number
 from mmreplay.storage.log import Log, private_log
 from mmreplay.storage.names import RUNTIME, cursor_name
 from mmreplay.storage.record import UNBOUNDED, Record
@@ -73,8 +73,7 @@ def recover(root: Root, record: Record) -> None:
     cursor.committed = (record.start, record.synced)
     log = Log(record, cursor, writable=False)
     for array in log.arrays if found.start == found.stop > 0 else ():
-        if not _has(root, array, (found.stop - 1) // array.chunk_rows):
-            log.create_last_chunk(array)
+        log.create_chunks_behind(root.directory, array)
     if any(_exists(root, array.chunk_name(-(-found.stop // array.chunk_rows))) for array in log.arrays):
         log.remove_unpublished(root.directory)
     _restore_forward_words(log, found)
@@ -96,7 +95,7 @@ def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None)
             rows = json.loads(root.directory.read(array.document_name, MAX_DOCUMENT_BYTES) or b"")["shape"][0]
         except (ValueError, TypeError, LookupError, RecursionError):
             continue
-        if rows != record.stop:
+        if rows != array.length(record.stop):
             return False
     try:
         # The writer may have closed between the copying of a chunk and that of the documents.
@@ -112,7 +111,7 @@ def _salvage(root: Root, log: Log, record: Record, live_start: int, limit: int) 
         first = array.first_needed_row(record.start) // array.chunk_rows
         listed = {chunk_number(name) for name in root.directory.names(array.directory)}
         present = {c for c in listed if c is not None and c >= first and c * array.chunk_rows < limit}
-        present = {chunk for chunk in present if _has(root, array, chunk)}
+        present = {chunk for chunk in present if array.has_chunk(root.directory, chunk)}
         end = gap = max(present, default=first - 1) + 1
         while gap - 1 in present:
             gap -= 1
@@ -135,7 +134,7 @@ def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> 
     """The end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
     for array in log.arrays if trusted < limit else ():
         for chunk in array.chunks(array.first_needed_row(trusted), limit):
-            if not _has(root, array, chunk):
+            if not array.has_chunk(root.directory, chunk):
                 if max(chunk * array.chunk_rows, start) < trusted:
                     raise root.directory.failure(ENOENT, array.chunk_name(chunk))
                 limit = chunk * array.chunk_rows
@@ -154,10 +153,6 @@ def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> 
 
 def _exists(root: Root, name: str) -> bool:
     return os.access(name, os.F_OK, dir_fd=root.directory.fd)
-
-
-def _has(root: Root, array: ArraySpec, chunk: int) -> bool:
-    return root.directory.has(array.chunk_name(chunk), array.chunk_bytes)
 
 
 def _restore_forward_words(log: Log, found: Survey) -> None:

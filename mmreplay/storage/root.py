@@ -79,9 +79,7 @@ class Root:
         """Finish opening for writing: create the buffer if need be, and whatever disposable file it lacks."""
         if self.directory.read(f"{RUNTIME}/{METADATA}", MAX_DOCUMENT_BYTES) is None:
             # It is an empty array to Zarr, which does not look at the files beside an array's document.
-            self.replace(
-                {f"{RUNTIME}/{METADATA}": array_document(RUNTIME, 0, (), np.dtype("uint8"), 1, "none")}
-            )
+            self.replace({f"{RUNTIME}/{METADATA}": array_document(["none"], [0], np.dtype("uint8"), 1)})
             self.directory.sync([LOCK_FILE, "."])
         if not self._check_content(mode):
             self.replace({METADATA: Catalog().encode()})

@@ -15,15 +15,14 @@ from mmreplay.arguments import Array, Path, label
 from mmreplay.errors import ArgumentError, StorageError
 from mmreplay.fields import END_FLAGS, Field
 from mmreplay.storage import nodes
+from mmreplay.storage.arrays import ArraySpec
 from mmreplay.storage.commit import commit
-from mmreplay.storage.layout import ArraySpec, Layout
+from mmreplay.storage.layout import Layout
 from mmreplay.storage.log import Log
 from mmreplay.storage.names import cursor_name, escape
+from mmreplay.storage.packing import Recent
 from mmreplay.storage.record import Record
 from mmreplay.storage.root import Root
-
-_Filler = Callable[[ArraySpec, int, int], Array]
-"""Gives rows `start` to `stop` of a new array."""
 
 
 def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
@@ -31,7 +30,7 @@ def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity), alpha=log.alpha)
         with _still(root, log) as (old, record):
-            _switch(root, old, replace(record, layout=layout), _defaults)
+            _switch(root, old, replace(record, layout=layout))
 
 
 def add_fields(
@@ -60,15 +59,7 @@ def add_fields(
                 raise ArgumentError(
                     f"{path[0]} cannot end episodes that are stored already; add it with zeros"
                 )
-        paths = {layout.field_arrays[path].directory: path for path in fields}
-
-        def fill(array: ArraySpec, start: int, stop: int) -> Array:
-            values = given.get(paths[array.directory])
-            if values is None:
-                return _defaults(array, start, stop)
-            return values[start - record.start : stop - record.start]
-
-        _switch(root, old, replace(record, layout=layout), fill)
+        _switch(root, old, replace(record, layout=layout), given)
 
 
 def drop_fields(root: Root, log: Log, prefix: Path) -> None:
@@ -76,7 +67,7 @@ def drop_fields(root: Root, log: Log, prefix: Path) -> None:
     if len(paths) == len(log.fields):
         raise ArgumentError(f"{label(prefix)} is all that task {log.name!r} stores; drop the task instead")
     with _still(root, log) as (old, record):
-        _switch(root, old, replace(record, layout=old.defined.without_fields(paths)), _defaults)
+        _switch(root, old, replace(record, layout=old.defined.without_fields(paths)))
 
 
 def prioritize(root: Root, log: Log, alpha: float) -> None:
@@ -84,8 +75,7 @@ def prioritize(root: Root, log: Log, alpha: float) -> None:
     if log.alpha is None:
         with _still(root, log) as (old, record):
             layout = record.layout and replace(record.layout, alpha=alpha)
-            new = replace(record, layout=layout, alpha=alpha)
-            _switch(root, old, new, lambda _, start, stop: np.ones(stop - start, np.float32))
+            _switch(root, old, replace(record, layout=layout, alpha=alpha))
 
 
 def trim(root: Root, log: Log) -> None:
@@ -119,18 +109,12 @@ def _still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, 
             still.release()
 
 
-def _defaults(array: ArraySpec, start: int, stop: int) -> Array:
-    return np.full((stop - start, *array.field.shape), array.field.default, array.field.dtype)
-
-
-def _switch(root: Root, old: Log, record: Record, fill: _Filler) -> None:
+def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | None = None) -> None:
     """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops."""
-    before = {array.directory: array for array in old.arrays}
-    after = {array.directory: array for array in (record.layout.arrays if record.layout else ())}
-    dropped = [array for directory, array in before.items() if array.factor and directory not in after]
-    added = [array for directory, array in after.items() if directory not in before]
-    if record.layout and record.start < record.stop and any(array.factor for array in (*dropped, *added)):
-        record = replace(record, layout=record.layout.with_new_amends())
+    if record.layout and old.layout and record.start < record.stop:
+        changed = record.layout.factors.items() ^ old.layout.factors.items()
+        if any(factor for _, factor in changed):
+            record = replace(record, layout=record.layout.with_new_amends())
     content = record.encode_new()
     directory, new = escape(record.name), Log(record, old.cursor, writable=False)
     existing = nodes.documents_of(old.layout)
@@ -138,35 +122,51 @@ def _switch(root: Root, old: Log, record: Record, fill: _Filler) -> None:
         nodes.prune(root, directory, old.layout)
         documents = nodes.documents_of(record.layout, record.stop)
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
-        _fill(root, old, new, dropped, added, fill)
-        root.replace({record.document_name: content}, urgent=bool(dropped))
+        if record.stop:
+            _fill(root, old, new, given or {})
+        root.replace({record.document_name: content}, urgent=len(new.fields) < len(old.fields))
     finally:
         with suppress(StorageError):
             nodes.prune(root, directory, root.record(record.name, record.id).layout)
 
 
-def _fill(
-    root: Root, old: Log, new: Log, dropped: list[ArraySpec], added: list[ArraySpec], fill: _Filler
-) -> None:
+def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
     """Write the new arrays. The checksums stay as they are: the amends make up for the change."""
     start, stop = new.cursor.window()
-    amends = (
-        new.layout.amends if new.layout and old.layout and new.layout.amends != old.layout.amends else None
-    )
-    written = [*added, amends] if amends else added
-    for first, last in new.blocks(start, stop, sum(a.field.row_bytes for a in (*written, *dropped)) or 1):
+    layout = new.defined
+    arrays = [array for array in new.arrays if array.directory not in old.columns]
+    added = {path: field for path, field in new.fields.items() if path not in old.fields}
+    dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
+    known: dict[ArraySpec, dict[int, Recent]] = {array: {} for array in arrays if array.lanes}
+    for array in arrays:
+        new.create_chunks_behind(root.directory, array)
+    for first, last in new.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
+        values = {
+            path: given[path][first - start : last - start]
+            if path in given
+            else np.full((last - first, *field.shape), field.default, field.dtype)
+            for path, field in added.items()
+        }
         digests = old.amends(first, last)
-        for array in dropped:
-            core.add_digests(digests, old.column(array).read(first, last), array.factor)
-        for array in added:
-            rows = fill(array, first, last)
-            new.column(array).write(first, rows, create=True)
-            core.add_digests(digests, rows, -array.factor % 2**32)
-        if amends:
-            new.column(amends).write(first, digests, create=True)
-    for array in written if start == stop else ():
-        new.create_last_chunk(array)
+        for path in dropped:
+            core.add_digests(digests, old.values(path).read(first, last), old.defined.factors[path])
+        for path in added:
+            core.add_digests(digests, values[path], -layout.factors[path] % 2**32)
+        rows = {layout.field_arrays[path]: values[path] for path in added if path not in new.packed}
+        for array in known:
+            packed = new.pack(array, values, [0] * (last - first), known[array], first)
+            packed.write.write_at(first, True)
+            known[array] = packed.recent_after(first, array)
+            rows |= {layout.field_arrays[path]: references for path, references in packed.references.items()}
+        for index, content in (
+            (layout.amends, digests),
+            (layout.priorities, np.ones(last - first, np.float32)),
+        ):
+            if index is not None and index in arrays:
+                rows[index] = content
+        for array, content in rows.items():
+            new.column(array).write(first, content, create=True)
     files = [
-        f"{array.directory}/{name}" for array in written for name in root.directory.names(array.directory)
+        f"{array.directory}/{name}" for array in arrays for name in root.directory.names(array.directory)
     ]
-    root.directory.sync([*files, *(array.directory for array in written)] if stop else [])
+    root.directory.sync([*files, *(array.directory for array in arrays)])

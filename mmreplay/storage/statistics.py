@@ -26,7 +26,7 @@ def _of_column(log: Log, path: Path, start: int, stop: int) -> dict[str, Array]:
     extremes: list[Array] = []
     with np.errstate(invalid="ignore", over="ignore"):
         for first, last in log.blocks(start, stop, field.row_bytes * 8 // field.dtype.itemsize):
-            rows = log.field_column(path).read(first, last)
+            rows = log.values(path).read(first, last)
             extremes += [rows.min(axis=0), rows.max(axis=0)]
             extremes = [np.min(extremes, axis=0), np.max(extremes, axis=0)]
             # Chan's merge of centred sums: a plain sum of squares loses all its digits under a large mean.

@@ -10,8 +10,8 @@ import numpy as np
 
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
+from mmreplay.storage.arrays import ArraySpec, chunk_number
 from mmreplay.storage.documents import MAX_DOCUMENT_BYTES
-from mmreplay.storage.layout import ArraySpec, chunk_number
 from mmreplay.storage.log import Log, private_log
 from mmreplay.storage.nodes import documents_of
 from mmreplay.storage.record import Record, record_name
@@ -80,11 +80,15 @@ def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
         try:
             found = json.loads(root.directory.read(name, MAX_DOCUMENT_BYTES) or b"")
             # Shapes are committed before the record, so they may be ahead of it.
-            if "shape" in wanted and type(found["shape"][0]) is int and found["shape"][0] > record.stop:
+            if (
+                "shape" in wanted
+                and type(found["shape"][0]) is int
+                and found["shape"][0] > wanted["shape"][0]
+            ):
                 wanted["shape"][0] = found["shape"][0]
             intact = all(found[key] == value for key, value in wanted.items() if key != "attributes")
-            intact = intact and isinstance(found["attributes"], dict)
-        except (ValueError, TypeError, LookupError, RecursionError, StorageError):
+            intact = intact and wanted["attributes"].items() <= found["attributes"].items()
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, StorageError):
             intact = False
         if not intact:
             yield Damage(log.name, "missing or altered metadata", (name,))
@@ -118,7 +122,7 @@ def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) 
     ]
     for chunk in listed:
         try:
-            if not root.directory.has(array.chunk_name(chunk), array.chunk_bytes):
+            if not array.has_chunk(root.directory, chunk):
                 spans.append(("wrong size", range(chunk, chunk + 1)))
         except StorageError as error:
             spans.append((_reason(error), range(chunk, chunk + 1)))

@@ -2,11 +2,10 @@
 
 import resource
 import statistics
-import subprocess
 from pathlib import Path
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, Report, anonymous_bytes, require_free, seconds, states
+from benchmarks.harness import STEPS, Report, anonymous_bytes, disk_bytes, require_free, seconds, states
 
 
 def run(directory: Path, report: Report) -> None:
@@ -14,10 +13,6 @@ def run(directory: Path, report: Report) -> None:
     turnover(directory, report)
     small_tasks(directory, report)
     opening(directory, report)
-
-
-def disk_bytes(path: Path) -> int:
-    return int(subprocess.check_output(["du", "-sk", path]).split()[0]) * 1024
 
 
 def turnover(directory: Path, report: Report) -> None:
@@ -64,13 +59,14 @@ def small_tasks(directory: Path, report: Report) -> None:
 
 
 def opening(directory: Path, report: Report) -> None:
-    steps = states(STEPS // 100)
-    paths = {count: directory / f"{count}.zarr" for count in (STEPS // 100, STEPS, 100 * STEPS)}
-    for count, path in paths.items():
-        with mr.open(path) as buffer:
+    steps = states(STEPS)
+
+    def made(count: int) -> Path:
+        with mr.open(directory / f"{count}.zarr") as buffer:
             task = buffer.task("states", capacity=count)
             while task.stop < count:
-                task.extend(steps)
+                task.extend({name: array[:count] for name, array in steps.items()})
+        return directory / f"{count}.zarr"
 
     def first_batch(path: Path) -> float:
         opened: list[mr.Buffer] = []
@@ -78,16 +74,15 @@ def opening(directory: Path, report: Report) -> None:
         opened[0].close()
         return elapsed
 
-    runs = [[first_batch(path) for path in paths.values()] for _ in range(15)]
-    times = [statistics.median(column) for column in zip(*runs, strict=True)]
-    report.times(
-        "open and first batch", {f"{count:,} steps": time for count, time in zip(paths, times, strict=True)}
-    )
-    report.at_most("10,000 to 1,000,000 steps", times[1] / times[0], 2)
-    report.at_most("1,000,000 to 100,000,000 steps", times[2] / times[1], 2)
+    for counts in ((STEPS // 100, STEPS), (STEPS, 100 * STEPS)):
+        paths = {f"{count:,} steps": made(count) for count in counts}
+        runs = [[first_batch(path) for path in paths.values()] for _ in range(15)]
+        times = [statistics.median(column) for column in zip(*runs, strict=True)]
+        report.times("open and first batch", dict(zip(paths, times, strict=True)))
+        report.at_most("time on a hundred times the steps", times[1] / times[0], 2)
 
     print("\n10,000 batches from 100,000,000 steps")
-    with mr.open(paths[100 * STEPS], "r") as buffer:
+    with mr.open(made(100 * STEPS), "r") as buffer:
         before = anonymous_bytes()
         for _ in range(10_000):
             buffer["states"].sample(256)

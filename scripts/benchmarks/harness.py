@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Mapping
 from importlib import metadata
@@ -57,6 +58,14 @@ def require_free(directory: Path, gigabytes: float) -> None:
         raise SystemExit(f"this needs {gigabytes:.0f} GB in {directory}, which has {free:.0f}; see --dir")
 
 
+def disk_bytes(path: Path) -> int:
+    return int(subprocess.check_output(["du", "-sk", path]).split()[0]) * 1024
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def anonymous_bytes() -> int:
     """Memory that only swap could free, unlike the mapped file pages in RSS."""
     lines = Path("/proc/self/status").read_text().splitlines()
@@ -66,7 +75,7 @@ def anonymous_bytes() -> int:
 def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    memory = memory_bytes() / 2**30
     versions = [
         f"{name} {metadata.version(name)}" for name in ("numpy", "cpprb", "stable-baselines3", "torchrl")
     ]

@@ -112,3 +112,16 @@ def test_a_progress_bar_on_a_terminal_and_a_clean_ctrl_c(path):
     assert b"interrupted" in shown and b"Traceback" not in shown
     with mr.open(path, "r") as buffer:
         assert f'"stop": {buffer["Pendulum-v1"].stop}' in (path / "Pendulum-v1/zarr.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"), [([], [210, 160, 3]), (["--atari-preprocessing"], [4, 84, 84])]
+)
+def test_recording_atari(path, options, shape):
+    pytest.importorskip("ale_py", reason="needs the atari extra")
+    for steps in (50, 100):
+        run("record", "ALE/Pong-v5", path, "--steps", steps, "--num-envs", 2, "--codec", "zstd", *options)
+    (task,) = json.loads(run("info", path, "--json").stdout)["tasks"]
+    obs = task["fields"][0]
+    assert (task["steps"], obs["shape"], obs["dedupe"], obs["codec"]) == (100, shape, True, "zstd")
+    assert "codec=zstd dedupe" in run("info", path).stdout and "intact" in run("verify", path).stdout

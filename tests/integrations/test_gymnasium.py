@@ -158,3 +158,29 @@ def test_episodes_that_go_on_past_until_stay_cut(buffer):
         for _ in range(8):
             envs.step(envs.action_space.sample())
     assert (buffer["a"].stop, len(buffer["a"].episodes()["lengths"])) == (10, 0)
+
+
+@pytest.mark.parametrize("vector", [None, SyncVectorEnv, AsyncVectorEnv])
+def test_atari_frames_are_deduplicated_and_exact(buffer, vector):
+    gym.register_envs(pytest.importorskip("ale_py", reason="needs the atari extra"))
+
+    def make():
+        env = gym.make("ALE/Breakout-v5", frameskip=1, max_episode_steps=120)
+        return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env, noop_max=0), 4)
+
+    task = buffer.task("a")
+    env = (
+        Record(make(), task)
+        if vector is None
+        else VectorRecord(vector([make], autoreset_mode="Disabled"), task)
+    )
+    assert task.fields["next_obs"] == mr.Field((4, 84, 84), "uint8", dedupe=True, stack=4)
+    seen = []
+    for seed in range(2):
+        obs, _ = env.reset(seed=seed)
+        for _ in range(30):
+            seen.append((obs, obs := env.step(env.action_space.sample())[0]))
+    env.close()
+    batch = task.read()
+    assert (np.stack([batch["obs"], batch["next_obs"]], axis=1) == np.reshape(seen, (60, 2, 4, 84, 84))).all()
+    assert batch["truncations"].sum() == 2 and not batch["terminals"].any()

@@ -10,7 +10,16 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import assert_holds, assert_numbered, finish, numbered, one, run_and_die, start
+from tests.helpers import (
+    assert_holds,
+    assert_numbered,
+    finish,
+    numbered,
+    numbered_fields,
+    one,
+    run_and_die,
+    start,
+)
 from tests.mounts import make_image, mounted, small_file_system
 
 WIDTH = 500
@@ -35,14 +44,16 @@ def write_until_full(task, rows):
     assert task.stop == stop
 
 
-@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize(("rows", "options"), [(1, {}), (200, {}), (50, {"dedupe": True})])
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4", "xfs"])
-def test_a_full_disk(tmp_path, kind, rows):
+def test_a_full_disk(tmp_path, kind, rows, options):
     def main(place):
         (place / "filler").touch()
         (place / "room").write_bytes(bytes(12 << 20))
         with mr.open(place / "replay.zarr") as buffer:
-            task = buffer.task("a", capacity=120_000 if kind == "xfs" else 40_000)
+            task = buffer.task(
+                "a", capacity=120_000 if kind == "xfs" else 40_000, fields=numbered_fields(WIDTH, **options)
+            )
             if kind == "xfs":
                 (place / "most").write_bytes(bytes(100 << 20))
             write_until_full(task, rows)
@@ -90,8 +101,10 @@ def test_read_only_media(tmp_path):
             mr.open(place / "replay.zarr")
 
 
-@pytest.mark.parametrize("sync_every", [3600, None])
-def test_power_cuts(tmp_path, sync_every):
+@pytest.mark.parametrize(
+    ("sync_every", "options"), [(3600, {}), (None, {}), (3600, {"dedupe": True, "codec": "zstd"})]
+)
+def test_power_cuts(tmp_path, sync_every, options):
     """A copy of a mounted image holds what has reached the disk, and nothing of the page cache."""
     rng = random.Random(0)
     image = make_image(tmp_path / "image", "ext4", 64)
@@ -100,7 +113,7 @@ def test_power_cuts(tmp_path, sync_every):
         mounted(image, tmp_path / "live", "-o", "loop,commit=600") as live,
         mr.open(live / "replay.zarr", sync_every=sync_every) as buffer,
     ):
-        task = buffer.task("a", capacity=8000)
+        task = buffer.task("a", capacity=8000, fields=numbered_fields(**options))
         for _ in range(12):
             task.extend(numbered(task.stop, task.stop + rng.randrange(1, 6000)))
             buffer.flush()

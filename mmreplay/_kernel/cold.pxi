@@ -1,0 +1,75 @@
+# Reading what is not in memory.
+#
+# A page fault reads too much and waits alone. So maps are marked MADV_RANDOM, and a batch from a *cold* task
+# is announced first, which queues all its reads at once. That costs as much as a batch from memory takes, so
+# it is done only while the disk is seen to work: a task turns cold when a slow batch has had major faults,
+# and warm again after a few batches that read next to nothing.
+
+cdef enum:
+    SLOW_BATCH_NS = 60_000
+    QUIET_BATCHES = 3
+    # The system reads no more for one announcement than its read-ahead size, which is at least this.
+    ANNOUNCE_BYTES = 128 << 10
+    RANGES_AT_ONCE = 1024
+
+cdef struct Announcement:
+    iovec ranges[RANGES_AT_ONCE]
+    int count
+
+cdef int64_t known_major_faults = 0
+
+
+cdef inline void announce(Announcement *pending, const char *start, int64_t bytes) noexcept nogil:
+    cdef int64_t part
+    while bytes > 0:
+        if pending.count == RANGES_AT_ONCE:
+            send(pending)
+        part = min(bytes, ANNOUNCE_BYTES)
+        pending.ranges[pending.count] = iovec(<void *>start, part)
+        pending.count += 1
+        start += part
+        bytes -= part
+
+
+cdef inline void send(Announcement *pending) noexcept nogil:
+    mm_will_need(pending.ranges, pending.count)
+    pending.count = 0
+
+
+cdef void announce_rows(Column column, const int64_t *ids, Py_ssize_t count, int64_t divisor=1) noexcept:
+    """If the task is cold: the rows `id // divisor`. Ids that are not stored are passed over."""
+    cdef Announcement pending
+    cdef Window window
+    cdef Fault fault
+    cdef Py_ssize_t i
+    cdef const char *row
+    if not column.cursor.cold_batches or not column.cursor.read_window(&window):
+        return
+    pending.count = 0
+    for i in range(count):
+        if ids[i] >= 0 and ids[i] // divisor < window.stop:
+            # Should a later map replace this one, the advice is lost, and no harm is done.
+            row = column.row(ids[i] // divisor, &fault)
+            if row != NULL:
+                announce(&pending, row, column.row_bytes)
+    send(&pending)
+
+
+cdef inline int64_t begin_batch(Cursor cursor) noexcept:
+    """Pass the result to `end_batch`. It is negative if the batch is to be announced."""
+    cdef int64_t faults
+    return -1 - mm_blocks_read(&faults) if cursor.cold_batches else mm_now_ns()
+
+
+cdef inline void end_batch(Cursor cursor, int64_t began, int64_t pieces) noexcept:
+    global known_major_faults
+    cdef int64_t faults, blocks
+    if began < 0:
+        blocks = mm_blocks_read(&known_major_faults) - (-1 - began)
+        # One read of 8 blocks takes about as long as announcing 128 pieces.
+        cursor.cold_batches = QUIET_BATCHES if blocks * 16 > pieces else max(cursor.cold_batches - 1, 0)
+    elif mm_now_ns() - began > SLOW_BATCH_NS:
+        mm_blocks_read(&faults)
+        if (faults - known_major_faults) * 128 > pieces:
+            cursor.cold_batches = QUIET_BATCHES
+        known_major_faults = faults

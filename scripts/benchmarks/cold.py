@@ -1,0 +1,87 @@
+"""Random rows that are not in memory, beside TorchRL's memmap storage and the disk itself."""
+
+import ctypes
+import json
+import mmap
+import os
+import shutil
+import statistics
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+import mmreplay as mr
+from benchmarks import peers
+from benchmarks.atari import GAMES, play
+from benchmarks.harness import Report, require_free, seconds
+
+FILE_BYTES = 4 * 10**9
+
+
+def run(directory: Path, report: Report) -> None:
+    require_free(directory, 10)
+    if not shutil.which("fio"):
+        raise SystemExit('the group "cold" needs fio')
+    stacks = np.concatenate([play(game, 1000)["obs"] for game in GAMES])
+    for rows in (stacks[:, -1].copy(), stacks):
+        (directory / "rows").mkdir()
+        compare(directory / "rows", report, rows)
+        shutil.rmtree(directory / "rows")
+
+
+def drop_from_cache(directory: Path) -> None:
+    """Only our own files, and only the pages that nobody maps."""
+    for file in filter(Path.is_file, directory.rglob("*")):
+        with open(file, "rb") as opened:
+            os.fsync(opened.fileno())
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def compare(directory: Path, report: Report, rows: np.ndarray) -> None:
+    row_bytes = rows[0].nbytes
+    count = FILE_BYTES // rows.nbytes * len(rows)
+    peer = peers.ReplayBuffer(storage=peers.LazyMemmapStorage(count, scratch_dir=directory / "torchrl"))
+    with mr.open(directory / "ours") as buffer:
+        task = buffer.task("rows", capacity=count)
+        while task.stop < count:
+            task.extend(obs=rows)
+            peer.extend(peers.tensors({"obs": rows}))
+
+    # Each reads a few percent of its file, so that hardly any row is found in memory.
+    def ours() -> float:
+        drop_from_cache(directory)
+        batches = count // 256 // 25
+        with mr.open(directory / "ours", "r") as buffer:
+            return 256 * batches / seconds(lambda: all(buffer["rows"].sample(256) for _ in range(batches)))
+
+    def torchrl() -> float:
+        tensor = peer.storage._storage["obs"]
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), mmap.MADV_DONTNEED
+        )
+        drop_from_cache(directory)
+        return 512 / seconds(lambda: (peer.sample(256), peer.sample(256)))
+
+    def fio() -> float:
+        (file,) = (directory / "torchrl").rglob("obs.memmap")
+        options = f"--rw=randread --direct=1 --ioengine=libaio --iodepth=64 --bs={-(-row_bytes // 4096) * 4}k"
+        command = [
+            "fio",
+            "--name=disk",
+            f"--filename={file}",
+            "--readonly",
+            "--time_based",
+            "--runtime=1",
+            "--output-format=json",
+        ]
+        return json.loads(subprocess.check_output(command + options.split()))["jobs"][0]["read"]["iops"]
+
+    calls = {"mmreplay": ours, "TorchRL memmap": torchrl, "fio, queue depth 64": fio}
+    runs = [[call() for call in calls.values()] for _ in range(5)]
+    rates = [statistics.median(column) for column in zip(*runs, strict=True)]
+    print(f"\nrandom rows of {row_bytes / 1000:.0f} kB that are not in memory")
+    for name, rate in zip(calls, rates, strict=True):
+        report.figure(name, rate, "rows/s")
+    report.at_least("speed against TorchRL", rates[0] / rates[1], 10)
+    report.at_least("share of the disk's speed", rates[0] / rates[2], 0.7)
