@@ -19,7 +19,7 @@ from mmreplay.arguments import Ids, flag, whole_number
 from mmreplay.errors import ArgumentError
 
 _SHORTHANDS: dict[str, dict[str, Any]] = {
-    "zstd": {"id": "zstd", "level": 1},
+    "zstd": {"id": "zstd", "level": 3},
     "lz4": {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0},
 }
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
