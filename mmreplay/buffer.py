@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
 from mmreplay.arguments import Batch, real_number, whole_number
+from mmreplay.closing import Closing
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, UnknownTaskError
 from mmreplay.fields import checked_fields, differences
 from mmreplay.handles import Handle, TaskHandle, reading
@@ -53,7 +53,7 @@ def _checked_path(path: Any) -> str:
     return os.path.realpath(os.path.expanduser(text))
 
 
-class Buffer:
+class Buffer(Closing):
     """Named tasks in one directory, shared by all processes that open it. Made by `mmreplay.open`.
 
     Safe between threads and across `fork`; it pickles as its path and mode.
@@ -318,14 +318,6 @@ class Buffer:
     def close(self) -> None:
         """Commit, and let go of the files. Open episodes are left cut."""
         self._handle.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer, (self._handle,)

@@ -5,8 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from mmreplay import steps as conversion
 from mmreplay._kernel import core
 from mmreplay.arguments import Ids, Path, as_array, cast, flatten, whole_number
+from mmreplay.closing import Closing
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 from mmreplay.handles import TaskHandle
 from mmreplay.jumps import JumpDetector
@@ -28,7 +28,7 @@ MAX_ENVS = 1 << 24
 MAX_STEPS_AT_ONCE = core.LINK_LOW_BITS
 
 
-class Writer:
+class Writer(Closing):
     """A stream of steps with its own open episode, or one stream for each of `num_envs` environments.
 
     Made by `Task.writer`. Threads may share one without harm, but their steps then form one episode:
@@ -116,14 +116,6 @@ class Writer:
             self._finalizer.detach()
             if self._task.id in self._task.handle.store.root.catalog().task_ids.values():
                 _end(self._task, self._streams, None, True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, (self._task, self._num_envs, self._jumps is not None)

@@ -149,7 +149,7 @@ GOOD = {"obs": np.zeros((2, 3), np.float32), "actions": 1, "info": {"flag": Fals
         ({"actions": "1"}, "only numbers"),
         ({"actions": None}, "only numbers"),
         ({"actions": np.datetime64("2020")}, "only numbers"),
-        ({"actions": np.timedelta64(1)}, "only numbers"),
+        ({"actions": np.timedelta64(1, "s")}, "only numbers"),
         ({"actions": ...}, "actions is missing"),
         ({"info": {"flag": 2}}, "bool cannot hold"),
         ({"info": {"flag": False, "more": 1}}, r"no field info\['more'\]"),

@@ -4,11 +4,10 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import TracebackType
-from typing import Self
 
 from mmreplay._kernel import core
 from mmreplay.arguments import Batch, real_number, whole_number
+from mmreplay.closing import Closing
 from mmreplay.errors import ArgumentError, ClosedError, EmptyError
 
 _NAP_S = 0.002
@@ -59,7 +58,7 @@ class _Producer:
             self.ready.put(None)
 
 
-class Batches(Iterator[Batch]):
+class Batches(Closing, Iterator[Batch]):
     """Made by `batches`. It stops when closed or collected, and after it has passed an error on.
 
     One thread iterates; any may close it. `sampled` counts the rows given out, over all runs.
@@ -118,11 +117,3 @@ class Batches(Iterator[Batch]):
         self._stop()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close()
