@@ -128,7 +128,7 @@ class Buffer(Closing):
         if leaves is not None:
             if not task.fields and not conflicts:
                 task._handle.change(schema.define_fields, leaves)
-            conflicts += differences(leaves, task._handle.log().fields or leaves)
+            conflicts += differences(leaves, checked_fields(task.fields) if task.fields else leaves)
         if conflicts:
             raise ArgumentError(
                 f"task {name!r} exists and differs: {'; '.join(conflicts)}. "
@@ -239,9 +239,11 @@ class Buffer(Closing):
         shares = None if mix is None else mixing.checked_mix(mix)
         request = Request(self._handle.random, view, pick, fields)
 
+        windows: dict[int, tuple[int, int]] = {}  # Of dropped tasks too: their credit has been spent.
+
         def totals(logs: list[Log]) -> tuple[int, int]:
-            windows = [log.cursor.window() for log in logs]
-            return sum(start for start, _ in windows), sum(stop for _, stop in windows)
+            windows.update({log.id: log.cursor.window() for log in logs})
+            return sum(start for start, _ in windows.values()), sum(stop for _, stop in windows.values())
 
         return Batches(
             lambda: self._sample(request, n, shares),

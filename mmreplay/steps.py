@@ -99,8 +99,8 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     if values.dtype.kind == "c":
         raise ArgumentTypeError("priorities must be real numbers")
     if values.shape != steps.shape:
-        if values.ndim == 0:
-            values = np.full(steps.shape, values)
+        if values.ndim == 0 or values.size == steps.size == 0:
+            values = np.resize(values, steps.shape)
         elif squeezed(values.shape) != squeezed(steps.shape):
             if not steps.size or squeezed(values.shape) != squeezed(steps.shape[:-1]):
                 raise ArgumentError(

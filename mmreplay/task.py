@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from mmreplay.arguments import (
     real_number,
     whole_number,
 )
-from mmreplay.errors import ArgumentError, DamagedError, WaitTimeoutError
+from mmreplay.errors import ArgumentError, DamagedError, StorageWarning, WaitTimeoutError
 from mmreplay.fields import Field, checked_fields
 from mmreplay.handles import TaskHandle
 from mmreplay.sampling.batches import MAX_BATCH, Request, read, sample_task
@@ -124,8 +125,19 @@ class Task:
 
         With `cut_on_jump`, an `obs` that differs from its stream's last `next_obs` starts a new episode.
         """
-        self._handle.refresh(writing=True)
-        return Writer(self._handle, num_envs, cut_on_jump)
+        log = self._handle.refresh(writing=True)
+        writer = Writer(self._handle, num_envs, cut_on_jump)
+        for path, column in log.packed.items():
+            most_envs = column.array.rows_kept_behind // column.field.stack
+            if column.field.dedupe and (writer.num_envs or 1) > most_envs:
+                warnings.warn(
+                    f"{label(path)} of task {self.name!r} is fully deduplicated for up to {most_envs} "
+                    f"environments, not {num_envs}, and will take more disk; give a new task more capacity",
+                    StorageWarning,
+                    stacklevel=2,
+                )
+                break
+        return writer
 
     # Changing what is stored
 
@@ -167,11 +179,21 @@ class Task:
         """Evict every step. Ids go on from `stop`."""
         self._handle.handle.store.clear(self.name, self.id)
 
-    def add_field(self, name: str | Path, field: Field | Mapping[str, Any], values: Any = None) -> None:
+    def add_field(
+        self,
+        name: str | Path,
+        field: Field | Mapping[str, Any],
+        values: Any = None,
+        *,
+        start: int | None = None,
+    ) -> None:
         """Add a field, or a group of them. The stored steps get `values`, oldest first, or the default.
 
-        Writers wait meanwhile, and must then pass the new field unless it has a default.
+        If others may be writing, pass as `start` the id that the first value belongs to: should that step
+        have been evicted meanwhile, the call is refused. Writers wait during the call, and must then pass the
+        new field unless it has a default.
         """
+        first = self.start if start is None else whole_number("start", start, 0)
         path = field_path(name)
         fields = checked_fields(nest([(path, field)]))
         leaves = {} if values is None else flatten(nest([(path, values)]))
@@ -180,9 +202,16 @@ class Task:
             for path, field in fields.items()
             if path in leaves or not leaves.keys() <= fields.keys()
         }
-        self._handle.change(
-            schema.add_fields, fields, lambda count: conform(leaves, (count,), given, self.name)
-        )
+
+        def rows_for(oldest: int, stop: int) -> dict[Path, Array]:
+            if leaves and oldest != first:
+                raise ArgumentError(
+                    f"the values begin at step {first}, but task {self.name!r} now begins at step "
+                    f"{oldest}; pause the writers, or add a mutable field with a default and fill it with update"
+                )
+            return conform(leaves, (stop - oldest,), given, self.name)
+
+        self._handle.change(schema.add_fields, fields, rows_for)
 
     def drop_field(self, name: str | Path) -> None:
         """Delete a field, or a group of them. Writers wait meanwhile, and must then leave it out."""

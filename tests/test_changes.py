@@ -174,3 +174,10 @@ def test_stats(buffer):
     assert task.stats("terminals")["mean"] == 0.25
     with pytest.raises(errors.ArgumentError, match="no field"):
         task.stats("actions")
+
+
+def test_values_for_a_window_that_has_moved_on_are_refused(task):
+    batch = task.read()
+    task.add(one(30))
+    with pytest.raises(errors.ArgumentError, match="begin at step 10, but task 'a' now begins at step 11"):
+        task.add_field("again", mr.Field((), int), batch["actions"], start=batch["ids"][0])

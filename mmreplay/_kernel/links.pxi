@@ -9,6 +9,9 @@ cdef enum Tail:
     CUT  # Nothing will ever follow.
     WRITING  # Its writer lives, and may add more.
 
+cdef enum:
+    REMEMBERED_ENDS = 8192
+
 cdef struct Step:
     int64_t id
     Link link
@@ -31,6 +34,8 @@ cdef class Links:
     cdef Window window  # As the running call found it.
     cdef int64_t known_owner  # The last writer that the running call asked after, or -1.
     cdef bint known_owner_lives
+    cdef int64_t *known_ends  # A hash table of (episode's first id + 1) * 4 + Tail, for the running call.
+    cdef bint knows_ends
 
     def __cinit__(self, Column links not None, Column forward not None):
         if links.row_bytes != sizeof(Link) or forward.row_bytes != 4:
@@ -40,10 +45,14 @@ cdef class Links:
         links.read_around = True
         self.forward = forward
 
+    def __dealloc__(self):
+        free(self.known_ends)
+
     cdef int begin(self) except -1:
         """Call once the results are allocated: a garbage collection could let another thread in."""
         self.window = self.cursor.checked_window()
         self.known_owner = -1
+        self.knows_ends = False
         if self.cursor.moved():
             raise Moved
         return 0
@@ -160,6 +169,28 @@ cdef class Links:
             if tail != GOES_ON:
                 return tail
             leap = 2
+
+    cdef int episode_tail(self, Step *step) except -1:
+        """How a step's episode ends. Remembered, or asking for each step of a long one would be quadratic."""
+        cdef int64_t key = max(step.id - step.link.first, 0) + 1
+        cdef int64_t *place
+        cdef int tail, probe
+        if self.known_ends == NULL:
+            self.known_ends = <int64_t *>malloc(REMEMBERED_ENDS * sizeof(int64_t))
+            if self.known_ends == NULL:
+                raise MemoryError
+        if not self.knows_ends:
+            memset(self.known_ends, 0, REMEMBERED_ENDS * sizeof(int64_t))
+            self.knows_ends = True
+        for probe in range(8):
+            place = self.known_ends + (scramble(key) + probe) % REMEMBERED_ENDS
+            if place[0] >> 2 == key:
+                return place[0] & 3
+            if place[0] == 0:
+                break
+        tail = self.seek_position(step, LOW_BITS)
+        place[0] = key * 4 + tail
+        return tail
 
     def positions(self, cnp.ndarray ids):
         """Each step's position in its episode; -1 for padding."""

@@ -15,6 +15,23 @@ ctypedef size_t (*FreeContext)(void *) noexcept nogil
 ctypedef size_t (*Decompress)(void *, void *, size_t, const void *, size_t) noexcept nogil
 
 
+cdef int check_length(int fd, int64_t entries, uint64_t file_bytes) noexcept nogil:
+    """Writing on at the end of a file that was cut short would put new data under old entries."""
+    cdef Extent extents[256]
+    cdef int64_t i, part
+    cdef int code
+    while entries > 0:
+        part = min(entries, 256)
+        entries -= part
+        code = transfer(fd, <char *>extents, part * sizeof(Extent), entries * sizeof(Extent), False)
+        if code:
+            return code
+        for i in reversed(range(part)):
+            if extents[i].offset != ABSENT:
+                return WRONG_SIZE if extents[i].offset + extents[i].bytes > file_bytes else 0
+    return 0
+
+
 @cython.final
 cdef class ShardWrite:
     """The entries of some steps, and the references to them that wait for the steps' ids.
@@ -101,11 +118,7 @@ cdef class ShardWrite:
         if fresh:
             code = transfer(fd, <char *>memset(extents, 0xff, index_bytes), index_bytes, 0, True)
         else:
-            # Writing on at the end of a file that was cut short would put new data under old entries.
-            code = transfer(fd, <char *>extents, row_bytes, (row - 1) * row_bytes, False)
-            for i in range(self.lanes if code == 0 else 0):
-                if extents[i].offset != ABSENT and extents[i].offset + extents[i].bytes > end:
-                    code = WRONG_SIZE
+            code = check_length(fd, row * self.lanes, end)
         for i in range(entries):
             extents[i] = Extent(ABSENT, ABSENT) if sizes[i] < 0 else Extent(end, sizes[i])
             end += max(sizes[i], 0)

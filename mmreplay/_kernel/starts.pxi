@@ -51,9 +51,10 @@ cdef class Rule:
         index.load(id, &step)
         if (overhang and position_of(&step)) or not self.on_stride(position_of(&step) - overhang):
             return False
-        if self.episode != ANY:
-            tail = index.seek_position(&step, LOW_BITS)
-            return tail == ENDED or (tail == CUT and self.episode == SETTLED)
+        if self.episode == COMPLETE:
+            return index.seek_position(&step, LOW_BITS) == ENDED
+        if self.episode == SETTLED:
+            return index.episode_tail(&step) in (ENDED, CUT)
         while True:
             found += index.run(&step, self.length - overhang - found, self.cross)
             if found == self.length - overhang:

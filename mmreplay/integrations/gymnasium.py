@@ -201,7 +201,9 @@ def _declare(task: Task, env: Any) -> None:
 def _stack_size(env: Any, space: gymnasium.Space[Any]) -> int:
     """That of a FrameStackObservation inside, if the observations still begin with its axis; else 1."""
     size = 1
-    if isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"):
+    if isinstance(env, VectorEnv) and type(env.unwrapped).__module__.startswith("ale_py."):
+        size = (env.unwrapped.single_observation_space.shape or (1,))[0]  # It stacks its own frames.
+    elif isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"):
         size = env.unwrapped.call("has_wrapper_attr", "stack_size")[0] and env.unwrapped.call("stack_size")[0]
     elif isinstance(env, gymnasium.Wrapper) and env.has_wrapper_attr("stack_size"):
         size = env.get_wrapper_attr("stack_size")

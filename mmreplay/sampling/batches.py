@@ -117,8 +117,7 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
     for logs, _, _ in groups:
         for log in logs:
             if log.id not in columns:
-                if log.layout is None:
-                    log.stored_window()
+                log.stored_window()
                 like = columns_like(log, request.prefixes, model, first.name)
                 columns[log.id] = request.checked_columns(log, like, _TASK_IDS)
     output = SharedOutput(leading, request.out)
@@ -146,12 +145,17 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
     output.rows = 0
     output.put(("task_ids",), task_ids)
     if isinstance(request.pick, Prioritized):
-        # A group's share is given, so what needs correcting is a row's chance against its group's mean.
-        masses = np.concatenate(
-            [drawn.masses / drawn.mean_mass for drawn in draws if drawn.masses is not None]
-        )
+        masses = np.concatenate([_against_its_group(drawn, view) for drawn in draws])
         _put_weights(first, request, masses, output)
     return output.batch()
+
+
+def _against_its_group(drawn: Drawn, view: View) -> Any:
+    """A group's share is given, so what needs correcting is each row's chance against its group's mean."""
+    if drawn.masses is None or view._rule is None or not len(drawn.masses):
+        return np.ones(len(drawn.slots)) if drawn.masses is None else drawn.masses / drawn.mean_mass
+    # The tree's mean takes in steps that start no window. The draws' harmonic mean estimates the right one.
+    return drawn.masses * (1 / drawn.masses).mean()
 
 
 def _sample_plainly(

@@ -101,7 +101,11 @@ class Batches(Closing, Iterator[Batch]):
             raise ClosedError("this iterator belongs to the process that made it; call batches in this one")
         if producer.stopped.is_set():
             raise StopIteration
-        result = producer.next() if self._thread is None else producer.ready.get()
+        result: Batch | BaseException | None
+        try:
+            result = producer.next() if self._thread is None else producer.ready.get()
+        except Exception as error:
+            result = error
         if result is None:
             raise StopIteration
         if isinstance(result, BaseException):

@@ -126,9 +126,11 @@ class _Walk:
         indices = [np.empty(0, np.int64)]
         for number, first, last, end in zip(self.numbers, self.firsts, self.lasts, self.ends, strict=True):
             if number >= 0 and last > self.sources[number].first:
-                slots = self.sources[number].shortlist()
+                source = self.sources[number]
+                slots = range(max(source.first, first), last) if source.rule is None else source.shortlist()
                 if len(slots) ** 2 > 4 * missing * self.size:
                     return _MANY
+                slots = np.asarray(slots)
                 indices.append(slots[(slots >= first) & (slots < last)] + (end - last))
         return np.sort(core.permute(np.concatenate(indices), self.size, self.key, inverse=True))
 

@@ -60,7 +60,7 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
                 "close the buffer in every process and open it again"
             )
         if durable and log.cursor.sync_failed:
-            _write_again(root, log, max(start, old.synced), stop)
+            _write_again(root, log, old.synced, start, stop)
         commits.append(_plan(log, old, old.synced, durable))
     _carry_out(root, commits, durable)
 
@@ -133,19 +133,19 @@ def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
     return names
 
 
-def _write_again(root: Root, log: Log, start: int, stop: int) -> None:
+def _write_again(root: Root, log: Log, synced: int, start: int, stop: int) -> None:
     """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
-    for first, last in log.blocks(start, stop):
+    for first, last in log.blocks(max(start, synced), stop):
         intact, _ = log.check(first, last)
         if not intact.all():
             raise DamagedError(
                 f"step {first + int(intact.argmin())} of task {log.name!r} was lost when the disk failed to "
                 "write it; close the buffer in every process and open it again to keep the steps before it"
             )
-        for array in log.arrays:
-            # Mutable values may change under the copy, which would undo an update.
-            if not array.mutable:
-                log.column(array).write(first, rows := log.column(array).read(first, last))
+    # Mutable values may change under the copy, which would undo an update.
+    for array in (array for array in log.arrays if not array.mutable):
+        for first, last in log.blocks(max(array.first_needed_row(start), synced), stop):
+            log.column(array).write(first, rows := log.column(array).read(first, last))
             if array.lanes:
                 _write_entries_again(root, array, first, rows)
 

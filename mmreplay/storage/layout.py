@@ -27,7 +27,7 @@ _SMALLEST_SHARD_ROWS = 64
 _LARGEST_SHARD_ROWS = 8192  # Its index is written whole when it is created.
 # References reach back far enough for this many interleaved environments, if the capacity is large enough.
 _REACH_ENVS = 4096
-_LEAST_REACH_ENVS = 16
+_LEAST_REACH_ENVS = 64
 
 
 @dataclass(frozen=True)

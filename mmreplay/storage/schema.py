@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from mmreplay._kernel import core
-from mmreplay.arguments import Array, Path, label
+from mmreplay.arguments import Array, Path, label, nest
 from mmreplay.errors import ArgumentError, StorageError
-from mmreplay.fields import END_FLAGS, Field
+from mmreplay.fields import END_FLAGS, Field, checked_fields
 from mmreplay.storage import nodes
 from mmreplay.storage.arrays import ArraySpec
 from mmreplay.storage.commit import commit
@@ -34,9 +34,9 @@ def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
 
 
 def add_fields(
-    root: Root, log: Log, fields: Mapping[Path, Field], rows_for: Callable[[int], Mapping[Path, Array]]
+    root: Root, log: Log, fields: Mapping[Path, Field], rows_for: Callable[[int, int], Mapping[Path, Array]]
 ) -> None:
-    """`rows_for(count)` gives the new fields' values for the stored steps, where the caller has some."""
+    """`rows_for(start, stop)` gives the new fields' values for the stored steps, if the caller has any."""
     for path in fields:
         for other in log.fields:
             if path[: len(other)] == other[: len(path)]:
@@ -44,12 +44,14 @@ def add_fields(
                     f"task {log.name!r} has {label(other)} already; drop it, or use another name"
                 )
     if log.layout is None:
-        rows_for(0)
+        rows_for(0, 0)
         define_fields(root, log, fields)
         return
+    covered = checked_fields(nest({**log.fields, **fields}.items()))
+    fields = {path: covered[path] for path in fields}
     with _still(root, log) as (old, record):
         layout = old.defined.with_fields(fields, log.capacity)
-        given = rows_for(record.stop - record.start)
+        given = rows_for(record.start, record.stop)
         for path, field in fields.items():
             if record.start == record.stop:
                 continue

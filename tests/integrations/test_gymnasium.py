@@ -184,3 +184,18 @@ def test_atari_frames_are_deduplicated_and_exact(buffer, vector):
     batch = task.read()
     assert (np.stack([batch["obs"], batch["next_obs"]], axis=1) == np.reshape(seen, (60, 2, 4, 84, 84))).all()
     assert batch["truncations"].sum() == 2 and not batch["terminals"].any()
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_ales_own_vector_environment(buffer, mode):
+    ale = pytest.importorskip("ale_py", reason="needs the atari extra")
+    task = buffer.task("a")
+    envs = ale.AtariVectorEnv("pong", 2, autoreset_mode=mode, max_num_frames_per_episode=200, noop_max=0)
+    envs = VectorRecord(envs, task)
+    envs.reset(seed=0)
+    for _ in range(120):
+        envs.step(np.full(2, 2))
+    envs.close()
+    batch = task.read()
+    assert task.fields["obs"].stack == 4 and batch["truncations"].sum() == 4
+    assert (batch["obs"][:, 1:] == batch["next_obs"][:, :-1]).all()

@@ -76,3 +76,13 @@ def test_refusals(task):
         task.sample(8, view=mr.Hindsight(reward, achieved_key="goal"))
     with pytest.raises(errors.ArgumentError, match="rewards has shape"):
         task.sample(8, view=mr.Hindsight(lambda achieved, desired: 0.0, ratio=1))
+
+
+def test_no_finished_episode_among_long_irregular_ones_is_an_error_and_no_hang(buffer):
+    task = buffer.task("b")
+    writer, rng = task.writer(256), np.random.default_rng(0)
+    goals = {"achieved_goal": np.zeros(256), "desired_goal": np.zeros(256)}
+    for _ in range(3000):
+        writer.add(obs=goals, next_obs=goals, rewards=np.zeros(256), where=rng.random(256) < 0.9)
+    with pytest.raises(errors.EmptyError, match="no episode that is over"):
+        task.sample(1, view=mr.Hindsight(reward, "final"))

@@ -156,3 +156,19 @@ def test_fields_that_differ_are_an_error_unless_left_out(buffer):
 def test_an_empty_buffer_says_so(tmp_path):
     with mr.open(tmp_path / "other") as buffer, pytest.raises(errors.EmptyError, match="buffer is empty"):
         buffer.sample(1)
+
+
+def test_an_empty_task_with_other_fields_is_passed_over(buffer):
+    buffer.task("other", fields={"y": mr.Field((), int)})
+    for _ in range(20):
+        assert_right(buffer.sample_tasks(3, 2))
+
+
+def test_steps_that_start_no_window_do_not_tilt_the_weights(buffer):
+    for name, length in (("short", 10), ("long", 500)):
+        task = buffer.task(name)
+        task.prioritize(1)
+        task.extend(terminals=np.arange(5000) % length == length - 1)
+        task.update_priorities(task.episodes()["first_ids"], 0.1)
+    batch = buffer.sample(64, mix={"short": 1, "long": 1}, view=mr.Episode(4), pick=mr.Prioritized(1))
+    np.testing.assert_allclose(batch["weights"], 1, rtol=1e-6)

@@ -41,10 +41,11 @@ def test_no_more_than_prefetch_are_drawn_ahead_and_a_forgotten_iterator_stops(ta
     eventually(lambda: not threads())
 
 
-def test_errors_are_passed_on(task, buffer):
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_errors_are_passed_on(task, buffer, prefetch):
     with pytest.raises(errors.ArgumentError):
         task.batches(8, view="sequence")
-    batches = buffer.batches(8, mix={"a": 1})
+    batches = buffer.batches(8, mix={"a": 1}, prefetch=prefetch)
     assert next(batches)["task_ids"].tolist() == [0] * 8
     task.clear()
     with pytest.raises(errors.EmptyError):
@@ -87,3 +88,11 @@ def test_a_forked_child_gets_an_error_and_no_hang(task):
     with task.batches(4) as batches:
         finish(start(child))
         assert_numbered(next(batches))
+
+
+def test_dropping_a_task_takes_no_credit_back(task, buffer):
+    with buffer.batches(100, replay_ratio=1, prefetch=0) as batches:
+        next(batches)
+        buffer.drop("a")
+        buffer.task("b").extend(numbered(0, 100))
+        assert set(next(batches)["task_ids"]) == {1}

@@ -328,3 +328,25 @@ def test_a_failed_sync_is_made_good(buffer, path):
     spy.failing = False
     buffer.flush()
     assert_same(values(task), steps)
+
+
+def test_a_short_shard_is_not_papered_over_after_steps_without_frames(buffer, path):
+    task = buffer.task("a", fields={"obs": mr.Field(128, "uint8", dedupe=True)})
+    task.extend(obs=np.repeat([1, 2] + [3] * 600, 128).reshape(-1, 128))
+    buffer.flush()
+    shard = path / "a/_index/frames-0/c.0.0"
+    os.truncate(shard, shard.stat().st_size - 128)
+    with pytest.raises(errors.DamagedError):
+        task.add(obs=np.full(128, 8))
+
+
+def test_a_successor_that_is_added_later_is_deduplicated_too(buffer):
+    task = buffer.task("a", fields={"obs": mr.Field(8, "uint8", dedupe=True, stack=2)})
+    task.add_field("next_obs", mr.Field(8, "uint8"))
+    assert task.fields["next_obs"].stack == 2 and buffer.task("a", fields=task.fields) is task
+
+
+def test_more_environments_than_the_reach_get_a_warning(buffer):
+    image_task(buffer, "large", capacity=10**6).writer(4096)
+    with pytest.warns(errors.StorageWarning, match="up to 80 environments, not 256"):
+        image_task(buffer, capacity=10_000).writer(256)
