@@ -207,7 +207,7 @@ class Task:
             if leaves and oldest != first:
                 raise ArgumentError(
                     f"the values begin at step {first}, but task {self.name!r} now begins at step "
-                    f"{oldest}; pause the writers, or add a mutable field with a default and fill it with update"
+                    f"{oldest}; pause the writers, or add a mutable field and fill it with update"
                 )
             return conform(leaves, (stop - oldest,), given, self.name)
 

@@ -13,6 +13,9 @@ cdef enum:
     MAX_SLOTS = 1 << 16
     # A write fault claims a whole large folio, so blocks are allocated up to a multiple of the largest.
     ALLOCATION_BYTES = 2 << 20
+    # Up to this size, rows keep the system's way with a page fault: the neighbours that it reads and maps
+    # are soon drawn too, and the index is also scanned. Other maps are marked MADV_RANDOM.
+    NARROW_BYTES = 128
     # A fault's code when the file went away for a good reason.
     MOVED = -2
 
@@ -52,7 +55,6 @@ cdef class Column:
     cdef int sign_every  # For floats: the bytes from one sign bit to the next.
     cdef bint mutable
     cdef bint is_shard  # See shards.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
-    cdef public bint read_around  # For a narrow column that is also scanned: leave it the system's read-ahead.
     cdef uint32_t factor  # Of this column's CRC in a row's digest; 0 if it has no part in it.
     cdef int64_t rows_kept_behind
     cdef Map **slots  # Maps for reading and updating; chunk k lives in slot k & slot_mask.
@@ -251,7 +253,7 @@ cdef class Column:
             self.fail(code, chunk, fault)
             return NULL
         map.allocated_bytes = status.st_size if self.is_shard else 0
-        if not self.read_around:
+        if self.row_bytes > NARROW_BYTES or self.mutable or self.is_shard:
             madvise(map.base, map.bytes, MADV_RANDOM)
         return map
 

@@ -152,16 +152,19 @@ cdef class Selection:
         An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved.
         """
         cdef const int64_t *values = id_values(ids)
-        cdef Py_ssize_t i, runs = 0, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
+        cdef Py_ssize_t i, runs = 1, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
         cdef Column column
         cdef cnp.ndarray array
         cdef int64_t stop = self.cursor.checked_window().stop
         if self.cursor.moved():
             raise Moved
+        cdef bint stored = True
         for i in range(count):
-            if not -1 <= values[i] < stop:
-                raise IdError(f"step {values[i]} is not stored")
-            runs += i == 0 or not continues(values, i)
+            stored &= <uint64_t>(values[i] + 1) <= <uint64_t>stop
+        if not stored:
+            raise IdError(f"step {first_outside(ids, -1, stop)} is not stored")
+        for i in range(1, count):
+            runs += not continues(values, i)
         if len(arrays) != width or not 0 <= offset < 1 << 40:
             raise ValueError("each column needs one array")
         cdef const int64_t *rows = NULL

@@ -42,7 +42,6 @@ cdef class Links:
             raise ValueError("impossible index")
         self.cursor = links.cursor
         self.links = links
-        links.read_around = True
         self.forward = forward
 
     def __dealloc__(self):

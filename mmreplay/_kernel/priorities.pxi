@@ -223,6 +223,9 @@ cdef class Priorities:
                     self.recompute(level, block)
                 continue
             for entry in range(self.journal_seen, begun):
+                if entry + PREFETCH_ROWS < begun:
+                    block = first + <uint32_t>(journal[(entry + PREFETCH_ROWS) & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
+                    self.prefetch_children(level, block >> (level * FAN_SHIFT))
                 # An entry holds a block's low 32 bits, which tell apart all blocks of a window.
                 block = first + <uint32_t>(journal[entry & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
                 if block <= self.last_node(0):
@@ -331,6 +334,15 @@ cdef class Priorities:
 
     cdef inline double *children(self, int level, int64_t parent) noexcept:
         return self.ends[level] + ((parent * FAN) & self.masks[level])
+
+    cdef inline void prefetch_children(self, int level, int64_t node) noexcept:
+        """What recomputing a node reads and writes."""
+        mm_prefetch(self.sums[level] + (node & self.masks[level]))
+        if level == 0:
+            self.prefetch_block(node)
+        else:
+            prefetch_row(<char *>(self.sums[level - 1] + ((node * FAN) & self.masks[level - 1])), FAN * sizeof(double))
+            prefetch_row(<char *>self.children(level - 1, node), FAN * sizeof(double))
 
     cdef inline void prefetch_block(self, int64_t block) noexcept:
         self.column.prefetch(block * BLOCK)

@@ -60,10 +60,14 @@ def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamm
         while True:
             # This step, and those that follow it at its stride.
             id, stride = step.id, max(step.link.back, 1)
+            row = NULL
             for _ in range(1 + index.run(&step, n - k - 1, False)):
-                row = rewards.row(id, &fault)
-                if row == NULL:
-                    raise_fault(&fault)
+                if row != NULL and id & rewards.row_mask >= stride:
+                    row += stride * rewards.row_bytes
+                else:
+                    row = rewards.row(id, &fault)
+                    if row == NULL:
+                        raise_fault(&fault)
                 if width == 1:
                     total = (total if k else 0) + weight * number_at(row, 0, type_number, item_bytes)
                 else:

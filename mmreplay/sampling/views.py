@@ -97,36 +97,37 @@ class NStep(View):
         columns.derived[NStep] = (log.select(first), log.select(last), summed, terminals)
 
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
-        if not self._try_build(log, columns, slots, output):
-            raise core.Moved
-
-    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
-        # Hardly any window is still being written, so nobody asks beforehand. If one is, all are drawn anew.
-        start, stop = log.stored_window()
-        columns, output = columns_of(log, None), Output()
-        self._check(log, columns)
-        if "discounts" in columns.names or not self._try_build(
-            log, columns, random.integers(start, stop, count), output
-        ):
-            return None
-        return output.batch()
-
-    def _try_build(self, log: Log, columns: Columns, ids: Ids, output: Output) -> bool:
         from_first, from_last, summed, terminals = columns.derived[NStep]
-        last_ids = ids
+        last_ids = slots
         for number, (path, column, selected) in enumerate(summed):
-            result = core.n_step_returns(log.links, ids, self.n, self.gamma, column, terminals)
+            result = core.n_step_returns(log.links, slots, self.n, self.gamma, column, terminals)
             if result is None or (number and (result[0] != last_ids).any()):
-                return False
+                raise core.Moved
             last_ids, sums, discounts = result
             if not number:
                 output.put(("discounts",), discounts)
             if selected:
                 output.put(path, sums)
-        output.gather(from_first, ids)
+        output.gather(from_first, slots)
         output.gather(from_last, last_ids)
-        output.put(_IDS, ids)
-        return True
+        output.put(_IDS, slots)
+
+    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
+        # Hardly any window is still being written, so nobody asks beforehand. If one is, all are drawn anew.
+        start, stop = log.stored_window()
+        columns = columns_of(log, None)
+        self._check(log, columns)
+        from_first, from_last, summed, terminals = columns.derived[NStep]
+        if len(summed) > 1 or len(summed[0][0]) > 1 or "discounts" in columns.names:
+            return None
+        ids = random.integers(start, stop, count)
+        result = core.n_step_returns(log.links, ids, self.n, self.gamma, summed[0][1], terminals)
+        if result is None:
+            return None
+        batch = {"rewards": result[1], "discounts": result[2], "ids": ids}
+        from_first.fill(batch, ids)
+        from_last.fill(batch, result[0])
+        return batch
 
     def _lack(self) -> str:
         return f"no step whose {self.n}-step window is complete yet"
