@@ -233,6 +233,8 @@ class PackedMachine(Machine):
     extra = mr.Field(2, "int32", default=7, dedupe=True, stack=2, codec="zstd")
 
 
+# Tiny chunks come with a tiny reach, so that frames do fall out of it.
+@pytest.mark.filterwarnings("ignore:.*is fully deduplicated for up to")
 @pytest.mark.parametrize("machine", [Machine, PackedMachine])
 def test_a_task_behaves_like_the_model(tiny_chunks, machine):
     run_state_machine_as_test(machine, settings=settings(max_examples=40, stateful_step_count=40))
