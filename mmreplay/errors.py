@@ -38,7 +38,7 @@ class ClosedError(Error, ValueError):
 
 
 class FormatError(Error, ValueError):
-    """The path holds something other than a buffer that this version can open."""
+    """The path does not hold what the call reads: a buffer that this version can open, or a data set."""
 
 
 class StorageError(Error, OSError):
@@ -50,7 +50,7 @@ class DamagedError(StorageError):
 
 
 class NotFoundError(StorageError, FileNotFoundError):
-    """There is no buffer at the path."""
+    """There is no buffer, or no file, at the path."""
 
 
 class ExistsError(StorageError, FileExistsError):
@@ -63,6 +63,10 @@ class ReadOnlyError(StorageError, PermissionError):
 
 class WaitTimeoutError(Error, TimeoutError):
     """The steps that were waited for did not arrive in time."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional library is not installed. The message has the command."""
 
 
 class StorageWarning(UserWarning):

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -7,11 +8,19 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import mmreplay as mr
 
 ROOT = Path(__file__).parent.parent
 FORK = multiprocessing.get_context("fork")
+
+
+def extra(module):
+    """An optional library. Without it users' tests skip, and the project's own CI fails."""
+    if os.environ.get("MMREPLAY_TEST_EXTRAS"):
+        return importlib.import_module(module)
+    return pytest.importorskip(module, reason=f"it needs {module}, which is an extra")
 
 
 def numbered(start, stop, width=3):

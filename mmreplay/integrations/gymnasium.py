@@ -13,16 +13,15 @@ from numpy.typing import NDArray
 
 from mmreplay.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
 from mmreplay.errors import ArgumentError
+from mmreplay.extras import needing
 from mmreplay.fields import MAX_STACK, Field, checked_fields
 from mmreplay.storage.schema import define_fields
 from mmreplay.task import Task
 
-try:
+with needing("gymnasium>=1.1"):
     import gymnasium
     from gymnasium import spaces
     from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
-except ImportError as error:
-    raise ImportError('this needs Gymnasium 1.1 or later: pip install "gymnasium>=1.1"') from error
 
 __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
 
