@@ -44,6 +44,19 @@ class JumpDetector:
             jumps |= differs.reshape(count, -1).any(axis=1)
         return jumps.view(np.uint8)
 
+    def continued_by(self, values: Mapping[str, Any]) -> Array | None:
+        """The remembered `next_obs`, to be overwritten, if the values' one plain `obs` has its very bytes."""
+        last, obs, next_obs = self._last.get(("next_obs",)), values.get("obs"), values.get("next_obs")
+        if (
+            last is None
+            or len(self._last) > 1
+            or type(obs) is not np.ndarray
+            or type(next_obs) is not np.ndarray
+        ):
+            return None
+        alike = last.shape == obs.shape == next_obs.shape and last.dtype == obs.dtype == next_obs.dtype
+        return last if alike and obs.tobytes() == last.tobytes() else None
+
     def remember(self, rows: Mapping[Path, Array], envs: Ids | None) -> None:
         streams = self._streams(envs)
         for successor in self.pairs(rows).values():

@@ -25,6 +25,7 @@ from mmreplay.arguments import (
 from mmreplay.errors import ArgumentError, DamagedError, StorageWarning, WaitTimeoutError
 from mmreplay.fields import Field, checked_fields
 from mmreplay.handles import TaskHandle
+from mmreplay.jumps import JumpDetector
 from mmreplay.sampling.batches import MAX_BATCH, Request, read, sample_task
 from mmreplay.sampling.columns import FieldNames
 from mmreplay.sampling.picks import Pick
@@ -126,7 +127,7 @@ class Task:
         With `cut_on_jump`, an `obs` that differs from its stream's last `next_obs` starts a new episode.
         """
         log = self._handle.refresh(writing=True)
-        writer = Writer(self._handle, num_envs, cut_on_jump)
+        writer = Writer(self._handle, num_envs, JumpDetector if cut_on_jump else None)
         for path, column in log.packed.items():
             most_envs = column.array.rows_kept_behind // column.field.stack
             if column.field.dedupe and (writer.num_envs or 1) > most_envs:

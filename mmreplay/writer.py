@@ -35,15 +35,17 @@ class Writer(Closing):
     give each its own. A forked or unpickled copy starts new episodes.
     """
 
-    def __init__(self, task: TaskHandle, num_envs: int | None = None, cut_on_jump: bool = False) -> None:
+    def __init__(
+        self, task: TaskHandle, num_envs: int | None = None, detector: type[JumpDetector] | None = None
+    ) -> None:
         self._task = task
         self._num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1, MAX_ENVS)
         self._streams = core.Streams(self._num_envs or 1)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
-        self._jumps = JumpDetector(self._streams.count) if cut_on_jump else None
+        self._jumps = detector(self._streams.count) if detector else None
         self._frames = FrameMemory()
         self._closed = False
-        self._direct = not cut_on_jump  # Whether values may go to the kernel as they come.
+        self._direct = detector is None  # Whether values may go to the kernel as they come.
         if task.handle.mode != "r":
             streams = self._streams
             self._finalizer = weakref.finalize(
@@ -71,7 +73,9 @@ class Writer(Closing):
         count = len(self._all_envs)
         mask = self._mask(where)
         if mask is None:
-            first = self._append(values, (count,), self._all_envs)
+            first = self._append_without_jump(values) if self._jumps else -1
+            if first < 0:
+                first = self._append(values, (count,), self._all_envs)
             return np.arange(first, first + count)
         first = self._convert_and_append(values, (count,), np.flatnonzero(mask), mask)
         return np.where(mask, first + np.cumsum(mask) - 1, -1)
@@ -118,7 +122,7 @@ class Writer(Closing):
                 _end(self._task, self._streams, None, True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Writer, (self._task, self._num_envs, self._jumps is not None)
+        return Writer, (self._task, self._num_envs, self._jumps and type(self._jumps))
 
     def __repr__(self) -> str:
         envs = "" if self._num_envs is None else f", num_envs={self._num_envs}"
@@ -139,6 +143,18 @@ class Writer(Closing):
             )
         mask = np.ascontiguousarray(cast("where", mask, np.dtype(bool)))
         return None if mask.all() else mask
+
+    def _append_without_jump(self, values: dict[str, Any]) -> int:
+        """A step of every stream that plainly goes on from the last needs no converting. Otherwise, -1."""
+        appender, jumps = self._task.last_log.appender, self._jumps
+        if appender is None or jumps is None or self._closed or (last := jumps.continued_by(values)) is None:
+            return -1
+        first = _making_room(
+            self._task, lambda: appender.append(self._streams, values, len(last), self._all_envs)
+        )
+        if first >= 0:
+            last[...] = values["next_obs"]
+        return first
 
     def _append(self, values: dict[str, Any], leading: tuple[int], envs: Ids | None) -> int:
         appender = self._task.last_log.appender

@@ -1,11 +1,14 @@
 """The Python examples of each page run, in order, in an empty directory."""
 
+import multiprocessing
 import re
+from functools import partial
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, extra
 
+EXTRAS = ("stable_baselines3", "torch", "torchrl", "ray")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -14,10 +17,15 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     names = {}
+    # Importing TorchRL changes it.
+    request.addfinalizer(partial(multiprocessing.set_start_method, multiprocessing.get_start_method(), True))
     for example in examples(page):
+        for module in EXTRAS:
+            if re.search(rf"^(from|import) {module}\b", example, re.MULTILINE):
+                extra(module)
         exec(compile(example, page.name, "exec"), names)
 
 

@@ -1,0 +1,33 @@
+"""Durable twins of five replay buffers that are common in research code.
+
+Each takes `path` first, resumes when built again on it, and has `close()` and its `.buffer`.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from mmreplay.presets.bootstrap import BootstrapReplayBuffer
+from mmreplay.presets.environments import EnvironmentsReplayBuffer, Episode
+from mmreplay.presets.experience import Experience
+from mmreplay.presets.latent import LatentReplayBuffer
+
+if TYPE_CHECKING:
+    from mmreplay.presets.multiple import HistoryMultipleReplayBuffer, MultipleReplayBuffer
+
+__all__ = [
+    "BootstrapReplayBuffer",
+    "EnvironmentsReplayBuffer",
+    "Episode",
+    "Experience",
+    "HistoryMultipleReplayBuffer",
+    "LatentReplayBuffer",
+    "MultipleReplayBuffer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These two need Stable-Baselines3, and the others must work without it.
+    if name not in ("HistoryMultipleReplayBuffer", "MultipleReplayBuffer"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from mmreplay.presets import multiple
+
+    return getattr(multiple, name)

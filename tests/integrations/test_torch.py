@@ -1,0 +1,77 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from tests.helpers import assert_numbered, extra, numbered
+
+torch = extra("torch")
+
+from torch.utils.data import DataLoader  # noqa: E402
+
+from mmreplay.integrations.torch import ReplayDataset, to_tensors  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture
+def task(buffer):
+    task = buffer.task("walker")
+    task.extend(numbered(0, 1000))
+    return task
+
+
+def ids_of(loader):
+    batches = [{name: tensor.numpy() for name, tensor in batch.items()} for batch in loader]
+    for batch in batches:
+        assert_numbered(batch)
+    return [tuple(batch["ids"].ravel().tolist()) for batch in batches]
+
+
+@pytest.mark.parametrize(("context", "workers"), [("fork", 4), ("spawn", 2)])
+def test_workers_do_not_repeat_each_other_or_an_epoch(task, context, workers):
+    pick = mr.Shuffled()
+    task.sample(1, pick=pick)
+    dataset = ReplayDataset(task, 8, view=mr.Sequence(3), pick=pick, length=7)
+    loader = DataLoader(
+        dataset, None, num_workers=workers, multiprocessing_context=context, persistent_workers=True
+    )
+    assert len(loader) == 7
+    assert len(set(ids_of(loader) + ids_of(loader))) == 14
+
+
+def test_torchs_seed_fixes_the_workers_draws(task):
+    loader = DataLoader(ReplayDataset(task, 8, length=4), None, num_workers=2, multiprocessing_context="fork")
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append(ids_of(loader) + ids_of(loader))
+    assert runs[0] == runs[1]
+    assert len(set(runs[0])) == 8
+
+
+def test_a_mix_on_a_device(buffer, task):
+    buffer.task("other").extend(numbered(0, 5))
+    dataset = ReplayDataset(buffer, 4, mix={"other": 1, "walker": 3}, view=mr.History(2))
+    assert [batch["task_ids"].tolist() for batch in itertools.islice(dataset, 2)] == [[1, 0, 0, 0]] * 2
+    batch = next(iter(ReplayDataset(task, 4, view=mr.History(2), device="meta")))
+    assert (batch["history"]["obs"].device.type, batch["history"]["obs"].shape) == ("meta", (4, 2, 3))
+    loader = DataLoader(
+        ReplayDataset(task, 4, device="meta"), None, num_workers=1, multiprocessing_context="fork"
+    )
+    with pytest.raises(ValueError, match="pin_memory"):
+        next(iter(loader))
+
+
+def test_every_dtype_becomes_a_tensor():
+    batch = {code: np.ones(2, code) for code in ("?", "i1", "u2", "u8", "f2", "c16")}
+    for code, tensor in to_tensors(batch).items():
+        assert np.shares_memory(tensor.numpy(), batch[code])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")
+def test_cuda(task):
+    for batch in itertools.islice(ReplayDataset(task, 4096, device="cuda"), 50):
+        assert batch["obs"].is_cuda
+        assert_numbered({name: tensor.cpu().numpy() for name, tensor in batch.items()})

@@ -1,0 +1,177 @@
+import multiprocessing
+import pickle
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay.integrations.gymnasium import Record
+from tests.helpers import assert_frequencies, extra
+
+# Importing TorchRL changes how every process is started.
+START_METHOD = multiprocessing.get_start_method()
+torchrl = extra("torchrl")
+multiprocessing.set_start_method(START_METHOD, force=True)
+torch = extra("torch")
+
+from tensordict import TensorDict  # noqa: E402
+from tensordict.nn import TensorDictModule  # noqa: E402
+from torchrl import collectors, envs, modules, objectives  # noqa: E402
+
+from mmreplay.integrations.torchrl import replay_buffer  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def spawning():
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(START_METHOD, force=True)
+
+
+def pendulum():
+    return envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.StepCounter(7))
+
+
+def pendulums():
+    return envs.SerialEnv(3, pendulum)
+
+
+def steps(first, count, **more):
+    numbers = torch.arange(first, first + count).float()[:, None]
+    following = {"observation": numbers + 1, "reward": numbers, "done": numbers % 10 == 9}
+    return TensorDict({"observation": numbers, "action": -numbers, "next": following, **more}, [count])
+
+
+def test_a_rollout_comes_back_as_it_went_in_after_reopening(path):
+    data = pendulum().rollout(20, break_when_any_done=False)
+    for key in ("obs", "ids", "next_state", "torchrl.x", ("next", "rewards"), ("nested", "weights")):
+        data[key] = torch.rand(20, 2)
+    with mr.open(path) as buffer:
+        replay_buffer(buffer.task("a", capacity=15)).extend(data)
+    with mr.open(path) as buffer:
+        replay = replay_buffer(buffer["a"], 64)
+        assert (len(replay), replay.write_count) == (15, 20)
+        assert buffer["a"].episodes()["lengths"].tolist() == [7]
+        batch = replay.sample()
+        for found, wanted in [
+            (batch, data[batch["index"]]),
+            (replay[batch["index"]], batch),
+            (replay[:], data[5:]),
+            (replay[-1], data[-1]),
+            (replay[0], data[15]),
+        ]:
+            torch.testing.assert_close(
+                found.exclude("index").to_dict(), wanted.exclude("index").to_dict(), rtol=0, atol=0
+            )
+        with pytest.raises(IndexError):
+            replay[20]
+        with pytest.raises(ValueError, match="not mutable"):
+            replay[6] = data[6]
+        replay.empty()
+        assert len(replay) == 0
+
+
+@pytest.mark.parametrize("way", ["batched", "flattened", "collector extends", "collector adds", "processes"])
+def test_collectors_keep_episodes_apart(buffer, way):
+    replay = replay_buffer(buffer.task("a"), 200, view=mr.Sequence(3))
+    options = {"frames_per_batch": 30, "total_frames": 90}
+    if way == "processes":
+        collector = collectors.MultiSyncCollector([pendulum] * 2, replay_buffer=replay, **options)
+    elif way.startswith("collector"):
+        extends = way.endswith("extends")
+        collector = collectors.Collector(pendulums, replay_buffer=replay, extend_buffer=extends, **options)
+    else:
+        collector = collectors.Collector(pendulums, **options)
+    try:
+        for data in collector:
+            if data is not None:
+                replay.extend(data.reshape(-1) if way == "flattened" else data)
+    finally:
+        collector.shutdown()
+    assert len(replay) == 90
+    batch = replay.sample()
+    assert (batch.shape, batch.names) == ((200, 3), [None, "time"])
+    assert (batch["observation"][:, 1:] == batch["next", "observation"][:, :-1]).all()
+    assert (batch["step_count"].diff(dim=1) == 1).all()
+    if way != "flattened":
+        assert buffer["a"].episodes()["lengths"].tolist() == [7] * 12
+
+
+def test_trajectory_ids_cut_episodes_without_observations(buffer):
+    data = TensorDict({"x": torch.arange(5), ("collector", "traj_ids"): torch.tensor([0, 0, 1, 1, 1])}, [5])
+    replay_buffer(buffer.task("a")).extend(data)
+    assert buffer["a"].read(view=mr.Sequence(2))["x"].tolist() == [[0, 1], [2, 3], [3, 4]]
+
+
+class Critic(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def forward(self, observation, action):
+        return self.layer(torch.cat([observation, action], -1))
+
+
+@pytest.mark.parametrize("view", [None, mr.NStep(3, 0.9), mr.Sequence(4, pad=True), mr.History(2)], ids=str)
+def test_a_loss_trains_on_what_gymnasium_recorded(buffer, view):
+    env = Record(gym.make("Pendulum-v1", max_episode_steps=10), task := buffer.task("a"))
+    for seed in range(3):
+        env.reset(seed=seed)
+        for _ in range(10):
+            env.step(env.action_space.sample())
+    replay = replay_buffer(task, 32, view=view, pick=mr.Prioritized())
+    actor = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+    loss = objectives.DDPGLoss(actor, modules.ValueOperator(Critic(), ["observation", "action"]))
+    objectives.SoftUpdate(loss, tau=0.1)
+    batch = replay.sample()
+    assert (batch["priority_weight"] == 1).all()
+    if isinstance(view, mr.NStep):
+        assert (batch["steps_to_next_obs"][:, 0] == (10 - batch["index"] % 10).clamp(max=3)).all()
+    else:
+        assert (batch["next", "done"][..., 0] == (batch["index"].clamp(min=0) % 10 == 9)).all()
+    loss(batch)["loss_value"].backward()
+    replay.update_tensordict_priority(batch)
+    assert replay.sample()["priority_weight"].min() < 1
+
+
+def test_priorities_and_checkpoints_resume(path, tmp_path):
+    with mr.open(path) as buffer:
+        task = buffer.task("a")
+        task.prioritize(alpha=1)
+        replay = replay_buffer(task, pick=mr.Prioritized())
+        replay.extend(steps(0, 3, td_error=torch.tensor([1.0, 2, 3])))
+        replay.update_priority(torch.tensor([0]), torch.tensor([5.0]))
+        replay.dumps(tmp_path / "checkpoint")
+        state = replay.state_dict()
+    with mr.open(path, seed=0) as buffer:
+        replay = replay_buffer(buffer["a"], pick=mr.Prioritized())
+        replay.loads(tmp_path / "checkpoint")
+        replay.load_state_dict(state)
+        assert_frequencies(replay.sample(5000)["index"].numpy(), {0: 5, 1: 2, 2: 3})
+        assert len(pickle.loads(pickle.dumps(replay)).sample(4)) == 4
+        with pytest.warns(mr.errors.StorageWarning, match="made after 3 steps"):
+            replay_buffer(buffer.task("empty")).loads(tmp_path / "checkpoint")
+
+
+def test_transforms_prefetching_and_waiting(buffer):
+    transform = envs.RewardScaling(0, 2, in_keys=[("next", "reward")])
+    replay = replay_buffer(buffer.task("a"), 8, transform=transform, prefetch=2)
+    threading.Timer(0.2, replay_buffer(buffer["a"]).extend, [steps(0, 20)]).start()
+    batch = replay.sample(wait=True)
+    assert (batch["next", "reward"] == 2 * batch["observation"]).all()
+    assert (batch["next", "terminated"] == (batch["observation"] % 10 == 9)).all()
+    replay.synchronize()
+
+
+def test_what_cannot_be_stored_is_named(buffer):
+    replay = replay_buffer(buffer.task("a"))
+    with pytest.raises(TypeError, match="instruction is"):
+        replay.extend(steps(0, 2, instruction="lift"))
+    with pytest.raises(ValueError, match="sampler= is not supported"):
+        replay_buffer(buffer["a"], sampler=None)
+    assert len(replay) == 0
+    assert np.ndim(replay.add(steps(0, 1)[0])) == 0

@@ -1,0 +1,34 @@
+"""The examples in `scripts/`, run as users run them."""
+
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.helpers import ROOT, extra
+
+
+def command(name, *arguments):
+    return [sys.executable, ROOT / "scripts" / name, *map(str, arguments)]
+
+
+@pytest.mark.timeout(400)
+def test_sac_learns_though_it_is_killed_twice(tmp_path):
+    extra("stable_baselines3")
+    train = command("train_sac.py", "--dir", tmp_path)
+    for step in (800, 2400):
+        with subprocess.Popen(train, stdout=subprocess.PIPE, text=True) as process:
+            assert f"Saved the model at step {step}\n" in process.stdout
+            time.sleep(0.5)
+            process.kill()
+    output = subprocess.run(train, capture_output=True, text=True, check=True).stdout
+    step, stored = map(int, re.match(r"Starting at step (\d+), with (\d+) steps", output).groups())
+    assert 2400 <= step < stored
+    assert float(output.split()[-1]) > -250
+
+
+def test_actors_and_a_learner():
+    output = subprocess.run(command("actor_learner.py"), capture_output=True, text=True, check=True).stdout
+    assert re.search("Killed an actor.*reaches the goal", output, re.DOTALL)
