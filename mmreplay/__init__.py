@@ -2,6 +2,7 @@
 
 from mmreplay import errors
 from mmreplay.buffer import Buffer, open
+from mmreplay.copies import repair, restore
 from mmreplay.errors import Error
 from mmreplay.fields import Field
 from mmreplay.sampling.hindsight import Hindsight
@@ -27,5 +28,7 @@ __all__ = [
     "Writer",
     "errors",
     "open",
+    "repair",
+    "restore",
 ]
 __version__ = "0.1.0"

@@ -3,7 +3,8 @@
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,8 @@ Ids = NDArray[np.int64]
 Path = tuple[str, ...]
 """The keys that lead to a field in a nested step."""
 Batch = dict[str, Any]
+Progress = Callable[[int, int], None]
+"""Called with the work done so far, and its total."""
 
 MAX_DEPTH = 12
 MAX_COUNT = 2**62 - 1
@@ -50,6 +53,21 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def checked_path(name: str, path: Any) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise ArgumentTypeError(f"{name} must be the path of a directory, not {path!r:.60}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text or "://" in text:
+        raise ArgumentError(f"{text!r} is not a path; a buffer is a directory on a local file system")
+    return os.path.realpath(os.path.expanduser(text))
+
+
+def checked_progress(progress: Progress | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise ArgumentTypeError(f"progress must be a function of (done, total), not {progress!r:.60}")
+    return progress or (lambda done, total: None)
 
 
 def field_path(name: Any) -> Path:

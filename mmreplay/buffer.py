@@ -1,14 +1,15 @@
 """A buffer: a directory of tasks."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
-from mmreplay.arguments import Batch, real_number, whole_number
+from mmreplay.arguments import Batch, Progress, checked_path, checked_progress, real_number, whole_number
 from mmreplay.closing import Closing
-from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, UnknownTaskError
+from mmreplay.errors import ArgumentError, DamagedError, UnknownTaskError
 from mmreplay.fields import checked_fields, differences
 from mmreplay.handles import Handle, TaskHandle, reading
 from mmreplay.sampling import mixing
@@ -18,11 +19,15 @@ from mmreplay.sampling.picks import Pick
 from mmreplay.sampling.prefetch import Batches
 from mmreplay.sampling.views import View
 from mmreplay.storage import changes, schema, updates
+from mmreplay.storage.backup.remote import Remote
+from mmreplay.storage.backup.send import Backup, send
 from mmreplay.storage.log import Log
 from mmreplay.storage.names import escape
 from mmreplay.storage.record import checked_attrs
+from mmreplay.storage.snapshot import snapshot
 from mmreplay.storage.verify import Damage, verify_task
 from mmreplay.task import Task
+from mmreplay.urls import checked_url
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -40,17 +45,11 @@ def open(
     if mode not in ("a", "r+", "x", "r"):
         raise ArgumentError(f'mode must be "a", "r+", "x" or "r", not {mode!r}; no mode wipes a buffer')
     seed = None if seed is None else whole_number("seed", seed, 0, 2**128 - 1)
-    sync_every = None if sync_every is None else real_number("sync_every", sync_every, 0.001)
-    return Buffer(Handle(_checked_path(path), mode, seed, sync_every))
+    return Buffer(Handle(checked_path("path", path), mode, seed, checked_sync_every(sync_every)))
 
 
-def _checked_path(path: Any) -> str:
-    if not isinstance(path, (str, bytes, os.PathLike)):
-        raise ArgumentTypeError(f"path must be the path of a directory, not {path!r:.60}")
-    text = os.fsdecode(path)
-    if not text or "\0" in text or "://" in text:
-        raise ArgumentError(f"{text!r} is not a path; a buffer is a directory on a local file system")
-    return os.path.realpath(os.path.expanduser(text))
+def checked_sync_every(sync_every: Any) -> float | None:
+    return None if sync_every is None else real_number("sync_every", sync_every, 0.001)
 
 
 class Buffer(Closing):
@@ -291,7 +290,7 @@ class Buffer(Closing):
         store.check(writing=False)
         return store.root.disk_bytes()
 
-    def verify(self, progress: Callable[[int, int], None] | None = None) -> list[Damage]:
+    def verify(self, progress: Progress | None = None) -> list[Damage]:
         """Check every file and every step's checksum, and list what is damaged. Writers may go on.
 
         `progress` is called with the steps checked so far and their total.
@@ -312,6 +311,30 @@ class Buffer(Closing):
                 progress(done, max(done, total))
 
         return [found for name, id in task_ids.items() for found in verify_task(store, name, id, advance)]
+
+    def snapshot(self, dest: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+        """Commit, and make the new local directory `dest` a buffer as this one is now, with its random state.
+
+        Writers go on. It is complete or absent, and mostly hard links; neither side can change the other.
+        """
+        rng_state = json.dumps(self.rng_state)
+        snapshot(self._handle.store, checked_path("dest", dest), rng_state, checked_progress(progress))
+
+    def backup(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        keep: int = 2,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: Progress | None = None,
+    ) -> Backup:
+        """Send a snapshot to a directory or an fsspec URL: only the parts that are not there yet.
+
+        Then all but the newest `keep` backups there are removed. An interrupted one harms no earlier one.
+        """
+        rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
+        remote = Remote(checked_url("url", url), storage_options)
+        return send(self._handle.store, remote, rng_state, keep, checked_progress(progress))
 
     def flush(self) -> None:
         """Commit now: when it returns, every stored step is on the disk, whoever wrote it."""

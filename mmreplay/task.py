@@ -121,13 +121,19 @@ class Task:
         """End the open episode, if any, without a flag in the data."""
         self._writer.end_episode()
 
-    def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False) -> Writer:
+    def writer(
+        self, num_envs: int | None = None, *, cut_on_jump: bool = False, after: ArrayLike | None = None
+    ) -> Writer:
         """A further stream with its own open episode; with `num_envs`, one for each environment.
 
         With `cut_on_jump`, an `obs` that differs from its stream's last `next_obs` starts a new episode.
+        `after` is the `last_ids` of a writer that is gone: its open episodes go on. That is right only if
+        the environments, too, go on from where they were.
         """
         log = self._handle.refresh(writing=True)
         writer = Writer(self._handle, num_envs, JumpDetector if cut_on_jump else None)
+        if after is not None:
+            writer._resume(after)
         for path, column in log.packed.items():
             most_envs = column.array.rows_kept_behind // column.field.stack
             if column.field.dedupe and (writer.num_envs or 1) > most_envs:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mmreplay import steps as conversion
 from mmreplay._kernel import core
-from mmreplay.arguments import Ids, Path, as_array, cast, flatten, whole_number
+from mmreplay.arguments import Ids, Path, as_array, as_ids, cast, flatten, whole_number
 from mmreplay.closing import Closing
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 from mmreplay.handles import TaskHandle
@@ -21,6 +21,7 @@ from mmreplay.storage import schema
 from mmreplay.storage.ballast import is_disk_full
 from mmreplay.storage.frames import FrameMemory
 from mmreplay.storage.log import Log
+from mmreplay.storage.updates import require_issued
 
 _T = TypeVar("_T")
 
@@ -56,6 +57,36 @@ class Writer(Closing):
     @property
     def num_envs(self) -> int | None:
         return self._num_envs
+
+    @property
+    def last_ids(self) -> Any:
+        """The id of the stream's newest step, or -1; with `num_envs`, an array. For `after=`."""
+        ids = self._streams.last_ids()
+        return int(ids[0]) if self._num_envs is None else ids
+
+    def _resume(self, after: ArrayLike) -> None:
+        ids = as_ids(after).reshape(-1)
+        if len(ids) != self._streams.count:
+            raise ArgumentError(f"after has {len(ids)} ids for {self._streams.count} streams; pass last_ids")
+
+        def resume(log: Log) -> None:
+            require_issued(log, ids)
+            if log.appender and (refused := log.appender.resume(self._streams, ids)) >= 0:
+                raise ArgumentError(
+                    f"step {ids[refused]} of task {log.name!r} has a successor or a writer already; restore "
+                    "the snapshot that these ids belong to, or leave `after` out"
+                )
+            if self._jumps and len(envs := np.flatnonzero(self._streams.last_ids() >= 0)):
+                pairs = self._jumps.pairs(log.fields)
+                self._jumps.remember(
+                    {p: log.take_field(p, ids[envs]) for p in {*pairs, *pairs.values()}}, envs
+                )
+
+        try:
+            self._task.writing(resume)
+        except BaseException:
+            self.close()
+            raise
 
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any

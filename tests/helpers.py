@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -135,3 +136,53 @@ def run_and_die(path, work):
         die()
 
     finish(start(main), -signal.SIGKILL)
+
+
+def write_every_kind(task, count):
+    """Two streams, with episodes that end by a flag and by `end_episode`."""
+    with warnings.catch_warnings(action="ignore"), task.writer(2) as writer:  # Tiny chunks shorten the reach.
+        for _ in range(count):
+            rng = np.random.default_rng(task.stop)
+            frames = (task.stop + np.arange(2)[:, None] + 2 * np.arange(4)).astype(np.uint8)
+            images = np.broadcast_to(frames[:, :, None], (2, 4, 5))
+            writer.add(
+                obs={"image": images[:, :3], "state": rng.random((2, 3))},
+                next_obs={"image": images[:, 1:]},
+                raw=images[:, 0],
+                packed=rng.integers(0, 9, (2, 20)),
+                rewards=rng.random(2),
+                terminals=rng.random(2) < 0.1,
+            )
+            writer.end_episode(rng.random(2) < 0.1)
+
+
+def every_kind(buffer):
+    """Every kind of field and of task that the format has."""
+    image = mr.Field((3, 5), "uint8", dedupe=True, stack=3, codec="zstd")
+    fields = {
+        "obs": {"image": image, "state": mr.Field(3, "float32")},
+        "next_obs": {"image": image},
+        "raw": mr.Field(5, "uint8", dedupe=True),
+        "packed": mr.Field(20, "int16", codec="lz4"),
+        "value": mr.Field((), "float32", default=0, mutable=True),
+        "rewards": mr.Field((), "float32"),
+        "terminals": mr.Field((), "bool"),
+    }
+    buffer.task("dropped")
+    task = buffer.task("all", capacity=70, fields=fields, attrs={"gravity": 9.8})
+    buffer.drop("dropped")
+    task.prioritize(0.5)
+    write_every_kind(task, 30)
+    task.add_field("late", mr.Field(2, "complex64", default=1j))
+    write_every_kind(task, 21)
+    ids = np.arange(task.start, task.stop)
+    task.update(ids, value=ids)
+    task.update_priorities(ids, ids % 5)
+    buffer.task("odd/name", capacity=3)
+    buffer.task("cleared").extend(numbered(0, 13))
+    buffer["cleared"].clear()
+
+
+def read_all(buffer, ids=True):
+    steps = {name: buffer[name].read() for name in buffer.tasks}
+    return steps if ids else {name: {**batch, "ids": len(batch["ids"])} for name, batch in steps.items()}

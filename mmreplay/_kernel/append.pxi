@@ -58,6 +58,11 @@ cdef class Streams:
         for i in range(self.count):
             self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1)
 
+    def last_ids(self):
+        """Each stream's newest step, or -1."""
+        self.ready()
+        return np.array([self.each[i].last_id for i in range(self.count)], np.int64)
+
     cdef inline void ready(self) noexcept:
         if self.lineage != process_lineage:
             self.forget()
@@ -354,3 +359,55 @@ cdef class Appender:
         if fault.code:
             raise_fault(&fault)
         return True
+
+    def resume(self, Streams streams not None, const int64_t[::1] ids not None):
+        """Have new streams go on from stored steps; an id that is not in the window is skipped.
+
+        Returns the index of a step that has a successor or a living writer, or -1. Raises Moved if stale.
+        """
+        cdef Fault fault = Fault(0, NULL, 0)
+        cdef Window window
+        cdef Link *link
+        cdef Py_ssize_t i, refused = -1
+        cdef uint32_t word = 0
+        if ids.shape[0] != streams.count:
+            raise ValueError("each stream needs one id")
+        if self.cursor.is_stale():
+            raise Moved
+        streams.ready()
+        self.cursor.acquire(&self.cursor.live.append_lock)
+        if self.cursor.moved() or not self.cursor.read_window(&window):
+            self.cursor.unlock()
+            raise Moved
+        for i in range(streams.count):
+            if streams.each[i].last_id >= 0 or not window.start <= ids[i] < window.stop:
+                continue
+            if self.is_continued(ids[i], window.stop, &word, &fault) != 0:
+                refused = i
+                break
+            link = <Link *>self.links.row(ids[i], &fault)
+            if link == NULL:
+                break
+            streams.each[i] = Stream(ids[i], link[0], (link.place & ENDS | word & MARKED_END) != 0,
+                                     word & MARKED_END != 0, -1)
+            if self.point(ids[i], word & MARKED_END | OPEN | self.cursor.locks.owner(), &fault) < 0:
+                break
+            self.cursor.touch(ids[i])
+        self.cursor.unlock()
+        if fault.code:
+            raise_fault(&fault)
+        return refused
+
+    cdef int is_continued(self, int64_t id, int64_t stop, uint32_t *word, Fault *fault) noexcept:
+        """1 if the step's stream goes on or may, 0 if not, -1 for a fault. It gives the step's forward word."""
+        cdef char *row = self.forward.row(id, fault)
+        if row == NULL:
+            return -1
+        word[0] = (<uint32_t *>row)[0]
+        cdef int64_t distance = word[0] & LOW_BITS
+        if word[0] & OPEN:
+            return self.cursor.locks.owner_lives(distance)
+        if distance == 0 or id + distance >= stop:
+            return 0
+        row = self.links.row(id + distance, fault)
+        return -1 if row == NULL else (<Link *>row).back == distance

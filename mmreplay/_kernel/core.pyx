@@ -8,7 +8,7 @@ without the GIL touches only what it has pinned, and shared memory.
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.errno cimport EINTR, ENOENT, ENOMEM, ENOSPC, ENOTDIR, errno
+from libc.errno cimport EAGAIN, EINTR, ENOENT, ENOMEM, ENOSPC, ENOTDIR, errno
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY, NAN, isfinite, ldexp, pow, powf
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -51,6 +51,8 @@ cdef extern from "platform.h" nogil:
     void mm_weave_bytes(char *out, const char *a, const char *b, const char *c, const char *d, int64_t count)
     int mm_sync(int fd)
     int mm_lock_byte(int fd, int type, int64_t offset)
+    int mm_try_range(int fd, int64_t offset, int64_t bytes)
+    int mm_rename_exactly(const char *source, const char *target, bint exchange)
     int mm_range_is_held(int fd, int64_t offset, int64_t bytes)
     uint32_t mm_file_system(int fd)
     int openat(int directory, const char *path, int flags, int mode)

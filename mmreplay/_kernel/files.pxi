@@ -88,6 +88,12 @@ cdef int perform(int directory, Action action, Operation *operation) noexcept no
     return code
 
 
+def rename_exactly(str source not None, str target not None, bint exchange):
+    """Swap two paths, or rename to one that must be free. Returns 0 or an errno value."""
+    cdef bytes source_bytes = os.fsencode(source), target_bytes = os.fsencode(target)
+    return mm_rename_exactly(source_bytes, target_bytes, exchange)
+
+
 @cython.final
 cdef class Directory:
     """The open root of a buffer. Safe between threads."""

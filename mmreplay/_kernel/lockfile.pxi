@@ -125,6 +125,13 @@ cdef class LockFile:
         """Take a byte alone, waiting for its holders."""
         self.set(F_WRLCK, offset)
 
+    def try_seize(self, int64_t offset, int64_t bytes):
+        """Take a range alone, unless another holds part of it."""
+        cdef int code = mm_try_range(self.descriptor.fd, offset, bytes)
+        if code not in (0, EAGAIN):
+            raise self.directory.failure(code, self.name)
+        return code == 0
+
     def release(self, int64_t offset):
         self.set(F_UNLCK, offset)
 

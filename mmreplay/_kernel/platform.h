@@ -144,6 +144,22 @@ static int mm_lock_byte(int fd, int type, int64_t offset) {
     return 0;
 }
 
+/* Lock a range alone, without waiting. */
+static int mm_try_range(int fd, int64_t offset, int64_t bytes) {
+    struct flock range = mm_range(F_WRLCK, offset, bytes);
+    return fcntl(fd, F_OFD_SETLK, &range) == 0 ? 0 : errno == EACCES ? EAGAIN : errno;
+}
+
+/* Swap two paths, or rename to one that must be free. */
+static int mm_rename_exactly(const char *from, const char *to, int exchange) {
+#if defined(SYS_renameat2)
+    /* RENAME_EXCHANGE or RENAME_NOREPLACE, by number: not every C library has the call. */
+    return syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, exchange ? 2 : 1) == 0 ? 0 : errno;
+#else
+    return ENOSYS;
+#endif
+}
+
 /* 1 if another descriptor locks a byte of the range, 0 if none does, else minus the errno value. */
 static int mm_range_is_held(int fd, int64_t offset, int64_t bytes) {
     struct flock range = mm_range(F_WRLCK, offset, bytes);

@@ -9,16 +9,20 @@ from typing import NoReturn
 import click
 
 import mmreplay
+from mmreplay.cli.copies import backup, repair, restore, snapshot
 from mmreplay.cli.info import info
 from mmreplay.cli.output import printable
 from mmreplay.cli.record import record
 from mmreplay.cli.verify import verify
 
 
-@click.group(commands=[record, info, verify], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[record, info, verify, snapshot, backup, restore, repair],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(mmreplay.__version__, prog_name="mmreplay")
 def command() -> None:
-    """Record, inspect and check replay buffers."""
+    """Record, inspect, copy and check replay buffers."""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -3,7 +3,7 @@
 import click
 
 import mmreplay
-from mmreplay.cli.output import printable, progress_bar
+from mmreplay.cli.output import progress_bar, say, steps_in_tasks
 
 
 @click.command()
@@ -17,12 +17,9 @@ def verify(path: str) -> None:
         with progress_bar("checking steps") as show:
             findings = buffer.verify(show)
         for damage in findings:
-            click.echo(printable(str(damage)))
+            say(str(damage))
         if findings:
             raise click.ClickException(
                 f"{path} is damaged in {len(findings)} place{'s' * (len(findings) > 1)}"
             )
-        sizes = [len(buffer[name]) for name in buffer.tasks]
-    click.echo(
-        printable(f"{path} is intact: {sum(sizes)} steps in {len(sizes)} task{'s' * (len(sizes) != 1)}")
-    )
+        say(f"{path} is intact: {steps_in_tasks(buffer)}")

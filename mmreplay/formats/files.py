@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import ENOENT
 
+from mmreplay._kernel import core
 from mmreplay.errors import Error, FormatError, NotFoundError
+from mmreplay.storage import staging
 
 Location = str | os.PathLike[str]
 
@@ -28,24 +30,11 @@ def decoding(location: Location, kind: str) -> Iterator[None]:
 @contextmanager
 def replacing(location: Location) -> Iterator[str]:
     """A path to write a file to. It takes the place of `location` once it is whole and on the disk."""
-    directory, name = os.path.split(os.path.realpath(os.path.expanduser(location)))
-    os.makedirs(directory, exist_ok=True)
-    staged = os.path.join(directory, f".{name[:100]}.{os.urandom(4).hex()}.partial")
-    try:
+    path = os.path.realpath(os.path.expanduser(location))
+    with staging.stage(directory := os.path.dirname(path)) as staged:
         yield staged
-        _sync(staged)
+        staging.sync_tree(staged)
         with suppress(FileNotFoundError):
-            shutil.copymode(os.path.join(directory, name), staged)
-        os.replace(staged, os.path.join(directory, name))
-        _sync(directory)
-    finally:
-        with suppress(FileNotFoundError):
-            os.remove(staged)
-
-
-def _sync(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+            shutil.copymode(path, staged)
+        os.replace(staged, path)
+        core.Directory(directory).sync(["."])

@@ -22,6 +22,7 @@ class Catalog:
     uid: str = field(default_factory=lambda: os.urandom(16).hex())
     task_ids: dict[str, int] = field(default_factory=dict)  # By name, in order of creation.
     next_task_id: int = 0
+    rng_state: str | None = None  # Of whoever made this snapshot, as JSON.
 
     def encode(self) -> bytes:
         ours = {
@@ -29,6 +30,7 @@ class Catalog:
             "uid": self.uid,
             "tasks": list(self.task_ids.items()),
             "next_task_id": self.next_task_id,
+            "rng_state": self.rng_state,
         }
         return group_document({"mmreplay": sealed(ours)})
 
@@ -46,9 +48,9 @@ class Catalog:
                 f"{FORMAT_VERSION}; upgrade mmreplay"
             )
         with parsing(path):
-            ours = unsealed(attributes["mmreplay"], ("format", "uid", "tasks", "next_task_id"))
+            ours = unsealed(attributes["mmreplay"], ("format", "uid", "tasks", "next_task_id", "rng_state"))
             next_id = whole_number("next_task_id", ours["next_task_id"], 0, MAX_TASK_ID)
             task_ids = {name: whole_number("a task's id", id, 0, next_id - 1) for name, id in ours["tasks"]}
             if len({escape(name) for name in task_ids}) != len(set(task_ids.values())):
                 raise ValueError("two tasks have one id")
-            return cls(str(ours["uid"]), task_ids, next_id)
+            return cls(str(ours["uid"]), task_ids, next_id, ours["rng_state"] and str(ours["rng_state"]))

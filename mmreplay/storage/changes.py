@@ -13,7 +13,7 @@ from mmreplay._kernel import core
 from mmreplay.arguments import Path
 from mmreplay.errors import ArgumentError, FormatError, StorageError
 from mmreplay.fields import Field
-from mmreplay.storage import nodes
+from mmreplay.storage import nodes, staging
 from mmreplay.storage.catalog import MAX_TASKS, Catalog
 from mmreplay.storage.layout import Layout
 from mmreplay.storage.names import METADATA, RUNTIME, cursor_name, escape
@@ -44,7 +44,7 @@ def create_task(
     cursor.home = root.locks.home()
     nodes.install(root, documents, also_sync=[file, RUNTIME])
 
-    catalog = Catalog(catalog.uid, {**catalog.task_ids, name: record.id}, record.id + 1)
+    catalog = replace(catalog, task_ids={**catalog.task_ids, name: record.id}, next_task_id=record.id + 1)
     root.replace({METADATA: catalog.encode()})
 
 
@@ -62,7 +62,8 @@ def drop_task(root: Root, name: str) -> None:
 
 
 def clear_up(root: Root) -> None:
-    """Free the space that a drop which was cut short has left taken."""
+    """Free the space that a drop or a snapshot which was cut short has left taken."""
+    staging.sweep(os.path.join(root.path, RUNTIME))
     root.remove_tree(nodes.STAGE)
     catalog = root.catalog()
     for directory in set(root.directory.names(".")) - {RUNTIME, METADATA, *map(escape, catalog.task_ids)}:

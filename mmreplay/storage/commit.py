@@ -106,9 +106,13 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document
         for array in each.log.arrays
     }
     root.replace(shapes, urgent=True)
-    root.replace(
-        {each.new.document_name: each.new.encode() for each in commits if each.new != each.old}, urgent=True
-    )
+    records: dict[str, bytes] = {}
+    for each in commits:
+        if each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
+            records |= each.new.documents()
+        elif each.new != each.old:
+            records[each.new.document_name] = each.new.encode()
+    root.replace(records, urgent=True)
     evicted = [name for each in commits for name in _evicted_chunks(root, each)]
     for each in commits:
         each.log.release_evicted()

@@ -4,8 +4,9 @@
 | --- | --- | --- |
 | 0 | alone | whoever reads and then changes metadata |
 | 1 | shared | each writing handle that has been promised safety from power cuts |
+| 2 | alone | whoever is publishing a backup, and pruning the older ones |
 | _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
-| _HOSTS + host number | shared | each open handle |
+| _HOSTS + host number | shared | each open handle; a restore that replaces the buffer takes them all |
 | from 2**61 | shared | each writing handle: its token (see the kernel) |
 """
 
@@ -25,6 +26,7 @@ LOCK_FILE = f"{RUNTIME}/lock"
 
 _METADATA = 0
 _DURABLE = 1
+_BACKUP = 2
 _VOUCHERS = 1 << 41
 _HOSTS = 1 << 42
 _HOST_COUNT = 1 << 32
@@ -111,6 +113,30 @@ class Locks:
             return 0
         status = os.fstat(self.file.fd)
         return (status.st_ino * 1_000_003 + status.st_ctime_ns) % 2**62 + 1
+
+
+@contextmanager
+def backing_up(directory: core.Directory, writable: bool) -> Iterator[None]:
+    """On a descriptor of its own, so that it keeps threads apart too. A reader cannot take it."""
+    file = core.LockFile(directory, LOCK_FILE if writable else None, writable)
+    try:
+        if writable:
+            file.seize(_BACKUP)
+        yield
+    finally:
+        file.close()
+
+
+def shut_out(file: core.LockFile) -> bool:
+    """Whether no handle is open. If so, none opens until the file is closed."""
+    return file.try_seize(_HOSTS, _HOST_COUNT)
+
+
+def is_at(directory: core.Directory, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(directory.fd), os.stat(path))
+    except FileNotFoundError:
+        return False
 
 
 def host_number() -> int:

@@ -8,6 +8,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 RUNTIME = "_runtime"
 INDEX = "_index"
 METADATA = "zarr.json"
+SPARE_RECORD = f"{INDEX}/links/record.json"  # Inside an array, where Zarr ignores it.
 
 MAX_NAME_BYTES = 255
 

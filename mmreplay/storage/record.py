@@ -11,7 +11,7 @@ from mmreplay.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.storage.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
 from mmreplay.storage.layout import Layout
-from mmreplay.storage.names import METADATA, escape
+from mmreplay.storage.names import METADATA, SPARE_RECORD, escape
 
 MAX_ATTRS_BYTES = 1 << 20
 MAX_ALPHA = 100
@@ -52,6 +52,11 @@ class Record:
             "layout": self.layout and self.layout.encode(),
         }
         return group_document(sealed(attributes))
+
+    def documents(self) -> dict[str, bytes]:
+        """By file name: the record, and a spare from which `repair` can tell how to read the steps."""
+        names = [self.document_name] + [f"{escape(self.name)}/{SPARE_RECORD}"] * (self.layout is not None)
+        return dict.fromkeys(names, self.encode())
 
     def encode_new(self) -> bytes:
         """For a record with new fields or attrs, whose size nobody has checked yet."""

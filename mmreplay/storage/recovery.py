@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from errno import ENOENT
 
@@ -72,6 +73,8 @@ def recover(root: Root, record: Record) -> None:
     cursor.known_revision = cursor.revision
     cursor.committed = (record.start, record.synced)
     log = Log(record, cursor, writable=False)
+    for array in log.arrays if found.stop < record.stop else ():
+        _unshare(root, array.chunk_name(found.stop // array.chunk_rows))
     for array in log.arrays if found.start == found.stop > 0 else ():
         log.create_chunks_behind(root.directory, array)
     if any(_exists(root, array.chunk_name(-(-found.stop // array.chunk_rows))) for array in log.arrays):
@@ -84,6 +87,13 @@ def recover(root: Root, record: Record) -> None:
     if changed:
         cursor.home = root.locks.home()
         root.directory.sync([name, RUNTIME])
+
+
+def _unshare(root: Root, name: str) -> None:
+    """Committed steps were lost, so a chunk that a snapshot may link to will be written to again."""
+    with root.system_calls(), suppress(FileNotFoundError):
+        if os.stat(name, dir_fd=root.directory.fd).st_nlink > 1:
+            root.replace({name: root.directory.read(name, 1 << 40) or b""})
 
 
 def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None) -> bool:

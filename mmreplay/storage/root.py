@@ -2,8 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 from functools import lru_cache
 
@@ -12,23 +12,24 @@ import numpy as np
 from mmreplay._kernel import core
 from mmreplay.errors import (
     DamagedError,
-    Error,
     ExistsError,
     FormatError,
     NotFoundError,
     StorageError,
     UnknownTaskError,
 )
-from mmreplay.storage import ballast
+from mmreplay.storage import ballast, staging
 from mmreplay.storage.catalog import Catalog
 from mmreplay.storage.documents import MAX_DOCUMENT_BYTES, array_document
-from mmreplay.storage.locks import LOCK_FILE, Locks
+from mmreplay.storage.locks import LOCK_FILE, Locks, is_at
 from mmreplay.storage.names import METADATA, RUNTIME
 from mmreplay.storage.record import Record, record_name
 
 # What a directory may hold before it is a buffer: a creation that was cut short, and a mount point's own.
 _HARMLESS = {RUNTIME, "lost+found"}
 _DOCUMENTS_AT_ONCE = 256
+# It is an empty array to Zarr, which does not look at the files beside an array's document.
+RUNTIME_DOCUMENT = array_document(["none"], [0], np.dtype("uint8"), 1)
 
 _decode_catalog = lru_cache(maxsize=8)(Catalog.decode)
 
@@ -39,9 +40,14 @@ class Root:
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
         self.writable = mode != "r"
-        with self.system_calls():
-            if mode in ("a", "x") and not os.path.lexists(path):
-                _make_durable_directories(path)
+        # A restore may put another directory in this one's place, until the lock is held.
+        while not self._open(mode):
+            self.close()
+
+    def _open(self, mode: str) -> bool:
+        path = self.path
+        if mode in ("a", "x"):
+            staging.make_directories(path)
         if not os.path.isdir(path):
             if os.path.lexists(path):
                 raise FormatError(f"{path} is a file, and a buffer is a directory; use another path")
@@ -51,6 +57,7 @@ class Root:
         if self.writable:
             self.make_directory(RUNTIME)
         self.locks = Locks(self.directory, self.writable)
+        return is_at(self.directory, path)
 
     def _not_found(self) -> NotFoundError:
         return NotFoundError(ENOENT, f'there is no buffer at {self.path}; mode "a" would create one')
@@ -78,8 +85,7 @@ class Root:
     def prepare(self, mode: str) -> None:
         """Finish opening for writing: create the buffer if need be, and whatever disposable file it lacks."""
         if self.directory.read(f"{RUNTIME}/{METADATA}", MAX_DOCUMENT_BYTES) is None:
-            # It is an empty array to Zarr, which does not look at the files beside an array's document.
-            self.replace({f"{RUNTIME}/{METADATA}": array_document(["none"], [0], np.dtype("uint8"), 1)})
+            self.replace({f"{RUNTIME}/{METADATA}": RUNTIME_DOCUMENT})
             self.directory.sync([LOCK_FILE, "."])
         if not self._check_content(mode):
             self.replace({METADATA: Catalog().encode()})
@@ -175,22 +181,5 @@ class Root:
         with self.system_calls(), suppress(FileNotFoundError):
             shutil.rmtree(name, dir_fd=self.directory.fd)
 
-    @contextmanager
-    def system_calls(self) -> Iterator[None]:
-        """Raise the failures of `os` functions as our own errors."""
-        try:
-            yield
-        except Error:
-            raise
-        except OSError as error:
-            path = os.path.join(self.path, error.filename or "")
-            raise StorageError(error.errno, f"{error.strerror or error}: {path}") from error
-
-
-def _make_durable_directories(path: str) -> None:
-    parent = os.path.dirname(path)
-    if not os.path.lexists(parent):
-        _make_durable_directories(parent)
-    with suppress(FileExistsError):
-        os.mkdir(path)
-    core.Directory(parent).sync(["."])
+    def system_calls(self) -> AbstractContextManager[None]:
+        return staging.system_calls(self.path)

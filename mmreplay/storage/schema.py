@@ -117,7 +117,7 @@ def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | 
         changed = record.layout.factors.items() ^ old.layout.factors.items()
         if any(factor for _, factor in changed):
             record = replace(record, layout=record.layout.with_new_amends())
-    content = record.encode_new()
+    record.encode_new()  # Refuses one that is too large.
     directory, new = escape(record.name), Log(record, old.cursor, writable=False)
     existing = nodes.documents_of(old.layout)
     try:
@@ -126,7 +126,7 @@ def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | 
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
         if record.stop:
             _fill(root, old, new, given or {})
-        root.replace({record.document_name: content}, urgent=len(new.fields) < len(old.fields))
+        root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
     finally:
         with suppress(StorageError):
             nodes.prune(root, directory, root.record(record.name, record.id).layout)

@@ -185,7 +185,7 @@ class Store:
         if self.root.writable and _in_a_change():
             self.post(self.flush)
         elif self.root.writable:
-            self._locked(self._commit_all)
+            self._locked(self.commit_all)
 
     def _uncommitted_elsewhere(self) -> list[tuple[str, int]]:
         """The tasks with uncommitted steps that only other processes have used."""
@@ -197,7 +197,8 @@ class Store:
                     tasks.append((name, task_id))
         return tasks
 
-    def _commit_all(self) -> None:
+    def commit_all(self) -> None:
+        """Needs the metadata lock."""
         self._synced_at = time.monotonic()
         for task in self._uncommitted_elsewhere():
             with suppress(DamagedError):
@@ -241,7 +242,7 @@ class Store:
         if self._sync_every_s is not None and now - self._synced_at >= self._sync_every_s:
             self._synced_at = now
             if not all(map(is_committed, logs)) or self._uncommitted_elsewhere():
-                self._locked(self._commit_all)
+                self._locked(self.commit_all)
         elif any(_is_heavy(log, durable) for log in logs):
             self._locked(
                 lambda: self._commit(
@@ -285,7 +286,7 @@ class Store:
         """Commit, and leave word that a copy taken from now on is whole."""
 
         def run() -> None:
-            self._commit_all()
+            self.commit_all()
             for log in self._logs.values():
                 log.cursor.closed_stop = log.cursor.committed[1]
 

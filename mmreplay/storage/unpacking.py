@@ -48,12 +48,13 @@ class PackedColumn:
     def read(self, start: int, stop: int, out: Array | None = None) -> Array:
         """Rows `start` to `stop`, published or not."""
         out = np.empty((stop - start, *self.shape), self.dtype) if out is None else out
-        entries = (
-            np.arange(start, stop)[:, None]
-            if self._references is None
-            else self._references.read(start, stop)
-        )
-        unpack([(self, np.where(entries < 0, core.MAX_ID, entries), out)], stop)
+        entries = steps = np.arange(start, stop)[:, None]
+        if self._references is not None:
+            entries = self._references.read(start, stop)
+            # An altered reference must not pass for padding, nor for one to an evicted frame.
+            oldest = np.maximum(steps - self.array.rows_kept_behind, 0)
+            entries[entries < oldest * self.array.lanes] = core.MAX_ID
+        unpack([(self, entries, out)], stop)
         return out
 
     def salvage(self, start: int, stop: int, readable: Array) -> Array:

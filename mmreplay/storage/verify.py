@@ -32,7 +32,7 @@ class Damage:
         count = self.steps.stop - self.steps.start
         first, last = self.steps.start, self.steps.stop - 1
         steps = "" if count == 0 else f"step {first}: " if count == 1 else f"steps {first} to {last}: "
-        return f"task {self.task!r}: {steps}{self.problem}: {', '.join(self.files)}"
+        return f"task {self.task!r}: {steps}{self.problem}{': ' * bool(self.files)}{', '.join(self.files)}"
 
 
 def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], None]) -> list[Damage]:

@@ -1,0 +1,110 @@
+"""Turning a staged buffer into one in its own place: snapshots, and the end of a restore."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from errno import EBUSY, EXDEV
+
+from mmreplay._kernel import core
+from mmreplay.arguments import Progress
+from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
+from mmreplay.storage import locks, staging
+from mmreplay.storage.capture import Capture, capture, copy_file, tallied
+from mmreplay.storage.names import METADATA, RUNTIME, cursor_name
+from mmreplay.storage.record import UNBOUNDED
+from mmreplay.storage.root import RUNTIME_DOCUMENT, Root
+from mmreplay.storage.store import Store
+
+# A handle that was collected, or whose process was killed, takes a moment to let go.
+_WAIT_FOR_CLOSING_S = 0.5
+
+
+def snapshot(store: Store, dest: str, rng_state: str, progress: Progress) -> None:
+    require_apart(store.root.path, dest)
+    staging.require_absent(dest)
+    staging.make_directories(parent := os.path.dirname(dest))
+    with capture(store, rng_state, parent, progress) as captured, staging.stage(parent) as staged:
+        # Renaming fails between mounts, even of one file system, and only trying tells.
+        try:
+            os.rename(captured.path, staged)
+        except OSError as error:
+            if error.errno != EXDEV:
+                raise
+            _copy(captured, staged, progress)
+        settle(staged)
+        staging.publish(staged, dest)
+
+
+def require_apart(one: str, other: str) -> None:
+    if staging.is_within(one, other) or staging.is_within(other, one):
+        raise ArgumentError(f"{one} and {other} are the same, or one lies in the other; keep them apart")
+
+
+def _copy(captured: Capture, path: str, progress: Progress) -> None:
+    for file in tallied(captured.files, lambda file: file.used_bytes, progress):
+        os.makedirs(os.path.dirname(target := os.path.join(path, file.name)), exist_ok=True)
+        copy_file(os.path.join(captured.path, file.name), target, file.size_bytes, file.used_bytes)
+
+
+def settle(path: str) -> None:
+    """Give a staged buffer the runtime files of one that was closed, and sync it."""
+    root = Root(path, "r")
+    try:
+        root.make_directory(RUNTIME)
+        root.directory.write([f"{RUNTIME}/{METADATA}", locks.LOCK_FILE], [RUNTIME_DOCUMENT, b""])
+        for name, task_id in root.catalog().task_ids.items():
+            record = root.record(name, task_id)
+            root.directory.allocate(cursor_name(task_id), core.CURSOR_BYTES)
+            cursor = core.Cursor(root.locks.file, cursor_name(task_id), True)
+            cursor.reset(record.start, record.stop, record.capacity or UNBOUNDED, record.largest_mass)
+            cursor.committed = (record.start, record.stop)
+            cursor.closed_stop = record.stop
+    finally:
+        root.close()
+    staging.sync_tree(path)
+
+
+def check_target(path: str, replace: bool) -> None:
+    """Refuse now what `install` would refuse after all the copying."""
+    if not replace:
+        staging.require_absent(path, "pass replace=True (--replace) to put the restored buffer in its place")
+    elif os.path.lexists(path):
+        with _alone(path):
+            pass
+
+
+def install(staged: str, path: str, replace: bool) -> None:
+    """What was at `path` ends up at `staged`."""
+    settle(staged)
+    if replace and os.path.lexists(path):
+        with _alone(path):
+            staging.publish(staged, path, exchange=True)
+    else:
+        staging.publish(staged, path)
+
+
+@contextmanager
+def _alone(path: str) -> Iterator[None]:
+    """No handle has the buffer open, and none can open it meanwhile."""
+    try:
+        Root(path, "r").close()
+    except NotFoundError:
+        pass  # It is empty.
+    except DamagedError:
+        # A damaged buffer may be replaced, but nothing that may be something else.
+        if not os.path.isdir(os.path.join(path, RUNTIME)):
+            raise FormatError(f"{path} may not be a buffer, and so is not replaced; move it away") from None
+    directory = core.Directory(path)
+    with staging.system_calls(path):
+        os.makedirs(os.path.join(path, RUNTIME), exist_ok=True)
+    file = core.LockFile(directory, locks.LOCK_FILE, True)
+    try:
+        deadline = time.monotonic() + _WAIT_FOR_CLOSING_S
+        while not (locks.shut_out(file) and locks.is_at(directory, path)):
+            if time.monotonic() > deadline:
+                raise StorageError(EBUSY, f"{path} is open, in this process or another; close it first")
+            time.sleep(0.01)
+        yield
+    finally:
+        file.close()

@@ -1,0 +1,119 @@
+"""Building a directory or file aside, so that it appears whole or not at all."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from errno import EEXIST, EINVAL, ENOSYS, ENOTEMPTY, EOPNOTSUPP
+
+from mmreplay._kernel import core
+from mmreplay.errors import Error, ExistsError, StorageError
+
+_STAGE_NAME = re.compile(r"\.mmreplay-[0-9a-f]{16}\.partial")
+
+
+@contextmanager
+def system_calls(directory: str) -> Iterator[None]:
+    """Raise the failures of `os` functions as our own errors. Relative names are in `directory`."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        name = error.filename if isinstance(error.filename, str) else ""
+        path = os.path.join(directory, name) if name else directory
+        raise StorageError(error.errno, f"{error.strerror or error}: {path}") from error
+
+
+def make_directories(path: str) -> None:
+    """With its parents, durably."""
+    if not os.path.lexists(path):
+        make_directories(parent := os.path.dirname(path))
+        with system_calls(parent), suppress(FileExistsError):
+            os.mkdir(path)
+        core.Directory(parent).sync(["."])
+
+
+@contextmanager
+def stage(directory: str) -> Iterator[str]:
+    """A free path in a hidden folder of `directory`. What lies there in the end is deleted.
+
+    The folder is locked while it is in use, so the next stage there deletes those of dead processes.
+    """
+    make_directories(directory)
+    sweep(directory)
+    with system_calls(directory):
+        fd = None
+        while fd is None:
+            os.mkdir(folder := os.path.join(directory, f".mmreplay-{os.urandom(8).hex()}.partial"))
+            fd = _claim(folder, if_no_locks=True)
+        try:
+            yield os.path.join(folder, "staged")
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(fd)
+
+
+def sweep(directory: str) -> None:
+    with suppress(OSError):
+        for name in filter(_STAGE_NAME.fullmatch, os.listdir(directory)):
+            if (fd := _claim(folder := os.path.join(directory, name), if_no_locks=False)) is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+                os.close(fd)
+
+
+def _claim(folder: str, if_no_locks: bool) -> int | None:
+    """A descriptor that holds the folder's lock, or None if another process has it or has swept it away."""
+    try:
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return None
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        claimed = os.path.isdir(folder)
+    except OSError as error:
+        claimed = if_no_locks and not isinstance(error, BlockingIOError)
+    if not claimed:
+        os.close(fd)
+    return fd if claimed else None
+
+
+def require_absent(path: str, remedy: str = "choose a new path") -> None:
+    if os.path.lexists(path):
+        raise ExistsError(EEXIST, f"{path} exists already; {remedy}")
+
+
+def sync_tree(path: str) -> None:
+    def fail(error: OSError) -> None:
+        raise error
+
+    names = [path]
+    with system_calls(path):
+        for directory, folders, files in os.walk(path, onerror=fail) if os.path.isdir(path) else ():
+            names += [os.path.join(directory, name) for name in (*folders, *files)]
+    core.Directory(os.path.dirname(path)).sync(names)
+
+
+def publish(staged: str, path: str, *, exchange: bool = False) -> None:
+    """Move what is staged and synced to a path that is free, or swap the two, in one durable step."""
+    code = core.rename_exactly(staged, path, exchange)
+    if code in (EINVAL, ENOSYS, EOPNOTSUPP):
+        if exchange:
+            raise StorageError(
+                code, f"the file system of {path} cannot replace it in one step; move it away first"
+            )
+        require_absent(path)
+        with system_calls(path):
+            os.rename(staged, path)
+    elif code:
+        if code in (EEXIST, ENOTEMPTY):
+            require_absent(path)
+        raise StorageError(code, f"{os.strerror(code)}: {path}")
+    core.Directory(os.path.dirname(path)).sync(["."])
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Of two real paths."""
+    return os.path.commonpath([path, directory]) == directory

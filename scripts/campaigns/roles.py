@@ -1,0 +1,132 @@
+"""What a process may be doing when a fault strikes. Each call is one round of it, from opening on."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import mmreplay as mr
+from campaigns.system import require
+from campaigns.workload import CAPACITY, TASK, Ledger, Stream, check_path, create, sample
+
+LEAST_STEPS = CAPACITY // 2
+
+
+@dataclass
+class World:
+    directory: Path
+    kind: str
+    ledger: Ledger
+
+    @property
+    def path(self) -> Path:
+        return self.directory / "replay.zarr"
+
+    def open(self) -> tuple[mr.Buffer, mr.Task]:
+        buffer = mr.open(self.path, sync_every=3600)
+        return buffer, create(buffer, self.kind)
+
+    def prepare(self, number: int) -> None:
+        """Some steps, with a snapshot and a backup of them, and a restored copy."""
+        buffer, task = self.open()
+        with buffer:
+            Stream(task, self.ledger, number).write(CAPACITY + 30)
+            self.ledger.flush(buffer)
+            buffer.snapshot(self.directory / "first")
+            buffer.backup(self.directory / "backup")
+        mr.restore(self.directory / "first", self.directory / "restored").close()
+
+    def check_copies(self, scratch: Path) -> None:
+        """Each is whole, or for a new one absent."""
+        mr.restore(self.directory / "backup", scratch, replace=True).close()
+        for path in (scratch, self.directory / "first", self.directory / "restored"):
+            check_path(path, self.ledger, CAPACITY + 30, LEAST_STEPS)
+        for path in self.directory.glob("snapshot-*"):
+            check_path(path, self.ledger, CAPACITY + 30, LEAST_STEPS)
+
+
+def write(world: World, rng: random.Random, number: int) -> None:
+    stream = Stream(world.open()[1], world.ledger, number)
+    for _ in range(30):
+        stream.write(rng.choice((1, 1, 1, 7, 60)))
+
+
+def commit(world: World, rng: random.Random, number: int) -> None:
+    buffer, task = world.open()
+    stream = Stream(task, world.ledger, number)
+    for _ in range(2):
+        stream.write(rng.randrange(1, 150))
+        world.ledger.flush(buffer)
+    stream.write(20)
+
+
+def recover(world: World, rng: random.Random, number: int) -> None:
+    world.open()[0].close()
+
+
+def read(world: World, rng: random.Random, number: int) -> None:
+    task = mr.open(world.path, "r")[TASK]
+    for _ in range(10):
+        sample(task)
+
+
+def update(world: World, rng: random.Random, number: int) -> None:
+    task = world.open()[1]
+    if "value" not in task.fields:
+        task.add_field("value", mr.Field((), "int64", default=0, mutable=True))
+    for _ in range(10):
+        if batch := sample(task):
+            require(
+                np.isin(batch["value"] - batch["count"] * (batch["value"] != 0), 0).all(), "updates stay put"
+            )
+            task.update(batch["ids"], value=batch["count"])
+            if task.alpha is not None:
+                task.update_priorities(batch["ids"], batch["count"] % 5 + 1)
+
+
+def resize(world: World, rng: random.Random, number: int) -> None:
+    world.open()[1].resize(rng.randrange(LEAST_STEPS, 2 * CAPACITY))
+
+
+def change_fields(world: World, rng: random.Random, number: int) -> None:
+    task = world.open()[1]
+    if "extra" in task.fields:
+        task.drop_field("extra")
+    task.add_field("extra", mr.Field(3, "int16", default=7, codec=rng.choice((None, "zstd"))))
+
+
+def create_and_drop(world: World, rng: random.Random, number: int) -> None:
+    buffer = world.open()[0]
+    if "other" in buffer:
+        buffer.drop("other")
+    Stream(create(buffer, world.kind, name="other"), Ledger(), number).write(30)
+
+
+def snapshot(world: World, rng: random.Random, number: int) -> None:
+    world.open()[0].snapshot(world.directory / f"snapshot-{number}")
+
+
+def backup(world: World, rng: random.Random, number: int) -> None:
+    world.open()[0].backup(world.directory / "backup", keep=1)
+
+
+def restore(world: World, rng: random.Random, number: int) -> None:
+    source = world.directory / rng.choice(("first", "backup"))
+    mr.restore(source, world.directory / "restored", replace=True).close()
+
+
+# With about as many file operations as each makes, so that a fault falls anywhere in it.
+ROLES = {
+    write: 250,
+    commit: 400,
+    recover: 80,
+    read: 200,
+    update: 250,
+    resize: 200,
+    change_fields: 500,
+    create_and_drop: 400,
+    snapshot: 700,
+    backup: 900,
+    restore: 700,
+}

@@ -1,0 +1,122 @@
+"""Processes, file systems, and the preloaded shim that makes file operations go wrong."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+COUNT, FAIL_ONCE, FAIL_FROM_THEN_ON, KILL, STOP = range(5)
+PATIENCE_S = 60
+
+_process = ctypes.CDLL(None)
+
+
+class BrokenPromise(Exception):
+    pass
+
+
+def require(condition: object, promise: str) -> None:
+    if not condition:
+        raise BrokenPromise(promise)
+
+
+def build_shim(directory: Path) -> Path:
+    source, library = Path(__file__).with_name("shim.c"), directory / "shim.so"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return library
+
+
+def has_shim() -> bool:
+    return hasattr(_process, "shim_calls")
+
+
+def switch(name: str, value: int) -> None:
+    ctypes.c_int.in_dll(_process, f"shim_{name}").value = value
+
+
+def arm(directory: Path, action: int, chosen: int = 0, errno: int = 0) -> None:
+    """From now on, in this process, act at the `chosen` file operation under the directory."""
+    (ctypes.c_char * 4096).in_dll(_process, "shim_directory").value = os.fsencode(directory)
+    ctypes.c_long.in_dll(_process, "shim_calls").value = 0
+    ctypes.c_long.in_dll(_process, "shim_chosen").value = chosen
+    for name, value in {"action": action, "errno": errno, "armed": 1}.items():
+        switch(name, value)
+
+
+def disarm() -> int:
+    """Returns the number of operations since `arm`."""
+    switch("armed", 0)
+    return ctypes.c_long.in_dll(_process, "shim_calls").value
+
+
+class Child:
+    """A forked process. It must end well, or by the SIGKILL that it was meant for."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        sys.stdout.flush()
+        self.name, self.status, self.pid = function.__name__, None, os.fork()
+        if self.pid == 0:
+            try:
+                function(*arguments)
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+
+    def wait(self, or_stopped: bool = False) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while self.status is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED * or_stopped)
+            if pid and os.WIFSTOPPED(status):
+                return
+            if pid:
+                self.status = os.waitstatus_to_exitcode(status)
+            elif time.monotonic() > deadline:
+                self.kill()
+                raise BrokenPromise(f"{self.name} hangs")
+            else:
+                time.sleep(0.001)
+        require(self.status in (0, -signal.SIGKILL), f"{self.name} ended with status {self.status}")
+
+    def kill(self) -> None:
+        if self.status is None:
+            os.kill(self.pid, signal.SIGKILL)
+            self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.kill()
+        if kind is None:
+            self.wait()
+
+
+def apart(function: Callable[..., object], *arguments: object) -> None:
+    """In a process of its own, so that a signal or a hang is seen."""
+    with Child(function, *arguments) as child:
+        child.wait()
+        require(child.status == 0, f"{child.name} was killed")
+
+
+def make_image(image: Path, megabytes: int) -> Path:
+    with open(image, "wb") as file:
+        file.truncate(megabytes << 20)
+    subprocess.run(["mkfs.ext4", "-q", "-m", "0", "-b", "4096", "-N", "8192", image], check=True)
+    return image
+
+
+@contextmanager
+def mounted(source: Path | str, place: Path, *options: str) -> Iterator[Path]:
+    place.mkdir(exist_ok=True)
+    subprocess.run(["mount", *options, source, place], check=True)
+    try:
+        yield place
+    finally:
+        subprocess.run(["umount", "--lazy", place], check=True)

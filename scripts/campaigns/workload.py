@@ -1,0 +1,170 @@
+"""Steps that say who wrote them and when, a ledger of what was acknowledged, and the checks on both."""
+
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+import mmreplay as mr
+from campaigns.system import require
+from mmreplay.storage import layout
+
+KINDS = {
+    "plain": {},
+    "compressed": {"codec": "zstd"},
+    "deduplicated": {"dedupe": True, "stack": 2},
+    "prioritized": {},
+}
+TASK = "steps"
+CAPACITY = 400
+EPISODE_STEPS = 13
+FRAME_BYTES = 128
+
+
+def use_small_chunks() -> None:
+    """So that every round creates and evicts some."""
+    layout._SMALLEST_CHUNK_BYTES = 1024
+    layout._LEAST_REACH_ENVS = 4
+
+
+def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = TASK) -> mr.Task:
+    obs, number = mr.Field((2, FRAME_BYTES), "uint8", **KINDS[kind]), mr.Field((), "int64")
+    fields = {
+        "obs": obs,
+        "next_obs": obs,
+        "writer": number,
+        "count": number,
+        "terminals": mr.Field((), "bool"),
+    }
+    task = buffer[name] if name in buffer else buffer.task(name, capacity=capacity, fields=fields)
+    if kind == "prioritized":
+        task.prioritize(1)
+    return task
+
+
+def steps(writers: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """No value is zero throughout, so a lost page shows."""
+    seeds = (writers[:, None] * 7919 + counts[:, None] + np.arange(3))[..., None]
+    frames = ((seeds * (np.arange(FRAME_BYTES) // 4 + 1) + seeds // 251) % 251 + 1).astype(np.uint8)
+    ends = counts % EPISODE_STEPS == EPISODE_STEPS - 1
+    return {
+        "obs": frames[:, :2],
+        "next_obs": frames[:, 1:],
+        "writer": writers,
+        "count": counts,
+        "terminals": ends,
+    }
+
+
+class Ledger:
+    """In memory that forked processes share, and that outlasts them."""
+
+    def __init__(self) -> None:
+        self._memory = np.frombuffer(mmap.mmap(-1, 8 * (2 + 2 * 65536)), np.int64)
+        self._steps = self._memory[2:].reshape(
+            -1, 2
+        )  # By id, in a ring: the id plus 1, and who wrote it when.
+
+    @property
+    def committed(self) -> int:
+        return int(self._memory[0])
+
+    def flush(self, buffer: mr.Buffer) -> None:
+        stop = buffer[TASK].stop
+        buffer.flush()
+        self._memory[0] = max(self.committed, stop)
+
+    def acknowledge(self, ids: np.ndarray, writer: int, counts: np.ndarray) -> None:
+        rows = self._steps[places := ids % len(self._steps)]
+        require((rows[:, 0] != ids + 1).all(), "no id is given out twice")
+        self._steps[places, 1] = writer << 32 | counts
+        self._steps[places, 0] = ids + 1
+
+    @property
+    def acknowledged(self) -> int:
+        return int(self._steps[:, 0].max())
+
+    def compare(self, batch: dict[str, np.ndarray]) -> None:
+        rows = self._steps[batch["ids"] % len(self._steps)]
+        known = rows[:, 0] == batch["ids"] + 1
+        require((rows[:, 1] == batch["writer"] << 32 | batch["count"])[known].all(), "an id keeps its step")
+
+
+class Stream:
+    """One writer. Each needs a number of its own."""
+
+    def __init__(self, task: mr.Task, ledger: Ledger, number: int) -> None:
+        self.task, self.ledger, self.number, self.count = task, ledger, number, 1
+
+    def write(self, count: int) -> None:
+        counts = np.arange(self.count, self.count + count)
+        rows = steps(np.full(count, self.number), counts)
+        if count == 1:
+            ids = np.array([self.task.add({name: array[0] for name, array in rows.items()})])
+        else:
+            ids = self.task.extend(rows)
+        self.count += count
+        self.ledger.acknowledge(ids, self.number, counts)
+
+
+def check_batch(batch: dict[str, np.ndarray]) -> None:
+    writers, counts = batch["writer"].ravel(), batch["count"].ravel()
+    require((writers > 0).all() and (counts > 0).all(), "no unwritten row is returned")
+    for name, wanted in steps(writers, counts).items():
+        require((batch[name].reshape(wanted.shape) == wanted).all(), f"a step's {name} is as it was written")
+    if batch["ids"].ndim == 2:
+        require((np.diff(batch["writer"]) == 0).all(), "a window stays in its stream")
+        require((np.diff(batch["count"]) == 1).all(), "a window skips no step")
+        require(not batch["terminals"][:, :-1].any(), "a window stays in its episode")
+
+
+def sample(task: mr.Task) -> dict[str, np.ndarray] | None:
+    try:
+        check_batch(batch := task.sample(32, pick=None if task.alpha is None else mr.Prioritized()))
+        check_batch(task.sample(8, view=mr.Sequence(3)))
+    except mr.errors.EmptyError:
+        return None
+    return batch
+
+
+def check_buffer(buffer: mr.Buffer, ledger: Ledger, least_stop: int, least_steps: int = CAPACITY) -> int:
+    """Of a buffer that nobody is writing to. Returns `stop`."""
+    require(not (damage := buffer.verify()), f"verify finds nothing, not {list(map(str, damage[:3]))}")
+    if TASK not in buffer:
+        require(not least_stop, "a task with acknowledged steps exists")
+        return 0
+    task = buffer[TASK]
+    require(task.stop >= least_stop, f"the steps below {least_stop} are there, not only {task.stop}")
+    require(len(task) >= min(task.stop, least_steps), "no step is evicted early")
+    if len(task):
+        check_batch(batch := task.read())
+        ledger.compare(batch)
+        for writer in np.unique(batch["writer"]):
+            require(
+                (np.diff(batch["count"][batch["writer"] == writer]) == 1).all(), "no step is lost or repeated"
+            )
+        if "extra" in batch:
+            require((batch["extra"] == 7).all(), "a field is added wholly or not at all")
+        sample(task)
+    return task.stop
+
+
+def check_path(path: Path, ledger: Ledger, least_stop: int, least_steps: int = CAPACITY) -> int:
+    """It opens in either mode, with the same steps."""
+    stops = set()
+    for mode in ("r", "r+"):
+        try:
+            with mr.open(path, mode) as buffer:
+                stops.add(check_buffer(buffer, ledger, least_stop, least_steps))
+        except mr.errors.NotFoundError:
+            require(not least_stop, "a buffer with acknowledged steps exists")
+            return 0
+    require(len(stops) == 1, "a reader and a writer find the same steps")
+    return stops.pop()
+
+
+def check_writable(path: Path, kind: str, least_steps: int = CAPACITY) -> None:
+    with mr.open(path) as buffer:
+        stop = (task := create(buffer, kind)).stop
+        Stream(task, ledger := Ledger(), 1 << 20).write(40)
+        check_buffer(buffer, ledger, stop + 40, min(least_steps, len(task)))

@@ -1,0 +1,98 @@
+"""Try to break mmreplay's promises: by kills, power cuts, failing calls, full disks and damaged files.
+
+    python scripts/faults.py [--short] [--seed N] [--dir DIRECTORY] [--without PART] [CAMPAIGN ...]
+
+It needs Linux and a C compiler; "power" and "full" need root and mkfs.ext4. The exit status is 1 if a promise
+is broken. The seed fixes the work and the faults, though not how processes interleave.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+from campaigns import system, workload
+
+from mmreplay.errors import StorageWarning
+from mmreplay.storage import recovery
+
+# (short, long); None is every case.
+ROUNDS = {
+    "kills": (48, 2000),
+    "power": (12, 300),
+    "failures": (100, None),
+    "full": (8, 50),
+    "damage": (100, 2000),
+}
+NEED_ROOT = ("power", "full")
+
+
+def take_out(part: str | None) -> None:
+    if part == "tail-check":
+        recovery._intact_stop = lambda root, log, start, trusted, limit: limit
+    elif part:
+        system.switch(f"no_{part}", 1)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "campaigns", nargs="*", metavar="CAMPAIGN", help=f"{', '.join(ROUNDS)} (default: all)"
+    )
+    parser.add_argument("--short", action="store_true", help="a minute's worth")
+    parser.add_argument("--rounds", type=int, help="of each campaign")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dir", type=Path, help="where to work (default: /dev/shm, where syncs are fast)")
+    parser.add_argument("--without", choices=["sync", "lock", "tail-check"], help="to see the campaign fail")
+    arguments = parser.parse_args()
+    names = arguments.campaigns or list(ROUNDS)
+    if unknown := set(names) - set(ROUNDS):
+        parser.error(f"no such campaign: {', '.join(unknown)}")
+    if os.geteuid() != 0 and (rooted := set(names) & set(NEED_ROOT)):
+        parser.error(f"{' and '.join(rooted)} must be run as root; name the other campaigns")
+    if not system.has_shim():
+        with tempfile.TemporaryDirectory() as directory:
+            preload = f"{os.environ.get('LD_PRELOAD', '')} {system.build_shim(Path(directory))}".strip()
+            return subprocess.call([sys.executable, *sys.argv], env={**os.environ, "LD_PRELOAD": preload})
+
+    places = [arguments.dir] if arguments.dir else [Path("/dev/shm"), Path(tempfile.gettempdir())]
+    place = next((place for place in places if place.is_dir() and shutil.disk_usage(place).free > 3e8), None)
+    if place is None:
+        parser.error("it needs 300 MB of free disk; see --dir")
+    logging.disable()
+    warnings.simplefilter("error", StorageWarning)
+    workload.use_small_chunks()
+    take_out(arguments.without)
+    for name in names:
+        rounds, began = arguments.rounds or ROUNDS[name][not arguments.short], time.monotonic()
+        with tempfile.TemporaryDirectory(prefix="mmreplay-faults-", dir=place) as directory:
+            try:
+                campaign = importlib.import_module(f"campaigns.{name}")
+                tally = campaign.run(
+                    Path(directory).resolve(), rounds, random.Random(f"{name} {arguments.seed}")
+                )
+            except system.BrokenPromise:
+                traceback.print_exc()
+                print(f"{name}: A PROMISE IS BROKEN (seed {arguments.seed})")
+                return 1
+        more = "".join(f", {count} {what}" for what, count in tally.items() if what != "rounds")
+        print(
+            f"{name}: {tally['rounds']} rounds{more}; no promise broken; {time.monotonic() - began:.0f} s",
+            flush=True,
+        )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
