@@ -1,5 +1,6 @@
 """Builds the kernel. Everything else is declared in pyproject.toml."""
 
+import os
 from pathlib import Path
 
 import numpy
@@ -15,7 +16,7 @@ kernel = Extension(
     include_dirs=[str(KERNEL), numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
     # No -march: the CRC instructions are chosen at run time, so one build runs on every CPU of its kind.
-    extra_compile_args=["-O3", "-g0"],
+    extra_compile_args=os.environ.get("MMREPLAY_CFLAGS", "-O3 -g0").split(),
 )
 
 setup(ext_modules=cythonize([kernel], build_dir="build/cython"))

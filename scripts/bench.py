@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.harness import Report, machine
 
-GROUPS = ("states", "footprint", "views", "scaling", "pixels", "training", "cold", "large")
+GROUPS = ("states", "footprint", "views", "scaling", "pixels", "training", "copies", "cold", "large")
 
 
 def main() -> int:

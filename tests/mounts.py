@@ -19,11 +19,15 @@ def _unavailable(reason):
     (pytest.fail if os.environ.get("MMREPLAY_TEST_MOUNTS") else pytest.skip)(reason)
 
 
-def make_image(image, kind, megabytes):
+def require_mounts(kind):
     if os.geteuid() != 0:
         _unavailable("mounting a file system needs root")
     if not shutil.which(f"mkfs.{kind}"):
         _unavailable(f"mkfs.{kind} is not installed")
+
+
+def make_image(image, kind, megabytes):
+    require_mounts(kind)
     with open(image, "wb") as file:
         file.truncate(megabytes << 20)
     _run(f"mkfs.{kind}", "-q", *(["-m", "0", "-b", "4096"] if kind == "ext4" else []), image)

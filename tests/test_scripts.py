@@ -1,4 +1,4 @@
-"""The examples in `scripts/`, run as users run them."""
+"""The examples and the short campaigns in `scripts/`, run as users run them."""
 
 import re
 import subprocess
@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.helpers import ROOT, extra
+from tests.mounts import require_mounts
 
 
 def command(name, *arguments):
@@ -32,3 +33,23 @@ def test_sac_learns_though_it_is_killed_twice(tmp_path):
 def test_actors_and_a_learner():
     output = subprocess.run(command("actor_learner.py"), capture_output=True, text=True, check=True).stdout
     assert re.search("Killed an actor.*reaches the goal", output, re.DOTALL)
+
+
+def campaign(*arguments):
+    if {"power", "full"} & set(arguments):
+        require_mounts("ext4")
+    return subprocess.run(
+        command("faults.py", "--short", *arguments), capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.parametrize("name", ["kills", "power", "failures", "full", "damage"])
+def test_no_fault_breaks_a_promise(name):
+    result = campaign(name)
+    assert result.returncode == 0 and "no promise broken" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("part", "name"), [("sync", "power"), ("lock", "kills"), ("tail-check", "power")])
+def test_the_campaign_can_fail(part, name):
+    result = campaign(name, "--without", part, "--rounds", 300)
+    assert result.returncode == 1 and "A PROMISE IS BROKEN" in result.stdout, result.stdout + result.stderr

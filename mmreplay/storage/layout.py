@@ -189,7 +189,9 @@ class Layout:
             }
             if len(kinds) > 1 or len(paths) * self.fields[paths[0]].stack > array.lanes:
                 raise ValueError("fields that share frames differ")
-        _ = self.arrays  # Refuses the names that cannot be stored.
+        # This also refuses the names that cannot be stored.
+        if len({array.directory for array in self.arrays}) < len(self.arrays):
+            raise ValueError("fields that share frames differ")
         return self
 
     @lazy

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Run tests on a kernel built with AddressSanitizer and UBSan. The checkout's own build is left alone.
+#
+#     pip install ".[test]" Cython setuptools
+#     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: the tests that drive the kernel
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cp -r mmreplay tests setup.py pyproject.toml README.md LICENSE "$scratch"
+cd "$scratch"
+rm -f mmreplay/_kernel/*.so
+
+flags="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
+MMREPLAY_CFLAGS="-O1 -g1 $flags" LDFLAGS="$flags" python setup.py --quiet build_ext --inplace
+
+# Python's own allocator would hide overruns. It never frees everything, so leaks are not looked for.
+export PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH="$scratch"
+LD_PRELOAD="$(cc -print-file-name=libasan.so)"
+export LD_PRELOAD
+python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
+[ $# -gt 0 ] || set -- tests/kernel tests/sampling tests/storage/test_{cold,damage,packed,recovery}.py \
+    tests/test_{changes,machine,repair,snapshots,task,values,writer}.py
+python -m pytest -q --capture=sys "$@"
