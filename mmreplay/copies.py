@@ -49,22 +49,28 @@ def restore(
         store = Store(local, "r", None)
         try:
             snapshot.check_target(path, replace)
+            snapshot.check_source(store)
             with capture(store, store.root.catalog().rng_state, parent, show) as captured:
                 snapshot.install(captured.path, path, replace)
         finally:
             store.close()
     else:
-        manifest = find(remote, number)
+        number, manifest = find(remote, number)
         snapshot.check_target(path, replace)
         with staging.stage(parent) as staged:
-            fetch(remote, manifest, staged, show)
+            fetch(remote, number, manifest, staged, show)
             snapshot.install(staged, path, replace)
 
     buffer = open(path, "r+", sync_every=sync_every)
-    if (rng_state := buffer._handle.store.root.catalog().rng_state) is not None:
-        with parsing(os.path.join(path, METADATA)):
-            buffer.rng_state = json.loads(rng_state)
+    adopt_saved_rng_state(buffer)
     return buffer
+
+
+def adopt_saved_rng_state(buffer: Buffer) -> None:
+    """That of whoever made this snapshot, if it is one."""
+    if (rng_state := buffer._handle.store.root.catalog().rng_state) is not None:
+        with parsing(os.path.join(buffer.path, METADATA)):
+            buffer.rng_state = json.loads(rng_state)
 
 
 def repair(

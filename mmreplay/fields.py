@@ -17,6 +17,9 @@ MAX_AXES = 16
 MAX_STACK = 256
 MAX_ROW_BYTES = 1 << 30
 
+# Below this, a frame is hardly larger than the references and index entries that would stand for it.
+_SMALLEST_IMAGE_BYTES = 1024
+
 END_FLAGS = ("terminals", "truncations")
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -90,6 +93,11 @@ class Field:
     def packed(self) -> bool:
         """Whether it is compressed or deduplicated."""
         return self.dedupe or self.codec is not None
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
+        return self.dtype == np.uint8 and len(self.shape) > 1 and self.row_bytes >= _SMALLEST_IMAGE_BYTES
 
     @property
     def frame_shape(self) -> tuple[int, ...]:

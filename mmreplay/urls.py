@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from mmreplay.errors import ArgumentError, ArgumentTypeError, MissingExtraError
 
@@ -23,6 +24,8 @@ def file_system(url: str, storage_options: Mapping[str, Any] | None) -> tuple[An
 
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ArgumentTypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    if url.startswith("file://"):
+        url = unquote(url.removeprefix("file://"))
     if "://" not in url:
         return fsspec.filesystem("file"), os.path.realpath(os.path.expanduser(url))
     try:

@@ -14,7 +14,18 @@ from pathlib import Path
 
 from benchmarks.harness import Report, machine
 
-GROUPS = ("states", "footprint", "views", "scaling", "pixels", "training", "copies", "cold", "large")
+GROUPS = (
+    "states",
+    "footprint",
+    "views",
+    "scaling",
+    "pixels",
+    "training",
+    "copies",
+    "importing",
+    "cold",
+    "large",
+)
 
 
 def main() -> int:

@@ -116,7 +116,7 @@ def start(function, *arguments):
 
 
 def finish(process, status=0):
-    process.join(60)
+    process.join(int(os.environ.get("MMREPLAY_TEST_PATIENCE_S", 60)))
     if process.is_alive():
         process.kill()
         raise AssertionError("the process hangs")

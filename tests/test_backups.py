@@ -17,7 +17,17 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import assert_holds, assert_same, eventually, extra, flip, numbered, read_all
+from tests.helpers import (
+    assert_holds,
+    assert_same,
+    eventually,
+    extra,
+    finish,
+    flip,
+    numbered,
+    read_all,
+    start,
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,14 +123,20 @@ def test_only_what_a_kept_manifest_needs_stays(buffer, place, tiny_chunks):
         fs.pipe_file(f"{root}/objects/notes.txt", b"not ours")
     manifest = json.loads(fs.cat_file(f"{root}/manifests/000000000003.json"))
     needed = {f"objects/{digest}" for file in manifest["files"].values() for digest, _ in file["pieces"]}
-    assert set(sizes(url, options)) == needed | {"manifests/000000000003.json", "objects/notes.txt"}
+    assert set(sizes(url, options)) == needed | {"manifests/000000000003.json", "objects/notes.txt", "owner"}
 
 
 def test_another_buffer_cannot_displace_the_backups(buffer, tmp_path):
     buffer.task("a").extend(numbered(0, 5))
     buffer.backup(tmp_path / "backup")
-    with mr.open(tmp_path / "fresh") as fresh, pytest.raises(ValueError, match="another buffer"):
-        fresh.backup(tmp_path / "backup")
+    manifest = tmp_path / "backup/manifests/000000000001.json"
+    with mr.open(tmp_path / "fresh") as fresh:
+        for change in (lambda: None, lambda: flip(manifest, 60)):
+            change()
+            with pytest.raises(ValueError, match="another buffer"):
+                fresh.backup(tmp_path / "backup")
+        manifest.unlink()  # As if the first had never ended.
+        assert fresh.backup(tmp_path / "backup").number == 1
 
 
 def test_an_interrupted_backup_leaves_the_earlier_one(buffer, tmp_path, place, tiny_chunks):
@@ -153,9 +169,34 @@ def test_a_signal_handler_may_back_up_in_the_middle_of_a_backup(buffer, tmp_path
         )
     finally:
         signal.signal(signal.SIGUSR1, before)
-    for number, stop in ((1, 200), (2, 50)):
-        with mr.restore(tmp_path / "backup", tmp_path / str(number), number=number) as restored:
-            assert_holds(restored["a"], stop - 50, stop)
+    # The one that was overtaken must not pass for the newest.
+    with mr.restore(tmp_path / "backup", tmp_path / "restored") as restored:
+        assert_holds(restored["a"], 150, 200)
+
+
+def test_backing_up_at_exit(path, tmp_path):
+    code = f"""import atexit, mmreplay
+(buffer := mmreplay.open({str(path)!r})).task("a").add(x=1)
+atexit.register(buffer.backup, {(tmp_path / "my backup").as_uri()!r})"""
+    assert not subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr
+    with mr.restore(tmp_path / "my backup", tmp_path / "restored") as restored:
+        assert len(restored["a"]) == 1
+
+
+def test_backups_from_several_handles_at_once(buffer, path, tmp_path, tiny_chunks):
+    def back_up(mode):
+        with mr.open(path, mode) as own:
+            for _ in range(5):
+                if mode != "r":
+                    own["a"].extend(noise(9, own["a"].stop))
+                own.backup(tmp_path / "backup", keep=1)
+
+    buffer.task("a").extend(noise(9, 0))
+    buffer.backup(tmp_path / "backup")
+    for process in [start(back_up, mode) for mode in ("r", "r+", "r")]:
+        finish(process)
+    with mr.restore(tmp_path / "backup", tmp_path / "restored") as restored:
+        assert restored.verify() == [] and len(restored["a"]) > 9
 
 
 def test_damage_is_found_and_replaces_nothing(buffer, path, tmp_path):

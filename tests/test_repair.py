@@ -79,6 +79,16 @@ def test_uncommitted_steps_are_kept(path):
     assert (copy["a"].read()["actions"].tolist(), losses) == (list(range(20, 70)), [])
 
 
+def test_cleared_steps_do_not_come_back(buffer, path):
+    buffer.task("a").extend(numbered(0, 100))
+    buffer.flush()
+    buffer["a"].clear()
+    buffer["a"].extend(numbered(100, 105))
+    buffer.close()
+    os.remove(path / "a/zarr.json")
+    assert repaired(path)[0]["a"].read()["actions"].tolist() == list(range(100, 105))
+
+
 def test_the_commands(buffer, path, tmp_path):
     buffer.task("a").extend(numbered(0, 100))
     buffer.task("gone").extend(numbered(0, 5))

@@ -176,6 +176,21 @@ def test_bad_destinations_and_sources(buffer, path, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["other", "replay.zarr", "snapshot"]
 
 
+def test_replacing_destroys_nothing_that_is_better(buffer, path, tmp_path):
+    buffer.task("a").extend(numbered(0, 1000))
+    buffer.snapshot(tmp_path / "snapshot")
+    buffer.close()
+    (path / "notes.txt").touch()
+    with pytest.raises(errors.FormatError, match=r"notes\.txt"):
+        mr.restore(tmp_path / "snapshot", path, replace=True)
+    (path / "notes.txt").unlink()
+    flip(tmp_path / "snapshot/a/obs/c.0.0", 999 * 12)
+    with pytest.raises(errors.DamagedError, match="has lost steps"):
+        mr.restore(tmp_path / "snapshot", path, replace=True)
+    with mr.open(path) as kept:
+        assert_holds(kept["a"], 0, 1000)
+
+
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_replacing_is_refused_while_it_is_open(buffer, path, tmp_path, mode):
     buffer.task("a").extend(numbered(0, 5))

@@ -10,6 +10,7 @@ import click
 
 import mmreplay
 from mmreplay.cli.copies import backup, repair, restore, snapshot
+from mmreplay.cli.exchange import export, import_
 from mmreplay.cli.info import info
 from mmreplay.cli.output import printable
 from mmreplay.cli.record import record
@@ -17,7 +18,7 @@ from mmreplay.cli.verify import verify
 
 
 @click.group(
-    commands=[record, info, verify, snapshot, backup, restore, repair],
+    commands=[record, info, verify, snapshot, backup, restore, repair, import_, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(mmreplay.__version__, prog_name="mmreplay")

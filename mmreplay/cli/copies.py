@@ -9,12 +9,15 @@ from rich.filesize import decimal
 import mmreplay
 from mmreplay.cli.options import storage_options
 from mmreplay.cli.output import progress_bar, say, steps_in_tasks
+from mmreplay.copies import adopt_saved_rng_state
 from mmreplay.urls import shown
 
 
 def _open(path: str) -> mmreplay.Buffer:
     """Only a handle that may write can commit, and hold off evictions."""
-    return mmreplay.open(path, "r+" if os.access(path, os.W_OK) else "r", sync_every=None)
+    buffer = mmreplay.open(path, "r+" if os.access(path, os.W_OK) else "r", sync_every=None)
+    adopt_saved_rng_state(buffer)
+    return buffer
 
 
 @click.command()
@@ -71,6 +74,8 @@ def repair(path: str, dest: str) -> None:
         losses = mmreplay.repair(path, dest, progress=show)
     for loss in losses:
         say(str(loss))
-    lost = sum(len(loss.steps) for loss in losses if not loss.files)
+    steps = sum(len(loss.steps) for loss in losses if not loss.files)
+    tasks = sum(not loss.steps for loss in losses)
+    lost = f"lost: {steps} steps" + f", and {tasks} whole task{'s' * (tasks > 1)}" * bool(tasks)
     with mmreplay.open(dest, "r") as copy:
-        say(f"{dest}: {steps_in_tasks(copy)}; {f'{lost} steps lost' if losses else 'nothing was lost'}")
+        say(f"{dest}: {steps_in_tasks(copy)}; {lost if losses else 'nothing was lost'}")

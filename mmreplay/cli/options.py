@@ -8,7 +8,7 @@ import click
 
 def pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     """A callback for a repeated KEY=VALUE option."""
-    if not all("=" in value.strip("=") for value in values):
+    if not all("=" in value.lstrip("=") for value in values):
         raise click.BadParameter(f"write it as {parameter.metavar}")
     return {key: value for key, _, value in (pair.partition("=") for pair in values)}
 

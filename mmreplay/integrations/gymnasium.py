@@ -26,10 +26,6 @@ with needing("gymnasium>=1.1"):
 __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
 
 
-# Below this, a frame is hardly larger than the references and index entries that would stand for it.
-_SMALLEST_IMAGE_BYTES = 1024
-
-
 def space_fields(
     space: gymnasium.Space[Any], *, stack: int = 1, stack_axis: int = 0, codec: Any = None
 ) -> Field | dict[str, Any]:
@@ -45,8 +41,7 @@ def space_fields(
         }
     if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
         field = Field(space.shape or (), np.dtype(space.dtype))
-        is_image = isinstance(space, spaces.Box) and field.dtype == np.uint8 and len(field.shape) > 1
-        if is_image and field.row_bytes >= _SMALLEST_IMAGE_BYTES:
+        if isinstance(space, spaces.Box) and field.is_image:
             return replace(field, dedupe=True, stack=stack, stack_axis=stack_axis, codec=codec)
         return field
     raise ArgumentError(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import mmreplay as mr
-from mmreplay.formats import pickles
+from mmreplay.formats.containers import pickles
 from mmreplay.formats.tables import checked_rows, row_sizes
 from mmreplay.presets.base import Array, Location, Preset
 

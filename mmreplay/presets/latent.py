@@ -74,7 +74,7 @@ class LatentReplayBuffer(Preset):
 
     def save(self, location: Location) -> None:
         """Write the real pool, oldest first, as HDF5."""
-        from mmreplay.formats import hdf5
+        from mmreplay.formats.containers import hdf5
 
         steps = self._real.read()
         hdf5.save(location, {name: steps[name] for name in self._fields}, compression="lzf")
@@ -82,7 +82,7 @@ class LatentReplayBuffer(Preset):
 
     def load(self, location: Location) -> None:
         """Replace the real pool with the newest rows of such a file. A refused file changes nothing."""
-        from mmreplay.formats import hdf5
+        from mmreplay.formats.containers import hdf5
 
         rows = checked_rows(hdf5.load(location, self._fields), self._fields, location)
         newest = slice(-(self._real.capacity or 0), None)

@@ -7,6 +7,7 @@ shares with its source only files that neither will write to.
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ class Capture:
     path: str
     catalog: Catalog
     files: list[StagedFile]
+    taken_ns: int
 
 
 @dataclass
@@ -77,6 +79,7 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
     root = store.root
     store.check(writing=False)
     with staging.stage(os.path.join(root.path, RUNTIME) if root.writable else beside) as path:
+        taken_ns = time.time_ns()
         if root.writable:
             # Under the metadata lock, nothing is evicted or changed.
             catalog, tasks = store.change(lambda: _pin_committed(store, path))
@@ -96,7 +99,7 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
             os.makedirs(os.path.dirname(os.path.join(path, name)), exist_ok=True)
         core.Directory(path).write(list(documents), list(documents.values()))
         files += [StagedFile(name, len(content), len(content)) for name, content in documents.items()]
-        yield Capture(path, catalog, files)
+        yield Capture(path, catalog, files, taken_ns)
 
 
 _Pinned = tuple[Catalog, list[tuple[Log, Record, list[_Chunk]]]]

@@ -7,11 +7,12 @@ belongs to no task, and the next change that needs its place removes it.
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from errno import EEXIST
 from typing import Any
 
 from mmreplay._kernel import core
 from mmreplay.arguments import Path
-from mmreplay.errors import ArgumentError, FormatError, StorageError
+from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
 from mmreplay.fields import Field
 from mmreplay.storage import nodes, staging
 from mmreplay.storage.catalog import MAX_TASKS, Catalog
@@ -29,23 +30,61 @@ def create_task(
     catalog = root.catalog()
     if name in catalog.task_ids:
         return
-    if len(catalog.task_ids) >= MAX_TASKS:
-        raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
+    _require_room(catalog)
     layout = None if fields is None else Layout.plan(name, fields, capacity)
     record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout)
     documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
     _remove_orphan(root, catalog, name)
 
-    file = cursor_name(record.id)
-    root.directory.remove([file])
-    root.directory.allocate(file, core.CURSOR_BYTES)
-    cursor = core.Cursor(root.locks.file, file, True)
-    cursor.reset(0, 0, capacity or UNBOUNDED)
-    cursor.home = root.locks.home()
-    nodes.install(root, documents, also_sync=[file, RUNTIME])
+    nodes.install(root, documents, also_sync=[_new_cursor(root, record), RUNTIME])
+    _list(root, catalog, record)
 
-    catalog = replace(catalog, task_ids={**catalog.task_ids, name: record.id}, next_task_id=record.id + 1)
-    root.replace({METADATA: catalog.encode()})
+
+def adopt_task(root: Root, source_path: str, name: str) -> None:
+    """Move a task in from a closed buffer on the same mount, which is of no use afterwards."""
+    catalog, source = root.catalog(), Root(source_path, "r")
+    if name in catalog.task_ids:
+        raise ExistsError(EEXIST, f"{root.path} has a task {name!r} already")
+    _require_room(catalog)
+    try:
+        record = replace(
+            source.record(name, source.task_id(name)), buffer_uid=catalog.uid, id=catalog.next_task_id
+        )
+        source.replace(record.documents())
+    finally:
+        source.close()
+    _remove_orphan(root, catalog, name)
+    # The id is used up first, so that what a death leaves is known for an orphan.
+    root.replace({METADATA: replace(catalog, next_task_id=record.id + 1).encode()})
+    root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
+    root.directory.sync([_new_cursor(root, record), RUNTIME, "."])
+    _list(root, catalog, record)
+
+
+def _require_room(catalog: Catalog) -> None:
+    if len(catalog.task_ids) >= MAX_TASKS:
+        raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
+
+
+def _new_cursor(root: Root, record: Record) -> str:
+    root.directory.remove([file := cursor_name(record.id)])
+    create_cursor(root, record).home = root.locks.home()
+    return file
+
+
+def create_cursor(root: Root, record: Record) -> core.Cursor:
+    """That of a task which stands as its record says, and which nobody has open."""
+    root.directory.allocate(file := cursor_name(record.id), core.CURSOR_BYTES)
+    cursor = core.Cursor(root.locks.file, file, True)
+    cursor.reset(record.start, record.stop, record.capacity or UNBOUNDED, record.largest_mass)
+    cursor.committed = (record.start, record.stop)
+    cursor.closed_stop = record.stop
+    return cursor
+
+
+def _list(root: Root, catalog: Catalog, record: Record) -> None:
+    task_ids = {**catalog.task_ids, record.name: record.id}
+    root.replace({METADATA: replace(catalog, task_ids=task_ids, next_task_id=record.id + 1).encode()})
 
 
 def drop_task(root: Root, name: str) -> None:

@@ -108,7 +108,8 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document
     root.replace(shapes, urgent=True)
     records: dict[str, bytes] = {}
     for each in commits:
-        if each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
+        cleared = each.new.start > max(each.old.start, each.new.stop - (each.new.capacity or each.new.stop))
+        if cleared or each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
             records |= each.new.documents()
         elif each.new != each.old:
             records[each.new.document_name] = each.new.encode()

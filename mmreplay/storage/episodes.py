@@ -57,3 +57,19 @@ def _terminated(log: Log, last_ids: Ids) -> Array:
         return np.zeros(len(last_ids), bool)
     flags = log.take_field(_TERMINALS, last_ids)
     return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
+
+
+def order_by_episode(log: Log) -> tuple[Ids, Ids, bool]:
+    """(the ids, episode by episode; where each episode stops among them; whether the last has ended)."""
+    start, stop = log.cursor.window()
+    first_ids = np.arange(start, stop)
+    if start == stop:
+        return first_ids, first_ids, False
+    for first, last in log.blocks(start, stop, row_bytes=64):
+        first_ids[first - start : last - start] -= log.column(log.defined.links).read(first, last)[:, 2]
+    order = np.argsort(first_ids, kind="stable")
+    stops = np.append(np.flatnonzero(np.diff(first_ids[order])) + 1, len(order))
+    last_id = start + order[-1:]
+    flagged = log.take(log.defined.links, last_id)[0, 3] & core.LINK_ENDS
+    marked = log.take(log.defined.forward, last_id)[0] & core.FORWARD_MARKED_END
+    return start + order, stops, bool(flagged or marked)

@@ -116,11 +116,11 @@ class Locks:
 
 
 @contextmanager
-def backing_up(directory: core.Directory, writable: bool) -> Iterator[None]:
-    """On a descriptor of its own, so that it keeps threads apart too. A reader cannot take it."""
-    file = core.LockFile(directory, LOCK_FILE if writable else None, writable)
+def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
+    """In the named file, if any. It has a descriptor of its own, so it keeps threads apart too."""
+    file = core.LockFile(directory, name, name is not None)
     try:
-        if writable:
+        if name is not None:
             file.seize(_BACKUP)
         yield
     finally:

@@ -1,18 +1,28 @@
 """Turning a staged buffer into one in its own place: snapshots, and the end of a restore."""
 
 import os
+import shutil
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from errno import EBUSY, EXDEV
 
 from mmreplay._kernel import core
 from mmreplay.arguments import Progress
-from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
+from mmreplay.errors import (
+    ArgumentError,
+    DamagedError,
+    FormatError,
+    NotFoundError,
+    StorageError,
+    StorageWarning,
+)
 from mmreplay.storage import locks, staging
 from mmreplay.storage.capture import Capture, capture, copy_file, tallied
-from mmreplay.storage.names import METADATA, RUNTIME, cursor_name
-from mmreplay.storage.record import UNBOUNDED
+from mmreplay.storage.changes import create_cursor
+from mmreplay.storage.documents import MAX_DOCUMENT_BYTES
+from mmreplay.storage.names import INDEX, METADATA, RUNTIME, escape
 from mmreplay.storage.root import RUNTIME_DOCUMENT, Root
 from mmreplay.storage.store import Store
 
@@ -54,15 +64,22 @@ def settle(path: str) -> None:
         root.make_directory(RUNTIME)
         root.directory.write([f"{RUNTIME}/{METADATA}", locks.LOCK_FILE], [RUNTIME_DOCUMENT, b""])
         for name, task_id in root.catalog().task_ids.items():
-            record = root.record(name, task_id)
-            root.directory.allocate(cursor_name(task_id), core.CURSOR_BYTES)
-            cursor = core.Cursor(root.locks.file, cursor_name(task_id), True)
-            cursor.reset(record.start, record.stop, record.capacity or UNBOUNDED, record.largest_mass)
-            cursor.committed = (record.start, record.stop)
-            cursor.closed_stop = record.stop
+            create_cursor(root, root.record(name, task_id))
     finally:
         root.close()
     staging.sync_tree(path)
+
+
+def check_source(store: Store) -> None:
+    """Opening works round lost steps, as it must in a copy. What replaces a buffer must be whole."""
+    for name, task_id in store.root.catalog().task_ids.items():
+        record = store.root.record(name, task_id)
+        with warnings.catch_warnings(action="ignore", category=StorageWarning):
+            log = store.log(name, task_id)
+        start, stop = log.cursor.window()
+        oldest = max(record.start, stop - (record.capacity or stop))
+        if log.distrusted is not None and (stop < record.stop or start > oldest):
+            raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
 
 
 def check_target(path: str, replace: bool) -> None:
@@ -79,6 +96,7 @@ def install(staged: str, path: str, replace: bool) -> None:
     settle(staged)
     if replace and os.path.lexists(path):
         with _alone(path):
+            shutil.copymode(path, staged)
             staging.publish(staged, path, exchange=True)
     else:
         staging.publish(staged, path)
@@ -87,14 +105,7 @@ def install(staged: str, path: str, replace: bool) -> None:
 @contextmanager
 def _alone(path: str) -> Iterator[None]:
     """No handle has the buffer open, and none can open it meanwhile."""
-    try:
-        Root(path, "r").close()
-    except NotFoundError:
-        pass  # It is empty.
-    except DamagedError:
-        # A damaged buffer may be replaced, but nothing that may be something else.
-        if not os.path.isdir(os.path.join(path, RUNTIME)):
-            raise FormatError(f"{path} may not be a buffer, and so is not replaced; move it away") from None
+    _require_only_a_buffer(path)
     directory = core.Directory(path)
     with staging.system_calls(path):
         os.makedirs(os.path.join(path, RUNTIME), exist_ok=True)
@@ -108,3 +119,25 @@ def _alone(path: str) -> Iterator[None]:
         yield
     finally:
         file.close()
+
+
+def _require_only_a_buffer(path: str) -> None:
+    """A damaged buffer may be replaced, but nothing else, and nothing that somebody has put inside it."""
+    try:
+        root = Root(path, "r")
+    except NotFoundError:
+        return  # It is empty.
+    except DamagedError:
+        ours = {RUNTIME, METADATA} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
+    else:
+        try:
+            ours = {RUNTIME, METADATA, *map(escape, root.catalog().task_ids)}
+        finally:
+            root.close()
+    directory = core.Directory(path)
+    for name in set(directory.names(".")) - ours - {"lost+found"}:
+        document = directory.read(f"{name}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
+        if not (
+            ours and (os.path.isdir(os.path.join(path, name, INDEX)) or b'"task": {"buffer"' in document)
+        ):
+            raise FormatError(f"{path} holds {name!r}, which is no part of a buffer; move that away first")

@@ -235,7 +235,10 @@ def test_checkpoints_keep_model_and_buffer_together(path, tmp_path, scheme):
     model = make_model(sb3.SAC, env(), path)
     with pytest.raises(KeyboardInterrupt):
         model.learn(100, [checkpoints, Crash()])
-    assert len(list((tmp_path / "saved").iterdir())) == 2
+    assert len(list((tmp_path / "saved").glob("manifests/*" if scheme else "*"))) == 2
+
+    with pytest.raises(ValueError, match="which this one would displace"):
+        make_model(sb3.SAC, env(), tmp_path / "afresh").learn(1, checkpoints)
 
     resumed = checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere", device="cpu")
     replay = resumed.replay_buffer

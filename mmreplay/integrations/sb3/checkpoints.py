@@ -13,9 +13,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from mmreplay.arguments import checked_path, whole_number
-from mmreplay.buffer import Buffer
+from mmreplay.buffer import Buffer, open
 from mmreplay.copies import restore
-from mmreplay.errors import ArgumentError
+from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.integrations.sb3.buffer import DiskReplayBuffer
 from mmreplay.storage import staging
 from mmreplay.storage.backup.remote import Remote
@@ -25,7 +25,7 @@ _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
 
 _TASK = "model checkpoint"
 _ROW_BYTES = 4096
-_SNAPSHOT = re.compile(r"checkpoint-(\d+)", re.ASCII)
+_SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
 
 
 class Checkpoints(BaseCallback):
@@ -57,7 +57,14 @@ class Checkpoints(BaseCallback):
         self.stopping = True
 
     def _on_training_start(self) -> None:
-        self._buffer()
+        uid = self._buffer()._handle.store.root.catalog().uid
+        for number in () if self._is_url else self._snapshot_numbers():
+            with open(self._snapshot_path(number), "r") as earlier:
+                if earlier._handle.store.root.catalog().uid != uid:
+                    raise ArgumentError(
+                        f"{self._destination} holds the checkpoints of another run, which this one would "
+                        "displace; restore from it, or use another place"
+                    )
         self._saved_at = self.model.num_timesteps
 
     def _on_step(self) -> bool:
@@ -106,7 +113,7 @@ class Checkpoints(BaseCallback):
                 os.rename(self._snapshot_path(number), doomed)
 
     def _snapshot_path(self, number: int) -> str:
-        return os.path.join(self._destination, f"checkpoint-{number:06}")
+        return os.path.join(self._destination, f"checkpoint-{number:06}.zarr")
 
     def _snapshot_numbers(self) -> list[int]:
         names = os.listdir(self._destination) if os.path.lexists(self._destination) else []
@@ -121,13 +128,20 @@ class Checkpoints(BaseCallback):
         unpickling, trusts the checkpoint.
         """
         if self._is_url:
-            source, numbers = self._destination, Remote(self._destination, self._storage_options).numbers()
+            remote = Remote(source := self._destination, self._storage_options)
+            if not (numbers := remote.numbers()):
+                return None
+            # Others may have backed up the buffer alone.
+            holding = (n for n in reversed(numbers) if f"{_TASK}/zarr.json" in remote.manifest(n).files)
+            if (number := next(holding, None)) is None:
+                raise FormatError(f"the backups at {remote.name} hold no model")
+        elif numbers := self._snapshot_numbers():
+            source, number = self._snapshot_path(numbers[-1]), None
         else:
-            numbers = self._snapshot_numbers()
-            source = self._snapshot_path(max(numbers, default=0))
-        if not numbers:
             return None
-        with restore(source, path, replace=True, storage_options=self._storage_options) as buffer:
+        with restore(
+            source, path, replace=True, number=number, storage_options=self._storage_options
+        ) as buffer:
             content, statistics = pickle.loads(buffer[_TASK].read()["bytes"].tobytes())
             buffer.drop(_TASK)
         if statistics:

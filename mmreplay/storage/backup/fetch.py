@@ -2,25 +2,25 @@
 
 import os
 import shutil
-from errno import ENOENT, ENOSPC
+from errno import EAGAIN, ENOENT, ENOSPC
 
 from mmreplay.arguments import Progress
-from mmreplay.errors import NotFoundError, StorageError
+from mmreplay.errors import DamagedError, NotFoundError, StorageError
 from mmreplay.storage.backup.manifest import Manifest, Piece
 from mmreplay.storage.backup.remote import Remote, in_threads
 
 
-def find(remote: Remote, number: int | None) -> Manifest:
+def find(remote: Remote, number: int | None) -> tuple[int, Manifest]:
     """The manifest of that number, or the newest. An older one never stands in for a damaged one."""
     numbers = remote.numbers()
     if not numbers:
         raise NotFoundError(ENOENT, f"there is no backup or snapshot at {remote.name}")
     if number is not None and number not in numbers:
         raise NotFoundError(ENOENT, f"{remote.name} has no backup {number}; it keeps {numbers[-20:]}")
-    return remote.manifest(numbers[-1] if number is None else number)
+    return (number := number or numbers[-1]), remote.manifest(number)
 
 
-def fetch(remote: Remote, manifest: Manifest, path: str, progress: Progress) -> None:
+def fetch(remote: Remote, number: int, manifest: Manifest, path: str, progress: Progress) -> None:
     """Into a new directory. Each object is checked against its digest."""
     places: dict[Piece, list[tuple[str, int]]] = {}
     done, total_bytes = 0, sum(size for _, pieces in manifest.files.values() for _, size in pieces)
@@ -49,4 +49,11 @@ def fetch(remote: Remote, manifest: Manifest, path: str, progress: Progress) -> 
         nonlocal done
         progress(done := done + piece[1] * len(places[piece]), total_bytes)
 
-    in_threads(receive, places, advance)
+    try:
+        in_threads(receive, places, advance)
+    except DamagedError:
+        if number not in remote.numbers():
+            raise StorageError(
+                EAGAIN, f"newer backups displaced number {number} meanwhile; try again"
+            ) from None
+        raise

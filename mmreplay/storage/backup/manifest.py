@@ -21,6 +21,7 @@ Piece = tuple[str, int]
 @dataclass(frozen=True)
 class Manifest:
     buffer_uid: str
+    taken_ns: int  # When the buffer stood so, since 1970.
     files: dict[str, tuple[int, list[Piece]]]  # By name: the size, and the pieces that it begins with.
 
     @property
@@ -29,7 +30,9 @@ class Manifest:
 
     def encode(self) -> bytes:
         files = {name: {"size": size, "pieces": pieces} for name, (size, pieces) in self.files.items()}
-        document = sealed({"format": FORMAT_VERSION, "buffer": self.buffer_uid, "files": files})
+        document = sealed(
+            {"format": FORMAT_VERSION, "buffer": self.buffer_uid, "taken": self.taken_ns, "files": files}
+        )
         return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
@@ -40,9 +43,11 @@ class Manifest:
         if version != FORMAT_VERSION:
             raise FormatError(f"{where} has format version {version}, which is newer; upgrade mmreplay")
         with parsing(where):
-            ours = unsealed(document, ("format", "buffer", "files"))
+            ours = unsealed(document, ("format", "buffer", "taken", "files"))
             return cls(
-                str(ours["buffer"]), {_name(name): _file(file) for name, file in ours["files"].items()}
+                str(ours["buffer"]),
+                whole_number("taken", ours["taken"], 0),
+                {_name(name): _file(file) for name, file in ours["files"].items()},
             )
 
 

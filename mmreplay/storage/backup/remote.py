@@ -5,10 +5,12 @@ import os
 import posixpath
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from errno import EDQUOT, EIO, ENOENT, ENOSPC, ENOTDIR, EROFS
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, TypeVar
 
 from mmreplay._kernel import core
@@ -19,6 +21,8 @@ from mmreplay.urls import file_system, is_local, protocols, shown
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
+
+OWNER = "owner"
 
 _NAPS_S = (0.1, 0.4, 1, 3, 8)
 _THREADS = 8
@@ -43,6 +47,16 @@ class Remote:
                 staging.make_directories(os.path.join(self.local_path, folder))
             elif not self._is_object_store:
                 self._trying(self._fs.makedirs, self._path(folder), True)
+
+    def owner(self) -> str | None:
+        """The uid of the buffer that last set out to back up here."""
+        try:
+            return self._read(OWNER).decode("latin-1").strip()
+        except NotFoundError:
+            return None
+
+    def claim(self, buffer_uid: str) -> None:
+        self._trying(self._write, OWNER, f"{buffer_uid}\n".encode())
 
     # Objects
 
@@ -116,6 +130,13 @@ class Remote:
         self._fs.pipe_file(self._path(name), content)
 
     def _write_whole(self, name: str, content: bytes) -> None:
+        # Another backup that ends meanwhile takes the unfinished file for a leftover.
+        for _ in range(3):
+            with suppress(FileNotFoundError):
+                return self._write_aside_and_move(name, content)
+        return self._write_aside_and_move(name, content)
+
+    def _write_aside_and_move(self, name: str, content: bytes) -> None:
         unfinished = f"{posixpath.dirname(name)}/{os.urandom(16).hex()}.partial"
         self._write(unfinished, content)
         if self.local_path:
@@ -166,11 +187,38 @@ def _is_lasting(error: Exception) -> bool:
 
 
 def in_threads(work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None]) -> None:
-    """`finished(item, work(item))` for each, in any order. Only `finished` runs in the caller's thread."""
-    pool = ThreadPoolExecutor(_THREADS, "mmreplay-backup")
+    """`finished(item, work(item))` for each, in any order. Only `finished` runs in the caller's thread.
+
+    An executor would not do: it takes a lock that a signal handler may have interrupted, and refuses at exit.
+    """
+    waiting = deque(items)
+    count = len(waiting)
+    results: SimpleQueue[tuple[_T, Any, BaseException | None]] = SimpleQueue()
+
+    def run() -> None:
+        with suppress(IndexError):
+            while True:
+                item = waiting.popleft()
+                try:
+                    results.put((item, work(item), None))
+                except BaseException as error:
+                    waiting.clear()
+                    results.put((item, None, error))
+
+    threads = []
     try:
-        futures = {pool.submit(work, item): item for item in items}
-        for future in as_completed(futures):
-            finished(futures[future], future.result())
+        try:
+            for _ in range(min(count, _THREADS)):
+                (thread := Thread(target=run, name="mmreplay-backup", daemon=True)).start()
+                threads.append(thread)
+        except RuntimeError:
+            run()  # The interpreter is shutting down.
+        for _ in range(count):
+            item, result, error = results.get()
+            if error is not None:
+                raise error
+            finished(item, result)
     finally:
-        pool.shutdown(cancel_futures=True)
+        waiting.clear()
+        for thread in threads:
+            thread.join()

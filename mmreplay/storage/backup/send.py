@@ -5,15 +5,16 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from errno import EIO
 
+from mmreplay._kernel import core
 from mmreplay.arguments import Progress
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 from mmreplay.storage import locks, staging
 from mmreplay.storage.backup.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
-from mmreplay.storage.backup.remote import Remote, in_threads
+from mmreplay.storage.backup.remote import OWNER, Remote, in_threads
 from mmreplay.storage.capture import Capture, StagedFile, capture
 from mmreplay.storage.documents import sealed, unsealed
 from mmreplay.storage.names import METADATA, RUNTIME
@@ -44,8 +45,7 @@ def send(store: Store, remote: Remote, rng_state: str, keep: int, progress: Prog
         require_apart(root.path, remote.local_path)
     if remote.local_path and os.path.lexists(os.path.join(remote.local_path, METADATA)):
         raise ArgumentError(f"{remote.name} is a Zarr store or a snapshot; give backups a place of their own")
-    _earlier(remote, root.catalog().uid, 1)
-    remote.prepare()
+    newest_before = _claim(remote, root.catalog().uid)
     parent = os.path.dirname(root.path)
     beside = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
     with capture(store, rng_state, beside, lambda *_: None) as captured:
@@ -53,22 +53,35 @@ def send(store: Store, remote: Remote, rng_state: str, keep: int, progress: Prog
         upload.send_missing(progress)
         results: list[Backup] = []
         # In a thread, so that a signal handler which backs up never waits for a lock that it interrupted.
-        in_threads(upload.finish, [keep], lambda _, result: results.append(result))
+        in_threads(
+            lambda keep: upload.finish(keep, newest_before), [keep], lambda _, result: results.append(result)
+        )
         return results[0]
 
 
-def _earlier(remote: Remote, buffer_uid: str, count: int) -> dict[int, Manifest]:
-    """The newest manifests that can be read."""
-    found: dict[int, Manifest] = {}
-    for number in reversed(remote.numbers()):
-        if len(found) < count:
-            with suppress(DamagedError, NotFoundError):
-                found[number] = remote.manifest(number)
-    if any(manifest.buffer_uid != buffer_uid for manifest in found.values()):
+def _claim(remote: Remote, buffer_uid: str) -> int:
+    """Refuse a place whose content pruning would destroy. Returns the number of its newest backup, or 0."""
+    numbers, owner = remote.numbers(), remote.owner()
+    uid = next((manifest.buffer_uid for manifest in _newest(remote, numbers, 1).values()), owner)
+    # What a first backup that never ended has left may be taken over.
+    if uid != buffer_uid and (numbers or (owner is None and remote.objects())):
         raise ArgumentError(
             f"{remote.name} holds the backups of another buffer, which this one would displace; restore "
             "from it, or use another URL"
         )
+    remote.prepare()
+    if owner != buffer_uid:
+        remote.claim(buffer_uid)
+    return max(numbers, default=0)
+
+
+def _newest(remote: Remote, numbers: list[int], count: int) -> dict[int, Manifest]:
+    """Of the manifests that can be read."""
+    found: dict[int, Manifest] = {}
+    for number in reversed(numbers):
+        if len(found) < count:
+            with suppress(DamagedError, NotFoundError):
+                found[number] = remote.manifest(number)
     return found
 
 
@@ -85,6 +98,7 @@ def _spans(file: StagedFile) -> Iterator[_Span]:
 class _Upload:
     def __init__(self, root: Root, captured: Capture, remote: Remote) -> None:
         self.root, self.captured, self.remote = root, captured, remote
+        self.taken_ns = captured.taken_ns
         self.spans = {file.name: list(_spans(file)) for file in captured.files}
         self.total_bytes = sum(file.used_bytes for file in captured.files)
         self.sent: dict[Piece, _Span] = {}
@@ -142,27 +156,43 @@ class _Upload:
         self.sent |= claims
         return present
 
-    def finish(self, keep: int) -> Backup:
-        remote, uid = self.remote, self.captured.catalog.uid
-        with locks.backing_up(self.root.directory, self.root.writable):
+    def finish(self, keep: int, newest_before: int) -> Backup:
+        remote = self.remote
+        with self._turn():
+            numbers = remote.numbers()
+            earlier = _newest(remote, numbers, max(keep - 1, 1))
+            for number, other in earlier.items():
+                if number > newest_before and other.taken_ns > self.taken_ns:
+                    return self._result(number, 0)  # It was overtaken, by one that holds more.
             # Another backup may have removed some meanwhile, as no manifest named them yet.
             present = self.send_missing(lambda *_: None)
-            manifest = Manifest(
-                uid,
-                {
-                    file.name: (file.size_bytes, [(self.digests[s], s[2]) for s in self.spans[file.name]])
-                    for file in self.captured.files
-                },
-            )
-            if not manifest.pieces <= present and not manifest.pieces <= remote.objects():
-                raise StorageError(
-                    EIO, f"{remote.name} does not list what was sent to it; no backup was made"
+            files = {
+                file.name: (
+                    file.size_bytes,
+                    [(self.digests[span], span[2]) for span in self.spans[file.name]],
                 )
-            numbers, earlier = remote.numbers(), _earlier(remote, uid, max(keep - 1, 1))
-            remote.publish(number := max(numbers, default=0) + 1, manifest)
+                for file in self.captured.files
+            }
+            manifest = Manifest(self.captured.catalog.uid, self.taken_ns, files)
+            remote.publish(number := max(remote.numbers(), default=0) + 1, manifest)
+            if not manifest.pieces <= remote.objects():
+                remote.remove([number], [])
+                raise StorageError(
+                    EIO, f"{remote.name} lacks some of what was sent; is another backup running?"
+                )
             kept = earlier if keep > 1 else {}
-            needed = {digest for each in (manifest, *kept.values()) for digest, _ in each.pieces}
+            others = _newest(remote, [n for n in remote.numbers() if n not in (*numbers, number)], keep)
+            needed = {digest for each in (manifest, *(kept | others).values()) for digest, _ in each.pieces}
             remote.remove(set(numbers) - kept.keys(), {digest for digest, _ in present} - needed)
             if self.root.writable:
                 self._remember()
-        return Backup(number, self.total_bytes, sum(size for _, size in self.sent) + len(manifest.encode()))
+        return self._result(number, len(manifest.encode()))
+
+    def _turn(self) -> AbstractContextManager[None]:
+        """A directory has a lock of its own. For other places, the buffer's has to do."""
+        if self.remote.local_path:
+            return locks.backing_up(core.Directory(self.remote.local_path), OWNER)
+        return locks.backing_up(self.root.directory, locks.LOCK_FILE if self.root.writable else None)
+
+    def _result(self, number: int, manifest_bytes: int) -> Backup:
+        return Backup(number, self.total_bytes, sum(size for _, size in self.sent) + manifest_bytes)

@@ -5,6 +5,7 @@ parts, and all else becomes an inert `Record`. NumPy's own unpickling is not use
 state, and nor is the C unpickler, which a hostile file can make allocate or recurse without bound.
 """
 
+import io
 import math
 import pickle
 import re
@@ -19,6 +20,10 @@ from mmreplay.arguments import Array
 from mmreplay.errors import FormatError
 
 _DEEPEST_ARRAYS = 32
+_TORCH_DTYPES = {
+    f"torch.{name}Storage": np.dtype(code)
+    for name, code in zip("Double Float Half Long Int Short Char Byte Bool".split(), "dfeqihbB?", strict=True)  # noqa: SIM905
+}
 _DTYPE_CODE = re.compile(r"[biufcSUO]\d{1,6}", re.ASCII)
 # Nothing is run in any case. But a file that names these is no data set, and its user should know.
 _HOSTILE = re.compile(
@@ -110,6 +115,22 @@ def _fill(array: Array, state: Any) -> None:
     array.__setstate__(checked)
 
 
+def _torch_storage(content: Any) -> Array:
+    """Three pickles of PyTorch's own, one that describes the storage, one of keys, a count, and the data."""
+    file = io.BytesIO(_bytes(content))
+    _, kind, _, _, count, *_ = [unpickle(file, "a tensor") for _ in range(5)][3].arguments[0]
+    return np.frombuffer(file.read()[8:], _TORCH_DTYPES[kind.text], count)
+
+
+def _torch_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Any:
+    if not isinstance(storage, np.ndarray) or storage.dtype.hasobject or not storage.size:
+        return Record("torch.Tensor")
+    size = storage.itemsize
+    # NumPy checks that all of it lies within the buffer.
+    steps = tuple(stride * size for stride in _shape(strides))
+    return np.ndarray(_shape(shape), storage.dtype, storage, _shape((offset,))[0] * size, steps)
+
+
 def _listed(items: Any = (), *_: Any) -> list[Any]:
     return list(items) if isinstance(items, (list, tuple)) else []
 
@@ -133,6 +154,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
+    "torch.storage._load_from_bytes": _torch_storage,
+    "torch._utils._rebuild_tensor_v2": _torch_tensor,
     "_codecs.encode": lambda text, *_: _bytes(text),
     "builtins.bytes": lambda data=b"", *_: _bytes(data),
     "builtins.bytearray": lambda data=b"", *_: _bytes(data),

@@ -12,11 +12,11 @@ from typing import IO, Any
 import numpy as np
 
 from mmreplay.arguments import Array
+from mmreplay.formats.containers.unpickling import unpickle
 from mmreplay.formats.files import Location, decoding, replacing
-from mmreplay.formats.unpickling import unpickle
 
 NPY_MAGIC = b"\x93NUMPY"
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+COMPRESSED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -43,7 +43,7 @@ def read(file: IO[bytes], name: object) -> Any:
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
     head = _head(file)
-    return next((opener(file) for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), file)
+    return next((opener(file) for magic, opener in COMPRESSED.items() if head.startswith(magic)), file)
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -1,0 +1,25 @@
+"""OGBench: D4RL's names without rewards. `terminals` marks the row of an episode's last observation."""
+
+from collections.abc import Iterator
+
+from mmreplay.errors import FormatError
+from mmreplay.formats.containers.npz import Archive
+from mmreplay.formats.normalise import TERMINALS, flags, unequal, with_final_rows
+from mmreplay.formats.reading import Part, Reading, roles
+
+
+def recognises(reading: Reading) -> bool:
+    tree = reading.first()
+    named_so = isinstance(tree, Archive) and {"observations", "actions", "terminals"} <= tree.keys()
+    return named_so and roles(tree) == {"obs", "actions", "terminals"} and not reading.chosen_names
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    reading.note("as in OGBench, terminals marks each episode's last observation; if not: --format flat")
+    for where, tree in reading.contents():
+        columns = reading.named(tree)
+        if TERMINALS not in columns:
+            raise FormatError(f"{where} has no terminals, so it is not OGBench's")
+        if len({column.shape[0] for column in columns.values()}) > 1:
+            raise unequal(columns, where)
+        yield Part(with_final_rows(columns, flags(columns.pop(TERMINALS), "terminals")), where)
