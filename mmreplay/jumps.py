@@ -70,3 +70,13 @@ class JumpDetector:
         if last is None or (last.shape[1:], last.dtype) != (like.shape[1:], like.dtype):
             last = self._last[path] = np.zeros((self._stream_count, *like.shape[1:]), like.dtype)
         return last
+
+
+def differing_rows(these: Array, those: Array) -> NDArray[np.bool_]:
+    """For stored data, where rounding and NaN are no difference."""
+    found = np.zeros(len(these), bool)
+    if these.size:
+        these, those = these.reshape(len(these), -1), those.reshape(len(these), -1)
+        rows = np.flatnonzero((these != those).any(axis=1))
+        found[rows] = ~np.isclose(these[rows], those[rows], rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
+    return found

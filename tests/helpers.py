@@ -186,3 +186,20 @@ def every_kind(buffer):
 def read_all(buffer, ids=True):
     steps = {name: buffer[name].read() for name in buffer.tasks}
     return steps if ids else {name: {**batch, "ids": len(batch["ids"])} for name, batch in steps.items()}
+
+
+def nested_items(tree, prefix=""):
+    """("a/b", leaf) for each leaf."""
+    for key, value in tree.items():
+        yield from (
+            nested_items(value, f"{prefix}{key}/") if isinstance(value, dict) else [(prefix + key, value)]
+        )
+
+
+def import_torchrl():
+    """Without its changing how every process is started."""
+    method = multiprocessing.get_start_method()
+    try:
+        return extra("torchrl")
+    finally:
+        multiprocessing.set_start_method(method, force=True)

@@ -14,11 +14,12 @@ from mmreplay.cli.exchange import export, import_
 from mmreplay.cli.info import info
 from mmreplay.cli.output import printable
 from mmreplay.cli.record import record
+from mmreplay.cli.report import report
 from mmreplay.cli.verify import verify
 
 
 @click.group(
-    commands=[record, info, verify, snapshot, backup, restore, repair, import_, export],
+    commands=[record, info, report, verify, snapshot, backup, restore, repair, import_, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(mmreplay.__version__, prog_name="mmreplay")

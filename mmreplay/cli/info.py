@@ -13,13 +13,18 @@ from rich.table import Table
 import mmreplay
 from mmreplay.arguments import flatten
 from mmreplay.cli.output import printable, progress_bar
+from mmreplay.cli.watch import watch
 
 
 @click.command()
 @click.argument("path")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-def info(path: str, as_json: bool) -> None:
+@click.option("--watch", "watching", is_flag=True, help="Keep showing the fill and the steps per second.")
+@click.option("--interval", type=click.FloatRange(0.01, 1e6), default=1.0, help="Seconds between looks.")
+def info(path: str, as_json: bool, watching: bool, interval: float) -> None:
     """Show tasks, fields, steps, episodes, returns and disk use."""
+    if watching:
+        watch(path, interval, as_json)
     tasks = []
     with mmreplay.open(path, "r") as buffer, progress_bar("reading tasks") as show:
         names = buffer.tasks

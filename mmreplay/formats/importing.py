@@ -1,24 +1,18 @@
-"""Bringing a data set into a task. It is built aside, and so is there wholly or not at all."""
+"""Bringing a data set into a task."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from errno import EEXIST
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from mmreplay.arguments import (
-    Array,
-    Path,
     Progress,
     checked_path,
     checked_progress,
     flag,
-    nest,
-    squeezed,
     whole_number,
 )
 from mmreplay.buffer import open
@@ -32,21 +26,18 @@ from mmreplay.formats import (
     lerobot,
     lists,
     minari,
-    names,
     ogbench,
     robomimic,
     sb3,
+    storing,
     tianshou,
     torchrl,
 )
-from mmreplay.formats.columns import BLOCK_BYTES
 from mmreplay.formats.files import Location, decoding
-from mmreplay.formats.normalise import TERMINALS, TRUNCATIONS, normalised
+from mmreplay.formats.normalise import TERMINALS, normalised
 from mmreplay.formats.reading import Part, Reading, attributes
 from mmreplay.formats.source import Source
-from mmreplay.storage import changes, staging
-from mmreplay.storage.names import RUNTIME, escape
-from mmreplay.task import Task
+from mmreplay.storage.names import escape
 from mmreplay.urls import checked_url
 
 # In the order in which they are tried.
@@ -70,8 +61,6 @@ ALIASES = {
     **dict.fromkeys(["libero", "isaac-lab"], "robomimic"),
     "umi": "diffusion-policy",
 }
-# With more, it is not resets that part `next_obs` from the following `obs`.
-_MOST_HIDDEN_RESETS = 0.4
 
 
 @dataclass(frozen=True)
@@ -142,9 +131,11 @@ def import_data(
                     if (part := normalised(reading, part, derive)).columns[TERMINALS].shape[0]:
                         yield part
 
-        fields, total = _survey(reading, parts(), codec)
+        fields, total = storing.survey(reading, parts(), codec)
         attrs = {**reading.attrs, "imported": origin}
-        counts = _build(path, name, fields, attrs, lambda new: _copy(reading, parts(), new, total, show))
+        counts = storing.build(
+            path, name, fields, attrs, lambda new: storing.copy(reading, parts(), new, total, show)
+        )
         mapping = {theirs: ours for theirs, ours in reading.mapping.items() if theirs not in reading.skipped}
         return Imported(name, format, total, *counts, mapping, reading.skipped, list(opened.notes))
 
@@ -183,122 +174,3 @@ def _earlier(path: str, name: str, origin: dict[str, str]) -> Imported | None:
             raise ExistsError(EEXIST, f"{path} has another task {name!r} already; choose a name with --task")
         ended = buffer[name].episodes()["terminated"]
         return Imported(name, origin["format"], len(buffer[name]), len(ended), int(ended.sum()), is_new=False)
-
-
-def _survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Path, Field], int]:
-    """The fields that all parts have, in dtypes that hold them all, and the number of steps."""
-    kinds: dict[Path, tuple[tuple[int, ...], np.dtype[Any]]] = {}
-    total = 0
-    for part in parts:
-        kinds = kinds or {path: (column.shape[1:], column.dtype) for path, column in part.columns.items()}
-        for path in {**kinds, **part.columns}:
-            known, column = kinds.get(path), part.columns.get(path)
-            if known and column is not None and squeezed(known[0]) == squeezed(column.shape[1:]):
-                kinds[path] = (known[0], np.result_type(known[1], column.dtype))
-            elif len(path) == 1 and path[0] in names.CORE:
-                shapes = (known and known[0], None if column is None else column.shape[1:])
-                raise FormatError(
-                    f"{path[0]} has the shape {shapes[1]} in {part.where}, but {shapes[0]} before"
-                )
-            else:
-                kinds.pop(path, None)
-                reading.skip(path, "not alike in all episodes or files")
-        total += part.columns[TERMINALS].shape[0]
-    if unknown := reading.chosen_names.keys() - reading.seen:
-        raise ArgumentError(
-            f"--map names {min(unknown)!r}, but {reading.source.name} has {list(reading.mapping)}"
-        )
-    if not total:
-        raise FormatError(f"{reading.source.name} holds no steps")
-    for path in [path for path in kinds if path[0] == "obs" and ("next_obs", *path[1:]) in kinds]:
-        (shape, dtype), (next_shape, next_dtype) = kinds[path], kinds[successor := ("next_obs", *path[1:])]
-        if squeezed(shape) == squeezed(next_shape):
-            kinds[path] = kinds[successor] = (shape, np.result_type(dtype, next_dtype))
-    fields = {path: Field(*kind) for path, kind in kinds.items()}
-    for path, each in fields.items():
-        if each.is_image:
-            paired = kinds.get(("obs", *path[1:])) == kinds.get(("next_obs", *path[1:])) == kinds[path]
-            fields[path] = replace(each, codec=codec, dedupe=paired and path[0] in ("obs", "next_obs"))
-    return fields, total
-
-
-def _build(
-    path: str,
-    name: str,
-    fields: dict[Path, Field],
-    attrs: dict[str, Any],
-    fill: Callable[[Task], tuple[int, int]],
-) -> tuple[int, int]:
-    """A buffer that does not exist yet is made by renaming, so that a failure leaves none."""
-    if exists := os.path.lexists(path):
-        open(path).close()
-    with staging.stage(os.path.join(path, RUNTIME) if exists else os.path.dirname(path)) as staged:
-        with open(staged, "x") as new:
-            counts = fill(new.task(name, fields=nest(fields.items()), attrs=attrs))
-        try:
-            if not exists:
-                staging.publish(staged, path)
-                return counts
-        except ExistsError:
-            pass  # Another import has made it meanwhile.
-        with open(path) as buffer:
-            store = buffer._handle.store
-            store.change(lambda: changes.adopt_task(store.root, staged, name))
-    return counts
-
-
-def _copy(reading: Reading, parts: Iterator[Part], task: Task, total: int, show: Progress) -> tuple[int, int]:
-    """Returns the numbers of episodes that end, and that terminate."""
-    fields = task._handle.log().fields
-    step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
-    writer, is_open = task.writer(), False
-    episodes = terminated = resets = 0
-    for part in parts:
-        if is_open and not part.continues:
-            writer.close()
-            writer = task.writer()
-        count = part.columns[TERMINALS].shape[0]
-        for start in range(0, count, step):
-            with decoding(part.where, "a data set"):
-                block = {path: part.columns[path][start : start + step] for path in fields}
-                if part.may_hide_resets:
-                    resets += _mark_resets(reading, part, block, start + step)
-            writer.extend(nest(block.items()))
-            ends = block[TERMINALS] | block[TRUNCATIONS]
-            episodes, terminated = episodes + int(ends.sum()), terminated + int(block[TERMINALS].sum())
-            is_open = not ends[-1]
-            show(task.stop, total)
-    writer.close()
-    if task.stop != total:
-        raise FormatError(f"{reading.source.name} changed while it was read")
-    if resets:
-        reading.note(f"{resets} steps are marked as truncated, since the following obs is not their next_obs")
-    return episodes, terminated
-
-
-def _mark_resets(reading: Reading, part: Part, block: dict[Path, Array], stop: int) -> int:
-    """An episode has ended where the following step does not start from `next_obs`."""
-    count = len(block[TERMINALS])
-    jumps = np.zeros(count, bool)
-    for path in (path for path in block if path[0] == "obs"):
-        obs, reached = block[path], block.get(("next_obs", *path[1:]))
-        if reached is not None and reached.size == obs.size:
-            obs, reached = obs.reshape(count, -1), reached.reshape(count, -1)
-            jumps[:-1] |= _differ(obs[1:], reached[:-1])
-            if (following := part.columns[path][stop : stop + 1]).size:
-                jumps[-1:] |= _differ(following.reshape(1, -1), reached[-1:])
-    going_on = ~(block[TERMINALS] | block[TRUNCATIONS])
-    jumps &= going_on
-    if jumps.sum() > _MOST_HIDDEN_RESETS * (going_on.sum() - going_on[-1]):
-        reading.note("next_obs is mostly not the following obs; if the rows are shuffled, sample no windows")
-        return 0
-    block[TRUNCATIONS] = block[TRUNCATIONS] | jumps
-    return int(jumps.sum())
-
-
-def _differ(these: Array, those: Array) -> Array:
-    """By row. Rounding and NaN are no difference."""
-    found = np.zeros(len(these), bool)
-    rows = np.unique(np.flatnonzero(these != those) // these.shape[1])
-    found[rows] = ~np.isclose(these[rows], those[rows], rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
-    return found

@@ -23,8 +23,11 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
     """With a column for each field, all of one length. The flags are bool arrays, and rewards are floats."""
     count = length(part.columns, part.where)
     columns = _fitted(reading, part, count)
-    terminals, truncations = _flags(reading, columns, count, part)
-    columns = {path: column for path, column in columns.items() if path[0] not in names.MARKS}
+    if reading.is_export:
+        marks = {path: column for path, column in columns.items() if path in (TERMINALS, TRUNCATIONS)}
+    else:
+        marks, columns = columns, {path: c for path, c in columns.items() if path[0] not in names.MARKS}
+    terminals, truncations = _flags(reading, marks, count, part)
     columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
     if (rewards := columns.get(REWARDS)) is not None:
         shape = rewards.shape if math.prod(rewards.shape[1:]) > 1 else (count,)

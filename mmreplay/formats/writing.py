@@ -115,4 +115,5 @@ def names_in(reading: "Reading", description: Any) -> dict[Path, Path] | None:
         return None
     content = json.loads(description)
     reading.attrs |= content["attrs"]
+    reading.is_export = True
     return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

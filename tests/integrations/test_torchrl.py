@@ -8,12 +8,9 @@ import pytest
 
 import mmreplay as mr
 from mmreplay.integrations.gymnasium import Record
-from tests.helpers import assert_frequencies, extra
+from tests.helpers import assert_frequencies, extra, import_torchrl
 
-# Importing TorchRL changes how every process is started.
-START_METHOD = multiprocessing.get_start_method()
-torchrl = extra("torchrl")
-multiprocessing.set_start_method(START_METHOD, force=True)
+torchrl = import_torchrl()
 torch = extra("torch")
 
 from tensordict import TensorDict  # noqa: E402
@@ -27,9 +24,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 @pytest.fixture(autouse=True)
 def spawning():
+    method = multiprocessing.get_start_method()
     multiprocessing.set_start_method("spawn", force=True)
     yield
-    multiprocessing.set_start_method(START_METHOD, force=True)
+    multiprocessing.set_start_method(method, force=True)
 
 
 def pendulum():

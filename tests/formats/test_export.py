@@ -1,0 +1,127 @@
+import fsspec
+import numpy as np
+import pytest
+import zarr
+
+import mmreplay as mr
+from mmreplay.arguments import flatten, nest
+from mmreplay.formats import export_data, import_data, writing
+from tests.formats.data import imported, steps, without
+from tests.helpers import assert_same, contents, extra
+
+h5py = extra("h5py")
+READ_AS = {
+    "hdf5": "flat",
+    "npz": "flat",
+    "zarr": "flat",
+    "minari": "minari",
+    "diffusion-policy": "diffusion-policy",
+}
+
+
+def awkward(flat):
+    """Nested and packed fields, and names that importing would otherwise take for something else."""
+    count = len(flat["rewards"])
+    for name in ("obs", "next_obs"):
+        image = flat[name][:, :1, None].astype(np.uint8) + np.zeros((40, 40), np.uint8)
+        flat[name] = {"state": flat[name], "image": image}
+    return flat | {"done": np.arange(count) + 5, "log/entropy": np.zeros(count, np.float16)}
+
+
+@pytest.fixture
+def interleaved(buffer, monkeypatch):
+    """The steps that an export should hold: two streams' episodes, by their first step."""
+    monkeypatch.setattr(writing, "BLOCK_BYTES", 2000)
+    flat, ids = steps(), np.arange(18).reshape(2, 9)
+    both = {name: np.concatenate([a, a + 50 if "obs" in name else a]) for name, a in flat.items()}
+    task = buffer.task("odd/task", attrs={"gravity": 9.8})
+    task.writer(2).extend(nest((p, a[ids.T]) for p, a in flatten(awkward(dict(both))).items()))
+    order = np.concatenate([ids[env, a:b] for a, b in ((0, 3), (3, 7), (7, 9)) for env in (0, 1)])
+    expected = nest((p, a[order]) for p, a in flatten(awkward(both)).items())
+    expected["truncations"][15] = True  # It is cut, and another follows.
+    return expected
+
+
+@pytest.mark.parametrize("format", READ_AS)
+def test_round_trip(interleaved, path, tmp_path, format):
+    done = export_data(path, tmp_path / "out", format=format)
+    assert (done.steps, done.episodes, done.notes) == (18, 6, [])
+    interleaved["truncations"][-1] = format == "minari"  # It has no unfinished episodes.
+    imported(tmp_path / "out", READ_AS[format], interleaved, task="again")
+    assert mr.open(next(tmp_path.glob("*.buffer")), "r")["again"].attrs["gravity"] == 9.8
+
+
+def test_their_own_libraries_read_them(interleaved, path, tmp_path):
+    for name in ("a.hdf5", "a.npz", "a.zarr"):
+        export_data(path, tmp_path / name)
+    with h5py.File(tmp_path / "a.hdf5") as file, np.load(tmp_path / "a.npz") as archive:
+        for arrays in (file, archive):
+            assert_same(arrays["next_observations/state"][:], interleaved["next_obs"]["state"])
+            assert_same(arrays["timeouts"][:], interleaved["truncations"])
+    dataset = extra("xarray").open_zarr(tmp_path / "a.zarr")
+    assert dataset.sizes["step"] == 18
+    assert_same(dataset["obs.image"].values, interleaved["obs"]["image"])
+
+    export_data(path, tmp_path / "policy", format="diffusion-policy")
+    root = zarr.open_group(tmp_path / "policy", mode="r", zarr_format=2)
+    assert root["meta/episode_ends"][:].tolist() == [3, 6, 10, 14, 16, 18]
+    assert_same(root["data/action"][:], interleaved["actions"])
+
+
+def test_minari_loads_it(interleaved, buffer, path, tmp_path, monkeypatch):
+    minari = extra("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    export_data(path, tmp_path / "mine-v0", format="minari")
+    dataset = minari.load_dataset("mine-v0")
+    assert (dataset.total_steps, [len(episode) for episode in dataset]) == (18, [3, 3, 4, 4, 2, 2])
+    assert_same(dataset[2].observations["image"][1:], interleaved["next_obs"]["image"][6:10])
+    assert dataset.action_space.contains(dataset[0].actions[0])
+
+    buffer.task("tiny").extend(obs=[0, 1], actions=[2, 0], next_obs=[1, 4], terminals=[0, 1])
+    assert export_data(path, tmp_path / "tiny-v1", format="minari", task="tiny").notes
+    dataset = minari.load_dataset("tiny-v1")
+    assert (dataset.observation_space.n, dataset.action_space.n, dataset[0].rewards.tolist()) == (
+        5,
+        3,
+        [0, 0],
+    )
+    buffer.task("short").extend(without(steps(), "next_obs"))
+    with pytest.raises(ValueError, match="Minari needs"):
+        export_data(path, tmp_path / "short-v0", format="minari", task="short")
+    assert not (tmp_path / "short-v0").exists()
+
+
+def test_to_a_url(interleaved, path, tmp_path):
+    export_data(path, url := f"memory://{tmp_path}/out.zarr")
+    with pytest.raises(FileExistsError):
+        export_data(path, url)
+    fsspec.filesystem("memory").pipe_file(f"{tmp_path}/out.zarr/stale", b"")
+    export_data(path, url, overwrite=True)
+    assert not fsspec.filesystem("memory").exists(f"{tmp_path}/out.zarr/stale")
+    import_data(url, path)
+    assert_same(without(mr.open(path, "r")["out"].read(), "ids"), interleaved)
+
+
+def test_nothing_is_overwritten_unasked(buffer, path, tmp_path):
+    buffer.task("a", capacity=5).extend(steps())
+    buffer.snapshot(tmp_path / "other.zarr")
+    (tmp_path / "out.npz").write_text("mine")
+    (tmp_path / "thesis").mkdir()
+    (tmp_path / "thesis/main.tex").write_text("mine")
+    before = contents(tmp_path)
+    for dest, options, message in [
+        ("out.npz", {}, "--overwrite"),
+        ("thesis", {"format": "zarr", "overwrite": True}, "not replaced"),
+        ("other.zarr", {"overwrite": True}, "not replaced"),
+        ("replay.zarr", {"overwrite": True}, "are the same"),
+        ("unknown.txt", {}, "format must be"),
+    ]:
+        with pytest.raises(mr.Error, match=message):
+            export_data(path, tmp_path / dest, **options)
+    assert contents(tmp_path) == before
+    export_data(path, tmp_path / "out.npz", overwrite=True)
+    with np.load(tmp_path / "out.npz") as archive:
+        assert_same(archive["rewards"], steps()["rewards"][4:])
+    buffer.task("b")
+    with pytest.raises(ValueError, match="--task"):
+        export_data(path, tmp_path / "new.npz")
