@@ -10,6 +10,7 @@ import numpy as np
 from mmreplay.arguments import MAX_DEPTH, Array, Ids, Path
 
 BLOCK_BYTES = 8 << 20
+_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote it only at the time limit.
 
 
 class Column(Protocol):
@@ -140,7 +141,7 @@ def stacked(items: Any, depth: int = 0) -> Any:
         return items
     if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
         keys = {key: None for item in items for key in item}
-        return {key: stacked([item.get(key) for item in items], depth + 1) for key in keys}
+        return {key: stacked([item.get(key, _ABSENT.get(key)) for item in items], depth + 1) for key in keys}
     try:
         array = np.array(items)
     except ValueError:

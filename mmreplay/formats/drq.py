@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay.arguments import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats import names
 from mmreplay.formats.columns import Columns
 from mmreplay.formats.containers.npz import Archive
 from mmreplay.formats.normalise import TERMINALS, flags, length, unequal, with_final_rows
-from mmreplay.formats.reading import Part, Reading, roles
+from mmreplay.formats.reading import Part, Reading, keys_by_role, roles
 
 _LATE = ("actions", "rewards", "terminals", "discount", "logprob")
 # What an agent keeps beside the observations.
@@ -31,17 +32,27 @@ STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 
 
 def has_its_keys(tree: Any) -> bool:
-    if not isinstance(tree, Archive) or not {"action", "reward"} <= tree.keys():
+    if not isinstance(tree, Archive) or "rewards" not in roles(tree):
         return False
-    flagged = {"done", "next_obs", "truncations"} & roles(tree) or {"terminal", "terminals"} & tree.keys()
-    return not flagged and not {"discount", "is_first", "is_last"}.isdisjoint(tree)
+    spelled = {names.plain(key).removesuffix("s") for key in tree}
+    if {"done", "next_obs", "truncations"} & roles(tree) or {
+        "terminal",
+        "terminated",
+        "termination",
+    } & spelled:
+        return False
+    return not {"discount", "isfirst", "islast"}.isdisjoint(spelled)
 
 
 def recognises(reading: Reading) -> bool:
     if not has_its_keys(tree := reading.first()):
         return False
-    starts = np.flatnonzero(tree["is_first"][:]).tolist() if "is_first" in tree else [0]
-    if starts != [0] or ("is_first" not in tree and tree["reward"][:1].any()):
+    keys = keys_by_role(tree)
+    if "episode_starts" in keys:
+        fits = np.flatnonzero(tree[keys["episode_starts"]][:]).tolist() == [0]
+    else:
+        fits = not tree[keys["rewards"]][:1].any()
+    if not fits:
         raise FormatError(
             f"{reading.source.name} has the keys of DrQ and Dreamer, but not one episode after a dummy row. "
             "Which action goes with which observation depends on its writer: --format drq, dreamerv3 or flat"
@@ -51,14 +62,15 @@ def recognises(reading: Reading) -> bool:
 
 def named(reading: Reading, tree: Mapping[str, Any], where: str) -> Columns:
     """Without an "observation", all that the environment gave is one."""
-    observed = [
-        k for k in tree if not names.standard([k]) and k not in _NOT_OBSERVED and not k.startswith("log_")
-    ]
-    if "obs" in roles(tree) and not {"observation", "obs"}.isdisjoint(tree):
-        observed = []
-    elif "obs" in roles(tree):
-        observed += [key for key in tree if names.standard([key]).get(key) == "obs"]
-    columns = reading.named(tree, {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed})
+    fixed: dict[Path, Path] = {
+        (key,): ("discount",) for key in tree if names.plain(key) in ("discount", "discounts")
+    }
+    others = [key for key in tree if (key,) not in fixed and key not in reading.chosen_names]
+    others = [key for key in others if key.lower() not in _NOT_OBSERVED and not key.startswith("log_")]
+    observed = [key for key in others if names.standard([key]).get(key, "obs") == "obs"]
+    if not any(names.standard([key]) and names.plain(key).startswith("obs") for key in observed):
+        fixed |= {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed}
+    columns = reading.named(tree, fixed)
     if any(column.shape[0] != length(columns, where) for column in columns.values()):
         raise unequal(columns, where)
     return columns

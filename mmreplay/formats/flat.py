@@ -12,17 +12,19 @@ from mmreplay.formats import names
 from mmreplay.formats.columns import Column, Columns, blocks, lane, ring, row_bytes, rows
 from mmreplay.formats.containers import npz
 from mmreplay.formats.normalise import flags, has, length, unequal
-from mmreplay.formats.reading import Part, Reading, attributes, roles
+from mmreplay.formats.reading import Part, Reading, attributes, keys_by_role, roles
 from mmreplay.formats.writing import NOTE_KEY, Export, exported_names
 
 D4RL_NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _CURSORS = ("ptr", "pos", "position", "idx", "index", "cursor", "top", "ctr", "pointer", "insertindex")
+_LENGTHS = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
 _FLAGS = ("terminals", "truncations", *names.MARKS)
 
 
 def recognises(reading: Reading) -> bool:
-    return bool(roles(_table(reading, reading.first())) or reading.chosen_names)
+    keys = keys_by_role(_table(reading, reading.first())).values()
+    return len(keys) > 1 or any(len(key) > 1 for key in keys) or bool(reading.chosen_names)
 
 
 def _table(reading: Reading, content: Any) -> Mapping[Any, Any]:
@@ -45,9 +47,10 @@ def read(reading: Reading) -> Iterator[Part]:
     for where, content in reading.contents():
         tree = _table(reading, content)
         if (fixed := exported_names(reading, content)) is not None:
-            yield Part(reading.named(tree, fixed), where)
+            columns = reading.named(tree, fixed)
+            yield Part(_written(reading, tree, columns, where) if reading.rows else columns, where)
             continue
-        columns = reading.named(tree, {("metadata",): (), ("meta",): ()})
+        columns = _with_bounds_as_marks(reading.named(tree, {("metadata",): (), ("meta",): ()}), where)
         if not (has(columns, "obs") or has(columns, "actions")):
             raise FormatError(
                 f"{where} has neither observations nor actions, but {list(tree)[:20]}; name them with --map"
@@ -59,9 +62,24 @@ def read(reading: Reading) -> Iterator[Part]:
         if reading.second_axis or _has_lanes(columns):
             yield from _lanes(reading, _written(reading, tree, columns, where), where)
         else:
-            whole = (several and not marked) or _has_last_observation(columns, where)
+            if has_last := _has_last_observation(columns, where):
+                reading.note("with one more observation than steps, a file is taken as one episode")
+            whole = has_last or (several and not marked)
             columns = columns if whole and not reading.rows else _written(reading, tree, columns, where)
             yield Part(columns, where, ends_episode=whole, may_hide_resets=True)
+
+
+def _with_bounds_as_marks(columns: Columns, where: str) -> Columns:
+    """Some files list where episodes stop, or how long they are."""
+    count = length(columns, where)
+    for path, column in columns.items():
+        is_lengths = names.plain(path[0]) in _LENGTHS
+        if len(path) == 1 and (is_lengths or path == ("episode_ends",)) and column.shape[0] < count:
+            stops = np.cumsum(column[:]) if is_lengths else np.ravel(column[:])
+            if stops[-1:].tolist() == [count]:
+                rest = {other: each for other, each in columns.items() if other != path}
+                return rest | {("episode_ends",): np.isin(np.arange(1, count + 1), stops)}
+    return columns
 
 
 def _has_last_observation(columns: Columns, where: str) -> bool:
@@ -73,26 +91,38 @@ def _has_last_observation(columns: Columns, where: str) -> bool:
     ends = [
         flags(columns[name,], name) for name in ("terminals", "truncations", "done") if (name,) in columns
     ]
-    return any(each[-1:].any() for each in ends) and not any(each[:-1].any() for each in ends)
+    return not any(each[:-1].any() for each in ends)
 
 
 def _has_lanes(columns: Columns) -> bool:
-    return any(path[0] in _FLAGS and math.prod(column.shape[1:]) > 1 for path, column in columns.items())
+    if marks := [column for path, column in columns.items() if path[0] in _FLAGS]:
+        return any(math.prod(column.shape[1:]) > 1 for column in marks)
+    shapes = {column.shape[:2] for path, column in columns.items() if path[0] in names.CORE}
+    return has(columns, "rewards") and len(shapes) == 1 and shapes.pop()[1:] > (1,)
 
 
 def _lanes(reading: Reading, columns: Columns, where: str) -> Iterator[Part]:
     shapes = {column.shape[:2] for path, column in columns.items() if path[0] in names.CORE}
     if not reading.second_axis or len(shapes) > 1 or len(shape := shapes.pop()) < 2:
         raise FormatError(
-            f"the flags in {where} have more than one axis, which could be (steps, environments) or "
-            "(episodes, steps). If all arrays begin with those, say which with --second-axis envs or steps"
+            f"the flags or rewards in {where} have more than one axis, which could be (steps, "
+            "environments) or (episodes, steps). If all arrays begin with those, say which with --second-axis envs or steps"
         )
     for path in [path for path, column in columns.items() if column.shape[:2] != shape]:
         reading.skip(path, "not one row a step")
         del columns[path]
     axis = int(reading.second_axis == "envs")
     for index in range(shape[axis]):
-        yield Part({path: lane(column, index, axis) for path, column in columns.items()}, where, not axis)
+        each = {path: lane(column, index, axis) for path, column in columns.items()}
+        if not axis and (count := _count_written(_telling(each))) < shape[1]:
+            reading.note("the zeros at the end of an episode are taken as padding")
+            each = {path: rows(column, range(count)) for path, column in each.items()}
+        yield Part(each, where, not axis)
+
+
+def _telling(columns: Columns) -> list[Column]:
+    """Those that are zero where nothing was written."""
+    return [column for path, column in columns.items() if path[0] in names.CORE and path[0] != "not_done"]
 
 
 def _written(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where: str) -> Columns:
@@ -104,21 +134,25 @@ def _written(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where:
         if (count := reading.rows) > room:
             raise FormatError(f"--rows is {count}, but an array in {where} has only {room}")
     else:
-        count = _count_written([column for column in columns.values() if column.shape[0] in lengths]) or room
-        count = max([count, *(number for number in (size, cursor) if number is not None)])
+        stated = cursor if cursor is not None and "full" in tree and not tree["full"] else size
+        if stated is not None and stated < room:
+            count, reason = stated, "lie past the size that it states"
+        else:
+            count, reason = max(_count_written(_telling(columns)), cursor or 0) or room, "are all zero"
         if len(lengths) > 1 and count >= room:
             raise unequal(columns, where)
         if count < room:
-            reading.note(f"the last {room - count} rows are all zero, and taken as unwritten; --rows decides")
+            reading.note(f"the last {room - count} rows {reason}, and are taken as unwritten; --rows decides")
     order = range(count) if not cursor or not cursor < count == room else ring(cursor, count)
     if not isinstance(order, range):
         reading.note(f"the arrays are taken as a ring whose oldest row is {cursor}")
+
+    def has_a_row_a_step(column: Column) -> bool:
+        is_longer = column.shape[0] > room and (count < room or not _count_written([column], room))
+        return is_longer or column.shape[0] in lengths
+
     return {
-        path: rows(column, order)
-        if column.shape[0] in lengths
-        or (column.shape[0] > room and (count < room or not _count_written([column], room)))
-        else column
-        for path, column in columns.items()
+        path: rows(column, order) if has_a_row_a_step(column) else column for path, column in columns.items()
     }
 
 

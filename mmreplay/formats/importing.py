@@ -120,7 +120,7 @@ def import_data(
         }
         if (earlier := _earlier(path, name, origin)) is not None:
             return earlier
-        if format != "flat" and (rows or second_axis):
+        if format != "flat" and (rows or (second_axis and format != "lists")):
             raise ArgumentError(
                 f"--rows and --second-axis are for flat arrays, and {opened.name} is {format}"
             )

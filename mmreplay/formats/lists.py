@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats import names
 from mmreplay.formats.columns import is_numeric, leaves, stacked
 from mmreplay.formats.containers.unpickling import Record
-from mmreplay.formats.reading import Part, Reading, attributes, roles
+from mmreplay.formats.reading import Part, Reading, attributes, keys_by_role, roles
+from mmreplay.jumps import differing_rows
 
-_FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"]}
+_FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
 
 
 def _items(value: Any) -> list[Any]:
@@ -51,10 +51,22 @@ def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, list[Any
     """The lists of steps in a file, by the key that leads to each."""
     if _holds_steps(items := _items(content)):
         return {prefix: items}
+    if episodes := _transposed(content):
+        return {prefix: episodes}
     if len(roles(content)) > 1 or depth == 3 or not isinstance(content, (Record, dict)):
         return {}
     inner = attributes(content).items()
     return {k: v for key, value in inner for k, v in _found(value, f"{prefix}/{key}", depth + 1).items()}
+
+
+def _transposed(content: Any) -> list[Any]:
+    """The episodes of a dict that has a list of arrays, of several lengths, under each name."""
+    keys, tree = keys_by_role(content), attributes(content)
+    arrays = _items(tree[keys["actions"]]) if "actions" in keys else []
+    if len({len(each) for each in arrays[:1000] if isinstance(each, list) or getattr(each, "shape", ())}) < 2:
+        return []
+    lists = {key: items for key in tree if len(items := _items(tree[key])) == len(arrays)}
+    return [{key: items[number] for key, items in lists.items()} for number in range(len(arrays))]
 
 
 def recognises(reading: Reading) -> bool:
@@ -71,7 +83,7 @@ def read(reading: Reading) -> Iterator[Part]:
         (items,) = (list(map(_plain, items)) for items in found.values())
         if not items:
             raise FormatError(f"{where} holds no list of steps or episodes")
-        if _is_tuple(items[0]) or _is_step(items[0]):
+        if _is_tuple(items[0]) or (reading.second_axis != "steps" and _are_steps(reading, items[:100])):
             yield Part(
                 _columns(reading, items, [items], where), where, ends_episode=True, may_hide_resets=True
             )
@@ -85,21 +97,29 @@ def read(reading: Reading) -> Iterator[Part]:
                 yield Part(_columns(reading, episode, episodes, name), name, ends_episode=True)
 
 
-def _is_step(item: Any) -> bool:
-    """A dict whose reward or flag is a single number."""
-    if not isinstance(item, Mapping):
+def _are_steps(reading: Reading, items: list[Any]) -> bool:
+    """Of dicts: whether each has a single reward or flag, or without those the shapes of a step."""
+    if not all(isinstance(item, Mapping) for item in items):
         return False
-    spelled = {
-        role: item[key] for key in item if isinstance(key, str) for role in names.standard([key]).values()
-    }
-    value = spelled.get("rewards", spelled.get("done", spelled.get("terminals")))
-    return _is_number(value) and not getattr(value, "ndim", 0)
+    keys = keys_by_role(items[0])
+    if key := keys.get("rewards") or keys.get("done") or keys.get("terminals"):
+        values = [item.get(key) for item in items]
+        return all(map(_is_number, values)) and (len(items) > 1 or not getattr(values[0], "ndim", 0))
+    trees = [leaves({key: item.get(key) for key in keys.values()}) for item in items]
+    shapes = {tuple(getattr(value, "shape", ()) for value in tree.values()) for tree in trees}
+    if len(shapes) > 1:
+        return False
+    lengths = [shape[0] if shape else 0 for shape in next(iter(shapes))]
+    are_steps = min(lengths) < 2 or max(lengths) - min(lengths) > 1 or max(map(len, shapes.pop())) < 2
+    if are_steps:
+        reading.note("each dict is taken as a step; if it is an episode: --second-axis steps")
+    return are_steps
 
 
 def _episode(reading: Reading, episode: Mapping[Any, Any]) -> Any:
     """One flag for a whole episode belongs to its last step."""
     tree = dict(episode)
-    spelled = {role: key for key in tree if isinstance(key, str) for role in names.standard([key]).values()}
+    spelled = keys_by_role(tree)
     for key in (spelled.get(role) for role in ("terminals", "truncations", "done")):
         if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in spelled:
             count = len(next(iter(leaves({"": tree[spelled["actions"]]}).values())))
@@ -117,10 +137,29 @@ def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: s
         return reading.named(tree)
     if "0" not in reading.mapping:
         order = _order([step for episode in everything[:100] for step in episode[:1000]], where)
+        for place, name in reading.chosen_names.items():
+            if place in tree and name in order:  # The two change places.
+                order[order.index(name)], order[int(place)] = order[int(place)], name
+            elif place in tree:
+                order[int(place)] = name
+        _check_flag(tree, order, reading.chosen_names, where)
         reading.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
     else:
         order = [reading.mapping.get(place, "").partition("/")[0] or place for place in tree]
     return reading.named(tree, {(place,): (name,) for place, name in zip(tree, order, strict=True)})
+
+
+def _check_flag(tree: dict[str, Any], order: list[str], chosen: Mapping[str, str], where: str) -> None:
+    """One that is set while the episode plainly goes on is a mask."""
+    if "done" in order and (place := str(order.index("done"))) not in chosen:
+        obs, reached, flag = (tree[str(order.index(name))] for name in ("obs", "next_obs", "done"))
+        if all(map(is_numeric, (obs, reached, flag))) and flag.size == len(obs) > 3:
+            goes_on = ~differing_rows(obs[1:], reached[:-1])
+            if (goes_on & (flag.ravel()[:-1] != 0)).mean() > 0.5:
+                raise FormatError(
+                    f"the flag in {where} is mostly set while episodes go on; say what it means, with --map "
+                    f"{place}=not_done or {place}=done"
+                )
 
 
 def _order(steps: list[Any], where: str) -> list[str]:
@@ -134,16 +173,18 @@ def _order(steps: list[Any], where: str) -> list[str]:
         pairs = ((obs[1:], values[place][path][:-1]) for path, obs in values[0].items() if is_numeric(obs))
         return min((np.isclose(a.ravel(), b.ravel()).mean() for a, b in pairs if a.size), default=0)
 
-    alike = [place for place in (3, 2, 1) if len(values) > place and shapes[place] == shapes[0]]
+    alike = [place for place in (3, 2, 1, 4) if len(values) > place and shapes[place] == shapes[0]]
     if len(values) not in _FLAGS or not shapes[0] or not alike:
         raise FormatError(
             f"the tuples in {where} are not like (s, a, r, s', done), with numbers throughout; name each "
             "place with --map 0=obs, --map 1=actions and so on"
         )
     successor = max(alike, key=lambda place: follows(place) > 0.5 and follows(place))
-    action, reward = (place for place in (1, 2, 3) if place != successor)
-    if len(shapes[reward].get(("",), ())) > len(shapes[action].get(("",), ())):
+    action, reward, *rest = (place for place in range(1, len(values)) if place != successor)
+
+    # Only a shape tells: a reward may be an integer, and an action a fraction.
+    if len(shapes[reward].get(("",), [0])) > len(shapes[action].get(("",), [0])):
         action, reward = reward, action
+    last = _FLAGS[len(values)] if len(values) != 6 or ("",) in shapes[5] else ["done", "infos"]
     order = {0: "obs", successor: "next_obs", action: "actions", reward: "rewards"}
-    last = _FLAGS[len(values)] if len(values) < 6 or ("",) in shapes[5] else ["done", "infos"]
-    return [order[place] for place in range(4)] + last
+    return [(order | dict(zip(rest, last, strict=True)))[place] for place in range(len(values))]

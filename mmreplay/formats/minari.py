@@ -2,7 +2,6 @@
 
 import json
 import os
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,7 +24,7 @@ _NAMES = {"obs": "observations", "terminals": "terminations"}
 def _folder(source: Source) -> str | None:
     """The one that has metadata.json and the episodes."""
     if not source.is_folder:
-        return posixpath.dirname(source.root)
+        return source.root.rsplit("/", 1 + bool(_TABLE.fullmatch(source.root)))[0]
     if folder := source.folder_with("main_data.hdf5"):
         return folder
     return source.folder_with("metadata.json") if any(map(_TABLE.fullmatch, source.files)) else None
@@ -35,6 +34,8 @@ def recognises(reading: Reading) -> bool:
     if reading.source.is_folder:
         return _folder(reading.source) is not None
     tree = attributes(reading.first())
+    if _TABLE.fullmatch(reading.source.root):
+        return {"observations", "terminations"} <= tree.keys()
     first = next(iter(tree), None)
     return (
         isinstance(first, str)
@@ -63,7 +64,7 @@ def _shaped(node: Any, space: Any) -> Any:
 def _episodes(source: Source, folder: str) -> Iterator[tuple[str, Mapping[str, Any], bool]]:
     """(where, tree, whether it is a table)."""
     file = f"{folder}/main_data.hdf5" if source.is_folder else source.root
-    if file in source.files:
+    if file in source.files and not _TABLE.fullmatch(file):
         tree = source.tree(file)
         for name in sorted(filter(_EPISODE.fullmatch, attributes(tree)), key=natural):
             yield f"{source.shown(file)}, {name}", tree[name], False
@@ -86,7 +87,7 @@ def read(reading: Reading) -> Iterator[Part]:
             steps = range(length(columns, where) - 1)  # Its last row pads all but observations and infos.
             columns = {p: c if p[0] in ("obs", "infos") else rows(c, steps) for p, c in columns.items()}
         count += 1
-        yield Part(columns, where, ends_episode=True)
+        yield Part(columns, where, ends_episode=True, is_one_episode=True)
     if count != meta.get("total_episodes", count):
         reading.note(f"its metadata lists {meta['total_episodes']} episodes, and {count} are there")
 

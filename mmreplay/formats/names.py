@@ -8,7 +8,7 @@ from mmreplay.errors import FormatError
 
 # For each standard name, ranks of its spellings. A lower rank counts only where no higher one is present.
 _SPELLINGS = {
-    "obs": ["obs observation ob observ", "state", "o s"],
+    "obs": ["obs observation ob observ observationvector", "state", "o s"],
     "actions": ["action act ac", "a"],
     "rewards": ["reward rew", "r"],
     "terminals": ["terminal terminated termination term isterminal isterminated"],
@@ -25,12 +25,13 @@ _EPISODE_NUMBERS = ("episodeindex", "episodeid", "episodeidx", "episode", "traji
 
 
 def plain(name: str) -> str:
-    """Without case, separators, and the endings that mean nothing."""
-    return re.sub(r"[\W_]", "", re.sub(r"_(buf|buffer|memory)$", "", name.lower().strip()))
+    """Without case, separators, and the endings that mean nothing. A final prime or "_" is spelled out."""
+    name = re.sub(r"(?<=[a-z])[_']$", "prime", name.lower().strip())
+    return re.sub(r"[\W_]", "", re.sub(r"_(buf|buffer|memory)$", "", name))
 
 
 def _is_spelled(name: str, spellings: Collection[str]) -> bool:
-    return plain(name) in spellings or plain(name).removesuffix("s") in spellings
+    return any(plain(name).removesuffix(ending) in spellings for ending in ("", "s", "es"))
 
 
 def is_episode_number(path: Path) -> bool:
@@ -41,28 +42,26 @@ def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, 
     """By their name, the standard one of those that have one. Those in `chosen` are spoken for."""
     found: dict[str, str] = {}
 
-    def take(role: str, ranks: list[list[str]]) -> int | None:
-        for rank, spellings in enumerate(ranks):
-            if role not in chosen and (matches := [n for n in names if _is_spelled(n, spellings)]):
-                if len(matches) > 1:
-                    raise FormatError(
-                        f"both {matches[0]!r} and {matches[1]!r} could be {role}; say which, with --map "
-                        f"{matches[0]}={role}"
-                    )
-                found[matches[0]] = role
-                return rank
-        return None
+    def take(role: str, ranks: list[list[str]]) -> None:
+        matches = _present(names, ranks)
+        if matches and role not in chosen:
+            if len(spelled := [name for name in names if _is_spelled(name, matches[0])]) > 1:
+                raise FormatError(
+                    f"both {spelled[0]!r} and {spelled[1]!r} could be {role}; say which, with --map "
+                    f"{spelled[0]}={role}"
+                )
+            found[spelled[0]] = role
 
     ranks = {role: [rank.split() for rank in spellings] for role, spellings in _SPELLINGS.items()}
-    obs_rank = [take(role, ranks[role]) for role in ranks][0]  # noqa: RUF015
+    for role in ranks:
+        take(role, ranks[role])
     # Beside "observations", "next_states" follows "states".
-    states = (
-        ranks["obs"]
-        if obs_rank is None or len(_present(names, ranks["obs"])) == 1
-        else [ranks["obs"][obs_rank]]
-    )
-    patterns = ("next{}", "{}next", "{}snext", "new{}", "{}2", "{}tp1", "{}prime")
+    states = _present(names, ranks["obs"])
+    patterns = ("next{}", "{}next", "{}snext", "new{}", "{}2", "{}tp1", "{}prime", "{}sprime")
+    states = states[:1] if states[1:] else ranks["obs"]
     take("next_obs", [[pattern.format(word) for word in rank for pattern in patterns] for rank in states])
+    if any(plain(name) == "donesfloat" for name in found):
+        take("not_done", [["mask"]])  # As in jaxrl.
     return found
 
 

@@ -24,7 +24,9 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
     count = length(part.columns, part.where)
     columns = _fitted(reading, part, count)
     if reading.is_export:
-        marks = {path: column for path, column in columns.items() if path in (TERMINALS, TRUNCATIONS)}
+        marks: Columns = {
+            path: column for path, column in columns.items() if path in (TERMINALS, TRUNCATIONS)
+        }
     else:
         marks, columns = columns, {path: c for path, c in columns.items() if path[0] not in names.MARKS}
     terminals, truncations = _flags(reading, marks, count, part)
@@ -44,8 +46,10 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
                 part, columns=with_final_rows(columns, terminals | truncations), may_hide_resets=False
             )
         reading.note("no next_obs is stored, as the last observations are missing; see --derive-next-obs")
-    elif derive_next_obs and not has(columns, "obs"):
-        raise FormatError(f"{part.where} has no obs to derive next_obs from; name it with --map NAME=obs")
+    elif not has(columns, "obs"):
+        if derive_next_obs:
+            raise FormatError(f"{part.where} has no obs to derive next_obs from; name it with --map NAME=obs")
+        reading.note("nothing is taken for obs; to name it: --map NAME=obs, or NAME=obs/NAME for several")
     return replace(part, columns=columns)
 
 
@@ -130,8 +134,20 @@ def _flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[
         if math.prod(columns[path].shape[1:]) == 1:
             numbers = np.ravel(columns[path][:])
             ends[:-1] |= numbers[1:] != numbers[:-1]
+    if part.ends_episode:
+        # A flag may stay set for an episode's last few steps.
+        flagged = terminals | truncations | ends
+        early = flagged if part.is_one_episode else np.logical_and.accumulate(flagged[::-1])[::-1]
+        early = early & (np.arange(count) < count - 1)
+        if early.any() and (part.is_one_episode or not (part.may_hide_resets or _is_numbered(columns))):
+            reading.note("flags that are set before an episode's last step are cleared")
+            terminals, truncations, ends = (each & ~early for each in (terminals, truncations, ends))
     ends[-1:] |= part.ends_episode
     return terminals, truncations | (ends & ~terminals)
+
+
+def _is_numbered(columns: Columns) -> bool:
+    return any(map(names.is_episode_number, columns))
 
 
 def with_final_rows(

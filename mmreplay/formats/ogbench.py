@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 
 from mmreplay.errors import FormatError
+from mmreplay.formats import names
 from mmreplay.formats.containers.npz import Archive
 from mmreplay.formats.normalise import TERMINALS, flags, unequal, with_final_rows
 from mmreplay.formats.reading import Part, Reading, roles
 
 
 def recognises(reading: Reading) -> bool:
-    tree = reading.first()
-    named_so = isinstance(tree, Archive) and {"observations", "actions", "terminals"} <= tree.keys()
-    return named_so and roles(tree) == {"obs", "actions", "terminals"} and not reading.chosen_names
+    tree, wanted = reading.first(), {"observations", "actions", "terminals"}
+    if not isinstance(tree, Archive) or not wanted <= set(map(names.plain, tree)):
+        return False
+    return roles(tree) | (set(reading.chosen_names.values()) & set(names.CORE)) == {
+        "obs",
+        "actions",
+        "terminals",
+    }
 
 
 def read(reading: Reading) -> Iterator[Part]:

@@ -20,6 +20,7 @@ class Part:
     columns: Columns
     where: str  # For messages.
     ends_episode: bool = False  # Its last step does, whatever its flags say.
+    is_one_episode: bool = False  # No flag before its last step ends it.
     continues: bool = False  # The part before it.
     may_hide_resets: bool = False  # Its writer may not have been told of each.
 
@@ -100,7 +101,11 @@ def attributes(node: Any) -> Mapping[Any, Any]:
     return node.attributes if isinstance(node, Record) else node if isinstance(node, Mapping) else {}
 
 
-def roles(node: Any) -> set[str]:
-    """The standard names that a tree's top level has."""
+def keys_by_role(node: Any) -> dict[str, str]:
+    """For each standard name that a tree's top level has, a key that spells it."""
     keys = [key for key in attributes(node) if isinstance(key, str)]
-    return {role for key in keys for role in names.standard([key]).values()}
+    return {role: key for key in keys for role in names.standard([key]).values()}
+
+
+def roles(node: Any) -> set[str]:
+    return set(keys_by_role(node))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmreplay.errors import FormatError
-from mmreplay.formats.reading import Part, Reading, attributes
+from mmreplay.formats.reading import Part, Reading, attributes, keys_by_role, roles
 from mmreplay.formats.source import natural
 
 
@@ -14,7 +14,7 @@ def _demos(content: Any) -> Mapping[str, Any]:
     groups = attributes(tree["data"]) if "data" in tree else tree
     first = next(iter(groups), None)
     numbered = isinstance(first, str) and first[-1:].isdigit()
-    return groups if numbered and not {"actions", "action"}.isdisjoint(attributes(groups[first])) else {}
+    return groups if numbered and first and "actions" in roles(groups[first]) else {}
 
 
 def recognises(reading: Reading) -> bool:
@@ -28,9 +28,9 @@ def read(reading: Reading) -> Iterator[Part]:
         for name in sorted(demos, key=natural):
             demo = attributes(demos[name])
             fixed: dict[tuple[str, ...], tuple[str, ...]] = {}
-            if "dones" in demo and "data" in attributes(content):
+            if (key := keys_by_role(demo).get("done")) and "data" in attributes(content):
                 reading.note(
                     "dones means success here, and is kept as it is; each group is a truncated episode"
                 )
-                fixed["dones",] = ("dones",)
-            yield Part(reading.named(demo, fixed), f"{where}, {name}", ends_episode=True)
+                fixed[key,] = ("dones",)
+            yield Part(reading.named(demo, fixed), f"{where}, {name}", ends_episode=True, is_one_episode=True)

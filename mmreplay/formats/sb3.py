@@ -35,7 +35,8 @@ def read(reading: Reading) -> Iterator[Part]:
             arrays.pop("next_observations", None)
         if not state.get("handle_timeout_termination"):
             arrays.pop("timeouts", None)
-        reading.note("Box actions are as the model stored them, scaled to [-1, 1]")
+        if state["actions"].dtype.kind == "f":
+            reading.note("actions are as the model stored them, scaled to [-1, 1]")
         columns = reading.named(arrays)
         if {column.shape[:2] for column in columns.values()} != {(size, envs := int(state.get("n_envs", 1)))}:
             raise FormatError(f"the arrays in {where} do not all begin with the axes ({size}, {envs})")

@@ -10,6 +10,7 @@ import numpy as np
 from mmreplay.arguments import (
     Path,
     Progress,
+    label,
     nest,
     squeezed,
 )
@@ -39,10 +40,10 @@ def survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Pa
             known, column = kinds.get(path), part.columns.get(path)
             if known and column is not None and squeezed(known[0]) == squeezed(column.shape[1:]):
                 kinds[path] = (known[0], np.result_type(known[1], column.dtype))
-            elif len(path) == 1 and path[0] in names.CORE:
+            elif path[0] in names.CORE and not any(p[0] == path[0] and p != path for p in kinds):
                 shapes = (known and known[0], None if column is None else column.shape[1:])
                 raise FormatError(
-                    f"{path[0]} has the shape {shapes[1]} in {part.where}, but {shapes[0]} before"
+                    f"{label(path)} has the shape {shapes[1]} in {part.where}, but {shapes[0]} before"
                 )
             else:
                 kinds.pop(path, None)

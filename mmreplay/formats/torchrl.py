@@ -9,6 +9,7 @@ import numpy as np
 
 from mmreplay.arguments import Ids, Path
 from mmreplay.errors import FormatError
+from mmreplay.formats import names
 from mmreplay.formats.columns import Columns, Unreadable, in_file, lane, ring, rows
 from mmreplay.formats.reading import Part, Reading
 from mmreplay.formats.source import Source
@@ -50,7 +51,7 @@ def _tree(source: Source, folder: str, closing: ExitStack, depth: int = 0) -> di
 
 def _fixed(tree: dict[str, Any]) -> dict[Path, Path]:
     following = tree.get("next", {})
-    observed = "observation" if "observation" in tree else "pixels"
+    observed = next((key for key, role in names.standard(list(tree)).items() if role == "obs"), "pixels")
     fixed: dict[Path, Path] = {("next", key): (f"next_{key}",) for key in following}
     # Those at the root belong to the step before.
     fixed |= {(key,): () for key in ("done", "terminated", "truncated", "reward") if key in following}

@@ -71,6 +71,8 @@ def test_every_container_is_known_by_its_content(tmp_path, kind):
         "OBS act rew terminations truncations obs_next",
         "obs_buf acts_buf rews_buf terminal TimeLimit.truncated obs2_buf",
         "s a r term trunc s2",
+        "obses actions rewards terminals timeouts next_obses",
+        "s a r term trunc s_",
     ],
 )
 @pytest.mark.parametrize("flag", [bool, np.float32, np.int8])
@@ -93,6 +95,7 @@ ENDS = steps()["terminals"] | steps()["truncations"]
         {"done": ENDS, "terminated": steps()["terminals"]},
         {"terminals": steps()["terminals"], "episode_starts": np.append(True, ENDS[:-1])},
         {"terminals": np.arange(9) // 2 + np.arange(9) % 2 == 1, "episode_terminals": ENDS},
+        {"masks": 1.0 - steps()["terminals"], "dones_float": ENDS * 1.0},
         {"not_done": 1.0 - steps()["terminals"], "timeouts": steps()["truncations"]},
     ],
     ids=lambda marks: " ".join(marks),
@@ -138,6 +141,27 @@ def test_preallocated_arrays_and_rings(tmp_path):
     imported(write(tmp_path / "b.object", rolled | {"ptr": 4, "size": 9}), "flat", steps())
 
 
+@pytest.mark.parametrize(
+    ("filler", "stated"), [(7, {"size": 9}), (7, {"idx": 9, "full": False}), (0, {"ptr": 9, "size": 18})]
+)
+def test_a_stated_fill(tmp_path, filler, stated):
+    padded = {name: np.concatenate([a, np.full_like(a, filler)]) for name, a in steps().items()}
+    imported(write(tmp_path / "a.npz", padded | stated), "flat", steps())
+
+
+@pytest.mark.parametrize(
+    "bounds", [{"episode_ends": np.array([3, 7, 9])}, {"traj_lengths": np.array([3, 4, 2])}]
+)
+def test_listed_bounds(tmp_path, bounds):
+    imported(write(tmp_path / "a.npz", without(steps(), "truncations") | bounds), "flat", steps(ended=True))
+
+
+def test_a_time_limit_that_is_noted_only_when_it_strikes(tmp_path):
+    infos = [{"TimeLimit.truncated": True} if flag else {} for flag in steps()["truncations"]]
+    arrays = without(steps(), "terminals", "truncations") | {"dones": ENDS, "infos": infos}
+    assert imported(write(tmp_path / "a.pkl", arrays), "flat")[0].terminated == 1
+
+
 def test_ogbench(tmp_path):
     ends = np.array([0, 0, 1, 0, 1], np.float32)
     file = write(
@@ -147,6 +171,7 @@ def test_ogbench(tmp_path):
     assert [stored[name].tolist() for name in ("obs", "actions", "next_obs", "terminals", "truncations")] == [
         [0, 1, 3], [0, -1, -3], [1, 2, 4], [0, 0, 0], [0, 1, 1],
     ]  # fmt: skip
+    assert imported(file, "ogbench", map={"actions": "actions"})[0].steps == 3
     assert import_data(file, tmp_path / "plain", format="flat").terminated == 2
 
 
@@ -159,6 +184,7 @@ def test_what_is_ambiguous_names_the_option_that_decides(tmp_path):
             ({"x": np.ones(4), "u": np.ones(4)}, "--map", {"map": {"x": "obs", "u": "actions"}}, 4),
             (twice, "--second-axis", {"second_axis": "envs"}, 18),
             (twice, "--second-axis", {"second_axis": "steps"}, 18),
+            (without(twice, "terminals", "truncations"), "--second-axis", {"second_axis": "envs"}, 18),
             (groups, "--key", {"key": "test"}, 3),
             (steps() | {"rewards": np.ones(8)}, "--rows", {"rows": 8}, 8),
             (steps() | {"terminals": np.arange(9)}, "--map", {"map": {"terminals": "level"}}, 9),

@@ -214,14 +214,14 @@ def padded(array, before):
     return np.concatenate([dummy, array] if before else [array, dummy])
 
 
-def test_drq(tmp_path):
+@pytest.mark.parametrize("spelled", [str, str.title, "{}s".format])
+def test_drq(tmp_path, spelled):
     (folder := tmp_path / "buffer").mkdir()
     for number, each in zip((9, 10, 11), episodes(), strict=True):
         late = {"action": padded(each["actions"], True), "reward": padded(each["rewards"], True)[:, None]}
         discount = 1.0 - padded(each["terminals"], True)[:, None]
-        np.savez(
-            folder / f"20240101T000000_{number}_4.npz", observation=each["obs"], discount=discount, **late
-        )
+        arrays = {"observation": each["obs"], "discount": discount, **late}
+        np.savez(folder / f"20240101T000000_{number}_4.npz", **{spelled(k): v for k, v in arrays.items()})
     imported(folder, "drq", steps(ended=True) | {"discount": 1.0 - steps()["terminals"][:, None]})
 
 
@@ -274,6 +274,11 @@ LISTS = {
     "one flag each": lambda: [
         without(e, "truncations") | {"terminals": e["terminals"][-1]} for e in episodes()
     ],
+    "done before the successor": lambda: tuples("obs actions rewards terminals next_obs"),
+    "ragged arrays": lambda: {name: [episode[name] for episode in episodes()] for name in episodes()[0]},
+    "a flag that stays set": lambda: [
+        e | {"terminals": e["terminals"] | np.roll(e["terminals"], -1)} for e in episodes()
+    ],
     "tensors": lambda: [tuple(map(extra("torch").tensor, step)) for step in tuples()],
 }
 
@@ -281,6 +286,21 @@ LISTS = {
 @pytest.mark.parametrize("name", LISTS)
 def test_lists(tmp_path, name):
     imported(dumped(tmp_path / "data.pkl", LISTS[name]()), "lists", steps(ended=True))
+
+
+def test_lists_that_could_be_misread(tmp_path):
+    each = [{"obs": np.arange(4.0) + i, "action": np.arange(3.0)} for i in range(8)]
+    assert imported(dumped(tmp_path / "a.pkl", each), "lists")[0].steps == 8
+    assert imported(tmp_path / "a.pkl", "lists", second_axis="steps")[0].steps == 24
+    each = [step | {"reward": np.ones(1)} for step in each]
+    assert imported(dumped(tmp_path / "b.pkl", each), "lists")[1]["obs"].shape == (8, 4)
+    swapped = [(s, r, a[0], n, d) for s, a, r, n, d in tuples()]
+    _, stored = imported(dumped(tmp_path / "c.pkl", swapped), "lists", map={"1": "rewards"})
+    assert_same(stored, steps(ended=True) | {"actions": steps()["actions"][:, 0]})
+    masked = dumped(tmp_path / "d.pkl", [(*step[:4], not step[4]) for step in tuples()])
+    with pytest.raises(mr.errors.FormatError, match="4=not_done"):
+        import_data(masked, tmp_path / "refused")
+    imported(masked, "lists", steps(ended=True), map={"4": "not_done"})
 
 
 def test_a_first_state_of_integers(tmp_path):
