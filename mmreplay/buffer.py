@@ -7,10 +7,19 @@ from typing import Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
-from mmreplay.arguments import Batch, Progress, checked_path, checked_progress, real_number, whole_number
+from mmreplay.arguments import (
+    Batch,
+    Path,
+    Progress,
+    checked_path,
+    checked_progress,
+    flatten,
+    real_number,
+    whole_number,
+)
 from mmreplay.closing import Closing
 from mmreplay.errors import ArgumentError, DamagedError, UnknownTaskError
-from mmreplay.fields import checked_fields, differences
+from mmreplay.fields import Field, checked_fields, differences
 from mmreplay.handles import Handle, TaskHandle, reading
 from mmreplay.sampling import mixing
 from mmreplay.sampling.batches import MAX_BATCH, Request
@@ -112,27 +121,10 @@ class Buffer(Closing):
         if name not in self:
             store.change(lambda: changes.create_task(store.root, name, capacity, leaves, dict(attrs or {})))
         task = self[name]
-
-        conflicts = []
-        if capacity is not None and capacity != task.capacity:
-            conflicts.append(
-                f"capacity is {capacity}, but stored as {task.capacity} (task.resize changes it)"
-            )
-        if attrs is not None and attrs != (stored := task.attrs):
-            conflicts += [
-                f"attrs[{key!r}] is {_shown(attrs, key)}, but stored as {_shown(stored, key)}"
-                for key in {**stored, **attrs}
-                if (key in attrs, attrs.get(key)) != (key in stored, stored.get(key))
-            ]
-        if leaves is not None:
-            if not task.fields and not conflicts:
-                task._handle.change(schema.define_fields, leaves)
-            conflicts += differences(leaves, checked_fields(task.fields) if task.fields else leaves)
-        if conflicts:
-            raise ArgumentError(
-                f"task {name!r} exists and differs: {'; '.join(conflicts)}. "
-                "Leave the argument out to resume it, or use another name"
-            )
+        if leaves is not None and not task.fields:
+            require_as_stored(name, (capacity, attrs, None), (task.capacity, task.attrs, {}))
+            task._handle.change(schema.define_fields, leaves)
+        require_as_stored(name, (capacity, attrs, leaves), (task.capacity, task.attrs, flatten(task.fields)))
         return task
 
     def __getitem__(self, name: str) -> Task:
@@ -349,6 +341,28 @@ class Buffer(Closing):
 
     def __repr__(self) -> str:
         return f"<mmreplay.Buffer {self.path}, {'closed' if self.closed else f'mode {self.mode!r}'}>"
+
+
+def require_as_stored(
+    name: str,
+    given: tuple[int | None, Mapping[str, Any] | None, Mapping[Path, Field] | None],
+    stored: tuple[int | None, Mapping[str, Any], Mapping[Path, Field]],
+) -> None:
+    """Each is a task's (capacity, attrs, fields). What is given as None may be anything."""
+    (capacity, attrs, fields), conflicts = given, []
+    if capacity not in (None, stored[0]):
+        conflicts.append(f"capacity is {capacity}, but stored as {stored[0]} (task.resize changes it)")
+    for key in () if attrs is None else {**stored[1], **attrs}:
+        if attrs is not None and (key in attrs, attrs.get(key)) != (key in stored[1], stored[1].get(key)):
+            conflicts.append(
+                f"attrs[{key!r}] is {_shown(attrs, key)}, but stored as {_shown(stored[1], key)}"
+            )
+    conflicts += [] if fields is None else differences(fields, stored[2])
+    if conflicts:
+        raise ArgumentError(
+            f"task {name!r} exists and differs: {'; '.join(conflicts)}. "
+            "Leave the argument out to resume it, or use another name"
+        )
 
 
 def _shown(attrs: Mapping[str, Any], key: str) -> str:

@@ -61,6 +61,10 @@ class ReadOnlyError(StorageError, PermissionError):
     """A write was tried on a buffer opened in mode "r"."""
 
 
+class ShardError(StorageError, ConnectionError):
+    """A shard of a sharded buffer cannot be reached."""
+
+
 class WaitTimeoutError(Error, TimeoutError):
     """The steps that were waited for did not arrive in time."""
 

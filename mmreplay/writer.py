@@ -97,12 +97,10 @@ class Writer(Closing):
         a mask of the environments to store; the others get the id -1, and their episodes stay open.
         """
         values = conversion.merged(step, values)
+        mask = None if where is None else checked_mask(where, self._num_envs)
         if self._all_envs is None:
-            if where is not None:
-                raise ArgumentError("where= needs a writer for several environments: task.writer(num_envs)")
             return self._add_one(values)
         count = len(self._all_envs)
-        mask = self._mask(where)
         if mask is None:
             first = self._append_without_jump(values) if self._jumps else -1
             if first < 0:
@@ -139,9 +137,7 @@ class Writer(Closing):
     def end_episode(self, where: ArrayLike | None = None) -> None:
         """End the open episode, if any, without a flag in the data. `where` masks the environments."""
         self._require_open()
-        if where is not None and self._all_envs is None:
-            raise ArgumentError("where= needs a writer for several environments: task.writer(num_envs)")
-        mask = self._mask(where)
+        mask = checked_mask(where, self._num_envs)
         _end(self._task, self._streams, None if mask is None else mask.view(np.uint8), False)
 
     def close(self) -> None:
@@ -163,18 +159,6 @@ class Writer(Closing):
         if self._closed:
             raise ClosedError(f"this writer for task {self._task.name!r} is closed; make a new one")
 
-    def _mask(self, where: ArrayLike | None) -> NDArray[np.bool_] | None:
-        """None stands for all."""
-        if where is None:
-            return None
-        mask = as_array("where", where)
-        if mask.shape != (self._num_envs,):
-            raise ArgumentError(
-                f"where has shape {mask.shape}, but must be a mask of shape ({self._num_envs},)"
-            )
-        mask = np.ascontiguousarray(cast("where", mask, np.dtype(bool)))
-        return None if mask.all() else mask
-
     def _append_without_jump(self, values: dict[str, Any]) -> int:
         """A step of every stream that plainly goes on from the last needs no converting. Otherwise, -1."""
         appender, jumps = self._task.last_log.appender, self._jumps
@@ -195,12 +179,17 @@ class Writer(Closing):
                 return first
         return self._convert_and_append(values, leading, envs)
 
+    def _append_rows(self, values: dict[str, Any], envs: Ids, jumps: NDArray[np.uint8]) -> int:
+        """Steps of any streams in any order, of which those in `jumps` start an episode."""
+        return self._convert_and_append(values, (len(envs),), envs, None, jumps)
+
     def _convert_and_append(
         self,
         values: dict[str, Any],
         leading: conversion.Leading,
         envs: Ids | None,
         mask: NDArray[np.bool_] | None = None,
+        jumps: NDArray[np.uint8] | None = None,
     ) -> int:
         self._require_open()
         leaves = flatten(values)
@@ -218,7 +207,7 @@ class Writer(Closing):
                 return log.cursor.window()[1]
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
-            jumps = self._jumps.find(arrays, envs) if self._jumps else None
+            jumps = self._jumps.find(arrays, envs) if self._jumps else jumps
             append = partial(
                 self._frames.append, log, log.appender, self._streams, arrays, count, envs, jumps
             )
@@ -238,6 +227,19 @@ class Writer(Closing):
         if self._jumps:
             self._jumps.pairs(fields)
         task.change(schema.define_fields, fields)
+
+
+def checked_mask(where: ArrayLike | None, num_envs: int | None) -> NDArray[np.bool_] | None:
+    """None stands for all."""
+    if where is None:
+        return None
+    if num_envs is None:
+        raise ArgumentError("where= needs a writer for several environments: task.writer(num_envs)")
+    mask = as_array("where", where)
+    if mask.shape != (num_envs,):
+        raise ArgumentError(f"where has shape {mask.shape}, but must be a mask of shape ({num_envs},)")
+    mask = np.ascontiguousarray(cast("where", mask, np.dtype(bool)))
+    return None if mask.all() else mask
 
 
 def _making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:

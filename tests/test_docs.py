@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT, extra
 
-EXTRAS = ("stable_baselines3", "torch", "torchrl", "ray")
+EXTRAS = ("stable_baselines3", "torch", "torchrl")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -16,7 +16,10 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+# Those of Ray run with its other tests, in a network namespace.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page.name != "ray.md"], ids=lambda page: page.name
+)
 def test_examples(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     names = {}

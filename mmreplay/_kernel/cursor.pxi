@@ -175,6 +175,12 @@ cdef class Cursor:
     def largest_mass(self):
         return self.largest_mass_now()
 
+    def raise_largest_mass(self, float mass):
+        """For a task that is part of a larger one. An update that races with this may lose its raise."""
+        self.require_writable()
+        if self.largest_mass_now() < mass <= FLT_MAX:
+            self.live.largest_mass = mass
+
     # The append lock
 
     cdef int acquire(self, int64_t *word, bint even_if_closing=False) except -1:

@@ -106,7 +106,8 @@ def _lanes(reading: Reading, columns: Columns, where: str) -> Iterator[Part]:
     if not reading.second_axis or len(shapes) > 1 or len(shape := shapes.pop()) < 2:
         raise FormatError(
             f"the flags or rewards in {where} have more than one axis, which could be (steps, "
-            "environments) or (episodes, steps). If all arrays begin with those, say which with --second-axis envs or steps"
+            "environments) or (episodes, steps). If all arrays begin with those, say which with "
+            "--second-axis envs or steps"
         )
     for path in [path for path, column in columns.items() if column.shape[:2] != shape]:
         reading.skip(path, "not one row a step")

@@ -145,12 +145,12 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
     output.rows = 0
     output.put(("task_ids",), task_ids)
     if isinstance(request.pick, Prioritized):
-        masses = np.concatenate([_against_its_group(drawn, view) for drawn in draws])
+        masses = np.concatenate([against_its_group(drawn, view) for drawn in draws])
         _put_weights(first, request, masses, output)
     return output.batch()
 
 
-def _against_its_group(drawn: Drawn, view: View) -> Any:
+def against_its_group(drawn: Drawn, view: View) -> Any:
     """A group's share is given, so what needs correcting is each row's chance against its group's mean."""
     if drawn.masses is None or view._rule is None or not len(drawn.masses):
         return np.ones(len(drawn.slots)) if drawn.masses is None else drawn.masses / drawn.mean_mass

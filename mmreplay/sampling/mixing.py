@@ -31,7 +31,7 @@ def sample_together(logs: Sequence[Log], request: Request, count: int) -> Batch:
 
 
 def sample_mix(logs: Sequence[Log], request: Request, count: int, shares: Sequence[float]) -> Batch:
-    counts = _apportioned(count, shares, request.random)
+    counts = apportioned(count, shares, request.random)
     return sample_groups([([log], n, True) for log, n in zip(logs, counts, strict=True)], request, (count,))
 
 
@@ -76,7 +76,7 @@ def _with_steps(logs: Sequence[Log]) -> list[Log]:
     return found
 
 
-def _apportioned(count: int, shares: Sequence[float], random: core.Random) -> list[int]:
+def apportioned(count: int, shares: Sequence[float], random: core.Random) -> list[int]:
     """Each share rounded down or up, at random and without bias, so that they add up to `count`."""
     edges = np.cumsum(shares) / math.fsum(shares) * count
     # An edge that is whole but for rounding must not move.

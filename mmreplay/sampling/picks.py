@@ -111,16 +111,16 @@ class Prioritized(Pick):
         for source in sources:
             source.log.require_priorities()
         if len(sources) == 1:
-            return _valid_proposals(sources, partial(_by_priority, sources[0], random), count)
+            return _valid_proposals(sources, partial(by_priority, sources[0], random), count)
         totals = np.cumsum([source.log.priorities.total() for source in sources])
         if totals[-1] == 0:
             raise ZeroPriorities
 
         def propose(count: int) -> Drawn:
-            which = _by_weight(totals, random, count)
+            which = by_weight(totals, random.fractions(count))
             drawn = Drawn(np.empty(count, np.int64), which, masses := np.empty(count))
             for source, indices in by_source(which):
-                part = _by_priority(sources[source], random, len(indices))
+                part = by_priority(sources[source], random, len(indices))
                 drawn.slots[indices], masses[indices] = part.slots, part.masses
             return drawn
 
@@ -139,10 +139,10 @@ class Prioritized(Pick):
                 raise ZeroPriorities
             return lambda count: replace(flattened(lists), masses=masses).select(slice(0))
         listed = replace(flattened(lists), masses=masses, mean_mass=float(totals[-1]) / len(masses))
-        return lambda count: listed.select(_by_weight(totals, random, count))
+        return lambda count: listed.select(by_weight(totals, random.fractions(count)))
 
 
-def _by_priority(source: Source, random: core.Random, count: int) -> Drawn:
+def by_priority(source: Source, random: core.Random, count: int) -> Drawn:
     ids, masses, total = source.log.priorities.draw(random, count)
     if total == 0:
         source.log.stored_window()  # It may have been cleared meanwhile.
@@ -152,9 +152,9 @@ def _by_priority(source: Source, random: core.Random, count: int) -> Drawn:
     return Drawn(ids, None, masses, total * source.variants / (source.last - source.first))
 
 
-def _by_weight(totals: Array, random: core.Random, count: int) -> Ids:
+def by_weight(totals: Array, fractions: Array) -> Ids:
     """Indices by the weights whose running sums are `totals`. None of weight zero, even by rounding."""
-    found = totals.searchsorted(random.fractions(count) * totals[-1], side="right")
+    found = totals.searchsorted(fractions * totals[-1], side="right")
     return np.asarray(np.minimum(found, totals.searchsorted(totals[-1])))
 
 

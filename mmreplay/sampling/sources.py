@@ -47,8 +47,9 @@ def joined(parts: Sequence[Drawn]) -> Drawn:
 
 def by_source(sources: Ids) -> Iterator[tuple[int, Ids]]:
     """(source, the indices that name it) for each source that occurs."""
-    order = np.argsort(sources, kind="stable")
     counts = np.bincount(sources)
+    # Narrow integers are sorted by radix.
+    order = np.argsort(sources.astype(np.min_scalar_type(len(counts))), kind="stable")
     offset = 0
     for source in np.flatnonzero(counts).tolist():
         yield source, order[offset : (offset := offset + int(counts[source]))]

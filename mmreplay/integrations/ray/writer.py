@@ -1,0 +1,215 @@
+"""A client's streams. Steps are checked at once, and sent in batches that are each stored once."""
+
+import math
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ray
+from numpy.typing import ArrayLike
+
+from mmreplay import steps as conversion
+from mmreplay.arguments import Array, Ids, Path, flatten, whole_number
+from mmreplay.closing import Closing
+from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
+from mmreplay.integrations.ray import ids as cluster_ids
+from mmreplay.integrations.ray.shard import SERIAL_BITS, Write
+from mmreplay.jumps import JumpDetector
+from mmreplay.writer import MAX_ENVS, checked_mask
+
+if TYPE_CHECKING:
+    from mmreplay.integrations.ray.task import ShardedTask
+
+_BATCH_STEPS = 512
+_BATCH_BYTES = 4 << 20
+_DELAY_S = 0.2
+
+
+class ShardedWriter(Closing):
+    """Like `Writer`, on one shard. Safe between threads; an unpickled copy starts new episodes.
+
+    A step is acknowledged once `extend`, `end_episode`, `flush` or `close` has returned after it was given.
+    """
+
+    def __init__(
+        self,
+        task: "ShardedTask",
+        num_envs: int | None = None,
+        cut_on_jump: bool = False,
+        shard: int | None = None,
+    ) -> None:
+        self._task, self._cluster = task, task._cluster
+        self.num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        self._wanted_shard = (
+            None if shard is None else whole_number("shard", shard, 0, self._cluster.count - 1)
+        )
+        self._jumps = JumpDetector(self.num_envs or 1) if cut_on_jump else None
+        self._lock = threading.RLock()
+        self._waiting: list[tuple[dict[Path, Array], Ids, Array]] = []
+        self._waiting_steps = 0
+        self._timer: threading.Timer | None = None
+        self._unanswered: Write | None = None
+        self._failure: Error | None = None  # For the next call that would acknowledge something.
+        self._closed = False
+        self._number = self._serial = self._since = 0
+        self._last_ids: Ids = np.empty(0, np.int64)
+        self.shard: int | None = None
+        """Where its streams are, once it has sent steps."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardedWriter, (self._task, self.num_envs, self._jumps is not None, self._wanted_shard)
+
+    def add(
+        self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
+    ) -> None:
+        """Check and copy one step, or one of each environment. It is sent within 0.2 s."""
+        leading = () if self.num_envs is None else (self.num_envs,)
+        with self._lock:
+            row_bytes = self._take(
+                conversion.merged(step, values), leading, checked_mask(where, self.num_envs)
+            )
+            if self._waiting_steps >= min(_BATCH_STEPS, _BATCH_BYTES // row_bytes):
+                self._send_quietly()
+                if self._cluster.strict:
+                    self._raise_failure()
+            elif self._timer is None:
+                self._timer = threading.Timer(_DELAY_S, self._send_quietly)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
+        """Store consecutive steps, all or none, and wait for them. Returns their ids."""
+        values = conversion.merged(steps, values)
+        leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
+        with self._lock:
+            self._raise_failure()
+            self._take(values, leading, None)
+            ids = self._send()
+        return ids[len(ids) - math.prod(leading) :].reshape(leading)
+
+    def end_episode(self, where: ArrayLike | None = None) -> None:
+        mask = checked_mask(where, self.num_envs)
+        with self._lock:
+            self._require_open()
+            self._send(ends=np.ones(self.num_envs or 1, bool) if mask is None else mask)
+            self._raise_failure()
+
+    def flush(self) -> None:
+        """Send what is waiting. It raises if any step since the last such call may be lost."""
+        with self._lock:
+            self._send()
+            self._raise_failure()
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed and not self._cluster.closed:
+                self._send(closes=True)
+                self._closed = True
+                self._raise_failure()
+
+    def _require_open(self) -> None:
+        if self._closed or self._cluster.closed:
+            raise ClosedError(f"this writer for task {self._task.name!r} is closed; make a new one")
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> int:
+        """Returns the size of a step."""
+        self._require_open()
+        leaves, name = flatten(values), self._task.name
+        if not (fields := self._task._known_fields()):
+            conversion.conform(leaves, leading, fields := conversion.infer(leaves, leading), name)
+            fields = self._task._define(fields)
+        rows = conversion.conform(leaves, leading, fields, name)
+        rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
+        envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
+        if len(envs):
+            jumps = self._jumps.find(rows, envs) if self._jumps else np.zeros(len(envs), np.uint8)
+            if self._jumps:
+                self._jumps.remember(rows, envs)
+            self._waiting.append((rows, envs, jumps))
+            self._waiting_steps += len(envs)
+        return sum(field.row_bytes for field in fields.values())
+
+    def _send_quietly(self) -> None:
+        with self._lock:
+            try:
+                if ray.is_initialized():  # Or calling would start a cluster.
+                    self._send()
+            except Error as error:
+                self._failure = error
+                if not self._cluster.strict:
+                    warnings.warn(str(error), StorageWarning, stacklevel=3)
+
+    def _send(self, ends: Array | None = None, closes: bool = False) -> Ids:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._unanswered is not None:
+            self._deliver(self._unanswered)
+        if not self._waiting and (self.shard is None or (ends is None and not closes)):
+            return np.empty(0, np.int64)
+        if self.shard is None or (self.shard not in self._cluster.present() and not self._cluster.strict):
+            self._settle()
+        parts, self._waiting, self._waiting_steps = self._waiting, [], 0
+        paths = parts[0][0] if parts else {}
+        rows = {
+            path: np.concatenate([part[0][path] for part in parts]) if parts[1:] else paths[path]
+            for path in paths
+        }
+        envs = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts)])
+        jumps = np.concatenate([np.empty(0, np.uint8), *(part[2] for part in parts)])
+        self._serial = (self._serial + 1) % (1 << SERIAL_BITS)
+        receipt, fields = self._number << SERIAL_BITS | self._serial, self._task._known_fields()
+        write = Write(
+            self._task.name, receipt, fields, rows, envs, jumps, self._last_ids, self._since, ends, closes
+        )
+        return self._deliver(write)
+
+    def _settle(self) -> None:
+        """Begin new streams: on this node's shard if it has one."""
+        cluster, luck = self._cluster, int.from_bytes(os.urandom(8), "little")
+        if not (present := cluster.present()):
+            raise cluster.error(range(cluster.count))
+        node = ray.get_runtime_context().get_node_id()
+        near = [n for n in present if n == self._wanted_shard] or [
+            n for n in present if cluster.homes[n] == node
+        ]
+        if cluster.strict and self._wanted_shard not in (None, *present):
+            raise cluster.error([self._wanted_shard or 0])
+        self.shard = (near or present)[luck % len(near or present)]
+        self._number, self._serial, self._since = luck >> (SERIAL_BITS + 1), 0, 0
+        self._last_ids = np.full(self.num_envs or 1, -1)
+
+    def _deliver(self, write: Write) -> Ids:
+        if (shard := self.shard) is None:
+            raise ArgumentError("the writer has no shard")
+
+        def retry() -> None:
+            write.is_retry = True
+
+        # Kept until it is answered, also through a Ctrl-C.
+        write.is_retry, self._unanswered = self._unanswered is write, write
+        try:
+            answers = self._cluster.call({shard: ("write", write)}, retry)
+        except Error:
+            self._unanswered = None  # The shard refused it, and stored nothing.
+            self.shard = None
+            raise
+        if shard not in answers:
+            if self._cluster.strict:
+                raise self._cluster.error(
+                    [shard], f"; its {len(write.envs)} steps are kept for the next call"
+                )
+            # It may be stored there, so it must not go anywhere else.
+            self._unanswered = self.shard = None
+            raise self._cluster.error([shard], f"; {len(write.envs)} steps that were sent to it may be lost")
+        first, self._since = answers[shard]
+        self._unanswered, self._last_ids = None, write.last_ids_after(first)
+        return cluster_ids.joined(shard, first + np.arange(len(write.envs)))

@@ -1,0 +1,220 @@
+"""Run by test_ray.py. The cases share one cluster, and all but the last few one buffer."""
+
+import os
+import pickle
+import signal
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay import errors
+from scripts.campaigns import ray_cluster
+from tests.helpers import ROOT, assert_frequencies, assert_same, eventually
+from tests.test_docs import examples
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::FutureWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with ray_cluster.running(3) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def sharded(nodes):
+    from mmreplay.integrations.ray import ShardedBuffer
+
+    return lambda path, *count, **options: ShardedBuffer(path, *count, **{"nodes": nodes.ids, **options})
+
+
+@pytest.fixture(scope="module")
+def buffer(sharded, tmp_path_factory):
+    with sharded(tmp_path_factory.mktemp("shared"), seed=0) as opened:
+        yield opened
+
+
+def filled(buffer, name, sizes=(3, 10, 50), **options):
+    """x counts up from 100 times the shard, in episodes of 7."""
+    task = buffer.task(name, **options)
+    for shard, size in enumerate(sizes):
+        x = 100 * shard + np.arange(size)
+        with task.writer(shard=shard) as writer:
+            writer.extend(x=x, rewards=x / 2, terminals=np.arange(size) % 7 == 6)
+    return task
+
+
+def test_tasks(buffer):
+    task = filled(buffer, "tasks", capacity=31, attrs={"a": 1})
+    assert (task.sizes(), task.capacity, task.attrs) == ({0: 3, 1: 10, 2: 10}, 31, {"a": 1})
+    assert list(task.fields) == ["x", "rewards", "terminals"]
+    steps = task.read()
+    shards, ids = buffer.locate(steps["ids"])
+    assert (steps["x"] == 100 * shards + ids).all()
+    assert task.read(steps["ids"][[[22, 0], [4, 0]]])["x"].tolist() == [[249, 0], [101, 0]]
+    assert task.read(task.episodes()["first_ids"])["x"].tolist() == [100, 242]
+    for error, call in [
+        (ValueError, lambda: buffer.task("tasks", capacity=30)),
+        (ValueError, lambda: task.add(x=[1, 2], rewards=0, terminals=0)),
+        (IndexError, lambda: task.read([2 << 48])),
+        (IndexError, lambda: task.read([9 << 48])),
+        (errors.EmptyError, lambda: task.sample(1, view=mr.Sequence(8))),
+        (errors.EmptyError, lambda: buffer.task("empty").sample(1)),
+        (ValueError, lambda: task.sample(1, pick=mr.Prioritized())),
+        (KeyError, lambda: buffer["absent"]),
+    ]:
+        with pytest.raises(error):
+            call()
+    task.clear()
+    assert len(task) == 0
+    buffer.drop("tasks")
+    assert "tasks" not in buffer
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        None,
+        mr.NStep(3, 0.5),
+        mr.History(2),
+        mr.Sequence(4, pad=(1, 2)),
+        mr.Sequence(4, pad=True),
+        mr.Episode(),
+    ],
+    ids=str,
+)
+def test_views_are_those_of_the_shards(buffer, view):
+    task = buffer["views"] if "views" in buffer else filled(buffer, "views")
+    batch = task.sample(200, view=view)
+    with mr.open(f"{buffer.path}/shard-2-of-3", "r") as shard:
+        every = shard["views"].read(view=view, fields=["x", "rewards", "terminals"])
+    rows = np.flatnonzero(batch["ids"].reshape(200, -1).max(axis=1) >> 48 == 2)
+    known = {ids.tobytes(): row for row, ids in enumerate(every["ids"])}
+    same = [known[ids.tobytes()] for ids in buffer.locate(batch["ids"][rows])[1]]
+    assert batch.keys() == every.keys() and len(rows) > 100
+    for name in every.keys() - {"ids", "history"}:
+        assert_same(batch[name][rows], every[name][same])
+    if "history" in batch:
+        mask = batch["history"]["mask"][:, -1]
+        assert (batch["history"]["ids"][:, -1] == np.where(mask, batch["ids"] - 1, -1)).all()
+
+
+def test_a_stale_idea_of_the_sizes_gives_no_bias(buffer):
+    task = filled(buffer, "stale", (1, 1, 1))
+    task.sample(10)
+    pickle.loads(pickle.dumps(task)).writer(shard=0).extend(
+        x=np.zeros(97, int), rewards=np.zeros(97), terminals=np.zeros(97)
+    )
+    assert_frequencies(task.sample(5000)["x"], {0: 98, 100: 1, 200: 1})
+
+
+def test_picks(buffer):
+    task, pick = filled(buffer, "picks", (10, 20, 50)), mr.Shuffled()
+    assert sorted(np.concatenate([task.sample(20, pick=pick)["ids"] for _ in range(4)])) == list(
+        task.read()["ids"]
+    )
+    episodes = task.sample(10, view=mr.Episode(), pick=mr.Shuffled())
+    assert sorted(episodes["ids"][:, 0]) == list(task.episodes()["first_ids"])
+    assert set(task.sample(500, pick=mr.Recent(8))["x"]) == {9, 118, 119, *range(245, 250)}
+    task.prioritize(1)
+    task.update_priorities(task.read()["ids"], np.append(40, np.zeros(79)))
+    task.sample(1, pick=mr.Prioritized())
+    task.sample(1, pick=mr.Prioritized())
+    task.writer(shard=2).extend(
+        x=[999], rewards=[0], terminals=[0]
+    )  # It gets the cluster's largest priority.
+    assert_frequencies(task.sample(2000, pick=mr.Prioritized())["x"], {0: 1, 999: 1})
+
+
+def test_mixes_and_batches(buffer):
+    small, large = filled(buffer, "small", (1, 0, 2)), filled(buffer, "large")
+    for task in (small, large):
+        task.prioritize(1)
+    with buffer.batches(64, mix={"small": 1, "large": 3}, pick=mr.Prioritized(), prefetch=4) as batches:
+        drawn = [next(batches) for _ in range(9)]
+    assert all(batch["task_ids"].tolist() == [small.id] * 16 + [large.id] * 48 for batch in drawn)
+    assert len({batch["ids"].tobytes() for batch in drawn}) == 9
+    buffer.update_priorities(drawn[0], drawn[0]["x"] != 0)
+    assert 0 not in small.sample(100, pick=mr.Prioritized())["x"]
+    batch = buffer.sample_tasks(["large", "small"], 30)
+    assert batch["x"].shape == (2, 30) and set(batch["x"][1]) == {0, 200, 201}
+    counts = {buffer[name].id: len(buffer[name]) for name in buffer}
+    assert_frequencies(buffer.sample(5000, fields="x")["task_ids"], counts)
+    with large.batches(63, replay_ratio=2, prefetch=1) as batches:
+        next(batches), next(batches)
+        assert batches._producer.drawn == 126
+
+
+def test_streams_stay_on_their_own_nodes_shard(buffer):
+    import ray
+
+    def collect(task, first):
+        writer = task.writer(2, cut_on_jump=True)
+        for obs in (0, 1, 2, 7, 8):
+            writer.add(
+                obs=[first + obs, 50 + obs], next_obs=[first + obs + 1, 51 + obs], where=[True, obs != 8]
+            )
+        return writer.num_envs  # No flush: they are sent all the same.
+
+    task = buffer.task("streams")
+    ray.get([ray.remote(collect).options(resources={f"node-{n}": 1}).remote(task, 100 * n) for n in (1, 2)])
+    task.wait(18, 20)
+    assert task.sizes() == {0: 0, 1: 9, 2: 9}
+    pairs = task.read(view=mr.Sequence(2))["obs"]
+    assert pairs[:5].tolist() == [[100, 101], [50, 51], [101, 102], [51, 52], [107, 108]]
+
+
+def test_a_write_whose_answer_was_lost_is_stored_once(buffer, monkeypatch):
+    task, cluster = buffer.task("once"), buffer._cluster
+    writer, call = task.writer(shard=1), cluster.call
+    writer.extend(x=[0, 1])
+
+    def store_and_die(*arguments, **options):
+        call(*arguments, **options)
+        os.kill(ray_cluster.shard_pids(buffer.path)[1], signal.SIGKILL)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cluster, "call", store_and_die)
+        writer.extend(x=[2, 3])
+    writer.extend(x=[4])
+    writer.end_episode()
+    assert task.read(view=mr.Episode())["x"].tolist() == [[0, 1, 2, 3, 4]]
+
+
+def test_the_docs(nodes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples(ROOT / "docs/ray.md"):
+        exec(compile(example, "ray.md", "exec"), names)
+
+
+def test_missing_shards(sharded, nodes, tmp_path):
+    with sharded(tmp_path / "b") as buffer:
+        filled(buffer, "a")
+    with pytest.raises(ValueError, match="has 3 shards"):
+        sharded(tmp_path / "b", 2)
+    os.rename(tmp_path / "b/shard-1-of-3", tmp_path / "aside")
+    with pytest.raises(errors.ShardError, match="shard 1 of"):
+        sharded(tmp_path / "b", if_missing="fail")
+    assert not (tmp_path / "b/shard-1-of-3").exists()
+    os.rename(tmp_path / "aside", tmp_path / "b/shard-1-of-3")
+
+    strict, lenient = sharded(tmp_path / "b", if_missing="fail"), sharded(tmp_path / "b")
+    task, lost = strict["a"], 0
+    (writer := task.writer(shard=lost)).extend(x=[1], rewards=[0], terminals=[0])
+    assert len(lenient["a"]) == 64
+    nodes.kill(node := nodes.ids.index(strict.nodes[lost]))
+    for call in (lambda: task.sample(5), lambda: writer.extend(x=[2], rewards=[0], terminals=[0])):
+        with pytest.raises(errors.ShardError, match=f"shard {lost} of"):
+            call()
+    with pytest.warns(errors.StorageWarning, match="the others go on"):
+        assert lost not in strict.locate(lenient["a"].sample(200)["ids"])[0]
+    nodes.start(node)
+    eventually(lambda: None not in strict.nodes, 60)
+    writer.flush()
+    assert len(task) == 65
+    strict.close()

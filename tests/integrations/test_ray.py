@@ -1,0 +1,36 @@
+"""Ray runs only in a network namespace that has nothing but loopback, so its tests run in a process there."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from scripts.campaigns.ray_cluster import isolating_command
+from tests.helpers import ROOT, extra
+
+
+def run(*command):
+    extra("ray")
+    if subprocess.run(
+        ["sh", "-c", '"$@"', "sh", *isolating_command(), "true"], capture_output=True
+    ).returncode:
+        (pytest.fail if os.environ.get("MMREPLAY_TEST_MOUNTS") else pytest.skip)(
+            "it needs network namespaces"
+        )
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=280)
+    assert result.returncode == 0, result.stdout[-9000:] + result.stderr[-3000:]
+    return result.stdout.splitlines()[-1]
+
+
+@pytest.mark.timeout(300)
+def test_the_interface():
+    cases = "tests/integrations/ray_cases.py"
+    assert " passed" in run(*isolating_command(), sys.executable, "-m", "pytest", "-q", "--tb=short", cases)
+
+
+@pytest.mark.timeout(300)
+def test_the_short_campaign():
+    figures = json.loads(run(sys.executable, "scripts/ray_campaign.py", "--short"))
+    assert figures["stored"] >= figures["acknowledged"] > 1000 and figures["largest_deviation"] < 5
