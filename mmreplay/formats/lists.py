@@ -63,7 +63,8 @@ def _transposed(content: Any) -> list[Any]:
     """The episodes of a dict that has a list of arrays, of several lengths, under each name."""
     keys, tree = keys_by_role(content), attributes(content)
     arrays = _items(tree[keys["actions"]]) if "actions" in keys else []
-    if len({len(each) for each in arrays[:1000] if isinstance(each, list) or getattr(each, "shape", ())}) < 2:
+    sized = (each for each in arrays[:1000] if isinstance(each, list) or is_numeric(each))
+    if len(set(map(len, sized))) < 2:
         return []
     lists = {key: items for key in tree if len(items := _items(tree[key])) == len(arrays)}
     return [{key: items[number] for key, items in lists.items()} for number in range(len(arrays))]
@@ -135,8 +136,10 @@ def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: s
     tree = {str(place): stacked(values) for place, values in enumerate(zip(*steps, strict=True))}
     if set(reading.chosen_names) >= tree.keys():
         return reading.named(tree)
-    if "0" not in reading.mapping:
-        order = _order([step for episode in everything[:100] for step in episode[:1000]], where)
+    if len(order := reading.tuple_order) != len(tree):
+        reading.tuple_order = order = _order(
+            [step for episode in everything[:100] for step in episode[:1000]], where
+        )
         for place, name in reading.chosen_names.items():
             if place in tree and name in order:  # The two change places.
                 order[order.index(name)], order[int(place)] = order[int(place)], name
@@ -144,8 +147,6 @@ def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: s
                 order[int(place)] = name
         _check_flag(tree, order, reading.chosen_names, where)
         reading.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
-    else:
-        order = [reading.mapping.get(place, "").partition("/")[0] or place for place in tree]
     return reading.named(tree, {(place,): (name,) for place, name in zip(tree, order, strict=True)})
 
 

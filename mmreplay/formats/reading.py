@@ -38,6 +38,7 @@ class Reading:
     skipped: dict[str, str] = field(default_factory=dict)
     seen: set[str] = field(default_factory=set)
     attrs: dict[str, Any] = field(default_factory=dict)
+    tuple_order: list[str] = field(default_factory=list)
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
 
     def note(self, text: str) -> None:

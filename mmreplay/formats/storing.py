@@ -7,20 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay.arguments import (
-    Path,
-    Progress,
-    label,
-    nest,
-    squeezed,
-)
+from mmreplay.arguments import Path, Progress, label, nest, squeezed
 from mmreplay.buffer import open
 from mmreplay.errors import ArgumentError, ExistsError, FormatError
 from mmreplay.fields import Field
-from mmreplay.formats import (
-    names,
-    resets,
-)
+from mmreplay.formats import names, resets
 from mmreplay.formats.columns import BLOCK_BYTES
 from mmreplay.formats.files import decoding
 from mmreplay.formats.normalise import TERMINALS, TRUNCATIONS

@@ -185,6 +185,21 @@ def test_a_write_whose_answer_was_lost_is_stored_once(buffer, monkeypatch):
     assert task.read(view=mr.Episode())["x"].tolist() == [[0, 1, 2, 3, 4]]
 
 
+def test_a_loss_reaches_its_writer_whoever_flushes_first(buffer):
+    writer = buffer.task("lost").writer()
+    writer.extend(x=[0])
+    assert buffer["lost"].read(view=mr.History(1))["x"].tolist() == [0]
+    other = pickle.loads(pickle.dumps(buffer))
+    other.drop("lost")
+    other.task("lost")
+    writer.add(x=1)
+    for call in (buffer.flush, writer.flush):
+        with pytest.raises(KeyError, match="was dropped"):
+            call()
+    buffer.flush()
+    assert len(buffer.task("lost")) == 0
+
+
 def test_the_docs(nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -195,6 +210,8 @@ def test_the_docs(nodes, tmp_path, monkeypatch):
 def test_missing_shards(sharded, nodes, tmp_path):
     with sharded(tmp_path / "b") as buffer:
         filled(buffer, "a")
+    with pytest.raises(FileNotFoundError):
+        sharded(tmp_path / "typo", mode="r+")
     with pytest.raises(ValueError, match="has 3 shards"):
         sharded(tmp_path / "b", 2)
     os.rename(tmp_path / "b/shard-1-of-3", tmp_path / "aside")

@@ -21,7 +21,7 @@ from mmreplay.integrations.ray import ids as cluster_ids
 from mmreplay.integrations.ray.batches import draw_batches
 from mmreplay.integrations.ray.cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
 from mmreplay.integrations.ray.drawing import Drawer
-from mmreplay.integrations.ray.task import ShardedTask, one_by_one, totals
+from mmreplay.integrations.ray.task import ShardedTask, each, one_by_one, totals
 from mmreplay.sampling import mixing
 from mmreplay.sampling.batches import MAX_BATCH, Request
 from mmreplay.sampling.columns import FieldNames
@@ -47,6 +47,7 @@ class ShardedBuffer(Closing):
         path: str | os.PathLike[str],
         shards: int | None = None,
         *,
+        mode: Literal["a", "r+"] = "a",
         nodes: Sequence[str] | None = None,
         if_missing: Literal["warn", "fail"] = "warn",
         timeout: float = 30,
@@ -55,6 +56,8 @@ class ShardedBuffer(Closing):
     ) -> None:
         if if_missing not in ("warn", "fail"):
             raise ArgumentError(f'if_missing must be "warn" or "fail", not {if_missing!r}')
+        if mode not in ("a", "r+"):
+            raise ArgumentError(f'mode must be "a" or "r+", not {mode!r}')
         count = None if shards is None else whole_number("shards", shards, 1, cluster_ids.MAX_SHARDS)
         settings = (
             checked_sync_every(sync_every),
@@ -62,6 +65,8 @@ class ShardedBuffer(Closing):
             real_number("timeout", timeout, 0.1, 1e6),
         )
         homes, is_used = place(self_path := _checked_path(path), count, _checked_nodes(nodes))
+        if mode == "r+" and not is_used:
+            raise NotFoundError(ENOENT, f"no living node has a shard of {self_path} that holds a task")
         self._cluster = cluster = Cluster(self_path, homes, *settings)
         self._drawer = Drawer(cluster, None if seed is None else whole_number("seed", seed, 0, 2**128 - 1))
         self._tasks: dict[str, ShardedTask] = {}
@@ -107,12 +112,17 @@ class ShardedBuffer(Closing):
         leaves = None if fields is None else checked_fields(fields)
         attrs = None if attrs is None else checked_attrs(attrs)
         if not all((found := cluster.ask(("facts", name))).values()):
+            if missing := sorted(set(range(count)) - found.keys()):
+                raise cluster.error(missing, ", and a new task needs all")
             first = cluster.ask({0: ("create_task", name, parts[0], attrs or {}, None)}, of_all=True)[0]
             require_as_stored(name, (parts[0], attrs, None), (first.capacity, first.attrs, {}))
             if capacity is None:
                 parts = [first.capacity] * count  # Another client is creating it, or died in that.
             calls = {n: ("create_task", name, parts[n], first.attrs, first.id) for n in range(count)}
             found = cluster.ask(calls, of_all=True, patient=True)
+        if name in self._tasks and self._tasks[name].id != found[min(found)].id:
+            del self._tasks[name]  # Another client dropped it.
+            self._drawer.forget(name)
         task = self[name]
         stored_fields = task._known_fields() or (task._define(leaves) if leaves else {})
         stored_capacity = sum(found[n].capacity or 0 if n in found else parts[n] or 0 for n in range(count))
@@ -196,13 +206,23 @@ class ShardedBuffer(Closing):
     ) -> Batch:
         self._send_own_steps()
         n, request = whole_number("n", n, 1, MAX_BATCH), Request(self._drawer.random, view, pick, fields)
-        if not isinstance(tasks, Iterable):
-            if not (filled := [name for name in self.tasks if len(self[name])]):
-                raise EmptyError("the buffer is empty; add steps first, or wait for them with task.wait(n)")
-            count = whole_number("tasks", tasks, 1, MAX_BATCH // n)
-            tasks = [filled[i] for i in request.random.integers(0, len(filled), count)]
-        if isinstance(tasks, str) or not (names := list(tasks)):
-            raise ArgumentError(f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}")
+        if isinstance(tasks, Iterable):
+            if isinstance(tasks, str) or not (names := list(tasks)):
+                raise ArgumentError(
+                    f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}"
+                )
+            return self._sample_each(names, n, request)
+        count, able = whole_number("tasks", tasks, 1, MAX_BATCH // n), self.tasks
+        while able:
+            try:
+                return self._sample_each(
+                    [able[i] for i in request.random.integers(0, len(able), count)], n, request
+                )
+            except EmptyError as error:
+                able.remove(str(error.task))
+        raise EmptyError("no task has anything to draw; add steps first, or wait for them with task.wait(n)")
+
+    def _sample_each(self, names: list[str], n: int, request: Request) -> Batch:
         task_ids = {name: self[name].id for name in names}
         (batch,) = draw_batches(
             self._drawer, request, [[name] for name in names], lambda: [n] * len(names), 1, task_ids
@@ -244,23 +264,20 @@ class ShardedBuffer(Closing):
 
     def flush(self) -> None:
         """Have this handle's steps acknowledged, and every shard commit to its disk."""
-        for task in list(self._tasks.values()):
-            task.flush()
+        each([task.flush for task in list(self._tasks.values())])
         self._cluster.ask(("on_buffer", "flush"), patient=True)
 
     def close(self) -> None:
         """Flush. The handle that was not passed on from another also stops the shards, for all clients."""
-        if not self._cluster.closed:
+        if not (cluster := self._cluster).closed:
+            closing = dict.fromkeys(range(cluster.count) if self._is_owner else (), ("on_buffer", "close"))
+            flushes = [task.flush for task in list(self._tasks.values())]
             try:
-                for task in list(self._tasks.values()):
-                    task.flush()
+                each([*flushes, lambda: cluster.call(closing, patient=True)])
             finally:
+                cluster.closed = True
                 if self._is_owner:
-                    self._cluster.call(
-                        dict.fromkeys(range(self._cluster.count), ("on_buffer", "close")), patient=True
-                    )
-                    self._cluster.stop()
-                self._cluster.closed = True
+                    cluster.stop()
 
     def backup(
         self, url: str | os.PathLike[str], *, keep: int = 2, storage_options: Mapping[str, Any] | None = None

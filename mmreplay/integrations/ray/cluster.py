@@ -1,6 +1,7 @@
 """Finding the shards, and calling them through restarts and the loss of nodes."""
 
 import hashlib
+import math
 import os
 import re
 import time
@@ -12,10 +13,10 @@ from errno import EHOSTUNREACH
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError
+from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from mmreplay.errors import ArgumentError, ClosedError, Error, ShardError, StorageWarning
+from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError, StorageWarning
 from mmreplay.integrations.ray.shard import Shard
 from mmreplay.storage.catalog import Catalog
 from mmreplay.storage.names import METADATA
@@ -23,7 +24,14 @@ from mmreplay.storage.names import METADATA
 SHARD_NAME = re.compile(r"shard-(\d{1,4})-of-(\d{1,4})", re.ASCII)
 _NAMESPACE = "mmreplay"
 _LOOK_EVERY_S = 2.0
-_UNREACHABLE = (RayActorError, ActorUnschedulableError, GetTimeoutError)
+_UNREACHABLE = (
+    exceptions.RayActorError,
+    exceptions.ActorUnschedulableError,
+    exceptions.GetTimeoutError,
+    exceptions.NodeDiedError,
+    exceptions.ObjectLostError,
+    exceptions.OutOfMemoryError,
+)
 
 Call = tuple[Any, ...]
 """A method of `Shard`, and its arguments."""
@@ -52,7 +60,7 @@ def on_nodes(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> 
         results = ray.get(
             [remote.options(scheduling_strategy=_at(node)).remote(*rest) for node, *rest in calls]
         )
-    except RayError as error:
+    except exceptions.RayError as error:
         raise ShardError(EHOSTUNREACH, f"a node could not do its part: {error}") from error
     return list(map(_raised, results))
 
@@ -67,34 +75,40 @@ def _raised(result: Any) -> Any:
     return result
 
 
-def shards_here(path: str) -> dict[tuple[int, int], bool]:
-    """By (number, count), whether each shard on this node's disk has ever had a task."""
+def shards_here(path: str) -> dict[tuple[int, int], str]:
+    """By (number, count), a mark of each shard on this node's disk; empty if it never had a task."""
     found = {}
-    for match in map(SHARD_NAME.fullmatch, os.listdir(path) if os.path.isdir(path) else ()):
-        if match and os.path.exists(file := os.path.join(path, match[0], METADATA)):
-            with open(file, "rb") as opened:
-                found[int(match[1]), int(match[2])] = (
-                    Catalog.decode(opened.read(), os.path.dirname(file)).next_task_id > 0
-                )
+    for match in filter(None, map(SHARD_NAME.fullmatch, os.listdir(path) if os.path.isdir(path) else ())):
+        with suppress(FileNotFoundError), open(os.path.join(path, match[0], METADATA), "rb") as file:
+            catalog = Catalog.decode(file.read(), os.path.join(path, match[0]))
+            mark = f"{catalog.uid} {os.fstat(file.fileno()).st_mtime_ns}"
+            found[int(match[1]), int(match[2])] = mark if catalog.next_task_id else ""
     return found
 
 
 def place(path: str, count: int | None, nodes: Sequence[str]) -> tuple[list[str | None], bool]:
     """(each shard's node, whether any holds data). If so, a shard that is not found has no node."""
-    seen = dict(zip(nodes, on_nodes(shards_here, [(node, path) for node in nodes]), strict=True))
-    counts = {stored for found in seen.values() for _, stored in found}
+    everywhere = living_nodes()
+    seen = dict(zip(everywhere, on_nodes(shards_here, [(node, path) for node in everywhere]), strict=True))
+    used = {stored for found in seen.values() for (_, stored), mark in found.items() if mark}
+    counts = used or {stored for found in seen.values() for _, stored in found}
     if len(counts | ({count} if count else set())) > 1:
-        raise ArgumentError(
-            f"{path} has {' and '.join(map(str, counts))} shards, and cannot have {count or 'both'}"
-        )
+        stored = " and ".join(map(str, counts))
+        raise ArgumentError(f"{path} has {stored} shards, and cannot have {count or 'both'}")
     count = count or max(counts, default=len(nodes))
-    is_used = any(any(found.values()) for found in seen.values())
     homes: list[str | None] = []
     for number in range(count):
         # Nodes that share a disk all see it.
-        able = [node for node in nodes if (number, count) in seen[node]] or ([] if is_used else nodes)
+        marks = {node: found[number, count] for node, found in seen.items() if (number, count) in found}
+        able = [node for node, mark in marks.items() if mark] or list(marks) or ([] if used else list(nodes))
+        if len({marks.get(node) for node in able}) > 1:
+            raise FormatError(
+                f"several nodes have different copies of {path}/{shard_name(number, count)}; move the "
+                f"stale ones away. The nodes are {', '.join(able)}"
+            )
+        able = [node for node in nodes if node in able] or able
         homes.append(min(able, key=homes.count) if able else None)
-    return homes, is_used
+    return homes, bool(used)
 
 
 @dataclass
@@ -117,7 +131,7 @@ class Cluster:
         self._absent = {number: _Absence() for number, home in enumerate(homes) if home is None}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_absent": {number: _Absence() for number in list(self._absent)}}
+        return {**vars(self), "_absent": {number: _Absence(None, -math.inf) for number in list(self._absent)}}
 
     def directory(self, number: int) -> str:
         return os.path.join(self.path, shard_name(number, self.count))
@@ -156,16 +170,17 @@ class Cluster:
         return [number for number in range(self.count) if number not in self._absent]
 
     def _is_back(self, number: int, absence: _Absence) -> bool:
-        if absence.ping is not None and ray.wait([ping := absence.ping], timeout=0)[0]:
+        wait_s = 0.0
+        if absence.ping is None and time.monotonic() - absence.looked_at > _LOOK_EVERY_S:
+            self._look_for(number)
+            absence.ping = self._actors[number] and self._actors[number].call.remote("node")
+            absence.looked_at, wait_s = time.monotonic(), 0.5
+        if (ping := absence.ping) is not None and ray.wait([ping], timeout=wait_s)[0]:
             absence.ping = None
             with suppress(*_UNREACHABLE):
                 if isinstance(node := ray.get(ping), str):
                     self.homes[number] = node
                     return True
-        if absence.ping is None and time.monotonic() - absence.looked_at > _LOOK_EVERY_S:
-            absence.looked_at = time.monotonic()
-            self._look_for(number)
-            absence.ping = self._actors[number] and self._actors[number].call.remote("node")
         return False
 
     def _look_for(self, number: int) -> None:
@@ -205,7 +220,7 @@ class Cluster:
                 try:
                     answers[number] = ray.get(ref, timeout=0.5)
                 except _UNREACHABLE as error:
-                    is_slow, now = isinstance(error, GetTimeoutError), time.monotonic()
+                    is_slow, now = isinstance(error, exceptions.GetTimeoutError), time.monotonic()
                     failing_since = failing_since or (None if is_slow else now)
                     is_late = now > min(deadline, (failing_since or deadline) + self.timeout_s)
                     if is_late or self.homes[number] not in living_nodes():

@@ -7,6 +7,7 @@ guess costs another round, and never a bias.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -70,8 +71,10 @@ class Drawer:
         if not all(group.tasks for group in groups):
             raise EmptyError("the buffer has no tasks; add steps first")
         if isinstance(request.pick, Shuffled):
-            while not self._fill_shuffled(groups, request, request.pick):
-                pass
+            with request.pick._turn():
+                for group in groups:
+                    while group.filled < group.count:
+                        self._shuffled_round(group, request, request.pick)
             return
         newest = self._newest(groups, request.pick._newest)
         while open_groups := [group for group in groups if group.filled < group.count]:
@@ -159,17 +162,8 @@ class Drawer:
     def forget(self, task: str) -> None:
         self._largest_masses.pop(task, None)
 
-    def _fill_shuffled(self, groups: Sequence[Group], request: Request, pick: Shuffled) -> bool:
-        """The pass is the client's, over the shards' slots. False if it must be tried again."""
-        try:
-            with pick._turn():
-                for group in (group for group in groups if group.count):
-                    group.pieces = self._shuffled_pieces(group, request, pick)
-        except core.Moved:
-            return False
-        return True
-
-    def _shuffled_pieces(self, group: Group, request: Request, pick: Shuffled) -> list[Piece]:
+    def _shuffled_round(self, group: Group, request: Request, pick: Shuffled) -> None:
+        """The pass is the client's, over the shards' slots. What is evicted meanwhile is passed over."""
         sources: list[Any] = [
             _RemoteSource(self._cluster, shard, task, facts, request.view, group.tasks)
             for task in group.tasks
@@ -179,17 +173,19 @@ class Drawer:
         try:
             if not sources:
                 raise NothingToDraw
-            drawn = pick._draw(sources, self.random, group.count)
+            drawn = pick._draw(sources, self.random, group.count - group.filled)
         except NothingToDraw:
             raise _empty(group, request) from None
-        pieces, options = [], (request.view, None, request.prefixes)
-        for i, places in by_source(
-            np.zeros(group.count, np.int64) if drawn.sources is None else drawn.sources
-        ):
-            if (batch := sources[i].ask("rows", drawn.slots[places], options, self._seed())) is None:
-                raise core.Moved
-            pieces.append(Piece(sources[i].task, batch, places))
-        return pieces
+        except core.Moved:
+            return
+        options, kept, found = (request.view, None, request.prefixes), np.zeros(len(drawn.slots), bool), []
+        for i, own in by_source(np.zeros(len(kept), np.int64) if drawn.sources is None else drawn.sources):
+            with suppress(core.Moved):
+                kept[own], batch = sources[i].ask("rows", drawn.slots[own], options, self._seed())
+                found.append((sources[i].task, batch, own[kept[own]]))
+        places = group.filled + np.cumsum(kept) - 1
+        group.pieces += [Piece(task, batch, places[own]) for task, batch, own in found if len(own)]
+        group.filled += int(kept.sum())
 
 
 class _RemoteSource:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mmreplay._kernel import core
 from mmreplay.arguments import Array, Batch, Ids
 from mmreplay.sampling.batches import Request
 from mmreplay.sampling.columns import columns_of
@@ -39,14 +40,15 @@ def propose(log: Log, request: Request, count: int, newest: int | None) -> Offer
     if prioritized:
         log.require_priorities()
 
-    def among_all(count: int) -> Drawn:
+    def among_all(count: int, random: core.Random = random) -> Drawn:
         if prioritized:
             return by_priority(source, random, count)
         return Drawn(random.integers(source.first, source.last, count))
 
     try:
         slot_count, proposer = source.last - source.first, among_all
-        probes = None if source.rule is None else source.judge(among_all(_PROBES).slots)
+        # The same probes each time: a weight that changed between rounds by chance would be a bias.
+        probes = None if source.rule is None else source.judge(among_all(_PROBES, core.Random(0)).slots)
         if probes is not None and probes.sum() < _LEAST_VALID_PROBES:
             slots = source.shortlist()
             slots = slots if (valid := source.judge(slots)) is None else slots[valid]

@@ -18,6 +18,7 @@ from mmreplay.integrations.ray.proposals import Offer, build, propose
 from mmreplay.sampling.batches import Request
 from mmreplay.sampling.sources import Source
 from mmreplay.storage import schema
+from mmreplay.storage.locks import is_at
 from mmreplay.storage.log import Log
 from mmreplay.task import Task
 from mmreplay.writer import Writer
@@ -48,13 +49,13 @@ class Write:
     """Steps of one client's streams, to be stored once however often they are sent."""
 
     task: str
+    task_id: int
     receipt: int  # The writer's number, above the write's.
     fields: dict[Path, Field]
     rows: dict[Path, Array]
     envs: Ids
     jumps: Array
     last_ids: Ids  # Of the streams before it, for a shard that has restarted.
-    since: int  # It cannot lie below this id.
     ends: Array | None = None  # The streams whose episodes end after it.
     closes: bool = False
     is_retry: bool = False
@@ -74,11 +75,17 @@ class Shard:
     def call(self, method: str, *arguments: Any) -> Any:
         """Our errors are returned, so that the client raises them as they are."""
         try:
+            if self._opened is not None and method in ("node", "create") and not self._is_open():
+                self._opened, self._writers = None, {}
             # A restarted shard never creates its buffer: one whose directory is gone must not seem empty.
             self._buffer = self._opened or self._open("a" if method == "create" else "r+")
             return getattr(self, method)(*arguments)
         except Error as error:
             return error
+
+    def _is_open(self) -> bool:
+        """It outlives its clients, and the next may find its buffer closed, or deleted."""
+        return not self._opened.closed and is_at(self._opened._handle.store.root.directory, self._path)
 
     def _open(self, mode: Mode) -> Any:
         self._opened = open(self._path, mode, sync_every=self._sync_every)
@@ -129,9 +136,12 @@ class Shard:
 
     # Writing
 
-    def write(self, write: Write) -> tuple[int, int]:
-        """Returns the first step's id, and the task's `stop`."""
-        if not (task := self._buffer[write.task]).fields:
+    def write(self, write: Write) -> int:
+        """Returns the first step's id."""
+        task = self._buffer[write.task]
+        if task._handle.log().attrs.get(_TASK_ID, task.id) != write.task_id:
+            raise UnknownTaskError(f"task {write.task!r} was dropped; ask the buffer for it anew")
+        if not task.fields:
             self.define(write.task, write.fields)
         first = self._find(task, write) if write.is_retry and len(write.envs) else None
         writer = self._writer(task, write, write.last_ids if first is None else write.last_ids_after(first))
@@ -142,12 +152,13 @@ class Shard:
             writer.end_episode(write.ends)
         if write.closes:
             self._writers.pop(write.receipt >> SERIAL_BITS)[0].close()
-        return task.stop if first is None else first, task.stop
+        return task.stop if first is None else first
 
     def _find(self, task: Task, write: Write) -> int | None:
         log = task._handle.log()
         start, stop = log.cursor.window()
-        for first, last in log.blocks(max(start, min(write.since, stop)), stop, 8):
+        since = int(_still_own(task, write, write.last_ids).max()) + 1
+        for first, last in log.blocks(max(start, since), stop, 8):
             if len(found := np.flatnonzero(log.field_column((RECEIPT,)).read(first, last) == write.receipt)):
                 # Its first rows may have been evicted, so it is told by its last.
                 tail = log.field_column((RECEIPT,)).read(
@@ -163,10 +174,7 @@ class Shard:
         while self._writers and now - self._writers[oldest := next(iter(self._writers))][1] > _IDLE_WRITER_S:
             self._writers.pop(oldest)[0].close()
         if writer is None:
-            # After a power cut, those ids may be unwritten or another writer's.
-            after = np.where((last_ids >= task.start) & (last_ids < task.stop), last_ids, -1)
-            after[task._handle.log().take_field((RECEIPT,), after) >> SERIAL_BITS != number] = -1
-            writer = task.writer(len(after), after=after)
+            writer = task.writer(len(last_ids), after=_still_own(task, write, last_ids))
         self._writers[number] = (writer, now)
         return writer
 
@@ -197,12 +205,13 @@ class Shard:
 
         return self._buffer[name]._handle.reading(ask)
 
-    def rows(self, name: str, slots: Ids, options: Any, seed: int) -> Batch | None:
-        """None if one of them has been evicted since it was drawn."""
+    def rows(self, name: str, slots: Ids, options: Any, seed: int) -> tuple[Array, Batch | None]:
+        """(which have not been evicted since they were drawn, their batch)."""
         request = Request(core.Random(seed), *options)
-        if self.source(name, request.view, "judge", slots) is not None:
-            return None
-        return self._outward(self._buffer[name]._handle.reading(build, request, slots), request)
+        valid = self.source(name, request.view, "judge", slots)
+        if not (valid := np.ones(len(slots), bool) if valid is None else valid).any():
+            return valid, None
+        return valid, self._outward(self._buffer[name]._handle.reading(build, request, slots[valid]), request)
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
         return self._outward(
@@ -210,7 +219,16 @@ class Shard:
         )
 
     def _outward(self, batch: Batch, request: Request) -> Batch:
-        for level in (batch, batch["history"]) if "history" in request.view._adds else (batch,):
+        for level in (
+            (batch, batch["history"]) if "history" in request.view._adds & batch.keys() else (batch,)
+        ):
             level.pop(RECEIPT, None)
             level["ids"] = cluster_ids.joined(self._number, level["ids"])
         return batch
+
+
+def _still_own(task: Task, write: Write, ids: Ids) -> Ids:
+    """After a power cut, a writer's ids may be unwritten or another's. Those become -1."""
+    ids = np.where((ids >= task.start) & (ids < task.stop), ids, -1)
+    numbers = task._handle.log().take_field((RECEIPT,), ids) >> SERIAL_BITS
+    return np.where(numbers == write.receipt >> SERIAL_BITS, ids, -1)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay.arguments import Array, Batch, Ids, Path, as_ids, flatten, nest, real_number, whole_number
-from mmreplay.errors import ArgumentError, IdError, UnknownTaskError, WaitTimeoutError
+from mmreplay.errors import ArgumentError, Error, IdError, UnknownTaskError, WaitTimeoutError
 from mmreplay.fields import Field
 from mmreplay.integrations.ray import ids as cluster_ids
 from mmreplay.integrations.ray.batches import draw_batches, gather
@@ -39,7 +39,7 @@ class ShardedTask:
     ) -> None:
         self._drawer, self._cluster, self.name, self.id, self._fields = drawer, cluster, name, id, fields
         self._writer = ShardedWriter(self)
-        self._writers = WeakSet([self._writer])
+        self._writers = WeakSet[ShardedWriter]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedTask, (self._drawer, self._cluster, self.name, self.id, self._fields)
@@ -110,8 +110,7 @@ class ShardedTask:
 
     def flush(self) -> None:
         """Have the steps of this object and of its writers acknowledged."""
-        for writer in list(self._writers):
-            writer.flush()
+        each([self._writer.flush, *(writer._flush_for_another for writer in list(self._writers))])
 
     def writer(
         self, num_envs: int | None = None, *, cut_on_jump: bool = False, shard: int | None = None
@@ -226,9 +225,9 @@ class ShardedTask:
         self._writer._send_quietly()
         answers = self._cluster.ask(("on_task", self.name, "episodes"), patient=True)
         parts = [
-            each | {"first_ids": cluster_ids.joined(n, each["first_ids"])}
-            for n, each in sorted(answers.items())
-            if each
+            own | {"first_ids": cluster_ids.joined(n, own["first_ids"])}
+            for n, own in sorted(answers.items())
+            if own
         ]
         parts = [part for part in parts if len(part["lengths"])] or parts
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
@@ -241,6 +240,18 @@ class ShardedTask:
                     f"task {self.name!r} has {stored} of {min_steps} steps after {timeout} seconds"
                 )
             time.sleep(_NAP_S)
+
+
+def each(calls: list[Callable[[], object]]) -> None:
+    """Make all the calls, then raise the first failure."""
+    failures = []
+    for call in calls:
+        try:
+            call()
+        except Error as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def one_by_one(draw: Callable[[], list[Batch]]) -> Callable[[], Batch]:

@@ -3,8 +3,8 @@
 import math
 import os
 import threading
-import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from mmreplay import steps as conversion
 from mmreplay.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay.closing import Closing
-from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
+from mmreplay.errors import ArgumentError, ClosedError, Error
 from mmreplay.integrations.ray import ids as cluster_ids
 from mmreplay.integrations.ray.shard import SERIAL_BITS, Write
 from mmreplay.jumps import JumpDetector
@@ -32,6 +32,7 @@ class ShardedWriter(Closing):
     """Like `Writer`, on one shard. Safe between threads; an unpickled copy starts new episodes.
 
     A step is acknowledged once `extend`, `end_episode`, `flush` or `close` has returned after it was given.
+    A call that raises a `ShardError` has still taken its steps: do not give them again.
     """
 
     def __init__(
@@ -52,9 +53,11 @@ class ShardedWriter(Closing):
         self._waiting_steps = 0
         self._timer: threading.Timer | None = None
         self._unanswered: Write | None = None
-        self._failure: Error | None = None  # For the next call that would acknowledge something.
+        self._loss: Error | None = None  # For the next call that would acknowledge something.
+        self._loss_told: Error | None = None
+        self._ended = np.zeros(self.num_envs or 1, bool)  # In case the shard never hears of it.
         self._closed = False
-        self._number = self._serial = self._since = 0
+        self._number = self._serial = 0
         self._last_ids: Ids = np.empty(0, np.int64)
         self.shard: int | None = None
         """Where its streams are, once it has sent steps."""
@@ -72,9 +75,7 @@ class ShardedWriter(Closing):
                 conversion.merged(step, values), leading, checked_mask(where, self.num_envs)
             )
             if self._waiting_steps >= min(_BATCH_STEPS, _BATCH_BYTES // row_bytes):
-                self._send_quietly()
-                if self._cluster.strict:
-                    self._raise_failure()
+                self._send()
             elif self._timer is None:
                 self._timer = threading.Timer(_DELAY_S, self._send_quietly)
                 self._timer.daemon = True
@@ -85,39 +86,48 @@ class ShardedWriter(Closing):
         values = conversion.merged(steps, values)
         leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
         with self._lock:
-            self._raise_failure()
             self._take(values, leading, None)
             ids = self._send()
+            self._raise_loss()
         return ids[len(ids) - math.prod(leading) :].reshape(leading)
 
     def end_episode(self, where: ArrayLike | None = None) -> None:
         mask = checked_mask(where, self.num_envs)
         with self._lock:
             self._require_open()
-            self._send(ends=np.ones(self.num_envs or 1, bool) if mask is None else mask)
-            self._raise_failure()
+            self._ended |= (ends := np.ones(self.num_envs or 1, bool) if mask is None else mask)
+            self._send(ends=ends)
+            self._raise_loss()
 
     def flush(self) -> None:
         """Send what is waiting. It raises if any step since the last such call may be lost."""
         with self._lock:
             self._send()
-            self._raise_failure()
+            self._raise_loss()
+
+    def _flush_for_another(self) -> None:
+        """Whoever gave the steps must still hear of a loss."""
+        with self._lock:
+            self._send()
+            if self._loss is not None and self._loss is not self._loss_told:
+                self._loss_told = self._loss
+                raise self._loss
 
     def close(self) -> None:
         with self._lock:
-            if not self._closed and not self._cluster.closed:
-                self._send(closes=True)
+            if not self._closed:
+                self._send(closes=not self._cluster.closed)
                 self._closed = True
-                self._raise_failure()
+                self._raise_loss()
 
     def _require_open(self) -> None:
         if self._closed or self._cluster.closed:
             raise ClosedError(f"this writer for task {self._task.name!r} is closed; make a new one")
 
-    def _raise_failure(self) -> None:
-        failure, self._failure = self._failure, None
-        if failure is not None:
-            raise failure
+    def _raise_loss(self) -> None:
+        loss, self._loss = self._loss, None
+        if loss is not None:
+            raise loss
 
     def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> int:
         """Returns the size of a step."""
@@ -133,21 +143,21 @@ class ShardedWriter(Closing):
             jumps = self._jumps.find(rows, envs) if self._jumps else np.zeros(len(envs), np.uint8)
             if self._jumps:
                 self._jumps.remember(rows, envs)
+            firsts = envs[: len(self._ended)]
+            jumps[: len(firsts)] |= self._ended[firsts]
+            self._ended[firsts] = False
             self._waiting.append((rows, envs, jumps))
             self._waiting_steps += len(envs)
         return sum(field.row_bytes for field in fields.values())
 
     def _send_quietly(self) -> None:
-        with self._lock:
-            try:
-                if ray.is_initialized():  # Or calling would start a cluster.
-                    self._send()
-            except Error as error:
-                self._failure = error
-                if not self._cluster.strict:
-                    warnings.warn(str(error), StorageWarning, stacklevel=3)
+        """What cannot be sent is kept for the next call."""
+        with self._lock, suppress(Error):
+            if ray.is_initialized():  # Or calling would start a cluster.
+                self._send()
 
     def _send(self, ends: Array | None = None, closes: bool = False) -> Ids:
+        """It raises if steps are kept for another try, and notes it if they are lost."""
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -157,7 +167,7 @@ class ShardedWriter(Closing):
             return np.empty(0, np.int64)
         if self.shard is None or (self.shard not in self._cluster.present() and not self._cluster.strict):
             self._settle()
-        parts, self._waiting, self._waiting_steps = self._waiting, [], 0
+        parts = self._waiting
         paths = parts[0][0] if parts else {}
         rows = {
             path: np.concatenate([part[0][path] for part in parts]) if parts[1:] else paths[path]
@@ -166,10 +176,12 @@ class ShardedWriter(Closing):
         envs = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts)])
         jumps = np.concatenate([np.empty(0, np.uint8), *(part[2] for part in parts)])
         self._serial = (self._serial + 1) % (1 << SERIAL_BITS)
-        receipt, fields = self._number << SERIAL_BITS | self._serial, self._task._known_fields()
+        receipt, task = self._number << SERIAL_BITS | self._serial, self._task
         write = Write(
-            self._task.name, receipt, fields, rows, envs, jumps, self._last_ids, self._since, ends, closes
+            task.name, task.id, receipt, task._fields, rows, envs, jumps, self._last_ids, ends, closes
         )
+        # It is kept until it is answered, also through a Ctrl-C.
+        self._unanswered, self._waiting, self._waiting_steps = write, [], 0
         return self._deliver(write)
 
     def _settle(self) -> None:
@@ -184,7 +196,7 @@ class ShardedWriter(Closing):
         if cluster.strict and self._wanted_shard not in (None, *present):
             raise cluster.error([self._wanted_shard or 0])
         self.shard = (near or present)[luck % len(near or present)]
-        self._number, self._serial, self._since = luck >> (SERIAL_BITS + 1), 0, 0
+        self._number, self._serial = luck >> (SERIAL_BITS + 1), 0
         self._last_ids = np.full(self.num_envs or 1, -1)
 
     def _deliver(self, write: Write) -> Ids:
@@ -194,22 +206,24 @@ class ShardedWriter(Closing):
         def retry() -> None:
             write.is_retry = True
 
-        # Kept until it is answered, also through a Ctrl-C.
-        write.is_retry, self._unanswered = self._unanswered is write, write
         try:
             answers = self._cluster.call({shard: ("write", write)}, retry)
-        except Error:
-            self._unanswered = None  # The shard refused it, and stored nothing.
-            self.shard = None
+        except ClosedError:
             raise
+        except Error as refusal:
+            return self._give_up(refusal)
+        finally:
+            retry()
         if shard not in answers:
+            count = len(write.envs)
             if self._cluster.strict:
-                raise self._cluster.error(
-                    [shard], f"; its {len(write.envs)} steps are kept for the next call"
-                )
+                raise self._cluster.error([shard], f"; its {count} steps are kept for the next call")
             # It may be stored there, so it must not go anywhere else.
-            self._unanswered = self.shard = None
-            raise self._cluster.error([shard], f"; {len(write.envs)} steps that were sent to it may be lost")
-        first, self._since = answers[shard]
-        self._unanswered, self._last_ids = None, write.last_ids_after(first)
+            return self._give_up(self._cluster.error([shard], f"; {count} steps sent to it may be lost"))
+        self._unanswered, self._last_ids = None, write.last_ids_after(first := answers[shard])
         return cluster_ids.joined(shard, first + np.arange(len(write.envs)))
+
+    def _give_up(self, loss: Error) -> Ids:
+        """What follows starts new streams, so that no window spans the gap."""
+        self._loss, self._unanswered, self.shard = loss, None, None
+        return np.empty(0, np.int64)
