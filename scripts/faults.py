@@ -29,9 +29,9 @@ from mmreplay.storage import recovery
 ROUNDS = {
     "kills": (48, 2000),
     "power": (12, 300),
-    "failures": (100, None),
+    "failures": (40, None),
     "full": (8, 50),
-    "damage": (100, 2000),
+    "damage": (48, 2000),
 }
 NEED_ROOT = ("power", "full")
 

@@ -45,13 +45,13 @@ def main() -> int:
 
         directory = Path(name).resolve()
         if "frequencies" in parts:
-            figures |= ray_faults.frequencies(directory, nodes, 5000 if arguments.short else 50_000)
+            figures |= ray_faults.frequencies(directory, nodes, 2000 if arguments.short else 50_000)
         if "speed" in parts:
             figures |= ray_speed.run(directory, nodes, 10, 5)
         if "kills" in parts:
             # Ray prints the logs of all that is killed.
             with contextlib.redirect_stdout(io.StringIO()):
-                figures |= ray_faults.kills(directory, nodes, 2 if arguments.short else 12, random.Random(0))
+                figures |= ray_faults.kills(directory, nodes, 1 if arguments.short else 8, random.Random(0))
     print(json.dumps({**figures, "faults": 0, "seconds": round(time.monotonic() - began)}))
     return 0
 

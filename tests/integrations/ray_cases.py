@@ -185,6 +185,7 @@ def test_a_write_whose_answer_was_lost_is_stored_once(buffer, monkeypatch):
     assert task.read(view=mr.Episode())["x"].tolist() == [[0, 1, 2, 3, 4]]
 
 
+@pytest.mark.filterwarnings("ignore::mmreplay.errors.StorageWarning")  # If the timer sends it first.
 def test_a_loss_reaches_its_writer_whoever_flushes_first(buffer):
     writer = buffer.task("lost").writer()
     writer.extend(x=[0])
@@ -225,6 +226,9 @@ def test_missing_shards(sharded, nodes, tmp_path):
     (writer := task.writer(shard=lost)).extend(x=[1], rewards=[0], terminals=[0])
     assert len(lenient["a"]) == 64
     nodes.kill(node := nodes.ids.index(strict.nodes[lost]))
+    eventually(
+        lambda: lost not in ray_cluster.shard_pids(tmp_path / "b"), 60
+    )  # It outlives its raylet a little.
     for call in (lambda: task.sample(5), lambda: writer.extend(x=[2], rewards=[0], terminals=[0])):
         with pytest.raises(errors.ShardError, match=f"shard {lost} of"):
             call()

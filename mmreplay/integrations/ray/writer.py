@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 from mmreplay import steps as conversion
 from mmreplay.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay.closing import Closing
-from mmreplay.errors import ArgumentError, ClosedError, Error
+from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
 from mmreplay.integrations.ray import ids as cluster_ids
 from mmreplay.integrations.ray.shard import SERIAL_BITS, Write
 from mmreplay.jumps import JumpDetector
@@ -75,7 +76,7 @@ class ShardedWriter(Closing):
                 conversion.merged(step, values), leading, checked_mask(where, self.num_envs)
             )
             if self._waiting_steps >= min(_BATCH_STEPS, _BATCH_BYTES // row_bytes):
-                self._send()
+                self._send_and_warn()
             elif self._timer is None:
                 self._timer = threading.Timer(_DELAY_S, self._send_quietly)
                 self._timer.daemon = True
@@ -154,7 +155,14 @@ class ShardedWriter(Closing):
         """What cannot be sent is kept for the next call."""
         with self._lock, suppress(Error):
             if ray.is_initialized():  # Or calling would start a cluster.
-                self._send()
+                self._send_and_warn()
+
+    def _send_and_warn(self) -> None:
+        """A collector that only adds would not hear of a loss otherwise."""
+        known = self._loss
+        self._send()
+        if self._loss is not known:
+            warnings.warn(str(self._loss), StorageWarning, stacklevel=3)
 
     def _send(self, ends: Array | None = None, closes: bool = False) -> Ids:
         """It raises if steps are kept for another try, and notes it if they are lost."""
