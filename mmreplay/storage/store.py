@@ -197,12 +197,16 @@ class Store:
                     tasks.append((name, task_id))
         return tasks
 
+    def _attach_uncommitted(self) -> None:
+        for task in self._uncommitted_elsewhere():
+            # A handle that is closing cannot recover a task. That is then left to whoever opens it next.
+            with suppress(DamagedError, core.Moved):
+                self.attached(*task)
+
     def commit_all(self) -> None:
         """Needs the metadata lock."""
         self._synced_at = time.monotonic()
-        for task in self._uncommitted_elsewhere():
-            with suppress(DamagedError):
-                self.attached(*task)
+        self._attach_uncommitted()
         self._commit([log for log in self._attached_logs() if not is_committed(log)], durable=True)
 
     def _commit(self, logs: list[Log], durable: bool) -> None:
@@ -268,6 +272,10 @@ class Store:
         self.post(self._close)
 
     def _close(self) -> None:
+        # What a dead writer left must be recovered while reading still works. The commit reports any failure.
+        with suppress(Error):
+            if self._prepared and self._uncommitted_elsewhere():
+                self._locked(self._attach_uncommitted)
         self._locks.closing = True
         try:
             self._rest()

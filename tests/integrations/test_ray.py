@@ -19,7 +19,8 @@ def run(*command):
         (pytest.fail if os.environ.get("MMREPLAY_TEST_MOUNTS") else pytest.skip)(
             "it needs network namespaces"
         )
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=280)
+    environment = {**os.environ, "PYTEST_ADDOPTS": ""}  # The cases must run in order, in one process.
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment, timeout=280)
     assert result.returncode == 0, result.stdout[-9000:] + result.stderr[-3000:]
     return result.stdout.splitlines()[-1]
 

@@ -148,3 +148,9 @@ def test_a_scratch_handle_does_not_weaken_anothers_promise(path):
         buffer.task("a").extend(numbered(0, 10))
         scratch["a"].resize(5)
         assert record(path)["synced"] == 10
+
+
+def test_closing_commits_what_a_dead_writer_left_in_a_task_that_was_never_used(path):
+    run_and_die(path, lambda buffer: buffer.task("a").extend(numbered(0, 10)))
+    mr.open(path).close()
+    assert json.loads((path / "a/zarr.json").read_bytes())["attributes"]["cursor"]["stop"] == 10
