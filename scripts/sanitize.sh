@@ -3,6 +3,9 @@
 #
 #     pip install ".[test]" Cython setuptools
 #     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: the tests that drive the kernel
+#
+# With GCC 12, a test's forked child can hang on a lock in the sanitizer's own allocator, if another thread held
+# it at the fork. Kill that child, and run the test again by itself.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
