@@ -115,6 +115,8 @@ class Writer(Closing):
             try:
                 if (id := appender.append(self._streams, values)) >= 0:
                     return id
+            except core.Backlog:
+                pass
             except StorageError as error:
                 if not is_disk_full(error):
                     raise
@@ -245,17 +247,26 @@ def checked_mask(where: ArrayLike | None, num_envs: int | None) -> NDArray[np.bo
 def _making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:
     """On a full disk, commit, which deletes the evicted chunks, and try once more. Leave no space taken."""
     try:
-        return write()
+        return _keeping_pace(task, write)
     except StorageError as error:
         if not is_disk_full(error):
             raise
     task.handle.store.flush()
     try:
-        return write()
+        return _keeping_pace(task, write)
     except StorageError:
         with suppress(StorageError):
             task.change(schema.trim)
         raise
+
+
+def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
+    while True:
+        try:
+            return write()
+        except core.Backlog:
+            pass
+        task.handle.store.catch_up(task.name, task.id)
 
 
 def _end(task: TaskHandle, streams: core.Streams, where: NDArray[np.uint8] | None, abandon: bool) -> None:

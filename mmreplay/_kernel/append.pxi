@@ -91,9 +91,12 @@ cdef class Appender:
     cdef Py_ssize_t flags[2]  # The columns that end an episode, or -1.
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
+    # As many evicted rows may await their deletion as the window holds, within these limits.
+    cdef int64_t least_backlog, most_backlog
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
-                  Column priorities, tuple flag_keys, int64_t mapped_from, Py_ssize_t shard_count):
+                  Column priorities, tuple flag_keys, int64_t mapped_from, Py_ssize_t shard_count,
+                  tuple backlog_rows):
         cdef Entry entry
         cdef Py_ssize_t i
         words = [column for column in (forward, amends, priorities) if column is not None]
@@ -108,6 +111,7 @@ cdef class Appender:
         self.amends = amends
         self.priorities = priorities
         self.mapped_from = mapped_from
+        self.least_backlog, self.most_backlog = backlog_rows
         leaves = self.root.leaves()
         self.width = len(leaves)
         self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, *words)
@@ -233,6 +237,10 @@ cdef class Appender:
             self.cursor.unlock()
             self.cursor.checked_window()
             raise Moved
+        if mm_load(&self.cursor.live.committed_start) < window.start - min(
+                max(window.stop - window.start, self.least_backlog), self.most_backlog):
+            self.cursor.unlock()
+            raise Backlog
         job.start = window.stop
         for c in range(job.shard_count):
             if not (<ShardWrite>job.shard_writes[c]).resolve(job.start):

@@ -23,6 +23,7 @@ EPISODE_COMPLETE: int
 PRIORITY_BLOCK_ROWS: int
 
 class Moved(Exception): ...
+class Backlog(Exception): ...
 
 class Directory:
     fd: int
@@ -176,6 +177,7 @@ class Appender:
         flag_keys: tuple[str, str],
         mapped_from: int,
         shard_count: int,
+        backlog_rows: tuple[int, int],
     ) -> None: ...
     def append(
         self,

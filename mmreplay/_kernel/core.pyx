@@ -64,6 +64,10 @@ class Moved(Exception):
     """The task changed under a call (its fields, or a chunk was evicted): look again and retry."""
 
 
+class Backlog(Exception):
+    """Steps are evicted faster than commits delete them. Nothing was stored: commit, and retry."""
+
+
 include "files.pxi"
 include "lockfile.pxi"
 include "cursor.pxi"

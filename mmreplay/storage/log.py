@@ -21,6 +21,10 @@ from mmreplay.storage.unpacking import PackedColumn, PackedSelection, Selection
 # have thousands that stay small, so later ones append by system calls until they have grown.
 _TASKS_MAPPED_AT_ONCE = 16
 _BLOCK_BYTES = 8 << 20
+# A writer that outruns the commits would make each longer than the last, until the disk is full. So it waits
+# once the evicted rows on the disk outweigh the window, or these limits.
+_LEAST_BACKLOG_BYTES = 64 << 20
+_MOST_BACKLOG_BYTES = 2 << 30
 
 
 class Log:
@@ -239,6 +243,7 @@ class Log:
             END_FLAGS,
             reserved_bytes // 4 // layout.row_bytes if small else 0,
             len(layout.shards),
+            (_LEAST_BACKLOG_BYTES // layout.row_bytes + 1, _MOST_BACKLOG_BYTES // layout.row_bytes + 1),
         )
 
 

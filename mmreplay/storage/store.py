@@ -187,6 +187,16 @@ class Store:
         elif self.root.writable:
             self._locked(self.commit_all)
 
+    def catch_up(self, name: str, task_id: int) -> None:
+        """Wait for the commit under way, and make another if the task still has much to delete."""
+
+        def run() -> None:
+            log = self.attached(name, task_id)
+            if _is_heavy(log, durable=False):
+                commit(self.root, [log], durable=self._durable)
+
+        self.change(run)
+
     def _uncommitted_elsewhere(self) -> list[tuple[str, int]]:
         """The tasks with uncommitted steps that only other processes have used."""
         tasks = []

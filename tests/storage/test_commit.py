@@ -1,13 +1,24 @@
 import errno
 import json
+import time
 
 import pytest
 
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._kernel import core
-from mmreplay.storage import locks
-from tests.helpers import assert_holds, assert_numbered, eventually, flip, numbered, one, run_and_die
+from mmreplay.storage import locks, log, store
+from mmreplay.storage.commit import commit
+from tests.helpers import (
+    assert_holds,
+    assert_numbered,
+    eventually,
+    flip,
+    numbered,
+    numbered_fields,
+    one,
+    run_and_die,
+)
 
 
 def record(path, name="a"):
@@ -51,6 +62,23 @@ def test_evictions_do_not_wait_for_the_time(path, sync_every):
         eventually(lambda: task.disk_bytes() < 1_000_000)
         assert record(path)["synced"] == (500_000 if sync_every else 0)
     assert record(path)["synced"] == 500_000
+
+
+@pytest.mark.parametrize("sync_every", [5, None])
+@pytest.mark.parametrize("steps_a_call", [1, 8])
+def test_a_writer_does_not_outrun_slow_commits(path, monkeypatch, sync_every, steps_a_call):
+    monkeypatch.setattr(log, "_LEAST_BACKLOG_BYTES", 2 << 20)
+    monkeypatch.setattr(store, "commit", lambda *a, **k: (time.sleep(0.2), commit(*a, **k)))
+    with mr.open(path, sync_every=sync_every) as buffer:
+        task = buffer.task("a", capacity=16, fields=numbered_fields(16_384))
+        while (stop := task.stop) < 200:
+            if steps_a_call == 1:
+                task.add(one(stop, 16_384))
+            else:
+                task.extend(numbered(stop, stop + steps_a_call, 16_384))
+            # One step a file: the window, 2 MiB of evicted steps, and one call's.
+            assert len(list((path / "a/obs").glob("c.*"))) <= 16 + 32 + steps_a_call
+        assert_holds(task, 184, 200)
 
 
 def test_flush_commits_what_others_wrote(buffer, path):
