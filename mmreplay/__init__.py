@@ -1,16 +1,16 @@
 """A crash-safe, memory-mapped replay buffer that is a plain Zarr directory."""
 
 from mmreplay import errors
-from mmreplay.buffer import Buffer, open
-from mmreplay.copies import repair, restore
+from mmreplay._base.fields import Field
+from mmreplay._buffer import Buffer, open
+from mmreplay._copies import repair, restore
+from mmreplay._sampling.hindsight import Hindsight
+from mmreplay._sampling.picks import Prioritized, Recent
+from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.views import Episode, History, NStep, Sequence
+from mmreplay._task import Task
+from mmreplay._writer import Writer
 from mmreplay.errors import Error
-from mmreplay.fields import Field
-from mmreplay.sampling.hindsight import Hindsight
-from mmreplay.sampling.picks import Prioritized, Recent
-from mmreplay.sampling.shuffled import Shuffled
-from mmreplay.sampling.views import Episode, History, NStep, Sequence
-from mmreplay.task import Task
-from mmreplay.writer import Writer
 
 __all__ = [
     "Buffer",

@@ -1,5 +1,5 @@
 """`python -m mmreplay`."""
 
-from mmreplay.cli import main
+from mmreplay._cli import main
 
 main()

@@ -22,8 +22,8 @@ from pathlib import Path
 
 from campaigns import system, workload
 
+from mmreplay._storage import recovery
 from mmreplay.errors import StorageWarning
-from mmreplay.storage import recovery
 
 # (short, long); None is every case.
 ROUNDS = {

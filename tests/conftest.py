@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mmreplay as mr
-from mmreplay.storage import layout
+from mmreplay._storage import layout
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

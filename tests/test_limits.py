@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay.storage import changes
+from mmreplay._storage import changes
 
 BYTE = mr.Field((), "uint8")
 

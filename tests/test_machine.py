@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import mmreplay as mr
-from mmreplay.arguments import flatten, nest
+from mmreplay._base.arguments import flatten, nest
 from tests.helpers import assert_same
 from tests.model import Model
 from tests.sampling.expected import check_view, rows_of, stacked, views

@@ -11,12 +11,12 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
+from mmreplay._base.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
+from mmreplay._base.extras import needing
+from mmreplay._base.fields import MAX_STACK, Field, checked_fields
+from mmreplay._storage.schema import define_fields
+from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
-from mmreplay.extras import needing
-from mmreplay.fields import MAX_STACK, Field, checked_fields
-from mmreplay.storage.schema import define_fields
-from mmreplay.task import Task
 
 with needing("gymnasium>=1.1"):
     import gymnasium

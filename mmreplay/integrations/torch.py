@@ -5,17 +5,17 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mmreplay._base.arguments import whole_number
+from mmreplay._base.extras import needing
+from mmreplay._buffer import Buffer
 from mmreplay._kernel import core
-from mmreplay.arguments import whole_number
-from mmreplay.buffer import Buffer
+from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.columns import FieldNames
+from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.views import View
+from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ArgumentTypeError
-from mmreplay.extras import needing
-from mmreplay.sampling.batches import MAX_BATCH, Request
-from mmreplay.sampling.columns import FieldNames
-from mmreplay.sampling.picks import Pick
-from mmreplay.sampling.shuffled import Shuffled
-from mmreplay.sampling.views import View
-from mmreplay.task import Task
 
 with needing("torch>=2.3"):
     import torch

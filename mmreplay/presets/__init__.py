@@ -5,13 +5,13 @@ Each takes `path` first, resumes when built again on it, and has `close()` and i
 
 from typing import TYPE_CHECKING, Any
 
-from mmreplay.presets.bootstrap import BootstrapReplayBuffer
-from mmreplay.presets.environments import EnvironmentsReplayBuffer, Episode
-from mmreplay.presets.experience import Experience
-from mmreplay.presets.latent import LatentReplayBuffer
+from mmreplay.presets._bootstrap import BootstrapReplayBuffer
+from mmreplay.presets._environments import EnvironmentsReplayBuffer, Episode
+from mmreplay.presets._experience import Experience
+from mmreplay.presets._latent import LatentReplayBuffer
 
 if TYPE_CHECKING:
-    from mmreplay.presets.multiple import HistoryMultipleReplayBuffer, MultipleReplayBuffer
+    from mmreplay.presets._multiple import HistoryMultipleReplayBuffer, MultipleReplayBuffer
 
 __all__ = [
     "BootstrapReplayBuffer",
@@ -28,6 +28,6 @@ def __getattr__(name: str) -> Any:
     # These two need Stable-Baselines3, and the others must work without it.
     if name not in ("HistoryMultipleReplayBuffer", "MultipleReplayBuffer"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from mmreplay.presets import multiple
+    from mmreplay.presets import _multiple as multiple
 
     return getattr(multiple, name)

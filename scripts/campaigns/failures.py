@@ -14,7 +14,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns import system, workload
 from campaigns.system import apart, require
-from mmreplay.storage.backup import remote
+from mmreplay._storage.backup import remote
 
 CAPACITY = 60
 # Snapshots and backups take most of the operations, and this kind has every sort of file that they handle.

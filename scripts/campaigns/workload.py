@@ -7,7 +7,7 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns.system import require
-from mmreplay.storage import layout
+from mmreplay._storage import layout
 
 KINDS = {
     "plain": {},

@@ -4,8 +4,9 @@ import pytest
 import zarr
 
 import mmreplay as mr
-from mmreplay.arguments import flatten, nest
-from mmreplay.formats import export_data, import_data, writing
+from mmreplay._base.arguments import flatten, nest
+from mmreplay.formats import export_data, import_data
+from mmreplay.formats._conversion import writing
 from tests.formats.data import imported, steps, without
 from tests.helpers import assert_same, contents, extra
 

@@ -14,7 +14,9 @@ import pytest
 import zarr
 
 import mmreplay as mr
-from mmreplay.formats import columns, import_data, storing
+from mmreplay.formats import import_data
+from mmreplay.formats._containers import columns
+from mmreplay.formats._conversion import storing
 from tests.cli.test_commands import run
 from tests.formats.data import imported, steps, without
 from tests.formats.test_unpickling import Calls
@@ -283,6 +285,6 @@ def test_the_command(tmp_path, path):
     output = run("import", file, path, "--task", "offline", "--map", "x=obs").stdout
     assert all(text in output for text in ("format: flat", "x -> obs", "skipped note", "9 steps, 2 episodes"))
     assert "9 steps in 3 episodes" in run("export", path, tmp_path / "out.npz").stdout
-    code = "import sys, mmreplay.cli as cli; sys.modules['h5py'] = None; cli.main(['import', 'a.h5', 'x'])"
+    code = "import sys, mmreplay._cli as cli; sys.modules['h5py'] = None; cli.main(['import', 'a.h5', 'x'])"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 1 and 'pip install "h5py"' in result.stderr

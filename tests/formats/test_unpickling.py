@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay.formats.containers import pickles
-from mmreplay.formats.containers.unpickling import Record, unpickle
+from mmreplay.formats._containers import pickles
+from mmreplay.formats._containers.unpickling import Record, unpickle
 from tests.helpers import assert_same, finish, start
 
 ARRAYS = {

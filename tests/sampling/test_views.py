@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay.sampling import picks, shuffled
+from mmreplay._sampling import picks, shuffled
 from tests.helpers import FORK, assert_frequencies, assert_same, die, finish, start
 from tests.model import Model
 from tests.sampling.expected import assert_rows_among, check_view, keys, rows_of, views

@@ -7,8 +7,8 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._kernel import core
-from mmreplay.storage import locks, log, store
-from mmreplay.storage.commit import commit
+from mmreplay._storage import locks, log, store
+from mmreplay._storage.commit import commit
 from tests.helpers import (
     assert_holds,
     assert_numbered,

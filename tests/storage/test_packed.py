@@ -15,8 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay import codecs, errors
-from mmreplay.storage.documents import sealed
+from mmreplay import errors
+from mmreplay._base import codecs
+from mmreplay._storage.documents import sealed
 from tests.helpers import assert_same, finish, flip, run_and_die, start
 from tests.storage.test_commit import Spy
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay.arguments import flatten
-from mmreplay.storage.names import escape
+from mmreplay._base.arguments import flatten
+from mmreplay._storage.names import escape
 from tests.helpers import assert_same
 from tests.test_values import DTYPES
 

@@ -1,12 +1,12 @@
 """A buffer that is sharded over the disks of a Ray cluster."""
 
-from mmreplay.extras import needing
+from mmreplay._base.extras import needing
 
 with needing("ray>=2.40"):
     import ray as _  # noqa: F401
 
-from mmreplay.integrations.ray.buffer import ShardedBuffer
-from mmreplay.integrations.ray.task import ShardedTask
-from mmreplay.integrations.ray.writer import ShardedWriter
+from mmreplay.integrations.ray._buffer import ShardedBuffer
+from mmreplay.integrations.ray._task import ShardedTask
+from mmreplay.integrations.ray._writer import ShardedWriter
 
 __all__ = ["ShardedBuffer", "ShardedTask", "ShardedWriter"]

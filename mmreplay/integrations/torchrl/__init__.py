@@ -1,10 +1,10 @@
 """A TorchRL replay buffer on a task."""
 
-from mmreplay.extras import needing
+from mmreplay._base.extras import needing
 
 with needing("torchrl>=0.15"):
     from torchrl.data import TensorDictReplayBuffer as _  # noqa: F401
 
-from mmreplay.integrations.torchrl.buffer import replay_buffer
+from mmreplay.integrations.torchrl._buffer import replay_buffer
 
 __all__ = ["replay_buffer"]

@@ -1,0 +1,1 @@
+"""What every layer above the kernel uses: checks of arguments, fields, codecs and steps."""

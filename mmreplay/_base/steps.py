@@ -1,0 +1,135 @@
+"""Turning what a caller passes as steps into exact arrays, or saying what is wrong with it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Path, as_array, as_ids, cast, label, nest, squeezed
+from mmreplay._base.fields import Field, checked_fields
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+Leading = tuple[int, ...]
+"""The axes that come before a field's own: (), (steps,), (envs,) or (steps, envs)."""
+
+
+def merged(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The one step that a mapping and keywords make up."""
+    if step is None:
+        return keywords
+    if not isinstance(step, Mapping):
+        raise ArgumentTypeError(f"a step is a mapping or keywords, such as obs=..., not {step!r:.60}")
+    for key in keywords:
+        if key in step:
+            raise ArgumentError(f"{key} is given twice, in the mapping and as a keyword")
+    return {**step, **keywords}
+
+
+def count_steps(values: Mapping[str, Any]) -> int:
+    """The length of the first value's first axis. The other values are held to it later."""
+    path: list[str] = []
+    value: Any = values
+    while isinstance(value, Mapping) and value and len(path) < 100:
+        key, value = next(iter(value.items()))
+        path.append(key)
+    if not path:
+        raise ArgumentError("no values were given; pass an array for each field")
+    shape = as_array(label(tuple(map(str, path))), value).shape
+    if not shape:
+        raise ArgumentError(
+            f"{label(tuple(map(str, path)))} is a scalar, but extend takes steps along axis 0; "
+            "use add for one step"
+        )
+    return int(shape[0])
+
+
+def infer(values: Mapping[Path, Any], leading: Leading) -> dict[Path, Field]:
+    """The fields that a task's first write implies."""
+    fields = {}
+    for path, value in values.items():
+        array = as_array(label(path), value)
+        _require_leading(path, array, leading)
+        try:
+            fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
+        except ArgumentError as error:
+            raise type(error)(f"{label(path)}: {error}") from None
+    return checked_fields(nest(fields.items()))
+
+
+def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
+    # A first reward of 0 says nothing about the next.
+    if path[0] == "rewards" and array.dtype.kind in "biu":
+        return np.dtype(np.float32)
+    while isinstance(value, (list, tuple)) and value:
+        value = value[0]
+    if type(value) in (bool, int, float, complex) and array.dtype.kind in "fc":
+        return np.dtype(np.float32 if array.dtype.kind == "f" else np.complex64)
+    return array.dtype
+
+
+def conform(
+    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], task_name: str
+) -> dict[Path, Array]:
+    """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`."""
+    for path in values:
+        if path not in fields:
+            raise ArgumentError(
+                f"task {task_name!r} has no field {label(path)}; its fields are "
+                f"{', '.join(map(label, fields))}"
+            )
+    arrays = {}
+    for path, field in fields.items():
+        shape = (math.prod(leading), *field.shape)
+        if path in values:
+            arrays[path] = conform_value(path, values[path], leading, field, task_name).reshape(shape)
+        elif field.default is not None:
+            arrays[path] = np.full(shape, field.default)
+        else:
+            raise ArgumentError(
+                f"{label(path)} is missing, and task {task_name!r} has no default for it; pass it, "
+                "or declare the field with a default"
+            )
+    return arrays
+
+
+def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
+    """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
+    steps, values = as_ids(ids), as_array("priorities", priorities)
+    if values.dtype.kind == "c":
+        raise ArgumentTypeError("priorities must be real numbers")
+    if values.shape != steps.shape:
+        if values.ndim == 0 or values.size == steps.size == 0:
+            values = np.resize(values, steps.shape)
+        elif squeezed(values.shape) != squeezed(steps.shape):
+            if not steps.size or squeezed(values.shape) != squeezed(steps.shape[:-1]):
+                raise ArgumentError(
+                    f"priorities have shape {values.shape} and ids {steps.shape}; give one for each id, "
+                    "or one for each window"
+                )
+            steps = np.take_along_axis(steps, (steps != -1).argmax(axis=-1)[..., None], axis=-1)[
+                ..., 0
+            ].copy()
+    return steps, values.astype(np.float64, order="C").reshape(steps.shape)
+
+
+def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
+    """One field's values, contiguous and in its dtype."""
+    array = as_array(label(path), value)
+    _require_leading(path, array, leading)
+    own_shape = array.shape[len(leading) :]
+    if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
+        each = " for each step" if leading else ""
+        raise ArgumentError(
+            f"{label(path)} has shape {own_shape}{each}, but task {task_name!r} stores {field.shape}; "
+            "use a new task for another shape"
+        )
+    return np.require(cast(label(path), array, field.dtype), requirements=("C", "A"))
+
+
+def _require_leading(path: Path, array: Array, leading: Leading) -> None:
+    if array.shape[: len(leading)] != leading:
+        raise ArgumentError(
+            f"{label(path)} has shape {array.shape}, but every value of this call must have the "
+            f"leading axes {leading}"
+        )

@@ -1,0 +1,65 @@
+"""`mmreplay import` and `export`."""
+
+from typing import Any
+
+import click
+
+from mmreplay._base.urls import shown
+from mmreplay._cli.options import pairs, storage_options
+from mmreplay._cli.output import progress_bar, say
+from mmreplay.formats import export_data, import_data
+from mmreplay.formats._exporting import WRITERS
+from mmreplay.formats._importing import READERS
+
+
+@click.command("import")
+@click.argument("source")
+@click.argument("path")
+@click.option("--task", help="The new task's name; by default the source's.")
+@click.option("--format", metavar="FORMAT", help=f"By default it is recognised: {', '.join(READERS)}.")
+@click.option(
+    "--map",
+    metavar="THEIRS=OURS",
+    multiple=True,
+    callback=pairs,
+    help="Rename an array or group; THEIRS= leaves it out. May be repeated.",
+)
+@click.option(
+    "--derive-next-obs", is_flag=True, help="Take it from the following step; drop steps without one."
+)
+@click.option("--key", help="The group or attribute that holds the steps, such as agent/memory.")
+@click.option("--rows", type=click.IntRange(1), help="How many rows of flat arrays are written.")
+@click.option(
+    "--second-axis", type=click.Choice(["envs", "steps"]), help="For flat arrays with two leading axes."
+)
+@click.option("--codec", type=click.Choice(["zstd", "lz4"]), help="Compress images.")
+@storage_options
+def import_(source: str, path: str, **options: Any) -> None:
+    """Store a file, folder or URL as a new task, wholly or not at all."""
+    with progress_bar("importing steps") as show:
+        done = import_data(source, path, progress=show, **options)
+    say(f"format: {done.format}")
+    for theirs, ours in done.mapping.items():
+        say(f"  {theirs} -> {ours}" if theirs != ours else f"  {theirs}")
+    for theirs, reason in done.skipped.items():
+        say(f"skipped {theirs}: {reason}")
+    for note in done.notes:
+        say(f"note: {note}")
+    counts = f"{done.steps} steps, {done.episodes} episodes ({done.terminated} terminated)"
+    say(f"task {done.task!r} in {path}: {counts}{'' if done.is_new else '; it was imported already'}")
+
+
+@click.command()
+@click.argument("path")
+@click.argument("dest")
+@click.option("--format", type=click.Choice(list(WRITERS)), help="By default, DEST's suffix decides.")
+@click.option("--task", help="Which one, if there are several.")
+@click.option("--overwrite", is_flag=True, help="Replace a file, or an earlier export, at DEST.")
+@storage_options
+def export(path: str, dest: str, **options: Any) -> None:
+    """Write a task in another format, episode by episode."""
+    with progress_bar("exporting", in_bytes=True) as show:
+        done = export_data(path, dest, progress=show, **options)
+    for note in done.notes:
+        say(f"note: {note}")
+    say(f"{shown(dest)}: {done.steps} steps in {done.episodes} episodes, as {done.format}")

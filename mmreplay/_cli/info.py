@@ -1,0 +1,135 @@
+"""`mmreplay info`."""
+
+import json
+from typing import Any
+
+import click
+import numpy as np
+from rich.console import Console
+from rich.filesize import decimal
+from rich.padding import Padding
+from rich.table import Table
+
+import mmreplay
+from mmreplay._base.arguments import flatten
+from mmreplay._cli.output import printable, progress_bar
+from mmreplay._cli.watch import watch
+
+
+@click.command()
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+@click.option("--watch", "watching", is_flag=True, help="Keep showing the fill and the steps per second.")
+@click.option("--interval", type=click.FloatRange(0.01, 1e6), default=1.0, help="Seconds between looks.")
+def info(path: str, as_json: bool, watching: bool, interval: float) -> None:
+    """Show tasks, fields, steps, episodes, returns and disk use."""
+    if watching:
+        watch(path, interval, as_json)
+    tasks = []
+    with mmreplay.open(path, "r") as buffer, progress_bar("reading tasks") as show:
+        names = buffer.tasks
+        for done, name in enumerate(names):
+            show(done, len(names))
+            try:
+                tasks.append(_describe(buffer[name]))
+            except mmreplay.errors.UnknownTaskError:
+                continue  # Dropped meanwhile.
+        summary = {"path": buffer.path, "disk_bytes": buffer.disk_bytes(), "tasks": tasks}
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+    else:
+        _show(summary)
+
+
+def _describe(task: mmreplay.Task) -> dict[str, Any]:
+    episodes = task.episodes()
+    start, stop = task.start, task.stop
+    fields = flatten(task.fields)
+    return {
+        "name": task.name,
+        "id": task.id,
+        "steps": min(stop - start, task.capacity or stop),
+        "start": start,
+        "stop": stop,
+        "capacity": task.capacity,
+        "episodes": len(episodes["lengths"]),
+        "terminated": int(episodes["terminated"].sum()),
+        "lengths": _statistics(episodes["lengths"]),
+        "returns": _statistics(episodes["returns"].real) if ("rewards",) in fields else None,
+        "disk_bytes": task.disk_bytes(),
+        "attrs": task.attrs,
+        "fields": [
+            {
+                "name": "/".join(path),
+                "path": path,
+                "shape": field.shape,
+                "dtype": field.dtype.name,
+                **_options(field),
+            }
+            for path, field in fields.items()
+        ],
+    }
+
+
+def _options(field: mmreplay.Field) -> dict[str, Any]:
+    """Those that are set."""
+    options = {
+        "mutable": field.mutable,
+        "codec": field.codec and field.codec.config["id"],
+        "dedupe": field.dedupe,
+    }
+    stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}
+    return {name: value for name, value in options.items() if value} | stack
+
+
+def _statistics(values: Any) -> dict[str, float | None] | None:
+    if not values.size:
+        return None
+    with np.errstate(all="ignore"):
+        figures = {"mean": values.mean(), "min": values.min(), "max": values.max()}
+    # JSON has no NaN.
+    return {name: value.item() if np.isfinite(value) else None for name, value in figures.items()}
+
+
+def _show(summary: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    count = len(summary["tasks"])
+    title = f"{summary['path']}: {count} task{'s' * (count != 1)}, {decimal(summary['disk_bytes'])} on disk"
+    console.print(printable(title), soft_wrap=True)
+    for task in summary["tasks"]:
+        capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
+        rows = [
+            ("steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"),
+            ("episodes", f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated"),
+            *((name, _spread(task[name])) for name in ("lengths", "returns") if task[name]),
+            ("disk", decimal(task["disk_bytes"])),
+            *([("attrs", json.dumps(task["attrs"], ensure_ascii=False))] if task["attrs"] else []),
+        ]
+        fields = [
+            (
+                f["name"],
+                str(f["shape"]),
+                f["dtype"],
+                " ".join(k if v is True else f"{k}={v}" for k, v in list(f.items())[4:]),
+            )
+            for f in task["fields"]
+        ] or [("not known yet", "", "", "")]
+        console.print(f"\n{printable(task['name'])}", style="bold", soft_wrap=True)
+        table = _grid(rows)
+        table.add_row("fields", _grid(fields))
+        console.print(Padding(table, (0, 0, 0, 2), expand=False))
+
+
+def _grid(rows: list[Any]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for _ in rows[0]:
+        table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
+
+
+def _spread(figures: dict[str, float | None]) -> str:
+    return ", ".join(
+        f"{name} {'not finite' if x is None else format(x, '.6g')}" for name, x in figures.items()
+    )

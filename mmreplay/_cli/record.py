@@ -1,0 +1,78 @@
+"""`mmreplay record`."""
+
+import importlib.util
+from contextlib import closing
+from typing import Any
+
+import click
+import numpy as np
+
+import mmreplay
+from mmreplay._cli.output import printable, progress_bar
+
+
+@click.command()
+@click.argument("env_id")
+@click.argument("path")
+@click.option("--steps", type=click.IntRange(min=1), required=True, help="Steps in all, over every run.")
+@click.option(
+    "--num-envs", type=click.IntRange(1, 65536), default=1, help="Environments to step side by side."
+)
+@click.option("--capacity", type=click.IntRange(min=1), help="Keep only this many steps.  [default: all]")
+@click.option("--task", "task_name", help="The task to record into.  [default: ENV_ID]")
+@click.option("--seed", type=click.IntRange(min=0), help="Seed of the environments and the actions.")
+@click.option("--codec", type=click.Choice(["zstd", "lz4"]), help="Compress images.")
+@click.option("--atari-preprocessing", is_flag=True, help="Record Atari as stacks of four 84x84 grey frames.")
+def record(
+    env_id: str,
+    path: str,
+    steps: int,
+    num_envs: int,
+    capacity: int | None,
+    task_name: str | None,
+    seed: int | None,
+    codec: str | None,
+    atari_preprocessing: bool,
+) -> None:
+    """Record a Gymnasium environment under random actions.
+
+    The buffer at PATH is created or resumed: after a crash, the same command finishes the job.
+    """
+    from mmreplay.integrations.gymnasium import VectorRecord, env_fields
+
+    with closing(_make(env_id, num_envs, atari_preprocessing)) as envs:
+        fields = env_fields(envs, codec=codec)
+        with mmreplay.open(path) as buffer:
+            name = env_id if task_name is None else task_name
+            task = buffer.task(name, capacity=capacity, fields=fields, attrs={"env_id": env_id})
+            found = task.stop
+            # A resumed run must not play the first one's episodes again.
+            env_seed, action_seed = np.random.SeedSequence(seed, spawn_key=[found]).generate_state(2).tolist()
+            recorder = VectorRecord(envs, task, until=steps)
+            recorder.action_space.seed(action_seed)
+            recorder.reset(seed=env_seed >> 1)
+            with progress_bar(name) as show:
+                while (stop := task.stop) < steps:
+                    show(stop, steps)
+                    recorder.step(recorder.action_space.sample())
+            summary = f"{stop - found} steps recorded, {stop} in all, {len(task)} stored"
+    click.echo(printable(f"{name}: {summary} in {path}"))
+
+
+def _make(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
+    import gymnasium
+    from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+    try:
+        if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+            # Importing it registers its games. Its greeting would get in the way of one-line errors.
+            ale = importlib.import_module("ale_py")
+            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+        elif env_id.startswith("ALE/") and env_id not in gymnasium.registry:
+            raise ImportError("Atari games need `pip install ale-py`")
+        if not atari_preprocessing:
+            return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync")
+        wrappers = [lambda env: FrameStackObservation(AtariPreprocessing(env), 4)]
+        return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync", wrappers=wrappers, frameskip=1)
+    except (gymnasium.error.Error, ImportError, ValueError, TypeError) as error:
+        raise click.ClickException(f"cannot make the environment {env_id!r}: {error}") from error

@@ -1,0 +1,25 @@
+"""`mmreplay verify`."""
+
+import click
+
+import mmreplay
+from mmreplay._cli.output import progress_bar, say, steps_in_tasks
+
+
+@click.command()
+@click.argument("path")
+def verify(path: str) -> None:
+    """Check every file and step, and name the damaged ones.
+
+    It writes nothing, and runs beside writers. The exit status is 1 if there is damage.
+    """
+    with mmreplay.open(path, "r") as buffer:
+        with progress_bar("checking steps") as show:
+            findings = buffer.verify(show)
+        for damage in findings:
+            say(str(damage))
+        if findings:
+            raise click.ClickException(
+                f"{path} is damaged in {len(findings)} place{'s' * (len(findings) > 1)}"
+            )
+        say(f"{path} is intact: {steps_in_tasks(buffer)}")

@@ -1,0 +1,83 @@
+"""Making a buffer from another: from a snapshot, from a backup, or from what is left of a damaged one."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mmreplay._base.arguments import Progress, checked_path, checked_progress, flag, whole_number
+from mmreplay._base.urls import checked_url
+from mmreplay._buffer import Buffer, checked_sync_every, open
+from mmreplay._storage import snapshot, staging
+from mmreplay._storage.backup.fetch import fetch, find
+from mmreplay._storage.backup.remote import Remote
+from mmreplay._storage.capture import capture
+from mmreplay._storage.documents import parsing
+from mmreplay._storage.names import METADATA, RUNTIME
+from mmreplay._storage.rebuild import rebuild
+from mmreplay._storage.store import Store
+from mmreplay._storage.verify import Damage
+from mmreplay.errors import ArgumentError
+
+
+def restore(
+    source: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    replace: bool = False,
+    number: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    sync_every: float | None = 5.0,
+    progress: Progress | None = None,
+) -> Buffer:
+    """Make the buffer at `path` what it was in a snapshot or backup, and open it with that random state.
+
+    `path` must be absent unless `replace`, which is refused while the buffer there is open. A crash leaves
+    the old or the new. `number` chooses a backup other than the newest.
+    """
+    path, replace, show = checked_path("path", path), flag("replace", replace), checked_progress(progress)
+    number = None if number is None else whole_number("number", number, 1)
+    sync_every = checked_sync_every(sync_every)
+    remote = Remote(checked_url("source", source), storage_options)
+    local, parent = remote.local_path, os.path.dirname(path)
+    is_snapshot = local and any(os.path.lexists(os.path.join(local, name)) for name in (METADATA, RUNTIME))
+    if local and (is_snapshot or staging.is_within(local, path)):
+        snapshot.require_apart(local, path)
+    if local and is_snapshot:
+        if number is not None:
+            raise ArgumentError(f"{local} is a snapshot, and only backups have a number")
+        store = Store(local, "r", None)
+        try:
+            snapshot.check_target(path, replace)
+            snapshot.check_source(store)
+            with capture(store, store.root.catalog().rng_state, parent, show) as captured:
+                snapshot.install(captured.path, path, replace)
+        finally:
+            store.close()
+    else:
+        number, manifest = find(remote, number)
+        snapshot.check_target(path, replace)
+        with staging.stage(parent) as staged:
+            fetch(remote, number, manifest, staged, show)
+            snapshot.install(staged, path, replace)
+
+    buffer = open(path, "r+", sync_every=sync_every)
+    adopt_saved_rng_state(buffer)
+    return buffer
+
+
+def adopt_saved_rng_state(buffer: Buffer) -> None:
+    """That of whoever made this snapshot, if it is one."""
+    if (rng_state := buffer._handle.store.root.catalog().rng_state) is not None:
+        with parsing(os.path.join(buffer.path, METADATA)):
+            buffer.rng_state = json.loads(rng_state)
+
+
+def repair(
+    path: str | os.PathLike[str], dest: str | os.PathLike[str], *, progress: Progress | None = None
+) -> list[Damage]:
+    """Copy every intact step of a damaged buffer into a new one, and list what was lost.
+
+    The original is left alone. Episodes are cut at the gaps, and the steps get new ids, from 0.
+    """
+    return rebuild(checked_path("path", path), checked_path("dest", dest), checked_progress(progress))

@@ -1,0 +1,122 @@
+"""What buffers, tasks and writers stand on: a way to the store that outlasts forks and changes."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from mmreplay._kernel import core
+from mmreplay._storage.log import Log
+from mmreplay._storage.store import Store
+from mmreplay.errors import ClosedError, DamagedError, StorageError
+
+_T = TypeVar("_T")
+
+_ATTEMPTS = 1000
+
+
+class Handle:
+    """One `open`: a store for each process that uses it, and the random numbers. Safe between threads.
+
+    The store's thread has no reference to it, so the buffer is closed when its last user is collected.
+    """
+
+    def __init__(self, path: str, mode: str, seed: int | None, sync_every_s: float | None) -> None:
+        self.path = path
+        self.mode = mode
+        self.sync_every_s = sync_every_s
+        self.random = core.Random(seed)
+        self._store = self._open(mode)
+        self._forked_stores: dict[int, Store] = {}
+
+    def _open(self, mode: str) -> Store:
+        store = Store(self.path, mode, self.sync_every_s)
+        weakref.finalize(self, store.close_soon).atexit = False
+        return store
+
+    @property
+    def _mode_to_reopen(self) -> str:
+        return "r" if self.mode == "r" else "r+"
+
+    @property
+    def store(self) -> Store:
+        store = self._store
+        if store.inherited and not store.closed:
+            opened = self._open(self._mode_to_reopen)
+            if opened.root.catalog().uid != store.root.catalog().uid:
+                opened.close()
+                raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
+            # Two threads may have got here.
+            self._store = store = self._forked_stores.setdefault(core.lineage(), opened)
+            if store is not opened:
+                opened.close()
+        return store
+
+    def close(self) -> None:
+        self._store.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._store.closed
+
+    def post(self, function: Callable[[], object]) -> None:
+        self._store.post(function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the seed: many workers may load one pickle, and must not repeat each other.
+        return Handle, (self.path, self._mode_to_reopen, None, self.sync_every_s)
+
+
+class TaskHandle:
+    """The way to one task's current log. Safe between threads."""
+
+    def __init__(self, handle: Handle, name: str, task_id: int | None = None) -> None:
+        self.handle = handle
+        self.name = name
+        handle.store.check(writing=False)
+        self.id = handle.store.root.task_id(name, task_id)
+        self.last_log = handle.store.log(name, self.id)
+        """Possibly stale. The kernel refuses to act on it then."""
+
+    def log(self) -> Log:
+        log = self.last_log
+        return self.refresh() if log.cursor.stale else log
+
+    def refresh(self, writing: bool = False) -> Log:
+        self.last_log = log = self.handle.store.log(self.name, self.id, writing)
+        return log
+
+    def change(self, function: Callable[..., None], *arguments: Any) -> None:
+        """`function(root, log, *arguments)`, to its end and alone among all processes."""
+        store = self.handle.store
+        store.change(lambda: function(store.root, store.attached(self.name, self.id), *arguments))
+
+    def writing(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Like `reading`, for a function that updates steps, and may be run twice."""
+        if self.last_log.appender is None or self.last_log.cursor.stale:
+            self.refresh(writing=True)
+        return self.reading(function, *arguments)
+
+    def reading(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """`function(log, *arguments)`, begun anew whenever the task moves on under it."""
+        try:
+            return function(self.log(), *arguments)
+        except (core.Moved, DamagedError):
+            return reading([self], lambda logs: function(logs[0], *arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskHandle, (self.handle, self.name, self.id)
+
+
+def reading(tasks: Sequence[TaskHandle], function: Callable[[list[Log]], _T]) -> _T:
+    """`function(logs)`, begun anew whenever one of the tasks moves on under it."""
+    logs = [task.log() for task in tasks]
+    for _ in range(_ATTEMPTS):
+        try:
+            return function(logs)
+        except (core.Moved, DamagedError) as error:
+            used, logs = logs, [task.refresh() for task in tasks]
+            # A private window knows nothing of the evictions by a writer that came later.
+            if isinstance(error, DamagedError) and used == logs:
+                raise
+    names = ", ".join(repr(task.name) for task in tasks[:5])
+    raise StorageError(f"task {names} turns over faster than this call can read it; read less at once")

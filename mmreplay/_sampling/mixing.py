@@ -1,0 +1,86 @@
+"""How a batch is shared out among tasks."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number
+from mmreplay._base.steps import conform_priorities
+from mmreplay._kernel import core
+from mmreplay._sampling.batches import Request, sample_groups
+from mmreplay._storage.log import Log
+from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
+
+
+def checked_mix(mix: Any) -> dict[str, float]:
+    """The shares that are not zero."""
+    if not isinstance(mix, Mapping):
+        raise ArgumentTypeError(
+            f'mix must be a dict of shares, such as {{"real": 1, "model": 3}}, not {mix!r:.60}'
+        )
+    shares = {name: real_number(f"the share of {name!r}", share, 0, 1e300) for name, share in mix.items()}
+    if not any(shares.values()):
+        raise ArgumentError(f"mix must give some task a share above zero, not {mix!r:.60}")
+    return {name: share for name, share in shares.items() if share}
+
+
+def sample_together(logs: Sequence[Log], request: Request, count: int) -> Batch:
+    return sample_groups([(_with_steps(logs), count, False)], request, (count,))
+
+
+def sample_mix(logs: Sequence[Log], request: Request, count: int, shares: Sequence[float]) -> Batch:
+    counts = apportioned(count, shares, request.random)
+    return sample_groups([([log], n, True) for log, n in zip(logs, counts, strict=True)], request, (count,))
+
+
+def sample_each(logs: Sequence[Log], request: Request, count: int) -> Batch:
+    return sample_groups([([log], count, True) for log in logs], request, (len(logs), count))
+
+
+def sample_some(logs: Sequence[Log], request: Request, task_count: int, count: int) -> Batch:
+    """From tasks drawn with replacement among those from which the view can draw."""
+    # Looking at every task first would take longer than the batch, and usually all will do.
+    logs = logs or _with_steps(logs)
+    while True:
+        chosen = [logs[i] for i in request.random.integers(0, len(logs), task_count).tolist()]
+        try:
+            return sample_each(chosen, request, count)
+        except EmptyError as error:
+            logs = [log for log in _with_steps(logs) if log.name != error.task]
+            if not logs or error.task is None:
+                raise
+
+
+def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Array]]:
+    """(task id, ids, priorities) for each task in a batch."""
+    if not isinstance(batch, Mapping) or not {"ids", "task_ids"} <= batch.keys():
+        raise ArgumentError(
+            'the batch must have "ids" and "task_ids"; for one task, use task.update_priorities'
+        )
+    ids, values = conform_priorities(batch["ids"], priorities)
+    task_ids = as_ids(batch["task_ids"])
+    if ids.shape[: task_ids.ndim] != task_ids.shape:
+        raise ArgumentError(
+            f"task_ids have shape {task_ids.shape}, and the priorities {values.shape}; give one for each row"
+        )
+    for task_id in np.unique(task_ids).tolist():
+        yield task_id, ids[task_ids == task_id], values[task_ids == task_id]
+
+
+def _with_steps(logs: Sequence[Log]) -> list[Log]:
+    found = [log for log in logs if (window := log.cursor.window())[0] < window[1]]
+    if not found:
+        raise EmptyError("the buffer is empty; add steps first, or wait for them with task.wait(n)")
+    return found
+
+
+def apportioned(count: int, shares: Sequence[float], random: core.Random) -> list[int]:
+    """Each share rounded down or up, at random and without bias, so that they add up to `count`."""
+    edges = np.cumsum(shares) / math.fsum(shares) * count
+    # An edge that is whole but for rounding must not move.
+    edges = np.where(np.abs(edges - edges.round()) < 1e-9 * max(count, 1), edges.round(), edges)
+    ends = np.minimum(np.floor(edges + random.fractions(1)[0]), np.ceil(edges)).astype(np.int64)
+    ends[-1] = count
+    return [int(n) for n in np.diff(ends, prepend=0)]

@@ -1,0 +1,195 @@
+"""Which steps a batch is built round: the picks that draw with replacement.
+
+They propose slots, and keep those that the view finds valid. Where few are, they propose from a shortlist
+instead, and in the end from the exact list. Each way gives the same distribution.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, real_number, whole_number
+from mmreplay._kernel import core
+from mmreplay._sampling.sources import Drawn, Source, by_source, joined, judge
+
+Proposer = Callable[[int], Drawn]
+
+# Proposing goes on while at least one in this many is valid, judged after that many proposals.
+RAREST = 64
+PATIENCE = 1024
+MOST_AT_ONCE = 1 << 20
+
+
+class NothingToDraw(Exception):
+    """No slot is valid; the caller knows how to say why."""
+
+
+class ZeroPriorities(NothingToDraw):
+    pass
+
+
+class Pick:
+    """The base of all picks. By itself: uniform, with replacement."""
+
+    _adds: ClassVar[frozenset[str]] = frozenset()
+
+    _newest: int | None = None  # Limits each task to its newest steps.
+
+    def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+        drawn = self._draw_common(sources, random, count)
+        missing = count - len(drawn.slots)
+        if not missing:
+            return drawn
+        parts = [drawn]
+        lists = [source.shortlist() for source in sources]
+        if any(map(len, lists)):
+            parts.append(_valid_proposals(sources, self._list_proposer(sources, lists, random), missing))
+            missing -= len(parts[-1].slots)
+        if missing:
+            lists = [
+                slots if (v := s.judge(slots)) is None else slots[v]
+                for s, slots in zip(sources, lists, strict=True)
+            ]
+            if not any(map(len, lists)):
+                raise NothingToDraw
+            parts.append(self._list_proposer(sources, lists, random, exact=True)(missing))
+        return joined(parts)
+
+    def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+        """Up to `count` valid slots; fewer if they are rare."""
+        if len(sources) == 1:
+            source = sources[0]
+            if source.rule is None:
+                return Drawn(random.integers(source.first, source.last, count))
+            return Drawn(
+                source.rule.draw(source.log.links, random, source.first, source.last, count, PATIENCE, RAREST)
+            )
+        ends = np.cumsum([source.last - source.first for source in sources])
+        lasts = np.array([source.last for source in sources])
+
+        def propose(count: int) -> Drawn:
+            return located(random.integers(0, int(ends[-1]), count), ends, lasts)
+
+        return propose(count) if sources[0].rule is None else _valid_proposals(sources, propose, count)
+
+    def _list_proposer(
+        self, sources: Sequence[Source], lists: list[Ids], random: core.Random, exact: bool = False
+    ) -> Proposer:
+        listed = flattened(lists)
+        return lambda count: listed.select(random.integers(0, len(listed.slots), count))
+
+
+@dataclass(frozen=True)
+class Recent(Pick):
+    """Uniform over the newest `k` steps of each task. A window or episode counts by its first step."""
+
+    k: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "k", whole_number("k", self.k, 1))
+        object.__setattr__(self, "_newest", self.k)
+
+
+@dataclass(frozen=True)
+class Prioritized(Pick):
+    """In proportion to `priority ** alpha`, once `task.prioritize(alpha)` has been called.
+
+    Adds "weights": the importance weights for `beta`, divided by the batch's largest. A window or episode
+    has the priority of its first step.
+    """
+
+    beta: float = 0.4
+    _adds: ClassVar[frozenset[str]] = frozenset({"weights"})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
+
+    def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+        for source in sources:
+            source.log.require_priorities()
+        if len(sources) == 1:
+            return _valid_proposals(sources, partial(by_priority, sources[0], random), count)
+        totals = np.cumsum([source.log.priorities.total() for source in sources])
+        if totals[-1] == 0:
+            raise ZeroPriorities
+
+        def propose(count: int) -> Drawn:
+            which = by_weight(totals, random.fractions(count))
+            drawn = Drawn(np.empty(count, np.int64), which, masses := np.empty(count))
+            for source, indices in by_source(which):
+                part = by_priority(sources[source], random, len(indices))
+                drawn.slots[indices], masses[indices] = part.slots, part.masses
+            return drawn
+
+        return _valid_proposals(sources, propose, count)
+
+    def _list_proposer(
+        self, sources: Sequence[Source], lists: list[Ids], random: core.Random, exact: bool = False
+    ) -> Proposer:
+        pairs = zip(sources, lists, strict=True)
+        masses = np.concatenate(
+            [s.log.priorities.masses(slots // s.variants) * (slots >= s.first) for s, slots in pairs]
+        )
+        totals = np.cumsum(masses)
+        if totals[-1] == 0:
+            if exact:
+                raise ZeroPriorities
+            return lambda count: replace(flattened(lists), masses=masses).select(slice(0))
+        listed = replace(flattened(lists), masses=masses, mean_mass=float(totals[-1]) / len(masses))
+        return lambda count: listed.select(by_weight(totals, random.fractions(count)))
+
+
+def by_priority(source: Source, random: core.Random, count: int) -> Drawn:
+    ids, masses, total = source.log.priorities.draw(random, count)
+    if total == 0:
+        source.log.stored_window()  # It may have been cleared meanwhile.
+        raise ZeroPriorities
+    if source.variants > 1:
+        ids = ids * source.variants + random.integers(0, source.variants, count)
+    return Drawn(ids, None, masses, total * source.variants / (source.last - source.first))
+
+
+def by_weight(totals: Array, fractions: Array) -> Ids:
+    """Indices by the weights whose running sums are `totals`. None of weight zero, even by rounding."""
+    found = totals.searchsorted(fractions * totals[-1], side="right")
+    return np.asarray(np.minimum(found, totals.searchsorted(totals[-1])))
+
+
+def _valid_proposals(sources: Sequence[Source], propose: Proposer, count: int) -> Drawn:
+    """Up to `count` of them, for as long as proposing pays."""
+    drawn = propose(count)
+    if (valid := judge(sources, drawn)) is None:
+        return drawn
+    parts = [drawn.select(valid)]
+    tried, kept = count, len(parts[0].slots)
+    while kept < count and (tried < PATIENCE or kept * RAREST >= tried):
+        size = next_round(count - kept, tried, kept)
+        valid = judge(sources, drawn := propose(size))
+        parts.append(
+            drawn.select(slice(count - kept) if valid is None else np.flatnonzero(valid)[: count - kept])
+        )
+        tried += size
+        kept += len(parts[-1].slots)
+    return joined(parts)
+
+
+def next_round(missing: int, tried: int, kept: int) -> int:
+    """How many proposals are likely to be enough, without going far past the point of giving up."""
+    if tried and not kept:
+        return max(PATIENCE - tried, missing)
+    return min(int(1.25 * missing * min((tried + 1) / (kept + 1), RAREST)) + 4, max(MOST_AT_ONCE, missing))
+
+
+def located(indices: Ids, ends: Ids, lasts: Ids) -> Drawn:
+    """The slots at indices into the sources' ranges, laid end to end."""
+    which = ends.searchsorted(indices, side="right")
+    return Drawn(indices + (lasts - ends)[which], which if len(ends) > 1 else None)
+
+
+def flattened(lists: list[Ids]) -> Drawn:
+    if len(lists) == 1:
+        return Drawn(lists[0])
+    return Drawn(np.concatenate(lists), np.repeat(np.arange(len(lists)), [len(slots) for slots in lists]))

@@ -1,0 +1,138 @@
+"""Drawing without replacement, in constant memory."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay._base.arguments import Ids
+from mmreplay._kernel import core
+from mmreplay._sampling.picks import PATIENCE, RAREST, NothingToDraw, Pick, flattened, located, next_round
+from mmreplay._sampling.sources import Drawn, Source, joined, judge
+
+
+class _Pass(NamedTuple):
+    """A walk through a permutation, which `key` stands for, of the tasks' slots laid end to end."""
+
+    ranges: dict[int, tuple[int, int]]  # By task id, as the window stood when the pass began.
+    key: int
+    position: int = 0
+
+
+class Shuffled(Pick):
+    """Without replacement: a pass covers the window as it stood when the pass began, less what is evicted.
+
+    A batch that reaches the end of a pass goes on into the next. The object holds the position, for each
+    task or set of tasks that it is used on, and pickles. Safe between threads.
+    """
+
+    def __init__(self) -> None:
+        self._passes: dict[tuple[str, int | None, int], _Pass] = {}
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __getstate__(self) -> list[Any]:
+        return [(name, tuple(current)) for name, current in self._passes.items()] or [None]
+
+    def __setstate__(self, state: list[Any]) -> None:
+        self._passes = {name: _Pass(*current) for name, current in filter(None, state)}
+        self._locks = {}
+
+    def __repr__(self) -> str:
+        return "Shuffled()"
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One batch at a time; one that fails or is begun anew uses up no steps."""
+        with self._locks.setdefault(core.lineage(), threading.RLock()):
+            before = dict(self._passes)
+            try:
+                yield
+            except BaseException:
+                self._passes = before
+                raise
+
+    def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+        log = sources[0].log
+        name = (log.buffer_uid, log.id if sources[0].alone else None, sources[0].variants)
+        parts = [flattened([np.empty(0, np.int64)] * len(sources))]
+        current = self._passes.get(name)
+        while count:
+            fresh = current is None
+            if current is None:
+                ranges = {source.log.id: (source.first, source.last) for source in sources}
+                current = _Pass(ranges, int(random.integers(0, core.MAX_ID, 1)[0]))
+            found, position = _Walk(sources, current).take(count)
+            if fresh and not len(found.slots):
+                raise NothingToDraw
+            parts.append(found)
+            count -= len(found.slots)
+            self._passes[name] = current._replace(position=position)
+            current = None
+        return joined(parts)
+
+
+class _Walk:
+    """The rest of a pass, over the sources as they are now."""
+
+    def __init__(self, sources: Sequence[Source], current: _Pass) -> None:
+        self.sources = sources
+        self.key = current.key
+        self.position = current.position
+        ranges = np.array(list(current.ranges.values()), np.int64)
+        self.firsts, self.lasts = ranges[:, 0], ranges[:, 1]
+        self.ends = np.cumsum(self.lasts - self.firsts)
+        self.size = int(self.ends[-1])
+        numbers = {source.log.id: number for number, source in enumerate(sources)}
+        self.numbers = np.array([numbers.get(task_id, -1) for task_id in current.ranges])
+
+    def take(self, missing: int) -> tuple[Drawn, int]:
+        """Up to that many valid slots, and the position after them. Fewer only at the pass's end."""
+        parts = [self._valid_at(np.empty(0, np.int64))[0]]
+        tried = kept = 0
+        ahead = None
+        while missing and self.position < self.size:
+            count = next_round(missing, tried, kept)
+            if ahead is None and tried >= PATIENCE and kept * RAREST < tried:
+                ahead, tried, kept = self._shortlisted_positions(missing), 0, 0
+            if ahead is None or ahead is _MANY:
+                positions = np.arange(self.position, min(self.position + max(count, tried), self.size))
+            else:
+                positions = ahead[ahead.searchsorted(self.position) :][: max(count, tried)]
+            found, at = self._valid_at(positions)
+            parts.append(found.select(slice(missing)))
+            if len(at) >= missing:
+                self.position = int(at[missing - 1]) + 1
+            else:
+                self.position = int(positions[-1]) + 1 if len(positions) else self.size
+            tried = min(tried + len(positions), 1 << 20)
+            kept += len(parts[-1].slots)
+            missing -= len(parts[-1].slots)
+        return joined(parts), self.position
+
+    def _valid_at(self, positions: Ids) -> tuple[Drawn, Ids]:
+        drawn = located(core.permute(positions, self.size, self.key), self.ends, self.lasts)
+        numbers = self.numbers[np.zeros(len(positions), int) if drawn.sources is None else drawn.sources]
+        present = numbers >= 0
+        drawn = Drawn(drawn.slots, numbers if len(self.sources) > 1 else None).select(present)
+        valid = judge(self.sources, drawn)
+        return (
+            (drawn, positions[present]) if valid is None else (drawn.select(valid), positions[present][valid])
+        )
+
+    def _shortlisted_positions(self, missing: int) -> Ids:
+        """Where the pass meets the slots that may be valid, unless walking on is cheaper."""
+        indices = [np.empty(0, np.int64)]
+        for number, first, last, end in zip(self.numbers, self.firsts, self.lasts, self.ends, strict=True):
+            if number >= 0 and last > self.sources[number].first:
+                source = self.sources[number]
+                slots = range(max(source.first, first), last) if source.rule is None else source.shortlist()
+                if len(slots) ** 2 > 4 * missing * self.size:
+                    return _MANY
+                slots = np.asarray(slots)
+                indices.append(slots[(slots >= first) & (slots < last)] + (end - last))
+        return np.sort(core.permute(np.concatenate(indices), self.size, self.key, inverse=True))
+
+
+_MANY: Ids = np.empty(0, np.int64)

@@ -1,0 +1,75 @@
+"""Listing a task's ended episodes from its index."""
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, squeezed
+from mmreplay._kernel import core
+from mmreplay._storage.log import Log
+
+_REWARDS = ("rewards",)
+_TERMINALS = ("terminals",)
+
+
+def list_episodes(log: Log) -> dict[str, Array]:
+    """The episodes that have ended and are wholly in the window, by their first step.
+
+    It reads the index and the rewards once, in blocks; memory grows with the episodes, not the steps.
+    """
+    start, stop = log.cursor.window()
+    rewards = log.fields.get(_REWARDS)
+    return_shape = squeezed(rewards.shape) if rewards else ()
+    complex_rewards = rewards is not None and rewards.dtype.kind == "c"
+    # The episodes that have begun and not ended: few, unless many were cut.
+    open_ids: Ids = np.empty(0, np.int64)
+    open_returns: Array = np.empty((0, *return_shape), np.complex128 if complex_rewards else np.float64)
+    parts = [(open_ids, open_ids, open_returns, np.empty(0, bool))]
+
+    for first, last in log.blocks(start, stop, row_bytes=64 + (rewards.row_bytes if rewards else 0)):
+        links = log.column(log.defined.links).read(first, last)
+        forward = log.column(log.defined.forward).read(first, last)
+        ids = np.arange(first, last)
+        first_ids = ids - links[:, 2]
+        begun = np.concatenate([open_ids, ids[links[:, 2] == 0]])
+        returns = np.zeros((len(begun), *return_shape), open_returns.dtype)
+        returns[: len(open_ids)] = open_returns
+        episode = np.searchsorted(begun, first_ids)
+        whole = np.append(begun, -1)[episode] == first_ids
+        if rewards:
+            values = log.field_column(_REWARDS).read(first, last).reshape(-1, *return_shape)
+            np.add.at(returns, episode[whole], values[whole].astype(returns.dtype))
+        ends = whole & ((links[:, 3] & core.LINK_ENDS != 0) | (forward & core.FORWARD_MARKED_END != 0))
+        lengths = (links[ends, 3] & core.LINK_LOW_BITS).astype(np.int64) + 1
+        parts.append((first_ids[ends], lengths, returns[episode[ends]], _terminated(log, ids[ends])))
+        still_open = np.ones(len(begun), bool)
+        still_open[episode[ends]] = False
+        open_ids, open_returns = begun[still_open], returns[still_open]
+
+    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+    order = np.argsort(columns[0], kind="stable")
+    return {
+        name: column[order]
+        for name, column in zip(("first_ids", "lengths", "returns", "terminated"), columns, strict=True)
+    }
+
+
+def _terminated(log: Log, last_ids: Ids) -> Array:
+    if _TERMINALS not in log.fields:
+        return np.zeros(len(last_ids), bool)
+    flags = log.take_field(_TERMINALS, last_ids)
+    return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
+
+
+def order_by_episode(log: Log) -> tuple[Ids, Ids, bool]:
+    """(the ids, episode by episode; where each episode stops among them; whether the last has ended)."""
+    start, stop = log.cursor.window()
+    first_ids = np.arange(start, stop)
+    if start == stop:
+        return first_ids, first_ids, False
+    for first, last in log.blocks(start, stop, row_bytes=64):
+        first_ids[first - start : last - start] -= log.column(log.defined.links).read(first, last)[:, 2]
+    order = np.argsort(first_ids, kind="stable")
+    stops = np.append(np.flatnonzero(np.diff(first_ids[order])) + 1, len(order))
+    last_id = start + order[-1:]
+    flagged = log.take(log.defined.links, last_id)[0, 3] & core.LINK_ENDS
+    marked = log.take(log.defined.forward, last_id)[0] & core.FORWARD_MARKED_END
+    return start + order, stops, bool(flagged or marked)

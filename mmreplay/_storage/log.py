@@ -1,0 +1,274 @@
+"""A task's log as one handle sees it: its live cursor and its columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay._base.arguments import Array, Ids, Path, label, nest
+from mmreplay._base.fields import END_FLAGS, Field
+from mmreplay._base.lazy import lazy
+from mmreplay._kernel import core
+from mmreplay._storage.arrays import ArraySpec, chunk_number
+from mmreplay._storage.layout import INDEX_ROW_BYTES, Layout
+from mmreplay._storage.packing import Packed, Recent, pack_frames, pack_rows
+from mmreplay._storage.record import UNBOUNDED, Record
+from mmreplay._storage.unpacking import PackedColumn, PackedSelection, Selection
+from mmreplay.errors import ArgumentError, EmptyError
+
+# Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
+# have thousands that stay small, so later ones append by system calls until they have grown.
+_TASKS_MAPPED_AT_ONCE = 16
+_BLOCK_BYTES = 8 << 20
+# A writer that outruns the commits would make each longer than the last, until the disk is full. So it waits
+# once the evicted rows on the disk outweigh the window, or these limits.
+_LEAST_BACKLOG_BYTES = 64 << 20
+_MOST_BACKLOG_BYTES = 2 << 30
+
+
+class Log:
+    """Valid while `cursor.stale` is false; the store then has a newer one. Safe between threads."""
+
+    def __init__(self, record: Record, cursor: core.Cursor, writable: bool) -> None:
+        self.name = record.name
+        self.id = record.id
+        self.attrs = record.attrs
+        self.layout = record.layout
+        self.alpha = record.alpha
+        self.buffer_uid = record.buffer_uid
+        self.cursor = cursor
+        self.fields: dict[Path, Field] = record.layout.fields if record.layout else {}
+        self.arrays = record.layout.arrays if record.layout else ()
+        self.columns = {array.directory: _column(cursor, array) for array in self.arrays}
+        self.packed = (
+            {
+                path: PackedColumn(
+                    cursor,
+                    self.fields[path],
+                    array,
+                    self.column(array),
+                    self.column(record.layout.field_arrays[path]) if self.fields[path].dedupe else None,
+                )
+                for array, paths in record.layout.shards.items()
+                for path in paths
+            }
+            if record.layout
+            else {}
+        )
+        self.appender = self._appender(record.layout) if writable and record.layout else None
+        self.everything = self.select(tuple(self.fields))
+        self.cache: dict[object, Any] = {}  # For whatever the samplers derive from this log.
+        # For a reader that could not trust the live cursor: what its file held at the time.
+        self.distrusted: tuple[bytes | None] | None = None
+        self.swept = False
+
+    @property
+    def defined(self) -> Layout:
+        """The layout of a task that is known to have steps."""
+        if self.layout is None:
+            raise core.Moved
+        return self.layout
+
+    @property
+    def capacity(self) -> int | None:
+        capacity = self.cursor.capacity
+        return None if capacity >= UNBOUNDED else capacity
+
+    @lazy
+    def links(self) -> core.Links:
+        return core.Links(self.column(self.defined.links), self.column(self.defined.forward))
+
+    @lazy
+    def priorities(self) -> core.Priorities:
+        column = self._optional_column(self.defined.priorities)
+        if column is None:
+            raise core.Moved
+        return core.Priorities(column, self.require_priorities())
+
+    def require_priorities(self) -> float:
+        """The task's alpha."""
+        if self.alpha is None:
+            raise ArgumentError(f"task {self.name!r} has no priorities; call task.prioritize() first")
+        return self.alpha
+
+    def stored_window(self) -> tuple[int, int]:
+        """The window of a task that must have steps."""
+        start, stop = self.cursor.window()
+        if start == stop:
+            raise EmptyError(
+                f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)", self.name
+            )
+        if self.layout is None:
+            raise core.Moved
+        return start, stop
+
+    def _optional_column(self, array: ArraySpec | None) -> core.Column | None:
+        return None if array is None else self.column(array)
+
+    def paths_under(self, prefix: Path) -> list[Path]:
+        """The field at that path, or those of the group there."""
+        paths = [path for path in self.fields if path[: len(prefix)] == prefix]
+        if not paths:
+            known = ", ".join(map(label, self.fields)) or "not known yet"
+            raise ArgumentError(f"task {self.name!r} has no field {label(prefix)}; its fields are {known}")
+        return paths
+
+    def column(self, array: ArraySpec) -> core.Column:
+        return self.columns[array.directory]
+
+    def field_column(self, path: Path) -> core.Column:
+        """Of a field that is not packed."""
+        return self.column(self.defined.field_arrays[path])
+
+    def values(self, path: Path) -> core.Column | PackedColumn:
+        """Of any field."""
+        return self.packed.get(path) or self.field_column(path)
+
+    def select(self, paths: tuple[Path, ...]) -> Selection:
+        if self.packed.keys().isdisjoint(paths):
+            return core.Selection(self.cursor, paths, tuple(map(self.field_column, paths)))
+        return PackedSelection(self.cursor, paths, tuple(map(self.values, paths)))
+
+    def take_field(self, path: Path, ids: Ids) -> Array:
+        selection = self.select((path,))
+        selection.gather(ids, rows := selection.allocate(ids.shape))
+        return rows[0]
+
+    def pack(
+        self,
+        array: ArraySpec,
+        rows: Mapping[Path, Array],
+        streams: Sequence[int],
+        known: Mapping[int, Recent],
+        first_id: int,
+    ) -> Packed:
+        """What these steps add to an array of shards."""
+        paths = self.defined.shards[array]
+        if not self.fields[paths[0]].dedupe:
+            return pack_rows(self.column(array), array, rows[paths[0]])
+        fields = {path: self.fields[path] for path in paths}
+        return pack_frames(self.column(array), array, fields, rows, streams, known, first_id)
+
+    def take(self, array: ArraySpec, ids: Ids) -> Array:
+        """Some rows of one array."""
+        selection = core.Selection(self.cursor, (("rows",),), (self.column(array),))
+        rows = selection.allocate(ids.shape)
+        selection.gather(ids, rows)
+        return rows[0]
+
+    def blocks(self, start: int, stop: int, row_bytes: int | None = None) -> Iterator[tuple[int, int]]:
+        """The range in pieces that take little memory."""
+        rows = (
+            max(_BLOCK_BYTES // (row_bytes or self.everything.row_bytes + INDEX_ROW_BYTES), 1)
+            if start < stop
+            else 1
+        )
+        for first in range(start, stop, rows):
+            yield first, min(first + rows, stop)
+
+    def amends(self, start: int, stop: int) -> NDArray[np.uint32]:
+        """What each row's digest lacks, or has too much, since fields were dropped or added."""
+        column = self._optional_column(self.defined.amends)
+        return np.zeros(stop - start, np.uint32) if column is None else column.read(start, stop)
+
+    def check(self, start: int, stop: int) -> tuple[NDArray[np.bool_], NDArray[np.uint32]]:
+        """Whether each row matches its checksum, and the rows' links."""
+        before = min(start, 1)
+        links = self.column(self.defined.links).read(start - before, stop)
+        digests = self.amends(start, stop)
+        readable = np.ones(stop - start, bool)
+        for path, factor in self.defined.factors.items():
+            if path in self.packed:
+                core.add_digests(digests, self.packed[path].salvage(start, stop, readable), factor)
+            elif factor:
+                core.add_digests(digests, self.field_column(path).read(start, stop), factor)
+        previous = int(links[0, 0]) if before else 0
+        return core.intact_rows(start, previous, links[before:], digests) & readable, links[before:]
+
+    def create_chunks_behind(self, directory: core.Directory, array: ArraySpec) -> None:
+        """Make the missing chunks that hold no stored step but are expected: those kept behind `start`,
+        and for an empty window the one that the next append continues."""
+        start = self.cursor.window()[0]
+        first, last = array.first_needed_row(start) // array.chunk_rows, (start - 1) // array.chunk_rows
+        for chunk in range(first, last + 1):
+            row = min((chunk + 1) * array.chunk_rows, start) - 1
+            if array.has_chunk(directory, chunk):
+                continue
+            if array.lanes:
+                nothing = np.full((1, array.lanes), -1), np.empty((0, 1, 1), np.int64)
+                core.ShardWrite(self.column(array), b"", *nothing).write_at(row, False)
+            else:
+                self.column(array).write(
+                    row, np.zeros((1, *array.field.shape), array.field.dtype), create=True
+                )
+
+    def remove_unpublished(self, directory: core.Directory) -> None:
+        """Free the space past `stop`. No append may run, and every writer must map its tails anew."""
+        stop = self.cursor.window()[1]
+        for array in self.arrays:
+            chunks = (chunk_number(name) for name in directory.names(array.directory))
+            directory.remove(
+                [array.chunk_name(c) for c in chunks if c is not None and c * array.chunk_rows >= stop]
+            )
+            self.column(array).punch_from(stop)
+
+    def release_evicted(self) -> None:
+        """Unmap what lies behind the window; a deleted file takes up space until nobody maps it."""
+        if start := self.cursor.window()[0]:
+            for array in self.arrays:
+                self.column(array).release(array.first_needed_row(start))
+
+    def release(self) -> None:
+        for column in self.columns.values():
+            column.release(core.MAX_ID)
+
+    def _appender(self, layout: Layout) -> core.Appender:
+        def entries(tree: Mapping[str, Any]) -> tuple[core.Entry, ...]:
+            return tuple(
+                core.Entry(key, entries(node))
+                if isinstance(node, dict)
+                else core.Entry(key, self.column(node), _default_row(node.field))
+                for key, node in tree.items()
+            )
+
+        reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in self.arrays)
+        small = self.id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
+        return core.Appender(
+            entries(nest((path, array) for path, array in layout.field_arrays.items() if not array.lanes)),
+            self.column(layout.links),
+            self.column(layout.forward),
+            self._optional_column(layout.amends),
+            self._optional_column(layout.priorities),
+            END_FLAGS,
+            reserved_bytes // 4 // layout.row_bytes if small else 0,
+            len(layout.shards),
+            (_LEAST_BACKLOG_BYTES // layout.row_bytes + 1, _MOST_BACKLOG_BYTES // layout.row_bytes + 1),
+        )
+
+
+def private_log(locks: core.LockFile, record: Record, start: int, stop: int) -> Log:
+    """A log with a window of its own, which no writer moves."""
+    cursor = core.Cursor(locks, None, False)
+    cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
+    cursor.known_revision = cursor.revision
+    return Log(record, cursor, writable=False)
+
+
+def _column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
+    field = Field((array.lanes, 2), "uint64") if array.lanes else array.field
+    return core.Column(
+        cursor,
+        array.directory,
+        field.dtype,
+        field.shape,
+        array.chunk_rows,
+        array.factor,
+        array.mutable,
+        array.rows_kept_behind,
+        len(array.field.shape) if array.lanes else -1,
+    )
+
+
+def _default_row(field: Field) -> Array | None:
+    return None if field.default is None else np.broadcast_to(field.default, field.shape)

@@ -1,0 +1,178 @@
+"""Reading compressed and deduplicated fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Batch, Ids, Path
+from mmreplay._base.fields import Field
+from mmreplay._kernel import core
+from mmreplay._storage import threads
+from mmreplay._storage.arrays import ArraySpec
+from mmreplay.errors import DamagedError
+
+_BLOCK_BYTES = 32 << 20
+
+
+class PackedColumn:
+    """A field whose values are stacks of shard entries, read like a kernel column. Safe between threads."""
+
+    def __init__(
+        self,
+        cursor: core.Cursor,
+        field: Field,
+        array: ArraySpec,
+        shards: core.Column,
+        references: core.Column | None,
+    ) -> None:
+        self.field = field
+        self.shape, self.dtype, self.row_bytes = field.shape, field.dtype, field.row_bytes
+        self.array = array
+        self.shards = shards
+        self._references = references
+        self._selection = (
+            None if references is None else core.Selection(cursor, (("references",),), (references,))
+        )
+
+    def entries(self, ids: Ids) -> Ids:
+        """(steps, stack): the entries that make up each step's value; -1 for padding."""
+        if self._selection is None:
+            return ids[:, None]
+        found = self._selection.allocate(ids.shape)
+        self._selection.gather(ids, found)
+        found[0][found[0] < 0] = core.MAX_ID  # Damage must not pass for padding.
+        found[0][ids < 0] = -1
+        return found[0]
+
+    def read(self, start: int, stop: int, out: Array | None = None) -> Array:
+        """Rows `start` to `stop`, published or not."""
+        out = np.empty((stop - start, *self.shape), self.dtype) if out is None else out
+        entries = steps = np.arange(start, stop)[:, None]
+        if self._references is not None:
+            entries = self._references.read(start, stop)
+            # An altered reference must not pass for padding, nor for one to an evicted frame.
+            oldest = np.maximum(steps - self.array.rows_kept_behind, 0)
+            entries[entries < oldest * self.array.lanes] = core.MAX_ID
+        unpack([(self, entries, out)], stop)
+        return out
+
+    def salvage(self, start: int, stop: int, readable: Array) -> Array:
+        """Like `read`, but a row that cannot be read is only struck from `readable`."""
+        try:
+            return self.read(start, stop)
+        except DamagedError:
+            if stop - start == 1:
+                readable[0] = False
+                return np.zeros((1, *self.shape), self.dtype)
+        half = (stop - start) // 2
+        return np.concatenate(
+            [
+                self.salvage(start, start + half, readable[:half]),
+                self.salvage(start + half, stop, readable[half:]),
+            ]
+        )
+
+
+def unpack(jobs: Sequence[tuple[PackedColumn, Ids, Array]], stop: int = -1) -> None:
+    """Fill each array with the values that its entries make up. All share one array of shards."""
+    first = jobs[0][0]
+    field, frame_bytes = first.field, first.array.field.row_bytes
+    if field.codec is None and field.pieces == 1:
+        for _, entries, out in jobs:
+            core.copy_entries(first.shards, entries, out, frame_bytes, stop)
+        return
+    block_rows = max(min(core.MAX_ENTRIES, _BLOCK_BYTES // frame_bytes) // (field.stack * len(jobs)), 1)
+
+    def work(start: int, end: int) -> None:
+        for row in range(start, end, block_rows):
+            rows = slice(row, min(row + block_rows, end))
+            # Fields that share frames mostly share the same ones, and each is decoded once.
+            wanted, stacks = core.distinct(np.concatenate([entries[rows] for _, entries, _ in jobs]))
+            frames = _frames(first, wanted, stop)
+            for (_, _, out), own in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
+                core.assemble(frames, own, out[rows], field.pieces)
+
+    count = len(jobs[0][1])
+    threads.share(work, count, count * len(jobs) * field.row_bytes if field.codec else 0)
+
+
+def _frames(column: PackedColumn, entries: Ids, stop: int) -> Array:
+    """The bytes of some sorted entries, one a row."""
+    array = column.array
+    frames = np.empty((len(entries), array.field.row_bytes), np.uint8)
+    if array.field.codec is None:
+        core.copy_entries(column.shards, entries, frames, array.field.row_bytes, stop)
+        return frames
+    padding = int(entries[0] == -1)
+    frames[:padding] = 0
+    failed = array.field.codec.decode(
+        *core.read_entries(column.shards, entries[padding:], stop), frames[padding:]
+    )
+    if failed >= 0:
+        step = int(entries[padding + failed]) // array.lanes
+        name = array.chunk_name(step // array.chunk_rows)
+        raise DamagedError(f"step {step} in {name} cannot be decoded; `mmreplay verify` lists all damage")
+    return frames
+
+
+class PackedSelection:
+    """The kernel's Selection, for fields of which some are packed. Safe between threads."""
+
+    def __init__(
+        self, cursor: core.Cursor, paths: tuple[Path, ...], columns: tuple[core.Column | PackedColumn, ...]
+    ) -> None:
+        self.paths = paths
+        self.columns = columns
+        self.row_bytes = sum(column.row_bytes for column in columns)
+        self._cursor = cursor
+        plain = {i: column for i, column in enumerate(columns) if isinstance(column, core.Column)}
+        self._plain_places = list(plain)
+        self._plain = core.Selection(cursor, tuple(paths[i] for i in plain), tuple(plain.values()))
+        self._groups: dict[str, list[tuple[int, PackedColumn]]] = {}
+        for i, column in enumerate(columns):
+            if isinstance(column, PackedColumn):
+                self._groups.setdefault(column.array.directory, []).append((i, column))
+
+    def sample(self, random: core.Random, count: int) -> Batch | None:
+        start, stop = self._cursor.window()
+        if start == stop or self._cursor.stale:
+            return None
+        batch: Batch = {}
+        self.fill(batch, ids := random.integers(start, stop, count))
+        batch["ids"] = ids
+        return batch
+
+    def fill(self, batch: Batch, ids: Ids) -> None:
+        arrays = self.allocate(ids.shape)
+        self.gather(ids, arrays)
+        self.nest(arrays, batch)
+
+    def allocate(self, leading: tuple[int, ...]) -> list[Array]:
+        return [np.empty(leading + column.shape, column.dtype) for column in self.columns]
+
+    def nest(self, arrays: list[Array], batch: Batch) -> Batch:
+        for path, array in zip(self.paths, arrays, strict=True):
+            level: dict[str, Any] = batch
+            for key in path[:-1]:
+                level = level.setdefault(key, {})
+            level[path[-1]] = array
+        return batch
+
+    def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
+        # This also checks the ids, even if no field is plain.
+        self._plain.gather(ids, [arrays[i] for i in self._plain_places], offset, places)
+        ids = ids.ravel()
+        for group in self._groups.values():
+            wholes = [arrays[i].reshape(-1, *column.shape) for i, column in group]
+            outs = [
+                whole[offset : offset + len(ids)] if places is None else np.empty_like(whole[: len(ids)])
+                for whole in wholes
+            ]
+            unpack([(column, column.entries(ids), out) for (_, column), out in zip(group, outs, strict=True)])
+            if places is not None:
+                for whole, out in zip(wholes, outs, strict=True):
+                    whole[places.ravel()] = out
+
+
+Selection = core.Selection | PackedSelection

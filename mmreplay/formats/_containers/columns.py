@@ -1,0 +1,156 @@
+"""Arrays that are read a few rows at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from mmreplay._base.arguments import MAX_DEPTH, Array, Ids, Path
+
+BLOCK_BYTES = 8 << 20
+_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote it only at the time limit.
+
+
+class Column(Protocol):
+    """An ndarray is one, and so are the arrays of h5py and zarr."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> Any: ...
+
+
+Columns = dict[Path, Column]
+
+
+@dataclass(frozen=True)
+class Lazy:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[int, int], Array]
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        if start >= stop:
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        return self.read(start, stop).reshape(stop - start, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in a tree for what cannot be a column."""
+
+    reason: str
+
+
+def is_numeric(value: Any) -> bool:
+    return bool(getattr(value, "shape", None)) and value.dtype.kind in "biufc"
+
+
+def row_bytes(column: Column) -> int:
+    return math.prod(column.shape[1:]) * column.dtype.itemsize
+
+
+def blocks(column: Column, start: int = 0) -> Iterator[tuple[int, Array]]:
+    """(first row, the rows with one axis for all their elements)."""
+    step = max(BLOCK_BYTES // max(row_bytes(column), 1), 1)
+    for first in range(start, column.shape[0], step):
+        block = column[first : first + step]
+        yield first, block.reshape(len(block), -1)
+
+
+def rows(column: Column, ids: range | Ids) -> Column:
+    """Those rows, in that order."""
+
+    def read(start: int, stop: int) -> Array:
+        wanted = ids[start:stop]
+        if isinstance(wanted, range):
+            return np.asarray(column[wanted.start : wanted.stop])
+        gaps = np.diff(wanted)
+        runs = np.split(wanted, np.flatnonzero((gaps < 1) | (gaps > 4)) + 1)
+        return np.concatenate([column[int(run[0]) : int(run[-1]) + 1][run - run[0]] for run in runs])
+
+    return Lazy((len(ids), *column.shape[1:]), column.dtype, read)
+
+
+def ring(oldest: int, size: int) -> Ids:
+    """The places of a full ring, oldest first."""
+    return np.roll(np.arange(size), -oldest)
+
+
+def lane(column: Column, index: int, axis: int) -> Column:
+    """What lies at one index of the first or the second axis."""
+    if axis == 0:
+        return Lazy(column.shape[1:], column.dtype, lambda a, b: column[index : index + 1][0, a:b])
+    shape = (column.shape[0], *column.shape[2:])
+    return Lazy(shape, column.dtype, lambda a, b: column[a:b][:, index])
+
+
+def joined(head: Column, tail: Column) -> Column:
+    count = head.shape[0]
+
+    def read(start: int, stop: int) -> Array:
+        parts = [head[start:stop]] if start < count else []
+        return np.concatenate([*parts, tail[max(start - count, 0) : max(stop - count, 0)]])
+
+    return Lazy((count + tail.shape[0], *head.shape[1:]), np.result_type(head.dtype, tail.dtype), read)
+
+
+def in_file(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Column:
+    """A C array in a file. A compressed file seeks back by starting again, so the last rows read are kept."""
+    size = math.prod(shape[1:]) * dtype.itemsize
+    kept_from, kept = 0, b""
+
+    def read(start: int, stop: int) -> Array:
+        nonlocal kept_from, kept
+        first, wanted = offset + start * size, (stop - start) * size
+        kept = kept[first - kept_from :] if kept_from <= first else b""
+        kept_from = first
+        if len(kept) < wanted:
+            file.seek(first + len(kept))
+            kept += file.read(wanted - len(kept))
+        if len(kept) < wanted:
+            raise EOFError("an array ends early")
+        return np.frombuffer(kept, dtype, wanted // dtype.itemsize)
+
+    return Lazy(shape, dtype, read)
+
+
+def leaves(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
+    """Like `flatten`, for what any file may hold. Lists of numbers, arrays or dicts become arrays."""
+    found: dict[Path, Any] = {}
+    for key, value in tree.items():
+        path = (*prefix, key.decode("latin-1") if isinstance(key, bytes) else str(key))
+        if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
+            value = stacked(value.tolist() if isinstance(value, np.ndarray) else value, len(path))
+        if not isinstance(value, Mapping):
+            found[path] = value
+        elif len(path) < MAX_DEPTH - 1:
+            found |= leaves(value, path)
+        else:
+            found[path] = Unreadable("nested too deep")
+    return found
+
+
+def stacked(items: Any, depth: int = 0) -> Any:
+    """One value a step as an array, or as a dict of them. Integers among floats become floats."""
+    if not isinstance(items, (list, tuple)):
+        return items
+    if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
+        keys = {key: None for item in items for key in item}
+        return {key: stacked([item.get(key, _ABSENT.get(key)) for item in items], depth + 1) for key in keys}
+    try:
+        array = np.array(items)
+    except ValueError:
+        # A reset may give (1, n) where a step gives (n,).
+        try:
+            array = np.array([np.squeeze(item) for item in items])
+        except ValueError:
+            return Unreadable("its shape varies")
+    if array.dtype.hasobject:
+        odd = next((item for item in array.flat if not isinstance(item, (int, float, np.generic))), None)
+        return Unreadable(f"it holds {odd!r:.50}" if not isinstance(odd, (dict, list)) else "not numbers")
+    return array

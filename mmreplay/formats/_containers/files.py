@@ -1,0 +1,40 @@
+"""What all readers and writers of foreign files share."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from errno import ENOENT
+
+from mmreplay._kernel import core
+from mmreplay._storage import staging
+from mmreplay.errors import Error, FormatError, NotFoundError
+
+Location = str | os.PathLike[str]
+
+
+@contextmanager
+def decoding(location: Location, kind: str) -> Iterator[None]:
+    """Whatever a library raises over a file's content means that the file is not a whole one of its kind."""
+    try:
+        yield
+    except Error:
+        raise
+    except FileNotFoundError as error:
+        raise NotFoundError(ENOENT, f"there is no file {error.filename or location}") from error
+    except Exception as error:
+        reason = str(error) or type(error).__name__
+        raise FormatError(f"{location} cannot be read as {kind}; is it cut short? ({reason:.200})") from error
+
+
+@contextmanager
+def replacing(location: Location) -> Iterator[str]:
+    """A path to write a file to. It takes the place of `location` once it is whole and on the disk."""
+    path = os.path.realpath(os.path.expanduser(location))
+    with staging.stage(directory := os.path.dirname(path)) as staged:
+        yield staged
+        staging.sync_tree(staged)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, staged)
+        os.replace(staged, path)
+        core.Directory(directory).sync(["."])

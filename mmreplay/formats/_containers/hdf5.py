@@ -1,0 +1,60 @@
+"""HDF5 files."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import IO, Any
+
+from mmreplay._base.arguments import Array
+from mmreplay._base.extras import needing
+from mmreplay.formats._containers.columns import Unreadable
+from mmreplay.formats._containers.files import Location, decoding, replacing
+
+with needing("h5py", "HDF5"):
+    import h5py
+
+
+class Group(Mapping[str, Any]):
+    """Never follows a reference into another file."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.attrs = group.attrs
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._group
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+    def __getitem__(self, name: str) -> Any:
+        if (link := self._group.get(name, getlink=True)) is None:
+            raise KeyError(name)
+        node = None if isinstance(link, h5py.ExternalLink) else self._group.get(name)
+        if isinstance(node, h5py.Group):
+            return Group(node)
+        if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
+            return Unreadable("it lies in another file")
+        return node if node.shape else node[()]
+
+
+def open_tree(file: str | IO[bytes], closing: ExitStack) -> Group:
+    # A cache of 8 MB for each array that is open, as some builds have, would add up.
+    return Group(closing.enter_context(h5py.File(file, "r", rdcc_nbytes=1 << 20)))
+
+
+def create(path: str) -> Any:
+    return h5py.File(path, "w")
+
+
+def load(location: Location, names: Iterable[str]) -> dict[str, Array]:
+    """Those of the named arrays that the file has."""
+    with decoding(location, "HDF5"), ExitStack() as closing:
+        tree = open_tree(os.path.expanduser(location), closing)
+        return {name: tree[name][()] for name in names if isinstance(tree.get(name), h5py.Dataset)}
+
+
+def save(location: Location, arrays: Mapping[str, Array], compression: str | None = None) -> None:
+    with replacing(location) as staged, create(staged) as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array, compression=compression)

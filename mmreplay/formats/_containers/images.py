@@ -1,0 +1,33 @@
+"""Columns of JPEG or PNG files."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array
+from mmreplay._base.extras import needing
+from mmreplay.formats._containers.columns import Column, Lazy
+
+
+def is_encoded(column: Any) -> bool:
+    """Whether its rows are the bytes of images: of any length, or padded to one."""
+    if not getattr(column, "shape", None) or not column.shape[0]:
+        return False
+    if not (column.dtype.hasobject or (column.dtype == np.uint8 and len(column.shape) == 2)):
+        return False
+    first = column[:1][0]
+    head = bytes(first[:10]) if isinstance(first, bytes) or getattr(first, "dtype", None) == np.uint8 else b""
+    return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
+
+
+def decoded(column: Column) -> Column:
+    with needing("pillow", "decoding images"):
+        from PIL import Image
+
+    def read(start: int, stop: int) -> Array:
+        files = (io.BytesIO(bytes(row)) for row in column[start:stop])
+        return np.stack([np.asarray(Image.open(file, formats=["JPEG", "PNG"])) for file in files])
+
+    first = read(0, 1)
+    return Lazy((column.shape[0], *first.shape[1:]), first.dtype, read)

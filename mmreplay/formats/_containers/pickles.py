@@ -1,0 +1,69 @@
+"""Files that hold one Python object: pickles, compressed or not, and `.npy`."""
+
+import bz2
+import gzip
+import lzma
+import math
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array
+from mmreplay.formats._containers.files import Location, decoding, replacing
+from mmreplay.formats._containers.unpickling import unpickle
+
+NPY_MAGIC = b"\x93NUMPY"
+COMPRESSED: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
+
+
+def load(location: Location) -> Any:
+    """The object in a file, whatever its name ends in. No code from the file runs."""
+    with decoding(location, "a pickle or .npy"), open(os.path.expanduser(location), "rb") as file:
+        return read(file, location)
+
+
+def read(file: IO[bytes], name: object) -> Any:
+    file = decompressed(file)
+    if not _head(file).startswith(NPY_MAGIC):
+        return unpickle(file, name)
+    shape, fortran, dtype = npy_header(file)
+    if dtype.hasobject:
+        array = unpickle(file, name)
+        return array.item() if isinstance(array, np.ndarray) and array.shape == () else array
+    data = file.read(math.prod(shape) * dtype.itemsize)
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+
+
+def decompressed(file: IO[bytes]) -> IO[bytes]:
+    head = _head(file)
+    return next((opener(file) for magic, opener in COMPRESSED.items() if head.startswith(magic)), file)
+
+
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """(shape, whether in Fortran order, dtype). It leaves the file at the data."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+def _head(file: IO[bytes]) -> bytes:
+    head = file.read(8)
+    file.seek(0)
+    return head
+
+
+def save(location: Location, arrays: Mapping[str, Array]) -> None:
+    """A dict of arrays: in a `.npy` if the name ends so, else as a gzipped pickle."""
+    with replacing(location) as staged, open(staged, "wb") as file:
+        if os.fspath(location).endswith(".npy"):
+            np.save(file, np.array(dict(arrays), object))
+        else:
+            with gzip.GzipFile("", "wb", 1, file) as compressed:
+                pickle.dump(dict(arrays), compressed, protocol=4)

@@ -1,0 +1,198 @@
+"""A file, folder or URL to import from: what lies there, and each file as a tree."""
+
+import hashlib
+import json
+import posixpath
+import re
+import zipfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from errno import ENOENT
+from typing import IO, Any
+
+from mmreplay._base.closing import Closing
+from mmreplay._base.urls import file_system, is_local, shown
+from mmreplay.errors import FormatError, NotFoundError
+from mmreplay.formats._containers import npz, pickles
+from mmreplay.formats._containers.files import decoding
+
+_KINDS = {
+    b"\x89HDF\r\n": "HDF5",
+    b"PK\x03\x04": "zip",
+    b"PAR1": "Parquet",
+    b"ARROW1": "Arrow",
+    pickles.NPY_MAGIC: "npy",
+    **dict.fromkeys([b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", *pickles.COMPRESSED], "pickle"),
+}
+_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".parquet", ".arrow", ".pkl", ".pickle")
+_ZARR_ROOTS = (".zgroup", "zarr.json")
+_OPEN_AT_ONCE = 3
+
+
+def natural(name: str) -> list[Any]:
+    """A key by which episode_2 comes before episode_10."""
+    return [
+        int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,30})", name, flags=re.ASCII))
+    ]
+
+
+class Source(Closing):
+    """`files` are all that it holds. A tree stays valid until a few others have been opened."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        self.name = shown(url)
+        self.notes: dict[str, None] = {}
+        self.fs, self.root = file_system(url, storage_options)
+        self._trees: dict[str, tuple[Any, ExitStack]] = {}
+        self._data_files: list[str] = []
+        with decoding(self.name, "a file or folder"):
+            self.fs.invalidate_cache()
+            info = self.fs.info(self.root)
+            self.is_folder = info["type"] == "directory"
+            self._infos = self.fs.find(self.root, detail=True) if self.is_folder else {self.root: info}
+        self.files = sorted((name for name in self._infos if not self._is_hidden(name)), key=natural)
+        if not self.files:
+            raise NotFoundError(ENOENT, f"{self.name} holds no file")
+
+    def _is_hidden(self, name: str) -> bool:
+        parts = name.removeprefix(self.root).split("/")
+        return any(part.startswith((".", "__MACOSX")) and not part.startswith(".z") for part in parts)
+
+    def note(self, text: str) -> None:
+        """Something for the user to know. It is said once."""
+        self.notes[text] = None
+
+    def stamp(self) -> str:
+        """Changes when the files do."""
+        keys = ("size", "mtime", "ETag", "LastModified", "updated", "generation")
+        facts = [
+            [name.removeprefix(self.root), *(str(self._infos[name].get(k)) for k in keys)]
+            for name in self.files
+        ]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+    def shown(self, file: str) -> str:
+        return self.name.rstrip("/") + file.removeprefix(self.root) if self.is_folder else self.name
+
+    # Finding files
+
+    def folder_with(self, marker: str) -> str | None:
+        """The one folder that has a file at that relative path, if any has."""
+        found = [file.removesuffix(f"/{marker}") for file in self.files if file.endswith(f"/{marker}")]
+        tops = [folder for folder in found if not any(folder.startswith(f"{other}/") for other in found)]
+        if len(tops) > 1:
+            raise FormatError(
+                f"{self.name} holds {len(tops)} data sets; import one, such as {self.shown(tops[0])}"
+            )
+        return tops[0] if tops else None
+
+    def under(self, folder: str) -> list[str]:
+        return [file for file in self.files if file.startswith(f"{folder}/")]
+
+    def kind(self, file: str) -> str | None:
+        with decoding(self.shown(file), "a file"), self.open(file) as opened:
+            head = opened.read(520)
+        kind = next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
+        if kind is None and head[512:].startswith(b"\x89HDF"):
+            return "HDF5"
+        # The oldest pickles have no mark.
+        return "pickle" if kind is None and head and file.endswith((".pkl", ".pickle")) else kind
+
+    def data_files(self) -> list[str]:
+        """The files that hold trees. A Zarr store counts as one, and so does a folder of `.npy` arrays."""
+        self._data_files = self._data_files or self._find_data_files()
+        return self._data_files
+
+    def _find_data_files(self) -> list[str]:
+        for marker in _ZARR_ROOTS:
+            if self.is_folder and (store := self.folder_with(marker)):
+                return [store]
+        kinds = {file: self.kind(file) for file in self.files}
+        for file in (file for file, kind in kinds.items() if kind is None):
+            if not self.is_folder or file.endswith(_SUFFIXES):
+                fault = "is no data set of a known kind" if self._infos[file]["size"] else "is empty"
+                raise FormatError(f"{self.shown(file)} {fault}; HDF5, npz, pickle, Zarr and Parquet are read")
+            self.note(
+                f"passed over {posixpath.basename(file)}" if len(kinds) < 20 else "passed over other files"
+            )
+        found = [file for file, kind in kinds.items() if kind]
+        if not found:
+            raise FormatError(f"{self.name} holds no data set of a known kind")
+        if self.is_folder and all(kinds[file] == "npy" for file in found) and self._is_array(found[0]):
+            return list(dict.fromkeys(map(posixpath.dirname, found)))
+        return found
+
+    def _is_array(self, file: str) -> bool:
+        with decoding(self.shown(file), "npy"), self.open(file) as opened:
+            return not pickles.npy_header(opened)[2].hasobject
+
+    # Reading them
+
+    def open(self, file: str) -> IO[bytes]:
+        opened: IO[bytes] = open(file, "rb") if is_local(self.fs) else self.fs.open(file, "rb")  # noqa: SIM115
+        return opened
+
+    def json(self, file: str) -> Any:
+        """None if there is no such file."""
+        with decoding(self.shown(file), "JSON"):
+            return json.loads(self.fs.cat_file(file)) if self.fs.isfile(file) else None
+
+    def tree(self, file: str) -> Any:
+        """Mostly nested mappings of columns, but a pickle may hold anything."""
+        if file not in self._trees:
+            if len(self._trees) == _OPEN_AT_ONCE:
+                self._trees.pop(next(iter(self._trees)))[1].close()
+            kind = self.kind(file) if file in self._infos else "a folder of arrays"
+            with decoding(self.shown(file), kind or "data"), ExitStack() as closing:
+                self._trees[file] = (self._open_tree(file, kind, closing), closing.pop_all())
+        self._trees[file] = self._trees.pop(file)
+        return self._trees[file][0]
+
+    def _open_tree(self, file: str, kind: str | None, closing: ExitStack) -> Any:
+        name = self.shown(file)
+        if file not in self._infos:
+            inside = [each.removeprefix(f"{file}/") for each in self.under(file)]
+            if any(marker in inside for marker in _ZARR_ROOTS):
+                return self._zarr(self.fs, file, inside)
+            return {
+                each[:-4]: self._open_tree(f"{file}/{each}", "npy", closing)
+                for each in inside
+                if each.endswith(".npy") and "/" not in each
+            }
+        opened = closing.enter_context(self.open(file))
+        if kind == "HDF5":
+            from mmreplay.formats._containers import hdf5
+
+            return hdf5.open_tree(file if is_local(self.fs) else opened, closing)
+        if kind in ("Parquet", "Arrow"):
+            from mmreplay.formats._containers import arrow
+
+            return arrow.open_tree(opened, kind == "Parquet")
+        if kind == "npy":
+            return npz.open_array(opened, self._infos[file]["size"], name)
+        if kind != "zip":
+            return pickles.read(opened, name)
+        archive = closing.enter_context(zipfile.ZipFile(opened))
+        members = archive.namelist()
+        if roots := [member for member in members if posixpath.basename(member) in _ZARR_ROOTS]:
+            from fsspec.implementations.zip import ZipFileSystem
+
+            root = posixpath.dirname(min(roots, key=len))
+            inside = [
+                m.removeprefix(root).lstrip("/") for m in members if m.startswith(root) and m[-1] != "/"
+            ]
+            return self._zarr(ZipFileSystem(opened, skip_instance_cache=True), root, inside)
+        if not any(member.endswith(".npy") for member in members):
+            raise FormatError(
+                f"{name} is a zip archive with neither arrays nor a Zarr store; unpack it first"
+            )
+        return npz.open_tree(archive, closing, name)
+
+    def _zarr(self, fs: Any, root: str, files: list[str]) -> Any:
+        from mmreplay.formats._containers import zarrs
+
+        return zarrs.open_tree(fs, root, files, self.note)
+
+    def close(self) -> None:
+        while self._trees:
+            self._trees.popitem()[1][1].close()

@@ -1,0 +1,173 @@
+"""What all formats share: arrays of one length, the two flags, and `next_obs`."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay._base.arguments import Path
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
+from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion.reading import Part, Reading
+
+Mask = NDArray[np.bool_]
+
+TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
+
+
+def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
+    """With a column for each field, all of one length. The flags are bool arrays, and rewards are floats."""
+    count = length(part.columns, part.where)
+    columns = _fitted(reading, part, count)
+    if reading.is_export:
+        marks: Columns = {
+            path: column for path, column in columns.items() if path in (TERMINALS, TRUNCATIONS)
+        }
+    else:
+        marks, columns = columns, {path: c for path, c in columns.items() if path[0] not in names.MARKS}
+    terminals, truncations = _flags(reading, marks, count, part)
+    columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
+    if (rewards := columns.get(REWARDS)) is not None:
+        shape = rewards.shape if math.prod(rewards.shape[1:]) > 1 else (count,)
+        dtype = rewards.dtype if rewards.dtype.kind in "fc" else np.dtype(np.float32)
+        columns[REWARDS] = Lazy(
+            shape, dtype, lambda start, stop: rewards[start:stop].astype(dtype, copy=False)
+        )
+    if has(columns, "obs") and not has(columns, "next_obs"):
+        if derive_next_obs:
+            reading.note(
+                "next_obs is derived, so each episode's last step is dropped, with its reward and flag"
+            )
+            return replace(
+                part, columns=with_final_rows(columns, terminals | truncations), may_hide_resets=False
+            )
+        reading.note("no next_obs is stored, as the last observations are missing; see --derive-next-obs")
+    elif not has(columns, "obs"):
+        if derive_next_obs:
+            raise FormatError(f"{part.where} has no obs to derive next_obs from; name it with --map NAME=obs")
+        reading.note("nothing is taken for obs; to name it: --map NAME=obs, or NAME=obs/NAME for several")
+    return replace(part, columns=columns)
+
+
+def has(columns: Columns, name: str) -> bool:
+    return any(path[0] == name for path in columns)
+
+
+def length(columns: Columns, where: str) -> int:
+    """The number of steps: one for each action."""
+    for name in ("actions", "rewards", "terminals", "done", "obs"):
+        for path, column in columns.items():
+            if path[0] == name:
+                return column.shape[0]
+    if not columns:
+        raise FormatError(f"{where} holds no arrays of steps")
+    return Counter(column.shape[0] for column in columns.values()).most_common(1)[0][0]
+
+
+def unequal(columns: Columns, where: str) -> FormatError:
+    core = {path[0]: column.shape[0] for path, column in columns.items() if path[0] in names.CORE}
+    lengths = ", ".join(f"{name} {count}" for name, count in core.items())
+    return FormatError(f"the arrays in {where} differ in length ({lengths}); see --rows and --map")
+
+
+def _fitted(reading: Reading, part: Part, count: int) -> Columns:
+    """In a whole episode, an array with one more row also gives its successor."""
+    columns: Columns = {}
+    for path, column in part.columns.items():
+        successor = (f"next_{path[0]}", *path[1:])
+        if column.shape[0] == count:
+            columns[path] = column
+        elif column.shape[0] == count + 1 and part.ends_episode and path[0] not in names.CORE[1:]:
+            columns[path] = rows(column, range(count))
+            if successor not in part.columns:
+                columns[successor] = rows(column, range(1, count + 1))
+        elif path[0] in names.CORE:
+            raise unequal(part.columns, part.where)
+        else:
+            reading.skip(path, "not one row a step")
+    return columns
+
+
+def flags(column: Column, name: str) -> Mask:
+    if math.prod(column.shape[1:]) > 1:
+        raise FormatError(
+            f"{name} has shape {column.shape}, not one flag a step; see --second-axis and --map"
+        )
+    found = np.zeros(column.shape[0], bool)
+    for first, block in blocks(column):
+        if block.dtype != bool and ((block != 0) & (block != 1)).any():
+            raise FormatError(
+                f"{name} holds values other than 0 and 1; if it is no flag, rename it with --map"
+            )
+        found[first : first + len(block)] = block[:, 0]
+    return found
+
+
+def _flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[Mask, Mask]:
+    given = {
+        name: flags(columns[name,], f"{name} in {part.where}")
+        for name in ("terminals", "truncations", *names.MARKS)
+        if (name,) in columns
+    }
+    if "not_done" in given:
+        given.setdefault("terminals" if "done" in given else "done", ~given["not_done"])
+    for path in columns:
+        if len(path) == 2 and path[1] == "TimeLimit.truncated" and "truncations" not in given:
+            given["truncations"] = flags(columns[path], path[1])
+    nothing = np.zeros(count, bool)
+    truncations, done = given.get("truncations", nothing), given.get("done", nothing)
+    terminals = given["terminals"] if "terminals" in given else done & ~truncations
+    if done.any() and given.keys().isdisjoint(("terminals", "truncations")):
+        reading.note("done is taken to mean terminated; if it means a time limit: --map NAME=truncations")
+
+    ends = done | given.get("episode_ends", nothing)
+    if "episode_ends" in given and not part.ends_episode and (early := terminals & ~ends).any():
+        reading.note(f"terminals count only where an episode ends; {int(early.sum())} others are cleared")
+        terminals = terminals & ends
+    if "episode_starts" in given:
+        ends[:-1] |= given["episode_starts"][1:]
+    for path in filter(names.is_episode_number, columns):
+        if math.prod(columns[path].shape[1:]) == 1:
+            numbers = np.ravel(columns[path][:])
+            ends[:-1] |= numbers[1:] != numbers[:-1]
+    if part.ends_episode:
+        # A flag may stay set for an episode's last few steps.
+        flagged = terminals | truncations | ends
+        early = flagged if part.is_one_episode else np.logical_and.accumulate(flagged[::-1])[::-1]
+        early = early & (np.arange(count) < count - 1)
+        if early.any() and (part.is_one_episode or not (part.may_hide_resets or _is_numbered(columns))):
+            reading.note("flags that are set before an episode's last step are cleared")
+            terminals, truncations, ends = (each & ~early for each in (terminals, truncations, ends))
+    ends[-1:] |= part.ends_episode
+    return terminals, truncations | (ends & ~terminals)
+
+
+def _is_numbered(columns: Columns) -> bool:
+    return any(map(names.is_episode_number, columns))
+
+
+def with_final_rows(
+    columns: Columns, final: Mask, late: Collection[str] = (), cut: Mask | None = None
+) -> Columns:
+    """For tables in which a row that is `final`, and the last row, hold only the observation that came last.
+
+    The `late` fields of a step lie in the following row. A row that is `cut` has no following row.
+    """
+    steps = np.flatnonzero(~(final if cut is None else final | cut)[:-1])
+    result: Columns = {}
+    for path, column in columns.items():
+        result[path] = rows(column, steps + (path[0] in late))
+        if path[0] == "obs":
+            result[_successor(path)] = rows(column, steps + 1)
+    ends = (final if cut is None else final | cut)[steps + 1]
+    terminals = flags(result[TERMINALS], "terminals") if "terminals" in late and TERMINALS in result else None
+    terminals = np.zeros(len(steps), bool) if terminals is None else terminals & ends
+    return result | {TERMINALS: terminals, TRUNCATIONS: ends & ~terminals}
+
+
+def _successor(path: Path) -> Path:
+    return ("next_obs", *path[1:])

@@ -1,0 +1,112 @@
+"""What a format's reader is given, and what it gives back."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmreplay._base.arguments import Path
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers import images
+from mmreplay.formats._containers.columns import Columns, Unreadable, is_numeric, leaves
+from mmreplay.formats._containers.source import Source
+from mmreplay.formats._containers.unpickling import Record
+from mmreplay.formats._conversion import names
+
+
+@dataclass
+class Part:
+    """Consecutive steps of one environment, under the standard names."""
+
+    columns: Columns
+    where: str  # For messages.
+    ends_episode: bool = False  # Its last step does, whatever its flags say.
+    is_one_episode: bool = False  # No flag before its last step ends it.
+    continues: bool = False  # The part before it.
+    may_hide_resets: bool = False  # Its writer may not have been told of each.
+
+
+@dataclass
+class Reading:
+    """One import: its source and options, and what has been understood so far."""
+
+    source: Source
+    chosen_names: Mapping[str, str]
+    key: str | None
+    rows: int | None
+    second_axis: str | None
+    mapping: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    seen: set[str] = field(default_factory=set)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    tuple_order: list[str] = field(default_factory=list)
+    is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
+
+    def note(self, text: str) -> None:
+        self.source.note(text)
+
+    def skip(self, path: Path, reason: str) -> None:
+        """By its new name, if it has one."""
+        name = "/".join(path)
+        theirs = next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
+        self.skipped.setdefault(theirs, reason)
+
+    def content(self, file: str) -> Any:
+        """A file's tree, or the part of it that `key` names. An object counts as its attributes."""
+        node = self.source.tree(file)
+        for name in self.key.split("/") if self.key else ():
+            inner = attributes(node)
+            if name not in inner:
+                raise FormatError(f"{self.source.shown(file)} has no {self.key!r}, but {list(inner)[:20]}")
+            node = inner[name]
+        return node
+
+    def contents(self) -> Iterator[tuple[str, Any]]:
+        """(where, content) of each file."""
+        for file in self.source.data_files():
+            yield self.source.shown(file), self.content(file)
+
+    def first(self) -> Any:
+        return self.content(self.source.data_files()[0])
+
+    def named(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> Columns:
+        """A tree's arrays under their new names. `fixed` has those that the format decides."""
+        found = leaves(tree)
+        self.seen |= {
+            glue.join(path[:size]) for path in found for size in range(len(path) + 1) for glue in "/."
+        }
+        arrays = {path: value for path, value in found.items() if not _is_single(value)}
+        for path in found.keys() - arrays.keys():
+            self.skipped.setdefault("/".join(path), "a single value")
+        columns: Columns = {}
+        for path, ours in names.renamed(arrays, self.chosen_names, fixed or {}).items():
+            value, theirs = arrays[path], "/".join(path)
+            value = images.decoded(value) if ours and images.is_encoded(value) else value
+            if ours in columns:
+                raise FormatError(f"{theirs} and another array would both be {'/'.join(ours)}; see --map")
+            if ours and is_numeric(value) and all(value.shape[1:]):
+                columns[ours] = value
+                self.mapping[theirs] = "/".join(ours)
+                continue
+            reason = value.reason if isinstance(value, Unreadable) else "not numbers"
+            if len(ours) == 1 and ours[0] in names.CORE:
+                raise FormatError(f"{theirs} cannot be stored: {reason}. To leave it out: --map {theirs}=")
+            self.skipped.setdefault(theirs, reason if ours else "left out")
+        return columns
+
+
+def _is_single(value: Any) -> bool:
+    return not isinstance(value, Unreadable) and not getattr(value, "shape", None)
+
+
+def attributes(node: Any) -> Mapping[Any, Any]:
+    return node.attributes if isinstance(node, Record) else node if isinstance(node, Mapping) else {}
+
+
+def keys_by_role(node: Any) -> dict[str, str]:
+    """For each standard name that a tree's top level has, a key that spells it."""
+    keys = [key for key in attributes(node) if isinstance(key, str)]
+    return {role: key for key in keys for role in names.standard([key]).values()}
+
+
+def roles(node: Any) -> set[str]:
+    return set(keys_by_role(node))

@@ -1,0 +1,115 @@
+"""Storing normalised parts as a task. It is built aside, and so is there wholly or not at all."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Path, Progress, label, nest, squeezed
+from mmreplay._base.fields import Field
+from mmreplay._buffer import open
+from mmreplay._storage import changes, staging
+from mmreplay._storage.names import RUNTIME
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError, ExistsError, FormatError
+from mmreplay.formats._containers.columns import BLOCK_BYTES
+from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._conversion import names, resets
+from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
+from mmreplay.formats._conversion.reading import Part, Reading
+
+
+def survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Path, Field], int]:
+    """The fields that all parts have, in dtypes that hold them all, and the number of steps."""
+    kinds: dict[Path, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+    total = 0
+    for part in parts:
+        kinds = kinds or {path: (column.shape[1:], column.dtype) for path, column in part.columns.items()}
+        for path in {**kinds, **part.columns}:
+            known, column = kinds.get(path), part.columns.get(path)
+            if known and column is not None and squeezed(known[0]) == squeezed(column.shape[1:]):
+                kinds[path] = (known[0], np.result_type(known[1], column.dtype))
+            elif path[0] in names.CORE and not any(p[0] == path[0] and p != path for p in kinds):
+                shapes = (known and known[0], None if column is None else column.shape[1:])
+                raise FormatError(
+                    f"{label(path)} has the shape {shapes[1]} in {part.where}, but {shapes[0]} before"
+                )
+            else:
+                kinds.pop(path, None)
+                reading.skip(path, "not alike in all episodes or files")
+        total += part.columns[TERMINALS].shape[0]
+    if unknown := reading.chosen_names.keys() - reading.seen:
+        raise ArgumentError(
+            f"--map names {min(unknown)!r}, but {reading.source.name} has {list(reading.mapping)}"
+        )
+    if not total:
+        raise FormatError(f"{reading.source.name} holds no steps")
+    for path in [path for path in kinds if path[0] == "obs" and ("next_obs", *path[1:]) in kinds]:
+        (shape, dtype), (next_shape, next_dtype) = kinds[path], kinds[successor := ("next_obs", *path[1:])]
+        if squeezed(shape) == squeezed(next_shape):
+            kinds[path] = kinds[successor] = (shape, np.result_type(dtype, next_dtype))
+    fields = {path: Field(*kind) for path, kind in kinds.items()}
+    for path, each in fields.items():
+        if each.is_image:
+            paired = kinds.get(("obs", *path[1:])) == kinds.get(("next_obs", *path[1:])) == kinds[path]
+            fields[path] = replace(each, codec=codec, dedupe=paired and path[0] in ("obs", "next_obs"))
+    return fields, total
+
+
+def build(
+    path: str,
+    name: str,
+    fields: dict[Path, Field],
+    attrs: dict[str, Any],
+    fill: Callable[[Task], tuple[int, int]],
+) -> tuple[int, int]:
+    """A buffer that does not exist yet is made by renaming, so that a failure leaves none."""
+    if exists := os.path.lexists(path):
+        open(path).close()
+    with staging.stage(os.path.join(path, RUNTIME) if exists else os.path.dirname(path)) as staged:
+        with open(staged, "x") as new:
+            counts = fill(new.task(name, fields=nest(fields.items()), attrs=attrs))
+        try:
+            if not exists:
+                staging.publish(staged, path)
+                return counts
+        except ExistsError:
+            pass  # Another import has made it meanwhile.
+        with open(path) as buffer:
+            store = buffer._handle.store
+            store.change(lambda: changes.adopt_task(store.root, staged, name))
+    return counts
+
+
+def copy(reading: Reading, parts: Iterator[Part], task: Task, total: int, show: Progress) -> tuple[int, int]:
+    """Returns the numbers of episodes that end, and that terminate."""
+    fields = task._handle.log().fields
+    step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
+    writer, is_open = task.writer(), False
+    episodes = terminated = marked = 0
+    for part in parts:
+        if is_open and not part.continues:
+            writer.close()
+            writer = task.writer()
+        count = part.columns[TERMINALS].shape[0]
+        with decoding(part.where, "a data set"):
+            finds_resets = resets.can_be_found(reading, part, step)
+        for start in range(0, count, step):
+            with decoding(part.where, "a data set"):
+                block = {path: part.columns[path][start : start + step] for path in fields}
+                if finds_resets:
+                    found = resets.find(part, block, start + step)
+                    block[TRUNCATIONS], marked = block[TRUNCATIONS] | found, marked + int(found.sum())
+            writer.extend(nest(block.items()))
+            ends = block[TERMINALS] | block[TRUNCATIONS]
+            episodes, terminated = episodes + int(ends.sum()), terminated + int(block[TERMINALS].sum())
+            is_open = not ends[-1]
+            show(task.stop, total)
+    writer.close()
+    if task.stop != total:
+        raise FormatError(f"{reading.source.name} changed while it was read")
+    if marked:
+        reading.note(f"{marked} steps are marked as truncated, since the following obs is not their next_obs")
+    return episodes, terminated

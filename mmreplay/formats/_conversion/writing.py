@@ -1,0 +1,119 @@
+"""What a format's writer is given: a task's steps, episode by episode."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Path, Progress, flatten
+from mmreplay._base.fields import END_FLAGS, Field
+from mmreplay._storage.episodes import order_by_episode
+from mmreplay._storage.names import escape
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
+from mmreplay.formats._containers.columns import BLOCK_BYTES
+
+if TYPE_CHECKING:
+    from mmreplay.formats._conversion.reading import Reading
+
+NOTE_KEY = "mmreplay_export"
+"""Under it, an export says which field each array is, so that importing it involves no guess."""
+
+_CHUNK_BYTES = 2 << 20
+
+
+class Export:
+    """It always has both flags, as bools. An episode that ended without one, or was cut, is truncated."""
+
+    def __init__(self, task: Task, name: str, progress: Progress) -> None:
+        self.task, self.name, self._progress = task, name, progress
+        self.notes: list[str] = []
+        self._ids, self.ends, self.is_finished = task._handle.reading(order_by_episode)
+        self.count = len(self._ids)
+        if not self.count:
+            raise EmptyError(f"task {task.name!r} is empty, so there is nothing to export", task.name)
+        self._stored = flatten(task.fields)
+        self.fields: dict[Path, Field] = self._stored | {(flag,): Field((), "bool") for flag in END_FLAGS}
+        self._done_bytes = 0
+        self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
+
+    def shape(self, path: Path) -> tuple[int, ...]:
+        return (self.count, *self.fields[path].shape)
+
+    def dtype(self, path: Path) -> np.dtype[Any]:
+        return self.fields[path].dtype
+
+    def chunk_rows(self, path: Path) -> int:
+        """A power of two, so that blocks hold whole chunks."""
+        return min(_rows_within(_CHUNK_BYTES, self.fields[path].row_bytes), self.count)
+
+    def keys(self, renamed: Mapping[str, str], separator: str) -> dict[Path, str]:
+        """The name of each field in the file."""
+        keys = {
+            path: separator.join(map(escape, (renamed.get(path[0], path[0]), *path[1:])))
+            for path in self.fields
+        }
+        if len(set(keys.values())) < len(keys):
+            raise ArgumentError(f"two fields of task {self.task.name!r} would get one name in this format")
+        return keys
+
+    def description(self, keys: Mapping[Path, str]) -> str:
+        attrs = {key: value for key, value in self.task.attrs.items() if key != "imported"}
+        return json.dumps({"fields": {key: path for path, key in keys.items()}, "attrs": attrs})
+
+    def blocks(
+        self, paths: Sequence[Path], start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, dict[Path, Array]]]:
+        """(first row, arrays)."""
+        stop = self.count if stop is None else stop
+        wanted = [path for path in self._stored if path in paths or path[0] in END_FLAGS]
+        row_bytes = sum(self.fields[path].row_bytes for path in paths)
+        step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
+        for first in range(start, stop, step):
+            ids = self._ids[first : min(first + step, stop)]
+            try:
+                block = flatten(self.task.read(ids, fields=wanted))
+            except IdError:
+                raise StorageError(
+                    f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
+                ) from None
+            terminals, truncations = (
+                block.get((flag,), np.zeros(len(ids))).reshape(len(ids), -1).any(axis=1) for flag in END_FLAGS
+            )
+            ends = self.ends if self.is_finished else self.ends[:-1]
+            last = (
+                ends[ends.searchsorted(first, "right") : ends.searchsorted(first + len(ids), "right")]
+                - 1
+                - first
+            )
+            truncations[last] |= ~terminals[last]
+            yield first, block | {("terminals",): terminals, ("truncations",): truncations}
+            self._done_bytes += len(ids) * row_bytes
+            self._progress(self._done_bytes, self._total_bytes)
+
+    def fill(self, arrays: Mapping[Path, Any]) -> None:
+        """Each field's array in turn, so that no chunk is written twice."""
+        for path, array in arrays.items():
+            for first, block in self.blocks([path]):
+                array[first : first + len(block[path])] = block[path]
+
+
+def _rows_within(size_bytes: int, row_bytes: int) -> int:
+    return 1 << (max(size_bytes // row_bytes, 1).bit_length() - 1)
+
+
+def exported_names(reading: "Reading", tree: Any) -> dict[Path, Path] | None:
+    """For one of our own exports, the field that each array is."""
+    return names_in(reading, getattr(tree, "attrs", {}).get(NOTE_KEY) or getattr(tree, "comment", None))
+
+
+def names_in(reading: "Reading", description: Any) -> dict[Path, Path] | None:
+    if description == "unfinished":
+        raise FormatError(f"{reading.source.name} is an export that did not finish")
+    if not isinstance(description, str) or not description.startswith('{"fields": '):
+        return None
+    content = json.loads(description)
+    reading.attrs |= content["attrs"]
+    reading.is_export = True
+    return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

@@ -1,0 +1,56 @@
+"""Diffusion Policy and UMI: Zarr v2, with arrays data/<key>, and meta/episode_ends."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import FormatError
+from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._conversion.writing import NOTE_KEY, Export, exported_names
+
+
+def recognises(reading: Reading) -> bool:
+    tree = attributes(reading.first())
+    return "data" in tree and "episode_ends" in attributes(tree.get("meta"))
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    for where, tree in reading.contents():
+        if "data" not in attributes(tree) or "episode_ends" not in attributes(tree.get("meta")):
+            raise FormatError(f"{where} lacks data or meta/episode_ends")
+        fixed = exported_names(reading, tree)
+        columns, ends = reading.named(tree["data"], fixed), np.asarray(tree["meta"]["episode_ends"][:])
+        lengths = {column.shape[0] for column in columns.values()}
+        if ends.ndim != 1 or not len(ends) or (np.diff(ends, prepend=0) < 0).any() or lengths != {ends[-1]}:
+            raise FormatError(
+                f"episode_ends in {where} does not rise to its arrays' length, {sorted(lengths)}"
+            )
+        for name in tree["meta"].keys() - {"episode_ends"}:
+            reading.skip(("meta", name), "not one row a step")
+        # Our own flags say where the last episode is unfinished, which episode_ends cannot.
+        if fixed is None:
+            columns["episode_ends",] = np.isin(np.arange(1, ends[-1] + 1), ends)
+        yield Part(columns, where)
+
+
+def write(export: Export, path: str) -> None:
+    import numcodecs
+    import zarr
+
+    keys = export.keys({"actions": "action"}, ".")
+    root = zarr.create_group(path, zarr_format=2, attributes={NOTE_KEY: export.description(keys)})
+    options = {"compressors": numcodecs.Blosc("zstd", 3), "config": {"write_empty_chunks": True}}
+
+    def create(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], rows: int) -> Any:
+        return root.create_array(name, shape=shape, dtype=dtype, chunks=(rows, *shape[1:]), **options)
+
+    create("meta/episode_ends", export.ends.shape, np.dtype("int64"), max(len(export.ends), 1))[:] = (
+        export.ends
+    )
+    export.fill(
+        {
+            p: create(f"data/{key}", export.shape(p), export.dtype(p), export.chunk_rows(p))
+            for p, key in keys.items()
+        }
+    )

@@ -1,0 +1,71 @@
+"""DreamerV3: chains of npz files, one for each worker. A row's action follows its observation."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers.columns import Columns, joined, rows
+from mmreplay.formats._conversion.normalise import flags, length, with_final_rows
+from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._datasets import drq
+
+_NAME = re.compile(r"(?:.*/)?\d{8}T\w+-(?P<uuid>\w{22})-(?P<successor>\w{22})-(?P<length>\d+)\.npz", re.ASCII)
+
+
+def recognises(reading: Reading) -> bool:
+    tree = reading.first()
+    return drq.has_its_keys(tree) and (
+        "stepid" in tree or bool(_NAME.fullmatch(reading.source.data_files()[0]))
+    )
+
+
+def _chains(reading: Reading) -> Iterator[list[str]]:
+    """A file that is saved again while it fills keeps its uuid."""
+    files: dict[str, tuple[int, str, str]] = {}
+    for file in reading.source.data_files():
+        if match := _NAME.fullmatch(file):
+            entry = (int(match["length"]), match["successor"], file)
+            files[match["uuid"]] = max(entry, files.get(match["uuid"], entry))
+        else:
+            reading.note("some files do not name their successor, so episodes are cut at their ends")
+            yield [file]
+    successors = {successor for _, successor, _ in files.values()}
+    for uuid in sorted(files, key=lambda uuid: uuid in successors):
+        chain = []
+        while uuid in files:
+            _, uuid, file = files.pop(uuid)
+            chain.append(file)
+        if chain:
+            yield chain
+
+
+def _columns(reading: Reading, file: str) -> Columns:
+    columns = drq.named(reading, reading.content(file), where := reading.source.shown(file))
+    count = length(columns, where)
+    if match := _NAME.fullmatch(file):
+        count = min(count, int(match["length"]))  # Older versions saved the unwritten rows too.
+    return {path: rows(column, range(count)) for path, column in columns.items()}
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    for chain in _chains(reading):
+        goes_on = False
+        for number, file in enumerate(chain):
+            columns, where = _columns(reading, file), reading.source.shown(file)
+            if chain[number + 1 :]:
+                # Its last step ends in the next file.
+                following = _columns(reading, chain[number + 1])
+                if following.keys() != columns.keys():
+                    raise FormatError(f"{where} and its successor hold different arrays")
+                columns = {
+                    path: joined(column, rows(following[path], range(1))) for path, column in columns.items()
+                }
+            if drq.STARTS not in columns:
+                raise FormatError(f"{where} has no is_first, so it is not DreamerV3's")
+            cut = np.append(flags(columns.pop(drq.STARTS), "is_first")[1:], False)
+            final = flags(columns.pop(drq.ENDS), "is_last") if drq.ENDS in columns else cut
+            steps = with_final_rows(columns, final, ("rewards", "terminals", "discount"), cut)
+            yield Part(steps, where, continues=goes_on)
+            goes_on = not cut[-2:-1].any()

@@ -1,0 +1,89 @@
+"""DrQ-v2, ExORL and DreamerV2: an npz for each episode. A row's action and reward led to its observation."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Path
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers.columns import Columns
+from mmreplay.formats._containers.npz import Archive
+from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion.normalise import TERMINALS, flags, length, unequal, with_final_rows
+from mmreplay.formats._conversion.reading import Part, Reading, keys_by_role, roles
+
+_LATE = ("actions", "rewards", "terminals", "discount", "logprob")
+# What an agent keeps beside the observations.
+_NOT_OBSERVED = (
+    "discount",
+    "logprob",
+    "reset",
+    "stepid",
+    "id",
+    "dyn",
+    "enc",
+    "dec",
+    "consec",
+    "log",
+    "physics",
+)
+STARTS, ENDS = ("episode_starts",), ("episode_ends",)
+
+
+def has_its_keys(tree: Any) -> bool:
+    if not isinstance(tree, Archive) or "rewards" not in roles(tree):
+        return False
+    spelled = {names.plain(key).removesuffix("s") for key in tree}
+    if {"done", "next_obs", "truncations"} & roles(tree) or {
+        "terminal",
+        "terminated",
+        "termination",
+    } & spelled:
+        return False
+    return not {"discount", "isfirst", "islast"}.isdisjoint(spelled)
+
+
+def recognises(reading: Reading) -> bool:
+    if not has_its_keys(tree := reading.first()):
+        return False
+    keys = keys_by_role(tree)
+    if "episode_starts" in keys:
+        fits = np.flatnonzero(tree[keys["episode_starts"]][:]).tolist() == [0]
+    else:
+        fits = not tree[keys["rewards"]][:1].any()
+    if not fits:
+        raise FormatError(
+            f"{reading.source.name} has the keys of DrQ and Dreamer, but not one episode after a dummy row. "
+            "Which action goes with which observation depends on its writer: --format drq, dreamerv3 or flat"
+        )
+    return True
+
+
+def named(reading: Reading, tree: Mapping[str, Any], where: str) -> Columns:
+    """Without an "observation", all that the environment gave is one."""
+    fixed: dict[Path, Path] = {
+        (key,): ("discount",) for key in tree if names.plain(key) in ("discount", "discounts")
+    }
+    others = [key for key in tree if (key,) not in fixed and key not in reading.chosen_names]
+    others = [key for key in others if key.lower() not in _NOT_OBSERVED and not key.startswith("log_")]
+    observed = [key for key in others if names.standard([key]).get(key, "obs") == "obs"]
+    if not any(names.standard([key]) and names.plain(key).startswith("obs") for key in observed):
+        fixed |= {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed}
+    columns = reading.named(tree, fixed)
+    if any(column.shape[0] != length(columns, where) for column in columns.values()):
+        raise unequal(columns, where)
+    return columns
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    reading.note("each file's first action and reward are dummies, and are dropped; if not: --format flat")
+    for where, tree in reading.contents():
+        columns = named(reading, tree, where)
+        final = np.arange(length(columns, where)) == length(columns, where) - 1
+        if TERMINALS not in columns and ("discount",) in columns:
+            columns[TERMINALS] = columns["discount",][:] == 0
+        columns.pop(STARTS, None)
+        if ENDS in columns:
+            final |= flags(columns.pop(ENDS), "is_last")
+        yield Part(with_final_rows(columns, final, _LATE), where)

@@ -1,0 +1,180 @@
+"""Minari: an HDF5 group, or a folder of Arrow or Parquet, for each episode, and spaces in metadata.json."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Path, nest
+from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.formats._containers.columns import Lazy, rows
+from mmreplay.formats._containers.source import Source, natural
+from mmreplay.formats._conversion.normalise import REWARDS, length
+from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._conversion.writing import NOTE_KEY, Export, names_in
+
+_EPISODE = re.compile(r"episode_\d+", re.ASCII)
+_TABLE = re.compile(r".*/\d+/part-\d+\.(arrow|parquet)", re.ASCII)
+_NAMES = {"obs": "observations", "terminals": "terminations"}
+
+
+def _folder(source: Source) -> str | None:
+    """The one that has metadata.json and the episodes."""
+    if not source.is_folder:
+        return source.root.rsplit("/", 1 + bool(_TABLE.fullmatch(source.root)))[0]
+    if folder := source.folder_with("main_data.hdf5"):
+        return folder
+    return source.folder_with("metadata.json") if any(map(_TABLE.fullmatch, source.files)) else None
+
+
+def recognises(reading: Reading) -> bool:
+    if reading.source.is_folder:
+        return _folder(reading.source) is not None
+    tree = attributes(reading.first())
+    if _TABLE.fullmatch(reading.source.root):
+        return {"observations", "terminations"} <= tree.keys()
+    first = next(iter(tree), None)
+    return (
+        isinstance(first, str)
+        and bool(_EPISODE.fullmatch(first))
+        and "terminations" in attributes(tree[first])
+    )
+
+
+def _shaped(node: Any, space: Any) -> Any:
+    """Tables flatten boxes, and HDF5 names a tuple's parts "_index_0" and so on."""
+    space = json.loads(space) if isinstance(space, str) else space or {}
+    if isinstance(node, Mapping):
+        parts = space.get("subspaces", {})
+        parts = parts if isinstance(parts, dict) else {str(i): part for i, part in enumerate(parts)}
+        return {(name := key.removeprefix("_index_")): _shaped(node[key], parts.get(name)) for key in node}
+    shape = {"Box": space.get("shape"), "MultiDiscrete": np.shape(space.get("nvec", ()))}.get(
+        space.get("type", "")
+    )
+    if space.get("type") == "MultiBinary":
+        shape = np.ravel(space["n"]).tolist()
+    if isinstance(node, Lazy) and shape is not None and not node.dtype.hasobject:
+        return Lazy((node.shape[0], *shape), node.dtype, node.read)
+    return node
+
+
+def _episodes(source: Source, folder: str) -> Iterator[tuple[str, Mapping[str, Any], bool]]:
+    """(where, tree, whether it is a table)."""
+    file = f"{folder}/main_data.hdf5" if source.is_folder else source.root
+    if file in source.files and not _TABLE.fullmatch(file):
+        tree = source.tree(file)
+        for name in sorted(filter(_EPISODE.fullmatch, attributes(tree)), key=natural):
+            yield f"{source.shown(file)}, {name}", tree[name], False
+    for file in filter(_TABLE.fullmatch, source.files):
+        yield source.shown(file), source.tree(file), True
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    if (folder := _folder(reading.source)) is None:
+        raise FormatError(f"{reading.source.name} has neither main_data.hdf5 nor a folder for each episode")
+    meta = reading.source.json(f"{folder}/metadata.json") or {}
+    reading.attrs |= {key: meta[key] for key in ("dataset_id", "env_spec") if key in meta}
+    fixed, count = names_in(reading, meta.get(NOTE_KEY)), 0
+    for where, episode, is_table in _episodes(reading.source, folder):
+        spaces = {"observations": meta.get("observation_space"), "actions": meta.get("action_space")}
+        columns = reading.named(
+            {k: _shaped(episode[k], spaces[k]) if k in spaces else episode[k] for k in episode}, fixed
+        )
+        if is_table:
+            steps = range(length(columns, where) - 1)  # Its last row pads all but observations and infos.
+            columns = {p: c if p[0] in ("obs", "infos") else rows(c, steps) for p, c in columns.items()}
+        count += 1
+        yield Part(columns, where, ends_episode=True, is_one_episode=True)
+    if count != meta.get("total_episodes", count):
+        reading.note(f"its metadata lists {meta['total_episodes']} episodes, and {count} are there")
+
+
+def write(export: Export, path: str) -> None:
+    from mmreplay.formats._containers import hdf5
+
+    fields = export.fields
+    successors = {
+        p: q for p in fields if p[0] in ("obs", "infos") and (q := (f"next_{p[0]}", *p[1:])) in fields
+    }
+    observed = [p for p in fields if p[0] == "obs"]
+    if not observed or not successors.keys() >= set(observed) or not any(p[0] == "actions" for p in fields):
+        raise ArgumentError(
+            f"Minari needs actions, and obs with next_obs for each episode's last observation; task "
+            f"{export.task.name!r} lacks one. Importing with --derive-next-obs gives a next_obs"
+        )
+    keys = {p: key for p, key in export.keys(_NAMES, "/").items() if p not in successors.values()}
+    if REWARDS not in fields:
+        export.notes.append("the task has no rewards, so they are zero")
+    ranges: dict[Path, list[int]] = {
+        p: [] for p in keys if not fields[p].shape and fields[p].dtype.kind in "iu"
+    }
+    os.makedirs(folder := os.path.join(path, "data"))
+    jumps = False
+    with hdf5.create(os.path.join(folder, "main_data.hdf5")) as file:
+        for number, (start, stop) in enumerate(zip([0, *export.ends[:-1]], export.ends, strict=True)):
+            group, count = file.create_group(f"episode_{number}"), int(stop - start)
+            group.attrs.update(id=number, total_steps=count)
+            arrays = {
+                p: group.create_dataset(key, (count + (p in successors), *fields[p].shape), fields[p].dtype)
+                for p, key in keys.items()
+            }
+            group.require_dataset(
+                "rewards",
+                (count, *(fields[REWARDS].shape if REWARDS in fields else ())),
+                fields[REWARDS].dtype if REWARDS in fields else "f4",
+            )
+            for first, block in export.blocks(list(fields), int(start), int(stop)):
+                for p, array in arrays.items():
+                    values: Array = block[p]
+                    if p in successors:
+                        jumps |= not np.array_equal(values[1:], block[successors[p]][:-1], equal_nan=True)
+                        values = np.concatenate([values, block[successors[p]][-1:]])
+                    array[first - start : first - start + len(values)] = values
+                    if p in ranges:
+                        ranges[p] = [int(pick([*ranges[p], pick(values)])) for pick in (np.min, np.max)]
+            if stop == export.count and not export.is_finished:
+                arrays["truncations",][-1] = True
+    if jumps:
+        export.notes.append("some next_obs differ from the following obs, and Minari keeps only the latter")
+
+    def space(name: str) -> str:
+        spaces = {p: _space(fields[p].shape, fields[p].dtype, ranges.get(p)) for p in keys if p[0] == name}
+        return json.dumps(
+            _nested(nest((tuple(keys[p].split("/")), s) for p, s in spaces.items()).popitem()[1])
+        )
+
+    name = re.sub(r"[^-\w]", "-", export.name, flags=re.ASCII)
+    meta = {
+        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+        "minari_version": "0.5.0",
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": len(export.ends),
+        "total_steps": export.count,
+        "observation_space": space("obs"),
+        "action_space": space("actions"),
+        NOTE_KEY: export.description(keys),
+    }
+    with open(os.path.join(folder, "metadata.json"), "w") as opened:
+        json.dump(meta, opened)
+
+
+def _space(shape: tuple[int, ...], dtype: np.dtype[Any], seen: list[int] | None) -> tuple[dict[str, Any]]:
+    """A task knows no bounds. In a tuple, so that `nest` takes it for a leaf."""
+    if seen:
+        start = min(seen[0], 0)
+        return ({"type": "Discrete", "dtype": "int64", "start": start, "n": seen[1] - start + 1},)
+    low, high = (-np.inf, np.inf) if dtype.kind in "fc" else (0, 1)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    bounds = {"low": np.full(shape, low, dtype).tolist(), "high": np.full(shape, high, dtype).tolist()}
+    return ({"type": "Box", "dtype": dtype.name, "shape": shape, **bounds},)
+
+
+def _nested(node: Any) -> Any:
+    if isinstance(node, tuple):
+        return node[0]
+    return {"type": "Dict", "subspaces": {key: _nested(value) for key, value in node.items()}}

@@ -1,0 +1,45 @@
+"""Stable-Baselines3: a pickled replay buffer, whose arrays are (size, environments, ...)."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers.columns import lane, ring, rows
+from mmreplay.formats._conversion.reading import Part, Reading, attributes
+
+_NEEDED = {"buffer_size", "pos", "full", "observations", "actions", "dones"}
+_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+def recognises(reading: Reading) -> bool:
+    content = reading.first()
+    if getattr(content, "kind", "").endswith(".DiskReplayBuffer"):
+        raise FormatError(
+            f"{reading.source.name} is a handle; its steps are in {attributes(content).get('path')}"
+        )
+    return attributes(content).keys() >= _NEEDED | {"n_envs"}
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    for where, content in reading.contents():
+        state = attributes(content)
+        if missing := _NEEDED - state.keys():
+            raise FormatError(f"{where} is no buffer of Stable-Baselines3: it lacks {min(missing)}")
+        size, position = int(state["buffer_size"]), int(state["pos"])
+        order = ring(position, size) if state["full"] else np.arange(position)
+        arrays = {name: state[name] for name in _ARRAYS if state.get(name) is not None}
+        if state.get("optimize_memory_usage"):
+            # The oldest observation has been overwritten by the newest one's successor.
+            order = order[1:] if state["full"] else order
+            arrays.pop("next_observations", None)
+        if not state.get("handle_timeout_termination"):
+            arrays.pop("timeouts", None)
+        if state["actions"].dtype.kind == "f":
+            reading.note("actions are as the model stored them, scaled to [-1, 1]")
+        columns = reading.named(arrays)
+        if {column.shape[:2] for column in columns.values()} != {(size, envs := int(state.get("n_envs", 1)))}:
+            raise FormatError(f"the arrays in {where} do not all begin with the axes ({size}, {envs})")
+        for env in range(envs):
+            steps = {path: rows(lane(column, env, 1), order) for path, column in columns.items()}
+            yield Part(steps, where, may_hide_resets=True)

@@ -1,0 +1,100 @@
+"""TorchRL: a folder from `dumps`, with a headerless file for each key, sized to the buffer's capacity."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Ids, Path
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers.columns import Columns, Unreadable, in_file, lane, ring, rows
+from mmreplay.formats._containers.source import Source
+from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion.reading import Part, Reading
+
+_MARKER = "storage_metadata.json"
+_TRAJECTORY = ("collector", "traj_ids")
+_FIXED: dict[Path, Path] = {
+    ("next", "observation"): ("next_obs",),
+    ("next", "reward"): ("rewards",),
+    ("next", "terminated"): ("terminals",),
+    ("next", "truncated"): ("truncations",),
+    ("next", "done"): ("done",),
+    ("index",): (),
+}
+
+
+def recognises(reading: Reading) -> bool:
+    return reading.source.folder_with(_MARKER) is not None
+
+
+def _tree(source: Source, folder: str, closing: ExitStack, depth: int = 0) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, entry in (source.json(f"{folder}/meta.json") or {}).items():
+        if not isinstance(entry, dict) or depth > 10:
+            continue
+        name = entry.get("filename", key)
+        if "dtype" not in entry:
+            tree[key] = _tree(source, f"{folder}/{name}", closing, depth + 1) or Unreadable("not tensors")
+        elif entry.get("is_nested") or "bfloat" in entry["dtype"]:
+            tree[key] = Unreadable("of varying shape, or bfloat16")
+        else:
+            shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"].removeprefix("torch."))
+            file = f"{folder}/{name}.memmap"
+            if file not in source.files or source.fs.size(file) < math.prod(shape) * dtype.itemsize:
+                raise FormatError(f"{source.shown(file)} is missing, or cut short")
+            tree[key] = in_file(closing.enter_context(source.open(file)), 0, shape, dtype)
+    return tree
+
+
+def _fixed(tree: dict[str, Any]) -> dict[Path, Path]:
+    following = tree.get("next", {})
+    observed = next((key for key, role in names.standard(list(tree)).items() if role == "obs"), "pixels")
+    fixed: dict[Path, Path] = {("next", key): (f"next_{key}",) for key in following}
+    # Those at the root belong to the step before.
+    fixed |= {(key,): () for key in ("done", "terminated", "truncated", "reward") if key in following}
+    return fixed | _FIXED | {(observed,): ("obs",), ("next", observed): ("next_obs",)}
+
+
+def read(reading: Reading) -> Iterator[Part]:
+    source = reading.source
+    if (folder := source.folder_with(_MARKER)) is None or source.json(f"{folder}/meta.json") is None:
+        raise FormatError(f"{source.name} lacks {_MARKER} or meta.json, which TorchRL writes for tensordicts")
+    size, *inner = source.json(f"{folder}/meta.json")["shape"]
+    stored = source.json(f"{folder}/{_MARKER}")["len"]
+    writer = source.json(f"{folder.rpartition('/')[0]}/writer/metadata.json") or {}
+    cursor, written = writer.get("cursor"), writer.get("write_count")
+    if len(inner) > 1:
+        raise FormatError(f"{source.name} has the batch axes {[size, *inner]}, and two at most are read")
+    # A storage with two axes counts its cells, and lies (time, environments). With one, each row is a piece.
+    width = math.prod(inner)
+    by_env = width > 1 and (stored > size or (stored == (cursor or 0) * width and (written or 0) < size))
+    count = stored // width if by_env else stored
+    if count > size:
+        raise FormatError(f"{source.name} claims {count} rows, and has room for {size}")
+    if count == size and cursor is None:
+        reading.note("writer/metadata.json is missing, so the oldest row is taken to be the first")
+    order = ring(cursor or 0, size) if count == size else np.arange(count)
+
+    with ExitStack() as closing:
+        tree = _tree(source, folder, closing)
+        columns = reading.named(tree, _fixed(tree))
+        if not inner:
+            yield from _trajectories(columns, order, source.name)
+        for index in range(width) if by_env else order.tolist() if inner else ():
+            each = {path: lane(column, index, int(by_env)) for path, column in columns.items()}
+            yield from _trajectories(each, order if by_env else np.arange(width), source.name)
+
+
+def _trajectories(columns: Columns, order: Ids, where: str) -> Iterator[Part]:
+    """Flattened batches interleave the pieces of several."""
+    groups = [order]
+    if _TRAJECTORY in columns and len(order):
+        numbers = np.ravel(rows(columns[_TRAJECTORY], order)[:])
+        places = np.argsort(numbers, kind="stable")
+        pieces = np.split(places, np.flatnonzero(np.diff(numbers[places])) + 1)
+        groups = [order[piece] for piece in sorted(pieces, key=lambda piece: piece[0])]
+    for ids in groups:
+        yield Part({path: rows(column, ids) for path, column in columns.items()}, where, may_hide_resets=True)

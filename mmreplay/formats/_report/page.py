@@ -1,0 +1,161 @@
+"""The page. All that comes from the buffer is escaped, and the page may load nothing and run nothing."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from html import escape
+
+import numpy as np
+from rich.filesize import decimal
+
+from mmreplay._base.arguments import Array, Path, Progress, checked_progress, flatten, label, whole_number
+from mmreplay._buffer import open as open_buffer
+from mmreplay._sampling.picks import Recent
+from mmreplay._sampling.views import Sequence as Window
+from mmreplay._storage.staging import is_within
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
+from mmreplay.formats._containers.files import Location, replacing
+from mmreplay.formats._report import pictures
+from mmreplay.formats._report.pictures import number
+from mmreplay.formats._report.survey import Figures, survey
+
+_STRIPS, _FRAMES, _STRIP_STEPS = 3, 10, 200
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark; --ink: #2563c9; --faint: #8888; --soft: #777 }
+@media (prefers-color-scheme: dark) { :root { --ink: #7fb0ff; --soft: #aaa } }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.25rem; margin: 0 } p { margin: .2rem 0 .8rem }
+h1, h2, li, pre, th { overflow-wrap: anywhere } pre { white-space: pre-wrap } a { color: var(--ink) }
+section { border-top: 1px solid var(--faint); margin-top: 1.5rem; padding-top: 1rem }
+p, figcaption, thead, summary { color: var(--soft) } figure { margin: 0 0 .8rem }
+nav a { margin-right: 1rem } .scroll { overflow-x: auto; margin-bottom: 1rem }
+.warnings { border-left: 4px solid #d98a00; background: #d98a0020; padding: .5rem 1rem .5rem 2rem }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(18rem, 1fr)); gap: 1.5rem }
+svg text { font-size: 12px; fill: var(--soft) } .grid { stroke: var(--faint); stroke-width: .6 }
+.band { fill: var(--ink); opacity: .18 } .histogram { fill: var(--ink); width: 192px; display: block }
+.line { fill: none; stroke: var(--ink); stroke-width: 2; stroke-linecap: round; stroke-linejoin: round }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #8883 } td { white-space: nowrap }
+tr > :nth-child(-n+2), tr > :last-child { text-align: left } tr > :last-child { width: 192px }
+img { display: block; max-height: 128px; width: 100%; object-fit: contain; object-position: left;
+  image-rendering: pixelated }
+"""
+
+
+def write_report(
+    path: Location,
+    output: Location,
+    *,
+    tasks: Sequence[str] = (),
+    newest: int | None = None,
+    progress: Progress | None = None,
+) -> list[str]:
+    """Write the page for the buffer at `path`, beside its writers, and return its warnings.
+
+    It reads every step of the named tasks, or of all; with `newest`, only that many of each.
+    """
+    newest, show = None if newest is None else whole_number("newest", newest, 1), checked_progress(progress)
+    warnings: list[str] = []
+    with open_buffer(path, "r") as buffer:
+        if is_within(os.path.realpath(output), buffer.path):
+            raise ArgumentError(f"{output} lies inside the buffer; write the report elsewhere")
+        done = total = 0
+        for name in (names := list(tasks) or buffer.tasks):
+            with suppress(DamagedError, *[UnknownTaskError] * (not tasks)):
+                total += min(len(buffer[name]), newest or 2**62)
+
+        def advance(steps: int) -> None:
+            nonlocal done
+            show(done := done + steps, max(done, total))
+
+        sections = []
+        for index, name in enumerate(names):
+            try:
+                found, body = _task(buffer[name], newest, advance)
+            except (DamagedError, UnknownTaskError) as error:
+                found, body = [str(error)], ("", "")
+            warnings += [f"task {name!r}: {text}" for text in found]
+            listed = f'<ul class="warnings">{"".join(f"<li>{escape(text)}</li>" for text in found)}</ul>'
+            head = f'<section id="task-{index}"><h2>{escape(name)}</h2>{body[0]}'
+            sections.append(f"{head}{listed * bool(found)}{body[1]}</section>")
+        title, size = escape(os.path.basename(buffer.path)), decimal(buffer.disk_bytes())
+    links = "".join(f'<a href="#task-{index}">{escape(name)}</a> ' for index, name in enumerate(names))
+    page = f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>{title}</title><style>{_STYLE}</style></head>
+<body><h1>{title}</h1>
+<p>{len(names)} task{"s" * (len(names) != 1)}, {size} on disk, as of {time.strftime("%Y-%m-%d %H:%M %Z")}</p>
+<nav>{links * (len(names) > 1)}</nav>{"".join(sections)}</body></html>
+"""
+    with replacing(output) as staged, open(staged, "w", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(page)
+    return warnings
+
+
+def _task(
+    task: Task, newest: int | None, advance: Callable[[int], None]
+) -> tuple[list[str], tuple[str, str]]:
+    """(warnings, (what stands above them, and below))."""
+    episodes, found = task.episodes(), survey(task, newest, advance)
+    capacity = "unbounded" if task.capacity is None else f"capacity {task.capacity:,}"
+    facts = f"{len(task):,} steps stored, {task.stop:,} ever added, {capacity}. "
+    facts += (
+        f"{len(episodes['lengths']):,} whole episodes, {episodes['terminated'].sum():,} of them terminated."
+    )
+    facts += f" The table and warnings cover {found.steps:,} steps." * (found.steps != len(task))
+
+    returns = episodes["returns"].real
+    returns = returns.sum(axis=tuple(range(1, returns.ndim)))
+    trends = {"Episode return": returns} if "rewards" in task.fields else {}
+    trends["Episode length"] = episodes["lengths"]
+    with np.errstate(all="ignore"):
+        charts = "".join(
+            pictures.trend(episodes["first_ids"], values, title) for title, values in trends.items()
+        )
+        rows = "".join(_row(path, figures) for path, figures in found.figures.items())
+    heads = "".join(
+        f"<th>{head}</th>" for head in ("field", "type", "min", "mean", "std", "max", "histogram")
+    )
+    table = f'<div class="scroll"><table><thead><tr>{heads}</tr></thead><tbody>{rows}</tbody></table></div>'
+    attrs = escape(json.dumps(task.attrs, indent=2, ensure_ascii=False))
+    body = f'<div class="charts">{charts}</div>{table * bool(rows)}{"".join(_strips(task))}'
+    body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(task.attrs)
+    return found.warnings(), (f"<p>{facts}</p>", body)
+
+
+def _row(path: Path, figures: Figures) -> str:
+    cells = [f"{figures.field.dtype} {figures.field.shape or ''}", *[""] * 5]
+    if figures.count:
+        low, high = figures.lows.min(), figures.highs.max()
+        cells[1:5] = map(number, (low, figures.mean, figures.std, high))
+        cells[5] = pictures.histogram(figures.sample, low, high, figures.field.dtype.kind in "biu")
+    return f"<tr><th>{escape(label(path))}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+
+
+def _strips(task: Task) -> Iterator[str]:
+    """A few stretches of episodes, from among the newer steps, which stay longest."""
+    images = {
+        path: field
+        for path, field in flatten(task.fields).items()
+        if not path[0].startswith("next_")
+        and pictures.picture(np.zeros(field.shape, bool), field) is not None
+    }
+    with suppress(EmptyError, IdError):
+        view, pick = Window(_STRIP_STEPS, pad=True), Recent(len(task) * 3 // 4 + 1)
+        windows = task.sample(8 * _STRIPS, view=view, pick=pick, fields=())["ids"] if images else ()
+        by_start = {int(ids[0]): ids[ids >= 0] for ids in windows}
+        longest = sorted(by_start, key=lambda first: -len(by_start[first]))[:_STRIPS]
+        for path, field in images.items():
+            for ids in (by_start[first] for first in sorted(longest)):
+                ids = ids[np.unique(np.linspace(0, len(ids) - 1, _FRAMES).astype(int))]
+                values: Array = flatten(task.read(ids, fields=[path]))[path]
+                frames = [frame for value in values if (frame := pictures.picture(value, field)) is not None]
+                caption = escape(f"{label(path)}, steps {ids[0]:,} to {ids[-1]:,}")
+                image = f'<img alt="{caption}" src="{pictures.film_strip(frames)}">'
+                yield f"<figure><figcaption>{caption}</figcaption>{image}</figure>"

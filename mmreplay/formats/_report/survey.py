@@ -1,0 +1,149 @@
+"""One pass over a task, in bounded memory, for its figures and its warnings. Writers may go on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Path, label
+from mmreplay._base.fields import END_FLAGS, Field
+from mmreplay._base.jumps import differing_rows
+from mmreplay._storage.log import Log
+from mmreplay._task import Task
+
+_KEPT_VALUES = 200_000
+# Without next_obs, a move counts as a jump if it is this many times one that nine in ten stay below.
+_LEAP = 20
+
+
+@dataclass
+class Finding:
+    """How many steps something is true of, and the first of them."""
+
+    count: int = 0
+    first_id: int = -1
+
+    def add(self, ids: Ids) -> None:
+        self.first_id = int(ids[0]) if len(ids) and not self.count else self.first_id
+        self.count += len(ids)
+
+    def __str__(self) -> str:
+        return (
+            f"step {self.first_id}" if self.count == 1 else f"{self.count:,} steps, from step {self.first_id}"
+        )
+
+
+class Figures:
+    """Of the finite elements of one field. Complex ones count by their magnitude."""
+
+    def __init__(self, field: Field, steps: int) -> None:
+        self.field = field
+        self.count, self.mean, self._squares = 0, 0.0, 0.0
+        self.not_finite = Finding()
+        self.lows = np.full(size := math.prod(field.shape), np.inf)
+        self.highs = np.full(size, -np.inf)
+        self._share = min(_KEPT_VALUES / max(steps * size, 1), 1)
+        self._kept = [np.empty(0)]
+
+    def add(self, ids: Ids, rows: Array) -> None:
+        rows = (np.abs(rows) if rows.dtype.kind == "c" else rows).reshape(len(ids), -1)
+        values = rows.ravel()
+        if rows.dtype.kind == "f" and not (finite := np.isfinite(rows)).all():
+            self.not_finite.add(ids[~finite.all(axis=1)])
+            values, rows = rows[finite], np.where(finite, rows, np.nan)
+        self.lows = np.fmin(self.lows, np.fmin.reduce(rows, axis=0))
+        self.highs = np.fmax(self.highs, np.fmax.reduce(rows, axis=0))
+        if not (count := len(values)):
+            return
+        mean = values.mean(dtype=float)
+        shift, total = mean - self.mean, self.count + count
+        self._squares += values.var(dtype=float) * count + shift * shift * self.count * count / total
+        self.mean, self.count = self.mean + shift * count / total, total
+        if self._share < 1:
+            values = values[np.random.default_rng(ids[0]).integers(0, count, math.ceil(count * self._share))]
+        self._kept.append(values.astype(float))
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self._squares / max(self.count, 1))
+
+    @property
+    def sample(self) -> Array:
+        return np.concatenate(self._kept)
+
+
+@dataclass
+class Survey:
+    steps: int = 0
+    figures: dict[Path, Figures] = field(default_factory=dict)
+    jumps: Finding = field(default_factory=Finding)
+    leaps: Finding = field(default_factory=Finding)
+
+    def warnings(self) -> list[str]:
+        found = []
+        for path, each in self.figures.items():
+            constant = np.flatnonzero(each.lows == each.highs)
+            if each.not_finite.count:
+                found.append(f"{label(path)} is NaN or infinite in {each.not_finite}.")
+            if self.steps < 2 or path[0] in END_FLAGS:
+                continue
+            if len(constant) == len(each.lows):
+                value = f": always {each.lows[0]:g}" if (each.lows == each.lows[0]).all() else ""
+                found.append(f"{label(path)} is constant{value}.")
+            elif len(constant) and len(each.field.shape) == 1 and not path[0].startswith("next_"):
+                places = ", ".join(map(str, constant[:12])) + ", …" * (len(constant) > 12)
+                found.append(f"{label(path)} is constant in its elements {places}.")
+        if self.jumps.count:
+            found.append(f"obs jumps inside an episode, away from the next_obs before it, in {self.jumps}.")
+        if self.leaps.count:
+            found.append(
+                f"obs jumps inside an episode, by over {_LEAP} times its usual move, in {self.leaps}."
+            )
+        return found
+
+
+def survey(task: Task, newest: int | None, advance: Callable[[int], None]) -> Survey:
+    log = task._handle.log()
+    start, stop = log.cursor.window()
+    start = max(start, stop - (newest or stop))
+    found = Survey(figures={path: Figures(field, stop - start) for path, field in log.fields.items()})
+    for first, last in log.blocks(start, stop):
+        ids, rows, (after, before) = task._handle.reading(_block, first, last, found.figures)
+        with np.errstate(all="ignore"):
+            for path in rows if len(ids) else ():
+                found.figures[path].add(ids, rows[path])
+            _find_jumps(found, ids[after], {path: rows[path][after] for path in before}, before)
+        found.steps += len(ids)
+        advance(last - first)
+    return found
+
+
+def _block(
+    log: Log, first: int, last: int, figures: dict[Path, Figures]
+) -> tuple[Ids, dict[Path, Array], tuple[Array, dict[Path, tuple[Array, bool]]]]:
+    """What is still stored of some steps; and for those with a predecessor, what their obs should follow."""
+    ids = np.arange(max(first, log.cursor.window()[0]), last)
+    paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
+    earlier = log.links.before(ids, 1)[:, 0]
+    before = {}
+    for path in (path for path in paths if path[0] == "obs"):
+        successor = ("next_obs", *path[1:])
+        is_exact = successor in log.fields and log.fields[successor].shape == log.fields[path].shape
+        if is_exact or log.fields[path].dtype.kind == "f":
+            before[path] = (log.take_field(successor if is_exact else path, earlier[earlier >= 0]), is_exact)
+    return ids, {path: log.take_field(path, ids) for path in paths}, (earlier >= 0, before)
+
+
+def _find_jumps(
+    found: Survey, ids: Ids, obs: dict[Path, Array], before: dict[Path, tuple[Array, bool]]
+) -> None:
+    jumps, leaps = np.zeros((2, len(ids)), bool)
+    for path, (earlier, is_exact) in before.items() if len(ids) else ():
+        if is_exact:
+            jumps |= differing_rows(obs[path], earlier)
+        elif len(ids) >= 50:
+            moves = np.nan_to_num(np.linalg.norm((obs[path] - earlier).reshape(len(ids), -1), axis=1))
+            leaps |= moves > _LEAP * (np.quantile(moves, 0.9) or np.inf)
+    found.jumps.add(ids[jumps])
+    found.leaps.add(ids[leaps])

@@ -1,0 +1,158 @@
+"""Checkpoints of a model together with its buffer."""
+
+import io
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from mmreplay._base.arguments import checked_path, whole_number
+from mmreplay._base.urls import checked_url
+from mmreplay._buffer import Buffer, open
+from mmreplay._copies import restore
+from mmreplay._storage import staging
+from mmreplay._storage.backup.remote import Remote
+from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
+
+_Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
+
+_TASK = "model checkpoint"
+_ROW_BYTES = 4096
+_SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
+
+
+class Checkpoints(BaseCallback):
+    """A callback that saves the model and its `DiskReplayBuffer` every `every` steps, and when training ends.
+
+    `destination` is a local directory for snapshots, or a URL for backups. The model goes into a task of the
+    buffer, so the two are saved in one step and cannot come apart.
+    """
+
+    def __init__(
+        self,
+        destination: str | os.PathLike[str],
+        every: int,
+        *,
+        keep: int = 2,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._is_url = "://" in (text := checked_url("destination", destination))
+        self._destination = text if self._is_url else checked_path("destination", text)
+        self._every = whole_number("every", every, 1)
+        self._keep = whole_number("keep", keep, 1)
+        self._storage_options = storage_options
+        self._saved_at = 0
+        self.stopping = False
+
+    def stop(self, *_: object) -> None:
+        """Have `learn` save and return at its next step. It may serve as a signal handler."""
+        self.stopping = True
+
+    def _on_training_start(self) -> None:
+        uid = self._buffer()._handle.store.root.catalog().uid
+        for number in () if self._is_url else self._snapshot_numbers():
+            with open(self._snapshot_path(number), "r") as earlier:
+                if earlier._handle.store.root.catalog().uid != uid:
+                    raise ArgumentError(
+                        f"{self._destination} holds the checkpoints of another run, which this one would "
+                        "displace; restore from it, or use another place"
+                    )
+        self._saved_at = self.model.num_timesteps
+
+    def _on_step(self) -> bool:
+        return not self.stopping
+
+    def _on_rollout_start(self) -> None:
+        # In `_on_step`, the model has counted a step that the buffer does not have yet.
+        if self.model.num_timesteps - self._saved_at >= self._every:
+            self._save()
+
+    def _on_training_end(self) -> None:
+        self._save()
+
+    def _buffer(self) -> Buffer:
+        replay = getattr(self.model, "replay_buffer", None)
+        if not isinstance(replay, DiskReplayBuffer):
+            raise ArgumentError("Checkpoints needs a model with replay_buffer_class=DiskReplayBuffer")
+        return replay.buffer
+
+    def _save(self) -> None:
+        buffer, normalizer = self._buffer(), self.model.get_vec_normalize_env()
+        self.model.save(model := io.BytesIO())
+        statistics = {
+            name: getattr(normalizer, name) for name in ("obs_rms", "ret_rms") if hasattr(normalizer, name)
+        }
+        content = pickle.dumps((model.getvalue(), statistics))
+        rows = np.frombuffer(content + bytes(-len(content) % _ROW_BYTES), np.uint8).reshape(-1, _ROW_BYTES)
+        if _TASK in buffer:  # Left by a kill.
+            buffer.drop(_TASK)
+        buffer.task(_TASK).extend(bytes=rows)
+        try:
+            if self._is_url:
+                buffer.backup(self._destination, keep=self._keep, storage_options=self._storage_options)
+            else:
+                self._snapshot(buffer)
+        finally:
+            buffer.drop(_TASK)
+        self._saved_at = self.model.num_timesteps
+
+    def _snapshot(self, buffer: Buffer) -> None:
+        numbers = self._snapshot_numbers()
+        numbers.append(max(numbers, default=0) + 1)
+        buffer.snapshot(self._snapshot_path(numbers[-1]))
+        for number in numbers[: -self._keep]:
+            with staging.stage(self._destination) as doomed:
+                os.rename(self._snapshot_path(number), doomed)
+
+    def _snapshot_path(self, number: int) -> str:
+        return os.path.join(self._destination, f"checkpoint-{number:06}.zarr")
+
+    def _snapshot_numbers(self) -> list[int]:
+        names = os.listdir(self._destination) if os.path.lexists(self._destination) else []
+        return sorted(int(match[1]) for match in map(_SNAPSHOT.fullmatch, names) if match)
+
+    def restore(
+        self, algorithm: type[_Model], env: Any, path: str | os.PathLike[str], **options: Any
+    ) -> _Model | None:
+        """The newest checkpoint's model, or None. The buffer at `path` is replaced by the checkpoint's.
+
+        A `VecNormalize` in `env` gets its statistics back. `options` go to `algorithm.load`, which, like any
+        unpickling, trusts the checkpoint.
+        """
+        if self._is_url:
+            remote = Remote(source := self._destination, self._storage_options)
+            if not (numbers := remote.numbers()):
+                return None
+            # Others may have backed up the buffer alone.
+            holding = (n for n in reversed(numbers) if f"{_TASK}/zarr.json" in remote.manifest(n).files)
+            if (number := next(holding, None)) is None:
+                raise FormatError(f"the backups at {remote.name} hold no model")
+        elif numbers := self._snapshot_numbers():
+            source, number = self._snapshot_path(numbers[-1]), None
+        else:
+            return None
+        with restore(
+            source, path, replace=True, number=number, storage_options=self._storage_options
+        ) as buffer:
+            content, statistics = pickle.loads(buffer[_TASK].read()["bytes"].tobytes())
+            buffer.drop(_TASK)
+        if statistics:
+            normalizer = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+            if normalizer is None:
+                raise ArgumentError("the model was trained with VecNormalize; wrap env in one")
+            vars(normalizer).update(statistics)
+        model = algorithm.load(io.BytesIO(content), env, **options)
+        model.replay_buffer_kwargs["path"] = buffer.path
+        if isinstance(model.replay_buffer, DiskReplayBuffer):
+            model.replay_buffer.path = buffer.path
+        if model.seed is not None:
+            model.set_random_seed(model.seed + model.num_timesteps)  # Or it would repeat its first episodes.
+        return model

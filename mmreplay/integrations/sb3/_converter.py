@@ -1,0 +1,153 @@
+"""Between Stable-Baselines3's arguments and samples, and mmreplay's steps and batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from mmreplay._base.arguments import Array, Batch, as_array, flatten, label, squeezed
+from mmreplay._base.fields import Field
+from mmreplay._buffer import Buffer
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError
+from mmreplay.integrations.gymnasium import space_fields
+
+_MOST_PLANES = 32
+
+
+class Converter:
+    """For one pair of spaces. Shapes and dtypes are those of Stable-Baselines3's own buffers.
+
+    A timeout is always stored as a truncation; `handle_timeout_termination` says how it is sampled.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        handle_timeout_termination: bool = True,
+    ) -> None:
+        self.observation_space = observation_space
+        self.obs_shape = get_obs_shape(observation_space)
+        dtype = np.dtype(action_space.dtype)
+        self._actions = Field(get_action_dim(action_space), np.float32 if dtype == np.float64 else dtype)
+        self.device = get_device(device)
+        self.handle_timeout_termination = handle_timeout_termination
+
+    def fields(self, *, dedupe: bool = False, codec: Any = None) -> dict[str, Any]:
+        """Images are deduplicated and compressed by `codec`; `dedupe` deduplicates any observation."""
+        space = self.observation_space
+        obs = (
+            {key: _obs_field(part, dedupe, codec) for key, part in space.spaces.items()}
+            if isinstance(space, spaces.Dict)
+            else _obs_field(space, dedupe, codec)
+        )
+        flag = Field((), "bool")
+        return {
+            "obs": obs,
+            "actions": self._actions,
+            "rewards": Field((), "float32"),
+            "next_obs": obs,
+            "terminals": flag,
+            "truncations": flag,
+        }
+
+    def task(self, buffer: Buffer, name: str, capacity: int, fields: Mapping[str, Any]) -> Task:
+        """Create a task, or resume one that holds the same values, however it packs them."""
+        stored = flatten(buffer[name].fields) if name in buffer else {}
+        for path, field in flatten(fields).items() if stored else ():
+            found = stored.get(path)
+            if not found or (squeezed(found.shape), found.dtype) != (squeezed(field.shape), field.dtype):
+                raise ArgumentError(
+                    f"these spaces need {label(path)} as {field.dtype} {field.shape}, but task {name!r} in "
+                    f"{buffer.path} has {found or 'no such field'}; use another path or task"
+                )
+        return buffer.task(name, capacity=capacity, fields=None if stored else fields)
+
+    def steps(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None,
+    ) -> dict[str, Any]:
+        """The arguments of `add` as one step of each environment, along axis 0."""
+        ended = as_array("done", done).reshape(-1).astype(bool)
+        count = len(ended)
+        timeouts = np.zeros(count, bool)
+        if infos and ended.any():
+            each = [infos] if isinstance(infos, Mapping) else infos
+            timeouts = ended & np.array([info.get("TimeLimit.truncated", False) for info in each], bool)
+        return {
+            "obs": _rows("obs", obs, self.obs_shape, count),
+            "actions": _rows("action", action, self._actions.shape, count),
+            "rewards": _rows("reward", reward, (), count),
+            "next_obs": _rows("next_obs", next_obs, self.obs_shape, count),
+            "terminals": ended ^ timeouts,
+            "truncations": timeouts,
+        }
+
+    def samples(self, batch: Batch, env: VecNormalize | None = None, *, rewards: Array | None = None) -> Any:
+        """The sample tuple for a batch. `rewards` replaces the batch's, and is not normalised."""
+        count = len(batch["actions"])
+        obs, next_obs = (_rows(name, batch[name], self.obs_shape, count) for name in ("obs", "next_obs"))
+        if env is not None:
+            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+        if rewards is None:
+            rewards = batch["rewards"] if env is None else env.normalize_reward(batch["rewards"])
+        dones = batch["terminals"]
+        if not self.handle_timeout_termination:
+            dones = dones | batch["truncations"]
+        kind: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return kind(
+            observations=self.tensor(obs),
+            actions=self.tensor(batch["actions"].reshape(count, *self._actions.shape)),
+            next_observations=self.tensor(next_obs),
+            dones=self.tensor(dones.astype(np.float32).reshape(count, 1)),
+            rewards=self.tensor(rewards.reshape(count, 1)),
+        )
+
+    def tensor(self, value: Array | dict[str, Array]) -> Any:
+        """On the device. On the CPU it shares the array's memory."""
+        if isinstance(value, dict):
+            return {key: self.tensor(part) for key, part in value.items()}
+        return torch.from_numpy(value).to(self.device)
+
+
+def _rows(name: str, value: Any, shape: Any, count: int) -> Any:
+    if isinstance(shape, dict):
+        if not isinstance(value, Mapping) or not shape.keys() <= value.keys():
+            raise ArgumentError(f"{name} must be a dict with the keys {list(shape)}, not {value!r:.60}")
+        return {key: _rows(f"{name}[{key!r}]", value[key], shape[key], count) for key in shape}
+    array, wanted = as_array(name, value), (count, *shape)
+    if array.shape == wanted:
+        return array
+    flattened = name == "action" and array.size == count * shape[0]
+    if squeezed(array.shape) != squeezed(wanted) and not flattened:
+        raise ArgumentError(f"{name} has shape {array.shape}, but {count} steps have shape {wanted}")
+    return array.reshape(wanted)
+
+
+def _obs_field(space: spaces.Space[Any], dedupe: bool, codec: Any) -> Field:
+    field, shape = space_fields(space, codec=codec), get_obs_shape(space)
+    if not isinstance(field, Field) or not isinstance(shape, tuple):
+        raise ArgumentError(f"Stable-Baselines3 does not take nested spaces such as {space}")
+    if not field.dedupe or len(shape) < 3:
+        return replace(field, shape=shape, dedupe=field.dedupe or dedupe)
+    # A space does not say whether it is a stack. Taking each channel for a frame is right either way.
+    if len(shape) > 3 or shape[0] <= shape[-1]:
+        axis, planes = 0, shape[0]
+    else:
+        axis, planes = -1, shape[-1] if shape[-1] % 3 else shape[-1] // 3
+    return replace(field, stack=planes if planes <= _MOST_PLANES else 1, stack_axis=axis)

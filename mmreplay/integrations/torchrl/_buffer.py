@@ -1,0 +1,97 @@
+"""The buffer that TorchRL's collectors and losses are given."""
+
+import threading
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import TensorDictReplayBuffer
+
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.picks import Pick, Prioritized
+from mmreplay._sampling.views import View
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+from mmreplay.integrations.torchrl._keys import priority_weights, to_tensordict
+from mmreplay.integrations.torchrl._parts import TaskSampler, TaskStorage, TaskWriter
+
+_OPTIONS = ("transform", "prefetch", "priority_key", "shared")
+
+
+def replay_buffer(
+    task: Task,
+    batch_size: int | None = None,
+    *,
+    view: View | None = None,
+    pick: Pick | None = None,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> TensorDictReplayBuffer:
+    """A `TensorDictReplayBuffer` whose steps, cursor and priorities are the task's, so that it resumes.
+
+    `view` and `pick` take the place of TorchRL's samplers. `options` may be `transform`, `prefetch`,
+    `priority_key` and `shared`.
+    """
+    if not isinstance(task, Task):
+        raise ArgumentTypeError(f'task must be a task, such as buffer.task("name"), not {task!r:.60}')
+    for name in options.keys() - _OPTIONS:
+        raise ArgumentError(f"{name}= is not supported; use view= and pick=, or one of {', '.join(_OPTIONS)}")
+    Request(task._handle.handle.random, view, pick)
+    if isinstance(pick, Prioritized) and task.alpha is None:
+        task.prioritize()
+    return TaskReplayBuffer(
+        task=task,
+        view=view,
+        pick=pick,
+        device=torch.device(device or "cpu"),
+        batch_size=batch_size,
+        **options,
+    )
+
+
+class TaskReplayBuffer(TensorDictReplayBuffer):
+    """`view` and `pick` may be set anew, to anneal beta for instance."""
+
+    def __init__(
+        self, *, task: Task, view: View | None, pick: Pick | None, device: torch.device, **options: Any
+    ) -> None:
+        self.task, self.view, self.pick = task, view, pick
+        super().__init__(
+            storage=TaskStorage(task, device),
+            sampler=TaskSampler(task),
+            writer=TaskWriter(task),
+            collate_fn=_unchanged,
+            **options,
+        )
+
+    def _sample(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        batch = self.task.sample(batch_size, view=self.view, pick=self.pick)
+        info = {}
+        if isinstance(self.pick, Prioritized):
+            info["priority_weight"] = priority_weights(batch.pop("weights"), batch["ids"])
+        data = to_tensordict(batch, self.storage.device, self.view)
+        info["index"] = data["index"]
+        if data.ndim > 1:
+            data.names = [None, "time"]
+        return self._transform(data) if len(self._transform) else data, info
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """A step, or a window, gets the largest of its values under `priority_key`."""
+        priority = data.get(self.priority_key, None)
+        if priority is None or not data.numel():
+            return
+        index = data.get("index")
+        priority = priority.reshape(*index.shape, -1).amax(-1)
+        if index.ndim > 1:
+            priority = priority.masked_fill(index < 0, 0).amax(-1)
+        self.update_priority(index, priority)
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        # Given an event, TorchRL looks again every 0.1 s. Other processes add steps without telling it.
+        return bool(super().wait_until_sampleable(min_items, timeout, cancel_event or threading.Event()))
+
+
+def _unchanged(data: TensorDictBase) -> TensorDictBase:
+    return data

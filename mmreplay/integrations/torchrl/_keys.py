@@ -1,0 +1,100 @@
+"""Between TorchRL's nested keys and mmreplay's fields, so that either side can read what the other wrote."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from mmreplay._base.arguments import Array, Batch, Path, flatten, label, nest
+from mmreplay._base.fields import END_FLAGS
+from mmreplay._sampling.views import NStep, View
+from mmreplay.errors import ArgumentTypeError
+from mmreplay.integrations.torch import to_tensors
+
+_NAMES = {"observation": "obs", "action": "actions"}
+_OUTCOMES = {"reward": "rewards", "terminated": "terminals", "truncated": "truncations"}  # Under "next".
+_KEYS = {name: key for key, name in _NAMES.items()}
+_OUTCOME_KEYS = {name: key for key, name in _OUTCOMES.items()}
+# A key that would mean something else as a field's name is stored behind this prefix.
+_ESCAPE = "torchrl."
+_TAKEN = {*_KEYS, *_OUTCOME_KEYS, "ids", "weights", "discounts", "mask", "lengths", "history", "is_first"}
+# What sampling and adding leave in a tensordict.
+_NOT_DATA = {("index",), ("priority_weight",), ("index_generation",)}
+
+
+def to_steps(data: TensorDictBase) -> dict[str, Any]:
+    """The values of a tensordict, with its batch axes."""
+    leaves = {
+        path: _array(path, value) for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA
+    }
+    # "done" is not stored, since it follows from the two flags.
+    if (done := leaves.pop(("next", "done"), None)) is not None:
+        truncated = leaves.get(("next", "truncated"), np.zeros_like(done))
+        terminated = leaves.setdefault(("next", "terminated"), done & ~truncated)
+        leaves["next", "truncated"] = truncated | (done & ~terminated)
+    return nest((_field_path(path), array) for path, array in leaves.items())
+
+
+def _array(path: Path, value: Any) -> Array:
+    if not isinstance(value, torch.Tensor) or value.dtype == torch.bfloat16:
+        kind = getattr(value, "dtype", type(value).__name__)
+        raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
+    return value.numpy(force=True)
+
+
+def _field_path(key: Path) -> Path:
+    if key[0] != "next" or len(key) == 1:
+        return (_name(key[0]), *key[1:])
+    return (_OUTCOMES.get(key[1]) or f"next_{_name(key[1])}", *key[2:])
+
+
+def _name(key: str) -> str:
+    return _NAMES.get(key) or _ESCAPE * (key in _TAKEN or key.startswith(("next_", _ESCAPE))) + key
+
+
+def _key_path(path: Path) -> Path:
+    name = path[0].removeprefix("next_")
+    if path[0] in _OUTCOME_KEYS:
+        return ("next", _OUTCOME_KEYS[name], *path[1:])
+    return (*["next"] * (name != path[0]), _KEYS.get(name) or name.removeprefix(_ESCAPE), *path[1:])
+
+
+def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
+    """A batch in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
+    ids = batch.pop("ids")
+    history = batch.pop("history") if view is not None and "history" in view._adds else None
+    leaves: dict[Path, Array] = {}
+    for path, array in flatten(batch).items():
+        if path[0] in _OUTCOME_KEYS and array.ndim == ids.ndim:
+            array = array[..., None]
+        leaves[_key_path(path)] = array.astype(bool, copy=False) if path[0] in END_FLAGS else array
+    leaves["index",] = ids
+    flags = [("next", "terminated"), ("next", "truncated")]
+    if present := [leaves[key] for key in flags if key in leaves]:
+        terminated, truncated = (leaves.setdefault(key, np.zeros_like(present[0])) for key in flags)
+        leaves["next", "done"] = terminated | truncated
+    if isinstance(view, NStep):
+        leaves["steps_to_next_obs",] = _steps(batch["discounts"], view).reshape(len(ids), -1)[:, :1]
+    if view is not None and "lengths" in view._adds:
+        leaves["lengths",] = _for_each_step(batch["lengths"], ids)
+    result = TensorDict(to_tensors(nest(leaves.items()), device), ids.shape, device)
+    if history is not None:
+        result["history"] = to_tensordict(history, device)
+    return result
+
+
+def priority_weights(weights: Array, ids: Array) -> torch.Tensor:
+    return torch.from_numpy(_for_each_step(weights, ids))
+
+
+def _for_each_step(values: Array, ids: Array) -> Array:
+    return np.broadcast_to(values.reshape(len(ids), *[1] * (ids.ndim - 1)), ids.shape).copy()
+
+
+def _steps(discounts: Array, view: NStep) -> Array:
+    """TorchRL's estimators discount by a power of their own gamma. After a terminal, any power will do."""
+    if not 0 < view.gamma < 1:
+        return np.full(discounts.shape, view.n)
+    powers = np.log(np.where(discounts > 0, discounts, view.gamma**view.n or 1)) / np.log(view.gamma)
+    return np.asarray(np.clip(powers.round(), 1, view.n), np.int64)

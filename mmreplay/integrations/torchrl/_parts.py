@@ -1,0 +1,164 @@
+"""The storage, writer and sampler of a TorchRL buffer. None keeps state: all of it is in the task."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path as FilePath
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data.replay_buffers import Sampler, Storage
+from torchrl.data.replay_buffers import Writer as TorchRLWriter
+
+from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_ids, flatten, nest
+from mmreplay._base.jumps import JumpDetector
+from mmreplay._task import Task
+from mmreplay._writer import Writer
+from mmreplay.errors import ArgumentError, IdError, StorageWarning
+from mmreplay.integrations.torchrl._keys import to_steps, to_tensordict
+
+_TRAJECTORY = ("collector", "traj_ids")
+_LEAST_PRIORITY = 1e-8  # TorchRL's default.
+
+
+class TaskStorage(Storage):
+    def __init__(self, task: Task, device: torch.device) -> None:
+        super().__init__(task.capacity or MAX_COUNT)
+        self.task = task
+        self.device = device
+
+    def __len__(self) -> int:
+        return len(self.task)
+
+    def ids(self, index: Any) -> Ids:
+        """A slice or a negative number counts stored steps. Any other number is an id, or below `len` a
+        place in a ring: the two agree wherever both could be meant."""
+        start, stop = self.task._handle.log().cursor.window()
+        if isinstance(index, slice):
+            return start + np.arange(*index.indices(stop - start))
+        numbers = as_ids(index.cpu() if isinstance(index, torch.Tensor) else index)
+        if (numbers < start - stop).any():
+            raise IdError(f"index {numbers.min()} is out of range for {stop - start} steps")
+        in_ring = start + (numbers - start) % max(stop - start, 1)
+        return np.where(numbers < 0, stop + numbers, np.where(numbers < stop - start, in_ring, numbers))
+
+    def get(self, index: Any) -> TensorDictBase:
+        return to_tensordict(self.task.read(self.ids(index)), self.device)
+
+    def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
+        """Only mutable fields can be written to."""
+        self.task.update(self.ids(cursor), to_steps(data))
+
+    def contains(self, item: Any) -> Any:
+        ids = torch.as_tensor(self.ids(item))
+        return (ids >= self.task.start) & (ids < self.task.stop)
+
+    def _empty(self) -> None:
+        self.task.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.task._handle.handle.store.flush()
+        return {"stop": self.task.stop}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.task.stop < state_dict["stop"]:
+            warnings.warn(
+                f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
+                f"{self.task.stop}. A checkpoint does not hold the steps: bring their buffer here",
+                StorageWarning,
+                stacklevel=2,
+            )
+
+    def dumps(self, path: FilePath) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        (path / "task.json").write_text(json.dumps(self.state_dict()))
+
+    def loads(self, path: FilePath) -> None:
+        self.load_state_dict(json.loads((path / "task.json").read_text()))
+
+    def __repr__(self) -> str:
+        return f"TaskStorage({self.task})"
+
+
+class _Stateless:
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The task has it all."""
+
+    def dumps(self, path: FilePath) -> None:
+        """The task has it all."""
+
+    def loads(self, path: FilePath) -> None:
+        """The task has it all."""
+
+
+class _Trajectories(JumpDetector):
+    """Also cuts where the collector's trajectory changes, as it does in a flattened batch."""
+
+    @staticmethod
+    def pairs(fields: Mapping[Path, Any]) -> dict[Path, Path]:
+        pairs = {path: ("next_obs", *path[1:]) for path in fields if path[0] == "obs"}
+        return {
+            path: other for path, other in (pairs | {_TRAJECTORY: _TRAJECTORY}).items() if other in fields
+        }
+
+
+class TaskWriter(_Stateless, TorchRLWriter):
+    """The last batch axis of `extend` is time; any others, and those of `add`, are environments."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self._task = task
+        self._streams: dict[tuple[int, int], Writer] = {}  # By process and number of environments.
+
+    @property
+    def _write_count(self) -> int:
+        return self._task.stop
+
+    def add(self, data: TensorDictBase) -> Any:
+        ids = self.extend(data.unsqueeze(-1))[..., 0]
+        return ids if ids.ndim else int(ids)
+
+    def extend(self, data: TensorDictBase) -> torch.Tensor:
+        if not data.ndim:
+            raise ArgumentError("extend takes a tensordict with a time axis; use add for one step")
+        envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
+        key = (os.getpid(), envs)
+        if key not in self._streams:
+            self._streams[key] = Writer(self._task._handle, envs, _Trajectories)
+        values = nest(
+            (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
+            for path, array in flatten(to_steps(data)).items()
+        )
+        return torch.from_numpy(self._streams[key].extend(values).T.reshape(data.shape))
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        self._streams = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_rng": None, "_streams": {}}
+
+
+class TaskSampler(_Stateless, Sampler):
+    """The buffer draws and reads in one call, so this one only passes priorities on."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        return torch.from_numpy(self._task.sample(batch_size, fields=())["ids"]), {}
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
+        if self._task.alpha is not None:
+            ids = torch.as_tensor(index).numpy(force=True)
+            values = torch.as_tensor(priority).double().numpy(force=True)
+            self._task.update_priorities(ids, values + _LEAST_PRIORITY)
+
+    def _empty(self) -> None:
+        """Priorities go with their steps."""

@@ -1,0 +1,131 @@
+"""For offline learning with ensembles: each step has a mask of the members that may learn from it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import mmreplay as mr
+from mmreplay.formats._containers import pickles
+from mmreplay.formats._tables import checked_rows, row_sizes
+from mmreplay.presets._base import Array, Location, Preset
+
+_TASK = "steps"
+_DEFAULT_DIMS = (10, 4)
+_MASK_WIDTH = 4
+_MASK_CHANCE = 0.8
+# In the order of a sample.
+_STEP = ("observations", "next_observations", "actions", "rewards", "terminals", "bootstrap_mask")
+_POLICY = ("data_policy_mean", "data_policy_logvar")
+_STORED_AS = {name: name for name in _STEP + _POLICY} | {
+    "observations": "obs",
+    "next_observations": "next_obs",
+}
+
+
+class BootstrapReplayBuffer(Preset):
+    """One task, "steps". With both sizes at their defaults, those of a file or a stored task will do."""
+
+    def __init__(
+        self,
+        path: Location,
+        state_dim: int = 10,
+        action_dim: int = 4,
+        capacity: int = 1_000_000,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(path, seed)
+        self._dims = (state_dim, action_dim)
+        self._random = np.random.default_rng(seed)
+        # `load` decides on the mask's width, so that is no reason to refuse a stored task.
+        fields = None if _TASK in self.buffer else _stored(_fields(*self._dims, _MASK_WIDTH))
+        stored = self.buffer.task(_TASK, capacity=capacity, fields=fields).fields
+        if self._dims not in (_DEFAULT_DIMS, found := stored["obs"].shape + stored["actions"].shape):
+            raise mr.errors.ArgumentError(
+                f"state_dim and action_dim are {self._dims}, but {path} stores {found}; use another path"
+            )
+
+    def __len__(self) -> int:
+        return len(self.buffer[_TASK])
+
+    def add(self, data: Sequence[Any]) -> None:
+        """`data` is (state, next_state, action, reward, done)."""
+        if len(data) != 5:
+            raise mr.errors.ArgumentError(
+                f"add takes (state, next_state, action, reward, done), not {len(data)} values"
+            )
+        task = self.buffer[_TASK]
+        mask = self._masks(task.fields["bootstrap_mask"].shape)
+        task.add(_stored(dict(zip(_STEP, (*data, mask), strict=True))))
+
+    def sample(self, batch_size: int, with_data_policy: bool = False) -> tuple[Array, ...]:
+        """(state, next_state, action, reward, done, mask).
+
+        With the flag, also the data policy's mean and log-variance, and only of steps that came with them.
+        """
+        task = self.buffer[_TASK]
+        if not with_data_policy:
+            batch = task.sample(batch_size)
+            return tuple(batch[_STORED_AS[name]] for name in _STEP)
+        start, stop = task.start, min(task.attrs.get("steps_with_policy", 0), task.stop)
+        if start >= stop:
+            raise mr.errors.EmptyError(f"no step has a data policy; load a file with {' and '.join(_POLICY)}")
+        batch = task.read(self._random.integers(start, stop, batch_size))
+        return tuple(batch[_STORED_AS[name]] for name in _STEP + _POLICY)
+
+    def save(self, filename: Location) -> None:
+        """Write what `load` reads: a `.npy` if the name ends so, else a gzipped pickle."""
+        steps = self.buffer[_TASK].read()
+        pickles.save(filename, {name: steps[key] for name, key in _STORED_AS.items() if key in steps})
+
+    def load(self, filename: Location, bootstrap_dim: int | None = None) -> float:
+        """Replace the contents; a file that is refused changes nothing. `bootstrap_dim` draws new masks.
+
+        Prints and returns the average return of the episodes that end in the file, or its total if none does.
+        """
+        fields, rows = self._read(filename, bootstrap_dim)
+        capacity = self.buffer[_TASK].capacity
+        kept = {name: array[-(capacity or 0) :] for name, array in rows.items()}
+        known = ~np.isnan(kept[_POLICY[0]]).all(axis=1) if _POLICY[0] in kept else np.zeros(0, bool)
+        attrs = {"steps_with_policy": int(np.logical_and.accumulate(known).sum())}
+        self.buffer.drop(_TASK)
+        self.buffer.task(_TASK, capacity=capacity, fields=_stored(fields), attrs=attrs).extend(_stored(kept))
+        self.buffer.flush()
+
+        ends = np.flatnonzero(rows["terminals"])
+        average = rows["rewards"][: ends[-1] + 1 if len(ends) else None].sum(dtype=float) / max(len(ends), 1)
+        print(f"Loaded {len(self)} of {len(rows['rewards'])} steps. Average return: {average:g}")
+        return float(average)
+
+    def _read(self, filename: Location, width: int | None) -> tuple[dict[str, mr.Field], dict[str, Array]]:
+        content = pickles.load(filename)
+        sizes = row_sizes(content, _STORED_AS, filename)
+        state_dim, action_dim = self._dims
+        if self._dims == _DEFAULT_DIMS:
+            state_dim, action_dim = sizes.get("observations", state_dim), sizes.get("actions", action_dim)
+        draws_masks = width is not None or "bootstrap_mask" not in sizes
+        fields = _fields(
+            state_dim, action_dim, sizes.get("bootstrap_mask", _MASK_WIDTH) if width is None else width
+        )
+        if not sizes.keys().isdisjoint(_POLICY):
+            fields |= dict.fromkeys(_POLICY, mr.Field(action_dim, "float32", default=np.nan))
+        wanted = {
+            name: field for name, field in fields.items() if name != "bootstrap_mask" or not draws_masks
+        }
+        rows = checked_rows(content, wanted, filename)
+        if draws_masks:
+            rows["bootstrap_mask"] = self._masks((len(rows["rewards"]), *fields["bootstrap_mask"].shape))
+        return fields, rows
+
+    def _masks(self, shape: tuple[int, ...]) -> Array:
+        return (self._random.random(shape) < _MASK_CHANCE).astype(np.float32)
+
+
+def _fields(state_dim: int, action_dim: int, mask_width: int) -> dict[str, mr.Field]:
+    sizes = (state_dim, state_dim, action_dim, 1, 1, mask_width)
+    return {name: mr.Field(size, "float32") for name, size in zip(_STEP, sizes, strict=True)}
+
+
+def _stored(values: dict[str, Any]) -> dict[str, Any]:
+    return {_STORED_AS[name]: value for name, value in values.items()}

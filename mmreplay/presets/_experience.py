@@ -1,0 +1,99 @@
+"""For transfer between tasks whose states differ in size, through embedded actions."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import mmreplay as mr
+from mmreplay.presets._base import Array, Location, Preset
+
+# In the order of `store` and `sample`. Only `finish` ends a trajectory, so the flag is not "terminals".
+_STEP = ("obs", "actions", "action_embeddings", "next_obs", "rewards", "dones")
+
+
+class Experience(Preset):
+    """A task "task-<id>" of `mem_size` steps for each id.
+
+    `state_dims` is indexed by id. A list that is too short for that follows the order of `task_ids`.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        state_dims: Sequence[int] | Mapping[int, int],
+        embed_dim: int,
+        seq_len: int,
+        task_ids: Iterable[int],
+        mem_size: int,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        sizes = _by_id(state_dims, list(task_ids))
+        self._trajectory = mr.Episode(seq_len + 1)
+        super().__init__(path, seed)
+        self._tasks = {
+            task_id: self.buffer.task(f"task-{task_id}", capacity=mem_size, fields=_fields(size, embed_dim))
+            for task_id, size in sizes.items()
+        }
+
+    def store(
+        self,
+        state: ArrayLike,
+        action: int,
+        action_embedding: ArrayLike,
+        next_state: ArrayLike,
+        reward: float,
+        done: int,
+        task_id: int,
+    ) -> None:
+        values = (state, action, action_embedding, next_state, reward, done)
+        self._task(task_id).add(dict(zip(_STEP, values, strict=True)))
+
+    def sample(self, n: int, task_id: int) -> tuple[Array, ...]:
+        """(states, actions, action_embeddings, next_states, rewards, dones), `n` of each."""
+        batch = self._task(task_id).sample(n)
+        return tuple(batch[name] for name in _STEP)
+
+    def finish(self, task_id: int) -> None:
+        """End the trajectory of the steps stored since the last one ended."""
+        self._task(task_id).end_episode()
+
+    def sample_traj(self, n: int, task_id: int) -> tuple[Array, Array, Array]:
+        """(states, actions, lengths) of up to `n` different trajectories, padded or cut to `seq_len + 1`."""
+        task = self._task(task_id)
+        # A new pass gives every trajectory once before it repeats one.
+        batch = task.sample(
+            min(n, len(task)), view=self._trajectory, pick=mr.Shuffled(), fields=["obs", "actions"]
+        )
+        rows = np.sort(np.unique(batch["ids"][:, 0], return_index=True)[1])
+        return batch["obs"][rows], batch["actions"][rows], batch["lengths"][rows]
+
+    def get_size(self, task_id: int) -> int:
+        return len(self._task(task_id))
+
+    def get_traj_size(self, task_id: int) -> int:
+        """The number of finished trajectories that are wholly stored."""
+        return len(self._task(task_id).episodes()["lengths"])
+
+    def _task(self, task_id: int) -> mr.Task:
+        if task_id not in self._tasks:
+            raise mr.errors.UnknownTaskError(f"there is no task {task_id!r}; the ids are {list(self._tasks)}")
+        return self._tasks[task_id]
+
+
+def _by_id(state_dims: Sequence[int] | Mapping[int, int], task_ids: list[int]) -> dict[int, int]:
+    known = state_dims if isinstance(state_dims, Mapping) else range(len(state_dims))
+    if all(task_id in known for task_id in task_ids):
+        return {task_id: state_dims[task_id] for task_id in task_ids}
+    if isinstance(state_dims, Mapping) or len(state_dims) != len(task_ids):
+        raise mr.errors.ArgumentError(
+            f"state_dims is {state_dims}, and must give a size to each of {task_ids}"
+        )
+    return dict(zip(task_ids, state_dims, strict=True))
+
+
+def _fields(state_dim: int, embed_dim: int) -> dict[str, mr.Field]:
+    state, integer = mr.Field(state_dim, "float32"), mr.Field((), "int64")
+    fields = (state, integer, mr.Field(embed_dim, "float32"), state, mr.Field((), "float32"), integer)
+    return dict(zip(_STEP, fields, strict=True))

@@ -1,0 +1,97 @@
+"""For model-based learning: real steps beside those that a model made up."""
+
+from numpy.typing import ArrayLike
+
+import mmreplay as mr
+from mmreplay.formats._tables import checked_rows
+from mmreplay.presets._base import Array, Location, Preset
+
+
+class LatentReplayBuffer(Preset):
+    """Two pools, the tasks "real" and "latent". `load_from` fills a real pool that has never had a step."""
+
+    def __init__(
+        self,
+        path: Location,
+        real_size: int,
+        latent_size: int,
+        obs_dim: int,
+        action_dim: int,
+        immutable: bool = False,
+        load_from: Location | None = None,
+        silent: bool = False,
+        seed: int | None = 0,
+    ) -> None:
+        obs, actions, number = (mr.Field(size, "float32") for size in (obs_dim, action_dim, 1))
+        self._fields = {
+            "obs": obs,
+            "actions": actions,
+            "next_obs": obs,
+            "rewards": number,
+            "terminals": number,
+        }
+        super().__init__(path, seed)
+        self.immutable = immutable
+        self.silent = silent
+        self._real = self.buffer.task("real", capacity=real_size, fields=self._fields)
+        self._latent = self.buffer.task("latent", capacity=latent_size, fields=self._fields)
+        if load_from is not None and self._real.stop == 0:
+            self.load(load_from)
+
+    @property
+    def obs_dim(self) -> int:
+        return self._fields["obs"].shape[0]
+
+    @property
+    def action_dim(self) -> int:
+        return self._fields["actions"].shape[0]
+
+    def __len__(self) -> int:
+        return len(self._real) + len(self._latent)
+
+    def add_samples(
+        self,
+        obs_feats: ArrayLike,
+        actions: ArrayLike,
+        next_obs_feats: ArrayLike,
+        rewards: ArrayLike,
+        terminals: ArrayLike,
+        sample_type: str = "latent",
+    ) -> None:
+        """Add a batch, given along axis 0, to one pool."""
+        if self.immutable:
+            raise mr.errors.ArgumentError("this buffer is immutable; build it with immutable=False to add")
+        if sample_type not in ("real", "latent"):
+            raise mr.errors.ArgumentError(f'sample_type must be "real" or "latent", not {sample_type!r}')
+        self.buffer[sample_type].extend(
+            obs=obs_feats, actions=actions, next_obs=next_obs_feats, rewards=rewards, terminals=terminals
+        )
+
+    def sample(self, batch_size: int, return_dict: bool = False) -> dict[str, Array]:
+        """`batch_size` real rows, then as many latent ones. It is a dict whatever `return_dict` says."""
+        batch = self.buffer.sample(2 * batch_size, mix={"real": 1, "latent": 1})
+        return {name: batch[name] for name in self._fields}
+
+    def save(self, location: Location) -> None:
+        """Write the real pool, oldest first, as HDF5."""
+        from mmreplay.formats._containers import hdf5
+
+        steps = self._real.read()
+        hdf5.save(location, {name: steps[name] for name in self._fields}, compression="lzf")
+        self._say(f"Saved {len(steps['ids'])} real steps to {location}")
+
+    def load(self, location: Location) -> None:
+        """Replace the real pool with the newest rows of such a file. A refused file changes nothing."""
+        from mmreplay.formats._containers import hdf5
+
+        rows = checked_rows(hdf5.load(location, self._fields), self._fields, location)
+        newest = slice(-(self._real.capacity or 0), None)
+        self._real.clear()
+        self._real.end_episode()
+        self._real.extend({name: array[newest] for name, array in rows.items()})
+        self.buffer.flush()
+        self._say(f"Loaded {len(self._real)} of {len(rows['obs'])} real steps from {location}")
+
+    def _say(self, text: str) -> None:
+        if not self.silent:
+            print(text)
