@@ -2,6 +2,7 @@
 
 from mmreplay import errors
 from mmreplay._base.fields import Field
+from mmreplay._base.homes import adopt as _adopt
 from mmreplay._buffer import Buffer, open
 from mmreplay._copies import repair, restore
 from mmreplay._sampling.hindsight import Hindsight
@@ -9,7 +10,6 @@ from mmreplay._sampling.picks import Prioritized, Recent
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.views import Episode, History, NStep, Sequence
 from mmreplay._task import Task
-from mmreplay._writer import Writer
 from mmreplay.errors import Error
 
 __all__ = [
@@ -25,10 +25,11 @@ __all__ = [
     "Sequence",
     "Shuffled",
     "Task",
-    "Writer",
     "errors",
     "open",
     "repair",
     "restore",
 ]
-__version__ = "0.1.0"
+__version__ = "1.0.0"
+
+_adopt(globals())

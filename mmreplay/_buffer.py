@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -13,8 +13,9 @@ from mmreplay._base.arguments import (
     Progress,
     checked_path,
     checked_progress,
+    checked_seed,
+    checked_sync_every,
     flatten,
-    real_number,
     whole_number,
 )
 from mmreplay._base.closing import Closing
@@ -28,8 +29,6 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
 from mmreplay._storage import changes, schema, updates
-from mmreplay._storage.backup.remote import Remote
-from mmreplay._storage.backup.send import Backup, send
 from mmreplay._storage.log import Log
 from mmreplay._storage.names import escape
 from mmreplay._storage.record import checked_attrs
@@ -37,6 +36,9 @@ from mmreplay._storage.snapshot import snapshot
 from mmreplay._storage.verify import Damage, verify_task
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, DamagedError, UnknownTaskError
+
+if TYPE_CHECKING:
+    from mmreplay._storage.backup.send import Backup
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -53,12 +55,8 @@ def open(
     """
     if mode not in ("a", "r+", "x", "r"):
         raise ArgumentError(f'mode must be "a", "r+", "x" or "r", not {mode!r}; no mode wipes a buffer')
-    seed = None if seed is None else whole_number("seed", seed, 0, 2**128 - 1)
-    return Buffer(Handle(checked_path("path", path), mode, seed, checked_sync_every(sync_every)))
-
-
-def checked_sync_every(sync_every: Any) -> float | None:
-    return None if sync_every is None else real_number("sync_every", sync_every, 0.001)
+    seed, sync_every = checked_seed(seed), checked_sync_every(sync_every)
+    return Buffer(Handle(checked_path("path", path), mode, seed, sync_every))
 
 
 class Buffer(Closing):
@@ -282,13 +280,12 @@ class Buffer(Closing):
         store.check(writing=False)
         return store.root.disk_bytes()
 
-    def verify(self, progress: Progress | None = None) -> list[Damage]:
+    def verify(self, *, progress: Progress | None = None) -> list[Damage]:
         """Check every file and every step's checksum, and list what is damaged. Writers may go on.
 
         `progress` is called with the steps checked so far and their total.
         """
-        store = self._handle.store
-        task_ids = self._task_ids()
+        store, task_ids, show = self._handle.store, self._task_ids(), checked_progress(progress)
         done = total = 0
         for name in task_ids if progress else ():
             try:
@@ -299,8 +296,7 @@ class Buffer(Closing):
         def advance(steps: int) -> None:
             nonlocal done
             done += steps
-            if progress:
-                progress(done, max(done, total))
+            show(done, max(done, total))
 
         return [found for name, id in task_ids.items() for found in verify_task(store, name, id, advance)]
 
@@ -319,11 +315,15 @@ class Buffer(Closing):
         keep: int = 2,
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
-    ) -> Backup:
+    ) -> "Backup":
         """Send a snapshot to a directory or an fsspec URL: only the parts that are not there yet.
 
         Then all but the newest `keep` backups there are removed. An interrupted one harms no earlier one.
         """
+        # Imported late, like fsspec: most programs never back up.
+        from mmreplay._storage.backup.remote import Remote
+        from mmreplay._storage.backup.send import send
+
         rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
         remote = Remote(checked_url("url", url), storage_options)
         return send(self._handle.store, remote, rng_state, keep, checked_progress(progress))

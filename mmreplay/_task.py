@@ -1,7 +1,6 @@
 """A task: one log of steps with its own fields and capacity."""
 
 import copy
-import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +23,7 @@ from mmreplay._base.arguments import (
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.steps import conform, conform_priorities, merged
+from mmreplay._base.waiting import wait_for_steps
 from mmreplay._handles import TaskHandle
 from mmreplay._kernel import core
 from mmreplay._sampling.batches import MAX_BATCH, Request, read, sample_task
@@ -38,7 +38,7 @@ from mmreplay._storage.names import escape
 from mmreplay._storage.record import MAX_ALPHA
 from mmreplay._storage.statistics import field_statistics
 from mmreplay._writer import Writer
-from mmreplay.errors import ArgumentError, DamagedError, StorageWarning, WaitTimeoutError
+from mmreplay.errors import ArgumentError, DamagedError, StorageWarning
 
 _LONGEST_NAP_S = 0.02
 
@@ -298,12 +298,12 @@ class Task:
         request = Request(self._handle.handle.random, view, fields=fields)
         return self._handle.reading(read, request, None if ids is None else as_ids(ids))
 
-    def stats(self, field: str | Path) -> dict[str, Any]:
+    def stats(self, name: str | Path) -> dict[str, Any]:
         """The "mean", "std", "min" and "max" of each element of a field, over all stored steps.
 
         For a group, those of each of its fields. It reads the field once, in bounded memory.
         """
-        return self._handle.reading(field_statistics, field_path(field))
+        return self._handle.reading(field_statistics, field_path(name))
 
     def episodes(self) -> dict[str, Array]:
         """The ended, wholly stored episodes: arrays "first_ids", "lengths", "returns" and "terminated"."""
@@ -311,20 +311,7 @@ class Task:
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
         """Block until `min_steps` steps are stored. Raises a TimeoutError after `timeout` seconds."""
-        min_steps = whole_number("min_steps", min_steps, 0)
-        deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
-        nap_s = 1e-4
-        while (stored := len(self)) < min_steps:
-            if (capacity := self.capacity) is not None and capacity < min_steps:
-                raise ArgumentError(
-                    f"task {self.name!r} has a capacity of {capacity}, so it never holds {min_steps} steps"
-                )
-            if deadline is not None and time.monotonic() >= deadline:
-                raise WaitTimeoutError(
-                    f"task {self.name!r} has {stored} of {min_steps} steps after {timeout} seconds"
-                )
-            time.sleep(nap_s)
-            nap_s = min(2 * nap_s, _LONGEST_NAP_S)
+        wait_for_steps(self.name, lambda: (len(self), self.capacity), min_steps, timeout, _LONGEST_NAP_S)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Task, (self._handle,)

@@ -55,6 +55,14 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def checked_seed(seed: Any) -> int | None:
+    return None if seed is None else whole_number("seed", seed, 0, 2**128 - 1)
+
+
+def checked_sync_every(sync_every: Any) -> float | None:
+    return None if sync_every is None else real_number("sync_every", sync_every, 0.001)
+
+
 def checked_path(name: str, path: Any) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise ArgumentTypeError(f"{name} must be the path of a directory, not {path!r:.60}")
@@ -154,11 +162,14 @@ def nest(leaves: Iterable[tuple[Path, _T]]) -> dict[str, Any]:
     """The inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for path, value in leaves:
-        level = tree
-        for key in path[:-1]:
-            level = level.setdefault(key, {})
-        level[path[-1]] = value
+        put(tree, path, value)
     return tree
+
+
+def put(tree: dict[str, Any], path: Path, value: Any) -> None:
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[path[-1]] = value
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

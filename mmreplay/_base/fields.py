@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from mmreplay._base.arguments import Array, Path, as_array, cast, flag, flatten, label, squeezed, whole_number
 from mmreplay._base.codecs import Codec
+from mmreplay._base.lazy import lazy
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_FIELDS = 1024
@@ -46,7 +48,7 @@ class Field:
     dtype: np.dtype[Any]
     default: Array | None
     mutable: bool
-    codec: Codec | None
+    codec: str | dict[str, Any] | None
     dedupe: bool
     stack: int
     stack_axis: int
@@ -72,7 +74,7 @@ class Field:
                 f"{MAX_ROW_BYTES}; split it into several steps or fields"
             )
         object.__setattr__(self, "default", None if default is None else self._checked_default(default))
-        object.__setattr__(self, "codec", None if codec is None else Codec.of(codec))
+        object.__setattr__(self, "codec", None if codec is None else Codec.of(codec).argument)
         object.__setattr__(self, "dedupe", flag("dedupe", dedupe))
         object.__setattr__(self, "stack", whole_number("stack", stack, 1, MAX_STACK))
         axes = max(len(self.shape), 1)
@@ -84,29 +86,33 @@ class Field:
             raise ArgumentError(
                 f"axis {axis} of shape {self.shape} cannot be {self.stack} frames; check stack_axis"
             )
-        if self.mutable and self.packed:
+        if self.mutable and self._packed:
             raise ArgumentError(
                 "a mutable field is overwritten in place, so it cannot have a codec or dedupe"
             )
 
+    @lazy
+    def _codec(self) -> Codec | None:
+        return None if self.codec is None else Codec.of(self.codec)
+
     @property
-    def packed(self) -> bool:
+    def _packed(self) -> bool:
         """Whether it is compressed or deduplicated."""
         return self.dedupe or self.codec is not None
 
     @property
-    def is_image(self) -> bool:
+    def _is_image(self) -> bool:
         """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
         return self.dtype == np.uint8 and len(self.shape) > 1 and self.row_bytes >= _SMALLEST_IMAGE_BYTES
 
     @property
-    def frame_shape(self) -> tuple[int, ...]:
+    def _frame_shape(self) -> tuple[int, ...]:
         return tuple(
             size // self.stack if axis == self.stack_axis else size for axis, size in enumerate(self.shape)
         )
 
     @property
-    def pieces(self) -> int:
+    def _pieces(self) -> int:
         """In how many runs of bytes a frame lies in its stack."""
         return math.prod(self.shape[: self.stack_axis])
 
@@ -132,7 +138,7 @@ class Field:
             self.dtype.name,
             default,
             self.mutable,
-            self.codec,
+            self._codec,
             self.dedupe,
             self.stack,
             self.stack_axis,
@@ -143,6 +149,9 @@ class Field:
 
     def __hash__(self) -> int:
         return hash(self._identity())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Field, **{k: v for k, v in vars(self).items() if not k.startswith("_")}), ()
 
     def __repr__(self) -> str:
         options = "" if self.default is None else f", default={self.default.tolist()!r:.60}"
@@ -186,7 +195,7 @@ def checked_fields(fields: Any) -> dict[Path, Field]:
             raise ArgumentError("'ids' is reserved for the ids in a batch; give the field another name")
         if field.mutable and len(path) == 1 and path[0] in END_FLAGS:
             raise ArgumentError(f"{path[0]} cannot be mutable, since it decides where episodes end")
-        if field.packed and path[0] in ("rewards", *END_FLAGS):
+        if field._packed and path[0] in ("rewards", *END_FLAGS):
             raise ArgumentError(
                 f"{label(path)} is read step by step by the views, so it cannot have a codec or dedupe"
             )
@@ -210,7 +219,9 @@ def frame_owner(path: Path, fields: Mapping[Path, Field]) -> Path:
 
 def _covered(path: Path, fields: Mapping[Path, Field]) -> Field:
     field, owner = fields[path], fields[frame_owner(path, fields)]
-    if field.codec not in (None, owner.codec) or (field.stack > 1 and field.frame_shape != owner.frame_shape):
+    if field.codec not in (None, owner.codec) or (
+        field.stack > 1 and field._frame_shape != owner._frame_shape
+    ):
         raise ArgumentError(
             f"{label(path)} shares its frames with its predecessor, and so must not differ in codec or stack"
         )

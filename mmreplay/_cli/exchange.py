@@ -54,7 +54,7 @@ def import_(source: str, path: str, **options: Any) -> None:
 @click.argument("dest")
 @click.option("--format", type=click.Choice(list(WRITERS)), help="By default, DEST's suffix decides.")
 @click.option("--task", help="Which one, if there are several.")
-@click.option("--overwrite", is_flag=True, help="Replace a file, or an earlier export, at DEST.")
+@click.option("--replace", is_flag=True, help="Replace a file, or an earlier export, at DEST.")
 @storage_options
 def export(path: str, dest: str, **options: Any) -> None:
     """Write a task in another format, episode by episode."""

@@ -75,7 +75,7 @@ def _options(field: mmreplay.Field) -> dict[str, Any]:
     """Those that are set."""
     options = {
         "mutable": field.mutable,
-        "codec": field.codec and field.codec.config["id"],
+        "codec": field._codec and field._codec.config["id"],
         "dedupe": field.dedupe,
     }
     stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}

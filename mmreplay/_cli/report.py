@@ -3,7 +3,7 @@
 import click
 
 from mmreplay._cli.output import progress_bar, say
-from mmreplay.formats._report import write_report
+from mmreplay.formats import write_report
 
 
 @click.command()

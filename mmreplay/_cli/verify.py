@@ -15,7 +15,7 @@ def verify(path: str) -> None:
     """
     with mmreplay.open(path, "r") as buffer:
         with progress_bar("checking steps") as show:
-            findings = buffer.verify(show)
+            findings = buffer.verify(progress=show)
         for damage in findings:
             say(str(damage))
         if findings:

@@ -10,7 +10,6 @@ from mmreplay._kernel import core
 from mmreplay._sampling.columns import Columns, FieldNames, checked_names, columns_like, columns_of
 from mmreplay._sampling.output import Output, SharedOutput
 from mmreplay._sampling.picks import NothingToDraw, Pick, Prioritized, ZeroPriorities
-from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.sources import Drawn, Source, by_source
 from mmreplay._sampling.views import View, weight_axes
 from mmreplay._storage.log import Log
@@ -83,10 +82,8 @@ class Request:
 
 def sample_task(log: Log, request: Request, count: int) -> Batch:
     """From one task. The same as `sample_groups` less "task_ids", with less to work out."""
-    if isinstance(request.pick, Shuffled):
-        with request.pick._turn():
-            return _sample_task(log, request, count)
-    return _sample_task(log, request, count)
+    with request.pick._turn():
+        return _sample_task(log, request, count)
 
 
 def _sample_task(log: Log, request: Request, count: int) -> Batch:
@@ -103,10 +100,8 @@ def _sample_task(log: Log, request: Request, count: int) -> Batch:
 
 def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
     """The rows of each group in turn, with "task_ids"."""
-    if isinstance(request.pick, Shuffled):
-        with request.pick._turn():
-            return _sample_groups(groups, request, leading)
-    return _sample_groups(groups, request, leading)
+    with request.pick._turn():
+        return _sample_groups(groups, request, leading)
 
 
 def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest
+from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest, put
 from mmreplay._storage.unpacking import Selection
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -24,10 +24,7 @@ class Output:
 
     def put(self, path: Path, values: Array) -> None:
         """Add computed values. The array becomes the batch's."""
-        level = self._batch
-        for key in path[:-1]:
-            level = level.setdefault(key, {})
-        level[path[-1]] = values
+        put(self._batch, path, values)
 
     def batch(self) -> Batch:
         return self._batch

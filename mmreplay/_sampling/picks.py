@@ -5,6 +5,7 @@ instead, and in the end from the exact list. Each way gives the same distributio
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -22,6 +23,8 @@ RAREST = 64
 PATIENCE = 1024
 MOST_AT_ONCE = 1 << 20
 
+_NO_TURNS = nullcontext()
+
 
 class NothingToDraw(Exception):
     """No slot is valid; the caller knows how to say why."""
@@ -37,6 +40,10 @@ class Pick:
     _adds: ClassVar[frozenset[str]] = frozenset()
 
     _newest: int | None = None  # Limits each task to its newest steps.
+
+    def _turn(self) -> AbstractContextManager[None]:
+        """Held while a batch is made."""
+        return _NO_TURNS
 
     def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
         drawn = self._draw_common(sources, random, count)

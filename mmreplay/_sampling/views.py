@@ -6,6 +6,7 @@ to. Views are immutable, and safe between threads.
 
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,11 +57,7 @@ class View:
             object.__setattr__(self, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), {k: v for k, v in vars(self).items() if not k.startswith("_")})
-
-
-def _rebuilt(kind: type[View], arguments: dict[str, Any]) -> View:
-    return kind(**arguments)
+        return partial(type(self), **{k: v for k, v in vars(self).items() if not k.startswith("_")}), ()
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class ArraySpec:
             [self.length(stop), *field.shape],
             field.dtype,
             self.length(self.chunk_rows),
-            ([field.codec.document(field.dtype)] if field.codec else []) if self.lanes else None,
+            ([field._codec.document(field.dtype)] if field._codec else []) if self.lanes else None,
             self.frames and {"frames": self.frames[0], "stack_axis": self.frames[1]},
         )
 

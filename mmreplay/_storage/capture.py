@@ -210,7 +210,7 @@ def _detached(path: str, chunk: _Chunk) -> StagedFile:
     else:
         copy_file(file, f"{file}.copy", size_bytes, used_bytes, head)
         os.rename(f"{file}.copy", file)
-    row_bytes = array.field.row_bytes // (32 if array.field.codec else 1)
+    row_bytes = array.field.row_bytes // (32 if array.field._codec else 1)
     return StagedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes)
 
 

@@ -82,7 +82,7 @@ class StoredField:
             "dtype": self.field.dtype.name,
             "default": None if default is None else default.tobytes().hex(),
             "mutable": self.field.mutable,
-            "codec": self.field.codec and self.field.codec.config,
+            "codec": self.field._codec and self.field._codec.config,
             "stack": self.field.stack,
             "stack_axis": self.field.stack_axis,
             "frames": self.frames and asdict(self.frames),
@@ -139,7 +139,7 @@ class Layout:
                 field,
                 numbers[path],
                 _shard_rows(field.row_bytes, capacity)
-                if field.codec and not field.dedupe
+                if field._codec and not field.dedupe
                 else _chunk_rows(_row_of(field), capacity, step_bytes),
                 frames.get(path),
             )
@@ -183,7 +183,7 @@ class Layout:
             raise ValueError("its fields overlap")
         for array, paths in self.shards.items():
             kinds = {
-                (field.frame_shape, field.dtype, field.stack, field.stack_axis)
+                (field._frame_shape, field.dtype, field.stack, field.stack_axis)
                 for field in map(self.fields.get, paths)
                 if field
             }
@@ -210,8 +210,8 @@ class Layout:
                 "/".join([self.directory, *map(escape, stored.path)]),
                 _row_of(stored.field),
                 stored.chunk_rows,
-                factor=0 if stored.field.packed else stored.factor,
-                lanes=int(stored.field.packed and not stored.frames),
+                factor=0 if stored.field._packed else stored.factor,
+                lanes=int(stored.field._packed and not stored.frames),
                 frames=(f"{INDEX}/frames-{stored.frames.number}", stored.field.stack_axis)
                 if stored.frames
                 else None,
@@ -228,7 +228,7 @@ class Layout:
             if stored.frames and array.frames:
                 array = ArraySpec(
                     f"{self.directory}/{array.frames[0]}",
-                    Field(field.frame_shape, field.dtype, codec=field.codec),
+                    Field(field._frame_shape, field.dtype, codec=field.codec),
                     stored.frames.chunk_rows,
                     rows_kept_behind=stored.frames.reach,
                     lanes=stored.frames.lanes,

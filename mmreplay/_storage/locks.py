@@ -11,7 +11,6 @@
 """
 
 import os
-import socket
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -145,4 +144,4 @@ def host_number() -> int:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
             return zlib.crc32(file.read())
     except OSError:
-        return zlib.crc32(socket.gethostname().encode())
+        return zlib.crc32(os.uname().nodename.encode())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mmreplay._base import compression
 from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._base.fields import Field
 from mmreplay._kernel import core
@@ -54,7 +55,7 @@ def pack_frames(
     `first_id` is the id that the first step is expected to get; the append checks the reach again.
     """
     lanes, stack = array.lanes, next(iter(fields.values())).stack
-    stacks = [rows[path].reshape(len(streams), field.pieces, stack, -1) for path, field in fields.items()]
+    stacks = [rows[path].reshape(len(streams), field._pieces, stack, -1) for path, field in fields.items()]
     references = np.empty((len(fields), len(streams), stack), np.int64)
     sizes = np.full((len(streams), lanes), -1)
     entries = []
@@ -88,5 +89,5 @@ def pack_frames(
 
 
 def _encoded(array: ArraySpec, data: bytes) -> bytes:
-    codec = array.field.codec
-    return data if codec is None else codec.encode(data, array.field.dtype)
+    codec = array.field._codec
+    return data if codec is None else compression.encode(codec.config, data, array.field.dtype)

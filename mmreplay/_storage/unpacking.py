@@ -1,11 +1,11 @@
 """Reading compressed and deduplicated fields."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path
+from mmreplay._base import compression
+from mmreplay._base.arguments import Array, Batch, Ids, Path, put
 from mmreplay._base.fields import Field
 from mmreplay._kernel import core
 from mmreplay._storage import threads
@@ -78,7 +78,7 @@ def unpack(jobs: Sequence[tuple[PackedColumn, Ids, Array]], stop: int = -1) -> N
     """Fill each array with the values that its entries make up. All share one array of shards."""
     first = jobs[0][0]
     field, frame_bytes = first.field, first.array.field.row_bytes
-    if field.codec is None and field.pieces == 1:
+    if field._codec is None and field._pieces == 1:
         for _, entries, out in jobs:
             core.copy_entries(first.shards, entries, out, frame_bytes, stop)
         return
@@ -91,23 +91,25 @@ def unpack(jobs: Sequence[tuple[PackedColumn, Ids, Array]], stop: int = -1) -> N
             wanted, stacks = core.distinct(np.concatenate([entries[rows] for _, entries, _ in jobs]))
             frames = _frames(first, wanted, stop)
             for (_, _, out), own in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
-                core.assemble(frames, own, out[rows], field.pieces)
+                core.assemble(frames, own, out[rows], field._pieces)
 
     count = len(jobs[0][1])
-    threads.share(work, count, count * len(jobs) * field.row_bytes if field.codec else 0)
+    threads.share(work, count, count * len(jobs) * field.row_bytes if field._codec else 0)
 
 
 def _frames(column: PackedColumn, entries: Ids, stop: int) -> Array:
     """The bytes of some sorted entries, one a row."""
     array = column.array
     frames = np.empty((len(entries), array.field.row_bytes), np.uint8)
-    if array.field.codec is None:
+    if array.field._codec is None:
         core.copy_entries(column.shards, entries, frames, array.field.row_bytes, stop)
         return frames
     padding = int(entries[0] == -1)
     frames[:padding] = 0
-    failed = array.field.codec.decode(
-        *core.read_entries(column.shards, entries[padding:], stop), frames[padding:]
+    failed = compression.decode(
+        array.field._codec.config,
+        *core.read_entries(column.shards, entries[padding:], stop),
+        frames[padding:],
     )
     if failed >= 0:
         step = int(entries[padding + failed]) // array.lanes
@@ -153,10 +155,7 @@ class PackedSelection:
 
     def nest(self, arrays: list[Array], batch: Batch) -> Batch:
         for path, array in zip(self.paths, arrays, strict=True):
-            level: dict[str, Any] = batch
-            for key in path[:-1]:
-                level = level.setdefault(key, {})
-            level[path[-1]] = array
+            put(batch, path, array)
         return batch
 
     def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:

@@ -47,7 +47,7 @@ def export_data(
     *,
     format: str | None = None,
     task: str | None = None,
-    overwrite: bool = False,
+    replace: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Exported:
@@ -55,7 +55,7 @@ def export_data(
 
     `format` may be left to `dest`'s suffix, and `task` if there is only one. Only "zarr" goes to a URL.
     """
-    url, overwrite = checked_url("dest", dest).rstrip("/"), flag("overwrite", overwrite)
+    url, replace = checked_url("dest", dest).rstrip("/"), flag("replace", replace)
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())
     if format is None or format not in WRITERS:
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
@@ -65,10 +65,10 @@ def export_data(
     with open(path, "r") as buffer:
         if is_local(fs):
             require_apart(buffer.path, place := checked_path("dest", place))
-        _check_dest(fs, place, shown(url), overwrite)
+        _check_dest(fs, place, shown(url), replace)
         export = Export(_chosen(buffer, task), os.path.basename(url), checked_progress(progress))
         if is_local(fs):
-            _write_here(export, WRITERS[format], place, overwrite)
+            _write_here(export, WRITERS[format], place, replace)
         else:
             _write_there(export, fs, place)
         return Exported(export.task.name, format, export.count, len(export.ends), export.notes)
@@ -80,13 +80,13 @@ def _chosen(buffer: Buffer, name: str | None) -> Task:
     return buffer[buffer.tasks[0] if name is None else name]
 
 
-def _check_dest(fs: Any, place: str, name: str, overwrite: bool) -> None:
+def _check_dest(fs: Any, place: str, name: str, replace: bool) -> None:
     with staging.system_calls(name):
         fs.invalidate_cache()
         if not fs.exists(place):
             return
-        if not overwrite:
-            raise ExistsError(EEXIST, f"{name} exists already; choose another, or pass --overwrite")
+        if not replace:
+            raise ExistsError(EEXIST, f"{name} exists already; choose another, or pass --replace")
         if fs.isdir(place) and fs.ls(place):
             is_export = any(fs.exists(f"{place}/{mark}") for mark in _FOLDER_MARKS)
             if not is_export or fs.exists(f"{place}/{RUNTIME}"):
@@ -95,11 +95,11 @@ def _check_dest(fs: Any, place: str, name: str, overwrite: bool) -> None:
                 )
 
 
-def _write_here(export: Export, write: Callable[[Export, Any], None], path: str, overwrite: bool) -> None:
+def _write_here(export: Export, write: Callable[[Export, Any], None], path: str, replace: bool) -> None:
     with staging.stage(os.path.dirname(path)) as staged:
         write(export, staged)
         staging.sync_tree(staged)
-        if overwrite and os.path.lexists(path):
+        if replace and os.path.lexists(path):
             os.rename(path, f"{staged}.old")
         try:
             staging.publish(staged, path)

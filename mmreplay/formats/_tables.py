@@ -1,37 +1,56 @@
-"""Checking the arrays of a file against the fields that they are to fill."""
+"""Small files of named arrays, read and written whole."""
 
-import math
+import os
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from mmreplay._base.arguments import Array, as_array, cast, squeezed
 from mmreplay._base.fields import Field
-from mmreplay.errors import FormatError
-from mmreplay.formats._containers.files import Location
+from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.formats._containers import pickles
+from mmreplay.formats._containers.files import HDF5_MAGIC, Location, decoding
 
 
-def row_sizes(content: Any, names: Iterable[str], location: Location) -> dict[str, int]:
-    """The number of elements in a row of each of those entries that the file has."""
-    return {
-        name: math.prod(as_array(f"{name} in {location}", content[name]).shape[1:])
-        for name in names
-        if isinstance(content, Mapping) and name in content
-    }
+def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
+    """Those of the named arrays that a local file has: HDF5, or a dict in a pickle or `.npy`.
+
+    The kind is told by the content. No code from the file runs.
+    """
+    with decoding(source, "a file"), open(os.path.expanduser(source), "rb") as file:
+        head = file.read(520)
+    if head.startswith(HDF5_MAGIC) or head[512:].startswith(HDF5_MAGIC):
+        from mmreplay.formats._containers import hdf5
+
+        content = hdf5.load(source, names := list(names))
+    elif not isinstance(content := pickles.load(source), Mapping):
+        raise FormatError(f"{source} holds a {type(content).__name__}, not a dict of arrays")
+    return {name: as_array(f"{name} in {source}", content[name]) for name in names if name in content}
 
 
-def checked_rows(content: Any, fields: Mapping[str, Field], location: Location) -> dict[str, Array]:
-    """A (rows, *shape) array of the right dtype for each field, from the entries of the same names."""
-    if not isinstance(content, Mapping):
-        raise FormatError(f"{location} holds a {type(content).__name__}, not a dict of arrays")
-    if missing := [name for name in fields if name not in content]:
-        raise FormatError(f"{location} lacks {', '.join(missing)}; it must hold {', '.join(fields)}")
+def save_arrays(arrays: Mapping[str, Array], dest: Location, *, format: str) -> None:
+    """Replace a local file in one step. `format` is "hdf5" (with lzf), "npy" or "pickle" (gzipped)."""
+    if format == "hdf5":
+        from mmreplay.formats._containers import hdf5
+
+        hdf5.save(dest, arrays)
+    elif format in ("npy", "pickle"):
+        pickles.save(dest, arrays, as_npy=format == "npy")
+    else:
+        raise ArgumentError(f'format must be "hdf5", "npy" or "pickle", not {format!r}')
+
+
+def checked_rows(
+    arrays: Mapping[str, Array], fields: Mapping[str, Field], source: Location
+) -> dict[str, Array]:
+    """A (rows, *shape) array of the right dtype for each field. Errors name the file `source`."""
+    if missing := [name for name in fields if name not in arrays]:
+        raise FormatError(f"{source} lacks {', '.join(missing)}; it must hold {', '.join(fields)}")
     rows: dict[str, Array] = {}
     for name, field in fields.items():
-        array = as_array(where := f"{name} in {location}", content[name])
+        array = as_array(where := f"{name} in {source}", arrays[name])
         if not array.ndim or squeezed(array.shape[1:]) != squeezed(field.shape):
             raise FormatError(f"{where} has shape {array.shape}, but must hold rows of shape {field.shape}")
         rows[name] = cast(where, array, field.dtype).reshape(len(array), *field.shape)
     if len(set(map(len, rows.values()))) > 1:
         lengths = ", ".join(f"{name} {len(array)}" for name, array in rows.items())
-        raise FormatError(f"the arrays in {location} differ in length: {lengths}")
+        raise FormatError(f"the arrays in {source} differ in length: {lengths}")
     return rows

@@ -41,7 +41,7 @@ def space_fields(
         }
     if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
         field = Field(space.shape or (), np.dtype(space.dtype))
-        if isinstance(space, spaces.Box) and field.is_image:
+        if isinstance(space, spaces.Box) and field._is_image:
             return replace(field, dedupe=True, stack=stack, stack_axis=stack_axis, codec=codec)
         return field
     raise ArgumentError(

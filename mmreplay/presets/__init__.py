@@ -28,6 +28,6 @@ def __getattr__(name: str) -> Any:
     # These two need Stable-Baselines3, and the others must work without it.
     if name not in ("HistoryMultipleReplayBuffer", "MultipleReplayBuffer"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from mmreplay.presets import _multiple as multiple
+    from mmreplay.presets import _multiple
 
-    return getattr(multiple, name)
+    return getattr(_multiple, name)

@@ -1,13 +1,13 @@
 """For offline learning with ensembles: each step has a mask of the members that may learn from it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import mmreplay as mr
-from mmreplay.formats._containers import pickles
-from mmreplay.formats._tables import checked_rows, row_sizes
+from mmreplay.formats import checked_rows, load_arrays, save_arrays
 from mmreplay.presets._base import Array, Location, Preset
 
 _TASK = "steps"
@@ -77,7 +77,8 @@ class BootstrapReplayBuffer(Preset):
     def save(self, filename: Location) -> None:
         """Write what `load` reads: a `.npy` if the name ends so, else a gzipped pickle."""
         steps = self.buffer[_TASK].read()
-        pickles.save(filename, {name: steps[key] for name, key in _STORED_AS.items() if key in steps})
+        arrays = {name: steps[key] for name, key in _STORED_AS.items() if key in steps}
+        save_arrays(arrays, filename, format="npy" if str(filename).endswith(".npy") else "pickle")
 
     def load(self, filename: Location, bootstrap_dim: int | None = None) -> float:
         """Replace the contents; a file that is refused changes nothing. `bootstrap_dim` draws new masks.
@@ -99,8 +100,8 @@ class BootstrapReplayBuffer(Preset):
         return float(average)
 
     def _read(self, filename: Location, width: int | None) -> tuple[dict[str, mr.Field], dict[str, Array]]:
-        content = pickles.load(filename)
-        sizes = row_sizes(content, _STORED_AS, filename)
+        content = load_arrays(filename, _STORED_AS)
+        sizes = {name: math.prod(array.shape[1:]) for name, array in content.items()}
         state_dim, action_dim = self._dims
         if self._dims == _DEFAULT_DIMS:
             state_dim, action_dim = sizes.get("observations", state_dim), sizes.get("actions", action_dim)

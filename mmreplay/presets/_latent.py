@@ -3,7 +3,7 @@
 from numpy.typing import ArrayLike
 
 import mmreplay as mr
-from mmreplay.formats._tables import checked_rows
+from mmreplay.formats import checked_rows, load_arrays, save_arrays
 from mmreplay.presets._base import Array, Location, Preset
 
 
@@ -74,17 +74,13 @@ class LatentReplayBuffer(Preset):
 
     def save(self, location: Location) -> None:
         """Write the real pool, oldest first, as HDF5."""
-        from mmreplay.formats._containers import hdf5
-
         steps = self._real.read()
-        hdf5.save(location, {name: steps[name] for name in self._fields}, compression="lzf")
+        save_arrays({name: steps[name] for name in self._fields}, location, format="hdf5")
         self._say(f"Saved {len(steps['ids'])} real steps to {location}")
 
     def load(self, location: Location) -> None:
         """Replace the real pool with the newest rows of such a file. A refused file changes nothing."""
-        from mmreplay.formats._containers import hdf5
-
-        rows = checked_rows(hdf5.load(location, self._fields), self._fields, location)
+        rows = checked_rows(load_arrays(location, self._fields), self._fields, location)
         newest = slice(-(self._real.capacity or 0), None)
         self._real.clear()
         self._real.end_episode()

@@ -97,7 +97,7 @@ def test_to_a_url(interleaved, path, tmp_path):
     with pytest.raises(FileExistsError):
         export_data(path, url)
     fsspec.filesystem("memory").pipe_file(f"{tmp_path}/out.zarr/stale", b"")
-    export_data(path, url, overwrite=True)
+    export_data(path, url, replace=True)
     assert not fsspec.filesystem("memory").exists(f"{tmp_path}/out.zarr/stale")
     import_data(url, path)
     assert_same(without(mr.open(path, "r")["out"].read(), "ids"), interleaved)
@@ -111,16 +111,16 @@ def test_nothing_is_overwritten_unasked(buffer, path, tmp_path):
     (tmp_path / "thesis/main.tex").write_text("mine")
     before = contents(tmp_path)
     for dest, options, message in [
-        ("out.npz", {}, "--overwrite"),
-        ("thesis", {"format": "zarr", "overwrite": True}, "not replaced"),
-        ("other.zarr", {"overwrite": True}, "not replaced"),
-        ("replay.zarr", {"overwrite": True}, "are the same"),
+        ("out.npz", {}, "--replace"),
+        ("thesis", {"format": "zarr", "replace": True}, "not replaced"),
+        ("other.zarr", {"replace": True}, "not replaced"),
+        ("replay.zarr", {"replace": True}, "are the same"),
         ("unknown.txt", {}, "format must be"),
     ]:
         with pytest.raises(mr.Error, match=message):
             export_data(path, tmp_path / dest, **options)
     assert contents(tmp_path) == before
-    export_data(path, tmp_path / "out.npz", overwrite=True)
+    export_data(path, tmp_path / "out.npz", replace=True)
     with np.load(tmp_path / "out.npz") as archive:
         assert_same(archive["rewards"], steps()["rewards"][4:])
     buffer.task("b")

@@ -28,7 +28,9 @@ def nodes():
 def sharded(nodes):
     from mmreplay.integrations.ray import ShardedBuffer
 
-    return lambda path, *count, **options: ShardedBuffer(path, *count, **{"nodes": nodes.ids, **options})
+    return lambda path, shards=None, **options: ShardedBuffer(
+        path, shards=shards, **{"nodes": nodes.ids, **options}
+    )
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import codecs
+from mmreplay._base import compression
 from mmreplay._storage.documents import sealed
 from tests.helpers import assert_same, finish, flip, run_and_die, start
 from tests.storage.test_commit import Spy
@@ -166,14 +166,15 @@ def test_stock_readers(buffer, path, codec):
     assert_same(opened(references.attrs["frames"])[references[250:400][:, 3]].read().result(), stacks[3])
 
 
-@pytest.mark.parametrize("codec", ["zstd", "lz4", "zstd through Python"])
+@pytest.mark.parametrize("codec", ["zstd", "lz4", "zstd through Python", "lz4 through Python"])
 def test_large_batches_decode_on_several_threads(buffer, monkeypatch, codec):
     threads = set()
-    real = codecs.Codec.decode
-    monkeypatch.setattr(codecs.Codec, "decode", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
-    monkeypatch.setattr(mr.storage.threads, "cores", lambda: 3)
+    real = compression.decode
+    monkeypatch.setattr(compression, "decode", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
+    monkeypatch.setattr(mr._storage.threads, "cores", lambda: 3)
     if " " in codec:
-        monkeypatch.setattr(codecs, "_zstd_functions", tuple)
+        monkeypatch.setattr(compression, "_zstd_functions", tuple)
+        monkeypatch.setattr(compression, "_blosc_functions", tuple)
     task = buffer.task("a", fields={"x": mr.Field(1000, "int64", codec=codec.split()[0])})
     task.extend(x=np.arange(5000).repeat(1000).reshape(5000, 1000))
 

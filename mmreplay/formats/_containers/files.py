@@ -11,6 +11,7 @@ from mmreplay._storage import staging
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]
+HDF5_MAGIC = b"\x89HDF\r\n"
 
 
 @contextmanager

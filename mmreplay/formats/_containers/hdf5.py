@@ -54,7 +54,7 @@ def load(location: Location, names: Iterable[str]) -> dict[str, Array]:
         return {name: tree[name][()] for name in names if isinstance(tree.get(name), h5py.Dataset)}
 
 
-def save(location: Location, arrays: Mapping[str, Array], compression: str | None = None) -> None:
+def save(location: Location, arrays: Mapping[str, Array]) -> None:
     with replacing(location) as staged, create(staged) as file:
         for name, array in arrays.items():
-            file.create_dataset(name, data=array, compression=compression)
+            file.create_dataset(name, data=array, compression="lzf")

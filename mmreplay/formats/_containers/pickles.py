@@ -59,10 +59,10 @@ def _head(file: IO[bytes]) -> bytes:
     return head
 
 
-def save(location: Location, arrays: Mapping[str, Array]) -> None:
-    """A dict of arrays: in a `.npy` if the name ends so, else as a gzipped pickle."""
+def save(location: Location, arrays: Mapping[str, Array], as_npy: bool) -> None:
+    """A dict of arrays, in a `.npy` or as a gzipped pickle."""
     with replacing(location) as staged, open(staged, "wb") as file:
-        if os.fspath(location).endswith(".npy"):
+        if as_npy:
             np.save(file, np.array(dict(arrays), object))
         else:
             with gzip.GzipFile("", "wb", 1, file) as compressed:

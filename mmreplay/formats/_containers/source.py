@@ -14,10 +14,10 @@ from mmreplay._base.closing import Closing
 from mmreplay._base.urls import file_system, is_local, shown
 from mmreplay.errors import FormatError, NotFoundError
 from mmreplay.formats._containers import npz, pickles
-from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._containers.files import HDF5_MAGIC, decoding
 
 _KINDS = {
-    b"\x89HDF\r\n": "HDF5",
+    HDF5_MAGIC: "HDF5",
     b"PK\x03\x04": "zip",
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
@@ -93,7 +93,7 @@ class Source(Closing):
         with decoding(self.shown(file), "a file"), self.open(file) as opened:
             head = opened.read(520)
         kind = next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
-        if kind is None and head[512:].startswith(b"\x89HDF"):
+        if kind is None and head[512:].startswith(HDF5_MAGIC):
             return "HDF5"
         # The oldest pickles have no mark.
         return "pickle" if kind is None and head and file.endswith((".pkl", ".pickle")) else kind

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
 from mmreplay.formats._conversion import names
@@ -162,12 +161,8 @@ def with_final_rows(
     for path, column in columns.items():
         result[path] = rows(column, steps + (path[0] in late))
         if path[0] == "obs":
-            result[_successor(path)] = rows(column, steps + 1)
+            result["next_obs", *path[1:]] = rows(column, steps + 1)
     ends = (final if cut is None else final | cut)[steps + 1]
     terminals = flags(result[TERMINALS], "terminals") if "terminals" in late and TERMINALS in result else None
     terminals = np.zeros(len(steps), bool) if terminals is None else terminals & ends
     return result | {TERMINALS: terminals, TRUNCATIONS: ends & ~terminals}
-
-
-def _successor(path: Path) -> Path:
-    return ("next_obs", *path[1:])

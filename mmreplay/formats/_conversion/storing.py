@@ -52,7 +52,7 @@ def survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Pa
             kinds[path] = kinds[successor] = (shape, np.result_type(dtype, next_dtype))
     fields = {path: Field(*kind) for path, kind in kinds.items()}
     for path, each in fields.items():
-        if each.is_image:
+        if each._is_image:
             paired = kinds.get(("obs", *path[1:])) == kinds.get(("next_obs", *path[1:])) == kinds[path]
             fields[path] = replace(each, codec=codec, dedupe=paired and path[0] in ("obs", "next_obs"))
     return fields, total

@@ -11,12 +11,22 @@ import numpy as np
 import ray
 from numpy.typing import ArrayLike
 
-from mmreplay import _copies as copies
-from mmreplay._base.arguments import Batch, Ids, as_ids, flatten, nest, real_number, whole_number
+from mmreplay._base.arguments import (
+    Batch,
+    Ids,
+    as_ids,
+    checked_seed,
+    checked_sync_every,
+    flatten,
+    nest,
+    real_number,
+    whole_number,
+)
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import checked_fields
 from mmreplay._base.urls import checked_url, file_system, shown
-from mmreplay._buffer import checked_sync_every, open, require_as_stored
+from mmreplay._buffer import open, require_as_stored
+from mmreplay._copies import restore
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.columns import FieldNames
@@ -45,9 +55,9 @@ class ShardedBuffer(Closing):
     def __init__(
         self,
         path: str | os.PathLike[str],
-        shards: int | None = None,
-        *,
         mode: Literal["a", "r+"] = "a",
+        *,
+        shards: int | None = None,
         nodes: Sequence[str] | None = None,
         if_missing: Literal["warn", "fail"] = "warn",
         timeout: float = 30,
@@ -68,7 +78,7 @@ class ShardedBuffer(Closing):
         if mode == "r+" and not is_used:
             raise NotFoundError(ENOENT, f"no living node has a shard of {self_path} that holds a task")
         self._cluster = cluster = Cluster(self_path, homes, *settings)
-        self._drawer = Drawer(cluster, None if seed is None else whole_number("seed", seed, 0, 2**128 - 1))
+        self._drawer = Drawer(cluster, checked_seed(seed))
         self._tasks: dict[str, ShardedTask] = {}
         self._is_owner = True
         for number, node in cluster.ask(("node" if is_used else "create",), patient=True).items():
@@ -300,7 +310,7 @@ class ShardedBuffer(Closing):
     @classmethod
     def restore(
         cls,
-        url: str | os.PathLike[str],
+        source: str | os.PathLike[str],
         path: str | os.PathLike[str],
         *,
         replace: bool = False,
@@ -309,7 +319,7 @@ class ShardedBuffer(Closing):
         **options: Any,
     ) -> Self:
         """Spread the newest backup of each shard over the nodes, which may be fewer or more, and open it."""
-        url, path, able = _absolute(checked_url("url", url)), _checked_path(path), _checked_nodes(nodes)
+        url, path, able = _absolute(checked_url("source", source)), _checked_path(path), _checked_nodes(nodes)
         fs, root = file_system(url, storage_options)
         names = []
         with suppress(FileNotFoundError):
@@ -322,7 +332,7 @@ class ShardedBuffer(Closing):
             homes[number] = home or min(able, key=homes.count)
 
         def restore_one(name: str) -> None:
-            copies.restore(
+            restore(
                 f"{url}/{name}", f"{path}/{name}", replace=replace, storage_options=storage_options
             ).close()
 

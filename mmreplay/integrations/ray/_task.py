@@ -9,15 +9,16 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, as_ids, flatten, nest, real_number, whole_number
+from mmreplay._base.arguments import Array, Batch, Ids, Path, as_ids, flatten, nest, whole_number
 from mmreplay._base.fields import Field
 from mmreplay._base.steps import conform, conform_priorities, merged
+from mmreplay._base.waiting import wait_for_steps
 from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.columns import FieldNames
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
-from mmreplay.errors import ArgumentError, Error, IdError, UnknownTaskError, WaitTimeoutError
+from mmreplay.errors import ArgumentError, Error, IdError, UnknownTaskError
 from mmreplay.integrations.ray import _ids as cluster_ids
 from mmreplay.integrations.ray._batches import draw_batches, gather
 from mmreplay.integrations.ray._cluster import Cluster
@@ -233,13 +234,13 @@ class ShardedTask:
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
-        deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
-        while (stored := len(self)) < whole_number("min_steps", min_steps, 0):
-            if deadline is not None and time.monotonic() >= deadline:
-                raise WaitTimeoutError(
-                    f"task {self.name!r} has {stored} of {min_steps} steps after {timeout} seconds"
-                )
-            time.sleep(_NAP_S)
+        def look() -> tuple[int, int | None]:
+            self._writer._send_quietly()
+            facts = self._facts().values()
+            capacity = sum(own.capacity or 0 for own in facts) if len(facts) == self._cluster.count else 0
+            return sum(own.stop - own.start for own in facts), capacity or None
+
+        wait_for_steps(self.name, look, min_steps, timeout, _NAP_S)
 
 
 def each(calls: list[Callable[[], object]]) -> None:

@@ -31,21 +31,21 @@ _SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
 class Checkpoints(BaseCallback):
     """A callback that saves the model and its `DiskReplayBuffer` every `every` steps, and when training ends.
 
-    `destination` is a local directory for snapshots, or a URL for backups. The model goes into a task of the
+    `dest` is a local directory for snapshots, or a URL for backups. The model goes into a task of the
     buffer, so the two are saved in one step and cannot come apart.
     """
 
     def __init__(
         self,
-        destination: str | os.PathLike[str],
+        dest: str | os.PathLike[str],
         every: int,
         *,
         keep: int = 2,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._is_url = "://" in (text := checked_url("destination", destination))
-        self._destination = text if self._is_url else checked_path("destination", text)
+        self._is_url = "://" in (text := checked_url("dest", dest))
+        self._dest = text if self._is_url else checked_path("dest", text)
         self._every = whole_number("every", every, 1)
         self._keep = whole_number("keep", keep, 1)
         self._storage_options = storage_options
@@ -62,7 +62,7 @@ class Checkpoints(BaseCallback):
             with open(self._snapshot_path(number), "r") as earlier:
                 if earlier._handle.store.root.catalog().uid != uid:
                     raise ArgumentError(
-                        f"{self._destination} holds the checkpoints of another run, which this one would "
+                        f"{self._dest} holds the checkpoints of another run, which this one would "
                         "displace; restore from it, or use another place"
                     )
         self._saved_at = self.model.num_timesteps
@@ -97,7 +97,7 @@ class Checkpoints(BaseCallback):
         buffer.task(_TASK).extend(bytes=rows)
         try:
             if self._is_url:
-                buffer.backup(self._destination, keep=self._keep, storage_options=self._storage_options)
+                buffer.backup(self._dest, keep=self._keep, storage_options=self._storage_options)
             else:
                 self._snapshot(buffer)
         finally:
@@ -109,14 +109,14 @@ class Checkpoints(BaseCallback):
         numbers.append(max(numbers, default=0) + 1)
         buffer.snapshot(self._snapshot_path(numbers[-1]))
         for number in numbers[: -self._keep]:
-            with staging.stage(self._destination) as doomed:
+            with staging.stage(self._dest) as doomed:
                 os.rename(self._snapshot_path(number), doomed)
 
     def _snapshot_path(self, number: int) -> str:
-        return os.path.join(self._destination, f"checkpoint-{number:06}.zarr")
+        return os.path.join(self._dest, f"checkpoint-{number:06}.zarr")
 
     def _snapshot_numbers(self) -> list[int]:
-        names = os.listdir(self._destination) if os.path.lexists(self._destination) else []
+        names = os.listdir(self._dest) if os.path.lexists(self._dest) else []
         return sorted(int(match[1]) for match in map(_SNAPSHOT.fullmatch, names) if match)
 
     def restore(
@@ -128,7 +128,7 @@ class Checkpoints(BaseCallback):
         unpickling, trusts the checkpoint.
         """
         if self._is_url:
-            remote = Remote(source := self._destination, self._storage_options)
+            remote = Remote(source := self._dest, self._storage_options)
             if not (numbers := remote.numbers()):
                 return None
             # Others may have backed up the buffer alone.

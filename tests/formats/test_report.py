@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay.formats._report import write_report
+from mmreplay.formats import write_report
 from tests.cli.test_commands import COMMAND, run
 from tests.helpers import extra, numbered, start
 
