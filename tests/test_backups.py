@@ -290,3 +290,22 @@ def test_the_commands(buffer, path, tmp_path, s3):
     assert "backup 1 holds" in run("backup", path, url, *flags).stdout
     assert "is open" in run("restore", url, path, "--replace", *flags, status=1).stderr
     assert "100 steps in 1 task" in run("restore", url, tmp_path / "restored", *flags).stdout
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("memory://runs/a*", "pattern"),
+        ("memory://runs/a[1]", "pattern"),
+        ("filecache::memory://runs/a", "cache"),
+        ("simplecache::/runs/a", "chained"),
+    ],
+)
+def test_urls_that_fsspec_would_misread_are_refused(buffer, url, message):
+    with pytest.raises(ValueError, match=message):
+        buffer.backup(url)
+
+
+def test_a_file_url_may_name_localhost(buffer, tmp_path):
+    buffer.backup(f"file://localhost{tmp_path}/saved")
+    assert (tmp_path / "saved/owner").exists()

@@ -13,6 +13,9 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._kernel import core
+from mmreplay._storage import snapshot as snapshots
+from mmreplay._storage import staging
 from tests import learner
 from tests.helpers import (
     FORK,
@@ -253,3 +256,20 @@ def test_a_writer_goes_on_only_from_a_stream_that_nobody_else_has(buffer):
     assert task.episodes()["lengths"].tolist() == [2, 1, 1, 1, 1]
     with pytest.raises(ValueError, match="has a successor"):
         task.writer(after=0)
+
+
+def test_one_whose_stage_was_swept_away_is_absent(buffer, tmp_path, monkeypatch):
+    """As by another host, on a file system whose locks do not reach that far."""
+    buffer.task("a").extend(numbered(0, 10))
+    settle = snapshots.settle
+
+    def sweep_and_settle(staged):
+        settle(staged)
+        with monkeypatch.context() as patch:
+            patch.setattr(shutil, "rmtree", lambda *_, **__: None)  # It has only begun.
+            staging._delete(os.path.dirname(staged), core.LockFile(core.Directory(staged), None, False))
+
+    monkeypatch.setattr(snapshots, "settle", sweep_and_settle)
+    with pytest.raises(OSError, match="has deleted"):
+        buffer.snapshot(tmp_path / "snapshot")
+    assert not (tmp_path / "snapshot").exists()

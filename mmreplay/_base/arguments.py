@@ -117,7 +117,8 @@ def as_ids(ids: Any) -> Ids:
 def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     """`array` in `dtype`. Floats may be rounded; any other change of value is refused."""
     if array.dtype == dtype:
-        return array
+        # NumPy takes any byte for a bool, and Zarr only 0 and 1.
+        return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
     source = array.real if array.dtype.kind == "c" and dtype.kind != "c" else array
     with np.errstate(all="ignore"):
         result = source.astype(dtype)

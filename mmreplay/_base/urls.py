@@ -25,7 +25,9 @@ def file_system(url: str, storage_options: Mapping[str, Any] | None) -> tuple[An
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ArgumentTypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
     if url.startswith("file://"):
-        url = unquote(url.removeprefix("file://"))
+        url = unquote(re.sub("^file://(localhost(?=/))?", "", url))
+    elif "://" not in url and re.match(r"\w+::", url):
+        raise ArgumentError(f"{url} is a chained URL without a protocol; write file:// before the path")
     if "://" not in url:
         return fsspec.filesystem("file"), os.path.realpath(os.path.expanduser(url))
     try:
@@ -34,6 +36,16 @@ def file_system(url: str, storage_options: Mapping[str, Any] | None) -> tuple[An
         raise MissingExtraError(f"{shown(url)} needs another package: {error}") from error
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"{shown(url)} cannot be used: {error}") from error
+    return fs, path
+
+
+def file_system_to_write(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
+    """Like `file_system`, less the places where fsspec would touch another file than is meant."""
+    if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
+        raise ArgumentError(f"{shown(url)} goes through a cache, which may be stale; give the plain URL")
+    fs, path = file_system(url, storage_options)
+    if not is_local(fs) and re.search(r"[*?\[]", path):
+        raise ArgumentError(f"fsspec takes the *, ? or [ in {path!r} for a pattern; choose another name")
     return fs, path
 
 

@@ -11,14 +11,16 @@
 cdef enum:
     PATH_BYTES = 4096
     MAX_SLOTS = 1 << 16
-    # A write fault claims a whole large folio, so blocks are allocated up to a multiple of the largest.
-    ALLOCATION_BYTES = 2 << 20
     # Up to this size, rows keep the system's way with a page fault: the neighbours that it reads and maps
     # are soon drawn too, and the index is also scanned. Other maps are marked MADV_RANDOM.
     NARROW_BYTES = 128
     # A fault's code when the file went away for a good reason.
     MOVED = -2
 
+# A write fault claims a whole large folio, so blocks are allocated up to a multiple of the largest: what one
+# page of a page table maps, but at most 2,048 pages. That is 2 MiB with pages of 4 KiB.
+cdef int64_t PAGE_BYTES = os.sysconf("SC_PAGESIZE")
+cdef int64_t ALLOCATION_BYTES = PAGE_BYTES * min(PAGE_BYTES // 8, 2048)
 RESERVATION_BYTES = ALLOCATION_BYTES
 
 cdef struct Fault:

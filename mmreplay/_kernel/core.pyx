@@ -41,6 +41,7 @@ cdef extern from "platform.h" nogil:
     bint mm_swap_if(int64_t *word, int64_t expected, int64_t value)
     void mm_fence()
     void mm_pause()
+    void mm_clear_errno()
     void mm_prefetch(const void *address)
     int mm_allocate(int fd, int64_t offset, int64_t bytes)
     void mm_punch(int fd, int64_t offset, int64_t bytes)

@@ -187,13 +187,19 @@ cdef class Directory:
                 close(fd)
             raise self.failure(code, name)
         cdef list found = []
-        cdef dirent *entry = readdir(listing)
+        cdef dirent *entry
         try:
-            while entry != NULL:
-                found.append(<bytes>entry.d_name)
+            while True:
+                mm_clear_errno()  # Only it tells a failure from the end.
                 entry = readdir(listing)
+                code = errno
+                if entry == NULL:
+                    break
+                found.append(<bytes>entry.d_name)
         finally:
             closedir(listing)
+        if code:
+            raise self.failure(code, name)
         return [os.fsdecode(each) for each in found if each not in (b".", b"..")]
 
     def sync(self, list names):
@@ -219,9 +225,10 @@ cdef class Directory:
         cdef bytes path = os.fsencode(name)
         cdef int fd = open_sized(self.fd, path, O_RDWR | O_CREAT, size_bytes, &code)
         if fd >= 0:
-            # A full XFS refuses to allocate even the blocks that a file has.
-            if fstat(fd, &status) != 0 or status.st_blocks * 512 < size_bytes:
-                code = mm_allocate(fd, backed_bytes, size_bytes - backed_bytes)
+            # Even if it has its blocks: a reflinked copy shares them. But a full XFS refuses then too.
+            code = mm_allocate(fd, backed_bytes, size_bytes - backed_bytes)
+            if code in (ENOSPC, EDQUOT) and fstat(fd, &status) == 0 and status.st_blocks * 512 >= size_bytes:
+                code = 0
             close(fd)
         if code:
             raise self.failure(code, name)

@@ -15,6 +15,13 @@
 #ifdef __linux__
 #include <sys/syscall.h>
 #include <sys/vfs.h>
+/* A wheel is built with older headers than the kernel that it runs on. New calls have one number everywhere. */
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+#ifndef SYS_process_madvise
+#define SYS_process_madvise 440
+#endif
 #else
 #include <sys/mount.h>
 #endif
@@ -26,6 +33,7 @@
 #error "mmreplay needs open file description locks (Linux 3.15 or later)"
 #endif
 
+#define mm_clear_errno() (errno = 0)
 #define mm_load(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
@@ -80,7 +88,11 @@ static int mm_sync(int fd) {
         result = fsync(fd);
 #endif
     } while (result != 0 && errno == EINTR);
-    return result == 0 ? 0 : errno;
+    if (result == 0) return 0;
+    /* Some network file systems cannot sync a directory, and have no need to. */
+    struct stat status;
+    int code = errno;
+    return code == EINVAL && fstat(fd, &status) == 0 && S_ISDIR(status.st_mode) ? 0 : code;
 }
 
 /* Have these parts of mapped files read, without waiting for them. It is only advice, so it cannot fail. */
@@ -91,15 +103,16 @@ static void mm_will_need(struct iovec *ranges, int count) {
         ranges[i].iov_base = (char *)ranges[i].iov_base - ahead;
         ranges[i].iov_len += ahead;
     }
-#if defined(SYS_process_madvise) && defined(SYS_pidfd_open)
+#ifdef __linux__
     /* One call for all lets the disk be handed many requests at once. Before Linux 6.13 it needs a privilege. */
     static int refused;
     int self = count > 8 && !refused ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
     if (self >= 0) {
-        long result = syscall(SYS_process_madvise, self, ranges, (size_t)count, MADV_WILLNEED, 0);
-        refused = result < 0 && errno != ENOMEM;
+        long advised = syscall(SYS_process_madvise, self, ranges, (size_t)count, MADV_WILLNEED, 0);
+        refused = advised < 0 && errno != ENOMEM;
         close(self);
-        if (result >= 0) return;
+        /* It stops at a range that fails. */
+        for (; count > 0 && advised >= (long)ranges->iov_len; ranges++, count--) advised -= ranges->iov_len;
     }
 #endif
     for (int i = 0; i < count; i++) madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);

@@ -84,7 +84,7 @@ cdef class Entry:
                 return False
         keep.append(array)
         source.data = <char *>cnp.PyArray_DATA(array)
-        return True
+        return self.type_number != cnp.NPY_BOOL or are_plain_bools(source.data, cnp.PyArray_SIZE(array))
 
     cdef int take_number(self, object value, Source *source) except -1:
         cdef double real
@@ -146,6 +146,15 @@ cdef class Entry:
             if not isfinite(narrow[i]) and isfinite(wide[i]):
                 return None
         return result
+
+
+cdef inline bint are_plain_bools(const char *data, Py_ssize_t count) noexcept:
+    """NumPy takes any byte for a bool, and Zarr only 0 and 1."""
+    cdef uint8_t seen = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        seen |= data[i]
+    return seen <= 1
 
 
 cdef bint is_set(Column column, const char *row) noexcept nogil:

@@ -43,10 +43,11 @@ class ArraySpec:
         return stop * max(self.lanes, 1)
 
     def document(self, stop: int) -> bytes:
-        field, name = self.field, self.directory.rpartition("/")[2]
+        # To xarray, axes of one name must have one length throughout the task.
+        field, name = self.field, self.directory.partition("/")[2].replace("/", ":")
         return array_document(
             [
-                "step_lane" if self.lanes > 1 else "step",
+                f"step_lane_{self.lanes}" if self.lanes > 1 else "step",
                 *(f"{name}_{axis}" for axis in range(len(field.shape))),
             ],
             [self.length(stop), *field.shape],

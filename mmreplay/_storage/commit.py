@@ -165,7 +165,9 @@ def _write_entries_again(root: Root, array: ArraySpec, first: int, extents: Arra
             )
             try:
                 for offset, size_bytes in entries:
-                    if offset >= 0:
-                        os.pwrite(fd, os.pread(fd, size_bytes, offset), offset)
+                    content = os.pread(fd, size_bytes, offset) if offset >= 0 else b""
+                    while content:
+                        written = os.pwrite(fd, content, offset)
+                        content, offset = content[written:], offset + written
             finally:
                 os.close(fd)

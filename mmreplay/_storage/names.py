@@ -13,8 +13,9 @@ SPARE_RECORD = f"{INDEX}/links/record.json"  # Inside an array, where Zarr ignor
 MAX_NAME_BYTES = 255
 
 # What a file system, a URL, a glob or a Zarr reader would take for something else. Zarr reserves a
-# leading "__" and names made of dots, and its stores strip a path of white space.
-_SPECIAL = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|\ud800-\udfff]|\A(?:[.\s]|_(?=_))|[.\s]\Z')
+# leading "__" and names made of dots, and its stores strip a path of white space. TensorStore
+# reserves the ending ".__lock".
+_SPECIAL = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|\ud800-\udfff]|\A(?:[.\s]|_(?=_))|[.\s]\Z|\.(?=__lock\Z)')
 
 
 def escape(name: Any) -> str:

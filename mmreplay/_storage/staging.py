@@ -1,17 +1,17 @@
 """Building a directory or file aside, so that it appears whole or not at all."""
 
-import fcntl
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from errno import EEXIST, EINVAL, ENOSYS, ENOTEMPTY, EOPNOTSUPP
+from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, EOPNOTSUPP
 
 from mmreplay._kernel import core
-from mmreplay.errors import Error, ExistsError, StorageError
+from mmreplay.errors import DamagedError, Error, ExistsError, StorageError
 
 _STAGE_NAME = re.compile(r"\.mmreplay-[0-9a-f]{16}\.partial")
+_STAGE_LOCK = "lock"
 
 
 @contextmanager
@@ -45,39 +45,55 @@ def stage(directory: str) -> Iterator[str]:
     make_directories(directory)
     sweep(directory)
     with system_calls(directory):
-        fd = None
-        while fd is None:
+        lock = None
+        while lock is None:
             os.mkdir(folder := os.path.join(directory, f".mmreplay-{os.urandom(8).hex()}.partial"))
-            fd = _claim(folder, if_no_locks=True)
+            try:
+                lock = _claim(folder, if_no_locks=True)
+            except OSError:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
         try:
             yield os.path.join(folder, "staged")
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(fd)
+            _delete(folder, lock)
 
 
 def sweep(directory: str) -> None:
     with suppress(OSError):
         for name in filter(_STAGE_NAME.fullmatch, os.listdir(directory)):
-            if (fd := _claim(folder := os.path.join(directory, name), if_no_locks=False)) is not None:
-                shutil.rmtree(folder, ignore_errors=True)
-                os.close(fd)
+            if (lock := _claim(folder := os.path.join(directory, name), if_no_locks=False)) is not None:
+                _delete(folder, lock)
 
 
-def _claim(folder: str, if_no_locks: bool) -> int | None:
-    """A descriptor that holds the folder's lock, or None if another process has it or has swept it away."""
+def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
+    """The folder's lock, or None if another process has it or has swept it away.
+
+    It is on a file, since NFS keeps the locks of a directory to one host.
+    """
     try:
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    except FileNotFoundError:
+        if os.path.islink(folder):
+            return None
+        lock = core.LockFile(directory := core.Directory(folder), _STAGE_LOCK, True)
+    except DamagedError:
         return None
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        claimed = os.path.isdir(folder)
-    except OSError as error:
-        claimed = if_no_locks and not isinstance(error, BlockingIOError)
-    if not claimed:
-        os.close(fd)
-    return fd if claimed else None
+    except StorageError as error:
+        if not if_no_locks or error.errno not in (ENOLCK, ENOSYS, EOPNOTSUPP, EINVAL):
+            raise
+        return core.LockFile(directory, None, False)
+    with suppress(FileNotFoundError):
+        if lock.try_seize(0, 1) and os.path.samestat(os.fstat(lock.fd), os.stat(f"{folder}/{_STAGE_LOCK}")):
+            return lock
+    lock.close()
+    return None
+
+
+def _delete(folder: str, lock: core.LockFile) -> None:
+    # The lock's file goes first: by that, an owner whom the lock has failed to protect knows of the loss.
+    with suppress(OSError):
+        os.unlink(os.path.join(folder, _STAGE_LOCK))
+    lock.close()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def require_absent(path: str, remedy: str = "choose a new path") -> None:
@@ -98,6 +114,10 @@ def sync_tree(path: str) -> None:
 
 def publish(staged: str, path: str, *, exchange: bool = False) -> None:
     """Move what is staged and synced to a path that is free, or swap the two, in one durable step."""
+    if not os.path.exists(os.path.join(os.path.dirname(staged), _STAGE_LOCK)):
+        raise StorageError(
+            ENOENT, f"another process has deleted {staged} while it was being built; try again"
+        )
     code = core.rename_exactly(staged, path, exchange)
     if code in (EINVAL, ENOSYS, EOPNOTSUPP):
         if exchange:

@@ -8,7 +8,7 @@ from errno import EEXIST
 from typing import Any
 
 from mmreplay._base.arguments import Progress, checked_path, checked_progress, flag
-from mmreplay._base.urls import checked_url, file_system, is_local, shown
+from mmreplay._base.urls import checked_url, file_system_to_write, is_local, shown
 from mmreplay._buffer import Buffer, open
 from mmreplay._storage import staging
 from mmreplay._storage.names import RUNTIME
@@ -59,18 +59,18 @@ def export_data(
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())
     if format is None or format not in WRITERS:
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
-    fs, place = file_system(url, storage_options)
+    fs, place = file_system_to_write(url, storage_options)
     if not is_local(fs) and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
     with open(path, "r") as buffer:
         if is_local(fs):
             require_apart(buffer.path, place := checked_path("dest", place))
-        _check_dest(fs, place, shown(url), replace)
+        is_taken = _check_dest(fs, place, shown(url), replace)
         export = Export(_chosen(buffer, task), os.path.basename(url), checked_progress(progress))
         if is_local(fs):
             _write_here(export, WRITERS[format], place, replace)
         else:
-            _write_there(export, fs, place)
+            _write_there(export, fs, place, is_taken)
         return Exported(export.task.name, format, export.count, len(export.ends), export.notes)
 
 
@@ -80,19 +80,29 @@ def _chosen(buffer: Buffer, name: str | None) -> Task:
     return buffer[buffer.tasks[0] if name is None else name]
 
 
-def _check_dest(fs: Any, place: str, name: str, replace: bool) -> None:
+def _check_dest(fs: Any, place: str, name: str, replace: bool) -> bool:
+    """Whether something is there, which may be replaced."""
     with staging.system_calls(name):
         fs.invalidate_cache()
-        if not fs.exists(place):
-            return
+        if (kind := _kind(fs, place)) is None:
+            return False
         if not replace:
             raise ExistsError(EEXIST, f"{name} exists already; choose another, or pass --replace")
-        if fs.isdir(place) and fs.ls(place):
-            is_export = any(fs.exists(f"{place}/{mark}") for mark in _FOLDER_MARKS)
-            if not is_export or fs.exists(f"{place}/{RUNTIME}"):
+        if kind == "directory" and fs.ls(place):
+            is_export = any(_kind(fs, f"{place}/{mark}") for mark in _FOLDER_MARKS)
+            if not is_export or _kind(fs, f"{place}/{RUNTIME}"):
                 raise ExistsError(
                     EEXIST, f"{name} is a buffer, or a folder of other things; it is not replaced"
                 )
+    return True
+
+
+def _kind(fs: Any, place: str) -> str | None:
+    """Not by `exists`, which takes any failure for absence."""
+    try:
+        return str(fs.info(place)["type"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _write_here(export: Export, write: Callable[[Export, Any], None], path: str, replace: bool) -> None:
@@ -110,11 +120,11 @@ def _write_here(export: Export, write: Callable[[Export, Any], None], path: str,
             raise
 
 
-def _write_there(export: Export, fs: Any, place: str) -> None:
+def _write_there(export: Export, fs: Any, place: str, is_taken: bool) -> None:
     from mmreplay.formats._containers.zarrs import store_on
 
     with staging.system_calls(place):
-        if fs.exists(place):
+        if is_taken:
             fs.rm(place, recursive=True)
         try:
             dense_zarr.write(export, store_on(fs, place, read_only=False))

@@ -143,12 +143,16 @@ class VectorRecord(VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         # Read first: the environment takes the key out.
         mask = (options or {}).get("reset_mask")
-        self._obs = None
+        last, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
+        current = _copied(self.env.single_observation_space, obs, ("obs",))
+        # One that knows no masks, such as CartPole's own, leaves the key, and resets all.
+        if mask is not None and "reset_mask" in (options or {}) and _changed_outside(mask, last, current):
+            mask = None
         if not self._full:
             self._writer.end_episode(mask)
         self._ended[slice(None) if mask is None else np.asarray(mask, bool)] = False
-        self._obs = _copied(self.env.single_observation_space, obs, ("obs",))
+        self._obs = current
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -183,6 +187,14 @@ class VectorRecord(VectorWrapper):
         if hasattr(self, "_writer"):
             self._writer.close()
         super().close(**kwargs)
+
+
+def _changed_outside(mask: Any, before: Any, after: Any) -> bool:
+    if before is None:
+        return True
+    others = ~np.asarray(mask, bool)
+    pairs = zip(flatten({"obs": before}).values(), flatten({"obs": after}).values(), strict=True)
+    return not all(np.array_equal(old[others], new[others], equal_nan=True) for old, new in pairs)
 
 
 def _declare(task: Task, env: Any) -> None:

@@ -53,7 +53,10 @@ class MultipleReplayBuffer(Preset):
         task_id: int,
     ) -> None:
         """One step, with or without the leading axis of one environment."""
-        self._task(task_id).extend(self._converter.steps(obs, next_obs, action, reward, done, infos))
+        steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
+        if (count := len(steps["rewards"])) != 1:
+            raise mr.errors.ArgumentError(f"add takes the step of one environment, not of {count}")
+        self._task(task_id).extend(steps)
 
     def sample(self, batch_size: int, task_id: int, env: Any = None) -> Any:
         """Stable-Baselines3's sample tuple, normalised by a `VecNormalize` `env`."""

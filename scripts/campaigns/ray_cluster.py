@@ -24,6 +24,7 @@ _SETTINGS = {
 
 
 def is_isolated() -> bool:
+    """No setting stops Ray from asking the cloud providers' metadata addresses. Only the namespace does."""
     return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 

@@ -1,9 +1,13 @@
+import os
+from unittest import mock
+
 import fsspec
 import numpy as np
 import pytest
 import zarr
 
 import mmreplay as mr
+from mmreplay import errors
 from mmreplay._base.arguments import flatten, nest
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._conversion import writing
@@ -126,3 +130,31 @@ def test_nothing_is_overwritten_unasked(buffer, path, tmp_path):
     buffer.task("b")
     with pytest.raises(ValueError, match="--task"):
         export_data(path, tmp_path / "new.npz")
+
+
+def test_nothing_at_a_url_is_deleted_by_a_pattern_or_a_failed_look(interleaved, path, tmp_path, monkeypatch):
+    fs = fsspec.filesystem("memory")
+    fs.pipe_file(precious := f"{tmp_path}/run1.zarr/precious", b"mine")
+    with pytest.raises(ValueError, match="pattern"):
+        export_data(path, f"memory://{tmp_path}/run[1].zarr", replace=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(fs), "info", mock.Mock(side_effect=TimeoutError))
+        with pytest.raises(errors.StorageError):
+            export_data(path, f"memory://{tmp_path}/run1.zarr")
+    assert fs.cat_file(precious) == b"mine"
+
+
+def test_links_in_a_source_are_followed(interleaved, path, tmp_path):
+    export_data(path, source := tmp_path / "out.zarr")
+    (source / "actions").rename(tmp_path / "elsewhere")
+    (source / "actions").symlink_to(tmp_path / "elsewhere")
+    (source / "loop").symlink_to(source)
+    imported(source, "flat", interleaved)
+
+    export_data(path, tmp_path / "target.npz")
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "steps.npz").symlink_to(tmp_path / "target.npz")
+    import_data(folder, path)
+    os.utime(tmp_path / "target.npz", (1, 1))
+    with pytest.raises(FileExistsError):
+        import_data(folder, path)

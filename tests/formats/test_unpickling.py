@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
+from mmreplay.formats import save_arrays
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.unpickling import Record, unpickle
 from tests.helpers import assert_same, finish, start
@@ -130,7 +131,7 @@ def test_altered_pickles_never_crash(tmp_path):
 
 @pytest.mark.parametrize("name", ["data.npy", "data.pkl.gz", "data"])
 def test_what_is_saved_is_read_by_us_and_by_the_usual_tools(tmp_path, name):
-    pickles.save(file := tmp_path / name, ARRAYS)
+    save_arrays(ARRAYS, file := tmp_path / name, format="npy" if name.endswith(".npy") else "pickle")
     assert_same(pickles.load(file), ARRAYS)
     theirs = np.load(file, allow_pickle=True).item() if name.endswith("npy") else None
     assert_same(theirs or pickle.loads(gzip.decompress(file.read_bytes())), ARRAYS)

@@ -49,6 +49,12 @@ def filled(buffer, name, sizes=(3, 10, 50), **options):
     return task
 
 
+def test_running_shards_keep_their_sync_every_and_say_so(buffer, sharded):
+    buffer.task("used")
+    with pytest.warns(errors.StorageWarning, match=r"keep sync_every=5\.0"):
+        sharded(buffer.path, sync_every=1)
+
+
 def test_tasks(buffer):
     task = filled(buffer, "tasks", capacity=31, attrs={"a": 1})
     assert (task.sizes(), task.capacity, task.attrs) == ({0: 3, 1: 10, 2: 10}, 31, {"a": 1})

@@ -199,3 +199,13 @@ def test_ales_own_vector_environment(buffer, mode):
     batch = task.read()
     assert task.fields["obs"].stack == 4 and batch["truncations"].sum() == 4
     assert (batch["obs"][:, 1:] == batch["next_obs"][:, :-1]).all()
+
+
+def test_a_vector_environment_that_ignores_the_reset_mask(buffer):
+    envs = VectorRecord(gym.make_vec("CartPole-v1", 2), task := buffer.task("a"))
+    envs.reset(seed=0)
+    for _ in range(3):
+        envs.step(np.array([0, 1]))
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.step(np.array([0, 1]))
+    assert task.episodes()["lengths"].tolist() == [3, 3]

@@ -1,5 +1,6 @@
 import pickle
 import shutil
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -247,5 +248,9 @@ def test_checkpoints_keep_model_and_buffer_together(path, tmp_path, scheme):
     assert (resumed.get_vec_normalize_env().obs_rms.mean == means[0]).all()
     checkpoints.stop()
     resumed.learn(100, checkpoints, reset_num_timesteps=False)
+    # The step that was dropped must not make a false one of the next.
+    with mock.patch.object(resumed.env, "reset", wraps=resumed.env.reset) as reset:
+        resumed.learn(1, reset_num_timesteps=False)
+    assert reset.call_count == 1
     replay.close()
     assert checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere").num_timesteps == 31

@@ -81,3 +81,10 @@ def test_history(path, normalized):
         for i in (-batch.actions[:, 0]).int().tolist()
     ]
     np.testing.assert_allclose(batch.history, np.float32(expected), rtol=1e-6, strict=True)
+
+
+def test_the_steps_of_several_environments_are_refused(path):
+    with presets.MultipleReplayBuffer(path, 10, BOX, ACTIONS) as replay:
+        with pytest.raises(ValueError, match="one environment"):
+            replay.add(np.ones((2, 3)), np.ones((2, 3)), np.ones((2, 2)), [0, 0], [0, 0], [{}, {}], 0)
+        assert replay.size(0) == 0

@@ -3,6 +3,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base import arguments
 from tests.helpers import assert_frequencies, assert_same
 
 
@@ -103,10 +104,8 @@ def test_each_row_is_what_its_task_would_give(buffer, view):
         assert task_ids.ndim == axes
         sized = mr.Episode(batch["ids"].shape[-1]) if view == mr.Episode() else view
         for name in ("real", "model"):
-            flat = mr.arguments.flatten(batch)
-            rows = mr.arguments.nest(
-                (path, array[task_ids == buffer[name].id]) for path, array in flat.items()
-            )
+            flat = arguments.flatten(batch)
+            rows = arguments.nest((path, array[task_ids == buffer[name].id]) for path, array in flat.items())
             firsts = rows["ids"][:, 0] if rows["ids"].ndim > 1 else rows["ids"]
             assert_same(rows, buffer[name].read(firsts, view=sized))
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import mmreplay as mr
 from mmreplay._base.arguments import flatten
 from mmreplay._storage.names import escape
-from tests.helpers import assert_same
+from tests.helpers import assert_same, extra
 from tests.test_values import DTYPES
 
 ODD_NAMES = [
@@ -27,6 +27,7 @@ ODD_NAMES = [
     "__x",
     "a%2Fb",
     "c.0",
+    "x.__lock",
     "c",
 ]
 ODD_NAMES += [" a ", "a\\b", "a\0b", "ü 日本", "\udc80", ".zattrs", "/etc/passwd", "self", "step", "where"]
@@ -56,7 +57,7 @@ def test_zarr_python(turned_over, path):
     for keys, expected in turned_over.items():
         assert_same(group["/".join(keys)][cursor["start"] : cursor["stop"]], expected)
     assert not group["obs/image"][:1000].any()
-    assert group["obs/q"].metadata.dimension_names == ("step", "q_0")
+    assert group["obs/q"].metadata.dimension_names == ("step", "obs:q_0")
     assert list(root.group_keys()) == ["walker"]
     assert len(root.members(max_depth=None)) == len(turned_over) + 7
 
@@ -93,3 +94,29 @@ def test_the_escape_is_reversible(name):
 )
 def test_ordinary_names_stay(name):
     assert escape(name) == name
+
+
+@pytest.mark.parametrize("codec", [None, "zstd"])
+def test_any_byte_that_numpy_takes_for_true_is_stored_as_one(buffer, path, codec):
+    mask = np.array([[0, 255, 2]], np.uint8).view(bool)
+    task = buffer.task("a", fields={"mask": mr.Field(3, "bool", codec=codec)})
+    task.add(mask=mask[0])
+    task.extend(mask=mask)
+    buffer.flush()
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path / "a/mask")}}
+    assert tensorstore.open(spec).result().read().result().view(np.uint8).tolist() == [[0, 1, 1]] * 2
+
+
+def test_xarray_finds_no_two_axes_of_one_name_to_differ(buffer, path):
+    xarray = extra("xarray")
+    fields = {
+        "obs": mr.Field(3, "float32"),
+        "goal": {"obs": mr.Field(2, "float32")},
+        "left": mr.Field((2, 4), "uint8", dedupe=True, stack=2),
+        "right": mr.Field((3, 5), "uint8", dedupe=True, stack=3),
+    }
+    step = {"obs": np.ones(3), "goal": {"obs": [4, 5]}, "left": np.ones((2, 4)), "right": np.ones((3, 5))}
+    buffer.task("a", fields=fields).add(step)
+    buffer.flush()
+    tree = xarray.open_datatree(path, engine="zarr", consolidated=False)
+    assert tree["a/goal/obs"].values.tolist() == [[4, 5]]

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
-from mmreplay._base.urls import file_system, is_local, protocols, shown
+from mmreplay._base.urls import file_system_to_write, is_local, protocols, shown
 from mmreplay._kernel import core
 from mmreplay._storage import staging
 from mmreplay._storage.backup.manifest import DIGEST, Manifest, Piece
@@ -37,7 +37,7 @@ class Remote:
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         self.name = shown(url)
-        self._fs, self._root = file_system(url, storage_options)
+        self._fs, self._root = file_system_to_write(url, storage_options)
         self.local_path = os.path.realpath(self._root) if is_local(self._fs) else None
         self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols(self._fs))
 
@@ -96,6 +96,7 @@ class Remote:
         write = self._write if self._is_object_store else self._write_whole
         self._trying(write, _manifest_name(number), manifest.encode())
         self._sync("manifests")
+        self.manifest(number)  # Older ones go next, so this one must be readable.
 
     def remove(self, numbers: Iterable[int], digests: Iterable[str]) -> None:
         """Those manifests, then those objects, and what interrupted writes have left."""

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from errno import ENOENT
 from typing import IO, Any
 
@@ -49,10 +50,32 @@ class Source(Closing):
             self.fs.invalidate_cache()
             info = self.fs.info(self.root)
             self.is_folder = info["type"] == "directory"
-            self._infos = self.fs.find(self.root, detail=True) if self.is_folder else {self.root: info}
+            self._infos = self._listing() if self.is_folder else {self.root: self._followed(info)}
         self.files = sorted((name for name in self._infos if not self._is_hidden(name)), key=natural)
         if not self.files:
             raise NotFoundError(ENOENT, f"{self.name} holds no file")
+
+    def _listing(self) -> dict[str, Any]:
+        if is_local(self.fs):
+            return dict(self._local_files(self.root, ()))
+        # By default, fsspec's generic walk leaves out a folder that it fails to list.
+        options = {} if self.fs.async_impl else {"on_error": "raise"}
+        return dict(self.fs.find(self.root, detail=True, **options))
+
+    def _local_files(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        """Through links too, which fsspec does not enter."""
+        if (real := os.path.realpath(folder)) not in above:
+            for info in self.fs.ls(folder, detail=True):
+                if self._is_hidden(name := info["name"]):
+                    continue
+                if os.path.isdir(name):
+                    yield from self._local_files(name, (*above, real))
+                else:
+                    yield name, self._followed(info)
+
+    def _followed(self, info: dict[str, Any]) -> Any:
+        """A link has a time of its own, which stays when its file changes."""
+        return self.fs.info(os.path.realpath(info["name"])) if is_local(self.fs) and info["islink"] else info
 
     def _is_hidden(self, name: str) -> bool:
         parts = name.removeprefix(self.root).split("/")
@@ -134,8 +157,10 @@ class Source(Closing):
 
     def json(self, file: str) -> Any:
         """None if there is no such file."""
-        with decoding(self.shown(file), "JSON"):
-            return json.loads(self.fs.cat_file(file)) if self.fs.isfile(file) else None
+        absent = (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError)  # The last, in a zip.
+        with decoding(self.shown(file), "JSON"), suppress(*absent):
+            return json.loads(self.fs.cat_file(file))
+        return None
 
     def tree(self, file: str) -> Any:
         """Mostly nested mappings of columns, but a pickle may hold anything."""

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from errno import ENOENT
@@ -36,7 +37,7 @@ from mmreplay._sampling.views import View
 from mmreplay._storage.backup.send import Backup
 from mmreplay._storage.names import escape
 from mmreplay._storage.record import checked_attrs
-from mmreplay.errors import ArgumentError, EmptyError, NotFoundError, UnknownTaskError
+from mmreplay.errors import ArgumentError, EmptyError, NotFoundError, StorageWarning, UnknownTaskError
 from mmreplay.integrations.ray import _ids as cluster_ids
 from mmreplay.integrations.ray._batches import draw_batches
 from mmreplay.integrations.ray._cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
@@ -83,6 +84,14 @@ class ShardedBuffer(Closing):
         self._is_owner = True
         for number, node in cluster.ask(("node" if is_used else "create",), patient=True).items():
             cluster.homes[number] = node  # It may have been running already.
+        running = cluster.call(dict.fromkeys(range(cluster.count), ("sync_every",)))
+        if found := set(running.values()) - {cluster.sync_every}:
+            warnings.warn(
+                f"shards of {self_path} were running already, and keep sync_every={found.pop()}; to change "
+                "it, close the buffer and open it again",
+                StorageWarning,
+                stacklevel=2,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tasks": {}, "_is_owner": False}

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from errno import EHOSTUNREACH
+from errno import EHOSTUNREACH, EIO
 from typing import Any
 
 import ray
@@ -153,7 +153,7 @@ class Cluster:
         )
 
     def stop(self) -> None:
-        for number, actor in enumerate(self._actors):
+        for number, actor in enumerate(self._actors) if ray.is_initialized() else ():
             with suppress(ValueError):  # Another client may have started a newer one.
                 actor = ray.get_actor(self._name(number), _NAMESPACE)
             if actor:
@@ -164,6 +164,8 @@ class Cluster:
     def present(self) -> list[int]:
         if self.closed:
             raise ClosedError(f"the sharded buffer at {self.path} is closed; open it again")
+        if not ray.is_initialized():  # Any call of Ray's would start a cluster, with its defaults.
+            raise ClosedError(f"Ray was shut down; call ray.init, and open {self.path} again")
         for number, absence in list(self._absent.items()):
             if self._is_back(number, absence):
                 self._absent.pop(number, None)
@@ -207,6 +209,12 @@ class Cluster:
 
         A shard that is restarting is waited for, up to the timeout; with `patient`, a busy one for longer.
         """
+        try:
+            return self._call(calls, retry, patient)
+        except exceptions.RayError as error:
+            raise ShardError(EIO, f"a call to the shards of {self.path} failed: {error}") from error
+
+    def _call(self, calls: Mapping[int, Call], retry: Callable[[], None], patient: bool) -> dict[int, Any]:
         deadline = time.monotonic() + (1e6 if patient else self.timeout_s)
         present = set(self.present())
         refs = {n: self._actors[n].call.remote(*call) for n, call in calls.items() if n in present}

@@ -96,6 +96,9 @@ class Shard:
 
     create = node  # Opening has done it.
 
+    def sync_every(self) -> float | None:
+        return self._sync_every
+
     def on_buffer(self, method: str, *arguments: Any) -> Any:
         return getattr(self._buffer, method)(*arguments)
 

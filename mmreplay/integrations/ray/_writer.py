@@ -154,8 +154,7 @@ class ShardedWriter(Closing):
     def _send_quietly(self) -> None:
         """What cannot be sent is kept for the next call."""
         with self._lock, suppress(Error):
-            if ray.is_initialized():  # Or calling would start a cluster.
-                self._send_and_warn()
+            self._send_and_warn()
 
     def _send_and_warn(self) -> None:
         """A collector that only adds would not hear of a loss otherwise."""

@@ -174,7 +174,7 @@ class DiskReplayBuffer(ReplayBuffer):
         count = len(steps["rewards"])
         if self._writer is None or self._writer.num_envs != count:
             self._warn_if_steps_are_missing(count)
-            # The buffer is never told of a reset, nor of the step that is dropped when training stops.
+            # The buffer is never told of a reset.
             self._writer = self.task.writer(count, cut_on_jump=True)
             self.n_envs = count
         self._writer.add(steps)

@@ -53,7 +53,10 @@ class Checkpoints(BaseCallback):
         self.stopping = False
 
     def stop(self, *_: object) -> None:
-        """Have `learn` save and return at its next step. It may serve as a signal handler."""
+        """Have `learn` save and return at its next step, until `stopping` is cleared.
+
+        It may serve as a signal handler.
+        """
         self.stopping = True
 
     def _on_training_start(self) -> None:
@@ -76,6 +79,9 @@ class Checkpoints(BaseCallback):
             self._save()
 
     def _on_training_end(self) -> None:
+        if self.stopping:
+            # The environments have made a step that the model has not seen, so the next `learn` must reset.
+            self.model._last_obs = None
         self._save()
 
     def _buffer(self) -> Buffer:
