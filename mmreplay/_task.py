@@ -241,21 +241,20 @@ class Task:
         them. `fields` limits the batch to some fields. `out` is an earlier batch to fill again.
         """
         handle = self._handle
-        if pick is None and fields is None and out is None and type(n) is int and 0 <= n < MAX_BATCH:
+        if fields is None and out is None and type(n) is int and 0 <= n < MAX_BATCH:
             # The commonest calls go straight to the kernel. Whatever is amiss, the long way sorts out.
+            batch, random = None, handle.handle.random
             try:
-                if view is None:
-                    batch = handle.last_log.everything.sample(handle.handle.random, n)
-                else:
-                    batch = (
-                        view._shortcut(handle.log(), handle.handle.random, n)
-                        if isinstance(view, View)
-                        else None
-                    )
-                if batch is not None:
-                    return batch
+                if view is None and pick is None:
+                    batch = handle.last_log.everything.sample(random, n)
+                elif view is None and isinstance(pick, Pick):
+                    batch = pick._shortcut(handle.log(), random, n)
+                elif pick is None and isinstance(view, View):
+                    batch = view._shortcut(handle.log(), random, n)
             except (core.Moved, DamagedError):
                 pass
+            if batch is not None:
+                return batch
         request = Request(handle.handle.random, view, pick, fields, out)
         return handle.reading(sample_task, request, whole_number("n", n, 0, MAX_BATCH))
 

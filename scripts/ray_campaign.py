@@ -1,7 +1,7 @@
 """A sharded buffer on a real Ray cluster of three nodes and a head: faults, frequencies and speed.
 
     pip install ".[ray]"
-    python scripts/ray_campaign.py [--short] [PART ...]
+    python scripts/ray_campaign.py [--short] [--dir DIRECTORY] [PART ...]
 
 It runs itself in a network namespace that has only loopback, for which it needs `unshare`. The exit
 status is 1 on a fault. The last line has the figures, as JSON.
@@ -29,6 +29,7 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     parser.add_argument("--short", action="store_true", help="fewer rounds, and no speed")
+    parser.add_argument("--dir", help="where to put the shards (default: the temporary directory)")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
@@ -40,7 +41,10 @@ def main() -> int:
     )
 
     began, figures = time.monotonic(), {}
-    with tempfile.TemporaryDirectory(prefix="mmreplay-ray-") as name, ray_cluster.running(3) as nodes:
+    with (
+        tempfile.TemporaryDirectory(prefix="mmreplay-ray-", dir=arguments.dir) as name,
+        ray_cluster.running(3) as nodes,
+    ):
         from campaigns import ray_faults, ray_speed
 
         directory = Path(name).resolve()

@@ -50,6 +50,7 @@ cdef extern from "platform.h" nogil:
     int64_t mm_blocks_read(int64_t *major_faults)
     int64_t mm_now_ns()
     void mm_weave_bytes(char *out, const char *a, const char *b, const char *c, const char *d, int64_t count)
+    double mm_add_eight(const float *values)
     int mm_sync(int fd)
     int mm_lock_byte(int fd, int type, int64_t offset)
     int mm_try_range(int fd, int64_t offset, int64_t bytes)

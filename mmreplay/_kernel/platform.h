@@ -139,6 +139,13 @@ static void mm_weave_bytes(char *restrict out, const char *restrict a, const cha
         out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
 }
 
+/* In a fixed order that suits vector instructions, which the compiler may not choose for itself. */
+static inline double mm_add_eight(const float *values) {
+    double pairs[4];
+    for (int i = 0; i < 4; i++) pairs[i] = (double)values[i] + (double)values[i + 4];
+    return (pairs[0] + pairs[2]) + (pairs[1] + pairs[3]);
+}
+
 static struct flock mm_range(int type, int64_t offset, int64_t bytes) {
     struct flock range;
     memset(&range, 0, sizeof range);

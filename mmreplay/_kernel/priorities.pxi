@@ -12,6 +12,7 @@ cdef enum:
     QUARTER = 1 << (BLOCK_SHIFT - 2)
     FAN_SHIFT = 4
     FAN = 1 << FAN_SHIFT
+    TOP = FAN + 4
     MAX_LEVELS = 16
     JOURNAL_BURST = 1024  # The most entries that an updater writes before it announces them.
 
@@ -32,23 +33,27 @@ cdef inline float mass_of(const float *stored, float largest) noexcept:
 
 cdef inline void add_quarters(const float *masses, double *ends) noexcept:
     """The running total of a block after each quarter. Four short sums are faster than one long one."""
-    cdef int i, quarter
-    cdef double total
+    cdef int quarter
     for quarter in range(4):
-        total = 0
-        for i in range(QUARTER):
-            total += masses[quarter * QUARTER + i]
-        ends[quarter] = total + (ends[quarter - 1] if quarter else 0)
+        ends[quarter] = mm_add_eight(masses + quarter * QUARTER) + (ends[quarter - 1] if quarter else 0)
 
 
 cdef inline int64_t find_share(const double *ends, int64_t count, double *rest) noexcept:
-    """The share in which `rest` falls, or `count`. `rest` becomes the part inside that share."""
+    """The share in which `rest` falls, or `count`, a multiple of 4. `rest` becomes the part inside that share."""
     cdef double target = rest[0]
     cdef int64_t i, passed = 0
-    # Counted, not searched: a branch here would be mispredicted on nearly every draw.
-    for i in range(count):
-        passed += ends[i] <= target
-    rest[0] = target - ends[max(passed - 1, 0)] * (passed > 0)
+    # Counted by fours and then by ones, not searched: a branch would be mispredicted on nearly every draw.
+    for i in range(1, count >> 2):
+        passed += ends[4 * i - 1] <= target
+    passed *= 4
+    passed += ((ends[passed] <= target) + (ends[passed + 1] <= target)
+               + (ends[passed + 2] <= target) + (ends[passed + 3] <= target))
+    cdef uint64_t bits
+    cdef double before
+    memcpy(&bits, &ends[passed - (passed > 0)], 8)
+    bits &= -<uint64_t>(passed > 0)
+    memcpy(&before, &bits, 8)
+    rest[0] = target - before
     return passed
 
 
@@ -63,7 +68,7 @@ cdef class Priorities:
     cdef double *sums[MAX_LEVELS]  # Each level is a ring: node k lies at k & masks[level].
     cdef double *ends[MAX_LEVELS]  # Beside each sum: the total of it and its earlier siblings.
     cdef int64_t masks[MAX_LEVELS]
-    cdef double top_ends[FAN + 2]  # The top level has no parent, and up to this many nodes.
+    cdef double top_ends[TOP]  # The top level has no parent, and up to this many nodes.
     cdef int levels
     cdef int64_t room  # The most rows that the rings hold.
     cdef Window window  # What the tree covers.
@@ -293,7 +298,7 @@ cdef class Priorities:
         self.built = self.window
         self.journal_seen = ended
         cdef int top = self.levels - 1
-        for node in range(FAN + 2):
+        for node in range(TOP):
             if self.first_node(top) + node <= self.last_node(top):
                 total += self.sums[top][(self.first_node(top) + node) & self.masks[top]]
             self.top_ends[node] = total
@@ -316,8 +321,8 @@ cdef class Priorities:
         cdef double total = self.refresh()
         for i in range(count):
             rests[i] = random.fraction() * total
-            passed = find_share(self.top_ends, FAN + 2, &rests[i]) if total > 0 else FAN + 2
-            nodes[i] = self.first_node(self.levels - 1) + passed if passed < FAN + 2 else -1
+            passed = find_share(self.top_ends, TOP, &rests[i]) if total > 0 else TOP
+            nodes[i] = self.first_node(self.levels - 1) + passed if passed < TOP else -1
         for level in reversed(range(self.levels - 1)):
             for i in range(count):
                 if i + PREFETCH_ROWS < count:

@@ -11,7 +11,7 @@ from mmreplay._sampling.columns import Columns, FieldNames, checked_names, colum
 from mmreplay._sampling.output import Output, SharedOutput
 from mmreplay._sampling.picks import NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay._sampling.sources import Drawn, Source, by_source
-from mmreplay._sampling.views import View, weight_axes
+from mmreplay._sampling.views import STEP, View, weight_axes
 from mmreplay._storage.log import Log
 from mmreplay._storage.unpacking import Selection
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
@@ -21,7 +21,6 @@ MAX_BATCH = 2**40
 Group = tuple[Sequence[Log], int, bool]
 """Some tasks, how many rows to draw from all their steps together, and whether it is one named task."""
 
-_STEP = View()
 _UNIFORM = Pick()
 _TASK_IDS = frozenset({"task_ids"})
 
@@ -44,7 +43,7 @@ class Request:
         if pick is not None and not isinstance(pick, Pick):
             raise ArgumentTypeError(f"pick must be one pick, such as mr.Recent(1000), not {pick!r:.60}")
         self.random = random
-        self.view: View = view or _STEP
+        self.view: View = view or STEP
         self.pick: Pick = pick or _UNIFORM
         self.prefixes = None if fields is None else checked_names(fields)
         self.out = out
@@ -116,7 +115,7 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
                 like = columns_like(log, request.prefixes, model, first.name)
                 columns[log.id] = request.checked_columns(log, like, _TASK_IDS)
     output = SharedOutput(leading, request.out)
-    if request.view is _STEP and request.pick is _UNIFORM and groups[0][2]:
+    if request.view is STEP and request.pick is _UNIFORM and groups[0][2]:
         return _sample_plainly(groups, columns, request.random, output)
 
     parts: list[tuple[Log, Ids, int | Ids]] = []
@@ -188,7 +187,7 @@ def read(log: Log, request: Request, ids: Ids | None) -> Batch:
     if log.layout is None:
         return {"ids": np.empty(0, np.int64) if ids is None else ids}
     columns = request.checked_columns(log, columns_of(log, request.prefixes))
-    if ids is None and view is _STEP:
+    if ids is None and view is STEP:
         return _read_window(log, columns.selection, start, stop)
     variants = 1 if rule is None else rule.variants
     slots = np.arange(start * variants, stop * variants) if ids is None else ids.ravel() * variants

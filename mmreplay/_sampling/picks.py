@@ -12,9 +12,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, real_number, whole_number
+from mmreplay._base.arguments import Array, Batch, Ids, real_number, whole_number
 from mmreplay._kernel import core
+from mmreplay._sampling.columns import columns_of
 from mmreplay._sampling.sources import Drawn, Source, by_source, joined, judge
+from mmreplay._sampling.views import STEP, weight_axes
+from mmreplay._storage.log import Log
 
 Proposer = Callable[[int], Drawn]
 
@@ -44,6 +47,10 @@ class Pick:
     def _turn(self) -> AbstractContextManager[None]:
         """Held while a batch is made."""
         return _NO_TURNS
+
+    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
+        """A batch of all fields, with no view, by the shortest way: if there is one and nothing is amiss."""
+        return None
 
     def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
         drawn = self._draw_common(sources, random, count)
@@ -113,6 +120,18 @@ class Prioritized(Pick):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
+
+    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
+        if log.alpha is None or log.layout is None or "weights" in columns_of(log, None).names:
+            return None
+        ids, masses, _ = log.priorities.draw(random, count)
+        if core.first_outside(ids, 0, core.MAX_ID) is not None:
+            return None  # Hardly any draw misses, so all are drawn anew.
+        batch: Batch = {}
+        log.everything.fill(batch, ids)
+        batch["ids"] = ids
+        batch["weights"] = core.importance_weights(masses, self.beta).reshape(count, *weight_axes(log, STEP))
+        return batch
 
     def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
         for source in sources:

@@ -60,6 +60,9 @@ class View:
         return partial(type(self), **{k: v for k, v in vars(self).items() if not k.startswith("_")}), ()
 
 
+STEP = View()
+
+
 @dataclass(frozen=True)
 class NStep(View):
     """Transitions over `n` steps, or the `k < n` that were left before the episode ended or was cut.

@@ -14,7 +14,8 @@ import numpy as np
 import mmreplay as mr
 from benchmarks import peers
 from benchmarks.atari import GAMES, play
-from benchmarks.harness import Report, require_free, seconds
+from benchmarks.harness import require_free, seconds
+from benchmarks.report import Report, number
 
 FILE_BYTES = 4 * 10**9
 
@@ -24,10 +25,14 @@ def run(directory: Path, report: Report) -> None:
     if not shutil.which("fio"):
         raise SystemExit('the group "cold" needs fio')
     stacks = np.concatenate([play(game, 1000)["obs"] for game in GAMES])
+    table = []
     for rows in (stacks[:, -1].copy(), stacks):
         (directory / "rows").mkdir()
-        compare(directory / "rows", report, rows)
+        ours, torchrl, fio = compare(directory / "rows", rows)
         shutil.rmtree(directory / "rows")
+        ratios = report.at_least(ours / torchrl, 10), report.at_least(100 * ours / fio, 90, "%")
+        table.append([f"{rows[0].nbytes / 1000:.0f} kB", *map(number, (ours, torchrl, fio)), *ratios])
+    report.table(["rows a second", "mmreplay", "TorchRL memmap", "fio", "against TorchRL", "of fio"], table)
 
 
 def drop_from_cache(directory: Path) -> None:
@@ -38,7 +43,7 @@ def drop_from_cache(directory: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(directory: Path, report: Report, rows: np.ndarray) -> None:
+def compare(directory: Path, rows: np.ndarray) -> list[float]:
     row_bytes = rows[0].nbytes
     count = FILE_BYTES // rows.nbytes * len(rows)
     peer = peers.ReplayBuffer(storage=peers.LazyMemmapStorage(count, scratch_dir=directory / "torchrl"))
@@ -77,11 +82,5 @@ def compare(directory: Path, report: Report, rows: np.ndarray) -> None:
         ]
         return json.loads(subprocess.check_output(command + options.split()))["jobs"][0]["read"]["iops"]
 
-    calls = {"mmreplay": ours, "TorchRL memmap": torchrl, "fio, queue depth 64": fio}
-    runs = [[call() for call in calls.values()] for _ in range(5)]
-    rates = [statistics.median(column) for column in zip(*runs, strict=True)]
-    print(f"\nrandom rows of {row_bytes / 1000:.0f} kB that are not in memory")
-    for name, rate in zip(calls, rates, strict=True):
-        report.figure(name, rate, "rows/s")
-    report.at_least("speed against TorchRL", rates[0] / rates[1], 10)
-    report.at_least("share of the disk's speed", rates[0] / rates[2], 0.7)
+    runs = [[call() for call in (ours, torchrl, fio)] for _ in range(5)]
+    return [statistics.median(column) for column in zip(*runs, strict=True)]

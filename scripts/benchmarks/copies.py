@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, Report, disk_bytes, require_free, seconds, states
+from benchmarks.harness import STEPS, disk_bytes, require_free, seconds, states
+from benchmarks.report import Report, duration
 
 MILLIONS = 54  # Of steps with priorities, 190 bytes each: the narrower they are, the more there is to copy.
 
@@ -32,19 +33,21 @@ def run(directory: Path, report: Report) -> None:
             subprocess.run(["cp", "-r", "--reflink=never", path, directory / "copy"], check=True)
 
         os.sync()
-        times = {"snapshot": seconds(lambda: buffer.snapshot(directory / "snapshot")), "cp -r": seconds(copy)}
-        times["cp -r and sync"] = times["cp -r"] + seconds(os.sync)
+        snapshot_s, copy_s = seconds(lambda: buffer.snapshot(directory / "snapshot")), seconds(copy)
         shutil.rmtree(directory / "copy")
-        report.times(f"A flushed buffer of {size / 1e9:.1f} GB", times)
-        report.at_most("snapshot's time over cp -r's", times["snapshot"] / times["cp -r"], 0.1)
-        report.at_most("its disk, beyond the buffer's", 100 * (disk_bytes(directory) / size - 1), 5, "%")
+        os.sync()
+        more_disk = 100 * (disk_bytes(directory) / size - 1)
 
         done = []
-        times = {"first": seconds(lambda: done.append(buffer.backup(directory / "backup")))}
+        first_s = seconds(lambda: done.append(buffer.backup(directory / "backup")))
         extend(MILLIONS * STEPS // 100)
-        times["after 1% more steps"] = seconds(lambda: done.append(buffer.backup(directory / "backup")))
-        report.times("Backups to the same disk", times)
-        report.figure("objects", len(os.listdir(directory / "backup/objects")))
-        report.at_most(
-            "bytes of the second over the first's", 100 * done[1].sent_bytes / done[0].sent_bytes, 10, "%"
-        )
+        second_s = seconds(lambda: done.append(buffer.backup(directory / "backup")))
+    sent = 100 * done[1].sent_bytes / done[0].sent_bytes
+    rows = [
+        ["a snapshot, synced", duration(snapshot_s), ""],
+        ["`cp -r`, unsynced", duration(copy_s), f"the snapshot: {report.at_most(snapshot_s / copy_s, 0.1)}"],
+        ["the snapshot's disk beyond the buffer's", "", report.at_most(more_disk, 5, "%")],
+        ["a first backup, to the same disk", duration(first_s), ""],
+        ["another after 1% more steps", duration(second_s), report.at_most(sent, 10, "% of the bytes")],
+    ]
+    report.table([f"{size / 1e9:.1f} GB", "time", "share"], rows)

@@ -2,21 +2,21 @@
 
 import resource
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, Report, anonymous_bytes, disk_bytes, require_free, seconds, states
+from benchmarks.harness import STEPS, anonymous_bytes, disk_bytes, require_free, seconds, states
+from benchmarks.report import Report, duration, number
 
 
 def run(directory: Path, report: Report) -> None:
     require_free(directory, 25)
-    turnover(directory, report)
-    small_tasks(directory, report)
-    opening(directory, report)
+    parts = (turnover, small_tasks, opening)
+    report.table(["what", "measured"], [row for part in parts for row in part(directory, report)])
 
 
-def turnover(directory: Path, report: Report) -> None:
-    print("\ndisk use after ten turnovers, flushed")
+def turnover(directory: Path, report: Report) -> Iterator[list[str]]:
     steps = states(STEPS // 10 + 1237)
     with mr.open(directory / "turnover.zarr") as buffer:
         task = buffer.task("states", capacity=STEPS)
@@ -27,38 +27,42 @@ def turnover(directory: Path, report: Report) -> None:
                 buffer.flush()
                 worst = max(worst, disk_bytes(directory / "turnover.zarr"))
     live_bytes = STEPS * sum(array[0].nbytes for array in steps.values())
-    report.at_most("against the live rows, at its worst", worst / live_bytes, 1.25)
+    yield [
+        "disk use after ten turnovers, at its worst",
+        report.at_most(worst / live_bytes, 1.25, "× the rows"),
+    ]
 
 
-def small_tasks(directory: Path, report: Report) -> None:
-    print("\n1,000 tasks of 100 steps, with 256 descriptors")
+def small_tasks(directory: Path, report: Report) -> Iterator[list[str]]:
     steps = states(100)
     fields = {name: mr.Field(array.shape[1:], array.dtype) for name, array in steps.items()}
 
     def fill_and_sample() -> None:
         with mr.open(directory / "small.zarr") as buffer:
-            for number in range(1000):
-                buffer.task(f"task-{number}", fields=fields).extend(steps)
+            for i in range(1000):
+                buffer.task(f"task-{i}", fields=fields).extend(steps)
         with mr.open(directory / "small.zarr") as buffer:
             assert all(len(buffer[name].sample(32)["ids"]) == 32 for name in buffer.tasks)
 
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        report.figure("create, fill, close, reopen and sample", seconds(fill_and_sample), "s")
+        elapsed = seconds(fill_and_sample)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    report.figure("disk use", disk_bytes(directory / "small.zarr") / 1e6, "MB")
+    yield [
+        "1,000 tasks of 100 steps under `ulimit -n 256`: create, fill, reopen, sample",
+        f"{duration(elapsed)}, {number(disk_bytes(directory / 'small.zarr') / 1e6)} MB",
+    ]
 
-    print("\nan empty task of capacity 10^9")
     with mr.open(directory / "empty.zarr") as buffer:
         task = buffer.task("states", capacity=10**9, fields=fields)
-        report.at_most("disk use", disk_bytes(directory / "empty.zarr") / 1e6, 50, "MB")
+        yield ["an empty task of capacity 10^9", report.at_most(disk_bytes(buffer.path) / 1e6, 50, " MB")]
         task.add({name: array[0] for name, array in steps.items()})
-    report.figure("disk use with one step", disk_bytes(directory / "empty.zarr") / 1e6, "MB")
+    yield ["the same with one step", f"{number(disk_bytes(buffer.path) / 1e6)} MB"]
 
 
-def opening(directory: Path, report: Report) -> None:
+def opening(directory: Path, report: Report) -> Iterator[list[str]]:
     steps = states(STEPS)
 
     def made(count: int) -> Path:
@@ -78,12 +82,14 @@ def opening(directory: Path, report: Report) -> None:
         paths = {f"{count:,} steps": made(count) for count in counts}
         runs = [[first_batch(path) for path in paths.values()] for _ in range(15)]
         times = [statistics.median(column) for column in zip(*runs, strict=True)]
-        report.times("open and first batch", dict(zip(paths, times, strict=True)))
-        report.at_most("time on a hundred times the steps", times[1] / times[0], 2)
+        yield [
+            f"open and first batch, from {' to '.join(paths)}",
+            f"{' to '.join(map(duration, times))}: {report.at_most(times[1] / times[0], 2)}",
+        ]
 
-    print("\n10,000 batches from 100,000,000 steps")
     with mr.open(made(100 * STEPS), "r") as buffer:
         before = anonymous_bytes()
         for _ in range(10_000):
             buffer["states"].sample(256)
-        report.figure("growth of anonymous memory", (anonymous_bytes() - before) / 1e6, "MB")
+        growth = f"{(anonymous_bytes() - before) / 1e6:.1f} MB"
+    yield ["growth of anonymous memory over 10,000 batches from 100,000,000 steps", growth]

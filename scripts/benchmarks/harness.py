@@ -1,4 +1,4 @@
-"""Timing, reporting and the common workload."""
+"""Timing, and the common workload."""
 
 import os
 import platform
@@ -31,7 +31,7 @@ def states(count: int, seed: int = 0) -> dict[str, np.ndarray]:
 
 
 def race(
-    calls: Mapping[str, Callable[[], object]], rounds: int = 9, round_s: float = 0.15
+    calls: Mapping[str, Callable[[], object]], rounds: int = 31, round_s: float = 0.05
 ) -> dict[str, float]:
     """The median seconds a call. The contenders take turns, so that they meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -72,41 +72,14 @@ def anonymous_bytes() -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon"))
 
 
-def machine() -> str:
+def machine(directory: Path) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    memory = memory_bytes() / 2**30
-    versions = [
-        f"{name} {metadata.version(name)}" for name in ("numpy", "cpprb", "stable-baselines3", "torchrl")
-    ]
+    virtual = " (a virtual machine)" * any(" hypervisor" in line for line in lines)
+    file_system = subprocess.check_output(["df", "--output=fstype", directory], text=True).split()[-1]
+    peers = ("numpy", "cpprb", "stable-baselines3", "torchrl", "ray")
     return (
-        f"{cpu}, {os.cpu_count()} cores, {memory:.0f} GiB, Linux {platform.release()}, "
-        f"Python {platform.python_version()}, {', '.join(versions)}"
+        f"{os.cpu_count()} cores of {cpu}{virtual}, {memory_bytes() / 2**30:.0f} GiB, {file_system}, "
+        f"Linux {platform.release().split('-')[0]}, Python {platform.python_version()}; "
+        f"{', '.join(f'{name} {metadata.version(name)}' for name in peers)}."
     )
-
-
-class Report:
-    def __init__(self) -> None:
-        self.met = self.missed = 0
-
-    def times(self, title: str, times: Mapping[str, float]) -> None:
-        print(f"\n{title}")
-        for name, value in times.items():
-            shown = f"{value * 1e6:10.2f} us" if value < 0.01 else f"{value * 1e3:10.2f} ms"
-            print(f"  {name:<44}{shown}", flush=True)
-
-    def figure(self, name: str, value: float, unit: str = "") -> None:
-        print(f"  {name:<44}{value:10.2f} {unit}", flush=True)
-
-    def at_least(self, name: str, value: float, target: float, unit: str = "x") -> None:
-        self._judge(name, value, unit, f"at least {target:g}", value >= target)
-
-    def at_most(self, name: str, value: float, target: float, unit: str = "x") -> None:
-        self._judge(name, value, unit, f"at most {target:g}", value <= target)
-
-    def _judge(self, name: str, value: float, unit: str, target: str, met: bool) -> None:
-        self.met += met
-        self.missed += not met
-        print(
-            f"  {name:<44}{value:10.2f} {unit:<3} target {target}: {'met' if met else 'MISSED'}", flush=True
-        )

@@ -10,7 +10,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from benchmarks.harness import STEPS, Report, require_free, seconds, states
+from benchmarks.harness import STEPS, require_free, seconds, states
+from benchmarks.report import Report, duration
 
 MILLIONS = 30
 NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
@@ -56,7 +57,9 @@ def run(directory: Path, report: Report) -> None:
             os.sync()
             times[name].append(seconds(call))
             shutil.rmtree(target) if target.is_dir() else target.unlink()
-    medians = {name: float(np.median(values)) for name, values in times.items()}
-    report.times(f"A file of {source.stat().st_size / 1e9:.1f} GB, onto the disk", medians)
-    report.at_least("speed against the copy", medians["cp and sync"] / medians["mmreplay import"], 0.5)
-    report.at_most("peak anonymous memory", max(peaks) / 1e6, 300, "MB")
+    copy_s, import_s = (float(np.median(values)) for values in times.values())
+    judged = report.at_least(copy_s / import_s, 0.5), report.at_most(max(peaks) / 1e6, 300, " MB")
+    report.table(
+        ["HDF5 file", "`mmreplay import`", "`cp` and `sync`", "speed against that", "peak anonymous memory"],
+        [[f"{source.stat().st_size / 1e9:.1f} GB", duration(import_s), duration(copy_s), *judged]],
+    )

@@ -11,7 +11,8 @@ import numpy as np
 
 import mmreplay as mr
 from benchmarks.atari import GAMES, play
-from benchmarks.harness import Report, anonymous_bytes, memory_bytes, require_free, seconds
+from benchmarks.harness import anonymous_bytes, memory_bytes, require_free, seconds
+from benchmarks.report import Report, number
 
 BLOCK = 250
 SAMPLING_S = 15
@@ -22,7 +23,6 @@ def run(directory: Path, report: Report) -> None:
     stacks = np.concatenate([play(game, 2 * BLOCK)["obs"] for game in GAMES])
     np.save(directory / "stacks.npy", stacks)
     count = (int(1.5 * memory_bytes()) // stacks.nbytes + 1) * len(stacks)
-    print(f"\n{count:,} rows of 28 kB: {count * stacks[0].nbytes / 1e9:.1f} GB")
 
     # In processes of their own, which hold none of the peers' libraries.
     context = multiprocessing.get_context("spawn")
@@ -41,11 +41,7 @@ def run(directory: Path, report: Report) -> None:
         if process.exitcode:
             raise SystemExit(f"{function.__name__} failed")
         if function is write:
-            report.figure(
-                "mmreplay: write, kill, resume, commit", count / (time.perf_counter() - began), "rows/s"
-            )
-    report.figure("mmreplay: sample(256)", figures[1], "rows/s")
-    report.at_most("mmreplay: anonymous memory, at its highest", figures[0] / 1e6, 300, "MB")
+            writing = count / (time.perf_counter() - began)
     shutil.rmtree(directory / "ours")
 
     from benchmarks import peers
@@ -53,8 +49,14 @@ def run(directory: Path, report: Report) -> None:
     peer = peers.ReplayBuffer(storage=peers.LazyMemmapStorage(count, scratch_dir=directory / "torchrl"))
     data = peers.tensors({"obs": stacks})
     elapsed = seconds(lambda: [peer.extend(data) for _ in range(count // len(stacks))])
-    report.figure("TorchRL memmap: write, with no sync", count / elapsed, "rows/s")
-    report.figure("TorchRL memmap: sample(256)", rows_a_second(lambda: peer.sample(256)), "rows/s")
+    report.table(
+        [f"{count * stacks[0].nbytes / 1e9:.1f} GB", "mmreplay", "TorchRL memmap"],
+        [
+            ["rows written a second", number(writing), number(count / elapsed)],
+            ["rows sampled a second", number(figures[1]), number(rows_a_second(lambda: peer.sample(256)))],
+            ["peak anonymous memory", report.at_most(figures[0] / 1e6, 300, " MB"), ""],
+        ],
+    )
 
 
 def rows_a_second(draw: Callable[[], object]) -> float:

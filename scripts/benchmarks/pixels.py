@@ -11,7 +11,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import mmreplay as mr
 from benchmarks.atari import GAMES, play
-from benchmarks.harness import Report, disk_bytes, race, require_free
+from benchmarks.harness import disk_bytes, race, require_free
+from benchmarks.report import Report, duration
 
 PLAYED = 5000
 CAPACITY = 10 * PLAYED
@@ -20,12 +21,15 @@ CAPACITY = 10 * PLAYED
 def run(directory: Path, report: Report) -> None:
     require_free(directory, 2)
     torch.set_num_threads(1)
+    rows = []
     for game in GAMES:
-        compare(directory / game, report, game, play(game, PLAYED))
+        rows.append([game, *compare(directory / game, report, play(game, PLAYED))])
         shutil.rmtree(directory / game)
+    header = ["disk a step, deduplicated", "with zstd", "`sample(32)`: Stable-Baselines3"]
+    report.table(["game", *header, "deduplicated, and its speed", "with zstd, and its time"], rows)
 
 
-def compare(path: Path, report: Report, game: str, steps: dict[str, np.ndarray]) -> None:
+def compare(path: Path, report: Report, steps: dict[str, np.ndarray]) -> list[str]:
     peer = ReplayBuffer(
         CAPACITY, Box(0, 255, (4, 84, 84), np.uint8), Discrete(18), "cpu", handle_timeout_termination=False
     )
@@ -46,10 +50,11 @@ def compare(path: Path, report: Report, game: str, steps: dict[str, np.ndarray])
             {"Stable-Baselines3": partial(peer.sample, 32)}
             | {n: partial(buffer[n].sample, 32) for n in buffer.tasks}
         )
-    report.times(f"{game}: sample(32)", times)
-    report.at_least(
-        "deduplicated: speed against SB3", times["Stable-Baselines3"] / times["deduplicated"], 1.5
-    )
-    report.at_most("zstd: time against SB3", times["zstd"] / times["Stable-Baselines3"], 3)
-    report.at_most("deduplicated: disk a step", sizes["deduplicated"], 7.6, "kB")
-    report.at_most("zstd: disk a step", sizes["zstd"], 1.5, "kB")
+    theirs, deduplicated, zstd = times.values()
+    return [
+        report.at_most(sizes["deduplicated"], 7.6, " kB"),
+        report.at_most(sizes["zstd"], 1.5, " kB"),
+        duration(theirs),
+        f"{duration(deduplicated)}: {report.at_least(theirs / deduplicated, 1.5)}",
+        f"{duration(zstd)}: {report.at_most(zstd / theirs, 3)}",
+    ]

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, Report, anonymous_bytes, race, require_free, seconds
+from benchmarks.harness import STEPS, anonymous_bytes, race, require_free, seconds
+from benchmarks.report import Report, duration
 
 EPISODE_STEPS = 200
 
@@ -15,14 +16,14 @@ def reward(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
 
 
 CALLS = {
-    "sample(256)": (256, None, None),
-    "NStep(3)": (256, mr.NStep(3, 0.99), None),
-    "History(4)": (256, mr.History(4), None),
-    "16 of Sequence(64)": (16, mr.Sequence(64), None),
-    "16 of Episode()": (16, mr.Episode(), None),
-    "Hindsight": (256, mr.Hindsight(reward), None),
-    "Shuffled": (256, None, mr.Shuffled()),
-    "Prioritized": (256, None, mr.Prioritized()),
+    "256 steps": (256, None, None),
+    "256 of `NStep(3)`": (256, mr.NStep(3, 0.99), None),
+    "256 of `History(4)`": (256, mr.History(4), None),
+    "16 of `Sequence(64)`": (16, mr.Sequence(64), None),
+    "16 of `Episode()`": (16, mr.Episode(), None),
+    "256 of `Hindsight`": (256, mr.Hindsight(reward), None),
+    "256 by `Shuffled`": (256, None, mr.Shuffled()),
+    "256 by `Prioritized`": (256, None, mr.Prioritized()),
 }
 
 
@@ -42,6 +43,7 @@ def run(directory: Path, report: Report) -> None:
             while task.stop < task.capacity:
                 task.extend(steps)
         buffer.flush()
+        rows = []
         for name, (n, view, pick) in CALLS.items():
             calls = {
                 f"{len(task):,} steps": lambda task=task, n=n, view=view, pick=pick: task.sample(
@@ -52,8 +54,12 @@ def run(directory: Path, report: Report) -> None:
             before = anonymous_bytes()
             first = seconds(calls[f"{len(large):,} steps"])
             race(calls, rounds=1, round_s=1)  # Until the page tables are filled.
-            times = race(calls)
-            report.times(name, {**times, "the first call on the larger": first})
-            small_time, large_time = times.values()
-            report.at_most("time on a hundred times the steps", large_time / small_time, 3)
-            report.figure("growth of anonymous memory", (anonymous_bytes() - before) / 1e6, "MB")
+            small_s, large_s = race(calls).values()
+            cells = (
+                duration(small_s),
+                duration(large_s),
+                report.at_most(large_s / small_s, 3),
+                duration(first),
+            )
+            rows.append([name, *cells, f"{(anonymous_bytes() - before) / 1e6:.0f} MB"])
+    report.table(["batch", "1 million steps", "100 million", "ratio", "first call", "anonymous memory"], rows)

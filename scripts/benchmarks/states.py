@@ -1,4 +1,4 @@
-"""Uniform sampling and writing, on a million steps that fit in memory."""
+"""Sampling, priorities and writing, on a million steps that fit in memory."""
 
 import os
 import shutil
@@ -10,9 +10,15 @@ import numpy as np
 
 import mmreplay as mr
 from benchmarks import peers
-from benchmarks.harness import STEPS, Report, race, require_free, seconds, states
+from benchmarks.harness import STEPS, race, require_free, seconds, states
+from benchmarks.report import Report, duration
 
 ENVS = 4096
+TARGETS = {
+    "sample(256)": {"cpprb": 5, "NumPy in RAM": 1.5, "TorchRL memmap": 10},
+    "add": {"Stable-Baselines3": 2},
+    "prioritized sample(256) and update": {"cpprb": 6},
+}
 
 
 def run(directory: Path, report: Report) -> None:
@@ -28,33 +34,70 @@ def run(directory: Path, report: Report) -> None:
         task.extend(steps)
         buffer.flush()
         os.sync()
-        sample(report, task, steps, *others)
-        add(report, task, steps, *others)
+        report.chart["sample(256)"] = sample(task, steps, *others)
+        report.chart["add"] = add(task, steps, *others)
+        buffer.drop("states")
+        (task := buffer.task("prioritized", capacity=STEPS)).extend(steps)
+        buffer.flush()
+        report.chart["prioritized sample(256) and update"] = prioritized(task, steps)
+    tabulate(report)
     bulk(report, directory, steps)
 
 
-def sample(report, task, steps, cpprb, sb3, torchrl) -> None:
+def tabulate(report: Report) -> None:
+    names = list(report.chart["sample(256)"])
+    report.table(
+        ["time", *names],
+        [
+            [work, *(duration(times[name]) if name in times else "" for name in names)]
+            for work, times in report.chart.items()
+        ],
+    )
+    report.table(
+        ["speed of", "against", "ratio"],
+        [
+            [work, peer, report.at_least(times[peer] / times["mmreplay"], target)]
+            for work, times in report.chart.items()
+            for peer, target in TARGETS[work].items()
+        ],
+    )
+
+
+def sample(task, steps, cpprb, sb3, torchrl) -> dict[str, float]:
     rng = np.random.default_rng(0)
 
     def take() -> object:
         ids = rng.integers(STEPS, size=256)
         return {name: array.take(ids, axis=0) for name, array in steps.items()}
 
-    times = race(
+    return race(
         {
             "mmreplay": lambda: task.sample(256),
-            "ndarray.take": take,
+            "NumPy in RAM": take,
             "cpprb": lambda: cpprb.sample(256),
             "Stable-Baselines3": lambda: sb3.sample(256),
             "TorchRL memmap": lambda: torchrl.sample(256),
         }
     )
-    report.times("sample(256)", times)
-    for peer, target in (("cpprb", 3), ("TorchRL memmap", 10), ("ndarray.take", 1)):
-        report.at_least(f"speed against {peer}", times[peer] / times["mmreplay"], target)
 
 
-def add(report, task, steps, cpprb, sb3, torchrl) -> None:
+def prioritized(task: mr.Task, steps: dict[str, np.ndarray]) -> dict[str, float]:
+    task.prioritize(alpha=0.6)
+    peer = peers.cpprb_buffer(steps, peers.cpprb.PrioritizedReplayBuffer, alpha=0.6)
+    rng = np.random.default_rng(0)
+    everything = rng.random(STEPS)
+    task.update_priorities(np.arange(STEPS), everything)
+    peer.update_priorities(np.arange(STEPS), everything)
+    priorities, pick = rng.random(256, np.float32), mr.Prioritized(beta=0.4)
+    return race(
+        {
+            "mmreplay": lambda: task.update_priorities(task.sample(256, pick=pick)["ids"], priorities),
+            "cpprb": lambda: peer.update_priorities(peer.sample(256, beta=0.4)["indexes"], priorities),
+        }
+    )
+
+
+def add(task, steps, cpprb, sb3, torchrl) -> dict[str, float]:
     obs, actions, next_obs = (steps[name][0].copy() for name in ("obs", "actions", "next_obs"))
     batched = obs[None], next_obs[None], actions[None], np.ones(1, np.float32), np.zeros(1, bool), [{}]
     tensor = peers.tensors(steps)[0]
@@ -76,11 +119,9 @@ def add(report, task, steps, cpprb, sb3, torchrl) -> None:
     times = race(
         {"mmreplay": into(task), "Stable-Baselines3": lambda: sb3.add(*batched)}, rounds=5, round_s=5
     )
-    times |= race(
-        {"NumPy assignment": assign, "cpprb": into(cpprb), "TorchRL memmap": lambda: torchrl.add(tensor)}
+    return times | race(
+        {"NumPy in RAM": assign, "cpprb": into(cpprb), "TorchRL memmap": lambda: torchrl.add(tensor)}
     )
-    report.times("add, to a full buffer", times)
-    report.at_least("speed against Stable-Baselines3", times["Stable-Baselines3"] / times["mmreplay"], 1.5)
 
 
 def bulk(report: Report, directory: Path, steps: dict[str, np.ndarray]) -> None:
@@ -123,6 +164,11 @@ def bulk(report: Report, directory: Path, steps: dict[str, np.ndarray]) -> None:
             shutil.rmtree(place)
             os.sync()
     times = {name: statistics.median(values) for name, values in runs.items()}
-    report.times("a million steps, through flush", times)
-    for name in list(calls)[1:]:
-        report.at_least(f"speed of {name} against the file", times["file write and fsync"] / times[name], 0.5)
+    file_s = times.pop("file write and fsync")
+    report.table(
+        ["a million steps, and `flush`", "mmreplay", "one file's write and fsync", "speed against that"],
+        [
+            [name, duration(s), duration(file_s), report.at_least(file_s / s, 0.5)]
+            for name, s in times.items()
+        ],
+    )

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from train_sac import new_model
 
-from benchmarks.harness import Report, seconds
+from benchmarks.harness import seconds
+from benchmarks.report import Report, duration
 
 ROUNDS, STEPS_A_ROUND = 150, 20
 
@@ -21,9 +22,9 @@ def run(directory: Path, report: Report) -> None:
     for turn in range(ROUNDS):
         for name in sorted(models, reverse=bool(turn % 2)):
             times[name].append(seconds(lambda: models[name].learn(STEPS_A_ROUND, reset_num_timesteps=False)))  # noqa: B023
-    means = {name: statistics.mean(values) / STEPS_A_ROUND for name, values in times.items()}
-    report.times("A step of SAC on Pendulum-v1, [64, 64] network, one thread", means)
-    report.at_most(
-        "time over the stock buffer's", means["DiskReplayBuffer"] / means["stock ReplayBuffer"], 1.02
+    stock_s, ours_s = (statistics.mean(values) / STEPS_A_ROUND for values in times.values())
+    report.table(
+        ["a step with `DiskReplayBuffer`", "with the stock buffer", "ratio"],
+        [[duration(ours_s), duration(stock_s), report.at_most(ours_s / stock_s, 1.02)]],
     )
     models["DiskReplayBuffer"].replay_buffer.close()

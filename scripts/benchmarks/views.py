@@ -1,15 +1,15 @@
-"""Priorities, windows and tasks, on a million steps that fit in memory."""
+"""Windows and tasks, on a million steps that fit in memory."""
 
 import os
 from pathlib import Path
 
-import cpprb
 import numpy as np
 from torchrl.data import SliceSampler
 
 import mmreplay as mr
 from benchmarks import peers
-from benchmarks.harness import EPISODE_STEPS, STEPS, Report, race, require_free, states
+from benchmarks.harness import EPISODE_STEPS, STEPS, race, require_free, states
+from benchmarks.report import Report, duration
 
 
 def run(directory: Path, report: Report) -> None:
@@ -19,31 +19,16 @@ def run(directory: Path, report: Report) -> None:
         task = buffer.task("states", capacity=STEPS)
         task.extend(steps)
         buffer.flush()
-        sequences(report, task, steps, directory)
-        n_step(report, task)
-        prioritized(report, task, steps)
-    tasks(report, directory)
+        rows = [sequences(report, task, steps, directory), n_step(report, task)]
+    report.table(["work", "mmreplay", "beside", "ratio"], [*rows, tasks(report, directory)])
 
 
-def prioritized(report: Report, task: mr.Task, steps: dict[str, np.ndarray]) -> None:
-    task.prioritize(alpha=0.6)
-    peer = peers.cpprb_buffer(steps, cpprb.PrioritizedReplayBuffer, alpha=0.6)
-    rng = np.random.default_rng(0)
-    everything = rng.random(STEPS)
-    task.update_priorities(np.arange(STEPS), everything)
-    peer.update_priorities(np.arange(STEPS), everything)
-    priorities, pick = rng.random(256, np.float32), mr.Prioritized(beta=0.4)
-    times = race(
-        {
-            "mmreplay": lambda: task.update_priorities(task.sample(256, pick=pick)["ids"], priorities),
-            "cpprb": lambda: peer.update_priorities(peer.sample(256, beta=0.4)["indexes"], priorities),
-        }
-    )
-    report.times("prioritized sample(256) and update", times)
-    report.at_least("speed against cpprb", times["cpprb"] / times["mmreplay"], 4)
+def row(work: str, times: dict[str, float], ratio: str) -> list[str]:
+    (_, ours), (peer, theirs) = times.items()
+    return [work, duration(ours), f"{peer}: {duration(theirs)}", ratio]
 
 
-def sequences(report: Report, task: mr.Task, steps: dict[str, np.ndarray], directory: Path) -> None:
+def sequences(report: Report, task: mr.Task, steps: dict[str, np.ndarray], directory: Path) -> list[str]:
     sampler = SliceSampler(slice_len=64, traj_key="episode", cache_values=True, truncated_key=None)
     peer = peers.torchrl_buffer(
         {**steps, "episode": np.arange(STEPS) // EPISODE_STEPS}, directory / "torchrl", sampler=sampler
@@ -53,18 +38,18 @@ def sequences(report: Report, task: mr.Task, steps: dict[str, np.ndarray], direc
     times = race(
         {"mmreplay": lambda: task.sample(16, view=view), "TorchRL SliceSampler": lambda: peer.sample(16 * 64)}
     )
-    report.times("16 sequences of 64", times)
-    report.at_least("speed against TorchRL", times["TorchRL SliceSampler"] / times["mmreplay"], 10)
+    ratio = report.at_least(times["TorchRL SliceSampler"] / times["mmreplay"], 10, "× the speed")
+    return row("16 sequences of 64", times, ratio)
 
 
-def n_step(report: Report, task: mr.Task) -> None:
+def n_step(report: Report, task: mr.Task) -> list[str]:
     view = mr.NStep(3, gamma=0.99)
-    times = race({"plain": lambda: task.sample(256), "NStep(3)": lambda: task.sample(256, view=view)})
-    report.times("sample(256) with NStep(3)", times)
-    report.at_most("time against a plain sample", times["NStep(3)"] / times["plain"], 2)
+    times = race({"mmreplay": lambda: task.sample(256, view=view), "a plain one": lambda: task.sample(256)})
+    ratio = report.at_most(times["mmreplay"] / times["a plain one"], 2, "× the time")
+    return row("`sample(256)` with `NStep(3)`", times, ratio)
 
 
-def tasks(report: Report, directory: Path) -> None:
+def tasks(report: Report, directory: Path) -> list[str]:
     count = STEPS // 50
     arrays = [states(count, seed) for seed in range(50)]
     rng = np.random.default_rng(0)
@@ -83,5 +68,5 @@ def tasks(report: Report, directory: Path) -> None:
             buffer.task(f"task-{number}", capacity=count).extend(steps)
         buffer.flush()
         times = race({"mmreplay": lambda: buffer.sample_tasks(16, 64), "NumPy loop": loop})
-    report.times("sample_tasks(16, 64) over 50 tasks", times)
-    report.at_least("speed against the loop", times["NumPy loop"] / times["mmreplay"], 1)
+    ratio = report.at_least(times["NumPy loop"] / times["mmreplay"], 1, "× the speed")
+    return row("`sample_tasks(16, 64)` of 50 tasks", times, ratio)

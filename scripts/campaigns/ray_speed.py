@@ -64,9 +64,9 @@ def run(directory: Path, nodes: Nodes, scale: int, rounds: int) -> dict[str, flo
             buffer.flush()
             with task.batches(size, prefetch=TOGETHER[kind]) as batches:
                 contenders = {
-                    "actor, one call at a time": lambda: ray.get(actor.sample.remote(size)),  # noqa: B023
-                    "actor, 4 calls ahead": _ahead(actor, size, 1, 4).__next__,
-                    "actor, several batches a call": _ahead(actor, size, TOGETHER[kind], 2).__next__,
+                    "actor": lambda: ray.get(actor.sample.remote(size)),  # noqa: B023
+                    "actor_ahead": _ahead(actor, size, 1, 4).__next__,
+                    "actor_batching": _ahead(actor, size, TOGETHER[kind], 2).__next__,
                     "sample": lambda: task.sample(size),  # noqa: B023
                     "batches": batches.__next__,
                 }
@@ -74,20 +74,10 @@ def run(directory: Path, nodes: Nodes, scale: int, rounds: int) -> dict[str, flo
             if kind == "states":
                 one, writer = {name: array[:1] for name, array in steps.items()}, task.writer()
                 step = {name: array[0] for name, array in one.items()}
-                costs = {"len": task.__len__, "extend of one step": lambda: writer.extend(one)}  # noqa: B023
+                costs = {"len": task.__len__, "extend": lambda: writer.extend(one)}  # noqa: B023
                 costs["add"] = lambda: writer.add(step)  # noqa: B023
                 for name, time_s in race(costs, rounds, 0.3).items():
-                    print(f"{name:<40}{time_s * 1e6:10.0f} us")
+                    figures[f"{name}_us"] = round(time_s * 1e6)
         ray.kill(actor)
-        for name, time_s in times.items():
-            print(
-                f"{f'{kind}: {name}':<40}{time_s * 1e6:10.0f} us a batch {size / time_s:12,.0f} rows/s",
-                flush=True,
-            )
-        for key, name in {
-            "": "batches",
-            "_actor": "actor, 4 calls ahead",
-            "_batching_actor": "actor, several batches a call",
-        }.items():
-            figures[f"{kind}{key}_rows_per_s"] = round(size / times[name])
+        figures |= {f"{kind}_{name}_rows_per_s": round(size / time_s) for name, time_s in times.items()}
     return figures
