@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, anonymous_bytes, disk_bytes, require_free, seconds, states
+from benchmarks.harness import STEPS, anonymous_bytes, disk_bytes, in_memory, require_free, seconds, states
 from benchmarks.report import Report, duration, number
 
 
@@ -80,7 +80,8 @@ def opening(directory: Path, report: Report) -> Iterator[list[str]]:
 
     for counts in ((STEPS // 100, STEPS), (STEPS, 100 * STEPS)):
         paths = {f"{count:,} steps": made(count) for count in counts}
-        runs = [[first_batch(path) for path in paths.values()] for _ in range(15)]
+        with in_memory(directory / f"{counts[0]}.zarr"), in_memory(directory / f"{counts[1]}.zarr"):
+            runs = [[first_batch(path) for path in paths.values()] for _ in range(15)]
         times = [statistics.median(column) for column in zip(*runs, strict=True)]
         yield [
             f"open and first batch, from {' to '.join(paths)}",

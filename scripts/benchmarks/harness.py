@@ -1,12 +1,15 @@
 """Timing, and the common workload."""
 
+import ctypes
+import mmap
 import os
 import platform
 import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -50,6 +53,19 @@ def seconds(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     call()
     return time.perf_counter() - began
+
+
+@contextmanager
+def in_memory(directory: Path) -> Iterator[None]:
+    """Hold its files in the page cache, if the limits allow: some virtual machines drop idle pages."""
+    libc = ctypes.CDLL(None)
+    with ExitStack() as maps:
+        for file in (file for file in directory.rglob("c.*") if file.stat().st_size):
+            with open(file, "rb") as opened:
+                mapped = maps.enter_context(mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ))
+            address = np.frombuffer(mapped, np.uint8).ctypes.data
+            libc.mlock(ctypes.c_void_p(address), ctypes.c_size_t(len(mapped)))
+        yield
 
 
 def require_free(directory: Path, gigabytes: float) -> None:

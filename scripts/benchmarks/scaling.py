@@ -1,11 +1,12 @@
 """Every view, from a million to a hundred million narrow steps in memory."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, anonymous_bytes, race, require_free, seconds
+from benchmarks.harness import STEPS, anonymous_bytes, in_memory, race, require_free, seconds
 from benchmarks.report import Report, duration
 
 EPISODE_STEPS = 200
@@ -36,13 +37,14 @@ def run(directory: Path, report: Report) -> None:
         "rewards": values,
         "terminals": np.arange(STEPS) % EPISODE_STEPS == EPISODE_STEPS - 1,
     }
-    with mr.open(directory / "scaling.zarr", seed=0) as buffer:
+    with mr.open(directory / "scaling.zarr", seed=0) as buffer, ExitStack() as held:
         small, large = buffer.task("small", capacity=STEPS), buffer.task("large", capacity=100 * STEPS)
         for task in (small, large):
             task.prioritize()
             while task.stop < task.capacity:
                 task.extend(steps)
         buffer.flush()
+        held.enter_context(in_memory(directory))
         rows = []
         for name, (n, view, pick) in CALLS.items():
             calls = {
