@@ -1,7 +1,18 @@
 """Builds the kernel. Everything else is declared in pyproject.toml."""
 
 import os
+import sys
 from pathlib import Path
+
+if sys.byteorder != "little" or sys.maxsize < 2**32 or sys.implementation.name != "cpython":
+    sys.exit("mmreplay needs CPython on a 64-bit little-endian machine.")
+if sys.platform in ("win32", "cygwin"):
+    sys.exit("mmreplay does not run on Windows. Use WSL 2, with the buffer on its Linux file system.")
+if sys.platform != "linux" and not os.environ.get("MMREPLAY_UNTESTED_PLATFORM"):
+    sys.exit(
+        f"mmreplay supports Linux, and none of its guarantees has been tested on {sys.platform}. "
+        "To try building it anyway, set MMREPLAY_UNTESTED_PLATFORM=1."
+    )
 
 import numpy
 from Cython.Build import cythonize

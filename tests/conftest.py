@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import mmreplay as mr
 from mmreplay._storage import layout
+from tests.helpers import TINY_CHUNKS
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -23,8 +24,5 @@ def buffer(path):
 
 @pytest.fixture
 def tiny_chunks(monkeypatch):
-    """Chunks of a few rows, so that small tests cross many of them."""
-    monkeypatch.setattr(layout, "_SMALLEST_CHUNK_BYTES", 16)
-    monkeypatch.setattr(layout, "_UNBOUNDED_CHUNK_ROWS", 8)
-    monkeypatch.setattr(layout, "_LEAST_REACH_ENVS", 1)
-    monkeypatch.setattr(layout, "_SMALLEST_SHARD_ROWS", 4)
+    for name, value in TINY_CHUNKS.items():
+        monkeypatch.setattr(layout, name, value)

@@ -1,11 +1,15 @@
-"""The Python examples of each page run, in order, in an empty directory."""
+"""The examples of each page run, in order, in an empty directory."""
 
 import multiprocessing
 import re
+import shlex
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
+from mmreplay._cli import command
 from tests.helpers import ROOT, extra
 
 EXTRAS = ("stable_baselines3", "torch", "torchrl")
@@ -32,7 +36,17 @@ def test_examples(page, tmp_path, monkeypatch, request):
         exec(compile(example, page.name, "exec"), names)
 
 
+def test_the_commands(tmp_path):
+    lines = re.findall(r"^mmreplay .*", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
+    assert {line.split()[1] for line in lines} == set(command.commands)
+    for line in lines:
+        subprocess.run([sys.executable, "-m", *shlex.split(line)], cwd=tmp_path, check=True)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\(([^):#]+)(?:#([^)]*))?\)", page.read_text()):
+        file = page.parent / target
+        assert file.exists()
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}

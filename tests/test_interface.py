@@ -1,15 +1,22 @@
 """What a release promises to keep."""
 
+import importlib
+import inspect
 import pickle
 import pickletools
 import pkgutil
 import subprocess
 import sys
 
+import click
 import numcodecs
 import pytest
 
 import mmreplay as mr
+from mmreplay import formats
+from mmreplay._cli import command
+from mmreplay.types import Writer
+from tests.helpers import ROOT, extra, import_torchrl
 
 PACKAGES = {"errors", "formats", "integrations", "presets", "types"}
 
@@ -47,3 +54,71 @@ def test_the_pickles_that_checkpoints_hold_name_no_private_module(value):
     data = pickle.dumps(value)
     assert not any("mmreplay." in str(argument) for _, argument, _ in pickletools.genops(data))
     assert repr(pickle.loads(data)) == repr(value)
+
+
+MADE_BY_CALLS = {"Buffer", "Task", "Error", "Imported", "Exported", "ShardedTask", "ShardedWriter"}
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+def written(name, function):
+    """As the reference has it."""
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+    return f"`{name}{inspect.Signature(bare)}`".replace("'", '"')
+
+
+@pytest.mark.parametrize(
+    ("module", "needs"),
+    [
+        ("", "numpy"),
+        (".types", "numpy"),
+        (".formats", "numpy"),
+        (".integrations.gymnasium", "gymnasium"),
+        (".integrations.sb3", "stable_baselines3"),
+        (".integrations.torch", "torch"),
+        (".integrations.torchrl", "torchrl"),
+        (".integrations.ray", "ray"),
+    ],
+)
+def test_the_reference_has_every_name_and_signature(module, needs):
+    import_torchrl() if needs == "torchrl" else extra(needs)
+    imported = importlib.import_module(f"mmreplay{module}")
+    for name in imported.__all__:
+        value = getattr(imported, name)
+        is_called = callable(value) and name not in MADE_BY_CALLS and module != ".types"
+        assert (written(name, value) if is_called else f"`{name}`") in REFERENCE
+
+
+@pytest.mark.parametrize("kind", [mr.Buffer, mr.Task, mr.Field, Writer])
+def test_the_reference_has_every_member(kind):
+    for name, member in vars(kind).items():
+        if not name.startswith("_"):
+            assert (written(name, member) if callable(member) else f"`{name}`") in REFERENCE
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("snapshot", mr.Buffer.snapshot),
+        ("backup", mr.Buffer.backup),
+        ("verify", mr.Buffer.verify),
+        ("restore", mr.restore),
+        ("repair", mr.repair),
+        ("import", formats.import_data),
+        ("export", formats.export_data),
+        ("report", formats.write_report),
+    ],
+)
+def test_commands_take_the_arguments_of_their_functions(name, function):
+    parameters = ["path" if each == "self" else each for each in inspect.signature(function).parameters]
+    wanted = [each for each in parameters if each not in ("progress", "sync_every")]
+    assert sorted(each.name for each in command.commands[name].params) == sorted(wanted)
+    positional = [each.name for each in command.commands[name].params if isinstance(each, click.Argument)]
+    assert positional == wanted[: len(positional)]
+
+
+@pytest.mark.parametrize(("platform", "message"), [("win32", "Use WSL"), ("darwin", "tested on darwin")])
+def test_an_unsupported_platform_is_told_so(platform, message):
+    program = f"import runpy, sys; sys.platform = {platform!r}; runpy.run_path('setup.py')"
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

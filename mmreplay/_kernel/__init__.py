@@ -13,6 +13,9 @@ for _entry in sys.path:
 try:
     from mmreplay._kernel import core as core
 except ImportError as _error:
-    raise ImportError(
-        f"mmreplay's compiled kernel cannot be loaded ({_error}); run `pip install .` in the checkout"
-    ) from _error
+    _remedy = "run `pip install .` in the checkout" if sys.platform == "linux" else "it supports only Linux"
+    raise ImportError(f"mmreplay's compiled kernel cannot be loaded ({_error}); {_remedy}") from _error
+
+# A free-threaded Python turns the GIL on for the kernel, unless it is told not to.
+if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError("mmreplay's kernel needs the GIL; run Python without PYTHON_GIL=0 and -X gil=0")

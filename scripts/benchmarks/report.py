@@ -46,7 +46,7 @@ def write_block(name: str, text: str) -> None:
     """Replace what stands between `<!-- name -->` and `<!-- end -->` on the page of benchmarks."""
     page = DOCS / "benchmarks.md"
     pattern = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    content, count = pattern.subn(lambda _: f"\n{text}\n\n", page.read_text())
+    content, count = pattern.subn(lambda _: f"\n{text}\n\n", page.read_text(), count=1)
     if count != 1:
         raise SystemExit(f"{page} has no place for {name}")
     page.write_text(content)

@@ -1,0 +1,31 @@
+"""All that a buffer shows its users, as flat arrays."""
+
+import json
+
+import numpy as np
+
+import mmreplay as mr
+from tests.helpers import nested_items
+
+
+def described(field):
+    options = ("shape", "mutable", "codec", "dedupe", "stack", "stack_axis")
+    default = None if field.default is None else repr(field.default.tolist())
+    return [field.dtype.name, default, *(getattr(field, name) for name in options)]
+
+
+def contents(buffer):
+    found = {"tasks": np.array(buffer.tasks)}
+    for name in buffer.tasks:
+        task = buffer[name]
+        fields = {path: described(field) for path, field in nested_items(task.fields)}
+        facts = [task.id, task.start, task.stop, task.capacity, task.alpha, task.attrs, fields]
+        parts = {"facts": np.array(json.dumps(facts)), "steps": task.read(), "episodes": task.episodes()}
+        if len(task):
+            parts["windows"] = task.read(view=mr.Sequence(3, pad=True, cross_episodes=True), fields=())
+        if task.alpha is not None:
+            batch = task.sample(20_000, pick=mr.Prioritized(beta=1), fields=())
+            ids, rows = np.unique(batch["ids"], return_index=True)
+            parts["priorities"] = {"ids": ids, "weights": batch["weights"][rows].round(4)}
+        found |= dict(nested_items(parts, f"{name}/"))
+    return found

@@ -1,0 +1,77 @@
+"""Make the archive that later releases must open. Run it once for each format version, and never again.
+
+python -m tests.releases.make
+"""
+
+import json
+import pickle
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numcodecs
+import numpy as np
+
+import mmreplay as mr
+from mmreplay._storage import layout
+from mmreplay._storage.catalog import FORMAT_VERSION
+from tests.helpers import TINY_CHUNKS, every_kind, run_and_die, write_every_kind
+from tests.releases.contents import contents
+from tests.test_values import DTYPES
+
+PICKLED = [mr.Field(3, "int8", codec="zstd"), mr.NStep(3, 0.5), mr.Sequence(4, pad=(1, 2)), mr.Recent(5)]
+
+
+def more_kinds(buffer):
+    """Every dtype and codec, a stack with its channels last, awkward names, and a dropped field."""
+    rng = np.random.default_rng(0)
+    fields = {
+        "dtypes": {np.dtype(dtype).name: mr.Field(2, dtype) for dtype in DTYPES},
+        "zstd": mr.Field((), "float64", codec="zstd"),
+        "gzip": mr.Field((2, 3), "int32", codec=numcodecs.GZip()),
+        "blosc": mr.Field(9, "float32", codec=numcodecs.Blosc("zstd", shuffle=2)),
+        "channels last": mr.Field((2, 2, 6), "uint8", dedupe=True, stack=2, stack_axis=-1),
+        "scalar": mr.Field((), "int16", dedupe=True),
+        "log/größe%": mr.Field(2, "uint16", default=[1, 2]),
+        "dropped": mr.Field((), "int8"),
+        "truncations": mr.Field((), "float32"),
+    }
+
+    def values(node):
+        if isinstance(node, dict):
+            return {name: values(child) for name, child in node.items()}
+        return rng.integers(0, 5, (20, *node.shape)).astype(node.dtype)
+
+    task = buffer.task("zarr.json", fields=fields, attrs={"é": [1e-5, 1e22, 0.1, None, "😀"]})
+    task.extend(values(fields) | {"truncations": np.arange(20) % 6 == 5})
+    task.drop_field("dropped")
+
+
+def make(folder):
+    with mr.open(folder / "closed", seed=0) as buffer:
+        every_kind(buffer)
+        more_kinds(buffer)
+        buffer.snapshot(folder / "snapshot")
+        buffer.backup(folder / "backup")
+        (folder / "rng_state.json").write_text(json.dumps(buffer.rng_state))
+        np.savez(folder / "closed.npz", **contents(buffer))
+        buffer["all"].sample(30, pick=(shuffled := mr.Shuffled()))
+        rest = buffer["all"].sample(40, pick=pickle.loads(pickle.dumps(shuffled)))["ids"].tolist()
+        (folder / "options.pickle").write_bytes(pickle.dumps((PICKLED, shuffled, rest)))
+
+    def leave_steps_uncommitted(buffer):
+        write_every_kind(buffer["all"], 3)
+        np.savez(folder / "killed.npz", **contents(buffer))
+
+    mr.restore(folder / "snapshot", folder / "killed").close()
+    run_and_die(folder / "killed", leave_steps_uncommitted)
+
+
+if __name__ == "__main__":
+    vars(layout).update(TINY_CHUNKS)
+    file = Path(__file__).with_name(f"version-{FORMAT_VERSION}.tar.xz")
+    with tempfile.TemporaryDirectory() as name, tarfile.open(file, "x:xz") as archive:
+        make(Path(name))
+        archive.add(
+            name, ".", filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+        )

@@ -1,0 +1,131 @@
+"""A reader that follows docs/format.md, with neither mmreplay nor a Zarr library. It checks all checksums."""
+
+import hashlib
+import json
+import re
+import struct
+import zlib
+from functools import cache
+
+import numcodecs
+import numpy as np
+
+LOW = 2**30 - 1
+
+
+def escaped(name):
+    def quoted(match):
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+    if name.lower() in ("zarr.json", "_index", "_runtime", "lost+found"):
+        return re.sub("^.", quoted, name)
+    anywhere = r'[\x00-\x1f\x7f\ud800-\udfff/\\%:*?"<>|]'
+    return re.sub(rf"{anywhere}|\A[.\s]|[.\s]\Z|\A_(?=_)|\.(?=__lock\Z)", quoted, name)
+
+
+def unsealed(document, *keys):
+    ours = {key: document[key] for key in keys}
+    assert (
+        zlib.crc32(json.dumps(ours, sort_keys=True, separators=(",", ":")).encode()) == document["checksum"]
+    )
+    return ours
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc ^ 0xFFFFFFFF
+
+
+def backed_up_files(folder):
+    """The function that reads a file of the newest backup."""
+    newest = json.loads(max((folder / "manifests").glob("*.json")).read_text())
+    manifest = unsealed(newest, "format", "buffer", "taken", "files")
+
+    def read(name):
+        content = b""
+        for digest, size in manifest["files"][name]["pieces"]:
+            piece = (folder / "objects" / digest).read_bytes()
+            assert (hashlib.sha256(piece).hexdigest(), len(piece)) == (digest, size)
+            content += piece
+        return content.ljust(manifest["files"][name]["size"], b"\0")
+
+    return read
+
+
+def tasks(read):
+    """`read(name)` gives a file's bytes."""
+    attributes = json.loads(read("zarr.json"))["attributes"]
+    catalog = unsealed(attributes["mmreplay"], "format", "uid", "tasks", "next_task_id", "rng_state")
+    assert catalog["format"] == 1
+    return {name: Task(cache(read), escaped(name)) for name, _ in catalog["tasks"]}
+
+
+class Task:
+    def __init__(self, read, folder):
+        self.read = lambda name: read(f"{folder}/{name}")
+        keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
+        self.record = unsealed(json.loads(self.read("zarr.json"))["attributes"], *keys)
+        self.ids = range(self.record["cursor"]["start"], self.record["cursor"]["stop"])
+        self.layout = self.record["layout"]
+
+    def chunk(self, array, row, chunk_rows, shape):
+        return self.read(f"{array}/c.{row // chunk_rows}{'.0' * len(shape)}")
+
+    def plain(self, array, row, chunk_rows, shape, dtype):
+        rows = np.frombuffer(self.chunk(array, row, chunk_rows, shape), np.dtype(dtype).newbyteorder("<"))
+        return rows.reshape(chunk_rows, *shape)[row % chunk_rows]
+
+    def entry(self, array, row, chunk_rows, shape, field):
+        shard = self.chunk(array, row, chunk_rows, shape)
+        offset, size = struct.unpack_from("<QQ", shard, 16 * (row % chunk_rows))
+        data = shard[offset : offset + size]
+        data = numcodecs.get_codec(field["codec"]).decode(data) if field["codec"] else data
+        return np.frombuffer(data, field["dtype"]).reshape(shape)
+
+    def index(self, name, id, shape=()):
+        return self.plain(f"_index/{name}", id, self.layout["index_chunk_rows"], shape, "uint32").tolist()
+
+    def value(self, field, id):
+        array, shape, frames = "/".join(map(escaped, field["path"])), list(field["shape"]), field["frames"]
+        if frames is None and field["codec"] is None:
+            return self.plain(array, id, field["chunk_rows"], shape, field["dtype"])
+        if frames is None:
+            return self.entry(array, id, field["chunk_rows"], shape, field)
+        if shape:
+            shape[field["stack_axis"]] //= field["stack"]
+        stack = [
+            self.entry(
+                f"_index/frames-{frames['number']}", row, frames["chunk_rows"] * frames["lanes"], shape, field
+            )
+            for row in self.plain(array, id, field["chunk_rows"], [field["stack"]], "int64")
+        ]
+        return np.concatenate(stack, field["stack_axis"]) if shape else stack[0]
+
+    def step(self, id):
+        """By path."""
+        amends = self.layout["amends"]
+        values, digest = {}, 0 if amends is None else self.index(f"amends-{amends}", id)
+        for field in self.layout["fields"]:
+            values["/".join(field["path"])] = value = self.value(field, id)
+            digest += 0 if field["mutable"] else (2 * field["number"] + 1) * crc32c(value.tobytes())
+        checksum, *words = self.index("links", id, [4])
+        previous = self.index("links", id - 1, [4])[0] if id else 0
+        assert crc32c(struct.pack("<q5I", id, digest % 2**32, *words, previous)) == checksum
+        return values
+
+    def episodes(self):
+        """(first id, length) of those that have ended and are wholly stored."""
+        found = []
+        for id in self.ids:
+            _, _, first, place = self.index("links", id, [4])
+            if (place >> 31 or self.index("forward", id) >> 31) and id - first in self.ids:
+                found.append((id - first, (place & LOW) + 1))
+        return sorted(found)
+
+    def mass(self, id):
+        mass = self.plain("_index/priorities", id, max(self.layout["index_chunk_rows"], 32), (), "float32")
+        return self.record["priorities"]["largest"] if mass.tobytes() == bytes(4) else float(mass)

@@ -1,0 +1,75 @@
+"""What version 1 stored opens, whole, in this release. The archive is never made again."""
+
+import json
+import pickle
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from tests.helpers import assert_same, write_every_kind
+from tests.releases import reader
+from tests.releases.contents import contents
+from tests.releases.make import PICKLED, make
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def expected(folder, name="closed"):
+    with np.load(folder / f"{name}.npz") as arrays:
+        return dict(arrays)
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("name", ["closed", "snapshot", "killed"])
+def test_a_buffer_opens(stored, name, mode):
+    with mr.open(stored / name, mode, seed=0) as buffer:
+        assert_same(contents(buffer), expected(stored, "killed" if name == "killed" else "closed"))
+        assert buffer.verify() == []
+        assert buffer["all"].stop == (108 if name == "killed" else 102)
+        if mode == "r+":
+            write_every_kind(buffer["all"], 20)
+            assert buffer.verify() == []
+
+
+@pytest.mark.parametrize("source", ["snapshot", "backup"])
+def test_it_is_restored(stored, path, source):
+    with mr.restore(stored / source, path) as buffer:
+        assert buffer.rng_state == json.loads((stored / "rng_state.json").read_text())
+        assert_same(contents(buffer), expected(stored))
+        assert buffer.backup(stored / "backup").number == 2
+
+
+def test_pickled_options_load_and_a_pass_goes_on(stored):
+    options, shuffled, rest = pickle.loads((stored / "options.pickle").read_bytes())
+    assert options == PICKLED
+    with mr.open(stored / "closed", "r") as buffer:
+        assert buffer["all"].sample(40, pick=shuffled)["ids"].tolist() == rest
+
+
+@pytest.mark.parametrize("source", ["closed", "backup"])
+@pytest.mark.parametrize("written", ["then", "now"])
+def test_the_specification_is_enough_to_read_it(request, tmp_path, tiny_chunks, source, written):
+    request.getfixturevalue("stored") if written == "then" else make(tmp_path)
+    folder, wanted = tmp_path / source, expected(tmp_path)
+    read = reader.backed_up_files(folder) if source == "backup" else lambda n: (folder / n).read_bytes()
+    tasks = reader.tasks(read)
+    assert list(tasks) == wanted["tasks"].tolist()
+    for name, task in tasks.items():
+        assert list(task.ids) == wanted[f"{name}/steps/ids"].tolist()
+        for row, id in enumerate(task.ids):
+            for field, value in task.step(id).items():
+                assert_same(value, wanted[f"{name}/steps/{field}"][row])
+        episodes = (wanted[f"{name}/episodes/{key}"].tolist() for key in ("first_ids", "lengths"))
+        assert task.episodes() == list(zip(*episodes, strict=True))
+    masses = np.array([tasks["all"].mass(id) for id in tasks["all"].ids])
+    np.testing.assert_allclose(
+        masses[masses > 0].min() / masses[masses > 0], wanted["all/priorities/weights"], atol=1e-4
+    )
