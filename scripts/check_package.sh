@@ -23,7 +23,7 @@ sdist=$(echo "$scratch"/dist/*.tar.gz) wheel=$(echo "$scratch"/dist/*.whl)
 mkdir unpacked && tar -xzf "$sdist" -C unpacked --strip-components 1 && rm -r unpacked/mmreplay*
 
 if [ "$check" = installs ]; then
-    for source in "file://$sdist" "file://$wheel" "git+file://$checkout"; do
+    for source in "file://$sdist" "file://$wheel" "git+file://localhost$checkout"; do
         "$python" -m venv --clear venv
         venv/bin/pip install --quiet --disable-pip-version-check "mmreplay[gymnasium] @ $source"
         venv/bin/python unpacked/scripts/demo.py | tail -n 1

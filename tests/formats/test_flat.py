@@ -47,7 +47,9 @@ def write(file, arrays):
     elif kind == "zarr":
         group = zarr.create_group(file)
         for name, array in arrays.items():
-            group.create_array(name, data=array, chunks=(2, *array.shape[1:]))
+            group.create_array(name, shape=array.shape, dtype=array.dtype, chunks=(2, *array.shape[1:]))[
+                :
+            ] = array
     elif kind == "parquet":
         table = extra("pyarrow").table({name: list(array) for name, array in arrays.items()})
         extra("pyarrow.parquet").write_table(table, file, row_group_size=4)
