@@ -203,12 +203,9 @@ class Buffer(Closing):
         """
         n = whole_number("n", n, 0, MAX_BATCH)
         request = Request(self._handle.random, view, pick, fields, out)
-        if not isinstance(tasks, Iterable):
-            count = whole_number("tasks", tasks, 1, MAX_BATCH // max(n, 1))
-            return self._reading_all(lambda logs: mixing.sample_some(logs, request, count, n))
-        if isinstance(tasks, str) or not (handles := self._handles(tasks)):
-            raise ArgumentError(f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}")
-        return reading(handles, lambda logs: mixing.sample_each(logs, request, n))
+        if isinstance(chosen := mixing.checked_tasks(tasks, n), int):
+            return self._reading_all(lambda logs: mixing.sample_some(logs, request, chosen, n))
+        return reading(self._handles(chosen), lambda logs: mixing.sample_each(logs, request, n))
 
     def batches(
         self,

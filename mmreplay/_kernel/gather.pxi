@@ -1,8 +1,8 @@
 # Copying the rows of a batch out of the maps, and into them.
 
 cdef enum:
+    BLOCK_ROWS = 512
     ROWS_AHEAD = 24  # Between the row that is asked for and the one that is copied.
-    RING_ROWS = 32
     # From this mean length on, runs of consecutive ids are copied whole.
     RUN_ROWS = 4
 
@@ -13,84 +13,86 @@ cdef struct Target:
     int64_t row_bytes
 
 
-cdef inline void copy_row(char *out, const char *row, int64_t row_bytes, int64_t piece_bytes) noexcept nogil:
-    """In pieces, of which the last may overlap the one before. A null row is padding."""
-    cdef int64_t offset = 0
-    if row == NULL:
-        memset(out, 0, row_bytes)
-        return
-    while offset < row_bytes - piece_bytes:
-        memcpy(out + offset, row + offset, piece_bytes)
-        offset += piece_bytes
-    memcpy(out + row_bytes - piece_bytes, row + row_bytes - piece_bytes, piece_bytes)
-
-
-cdef inline Py_ssize_t copy_sized(Column column, const int64_t *ids, Py_ssize_t count, Target *target,
-                                  int64_t row_bytes, int64_t piece_bytes) noexcept:
-    """Addresses are worked out in the same loop as rows are copied, where the CPU would only wait."""
-    cdef const char *ring[RING_ROWS]
-    cdef Map **slots = column.slots
-    cdef int64_t id, slot_mask = column.slot_mask, row_mask = column.row_mask
-    cdef int shift = column.shift
-    cdef char *out = target.out
+cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
+                            int64_t piece_bytes) noexcept nogil:
+    """Copy each row in pieces, of which the last may overlap the one before."""
+    cdef Py_ssize_t i
+    cdef int64_t offset
+    cdef char *base = target.out
+    cdef char *out
     cdef const int64_t *places = target.places
-    cdef const char *row
-    cdef Map *map
-    cdef Py_ssize_t i, ahead
-    for ahead in range(count):
-        id = ids[ahead]
-        map = slots[(id >> shift) & slot_mask]
-        if map != NULL and map.chunk == id >> shift:
-            row = map.base + (id & row_mask) * row_bytes
-            prefetch_row(row, row_bytes)
-        elif id < 0:
-            row = NULL
+    for i in range(min(count, ROWS_AHEAD)):
+        prefetch_row(rows[i], row_bytes)
+    for i in range(count):
+        if i + ROWS_AHEAD < count:
+            prefetch_row(rows[i + ROWS_AHEAD], row_bytes)
+        out = base + (i if places == NULL else places[i]) * row_bytes
+        if rows[i] == NULL:
+            memset(out, 0, row_bytes)
         else:
-            count = ahead
-            break
-        ring[ahead & (RING_ROWS - 1)] = row
-        if ahead >= ROWS_AHEAD:
-            i = ahead - ROWS_AHEAD
-            copy_row(out + (i if places == NULL else places[i]) * row_bytes, ring[i & (RING_ROWS - 1)], row_bytes, piece_bytes)
-    for i in range(max(count - ROWS_AHEAD, 0), count):
-        copy_row(out + (i if places == NULL else places[i]) * row_bytes, ring[i & (RING_ROWS - 1)], row_bytes, piece_bytes)
-    return count
+            offset = 0
+            while offset < row_bytes - piece_bytes:
+                memcpy(out + offset, rows[i] + offset, piece_bytes)
+                offset += piece_bytes
+            memcpy(out + row_bytes - piece_bytes, rows[i] + row_bytes - piece_bytes, piece_bytes)
 
 
-cdef Py_ssize_t copy_mapped(Column column, const int64_t *ids, Py_ssize_t count, Target *target) noexcept:
-    """Copy the rows up to the first whose chunk is not mapped, and move the target on. Returns how many."""
-    cdef int64_t row_bytes = column.row_bytes
+cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept nogil:
+    """Copy rows to the target, and move it on. A null row is padding."""
+    cdef int64_t row_bytes = target.row_bytes
     # A piece of constant size compiles to one move. With fewer instructions a row, the CPU looks further
     # ahead, and waits for more rows at once.
     if row_bytes == 1:
-        count = copy_sized(column, ids, count, target, 1, 1)
+        copy_sized(target, rows, count, 1, 1)
     elif row_bytes == 4:
-        count = copy_sized(column, ids, count, target, 4, 4)
+        copy_sized(target, rows, count, 4, 4)
     elif 8 <= row_bytes < 16:
-        count = copy_sized(column, ids, count, target, row_bytes, 8)
+        copy_sized(target, rows, count, row_bytes, 8)
     elif 16 <= row_bytes < 32:
-        count = copy_sized(column, ids, count, target, row_bytes, 16)
+        copy_sized(target, rows, count, row_bytes, 16)
     elif 32 <= row_bytes <= PREFETCH_BYTES:
-        count = copy_sized(column, ids, count, target, row_bytes, 32)
+        copy_sized(target, rows, count, row_bytes, 32)
     else:
-        count = copy_sized(column, ids, count, target, row_bytes, row_bytes)
+        copy_sized(target, rows, count, row_bytes, row_bytes)
     if target.places == NULL:
         target.out += count * row_bytes
     else:
         target.places += count
+
+
+cdef inline Py_ssize_t find_mapped(Column column, const int64_t *ids, Py_ssize_t count, char **rows) noexcept:
+    """The addresses of the rows, up to the first whose chunk is not mapped. Returns how many.
+
+    In a loop of its own: among the copies, these look-ups would queue behind a large task's page walks.
+    """
+    cdef Map **slots = column.slots
+    cdef int64_t slot_mask = column.slot_mask, row_mask = column.row_mask, row_bytes = column.row_bytes
+    cdef int shift = column.shift
+    cdef Py_ssize_t i
+    cdef Map *map
+    for i in range(count):
+        map = slots[(ids[i] >> shift) & slot_mask]
+        if map != NULL and map.chunk == ids[i] >> shift:
+            rows[i] = map.base + (ids[i] & row_mask) * row_bytes
+        elif ids[i] < 0:
+            rows[i] = NULL
+        else:
+            return i
     return count
 
 
 cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Target *target) except -1:
     """Holds the GIL throughout, and so pins nothing."""
-    cdef Py_ssize_t copied
+    cdef char *rows[BLOCK_ROWS]
+    cdef Py_ssize_t waiting
     cdef Fault fault
     while True:
-        copied = copy_mapped(column, ids, count, target)
-        if copied == count:
+        waiting = find_mapped(column, ids, min(count, BLOCK_ROWS), rows)
+        copy_scattered(target, rows, waiting)
+        if waiting == count:
             return 0
-        ids += copied
-        count -= copied
+        ids += waiting
+        count -= waiting
         # Only now that the rows found so far are copied: making a map may unmap another.
         if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
             raise_fault(&fault)

@@ -1,15 +1,15 @@
 """How a batch is shared out among tasks."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number
+from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
 from mmreplay._base.steps import conform_priorities
 from mmreplay._kernel import core
-from mmreplay._sampling.batches import Request, sample_groups
+from mmreplay._sampling.batches import MAX_BATCH, Request, sample_groups
 from mmreplay._storage.log import Log
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
@@ -24,6 +24,15 @@ def checked_mix(mix: Any) -> dict[str, float]:
     if not any(shares.values()):
         raise ArgumentError(f"mix must give some task a share above zero, not {mix!r:.60}")
     return {name: share for name, share in shares.items() if share}
+
+
+def checked_tasks(tasks: Any, n: int) -> int | list[str]:
+    """What `sample_tasks` is to draw `n` rows from: a count of tasks, or their names."""
+    if not isinstance(tasks, Iterable):
+        return whole_number("tasks", tasks, 1, MAX_BATCH // max(n, 1))
+    if isinstance(tasks, str) or not (names := list(tasks)):
+        raise ArgumentError(f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}")
+    return names
 
 
 def sample_together(logs: Sequence[Log], request: Request, count: int) -> Batch:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import subprocess
 from pathlib import Path
 
@@ -32,10 +33,13 @@ def run(directory: Path, report: Report) -> None:
         def copy() -> None:
             subprocess.run(["cp", "-r", "--reflink=never", path, directory / "copy"], check=True)
 
-        os.sync()
-        snapshot_s, copy_s = seconds(lambda: buffer.snapshot(directory / "snapshot")), seconds(copy)
-        shutil.rmtree(directory / "copy")
-        os.sync()
+        runs = []
+        for _ in range(3):
+            shutil.rmtree(directory / "snapshot", ignore_errors=True)
+            os.sync()
+            runs.append((seconds(lambda: buffer.snapshot(directory / "snapshot")), seconds(copy)))
+            shutil.rmtree(directory / "copy")
+        snapshot_s, copy_s = map(statistics.median, zip(*runs, strict=True))
         more_disk = 100 * (disk_bytes(directory) / size - 1)
 
         done = []

@@ -225,17 +225,13 @@ class ShardedBuffer(Closing):
     ) -> Batch:
         self._send_own_steps()
         n, request = whole_number("n", n, 1, MAX_BATCH), Request(self._drawer.random, view, pick, fields)
-        if isinstance(tasks, Iterable):
-            if isinstance(tasks, str) or not (names := list(tasks)):
-                raise ArgumentError(
-                    f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}"
-                )
-            return self._sample_each(names, n, request)
-        count, able = whole_number("tasks", tasks, 1, MAX_BATCH // n), self.tasks
+        if not isinstance(chosen := mixing.checked_tasks(tasks, n), int):
+            return self._sample_each(chosen, n, request)
+        able = self.tasks
         while able:
             try:
                 return self._sample_each(
-                    [able[i] for i in request.random.integers(0, len(able), count)], n, request
+                    [able[i] for i in request.random.integers(0, len(able), chosen)], n, request
                 )
             except EmptyError as error:
                 able.remove(str(error.task))
