@@ -5,8 +5,9 @@ import json
 import mmap
 import os
 import shutil
-import statistics
 import subprocess
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from benchmarks.harness import require_free, seconds
 from benchmarks.report import Report, number
 
 FILE_BYTES = 4 * 10**9
+REST_S = 2  # A virtual disk may ration its reads, and one contender must not use up the next one's.
 
 
 def run(directory: Path, report: Report) -> None:
@@ -82,5 +84,10 @@ def compare(directory: Path, rows: np.ndarray) -> list[float]:
         ]
         return json.loads(subprocess.check_output(command + options.split()))["jobs"][0]["read"]["iops"]
 
-    runs = [[call() for call in (ours, torchrl, fio)] for _ in range(5)]
-    return [statistics.median(column) for column in zip(*runs, strict=True)]
+    def rested(call: Callable[[], float]) -> float:
+        time.sleep(REST_S)
+        return call()
+
+    runs = [[rested(call) for call in (ours, torchrl, fio)] for _ in range(5)]
+    # The disk's speed is the most that it was seen to give, so each has its best turn.
+    return np.max(runs, axis=0).tolist()
