@@ -265,9 +265,8 @@ def test_one_whose_stage_was_swept_away_is_absent(buffer, tmp_path, monkeypatch)
 
     def sweep_and_settle(staged):
         settle(staged)
-        with monkeypatch.context() as patch:
-            patch.setattr(shutil, "rmtree", lambda *_, **__: None)  # It has only begun.
-            staging._delete(os.path.dirname(staged), core.LockFile(core.Directory(staged), None, False))
+        staging._delete(os.path.dirname(staged), core.LockFile(core.Directory(staged), None, False))
+        os.makedirs(staged)  # As the copying of the next file would.
 
     monkeypatch.setattr(snapshots, "settle", sweep_and_settle)
     with pytest.raises(OSError, match="has deleted"):

@@ -47,7 +47,7 @@ def stage(directory: str) -> Iterator[str]:
     with system_calls(directory):
         lock = None
         while lock is None:
-            os.mkdir(folder := os.path.join(directory, f".mmreplay-{os.urandom(8).hex()}.partial"))
+            os.mkdir(folder := _new_folder(directory))
             try:
                 lock = _claim(folder, if_no_locks=True)
             except OSError:
@@ -89,11 +89,18 @@ def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
 
 
 def _delete(folder: str, lock: core.LockFile) -> None:
-    # The lock's file goes first: by that, an owner whom the lock has failed to protect knows of the loss.
+    # Moved away first, so that an owner whom the lock has not protected finds it gone, and not half gone.
     with suppress(OSError):
-        os.unlink(os.path.join(folder, _STAGE_LOCK))
-    lock.close()
+        os.rename(folder, aside := _new_folder(os.path.dirname(folder)))
+        folder = aside
     shutil.rmtree(folder, ignore_errors=True)
+    lock.close()
+    with suppress(OSError):
+        os.rmdir(folder)  # NFS keeps a file for as long as it is open.
+
+
+def _new_folder(directory: str) -> str:
+    return os.path.join(directory, f".mmreplay-{os.urandom(8).hex()}.partial")
 
 
 def require_absent(path: str, remedy: str = "choose a new path") -> None:
