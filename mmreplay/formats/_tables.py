@@ -7,7 +7,7 @@ from mmreplay._base.arguments import Array, as_array, cast, squeezed
 from mmreplay._base.fields import Field
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.files import HDF5_MAGIC, Location, decoding
+from mmreplay.formats._containers.files import HEAD_BYTES, Location, decoding, is_hdf5
 
 
 def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
@@ -16,8 +16,8 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
     The kind is told by the content. No code from the file runs.
     """
     with decoding(source, "a file"), open(os.path.expanduser(source), "rb") as file:
-        head = file.read(520)
-    if head.startswith(HDF5_MAGIC) or head[512:].startswith(HDF5_MAGIC):
+        head = file.read(HEAD_BYTES)
+    if is_hdf5(head):
         from mmreplay.formats._containers import hdf5
 
         content = hdf5.load(source, names := list(names))

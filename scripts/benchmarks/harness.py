@@ -33,6 +33,17 @@ def states(count: int, seed: int = 0) -> dict[str, np.ndarray]:
     }
 
 
+def numpy_sampler(steps: Mapping[str, np.ndarray], seed: int | None) -> Callable[[], object]:
+    """Batches of 256 from arrays of `STEPS` rows, by `take`."""
+    rng = np.random.default_rng(seed)
+
+    def take() -> object:
+        ids = rng.integers(STEPS, size=256)
+        return {name: array.take(ids, axis=0) for name, array in steps.items()}
+
+    return take
+
+
 def race(
     calls: Mapping[str, Callable[[], object]], rounds: int = 31, round_s: float = 0.05
 ) -> dict[str, float]:

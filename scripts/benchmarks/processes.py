@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import mmreplay as mr
-from benchmarks.harness import STEPS, require_free, states
+from benchmarks.harness import STEPS, numpy_sampler, require_free, states
 from benchmarks.report import Report, duration, number
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -32,12 +32,7 @@ def run(directory: Path, report: Report) -> None:
 
 def serve(path: Path, pipe: Any) -> None:
     """Draw for as long as is asked, from the buffer or from arrays of its own, and send the rate back."""
-    task, steps, rng = mr.open(path, "r")["states"], states(STEPS), np.random.default_rng()
-
-    def take() -> object:
-        ids = rng.integers(STEPS, size=256)
-        return {name: array.take(ids, axis=0) for name, array in steps.items()}
-
+    task, take = mr.open(path, "r")["states"], numpy_sampler(states(STEPS), None)
     while request := pipe.recv():
         draw = take if request[0] == "NumPy" else lambda: task.sample(256)
         count, began = 0, time.perf_counter()

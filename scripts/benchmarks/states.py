@@ -10,7 +10,7 @@ import numpy as np
 
 import mmreplay as mr
 from benchmarks import peers
-from benchmarks.harness import STEPS, race, require_free, seconds, states
+from benchmarks.harness import STEPS, numpy_sampler, race, require_free, seconds, states
 from benchmarks.report import Report, duration
 
 ENVS = 4096
@@ -64,16 +64,10 @@ def tabulate(report: Report) -> None:
 
 
 def sample(task, steps, cpprb, sb3, torchrl) -> dict[str, float]:
-    rng = np.random.default_rng(0)
-
-    def take() -> object:
-        ids = rng.integers(STEPS, size=256)
-        return {name: array.take(ids, axis=0) for name, array in steps.items()}
-
     return race(
         {
             "mmreplay": lambda: task.sample(256),
-            "NumPy in RAM": take,
+            "NumPy in RAM": numpy_sampler(steps, 0),
             "cpprb": lambda: cpprb.sample(256),
             "Stable-Baselines3": lambda: sb3.sample(256),
             "TorchRL memmap": lambda: torchrl.sample(256),

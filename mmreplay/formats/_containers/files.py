@@ -11,7 +11,13 @@ from mmreplay._storage import staging
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]
-HDF5_MAGIC = b"\x89HDF\r\n"
+HEAD_BYTES = 520
+_HDF5_MAGIC = b"\x89HDF\r\n"
+
+
+def is_hdf5(head: bytes) -> bool:
+    """By a file's first `HEAD_BYTES`. A block of its writer's own may come before the mark."""
+    return head.startswith(_HDF5_MAGIC) or head[512:].startswith(_HDF5_MAGIC)
 
 
 @contextmanager

@@ -15,10 +15,9 @@ from mmreplay._base.closing import Closing
 from mmreplay._base.urls import file_system, is_local, shown
 from mmreplay.errors import FormatError, NotFoundError
 from mmreplay.formats._containers import npz, pickles
-from mmreplay.formats._containers.files import HDF5_MAGIC, decoding
+from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
 
 _KINDS = {
-    HDF5_MAGIC: "HDF5",
     b"PK\x03\x04": "zip",
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
@@ -114,9 +113,9 @@ class Source(Closing):
 
     def kind(self, file: str) -> str | None:
         with decoding(self.shown(file), "a file"), self.open(file) as opened:
-            head = opened.read(520)
+            head = opened.read(HEAD_BYTES)
         kind = next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
-        if kind is None and head[512:].startswith(HDF5_MAGIC):
+        if kind is None and is_hdf5(head):
             return "HDF5"
         # The oldest pickles have no mark.
         return "pickle" if kind is None and head and file.endswith((".pkl", ".pickle")) else kind
