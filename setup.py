@@ -1,6 +1,7 @@
 """Builds the kernel. Everything else is declared in pyproject.toml."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -19,13 +20,14 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 KERNEL = Path("mmreplay/_kernel")
+SOURCES = runpy.run_path(str(KERNEL / "sources.py"))["checksum"](str(KERNEL))
 
 kernel = Extension(
     "mmreplay._kernel.core",
     [str(KERNEL / "core.pyx")],
     depends=sorted(str(path) for pattern in ("*.h", "*.pxi") for path in KERNEL.glob(pattern)),
     include_dirs=[str(KERNEL), numpy.get_include()],
-    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), ("MM_SOURCES", f"{SOURCES}U")],
     # No -march: the CRC instructions are chosen at run time, so one build runs on every CPU of its kind.
     extra_compile_args=os.environ.get("MMREPLAY_CFLAGS", "-O3 -g0").split(),
 )

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from mmreplay._kernel import sources
+
 # Run from a checkout after `pip install .`, this folder has only the sources and stands before the
 # installed package on the path. The built module is then found in the installed one.
 for _entry in sys.path:
@@ -15,6 +17,13 @@ try:
 except ImportError as _error:
     _remedy = "run `pip install .` in the checkout" if sys.platform == "linux" else "it supports only Linux"
     raise ImportError(f"mmreplay's compiled kernel cannot be loaded ({_error}); {_remedy}") from _error
+
+if sources.checksum(os.path.dirname(__file__)) not in (None, getattr(core, "SOURCES", -1)):
+    raise ImportError(
+        f"mmreplay's compiled kernel, {core.__file__}, was built from other sources than those in "
+        f"{os.path.dirname(__file__)}; reinstall mmreplay: run `pip install .` in the checkout, with `-e` if "
+        "you installed it so"
+    )
 
 # A free-threaded Python turns the GIL on for the kernel, unless it is told not to.
 if not getattr(sys, "_is_gil_enabled", lambda: True)():

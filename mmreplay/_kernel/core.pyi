@@ -10,6 +10,7 @@ _Array = NDArray[Any]
 _Ids = NDArray[np.int64]
 _Reals = NDArray[np.float64]
 
+SOURCES: int
 CURSOR_BYTES: int
 MAX_ID: int
 MAX_ENTRIES: int

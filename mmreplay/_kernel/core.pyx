@@ -62,6 +62,12 @@ cdef extern from "platform.h" nogil:
     int renameat(int old_directory, const char *old, int new_directory, const char *new)
 
 
+cdef extern from *:
+    const uint32_t MM_SOURCES
+
+SOURCES = MM_SOURCES  # Their checksum, as `setup.py` found it.
+
+
 class Moved(Exception):
     """The task changed under a call (its fields, or a chunk was evicted): look again and retry."""
 
