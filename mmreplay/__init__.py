@@ -2,7 +2,6 @@
 
 from mmreplay import errors
 from mmreplay._base.fields import Field
-from mmreplay._base.homes import adopt as _adopt
 from mmreplay._buffer import Buffer, open
 from mmreplay._copies import repair, restore
 from mmreplay._sampling.hindsight import Hindsight
@@ -31,5 +30,3 @@ __all__ = [
     "restore",
 ]
 __version__ = "1.0.0"
-
-_adopt(globals())

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -20,6 +20,7 @@ from mmreplay._base.arguments import (
 )
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import Field, checked_fields, differences
+from mmreplay._base.public import Public
 from mmreplay._base.urls import checked_url
 from mmreplay._handles import Handle, TaskHandle, reading
 from mmreplay._sampling import mixing
@@ -29,6 +30,8 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
 from mmreplay._storage import changes, schema, updates
+from mmreplay._storage.backup.remote import Remote
+from mmreplay._storage.backup.send import Backup, send
 from mmreplay._storage.log import Log
 from mmreplay._storage.names import escape
 from mmreplay._storage.record import checked_attrs
@@ -36,9 +39,6 @@ from mmreplay._storage.snapshot import snapshot
 from mmreplay._storage.verify import Damage, verify_task
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, DamagedError, UnknownTaskError
-
-if TYPE_CHECKING:
-    from mmreplay._storage.backup.send import Backup
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -59,7 +59,7 @@ def open(
     return Buffer(Handle(checked_path("path", path), mode, seed, sync_every))
 
 
-class Buffer(Closing):
+class Buffer(Closing, metaclass=Public):
     """Named tasks in one directory, shared by all processes that open it. Made by `mmreplay.open`.
 
     Safe between threads and across `fork`; it pickles as its path and mode.
@@ -312,15 +312,11 @@ class Buffer(Closing):
         keep: int = 2,
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
-    ) -> "Backup":
+    ) -> Backup:
         """Send a snapshot to a directory or an fsspec URL: only the parts that are not there yet.
 
         Then all but the newest `keep` backups there are removed. An interrupted one harms no earlier one.
         """
-        # Imported late, like fsspec: most programs never back up.
-        from mmreplay._storage.backup.remote import Remote
-        from mmreplay._storage.backup.send import send
-
         rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
         remote = Remote(checked_url("url", url), storage_options)
         return send(self._handle.store, remote, rng_state, keep, checked_progress(progress))

@@ -16,6 +16,8 @@ from mmreplay._base.arguments import (
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import Buffer, open
 from mmreplay._storage import snapshot, staging
+from mmreplay._storage.backup.fetch import fetch, find
+from mmreplay._storage.backup.remote import Remote
 from mmreplay._storage.capture import capture
 from mmreplay._storage.documents import parsing
 from mmreplay._storage.names import METADATA, RUNTIME
@@ -40,9 +42,6 @@ def restore(
     `path` must be absent unless `replace`, which is refused while the buffer there is open. A crash leaves
     the old or the new. `number` chooses a backup other than the newest.
     """
-    from mmreplay._storage.backup.fetch import fetch, find
-    from mmreplay._storage.backup.remote import Remote
-
     path, replace, show = checked_path("path", path), flag("replace", replace), checked_progress(progress)
     number = None if number is None else whole_number("number", number, 1)
     sync_every = checked_sync_every(sync_every)

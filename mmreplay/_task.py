@@ -22,6 +22,7 @@ from mmreplay._base.arguments import (
 )
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.public import Public
 from mmreplay._base.steps import conform, conform_priorities, merged
 from mmreplay._base.waiting import wait_for_steps
 from mmreplay._handles import TaskHandle
@@ -43,7 +44,7 @@ from mmreplay.errors import ArgumentError, DamagedError, StorageWarning
 _LONGEST_NAP_S = 0.02
 
 
-class Task:
+class Task(metaclass=Public):
     """The steps with ids from `start` to `stop`, whichever process wrote them. Made by `Buffer.task`.
 
     Safe between threads and across `fork`; it pickles as its buffer's path and mode. `add`, `extend` and

@@ -5,8 +5,10 @@ import inspect
 import pickle
 import pickletools
 import pkgutil
+import shutil
 import subprocess
 import sys
+import typing
 
 import click
 import numcodecs
@@ -67,19 +69,71 @@ def written(name, function):
     return f"`{name}{inspect.Signature(bare)}`".replace("'", '"')
 
 
-@pytest.mark.parametrize(
-    ("module", "needs"),
-    [
-        ("", "numpy"),
-        (".types", "numpy"),
-        (".formats", "numpy"),
-        (".integrations.gymnasium", "gymnasium"),
-        (".integrations.sb3", "stable_baselines3"),
-        (".integrations.torch", "torch"),
-        (".integrations.torchrl", "torchrl"),
-        (".integrations.ray", "ray"),
-    ],
-)
+MODULES = [
+    ("", "numpy"),
+    (".types", "numpy"),
+    (".formats", "numpy"),
+    (".integrations.gymnasium", "gymnasium"),
+    (".integrations.sb3", "stable_baselines3"),
+    (".integrations.torch", "torch"),
+    (".integrations.torchrl", "torchrl"),
+    (".integrations.ray", "ray"),
+]
+
+
+@pytest.mark.parametrize(("module", "needs"), [*MODULES, (".presets", "stable_baselines3")])
+def test_tools_find_the_source_and_the_types_of_every_name(module, needs):
+    import_torchrl() if needs == "torchrl" else extra(needs)
+    imported = importlib.import_module(f"mmreplay{module}")
+    values = {name: getattr(imported, name) for name in imported.__all__}
+    defined = {
+        name: value
+        for name, value in values.items()
+        if getattr(value, "__module__", "").startswith("mmreplay")
+    }
+    assert defined
+    for name, value in defined.items():
+        assert f"{'class' if inspect.isclass(value) else 'def'} {name}" in inspect.getsource(value)
+        # A class's hints take in those of its bases, and some of other libraries' cannot be resolved.
+        if not {"gymnasium", "stable_baselines3"} & {
+            base.__module__.partition(".")[0] for base in getattr(value, "__mro__", ())
+        }:
+            typing.get_type_hints(value)
+        for method in filter(inspect.isfunction, vars(value).values()):
+            typing.get_type_hints(method)
+    assert typing.get_type_hints(mr.Field)["mutable"] is bool
+
+
+def test_a_saved_model_names_its_buffer_class_by_the_public_path():
+    extra("stable_baselines3")
+    from mmreplay.integrations.sb3 import DiskReplayBuffer
+
+    for pickler in (pickle, extra("cloudpickle")):
+        data = pickler.dumps(DiskReplayBuffer)
+        assert b"._" not in data and pickle.loads(data) is DiskReplayBuffer
+
+
+class Longer(mr.NStep):
+    pass
+
+
+def test_a_subclass_pickles_as_itself():
+    assert type(pickle.loads(pickle.dumps(Longer(3, 0.5)))) is Longer
+
+
+@pytest.mark.parametrize("changed", [None, "gather.pxi", "platform.h"])
+def test_a_kernel_that_was_built_from_other_sources_is_refused(tmp_path, changed):
+    shutil.copytree(ROOT / "mmreplay", tmp_path / "mmreplay", ignore=shutil.ignore_patterns("__pycache__"))
+    if changed:
+        with open(tmp_path / "mmreplay/_kernel" / changed, "a") as file:
+            file.write("\n")
+    result = subprocess.run([sys.executable, "-c", "import mmreplay"], cwd=tmp_path, capture_output=True)
+    assert (result.returncode, b"reinstall mmreplay" in result.stderr) == (
+        (1, True) if changed else (0, False)
+    )
+
+
+@pytest.mark.parametrize(("module", "needs"), MODULES)
 def test_the_reference_has_every_name_and_signature(module, needs):
     import_torchrl() if needs == "torchrl" else extra(needs)
     imported = importlib.import_module(f"mmreplay{module}")

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from mmreplay._base.arguments import Array, Path, as_array, cast, flag, flatten, label, squeezed, whole_number
 from mmreplay._base.codecs import Codec
 from mmreplay._base.lazy import lazy
+from mmreplay._base.public import Public
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_FIELDS = 1024
@@ -33,7 +34,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Field:
+class Field(metaclass=Public):
     """The shape and dtype of one value of a step.
 
     A step may leave out a field that has a `default`: a scalar, or an array of the field's shape.

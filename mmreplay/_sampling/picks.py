@@ -13,6 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, real_number, whole_number
+from mmreplay._base.public import Public
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import columns_of
 from mmreplay._sampling.sources import Drawn, Source, by_source, joined, judge
@@ -37,7 +38,7 @@ class ZeroPriorities(NothingToDraw):
     pass
 
 
-class Pick:
+class Pick(metaclass=Public):
     """The base of all picks. By itself: uniform, with replacement."""
 
     _adds: ClassVar[frozenset[str]] = frozenset()

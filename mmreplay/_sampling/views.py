@@ -13,6 +13,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Batch, Ids, Path, flag, real_number, whole_number
 from mmreplay._base.fields import END_FLAGS
+from mmreplay._base.public import Public
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import Columns, columns_of
 from mmreplay._sampling.output import Output
@@ -26,7 +27,7 @@ _IDS = ("ids",)
 _MASK = ("mask",)
 
 
-class View:
+class View(metaclass=Public):
     """The base of all views. By itself: the step."""
 
     _rule: core.Rule | None = None  # Which steps can be picked; None for all.

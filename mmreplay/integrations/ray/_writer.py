@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import ray
@@ -15,18 +15,30 @@ from numpy.typing import ArrayLike
 from mmreplay._base import steps as conversion
 from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
+from mmreplay._base.fields import Field
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._writer import MAX_ENVS, checked_mask
 from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
 from mmreplay.integrations.ray import _ids as cluster_ids
+from mmreplay.integrations.ray._cluster import Cluster
 from mmreplay.integrations.ray._shard import SERIAL_BITS, Write
-
-if TYPE_CHECKING:
-    from mmreplay.integrations.ray._task import ShardedTask
 
 _BATCH_STEPS = 512
 _BATCH_BYTES = 4 << 20
 _DELAY_S = 0.2
+
+
+class _Task(Protocol):
+    """What a writer needs of its `ShardedTask`."""
+
+    name: str
+    id: int
+    _cluster: Cluster
+    _fields: dict[Path, Field]
+
+    def _known_fields(self) -> dict[Path, Field]: ...
+
+    def _define(self, fields: dict[Path, Field]) -> dict[Path, Field]: ...
 
 
 class ShardedWriter(Closing):
@@ -38,7 +50,7 @@ class ShardedWriter(Closing):
 
     def __init__(
         self,
-        task: "ShardedTask",
+        task: _Task,
         num_envs: int | None = None,
         cut_on_jump: bool = False,
         shard: int | None = None,

@@ -1,7 +1,6 @@
 """A durable replay buffer for Stable-Baselines3's off-policy algorithms."""
 
 from mmreplay._base.extras import needing
-from mmreplay._base.homes import adopt as _adopt
 
 with needing("stable-baselines3>=2.7"):
     from stable_baselines3.common.buffers import NStepReplayBuffer as _  # noqa: F401
@@ -11,5 +10,3 @@ from mmreplay.integrations.sb3._checkpoints import Checkpoints
 from mmreplay.integrations.sb3._converter import Converter
 
 __all__ = ["Checkpoints", "Converter", "DiskReplayBuffer"]
-
-_adopt(globals())  # A saved model names its buffer's class.

@@ -15,6 +15,7 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay._base.arguments import Ids, real_number, whole_number
+from mmreplay._base.public import Public
 from mmreplay._buffer import Buffer, open
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
@@ -27,7 +28,7 @@ _FROM_FIRST = ("obs", "actions")
 _FROM_LAST = ("next_obs", "terminals", "truncations")
 
 
-class DiskReplayBuffer(ReplayBuffer):
+class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`.
 
     It stores `buffer_size` steps in the task `task` of the buffer at `path`, and resumes it. Nothing is

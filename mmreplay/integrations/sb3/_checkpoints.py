@@ -13,6 +13,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from mmreplay._base.arguments import checked_path, whole_number
+from mmreplay._base.public import Public
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import Buffer, open
 from mmreplay._copies import restore
@@ -28,7 +29,7 @@ _ROW_BYTES = 4096
 _SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
 
 
-class Checkpoints(BaseCallback):
+class Checkpoints(BaseCallback, metaclass=Public):
     """A callback that saves the model and its `DiskReplayBuffer` every `every` steps, and when training ends.
 
     `dest` is a local directory for snapshots, or a URL for backups. The model goes into a task of the

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay._base.arguments import Array, Batch, as_array, flatten, label, squeezed
 from mmreplay._base.fields import Field
+from mmreplay._base.public import Public
 from mmreplay._buffer import Buffer
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
@@ -23,7 +24,7 @@ from mmreplay.integrations.gymnasium import space_fields
 _MOST_PLANES = 32
 
 
-class Converter:
+class Converter(metaclass=Public):
     """For one pair of spaces. Shapes and dtypes are those of Stable-Baselines3's own buffers.
 
     A timeout is always stored as a truncation; `handle_timeout_termination` says how it is sampled.
