@@ -1,32 +1,56 @@
+import ctypes.util
 import subprocess
 import sys
 
 import numcodecs
 import numpy as np
 import pytest
+import zstandard
 
 from mmreplay._base import compression
 from mmreplay._base.codecs import Codec
 
 
-@pytest.mark.parametrize("directly", [True, False])
+@pytest.mark.parametrize("together", [True, False])
 @pytest.mark.parametrize("codec", ["zstd", "lz4", numcodecs.GZip(), numcodecs.Blosc("zstd", shuffle=2)])
 @pytest.mark.parametrize("size", [8, 300, 70_000])
-def test_only_an_entry_that_fills_its_row_is_decoded(monkeypatch, directly, codec, size):
-    if not directly:
-        monkeypatch.setattr(compression, "_zstd_functions", tuple)
-        monkeypatch.setattr(compression, "_blosc_functions", tuple)
+def test_only_an_entry_of_the_right_size_is_decoded(monkeypatch, together, codec, size):
+    if not together:
+        monkeypatch.setattr(zstandard, "backend_features", set())  # As in a build on the system's zstd.
     config, values = Codec.of(codec).config, np.arange(size + 4).astype(np.uint8).tobytes()
     short, right, long = (compression.encode(config, values[:n], np.dtype("i4")) for n in (4, size, size + 4))
-    assert bytes(numcodecs.get_codec(config).decode(right)) == values[:size]
+    theirs = numcodecs.get_codec(config)
+    assert bytes(theirs.decode(right)) == values[:size]
 
-    def decode(entry):
-        edges = np.array([0, len(right), len(right) + len(entry)])
-        return compression.decode(config, np.frombuffer(right + entry, np.uint8), edges, out)
+    def decode(*entries):
+        edges = np.cumsum([0, *map(len, entries)])
+        return compression.decode(config, np.frombuffer(b"".join(entries), np.uint8), edges, size)
 
-    out = np.zeros((2, size), np.uint8)
-    assert decode(right) == -1 and out.tobytes() == 2 * values[:size]
-    assert [decode(entry) for entry in (short, long, b"", right[:-3])] == [1] * 4
+    assert list(map(bytes, decode(right, bytes(theirs.encode(values[:size]))))) == 2 * [values[:size]]
+    assert decode() == []
+    for entry in (short, long, b"", right[:-3], bytes(len(right))):
+        for entries in ([right, entry], [entry]):
+            with pytest.raises(compression.Undecodable) as caught:
+                decode(*entries)
+            assert caught.value.index == len(entries) - 1
+
+
+@pytest.mark.parametrize("codec", ["'zstd'", "'lz4'", "{'id': 'blosc', 'cname': 'zstd'}", "{'id': 'gzip'}"])
+def test_other_copies_of_the_c_libraries_do_no_harm(path, codec):
+    libraries = list(filter(None, map(ctypes.util.find_library, ("zstd", "lz4", "z"))))
+    if not any("zstd" in name for name in libraries):
+        pytest.skip("the system has no libzstd")
+    program = f"""
+import ctypes, numpy as np
+for name in {libraries}:
+    ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+import mmreplay as mr
+task = mr.open({str(path)!r}).task("a", fields={{"x": mr.Field(7000, "uint8", codec={codec})}})
+task.extend(x=(x := np.random.default_rng(0).integers(0, 4, (200, 7000), np.uint8)))
+batch = task.sample(256)
+assert (batch["x"] == x[batch["ids"]]).all()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_blosc_leaves_the_start_method_open(path):

@@ -4,15 +4,13 @@
 # a step's entries are its row, and the index is the chunk. The data is only ever added at the file's end, by
 # system calls, and is never read before the file is known to be long enough.
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+
 cdef struct Extent:
     uint64_t offset
     uint64_t bytes
 
 cdef uint64_t ABSENT = <uint64_t>-1
-
-ctypedef void *(*CreateContext)() noexcept nogil
-ctypedef size_t (*FreeContext)(void *) noexcept nogil
-ctypedef size_t (*Decompress)(void *, void *, size_t, const void *, size_t) noexcept nogil
 
 
 cdef int check_length(int fd, int64_t entries, uint64_t file_bytes) noexcept nogil:
@@ -249,30 +247,6 @@ def distinct(cnp.ndarray entries):
     return unique[:found], inverse
 
 
-def decode_zstd(tuple functions, const uint8_t[::1] data, const int64_t[::1] edges, uint8_t[:, ::1] out):
-    """Decode each entry into its row of `out`, without the GIL. Returns the first that fails, or -1.
-
-    `functions` are the addresses of ZSTD_createDCtx, ZSTD_decompressDCtx and ZSTD_freeDCtx.
-    """
-    cdef Py_ssize_t i, failed = -1, count = out.shape[0]
-    if edges.shape[0] != count + 1:
-        raise ValueError("each entry needs one row")
-    cdef CreateContext create = <CreateContext><size_t>functions[0]
-    cdef Decompress decompress = <Decompress><size_t>functions[1]
-    cdef FreeContext release = <FreeContext><size_t>functions[2]
-    cdef void *context = create()
-    if context == NULL:
-        raise MemoryError
-    with nogil:
-        for i in range(count):
-            if (not 0 <= edges[i] < edges[i + 1] <= data.shape[0] or <size_t>out.shape[1]
-                    != decompress(context, &out[i, 0], out.shape[1], &data[edges[i]], edges[i + 1] - edges[i])):
-                failed = i
-                break
-        release(context)
-    return failed
-
-
 cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pieces, int64_t piece_bytes) noexcept nogil:
     cdef int64_t i, j
     for i in range(pieces):
@@ -280,28 +254,44 @@ cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pi
             memcpy(out + (i * stack + j) * piece_bytes, frames[j] + i * piece_bytes, piece_bytes)
 
 
-def assemble(const uint8_t[:, ::1] frames, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
-    """Fill `out` with stacks of frames. Each frame is `pieces` runs of bytes, which a stack interleaves."""
-    cdef int64_t i, j, count = stacks.shape[0], stack = stacks.shape[1], frame_bytes = frames.shape[1]
-    if (not cnp.PyArray_ISCARRAY(out) or pieces < 1 or frame_bytes % pieces or not 0 < stack <= 256
-            or cnp.PyArray_NBYTES(out) != count * stack * frame_bytes):
+def assemble(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
+    """Fill `out` with stacks of frames, which are buffers of one size.
+
+    Each frame is `pieces` runs of bytes, which a stack interleaves.
+    """
+    cdef int64_t i, j, held = 0, count = stacks.shape[0], stack = stacks.shape[1]
+    if not cnp.PyArray_ISCARRAY(out) or pieces < 1 or count < 1 or not 0 < stack <= 256:
         raise ValueError("the frames do not fit the array")
+    cdef int64_t frame_bytes = cnp.PyArray_NBYTES(out) // (count * stack)
     cdef const char *sources[256]
     cdef char *row = <char *>cnp.PyArray_DATA(out)
-    cdef bint valid = True
-    with nogil:
-        for i in range(count):
-            for j in range(stack):
-                valid = valid and 0 <= stacks[i, j] < frames.shape[0]
-                sources[j] = <const char *>&frames[stacks[i, j] if valid else 0, 0]
-            if not valid:
-                break
-            if pieces == frame_bytes and stack == 4:
-                mm_weave_bytes(row, sources[0], sources[1], sources[2], sources[3], pieces)
-            elif frame_bytes == 3 * pieces:
-                weave(row, sources, stack, pieces, 3)
-            else:
-                weave(row, sources, stack, pieces, frame_bytes // pieces)
-            row += stack * frame_bytes
+    cdef bint valid = frame_bytes % pieces == 0 and cnp.PyArray_NBYTES(out) == count * stack * frame_bytes
+    cdef tuple kept = tuple(frames)
+    cdef Py_buffer *views = <Py_buffer *>malloc((len(kept) + 1) * sizeof(Py_buffer))
+    if views == NULL:
+        raise MemoryError
+    try:
+        for frame in kept:
+            PyObject_GetBuffer(frame, &views[held], PyBUF_SIMPLE)
+            valid = valid and views[held].len == frame_bytes
+            held += 1
+        with nogil:
+            for i in range(count):
+                for j in range(stack):
+                    valid = valid and 0 <= stacks[i, j] < held
+                    sources[j] = <const char *>views[stacks[i, j]].buf if valid else NULL
+                if not valid:
+                    break
+                if pieces == frame_bytes and stack == 4:
+                    mm_weave_bytes(row, sources[0], sources[1], sources[2], sources[3], pieces)
+                elif frame_bytes == 3 * pieces:
+                    weave(row, sources, stack, pieces, 3)
+                else:
+                    weave(row, sources, stack, pieces, frame_bytes // pieces)
+                row += stack * frame_bytes
+    finally:
+        for i in range(held):
+            PyBuffer_Release(&views[i])
+        free(views)
     if not valid:
-        raise ValueError("no such frame")
+        raise ValueError("the frames do not fit the array")

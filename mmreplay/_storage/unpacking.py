@@ -1,6 +1,7 @@
 """Reading compressed and deduplicated fields."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -97,25 +98,21 @@ def unpack(jobs: Sequence[tuple[PackedColumn, Ids, Array]], stop: int = -1) -> N
     threads.share(work, count, count * len(jobs) * field.row_bytes if field._codec else 0)
 
 
-def _frames(column: PackedColumn, entries: Ids, stop: int) -> Array:
-    """The bytes of some sorted entries, one a row."""
-    array = column.array
-    frames = np.empty((len(entries), array.field.row_bytes), np.uint8)
+def _frames(column: PackedColumn, entries: Ids, stop: int) -> list[Any]:
+    """A buffer with the bytes of each of some sorted entries."""
+    array, frame_bytes = column.array, column.array.field.row_bytes
     if array.field._codec is None:
-        core.copy_entries(column.shards, entries, frames, array.field.row_bytes, stop)
-        return frames
-    padding = int(entries[0] == -1)
-    frames[:padding] = 0
-    failed = compression.decode(
-        array.field._codec.config,
-        *core.read_entries(column.shards, entries[padding:], stop),
-        frames[padding:],
-    )
-    if failed >= 0:
-        step = int(entries[padding + failed]) // array.lanes
-        name = array.chunk_name(step // array.chunk_rows)
-        raise DamagedError(f"step {step} in {name} cannot be decoded; `mmreplay verify` lists all damage")
-    return frames
+        frames = np.empty((len(entries), frame_bytes), np.uint8)
+        core.copy_entries(column.shards, entries, frames, frame_bytes, stop)
+        return list(frames)
+    padding = [bytes(frame_bytes)] if entries[0] == -1 else []
+    data, edges = core.read_entries(column.shards, stored := entries[len(padding) :], stop)
+    try:
+        return padding + compression.decode(array.field._codec.config, data, edges, frame_bytes)
+    except compression.Undecodable as error:
+        step = int(stored[error.index]) // array.lanes
+    name = array.chunk_name(step // array.chunk_rows)
+    raise DamagedError(f"step {step} in {name} cannot be decoded; `mmreplay verify` lists all damage")
 
 
 class PackedSelection:

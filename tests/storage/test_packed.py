@@ -166,15 +166,14 @@ def test_stock_readers(buffer, path, codec):
     assert_same(opened(references.attrs["frames"])[references[250:400][:, 3]].read().result(), stacks[3])
 
 
-@pytest.mark.parametrize("codec", ["zstd", "lz4", "zstd through Python", "lz4 through Python"])
+@pytest.mark.parametrize("codec", ["zstd", "lz4", "zstd row by row"])
 def test_large_batches_decode_on_several_threads(buffer, monkeypatch, codec):
     threads = set()
     real = compression.decode
     monkeypatch.setattr(compression, "decode", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
     monkeypatch.setattr(mr._storage.threads, "cores", lambda: 3)
     if " " in codec:
-        monkeypatch.setattr(compression, "_zstd_functions", tuple)
-        monkeypatch.setattr(compression, "_blosc_functions", tuple)
+        monkeypatch.setattr("zstandard.backend_features", set())
     task = buffer.task("a", fields={"x": mr.Field(1000, "int64", codec=codec.split()[0])})
     task.extend(x=np.arange(5000).repeat(1000).reshape(5000, 1000))
 

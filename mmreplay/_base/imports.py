@@ -1,0 +1,41 @@
+"""Importing a library on first use, without the risk of hanging a forked child.
+
+Python holds a lock on a module while it is imported. A child that is forked meanwhile inherits that lock
+without the thread that would release it. So a fork waits for these imports to end.
+"""
+
+# Its own fork handler takes a lock that imports need. Handlers run last first, so ours must come after it.
+import logging  # noqa: F401
+import os
+import threading
+
+# The import may itself be waiting for the thread that forks.
+_LONGEST_WAIT_S = 60
+
+_lock = threading.RLock()
+_forking = threading.local()
+
+
+def importing() -> threading.RLock:
+    """Hold it round every import inside a function: `with importing(): import zarr`."""
+    return _lock
+
+
+def _before_fork() -> None:
+    _forking.holds = _lock.acquire(timeout=_LONGEST_WAIT_S)
+
+
+def _after_fork_in_parent() -> None:
+    if vars(_forking).pop("holds", False):
+        _lock.release()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _after_fork_in_parent()
+    _lock = threading.RLock()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
