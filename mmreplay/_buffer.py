@@ -21,6 +21,7 @@ from mmreplay._base.arguments import (
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import Field, checked_fields, differences
 from mmreplay._base.public import Public
+from mmreplay._base.retries import attempts
 from mmreplay._base.urls import checked_url
 from mmreplay._handles import Handle, TaskHandle, reading
 from mmreplay._sampling import mixing
@@ -38,7 +39,7 @@ from mmreplay._storage.record import checked_attrs
 from mmreplay._storage.snapshot import snapshot
 from mmreplay._storage.verify import Damage, verify_task
 from mmreplay._task import Task
-from mmreplay.errors import ArgumentError, DamagedError, UnknownTaskError
+from mmreplay.errors import ArgumentError, DamagedError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -151,7 +152,12 @@ class Buffer(Closing, metaclass=Public):
     def _task_ids(self) -> dict[str, int]:
         store = self._handle.store
         store.check(writing=False)
-        return store.root.catalog().task_ids
+        task_ids = (catalog := store.root.catalog()).task_ids
+        if len(self._tasks) > len(task_ids):  # Other handles have dropped some.
+            for name in self._tasks.copy().keys() - task_ids.keys():
+                if (task := self._tasks.get(name)) and task.id < catalog.next_task_id:
+                    self._tasks.pop(name, None)
+        return task_ids
 
     def drop(self, name: str) -> None:
         """Delete a task and its files. Its handles, in any process, raise an error from then on."""
@@ -258,7 +264,7 @@ class Buffer(Closing, metaclass=Public):
         return [self[name]._handle for name in names]
 
     def _reading_all(self, function: Callable[[list[Log]], _T]) -> _T:
-        while True:
+        for _ in attempts():
             names = self._task_ids()
             try:
                 known, handles = self._all_handles
@@ -268,6 +274,9 @@ class Buffer(Closing, metaclass=Public):
             except UnknownTaskError:
                 if names == self._task_ids():
                     raise
+        raise StorageError(
+            "the buffer's tasks are dropped faster than this call can read them; name some in mix="
+        )
 
     # The files
 

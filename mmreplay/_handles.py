@@ -2,16 +2,16 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay._storage.log import Log
 from mmreplay._storage.store import Store
-from mmreplay.errors import ClosedError, DamagedError, StorageError
+from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
-
-_ATTEMPTS = 1000
 
 
 class Handle:
@@ -21,15 +21,21 @@ class Handle:
     """
 
     def __init__(self, path: str, mode: str, seed: int | None, sync_every_s: float | None) -> None:
-        self.path = path
         self.mode = mode
         self.sync_every_s = sync_every_s
         self.random = core.Random(seed)
-        self._store = self._open(mode)
+        self._store = self._open(path, mode)
         self._forked_stores: dict[int, Store] = {}
 
-    def _open(self, mode: str) -> Store:
-        store = Store(self.path, mode, self.sync_every_s)
+    @property
+    def path(self) -> str:
+        """Where the buffer is now, if it is open and still exists; else where it was opened."""
+        with suppress(NotFoundError):
+            return self._store.root.location()
+        return self._store.root.path
+
+    def _open(self, path: str, mode: str) -> Store:
+        store = Store(path, mode, self.sync_every_s)
         weakref.finalize(self, store.close_soon).atexit = False
         return store
 
@@ -41,8 +47,8 @@ class Handle:
     def store(self) -> Store:
         store = self._store
         if store.inherited and not store.closed:
-            opened = self._open(self._mode_to_reopen)
-            if opened.root.catalog().uid != store.root.catalog().uid:
+            opened = self._open(self.path, self._mode_to_reopen)
+            if opened.uid != store.uid:
                 opened.close()
                 raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
             # Two threads may have got here.
@@ -103,6 +109,13 @@ class TaskHandle:
         except (core.Moved, DamagedError):
             return reading([self], lambda logs: function(logs[0], *arguments))
 
+    def scanning(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Like `reading`, for a read of the whole window, which a fast writer would outrun each time."""
+        try:
+            return function(self.log(), *arguments)
+        except (core.Moved, DamagedError):
+            return reading([self], lambda logs: logs[0].with_frozen_window(function, *arguments))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskHandle, (self.handle, self.name, self.id)
 
@@ -110,7 +123,7 @@ class TaskHandle:
 def reading(tasks: Sequence[TaskHandle], function: Callable[[list[Log]], _T]) -> _T:
     """`function(logs)`, begun anew whenever one of the tasks moves on under it."""
     logs = [task.log() for task in tasks]
-    for _ in range(_ATTEMPTS):
+    for _ in attempts():
         try:
             return function(logs)
         except (core.Moved, DamagedError) as error:

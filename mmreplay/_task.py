@@ -296,18 +296,20 @@ class Task(metaclass=Public):
         With `view`, the windows that start there; without `ids`, all that exist.
         """
         request = Request(self._handle.handle.random, view, fields=fields)
-        return self._handle.reading(read, request, None if ids is None else as_ids(ids))
+        if ids is None:
+            return self._handle.scanning(read, request, None)
+        return self._handle.reading(read, request, as_ids(ids))
 
     def stats(self, name: str | Path) -> dict[str, Any]:
         """The "mean", "std", "min" and "max" of each element of a field, over all stored steps.
 
         For a group, those of each of its fields. It reads the field once, in bounded memory.
         """
-        return self._handle.reading(field_statistics, field_path(name))
+        return self._handle.scanning(field_statistics, field_path(name))
 
     def episodes(self) -> dict[str, Array]:
         """The ended, wholly stored episodes: arrays "first_ids", "lengths", "returns" and "terminated"."""
-        return self._handle.reading(list_episodes)
+        return self._handle.scanning(list_episodes)
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
         """Block until `min_steps` steps are stored. Raises a TimeoutError after `timeout` seconds."""

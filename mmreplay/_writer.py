@@ -14,6 +14,7 @@ from mmreplay._base import steps as conversion
 from mmreplay._base.arguments import Ids, Path, as_array, as_ids, cast, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.retries import attempts
 from mmreplay._handles import TaskHandle
 from mmreplay._kernel import core
 from mmreplay._storage import schema
@@ -27,6 +28,8 @@ _T = TypeVar("_T")
 
 MAX_ENVS = 1 << 24
 MAX_STEPS_AT_ONCE = core.LINK_LOW_BITS
+
+_CHANGING = "other handles keep changing the task under this write; nothing was stored"
 
 
 class Writer(Closing):
@@ -197,7 +200,7 @@ class Writer(Closing):
         leaves = flatten(values)
         count = math.prod(leading) if envs is None else len(envs)
         whole_number("the number of steps in one call", count, 0, MAX_STEPS_AT_ONCE)
-        while True:
+        for _ in attempts():
             log = self._task.refresh(writing=True)
             if log.appender is None:
                 if count == 0:
@@ -220,6 +223,7 @@ class Writer(Closing):
                 return first
             if log.cursor.window()[1] + count >= core.MAX_ID:
                 raise ArgumentError(f"task {log.name!r} has run out of ids; use a new task")
+        raise StorageError(_CHANGING)
 
     def _define(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
         """Infer the task's fields, unless the step would be refused."""
@@ -261,7 +265,7 @@ def _making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:
 
 
 def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    while True:
+    while True:  # Each round waits for a commit, which deletes what was evicted.
         try:
             return write()
         except core.Backlog:
@@ -273,5 +277,7 @@ def _end(task: TaskHandle, streams: core.Streams, where: NDArray[np.uint8] | Non
     def end(log: Log) -> bool:
         return log.appender is None or log.appender.end(streams, where, abandon)
 
-    while not _making_room(task, lambda: end(task.refresh(writing=True))):
-        pass
+    for _ in attempts():
+        if _making_room(task, lambda: end(task.refresh(writing=True))):
+            return
+    raise StorageError(_CHANGING)

@@ -47,6 +47,17 @@ def mounted(source, place, *options):
 
 
 @contextmanager
+def overlay(lower, directory):
+    """The folder `lower` as a container sees its image."""
+    with small_file_system(directory, "tmpfs") as layers:
+        for name in ("upper", "work"):
+            (layers / name).mkdir()
+        options = f"lowerdir={lower},upperdir={layers}/upper,workdir={layers}/work,redirect_dir=off"
+        with mounted("overlay", directory / "merged", "-t", "overlay", "-o", options) as place:
+            yield place
+
+
+@contextmanager
 def small_file_system(directory, kind):
     if kind == "tmpfs":
         source, options = "tmpfs", ("-t", "tmpfs", "-o", "size=48m")

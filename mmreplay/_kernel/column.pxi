@@ -107,6 +107,16 @@ cdef class Column:
         """Unmap the chunks that lie wholly below an id."""
         self.unmap_below(below_id >> self.shift)
 
+    def map_window(self):
+        """Map every chunk that the window needs. A chunk can be read through its map after it is deleted."""
+        cdef Window window = self.cursor.checked_window()
+        cdef int64_t chunk, first = max(window.start - self.rows_kept_behind, 0) >> self.shift
+        cdef Fault fault
+        for chunk in range(first, min(((window.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
+            # Damage is left to whoever needs those rows.
+            if self.map_chunk(chunk, &fault) == NULL and fault.code == MOVED:
+                raise Moved
+
     def release_tail(self):
         vacate(&self.tail)
 
@@ -149,7 +159,7 @@ cdef class Column:
             return self.fail(MOVED, chunk, fault)
         if fd >= 0:
             return fd
-        if self.cursor.read_window(&window) and chunk < (window.start - self.rows_kept_behind) >> self.shift:
+        if self.cursor.read_live_window(&window) and chunk < (window.start - self.rows_kept_behind) >> self.shift:
             code = MOVED
         return self.fail(code, chunk, fault)
 
@@ -184,6 +194,8 @@ cdef class Column:
             raise ValueError("the rows do not fit the column")
         cdef int64_t count = rows.shape[0]
         cdef char *data = <char *>cnp.PyArray_DATA(rows)
+        if self.cursor.frozen:
+            return copy_mapped(self, id, count, data)
         cdef int root = self.directory.enter()
         with nogil:
             result = self.copy_rows(root, id, count, data, writing, published, &fault)
@@ -192,7 +204,7 @@ cdef class Column:
             raise_fault(&fault)
 
     def read(self, int64_t start, int64_t stop, cnp.ndarray out=None):
-        """Rows `start` to `stop`, published or not, read without a map."""
+        """Rows `start` to `stop`, published or not. They are read without a map, unless the cursor is frozen."""
         if out is None:
             out = np.empty((stop - start, *self.shape), self.dtype)
         elif len(out) != stop - start:
@@ -219,7 +231,7 @@ cdef class Column:
         cdef int64_t i
         while self.slot_mask + 1 < MAX_SLOTS and self.cursor.read_window(&window):
             map = self.slots[chunk & self.slot_mask]
-            if map == NULL or map.chunk < window.start >> self.shift:
+            if map == NULL or map.chunk < (window.start - self.rows_kept_behind) >> self.shift:
                 return
             slots = <Map **>calloc(2 * (self.slot_mask + 1), sizeof(Map *))
             if slots == NULL:

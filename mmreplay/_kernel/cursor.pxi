@@ -58,6 +58,7 @@ cdef inline void lower(int64_t *word, int64_t value) noexcept nogil:
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class Cursor:
     """A view of a task's live state; without `name`, a private one. Safe between threads."""
 
@@ -68,11 +69,19 @@ cdef class Cursor:
     cdef bint private
     cdef public int cold_batches  # How many more batches to announce; see cold.pxi.
     cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
+    cdef bytes watched_path
+    cdef int64_t watched_ns
+    cdef Cursor source  # For a frozen one: the cursor whose map it shares.
+    cdef bint frozen
+    cdef Window frozen_window
 
-    def __cinit__(self, LockFile locks not None, str name, bint writable):
+    def __init__(self, LockFile locks not None, str name, bint writable, bint watched=False):
+        """One that is `watched` asks the file system at each call whether it is `superseded`."""
         cdef int code = 0, fd
         cdef void *address = MAP_FAILED
         cdef bytes path
+        if self.live != NULL:
+            raise ValueError("the cursor is mapped already")
         self.locks = locks
         self.name = name
         self.cold_batches = 1
@@ -83,6 +92,9 @@ cdef class Cursor:
             code = errno
         else:
             path = os.fsencode(name)
+            if watched:
+                self.watched_path = path
+                self.watched_ns = mm_change_time(locks.directory.fd, path)
             fd = open_sized(locks.directory.fd, path, O_RDWR if writable else O_RDONLY, LIVE_BYTES, &code)
             if fd >= 0:
                 address = mmap(NULL, LIVE_BYTES, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
@@ -94,11 +106,21 @@ cdef class Cursor:
         self.known_revision = mm_load(&self.live.revision)
 
     def __dealloc__(self):
-        if self.live != NULL:
+        if self.live != NULL and not self.frozen:
             munmap(self.live, LIVE_BYTES)
 
+    def freeze(self):
+        """A read-only cursor whose window stays as it is now."""
+        cdef Cursor frozen = Cursor.__new__(Cursor)
+        frozen.frozen = True
+        frozen.source, frozen.live, frozen.locks, frozen.name = self, self.live, self.locks, self.name
+        frozen.private, frozen.cold_batches = self.private, self.cold_batches
+        frozen.known_revision = self.known_revision
+        frozen.frozen_window = self.checked_window()
+        return frozen
+
     def detach(self):
-        """Wait for this handle's last append, then let go of the file. The handle must be closing."""
+        """Wait for this handle's last append, then let go of the file. No append may begin any more."""
         cdef Live last
         while self.locks.token and mm_load(&self.live.append_lock) == self.locks.token:
             with nogil:
@@ -112,6 +134,12 @@ cdef class Cursor:
 
     cdef inline bint read_window(self, Window *window) noexcept nogil:
         """False if the state is impossible."""
+        if self.frozen:
+            window[0] = self.frozen_window
+            return True
+        return self.read_live_window(window)
+
+    cdef inline bint read_live_window(self, Window *window) noexcept nogil:
         cdef int64_t capacity, floor
         cdef int attempt
         # The floor is read last, since `resize` raises it first. It can pass a `stop` read before a `clear`.
@@ -139,10 +167,19 @@ cdef class Cursor:
         return window.start, window.stop
 
     cdef inline bint moved(self) noexcept:
-        return mm_load(&self.live.revision) != self.known_revision or self.locks.ended()
+        return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.ended()
 
     cdef inline bint is_stale(self) noexcept:
-        return self.moved() or self.known_revision & 1 or self.private or self.locks.alarm
+        return self.moved() or self.known_revision & 1 or self.private or self.locks.alarm or self.is_superseded()
+
+    cdef inline bint is_superseded(self) noexcept:
+        return (self.watched_path is not None
+                and mm_change_time(self.locks.directory.fd, self.watched_path) != self.watched_ns)
+
+    @property
+    def superseded(self):
+        """Whether the file has changed since it was mapped, which on an overlay leaves the map behind."""
+        return self.is_superseded()
 
     @property
     def stale(self):

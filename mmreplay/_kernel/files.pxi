@@ -17,7 +17,7 @@ cdef enum:
     WRONG_SIZE = -1
 
 cdef enum Action:
-    START_SYNC, SYNC, WRITE, RENAME, REMOVE
+    START_SYNC, SYNC, WRITE, RENAME, REMOVE, SET_TIME
 
 cdef struct Operation:
     const char *path
@@ -73,6 +73,9 @@ cdef int perform(int directory, Action action, Operation *operation) noexcept no
     cdef int code = 0
     if action == RENAME:
         return errno if renameat(directory, operation.path, directory, operation.argument) != 0 else 0
+    if action == SET_TIME:
+        mm_set_time(directory, operation.path, (<const int64_t *>operation.argument)[0])
+        return 0
     if action == REMOVE:
         return errno if unlinkat(directory, operation.path, 0) != 0 and errno != ENOENT else 0
     cdef int fd = open_at(directory, operation.path, O_RDWR | O_CREAT | O_TRUNC if action == WRITE else O_RDONLY)
@@ -138,6 +141,8 @@ cdef class Directory:
             fault = "has the wrong size" if code == WRONG_SIZE else "is missing"
             return DamagedError(f"{path} {fault}; `mmreplay verify` lists all damage")
         remedy = "; free some space, or clear or resize a task" if code in (ENOSPC, EDQUOT) else ""
+        if code == ENOMEM:
+            remedy = "; raise the limit on address space (ulimit -v), or vm.max_map_count"
         return StorageError(code, f"{os.strerror(code)}: {path}{remedy}")
 
     @property
@@ -217,6 +222,10 @@ cdef class Directory:
     def remove(self, list names):
         """Delete files, in order. One that is absent is no error."""
         self.apply(REMOVE, names, None)
+
+    def set_times(self, list names, list times_ns):
+        """Set modification times, where that is possible."""
+        self.apply(SET_TIME, names, [time_ns.to_bytes(8, "little") for time_ns in times_ns])
 
     def allocate(self, str name, int64_t size_bytes, int64_t backed_bytes=0):
         """Make a file have exactly that size, all backed by blocks; the first `backed_bytes` are already."""

@@ -70,14 +70,19 @@ cdef class LockFile:
         self.descriptor = Descriptor(-1, lock_descriptors)
         lock_descriptors = &self.descriptor
         self.directory = directory
-        self.name = name
         self.lineage = process_lineage
-        if name is None:
-            return
+        if name is not None:
+            self.open(name, writable)
+
+    def open(self, str name not None, bint writable):
+        """For one that was made without a name. Does nothing otherwise."""
         cdef bytes path = os.fsencode(name)
-        self.descriptor.fd = open_at(directory.fd, path, O_RDWR | O_CREAT if writable else O_RDONLY)
+        if self.name is not None or self.ended():
+            return
+        self.descriptor.fd = open_at(self.directory.fd, path, O_RDWR | O_CREAT if writable else O_RDONLY)
         if self.descriptor.fd < 0:
-            raise directory.failure(errno, name)
+            raise self.directory.failure(errno, name)
+        self.name = name
         if writable:
             self.token = TOKEN_BASE | int.from_bytes(os.urandom(8), "little") >> 3
             self.hold(self.token)

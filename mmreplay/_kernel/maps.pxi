@@ -1,4 +1,4 @@
-# The process's maps of chunk files, within one budget. No descriptor is kept for a map.
+# The process's maps of chunk files, within a budget of maps and one of bytes. No descriptor is kept for a map.
 #
 # A map is referenced by at most one slot, and by the calls that pinned it before they released the GIL.
 # It is unmapped when the last of them lets go. A pointer into a map that is not pinned is valid only
@@ -18,6 +18,9 @@ cdef Map map_ring  # Joins the newest map to the oldest.
 map_ring.older = map_ring.newer = &map_ring
 cdef int64_t map_count = 0
 cdef int64_t map_budget = 16384
+cdef int64_t mapped_bytes = 0  # With the maps that only a pin keeps.
+cdef int64_t byte_budget = INT64_MAX  # As of the last map that was made.
+cdef int64_t largest_map_bytes = 0
 
 
 def set_map_budget(int64_t count):
@@ -28,9 +31,11 @@ def set_map_budget(int64_t count):
 
 
 cdef inline void unpin(Map *map) noexcept:
+    global mapped_bytes
     map.references -= 1
     if map.references == 0:
         munmap(map.base, map.bytes)
+        mapped_bytes -= map.bytes
         free(map)
 
 
@@ -55,16 +60,30 @@ def vacate_all():
 os.register_at_fork(after_in_child=vacate_all)
 
 
+cdef inline bint maps_are_crowded() noexcept:
+    """Whether another map may need the room of older ones, so that a call should let go of its pins first."""
+    return mapped_bytes > byte_budget - largest_map_bytes
+
+
 cdef Map *map_into(Map **slot, int fd, int64_t chunk, int64_t bytes, bint writable, int *code) noexcept:
     """Map a whole file in the place of whatever the slot held."""
-    global map_count
+    global map_count, mapped_bytes, byte_budget, largest_map_bytes
+    cdef void *base
     vacate(slot)
-    while map_count >= map_budget:
+    # Under a limit on address space, half of what the rest of the program has not taken stays free for it.
+    cdef int64_t room = mm_address_room(mapped_bytes)
+    byte_budget = INT64_MAX if room == INT64_MAX else (room + mapped_bytes) // 2
+    largest_map_bytes = max(largest_map_bytes, bytes)
+    while map_count >= map_budget or (map_count and mapped_bytes + bytes > byte_budget):
         vacate(map_ring.newer.slot)
-    cdef void *base = mmap(NULL, bytes, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
-    if base == MAP_FAILED:
-        code[0] = errno
-        return NULL
+    while True:
+        base = mmap(NULL, bytes, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
+        if base != MAP_FAILED:
+            break
+        if errno != ENOMEM or map_count == 0:
+            code[0] = errno
+            return NULL
+        vacate(map_ring.newer.slot)
     cdef Map *map = <Map *>malloc(sizeof(Map))
     if map == NULL:
         munmap(base, bytes)
@@ -74,5 +93,6 @@ cdef Map *map_into(Map **slot, int fd, int64_t chunk, int64_t bytes, bint writab
     map_ring.older.newer = map
     map_ring.older = map
     map_count += 1
+    mapped_bytes += bytes
     slot[0] = map
     return map

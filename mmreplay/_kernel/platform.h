@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -124,6 +125,33 @@ static int64_t mm_blocks_read(int64_t *major_faults) {
     getrusage(RUSAGE_SELF, &usage);
     *major_faults = usage.ru_majflt;
     return usage.ru_inblock;
+}
+
+/* How much more the process may map under its limit on address space, or INT64_MAX if it has none. */
+static int64_t mm_address_room(int64_t known_bytes) {
+    struct rlimit limit;
+    char text[32] = "";
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur >= INT64_MAX) return INT64_MAX;
+    int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        if (read(fd, text, sizeof text - 1) > 0) known_bytes = atoll(text) * sysconf(_SC_PAGESIZE);
+        close(fd);
+    }
+    return (int64_t)limit.rlim_cur - known_bytes;
+}
+
+/* When a file's content or inode last changed, in nanoseconds; -1 if it cannot be found. */
+static int64_t mm_change_time(int directory, const char *path) {
+    struct stat status;
+    if (fstatat(directory, path, &status, 0) != 0) return -1;
+    return (int64_t)status.st_ctim.tv_sec * 1000000000 + status.st_ctim.tv_nsec;
+}
+
+/* Set a file's modification time. Only its owner may choose the time; for others it is the present. */
+static void mm_set_time(int directory, const char *path, int64_t ns) {
+    struct timespec times[2] = {{0, UTIME_OMIT}, {ns / 1000000000, ns % 1000000000}};
+    if (utimensat(directory, path, times, AT_SYMLINK_NOFOLLOW) != 0)
+        utimensat(directory, path, NULL, AT_SYMLINK_NOFOLLOW);
 }
 
 static inline int64_t mm_now_ns(void) {

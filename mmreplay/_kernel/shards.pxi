@@ -131,8 +131,8 @@ cdef class ShardWrite:
         return code
 
 
-cdef int locate(Column column, int64_t entry, int64_t stop, Span *span) except -1:
-    """Point a span at an entry's data, in a map that it pins."""
+cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) except NULL:
+    """The map that holds an entry's data, and where in it."""
     cdef int64_t lanes = column.row_bytes // sizeof(Extent), step = entry // lanes, chunk = step >> column.shift
     cdef Fault fault
     if entry < 0 or step >= stop:
@@ -151,8 +151,27 @@ cdef int locate(Column column, int64_t entry, int64_t stop, Span *span) except -
             raise_fault(&fault)
         if <int64_t>(extent.offset + extent.bytes) > map.allocated_bytes:
             raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))
-    map.references += 1
-    span[0] = Span(map.base + extent.offset, NULL, extent.bytes, map)
+    found[0] = extent
+    return map
+
+
+cdef int add_entry(Spans *spans, Column column, int64_t entry, int64_t stop, char *out, int64_t bytes) except -1:
+    """Have an entry of that size copied to `out`; zeros for -1."""
+    cdef int64_t chunk = entry // <int64_t>(column.row_bytes // sizeof(Extent)) >> column.shift
+    cdef Extent extent
+    cdef Map *map = NULL
+    cdef const char *source = NULL
+    if spans.count == MAX_SPANS or (maps_are_crowded() and column.mapped(chunk) == NULL):
+        copy_spans(spans)
+    if entry != -1:
+        map = locate(column, entry, stop, &extent)
+        if extent.bytes != <uint64_t>bytes:
+            raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))
+        map.references += 1
+        source = map.base + extent.offset
+    spans.each[spans.count] = Span(source, out, bytes, map)
+    spans.count += 1
+    spans.bytes += bytes
     return 0
 
 
@@ -178,21 +197,10 @@ def copy_entries(Column column not None, cnp.ndarray entries, cnp.ndarray out no
     cdef int64_t began = begin_batch(column.cursor)
     stop = begin_entries(column, values, count, stop)
     cdef Spans spans
-    cdef Span *span
     open_spans(&spans, began < 0)
     try:
         for i in range(count):
-            if spans.count == MAX_SPANS:
-                copy_spans(&spans)
-            span = &spans.each[spans.count]
-            span[0] = Span(NULL, NULL, entry_bytes, NULL)
-            if values[i] != -1:
-                locate(column, values[i], stop, span)
-            spans.count += 1
-            if span.bytes != entry_bytes:
-                raise column.directory.failure(WRONG_SIZE, column.chunk_name(span.pinned.chunk))
-            span.out = <char *>cnp.PyArray_DATA(out) + i * entry_bytes
-            spans.bytes += entry_bytes
+            add_entry(&spans, column, values[i], stop, <char *>cnp.PyArray_DATA(out) + i * entry_bytes, entry_bytes)
         copy_spans(&spans)
     finally:
         close_spans(&spans)
@@ -209,17 +217,18 @@ def read_entries(Column column not None, cnp.ndarray entries, int64_t stop=-1):
     cdef int64_t *offsets = id_values(edges)
     cdef int64_t began = begin_batch(column.cursor)
     stop = begin_entries(column, values, count, stop)
+    cdef Extent extent
+    offsets[0] = 0
+    for i in range(count):
+        locate(column, values[i], stop, &extent)
+        offsets[i + 1] = offsets[i] + extent.bytes
+    data = new_vector(offsets[count], cnp.NPY_UINT8)
     cdef Spans spans
     open_spans(&spans, began < 0)
     try:
-        offsets[0] = 0
         for i in range(count):
-            locate(column, values[i], stop, &spans.each[i])
-            spans.count += 1
-            offsets[i + 1] = spans.bytes = spans.bytes + spans.each[i].bytes
-        data = new_vector(spans.bytes, cnp.NPY_UINT8)
-        for i in range(count):
-            spans.each[i].out = <char *>cnp.PyArray_DATA(data) + offsets[i]
+            add_entry(&spans, column, values[i], stop, <char *>cnp.PyArray_DATA(data) + offsets[i],
+                      offsets[i + 1] - offsets[i])
         copy_spans(&spans)
     finally:
         close_spans(&spans)

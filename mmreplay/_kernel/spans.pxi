@@ -63,6 +63,9 @@ cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count,
         if id >= 0:
             part = min(count, column.row_mask + 1 - (id & column.row_mask))
             map = column.mapped(id >> column.shift)
+            if map == NULL and spans.count and maps_are_crowded():
+                copy_spans(spans)
+                continue
             if map == NULL:
                 map = column.map_chunk(id >> column.shift, &fault)
                 if map == NULL:
@@ -108,3 +111,13 @@ cdef void copy_each(const Span *spans, Py_ssize_t count) noexcept nogil:
             memcpy(spans[i].out, spans[i].source, 4)
         else:
             memcpy(spans[i].out, spans[i].source, spans[i].bytes)
+
+
+cdef copy_mapped(Column column, int64_t id, int64_t count, char *out):
+    cdef Spans spans
+    open_spans(&spans, True)
+    try:
+        add_rows(&spans, column, id, count, out)
+        copy_spans(&spans)
+    finally:
+        close_spans(&spans)

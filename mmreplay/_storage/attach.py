@@ -3,6 +3,7 @@
 from mmreplay._kernel import core
 from mmreplay._storage.log import Log, private_log
 from mmreplay._storage.names import cursor_name
+from mmreplay._storage.overlay import is_overlay
 from mmreplay._storage.record import UNBOUNDED
 from mmreplay._storage.recovery import recover, survey
 from mmreplay._storage.root import Root
@@ -27,7 +28,7 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
 def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
     """Takes no lock and writes nothing."""
     file = cursor_name(task_id)
-    if previous is not None and previous.distrusted is None:
+    if previous is not None and previous.distrusted is None and not previous.cursor.superseded:
         # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
         return _follow(root, name, task_id, None, previous)
     for _ in range(_ATTEMPTS):
@@ -56,7 +57,11 @@ def _cursor_content(root: Root, file: str) -> bytes | None:
 
 
 def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> Log:
-    live = None if content is None else core.Cursor(root.locks.file, cursor_name(task_id), False)
+    live = (
+        None
+        if content is None
+        else core.Cursor(root.locks.file, cursor_name(task_id), False, is_overlay(root))
+    )
     record = root.record(name, task_id)
     found = survey(root, record, live)
     if (

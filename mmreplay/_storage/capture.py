@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from errno import EMLINK, ENOENT, ENOSYS, EOPNOTSUPP, EPERM, EROFS, EXDEV
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -78,7 +79,7 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
     """A writing handle commits, and stages inside the buffer. One that only reads stages in `beside`."""
     root = store.root
     store.check(writing=False)
-    with staging.stage(os.path.join(root.path, RUNTIME) if root.writable else beside) as path:
+    with staging.stage(os.path.join(root.location(), RUNTIME) if root.writable else beside) as path:
         taken_ns = time.time_ns()
         if root.writable:
             # Under the metadata lock, nothing is evicted or changed.
@@ -176,8 +177,9 @@ def _pin(store: Store, record: Record, final_below: int, path: str, progress: Pr
                     raise
                 size_bytes = os.stat(chunk.name, dir_fd=source.fd).st_size
                 used_bytes = size_bytes if chunk.array.lanes else chunk.rows * chunk.array.field.row_bytes
-                origin = os.path.join(source.path, chunk.name)
-                copy_file(origin, os.path.join(path, chunk.name), size_bytes, used_bytes)
+                copy_file(
+                    chunk.name, os.path.join(path, chunk.name), size_bytes, used_bytes, dir_fd=source.fd
+                )
         except FileNotFoundError:
             raise source.failure(ENOENT, chunk.name) from None
     return chunks
@@ -241,9 +243,14 @@ def _read(file: str, size_bytes: int) -> bytes:
         return opened.read(size_bytes)
 
 
-def copy_file(source: str, target: str, size_bytes: int, used_bytes: int, head: bytes = b"") -> None:
-    """A new file of `size_bytes`: `head`, then the source's bytes up to `used_bytes`, then a hole."""
-    with open(source, "rb") as reader, open(target, "xb") as writer:
+def copy_file(
+    source: str, target: str, size_bytes: int, used_bytes: int, head: bytes = b"", dir_fd: int | None = None
+) -> None:
+    """A new file of `size_bytes`: `head`, then the source's bytes up to `used_bytes`, then a hole.
+
+    A relative `source` lies in the directory `dir_fd`.
+    """
+    with open(source, "rb", opener=partial(os.open, dir_fd=dir_fd)) as reader, open(target, "xb") as writer:
         writer.write(head)
         reader.seek(done := len(head))
         while done < used_bytes:

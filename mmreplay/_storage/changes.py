@@ -6,6 +6,7 @@ belongs to no task, and the next change that needs its place removes it.
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from errno import EEXIST
 from typing import Any
@@ -112,6 +113,10 @@ def clear_up(root: Root) -> None:
 
 def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
     directory = escape(name)
+    with suppress(OSError):
+        os.rmdir(
+            directory, dir_fd=root.directory.fd
+        )  # An empty one is all that an interrupted deletion left.
     try:
         os.lstat(directory, dir_fd=root.directory.fd)
     except FileNotFoundError:

@@ -1,7 +1,7 @@
 """The commit, which makes what is live durable and then deletes what is evicted.
 
 Each stage is durable before the next begins:
-1. the rows, whoever wrote them;
+1. the rows, whoever wrote them, and their files' new times;
 2. the arrays' shapes, and with them the directory entries of new chunks;
 3. the task's record, which is the commit itself;
 4. only then, the deletion of chunks behind `start`.
@@ -15,11 +15,11 @@ import numpy as np
 
 from mmreplay._base.arguments import Array
 from mmreplay._kernel import core
-from mmreplay._storage import ballast
+from mmreplay._storage import ballast, times
 from mmreplay._storage.arrays import ArraySpec, chunk_number
 from mmreplay._storage.log import Log
 from mmreplay._storage.names import cursor_name
-from mmreplay._storage.record import Record
+from mmreplay._storage.record import Record, record_name
 from mmreplay._storage.root import Root
 from mmreplay.errors import DamagedError, StorageError
 
@@ -29,7 +29,16 @@ class _Commit:
     log: Log
     old: Record
     new: Record
-    unsynced: list[str]
+    unsynced: dict[str, bool]  # Whether each of these chunks is full.
+
+
+def mark_at_rest(root: Root, log: Log) -> None:
+    """Leave word that a copy taken from now on is whole."""
+    if log.cursor.closed_stop != (stop := log.cursor.committed[1]):
+        log.cursor.closed_stop = stop
+        root.directory.set_times(
+            [cursor_name(log.id)], [times.next_after(root.directory, record_name(log.name))]
+        )
 
 
 def is_committed(log: Log) -> bool:
@@ -62,21 +71,36 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
         if durable and log.cursor.sync_failed:
             _write_again(root, log, old.synced, start, stop)
         commits.append(_plan(log, old, old.synced, durable))
+    for each in commits:
+        _move_times(root, each)
     _carry_out(root, commits, durable)
 
 
+def _move_times(root: Root, each: _Commit) -> None:
+    """The record's time is that of the last commit. If the record is replaced, it gets a later one still."""
+    if each.unsynced:
+        time_ns = times.next_after(root.directory, record := each.new.document_name)
+        files = each.unsynced | ({record: False} if each.new == each.old else {})
+        root.directory.set_times(
+            list(files), [time_ns + is_full * times.SECOND_NS for is_full in files.values()]
+        )
+
+
 def commit_anew(root: Root, log: Log, old: Record) -> None:
-    """Commit the whole window that recovery found, whatever the record claimed."""
+    """Commit the whole window that recovery found, whatever the record claimed.
+
+    No time moves ahead: in a copy, it could meet the one that the original's next commit gives.
+    """
     planned = _plan(log, old, 0, True)
     # A lost chunk is an error for whoever reads it. It need not shut everyone out.
     start, stop = log.cursor.window()
-    planned.unsynced = [
-        array.chunk_name(chunk)
+    planned.unsynced = {
+        array.chunk_name(chunk): False
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
         if array.has_chunk(root.directory, chunk)
-    ]
-    _carry_out(root, [planned], True, every_document=True)
+    }
+    _carry_out(root, [planned], True, anew=True)
 
 
 def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
@@ -84,15 +108,15 @@ def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
     touched_from = log.cursor.begin_sync(synced)
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
     new = replace(new, largest_mass=log.cursor.largest_mass)
-    unsynced: list[str] = []
+    unsynced: dict[str, bool] = {}
     if durable:
         for array in log.arrays:
             first = max(array.first_needed_row(start), touched_from if array.mutable else synced)
-            unsynced += map(array.chunk_name, array.chunks(first, stop))
+            unsynced |= {array.chunk_name(c): c < stop // array.chunk_rows for c in array.chunks(first, stop)}
     return _Commit(log, old, new, unsynced)
 
 
-def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document: bool = False) -> None:
+def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = False) -> None:
     try:
         root.directory.sync([name for each in commits for name in each.unsynced])
     except StorageError as error:
@@ -102,10 +126,10 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document
     shapes = {
         array.document_name: array.document(each.new.stop)
         for each in commits
-        if each.new.stop != each.old.stop or every_document
+        if each.new.stop != each.old.stop or anew
         for array in each.log.arrays
     }
-    root.replace(shapes, urgent=True)
+    root.replace(shapes, urgent=True, later=not anew)
     records: dict[str, bytes] = {}
     for each in commits:
         cleared = each.new.start > max(each.old.start, each.new.stop - (each.new.capacity or each.new.stop))
@@ -113,7 +137,7 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, every_document
             records |= each.new.documents()
         elif each.new != each.old:
             records[each.new.document_name] = each.new.encode()
-    root.replace(records, urgent=True)
+    root.replace(records, urgent=True, later=not anew)
     evicted = [name for each in commits for name in _evicted_chunks(root, each)]
     for each in commits:
         each.log.release_evicted()

@@ -60,6 +60,13 @@ class Locks:
         self.file = core.LockFile(directory, None if self.absent else LOCK_FILE, writable)
         if not self.absent:
             self._claim_host()
+        if writable and os.fstat(self.file.fd).st_nlink > 1:
+            warnings.warn(
+                f"{directory.path} shares its files with a copy that was made with hard links (cp -l, rsync "
+                "--link-dest), so writing to either damages the other. Use a snapshot, or a plain copy",
+                StorageWarning,
+                stacklevel=2,
+            )
         if kind := _NETWORK_FILE_SYSTEMS.get(directory.file_system):
             warnings.warn(
                 f"{directory.path} is on a network file system ({kind}): one host at a time can open it, "
@@ -101,10 +108,11 @@ class Locks:
         """Whether a living writer knows that no power cut or copy lies behind the task's live cursor."""
         if task_id in self._vouched:
             return True
-        file = self.file
         if self.absent and self._directory.has(LOCK_FILE, 0):
-            file = core.LockFile(self._directory, LOCK_FILE, False)
-        return file.held_by_another(_VOUCHERS + task_id)
+            self.file.open(LOCK_FILE, False)
+            self.absent = False
+            self._claim_host()
+        return self.file.held_by_another(_VOUCHERS + task_id)
 
     def home(self) -> int:
         """A number that stays while the buffer stays in place, and differs in any copy."""
@@ -134,7 +142,7 @@ def shut_out(file: core.LockFile) -> bool:
 def is_at(directory: core.Directory, path: str) -> bool:
     try:
         return os.path.samestat(os.fstat(directory.fd), os.stat(path))
-    except FileNotFoundError:
+    except OSError:
         return False
 
 

@@ -1,7 +1,7 @@
 """A task's log as one handle sees it: its live cursor and its columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from mmreplay._storage.record import UNBOUNDED, Record
 from mmreplay._storage.unpacking import PackedColumn, PackedSelection, Selection
 from mmreplay.errors import ArgumentError, EmptyError
 
+_T = TypeVar("_T")
+
 # Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
 # have thousands that stay small, so later ones append by system calls until they have grown.
 _TASKS_MAPPED_AT_ONCE = 16
@@ -31,6 +33,7 @@ class Log:
     """Valid while `cursor.stale` is false; the store then has a newer one. Safe between threads."""
 
     def __init__(self, record: Record, cursor: core.Cursor, writable: bool) -> None:
+        self._record = record
         self.name = record.name
         self.id = record.id
         self.attrs = record.attrs
@@ -102,6 +105,16 @@ class Log:
         if self.layout is None:
             raise core.Moved
         return start, stop
+
+    def with_frozen_window(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """`function(log, *arguments)` on the steps that are stored now, whatever is evicted meanwhile."""
+        frozen = Log(self._record, self.cursor.freeze(), writable=False)
+        try:
+            for column in frozen.columns.values():
+                column.map_window()
+            return function(frozen, *arguments)
+        finally:
+            frozen.release()
 
     def _optional_column(self, array: ArraySpec | None) -> core.Column | None:
         return None if array is None else self.column(array)

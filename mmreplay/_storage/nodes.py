@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from errno import EXDEV
 
 from mmreplay._storage.documents import MAX_DOCUMENT_BYTES, group_document
 from mmreplay._storage.layout import Layout
@@ -49,9 +50,26 @@ def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str]
 def discard(root: Root, directory: str) -> None:
     """Move a directory out of sight, then delete it."""
     root.remove_tree(STAGE)
-    with suppress(DamagedError):
+    try:
         root.directory.rename([directory], [STAGE])
+    except DamagedError:
+        return
+    except StorageError as error:
+        if error.errno != EXDEV:
+            raise
+        _delete_in_place(root, directory)
     root.remove_tree(STAGE)
+
+
+def _delete_in_place(root: Root, directory: str) -> None:
+    """An overlay cannot move a lower directory. The document goes last, as it tells whose the remains are."""
+    with root.system_calls():
+        for name in sorted(root.directory.names(directory), key=lambda name: name == METADATA):
+            try:
+                os.unlink(f"{directory}/{name}", dir_fd=root.directory.fd)
+            except IsADirectoryError:
+                root.remove_tree(f"{directory}/{name}")
+    root.remove_tree(directory)
 
 
 def prune(root: Root, task_directory: str, layout: Layout | None) -> None:

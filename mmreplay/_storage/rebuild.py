@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids, Progress
+from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay._storage import changes, schema, staging
 from mmreplay._storage.frames import FrameMemory
@@ -18,6 +19,7 @@ from mmreplay._storage.salvage import Wreck
 from mmreplay._storage.snapshot import require_apart
 from mmreplay._storage.store import Store
 from mmreplay._storage.verify import Damage
+from mmreplay.errors import StorageError
 
 _Mask = NDArray[np.bool_]
 _MOST_ROWS_AT_ONCE = 1 << 14
@@ -106,9 +108,16 @@ def _copy(old: Log, intact: _Mask, new: Log, advance: Callable[[int], None]) -> 
         envs = np.array([stream_of[id] for id in range(first, last)])
         rows = {path: old.values(path).read(first, last) for path in old.fields}
         # The new task's reach may be shorter than a frame's distance, and then a second try succeeds.
-        jumps, new_first = begins_episode.view(np.uint8), -1
-        while new_first < 0:
-            new_first = frames.append(new, new.appender, streams, rows, last - first, envs, jumps)
+        for _ in attempts():
+            if (
+                frames.append(
+                    new, new.appender, streams, rows, last - first, envs, begins_episode.view(np.uint8)
+                )
+                >= 0
+            ):
+                break
+        else:
+            raise StorageError(f"steps {first} to {last - 1} of task {old.name!r} cannot be stored again")
 
         ended = np.zeros(most_open, np.uint8)
         ended[envs[~goes_on[first - start : last - start]]] = 1

@@ -20,6 +20,7 @@ from mmreplay._storage.commit import commit_anew
 from mmreplay._storage.documents import MAX_DOCUMENT_BYTES
 from mmreplay._storage.log import Log, private_log
 from mmreplay._storage.names import RUNTIME, cursor_name
+from mmreplay._storage.overlay import copy_up
 from mmreplay._storage.record import UNBOUNDED, Record
 from mmreplay._storage.root import Root
 from mmreplay.errors import DamagedError, StorageWarning
@@ -64,9 +65,12 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
 def recover(root: Root, record: Record) -> None:
     """Make the live cursor right. Needs the metadata lock. A death at any point leaves it to the next."""
     name = cursor_name(record.id)
+    copy_up(root, record, record.stop)
     root.directory.allocate(name, core.CURSOR_BYTES)
     cursor = core.Cursor(root.locks.file, name, True)
     found = survey(root, record, cursor)
+    if found.stop < record.stop:
+        copy_up(root, record, found.stop)
     changed = found.copied or cursor.window() != (found.start, found.stop)
     largest_mass = max(record.largest_mass, cursor.largest_mass if cursor.initialised else 1)
     cursor.reset(found.start, found.stop, record.capacity or UNBOUNDED, largest_mass)

@@ -9,8 +9,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
-from mmreplay._storage import ballast, staging
+from mmreplay._storage import ballast, staging, times
 from mmreplay._storage.catalog import Catalog
 from mmreplay._storage.documents import MAX_DOCUMENT_BYTES, array_document
 from mmreplay._storage.locks import LOCK_FILE, Locks, is_at
@@ -41,8 +42,11 @@ class Root:
         self.path = path
         self.writable = mode != "r"
         # A restore may put another directory in this one's place, until the lock is held.
-        while not self._open(mode):
+        for _ in attempts():
+            if self._open(mode):
+                return
             self.close()
+        raise StorageError(f"{path} leads to another directory each time that it is opened")
 
     def _open(self, mode: str) -> bool:
         path = self.path
@@ -91,6 +95,15 @@ class Root:
             self.replace({METADATA: Catalog().encode()})
         ballast.fill(self.directory)
 
+    def location(self) -> str:
+        """Where the directory is now. It may have been renamed, and `path` may lead to another buffer."""
+        if is_at(self.directory, self.path):
+            return self.path
+        with suppress(OSError):
+            if is_at(self.directory, moved := os.readlink(f"/proc/self/fd/{self.directory.fd}")):
+                return moved
+        raise NotFoundError(ENOENT, f"the buffer that was opened at {self.path} is no longer there")
+
     def close(self) -> None:
         self.locks.file.close()
         self.directory.close()
@@ -138,22 +151,27 @@ class Root:
 
     # Writing
 
-    def replace(self, documents: Mapping[str, bytes], *, urgent: bool = False) -> None:
-        """Replace each file atomically and durably. An `urgent` replacement may spend the ballast."""
+    def replace(self, documents: Mapping[str, bytes], *, urgent: bool = False, later: bool = True) -> None:
+        """Replace each file atomically and durably. An `urgent` replacement may spend the ballast.
+
+        With `later`, each new file has a later second than the old, for the sake of copying tools.
+        """
         names = list(documents)
         for offset in range(0, len(names), _DOCUMENTS_AT_ONCE):
             some = {name: documents[name] for name in names[offset : offset + _DOCUMENTS_AT_ONCE]}
             try:
-                self._replace(some)
+                self._replace(some, later)
             except StorageError as error:
                 if not (urgent and ballast.is_disk_full(error)):
                     raise
-                self._replace_on_ballast(some)
+                self._replace_on_ballast(some, later)
 
-    def _replace(self, documents: Mapping[str, bytes]) -> None:
+    def _replace(self, documents: Mapping[str, bytes], later: bool) -> None:
         staged = [f"{RUNTIME}/staged-{number}" for number in range(len(documents))]
         try:
             self.directory.write(staged, list(documents.values()))
+            if later:
+                self.directory.set_times(staged, [times.next_after(self.directory, n) for n in documents])
             self.directory.sync(staged)
             self.directory.rename(staged, list(documents))
         except StorageError:
@@ -161,12 +179,12 @@ class Root:
             raise
         self.directory.sync(sorted({os.path.dirname(name) or "." for name in documents}))
 
-    def _replace_on_ballast(self, documents: Mapping[str, bytes]) -> None:
+    def _replace_on_ballast(self, documents: Mapping[str, bytes], later: bool) -> None:
         # One at a time: each replacement frees the room that the next one needs.
         for name, content in documents.items():
             while True:
                 try:
-                    self._replace({name: content})
+                    self._replace({name: content}, later)
                     break
                 except StorageError as error:
                     if not (ballast.is_disk_full(error) and ballast.spend(self.directory)):

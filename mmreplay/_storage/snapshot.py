@@ -31,7 +31,8 @@ _WAIT_FOR_CLOSING_S = 0.5
 
 
 def snapshot(store: Store, dest: str, rng_state: str, progress: Progress) -> None:
-    require_apart(store.root.path, dest)
+    store.check(writing=False)
+    require_apart(store.root.location(), dest)
     staging.require_absent(dest)
     staging.make_directories(parent := os.path.dirname(dest))
     with capture(store, rng_state, parent, progress) as captured, staging.stage(parent) as staged:

@@ -5,8 +5,9 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, EOPNOTSUPP
+from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, EOPNOTSUPP, EXDEV
 
+from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, Error, ExistsError, StorageError
 
@@ -45,18 +46,20 @@ def stage(directory: str) -> Iterator[str]:
     make_directories(directory)
     sweep(directory)
     with system_calls(directory):
-        lock = None
-        while lock is None:
+        for _ in attempts():
             os.mkdir(folder := _new_folder(directory))
             try:
                 lock = _claim(folder, if_no_locks=True)
             except OSError:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-        try:
-            yield os.path.join(folder, "staged")
-        finally:
-            _delete(folder, lock)
+            if lock is not None:
+                try:
+                    yield os.path.join(folder, "staged")
+                finally:
+                    _delete(folder, lock)
+                return
+        raise StorageError(f"other processes keep deleting the folder that this one makes in {directory}")
 
 
 def sweep(directory: str) -> None:
@@ -126,7 +129,7 @@ def publish(staged: str, path: str, *, exchange: bool = False) -> None:
             ENOENT, f"another process has deleted {staged} while it was being built; try again"
         )
     code = core.rename_exactly(staged, path, exchange)
-    if code in (EINVAL, ENOSYS, EOPNOTSUPP):
+    if code in (EINVAL, ENOSYS, EOPNOTSUPP) or (exchange and code == EXDEV):
         if exchange:
             raise StorageError(
                 code, f"the file system of {path} cannot replace it in one step; move it away first"

@@ -13,7 +13,7 @@ from typing import TypeVar
 from mmreplay._kernel import core
 from mmreplay._storage import ballast, changes, schema
 from mmreplay._storage.attach import attach_reader, attach_writer
-from mmreplay._storage.commit import commit, has_uncommitted_steps, is_committed
+from mmreplay._storage.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._storage.log import Log
 from mmreplay._storage.record import UNBOUNDED
 from mmreplay._storage.root import Root
@@ -54,6 +54,7 @@ class Store:
         try:
             if root.writable:
                 self.change(lambda: self._prepare(mode))
+            self.uid = root.catalog().uid
         except BaseException:
             self.close_soon()
             raise
@@ -112,6 +113,7 @@ class Store:
         except UnknownTaskError:
             if self._logs.pop(task_id, None) is not None and previous is not None:
                 previous.release()
+                previous.cursor.detach()
             raise
         self._logs[task_id] = log
         if previous is not None and previous is not log:
@@ -306,7 +308,7 @@ class Store:
         def run() -> None:
             self.commit_all()
             for log in self._logs.values():
-                log.cursor.closed_stop = log.cursor.committed[1]
+                mark_at_rest(self.root, log)
 
         if self._prepared and (self._logs or self._uncommitted_elsewhere()):
             self._locked(run)
@@ -318,7 +320,8 @@ def _in_a_change() -> bool:
 
 def _is_current(log: Log) -> bool:
     revision = log.cursor.revision
-    return revision == log.cursor.known_revision and not revision & 1 and log.distrusted is None
+    is_unchanged = revision == log.cursor.known_revision and not revision & 1
+    return is_unchanged and log.distrusted is None and not log.cursor.superseded
 
 
 def _is_heavy(log: Log, durable: bool) -> bool:

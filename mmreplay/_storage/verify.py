@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay._storage.arrays import ArraySpec, chunk_number
 from mmreplay._storage.documents import MAX_DOCUMENT_BYTES
@@ -38,7 +39,7 @@ class Damage:
 def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], None]) -> list[Damage]:
     """Runs beside writers; steps that they evict meanwhile are passed over. `advance` counts steps."""
     root = store.root
-    while True:
+    for _ in attempts():
         try:
             record = root.record(name, task_id)
         except UnknownTaskError:
@@ -50,6 +51,9 @@ def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], 
             return [*_documents(root, log, record), *_rows(root, log, advance)]
         except (core.Moved, UnknownTaskError):
             continue
+    raise StorageError(
+        f"task {name!r} is cleared or changed faster than it can be checked; verify a snapshot"
+    )
 
 
 def _log_to_check(store: Store, record: Record) -> Log:

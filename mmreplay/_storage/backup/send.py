@@ -41,12 +41,13 @@ class Backup:
 def send(store: Store, remote: Remote, rng_state: str, keep: int, progress: Progress) -> Backup:
     root = store.root
     store.check(writing=False)
-    if remote.local_path and staging.is_within(remote.local_path, root.path):
-        require_apart(root.path, remote.local_path)
+    path = root.location()
+    if remote.local_path and staging.is_within(remote.local_path, path):
+        require_apart(path, remote.local_path)
     if remote.local_path and os.path.lexists(os.path.join(remote.local_path, METADATA)):
         raise ArgumentError(f"{remote.name} is a Zarr store or a snapshot; give backups a place of their own")
     newest_before = _claim(remote, root.catalog().uid)
-    parent = os.path.dirname(root.path)
+    parent = os.path.dirname(path)
     beside = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
     with capture(store, rng_state, beside, lambda *_: None) as captured:
         upload = _Upload(root, captured, remote)

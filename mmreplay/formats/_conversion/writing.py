@@ -29,7 +29,7 @@ class Export:
     def __init__(self, task: Task, name: str, progress: Progress) -> None:
         self.task, self.name, self._progress = task, name, progress
         self.notes: list[str] = []
-        self._ids, self.ends, self.is_finished = task._handle.reading(order_by_episode)
+        self._ids, self.ends, self.is_finished = task._handle.scanning(order_by_episode)
         self.count = len(self._ids)
         if not self.count:
             raise EmptyError(f"task {task.name!r} is empty, so there is nothing to export", task.name)

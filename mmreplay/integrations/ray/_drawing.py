@@ -6,7 +6,7 @@ guess costs another round, and never a bias.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids
+from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.picks import NothingToDraw, Prioritized, by_weight
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.sources import by_source
-from mmreplay.errors import EmptyError
+from mmreplay.errors import EmptyError, StorageError
 from mmreplay.integrations.ray._cluster import Cluster
 from mmreplay.integrations.ray._proposals import Offer
 
@@ -70,15 +71,13 @@ class Drawer:
     def fill(self, groups: Sequence[Group], request: Request) -> None:
         if not all(group.tasks for group in groups):
             raise EmptyError("the buffer has no tasks; add steps first")
-        if isinstance(request.pick, Shuffled):
-            with request.pick._turn():
+        if isinstance(pick := request.pick, Shuffled):
+            with pick._turn():
                 for group in groups:
-                    while group.filled < group.count:
-                        self._shuffled_round(group, request, request.pick)
+                    _until_full([group], lambda groups: self._shuffled_round(groups[0], request, pick))
             return
         newest = self._newest(groups, request.pick._newest)
-        while open_groups := [group for group in groups if group.filled < group.count]:
-            self._round(open_groups, request, newest)
+        _until_full(groups, lambda groups: self._round(groups, request, newest))
 
     def _cells(self, group: Group) -> list[Cell]:
         return [(shard, task) for task in group.tasks for shard in range(self._cluster.count)]
@@ -216,6 +215,17 @@ class _RemoteSource:
 
     def shortlist(self) -> Any:
         return self.ask("source", self._view, "shortlist")
+
+
+def _until_full(groups: Sequence[Group], draw_more: Callable[[list[Group]], None]) -> None:
+    while unfilled := [group for group in groups if group.filled < group.count]:
+        filled = sum(group.filled for group in unfilled)
+        for _ in attempts():
+            draw_more(unfilled)
+            if sum(group.filled for group in unfilled) > filled:
+                break
+        else:
+            raise StorageError("the shards' tasks turn over faster than a batch can be drawn from them")
 
 
 def _empty(group: Group, request: Request) -> EmptyError:

@@ -16,12 +16,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay._base.arguments import Ids, real_number, whole_number
 from mmreplay._base.public import Public
+from mmreplay._base.retries import attempts
 from mmreplay._buffer import Buffer, open
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
 from mmreplay._task import Task
 from mmreplay._writer import Writer
-from mmreplay.errors import EmptyError, IdError, NotFoundError, StorageWarning
+from mmreplay.errors import EmptyError, IdError, NotFoundError, StorageError, StorageWarning
 from mmreplay.integrations.sb3._converter import Converter
 
 _FROM_FIRST = ("obs", "actions")
@@ -196,7 +197,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
-        while True:
+        for _ in attempts():
             start, stop = self._window()
             if start == stop:
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
@@ -207,6 +208,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
                 # Another process has evicted one of them.
                 if self._window()[0] == start:
                     raise
+        raise StorageError(f"task {self._task_name!r} turns over faster than a batch can be read from it")
 
     def _draw(self, start: int, stop: int, count: int) -> Ids:
         """Uniform ids: those of the rows that a ring would hold in the places that the stock buffer draws."""
