@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mmreplay as mr
 from mmreplay._kernel import core
-from tests.helpers import numbered
+from mmreplay.errors import IdError
+from tests.helpers import assert_holds, numbered
 
 
 def test_crc32c_known_values():
@@ -43,35 +45,79 @@ def test_the_index_is_as_specified(buffer, path):
         assert checksum == previous
 
 
-def test_sizes_and_ids_are_checked(buffer):
+def test_gathering_checks_ids_and_arrays(buffer):
     task = buffer.task("a")
     task.extend(numbered(0, 10))
-    log = task._handle.log()
-    selection, column, ids = log.everything, log.field_column(("obs",)), np.arange(4)
-    steps = numbered(10, 12)
+    selection, ids = task._handle.log().everything, np.arange(4)
+    rows = selection.allocate
+    for arguments, error, message in [
+        ((np.array([10]), rows((1,))), IdError, "step 10 is not stored"),
+        ((np.array([-2]), rows((1,))), IdError, "step -2 is not stored"),
+        ((ids, rows((3,))), ValueError, "an array does not fit its column"),
+        ((ids, rows((4,)), 1), ValueError, "an array does not fit its column"),
+        ((ids, rows((4,)), -1), ValueError, "each column needs one array"),
+        ((ids, rows((4,))[:2]), ValueError, "each column needs one array"),
+        ((ids, [None] * 3), TypeError, "Cannot convert NoneType to numpy.ndarray"),
+        ((None, rows((4,))), ValueError, "ids must be a contiguous int64 array"),
+        ((ids.astype(np.int32), rows((4,))), ValueError, "ids must be a contiguous int64 array"),
+        ((ids[::2], rows((2,))), ValueError, "ids must be a contiguous int64 array"),
+    ]:
+        with pytest.raises(error, match=message):
+            selection.gather(*arguments)
+    selection.gather(ids, arrays := rows((5,)), 1)
+    assert arrays[1][1:].tolist() == [0, 1, 2, 3]
+
+
+def test_a_column_checks_its_rows(buffer):
+    task = buffer.task("a")
+    task.extend(numbered(0, 10))
+    task.add_field("value", mr.Field(3, "float32", default=0, mutable=True))
+    log, ids, ones = task._handle.log(), np.arange(4), np.ones((4, 3), np.float32)
+    fixed, mutable = log.field_column(("obs",)), log.field_column(("value",))
+    # The message is the same for all, so each differs in one thing from a call below that works.
     for call in (
-        lambda: selection.gather(np.array([10]), selection.allocate((1,))),
-        lambda: selection.gather(np.array([-2]), selection.allocate((1,))),
-        lambda: selection.gather(ids, selection.allocate((3,))),
-        lambda: selection.gather(ids, selection.allocate((4,)), 1),
-        lambda: selection.gather(ids, selection.allocate((4,)), -1),
-        lambda: selection.gather(ids, selection.allocate((4,))[:2]),
-        lambda: selection.gather(ids, [None] * 3),
-        lambda: selection.gather(None, selection.allocate((4,))),
-        lambda: selection.gather(ids.astype(np.int32), selection.allocate((4,))),
-        lambda: selection.gather(ids[::2], selection.allocate((2,))),
-        lambda: column.read(-1, 3),
-        lambda: column.read(0, 3, np.empty((3, 2), np.float32)),
-        lambda: core.scatter(column, ids, np.zeros((4, 3), np.float32)),
+        lambda: fixed.read(-1, 2),
+        lambda: fixed.read(0, 3, np.empty((3, 2), np.float32)),
+        lambda: core.scatter(fixed, ids, ones),
+        lambda: core.scatter(mutable, ids, ones[:3]),
         lambda: core.scatter(log.column(log.layout.forward), ids, np.zeros(3, np.uint32)),
-        lambda: log.appender.append(core.Streams(1), steps, 2, np.array([0, 1])),
-        lambda: log.appender.append(core.Streams(1), steps, 2, np.array([0])),
-        lambda: log.appender.append(core.Streams(1), steps, 2, None, np.zeros(1, np.uint8)),
-        lambda: core.Column(log.cursor, "a/obs", np.dtype("f4"), (3,), 3, 0, False, 0),
-        lambda: core.Column(log.cursor, "a/obs", np.dtype("O"), (3,), 4, 0, False, 0),
-        lambda: core.Column(log.cursor, "a/obs", np.dtype("f4"), (2**62, 4), 4, 0, False, 0),
     ):
-        with pytest.raises((ValueError, IndexError, TypeError)):
+        with pytest.raises(ValueError, match="the rows do not fit the column"):
             call()
-    assert log.appender.append(core.Streams(1), steps, 3) == -1
+    assert fixed.read(0, 3, np.empty((3, 3), np.float32))[:, 0].tolist() == [0, 1, 2]
+    assert not task.read()["value"].any()
+    core.scatter(mutable, ids, ones)
+    assert task.read()["value"][:, 0].tolist() == [1] * 4 + [0] * 6
+
+
+def test_a_column_checks_its_layout(buffer):
+    task = buffer.task("a")
+    task.extend(numbered(0, 10))
+
+    def column(dtype="f4", shape=(3,), chunk_rows=4):
+        return core.Column(
+            task._handle.log().cursor, "a/obs", np.dtype(dtype), shape, chunk_rows, 0, False, 0
+        )
+
+    column()
+    for change in ({"chunk_rows": 3}, {"dtype": "O"}, {"shape": (2**62, 4)}):
+        with pytest.raises(ValueError, match="impossible layout for a/obs"):
+            column(**change)
+
+
+def test_appending_checks_streams_and_counts(buffer):
+    task = buffer.task("a")
+    task.extend(numbered(0, 10))
+    append, steps = task._handle.log().appender.append, numbered(10, 12)
+    for arguments, message in [
+        ((np.array([0, 1]),), "no such stream"),
+        ((np.array([0]),), "each row needs one stream"),
+        ((None, np.zeros(1, np.uint8)), "each row needs one flag"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            append(core.Streams(1), steps, 2, *arguments)
+    assert append(core.Streams(1), steps, 3) == -1
     assert task.stop == 10
+    # -1 has other causes too. With the right count, the same steps are stored.
+    assert append(core.Streams(1), steps, 2, np.array([0, 0]), np.zeros(2, np.uint8)) == 10
+    assert_holds(task, 0, 12)
