@@ -89,19 +89,19 @@ def test_a_newer_format_is_refused(path, mode):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "message"),
     [
-        {"path": 3},
-        {"path": ""},
-        {"path": "s3://bucket/replay"},
-        {"seed": -1},
-        {"seed": "x"},
-        {"sync_every": 0},
-        {"sync_every": float("nan")},
+        ({"path": 3}, "path must be the path"),
+        ({"path": ""}, "'' is not a path"),
+        ({"path": "s3://bucket/replay"}, "replay' is not a path"),
+        ({"seed": -1}, "seed must be at least 0"),
+        ({"seed": "x"}, "seed must be a whole number"),
+        ({"sync_every": 0}, "sync_every must be at least"),
+        ({"sync_every": float("nan")}, "sync_every must be at least"),
     ],
 )
-def test_bad_arguments_to_open(path, arguments):
-    with pytest.raises(errors.ArgumentError):
+def test_bad_arguments_to_open(path, arguments, message):
+    with pytest.raises(errors.ArgumentError, match=message):
         mr.open(**{"path": path, **arguments})
     assert not path.exists()
 
@@ -190,26 +190,26 @@ def test_fields_can_be_declared_after_the_task_was_made(buffer):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "message"),
     [
-        {"capacity": 0},
-        {"capacity": 2.5},
-        {"capacity": True},
-        {"capacity": 2**70},
-        {"fields": {}},
-        {"fields": {"x": (3, "float32")}},
-        {"fields": {"ids": mr.Field((), int)}},
-        {"fields": {"": mr.Field((), int)}},
-        {"fields": {"x" * 300: mr.Field((), int)}},
-        {"fields": {f"x{i}": mr.Field((), int) for i in range(1025)}},
-        {"attrs": {"x": object()}},
-        {"attrs": {"x": float("nan")}},
-        {"attrs": {1: 2}},
-        {"attrs": {"x": "y" * 2_000_000}},
+        ({"capacity": 0}, "capacity must be at least 1"),
+        ({"capacity": 2.5}, "capacity must be a whole number"),
+        ({"capacity": True}, "capacity must be a whole number"),
+        ({"capacity": 2**70}, "capacity must be at most"),
+        ({"fields": {}}, "fields, not 0"),
+        ({"fields": {"x": (3, "float32")}}, "x must be a Field"),
+        ({"fields": {"ids": mr.Field((), int)}}, "'ids' is reserved"),
+        ({"fields": {"": mr.Field((), int)}}, "must not be empty"),
+        ({"fields": {"x" * 300: mr.Field((), int)}}, "over the limit of 255"),
+        ({"fields": {f"x{i}": mr.Field((), int) for i in range(1025)}}, "fields, not 1025"),
+        ({"attrs": {"x": object()}}, "attrs must be JSON.* type object"),
+        ({"attrs": {"x": float("nan")}}, "attrs must be JSON.* Out of range"),
+        ({"attrs": {1: 2}}, "the key 1 is not text"),
+        ({"attrs": {"x": "y" * 2_000_000}}, "over the limit of 1048576"),
     ],
 )
-def test_a_refused_task_is_not_created(buffer, path, arguments):
-    with pytest.raises(errors.ArgumentError):
+def test_a_refused_task_is_not_created(buffer, path, arguments, message):
+    with pytest.raises(errors.ArgumentError, match=message):
         buffer.task("a", **arguments)
     assert buffer.tasks == [] and not (path / "a").exists()
 

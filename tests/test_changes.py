@@ -128,11 +128,13 @@ def test_kills_during_changes_under_a_reader(path):
 
     def check(batch):
         assert_numbered(batch)
-        assert (batch.get("twice", 2 * batch["ids"]) == 2 * batch["ids"]).all()
+        if "twice" in batch:
+            assert (batch["twice"] == 2 * batch["ids"]).all()
+            seen.append(1)
 
     with mr.open(path) as buffer:
         buffer.task("a", capacity=5000).extend(numbered(0, 5000))
-    rng = random.Random(0)
+    rng, seen = random.Random(0), []
     with mr.open(path, "r") as reader:
         for _ in range(30):
             process = start(main)
@@ -144,13 +146,14 @@ def test_kills_during_changes_under_a_reader(path):
             process.join()
             check(reader["a"].read())
             assert reader.verify() == []
+    assert seen, "the reader never met the added field"
     with mr.open(path) as buffer:
         task = buffer["a"]
         assert task.stop > 6000
         task.add_field("last", mr.Field((), int, default=0))
         assert set(os.listdir(path / "a")) == {*task.fields, "_index", "zarr.json"}
         assert len(os.listdir(path / "a/_index")) == 4
-        assert_holds(task, task.start, task.stop)
+        assert_holds(task, task.stop - 5000, task.stop)
 
 
 def test_stats(buffer):

@@ -81,7 +81,7 @@ def test_three_writers_are_killed_while_a_reader_samples(path, options):
     rng = random.Random(0)
     reader = start(read_until_told, path, seen, done)
     writers = [start(write_until_killed, path, who, acknowledged, children) for who in (1, 2, 3)]
-    watcher = mr.open(path, "r")
+    watcher, statuses = mr.open(path, "r"), set()
     try:
         for who in range(4, 64):
             # Nobody hangs, whichever lock the last victim held.
@@ -89,19 +89,20 @@ def test_three_writers_are_killed_while_a_reader_samples(path, options):
             eventually(lambda target=target: watcher["task"].stop >= target)
             for victim in range(3) if who % 20 == 0 else [rng.randrange(3)]:
                 writers[victim].kill()
-                os.waitpid(writers[victim].pid, 0)
+                statuses.add(os.waitpid(writers[victim].pid, 0)[1])
             victims = [i for i in range(3) if not os.path.exists(f"/proc/{writers[i].pid}")]
             for victim in victims:
                 writers[victim] = start(write_until_killed, path, who + 100 * victim, acknowledged, children)
     finally:
         for pid in [writer.pid for writer in writers]:
             os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            statuses.add(os.waitpid(pid, 0)[1])
         for pid in children[children > 0]:
             os.kill(pid, signal.SIGKILL)
         done[0] = 1
         watcher.close()
     finish(reader)
+    assert set(map(os.waitstatus_to_exitcode, statuses)) == {-signal.SIGKILL}, "a writer ended by itself"
     assert (children > 0).sum() > 5
 
     with mr.open(path) as buffer:
@@ -192,7 +193,7 @@ def test_ctrl_c_inside_add_and_extend(path, rows, options):
                     armed = False
                 assert task.stop % rows == 0
             task.extend(numbered(task.stop, task.stop + 1, width=20))
-            assert_holds(task, task.start, task.stop)
+            assert_holds(task, max(task.stop - 10_000, 0), task.stop)
             assert buffer.verify() == []
             # The stream moved on with every step that was stored, so all of them are one episode.
             links = np.fromfile(max((path / "a/_index/links").glob("c.*"), key=os.path.getmtime), np.uint32)
@@ -224,7 +225,7 @@ def test_kills_during_creation_commit_resize_and_drop(tmp_path):
         process = start(main, path)
         time.sleep(rng.random() * 0.1)
         process.kill()
-        process.join()
+        finish(process, -signal.SIGKILL)
         for mode in ("r", "a") if (path / "zarr.json").exists() else ("a",):
             with mr.open(path, mode) as buffer:
                 assert buffer.verify() == []

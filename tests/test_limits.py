@@ -64,6 +64,9 @@ def test_a_huge_document_is_not_read(buffer, path):
     buffer.task("a")
     with open(path / "a/zarr.json", "r+b") as file:
         file.truncate(1 << 40)
-    with mr.open(path, "r") as other, pytest.raises(mr.errors.DamagedError, match=r"zarr\.json"):
+    with (
+        mr.open(path, "r") as other,
+        pytest.raises(mr.errors.DamagedError, match=r"zarr\.json has the wrong size"),
+    ):
         other["a"]
     buffer.drop("a")

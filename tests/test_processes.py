@@ -178,7 +178,7 @@ def test_a_signal_handler_may_flush_whatever_it_interrupts(path):
             if task.add(one(task.stop)) % 50 == 0:
                 buffer.flush()
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        assert_holds(task, task.start, task.stop)
+        assert_holds(task, max(task.stop - 500, 0), task.stop)
 
     finish(start(main))
 
@@ -191,13 +191,17 @@ def test_an_unclosed_buffer_commits_when_the_interpreter_exits(path):
 
 
 def test_idle_processes_let_go_of_deleted_chunks(buffer, path):
-    def deleted_maps(pid):
+    def chunk_maps(pid):
         with open(f"/proc/{pid}/maps") as maps:
-            return [line for line in maps if str(path) in line and "/c." in line and "(deleted)" in line]
+            return [line for line in maps if str(path) in line and "/c." in line]
+
+    def deleted_maps(pid):
+        return [line for line in chunk_maps(pid) if "(deleted)" in line]
 
     task = buffer.task("a", capacity=5000)
     task.extend(numbered(0, 5000))
     task.sample(1000)
+    assert chunk_maps(os.getpid())
     bystander = start(signal.pause)
     try:
         with mr.open(path, "r") as reader:

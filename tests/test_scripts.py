@@ -53,3 +53,5 @@ def test_no_fault_breaks_a_promise(name):
 def test_the_campaign_can_fail(part, name):
     result = campaign(name, "--without", part, "--rounds", 300)
     assert result.returncode == 1 and "A PROMISE IS BROKEN" in result.stdout, result.stdout + result.stderr
+    # Any exception in a child counts as a broken promise, even a mistake in taking the part out.
+    assert not re.search(r"^(Attribute|Name|Type)Error", result.stderr, re.MULTILINE), result.stderr

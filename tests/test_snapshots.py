@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import signal
+import subprocess
 import threading
 
 import numpy as np
@@ -132,13 +133,14 @@ def test_while_another_process_writes_and_evicts(path, tmp_path, way, mode):
     finally:
         writer.kill()
         writer.join()
+    assert writer.exitcode == -signal.SIGKILL
 
 
 def test_on_another_file_system(buffer, tmp_path, tiny_chunks):
     every_kind(buffer)
     with small_file_system(tmp_path, "tmpfs") as place:
         buffer.snapshot(place / "snapshot")
-        os.system(f"mount -o remount,ro {place}")
+        subprocess.run(["mount", "-o", "remount,ro", place], check=True)
         with mr.restore(place / "snapshot", tmp_path / "restored") as restored:
             assert_same(read_all(restored), read_all(buffer))
             assert restored.rng_state == buffer.rng_state

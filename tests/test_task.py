@@ -53,7 +53,7 @@ def test_fields_selects_fields_and_groups(buffer):
     assert list(task.read([0], fields=[])) == ["ids"]
     with pytest.raises(ValueError, match="no field reward; its fields are"):
         task.sample(2, fields=["reward"])
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="a field is named by text"):
         task.sample(2, fields=[3])
 
 
@@ -103,9 +103,18 @@ def test_read_refuses_ids_outside_the_window(task, id, message):
         task.read([40, id])
 
 
-@pytest.mark.parametrize("ids", [[1.5], [True], "x", [2**64 - 1], [2**80]])
-def test_read_refuses_what_is_no_id(task, ids):
-    with pytest.raises(mr.Error):
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([1.5], "must be integers, not float64"),
+        ([True], "must be integers, not bool"),
+        ("x", "only numbers"),
+        ([2**64 - 1], f"step {2**64 - 1} does not exist"),
+        ([2**80], "only numbers"),
+    ],
+)
+def test_read_refuses_what_is_no_id(task, ids, message):
+    with pytest.raises(mr.Error, match=message):
         task.read(ids)
 
 

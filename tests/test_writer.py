@@ -52,21 +52,21 @@ def test_a_vector_writer_keeps_an_episode_for_each_environment(buffer):
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "message"),
     [
-        lambda task: task.writer(0),
-        lambda task: task.writer(2).add(x=[1, 2, 3]),
-        lambda task: task.writer(2).add(x=1),
-        lambda task: task.writer(2).add(x=[1, 2], where=[True]),
-        lambda task: task.writer(2).add(x=[1, 2], where=[0, 2]),
-        lambda task: task.writer(2).extend(x=[1, 2]),
-        lambda task: task.writer().add(x=1, where=[True]),
-        lambda task: task.writer(cut_on_jump=True).add(x=1),
+        (lambda task: task.writer(0), "num_envs must be at least 1"),
+        (lambda task: task.writer(2).add(x=[1, 2, 3]), r"x has shape \(3,\), .* leading axes \(2,\)"),
+        (lambda task: task.writer(2).add(x=1), r"x has shape \(\), .* leading axes \(2,\)"),
+        (lambda task: task.writer(2).add(x=[1, 2], where=[True]), r"where has shape \(1,\)"),
+        (lambda task: task.writer(2).add(x=[1, 2], where=[0, 2]), "where holds 2"),
+        (lambda task: task.writer(2).extend(x=[1, 2]), r"x has shape \(2,\), .* leading axes \(2, 2\)"),
+        (lambda task: task.writer().add(x=1, where=[True]), "where= needs a writer for several"),
+        (lambda task: task.writer(cut_on_jump=True).add(x=1), "the steps have no obs"),
     ],
 )
-def test_bad_uses_of_writers(buffer, call):
+def test_bad_uses_of_writers(buffer, call, message):
     for task in (buffer.task("declared", fields={"x": mr.Field((), int)}), buffer.task("inferred")):
-        with pytest.raises(errors.ArgumentError):
+        with pytest.raises(errors.ArgumentError, match=message):
             call(task)
         assert task.stop == 0
 

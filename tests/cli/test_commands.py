@@ -65,21 +65,21 @@ def test_verify_names_files_and_steps(buffer, path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"),
+    ("arguments", "status", "message"),
     [
-        (["info", "{}"], 1),
-        (["verify", "{}"], 1),
-        (["record", "NoSuchEnv-v0", "{}", "--steps", "5"], 1),
-        (["record", "no such:thing", "{}", "--steps", "5"], 1),
-        (["record", "CartPole-v1", "/dev/null/x", "--steps", "5"], 1),
-        (["record", "CartPole-v1", "{}", "--steps", "0"], 2),
-        (["record", "CartPole-v1", "{}"], 2),
-        (["frobnicate"], 2),
+        (["info", "{}"], 1, "there is no buffer at"),
+        (["verify", "{}"], 1, "there is no buffer at"),
+        (["record", "NoSuchEnv-v0", "{}", "--steps", "5"], 1, "cannot make the environment 'NoSuchEnv-v0'"),
+        (["record", "no such:thing", "{}", "--steps", "5"], 1, "cannot make the environment 'no such:thing'"),
+        (["record", "CartPole-v1", "/dev/null/x", "--steps", "5"], 1, "Not a directory: /dev/null/x"),
+        (["record", "CartPole-v1", "{}", "--steps", "0"], 2, "Invalid value for '--steps'"),
+        (["record", "CartPole-v1", "{}"], 2, "Missing option '--steps'"),
+        (["frobnicate"], 2, "No such command"),
     ],
 )
-def test_bad_input_gets_one_line(path, arguments, status):
+def test_bad_input_gets_one_line(path, arguments, status, message):
     result = run(*(argument.format(path) for argument in arguments), status=status)
-    assert result.stderr.startswith("mmreplay: error: ") and result.stderr.count("\n") == 1
+    assert result.stderr.startswith(f"mmreplay: error: {message}") and result.stderr.count("\n") == 1
     assert not path.exists()
 
 

@@ -11,7 +11,7 @@ import pytest
 import mmreplay as mr
 from mmreplay.formats import write_report
 from tests.cli.test_commands import COMMAND, run
-from tests.helpers import extra, numbered, start
+from tests.helpers import extra, finish, numbered, start
 
 HOSTILE = '<img src=x onerror="document.title=1"></h2><script>document.title=1</script>'
 
@@ -45,7 +45,8 @@ def test_warnings(buffer, path, tmp_path):
         "task 'no next': obs jumps inside an episode, by over 20 times its usual move, in step 120.",
     ]
     assert not re.search(r'="[^"]*nan', (tmp_path / "report.html").read_text())
-    assert "NaN" not in run("report", path, "-o", tmp_path / "b.html", "--task", "bad", "--newest", 50).stdout
+    output = run("report", path, "-o", tmp_path / "b.html", "--task", "bad", "--newest", 50).stdout
+    assert "bonus is constant" in output and "NaN" not in output
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def running(path):
         task.wait(20_000, 60)
     yield
     writer.kill()
-    writer.join()
+    finish(writer, -signal.SIGKILL)
 
 
 def test_a_live_buffer(running, path, tmp_path):

@@ -86,20 +86,23 @@ def nested_arrays(depth):
 
 
 HOSTILE = {
-    "pointers from bytes": array_state((1,), np.dtype(object), b"AAAAAAAA"),
-    "too few objects": array_state((1000,), np.dtype(object), [1]),
-    "too few bytes": array_state((2**40,), np.dtype("f4"), b"1234"),
-    "huge bytes": b"\x80\x05\x96" + (2**45).to_bytes(8, "little") + b"x",
-    "nested arrays": nested_arrays(100_000),
-    "cut": pickle.dumps(ARRAYS)[:200],
-    "empty": b"",
+    "pointers from bytes": (array_state((1,), np.dtype(object), b"AAAAAAAA"), "wrong number of objects"),
+    "a byte for each object": (array_state((8,), np.dtype(object), b"AAAAAAAA"), "wrong number of objects"),
+    "too few objects": (array_state((1000,), np.dtype(object), [1]), "wrong number of objects"),
+    "too few bytes": (array_state((2**40,), np.dtype("f4"), b"1234"), "wrong number of bytes"),
+    # Python words the reason for these three.
+    "huge bytes": (b"\x80\x05\x96" + (2**45).to_bytes(8, "little") + b"x", ""),
+    "cut": (pickle.dumps(ARRAYS)[:200], ""),
+    "empty": (b"", ""),
+    "nested arrays": (nested_arrays(100_000), "nested too deep"),
 }
 
 
 @pytest.mark.parametrize("name", HOSTILE)
 def test_hostile_files_get_an_error(tmp_path, name):
-    (file := tmp_path / "data.pkl").write_bytes(HOSTILE[name])
-    with pytest.raises(mr.errors.FormatError, match=r"data.pkl cannot be read") as caught:
+    content, reason = HOSTILE[name]
+    (file := tmp_path / "data.pkl").write_bytes(content)
+    with pytest.raises(mr.errors.FormatError, match=rf"data.pkl cannot be read.*{reason}") as caught:
         pickles.load(file)
     assert ("nested too deep" in str(caught.value)) == (name == "nested arrays")
 

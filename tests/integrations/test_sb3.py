@@ -144,7 +144,7 @@ def test_stacked_frames_are_stored_once(path, channels, transposed):
     model = make_model(sb3.SAC, env, path, buffer_size=1000, learning_starts=999).learn(400)
     model.replay_buffer.close()
     frames = sum(file.stat().st_size for file in path.glob("replay/_index/frames-*/c.*"))
-    assert frames < 400 * 36 * 40 * channels * 1.7  # A reset adds a frame, and the zeros before it.
+    assert 0 < frames < 400 * 36 * 40 * channels * 1.7  # A reset adds a frame, and the zeros before it.
 
 
 def test_windows_stop_where_the_environment_was_reset_unannounced(path):

@@ -69,7 +69,7 @@ def test_a_pass_skips_evicted_steps_and_leaves_new_ones_to_the_next(task):
 def test_the_position_pickles_and_a_failed_call_uses_none_up(task, path):
     pick = pickle.loads(pickle.dumps(mr.Shuffled()))
     first = ids(task, 40, pick)
-    with pytest.raises(mr.Error):
+    with pytest.raises(mr.errors.ArgumentError, match="out must hold obs"):
         task.sample(10, pick=pick, out={})
     data = pickle.dumps(pick)
     assert len(data) < 300

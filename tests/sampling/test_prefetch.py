@@ -37,6 +37,7 @@ def test_no_more_than_prefetch_are_drawn_ahead_and_a_forgotten_iterator_stops(ta
     eventually(lambda: batches._producer.drawn == 4)
     time.sleep(0.05)
     assert batches._producer.drawn == 4
+    assert threads()
     batches = None
     eventually(lambda: not threads())
 

@@ -70,9 +70,10 @@ def test_other_refusals(task, buffer, path):
         task.prioritize(0.6)
     with pytest.raises(errors.ArgumentError, match="has no priorities"):
         buffer.task("b").update_priorities([], [])
-    with mr.open(path, "r") as reader, pytest.raises(errors.ReadOnlyError):
-        reader["a"].prioritize(0.5)
-        reader["a"].update_priorities([40], [1])
+    with mr.open(path, "r") as reader:
+        reader["a"].prioritize(0.5)  # It changes nothing, and so is allowed.
+        with pytest.raises(errors.ReadOnlyError):
+            reader["a"].update_priorities([40], [1])
 
 
 def test_all_zero_priorities_are_an_error(task, buffer):
@@ -173,6 +174,7 @@ def test_actors_and_learners_are_killed(path):
             for process in processes:
                 os.kill(process.pid, signal.SIGKILL)
                 process.join()
+        assert [process.exitcode for process in processes] == [-signal.SIGKILL] * 3
         assert_tree_is_right(task)
         found, ids = masses(task), np.arange(task.start, task.stop)
         updated = found == (1 / (1 + ids % 7)).astype(np.float32)

@@ -288,6 +288,7 @@ def test_windows_stay_whole_while_writers_turn_the_task_over(path):
             for writer in writers:
                 writer.kill()
                 writer.join()
+    assert [writer.exitcode for writer in writers] == [-signal.SIGKILL] * 2
 
 
 def test_a_tiny_task_under_a_fast_writer_still_gives_large_batches(buffer):
@@ -307,3 +308,4 @@ def test_a_tiny_task_under_a_fast_writer_still_gives_large_batches(buffer):
     finally:
         writer.kill()
         writer.join()
+    assert writer.exitcode == -signal.SIGKILL

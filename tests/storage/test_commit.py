@@ -77,7 +77,7 @@ def test_a_writer_does_not_outrun_slow_commits(path, monkeypatch, sync_every, st
             else:
                 task.extend(numbered(stop, stop + steps_a_call, 16_384))
             # One step a file: the window, 2 MiB of evicted steps, and one call's.
-            assert len(list((path / "a/obs").glob("c.*"))) <= 16 + 32 + steps_a_call
+            assert 0 < len(list((path / "a/obs").glob("c.*"))) <= 16 + 32 + steps_a_call
         assert_holds(task, 184, 200)
 
 
@@ -150,7 +150,7 @@ def test_more_chunks_than_the_map_budget(buffer, path, tiny_chunks):
             assert_numbered(task.sample(200))
         assert_numbered(task.sample(20_000))
         with open("/proc/self/maps") as maps:
-            assert sum(f"{path}/a/" in line for line in maps) <= 10
+            assert 0 < sum(f"{path}/a/" in line for line in maps) <= 10
     finally:
         core.set_map_budget(previous)
 

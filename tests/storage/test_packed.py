@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import threading
+from unittest import mock
 
 import numcodecs
 import numpy as np
@@ -19,7 +20,7 @@ from mmreplay import errors
 from mmreplay._base import compression
 from mmreplay._storage.documents import sealed
 from tests.helpers import assert_same, finish, flip, run_and_die, start
-from tests.storage.test_commit import Spy
+from tests.storage.test_commit import Spy, record
 
 CODECS = [None, "zstd", "lz4", numcodecs.GZip(2), numcodecs.Blosc("zstd"), numcodecs.Zstd(5, checksum=True)]
 
@@ -213,21 +214,27 @@ def test_views_mixes_and_changes_of_fields(buffer, path):
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "message"),
     [
-        lambda: mr.Field(4, "uint8", stack=2),
-        lambda: mr.Field((3, 4), "uint8", dedupe=True, stack=2),
-        lambda: mr.Field((4, 4), "uint8", dedupe=True, stack=2, stack_axis=2),
-        lambda: mr.Field(4, "uint8", codec="zstd", mutable=True),
-        lambda: mr.Field(4, "uint8", codec="pickle"),
-        lambda: mr.Field(4, "uint8", codec=numcodecs.Pickle()),
-        lambda: mr.Field(4, "uint8", codec=numcodecs.LZ4()),
-        lambda: {"rewards": mr.Field(4, "float32", codec="zstd")},
-        lambda: {"obs": mr.Field(4, "uint8", dedupe=True), "next_obs": mr.Field(4, "uint8", codec="lz4")},
+        (lambda: mr.Field(4, "uint8", stack=2), "pass dedupe=True too"),
+        (lambda: mr.Field((3, 4), "uint8", dedupe=True, stack=2), "cannot be 2 frames"),
+        (
+            lambda: mr.Field((4, 4), "uint8", dedupe=True, stack=2, stack_axis=2),
+            "stack_axis .* must be at most 1",
+        ),
+        (lambda: mr.Field(4, "uint8", codec="zstd", mutable=True), "a mutable field is overwritten"),
+        (lambda: mr.Field(4, "uint8", codec="pickle"), "codec must be .* not 'pickle'"),
+        (lambda: mr.Field(4, "uint8", codec=numcodecs.Pickle()), "codec must be .* not Pickle"),
+        (lambda: mr.Field(4, "uint8", codec=numcodecs.LZ4()), "codec must be .* not LZ4"),
+        (lambda: {"rewards": mr.Field(4, "float32", codec="zstd")}, "rewards is read step by step"),
+        (
+            lambda: {"obs": mr.Field(4, "uint8", dedupe=True), "next_obs": mr.Field(4, "uint8", codec="lz4")},
+            "next_obs shares its frames",
+        ),
     ],
 )
-def test_refusals(buffer, make):
-    with pytest.raises(errors.ArgumentError):
+def test_refusals(buffer, make, message):
+    with pytest.raises(errors.ArgumentError, match=message):
         buffer.task("a", fields=make())
 
 
@@ -319,15 +326,21 @@ def test_recovery_keeps_the_steps_whose_frames_are_whole(path, codec):
         assert_same(values(buffer["a"]), steps)
 
 
-def test_a_failed_sync_is_made_good(buffer, path):
+def test_a_failed_sync_is_made_good(buffer, path, monkeypatch):
     task = image_task(buffer, codec="zstd")
     task.extend(steps := episode(10))
     spy = Spy(buffer)
     spy.failing = True
-    with pytest.raises(errors.StorageError):
+    with pytest.raises(errors.StorageError, match="Input/output error"):
         buffer.flush()
+    # The page cache gives the right values in any case. They reach the disk only if they are written again.
+    os.utime(references := path / "a/obs/c.0.0", (1, 1))
+    monkeypatch.setattr(os, "pwrite", pwrite := mock.Mock(wraps=os.pwrite))
     spy.failing = False
     buffer.flush()
+    written = b"".join(call.args[1] for call in pwrite.call_args_list)
+    assert all(frame.tobytes() in written for frame in frames(range(11)))  # They do not compress.
+    assert references.stat().st_mtime > 1 and record(path)["synced"] == 10
     assert_same(values(task), steps)
 
 
@@ -337,7 +350,7 @@ def test_a_short_shard_is_not_papered_over_after_steps_without_frames(buffer, pa
     buffer.flush()
     shard = path / "a/_index/frames-0/c.0.0"
     os.truncate(shard, shard.stat().st_size - 128)
-    with pytest.raises(errors.DamagedError):
+    with pytest.raises(errors.DamagedError, match=r"frames-0/c\.0\.0 has the wrong size"):
         task.add(obs=np.full(128, 8))
 
 

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import warnings
 
 import numpy as np
@@ -147,7 +148,7 @@ def test_a_copy_whose_record_is_older_than_the_evictions(buffer, path, tmp_path,
     copy = shutil.copytree(path, tmp_path / "copy")
     for name, content in old.items():
         (copy / name).write_bytes(content)
-    with pytest.warns(errors.StorageWarning), mr.open(copy) as opened:
+    with pytest.warns(errors.StorageWarning, match="copied while in use"), mr.open(copy) as opened:
         found = opened["a"]
         assert len(found) == max(20 - start, 0)
         found.extend(numbered(found.stop, found.stop + 5))
@@ -195,6 +196,7 @@ def test_copies_of_a_running_buffer_open_and_hold_no_wrong_step(path, tmp_path):
     finally:
         writer.kill()
         writer.join()
+    assert writer.exitcode == -signal.SIGKILL
     assert kept > 0
 
 
