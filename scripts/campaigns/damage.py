@@ -102,7 +102,8 @@ def _check(path: Path, repaired: Path, file: Path, resealed: bool, outcome: np.n
     noticed = True
     with suppress(mr.Error), mr.open(path, "r") as buffer:
         noticed = bool(buffer.verify())
-        if not noticed and not resealed:
+    if not noticed and not resealed:
+        with mr.open(path, "r") as buffer:
             require(
                 workload.check_buffer(buffer, workload.Ledger(), 550) == 550, "what verify passes is whole"
             )

@@ -38,8 +38,13 @@ def _collect(task: ShardedTask, number: int, shard: int | None, directory: Path)
             time.sleep(0.01)
 
 
+def _missing_shard_warnings(caught: list[warnings.WarningMessage]) -> int:
+    """Ray's own warnings are caught too, and say nothing."""
+    return sum("the others go on" in str(each.message) for each in caught)
+
+
 def _learn(task: ShardedTask, directory: Path) -> tuple[int, int]:
-    """(batches, warnings)."""
+    """(batches, warnings of a missing shard)."""
     batches = 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mr.errors.StorageWarning)
@@ -50,7 +55,7 @@ def _learn(task: ShardedTask, directory: Path) -> tuple[int, int]:
             workload.check_batch(task.sample(8, view=mr.Sequence(3)))
             batches += 2
             time.sleep(0.02)
-    return batches, len(caught)
+    return batches, _missing_shard_warnings(caught)
 
 
 def _await(condition, promise: str) -> None:
@@ -86,7 +91,9 @@ def kills(directory: Path, nodes: Nodes, rounds: int, rng: random.Random) -> dic
     nodes.kill(2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", mr.errors.StorageWarning)
-        _await(lambda: 2 not in task.sizes() and caught, "a missing shard is warned of")
+        _await(
+            lambda: 2 not in task.sizes() and _missing_shard_warnings(caught), "a missing shard is warned of"
+        )
         grows([0, 1])
         time.sleep(1)
         nodes.start(2)
