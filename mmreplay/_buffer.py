@@ -327,8 +327,8 @@ class Buffer(Closing, metaclass=Public):
         Then all but the newest `keep` backups there are removed. An interrupted one harms no earlier one.
         """
         rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
-        remote = Remote(checked_url("url", url), storage_options)
-        return send(self._handle.store, remote, rng_state, keep, checked_progress(progress))
+        with Remote(checked_url("url", url), storage_options) as remote:
+            return send(self._handle.store, remote, rng_state, keep, checked_progress(progress))
 
     def flush(self) -> None:
         """Commit now: when it returns, every stored step is on the disk, whoever wrote it."""

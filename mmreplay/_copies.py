@@ -62,11 +62,12 @@ def restore(
         finally:
             store.close()
     else:
-        number, manifest = find(remote, number)
-        snapshot.check_target(path, replace)
-        with staging.stage(parent) as staged:
-            fetch(remote, number, manifest, staged, show)
-            snapshot.install(staged, path, replace)
+        with remote:
+            number, manifest = find(remote, number)
+            snapshot.check_target(path, replace)
+            with staging.stage(parent) as staged:
+                fetch(remote, number, manifest, staged, show)
+                snapshot.install(staged, path, replace)
 
     buffer = open(path, "r+", sync_every=sync_every)
     adopt_saved_rng_state(buffer)

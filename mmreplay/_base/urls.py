@@ -1,62 +1,42 @@
-"""Places that fsspec can reach."""
+"""The text of fsspec's URLs."""
 
 import os
 import re
-from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
-from mmreplay.errors import ArgumentError, ArgumentTypeError, MissingExtraError
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+# Up to the last @ before the path or, if a colon is followed by no port, up to the last of all.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/:\[]*:(?!:|\d*/).*@|[^/]*@)", re.DOTALL)
 
 
 def checked_url(name: str, url: Any) -> str:
     if not isinstance(url, (str, os.PathLike)):
-        raise ArgumentTypeError(f"{name} must be a path or a URL, not {url!r:.60}")
+        raise ArgumentTypeError(f"{name} must be a path or a URL, not {shown(repr(url)):.60}")
     text = os.fsdecode(url)
     if not text or "\0" in text:
-        raise ArgumentError(f"{name} must be a path or a URL, not {text!r}")
+        raise ArgumentError(f"{name} must be a path or a URL, not {shown(text)!r}")
     return text
 
 
-def file_system(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    """The file system of a URL or local path, and the path in it."""
-    import fsspec  # It takes longer to import than all of this package.
-
-    if storage_options is not None and not isinstance(storage_options, Mapping):
-        raise ArgumentTypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-    if url.startswith("file://"):
-        url = unquote(re.sub("^file://(localhost(?=/))?", "", url))
-    elif "://" not in url and re.match(r"\w+::", url):
-        raise ArgumentError(f"{url} is a chained URL without a protocol; write file:// before the path")
-    if "://" not in url:
-        return fsspec.filesystem("file"), os.path.realpath(os.path.expanduser(url))
-    try:
-        fs, path = fsspec.url_to_fs(url, **(storage_options or {}))
-    except ImportError as error:
-        raise MissingExtraError(f"{shown(url)} needs another package: {error}") from error
-    except (ValueError, TypeError) as error:
-        raise ArgumentError(f"{shown(url)} cannot be used: {error}") from error
-    return fs, path
-
-
-def file_system_to_write(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    """Like `file_system`, less the places where fsspec would touch another file than is meant."""
-    if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
-        raise ArgumentError(f"{shown(url)} goes through a cache, which may be stale; give the plain URL")
-    fs, path = file_system(url, storage_options)
-    if not is_local(fs) and re.search(r"[*?\[]", path):
-        raise ArgumentError(f"fsspec takes the *, ? or [ in {path!r} for a pattern; choose another name")
-    return fs, path
-
-
-def protocols(fs: Any) -> tuple[str, ...]:
-    return (fs.protocol,) if isinstance(fs.protocol, str) else tuple(fs.protocol)
-
-
-def is_local(fs: Any) -> bool:
-    return "file" in protocols(fs)
+def protocols(url: str) -> list[str]:
+    """Of a chained URL, the outermost first."""
+    if "://" not in url or url.startswith("file://"):
+        return ["file"]
+    links = (re.match(r"([\w+.-]+)://|([a-z]+)$", link) for link in shown(url).split("::"))
+    return [(link[1] or link[2]) if link else "file" for link in links]
 
 
 def shown(url: str) -> str:
     """Without a password or a signature."""
-    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", url) if "://" in url else url
+    return _CREDENTIALS.sub("", url).partition("?")[0] if "://" in url else url
+
+
+def scrubbed(message: str) -> str:
+    """With each URL in it as `shown`."""
+    return re.sub(r"\w+://\S+", lambda url: shown(url[0]), message)
+
+
+def hides_separator(url: str) -> bool:
+    """Whether its password has a character by which a URL is split."""
+    return any(re.search(r"[/?#\[\]]|::", part) for part in _CREDENTIALS.findall(url))

@@ -1,14 +1,17 @@
 """Writing a task in somebody else's format."""
 
 import os
+import posixpath
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from errno import EEXIST
+from functools import cache
 from typing import Any
 
 from mmreplay._base.arguments import Progress, checked_path, checked_progress, flag
-from mmreplay._base.urls import checked_url, file_system_to_write, is_local, shown
+from mmreplay._base.places.place import Place, place_to_write
+from mmreplay._base.urls import checked_url, protocols, shown
 from mmreplay._buffer import Buffer, open
 from mmreplay._storage import staging
 from mmreplay._storage.names import RUNTIME
@@ -59,18 +62,18 @@ def export_data(
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())
     if format is None or format not in WRITERS:
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
-    fs, place = file_system_to_write(url, storage_options)
-    if not is_local(fs) and format != "zarr":
+    if protocols(url)[0] not in ("file", "local") and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
-    with open(path, "r") as buffer:
-        if is_local(fs):
-            require_apart(buffer.path, place := checked_path("dest", place))
-        is_taken = _check_dest(fs, place, shown(url), replace)
-        export = Export(_chosen(buffer, task), os.path.basename(url), checked_progress(progress))
-        if is_local(fs):
-            _write_here(export, WRITERS[format], place, replace)
+    with place_to_write(url, storage_options) as place, open(path, "r") as buffer:
+        root = place.root
+        if place.is_local:
+            require_apart(buffer.path, root := checked_path("dest", root))
+        is_taken = _check_dest(place, root, replace)
+        export = Export(_chosen(buffer, task), os.path.basename(shown(url)), checked_progress(progress))
+        if place.is_local:
+            _write_here(export, WRITERS[format], root, replace)
         else:
-            _write_there(export, fs, place, is_taken)
+            _write_there(export, place, is_taken)
         return Exported(export.task.name, format, export.count, len(export.ends), export.notes)
 
 
@@ -80,29 +83,19 @@ def _chosen(buffer: Buffer, name: str | None) -> Task:
     return buffer[buffer.tasks[0] if name is None else name]
 
 
-def _check_dest(fs: Any, place: str, name: str, replace: bool) -> bool:
+def _check_dest(place: Place, root: str, replace: bool) -> bool:
     """Whether something is there, which may be replaced."""
-    with staging.system_calls(name):
-        fs.invalidate_cache()
-        if (kind := _kind(fs, place)) is None:
-            return False
-        if not replace:
-            raise ExistsError(EEXIST, f"{name} exists already; choose another, or pass --replace")
-        if kind == "directory" and fs.ls(place):
-            is_export = any(_kind(fs, f"{place}/{mark}") for mark in _FOLDER_MARKS)
-            if not is_export or _kind(fs, f"{place}/{RUNTIME}"):
-                raise ExistsError(
-                    EEXIST, f"{name} is a buffer, or a folder of other things; it is not replaced"
-                )
+    if (kind := place.kind(root)) is None:
+        return False
+    if not replace:
+        raise ExistsError(EEXIST, f"{place.name} exists already; choose another, or pass --replace")
+    if kind == "directory" and place.listing(root):
+        is_export = any(place.kind(posixpath.join(root, mark)) for mark in _FOLDER_MARKS)
+        if not is_export or place.kind(posixpath.join(root, RUNTIME)):
+            raise ExistsError(
+                EEXIST, f"{place.name} is a buffer, or a folder of other things; it is not replaced"
+            )
     return True
-
-
-def _kind(fs: Any, place: str) -> str | None:
-    """Not by `exists`, which takes any failure for absence."""
-    try:
-        return str(fs.info(place)["type"])
-    except (FileNotFoundError, NotADirectoryError):
-        return None
 
 
 def _write_here(export: Export, write: Callable[[Export, Any], None], path: str, replace: bool) -> None:
@@ -120,15 +113,24 @@ def _write_here(export: Export, write: Callable[[Export, Any], None], path: str,
             raise
 
 
-def _write_there(export: Export, fs: Any, place: str, is_taken: bool) -> None:
-    from mmreplay.formats._containers.zarrs import store_on
+def _write_there(export: Export, place: Place, is_taken: bool) -> None:
+    from mmreplay.formats._containers.zarr_store import FileStore
 
-    with staging.system_calls(place):
-        if is_taken:
-            fs.rm(place, recursive=True)
-        try:
-            dense_zarr.write(export, store_on(fs, place, read_only=False))
-        except BaseException:
-            with suppress(Exception):
-                fs.rm(place, recursive=True)
-            raise
+    make_folders = cache(place.make_folders)
+
+    def read(key: str, start: int | None, end: int | None) -> bytes:
+        return place.read(posixpath.join(place.root, key), start, end)
+
+    def write(key: str, content: bytes) -> None:
+        make_folders(posixpath.dirname(file := posixpath.join(place.root, key)))
+        place.write(file, content)
+
+    if is_taken:
+        place.remove_tree(place.root)
+    try:
+        with closing(FileStore((), place.threads, read, write)) as store:
+            dense_zarr.write(export, store)
+    except BaseException:
+        with suppress(Exception):
+            place.remove_tree(place.root)
+        raise

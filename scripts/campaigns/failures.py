@@ -14,7 +14,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns import system, workload
 from campaigns.system import apart, require
-from mmreplay._storage.backup import remote
+from mmreplay._base.places import place
 
 CAPACITY = 60
 # Snapshots and backups take most of the operations, and this kind has every sort of file that they handle.
@@ -23,7 +23,7 @@ COPIED_KIND = "deduplicated"
 
 def run(directory: Path, rounds: int | None, rng: random.Random) -> Counter[str]:
     """All cases, or that many of them."""
-    remote._NAPS_S = (0,)
+    place._NAPS_S = (0,)
     results = np.frombuffer(mmap.mmap(-1, 16), np.int64)
     cases = []
     for kind, code in itertools.product(workload.KINDS, (errno.ENOSPC, errno.EIO)):

@@ -50,7 +50,7 @@ def fetch(remote: Remote, number: int, manifest: Manifest, path: str, progress: 
         progress(done := done + piece[1] * len(places[piece]), total_bytes)
 
     try:
-        in_threads(receive, places, advance)
+        in_threads(receive, places, advance, remote.threads)
     except DamagedError:
         if number not in remote.numbers():
             raise StorageError(

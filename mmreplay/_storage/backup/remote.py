@@ -4,49 +4,48 @@ import hashlib
 import os
 import posixpath
 import re
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from errno import EDQUOT, EIO, ENOENT, ENOSPC, ENOTDIR, EROFS
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
-from mmreplay._base.urls import file_system_to_write, is_local, protocols, shown
+from mmreplay._base.closing import Closing
+from mmreplay._base.places.place import place_to_write
 from mmreplay._kernel import core
 from mmreplay._storage import staging
 from mmreplay._storage.backup.manifest import DIGEST, Manifest, Piece
-from mmreplay.errors import DamagedError, Error, NotFoundError, StorageError
+from mmreplay.errors import DamagedError, NotFoundError
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 
 OWNER = "owner"
 
-_NAPS_S = (0.1, 0.4, 1, 3, 8)
-_THREADS = 8
-# These have no directories, and an object appears whole or not at all.
-_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss"}
 _MANIFEST = re.compile(r"(\d{12})\.json", re.ASCII)
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")
 
 
-class Remote:
-    """Safe between threads. A failure that may pass is tried again, for about twelve seconds."""
+class Remote(Closing):
+    """Safe between threads, of which `threads` can work at once."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.name = shown(url)
-        self._fs, self._root = file_system_to_write(url, storage_options)
-        self.local_path = os.path.realpath(self._root) if is_local(self._fs) else None
-        self._is_object_store = not _OBJECT_STORES.isdisjoint(protocols(self._fs))
+        self._place = place = place_to_write(url, storage_options)
+        self.name, self.threads = place.name, place.threads
+        self.local_path = os.path.realpath(place.root) if place.is_local else None
+        # Here writing begins by emptying the file, which an overlapping backup may have finished and named.
+        self._writes_in_place = place.is_local or place.is_server
+
+    def close(self) -> None:
+        self._place.close()
 
     def prepare(self) -> None:
         for folder in ("objects", "manifests"):
             if self.local_path:
                 staging.make_directories(os.path.join(self.local_path, folder))
-            elif not self._is_object_store:
-                self._trying(self._fs.makedirs, self._path(folder), True)
+            else:
+                self._place.make_folders(self._path(folder))
 
     def owner(self) -> str | None:
         """The uid of the buffer that last set out to back up here."""
@@ -56,7 +55,7 @@ class Remote:
             return None
 
     def claim(self, buffer_uid: str) -> None:
-        self._trying(self._write, OWNER, f"{buffer_uid}\n".encode())
+        self._write(OWNER, f"{buffer_uid}\n".encode())
 
     # Objects
 
@@ -65,7 +64,7 @@ class Remote:
 
     def put(self, digest: str, content: bytes) -> None:
         # One that is cut short does no harm: an object counts only with its size.
-        self._trying(self._write_whole if self.local_path else self._write, f"objects/{digest}", content)
+        (self._write_whole if self._writes_in_place else self._write)(f"objects/{digest}", content)
 
     def get(self, piece: Piece) -> bytes:
         for _ in range(2):
@@ -93,8 +92,8 @@ class Remote:
 
     def publish(self, number: int, manifest: Manifest) -> None:
         self._sync("objects")
-        write = self._write if self._is_object_store else self._write_whole
-        self._trying(write, _manifest_name(number), manifest.encode())
+        write = self._write if self._place.is_object_store else self._write_whole
+        write(_manifest_name(number), manifest.encode())
         self._sync("manifests")
         self.manifest(number)  # Older ones go next, so this one must be readable.
 
@@ -103,7 +102,7 @@ class Remote:
         self._remove(list(map(_manifest_name, numbers)))
         self._sync("manifests")
         self._remove([f"objects/{digest}" for digest in digests])
-        for folder in ("objects", "manifests") if self.local_path else ("manifests",):
+        for folder in ("objects", "manifests") if self._writes_in_place else ("manifests",):
             self._remove(
                 [f"{folder}/{name}" for name in self._listing(folder) if _UNFINISHED.fullmatch(name)]
             )
@@ -111,24 +110,21 @@ class Remote:
     # Files
 
     def _path(self, name: str) -> str:
-        return posixpath.join(self._root, name)
+        return posixpath.join(self._place.root, name)
 
     def _listing(self, folder: str) -> dict[str, int]:
-        def list_anew() -> list[dict[str, Any]]:
-            self._fs.invalidate_cache()
-            # The local listing gives up if a file goes away under it.
-            for _ in range(10 if self.local_path and os.path.isdir(self._path(folder)) else 1):
-                with suppress(FileNotFoundError):
-                    return list(self._fs.ls(self._path(folder), detail=True))
-            return []
-
-        return {posixpath.basename(entry["name"]): entry["size"] for entry in self._trying(list_anew)}
+        # The local listing gives up if a file goes away under it.
+        for _ in range(10 if self.local_path and os.path.isdir(self._path(folder)) else 1):
+            with suppress(NotFoundError):
+                entries = self._place.listing(self._path(folder))
+                return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
+        return {}
 
     def _read(self, name: str) -> bytes:
-        return bytes(self._trying(self._fs.cat_file, self._path(name)))
+        return self._place.read(self._path(name))
 
     def _write(self, name: str, content: bytes) -> None:
-        self._fs.pipe_file(self._path(name), content)
+        self._place.write(self._path(name), content)
 
     def _write_whole(self, name: str, content: bytes) -> None:
         # Another backup that ends meanwhile takes the unfinished file for a leftover.
@@ -139,56 +135,24 @@ class Remote:
 
     def _write_aside_and_move(self, name: str, content: bytes) -> None:
         unfinished = f"{posixpath.dirname(name)}/{os.urandom(16).hex()}.partial"
-        self._write(unfinished, content)
-        if self.local_path:
-            with open(self._path(unfinished), "rb") as file:
-                os.fsync(file.fileno())
-            # Not fsspec's move, which copies in place if renaming fails.
-            os.rename(self._path(unfinished), self._path(name))
-        else:
-            self._fs.mv(self._path(unfinished), self._path(name))
+        self._place.write_by_way_of(self._path(unfinished), self._path(name), content)
 
     def _sync(self, folder: str) -> None:
         if self.local_path:
             core.Directory(self.local_path).sync([folder])
 
     def _remove(self, names: list[str]) -> None:
-        def remove(name: str) -> None:
-            with suppress(NotFoundError):
-                self._trying(self._fs.rm_file, self._path(name))
-
-        in_threads(remove, names, lambda *_: None)
-
-    def _trying(self, call: Callable[..., _T], *arguments: Any) -> _T:
-        naps_s = iter(_NAPS_S[:1] if self.local_path else _NAPS_S)
-        while True:
-            try:
-                return call(*arguments)
-            except Error:
-                raise
-            except Exception as error:
-                if _is_lasting(error) or (nap_s := next(naps_s, None)) is None:
-                    message = f"{self.name}: {type(error).__name__}: {error}"
-                    if isinstance(error, FileNotFoundError):
-                        raise NotFoundError(ENOENT, message) from error
-                    raise StorageError(getattr(error, "errno", None) or EIO, message) from error
-            time.sleep(nap_s)
+        in_threads(self._place.remove, map(self._path, names), lambda *_: None, self.threads)
 
 
 def _manifest_name(number: int) -> str:
     return f"manifests/{number:012}.json"
 
 
-def _is_lasting(error: Exception) -> bool:
-    return (
-        isinstance(error, (FileNotFoundError, PermissionError, TypeError, NotImplementedError))
-        or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, ENOTDIR)
-        or "Credentials" in type(error).__name__
-    )
-
-
-def in_threads(work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None]) -> None:
-    """`finished(item, work(item))` for each, in any order. Only `finished` runs in the caller's thread.
+def in_threads(
+    work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None], most: int = 1
+) -> None:
+    """`finished(item, work(item))` for each, in any order, with `work` in at most `most` other threads.
 
     An executor would not do: it takes a lock that a signal handler may have interrupted, and refuses at exit.
     """
@@ -209,7 +173,7 @@ def in_threads(work: Callable[[_T], _U], items: Iterable[_T], finished: Callable
     threads = []
     try:
         try:
-            for _ in range(min(count, _THREADS)):
+            for _ in range(min(count, most)):
                 (thread := Thread(target=run, name="mmreplay-backup", daemon=True)).start()
                 threads.append(thread)
         except RuntimeError:

@@ -153,7 +153,7 @@ class _Upload:
             progress(done := done + span[2], self.total_bytes)
 
         progress(done, self.total_bytes)
-        in_threads(send, missing, advance)
+        in_threads(send, missing, advance, self.remote.threads)
         self.sent |= claims
         return present
 

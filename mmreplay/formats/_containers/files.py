@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import ENOENT
 
+from mmreplay._base.urls import scrubbed
 from mmreplay._kernel import core
 from mmreplay._storage import staging
 from mmreplay.errors import Error, FormatError, NotFoundError
@@ -28,9 +29,11 @@ def decoding(location: Location, kind: str) -> Iterator[None]:
     except Error:
         raise
     except FileNotFoundError as error:
-        raise NotFoundError(ENOENT, f"there is no file {error.filename or location}") from error
+        raise NotFoundError(
+            ENOENT, f"there is no file {scrubbed(str(error.filename or location))}"
+        ) from error
     except Exception as error:
-        reason = str(error) or type(error).__name__
+        reason = scrubbed(str(error)) or type(error).__name__
         raise FormatError(f"{location} cannot be read as {kind}; is it cut short? ({reason:.200})") from error
 
 

@@ -6,14 +6,14 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from errno import ENOENT
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from errno import EISDIR, ENOENT, ENOTDIR
 from typing import IO, Any
 
 from mmreplay._base.closing import Closing
-from mmreplay._base.urls import file_system, is_local, shown
-from mmreplay.errors import FormatError, NotFoundError
+from mmreplay._base.places.place import Place
+from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles
 from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
 
@@ -40,31 +40,33 @@ class Source(Closing):
     """`files` are all that it holds. A tree stays valid until a few others have been opened."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self.name = shown(url)
+        self._place = place = Place(url, storage_options)
+        self.name, self.root = place.name, place.root
         self.notes: dict[str, None] = {}
-        self.fs, self.root = file_system(url, storage_options)
         self._trees: dict[str, tuple[Any, ExitStack]] = {}
         self._data_files: list[str] = []
-        with decoding(self.name, "a file or folder"):
-            self.fs.invalidate_cache()
-            info = self.fs.info(self.root)
+        with ExitStack() as on_failure, decoding(self.name, "a file or folder"):
+            on_failure.enter_context(place)
+            try:
+                info = place.info(self.root)
+            except NotFoundError as error:
+                raise NotFoundError(ENOENT, f"there is no file {self.name}") from error
             self.is_folder = info["type"] == "directory"
             self._infos = self._listing() if self.is_folder else {self.root: self._followed(info)}
-        self.files = sorted((name for name in self._infos if not self._is_hidden(name)), key=natural)
-        if not self.files:
-            raise NotFoundError(ENOENT, f"{self.name} holds no file")
+            self.files = sorted((name for name in self._infos if not self._is_hidden(name)), key=natural)
+            if not self.files:
+                raise NotFoundError(ENOENT, f"{self.name} holds no file")
+            on_failure.pop_all()
 
     def _listing(self) -> dict[str, Any]:
-        if is_local(self.fs):
+        if self._place.is_local:
             return dict(self._local_files(self.root, ()))
-        # By default, fsspec's generic walk leaves out a folder that it fails to list.
-        options = {} if self.fs.async_impl else {"on_error": "raise"}
-        return dict(self.fs.find(self.root, detail=True, **options))
+        return dict(self._place.files(self.root, self._is_hidden))
 
     def _local_files(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         """Through links too, which fsspec does not enter."""
         if (real := os.path.realpath(folder)) not in above:
-            for info in self.fs.ls(folder, detail=True):
+            for info in self._place.listing(folder):
                 if self._is_hidden(name := info["name"]):
                     continue
                 if os.path.isdir(name):
@@ -74,7 +76,8 @@ class Source(Closing):
 
     def _followed(self, info: dict[str, Any]) -> Any:
         """A link has a time of its own, which stays when its file changes."""
-        return self.fs.info(os.path.realpath(info["name"])) if is_local(self.fs) and info["islink"] else info
+        is_link = self._place.is_local and info["islink"]
+        return self._place.info(os.path.realpath(info["name"])) if is_link else info
 
     def _is_hidden(self, name: str) -> bool:
         parts = name.removeprefix(self.root).split("/")
@@ -151,14 +154,19 @@ class Source(Closing):
     # Reading them
 
     def open(self, file: str) -> IO[bytes]:
-        opened: IO[bytes] = open(file, "rb") if is_local(self.fs) else self.fs.open(file, "rb")  # noqa: SIM115
-        return opened
+        return open(file, "rb") if self._place.is_local else self._place.open(file)
+
+    def size(self, file: str) -> int:
+        return int(self._infos[file]["size"])
 
     def json(self, file: str) -> Any:
         """None if there is no such file."""
-        absent = (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError)  # The last, in a zip.
-        with decoding(self.shown(file), "JSON"), suppress(*absent):
-            return json.loads(self.fs.cat_file(file))
+        with decoding(self.shown(file), "JSON"):
+            try:
+                return json.loads(self._place.read(file))
+            except StorageError as error:
+                if error.errno not in (ENOENT, EISDIR, ENOTDIR):
+                    raise
         return None
 
     def tree(self, file: str) -> Any:
@@ -177,7 +185,7 @@ class Source(Closing):
         if file not in self._infos:
             inside = [each.removeprefix(f"{file}/") for each in self.under(file)]
             if any(marker in inside for marker in _ZARR_ROOTS):
-                return self._zarr(self.fs, file, inside)
+                return self._zarr(self._place.read, file, inside, closing)
             return {
                 each[:-4]: self._open_tree(f"{file}/{each}", "npy", closing)
                 for each in inside
@@ -187,7 +195,7 @@ class Source(Closing):
         if kind == "HDF5":
             from mmreplay.formats._containers import hdf5
 
-            return hdf5.open_tree(file if is_local(self.fs) else opened, closing)
+            return hdf5.open_tree(file if self._place.is_local else opened, closing)
         if kind in ("Parquet", "Arrow"):
             from mmreplay.formats._containers import arrow
 
@@ -199,24 +207,46 @@ class Source(Closing):
         archive = closing.enter_context(zipfile.ZipFile(opened))
         members = archive.namelist()
         if roots := [member for member in members if posixpath.basename(member) in _ZARR_ROOTS]:
-            from fsspec.implementations.zip import ZipFileSystem
-
             root = posixpath.dirname(min(roots, key=len))
             inside = [
                 m.removeprefix(root).lstrip("/") for m in members if m.startswith(root) and m[-1] != "/"
             ]
-            return self._zarr(ZipFileSystem(opened, skip_instance_cache=True), root, inside)
+            return self._zarr(_member_reader(archive), root, inside, closing, zipped=name)
         if not any(member.endswith(".npy") for member in members):
             raise FormatError(
                 f"{name} is a zip archive with neither arrays nor a Zarr store; unpack it first"
             )
         return npz.open_tree(archive, closing, name)
 
-    def _zarr(self, fs: Any, root: str, files: list[str]) -> Any:
-        from mmreplay.formats._containers import zarrs
+    def _zarr(
+        self, read: Callable[..., bytes], root: str, files: list[str], closing: ExitStack, zipped: str = ""
+    ) -> Any:
+        from zarr.storage import LocalStore
 
-        return zarrs.open_tree(fs, root, files, self.note)
+        from mmreplay.formats._containers import zarr_store, zarrs
+
+        def read_key(key: str, start: int | None = None, end: int | None = None) -> bytes:
+            return read(posixpath.join(root, key), start, end)
+
+        store: Any
+        if self._place.is_local and not zipped:
+            store = LocalStore(root, read_only=True)
+        else:
+            store = zarr_store.FileStore(files, 1 if zipped else self._place.threads, read_key)
+            closing.callback(store.close)
+        return zarrs.open_tree(store, zipped or self.shown(root), files, read_key, self.note)
 
     def close(self) -> None:
-        while self._trees:
-            self._trees.popitem()[1][1].close()
+        with self._place:
+            while self._trees:
+                self._trees.popitem()[1][1].close()
+
+
+def _member_reader(archive: zipfile.ZipFile) -> Callable[[str, int | None, int | None], bytes]:
+    def read(name: str, start: int | None, end: int | None) -> bytes:
+        start, end, _ = slice(start, end).indices(archive.getinfo(name).file_size)
+        with archive.open(name) as member:
+            member.seek(start)
+            return member.read(max(end - start, 0))
+
+    return read

@@ -8,12 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import zarr
-from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
-from zarr.storage import FsspecStore, LocalStore
 
 from mmreplay._base.arguments import nest
 from mmreplay._base.extras import needing
-from mmreplay._base.urls import is_local
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Unreadable
 
@@ -29,23 +26,17 @@ class Store(dict[str, Any]):
     attrs: dict[str, Any]
 
 
-def store_on(fs: Any, root: str, read_only: bool) -> Any:
-    if is_local(fs):
-        return LocalStore(root, read_only=read_only)
-    # Zarr has an event loop of its own, so even an asynchronous file system is called as a plain one.
-    return FsspecStore(AsyncFileSystemWrapper(fs, asynchronous=True), read_only=read_only, path=root)
+def open_tree(
+    store: Any, name: str, files: Sequence[str], read: Callable[[str], bytes], note: Callable[[str], None]
+) -> Store:
+    """`files` are all that the store holds, and `read` gives one's content."""
 
-
-def open_tree(fs: Any, root: str, files: Sequence[str], note: Callable[[str], None]) -> Store:
-    """`files` are all that lie under `root`, from there."""
-
-    def document(name: str) -> Any:
-        return json.loads(fs.cat_file(posixpath.join(root, name))) if name in files else {}
+    def document(file: str) -> Any:
+        return json.loads(read(file)) if file in files else {}
 
     attrs = document(".zattrs") | document("zarr.json").get("attributes", {})
     if "mmreplay" in attrs:
-        raise FormatError(f"{root} is an mmreplay buffer already; `mmreplay snapshot` copies one")
-    store = store_on(fs, root, read_only=True)
+        raise FormatError(f"{name} is an mmreplay buffer already; `mmreplay snapshot` copies one")
     documents = {
         posixpath.dirname(name): document(name)
         for name in files

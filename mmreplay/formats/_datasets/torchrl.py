@@ -43,7 +43,7 @@ def _tree(source: Source, folder: str, closing: ExitStack, depth: int = 0) -> di
         else:
             shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"].removeprefix("torch."))
             file = f"{folder}/{name}.memmap"
-            if file not in source.files or source.fs.size(file) < math.prod(shape) * dtype.itemsize:
+            if file not in source.files or source.size(file) < math.prod(shape) * dtype.itemsize:
                 raise FormatError(f"{source.shown(file)} is missing, or cut short")
             tree[key] = in_file(closing.enter_context(source.open(file)), 0, shape, dtype)
     return tree

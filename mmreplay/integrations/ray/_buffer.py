@@ -25,7 +25,8 @@ from mmreplay._base.arguments import (
 )
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import checked_fields
-from mmreplay._base.urls import checked_url, file_system, shown
+from mmreplay._base.places.place import Place
+from mmreplay._base.urls import checked_url, shown
 from mmreplay._buffer import open, require_as_stored
 from mmreplay._copies import restore
 from mmreplay._sampling import mixing
@@ -325,10 +326,9 @@ class ShardedBuffer(Closing):
     ) -> Self:
         """Spread the newest backup of each shard over the nodes, which may be fewer or more, and open it."""
         url, path, able = _absolute(checked_url("source", source)), _checked_path(path), _checked_nodes(nodes)
-        fs, root = file_system(url, storage_options)
         names = []
-        with suppress(FileNotFoundError):
-            names = [posixpath.basename(name.rstrip("/")) for name in fs.ls(root, detail=False, refresh=True)]
+        with Place(url, storage_options) as saved, suppress(FileNotFoundError):
+            names = [posixpath.basename(entry["name"].rstrip("/")) for entry in saved.listing(saved.root)]
         found = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
         if not found or sorted(found) != [(number, len(found)) for number in range(len(found))]:
             raise NotFoundError(ENOENT, f"{shown(url)} has no backup of all shards, but {sorted(names)[:10]}")

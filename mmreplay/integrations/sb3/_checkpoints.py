@@ -135,13 +135,13 @@ class Checkpoints(BaseCallback, metaclass=Public):
         unpickling, trusts the checkpoint.
         """
         if self._is_url:
-            remote = Remote(source := self._dest, self._storage_options)
-            if not (numbers := remote.numbers()):
-                return None
-            # Others may have backed up the buffer alone.
-            holding = (n for n in reversed(numbers) if f"{_TASK}/zarr.json" in remote.manifest(n).files)
-            if (number := next(holding, None)) is None:
-                raise FormatError(f"the backups at {remote.name} hold no model")
+            with Remote(source := self._dest, self._storage_options) as remote:
+                if not (numbers := remote.numbers()):
+                    return None
+                # Others may have backed up the buffer alone.
+                holding = (n for n in reversed(numbers) if f"{_TASK}/zarr.json" in remote.manifest(n).files)
+                if (number := next(holding, None)) is None:
+                    raise FormatError(f"the backups at {remote.name} hold no model")
         elif numbers := self._snapshot_numbers():
             source, number = self._snapshot_path(numbers[-1]), None
         else:

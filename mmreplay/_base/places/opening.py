@@ -1,0 +1,70 @@
+"""From a URL to a session."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+from urllib.parse import unquote
+
+from mmreplay._base.places.session import LocalSession, Session
+from mmreplay._base.urls import hides_separator, protocols, scrubbed, shown
+from mmreplay.errors import ArgumentError, MissingExtraError
+
+# Local calls share no state, those in memory are single operations on a dict, and the rest run on fsspec's
+# one event loop, over a pool of connections that mends itself.
+_THREAD_SAFE = {"file", "local", "memory", "s3", "s3a", "gs", "gcs", "abfs", "az", "http", "https"}
+
+
+def is_thread_safe(url: str) -> bool:
+    return _THREAD_SAFE.issuperset(protocols(url))
+
+
+def open_session(url: str, options: Mapping[str, Any], closing: ExitStack) -> tuple[Session, str]:
+    """With the URL's path in it. Only a thread-safe file system may come from fsspec's cache of instances."""
+    import fsspec  # It takes longer to import than all of this package.
+
+    if url.startswith("file://"):
+        url = unquote(re.sub("^file://(localhost(?=/))?", "", url))
+    elif "://" not in url and re.match(r"\w+::", url):
+        raise ArgumentError(f"{url} is a chained URL without a protocol; write file:// before the path")
+    if "://" not in url:
+        return LocalSession(fsspec.filesystem("file")), os.path.realpath(os.path.expanduser(url))
+    try:
+        return _connect(url, dict(options), closing)
+    except ImportError as error:
+        raise MissingExtraError(f"{shown(url)} needs another package: {error}") from error
+    except (ValueError, TypeError) as error:
+        if hides_separator(url):  # The error may quote a part of the password.
+            raise ArgumentError(
+                f"{shown(url)} cannot be used; give the password as the storage option `password`"
+            ) from None
+        raise ArgumentError(f"{shown(url)} cannot be used: {scrubbed(str(error))}") from error
+
+
+def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Session, str]:
+    import fsspec
+
+    from mmreplay._base.places import ftp
+
+    kind: type[Session] = Session
+    with ExitStack() as logging_in:
+        for protocol in (chain := protocols(url)):
+            given = options.get(protocol, {}) | (options if protocol == chain[0] else {})
+            modules = {base.__module__ for base in fsspec.get_filesystem_class(protocol).__mro__}
+            ours: dict[str, Any] = {}
+            if "fsspec.implementations.sftp" in modules:
+                from mmreplay._base.places import sftp
+
+                kind, ours = sftp.SftpSession, sftp.options(given.get("timeout"), closing)
+                logging_in.enter_context(sftp.logging_in())
+            elif "fsspec.implementations.ftp" in modules:
+                kind, options = ftp.FtpSession, options | (ftp.OPTIONS if len(chain) == 1 else {})
+                logging_in.enter_context(ftp.logging_in())
+            if protocol not in _THREAD_SAFE:
+                options[protocol] = ours | options.get(protocol, {}) | {"skip_instance_cache": True}
+        fs, path = fsspec.url_to_fs(url, **options)
+    if len(chain) > 1 or kind is Session:
+        return (LocalSession if chain[0] in ("file", "local") else Session)(fs), path
+    closing.callback(fs.ftp.close if kind is ftp.FtpSession else fs.client.close)
+    return kind(fs), path

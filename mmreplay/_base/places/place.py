@@ -1,0 +1,188 @@
+"""The files at a URL, over a connection that is made anew when it breaks."""
+
+import io
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from errno import EACCES, EDQUOT, EIO, EISDIR, ENOENT, ENOSPC, ENOTDIR, EROFS
+from threading import Lock
+from typing import IO, Any, TypeVar
+
+from mmreplay._base.closing import Closing
+from mmreplay._base.places.opening import is_thread_safe, open_session
+from mmreplay._base.places.ranges import RangeReader
+from mmreplay._base.places.session import Info, ServerSession, Session
+from mmreplay._base.urls import protocols, scrubbed, shown
+from mmreplay.errors import ArgumentError, ArgumentTypeError, Error, NotFoundError, StorageError
+
+_T = TypeVar("_T")
+
+_NAPS_S = (0.1, 0.4, 1, 3, 8)
+_PATIENCE_S = 20  # From the first failure, for tries that each wait out a time limit.
+_THREADS = 8
+_READ_AHEAD_BYTES = 256 << 10
+# These have no directories, and an object appears whole or not at all.
+_OBJECT_STORES = {"memory", "s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
+
+
+class Place(Closing):
+    """For one backup, restore, export or import. Paths are the file system's own, and `root` is the URL's.
+
+    It is safe between threads, but more than `threads` would only wait. A failure that may pass is tried
+    again, for about twelve seconds. What is left is a `StorageError`.
+    """
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            raise ArgumentTypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+        self.name, self._url, self._options = shown(url), url, storage_options or {}
+        chain, self._is_shared = protocols(url), is_thread_safe(url)
+        self.threads = _THREADS if self._is_shared else 1
+        self.is_local = chain[0] in ("file", "local")
+        self.is_object_store = chain[0] in _OBJECT_STORES
+        self._is_near = chain[-1] in ("file", "local", "memory")
+        self._turn: AbstractContextManager[Any] = nullcontext() if self._is_shared else Lock()
+        self._session: Session | None = None
+        self._closing = ExitStack()
+        self._given_up: StorageError | None = None
+        self.root = ""
+        self.is_server = self._trying(lambda session: isinstance(session, ServerSession))
+
+    def close(self) -> None:
+        with self._turn:
+            self._given_up = StorageError(EIO, f"{self.name} is closed")
+            self._disconnect()
+
+    # Reading
+
+    def info(self, path: str) -> Info:
+        return self._trying(lambda session: session.info(path))
+
+    def kind(self, path: str) -> str | None:
+        """None if nothing is there."""
+        try:
+            return str(self.info(path)["type"])
+        except StorageError as error:
+            if error.errno not in (ENOENT, ENOTDIR):
+                raise
+        return None
+
+    def listing(self, path: str) -> list[Info]:
+        return self._trying(lambda session: session.listing(path))
+
+    def files(self, path: str, is_hidden: Callable[[str], bool]) -> Iterator[tuple[str, Info]]:
+        """All under a folder. fsspec's generic walk would leave out a folder that it fails to list."""
+        if self._is_shared:
+            yield from self._trying(lambda session: session.find(path)).items()
+            return
+        for entry in self.listing(path):
+            name = entry["name"].rstrip("/")
+            if name != path.rstrip("/") and not is_hidden(name):
+                info = self.info(name) if entry["type"] == "link" else entry
+                yield from self.files(name, is_hidden) if info["type"] == "directory" else [(name, info)]
+
+    def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
+        """The bounds are those of a slice."""
+        return self._trying(lambda session: session.read(path, start, end))
+
+    def open(self, path: str) -> IO[bytes]:
+        if not self.is_server:
+            return self._trying(lambda session: session.open(path))
+        # fsspec's own file would die with the connection.
+        ranges = RangeReader(lambda start, end: self.read(path, start, end), self.info(path)["size"])
+        return io.BufferedReader(ranges, _READ_AHEAD_BYTES)
+
+    # Writing
+
+    def make_folders(self, path: str) -> None:
+        if not self.is_object_store:
+            self._trying(lambda session: session.make_folders(path))
+
+    def write(self, path: str, content: bytes) -> None:
+        self._trying(lambda session: session.write(path, content))
+
+    def write_by_way_of(self, aside: str, path: str, content: bytes) -> None:
+        """So that the file appears whole or not at all."""
+
+        def write(session: Session) -> None:
+            # Tried again as one: a second sync would pass over what the first has lost.
+            session.write(aside, content)
+            session.move(aside, path)
+
+        self._trying(write)
+
+    def remove(self, path: str) -> None:
+        with suppress(NotFoundError):
+            self._trying(lambda session: session.remove(path))
+
+    def remove_tree(self, path: str) -> None:
+        with suppress(NotFoundError):
+            self._trying(lambda session: session.remove_tree(path))
+
+    # Trying
+
+    def _trying(self, call: Callable[[Session], _T]) -> _T:
+        with self._turn:
+            if self._given_up:
+                raise StorageError(*self._given_up.args)
+            naps_s, deadline = iter(_NAPS_S[:1] if self._is_near else _NAPS_S), None
+            while True:
+                try:
+                    return self._once(call)
+                except Error:
+                    raise
+                except Exception as error:
+                    if _is_lasting(error):
+                        raise self._as_ours(error) from error
+                    deadline = deadline or time.monotonic() + _PATIENCE_S
+                    if (nap_s := next(naps_s, None)) is None or time.monotonic() > deadline:
+                        # Or each call that waits for its turn would try for as long again.
+                        self._given_up = None if self._is_shared else self._as_ours(error)
+                        raise self._as_ours(error) from error
+                time.sleep(nap_s)
+
+    def _once(self, call: Callable[[Session], _T]) -> _T:
+        try:
+            if self._session is None:
+                self._session, self.root = open_session(self._url, self._options, self._closing)
+            return call(self._session)
+        except BaseException as error:
+            # After anything but a clear answer, a reply may still be on its way.
+            if self._session is None or not (self._is_shared or _is_lasting(error)):
+                self._disconnect()
+            raise
+
+    def _disconnect(self) -> None:
+        self._session = None
+        with suppress(Exception):
+            self._closing.close()
+
+    def _as_ours(self, error: Exception) -> StorageError:
+        message = f"{self.name}: {type(error).__name__}: {scrubbed(str(error)) or 'no answer'}"
+        if isinstance(error, FileNotFoundError):
+            return NotFoundError(ENOENT, message)
+        fallback = EACCES if isinstance(error, PermissionError) else EIO
+        return StorageError(getattr(error, "errno", None) or fallback, message)
+
+
+def place_to_write(url: str, storage_options: Mapping[str, Any] | None) -> Place:
+    """Any but those where fsspec would touch another file than is meant."""
+    if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
+        raise ArgumentError(f"{shown(url)} goes through a cache, which may be stale; give the plain URL")
+    place = Place(url, storage_options)
+    if not place.is_local and re.search(r"[*?\[]", place.root):
+        place.close()
+        raise ArgumentError(
+            f"fsspec takes the *, ? or [ in {shown(place.root)!r} for a pattern; choose another name"
+        )
+    return place
+
+
+def _is_lasting(error: BaseException) -> bool:
+    return (
+        isinstance(error, (FileNotFoundError, PermissionError, TypeError, NotImplementedError))
+        or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, ENOTDIR, EISDIR)
+        or getattr(error, "status", None) in (401, 403)
+        or "Credentials" in type(error).__name__
+    )
