@@ -41,6 +41,10 @@ def numbered(start, stop, width=3):
     }
 
 
+def noise(count, seed, width=20):
+    return {"obs": np.random.default_rng(seed).standard_normal((count, width), np.float32)}
+
+
 def numbered_fields(width=3, **options):
     return {
         "obs": mr.Field(width, "float32", **options),

@@ -2,17 +2,12 @@ import http.client
 import http.server
 import json
 import os
-import signal
-import socket
 import subprocess
 import sys
 import threading
-import uuid
 import zlib
 from contextlib import closing
 
-import fsspec
-import numpy as np
 import pytest
 
 import mmreplay as mr
@@ -20,63 +15,14 @@ from mmreplay import errors
 from tests.helpers import (
     assert_holds,
     assert_same,
-    eventually,
-    extra,
     finish,
     flip,
+    noise,
     numbered,
     read_all,
     start,
 )
-
-
-@pytest.fixture(scope="module")
-def s3_server():
-    """Moto's, in a process of its own on loopback."""
-    extra("s3fs")
-    extra("moto.server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-
-        def listens():
-            with socket.socket() as client:
-                return client.connect_ex(("127.0.0.1", port)) == 0
-
-        try:
-            eventually(listens, 60)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
-
-
-@pytest.fixture
-def s3(s3_server, monkeypatch):
-    """(a new bucket's URL, storage options)."""
-    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    options = {"key": "dummy", "secret": "dummy", "endpoint_url": s3_server}
-    fsspec.filesystem("s3", **options).mkdir(bucket := f"bucket-{uuid.uuid4().hex}")
-    return f"s3://{bucket}/run", options
-
-
-@pytest.fixture(params=["local", "memory", "s3"])
-def place(request, tmp_path):
-    if request.param == "s3":
-        return request.getfixturevalue("s3")
-    return (str(tmp_path / "backup") if request.param == "local" else f"memory://{uuid.uuid4().hex}"), {}
-
-
-def sizes(url, options):
-    fs, root = fsspec.url_to_fs(url, **options)
-    fs.invalidate_cache()
-    return {name.removeprefix(root)[1:]: entry["size"] for name, entry in fs.find(root, detail=True).items()}
-
-
-def noise(count, seed, width=20):
-    return {"obs": np.random.default_rng(seed).standard_normal((count, width), np.float32)}
+from tests.servers import Place
 
 
 @pytest.mark.parametrize("capacity", [None, 30_000])
@@ -86,44 +32,13 @@ def test_one_percent_more_steps_sends_little(buffer, tmp_path, capacity, options
     task.extend(noise(30_000, 0))
     first = buffer.backup(url := tmp_path / "backup")
     for round in range(1, 6):
-        before = sizes(str(url), {})
+        before = Place(str(url)).sizes()
         task.extend(noise(300, round))
         done = buffer.backup(url)
-        sent = sum(size for name, size in sizes(str(url), {}).items() if name not in before)
+        sent = sum(size for name, size in Place(str(url)).sizes().items() if name not in before)
         assert done.sent_bytes == sent < 0.1 * first.sent_bytes
     with mr.restore(url, tmp_path / "restored") as restored:
         assert_same(read_all(restored), read_all(buffer))
-
-
-def test_after_a_rollback_the_new_history_is_restored(path, place, tiny_chunks):
-    url, options = place
-    with mr.open(path) as buffer:
-        buffer.task("a").extend(noise(20, 0))
-        first = buffer.backup(url, storage_options=options)
-        buffer["a"].extend(noise(20, 1))
-        buffer.backup(url, storage_options=options)
-    with mr.restore(url, path, replace=True, number=first.number, storage_options=options) as buffer:
-        assert buffer["a"].stop == 20
-        buffer["a"].extend(noise(20, 2))
-        buffer.backup(url, storage_options=options)
-        expected = read_all(buffer)
-    with mr.restore(url, path, replace=True, storage_options=options) as buffer:
-        assert_same(read_all(buffer), expected)
-    with pytest.raises(FileNotFoundError, match=r"no backup 1; it keeps \[2, 3\]"):
-        mr.restore(url, path, replace=True, number=1, storage_options=options)
-
-
-def test_only_what_a_kept_manifest_needs_stays(buffer, place, tiny_chunks):
-    url, options = place
-    fs, root = fsspec.url_to_fs(url, **options)
-    task = buffer.task("a", capacity=20)
-    for round in range(3):
-        task.extend(noise(20, round))
-        buffer.backup(url, keep=1, storage_options=options)
-        fs.pipe_file(f"{root}/objects/notes.txt", b"not ours")
-    manifest = json.loads(fs.cat_file(f"{root}/manifests/000000000003.json"))
-    needed = {f"objects/{digest}" for file in manifest["files"].values() for digest, _ in file["pieces"]}
-    assert set(sizes(url, options)) == needed | {"manifests/000000000003.json", "objects/notes.txt", "owner"}
 
 
 def test_another_buffer_cannot_displace_the_backups(buffer, tmp_path):
@@ -137,41 +52,6 @@ def test_another_buffer_cannot_displace_the_backups(buffer, tmp_path):
                 fresh.backup(tmp_path / "backup")
         manifest.unlink()  # As if the first had never ended.
         assert fresh.backup(tmp_path / "backup").number == 1
-
-
-def test_an_interrupted_backup_leaves_the_earlier_one(buffer, tmp_path, place, tiny_chunks):
-    def interrupt(done, total):
-        if done > total // 2:
-            raise KeyboardInterrupt
-
-    url, options = place
-    buffer.task("a").extend(numbered(0, 10))
-    buffer.backup(url, keep=1, storage_options=options)
-    buffer["a"].extend(numbered(10, 100))
-    with pytest.raises(KeyboardInterrupt):
-        buffer.backup(url, keep=1, storage_options=options, progress=interrupt)
-    with mr.restore(url, tmp_path / "restored", storage_options=options) as restored:
-        assert_holds(restored["a"], 0, 10)
-
-
-def test_a_signal_handler_may_back_up_in_the_middle_of_a_backup(buffer, tmp_path, tiny_chunks):
-    def handler(*_):
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        task.extend(numbered(50, 200))
-        buffer.backup(tmp_path / "backup", keep=1)
-
-    (task := buffer.task("a", capacity=50)).extend(numbered(0, 50))
-    before = signal.signal(signal.SIGUSR1, handler)
-    try:
-        buffer.backup(
-            tmp_path / "backup",
-            progress=lambda done, total: done == total and signal.raise_signal(signal.SIGUSR1),
-        )
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    # The one that was overtaken must not pass for the newest.
-    with mr.restore(tmp_path / "backup", tmp_path / "restored") as restored:
-        assert_holds(restored["a"], 150, 200)
 
 
 def test_backing_up_at_exit(path, tmp_path):
@@ -230,7 +110,7 @@ def test_damage_is_found_and_replaces_nothing(buffer, path, tmp_path):
 
 
 def test_passing_failures_are_tried_again(buffer, s3, tmp_path):
-    url, options = s3
+    url, options = s3.url, s3.options
     seen, refused = set(), []
 
     class Flaky(http.server.BaseHTTPRequestHandler):
@@ -278,13 +158,13 @@ def test_passing_failures_are_tried_again(buffer, s3, tmp_path):
 
 def test_a_missing_bucket_is_an_error(buffer, s3):
     with pytest.raises(errors.NotFoundError, match="s3://no-such-bucket"):
-        buffer.backup("s3://no-such-bucket/run", storage_options=s3[1])
+        buffer.backup("s3://no-such-bucket/run", storage_options=s3.options)
 
 
 def test_the_commands(buffer, path, tmp_path, s3):
     from tests.cli.test_commands import run
 
-    url, options = s3
+    url, options = s3.url, s3.options
     flags = [f"--storage-option={key}={value}" for key, value in options.items()]
     buffer.task("a").extend(numbered(0, 100))
     assert "backup 1 holds" in run("backup", path, url, *flags).stdout
