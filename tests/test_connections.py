@@ -106,7 +106,7 @@ def test_a_broken_connection_is_made_anew(buffer, server, tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("requests", [1, 8, 30])
 def test_a_server_that_stops_answering_is_an_error(buffer, task, server, monkeypatch, requests):
-    monkeypatch.setattr(places, "_NAPS_S", (0,))
+    monkeypatch.setattr(places, "_PATIENCE_S", 0.01)
     seen = itertools.count(1)
     server.relay.on_request = lambda data: "freeze" if next(seen) >= requests else None
     with pytest.raises(errors.StorageError) as failure:

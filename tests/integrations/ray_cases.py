@@ -55,6 +55,15 @@ def test_running_shards_keep_their_sync_every_and_say_so(buffer, sharded):
         sharded(buffer.path, sync_every=1)
 
 
+def test_a_restore_looks_for_all_shards_on_a_server(nodes, sftp, tmp_path):
+    from mmreplay.integrations.ray import ShardedBuffer
+
+    sftp.write("notes.txt", b"")
+    with pytest.raises(errors.NotFoundError, match=r"no backup of all shards, but \['notes.txt'\]"):
+        ShardedBuffer.restore(sftp.url, tmp_path / "new", nodes=nodes.ids, storage_options=sftp.options)
+    eventually(lambda: not sftp.relay.clients)
+
+
 def test_tasks(buffer):
     task = filled(buffer, "tasks", capacity=31, attrs={"a": 1})
     assert (task.sizes(), task.capacity, task.attrs) == ({0: 3, 1: 10, 2: 10}, 31, {"a": 1})
