@@ -123,7 +123,7 @@ class Buffer(Closing, metaclass=Public):
         if leaves is not None and not task.fields:
             require_as_stored(name, (capacity, attrs, None), (task.capacity, task.attrs, {}))
             task._handle.change(schema.define_fields, leaves)
-        require_as_stored(name, (capacity, attrs, leaves), (task.capacity, task.attrs, flatten(task.fields)))
+        require_as_stored(name, (capacity, attrs, fields), (task.capacity, task.attrs, flatten(task.fields)))
         return task
 
     def __getitem__(self, name: str) -> Task:
@@ -347,7 +347,7 @@ class Buffer(Closing, metaclass=Public):
 
 def require_as_stored(
     name: str,
-    given: tuple[int | None, Mapping[str, Any] | None, Mapping[Path, Field] | None],
+    given: tuple[int | None, Mapping[str, Any] | None, Mapping[str, Any] | None],
     stored: tuple[int | None, Mapping[str, Any], Mapping[Path, Field]],
 ) -> None:
     """Each is a task's (capacity, attrs, fields). What is given as None may be anything."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from mmreplay._base.imports import importing
 from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay._storage.log import Log
@@ -23,7 +24,8 @@ class Handle:
     def __init__(self, path: str, mode: str, seed: int | None, sync_every_s: float | None) -> None:
         self.mode = mode
         self.sync_every_s = sync_every_s
-        self.random = core.Random(seed)
+        with importing():  # NumPy imports its generators on first use.
+            self.random = core.Random(seed)
         self._store = self._open(path, mode)
         self._forked_stores: dict[int, Store] = {}
 

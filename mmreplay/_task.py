@@ -21,6 +21,7 @@ from mmreplay._base.arguments import (
     whole_number,
 )
 from mmreplay._base.fields import Field, checked_fields
+from mmreplay._base.flags import flag_paths
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.public import Public
 from mmreplay._base.steps import conform, conform_priorities, merged
@@ -95,7 +96,7 @@ class Task(metaclass=Public):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attrs that the task was created with."""
+        """A copy of the attrs that the task was created with. Changing the copy changes nothing."""
         return copy.deepcopy(self._handle.log().attrs)
 
     @property
@@ -160,7 +161,10 @@ class Task(metaclass=Public):
                     raise ArgumentError(
                         f"{label(path)} of task {log.name!r} is not mutable; declare it with mutable=True"
                     )
-            updates.update_fields(log, steps, conform(leaves, steps.shape, fields, log.name))
+            for path in flag_paths(leaves):
+                text = f"updating {path[0]} does not move the ends of episodes; pass the right flags to add."
+                log.notices.tell({("update", path[0]): text})
+            updates.update_fields(log, steps, conform(leaves, steps.shape, fields, log.notices))
 
         self._handle.writing(write)
 
@@ -217,7 +221,7 @@ class Task(metaclass=Public):
                     f"the values begin at step {first}, but task {self.name!r} now begins at step "
                     f"{oldest}; pause the writers, or add a mutable field and fill it with update"
                 )
-            return conform(leaves, (stop - oldest,), given, self.name)
+            return conform(leaves, (stop - oldest,), given, self._handle.last_log.notices)
 
         self._handle.change(schema.add_fields, fields, rows_for)
 

@@ -207,7 +207,7 @@ class Writer(Closing):
                     return 0
                 self._define(leaves, leading)
                 continue
-            arrays = conversion.conform(leaves, leading, log.fields, log.name)
+            arrays = conversion.conform(leaves, leading, log.fields, log.notices)
             if count == 0:
                 return log.cursor.window()[1]
             if mask is not None:
@@ -229,7 +229,7 @@ class Writer(Closing):
         """Infer the task's fields, unless the step would be refused."""
         task = self._task
         fields = conversion.infer(leaves, leading)
-        conversion.conform(leaves, leading, fields, task.name)
+        conversion.conform(leaves, leading, fields, task.last_log.notices)
         if self._jumps:
             self._jumps.pairs(fields)
         task.change(schema.define_fields, fields)

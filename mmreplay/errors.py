@@ -75,3 +75,7 @@ class MissingExtraError(Error, ImportError):
 
 class StorageWarning(UserWarning):
     """The buffer works, but its files or their place need attention."""
+
+
+class DataWarning(UserWarning):
+    """Steps are stored or read as told, but probably not as meant. It comes once, and names the remedy."""

@@ -87,7 +87,7 @@ def assert_frequencies(drawn, expected):
     """The draws fit the weights in `expected`, a dict by outcome, within five standard deviations."""
     values, counts = np.unique(drawn, return_counts=True)
     found = dict(zip(values.tolist(), counts.tolist(), strict=True))
-    assert set(found) <= {outcome for outcome, weight in expected.items() if weight > 0}
+    assert found and set(found) <= {outcome for outcome, weight in expected.items() if weight > 0}
     total = sum(expected.values())
     for outcome, weight in expected.items():
         share = weight / total

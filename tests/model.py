@@ -3,6 +3,18 @@
 from dataclasses import dataclass, field
 
 
+def by_agent(flag):
+    return list(flag.values()) if isinstance(flag, dict) else [flag]
+
+
+def is_terminal(step):
+    return all(by_agent(step["terminals"]))
+
+
+def is_last(step):
+    return all(map(any, zip(by_agent(step["terminals"]), by_agent(step["truncations"]), strict=True)))
+
+
 @dataclass
 class Episode:
     ids: list = field(default_factory=list)
@@ -38,7 +50,7 @@ class Model:
         if stream.open_episode is None:
             stream.episodes.append(Episode())
         stream.episodes[-1].ids.append(self.stop)
-        stream.episodes[-1].ended = bool(step["terminals"] or step["truncations"])
+        stream.episodes[-1].ended = is_last(step)
         self.steps.append(step)
         self.resize(self.capacity)
         return self.stop - 1

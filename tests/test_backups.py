@@ -177,7 +177,7 @@ def test_the_commands(buffer, path, tmp_path, s3):
     [
         ("memory://runs/a*", "pattern"),
         ("memory://runs/a[1]", "pattern"),
-        ("filecache::memory://runs/a", "cache"),
+        ("filecache::memory://runs/a", "goes through a cache"),
         ("simplecache::/runs/a", "chained"),
     ],
 )

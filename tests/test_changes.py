@@ -10,7 +10,17 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import assert_holds, assert_numbered, contents, flip, numbered, one, run_and_die, start
+from tests.helpers import (
+    assert_holds,
+    assert_numbered,
+    assert_same,
+    contents,
+    flip,
+    numbered,
+    one,
+    run_and_die,
+    start,
+)
 
 STATE = {"h": mr.Field(2, "float32", default=0, mutable=True)}
 
@@ -184,3 +194,29 @@ def test_values_for_a_window_that_has_moved_on_are_refused(task):
     task.add(one(30))
     with pytest.raises(errors.ArgumentError, match="begin at step 10, but task 'a' now begins at step 11"):
         task.add_field("again", mr.Field((), int), batch["actions"], start=batch["ids"][0])
+
+
+OPTIONS = [{}, {"codec": "lz4"}, {"dedupe": True}, {"dedupe": True, "stack": 2, "codec": "zstd"}]
+
+
+@pytest.mark.parametrize("first", ["obs", "next_obs"])
+@pytest.mark.parametrize("earlier", OPTIONS, ids=str)
+@pytest.mark.parametrize("later", OPTIONS, ids=str)
+def test_a_task_accepts_its_own_fields_and_is_repaired_with_them(
+    buffer, path, tmp_path, first, earlier, later
+):
+    task = buffer.task("a", fields={first: mr.Field(4, "uint8", **earlier)})
+    task.extend({first: (rows := np.arange(12).reshape(3, 4))})
+    second, field = {"obs": "next_obs", "next_obs": "obs"}[first], mr.Field(4, "uint8", **later)
+    try:
+        task.add_field(second, field, rows + 1)
+    except errors.ArgumentError as error:
+        assert "must not differ in codec" in str(error) and list(task.fields) == [first]
+    assert buffer.task("a", fields=task.fields) is task
+    assert buffer.task("b", fields=task.fields) is buffer.task("b", fields=task.fields)
+    with pytest.raises(errors.ArgumentError, match="exists and differs"):
+        buffer.task("a", fields=task.fields | {first: mr.Field(5, "uint8")})
+    buffer.flush()
+    assert mr.repair(path, tmp_path / "repaired") == []
+    with mr.open(tmp_path / "repaired") as repaired:
+        assert_same(repaired.task("a", fields=task.fields).read(), task.read())

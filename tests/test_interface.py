@@ -145,6 +145,8 @@ def test_the_reference_has_every_name_and_signature(module, needs):
 
 @pytest.mark.parametrize("kind", [mr.Buffer, mr.Task, mr.Field, Writer])
 def test_the_reference_has_every_member(kind):
+    arguments = inspect.signature(kind).parameters if kind is mr.Field else ()  # Each is an attribute.
+    assert set(inspect.get_annotations(kind)) <= set(arguments)
     for name, member in vars(kind).items():
         if not name.startswith("_"):
             assert (written(name, member) if callable(member) else f"`{name}`") in REFERENCE

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import mmreplay as mr
 from mmreplay._base.arguments import flatten, nest
 from tests.helpers import assert_same
-from tests.model import Model
+from tests.model import Model, is_terminal
 from tests.sampling.expected import check_view, rows_of, stacked, views
 
 FIELDS = {
@@ -218,7 +218,7 @@ class Machine(RuleBasedStateMachine):
         assert found["first_ids"].tolist() == [ids[0] for ids in self.model.whole_episodes()]
         assert found["lengths"].tolist() == [len(steps) for steps in episodes]
         assert found["returns"].tolist() == [sum(step["rewards"] for step in steps) for steps in episodes]
-        assert found["terminated"].tolist() == [steps[-1]["terminals"] for steps in episodes]
+        assert found["terminated"].tolist() == [is_terminal(steps[-1]) for steps in episodes]
 
 
 class PackedMachine(Machine):
@@ -233,8 +233,23 @@ class PackedMachine(Machine):
     extra = mr.Field(2, "int32", default=7, dedupe=True, stack=2, codec="zstd")
 
 
+class AgentsMachine(Machine):
+    """Two agents with a flag each, of which one is often done long before the other."""
+
+    fields: ClassVar = FIELDS | {
+        name: dict.fromkeys("ab", FIELDS[name]) for name in ("terminals", "truncations")
+    }
+
+    def step(self, ending, stream):
+        return super().step(ending, stream) | {
+            "terminals": {"a": bool(ending) or self.made % 3 == 0, "b": ending == "terminals"},
+            "truncations": {"a": False, "b": ending == "truncations"},
+        }
+
+
 # Tiny chunks come with a tiny reach, so that frames do fall out of it.
 @pytest.mark.filterwarnings("ignore:.*is fully deduplicated for up to")
-@pytest.mark.parametrize("machine", [Machine, PackedMachine])
+@pytest.mark.filterwarnings("ignore:.*is no longer set")
+@pytest.mark.parametrize("machine", [Machine, PackedMachine, AgentsMachine])
 def test_a_task_behaves_like_the_model(tiny_chunks, machine):
     run_state_machine_as_test(machine, settings=settings(max_examples=40, stateful_step_count=40))

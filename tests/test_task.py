@@ -5,7 +5,8 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import assert_frequencies, assert_holds, assert_numbered, numbered, one
+from tests.helpers import ROOT, assert_frequencies, assert_holds, assert_numbered, assert_same, numbered, one
+from tests.test_docs import examples
 
 
 @pytest.fixture
@@ -177,3 +178,17 @@ def test_anonymous_memory_stays_flat(buffer):
     for _ in range(10_000):
         task.sample(64)
     assert anonymous_kb() - before < 4000
+
+
+def test_the_manuals_way_to_copy_episodes_keeps_streams_apart(buffer):
+    (example,) = [each for each in examples(ROOT / "docs/guide.md") if "def copy_episodes" in each]
+    exec(example.partition("\n\n\n")[0], names := {"mr": mr})
+    source, dest = buffer.task("source", capacity=50), buffer.task("dest")
+    with source.writer(3) as writer:
+        for step in range(20):
+            writer.add(x={"env": np.arange(3), "step": [step] * 3}, terminals=step % np.arange(4, 7) == 3)
+            writer.end_episode([False, step == 10, False])
+    names["copy_episodes"](source, dest)
+    original, copied = (task.read(view=mr.Episode()) for task in (source, dest))
+    assert len(copied["ids"]) > 5
+    assert_same(copied | {"ids": 0}, original | {"ids": 0})

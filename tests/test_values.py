@@ -179,7 +179,7 @@ def test_a_bad_step_is_refused_and_stores_nothing(buffer, path, change, message)
         lambda task: task.add({"x": 1}, x=2),
         lambda task: task.add(ids=1),
         lambda task: task.add(x=1, y="text"),
-        lambda task: task.add(x=1, y=1e300),
+        lambda task: task.add(x=1, y=2**80),
         lambda task: task.add(x=[]),
         lambda task: task.add(x=np.longdouble(1)),
         lambda task: task.add({"": 1}),

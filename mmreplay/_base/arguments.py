@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -90,18 +91,37 @@ def field_path(name: Any) -> Path:
 
 def as_array(name: str, value: Any) -> Array:
     """`value` as a numeric or bool array."""
-    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+    if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isbuiltin != 2:
         return value
-    if isinstance(value, np.ndarray) and type(value) is not np.ndarray and np.ma.is_masked(value):
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.is_masked(value):
         raise ArgumentError(f"{name} has masked elements, which cannot be stored; fill them first")
     try:
-        array = np.asarray(value)
+        array = _numpy_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
     if array.dtype.kind not in "biufc":
         kind = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.60}"
         raise ArgumentTypeError(f"{name} is {kind}, but only numbers and bools of a fixed size are stored")
     return array
+
+
+def _numpy_array(value: Any, depth: int = 0) -> Array:
+    """The floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly."""
+    try:
+        array = np.asarray(value)
+    except TypeError:
+        if (
+            (torch := sys.modules.get("torch"))
+            and isinstance(value, torch.Tensor)
+            and value.is_floating_point()
+        ):
+            return np.asarray(value.float())
+        if not isinstance(value, (list, tuple)) or depth > MAX_DEPTH:
+            raise
+        return np.asarray([_numpy_array(item, depth + 1) for item in value])
+    # JAX has them as dtypes that it has added to NumPy.
+    is_added = array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32)
+    return array.astype(np.float32) if is_added else array
 
 
 def as_ids(ids: Any) -> Ids:
@@ -150,13 +170,18 @@ def flatten(tree: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Any]:
         path = (*prefix, key)
         if not isinstance(value, Mapping):
             leaves[path] = value
-        elif not value:
+        elif is_empty(value):
             raise ArgumentError(f"{label(path)} is an empty mapping; give it a field or leave it out")
         elif len(path) == MAX_DEPTH:
             raise ArgumentError(f"{label(path)} nests fields more than {MAX_DEPTH} deep; flatten them")
         else:
             leaves.update(flatten(value, path))
     return leaves
+
+
+def is_empty(tree: Mapping[str, Any]) -> bool:
+    """A TensorDict has no truth value, and its length is that of its first axis."""
+    return not any(True for _ in tree.items())
 
 
 def nest(leaves: Iterable[tuple[Path, _T]]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from mmreplay._base.arguments import Array, Path, as_array, cast, flag, flatten, label, squeezed, whole_number
 from mmreplay._base.codecs import Codec
+from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.lazy import lazy
 from mmreplay._base.public import Public
 from mmreplay.errors import ArgumentError, ArgumentTypeError
@@ -22,8 +23,6 @@ MAX_ROW_BYTES = 1 << 30
 
 # Below this, a frame is hardly larger than the references and index entries that would stand for it.
 _SMALLEST_IMAGE_BYTES = 1024
-
-END_FLAGS = ("terminals", "truncations")
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     dtype.name: dtype
@@ -231,10 +230,12 @@ def _covered(path: Path, fields: Mapping[Path, Field]) -> Field:
     )
 
 
-def differences(given: Mapping[Path, Field], stored: Mapping[Path, Field]) -> list[str]:
-    """One phrase for each field on which the two disagree."""
+def differences(declared: Mapping[str, Any], stored: Mapping[Path, Field]) -> list[str]:
+    """One phrase for each field on which the nested fields that a user declares disagree with a task's."""
+    given, as_written = checked_fields(declared), flatten(declared)
+    # A `next_<name>` that is older than its `<name>` has kept its own options.
     return [
         f"{label(path)} is {given.get(path, 'absent')}, but stored as {stored.get(path, 'absent')}"
         for path in {**stored, **given}
-        if given.get(path) != stored.get(path)
+        if stored.get(path) not in (given.get(path), as_written.get(path))
     ]

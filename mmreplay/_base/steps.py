@@ -1,13 +1,14 @@
 """Turning what a caller passes as steps into exact arrays, or saying what is wrong with it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path, as_array, as_ids, cast, label, nest, squeezed
+from mmreplay._base.arguments import Array, Ids, Path, as_array, as_ids, cast, is_empty, label, nest, squeezed
 from mmreplay._base.fields import Field, checked_fields
+from mmreplay._base.notices import Notices
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 Leading = tuple[int, ...]
@@ -30,7 +31,7 @@ def count_steps(values: Mapping[str, Any]) -> int:
     """The length of the first value's first axis. The other values are held to it later."""
     path: list[str] = []
     value: Any = values
-    while isinstance(value, Mapping) and value and len(path) < 100:
+    while isinstance(value, Mapping) and not is_empty(value) and len(path) < 100:
         key, value = next(iter(value.items()))
         path.append(key)
     if not path:
@@ -60,18 +61,26 @@ def infer(values: Mapping[Path, Any], leading: Leading) -> dict[Path, Field]:
 def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
     # A first reward of 0 says nothing about the next.
     if path[0] == "rewards" and array.dtype.kind in "biu":
-        return np.dtype(np.float32)
+        return float_dtype_for(array)
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
     if type(value) in (bool, int, float, complex) and array.dtype.kind in "fc":
-        return np.dtype(np.float32 if array.dtype.kind == "f" else np.complex64)
+        return float_dtype_for(array)
     return array.dtype
 
 
+def float_dtype_for(array: Array) -> np.dtype[Any]:
+    """Single precision, unless the numbers are so large, as time stamps are, that it skips whole ones."""
+    sizes = np.abs(array.astype(complex if array.dtype.kind == "c" else float))
+    is_large = ((sizes >= 2**24) & np.isfinite(sizes)).any()
+    return np.dtype(f"c{16 if is_large else 8}" if array.dtype.kind == "c" else f"f{8 if is_large else 4}")
+
+
 def conform(
-    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], task_name: str
+    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], notices: Notices
 ) -> dict[Path, Array]:
     """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`."""
+    task_name = notices.task_name
     for path in values:
         if path not in fields:
             raise ArgumentError(
@@ -82,7 +91,7 @@ def conform(
     for path, field in fields.items():
         shape = (math.prod(leading), *field.shape)
         if path in values:
-            arrays[path] = conform_value(path, values[path], leading, field, task_name).reshape(shape)
+            arrays[path] = conform_value(path, values[path], leading, field, notices).reshape(shape)
         elif field.default is not None:
             arrays[path] = np.full(shape, field.default)
         else:
@@ -113,7 +122,7 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     return steps, values.astype(np.float64, order="C").reshape(steps.shape)
 
 
-def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
+def conform_value(path: Path, value: Any, leading: Leading, field: Field, notices: Notices) -> Array:
     """One field's values, contiguous and in its dtype."""
     array = as_array(label(path), value)
     _require_leading(path, array, leading)
@@ -121,10 +130,32 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_n
     if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
         each = " for each step" if leading else ""
         raise ArgumentError(
-            f"{label(path)} has shape {own_shape}{each}, but task {task_name!r} stores {field.shape}; "
-            "use a new task for another shape"
+            f"{label(path)} has shape {own_shape}{each}, but task {notices.task_name!r} stores "
+            f"{field.shape}; use a new task for another shape"
         )
-    return np.require(cast(label(path), array, field.dtype), requirements=("C", "A"))
+    stored = cast(label(path), array, field.dtype)
+    if field.dtype.kind in "fc" and field.dtype != array.dtype and rounding(path) not in notices.told:
+        _warn_if_rounded(path, array, stored, notices)
+    return np.require(stored, requirements=("C", "A"))
+
+
+def rounding(path: Path) -> Hashable:
+    """The key of the notice that a field's values lose whole units."""
+    return "rounding", path
+
+
+def _warn_if_rounded(path: Path, given: Array, stored: Array, notices: Notices) -> None:
+    with np.errstate(all="ignore"):
+        # Subtracting would first round a large integer in the same way.
+        is_whole = given.dtype.kind in "biu"
+        lost = stored.real.astype(given.dtype) != given if is_whole else np.abs(stored - given) >= 1
+    if lost.any():
+        wider = "int64" if is_whole else "complex128" if stored.dtype.kind == "c" else "float64"
+        text = (
+            f"{label(path)} is {stored.dtype}, so {given[lost].flat[0]} is stored as "
+            f"{stored[lost].flat[0].item()}; declare the field as {wider} in a new task."
+        )
+        notices.tell({rounding(path): text})
 
 
 def _require_leading(path: Path, array: Array, leading: Leading) -> None:

@@ -55,7 +55,7 @@ def _describe(task: mmreplay.Task) -> dict[str, Any]:
         "episodes": len(episodes["lengths"]),
         "terminated": int(episodes["terminated"].sum()),
         "lengths": _statistics(episodes["lengths"]),
-        "returns": _statistics(episodes["returns"].real) if ("rewards",) in fields else None,
+        "returns": _statistics(episodes["returns"].real) if "rewards" in task.fields else None,
         "disk_bytes": task.disk_bytes(),
         "attrs": task.attrs,
         "fields": [

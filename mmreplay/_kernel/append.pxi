@@ -16,6 +16,7 @@ cdef struct Stream:
     bint over  # Its next step starts an episode.
     bint marked  # By `end_episode`.
     int64_t pending  # Its newest row in the append under way, or -1.
+    uint32_t agents_done  # In its last step.
 
 cdef struct Append:
     int64_t start  # The task's `stop` when the lock was taken.
@@ -29,6 +30,8 @@ cdef struct Append:
     Link *links
     uint32_t *forward
     float *masses
+    uint32_t *agents_done
+    int doubts
     const uint32_t *packed_digests  # Of the fields that were packed beforehand, or NULL.
     void **shard_writes
     Py_ssize_t shard_count
@@ -56,7 +59,7 @@ cdef class Streams:
         cdef Py_ssize_t i
         self.lineage = process_lineage
         for i in range(self.count):
-            self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1)
+            self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1, 0)
 
     def last_ids(self):
         """Each stream's newest step, or -1."""
@@ -79,7 +82,11 @@ cdef inline Link link_after(const Link *last, int64_t distance, bint over) noexc
 
 @cython.final
 cdef class Appender:
-    """Writes steps to a task. Safe between threads."""
+    """Writes steps to a task. Safe between threads.
+
+    `flags` has (the column of terminals, that of truncations, whether they are an agent's). `tell(doubt)`
+    is called once for each kind of doubt, before the steps that raise it are stored.
+    """
 
     cdef Cursor cursor
     cdef Entry root
@@ -88,20 +95,24 @@ cdef class Appender:
     cdef void **column_table
     cdef Py_ssize_t width, column_count, shard_count
     cdef Column amends, priorities
-    cdef Py_ssize_t flags[2]  # The columns that end an episode, or -1.
+    cdef Flag *flags
+    cdef Py_ssize_t flag_count
+    cdef bint has_agents
+    cdef object tell
+    cdef int doubts_told
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
     # As many evicted rows may await their deletion as the window holds, within these limits.
     cdef int64_t least_backlog, most_backlog
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
-                  Column priorities, tuple flag_keys, int64_t mapped_from, Py_ssize_t shard_count,
-                  tuple backlog_rows):
+                  Column priorities, list flags not None, tell, int64_t mapped_from,
+                  Py_ssize_t shard_count, tuple backlog_rows):
         cdef Entry entry
         cdef Py_ssize_t i
         words = [column for column in (forward, amends, priorities) if column is not None]
         if (links.row_bytes != sizeof(Link) or any([column.row_bytes != 4 for column in words])
-                or not forward.mutable or len(flag_keys) != 2):
+                or not forward.mutable):
             raise ValueError("impossible index")
         self.cursor = links.cursor
         self.root = Entry(None, entries)
@@ -124,13 +135,19 @@ cdef class Appender:
         for i, entry in enumerate(leaves):
             entry.index = i
             self.row_bytes += entry.column.row_bytes
-        self.flags = [-1, -1]
-        for entry in self.root.children:
-            if entry.children is None and entry.key in flag_keys:
-                self.flags[flag_keys.index(entry.key)] = entry.index
+        self.tell = tell
+        self.flags = <Flag *>calloc(len(flags) + 1, sizeof(Flag))
+        if self.flags == NULL:
+            raise MemoryError
+        fields = self.columns[:self.width]
+        for terminals, truncations, is_agent in flags:
+            self.flags[self.flag_count] = Flag(fields.index(terminals), fields.index(truncations), is_agent)
+            self.flag_count += 1
+            self.has_agents |= bool(is_agent)
 
     def __dealloc__(self):
         free(self.column_table)
+        free(self.flags)
 
     def append(self, Streams streams not None, dict values not None, int64_t count=-1,
                cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple shard_writes=(),
@@ -173,7 +190,7 @@ cdef class Appender:
             if jumps.shape[0] != rows:
                 raise ValueError("each row needs one flag")
             job.jumps = &jumps[0]
-        job.sources = <Source *>malloc(self.column_count * sizeof(Source) + rows * (sizeof(Link) + 16))
+        job.sources = <Source *>malloc(self.column_count * sizeof(Source) + rows * (sizeof(Link) + 20))
         if job.sources == NULL:
             raise MemoryError
         try:
@@ -183,8 +200,9 @@ cdef class Appender:
             job.sources[self.width].data = <char *>job.links
             job.sources[self.width + 1].data = <char *>job.forward
             job.masses = <float *>(job.forward + rows)
+            job.agents_done = <uint32_t *>(job.masses + rows)
             if self.amends is not None:
-                job.sources[self.width + 2].data = <char *>memset(job.masses + rows, 0, 4 * rows)
+                job.sources[self.width + 2].data = <char *>memset(job.agents_done + rows, 0, 4 * rows)
             if self.priorities is not None:
                 job.sources[self.column_count - 1].data = <char *>job.masses
             if not self.root.collect(values, count, job.sources, keep):
@@ -195,17 +213,24 @@ cdef class Appender:
                 with nogil:
                     self.digest(&job)
             streams.ready()
-            self.store(&job, streams)
+            while job.doubts & ~self.doubts_told or not self.store(&job, streams):
+                self.tell_doubts(job.doubts & ~self.doubts_told)
             return job.start
         except Moved:
             return -1
         finally:
             free(job.sources)
 
+    cdef tell_doubts(self, int doubts):
+        for doubt in (SOME_AGENTS_GO_ON, AGENT_REVIVED):
+            if doubts & doubt:
+                self.tell(doubt)
+                self.doubts_told |= doubt
+
     cdef void digest(self, Append *job) noexcept nogil:
         """All that can be worked out before the ids are known."""
-        cdef Py_ssize_t c, flag
-        cdef int64_t i, row_bytes
+        cdef Py_ssize_t c
+        cdef int64_t i
         if job.packed_digests == NULL:
             memset(job.digests, 0, 4 * job.count)
         else:
@@ -215,18 +240,32 @@ cdef class Appender:
             if (<Column>job.columns[c]).factor:
                 mm_digest(job.digests, job.sources[c].data, job.count, (<Column>job.columns[c]).row_bytes,
                           (<Column>job.columns[c]).factor)
-        for flag in range(2):
-            c = self.flags[flag]
-            if c >= 0:
-                row_bytes = (<Column>job.columns[c]).row_bytes
-                for i in range(job.count):
-                    if is_set(<Column>job.columns[c], job.sources[c].data + i * row_bytes):
-                        job.links[i].place = ENDS
+        job.doubts = 0
+        for i in range(job.count):
+            if ends_episode(self.flags, self.flag_count, job.columns, job.sources, i, &job.agents_done[i], &job.doubts):
+                job.links[i].place = ENDS
+                job.agents_done[i] = 0
+
+    cdef bint revives_an_agent(self, Append *job, Stream *streams) noexcept:
+        """Needs the append lock."""
+        cdef int64_t i
+        cdef Stream *stream
+        cdef bint found = False
+        for i in range(job.count):
+            stream = &streams[job.envs[i] if job.envs != NULL else 0]
+            if not job.links[i].place & ENDS and not (job.jumps != NULL and job.jumps[i]):
+                found |= job.agents_done[i] < (job.agents_done[stream.pending] if stream.pending >= 0
+                                               else 0 if stream.over else stream.agents_done)
+            stream.pending = i
+        for i in range(job.count):
+            streams[job.envs[i] if job.envs != NULL else 0].pending = -1
+        return found
 
     cdef inline bint is_bulk(self, Append *job, Py_ssize_t c) noexcept nogil:
         return job.start < self.mapped_from or job.count * (<Column>job.columns[c]).row_bytes >= BULK_BYTES
 
     cdef int store(self, Append *job, Streams streams) except -1:
+        """False, with nothing stored, if it has found a doubt that is to be told first."""
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Window window
         cdef Py_ssize_t c
@@ -241,6 +280,10 @@ cdef class Appender:
                 max(window.stop - window.start, self.least_backlog), self.most_backlog):
             self.cursor.unlock()
             raise Backlog
+        if self.has_agents and not self.doubts_told & AGENT_REVIVED and self.revives_an_agent(job, streams.each):
+            self.cursor.unlock()
+            job.doubts |= AGENT_REVIVED
+            return False
         job.start = window.stop
         for c in range(job.shard_count):
             if not (<ShardWrite>job.shard_writes[c]).resolve(job.start):
@@ -266,7 +309,7 @@ cdef class Appender:
             self.cursor.locks.directory.leave()
         else:
             self.finish(job, streams.each, fault.code == 0)
-        return raise_fault(&fault) if fault.code else 0
+        return raise_fault(&fault) if fault.code else True
 
     cdef int link(self, Append *job, Stream *streams, int64_t window_start, Fault *fault) noexcept:
         """Make the index rows, and point the streams' last steps at their successors."""
@@ -324,7 +367,8 @@ cdef class Appender:
         for i in range(0 if job.envs != NULL else job.count - 1, job.count):
             stream = &streams[job.envs[i] if job.envs != NULL else 0]
             if written:
-                stream[0] = Stream(job.start + i, job.links[i], job.links[i].place & ENDS != 0, False, -1)
+                stream[0] = Stream(job.start + i, job.links[i], job.links[i].place & ENDS != 0, False, -1,
+                                   job.agents_done[i])
             stream.pending = -1
         self.cursor.unlock()
 
@@ -397,7 +441,7 @@ cdef class Appender:
             if link == NULL:
                 break
             streams.each[i] = Stream(ids[i], link[0], (link.place & ENDS | word & MARKED_END) != 0,
-                                     word & MARKED_END != 0, -1)
+                                     word & MARKED_END != 0, -1, 0)
             if self.point(ids[i], word & MARKED_END | OPEN | self.cursor.locks.owner(), &fault) < 0:
                 break
             self.cursor.touch(ids[i])

@@ -52,7 +52,7 @@ cdef class Column:
     cdef readonly cnp.dtype dtype
     cdef readonly tuple shape
     cdef readonly int64_t row_bytes
-    cdef int64_t chunk_bytes, row_mask
+    cdef int64_t item_bytes, chunk_bytes, row_mask
     cdef int shift
     cdef int sign_every  # For floats: the bytes from one sign bit to the next.
     cdef bint mutable
@@ -84,6 +84,7 @@ cdef class Column:
         self.dtype = dtype
         self.shape = shape
         self.row_bytes = row_bytes
+        self.item_bytes = dtype.itemsize
         self.chunk_bytes = row_bytes * chunk_rows
         self.row_mask = chunk_rows - 1
         self.shift = (<object>chunk_rows).bit_length() - 1

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ FORWARD_MARKED_END: int
 EPISODE_SETTLED: int
 EPISODE_COMPLETE: int
 PRIORITY_BLOCK_ROWS: int
+DOUBT_SOME_AGENTS_GO_ON: int
+DOUBT_AGENT_REVIVED: int
 
 class Moved(Exception): ...
 class Backlog(Exception): ...
@@ -131,6 +133,7 @@ class Random:
     state: dict[str, Any]
     def __init__(self, seed: int | Sequence[int] | None) -> None: ...
     def integers(self, start: int, stop: int, count: int) -> _Ids: ...
+    def take_back(self, result: _Ids) -> None: ...
     def fractions(self, count: int) -> _Reals: ...
 
 def permute(indices: _Ids, size: int, key: int, inverse: bool = False) -> _Ids: ...
@@ -164,7 +167,11 @@ def assemble(frames: list[Any], stacks: _Ids, out: _Array, pieces: int) -> None:
 
 class Entry:
     def __init__(
-        self, key: str, target: Column | tuple[Entry, ...], default: _Array | None = None
+        self,
+        key: str,
+        target: Column | tuple[Entry, ...],
+        default: _Array | None = None,
+        may_round: Callable[[], bool] = ...,
     ) -> None: ...
 
 class Streams:
@@ -180,7 +187,8 @@ class Appender:
         forward: Column,
         amends: Column | None,
         priorities: Column | None,
-        flag_keys: tuple[str, str],
+        flags: list[tuple[Column, Column, bool]],
+        tell: Callable[[int], None],
         mapped_from: int,
         shard_count: int,
         backlog_rows: tuple[int, int],

@@ -10,7 +10,7 @@ cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EAGAIN, EINTR, ENOENT, ENOMEM, ENOSPC, ENOTDIR, errno
 from libc.float cimport FLT_MAX, FLT_MIN
-from libc.math cimport INFINITY, NAN, isfinite, ldexp, pow, powf
+from libc.math cimport INFINITY, NAN, fabs, isfinite, ldexp, pow, powf
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc
@@ -91,6 +91,7 @@ include "spans.pxi"
 include "gather.pxi"
 include "shards.pxi"
 include "values.pxi"
+include "flags.pxi"
 include "append.pxi"
 include "links.pxi"
 include "starts.pxi"

@@ -335,6 +335,7 @@ cdef class Priorities:
                 self.prefetch_block(nodes[i + PREFETCH_ROWS])
             if nodes[i] >= 0:
                 self.pick_row(&nodes[i], &rests[i])
+        random.last_result = ids
         return ids, found, total
 
     cdef inline double *children(self, int level, int64_t parent) noexcept:

@@ -34,6 +34,8 @@ cdef class Random:
     cdef object generator
     cdef bitgen_t *bits
     cdef uint64_t lineage
+    cdef object last_result  # Of the last call, if that can be taken back.
+    cdef uint64_t last_draws
 
     def __cinit__(self, seed):
         self.adopt(np.random.PCG64(seed))
@@ -42,11 +44,20 @@ cdef class Random:
         self.bits = <bitgen_t *>PyCapsule_GetPointer(generator.capsule, "BitGenerator")
         self.generator = generator
         self.lineage = process_lineage
+        self.last_result = None
 
     cdef inline int ready(self) except -1:
         if self.lineage != process_lineage:
             self.adopt(np.random.PCG64([self.next(), self.next(), process_lineage]))
+        self.last_result = None
+        self.last_draws = 0
         return 0
+
+    def take_back(self, result not None):
+        """Undo the call that gave these ids, unless another thread has drawn since."""
+        if result is self.last_result:
+            self.last_result = None
+            self.generator.advance(2**128 - <object>self.last_draws)
 
     @property
     def state(self):
@@ -60,6 +71,7 @@ cdef class Random:
         self.adopt(generator)
 
     cdef inline uint64_t next(self) noexcept:
+        self.last_draws += 1
         return self.bits.next_uint64(self.bits.state)
 
     cdef inline uint64_t below(self, uint64_t bound) noexcept:
@@ -85,12 +97,13 @@ cdef class Random:
     cpdef cnp.ndarray integers(self, int64_t start, int64_t stop, Py_ssize_t count):
         if not 0 <= start < stop:
             raise ValueError("the range is empty")
-        self.ready()
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
+        self.ready()
         cdef int64_t *values = <int64_t *>cnp.PyArray_DATA(result)
         cdef Py_ssize_t i
         for i in range(count):
             values[i] = start + self.below(stop - start)
+        self.last_result = result
         return result
 
 

@@ -85,7 +85,7 @@ def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamm
             row = terminals.row(step.id, &fault)
             if row == NULL:
                 raise_fault(&fault)
-            if is_set(terminals, row):
+            if is_set(terminals, row, terminals.row_bytes):
                 weight = 0
         (<int64_t *>cnp.PyArray_DATA(last))[i] = step.id
         store_real(discounts, i, weight, wide)

@@ -16,20 +16,24 @@ cdef struct Source:
 
 @cython.final
 cdef class Entry:
-    """A field, or a group of them: `target` is a Column, or a tuple of entries."""
+    """A field, or a group of them: `target` is a Column, or a tuple of entries.
+
+    A value that its float field would round by a whole unit is declined, until `may_round()` is true.
+    """
 
     cdef object key
     cdef tuple children
     cdef Column column
     cdef Py_ssize_t index
-    cdef object default
+    cdef object default, may_round
     cdef int type_number
     cdef int axes
     cdef int64_t sizes[32]  # The shape, less its axes of size 1.
 
-    def __cinit__(self, key, target, default=None):
+    def __cinit__(self, key, target, default=None, may_round=bool):
         self.key = key
         self.default = default
+        self.may_round = may_round
         if isinstance(target, tuple):
             self.children = tuple([<Entry?>child for child in target])
             return
@@ -102,6 +106,8 @@ cdef class Entry:
                 memcpy(&source.scalar, &whole, 8)
                 return self.holds(whole)
             real = whole
+            if not is_exact_double(whole) and not self.may_round():
+                return False
         else:
             return False
         cdef float single = <float>real
@@ -109,7 +115,10 @@ cdef class Entry:
             source.scalar = real
             return True
         memcpy(&source.scalar, &single, 4)
-        return self.type_number == cnp.NPY_FLOAT and (isfinite(single) or not isfinite(real))
+        return self.type_number == cnp.NPY_FLOAT and self.accepts(single, real)
+
+    cdef inline int accepts(self, float single, double real) except -1:
+        return fabs(single - real) < 1 or not isfinite(real) or (isfinite(single) and self.may_round())
 
     cdef inline bint holds(self, long long whole) noexcept:
         cdef int64_t bits = 8 * self.column.row_bytes
@@ -134,6 +143,10 @@ cdef class Entry:
     cdef cnp.ndarray cast(self, cnp.ndarray array):
         cdef int type_number = cnp.PyArray_TYPE(array)
         if cnp.PyTypeNum_ISNUMBER(type_number) and cnp.PyArray_CanCastSafely(type_number, self.type_number):
+            # NumPy calls the cast from 64-bit integers to float64 safe.
+            if (cnp.PyTypeNum_ISINTEGER(type_number) and cnp.PyArray_ITEMSIZE(array) == 8
+                    and self.column.sign_every and not are_exact_doubles(array) and not self.may_round()):
+                return None
             return cnp.PyArray_FROM_OTF(array, self.type_number, cnp.NPY_ARRAY_IN_ARRAY)
         if type_number != cnp.NPY_DOUBLE or self.type_number != cnp.NPY_FLOAT or not cnp.PyArray_ISCARRAY_RO(array):
             return None
@@ -143,9 +156,25 @@ cdef class Entry:
         cdef float *narrow = <float *>cnp.PyArray_DATA(result)
         for i in range(size):
             narrow[i] = <float>wide[i]
-            if not isfinite(narrow[i]) and isfinite(wide[i]):
+            if not self.accepts(narrow[i], wide[i]):
                 return None
         return result
+
+
+cdef inline bint is_exact_double(int64_t whole) noexcept:
+    return -(<int64_t>1 << 53) <= whole <= <int64_t>1 << 53
+
+
+cdef int are_exact_doubles(cnp.ndarray array) except -1:
+    """Of 64-bit integers."""
+    cdef bint is_signed = cnp.PyTypeNum_ISSIGNED(cnp.PyArray_TYPE(array))
+    array = cnp.PyArray_FROM_OTF(array, cnp.PyArray_TYPE(array), cnp.NPY_ARRAY_IN_ARRAY)
+    cdef const int64_t *values = <int64_t *>cnp.PyArray_DATA(array)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(array)):
+        if not is_exact_double(values[i]) or (values[i] < 0 and not is_signed):
+            return False
+    return True
 
 
 cdef inline bint are_plain_bools(const char *data, Py_ssize_t count) noexcept:
@@ -155,12 +184,3 @@ cdef inline bint are_plain_bools(const char *data, Py_ssize_t count) noexcept:
     for i in range(count):
         seen |= data[i]
     return seen <= 1
-
-
-cdef bint is_set(Column column, const char *row) noexcept nogil:
-    """Whether any element of a row is other than zero. A float's sign does not count."""
-    cdef int64_t i
-    for i in range(column.row_bytes):
-        if row[i] & (0x7f if column.sign_every and (i + 1) % column.sign_every == 0 else 0xff):
-            return True
-    return False

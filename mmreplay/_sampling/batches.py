@@ -13,6 +13,7 @@ from mmreplay._sampling.picks import NothingToDraw, Pick, Prioritized, ZeroPrior
 from mmreplay._sampling.sources import Drawn, Source, by_source
 from mmreplay._sampling.views import STEP, View, weight_axes
 from mmreplay._storage.log import Log
+from mmreplay._storage.misreadings import ROLES, misreadings
 from mmreplay._storage.unpacking import Selection
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
 
@@ -112,6 +113,8 @@ def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int
         for log in logs:
             if log.id not in columns:
                 log.stored_window()
+                if first.notices.told:  # Tasks that are sampled together have the same faults.
+                    log.notices.told.update(misreadings(first, ROLES).keys() & first.notices.told)
                 like = columns_like(log, request.prefixes, model, first.name)
                 columns[log.id] = request.checked_columns(log, like, _TASK_IDS)
     output = SharedOutput(leading, request.out)

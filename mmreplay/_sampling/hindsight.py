@@ -54,7 +54,11 @@ class Hindsight(View):
         return ("obs", self.desired_key), ("next_obs", self.desired_key)
 
     def _check(self, log: Log, columns: Columns) -> None:
-        for path in (self._achieved, *self._desired, _REWARDS):
+        if _REWARDS not in log.fields:
+            raise ArgumentError(
+                f"Hindsight needs a field rewards that is no group, which task {log.name!r} lacks"
+            )
+        for path in (self._achieved, *self._desired):
             if path not in log.fields:
                 raise ArgumentError(
                     f"Hindsight needs a field {label(path)}, which task {log.name!r} lacks; "
@@ -62,6 +66,7 @@ class Hindsight(View):
                 )
         if any(log.fields[path].shape != log.fields[self._achieved].shape for path in self._desired):
             raise ArgumentError(f"the achieved and desired goals of task {log.name!r} differ in shape")
+        super()._check(log, columns)
 
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
         chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)
@@ -74,7 +79,7 @@ class Hindsight(View):
                 values = log.take_field(path, slots)
                 if path in replaced:
                     stored = log.fields[path]
-                    new = conform_value(path, replaced[path], chosen.shape, stored, log.name)
+                    new = conform_value(path, replaced[path], chosen.shape, stored, log.notices)
                     values[chosen] = new.reshape(len(chosen), *stored.shape)
                 output.put(path, values)
         key = (Hindsight, self.desired_key)

@@ -74,7 +74,7 @@ def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Ar
         raise ArgumentError(
             f"task_ids have shape {task_ids.shape}, and the priorities {values.shape}; give one for each row"
         )
-    for task_id in np.unique(task_ids).tolist():
+    for task_id in sorted(set(task_ids.ravel().tolist())):
         yield task_id, ids[task_ids == task_id], values[task_ids == task_id]
 
 

@@ -45,6 +45,8 @@ class SharedOutput(Output):
         self._leading = leading
         self._out = out
         self._given = None if out is None else flatten(out)
+        if self._given and len(set(map(id, self._given.values()))) < len(self._given):
+            raise ArgumentError("out holds one array under two names; give each its own")
         self._arrays: dict[tuple[str | None, tuple[Path, ...]], list[Array]] = {}
         self._flat: dict[Path, Array] = {}
 

@@ -127,7 +127,8 @@ class Prioritized(Pick):
             return None
         ids, masses, _ = log.priorities.draw(random, count)
         if core.first_outside(ids, 0, core.MAX_ID) is not None:
-            return None  # Hardly any draw misses, so all are drawn anew.
+            random.take_back(ids)  # Hardly any draw misses, so the long way begins anew.
+            return None
         batch: Batch = {}
         log.everything.fill(batch, ids)
         batch["ids"] = ids

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Batch, Ids, Path, flag, real_number, whole_number
-from mmreplay._base.fields import END_FLAGS
+from mmreplay._base.arguments import Batch, Ids, flag, real_number, whole_number
+from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.public import Public
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import Columns, columns_of
 from mmreplay._sampling.output import Output
 from mmreplay._storage.log import Log
+from mmreplay._storage.misreadings import misreadings, warn_of_misreadings
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 LONGEST = core.LINK_LOW_BITS
@@ -35,7 +36,9 @@ class View(metaclass=Public):
     _time_axes = 0  # Between the batch's leading axes and a field's own.
 
     def _check(self, log: Log, columns: Columns) -> None:
-        """Refuse a task on which the view has no meaning."""
+        """Refuse a task on which the view has no meaning, and warn of one on which it may mislead."""
+        if self is not STEP:
+            warn_of_misreadings(log, "ends")
 
     def _sized(self, parts: SequenceOf[tuple[Log, Ids]]) -> "View":
         """The view that builds these slots, for one whose shape depends on them."""
@@ -69,7 +72,8 @@ class NStep(View):
     """Transitions over `n` steps, or the `k < n` that were left before the episode ended or was cut.
 
     `rewards` is their discounted sum; `next_*` and the flags are the last step's. Adds "discounts":
-    `gamma ** k`, or 0 after a terminal. A step whose window is still being written is not picked.
+    `gamma ** k`, or 0 after a terminal (of every agent, if they have a flag each). A step whose window is
+    still being written is not picked.
     """
 
     n: int
@@ -84,9 +88,12 @@ class NStep(View):
             return
         rewards = [path for path in log.fields if path[0] == "rewards"]
         if not rewards or any(log.fields[path].dtype.kind == "c" for path in rewards):
+            hints = "".join(f". {text}" for text in misreadings(log, ["rewards"]).values())
             raise ArgumentError(
-                f"NStep sums rewards, and task {log.name!r} has no real-valued field 'rewards'"
+                f"NStep sums rewards, and task {log.name!r} has no real-valued field 'rewards'{hints}"
             )
+        warn_of_misreadings(log, "ends", "rewards", "successors")
+        weight_axes(log, self)
         last = tuple(p for p in columns.paths if p[0].startswith("next_") or p[0] in END_FLAGS)
         first = tuple(p for p in columns.paths if p not in last and p not in rewards)
         terminals = log.field_column(("terminals",)) if ("terminals",) in log.fields else None
@@ -95,35 +102,39 @@ class NStep(View):
             for p in rewards
             if p in columns.paths or p == rewards[0]
         ]
-        columns.derived[NStep] = (log.select(first), log.select(last), summed, terminals)
+        by_agent = terminals is None and any(path[0] == "terminals" for path in log.fields)
+        columns.derived[NStep] = (log.select(first), log.select(last), summed, terminals, by_agent)
 
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
-        from_first, from_last, summed, terminals = columns.derived[NStep]
+        from_first, from_last, summed, terminals, by_agent = columns.derived[NStep]
         last_ids = slots
         for number, (path, column, selected) in enumerate(summed):
             result = core.n_step_returns(log.links, slots, self.n, self.gamma, column, terminals)
             if result is None or (number and (result[0] != last_ids).any()):
                 raise core.Moved
-            last_ids, sums, discounts = result
             if not number:
-                output.put(("discounts",), discounts)
+                last_ids, _, discounts = result
             if selected:
-                output.put(path, sums)
+                output.put(path, result[1])
+        if by_agent:
+            discounts[log.terminated(last_ids)] = 0
+        output.put(("discounts",), discounts)
+        output.put(_IDS, slots)
         output.gather(from_first, slots)
         output.gather(from_last, last_ids)
-        output.put(_IDS, slots)
 
     def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
-        # Hardly any window is still being written, so nobody asks beforehand. If one is, all are drawn anew.
+        # Hardly any window is still being written, so nobody asks beforehand. If one is, the draw is undone.
         start, stop = log.stored_window()
         columns = columns_of(log, None)
         self._check(log, columns)
-        from_first, from_last, summed, terminals = columns.derived[NStep]
-        if len(summed) > 1 or len(summed[0][0]) > 1 or "discounts" in columns.names:
+        from_first, from_last, summed, terminals, by_agent = columns.derived[NStep]
+        if by_agent or len(summed) > 1 or len(summed[0][0]) > 1 or "discounts" in columns.names:
             return None
         ids = random.integers(start, stop, count)
         result = core.n_step_returns(log.links, ids, self.n, self.gamma, summed[0][1], terminals)
         if result is None:
+            random.take_back(ids)
             return None
         batch = {"rewards": result[1], "discounts": result[2], "ids": ids}
         from_first.fill(batch, ids)
@@ -160,19 +171,22 @@ class Sequence(View):
 
     A window lies within one episode, and starts at a position in it that is a multiple of `stride`.
     With `pad=True` any step may start one: it is filled with zeros, and has a "mask". With
-    `pad=(before, after)` it may overhang either end of the episode by that much, repeating the edge step.
-    With `cross_episodes` it follows the stream over episode ends, and has "is_first".
+    `pad=(before, after)` it may overhang either end of the episode by that much, repeating the edge step;
+    `mask=True` then adds the "mask". The windows that overhang an episode's start share its first step's
+    priority. With `cross_episodes` it follows the stream over episode ends, and has "is_first".
     """
 
     length: int
     pad: bool | tuple[int, int] = field(default=False, kw_only=True)
     stride: int = field(default=1, kw_only=True)
     cross_episodes: bool = field(default=False, kw_only=True)
+    mask: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         length = whole_number("length", self.length, 1, LONGEST)
         stride = whole_number("stride", self.stride, 1, LONGEST)
         cross = flag("cross_episodes", self.cross_episodes)
+        mask = flag("mask", self.mask)
         pad: Any = self.pad
         if isinstance(pad, (bool, np.bool_)):
             pad = bool(pad)
@@ -188,9 +202,16 @@ class Sequence(View):
                 whole_number(f"each part of pad for a length of {length}", n, 0, length - 1) for n in pad
             )
             rule = core.Rule(length, pad[0], pad[1], stride)
-        adds = frozenset(["mask"] * (pad is True) + ["is_first"] * cross)
+        adds = frozenset(["mask"] * (mask or pad is True) + ["is_first"] * cross)
         self._set(
-            length=length, stride=stride, cross_episodes=cross, pad=pad, _rule=rule, _adds=adds, _time_axes=1
+            length=length,
+            stride=stride,
+            cross_episodes=cross,
+            pad=pad,
+            mask=mask,
+            _rule=rule,
+            _adds=adds,
+            _time_axes=1,
         )
 
     def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
@@ -210,6 +231,8 @@ class Sequence(View):
             nearest = np.clip(places, 0, counts[:, None] - 1)
             rows = np.take_along_axis(ids, nearest, axis=1)
             ids = np.where(places == nearest, rows, -1)
+        if self.mask and self.pad is not True:
+            output.put(_MASK, ids >= 0)
         if self.cross_episodes:
             output.put(("is_first",), log.links.positions(ids) == 0)
         output.gather(columns.selection, rows)
@@ -260,5 +283,13 @@ class Episode(View):
 
 def weight_axes(log: Log, view: View) -> tuple[int, ...]:
     """The axes of size 1 that make one value a row broadcast against the batch's rewards."""
-    rewards: Path = ("rewards",)
-    return (1,) * (view._time_axes + (len(log.fields[rewards].shape) if rewards in log.fields else 0))
+    if (axes := log.cache.get(weight_axes)) is None:
+        each = [len(field.shape) for path, field in log.fields.items() if path[0] == "rewards"] or [0]
+        if len(set(each)) > 1:
+            text = (
+                "the fields under rewards differ in their number of axes, so discounts and weights broadcast "
+                "rightly only against the first; reshape them for the others."
+            )
+            log.notices.tell({"reward axes": text})
+        axes = log.cache[weight_axes] = each[0]
+    return (1,) * int(view._time_axes + axes)

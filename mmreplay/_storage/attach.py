@@ -1,5 +1,6 @@
 """Getting a current log for a task, as a writer or as a reader."""
 
+from mmreplay._base.notices import Notices
 from mmreplay._kernel import core
 from mmreplay._storage.log import Log, private_log
 from mmreplay._storage.names import cursor_name
@@ -22,24 +23,24 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
     if cursor.revision & 1:
         # Its author would hold the metadata lock, so it died. The record tells how far it got.
         cursor.end_change()
-    return _follow(root, name, task_id, cursor, previous)
+    return _follow(root, name, task_id, cursor, previous, previous.notices if previous else None)
 
 
 def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
     """Takes no lock and writes nothing."""
-    file = cursor_name(task_id)
+    file, notices = cursor_name(task_id), previous.notices if previous else None
     if previous is not None and previous.distrusted is None and not previous.cursor.superseded:
         # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
-        return _follow(root, name, task_id, None, previous)
+        return _follow(root, name, task_id, None, previous, notices)
     for _ in range(_ATTEMPTS):
         if root.locks.is_vouched_for(task_id):
-            return _follow(root, name, task_id, None, None)
+            return _follow(root, name, task_id, None, None, notices)
         content = _cursor_content(root, file)
         root.task_id(name, task_id)
         if previous is not None and previous.distrusted == (content,):
             return previous
         try:
-            log = _survey(root, name, task_id, content)
+            log = _survey(root, name, task_id, content, notices)
         except DamagedError:
             if content == _cursor_content(root, file):
                 raise
@@ -56,7 +57,7 @@ def _cursor_content(root: Root, file: str) -> bytes | None:
     )
 
 
-def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> Log:
+def _survey(root: Root, name: str, task_id: int, content: bytes | None, notices: Notices | None) -> Log:
     live = (
         None
         if content is None
@@ -69,13 +70,20 @@ def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> Log:
         and live.initialised
         and (*live.window(), live.capacity) == (found.start, found.stop, record.capacity or UNBOUNDED)
     ):
-        return Log(record, live, writable=False)
-    log = private_log(root.locks.file, record, found.start, found.stop)
+        return Log(record, live, False, notices)
+    log = private_log(root.locks.file, record, found.start, found.stop, notices)
     log.distrusted = (content,)
     return log
 
 
-def _follow(root: Root, name: str, task_id: int, cursor: core.Cursor | None, previous: Log | None) -> Log:
+def _follow(
+    root: Root,
+    name: str,
+    task_id: int,
+    cursor: core.Cursor | None,
+    previous: Log | None,
+    notices: Notices | None,
+) -> Log:
     """A log on the live cursor. It is `previous`, with its maps, if the fields are still the same."""
     try:
         cursor = cursor or core.Cursor(root.locks.file, cursor_name(task_id), False)
@@ -91,4 +99,4 @@ def _follow(root: Root, name: str, task_id: int, cursor: core.Cursor | None, pre
             column.release_tail()  # What lay past `stop` may have been removed.
         previous.cursor.known_revision = cursor.known_revision
         return previous
-    return Log(record, cursor, root.writable)
+    return Log(record, cursor, root.writable, notices)

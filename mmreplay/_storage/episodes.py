@@ -5,9 +5,9 @@ import numpy as np
 from mmreplay._base.arguments import Array, Ids, squeezed
 from mmreplay._kernel import core
 from mmreplay._storage.log import Log
+from mmreplay._storage.misreadings import warn_of_misreadings
 
 _REWARDS = ("rewards",)
-_TERMINALS = ("terminals",)
 
 
 def list_episodes(log: Log) -> dict[str, Array]:
@@ -16,15 +16,19 @@ def list_episodes(log: Log) -> dict[str, Array]:
     It reads the index and the rewards once, in blocks; memory grows with the episodes, not the steps.
     """
     start, stop = log.cursor.window()
-    rewards = log.fields.get(_REWARDS)
-    return_shape = squeezed(rewards.shape) if rewards else ()
-    complex_rewards = rewards is not None and rewards.dtype.kind == "c"
+    warn_of_misreadings(log, "ends", "rewards")
+    rewards = {path: field for path, field in log.fields.items() if path[:1] == _REWARDS}
+    # A group's return is the team's sum.
+    return_shape = squeezed(rewards[_REWARDS].shape) if _REWARDS in rewards else ()
+    complex_rewards = any(field.dtype.kind == "c" for field in rewards.values())
     # The episodes that have begun and not ended: few, unless many were cut.
     open_ids: Ids = np.empty(0, np.int64)
     open_returns: Array = np.empty((0, *return_shape), np.complex128 if complex_rewards else np.float64)
     parts = [(open_ids, open_ids, open_returns, np.empty(0, bool))]
 
-    for first, last in log.blocks(start, stop, row_bytes=64 + (rewards.row_bytes if rewards else 0)):
+    for first, last in log.blocks(
+        start, stop, row_bytes=64 + sum(field.row_bytes for field in rewards.values())
+    ):
         links = log.column(log.defined.links).read(first, last)
         forward = log.column(log.defined.forward).read(first, last)
         ids = np.arange(first, last)
@@ -34,12 +38,12 @@ def list_episodes(log: Log) -> dict[str, Array]:
         returns[: len(open_ids)] = open_returns
         episode = np.searchsorted(begun, first_ids)
         whole = np.append(begun, -1)[episode] == first_ids
-        if rewards:
-            values = log.field_column(_REWARDS).read(first, last).reshape(-1, *return_shape)
-            np.add.at(returns, episode[whole], values[whole].astype(returns.dtype))
+        for path in rewards:
+            values = log.field_column(path).read(first, last).reshape(last - first, -1, *return_shape)
+            np.add.at(returns, episode[whole], values[whole].sum(axis=1, dtype=returns.dtype))
         ends = whole & ((links[:, 3] & core.LINK_ENDS != 0) | (forward & core.FORWARD_MARKED_END != 0))
         lengths = (links[ends, 3] & core.LINK_LOW_BITS).astype(np.int64) + 1
-        parts.append((first_ids[ends], lengths, returns[episode[ends]], _terminated(log, ids[ends])))
+        parts.append((first_ids[ends], lengths, returns[episode[ends]], log.terminated(ids[ends])))
         still_open = np.ones(len(begun), bool)
         still_open[episode[ends]] = False
         open_ids, open_returns = begun[still_open], returns[still_open]
@@ -50,13 +54,6 @@ def list_episodes(log: Log) -> dict[str, Array]:
         name: column[order]
         for name, column in zip(("first_ids", "lengths", "returns", "terminated"), columns, strict=True)
     }
-
-
-def _terminated(log: Log, last_ids: Ids) -> Array:
-    if _TERMINALS not in log.fields:
-        return np.zeros(len(last_ids), bool)
-    flags = log.take_field(_TERMINALS, last_ids)
-    return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
 
 
 def order_by_episode(log: Log) -> tuple[Ids, Ids, bool]:

@@ -129,6 +129,11 @@ class Layout:
         step_bytes = sum(field.row_bytes for field in (*self.fields.values(), *fields.values()))
         numbers = {path: number for number, path in enumerate(fields, self.next_number)}
         owners = {path: frame_owner(path, fields) for path, field in fields.items() if field.dedupe}
+        # One that is older than its owner has kept its own options, and so needs its own frames.
+        owners = {
+            path: owner if _packs_like(fields[path], fields[owner]) else path
+            for path, owner in owners.items()
+        }
         frames = {
             path: Frames.plan(numbers[owner], fields[owner], list(owners.values()).count(owner), capacity)
             for path, owner in owners.items()
@@ -276,6 +281,10 @@ class Layout:
     def row_bytes(self) -> int:
         """Roughly what one step takes on the disk, before compression."""
         return sum(array.field.row_bytes for array in self.arrays)
+
+
+def _packs_like(one: Field, other: Field) -> bool:
+    return (one.codec, one.stack, one.stack_axis) == (other.codec, other.stack, other.stack_axis)
 
 
 def _row_of(field: Field) -> Field:

@@ -1,14 +1,19 @@
 """A task's log as one handle sees it: its live cursor and its columns."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Array, Ids, Path, label, nest
-from mmreplay._base.fields import END_FLAGS, Field
+from mmreplay._base.fields import Field
+from mmreplay._base.flags import paired, terminated
 from mmreplay._base.lazy import lazy
+from mmreplay._base.notices import Notices
+from mmreplay._base.steps import rounding
 from mmreplay._kernel import core
 from mmreplay._storage.arrays import ArraySpec, chunk_number
 from mmreplay._storage.layout import INDEX_ROW_BYTES, Layout
@@ -28,14 +33,28 @@ _BLOCK_BYTES = 8 << 20
 _LEAST_BACKLOG_BYTES = 64 << 20
 _MOST_BACKLOG_BYTES = 2 << 30
 
+DOUBTS = {
+    core.DOUBT_SOME_AGENTS_GO_ON: (
+        "only some elements of terminals or truncations are set, and that ends the episode for all. To end "
+        "it when every agent is done, give the flags as a dict by agent, or as {'agents': array}."
+    ),
+    core.DOUBT_AGENT_REVIVED: (
+        "an agent's terminals or truncations is no longer set. An episode ends only at a step in which every "
+        "agent's is, so keep it set until then, or declare the agents' terminals with default=True."
+    ),
+}
+
 
 class Log:
     """Valid while `cursor.stale` is false; the store then has a newer one. Safe between threads."""
 
-    def __init__(self, record: Record, cursor: core.Cursor, writable: bool) -> None:
+    def __init__(
+        self, record: Record, cursor: core.Cursor, writable: bool, notices: Notices | None = None
+    ) -> None:
         self._record = record
         self.name = record.name
         self.id = record.id
+        self.notices = notices or Notices(record.name)
         self.attrs = record.attrs
         self.layout = record.layout
         self.alpha = record.alpha
@@ -108,7 +127,7 @@ class Log:
 
     def with_frozen_window(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)` on the steps that are stored now, whatever is evicted meanwhile."""
-        frozen = Log(self._record, self.cursor.freeze(), writable=False)
+        frozen = Log(self._record, self.cursor.freeze(), False, self.notices)
         try:
             for column in frozen.columns.values():
                 column.map_window()
@@ -147,6 +166,11 @@ class Log:
         selection = self.select((path,))
         selection.gather(ids, rows := selection.allocate(ids.shape))
         return rows[0]
+
+    def terminated(self, ids: Ids) -> NDArray[np.bool_]:
+        """Whether each of those steps is a terminal one."""
+        paths = [path for path in self.fields if path[0] == "terminals"]
+        return terminated({path: self.take_field(path, ids) for path in paths}, len(ids))
 
     def pack(
         self,
@@ -237,35 +261,41 @@ class Log:
             column.release(core.MAX_ID)
 
     def _appender(self, layout: Layout) -> core.Appender:
-        def entries(tree: Mapping[str, Any]) -> tuple[core.Entry, ...]:
-            return tuple(
-                core.Entry(key, entries(node))
-                if isinstance(node, dict)
-                else core.Entry(key, self.column(node), _default_row(node.field))
-                for key, node in tree.items()
-            )
+        def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.Entry:
+            if isinstance(node, dict):
+                return core.Entry(path[-1], tuple(entry((*path, key), child) for key, child in node.items()))
+            may_round = partial(operator.contains, self.notices.told, rounding(path))
+            return core.Entry(path[-1], self.column(node), _default_row(node.field), may_round)
+
+        tree = nest((path, array) for path, array in layout.field_arrays.items() if not array.lanes)
 
         reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in self.arrays)
         small = self.id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
         return core.Appender(
-            entries(nest((path, array) for path, array in layout.field_arrays.items() if not array.lanes)),
+            tuple(entry((key,), node) for key, node in tree.items()),
             self.column(layout.links),
             self.column(layout.forward),
             self._optional_column(layout.amends),
             self._optional_column(layout.priorities),
-            END_FLAGS,
+            [
+                (self.field_column(a), self.field_column(b), is_agent)
+                for a, b, is_agent in paired(self.fields)
+            ],
+            partial(_tell_doubt, self.notices),
             reserved_bytes // 4 // layout.row_bytes if small else 0,
             len(layout.shards),
             (_LEAST_BACKLOG_BYTES // layout.row_bytes + 1, _MOST_BACKLOG_BYTES // layout.row_bytes + 1),
         )
 
 
-def private_log(locks: core.LockFile, record: Record, start: int, stop: int) -> Log:
+def private_log(
+    locks: core.LockFile, record: Record, start: int, stop: int, notices: Notices | None = None
+) -> Log:
     """A log with a window of its own, which no writer moves."""
     cursor = core.Cursor(locks, None, False)
     cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.known_revision = cursor.revision
-    return Log(record, cursor, writable=False)
+    return Log(record, cursor, False, notices)
 
 
 def _column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
@@ -281,6 +311,10 @@ def _column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
         array.rows_kept_behind,
         len(array.field.shape) if array.lanes else -1,
     )
+
+
+def _tell_doubt(notices: Notices, doubt: int) -> None:
+    notices.tell({doubt: DOUBTS[doubt]})
 
 
 def _default_row(field: Field) -> Array | None:

@@ -12,7 +12,7 @@ from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
 from mmreplay._storage import changes, schema, staging
 from mmreplay._storage.frames import FrameMemory
-from mmreplay._storage.log import Log
+from mmreplay._storage.log import DOUBTS, Log
 from mmreplay._storage.names import METADATA
 from mmreplay._storage.record import UNBOUNDED, Record
 from mmreplay._storage.salvage import Wreck
@@ -91,6 +91,7 @@ def _blocks(log: Log, intact: _Mask) -> Iterator[tuple[int, int, _Mask, Ids]]:
 def _copy(old: Log, intact: _Mask, new: Log, advance: Callable[[int], None]) -> None:
     if new.appender is None or not intact.any():
         return
+    new.notices.told.update(DOUBTS)  # They were for whoever recorded the steps.
     start = old.cursor.window()[0]
     goes_on = np.zeros(len(intact), bool)
     for _, _, _, before in _blocks(old, intact):

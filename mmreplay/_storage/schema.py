@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, nest
-from mmreplay._base.fields import END_FLAGS, Field, checked_fields
+from mmreplay._base.fields import Field, checked_fields
+from mmreplay._base.flags import END_FLAGS
 from mmreplay._kernel import core
 from mmreplay._storage import nodes
 from mmreplay._storage.arrays import ArraySpec

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from mmreplay._base.arguments import Progress, checked_path, checked_progress, flag
+from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place, place_to_write
 from mmreplay._base.urls import checked_url, protocols, shown
 from mmreplay._buffer import Buffer, open
@@ -114,7 +115,8 @@ def _write_here(export: Export, write: Callable[[Export, Any], None], path: str,
 
 
 def _write_there(export: Export, place: Place, is_taken: bool) -> None:
-    from mmreplay.formats._containers.zarr_store import FileStore
+    with importing():
+        from mmreplay.formats._containers.zarr_store import FileStore
 
     make_folders = cache(place.make_folders)
 

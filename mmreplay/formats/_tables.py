@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from mmreplay._base.arguments import Array, as_array, cast, squeezed
 from mmreplay._base.fields import Field
+from mmreplay._base.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.files import HEAD_BYTES, Location, decoding, is_hdf5
@@ -18,7 +19,8 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
     with decoding(source, "a file"), open(os.path.expanduser(source), "rb") as file:
         head = file.read(HEAD_BYTES)
     if is_hdf5(head):
-        from mmreplay.formats._containers import hdf5
+        with importing():
+            from mmreplay.formats._containers import hdf5
 
         content = hdf5.load(source, names := list(names))
     elif not isinstance(content := pickles.load(source), Mapping):
@@ -29,7 +31,8 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
 def save_arrays(arrays: Mapping[str, Array], dest: Location, *, format: str) -> None:
     """Replace a local file in one step. `format` is "hdf5" (with lzf), "npy" or "pickle" (gzipped)."""
     if format == "hdf5":
-        from mmreplay.formats._containers import hdf5
+        with importing():
+            from mmreplay.formats._containers import hdf5
 
         hdf5.save(dest, arrays)
     elif format in ("npy", "pickle"):

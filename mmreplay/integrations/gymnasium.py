@@ -106,7 +106,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         # Under Autoreset, the step after an ending only resets.
         if not (self._ended and self._autoresets):
             self._writer.add(_step(last, actions, reward, next_obs, terminated, truncated))
-        self._ended = bool(terminated or truncated)
+        self._ended = bool(np.count_nonzero(terminated) or np.count_nonzero(truncated))
         self._obs = next_obs
         return obs, reward, terminated, truncated, info
 
@@ -250,8 +250,8 @@ def _step(
         "actions": actions,
         "rewards": rewards,
         "next_obs": next_obs,
-        "terminals": np.asarray(terminated, bool),
-        "truncations": np.asarray(truncated, bool),
+        "terminals": as_array("terminated", terminated).astype(bool),
+        "truncations": as_array("truncated", truncated).astype(bool),
     }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns.system import require
+from mmreplay._base.arguments import flatten, nest
 from mmreplay._storage import layout
 
 KINDS = {
@@ -35,6 +36,7 @@ def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = T
         "writer": number,
         "count": number,
         "terminals": mr.Field((), "bool"),
+        "truncations": dict.fromkeys("ab", mr.Field((), "bool")),
     }
     task = buffer[name] if name in buffer else buffer.task(name, capacity=capacity, fields=fields)
     if kind == "prioritized":
@@ -42,17 +44,19 @@ def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = T
     return task
 
 
-def steps(writers: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+def steps(writers: np.ndarray, counts: np.ndarray) -> dict:
     """No value is zero throughout, so a lost page shows."""
     seeds = (writers[:, None] * 7919 + counts[:, None] + np.arange(3))[..., None]
     frames = ((seeds * (np.arange(FRAME_BYTES) // 4 + 1) + seeds // 251) % 251 + 1).astype(np.uint8)
     ends = counts % EPISODE_STEPS == EPISODE_STEPS - 1
+    by_agents = counts // EPISODE_STEPS % 2 == 1  # Every other episode ends when its second agent is done.
     return {
         "obs": frames[:, :2],
         "next_obs": frames[:, 1:],
         "writer": writers,
         "count": counts,
-        "terminals": ends,
+        "terminals": ends & ~by_agents,
+        "truncations": {"a": by_agents & (counts % EPISODE_STEPS > 5), "b": by_agents & ends},
     }
 
 
@@ -100,7 +104,7 @@ class Stream:
         counts = np.arange(self.count, self.count + count)
         rows = steps(np.full(count, self.number), counts)
         if count == 1:
-            ids = np.array([self.task.add({name: array[0] for name, array in rows.items()})])
+            ids = np.array([self.task.add(nest((path, array[0]) for path, array in flatten(rows).items()))])
         else:
             ids = self.task.extend(rows)
         self.count += count
@@ -110,12 +114,15 @@ class Stream:
 def check_batch(batch: dict[str, np.ndarray]) -> None:
     writers, counts = batch["writer"].ravel(), batch["count"].ravel()
     require((writers > 0).all() and (counts > 0).all(), "no unwritten row is returned")
-    for name, wanted in steps(writers, counts).items():
-        require((batch[name].reshape(wanted.shape) == wanted).all(), f"a step's {name} is as it was written")
+    found = flatten(batch)
+    for path, wanted in flatten(steps(writers, counts)).items():
+        require(
+            (found[path].reshape(wanted.shape) == wanted).all(), f"a step's {path[0]} is as it was written"
+        )
     if batch["ids"].ndim == 2:
         require((np.diff(batch["writer"]) == 0).all(), "a window stays in its stream")
         require((np.diff(batch["count"]) == 1).all(), "a window skips no step")
-        require(not batch["terminals"][:, :-1].any(), "a window stays in its episode")
+        require((np.diff(batch["count"] // EPISODE_STEPS) == 0).all(), "a window stays in its episode")
 
 
 def sample(task: mr.Task) -> dict[str, np.ndarray] | None:
@@ -145,6 +152,7 @@ def check_buffer(buffer: mr.Buffer, ledger: Ledger, least_stop: int, least_steps
             )
         if "extra" in batch:
             require((batch["extra"] == 7).all(), "a field is added wholly or not at all")
+        check_batch(task.sample(8))
         sample(task)
     return task.stop
 
@@ -165,6 +173,6 @@ def check_path(path: Path, ledger: Ledger, least_stop: int, least_steps: int = C
 
 def check_writable(path: Path, kind: str, least_steps: int = CAPACITY) -> None:
     with mr.open(path) as buffer:
-        stop = (task := create(buffer, kind)).stop
+        stop, held = (task := create(buffer, kind)).stop, len(task)
         Stream(task, ledger := Ledger(), 1 << 20).write(40)
-        check_buffer(buffer, ledger, stop + 40, min(least_steps, len(task)))
+        check_buffer(buffer, ledger, stop + 40, min(least_steps, held + 40))

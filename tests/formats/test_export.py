@@ -139,7 +139,7 @@ def test_nothing_at_a_url_is_deleted_by_a_pattern_or_a_failed_look(interleaved, 
         export_data(path, f"memory://{tmp_path}/run[1].zarr", replace=True)
     with monkeypatch.context() as patch:
         patch.setattr(type(fs), "info", mock.Mock(side_effect=TimeoutError))
-        with pytest.raises(errors.StorageError):
+        with pytest.raises(errors.StorageError, match="TimeoutError"):
             export_data(path, f"memory://{tmp_path}/run1.zarr")
     assert fs.cat_file(precious) == b"mine"
 

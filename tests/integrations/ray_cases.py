@@ -64,6 +64,22 @@ def test_a_restore_looks_for_all_shards_on_a_server(nodes, sftp, tmp_path):
     eventually(lambda: not sftp.relay.clients)
 
 
+def test_agents_and_warnings_about_data(buffer):
+    task = buffer.task("agents")
+    for shard in range(3):
+        with task.writer(shard=shard) as writer:
+            steps = {"rewards": {"a": [1, 1], "b": [2, 2]}, "terminals": {"a": [1, 1], "b": [0, 1]}}
+            writer.extend(steps, time=[0.5, 0.5], obs=[1, 2], obs_next=[2, 3])
+    assert task.episodes()["returns"].tolist() == [6] * 3
+    assert task.sample(9, view=mr.Sequence(3, pad=(1, 0), mask=True))["mask"].tolist() == [[0, 1, 1]] * 9
+    with pytest.warns(errors.DataWarning) as caught:
+        for _ in range(2):
+            assert set(task.sample(30, view=mr.NStep(2, 0.5))["discounts"]) == {0}
+            task.extend(steps, time=[2e9 + 1] * 2, obs=[1, 2], obs_next=[2, 3])
+    assert [("obs_next" in str(w.message), "float64" in str(w.message)) for w in caught] == [(1, 0), (0, 1)]
+    buffer.drop("agents")
+
+
 def test_tasks(buffer):
     task = filled(buffer, "tasks", capacity=31, attrs={"a": 1})
     assert (task.sizes(), task.capacity, task.attrs) == ({0: 3, 1: 10, 2: 10}, 31, {"a": 1})
@@ -74,14 +90,14 @@ def test_tasks(buffer):
     assert task.read(steps["ids"][[[22, 0], [4, 0]]])["x"].tolist() == [[249, 0], [101, 0]]
     assert task.read(task.episodes()["first_ids"])["x"].tolist() == [100, 242]
     for error, call in [
-        (ValueError, lambda: buffer.task("tasks", capacity=30)),
-        (ValueError, lambda: task.add(x=[1, 2], rewards=0, terminals=0)),
-        (IndexError, lambda: task.read([2 << 48])),
-        (IndexError, lambda: task.read([9 << 48])),
+        (errors.ArgumentError, lambda: buffer.task("tasks", capacity=30)),
+        (errors.ArgumentError, lambda: task.add(x=[1, 2], rewards=0, terminals=0)),
+        (errors.IdError, lambda: task.read([2 << 48])),
+        (errors.IdError, lambda: task.read([9 << 48])),
         (errors.EmptyError, lambda: task.sample(1, view=mr.Sequence(8))),
         (errors.EmptyError, lambda: buffer.task("empty").sample(1)),
-        (ValueError, lambda: task.sample(1, pick=mr.Prioritized())),
-        (KeyError, lambda: buffer["absent"]),
+        (errors.ArgumentError, lambda: task.sample(1, pick=mr.Prioritized())),
+        (errors.UnknownTaskError, lambda: buffer["absent"]),
     ]:
         with pytest.raises(error):
             call()

@@ -209,3 +209,13 @@ def test_a_vector_environment_that_ignores_the_reset_mask(buffer):
     envs.reset(options={"reset_mask": np.array([True, False])})
     envs.step(np.array([0, 1]))
     assert task.episodes()["lengths"].tolist() == [3, 3]
+
+
+def test_a_dict_of_flags_is_not_taken_for_true(buffer):
+    class Agents(Counter):
+        def step(self, action):
+            return self.obs(), 1, {"a": False}, False, {}
+
+    (env := Record(Agents(3, False), buffer.task("a"))).reset()
+    with pytest.raises(mr.errors.ArgumentError, match=r"terminated is \{'a': False\}"):
+        env.step(0)

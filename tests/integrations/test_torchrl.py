@@ -173,3 +173,17 @@ def test_what_cannot_be_stored_is_named(buffer):
         replay_buffer(buffer["a"], sampler=None)
     assert len(replay) == 0
     assert np.ndim(replay.add(steps(0, 1)[0])) == 0
+
+
+def test_flags_by_agent_give_done_by_agent(buffer):
+    (task := buffer.task("a")).extend(terminals={"a": [1, 1], "b": [0, 0]}, truncations=[0, 1])
+    done = replay_buffer(task)[:]["next", "done"]
+    assert (done["a"].tolist(), done["b"].tolist()) == ([[True], [True]], [[False], [True]])
+
+
+def test_bfloat16_is_stored_and_a_done_at_the_root_is_warned_of(buffer):
+    replay = replay_buffer(buffer.task("a"), 2, view=mr.Sequence(2))
+    values = {"observation": torch.full([4], 0.5, dtype=torch.bfloat16), "done": torch.arange(4) % 2 == 1}
+    replay.extend(TensorDict(values, [4]))
+    with pytest.warns(mr.errors.DataWarning, match="done ends no episode"):
+        assert replay.sample()["observation"].tolist() == [[0.5] * 2] * 2

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import mmreplay as mr
 from mmreplay._base.arguments import flatten, nest
 from tests.helpers import assert_same
+from tests.model import is_terminal
 
 
 @st.composite
@@ -15,7 +16,8 @@ def sequences(draw):
     overhangs = st.integers(0, length - 1)
     pad = draw(st.booleans() | st.tuples(overhangs, overhangs))
     cross = isinstance(pad, bool) and draw(st.booleans())
-    return mr.Sequence(length, pad=pad, stride=draw(st.sampled_from([1, 1, 2, 3])), cross_episodes=cross)
+    stride = draw(st.sampled_from([1, 1, 2, 3]))
+    return mr.Sequence(length, pad=pad, stride=stride, cross_episodes=cross, mask=draw(st.booleans()))
 
 
 views = st.one_of(
@@ -57,7 +59,7 @@ def every_window(model, view, rows):
         sums = [
             sum(view.gamma**k * model.steps[id]["rewards"] for k, id in enumerate(ids)) for ids in windows
         ]
-        discounts = [0 if model.steps[ids[-1]]["terminals"] else view.gamma ** len(ids) for ids in windows]
+        discounts = [0 if is_terminal(model.steps[ids[-1]]) else view.gamma ** len(ids) for ids in windows]
         return {
             **first,
             **{name: last[name] for name in ("next_obs", "terminals", "truncations")},
@@ -79,7 +81,7 @@ def every_window(model, view, rows):
     return {
         **rows(shown),
         "ids": ids,
-        **({"mask": ids >= 0} if view.pad is True else {}),
+        **({"mask": ids >= 0} if view.mask or view.pad is True else {}),
         **({"is_first": np.isin(ids, firsts)} if view.cross_episodes else {}),
     }
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import unquote
 
+from mmreplay._base.imports import importing
 from mmreplay._base.places.session import LocalSession, Session
 from mmreplay._base.urls import hides_separator, protocols, scrubbed, shown
 from mmreplay.errors import ArgumentError, MissingExtraError
@@ -22,14 +23,16 @@ def is_thread_safe(url: str) -> bool:
 
 def open_session(url: str, options: Mapping[str, Any], closing: ExitStack) -> tuple[Session, str]:
     """With the URL's path in it. Only a thread-safe file system may come from fsspec's cache of instances."""
-    import fsspec  # It takes longer to import than all of this package.
+    with importing():
+        import fsspec  # It takes longer to import than all of this package.
 
     if url.startswith("file://"):
         url = unquote(re.sub("^file://(localhost(?=/))?", "", url))
     elif "://" not in url and re.match(r"\w+::", url):
         raise ArgumentError(f"{url} is a chained URL without a protocol; write file:// before the path")
     if "://" not in url:
-        return LocalSession(fsspec.filesystem("file")), os.path.realpath(os.path.expanduser(url))
+        with importing():
+            return LocalSession(fsspec.filesystem("file")), os.path.realpath(os.path.expanduser(url))
     try:
         return _connect(url, dict(options), closing)
     except ImportError as error:
@@ -43,18 +46,21 @@ def open_session(url: str, options: Mapping[str, Any], closing: ExitStack) -> tu
 
 
 def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Session, str]:
-    import fsspec
+    with importing():
+        import fsspec
 
-    from mmreplay._base.places import ftp
+        from mmreplay._base.places import ftp
 
     kind: type[Session] = Session
     with ExitStack() as logging_in:
         for protocol in (chain := protocols(url)):
             given = options.get(protocol, {}) | (options if protocol == chain[0] else {})
-            modules = {base.__module__ for base in fsspec.get_filesystem_class(protocol).__mro__}
+            with importing():
+                modules = {base.__module__ for base in fsspec.get_filesystem_class(protocol).__mro__}
             ours: dict[str, Any] = {}
             if "fsspec.implementations.sftp" in modules:
-                from mmreplay._base.places import sftp
+                with importing():
+                    from mmreplay._base.places import sftp
 
                 kind, ours = sftp.SftpSession, sftp.options(given.get("timeout"), closing)
                 logging_in.enter_context(sftp.logging_in())

@@ -7,6 +7,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Array
 from mmreplay._base.extras import needing
+from mmreplay._base.imports import importing
 from mmreplay.formats._containers.columns import Column, Lazy
 
 
@@ -22,7 +23,7 @@ def is_encoded(column: Any) -> bool:
 
 
 def decoded(column: Column) -> Column:
-    with needing("pillow", "decoding images"):
+    with importing(), needing("pillow", "decoding images"):
         from PIL import Image
 
     def read(start: int, stop: int) -> Array:

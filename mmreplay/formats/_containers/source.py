@@ -12,6 +12,7 @@ from errno import EISDIR, ENOENT, ENOTDIR
 from typing import IO, Any
 
 from mmreplay._base.closing import Closing
+from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles
@@ -193,11 +194,13 @@ class Source(Closing):
             }
         opened = closing.enter_context(self.open(file))
         if kind == "HDF5":
-            from mmreplay.formats._containers import hdf5
+            with importing():
+                from mmreplay.formats._containers import hdf5
 
             return hdf5.open_tree(file if self._place.is_local else opened, closing)
         if kind in ("Parquet", "Arrow"):
-            from mmreplay.formats._containers import arrow
+            with importing():
+                from mmreplay.formats._containers import arrow
 
             return arrow.open_tree(opened, kind == "Parquet")
         if kind == "npy":
@@ -221,9 +224,10 @@ class Source(Closing):
     def _zarr(
         self, read: Callable[..., bytes], root: str, files: list[str], closing: ExitStack, zipped: str = ""
     ) -> Any:
-        from zarr.storage import LocalStore
+        with importing():
+            from zarr.storage import LocalStore
 
-        from mmreplay.formats._containers import zarr_store, zarrs
+            from mmreplay.formats._containers import zarr_store, zarrs
 
         def read_key(key: str, start: int | None = None, end: int | None = None) -> bytes:
             return read(posixpath.join(root, key), start, end)

@@ -11,6 +11,7 @@ import zarr
 
 from mmreplay._base.arguments import nest
 from mmreplay._base.extras import needing
+from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Unreadable
 
@@ -83,7 +84,7 @@ def _open_array(store: Any, path: str, meta: dict[str, Any]) -> Any:
     if unknown := codecs - _CODECS - _IMAGE_CODECS:
         raise FormatError(f"{path} asks for the codec {min(unknown)!r:.40}, which is not among the safe ones")
     if codecs & _IMAGE_CODECS:
-        with needing("imagecodecs", f"the codec of {path}"):
+        with importing(), needing("imagecodecs", f"the codec of {path}"):
             from imagecodecs.numcodecs import register_codecs
         register_codecs(verbose=False)
     return zarr.open_array(store, path=path, mode="r", zarr_format=2 if "dtype" in meta else 3)

@@ -1,41 +1,18 @@
 """From the names that people use to the standard ones."""
 
-import re
 from collections.abc import Collection, Mapping
 
 from mmreplay._base.arguments import Path
+from mmreplay._base.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
 from mmreplay.errors import FormatError
 
-# For each standard name, ranks of its spellings. A lower rank counts only where no higher one is present.
-_SPELLINGS = {
-    "obs": ["obs observation ob observ observationvector", "state", "o s"],
-    "actions": ["action act ac", "a"],
-    "rewards": ["reward rew", "r"],
-    "terminals": ["terminal terminated termination term isterminal isterminated"],
-    "truncations": ["truncation truncated trunc timeout timelimittruncated istruncated istimeout"],
-    # These say where episodes end, and are not stored.
-    "done": ["done isdone", "donesfloat", "d"],
-    "not_done": ["notdone nonterminal notterminal"],
-    "episode_starts": ["episodestart isfirst first start newepisode epstart isstart"],
-    "episode_ends": ["episodeterminal episodeend islast last"],
-}
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")
 CORE = ("obs", "actions", "rewards", "next_obs", "terminals", "truncations", *MARKS)
 _EPISODE_NUMBERS = ("episodeindex", "episodeid", "episodeidx", "episode", "trajid", "trajectoryid", "epid")
 
 
-def plain(name: str) -> str:
-    """Without case, separators, and the endings that mean nothing. A final prime or "_" is spelled out."""
-    name = re.sub(r"(?<=[a-z])[_']$", "prime", name.lower().strip())
-    return re.sub(r"[\W_]", "", re.sub(r"_(buf|buffer|memory)$", "", name))
-
-
-def _is_spelled(name: str, spellings: Collection[str]) -> bool:
-    return any(plain(name).removesuffix(ending) in spellings for ending in ("", "s", "es"))
-
-
 def is_episode_number(path: Path) -> bool:
-    return len(path) == 1 and _is_spelled(path[0], _EPISODE_NUMBERS)
+    return len(path) == 1 and is_spelled(path[0], _EPISODE_NUMBERS)
 
 
 def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, str]:
@@ -45,28 +22,29 @@ def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, 
     def take(role: str, ranks: list[list[str]]) -> None:
         matches = _present(names, ranks)
         if matches and role not in chosen:
-            if len(spelled := [name for name in names if _is_spelled(name, matches[0])]) > 1:
+            if len(spelled := [name for name in names if is_spelled(name, matches[0])]) > 1:
                 raise FormatError(
                     f"both {spelled[0]!r} and {spelled[1]!r} could be {role}; say which, with --map "
                     f"{spelled[0]}={role}"
                 )
             found[spelled[0]] = role
 
-    ranks = {role: [rank.split() for rank in spellings] for role, spellings in _SPELLINGS.items()}
-    for role in ranks:
-        take(role, ranks[role])
+    for role, ranks in SPELLINGS.items():
+        take(role, ranks)
     # Beside "observations", "next_states" follows "states".
-    states = _present(names, ranks["obs"])
-    patterns = ("next{}", "{}next", "{}snext", "new{}", "{}2", "{}tp1", "{}prime", "{}sprime")
-    states = states[:1] if states[1:] else ranks["obs"]
-    take("next_obs", [[pattern.format(word) for word in rank for pattern in patterns] for rank in states])
+    states = _present(names, SPELLINGS["obs"])
+    states = states[:1] if states[1:] else SPELLINGS["obs"]
+    take(
+        "next_obs",
+        [[pattern.format(word) for word in rank for pattern in SUCCESSOR_PATTERNS] for rank in states],
+    )
     if any(plain(name) == "donesfloat" for name in found):
         take("not_done", [["mask"]])  # As in jaxrl.
     return found
 
 
 def _present(names: Collection[str], ranks: list[list[str]]) -> list[list[str]]:
-    return [rank for rank in ranks if any(_is_spelled(name, rank) for name in names)]
+    return [rank for rank in ranks if any(is_spelled(name, rank) for name in names)]
 
 
 def renamed(

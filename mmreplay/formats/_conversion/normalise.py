@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from mmreplay._base.flags import END_FLAGS
+from mmreplay._base.steps import float_dtype_for
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
 from mmreplay.formats._conversion import names
@@ -20,6 +22,13 @@ TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
 
 def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
     """With a column for each field, all of one length. The flags are bool arrays, and rewards are floats."""
+    for path in part.columns:
+        if len(path) > 1 and path[0] in (*END_FLAGS, *(() if reading.is_export else names.MARKS)):
+            raise FormatError(
+                f"what is taken for {path[0]} in {part.where} is a group, such as a flag for each agent; "
+                "name the one that ends episodes with --map GROUP/NAME=terminals, and keep the rest with "
+                "--map GROUP=agent_flags"
+            )
     count = length(part.columns, part.where)
     columns = _fitted(reading, part, count)
     if reading.is_export:
@@ -32,7 +41,9 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
     columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
     if (rewards := columns.get(REWARDS)) is not None:
         shape = rewards.shape if math.prod(rewards.shape[1:]) > 1 else (count,)
-        dtype = rewards.dtype if rewards.dtype.kind in "fc" else np.dtype(np.float32)
+        dtype = rewards.dtype
+        if dtype.kind not in "fc":
+            dtype = np.result_type(np.float32, *{float_dtype_for(block) for _, block in blocks(rewards)})
         columns[REWARDS] = Lazy(
             shape, dtype, lambda start, stop: rewards[start:stop].astype(dtype, copy=False)
         )

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, Progress, flatten
-from mmreplay._base.fields import END_FLAGS, Field
+from mmreplay._base.arguments import Array, Path, Progress, flatten, squeezed
+from mmreplay._base.fields import Field
+from mmreplay._base.flags import END_FLAGS, ended, terminated
 from mmreplay._storage.episodes import order_by_episode
+from mmreplay._storage.misreadings import misreadings
 from mmreplay._storage.names import escape
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
@@ -24,19 +26,36 @@ _CHUNK_BYTES = 2 << 20
 
 
 class Export:
-    """It always has both flags, as bools. An episode that ended without one, or was cut, is truncated."""
+    """It always has both flags, as bools. An episode that ended without one, or was cut, is truncated.
+
+    Flags by agent give one flag a step too, and are kept under other names.
+    """
 
     def __init__(self, task: Task, name: str, progress: Progress) -> None:
         self.task, self.name, self._progress = task, name, progress
-        self.notes: list[str] = []
+        self.notes = [*task._handle.reading(misreadings, ["ends"]).values()]
         self._ids, self.ends, self.is_finished = task._handle.scanning(order_by_episode)
         self.count = len(self._ids)
         if not self.count:
             raise EmptyError(f"task {task.name!r} is empty, so there is nothing to export", task.name)
         self._stored = flatten(task.fields)
-        self.fields: dict[Path, Field] = self._stored | {(flag,): Field((), "bool") for flag in END_FLAGS}
+        self._paths = {path: self._exported_path(path) for path in self._stored}
+        self.fields: dict[Path, Field] = {self._paths[path]: field for path, field in self._stored.items()}
+        self.fields |= {(flag,): Field((), "bool") for flag in END_FLAGS}
+        for ours, theirs in {path[0]: new[0] for path, new in self._paths.items() if new != path}.items():
+            self.notes.append(
+                f"{ours} is one flag for the whole episode; those of the agents are in {theirs}"
+            )
         self._done_bytes = 0
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
+
+    def _exported_path(self, path: Path) -> Path:
+        if path[0] not in END_FLAGS or (len(path) == 1 and not squeezed(self._stored[path].shape)):
+            return path
+        name = f"agent_{path[0]}"
+        while any(other[0] == name for other in self._stored):
+            name += "_"
+        return (name, *path[1:])
 
     def shape(self, path: Path) -> tuple[int, ...]:
         return (self.count, *self.fields[path].shape)
@@ -67,7 +86,7 @@ class Export:
     ) -> Iterator[tuple[int, dict[Path, Array]]]:
         """(first row, arrays)."""
         stop = self.count if stop is None else stop
-        wanted = [path for path in self._stored if path in paths or path[0] in END_FLAGS]
+        wanted = [path for path in self._stored if self._paths[path] in paths or path[0] in END_FLAGS]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
         for first in range(start, stop, step):
@@ -78,9 +97,10 @@ class Export:
                 raise StorageError(
                     f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
                 ) from None
-            terminals, truncations = (
-                block.get((flag,), np.zeros(len(ids))).reshape(len(ids), -1).any(axis=1) for flag in END_FLAGS
-            )
+            terminals = terminated(block, len(ids))
+            truncations = ended({p: rows for p, rows in block.items() if p[0] == "truncations"}, len(ids))
+            truncations |= ended(block, len(ids)) & ~terminals
+            block = {self._paths[path]: block[path] for path in wanted}
             ends = self.ends if self.is_finished else self.ends[:-1]
             last = (
                 ends[ends.searchsorted(first, "right") : ends.searchsorted(first + len(ids), "right")]

@@ -3,12 +3,14 @@
 import warnings
 from typing import Any
 
+from mmreplay._base.imports import importing
 from mmreplay.formats._conversion.writing import NOTE_KEY, Export
 
 
 def write(export: Export, place: Any) -> None:
     """`place` is a path or a store."""
-    import zarr
+    with importing():
+        import zarr
 
     keys = export.keys({}, ".")
     root = zarr.create_group(place, attributes={NOTE_KEY: "unfinished"})

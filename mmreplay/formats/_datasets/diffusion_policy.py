@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
 from mmreplay.formats._conversion.writing import NOTE_KEY, Export, exported_names
@@ -35,8 +36,9 @@ def read(reading: Reading) -> Iterator[Part]:
 
 
 def write(export: Export, path: str) -> None:
-    import numcodecs
-    import zarr
+    with importing():
+        import numcodecs
+        import zarr
 
     keys = export.keys({"actions": "action"}, ".")
     root = zarr.create_group(path, zarr_format=2, attributes={NOTE_KEY: export.description(keys)})

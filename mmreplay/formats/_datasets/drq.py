@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Path
+from mmreplay._base.spellings import plain
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Columns
 from mmreplay.formats._containers.npz import Archive
@@ -34,7 +35,7 @@ STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 def has_its_keys(tree: Any) -> bool:
     if not isinstance(tree, Archive) or "rewards" not in roles(tree):
         return False
-    spelled = {names.plain(key).removesuffix("s") for key in tree}
+    spelled = {plain(key).removesuffix("s") for key in tree}
     if {"done", "next_obs", "truncations"} & roles(tree) or {
         "terminal",
         "terminated",
@@ -63,12 +64,12 @@ def recognises(reading: Reading) -> bool:
 def named(reading: Reading, tree: Mapping[str, Any], where: str) -> Columns:
     """Without an "observation", all that the environment gave is one."""
     fixed: dict[Path, Path] = {
-        (key,): ("discount",) for key in tree if names.plain(key) in ("discount", "discounts")
+        (key,): ("discount",) for key in tree if plain(key) in ("discount", "discounts")
     }
     others = [key for key in tree if (key,) not in fixed and key not in reading.chosen_names]
     others = [key for key in others if key.lower() not in _NOT_OBSERVED and not key.startswith("log_")]
     observed = [key for key in others if names.standard([key]).get(key, "obs") == "obs"]
-    if not any(names.standard([key]) and names.plain(key).startswith("obs") for key in observed):
+    if not any(names.standard([key]) and plain(key).startswith("obs") for key in observed):
         fixed |= {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed}
     columns = reading.named(tree, fixed)
     if any(column.shape[0] != length(columns, where) for column in columns.values()):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._base.imports import importing
+from mmreplay._base.spellings import plain
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import npz
 from mmreplay.formats._containers.columns import Column, Columns, blocks, lane, ring, row_bytes, rows
@@ -73,7 +75,7 @@ def _with_bounds_as_marks(columns: Columns, where: str) -> Columns:
     """Some files list where episodes stop, or how long they are."""
     count = length(columns, where)
     for path, column in columns.items():
-        is_lengths = names.plain(path[0]) in _LENGTHS
+        is_lengths = plain(path[0]) in _LENGTHS
         if len(path) == 1 and (is_lengths or path == ("episode_ends",)) and column.shape[0] < count:
             stops = np.cumsum(column[:]) if is_lengths else np.ravel(column[:])
             if stops[-1:].tolist() == [count]:
@@ -158,7 +160,7 @@ def _written(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where:
 
 
 def _number(tree: Mapping[Any, Any], spellings: tuple[str, ...], most: int) -> int | None:
-    values = [tree[key] for key in tree if isinstance(key, str) and names.plain(key) in spellings]
+    values = [tree[key] for key in tree if isinstance(key, str) and plain(key) in spellings]
     return next((int(v) for v in values if isinstance(v, (int, np.integer)) and 0 <= v <= most), None)
 
 
@@ -173,7 +175,8 @@ def _count_written(columns: list[Column], start: int = 0) -> int:
 
 
 def write_hdf5(export: Export, path: str) -> None:
-    from mmreplay.formats._containers import hdf5
+    with importing():
+        from mmreplay.formats._containers import hdf5
 
     keys = export.keys(D4RL_NAMES, "/")
     with hdf5.create(path) as file:

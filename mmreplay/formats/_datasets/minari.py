@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, nest
+from mmreplay._base.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import Lazy, rows
 from mmreplay.formats._containers.source import Source, natural
@@ -93,7 +94,8 @@ def read(reading: Reading) -> Iterator[Part]:
 
 
 def write(export: Export, path: str) -> None:
-    from mmreplay.formats._containers import hdf5
+    with importing():
+        from mmreplay.formats._containers import hdf5
 
     fields = export.fields
     successors = {
@@ -104,6 +106,11 @@ def write(export: Export, path: str) -> None:
         raise ArgumentError(
             f"Minari needs actions, and obs with next_obs for each episode's last observation; task "
             f"{export.task.name!r} lacks one. Importing with --derive-next-obs gives a next_obs"
+        )
+    if any(p[:1] == REWARDS and p[1:] for p in fields):
+        raise ArgumentError(
+            f"Minari has one array of rewards, and task {export.task.name!r} has a group of them; "
+            "export it as hdf5, npz or zarr"
         )
     keys = {p: key for p, key in export.keys(_NAMES, "/").items() if p not in successors.values()}
     if REWARDS not in fields:

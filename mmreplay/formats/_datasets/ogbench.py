@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mmreplay._base.spellings import plain
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import Archive
 from mmreplay.formats._conversion import names
@@ -11,7 +12,7 @@ from mmreplay.formats._conversion.reading import Part, Reading, roles
 
 def recognises(reading: Reading) -> bool:
     tree, wanted = reading.first(), {"observations", "actions", "terminals"}
-    if not isinstance(tree, Archive) or not wanted <= set(map(names.plain, tree)):
+    if not isinstance(tree, Archive) or not wanted <= set(map(plain, tree)):
         return False
     return roles(tree) | (set(reading.chosen_names.values()) & set(names.CORE)) == {
         "obs",

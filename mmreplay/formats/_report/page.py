@@ -14,6 +14,7 @@ from mmreplay._base.arguments import Array, Path, Progress, checked_progress, fl
 from mmreplay._buffer import open as open_buffer
 from mmreplay._sampling.picks import Recent
 from mmreplay._sampling.views import Sequence as Window
+from mmreplay._storage.misreadings import ROLES, misreadings
 from mmreplay._storage.staging import is_within
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
@@ -102,6 +103,8 @@ def _task(
     task: Task, newest: int | None, advance: Callable[[int], None]
 ) -> tuple[list[str], tuple[str, str]]:
     """(warnings, (what stands above them, and below))."""
+    misread = task._handle.reading(misreadings, ROLES)
+    task._handle.log().notices.told.update(misread)  # The page says it.
     episodes, found = task.episodes(), survey(task, newest, advance)
     capacity = "unbounded" if task.capacity is None else f"capacity {task.capacity:,}"
     facts = f"{len(task):,} steps stored, {task.stop:,} ever added, {capacity}. "
@@ -126,7 +129,7 @@ def _task(
     attrs = escape(json.dumps(task.attrs, indent=2, ensure_ascii=False))
     body = f'<div class="charts">{charts}</div>{table * bool(rows)}{"".join(_strips(task))}'
     body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(task.attrs)
-    return found.warnings(), (f"<p>{facts}</p>", body)
+    return [*misread.values(), *found.warnings()], (f"<p>{facts}</p>", body)
 
 
 def _row(path: Path, figures: Figures) -> str:

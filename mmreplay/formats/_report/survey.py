@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label
-from mmreplay._base.fields import END_FLAGS, Field
+from mmreplay._base.fields import Field
+from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.jumps import differing_rows
 from mmreplay._storage.log import Log
 from mmreplay._task import Task

@@ -147,7 +147,7 @@ class ShardedBuffer(Closing):
         stored_fields = task._known_fields() or (task._define(leaves) if leaves else {})
         stored_capacity = sum(found[n].capacity or 0 if n in found else parts[n] or 0 for n in range(count))
         stored = (stored_capacity or None, found[min(found)].attrs, stored_fields)
-        require_as_stored(name, (capacity, attrs, leaves), stored)
+        require_as_stored(name, (capacity, attrs, fields), stored)
         return task
 
     def _task_ids(self) -> dict[str, int]:

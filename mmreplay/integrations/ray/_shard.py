@@ -1,6 +1,7 @@
 """The actor that owns one ordinary buffer. Ray runs its calls one at a time, in each caller's order."""
 
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from mmreplay._storage.locks import is_at
 from mmreplay._storage.log import Log
 from mmreplay._task import Task
 from mmreplay._writer import Writer
-from mmreplay.errors import EmptyError, Error, UnknownTaskError
+from mmreplay.errors import DataWarning, EmptyError, Error, UnknownTaskError
 from mmreplay.integrations.ray import _ids as cluster_ids
 from mmreplay.integrations.ray._proposals import Offer, build, propose
 
@@ -66,14 +67,37 @@ class Write:
         return last_ids
 
 
+@dataclass(frozen=True)
+class Noted:
+    """A call's result, with the text of each `DataWarning` that it gave."""
+
+    result: Any
+    notes: list[str]
+
+
 class Shard:
     def __init__(self, path: str, number: int, sync_every: float | None) -> None:
         self._path, self._number, self._sync_every = path, number, sync_every
         self._opened: Any = None
         self._writers: dict[int, tuple[Writer, float]] = {}  # By number, least recently used first.
+        # The actor has its process to itself.
+        self._notes: list[str] = []
+        self._show_warning, warnings.showwarning = warnings.showwarning, self._note  # type: ignore[assignment]
+        warnings.simplefilter("always", DataWarning)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Our errors are returned, so that the client raises them as they are."""
+        """Our errors and warnings about data are returned, so that the client raises them as they are."""
+        result = self._call(method, *arguments)
+        notes, self._notes = self._notes, []
+        return Noted(result, notes) if notes else result
+
+    def _note(self, message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if issubclass(category, DataWarning):
+            self._notes.append(str(message))
+        else:
+            self._show_warning(message, category, *where)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
         try:
             if self._opened is not None and method in ("node", "create") and not self._is_open():
                 self._opened, self._writers = None, {}

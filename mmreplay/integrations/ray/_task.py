@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, as_ids, flatten, nest, whole_number
 from mmreplay._base.fields import Field
+from mmreplay._base.notices import Notices
 from mmreplay._base.steps import conform, conform_priorities, merged
 from mmreplay._base.waiting import wait_for_steps
 from mmreplay._sampling.batches import MAX_BATCH, Request
@@ -39,6 +40,7 @@ class ShardedTask:
         self, drawer: Drawer, cluster: Cluster, name: str, id: int, fields: dict[Path, Field]
     ) -> None:
         self._drawer, self._cluster, self.name, self.id, self._fields = drawer, cluster, name, id, fields
+        self._notices = Notices(name)
         self._writer = ShardedWriter(self)
         self._writers = WeakSet[ShardedWriter]()
 
@@ -131,7 +133,7 @@ class ShardedTask:
     def update(self, ids: ArrayLike, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         steps, leaves = as_ids(ids), flatten(merged(values, more))
         fields = {path: field for path, field in self._known_fields().items() if path in leaves}
-        rows = conform(leaves, steps.shape, fields, self.name)
+        rows = conform(leaves, steps.shape, fields, self._notices)
         self._cluster.ask(
             {
                 shard: (

@@ -17,6 +17,7 @@ from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import Field
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.notices import Notices
 from mmreplay._writer import MAX_ENVS, checked_mask
 from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
 from mmreplay.integrations.ray import _ids as cluster_ids
@@ -34,6 +35,7 @@ class _Task(Protocol):
     name: str
     id: int
     _cluster: Cluster
+    _notices: Notices
     _fields: dict[Path, Field]
 
     def _known_fields(self) -> dict[Path, Field]: ...
@@ -145,11 +147,11 @@ class ShardedWriter(Closing):
     def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> int:
         """Returns the size of a step."""
         self._require_open()
-        leaves, name = flatten(values), self._task.name
+        leaves, notices = flatten(values), self._task._notices
         if not (fields := self._task._known_fields()):
-            conversion.conform(leaves, leading, fields := conversion.infer(leaves, leading), name)
+            conversion.conform(leaves, leading, fields := conversion.infer(leaves, leading), notices)
             fields = self._task._define(fields)
-        rows = conversion.conform(leaves, leading, fields, name)
+        rows = conversion.conform(leaves, leading, fields, notices)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
         envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
         if len(envs):

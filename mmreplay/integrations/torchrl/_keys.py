@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from mmreplay._base.arguments import Array, Batch, Path, flatten, label, nest
-from mmreplay._base.fields import END_FLAGS
+from mmreplay._base.arguments import Array, Batch, Path, as_array, flatten, label, nest
+from mmreplay._base.flags import END_FLAGS
 from mmreplay._sampling.views import NStep, View
 from mmreplay.errors import ArgumentTypeError
 from mmreplay.integrations.torch import to_tensors
@@ -37,10 +37,10 @@ def to_steps(data: TensorDictBase) -> dict[str, Any]:
 
 
 def _array(path: Path, value: Any) -> Array:
-    if not isinstance(value, torch.Tensor) or value.dtype == torch.bfloat16:
+    if not isinstance(value, torch.Tensor):
         kind = getattr(value, "dtype", type(value).__name__)
         raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
-    return value.numpy(force=True)
+    return as_array(label(path), value.detach().cpu())
 
 
 def _field_path(key: Path) -> Path:
@@ -70,10 +70,7 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
             array = array[..., None]
         leaves[_key_path(path)] = array.astype(bool, copy=False) if path[0] in END_FLAGS else array
     leaves["index",] = ids
-    flags = [("next", "terminated"), ("next", "truncated")]
-    if present := [leaves[key] for key in flags if key in leaves]:
-        terminated, truncated = (leaves.setdefault(key, np.zeros_like(present[0])) for key in flags)
-        leaves["next", "done"] = terminated | truncated
+    _add_done(leaves)
     if isinstance(view, NStep):
         leaves["steps_to_next_obs",] = _steps(batch["discounts"], view).reshape(len(ids), -1)[:, :1]
     if view is not None and "lengths" in view._adds:
@@ -82,6 +79,17 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     if history is not None:
         result["history"] = to_tensordict(history, device)
     return result
+
+
+def _add_done(leaves: dict[Path, Array]) -> None:
+    """With the other flag, if one is missing. Flags by agent give "done" by agent."""
+    flags = [("next", "terminated"), ("next", "truncated")]
+    owners = dict.fromkeys(key[2:] for key in leaves if key[:2] in flags)
+    for owner in [owner for owner in owners if owner] or owners:
+        keys = [key if key in leaves else key + owner for key in flags]
+        nothing = np.zeros_like(next(leaves[key] for key in keys if key in leaves))
+        terminated, truncated = (leaves.setdefault(key, nothing.copy()) for key in keys)
+        leaves["next", "done", *owner] = terminated | truncated
 
 
 def priority_weights(weights: Array, ids: Array) -> torch.Tensor:
