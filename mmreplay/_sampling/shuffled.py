@@ -28,8 +28,10 @@ class Shuffled(Pick):
     task or set of tasks that it is used on, and pickles. Safe between threads.
     """
 
+    _rank = 0
+
     def __init__(self) -> None:
-        self._passes: dict[tuple[str, int | None, int], _Pass] = {}
+        self._passes: dict[tuple[Any, ...], _Pass] = {}
         self._locks: dict[int, threading.RLock] = {}
 
     def __getstate__(self) -> list[Any]:
@@ -42,6 +44,12 @@ class Shuffled(Pick):
     def __repr__(self) -> str:
         return "Shuffled()"
 
+    def _for_rank(self, rank: int) -> "Shuffled":
+        """One that makes other passes than any other rank's, and keeps their positions in this object."""
+        other = Shuffled()
+        other._passes, other._locks, other._rank = self._passes, self._locks, rank
+        return other
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """One batch at a time; one that fails or is begun anew uses up no steps."""
@@ -50,12 +58,14 @@ class Shuffled(Pick):
             try:
                 yield
             except BaseException:
-                self._passes = before
+                self._passes.clear()
+                self._passes.update(before)
                 raise
 
     def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
         log = sources[0].log
-        name = (log.buffer_uid, log.id if sources[0].alone else None, sources[0].variants)
+        name: tuple[Any, ...] = (log.buffer_uid, log.id if sources[0].alone else None, sources[0].variants)
+        name += (self._rank,) if self._rank else ()
         parts = [flattened([np.empty(0, np.int64)] * len(sources))]
         current = self._passes.get(name)
         while count:

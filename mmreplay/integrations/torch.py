@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mmreplay._base.arguments import whole_number
+from mmreplay._base.arguments import Batch, whole_number
 from mmreplay._base.extras import needing
 from mmreplay._buffer import Buffer
 from mmreplay._kernel import core
-from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.batches import MAX_BATCH, Request, sample_task
 from mmreplay._sampling.columns import FieldNames
+from mmreplay._sampling.mixing import checked_mix
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.views import View
@@ -45,11 +46,19 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def _rank(otherwise: int) -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    # torchrun sets it, also for programs that share their gradients in another way.
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else otherwise
+
+
 class ReplayDataset(IterableDataset[dict[str, Any]]):
     """Whole batches of `source.sample(n, ...)` as tensors; give its `DataLoader` `batch_size=None`.
 
-    It is endless, or gives `length` batches an epoch, over all workers together. A worker's draws follow
-    from PyTorch's seed and the distributed rank; with `Shuffled`, each makes passes of its own.
+    It is endless, or gives `length` batches an epoch, over all workers together. Each distributed rank
+    and each worker draws its own batches, and with `Shuffled` makes passes of its own. A worker's follow from
+    PyTorch's seed and the rank; without workers, from the buffer's random state and the rank.
     `device` is for use without workers.
     """
 
@@ -77,13 +86,15 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
             self._options["mix"] = dict(mix)
         self._length = None if length is None else whole_number("length", length, 0)
         self._device = torch.device(device or "cpu")
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._rank = torch.distributed.get_rank() if distributed else 0
+        self._rank = _rank(0)
         self._seeded_in: int | None = None
 
     def _random(self) -> core.Random:
         source = self._source
         return (source._handle.handle if isinstance(source, Task) else source._handle).random
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rank": _rank(self._rank)}  # A spawned worker is in no process group.
 
     def __len__(self) -> int:
         if self._length is None:
@@ -91,12 +102,29 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         return self._length
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        first, stride = 0, 1
+        first, stride, self._rank = 0, 1, _rank(self._rank)
         if (worker := get_worker_info()) is not None:
             first, stride = worker.id, worker.num_workers
             self._become_worker(worker.seed)
         for _ in itertools.count() if self._length is None else range(first, self._length, stride):
-            yield to_tensors(self._source.sample(self._n, **self._options), self._device)
+            if self._rank and worker is None:
+                yield to_tensors(self._sample_for_rank(), self._device)
+            else:
+                yield to_tensors(self._source.sample(self._n, **self._options), self._device)
+
+    def _sample_for_rank(self) -> Batch:
+        """Ranks mostly share a seed. Each batch's seed is drawn from it, so `rng_state` resumes them."""
+        random = core.Random([int(self._random().integers(0, core.MAX_ID, 1)[0]), self._rank])
+        source, options = self._source, self._options
+        pick = (
+            options["pick"]._for_rank(self._rank)
+            if isinstance(options["pick"], Shuffled)
+            else options["pick"]
+        )
+        request = Request(random, options["view"], pick, options["fields"])
+        if isinstance(source, Task):
+            return source._handle.reading(sample_task, request, self._n)
+        return source._sample(request, self._n, checked_mix(options["mix"]) if "mix" in options else None)
 
     def _become_worker(self, seed: int) -> None:
         if self._device.type != "cpu":

@@ -1,4 +1,9 @@
 import itertools
+import json
+import os
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -51,6 +56,49 @@ def test_torchs_seed_fixes_the_workers_draws(task):
     assert len(set(runs[0])) == 8
 
 
+RANK = """
+import json, sys
+import torch
+import mmreplay as mr
+from mmreplay.integrations.torch import ReplayDataset
+
+buffer = mr.open(sys.argv[1], "r", seed=0)
+buffer["walker"].sample(1, pick=(begun := mr.Shuffled()))
+datasets = [  # Made before the process group, as many programs do.
+    ReplayDataset(buffer["walker"], 8, length=3),
+    ReplayDataset(buffer["walker"], 8, pick=begun, length=3),
+    ReplayDataset(buffer, 8, mix={"walker": 1}, view=mr.NStep(2, 1), length=3),
+]
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[3]), world_size=2)
+loaders = [torch.utils.data.DataLoader(dataset, None) for dataset in datasets]
+print(json.dumps([batch["ids"].tolist() for loader in loaders for batch in loader]))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_distributed_ranks_with_one_seed_draw_their_own_batches(task, path, tmp_path):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", RANK, path, tmp_path / "meeting"]
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, env=environment) for rank in "01"]
+    batches = [tuple(ids) for rank in ranks for ids in json.loads(rank.communicate()[0])]
+    assert len(set(batches)) == 18
+
+
+def test_a_rank_resumes_by_the_random_state_and_its_pass(buffer, task, monkeypatch):
+    def ids(pick, length):
+        return ids_of(ReplayDataset(task, 100, pick=pick, length=length))
+
+    monkeypatch.setenv("RANK", "1")
+    before, state, saved = ids(pick := mr.Shuffled(), 4), buffer.rng_state, pickle.dumps(pick)
+    after = ids(pick, 6) + ids(None, 2)
+    assert sorted(itertools.chain(*before, *after[:6])) == list(range(1000))
+    buffer.rng_state = state
+    assert ids(pickle.loads(saved), 6) + ids(None, 2) == after
+    monkeypatch.setenv("RANK", "0")
+    buffer.rng_state = state
+    assert set(ids(pickle.loads(saved), 6) + ids(None, 2)).isdisjoint(after)
+
+
 def test_a_mix_on_a_device(buffer, task):
     buffer.task("other").extend(numbered(0, 5))
     dataset = ReplayDataset(buffer, 4, mix={"other": 1, "walker": 3}, view=mr.History(2))
@@ -66,8 +114,8 @@ def test_a_mix_on_a_device(buffer, task):
 
 def test_every_dtype_becomes_a_tensor():
     batch = {code: np.ones(2, code) for code in ("?", "i1", "u2", "u8", "f2", "c16")}
-    for code, tensor in to_tensors(batch).items():
-        assert np.shares_memory(tensor.numpy(), batch[code])
+    for code, array in batch.items():
+        assert np.shares_memory(to_tensors(batch)[code].numpy(), array)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")
