@@ -66,6 +66,7 @@ with mr.open("replay.zarr") as buffer:
     buffer.verify(), buffer.snapshot("snapshot"), buffer.backup("backup")
 mr.restore("backup", "restored").close()
 mr.repair("snapshot", "repaired")
+sys.meta_path.pop(0)
 """
 
 

@@ -196,7 +196,8 @@ def test_ctrl_c_inside_add_and_extend(path, rows, options):
             assert_holds(task, max(task.stop - 10_000, 0), task.stop)
             assert buffer.verify() == []
             # The stream moved on with every step that was stored, so all of them are one episode.
-            links = np.fromfile(max((path / "a/_index/links").glob("c.*"), key=os.path.getmtime), np.uint32)
+            newest = max((path / "a/_index/links").glob("c.*"), key=lambda file: int(file.name.split(".")[1]))
+            links = np.fromfile(newest, np.uint32)
             assert links.reshape(-1, 4)[:, 2].max() == task.stop - 1
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 

@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base.notices import Notices
 from mmreplay._base.steps import conform_value
 from tests.helpers import assert_same, contents
 
@@ -229,6 +230,7 @@ def test_bad_defaults(default):
         mr.Field(2, "int8", default=default)
 
 
+@pytest.mark.filterwarnings("ignore::mmreplay.errors.DataWarning")
 def test_the_kernels_shortcuts_agree_with_the_general_conversion(buffer):
     tasks = {name: buffer.task(name, fields={"x": mr.Field((), name)}) for name in DTYPES}
     scalars = st.sampled_from(DTYPES).flatmap(lambda name: hnp.from_dtype(np.dtype(name)))
@@ -241,7 +243,7 @@ def test_the_kernels_shortcuts_agree_with_the_general_conversion(buffer):
     def check(value):
         for task in tasks.values():
             try:
-                expected = conform_value(("x",), value, (), task.fields["x"], task.name).reshape(())
+                expected = conform_value(("x",), value, (), task.fields["x"], Notices("a")).reshape(())
             except errors.ArgumentError:
                 with pytest.raises(errors.ArgumentError):
                     task.add(x=value)

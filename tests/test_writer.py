@@ -22,6 +22,7 @@ def test_reopening_starts_a_new_episode(path):
     ("flag", "ends"),
     [(-0.0, False), (0.25, True), (np.float16(-0.0), False), (256, True), ([0, 1], True), ([0, 0], False)],
 )
+@pytest.mark.filterwarnings("ignore:.*only some elements")
 def test_any_non_zero_flag_ends_the_episode(buffer, flag, ends):
     task = buffer.task("a")
     task.add(truncations=flag)

@@ -1,5 +1,6 @@
 """For transfer between tasks whose states differ in size, through embedded actions."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -36,6 +37,10 @@ class Experience(Preset):
             task_id: self.buffer.task(f"task-{task_id}", capacity=mem_size, fields=_fields(size, embed_dim))
             for task_id, size in sizes.items()
         }
+        # The warning that "dones" ends no episode comes once, and here that is as meant.
+        with warnings.catch_warnings(action="ignore", category=mr.errors.DataWarning):
+            for task in self._tasks.values():
+                task.read([], view=self._trajectory)
 
     def store(
         self,

@@ -14,6 +14,7 @@ import mmreplay as mr
 from campaigns import workload
 from campaigns.ray_cluster import Nodes, shard_pids
 from campaigns.system import require
+from mmreplay._base.arguments import flatten, nest
 from mmreplay.integrations.ray import ShardedBuffer, ShardedTask
 
 
@@ -30,7 +31,7 @@ def _collect(task: ShardedTask, number: int, shard: int | None, directory: Path)
                     writer.extend(steps)
                 else:
                     for row in range(len(counts)):
-                        writer.add({name: array[row] for name, array in steps.items()})
+                        writer.add(nest((path, array[row]) for path, array in flatten(steps).items()))
                     writer.flush()
                 print(counts[0], count, file=ledger)
             except mr.errors.ShardError:

@@ -152,7 +152,7 @@ def test_n_step_sums_rewards_of_any_kind_and_discounts_broadcast(buffer, dtype, 
     batch = task.sample(5, view=mr.NStep(2, 0.5), pick=mr.Prioritized())
     assert_same(batch["rewards"], np.full((5, *shape), sign * 3 + 50, "f8" if dtype == "f8" else "f4"))
     assert batch["discounts"].shape == batch["weights"].shape == (5, *[1] * len(shape))
-    assert list(task.sample(1, view=mr.NStep(2, 0.5), fields="x")) == ["discounts", "x", "ids"]
+    assert list(task.sample(1, view=mr.NStep(2, 0.5), fields="x")) == ["discounts", "ids", "x"]
 
 
 def test_n_step_sums_each_part_of_nested_rewards(buffer):
