@@ -1,6 +1,6 @@
 """A crash-safe, memory-mapped replay buffer that is a plain Zarr directory."""
 
-from mmreplay import errors
+from mmreplay import _moved, errors  # noqa: F401
 from mmreplay._base.fields import Field
 from mmreplay._buffer import Buffer, open
 from mmreplay._copies import repair, restore

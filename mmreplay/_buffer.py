@@ -23,6 +23,15 @@ from mmreplay._base.fields import Field, checked_fields, differences
 from mmreplay._base.public import Public
 from mmreplay._base.retries import attempts
 from mmreplay._base.urls import checked_url
+from mmreplay._engine.copies.remote import Remote
+from mmreplay._engine.copies.send import Backup, send
+from mmreplay._engine.copies.snapshot import snapshot
+from mmreplay._engine.durability import changes, schema
+from mmreplay._engine.live import updates
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.repair.verify import Damage, verify_task
+from mmreplay._format.names import escape
+from mmreplay._format.record import checked_attrs
 from mmreplay._handles import Handle, TaskHandle, reading
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import MAX_BATCH, Request
@@ -30,14 +39,6 @@ from mmreplay._sampling.columns import FieldNames
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
-from mmreplay._storage import changes, schema, updates
-from mmreplay._storage.backup.remote import Remote
-from mmreplay._storage.backup.send import Backup, send
-from mmreplay._storage.log import Log
-from mmreplay._storage.names import escape
-from mmreplay._storage.record import checked_attrs
-from mmreplay._storage.snapshot import snapshot
-from mmreplay._storage.verify import Damage, verify_task
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, DamagedError, StorageError, UnknownTaskError
 
@@ -234,7 +235,7 @@ class Buffer(Closing, metaclass=Public):
         windows: dict[int, tuple[int, int]] = {}  # Of dropped tasks too: their credit has been spent.
 
         def totals(logs: list[Log]) -> tuple[int, int]:
-            windows.update({log.id: log.cursor.window() for log in logs})
+            windows.update({log.id: log.cursor.bounds() for log in logs})
             return sum(start for start, _ in windows.values()), sum(stop for _, stop in windows.values())
 
         return Batches(

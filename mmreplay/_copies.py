@@ -15,15 +15,16 @@ from mmreplay._base.arguments import (
 )
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import Buffer, open
-from mmreplay._storage import snapshot, staging
-from mmreplay._storage.backup.fetch import fetch, find
-from mmreplay._storage.backup.remote import Remote
-from mmreplay._storage.capture import capture
-from mmreplay._storage.documents import parsing
-from mmreplay._storage.names import METADATA, RUNTIME
-from mmreplay._storage.rebuild import rebuild
-from mmreplay._storage.store import Store
-from mmreplay._storage.verify import Damage
+from mmreplay._engine.copies import snapshot
+from mmreplay._engine.copies.capture import capture
+from mmreplay._engine.copies.fetch import fetch, find
+from mmreplay._engine.copies.remote import Remote
+from mmreplay._engine.durability.store import Store
+from mmreplay._engine.live import staging
+from mmreplay._engine.repair.rebuild import rebuild
+from mmreplay._engine.repair.verify import Damage
+from mmreplay._format.documents import parsing
+from mmreplay._format.names import METADATA, RUNTIME
 from mmreplay.errors import ArgumentError
 
 

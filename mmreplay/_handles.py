@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from mmreplay._base import system
 from mmreplay._base.imports import importing
-from mmreplay._base.retries import attempts
+from mmreplay._base.retries import Moved, attempts
+from mmreplay._engine.durability.store import Store
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
-from mmreplay._storage.log import Log
-from mmreplay._storage.store import Store
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
@@ -54,7 +55,7 @@ class Handle:
                 opened.close()
                 raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
             # Two threads may have got here.
-            self._store = store = self._forked_stores.setdefault(core.lineage(), opened)
+            self._store = store = self._forked_stores.setdefault(system.lineage(), opened)
             if store is not opened:
                 opened.close()
         return store
@@ -108,15 +109,15 @@ class TaskHandle:
         """`function(log, *arguments)`, begun anew whenever the task moves on under it."""
         try:
             return function(self.log(), *arguments)
-        except (core.Moved, DamagedError):
+        except (Moved, DamagedError):
             return reading([self], lambda logs: function(logs[0], *arguments))
 
     def scanning(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Like `reading`, for a read of the whole window, which a fast writer would outrun each time."""
+        """Like `reading`, for a read of all stored steps, which a fast writer would outrun each time."""
         try:
             return function(self.log(), *arguments)
-        except (core.Moved, DamagedError):
-            return reading([self], lambda logs: logs[0].with_frozen_window(function, *arguments))
+        except (Moved, DamagedError):
+            return reading([self], lambda logs: logs[0].with_frozen_bounds(function, *arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskHandle, (self.handle, self.name, self.id)
@@ -128,9 +129,9 @@ def reading(tasks: Sequence[TaskHandle], function: Callable[[list[Log]], _T]) ->
     for _ in attempts():
         try:
             return function(logs)
-        except (core.Moved, DamagedError) as error:
+        except (Moved, DamagedError) as error:
             used, logs = logs, [task.refresh() for task in tasks]
-            # A private window knows nothing of the evictions by a writer that came later.
+            # A private cursor knows nothing of the evictions by a writer that came later.
             if isinstance(error, DamagedError) and used == logs:
                 raise
     names = ", ".join(repr(task.name) for task in tasks[:5])

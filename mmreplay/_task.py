@@ -20,25 +20,26 @@ from mmreplay._base.arguments import (
     real_number,
     whole_number,
 )
+from mmreplay._base.conversion import conform, conform_priorities, merged
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.flags import flag_paths
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.public import Public
-from mmreplay._base.steps import conform, conform_priorities, merged
+from mmreplay._base.retries import Moved
 from mmreplay._base.waiting import wait_for_steps
+from mmreplay._engine.durability import schema
+from mmreplay._engine.live import updates
+from mmreplay._engine.live.episodes import list_episodes
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.statistics import field_statistics
+from mmreplay._format.names import escape
+from mmreplay._format.record import MAX_ALPHA
 from mmreplay._handles import TaskHandle
-from mmreplay._kernel import core
 from mmreplay._sampling.batches import MAX_BATCH, Request, read, sample_task
 from mmreplay._sampling.columns import FieldNames
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
-from mmreplay._storage import schema, updates
-from mmreplay._storage.episodes import list_episodes
-from mmreplay._storage.log import Log
-from mmreplay._storage.names import escape
-from mmreplay._storage.record import MAX_ALPHA
-from mmreplay._storage.statistics import field_statistics
 from mmreplay._writer import Writer
 from mmreplay.errors import ArgumentError, DamagedError, StorageWarning
 
@@ -70,15 +71,15 @@ class Task(metaclass=Public):
     @property
     def start(self) -> int:
         """The id of the oldest stored step."""
-        return self._handle.log().cursor.window()[0]
+        return self._handle.log().cursor.bounds()[0]
 
     @property
     def stop(self) -> int:
         """The id that the next step will get: the number of steps ever added."""
-        return self._handle.log().cursor.window()[1]
+        return self._handle.log().cursor.bounds()[1]
 
     def __len__(self) -> int:
-        start, stop = self._handle.log().cursor.window()
+        start, stop = self._handle.log().cursor.bounds()
         return stop - start
 
     def __bool__(self) -> bool:
@@ -256,7 +257,7 @@ class Task(metaclass=Public):
                     batch = pick._shortcut(handle.log(), random, n)
                 elif pick is None and isinstance(view, View):
                     batch = view._shortcut(handle.log(), random, n)
-            except (core.Moved, DamagedError):
+            except (Moved, DamagedError):
                 pass
             if batch is not None:
                 return batch
@@ -285,7 +286,7 @@ class Task(metaclass=Public):
         return Batches(
             lambda: self.sample(n, view=view, pick=pick, fields=names),
             n,
-            lambda: self._handle.log().cursor.window(),
+            lambda: self._handle.log().cursor.bounds(),
             prefetch,
             replay_ratio,
             tolerance,

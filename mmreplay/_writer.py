@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mmreplay._base import steps as conversion
+from mmreplay._base import conversion
 from mmreplay._base.arguments import Ids, Path, as_array, as_ids, cast, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.jumps import JumpDetector
-from mmreplay._base.retries import attempts
+from mmreplay._base.retries import Backlog, attempts
+from mmreplay._engine.durability import schema
+from mmreplay._engine.live.ballast import is_disk_full
+from mmreplay._engine.live.frames import FrameMemory
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.updates import require_issued
 from mmreplay._handles import TaskHandle
 from mmreplay._kernel import core
-from mmreplay._storage import schema
-from mmreplay._storage.ballast import is_disk_full
-from mmreplay._storage.frames import FrameMemory
-from mmreplay._storage.log import Log
-from mmreplay._storage.updates import require_issued
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 
 _T = TypeVar("_T")
@@ -118,7 +118,7 @@ class Writer(Closing):
             try:
                 if (id := appender.append(self._streams, values)) >= 0:
                     return id
-            except core.Backlog:
+            except Backlog:
                 pass
             except StorageError as error:
                 if not is_disk_full(error):
@@ -209,7 +209,7 @@ class Writer(Closing):
                 continue
             arrays = conversion.conform(leaves, leading, log.fields, log.notices)
             if count == 0:
-                return log.cursor.window()[1]
+                return log.cursor.bounds()[1]
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
             jumps = self._jumps.find(arrays, envs) if self._jumps else jumps
@@ -221,7 +221,7 @@ class Writer(Closing):
                 if self._jumps:
                     self._jumps.remember(arrays, envs)
                 return first
-            if log.cursor.window()[1] + count >= core.MAX_ID:
+            if log.cursor.bounds()[1] + count >= core.MAX_ID:
                 raise ArgumentError(f"task {log.name!r} has run out of ids; use a new task")
         raise StorageError(_CHANGING)
 
@@ -268,7 +268,7 @@ def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
     while True:  # Each round waits for a commit, which deletes what was evicted.
         try:
             return write()
-        except core.Backlog:
+        except Backlog:
             pass
         task.handle.store.catch_up(task.name, task.id)
 

@@ -1,11 +1,11 @@
 """The types of what calls take and return, for annotations. None is made or subclassed by hand."""
 
 from mmreplay._base.arguments import Batch, Progress
+from mmreplay._engine.copies.send import Backup
+from mmreplay._engine.repair.verify import Damage
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
-from mmreplay._storage.backup.send import Backup
-from mmreplay._storage.verify import Damage
 from mmreplay._writer import Writer
 
 __all__ = ["Backup", "Batch", "Batches", "Damage", "Pick", "Progress", "View", "Writer"]

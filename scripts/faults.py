@@ -22,7 +22,7 @@ from pathlib import Path
 
 from campaigns import system, workload
 
-from mmreplay._storage import recovery
+from mmreplay._engine.durability import recovery
 from mmreplay.errors import StorageWarning
 
 # (short, long); None is every case.

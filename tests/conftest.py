@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mmreplay as mr
-from mmreplay._storage import layout
+from mmreplay._format import layout
 from tests.helpers import TINY_CHUNKS
 from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd  # noqa: F401
 

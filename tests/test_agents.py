@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import mmreplay as mr
 from mmreplay._base import flags
 from mmreplay._base.arguments import nest
-from mmreplay._storage import log
+from mmreplay._engine.live import log
 from mmreplay.errors import DataWarning
 from tests.helpers import assert_same, extra
 

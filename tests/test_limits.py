@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._storage import changes
+from mmreplay._engine.durability import changes
 
 BYTE = mr.Field((), "uint8")
 

@@ -52,7 +52,7 @@ def test_once_told_such_values_take_the_fast_path_again(buffer, monkeypatch):
     (task := buffer.task("a")).add(time=0.5)
     with pytest.warns(DataWarning):
         task.add(time=NOW + 7)
-    monkeypatch.delattr("mmreplay._base.steps.conform")
+    monkeypatch.delattr("mmreplay._base.conversion.conform")
     assert [task.add(time=NOW + 7), task.add(time=np.array(NOW + 7))] == [2, 3]
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._storage.record import Record
+from mmreplay._format.record import Record
 from tests.helpers import FORK, assert_holds, assert_numbered, eventually, finish, numbered, one, start
 
 

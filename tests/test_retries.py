@@ -6,8 +6,8 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._base import retries
-from mmreplay._kernel import core
-from mmreplay._storage.log import Log
+from mmreplay._base.retries import Moved
+from mmreplay._engine.live.log import Log
 from tests.helpers import assert_numbered, numbered, numbered_fields
 
 CAPACITY = 60
@@ -64,7 +64,7 @@ def test_so_do_episodes_and_statistics(outrun):
 def test_what_never_succeeds_is_given_up(buffer, monkeypatch):
     def check(*_):
         made.append(None)
-        raise core.Moved
+        raise Moved
 
     made = []
     buffer.task("a").extend(numbered(0, 10))

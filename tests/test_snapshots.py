@@ -14,9 +14,9 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._engine.copies import snapshot as snapshots
+from mmreplay._engine.live import staging
 from mmreplay._kernel import core
-from mmreplay._storage import snapshot as snapshots
-from mmreplay._storage import staging
 from tests import learner
 from tests.helpers import (
     FORK,

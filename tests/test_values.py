@@ -11,8 +11,8 @@ from hypothesis.extra import numpy as hnp
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base.conversion import conform_value
 from mmreplay._base.notices import Notices
-from mmreplay._base.steps import conform_value
 from tests.helpers import assert_same, contents
 
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]

@@ -32,9 +32,9 @@ cdef struct Append:
     float *masses
     uint32_t *agents_done
     int doubts
-    const uint32_t *packed_digests  # Of the fields that were packed beforehand, or NULL.
-    void **shard_writes
-    Py_ssize_t shard_count
+    const uint32_t *given_digests  # Of the fields that were encoded beforehand, or NULL.
+    void **pack_writes
+    Py_ssize_t pack_count
 
 
 @cython.final
@@ -93,7 +93,8 @@ cdef class Appender:
     cdef Column links, forward
     cdef tuple columns  # Keeps alive what `column_table` points to.
     cdef void **column_table
-    cdef Py_ssize_t width, column_count, shard_count
+    cdef Py_ssize_t width, column_count, pack_count
+    cdef bint is_encoded  # Some field's values must be encoded first, and then come with their digests.
     cdef Column amends, priorities
     cdef Flag *flags
     cdef Py_ssize_t flag_count
@@ -102,12 +103,12 @@ cdef class Appender:
     cdef int doubts_told
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
-    # As many evicted rows may await their deletion as the window holds, within these limits.
+    # As many evicted rows may await their deletion as the stored range holds, within these limits.
     cdef int64_t least_backlog, most_backlog
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
                   Column priorities, list flags not None, tell, int64_t mapped_from,
-                  Py_ssize_t shard_count, tuple backlog_rows):
+                  Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows):
         cdef Entry entry
         cdef Py_ssize_t i
         words = [column for column in (forward, amends, priorities) if column is not None]
@@ -118,7 +119,8 @@ cdef class Appender:
         self.root = Entry(None, entries)
         self.links = links
         self.forward = forward
-        self.shard_count = shard_count
+        self.pack_count = pack_count
+        self.is_encoded = is_encoded or pack_count > 0
         self.amends = amends
         self.priorities = priorities
         self.mapped_from = mapped_from
@@ -150,29 +152,30 @@ cdef class Appender:
         free(self.flags)
 
     def append(self, Streams streams not None, dict values not None, int64_t count=-1,
-               cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple shard_writes=(),
+               cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple pack_writes=(),
                cnp.ndarray digests=None):
         """Store one step, or `count` along a leading axis. Returns the first id.
 
-        Returns -1, with nothing stored, if the values need converting or packing, if the cursor is stale,
+        Returns -1, with nothing stored, if the values need converting or encoding, if the cursor is stale,
         or if a reference to a frame is out of reach.
         """
         cdef Append job
         cdef int64_t i, rows = 1 if count < 0 else count
         cdef list keep = []
-        if self.cursor.is_stale() or not 0 < rows <= LOW_BITS or len(shard_writes) != self.shard_count:
+        if self.cursor.is_stale() or not 0 < rows <= LOW_BITS or len(pack_writes) != self.pack_count:
             return -1
-        job.shard_count = self.shard_count
-        job.packed_digests = NULL
-        if self.shard_count:
-            if (digests is None or digests.dtype != np.uint32 or cnp.PyArray_SIZE(digests) != rows
-                    or not cnp.PyArray_ISCARRAY_RO(digests)):
+        if self.is_encoded and digests is None:
+            return -1
+        job.pack_count = self.pack_count
+        job.given_digests = NULL
+        if self.is_encoded:
+            if digests.dtype != np.uint32 or cnp.PyArray_SIZE(digests) != rows or not cnp.PyArray_ISCARRAY_RO(digests):
                 raise ValueError("each row needs one digest")
-            for write in shard_writes:
-                if write is None or (<ShardWrite?>write).steps != rows:
+            for write in pack_writes:
+                if write is None or (<PackWrite?>write).steps != rows:
                     raise ValueError("each row needs its entries")
-            job.packed_digests = <uint32_t *>cnp.PyArray_DATA(digests)
-            job.shard_writes = <void **>PySequence_Fast_ITEMS(shard_writes)
+            job.given_digests = <uint32_t *>cnp.PyArray_DATA(digests)
+            job.pack_writes = <void **>PySequence_Fast_ITEMS(pack_writes)
         job.count = rows
         job.width = self.width
         job.columns = self.column_table
@@ -231,10 +234,10 @@ cdef class Appender:
         """All that can be worked out before the ids are known."""
         cdef Py_ssize_t c
         cdef int64_t i
-        if job.packed_digests == NULL:
+        if job.given_digests == NULL:
             memset(job.digests, 0, 4 * job.count)
         else:
-            memcpy(job.digests, job.packed_digests, 4 * job.count)
+            memcpy(job.digests, job.given_digests, 4 * job.count)
         memset(job.links, 0, sizeof(Link) * job.count)
         for c in range(job.width):
             if (<Column>job.columns[c]).factor:
@@ -267,29 +270,29 @@ cdef class Appender:
     cdef int store(self, Append *job, Streams streams) except -1:
         """False, with nothing stored, if it has found a doubt that is to be told first."""
         cdef Fault fault = Fault(0, NULL, 0)
-        cdef Window window
+        cdef Bounds bounds
         cdef Py_ssize_t c
-        cdef bint bulk = job.shard_count > 0
+        cdef bint bulk = job.pack_count > 0
         cdef int root
         self.cursor.acquire(&self.cursor.live.append_lock)
-        if self.cursor.moved() or not self.cursor.read_window(&window) or window.stop + job.count >= ID_LIMIT:
+        if self.cursor.moved() or not self.cursor.read_bounds(&bounds) or bounds.stop + job.count >= ID_LIMIT:
             self.cursor.unlock()
-            self.cursor.checked_window()
+            self.cursor.checked_bounds()
             raise Moved
-        if mm_load(&self.cursor.live.committed_start) < window.start - min(
-                max(window.stop - window.start, self.least_backlog), self.most_backlog):
+        if mm_load(&self.cursor.live.committed_start) < bounds.start - min(
+                max(bounds.stop - bounds.start, self.least_backlog), self.most_backlog):
             self.cursor.unlock()
             raise Backlog
         if self.has_agents and not self.doubts_told & AGENT_REVIVED and self.revives_an_agent(job, streams.each):
             self.cursor.unlock()
             job.doubts |= AGENT_REVIVED
             return False
-        job.start = window.stop
-        for c in range(job.shard_count):
-            if not (<ShardWrite>job.shard_writes[c]).resolve(job.start):
+        job.start = bounds.stop
+        for c in range(job.pack_count):
+            if not (<PackWrite>job.pack_writes[c]).resolve(job.start):
                 self.cursor.unlock()
                 raise Moved
-        if self.link(job, streams.each, window.start, &fault) == 0:
+        if self.link(job, streams.each, bounds.start, &fault) == 0:
             for c in range(self.column_count):
                 if self.is_bulk(job, c):
                     bulk = True
@@ -302,16 +305,16 @@ cdef class Appender:
                     if self.is_bulk(job, c) and (<Column>job.columns[c]).copy_rows(
                             root, job.start, job.count, <char *>job.sources[c].data, True, job.start, &fault) < 0:
                         break
-                for c in range(job.shard_count):
+                for c in range(job.pack_count):
                     if fault.code == 0:
-                        (<ShardWrite>job.shard_writes[c]).write(root, job.start, False, &fault)
+                        (<PackWrite>job.pack_writes[c]).write(root, job.start, False, &fault)
                 self.finish(job, streams.each, fault.code == 0)
             self.cursor.locks.directory.leave()
         else:
             self.finish(job, streams.each, fault.code == 0)
         return raise_fault(&fault) if fault.code else True
 
-    cdef int link(self, Append *job, Stream *streams, int64_t window_start, Fault *fault) noexcept:
+    cdef int link(self, Append *job, Stream *streams, int64_t bounds_start, Fault *fault) noexcept:
         """Make the index rows, and point the streams' last steps at their successors."""
         cdef uint32_t previous = 0, ends, open_word = OPEN | self.cursor.locks.owner()
         cdef int64_t i, id, touched = INT64_MAX
@@ -335,7 +338,7 @@ cdef class Appender:
                 job.forward[stream.pending] = link.back
             elif 0 <= stream.last_id < id:
                 link[0] = link_after(&stream.last, id - stream.last_id, jump or stream.over)
-                if stream.last_id >= window_start:
+                if stream.last_id >= bounds_start:
                     if self.point(stream.last_id, link.back | (MARKED_END if stream.marked else 0), fault) < 0:
                         return -1
                     touched = min(touched, stream.last_id)
@@ -378,7 +381,7 @@ cdef class Appender:
         Returns False, with nothing changed, if the cursor is stale.
         """
         cdef Fault fault = Fault(0, NULL, 0)
-        cdef Window window
+        cdef Bounds bounds
         cdef Stream *stream
         cdef Py_ssize_t i
         cdef uint32_t word
@@ -391,15 +394,15 @@ cdef class Appender:
             self.cursor.acquire(&self.cursor.live.append_lock)
         except Moved:
             return False
-        if self.cursor.moved() or not self.cursor.read_window(&window):
+        if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
-            self.cursor.checked_window()
+            self.cursor.checked_bounds()
             return False
         for i in range(streams.count):
             stream = &streams.each[i]
             if (where is not None and not where[i]) or (stream.over and not abandon):
                 continue
-            if window.start <= stream.last_id < window.stop:
+            if bounds.start <= stream.last_id < bounds.stop:
                 word = (MARKED_END if stream.marked else 0) if abandon else MARKED_END | OPEN | self.cursor.locks.owner()
                 if self.point(stream.last_id, word, &fault) < 0:
                     break
@@ -413,12 +416,12 @@ cdef class Appender:
         return True
 
     def resume(self, Streams streams not None, const int64_t[::1] ids not None):
-        """Have new streams go on from stored steps; an id that is not in the window is skipped.
+        """Have new streams go on from stored steps; an id that is not in the stored range is skipped.
 
         Returns the index of a step that has a successor or a living writer, or -1. Raises Moved if stale.
         """
         cdef Fault fault = Fault(0, NULL, 0)
-        cdef Window window
+        cdef Bounds bounds
         cdef Link *link
         cdef Py_ssize_t i, refused = -1
         cdef uint32_t word = 0
@@ -428,13 +431,13 @@ cdef class Appender:
             raise Moved
         streams.ready()
         self.cursor.acquire(&self.cursor.live.append_lock)
-        if self.cursor.moved() or not self.cursor.read_window(&window):
+        if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
             raise Moved
         for i in range(streams.count):
-            if streams.each[i].last_id >= 0 or not window.start <= ids[i] < window.stop:
+            if streams.each[i].last_id >= 0 or not bounds.start <= ids[i] < bounds.stop:
                 continue
-            if self.is_continued(ids[i], window.stop, &word, &fault) != 0:
+            if self.is_continued(ids[i], bounds.stop, &word, &fault) != 0:
                 refused = i
                 break
             link = <Link *>self.links.row(ids[i], &fault)

@@ -39,15 +39,15 @@ cdef inline void send(Announcement *pending) noexcept nogil:
 cdef void announce_rows(Column column, const int64_t *ids, Py_ssize_t count, int64_t divisor=1) noexcept:
     """If the task is cold: the rows `id // divisor`. Ids that are not stored are passed over."""
     cdef Announcement pending
-    cdef Window window
+    cdef Bounds bounds
     cdef Fault fault
     cdef Py_ssize_t i
     cdef const char *row
-    if not column.cursor.cold_batches or not column.cursor.read_window(&window):
+    if not column.cursor.cold_batches or not column.cursor.read_bounds(&bounds):
         return
     pending.count = 0
     for i in range(count):
-        if ids[i] >= 0 and ids[i] // divisor < window.stop:
+        if ids[i] >= 0 and ids[i] // divisor < bounds.stop:
             # Should a later map replace this one, the advice is lost, and no harm is done.
             row = column.row(ids[i] // divisor, &fault)
             if row != NULL:

@@ -56,7 +56,7 @@ cdef class Column:
     cdef int shift
     cdef int sign_every  # For floats: the bytes from one sign bit to the next.
     cdef bint mutable
-    cdef bint is_shard  # See shards.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
+    cdef bint is_pack  # See packs.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
     cdef uint32_t factor  # Of this column's CRC in a row's digest; 0 if it has no part in it.
     cdef int64_t rows_kept_behind
     cdef Map **slots  # Maps for reading and updating; chunk k lives in slot k & slot_mask.
@@ -65,14 +65,14 @@ cdef class Column:
 
     def __cinit__(self, Cursor cursor not None, str path, cnp.dtype dtype not None, tuple shape,
                   int64_t chunk_rows, uint32_t factor, bint mutable, int64_t rows_kept_behind,
-                  int shard_axes=-1):
+                  int pack_axes=-1):
         row_bytes = dtype.itemsize
         for size in shape:
             row_bytes *= max(size, 0)
         self.prefix_bytes = os.fsencode(path) + b"/c."
-        self.suffix_bytes = b".0" * (len(shape) if shard_axes < 0 else shard_axes)
-        self.is_shard = shard_axes >= 0
-        if (dtype.kind not in b"biufc" or (self.is_shard and (row_bytes % 16 or mutable))
+        self.suffix_bytes = b".0" * (len(shape) if pack_axes < 0 else pack_axes)
+        self.is_pack = pack_axes >= 0
+        if (dtype.kind not in b"biufc" or (self.is_pack and (row_bytes % 16 or mutable))
                 or len(shape) > 29 or chunk_rows & (chunk_rows - 1) or chunk_rows < 1
                 or not 0 < row_bytes * <object>chunk_rows <= 1 << 40
                 or len(self.prefix_bytes) + len(self.suffix_bytes) + 32 > PATH_BYTES):
@@ -108,12 +108,12 @@ cdef class Column:
         """Unmap the chunks that lie wholly below an id."""
         self.unmap_below(below_id >> self.shift)
 
-    def map_window(self):
-        """Map every chunk that the window needs. A chunk can be read through its map after it is deleted."""
-        cdef Window window = self.cursor.checked_window()
-        cdef int64_t chunk, first = max(window.start - self.rows_kept_behind, 0) >> self.shift
+    def map_bounds(self):
+        """Map the chunks of all stored steps. A chunk can be read through its map after it is deleted."""
+        cdef Bounds bounds = self.cursor.checked_bounds()
+        cdef int64_t chunk, first = max(bounds.start - self.rows_kept_behind, 0) >> self.shift
         cdef Fault fault
-        for chunk in range(first, min(((window.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
+        for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
             # Damage is left to whoever needs those rows.
             if self.map_chunk(chunk, &fault) == NULL and fault.code == MOVED:
                 raise Moved
@@ -124,7 +124,7 @@ cdef class Column:
     def punch_from(self, int64_t id):
         """Give back the blocks of the chunk that holds row `id`, from the next allocation boundary on."""
         cdef Fault fault
-        if self.is_shard:
+        if self.is_pack:
             return
         cdef int64_t offset = round_up((id & self.row_mask) * self.row_bytes)
         cdef int fd = self.open_chunk(self.directory.fd, id >> self.shift, O_RDWR, &fault)
@@ -150,9 +150,9 @@ cdef class Column:
     cdef int open_chunk(self, int root, int64_t chunk, int flags, Fault *fault) noexcept nogil:
         cdef char path[PATH_BYTES]
         cdef int code = 0
-        cdef Window window
+        cdef Bounds bounds
         snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
-        cdef int fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_shard)
+        cdef int fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
         # Looked at after the open: the name may belong to another task or field by now.
         if mm_load(&self.cursor.live.revision) != self.cursor.known_revision:
             if fd >= 0:
@@ -160,7 +160,7 @@ cdef class Column:
             return self.fail(MOVED, chunk, fault)
         if fd >= 0:
             return fd
-        if self.cursor.read_live_window(&window) and chunk < (window.start - self.rows_kept_behind) >> self.shift:
+        if self.cursor.read_live_bounds(&bounds) and chunk < (bounds.start - self.rows_kept_behind) >> self.shift:
             code = MOVED
         return self.fail(code, chunk, fault)
 
@@ -226,13 +226,13 @@ cdef class Column:
 
     cdef void make_room(self, int64_t chunk) noexcept:
         """Grow the table until the chunk's slot is free or holds an evicted chunk, if it may grow."""
-        cdef Window window
+        cdef Bounds bounds
         cdef Map **slots
         cdef Map *map
         cdef int64_t i
-        while self.slot_mask + 1 < MAX_SLOTS and self.cursor.read_window(&window):
+        while self.slot_mask + 1 < MAX_SLOTS and self.cursor.read_bounds(&bounds):
             map = self.slots[chunk & self.slot_mask]
-            if map == NULL or map.chunk < (window.start - self.rows_kept_behind) >> self.shift:
+            if map == NULL or map.chunk < (bounds.start - self.rows_kept_behind) >> self.shift:
                 return
             slots = <Map **>calloc(2 * (self.slot_mask + 1), sizeof(Map *))
             if slots == NULL:
@@ -258,22 +258,22 @@ cdef class Column:
         self.make_room(chunk)
         cdef struct_stat status
         status.st_size = self.chunk_bytes
-        if self.is_shard and (fstat(fd, &status) != 0 or status.st_size < self.chunk_bytes):
+        if self.is_pack and (fstat(fd, &status) != 0 or status.st_size < self.chunk_bytes):
             status.st_size = self.chunk_bytes
-        # A shard may grow, so its map has room to spare.
+        # A pack may grow, so its map has room to spare.
         cdef Map *map = map_into(&self.slots[chunk & self.slot_mask], fd, chunk,
-                                 status.st_size * (1 + self.is_shard), writable, &code)
+                                 status.st_size * (1 + self.is_pack), writable, &code)
         close(fd)
         if map == NULL:
             self.fail(code, chunk, fault)
             return NULL
-        map.allocated_bytes = status.st_size if self.is_shard else 0
-        if self.row_bytes > NARROW_BYTES or self.mutable or self.is_shard:
+        map.allocated_bytes = status.st_size if self.is_pack else 0
+        if self.row_bytes > NARROW_BYTES or self.mutable or self.is_pack:
             madvise(map.base, map.bytes, MADV_RANDOM)
         return map
 
     cdef Map *map_grown(self, Map *map, Fault *fault) noexcept:
-        """A map of all that a shard holds now."""
+        """A map of all that a pack holds now."""
         cdef struct_stat status
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDONLY, fault)
         if fd < 0:

@@ -46,7 +46,7 @@ CURSOR_BYTES = LIVE_BYTES
 MAX_ID = ID_LIMIT
 
 
-cdef struct Window:
+cdef struct Bounds:
     int64_t start
     int64_t stop
 
@@ -73,7 +73,7 @@ cdef class Cursor:
     cdef int64_t watched_ns
     cdef Cursor source  # For a frozen one: the cursor whose map it shares.
     cdef bint frozen
-    cdef Window frozen_window
+    cdef Bounds frozen_bounds
 
     def __init__(self, LockFile locks not None, str name, bint writable, bint watched=False):
         """One that is `watched` asks the file system at each call whether it is `superseded`."""
@@ -110,13 +110,13 @@ cdef class Cursor:
             munmap(self.live, LIVE_BYTES)
 
     def freeze(self):
-        """A read-only cursor whose window stays as it is now."""
+        """A read-only cursor whose stored range stays as it is now."""
         cdef Cursor frozen = Cursor.__new__(Cursor)
         frozen.frozen = True
         frozen.source, frozen.live, frozen.locks, frozen.name = self, self.live, self.locks, self.name
         frozen.private, frozen.cold_batches = self.private, self.cold_batches
         frozen.known_revision = self.known_revision
-        frozen.frozen_window = self.checked_window()
+        frozen.frozen_bounds = self.checked_bounds()
         return frozen
 
     def detach(self):
@@ -132,39 +132,39 @@ cdef class Cursor:
 
     # Reading
 
-    cdef inline bint read_window(self, Window *window) noexcept nogil:
+    cdef inline bint read_bounds(self, Bounds *bounds) noexcept nogil:
         """False if the state is impossible."""
         if self.frozen:
-            window[0] = self.frozen_window
+            bounds[0] = self.frozen_bounds
             return True
-        return self.read_live_window(window)
+        return self.read_live_bounds(bounds)
 
-    cdef inline bint read_live_window(self, Window *window) noexcept nogil:
+    cdef inline bint read_live_bounds(self, Bounds *bounds) noexcept nogil:
         cdef int64_t capacity, floor
         cdef int attempt
         # The floor is read last, since `resize` raises it first. It can pass a `stop` read before a `clear`.
         for attempt in range(1000):
-            window.stop = mm_load(&self.live.stop)
+            bounds.stop = mm_load(&self.live.stop)
             capacity = mm_load(&self.live.capacity)
             floor = mm_load(&self.live.floor)
-            if 0 <= floor <= window.stop < ID_LIMIT and capacity > 0:
-                window.start = max(floor, window.stop - capacity)
+            if 0 <= floor <= bounds.stop < ID_LIMIT and capacity > 0:
+                bounds.start = max(floor, bounds.stop - capacity)
                 return True
         return False
 
-    cdef Window checked_window(self) except *:
-        cdef Window window
-        if not self.read_window(&window):
+    cdef Bounds checked_bounds(self) except *:
+        cdef Bounds bounds
+        if not self.read_bounds(&bounds):
             raise DamagedError(
                 f"{self.locks.directory.path}/{self.name} holds an impossible cursor; "
                 "close the buffer in every process and open it again"
             )
-        return window
+        return bounds
 
-    def window(self):
+    def bounds(self):
         """(start, stop)."""
-        cdef Window window = self.checked_window()
-        return window.start, window.stop
+        cdef Bounds bounds = self.checked_bounds()
+        return bounds.start, bounds.stop
 
     cdef inline bint moved(self) noexcept:
         return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.ended()
@@ -188,8 +188,8 @@ cdef class Cursor:
 
     @property
     def initialised(self):
-        cdef Window window
-        return self.live.magic == LIVE_MAGIC and self.read_window(&window)
+        cdef Bounds bounds
+        return self.live.magic == LIVE_MAGIC and self.read_bounds(&bounds)
 
     @property
     def revision(self):
@@ -277,10 +277,10 @@ cdef class Cursor:
         mm_store(&self.live.magic, LIVE_MAGIC)
 
     def resize(self, int64_t capacity, bint clear):
-        cdef Window window
+        cdef Bounds bounds
         self.acquire(&self.live.append_lock, True)
-        if self.read_window(&window):
-            mm_store(&self.live.floor, window.stop if clear else window.start)
+        if self.read_bounds(&bounds):
+            mm_store(&self.live.floor, bounds.stop if clear else bounds.start)
             mm_store(&self.live.capacity, capacity)
         self.unlock()
 
@@ -315,9 +315,9 @@ cdef class Cursor:
         return mm_load(&self.live.committed_start), mm_load(&self.live.committed_stop)
 
     @committed.setter
-    def committed(self, window):
+    def committed(self, bounds):
         self.require_writable()
-        self.live.committed_start, self.live.committed_stop = window
+        self.live.committed_start, self.live.committed_stop = bounds
 
     @property
     def closed_stop(self):

@@ -4,14 +4,6 @@
 # They work on lists: a background thread waits up to 5 ms for the GIL after each call that released it,
 # so a commit made of single system calls would crawl beside a busy training loop.
 
-cdef extern from "<dirent.h>" nogil:
-    ctypedef struct DIR
-    struct dirent:
-        char *d_name
-    DIR *fdopendir(int fd)
-    dirent *readdir(DIR *listing)
-    int closedir(DIR *listing)
-
 cdef enum:
     # Stands beside the errno values: the file is not a regular one of the expected size.
     WRONG_SIZE = -1

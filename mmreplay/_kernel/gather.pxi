@@ -99,7 +99,7 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
 
 
 @cython.final
-cdef class Selection:
+cdef class Gatherer:
     """Some columns of a task, each with its path in a nested batch. Safe between threads."""
 
     cdef Cursor cursor
@@ -117,10 +117,10 @@ cdef class Selection:
 
     def sample(self, Random random not None, Py_ssize_t count):
         """A uniform batch in one call, or None if the task is empty or its cursor stale."""
-        cdef Window window = self.cursor.checked_window()
-        if window.start == window.stop or self.cursor.is_stale():
+        cdef Bounds bounds = self.cursor.checked_bounds()
+        if bounds.start == bounds.stop or self.cursor.is_stale():
             return None
-        cdef cnp.ndarray ids = random.integers(window.start, window.stop, count)
+        cdef cnp.ndarray ids = random.integers(bounds.start, bounds.stop, count)
         cdef dict batch = {}
         self.fill(batch, ids)
         batch["ids"] = ids
@@ -161,7 +161,7 @@ cdef class Selection:
         cdef Py_ssize_t i, runs = 1, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
         cdef Column column
         cdef cnp.ndarray array
-        cdef int64_t stop = self.cursor.checked_window().stop
+        cdef int64_t stop = self.cursor.checked_bounds().stop
         if self.cursor.moved():
             raise Moved
         cdef bint stored = True
@@ -229,10 +229,10 @@ cdef inline bint continues(const int64_t *ids, Py_ssize_t i) noexcept:
 
 
 def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
-    """Overwrite rows of a mutable column. Ids outside the window are skipped."""
+    """Overwrite rows of a mutable column. Ids outside the stored range are skipped."""
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
-    cdef Window window = column.cursor.checked_window()
+    cdef Bounds bounds = column.cursor.checked_bounds()
     cdef int64_t id, lowest = INT64_MAX
     cdef Fault fault
     cdef char *row
@@ -245,7 +245,7 @@ def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows n
     try:
         for i in range(count):
             id = values[i]
-            if window.start <= id < window.stop:
+            if bounds.start <= id < bounds.stop:
                 row = column.row_to_update(id, &fault)
                 if row == NULL:
                     raise_fault(&fault)

@@ -31,7 +31,7 @@ cdef class Links:
 
     cdef Cursor cursor
     cdef Column links, forward
-    cdef Window window  # As the running call found it.
+    cdef Bounds bounds  # As the running call found it.
     cdef int64_t known_owner  # The last writer that the running call asked after, or -1.
     cdef bint known_owner_lives
     cdef int64_t *known_ends  # A hash table of (episode's first id + 1) * 4 + Tail, for the running call.
@@ -49,7 +49,7 @@ cdef class Links:
 
     cdef int begin(self) except -1:
         """Call once the results are allocated: a garbage collection could let another thread in."""
-        self.window = self.cursor.checked_window()
+        self.bounds = self.cursor.checked_bounds()
         self.known_owner = -1
         self.knows_ends = False
         if self.cursor.moved():
@@ -67,7 +67,7 @@ cdef class Links:
 
     cdef inline int load_stored(self, int64_t id, Step *step) except -1:
         """For ids from outside. One that was evicted since its drawing is still whole, unless its chunk is gone."""
-        if not 0 <= id < self.window.stop:
+        if not 0 <= id < self.bounds.stop:
             raise IdError(f"step {id} is not stored")
         return self.load(id, step)
 
@@ -77,7 +77,7 @@ cdef class Links:
         Returns how many. These loads do not wait for each other, as those of `advance` do.
         """
         cdef int64_t moved = 0, id = step.id, stride = max(step.link.back, 1)
-        cdef int64_t end = min((id | self.links.row_mask) + 1, self.window.stop)
+        cdef int64_t end = min((id | self.links.row_mask) + 1, self.bounds.stop)
         cdef Map *map = self.links.mapped(id >> self.links.shift)
         if map == NULL:
             return 0
@@ -98,7 +98,7 @@ cdef class Links:
         if step.link.place & ENDS and not cross:
             return ENDED
         following.link.back = 0
-        if step.id + distance < self.window.stop:
+        if step.id + distance < self.bounds.stop:
             self.load(step.id + distance, &following)
         if following.link.back != distance:
             tail = self.follow_hint(step, cross, &following)
@@ -121,7 +121,7 @@ cdef class Links:
             return WRITING if self.known_owner_lives else CUT
         if distance == 0:
             return CUT
-        if step.id + distance >= self.window.stop:
+        if step.id + distance >= self.bounds.stop:
             return WRITING
         self.load(step.id + distance, following)
         return GOES_ON if following.link.back == distance else CUT
@@ -135,7 +135,7 @@ cdef class Links:
 
     cdef inline int retreat(self, Step *step) except -1:
         """Move back to the episode's previous step, if that is stored."""
-        if position_of(step) == 0 or step.link.back == 0 or step.id - step.link.back < self.window.start:
+        if position_of(step) == 0 or step.link.back == 0 or step.id - step.link.back < self.bounds.start:
             return False
         self.load(step.id - step.link.back, step)
         return True
@@ -156,7 +156,7 @@ cdef class Links:
             leap = min(leap, missing)
             if leap > 1:
                 id = step.id + direction * leap * max(step.link.back, 1)
-                if self.window.start <= id < self.window.stop:
+                if self.bounds.start <= id < self.bounds.stop:
                     self.load(id, &landing)
                     if same_episode(step, &landing) and (target - position_of(&landing)) * direction >= 0:
                         step[0] = landing
@@ -235,28 +235,28 @@ cdef class Links:
             raise ValueError("a window needs a step")
         cdef cnp.ndarray windows = new_rows((count,), (length,), cnp.NPY_INT64)
         cdef cnp.ndarray counts = new_vector(count, cnp.NPY_INT64)
-        cdef int64_t *window
+        cdef int64_t *bounds
         cdef Step step
         self.begin()
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.links.prefetch(starts[i + PREFETCH_ROWS])
             self.load_stored(starts[i], &step)
-            window = <int64_t *>cnp.PyArray_DATA(windows) + i * length
-            window[0] = step.id
+            bounds = <int64_t *>cnp.PyArray_DATA(windows) + i * length
+            bounds[0] = step.id
             k = 1
             while True:
                 stride = max(step.link.back, 1)
                 for j in range(self.run(&step, length - k, cross)):
-                    window[k] = window[k - 1] + stride
+                    bounds[k] = bounds[k - 1] + stride
                     k += 1
                 if k == length or self.advance(&step, cross) != GOES_ON:
                     break
-                window[k] = step.id
+                bounds[k] = step.id
                 k += 1
             (<int64_t *>cnp.PyArray_DATA(counts))[i] = k
             for k in range(k, length):
-                window[k] = -1
+                bounds[k] = -1
         return windows, counts
 
     def before(self, const int64_t[::1] ids not None, Py_ssize_t length):

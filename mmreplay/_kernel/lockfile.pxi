@@ -4,10 +4,6 @@
 # A forked child would share its parent's locks and keep them after the parent's death. So the child
 # closes every lock file at once, in a handler that also runs for forks that Python never hears of.
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
-                       void (*child)() noexcept nogil)
-
 cdef struct Descriptor:
     int fd
     Descriptor *next
@@ -46,11 +42,6 @@ cdef void after_fork_in_child() noexcept nogil:
 
 
 pthread_atfork(before_fork, NULL, after_fork_in_child)
-
-
-def lineage():
-    """A number that differs between a process and each of its forked descendants, the same in every run."""
-    return process_lineage
 
 
 @cython.final

@@ -71,8 +71,8 @@ cdef class Priorities:
     cdef double top_ends[TOP]  # The top level has no parent, and up to this many nodes.
     cdef int levels
     cdef int64_t room  # The most rows that the rings hold.
-    cdef Window window  # What the tree covers.
-    cdef Window built  # The same, as of the last refresh that ran to its end.
+    cdef Bounds bounds  # What the tree covers.
+    cdef Bounds built  # The same, as of the last refresh that ran to its end.
     cdef int64_t journal_seen
     cdef float largest
 
@@ -89,7 +89,7 @@ cdef class Priorities:
     # Updating
 
     def update(self, cnp.ndarray ids, cnp.ndarray priorities not None, bint write):
-        """Ids outside the window are skipped. Returns the index of a priority that is refused, or -1."""
+        """Ids outside the stored range are skipped. Returns the index of a priority that is refused, or -1."""
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
         if (cnp.PyArray_TYPE(priorities) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY_RO(priorities)
@@ -121,8 +121,8 @@ cdef class Priorities:
         cdef float largest = self.cursor.largest_mass_now()
         cdef float *stored
         cdef Py_ssize_t i
-        cdef Window window
-        if self.cursor.moved() or not self.cursor.read_window(&window):
+        cdef Bounds bounds
+        if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
             fault.code = MOVED
             return
         # Announced before the writes, so that those of an updater that dies are still seen.
@@ -133,7 +133,7 @@ cdef class Priorities:
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.column.prefetch(ids[i + PREFETCH_ROWS])
-            if window.start <= ids[i] < window.stop:
+            if bounds.start <= ids[i] < bounds.stop:
                 stored = <float *>self.column.row_to_update(ids[i], fault)
                 if stored == NULL:
                     break
@@ -147,17 +147,17 @@ cdef class Priorities:
     # The tree
 
     cdef inline int64_t first_node(self, int level) noexcept:
-        return self.window.start >> (BLOCK_SHIFT + level * FAN_SHIFT)
+        return self.bounds.start >> (BLOCK_SHIFT + level * FAN_SHIFT)
 
     cdef inline int64_t last_node(self, int level) noexcept:
-        return (self.window.stop - 1) >> (BLOCK_SHIFT + level * FAN_SHIFT)
+        return (self.bounds.stop - 1) >> (BLOCK_SHIFT + level * FAN_SHIFT)
 
     cdef inline Py_ssize_t block_masses(self, int64_t block, float *masses, int64_t *first) except -1:
-        """The masses of a block's rows in the window, zeros after them, and how many they are."""
+        """The masses of a block's rows in the stored range, zeros after them, and how many they are."""
         cdef Fault fault
         cdef Py_ssize_t i
-        first[0] = max(block << BLOCK_SHIFT, self.window.start)
-        cdef Py_ssize_t count = min((block + 1) << BLOCK_SHIFT, self.window.stop) - first[0]
+        first[0] = max(block << BLOCK_SHIFT, self.bounds.start)
+        cdef Py_ssize_t count = min((block + 1) << BLOCK_SHIFT, self.bounds.stop) - first[0]
         cdef const float *stored = <float *>self.column.row(first[0], &fault)
         cdef float largest = self.largest
         if stored == NULL:
@@ -203,15 +203,15 @@ cdef class Priorities:
                 self.recompute(level, node)
         return 0
 
-    cdef void announce_window(self) noexcept:
+    cdef void announce_bounds(self) noexcept:
         """The first scan must not fault the column in page by page."""
         cdef Announcement pending
         cdef Fault fault
-        cdef int64_t part, id = self.window.start
+        cdef int64_t part, id = self.bounds.start
         cdef const char *row
         pending.count = 0
-        while id < self.window.stop:
-            part = min(self.window.stop, (id | self.column.row_mask) + 1) - id
+        while id < self.bounds.stop:
+            part = min(self.bounds.stop, (id | self.column.row_mask) + 1) - id
             row = self.column.row(id, &fault)
             if row != NULL:
                 announce(&pending, row, 4 * part)
@@ -231,7 +231,7 @@ cdef class Priorities:
                 if entry + PREFETCH_ROWS < begun:
                     block = first + <uint32_t>(journal[(entry + PREFETCH_ROWS) & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
                     self.prefetch_children(level, block >> (level * FAN_SHIFT))
-                # An entry holds a block's low 32 bits, which tell apart all blocks of a window.
+                # An entry holds a block's low 32 bits, which tell apart all blocks of a stored range.
                 block = first + <uint32_t>(journal[entry & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
                 if block <= self.last_node(0):
                     self.recompute(level, block >> (level * FAN_SHIFT))
@@ -241,7 +241,7 @@ cdef class Priorities:
         return 0 <= self.journal_seen <= begun and begun - self.journal_seen <= JOURNAL_ENTRIES - JOURNAL_BURST
 
     cdef int make_room(self, int64_t rows) except -1:
-        """Rings for a window of that size. Returns whether they are new, and so empty."""
+        """Rings for a stored range of that size. Returns whether they are new, and so empty."""
         cdef int level, levels = 1
         cdef int64_t size, total = 0
         while rows >> (BLOCK_SHIFT + (levels - 1) * FAN_SHIFT) > FAN:
@@ -249,7 +249,7 @@ cdef class Priorities:
         if rows <= self.room and levels == self.levels:
             return False
         self.room = 0
-        self.built = Window(0, 0)
+        self.built = Bounds(0, 0)
         for level in range(levels):
             size = 4 * FAN
             while size < (rows >> (BLOCK_SHIFT + level * FAN_SHIFT)) + 2 * FAN + 1:
@@ -273,29 +273,29 @@ cdef class Priorities:
         cdef Live *live = self.cursor.live
         cdef int64_t node, ended = mm_load(&live.journal_ended), begun = mm_load(&live.journal_begun)
         cdef double total = 0
-        cdef Window built
-        self.window = self.cursor.checked_window()
+        cdef Bounds built
+        self.bounds = self.cursor.checked_bounds()
         self.largest = self.cursor.largest_mass_now()
         if self.cursor.moved():
             raise Moved
-        if self.window.start == self.window.stop:
+        if self.bounds.start == self.bounds.stop:
             return 0
-        self.make_room(self.window.stop - self.window.start)
+        self.make_room(self.bounds.stop - self.bounds.start)
         built = self.built
-        self.built = Window(0, 0)  # Should this be cut short, the next one starts afresh.
-        cdef bint patched = built.start <= self.window.start < built.stop <= self.window.stop and self.journal_holds(begun)
+        self.built = Bounds(0, 0)  # Should this be cut short, the next one starts afresh.
+        cdef bint patched = built.start <= self.bounds.start < built.stop <= self.bounds.stop and self.journal_holds(begun)
         if patched:
-            if built.stop < self.window.stop:
-                self.recompute_rows(built.stop, self.window.stop)
-            if built.start < self.window.start:
-                self.recompute_rows(self.window.start, self.window.start + 1)
+            if built.stop < self.bounds.stop:
+                self.recompute_rows(built.stop, self.bounds.stop)
+            if built.start < self.bounds.start:
+                self.recompute_rows(self.bounds.start, self.bounds.start + 1)
             self.replay_journal(begun)
             mm_fence()
         if not patched or not self.journal_holds(mm_load(&live.journal_begun)):
             if built.stop == 0:
-                self.announce_window()
-            self.recompute_rows(self.window.start, self.window.stop)
-        self.built = self.window
+                self.announce_bounds()
+            self.recompute_rows(self.bounds.start, self.bounds.stop)
+        self.built = self.bounds
         self.journal_seen = ended
         cdef int top = self.levels - 1
         for node in range(TOP):
@@ -374,12 +374,12 @@ cdef class Priorities:
         return 0
 
     def masses(self, cnp.ndarray ids):
-        """Each step's mass; 0 outside the window."""
+        """Each step's mass; 0 outside the stored range."""
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
         cdef cnp.ndarray result = np.zeros(count)
         cdef double *masses = <double *>cnp.PyArray_DATA(result)
-        cdef Window window = self.cursor.checked_window()
+        cdef Bounds bounds = self.cursor.checked_bounds()
         cdef float largest = self.cursor.largest_mass_now()
         cdef const float *stored
         cdef Fault fault
@@ -388,7 +388,7 @@ cdef class Priorities:
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.column.prefetch(values[i + PREFETCH_ROWS])
-            if window.start <= values[i] < window.stop:
+            if bounds.start <= values[i] < bounds.stop:
                 stored = <float *>self.column.row(values[i], &fault)
                 if stored == NULL:
                     raise_fault(&fault)

@@ -106,35 +106,34 @@ cdef class Random:
         self.last_result = result
         return result
 
+    def permute(self, cnp.ndarray indices, uint64_t size, uint64_t key, bint inverse=False):
+        """Where the permutation of range(size) that `key` stands for sends each index. It draws nothing.
 
-def permute(cnp.ndarray indices, uint64_t size, uint64_t key, bint inverse=False):
-    """Where the permutation of range(size) that `key` stands for sends each index.
-
-    A Feistel network permutes the next power of four, and is applied until the result is in range.
-    """
-    cdef const int64_t *values = id_values(indices)
-    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(indices)
-    cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
-    cdef int round, rounds, half = 2
-    if size > <uint64_t>ID_LIMIT:
-        raise ValueError("the range is too large")
-    while <uint64_t>1 << (2 * half) < size:
-        half += 1
-    rounds = 16 if half < 6 else 6  # Narrow halves mix slowly.
-    cdef uint64_t value, left, right, mask = (<uint64_t>1 << half) - 1
-    for i in range(count):
-        value = values[i]
-        if value >= size:
-            raise ValueError("an index is out of range")
-        while True:
-            left, right = value >> half, value & mask
-            for round in range(rounds):
-                if inverse:
-                    left, right = right ^ scramble(key + (<uint64_t>(rounds - 1 - round) << 32) + left) & mask, left
-                else:
-                    left, right = right, left ^ scramble(key + (<uint64_t>round << 32) + right) & mask
-            value = left << half | right
-            if value < size:
-                break
-        (<int64_t *>cnp.PyArray_DATA(result))[i] = value
-    return result
+        A Feistel network permutes the next power of four, and is applied until the result is in range.
+        """
+        cdef const int64_t *values = id_values(indices)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(indices)
+        cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
+        cdef int round, rounds, half = 2
+        if size > <uint64_t>ID_LIMIT:
+            raise ValueError("the range is too large")
+        while <uint64_t>1 << (2 * half) < size:
+            half += 1
+        rounds = 16 if half < 6 else 6  # Narrow halves mix slowly.
+        cdef uint64_t value, left, right, mask = (<uint64_t>1 << half) - 1
+        for i in range(count):
+            value = values[i]
+            if value >= size:
+                raise ValueError("an index is out of range")
+            while True:
+                left, right = value >> half, value & mask
+                for round in range(rounds):
+                    if inverse:
+                        left, right = right ^ scramble(key + (<uint64_t>(rounds - 1 - round) << 32) + left) & mask, left
+                    else:
+                        left, right = right, left ^ scramble(key + (<uint64_t>round << 32) + right) & mask
+                value = left << half | right
+                if value < size:
+                    break
+            (<int64_t *>cnp.PyArray_DATA(result))[i] = value
+        return result

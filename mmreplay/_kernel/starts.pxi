@@ -46,7 +46,7 @@ cdef class Rule:
         cdef Step step
         cdef int tail = GOES_ON
         cdef int64_t found = 1
-        if not 0 <= id < index.window.stop:
+        if not 0 <= id < index.bounds.stop:
             return False
         index.load(id, &step)
         if (overhang and position_of(&step)) or not self.on_stride(position_of(&step) - overhang):
@@ -77,7 +77,7 @@ cdef class Rule:
         return slots[i] >= 0 and self.allows(index, slots[i] // self.variants, slots[i] % self.variants)
 
     def judge(self, Links index not None, cnp.ndarray slots):
-        """Whether each slot starts a window; None if all do. Slots must be -1 or recently in the window."""
+        """Whether each slot starts a window; None if all do. Slots must be -1 or recently stored."""
         cdef const int64_t *values = id_values(slots)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(slots), allowed = 0
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
@@ -129,7 +129,7 @@ cdef class Rule:
         cdef int64_t[:, ::1] found = result
         cdef Step step, first
         index.begin()
-        for id in range(max(start, index.window.start), min(stop, index.window.stop)):
+        for id in range(max(start, index.bounds.start), min(stop, index.bounds.stop)):
             index.load(id, &step)
             for overhang in range(self.variants if position_of(&step) < self.length else 1):
                 # A position says nothing of the episodes before, so across them a start is its own witness.

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Batch, Ids
+from mmreplay._base.retries import Moved
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.misreadings import ROLES, misreadings
+from mmreplay._fields.unpacking import Gatherer
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import Columns, FieldNames, checked_names, columns_like, columns_of
 from mmreplay._sampling.output import Output, SharedOutput
 from mmreplay._sampling.picks import NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay._sampling.sources import Drawn, Source, by_source
 from mmreplay._sampling.views import STEP, View, weight_axes
-from mmreplay._storage.log import Log
-from mmreplay._storage.misreadings import ROLES, misreadings
-from mmreplay._storage.unpacking import Selection
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
 
 MAX_BATCH = 2**40
@@ -70,7 +71,7 @@ class Request:
             return self.pick._draw(sources, self.random, count)
         except NothingToDraw as reason:
             if any(source.is_outrun() for source in sources):
-                raise core.Moved from None
+                raise Moved from None
             names = ", ".join(repr(log.name) for log in logs[:5]) + ", ..." * (len(logs) > 5)
             tasks = f"tasks {names} have" if len(logs) > 1 else f"task {names} has"
             among = "" if newest is None else f" among the newest {newest} steps"
@@ -88,7 +89,7 @@ def sample_task(log: Log, request: Request, count: int) -> Batch:
 
 def _sample_task(log: Log, request: Request, count: int) -> Batch:
     if log.layout is None:
-        log.stored_window()
+        log.stored_bounds()
     columns = request.checked_columns(log, columns_of(log, request.prefixes))
     drawn = request.draw((log,), count, True)
     output = Output() if request.out is None else SharedOutput((count,), request.out)
@@ -106,13 +107,13 @@ def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int,
 
 def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
     first = groups[0][0][0]
-    first.stored_window()
+    first.stored_bounds()
     model = columns_of(first, request.prefixes)
     columns: dict[int, Columns] = {}
     for logs, _, _ in groups:
         for log in logs:
             if log.id not in columns:
-                log.stored_window()
+                log.stored_bounds()
                 if first.notices.told:  # Tasks that are sampled together have the same faults.
                     log.notices.told.update(misreadings(first, ROLES).keys() & first.notices.told)
                 like = columns_like(log, request.prefixes, model, first.name)
@@ -162,7 +163,7 @@ def _sample_plainly(
     arrays = output.arrays_for(columns[groups[0][0][0].id].selection)
     offset, ids = 0, []
     for (log,), count, _ in groups:
-        ids.append(random.integers(*log.stored_window(), count))
+        ids.append(random.integers(*log.stored_bounds(), count))
         columns[log.id].selection.gather(ids[-1], arrays, offset)
         offset += count
     output.put(("ids",), np.concatenate(ids))
@@ -180,7 +181,7 @@ def _put_weights(log: Log, request: Request, masses: Any, output: Output) -> Non
 
 def read(log: Log, request: Request, ids: Ids | None) -> Batch:
     """The view at those steps, or at all where it can start."""
-    start, stop = log.cursor.window()
+    start, stop = log.cursor.bounds()
     view, rule = request.view, request.view._rule
     if ids is not None and (id := core.first_outside(ids, start, stop)) is not None:
         held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
@@ -206,7 +207,7 @@ def read(log: Log, request: Request, ids: Ids | None) -> Batch:
     return output.batch()
 
 
-def _read_window(log: Log, selection: Selection, start: int, stop: int) -> Batch:
+def _read_window(log: Log, selection: Gatherer, start: int, stop: int) -> Batch:
     """By system calls, which read ahead well and leave nothing mapped."""
     arrays = selection.allocate((stop - start,))
     # Oldest first in all fields, to stay ahead of the evictions.

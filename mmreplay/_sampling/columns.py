@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from mmreplay._base.arguments import Path, field_path, label
-from mmreplay._storage.log import Log
-from mmreplay._storage.unpacking import Selection
+from mmreplay._engine.live.log import Log
+from mmreplay._fields.unpacking import Gatherer
 from mmreplay.errors import ArgumentError
 
 FieldNames = str | Iterable[str | Path] | None
@@ -28,7 +28,7 @@ class Columns:
 
     def __init__(self, log: Log, paths: tuple[Path, ...]) -> None:
         self.paths = paths
-        self.selection: Selection = log.select(paths)
+        self.selection: Gatherer = log.select(paths)
         self.names = frozenset(path[0] for path in paths)
         self.kinds = {path: f"{log.fields[path].dtype} {log.fields[path].shape}" for path in paths}
         self.signature = repr(self.kinds)

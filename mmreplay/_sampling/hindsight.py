@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label, real_number
-from mmreplay._base.steps import conform_value
+from mmreplay._base.conversion import conform_value
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import Columns
 from mmreplay._sampling.output import Output
 from mmreplay._sampling.views import LONGEST, View
-from mmreplay._storage.log import Log
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _REWARDS = ("rewards",)

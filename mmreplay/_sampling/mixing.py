@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
-from mmreplay._base.steps import conform_priorities
+from mmreplay._base.conversion import conform_priorities
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay._sampling.batches import MAX_BATCH, Request, sample_groups
-from mmreplay._storage.log import Log
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 
@@ -79,7 +79,7 @@ def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Ar
 
 
 def _with_steps(logs: Sequence[Log]) -> list[Log]:
-    found = [log for log in logs if (window := log.cursor.window())[0] < window[1]]
+    found = [log for log in logs if (window := log.cursor.bounds())[0] < window[1]]
     if not found:
         raise EmptyError("the buffer is empty; add steps first, or wait for them with task.wait(n)")
     return found

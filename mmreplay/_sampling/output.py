@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest, put
-from mmreplay._storage.unpacking import Selection
+from mmreplay._fields.unpacking import Gatherer
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
@@ -18,7 +18,7 @@ class Output:
     def __init__(self) -> None:
         self._batch: Batch = {}
 
-    def gather(self, selection: Selection, ids: Ids, under: str | None = None) -> None:
+    def gather(self, selection: Gatherer, ids: Ids, under: str | None = None) -> None:
         """Copy steps into the batch, or into its group `under`. An id of -1 gives zeros."""
         selection.fill(self._batch if under is None else self._batch.setdefault(under, {}), ids)
 
@@ -51,7 +51,7 @@ class SharedOutput(Output):
         self._flat: dict[Path, Array] = {}
 
     def arrays_for(
-        self, selection: Selection, inner: tuple[int, ...] = (), under: str | None = None
+        self, selection: Gatherer, inner: tuple[int, ...] = (), under: str | None = None
     ) -> list[Array]:
         """The whole batch's arrays for these fields; `inner` is the shape of one row's ids."""
         arrays = self._arrays.get(key := (under, selection.paths))
@@ -62,7 +62,7 @@ class SharedOutput(Output):
             ]
         return arrays
 
-    def gather(self, selection: Selection, ids: Ids, under: str | None = None) -> None:
+    def gather(self, selection: Gatherer, ids: Ids, under: str | None = None) -> None:
         arrays = self.arrays_for(selection, ids.shape[1:], under)
         width = ids.shape[1] if ids.ndim > 1 else 1
         if isinstance(self.rows, int):

@@ -14,11 +14,11 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, real_number, whole_number
 from mmreplay._base.public import Public
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import columns_of
 from mmreplay._sampling.sources import Drawn, Source, by_source, joined, judge
 from mmreplay._sampling.views import STEP, weight_axes
-from mmreplay._storage.log import Log
 
 Proposer = Callable[[int], Drawn]
 
@@ -173,7 +173,7 @@ class Prioritized(Pick):
 def by_priority(source: Source, random: core.Random, count: int) -> Drawn:
     ids, masses, total = source.log.priorities.draw(random, count)
     if total == 0:
-        source.log.stored_window()  # It may have been cleared meanwhile.
+        source.log.stored_bounds()  # It may have been cleared meanwhile.
         raise ZeroPriorities
     if source.variants > 1:
         ids = ids * source.variants + random.integers(0, source.variants, count)

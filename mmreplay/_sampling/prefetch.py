@@ -5,9 +5,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+from mmreplay._base import system
 from mmreplay._base.arguments import Batch, real_number, whole_number
 from mmreplay._base.closing import Closing
-from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, ClosedError, EmptyError
 
 _NAP_S = 0.002
@@ -52,7 +52,7 @@ class _Producer:
             self.ready.put(error)
 
     def stop(self, lineage: int) -> None:
-        if lineage == core.lineage():
+        if lineage == system.lineage():
             self.stopped.set()
             self.room.put(None)
             self.ready.put(None)
@@ -86,7 +86,7 @@ class Batches(Closing, Iterator[Batch]):
         self.sampled = whole_number("sampled", sampled, 0)
         allowed = None if ratio is None else lambda: ratio * steps()[1] + slack
         self._producer = producer = _Producer(sample, rows, allowed, self.sampled)
-        self._lineage = core.lineage()
+        self._lineage = system.lineage()
         self._stop = weakref.finalize(self, producer.stop, self._lineage)
         self._thread = None
         if prefetch:
@@ -97,7 +97,7 @@ class Batches(Closing, Iterator[Batch]):
 
     def __next__(self) -> Batch:
         producer = self._producer
-        if self._lineage != core.lineage():
+        if self._lineage != system.lineage():
             raise ClosedError("this iterator belongs to the process that made it; call batches in this one")
         if producer.stopped.is_set():
             raise StopIteration

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay._base import system
 from mmreplay._base.arguments import Ids
 from mmreplay._kernel import core
 from mmreplay._sampling.picks import PATIENCE, RAREST, NothingToDraw, Pick, flattened, located, next_round
@@ -53,7 +54,7 @@ class Shuffled(Pick):
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """One batch at a time; one that fails or is begun anew uses up no steps."""
-        with self._locks.setdefault(core.lineage(), threading.RLock()):
+        with self._locks.setdefault(system.lineage(), threading.RLock()):
             before = dict(self._passes)
             try:
                 yield
@@ -73,7 +74,7 @@ class Shuffled(Pick):
             if current is None:
                 ranges = {source.log.id: (source.first, source.last) for source in sources}
                 current = _Pass(ranges, int(random.integers(0, core.MAX_ID, 1)[0]))
-            found, position = _Walk(sources, current).take(count)
+            found, position = _Walk(sources, current, random).take(count)
             if fresh and not len(found.slots):
                 raise NothingToDraw
             parts.append(found)
@@ -86,7 +87,8 @@ class Shuffled(Pick):
 class _Walk:
     """The rest of a pass, over the sources as they are now."""
 
-    def __init__(self, sources: Sequence[Source], current: _Pass) -> None:
+    def __init__(self, sources: Sequence[Source], current: _Pass, random: core.Random) -> None:
+        self.permute = random.permute
         self.sources = sources
         self.key = current.key
         self.position = current.position
@@ -122,7 +124,7 @@ class _Walk:
         return joined(parts), self.position
 
     def _valid_at(self, positions: Ids) -> tuple[Drawn, Ids]:
-        drawn = located(core.permute(positions, self.size, self.key), self.ends, self.lasts)
+        drawn = located(self.permute(positions, self.size, self.key), self.ends, self.lasts)
         numbers = self.numbers[np.zeros(len(positions), int) if drawn.sources is None else drawn.sources]
         present = numbers >= 0
         drawn = Drawn(drawn.slots, numbers if len(self.sources) > 1 else None).select(present)
@@ -142,7 +144,7 @@ class _Walk:
                     return _MANY
                 slots = np.asarray(slots)
                 indices.append(slots[(slots >= first) & (slots < last)] + (end - last))
-        return np.sort(core.permute(np.concatenate(indices), self.size, self.key, inverse=True))
+        return np.sort(self.permute(np.concatenate(indices), self.size, self.key, inverse=True))
 
 
 _MANY: Ids = np.empty(0, np.int64)

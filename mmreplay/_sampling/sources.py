@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import remember
-from mmreplay._storage.log import Log
 from mmreplay.errors import ArgumentError
 
 Mask = NDArray[np.bool_]
@@ -61,7 +61,7 @@ class Source:
     __slots__ = ("alone", "first", "last", "log", "rule", "variants")
 
     def __init__(self, log: Log, rule: core.Rule | None, newest: int | None, alone: bool) -> None:
-        start, stop = log.stored_window()
+        start, stop = log.stored_bounds()
         self.log = log
         self.rule = rule
         self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
@@ -80,7 +80,7 @@ class Source:
 
     def is_outrun(self) -> bool:
         """Whether much of what this call set out to draw from has been evicted since."""
-        return 2 * self.log.cursor.window()[0] * self.variants > self.first + self.last
+        return 2 * self.log.cursor.bounds()[0] * self.variants > self.first + self.last
 
     def shortlist(self) -> Ids:
         """All valid slots, and usually few others. It depends on the stored steps alone."""

@@ -14,11 +14,12 @@ import numpy as np
 from mmreplay._base.arguments import Batch, Ids, flag, real_number, whole_number
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.public import Public
+from mmreplay._base.retries import Moved
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.misreadings import misreadings, warn_of_misreadings
 from mmreplay._kernel import core
 from mmreplay._sampling.columns import Columns, columns_of
 from mmreplay._sampling.output import Output
-from mmreplay._storage.log import Log
-from mmreplay._storage.misreadings import misreadings, warn_of_misreadings
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 LONGEST = core.LINK_LOW_BITS
@@ -111,7 +112,7 @@ class NStep(View):
         for number, (path, column, selected) in enumerate(summed):
             result = core.n_step_returns(log.links, slots, self.n, self.gamma, column, terminals)
             if result is None or (number and (result[0] != last_ids).any()):
-                raise core.Moved
+                raise Moved
             if not number:
                 last_ids, _, discounts = result
             if selected:
@@ -125,7 +126,7 @@ class NStep(View):
 
     def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
         # Hardly any window is still being written, so nobody asks beforehand. If one is, the draw is undone.
-        start, stop = log.stored_window()
+        start, stop = log.stored_bounds()
         columns = columns_of(log, None)
         self._check(log, columns)
         from_first, from_last, summed, terminals, by_agent = columns.derived[NStep]
@@ -224,7 +225,7 @@ class Sequence(View):
             core.first_outside(counts + overhangs if before else counts, self.length - after, 2 * self.length)
             is not None
         ):
-            raise core.Moved
+            raise Moved
         rows = ids
         if before or after:
             places = np.arange(self.length) - np.reshape(overhangs, (-1, 1))

@@ -14,9 +14,9 @@ from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place, place_to_write
 from mmreplay._base.urls import checked_url, protocols, shown
 from mmreplay._buffer import Buffer, open
-from mmreplay._storage import staging
-from mmreplay._storage.names import RUNTIME
-from mmreplay._storage.snapshot import require_apart
+from mmreplay._engine.copies.snapshot import require_apart
+from mmreplay._engine.live import staging
+from mmreplay._format.names import RUNTIME
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location

@@ -18,7 +18,7 @@ from mmreplay._base.arguments import (
 from mmreplay._base.fields import Field
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import open
-from mmreplay._storage.names import escape
+from mmreplay._format.names import escape
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats._containers.files import Location, decoding
 from mmreplay.formats._containers.source import Source

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mmreplay._base.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
 from mmreplay._base.extras import needing
 from mmreplay._base.fields import MAX_STACK, Field, checked_fields
-from mmreplay._storage.schema import define_fields
+from mmreplay._engine.durability.schema import define_fields
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
 

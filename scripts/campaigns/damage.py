@@ -15,7 +15,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns import workload
 from campaigns.system import BrokenPromise, apart, require
-from mmreplay._storage.documents import sealed
+from mmreplay._format.documents import sealed
 
 OUTCOMES = ("noticed", "harmless", "resealed")
 _ODD_NUMBERS = (0, 1, 3, -1, 2**31, 2**40, 2**62, 2**63 - 1, 1e300, None, "x")

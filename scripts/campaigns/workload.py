@@ -8,7 +8,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns.system import require
 from mmreplay._base.arguments import flatten, nest
-from mmreplay._storage import layout
+from mmreplay._format import layout
 
 KINDS = {
     "plain": {},

@@ -13,8 +13,8 @@ import numcodecs
 import numpy as np
 
 import mmreplay as mr
-from mmreplay._storage import layout
-from mmreplay._storage.catalog import FORMAT_VERSION
+from mmreplay._format import layout
+from mmreplay._format.catalog import FORMAT_VERSION
 from tests.helpers import TINY_CHUNKS, every_kind, run_and_die, write_every_kind
 from tests.releases.contents import contents
 from tests.test_values import DTYPES

@@ -33,8 +33,12 @@ def test_recent(task, k, oldest):
 
 @given(st.integers(1, 3000), st.integers(0, 2**62))
 def test_the_permutation_is_one(size, key):
-    permuted = core.permute(np.arange(size), size, key)
-    assert sorted(permuted) == core.permute(permuted, size, key, inverse=True).tolist() == list(range(size))
+    permuted = core.Random(0).permute(np.arange(size), size, key)
+    assert (
+        sorted(permuted)
+        == core.Random(0).permute(permuted, size, key, inverse=True).tolist()
+        == list(range(size))
+    )
 
 
 def test_each_pass_covers_the_window_in_a_new_order(task):

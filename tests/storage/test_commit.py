@@ -6,9 +6,11 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base import system
+from mmreplay._engine.durability import store
+from mmreplay._engine.durability.commit import commit
+from mmreplay._engine.live import log
 from mmreplay._kernel import core
-from mmreplay._storage import locks, log, store
-from mmreplay._storage.commit import commit
 from tests.helpers import (
     assert_holds,
     assert_numbered,
@@ -156,8 +158,8 @@ def test_more_chunks_than_the_map_budget(buffer, path, tiny_chunks):
 
 
 def test_one_host_at_a_time(buffer, path, monkeypatch):
-    own = locks.host_number()
-    monkeypatch.setattr(locks, "host_number", lambda: own ^ 1)
+    own = system.host_number()
+    monkeypatch.setattr(system, "host_number", lambda: own ^ 1)
     for mode in ("a", "r"):
         with pytest.raises(OSError, match="open on another host"):
             mr.open(path, mode)
@@ -166,7 +168,7 @@ def test_one_host_at_a_time(buffer, path, monkeypatch):
 
 
 def test_a_network_file_system_gets_a_warning(tmp_path, path, monkeypatch):
-    monkeypatch.setitem(locks._NETWORK_FILE_SYSTEMS, core.Directory(str(tmp_path)).file_system, "NFS")
+    monkeypatch.setitem(system.NETWORK_FILE_SYSTEMS, core.Directory(str(tmp_path)).file_system, "NFS")
     with pytest.warns(errors.StorageWarning, match=r"network file system \(NFS\)"):
         mr.open(path).close()
 

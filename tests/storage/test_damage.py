@@ -10,7 +10,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._storage.documents import sealed
+from mmreplay._format.documents import sealed
 from tests.helpers import assert_holds, finish, flip, numbered, one, start
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._storage import layout
+from mmreplay._format import layout
 from tests.helpers import assert_numbered, eventually, finish, numbered, numbered_fields, start
 
 MB = 1 << 20

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import compression
-from mmreplay._storage.documents import sealed
+from mmreplay._base import compression, system
+from mmreplay._format.documents import sealed
 from tests.helpers import assert_same, finish, flip, run_and_die, start
 from tests.storage.test_commit import Spy, record
 
@@ -172,7 +172,7 @@ def test_large_batches_decode_on_several_threads(buffer, monkeypatch, codec):
     threads = set()
     real = compression.decode
     monkeypatch.setattr(compression, "decode", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
-    monkeypatch.setattr(mr._storage.threads, "cores", lambda: 3)
+    monkeypatch.setattr(system, "usable_cores", lambda: 3)
     if " " in codec:
         monkeypatch.setattr("zstandard.backend_features", set())
     task = buffer.task("a", fields={"x": mr.Field(1000, "int64", codec=codec.split()[0])})

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay._base.arguments import flatten
-from mmreplay._storage.names import escape
+from mmreplay._format.names import escape
 from tests.helpers import assert_same, extra
 from tests.test_values import DTYPES
 

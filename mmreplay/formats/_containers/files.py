@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from errno import ENOENT
 
 from mmreplay._base.urls import scrubbed
+from mmreplay._engine.live import staging
 from mmreplay._kernel import core
-from mmreplay._storage import staging
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]

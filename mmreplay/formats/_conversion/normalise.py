@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from mmreplay._base.conversion import float_dtype_for
 from mmreplay._base.flags import END_FLAGS
-from mmreplay._base.steps import float_dtype_for
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
 from mmreplay.formats._conversion import names

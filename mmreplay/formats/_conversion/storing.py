@@ -10,8 +10,9 @@ import numpy as np
 from mmreplay._base.arguments import Path, Progress, label, nest, squeezed
 from mmreplay._base.fields import Field
 from mmreplay._buffer import open
-from mmreplay._storage import changes, staging
-from mmreplay._storage.names import RUNTIME
+from mmreplay._engine.durability import changes
+from mmreplay._engine.live import staging
+from mmreplay._format.names import RUNTIME
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES

@@ -9,9 +9,9 @@ import numpy as np
 from mmreplay._base.arguments import Array, Path, Progress, flatten, squeezed
 from mmreplay._base.fields import Field
 from mmreplay._base.flags import END_FLAGS, ended, terminated
-from mmreplay._storage.episodes import order_by_episode
-from mmreplay._storage.misreadings import misreadings
-from mmreplay._storage.names import escape
+from mmreplay._engine.live.episodes import order_by_episode
+from mmreplay._engine.live.misreadings import misreadings
+from mmreplay._format.names import escape
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES

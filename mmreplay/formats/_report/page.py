@@ -12,10 +12,10 @@ from rich.filesize import decimal
 
 from mmreplay._base.arguments import Array, Path, Progress, checked_progress, flatten, label, whole_number
 from mmreplay._buffer import open as open_buffer
+from mmreplay._engine.live.misreadings import ROLES, misreadings
+from mmreplay._engine.live.staging import is_within
 from mmreplay._sampling.picks import Recent
 from mmreplay._sampling.views import Sequence as Window
-from mmreplay._storage.misreadings import ROLES, misreadings
-from mmreplay._storage.staging import is_within
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
 from mmreplay.formats._containers.files import Location, replacing

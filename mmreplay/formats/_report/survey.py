@@ -10,7 +10,7 @@ from mmreplay._base.arguments import Array, Ids, Path, label
 from mmreplay._base.fields import Field
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.jumps import differing_rows
-from mmreplay._storage.log import Log
+from mmreplay._engine.live.log import Log
 from mmreplay._task import Task
 
 _KEPT_VALUES = 200_000
@@ -106,7 +106,7 @@ class Survey:
 
 def survey(task: Task, newest: int | None, advance: Callable[[int], None]) -> Survey:
     log = task._handle.log()
-    start, stop = log.cursor.window()
+    start, stop = log.cursor.bounds()
     start = max(start, stop - (newest or stop))
     found = Survey(figures={path: Figures(field, stop - start) for path, field in log.fields.items()})
     for first, last in log.blocks(start, stop):
@@ -124,7 +124,7 @@ def _block(
     log: Log, first: int, last: int, figures: dict[Path, Figures]
 ) -> tuple[Ids, dict[Path, Array], tuple[Array, dict[Path, tuple[Array, bool]]]]:
     """What is still stored of some steps; and for those with a predecessor, what their obs should follow."""
-    ids = np.arange(max(first, log.cursor.window()[0]), last)
+    ids = np.arange(max(first, log.cursor.bounds()[0]), last)
     paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
     earlier = log.links.before(ids, 1)[:, 0]
     before = {}

@@ -29,15 +29,15 @@ from mmreplay._base.places.place import Place
 from mmreplay._base.urls import checked_url, shown
 from mmreplay._buffer import open, require_as_stored
 from mmreplay._copies import restore
+from mmreplay._engine.copies.send import Backup
+from mmreplay._format.names import escape
+from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.columns import FieldNames
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
-from mmreplay._storage.backup.send import Backup
-from mmreplay._storage.names import escape
-from mmreplay._storage.record import checked_attrs
 from mmreplay.errors import ArgumentError, EmptyError, NotFoundError, StorageWarning, UnknownTaskError
 from mmreplay.integrations.ray import _ids as cluster_ids
 from mmreplay.integrations.ray._batches import draw_batches

@@ -17,8 +17,8 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mmreplay._base.notices import warn
-from mmreplay._storage.catalog import Catalog
-from mmreplay._storage.names import METADATA
+from mmreplay._format.catalog import Catalog
+from mmreplay._format.names import METADATA
 from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError, StorageWarning
 from mmreplay.integrations.ray._shard import Noted, Shard
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids
-from mmreplay._base.retries import attempts
+from mmreplay._base.retries import Moved, attempts
 from mmreplay._kernel import core
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.picks import NothingToDraw, Prioritized, by_weight
@@ -175,11 +175,11 @@ class Drawer:
             drawn = pick._draw(sources, self.random, group.count - group.filled)
         except NothingToDraw:
             raise _empty(group, request) from None
-        except core.Moved:
+        except Moved:
             return
         options, kept, found = (request.view, None, request.prefixes), np.zeros(len(drawn.slots), bool), []
         for i, own in by_source(np.zeros(len(kept), np.int64) if drawn.sources is None else drawn.sources):
-            with suppress(core.Moved):
+            with suppress(Moved):
                 kept[own], batch = sources[i].ask("rows", drawn.slots[own], options, self._seed())
                 found.append((sources[i].task, batch, own[kept[own]]))
         places = group.filled + np.cumsum(kept) - 1
@@ -205,7 +205,7 @@ class _RemoteSource:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         if self._shard not in (answers := self._cluster.ask({self._shard: (method, self.task, *arguments)})):
-            raise core.Moved
+            raise Moved
         return answers[self._shard]
 
     def judge(self, slots: Ids) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.columns import columns_of
@@ -16,7 +17,6 @@ from mmreplay._sampling.output import Output
 from mmreplay._sampling.picks import Prioritized, ZeroPriorities, by_priority
 from mmreplay._sampling.sources import Drawn, Source
 from mmreplay._sampling.views import weight_axes
-from mmreplay._storage.log import Log
 
 _PROBES = 64
 _LEAST_VALID_PROBES = 16

@@ -12,12 +12,12 @@ import ray
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, nest
 from mmreplay._base.fields import Field
 from mmreplay._buffer import Mode, open
+from mmreplay._engine.durability import schema
+from mmreplay._engine.live.locks import is_at
+from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.sources import Source
-from mmreplay._storage import schema
-from mmreplay._storage.locks import is_at
-from mmreplay._storage.log import Log
 from mmreplay._task import Task
 from mmreplay._writer import Writer
 from mmreplay.errors import DataWarning, EmptyError, Error, UnknownTaskError
@@ -140,7 +140,7 @@ class Shard:
         task: Task = self._buffer[name]
         attrs, fields = task.attrs, flatten(task.fields)
         fields.pop((RECEIPT,), None)
-        start, stop = task._handle.log().cursor.window()
+        start, stop = task._handle.log().cursor.bounds()
         return Facts(attrs.pop(_TASK_ID, task.id), start, stop, task.capacity, task.alpha, attrs, fields)
 
     def create_task(self, name: str, capacity: int | None, attrs: dict[str, Any], task_id: int | None) -> Any:
@@ -183,7 +183,7 @@ class Shard:
 
     def _find(self, task: Task, write: Write) -> int | None:
         log = task._handle.log()
-        start, stop = log.cursor.window()
+        start, stop = log.cursor.bounds()
         since = int(_still_own(task, write, write.last_ids).max()) + 1
         for first, last in log.blocks(max(start, since), stop, 8):
             if len(found := np.flatnonzero(log.field_column((RECEIPT,)).read(first, last) == write.receipt)):

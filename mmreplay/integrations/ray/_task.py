@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, as_ids, flatten, nest, whole_number
+from mmreplay._base.conversion import conform, conform_priorities, merged
 from mmreplay._base.fields import Field
 from mmreplay._base.notices import Notices
-from mmreplay._base.steps import conform, conform_priorities, merged
 from mmreplay._base.waiting import wait_for_steps
 from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.columns import FieldNames

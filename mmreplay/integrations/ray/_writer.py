@@ -12,7 +12,7 @@ import numpy as np
 import ray
 from numpy.typing import ArrayLike
 
-from mmreplay._base import steps as conversion
+from mmreplay._base import conversion
 from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import Field

@@ -111,7 +111,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
                 buffer.close()
                 return 0, 0
             self._open(buffer)
-        return self.task._handle.log().cursor.window()
+        return self.task._handle.log().cursor.bounds()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "_opened": None, "_writer": None}

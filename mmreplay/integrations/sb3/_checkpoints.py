@@ -17,8 +17,8 @@ from mmreplay._base.public import Public
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import Buffer, open
 from mmreplay._copies import restore
-from mmreplay._storage import staging
-from mmreplay._storage.backup.remote import Remote
+from mmreplay._engine.copies.remote import Remote
+from mmreplay._engine.live import staging
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 

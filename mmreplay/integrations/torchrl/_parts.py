@@ -37,7 +37,7 @@ class TaskStorage(Storage):
     def ids(self, index: Any) -> Ids:
         """A slice or a negative number counts stored steps. Any other number is an id, or below `len` a
         place in a ring: the two agree wherever both could be meant."""
-        start, stop = self.task._handle.log().cursor.window()
+        start, stop = self.task._handle.log().cursor.bounds()
         if isinstance(index, slice):
             return start + np.arange(*index.indices(stop - start))
         numbers = as_ids(index.cpu() if isinstance(index, torch.Tensor) else index)

@@ -1,0 +1,66 @@
+"""All that the Python code asks of the operating system beyond POSIX. The kernel's is in `system.h`."""
+
+import os
+import zlib
+from contextlib import suppress
+
+# By the magic numbers that statfs(2) gives.
+NETWORK_FILE_SYSTEMS = {
+    0x6969: "NFS",
+    0x517B: "SMB",
+    0xFF534D42: "CIFS",
+    0xFE534D42: "SMB",
+    0x0BD00BD0: "Lustre",
+    0x47504653: "GPFS",
+    0x19830326: "BeeGFS",
+    0x00C36400: "CephFS",
+    0x01021997: "9p",
+    0x5346414F: "AFS",
+    0x6B414653: "AFS",
+    0xAAD7AAEA: "PanFS",
+    0x18031977: "WekaFS",
+    0x65735546: "FUSE",
+}
+OVERLAY_FILE_SYSTEM = 0x794C7630
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
+def lineage() -> int:
+    """A number that differs between a process and each of its forked descendants."""
+    return _forks << 32 | os.getpid()
+
+
+def host_number() -> int:
+    """The same for all processes that share this kernel, in containers too."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return zlib.crc32(file.read())
+    except OSError:
+        return zlib.crc32(os.uname().nodename.encode())
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def most_maps() -> int | None:
+    """How many memory maps a process may have, if that is known."""
+    with suppress(OSError, ValueError), open("/proc/sys/vm/max_map_count", "rb") as file:
+        return int(file.read())
+    return None
+
+
+def path_of(fd: int) -> str | None:
+    """Where an open file or directory is now, if that is known."""
+    with suppress(OSError):
+        return os.readlink(f"/proc/self/fd/{fd}")
+    return None

@@ -1,0 +1,1 @@
+"""Snapshots and backups, and restoring from them."""

@@ -1,0 +1,260 @@
+"""Staging a buffer as it stands at one moment, while writers go on.
+
+Every needed chunk is first pinned by a hard link, which takes little time. Those that may still change, the
+mutable ones and each array's last, are then replaced by copies of their rows below `stop`. So the result
+shares with its source only files that neither will write to.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from errno import EMLINK, ENOENT, ENOSYS, EOPNOTSUPP, EPERM, EROFS, EXDEV
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from mmreplay._base.arguments import Progress
+from mmreplay._engine.durability.store import Store
+from mmreplay._engine.live import staging
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.nodes import documents_of
+from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
+from mmreplay._format.catalog import Catalog
+from mmreplay._format.names import METADATA, RUNTIME, escape
+from mmreplay._format.record import Record
+from mmreplay._kernel import core
+from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
+
+_T = TypeVar("_T")
+
+_ATTEMPTS = 20
+_BLOCK_BYTES = 4 << 20
+_NO_LINKS = (EXDEV, EPERM, EMLINK, EROFS, EOPNOTSUPP, ENOSYS)
+
+
+@dataclass(frozen=True)
+class StagedFile:
+    name: str  # From the buffer's root.
+    size_bytes: int
+    used_bytes: int  # Only zeros follow.
+    earlier_bytes: int = 0  # Roughly what its array's earlier chunks hold, evicted ones too.
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A whole buffer but for its runtime files. Nothing of it is synced."""
+
+    path: str
+    catalog: Catalog
+    files: list[StagedFile]
+    taken_ns: int
+
+
+@dataclass
+class _Chunk:
+    array: ArraySpec
+    number: int
+    record: Record
+    final: bool  # The source will never write to it again.
+
+    @property
+    def name(self) -> str:
+        return self.array.chunk_name(self.number)
+
+    @property
+    def first_id(self) -> int:
+        return self.number * self.array.chunk_rows
+
+    @property
+    def rows(self) -> int:
+        return min(self.record.stop - self.first_id, self.array.chunk_rows)
+
+
+@contextmanager
+def capture(store: Store, rng_state: str | None, beside: str, progress: Progress) -> Iterator[Capture]:
+    """A writing handle commits, and stages inside the buffer. One that only reads stages in `beside`."""
+    root = store.root
+    store.check(writing=False)
+    with staging.stage(os.path.join(root.location(), RUNTIME) if root.writable else beside) as path:
+        taken_ns = time.time_ns()
+        if root.writable:
+            # Under the metadata lock, nothing is evicted or changed.
+            catalog, tasks = store.change(lambda: _pin_committed(store, path))
+        else:
+            catalog, tasks = _pin_live(store, path, progress)
+        catalog = replace(catalog, rng_state=rng_state)
+        chunks = [chunk for _, _, chunks in tasks for chunk in chunks]
+        files = []
+        for chunk in tallied(chunks, _size_bytes, progress):
+            files.append(_detached(path, chunk))
+        documents = {METADATA: catalog.encode()}
+        for log, record, _ in tasks:
+            # Read last, so that it is at least every priority that was copied.
+            record = replace(record, largest_mass=log.cursor.largest_mass)
+            documents |= documents_of(record.layout, record.stop) | record.documents()
+        for name in documents:
+            os.makedirs(os.path.dirname(os.path.join(path, name)), exist_ok=True)
+        core.Directory(path).write(list(documents), list(documents.values()))
+        files += [StagedFile(name, len(content), len(content)) for name, content in documents.items()]
+        yield Capture(path, catalog, files, taken_ns)
+
+
+_Pinned = tuple[Catalog, list[tuple[Log, Record, list[_Chunk]]]]
+
+
+def _pin_committed(store: Store, path: str) -> _Pinned:
+    catalog = store.root.catalog()
+    logs = [store.attached(name, task_id) for name, task_id in catalog.task_ids.items()]
+    store.commit_all()
+    records = [store.root.record(log.name, log.id) for log in logs]
+    return catalog, [
+        (log, record, _pin(store, record, record.stop, path, lambda *_: None))
+        for log, record in zip(logs, records, strict=True)
+    ]
+
+
+def _pin_live(store: Store, path: str, progress: Progress) -> _Pinned:
+    """Without the lock, so a task is begun anew if it moves on."""
+    catalog, tasks = store.root.catalog(), []
+    for name, task_id in catalog.task_ids.items():
+        try:
+            tasks.append(_pin_live_task(store, name, task_id, path, progress))
+        except UnknownTaskError:
+            shutil.rmtree(os.path.join(path, escape(name)), ignore_errors=True)
+    return replace(catalog, task_ids={log.name: log.id for log, _, _ in tasks}), tasks
+
+
+def _pin_live_task(
+    store: Store, name: str, task_id: int, path: str, progress: Progress
+) -> tuple[Log, Record, list[_Chunk]]:
+    for _ in range(_ATTEMPTS):
+        log = store.log(name, task_id)
+        revision = log.cursor.known_revision
+        committed = store.root.record(name, task_id)
+        start, stop = log.cursor.bounds()
+        record = replace(committed, start=start, stop=stop, synced=stop, capacity=log.capacity)
+
+        def is_unchanged(log: Log = log, revision: int = revision, record: Record = record) -> bool:
+            same = store.log(name, task_id) is log and log.cursor.revision == revision
+            return same and log.layout == record.layout
+
+        try:
+            # After a power cut, the source may write its unsynced rows anew.
+            chunks = _pin(store, record, min(committed.synced, stop), path, progress)
+            if is_unchanged():
+                return log, record, chunks
+        except DamagedError:
+            if is_unchanged() and log.cursor.bounds()[0] == start:
+                raise
+        shutil.rmtree(os.path.join(path, escape(name)), ignore_errors=True)
+    raise StorageError(f'task {name!r} moves on faster than it can be copied; open the buffer in mode "r+"')
+
+
+def _pin(store: Store, record: Record, final_below: int, path: str, progress: Progress) -> list[_Chunk]:
+    source = store.root.directory
+    chunks = []
+    for array in record.layout.arrays if record.layout else ():
+        os.makedirs(os.path.join(path, array.directory))
+        for number in range(
+            array.first_needed_row(record.start) // array.chunk_rows, -(-record.stop // array.chunk_rows)
+        ):
+            final = not array.mutable and (number + 1) * array.chunk_rows <= final_below
+            if array.has_chunk(source, number):
+                chunks.append(_Chunk(array, number, record, final))
+            elif record.start < record.stop:
+                raise source.failure(ENOENT, array.chunk_name(number))
+    # Oldest first, to stay ahead of the evictions.
+    for chunk in tallied(sorted(chunks, key=lambda chunk: chunk.first_id), _size_bytes, progress):
+        try:
+            try:
+                os.link(chunk.name, os.path.join(path, chunk.name), src_dir_fd=source.fd)
+            except OSError as error:
+                if error.errno not in _NO_LINKS:
+                    raise
+                size_bytes = os.stat(chunk.name, dir_fd=source.fd).st_size
+                used_bytes = size_bytes if chunk.array.lanes else chunk.rows * chunk.array.field.row_bytes
+                copy_file(
+                    chunk.name, os.path.join(path, chunk.name), size_bytes, used_bytes, dir_fd=source.fd
+                )
+        except FileNotFoundError:
+            raise source.failure(ENOENT, chunk.name) from None
+    return chunks
+
+
+def _size_bytes(chunk: _Chunk) -> int:
+    """Before compression."""
+    return chunk.rows * chunk.array.field.row_bytes
+
+
+def tallied(items: list[_T], size_bytes: Callable[[_T], int], progress: Progress) -> Iterator[_T]:
+    """The items, with the progress reported after each."""
+    done, total = 0, sum(map(size_bytes, items))
+    for item in items:
+        yield item
+        progress(done := done + size_bytes(item), total)
+
+
+def _detached(path: str, chunk: _Chunk) -> StagedFile:
+    """Leave in the staged file only what lies below `stop`, and unshare it unless it is final."""
+    array, file = chunk.array, os.path.join(path, chunk.name)
+    size_bytes, used_bytes, head = array.chunk_bytes, chunk.rows * array.field.row_bytes, b""
+    if array.lanes:
+        head, size_bytes = _pack_index(file, chunk)
+        used_bytes = size_bytes
+    elif chunk.record.layout and array == chunk.record.layout.forward:
+        head = _forward_words(file, chunk)
+    if chunk.final:
+        size_bytes = used_bytes = os.stat(file).st_size
+    else:
+        copy_file(file, f"{file}.copy", size_bytes, used_bytes, head)
+        os.rename(f"{file}.copy", file)
+    row_bytes = array.field.row_bytes // (32 if array.field._codec else 1)
+    return StagedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes)
+
+
+def _pack_index(file: str, chunk: _Chunk) -> tuple[bytes, int]:
+    """The index without the entries from `stop` on, and the size of the file that it needs."""
+    extents = np.frombuffer(_read(file, chunk.rows * chunk.array.lanes * EXTENT_BYTES), np.int64)
+    offsets, sizes = extents[::2], extents[1::2]
+    size_bytes = int((offsets + sizes)[offsets != -1].max(initial=chunk.array.chunk_bytes))
+    if size_bytes > os.stat(file).st_size:
+        raise DamagedError(f"{chunk.name} has the wrong size; `mmreplay verify` lists all damage")
+    return extents.tobytes().ljust(chunk.array.chunk_bytes, b"\xff"), size_bytes
+
+
+def _forward_words(file: str, chunk: _Chunk) -> bytes:
+    """No writer goes on in the copy, and no step lies past its `stop`."""
+    words = np.frombuffer(_read(file, 4 * chunk.rows), np.uint32).copy()
+    room = min(chunk.record.stop - chunk.first_id, core.LINK_LOW_BITS + 1)
+    # Few words are large enough to be worth a closer look.
+    rows = np.flatnonzero(words >= max(room - chunk.rows, 0))
+    distances = (words[rows] & ~np.uint32(core.FORWARD_MARKED_END)).astype(np.int64)
+    beyond = (distances > core.LINK_LOW_BITS) | (chunk.first_id + rows + distances >= chunk.record.stop)
+    words[rows[beyond]] &= np.uint32(core.FORWARD_MARKED_END)
+    return words.tobytes()
+
+
+def _read(file: str, size_bytes: int) -> bytes:
+    with open(file, "rb") as opened:
+        return opened.read(size_bytes)
+
+
+def copy_file(
+    source: str, target: str, size_bytes: int, used_bytes: int, head: bytes = b"", dir_fd: int | None = None
+) -> None:
+    """A new file of `size_bytes`: `head`, then the source's bytes up to `used_bytes`, then a hole.
+
+    A relative `source` lies in the directory `dir_fd`.
+    """
+    with open(source, "rb", opener=partial(os.open, dir_fd=dir_fd)) as reader, open(target, "xb") as writer:
+        writer.write(head)
+        reader.seek(done := len(head))
+        while done < used_bytes:
+            if not (block := reader.read(min(used_bytes - done, _BLOCK_BYTES))):
+                raise DamagedError(f"{source} has the wrong size; `mmreplay verify` lists all damage")
+            done += writer.write(block)
+        writer.truncate(size_bytes)

@@ -1,0 +1,189 @@
+"""The place of a backup, through fsspec."""
+
+import hashlib
+import os
+import posixpath
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
+
+from mmreplay._base.closing import Closing
+from mmreplay._base.places.place import place_to_write
+from mmreplay._engine.live import staging
+from mmreplay._format.manifest import DIGEST, Manifest, Piece
+from mmreplay._kernel import core
+from mmreplay.errors import DamagedError, NotFoundError
+
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+OWNER = "owner"
+
+_MANIFEST = re.compile(r"(\d{12})\.json", re.ASCII)
+_UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")
+
+
+class Remote(Closing):
+    """Safe between threads, of which `threads` can work at once."""
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        self._place = place = place_to_write(url, storage_options)
+        self.name, self.threads = place.name, place.threads
+        self.local_path = os.path.realpath(place.root) if place.is_local else None
+        # Here writing begins by emptying the file, which an overlapping backup may have finished and named.
+        self._writes_in_place = place.is_local or place.is_server
+
+    def close(self) -> None:
+        self._place.close()
+
+    def prepare(self) -> None:
+        for folder in ("objects", "manifests"):
+            if self.local_path:
+                staging.make_directories(os.path.join(self.local_path, folder))
+            else:
+                self._place.make_folders(self._path(folder))
+
+    def owner(self) -> str | None:
+        """The uid of the buffer that last set out to back up here."""
+        try:
+            return self._read(OWNER).decode("latin-1").strip()
+        except NotFoundError:
+            return None
+
+    def claim(self, buffer_uid: str) -> None:
+        self._write(OWNER, f"{buffer_uid}\n".encode())
+
+    # Objects
+
+    def objects(self) -> set[Piece]:
+        return {(name, size) for name, size in self._listing("objects").items() if DIGEST.fullmatch(name)}
+
+    def put(self, digest: str, content: bytes) -> None:
+        # One that is cut short does no harm: an object counts only with its size.
+        (self._write_whole if self._writes_in_place else self._write)(f"objects/{digest}", content)
+
+    def get(self, piece: Piece) -> bytes:
+        for _ in range(2):
+            try:
+                content = self._read(f"objects/{piece[0]}")
+            except NotFoundError:
+                raise DamagedError(f"{self.name}/objects/{piece[0]} is missing from the backup") from None
+            if (hashlib.sha256(content).hexdigest(), len(content)) == piece:
+                return content
+        raise DamagedError(
+            f"{self.name}/objects/{piece[0]} does not match its digest. If you have the buffer, delete the "
+            "object and back up again"
+        )
+
+    # Manifests
+
+    def numbers(self) -> list[int]:
+        """Of the manifests, oldest first."""
+        return sorted(
+            int(match[1]) for match in map(_MANIFEST.fullmatch, self._listing("manifests")) if match
+        )
+
+    def manifest(self, number: int) -> Manifest:
+        return Manifest.decode(self._read(name := _manifest_name(number)), f"{self.name}/{name}")
+
+    def publish(self, number: int, manifest: Manifest) -> None:
+        self._sync("objects")
+        write = self._write if self._place.is_object_store else self._write_whole
+        write(_manifest_name(number), manifest.encode())
+        self._sync("manifests")
+        self.manifest(number)  # Older ones go next, so this one must be readable.
+
+    def remove(self, numbers: Iterable[int], digests: Iterable[str]) -> None:
+        """Those manifests, then those objects, and what interrupted writes have left."""
+        self._remove(list(map(_manifest_name, numbers)))
+        self._sync("manifests")
+        self._remove([f"objects/{digest}" for digest in digests])
+        for folder in ("objects", "manifests") if self._writes_in_place else ("manifests",):
+            self._remove(
+                [f"{folder}/{name}" for name in self._listing(folder) if _UNFINISHED.fullmatch(name)]
+            )
+
+    # Files
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._place.root, name)
+
+    def _listing(self, folder: str) -> dict[str, int]:
+        # The local listing gives up if a file goes away under it.
+        for _ in range(10 if self.local_path and os.path.isdir(self._path(folder)) else 1):
+            with suppress(NotFoundError):
+                entries = self._place.listing(self._path(folder))
+                return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
+        return {}
+
+    def _read(self, name: str) -> bytes:
+        return self._place.read(self._path(name))
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._place.write(self._path(name), content)
+
+    def _write_whole(self, name: str, content: bytes) -> None:
+        # Another backup that ends meanwhile takes the unfinished file for a leftover.
+        for _ in range(3):
+            with suppress(FileNotFoundError):
+                return self._write_aside_and_move(name, content)
+        return self._write_aside_and_move(name, content)
+
+    def _write_aside_and_move(self, name: str, content: bytes) -> None:
+        unfinished = f"{posixpath.dirname(name)}/{os.urandom(16).hex()}.partial"
+        self._place.write_by_way_of(self._path(unfinished), self._path(name), content)
+
+    def _sync(self, folder: str) -> None:
+        if self.local_path:
+            core.Directory(self.local_path).sync([folder])
+
+    def _remove(self, names: list[str]) -> None:
+        in_threads(self._place.remove, map(self._path, names), lambda *_: None, self.threads)
+
+
+def _manifest_name(number: int) -> str:
+    return f"manifests/{number:012}.json"
+
+
+def in_threads(
+    work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None], most: int = 1
+) -> None:
+    """`finished(item, work(item))` for each, in any order, with `work` in at most `most` other threads.
+
+    An executor would not do: it takes a lock that a signal handler may have interrupted, and refuses at exit.
+    """
+    waiting = deque(items)
+    count = len(waiting)
+    results: SimpleQueue[tuple[_T, Any, BaseException | None]] = SimpleQueue()
+
+    def run() -> None:
+        with suppress(IndexError):
+            while True:
+                item = waiting.popleft()
+                try:
+                    results.put((item, work(item), None))
+                except BaseException as error:
+                    waiting.clear()
+                    results.put((item, None, error))
+
+    threads = []
+    try:
+        try:
+            for _ in range(min(count, most)):
+                (thread := Thread(target=run, name="mmreplay-backup", daemon=True)).start()
+                threads.append(thread)
+        except RuntimeError:
+            run()  # The interpreter is shutting down.
+        for _ in range(count):
+            item, result, error = results.get()
+            if error is not None:
+                raise error
+            finished(item, result)
+    finally:
+        waiting.clear()
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,1 @@
+"""All that changes metadata: commits, recovery, changes of tasks, and the thread that makes them."""

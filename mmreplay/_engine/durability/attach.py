@@ -1,0 +1,102 @@
+"""Getting a current log for a task, as a writer or as a reader."""
+
+from mmreplay._base.notices import Notices
+from mmreplay._engine.durability.recovery import recover, survey
+from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.overlay import is_overlay
+from mmreplay._engine.live.root import Root
+from mmreplay._format.names import cursor_name
+from mmreplay._format.record import UNBOUNDED
+from mmreplay._kernel import core
+from mmreplay.errors import DamagedError
+
+_ATTEMPTS = 100
+
+
+def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
+    """Needs the metadata lock."""
+    root.task_id(name, task_id)
+    if not root.locks.is_vouched_for(task_id):
+        recover(root, root.record(name, task_id))
+    root.locks.vouch(task_id)
+    cursor = core.Cursor(root.locks.file, cursor_name(task_id), True)
+    if cursor.revision & 1:
+        # Its author would hold the metadata lock, so it died. The record tells how far it got.
+        cursor.end_change()
+    return _follow(root, name, task_id, cursor, previous, previous.notices if previous else None)
+
+
+def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
+    """Takes no lock and writes nothing."""
+    file, notices = cursor_name(task_id), previous.notices if previous else None
+    if previous is not None and previous.distrusted is None and not previous.cursor.superseded:
+        # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
+        return _follow(root, name, task_id, None, previous, notices)
+    for _ in range(_ATTEMPTS):
+        if root.locks.is_vouched_for(task_id):
+            return _follow(root, name, task_id, None, None, notices)
+        content = _cursor_content(root, file)
+        root.task_id(name, task_id)
+        if previous is not None and previous.distrusted == (content,):
+            return previous
+        try:
+            log = _survey(root, name, task_id, content, notices)
+        except DamagedError:
+            if content == _cursor_content(root, file):
+                raise
+            continue
+        # A writer that came meanwhile may have changed what the survey was looking at.
+        if content == _cursor_content(root, file):
+            return log
+    raise DamagedError(f"{root.path}/{file} keeps changing, but no writer holds the buffer's lock file")
+
+
+def _cursor_content(root: Root, file: str) -> bytes | None:
+    return (
+        root.directory.read(file, core.CURSOR_BYTES) if root.directory.has(file, core.CURSOR_BYTES) else None
+    )
+
+
+def _survey(root: Root, name: str, task_id: int, content: bytes | None, notices: Notices | None) -> Log:
+    live = (
+        None
+        if content is None
+        else core.Cursor(root.locks.file, cursor_name(task_id), False, is_overlay(root))
+    )
+    record = root.record(name, task_id)
+    found = survey(root, record, live)
+    if (
+        live is not None
+        and live.initialised
+        and (*live.bounds(), live.capacity) == (found.start, found.stop, record.capacity or UNBOUNDED)
+    ):
+        return Log(record, live, False, notices)
+    log = private_log(root.locks.file, record, found.start, found.stop, notices)
+    log.distrusted = (content,)
+    return log
+
+
+def _follow(
+    root: Root,
+    name: str,
+    task_id: int,
+    cursor: core.Cursor | None,
+    previous: Log | None,
+    notices: Notices | None,
+) -> Log:
+    """A log on the live cursor. It is `previous`, with its maps, if the fields are still the same."""
+    try:
+        cursor = cursor or core.Cursor(root.locks.file, cursor_name(task_id), False)
+    except DamagedError:
+        root.task_id(name, task_id)  # It is no damage if the task was dropped.
+        raise
+    # Read before the documents: a change after this point makes the log stale again.
+    cursor.known_revision = cursor.revision
+    root.task_id(name, task_id)
+    record = root.record(name, task_id)
+    if previous is not None and (previous.layout, previous.alpha) == (record.layout, record.alpha):
+        for column in previous.columns.values():
+            column.release_tail()  # What lay past `stop` may have been removed.
+        previous.cursor.known_revision = cursor.known_revision
+        return previous
+    return Log(record, cursor, root.writable, notices)

@@ -1,0 +1,144 @@
+"""Creating and dropping tasks. The caller holds the metadata lock.
+
+Each change takes effect with the replacement of one document. What a death leaves before or after that
+belongs to no task, and the next change that needs its place removes it.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from errno import EEXIST
+from typing import Any
+
+from mmreplay._base.arguments import Path
+from mmreplay._base.fields import Field
+from mmreplay._engine.durability.schema import changing
+from mmreplay._engine.live import nodes, staging
+from mmreplay._engine.live.root import Root
+from mmreplay._format.catalog import MAX_TASKS, Catalog
+from mmreplay._format.layout import Layout
+from mmreplay._format.names import METADATA, RUNTIME, cursor_name, escape
+from mmreplay._format.record import UNBOUNDED, Record, record_name
+from mmreplay._kernel import core
+from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
+
+
+def create_task(
+    root: Root, name: str, capacity: int | None, fields: Mapping[Path, Field] | None, attrs: dict[str, Any]
+) -> None:
+    """Does nothing if the task exists."""
+    catalog = root.catalog()
+    if name in catalog.task_ids:
+        return
+    _require_room(catalog)
+    layout = None if fields is None else Layout.plan(name, fields, capacity)
+    record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout)
+    documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
+    _remove_orphan(root, catalog, name)
+
+    nodes.install(root, documents, also_sync=[_new_cursor(root, record), RUNTIME])
+    _list(root, catalog, record)
+
+
+def adopt_task(root: Root, source_path: str, name: str) -> None:
+    """Move a task in from a closed buffer on the same mount, which is of no use afterwards."""
+    catalog, source = root.catalog(), Root(source_path, "r")
+    if name in catalog.task_ids:
+        raise ExistsError(EEXIST, f"{root.path} has a task {name!r} already")
+    _require_room(catalog)
+    try:
+        record = replace(
+            source.record(name, source.task_id(name)), buffer_uid=catalog.uid, id=catalog.next_task_id
+        )
+        source.replace(record.documents())
+    finally:
+        source.close()
+    _remove_orphan(root, catalog, name)
+    # The id is used up first, so that what a death leaves is known for an orphan.
+    root.replace({METADATA: replace(catalog, next_task_id=record.id + 1).encode()})
+    root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
+    root.directory.sync([_new_cursor(root, record), RUNTIME, "."])
+    _list(root, catalog, record)
+
+
+def _require_room(catalog: Catalog) -> None:
+    if len(catalog.task_ids) >= MAX_TASKS:
+        raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
+
+
+def _new_cursor(root: Root, record: Record) -> str:
+    root.directory.remove([file := cursor_name(record.id)])
+    create_cursor(root, record).home = root.locks.home()
+    return file
+
+
+def create_cursor(root: Root, record: Record) -> core.Cursor:
+    """That of a task which stands as its record says, and which nobody has open."""
+    root.directory.allocate(file := cursor_name(record.id), core.CURSOR_BYTES)
+    cursor = core.Cursor(root.locks.file, file, True)
+    cursor.reset(record.start, record.stop, record.capacity or UNBOUNDED, record.largest_mass)
+    cursor.committed = (record.start, record.stop)
+    cursor.closed_stop = record.stop
+    return cursor
+
+
+def _list(root: Root, catalog: Catalog, record: Record) -> None:
+    task_ids = {**catalog.task_ids, record.name: record.id}
+    root.replace({METADATA: replace(catalog, task_ids=task_ids, next_task_id=record.id + 1).encode()})
+
+
+def drop_task(root: Root, name: str) -> None:
+    """Works on a damaged task too, so it reads nothing of it."""
+    task_id = root.task_id(name)
+    catalog = root.catalog()
+    rest = replace(catalog, task_ids={n: i for n, i in catalog.task_ids.items() if n != name})
+    file = cursor_name(task_id)
+    cursor = core.Cursor(root.locks.file, file if root.directory.has(file, core.CURSOR_BYTES) else None, True)
+    with changing(cursor):
+        root.replace({METADATA: rest.encode()}, urgent=True)
+    root.directory.remove([file])
+    nodes.discard(root, escape(name))
+
+
+def clear_up(root: Root) -> None:
+    """Free the space that a drop or a snapshot which was cut short has left taken."""
+    staging.sweep(os.path.join(root.path, RUNTIME))
+    root.remove_tree(nodes.STAGE)
+    catalog = root.catalog()
+    for directory in set(root.directory.names(".")) - {RUNTIME, METADATA, *map(escape, catalog.task_ids)}:
+        if _is_orphan(root, catalog, directory):
+            nodes.discard(root, directory)
+
+
+def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
+    directory = escape(name)
+    with suppress(OSError):
+        os.rmdir(
+            directory, dir_fd=root.directory.fd
+        )  # An empty one is all that an interrupted deletion left.
+    try:
+        os.lstat(directory, dir_fd=root.directory.fd)
+    except FileNotFoundError:
+        return
+    if not _is_orphan(root, catalog, directory):
+        raise FormatError(
+            f"{os.path.join(root.path, directory)} is in the way of task {name!r}, and is not this "
+            "buffer's to delete; move it away, or choose another name"
+        )
+    nodes.discard(root, directory)
+
+
+def _is_orphan(root: Root, catalog: Catalog, directory: str) -> bool:
+    """Whether the directory is a task of this buffer that was dropped, or whose creation was cut short."""
+    try:
+        record = Record.decode(root.read(f"{directory}/{METADATA}"), directory)
+    except StorageError:
+        return False
+    return (
+        record.buffer_uid == catalog.uid
+        and record_name(record.name) == f"{directory}/{METADATA}"
+        and record.name not in catalog.task_ids
+        # One with a later id and steps is newer than the catalog, as happens in a copy.
+        and (record.id < catalog.next_task_id or record.stop == 0)
+    )

@@ -1,0 +1,197 @@
+"""The commit, which makes what is live durable and then deletes what is evicted.
+
+Each stage is durable before the next begins:
+1. the rows, whoever wrote them, and their files' new times;
+2. the arrays' shapes, and with them the directory entries of new chunks;
+3. the task's record, which is the commit itself;
+4. only then, the deletion of chunks behind `start`.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmreplay._base.arguments import Array
+from mmreplay._engine.live import ballast, times
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.root import Root
+from mmreplay._format.arrays import ArraySpec, chunk_number
+from mmreplay._format.names import cursor_name
+from mmreplay._format.record import Record, record_name
+from mmreplay._kernel import core
+from mmreplay.errors import DamagedError, StorageError
+
+
+@dataclass
+class _Commit:
+    log: Log
+    old: Record
+    new: Record
+    unsynced: dict[str, bool]  # Whether each of these chunks is full.
+
+
+def mark_at_rest(root: Root, log: Log) -> None:
+    """Leave word that a copy taken from now on is whole."""
+    if log.cursor.closed_stop != (stop := log.cursor.committed[1]):
+        log.cursor.closed_stop = stop
+        root.directory.set_times(
+            [cursor_name(log.id)], [times.next_after(root.directory, record_name(log.name))]
+        )
+
+
+def is_committed(log: Log) -> bool:
+    return log.swept and not _is_ahead(log.cursor)
+
+
+def has_uncommitted_steps(root: Root, task_id: int) -> bool:
+    """A cheap look at a task that is not attached."""
+    return _is_ahead(core.Cursor(root.locks.file, cursor_name(task_id), False))
+
+
+def _is_ahead(cursor: core.Cursor) -> bool:
+    return cursor.bounds() != cursor.committed or cursor.touched
+
+
+def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
+    """Commit several tasks stage by stage, so that they share the waits. Needs the metadata lock.
+
+    Unless `durable`, the rows are left to the page cache, and the record says so.
+    """
+    commits = []
+    for log in logs:
+        old = root.record(log.name, log.id)
+        start, stop = log.cursor.bounds()
+        if start < old.start or stop < old.stop:
+            raise DamagedError(
+                f"the live cursor of task {log.name!r} in {root.path} lies behind its last commit; "
+                "close the buffer in every process and open it again"
+            )
+        if durable and log.cursor.sync_failed:
+            _write_again(root, log, old.synced, start, stop)
+        commits.append(_plan(log, old, old.synced, durable))
+    for each in commits:
+        _move_times(root, each)
+    _carry_out(root, commits, durable)
+
+
+def _move_times(root: Root, each: _Commit) -> None:
+    """The record's time is that of the last commit. If the record is replaced, it gets a later one still."""
+    if each.unsynced:
+        time_ns = times.next_after(root.directory, record := each.new.document_name)
+        files = each.unsynced | ({record: False} if each.new == each.old else {})
+        root.directory.set_times(
+            list(files), [time_ns + is_full * times.SECOND_NS for is_full in files.values()]
+        )
+
+
+def commit_anew(root: Root, log: Log, old: Record) -> None:
+    """Commit the whole stored range that recovery found, whatever the record claimed.
+
+    No time moves ahead: in a copy, it could meet the one that the original's next commit gives.
+    """
+    planned = _plan(log, old, 0, True)
+    # A lost chunk is an error for whoever reads it. It need not shut everyone out.
+    start, stop = log.cursor.bounds()
+    planned.unsynced = {
+        array.chunk_name(chunk): False
+        for array in log.arrays
+        for chunk in array.chunks(array.first_needed_row(start), stop)
+        if array.has_chunk(root.directory, chunk)
+    }
+    _carry_out(root, [planned], True, anew=True)
+
+
+def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
+    start, stop = log.cursor.bounds()
+    touched_from = log.cursor.begin_sync(synced)
+    new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
+    new = replace(new, largest_mass=log.cursor.largest_mass)
+    unsynced: dict[str, bool] = {}
+    if durable:
+        for array in log.arrays:
+            first = max(array.first_needed_row(start), touched_from if array.mutable else synced)
+            unsynced |= {array.chunk_name(c): c < stop // array.chunk_rows for c in array.chunks(first, stop)}
+    return _Commit(log, old, new, unsynced)
+
+
+def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = False) -> None:
+    try:
+        root.directory.sync([name for each in commits for name in each.unsynced])
+    except StorageError as error:
+        for each in commits:
+            each.log.cursor.sync_failed |= not isinstance(error, DamagedError)
+        raise
+    shapes = {
+        array.document_name: array.document(each.new.stop)
+        for each in commits
+        if each.new.stop != each.old.stop or anew
+        for array in each.log.arrays
+    }
+    root.replace(shapes, urgent=True, later=not anew)
+    records: dict[str, bytes] = {}
+    for each in commits:
+        cleared = each.new.start > max(each.old.start, each.new.stop - (each.new.capacity or each.new.stop))
+        if cleared or each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
+            records |= each.new.documents()
+        elif each.new != each.old:
+            records[each.new.document_name] = each.new.encode()
+    root.replace(records, urgent=True, later=not anew)
+    evicted = [name for each in commits for name in _evicted_chunks(root, each)]
+    for each in commits:
+        each.log.release_evicted()
+    root.directory.remove(evicted)
+    for each in commits:
+        each.log.swept = True
+        each.log.cursor.committed = (each.new.start, each.new.stop)
+        if durable:
+            each.log.cursor.sync_failed = False
+            each.log.cursor.end_sync()
+    ballast.fill(root.directory)
+
+
+def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
+    names = []
+    for array in each.log.arrays:
+        old_first, first = (array.first_needed_row(r.start) // array.chunk_rows for r in (each.old, each.new))
+        # A handle's first commit also clears up after a process that died at this stage.
+        if first > (old_first if each.log.swept else 0):
+            chunks = (chunk_number(name) for name in root.directory.names(array.directory))
+            names += [array.chunk_name(chunk) for chunk in chunks if chunk is not None and chunk < first]
+    return names
+
+
+def _write_again(root: Root, log: Log, synced: int, start: int, stop: int) -> None:
+    """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
+    for first, last in log.blocks(max(start, synced), stop):
+        intact, _ = log.check(first, last)
+        if not intact.all():
+            raise DamagedError(
+                f"step {first + int(intact.argmin())} of task {log.name!r} was lost when the disk failed to "
+                "write it; close the buffer in every process and open it again to keep the steps before it"
+            )
+    # Mutable values may change under the copy, which would undo an update.
+    for array in (array for array in log.arrays if not array.mutable):
+        for first, last in log.blocks(max(array.first_needed_row(start), synced), stop):
+            log.column(array).write(first, rows := log.column(array).read(first, last))
+            if array.lanes:
+                _write_entries_again(root, array, first, rows)
+
+
+def _write_entries_again(root: Root, array: ArraySpec, first: int, extents: Array) -> None:
+    with root.system_calls():
+        for step, entries in enumerate(extents.view(np.int64).tolist(), first):
+            fd = os.open(
+                array.chunk_name(step // array.chunk_rows),
+                os.O_RDWR | os.O_NOFOLLOW,
+                dir_fd=root.directory.fd,
+            )
+            try:
+                for offset, size_bytes in entries:
+                    content = os.pread(fd, size_bytes, offset) if offset >= 0 else b""
+                    while content:
+                        written = os.pwrite(fd, content, offset)
+                        content, offset = content[written:], offset + written
+            finally:
+                os.close(fd)

@@ -1,0 +1,175 @@
+"""Changing what a task stores. The caller holds the metadata lock.
+
+Appends are held off, new arrays are made whole and durable, and the replacement of the record switches
+to them. What a death leaves before or after that belongs to no field, and the next change removes it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Path, label, nest
+from mmreplay._base.fields import Field, checked_fields
+from mmreplay._base.flags import END_FLAGS
+from mmreplay._engine.durability.commit import commit
+from mmreplay._engine.live import nodes
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.root import Root
+from mmreplay._fields.packing import Recent
+from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.layout import Layout
+from mmreplay._format.names import cursor_name, escape
+from mmreplay._format.record import Record
+from mmreplay._kernel import core
+from mmreplay.errors import ArgumentError, StorageError
+
+
+def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
+    """Give a task its fields. Does nothing if it has some."""
+    if log.layout is None:
+        layout = replace(Layout.plan(log.name, fields, log.capacity), alpha=log.alpha)
+        with _still(root, log) as (old, record):
+            _switch(root, old, replace(record, layout=layout))
+
+
+def add_fields(
+    root: Root, log: Log, fields: Mapping[Path, Field], rows_for: Callable[[int, int], Mapping[Path, Array]]
+) -> None:
+    """`rows_for(start, stop)` gives the new fields' values for the stored steps, if the caller has any."""
+    for path in fields:
+        for other in log.fields:
+            if path[: len(other)] == other[: len(path)]:
+                raise ArgumentError(
+                    f"task {log.name!r} has {label(other)} already; drop it, or use another name"
+                )
+    if log.layout is None:
+        rows_for(0, 0)
+        define_fields(root, log, fields)
+        return
+    covered = checked_fields(nest({**log.fields, **fields}.items()))
+    fields = {path: covered[path] for path in fields}
+    with _still(root, log) as (old, record):
+        layout = old.defined.with_fields(fields, log.capacity)
+        given = rows_for(record.start, record.stop)
+        for path, field in fields.items():
+            if record.start == record.stop:
+                continue
+            if path not in given and field.default is None:
+                raise ArgumentError(f"{label(path)} needs a default, or values for the stored steps")
+            if len(path) == 1 and path[0] in END_FLAGS and np.any(given.get(path, field.default)):
+                raise ArgumentError(
+                    f"{path[0]} cannot end episodes that are stored already; add it with zeros"
+                )
+        _switch(root, old, replace(record, layout=layout), given)
+
+
+def drop_fields(root: Root, log: Log, prefix: Path) -> None:
+    paths = log.paths_under(prefix)
+    if len(paths) == len(log.fields):
+        raise ArgumentError(f"{label(prefix)} is all that task {log.name!r} stores; drop the task instead")
+    with _still(root, log) as (old, record):
+        _switch(root, old, replace(record, layout=old.defined.without_fields(paths)))
+
+
+def prioritize(root: Root, log: Log, alpha: float) -> None:
+    """Does nothing if the task has priorities."""
+    if log.alpha is None:
+        with _still(root, log) as (old, record):
+            layout = record.layout and replace(record.layout, alpha=alpha)
+            _switch(root, old, replace(record, layout=layout, alpha=alpha))
+
+
+def trim(root: Root, log: Log) -> None:
+    """Free the space that failed or killed appends have taken past `stop`."""
+    with _still(root, log, committed=False) as (still, _):
+        still.remove_unpublished(root.directory)
+
+
+@contextmanager
+def changing(cursor: core.Cursor) -> Iterator[None]:
+    """Hold off the appends of all processes, and have every handle look at the task anew afterwards."""
+    cursor.begin_change()
+    try:
+        yield
+    finally:
+        cursor.end_change()
+
+
+@contextmanager
+def _still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, Record]]:
+    """The task with no append running."""
+    with changing(log.cursor):
+        # On a cursor of its own, to which this change is no news.
+        cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
+        still = Log(root.record(log.name, log.id), cursor, writable=False)
+        if committed:
+            commit(root, [still])
+        try:
+            yield still, root.record(log.name, log.id)
+        finally:
+            still.release()
+
+
+def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | None = None) -> None:
+    """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops."""
+    if record.layout and old.layout and record.start < record.stop:
+        changed = record.layout.factors.items() ^ old.layout.factors.items()
+        if any(factor for _, factor in changed):
+            record = replace(record, layout=record.layout.with_new_amends())
+    record.encode_new()  # Refuses one that is too large.
+    directory, new = escape(record.name), Log(record, old.cursor, writable=False)
+    existing = nodes.documents_of(old.layout)
+    try:
+        nodes.prune(root, directory, old.layout)
+        documents = nodes.documents_of(record.layout, record.stop)
+        nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
+        if record.stop:
+            _fill(root, old, new, given or {})
+        root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
+    finally:
+        with suppress(StorageError):
+            nodes.prune(root, directory, root.record(record.name, record.id).layout)
+
+
+def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
+    """Write the new arrays. The checksums stay as they are: the amends make up for the change."""
+    start, stop = new.cursor.bounds()
+    layout = new.defined
+    arrays = [array for array in new.arrays if array.directory not in old.columns]
+    added = {path: field for path, field in new.fields.items() if path not in old.fields}
+    dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
+    known: dict[ArraySpec, dict[int, Recent]] = {array: {} for array in arrays if array.lanes}
+    for array in arrays:
+        new.create_chunks_behind(root.directory, array)
+    for first, last in new.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
+        values = {
+            path: given[path][first - start : last - start]
+            if path in given
+            else np.full((last - first, *field.shape), field.default, field.dtype)
+            for path, field in added.items()
+        }
+        digests = old.amends(first, last)
+        for path in dropped:
+            core.add_digests(digests, old.values(path).read(first, last), old.defined.factors[path])
+        for path in added:
+            core.add_digests(digests, values[path], -layout.factors[path] % 2**32)
+        rows = {layout.field_arrays[path]: values[path] for path in added if path not in new.packed}
+        for array in known:
+            packed = new.pack(array, values, [0] * (last - first), known[array], first)
+            packed.write.write_at(first, True)
+            known[array] = packed.recent_after(first, array)
+            rows |= {layout.field_arrays[path]: references for path, references in packed.references.items()}
+        for index, content in (
+            (layout.amends, digests),
+            (layout.priorities, np.ones(last - first, np.float32)),
+        ):
+            if index is not None and index in arrays:
+                rows[index] = content
+        for array, content in rows.items():
+            new.column(array).write(first, content, create=True)
+    files = [
+        f"{array.directory}/{name}" for array in arrays for name in root.directory.names(array.directory)
+    ]
+    root.directory.sync([*files, *(array.directory for array in arrays)])

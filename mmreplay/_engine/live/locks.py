@@ -1,0 +1,128 @@
+"""What the bytes of a buffer's lock file mean.
+
+| byte | held | by |
+| --- | --- | --- |
+| 0 | alone | whoever reads and then changes metadata |
+| 1 | shared | each writing handle that has been promised safety from power cuts |
+| 2 | alone | whoever is publishing a backup, and pruning the older ones |
+| _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
+| _HOSTS + host number | shared | each open handle; a restore that replaces the buffer takes them all |
+| from 2**61 | shared | each writing handle: its token (see the kernel) |
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from errno import EBUSY
+
+from mmreplay._base import system
+from mmreplay._format.names import RUNTIME
+from mmreplay._kernel import core
+from mmreplay.errors import StorageError, StorageWarning
+
+LOCK_FILE = f"{RUNTIME}/lock"
+
+_METADATA = 0
+_DURABLE = 1
+_BACKUP = 2
+_VOUCHERS = 1 << 41
+_HOSTS = 1 << 42
+_HOST_COUNT = 1 << 32
+
+
+class Locks:
+    """One handle's locks. Threads share them, so only one thread may take the metadata lock."""
+
+    def __init__(self, directory: core.Directory, writable: bool) -> None:
+        self._directory = directory
+        self._vouched: set[int] = set()
+        # A reader cannot create the file. Until a writer has, there is nobody to hear from.
+        self.absent = not writable and not directory.has(LOCK_FILE, 0)
+        self.file = core.LockFile(directory, None if self.absent else LOCK_FILE, writable)
+        if not self.absent:
+            self._claim_host()
+        if writable and os.fstat(self.file.fd).st_nlink > 1:
+            warnings.warn(
+                f"{directory.path} shares its files with a copy that was made with hard links (cp -l, rsync "
+                "--link-dest), so writing to either damages the other. Use a snapshot, or a plain copy",
+                StorageWarning,
+                stacklevel=2,
+            )
+        if kind := system.NETWORK_FILE_SYSTEMS.get(directory.file_system):
+            warnings.warn(
+                f"{directory.path} is on a network file system ({kind}): one host at a time can open it, "
+                "and it may be slow. Prefer a local disk",
+                StorageWarning,
+                stacklevel=2,
+            )
+
+    def _claim_host(self) -> None:
+        """Hosts do not share a page cache, so the maps of two would drift apart."""
+        own = _HOSTS + system.host_number()
+        self.file.hold(own)
+        others = ((_HOSTS, own - _HOSTS), (own + 1, _HOSTS + _HOST_COUNT - own - 1))
+        if any(self.file.held_by_another(*span) for span in others):
+            self.file.close()
+            raise StorageError(
+                EBUSY, f"{self._directory.path} is open on another host; close it there, or use a copy"
+            )
+
+    @contextmanager
+    def metadata(self) -> Iterator[None]:
+        self.file.seize(_METADATA)
+        try:
+            yield
+        finally:
+            self.file.release(_METADATA)
+
+    def ask_for_durability(self) -> None:
+        self.file.hold(_DURABLE)
+
+    def another_needs_durability(self) -> bool:
+        return self.file.held_by_another(_DURABLE)
+
+    def vouch(self, task_id: int) -> None:
+        self.file.hold(_VOUCHERS + task_id)
+        self._vouched.add(task_id)
+
+    def is_vouched_for(self, task_id: int) -> bool:
+        """Whether a living writer knows that no power cut or copy lies behind the task's live cursor."""
+        if task_id in self._vouched:
+            return True
+        if self.absent and self._directory.has(LOCK_FILE, 0):
+            self.file.open(LOCK_FILE, False)
+            self.absent = False
+            self._claim_host()
+        return self.file.held_by_another(_VOUCHERS + task_id)
+
+    def home(self) -> int:
+        """A number that stays while the buffer stays in place, and differs in any copy."""
+        if self.absent:
+            return 0
+        status = os.fstat(self.file.fd)
+        return (status.st_ino * 1_000_003 + status.st_ctime_ns) % 2**62 + 1
+
+
+@contextmanager
+def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
+    """In the named file, if any. It has a descriptor of its own, so it keeps threads apart too."""
+    file = core.LockFile(directory, name, name is not None)
+    try:
+        if name is not None:
+            file.seize(_BACKUP)
+        yield
+    finally:
+        file.close()
+
+
+def shut_out(file: core.LockFile) -> bool:
+    """Whether no handle is open. If so, none opens until the file is closed."""
+    return file.try_seize(_HOSTS, _HOST_COUNT)
+
+
+def is_at(directory: core.Directory, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(directory.fd), os.stat(path))
+    except OSError:
+        return False

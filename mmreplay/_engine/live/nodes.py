@@ -1,0 +1,83 @@
+"""Putting Zarr nodes in place and taking them away, each in one step. The caller holds the metadata lock."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from errno import EXDEV
+
+from mmreplay._engine.live.root import Root
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document
+from mmreplay._format.layout import Layout
+from mmreplay._format.names import METADATA, RUNTIME
+from mmreplay.errors import DamagedError, StorageError
+
+STAGE = f"{RUNTIME}/stage"
+
+
+def documents_of(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
+    """The documents of a task's groups and arrays, by file name."""
+    if layout is None:
+        return {}
+    groups = {f"{group}/{METADATA}": group_document() for group in layout.groups}
+    return groups | {array.document_name: array.document(rows) for array in layout.arrays}
+
+
+def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:
+    """Build new nodes aside and move them in, so that no reader meets half of one."""
+    staged: dict[str, str] = {}
+    tops = []
+    for directory in sorted(map(os.path.dirname, documents)):
+        parent, name = os.path.split(directory)
+        if parent not in staged:
+            tops.append(directory)
+        staged[directory] = f"{staged[parent]}/{name}" if parent in staged else f"{STAGE}/{len(tops)}"
+    files = [f"{staged[os.path.dirname(name)]}/{METADATA}" for name in documents]
+    root.remove_tree(STAGE)
+    try:
+        # An existing one is an error: two names that a file system takes for one must not share it.
+        for directory in (STAGE, *staged.values()):
+            with root.system_calls():
+                os.mkdir(directory, dir_fd=root.directory.fd)
+        root.directory.write(files, list(documents.values()))
+        root.directory.sync([*files, *staged.values(), *also_sync])
+        root.directory.rename([staged[top] for top in tops], tops)
+        root.directory.sync(sorted({os.path.dirname(top) or "." for top in tops}))
+    finally:
+        with suppress(StorageError):
+            root.remove_tree(STAGE)
+
+
+def discard(root: Root, directory: str) -> None:
+    """Move a directory out of sight, then delete it."""
+    root.remove_tree(STAGE)
+    try:
+        root.directory.rename([directory], [STAGE])
+    except DamagedError:
+        return
+    except StorageError as error:
+        if error.errno != EXDEV:
+            raise
+        _delete_in_place(root, directory)
+    root.remove_tree(STAGE)
+
+
+def _delete_in_place(root: Root, directory: str) -> None:
+    """An overlay cannot move a lower directory. The document goes last, as it tells whose the remains are."""
+    with root.system_calls():
+        for name in sorted(root.directory.names(directory), key=lambda name: name == METADATA):
+            try:
+                os.unlink(f"{directory}/{name}", dir_fd=root.directory.fd)
+            except IsADirectoryError:
+                root.remove_tree(f"{directory}/{name}")
+    root.remove_tree(directory)
+
+
+def prune(root: Root, task_directory: str, layout: Layout | None) -> None:
+    """Discard the nodes of ours that the layout has no use for. What somebody else put there stays."""
+    wanted = set(map(os.path.dirname, documents_of(layout)))
+    groups: Iterable[str] = (task_directory, *(layout.groups if layout else ()))
+    for directory in [f"{group}/{name}" for group in groups for name in root.directory.names(group)]:
+        if directory not in wanted:
+            document = root.directory.read(f"{directory}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
+            if document == group_document() or b'"dimension_names": ["step' in document:
+                discard(root, directory)

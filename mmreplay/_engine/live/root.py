@@ -1,0 +1,203 @@
+"""A buffer's directory: opening or creating it, and reading and replacing its documents."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from errno import EEXIST, ENOENT
+from functools import lru_cache
+
+import numpy as np
+
+from mmreplay._base import system
+from mmreplay._base.retries import attempts
+from mmreplay._engine.live import ballast, staging, times
+from mmreplay._engine.live.locks import LOCK_FILE, Locks, is_at
+from mmreplay._format.catalog import Catalog
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document
+from mmreplay._format.names import METADATA, RUNTIME
+from mmreplay._format.record import Record, record_name
+from mmreplay._kernel import core
+from mmreplay.errors import (
+    DamagedError,
+    ExistsError,
+    FormatError,
+    NotFoundError,
+    StorageError,
+    UnknownTaskError,
+)
+
+# What a directory may hold before it is a buffer: a creation that was cut short, and a mount point's own.
+_HARMLESS = {RUNTIME, "lost+found"}
+_DOCUMENTS_AT_ONCE = 256
+# It is an empty array to Zarr, which does not look at the files beside an array's document.
+RUNTIME_DOCUMENT = array_document(["none"], [0], np.dtype("uint8"), 1)
+
+_decode_catalog = lru_cache(maxsize=8)(Catalog.decode)
+
+
+class Root:
+    """Reading is safe between threads. Whoever writes holds the metadata lock."""
+
+    def __init__(self, path: str, mode: str) -> None:
+        self.path = path
+        self.writable = mode != "r"
+        # A restore may put another directory in this one's place, until the lock is held.
+        for _ in attempts():
+            if self._open(mode):
+                return
+            self.close()
+        raise StorageError(f"{path} leads to another directory each time that it is opened")
+
+    def _open(self, mode: str) -> bool:
+        path = self.path
+        if mode in ("a", "x"):
+            staging.make_directories(path)
+        if not os.path.isdir(path):
+            if os.path.lexists(path):
+                raise FormatError(f"{path} is a file, and a buffer is a directory; use another path")
+            raise self._not_found()
+        self.directory = core.Directory(path)
+        self._check_content(mode)
+        if self.writable:
+            self.make_directory(RUNTIME)
+        self.locks = Locks(self.directory, self.writable)
+        return is_at(self.directory, path)
+
+    def _not_found(self) -> NotFoundError:
+        return NotFoundError(ENOENT, f'there is no buffer at {self.path}; mode "a" would create one')
+
+    def _check_content(self, mode: str) -> bool:
+        """Whether the buffer exists. Refuses the directories that `mode` must not touch."""
+        # Listed first: if another process is creating the buffer, its tasks come after its document.
+        others = set(self.directory.names(".")) - _HARMLESS
+        if self.directory.read(METADATA, MAX_DOCUMENT_BYTES) is not None:
+            self.catalog()
+            if mode == "x":
+                raise ExistsError(EEXIST, f'there is a buffer at {self.path} already; mode "a" resumes it')
+            return True
+        if others and self.directory.has(LOCK_FILE, 0):
+            raise self.directory.failure(ENOENT, METADATA)
+        if others:
+            raise FormatError(
+                f"{self.path} is not an mmreplay buffer, and holds other files (such as {min(others)!r}); "
+                "use a new or empty directory"
+            )
+        if mode in ("r", "r+"):
+            raise self._not_found()
+        return False
+
+    def prepare(self, mode: str) -> None:
+        """Finish opening for writing: create the buffer if need be, and whatever disposable file it lacks."""
+        if self.directory.read(f"{RUNTIME}/{METADATA}", MAX_DOCUMENT_BYTES) is None:
+            self.replace({f"{RUNTIME}/{METADATA}": RUNTIME_DOCUMENT})
+            self.directory.sync([LOCK_FILE, "."])
+        if not self._check_content(mode):
+            self.replace({METADATA: Catalog().encode()})
+        ballast.fill(self.directory)
+
+    def location(self) -> str:
+        """Where the directory is now. It may have been renamed, and `path` may lead to another buffer."""
+        if is_at(self.directory, self.path):
+            return self.path
+        if (moved := system.path_of(self.directory.fd)) and is_at(self.directory, moved):
+            return moved
+        raise NotFoundError(ENOENT, f"the buffer that was opened at {self.path} is no longer there")
+
+    def close(self) -> None:
+        self.locks.file.close()
+        self.directory.close()
+
+    # Reading
+
+    def read(self, name: str) -> bytes:
+        content = self.directory.read(name, MAX_DOCUMENT_BYTES)
+        if content is None:
+            raise self.directory.failure(ENOENT, name)
+        return content
+
+    def catalog(self) -> Catalog:
+        return _decode_catalog(self.read(METADATA), self.path)
+
+    def task_id(self, name: str, expected_id: int | None = None) -> int:
+        """The id of the task of that name. With `expected_id`, a later task of the same name will not do."""
+        task_ids = self.catalog().task_ids
+        if expected_id is not None and task_ids.get(name) != expected_id:
+            raise UnknownTaskError(f"task {name!r} was dropped from {self.path}; ask the buffer for it anew")
+        if name not in task_ids:
+            known = ", ".join(map(repr, list(task_ids)[:10])) + (", ..." if len(task_ids) > 10 else "")
+            raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are: {known or 'none'}")
+        return task_ids[name]
+
+    def record(self, name: str, task_id: int) -> Record:
+        path = os.path.join(self.path, record_name(name))
+        try:
+            record = Record.decode(self.read(record_name(name)), path)
+            if (record.buffer_uid, record.name, record.id) != (self.catalog().uid, name, task_id):
+                raise DamagedError(f"{path} belongs to another task or buffer; restore it from a copy")
+        except DamagedError:
+            self.task_id(name, task_id)  # It is no damage if the task was dropped meanwhile.
+            raise
+        return record
+
+    def disk_bytes(self, name: str = ".") -> int:
+        total = 0
+        with self.system_calls():
+            for _, _, files, fd in os.fwalk(name, dir_fd=self.directory.fd):
+                for file in (".", *files):
+                    with suppress(FileNotFoundError):
+                        total += os.stat(file, dir_fd=fd, follow_symlinks=False).st_blocks * 512
+        return total
+
+    # Writing
+
+    def replace(self, documents: Mapping[str, bytes], *, urgent: bool = False, later: bool = True) -> None:
+        """Replace each file atomically and durably. An `urgent` replacement may spend the ballast.
+
+        With `later`, each new file has a later second than the old, for the sake of copying tools.
+        """
+        names = list(documents)
+        for offset in range(0, len(names), _DOCUMENTS_AT_ONCE):
+            some = {name: documents[name] for name in names[offset : offset + _DOCUMENTS_AT_ONCE]}
+            try:
+                self._replace(some, later)
+            except StorageError as error:
+                if not (urgent and ballast.is_disk_full(error)):
+                    raise
+                self._replace_on_ballast(some, later)
+
+    def _replace(self, documents: Mapping[str, bytes], later: bool) -> None:
+        staged = [f"{RUNTIME}/staged-{number}" for number in range(len(documents))]
+        try:
+            self.directory.write(staged, list(documents.values()))
+            if later:
+                self.directory.set_times(staged, [times.next_after(self.directory, n) for n in documents])
+            self.directory.sync(staged)
+            self.directory.rename(staged, list(documents))
+        except StorageError:
+            self.directory.remove(staged)
+            raise
+        self.directory.sync(sorted({os.path.dirname(name) or "." for name in documents}))
+
+    def _replace_on_ballast(self, documents: Mapping[str, bytes], later: bool) -> None:
+        # One at a time: each replacement frees the room that the next one needs.
+        for name, content in documents.items():
+            while True:
+                try:
+                    self._replace({name: content}, later)
+                    break
+                except StorageError as error:
+                    if not (ballast.is_disk_full(error) and ballast.spend(self.directory)):
+                        raise
+        ballast.fill(self.directory)
+
+    def make_directory(self, name: str) -> None:
+        with self.system_calls(), suppress(FileExistsError):
+            os.mkdir(name, dir_fd=self.directory.fd)
+
+    def remove_tree(self, name: str) -> None:
+        with self.system_calls(), suppress(FileNotFoundError):
+            shutil.rmtree(name, dir_fd=self.directory.fd)
+
+    def system_calls(self) -> AbstractContextManager[None]:
+        return staging.system_calls(self.path)

@@ -1,0 +1,36 @@
+"""Writing to stored steps: mutable fields and priorities."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay._base.arguments import Array, Ids, Path
+from mmreplay._engine.live.log import Log
+from mmreplay._kernel import core
+from mmreplay.errors import ArgumentError, IdError
+
+
+def update_fields(log: Log, ids: Ids, rows: Mapping[Path, Array]) -> None:
+    require_issued(log, ids)
+    for path, values in rows.items():
+        core.scatter(log.field_column(path), ids, values)
+
+
+def update_priorities(log: Log, ids: Ids, priorities: NDArray[np.float64], write: bool = True) -> None:
+    """Without `write`, it only checks."""
+    log.require_priorities()
+    require_issued(log, ids)
+    refused = log.priorities.update(ids, priorities, write) if log.layout else -1
+    if refused >= 0:
+        raise ArgumentError(
+            f"the priority of step {ids.flat[refused]} is {priorities.flat[refused]}, but priorities must be "
+            "finite, at least 0, and fit float32 when raised to alpha; pass abs(error) plus a small constant"
+        )
+
+
+def require_issued(log: Log, ids: Ids) -> None:
+    """An evicted id is late, and is skipped. One that was never issued is a mistake."""
+    stop = log.cursor.bounds()[1]
+    if (id := core.first_outside(ids, -1, stop)) is not None:
+        raise IdError(f"step {id} does not exist; task {log.name!r} has issued the ids below {stop}")

@@ -1,0 +1,1 @@
+"""Finding damage, and saving what is intact."""

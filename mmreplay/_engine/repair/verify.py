@@ -1,0 +1,178 @@
+"""Checking every file and step of a task."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from mmreplay._base.retries import Moved, attempts
+from mmreplay._engine.durability.store import Store
+from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.nodes import documents_of
+from mmreplay._engine.live.root import Root
+from mmreplay._format.arrays import ArraySpec, chunk_number
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES
+from mmreplay._format.record import Record, record_name
+from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
+
+
+@dataclass(frozen=True)
+class Damage:
+    """One finding. A checksum covers a whole step, so for altered steps `files` lists all that hold them."""
+
+    task: str
+    problem: str
+    files: tuple[str, ...]  # From the buffer's root.
+    steps: range = range(0)
+
+    def __str__(self) -> str:
+        count = self.steps.stop - self.steps.start
+        first, last = self.steps.start, self.steps.stop - 1
+        steps = "" if count == 0 else f"step {first}: " if count == 1 else f"steps {first} to {last}: "
+        return f"task {self.task!r}: {steps}{self.problem}{': ' * bool(self.files)}{', '.join(self.files)}"
+
+
+def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], None]) -> list[Damage]:
+    """Runs beside writers; steps that they evict meanwhile are passed over. `advance` counts steps."""
+    root = store.root
+    for _ in attempts():
+        try:
+            record = root.record(name, task_id)
+        except UnknownTaskError:
+            return []
+        except StorageError as error:
+            return [Damage(name, _reason(error), (record_name(name),))]
+        try:
+            log = _log_to_check(store, record)
+            return [*_documents(root, log, record), *_rows(root, log, advance)]
+        except (Moved, UnknownTaskError):
+            continue
+    raise StorageError(
+        f"task {name!r} is cleared or changed faster than it can be checked; verify a snapshot"
+    )
+
+
+def _log_to_check(store: Store, record: Record) -> Log:
+    stop = record.stop
+    try:
+        log = store.log(record.name, record.id)
+        if log.distrusted is None:
+            return log
+        stop = max(stop, log.cursor.bounds()[1])
+    except DamagedError:
+        pass
+    # Recovery works round some damage, or fails at it. Look at all that the record claims.
+    return private_log(store.root.locks.file, replace(record, capacity=None), record.start, stop)
+
+
+def _reason(error: StorageError) -> str:
+    if isinstance(error, DamagedError):
+        return "missing or altered metadata"
+    return f"unreadable ({os.strerror(error.errno or 0)})"
+
+
+def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
+    """We never read these, but other Zarr readers depend on them."""
+    if log.layout is None or log.layout != record.layout:
+        return
+    for name, content in documents_of(log.layout, record.stop).items():
+        wanted = json.loads(content)
+        try:
+            found = json.loads(root.directory.read(name, MAX_DOCUMENT_BYTES) or b"")
+            # Shapes are committed before the record, so they may be ahead of it.
+            if (
+                "shape" in wanted
+                and type(found["shape"][0]) is int
+                and found["shape"][0] > wanted["shape"][0]
+            ):
+                wanted["shape"][0] = found["shape"][0]
+            intact = all(found[key] == value for key, value in wanted.items() if key != "attributes")
+            intact = intact and wanted["attributes"].items() <= found["attributes"].items()
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, StorageError):
+            intact = False
+        if not intact:
+            yield Damage(log.name, "missing or altered metadata", (name,))
+
+
+def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:
+    start, stop = log.cursor.bounds()
+    lost = [damage for array in log.arrays for damage in _lost_chunks(root, log, array, start, stop)]
+    lost.sort(key=lambda damage: damage.steps.start)
+    altered: list[Damage] = []
+    position = start
+    for gap in [*(damage.steps for damage in lost), range(stop, stop)]:
+        for first, last in log.blocks(position, gap.start):
+            altered += _altered_steps(log, first, last)
+            advance(last - first)
+        advance(max(gap.stop - max(position, gap.start), 0))
+        position = max(position, gap.stop)
+    return lost + _joined(altered)
+
+
+def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) -> Iterator[Damage]:
+    needed = array.chunks(array.first_needed_row(start), stop) if start < stop else range(0)
+    try:
+        numbers = {chunk_number(name) for name in root.directory.names(array.directory)}
+    except DamagedError:
+        numbers = set()
+    listed = sorted(chunk for chunk in numbers if chunk is not None and chunk in needed)
+    spans = [
+        ("missing", range(before + 1, after))
+        for before, after in pairwise([needed.start - 1, *listed, needed.stop])
+    ]
+    for chunk in listed:
+        try:
+            if not array.has_chunk(root.directory, chunk):
+                spans.append(("wrong size", range(chunk, chunk + 1)))
+        except StorageError as error:
+            spans.append((_reason(error), range(chunk, chunk + 1)))
+    if log.cursor.revision != log.cursor.known_revision:
+        raise Moved
+    start = log.cursor.bounds()[0]
+    for problem, chunks in spans:
+        # Few are named one by one; an altered cursor could claim billions.
+        for part in [chunks[i : i + 1] for i in range(len(chunks))] if len(chunks) <= 1000 else [chunks]:
+            last_row = part.stop * array.chunk_rows + array.rows_kept_behind
+            steps = range(max(part.start * array.chunk_rows, start), min(last_row, stop))
+            if steps:
+                files = (array.chunk_name(part[0]),) + (
+                    ("...", array.chunk_name(part[-1])) if part[1:] else ()
+                )
+                yield Damage(log.name, problem, files, steps)
+
+
+def _altered_steps(log: Log, start: int, stop: int) -> list[Damage]:
+    try:
+        intact, _ = log.check(start, stop)
+    except Moved:
+        evicted_below = log.cursor.bounds()[0]
+        if evicted_below <= start:
+            raise
+        return _altered_steps(log, evicted_below, stop) if evicted_below < stop else []
+    except StorageError as error:
+        return [Damage(log.name, _reason(error), _files(log, start, stop), range(start, stop))]
+    edges = start + np.flatnonzero(np.diff(~intact, prepend=False, append=False))
+    return [
+        Damage(log.name, "checksum mismatch in one of", _files(log, first, last), range(first, last))
+        for first, last in edges.reshape(-1, 2).tolist()
+    ]
+
+
+def _files(log: Log, start: int, stop: int) -> tuple[str, ...]:
+    arrays = (array for array in log.arrays if not array.mutable)
+    return tuple(array.chunk_name(chunk) for array in arrays for chunk in array.chunks(start, stop))
+
+
+def _joined(findings: list[Damage]) -> list[Damage]:
+    """Join the findings that only the edge of a block had parted."""
+    joined: list[Damage] = []
+    for damage in findings:
+        if joined and joined[-1].steps.stop == damage.steps.start and joined[-1].problem == damage.problem:
+            before = joined.pop()
+            files = tuple(dict.fromkeys(before.files + damage.files))
+            damage = replace(before, files=files, steps=range(before.steps.start, damage.steps.stop))
+        joined.append(damage)
+    return joined

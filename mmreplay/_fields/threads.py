@@ -1,0 +1,40 @@
+"""Sharing the rows of a large batch among the cores."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+
+from mmreplay._base import system
+
+# A thread is worth waking for this much output.
+_BYTES_A_THREAD = 512 << 10
+_MOST_THREADS = 8
+
+
+def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None:
+    """Call `work(first, last)` for parts of the rows. It must spend its time without the GIL."""
+    threads = min(total_bytes // _BYTES_A_THREAD, rows, system.usable_cores(), _MOST_THREADS)
+    if threads < 2:
+        work(0, rows)
+        return
+    own, *others = pairwise(rows * part // threads for part in range(threads + 1))
+    futures = []
+    try:
+        for part in others:
+            try:
+                futures.append(_pool(system.lineage()).submit(work, *part))
+            except RuntimeError:  # The interpreter is shutting down.
+                work(*part)
+        work(*own)
+        for future in futures:
+            future.result()
+    except BaseException:
+        wait(futures)  # Or they would go on writing to the caller's arrays.
+        raise
+
+
+@cache
+def _pool(lineage: int) -> ThreadPoolExecutor:
+    """One for each process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, thread_name_prefix="mmreplay-decode")

@@ -1,0 +1,56 @@
+"""The buffer's root document: its format version and its tasks."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Self
+
+from mmreplay._base.arguments import whole_number
+from mmreplay._format.documents import group_document, parsing, sealed, unsealed
+from mmreplay._format.names import METADATA, escape
+from mmreplay.errors import FormatError
+
+FORMAT_VERSION = 1
+MAX_TASKS = 20_000  # A process keeps one map for each task that it uses.
+MAX_TASK_ID = 2**40
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A task exists exactly while it is listed here."""
+
+    uid: str = field(default_factory=lambda: os.urandom(16).hex())
+    task_ids: dict[str, int] = field(default_factory=dict)  # By name, in order of creation.
+    next_task_id: int = 0
+    rng_state: str | None = None  # Of whoever made this snapshot, as JSON.
+
+    def encode(self) -> bytes:
+        ours = {
+            "format": FORMAT_VERSION,
+            "uid": self.uid,
+            "tasks": list(self.task_ids.items()),
+            "next_task_id": self.next_task_id,
+            "rng_state": self.rng_state,
+        }
+        return group_document({"mmreplay": sealed(ours)})
+
+    @classmethod
+    def decode(cls, content: bytes, buffer_path: str) -> Self:
+        path = os.path.join(buffer_path, METADATA)
+        with parsing(path):
+            attributes = json.loads(content).get("attributes", {})
+            version = attributes["mmreplay"]["format"] if "mmreplay" in attributes else None
+        if version is None:
+            raise FormatError(f"{buffer_path} is a Zarr store but not an mmreplay buffer; use another path")
+        if version != FORMAT_VERSION:
+            raise FormatError(
+                f"{buffer_path} has format version {version!r}, and this mmreplay reads version "
+                f"{FORMAT_VERSION}; upgrade mmreplay"
+            )
+        with parsing(path):
+            ours = unsealed(attributes["mmreplay"], ("format", "uid", "tasks", "next_task_id", "rng_state"))
+            next_id = whole_number("next_task_id", ours["next_task_id"], 0, MAX_TASK_ID)
+            task_ids = {name: whole_number("a task's id", id, 0, next_id - 1) for name, id in ours["tasks"]}
+            if len({escape(name) for name in task_ids}) != len(set(task_ids.values())):
+                raise ValueError("two tasks have one id")
+            return cls(str(ours["uid"]), task_ids, next_id, ours["rng_state"] and str(ours["rng_state"]))

@@ -1,0 +1,78 @@
+"""Zarr v3 metadata documents, and the checksum that guards our attributes in them."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mmreplay.errors import DamagedError
+
+MAX_DOCUMENT_BYTES = 64 << 20
+
+
+def group_document(attributes: dict[str, Any] | None = None) -> bytes:
+    return _encoded({"zarr_format": 3, "node_type": "group", "attributes": attributes or {}})
+
+
+def array_document(
+    axes: Sequence[str],
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    chunk_rows: int,
+    entry_codecs: list[dict[str, Any]] | None = None,
+    attributes: dict[str, Any] | None = None,
+) -> bytes:
+    """An array whose chunk files are raw C arrays; with `entry_codecs`, packs of single rows."""
+    codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+    if entry_codecs is not None:
+        # With an index at its start and no checksum on that, a pack stays valid while it is appended to.
+        pack = {"chunk_shape": [1, *shape[1:]], "codecs": codecs + entry_codecs, "index_codecs": codecs}
+        codecs = [{"name": "sharding_indexed", "configuration": {**pack, "index_location": "start"}}]
+    return _encoded(
+        {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": shape,
+            "data_type": dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_rows, *shape[1:]]}},
+            # With ".", all chunks of an array lie in one directory, which one fsync covers.
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtype.kind, 0),
+            "codecs": codecs,
+            "dimension_names": axes,
+            "attributes": attributes or {},
+        }
+    )
+
+
+def sealed(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {**attributes, "checksum": _checksum(attributes)}
+
+
+def unsealed(attributes: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """The attributes named in `keys`, if they match their checksum. Others may have been added by anyone."""
+    ours = {key: attributes[key] for key in keys}
+    if attributes["checksum"] != _checksum(ours):
+        raise ValueError("its content does not match its checksum")
+    return ours
+
+
+@contextmanager
+def parsing(path: str) -> Iterator[None]:
+    """Whatever goes wrong in reading a document means that the file is damaged."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError) as error:
+        reason = f"{error} is missing" if type(error) is KeyError else str(error)
+        raise DamagedError(f"{path} is damaged ({reason}); restore it from a copy") from error
+
+
+def _checksum(attributes: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(attributes, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _encoded(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, allow_nan=False).encode() + b"\n"

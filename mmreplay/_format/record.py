@@ -1,0 +1,131 @@
+"""A task's document: what the task is, and how far it is committed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay._base.arguments import MAX_COUNT, real_number, whole_number
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
+from mmreplay._format.layout import Layout
+from mmreplay._format.names import METADATA, SPARE_RECORD, escape
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+MAX_ATTRS_BYTES = 1 << 20
+MAX_ALPHA = 100
+UNBOUNDED = MAX_COUNT + 1
+"""The capacity, in a live cursor, of a task that has none."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """Replacing this document is the commit."""
+
+    buffer_uid: str
+    name: str
+    id: int
+    capacity: int | None
+    attrs: dict[str, Any]
+    layout: Layout | None  # None until the fields are known.
+    start: int = 0
+    stop: int = 0
+    synced: int = 0  # Rows below it are on the disk. Less than `stop` only after a scratch commit.
+    alpha: float | None = (
+        None  # The layout has it too, but priorities may be switched on before there is one.
+    )
+    largest_mass: float = 1.0
+
+    @property
+    def document_name(self) -> str:
+        return record_name(self.name)
+
+    def encode(self) -> bytes:
+        attributes = {
+            "cursor": {"start": self.start, "stop": self.stop},
+            "synced": self.synced,
+            "capacity": self.capacity,
+            "attrs": self.attrs,
+            "task": {"buffer": self.buffer_uid, "name": self.name, "id": self.id},
+            "priorities": None if self.alpha is None else {"alpha": self.alpha, "largest": self.largest_mass},
+            "layout": self.layout and self.layout.encode(),
+        }
+        return group_document(sealed(attributes))
+
+    def documents(self) -> dict[str, bytes]:
+        """By file name: the record, and a spare from which `repair` can tell how to read the steps."""
+        names = [self.document_name] + [f"{escape(self.name)}/{SPARE_RECORD}"] * (self.layout is not None)
+        return dict.fromkeys(names, self.encode())
+
+    def encode_new(self) -> bytes:
+        """For a record with new fields or attrs, whose size nobody has checked yet."""
+        content = self.encode()
+        if len(content) > MAX_DOCUMENT_BYTES // 4:
+            raise ArgumentError(
+                f"the description of task {self.name!r} takes {len(content)} bytes, over the limit of "
+                f"{MAX_DOCUMENT_BYTES // 4}; use scalar defaults"
+            )
+        return content
+
+    @classmethod
+    def decode(cls, content: bytes, path: str) -> Self:
+        with parsing(path):
+            keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
+            ours = unsealed(json.loads(content)["attributes"], keys)
+            task, capacity = ours["task"], ours["capacity"]
+            priorities = ours["priorities"]
+            alpha = None if priorities is None else real_number("alpha", priorities["alpha"], 0, MAX_ALPHA)
+            layout = None if ours["layout"] is None else Layout.decode(task["name"], ours["layout"], alpha)
+            stop = whole_number("stop", ours["cursor"]["stop"], 0, MAX_COUNT if layout else 0)
+            return cls(
+                buffer_uid=task["buffer"],
+                name=task["name"],
+                id=task["id"],
+                capacity=None if capacity is None else whole_number("capacity", capacity, 1),
+                attrs=checked_attrs(ours["attrs"]),
+                layout=layout,
+                start=whole_number("start", ours["cursor"]["start"], 0, stop),
+                stop=stop,
+                synced=whole_number("synced", ours["synced"], 0, stop),
+                alpha=alpha,
+                largest_mass=1.0
+                if priorities is None
+                else real_number("largest", priorities["largest"], 1, 2.0**128),
+            )
+
+
+def record_name(task_name: str) -> str:
+    return f"{escape(task_name)}/{METADATA}"
+
+
+def checked_attrs(attrs: Any) -> dict[str, Any]:
+    """A copy of `attrs` as it reads back from JSON."""
+    if not isinstance(attrs, Mapping):
+        raise ArgumentTypeError(f"attrs must be a dict, not {attrs!r:.60}")
+    try:
+        text = json.dumps(_plain(attrs, depth=0), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"attrs must be JSON (text keys; text, finite numbers, bools, None, lists and dicts): {error}"
+        ) from None
+    if len(text) > MAX_ATTRS_BYTES:
+        raise ArgumentError(
+            f"attrs take {len(text)} bytes, over the limit of {MAX_ATTRS_BYTES}; keep large data in a task"
+        )
+    return dict(json.loads(text))
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if depth > 64:
+        raise ValueError("they are nested more than 64 deep")
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, depth + 1) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    for key in value:
+        if not isinstance(key, str):
+            raise TypeError(f"the key {key!r} is not text")
+    return {key: _plain(item, depth + 1) for key, item in value.items()}

@@ -1,0 +1,40 @@
+/* What differs between processors and compilers. */
+#ifndef MM_CPU_H
+#define MM_CPU_H
+
+#include <stdint.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || __SIZEOF_POINTER__ != 8
+#error "mmreplay needs a 64-bit little-endian machine"
+#endif
+
+#define mm_load(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+#define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+#define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define mm_swap_if(word, expected, value) __sync_bool_compare_and_swap(word, expected, value)
+/* Without the empty statement, GCC takes a function that only prefetches for a pure one, and drops its calls. */
+#define mm_prefetch(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
+
+#if defined(__x86_64__)
+#define mm_pause() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define mm_pause() __asm__ volatile("yield")
+#else
+#define mm_pause() ((void)0)
+#endif
+
+/* Four grey frames into one with channels last. In C for `restrict`, which lets it be vectorised. */
+static void mm_weave_bytes(char *restrict out, const char *restrict a, const char *restrict b,
+                           const char *restrict c, const char *restrict d, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
+}
+
+/* In a fixed order that suits vector instructions, which the compiler may not choose for itself. */
+static inline double mm_add_eight(const float *values) {
+    double pairs[4];
+    for (int i = 0; i < 4; i++) pairs[i] = (double)values[i] + (double)values[i + 4];
+    return (pairs[0] + pairs[2]) + (pairs[1] + pairs[3]);
+}
+
+#endif

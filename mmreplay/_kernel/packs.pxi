@@ -1,0 +1,306 @@
+# Columns whose chunks are packs, which Zarr calls shards: an index of (offset, bytes) entries, then the entries' data.
+#
+# A step has `lanes` entries, of which any may be absent; entry e belongs to step e // lanes. To the Column,
+# a step's entries are its row, and the index is the chunk. The data is only ever added at the file's end, by
+# system calls, and is never read before the file is known to be long enough.
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+
+cdef struct Extent:
+    uint64_t offset
+    uint64_t bytes
+
+cdef uint64_t ABSENT = <uint64_t>-1
+
+
+cdef int check_length(int fd, int64_t entries, uint64_t file_bytes) noexcept nogil:
+    """Writing on at the end of a file that was cut short would put new data under old entries."""
+    cdef Extent extents[256]
+    cdef int64_t i, part
+    cdef int code
+    while entries > 0:
+        part = min(entries, 256)
+        entries -= part
+        code = transfer(fd, <char *>extents, part * sizeof(Extent), entries * sizeof(Extent), False)
+        if code:
+            return code
+        for i in reversed(range(part)):
+            if extents[i].offset != ABSENT:
+                return WRONG_SIZE if extents[i].offset + extents[i].bytes > file_bytes else 0
+    return 0
+
+
+@cython.final
+cdef class PackWrite:
+    """The entries of some steps, and the references to them that wait for the steps' ids.
+
+    A reference below zero stands for entry `-1 - reference` of this write.
+    """
+
+    cdef Column column
+    cdef bytes data_bytes
+    cdef const char *data
+    cdef cnp.ndarray size_array, reference_array
+    cdef const int64_t *sizes  # -1 for an absent entry.
+    cdef int64_t *references
+    cdef int64_t steps, lanes, references_a_step
+
+    def __cinit__(self, Column column not None, bytes data not None, cnp.ndarray sizes not None,
+                  cnp.ndarray references not None):
+        self.column = column
+        self.lanes = column.row_bytes // sizeof(Extent)
+        self.data = self.data_bytes = data
+        self.size_array = sizes.copy()
+        self.sizes = id_values(self.size_array)
+        self.reference_array = references
+        self.references = id_values(references)
+        if (not column.is_pack or sizes.ndim != 2 or sizes.shape[1] != self.lanes or sizes.shape[0] == 0
+                or references.ndim != 3 or references.shape[1] != sizes.shape[0] or not references.flags.writeable
+                or sizes.max() > len(data) or np.maximum(sizes, 0).sum() != len(data)):
+            raise ValueError("the entries do not fit the column")
+        self.steps = sizes.shape[0]
+        self.references_a_step = references.shape[2]
+
+    cdef bint resolve(self, int64_t start) noexcept:
+        """Make the references absolute. False if one would reach further back than rows are kept."""
+        cdef int64_t i, step
+        for i in range(cnp.PyArray_SIZE(self.reference_array)):
+            step = start + i // self.references_a_step % self.steps
+            if self.references[i] < 0:
+                self.references[i] = start * self.lanes + (-1 - self.references[i])
+            if not 0 <= step - self.references[i] // self.lanes <= self.column.rows_kept_behind:
+                return False
+        return True
+
+    def write_at(self, int64_t start, bint continues):
+        """Outside any append, into a new array. Unless it `continues` one, the first pack is made anew."""
+        cdef Fault fault
+        self.column.cursor.require_writable()
+        if not 0 <= start < ID_LIMIT // self.lanes - self.steps or not self.resolve(start):
+            raise ValueError("a reference is out of reach")
+        if self.write(self.column.directory.fd, start, not continues, &fault) < 0:
+            raise_fault(&fault)
+
+    cdef int write(self, int root, int64_t id, bint fresh, Fault *fault) noexcept nogil:
+        cdef int64_t chunk, part, done = 0
+        cdef const char *data = self.data
+        cdef int fd, code
+        while done < self.steps:
+            chunk = id >> self.column.shift
+            part = min(self.steps - done, ((chunk + 1) << self.column.shift) - id)
+            fresh = fresh or id & self.column.row_mask == 0
+            fd = self.column.open_chunk(root, chunk, O_RDWR | (O_CREAT | O_TRUNC if fresh else 0), fault)
+            if fd < 0:
+                return -1
+            code = self.write_part(fd, id & self.column.row_mask, part, self.sizes + done * self.lanes, &data, fresh)
+            close(fd)
+            if code:
+                return self.column.fail(code, chunk, fault)
+            id += part
+            done += part
+            fresh = False
+        return 0
+
+    cdef int write_part(self, int fd, int64_t row, int64_t steps, const int64_t *sizes, const char **data,
+                        bint fresh) noexcept nogil:
+        cdef struct_stat status
+        cdef int64_t i, entries = steps * self.lanes, index_bytes = self.column.chunk_bytes
+        cdef int64_t row_bytes = self.column.row_bytes
+        if fstat(fd, &status) != 0:
+            return errno
+        cdef uint64_t end = status.st_size
+        cdef Extent *extents = <Extent *>malloc(index_bytes if fresh else entries * sizeof(Extent))
+        cdef int code = 0
+        if extents == NULL:
+            return ENOMEM
+        if fresh:
+            code = transfer(fd, <char *>memset(extents, 0xff, index_bytes), index_bytes, 0, True)
+        else:
+            code = check_length(fd, row * self.lanes, end)
+        for i in range(entries):
+            extents[i] = Extent(ABSENT, ABSENT) if sizes[i] < 0 else Extent(end, sizes[i])
+            end += max(sizes[i], 0)
+        if code == 0:
+            code = transfer(fd, <char *>data[0], end - status.st_size, status.st_size, True)
+            if code and ftruncate(fd, status.st_size) != 0:
+                code = errno
+        if code == 0:
+            code = transfer(fd, <char *>extents, entries * sizeof(Extent), row * row_bytes, True)
+        data[0] += end - status.st_size
+        free(extents)
+        return code
+
+
+cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) except NULL:
+    """The map that holds an entry's data, and where in it."""
+    cdef int64_t lanes = column.row_bytes // sizeof(Extent), step = entry // lanes, chunk = step >> column.shift
+    cdef Fault fault
+    if entry < 0 or step >= stop:
+        raise DamagedError(f"{column.directory.path}/{column.chunk_name(0)}: a step refers to frame {entry}, which "
+                           "is not stored; `mmreplay verify` lists all damage")
+    cdef Extent *extents = <Extent *>column.row(step, &fault)
+    if extents == NULL:
+        raise_fault(&fault)
+    cdef Extent extent = extents[entry % lanes]
+    cdef Map *map = column.mapped(chunk)
+    if extent.offset >> 48 or extent.bytes >> 32 or extent.offset < <uint64_t>column.chunk_bytes:
+        raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))
+    if <int64_t>(extent.offset + extent.bytes) > map.allocated_bytes:
+        map = column.map_grown(map, &fault)
+        if map == NULL:
+            raise_fault(&fault)
+        if <int64_t>(extent.offset + extent.bytes) > map.allocated_bytes:
+            raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))
+    found[0] = extent
+    return map
+
+
+cdef int add_entry(Spans *spans, Column column, int64_t entry, int64_t stop, char *out, int64_t bytes) except -1:
+    """Have an entry of that size copied to `out`; zeros for -1."""
+    cdef int64_t chunk = entry // <int64_t>(column.row_bytes // sizeof(Extent)) >> column.shift
+    cdef Extent extent
+    cdef Map *map = NULL
+    cdef const char *source = NULL
+    if spans.count == MAX_SPANS or (maps_are_crowded() and column.mapped(chunk) == NULL):
+        copy_spans(spans)
+    if entry != -1:
+        map = locate(column, entry, stop, &extent)
+        if extent.bytes != <uint64_t>bytes:
+            raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))
+        map.references += 1
+        source = map.base + extent.offset
+    spans.each[spans.count] = Span(source, out, bytes, map)
+    spans.count += 1
+    spans.bytes += bytes
+    return 0
+
+
+cdef int64_t begin_entries(Column column, const int64_t *entries, Py_ssize_t count, int64_t stop) except -1:
+    """Returns the step below which entries may be read: `stop`, or the task's if that is negative."""
+    if not column.is_pack:
+        raise ValueError("the column has no packs")
+    if stop < 0:
+        stop = column.cursor.checked_bounds().stop
+        if column.cursor.moved():
+            raise Moved
+    announce_rows(column, entries, count, column.row_bytes // sizeof(Extent))
+    return stop
+
+
+def copy_entries(Column column not None, cnp.ndarray entries, cnp.ndarray out not None, int64_t entry_bytes,
+                 int64_t stop=-1):
+    """Copy entries of one size side by side into `out`; -1 gives zeros."""
+    cdef const int64_t *values = id_values(entries)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(entries)
+    if not cnp.PyArray_ISCARRAY(out) or entry_bytes < 1 or cnp.PyArray_NBYTES(out) // entry_bytes != count:
+        raise ValueError("the entries do not fit the array")
+    cdef int64_t began = begin_batch(column.cursor)
+    stop = begin_entries(column, values, count, stop)
+    cdef Spans spans
+    open_spans(&spans, began < 0)
+    try:
+        for i in range(count):
+            add_entry(&spans, column, values[i], stop, <char *>cnp.PyArray_DATA(out) + i * entry_bytes, entry_bytes)
+        copy_spans(&spans)
+    finally:
+        close_spans(&spans)
+    end_batch(column.cursor, began, count)
+
+
+def read_entries(Column column not None, cnp.ndarray entries, int64_t stop=-1):
+    """(data, edges) of up to MAX_ENTRIES entries: entry i is data[edges[i]:edges[i + 1]]."""
+    cdef const int64_t *values = id_values(entries)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(entries)
+    if count > MAX_SPANS:
+        raise ValueError("too many entries at once")
+    cdef cnp.ndarray data, edges = new_vector(count + 1, cnp.NPY_INT64)
+    cdef int64_t *offsets = id_values(edges)
+    cdef int64_t began = begin_batch(column.cursor)
+    stop = begin_entries(column, values, count, stop)
+    cdef Extent extent
+    offsets[0] = 0
+    for i in range(count):
+        locate(column, values[i], stop, &extent)
+        offsets[i + 1] = offsets[i] + extent.bytes
+    data = new_vector(offsets[count], cnp.NPY_UINT8)
+    cdef Spans spans
+    open_spans(&spans, began < 0)
+    try:
+        for i in range(count):
+            add_entry(&spans, column, values[i], stop, <char *>cnp.PyArray_DATA(data) + offsets[i],
+                      offsets[i + 1] - offsets[i])
+        copy_spans(&spans)
+    finally:
+        close_spans(&spans)
+    end_batch(column.cursor, began, count)
+    return data, edges
+
+
+MAX_ENTRIES = MAX_SPANS
+
+
+def distinct(cnp.ndarray entries):
+    """`np.unique(entries, return_inverse=True)`, without its overhead."""
+    cdef const int64_t *values = id_values(entries)
+    cdef Py_ssize_t i, found = 0, count = cnp.PyArray_SIZE(entries)
+    cdef cnp.ndarray order = cnp.PyArray_ArgSort(entries.ravel(), 0, cnp.NPY_QUICKSORT)
+    cdef cnp.ndarray unique = new_vector(count, cnp.NPY_INT64), inverse = new_vector(count, cnp.NPY_INT64)
+    cdef int64_t *ranks = id_values(order)
+    cdef int64_t *uniques = id_values(unique)
+    cdef int64_t *inverses = id_values(inverse)
+    for i in range(count):
+        if found == 0 or values[ranks[i]] != uniques[found - 1]:
+            uniques[found] = values[ranks[i]]
+            found += 1
+        inverses[ranks[i]] = found - 1
+    return unique[:found], inverse
+
+
+cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pieces, int64_t piece_bytes) noexcept nogil:
+    cdef int64_t i, j
+    for i in range(pieces):
+        for j in range(stack):
+            memcpy(out + (i * stack + j) * piece_bytes, frames[j] + i * piece_bytes, piece_bytes)
+
+
+def assemble(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
+    """Fill `out` with stacks of frames, which are buffers of one size.
+
+    Each frame is `pieces` runs of bytes, which a stack interleaves.
+    """
+    cdef int64_t i, j, held = 0, count = stacks.shape[0], stack = stacks.shape[1]
+    if not cnp.PyArray_ISCARRAY(out) or pieces < 1 or count < 1 or not 0 < stack <= 256:
+        raise ValueError("the frames do not fit the array")
+    cdef int64_t frame_bytes = cnp.PyArray_NBYTES(out) // (count * stack)
+    cdef const char *sources[256]
+    cdef char *row = <char *>cnp.PyArray_DATA(out)
+    cdef bint valid = frame_bytes % pieces == 0 and cnp.PyArray_NBYTES(out) == count * stack * frame_bytes
+    cdef tuple kept = tuple(frames)
+    cdef Py_buffer *views = <Py_buffer *>malloc((len(kept) + 1) * sizeof(Py_buffer))
+    if views == NULL:
+        raise MemoryError
+    try:
+        for frame in kept:
+            PyObject_GetBuffer(frame, &views[held], PyBUF_SIMPLE)
+            valid = valid and views[held].len == frame_bytes
+            held += 1
+        with nogil:
+            for i in range(count):
+                for j in range(stack):
+                    valid = valid and 0 <= stacks[i, j] < held
+                    sources[j] = <const char *>views[stacks[i, j]].buf if valid else NULL
+                if not valid:
+                    break
+                if pieces == frame_bytes and stack == 4:
+                    mm_weave_bytes(row, sources[0], sources[1], sources[2], sources[3], pieces)
+                elif frame_bytes == 3 * pieces:
+                    weave(row, sources, stack, pieces, 3)
+                else:
+                    weave(row, sources, stack, pieces, frame_bytes // pieces)
+                row += stack * frame_bytes
+    finally:
+        for i in range(held):
+            PyBuffer_Release(&views[i])
+        free(views)
+    if not valid:
+        raise ValueError("the frames do not fit the array")

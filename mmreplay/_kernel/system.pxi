@@ -1,0 +1,45 @@
+# Every system call that the kernel makes: those of POSIX, and those of `system.h`.
+
+from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC
+from posix.mman cimport (
+    MADV_RANDOM, MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
+    madvise, mmap, munmap,
+)
+from posix.stat cimport S_ISREG, fstat, struct_stat
+from posix.uio cimport iovec
+from posix.unistd cimport close, ftruncate, pread, pwrite, usleep
+
+cdef extern from "<dirent.h>" nogil:
+    ctypedef struct DIR
+    struct dirent:
+        char *d_name
+    DIR *fdopendir(int fd)
+    dirent *readdir(DIR *listing)
+    int closedir(DIR *listing)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
+                       void (*child)() noexcept nogil)
+
+cdef extern from "system.h" nogil:
+    enum:
+        AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF
+    void mm_clear_errno()
+    int mm_allocate(int fd, int64_t offset, int64_t bytes)
+    void mm_punch(int fd, int64_t offset, int64_t bytes)
+    void mm_start_sync(int fd, int64_t offset, int64_t bytes)
+    void mm_will_need(iovec *ranges, int count)
+    int64_t mm_blocks_read(int64_t *major_faults)
+    int64_t mm_address_room(int64_t known_bytes)
+    int64_t mm_change_time(int directory, const char *path)
+    void mm_set_time(int directory, const char *path, int64_t ns)
+    int64_t mm_now_ns()
+    int mm_sync(int fd)
+    int mm_lock_byte(int fd, int type, int64_t offset)
+    int mm_try_range(int fd, int64_t offset, int64_t bytes)
+    int mm_rename_exactly(const char *source, const char *target, bint exchange)
+    int mm_range_is_held(int fd, int64_t offset, int64_t bytes)
+    uint32_t mm_file_system(int fd)
+    int openat(int directory, const char *path, int flags, int mode)
+    int unlinkat(int directory, const char *path, int flags)
+    int renameat(int old_directory, const char *old, int new_directory, const char *new)
