@@ -2,45 +2,39 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from numpy.typing import ArrayLike
-
 from mmreplay._base.arguments import (
+    Array,
     Batch,
-    Path,
+    Ids,
     Progress,
     checked_path,
     checked_progress,
     checked_seed,
     checked_sync_every,
-    flatten,
     whole_number,
 )
-from mmreplay._base.closing import Closing
-from mmreplay._base.fields import Field, checked_fields, differences
-from mmreplay._base.public import Public
-from mmreplay._base.retries import attempts
 from mmreplay._base.urls import checked_url
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.copies.send import Backup, send
 from mmreplay._engine.copies.snapshot import snapshot
-from mmreplay._engine.durability import changes, schema
+from mmreplay._engine.durability import changes
+from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
-from mmreplay._format.record import checked_attrs
 from mmreplay._handles import Handle, TaskHandle, reading
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import MAX_BATCH, Request
-from mmreplay._sampling.columns import FieldNames
-from mmreplay._sampling.picks import Pick
-from mmreplay._sampling.prefetch import Batches
-from mmreplay._sampling.views import View
-from mmreplay._task import Task
-from mmreplay.errors import ArgumentError, DamagedError, StorageError, UnknownTaskError
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.steps import Random
+from mmreplay._sources.any_buffer import AnyBuffer, Wish
+from mmreplay._sources.inside import declare
+from mmreplay._sources.source import Totals
+from mmreplay._task import Task, handle_of
+from mmreplay.errors import ArgumentError, DamagedError, FormatError
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -49,11 +43,28 @@ Mode = Literal["a", "r+", "x", "r"]
 def open(
     path: str | os.PathLike[str], mode: Mode = "a", *, seed: int | None = None, sync_every: float | None = 5.0
 ) -> "Buffer":
-    """Open the buffer in the directory `path`. No mode wipes data.
+    """Open the buffer in a directory. No mode wipes data.
 
-    Mode "a" creates or resumes it; with "r+" it must exist, with "x" it must not, and "r" writes nothing.
-    `seed` fixes this handle's draws. Steps are committed to the disk every `sync_every` seconds; None is
-    for scratch data, which outlasts a killed process but not a power cut.
+    Args:
+        path: A directory on a local file system.
+        mode: "a" creates or resumes the buffer. With "r+" it must exist, with "x" it must not, and "r"
+            writes nothing.
+        seed: Fixes this handle's draws.
+        sync_every: The seconds between commits to the disk. None is for scratch data, which outlasts a
+            killed process but not a power cut.
+
+    Returns:
+        The buffer. Close it, or use it in a `with` statement; nothing is lost if the process dies first.
+
+    Raises:
+        NotFoundError: There is no buffer, in mode "r" or "r+".
+        ExistsError: There is one, in mode "x".
+        FormatError: The path holds something else, or a buffer of a newer format.
+
+    Example:
+        >>> with mr.open("replay.zarr", seed=0) as buffer:
+        ...     buffer.task("walker", capacity=1_000_000).add(obs=np.zeros(17), rewards=1.0)
+        0
     """
     if mode not in ("a", "r+", "x", "r"):
         raise ArgumentError(f'mode must be "a", "r+", "x" or "r", not {mode!r}; no mode wipes a buffer')
@@ -61,7 +72,7 @@ def open(
     return Buffer(Handle(checked_path("path", path), mode, seed, sync_every))
 
 
-class Buffer(Closing, metaclass=Public):
+class Buffer(AnyBuffer[Task]):
     """Named tasks in one directory, shared by all processes that open it. Made by `mmreplay.open`.
 
     Safe between threads and across `fork`; it pickles as its path and mode.
@@ -78,10 +89,12 @@ class Buffer(Closing, metaclass=Public):
 
     @property
     def mode(self) -> str:
+        """The mode that it was opened in."""
         return self._handle.mode
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._handle.closed
 
     @property
@@ -100,37 +113,19 @@ class Buffer(Closing, metaclass=Public):
 
     # Tasks
 
-    def task(
-        self,
-        name: str,
-        *,
-        capacity: int | None = None,
-        fields: Mapping[str, Any] | None = None,
-        attrs: Mapping[str, Any] | None = None,
-    ) -> Task:
-        """Create a task, or resume it. An argument that contradicts what is stored is refused.
-
-        A new task without `capacity` is unbounded; one without `fields` infers them from its first write.
-        `attrs` is JSON data to keep with it, such as the environment's parameters.
-        """
-        escape(name)
-        capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        leaves = None if fields is None else checked_fields(fields)
-        attrs = None if attrs is None else checked_attrs(attrs)
-        store = self._handle.store
+    def _create_or_resume(self, wish: Wish) -> tuple[Task, int | None]:
+        store, (name, capacity, fields, attrs) = self._handle.store, wish
         if name not in self:
-            store.change(lambda: changes.create_task(store.root, name, capacity, leaves, dict(attrs or {})))
+            store.change(lambda: changes.create_task(store.root, name, capacity, fields, attrs or {}))
         task = self[name]
-        if leaves is not None and not task.fields:
-            require_as_stored(name, (capacity, attrs, None), (task.capacity, task.attrs, {}))
-            task._handle.change(schema.define_fields, leaves)
-        require_as_stored(name, (capacity, attrs, fields), (task.capacity, task.attrs, flatten(task.fields)))
-        return task
+        if fields is not None and not task.fields:
+            wish.require(task.capacity, task.attrs)
+            declare(task, fields)
+        return task, task.capacity
 
     def __getitem__(self, name: str) -> Task:
-        """The task of that name, which must exist. It is the same object each time, with its open episode."""
         task = self._tasks.get(name) if isinstance(name, str) else None
-        if task is not None and not task._handle.last_log.cursor.stale:
+        if task is not None and not handle_of(task).last_log.cursor.stale:
             return task
         escape(name)
         if task is not None and task.id == self._task_ids().get(name):
@@ -138,17 +133,6 @@ class Buffer(Closing, metaclass=Public):
         if task is not None:
             self._tasks.pop(name, None)
         return self._tasks.setdefault(name, Task(TaskHandle(self._handle, name)))
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._task_ids()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tasks)
-
-    @property
-    def tasks(self) -> list[str]:
-        """The names of all tasks in order of creation, whichever process made them."""
-        return list(self._task_ids())
 
     def _task_ids(self) -> dict[str, int]:
         store = self._handle.store
@@ -161,143 +145,87 @@ class Buffer(Closing, metaclass=Public):
         return task_ids
 
     def drop(self, name: str) -> None:
-        """Delete a task and its files. Its handles, in any process, raise an error from then on."""
+        """Delete a task and its files. Its handles, in any process, raise an error from then on.
+
+        Args:
+            name: The task's name.
+
+        Raises:
+            UnknownTaskError: There is no such task.
+        """
         escape(name)
         self._handle.store.drop(name)
         self._tasks.pop(name, None)
 
     # Across tasks
 
-    def sample(
-        self,
-        n: int,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        out: Batch | None = None,
-    ) -> Batch:
-        """Draw a batch from several tasks, with the options of `Task.sample`. Adds "task_ids".
+    @property
+    def _random(self) -> Random:
+        return self._handle.random
 
-        Without `mix`, all tasks count as one. With `mix={"real": 1, "model": 3}`, the rows are grouped in
-        that order and in exactly those shares, a fractional remainder being drawn at random.
-        """
-        shares = None if mix is None else mixing.checked_mix(mix)
-        request = Request(self._handle.random, view, pick, fields, out)
-        return self._sample(request, whole_number("n", n, 0, MAX_BATCH), shares)
+    def _draw(self, request: Request, n: int) -> Batch:
+        return self._reading(request.shares, lambda logs: mixing.sample_across(logs, request, n))
 
-    def _sample(self, request: Request, n: int, shares: dict[str, float] | None) -> Batch:
-        if shares is None:
-            return self._reading_all(lambda logs: mixing.sample_together(logs, request, n))
-        return reading(
-            self._handles(shares), lambda logs: mixing.sample_mix(logs, request, n, [*shares.values()])
-        )
+    def _draw_each(self, request: Request, names: Sequence[str], n: int) -> Batch:
+        return self._reading(names, lambda logs: mixing.sample_each(logs, request, n))
 
-    def sample_tasks(
-        self,
-        tasks: int | Iterable[str],
-        n: int,
-        *,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        out: Batch | None = None,
-    ) -> Batch:
-        """A batch with the leading shape (tasks, n), one task a row. Adds "task_ids".
-
-        `tasks` is a list of names, or a count to draw with replacement from the tasks that have data.
-        """
-        n = whole_number("n", n, 0, MAX_BATCH)
-        request = Request(self._handle.random, view, pick, fields, out)
-        if isinstance(chosen := mixing.checked_tasks(tasks, n), int):
-            return self._reading_all(lambda logs: mixing.sample_some(logs, request, chosen, n))
-        return reading(self._handles(chosen), lambda logs: mixing.sample_each(logs, request, n))
-
-    def batches(
-        self,
-        n: int,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        prefetch: int = 2,
-        replay_ratio: float | None = None,
-        tolerance: float = 0,
-        sampled: int | None = None,
-    ) -> Batches:
-        """`Task.batches` for `sample`. The replay ratio counts the steps of all tasks that are drawn from."""
-        n = whole_number("n", n, 0, MAX_BATCH)
-        shares = None if mix is None else mixing.checked_mix(mix)
-        request = Request(self._handle.random, view, pick, fields)
-
-        windows: dict[int, tuple[int, int]] = {}  # Of dropped tasks too: their credit has been spent.
+    def _totals(self, request: Request) -> Totals:
+        bounds: dict[int, tuple[int, int]] = {}  # Of dropped tasks too: their credit has been spent.
 
         def totals(logs: list[Log]) -> tuple[int, int]:
-            windows.update({log.id: log.cursor.bounds() for log in logs})
-            return sum(start for start, _ in windows.values()), sum(stop for _, stop in windows.values())
+            bounds.update({log.id: log.bounds() for log in logs})
+            return sum(start for start, _ in bounds.values()), sum(stop for _, stop in bounds.values())
 
-        return Batches(
-            lambda: self._sample(request, n, shares),
-            n,
-            lambda: self._reading_all(totals) if shares is None else reading(self._handles(shares), totals),
-            prefetch,
-            replay_ratio,
-            tolerance,
-            sampled,
-        )
+        return lambda: self._reading(request.shares, totals)
 
-    def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
-        """`Task.update_priorities` for a batch from several tasks. The rows of dropped tasks are skipped."""
+    def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
         self._handle.store.check(writing=True)
         names = {task_id: name for name, task_id in self._task_ids().items()}
-        parts = [
-            (self[names[task_id]]._handle, ids, values)
-            for task_id, ids, values in mixing.split_priorities(batch, priorities)
-            if task_id in names
-        ]
+        present = [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
         for write in (False, True):
-            for task, ids, values in parts:
+            for task, ids, values in present:
                 task.writing(updates.update_priorities, ids, values, write)
 
-    def _handles(self, names: Iterable[str]) -> list[TaskHandle]:
-        return [self[name]._handle for name in names]
+    def _reading(self, names: Iterable[str] | None, function: Callable[[list[Log]], _T]) -> _T:
+        """`function(logs)` for those tasks, or for all."""
 
-    def _reading_all(self, function: Callable[[list[Log]], _T]) -> _T:
-        for _ in attempts():
-            names = self._task_ids()
-            try:
-                known, handles = self._all_handles
-                if known is not names:
-                    self._all_handles = (names, handles := self._handles(names))
-                return reading(handles, function)
-            except UnknownTaskError:
-                if names == self._task_ids():
-                    raise
-        raise StorageError(
-            "the buffer's tasks are dropped faster than this call can read them; name some in mix="
-        )
+        def of_all(task_ids: dict[str, int]) -> _T:
+            known, handles = self._all_handles
+            if known is not task_ids:
+                self._all_handles = (task_ids, handles := [handle_of(self[name]) for name in task_ids])
+            return reading(handles, function)
+
+        if names is None:
+            return self._with_all_tasks(of_all)
+        return reading([handle_of(self[name]) for name in names], function)
 
     # The files
 
     def disk_bytes(self) -> int:
-        """The disk space that the buffer takes."""
+        """Return the disk space that the buffer takes."""
         store = self._handle.store
         store.check(writing=False)
         return store.root.disk_bytes()
 
     def verify(self, *, progress: Progress | None = None) -> list[Damage]:
-        """Check every file and every step's checksum, and list what is damaged. Writers may go on.
+        """Check every file and every step's checksum. Writers may go on.
 
-        `progress` is called with the steps checked so far and their total.
+        Args:
+            progress: A function that is called with the steps checked so far and their total.
+
+        Returns:
+            What is damaged: an empty list if all is well.
+
+        Example:
+            >>> buffer.verify()
+            []
         """
         store, task_ids, show = self._handle.store, self._task_ids(), checked_progress(progress)
         done = total = 0
         for name in task_ids if progress else ():
             try:
                 total += len(self[name])
-            except (DamagedError, KeyError):
+            except (DamagedError, FormatError, KeyError):
                 continue
 
         def advance(steps: int) -> None:
@@ -308,9 +236,20 @@ class Buffer(Closing, metaclass=Public):
         return [found for name, id in task_ids.items() for found in verify_task(store, name, id, advance)]
 
     def snapshot(self, dest: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
-        """Commit, and make the new local directory `dest` a buffer as this one is now, with its random state.
+        """Commit, and copy the buffer as it is now, with its random state. Writers go on.
 
-        Writers go on. It is complete or absent, and mostly hard links; neither side can change the other.
+        The copy is complete or absent. It is mostly hard links, but neither side can change the other.
+
+        Args:
+            dest: A local directory that does not exist yet.
+            progress: A function that is called with the bytes done so far and their total.
+
+        Raises:
+            ExistsError: `dest` exists.
+            DamagedError: A file of the buffer is missing or short.
+
+        Example:
+            >>> buffer.snapshot("checkpoint-1")
         """
         rng_state = json.dumps(self.rng_state)
         snapshot(self._handle.store, checked_path("dest", dest), rng_state, checked_progress(progress))
@@ -323,9 +262,25 @@ class Buffer(Closing, metaclass=Public):
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
     ) -> Backup:
-        """Send a snapshot to a directory or an fsspec URL: only the parts that are not there yet.
+        """Send a snapshot elsewhere: only the parts that are not there yet. Writers go on.
 
-        Then all but the newest `keep` backups there are removed. An interrupted one harms no earlier one.
+        An interrupted backup harms no earlier one.
+
+        Args:
+            url: A directory, or a URL that fsspec knows, such as "s3://bucket/run".
+            keep: How many of the newest backups there to keep.
+            storage_options: For fsspec, such as credentials.
+            progress: A function that is called with the bytes done so far and their total.
+
+        Returns:
+            The backup's number and sizes.
+
+        Raises:
+            StorageError: The place cannot be reached or written to.
+
+        Example:
+            >>> buffer.backup("backups").number
+            1
         """
         rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
         with Remote(checked_url("url", url), storage_options) as remote:
@@ -346,27 +301,5 @@ class Buffer(Closing, metaclass=Public):
         return f"<mmreplay.Buffer {self.path}, {'closed' if self.closed else f'mode {self.mode!r}'}>"
 
 
-def require_as_stored(
-    name: str,
-    given: tuple[int | None, Mapping[str, Any] | None, Mapping[str, Any] | None],
-    stored: tuple[int | None, Mapping[str, Any], Mapping[Path, Field]],
-) -> None:
-    """Each is a task's (capacity, attrs, fields). What is given as None may be anything."""
-    (capacity, attrs, fields), conflicts = given, []
-    if capacity not in (None, stored[0]):
-        conflicts.append(f"capacity is {capacity}, but stored as {stored[0]} (task.resize changes it)")
-    for key in () if attrs is None else {**stored[1], **attrs}:
-        if attrs is not None and (key in attrs, attrs.get(key)) != (key in stored[1], stored[1].get(key)):
-            conflicts.append(
-                f"attrs[{key!r}] is {_shown(attrs, key)}, but stored as {_shown(stored[1], key)}"
-            )
-    conflicts += [] if fields is None else differences(fields, stored[2])
-    if conflicts:
-        raise ArgumentError(
-            f"task {name!r} exists and differs: {'; '.join(conflicts)}. "
-            "Leave the argument out to resume it, or use another name"
-        )
-
-
-def _shown(attrs: Mapping[str, Any], key: str) -> str:
-    return f"{attrs[key]!r:.60}" if key in attrs else "absent"
+def store_of(buffer: Buffer) -> Store:
+    return buffer._handle.store  # noqa: SLF001 (the one way in for the rest of the package)

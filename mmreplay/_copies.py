@@ -14,7 +14,7 @@ from mmreplay._base.arguments import (
     whole_number,
 )
 from mmreplay._base.urls import checked_url
-from mmreplay._buffer import Buffer, open
+from mmreplay._buffer import Buffer, open, store_of
 from mmreplay._engine.copies import snapshot
 from mmreplay._engine.copies.capture import capture
 from mmreplay._engine.copies.fetch import fetch, find
@@ -38,10 +38,30 @@ def restore(
     sync_every: float | None = 5.0,
     progress: Progress | None = None,
 ) -> Buffer:
-    """Make the buffer at `path` what it was in a snapshot or backup, and open it with that random state.
+    """Make the buffer at `path` what it was in a snapshot or backup. A crash leaves the old or the new.
 
-    `path` must be absent unless `replace`, which is refused while the buffer there is open. A crash leaves
-    the old or the new. `number` chooses a backup other than the newest.
+    Args:
+        source: The snapshot's directory, or the directory or URL of the backups.
+        path: Where the buffer is to be. It must not exist, unless `replace`.
+        replace: Put it in the place of the buffer there, which must be closed in every process.
+        number: Which backup to take. By default the newest.
+        storage_options: For fsspec, such as credentials.
+        sync_every: As for `open`.
+        progress: A function that is called with the bytes done so far and their total.
+
+    Returns:
+        The buffer, open, with the random state that it had.
+
+    Raises:
+        NotFoundError: There is no such snapshot or backup.
+        ExistsError: `path` exists.
+        DamagedError: The source is not whole.
+
+    Example:
+        >>> buffer.snapshot("checkpoint")
+        >>> with mr.restore("checkpoint", "again.zarr") as again:
+        ...     len(again["demo"])
+        100
     """
     path, replace, show = checked_path("path", path), flag("replace", replace), checked_progress(progress)
     number = None if number is None else whole_number("number", number, 1)
@@ -77,7 +97,7 @@ def restore(
 
 def adopt_saved_rng_state(buffer: Buffer) -> None:
     """That of whoever made this snapshot, if it is one."""
-    if (rng_state := buffer._handle.store.root.catalog().rng_state) is not None:
+    if (rng_state := store_of(buffer).root.catalog().rng_state) is not None:
         with parsing(os.path.join(buffer.path, METADATA)):
             buffer.rng_state = json.loads(rng_state)
 
@@ -85,8 +105,20 @@ def adopt_saved_rng_state(buffer: Buffer) -> None:
 def repair(
     path: str | os.PathLike[str], dest: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> list[Damage]:
-    """Copy every intact step of a damaged buffer into a new one, and list what was lost.
+    """Copy every intact step of a damaged buffer into a new one. The original is left alone.
 
-    The original is left alone. Episodes are cut at the gaps, and the steps get new ids, from 0.
+    Episodes are cut at the gaps, and the steps get new ids, from 0.
+
+    Args:
+        path: The damaged buffer.
+        dest: A directory that does not exist yet.
+        progress: A function that is called with the steps done so far and their total.
+
+    Returns:
+        What was lost.
+
+    Raises:
+        FormatError: Nothing at `path` can be repaired, or a task needs a newer mmreplay.
+        ExistsError: `dest` exists.
     """
     return rebuild(checked_path("path", path), checked_path("dest", dest), checked_progress(progress))

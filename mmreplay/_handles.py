@@ -1,4 +1,4 @@
-"""What buffers, tasks and writers stand on: a way to the store that outlasts forks and changes."""
+"""Reopening a buffer's files after a fork, and a task's after another process has changed its fields."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -6,11 +6,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from mmreplay._base import system
-from mmreplay._base.imports import importing
 from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live.log import Log
-from mmreplay._kernel import core
+from mmreplay._sampling.executor import seeded
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
@@ -25,8 +24,7 @@ class Handle:
     def __init__(self, path: str, mode: str, seed: int | None, sync_every_s: float | None) -> None:
         self.mode = mode
         self.sync_every_s = sync_every_s
-        with importing():  # NumPy imports its generators on first use.
-            self.random = core.Random(seed)
+        self.random = seeded(seed)
         self._store = self._open(path, mode)
         self._forked_stores: dict[int, Store] = {}
 
@@ -80,6 +78,7 @@ class TaskHandle:
 
     def __init__(self, handle: Handle, name: str, task_id: int | None = None) -> None:
         self.handle = handle
+        self.random = handle.random
         self.name = name
         handle.store.check(writing=False)
         self.id = handle.store.root.task_id(name, task_id)

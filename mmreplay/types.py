@@ -6,6 +6,8 @@ from mmreplay._engine.repair.verify import Damage
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
+from mmreplay._sources.sink import Sink
+from mmreplay._sources.source import Source
 from mmreplay._writer import Writer
 
-__all__ = ["Backup", "Batch", "Batches", "Damage", "Pick", "Progress", "View", "Writer"]
+__all__ = ["Backup", "Batch", "Batches", "Damage", "Pick", "Progress", "Sink", "Source", "View", "Writer"]

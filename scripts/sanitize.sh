@@ -23,7 +23,7 @@ export PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null
 LD_PRELOAD="$(cc -print-file-name=libasan.so)"
 export LD_PRELOAD
 python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
-[ $# -gt 0 ] || set -- tests/kernel tests/sampling tests/storage/test_{cold,damage,packed,recovery}.py \
-    tests/test_{changes,machine,repair,task,values,writer}.py
+[ $# -gt 0 ] || set -- tests/{kernel,sampling,fields,engine/repair} tests/base/test_values.py \
+    tests/engine/live/test_cold.py tests/engine/durability/test_{changes,recovery}.py tests/test_{machine,task,writer}.py
 # The sanitizer's quarantine grows, and all runs slower.
 MMREPLAY_TEST_PATIENCE_S=600 python -m pytest -q --capture=sys --timeout 900 -k "not memory_stays_flat" "$@"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mmreplay as mr
-from mmreplay._format import layout
+from mmreplay._format import chunking
 from tests.helpers import TINY_CHUNKS
 from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd  # noqa: F401
 
@@ -26,4 +26,4 @@ def buffer(path):
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     for name, value in TINY_CHUNKS.items():
-        monkeypatch.setattr(layout, name, value)
+        monkeypatch.setattr(chunking, name, value)

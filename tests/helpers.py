@@ -15,7 +15,7 @@ import mmreplay as mr
 
 ROOT = Path(__file__).parent.parent
 FORK = multiprocessing.get_context("fork")
-# For `layout`: chunks of a few rows, so that small tests cross many of them.
+# For `chunking`: chunks of a few rows, so that small tests cross many of them.
 TINY_CHUNKS = {
     "_SMALLEST_CHUNK_BYTES": 16,
     "_UNBOUNDED_CHUNK_ROWS": 8,

@@ -17,7 +17,7 @@ import pytest
 import mmreplay as mr
 from mmreplay import formats
 from mmreplay._cli import command
-from mmreplay.types import Writer
+from mmreplay.types import Damage, Writer
 from tests.helpers import ROOT, extra, import_torchrl
 
 PACKAGES = {"errors", "formats", "integrations", "presets", "types"}
@@ -49,12 +49,13 @@ def test_importing_it_loads_no_other_library_than_numpy():
         mr.Recent(5),
         mr.Prioritized(0.5),
         mr.Shuffled(),
+        Damage("a", "lost", ("a/x/c.0",)),
     ],
     ids=repr,
 )
 def test_the_pickles_that_checkpoints_hold_name_no_private_module(value):
     data = pickle.dumps(value)
-    assert not any("mmreplay." in str(argument) for _, argument, _ in pickletools.genops(data))
+    assert not any("mmreplay._" in str(argument) for _, argument, _ in pickletools.genops(data))
     assert repr(pickle.loads(data)) == repr(value)
 
 
@@ -147,7 +148,7 @@ def test_the_reference_has_every_name_and_signature(module, needs):
 def test_the_reference_has_every_member(kind):
     arguments = inspect.signature(kind).parameters if kind is mr.Field else ()  # Each is an attribute.
     assert set(inspect.get_annotations(kind)) <= set(arguments)
-    for name, member in vars(kind).items():
+    for name, member in inspect.getmembers(kind):
         if not name.startswith("_"):
             assert (written(name, member) if callable(member) else f"`{name}`") in REFERENCE
 

@@ -15,6 +15,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError, IdError
 
 Array = NDArray[Any]
 Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Path = tuple[str, ...]
 """The keys that lead to a field in a nested step."""
 Batch = dict[str, Any]

@@ -5,11 +5,27 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mmreplay._base.arguments import Array, Ids, Path, as_array, as_ids, cast, is_empty, label, nest, squeezed
+from mmreplay._base.arguments import (
+    Array,
+    Ids,
+    Mask,
+    Path,
+    as_array,
+    as_ids,
+    cast,
+    is_empty,
+    label,
+    nest,
+    squeezed,
+    whole_number,
+)
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.notices import Notices
 from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+MAX_ENVS = 1 << 24
 
 Leading = tuple[int, ...]
 """The axes that come before a field's own: (), (steps,), (envs,) or (steps, envs)."""
@@ -164,3 +180,20 @@ def _require_leading(path: Path, array: Array, leading: Leading) -> None:
             f"{label(path)} has shape {array.shape}, but every value of this call must have the "
             f"leading axes {leading}"
         )
+
+
+def checked_mask(where: ArrayLike | None, num_envs: int | None) -> Mask | None:
+    """None stands for all."""
+    if where is None:
+        return None
+    if num_envs is None:
+        raise ArgumentError("where= needs a writer for several environments: task.writer(num_envs)")
+    mask = as_array("where", where)
+    if mask.shape != (num_envs,):
+        raise ArgumentError(f"where has shape {mask.shape}, but must be a mask of shape ({num_envs},)")
+    mask = np.ascontiguousarray(cast("where", mask, np.dtype(bool)))
+    return None if mask.all() else mask
+
+
+def checked_num_envs(num_envs: Any) -> int | None:
+    return None if num_envs is None else whole_number("num_envs", num_envs, 1, MAX_ENVS)

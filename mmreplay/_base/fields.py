@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmreplay._base.arguments import Array, Path, as_array, cast, flag, flatten, label, squeezed, whole_number
-from mmreplay._base.codecs import Codec
+from mmreplay._base.codecs.table import plainly
 from mmreplay._base.flags import END_FLAGS
-from mmreplay._base.lazy import lazy
 from mmreplay._base.public import Public
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -34,14 +33,24 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Field(metaclass=Public):
-    """The shape and dtype of one value of a step.
+    """The shape and dtype of one value of a step. Each argument is an attribute.
 
-    A step may leave out a field that has a `default`: a scalar, or an array of the field's shape.
-    A `mutable` field can be changed by `Task.update`, and has no checksum.
+    Args:
+        shape: Of one value: a tuple, a length, or () for a scalar.
+        dtype: bool, an integer, float16 to float64, complex64 or complex128.
+        default: A scalar, or an array of the field's shape. A step may then leave the field out.
+        mutable: Whether `Task.update` may change it. Such a field has no checksum.
+        codec: Compresses each value: "zstd", "lz4", or a Zstd, Blosc or GZip of numcodecs.
+        dedupe: A frame that its stream has just stored is not stored again. On `<name>`, that covers
+            `next_<name>` too.
+        stack, stack_axis: For `dedupe`: a value is that many frames, along that axis.
 
-    `codec` compresses each value: "zstd", "lz4", or a Zstd, Blosc or GZip of numcodecs. With `dedupe`, a
-    value is `stack` frames along `stack_axis`, and a frame that its stream has just stored is not stored
-    again. On `<name>`, that covers `next_<name>` too.
+    Raises:
+        ArgumentError: An argument is wrong, or two do not go together.
+
+    Example:
+        >>> mr.Field((4, 84, 84), "uint8", dedupe=True, stack=4, codec="zstd").row_bytes
+        28224
     """
 
     shape: tuple[int, ...]
@@ -74,7 +83,7 @@ class Field(metaclass=Public):
                 f"{MAX_ROW_BYTES}; split it into several steps or fields"
             )
         object.__setattr__(self, "default", None if default is None else self._checked_default(default))
-        object.__setattr__(self, "codec", None if codec is None else Codec.of(codec).argument)
+        object.__setattr__(self, "codec", None if codec is None else plainly(codec))
         object.__setattr__(self, "dedupe", flag("dedupe", dedupe))
         object.__setattr__(self, "stack", whole_number("stack", stack, 1, MAX_STACK))
         axes = max(len(self.shape), 1)
@@ -86,35 +95,10 @@ class Field(metaclass=Public):
             raise ArgumentError(
                 f"axis {axis} of shape {self.shape} cannot be {self.stack} frames; check stack_axis"
             )
-        if self.mutable and self._packed:
+        if self.mutable and not is_plain(self):
             raise ArgumentError(
                 "a mutable field is overwritten in place, so it cannot have a codec or dedupe"
             )
-
-    @lazy
-    def _codec(self) -> Codec | None:
-        return None if self.codec is None else Codec.of(self.codec)
-
-    @property
-    def _packed(self) -> bool:
-        """Whether it is compressed or deduplicated."""
-        return self.dedupe or self.codec is not None
-
-    @property
-    def _is_image(self) -> bool:
-        """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
-        return self.dtype == np.uint8 and len(self.shape) > 1 and self.row_bytes >= _SMALLEST_IMAGE_BYTES
-
-    @property
-    def _frame_shape(self) -> tuple[int, ...]:
-        return tuple(
-            size // self.stack if axis == self.stack_axis else size for axis, size in enumerate(self.shape)
-        )
-
-    @property
-    def _pieces(self) -> int:
-        """In how many runs of bytes a frame lies in its stack."""
-        return math.prod(self.shape[: self.stack_axis])
 
     @property
     def row_bytes(self) -> int:
@@ -138,7 +122,7 @@ class Field(metaclass=Public):
             self.dtype.name,
             default,
             self.mutable,
-            self._codec,
+            repr(self.codec),
             self.dedupe,
             self.stack,
             self.stack_axis,
@@ -151,7 +135,7 @@ class Field(metaclass=Public):
         return hash(self._identity())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Field, **{k: v for k, v in vars(self).items() if not k.startswith("_")}), ()
+        return partial(Field, **vars(self)), ()
 
     def __repr__(self) -> str:
         options = "" if self.default is None else f", default={self.default.tolist()!r:.60}"
@@ -159,6 +143,25 @@ class Field(metaclass=Public):
         options += f", codec={self.codec!r}" * (self.codec is not None) + ", dedupe=True" * self.dedupe
         options += f", stack={self.stack}, stack_axis={self.stack_axis}" * (self.stack > 1)
         return f"Field({self.shape}, {self.dtype.name!r}{options})"
+
+
+def is_plain(field: Field) -> bool:
+    """Whether its values are stored as they are."""
+    return not field.dedupe and field.codec is None
+
+
+def must_be_plain(path: Path, field: Field) -> bool:
+    """The kernel reads rewards and flags step by step, and overwrites mutable values in place."""
+    return field.mutable or path[0] in ("rewards", *END_FLAGS)
+
+
+def is_image(field: Field) -> bool:
+    """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
+    return field.dtype == np.uint8 and len(field.shape) > 1 and field.row_bytes >= _SMALLEST_IMAGE_BYTES
+
+
+def frame_shape(field: Field) -> tuple[int, ...]:
+    return tuple(n // field.stack if axis == field.stack_axis else n for axis, n in enumerate(field.shape))
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -195,7 +198,7 @@ def checked_fields(fields: Any) -> dict[Path, Field]:
             raise ArgumentError("'ids' is reserved for the ids in a batch; give the field another name")
         if field.mutable and len(path) == 1 and path[0] in END_FLAGS:
             raise ArgumentError(f"{path[0]} cannot be mutable, since it decides where episodes end")
-        if field._packed and path[0] in ("rewards", *END_FLAGS):
+        if not is_plain(field) and must_be_plain(path, field):
             raise ArgumentError(
                 f"{label(path)} is read step by step by the views, so it cannot have a codec or dedupe"
             )
@@ -220,7 +223,7 @@ def frame_owner(path: Path, fields: Mapping[Path, Field]) -> Path:
 def _covered(path: Path, fields: Mapping[Path, Field]) -> Field:
     field, owner = fields[path], fields[frame_owner(path, fields)]
     if field.codec not in (None, owner.codec) or (
-        field.stack > 1 and field._frame_shape != owner._frame_shape
+        field.stack > 1 and frame_shape(field) != frame_shape(owner)
     ):
         raise ArgumentError(
             f"{label(path)} shares its frames with its predecessor, and so must not differ in codec or stack"

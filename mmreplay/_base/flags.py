@@ -10,13 +10,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Array, Path
+from mmreplay._base.arguments import Array, Mask, Path
 
 END_FLAGS = ("terminals", "truncations")
-
-Mask = NDArray[np.bool_]
 
 
 class Flag(NamedTuple):

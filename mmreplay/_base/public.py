@@ -4,8 +4,8 @@ Rewriting `__module__` would do that too, but `inspect` and `typing` look for a 
 """
 
 import copyreg
-import sys
 from abc import ABCMeta
+from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,9 +15,10 @@ class Public(ABCMeta):
 
 
 def _reduced(kind: type) -> Any:
-    package = kind.__module__.partition("._")[0]
-    if package.partition(".")[0] == "mmreplay" and getattr(sys.modules[package], kind.__name__, None) is kind:
-        return resolve_name, (f"{package}:{kind.__name__}",)
+    own = kind.__module__.partition("._")[0]
+    for package in (own, "mmreplay.types") if own.partition(".")[0] == "mmreplay" else ():
+        if getattr(import_module(package), kind.__name__, None) is kind:
+            return resolve_name, (f"{package}:{kind.__name__}",)
     return kind.__qualname__
 
 

@@ -12,6 +12,7 @@ from rich.table import Table
 
 import mmreplay
 from mmreplay._base.arguments import flatten
+from mmreplay._base.codecs.table import codec_of
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
 
@@ -25,7 +26,7 @@ def info(path: str, as_json: bool, watching: bool, interval: float) -> None:
     """Show tasks, fields, steps, episodes, returns and disk use."""
     if watching:
         watch(path, interval, as_json)
-    tasks = []
+    tasks, unread = [], []
     with mmreplay.open(path, "r") as buffer, progress_bar("reading tasks") as show:
         names = buffer.tasks
         for done, name in enumerate(names):
@@ -34,11 +35,15 @@ def info(path: str, as_json: bool, watching: bool, interval: float) -> None:
                 tasks.append(_describe(buffer[name]))
             except mmreplay.errors.UnknownTaskError:
                 continue  # Dropped meanwhile.
+            except mmreplay.errors.FormatError as error:
+                unread.append(error)
         summary = {"path": buffer.path, "disk_bytes": buffer.disk_bytes(), "tasks": tasks}
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
         _show(summary)
+    if unread:
+        raise unread[0]
 
 
 def _describe(task: mmreplay.Task) -> dict[str, Any]:
@@ -75,7 +80,7 @@ def _options(field: mmreplay.Field) -> dict[str, Any]:
     """Those that are set."""
     options = {
         "mutable": field.mutable,
-        "codec": field._codec and field._codec.config["id"],
+        "codec": field.codec and codec_of(field.codec).id,
         "dedupe": field.dedupe,
     }
     stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}

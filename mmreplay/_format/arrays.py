@@ -2,11 +2,16 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+
+from mmreplay._base.codecs.codec import Codec
+from mmreplay._base.codecs.table import codec_of
 from mmreplay._base.fields import Field
+from mmreplay._base.lazy import lazy
 from mmreplay._format.documents import array_document
 from mmreplay._format.names import METADATA
-from mmreplay._kernel import core
 
 EXTENT_BYTES = 16
 _CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)
@@ -22,9 +27,12 @@ class ArraySpec:
     factor: int = 0  # Of its CRC in a step's digest, if its rows are a field's plain values; else 0.
     rows_kept_behind: int = 0  # Below `start`.
     lanes: int = 0  # Above 0 if its chunks are packs.
-    frames: tuple[str, int] | None = (
-        None  # For references: the array that they point into, and the stack's axis.
-    )
+    attributes: tuple[tuple[str, Any], ...] = ()  # For other readers of the array.
+
+    @lazy
+    def codec(self) -> Codec | None:
+        """Of a pack's entries."""
+        return None if self.field.codec is None else codec_of(self.field.codec)
 
     @property
     def mutable(self) -> bool:
@@ -53,15 +61,12 @@ class ArraySpec:
             [self.length(stop), *field.shape],
             field.dtype,
             self.length(self.chunk_rows),
-            ([field._codec.document(field.dtype)] if field._codec else []) if self.lanes else None,
-            self.frames and {"frames": self.frames[0], "stack_axis": self.frames[1]},
+            ([self.codec.document(field.dtype)] if self.codec else []) if self.lanes else None,
+            dict(self.attributes),
         )
 
     def chunk_name(self, chunk: int) -> str:
         return f"{self.directory}/c.{chunk}{'.0' * len(self.field.shape)}"
-
-    def has_chunk(self, directory: core.Directory, chunk: int) -> bool:
-        return directory.has(self.chunk_name(chunk), self.chunk_bytes, self.lanes > 0)
 
     def chunks(self, start: int, stop: int) -> range:
         """The chunks that hold rows `start` to `stop`."""
@@ -69,10 +74,22 @@ class ArraySpec:
             range(start // self.chunk_rows, (stop - 1) // self.chunk_rows + 1) if start < stop else range(0)
         )
 
+    def head_bytes(self, rows: int) -> int:
+        """How much of a chunk's beginning `cut` needs to see."""
+        return rows * self.lanes * EXTENT_BYTES
+
+    def cut(self, head: bytes, rows: int) -> tuple[bytes, int, int]:
+        """For a copy of a chunk's first rows: (its new beginning, how far the old bytes count, its size)."""
+        if not self.lanes:
+            return b"", rows * self.field.row_bytes, self.chunk_bytes
+        offsets, sizes = np.frombuffer(head, np.int64).reshape(-1, 2).T
+        size_bytes = int((offsets + sizes)[offsets != -1].max(initial=self.chunk_bytes))
+        return head.ljust(self.chunk_bytes, b"\xff"), size_bytes, size_bytes
+
     def first_needed_row(self, start: int) -> int:
         return max(start - self.rows_kept_behind, 0)
 
 
-def chunk_number(file_name: str) -> int | None:
-    match = _CHUNK_NAME.fullmatch(file_name)
-    return int(match[1]) if match else None
+def chunk_numbers(file_names: list[str]) -> list[int]:
+    """Of those that name chunks, in order."""
+    return sorted({int(match[1]) for match in map(_CHUNK_NAME.fullmatch, file_names) if match})

@@ -10,7 +10,8 @@ from mmreplay._format.documents import group_document, parsing, sealed, unsealed
 from mmreplay._format.names import METADATA, escape
 from mmreplay.errors import FormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A buffer stays at 1 until the record of one of its tasks is to list a feature."""
 MAX_TASKS = 20_000  # A process keeps one map for each task that it uses.
 MAX_TASK_ID = 2**40
 
@@ -23,10 +24,11 @@ class Catalog:
     task_ids: dict[str, int] = field(default_factory=dict)  # By name, in order of creation.
     next_task_id: int = 0
     rng_state: str | None = None  # Of whoever made this snapshot, as JSON.
+    format: int = 1
 
     def encode(self) -> bytes:
         ours = {
-            "format": FORMAT_VERSION,
+            "format": self.format,
             "uid": self.uid,
             "tasks": list(self.task_ids.items()),
             "next_task_id": self.next_task_id,
@@ -42,9 +44,9 @@ class Catalog:
             version = attributes["mmreplay"]["format"] if "mmreplay" in attributes else None
         if version is None:
             raise FormatError(f"{buffer_path} is a Zarr store but not an mmreplay buffer; use another path")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise FormatError(
-                f"{buffer_path} has format version {version!r}, and this mmreplay reads version "
+                f"{buffer_path} has format version {version!r}, and this mmreplay reads versions up to "
                 f"{FORMAT_VERSION}; upgrade mmreplay"
             )
         with parsing(path):
@@ -53,4 +55,5 @@ class Catalog:
             task_ids = {name: whole_number("a task's id", id, 0, next_id - 1) for name, id in ours["tasks"]}
             if len({escape(name) for name in task_ids}) != len(set(task_ids.values())):
                 raise ValueError("two tasks have one id")
-            return cls(str(ours["uid"]), task_ids, next_id, ours["rng_state"] and str(ours["rng_state"]))
+            rng_state = ours["rng_state"] and str(ours["rng_state"])
+            return cls(str(ours["uid"]), task_ids, next_id, rng_state, int(version))

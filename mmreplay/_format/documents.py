@@ -1,9 +1,10 @@
 """Zarr v3 metadata documents, and the checksum that guards our attributes in them."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,16 @@ def array_document(
             "attributes": attributes or {},
         }
     )
+
+
+def is_our_node(content: bytes) -> bool:
+    """Whether it is the document of a group or array as we make them inside a task."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        document = json.loads(content)
+        if document["node_type"] == "group":
+            return bool(document == json.loads(group_document()))
+        return bool(re.fullmatch(r"step(_lane_\d+)?", document["dimension_names"][0]))
+    return False
 
 
 def sealed(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from mmreplay._base.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
+from mmreplay._format.features import require_known
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, SPARE_RECORD, escape
+from mmreplay._format.stored import Kinds
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20
@@ -32,10 +34,15 @@ class Record:
     start: int = 0
     stop: int = 0
     synced: int = 0  # Rows below it are on the disk. Less than `stop` only after a scratch commit.
-    alpha: float | None = (
-        None  # The layout has it too, but priorities may be switched on before there is one.
-    )
+    # The layout has it too, but priorities may be switched on before there is one.
+    alpha: float | None = None
     largest_mass: float = 1.0
+    features: frozenset[str] = frozenset()  # Only in a buffer of format 2. They are never taken away.
+
+    def with_layout(self, layout: Layout | None) -> Self:
+        """It gains the features of the new fields."""
+        needed = (layout.features if layout else set()) - (self.layout.features if self.layout else set())
+        return replace(self, layout=layout, features=self.features | needed)
 
     @property
     def document_name(self) -> str:
@@ -50,7 +57,7 @@ class Record:
             "task": {"buffer": self.buffer_uid, "name": self.name, "id": self.id},
             "priorities": None if self.alpha is None else {"alpha": self.alpha, "largest": self.largest_mass},
             "layout": self.layout and self.layout.encode(),
-        }
+        } | ({"features": sorted(self.features)} if self.features else {})
         return group_document(sealed(attributes))
 
     def documents(self) -> dict[str, bytes]:
@@ -69,14 +76,18 @@ class Record:
         return content
 
     @classmethod
-    def decode(cls, content: bytes, path: str) -> Self:
+    def decode(cls, content: bytes, path: str, kinds: Kinds) -> Self:
         with parsing(path):
-            keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
-            ours = unsealed(json.loads(content)["attributes"], keys)
-            task, capacity = ours["task"], ours["capacity"]
+            ours = _attributes(content)
+            task, features = dict(ours["task"]), frozenset(map(str, ours.get("features", ())))
+        require_known(features, (kind.feature for kind in kinds), task.get("name", ""), path)
+        with parsing(path):
+            capacity = ours["capacity"]
             priorities = ours["priorities"]
             alpha = None if priorities is None else real_number("alpha", priorities["alpha"], 0, MAX_ALPHA)
-            layout = None if ours["layout"] is None else Layout.decode(task["name"], ours["layout"], alpha)
+            layout = (
+                None if ours["layout"] is None else Layout.decode(task["name"], ours["layout"], alpha, kinds)
+            )
             stop = whole_number("stop", ours["cursor"]["stop"], 0, MAX_COUNT if layout else 0)
             return cls(
                 buffer_uid=task["buffer"],
@@ -92,7 +103,31 @@ class Record:
                 largest_mass=1.0
                 if priorities is None
                 else real_number("largest", priorities["largest"], 1, 2.0**128),
+                features=features,
             )
+
+
+def _attributes(content: bytes) -> dict[str, Any]:
+    attributes = json.loads(content)["attributes"]
+    keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
+    try:
+        return unsealed(attributes, keys)  # In format 1, "features" may be somebody else's.
+    except ValueError:
+        if "features" not in attributes:
+            raise
+        return unsealed(attributes, (*keys, "features"))
+
+
+def owner_of(content: bytes, path: str) -> tuple[str, str, int, int]:
+    """(buffer's uid, task's name, its id, its `stop`), whatever features the record has."""
+    with parsing(path):
+        ours = _attributes(content)
+        return (
+            str(ours["task"]["buffer"]),
+            str(ours["task"]["name"]),
+            int(ours["task"]["id"]),
+            int(ours["cursor"]["stop"]),
+        )
 
 
 def record_name(task_name: str) -> str:

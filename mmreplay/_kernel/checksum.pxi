@@ -23,9 +23,6 @@ cdef uint32_t MARKED_END = 1U << 31  # `end_episode` was called after this step.
 cdef uint32_t OPEN = 1U << 30  # The stream may go on; the low bits name its owner.
 
 LINK_LOW_BITS = LOW_BITS
-LINK_ENDS = ENDS
-LINK_CLOSES_APPEND = CLOSES_APPEND
-FORWARD_MARKED_END = MARKED_END
 
 cdef packed struct Sealed:
     int64_t id

@@ -1,217 +1,218 @@
-"""Making a batch: a pick chooses slots from some tasks, and a view builds the rows round them."""
+"""Planning a batch: a pick chooses slots from some tasks, and a view plans the rows round them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Batch, Ids
+from mmreplay._base.arguments import Array, Batch, Ids, Path
 from mmreplay._base.retries import Moved
-from mmreplay._engine.live.log import Log
-from mmreplay._engine.live.misreadings import ROLES, misreadings
-from mmreplay._fields.unpacking import Gatherer
-from mmreplay._kernel import core
-from mmreplay._sampling.columns import Columns, FieldNames, checked_names, columns_like, columns_of
-from mmreplay._sampling.output import Output, SharedOutput
-from mmreplay._sampling.picks import NothingToDraw, Pick, Prioritized, ZeroPriorities
-from mmreplay._sampling.sources import Drawn, Source, by_source
+from mmreplay._sampling.choice import Choice, FieldNames, checked_names, choice_like, choice_of
+from mmreplay._sampling.executor import assemble, execute, execute_range, importance_weights
+from mmreplay._sampling.misreadings import ROLES, misreadings
+from mmreplay._sampling.picks import UNIFORM, NothingToDraw, Pick, Prioritized, ZeroPriorities
+from mmreplay._sampling.plan import Part, Plan
+from mmreplay._sampling.slots import Drawn, Slots, by_source
+from mmreplay._sampling.steps import Random, Reals, Steps
 from mmreplay._sampling.views import STEP, View, weight_axes
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
 
 MAX_BATCH = 2**40
 
-Group = tuple[Sequence[Log], int, bool]
+Group = tuple[Sequence[Steps], int, bool]
 """Some tasks, how many rows to draw from all their steps together, and whether it is one named task."""
 
-_UNIFORM = Pick()
 _TASK_IDS = frozenset({"task_ids"})
 
 
 class Request:
     """The options of one call, checked."""
 
-    __slots__ = ("out", "pick", "prefixes", "random", "view")
+    __slots__ = ("out", "pick", "prefixes", "random", "shares", "view")
 
     def __init__(
         self,
-        random: core.Random,
+        random: Random,
         view: Any,
         pick: Any = None,
         fields: FieldNames = None,
         out: Batch | None = None,
+        shares: dict[str, float] | None = None,
     ) -> None:
-        if view is not None and not isinstance(view, View):
+        # `isinstance` is slow on a class that has a metaclass.
+        if view is not None and View not in type(view).__mro__:
             raise ArgumentTypeError(f"view must be one view, such as mr.NStep(3, 0.99), not {view!r:.60}")
-        if pick is not None and not isinstance(pick, Pick):
+        if pick is not None and Pick not in type(pick).__mro__:
             raise ArgumentTypeError(f"pick must be one pick, such as mr.Recent(1000), not {pick!r:.60}")
         self.random = random
         self.view: View = view or STEP
-        self.pick: Pick = pick or _UNIFORM
+        self.pick: Pick = pick or UNIFORM
         self.prefixes = None if fields is None else checked_names(fields)
         self.out = out
+        self.shares = shares  # By task, for a draw from a buffer.
 
-    def checked_columns(self, log: Log, columns: Columns, added: frozenset[str] = frozenset()) -> Columns:
-        options = (self.view, self.pick._adds, added)
-        if columns.last_checked == options:
-            return columns
-        for adds in (self.view._adds, self.pick._adds, added):
-            if not adds.isdisjoint(columns.names):
+    def choice(
+        self, steps: Steps, choice: Choice | None = None, added: frozenset[str] = frozenset()
+    ) -> Choice:
+        """The chosen fields of a task, once the options are known to suit it."""
+        choice = choice or choice_of(steps, self.prefixes)
+        options = (self.view, self.pick.adds, added)
+        if choice.last_checked == options:
+            return choice
+        for adds in (self.view.adds, self.pick.adds, added):
+            if not adds.isdisjoint(choice.names):
                 raise ArgumentError(
-                    f"this call adds {min(adds & columns.names)!r} to the batch, and task {log.name!r} has a "
-                    "field of that name; leave the field out with fields="
+                    f"this call adds {min(adds & choice.names)!r} to the batch, and task {steps.name!r} has "
+                    "a field of that name; leave the field out with fields="
                 )
-        self.view._check(log, columns)
-        columns.last_checked = options
-        return columns
+        self.view.check(steps, choice)
+        choice.last_checked = options
+        return choice
 
-    def draw(self, logs: Sequence[Log], count: int, alone: bool) -> Drawn:
-        rule, newest = self.view._rule, self.pick._newest
-        sources = [Source(log, rule, newest, alone) for log in logs]
+    def draw(self, tasks: Sequence[Steps], count: int, alone: bool) -> Drawn:
+        rule, newest = self.view.rule, self.pick.newest
+        sources = [Slots(steps, rule, newest, alone) for steps in tasks]
         try:
-            return self.pick._draw(sources, self.random, count)
+            return self.pick.draw(sources, self.random, count)
         except NothingToDraw as reason:
             if any(source.is_outrun() for source in sources):
                 raise Moved from None
-            names = ", ".join(repr(log.name) for log in logs[:5]) + ", ..." * (len(logs) > 5)
-            tasks = f"tasks {names} have" if len(logs) > 1 else f"task {names} has"
-            among = "" if newest is None else f" among the newest {newest} steps"
-            lack = f"{self.view._lack()}{among}, so nothing can be drawn"
-            if isinstance(reason, ZeroPriorities):
-                lack = "a priority of zero on all that could be drawn; add a small constant to the priorities"
-            raise EmptyError(f"{tasks} {lack}", logs[0].name if len(logs) == 1 else None) from None
+            raise self.emptiness([steps.name for steps in tasks], reason) from None
+
+    def emptiness(self, names: Sequence[str], reason: NothingToDraw) -> EmptyError:
+        shown = ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
+        tasks = f"tasks {shown} have" if len(names) > 1 else f"task {shown} has"
+        among = "" if self.pick.newest is None else f" among the newest {self.pick.newest} steps"
+        lack = f"{self.view.lack()}{among}, so nothing can be drawn"
+        if isinstance(reason, ZeroPriorities):
+            lack = "a priority of zero on all that could be drawn; add a small constant to the priorities"
+        return EmptyError(f"{tasks} {lack}", names[0] if len(names) == 1 else None)
+
+    def plan(self, steps: Steps, choice: Choice, slots: Ids) -> Plan:
+        """For a batch that has only these slots."""
+        return self.view.sized([(steps, slots)]).plan(steps, choice, slots, self.random)
+
+    def weights(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
+        """The entry of a plan, for a pick that gives masses."""
+        weights = importance_weights(masses, getattr(self.pick, "beta", 0))
+        return ("weights",), weights.reshape(len(weights), *axes) if axes else weights
 
 
-def sample_task(log: Log, request: Request, count: int) -> Batch:
+def sample_task(steps: Steps, request: Request, count: int) -> Batch:
     """From one task. The same as `sample_groups` less "task_ids", with less to work out."""
-    with request.pick._turn():
-        return _sample_task(log, request, count)
+    if request.pick.is_stateless:
+        return _sample_task(steps, request, count)
+    with request.pick.turn():
+        return _sample_task(steps, request, count)
 
 
-def _sample_task(log: Log, request: Request, count: int) -> Batch:
-    if log.layout is None:
-        log.stored_bounds()
-    columns = request.checked_columns(log, columns_of(log, request.prefixes))
-    drawn = request.draw((log,), count, True)
-    output = Output() if request.out is None else SharedOutput((count,), request.out)
-    request.view._sized([(log, drawn.slots)])._build(log, columns, drawn.slots, output, request.random)
-    if drawn.masses is not None:
-        _put_weights(log, request, drawn.masses, output)
-    return output.batch()
+def _sample_task(steps: Steps, request: Request, count: int) -> Batch:
+    if not steps.fields:
+        steps.stored_bounds()
+    choice, plan = request.choice(steps), None
+    if request.pick is UNIFORM and (request.view.keeps_its_rule or request.view is STEP):
+        slots = request.random.integers(*steps.stored_bounds(), count)
+        try:
+            plan = request.view.plan(steps, choice, slots, request.random)
+        except Moved:
+            request.random.take_back(slots)
+    if plan is None:
+        drawn = request.draw((steps,), count, True)
+        plan = request.plan(steps, choice, drawn.slots)
+        if drawn.masses is not None:
+            plan.append(request.weights(drawn.masses, weight_axes(steps, request.view)))
+    return execute(plan) if request.out is None else assemble([(plan, 0)], (count,), request.out)
 
 
 def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
     """The rows of each group in turn, with "task_ids"."""
-    with request.pick._turn():
-        return _sample_groups(groups, request, leading)
+    with request.pick.turn():
+        return assemble(_plan_groups(groups, request), leading, request.out)
 
 
-def _sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
+def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
+    first, choices = groups[0][0][0], _choices(groups, request)
+    is_plain = request.view.rule is None and request.pick is UNIFORM
+    picked: list[tuple[Steps, Ids]] = []
+    places: list[int | Ids] = []
+    masses = []
+    offset = 0
+    for tasks, count, alone in groups:
+        if is_plain and alone:  # What the pick would draw; there may be thousands of such groups.
+            picked.append((tasks[0], request.random.integers(*tasks[0].stored_bounds(), count)))
+            places.append(offset)
+        else:
+            drawn = request.draw(tasks, count, alone)
+            for i, rows in by_source(drawn.sources) if drawn.sources is not None and count else [(0, None)]:
+                picked.append((tasks[i], drawn.slots if rows is None else drawn.slots[rows]))
+                places.append(offset if rows is None else rows + offset)
+            if isinstance(request.pick, Prioritized):
+                masses.append(against_its_group(drawn, request.view))
+        offset += count
+
+    view = request.view.sized(picked)
+    for (steps, slots), where in zip(picked, places, strict=True):
+        yield view.plan(steps, choices[steps.id], slots, request.random), where
+    task_ids = np.array([steps.id for steps, _ in picked]).repeat([len(slots) for _, slots in picked])
+    if not all(alone for _, _, alone in groups):
+        rows_of = (np.arange(p, p + len(s)) if isinstance(p, int) else p for p, (_, s) in zip(places, picked))  # noqa: B905
+        task_ids[np.concatenate(list(rows_of))] = task_ids.copy()
+    yield [(("task_ids",), task_ids)], 0
+    if masses:
+        yield [request.weights(np.concatenate(masses), weight_axes(first, view))], 0
+
+
+def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
+    """By task id."""
     first = groups[0][0][0]
     first.stored_bounds()
-    model = columns_of(first, request.prefixes)
-    columns: dict[int, Columns] = {}
-    for logs, _, _ in groups:
-        for log in logs:
-            if log.id not in columns:
-                log.stored_bounds()
+    model = choice_of(first, request.prefixes)
+    choices: dict[int, Choice] = {}
+    for tasks, _, _ in groups:
+        for steps in tasks:
+            if steps.id not in choices:
+                steps.stored_bounds()
                 if first.notices.told:  # Tasks that are sampled together have the same faults.
-                    log.notices.told.update(misreadings(first, ROLES).keys() & first.notices.told)
-                like = columns_like(log, request.prefixes, model, first.name)
-                columns[log.id] = request.checked_columns(log, like, _TASK_IDS)
-    output = SharedOutput(leading, request.out)
-    if request.view is STEP and request.pick is _UNIFORM and groups[0][2]:
-        return _sample_plainly(groups, columns, request.random, output)
-
-    parts: list[tuple[Log, Ids, int | Ids]] = []
-    draws = []
-    offset = 0
-    for logs, count, alone in groups:
-        drawn = request.draw(logs, count, alone)
-        if drawn.sources is None or not count:
-            parts.append((logs[0], drawn.slots, offset))
-        else:
-            parts += [(logs[i], drawn.slots[rows], rows + offset) for i, rows in by_source(drawn.sources)]
-        draws.append(drawn)
-        offset += count
-
-    view = request.view._sized([(log, slots) for log, slots, _ in parts])
-    task_ids = np.empty(offset, np.int64)
-    for log, slots, rows in parts:
-        output.rows = rows
-        view._build(log, columns[log.id], slots, output, request.random)
-        task_ids[slice(rows, rows + len(slots)) if isinstance(rows, int) else rows] = log.id
-    output.rows = 0
-    output.put(("task_ids",), task_ids)
-    if isinstance(request.pick, Prioritized):
-        masses = np.concatenate([against_its_group(drawn, view) for drawn in draws])
-        _put_weights(first, request, masses, output)
-    return output.batch()
+                    steps.notices.told.update(misreadings(first, ROLES).keys() & first.notices.told)
+                like = choice_like(steps, request.prefixes, model, first.name)
+                choices[steps.id] = request.choice(steps, like, _TASK_IDS)
+    return choices
 
 
-def against_its_group(drawn: Drawn, view: View) -> Any:
+def against_its_group(drawn: Drawn, view: View) -> Reals:
     """A group's share is given, so what needs correcting is each row's chance against its group's mean."""
-    if drawn.masses is None or view._rule is None or not len(drawn.masses):
+    if drawn.masses is None or view.rule is None or not len(drawn.masses):
         return np.ones(len(drawn.slots)) if drawn.masses is None else drawn.masses / drawn.mean_mass
     # The tree's mean takes in steps that start no window. The draws' harmonic mean estimates the right one.
-    return drawn.masses * (1 / drawn.masses).mean()
+    return drawn.masses * float((1 / drawn.masses).mean())
 
 
-def _sample_plainly(
-    groups: Sequence[Group], columns: dict[int, Columns], random: core.Random, output: SharedOutput
-) -> Batch:
-    """Uniform steps from named tasks, with as little as possible done for each."""
-    arrays = output.arrays_for(columns[groups[0][0][0].id].selection)
-    offset, ids = 0, []
-    for (log,), count, _ in groups:
-        ids.append(random.integers(*log.stored_bounds(), count))
-        columns[log.id].selection.gather(ids[-1], arrays, offset)
-        offset += count
-    output.put(("ids",), np.concatenate(ids))
-    output.put(
-        ("task_ids",), np.array([group[0][0].id for group in groups]).repeat([group[1] for group in groups])
-    )
-    return output.batch()
-
-
-def _put_weights(log: Log, request: Request, masses: Any, output: Output) -> None:
-    if isinstance(request.pick, Prioritized):
-        weights = core.importance_weights(masses, request.pick.beta)
-        output.put(("weights",), weights.reshape(len(weights), *weight_axes(log, request.view)))
-
-
-def read(log: Log, request: Request, ids: Ids | None) -> Batch:
+def read(steps: Steps, request: Request, ids: Ids | None) -> Batch:
     """The view at those steps, or at all where it can start."""
-    start, stop = log.cursor.bounds()
-    view, rule = request.view, request.view._rule
-    if ids is not None and (id := core.first_outside(ids, start, stop)) is not None:
+    start, stop = steps.bounds()
+    view, rule = request.view, request.view.rule
+    if ids is not None and (stored := steps.judge(None, ids, start, stop)) is not None:
+        id = int(ids.flat[stored.argmin()])
         held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
         raise IdError(
-            f"step {id} {'was evicted' if 0 <= id < start else 'does not exist'}; task {log.name!r} {held}"
+            f"step {id} {'was evicted' if 0 <= id < start else 'does not exist'}; task {steps.name!r} {held}"
         )
-    if log.layout is None:
+    if not steps.fields:
         return {"ids": np.empty(0, np.int64) if ids is None else ids}
-    columns = request.checked_columns(log, columns_of(log, request.prefixes))
+    choice = request.choice(steps)
     if ids is None and view is STEP:
-        return _read_window(log, columns.selection, start, stop)
-    variants = 1 if rule is None else rule.variants
+        return execute_range(steps, choice.rows, start, stop)
+    variants = 1 if rule is None else rule.before + 1
     slots = np.arange(start * variants, stop * variants) if ids is None else ids.ravel() * variants
-    if rule is not None and (valid := rule.judge(log.links, slots)) is not None:
+    if (
+        rule is not None
+        and (valid := steps.judge(rule, slots, start * variants, stop * variants)) is not None
+    ):
         if ids is not None:
             id = int(ids.flat[valid.argmin()])
             raise IdError(
-                f"step {id} of task {log.name!r} cannot start {view}; read() without ids gives all that can"
+                f"step {id} of task {steps.name!r} cannot start {view}; read() without ids gives all that can"
             )
         slots = slots[valid]
-    output = Output() if ids is None or ids.ndim == 1 else SharedOutput(ids.shape, None)
-    view._sized([(log, slots)])._build(log, columns, slots, output, request.random)
-    return output.batch()
-
-
-def _read_window(log: Log, selection: Gatherer, start: int, stop: int) -> Batch:
-    """By system calls, which read ahead well and leave nothing mapped."""
-    arrays = selection.allocate((stop - start,))
-    # Oldest first in all fields, to stay ahead of the evictions.
-    for first, last in log.blocks(start, stop, selection.row_bytes or 1):
-        for column, array in zip(selection.columns, arrays, strict=True):
-            column.read(first, last, array[first - start : last - start])
-    return {**selection.nest(arrays, {}), "ids": np.arange(start, stop)}
+    plan = request.plan(steps, choice, slots)
+    return execute(plan) if ids is None or ids.ndim == 1 else assemble([(plan, 0)], ids.shape)

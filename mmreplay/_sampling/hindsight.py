@@ -8,11 +8,11 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label, real_number
 from mmreplay._base.conversion import conform_value
-from mmreplay._engine.live.log import Log
-from mmreplay._kernel import core
-from mmreplay._sampling.columns import Columns
-from mmreplay._sampling.output import Output
-from mmreplay._sampling.views import LONGEST, View
+from mmreplay._format.links import LONGEST
+from mmreplay._sampling.choice import Choice
+from mmreplay._sampling.plan import Plan, Rows
+from mmreplay._sampling.steps import Random, Rule, Steps
+from mmreplay._sampling.views import IDS, View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _REWARDS = ("rewards",)
@@ -20,11 +20,23 @@ _REWARDS = ("rewards",)
 
 @dataclass(frozen=True)
 class Hindsight(View):
-    """Steps of which a share `ratio` get another desired goal, in `obs` and `next_obs`, and its reward.
+    """A view of steps of which some get another desired goal, in `obs` and `next_obs`, and its reward.
 
-    The goal is one that a step of the same episode achieved: this or a later one ("future"), any
-    ("episode"), or the last ("final", which picks only from episodes that are over). `reward_fn(achieved,
-    desired)` takes (rows, *goal) arrays and gives a reward for each row. The flags stay as they are stored.
+    The goal is one that a step of the same episode achieved. The flags stay as they are stored.
+
+    Args:
+        reward_fn: Takes `(achieved, desired)` arrays of shape (rows, *goal), and gives a reward for each row.
+        strategy: Whose goal: this step's or a later one's ("future"), any step's ("episode"), or the last
+            step's ("final", which picks only from episodes that are over).
+        ratio: The share of the rows that get another goal.
+        achieved_key, desired_key: The goals' names in `obs` and `next_obs`.
+
+    Example:
+        >>> goals = {"achieved_goal": [1.0, 2.0], "desired_goal": [9.0, 9.0]}
+        >>> reach = buffer.task("reach")
+        >>> ids = reach.extend(obs=goals, next_obs=goals, rewards=[0, 0], terminals=[False, True])
+        >>> reach.read(ids, view=mr.Hindsight(np.equal, "final", ratio=1))["rewards"].tolist()
+        [0.0, 1.0]
     """
 
     reward_fn: Callable[[Array, Array], Any]
@@ -42,8 +54,8 @@ class Hindsight(View):
             raise ArgumentError(f'strategy must be "future", "episode" or "final", not {self.strategy!r}')
         if not (isinstance(self.achieved_key, str) and isinstance(self.desired_key, str)):
             raise ArgumentTypeError("achieved_key and desired_key must be the names of fields in obs")
-        rule = core.Rule(episode=core.EPISODE_SETTLED) if self.strategy == "final" else None
-        self._set(ratio=real_number("ratio", self.ratio, 0, 1), _rule=rule)
+        rule = Rule(episode="settled") if self.strategy == "final" else None
+        self._set(ratio=real_number("ratio", self.ratio, 0, 1), rule=rule)
 
     @property
     def _achieved(self) -> Path:
@@ -53,54 +65,54 @@ class Hindsight(View):
     def _desired(self) -> tuple[Path, Path]:
         return ("obs", self.desired_key), ("next_obs", self.desired_key)
 
-    def _check(self, log: Log, columns: Columns) -> None:
-        if _REWARDS not in log.fields:
+    def check(self, steps: Steps, choice: Choice) -> None:
+        if _REWARDS not in steps.fields:
             raise ArgumentError(
-                f"Hindsight needs a field rewards that is no group, which task {log.name!r} lacks"
+                f"Hindsight needs a field rewards that is no group, which task {steps.name!r} lacks"
             )
         for path in (self._achieved, *self._desired):
-            if path not in log.fields:
+            if path not in steps.fields:
                 raise ArgumentError(
-                    f"Hindsight needs a field {label(path)}, which task {log.name!r} lacks; "
+                    f"Hindsight needs a field {label(path)}, which task {steps.name!r} lacks; "
                     "achieved_key= and desired_key= name the goals"
                 )
-        if any(log.fields[path].shape != log.fields[self._achieved].shape for path in self._desired):
-            raise ArgumentError(f"the achieved and desired goals of task {log.name!r} differ in shape")
-        super()._check(log, columns)
+        if any(steps.fields[path].shape != steps.fields[self._achieved].shape for path in self._desired):
+            raise ArgumentError(f"the achieved and desired goals of task {steps.name!r} differ in shape")
+        super().check(steps, choice)
 
-    def _build(self, log: Log, columns: Columns, slots: Ids, output: Output, random: core.Random) -> None:
+    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
         chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)
-        goals = log.take_field(self._achieved, self._goal_steps(log, slots[chosen], random))
+        goals = steps.take(self._achieved, self._goal_steps(steps, slots[chosen], random))
         replaced = dict.fromkeys(self._desired, goals)
-        if _REWARDS in columns.paths and len(chosen):
-            replaced[_REWARDS] = self.reward_fn(log.take_field(self._achieved, slots[chosen]), goals.copy())
+        if _REWARDS in choice.paths and len(chosen):
+            replaced[_REWARDS] = self.reward_fn(steps.take(self._achieved, slots[chosen]), goals.copy())
+        plan: Plan = []
         for path in (*self._desired, _REWARDS):
-            if path in columns.paths:
-                values = log.take_field(path, slots)
+            if path in choice.paths:
+                values = steps.take(path, slots)
                 if path in replaced:
-                    stored = log.fields[path]
-                    new = conform_value(path, replaced[path], chosen.shape, stored, log.notices)
+                    stored = steps.fields[path]
+                    new = conform_value(path, replaced[path], chosen.shape, stored, steps.notices)
                     values[chosen] = new.reshape(len(chosen), *stored.shape)
-                output.put(path, values)
+                plan.append((path, values))
         key = (Hindsight, self.desired_key)
-        if key not in columns.derived:
-            columns.derived[key] = log.select(
-                tuple(p for p in columns.paths if p not in (*self._desired, _REWARDS))
+        if key not in choice.derived:
+            choice.derived[key] = Rows(
+                steps, tuple(p for p in choice.paths if p not in (*self._desired, _REWARDS))
             )
-        output.gather(columns.derived[key], slots)
-        output.put(("ids",), slots)
+        return [*plan, (choice.derived[key], slots), (IDS, slots)]
 
-    def _goal_steps(self, log: Log, ids: Ids, random: core.Random) -> Ids:
-        last_ids, last = log.links.seek(ids, np.full(len(ids), LONGEST))
+    def _goal_steps(self, steps: Steps, ids: Ids, random: Random) -> Ids:
+        last_ids, last = steps.links.seek(ids, np.full(len(ids), LONGEST))
         if self.strategy == "final":
             return last_ids
         first = (
-            log.links.positions(ids)
+            steps.links.positions(ids)
             if self.strategy == "future"
-            else log.links.seek(ids, np.zeros_like(ids))[1]
+            else steps.links.seek(ids, np.zeros_like(ids))[1]
         )
         offsets = (random.fractions(len(ids)) * (last - first + 1)).astype(np.int64)
-        return log.links.seek(ids, first + offsets)[0]
+        return steps.links.seek(ids, first + offsets)[0]
 
-    def _lack(self) -> str:
+    def lack(self) -> str:
         return "no episode that is over"

@@ -8,14 +8,17 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
 from mmreplay._base.conversion import conform_priorities
-from mmreplay._engine.live.log import Log
-from mmreplay._kernel import core
 from mmreplay._sampling.batches import MAX_BATCH, Request, sample_groups
+from mmreplay._sampling.steps import Random, Steps
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
+EMPTY_BUFFER = "the buffer is empty; add steps first, or wait for them with task.wait(n)"
 
-def checked_mix(mix: Any) -> dict[str, float]:
+
+def checked_mix(mix: Any) -> dict[str, float] | None:
     """The shares that are not zero."""
+    if mix is None:
+        return None
     if not isinstance(mix, Mapping):
         raise ArgumentTypeError(
             f'mix must be a dict of shares, such as {{"real": 1, "model": 3}}, not {mix!r:.60}'
@@ -35,31 +38,18 @@ def checked_tasks(tasks: Any, n: int) -> int | list[str]:
     return names
 
 
-def sample_together(logs: Sequence[Log], request: Request, count: int) -> Batch:
-    return sample_groups([(_with_steps(logs), count, False)], request, (count,))
+def sample_across(tasks: Sequence[Steps], request: Request, count: int) -> Batch:
+    """In the request's shares, which are those of these tasks; or else from all their steps together."""
+    if request.shares is not None:
+        counts = apportioned(count, list(request.shares.values()), request.random)
+        return sample_groups([([t], n, True) for t, n in zip(tasks, counts, strict=True)], request, (count,))
+    if not (filled := [steps for steps in tasks if (bounds := steps.bounds())[0] < bounds[1]]):
+        raise EmptyError(EMPTY_BUFFER)
+    return sample_groups([(filled, count, False)], request, (count,))
 
 
-def sample_mix(logs: Sequence[Log], request: Request, count: int, shares: Sequence[float]) -> Batch:
-    counts = apportioned(count, shares, request.random)
-    return sample_groups([([log], n, True) for log, n in zip(logs, counts, strict=True)], request, (count,))
-
-
-def sample_each(logs: Sequence[Log], request: Request, count: int) -> Batch:
-    return sample_groups([([log], count, True) for log in logs], request, (len(logs), count))
-
-
-def sample_some(logs: Sequence[Log], request: Request, task_count: int, count: int) -> Batch:
-    """From tasks drawn with replacement among those from which the view can draw."""
-    # Looking at every task first would take longer than the batch, and usually all will do.
-    logs = logs or _with_steps(logs)
-    while True:
-        chosen = [logs[i] for i in request.random.integers(0, len(logs), task_count).tolist()]
-        try:
-            return sample_each(chosen, request, count)
-        except EmptyError as error:
-            logs = [log for log in _with_steps(logs) if log.name != error.task]
-            if not logs or error.task is None:
-                raise
+def sample_each(tasks: Sequence[Steps], request: Request, count: int) -> Batch:
+    return sample_groups([([steps], count, True) for steps in tasks], request, (len(tasks), count))
 
 
 def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Array]]:
@@ -78,14 +68,7 @@ def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Ar
         yield task_id, ids[task_ids == task_id], values[task_ids == task_id]
 
 
-def _with_steps(logs: Sequence[Log]) -> list[Log]:
-    found = [log for log in logs if (window := log.cursor.bounds())[0] < window[1]]
-    if not found:
-        raise EmptyError("the buffer is empty; add steps first, or wait for them with task.wait(n)")
-    return found
-
-
-def apportioned(count: int, shares: Sequence[float], random: core.Random) -> list[int]:
+def apportioned(count: int, shares: Sequence[float], random: Random) -> list[int]:
     """Each share rounded down or up, at random and without bias, so that they add up to `count`."""
     edges = np.cumsum(shares) / math.fsum(shares) * count
     # An edge that is whole but for rounding must not move.

@@ -12,13 +12,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, real_number, whole_number
+from mmreplay._base.arguments import Array, Ids, real_number, whole_number
 from mmreplay._base.public import Public
-from mmreplay._engine.live.log import Log
-from mmreplay._kernel import core
-from mmreplay._sampling.columns import columns_of
-from mmreplay._sampling.sources import Drawn, Source, by_source, joined, judge
-from mmreplay._sampling.views import STEP, weight_axes
+from mmreplay._sampling.slots import Drawn, Slots, by_source, joined, judge
+from mmreplay._sampling.steps import Random
 
 Proposer = Callable[[int], Drawn]
 
@@ -39,21 +36,25 @@ class ZeroPriorities(NothingToDraw):
 
 
 class Pick(metaclass=Public):
-    """The base of all picks. By itself: uniform, with replacement."""
+    """The base of all picks, for annotations. Its members are the library's own, and may change.
 
-    _adds: ClassVar[frozenset[str]] = frozenset()
+    By itself it draws uniformly, with replacement.
+    """
 
-    _newest: int | None = None  # Limits each task to its newest steps.
+    adds: ClassVar[frozenset[str]] = frozenset()  # The names that it gives a batch.
+    is_stateless: ClassVar[bool] = True  # Then it needs no `turn`.
 
-    def _turn(self) -> AbstractContextManager[None]:
+    @property
+    def newest(self) -> int | None:
+        """To how many of its newest steps each task is limited."""
+        return None
+
+    def turn(self) -> AbstractContextManager[None]:
         """Held while a batch is made."""
         return _NO_TURNS
 
-    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
-        """A batch of all fields, with no view, by the shortest way: if there is one and nothing is amiss."""
-        return None
-
-    def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+        """`count` valid slots from all the sources together. Raises `NothingToDraw` if there is none."""
         drawn = self._draw_common(sources, random, count)
         missing = count - len(drawn.slots)
         if not missing:
@@ -61,7 +62,7 @@ class Pick(metaclass=Public):
         parts = [drawn]
         lists = [source.shortlist() for source in sources]
         if any(map(len, lists)):
-            parts.append(_valid_proposals(sources, self._list_proposer(sources, lists, random), missing))
+            parts.append(_valid_proposals(sources, self.among(sources, lists, random), missing))
             missing -= len(parts[-1].slots)
         if missing:
             lists = [
@@ -70,17 +71,19 @@ class Pick(metaclass=Public):
             ]
             if not any(map(len, lists)):
                 raise NothingToDraw
-            parts.append(self._list_proposer(sources, lists, random, exact=True)(missing))
+            parts.append(self.among(sources, lists, random, exact=True)(missing))
         return joined(parts)
 
-    def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
+    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
         """Up to `count` valid slots; fewer if they are rare."""
         if len(sources) == 1:
             source = sources[0]
             if source.rule is None:
                 return Drawn(random.integers(source.first, source.last, count))
             return Drawn(
-                source.rule.draw(source.log.links, random, source.first, source.last, count, PATIENCE, RAREST)
+                source.steps.draw_valid(
+                    source.rule, random, source.first, source.last, count, PATIENCE, RAREST
+                )
             )
         ends = np.cumsum([source.last - source.first for source in sources])
         lasts = np.array([source.last for source in sources])
@@ -90,57 +93,65 @@ class Pick(metaclass=Public):
 
         return propose(count) if sources[0].rule is None else _valid_proposals(sources, propose, count)
 
-    def _list_proposer(
-        self, sources: Sequence[Source], lists: list[Ids], random: core.Random, exact: bool = False
+    def among(
+        self, sources: Sequence[Slots], lists: list[Ids], random: Random, exact: bool = False
     ) -> Proposer:
+        """What proposes from a list of slots for each source. `exact` says that all are valid."""
         listed = flattened(lists)
         return lambda count: listed.select(random.integers(0, len(listed.slots), count))
 
 
+UNIFORM = Pick()
+
+
 @dataclass(frozen=True)
 class Recent(Pick):
-    """Uniform over the newest `k` steps of each task. A window or episode counts by its first step."""
+    """A pick that is uniform over each task's newest steps. A window or episode counts by its first step.
+
+    Args:
+        k: How many of the newest steps.
+
+    Example:
+        >>> task.sample(3, pick=mr.Recent(1))["ids"].tolist()
+        [99, 99, 99]
+    """
 
     k: int
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", whole_number("k", self.k, 1))
-        object.__setattr__(self, "_newest", self.k)
+
+    @property
+    def newest(self) -> int:
+        return self.k
 
 
 @dataclass(frozen=True)
 class Prioritized(Pick):
-    """In proportion to `priority ** alpha`, once `task.prioritize(alpha)` has been called.
+    """A pick in proportion to `priority ** alpha`, once `task.prioritize(alpha)` has been called.
 
-    Adds "weights": the importance weights for `beta`, divided by the batch's largest. A window or episode
-    has the priority of its first step.
+    It adds "weights": the importance weights, divided by the batch's largest. A window or episode has the
+    priority of its first step.
+
+    Args:
+        beta: The exponent of the weights: 0 corrects nothing, and 1 all.
+
+    Example:
+        >>> task.prioritize()
+        >>> task.sample(32, pick=mr.Prioritized(0.4))["weights"].shape
+        (32,)
     """
 
     beta: float = 0.4
-    _adds: ClassVar[frozenset[str]] = frozenset({"weights"})
+    adds: ClassVar[frozenset[str]] = frozenset({"weights"})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
 
-    def _shortcut(self, log: Log, random: core.Random, count: int) -> Batch | None:
-        if log.alpha is None or log.layout is None or "weights" in columns_of(log, None).names:
-            return None
-        ids, masses, _ = log.priorities.draw(random, count)
-        if core.first_outside(ids, 0, core.MAX_ID) is not None:
-            random.take_back(ids)  # Hardly any draw misses, so the long way begins anew.
-            return None
-        batch: Batch = {}
-        log.everything.fill(batch, ids)
-        batch["ids"] = ids
-        batch["weights"] = core.importance_weights(masses, self.beta).reshape(count, *weight_axes(log, STEP))
-        return batch
-
-    def _draw_common(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
-        for source in sources:
-            source.log.require_priorities()
+    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
         if len(sources) == 1:
             return _valid_proposals(sources, partial(by_priority, sources[0], random), count)
-        totals = np.cumsum([source.log.priorities.total() for source in sources])
+        totals = np.cumsum([source.steps.priorities.total() for source in sources])
         if totals[-1] == 0:
             raise ZeroPriorities
 
@@ -154,12 +165,12 @@ class Prioritized(Pick):
 
         return _valid_proposals(sources, propose, count)
 
-    def _list_proposer(
-        self, sources: Sequence[Source], lists: list[Ids], random: core.Random, exact: bool = False
+    def among(
+        self, sources: Sequence[Slots], lists: list[Ids], random: Random, exact: bool = False
     ) -> Proposer:
         pairs = zip(sources, lists, strict=True)
         masses = np.concatenate(
-            [s.log.priorities.masses(slots // s.variants) * (slots >= s.first) for s, slots in pairs]
+            [s.steps.priorities.masses(slots // s.variants) * (slots >= s.first) for s, slots in pairs]
         )
         totals = np.cumsum(masses)
         if totals[-1] == 0:
@@ -170,10 +181,10 @@ class Prioritized(Pick):
         return lambda count: listed.select(by_weight(totals, random.fractions(count)))
 
 
-def by_priority(source: Source, random: core.Random, count: int) -> Drawn:
-    ids, masses, total = source.log.priorities.draw(random, count)
+def by_priority(source: Slots, random: Random, count: int) -> Drawn:
+    ids, masses, total = source.steps.priorities.draw(random, count)
     if total == 0:
-        source.log.stored_bounds()  # It may have been cleared meanwhile.
+        source.steps.stored_bounds()  # It may have been cleared meanwhile.
         raise ZeroPriorities
     if source.variants > 1:
         ids = ids * source.variants + random.integers(0, source.variants, count)
@@ -186,7 +197,7 @@ def by_weight(totals: Array, fractions: Array) -> Ids:
     return np.asarray(np.minimum(found, totals.searchsorted(totals[-1])))
 
 
-def _valid_proposals(sources: Sequence[Source], propose: Proposer, count: int) -> Drawn:
+def _valid_proposals(sources: Sequence[Slots], propose: Proposer, count: int) -> Drawn:
     """Up to `count` of them, for as long as proposing pays."""
     drawn = propose(count)
     if (valid := judge(sources, drawn)) is None:

@@ -75,7 +75,6 @@ class Batches(Closing, Iterator[Batch]):
         sampled: int | None,
     ) -> None:
         """`steps()` gives the numbers of steps evicted and ever added."""
-        prefetch = whole_number("prefetch", prefetch, 0, 1024)
         slack = real_number("tolerance", tolerance, 0)
         ratio = None if replay_ratio is None else real_number("replay_ratio", replay_ratio, 1e-12, 1e12)
         if ratio is None and slack:

@@ -9,26 +9,34 @@ import numpy as np
 
 from mmreplay._base import system
 from mmreplay._base.arguments import Ids
-from mmreplay._kernel import core
+from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.picks import PATIENCE, RAREST, NothingToDraw, Pick, flattened, located, next_round
-from mmreplay._sampling.sources import Drawn, Source, joined, judge
+from mmreplay._sampling.slots import Drawn, Slots, joined, judge
+from mmreplay._sampling.steps import Random
 
 
 class _Pass(NamedTuple):
     """A walk through a permutation, which `key` stands for, of the tasks' slots laid end to end."""
 
-    ranges: dict[int, tuple[int, int]]  # By task id, as the window stood when the pass began.
+    ranges: dict[int, tuple[int, int]]  # By task id, as the stored range stood when the pass began.
     key: int
     position: int = 0
 
 
 class Shuffled(Pick):
-    """Without replacement: a pass covers the window as it stood when the pass began, less what is evicted.
+    """A pick without replacement, in constant memory.
 
-    A batch that reaches the end of a pass goes on into the next. The object holds the position, for each
-    task or set of tasks that it is used on, and pickles. Safe between threads.
+    A pass covers the steps that were stored when it began, less what is evicted. A batch that reaches the end
+    of a pass goes on into the next. The object holds the position, for each task or set of tasks that it is
+    used on, and pickles. Safe between threads.
+
+    Example:
+        >>> pick = mr.Shuffled()
+        >>> len({id for _ in range(4) for id in task.sample(25, pick=pick)["ids"]})
+        100
     """
 
+    is_stateless = False
     _rank = 0
 
     def __init__(self) -> None:
@@ -45,14 +53,14 @@ class Shuffled(Pick):
     def __repr__(self) -> str:
         return "Shuffled()"
 
-    def _for_rank(self, rank: int) -> "Shuffled":
+    def for_rank(self, rank: int) -> "Shuffled":
         """One that makes other passes than any other rank's, and keeps their positions in this object."""
         other = Shuffled()
-        other._passes, other._locks, other._rank = self._passes, self._locks, rank
+        vars(other).update(vars(self), _rank=rank)
         return other
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
         """One batch at a time; one that fails or is begun anew uses up no steps."""
         with self._locks.setdefault(system.lineage(), threading.RLock()):
             before = dict(self._passes)
@@ -63,17 +71,21 @@ class Shuffled(Pick):
                 self._passes.update(before)
                 raise
 
-    def _draw(self, sources: Sequence[Source], random: core.Random, count: int) -> Drawn:
-        log = sources[0].log
-        name: tuple[Any, ...] = (log.buffer_uid, log.id if sources[0].alone else None, sources[0].variants)
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+        steps = sources[0].steps
+        name: tuple[Any, ...] = (
+            steps.buffer_uid,
+            steps.id if sources[0].alone else None,
+            sources[0].variants,
+        )
         name += (self._rank,) if self._rank else ()
         parts = [flattened([np.empty(0, np.int64)] * len(sources))]
         current = self._passes.get(name)
         while count:
             fresh = current is None
             if current is None:
-                ranges = {source.log.id: (source.first, source.last) for source in sources}
-                current = _Pass(ranges, int(random.integers(0, core.MAX_ID, 1)[0]))
+                ranges = {source.steps.id: (source.first, source.last) for source in sources}
+                current = _Pass(ranges, int(random.integers(0, MAX_ID, 1)[0]))
             found, position = _Walk(sources, current, random).take(count)
             if fresh and not len(found.slots):
                 raise NothingToDraw
@@ -87,7 +99,7 @@ class Shuffled(Pick):
 class _Walk:
     """The rest of a pass, over the sources as they are now."""
 
-    def __init__(self, sources: Sequence[Source], current: _Pass, random: core.Random) -> None:
+    def __init__(self, sources: Sequence[Slots], current: _Pass, random: Random) -> None:
         self.permute = random.permute
         self.sources = sources
         self.key = current.key
@@ -96,7 +108,7 @@ class _Walk:
         self.firsts, self.lasts = ranges[:, 0], ranges[:, 1]
         self.ends = np.cumsum(self.lasts - self.firsts)
         self.size = int(self.ends[-1])
-        numbers = {source.log.id: number for number, source in enumerate(sources)}
+        numbers = {source.steps.id: number for number, source in enumerate(sources)}
         self.numbers = np.array([numbers.get(task_id, -1) for task_id in current.ranges])
 
     def take(self, missing: int) -> tuple[Drawn, int]:

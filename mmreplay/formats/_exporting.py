@@ -36,7 +36,10 @@ _FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json")
 
 @dataclass(frozen=True)
 class Exported:
-    """`episodes` counts the unfinished ones too."""
+    """Made by `export_data`: the `task`, the `format`, the numbers of `steps` and `episodes`, and `notes`.
+
+    Unfinished episodes count too.
+    """
 
     task: str
     format: str
@@ -55,9 +58,28 @@ def export_data(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Exported:
-    """Write a task of the buffer at `path` to `dest`, episode by episode.
+    """Write a task in another library's format, episode by episode.
 
-    `format` may be left to `dest`'s suffix, and `task` if there is only one. Only "zarr" goes to a URL.
+    Args:
+        path: The buffer.
+        dest: A file or directory. Only the format "zarr" goes to a URL.
+        format: By default that of `dest`'s suffix.
+        task: The task's name. It may be left out if there is only one.
+        replace: Whether an earlier export at `dest` may be replaced.
+        storage_options: For fsspec, such as credentials.
+        progress: A function that is called with the work done so far and its total.
+
+    Returns:
+        What was written.
+
+    Raises:
+        ExistsError: `dest` exists.
+        ArgumentError: The format is unknown, or cannot hold the task.
+
+    Example:
+        >>> from mmreplay.formats import export_data
+        >>> export_data("demo.zarr", "demo.npz").episodes
+        10
     """
     url, replace = checked_url("dest", dest).rstrip("/"), flag("replace", replace)
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())

@@ -65,7 +65,14 @@ ALIASES = {
 
 @dataclass(frozen=True)
 class Imported:
-    """What was understood. `episodes` counts those that end; `is_new` is false if the task was there."""
+    """Made by `import_data`: what was understood.
+
+    Attributes:
+        task, format, steps: The task's name, the source's format, and the number of steps.
+        episodes, terminated: How many episodes end, and how many of those in a terminal step.
+        mapping, skipped, notes: Which arrays became which fields, which were left out, and what to know.
+        is_new: False if the task was there already.
+    """
 
     task: str
     format: str
@@ -93,9 +100,34 @@ def import_data(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Imported:
-    """Store a file, folder or URL as a new task of the buffer at `path`. The same call again does nothing.
+    """Store a data set as a new task. The same call again does nothing. No code from the source runs.
 
-    The options are those of `mmreplay import`. No code from the source runs.
+    Args:
+        source: A file, folder or URL.
+        path: The buffer, which is created if need be.
+        task: The task's name. By default it comes from the source.
+        format: By default it is told by the content.
+        map: Our name for each array or group of theirs that has no usual one. "" leaves it out.
+        derive_next_obs: Make `next_obs` from the following step's `obs`.
+        key: The group inside the source that holds the data.
+        rows: How many rows are filled, in a source that was allocated whole.
+        second_axis: "envs" or "steps", for arrays with two leading axes.
+        codec: Compresses the images.
+        storage_options: For fsspec, such as credentials.
+        progress: A function that is called with the work done so far and its total.
+
+    Returns:
+        What was understood.
+
+    Raises:
+        FormatError: The source cannot be read, or its meaning is in doubt. The message names the remedy.
+        NotFoundError: There is no such source.
+
+    Example:
+        >>> from mmreplay.formats import import_data
+        >>> np.savez("old.npz", observations=np.eye(3), actions=[0, 1, 0], rewards=[0, 0, 1], dones=[0, 0, 1])
+        >>> import_data("old.npz", "new.zarr").steps
+        3
     """
     path, show = checked_path("path", path), checked_progress(progress)
     format = ALIASES.get(format, format) if format else None

@@ -12,9 +12,17 @@ from mmreplay.formats._containers.files import HEAD_BYTES, Location, decoding, i
 
 
 def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
-    """Those of the named arrays that a local file has: HDF5, or a dict in a pickle or `.npy`.
+    """Read whole arrays from HDF5, or from a dict in a pickle or `.npy`. No code from the file runs.
 
-    The kind is told by the content. No code from the file runs.
+    Args:
+        source: A local file, whose kind is told by its content.
+        names: The arrays to read.
+
+    Returns:
+        Those that the file has, by name.
+
+    Raises:
+        FormatError: The file is of another kind, or is cut short.
     """
     with decoding(source, "a file"), open(os.path.expanduser(source), "rb") as file:
         head = file.read(HEAD_BYTES)
@@ -29,7 +37,13 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
 
 
 def save_arrays(arrays: Mapping[str, Array], dest: Location, *, format: str) -> None:
-    """Replace a local file in one step. `format` is "hdf5" (with lzf), "npy" or "pickle" (gzipped)."""
+    """Replace a local file in one step.
+
+    Args:
+        arrays: By name.
+        dest: The file.
+        format: "hdf5" (with lzf), "npy" or "pickle" (gzipped).
+    """
     if format == "hdf5":
         with importing():
             from mmreplay.formats._containers import hdf5
@@ -44,7 +58,18 @@ def save_arrays(arrays: Mapping[str, Array], dest: Location, *, format: str) -> 
 def checked_rows(
     arrays: Mapping[str, Array], fields: Mapping[str, Field], source: Location
 ) -> dict[str, Array]:
-    """A (rows, *shape) array of the right dtype for each field. Errors name the file `source`."""
+    """Bring arrays that were read from a file into the form of some fields.
+
+    Args:
+        arrays, fields: Two dicts with the same names.
+        source: The file, for messages.
+
+    Returns:
+        A (rows, *shape) array of the right dtype for each field.
+
+    Raises:
+        FormatError: An array is missing, or does not fit its field.
+    """
     if missing := [name for name in fields if name not in arrays]:
         raise FormatError(f"{source} lacks {', '.join(missing)}; it must hold {', '.join(fields)}")
     rows: dict[str, Array] = {}

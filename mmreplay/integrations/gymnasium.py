@@ -4,7 +4,7 @@ A recorded step has `obs`, `actions`, `rewards`, `next_obs`, `terminals` and `tr
 always the observation that the action led to, never that of a reset.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, SupportsFloat
 
@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
 from mmreplay._base.extras import needing
-from mmreplay._base.fields import MAX_STACK, Field, checked_fields
-from mmreplay._engine.durability.schema import define_fields
+from mmreplay._base.fields import MAX_STACK, Field, checked_fields, is_image
+from mmreplay._sources.inside import checked, declare
+from mmreplay._sources.sink import Sink
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
 
@@ -29,10 +30,16 @@ __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
 def space_fields(
     space: gymnasium.Space[Any], *, stack: int = 1, stack_axis: int = 0, codec: Any = None
 ) -> Field | dict[str, Any]:
-    """The field for a space, or nested ones. A Tuple's parts are named "0", "1" and so on.
+    """Return the `Field` for a space, or nested ones. A Tuple's parts are named "0", "1" and so on.
 
-    Images (uint8 boxes with several axes) are deduplicated, as `stack` frames along `stack_axis`, and
-    compressed by `codec`.
+    Args:
+        space: A Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them.
+        stack, stack_axis: Images (uint8 boxes with several axes) are deduplicated, as that many frames along
+            that axis.
+        codec: Compresses the images.
+
+    Raises:
+        ArgumentError: The space has no fixed shape.
     """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         return {
@@ -41,7 +48,7 @@ def space_fields(
         }
     if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
         field = Field(space.shape or (), np.dtype(space.dtype))
-        if isinstance(space, spaces.Box) and field._is_image:
+        if isinstance(space, spaces.Box) and is_image(field):
             return replace(field, dedupe=True, stack=stack, stack_axis=stack_axis, codec=codec)
         return field
     raise ArgumentError(
@@ -57,9 +64,15 @@ def env_fields(
     stack_axis: int = 0,
     codec: Any = None,
 ) -> dict[str, Any]:
-    """The `fields` of a task that records this environment, or one of this vector environment's.
+    """Return the `fields` of a task that records an environment.
 
-    The options are for images, as in `space_fields`. `stack` is by default that of a `FrameStackObservation`.
+    Args:
+        env: An environment, or a vector of them.
+        stack, stack_axis, codec: For images, as in `space_fields`. `stack` is by default that of a
+            `FrameStackObservation`.
+
+    Raises:
+        ArgumentError: A space has no fixed shape.
     """
     observation_space, action_space = _single_spaces(env)
     stack = _stack_size(env, observation_space) if stack is None else stack
@@ -75,9 +88,22 @@ def env_fields(
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Stores every step in `task`, as a stream of its own. A reset in mid-episode ends that episode."""
+    """A wrapper that stores every step, as a stream of its own. A reset in mid-episode ends that episode.
 
-    def __init__(self, env: gymnasium.Env[Any, Any], task: Task) -> None:
+    Args:
+        env: The environment.
+        task: A local or sharded task. One without fields gets those of the environment's spaces.
+
+    Example:
+        >>> import gymnasium
+        >>> from mmreplay.integrations.gymnasium import Record
+        >>> env = Record(gymnasium.make("CartPole-v1"), buffer.task("cartpole"))
+        >>> _ = env.reset(), env.step(0)
+        >>> len(buffer["cartpole"])
+        1
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], task: Sink) -> None:
         super().__init__(env)
         _declare(task, env)
         self._writer = task.writer()
@@ -116,16 +142,22 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class VectorRecord(VectorWrapper):
-    """Stores every real step of every environment in `task`, in any autoreset mode.
+    """A wrapper that stores every real step of every environment, in any autoreset mode.
 
-    `autoreset_mode` is for environments that do not state theirs. With `until`, steps are stored only
-    while `task.stop` is below it.
+    Args:
+        env: The vector environment.
+        task: A local or sharded task. One without fields gets those of the environment's spaces.
+        autoreset_mode: For environments that do not state theirs.
+        until: Store steps only while `task.stop` is below this. For a local task.
+
+    Raises:
+        ArgumentError: The autoreset mode is not known.
     """
 
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
-        task: Task,
+        task: Sink,
         *,
         autoreset_mode: AutoresetMode | str | None = None,
         until: int | None = None,
@@ -133,8 +165,12 @@ class VectorRecord(VectorWrapper):
         super().__init__(env)
         self._mode = _autoreset_mode(env, autoreset_mode)
         _declare(task, env)
-        self._task = task
-        self._until = None if until is None else whole_number("until", until, 0)
+        self._room: Callable[[], int] | None = None
+        if until is not None:
+            if not isinstance(task, Task):
+                raise ArgumentError("until= counts a local task's steps, and a sharded task has no `stop`")
+            limit = whole_number("until", until, 0)
+            self._room = lambda: limit - task.stop
         self._writer = task.writer(env.num_envs)
         self._full = False
         self._obs: Any = None
@@ -168,9 +204,7 @@ class VectorRecord(VectorWrapper):
             next_obs = _with_final_observations(space, current, ended, info)
         real = ~self._ended
         if not self._full:
-            stored = (
-                real if self._until is None else real & (np.cumsum(real) <= self._until - self._task.stop)
-            )
+            stored = real if self._room is None else real & (np.cumsum(real) <= self._room())
             self._writer.add(_step(last, taken, rewards, next_obs, terminated, truncated), where=stored)
             if (stored != real).any():
                 # The episodes go on unrecorded, so what is stored of them is cut.
@@ -197,11 +231,9 @@ def _changed_outside(mask: Any, before: Any, after: Any) -> bool:
     return not all(np.array_equal(old[others], new[others], equal_nan=True) for old, new in pairs)
 
 
-def _declare(task: Task, env: Any) -> None:
+def _declare(task: Sink, env: Any) -> None:
     """Give a task without fields those of the environment."""
-    fields = checked_fields(env_fields(env))
-    if not task.fields:
-        task._handle.change(define_fields, fields)
+    declare(checked("task", task, Sink, "a task"), checked_fields(env_fields(env)))
 
 
 def _stack_size(env: Any, space: gymnasium.Space[Any]) -> int:

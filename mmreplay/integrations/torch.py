@@ -7,16 +7,18 @@ from typing import Any
 
 from mmreplay._base.arguments import Batch, whole_number
 from mmreplay._base.extras import needing
-from mmreplay._buffer import Buffer
-from mmreplay._kernel import core
-from mmreplay._sampling.batches import MAX_BATCH, Request, sample_task
-from mmreplay._sampling.columns import FieldNames
+from mmreplay._format.links import MAX_ID
+from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.choice import FieldNames
+from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.mixing import checked_mix
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.views import View
-from mmreplay._task import Task
-from mmreplay.errors import ArgumentError, ArgumentTypeError
+from mmreplay._sources.any_buffer import AnyBuffer
+from mmreplay._sources.inside import checked, draw_from, random_of
+from mmreplay._sources.source import Source
+from mmreplay.errors import ArgumentError
 
 with needing("torch>=2.3"):
     import torch
@@ -26,9 +28,12 @@ __all__ = ["ReplayDataset", "to_tensors"]
 
 
 def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = None) -> dict[str, Any]:
-    """A batch of arrays or tensors as tensors on `device`, nested alike. On the CPU they share its memory.
+    """Return a batch as tensors, nested alike.
 
-    For CUDA they go through pinned memory, and the copy runs in the background on the current stream.
+    Args:
+        batch: Arrays or tensors.
+        device: By default the CPU, where the tensors share the batch's memory. For CUDA they go through
+            pinned memory, and the copy runs in the background on the current stream.
     """
     target = torch.device(device or "cpu")
     return {
@@ -54,17 +59,29 @@ def _rank(otherwise: int) -> int:
 
 
 class ReplayDataset(IterableDataset[dict[str, Any]]):
-    """Whole batches of `source.sample(n, ...)` as tensors; give its `DataLoader` `batch_size=None`.
+    """Whole batches as tensors, for a `DataLoader` with `batch_size=None`.
 
-    It is endless, or gives `length` batches an epoch, over all workers together. Each distributed rank
-    and each worker draws its own batches, and with `Shuffled` makes passes of its own. A worker's follow from
-    PyTorch's seed and the rank; without workers, from the buffer's random state and the rank.
-    `device` is for use without workers.
+    Each distributed rank and each worker draws its own batches, and with `Shuffled` makes passes of its own.
+    A worker's batches follow from PyTorch's seed and the rank; without workers, from the buffer's random
+    state and the rank.
+
+    Args:
+        source: A task or a buffer, local or sharded.
+        n, mix, view, pick, fields: As for the source's `sample`.
+        length: The batches in an epoch, over all workers together. By default it is endless.
+        device: Where the tensors go. For use without workers.
+
+    Example:
+        >>> from mmreplay.integrations.torch import ReplayDataset
+        >>> [tuple(batch["obs"].shape) for batch in ReplayDataset(task, 32, length=2)]
+        [(32, 3), (32, 3)]
     """
+
+    _rank = 0
 
     def __init__(
         self,
-        source: Task | Buffer,
+        source: Source,
         n: int,
         *,
         mix: Mapping[str, float] | None = None,
@@ -74,13 +91,12 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         length: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        if not isinstance(source, (Task, Buffer)):
-            raise ArgumentTypeError(f"source must be a task or a buffer, not {source!r:.60}")
-        if mix is not None and isinstance(source, Task):
+        checked("source", source, Source, "a task or a buffer")
+        if mix is not None and not isinstance(source, AnyBuffer):
             raise ArgumentError("mix shares a batch among tasks; pass the buffer as the source")
         self._source = source
         self._n = whole_number("n", n, 1, MAX_BATCH)
-        names = Request(self._random(), view, pick, fields).prefixes
+        names = Request(random_of(self._source), view, pick, fields).prefixes
         self._options: dict[str, Any] = {"view": view, "pick": pick, "fields": names}
         if mix is not None:
             self._options["mix"] = dict(mix)
@@ -88,10 +104,6 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         self._device = torch.device(device or "cpu")
         self._rank = _rank(0)
         self._seeded_in: int | None = None
-
-    def _random(self) -> core.Random:
-        source = self._source
-        return (source._handle.handle if isinstance(source, Task) else source._handle).random
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rank": _rank(self._rank)}  # A spawned worker is in no process group.
@@ -114,17 +126,15 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
 
     def _sample_for_rank(self) -> Batch:
         """Ranks mostly share a seed. Each batch's seed is drawn from it, so `rng_state` resumes them."""
-        random = core.Random([int(self._random().integers(0, core.MAX_ID, 1)[0]), self._rank])
+        random = seeded([int(random_of(self._source).integers(0, MAX_ID, 1)[0]), self._rank])
         source, options = self._source, self._options
         pick = (
-            options["pick"]._for_rank(self._rank)
-            if isinstance(options["pick"], Shuffled)
-            else options["pick"]
+            options["pick"].for_rank(self._rank) if isinstance(options["pick"], Shuffled) else options["pick"]
         )
-        request = Request(random, options["view"], pick, options["fields"])
-        if isinstance(source, Task):
-            return source._handle.reading(sample_task, request, self._n)
-        return source._sample(request, self._n, checked_mix(options["mix"]) if "mix" in options else None)
+        shares = checked_mix(options.get("mix"))
+        return draw_from(
+            source, Request(random, options["view"], pick, options["fields"], None, shares), self._n
+        )
 
     def _become_worker(self, seed: int) -> None:
         if self._device.type != "cpu":
@@ -135,6 +145,6 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         # A persistent worker has the same seed in every epoch.
         if self._seeded_in != os.getpid():
             self._seeded_in = os.getpid()
-            self._random().state = core.Random([seed, self._rank]).state
+            random_of(self._source).state = seeded([seed, self._rank]).state
             if isinstance(self._options["pick"], Shuffled):
                 self._options["pick"] = Shuffled()

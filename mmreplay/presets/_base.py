@@ -18,6 +18,7 @@ class Preset:
         self.buffer = mr.open(path, seed=seed)
 
     def close(self) -> None:
+        """Commit, and let go of the files."""
         self.buffer.close()
 
     def __enter__(self) -> Self:

@@ -24,7 +24,15 @@ _STORED_AS = {name: name for name in _STEP + _POLICY} | {
 
 
 class BootstrapReplayBuffer(Preset):
-    """One task, "steps". With both sizes at their defaults, those of a file or a stored task will do."""
+    """A buffer for offline learning with ensembles, in the task "steps". Each step has a random mask.
+
+    Args:
+        path: The buffer's directory. What is there is resumed.
+        state_dim, action_dim: The sizes. With both at their defaults, those of a file or a stored task will
+            do.
+        capacity: The most steps to keep.
+        seed: Fixes the draws.
+    """
 
     def __init__(
         self,
@@ -50,7 +58,7 @@ class BootstrapReplayBuffer(Preset):
         return len(self.buffer[_TASK])
 
     def add(self, data: Sequence[Any]) -> None:
-        """`data` is (state, next_state, action, reward, done)."""
+        """Store one step: `data` is (state, next_state, action, reward, done)."""
         if len(data) != 5:
             raise mr.errors.ArgumentError(
                 f"add takes (state, next_state, action, reward, done), not {len(data)} values"
@@ -60,9 +68,11 @@ class BootstrapReplayBuffer(Preset):
         task.add(_stored(dict(zip(_STEP, (*data, mask), strict=True))))
 
     def sample(self, batch_size: int, with_data_policy: bool = False) -> tuple[Array, ...]:
-        """(state, next_state, action, reward, done, mask).
+        """Return (state, next_state, action, reward, done, mask).
 
-        With the flag, also the data policy's mean and log-variance, and only of steps that came with them.
+        Args:
+            batch_size: The number of rows.
+            with_data_policy: Add the data policy's mean and log-variance, and draw only steps that have them.
         """
         task = self.buffer[_TASK]
         if not with_data_policy:
@@ -75,15 +85,19 @@ class BootstrapReplayBuffer(Preset):
         return tuple(batch[_STORED_AS[name]] for name in _STEP + _POLICY)
 
     def save(self, filename: Location) -> None:
-        """Write what `load` reads: a `.npy` if the name ends so, else a gzipped pickle."""
+        """Write what `load` reads: a `.npy` if `filename` ends so, else a gzipped pickle."""
         steps = self.buffer[_TASK].read()
         arrays = {name: steps[key] for name, key in _STORED_AS.items() if key in steps}
         save_arrays(arrays, filename, format="npy" if str(filename).endswith(".npy") else "pickle")
 
     def load(self, filename: Location, bootstrap_dim: int | None = None) -> float:
-        """Replace the contents; a file that is refused changes nothing. `bootstrap_dim` draws new masks.
+        """Replace the contents with a file's. A file that is refused changes nothing.
 
         Prints and returns the average return of the episodes that end in the file, or its total if none does.
+
+        Args:
+            filename: A dict of arrays in a pickle, gzipped or not, or in a `.npy`.
+            bootstrap_dim: Draw new masks of this width.
         """
         fields, rows = self._read(filename, bootstrap_dim)
         capacity = self.buffer[_TASK].capacity

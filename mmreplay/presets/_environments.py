@@ -18,7 +18,7 @@ class Episode:
     def append(
         self, obs: ArrayLike, a: ArrayLike, next_obs: ArrayLike, r: ArrayLike, t: ArrayLike, env: ArrayLike
     ) -> None:
-        """Each value has a leading axis of 1, and is copied."""
+        """Copy one step. `obs`, `a`, `next_obs`, `r`, `t` and `env` each have a leading axis of 1."""
         self._steps.append([np.array(value, np.float32, ndmin=1) for value in (obs, a, next_obs, r, t, env)])
 
     def __len__(self) -> int:
@@ -32,7 +32,16 @@ class Episode:
 
 
 class EnvironmentsReplayBuffer(Preset):
-    """A task "env-<position>" for each parameter, a float or a tuple, which is compared as float32."""
+    """A buffer for meta-learning, with a task "env-<position>" for each environment.
+
+    Args:
+        path: The buffer's directory. What is there is resumed.
+        env_params: The environments' parameters, each a float or a tuple. They are compared as float32.
+        obs_dim, act_dim: The sizes of an observation and an action.
+        size: The most steps to keep, in equal shares.
+        encoding: How a batch labels its environments: "1hot", or None for their parameters.
+        seed: Fixes the draws.
+    """
 
     def __init__(
         self,
@@ -70,7 +79,7 @@ class EnvironmentsReplayBuffer(Preset):
         return sum(map(len, self._tasks))
 
     def store(self, episode: Episode) -> None:
-        """File the episode under its parameter, wholly or not at all."""
+        """File an `episode` under its parameter, wholly or not at all."""
         obs, actions, next_obs, rewards, terminals, params = episode.get_episode_data()
         task = self._tasks[self._position(params)]
         if (params != params[0]).any():
@@ -98,13 +107,13 @@ class EnvironmentsReplayBuffer(Preset):
         }
 
     def encode_env_idx(self, i: int) -> Array:
-        """The label of the task at that position: one-hot, or without an encoding its parameters."""
+        """Return the label of the task at position `i`: one-hot, or without an encoding its parameters."""
         if not 0 <= i < len(self._tasks):
             raise mr.errors.UnknownTaskError(f"there is no task {i}; there are {len(self._tasks)}, from 0")
         return np.array(self._labels[i])
 
     def encode_env_param(self, env_params: ArrayLike) -> Array:
-        """The label for the first row of an array of parameters."""
+        """Return the label for the first row of the array `env_params`."""
         return self.encode_env_idx(self._position(env_params))
 
     def _position(self, env_params: ArrayLike) -> int:

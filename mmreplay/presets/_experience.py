@@ -14,9 +14,17 @@ _STEP = ("obs", "actions", "action_embeddings", "next_obs", "rewards", "dones")
 
 
 class Experience(Preset):
-    """A task "task-<id>" of `mem_size` steps for each id.
+    """A buffer for transfer between tasks, with a task "task-<id>" for each.
 
-    `state_dims` is indexed by id. A list that is too short for that follows the order of `task_ids`.
+    Args:
+        path: The buffer's directory. What is there is resumed.
+        state_dims: Each task's size of a state, by id. A list that is too short for that follows the order of
+            `task_ids`.
+        embed_dim: The size of an action's embedding.
+        seq_len: The steps of a sampled trajectory, less one.
+        task_ids: The tasks' ids.
+        mem_size: The most steps to keep of each task.
+        seed: Fixes the draws.
     """
 
     def __init__(
@@ -52,20 +60,28 @@ class Experience(Preset):
         done: int,
         task_id: int,
     ) -> None:
+        """Store one step under `task_id`: `state`, `action`, `action_embedding`, `next_state`, `reward`,
+        `done`.
+
+        The action and `done` are integers. Only `finish` ends a trajectory.
+        """
         values = (state, action, action_embedding, next_state, reward, done)
         self._task(task_id).add(dict(zip(_STEP, values, strict=True)))
 
     def sample(self, n: int, task_id: int) -> tuple[Array, ...]:
-        """(states, actions, action_embeddings, next_states, rewards, dones), `n` of each."""
+        """Return `n` (states, actions, action_embeddings, next_states, rewards, dones) of `task_id`."""
         batch = self._task(task_id).sample(n)
         return tuple(batch[name] for name in _STEP)
 
     def finish(self, task_id: int) -> None:
-        """End the trajectory of the steps stored since the last one ended."""
+        """End the trajectory of the steps that were stored under `task_id` since the last one ended."""
         self._task(task_id).end_episode()
 
     def sample_traj(self, n: int, task_id: int) -> tuple[Array, Array, Array]:
-        """(states, actions, lengths) of up to `n` different trajectories, padded or cut to `seq_len + 1`."""
+        """Return (states, actions, lengths) of up to `n` different trajectories from `task_id`.
+
+        They are padded or cut to `seq_len + 1` steps.
+        """
         task = self._task(task_id)
         # A new pass gives every trajectory once before it repeats one.
         batch = task.sample(
@@ -75,10 +91,11 @@ class Experience(Preset):
         return batch["obs"][rows], batch["actions"][rows], batch["lengths"][rows]
 
     def get_size(self, task_id: int) -> int:
+        """Return the number of steps that are stored under `task_id`."""
         return len(self._task(task_id))
 
     def get_traj_size(self, task_id: int) -> int:
-        """The number of finished trajectories that are wholly stored."""
+        """Return the number of finished trajectories that are wholly stored under `task_id`."""
         return len(self._task(task_id).episodes()["lengths"])
 
     def _task(self, task_id: int) -> mr.Task:

@@ -8,7 +8,17 @@ from mmreplay.presets._base import Array, Location, Preset
 
 
 class LatentReplayBuffer(Preset):
-    """Two pools, the tasks "real" and "latent". `load_from` fills a real pool that has never had a step."""
+    """A buffer for model-based learning, with two pools: the tasks "real" and "latent".
+
+    Args:
+        path: The buffer's directory. What is there is resumed.
+        real_size, latent_size: The most steps to keep in each pool.
+        obs_dim, action_dim: The sizes of an observation and an action.
+        immutable: Refuse `add_samples`.
+        load_from: A file to fill the real pool from, if that has never had a step.
+        silent: Print nothing.
+        seed: Fixes the draws.
+    """
 
     def __init__(
         self,
@@ -40,10 +50,12 @@ class LatentReplayBuffer(Preset):
 
     @property
     def obs_dim(self) -> int:
+        """The size of an observation."""
         return self._fields["obs"].shape[0]
 
     @property
     def action_dim(self) -> int:
+        """The size of an action."""
         return self._fields["actions"].shape[0]
 
     def __len__(self) -> int:
@@ -58,7 +70,12 @@ class LatentReplayBuffer(Preset):
         terminals: ArrayLike,
         sample_type: str = "latent",
     ) -> None:
-        """Add a batch, given along axis 0, to one pool."""
+        """Add a batch to one pool.
+
+        Args:
+            obs_feats, actions, next_obs_feats, rewards, terminals: Arrays with the steps along axis 0.
+            sample_type: The pool: "real" or "latent".
+        """
         if self.immutable:
             raise mr.errors.ArgumentError("this buffer is immutable; build it with immutable=False to add")
         if sample_type not in ("real", "latent"):
@@ -73,13 +90,15 @@ class LatentReplayBuffer(Preset):
         return {name: batch[name] for name in self._fields}
 
     def save(self, location: Location) -> None:
-        """Write the real pool, oldest first, as HDF5."""
+        """Write the real pool, oldest first, as HDF5 to `location`."""
         steps = self._real.read()
         save_arrays({name: steps[name] for name in self._fields}, location, format="hdf5")
         self._say(f"Saved {len(steps['ids'])} real steps to {location}")
 
     def load(self, location: Location) -> None:
-        """Replace the real pool with the newest rows of such a file. A refused file changes nothing."""
+        """Replace the real pool with the newest rows of the file at `location`. A refused one changes
+        nothing.
+        """
         rows = checked_rows(load_arrays(location, self._fields), self._fields, location)
         newest = slice(-(self._real.capacity or 0), None)
         self._real.clear()

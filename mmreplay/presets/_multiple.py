@@ -12,10 +12,16 @@ from mmreplay.presets._base import Location, Preset
 
 
 class MultipleReplayBuffer(Preset):
-    """Tasks "task-0" and so on, of `buffer_size` steps each.
+    """A buffer for multi-task Stable-Baselines3 code, with the tasks "task-0" and so on.
 
-    `optimize_memory_usage` stores each observation once, as images always are. Nothing is lost by that, so
-    it goes together with `handle_timeout_termination`.
+    Args:
+        path: The buffer's directory. What is there is resumed.
+        buffer_size: The most steps to keep of each task.
+        observation_space, action_space, device, handle_timeout_termination: As for the stock buffer.
+        n_task: The number of tasks.
+        optimize_memory_usage: Store each observation once, as images always are. Nothing is lost by that, so
+            it goes together with `handle_timeout_termination`.
+        seed: Fixes the draws.
     """
 
     def __init__(
@@ -52,17 +58,21 @@ class MultipleReplayBuffer(Preset):
         infos: Sequence[Mapping[str, Any]],
         task_id: int,
     ) -> None:
-        """One step, with or without the leading axis of one environment."""
+        """Store one step under `task_id`: `obs`, `next_obs`, `action`, `reward`, `done` and `infos`.
+
+        They may have the leading axis of one environment.
+        """
         steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
         if (count := len(steps["rewards"])) != 1:
             raise mr.errors.ArgumentError(f"add takes the step of one environment, not of {count}")
         self._task(task_id).extend(steps)
 
     def sample(self, batch_size: int, task_id: int, env: Any = None) -> Any:
-        """Stable-Baselines3's sample tuple, normalised by a `VecNormalize` `env`."""
+        """Return the stock tuple of `batch_size` rows of `task_id`, normalised by a `VecNormalize` `env`."""
         return self._converter.samples(self._task(task_id).sample(batch_size), env)
 
     def size(self, task_id: int) -> int:
+        """Return the number of steps that are stored under `task_id`."""
         return len(self._task(task_id))
 
     def _task(self, task_id: int) -> mr.Task:
@@ -84,10 +94,15 @@ class HistorySamples(NamedTuple):
 
 
 class HistoryMultipleReplayBuffer(MultipleReplayBuffer):
-    """Its samples also have `history`, (batch, history_window, obs + action + 1).
+    """A `MultipleReplayBuffer` whose samples also have `history`, (batch, history_window, obs + action + 1).
 
     That is the observation, action and reward of the steps before the sampled one in its episode, oldest
-    first, with zeros on the left. The other arguments are those of `MultipleReplayBuffer`.
+    first, with zeros on the left.
+
+    Args:
+        path: The buffer's directory. What is there is resumed.
+        history_window: The number of earlier steps.
+        arguments, options: The rest of those of `MultipleReplayBuffer`.
     """
 
     def __init__(self, path: Location, history_window: int, *arguments: Any, **options: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns.system import require
 from mmreplay._base.arguments import flatten, nest
-from mmreplay._format import layout
+from mmreplay._format import chunking
 
 KINDS = {
     "plain": {},
@@ -24,8 +24,8 @@ FRAME_BYTES = 128
 
 def use_small_chunks() -> None:
     """So that every round creates and evicts some."""
-    layout._SMALLEST_CHUNK_BYTES = 1024
-    layout._LEAST_REACH_ENVS = 4
+    chunking._SMALLEST_CHUNK_BYTES = 1024
+    chunking._LEAST_REACH_ENVS = 4
 
 
 def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = TASK) -> mr.Task:

@@ -1,5 +1,6 @@
 """Run by test_ray.py. The cases share one cluster, and all but the last few one buffer."""
 
+import copy
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import mmreplay as mr
 from mmreplay import errors
 from scripts.campaigns import ray_cluster
 from tests.helpers import ROOT, assert_frequencies, assert_same, eventually
+from tests.sources.conformance import Sinks, Sources, steps
 from tests.test_docs import examples
 
 pytestmark = pytest.mark.filterwarnings(
@@ -47,6 +49,58 @@ def filled(buffer, name, sizes=(3, 10, 50), **options):
         with task.writer(shard=shard) as writer:
             writer.extend(x=x, rewards=x / 2, terminals=np.arange(size) % 7 == 6)
     return task
+
+
+@pytest.fixture(scope="class")
+def own_buffer(sharded, tmp_path_factory):
+    with sharded(tmp_path_factory.mktemp("own"), 2, seed=0) as opened:
+        yield opened
+
+
+def spread(task, *edges):
+    for shard in range(2):
+        with task.writer(shard=shard) as writer:
+            writer.extend(steps(*edges[shard : shard + 2]))
+    task.prioritize(1)
+    return task
+
+
+class TestTask(Sources):
+    @pytest.fixture(scope="class")
+    def filled_once(self, own_buffer):
+        return spread(own_buffer.task("a"), 0, 14, 42)
+
+    @pytest.fixture
+    def source(self, filled_once):
+        filled_once.update_priorities(filled_once.read(), 1)
+        return filled_once
+
+
+class TestBuffer(Sources):
+    @pytest.fixture
+    def source(self, own_buffer):
+        if not own_buffer.tasks:
+            spread(own_buffer.task("a"), 0, 7, 14), spread(own_buffer.task("b"), 14, 35, 42)
+        for name in own_buffer:
+            own_buffer[name].update_priorities(own_buffer[name].read(), 1)
+        return own_buffer
+
+
+class TestSink(Sinks):
+    @pytest.fixture
+    def sink(self, own_buffer, request):
+        return own_buffer.task(request.node.name)
+
+    def test_what_needs_an_order_is_refused(self, sink):
+        import gymnasium
+
+        from mmreplay.integrations.gymnasium import VectorRecord
+        from mmreplay.integrations.torchrl import replay_buffer
+
+        with pytest.raises(errors.ArgumentError, match="until= counts a local task's steps"):
+            VectorRecord(gymnasium.make_vec("CartPole-v1", 2), sink, until=5)
+        with pytest.raises(errors.ArgumentError, match="sharded task have no order"):
+            replay_buffer(sink)[:2]
 
 
 def test_running_shards_keep_their_sync_every_and_say_so(buffer, sharded):
@@ -216,6 +270,26 @@ def test_a_write_whose_answer_was_lost_is_stored_once(buffer, monkeypatch):
     writer.extend(x=[4])
     writer.end_episode()
     assert task.read(view=mr.Episode())["x"].tolist() == [[0, 1, 2, 3, 4]]
+
+
+def test_a_first_copy_that_arrives_after_its_retry_is_not_stored(buffer, monkeypatch):
+    task, cluster, first_copies = buffer.task("late"), buffer._cluster, []
+    writer, call = task.writer(shard=1), cluster.call
+    writer.extend(x=[0, 1])
+
+    def hold_back_and_die(calls, *arguments, **options):
+        first_copies.append(copy.deepcopy(calls))
+        os.kill(ray_cluster.shard_pids(buffer.path)[1], signal.SIGKILL)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cluster, "call", hold_back_and_die)
+        writer.extend(x=[2, 3])
+    for later in (writer.flush, lambda: writer.extend(x=[4]), writer.end_episode, writer.close):
+        later()
+        assert call(first_copies[0])
+    assert task.read(view=mr.Episode())["x"].tolist() == [[0, 1, 2, 3, 4]] and len(task) == 5
+    buffer.drop("late")
 
 
 @pytest.mark.filterwarnings("ignore::mmreplay.errors.StorageWarning")  # If the timer sends it first.

@@ -13,11 +13,11 @@ import numcodecs
 import numpy as np
 
 import mmreplay as mr
-from mmreplay._format import layout
+from mmreplay._format import chunking
 from mmreplay._format.catalog import FORMAT_VERSION
+from tests.base.test_values import DTYPES
 from tests.helpers import TINY_CHUNKS, every_kind, run_and_die, write_every_kind
 from tests.releases.contents import contents
-from tests.test_values import DTYPES
 
 PICKLED = [mr.Field(3, "int8", codec="zstd"), mr.NStep(3, 0.5), mr.Sequence(4, pad=(1, 2)), mr.Recent(5)]
 
@@ -68,7 +68,7 @@ def make(folder):
 
 
 if __name__ == "__main__":
-    vars(layout).update(TINY_CHUNKS)
+    vars(chunking).update(TINY_CHUNKS)
     file = Path(__file__).with_name(f"version-{FORMAT_VERSION}.tar.xz")
     with tempfile.TemporaryDirectory() as name, tarfile.open(file, "x:xz") as archive:
         make(Path(name))

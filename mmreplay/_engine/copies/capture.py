@@ -22,8 +22,10 @@ from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.nodes import documents_of
-from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
+from mmreplay._fields.columns import has_chunk
+from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
+from mmreplay._format.links import FORWARD, cut_at
 from mmreplay._format.names import METADATA, RUNTIME, escape
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
@@ -125,7 +127,9 @@ def _pin_live(store: Store, path: str, progress: Progress) -> _Pinned:
             tasks.append(_pin_live_task(store, name, task_id, path, progress))
         except UnknownTaskError:
             shutil.rmtree(os.path.join(path, escape(name)), ignore_errors=True)
-    return replace(catalog, task_ids={log.name: log.id for log, _, _ in tasks}), tasks
+    # Read anew: a task may have gained a feature meanwhile.
+    task_ids, version = {log.name: log.id for log, _, _ in tasks}, store.root.catalog().format
+    return replace(catalog, task_ids=task_ids, format=version), tasks
 
 
 def _pin_live_task(
@@ -135,7 +139,7 @@ def _pin_live_task(
         log = store.log(name, task_id)
         revision = log.cursor.known_revision
         committed = store.root.record(name, task_id)
-        start, stop = log.cursor.bounds()
+        start, stop = log.bounds()
         record = replace(committed, start=start, stop=stop, synced=stop, capacity=log.capacity)
 
         def is_unchanged(log: Log = log, revision: int = revision, record: Record = record) -> bool:
@@ -148,7 +152,7 @@ def _pin_live_task(
             if is_unchanged():
                 return log, record, chunks
         except DamagedError:
-            if is_unchanged() and log.cursor.bounds()[0] == start:
+            if is_unchanged() and log.bounds()[0] == start:
                 raise
         shutil.rmtree(os.path.join(path, escape(name)), ignore_errors=True)
     raise StorageError(f'task {name!r} moves on faster than it can be copied; open the buffer in mode "r+"')
@@ -163,7 +167,7 @@ def _pin(store: Store, record: Record, final_below: int, path: str, progress: Pr
             array.first_needed_row(record.start) // array.chunk_rows, -(-record.stop // array.chunk_rows)
         ):
             final = not array.mutable and (number + 1) * array.chunk_rows <= final_below
-            if array.has_chunk(source, number):
+            if has_chunk(source, array, number):
                 chunks.append(_Chunk(array, number, record, final))
             elif record.start < record.stop:
                 raise source.failure(ENOENT, array.chunk_name(number))
@@ -176,7 +180,7 @@ def _pin(store: Store, record: Record, final_below: int, path: str, progress: Pr
                 if error.errno not in _NO_LINKS:
                     raise
                 size_bytes = os.stat(chunk.name, dir_fd=source.fd).st_size
-                used_bytes = size_bytes if chunk.array.lanes else chunk.rows * chunk.array.field.row_bytes
+                used_bytes = size_bytes if chunk.array.lanes else _size_bytes(chunk)
                 copy_file(
                     chunk.name, os.path.join(path, chunk.name), size_bytes, used_bytes, dir_fd=source.fd
                 )
@@ -201,41 +205,19 @@ def tallied(items: list[_T], size_bytes: Callable[[_T], int], progress: Progress
 def _detached(path: str, chunk: _Chunk) -> StagedFile:
     """Leave in the staged file only what lies below `stop`, and unshare it unless it is final."""
     array, file = chunk.array, os.path.join(path, chunk.name)
-    size_bytes, used_bytes, head = array.chunk_bytes, chunk.rows * array.field.row_bytes, b""
-    if array.lanes:
-        head, size_bytes = _pack_index(file, chunk)
-        used_bytes = size_bytes
-    elif chunk.record.layout and array == chunk.record.layout.forward:
-        head = _forward_words(file, chunk)
+    head, used_bytes, size_bytes = array.cut(_read(file, array.head_bytes(chunk.rows)), chunk.rows)
+    if size_bytes > os.stat(file).st_size:
+        raise DamagedError(f"{chunk.name} has the wrong size; `mmreplay verify` lists all damage")
+    if chunk.record.layout and array == chunk.record.layout.forward:
+        words = np.frombuffer(_read(file, chunk.rows * FORWARD.row_bytes), np.uint32)
+        head = cut_at(words, chunk.first_id, chunk.record.stop).tobytes()
     if chunk.final:
         size_bytes = used_bytes = os.stat(file).st_size
     else:
         copy_file(file, f"{file}.copy", size_bytes, used_bytes, head)
         os.rename(f"{file}.copy", file)
-    row_bytes = array.field.row_bytes // (32 if array.field._codec else 1)
+    row_bytes = array.field.row_bytes // (32 if array.codec else 1)
     return StagedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes)
-
-
-def _pack_index(file: str, chunk: _Chunk) -> tuple[bytes, int]:
-    """The index without the entries from `stop` on, and the size of the file that it needs."""
-    extents = np.frombuffer(_read(file, chunk.rows * chunk.array.lanes * EXTENT_BYTES), np.int64)
-    offsets, sizes = extents[::2], extents[1::2]
-    size_bytes = int((offsets + sizes)[offsets != -1].max(initial=chunk.array.chunk_bytes))
-    if size_bytes > os.stat(file).st_size:
-        raise DamagedError(f"{chunk.name} has the wrong size; `mmreplay verify` lists all damage")
-    return extents.tobytes().ljust(chunk.array.chunk_bytes, b"\xff"), size_bytes
-
-
-def _forward_words(file: str, chunk: _Chunk) -> bytes:
-    """No writer goes on in the copy, and no step lies past its `stop`."""
-    words = np.frombuffer(_read(file, 4 * chunk.rows), np.uint32).copy()
-    room = min(chunk.record.stop - chunk.first_id, core.LINK_LOW_BITS + 1)
-    # Few words are large enough to be worth a closer look.
-    rows = np.flatnonzero(words >= max(room - chunk.rows, 0))
-    distances = (words[rows] & ~np.uint32(core.FORWARD_MARKED_END)).astype(np.int64)
-    beyond = (distances > core.LINK_LOW_BITS) | (chunk.first_id + rows + distances >= chunk.record.stop)
-    words[rows[beyond]] &= np.uint32(core.FORWARD_MARKED_END)
-    return words.tobytes()
 
 
 def _read(file: str, size_bytes: int) -> bytes:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from errno import EIO
 
 from mmreplay._base.arguments import Progress
+from mmreplay._base.public import Public
 from mmreplay._engine.copies.capture import Capture, StagedFile, capture
 from mmreplay._engine.copies.remote import OWNER, Remote, in_threads
 from mmreplay._engine.copies.snapshot import require_apart
@@ -30,8 +31,14 @@ _Span = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
-class Backup:
-    """What `Buffer.backup` did. `restore` takes the number, for as long as that backup is kept."""
+class Backup(metaclass=Public):
+    """Made by `Buffer.backup`.
+
+    Attributes:
+        number: What `restore` takes to choose this backup, for as long as it is kept.
+        total_bytes: Its size.
+        sent_bytes: How much of that was not there yet.
+    """
 
     number: int
     total_bytes: int

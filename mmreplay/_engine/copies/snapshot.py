@@ -16,6 +16,7 @@ from mmreplay._engine.live import locks, staging
 from mmreplay._engine.live.root import RUNTIME_DOCUMENT, Root
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
+from mmreplay._format.record import owner_of
 from mmreplay._kernel import core
 from mmreplay.errors import (
     ArgumentError,
@@ -77,7 +78,7 @@ def check_source(store: Store) -> None:
         record = store.root.record(name, task_id)
         with warnings.catch_warnings(action="ignore", category=StorageWarning):
             log = store.log(name, task_id)
-        start, stop = log.cursor.bounds()
+        start, stop = log.bounds()
         oldest = max(record.start, stop - (record.capacity or stop))
         if log.distrusted is not None and (stop < record.stop or start > oldest):
             raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
@@ -138,7 +139,12 @@ def _require_only_a_buffer(path: str) -> None:
     directory = core.Directory(path)
     for name in set(directory.names(".")) - ours - {"lost+found"}:
         document = directory.read(f"{name}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
-        if not (
-            ours and (os.path.isdir(os.path.join(path, name, INDEX)) or b'"task": {"buffer"' in document)
-        ):
+        if not (ours and (os.path.isdir(os.path.join(path, name, INDEX)) or _is_record(document))):
             raise FormatError(f"{path} holds {name!r}, which is no part of a buffer; move that away first")
+
+
+def _is_record(content: bytes) -> bool:
+    try:
+        return bool(owner_of(content, ""))
+    except DamagedError:
+        return False

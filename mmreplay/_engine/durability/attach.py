@@ -95,8 +95,8 @@ def _follow(
     root.task_id(name, task_id)
     record = root.record(name, task_id)
     if previous is not None and (previous.layout, previous.alpha) == (record.layout, record.alpha):
-        for column in previous.columns.values():
-            column.release_tail()  # What lay past `stop` may have been removed.
+        for array in previous.arrays:
+            previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
         previous.cursor.known_revision = cursor.known_revision
         return previous
     return Log(record, cursor, root.writable, notices)

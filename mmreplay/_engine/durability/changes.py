@@ -16,10 +16,11 @@ from mmreplay._base.fields import Field
 from mmreplay._engine.durability.schema import changing
 from mmreplay._engine.live import nodes, staging
 from mmreplay._engine.live.root import Root
+from mmreplay._fields.kinds import KINDS
 from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, RUNTIME, cursor_name, escape
-from mmreplay._format.record import UNBOUNDED, Record, record_name
+from mmreplay._format.record import UNBOUNDED, Record, owner_of, record_name
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
 
@@ -32,11 +33,11 @@ def create_task(
     if name in catalog.task_ids:
         return
     _require_room(catalog)
-    layout = None if fields is None else Layout.plan(name, fields, capacity)
-    record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout)
+    layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
+    record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
     documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
     _remove_orphan(root, catalog, name)
-
+    catalog = root.admit(record)
     nodes.install(root, documents, also_sync=[_new_cursor(root, record), RUNTIME])
     _list(root, catalog, record)
 
@@ -55,6 +56,7 @@ def adopt_task(root: Root, source_path: str, name: str) -> None:
     finally:
         source.close()
     _remove_orphan(root, catalog, name)
+    catalog = root.admit(record)
     # The id is used up first, so that what a death leaves is known for an orphan.
     root.replace({METADATA: replace(catalog, next_task_id=record.id + 1).encode()})
     root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
@@ -132,13 +134,13 @@ def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
 def _is_orphan(root: Root, catalog: Catalog, directory: str) -> bool:
     """Whether the directory is a task of this buffer that was dropped, or whose creation was cut short."""
     try:
-        record = Record.decode(root.read(f"{directory}/{METADATA}"), directory)
+        buffer_uid, name, task_id, stop = owner_of(root.read(f"{directory}/{METADATA}"), directory)
     except StorageError:
         return False
     return (
-        record.buffer_uid == catalog.uid
-        and record_name(record.name) == f"{directory}/{METADATA}"
-        and record.name not in catalog.task_ids
+        buffer_uid == catalog.uid
+        and name not in catalog.task_ids
+        and record_name(name) == f"{directory}/{METADATA}"
         # One with a later id and steps is newer than the catalog, as happens in a copy.
-        and (record.id < catalog.next_task_id or record.stop == 0)
+        and (task_id < catalog.next_task_id or stop == 0)
     )

@@ -7,17 +7,13 @@ Each stage is durable before the next begins:
 4. only then, the deletion of chunks behind `start`.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from mmreplay._base.arguments import Array
-from mmreplay._engine.live import ballast, times
+from mmreplay._engine.live import ballast, chunks, times
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
-from mmreplay._format.arrays import ArraySpec, chunk_number
+from mmreplay._fields.columns import has_chunk
 from mmreplay._format.names import cursor_name
 from mmreplay._format.record import Record, record_name
 from mmreplay._kernel import core
@@ -62,7 +58,7 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
     commits = []
     for log in logs:
         old = root.record(log.name, log.id)
-        start, stop = log.cursor.bounds()
+        start, stop = log.bounds()
         if start < old.start or stop < old.stop:
             raise DamagedError(
                 f"the live cursor of task {log.name!r} in {root.path} lies behind its last commit; "
@@ -93,18 +89,18 @@ def commit_anew(root: Root, log: Log, old: Record) -> None:
     """
     planned = _plan(log, old, 0, True)
     # A lost chunk is an error for whoever reads it. It need not shut everyone out.
-    start, stop = log.cursor.bounds()
+    start, stop = log.bounds()
     planned.unsynced = {
         array.chunk_name(chunk): False
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
-        if array.has_chunk(root.directory, chunk)
+        if has_chunk(root.directory, array, chunk)
     }
     _carry_out(root, [planned], True, anew=True)
 
 
 def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
-    start, stop = log.cursor.bounds()
+    start, stop = log.bounds()
     touched_from = log.cursor.begin_sync(synced)
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
     new = replace(new, largest_mass=log.cursor.largest_mass)
@@ -157,15 +153,14 @@ def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
         old_first, first = (array.first_needed_row(r.start) // array.chunk_rows for r in (each.old, each.new))
         # A handle's first commit also clears up after a process that died at this stage.
         if first > (old_first if each.log.swept else 0):
-            chunks = (chunk_number(name) for name in root.directory.names(array.directory))
-            names += [array.chunk_name(chunk) for chunk in chunks if chunk is not None and chunk < first]
+            names += [array.chunk_name(c) for c in chunks.listed(root.directory, array) if c < first]
     return names
 
 
 def _write_again(root: Root, log: Log, synced: int, start: int, stop: int) -> None:
     """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
     for first, last in log.blocks(max(start, synced), stop):
-        intact, _ = log.check(first, last)
+        intact = log.check(first, last)
         if not intact.all():
             raise DamagedError(
                 f"step {first + int(intact.argmin())} of task {log.name!r} was lost when the disk failed to "
@@ -174,24 +169,5 @@ def _write_again(root: Root, log: Log, synced: int, start: int, stop: int) -> No
     # Mutable values may change under the copy, which would undo an update.
     for array in (array for array in log.arrays if not array.mutable):
         for first, last in log.blocks(max(array.first_needed_row(start), synced), stop):
-            log.column(array).write(first, rows := log.column(array).read(first, last))
-            if array.lanes:
-                _write_entries_again(root, array, first, rows)
-
-
-def _write_entries_again(root: Root, array: ArraySpec, first: int, extents: Array) -> None:
-    with root.system_calls():
-        for step, entries in enumerate(extents.view(np.int64).tolist(), first):
-            fd = os.open(
-                array.chunk_name(step // array.chunk_rows),
-                os.O_RDWR | os.O_NOFOLLOW,
-                dir_fd=root.directory.fd,
-            )
-            try:
-                for offset, size_bytes in entries:
-                    content = os.pread(fd, size_bytes, offset) if offset >= 0 else b""
-                    while content:
-                        written = os.pwrite(fd, content, offset)
-                        content, offset = content[written:], offset + written
-            finally:
-                os.close(fd)
+            with root.system_calls():
+                log.columns.write_again(root.directory, array, first, last)

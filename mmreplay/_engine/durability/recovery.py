@@ -14,12 +14,15 @@ from errno import ENOENT
 
 import numpy as np
 
+from mmreplay._base.blocks import blocks
 from mmreplay._engine.durability.commit import commit_anew
+from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.live.overlay import copy_up
 from mmreplay._engine.live.root import Root
-from mmreplay._format.arrays import chunk_number
+from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
+from mmreplay._format.links import MAX_ID, leading_to
 from mmreplay._format.names import RUNTIME, cursor_name
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
@@ -42,7 +45,7 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
     if record.layout is None:
         return Survey(0, 0, 0, copied)
     log = private_log(root.locks.file, record, 0, 0)
-    limit = max(record.stop, live.bounds()[1]) if live else core.MAX_ID - 1
+    limit = max(record.stop, live.bounds()[1]) if live else MAX_ID - 1
     start, trusted = record.start, max(record.start, record.synced)
     if copied and not _was_at_rest(root, log, record, live):
         start, trusted = _salvage(root, log, record, live.bounds()[0] if live else 0, limit)
@@ -80,9 +83,9 @@ def recover(root: Root, record: Record) -> None:
     for array in log.arrays if found.stop < record.stop else ():
         _unshare(root, array.chunk_name(found.stop // array.chunk_rows))
     for array in log.arrays if found.start == found.stop > 0 else ():
-        log.create_chunks_behind(root.directory, array)
+        chunks.create_behind(root.directory, log, array)
     if any(_exists(root, array.chunk_name(-(-found.stop // array.chunk_rows))) for array in log.arrays):
-        log.remove_unpublished(root.directory)
+        chunks.remove_unpublished(root.directory, log)
     _restore_forward_words(log, found)
     _restore_priorities(log, found)
     if found.copied or found.stop < record.stop:
@@ -113,7 +116,7 @@ def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None)
             return False
     try:
         # The writer may have closed between the copying of a chunk and that of the documents.
-        return record.start == record.stop or bool(log.check(record.stop - 1, record.stop)[0][0])
+        return record.start == record.stop or bool(log.check(record.stop - 1, record.stop)[0])
     except DamagedError:
         return True  # Then it is damage, and an error for whoever reads there.
 
@@ -123,9 +126,10 @@ def _salvage(root: Root, log: Log, record: Record, live_start: int, limit: int) 
     start, trusted, doubtful_from = record.start, record.stop, record.stop
     for array in log.arrays:
         first = array.first_needed_row(record.start) // array.chunk_rows
-        listed = {chunk_number(name) for name in root.directory.names(array.directory)}
-        present = {c for c in listed if c is not None and c >= first and c * array.chunk_rows < limit}
-        present = {chunk for chunk in present if array.has_chunk(root.directory, chunk)}
+        present = {
+            c for c in chunks.listed(root.directory, array) if c >= first and c * array.chunk_rows < limit
+        }
+        present = {chunk for chunk in present if has_chunk(root.directory, array, chunk)}
         end = gap = max(present, default=first - 1) + 1
         while gap - 1 in present:
             gap -= 1
@@ -138,7 +142,7 @@ def _salvage(root: Root, log: Log, record: Record, live_start: int, limit: int) 
         elif gap > first and (gap - 1) * array.chunk_rows < record.stop:
             raise root.directory.failure(ENOENT, array.chunk_name(gap - 1))
     for first, last in log.blocks(max(start, min(doubtful_from, record.synced)), trusted):
-        intact, _ = log.check(first, last)
+        intact = log.check(first, last)
         if not intact.all():
             return start, first + int(intact.argmin())
     return start, max(start, trusted)
@@ -148,16 +152,16 @@ def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> 
     """The end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
     for array in log.arrays if trusted < limit else ():
         for chunk in array.chunks(array.first_needed_row(trusted), limit):
-            if not array.has_chunk(root.directory, chunk):
+            if not has_chunk(root.directory, array, chunk):
                 if max(chunk * array.chunk_rows, start) < trusted:
                     raise root.directory.failure(ENOENT, array.chunk_name(chunk))
                 limit = chunk * array.chunk_rows
                 break
     stop = trusted
     for first, last in log.blocks(trusted, limit):
-        intact, links = log.check(first, last)
+        intact = log.check(first, last)
         good = len(intact) if intact.all() else int(intact.argmin())
-        closing = np.flatnonzero(links[:good, 3] & core.LINK_CLOSES_APPEND)
+        closing = np.flatnonzero(log.link_rows(first, last).closes_append[:good])
         if len(closing):
             stop = first + int(closing[-1]) + 1
         if good < len(intact):
@@ -171,21 +175,20 @@ def _exists(root: Root, name: str) -> bool:
 
 def _restore_forward_words(log: Log, found: Survey) -> None:
     """They have no checksum, so a power cut may have spared a row and lost the word that leads to it."""
-    for first, last in log.blocks(max(found.checked_from, found.start), found.stop, row_bytes=64):
-        back = log.column(log.defined.links).read(first, last)[:, 1]
-        before = np.arange(first, last) - back
-        linked = (back > 0) & (before >= found.start)
-        words = log.take(log.defined.forward, before[linked])
-        right = (words & np.uint32(core.FORWARD_MARKED_END)) | back[linked]
+    for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=64):
+        links = log.link_rows(first, last)
+        linked = (before := links.predecessors) >= found.start
+        words = log.columns.take(log.defined.forward, before[linked])
+        right = leading_to(words, (links.ids - before)[linked])
         wrong = words != right
-        core.scatter(log.column(log.defined.forward), before[linked][wrong], right[wrong])
+        core.scatter(log.columns[log.defined.forward], before[linked][wrong], right[wrong])
 
 
 def _restore_priorities(log: Log, found: Survey) -> None:
     """A new step whose priority never reached the disk gets the largest."""
     if log.layout is None or log.layout.priorities is None:
         return
-    column = log.column(log.layout.priorities)
-    for first, last in log.blocks(max(found.checked_from, found.start), found.stop, row_bytes=16):
+    column = log.columns[log.layout.priorities]
+    for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=16):
         lost = first + np.flatnonzero(column.read(first, last).view(np.uint32) == 0)
         core.scatter(column, lost, np.full(len(lost), log.cursor.largest_mass, np.float32))

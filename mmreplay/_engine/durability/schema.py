@@ -7,17 +7,20 @@ to them. What a death leaves before or after that belongs to no field, and the n
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, nest
+from mmreplay._base.blocks import blocks
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._engine.durability.commit import commit
-from mmreplay._engine.live import nodes
+from mmreplay._engine.live import chunks, nodes
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
-from mmreplay._fields.packing import Recent
+from mmreplay._fields.kind import NewSteps
+from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import cursor_name, escape
@@ -29,9 +32,9 @@ from mmreplay.errors import ArgumentError, StorageError
 def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
     """Give a task its fields. Does nothing if it has some."""
     if log.layout is None:
-        layout = replace(Layout.plan(log.name, fields, log.capacity), alpha=log.alpha)
+        layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
         with _still(root, log) as (old, record):
-            _switch(root, old, replace(record, layout=layout))
+            _switch(root, old, record.with_layout(layout))
 
 
 def add_fields(
@@ -51,7 +54,7 @@ def add_fields(
     covered = checked_fields(nest({**log.fields, **fields}.items()))
     fields = {path: covered[path] for path in fields}
     with _still(root, log) as (old, record):
-        layout = old.defined.with_fields(fields, log.capacity)
+        layout = old.defined.with_fields(fields, log.capacity, KINDS)
         given = rows_for(record.start, record.stop)
         for path, field in fields.items():
             if record.start == record.stop:
@@ -62,7 +65,7 @@ def add_fields(
                 raise ArgumentError(
                     f"{path[0]} cannot end episodes that are stored already; add it with zeros"
                 )
-        _switch(root, old, replace(record, layout=layout), given)
+        _switch(root, old, record.with_layout(layout), given)
 
 
 def drop_fields(root: Root, log: Log, prefix: Path) -> None:
@@ -84,7 +87,7 @@ def prioritize(root: Root, log: Log, alpha: float) -> None:
 def trim(root: Root, log: Log) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
     with _still(root, log, committed=False) as (still, _):
-        still.remove_unpublished(root.directory)
+        chunks.remove_unpublished(root.directory, still)
 
 
 @contextmanager
@@ -115,8 +118,8 @@ def _still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, 
 def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | None = None) -> None:
     """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops."""
     if record.layout and old.layout and record.start < record.stop:
-        changed = record.layout.factors.items() ^ old.layout.factors.items()
-        if any(factor for _, factor in changed):
+        changed = set(record.layout.stored_fields) ^ set(old.layout.stored_fields)
+        if any(stored.factor for stored in changed):
             record = replace(record, layout=record.layout.with_new_amends())
     record.encode_new()  # Refuses one that is too large.
     directory, new = escape(record.name), Log(record, old.cursor, writable=False)
@@ -127,6 +130,7 @@ def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | 
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
         if record.stop:
             _fill(root, old, new, given or {})
+        root.admit(record)
         root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
     finally:
         with suppress(StorageError):
@@ -135,15 +139,15 @@ def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | 
 
 def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
     """Write the new arrays. The checksums stay as they are: the amends make up for the change."""
-    start, stop = new.cursor.bounds()
+    start, stop = new.bounds()
     layout = new.defined
-    arrays = [array for array in new.arrays if array.directory not in old.columns]
+    arrays = [array for array in new.arrays if array.directory not in old.columns.by_directory]
     added = {path: field for path, field in new.fields.items() if path not in old.fields}
     dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
-    known: dict[ArraySpec, dict[int, Recent]] = {array: {} for array in arrays if array.lanes}
+    memory: dict[str, Any] = {}
     for array in arrays:
-        new.create_chunks_behind(root.directory, array)
-    for first, last in new.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
+        chunks.create_behind(root.directory, new, array)
+    for first, last in blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
         values = {
             path: given[path][first - start : last - start]
             if path in given
@@ -151,16 +155,16 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
             for path, field in added.items()
         }
         digests = old.amends(first, last)
-        for path in dropped:
-            core.add_digests(digests, old.values(path).read(first, last), old.defined.factors[path])
-        for path in added:
-            core.add_digests(digests, values[path], -layout.factors[path] % 2**32)
-        rows = {layout.field_arrays[path]: values[path] for path in added if path not in new.packed}
-        for array in known:
-            packed = new.pack(array, values, [0] * (last - first), known[array], first)
-            packed.write.write_at(first, True)
-            known[array] = packed.recent_after(first, array)
-            rows |= {layout.field_arrays[path]: references for path, references in packed.references.items()}
+        old.values.add_digests(digests, {path: old.read(path, first, last) for path in dropped}, dropped)
+        new.values.add_digests(digests, values, added, -1)
+        rows: dict[ArraySpec, Array] = {}
+        for name, encoded in new.values.encode(
+            added, NewSteps(values, [0] * (last - first), first), memory
+        ).items():
+            if encoded.pack is not None:
+                encoded.pack.write_at(first, True)
+            memory[name] = encoded.remember(first)
+            rows |= {layout.stored[path].array: own for path, own in encoded.rows.items()}
         for index, content in (
             (layout.amends, digests),
             (layout.priorities, np.ones(last - first, np.float32)),
@@ -168,7 +172,7 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
             if index is not None and index in arrays:
                 rows[index] = content
         for array, content in rows.items():
-            new.column(array).write(first, content, create=True)
+            new.columns[array].write(first, content, create=True)
     files = [
         f"{array.directory}/{name}" for array in arrays for name in root.directory.names(array.directory)
     ]

@@ -21,7 +21,7 @@ from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
-from mmreplay.errors import ClosedError, DamagedError, Error, ReadOnlyError, UnknownTaskError
+from mmreplay.errors import ClosedError, DamagedError, Error, FormatError, ReadOnlyError, UnknownTaskError
 
 _T = TypeVar("_T")
 
@@ -113,7 +113,7 @@ class Store:
             return previous
         try:
             log = (attach_writer if self.root.writable else attach_reader)(self.root, name, task_id, previous)
-        except UnknownTaskError:
+        except (UnknownTaskError, FormatError):  # A newer release may have given it a feature.
             if self._logs.pop(task_id, None) is not None and previous is not None:
                 previous.release()
                 previous.cursor.detach()
@@ -126,7 +126,7 @@ class Store:
     def _attached_logs(self) -> list[Log]:
         logs = []
         for log in list(self._logs.values()):
-            with suppress(UnknownTaskError):
+            with suppress(UnknownTaskError, FormatError):
                 logs.append(self.attached(log.name, log.id))
         return logs
 
@@ -215,7 +215,7 @@ class Store:
     def _attach_uncommitted(self) -> None:
         for task in self._uncommitted_elsewhere():
             # A handle that is closing cannot recover a task. That is then left to whoever opens it next.
-            with suppress(DamagedError, Moved):
+            with suppress(DamagedError, FormatError, Moved):
                 self.attached(*task)
 
     def commit_all(self) -> None:
@@ -305,6 +305,9 @@ class Store:
         if self._failure is not None:
             raise self._failure
 
+    def rest(self) -> None:
+        self._worker.call(self._rest)
+
     def _rest(self) -> None:
         """Commit, and leave word that a copy taken from now on is whole."""
 
@@ -331,7 +334,7 @@ def _is_heavy(log: Log, durable: bool) -> bool:
     """Whether so much is uncommitted that a commit should not wait for its time."""
     if log.layout is None:
         return False
-    (start, stop), (committed_start, committed_stop) = log.cursor.bounds(), log.cursor.committed
+    (start, stop), (committed_start, committed_stop) = log.bounds(), log.cursor.committed
     row_bytes = log.layout.row_bytes
     eviction_bytes = min(max((stop - start) * row_bytes // 8, _LEAST_COMMIT_BYTES), _MOST_UNCOMMITTED_BYTES)
     return (start - committed_start) * row_bytes >= eviction_bytes or (
@@ -353,7 +356,7 @@ def _commit_at_exit() -> None:
     for store in list(_open_stores):
         try:
             if not store.inherited:
-                store._worker.call(store._rest)
+                store.rest()
         except ClosedError:
             continue
         except Error as error:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, squeezed
+from mmreplay._base.blocks import blocks
 from mmreplay._engine.live.log import Log
-from mmreplay._engine.live.misreadings import warn_of_misreadings
-from mmreplay._kernel import core
+from mmreplay._sampling.misreadings import warn_of_misreadings
 
 _REWARDS = ("rewards",)
 
@@ -15,7 +15,7 @@ def list_episodes(log: Log) -> dict[str, Array]:
 
     It reads the index and the rewards once, in blocks; memory grows with the episodes, not the steps.
     """
-    start, stop = log.cursor.bounds()
+    start, stop = log.bounds()
     warn_of_misreadings(log, "ends", "rewards")
     rewards = {path: field for path, field in log.fields.items() if path[:1] == _REWARDS}
     # A group's return is the team's sum.
@@ -26,23 +26,19 @@ def list_episodes(log: Log) -> dict[str, Array]:
     open_returns: Array = np.empty((0, *return_shape), np.complex128 if complex_rewards else np.float64)
     parts = [(open_ids, open_ids, open_returns, np.empty(0, bool))]
 
-    for first, last in log.blocks(
-        start, stop, row_bytes=64 + sum(field.row_bytes for field in rewards.values())
-    ):
-        links = log.column(log.defined.links).read(first, last)
-        forward = log.column(log.defined.forward).read(first, last)
-        ids = np.arange(first, last)
-        first_ids = ids - links[:, 2]
-        begun = np.concatenate([open_ids, ids[links[:, 2] == 0]])
+    for first, last in blocks(start, stop, 64 + sum(field.row_bytes for field in rewards.values())):
+        links = log.link_rows(first, last)
+        ids, first_ids = links.ids, links.first_ids
+        begun = np.concatenate([open_ids, ids[first_ids == ids]])
         returns = np.zeros((len(begun), *return_shape), open_returns.dtype)
         returns[: len(open_ids)] = open_returns
         episode = np.searchsorted(begun, first_ids)
         whole = np.append(begun, -1)[episode] == first_ids
         for path in rewards:
-            values = log.field_column(path).read(first, last).reshape(last - first, -1, *return_shape)
+            values = log.read(path, first, last).reshape(last - first, -1, *return_shape)
             np.add.at(returns, episode[whole], values[whole].sum(axis=1, dtype=returns.dtype))
-        ends = whole & ((links[:, 3] & core.LINK_ENDS != 0) | (forward & core.FORWARD_MARKED_END != 0))
-        lengths = (links[ends, 3] & core.LINK_LOW_BITS).astype(np.int64) + 1
+        ends = whole & links.ends(log.forward_words(first, last))
+        lengths = links.positions[ends] + 1
         parts.append((first_ids[ends], lengths, returns[episode[ends]], log.terminated(ids[ends])))
         still_open = np.ones(len(begun), bool)
         still_open[episode[ends]] = False
@@ -58,15 +54,17 @@ def list_episodes(log: Log) -> dict[str, Array]:
 
 def order_by_episode(log: Log) -> tuple[Ids, Ids, bool]:
     """(the ids, episode by episode; where each episode stops among them; whether the last has ended)."""
-    start, stop = log.cursor.bounds()
+    start, stop = log.bounds()
     first_ids = np.arange(start, stop)
     if start == stop:
         return first_ids, first_ids, False
-    for first, last in log.blocks(start, stop, row_bytes=64):
-        first_ids[first - start : last - start] -= log.column(log.defined.links).read(first, last)[:, 2]
+    for first, last in blocks(start, stop, 64):
+        first_ids[first - start : last - start] = log.link_rows(first, last).first_ids
     order = np.argsort(first_ids, kind="stable")
     stops = np.append(np.flatnonzero(np.diff(first_ids[order])) + 1, len(order))
-    last_id = start + order[-1:]
-    flagged = log.take(log.defined.links, last_id)[0, 3] & core.LINK_ENDS
-    marked = log.take(log.defined.forward, last_id)[0] & core.FORWARD_MARKED_END
-    return start + order, stops, bool(flagged or marked)
+    last = start + int(order[-1])
+    return (
+        start + order,
+        stops,
+        bool(log.link_rows(last, last + 1).ends(log.forward_words(last, last + 1))[0]),
+    )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from errno import EXDEV
 
 from mmreplay._engine.live.root import Root
-from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, is_our_node
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, RUNTIME
 from mmreplay.errors import DamagedError, StorageError
@@ -79,5 +79,5 @@ def prune(root: Root, task_directory: str, layout: Layout | None) -> None:
     for directory in [f"{group}/{name}" for group in groups for name in root.directory.names(group)]:
         if directory not in wanted:
             document = root.directory.read(f"{directory}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
-            if document == group_document() or b'"dimension_names": ["step' in document:
+            if is_our_node(document):
                 discard(root, directory)

@@ -9,8 +9,8 @@ import os
 from contextlib import suppress
 
 from mmreplay._base import system
+from mmreplay._engine.live import chunks
 from mmreplay._engine.live.root import Root
-from mmreplay._format.arrays import chunk_number
 from mmreplay._format.record import Record
 from mmreplay.errors import DamagedError
 
@@ -23,7 +23,7 @@ def copy_up(root: Root, record: Record, stop: int) -> None:
     """The chunks of mutable arrays, and those that hold rows from `stop` on."""
     for array in record.layout.arrays if record.layout and is_overlay(root) else ():
         with suppress(DamagedError), root.system_calls():
-            for chunk in map(chunk_number, root.directory.names(array.directory)):
-                if chunk is not None and (array.mutable or chunk >= stop // array.chunk_rows):
+            for chunk in chunks.listed(root.directory, array):
+                if array.mutable or chunk >= stop // array.chunk_rows:
                     flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
                     os.close(os.open(array.chunk_name(chunk), flags, dir_fd=root.directory.fd))

@@ -1,5 +1,6 @@
 """A buffer's directory: opening or creating it, and reading and replacing its documents."""
 
+import dataclasses
 import os
 import shutil
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ from mmreplay._base import system
 from mmreplay._base.retries import attempts
 from mmreplay._engine.live import ballast, staging, times
 from mmreplay._engine.live.locks import LOCK_FILE, Locks, is_at
-from mmreplay._format.catalog import Catalog
+from mmreplay._fields.kinds import KINDS
+from mmreplay._format.catalog import FORMAT_VERSION, Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document
 from mmreplay._format.names import METADATA, RUNTIME
 from mmreplay._format.record import Record, record_name
@@ -132,7 +134,7 @@ class Root:
     def record(self, name: str, task_id: int) -> Record:
         path = os.path.join(self.path, record_name(name))
         try:
-            record = Record.decode(self.read(record_name(name)), path)
+            record = Record.decode(self.read(record_name(name)), path, KINDS)
             if (record.buffer_uid, record.name, record.id) != (self.catalog().uid, name, task_id):
                 raise DamagedError(f"{path} belongs to another task or buffer; restore it from a copy")
         except DamagedError:
@@ -165,6 +167,12 @@ class Root:
                 if not (urgent and ballast.is_disk_full(error)):
                     raise
                 self._replace_on_ballast(some, later)
+
+    def admit(self, record: Record) -> Catalog:
+        """Take the buffer to format 2 if the record needs that, before it is written. Returns the catalog."""
+        if record.features and self.catalog().format < FORMAT_VERSION:
+            self.replace({METADATA: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})
+        return self.catalog()
 
     def _replace(self, documents: Mapping[str, bytes], later: bool) -> None:
         staged = [f"{RUNTIME}/staged-{number}" for number in range(len(documents))]

@@ -122,6 +122,12 @@ def sync_tree(path: str) -> None:
     core.Directory(os.path.dirname(path)).sync(names)
 
 
+def replace_file(staged: str, path: str) -> None:
+    """Move a file that is staged and synced to its path, whatever is there, in one durable step."""
+    os.replace(staged, path)
+    core.Directory(os.path.dirname(path)).sync(["."])
+
+
 def publish(staged: str, path: str, *, exchange: bool = False) -> None:
     """Move what is staged and synced to a path that is free, or swap the two, in one durable step."""
     if not os.path.exists(os.path.join(os.path.dirname(staged), _STAGE_LOCK)):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, nest
+from mmreplay._base.blocks import blocks
 from mmreplay._engine.live.log import Log
 from mmreplay.errors import ArgumentError
 
@@ -25,8 +26,8 @@ def _of_column(log: Log, path: Path, start: int, stop: int) -> dict[str, Array]:
     count, mean, squares = 0, np.zeros(field.shape), np.zeros(field.shape)
     extremes: list[Array] = []
     with np.errstate(invalid="ignore", over="ignore"):
-        for first, last in log.blocks(start, stop, field.row_bytes * 8 // field.dtype.itemsize):
-            rows = log.values(path).read(first, last)
+        for first, last in blocks(start, stop, field.row_bytes * 8 // field.dtype.itemsize):
+            rows = log.read(path, first, last)
             extremes += [rows.min(axis=0), rows.max(axis=0)]
             extremes = [np.min(extremes, axis=0), np.max(extremes, axis=0)]
             # Chan's merge of centred sums: a plain sum of squares loses all its digits under a large mean.

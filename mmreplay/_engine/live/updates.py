@@ -1,20 +1,32 @@
 """Writing to stored steps: mutable fields and priorities."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Array, Ids, Path
+from mmreplay._base.arguments import Ids, Path, label
+from mmreplay._base.conversion import conform
+from mmreplay._base.flags import flag_paths
 from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, IdError
 
 
-def update_fields(log: Log, ids: Ids, rows: Mapping[Path, Array]) -> None:
+def update_fields(log: Log, ids: Ids, leaves: Mapping[Path, Any]) -> None:
+    for path in leaves:
+        if log.paths_under(path) != [path] or not log.fields[path].mutable:
+            raise ArgumentError(
+                f"{label(path)} of task {log.name!r} is not mutable; declare it with mutable=True"
+            )
+    for path in flag_paths(leaves):
+        text = f"updating {path[0]} does not move the ends of episodes; pass the right flags to add."
+        log.notices.tell({("update", path[0]): text})
+    rows = conform(leaves, ids.shape, {path: log.fields[path] for path in leaves}, log.notices)
     require_issued(log, ids)
     for path, values in rows.items():
-        core.scatter(log.field_column(path), ids, values)
+        core.scatter(log.columns[log.defined.stored[path].array], ids, values)
 
 
 def update_priorities(log: Log, ids: Ids, priorities: NDArray[np.float64], write: bool = True) -> None:
@@ -31,6 +43,6 @@ def update_priorities(log: Log, ids: Ids, priorities: NDArray[np.float64], write
 
 def require_issued(log: Log, ids: Ids) -> None:
     """An evicted id is late, and is skipped. One that was never issued is a mistake."""
-    stop = log.cursor.bounds()[1]
+    stop = log.bounds()[1]
     if (id := core.first_outside(ids, -1, stop)) is not None:
         raise IdError(f"step {id} does not exist; task {log.name!r} has issued the ids below {stop}")

@@ -8,22 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids, Progress
+from mmreplay._base.blocks import blocks
 from mmreplay._base.retries import attempts
 from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.durability import changes, schema
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
-from mmreplay._engine.live.frames import FrameMemory
-from mmreplay._engine.live.log import DOUBTS, Log
+from mmreplay._engine.live.appender import DOUBTS
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.streams import Streams
 from mmreplay._engine.repair.salvage import Wreck
 from mmreplay._engine.repair.verify import Damage
+from mmreplay._format.links import is_marked, marked
 from mmreplay._format.names import METADATA
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
 from mmreplay.errors import StorageError
 
 _Mask = NDArray[np.bool_]
-_MOST_ROWS_AT_ONCE = 1 << 14
+_LEAST_ROW_BYTES = 512  # What following the streams takes for each row of a block.
 
 
 def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
@@ -74,26 +77,23 @@ def _create(store: Store, record: Record) -> Log:
 
 def _blocks(log: Log, intact: _Mask) -> Iterator[tuple[int, int, _Mask, Ids]]:
     """(first, last, which rows are intact, each one's intact predecessor in its stream or -1)."""
-    start, stop = log.cursor.bounds()
-    for first, last in log.blocks(
-        start, stop, max(log.everything.row_bytes, (8 << 20) // _MOST_ROWS_AT_ONCE)
-    ):
+    start, stop = log.bounds()
+    for first, last in blocks(start, stop, max(log.defined.row_bytes, _LEAST_ROW_BYTES)):
         kept = intact[first - start : last - start]
         # Run by run, since what lies between may not be readable.
         for run in (
             (first + np.flatnonzero(np.diff(kept, prepend=False, append=False))).reshape(-1, 2).tolist()
         ):
-            links = log.column(log.defined.links).read(run[0], run[1])
-            before = np.arange(*run) - links[:, 1]
-            linked = (links[:, 1] > 0) & (before >= start) & intact[np.maximum(before - start, 0)]
-            yield run[0], run[1], links[:, 3] & core.LINK_LOW_BITS == 0, np.where(linked, before, -1)
+            before = (links := log.link_rows(*run)).predecessors
+            linked = (before >= start) & intact[np.maximum(before - start, 0)]
+            yield run[0], run[1], links.positions == 0, np.where(linked, before, -1)
 
 
 def _copy(old: Log, intact: _Mask, new: Log, advance: Callable[[int], None]) -> None:
     if new.appender is None or not intact.any():
         return
     new.notices.told.update(DOUBTS)  # They were for whoever recorded the steps.
-    start = old.cursor.bounds()[0]
+    start = old.bounds()[0]
     goes_on = np.zeros(len(intact), bool)
     for _, _, _, before in _blocks(old, intact):
         goes_on[before[before >= 0] - start] = True
@@ -102,28 +102,23 @@ def _copy(old: Log, intact: _Mask, new: Log, advance: Callable[[int], None]) -> 
         most_open = max(most_open, open_count := open_count + int((before < 0).sum()))
         open_count -= int((~goes_on[first - start : last - start]).sum())
 
-    streams, frames = core.Streams(most_open), FrameMemory()
+    streams = Streams(most_open)
     free, stream_of = list(range(most_open)), dict[int, int]()  # By the id of each open stream's last step.
     for first, last, begins_episode, before in _blocks(old, intact):
         for id, predecessor in enumerate(before.tolist(), first):
             stream_of[id] = stream_of[predecessor] if predecessor >= 0 else free.pop()
         envs = np.array([stream_of[id] for id in range(first, last)])
-        rows = {path: old.values(path).read(first, last) for path in old.fields}
+        rows = {path: old.read(path, first, last) for path in old.fields}
         # The new task's reach may be shorter than a frame's distance, and then a second try succeeds.
         for _ in attempts():
-            if (
-                frames.append(
-                    new, new.appender, streams, rows, last - first, envs, begins_episode.view(np.uint8)
-                )
-                >= 0
-            ):
+            if streams.append(new, rows, last - first, envs, begins_episode.view(np.uint8)) >= 0:
                 break
         else:
             raise StorageError(f"steps {first} to {last - 1} of task {old.name!r} cannot be stored again")
 
         ended = np.zeros(most_open, np.uint8)
         ended[envs[~goes_on[first - start : last - start]]] = 1
-        new.appender.end(streams, ended, True)
+        new.appender.end(streams.tails, ended, True)
         free += np.flatnonzero(ended).tolist()
         for id in (
             *before[before >= 0].tolist(),
@@ -138,10 +133,11 @@ def _copy_marks_and_priorities(old: Log, intact: _Mask, new: Log) -> None:
     new_first = 0
     for first, last, _, _ in _blocks(old, intact):
         ids = np.arange(new_first, new_first := new_first + last - first)
-        marked = ids[old.column(old.defined.forward).read(first, last) & core.FORWARD_MARKED_END != 0]
-        words = new.take(new.defined.forward, marked) | np.uint32(core.FORWARD_MARKED_END)
-        core.scatter(new.column(new.defined.forward), marked, words)
+        ends = ids[is_marked(old.forward_words(first, last))]
+        core.scatter(
+            new.columns[new.defined.forward], ends, marked(new.columns.take(new.defined.forward, ends))
+        )
         if old.defined.priorities and new.defined.priorities:
-            masses = old.column(old.defined.priorities).read(first, last)
+            masses = old.columns[old.defined.priorities].read(first, last)
             sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
-            core.scatter(new.column(new.defined.priorities), ids[sound], masses[sound])
+            core.scatter(new.columns[new.defined.priorities], ids[sound], masses[sound])

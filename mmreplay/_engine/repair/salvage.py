@@ -17,13 +17,16 @@ from numpy.typing import NDArray
 
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.repair.verify import Damage
-from mmreplay._format.arrays import ArraySpec, chunk_number
+from mmreplay._fields.columns import has_chunk
+from mmreplay._fields.kinds import KINDS
+from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
+from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, cursor_name, escape
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
-from mmreplay.errors import DamagedError, FormatError, NotFoundError, StorageError
+from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
 
 
 class Wreck:
@@ -63,9 +66,9 @@ class Wreck:
 
     def _decode(self, name: str) -> Record | None:
         try:
-            record = Record.decode(self._read(name), name)
+            record = Record.decode(self._read(name), name, KINDS)
             return record if name.startswith(f"{escape(record.name)}/") else None
-        except (DamagedError, ValueError):
+        except (DamagedError, ArgumentError):
             return None
 
     def _description(self, folder: str) -> Record | None:
@@ -84,14 +87,14 @@ class Wreck:
             names = self._directory.names(array.directory)
         except StorageError:
             return []
-        return sorted(number for number in map(chunk_number, names) if number is not None)
+        return chunk_numbers(names)
 
     def _live_stop(self, record: Record) -> int:
         with suppress(StorageError):
             cursor = core.Cursor(core.LockFile(self._directory, None, False), cursor_name(record.id), False)
             if cursor.initialised:
                 return cursor.bounds()[1]
-        return core.MAX_ID - 1
+        return MAX_ID - 1
 
     def log(self, record: Record, scaffold: str) -> Log:
         """All rows that may be intact: those that the index has chunks for, uncommitted ones too."""
@@ -115,7 +118,7 @@ class Wreck:
     def _provide(self, record: Record, array: ArraySpec, chunk: int, stand_in: str) -> None:
         source = os.path.join(self.path, name := array.chunk_name(chunk))
         with suppress(StorageError):
-            if array.has_chunk(self._directory, chunk):
+            if has_chunk(self._directory, array, chunk):
                 os.symlink(source, stand_in)
                 return
         content = b""
@@ -138,7 +141,7 @@ class Wreck:
 
     def intact_steps(self, record: Record, log: Log, advance: Callable[[int], None]) -> NDArray[np.bool_]:
         """Which of the log's rows to keep."""
-        start, stop = log.cursor.bounds()
+        start, stop = log.bounds()
         intact = np.zeros(stop - start, bool)
         for first, last in log.blocks(start, stop):
             intact[first - start : last - start] = _check(log, first, last)
@@ -147,10 +150,7 @@ class Wreck:
         committed = min(max(record.stop - start, 0), len(intact))
         end = committed
         for row in reversed(np.flatnonzero(intact[committed:]) + committed):
-            if (
-                log.column(log.defined.links).read(start + row, start + row + 1)[0, 3]
-                & core.LINK_CLOSES_APPEND
-            ):
+            if log.link_rows(start + row, start + row + 1).closes_append[0]:
                 end = int(row) + 1
                 break
         intact[end:] = False
@@ -164,7 +164,7 @@ class Wreck:
 def _check(log: Log, start: int, stop: int) -> NDArray[np.bool_]:
     """Rows that the disk cannot read are found by halving."""
     try:
-        return log.check(start, stop)[0]
+        return log.check(start, stop)
     except StorageError:
         if stop - start == 1:
             return np.zeros(1, bool)

@@ -8,20 +8,30 @@ from itertools import pairwise
 
 import numpy as np
 
+from mmreplay._base.public import Public
 from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.durability.store import Store
+from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.live.nodes import documents_of
 from mmreplay._engine.live.root import Root
-from mmreplay._format.arrays import ArraySpec, chunk_number
+from mmreplay._fields.columns import has_chunk
+from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.record import Record, record_name
-from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
+from mmreplay.errors import DamagedError, FormatError, StorageError, UnknownTaskError
 
 
 @dataclass(frozen=True)
-class Damage:
-    """One finding. A checksum covers a whole step, so for altered steps `files` lists all that hold them."""
+class Damage(metaclass=Public):
+    """One finding, made by `Buffer.verify` or `repair`. `str` gives it as a sentence.
+
+    Attributes:
+        task: The task's name.
+        problem: What is wrong.
+        files: From the buffer's root. A checksum covers a whole step, so these are all that hold it.
+        steps: The ids that it affects.
+    """
 
     task: str
     problem: str
@@ -43,6 +53,8 @@ def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], 
             record = root.record(name, task_id)
         except UnknownTaskError:
             return []
+        except FormatError as error:
+            return [Damage(name, f"not checked: {error}", ())]
         except StorageError as error:
             return [Damage(name, _reason(error), (record_name(name),))]
         try:
@@ -61,7 +73,7 @@ def _log_to_check(store: Store, record: Record) -> Log:
         log = store.log(record.name, record.id)
         if log.distrusted is None:
             return log
-        stop = max(stop, log.cursor.bounds()[1])
+        stop = max(stop, log.bounds()[1])
     except DamagedError:
         pass
     # Recovery works round some damage, or fails at it. Look at all that the record claims.
@@ -98,7 +110,7 @@ def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
 
 
 def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:
-    start, stop = log.cursor.bounds()
+    start, stop = log.bounds()
     lost = [damage for array in log.arrays for damage in _lost_chunks(root, log, array, start, stop)]
     lost.sort(key=lambda damage: damage.steps.start)
     altered: list[Damage] = []
@@ -115,26 +127,25 @@ def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:
 def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) -> Iterator[Damage]:
     needed = array.chunks(array.first_needed_row(start), stop) if start < stop else range(0)
     try:
-        numbers = {chunk_number(name) for name in root.directory.names(array.directory)}
+        listed = [chunk for chunk in chunks.listed(root.directory, array) if chunk in needed]
     except DamagedError:
-        numbers = set()
-    listed = sorted(chunk for chunk in numbers if chunk is not None and chunk in needed)
+        listed = []
     spans = [
         ("missing", range(before + 1, after))
         for before, after in pairwise([needed.start - 1, *listed, needed.stop])
     ]
     for chunk in listed:
         try:
-            if not array.has_chunk(root.directory, chunk):
+            if not has_chunk(root.directory, array, chunk):
                 spans.append(("wrong size", range(chunk, chunk + 1)))
         except StorageError as error:
             spans.append((_reason(error), range(chunk, chunk + 1)))
     if log.cursor.revision != log.cursor.known_revision:
         raise Moved
-    start = log.cursor.bounds()[0]
-    for problem, chunks in spans:
+    start = log.bounds()[0]
+    for problem, span in spans:
         # Few are named one by one; an altered cursor could claim billions.
-        for part in [chunks[i : i + 1] for i in range(len(chunks))] if len(chunks) <= 1000 else [chunks]:
+        for part in [span[i : i + 1] for i in range(len(span))] if len(span) <= 1000 else [span]:
             last_row = part.stop * array.chunk_rows + array.rows_kept_behind
             steps = range(max(part.start * array.chunk_rows, start), min(last_row, stop))
             if steps:
@@ -146,9 +157,9 @@ def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) 
 
 def _altered_steps(log: Log, start: int, stop: int) -> list[Damage]:
     try:
-        intact, _ = log.check(start, stop)
+        intact = log.check(start, stop)
     except Moved:
-        evicted_below = log.cursor.bounds()[0]
+        evicted_below = log.bounds()[0]
         if evicted_below <= start:
             raise
         return _altered_steps(log, evicted_below, stop) if evicted_below < stop else []

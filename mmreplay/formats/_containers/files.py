@@ -8,7 +8,6 @@ from errno import ENOENT
 
 from mmreplay._base.urls import scrubbed
 from mmreplay._engine.live import staging
-from mmreplay._kernel import core
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]
@@ -41,10 +40,9 @@ def decoding(location: Location, kind: str) -> Iterator[None]:
 def replacing(location: Location) -> Iterator[str]:
     """A path to write a file to. It takes the place of `location` once it is whole and on the disk."""
     path = os.path.realpath(os.path.expanduser(location))
-    with staging.stage(directory := os.path.dirname(path)) as staged:
+    with staging.stage(os.path.dirname(path)) as staged:
         yield staged
         staging.sync_tree(staged)
         with suppress(FileNotFoundError):
             shutil.copymode(path, staged)
-        os.replace(staged, path)
-        core.Directory(directory).sync(["."])
+        staging.replace_file(staged, path)

@@ -170,7 +170,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 _MODULES_RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
-class _Reader(pickle._Unpickler):
+class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no hooks for opcodes)
     """Every opcode that could call, hash or allocate something is replaced."""
 
     stack: list[Any]
@@ -249,7 +249,7 @@ class _Reader(pickle._Unpickler):
         self.stack.append(self.read(size_bytes))
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        **pickle._Unpickler.dispatch,
+        **pickle._Unpickler.dispatch,  # noqa: SLF001 (as above)
         pickle.REDUCE[0]: _call,
         pickle.NEWOBJ[0]: _call,
         pickle.NEWOBJ_EX[0]: _call_with_keywords,

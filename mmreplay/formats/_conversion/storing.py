@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Path, Progress, label, nest, squeezed
-from mmreplay._base.fields import Field
-from mmreplay._buffer import open
+from mmreplay._base.arguments import Path, Progress, flatten, label, nest, squeezed
+from mmreplay._base.fields import Field, is_image
+from mmreplay._buffer import open, store_of
 from mmreplay._engine.durability import changes
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
@@ -53,7 +53,7 @@ def survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Pa
             kinds[path] = kinds[successor] = (shape, np.result_type(dtype, next_dtype))
     fields = {path: Field(*kind) for path, kind in kinds.items()}
     for path, each in fields.items():
-        if each._is_image:
+        if is_image(each):
             paired = kinds.get(("obs", *path[1:])) == kinds.get(("next_obs", *path[1:])) == kinds[path]
             fields[path] = replace(each, codec=codec, dedupe=paired and path[0] in ("obs", "next_obs"))
     return fields, total
@@ -79,14 +79,14 @@ def build(
         except ExistsError:
             pass  # Another import has made it meanwhile.
         with open(path) as buffer:
-            store = buffer._handle.store
+            store = store_of(buffer)
             store.change(lambda: changes.adopt_task(store.root, staged, name))
     return counts
 
 
 def copy(reading: Reading, parts: Iterator[Part], task: Task, total: int, show: Progress) -> tuple[int, int]:
     """Returns the numbers of episodes that end, and that terminate."""
-    fields = task._handle.log().fields
+    fields = flatten(task.fields)
     step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
     writer, is_open = task.writer(), False
     episodes = terminated = marked = 0

@@ -10,9 +10,9 @@ from mmreplay._base.arguments import Array, Path, Progress, flatten, squeezed
 from mmreplay._base.fields import Field
 from mmreplay._base.flags import END_FLAGS, ended, terminated
 from mmreplay._engine.live.episodes import order_by_episode
-from mmreplay._engine.live.misreadings import misreadings
 from mmreplay._format.names import escape
-from mmreplay._task import Task
+from mmreplay._sampling.misreadings import misreadings
+from mmreplay._task import Task, handle_of
 from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 
@@ -33,8 +33,8 @@ class Export:
 
     def __init__(self, task: Task, name: str, progress: Progress) -> None:
         self.task, self.name, self._progress = task, name, progress
-        self.notes = [*task._handle.reading(misreadings, ["ends"]).values()]
-        self._ids, self.ends, self.is_finished = task._handle.scanning(order_by_episode)
+        self.notes = [*handle_of(task).reading(misreadings, ["ends"]).values()]
+        self._ids, self.ends, self.is_finished = handle_of(task).scanning(order_by_episode)
         self.count = len(self._ids)
         if not self.count:
             raise EmptyError(f"task {task.name!r} is empty, so there is nothing to export", task.name)

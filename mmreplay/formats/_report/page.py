@@ -12,11 +12,11 @@ from rich.filesize import decimal
 
 from mmreplay._base.arguments import Array, Path, Progress, checked_progress, flatten, label, whole_number
 from mmreplay._buffer import open as open_buffer
-from mmreplay._engine.live.misreadings import ROLES, misreadings
 from mmreplay._engine.live.staging import is_within
+from mmreplay._sampling.misreadings import ROLES, misreadings
 from mmreplay._sampling.picks import Recent
 from mmreplay._sampling.views import Sequence as Window
-from mmreplay._task import Task
+from mmreplay._task import Task, handle_of
 from mmreplay.errors import ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
 from mmreplay.formats._containers.files import Location, replacing
 from mmreplay.formats._report import pictures
@@ -55,9 +55,20 @@ def write_report(
     newest: int | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
-    """Write the page for the buffer at `path`, beside its writers, and return its warnings.
+    """Write a web page about a buffer. Writers may go on.
 
-    It reads every step of the named tasks, or of all; with `newest`, only that many of each.
+    Args:
+        path: The buffer.
+        output: The HTML file.
+        tasks: The names of the tasks to cover. By default all.
+        newest: Read only that many steps of each task. By default all.
+        progress: A function that is called with the work done so far and its total.
+
+    Returns:
+        The page's warnings about the data.
+
+    Raises:
+        UnknownTaskError: The buffer lacks one of the tasks.
     """
     newest, show = None if newest is None else whole_number("newest", newest, 1), checked_progress(progress)
     warnings: list[str] = []
@@ -103,8 +114,8 @@ def _task(
     task: Task, newest: int | None, advance: Callable[[int], None]
 ) -> tuple[list[str], tuple[str, str]]:
     """(warnings, (what stands above them, and below))."""
-    misread = task._handle.reading(misreadings, ROLES)
-    task._handle.log().notices.told.update(misread)  # The page says it.
+    misread = handle_of(task).reading(misreadings, ROLES)
+    handle_of(task).log().notices.told.update(misread)  # The page says it.
     episodes, found = task.episodes(), survey(task, newest, advance)
     capacity = "unbounded" if task.capacity is None else f"capacity {task.capacity:,}"
     facts = f"{len(task):,} steps stored, {task.stop:,} ever added, {capacity}. "

@@ -11,7 +11,7 @@ from mmreplay._base.fields import Field
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.jumps import differing_rows
 from mmreplay._engine.live.log import Log
-from mmreplay._task import Task
+from mmreplay._task import Task, handle_of
 
 _KEPT_VALUES = 200_000
 # Without next_obs, a move counts as a jump if it is this many times one that nine in ten stay below.
@@ -105,12 +105,12 @@ class Survey:
 
 
 def survey(task: Task, newest: int | None, advance: Callable[[int], None]) -> Survey:
-    log = task._handle.log()
-    start, stop = log.cursor.bounds()
+    log = handle_of(task).log()
+    start, stop = log.bounds()
     start = max(start, stop - (newest or stop))
     found = Survey(figures={path: Figures(field, stop - start) for path, field in log.fields.items()})
     for first, last in log.blocks(start, stop):
-        ids, rows, (after, before) = task._handle.reading(_block, first, last, found.figures)
+        ids, rows, (after, before) = handle_of(task).reading(_block, first, last, found.figures)
         with np.errstate(all="ignore"):
             for path in rows if len(ids) else ():
                 found.figures[path].add(ids, rows[path])
@@ -124,7 +124,7 @@ def _block(
     log: Log, first: int, last: int, figures: dict[Path, Figures]
 ) -> tuple[Ids, dict[Path, Array], tuple[Array, dict[Path, tuple[Array, bool]]]]:
     """What is still stored of some steps; and for those with a predecessor, what their obs should follow."""
-    ids = np.arange(max(first, log.cursor.bounds()[0]), last)
+    ids = np.arange(max(first, log.bounds()[0]), last)
     paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
     earlier = log.links.before(ids, 1)[:, 0]
     before = {}
@@ -132,8 +132,8 @@ def _block(
         successor = ("next_obs", *path[1:])
         is_exact = successor in log.fields and log.fields[successor].shape == log.fields[path].shape
         if is_exact or log.fields[path].dtype.kind == "f":
-            before[path] = (log.take_field(successor if is_exact else path, earlier[earlier >= 0]), is_exact)
-    return ids, {path: log.take_field(path, ids) for path in paths}, (earlier >= 0, before)
+            before[path] = (log.take(successor if is_exact else path, earlier[earlier >= 0]), is_exact)
+    return ids, {path: log.take(path, ids) for path in paths}, (earlier >= 0, before)
 
 
 def _find_jumps(

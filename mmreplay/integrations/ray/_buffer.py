@@ -3,9 +3,10 @@
 import os
 import posixpath
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from errno import ENOENT
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,45 +14,47 @@ import ray
 from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import (
+    Array,
     Batch,
     Ids,
     as_ids,
     checked_seed,
     checked_sync_every,
-    flatten,
-    nest,
     real_number,
     whole_number,
 )
-from mmreplay._base.closing import Closing
-from mmreplay._base.fields import checked_fields
 from mmreplay._base.places.place import Place
 from mmreplay._base.urls import checked_url, shown
-from mmreplay._buffer import open, require_as_stored
+from mmreplay._buffer import open
 from mmreplay._copies import restore
 from mmreplay._engine.copies.send import Backup
-from mmreplay._format.names import escape
-from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import MAX_BATCH, Request
-from mmreplay._sampling.columns import FieldNames
-from mmreplay._sampling.picks import Pick
-from mmreplay._sampling.prefetch import Batches
-from mmreplay._sampling.views import View
-from mmreplay.errors import ArgumentError, EmptyError, NotFoundError, StorageWarning, UnknownTaskError
-from mmreplay.integrations.ray import _ids as cluster_ids
-from mmreplay.integrations.ray._batches import draw_batches
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.pooling import ids as cluster_ids
+from mmreplay._sampling.pooling.drawer import Drawer
+from mmreplay._sampling.pooling.pieces import draw_batches
+from mmreplay._sources.any_buffer import AnyBuffer, Wish
+from mmreplay._sources.inside import declare
+from mmreplay._sources.pooled import Bounds, PooledSource
+from mmreplay.errors import ArgumentError, NotFoundError, StorageWarning, UnknownTaskError
 from mmreplay.integrations.ray._cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
-from mmreplay.integrations.ray._drawing import Drawer
-from mmreplay.integrations.ray._task import ShardedTask, each, one_by_one, totals
+from mmreplay.integrations.ray._parts import Parts
+from mmreplay.integrations.ray._task import ShardedTask, each
 
 
-class ShardedBuffer(Closing):
-    """Like `Buffer`, with a shard at `path` on each node's disk. It creates them, or resumes them.
+class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
+    """Like `Buffer`, with a shard on each node's disk. It creates the shards, or finds and resumes them.
 
-    `shards` is their number, by default one for each of `nodes`, which are Ray's node ids, by default all.
-    A shard that does not answer within `timeout` seconds is missing: then calls warn and use the others, or
-    with `if_missing="fail"` raise a `ShardError`. Safe between threads; it can be passed to Ray's tasks.
+    Safe between threads; it can be passed to Ray's tasks. Any call may raise a `ShardError`.
+
+    Args:
+        path: A directory, the same on every node.
+        mode: "a", or "r+" to raise a `NotFoundError` rather than create the buffer.
+        shards: Their number; by default one for each node.
+        nodes: The ids of the Ray nodes to use; by default all.
+        if_missing: With "warn", calls use the shards that answer. With "fail", they raise a `ShardError`.
+        timeout: The seconds after which a shard that has not answered is missing.
+        seed, sync_every: As for `mmreplay.open`.
     """
 
     def __init__(
@@ -109,33 +112,21 @@ class ShardedBuffer(Closing):
 
     @staticmethod
     def locate(ids: ArrayLike) -> tuple[Ids, Ids]:
-        """(the shard of each id, its id in that shard's own buffer)."""
+        """Return the shard of each of the `ids`, and its id in that shard's own buffer."""
         return cluster_ids.split(as_ids(ids))
 
     # Tasks
 
-    def task(
-        self,
-        name: str,
-        *,
-        capacity: int | None = None,
-        fields: Mapping[str, Any] | None = None,
-        attrs: Mapping[str, Any] | None = None,
-    ) -> ShardedTask:
-        """Create a task, which needs all shards, or resume it. `capacity` is split evenly among them."""
-        escape(name)
-        cluster, count = self._cluster, self._cluster.count
-        capacity = (
-            None if capacity is None else whole_number("capacity, for a step a shard,", capacity, count)
-        )
+    def _create_or_resume(self, wish: Wish) -> tuple[ShardedTask, int | None]:
+        """Creating needs all shards. The capacity is split evenly among them."""
+        (name, capacity, fields, attrs), cluster, count = wish, self._cluster, self._cluster.count
+        capacity = capacity and whole_number("capacity, for a step a shard,", capacity, count)
         parts = [capacity and capacity // count + (number < capacity % count) for number in range(count)]
-        leaves = None if fields is None else checked_fields(fields)
-        attrs = None if attrs is None else checked_attrs(attrs)
         if not all((found := cluster.ask(("facts", name))).values()):
             if missing := sorted(set(range(count)) - found.keys()):
                 raise cluster.error(missing, ", and a new task needs all")
             first = cluster.ask({0: ("create_task", name, parts[0], attrs or {}, None)}, of_all=True)[0]
-            require_as_stored(name, (parts[0], attrs, None), (first.capacity, first.attrs, {}))
+            wish._replace(capacity=parts[0]).require(first.capacity, first.attrs)
             if capacity is None:
                 parts = [first.capacity] * count  # Another client is creating it, or died in that.
             calls = {n: ("create_task", name, parts[n], first.attrs, first.id) for n in range(count)}
@@ -143,12 +134,11 @@ class ShardedBuffer(Closing):
         if name in self._tasks and self._tasks[name].id != found[min(found)].id:
             del self._tasks[name]  # Another client dropped it.
             self._drawer.forget(name)
-        task = self[name]
-        stored_fields = task._known_fields() or (task._define(leaves) if leaves else {})
-        stored_capacity = sum(found[n].capacity or 0 if n in found else parts[n] or 0 for n in range(count))
-        stored = (stored_capacity or None, found[min(found)].attrs, stored_fields)
-        require_as_stored(name, (capacity, attrs, fields), stored)
-        return task
+        if fields:
+            declare(self[name], fields)
+        return self[name], sum(
+            found[n].capacity or 0 if n in found else parts[n] or 0 for n in range(count)
+        ) or None
 
     def _task_ids(self) -> dict[str, int]:
         answers = self._cluster.ask(("task_ids",))
@@ -160,21 +150,13 @@ class ShardedBuffer(Closing):
                 raise UnknownTaskError(
                     f"{self.path} has no task {name!r}; its tasks are {list(task_ids)[:10]}"
                 )
-            self._tasks.setdefault(name, ShardedTask(self._drawer, self._cluster, name, task_ids[name], {}))
+            self._tasks.setdefault(
+                name, ShardedTask(self._drawer, Parts(self._cluster, name, task_ids[name]))
+            )
         return self._tasks[name]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.tasks
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tasks)
-
-    @property
-    def tasks(self) -> list[str]:
-        return list(self._task_ids())
-
     def drop(self, name: str) -> None:
-        """Stop its writers first."""
+        """Delete the task of that `name` from all shards. Stop its writers first."""
         self[name].flush()
         self._cluster.ask(("drop", name), of_all=True, patient=True)
         self._drawer.forget(name)
@@ -184,91 +166,27 @@ class ShardedBuffer(Closing):
 
     def _send_own_steps(self) -> None:
         for task in list(self._tasks.values()):
-            task._writer._send_quietly()
+            task._send_own_steps()  # noqa: SLF001 (both are a `PooledSource`)
 
-    def _draw(self, n: int, shares: dict[str, float] | None, request: Request, batches: int) -> list[Batch]:
-        if shares is None:
+    def _bounds_for(self, request: Request) -> Bounds:
+        tasks = (Parts(self._cluster, name, self[name].id) for name in request.shares or self.tasks)
+        return {key: bounds for task in tasks for key, bounds in task.bounds().items()}
+
+    def _draw_several(self, request: Request, n: int, batches: int) -> list[Batch]:
+        if (shares := request.shares) is None:
             task_ids = self._task_ids()
-            return draw_batches(self._drawer, request, [list(task_ids)], lambda: [n], batches, task_ids)
-        return draw_batches(
-            self._drawer,
-            request,
-            [[name] for name in shares],
-            lambda: mixing.apportioned(n, list(shares.values()), request.random),
-            batches,
-            {name: self[name].id for name in shares},
-        )
+            return draw_batches(self._drawer, request, [list(task_ids)], lambda: [n], (n,), batches, task_ids)
+        counts = partial(mixing.apportioned, n, list(shares.values()), request.random)
+        task_ids = {name: self[name].id for name in shares}
+        return draw_batches(self._drawer, request, [[t] for t in shares], counts, (n,), batches, task_ids)
 
-    def sample(
-        self,
-        n: int,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-    ) -> Batch:
+    def _draw_each(self, request: Request, names: Sequence[str], n: int) -> Batch:
         self._send_own_steps()
-        shares, request = (
-            mix if mix is None else mixing.checked_mix(mix),
-            Request(self._drawer.random, view, pick, fields),
-        )
-        return self._draw(whole_number("n", n, 1, MAX_BATCH), shares, request, 1)[0]
+        task_ids, counts = {name: self[name].id for name in names}, [n] * len(names)
+        tasks = [[name] for name in names]
+        return draw_batches(self._drawer, request, tasks, lambda: counts, (len(names), n), 1, task_ids)[0]
 
-    def sample_tasks(
-        self,
-        tasks: int | Iterable[str],
-        n: int,
-        *,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-    ) -> Batch:
-        self._send_own_steps()
-        n, request = whole_number("n", n, 1, MAX_BATCH), Request(self._drawer.random, view, pick, fields)
-        if not isinstance(chosen := mixing.checked_tasks(tasks, n), int):
-            return self._sample_each(chosen, n, request)
-        able = self.tasks
-        while able:
-            try:
-                return self._sample_each(
-                    [able[i] for i in request.random.integers(0, len(able), chosen)], n, request
-                )
-            except EmptyError as error:
-                able.remove(str(error.task))
-        raise EmptyError("no task has anything to draw; add steps first, or wait for them with task.wait(n)")
-
-    def _sample_each(self, names: list[str], n: int, request: Request) -> Batch:
-        task_ids = {name: self[name].id for name in names}
-        (batch,) = draw_batches(
-            self._drawer, request, [[name] for name in names], lambda: [n] * len(names), 1, task_ids
-        )
-        return nest(
-            (path, array.reshape(len(names), n, *array.shape[1:])) for path, array in flatten(batch).items()
-        )
-
-    def batches(
-        self,
-        n: int,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        prefetch: int = 16,
-        replay_ratio: float | None = None,
-        tolerance: float = 0,
-        sampled: int | None = None,
-    ) -> Batches:
-        self._send_own_steps()
-        n, request = whole_number("n", n, 1, MAX_BATCH), Request(self._drawer.random, view, pick, fields)
-        shares = None if mix is None else mixing.checked_mix(mix)
-        sample = one_by_one(lambda: self._draw(n, shares, request, max(prefetch, 1)))
-        steps = totals(lambda: [self[name] for name in shares or self.tasks])
-        return Batches(sample, n, steps, prefetch, replay_ratio, tolerance, sampled)
-
-    def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
-        parts = list(mixing.split_priorities(batch, priorities))
+    def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
         names = {task.id: name for name, task in self._tasks.items()}
         if any(task_id not in names for task_id, _, _ in parts):
             names = {task_id: name for name, task_id in self._task_ids().items()}
@@ -298,7 +216,10 @@ class ShardedBuffer(Closing):
     def backup(
         self, url: str | os.PathLike[str], *, keep: int = 2, storage_options: Mapping[str, Any] | None = None
     ) -> list[Backup]:
-        """Each node sends its shard to a folder under `url`, and goes on serving. All must be there."""
+        """Like `Buffer.backup`, with `keep` and `storage_options`; it returns a `Backup` for each shard.
+
+        Each node sends its shard to a folder under `url`, and goes on serving. All must be there.
+        """
         url, cluster = _absolute(checked_url("url", url)), self._cluster
         self.flush()
         nodes = cluster.ask(("node",), of_all=True)
@@ -324,7 +245,11 @@ class ShardedBuffer(Closing):
         storage_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Spread the newest backup of each shard over the nodes, which may be fewer or more, and open it."""
+        """Like `mmreplay.restore`, with `source`, `path`, `replace` and `storage_options`.
+
+        It spreads the newest backup of each shard over `nodes`, which may be fewer or more than before, and
+        returns the buffer, opened with `options`.
+        """
         url, path, able = _absolute(checked_url("source", source)), _checked_path(path), _checked_nodes(nodes)
         names = []
         with Place(url, storage_options) as saved, suppress(FileNotFoundError):

@@ -1,35 +1,25 @@
 """The actor that owns one ordinary buffer. Ray runs its calls one at a time, in each caller's order."""
 
-import time
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import ray
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, nest
+from mmreplay._base.arguments import Batch, Ids, Path
 from mmreplay._base.fields import Field
-from mmreplay._buffer import Mode, open
-from mmreplay._engine.durability import schema
+from mmreplay._buffer import Mode, open, store_of
 from mmreplay._engine.live.locks import is_at
-from mmreplay._engine.live.log import Log
-from mmreplay._kernel import core
+from mmreplay._receipts import RECEIPT, Receiver, Write
 from mmreplay._sampling.batches import Request
-from mmreplay._sampling.sources import Source
-from mmreplay._task import Task
-from mmreplay._writer import Writer
-from mmreplay.errors import DataWarning, EmptyError, Error, UnknownTaskError
-from mmreplay.integrations.ray import _ids as cluster_ids
-from mmreplay.integrations.ray._proposals import Offer, build, propose
-
-RECEIPT = "_receipt"
-"""The field that says which write stored a step. Being part of the step, it is there exactly when that is."""
-SERIAL_BITS = 24
+from mmreplay._sampling.pooling import ids as cluster_ids
+from mmreplay._sampling.pooling.offers import Offering
+from mmreplay._sources.inside import declare, random_of
+from mmreplay._task import handle_of
+from mmreplay.errors import DataWarning, Error, UnknownTaskError
 
 _TASK_ID = "_cluster_task_id"
-_IDLE_WRITER_S = 600
 
 
 @dataclass(frozen=True)
@@ -45,28 +35,6 @@ class Facts:
     fields: dict[Path, Field]
 
 
-@dataclass
-class Write:
-    """Steps of one client's streams, to be stored once however often they are sent."""
-
-    task: str
-    task_id: int
-    receipt: int  # The writer's number, above the write's.
-    fields: dict[Path, Field]
-    rows: dict[Path, Array]
-    envs: Ids
-    jumps: Array
-    last_ids: Ids  # Of the streams before it, for a shard that has restarted.
-    ends: Array | None = None  # The streams whose episodes end after it.
-    closes: bool = False
-    is_retry: bool = False
-
-    def last_ids_after(self, first_id: int) -> Ids:
-        last_ids = self.last_ids.copy()
-        np.maximum.at(last_ids, self.envs, first_id + np.arange(len(self.envs)))
-        return last_ids
-
-
 @dataclass(frozen=True)
 class Noted:
     """A call's result, with the text of each `DataWarning` that it gave."""
@@ -75,11 +43,11 @@ class Noted:
     notes: list[str]
 
 
-class Shard:
+class Shard(Offering):
     def __init__(self, path: str, number: int, sync_every: float | None) -> None:
         self._path, self._number, self._sync_every = path, number, sync_every
         self._opened: Any = None
-        self._writers: dict[int, tuple[Writer, float]] = {}  # By number, least recently used first.
+        self._receiver = Receiver()
         # The actor has its process to itself.
         self._notes: list[str] = []
         self._show_warning, warnings.showwarning = warnings.showwarning, self._note  # type: ignore[assignment]
@@ -100,7 +68,7 @@ class Shard:
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
             if self._opened is not None and method in ("node", "create") and not self._is_open():
-                self._opened, self._writers = None, {}
+                self._opened, self._receiver = None, Receiver()
             # A restarted shard never creates its buffer: one whose directory is gone must not seem empty.
             self._buffer = self._opened or self._open("a" if method == "create" else "r+")
             return getattr(self, method)(*arguments)
@@ -109,7 +77,7 @@ class Shard:
 
     def _is_open(self) -> bool:
         """It outlives its clients, and the next may find its buffer closed, or deleted."""
-        return not self._opened.closed and is_at(self._opened._handle.store.root.directory, self._path)
+        return not self._opened.closed and is_at(store_of(self._opened).root.directory, self._path)
 
     def _open(self, mode: Mode) -> Any:
         self._opened = open(self._path, mode, sync_every=self._sync_every)
@@ -129,19 +97,18 @@ class Shard:
     def on_task(self, name: str, method: str, *arguments: Any) -> Any:
         return getattr(self._buffer[name], method)(*arguments) if name in self._buffer else None
 
-    # Tasks
-
     def task_ids(self) -> dict[str, int]:
         return {name: facts.id for name in self._buffer.tasks if (facts := self.facts(name))}
 
     def facts(self, name: str) -> Facts | None:
         if name not in self._buffer:
             return None
-        task: Task = self._buffer[name]
-        attrs, fields = task.attrs, flatten(task.fields)
-        fields.pop((RECEIPT,), None)
-        start, stop = task._handle.log().cursor.bounds()
-        return Facts(attrs.pop(_TASK_ID, task.id), start, stop, task.capacity, task.alpha, attrs, fields)
+        log = handle_of(self._buffer[name]).log()
+        attrs, fields = (
+            dict(log.attrs),
+            {path: field for path, field in log.fields.items() if path != RECEIPT},
+        )
+        return Facts(attrs.pop(_TASK_ID, log.id), *log.bounds(), log.capacity, log.alpha, attrs, fields)
 
     def create_task(self, name: str, capacity: int | None, attrs: dict[str, Any], task_id: int | None) -> Any:
         """The first shard gives the task its id."""
@@ -153,109 +120,35 @@ class Shard:
 
     def define(self, name: str, fields: Mapping[Path, Field]) -> Any:
         """Does nothing to a task that has fields."""
-        if not (task := self._buffer[name]).fields:
-            task._handle.change(schema.define_fields, {**fields, (RECEIPT,): Field((), "int64")})
+        declare(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.facts(name)
 
     def drop(self, name: str) -> None:
         if name in self._buffer:
             self._buffer.drop(name)
 
-    # Writing
-
     def write(self, write: Write) -> int:
         """Returns the first step's id."""
         task = self._buffer[write.task]
-        if task._handle.log().attrs.get(_TASK_ID, task.id) != write.task_id:
+        if handle_of(task).log().attrs.get(_TASK_ID, task.id) != write.task_id:
             raise UnknownTaskError(f"task {write.task!r} was dropped; ask the buffer for it anew")
         if not task.fields:
             self.define(write.task, write.fields)
-        first = self._find(task, write) if write.is_retry and len(write.envs) else None
-        writer = self._writer(task, write, write.last_ids if first is None else write.last_ids_after(first))
-        if first is None and len(write.envs):
-            rows = write.rows | {(RECEIPT,): np.full(len(write.envs), write.receipt)}
-            first = writer._append_rows(nest(rows.items()), write.envs, write.jumps)
-        if write.ends is not None:
-            writer.end_episode(write.ends)
-        if write.closes:
-            self._writers.pop(write.receipt >> SERIAL_BITS)[0].close()
-        return task.stop if first is None else first
+        return self._receiver.store(task, write)
 
-    def _find(self, task: Task, write: Write) -> int | None:
-        log = task._handle.log()
-        start, stop = log.cursor.bounds()
-        since = int(_still_own(task, write, write.last_ids).max()) + 1
-        for first, last in log.blocks(max(start, since), stop, 8):
-            if len(found := np.flatnonzero(log.field_column((RECEIPT,)).read(first, last) == write.receipt)):
-                # Its first rows may have been evicted, so it is told by its last.
-                tail = log.field_column((RECEIPT,)).read(
-                    at := first + int(found[0]), min(at + len(write.envs), stop)
-                )
-                return at + int((tail == write.receipt).sum()) - len(write.envs)
-        return None
+    def reading(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        return handle_of(self._buffer[task]).reading(function, *arguments)
 
-    def _writer(self, task: Task, write: Write, last_ids: Ids) -> Writer:
-        """That of a client which has gone silent is closed, and can be taken up again."""
-        now, number = time.monotonic(), write.receipt >> SERIAL_BITS
-        writer, _ = self._writers.pop(number, (None, 0))
-        while self._writers and now - self._writers[oldest := next(iter(self._writers))][1] > _IDLE_WRITER_S:
-            self._writers.pop(oldest)[0].close()
-        if writer is None:
-            writer = task.writer(len(last_ids), after=_still_own(task, write, last_ids))
-        self._writers[number] = (writer, now)
-        return writer
-
-    # Reading
-
-    def offers(
-        self, cells: Sequence[tuple[str, int, int | None, float]], options: Any, seed: int
-    ) -> list[Offer]:
-        """For each (task, number of proposals, limit to the newest steps, the cluster's largest mass)."""
-        request, offers = Request(core.Random(seed), *options), []
-        for name, count, newest, largest_mass in cells:
-            try:
-                if newest == 0:
-                    raise EmptyError(name)
-                handle = self._buffer[name]._handle
-                handle.log().cursor.raise_largest_mass(largest_mass)
-                offer = handle.reading(propose, request, count, newest)
-                offers.append(replace(offer, batch=offer.batch and self._outward(offer.batch, request)))
-            except (EmptyError, UnknownTaskError):
-                offers.append(Offer())
-        return offers
-
-    def source(self, name: str, view: Any, method: str, *arguments: Any) -> Any:
-        """`Source.judge` or `Source.shortlist`."""
-
-        def ask(log: Log) -> Any:
-            return getattr(Source(log, view._rule, None, True), method)(*arguments)
-
-        return self._buffer[name]._handle.reading(ask)
-
-    def rows(self, name: str, slots: Ids, options: Any, seed: int) -> tuple[Array, Batch | None]:
-        """(which have not been evicted since they were drawn, their batch)."""
-        request = Request(core.Random(seed), *options)
-        valid = self.source(name, request.view, "judge", slots)
-        if not (valid := np.ones(len(slots), bool) if valid is None else valid).any():
-            return valid, None
-        return valid, self._outward(self._buffer[name]._handle.reading(build, request, slots[valid]), request)
+    def share_largest_mass(self, task: str, mass: float) -> float:
+        (cursor := handle_of(self._buffer[task]).log().cursor).raise_largest_mass(mass)
+        return cursor.largest_mass
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
-        return self._outward(
-            self._buffer[name].read(ids, view=view, fields=fields), Request(core.Random(0), view)
-        )
+        task = self._buffer[name]
+        return self.outward(task.read(ids, view=view, fields=fields), Request(random_of(task), view))
 
-    def _outward(self, batch: Batch, request: Request) -> Batch:
-        for level in (
-            (batch, batch["history"]) if "history" in request.view._adds & batch.keys() else (batch,)
-        ):
-            level.pop(RECEIPT, None)
+    def outward(self, batch: Batch, request: Request) -> Batch:
+        for level in (batch, batch["history"]) if "history" in request.view.adds & batch.keys() else (batch,):
+            level.pop(RECEIPT[0], None)
             level["ids"] = cluster_ids.joined(self._number, level["ids"])
         return batch
-
-
-def _still_own(task: Task, write: Write, ids: Ids) -> Ids:
-    """After a power cut, a writer's ids may be unwritten or another's. Those become -1."""
-    ids = np.where((ids >= task.start) & (ids < task.stop), ids, -1)
-    numbers = task._handle.log().take_field((RECEIPT,), ids) >> SERIAL_BITS
-    return np.where(numbers == write.receipt >> SERIAL_BITS, ids, -1)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import ray
@@ -15,54 +15,37 @@ from numpy.typing import ArrayLike
 from mmreplay._base import conversion
 from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
-from mmreplay._base.fields import Field
 from mmreplay._base.jumps import JumpDetector
-from mmreplay._base.notices import Notices
-from mmreplay._writer import MAX_ENVS, checked_mask
+from mmreplay._receipts import SERIAL_BITS, Write
+from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
-from mmreplay.integrations.ray import _ids as cluster_ids
-from mmreplay.integrations.ray._cluster import Cluster
-from mmreplay.integrations.ray._shard import SERIAL_BITS, Write
+from mmreplay.integrations.ray._parts import Parts
 
 _BATCH_STEPS = 512
 _BATCH_BYTES = 4 << 20
 _DELAY_S = 0.2
 
 
-class _Task(Protocol):
-    """What a writer needs of its `ShardedTask`."""
-
-    name: str
-    id: int
-    _cluster: Cluster
-    _notices: Notices
-    _fields: dict[Path, Field]
-
-    def _known_fields(self) -> dict[Path, Field]: ...
-
-    def _define(self, fields: dict[Path, Field]) -> dict[Path, Field]: ...
-
-
 class ShardedWriter(Closing):
-    """Like `Writer`, on one shard. Safe between threads; an unpickled copy starts new episodes.
+    """Like `Writer`, on one shard, and made by `ShardedTask.writer`. An unpickled copy starts new episodes.
 
     A step is acknowledged once `extend`, `end_episode`, `flush` or `close` has returned after it was given.
-    A call that raises a `ShardError` has still taken its steps: do not give them again.
+    A call that raises a `ShardError` has still taken its steps: do not give them again. Safe between threads.
     """
 
     def __init__(
         self,
-        task: _Task,
+        task: Parts,
         num_envs: int | None = None,
-        cut_on_jump: bool = False,
+        detector: type[JumpDetector] | None = None,
         shard: int | None = None,
     ) -> None:
-        self._task, self._cluster = task, task._cluster
-        self.num_envs = None if num_envs is None else whole_number("num_envs", num_envs, 1, MAX_ENVS)
+        self._task, self._cluster = task, task.cluster
+        self.num_envs = conversion.checked_num_envs(num_envs)
         self._wanted_shard = (
             None if shard is None else whole_number("shard", shard, 0, self._cluster.count - 1)
         )
-        self._jumps = JumpDetector(self.num_envs or 1) if cut_on_jump else None
+        self._jumps = detector(self.num_envs or 1) if detector else None
         self._lock = threading.RLock()
         self._waiting: list[tuple[dict[Path, Array], Ids, Array]] = []
         self._waiting_steps = 0
@@ -78,16 +61,21 @@ class ShardedWriter(Closing):
         """Where its streams are, once it has sent steps."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardedWriter, (self._task, self.num_envs, self._jumps is not None, self._wanted_shard)
+        return ShardedWriter, (
+            self._task,
+            self.num_envs,
+            self._jumps and type(self._jumps),
+            self._wanted_shard,
+        )
 
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
     ) -> None:
-        """Check and copy one step, or one of each environment. It is sent within 0.2 s."""
+        """Like `Writer.add`, with `step` or `values`, and `where`. It has no id, and is sent in 0.2 s."""
         leading = () if self.num_envs is None else (self.num_envs,)
         with self._lock:
             row_bytes = self._take(
-                conversion.merged(step, values), leading, checked_mask(where, self.num_envs)
+                conversion.merged(step, values), leading, conversion.checked_mask(where, self.num_envs)
             )
             if self._waiting_steps >= min(_BATCH_STEPS, _BATCH_BYTES // row_bytes):
                 self._send_and_warn()
@@ -97,7 +85,7 @@ class ShardedWriter(Closing):
                 self._timer.start()
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
-        """Store consecutive steps, all or none, and wait for them. Returns their ids."""
+        """Like `Writer.extend`, with `steps` or `values`. It waits for the shard, and returns the ids."""
         values = conversion.merged(steps, values)
         leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
         with self._lock:
@@ -107,7 +95,8 @@ class ShardedWriter(Closing):
         return ids[len(ids) - math.prod(leading) :].reshape(leading)
 
     def end_episode(self, where: ArrayLike | None = None) -> None:
-        mask = checked_mask(where, self.num_envs)
+        """End the open episodes, or those of the mask `where`, and wait for the shard."""
+        mask = conversion.checked_mask(where, self.num_envs)
         with self._lock:
             self._require_open()
             self._ended |= (ends := np.ones(self.num_envs or 1, bool) if mask is None else mask)
@@ -129,6 +118,7 @@ class ShardedWriter(Closing):
                 raise self._loss
 
     def close(self) -> None:
+        """Flush, and leave the open episodes cut."""
         with self._lock:
             if not self._closed:
                 self._send(closes=not self._cluster.closed)
@@ -147,10 +137,10 @@ class ShardedWriter(Closing):
     def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> int:
         """Returns the size of a step."""
         self._require_open()
-        leaves, notices = flatten(values), self._task._notices
-        if not (fields := self._task._known_fields()):
+        leaves, notices = flatten(values), self._task.notices
+        if not (fields := self._task.fields()):
             conversion.conform(leaves, leading, fields := conversion.infer(leaves, leading), notices)
-            fields = self._task._define(fields)
+            fields = self._task.define(fields)
         rows = conversion.conform(leaves, leading, fields, notices)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
         envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
@@ -199,7 +189,7 @@ class ShardedWriter(Closing):
         self._serial = (self._serial + 1) % (1 << SERIAL_BITS)
         receipt, task = self._number << SERIAL_BITS | self._serial, self._task
         write = Write(
-            task.name, task.id, receipt, task._fields, rows, envs, jumps, self._last_ids, ends, closes
+            task.name, task.id, receipt, task.fields(), rows, envs, jumps, self._last_ids, ends, closes
         )
         # It is kept until it is answered, also through a Ctrl-C.
         self._unanswered, self._waiting, self._waiting_steps = write, [], 0
@@ -248,3 +238,8 @@ class ShardedWriter(Closing):
         """What follows starts new streams, so that no window spans the gap."""
         self._loss, self._unanswered, self.shard = loss, None, None
         return np.empty(0, np.int64)
+
+
+# For the task and the buffer that a writer belongs to.
+send_quietly = ShardedWriter._send_quietly  # noqa: SLF001
+flush_for_another = ShardedWriter._flush_for_another  # noqa: SLF001

@@ -20,6 +20,7 @@ from mmreplay._base.retries import attempts
 from mmreplay._buffer import Buffer, open
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
+from mmreplay._sources.inside import totals_of
 from mmreplay._task import Task
 from mmreplay._writer import Writer
 from mmreplay.errors import EmptyError, IdError, NotFoundError, StorageError, StorageWarning
@@ -30,13 +31,18 @@ _FROM_LAST = ("next_obs", "terminals", "truncations")
 
 
 class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
-    """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`.
+    """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`. It resumes what is there.
 
-    It stores `buffer_size` steps in the task `task` of the buffer at `path`, and resumes it. Nothing is
-    opened before it is used, and only `add` creates anything. It pickles as a small handle.
-    `n_steps` and `gamma` give n-step returns, `codec` compresses images, and `sync_every` is `open`'s.
+    Nothing is opened before it is used, and only `add` creates anything. It pickles as a small handle. It
+    draws from NumPy's global generator as the stock buffers do, so a model's seed gives the same rows.
 
-    It draws from NumPy's global generator as the stock buffers do, so a model's seed gives the same rows.
+    Args:
+        buffer_size, observation_space, action_space, device, n_envs: As for the stock buffer.
+        optimize_memory_usage, handle_timeout_termination: As for the stock buffer, but they go together.
+        path, task: The buffer's directory, and the name of the task in it.
+        n_steps, gamma: For n-step returns.
+        codec: Compresses the images.
+        sync_every: As for `mmreplay.open`.
     """
 
     def __init__(
@@ -111,7 +117,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
                 buffer.close()
                 return 0, 0
             self._open(buffer)
-        return self.task._handle.log().cursor.bounds()
+        return totals_of(self.task)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "_opened": None, "_writer": None}
@@ -124,6 +130,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     @property
     def device(self) -> torch.device:
+        """Where the sampled tensors go."""
         return self._converter.device
 
     @device.setter
@@ -132,6 +139,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     @property
     def handle_timeout_termination(self) -> bool:
+        """Whether a timeout is sampled as no ending."""
         return self._converter.handle_timeout_termination
 
     @handle_timeout_termination.setter
@@ -149,14 +157,17 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     @property
     def full(self) -> bool:  # type: ignore[override]
+        """Whether the task has reached its capacity."""
         return self.size() == self.buffer_size
 
     @property
     def pos(self) -> int:  # type: ignore[override]
+        """Where the stock buffer's ring would stand."""
         return self._window()[1] // self.n_envs % self.buffer_size if self.full else self.size()
 
     @property
     def dones(self) -> "_EpisodeEnds":  # type: ignore[override]
+        """Stands in for the stock buffer's array. Writing to it ends the open episodes."""
         return _EpisodeEnds(self._cut)
 
     def _cut(self) -> None:
@@ -183,7 +194,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     def _warn_if_steps_are_missing(self, count: int) -> None:
         model = _calling_model(self)
-        trained = model is not None and (model.num_timesteps > count or model._n_updates > 0)
+        # SB3 counts its updates nowhere else.
+        trained = model is not None and (model.num_timesteps > count or model._n_updates > 0)  # noqa: SLF001
         if (trained or self._steps_when_saved) and self._window()[1] == 0:
             warnings.warn(
                 f"TRAINING RESUMES WITH AN EMPTY REPLAY BUFFER: there is no step in task {self._task_name!r} "
@@ -220,7 +232,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         return start + (places - start) % size if start else places
 
     def read(self, ids: Ids, env: VecNormalize | None = None) -> Any:
-        """The sample tuple for the steps with those ids."""
+        """Return the sample tuple for the steps with those `ids`, normalised by a `VecNormalize` `env`."""
         task, converter = self.task, self._converter
         if self.n_steps == 1:
             return converter.samples(task.read(ids), env)

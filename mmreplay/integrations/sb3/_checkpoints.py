@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from mmreplay._base.arguments import checked_path, whole_number
 from mmreplay._base.public import Public
 from mmreplay._base.urls import checked_url
-from mmreplay._buffer import Buffer, open
+from mmreplay._buffer import Buffer, open, store_of
 from mmreplay._copies import restore
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.live import staging
@@ -30,10 +30,15 @@ _SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
 
 
 class Checkpoints(BaseCallback, metaclass=Public):
-    """A callback that saves the model and its `DiskReplayBuffer` every `every` steps, and when training ends.
+    """A callback that saves the model and its `DiskReplayBuffer` now and then, and when training ends.
 
-    `dest` is a local directory for snapshots, or a URL for backups. The model goes into a task of the
-    buffer, so the two are saved in one step and cannot come apart.
+    The model goes into a task of the buffer, so the two are saved in one step and cannot come apart.
+
+    Args:
+        dest: A local directory for snapshots, or a URL for backups.
+        every: The steps between two checkpoints.
+        keep: How many of the newest to keep.
+        storage_options: For fsspec, such as credentials.
     """
 
     def __init__(
@@ -56,15 +61,15 @@ class Checkpoints(BaseCallback, metaclass=Public):
     def stop(self, *_: object) -> None:
         """Have `learn` save and return at its next step, until `stopping` is cleared.
 
-        It may serve as a signal handler.
+        It ignores its arguments, `_`, so that it may serve as a signal handler.
         """
         self.stopping = True
 
     def _on_training_start(self) -> None:
-        uid = self._buffer()._handle.store.root.catalog().uid
+        uid = store_of(self._buffer()).uid
         for number in () if self._is_url else self._snapshot_numbers():
             with open(self._snapshot_path(number), "r") as earlier:
-                if earlier._handle.store.root.catalog().uid != uid:
+                if store_of(earlier).uid != uid:
                     raise ArgumentError(
                         f"{self._dest} holds the checkpoints of another run, which this one would "
                         "displace; restore from it, or use another place"
@@ -82,7 +87,7 @@ class Checkpoints(BaseCallback, metaclass=Public):
     def _on_training_end(self) -> None:
         if self.stopping:
             # The environments have made a step that the model has not seen, so the next `learn` must reset.
-            self.model._last_obs = None
+            self.model._last_obs = None  # noqa: SLF001 (SB3's own way to ask for a reset)
         self._save()
 
     def _buffer(self) -> Buffer:
@@ -129,10 +134,16 @@ class Checkpoints(BaseCallback, metaclass=Public):
     def restore(
         self, algorithm: type[_Model], env: Any, path: str | os.PathLike[str], **options: Any
     ) -> _Model | None:
-        """The newest checkpoint's model, or None. The buffer at `path` is replaced by the checkpoint's.
+        """Go back to the newest checkpoint. Like any unpickling, this trusts it.
 
-        A `VecNormalize` in `env` gets its statistics back. `options` go to `algorithm.load`, which, like any
-        unpickling, trusts the checkpoint.
+        Args:
+            algorithm: The model's class, such as `SAC`.
+            env: The environment. A `VecNormalize` in it gets its statistics back.
+            path: The buffer, which is replaced by the checkpoint's.
+            options: For `algorithm.load`.
+
+        Returns:
+            The model, or None if there is no checkpoint yet.
         """
         if self._is_url:
             with Remote(source := self._dest, self._storage_options) as remote:

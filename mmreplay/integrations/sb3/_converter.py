@@ -25,9 +25,13 @@ _MOST_PLANES = 32
 
 
 class Converter(metaclass=Public):
-    """For one pair of spaces. Shapes and dtypes are those of Stable-Baselines3's own buffers.
+    """Converts between a task's steps and the arrays of Stable-Baselines3's own buffers.
 
-    A timeout is always stored as a truncation; `handle_timeout_termination` says how it is sampled.
+    Args:
+        observation_space, action_space: Of one environment.
+        device: Where the tensors go.
+        handle_timeout_termination: Whether a timeout is sampled as no ending. It is always stored as a
+            truncation.
     """
 
     def __init__(
@@ -45,7 +49,12 @@ class Converter(metaclass=Public):
         self.handle_timeout_termination = handle_timeout_termination
 
     def fields(self, *, dedupe: bool = False, codec: Any = None) -> dict[str, Any]:
-        """Images are deduplicated and compressed by `codec`; `dedupe` deduplicates any observation."""
+        """Return the fields of a task for these spaces. Images are always deduplicated.
+
+        Args:
+            dedupe: Deduplicate other observations too.
+            codec: Compresses the images.
+        """
         space = self.observation_space
         obs = (
             {key: _obs_field(part, dedupe, codec) for key, part in space.spaces.items()}
@@ -63,7 +72,15 @@ class Converter(metaclass=Public):
         }
 
     def task(self, buffer: Buffer, name: str, capacity: int, fields: Mapping[str, Any]) -> Task:
-        """Create a task, or resume one that holds the same values, however it packs them."""
+        """Create a task, or resume one that holds the same values, however it packs them.
+
+        Args:
+            buffer: The buffer that has the task.
+            name, capacity, fields: As for `Buffer.task`.
+
+        Raises:
+            ArgumentError: The stored task holds other values.
+        """
         stored = flatten(buffer[name].fields) if name in buffer else {}
         for path, field in flatten(fields).items() if stored else ():
             found = stored.get(path)
@@ -83,7 +100,11 @@ class Converter(metaclass=Public):
         done: ArrayLike,
         infos: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None,
     ) -> dict[str, Any]:
-        """The arguments of `add` as one step of each environment, along axis 0."""
+        """Return one step of each environment, along axis 0, for a writer.
+
+        Args:
+            obs, next_obs, action, reward, done, infos: As Stable-Baselines3 passes them to a buffer's `add`.
+        """
         ended = as_array("done", done).reshape(-1).astype(bool)
         count = len(ended)
         timeouts = np.zeros(count, bool)
@@ -100,7 +121,13 @@ class Converter(metaclass=Public):
         }
 
     def samples(self, batch: Batch, env: VecNormalize | None = None, *, rewards: Array | None = None) -> Any:
-        """The sample tuple for a batch. `rewards` replaces the batch's, and is not normalised."""
+        """Return Stable-Baselines3's tuple of tensors for a batch.
+
+        Args:
+            batch: From the task.
+            env: A `VecNormalize`, to normalise observations and rewards.
+            rewards: To replace the batch's. They are not normalised.
+        """
         count = len(batch["actions"])
         obs, next_obs = (_rows(name, batch[name], self.obs_shape, count) for name in ("obs", "next_obs"))
         if env is not None:
@@ -120,7 +147,7 @@ class Converter(metaclass=Public):
         )
 
     def tensor(self, value: Array | dict[str, Array]) -> Any:
-        """On the device. On the CPU it shares the array's memory."""
+        """Return the array `value` as a tensor on the device. On the CPU the two share their memory."""
         if isinstance(value, dict):
             return {key: self.tensor(part) for key, part in value.items()}
         return torch.from_numpy(value).to(self.device)

@@ -10,8 +10,9 @@ from torchrl.data import TensorDictReplayBuffer
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.views import View
-from mmreplay._task import Task
-from mmreplay.errors import ArgumentError, ArgumentTypeError
+from mmreplay._sources.any_task import AnyTask
+from mmreplay._sources.inside import checked, random_of
+from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torchrl._keys import priority_weights, to_tensordict
 from mmreplay.integrations.torchrl._parts import TaskSampler, TaskStorage, TaskWriter
 
@@ -19,7 +20,7 @@ _OPTIONS = ("transform", "prefetch", "priority_key", "shared")
 
 
 def replay_buffer(
-    task: Task,
+    task: AnyTask,
     batch_size: int | None = None,
     *,
     view: View | None = None,
@@ -27,16 +28,22 @@ def replay_buffer(
     device: torch.device | str | None = None,
     **options: Any,
 ) -> TensorDictReplayBuffer:
-    """A `TensorDictReplayBuffer` whose steps, cursor and priorities are the task's, so that it resumes.
+    """Return a `TensorDictReplayBuffer` whose steps, cursor and priorities are a task's, so that it resumes.
 
-    `view` and `pick` take the place of TorchRL's samplers. `options` may be `transform`, `prefetch`,
-    `priority_key` and `shared`.
+    Args:
+        task: A local or sharded task.
+        batch_size: The rows of a batch, unless `sample` is told.
+        view, pick: As for `Task.sample`. They take the place of TorchRL's samplers.
+        device: Where the tensors go.
+        options: Any of TorchRL's `transform`, `prefetch`, `priority_key` and `shared`.
+
+    Raises:
+        ArgumentError: Another option is given.
     """
-    if not isinstance(task, Task):
-        raise ArgumentTypeError(f'task must be a task, such as buffer.task("name"), not {task!r:.60}')
+    checked("task", task, AnyTask, "a task")
     for name in options.keys() - _OPTIONS:
         raise ArgumentError(f"{name}= is not supported; use view= and pick=, or one of {', '.join(_OPTIONS)}")
-    Request(task._handle.handle.random, view, pick)
+    Request(random_of(task), view, pick)
     if isinstance(pick, Prioritized) and task.alpha is None:
         task.prioritize()
     return TaskReplayBuffer(
@@ -53,7 +60,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     """`view` and `pick` may be set anew, to anneal beta for instance."""
 
     def __init__(
-        self, *, task: Task, view: View | None, pick: Pick | None, device: torch.device, **options: Any
+        self, *, task: AnyTask, view: View | None, pick: Pick | None, device: torch.device, **options: Any
     ) -> None:
         self.task, self.view, self.pick = task, view, pick
         super().__init__(

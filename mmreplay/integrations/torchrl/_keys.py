@@ -63,7 +63,7 @@ def _key_path(path: Path) -> Path:
 def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
     """A batch in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
     ids = batch.pop("ids")
-    history = batch.pop("history") if view is not None and "history" in view._adds else None
+    history = batch.pop("history") if view is not None and "history" in view.adds else None
     leaves: dict[Path, Array] = {}
     for path, array in flatten(batch).items():
         if path[0] in _OUTCOME_KEYS and array.ndim == ids.ndim:
@@ -73,7 +73,7 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     _add_done(leaves)
     if isinstance(view, NStep):
         leaves["steps_to_next_obs",] = _steps(batch["discounts"], view).reshape(len(ids), -1)[:, :1]
-    if view is not None and "lengths" in view._adds:
+    if view is not None and "lengths" in view.adds:
         leaves["lengths",] = _for_each_step(batch["lengths"], ids)
     result = TensorDict(to_tensors(nest(leaves.items()), device), ids.shape, device)
     if history is not None:

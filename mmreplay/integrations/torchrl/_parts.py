@@ -16,8 +16,10 @@ from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
 from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_ids, flatten, nest
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._sources.any_task import AnyTask
+from mmreplay._sources.inside import commit, totals_of, writer_for
+from mmreplay._sources.sink import AnyWriter
 from mmreplay._task import Task
-from mmreplay._writer import Writer
 from mmreplay.errors import ArgumentError, IdError, StorageWarning
 from mmreplay.integrations.torchrl._keys import to_steps, to_tensordict
 
@@ -26,7 +28,7 @@ _LEAST_PRIORITY = 1e-8  # TorchRL's default.
 
 
 class TaskStorage(Storage):
-    def __init__(self, task: Task, device: torch.device) -> None:
+    def __init__(self, task: AnyTask, device: torch.device) -> None:
         super().__init__(task.capacity or MAX_COUNT)
         self.task = task
         self.device = device
@@ -37,14 +39,24 @@ class TaskStorage(Storage):
     def ids(self, index: Any) -> Ids:
         """A slice or a negative number counts stored steps. Any other number is an id, or below `len` a
         place in a ring: the two agree wherever both could be meant."""
-        start, stop = self.task._handle.log().cursor.bounds()
         if isinstance(index, slice):
+            start, stop = self._bounds()
             return start + np.arange(*index.indices(stop - start))
         numbers = as_ids(index.cpu() if isinstance(index, torch.Tensor) else index)
+        if not isinstance(self.task, Task) and (numbers >= 0).all():
+            return numbers
+        start, stop = self._bounds()
         if (numbers < start - stop).any():
             raise IdError(f"index {numbers.min()} is out of range for {stop - start} steps")
         in_ring = start + (numbers - start) % max(stop - start, 1)
         return np.where(numbers < 0, stop + numbers, np.where(numbers < stop - start, in_ring, numbers))
+
+    def _bounds(self) -> tuple[int, int]:
+        if not isinstance(self.task, Task):
+            raise ArgumentError(
+                'the steps of a sharded task have no order; use a batch\'s "index", which has ids'
+            )
+        return totals_of(self.task)
 
     def get(self, index: Any) -> TensorDictBase:
         return to_tensordict(self.task.read(self.ids(index)), self.device)
@@ -54,21 +66,21 @@ class TaskStorage(Storage):
         self.task.update(self.ids(cursor), to_steps(data))
 
     def contains(self, item: Any) -> Any:
-        ids = torch.as_tensor(self.ids(item))
-        return (ids >= self.task.start) & (ids < self.task.stop)
+        ids, (start, stop) = torch.as_tensor(self.ids(item)), self._bounds()
+        return (ids >= start) & (ids < stop)
 
     def _empty(self) -> None:
         self.task.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        self.task._handle.handle.store.flush()
-        return {"stop": self.task.stop}
+        commit(self.task)
+        return {"stop": totals_of(self.task)[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.task.stop < state_dict["stop"]:
+        if (added := totals_of(self.task)[1]) < state_dict["stop"]:
             warnings.warn(
                 f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
-                f"{self.task.stop}. A checkpoint does not hold the steps: bring their buffer here",
+                f"{added}. A checkpoint does not hold the steps: bring their buffer here",
                 StorageWarning,
                 stacklevel=2,
             )
@@ -112,14 +124,14 @@ class _Trajectories(JumpDetector):
 class TaskWriter(_Stateless, TorchRLWriter):
     """The last batch axis of `extend` is time; any others, and those of `add`, are environments."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: AnyTask) -> None:
         super().__init__()
         self._task = task
-        self._streams: dict[tuple[int, int], Writer] = {}  # By process and number of environments.
+        self._streams: dict[tuple[int, int], AnyWriter] = {}  # By process and number of environments.
 
     @property
     def _write_count(self) -> int:
-        return self._task.stop
+        return totals_of(self._task)[1]
 
     def add(self, data: TensorDictBase) -> Any:
         ids = self.extend(data.unsqueeze(-1))[..., 0]
@@ -131,7 +143,7 @@ class TaskWriter(_Stateless, TorchRLWriter):
         envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
         key = (os.getpid(), envs)
         if key not in self._streams:
-            self._streams[key] = Writer(self._task._handle, envs, _Trajectories)
+            self._streams[key] = writer_for(self._task, envs, _Trajectories)
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
             for path, array in flatten(to_steps(data)).items()
@@ -148,7 +160,7 @@ class TaskWriter(_Stateless, TorchRLWriter):
 class TaskSampler(_Stateless, Sampler):
     """The buffer draws and reads in one call, so this one only passes priorities on."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: AnyTask) -> None:
         self._task = task
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:

@@ -1,0 +1,67 @@
+"""Setting up the kernel's appender for a task."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Path, nest
+from mmreplay._base.conversion import rounding
+from mmreplay._base.flags import paired
+from mmreplay._base.notices import Notices
+from mmreplay._fields.columns import Columns
+from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.layout import Layout
+from mmreplay._kernel import core
+
+# Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
+# have thousands that stay small, so later ones append by system calls until they have grown.
+_TASKS_MAPPED_AT_ONCE = 16
+# A writer that outruns the commits would make each longer than the last, until the disk is full. So it waits
+# once the evicted rows on the disk outweigh the stored range, or these limits.
+_LEAST_BACKLOG_BYTES = 64 << 20
+_MOST_BACKLOG_BYTES = 2 << 30
+
+DOUBTS = {
+    core.DOUBT_SOME_AGENTS_GO_ON: (
+        "only some elements of terminals or truncations are set, and that ends the episode for all. To end "
+        "it when every agent is done, give the flags as a dict by agent, or as {'agents': array}."
+    ),
+    core.DOUBT_AGENT_REVIVED: (
+        "an agent's terminals or truncations is no longer set. An episode ends only at a step in which every "
+        "agent's is, so keep it set until then, or declare the agents' terminals with default=True."
+    ),
+}
+
+
+def appender_for(
+    task_id: int, layout: Layout, columns: Columns, is_encoded: bool, notices: Notices
+) -> core.Appender:
+    def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.Entry:
+        if isinstance(node, dict):
+            return core.Entry(path[-1], tuple(entry((*path, key), child) for key, child in node.items()))
+        default = (
+            None if node.field.default is None else np.broadcast_to(node.field.default, node.field.shape)
+        )
+        return core.Entry(
+            path[-1], columns[node], default, partial(operator.contains, notices.told, rounding(path))
+        )
+
+    own = {path: stored.array for path, stored in layout.stored.items()}
+    tree = nest((path, array) for path, array in own.items() if not array.lanes)
+    reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in layout.arrays)
+    is_small = task_id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
+    return core.Appender(
+        tuple(entry((key,), node) for key, node in tree.items()),
+        columns[layout.links],
+        columns[layout.forward],
+        columns[layout.amends] if layout.amends else None,
+        columns[layout.priorities] if layout.priorities else None,
+        [(columns[own[one]], columns[own[other]], is_agent) for one, other, is_agent in paired(own)],
+        lambda doubt: notices.tell({doubt: DOUBTS[doubt]}),
+        reserved_bytes // 4 // layout.row_bytes if is_small else 0,
+        sum(array.lanes > 0 for array in layout.arrays),
+        is_encoded,
+        (_LEAST_BACKLOG_BYTES // layout.row_bytes + 1, _MOST_BACKLOG_BYTES // layout.row_bytes + 1),
+    )

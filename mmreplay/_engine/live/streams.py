@@ -1,0 +1,49 @@
+"""One writer's streams, and appending their steps whatever the kinds of their fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay._base import system
+from mmreplay._base.arguments import Array, Ids, Path, nest
+from mmreplay._engine.live.log import Log
+from mmreplay._fields.kind import NewSteps
+from mmreplay._kernel import core
+
+
+class Streams:
+    """Safe between threads, and against Ctrl-C: the kinds remember steps only after they are published."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.tails = core.Streams(count)  # For the log's appender.
+        self._memory: dict[int, dict[str, Any]] = {}  # Of this process alone.
+
+    def append(
+        self,
+        log: Log,
+        values: Mapping[Path, Array],
+        count: int,
+        envs: Ids | None,
+        jumps: NDArray[np.uint8] | None,
+    ) -> int:
+        """The first step's id, or -1 if the caller should look at the task again and retry."""
+        if log.appender is None:
+            return -1
+        if not (paths := log.values.encoded):
+            return log.appender.append(self.tails, nest(values.items()), count, envs, jumps)
+        new = NewSteps(values, [0] * count if envs is None else envs.tolist(), log.bounds()[1])
+        encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
+        log.values.add_digests(digests := np.zeros(count, np.uint32), values, paths)
+        rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
+        for each in encoded.values():
+            rows |= each.rows
+        packs = tuple(each.pack for each in encoded.values() if each.pack is not None)
+        first = log.appender.append(self.tails, nest(rows.items()), count, envs, jumps, packs, digests)
+        # After a failure it starts afresh, in case other writers had pushed a frame out of reach.
+        self._memory = (
+            {lineage: {name: e.remember(first) for name, e in encoded.items()}} if first >= 0 else {}
+        )
+        return first

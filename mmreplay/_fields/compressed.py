@@ -1,0 +1,48 @@
+"""A field with a codec: its array has packs, with one entry for each step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Path
+from mmreplay._base.fields import Field
+from mmreplay._fields.columns import Columns
+from mmreplay._fields.entries import encode_entry, unpack
+from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.chunking import Chunking
+from mmreplay._kernel import core
+
+
+class Compressed(Kind):
+    feature = None
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return field.codec is not None and not field.dedupe
+
+    @classmethod
+    def plan(
+        cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
+    ) -> Sequence[Self]:
+        return [cls(directory, p, f, numbers[p], chunking.pack_rows(f.row_bytes)) for p, f in fields.items()]
+
+    def _array(self) -> ArraySpec:
+        return replace(super()._array(), lanes=1)
+
+    @classmethod
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+        array, values = sharers[0].array, new.values[sharers[0].path]
+        entries = [encode_entry(array, values[step, ...]) for step in range(len(values))]
+        sizes = np.array([[len(entry)] for entry in entries])
+        no_references = np.empty((0, len(values), 1), np.int64)
+        return Encoded(pack=core.PackWrite(columns[array], b"".join(entries), sizes, no_references))
+
+    @classmethod
+    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
+        unpack(columns, sharers[0].array, sharers[0].field, [(ids[:, None], outs[0])])
+
+    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
+        unpack(columns, self.array, self.field, [(np.arange(start, stop)[:, None], out)], stop)

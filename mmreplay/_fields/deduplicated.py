@@ -1,0 +1,172 @@
+"""A field whose frames are stored once: its array holds references into an array of packs in the index.
+
+`<name>` and `next_<name>` share that array. Any stored frame within reach may be referred to, so a frame
+that a writer has forgotten costs only space.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Path, whole_number
+from mmreplay._base.fields import Field, frame_owner, frame_shape
+from mmreplay._base.lazy import lazy
+from mmreplay._fields.columns import Columns
+from mmreplay._fields.entries import encode_entry, unpack
+from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
+from mmreplay._format.chunking import Chunking, checked_chunk_rows
+from mmreplay._format.links import MAX_ID
+from mmreplay._format.names import INDEX
+from mmreplay._kernel import core
+
+Recent = dict[int, list[tuple[bytes, int]]]
+"""By stream: the frames of its last step, each with its reference."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Where the frames of one or two fields lie."""
+
+    number: int = 0
+    chunk_rows: int = 1
+    lanes: int = 1  # The most frames that one step can add.
+    reach: int = 0  # The most steps back that a reference may point.
+
+
+@dataclass(frozen=True)
+class Deduplicated(Kind):
+    frames: Frames = Frames()
+
+    feature = None
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return field.dedupe
+
+    @classmethod
+    def row(cls, field: Field) -> Field:
+        return Field(field.stack, "int64")
+
+    @classmethod
+    def plan(
+        cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
+    ) -> Sequence[Self]:
+        owners = {path: frame_owner(path, fields) for path in fields}
+        # One that is older than its owner has kept its own options, and so needs its own frames.
+        owners = {p: owner if _form(fields[p]) == _form(fields[owner]) else p for p, owner in owners.items()}
+        planned = []
+        for stored in super().plan(directory, fields, numbers, chunking):
+            owner, stack = owners[stored.path], stored.field.stack
+            rows = chunking.pack_rows(stored.field.row_bytes // stack)
+            lanes = list(owners.values()).count(owner) * stack
+            planned.append(replace(stored, frames=Frames(numbers[owner], rows, lanes, chunking.reach(stack))))
+        return planned
+
+    def document(self) -> dict[str, Any]:
+        return super().document() | {"frames": asdict(self.frames)}
+
+    def with_details(self, document: dict[str, Any]) -> Self:
+        stored, stack = document["frames"], self.field.stack
+        lanes = whole_number("lanes", stored["lanes"], stack, 2 * stack)
+        number = whole_number("the frames' number", stored["number"], 0, 2**30)
+        rows = checked_chunk_rows(stored["chunk_rows"], lanes * EXTENT_BYTES)
+        return replace(
+            self, frames=Frames(number, rows, lanes, whole_number("reach", stored["reach"], 0, 2**30))
+        )
+
+    def _array(self) -> ArraySpec:
+        attributes = ("frames", f"{INDEX}/frames-{self.frames.number}"), ("stack_axis", self.field.stack_axis)
+        return replace(super()._array(), attributes=attributes)
+
+    @lazy
+    def data(self) -> ArraySpec:
+        return ArraySpec(
+            f"{self.directory}/{INDEX}/frames-{self.frames.number}",
+            Field(frame_shape(self.field), self.field.dtype, codec=self.field.codec),
+            self.frames.chunk_rows,
+            rows_kept_behind=self.frames.reach,
+            lanes=self.frames.lanes,
+        )
+
+    @classmethod
+    def can_share(cls, sharers: Sequence[Self]) -> bool:
+        first = sharers[0]
+        is_alike = all(_form(other.field) == _form(first.field) for other in sharers)
+        return is_alike and len(sharers) * first.field.stack <= first.frames.lanes
+
+    @property
+    def most_streams(self) -> int:
+        return self.frames.reach // self.field.stack
+
+    @classmethod
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+        """A frame is reused only if its bytes equal one of its stream's last step.
+
+        A new frame's reference is negative until the append, which also checks the reach again.
+        """
+        array, field, known = sharers[0].data, sharers[0].field, memory or {}
+        lanes, stack, count = array.lanes, field.stack, len(new.streams)
+        pieces = math.prod(field.shape[: field.stack_axis])
+        stacks = [new.values[stored.path].reshape(count, pieces, stack, -1) for stored in sharers]
+        references = np.empty((len(sharers), count, stack), np.int64)
+        sizes = np.full((count, lanes), -1)
+        entries = []
+        recent: Recent = {}
+        for step, stream in enumerate(new.streams):
+            oldest = step - array.rows_kept_behind
+            candidates = [
+                (frame, reference)
+                for frame, reference in reversed(recent.get(stream) or known.get(stream, []))
+                if (reference // lanes - new.first_id if reference >= 0 else (-1 - reference) // lanes)
+                >= oldest
+            ]
+            used: dict[int, bytes] = {}
+            lane = 0
+            for number, values in enumerate(stacks):
+                for position in range(stack):
+                    frame = values[step, :, position].tobytes()
+                    for other, reference in candidates:  # noqa: B007
+                        if other == frame:
+                            break
+                    else:
+                        reference = -1 - (step * lanes + lane)
+                        candidates.append((frame, reference))
+                        entries.append(encode_entry(array, frame))
+                        sizes[step, lane] = len(entries[-1])
+                        lane += 1
+                    references[number, step, position] = reference
+                    used[reference] = frame
+            recent[stream] = [(frame, reference) for reference, frame in used.items()]
+
+        def remember(first_id: int) -> Recent:
+            base = first_id * lanes
+            return known | {
+                stream: [(frame, each if each >= 0 else base - 1 - each) for frame, each in frames]
+                for stream, frames in recent.items()
+            }
+
+        rows = {stored.path: own for stored, own in zip(sharers, references, strict=True)}
+        return Encoded(rows, core.PackWrite(columns[array], b"".join(entries), sizes, references), remember)
+
+    @classmethod
+    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
+        references = [columns.take(stored.array, ids) for stored in sharers]
+        for each in references:
+            each[each < 0] = MAX_ID  # Damage must not pass for padding.
+            each[ids < 0] = -1
+        unpack(columns, sharers[0].data, sharers[0].field, list(zip(references, outs, strict=True)))
+
+    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
+        references = columns[self.array].read(start, stop)
+        # An altered reference must not pass for padding, nor for one to an evicted frame.
+        oldest = np.maximum(np.arange(start, stop)[:, None] - self.frames.reach, 0)
+        references[references < oldest * self.frames.lanes] = MAX_ID
+        unpack(columns, self.data, self.field, [(references, out)], stop)
+
+
+def _form(field: Field) -> tuple[object, ...]:
+    return field.shape, field.dtype, field.codec, field.stack, field.stack_axis

@@ -1,0 +1,8 @@
+"""The kinds of field. A new field is of the first that accepts it, and `Plain` stays last."""
+
+from mmreplay._fields.compressed import Compressed
+from mmreplay._fields.deduplicated import Deduplicated
+from mmreplay._fields.kind import Kind
+from mmreplay._fields.plain import Plain
+
+KINDS: tuple[type[Kind], ...] = (Deduplicated, Compressed, Plain)

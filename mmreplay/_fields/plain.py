@@ -1,0 +1,34 @@
+"""A field whose values lie in its array as they are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from mmreplay._base.arguments import Array, Ids
+from mmreplay._base.fields import Field, is_plain
+from mmreplay._fields.columns import Columns
+from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._format.arrays import ArraySpec
+
+
+class Plain(Kind):
+    feature = None
+    is_raw = True
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return is_plain(field)
+
+    def _array(self) -> ArraySpec:
+        return replace(super()._array(), factor=self.factor)  # The kernel takes the CRC as it appends.
+
+    @classmethod
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+        return Encoded({stored.path: new.values[stored.path] for stored in sharers})
+
+    @classmethod
+    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
+        outs[0][...] = columns.take(sharers[0].array, ids)
+
+    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
+        columns[self.array].read(start, stop, out)

@@ -1,0 +1,116 @@
+"""The values of a task's fields, of whatever kinds: all that the engine knows of them."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, put
+from mmreplay._fields.columns import Columns
+from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._format.layout import Layout
+from mmreplay._format.links import Words
+from mmreplay._kernel import core
+from mmreplay.errors import DamagedError
+
+
+class Values:
+    """Safe between threads."""
+
+    def __init__(self, layout: Layout | None, columns: Columns) -> None:
+        self.kinds = cast(dict[Path, Kind], layout.stored if layout else {})
+        self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
+        self._columns = columns
+
+    def gatherer(self, paths: tuple[Path, ...]) -> "core.Gatherer | _MixedGatherer":
+        kinds = [self.kinds[path] for path in paths]
+        if all(kind.is_raw for kind in kinds):
+            return _raw_gatherer(self._columns, kinds)
+        return _MixedGatherer(self._columns, kinds)
+
+    def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
+        """Rows `start` to `stop`, published or not."""
+        kind = self.kinds[path]
+        out = np.empty((stop - start, *kind.field.shape), kind.field.dtype) if out is None else out
+        kind.read(self._columns, start, stop, out)
+        return out
+
+    def encode(self, paths: Iterable[Path], new: NewSteps, memory: Mapping[str, Any]) -> dict[str, Encoded]:
+        """By the directory of the array that holds the values, as `memory` is."""
+        return {
+            name: sharers[0].encode(sharers, self._columns, new, memory.get(name))
+            for name, sharers in _sharers(self.kinds[path] for path in paths).items()
+        }
+
+    def add_digests(
+        self, digests: Words, values: Mapping[Path, Array], paths: Collection[Path], sign: int = 1
+    ) -> None:
+        """Add what the values of some fields give to their steps' digests, or take it away."""
+        for path in paths:
+            core.add_digests(digests, values[path], sign * self.kinds[path].factor % 2**32)
+
+    def add_stored_digests(self, digests: Words, start: int, stop: int) -> Mask:
+        """Of all fields. Returns which rows could be decoded."""
+        readable = np.ones(stop - start, bool)
+        for path, kind in self.kinds.items():
+            if kind.factor:
+                values = self.read(path, start, stop) if kind.is_raw else self._salvage(path, start, readable)
+                core.add_digests(digests, values, kind.factor)
+        return readable
+
+    def _salvage(self, path: Path, start: int, readable: Mask) -> Array:
+        """Like `read`, but a row that cannot be read is only struck from `readable`."""
+        try:
+            return self.read(path, start, start + len(readable))
+        except DamagedError:
+            if len(readable) == 1:
+                readable[0], field = False, self.kinds[path].field
+                return np.zeros((1, *field.shape), field.dtype)
+        half = len(readable) // 2
+        return np.concatenate(
+            [self._salvage(path, start, readable[:half]), self._salvage(path, start + half, readable[half:])]
+        )
+
+
+class _MixedGatherer:
+    """The kernel's Gatherer, for fields of which some are encoded. Safe between threads."""
+
+    def __init__(self, columns: Columns, kinds: list[Kind]) -> None:
+        self._columns, self._kinds = columns, kinds
+        self._places = {kind.path: place for place, kind in enumerate(kinds)}
+        self._raw_places = [place for place, kind in enumerate(kinds) if kind.is_raw]
+        self._raw = _raw_gatherer(columns, [kinds[place] for place in self._raw_places])
+        self._sharers = list(_sharers(kind for kind in kinds if not kind.is_raw).values())
+
+    def fill(self, batch: Batch, ids: Ids) -> None:
+        arrays = [np.empty(ids.shape + kind.field.shape, kind.field.dtype) for kind in self._kinds]
+        self.gather(ids, arrays)
+        for kind, array in zip(self._kinds, arrays, strict=True):
+            put(batch, kind.path, array)
+
+    def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
+        # This also checks the ids, even if no field is raw.
+        self._raw.gather(ids, [arrays[place] for place in self._raw_places], offset, places)
+        ids = ids.ravel()
+        for sharers in self._sharers:
+            wholes = [arrays[self._places[kind.path]].reshape(-1, *kind.field.shape) for kind in sharers]
+            outs = [
+                whole[offset : offset + len(ids)] if places is None else np.empty_like(whole[: len(ids)])
+                for whole in wholes
+            ]
+            sharers[0].gather(sharers, self._columns, ids, outs)
+            if places is not None:
+                for whole, out in zip(wholes, outs, strict=True):
+                    whole[places.ravel()] = out
+
+
+def _raw_gatherer(columns: Columns, kinds: list[Kind]) -> core.Gatherer:
+    paths = tuple(kind.path for kind in kinds)
+    return core.Gatherer(columns.cursor, paths, tuple(columns[kind.array] for kind in kinds))
+
+
+def _sharers(kinds: Iterable[Kind]) -> dict[str, list[Kind]]:
+    found: dict[str, list[Kind]] = {}
+    for kind in kinds:
+        found.setdefault(kind.data.directory, []).append(kind)
+    return found

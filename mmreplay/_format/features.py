@@ -1,0 +1,28 @@
+"""What a reader must know beyond format 1. A task's record lists the features that the task uses.
+
+A kind of field that format 1 lacks brings a feature of its own. The others are named here.
+"""
+
+from collections.abc import Collection, Iterable
+
+from mmreplay._base.arguments import Path
+from mmreplay._base.flags import flag_paths
+from mmreplay.errors import FormatError
+
+AGENT_FLAGS = "agent-flags"
+"""`terminals` or `truncations` is a group. A writer that did not know would end no episode by it."""
+
+_KNOWN = frozenset({AGENT_FLAGS})
+
+
+def features_of(paths: Iterable[Path]) -> set[str]:
+    """Those that a task needs for its fields' names."""
+    return {AGENT_FLAGS for path in flag_paths(paths) if path[1:]}
+
+
+def require_known(features: Collection[str], also_known: Iterable[str | None], task: str, path: str) -> None:
+    if unknown := sorted(set(features) - _KNOWN - set(also_known)):
+        raise FormatError(
+            f"task {task!r} ({path}) uses {', '.join(f'{name!r:.60}' for name in unknown[:10])}, which this "
+            "mmreplay does not know; upgrade mmreplay. The buffer's other tasks can be used"
+        )

@@ -1,0 +1,59 @@
+"""Which of a task's fields a batch holds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mmreplay._base.arguments import Path, field_path, label
+from mmreplay._sampling.plan import Rows
+from mmreplay._sampling.steps import Steps
+from mmreplay.errors import ArgumentError
+
+FieldNames = str | Iterable[str | Path] | None
+Prefixes = tuple[Path, ...] | None
+
+
+def checked_names(fields: Any) -> tuple[Path, ...]:
+    """`fields=` as paths. A name selects a field or a whole group; a tuple of names, one inside a group."""
+    return tuple(
+        map(field_path, [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else fields)
+    )
+
+
+class Choice:
+    """Some fields of one task. Safe between threads."""
+
+    def __init__(self, steps: Steps, paths: tuple[Path, ...]) -> None:
+        self.paths = paths
+        self.rows = Rows(steps, paths)
+        self.names = frozenset(path[0] for path in paths)
+        self.forms = {path: f"{field.dtype} {field.shape}" for path, field in self.rows.fields.items()}
+        self.signature = repr(self.forms)
+        self.last_checked: object = None
+        self.derived: dict[object, Any] = {}  # For what views work out once.
+
+
+def choice_of(steps: Steps, prefixes: Prefixes) -> Choice:
+    choice: Choice | None = steps.cache.get(prefixes)
+    if choice is None:
+        paths = steps.fields
+        if prefixes is not None:
+            paths = {
+                p: paths[p] for prefix in prefixes if prefix != ("ids",) for p in steps.paths_under(prefix)
+            }
+        choice = steps.remember(prefixes, Choice(steps, tuple(paths)))
+    return choice
+
+
+def choice_like(steps: Steps, prefixes: Prefixes, first: Choice, first_name: str) -> Choice:
+    """The same fields as another task's, in the same order."""
+    choice = choice_of(steps, prefixes)
+    if choice.signature == first.signature:
+        return choice
+    for path in first.forms | choice.forms:
+        if first.forms.get(path) != choice.forms.get(path):
+            raise ArgumentError(
+                f"{label(path)} is {first.forms.get(path, 'absent')} in task {first_name!r}, but "
+                f"{choice.forms.get(path, 'absent')} in task {steps.name!r}; name the fields that they share "
+                "in fields=, or sample them apart"
+            )
+    return choice_of(steps, first.paths)

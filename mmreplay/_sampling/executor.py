@@ -1,0 +1,141 @@
+"""Carrying plans out. Every batch is assembled here, and nothing else in sampling calls the kernel."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest, put
+from mmreplay._base.blocks import blocks
+from mmreplay._base.imports import importing
+from mmreplay._kernel import core
+from mmreplay._sampling.plan import Part, Plan, Rows
+from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+
+def seeded(seed: int | Sequence[int] | None) -> Random:
+    with importing():  # NumPy imports its generators on first use.
+        return core.Random(seed)
+
+
+def importance_weights(masses: Reals, beta: float) -> Array:
+    """Each is `mass ** -beta`, divided by the largest."""
+    return core.importance_weights(masses, beta)
+
+
+def execute(plan: Plan) -> Batch:
+    """A batch of new arrays from one plan, whose computed arrays become the batch's."""
+    batch: Batch = {}
+    for target, array in plan:
+        if isinstance(target, Rows):
+            target.gatherer.fill(batch if target.under is None else batch.setdefault(target.under, {}), array)
+        elif len(target) == 1:
+            batch[target[0]] = array
+        else:
+            put(batch, target, array)
+    return batch
+
+
+def draw_and_execute(gatherer: Gatherer, random: Any, count: int) -> Batch | None:
+    """The batch that a plan for uniform steps would give, in one kernel call; None if that cannot be."""
+    return gatherer.sample(random, count) if type(gatherer) is core.Gatherer else None
+
+
+def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
+    """The batch that a plan for this run of steps would give, read as suits a long run."""
+    arrays = {path: np.empty((stop - start, *f.shape), f.dtype) for path, f in rows.fields.items()}
+    # Oldest first in all fields, to stay ahead of the evictions.
+    for first, last in blocks(start, stop, sum(field.row_bytes for field in rows.fields.values())):
+        for path, array in arrays.items():
+            steps.read(path, first, last, array[first - start : last - start])
+    return execute([*arrays.items(), (("ids",), np.arange(start, stop))])
+
+
+def assemble(parts: Iterable[Part], leading: tuple[int, ...], out: Batch | None = None) -> Batch:
+    """A batch with those leading axes from plans that fill its rows; in the arrays of `out`, if given."""
+    assembly = _Assembly(leading, out)
+    for plan, places in parts:
+        for target, array in plan:
+            if isinstance(target, Rows):
+                assembly.copy(target, array, places)
+            else:
+                assembly.put(target, array, places)
+    return assembly.batch()
+
+
+class _Assembly:
+    def __init__(self, leading: tuple[int, ...], out: Batch | None) -> None:
+        if out is not None and not isinstance(out, Mapping):
+            raise ArgumentTypeError(f"out must be a batch from an earlier call, not {out!r:.60}")
+        self._leading = leading
+        self._out = out
+        self._given = None if out is None else flatten(out)
+        if self._given and len(set(map(id, self._given.values()))) < len(self._given):
+            raise ArgumentError("out holds one array under two names; give each its own")
+        self._arrays: dict[Path, Array] = {}
+        self._copied: dict[str, list[Array]] = {}  # By the key of their `Rows`.
+        self._computed: dict[Path, Array] = {}  # With the leading axes merged.
+
+    def copy(self, rows: Rows, ids: Ids, places: int | Ids) -> None:
+        if (arrays := self._copied.get(rows.key)) is None:
+            group = () if rows.under is None else (rows.under,)
+            arrays = self._copied[rows.key] = [
+                self._array(group + path, ids.shape[1:] + field.shape, field.dtype)
+                for path, field in rows.fields.items()
+            ]
+        width = ids.shape[1] if ids.ndim > 1 else 1
+        if isinstance(places, int):
+            rows.gatherer.gather(ids, arrays, places * width)
+        else:
+            rows.gatherer.gather(ids, arrays, 0, places[:, None] * width + np.arange(width))
+
+    def put(self, path: Path, values: Array, places: int | Ids) -> None:
+        if (array := self._computed.get(path)) is None:
+            array = self._array(path, values.shape[1:], values.dtype)
+            array = self._computed[path] = array.reshape(-1, *values.shape[1:])
+        elif array.shape[1:] != values.shape[1:]:
+            raise ArgumentError(f"the tasks give {label(path)} different shapes, since their rewards differ")
+        if isinstance(places, int):
+            array[places : places + len(values)] = values
+        elif values.ndim > 1 and values.size and values.dtype == array.dtype:
+            _whole_rows(array)[places] = _whole_rows(np.ascontiguousarray(values))
+        else:
+            array[places] = values
+
+    def batch(self) -> Batch:
+        if self._out is None or self._given is None:
+            return nest(self._arrays.items())
+        for path in self._given.keys() - self._arrays.keys():
+            raise ArgumentError(
+                f"out holds {label(path)}, which this call does not fill, so it would belong to other steps; "
+                "pass a batch from an earlier call with the same arguments"
+            )
+        if ("ids",) not in self._given:
+            self._out["ids"] = self._arrays["ids",]
+        return self._out
+
+    def _array(self, path: Path, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        shape = self._leading + row_shape
+        if self._given is None or (path == ("ids",) and path not in self._given):
+            array = np.empty(shape, dtype)
+        else:
+            given = self._given.get(path)
+            if not (
+                isinstance(given, np.ndarray)
+                and (given.shape, given.dtype) == (shape, dtype)
+                and given.flags.carray
+            ):
+                raise ArgumentError(
+                    f"out must hold {label(path)} as a writable, contiguous {dtype} array of shape {shape}; "
+                    "pass a batch from an earlier call with the same arguments"
+                )
+            array = given
+        self._arrays[path] = array
+        return array
+
+
+def _whole_rows(array: Array) -> Array:
+    """With one element a row, which NumPy moves several times as fast."""
+    flat = array.reshape(len(array), -1)
+    return flat.view(np.dtype((np.void, flat.shape[1] * flat.itemsize)))[:, 0]

@@ -1,0 +1,23 @@
+"""What a view hands to the executor: which rows of which fields make up a batch, and what was computed."""
+
+from mmreplay._base.arguments import Array, Ids, Path
+from mmreplay._sampling.steps import Steps
+
+
+class Rows:
+    """Stands for copies of some fields of one task: in the batch itself, or in its group `under`."""
+
+    __slots__ = ("fields", "gatherer", "key", "under")
+
+    def __init__(self, steps: Steps, paths: tuple[Path, ...], under: str | None = None) -> None:
+        self.fields = {path: steps.fields[path] for path in paths}
+        self.under = under
+        self.gatherer = steps.gatherer(paths)
+        self.key = repr((under, paths))  # The same for other tasks' rows that go into the same arrays.
+
+
+Plan = list[tuple[Rows | Path, Array]]
+"""In the batch's order: `(rows, ids)` copies those steps' values; `(path, array)` puts that array there."""
+
+Part = tuple[Plan, int | Ids]
+"""A plan for some rows of a batch, counted over all leading axes: the first of a run, or each of them."""

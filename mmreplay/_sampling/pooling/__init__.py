@@ -1,0 +1,1 @@
+"""One draw from tasks that lie in other processes, the shards. It knows no way to reach them but `Shards`."""

@@ -1,0 +1,114 @@
+"""A shard's side of a draw.
+
+It proposes from a set of slots that holds all the valid ones, and says how much that set weighs. A client
+that shares the proposals out by those weights, and keeps the valid ones, draws exactly as from one buffer.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Batch, Ids, Mask
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.executor import execute, seeded
+from mmreplay._sampling.picks import Prioritized, Proposer, ZeroPriorities, by_priority
+from mmreplay._sampling.slots import Drawn, Slots
+from mmreplay._sampling.steps import Random, Rule, Steps
+from mmreplay._sampling.views import weight_axes
+from mmreplay.errors import EmptyError, UnknownTaskError
+
+_PROBES = 64
+_LEAST_VALID_PROBES = 16
+
+
+@dataclass(frozen=True)
+class Offer:
+    weight: float = 0
+    slot_count: int = 0
+    valid: Array | None = None  # Which proposals are; None if all.
+    batch: Batch | None = None  # Of those.
+    masses: Array | None = None
+    weight_axes: tuple[int, ...] = ()
+    largest_mass: float = 1
+
+
+class Offering(ABC):
+    """The calls that a `Drawer` makes. `options` are a request's view, pick and fields."""
+
+    @abstractmethod
+    def reading(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(steps, *arguments)`."""
+
+    @abstractmethod
+    def share_largest_mass(self, task: str, mass: float) -> float:
+        """Learn of the largest among all shards, which new steps get. Returns the largest known now."""
+
+    @abstractmethod
+    def outward(self, batch: Batch, request: Request) -> Batch:
+        """As the client is to see it."""
+
+    def offers(
+        self, cells: Sequence[tuple[str, int, int | None, float]], options: Any, seed: int
+    ) -> list[Offer]:
+        """For each (task, number of proposals, limit to the newest steps, largest mass among all shards)."""
+        request, offers = Request(seeded(seed), *options), []
+        for task, count, newest, mass in cells:
+            try:
+                mass = self.share_largest_mass(task, mass)
+                offer = Offer() if newest == 0 else self.reading(task, _propose, request, count, newest)
+                batch = offer.batch and self.outward(offer.batch, request)
+                offers.append(replace(offer, batch=batch, largest_mass=mass))
+            except (EmptyError, UnknownTaskError):
+                offers.append(Offer())
+        return offers
+
+    def judge(self, task: str, rule: Rule | None, slots: Ids) -> Any:
+        return self.reading(task, lambda steps: Slots(steps, rule, None, True).judge(slots))
+
+    def shortlist(self, task: str, rule: Rule | None) -> Any:
+        return self.reading(task, lambda steps: Slots(steps, rule, None, True).shortlist())
+
+    def rows(self, task: str, slots: Ids, options: Any, seed: int) -> tuple[Mask, Batch | None]:
+        """(which have not been evicted since they were drawn, their batch)."""
+        request = Request(seeded(seed), *options)
+        valid = self.judge(task, request.view.rule, slots)
+        if not (valid := np.ones(len(slots), bool) if valid is None else valid).any():
+            return valid, None
+        return valid, self.outward(self.reading(task, _build, request, slots[valid]), request)
+
+
+def _propose(steps: Steps, request: Request, count: int, newest: int | None) -> Offer:
+    source = Slots(steps, request.view.rule, newest, True)
+    request.choice(steps)
+
+    def among_all(count: int, random: Random = request.random) -> Drawn:
+        if isinstance(request.pick, Prioritized):
+            return by_priority(source, random, count)
+        return Drawn(random.integers(source.first, source.last, count))
+
+    proposer: Proposer = among_all
+    slot_count = source.last - source.first
+    try:
+        # The same probes each time: a weight that changed between rounds by chance would be a bias.
+        probes = None if source.rule is None else source.judge(among_all(_PROBES, seeded(0)).slots)
+        if probes is not None and probes.sum() < _LEAST_VALID_PROBES:
+            slots = source.shortlist()
+            slots = slots if (valid := source.judge(slots)) is None else slots[valid]
+            if not (slot_count := len(slots)):
+                return Offer()
+            proposer = request.pick.among([source], [slots], request.random, exact=True)
+        drawn = proposer(count)
+    except ZeroPriorities:
+        return Offer()
+    if (valid := source.judge(drawn.slots)) is not None:
+        drawn = drawn.select(valid)
+    batch = _build(steps, request, drawn.slots) if len(drawn.slots) else None
+    axes = weight_axes(steps, request.view)
+    return Offer(drawn.mean_mass * slot_count, slot_count, valid, batch, drawn.masses, axes)
+
+
+def _build(steps: Steps, request: Request, slots: Ids) -> Batch:
+    return execute(request.plan(steps, request.choice(steps), slots))

@@ -1,0 +1,135 @@
+"""What a pick draws from: the slots of a task under a view, and the rule that tells the valid ones.
+
+A slot is a step's id, times the view's variants (one, unless windows overhang an episode's beginning), plus
+the overhang.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmreplay._base.arguments import Ids, Mask
+from mmreplay._format.links import MAX_ID
+from mmreplay._sampling.steps import Reals, Rule, Steps
+from mmreplay.errors import ArgumentError
+
+_SCAN_SLOTS = 1 << 18
+
+
+@dataclass(slots=True)
+class Drawn:
+    """Slots in the order of their drawing."""
+
+    slots: Ids
+    sources: Ids | None = None  # Which source each belongs to; None if there is only one.
+    masses: Reals | None = None  # In proportion to their chances; None if those are equal.
+    mean_mass: float = 1.0
+
+    def select(self, which: Mask | Ids | slice) -> "Drawn":
+        sources = None if self.sources is None else self.sources[which]
+        masses = None if self.masses is None else self.masses[which]
+        return Drawn(self.slots[which], sources, masses, self.mean_mass)
+
+
+def joined(parts: Sequence[Drawn]) -> Drawn:
+    last = parts[-1]
+    return Drawn(
+        np.concatenate([part.slots for part in parts]),
+        None if last.sources is None else np.concatenate([p.sources for p in parts if p.sources is not None]),
+        None if last.masses is None else np.concatenate([p.masses for p in parts if p.masses is not None]),
+        last.mean_mass,
+    )
+
+
+def by_source(sources: Ids) -> Iterator[tuple[int, Ids]]:
+    """(source, the indices that name it) for each source that occurs."""
+    counts = np.bincount(sources)
+    # Narrow integers are sorted by radix.
+    order = np.argsort(sources.astype(np.min_scalar_type(len(counts))), kind="stable")
+    offset = 0
+    for source in np.flatnonzero(counts).tolist():
+        yield source, order[offset : (offset := offset + int(counts[source]))]
+
+
+class Slots:
+    """Those of one task, for one call. Without a rule, every stored step is valid."""
+
+    __slots__ = ("alone", "first", "last", "rule", "steps", "variants")
+
+    def __init__(self, steps: Steps, rule: Rule | None, newest: int | None, alone: bool) -> None:
+        start, stop = steps.stored_bounds()
+        self.steps = steps
+        self.rule = rule
+        self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
+        self.variants = variants = 1 if rule is None else rule.before + 1
+        if stop * variants >= MAX_ID:
+            raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
+        self.first = (start if newest is None else max(start, stop - newest)) * variants
+        self.last = stop * variants  # One past the last.
+
+    def judge(self, slots: Ids) -> Mask | None:
+        """Which slots are valid; None if all are."""
+        return self.steps.judge(self.rule, slots, self.first, self.last)
+
+    def is_outrun(self) -> bool:
+        """Whether much of what this call set out to draw from has been evicted since."""
+        return 2 * self.steps.bounds()[0] * self.variants > self.first + self.last
+
+    def shortlist(self) -> Ids:
+        """All valid slots, and usually few others. It depends on the stored steps alone."""
+        if self.rule is None:
+            return np.arange(self.first, self.last)
+        key = ("witnesses", self.rule)
+        start, stop = self.first // self.variants, self.last // self.variants
+        known: _Witnesses | None = self.steps.cache.pop(key, None)
+        if known is None or not known.start <= start <= known.stop <= stop:
+            known = _Witnesses(start)
+        known.move_to(self.steps, self.rule, start, stop)
+        slots = known.slots()
+        # A dense list is needed only in rare corners, and would take much memory.
+        if len(slots) <= max((self.last - self.first) // 8, _SCAN_SLOTS):
+            self.steps.remember(key, known)
+        return slots
+
+
+def judge(sources: Sequence[Slots], drawn: Drawn) -> Mask | None:
+    if drawn.sources is None:
+        return sources[0].judge(drawn.slots)
+    valid = None
+    for source, indices in by_source(drawn.sources):
+        verdicts = sources[source].judge(drawn.slots[indices])
+        if verdicts is not None:
+            valid = np.ones(len(drawn.slots), bool) if valid is None else valid
+            valid[indices] = verdicts
+    return valid
+
+
+class _Witnesses:
+    """A rule's witnesses among the steps `start` to `stop`. One thread at a time has it."""
+
+    def __init__(self, start: int) -> None:
+        self.start = self.stop = start
+        self._table: Ids = np.empty((2, 0), np.int64)
+        self._first = self._last = 0
+
+    def slots(self) -> Ids:
+        return self._table[1, self._first : self._last]
+
+    def move_to(self, steps: Steps, rule: Rule, start: int, stop: int) -> None:
+        self._first += int(self._table[0, self._first : self._last].searchsorted(start))
+        rows = max(_SCAN_SLOTS // (rule.before + 1), 1)
+        for first in range(self.stop, stop, rows):
+            self._append(steps.witnesses(rule, first, min(first + rows, stop)))
+        self.start, self.stop = start, stop
+
+    def _append(self, found: Ids) -> None:
+        count = found.shape[1]
+        if self._last + count > self._table.shape[1]:
+            # Into a new table, since earlier callers may still be reading this one.
+            kept = self._table[:, self._first : self._last]
+            self._table = np.empty((2, (kept.shape[1] + count) * 3 // 2), np.int64)
+            self._first, self._last = 0, kept.shape[1]
+            self._table[:, : self._last] = kept
+        self._table[:, self._last : self._last + count] = found
+        self._last += count

@@ -1,0 +1,170 @@
+"""All that picks, views and the executor know of a task. The engine's `Log` provides it; so could a list.
+
+Any call may raise `Moved` if another process has evicted the steps or changed the fields meanwhile. Whoever
+began the batch then begins it anew. An id of -1 is padding.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, label
+from mmreplay._base.fields import Field
+from mmreplay._base.flags import terminated
+from mmreplay._base.notices import Notices
+from mmreplay._base.retries import Moved
+from mmreplay.errors import ArgumentError, EmptyError
+
+Reals = NDArray[np.float64]
+
+_CACHE_ENTRIES = 256
+
+
+class Random(Protocol):
+    """Safe between threads."""
+
+    state: dict[str, Any]
+
+    def integers(self, start: int, stop: int, count: int) -> Ids: ...
+
+    def fractions(self, count: int) -> Reals:
+        """Uniform in [0, 1)."""
+
+    def take_back(self, result: Ids) -> None:
+        """Undo the call that gave `result`, unless another thread has drawn since."""
+
+    def permute(self, indices: Ids, size: int, key: int, inverse: bool = False) -> Ids:
+        """Where the permutation of `range(size)` that `key` stands for sends each index."""
+
+
+class Rule(NamedTuple):
+    """Which steps may start a view's window."""
+
+    length: int = 1  # So many steps must follow, the first included,
+    before: int = 0  # less up to this many at the episode's first step,
+    after: int = 0  # and less up to this many if the episode is over.
+    stride: int = 1  # The position in the episode must be a multiple of it.
+    cross: bool = False  # Whether the steps of the stream's next episodes count.
+    # Whether the episode must be over; or must have ended, and begin with this step.
+    episode: Literal["any", "settled", "complete"] = "any"
+
+
+class Links(Protocol):
+    """The ways from stored steps to the others of their episodes."""
+
+    def positions(self, ids: Ids) -> Ids:
+        """Each step's position in its episode."""
+
+    def seek(self, ids: Ids, positions: Ids) -> tuple[Ids, Ids]:
+        """(ids, positions) of the stored steps nearest to those positions in the same episodes."""
+
+    def after(self, ids: Ids, length: int, cross: bool) -> tuple[Ids, Ids]:
+        """(up to `length` ids from each step on, padded; how many). With `cross`, over episode ends."""
+
+    def before(self, ids: Ids, length: int) -> Ids:
+        """The `length` ids before each step in its episode, oldest first, padded on the left."""
+
+
+class Priorities(Protocol):
+    """A step's mass is its priority raised to alpha."""
+
+    def total(self) -> float: ...
+
+    def masses(self, ids: Ids) -> Reals: ...
+
+    def draw(self, random: Any, count: int) -> tuple[Ids, Reals, float]:
+        """(ids in proportion to their masses, those masses, the total). A few ids may be -1."""
+
+
+class Gatherer(Protocol):
+    """Copies the values of some fields. Padding gives zeros."""
+
+    def fill(self, batch: Batch, ids: Ids) -> None:
+        """Add new arrays to the batch."""
+
+    def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
+        """Into an array for each field: from row `offset` on, or to the rows `places`."""
+
+
+class Steps(Protocol):
+    """One task, with the fields that it has now. Safe between threads."""
+
+    name: str
+    id: int
+    buffer_uid: str
+    fields: dict[Path, Field]
+    notices: Notices
+    cache: dict[object, Any]  # For whatever is derived from the fields.
+    bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
+
+    @property
+    def links(self) -> Links: ...
+
+    @property
+    def priorities(self) -> Priorities:
+        """Raises an ArgumentError if the task has none."""
+
+    def gatherer(self, paths: tuple[Path, ...]) -> Gatherer: ...
+
+    def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
+        """One field's values for a run of steps, by a way that suits long runs."""
+
+    def judge(self, rule: Rule | None, slots: Ids, first: int, last: int) -> Mask | None:
+        """Which slots lie in the range from `first` to before `last` and meet the rule; None if all do."""
+
+    def draw_valid(
+        self, rule: Rule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
+    ) -> Ids:
+        """Uniformly. Fewer than `count` if, after `patience` tries, under one in `rarest` meets the rule."""
+
+    def witnesses(self, rule: Rule, start: int, stop: int) -> Ids:
+        """(ids, slots): each step in the range that is the last which some slot needs, and that slot."""
+
+    def returns(
+        self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
+    ) -> tuple[Ids, list[Array], Array]:
+        """Over up to `n` steps from each: (the last ids, each field's discounted sums, the discounts).
+
+        Raises `Moved` if a window is still being written.
+        """
+
+    # What follows from the above
+
+    def stored_bounds(self) -> tuple[int, int]:
+        """The stored range of a task that must have steps."""
+        start, stop = bounds = self.bounds()
+        if start == stop:
+            raise EmptyError(
+                f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)", self.name
+            )
+        if not self.fields:
+            raise Moved
+        return bounds
+
+    def paths_under(self, prefix: Path) -> list[Path]:
+        """The field at that path, or those of the group there."""
+        paths = [path for path in self.fields if path[: len(prefix)] == prefix]
+        if not paths:
+            known = ", ".join(map(label, self.fields)) or "not known yet"
+            raise ArgumentError(f"task {self.name!r} has no field {label(prefix)}; its fields are {known}")
+        return paths
+
+    def take(self, path: Path, ids: Ids) -> Array:
+        """One field's values."""
+        field = self.fields[path]
+        self.gatherer((path,)).gather(ids, [values := np.empty(ids.shape + field.shape, field.dtype)])
+        return values
+
+    def terminated(self, ids: Ids) -> Mask:
+        """Whether each of those steps is a terminal one."""
+        paths = [path for path in self.fields if path[0] == "terminals"]
+        return terminated({path: self.take(path, ids) for path in paths}, len(ids))
+
+    def remember(self, key: object, value: Any) -> Any:
+        """Put it in the cache, and return it."""
+        if len(self.cache) >= _CACHE_ENTRIES:
+            self.cache.clear()
+        self.cache[key] = value
+        return value

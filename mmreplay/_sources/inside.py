@@ -1,0 +1,52 @@
+"""What the bridges need of any source or sink, beyond its public calls."""
+
+# These are the private members that `Source` and `Sink` declare; they stay out of users' sight.
+# ruff: noqa: SLF001
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mmreplay._base.arguments import Batch, Path
+from mmreplay._base.fields import Field
+from mmreplay._base.jumps import JumpDetector
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.steps import Random
+from mmreplay._sources.sink import AnyWriter, Sink
+from mmreplay._sources.source import Source
+from mmreplay.errors import ArgumentTypeError
+
+_T = TypeVar("_T")
+
+
+def checked(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
+    if kind not in type(value).__mro__:
+        raise ArgumentTypeError(f'{name} must be {what}, such as buffer.task("name"), not {value!r:.60}')
+    return value
+
+
+def random_of(source: Source) -> Random:
+    return source._random
+
+
+def draw_from(source: Source, request: Request, n: int) -> Batch:
+    """With the request's random numbers, which need not be the source's."""
+    return source._draw(request, n)
+
+
+def totals_of(source: Source) -> tuple[int, int]:
+    """The numbers of steps that were evicted, and that were ever added: a local task's stored range."""
+    return source._totals(Request(source._random, None))()
+
+
+def declare(sink: Sink, fields: dict[Path, Field]) -> None:
+    """Give it those fields, unless it has some."""
+    if not sink.fields:
+        sink._declare(fields)
+
+
+def writer_for(sink: Sink, num_envs: int, detector: type[JumpDetector]) -> AnyWriter:
+    return sink._new_writer(num_envs, detector)
+
+
+def commit(sink: Sink) -> None:
+    sink._commit()

@@ -1,0 +1,58 @@
+"""A source whose steps lie on shards."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from mmreplay._base.arguments import Batch
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.pooling.drawer import Drawer
+from mmreplay._sampling.steps import Random
+from mmreplay._sources.source import Source, Totals
+
+NAP_S = 0.05
+
+Bounds = dict[tuple[int, int], tuple[int, int]]
+"""Stored ranges, by (task id, shard)."""
+
+
+class PooledSource(Source):
+    """Fetches the batches that an iterator draws ahead in the same calls."""
+
+    _PREFETCH = 16
+    _drawer: Drawer
+    _draw_several: Callable[[Request, int, int], list[Batch]]  # Of (request, n, how many batches).
+    _send_own_steps: Callable[[], None]
+    _bounds_for: Callable[[Request], Bounds]  # Of the tasks that it draws from, on the shards that answer.
+
+    @property
+    def _random(self) -> Random:
+        return self._drawer.random
+
+    def _draw(self, request: Request, n: int) -> Batch:
+        self._send_own_steps()
+        return self._draw_several(request, n, 1)[0]
+
+    def _sampler(self, request: Request, n: int, prefetch: int) -> Callable[[], Batch]:
+        self._send_own_steps()
+        ready: deque[Batch] = deque()
+
+        def sample() -> Batch:
+            ready.extend(() if ready else self._draw_several(request, n, max(prefetch, 1)))
+            return ready.popleft()
+
+        return sample
+
+    def _totals(self, request: Request) -> Totals:
+        """They are asked for now and then. A shard that is gone still counts."""
+        bounds: Bounds = {}
+        asked_at = -NAP_S
+
+        def totals() -> tuple[int, int]:
+            nonlocal asked_at
+            if time.monotonic() - asked_at >= NAP_S:
+                bounds.update(self._bounds_for(request))
+                asked_at = time.monotonic()
+            return sum(start for start, _ in bounds.values()), sum(stop for _, stop in bounds.values())
+
+        return totals

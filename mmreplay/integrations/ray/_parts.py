@@ -1,0 +1,37 @@
+"""A client's way to the parts of one task, which its writers share with it."""
+
+from mmreplay._base.arguments import Path
+from mmreplay._base.fields import Field
+from mmreplay._base.notices import Notices
+from mmreplay._sources.pooled import Bounds
+from mmreplay.errors import UnknownTaskError
+from mmreplay.integrations.ray._cluster import Cluster
+from mmreplay.integrations.ray._shard import Facts
+
+
+class Parts:
+    def __init__(self, cluster: Cluster, name: str, id: int) -> None:
+        self.cluster, self.name, self.id = cluster, name, id
+        self.notices = Notices(name)
+        self._fields: dict[Path, Field] = {}
+
+    def facts(self, of_all: bool = False) -> dict[int, Facts]:
+        """By shard."""
+        answers = self.cluster.ask(("facts", self.name), of_all=of_all)
+        if not (found := {n: facts for n, facts in answers.items() if facts and facts.id == self.id}):
+            raise UnknownTaskError(f"task {self.name!r} was dropped from {self.cluster.path}")
+        return found
+
+    def bounds(self) -> Bounds:
+        return {(self.id, number): (facts.start, facts.stop) for number, facts in self.facts().items()}
+
+    def fields(self) -> dict[Path, Field]:
+        self._fields = self._fields or next((f.fields for f in self.facts().values() if f.fields), {})
+        return self._fields
+
+    def define(self, fields: dict[Path, Field]) -> dict[Path, Field]:
+        """The first shard that answers decides between clients that try at once."""
+        first = min(self.facts())
+        facts: Facts = self.cluster.ask({first: ("define", self.name, fields)}, of_all=True)[first]
+        self._fields = facts.fields
+        return self._fields

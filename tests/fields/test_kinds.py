@@ -1,0 +1,66 @@
+"""What every kind of field in the table must do. A new kind needs a field in `FIELDS`."""
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay._fields.kinds import KINDS
+from tests.helpers import assert_same, flip, run_and_die
+
+FIELDS = [
+    mr.Field((2, 40), "bool"),
+    mr.Field((2, 3), "int16", codec="zstd"),
+    mr.Field((2, 3), "float32", dedupe=True, stack=3, stack_axis=1),
+]
+
+
+@pytest.fixture(params=KINDS, ids=lambda kind: kind.__name__)
+def field(request):
+    return next(f for f in FIELDS if next(kind for kind in KINDS if kind.accepts(f)) is request.param)
+
+
+def values(field, first, last):
+    rows = [np.random.default_rng(id).integers(0, 3, field.shape) for id in range(first, last)]
+    return np.array(rows).astype(field.dtype)
+
+
+def test_it_is_kept_through_evictions_a_kill_and_copies(path, tmp_path, tiny_chunks, field):
+    def write(buffer):
+        task = buffer.task("a", capacity=50, fields={"x": field})
+        task.extend(x=values(field, 0, 100))
+        task.add_field("late", field, values(field, 50, 100))
+        for value in values(field, 100, 110):
+            task.add(x=value, late=value)
+
+    run_and_die(path, write)
+    wanted = values(field, 60, 110)
+    with mr.open(path) as buffer:
+        buffer.snapshot(tmp_path / "snapshot")
+        buffer.backup(tmp_path / "backup")
+    mr.restore(tmp_path / "backup", tmp_path / "restored").close()
+    assert mr.repair(path, tmp_path / "repaired") == []
+    for copy in (path, *(tmp_path / name for name in ("snapshot", "restored", "repaired"))):
+        with mr.open(copy) as buffer:
+            for name in ("x", "late"):
+                assert_same(buffer["a"].read()[name], wanted)
+            buffer["a"].drop_field("x")
+            assert buffer.verify() == []
+
+
+def test_it_is_gathered_with_padding(buffer, field):
+    task = buffer.task("a", fields={"x": field})
+    task.extend(x=(stored := values(field, 0, 9)))
+    log, ids = task._handle.log(), np.array([8, -1, 0, 0])
+    wanted = np.concatenate([stored, np.zeros_like(stored[:1])])[ids]
+    kind = log.values.kinds["x",]
+    kind.gather([kind], log.columns, ids, [out := np.ones_like(wanted)])
+    assert_same(out, wanted)
+    assert_same(log.take(("x",), ids), wanted)
+
+
+def test_an_altered_value_is_found(buffer, path, field):
+    task = buffer.task("a", fields={"x": field})
+    task.extend(x=values(field, 0, 9))
+    data = task._handle.log().values.kinds["x",].data
+    flip(path / data.chunk_name(0), data.chunk_bytes if data.lanes else 0)
+    assert 0 in buffer.verify()[0].steps

@@ -1,0 +1,84 @@
+"""Beside the real release 1, built from its commit."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay.types import Backup, Damage
+from tests.helpers import ROOT, assert_same, every_kind
+from tests.releases.contents import contents
+
+COMMIT = "bba7b85"
+
+
+def installed(folder):
+    """Returns what starts a program under it."""
+    if not os.environ.get("MMREPLAY_TEST_EXTRAS"):
+        pytest.skip("it downloads build tools and compiles release 1; set MMREPLAY_TEST_EXTRAS=1")
+    if subprocess.run(["git", "archive", "-o", folder / "source.tar", COMMIT], cwd=ROOT).returncode:
+        pytest.skip("it needs the project's git history")
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder / "site"]
+    subprocess.run([*install, folder / "source.tar"], check=True, env=os.environ | {"CFLAGS": "-g0"})
+
+    def run(program):
+        opening = f"import sys; sys.path.insert(0, {str(folder / 'site')!r})\nimport mmreplay as mr\n"
+        opening += f"assert mr.__file__.startswith({str(folder)!r})\n"
+        command = [sys.executable, "-u", "-c", opening + program]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder)
+
+    return run
+
+
+@pytest.mark.timeout(400)
+def test_it_opens_what_uses_nothing_new_and_refuses_the_rest(tmp_path):
+    """One test, so that it is built once."""
+    run = installed(tmp_path)
+    with mr.open(tmp_path / "buffer") as buffer:
+        every_kind(buffer)
+        wanted = contents(buffer)
+    program = f"""
+import pickle, runpy, numpy
+contents = runpy.run_path({str(ROOT / "tests/releases/contents.py")!r})["contents"]
+with mr.open("buffer") as buffer:
+    assert buffer.verify() == []
+    numpy.savez("seen.npz", **contents(buffer))
+    buffer.task("theirs").extend(x=[0, 1])
+    held = buffer, buffer["theirs"], buffer["theirs"].writer(2, cut_on_jump=True), buffer.backup("backup")
+    open("held.pickle", "wb").write(pickle.dumps((*held, mr.types.Damage("a", "lost", ()))))
+"""
+    assert run("import mmreplay.types" + program).communicate() == ("", None)
+    with np.load(tmp_path / "seen.npz") as seen:
+        assert_same(dict(seen), wanted)
+    buffer, task, writer, backup, damage = pickle.loads((tmp_path / "held.pickle").read_bytes())
+    assert (len(task), writer.num_envs, type(backup), damage) == (2, 2, Backup, Damage("a", "lost", ()))
+
+    attached = run("""
+import os
+def attempt(call):
+    try:
+        print(call())
+    except mr.errors.FormatError as error:
+        print(error)
+task = (buffer := mr.open("buffer", sync_every=3600))["theirs"]
+print("attached"), input()
+for call in (lambda: task.add(x=2), buffer.flush, lambda: buffer["agents"], lambda: mr.open("buffer", "r")):
+    attempt(call)
+attempt(lambda: mr.restore("backup", "restored"))
+os._exit(0)
+""")
+    assert attached.stdout.readline() == "attached\n"
+    buffer.task("agents").add(terminals={"a": False})
+    buffer.backup(tmp_path / "backup")
+    added, *refusals = attached.communicate("\n")[0].splitlines()
+    assert added == "2" and len(refusals) == 4
+    assert all(
+        line.endswith("version 2, and this mmreplay reads version 1; upgrade mmreplay") for line in refusals
+    )
+    assert task.read()["x"].tolist() == [0, 1, 2] and buffer.verify() == []
+    assert not (tmp_path / "restored").exists()
+    buffer.close()
