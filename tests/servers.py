@@ -55,7 +55,7 @@ class Relay(socketserver.ThreadingTCPServer):
         if not self.is_frozen and action != "cut":
             (server if source is client else client).sendall(data)
         if action == "lose reply":
-            server.recv(1)
+            select.select([server], [], [], 1)  # Some of SSH's packets have none.
         return data and action not in ("cut", "lose reply")
 
     def cut(self):

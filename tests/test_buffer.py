@@ -80,10 +80,10 @@ def test_something_else_is_refused_and_left_alone(tmp_path, path, mode, kind):
 def test_a_newer_format_is_refused(path, mode):
     mr.open(path).close()
     document = json.loads((path / "zarr.json").read_text())
-    document["attributes"]["mmreplay"] = {"format": 2, "whatever": "comes"}
+    document["attributes"]["mmreplay"] = {"format": 3, "whatever": "comes"}
     (path / "zarr.json").write_text(json.dumps(document))
     before = contents(path, runtime=True)
-    with pytest.raises(errors.FormatError, match=r"version 2.*upgrade"):
+    with pytest.raises(errors.FormatError, match=r"version 3.*upgrade"):
         mr.open(path, mode)
     assert contents(path, runtime=True) == before
 

@@ -73,14 +73,14 @@ def test_a_column_checks_its_rows(buffer):
     task.extend(numbered(0, 10))
     task.add_field("value", mr.Field(3, "float32", default=0, mutable=True))
     log, ids, ones = task._handle.log(), np.arange(4), np.ones((4, 3), np.float32)
-    fixed, mutable = log.field_column(("obs",)), log.field_column(("value",))
+    fixed, mutable = (log.columns[log.layout.stored[name,].array] for name in ("obs", "value"))
     # The message is the same for all, so each differs in one thing from a call below that works.
     for call in (
         lambda: fixed.read(-1, 2),
         lambda: fixed.read(0, 3, np.empty((3, 2), np.float32)),
         lambda: core.scatter(fixed, ids, ones),
         lambda: core.scatter(mutable, ids, ones[:3]),
-        lambda: core.scatter(log.column(log.layout.forward), ids, np.zeros(3, np.uint32)),
+        lambda: core.scatter(log.columns[log.layout.forward], ids, np.zeros(3, np.uint32)),
     ):
         with pytest.raises(ValueError, match="the rows do not fit the column"):
             call()
