@@ -29,7 +29,8 @@ kernel = Extension(
     include_dirs=[str(KERNEL), numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), ("MM_SOURCES", f"{SOURCES}U")],
     # No -march: the CRC instructions are chosen at run time, so one build runs on every CPU of its kind.
-    extra_compile_args=os.environ.get("MMREPLAY_CFLAGS", "-O3 -g0").split(),
+    # No fused multiply-add: a sum must not depend on which of two loops has made it.
+    extra_compile_args=["-ffp-contract=off", *os.environ.get("MMREPLAY_CFLAGS", "-O3 -g0").split()],
 )
 
 setup(ext_modules=cythonize([kernel], build_dir="build/cython"))

@@ -14,6 +14,7 @@ from mmreplay._base import conversion
 from mmreplay._base.arguments import Ids, Path, flatten, whole_number
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.retries import Backlog, attempts
+from mmreplay._base.tensors import on_host
 from mmreplay._engine.durability import schema
 from mmreplay._engine.live.ballast import is_disk_full
 from mmreplay._engine.live.log import Log
@@ -66,7 +67,7 @@ class Appending:
             self.close()
             raise
 
-    def add_one(self, values: dict[str, Any]) -> int:
+    def add_one(self, values: dict[str, Any], may_hold_tensors: bool = True) -> int:
         appender = self._task.last_log.appender
         if appender is not None and self._direct:
             try:
@@ -77,7 +78,8 @@ class Appending:
             except StorageError as error:
                 if not is_disk_full(error):
                     raise
-        return self.convert_and_add(values, (), None)
+        (arrays,) = on_host(values) if may_hold_tensors else (values,)
+        return self.convert_and_add(values, (), None) if arrays is values else self.add_one(arrays, False)
 
     def end(self, where: NDArray[np.bool_] | None) -> None:
         self._require_open()

@@ -26,7 +26,7 @@ from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
-from mmreplay._handles import Handle, TaskHandle, reading
+from mmreplay._handles import Handle, TaskHandle, TaskHandles, reading
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.steps import Random
@@ -81,7 +81,7 @@ class Buffer(AnyBuffer[Task]):
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
         self._tasks: dict[str, Task] = {}
-        self._all_handles: tuple[dict[str, int] | None, list[TaskHandle]] = (None, [])
+        self._all_handles: tuple[dict[str, int] | None, TaskHandles] = (None, TaskHandles([]))
 
     @property
     def path(self) -> str:
@@ -164,7 +164,15 @@ class Buffer(AnyBuffer[Task]):
         return self._handle.random
 
     def _draw(self, request: Request, n: int) -> Batch:
-        return self._reading(request.shares, lambda logs: mixing.sample_across(logs, request, n))
+        if (shares := request.shares) is not None:
+            return self._reading(
+                shares, lambda logs: mixing.sample_shares(logs, [*shares.values()], request, n)
+            )
+        return self._with_all_tasks(
+            lambda task_ids: self._all(task_ids).together(
+                lambda crowd: mixing.sample_together(crowd, request, n)
+            )
+        )
 
     def _draw_each(self, request: Request, names: Sequence[str], n: int) -> Batch:
         return self._reading(names, lambda logs: mixing.sample_each(logs, request, n))
@@ -188,16 +196,18 @@ class Buffer(AnyBuffer[Task]):
 
     def _reading(self, names: Iterable[str] | None, function: Callable[[list[Log]], _T]) -> _T:
         """`function(logs)` for those tasks, or for all."""
-
-        def of_all(task_ids: dict[str, int]) -> _T:
-            known, handles = self._all_handles
-            if known is not task_ids:
-                self._all_handles = (task_ids, handles := [handle_of(self[name]) for name in task_ids])
-            return reading(handles, function)
-
         if names is None:
-            return self._with_all_tasks(of_all)
+            return self._with_all_tasks(lambda task_ids: reading(self._all(task_ids).each, function))
         return reading([handle_of(self[name]) for name in names], function)
+
+    def _all(self, task_ids: dict[str, int]) -> TaskHandles:
+        known, handles = self._all_handles
+        if known is not task_ids:
+            self._all_handles = (
+                task_ids,
+                handles := TaskHandles([handle_of(self[name]) for name in task_ids]),
+            )
+        return handles
 
     # The files
 

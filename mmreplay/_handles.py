@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import numpy as np
+
 from mmreplay._base import system
 from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.survey import Survey
+from mmreplay._sampling.crowd import Crowd, Crowds
 from mmreplay._sampling.executor import seeded
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
@@ -120,6 +124,30 @@ class TaskHandle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskHandle, (self.handle, self.name, self.id)
+
+
+class TaskHandles:
+    """Those of all tasks of a buffer. Safe between threads."""
+
+    def __init__(self, each: list[TaskHandle]) -> None:
+        self.each = each
+        self._last: tuple[Survey, Crowds] | None = None
+
+    def together(self, function: Callable[[Crowd], _T]) -> _T:
+        """Like `reading`, but it looks at each task in Python only if one has changed."""
+        if (last := self._last) is not None:
+            starts, stops, is_stale = last[0].bounds()
+            with suppress(Moved, DamagedError):
+                if not is_stale:
+                    return function(last[1].now(starts, stops))
+
+        def anew(logs: list[Log]) -> _T:
+            if (last := self._last) is None or last[0].logs != logs:
+                self._last = last = Survey(logs), Crowds(logs)
+            starts, stops = np.array([log.bounds() for log in logs], np.int64).reshape(-1, 2).T
+            return function(last[1].now(starts, stops))
+
+        return reading(self.each, anew)
 
 
 def reading(tasks: Sequence[TaskHandle], function: Callable[[list[Log]], _T]) -> _T:

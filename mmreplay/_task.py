@@ -244,9 +244,9 @@ class Task(AnyTask):
     def _random(self) -> Random:
         return self._handle.random
 
-    def _draw_plainly(self, n: int) -> Batch | None:
+    def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
         try:
-            return draw_and_execute(self._handle.last_log.everything, self._handle.random, n)
+            return draw_and_execute(self._handle.last_log.everything, self._handle.random, n, out)
         except (Moved, DamagedError):
             return None
 

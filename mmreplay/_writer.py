@@ -12,6 +12,7 @@ from mmreplay._base.arguments import Ids, as_ids
 from mmreplay._base.closing import Closing
 from mmreplay._base.conversion import checked_mask, checked_num_envs, count_steps, merged
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.tensors import on_host
 from mmreplay._handles import TaskHandle
 
 
@@ -70,6 +71,8 @@ class Writer(Closing):
             array([ 0, -1,  1])
         """
         values = merged(step, values)
+        if self._all_envs is not None:
+            values, where = on_host(values, where)
         mask = None if where is None else checked_mask(where, self._num_envs)
         if self._all_envs is None:
             return self._appending.add_one(values)
@@ -93,7 +96,7 @@ class Writer(Closing):
         Raises:
             ArgumentError, StorageError: As `add` does.
         """
-        values = merged(steps, values)
+        (values,) = on_host(merged(steps, values))
         count = count_steps(values)
         if self._all_envs is None:
             first = self._appending.add_rows(values, count, None)

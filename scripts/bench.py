@@ -18,6 +18,9 @@ from benchmarks.report import DOCS, Report, write_block
 GROUPS = (
     "states",
     "views",
+    "cliffs",
+    "tasks",
+    "device",
     "processes",
     "training",
     "scaling",

@@ -4,13 +4,13 @@ import math
 import numbers
 import operator
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmreplay._base.tensors import is_tensor, tensor_as_array
 from mmreplay.errors import ArgumentError, ArgumentTypeError, IdError
 
 Array = NDArray[Any]
@@ -108,15 +108,11 @@ def as_array(name: str, value: Any) -> Array:
 
 def _numpy_array(value: Any, depth: int = 0) -> Array:
     """The floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly."""
+    if is_tensor(value):
+        return tensor_as_array(value)
     try:
         array = np.asarray(value)
-    except TypeError:
-        if (
-            (torch := sys.modules.get("torch"))
-            and isinstance(value, torch.Tensor)
-            and value.is_floating_point()
-        ):
-            return np.asarray(value.float())
+    except (TypeError, RuntimeError):
         if not isinstance(value, (list, tuple)) or depth > MAX_DEPTH:
             raise
         return np.asarray([_numpy_array(item, depth + 1) for item in value])

@@ -23,6 +23,7 @@ from mmreplay._base.arguments import (
 )
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.notices import Notices
+from mmreplay._base.tensors import on_host
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ENVS = 1 << 24
@@ -120,6 +121,10 @@ def conform(
 
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
+    if type(ids) is not np.ndarray or type(priorities) is not np.ndarray:
+        ids, priorities = on_host(ids, priorities)
+    elif ids.dtype == np.int64 and priorities.dtype.char in "fd" and ids.shape == priorities.shape:
+        return ids.copy(), priorities.astype(np.float64, order="C")  # As a learner passes them.
     steps, values = as_ids(ids), as_array("priorities", priorities)
     if values.dtype.kind == "c":
         raise ArgumentTypeError("priorities must be real numbers")

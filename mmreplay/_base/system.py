@@ -52,6 +52,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def most_maps() -> int | None:
     """How many memory maps a process may have, if that is known."""
     with suppress(OSError, ValueError), open("/proc/sys/vm/max_map_count", "rb") as file:

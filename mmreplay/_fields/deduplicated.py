@@ -23,9 +23,6 @@ from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX
 from mmreplay._kernel import core
 
-Recent = dict[int, list[tuple[bytes, int]]]
-"""By stream: the frames of its last step, each with its reference."""
-
 
 @dataclass(frozen=True)
 class Frames:
@@ -108,57 +105,35 @@ class Deduplicated(Kind):
 
         A new frame's reference is negative until the append, which also checks the reach again.
         """
-        array, field, known = sharers[0].data, sharers[0].field, memory or {}
-        lanes, stack, count = array.lanes, field.stack, len(new.streams)
-        pieces = math.prod(field.shape[: field.stack_axis])
-        stacks = [new.values[stored.path].reshape(count, pieces, stack, -1) for stored in sharers]
-        references = np.empty((len(sharers), count, stack), np.int64)
-        sizes = np.full((count, lanes), -1)
-        entries = []
-        recent: Recent = {}
-        for step, stream in enumerate(new.streams):
-            oldest = step - array.rows_kept_behind
-            candidates = [
-                (frame, reference)
-                for frame, reference in reversed(recent.get(stream) or known.get(stream, []))
-                if (reference // lanes - new.first_id if reference >= 0 else (-1 - reference) // lanes)
-                >= oldest
+        array, field, count = sharers[0].data, sharers[0].field, len(new.streams)
+        frame_bytes, pieces = array.field.row_bytes, math.prod(field.shape[: field.stack_axis])
+        memory = memory or core.FrameMemory(array.lanes, frame_bytes)
+        stacks = tuple(
+            np.ascontiguousarray(new.values[each.path].reshape(count, pieces, field.stack, -1).swapaxes(1, 2))
+            for each in sharers
+        )
+        references = np.empty((len(sharers), count, field.stack), np.int64)
+        data, sizes = memory.match(stacks, new.streams, new.first_id, array.rows_kept_behind, references)
+        if array.codec is not None:
+            entries = [
+                encode_entry(array, frame) for frame in np.frombuffer(data, np.uint8).reshape(-1, frame_bytes)
             ]
-            used: dict[int, bytes] = {}
-            lane = 0
-            for number, values in enumerate(stacks):
-                for position in range(stack):
-                    frame = values[step, :, position].tobytes()
-                    for other, reference in candidates:  # noqa: B007
-                        if other == frame:
-                            break
-                    else:
-                        reference = -1 - (step * lanes + lane)
-                        candidates.append((frame, reference))
-                        entries.append(encode_entry(array, frame))
-                        sizes[step, lane] = len(entries[-1])
-                        lane += 1
-                    references[number, step, position] = reference
-                    used[reference] = frame
-            recent[stream] = [(frame, reference) for reference, frame in used.items()]
+            data, sizes[sizes >= 0] = b"".join(entries), [len(entry) for entry in entries]
 
-        def remember(first_id: int) -> Recent:
-            base = first_id * lanes
-            return known | {
-                stream: [(frame, each if each >= 0 else base - 1 - each) for frame, each in frames]
-                for stream, frames in recent.items()
-            }
+        def remember() -> Any:
+            memory.remember(stacks, new.streams, references)
+            return memory
 
         rows = {stored.path: own for stored, own in zip(sharers, references, strict=True)}
-        return Encoded(rows, core.PackWrite(columns[array], b"".join(entries), sizes, references), remember)
+        return Encoded(rows, core.PackWrite(columns[array], data, sizes, references), remember)
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        references = [columns.take(stored.array, ids) for stored in sharers]
-        for each in references:
-            each[each < 0] = MAX_ID  # Damage must not pass for padding.
-            each[ids < 0] = -1
+        references = [_references(columns, stored.array, ids) for stored in sharers]
         unpack(columns, sharers[0].data, sharers[0].field, list(zip(references, outs, strict=True)))
+
+    def shared_frames(self, columns: Columns) -> Any:
+        return _SharedFrames(self, columns)
 
     def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
         references = columns[self.array].read(start, stop)
@@ -166,6 +141,26 @@ class Deduplicated(Kind):
         oldest = np.maximum(np.arange(start, stop)[:, None] - self.frames.reach, 0)
         references[references < oldest * self.frames.lanes] = MAX_ID
         unpack(columns, self.data, self.field, [(references, out)], stop)
+
+
+class _SharedFrames:
+    def __init__(self, stored: Deduplicated, columns: Columns) -> None:
+        self._stored, self._columns = stored, columns
+        self.pool, self.reach, self.lanes = stored.data.directory, stored.frames.reach, stored.frames.lanes
+
+    def references(self, ids: Ids) -> Ids:
+        return _references(self._columns, self._stored.array, ids)
+
+    def gather(self, numbers: Ids, out: Array) -> None:
+        data = self._stored.data
+        unpack(self._columns, data, data.field, [(numbers[:, None], out)])
+
+
+def _references(columns: Columns, array: ArraySpec, ids: Ids) -> Ids:
+    references = columns.take(array, ids)
+    references[references < 0] = MAX_ID  # Damage must not pass for padding.
+    references[ids < 0] = -1
+    return references
 
 
 def _form(field: Field) -> tuple[object, ...]:

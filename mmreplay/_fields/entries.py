@@ -18,7 +18,7 @@ from mmreplay.errors import DamagedError
 _BLOCK_BYTES = 32 << 20
 
 
-def encode_entry(array: ArraySpec, value: Array | bytes) -> bytes:
+def encode_entry(array: ArraySpec, value: Array) -> bytes:
     if array.codec is None:
         return bytes(value)
     return array.codec.encode(np.ndarray(array.field.shape, array.field.dtype, value))

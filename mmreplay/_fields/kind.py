@@ -14,7 +14,7 @@ from mmreplay._kernel import core
 @dataclass(frozen=True)
 class NewSteps:
     values: Mapping[Path, Array]  # Contiguous, along axis 0, in the fields' shapes and dtypes.
-    streams: Sequence[int]  # Each step's.
+    streams: Ids  # Each step's.
     first_id: int  # The id that the first step is expected to get. Another writer may come between.
 
 
@@ -26,8 +26,8 @@ class Encoded:
         default_factory=dict
     )  # For each field's own array, if that is no pack.
     pack: core.PackWrite | None = None
-    # Given the first step's real id, what the writer's next `encode` gets as its memory.
-    remember: Callable[[int], Any] = lambda first_id: None
+    # Called once the steps are stored. It gives what the writer's next `encode` gets as its memory.
+    remember: Callable[[], Any] = lambda: None
 
 
 class Kind(StoredField):
@@ -48,6 +48,10 @@ class Kind(StoredField):
     @abstractmethod
     def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
         """Fill `out` with a run of rows, published or not. What cannot be decoded is a `DamagedError`."""
+
+    def shared_frames(self, columns: Columns) -> Any:
+        """If values are stacks of shared frames: what `Frames` in `_sampling/steps.py` asks for."""
+        return None
 
     @property
     def most_streams(self) -> int | None:

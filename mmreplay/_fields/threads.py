@@ -6,16 +6,16 @@ from functools import cache
 from itertools import pairwise
 
 from mmreplay._base import system
+from mmreplay._base.cores import MOST_THREADS, thread_limit
 
 # A thread is worth waking for this much output.
 _BYTES_A_THREAD = 512 << 10
-_MOST_THREADS = 8
 
 
 def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None:
     """Call `work(first, last)` for parts of the rows. It must spend its time without the GIL."""
-    threads = min(total_bytes // _BYTES_A_THREAD, rows, system.usable_cores(), _MOST_THREADS)
-    if threads < 2:
+    threads = min(total_bytes // _BYTES_A_THREAD, rows)
+    if threads < 2 or (threads := min(threads, thread_limit())) < 2:
         work(0, rows)
         return
     own, *others = pairwise(rows * part // threads for part in range(threads + 1))
@@ -37,4 +37,4 @@ def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None
 @cache
 def _pool(lineage: int) -> ThreadPoolExecutor:
     """One for each process: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_MOST_THREADS - 1, thread_name_prefix="mmreplay-decode")
+    return ThreadPoolExecutor(MOST_THREADS - 1, thread_name_prefix="mmreplay-decode")

@@ -2,11 +2,12 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from mmreplay._base.arguments import whole_number
-from mmreplay._format.documents import group_document, parsing, sealed, unsealed
+from mmreplay._base.lazy import lazy
+from mmreplay._format.documents import compact, parsing, sealed_group_document, unsealed
 from mmreplay._format.names import METADATA, escape
 from mmreplay.errors import FormatError
 
@@ -26,15 +27,25 @@ class Catalog:
     rng_state: str | None = None  # Of whoever made this snapshot, as JSON.
     format: int = 1
 
+    @lazy
+    def _listing(self) -> bytes:
+        return compact(list(self.task_ids.items()))
+
+    def with_task(self, name: str, task_id: int) -> Self:
+        """It costs little however many tasks there are, as does encoding the result."""
+        longer = replace(self, task_ids=self.task_ids | {name: task_id}, next_task_id=task_id + 1)
+        entry = b"," * bool(self.task_ids) + compact([name, task_id])
+        vars(longer)["_listing"] = b"%s%s]" % (self._listing[:-1], entry)
+        return longer
+
     def encode(self) -> bytes:
         ours = {
             "format": self.format,
             "uid": self.uid,
-            "tasks": list(self.task_ids.items()),
             "next_task_id": self.next_task_id,
             "rng_state": self.rng_state,
         }
-        return group_document({"mmreplay": sealed(ours)})
+        return sealed_group_document("mmreplay", ours, "tasks", self._listing)
 
     @classmethod
     def decode(cls, content: bytes, buffer_path: str) -> Self:

@@ -63,6 +63,24 @@ def sealed(attributes: dict[str, Any]) -> dict[str, Any]:
     return {**attributes, "checksum": _checksum(attributes)}
 
 
+def sealed_group_document(name: str, attributes: dict[str, Any], key: str, value: bytes) -> bytes:
+    """A group with sealed attributes under `name`. That of `key` is long, and comes `compact` already."""
+
+    def filled_in(tree: dict[str, Any]) -> bytes:
+        # Quotes inside text are escaped, so only the key itself can match.
+        before, entry, after = compact(tree).partition(compact({key: 0})[1:-1])
+        return b"".join([before, entry[:-1], value, after])
+
+    ours = attributes | {key: 0}
+    ours["checksum"] = zlib.crc32(filled_in(ours))
+    return filled_in(json.loads(group_document({name: ours}))) + b"\n"
+
+
+def compact(value: Any) -> bytes:
+    """As checksums cover it."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
 def unsealed(attributes: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     """The attributes named in `keys`, if they match their checksum. Others may have been added by anyone."""
     ours = {key: attributes[key] for key in keys}
@@ -82,7 +100,7 @@ def parsing(path: str) -> Iterator[None]:
 
 
 def _checksum(attributes: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(attributes, sort_keys=True, separators=(",", ":")).encode())
+    return zlib.crc32(compact(attributes))
 
 
 def _encoded(document: dict[str, Any]) -> bytes:

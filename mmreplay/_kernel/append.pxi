@@ -105,6 +105,7 @@ cdef class Appender:
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
     # As many evicted rows may await their deletion as the stored range holds, within these limits.
     cdef int64_t least_backlog, most_backlog
+    cdef int64_t prepared_stop, own_rows  # How far `prepare` has come, and the rows stored since.
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
                   Column priorities, list flags not None, tell, int64_t mapped_from,
@@ -216,6 +217,7 @@ cdef class Appender:
                 with nogil:
                     self.digest(&job)
             streams.ready()
+            self.prepare(rows)
             while job.doubts & ~self.doubts_told or not self.store(&job, streams):
                 self.tell_doubts(job.doubts & ~self.doubts_told)
             return job.start
@@ -223,6 +225,21 @@ cdef class Appender:
             return -1
         finally:
             free(job.sources)
+
+    cdef inline void prepare(self, int64_t rows) noexcept:
+        """Each process takes its own page faults. Under the lock, every other writer would wait for them."""
+        cdef int64_t stop = mm_load(&self.cursor.live.stop)
+        cdef int64_t count
+        cdef Py_ssize_t c
+        self.own_rows += rows
+        if stop < self.prepared_stop or not 0 <= stop < ID_LIMIT:
+            return
+        count = PREPARED_BYTES // (self.row_bytes + sizeof(Link))
+        # One that stores few of the task's steps would not meet most of these pages.
+        if self.own_rows >= 8 and rows < count:
+            for c in range(self.column_count):
+                (<Column>self.column_table[c]).prepare_rows(stop, count)
+        self.prepared_stop, self.own_rows = stop + count, 0
 
     cdef tell_doubts(self, int doubts):
         for doubt in (SOME_AGENTS_GO_ON, AGENT_REVIVED):

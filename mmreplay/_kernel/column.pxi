@@ -11,6 +11,7 @@
 cdef enum:
     PATH_BYTES = 4096
     MAX_SLOTS = 1 << 16
+    PREPARED_BYTES = 128 << 10  # Of all columns together, ahead of a steady writer.
     # Up to this size, rows keep the system's way with a page fault: the neighbours that it reads and maps
     # are soon drawn too, and the index is also scanned. Other maps are marked MADV_RANDOM.
     NARROW_BYTES = 128
@@ -328,6 +329,15 @@ cdef class Column:
         if map == NULL or (end_bytes > map.allocated_bytes and self.allocate(map, end_bytes, fault) < 0):
             return NULL
         return self.address(map, id)
+
+    cdef inline void prepare_rows(self, int64_t id, int64_t count) noexcept:
+        """Take the faults of rows that appends will store soon, as far as the tail has blocks for them."""
+        if self.tail == NULL or self.tail.chunk != id >> self.shift:
+            return
+        cdef int64_t offset = (id & self.row_mask) * self.row_bytes
+        cdef int64_t bytes = min(count * self.row_bytes, self.tail.allocated_bytes - offset)
+        if bytes > PREPARED_BYTES // 32:
+            mm_will_write(self.tail.base + offset, bytes)
 
     cdef int append_mapped(self, int64_t id, int64_t count, const char *rows, Fault *fault) noexcept:
         """Store rows from `id`, the task's `stop`, on."""

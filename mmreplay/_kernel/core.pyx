@@ -13,13 +13,14 @@ from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY, NAN, fabs, isfinite, ldexp, pow, powf
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
-from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, memset
+from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.string cimport memcmp, memcpy, memset
 
 import os
 
 import numpy as np
 
+from mmreplay._base.cores import thread_limit
 from mmreplay._base.retries import Backlog, Moved
 from mmreplay.errors import ClosedError, DamagedError, IdError, StorageError
 
@@ -34,7 +35,6 @@ cdef extern from "cpu.h" nogil:
     void mm_pause()
     void mm_prefetch(const void *address)
     void mm_weave_bytes(char *out, const char *a, const char *b, const char *c, const char *d, int64_t count)
-    double mm_add_eight(const float *values)
 
 
 cdef extern from *:
@@ -47,14 +47,17 @@ include "system.pxi"
 include "files.pxi"
 include "lockfile.pxi"
 include "cursor.pxi"
+include "surveys.pxi"
 include "maps.pxi"
 include "column.pxi"
 include "checksum.pxi"
 include "random.pxi"
 include "cold.pxi"
+include "tables.pxi"
 include "spans.pxi"
 include "gather.pxi"
 include "packs.pxi"
+include "frames.pxi"
 include "values.pxi"
 include "flags.pxi"
 include "append.pxi"

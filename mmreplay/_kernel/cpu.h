@@ -10,6 +10,7 @@
 
 #define mm_load(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+#define mm_add(word, value) __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL)
 #define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define mm_swap_if(word, expected, value) __sync_bool_compare_and_swap(word, expected, value)
 /* Without the empty statement, GCC takes a function that only prefetches for a pure one, and drops its calls. */
@@ -28,13 +29,6 @@ static void mm_weave_bytes(char *restrict out, const char *restrict a, const cha
                            const char *restrict c, const char *restrict d, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
-}
-
-/* In a fixed order that suits vector instructions, which the compiler may not choose for itself. */
-static inline double mm_add_eight(const float *values) {
-    double pairs[4];
-    for (int i = 0; i < 4; i++) pairs[i] = (double)values[i] + (double)values[i + 4];
-    return (pairs[0] + pairs[2]) + (pairs[1] + pairs[3]);
 }
 
 #endif

@@ -36,7 +36,9 @@ cdef struct Live:
 
 cdef enum:
     LIVE_BYTES = 4096 + 4 * JOURNAL_ENTRIES
-    SPINS = 256
+    SPINS = 64
+    PAUSES_A_SPIN = 4  # Each look takes the word's cache line from the owner.
+    YIELDS = 4  # The owner may be waiting for this very core.
     LONGEST_NAP_US = 1000
 
 cdef int64_t LIVE_MAGIC = 0x31_65_76_69_6c_2d_6d_6d  # "mm-live1"
@@ -223,7 +225,7 @@ cdef class Cursor:
     cdef int acquire(self, int64_t *word, bint even_if_closing=False) except -1:
         """Take a lock word: 1 if from a dead owner, else 0. The GIL is never awaited with the lock held."""
         cdef int64_t owner, token = self.locks.token
-        cdef int spin, nap_us = 20
+        cdef int spin, _, yields = YIELDS, nap_us = 20
         self.require_writable()
         while True:
             if self.locks.descriptor.fd < 0 or (self.locks.closing and not even_if_closing):
@@ -232,7 +234,13 @@ cdef class Cursor:
                 owner = mm_load(word)
                 if owner == 0 and mm_swap_if(word, 0, token):
                     return 0
-                mm_pause()
+                for _ in range(PAUSES_A_SPIN):
+                    mm_pause()
+            if yields:
+                yields -= 1
+                with nogil:
+                    sched_yield()
+                continue
             if owner != 0 and not self.locks.token_lives(owner) and mm_swap_if(word, owner, token):
                 return 1
             with nogil:

@@ -162,6 +162,10 @@ cdef class Directory:
             close(fd)
         raise self.failure(code, name)
 
+    def cursors_ahead(self, tuple paths not None):
+        """Whether the cursor in each of these files may be ahead of its last commit. A missing one is not."""
+        return survey_files(self, paths)
+
     def has(self, str name, int64_t size_bytes, bint or_more=False):
         """Whether a regular file of that size is there."""
         cdef int code = 0

@@ -1,5 +1,7 @@
 # Copying the rows of a batch out of the maps, and into them.
 
+from cpython.tuple cimport PyTuple_GET_ITEM
+
 cdef enum:
     BLOCK_ROWS = 512
     ROWS_AHEAD = 24  # Between the row that is asked for and the one that is copied.
@@ -60,23 +62,15 @@ cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept
         target.places += count
 
 
-cdef inline Py_ssize_t find_mapped(Column column, const int64_t *ids, Py_ssize_t count, char **rows) noexcept:
+cdef inline Py_ssize_t find_mapped(Table table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:
     """The addresses of the rows, up to the first whose chunk is not mapped. Returns how many.
 
     In a loop of its own: among the copies, these look-ups would queue behind a large task's page walks.
     """
-    cdef Map **slots = column.slots
-    cdef int64_t slot_mask = column.slot_mask, row_mask = column.row_mask, row_bytes = column.row_bytes
-    cdef int shift = column.shift
     cdef Py_ssize_t i
-    cdef Map *map
     for i in range(count):
-        map = slots[(ids[i] >> shift) & slot_mask]
-        if map != NULL and map.chunk == ids[i] >> shift:
-            rows[i] = map.base + (ids[i] & row_mask) * row_bytes
-        elif ids[i] < 0:
-            rows[i] = NULL
-        else:
+        rows[i] = row_in(&table, ids[i])
+        if rows[i] == NULL and ids[i] >= 0:
             return i
     return count
 
@@ -87,7 +81,7 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
     cdef Py_ssize_t waiting
     cdef Fault fault
     while True:
-        waiting = find_mapped(column, ids, min(count, BLOCK_ROWS), rows)
+        waiting = find_mapped(table_of(column), ids, min(count, BLOCK_ROWS), rows)
         copy_scattered(target, rows, waiting)
         if waiting == count:
             return 0
@@ -96,6 +90,37 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
         # Only now that the rows found so far are copied: making a map may unmap another.
         if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
             raise_fault(&fault)
+
+
+cdef struct Gather:
+    const int64_t *ids
+    Py_ssize_t count
+    Py_ssize_t width
+    Py_ssize_t piece_rows
+    const Target *targets
+    Table *tables
+    uint8_t *missed  # For each piece: whether it met a chunk that was not mapped, and is still to be done.
+
+
+cdef inline Target target_from(Target target, Py_ssize_t row) noexcept nogil:
+    if target.places == NULL:
+        target.out += row * target.row_bytes
+    else:
+        target.places += row
+    return target
+
+
+cdef void gather_piece(void *shared, int64_t piece) noexcept nogil:
+    cdef Gather *job = <Gather *>shared
+    cdef char *rows[BLOCK_ROWS]
+    cdef Py_ssize_t c, first = piece * job.piece_rows, count = min(job.piece_rows, job.count - first)
+    cdef Target target
+    for c in range(job.width):
+        if find_mapped(job.tables[c], job.ids + first, count, rows) < count:
+            job.missed[piece] = True
+            return
+        target = target_from(job.targets[c], first)
+        copy_scattered(&target, rows, count)
 
 
 @cython.final
@@ -115,16 +140,47 @@ cdef class Gatherer:
         self.columns = columns
         self.row_bytes = sum([(<Column?>column).row_bytes for column in columns])
 
-    def sample(self, Random random not None, Py_ssize_t count):
-        """A uniform batch in one call, or None if the task is empty or its cursor stale."""
+    def sample(self, Random random not None, Py_ssize_t count, out=None):
+        """A uniform batch in one call. None if the task is empty or stale, or `out` is not plainly right."""
+        cdef list arrays = None
+        if out is not None and (arrays := self.arrays_in(out, count)) is None:
+            return None
         cdef Bounds bounds = self.cursor.checked_bounds()
         if bounds.start == bounds.stop or self.cursor.is_stale():
             return None
         cdef cnp.ndarray ids = random.integers(bounds.start, bounds.stop, count)
-        cdef dict batch = {}
-        self.fill(batch, ids)
-        batch["ids"] = ids
-        return batch
+        if arrays is None:
+            out = {}
+            self.fill(out, ids)
+            out["ids"] = ids
+        else:
+            given_ids = arrays.pop()
+            self.gather(ids, arrays)
+            cnp.PyArray_CopyInto(given_ids, ids)
+        return out
+
+    cdef list arrays_in(self, batch, Py_ssize_t count):
+        """The array for each column and then that for the ids, if the batch has those and nothing else."""
+        cdef list arrays = []
+        cdef Py_ssize_t i, j, width = len(self.paths)
+        cdef Column column
+        if count_leaves(batch, 0) != width + 1:
+            return None
+        for i in range(width + 1):
+            found = batch
+            for key in <tuple>self.paths[i] if i < width else ("ids",):
+                found = (<dict>found).get(key) if type(found) is dict else None
+            if i < width:
+                column = <Column>self.columns[i]
+                if not has_rows(found, count, column.shape, column.dtype):
+                    return None
+            elif not has_rows(found, count, (), ID_TYPE):
+                return None
+            for j in range(i):
+                if arrays[j] is found:
+                    return None
+            arrays.append(found)
+        return arrays
 
     cpdef fill(self, dict batch, cnp.ndarray ids):
         """Add these steps to a batch, as new arrays."""
@@ -161,6 +217,8 @@ cdef class Gatherer:
         cdef Py_ssize_t i, runs = 1, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
         cdef Column column
         cdef cnp.ndarray array
+        cdef int threads = threads_for(count * (self.row_bytes + width * MISS_BYTES))
+        mm_expect_batches(count * self.row_bytes)
         cdef int64_t stop = self.cursor.checked_bounds().stop
         if self.cursor.moved():
             raise Moved
@@ -193,21 +251,56 @@ cdef class Gatherer:
                     raise ValueError("an array does not fit its column")
                 targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, rows, column.row_bytes)
             began = begin_batch(self.cursor)
-            if began >= 0 and count * self.row_bytes < RELEASE_GIL_BYTES and runs * RUN_ROWS > count:
+            if began < 0 or runs * RUN_ROWS <= count:
+                self.gather_spans(values, count, targets, began < 0, threads)
+            elif threads == 1 and count * self.row_bytes < RELEASE_GIL_BYTES:
                 for i in range(width):
                     gather_column(<Column>self.columns[i], values, count, &targets[i])
-            elif count:
-                self.gather_spans(values, count, targets, began < 0)
+            elif not self.gather_pinned(values, count, targets, threads):
+                self.gather_spans(values, count, targets, False, threads)
             if count and width:
                 end_batch(self.cursor, began, runs * width)
         finally:
             free(targets)
 
-    cdef int gather_spans(self, const int64_t *ids, Py_ssize_t count, Target *targets, bint cold) except -1:
+    cdef int gather_pinned(self, const int64_t *ids, Py_ssize_t count, Target *targets, int threads) except -1:
+        """Without the GIL. False, with nothing done, if the rows are few beside the chunks, or wide."""
+        cdef Py_ssize_t c, first, width = len(self.columns)
+        cdef Py_ssize_t rows = min(2 * PIECE_BYTES // (self.row_bytes + width * MISS_BYTES + 1), BLOCK_ROWS)
+        cdef Target target
+        for c in range(width):
+            if rows < ROWS_AHEAD or not is_worth_pinning(<Column>self.columns[c], count):
+                return False
+        rows = min(max(rows, count // (16 * threads)), BLOCK_ROWS)  # Each piece begins with nothing prefetched.
+        cdef int64_t piece, pieces = (count + rows - 1) // rows
+        cdef Table *tables = <Table *>calloc(1, width * sizeof(Table) + pieces + 1)
+        if tables == NULL:
+            raise MemoryError
+        cdef Gather job = Gather(ids, count, width, rows, targets, tables, <uint8_t *>(tables + width))
+        try:
+            try:
+                for c in range(width):
+                    pin_table(<Column>self.columns[c], &tables[c])
+                with nogil:
+                    mm_share(gather_piece, &job, pieces, threads)
+            finally:
+                for c in range(width):
+                    unpin_table(&tables[c])
+            for piece in range(pieces):
+                first = piece * rows
+                for c in range(width if job.missed[piece] else 0):
+                    target = target_from(targets[c], first)
+                    gather_column(<Column>self.columns[c], ids + first, min(rows, count - first), &target)
+        finally:
+            free(tables)
+        return True
+
+    cdef int gather_spans(self, const int64_t *ids, Py_ssize_t count, Target *targets, bint cold,
+                          int threads) except -1:
         cdef Py_ssize_t c, first = 0, last, width = len(self.columns)
         cdef const int64_t *places = targets[0].places if width else NULL
         cdef Spans spans
-        open_spans(&spans, cold)
+        open_spans(&spans, cold, threads)
         try:
             while first < count:
                 last = first + 1
@@ -221,6 +314,92 @@ cdef class Gatherer:
         finally:
             close_spans(&spans)
         return 0
+
+
+def gather_across(tuple gatherers not None, const int64_t[::1] sources not None, cnp.ndarray ids, dict batch not None):
+    """Add rows to a batch, each from the gatherer that its source names. Their columns must be alike."""
+    cdef const int64_t *values = id_values(ids)
+    cdef Py_ssize_t i, c, count = cnp.PyArray_SIZE(ids)
+    cdef list chosen = [gatherers[sources[i]] for i in range(sources.shape[0]) if 0 <= sources[i] < len(gatherers)]
+    if not 0 < len(chosen) == sources.shape[0] == count:
+        raise ValueError("each id needs one source")
+    for each in (*chosen, gatherers[len(gatherers) - 1]):
+        if type(each) is not Gatherer:
+            raise TypeError("only gatherers can be sources")
+    cdef Gatherer gatherer, first = <Gatherer>chosen[0]
+    cdef Py_ssize_t width = len(first.columns)
+    cdef list arrays = first.allocate((count,))
+    cdef int threads = threads_for(count * (first.row_bytes + width * MISS_BYTES))
+    cdef int64_t id, began
+    cdef Column column
+    cdef Spans spans
+    mm_expect_batches(count * first.row_bytes)
+    # The last of all stands for the others in being cold: they are drawn from alike, and share one cache.
+    cdef Cursor leader = (<Gatherer>gatherers[len(gatherers) - 1]).cursor
+    began = begin_batch(leader)
+    open_spans(&spans, began < 0, threads)
+    try:
+        for i in range(count):
+            if i + 8 < count:
+                prefetch_ways(chosen, i)
+            gatherer, id = <Gatherer>chosen[i], values[i]
+            if gatherer.cursor.moved():
+                raise Moved
+            if not 0 <= id < gatherer.cursor.checked_bounds().stop:
+                raise IdError(f"step {id} is not stored")
+            for c in range(width):
+                column = <Column>gatherer.columns[c] if len(gatherer.columns) == width else None
+                if column is None or column.row_bytes != (<Column>first.columns[c]).row_bytes:
+                    raise ValueError("the columns differ")
+                add_rows(&spans, column, id, 1, cnp.PyArray_BYTES(arrays[c]) + i * column.row_bytes)
+        copy_spans(&spans)
+    finally:
+        close_spans(&spans)
+    end_batch(leader, began, count * width)
+    first.nest(arrays, batch)
+
+
+cdef inline void prefetch_ways(list gatherers, Py_ssize_t i) noexcept:
+    """Among thousands of tasks, not even the way to a row is in a cache. Each later row's goes a step on."""
+    cdef Gatherer gatherer = <Gatherer>gatherers[i + 8]
+    cdef Py_ssize_t c
+    prefetch_row(<char *><void *>gatherer.columns, 96)
+    gatherer = <Gatherer>gatherers[i + 6]
+    mm_prefetch(gatherer.cursor.live)
+    for c in range(len(gatherer.columns)):
+        prefetch_row(<char *><void *>PyTuple_GET_ITEM(gatherer.columns, c), 192)
+    gatherer = <Gatherer>gatherers[i + 4]
+    for c in range(len(gatherer.columns)):
+        mm_prefetch((<Column>PyTuple_GET_ITEM(gatherer.columns, c)).slots)
+    gatherer = <Gatherer>gatherers[i + 2]
+    for c in range(len(gatherer.columns)):
+        prefetch_row(<char *>(<Column>PyTuple_GET_ITEM(gatherer.columns, c)).slots[0], 40)
+
+
+cdef cnp.dtype ID_TYPE = np.dtype(np.int64)
+
+
+cdef Py_ssize_t count_leaves(tree, int depth) noexcept:
+    """An empty dict is one, as is whatever lies deeper than fields can."""
+    cdef Py_ssize_t count = 0
+    if type(tree) is not dict or depth > 16:
+        return 1
+    for value in (<dict>tree).values():
+        count += count_leaves(value, depth + 1)
+        if count > 1 << 16:
+            break
+    return max(count, 1)
+
+
+cdef bint has_rows(array, Py_ssize_t count, tuple shape, cnp.dtype dtype) except -1:
+    cdef Py_ssize_t axis
+    if (type(array) is not cnp.ndarray or not cnp.PyArray_ISCARRAY(array) or cnp.PyArray_NDIM(array) != len(shape) + 1
+            or cnp.PyArray_DIM(array, 0) != count or not cnp.PyArray_EquivTypes((<cnp.ndarray>array).descr, dtype)):
+        return False
+    for axis in range(len(shape)):
+        if cnp.PyArray_DIM(array, axis + 1) != <Py_ssize_t>shape[axis]:
+            return False
+    return True
 
 
 cdef inline bint continues(const int64_t *ids, Py_ssize_t i) noexcept:
@@ -275,6 +454,38 @@ def first_outside(cnp.ndarray ids, int64_t start, int64_t stop):
         if not start <= values[i] < stop:
             return values[i]
     return None
+
+
+def extent(cnp.ndarray ids):
+    """(the lowest id, one past the highest), leaving out padding. With no other id, the first is the greater."""
+    cdef const int64_t *values = id_values(ids)
+    cdef uint64_t lowest = ID_LIMIT
+    cdef int64_t highest = -1
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ids)):
+        lowest = min(lowest, <uint64_t>values[i])
+        highest = max(highest, values[i])
+    return lowest, min(highest, ID_LIMIT) + 1
+
+
+def ring_places(cnp.ndarray ids, int64_t start, int64_t stop, int64_t size, cnp.ndarray out):
+    """Where each id lies in a ring of that size which holds the range: `id % size`, and `size` for padding."""
+    cdef const int64_t *values = id_values(ids)
+    cdef int64_t *places = id_values(out)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+    if (not (0 <= start <= stop < ID_LIMIT and stop - start <= size and size > 0) or cnp.PyArray_SIZE(out) != count
+            or not cnp.PyArray_ISWRITEABLE(out)):
+        raise ValueError("impossible ring")
+    cdef int64_t id, place, base = start - start % size
+    cdef bint held = True
+    for i in range(count):
+        id = values[i]
+        held &= (id == -1) | (<uint64_t>id - start < <uint64_t>(stop - start))
+        place = <int64_t>(<uint64_t>id - base)
+        place -= size & -<int64_t>(place >= size)
+        places[i] = size if id < 0 else place
+    if not held:
+        raise ValueError("an id is not in the ring")
 
 
 cdef int64_t *id_values(cnp.ndarray ids) except NULL:

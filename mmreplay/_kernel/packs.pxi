@@ -63,13 +63,16 @@ cdef class PackWrite:
 
     cdef bint resolve(self, int64_t start) noexcept:
         """Make the references absolute. False if one would reach further back than rows are kept."""
-        cdef int64_t i, step
-        for i in range(cnp.PyArray_SIZE(self.reference_array)):
-            step = start + i // self.references_a_step % self.steps
-            if self.references[i] < 0:
-                self.references[i] = start * self.lanes + (-1 - self.references[i])
-            if not 0 <= step - self.references[i] // self.lanes <= self.column.rows_kept_behind:
-                return False
+        cdef int64_t step, field, position
+        cdef int64_t *reference = self.references
+        for field in range(self.reference_array.shape[0]):
+            for step in range(start, start + self.steps):
+                for position in range(self.references_a_step):
+                    if reference[0] < 0:
+                        reference[0] = start * self.lanes + (-1 - reference[0])
+                    if not (step - self.column.rows_kept_behind) * self.lanes <= reference[0] < (step + 1) * self.lanes:
+                        return False
+                    reference += 1
         return True
 
     def write_at(self, int64_t start, bint continues):
@@ -194,10 +197,12 @@ def copy_entries(Column column not None, cnp.ndarray entries, cnp.ndarray out no
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(entries)
     if not cnp.PyArray_ISCARRAY(out) or entry_bytes < 1 or cnp.PyArray_NBYTES(out) // entry_bytes != count:
         raise ValueError("the entries do not fit the array")
+    cdef int threads = threads_for(cnp.PyArray_NBYTES(out))
+    mm_expect_batches(cnp.PyArray_NBYTES(out))
     cdef int64_t began = begin_batch(column.cursor)
     stop = begin_entries(column, values, count, stop)
     cdef Spans spans
-    open_spans(&spans, began < 0)
+    open_spans(&spans, began < 0, threads)
     try:
         for i in range(count):
             add_entry(&spans, column, values[i], stop, <char *>cnp.PyArray_DATA(out) + i * entry_bytes, entry_bytes)
@@ -224,7 +229,7 @@ def read_entries(Column column not None, cnp.ndarray entries, int64_t stop=-1):
         offsets[i + 1] = offsets[i] + extent.bytes
     data = new_vector(offsets[count], cnp.NPY_UINT8)
     cdef Spans spans
-    open_spans(&spans, began < 0)
+    open_spans(&spans, began < 0, 1)
     try:
         for i in range(count):
             add_entry(&spans, column, values[i], stop, <char *>cnp.PyArray_DATA(data) + offsets[i],
@@ -275,6 +280,7 @@ def assemble(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out
     cdef const char *sources[256]
     cdef char *row = <char *>cnp.PyArray_DATA(out)
     cdef bint valid = frame_bytes % pieces == 0 and cnp.PyArray_NBYTES(out) == count * stack * frame_bytes
+    mm_expect_batches(2 * cnp.PyArray_NBYTES(out))
     cdef tuple kept = tuple(frames)
     cdef Py_buffer *views = <Py_buffer *>malloc((len(kept) + 1) * sizeof(Py_buffer))
     if views == NULL:

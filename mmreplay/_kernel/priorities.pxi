@@ -19,23 +19,25 @@ cdef enum:
 PRIORITY_BLOCK_ROWS = BLOCK
 
 
-cdef inline float mass_of(const float *stored, float largest) noexcept:
-    """+0.0 is what a power cut leaves of a new step's mass; a priority of zero is stored as -0.0."""
-    cdef uint32_t bits, largest_bits
-    cdef float mass
-    memcpy(&bits, stored, 4)
-    memcpy(&largest_bits, &largest, 4)
-    # Without a branch. Whatever is not a finite number above zero counts for nothing.
-    bits = (bits & -<uint32_t>(bits < 0x7f800000U)) | (largest_bits & -<uint32_t>(bits == 0))
-    memcpy(&mass, &bits, 4)
-    return mass
+cdef extern from "masses.h" nogil:
+    float mm_mass(const float *stored, float largest)
+    void mm_quarters(const float *stored, float largest, double *ends)
+    void mm_portable_quarters(const float *stored, float largest, double *ends)
+    void mm_choose_quarters()
+
+mm_choose_quarters()
 
 
-cdef inline void add_quarters(const float *masses, double *ends) noexcept:
-    """The running total of a block after each quarter. Four short sums are faster than one long one."""
-    cdef int quarter
-    for quarter in range(4):
-        ends[quarter] = mm_add_eight(masses + quarter * QUARTER) + (ends[quarter - 1] if quarter else 0)
+def block_quarters(const float[::1] stored not None, float largest, bint portable):
+    """The running totals that a tree takes from a block, by this CPU's way or by that of all."""
+    cdef double ends[4]
+    if stored.shape[0] != BLOCK:
+        raise ValueError("that is no block")
+    if portable:
+        mm_portable_quarters(&stored[0], largest, ends)
+    else:
+        mm_quarters(&stored[0], largest, ends)
+    return ends
 
 
 cdef inline int64_t find_share(const double *ends, int64_t count, double *rest) noexcept:
@@ -152,34 +154,30 @@ cdef class Priorities:
     cdef inline int64_t last_node(self, int level) noexcept:
         return (self.bounds.stop - 1) >> (BLOCK_SHIFT + level * FAN_SHIFT)
 
-    cdef inline Py_ssize_t block_masses(self, int64_t block, float *masses, int64_t *first) except -1:
-        """The masses of a block's rows in the stored range, zeros after them, and how many they are."""
+    cdef inline const float *stored_block(self, int64_t block, float *spare, int64_t *first) except NULL:
+        """A block's rows in the stored range. Those of a short one are in `spare`, with nothing after them."""
         cdef Fault fault
         cdef Py_ssize_t i
         first[0] = max(block << BLOCK_SHIFT, self.bounds.start)
         cdef Py_ssize_t count = min((block + 1) << BLOCK_SHIFT, self.bounds.stop) - first[0]
         cdef const float *stored = <float *>self.column.row(first[0], &fault)
-        cdef float largest = self.largest
         if stored == NULL:
             raise_fault(&fault)
         if count == BLOCK:
-            for i in range(BLOCK):  # With a constant count, this is vectorised.
-                masses[i] = mass_of(stored + i, largest)
-        else:
-            for i in range(BLOCK):
-                masses[i] = mass_of(stored + i, largest) if i < count else 0
-        return count
+            return stored
+        for i in range(BLOCK):
+            spare[i] = stored[i] if i < count else -1
+        return spare
 
     cdef inline int recompute(self, int level, int64_t node) except -1:
-        cdef float masses[BLOCK]
+        cdef float spare[BLOCK]
         cdef double quarters[4]
         cdef double total = 0
         cdef int64_t i, first, low, high
         cdef const double *sums
         cdef double *ends
         if level == 0:
-            self.block_masses(node, masses, &first)
-            add_quarters(masses, quarters)
+            mm_quarters(self.stored_block(node, spare, &first), self.largest, quarters)
             total = quarters[3]
         else:
             # A ring's size is a multiple of FAN, so siblings lie side by side.
@@ -356,21 +354,23 @@ cdef class Priorities:
 
     cdef inline int pick_row(self, int64_t *node, double *rest) except -1:
         """Turn a block into one of its rows, and `rest` into that row's mass."""
-        cdef float masses[BLOCK]
+        cdef float spare[BLOCK]
+        cdef float masses[QUARTER]
         cdef double ends[QUARTER]
         cdef double running = 0
-        cdef int64_t i, first, row
-        self.block_masses(node[0], masses, &first)
-        add_quarters(masses, ends)
+        cdef int64_t i = QUARTER, first, row
+        cdef const float *stored = self.stored_block(node[0], spare, &first)
+        mm_quarters(stored, self.largest, ends)
         row = find_share(ends, 4, rest) * QUARTER
         if row < BLOCK:
             for i in range(QUARTER):
-                running += masses[row + i]
+                masses[i] = mm_mass(stored + row + i, self.largest)
+            for i in range(QUARTER):
+                running += masses[i]
                 ends[i] = running
             i = find_share(ends, QUARTER, rest)
-            row = row + i if i < QUARTER else BLOCK
-        node[0] = first + row if row < BLOCK else -1
-        rest[0] = masses[row] if row < BLOCK else 0
+        node[0] = first + row + i if i < QUARTER else -1
+        rest[0] = masses[i] if i < QUARTER else 0
         return 0
 
     def masses(self, cnp.ndarray ids):
@@ -392,7 +392,7 @@ cdef class Priorities:
                 stored = <float *>self.column.row(values[i], &fault)
                 if stored == NULL:
                     raise_fault(&fault)
-                masses[i] = mass_of(stored, largest)
+                masses[i] = mm_mass(stored, largest)
         return result
 
 

@@ -1,6 +1,6 @@
 # Discounted sums over the next steps of an episode.
 
-cdef inline double half_to_double(uint16_t bits) noexcept:
+cdef inline double half_to_double(uint16_t bits) noexcept nogil:
     cdef int exponent = (bits >> 10) & 31, fraction = bits & 1023
     cdef double size = (NAN if fraction else INFINITY) if exponent == 31 else ldexp(
         fraction + (1024 if exponent else 0), max(exponent, 1) - 25
@@ -8,7 +8,7 @@ cdef inline double half_to_double(uint16_t bits) noexcept:
     return -size if bits >> 15 else size
 
 
-cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int64_t item_bytes) noexcept:
+cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int64_t item_bytes) noexcept nogil:
     cdef uint64_t whole = 0
     if type_number == cnp.NPY_FLOAT:
         return (<const float *>row)[i]
@@ -22,80 +22,172 @@ cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int
     return whole
 
 
+cdef enum:
+    PIECE_WINDOWS = 256
+
+cdef struct Returns:
+    const int64_t *ids
+    Py_ssize_t count
+    int64_t n
+    int64_t stop
+    double gamma
+    Table links
+    Table rewards
+    Table terminals
+    void *terminals_column  # NULL if the task has none.
+    int type_number  # Of the rewards.
+    int64_t item_bytes
+    int64_t *last  # -1 where the window is still to be followed.
+    char *sums
+    char *discounts
+
+
+cdef inline void store_real(char *array, Py_ssize_t i, double value, int type_number) noexcept nogil:
+    if type_number == cnp.NPY_DOUBLE:
+        (<double *>array)[i] = value
+    else:
+        (<float *>array)[i] = <float>value
+
+
+cdef inline int64_t plain_return(const Returns *job, Py_ssize_t i) noexcept nogil:
+    """For a window of single rewards that keeps its stride and its chunks: its last id. Else -1."""
+    cdef int64_t k = 1, id = job.ids[i]
+    cdef const Link *link = <Link *>row_in(&job.links, id)
+    cdef const char *row = row_in(&job.rewards, id)
+    if link == NULL or row == NULL or id >= job.stop:
+        return -1
+    cdef int64_t stride = max(link.back, 1)
+    cdef int64_t end = min((id | (job.links.row_mask & job.rewards.row_mask)) + 1, job.stop)
+    cdef double weight = job.gamma, total = 0
+    total += number_at(row, 0, job.type_number, job.item_bytes)  # Added, for the sign of a zero.
+    while k < job.n and not link.place & ENDS:
+        if id + stride >= end or link[stride].back != stride or not link[stride].first:
+            return -1
+        link += stride
+        row += stride * job.item_bytes
+        id += stride
+        total += weight * number_at(row, 0, job.type_number, job.item_bytes)
+        weight *= job.gamma
+        k += 1
+    if job.terminals_column != NULL and link.place & ENDS:
+        row = row_in(&job.terminals, id)
+        if row == NULL:
+            return -1
+        if is_set(<Column>job.terminals_column, row, job.terminals.row_bytes):
+            weight = 0
+    store_real(job.sums, i, total, job.type_number)
+    store_real(job.discounts, i, weight, job.type_number)
+    return id
+
+
+cdef inline void prefetch_window(const Returns *job, int64_t id) noexcept nogil:
+    cdef const char *link = row_in(&job.links, id)
+    mm_prefetch(row_in(&job.rewards, id))
+    if link != NULL:
+        mm_prefetch(link)
+        mm_prefetch(link + min(job.n - 1, 4) * sizeof(Link))
+
+
+cdef void plain_returns(void *shared, int64_t piece) noexcept nogil:
+    cdef Returns job = (<Returns *>shared)[0]
+    cdef Py_ssize_t i, first = piece * PIECE_WINDOWS, last = min(first + PIECE_WINDOWS, job.count)
+    for i in range(first, min(first + PREFETCH_ROWS, last)):
+        prefetch_window(&job, job.ids[i])
+    for i in range(first, last):
+        if i + PREFETCH_ROWS < last:
+            prefetch_window(&job, job.ids[i + PREFETCH_ROWS])
+        job.last[i] = plain_return(&job, i)
+
+
+cdef int share_plain_returns(Returns *job, Column links, Column rewards, Column terminals, int threads) except -1:
+    cdef int64_t pieces = (job.count + PIECE_WINDOWS - 1) // PIECE_WINDOWS
+    if threads == 1 or not (is_worth_pinning(links, job.count) and is_worth_pinning(rewards, job.count)):
+        job.links, job.rewards, job.terminals = table_of(links), table_of(rewards), table_of(terminals)
+        mm_share(plain_returns, job, pieces, 1)
+        return 0
+    job.links.slots = job.rewards.slots = job.terminals.slots = NULL
+    try:
+        pin_table(links, &job.links)
+        pin_table(rewards, &job.rewards)
+        pin_table(terminals, &job.terminals)
+        with nogil:
+            mm_share(plain_returns, job, pieces, threads)
+    finally:
+        unpin_table(&job.links)
+        unpin_table(&job.rewards)
+        unpin_table(&job.terminals)
+    return 0
+
+
+cdef int follow_return(Returns *job, Py_ssize_t i, Links index, Column rewards, double *totals) except -1:
+    """For any window. False if it is still being written."""
+    cdef int64_t j, id, stride, _, k = 0, width = rewards.row_bytes // job.item_bytes
+    cdef double weight = 1
+    cdef const char *row
+    cdef int tail = GOES_ON
+    cdef Step step
+    cdef Fault fault
+    index.load_stored(job.ids[i], &step)
+    memset(totals, 0, width * sizeof(double))
+    while tail == GOES_ON:
+        # This step, and those that follow it at its stride.
+        id, stride = step.id, max(step.link.back, 1)
+        for _ in range(1 + index.run(&step, job.n - k - 1, False)):
+            row = rewards.row(id, &fault)
+            if row == NULL:
+                raise_fault(&fault)
+            for j in range(width):
+                totals[j] += weight * number_at(row, j, job.type_number, job.item_bytes)
+            weight *= job.gamma
+            id += stride
+            k += 1
+        tail = ENDED if k >= job.n else index.advance(&step, False)
+    if job.terminals_column != NULL and step.link.place & ENDS:
+        row = (<Column>job.terminals_column).row(step.id, &fault)
+        if row == NULL:
+            raise_fault(&fault)
+        if is_set(<Column>job.terminals_column, row, (<Column>job.terminals_column).row_bytes):
+            weight = 0
+    job.last[i] = step.id
+    store_real(job.discounts, i, weight, job.type_number)
+    for j in range(width):
+        store_real(job.sums, i * width + j, totals[j], job.type_number)
+    return tail != WRITING
+
+
 def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamma, Column rewards not None,
                    Column terminals):
     """(last ids, sums, discounts) over up to `n` steps from each; None if a window is still being written.
 
     Sums and discounts are float32, unless the rewards are float64.
     """
-    cdef const int64_t *values = id_values(ids)
-    cdef Py_ssize_t i, j, count = cnp.PyArray_SIZE(ids)
-    cdef int type_number = rewards.dtype.type_num
-    cdef int64_t k, item_bytes = rewards.dtype.itemsize, width = rewards.row_bytes // item_bytes
-    if cnp.PyTypeNum_ISCOMPLEX(type_number):
+    cdef Returns job
+    job.ids, job.count, job.n, job.gamma = id_values(ids), cnp.PyArray_SIZE(ids), n, gamma
+    job.type_number, job.item_bytes = rewards.dtype.type_num, rewards.item_bytes
+    job.terminals_column = NULL if terminals is None else <void *>terminals
+    if cnp.PyTypeNum_ISCOMPLEX(job.type_number):
         raise ValueError("the rewards must be real")
-    cdef bint wide = type_number == cnp.NPY_DOUBLE
-    cdef cnp.ndarray last = new_vector(count, cnp.NPY_INT64)
-    cdef cnp.ndarray sums = new_rows((count,), rewards.shape, cnp.NPY_DOUBLE if wide else cnp.NPY_FLOAT)
-    cdef cnp.ndarray discounts = new_rows((count,), (1,) * len(rewards.shape), cnp.PyArray_TYPE(sums))
-    cdef cnp.ndarray scratch = new_vector(width, cnp.NPY_DOUBLE)
-    cdef double *totals = <double *>cnp.PyArray_DATA(scratch)
-    cdef double weight, total = 0
-    cdef int64_t id, stride, _
-    cdef const char *row
-    cdef int tail
-    cdef Step step
-    cdef Fault fault
+    cdef int result_type = cnp.NPY_DOUBLE if job.type_number == cnp.NPY_DOUBLE else cnp.NPY_FLOAT
+    cdef cnp.ndarray last = new_vector(job.count, cnp.NPY_INT64)
+    cdef cnp.ndarray sums = new_rows((job.count,), rewards.shape, result_type)
+    cdef cnp.ndarray discounts = new_rows((job.count,), (1,) * len(rewards.shape), result_type)
+    cdef cnp.ndarray totals = new_vector(rewards.row_bytes // job.item_bytes, cnp.NPY_DOUBLE)
+    job.last, job.sums, job.discounts = id_values(last), cnp.PyArray_BYTES(sums), cnp.PyArray_BYTES(discounts)
+    cdef int threads = threads_for(job.count * 3 * MISS_BYTES)
+    cdef Py_ssize_t i
     index.begin()
-    announce_rows(index.links, values, count)
-    announce_rows(rewards, values, count)
-    for i in range(count):
-        if i + PREFETCH_ROWS < count:
-            rewards.prefetch(values[i + PREFETCH_ROWS])
-            index.links.prefetch(values[i + PREFETCH_ROWS])
-            index.links.prefetch(values[i + PREFETCH_ROWS] + min(n - 1, 4))
-        index.load_stored(values[i], &step)
-        weight = 1
-        k = 0
-        while True:
-            # This step, and those that follow it at its stride.
-            id, stride = step.id, max(step.link.back, 1)
-            row = NULL
-            for _ in range(1 + index.run(&step, n - k - 1, False)):
-                if row != NULL and id & rewards.row_mask >= stride:
-                    row += stride * rewards.row_bytes
-                else:
-                    row = rewards.row(id, &fault)
-                    if row == NULL:
-                        raise_fault(&fault)
-                if width == 1:
-                    total = (total if k else 0) + weight * number_at(row, 0, type_number, item_bytes)
-                else:
-                    for j in range(width):
-                        totals[j] = (totals[j] if k else 0) + weight * number_at(row, j, type_number, item_bytes)
-                weight *= gamma
-                id += stride
-                k += 1
-            tail = ENDED if k >= n else index.advance(&step, False)
-            if tail == WRITING:
-                return None
-            if tail != GOES_ON:
-                break
-        if terminals is not None and step.link.place & ENDS:
-            row = terminals.row(step.id, &fault)
-            if row == NULL:
-                raise_fault(&fault)
-            if is_set(terminals, row, terminals.row_bytes):
-                weight = 0
-        (<int64_t *>cnp.PyArray_DATA(last))[i] = step.id
-        store_real(discounts, i, weight, wide)
-        for j in range(width):
-            store_real(sums, i * width + j, total if width == 1 else totals[j], wide)
-    return last, sums, discounts
-
-
-cdef inline void store_real(cnp.ndarray array, Py_ssize_t i, double value, bint wide) noexcept:
-    if wide:
-        (<double *>cnp.PyArray_DATA(array))[i] = value
+    announce_rows(index.links, job.ids, job.count)
+    announce_rows(rewards, job.ids, job.count)
+    job.stop = index.bounds.stop
+    if rewards.row_bytes == job.item_bytes:
+        share_plain_returns(&job, index.links, rewards, rewards if terminals is None else terminals, threads)
+        index.begin()  # Other threads may have used it meanwhile.
     else:
-        (<float *>cnp.PyArray_DATA(array))[i] = <float>value
+        memset(job.last, 0xff, job.count * sizeof(int64_t))
+    for i in range(job.count):
+        if i + PREFETCH_ROWS < job.count and job.last[i + PREFETCH_ROWS] < 0:
+            rewards.prefetch(job.ids[i + PREFETCH_ROWS])
+            index.links.prefetch(job.ids[i + PREFETCH_ROWS])
+        if job.last[i] < 0 and not follow_return(&job, i, index, rewards, <double *>cnp.PyArray_DATA(totals)):
+            return None
+    return last, sums, discounts

@@ -18,6 +18,8 @@ cdef struct Spans:
     Py_ssize_t count
     int64_t bytes
     bint cold
+    int threads
+    Py_ssize_t piece_spans
 
 
 cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
@@ -30,8 +32,8 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
         mm_prefetch(row + row_bytes - 1)
 
 
-cdef int open_spans(Spans *spans, bint cold) except -1:
-    spans[0] = Spans(<Span *>malloc(MAX_SPANS * sizeof(Span)), 0, 0, cold)
+cdef int open_spans(Spans *spans, bint cold, int threads) except -1:
+    spans[0] = Spans(<Span *>malloc(MAX_SPANS * sizeof(Span)), 0, 0, cold, threads, 0)
     if spans.each == NULL:
         raise MemoryError
     return 0
@@ -84,6 +86,7 @@ cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count,
 cdef void copy_spans(Spans *spans) noexcept:
     cdef Announcement pending
     cdef Py_ssize_t i
+    cdef int64_t work_bytes = spans.bytes + spans.count * MISS_BYTES
     if spans.bytes < RELEASE_GIL_BYTES and not spans.cold:
         copy_each(spans.each, spans.count)
     else:
@@ -94,15 +97,24 @@ cdef void copy_spans(Spans *spans) noexcept:
                     announce(&pending, spans.each[i].source, spans.each[i].bytes)
             if pending.count:
                 send(&pending)
-            copy_each(spans.each, spans.count)
+            spans.piece_spans = max(spans.count * PIECE_BYTES // (work_bytes + 1), 4)
+            mm_share(copy_piece_of_spans, spans, (spans.count + spans.piece_spans - 1) // spans.piece_spans,
+                     min(spans.threads, work_bytes // THREAD_BYTES))
     drop_spans(spans)
 
 
+cdef void copy_piece_of_spans(void *job, int64_t piece) noexcept nogil:
+    cdef Spans *spans = <Spans *>job
+    cdef Py_ssize_t first = piece * spans.piece_spans
+    copy_each(spans.each + first, min(spans.piece_spans, spans.count - first))
+
+
 cdef void copy_each(const Span *spans, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, ahead
     for i in range(count):
-        if i + PREFETCH_ROWS // 2 < count:
-            prefetch_row(spans[i + PREFETCH_ROWS // 2].source, spans[i + PREFETCH_ROWS // 2].bytes)
+        ahead = i + (PREFETCH_ROWS // 2 if spans[i].bytes > PREFETCH_BYTES else 2 * PREFETCH_ROWS)
+        if ahead < count:
+            prefetch_row(spans[ahead].source, spans[ahead].bytes)
         if spans[i].source == NULL:
             memset(spans[i].out, 0, spans[i].bytes)
         elif spans[i].bytes == 1:
@@ -115,7 +127,7 @@ cdef void copy_each(const Span *spans, Py_ssize_t count) noexcept nogil:
 
 cdef copy_mapped(Column column, int64_t id, int64_t count, char *out):
     cdef Spans spans
-    open_spans(&spans, True)
+    open_spans(&spans, True, 1)
     try:
         add_rows(&spans, column, id, count, out)
         copy_spans(&spans)

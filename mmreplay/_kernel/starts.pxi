@@ -32,10 +32,6 @@ cdef class Rule:
         self.cross = cross
         self.episode = episode
 
-    @property
-    def key(self):
-        return self.length, self.after, self.stride, self.variants, self.cross, self.episode
-
     cdef inline int64_t steps_needed(self, int64_t overhang) noexcept:
         return max(self.length - overhang - self.after, 1)
 

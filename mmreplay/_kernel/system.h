@@ -4,6 +4,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +31,12 @@
 
 #ifndef F_OFD_SETLK
 #error "mmreplay needs open file description locks (Linux 3.15 or later)"
+#endif
+
+#ifdef O_NOATIME
+#define MM_NO_ACCESS_TIME O_NOATIME
+#else
+#define MM_NO_ACCESS_TIME 0
 #endif
 
 #define mm_clear_errno() (errno = 0)
@@ -102,6 +110,14 @@ static void mm_will_need(struct iovec *ranges, int count) {
     for (int i = 0; i < count; i++) madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
 }
 
+/* Take the write faults of this part of a mapped file now, in one call. Before Linux 5.14 it does nothing. */
+static void mm_will_write(char *start, int64_t bytes) {
+#ifdef __linux__
+    uintptr_t ahead = (uintptr_t)start & ((uintptr_t)sysconf(_SC_PAGESIZE) - 1);
+    madvise(start - ahead, bytes + ahead, 23); /* MADV_POPULATE_WRITE */
+#endif
+}
+
 /* The 512-byte blocks that this process has had read, and its major faults. */
 static int64_t mm_blocks_read(int64_t *major_faults) {
     struct rusage usage;
@@ -142,6 +158,33 @@ static inline int64_t mm_now_ns(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
+
+/* Have the C library keep freed memory of this size for the next batch. glibc gives it back to the system, and
+ * each page then faults anew, until it has seen a block that large freed: see M_MMAP_THRESHOLD in mallopt(3). */
+static inline void mm_expect_batches(int64_t bytes) {
+#ifdef __GLIBC__
+    static int64_t expected = 64 << 10;
+    const int64_t most = 31 << 20;
+    if (bytes > expected && expected < most) {
+        expected = 2 * bytes < most ? 2 * bytes : most;
+        void *volatile block = malloc(2 * expected < most ? 2 * expected : most);
+        free(block);
+    }
+#endif
+}
+
+/* The cores that the calling thread may run on. If they are not known, setting them fails and does nothing. */
+#ifdef __linux__
+typedef cpu_set_t mm_cores;
+#define mm_get_cores(cores) (sched_getaffinity(0, sizeof(mm_cores), cores) ? memset(cores, 0, sizeof(mm_cores)) : 0)
+#define mm_set_cores(cores) sched_setaffinity(0, sizeof(mm_cores), cores)
+#define mm_name_thread(thread, name) pthread_setname_np(thread, name)
+#else
+typedef char mm_cores;
+#define mm_get_cores(cores) ((void)0)
+#define mm_set_cores(cores) ((void)0)
+#define mm_name_thread(thread, name) ((void)0)
+#endif
 
 static struct flock mm_range(int type, int64_t offset, int64_t bytes) {
     struct flock range;

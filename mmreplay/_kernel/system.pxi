@@ -21,19 +21,24 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
                        void (*child)() noexcept nogil)
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef extern from "system.h" nogil:
     enum:
-        AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF
+        AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF, EPERM, MM_NO_ACCESS_TIME
     void mm_clear_errno()
     int mm_allocate(int fd, int64_t offset, int64_t bytes)
     void mm_punch(int fd, int64_t offset, int64_t bytes)
     void mm_start_sync(int fd, int64_t offset, int64_t bytes)
+    void mm_will_write(char *start, int64_t bytes)
     void mm_will_need(iovec *ranges, int count)
     int64_t mm_blocks_read(int64_t *major_faults)
     int64_t mm_address_room(int64_t known_bytes)
     int64_t mm_change_time(int directory, const char *path)
     void mm_set_time(int directory, const char *path, int64_t ns)
     int64_t mm_now_ns()
+    void mm_expect_batches(int64_t bytes)
     int mm_sync(int fd)
     int mm_lock_byte(int fd, int type, int64_t offset)
     int mm_try_range(int fd, int64_t offset, int64_t bytes)

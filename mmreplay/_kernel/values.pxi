@@ -9,6 +9,8 @@ from cpython.ref cimport PyObject
 cdef extern from "numpy/arrayobject.h":
     object PyArray_FromScalar(object scalar, void *dtype)
 
+cdef object as_numpy = np.asarray
+
 cdef struct Source:
     const char *data
     double scalar  # Room for a Python number, once converted.
@@ -78,6 +80,11 @@ cdef class Entry:
             return True
         elif isinstance(value, cnp.generic):
             array = PyArray_FromScalar(value, NULL)
+        elif type(value) is list or type(value) is tuple:
+            try:
+                array = as_numpy(value)
+            except (ValueError, TypeError, RuntimeError):
+                return False
         else:
             return False
         if not self.fits(array, count):
@@ -121,12 +128,21 @@ cdef class Entry:
         return fabs(single - real) < 1 or not isfinite(real) or (isfinite(single) and self.may_round())
 
     cdef inline bint holds(self, long long whole) noexcept:
-        cdef int64_t bits = 8 * self.column.row_bytes
+        cdef int64_t bits = 8 * self.column.item_bytes
         if self.type_number == cnp.NPY_BOOL:
             return whole == 0 or whole == 1
         if cnp.PyTypeNum_ISUNSIGNED(self.type_number):
             return whole >= 0 and (bits == 64 or whole >> bits == 0)
         return cnp.PyTypeNum_ISSIGNED(self.type_number) and (whole >> (bits - 1) == 0 or whole >> (bits - 1) == -1)
+
+    cdef bint holds_all(self, cnp.ndarray array) noexcept:
+        """Whether the field holds these int64 values exactly."""
+        cdef const int64_t *values = <int64_t *>cnp.PyArray_DATA(array)
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(array)):
+            if not (-(1 << 24) <= values[i] <= 1 << 24 if self.type_number == cnp.NPY_FLOAT else self.holds(values[i])):
+                return False
+        return True
 
     cdef inline bint fits(self, cnp.ndarray array, int64_t count) noexcept:
         cdef int axis, matched = 0, axes = cnp.PyArray_NDIM(array)
@@ -148,6 +164,8 @@ cdef class Entry:
                     and self.column.sign_every and not are_exact_doubles(array) and not self.may_round()):
                 return None
             return cnp.PyArray_FROM_OTF(array, self.type_number, cnp.NPY_ARRAY_IN_ARRAY)
+        if type_number == cnp.NPY_INT64 and cnp.PyArray_ISCARRAY_RO(array) and self.holds_all(array):
+            return cnp.PyArray_Cast(array, self.type_number)
         if type_number != cnp.NPY_DOUBLE or self.type_number != cnp.NPY_FLOAT or not cnp.PyArray_ISCARRAY_RO(array):
             return None
         cdef Py_ssize_t i, size = cnp.PyArray_SIZE(array)

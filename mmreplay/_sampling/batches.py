@@ -1,20 +1,29 @@
 """Planning a batch: a pick chooses slots from some tasks, and a view plans the rows round them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path
 from mmreplay._base.retries import Moved
 from mmreplay._sampling.choice import Choice, FieldNames, checked_names, choice_like, choice_of
-from mmreplay._sampling.executor import assemble, execute, execute_range, importance_weights
+from mmreplay._sampling.crowd import Crowd
+from mmreplay._sampling.executor import (
+    HOST,
+    Executor,
+    alike_gatherers,
+    assemble,
+    execute_across,
+    execute_range,
+    importance_weights,
+)
 from mmreplay._sampling.misreadings import ROLES, misreadings
 from mmreplay._sampling.picks import UNIFORM, NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay._sampling.plan import Part, Plan
-from mmreplay._sampling.slots import Drawn, Slots, by_source
+from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source
 from mmreplay._sampling.steps import Random, Reals, Steps
-from mmreplay._sampling.views import STEP, View, weight_axes
+from mmreplay._sampling.views import IDS, STEP, View, weight_axes
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
 
 MAX_BATCH = 2**40
@@ -28,7 +37,7 @@ _TASK_IDS = frozenset({"task_ids"})
 class Request:
     """The options of one call, checked."""
 
-    __slots__ = ("out", "pick", "prefixes", "random", "shares", "view")
+    __slots__ = ("executor", "out", "pick", "prefixes", "random", "shares", "view")
 
     def __init__(
         self,
@@ -50,6 +59,7 @@ class Request:
         self.prefixes = None if fields is None else checked_names(fields)
         self.out = out
         self.shares = shares  # By task, for a draw from a buffer.
+        self.executor: Executor = HOST
 
     def choice(
         self, steps: Steps, choice: Choice | None = None, added: frozenset[str] = frozenset()
@@ -71,7 +81,11 @@ class Request:
 
     def draw(self, tasks: Sequence[Steps], count: int, alone: bool) -> Drawn:
         rule, newest = self.view.rule, self.pick.newest
-        sources = [Slots(steps, rule, newest, alone) for steps in tasks]
+        sources: Sequence[Slots] = (
+            CrowdSlots(tasks, rule, newest)
+            if type(tasks) is Crowd
+            else [Slots(steps, rule, newest, alone) for steps in tasks]
+        )
         try:
             return self.pick.draw(sources, self.random, count)
         except NothingToDraw as reason:
@@ -121,13 +135,44 @@ def _sample_task(steps: Steps, request: Request, count: int) -> Batch:
         plan = request.plan(steps, choice, drawn.slots)
         if drawn.masses is not None:
             plan.append(request.weights(drawn.masses, weight_axes(steps, request.view)))
-    return execute(plan) if request.out is None else assemble([(plan, 0)], (count,), request.out)
+    return (
+        request.executor.execute(plan)
+        if request.out is None
+        else assemble([(plan, 0)], (count,), request.out)
+    )
 
 
 def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
     """The rows of each group in turn, with "task_ids"."""
     with request.pick.turn():
-        return assemble(_plan_groups(groups, request), leading, request.out)
+        parts = _plan_groups(groups, request)
+        return (
+            request.executor.assemble(parts, leading)
+            if request.out is None
+            else assemble(parts, leading, request.out)
+        )
+
+
+def sample_crowd(crowd: Crowd, request: Request, count: int) -> Batch:
+    """`sample_groups` for that one group. Single steps need no plan for each task."""
+    group = (crowd, count, False)
+    is_plain = request.view is STEP and request.out is None and request.executor is HOST
+    if is_plain and count and len(crowd) > 1:
+        if (known := crowd.recall(options := (request.prefixes, request.pick.adds))) is None:
+            choices = _choices([group], request)
+            known = alike_gatherers(choice.rows for choice in choices.values()), np.array([*choices])
+            crowd.remember(options, known)
+        if known[0] is not None:
+            with request.pick.turn():
+                drawn = request.draw(crowd, count, False)
+                batch = execute_across(known[0], cast(Ids, drawn.sources), drawn.slots)
+            batch["task_ids"] = known[1][drawn.sources]
+            if drawn.masses is not None:
+                batch["weights"] = request.weights(
+                    against_its_group(drawn, STEP), weight_axes(crowd[0], STEP)
+                )[1]
+            return batch
+    return sample_groups([group], request, (count,))
 
 
 def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
@@ -151,19 +196,38 @@ def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
         offset += count
 
     view = request.view.sized(picked)
+    joint: dict[Path, Array] = {
+        ("task_ids",): np.array([steps.id for steps, _ in picked]).repeat([len(slots) for _, slots in picked])
+    }
+    if view is STEP:  # Its plans, with the ids of all in one array.
+        joint = {IDS: np.concatenate([slots for _, slots in picked]), **joint}
     for (steps, slots), where in zip(picked, places, strict=True):
-        yield view.plan(steps, choices[steps.id], slots, request.random), where
-    task_ids = np.array([steps.id for steps, _ in picked]).repeat([len(slots) for _, slots in picked])
+        choice = choices[steps.id]
+        yield (
+            [(choice.rows, slots)] if view is STEP else view.plan(steps, choice, slots, request.random),
+            where,
+        )
+    everywhere: int | Ids = 0
     if not all(alone for _, _, alone in groups):
         rows_of = (np.arange(p, p + len(s)) if isinstance(p, int) else p for p, (_, s) in zip(places, picked))  # noqa: B905
-        task_ids[np.concatenate(list(rows_of))] = task_ids.copy()
-    yield [(("task_ids",), task_ids)], 0
+        everywhere = np.concatenate(list(rows_of))
+    yield [*joint.items()], everywhere
     if masses:
         yield [request.weights(np.concatenate(masses), weight_axes(first, view))], 0
 
 
 def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
     """By task id."""
+    if not isinstance(crowd := groups[0][0], Crowd):
+        return _checked_choices(groups, request)
+    options = (request.prefixes, request.view, request.pick.adds)
+    choices: dict[int, Choice] | None = crowd.recall(options)
+    if choices is None:
+        crowd.remember(options, choices := _checked_choices(groups, request))
+    return choices
+
+
+def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
     first = groups[0][0][0]
     first.stored_bounds()
     model = choice_of(first, request.prefixes)
@@ -200,7 +264,7 @@ def read(steps: Steps, request: Request, ids: Ids | None) -> Batch:
     if not steps.fields:
         return {"ids": np.empty(0, np.int64) if ids is None else ids}
     choice = request.choice(steps)
-    if ids is None and view is STEP:
+    if ids is None and view is STEP and request.executor is HOST:
         return execute_range(steps, choice.rows, start, stop)
     variants = 1 if rule is None else rule.before + 1
     slots = np.arange(start * variants, stop * variants) if ids is None else ids.ravel() * variants
@@ -215,4 +279,7 @@ def read(steps: Steps, request: Request, ids: Ids | None) -> Batch:
             )
         slots = slots[valid]
     plan = request.plan(steps, choice, slots)
-    return execute(plan) if ids is None or ids.ndim == 1 else assemble([(plan, 0)], ids.shape)
+    executor = request.executor
+    return (
+        executor.execute(plan) if ids is None or ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)
+    )

@@ -1,7 +1,7 @@
 """Carrying plans out. Every batch is assembled here, and nothing else in sampling calls the kernel."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,18 @@ from mmreplay._kernel import core
 from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
 from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+
+class Executor(Protocol):
+    """Carries plans out, with the same result as `execute` and `assemble`, in arrays of its own kind."""
+
+    def execute(self, plan: Plan) -> Batch: ...
+
+    def assemble(self, parts: Iterable[Part], leading: tuple[int, ...]) -> Batch: ...
+
+
+# For executors that keep rows in a ring.
+extent, ring_places = core.extent, core.ring_places
 
 
 def seeded(seed: int | Sequence[int] | None) -> Random:
@@ -37,9 +49,23 @@ def execute(plan: Plan) -> Batch:
     return batch
 
 
-def draw_and_execute(gatherer: Gatherer, random: Any, count: int) -> Batch | None:
+def draw_and_execute(gatherer: Gatherer, random: Any, count: int, out: Batch | None) -> Batch | None:
     """The batch that a plan for uniform steps would give, in one kernel call; None if that cannot be."""
-    return gatherer.sample(random, count) if type(gatherer) is core.Gatherer else None
+    return gatherer.sample(random, count, out) if type(gatherer) is core.Gatherer else None
+
+
+def alike_gatherers(each: Iterable[Rows]) -> Any:
+    """For `execute_across`, from rows with the same fields; None if it cannot copy those."""
+    gatherers = tuple(rows.gatherer for rows in each)
+    return gatherers if all(type(gatherer) is core.Gatherer for gatherer in gatherers) else None
+
+
+def execute_across(gatherers: Any, sources: Ids, ids: Ids) -> Batch:
+    """The batch that plans for single steps of several tasks would give, in one kernel call."""
+    batch: Batch = {}
+    core.gather_across(gatherers, sources, ids, batch)
+    batch["ids"] = ids
+    return batch
 
 
 def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
@@ -64,6 +90,22 @@ def assemble(parts: Iterable[Part], leading: tuple[int, ...], out: Batch | None 
     return assembly.batch()
 
 
+class _Host:
+    execute, assemble = staticmethod(execute), staticmethod(assemble)
+
+
+HOST: Executor = _Host()
+
+
+def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | Ids) -> None:
+    """Into those rows of a batch's arrays."""
+    width = ids.shape[1] if ids.ndim > 1 else 1
+    if isinstance(places, int):
+        gatherer.gather(ids, arrays, places * width)
+    else:
+        gatherer.gather(ids, arrays, 0, places[:, None] * width + np.arange(width))
+
+
 class _Assembly:
     def __init__(self, leading: tuple[int, ...], out: Batch | None) -> None:
         if out is not None and not isinstance(out, Mapping):
@@ -84,11 +126,7 @@ class _Assembly:
                 self._array(group + path, ids.shape[1:] + field.shape, field.dtype)
                 for path, field in rows.fields.items()
             ]
-        width = ids.shape[1] if ids.ndim > 1 else 1
-        if isinstance(places, int):
-            rows.gatherer.gather(ids, arrays, places * width)
-        else:
-            rows.gatherer.gather(ids, arrays, 0, places[:, None] * width + np.arange(width))
+        copy_rows(rows.gatherer, ids, arrays, places)
 
     def put(self, path: Path, values: Array, places: int | Ids) -> None:
         if (array := self._computed.get(path)) is None:

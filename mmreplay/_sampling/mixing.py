@@ -8,7 +8,9 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
 from mmreplay._base.conversion import conform_priorities
-from mmreplay._sampling.batches import MAX_BATCH, Request, sample_groups
+from mmreplay._base.tensors import on_host
+from mmreplay._sampling.batches import MAX_BATCH, Request, sample_crowd, sample_groups
+from mmreplay._sampling.crowd import Crowd
 from mmreplay._sampling.steps import Random, Steps
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
@@ -38,14 +40,16 @@ def checked_tasks(tasks: Any, n: int) -> int | list[str]:
     return names
 
 
-def sample_across(tasks: Sequence[Steps], request: Request, count: int) -> Batch:
-    """In the request's shares, which are those of these tasks; or else from all their steps together."""
-    if request.shares is not None:
-        counts = apportioned(count, list(request.shares.values()), request.random)
-        return sample_groups([([t], n, True) for t, n in zip(tasks, counts, strict=True)], request, (count,))
-    if not (filled := [steps for steps in tasks if (bounds := steps.bounds())[0] < bounds[1]]):
+def sample_shares(tasks: Sequence[Steps], shares: Sequence[float], request: Request, count: int) -> Batch:
+    counts = apportioned(count, shares, request.random)
+    return sample_groups([([t], n, True) for t, n in zip(tasks, counts, strict=True)], request, (count,))
+
+
+def sample_together(crowd: Crowd, request: Request, count: int) -> Batch:
+    """From all their steps together."""
+    if not crowd:
         raise EmptyError(EMPTY_BUFFER)
-    return sample_groups([(filled, count, False)], request, (count,))
+    return sample_crowd(crowd, request, count)
 
 
 def sample_each(tasks: Sequence[Steps], request: Request, count: int) -> Batch:
@@ -58,8 +62,9 @@ def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Ar
         raise ArgumentError(
             'the batch must have "ids" and "task_ids"; for one task, use task.update_priorities'
         )
-    ids, values = conform_priorities(batch["ids"], priorities)
-    task_ids = as_ids(batch["task_ids"])
+    ids, task_ids, priorities = on_host(batch["ids"], batch["task_ids"], priorities)
+    ids, values = conform_priorities(ids, priorities)
+    task_ids = as_ids(task_ids)
     if ids.shape[: task_ids.ndim] != task_ids.shape:
         raise ArgumentError(
             f"task_ids have shape {task_ids.shape}, and the priorities {values.shape}; give one for each row"

@@ -14,7 +14,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, real_number, whole_number
 from mmreplay._base.public import Public
-from mmreplay._sampling.slots import Drawn, Slots, by_source, joined, judge
+from mmreplay._sampling.slots import Drawn, Slots, by_source, joined, judge, ranges_of
 from mmreplay._sampling.steps import Random
 
 Proposer = Callable[[int], Drawn]
@@ -85,8 +85,8 @@ class Pick(metaclass=Public):
                     source.rule, random, source.first, source.last, count, PATIENCE, RAREST
                 )
             )
-        ends = np.cumsum([source.last - source.first for source in sources])
-        lasts = np.array([source.last for source in sources])
+        firsts, lasts = ranges_of(sources)
+        ends = np.cumsum(lasts - firsts)
 
         def propose(count: int) -> Drawn:
             return located(random.integers(0, int(ends[-1]), count), ends, lasts)

@@ -1,5 +1,9 @@
 """What a view hands to the executor: which rows of which fields make up a batch, and what was computed."""
 
+import weakref
+from collections.abc import Callable
+from typing import Any
+
 from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._sampling.steps import Steps
 
@@ -7,13 +11,21 @@ from mmreplay._sampling.steps import Steps
 class Rows:
     """Stands for copies of some fields of one task: in the batch itself, or in its group `under`."""
 
-    __slots__ = ("fields", "gatherer", "key", "under")
+    __slots__ = ("_steps", "derived", "fields", "gatherer", "key", "under")
 
     def __init__(self, steps: Steps, paths: tuple[Path, ...], under: str | None = None) -> None:
         self.fields = {path: steps.fields[path] for path in paths}
         self.under = under
         self.gatherer = steps.gatherer(paths)
         self.key = repr((under, paths))  # The same for other tasks' rows that go into the same arrays.
+        self._steps: Callable[[], Any] = weakref.ref(steps)  # Their cache holds this.
+        self.derived: dict[object, Any] = {}  # For what executors work out once.
+
+    @property
+    def steps(self) -> Steps:
+        """They live while a batch is being made."""
+        steps: Steps = self._steps()
+        return steps
 
 
 Plan = list[tuple[Rows | Path, Array]]

@@ -6,11 +6,13 @@ the overhang.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask
 from mmreplay._format.links import MAX_ID
+from mmreplay._sampling.crowd import Crowd
 from mmreplay._sampling.steps import Reals, Rule, Steps
 from mmreplay.errors import ArgumentError
 
@@ -47,9 +49,9 @@ def by_source(sources: Ids) -> Iterator[tuple[int, Ids]]:
     counts = np.bincount(sources)
     # Narrow integers are sorted by radix.
     order = np.argsort(sources.astype(np.min_scalar_type(len(counts))), kind="stable")
-    offset = 0
-    for source in np.flatnonzero(counts).tolist():
-        yield source, order[offset : (offset := offset + int(counts[source]))]
+    offset, found = 0, np.flatnonzero(counts)
+    for source, count in zip(found.tolist(), counts[found].tolist(), strict=True):
+        yield source, order[offset : (offset := offset + count)]
 
 
 class Slots:
@@ -57,8 +59,15 @@ class Slots:
 
     __slots__ = ("alone", "first", "last", "rule", "steps", "variants")
 
-    def __init__(self, steps: Steps, rule: Rule | None, newest: int | None, alone: bool) -> None:
-        start, stop = steps.stored_bounds()
+    def __init__(
+        self,
+        steps: Steps,
+        rule: Rule | None,
+        newest: int | None,
+        alone: bool,
+        bounds: tuple[int, int] | None = None,
+    ) -> None:
+        start, stop = bounds or steps.stored_bounds()
         self.steps = steps
         self.rule = rule
         self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
@@ -91,6 +100,34 @@ class Slots:
         if len(slots) <= max((self.last - self.first) // 8, _SCAN_SLOTS):
             self.steps.remember(key, known)
         return slots
+
+
+class CrowdSlots(Sequence[Slots]):
+    """Those of each task in a crowd, made when they are asked for."""
+
+    def __init__(self, crowd: Crowd, rule: Rule | None, newest: int | None) -> None:
+        self._crowd, self._options = crowd, (rule, newest, False)
+        self._made: dict[int, Slots] = {}
+        variants = self[int(crowd.stops.argmax())].variants  # It refuses what would overflow.
+        starts = crowd.starts if newest is None else np.maximum(crowd.starts, crowd.stops - newest)
+        self.ranges = starts * variants, crowd.stops * variants
+
+    def __len__(self) -> int:
+        return len(self._crowd)
+
+    def __getitem__(self, index: Any) -> Any:
+        if (slots := self._made.get(index)) is None:
+            crowd = self._crowd
+            steps, bounds = crowd[index], (crowd.starts.item(index), crowd.stops.item(index))
+            slots = self._made[index] = Slots(steps, *self._options, bounds)
+        return slots
+
+
+def ranges_of(sources: Sequence[Slots]) -> tuple[Ids, Ids]:
+    """(each one's `first`, each one's `last`)."""
+    if isinstance(sources, CrowdSlots):
+        return sources.ranges
+    return np.array([source.first for source in sources]), np.array([source.last for source in sources])
 
 
 def judge(sources: Sequence[Slots], drawn: Drawn) -> Mask | None:

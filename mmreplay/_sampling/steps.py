@@ -88,6 +88,28 @@ class Gatherer(Protocol):
         """Into an array for each field: from row `offset` on, or to the rows `places`."""
 
 
+class Frames(Protocol):
+    """The values of a field as stacks of frames, each of which may be in many."""
+
+    @property
+    def pool(self) -> str:
+        """The same for the fields of a task that have the same frames."""
+
+    @property
+    def reach(self) -> int:
+        """The most steps back that a frame may have been stored."""
+
+    @property
+    def lanes(self) -> int:
+        """A frame's number, divided by this, is the id of the step that stored it."""
+
+    def references(self, ids: Ids) -> Ids:
+        """The numbers of each step's frames, along a new last axis. -1 for padding."""
+
+    def gather(self, numbers: Ids, out: Array) -> None:
+        """The bytes of each of those frames into a row of `out`; zeros for -1."""
+
+
 class Steps(Protocol):
     """One task, with the fields that it has now. Safe between threads."""
 
@@ -98,6 +120,16 @@ class Steps(Protocol):
     notices: Notices
     cache: dict[object, Any]  # For whatever is derived from the fields.
     bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
+    is_retired: bool = False  # Whether another has taken its place, or the task is gone.
+
+    @property
+    def capacity(self) -> int | None:
+        return None
+
+    @property
+    def revision(self) -> int:
+        """While it is the same, an id stands for the same immutable values."""
+        return 0
 
     @property
     def links(self) -> Links: ...
@@ -107,6 +139,10 @@ class Steps(Protocol):
         """Raises an ArgumentError if the task has none."""
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer: ...
+
+    def frames(self, path: Path) -> Frames | None:
+        """None unless the field's values are made of them."""
+        return None
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         """One field's values for a run of steps, by a way that suits long runs."""

@@ -202,8 +202,10 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             >>> buffer.sample_tasks(5, 32)["obs"].shape
             (5, 32, 3)
         """
+        return self._draw_tasks(Request(self._random, view, pick, fields, out), tasks, n)
+
+    def _draw_tasks(self, request: Request, tasks: int | Iterable[str], n: int) -> Batch:
         n = whole_number("n", n, 0, MAX_BATCH)
-        request = Request(self._random, view, pick, fields, out)
         if isinstance(chosen := mixing.checked_tasks(tasks, n), int):
             return self._with_all_tasks(lambda names: self._draw_some(request, list(names), chosen, n))
         return self._draw_each(request, chosen, n)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, as_ids, flatten, real_number, whole_number
 from mmreplay._base.conversion import conform_priorities, merged
+from mmreplay._base.tensors import on_host
 from mmreplay._format.record import MAX_ALPHA
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.choice import FieldNames
@@ -149,7 +150,8 @@ class AnyTask(Source, Sink):
             >>> task.add_field("value", mr.Field((), "float32", default=0, mutable=True))
             >>> task.update([3, 4], value=[0.5, 0.25])
         """
-        self._update(as_ids(ids), flatten(merged(values, more)))
+        ids, values = on_host(ids, merged(values, more))
+        self._update(as_ids(ids), flatten(values))
 
     def prioritize(self, alpha: float = 0.6) -> None:
         """Switch priorities on, for `Prioritized`. Stored steps start at 1; calling it again does nothing.

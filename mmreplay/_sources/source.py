@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -22,7 +22,8 @@ Totals = Callable[[], tuple[int, int]]
 class Source(metaclass=Public):
     """Whatever batches are drawn from: a task or a buffer, local or sharded. For annotations."""
 
-    _PREFETCH: ClassVar[int] = 2
+    _PREFETCH = 2
+    _ITERATOR = Batches
 
     @property
     @abstractmethod
@@ -31,8 +32,8 @@ class Source(metaclass=Public):
     @abstractmethod
     def _draw(self, request: Request, n: int) -> Batch: ...
 
-    def _draw_plainly(self, n: int) -> Batch | None:
-        """`_draw` with no options, if there is a quicker way to it and nothing is amiss."""
+    def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
+        """`_draw` with no option but `out`, if there is a quicker way to it and nothing is amiss."""
         return None
 
     def _sampler(self, request: Request, n: int, prefetch: int) -> Callable[[], Batch]:
@@ -72,12 +73,12 @@ class Source(metaclass=Public):
             >>> batch["obs"].shape, batch["ids"].shape
             ((32, 3), (32,))
         """
-        is_plain = view is None and pick is None and fields is None and out is None
+        is_plain = view is None and pick is None and fields is None
         if (
             is_plain
             and type(n) is int
             and 0 <= n < MAX_BATCH
-            and (batch := self._draw_plainly(n)) is not None
+            and (batch := self._draw_plainly(n, out)) is not None
         ):
             return batch
         return self._draw(Request(self._random, view, pick, fields, out), whole_number("n", n, 0, MAX_BATCH))
@@ -120,7 +121,7 @@ class Source(metaclass=Public):
     def _batches(self, request: Request, n: int, prefetch: int | None, *pace: Any) -> Batches:
         n = whole_number("n", n, 0, MAX_BATCH)
         prefetch = self._PREFETCH if prefetch is None else whole_number("prefetch", prefetch, 0, 1024)
-        return Batches(self._sampler(request, n, prefetch), n, self._totals(request), prefetch, *pace)
+        return self._ITERATOR(self._sampler(request, n, prefetch), n, self._totals(request), prefetch, *pace)
 
     @abstractmethod
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:

@@ -1,4 +1,4 @@
-"""Random rows that are not in memory, beside TorchRL's memmap storage and the disk itself."""
+"""Random rows that are not in memory, beside TorchRL's storage, a plain map and the disk itself."""
 
 import ctypes
 import json
@@ -30,11 +30,27 @@ def run(directory: Path, report: Report) -> None:
     table = []
     for rows in (stacks[:, -1].copy(), stacks):
         (directory / "rows").mkdir()
-        ours, torchrl, fio = compare(directory / "rows", rows)
+        ours, torchrl, plain, fio = compare(directory / "rows", rows)
         shutil.rmtree(directory / "rows")
-        ratios = report.at_least(ours / torchrl, 10), report.at_least(100 * ours / fio, 90, "%")
-        table.append([f"{rows[0].nbytes / 1000:.0f} kB", *map(number, (ours, torchrl, fio)), *ratios])
-    report.table(["rows a second", "mmreplay", "TorchRL memmap", "fio", "against TorchRL", "of fio"], table)
+        ratios = (
+            report.at_least(ours / torchrl, 10),
+            report.at_least(ours / plain, 10),
+            report.at_least(100 * ours / fio, 90, "%"),
+        )
+        table.append([f"{rows[0].nbytes / 1000:.0f} kB", *map(number, (ours, torchrl, plain, fio)), *ratios])
+    report.table(
+        [
+            "rows a second",
+            "mmreplay",
+            "TorchRL memmap",
+            "`np.memmap`",
+            "fio",
+            "against TorchRL",
+            "against `np.memmap`",
+            "of fio",
+        ],
+        table,
+    )
 
 
 def drop_from_cache(directory: Path) -> None:
@@ -62,16 +78,25 @@ def compare(directory: Path, rows: np.ndarray) -> list[float]:
         with mr.open(directory / "ours", "r") as buffer:
             return 256 * batches / seconds(lambda: all(buffer["rows"].sample(256) for _ in range(batches)))
 
-    def torchrl() -> float:
+    (file,) = (directory / "torchrl").rglob("obs.memmap")
+
+    def forget() -> None:
         tensor = peer.storage._storage["obs"]
         ctypes.CDLL(None).madvise(
             ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), mmap.MADV_DONTNEED
         )
         drop_from_cache(directory)
+
+    def torchrl() -> float:
+        forget()
         return 512 / seconds(lambda: (peer.sample(256), peer.sample(256)))
 
+    def plain() -> float:
+        forget()
+        mapped, ids = np.memmap(file, np.uint8, "r").reshape(count, -1), np.random.randint(count, size=512)
+        return 512 / seconds(lambda: mapped[ids])
+
     def fio() -> float:
-        (file,) = (directory / "torchrl").rglob("obs.memmap")
         options = f"--rw=randread --direct=1 --ioengine=libaio --iodepth=64 --bs={-(-row_bytes // 4096) * 4}k"
         command = [
             "fio",
@@ -88,6 +113,6 @@ def compare(directory: Path, rows: np.ndarray) -> list[float]:
         time.sleep(REST_S)
         return call()
 
-    runs = [[rested(call) for call in (ours, torchrl, fio)] for _ in range(5)]
+    runs = [[rested(call) for call in (ours, torchrl, plain, fio)] for _ in range(5)]
     # The disk's speed is the most that it was seen to give, so each has its best turn.
     return np.max(runs, axis=0).tolist()

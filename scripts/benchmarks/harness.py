@@ -15,30 +15,33 @@ from pathlib import Path
 
 import numpy as np
 
+import mmreplay as mr
+
 OBS, ACTIONS = 17, 6
+WIDE = (160, 61)  # A humanoid's: 32,768 steps are 50 MB.
 STEPS = 1_000_000
 EPISODE_STEPS = 1000
 
 
-def states(count: int, seed: int = 0) -> dict[str, np.ndarray]:
-    """Steps of a locomotion task: 166 bytes each."""
+def states(count: int, seed: int = 0, widths: tuple[int, int] = (OBS, ACTIONS)) -> dict[str, np.ndarray]:
+    """Steps of a locomotion task: 166 bytes each, with the usual widths of observations and actions."""
     rng = np.random.default_rng(seed)
     return {
-        "obs": rng.standard_normal((count, OBS), np.float32),
-        "actions": rng.standard_normal((count, ACTIONS), np.float32),
+        "obs": rng.standard_normal((count, widths[0]), np.float32),
+        "actions": rng.standard_normal((count, widths[1]), np.float32),
         "rewards": rng.standard_normal(count, np.float32),
-        "next_obs": rng.standard_normal((count, OBS), np.float32),
+        "next_obs": rng.standard_normal((count, widths[0]), np.float32),
         "terminals": np.zeros(count, bool),
         "truncations": np.arange(count) % EPISODE_STEPS == EPISODE_STEPS - 1,
     }
 
 
-def numpy_sampler(steps: Mapping[str, np.ndarray], seed: int | None) -> Callable[[], object]:
-    """Batches of 256 from arrays of `STEPS` rows, by `take`."""
-    rng = np.random.default_rng(seed)
+def numpy_sampler(steps: Mapping[str, np.ndarray], seed: int | None, n: int = 256) -> Callable[[], object]:
+    """Batches from arrays, by `take`."""
+    rng, count = np.random.default_rng(seed), len(steps["obs"])
 
     def take() -> object:
-        ids = rng.integers(STEPS, size=256)
+        ids = rng.integers(count, size=n)
         return {name: array.take(ids, axis=0) for name, array in steps.items()}
 
     return take
@@ -85,6 +88,20 @@ def require_free(directory: Path, gigabytes: float) -> None:
         raise SystemExit(f"this needs {gigabytes:.0f} GB in {directory}, which has {free:.0f}; see --dir")
 
 
+def require_memory(gigabytes: float) -> None:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    free = next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable")) * 1024 / 1e9
+    if free < gigabytes:
+        raise SystemExit(f"this needs {gigabytes:.0f} GB of memory, and {free:.0f} are free")
+
+
+def fields_of(steps: Mapping[str, np.ndarray], **obs_options: object) -> dict[str, mr.Field]:
+    return {
+        name: mr.Field(array.shape[1:], array.dtype, **(obs_options if name == "obs" else {}))
+        for name, array in steps.items()
+    }
+
+
 def disk_bytes(path: Path) -> int:
     return int(subprocess.check_output(["du", "-sk", path]).split()[0]) * 1024
 
@@ -104,9 +121,10 @@ def machine(directory: Path) -> str:
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
     virtual = " (a virtual machine)" * any(" hypervisor" in line for line in lines)
     file_system = subprocess.check_output(["df", "--output=fstype", directory], text=True).split()[-1]
-    peers = ("numpy", "cpprb", "stable-baselines3", "torchrl", "ray")
+    installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
+    peers = ("numpy", "cpprb", "stable-baselines3", "torchrl", "flashbax", "ray")
     return (
         f"{os.cpu_count()} cores of {cpu}{virtual}, {memory_bytes() / 2**30:.0f} GiB, {file_system}, "
         f"Linux {platform.release().split('-')[0]}, Python {platform.python_version()}; "
-        f"{', '.join(f'{name} {metadata.version(name)}' for name in peers)}."
+        f"{', '.join(f'{name} {installed[name]}' for name in peers if name in installed)}."
     )

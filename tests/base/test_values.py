@@ -253,3 +253,22 @@ def test_the_kernels_shortcuts_agree_with_the_general_conversion(buffer):
             assert found.dtype.kind in "fc" or found.item() == np.asarray(value).item()
 
     check()
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint8", "int32", "uint64", "float16", "float32", "float64"]
+)
+@pytest.mark.parametrize("form", [list, tuple, np.array])
+def test_whole_numbers_are_stored_exactly_or_not_without_a_word(buffer, dtype, form):
+    for number, value in enumerate(
+        [0, 1, 2, -1, 127, 128, 256, -129, 2049, 2**24 + 1, 2**31, 2**53 + 1, -(2**63)]
+    ):
+        task = buffer.task(str(number), fields={"x": mr.Field(2, dtype)})
+        with np.errstate(all="ignore"):
+            is_held = np.array(value).astype(dtype).item() == value
+        if is_held:
+            task.add(x=form([1, value]))
+            assert task.read()["x"].tolist() == [[1, value]]
+        else:
+            with pytest.raises((errors.ArgumentError, errors.DataWarning)):
+                task.add(x=form([1, value]))

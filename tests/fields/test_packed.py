@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import system
 from mmreplay._fields import entries
 from mmreplay._format.documents import sealed
 from tests.engine.durability.test_commit import Spy, record
@@ -173,7 +172,7 @@ def test_large_batches_decode_on_several_threads(buffer, monkeypatch, codec):
     threads = set()
     real = entries._frames
     monkeypatch.setattr(entries, "_frames", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
-    monkeypatch.setattr(system, "usable_cores", lambda: 3)
+    monkeypatch.setenv("MMREPLAY_NUM_THREADS", "3")
     if " " in codec:
         monkeypatch.setattr("zstandard.backend_features", set())
     task = buffer.task("a", fields={"x": mr.Field(1000, "int64", codec=codec.split()[0])})

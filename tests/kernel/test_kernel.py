@@ -121,3 +121,69 @@ def test_appending_checks_streams_and_counts(buffer):
     # -1 has other causes too. With the right count, the same steps are stored.
     assert append(core.Streams(1), steps, 2, np.array([0, 0]), np.zeros(2, np.uint8)) == 10
     assert_holds(task, 0, 12)
+
+
+def test_every_cpu_adds_a_block_of_masses_alike():
+    rng = np.random.default_rng(0)
+    odd = np.array([0.0, -0.0, np.nan, np.inf, -1, 1e-45, 3.4e38], np.float32)
+    for _ in range(300):
+        block = np.where(
+            rng.random(32) < 0.2, rng.choice(odd, 32), rng.lognormal(0, 9, 32).astype(np.float32)
+        )
+        counted = np.where(
+            block.view(np.uint32) == 0, 7, np.where(np.isfinite(block) & (block > 0), block, 0)
+        )
+        assert core.block_quarters(block, 7, False) == core.block_quarters(block, 7, True)
+        np.testing.assert_allclose(core.block_quarters(block, 7, False), counted.astype(float).cumsum()[7::8])
+
+
+def test_places_in_a_ring():
+    ids, out = np.array([17, -1, 26, 20, 19]), np.empty(5, np.int64)
+    assert core.extent(ids) == (17, 27) and core.extent(ids[1:2])[0] > core.extent(ids[1:2])[1]
+    core.ring_places(ids, 17, 27, 10, out)
+    assert out.tolist() == [7, 10, 6, 0, 9]
+    for arguments in (
+        (ids, 18, 27, 10, out),
+        (ids, 17, 26, 10, out),
+        (ids, 17, 27, 9, out),
+        (ids, 17, 27, 10, out[:4]),
+        (ids * 0 - 2, 17, 27, 10, out),
+    ):
+        with pytest.raises(ValueError, match="ring"):
+            core.ring_places(*arguments)
+
+
+def test_a_memory_of_frames_checks_its_sizes():
+    memory, frames, streams = core.FrameMemory(2, 3), np.ones((4, 2, 3), np.uint8), np.zeros(4, np.int64)
+    references = np.empty((1, 4, 2), np.int64)
+    for stacks, own, out in (
+        ((frames[:3],), streams, references),
+        ((frames[:, ::-1],), streams, references),
+        ((frames, frames), streams, np.empty((2, 4, 2), np.int64)),
+        ((frames,), streams - 1, references),
+        ((frames,), streams[:3], references),
+    ):
+        with pytest.raises(ValueError, match=r"fit|no such stream"):
+            memory.match(stacks, own, 0, 2, out)
+    data, sizes = memory.match((frames,), streams, 0, 2, references)
+    assert (data, sizes[:, 0].tolist()) == (bytes([1] * 6), [3, -1, -1, 3])  # The first falls out of reach.
+    with pytest.raises(ValueError, match="have not been stored"):
+        memory.remember((frames,), streams, references)
+
+
+def test_a_gather_across_tasks_checks_its_sources(buffer):
+    for name, width in (("a", 3), ("b", 3), ("c", 4)):
+        buffer.task(name).extend(numbered(0, 10, width))
+    gatherers = tuple(buffer[name]._handle.log().everything for name in "abc")
+    for sources, ids in (
+        ([0, 3], [1, 2]),
+        ([0, -1], [1, 2]),
+        ([0], [1, 2]),
+        ([0, 2], [1, 2]),
+        ([0, 1], [1, 10]),
+        ([0], [-1]),
+    ):
+        with pytest.raises((ValueError, LookupError), match=r"one source|differ|not stored"):
+            core.gather_across(gatherers, np.array(sources), np.array(ids), {})
+    core.gather_across(gatherers, np.array([1, 0]), np.array([9, 2]), batch := {})
+    assert batch["actions"].tolist() == [9, 2]

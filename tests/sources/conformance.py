@@ -94,7 +94,7 @@ class Sources:
             (1, {"view": mr.Recent(1)}, errors.ArgumentTypeError, "view must be"),
             (1, {"pick": "recent"}, errors.ArgumentTypeError, "pick must be"),
             (1, {"fields": "absent"}, errors.ArgumentError, "no field absent"),
-            (1, {"out": {}}, errors.ArgumentError, "out must hold"),
+            (1, {"out": {}}, errors.ArgumentError, "out must hold|out= fills"),
             (1, {"view": mr.Sequence(8)}, errors.EmptyError, "no episode with 8 stored steps"),
         ],
     )

@@ -39,7 +39,7 @@ def create_task(
     _remove_orphan(root, catalog, name)
     catalog = root.admit(record)
     nodes.install(root, documents, also_sync=[_new_cursor(root, record), RUNTIME])
-    _list(root, catalog, record)
+    root.list_task(catalog, record)
 
 
 def adopt_task(root: Root, source_path: str, name: str) -> None:
@@ -61,7 +61,7 @@ def adopt_task(root: Root, source_path: str, name: str) -> None:
     root.replace({METADATA: replace(catalog, next_task_id=record.id + 1).encode()})
     root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
     root.directory.sync([_new_cursor(root, record), RUNTIME, "."])
-    _list(root, catalog, record)
+    root.list_task(catalog, record)
 
 
 def _require_room(catalog: Catalog) -> None:
@@ -83,11 +83,6 @@ def create_cursor(root: Root, record: Record) -> core.Cursor:
     cursor.committed = (record.start, record.stop)
     cursor.closed_stop = record.stop
     return cursor
-
-
-def _list(root: Root, catalog: Catalog, record: Record) -> None:
-    task_ids = {**catalog.task_ids, record.name: record.id}
-    root.replace({METADATA: replace(catalog, task_ids=task_ids, next_task_id=record.id + 1).encode()})
 
 
 def drop_task(root: Root, name: str) -> None:

@@ -159,11 +159,11 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
         new.values.add_digests(digests, values, added, -1)
         rows: dict[ArraySpec, Array] = {}
         for name, encoded in new.values.encode(
-            added, NewSteps(values, [0] * (last - first), first), memory
+            added, NewSteps(values, np.zeros(last - first, np.int64), first), memory
         ).items():
             if encoded.pack is not None:
                 encoded.pack.write_at(first, True)
-            memory[name] = encoded.remember(first)
+            memory[name] = encoded.remember()
             rows |= {layout.stored[path].array: own for path, own in encoded.rows.items()}
         for index, content in (
             (layout.amends, digests),

@@ -19,6 +19,7 @@ from mmreplay._engine.durability.worker import Worker
 from mmreplay._engine.live import ballast
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.survey import FileSurvey, Survey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
 from mmreplay.errors import ClosedError, DamagedError, Error, FormatError, ReadOnlyError, UnknownTaskError
@@ -27,6 +28,8 @@ _T = TypeVar("_T")
 
 _TICK_S = 0.05
 _RELEASE_EVERY_S = 1.0
+# While nothing is written, a look for large writes comes this much later for each task.
+_IDLE_S_A_TASK = 50e-6
 _RETRY_AFTER_S = 1.0
 # Uncommitted rows bound the time that recovery takes, and the disk that evicted chunks hold.
 _MOST_UNCOMMITTED_BYTES = 256 << 20
@@ -45,10 +48,13 @@ class Store:
         self.root = root = Root(path, mode)
         self._locks = root.locks.file
         self._logs: dict[int, Log] = {}
+        self._changes_of_logs = 0
+        self._surveyed = (0, Survey(()))
+        self._elsewhere: FileSurvey | None = None
         self._failure: Exception | None = None
         self._sync_every_s = sync_every_s
         self._synced_at = self._released_at = time.monotonic()
-        self._retry_at = 0.0
+        self._retry_at = self._look_at = 0.0
         self._prepared = False
         tick_s = min(_TICK_S, (sync_every_s or _TICK_S) / 2) if root.writable else _RELEASE_EVERY_S
         self._worker = Worker(self._tick, tick_s)
@@ -115,13 +121,21 @@ class Store:
             log = (attach_writer if self.root.writable else attach_reader)(self.root, name, task_id, previous)
         except (UnknownTaskError, FormatError):  # A newer release may have given it a feature.
             if self._logs.pop(task_id, None) is not None and previous is not None:
-                previous.release()
+                self._changes_of_logs += 1
+                previous.retire()
                 previous.cursor.detach()
             raise
         self._logs[task_id] = log
+        self._changes_of_logs += previous is not log
         if previous is not None and previous is not log:
-            previous.release()
+            previous.retire()
         return log
+
+    def _survey(self) -> Survey:
+        """Of the attached logs. For the worker alone."""
+        if self._surveyed[0] != (changes := self._changes_of_logs):
+            self._surveyed = changes, Survey(self._logs.values())
+        return self._surveyed[1]
 
     def _attached_logs(self) -> list[Log]:
         logs = []
@@ -205,10 +219,13 @@ class Store:
     def _uncommitted_elsewhere(self) -> list[tuple[str, int]]:
         """The tasks with uncommitted steps that only other processes have used."""
         tasks = []
-        for name, task_id in self.root.catalog().task_ids.items():
+        task_ids, attached, survey = self.root.catalog().task_ids, self._survey(), self._elsewhere
+        if survey is None or survey.task_ids is not task_ids or survey.attached is not attached:
+            survey = self._elsewhere = FileSurvey(task_ids, attached)
+        for name, task_id in survey.unsettled(self.root.directory):
             # The damage of a task that this handle has never used is not its concern.
             with suppress(DamagedError):
-                if task_id not in self._logs and has_uncommitted_steps(self.root, task_id):
+                if has_uncommitted_steps(self.root, task_id):
                     tasks.append((name, task_id))
         return tasks
 
@@ -240,7 +257,7 @@ class Store:
         now = time.monotonic()
         if now - self._released_at >= _RELEASE_EVERY_S:
             self._released_at = now
-            for log in list(self._logs.values()):
+            for log in self._survey().moved_on():
                 # Whatever is wrong, the next call on the task will meet it too.
                 with suppress(Exception):
                     log.release_evicted()
@@ -256,18 +273,22 @@ class Store:
                 self._retry_at = time.monotonic() + _RETRY_AFTER_S
 
     def _commit_if_due(self, now: float) -> None:
-        logs = list(self._logs.values())
         durable = self._sync_every_s is not None
         if self._sync_every_s is not None and now - self._synced_at >= self._sync_every_s:
             self._synced_at = now
-            if not all(map(is_committed, logs)) or self._uncommitted_elsewhere():
+            survey = self._survey()
+            is_settled = all(log.swept for log in survey.logs) and all(map(is_committed, survey.unsettled()))
+            if not is_settled or self._uncommitted_elsewhere():
                 self._locked(self.commit_all)
-        elif any(_is_heavy(log, durable) for log in logs):
-            self._locked(
-                lambda: self._commit(
-                    [log for log in self._attached_logs() if _is_heavy(log, durable)], self._durable
+        elif now >= self._look_at:
+            if not (unsettled := self._survey().unsettled()):
+                self._look_at = now + len(self._logs) * _IDLE_S_A_TASK
+            elif any(_is_heavy(log, durable) for log in unsettled):
+                self._locked(
+                    lambda: self._commit(
+                        [log for log in self._attached_logs() if _is_heavy(log, durable)], self._durable
+                    )
                 )
-            )
 
     # The end
 
@@ -297,8 +318,9 @@ class Store:
         finally:
             for log in self._logs.values():
                 log.cursor.detach()
-                log.release()
+                log.retire()
             self._logs.clear()
+            self._surveyed, self._elsewhere = (self._changes_of_logs, Survey(())), None
             self.root.close()
             self._worker.stop()
             _open_stores.discard(self)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import Gatherer, Rule, Steps
+from mmreplay._sampling.steps import Frames, Gatherer, Rule, Steps
 from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
@@ -55,7 +55,7 @@ class Log(Steps):
         self.cache = {}
         # For a reader that could not trust the live cursor: what its file held at the time.
         self.distrusted: tuple[bytes | None] | None = None
-        self.swept = False
+        self.swept = self.is_retired = False
 
     @property
     def defined(self) -> Layout:
@@ -81,6 +81,10 @@ class Log(Steps):
 
     # As `Steps`
 
+    @property
+    def revision(self) -> int:
+        return self.cursor.known_revision
+
     @lazy
     def links(self) -> core.Links:
         return core.Links(self.columns[self.defined.links], self.columns[self.defined.forward])
@@ -100,6 +104,9 @@ class Log(Steps):
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer:
         return self.values.gatherer(paths)
+
+    def frames(self, path: Path) -> Frames | None:
+        return cast("Frames | None", self.values.kinds[path].shared_frames(self.columns))
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         return self.values.read(path, start, stop, out)
@@ -177,6 +184,10 @@ class Log(Steps):
     def release(self) -> None:
         for array in self.arrays:
             self.columns[array].release(MAX_ID)
+
+    def retire(self) -> None:
+        self.is_retired = True
+        self.release()
 
 
 def private_log(

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
-from functools import lru_cache
 
 import numpy as np
 
@@ -35,8 +34,6 @@ _DOCUMENTS_AT_ONCE = 256
 # It is an empty array to Zarr, which does not look at the files beside an array's document.
 RUNTIME_DOCUMENT = array_document(["none"], [0], np.dtype("uint8"), 1)
 
-_decode_catalog = lru_cache(maxsize=8)(Catalog.decode)
-
 
 class Root:
     """Reading is safe between threads. Whoever writes holds the metadata lock."""
@@ -44,6 +41,7 @@ class Root:
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
         self.writable = mode != "r"
+        self._known: tuple[bytes, Catalog] | None = None  # The last catalog, and its document.
         # A restore may put another directory in this one's place, until the lock is held.
         for _ in attempts():
             if self._open(mode):
@@ -119,7 +117,11 @@ class Root:
         return content
 
     def catalog(self) -> Catalog:
-        return _decode_catalog(self.read(METADATA), self.path)
+        """The same object for as long as its document is the same."""
+        content, known = self.read(METADATA), self._known
+        if known is None or known[0] != content:
+            self._known = known = content, Catalog.decode(content, self.path)
+        return known[1]
 
     def task_id(self, name: str, expected_id: int | None = None) -> int:
         """The id of the task of that name. With `expected_id`, a later task of the same name will not do."""
@@ -167,6 +169,11 @@ class Root:
                 if not (urgent and ballast.is_disk_full(error)):
                     raise
                 self._replace_on_ballast(some, later)
+
+    def list_task(self, catalog: Catalog, record: Record) -> None:
+        catalog = catalog.with_task(record.name, record.id)
+        self.replace({METADATA: (content := catalog.encode())})
+        self._known = content, catalog
 
     def admit(self, record: Record) -> Catalog:
         """Take the buffer to format 2 if the record needs that, before it is written. Returns the catalog."""

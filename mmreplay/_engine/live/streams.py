@@ -34,7 +34,7 @@ class Streams:
             return -1
         if not (paths := log.values.encoded):
             return log.appender.append(self.tails, nest(values.items()), count, envs, jumps)
-        new = NewSteps(values, [0] * count if envs is None else envs.tolist(), log.bounds()[1])
+        new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
         encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
         log.values.add_digests(digests := np.zeros(count, np.uint32), values, paths)
         rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
@@ -43,7 +43,5 @@ class Streams:
         packs = tuple(each.pack for each in encoded.values() if each.pack is not None)
         first = log.appender.append(self.tails, nest(rows.items()), count, envs, jumps, packs, digests)
         # After a failure it starts afresh, in case other writers had pushed a frame out of reach.
-        self._memory = (
-            {lineage: {name: e.remember(first) for name, e in encoded.items()}} if first >= 0 else {}
-        )
+        self._memory = {lineage: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}
         return first

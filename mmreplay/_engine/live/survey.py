@@ -1,0 +1,55 @@
+"""Looking at the live cursors of many tasks at once."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from mmreplay._base.arguments import Ids, Mask
+from mmreplay._engine.live.log import Log
+from mmreplay._format.names import cursor_name
+from mmreplay._kernel import core
+
+
+class Survey:
+    """Of some logs. Safe between threads."""
+
+    def __init__(self, logs: Iterable[Log]) -> None:
+        self.logs = list(logs)
+        self._cursors = tuple(log.cursor for log in self.logs)
+        self._starts = [np.full(len(self.logs), -1)] * 2
+
+    def bounds(self) -> tuple[Ids, Ids, bool]:
+        """(the starts, the stops, whether any log is stale). An impossible cursor is stale, and empty."""
+        starts, stops, states = core.survey(self._cursors, False)
+        return starts, stops, bool(states.any())
+
+    def unsettled(self) -> list[Log]:
+        """Those that are stale, or ahead of their last commit."""
+        return self._where(core.survey(self._cursors, True)[2] != 0)
+
+    def moved_on(self) -> list[Log]:
+        """Those that are stale, or have evicted steps since the last call but one.
+
+        Two calls name such a log, since a batch that was under way at the first may map an evicted chunk.
+        """
+        starts, _, states = core.survey(self._cursors, False)
+        before, self._starts = self._starts[0], [self._starts[1], starts]
+        return self._where((states != 0) | (starts != before))
+
+    def _where(self, mask: Mask) -> list[Log]:
+        return [self.logs[i] for i in np.flatnonzero(mask).tolist()]
+
+
+class FileSurvey:
+    """Of the tasks in `task_ids` that are not `attached`. It keeps no map or descriptor for them."""
+
+    def __init__(self, task_ids: Mapping[str, int], attached: Survey) -> None:
+        self.task_ids, self.attached = task_ids, attached
+        known = {log.id for log in attached.logs}
+        self._tasks = [task for task in task_ids.items() if task[1] not in known]
+        self._files = tuple(os.fsencode(cursor_name(task_id)) for _, task_id in self._tasks)
+
+    def unsettled(self, directory: core.Directory) -> list[tuple[str, int]]:
+        """(name, id) of those that may be ahead of their last commit."""
+        return [self._tasks[i] for i in np.flatnonzero(directory.cursors_ahead(self._files)).tolist()]

@@ -1,0 +1,62 @@
+# Looking at the cursors of thousands of tasks in one call.
+
+cdef enum:
+    IS_STALE = 1  # Or impossible; its bounds then mean nothing.
+    IS_AHEAD = 2  # Of its last commit.
+    CURSORS_AHEAD = 24
+
+
+cdef inline bint is_ahead(Live *live) noexcept nogil:
+    cdef int64_t stop = mm_load(&live.stop), capacity = max(mm_load(&live.capacity), 0)
+    return (stop != mm_load(&live.committed_stop) or stop < 0
+            or max(mm_load(&live.floor), stop - capacity) != mm_load(&live.committed_start)
+            or min(mm_load(&live.touched_from), mm_load(&live.syncing_from)) != INT64_MAX)
+
+
+def survey(tuple cursors not None, bint with_commits):
+    """(starts, stops, states), as one array. Only `with_commits` can a state have IS_AHEAD."""
+    cdef Py_ssize_t i, count = len(cursors)
+    cdef cnp.ndarray result = new_rows((3,), (count,), cnp.NPY_INT64)
+    cdef int64_t *found = id_values(result)
+    cdef Cursor cursor
+    cdef Bounds bounds
+    for i in range(count):
+        if type(cursors[i]) is not Cursor or (<Cursor>cursors[i]).live == NULL:
+            raise TypeError("only cursors can be surveyed")
+    for i in range(count):
+        if i + CURSORS_AHEAD < count:
+            mm_prefetch((<Cursor>cursors[i + CURSORS_AHEAD]).live)
+        cursor = <Cursor>cursors[i]
+        bounds = Bounds(0, 0)
+        found[2 * count + i] = ((0 if cursor.read_bounds(&bounds) and not cursor.is_stale() else IS_STALE)
+                                | (IS_AHEAD if with_commits and is_ahead(cursor.live) else 0))
+        found[i], found[count + i] = bounds.start, bounds.stop
+    return result
+
+
+cdef cnp.ndarray survey_files(Directory directory, tuple paths):
+    cdef Py_ssize_t i, count = len(paths)
+    cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
+    cdef uint8_t *found = <uint8_t *>cnp.PyArray_DATA(result)
+    cdef cnp.ndarray addresses = new_vector(count, cnp.NPY_INTP)
+    cdef const char **names = <const char **>cnp.PyArray_DATA(addresses)
+    cdef Live live
+    cdef int fd, quietly = MM_NO_ACCESS_TIME
+    cdef bytes path
+    for i in range(count):
+        path = paths[i]  # The tuple keeps it alive.
+        names[i] = path
+    cdef int root = directory.enter()
+    with nogil:
+        for i in range(count):
+            fd = open_at(root, names[i], O_RDONLY | quietly)
+            if fd < 0 and errno == EPERM:  # That flag is for a file's owner.
+                quietly = 0
+                fd = open_at(root, names[i], O_RDONLY)
+            # Out of descriptors, say: the caller's closer look will tell.
+            found[i] = fd < 0 and errno != ENOENT
+            if fd >= 0:
+                found[i] = transfer(fd, <char *>&live, <char *>&live.apart - <char *>&live, 0, False) or is_ahead(&live)
+                close(fd)
+    directory.leave()
+    return result
