@@ -13,7 +13,7 @@ from campaigns import roles, system, workload
 from campaigns.roles import LEAST_STEPS, ROLES, World
 from campaigns.system import Child, apart, require
 
-ROUNDS_A_BUFFER = 11
+ROUNDS_A_BUFFER = len(ROLES)
 
 
 def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:

@@ -13,7 +13,7 @@ from campaigns.roles import LEAST_STEPS, ROLES, World
 from campaigns.system import Child, apart, make_image, mounted
 
 ROUNDS_AN_IMAGE = 10
-_ROLES = [role for role in ROLES if role is not roles.read] + [roles.write, roles.commit] * 3
+_ROLES = [role for role in ROLES if role not in (roles.read, roles.mirror)] + [roles.write, roles.commit] * 3
 
 
 def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:

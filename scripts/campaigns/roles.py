@@ -8,7 +8,15 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns.system import require
-from campaigns.workload import CAPACITY, TASK, Ledger, Stream, check_path, create, sample
+from campaigns.workload import CAPACITY, TASK, Ledger, Stream, check_batch, check_path, create, sample
+from mmreplay._base.arguments import flatten, nest
+
+try:
+    from mmreplay.integrations.torch import OnDevice, _routes
+
+    _routes.WIDE_BYTES = 64  # So that these small frames are mirrored as frames.
+except ImportError:
+    OnDevice = None
 
 LEAST_STEPS = CAPACITY // 2
 
@@ -71,6 +79,17 @@ def read(world: World, rng: random.Random, number: int) -> None:
         sample(task)
 
 
+def mirror(world: World, rng: random.Random, number: int) -> None:
+    """Fills a mirror, and draws from it while it and others write. Without PyTorch, from the task."""
+    stream = Stream(task := world.open()[1], world.ledger, number)
+    source = task if OnDevice is None else OnDevice(task, "cpu", resident=True)
+    for _ in range(10):
+        stream.write(rng.choice((1, 30)))
+        for batch in (source.sample(32), source.sample(8, view=mr.Sequence(3))):
+            check_batch(arrays := nest((path, np.asarray(value)) for path, value in flatten(batch).items()))
+            world.ledger.compare({name: arrays[name].ravel() for name in ("ids", "writer", "count")})
+
+
 def update(world: World, rng: random.Random, number: int) -> None:
     task = world.open()[1]
     if "value" not in task.fields:
@@ -122,6 +141,7 @@ ROLES = {
     commit: 400,
     recover: 80,
     read: 200,
+    mirror: 300,
     update: 250,
     resize: 200,
     change_fields: 500,

@@ -91,6 +91,21 @@ class TestSink(Sinks):
     def sink(self, own_buffer, request):
         return own_buffer.task(request.node.name)
 
+    def test_a_device_takes_it_streamed(self, own_buffer, sink):
+        from mmreplay.integrations.torch import OnDevice
+        from tests.integrations.devices import Bus, assert_identical, tensors_of
+
+        with Bus() as bus:
+            on_device, tensors = OnDevice(sink, "meta"), tensors_of(steps(), "meta")
+            ids, _, fetched = bus.count(lambda: on_device.extend(tensors))
+            batch, sent, _ = bus.count(lambda: on_device.read(ids, view=mr.History(2)))
+            assert_identical(batch, sink.read(ids, view=mr.History(2)), "meta")
+        assert (len(fetched), len(sent)) == (1, 1)
+        with OnDevice(sink, "cpu").batches(9) as batches:
+            assert_identical(batch := next(batches), sink.read(batch["ids"]))
+        with pytest.raises(errors.ArgumentError, match="for a sharded one, leave it out"):
+            OnDevice(own_buffer, "cpu", resident=True)
+
     def test_what_needs_an_order_is_refused(self, sink):
         import gymnasium
 

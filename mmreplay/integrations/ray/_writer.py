@@ -16,6 +16,7 @@ from mmreplay._base import conversion
 from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.tensors import on_host
 from mmreplay._receipts import SERIAL_BITS, Write
 from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
@@ -73,10 +74,9 @@ class ShardedWriter(Closing):
     ) -> None:
         """Like `Writer.add`, with `step` or `values`, and `where`. It has no id, and is sent in 0.2 s."""
         leading = () if self.num_envs is None else (self.num_envs,)
+        values, where = on_host(conversion.merged(step, values), where)
         with self._lock:
-            row_bytes = self._take(
-                conversion.merged(step, values), leading, conversion.checked_mask(where, self.num_envs)
-            )
+            row_bytes = self._take(values, leading, conversion.checked_mask(where, self.num_envs))
             if self._waiting_steps >= min(_BATCH_STEPS, _BATCH_BYTES // row_bytes):
                 self._send_and_warn()
             elif self._timer is None:
@@ -86,7 +86,7 @@ class ShardedWriter(Closing):
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
         """Like `Writer.extend`, with `steps` or `values`. It waits for the shard, and returns the ids."""
-        values = conversion.merged(steps, values)
+        (values,) = on_host(conversion.merged(steps, values))
         leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
         with self._lock:
             self._take(values, leading, None)

@@ -244,7 +244,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         returns = (rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32) * mask).sum(axis=1)
         batch = task.read(ids, fields=_FROM_FIRST) | task.read(windows["ids"].max(axis=1), fields=_FROM_LAST)
         discounts = self.gamma ** mask.sum(axis=1, keepdims=True).astype(np.float32)
-        return converter.samples(batch, env, rewards=returns)._replace(discounts=converter.tensor(discounts))
+        return converter.samples(batch, env, rewards=returns, discounts=discounts)
 
 
 class _EpisodeEnds:

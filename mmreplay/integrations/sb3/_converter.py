@@ -20,6 +20,7 @@ from mmreplay._buffer import Buffer
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.gymnasium import space_fields
+from mmreplay.integrations.torch import to_tensors
 
 _MOST_PLANES = 32
 
@@ -120,13 +121,21 @@ class Converter(metaclass=Public):
             "truncations": timeouts,
         }
 
-    def samples(self, batch: Batch, env: VecNormalize | None = None, *, rewards: Array | None = None) -> Any:
+    def samples(
+        self,
+        batch: Batch,
+        env: VecNormalize | None = None,
+        *,
+        rewards: Array | None = None,
+        discounts: Array | None = None,
+    ) -> Any:
         """Return Stable-Baselines3's tuple of tensors for a batch.
 
         Args:
             batch: From the task.
             env: A `VecNormalize`, to normalise observations and rewards.
             rewards: To replace the batch's. They are not normalised.
+            discounts: One for each row, for n-step returns.
         """
         count = len(batch["actions"])
         obs, next_obs = (_rows(name, batch[name], self.obs_shape, count) for name in ("obs", "next_obs"))
@@ -138,19 +147,18 @@ class Converter(metaclass=Public):
         if not self.handle_timeout_termination:
             dones = dones | batch["truncations"]
         kind: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
-        return kind(
-            observations=self.tensor(obs),
-            actions=self.tensor(batch["actions"].reshape(count, *self._actions.shape)),
-            next_observations=self.tensor(next_obs),
-            dones=self.tensor(dones.astype(np.float32).reshape(count, 1)),
-            rewards=self.tensor(rewards.reshape(count, 1)),
-        )
+        arrays = {
+            "observations": obs,
+            "actions": batch["actions"].reshape(count, *self._actions.shape),
+            "next_observations": next_obs,
+            "dones": dones.astype(np.float32).reshape(count, 1),
+            "rewards": rewards.reshape(count, 1),
+        }
+        return kind(**self.tensor(arrays if discounts is None else arrays | {"discounts": discounts}))
 
     def tensor(self, value: Array | dict[str, Array]) -> Any:
         """Return the array `value` as a tensor on the device. On the CPU the two share their memory."""
-        if isinstance(value, dict):
-            return {key: self.tensor(part) for key, part in value.items()}
-        return torch.from_numpy(value).to(self.device)
+        return to_tensors({"": value}, self.device)[""]
 
 
 def _rows(name: str, value: Any, shape: Any, count: int) -> Any:

@@ -12,15 +12,18 @@ from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.views import View
 from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import checked, random_of
+from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torchrl._keys import priority_weights, to_tensordict
+from mmreplay.integrations.torch._cargo import to_tensors
+from mmreplay.integrations.torch._on_device import OnDevice, placed
+from mmreplay.integrations.torchrl._keys import for_each_step, to_tensordict
 from mmreplay.integrations.torchrl._parts import TaskSampler, TaskStorage, TaskWriter
 
 _OPTIONS = ("transform", "prefetch", "priority_key", "shared")
 
 
 def replay_buffer(
-    task: AnyTask,
+    task: AnyTask | OnDevice,
     batch_size: int | None = None,
     *,
     view: View | None = None,
@@ -31,16 +34,20 @@ def replay_buffer(
     """Return a `TensorDictReplayBuffer` whose steps, cursor and priorities are a task's, so that it resumes.
 
     Args:
-        task: A local or sharded task.
+        task: A local or sharded task, or an `OnDevice` of one.
         batch_size: The rows of a batch, unless `sample` is told.
         view, pick: As for `Task.sample`. They take the place of TorchRL's samplers.
-        device: Where the tensors go.
+        device: Where the tensors go: by default to that of an `OnDevice`, else to the CPU.
         options: Any of TorchRL's `transform`, `prefetch`, `priority_key` and `shared`.
 
     Raises:
         ArgumentError: Another option is given.
     """
-    checked("task", task, AnyTask, "a task")
+    target = torch.device(device or (task.device if isinstance(task, OnDevice) else "cpu"))
+    source, task = (
+        task,
+        checked("task", task.source if isinstance(task, OnDevice) else task, AnyTask, "a task"),
+    )
     for name in options.keys() - _OPTIONS:
         raise ArgumentError(f"{name}= is not supported; use view= and pick=, or one of {', '.join(_OPTIONS)}")
     Request(random_of(task), view, pick)
@@ -50,7 +57,8 @@ def replay_buffer(
         task=task,
         view=view,
         pick=pick,
-        device=torch.device(device or "cpu"),
+        device=target,
+        source=placed(source, target),
         batch_size=batch_size,
         **options,
     )
@@ -59,10 +67,20 @@ def replay_buffer(
 class TaskReplayBuffer(TensorDictReplayBuffer):
     """`view` and `pick` may be set anew, to anneal beta for instance."""
 
+    _on_device: OnDevice | None = None
+
     def __init__(
-        self, *, task: AnyTask, view: View | None, pick: Pick | None, device: torch.device, **options: Any
+        self,
+        *,
+        task: AnyTask,
+        view: View | None,
+        pick: Pick | None,
+        device: torch.device,
+        source: Source,
+        **options: Any,
     ) -> None:
         self.task, self.view, self.pick = task, view, pick
+        self._on_device = source if isinstance(source, OnDevice) else None
         super().__init__(
             storage=TaskStorage(task, device),
             sampler=TaskSampler(task),
@@ -72,10 +90,11 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         )
 
     def _sample(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        batch = self.task.sample(batch_size, view=self.view, pick=self.pick)
+        batch = (self._on_device or self.task).sample(batch_size, view=self.view, pick=self.pick)
+        batch = batch if self._on_device else to_tensors(batch, self.storage.device)
         info = {}
         if isinstance(self.pick, Prioritized):
-            info["priority_weight"] = priority_weights(batch.pop("weights"), batch["ids"])
+            info["priority_weight"] = for_each_step(batch.pop("weights"), batch["ids"])
         data = to_tensordict(batch, self.storage.device, self.view)
         info["index"] = data["index"]
         if data.ndim > 1:

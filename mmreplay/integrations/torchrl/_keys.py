@@ -1,16 +1,17 @@
 """Between TorchRL's nested keys and mmreplay's fields, so that either side can read what the other wrote."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from mmreplay._base.arguments import Array, Batch, Path, as_array, flatten, label, nest
+from mmreplay._base.arguments import Batch, Path, as_array, flatten, label, nest
 from mmreplay._base.flags import END_FLAGS
+from mmreplay._base.tensors import on_host
 from mmreplay._sampling.views import NStep, View
 from mmreplay.errors import ArgumentTypeError
-from mmreplay.integrations.torch import to_tensors
 
 _NAMES = {"observation": "obs", "action": "actions"}
 _OUTCOMES = {"reward": "rewards", "terminated": "terminals", "truncated": "truncations"}  # Under "next".
@@ -25,22 +26,18 @@ _NOT_DATA = {("index",), ("priority_weight",), ("index_generation",)}
 
 def to_steps(data: TensorDictBase) -> dict[str, Any]:
     """The values of a tensordict, with its batch axes."""
-    leaves = {
-        path: _array(path, value) for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA
-    }
+    tensors = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
+    for path, value in tensors.items():
+        if not isinstance(value, torch.Tensor):
+            kind = getattr(value, "dtype", type(value).__name__)
+            raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
+    leaves = {path: as_array(label(path), value) for path, value in on_host(tensors)[0].items()}
     # "done" is not stored, since it follows from the two flags.
     if (done := leaves.pop(("next", "done"), None)) is not None:
         truncated = leaves.get(("next", "truncated"), np.zeros_like(done))
         terminated = leaves.setdefault(("next", "terminated"), done & ~truncated)
         leaves["next", "truncated"] = truncated | (done & ~terminated)
     return nest((_field_path(path), array) for path, array in leaves.items())
-
-
-def _array(path: Path, value: Any) -> Array:
-    if not isinstance(value, torch.Tensor):
-        kind = getattr(value, "dtype", type(value).__name__)
-        raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
-    return as_array(label(path), value.detach().cpu())
 
 
 def _field_path(key: Path) -> Path:
@@ -61,48 +58,45 @@ def _key_path(path: Path) -> Path:
 
 
 def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
-    """A batch in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
+    """A batch of tensors in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
     ids = batch.pop("ids")
     history = batch.pop("history") if view is not None and "history" in view.adds else None
-    leaves: dict[Path, Array] = {}
+    leaves: dict[Path, torch.Tensor] = {}
     for path, array in flatten(batch).items():
         if path[0] in _OUTCOME_KEYS and array.ndim == ids.ndim:
             array = array[..., None]
-        leaves[_key_path(path)] = array.astype(bool, copy=False) if path[0] in END_FLAGS else array
+        leaves[_key_path(path)] = array.bool() if path[0] in END_FLAGS else array
     leaves["index",] = ids
     _add_done(leaves)
     if isinstance(view, NStep):
         leaves["steps_to_next_obs",] = _steps(batch["discounts"], view).reshape(len(ids), -1)[:, :1]
     if view is not None and "lengths" in view.adds:
-        leaves["lengths",] = _for_each_step(batch["lengths"], ids)
-    result = TensorDict(to_tensors(nest(leaves.items()), device), ids.shape, device)
+        leaves["lengths",] = for_each_step(batch["lengths"], ids)
+    result = TensorDict(nest(leaves.items()), ids.shape, device)
     if history is not None:
         result["history"] = to_tensordict(history, device)
     return result
 
 
-def _add_done(leaves: dict[Path, Array]) -> None:
+def _add_done(leaves: dict[Path, torch.Tensor]) -> None:
     """With the other flag, if one is missing. Flags by agent give "done" by agent."""
     flags = [("next", "terminated"), ("next", "truncated")]
     owners = dict.fromkeys(key[2:] for key in leaves if key[:2] in flags)
     for owner in [owner for owner in owners if owner] or owners:
         keys = [key if key in leaves else key + owner for key in flags]
-        nothing = np.zeros_like(next(leaves[key] for key in keys if key in leaves))
-        terminated, truncated = (leaves.setdefault(key, nothing.copy()) for key in keys)
+        for absent in [key for key in keys if key not in leaves]:
+            leaves[absent] = torch.zeros_like(next(leaves[key] for key in keys if key in leaves))
+        terminated, truncated = (leaves[key] for key in keys)
         leaves["next", "done", *owner] = terminated | truncated
 
 
-def priority_weights(weights: Array, ids: Array) -> torch.Tensor:
-    return torch.from_numpy(_for_each_step(weights, ids))
+def for_each_step(values: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return values.reshape(len(ids), *[1] * (ids.ndim - 1)).expand(ids.shape).contiguous()
 
 
-def _for_each_step(values: Array, ids: Array) -> Array:
-    return np.broadcast_to(values.reshape(len(ids), *[1] * (ids.ndim - 1)), ids.shape).copy()
-
-
-def _steps(discounts: Array, view: NStep) -> Array:
+def _steps(discounts: torch.Tensor, view: NStep) -> torch.Tensor:
     """TorchRL's estimators discount by a power of their own gamma. After a terminal, any power will do."""
     if not 0 < view.gamma < 1:
-        return np.full(discounts.shape, view.n)
-    powers = np.log(np.where(discounts > 0, discounts, view.gamma**view.n or 1)) / np.log(view.gamma)
-    return np.asarray(np.clip(powers.round(), 1, view.n), np.int64)
+        return torch.full_like(discounts, view.n, dtype=torch.int64)
+    powers = torch.where(discounts > 0, discounts, view.gamma**view.n or 1).log() / math.log(view.gamma)
+    return powers.round().clip(1, view.n).long()

@@ -14,13 +14,15 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler, Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
-from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_ids, flatten, nest
+from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_array, as_ids, flatten, nest
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.tensors import on_host
 from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import commit, totals_of, writer_for
 from mmreplay._sources.sink import AnyWriter
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, IdError, StorageWarning
+from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._keys import to_steps, to_tensordict
 
 _TRAJECTORY = ("collector", "traj_ids")
@@ -42,7 +44,7 @@ class TaskStorage(Storage):
         if isinstance(index, slice):
             start, stop = self._bounds()
             return start + np.arange(*index.indices(stop - start))
-        numbers = as_ids(index.cpu() if isinstance(index, torch.Tensor) else index)
+        numbers = as_ids(index)
         if not isinstance(self.task, Task) and (numbers >= 0).all():
             return numbers
         start, stop = self._bounds()
@@ -59,7 +61,7 @@ class TaskStorage(Storage):
         return totals_of(self.task)
 
     def get(self, index: Any) -> TensorDictBase:
-        return to_tensordict(self.task.read(self.ids(index)), self.device)
+        return to_tensordict(to_tensors(self.task.read(self.ids(index)), self.device), self.device)
 
     def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
         """Only mutable fields can be written to."""
@@ -168,9 +170,8 @@ class TaskSampler(_Stateless, Sampler):
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         if self._task.alpha is not None:
-            ids = torch.as_tensor(index).numpy(force=True)
-            values = torch.as_tensor(priority).double().numpy(force=True)
-            self._task.update_priorities(ids, values + _LEAST_PRIORITY)
+            ids, values = on_host(index, priority)
+            self._task.update_priorities(ids, as_array("priority", values).astype(float) + _LEAST_PRIORITY)
 
     def _empty(self) -> None:
         """Priorities go with their steps."""

@@ -1,12 +1,15 @@
-"""Batches as PyTorch tensors, and a dataset for `DataLoader`."""
+"""A dataset for `DataLoader`."""
 
 import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
 from mmreplay._base.arguments import Batch, whole_number
-from mmreplay._base.extras import needing
+from mmreplay._base.public import Public
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.choice import FieldNames
@@ -19,36 +22,8 @@ from mmreplay._sources.any_buffer import AnyBuffer
 from mmreplay._sources.inside import checked, draw_from, random_of
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError
-
-with needing("torch>=2.3"):
-    import torch
-    from torch.utils.data import IterableDataset, get_worker_info
-
-__all__ = ["ReplayDataset", "to_tensors"]
-
-
-def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = None) -> dict[str, Any]:
-    """Return a batch as tensors, nested alike.
-
-    Args:
-        batch: Arrays or tensors.
-        device: By default the CPU, where the tensors share the batch's memory. For CUDA they go through
-            pinned memory, and the copy runs in the background on the current stream.
-    """
-    target = torch.device(device or "cpu")
-    return {
-        key: to_tensors(value, target)
-        if isinstance(value, Mapping)
-        else _moved(torch.as_tensor(value), target)
-        for key, value in batch.items()
-    }
-
-
-def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        # PyTorch does not reuse a pinned block before the copy from it has ended.
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+from mmreplay.integrations.torch._cargo import to_tensors
+from mmreplay.integrations.torch._on_device import OnDevice, placed
 
 
 def _rank(otherwise: int) -> int:
@@ -58,7 +33,7 @@ def _rank(otherwise: int) -> int:
     return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else otherwise
 
 
-class ReplayDataset(IterableDataset[dict[str, Any]]):
+class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     """Whole batches as tensors, for a `DataLoader` with `batch_size=None`.
 
     Each distributed rank and each worker draws its own batches, and with `Shuffled` makes passes of its own.
@@ -66,7 +41,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
     state and the rank.
 
     Args:
-        source: A task or a buffer, local or sharded.
+        source: A task or a buffer, local or sharded, or an `OnDevice`.
         n, mix, view, pick, fields: As for the source's `sample`.
         length: The batches in an epoch, over all workers together. By default it is endless.
         device: Where the tensors go. For use without workers.
@@ -92,7 +67,9 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         device: torch.device | str | None = None,
     ) -> None:
         checked("source", source, Source, "a task or a buffer")
-        if mix is not None and not isinstance(source, AnyBuffer):
+        if mix is not None and not isinstance(
+            source.source if isinstance(source, OnDevice) else source, AnyBuffer
+        ):
             raise ArgumentError("mix shares a batch among tasks; pass the buffer as the source")
         self._source = source
         self._n = whole_number("n", n, 1, MAX_BATCH)
@@ -101,7 +78,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         if mix is not None:
             self._options["mix"] = dict(mix)
         self._length = None if length is None else whole_number("length", length, 0)
-        self._device = torch.device(device or "cpu")
+        self._device = torch.device(device or (source.device if isinstance(source, OnDevice) else "cpu"))
         self._rank = _rank(0)
         self._seeded_in: int | None = None
 
@@ -118,16 +95,16 @@ class ReplayDataset(IterableDataset[dict[str, Any]]):
         if (worker := get_worker_info()) is not None:
             first, stride = worker.id, worker.num_workers
             self._become_worker(worker.seed)
+        source = placed(self._source, self._device)
         for _ in itertools.count() if self._length is None else range(first, self._length, stride):
-            if self._rank and worker is None:
-                yield to_tensors(self._sample_for_rank(), self._device)
-            else:
-                yield to_tensors(self._source.sample(self._n, **self._options), self._device)
+            is_ranked = self._rank and worker is None
+            batch = self._sample_for_rank(source) if is_ranked else source.sample(self._n, **self._options)
+            yield batch if isinstance(source, OnDevice) else to_tensors(batch)
 
-    def _sample_for_rank(self) -> Batch:
+    def _sample_for_rank(self, source: Source) -> Batch:
         """Ranks mostly share a seed. Each batch's seed is drawn from it, so `rng_state` resumes them."""
         random = seeded([int(random_of(self._source).integers(0, MAX_ID, 1)[0]), self._rank])
-        source, options = self._source, self._options
+        options = self._options
         pick = (
             options["pick"].for_rank(self._rank) if isinstance(options["pick"], Shuffled) else options["pick"]
         )

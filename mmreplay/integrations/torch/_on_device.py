@@ -1,0 +1,106 @@
+"""A task or a buffer whose batches arrive on a device."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmreplay._base.arguments import Batch, Path
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.choice import checked_names
+from mmreplay._sources.inside import checked
+from mmreplay._sources.pooled import PooledSource
+from mmreplay._sources.relay import Relay
+from mmreplay._sources.source import Source
+from mmreplay._task import Task, handle_of
+from mmreplay.errors import ArgumentError
+from mmreplay.integrations.torch._cargo import to_tensors
+from mmreplay.integrations.torch._executor import DeviceExecutor
+from mmreplay.integrations.torch._streams import DeviceBatches, on_own_stream
+
+
+class OnDevice(Relay):
+    """Gives the batches that its source would, bit for bit, as tensors on a device.
+
+    The host chooses the steps, from the source's random state. What is added goes to the disk, as ever. A
+    batch belongs to the caller, and is ready for work on the current stream. Safe between threads.
+
+    Args:
+        source: A task or a buffer, local or sharded.
+        device: Such as "cuda" or "cuda:1".
+        resident: With False, each batch is sent in one copy. With True, or the names of some fields, the
+            device keeps a mirror of the stored steps, and only new steps and the plan are sent. Mutable
+            fields are always sent. Narrow fields from a mirror may not be contiguous: use `reshape`.
+
+    Raises:
+        ArgumentError: The device is not there, the mirror does not fit on it, or a sharded source is to
+            be resident. A mirror that is made or grows later is refused by the call that needs it.
+
+    Example:
+        >>> from mmreplay.integrations.torch import OnDevice
+        >>> replay = OnDevice(task, "cpu", resident=True)
+        >>> replay.sample(32, view=mr.NStep(3, 0.99))["obs"].shape
+        torch.Size([32, 3])
+    """
+
+    _ITERATOR = DeviceBatches
+
+    def __init__(
+        self,
+        source: Source,
+        device: torch.device | str,
+        *,
+        resident: bool | str | Iterable[str | Path] = False,
+    ) -> None:
+        checked("source", source, Source, "a task or a buffer")
+        super().__init__(source.source if isinstance(source, OnDevice) else source)
+        self._resident = bool(resident) if isinstance(resident, (bool, np.bool_)) else checked_names(resident)
+        self._is_sharded = isinstance(self._source, PooledSource)
+        if self._resident and self._is_sharded:
+            raise ArgumentError("resident= mirrors a local task or buffer; for a sharded one, leave it out")
+        try:
+            # With its index: which device "cuda" means differs between threads.
+            self._device = torch.empty(0, device=torch.device(device)).device
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise ArgumentError(
+                f"PyTorch cannot use the device {device!r:.60} here: {error!s:.300}"
+            ) from error
+        self._executor = DeviceExecutor(self._device, self._resident)
+        if isinstance(self._source, Task):
+            self._executor.prepare(handle_of(self._source).log())
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches arrive."""
+        return self._device
+
+    def _prepared(self, request: Request) -> Request:
+        if request.out is not None:
+            raise ArgumentError("out= fills arrays on the host; OnDevice makes new tensors, so leave it out")
+        request.executor = self._executor
+        return request
+
+    def _finished(self, batch: Batch) -> Batch:
+        return to_tensors(batch, self._device) if self._is_sharded else batch
+
+    def _sampler(self, request: Request, n: int, prefetch: int) -> Callable[[], Batch]:
+        sample = super()._sampler(request, n, prefetch)
+        return on_own_stream(sample, self._device) if prefetch else sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), resident=self._resident), (self._source, self._device)
+
+    def __repr__(self) -> str:
+        return (
+            f"<mmreplay.OnDevice of {self._source!r} on {self._device}{', resident' * bool(self._resident)}>"
+        )
+
+
+def placed(source: Source, device: torch.device) -> Source:
+    """The source whose batches are on that device; on the CPU they may be arrays."""
+    if isinstance(source, OnDevice):
+        is_there = source.device.type == device.type and device.index in (None, source.device.index)
+        return source if is_there else OnDevice(source, device)
+    return source if device.type == "cpu" else OnDevice(source, device)
