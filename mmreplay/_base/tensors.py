@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mmreplay.errors import ArgumentError
 
+_MOST_JOINED_BYTES = 64 << 20  # Joining takes as much again on the device, and saves such a copy nothing.
 _DEEPEST = 64  # Past all that is stored: fields nest less, and arrays have fewer axes.
 
 
@@ -47,8 +48,9 @@ def on_host(*values: Any) -> tuple[Any, ...]:
     by_device: dict[Any, list[Any]] = {}
     for tensor in found.values():
         if not tensor.is_cpu and tensor.layout == sys.modules["torch"].strided and not tensor.is_nested:
-            by_device.setdefault(tensor.device, []).append(tensor)
-    for device, tensors in by_device.items():
+            alone = id(tensor) if tensor.nbytes > _MOST_JOINED_BYTES else None
+            by_device.setdefault((tensor.device, alone), []).append(tensor)
+    for (device, _), tensors in by_device.items():
         try:
             found |= _fetched(tensors)
         except RuntimeError as error:

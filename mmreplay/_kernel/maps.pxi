@@ -53,6 +53,7 @@ cdef void vacate(Map **slot) noexcept:
 
 def vacate_all():
     while map_count:
+        map_ring.newer.references = 1  # The threads that had pinned it are not in the child.
         vacate(map_ring.newer.slot)
 
 

@@ -120,7 +120,7 @@ class Steps(Protocol):
     notices: Notices
     cache: dict[object, Any]  # For whatever is derived from the fields.
     bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
-    is_retired: bool = False  # Whether another has taken its place, or the task is gone.
+    is_retired: bool = False  # Whether no later call will come with this object.
 
     @property
     def capacity(self) -> int | None:

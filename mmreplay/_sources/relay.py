@@ -172,7 +172,7 @@ class Relay(Source, Sink):
         return self._task("writer").writer(num_envs, cut_on_jump=cut_on_jump, **options)
 
     def _known_fields(self) -> Mapping[Path, Field]:
-        return self._task("writing")._known_fields()
+        return self._task("fields")._known_fields()
 
     def _declare(self, fields: dict[Path, Field]) -> object:
         return self._task("writing")._declare(fields)

@@ -43,7 +43,11 @@ def run(directory: Path, report: Report) -> None:
     require_memory(6 if DEVICE == "cuda" else 16)
     columns = [compare(directory / str(n), n, states(STEPS, widths=widths)) for n, widths in BATCHES.values()]
     name = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU, for want of a GPU"
-    rows = [[work, *(duration(times[work]) for times in columns)] for work in columns[0]]
+    rows = [
+        [work, *(duration(times[work]) for times in columns)]
+        for work in columns[0]
+        if all(work in times for times in columns)
+    ]
     report.table([f"until a batch is on {name}", *BATCHES], rows)
     rows = [
         [

@@ -14,6 +14,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._sampling.batches import Request, read
 from tests.helpers import FORK, assert_numbered, die, finish, import_torchrl, numbered, numbered_fields, start
 from tests.integrations.devices import (
     DEVICES,
@@ -335,7 +336,7 @@ def test_a_batch_works_like_any_tensors(buffer, device, resident):
     task.extend(numbered(50, 500))
     batch, weight = on_device.sample(50), torch.ones(3, device=device, requires_grad=True)
     torch.save(batch, file := io.BytesIO())
-    assert_numbered(arrays_of(torch.load(io.BytesIO(file.getvalue()))))
+    assert_numbered(arrays_of(torch.load(io.BytesIO(file.getvalue()), weights_only=True)))
     loss = (batch["obs"] * weight).sum()
     batch["rewards"].mul_(0)
     loss.backward()
@@ -443,6 +444,24 @@ def test_a_mirror_is_let_go_with_its_fields_and_with_its_owner(buffer):
     assert on_device.sample(2)["more"].tolist() == [1, 1] and old() is None and held.is_retired
     (new,), on_device = tables(), None
     assert new() is None
+
+
+def test_a_dropped_tasks_mirror_is_let_go_and_a_retry_makes_none(buffer):
+    tasks = [buffer.task(name) for name in "ab"]
+    for task in tasks:
+        task.extend(numbered(0, 50))
+    (on_device := OnDevice(buffer, "cpu", resident=True)).sample(50)
+    mirrors = on_device._executor._own_mirrors()
+    request = on_device._prepared(Request(buffer._random, None))
+    batch = (
+        tasks[1]._handle.log().with_frozen_bounds(lambda log: (read(log, request, None), mirrors._tensors()))
+    )
+    assert_identical(batch[0], tasks[1].read())
+    assert len(batch[1]) == 2
+    buffer.drop("a")
+    for _ in range(20):
+        on_device.sample(5)
+    assert len(mirrors._tensors()) == 1
 
 
 # Refusals

@@ -167,6 +167,12 @@ def test_callers_share_them_while_chunks_are_evicted_and_the_process_forks(buffe
     monkeypatch.setenv("MMREPLAY_NUM_THREADS", "4")
     done = threading.Event()
 
+    def child():
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        assert not [line for line in maps if f"{buffer.path}/a/obs" in line and "deleted" not in line]
+        for _ in range(3):
+            assert_numbered(task.sample(COUNT))
+
     def draw(view):
         while not done.is_set():
             batch = task.sample(COUNT, view=view)
@@ -179,7 +185,7 @@ def test_callers_share_them_while_chunks_are_evicted_and_the_process_forks(buffe
             for _ in range(20):
                 task.extend(numbered(task.stop, task.stop + 7000))
                 buffer.flush()
-                in_a_child(lambda: [assert_numbered(task.sample(COUNT)) for _ in range(3)])
+                in_a_child(child)
         finally:
             done.set()
         for future in drawing:

@@ -72,6 +72,7 @@ class Log(Steps):
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)` on the steps that are stored now, whatever is evicted meanwhile."""
         frozen = Log(self._record, self.cursor.freeze(), False, self.notices)
+        frozen.is_retired = True
         try:
             for array in frozen.arrays:
                 frozen.columns[array].map_bounds()

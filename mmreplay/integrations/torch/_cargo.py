@@ -12,6 +12,7 @@ from mmreplay._base.arguments import Array
 from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
 
 _ALIGNMENT = 64
+_MOST_PINNED_BYTES = 1 << 30  # PyTorch keeps pinned memory for good, and a read of a whole task is rare.
 _CPU = torch.device("cpu")
 
 Form = tuple[Shape, np.dtype[Any]]
@@ -43,15 +44,15 @@ class Cargo:
         """By number. For CUDA the copy runs in the background, on the current stream."""
         size_bytes, places, cutter = _layout(tuple(self._forms))
         # Each cargo has a new block, and PyTorch hands out no pinned one again before its copy has ended.
-        is_cuda = self._device.type == "cuda"
-        block = torch.empty(size_bytes, dtype=torch.uint8, device=_CPU, pin_memory=is_cuda)
+        is_pinned = self._device.type == "cuda" and size_bytes <= _MOST_PINNED_BYTES
+        block = torch.empty(size_bytes, dtype=torch.uint8, device=_CPU, pin_memory=is_pinned)
         memory = block.numpy()
         arrays: list[Array] = [np.ndarray(shape, dtype, memory, offset) for shape, dtype, offset in places]
         for number, array in self._ready:
             arrays[number][...] = array
         for first, last, fill in self._fills:
             fill(arrays[first:last])
-        return cutter.cut(block.to(self._device, non_blocking=is_cuda))
+        return cutter.cut(block.to(self._device, non_blocking=is_pinned))
 
 
 @lru_cache(maxsize=256)
@@ -77,7 +78,7 @@ def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = Non
         >>> to_tensors(task.sample(32))["obs"].shape
         torch.Size([32, 3])
     """
-    target = torch.device(device or "cpu")
+    target = device_of(device, "cpu")
     if target.type == "cpu":
         return mapped(batch, partial(_moved, device=target))
     cargo = Cargo(target)
@@ -91,6 +92,11 @@ def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = Non
     return mapped(loaded, lambda value: sent[value] if isinstance(value, int) else value)
 
 
+def device_of(device: Any, otherwise: torch.device | str) -> torch.device:
+    """The number 0 is a device too."""
+    return torch.device(otherwise if device is None or device == "" else device)
+
+
 def mapped(batch: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
     return {k: mapped(v, function) if isinstance(v, Mapping) else function(v) for k, v in batch.items()}
 
@@ -98,5 +104,5 @@ def mapped(batch: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str
 def _moved(value: Any, device: torch.device) -> torch.Tensor:
     tensor = torch.as_tensor(value)
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -22,7 +22,7 @@ from mmreplay._sources.any_buffer import AnyBuffer
 from mmreplay._sources.inside import checked, draw_from, random_of
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cargo import to_tensors
+from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 
 
@@ -78,7 +78,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         if mix is not None:
             self._options["mix"] = dict(mix)
         self._length = None if length is None else whole_number("length", length, 0)
-        self._device = torch.device(device or (source.device if isinstance(source, OnDevice) else "cpu"))
+        self._device = device_of(device, source.device if isinstance(source, OnDevice) else "cpu")
         self._rank = _rank(0)
         self._seeded_in: int | None = None
 

@@ -88,6 +88,8 @@ class DeviceExecutor:
                 lowest, highest = extent(ids)
                 known = ranges.get(steps := rows.steps, (lowest, highest))
                 ranges[steps] = min(lowest, known[0]), max(highest, known[1])
+        if any(steps.is_retired for steps in ranges):
+            return None
         used = {steps: mirrors.of(steps) for steps in ranges}
         for steps, (lowest, highest) in ranges.items():
             if not (lowest < highest and used[steps].cover(steps, lowest, highest)):

@@ -111,7 +111,7 @@ class Mirror:
             raise ArgumentError(
                 f"a mirror of {size:,} steps of task {steps.name!r} needs {needed:,} bytes, and "
                 f"{self._device} has no such room; name fewer fields in resident=, pass resident=False, or "
-                "give the task a smaller capacity with resize"
+                "give the task a smaller capacity with resize" + f" ({error!s:.200})" * bool(error.args)
             ) from error
         self.rows, self.frames, self._revision = rows, frames, steps.revision
 
@@ -123,7 +123,7 @@ class Mirrors:
         self._device, self.resident = device, resident
         self._each: WeakKeyDictionary[Steps, Mirror] = WeakKeyDictionary()
         self._lock, self._is_busy = threading.RLock(), False
-        self._turns = Turns(device)
+        self._turns, self._uses = Turns(device), 0
 
     def use(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """`function(*arguments)`, which may call `of`. None in a signal handler that interrupts one."""
@@ -132,6 +132,9 @@ class Mirrors:
                 return None
             try:
                 self._is_busy = True
+                self._uses += 1
+                if self._uses > 8 * len(self._each):  # So seldom that it costs a use next to nothing.
+                    self._drop_retired()
                 self._turns.take(self._tensors)
                 return function(*arguments)
             finally:
@@ -139,10 +142,14 @@ class Mirrors:
 
     def of(self, steps: Steps) -> Mirror:
         if (mirror := self._each.get(steps)) is None:
-            for retired in [other for other in self._each if other.is_retired]:
-                del self._each[retired]
+            self._drop_retired()
             mirror = self._each[steps] = Mirror(steps, self._device, self.resident)
         return mirror
+
+    def _drop_retired(self) -> None:
+        self._uses = 0
+        for retired in [steps for steps in self._each if steps.is_retired]:
+            del self._each[retired]
 
     def _tensors(self) -> list[torch.Tensor]:
         return [tensor for mirror in self._each.values() for tensor in mirror.tensors()]

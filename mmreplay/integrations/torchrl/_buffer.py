@@ -14,7 +14,7 @@ from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import checked, random_of
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cargo import to_tensors
+from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 from mmreplay.integrations.torchrl._keys import for_each_step, to_tensordict
 from mmreplay.integrations.torchrl._parts import TaskSampler, TaskStorage, TaskWriter
@@ -43,7 +43,7 @@ def replay_buffer(
     Raises:
         ArgumentError: Another option is given.
     """
-    target = torch.device(device or (task.device if isinstance(task, OnDevice) else "cpu"))
+    target = device_of(device, task.device if isinstance(task, OnDevice) else "cpu")
     source, task = (
         task,
         checked("task", task.source if isinstance(task, OnDevice) else task, AnyTask, "a task"),
