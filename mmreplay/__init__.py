@@ -4,7 +4,10 @@ from mmreplay import _moved, errors  # noqa: F401
 from mmreplay._base.fields import Field
 from mmreplay._buffer import Buffer, open
 from mmreplay._copies import repair, restore
+from mmreplay._mix import Mix
+from mmreplay._sampling.future import Future
 from mmreplay._sampling.hindsight import Hindsight
+from mmreplay._sampling.offsets import Offsets
 from mmreplay._sampling.picks import Prioritized, Recent
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.views import Episode, History, NStep, Sequence
@@ -16,9 +19,12 @@ __all__ = [
     "Episode",
     "Error",
     "Field",
+    "Future",
     "Hindsight",
     "History",
+    "Mix",
     "NStep",
+    "Offsets",
     "Prioritized",
     "Recent",
     "Sequence",

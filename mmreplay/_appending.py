@@ -85,6 +85,10 @@ class Appending:
         self._require_open()
         _end(self._task, self._streams, None if where is None else where.view(np.uint8), False)
 
+    def abandon(self, where: NDArray[np.bool_]) -> None:
+        """Leave those streams as `close` would. Their next steps begin new ones."""
+        _end(self._task, self._streams, where.view(np.uint8), True)
+
     def close(self) -> None:
         was_open, self._closed, self._direct = not self._closed, True, False
         if was_open and self._task.handle.mode != "r" and not self._task.handle.closed:

@@ -16,6 +16,7 @@ from mmreplay._base.arguments import (
     checked_sync_every,
     whole_number,
 )
+from mmreplay._base.summary import summary
 from mmreplay._base.urls import checked_url
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.copies.send import Backup, send
@@ -28,13 +29,14 @@ from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
 from mmreplay._handles import Handle, TaskHandle, TaskHandles, reading
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import Group, Request
 from mmreplay._sampling.steps import Random
+from mmreplay._selection import handle_of
 from mmreplay._sources.any_buffer import AnyBuffer, Wish
 from mmreplay._sources.inside import declare
 from mmreplay._sources.source import Totals
-from mmreplay._task import Task, handle_of
-from mmreplay.errors import ArgumentError, DamagedError, FormatError
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError, DamagedError, Error, FormatError
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -119,7 +121,7 @@ class Buffer(AnyBuffer[Task]):
             store.change(lambda: changes.create_task(store.root, name, capacity, fields, attrs or {}))
         task = self[name]
         if fields is not None and not task.fields:
-            wish.require(task.capacity, task.attrs)
+            wish.require(task.capacity, wish.nearest_attrs(task))
             declare(task, fields)
         return task, task.capacity
 
@@ -166,7 +168,10 @@ class Buffer(AnyBuffer[Task]):
     def _draw(self, request: Request, n: int) -> Batch:
         if (shares := request.shares) is not None:
             return self._reading(
-                shares, lambda logs: mixing.sample_shares(logs, [*shares.values()], request, n)
+                shares,
+                lambda logs: mixing.sample_shares(
+                    [Group([log], 0, True) for log in logs], [*shares.values()], request, n
+                ),
             )
         return self._with_all_tasks(
             lambda task_ids: self._all(task_ids).together(
@@ -309,6 +314,26 @@ class Buffer(AnyBuffer[Task]):
 
     def __repr__(self) -> str:
         return f"<mmreplay.Buffer {self.path}, {'closed' if self.closed else f'mode {self.mode!r}'}>"
+
+    def _repr_html_(self) -> str:
+        def row(name: str) -> tuple[object, ...]:
+            try:
+                task = self[name]
+                return (
+                    name,
+                    f"{len(task):,}",
+                    f"{task.capacity:,}" if task.capacity else "",
+                    ", ".join(task.fields),
+                )
+            except Error as error:
+                return name, "", "", error
+
+        names = [] if self.closed else self.tasks
+        facts = [
+            ("mode", "closed" if self.closed else self.mode),
+            ("tasks", f"{len(names):,}" * (not self.closed)),
+        ]
+        return summary(f"Buffer {self.path}", facts, ("task", "steps", "capacity", "fields"), map(row, names))
 
 
 def store_of(buffer: Buffer) -> Store:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay._base import system
+from mmreplay._base.closing import Closing
 from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live.log import Log
@@ -31,6 +32,7 @@ class Handle:
         self.random = seeded(seed)
         self._store = self._open(path, mode)
         self._forked_stores: dict[int, Store] = {}
+        self.consumers = weakref.WeakSet[Closing]()
 
     @property
     def path(self) -> str:
@@ -63,7 +65,11 @@ class Handle:
         return store
 
     def close(self) -> None:
-        self._store.close()
+        try:
+            self._store.close()
+        finally:
+            for consumer in list(self.consumers):
+                consumer.close()
 
     @property
     def closed(self) -> bool:
@@ -97,10 +103,10 @@ class TaskHandle:
         self.last_log = log = self.handle.store.log(self.name, self.id, writing)
         return log
 
-    def change(self, function: Callable[..., None], *arguments: Any) -> None:
+    def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(root, log, *arguments)`, to its end and alone among all processes."""
         store = self.handle.store
-        store.change(lambda: function(store.root, store.attached(self.name, self.id), *arguments))
+        return store.change(lambda: function(store.root, store.attached(self.name, self.id), *arguments))
 
     def writing(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Like `reading`, for a function that updates steps, and may be run twice."""
@@ -135,17 +141,15 @@ class TaskHandles:
 
     def together(self, function: Callable[[Crowd], _T]) -> _T:
         """Like `reading`, but it looks at each task in Python only if one has changed."""
-        if (last := self._last) is not None:
-            starts, stops, is_stale = last[0].bounds()
+        if (last := self._last) is not None and (found := last[0].bounds()) is not None:
             with suppress(Moved, DamagedError):
-                if not is_stale:
-                    return function(last[1].now(starts, stops))
+                return function(last[1].now(*found))
 
         def anew(logs: list[Log]) -> _T:
             if (last := self._last) is None or last[0].logs != logs:
                 self._last = last = Survey(logs), Crowds(logs)
             starts, stops = np.array([log.bounds() for log in logs], np.int64).reshape(-1, 2).T
-            return function(last[1].now(starts, stops))
+            return function(last[1].now(starts, stops, np.ones(len(logs), bool)))
 
         return reading(self.each, anew)
 

@@ -11,7 +11,8 @@ from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._base.blocks import blocks
 from mmreplay._base.fields import Field
 from mmreplay._engine.live.log import Log
-from mmreplay._task import Task, handle_of
+from mmreplay._selection import handle_of
+from mmreplay._task import Task
 
 RECEIPT = ("_receipt",)
 """The field that says which write stored a step. Being part of the step, it is there exactly when that is."""

@@ -12,22 +12,22 @@ from mmreplay._base.conversion import conform, merged
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.retries import Moved
-from mmreplay._engine.durability import schema
+from mmreplay._consumer import Consumer
+from mmreplay._engine.durability import noting, schema
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import list_episodes
-from mmreplay._engine.live.statistics import field_statistics
 from mmreplay._format.names import escape
 from mmreplay._handles import TaskHandle
-from mmreplay._sampling.batches import Request, read, sample_task
+from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.executor import draw_and_execute
-from mmreplay._sampling.steps import Random
+from mmreplay._selection import LocalSteps, handle_of
 from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.source import Totals
+from mmreplay._transfer import transfer
 from mmreplay._writer import Writer, appending_of
-from mmreplay.errors import ArgumentError, DamagedError, StorageWarning
+from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, StorageWarning
 
 
-class Task(AnyTask):
+class Task(LocalSteps, AnyTask):
     """The steps with ids from `start` to `stop`, whichever process wrote them. Made by `Buffer.task`.
 
     Safe between threads and across `fork`; it pickles as its buffer's path and mode. `add`, `extend` and
@@ -45,10 +45,6 @@ class Task(AnyTask):
     # What it is
 
     @property
-    def name(self) -> str:
-        return self._handle.name
-
-    @property
     def id(self) -> int:
         return self._handle.id
 
@@ -62,21 +58,13 @@ class Task(AnyTask):
         """The id that the next step will get: the number of steps ever added."""
         return self._handle.log().bounds()[1]
 
-    def __len__(self) -> int:
-        start, stop = self._handle.log().bounds()
-        return stop - start
-
     @property
     def capacity(self) -> int | None:
         return self._handle.log().capacity
 
-    @property
-    def attrs(self) -> dict[str, Any]:
-        return copy.deepcopy(self._handle.log().attrs)
-
-    @property
-    def alpha(self) -> float | None:
-        return self._handle.log().alpha
+    def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        log = self._handle.log()
+        return copy.deepcopy(log.attrs), copy.deepcopy(log.current_attrs())
 
     def disk_bytes(self) -> int:
         """Return the disk space that the task's files take."""
@@ -145,6 +133,32 @@ class Task(AnyTask):
                 break
         return writer
 
+    def extend_from(self, source: Any) -> int:
+        """Copy the steps of a task or selection, with their episodes, streams and labels, in bounded memory.
+
+        A task without fields takes the source's. An episode is cut wherever steps of it are left out. The
+        steps are stored block by block, so a call that fails or is killed leaves the first of them.
+
+        Args:
+            source: Another local task or selection, of any buffer.
+
+        Returns:
+            The number of steps that were copied.
+
+        Raises:
+            ArgumentError: The source is sharded, or its steps do not fit this task's fields.
+
+        Example:
+            >>> buffer.task("best").extend_from(task.select(episodes=lambda e: e["returns"] > 2000))
+            30
+        """
+        if not isinstance(source, LocalSteps):
+            raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
+        self._handle.refresh(writing=True)
+        if not self._known_fields() and (fields := handle_of(source).log().fields):
+            self._declare(fields)
+        return transfer(source, self._handle)
+
     def _new_writer(self, num_envs: int | None, detector: type[JumpDetector] | None) -> Writer:
         return Writer(self._handle, num_envs, detector)
 
@@ -167,8 +181,11 @@ class Task(AnyTask):
                 f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {self.alpha}"
             )
 
-    def _update_priorities(self, ids: Ids, priorities: Array) -> None:
-        self._handle.writing(updates.update_priorities, ids, priorities)
+    def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
+        self._handle.change(noting.label, ids, labels)
+
+    def _update_attrs(self, attrs: dict[str, Any]) -> None:
+        self._handle.change(noting.update_attrs, attrs)
 
     def resize(self, capacity: int | None) -> None:
         """Change the capacity. Evicted steps do not come back.
@@ -240,10 +257,6 @@ class Task(AnyTask):
 
     # Reading
 
-    @property
-    def _random(self) -> Random:
-        return self._handle.random
-
     def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
         try:
             return draw_and_execute(self._handle.last_log.everything, self._handle.random, n, out)
@@ -253,33 +266,24 @@ class Task(AnyTask):
     def _draw(self, request: Request, n: int) -> Batch:
         return self._handle.reading(sample_task, request, n)
 
-    def _totals(self, request: Request) -> Totals:
-        return lambda: self._handle.log().bounds()
+    def _episodes(self, with_discarded: bool) -> dict[str, Array]:
+        return self._handle.scanning(list_episodes, with_discarded)
 
-    def _read(self, request: Request, ids: Ids | None) -> Batch:
-        return (self._handle.scanning if ids is None else self._handle.reading)(read, request, ids)
-
-    def stats(self, name: str | Path) -> dict[str, Any]:
-        """Compute a field's statistics over all stored steps, in one pass and bounded memory.
+    def consumer(self, name: str) -> Consumer:
+        """Return the `Consumer` of that name, which takes the steps in order, and resumes after a kill.
 
         Args:
-            name: A field or a group; inside a group, a tuple of names.
-
-        Returns:
-            "mean", "std", "min" and "max", each in the field's shape. For a group, those of each field.
+            name: Any text. A new one begins at the oldest stored step.
 
         Raises:
-            EmptyError: The task has no steps.
-            ArgumentError: There is no such field, or it is complex.
+            StorageError: Somebody holds that name, in this process or another.
 
         Example:
-            >>> task.stats("obs")["std"].shape
-            (3,)
+            >>> with task.consumer("learner") as queue:
+            ...     batch = queue.take(64)
+            ...     queue.ack()
         """
-        return self._handle.scanning(field_statistics, field_path(name))
-
-    def episodes(self) -> dict[str, Array]:
-        return self._handle.scanning(list_episodes)
+        return Consumer(self._handle, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Task, (self._handle,)
@@ -287,6 +291,17 @@ class Task(AnyTask):
     def __repr__(self) -> str:
         return f"<mmreplay.Task {self.name!r} in {self._handle.handle.path}>"
 
-
-def handle_of(task: Task) -> TaskHandle:
-    return task._handle  # noqa: SLF001 (the one way in for the rest of the package)
+    def _repr_html_(self) -> str:
+        log, count = self._handle.log(), len(self)
+        start, stop = log.bounds()
+        facts: list[tuple[str, object]] = [
+            ("steps", f"{count:,}, of {stop:,} ever added"),
+            ("capacity", f"{log.capacity:,}" if log.capacity else "unbounded"),
+            ("discarded steps", f"{stop - start - count:,}" * (count < stop - start)),
+            ("priorities", f"alpha {log.alpha}" * (log.alpha is not None)),
+            (
+                "consumers",
+                ", ".join(f"{name} at {place.next_id:,}" for name, place in log.consumers.now().items()),
+            ),
+        ]
+        return self._summary(f"Task {self.name!r}", facts)

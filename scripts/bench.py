@@ -12,12 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import machine
+from benchmarks.harness import machine, processor
 from benchmarks.report import DOCS, Report, write_block
 
 GROUPS = (
     "states",
     "views",
+    "choosing",
     "cliffs",
     "tasks",
     "device",
@@ -47,7 +48,7 @@ def main() -> int:
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(unknown)}")
 
-    print(hardware := machine(arguments.dir or Path(tempfile.gettempdir())))
+    print(processor(), hardware := machine(arguments.dir or Path(tempfile.gettempdir())))
     met = missed = 0
     for group in arguments.groups or GROUPS:
         print(f"\n## {group}", flush=True)
@@ -56,7 +57,7 @@ def main() -> int:
         met, missed = met + report.met, missed + report.missed
         if arguments.write:
             write_block("machine", hardware)
-            write_block(group, "\n\n".join(report.tables))
+            write_block(group, "\n\n".join([*report.tables, f"On {processor()}."]))
             if report.chart:
                 importlib.import_module("benchmarks.chart").draw(report.chart, DOCS / "benchmarks.png")
     print(f"\n{met} targets met, {missed} missed")

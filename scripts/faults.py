@@ -27,7 +27,7 @@ from mmreplay.errors import StorageWarning
 
 # (short, long); None is every case.
 ROUNDS = {
-    "kills": (52, 2000),
+    "kills": (60, 2000),
     "power": (12, 300),
     "failures": (40, None),
     "full": (8, 50),

@@ -19,6 +19,7 @@ def is_last(step):
 class Episode:
     ids: list = field(default_factory=list)
     ended: bool = False
+    labels: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -70,6 +71,9 @@ class Model:
     def whole_episodes(self):
         episodes = (episode for stream in self.streams for episode in stream.episodes)
         return sorted(episode.ids for episode in episodes if episode.ended and episode.ids[0] >= self.start)
+
+    def episodes_by_id(self):
+        return {id: episode for stream in self.streams for episode in stream.episodes for id in episode.ids}
 
     def runs(self, cross=False):
         """(ids, whether more may follow) of each episode, or with `cross` of each stream."""

@@ -17,17 +17,17 @@ import pytest
 import mmreplay as mr
 from mmreplay import formats
 from mmreplay._cli import command
-from mmreplay.types import Damage, Writer
+from mmreplay.types import Consumer, Damage, Selection, Writer
 from tests.helpers import ROOT, extra, import_torchrl
 
 PACKAGES = {"errors", "formats", "integrations", "presets", "types"}
 
 
-def test_there_are_twenty_public_names_at_most():
+def test_there_are_few_public_names():
     modules = {module.name for module in pkgutil.iter_modules(mr.__path__)}
     public = {name for name in {*dir(mr), *modules} if not name.startswith("_")}
     assert public == {*mr.__all__, *PACKAGES}
-    assert len(public) <= 20
+    assert len(public) <= 24
 
 
 def test_importing_it_loads_no_other_library_than_numpy():
@@ -49,6 +49,9 @@ def test_importing_it_loads_no_other_library_than_numpy():
         mr.Recent(5),
         mr.Prioritized(0.5),
         mr.Shuffled(),
+        mr.Shuffled(3, 1, 2),
+        mr.Offsets({"obs": [-1, 0], ("a", "b"): range(3)}),
+        mr.Future(0.9),
         Damage("a", "lost", ("a/x/c.0",)),
     ],
     ids=repr,
@@ -144,7 +147,7 @@ def test_the_reference_has_every_name_and_signature(module, needs):
         assert (written(name, value) if is_called else f"`{name}`") in REFERENCE
 
 
-@pytest.mark.parametrize("kind", [mr.Buffer, mr.Task, mr.Field, Writer])
+@pytest.mark.parametrize("kind", [mr.Buffer, mr.Task, mr.Field, mr.Mix, Writer, Selection, Consumer])
 def test_the_reference_has_every_member(kind):
     arguments = inspect.signature(kind).parameters if kind is mr.Field else ()  # Each is an attribute.
     assert set(inspect.get_annotations(kind)) <= set(arguments)

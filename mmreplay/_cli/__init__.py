@@ -10,6 +10,7 @@ import click
 
 import mmreplay
 from mmreplay._cli.copies import backup, repair, restore, snapshot
+from mmreplay._cli.episodes import copy, discard, episodes, label
 from mmreplay._cli.exchange import export, import_
 from mmreplay._cli.info import info
 from mmreplay._cli.output import printable
@@ -19,7 +20,22 @@ from mmreplay._cli.verify import verify
 
 
 @click.group(
-    commands=[record, info, report, verify, snapshot, backup, restore, repair, import_, export],
+    commands=[
+        record,
+        info,
+        episodes,
+        label,
+        discard,
+        copy,
+        report,
+        verify,
+        snapshot,
+        backup,
+        restore,
+        repair,
+        import_,
+        export,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(mmreplay.__version__, prog_name="mmreplay")

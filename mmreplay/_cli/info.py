@@ -15,6 +15,8 @@ from mmreplay._base.arguments import flatten
 from mmreplay._base.codecs.table import codec_of
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
+from mmreplay._engine.live.log import Log
+from mmreplay._selection import handle_of
 
 
 @click.command()
@@ -54,6 +56,7 @@ def _describe(task: mmreplay.Task) -> dict[str, Any]:
         "name": task.name,
         "id": task.id,
         "steps": min(stop - start, task.capacity or stop),
+        "discarded_steps": handle_of(task).reading(_discarded_steps),
         "start": start,
         "stop": stop,
         "capacity": task.capacity,
@@ -74,6 +77,11 @@ def _describe(task: mmreplay.Task) -> dict[str, Any]:
             for path, field in fields.items()
         ],
     }
+
+
+def _discarded_steps(log: Log) -> int:
+    members, (start, stop) = log.members(), log.bounds()
+    return 0 if members is None else stop - start - members.count(start, stop)
 
 
 def _options(field: mmreplay.Field) -> dict[str, Any]:
@@ -105,6 +113,7 @@ def _show(summary: dict[str, Any]) -> None:
         capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
         rows = [
             ("steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"),
+            *[("discarded", f"{task['discarded_steps']:,} of those steps")] * bool(task["discarded_steps"]),
             ("episodes", f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated"),
             *((name, _spread(task[name])) for name in ("lengths", "returns") if task[name]),
             ("disk", decimal(task["disk_bytes"])),

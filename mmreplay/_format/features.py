@@ -12,7 +12,10 @@ from mmreplay.errors import FormatError
 AGENT_FLAGS = "agent-flags"
 """`terminals` or `truncations` is a group. A writer that did not know would end no episode by it."""
 
-_KNOWN = frozenset({AGENT_FLAGS})
+LABELS, CONSUMERS, UPDATED_ATTRS = "labels", "consumers", "updated-attrs"
+"""The task has such notes. A reader that did not know would draw discarded steps, or lose them in a copy."""
+
+_KNOWN = frozenset({AGENT_FLAGS, LABELS, CONSUMERS, UPDATED_ATTRS})
 
 
 def features_of(paths: Iterable[Path]) -> set[str]:

@@ -427,6 +427,7 @@ cdef class Appender:
             stream.over = stream.marked = True
             if abandon:
                 stream.last_id = -1
+        mm_add(&self.cursor.live.counters[ENDS_MARKED], 1)
         self.cursor.unlock()
         if fault.code:
             raise_fault(&fault)

@@ -31,6 +31,7 @@ cdef extern from "cpu.h" nogil:
     int64_t mm_load(int64_t *word)
     void mm_store(int64_t *word, int64_t value)
     bint mm_swap_if(int64_t *word, int64_t expected, int64_t value)
+    int64_t mm_add(int64_t *word, int64_t value)
     void mm_fence()
     void mm_pause()
     void mm_prefetch(const void *address)
@@ -62,6 +63,7 @@ include "values.pxi"
 include "flags.pxi"
 include "append.pxi"
 include "links.pxi"
+include "members.pxi"
 include "starts.pxi"
 include "returns.pxi"
 include "priorities.pxi"

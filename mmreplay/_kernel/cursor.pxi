@@ -12,6 +12,11 @@
 
 cdef enum:
     JOURNAL_ENTRIES = 8192
+    # Counters that tell other processes to look again: two for each kind of note, the labels' first, and then these.
+    ENDS_MARKED = 6
+    VALUES_UPDATED = 7
+    FOLDED = 8  # For each kind of note: its count of entries when its document last had them all.
+    COUNTERS = 11
 
 cdef struct Live:
     int64_t magic
@@ -28,7 +33,9 @@ cdef struct Live:
     int64_t home
     int64_t sync_failed
     float largest_mass  # What new steps get in the column of priorities.
-    int64_t[18] apart  # Appends and updates keep out of each other's cache lines.
+    int64_t[2] apart  # Appends, counters and updates keep out of each other's cache lines.
+    int64_t[COUNTERS] counters
+    int64_t[5] further_apart
     int64_t update_lock
     int64_t journal_begun  # Counts of entries: those announced, and those whose writes are done.
     int64_t journal_ended
@@ -65,12 +72,13 @@ cdef class Cursor:
     """A view of a task's live state; without `name`, a private one. Safe between threads."""
 
     cdef Live *live
-    cdef LockFile locks
+    cdef readonly LockFile locks
     cdef str name
     cdef bint writable
     cdef bint private
     cdef public int cold_batches  # How many more batches to announce; see cold.pxi.
     cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
+    cdef public int64_t whole_at  # A `labels_version` at which no step was discarded, or -1.
     cdef bytes watched_path
     cdef int64_t watched_ns
     cdef Cursor source  # For a frozen one: the cursor whose map it shares.
@@ -87,6 +95,7 @@ cdef class Cursor:
         self.locks = locks
         self.name = name
         self.cold_batches = 1
+        self.whole_at = -1
         self.private = name is None
         self.writable = writable or self.private
         if self.private:
@@ -114,7 +123,7 @@ cdef class Cursor:
     def freeze(self):
         """A read-only cursor whose stored range stays as it is now."""
         cdef Cursor frozen = Cursor.__new__(Cursor)
-        frozen.frozen = True
+        frozen.frozen, frozen.whole_at = True, -1
         frozen.source, frozen.live, frozen.locks, frozen.name = self, self.live, self.locks, self.name
         frozen.private, frozen.cold_batches = self.private, self.cold_batches
         frozen.known_revision = self.known_revision
@@ -196,6 +205,52 @@ cdef class Cursor:
     @property
     def revision(self):
         return mm_load(&self.live.revision)
+
+    cdef inline int64_t labels_version_now(self) noexcept:
+        return (<uint64_t>mm_load(&self.live.counters[0]) + <uint64_t>mm_load(&self.live.counters[1])) & INT64_MAX
+
+    @property
+    def labels_version(self):
+        return self.labels_version_now()
+
+    cdef inline bint is_whole_now(self) noexcept:
+        return self.whole_at == self.labels_version_now()
+
+    @property
+    def is_whole(self):
+        """Whether it is known that no step is discarded."""
+        return self.is_whole_now()
+
+    def note_counters(self, int kind):
+        """Those of a kind of note: of its journals, and of their entries."""
+        if not 0 <= kind < ENDS_MARKED // 2:
+            raise ValueError("no such kind")
+        return mm_load(&self.live.counters[2 * kind]), mm_load(&self.live.counters[2 * kind + 1])
+
+    def count_note(self, int kind, int journals, int entries):
+        self.require_writable()
+        self.note_counters(kind)
+        mm_add(&self.live.counters[2 * kind], journals)
+        mm_add(&self.live.counters[2 * kind + 1], entries)
+
+    def is_folded(self, int kind):
+        return self.note_counters(kind)[1] == mm_load(&self.live.counters[FOLDED + kind])
+
+    def mark_folded(self, int kind):
+        """It counts an entry too, for the sake of one whose writer died before it could."""
+        self.count_note(kind, 0, 1)
+        mm_store(&self.live.counters[FOLDED + kind], self.note_counters(kind)[1])
+
+    def await_commit(self):
+        """Have the next commit take the task in, though no step has changed."""
+        self.require_writable()
+        self.touch(self.checked_bounds().stop)
+
+    def state(self):
+        """All that a selection depends on: (revision, start, stop, labels, ends marked, values updated)."""
+        cdef Bounds bounds = self.checked_bounds()
+        return (self.known_revision, bounds.start, bounds.stop, self.labels_version_now(),
+                mm_load(&self.live.counters[ENDS_MARKED]), mm_load(&self.live.counters[VALUES_UPDATED]))
 
     @property
     def capacity(self):

@@ -141,12 +141,12 @@ cdef class Gatherer:
         self.row_bytes = sum([(<Column?>column).row_bytes for column in columns])
 
     def sample(self, Random random not None, Py_ssize_t count, out=None):
-        """A uniform batch in one call. None if the task is empty or stale, or `out` is not plainly right."""
+        """A uniform batch in one call. None if the task is empty, stale or has discards, or `out` is odd."""
         cdef list arrays = None
         if out is not None and (arrays := self.arrays_in(out, count)) is None:
             return None
         cdef Bounds bounds = self.cursor.checked_bounds()
-        if bounds.start == bounds.stop or self.cursor.is_stale():
+        if bounds.start == bounds.stop or self.cursor.is_stale() or not self.cursor.is_whole_now():
             return None
         cdef cnp.ndarray ids = random.integers(bounds.start, bounds.stop, count)
         if arrays is None:
@@ -432,6 +432,7 @@ def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows n
                 lowest = min(lowest, id)
     finally:
         column.cursor.touch(lowest)
+        mm_add(&column.cursor.live.counters[VALUES_UPDATED], 1)
 
 
 cdef inline void store_row(char *row, const char *value, int64_t row_bytes) noexcept nogil:

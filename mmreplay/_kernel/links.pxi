@@ -208,6 +208,23 @@ cdef class Links:
                 positions[i] = position_of(&step)
         return result
 
+    def first_ids(self, cnp.ndarray ids):
+        """The id of the first step of each one's episode; -1 for padding."""
+        cdef const int64_t *values = id_values(ids)
+        cdef cnp.ndarray result = np.empty_like(ids)
+        cdef int64_t *firsts = id_values(result)
+        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+        cdef Step step
+        self.begin()
+        for i in range(count):
+            if i + PREFETCH_ROWS < count:
+                self.links.prefetch(values[i + PREFETCH_ROWS])
+            firsts[i] = -1
+            if values[i] != -1:
+                self.load_stored(values[i], &step)
+                firsts[i] = step.id - step.link.first
+        return result
+
     def seek(self, const int64_t[::1] ids not None, const int64_t[::1] positions not None):
         """(ids, positions) of the stored steps nearest to those positions in the same episodes."""
         cdef Py_ssize_t i, count = ids.shape[0]
@@ -275,3 +292,14 @@ cdef class Links:
                 k -= 1
                 windows[i, k] = step.id
         return result
+
+
+def chain_heads(const int64_t[::1] before not None):
+    """For rows that each name an earlier row, or none by a negative number: the row that each chain begins at."""
+    result = np.empty(before.shape[0], np.int64)
+    cdef int64_t[::1] heads = result
+    cdef int64_t i, earlier
+    for i in range(before.shape[0]):
+        earlier = before[i]
+        heads[i] = heads[earlier] if 0 <= earlier < i else i
+    return result

@@ -49,7 +49,7 @@ cdef class LockFile:
     """One handle's locks. Without `name` it holds none, and only tells when the handle has ended."""
 
     cdef Descriptor descriptor
-    cdef Directory directory
+    cdef readonly Directory directory
     cdef str name
     cdef uint64_t lineage
     cdef int64_t token  # Held while a writing handle is open.

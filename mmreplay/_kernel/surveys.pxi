@@ -3,7 +3,10 @@
 cdef enum:
     IS_STALE = 1  # Or impossible; its bounds then mean nothing.
     IS_AHEAD = 2  # Of its last commit.
+    MAY_HAVE_DISCARDS = 4
     CURSORS_AHEAD = 24
+
+SURVEY_STALE = IS_STALE
 
 
 cdef inline bint is_ahead(Live *live) noexcept nogil:
@@ -14,7 +17,7 @@ cdef inline bint is_ahead(Live *live) noexcept nogil:
 
 
 def survey(tuple cursors not None, bint with_commits):
-    """(starts, stops, states), as one array. Only `with_commits` can a state have IS_AHEAD."""
+    """(starts, stops, states), as one array. A state can have IS_AHEAD `with_commits`, and MAY_HAVE_DISCARDS without."""
     cdef Py_ssize_t i, count = len(cursors)
     cdef cnp.ndarray result = new_rows((3,), (count,), cnp.NPY_INT64)
     cdef int64_t *found = id_values(result)
@@ -26,10 +29,12 @@ def survey(tuple cursors not None, bint with_commits):
     for i in range(count):
         if i + CURSORS_AHEAD < count:
             mm_prefetch((<Cursor>cursors[i + CURSORS_AHEAD]).live)
+            mm_prefetch((<Cursor>cursors[i + CURSORS_AHEAD]).live.counters)
         cursor = <Cursor>cursors[i]
         bounds = Bounds(0, 0)
         found[2 * count + i] = ((0 if cursor.read_bounds(&bounds) and not cursor.is_stale() else IS_STALE)
-                                | (IS_AHEAD if with_commits and is_ahead(cursor.live) else 0))
+                                | (IS_AHEAD if with_commits and is_ahead(cursor.live) else 0)
+                                | (0 if with_commits or cursor.is_whole_now() else MAY_HAVE_DISCARDS))
         found[i], found[count + i] = bounds.start, bounds.stop
     return result
 

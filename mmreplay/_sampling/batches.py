@@ -1,11 +1,12 @@
 """Planning a batch: a pick chooses slots from some tasks, and a view plans the rows round them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path
+from mmreplay._base.arguments import Array, Batch, Ids, Path, whole_number
 from mmreplay._base.retries import Moved
 from mmreplay._sampling.choice import Choice, FieldNames, checked_names, choice_like, choice_of
 from mmreplay._sampling.crowd import Crowd
@@ -15,29 +16,41 @@ from mmreplay._sampling.executor import (
     alike_gatherers,
     assemble,
     execute_across,
-    execute_range,
     importance_weights,
 )
 from mmreplay._sampling.misreadings import ROLES, misreadings
 from mmreplay._sampling.picks import UNIFORM, NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay._sampling.plan import Part, Plan
-from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source
-from mmreplay._sampling.steps import Random, Reals, Steps
+from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source, is_thinned
+from mmreplay._sampling.steps import Members, Random, Reals, Steps
 from mmreplay._sampling.views import IDS, STEP, View, weight_axes
-from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError, IdError
+from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 MAX_BATCH = 2**40
 
-Group = tuple[Sequence[Steps], int, bool]
-"""Some tasks, how many rows to draw from all their steps together, and whether it is one named task."""
+_MOST_AXES = 8
 
-_TASK_IDS = frozenset({"task_ids"})
+Size = int | tuple[int, ...]
+
+
+class Group(NamedTuple):
+    """So many rows from all steps of some tasks together."""
+
+    tasks: Sequence[Steps]
+    size: int
+    alone: bool  # Whether it is one named task.
+    members: Members | None = None  # If that is a selection of it.
+    places: Ids | None = None  # Of its rows in the batch, unless they follow those of the group before.
+    source: int | None = None  # Its number in a `Mix`.
+
+
+_TASK_IDS, _SOURCES = frozenset({"task_ids"}), frozenset({"sources"})
 
 
 class Request:
     """The options of one call, checked."""
 
-    __slots__ = ("executor", "out", "pick", "prefixes", "random", "shares", "view")
+    __slots__ = ("executor", "leading", "out", "pick", "prefixes", "random", "shares", "view")
 
     def __init__(
         self,
@@ -60,6 +73,22 @@ class Request:
         self.out = out
         self.shares = shares  # By task, for a draw from a buffer.
         self.executor: Executor = HOST
+        self.leading: tuple[int, ...] | None = None  # The batch's axes, if they are not one.
+
+    def count(self, n: Any) -> int:
+        """The rows of a batch for the argument `n`, which may be a shape."""
+        if not isinstance(n, (tuple, list)):
+            return whole_number("n", n, 0, MAX_BATCH)
+        whole_number("the number of axes in n", len(n), 0, _MOST_AXES)
+        self.leading = tuple(whole_number("each size in n", size, 0, MAX_BATCH) for size in n)
+        whole_number("the product of n", math.prod(max(size, 1) for size in self.leading), 0, MAX_BATCH)
+        return math.prod(self.leading)
+
+    def assemble(self, parts: Iterable[Part], leading: tuple[int, ...]) -> Batch:
+        leading = leading if self.leading is None else self.leading
+        return (
+            self.executor.assemble(parts, leading) if self.out is None else assemble(parts, leading, self.out)
+        )
 
     def choice(
         self, steps: Steps, choice: Choice | None = None, added: frozenset[str] = frozenset()
@@ -79,19 +108,36 @@ class Request:
         choice.last_checked = options
         return choice
 
-    def draw(self, tasks: Sequence[Steps], count: int, alone: bool) -> Drawn:
+    def draw(
+        self,
+        tasks: Sequence[Steps],
+        count: int,
+        alone: bool,
+        members: Members | None = None,
+        source: int | None = None,
+    ) -> Drawn:
         rule, newest = self.view.rule, self.pick.newest
-        sources: Sequence[Slots] = (
-            CrowdSlots(tasks, rule, newest)
-            if type(tasks) is Crowd
-            else [Slots(steps, rule, newest, alone) for steps in tasks]
-        )
+        sources: Sequence[Slots]
+        if type(tasks) is Crowd:
+            sources = CrowdSlots(tasks, rule, newest)
+        else:
+            sources = [Slots(steps, rule, newest, alone, None, members) for steps in tasks]
+            if source is not None:  # A buffer and its snapshot are alike in all else.
+                sources[0].key += f" as source {source}"
         try:
-            return self.pick.draw(sources, self.random, count)
+            drawn = self.pick.draw(sources, self.random, count)
         except NothingToDraw as reason:
-            if any(source.is_outrun() for source in sources):
+            if any(each.is_outrun() for each in sources):
                 raise Moved from None
-            raise self.emptiness([steps.name for steps in tasks], reason) from None
+            error = self.emptiness([steps.name for steps in tasks], reason)
+            if thinned := next((each.members for each in sources if each.members), None):
+                error.args = (
+                    f"{error}. {thinned.exclusions() if len(tasks) == 1 else 'Some steps are discarded'}",
+                )
+            raise error from None
+        if drawn.masses is not None:
+            drawn.is_thinned = is_thinned(sources)
+        return drawn
 
     def emptiness(self, names: Sequence[str], reason: NothingToDraw) -> EmptyError:
         shown = ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
@@ -108,59 +154,69 @@ class Request:
 
     def weights(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
         """The entry of a plan, for a pick that gives masses."""
-        weights = importance_weights(masses, getattr(self.pick, "beta", 0))
+        beta = getattr(self.pick, "beta", 0)
+        if self.leading and len(masses):  # Each batch along the last axis has its own largest.
+            weights = np.concatenate(
+                [importance_weights(own, beta) for own in masses.reshape(-1, self.leading[-1])]
+            )
+        else:
+            weights = importance_weights(masses, beta)
         return ("weights",), weights.reshape(len(weights), *axes) if axes else weights
 
 
-def sample_task(steps: Steps, request: Request, count: int) -> Batch:
-    """From one task. The same as `sample_groups` less "task_ids", with less to work out."""
+def sample_task(steps: Steps, request: Request, count: int, members: Members | None = None) -> Batch:
+    """From one task, or a selection of it. The same as `sample_groups` less "task_ids", with less to do."""
     if request.pick.is_stateless:
-        return _sample_task(steps, request, count)
+        return _sample_task(steps, request, count, members)
     with request.pick.turn():
-        return _sample_task(steps, request, count)
+        return _sample_task(steps, request, count, members)
 
 
-def _sample_task(steps: Steps, request: Request, count: int) -> Batch:
+def _sample_task(steps: Steps, request: Request, count: int, members: Members | None) -> Batch:
     if not steps.fields:
         steps.stored_bounds()
     choice, plan = request.choice(steps), None
     if request.pick is UNIFORM and (request.view.keeps_its_rule or request.view is STEP):
-        slots = request.random.integers(*steps.stored_bounds(), count)
+        members, (start, stop) = members or steps.members(), steps.stored_bounds()
+        slots = None
         try:
-            plan = request.view.plan(steps, choice, slots, request.random)
+            random = request.random
+            slots = (
+                random.integers(start, stop, count)
+                if members is None
+                else members.draw(random, start, stop, count)
+            )
+            plan = request.view.plan(steps, choice, slots, random)
         except Moved:
-            request.random.take_back(slots)
+            if slots is not None:
+                request.random.take_back(slots)
     if plan is None:
-        drawn = request.draw((steps,), count, True)
+        drawn = request.draw((steps,), count, True, members)
         plan = request.plan(steps, choice, drawn.slots)
         if drawn.masses is not None:
             plan.append(request.weights(drawn.masses, weight_axes(steps, request.view)))
-    return (
-        request.executor.execute(plan)
-        if request.out is None
-        else assemble([(plan, 0)], (count,), request.out)
-    )
+    if request.out is None and request.leading is None:
+        return request.executor.execute(plan)
+    return request.assemble([(plan, 0)], (count,))
 
 
 def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
-    """The rows of each group in turn, with "task_ids"."""
+    """The rows of each group in turn, with "task_ids"; or for a `Mix` with "sources"."""
     with request.pick.turn():
-        parts = _plan_groups(groups, request)
-        return (
-            request.executor.assemble(parts, leading)
-            if request.out is None
-            else assemble(parts, leading, request.out)
-        )
+        return request.assemble(_plan_groups(groups, request), leading)
 
 
 def sample_crowd(crowd: Crowd, request: Request, count: int) -> Batch:
     """`sample_groups` for that one group. Single steps need no plan for each task."""
-    group = (crowd, count, False)
+    group = Group(crowd, count, False)
     is_plain = request.view is STEP and request.out is None and request.executor is HOST
-    if is_plain and count and len(crowd) > 1:
+    if is_plain and request.leading is None and count and len(crowd) > 1:
         if (known := crowd.recall(options := (request.prefixes, request.pick.adds))) is None:
             choices = _choices([group], request)
-            known = alike_gatherers(choice.rows for choice in choices.values()), np.array([*choices])
+            known = (
+                alike_gatherers(choice.rows for choice in choices.values()),
+                np.array([steps.id for steps in crowd]),
+            )
             crowd.remember(options, known)
         if known[0] is not None:
             with request.pick.turn():
@@ -168,57 +224,64 @@ def sample_crowd(crowd: Crowd, request: Request, count: int) -> Batch:
                 batch = execute_across(known[0], cast(Ids, drawn.sources), drawn.slots)
             batch["task_ids"] = known[1][drawn.sources]
             if drawn.masses is not None:
-                batch["weights"] = request.weights(
-                    against_its_group(drawn, STEP), weight_axes(crowd[0], STEP)
-                )[1]
+                batch["weights"] = request.weights(against_its_group(drawn), weight_axes(crowd[0], STEP))[1]
             return batch
     return sample_groups([group], request, (count,))
 
 
 def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
-    first, choices = groups[0][0][0], _choices(groups, request)
+    first, choices = groups[0].tasks[0], _choices(groups, request)
     is_plain = request.view.rule is None and request.pick is UNIFORM
     picked: list[tuple[Steps, Ids]] = []
     places: list[int | Ids] = []
-    masses = []
+    owners: list[int] = []
+    masses = np.empty(sum(group.size for group in groups)) if isinstance(request.pick, Prioritized) else None
     offset = 0
-    for tasks, count, alone in groups:
-        if is_plain and alone:  # What the pick would draw; there may be thousands of such groups.
+    for tasks, count, alone, members, own_places, source in groups:
+        where = offset if own_places is None else own_places
+        # What the pick would draw; there may be thousands of such groups.
+        if is_plain and alone and members is None and tasks[0].members() is None:
             picked.append((tasks[0], request.random.integers(*tasks[0].stored_bounds(), count)))
-            places.append(offset)
+            places.append(where)
         else:
-            drawn = request.draw(tasks, count, alone)
+            drawn = request.draw(tasks, count, alone, members, source)
             for i, rows in by_source(drawn.sources) if drawn.sources is not None and count else [(0, None)]:
                 picked.append((tasks[i], drawn.slots if rows is None else drawn.slots[rows]))
-                places.append(offset if rows is None else rows + offset)
-            if isinstance(request.pick, Prioritized):
-                masses.append(against_its_group(drawn, request.view))
+                places.append(where if rows is None else rows + offset)
+            if masses is not None:
+                masses[slice(offset, offset + count) if own_places is None else own_places] = (
+                    against_its_group(drawn)
+                )
+        if source is not None:
+            owners.append(source)
         offset += count
 
-    view = request.view.sized(picked)
-    joint: dict[Path, Array] = {
-        ("task_ids",): np.array([steps.id for steps, _ in picked]).repeat([len(slots) for _, slots in picked])
-    }
-    if view is STEP:  # Its plans, with the ids of all in one array.
-        joint = {IDS: np.concatenate([slots for _, slots in picked]), **joint}
+    view, sizes = request.view.sized(picked), [len(slots) for _, slots in picked]
+    joint: dict[Path, Array] = {IDS: np.concatenate([slots for _, slots in picked])} if view is STEP else {}
+    joint["sources" if owners else "task_ids",] = np.array(
+        owners or [steps.id for steps, _ in picked]
+    ).repeat(sizes)
     for (steps, slots), where in zip(picked, places, strict=True):
-        choice = choices[steps.id]
+        choice = choices[id(steps)]
+        # The plans of single steps have their ids in one array.
         yield (
             [(choice.rows, slots)] if view is STEP else view.plan(steps, choice, slots, request.random),
             where,
         )
     everywhere: int | Ids = 0
-    if not all(alone for _, _, alone in groups):
-        rows_of = (np.arange(p, p + len(s)) if isinstance(p, int) else p for p, (_, s) in zip(places, picked))  # noqa: B905
-        everywhere = np.concatenate(list(rows_of))
+    if not all(isinstance(where, int) for where in places):
+        runs = (
+            np.arange(at, at + n) if isinstance(at, int) else at for at, n in zip(places, sizes, strict=True)
+        )
+        everywhere = np.concatenate(list(runs))
     yield [*joint.items()], everywhere
-    if masses:
-        yield [request.weights(np.concatenate(masses), weight_axes(first, view))], 0
+    if masses is not None:
+        yield [request.weights(masses, weight_axes(first, view))], 0
 
 
 def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
-    """By task id."""
-    if not isinstance(crowd := groups[0][0], Crowd):
+    """By the `id` of each task's object."""
+    if not isinstance(crowd := groups[0].tasks, Crowd):
         return _checked_choices(groups, request)
     options = (request.prefixes, request.view, request.pick.adds)
     choices: dict[int, Choice] | None = crowd.recall(options)
@@ -228,58 +291,24 @@ def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
 
 
 def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
-    first = groups[0][0][0]
+    first, is_mix = groups[0].tasks[0], groups[0].source is not None
     first.stored_bounds()
     model = choice_of(first, request.prefixes)
     choices: dict[int, Choice] = {}
-    for tasks, _, _ in groups:
-        for steps in tasks:
-            if steps.id not in choices:
+    for group in groups:
+        for steps in group.tasks:
+            if id(steps) not in choices:
                 steps.stored_bounds()
                 if first.notices.told:  # Tasks that are sampled together have the same faults.
                     steps.notices.told.update(misreadings(first, ROLES).keys() & first.notices.told)
-                like = choice_like(steps, request.prefixes, model, first.name)
-                choices[steps.id] = request.choice(steps, like, _TASK_IDS)
+                like = choice_like(steps, request.prefixes, model, first.name, is_mix)
+                choices[id(steps)] = request.choice(steps, like, _SOURCES if is_mix else _TASK_IDS)
     return choices
 
 
-def against_its_group(drawn: Drawn, view: View) -> Reals:
+def against_its_group(drawn: Drawn) -> Reals:
     """A group's share is given, so what needs correcting is each row's chance against its group's mean."""
-    if drawn.masses is None or view.rule is None or not len(drawn.masses):
+    if drawn.masses is None or not drawn.is_thinned or not len(drawn.masses):
         return np.ones(len(drawn.slots)) if drawn.masses is None else drawn.masses / drawn.mean_mass
-    # The tree's mean takes in steps that start no window. The draws' harmonic mean estimates the right one.
+    # The tree's mean takes in steps that cannot be picked. The draws' harmonic mean estimates the right one.
     return drawn.masses * float((1 / drawn.masses).mean())
-
-
-def read(steps: Steps, request: Request, ids: Ids | None) -> Batch:
-    """The view at those steps, or at all where it can start."""
-    start, stop = steps.bounds()
-    view, rule = request.view, request.view.rule
-    if ids is not None and (stored := steps.judge(None, ids, start, stop)) is not None:
-        id = int(ids.flat[stored.argmin()])
-        held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
-        raise IdError(
-            f"step {id} {'was evicted' if 0 <= id < start else 'does not exist'}; task {steps.name!r} {held}"
-        )
-    if not steps.fields:
-        return {"ids": np.empty(0, np.int64) if ids is None else ids}
-    choice = request.choice(steps)
-    if ids is None and view is STEP and request.executor is HOST:
-        return execute_range(steps, choice.rows, start, stop)
-    variants = 1 if rule is None else rule.before + 1
-    slots = np.arange(start * variants, stop * variants) if ids is None else ids.ravel() * variants
-    if (
-        rule is not None
-        and (valid := steps.judge(rule, slots, start * variants, stop * variants)) is not None
-    ):
-        if ids is not None:
-            id = int(ids.flat[valid.argmin()])
-            raise IdError(
-                f"step {id} of task {steps.name!r} cannot start {view}; read() without ids gives all that can"
-            )
-        slots = slots[valid]
-    plan = request.plan(steps, choice, slots)
-    executor = request.executor
-    return (
-        executor.execute(plan) if ids is None or ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)
-    )

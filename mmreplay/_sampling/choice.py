@@ -44,13 +44,16 @@ def choice_of(steps: Steps, prefixes: Prefixes) -> Choice:
     return choice
 
 
-def choice_like(steps: Steps, prefixes: Prefixes, first: Choice, first_name: str) -> Choice:
+def choice_like(
+    steps: Steps, prefixes: Prefixes, first: Choice, first_name: str, any_dtype: bool = False
+) -> Choice:
     """The same fields as another task's, in the same order."""
     choice = choice_of(steps, prefixes)
     if choice.signature == first.signature:
         return choice
     for path in first.forms | choice.forms:
-        if first.forms.get(path) != choice.forms.get(path):
+        one, other = first.rows.fields.get(path), choice.rows.fields.get(path)
+        if not one or not other or one.shape != other.shape or (one.dtype != other.dtype and not any_dtype):
             raise ArgumentError(
                 f"{label(path)} is {first.forms.get(path, 'absent')} in task {first_name!r}, but "
                 f"{choice.forms.get(path, 'absent')} in task {steps.name!r}; name the fields that they share "

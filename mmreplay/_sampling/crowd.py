@@ -5,7 +5,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids
+from mmreplay._base.arguments import Ids, Mask
 from mmreplay._sampling.steps import Steps
 
 _OPTIONS_KEPT = 8
@@ -19,6 +19,8 @@ class Crowd(Sequence[Steps]):
     ) -> None:
         self._tasks, self.starts, self.stops = tasks, starts, stops
         self._checked = checked
+
+    partial: Sequence[int] = ()  # The indices of those that have discards.
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -45,11 +47,15 @@ class Crowds:
         self._tasks = tasks
         self._last: tuple[bytes, list[Steps], list[tuple[Any, Any]]] = b"", [], []
 
-    def now(self, starts: Ids, stops: Ids) -> Crowd:
+    def now(self, starts: Ids, stops: Ids, may_have_discards: Mask | None) -> Crowd:
         has_steps, last = starts < stops, self._last
         if last[0] != has_steps.tobytes():
             filled = [self._tasks[i] for i in np.flatnonzero(has_steps).tolist()]
             self._last = last = has_steps.tobytes(), filled, []
         if len(last[1]) < len(starts):
             starts, stops = starts[has_steps], stops[has_steps]
-        return Crowd(last[1], starts, stops, last[2])
+        crowd = Crowd(last[1], starts, stops, last[2])
+        if may_have_discards is not None:
+            doubtful = np.flatnonzero(may_have_discards[has_steps]).tolist()
+            crowd.partial = [i for i in doubtful if crowd[i].members() is not None]
+        return crowd

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest, put
+from mmreplay._base.arguments import Array, Batch, Ids, Path, cast, flatten, label, nest, put
 from mmreplay._base.blocks import blocks
 from mmreplay._base.imports import importing
 from mmreplay._kernel import core
@@ -52,6 +52,14 @@ def execute(plan: Plan) -> Batch:
 def draw_and_execute(gatherer: Gatherer, random: Any, count: int, out: Batch | None) -> Batch | None:
     """The batch that a plan for uniform steps would give, in one kernel call; None if that cannot be."""
     return gatherer.sample(random, count, out) if type(gatherer) is core.Gatherer else None
+
+
+def execute_drawn(gatherer: Gatherer, ids: Ids) -> Batch:
+    """The batch that a plan for those single steps would give."""
+    batch: Batch = {}
+    gatherer.fill(batch, ids)
+    batch["ids"] = ids
+    return batch
 
 
 def alike_gatherers(each: Iterable[Rows]) -> Any:
@@ -106,6 +114,16 @@ def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | I
         gatherer.gather(ids, arrays, 0, places[:, None] * width + np.arange(width))
 
 
+def copy_converted(rows: Rows, ids: Ids, arrays: list[Array], places: int | Ids) -> None:
+    """Likewise, into arrays of other dtypes. Floats may be rounded; any other change is refused."""
+    own = [np.empty(ids.shape + field.shape, field.dtype) for field in rows.fields.values()]
+    rows.gatherer.gather(ids, own)
+    for path, values, array in zip(rows.fields, own, arrays, strict=True):
+        converted = cast(f"{label(path)} of task {rows.steps.name!r}", values, array.dtype)
+        at = slice(places, places + len(ids)) if isinstance(places, int) else places
+        array.reshape(-1, *values.shape[1:])[at] = converted
+
+
 class _Assembly:
     def __init__(self, leading: tuple[int, ...], out: Batch | None) -> None:
         if out is not None and not isinstance(out, Mapping):
@@ -116,17 +134,23 @@ class _Assembly:
         if self._given and len(set(map(id, self._given.values()))) < len(self._given):
             raise ArgumentError("out holds one array under two names; give each its own")
         self._arrays: dict[Path, Array] = {}
-        self._copied: dict[str, list[Array]] = {}  # By the key of their `Rows`.
+        self._copied: dict[
+            str, tuple[list[Array], object]
+        ] = {}  # With their dtypes, by the key of their `Rows`.
         self._computed: dict[Path, Array] = {}  # With the leading axes merged.
 
     def copy(self, rows: Rows, ids: Ids, places: int | Ids) -> None:
-        if (arrays := self._copied.get(rows.key)) is None:
+        if (known := self._copied.get(rows.key)) is None:
             group = () if rows.under is None else (rows.under,)
-            arrays = self._copied[rows.key] = [
+            arrays = [
                 self._array(group + path, ids.shape[1:] + field.shape, field.dtype)
                 for path, field in rows.fields.items()
             ]
-        copy_rows(rows.gatherer, ids, arrays, places)
+            known = self._copied[rows.key] = arrays, rows.dtypes
+        if rows.dtypes == known[1]:
+            copy_rows(rows.gatherer, ids, known[0], places)
+        else:
+            copy_converted(rows, ids, known[0], places)
 
     def put(self, path: Path, values: Array, places: int | Ids) -> None:
         if (array := self._computed.get(path)) is None:
@@ -134,9 +158,11 @@ class _Assembly:
             array = self._computed[path] = array.reshape(-1, *values.shape[1:])
         elif array.shape[1:] != values.shape[1:]:
             raise ArgumentError(f"the tasks give {label(path)} different shapes, since their rewards differ")
+        elif array.dtype != values.dtype:
+            values = cast(label(path), values, array.dtype)
         if isinstance(places, int):
             array[places : places + len(values)] = values
-        elif values.ndim > 1 and values.size and values.dtype == array.dtype:
+        elif values.ndim > 1 and values.size:
             _whole_rows(array)[places] = _whole_rows(np.ascontiguousarray(values))
         else:
             array[places] = values

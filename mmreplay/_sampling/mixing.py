@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
 from mmreplay._base.conversion import conform_priorities
 from mmreplay._base.tensors import on_host
-from mmreplay._sampling.batches import MAX_BATCH, Request, sample_crowd, sample_groups
+from mmreplay._sampling.batches import MAX_BATCH, Group, Request, sample_crowd, sample_groups
 from mmreplay._sampling.crowd import Crowd
 from mmreplay._sampling.steps import Random, Steps
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
@@ -40,9 +40,22 @@ def checked_tasks(tasks: Any, n: int) -> int | list[str]:
     return names
 
 
-def sample_shares(tasks: Sequence[Steps], shares: Sequence[float], request: Request, count: int) -> Batch:
-    counts = apportioned(count, shares, request.random)
-    return sample_groups([([t], n, True) for t, n in zip(tasks, counts, strict=True)], request, (count,))
+def sample_shares(groups: Sequence[Group], shares: Sequence[float], request: Request, count: int) -> Batch:
+    """From a task or selection for each share. Those hold along the batch's last axis."""
+    width = request.leading[-1] if request.leading else count
+    counts = apportioned(width, shares, request.random, count // width if count else 1) * bool(count)
+    sized = [
+        group._replace(size=size) for group, size in zip(groups, counts.sum(axis=0).tolist(), strict=True)
+    ]
+    if len(counts) > 1:
+        sized = [group._replace(places=own) for group, own in zip(sized, places_of(counts), strict=True)]
+    return sample_groups(sized, request, (count,))
+
+
+def places_of(counts: Ids) -> list[Ids]:
+    """For each group, where its rows lie in batches that each have their counts of the groups in turn."""
+    owners = np.repeat(np.tile(np.arange(counts.shape[1]), len(counts)), counts.ravel())
+    return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=0).cumsum()[:-1])
 
 
 def sample_together(crowd: Crowd, request: Request, count: int) -> Batch:
@@ -53,31 +66,31 @@ def sample_together(crowd: Crowd, request: Request, count: int) -> Batch:
 
 
 def sample_each(tasks: Sequence[Steps], request: Request, count: int) -> Batch:
-    return sample_groups([([steps], count, True) for steps in tasks], request, (len(tasks), count))
+    return sample_groups([Group([steps], count, True) for steps in tasks], request, (len(tasks), count))
 
 
-def split_priorities(batch: Any, priorities: Any) -> Iterator[tuple[int, Ids, Array]]:
-    """(task id, ids, priorities) for each task in a batch."""
-    if not isinstance(batch, Mapping) or not {"ids", "task_ids"} <= batch.keys():
+def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iterator[tuple[int, Ids, Array]]:
+    """(task id, ids, priorities) for each task in a batch; or the like for each of its sources."""
+    if not isinstance(batch, Mapping) or not {"ids", key} <= batch.keys():
         raise ArgumentError(
-            'the batch must have "ids" and "task_ids"; for one task, use task.update_priorities'
+            f'the batch must have "ids" and "{key}"; for one task, use task.update_priorities'
         )
-    ids, task_ids, priorities = on_host(batch["ids"], batch["task_ids"], priorities)
+    ids, task_ids, priorities = on_host(batch["ids"], batch[key], priorities)
     ids, values = conform_priorities(ids, priorities)
     task_ids = as_ids(task_ids)
     if ids.shape[: task_ids.ndim] != task_ids.shape:
         raise ArgumentError(
-            f"task_ids have shape {task_ids.shape}, and the priorities {values.shape}; give one for each row"
+            f"{key} have shape {task_ids.shape}, and the priorities {values.shape}; give one for each row"
         )
     for task_id in sorted(set(task_ids.ravel().tolist())):
         yield task_id, ids[task_ids == task_id], values[task_ids == task_id]
 
 
-def apportioned(count: int, shares: Sequence[float], random: Random) -> list[int]:
-    """Each share rounded down or up, at random and without bias, so that they add up to `count`."""
+def apportioned(count: int, shares: Sequence[float], random: Random, batches: int) -> Ids:
+    """For each batch: each share rounded down or up, at random and without bias, to add up to `count`."""
     edges = np.cumsum(shares) / math.fsum(shares) * count
     # An edge that is whole but for rounding must not move.
     edges = np.where(np.abs(edges - edges.round()) < 1e-9 * max(count, 1), edges.round(), edges)
-    ends = np.minimum(np.floor(edges + random.fractions(1)[0]), np.ceil(edges)).astype(np.int64)
-    ends[-1] = count
-    return [int(n) for n in np.diff(ends, prepend=0)]
+    ends = np.minimum(np.floor(edges + random.fractions(batches)[:, None]), np.ceil(edges)).astype(np.int64)
+    ends[:, -1] = count
+    return np.asarray(np.diff(ends, prepend=0))

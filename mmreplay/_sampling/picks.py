@@ -14,7 +14,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, real_number, whole_number
 from mmreplay._base.public import Public
-from mmreplay._sampling.slots import Drawn, Slots, by_source, joined, judge, ranges_of
+from mmreplay._sampling.slots import Drawn, Slots, by_source, is_thinned, joined, judge, ranges_of
 from mmreplay._sampling.steps import Random
 
 Proposer = Callable[[int], Drawn]
@@ -78,8 +78,12 @@ class Pick(metaclass=Public):
         """Up to `count` valid slots; fewer if they are rare."""
         if len(sources) == 1:
             source = sources[0]
+            if not source.size:
+                raise NothingToDraw
             if source.rule is None:
-                return Drawn(random.integers(source.first, source.last, count))
+                return Drawn(source.propose(random, count))
+            if source.members is not None:
+                return _valid_proposals(sources, lambda count: Drawn(source.propose(random, count)), count)
             return Drawn(
                 source.steps.draw_valid(
                     source.rule, random, source.first, source.last, count, PATIENCE, RAREST
@@ -91,7 +95,7 @@ class Pick(metaclass=Public):
         def propose(count: int) -> Drawn:
             return located(random.integers(0, int(ends[-1]), count), ends, lasts)
 
-        return propose(count) if sources[0].rule is None else _valid_proposals(sources, propose, count)
+        return _valid_proposals(sources, propose, count) if is_thinned(sources) else propose(count)
 
     def among(
         self, sources: Sequence[Slots], lists: list[Ids], random: Random, exact: bool = False
@@ -150,6 +154,8 @@ class Prioritized(Pick):
 
     def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
         if len(sources) == 1:
+            if not sources[0].size:
+                raise NothingToDraw
             return _valid_proposals(sources, partial(by_priority, sources[0], random), count)
         totals = np.cumsum([source.steps.priorities.total() for source in sources])
         if totals[-1] == 0:
@@ -188,7 +194,7 @@ def by_priority(source: Slots, random: Random, count: int) -> Drawn:
         raise ZeroPriorities
     if source.variants > 1:
         ids = ids * source.variants + random.integers(0, source.variants, count)
-    return Drawn(ids, None, masses, total * source.variants / (source.last - source.first))
+    return Drawn(ids, None, masses, total * source.variants / max(source.size, 1))
 
 
 def by_weight(totals: Array, fractions: Array) -> Ids:

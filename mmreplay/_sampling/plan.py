@@ -11,10 +11,11 @@ from mmreplay._sampling.steps import Steps
 class Rows:
     """Stands for copies of some fields of one task: in the batch itself, or in its group `under`."""
 
-    __slots__ = ("_steps", "derived", "fields", "gatherer", "key", "under")
+    __slots__ = ("_steps", "derived", "dtypes", "fields", "gatherer", "key", "under")
 
     def __init__(self, steps: Steps, paths: tuple[Path, ...], under: str | None = None) -> None:
         self.fields = {path: steps.fields[path] for path in paths}
+        self.dtypes = tuple(field.dtype for field in self.fields.values())
         self.under = under
         self.gatherer = steps.gatherer(paths)
         self.key = repr((under, paths))  # The same for other tasks' rows that go into the same arrays.

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay._base import system
-from mmreplay._base.arguments import Ids
+from mmreplay._base.arguments import Ids, checked_seed, whole_number
 from mmreplay._format.links import MAX_ID
+from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import PATIENCE, RAREST, NothingToDraw, Pick, flattened, located, next_round
 from mmreplay._sampling.slots import Drawn, Slots, joined, judge
 from mmreplay._sampling.steps import Random
+from mmreplay.errors import ArgumentError
+
+_MOST_RANKS = 1 << 16
 
 
 class _Pass(NamedTuple):
@@ -21,6 +25,7 @@ class _Pass(NamedTuple):
     ranges: dict[int, tuple[int, int]]  # By task id, as the stored range stood when the pass began.
     key: int
     position: int = 0
+    number: int = 0  # Of the passes before it.
 
 
 class Shuffled(Pick):
@@ -30,6 +35,11 @@ class Shuffled(Pick):
     of a pass goes on into the next. The object holds the position, for each task or set of tasks that it is
     used on, and pickles. Safe between threads.
 
+    Args:
+        seed: Fixes the order of each pass. By default that follows from the source's random state.
+        rank, world_size: With one seed, that many processes share out each pass, and need not talk. They
+            must find the same steps, and ask for the same view.
+
     Example:
         >>> pick = mr.Shuffled()
         >>> len({id for _ in range(4) for id in task.sample(25, pick=pick)["ids"]})
@@ -38,25 +48,47 @@ class Shuffled(Pick):
 
     is_stateless = False
     _rank = 0
+    seed: int | None = None
+    rank, world_size, first_pass = 0, 1, 0
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int | None = None, rank: int = 0, world_size: int = 1) -> None:
+        self.seed, self.world_size = (
+            checked_seed(seed),
+            whole_number("world_size", world_size, 1, _MOST_RANKS),
+        )
+        self.rank = whole_number("rank", rank, 0, self.world_size - 1)
+        if seed is None and self.world_size > 1:
+            raise ArgumentError("ranks can share out a pass only if they have one seed; pass seed=0")
         self._passes: dict[tuple[Any, ...], _Pass] = {}
         self._locks: dict[int, threading.RLock] = {}
 
-    def __getstate__(self) -> list[Any]:
-        return [(name, tuple(current)) for name, current in self._passes.items()] or [None]
+    def __getstate__(self) -> Any:
+        passes: Any = [(name, tuple(current)) for name, current in self._passes.items()] or [None]
+        return (
+            passes if self.seed is None else (passes, self.seed, self.rank, self.world_size, self.first_pass)
+        )
 
-    def __setstate__(self, state: list[Any]) -> None:
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple):
+            state, self.seed, self.rank, self.world_size, self.first_pass = state
         self._passes = {name: _Pass(*current) for name, current in filter(None, state)}
         self._locks = {}
 
     def __repr__(self) -> str:
-        return "Shuffled()"
+        return "Shuffled()" if self.seed is None else f"Shuffled({self.seed}, {self.rank}, {self.world_size})"
 
     def for_rank(self, rank: int) -> "Shuffled":
         """One that makes other passes than any other rank's, and keeps their positions in this object."""
         other = Shuffled()
-        vars(other).update(vars(self), _rank=rank)
+        vars(other).update(vars(self), _rank=rank if self.world_size == 1 else 0)
+        return other
+
+    def for_worker(self, number: int, workers: int, rank: int, epoch: int) -> "Shuffled":
+        """A new one for a loader's worker. With a seed, the workers share out this rank's part of a pass."""
+        if self.seed is None:
+            return Shuffled()
+        other = Shuffled(self.seed, self.rank + number * self.world_size, workers * self.world_size)
+        other._rank, other.first_pass = rank if self.world_size == 1 else 0, epoch
         return other
 
     @contextmanager
@@ -79,13 +111,17 @@ class Shuffled(Pick):
             sources[0].variants,
         )
         name += (self._rank,) if self._rank else ()
+        name += (sources[0].key,) if sources[0].alone and sources[0].key else ()
         parts = [flattened([np.empty(0, np.int64)] * len(sources))]
         current = self._passes.get(name)
+        count *= self.world_size  # Each rank walks the whole pass, so all get as many valid slots.
         while count:
             fresh = current is None
             if current is None:
                 ranges = {source.steps.id: (source.first, source.last) for source in sources}
-                current = _Pass(ranges, int(random.integers(0, MAX_ID, 1)[0]))
+                number = self._passes[name].number + 1 if name in self._passes else self.first_pass
+                keys = random if self.seed is None else seeded([number, self._rank, self.seed])
+                current = _Pass(ranges, int(keys.integers(0, MAX_ID, 1)[0]), 0, number)
             found, position = _Walk(sources, current, random).take(count)
             if fresh and not len(found.slots):
                 raise NothingToDraw
@@ -93,7 +129,12 @@ class Shuffled(Pick):
             count -= len(found.slots)
             self._passes[name] = current._replace(position=position)
             current = None
-        return joined(parts)
+        drawn = joined(parts)
+        return (
+            drawn
+            if self.world_size == 1
+            else drawn.select(np.arange(self.rank, len(drawn.slots), self.world_size))
+        )
 
 
 class _Walk:
@@ -151,7 +192,11 @@ class _Walk:
         for number, first, last, end in zip(self.numbers, self.firsts, self.lasts, self.ends, strict=True):
             if number >= 0 and last > self.sources[number].first:
                 source = self.sources[number]
-                slots = range(max(source.first, first), last) if source.rule is None else source.shortlist()
+                slots = (
+                    range(max(source.first, first), last)
+                    if source.rule is None and not source.members
+                    else source.shortlist()
+                )
                 if len(slots) ** 2 > 4 * missing * self.size:
                     return _MANY
                 slots = np.asarray(slots)

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask
+from mmreplay._base.blocks import blocks
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.crowd import Crowd
-from mmreplay._sampling.steps import Reals, Rule, Steps
+from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18
+_FEW = 32  # One step in this many.
 
 
 @dataclass(slots=True)
@@ -27,6 +29,7 @@ class Drawn:
     sources: Ids | None = None  # Which source each belongs to; None if there is only one.
     masses: Reals | None = None  # In proportion to their chances; None if those are equal.
     mean_mass: float = 1.0
+    is_thinned: bool = False  # Whether that mean takes in slots that are not valid.
 
     def select(self, which: Mask | Ids | slice) -> "Drawn":
         sources = None if self.sources is None else self.sources[which]
@@ -55,9 +58,9 @@ def by_source(sources: Ids) -> Iterator[tuple[int, Ids]]:
 
 
 class Slots:
-    """Those of one task, for one call. Without a rule, every stored step is valid."""
+    """Those of one task, for one call. Without a rule and `members`, every stored step is valid."""
 
-    __slots__ = ("alone", "first", "last", "rule", "steps", "variants")
+    __slots__ = ("alone", "first", "key", "last", "members", "rule", "size", "steps", "variants")
 
     def __init__(
         self,
@@ -66,31 +69,72 @@ class Slots:
         newest: int | None,
         alone: bool,
         bounds: tuple[int, int] | None = None,
+        members: Members | None = None,
     ) -> None:
+        """`members` is a selection's. By default they are the steps that are not discarded."""
+        self.members = members = members or steps.members()
         start, stop = bounds or steps.stored_bounds()
         self.steps = steps
         self.rule = rule
         self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
+        self.key = members.key if members else ""  # Tells it from others of the same task.
         self.variants = variants = 1 if rule is None else rule.before + 1
         if stop * variants >= MAX_ID:
             raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
-        self.first = (start if newest is None else max(start, stop - newest)) * variants
-        self.last = stop * variants  # One past the last.
+        count = stop - start if members is None else members.count(start, stop)
+        if newest is not None and newest < count:
+            start = (
+                stop - newest
+                if members is None
+                else members.at(np.array([count - newest]), start, stop).item()
+            )
+            count = newest
+        self.first, self.last = start * variants, stop * variants  # The last is one past.
+        self.size = count * variants  # Of those that `propose` draws from.
+
+    def propose(self, random: Random, count: int) -> Ids:
+        """Uniformly among the slots of the steps that can be picked."""
+        if self.members is None:
+            return random.integers(self.first, self.last, count)
+        ids = self.members.draw(random, self.first // self.variants, self.last // self.variants, count)
+        return ids if self.variants == 1 else ids * self.variants + random.integers(0, self.variants, count)
 
     def judge(self, slots: Ids) -> Mask | None:
         """Which slots are valid; None if all are."""
-        return self.steps.judge(self.rule, slots, self.first, self.last)
+        if (members := self.members) is None:
+            return self.steps.judge(self.rule, slots, self.first, self.last)
+        slots = np.where(members.contains(slots // self.variants), slots, -1)
+        valid = self.steps.judge(self.rule, slots, self.first, self.last)
+        if self.rule is None or not self.rule.cross:
+            return valid
+        # A window must not run on into an episode that is left out.
+        valid, links = np.ones(len(slots), bool) if valid is None else valid, self.steps.links
+        for block in blocks(0, len(slots), 32 * self.rule.span):
+            rows = block[0] + np.flatnonzero(valid[slice(*block)])
+            windows = links.after(slots[rows], self.rule.span, True)[0]
+            valid[rows] = (members.has_episodes(links.first_ids(windows)) | (windows < 0)).all(axis=1)
+        return None if valid.all() else valid
 
     def is_outrun(self) -> bool:
         """Whether much of what this call set out to draw from has been evicted since."""
         return 2 * self.steps.bounds()[0] * self.variants > self.first + self.last
 
+    def every(self) -> Ids:
+        """All that `propose` draws from, in order."""
+        if self.members is None:
+            return np.arange(self.first, self.last)
+        start, stop = self.first // self.variants, self.last // self.variants
+        ids = self.members.at(np.arange(self.members.count(start, stop)), start, stop)
+        return (
+            ids if self.variants == 1 else (ids[:, None] * self.variants + np.arange(self.variants)).ravel()
+        )
+
     def shortlist(self) -> Ids:
         """All valid slots, and usually few others. It depends on the stored steps alone."""
-        if self.rule is None:
-            return np.arange(self.first, self.last)
-        key = ("witnesses", self.rule)
         start, stop = self.first // self.variants, self.last // self.variants
+        if self.rule is None or self.size * _FEW < self.last - self.first:
+            return self.every()
+        key = ("witnesses", self.rule)
         known: _Witnesses | None = self.steps.cache.pop(key, None)
         if known is None or not known.start <= start <= known.stop <= stop:
             known = _Witnesses(start)
@@ -111,6 +155,9 @@ class CrowdSlots(Sequence[Slots]):
         variants = self[int(crowd.stops.argmax())].variants  # It refuses what would overflow.
         starts = crowd.starts if newest is None else np.maximum(crowd.starts, crowd.stops - newest)
         self.ranges = starts * variants, crowd.stops * variants
+        self.has_discards = bool(crowd.partial)
+        for index in crowd.partial:
+            self.ranges[0][index] = self[index].first
 
     def __len__(self) -> int:
         return len(self._crowd)
@@ -121,6 +168,13 @@ class CrowdSlots(Sequence[Slots]):
             steps, bounds = crowd[index], (crowd.starts.item(index), crowd.stops.item(index))
             slots = self._made[index] = Slots(steps, *self._options, bounds)
         return slots
+
+
+def is_thinned(sources: Sequence[Slots]) -> bool:
+    """Whether any slot in their ranges may not be valid."""
+    if sources[0].rule is not None:
+        return True
+    return sources.has_discards if isinstance(sources, CrowdSlots) else any(each.members for each in sources)
 
 
 def ranges_of(sources: Sequence[Slots]) -> tuple[Ids, Ids]:

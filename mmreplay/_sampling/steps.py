@@ -49,6 +49,7 @@ class Rule(NamedTuple):
     cross: bool = False  # Whether the steps of the stream's next episodes count.
     # Whether the episode must be over; or must have ended, and begin with this step.
     episode: Literal["any", "settled", "complete"] = "any"
+    span: int = 0  # With `cross`: the most steps that a window holds.
 
 
 class Links(Protocol):
@@ -56,6 +57,9 @@ class Links(Protocol):
 
     def positions(self, ids: Ids) -> Ids:
         """Each step's position in its episode."""
+
+    def first_ids(self, ids: Ids) -> Ids:
+        """The id of the first step of each one's episode."""
 
     def seek(self, ids: Ids, positions: Ids) -> tuple[Ids, Ids]:
         """(ids, positions) of the stored steps nearest to those positions in the same episodes."""
@@ -76,6 +80,30 @@ class Priorities(Protocol):
 
     def draw(self, random: Any, count: int) -> tuple[Ids, Reals, float]:
         """(ids in proportion to their masses, those masses, the total). A few ids may be -1."""
+
+
+class Members(Protocol):
+    """The steps of a task that can be picked, where those are not all. Ranges go to before their `last`."""
+
+    @property
+    def key(self) -> str:
+        """Tells it from the task's other selections, in any process. Empty if it leaves out only discards."""
+
+    def count(self, first: int, last: int) -> int: ...
+
+    def contains(self, ids: Ids) -> Mask: ...
+
+    def at(self, positions: Ids, first: int, last: int) -> Ids:
+        """The members at those positions among the ones in the range."""
+
+    def draw(self, random: Any, first: int, last: int, count: int) -> Ids:
+        """Uniformly."""
+
+    def has_episodes(self, first_ids: Ids) -> Mask:
+        """Whether each is not left out as a whole."""
+
+    def exclusions(self) -> str:
+        """What it has left out, for the error if that is all."""
 
 
 class Gatherer(Protocol):
@@ -137,6 +165,10 @@ class Steps(Protocol):
     @property
     def priorities(self) -> Priorities:
         """Raises an ArgumentError if the task has none."""
+
+    def members(self) -> Members | None:
+        """The steps that are not discarded, as of now; None if that is all."""
+        return None
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer: ...
 

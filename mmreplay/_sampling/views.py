@@ -31,6 +31,7 @@ class View(metaclass=Public):
 
     rule: Rule | None = None  # Which steps can be picked; None for all.
     adds: frozenset[str] = frozenset()  # The names that it gives a batch, beside "ids".
+    groups: tuple[str, ...] = ()  # Those of them that are like a batch, with fields and "ids".
     time_axes = 0  # Between the batch's leading axes and a field's own.
     # Whether `plan` raises `Moved` at a step that breaks the rule, and few do. Then nobody asks beforehand.
     keeps_its_rule = False
@@ -149,7 +150,9 @@ class History(View):
     k: int
 
     def __post_init__(self) -> None:
-        self._set(k=whole_number("k", self.k, 1, LONGEST), adds=frozenset({"history", "mask"}))
+        self._set(
+            k=whole_number("k", self.k, 1, LONGEST), adds=frozenset({"history", "mask"}), groups=("history",)
+        )
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
         if History not in choice.derived:
@@ -195,7 +198,7 @@ class Sequence(View):
         pad: Any = self.pad
         if isinstance(pad, (bool, np.bool_)):
             pad = bool(pad)
-            rule = Rule(1 if pad else length, stride=stride, cross=cross)
+            rule = Rule(1 if pad else length, stride=stride, cross=cross, span=length * cross)
         elif not isinstance(pad, (tuple, list)) or len(pad) != 2:
             raise ArgumentTypeError(f"pad must be True, False or (before, after), not {pad!r}")
         elif cross:

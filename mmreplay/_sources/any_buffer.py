@@ -13,7 +13,7 @@ from mmreplay._base.retries import attempts
 from mmreplay._format.names import escape
 from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.batches import MAX_BATCH, Request, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
@@ -33,6 +33,11 @@ class Wish(NamedTuple):
     capacity: int | None
     fields: dict[Path, Field] | None
     attrs: dict[str, Any] | None
+
+    def nearest_attrs(self, task: AnyTask) -> dict[str, Any]:
+        """Either those that the task was created with will do, or its present ones."""
+        first, present = task._both_attrs()  # noqa: SLF001 (its buffer's own)
+        return first if first == self.attrs else present
 
     def require(self, capacity: int | None, attrs: Mapping[str, Any], more: Sequence[str] = ()) -> None:
         """Refuse a stored task that differs in these, or in the ways that `more` tells."""
@@ -111,7 +116,9 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
         )
         task, capacity = self._create_or_resume(wish)
         wish.require(
-            capacity, task.attrs, () if fields is None else differences(fields, flatten(task.fields))
+            capacity,
+            wish.nearest_attrs(task),
+            () if fields is None else differences(fields, flatten(task.fields)),
         )
         return task
 
@@ -145,7 +152,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
 
     def sample(
         self,
-        n: int,
+        n: Size,
         *,
         mix: Mapping[str, float] | None = None,
         view: View | None = None,
@@ -173,7 +180,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             array([0, 0, 0, 0])
         """
         request = Request(self._random, view, pick, fields, out, mixing.checked_mix(mix))
-        return self._draw(request, whole_number("n", n, 0, MAX_BATCH))
+        return self._draw(request, request.count(n))
 
     def sample_tasks(
         self,
@@ -225,7 +232,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
 
     def batches(
         self,
-        n: int,
+        n: Size,
         *,
         mix: Mapping[str, float] | None = None,
         view: View | None = None,

@@ -7,19 +7,17 @@ from typing import Any, ClassVar
 
 from numpy.typing import ArrayLike
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, as_ids, flatten, real_number, whole_number
-from mmreplay._base.conversion import conform_priorities, merged
+from mmreplay._base.arguments import Array, Ids, Path, as_ids, flag, flatten, real_number, whole_number
+from mmreplay._base.conversion import merged
+from mmreplay._base.labels import checked_labels
 from mmreplay._base.tensors import on_host
-from mmreplay._format.record import MAX_ALPHA
-from mmreplay._sampling.batches import Request
-from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.views import View
+from mmreplay._format.record import MAX_ALPHA, checked_attrs
+from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.sink import Sink
-from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, WaitTimeoutError
 
 
-class AnyTask(Source, Sink):
+class AnyTask(Selectable, Sink):
     """The methods check their arguments, and leave the work to those of the same name with an underscore."""
 
     _LONGEST_NAP_S: ClassVar[float] = 0.02
@@ -29,16 +27,24 @@ class AnyTask(Source, Sink):
         """(the stored steps, the capacity if it is known)."""
 
     @abstractmethod
-    def _read(self, request: Request, ids: Ids | None) -> Batch: ...
-
-    @abstractmethod
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None: ...
 
     @abstractmethod
     def _prioritize(self, alpha: float) -> None: ...
 
     @abstractmethod
-    def _update_priorities(self, ids: Ids, priorities: Array) -> None: ...
+    def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Copies of (those that it was created with, its present ones)."""
+
+    @abstractmethod
+    def _update_attrs(self, attrs: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
+        """All are flat."""
+
+    @abstractmethod
+    def _episodes(self, with_discarded: bool) -> dict[str, Array]: ...
 
     @property
     @abstractmethod
@@ -56,9 +62,9 @@ class AnyTask(Source, Sink):
         """The most steps that it keeps, or None if it keeps all."""
 
     @property
-    @abstractmethod
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attrs that the task was created with. Changing the copy changes nothing."""
+        """A copy of its attrs. Changing the copy changes nothing: use `update_attrs`."""
+        return self._both_attrs()[1]
 
     @property
     @abstractmethod
@@ -67,10 +73,6 @@ class AnyTask(Source, Sink):
 
     def __len__(self) -> int:
         return self._fill()[0]
-
-    def __bool__(self) -> bool:
-        """True even when empty, so that `task or other` means what it seems to."""
-        return True
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
         """Block until writers in any process have stored enough steps.
@@ -101,39 +103,70 @@ class AnyTask(Source, Sink):
             time.sleep(nap_s)
             nap_s = min(2 * nap_s, self._LONGEST_NAP_S)
 
-    def read(
-        self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
-    ) -> Batch:
-        """Return given steps, or all of them.
-
-        Args:
-            ids: The steps, in any shape. By default all that are stored, oldest first (shard by shard).
-            view: Return the windows that start at those steps. Without `ids`, all windows that exist.
-            fields: The names of the fields or groups to return. By default all.
-
-        Returns:
-            A batch as from `sample`, whose leading axes are those of `ids`.
-
-        Raises:
-            IdError: A step is not stored, or cannot start the view's window.
-
-        Example:
-            >>> task.read([[0, 1], [5, 6]], fields="rewards")["rewards"].shape
-            (2, 2)
-        """
-        return self._read(Request(self._random, view, None, fields), None if ids is None else as_ids(ids))
-
-    @abstractmethod
-    def episodes(self) -> dict[str, Array]:
+    def episodes(self, *, all: bool = False) -> dict[str, Array]:
         """List the episodes that have ended and are wholly stored.
 
+        Args:
+            all: List the discarded ones too, with a column "discarded".
+
         Returns:
-            Arrays with an entry for each: "first_ids", "lengths", "returns" and "terminated".
+            Arrays with an entry for each: "first_ids", "lengths", "returns", "terminated", and each label.
 
         Example:
             >>> task.episodes()["lengths"][:3]
             array([10, 10, 10])
         """
+        return self._episodes(flag("all", all))
+
+    def label(self, ids: ArrayLike, /, **labels: Any) -> None:
+        """Label episodes. It outlasts a kill once the call has returned, and a power cut once committed.
+
+        Args:
+            ids: Any step of each episode, in any shape. Evicted ids and -1 are skipped.
+            labels: Bools, numbers or text: one for each id, or one for all. They become columns of
+                `episodes()`, in which other episodes have False, 0, NaN or "".
+
+        Raises:
+            ArgumentError: A value does not fit the ids, or is of another kind than its label's.
+            IdError: An id was never given out.
+
+        Example:
+            >>> task.label([3, 15], operator="left", success=[True, False])
+            >>> task.episodes()["operator"][:3].tolist()
+            ['left', 'left', '']
+        """
+        ids, labels = on_host(ids, labels)
+        self._label((steps := as_ids(ids)).ravel(), checked_labels(labels, steps.shape))
+
+    def discard(self, ids: ArrayLike) -> None:
+        """Leave episodes out of `len`, `read()`, `stats`, `episodes()`, every pick and every export.
+
+        It sets the label `discarded`, and `label(ids, discarded=False)` brings them back. They keep their
+        room, and `read(ids)` still gives their steps.
+
+        Args:
+            ids: As for `label`.
+
+        Example:
+            >>> task.discard(15)
+            >>> len(task)
+            90
+        """
+        self.label(ids, discarded=True)
+
+    def update_attrs(self, /, **attrs: Any) -> None:
+        """Set some `attrs`, as durably as a step. The task resumes with its first or its present ones.
+
+        Raises:
+            ArgumentError: They are not JSON, or too large.
+
+        Example:
+            >>> task.update_attrs(stage=2)
+            >>> task.attrs
+            {'stage': 2}
+        """
+        if attrs:
+            self._update_attrs(checked_attrs(attrs))
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Overwrite mutable fields of stored steps.
@@ -163,25 +196,6 @@ class AnyTask(Source, Sink):
             ArgumentError: The task has priorities with another alpha.
         """
         self._prioritize(real_number("alpha", alpha, 0, MAX_ALPHA))
-
-    def update_priorities(self, ids: ArrayLike | Mapping[str, Any], priorities: ArrayLike) -> None:
-        """Set the priorities of stored steps.
-
-        Args:
-            ids: The steps, or a batch with their "ids". Evicted ids and -1 are skipped.
-            priorities: One for each id, one for each window of ids, or one for all.
-
-        Raises:
-            ArgumentError: A priority is negative or not finite, or `prioritize` was not called.
-            IdError: An id was never given out.
-
-        Example:
-            >>> task.prioritize()
-            >>> batch = task.sample(32, pick=mr.Prioritized())
-            >>> task.update_priorities(batch["ids"], np.abs(batch["rewards"]) + 1e-6)
-        """
-        steps: Any = ids["ids"] if isinstance(ids, dict) and "ids" in ids else ids
-        self._update_priorities(*conform_priorities(steps, priorities))
 
     @abstractmethod
     def clear(self) -> None:

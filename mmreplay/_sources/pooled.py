@@ -31,14 +31,19 @@ class PooledSource(Source):
 
     def _draw(self, request: Request, n: int) -> Batch:
         self._send_own_steps()
-        return self._draw_several(request, n, 1)[0]
+        return self._draw_ahead(request, n, 1)[0]
+
+    def _draw_ahead(self, request: Request, n: int, batches: int) -> list[Batch]:
+        if request.leading and n:
+            return self._draw_several(request, request.leading[-1], n // request.leading[-1])
+        return self._draw_several(request, n, batches if request.leading is None else 1)
 
     def _sampler(self, request: Request, n: int, prefetch: int) -> Callable[[], Batch]:
         self._send_own_steps()
         ready: deque[Batch] = deque()
 
         def sample() -> Batch:
-            ready.extend(() if ready else self._draw_several(request, n, max(prefetch, 1)))
+            ready.extend(() if ready else self._draw_ahead(request, n, max(prefetch, 1)))
             return ready.popleft()
 
         return sample

@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mmreplay._base.arguments import Batch, Ids, Path, as_ids, whole_number
+from mmreplay._base.arguments import Batch, Ids, Path, as_ids
 from mmreplay._base.fields import Field
 from mmreplay._base.jumps import JumpDetector
-from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.batches import Request, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.mixing import checked_mix
 from mmreplay._sampling.picks import Pick
@@ -21,6 +21,7 @@ from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
 from mmreplay._sources.any_buffer import AnyBuffer
 from mmreplay._sources.any_task import AnyTask
+from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.sink import AnyWriter, Sink
 from mmreplay._sources.source import Source, Totals
 from mmreplay.errors import ArgumentError
@@ -50,6 +51,9 @@ class Relay(Source, Sink):
                 f"{call} is for one task, and the source is {self._source!r}; call it on a task"
             )
         return self._source
+
+    def _selectable(self, call: str) -> Selectable:
+        return self._source if isinstance(self._source, Selectable) else self._task(call)
 
     def _buffer(self, call: str) -> AnyBuffer[Any]:
         if not isinstance(self._source, AnyBuffer):
@@ -81,7 +85,7 @@ class Relay(Source, Sink):
 
     def sample(
         self,
-        n: int,
+        n: Size,
         *,
         mix: Mapping[str, float] | None = None,
         view: View | None = None,
@@ -94,11 +98,12 @@ class Relay(Source, Sink):
         Raises:
             ArgumentError: `out` is given, or `mix` for a task; and whatever the source's `sample` raises.
         """
-        return self._draw(self._request(mix, view, pick, fields, out), whole_number("n", n, 0, MAX_BATCH))
+        request = self._request(mix, view, pick, fields, out)
+        return self._draw(request, request.count(n))
 
     def batches(
         self,
-        n: int,
+        n: Size,
         *,
         mix: Mapping[str, float] | None = None,
         view: View | None = None,
@@ -137,10 +142,10 @@ class Relay(Source, Sink):
     ) -> Batch:
         """Return the batch that a task's `read` would, with its `ids`, `view` and `fields`."""
         request = self._prepared(Request(self._random, view, None, fields))
-        return self._finished(self._task("read")._read(request, None if ids is None else as_ids(ids)))
+        return self._finished(self._selectable("read")._read(request, None if ids is None else as_ids(ids)))
 
     def __len__(self) -> int:
-        return len(self._task("len"))
+        return len(self._selectable("len"))
 
     def __bool__(self) -> bool:
         return True

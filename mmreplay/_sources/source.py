@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Batch, whole_number
 from mmreplay._base.public import Public
-from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.batches import MAX_BATCH, Request, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
@@ -20,7 +20,7 @@ Totals = Callable[[], tuple[int, int]]
 
 
 class Source(metaclass=Public):
-    """Whatever batches are drawn from: a task or a buffer, local or sharded. For annotations."""
+    """Whatever batches are drawn from: a task, a buffer, a selection or a `Mix`. For annotations."""
 
     _PREFETCH = 2
     _ITERATOR = Batches
@@ -44,7 +44,7 @@ class Source(metaclass=Public):
 
     def sample(
         self,
-        n: int,
+        n: Size,
         *,
         view: View | None = None,
         pick: Pick | None = None,
@@ -54,7 +54,7 @@ class Source(metaclass=Public):
         """Draw a batch.
 
         Args:
-            n: The number of rows.
+            n: The number of rows, or a shape such as (20, 256) for 20 batches in one call.
             view: What to build round each picked step, such as `NStep` or `Sequence`. By default the step.
             pick: How to choose the steps, such as `Prioritized`. By default uniformly, with replacement.
             fields: The names of the fields or groups to return. By default all.
@@ -81,11 +81,12 @@ class Source(metaclass=Public):
             and (batch := self._draw_plainly(n, out)) is not None
         ):
             return batch
-        return self._draw(Request(self._random, view, pick, fields, out), whole_number("n", n, 0, MAX_BATCH))
+        request = Request(self._random, view, pick, fields, out)
+        return self._draw(request, request.count(n))
 
     def batches(
         self,
-        n: int,
+        n: Size,
         *,
         view: View | None = None,
         pick: Pick | None = None,
@@ -118,8 +119,8 @@ class Source(metaclass=Public):
         request = Request(self._random, view, pick, fields)
         return self._batches(request, n, prefetch, replay_ratio, tolerance, sampled)
 
-    def _batches(self, request: Request, n: int, prefetch: int | None, *pace: Any) -> Batches:
-        n = whole_number("n", n, 0, MAX_BATCH)
+    def _batches(self, request: Request, n: Size, prefetch: int | None, *pace: Any) -> Batches:
+        n = request.count(n)
         prefetch = self._PREFETCH if prefetch is None else whole_number("prefetch", prefetch, 0, 1024)
         return self._ITERATOR(self._sampler(request, n, prefetch), n, self._totals(request), prefetch, *pace)
 

@@ -13,15 +13,17 @@ from mmreplay._base.arguments import Progress, checked_path, checked_progress, f
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place, place_to_write
 from mmreplay._base.urls import checked_url, protocols, shown
-from mmreplay._buffer import Buffer, open
+from mmreplay._buffer import Buffer
 from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
+from mmreplay._sources.source import Source
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
 from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets import dense_zarr, diffusion_policy, flat, minari
+from mmreplay.formats._opening import opened
 
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "hdf5": flat.write_hdf5,
@@ -49,7 +51,7 @@ class Exported:
 
 
 def export_data(
-    path: Location,
+    path: Location | Source,
     dest: Location,
     *,
     format: str | None = None,
@@ -61,7 +63,7 @@ def export_data(
     """Write a task in another library's format, episode by episode.
 
     Args:
-        path: The buffer.
+        path: The buffer, or a task or selection.
         dest: A file or directory. Only the format "zarr" goes to a URL.
         format: By default that of `dest`'s suffix.
         task: The task's name. It may be left out if there is only one.
@@ -87,12 +89,14 @@ def export_data(
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
     if protocols(url)[0] not in ("file", "local") and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
-    with place_to_write(url, storage_options) as place, open(path, "r") as buffer:
+    with place_to_write(url, storage_options) as place, opened(path, task is not None) as (buffer, given):
         root = place.root
         if place.is_local:
             require_apart(buffer.path, root := checked_path("dest", root))
         is_taken = _check_dest(place, root, replace)
-        export = Export(_chosen(buffer, task), os.path.basename(shown(url)), checked_progress(progress))
+        export = Export(
+            given or _chosen(buffer, task), os.path.basename(shown(url)), checked_progress(progress)
+        )
         if place.is_local:
             _write_here(export, WRITERS[format], root, replace)
         else:

@@ -141,6 +141,7 @@ def import_data(
     with Source(checked_url("source", source), storage_options) as opened:
         escape(name := _default_name(opened) if task is None else task)
         reading = Reading(opened, dict(map or {}), key, rows, second_axis)
+        reading.loses_rows = derive
         with decoding(opened.name, "a data set"):
             format = format or _recognised(reading)
         options = repr((sorted(reading.chosen_names.items()), derive, key, rows, second_axis))

@@ -9,6 +9,7 @@ import numpy as np
 import mmreplay as mr
 from mmreplay.formats import checked_rows, load_arrays, save_arrays
 from mmreplay.presets._base import Array, Location, Preset
+from mmreplay.types import Selection
 
 _TASK = "steps"
 _DEFAULT_DIMS = (10, 4)
@@ -46,6 +47,7 @@ class BootstrapReplayBuffer(Preset):
         super().__init__(path, seed)
         self._dims = (state_dim, action_dim)
         self._random = np.random.default_rng(seed)
+        self._with_policy: tuple[tuple[int, int], Selection] | None = None
         # `load` decides on the mask's width, so that is no reason to refuse a stored task.
         fields = None if _TASK in self.buffer else _stored(_fields(*self._dims, _MASK_WIDTH))
         stored = self.buffer.task(_TASK, capacity=capacity, fields=fields).fields
@@ -81,7 +83,12 @@ class BootstrapReplayBuffer(Preset):
         start, stop = task.start, min(task.attrs.get("steps_with_policy", 0), task.stop)
         if start >= stop:
             raise mr.errors.EmptyError(f"no step has a data policy; load a file with {' and '.join(_POLICY)}")
-        batch = task.read(self._random.integers(start, stop, batch_size))
+        if len(task) == task.stop - start:
+            batch = task.read(self._random.integers(start, stop, batch_size))
+        else:  # Some are discarded.
+            if self._with_policy is None or self._with_policy[0] != (task.id, stop):
+                self._with_policy = (task.id, stop), task.select(np.arange(start, stop))
+            batch = self._with_policy[1].sample(batch_size)
         return tuple(batch[_STORED_AS[name]] for name in _STEP + _POLICY)
 
     def save(self, filename: Location) -> None:

@@ -116,15 +116,19 @@ def anonymous_bytes() -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon"))
 
 
-def machine(directory: Path) -> str:
+def processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    virtual = " (a virtual machine)" * any(" hypervisor" in line for line in lines)
+    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    return name.replace("(R)", "").removesuffix(" Processor")
+
+
+def machine(directory: Path) -> str:
+    virtual = " (a virtual machine)" * (" hypervisor" in Path("/proc/cpuinfo").read_text())
     file_system = subprocess.check_output(["df", "--output=fstype", directory], text=True).split()[-1]
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
     peers = ("numpy", "cpprb", "stable-baselines3", "torchrl", "flashbax", "ray")
     return (
-        f"{os.cpu_count()} cores of {cpu}{virtual}, {memory_bytes() / 2**30:.0f} GiB, {file_system}, "
+        f"{os.cpu_count()} cores{virtual}, {memory_bytes() / 2**30:.0f} GiB, {file_system}, "
         f"Linux {platform.release().split('-')[0]}, Python {platform.python_version()}; "
         f"{', '.join(f'{name} {installed[name]}' for name in peers if name in installed)}."
     )

@@ -50,6 +50,10 @@ def _prepare(path: Path, kind: str) -> None:
         streams = [workload.Stream(task.writer(), ledger, number) for number in (1, 2)]
         for turn in range(50):
             streams[turn % 2].write(11)
+        task.label(ids := [200, 300, 500], writer=task.read(ids)["writer"], discarded=[False, True, False])
+        task.label(ids, text=[f"by {each}" for each in task.read(ids)["writer"]])
+        task.update_attrs(stage=2)
+        task.consumer("learner").close()
 
 
 def _harm(path: Path, rng: random.Random) -> tuple[Path, bool, str]:
@@ -112,7 +116,8 @@ def _check(path: Path, repaired: Path, file: Path, resealed: bool, outcome: np.n
     if not resealed:
         losses = mr.repair(path, repaired)
         with mr.open(repaired, "r") as buffer:
-            workload.check_batch(steps := buffer[workload.TASK].read())
+            workload.check_batch(steps := buffer[workload.TASK].read(np.arange(buffer[workload.TASK].stop)))
+            workload.check_notes(buffer[workload.TASK])
             with suppress(mr.errors.EmptyError):
                 workload.check_batch(buffer[workload.TASK].sample(50, view=mr.Sequence(3)))
             lost = sum(len(loss.steps) for loss in losses if not loss.files)
@@ -127,6 +132,10 @@ def _check(path: Path, repaired: Path, file: Path, resealed: bool, outcome: np.n
             task = buffer[workload.TASK]
             views = (None, mr.Sequence(3), mr.History(2), mr.Episode(), mr.Sequence(4, cross_episodes=True))
             calls = [lambda view=view, task=task: task.sample(50, view=view) for view in views]
+            calls += [
+                lambda task=task: task.select(episodes=True).split(0.5)[0].sample(9),
+                lambda task=task: task.discard(400),
+            ]
             calls += [task.episodes, lambda task=task: task.sample(50, pick=mr.Prioritized())]
             calls += [lambda task=task: workload.Stream(task, workload.Ledger(), 3).write(20), buffer.flush]
             for call in calls:

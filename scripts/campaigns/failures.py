@@ -74,6 +74,8 @@ def _scenario(world: Path, results: np.ndarray, kind: str, code: int, action: in
             write(stream, 1)
             write(stream, 50)
             if number == 1:
+                if consumer := attempt(task.consumer, "learner"):
+                    attempt(workload.take_notes, task, stream, consumer)
                 attempt(ledger.flush, buffer)
                 attempt(task.add_field, "extra", mr.Field((), "int16", default=7))
                 write(stream, 1)
@@ -92,6 +94,7 @@ def _scenario(world: Path, results: np.ndarray, kind: str, code: int, action: in
 
     stop = workload.check_path(path, ledger, ledger.acknowledged, CAPACITY - 10)
     require(stop == ledger.acknowledged, "a call that fails stores nothing")
+    workload.check_promised_notes(path, ledger.noted)
     for name, call in {"snapshot": "snapshot", "restored": "restore"}.items():
         if call in done or (world / name).exists():
             workload.check_path(world / name, ledger, 1, CAPACITY - 10)

@@ -78,5 +78,6 @@ def _round(
 
 def _check(world: World, copies: bool) -> None:
     workload.check_path(world.path, world.ledger, world.ledger.acknowledged, LEAST_STEPS)
+    workload.check_promised_notes(world.path, world.ledger.noted)
     if copies:
         world.check_copies(world.directory / "scratch")

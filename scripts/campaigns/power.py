@@ -13,7 +13,11 @@ from campaigns.roles import LEAST_STEPS, ROLES, World
 from campaigns.system import Child, apart, make_image, mounted
 
 ROUNDS_AN_IMAGE = 10
-_ROLES = [role for role in ROLES if role not in (roles.read, roles.mirror)] + [roles.write, roles.commit] * 3
+_ROLES = [role for role in ROLES if role not in (roles.read, roles.mirror)] + [
+    roles.write,
+    roles.commit,
+    roles.annotate,
+] * 3
 
 
 def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
@@ -58,6 +62,7 @@ def _check(world: World, committed: int) -> None:
     # Uncommitted steps may have evicted some that do not come back.
     stop = workload.check_path(world.path, world.ledger, committed, LEAST_STEPS)
     (world.directory / "stop").write_text(str(stop))
+    workload.check_promised_notes(world.path, world.ledger.noted_and_committed)
     world.check_copies(world.directory / "scratch")
     workload.check_writable(world.path, world.kind, LEAST_STEPS)
     mr.open(world.path, "r").close()

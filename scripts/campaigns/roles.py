@@ -1,6 +1,7 @@
 """What a process may be doing when a fault strikes. Each call is one round of it, from opening on."""
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,17 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns.system import require
-from campaigns.workload import CAPACITY, TASK, Ledger, Stream, check_batch, check_path, create, sample
+from campaigns.workload import (
+    CAPACITY,
+    TASK,
+    Ledger,
+    Stream,
+    check_batch,
+    check_path,
+    create,
+    sample,
+    take_notes,
+)
 from mmreplay._base.arguments import flatten, nest
 
 try:
@@ -39,7 +50,9 @@ class World:
         """Some steps, with a snapshot and a backup of them, and a restored copy."""
         buffer, task = self.open()
         with buffer:
-            Stream(task, self.ledger, number).write(CAPACITY + 30)
+            (stream := Stream(task, self.ledger, number)).write(CAPACITY + 30)
+            if number % 2:  # In the others, a fault may meet the first notes.
+                take_notes(task, stream, task.consumer("learner"))
             self.ledger.flush(buffer)
             buffer.snapshot(self.directory / "first")
             buffer.backup(self.directory / "backup")
@@ -104,6 +117,25 @@ def update(world: World, rng: random.Random, number: int) -> None:
                 task.update_priorities(batch["ids"], batch["count"] % 5 + 1)
 
 
+def annotate(world: World, rng: random.Random, number: int) -> None:
+    buffer, task = world.open()
+    stream = Stream(task, world.ledger, number)
+    with task.consumer("learner") as consumer:
+        for _ in range(8):
+            take_notes(task, stream, consumer)
+            if rng.random() < 0.2:
+                world.ledger.flush(buffer)
+
+
+def copy_a_selection(world: World, rng: random.Random, number: int) -> None:
+    buffer, task = world.open()
+    if "copy" in buffer:
+        buffer.drop("copy")
+    (copy := buffer.task("copy")).extend_from(task.select(episodes=lambda each: each["first_ids"] % 2 == 0))
+    with suppress(mr.errors.EmptyError):
+        check_batch(copy.sample(8, view=mr.Sequence(3)))
+
+
 def resize(world: World, rng: random.Random, number: int) -> None:
     world.open()[1].resize(rng.randrange(LEAST_STEPS, 2 * CAPACITY))
 
@@ -143,6 +175,8 @@ ROLES = {
     read: 200,
     mirror: 300,
     update: 250,
+    annotate: 600,
+    copy_a_selection: 400,
     resize: 200,
     change_fields: 500,
     create_and_drop: 400,

@@ -1,6 +1,7 @@
 """Steps that say who wrote them and when, a ledger of what was acknowledged, and the checks on both."""
 
 import mmap
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy as np
 import mmreplay as mr
 from campaigns.system import require
 from mmreplay._base.arguments import flatten, nest
+from mmreplay._engine.durability import folding
 from mmreplay._format import chunking
+from mmreplay.types import Consumer
 
 KINDS = {
     "plain": {},
@@ -26,6 +29,7 @@ def use_small_chunks() -> None:
     """So that every round creates and evicts some."""
     chunking._SMALLEST_CHUNK_BYTES = 1024
     chunking._LEAST_REACH_ENVS = 4
+    folding.LONGEST_JOURNAL_BYTES = 1000
 
 
 def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = TASK) -> mr.Task:
@@ -65,6 +69,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self._memory = np.frombuffer(mmap.mmap(-1, 8 * (2 + 2 * 65536)), np.int64)
+        # What the last round of notes left: (its serial, the step that it labelled, the consumer's place).
+        self.noted, self.noted_and_committed = np.frombuffer(mmap.mmap(-1, 48), np.int64).reshape(2, 3)
         self._steps = self._memory[2:].reshape(
             -1, 2
         )  # By id, in a ring: the id plus 1, and who wrote it when.
@@ -74,8 +80,9 @@ class Ledger:
         return int(self._memory[0])
 
     def flush(self, buffer: mr.Buffer) -> None:
-        stop = buffer[TASK].stop
+        stop, noted = buffer[TASK].stop, self.noted.copy()
         buffer.flush()
+        self.noted_and_committed[:] = noted
         self._memory[0] = max(self.committed, stop)
 
     def acknowledge(self, ids: np.ndarray, writer: int, counts: np.ndarray) -> None:
@@ -107,8 +114,50 @@ class Stream:
             ids = np.array([self.task.add(nest((path, array[0]) for path, array in flatten(rows).items()))])
         else:
             ids = self.task.extend(rows)
-        self.count += count
+        self.count, self.last_id = self.count + count, int(ids[-1])
         self.ledger.acknowledge(ids, self.number, counts)
+
+
+def take_notes(task: mr.Task, stream: Stream, consumer: Consumer) -> None:
+    """One round: a new episode is labelled and maybe discarded, and the attrs and the consumer move on."""
+    stream.write(EPISODE_STEPS)
+    serial, id = int(stream.ledger.noted[0]) + 1, stream.last_id
+    task.label(id, writer=stream.number, text=f"by {stream.number}", serial=serial, discarded=serial % 3 == 0)
+    task.update_attrs(serial=serial)
+    with suppress(mr.errors.WaitTimeoutError):
+        check_batch(consumer.take(min(consumer.pending, 20), timeout=0))
+    place = consumer.position
+    consumer.ack()
+    stream.ledger.noted[1:] = id, place
+    stream.ledger.noted[0] = serial
+
+
+def check_notes(task: mr.Task) -> None:
+    episodes, log = task.episodes(all=True), task._handle.log()
+    require(
+        all(place.next_id <= task.stop for place in log.consumers.now().values()), "no place is past the end"
+    )
+    if "writer" in episodes:
+        is_set, writers = episodes["writer"] > 0, task.read(episodes["first_ids"])["writer"]
+        require((episodes["writer"] == writers)[is_set].all(), "a label stays with its episode")
+        require(
+            (episodes["text"][is_set] == [f"by {each}" for each in writers[is_set]]).all(),
+            "a call's labels come together",
+        )
+        discarded = episodes["first_ids"][episodes["discarded"]]
+        require(not np.isin(discarded, task.read(fields=())["ids"]).any(), "what is discarded is left out")
+
+
+def check_promised_notes(path: Path, noted: np.ndarray) -> None:
+    """Those of that round are there, or later ones."""
+    serial, id, place = noted.tolist()
+    for mode in ("r", "r+") if serial else ():
+        with mr.open(path, mode) as buffer:
+            log = (task := buffer[TASK])._handle.log()
+            require(task.attrs["serial"] >= serial, "the attrs are there")
+            require(log.consumers.now()["learner"].next_id >= place, "a place that was acknowledged is there")
+            if id >= task.start and (first := log.links.first_ids(np.array([id])))[0] >= task.start:
+                require(log.labels.now()["serial"].of(first)[0] >= serial, "a label is there")
 
 
 def check_batch(batch: dict[str, np.ndarray]) -> None:
@@ -142,9 +191,10 @@ def check_buffer(buffer: mr.Buffer, ledger: Ledger, least_stop: int, least_steps
         return 0
     task = buffer[TASK]
     require(task.stop >= least_stop, f"the steps below {least_stop} are there, not only {task.stop}")
-    require(len(task) >= min(task.stop, least_steps), "no step is evicted early")
+    require(task.stop - task.start >= min(task.stop, least_steps), "no step is evicted early")
+    check_notes(task)
     if len(task):
-        check_batch(batch := task.read())
+        check_batch(batch := task.read(np.arange(task.start, task.stop)))
         ledger.compare(batch)
         for writer in np.unique(batch["writer"]):
             require(
@@ -173,6 +223,6 @@ def check_path(path: Path, ledger: Ledger, least_stop: int, least_steps: int = C
 
 def check_writable(path: Path, kind: str, least_steps: int = CAPACITY) -> None:
     with mr.open(path) as buffer:
-        stop, held = (task := create(buffer, kind)).stop, len(task)
+        stop, held = (task := create(buffer, kind)).stop, task.stop - task.start
         Stream(task, ledger := Ledger(), 1 << 20).write(40)
         check_buffer(buffer, ledger, stop + 40, min(least_steps, held + 40))

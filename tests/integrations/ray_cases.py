@@ -13,6 +13,7 @@ from mmreplay import errors
 from scripts.campaigns import ray_cluster
 from tests.helpers import ROOT, assert_frequencies, assert_same, eventually
 from tests.sources.conformance import Sinks, Sources, steps
+from tests.sources.test_local import is_small
 from tests.test_docs import examples
 
 pytestmark = pytest.mark.filterwarnings(
@@ -84,6 +85,78 @@ class TestBuffer(Sources):
         for name in own_buffer:
             own_buffer[name].update_priorities(own_buffer[name].read(), 1)
         return own_buffer
+
+
+class TestSelection(Sources):
+    @pytest.fixture(scope="class")
+    def selected_once(self, own_buffer):
+        task = spread(own_buffer.task("a"), 0, 14, 42)
+        for shard in range(2):
+            with task.writer(shard=shard) as writer:
+                ids = writer.extend(steps(70 + 21 * shard, 91 + 21 * shard))
+            task.discard(ids[0])
+        return task.select(episodes=lambda e: e["returns"] < e["returns"].max()).select(is_small)
+
+    @pytest.fixture
+    def source(self, selected_once):
+        selected_once.update_priorities(selected_once.read(), 1)
+        return selected_once
+
+    def test_it_pickles(self, source):
+        import cloudpickle
+
+        assert sorted(pickle.loads(cloudpickle.dumps(source)).read()["obs"]["x"]) == list(range(42))
+
+
+def test_labels_discards_selections_and_splits(buffer):
+    task = filled(buffer, "chosen", (14, 0, 49), attrs={"stage": 1})
+    ids = dict(zip((batch := task.read())["x"].tolist(), batch["ids"].tolist(), strict=True))
+    best = task.select(episodes=lambda e: e["returns"] == e["returns"].max())
+    assert best.read()["x"].tolist() == list(range(242, 249))
+    task.label([ids[3], ids[209]], operator=["left", "right"])
+    task.label(ids[0], score=0.5)
+    task.discard(ids[245])
+    with pytest.raises(errors.ArgumentTypeError, match="is float, not text"):
+        task.label(ids[200], score="high")
+    assert (len(task), task.sizes(), len(best), best.read()["x"][0]) == (56, {0: 14, 1: 0, 2: 42}, 7, 235)
+    table = task.episodes(all=True)
+    assert (
+        table["operator"].tolist() == ["left", "", "", "right", *[""] * 5] and table["discarded"].sum() == 1
+    )
+    assert table["score"][0] == 0.5 and np.isnan(table["score"][1:]).all()
+    assert_frequencies(task.sample(3000)["x"], dict.fromkeys([*range(14), *range(200, 242)], 1))
+    assert sorted(task.sample(56, pick=mr.Shuffled())["x"]) == [*range(14), *range(200, 242)]
+    assert set(task.select(lambda s: s["x"] % 7 == 0).sample(300, pick=mr.Recent(4))["x"]) == {
+        7,
+        221,
+        228,
+        235,
+    }
+    assert task.select(episodes={"operator": "right"}).read()["x"].tolist() == list(range(207, 214))
+    assert task.select([ids[5], ids[230]], episodes=[ids[229]]).read()["x"].tolist() == [230]
+    for size in (0.5, 3):
+        train, val = (side.read()["x"].tolist() for side in task.split(size))
+        assert sorted(train + val) == task.read()["x"].tolist() and len(val) % 7 == 0 and train and val
+    assert len(val) == 21
+    with pytest.raises(errors.EmptyError, match="among those selected by where="):
+        task.select({"x": -1}).sample(1)
+    task.update_attrs(stage=2)
+    assert (
+        buffer.task("chosen", attrs={"stage": 1}).attrs
+        == buffer.task("chosen", attrs={"stage": 2}).attrs
+        == {"stage": 2}
+    )
+    for call in (
+        lambda: task[0],
+        lambda: best.stats("x"),
+        task.priorities,
+        lambda: task.consumer("c"),
+        lambda: task.extend_from(task),
+        lambda: mr.Mix({best: 1}),
+    ):
+        with pytest.raises(errors.ArgumentError, match=r"cannot be sharded|cannot draw from shards"):
+            call()
+    buffer.drop("chosen")
 
 
 class TestSink(Sinks):

@@ -14,7 +14,8 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._sampling.batches import Request, read
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.reading import read
 from tests.helpers import FORK, assert_numbered, die, finish, import_torchrl, numbered, numbered_fields, start
 from tests.integrations.devices import (
     DEVICES,
@@ -32,7 +33,13 @@ from mmreplay.integrations.torch import OnDevice, ReplayDataset, _rings, to_tens
 from mmreplay.integrations.torch._cargo import mapped
 from mmreplay.integrations.torch._cuts import DTYPES
 
-VIEWS = [*conformance.VIEWS, mr.Sequence(3, pad=(1, 2)), mr.Sequence(4, cross_episodes=True)]
+VIEWS = [
+    *conformance.VIEWS,
+    mr.Sequence(3, pad=(1, 2)),
+    mr.Sequence(4, cross_episodes=True),
+    mr.Future(0.8),
+    mr.Offsets({"obs": [-1, 0], "rewards": range(3)}),
+]
 FRAME = (40, 40)
 
 
@@ -152,6 +159,26 @@ def test_tasks_that_keep_a_field_in_different_ways(buffer, device, resident):
         assert isinstance(
             assert_draws_alike(buffer, lambda each: each.sample(40, mix=mix), buffer, on_device), dict
         )
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_selections_mixes_and_shapes(buffer, tmp_path, device, resident):
+    task, steps = pixels(buffer)
+    task.discard(25)
+    with mr.open(tmp_path / "other") as other:
+        (wider := other.task("a")).extend(steps | {"wide": steps["wide"].astype(float)})
+        wider.prioritize()
+        train, val = task.split(2)
+        for source in (task, val, mr.Mix({train: 1, val: 2}), mr.Mix({val: 1, wider: 1})):
+            on_device = OnDevice(source, device, resident=resident)
+            for n, view, pick in itertools.product(
+                [7, (3, 5), ()], [None, mr.NStep(2, 0.5), mr.Sequence(3)], [None, mr.Prioritized()]
+            ):
+                found = assert_draws_alike(
+                    buffer, lambda each: each.sample(n, view=view, pick=pick), source, on_device
+                )
+                on_device.update_priorities(found, torch.rand(n, device=device) + 0.5)
+    assert_identical(OnDevice(val, device, resident=resident).read(), val.read())
 
 
 @pytest.mark.parametrize("resident", [False, True])

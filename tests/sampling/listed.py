@@ -28,7 +28,7 @@ class Listed(Steps):
         return np.vectorize(lambda id: -1 if id < 0 else id - self.episodes[id].start, otypes=[int])(ids)
 
     def seek(self, ids, positions):
-        found = [self.episodes[id][: at + 1][-1] for id, at in zip(ids, positions, strict=True)]
+        found = [self.episodes[id][: max(at, 0) + 1][-1] for id, at in zip(ids, positions, strict=True)]
         return np.array(found, int), self.positions(found)
 
     def after(self, ids, length, cross):

@@ -5,9 +5,10 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._base.arguments import flatten
-from mmreplay._sampling.batches import Request, read, sample_task
+from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.reading import read
 from tests.helpers import assert_frequencies, assert_same
 from tests.sampling.listed import Listed
 
@@ -23,6 +24,8 @@ VIEWS = [
     mr.Sequence(4, pad=(2, 1), mask=True),
     mr.Sequence(5, cross_episodes=True),
     mr.Episode(),
+    mr.Offsets({"obs": [-2, 0], "rewards": [3, 1]}),
+    mr.Future(0.5),
     mr.Hindsight(np.subtract, "episode"),
 ]
 

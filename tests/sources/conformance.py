@@ -7,6 +7,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base.arguments import flatten
 from mmreplay.types import Sink, Source
 from tests.helpers import assert_frequencies, extra, import_torchrl
 
@@ -63,7 +64,29 @@ class Sources:
         source.update_priorities(batch, batch["obs"]["x"] % 3)
         x = (batch := source.sample(4000, pick=mr.Prioritized(1)))["obs"]["x"]
         assert_frequencies(x, {number: number % 3 for number in range(COUNT)})
-        np.testing.assert_allclose(batch["weights"], 1 / (x % 3), rtol=1e-6)
+        scales, sources = batch["weights"] * (x % 3), batch.get("sources", np.zeros(4000))
+        assert scales.max() == pytest.approx(1)
+        for number in set(sources.tolist()):  # Those of a mix each have their own.
+            np.testing.assert_allclose(scales[sources == number], scales[sources == number][0], rtol=1e-6)
+
+    @pytest.mark.parametrize("view", [*VIEWS, mr.Future(0.5), mr.Offsets({"obs": [-1, 2]})], ids=str)
+    def test_any_leading_shape(self, source, view):
+        batch, one = (source.sample(n, view=view, pick=mr.Prioritized()) for n in ((2, 3, 40), 240))
+        assert_whole(batch)
+        for path, array in flatten(one).items():
+            assert flatten(batch)[path].shape == (2, 3, 40, *array.shape[1:])
+        assert (batch["weights"].reshape(6, 40).max(axis=1) == 1).all()
+        assert len({row.tobytes() for row in batch["ids"].reshape(6, -1)}) == 6
+
+    def test_the_future_and_offsets(self, source):
+        x = (batch := source.sample(200, view=mr.Future(0.9)))["obs"]["x"]
+        later = batch["future"]["obs"]["x"]
+        assert (later == x + batch["offsets"]).all() and (later // 7 == x // 7).all() and (later > x).all()
+        assert (batch["future"]["ids"] == batch["ids"] + batch["offsets"]).all()
+        batch = source.sample(200, view=mr.Offsets({("obs", "x"): [-1, 2]}))
+        x = (batch["rewards"] * 4).astype(int)[:, None]
+        assert (batch["obs"]["x"] == np.clip(x + np.array([-1, 2]), x // 7 * 7, x // 7 * 7 + 6)).all()
+        assert (batch["masks"]["obs"]["x"] == (batch["obs"]["x"] == x + np.array([-1, 2]))).all()
 
     def test_fields(self, source):
         batch = source.sample(5, fields=[("obs", "x"), "rewards"])

@@ -8,12 +8,12 @@ shares with its source only files that neither will write to.
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from errno import EMLINK, ENOENT, ENOSYS, EOPNOTSUPP, EPERM, EROFS, EXDEV
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,11 +22,14 @@ from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.nodes import documents_of
+from mmreplay._engine.live.notes import Notes
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
+from mmreplay._format.documents import group_document
 from mmreplay._format.links import FORWARD, cut_at
-from mmreplay._format.names import METADATA, RUNTIME, escape
+from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
+from mmreplay._format.notes import NOTE_KINDS, Position
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
@@ -89,15 +92,15 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
         else:
             catalog, tasks = _pin_live(store, path, progress)
         catalog = replace(catalog, rng_state=rng_state)
-        chunks = [chunk for _, _, chunks in tasks for chunk in chunks]
+        chunks = [chunk for _, _, chunks, _ in tasks for chunk in chunks]
         files = []
         for chunk in tallied(chunks, _size_bytes, progress):
             files.append(_detached(path, chunk))
         documents = {METADATA: catalog.encode()}
-        for log, record, _ in tasks:
+        for log, record, _, notes in tasks:
             # Read last, so that it is at least every priority that was copied.
             record = replace(record, largest_mass=log.cursor.largest_mass)
-            documents |= documents_of(record.layout, record.stop) | record.documents()
+            documents |= documents_of(record.layout, record.stop) | record.documents() | notes
         for name in documents:
             os.makedirs(os.path.dirname(os.path.join(path, name)), exist_ok=True)
         core.Directory(path).write(list(documents), list(documents.values()))
@@ -105,7 +108,22 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
         yield Capture(path, catalog, files, taken_ns)
 
 
-_Pinned = tuple[Catalog, list[tuple[Log, Record, list[_Chunk]]]]
+_Pinned = tuple[Catalog, list["_PinnedTask"]]
+_PinnedTask = tuple[Log, Record, list[_Chunk], dict[str, bytes]]
+
+
+def _note_documents(log: Log, record: Record, states: Mapping[str, Any]) -> dict[str, bytes]:
+    """With all that their journals had. Unless the notes have changed, the bytes are the same each time."""
+    documents = {f"{escape(log.name)}/{INDEX}/{METADATA}": group_document()} if states else {}
+    for kind in (kind for kind in NOTE_KINDS if kind.name in states):
+        state = kind.below(states[kind.name], record.stop)
+        documents[kind.document_name(log.name)] = kind.document(state, Position("0" * 16, 0))
+    return documents
+
+
+def _note_states(log: Log, record: Record) -> dict[str, Any]:
+    every: list[Notes[Any]] = [log.labels, log.consumers, log.updated_attrs]
+    return {notes.kind.name: notes.now() for notes in every if notes.kind.name in record.features}
 
 
 def _pin_committed(store: Store, path: str) -> _Pinned:
@@ -114,7 +132,12 @@ def _pin_committed(store: Store, path: str) -> _Pinned:
     store.commit_all()
     records = [store.root.record(log.name, log.id) for log in logs]
     return catalog, [
-        (log, record, _pin(store, record, record.stop, path, lambda *_: None))
+        (
+            log,
+            record,
+            _pin(store, record, record.stop, path, lambda *_: None),
+            _note_documents(log, record, _note_states(log, record)),
+        )
         for log, record in zip(logs, records, strict=True)
     ]
 
@@ -128,17 +151,16 @@ def _pin_live(store: Store, path: str, progress: Progress) -> _Pinned:
         except UnknownTaskError:
             shutil.rmtree(os.path.join(path, escape(name)), ignore_errors=True)
     # Read anew: a task may have gained a feature meanwhile.
-    task_ids, version = {log.name: log.id for log, _, _ in tasks}, store.root.catalog().format
+    task_ids, version = {log.name: log.id for log, *_ in tasks}, store.root.catalog().format
     return replace(catalog, task_ids=task_ids, format=version), tasks
 
 
-def _pin_live_task(
-    store: Store, name: str, task_id: int, path: str, progress: Progress
-) -> tuple[Log, Record, list[_Chunk]]:
+def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: Progress) -> _PinnedTask:
     for _ in range(_ATTEMPTS):
         log = store.log(name, task_id)
         revision = log.cursor.known_revision
         committed = store.root.record(name, task_id)
+        states = _note_states(log, committed)  # First: later they may lack what has been evicted since.
         start, stop = log.bounds()
         record = replace(committed, start=start, stop=stop, synced=stop, capacity=log.capacity)
 
@@ -150,7 +172,7 @@ def _pin_live_task(
             # After a power cut, the source may write its unsynced rows anew.
             chunks = _pin(store, record, min(committed.synced, stop), path, progress)
             if is_unchanged():
-                return log, record, chunks
+                return log, record, chunks, _note_documents(log, record, states)
         except DamagedError:
             if is_unchanged() and log.bounds()[0] == start:
                 raise

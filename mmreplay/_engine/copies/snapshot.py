@@ -78,6 +78,8 @@ def check_source(store: Store) -> None:
         record = store.root.record(name, task_id)
         with warnings.catch_warnings(action="ignore", category=StorageWarning):
             log = store.log(name, task_id)
+        for notes in log.notes_in_use():
+            notes.now()
         start, stop = log.bounds()
         oldest = max(record.start, stop - (record.capacity or stop))
         if log.distrusted is not None and (stop < record.stop or start > oldest):

@@ -97,6 +97,7 @@ def _follow(
     if previous is not None and (previous.layout, previous.alpha) == (record.layout, record.alpha):
         for array in previous.arrays:
             previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
+        previous.note_features(record)
         previous.cursor.known_revision = cursor.known_revision
         return previous
     return Log(record, cursor, root.writable, notices)

@@ -4,12 +4,14 @@ Each stage is durable before the next begins:
 1. the rows, whoever wrote them, and their files' new times;
 2. the arrays' shapes, and with them the directory entries of new chunks;
 3. the task's record, which is the commit itself;
-4. only then, the deletion of chunks behind `start`.
+4. only then, the deletion of chunks behind `start`;
+5. the notes.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from mmreplay._engine.durability import folding
 from mmreplay._engine.live import ballast, chunks, times
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
@@ -141,9 +143,11 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = F
     for each in commits:
         each.log.swept = True
         each.log.cursor.committed = (each.new.start, each.new.stop)
-        if durable:
-            each.log.cursor.sync_failed = False
-            each.log.cursor.end_sync()
+    for each in commits if durable else ():
+        each.log.cursor.sync_failed = False
+        each.log.note_features(each.new)
+        folding.fold(root, each.log)
+        each.log.cursor.end_sync()
     ballast.fill(root.directory)
 
 

@@ -15,6 +15,7 @@ from errno import ENOENT
 import numpy as np
 
 from mmreplay._base.blocks import blocks
+from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.commit import commit_anew
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import Log, private_log
@@ -88,6 +89,7 @@ def recover(root: Root, record: Record) -> None:
         chunks.remove_unpublished(root.directory, log)
     _restore_forward_words(log, found)
     _restore_priorities(log, found)
+    folding.mend(root, log)
     if found.copied or found.stop < record.stop:
         # Nobody has synced the files of a copy.
         commit_anew(root, log, record)

@@ -23,7 +23,7 @@ from mmreplay._fields.kind import NewSteps
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import cursor_name, escape
+from mmreplay._format.names import INDEX, METADATA, cursor_name, escape
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, StorageError
@@ -127,6 +127,10 @@ def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | 
     try:
         nodes.prune(root, directory, old.layout)
         documents = nodes.documents_of(record.layout, record.stop)
+        index = (
+            {name: documents.pop(name)} if (name := f"{directory}/{INDEX}/{METADATA}") in documents else {}
+        )
+        documents = nodes.absent(root, index) | documents
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
         if record.stop:
             _fill(root, old, new, given or {})

@@ -1,70 +1,139 @@
-"""Listing a task's ended episodes from its index."""
+"""A task's ended episodes, listed from its index and kept current."""
+
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, squeezed
+from mmreplay._base.arguments import Array, Ids, Mask, squeezed
 from mmreplay._base.blocks import blocks
-from mmreplay._engine.live.log import Log
+from mmreplay._base.labels import DISCARDED, NO_IDS, OWN_COLUMNS, Label, find
+from mmreplay._engine.live.notes import Notes
+from mmreplay._format.links import LinkRows, Words, is_marked
+from mmreplay._kernel import core
 from mmreplay._sampling.misreadings import warn_of_misreadings
+from mmreplay._sampling.steps import Steps
 
 _REWARDS = ("rewards",)
 
 
-def list_episodes(log: Log) -> dict[str, Array]:
-    """The episodes that have ended and are wholly in the stored range, by their first step.
+class Indexed(Steps, Protocol):
+    """What following a task's episodes needs of its log."""
 
-    It reads the index and the rewards once, in blocks; memory grows with the episodes, not the steps.
-    """
-    start, stop = log.bounds()
-    warn_of_misreadings(log, "ends", "rewards")
-    rewards = {path: field for path, field in log.fields.items() if path[:1] == _REWARDS}
-    # A group's return is the team's sum.
-    return_shape = squeezed(rewards[_REWARDS].shape) if _REWARDS in rewards else ()
-    complex_rewards = any(field.dtype.kind == "c" for field in rewards.values())
-    # The episodes that have begun and not ended: few, unless many were cut.
-    open_ids: Ids = np.empty(0, np.int64)
-    open_returns: Array = np.empty((0, *return_shape), np.complex128 if complex_rewards else np.float64)
-    parts = [(open_ids, open_ids, open_returns, np.empty(0, bool))]
+    cursor: core.Cursor
+    labels: Notes[Label]
 
-    for first, last in blocks(start, stop, 64 + sum(field.row_bytes for field in rewards.values())):
-        links = log.link_rows(first, last)
-        ids, first_ids = links.ids, links.first_ids
-        begun = np.concatenate([open_ids, ids[first_ids == ids]])
-        returns = np.zeros((len(begun), *return_shape), open_returns.dtype)
-        returns[: len(open_ids)] = open_returns
-        episode = np.searchsorted(begun, first_ids)
-        whole = np.append(begun, -1)[episode] == first_ids
-        for path in rewards:
-            values = log.read(path, first, last).reshape(last - first, -1, *return_shape)
-            np.add.at(returns, episode[whole], values[whole].sum(axis=1, dtype=returns.dtype))
-        ends = whole & links.ends(log.forward_words(first, last))
-        lengths = links.positions[ends] + 1
-        parts.append((first_ids[ends], lengths, returns[episode[ends]], log.terminated(ids[ends])))
-        still_open = np.ones(len(begun), bool)
-        still_open[episode[ends]] = False
-        open_ids, open_returns = begun[still_open], returns[still_open]
+    @property
+    def links(self) -> core.Links: ...
 
-    columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
-    order = np.argsort(columns[0], kind="stable")
-    return {
-        name: column[order]
-        for name, column in zip(("first_ids", "lengths", "returns", "terminated"), columns, strict=True)
-    }
+    def link_rows(self, start: int, stop: int) -> LinkRows: ...
+
+    def forward_words(self, start: int, stop: int) -> Words: ...
+
+    def forward_words_at(self, ids: Ids) -> Words: ...
 
 
-def order_by_episode(log: Log) -> tuple[Ids, Ids, bool]:
-    """(the ids, episode by episode; where each episode stops among them; whether the last has ended)."""
-    start, stop = log.bounds()
-    first_ids = np.arange(start, stop)
-    if start == stop:
-        return first_ids, first_ids, False
-    for first, last in blocks(start, stop, 64):
-        first_ids[first - start : last - start] = log.link_rows(first, last).first_ids
-    order = np.argsort(first_ids, kind="stable")
-    stops = np.append(np.flatnonzero(np.diff(first_ids[order])) + 1, len(order))
-    last = start + int(order[-1])
+class EpisodeRows(NamedTuple):
+    """By their first ids, in order."""
+
+    first_ids: Ids
+    lengths: Ids
+    returns: Array
+    terminated: Mask
+    last_ids: Ids
+
+    def only(self, which: Any) -> "EpisodeRows":
+        return EpisodeRows(*(column[which] for column in self))
+
+    def table(self, labels: dict[str, Label]) -> dict[str, Array]:
+        """As users get it, in new arrays."""
+        own = {name: column.copy() for name, column in zip(OWN_COLUMNS, self, strict=False)}
+        return own | {name: label.of(self.first_ids) for name, label in labels.items()}
+
+    def undiscarded(self, labels: dict[str, Label]) -> "EpisodeRows":
+        return self.only(~labels[DISCARDED].of(self.first_ids)) if DISCARDED in labels else self
+
+
+def _joined(parts: list[EpisodeRows]) -> EpisodeRows:
+    rows = EpisodeRows(*map(np.concatenate, zip(*parts, strict=True)))
     return (
-        start + order,
-        stops,
-        bool(log.link_rows(last, last + 1).ends(log.forward_words(last, last + 1))[0]),
+        rows if (np.diff(rows.first_ids) > 0).all() else rows.only(np.argsort(rows.first_ids, kind="stable"))
     )
+
+
+class EpisodeList(NamedTuple):
+    """The episodes that are wholly stored among the steps below `stop`. It never changes.
+
+    Each step's index row and rewards are read once, in blocks; memory grows with the episodes, not the steps.
+    """
+
+    ended: EpisodeRows
+    open: EpisodeRows  # Few, unless many were cut.
+    stop: int
+
+    @classmethod
+    def empty(cls, log: Indexed) -> "EpisodeList":
+        rewards = {path: field for path, field in log.fields.items() if path[:1] == _REWARDS}
+        # A group's return is the team's sum.
+        shape = squeezed(rewards[_REWARDS].shape) if _REWARDS in rewards else ()
+        is_complex = any(field.dtype.kind == "c" for field in rewards.values())
+        none = EpisodeRows(
+            NO_IDS, NO_IDS, np.empty((0, *shape), complex if is_complex else float), np.empty(0, bool), NO_IDS
+        )
+        return cls(none, none, 0)
+
+    def continued(self, log: Indexed, start: int, stop: int) -> "EpisodeList":
+        """For a later stored range. `ended` stays the same object if no episode has ended or gone."""
+        parts, still_open = [_from(self.ended, start)], _from(self.open, start)
+        rewards = [path for path in log.fields if path[:1] == _REWARDS]
+        for first, last in blocks(
+            max(self.stop, start), stop, 64 + sum(log.fields[p].row_bytes for p in rewards)
+        ):
+            still_open = _with_steps(still_open, log, log.link_rows(first, last), rewards, parts)
+        if len(still_open.last_ids):  # `end_episode` may come at any time after a step.
+            still_open = _closed(still_open, is_marked(log.forward_words_at(still_open.last_ids)), log, parts)
+        return EpisodeList(_joined(parts) if parts[1:] else parts[0], still_open, stop)
+
+
+def _from(rows: EpisodeRows, start: int) -> EpisodeRows:
+    gone = rows.first_ids.searchsorted(start)
+    return rows.only(slice(gone, None)) if gone else rows
+
+
+def _with_steps(
+    known: EpisodeRows, log: Indexed, links: LinkRows, rewards: list[Any], ended: list[EpisodeRows]
+) -> EpisodeRows:
+    ids, first_ids = links.ids, links.first_ids
+    begun = ids[first_ids == ids]
+    grown: list[Any] = [
+        np.concatenate([own, np.zeros((len(begun), *own.shape[1:]), own.dtype)]) for own in known[1:]
+    ]
+    rows = EpisodeRows(np.concatenate([known.first_ids, begun]), *grown)
+    episode, is_whole = find(rows.first_ids, first_ids)
+    episode = episode[is_whole]
+    for path in rewards:
+        values = log.read(path, links.start, links.start + len(ids)).reshape(
+            len(ids), -1, *rows.returns.shape[1:]
+        )
+        np.add.at(rows.returns, episode, values[is_whole].sum(axis=1, dtype=rows.returns.dtype))
+    np.maximum.at(rows.last_ids, episode, ids[is_whole])
+    np.maximum.at(rows.lengths, episode, links.positions[is_whole] + 1)
+    has_ended = np.zeros(len(rows.first_ids), bool)
+    has_ended[episode[links.ends(log.forward_words(links.start, links.start + len(ids)))[is_whole]]] = True
+    return _closed(rows, has_ended, log, ended)
+
+
+def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[EpisodeRows]) -> EpisodeRows:
+    """Those that are left."""
+    if not has_ended.any():
+        return rows
+    closed = rows.only(has_ended)
+    ended.append(closed._replace(terminated=log.terminated(closed.last_ids)))
+    return rows.only(~has_ended)
+
+
+def list_episodes(log: Indexed, with_discarded: bool) -> dict[str, Array]:
+    warn_of_misreadings(log, "ends", "rewards")
+    rows, labels = EpisodeList.empty(log).continued(log, *log.bounds()).ended, log.labels.now()
+    if not with_discarded:
+        return rows.undiscarded(labels).table(labels)
+    return rows.table({DISCARDED: Label(NO_IDS, np.empty(0, bool))} | labels)

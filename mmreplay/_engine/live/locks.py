@@ -7,9 +7,11 @@
 | 2 | alone | whoever is publishing a backup, and pruning the older ones |
 | _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
 | _HOSTS + host number | shared | each open handle; a restore that replaces the buffer takes them all |
+| _CONSUMERS + a hash | alone | the holder of a consumer's name |
 | from 2**61 | shared | each writing handle: its token (see the kernel) |
 """
 
+import hashlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -29,6 +31,7 @@ _BACKUP = 2
 _VOUCHERS = 1 << 41
 _HOSTS = 1 << 42
 _HOST_COUNT = 1 << 32
+_CONSUMERS = 1 << 60
 
 
 class Locks:
@@ -95,6 +98,18 @@ class Locks:
             self.absent = False
             self._claim_host()
         return self.file.held_by_another(_VOUCHERS + task_id)
+
+    def claim_consumer(self, task_id: int, task_name: str, name: str) -> core.LockFile:
+        """Until the result is closed. It has a descriptor of its own, so it keeps out this process too."""
+        digest = hashlib.blake2b(ascii((task_id, name)).encode(), digest_size=7).digest()
+        file = core.LockFile(self._directory, LOCK_FILE, True)
+        if not file.try_seize(_CONSUMERS + int.from_bytes(digest, "little"), 1):
+            file.close()
+            raise StorageError(
+                EBUSY,
+                f"the consumer {name!r} of task {task_name!r} is held, here or elsewhere; close it there",
+            )
+        return file
 
     def home(self) -> int:
         """A number that stays while the buffer stays in place, and differs in any copy."""

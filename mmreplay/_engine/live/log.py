@@ -8,17 +8,21 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Mask, Path
 from mmreplay._base.blocks import blocks
+from mmreplay._base.labels import DISCARDED
 from mmreplay._base.lazy import lazy
 from mmreplay._base.notices import Notices
 from mmreplay._base.retries import Moved
 from mmreplay._engine.live.appender import appender_for
+from mmreplay._engine.live.notes import Notes
+from mmreplay._engine.live.selector import Selector
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.values import Values
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
+from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import Frames, Gatherer, Rule, Steps
+from mmreplay._sampling.steps import Frames, Gatherer, Members, Rule, Steps
 from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
@@ -56,6 +60,11 @@ class Log(Steps):
         # For a reader that could not trust the live cursor: what its file held at the time.
         self.distrusted: tuple[bytes | None] | None = None
         self.swept = self.is_retired = False
+        self.labels = Notes(LABELS, cursor.locks.directory, record, cursor)
+        self.consumers = Notes(CONSUMERS, cursor.locks.directory, record, cursor)
+        self.updated_attrs = Notes(ATTRS, cursor.locks.directory, record, cursor)
+        self.discards_kept = 0  # Of episodes that began long ago, by the last scan for such.
+        self.selector = Selector(())
 
     @property
     def defined(self) -> Layout:
@@ -69,10 +78,22 @@ class Log(Steps):
         capacity = self.cursor.capacity
         return None if capacity >= UNBOUNDED else capacity
 
+    def current_attrs(self) -> dict[str, Any]:
+        return self.attrs | self.updated_attrs.now()
+
+    def notes_in_use(self) -> list[Notes[Any]]:
+        every: list[Notes[Any]] = [self.labels, self.consumers, self.updated_attrs]
+        return [notes for notes in every if notes.kind.name in notes.record.features]
+
+    def note_features(self, record: Record) -> None:
+        """Of a later record with the same fields."""
+        self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
+
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)` on the steps that are stored now, whatever is evicted meanwhile."""
         frozen = Log(self._record, self.cursor.freeze(), False, self.notices)
         frozen.is_retired = True
+        frozen.labels = self.labels
         try:
             for array in frozen.arrays:
                 frozen.columns[array].map_bounds()
@@ -102,6 +123,15 @@ class Log(Steps):
         if self.alpha is None:
             raise ArgumentError(f"task {self.name!r} has no priorities; call task.prioritize() first")
         return self.alpha
+
+    def members(self) -> Members | None:
+        if self.cursor.is_whole:
+            return None
+        version, discarded = self.cursor.labels_version, self.labels.now().get(DISCARDED)
+        if discarded is None or not len(discarded.first_ids):
+            self.cursor.whole_at = version
+            return None
+        return self.selector.members(self)
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer:
         return self.values.gatherer(paths)
@@ -162,6 +192,9 @@ class Log(Steps):
 
     def forward_words(self, start: int, stop: int) -> Words:
         return self.columns[self.defined.forward].read(start, stop)
+
+    def forward_words_at(self, ids: Ids) -> Words:
+        return self.columns.take(self.defined.forward, ids)
 
     def amends(self, start: int, stop: int) -> Words:
         """What each row's digest lacks, or has too much, since fields were dropped or added."""

@@ -1,14 +1,15 @@
 """Putting Zarr nodes in place and taking them away, each in one step. The caller holds the metadata lock."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from errno import EXDEV
+from functools import partial
 
 from mmreplay._engine.live.root import Root
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, is_our_node
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import METADATA, RUNTIME
+from mmreplay._format.names import INDEX, METADATA, RUNTIME
 from mmreplay.errors import DamagedError, StorageError
 
 STAGE = f"{RUNTIME}/stage"
@@ -20,6 +21,12 @@ def documents_of(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
         return {}
     groups = {f"{group}/{METADATA}": group_document() for group in layout.groups}
     return groups | {array.document_name: array.document(rows) for array in layout.arrays}
+
+
+def absent(root: Root, documents: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Those whose directories are not there."""
+    found = partial(os.access, mode=os.F_OK, dir_fd=root.directory.fd)
+    return {name: content for name, content in documents.items() if not found(os.path.dirname(name))}
 
 
 def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:
@@ -75,7 +82,12 @@ def _delete_in_place(root: Root, directory: str) -> None:
 def prune(root: Root, task_directory: str, layout: Layout | None) -> None:
     """Discard the nodes of ours that the layout has no use for. What somebody else put there stays."""
     wanted = set(map(os.path.dirname, documents_of(layout)))
-    groups: Iterable[str] = (task_directory, *(layout.groups if layout else ()))
+    index = f"{task_directory}/{INDEX}"  # It stays, since it may hold notes before there is any field.
+    wanted.add(index)
+    groups = [
+        task_directory,
+        *(layout.groups if layout else [index] * (INDEX in root.directory.names(task_directory))),
+    ]
     for directory in [f"{group}/{name}" for group in groups for name in root.directory.names(group)]:
         if directory not in wanted:
             document = root.directory.read(f"{directory}/{METADATA}", MAX_DOCUMENT_BYTES) or b""

@@ -1,33 +1,75 @@
 """Statistics of a field over the whole stored range, in bounded memory."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, nest
 from mmreplay._base.blocks import blocks
+from mmreplay._base.retries import Moved
 from mmreplay._engine.live.log import Log
-from mmreplay.errors import ArgumentError
+from mmreplay._engine.live.ordering import member_blocks
+from mmreplay._sampling.executor import seeded
+from mmreplay._sampling.steps import Members
+from mmreplay.errors import ArgumentError, EmptyError
+
+# Quantiles come from all rows, or from a sample within these limits.
+MOST_SAMPLED_ROWS = 1 << 20
+_MOST_SAMPLED_BYTES = 128 << 20
+_LEAST_SAMPLED_ROWS = 16
+_RISK = 0.001  # That a quantile's error is larger than stated.
 
 
-def field_statistics(log: Log, prefix: Path) -> dict[str, Any]:
+def field_statistics(
+    log: Log, members: Members | None, prefix: Path, quantiles: Array | None
+) -> dict[str, Any]:
     """Those of one field, or nested ones for a group."""
     start, stop = log.stored_bounds()
-    paths = log.paths_under(prefix)
-    if paths == [prefix]:
-        return _of_column(log, prefix, start, stop)
-    return nest((path[len(prefix) :], _of_column(log, path, *log.stored_bounds())) for path in paths)
+    if members is not None and not members.count(start, stop):
+        raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
+    found = {}
+    for path in log.paths_under(prefix):
+        found[path] = _of_column(log, members, path, *log.stored_bounds())
+        if quantiles is not None:
+            found[path] |= _quantiles(log, members, path, quantiles)
+    return found.get(prefix) or nest((path[len(prefix) :], own) for path, own in found.items())
 
 
-def _of_column(log: Log, path: Path, start: int, stop: int) -> dict[str, Array]:
+def _quantiles(log: Log, members: Members | None, path: Path, quantiles: Array) -> dict[str, Any]:
+    (start, stop), field = log.stored_bounds(), log.fields[path]
+    count = stop - start if members is None else members.count(start, stop)
+    size = min(max(_MOST_SAMPLED_BYTES // field.row_bytes, _LEAST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, count)
+    positions = np.arange(size)
+    if size < count:  # One from each of as many equal parts, so Hoeffding's bound holds.
+        positions = np.minimum((positions + seeded(0).fractions(size)) * (count / size), count - 1).astype(
+            np.int64
+        )
+    rows = log.take(path, start + positions if members is None else members.at(positions, start, stop))
+    columns = rows.reshape(size, -1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        found = [
+            np.quantile(columns[:, a:b].astype(float), quantiles, axis=0)
+            for a, b in blocks(0, columns.shape[1], 8 * size)
+        ]
+    error = 0.0 if size == count else math.sqrt(math.log(2 / _RISK) / (2 * size)) + 1 / size
+    return {
+        "quantiles": np.concatenate(found, axis=-1).reshape(quantiles.shape + field.shape),
+        "quantile_error": error,
+    }
+
+
+def _of_column(log: Log, members: Members | None, path: Path, start: int, stop: int) -> dict[str, Any]:
     field = log.fields[path]
     if field.dtype.kind == "c":
         raise ArgumentError(f"{label(path)} is complex, and has no minimum or maximum")
     count, mean, squares = 0, np.zeros(field.shape), np.zeros(field.shape)
     extremes: list[Array] = []
     with np.errstate(invalid="ignore", over="ignore"):
-        for first, last in blocks(start, stop, field.row_bytes * 8 // field.dtype.itemsize):
-            rows = log.read(path, first, last)
+        for first, last, mask in member_blocks(
+            members, start, stop, field.row_bytes * 8 // field.dtype.itemsize
+        ):
+            rows = log.read(path, first, last)[slice(None) if mask is None else mask]
             extremes += [rows.min(axis=0), rows.max(axis=0)]
             extremes = [np.min(extremes, axis=0), np.max(extremes, axis=0)]
             # Chan's merge of centred sums: a plain sum of squares loses all its digits under a large mean.
@@ -38,5 +80,7 @@ def _of_column(log: Log, path: Path, start: int, stop: int) -> dict[str, Array]:
             squares += np.einsum("i...,i...->...", centred, centred) + shift**2 * (count * len(rows) / total)
             mean += shift * (len(rows) / total)
             count = total
+    if not count:
+        raise Moved  # The selected steps have been evicted meanwhile.
     figures = {"mean": mean, "std": np.sqrt(squares / count), "min": extremes[0], "max": extremes[1]}
     return {name: np.asarray(value) for name, value in figures.items()}

@@ -19,10 +19,12 @@ class Survey:
         self._cursors = tuple(log.cursor for log in self.logs)
         self._starts = [np.full(len(self.logs), -1)] * 2
 
-    def bounds(self) -> tuple[Ids, Ids, bool]:
-        """(the starts, the stops, whether any log is stale). An impossible cursor is stale, and empty."""
+    def bounds(self) -> tuple[Ids, Ids, Mask | None] | None:
+        """(the starts, the stops, which logs may have discards if any may); None if a log is stale."""
         starts, stops, states = core.survey(self._cursors, False)
-        return starts, stops, bool(states.any())
+        if not states.any():
+            return starts, stops, None
+        return None if (states & core.SURVEY_STALE).any() else (starts, stops, states != 0)
 
     def unsettled(self) -> list[Log]:
         """Those that are stale, or ahead of their last commit."""
@@ -35,7 +37,7 @@ class Survey:
         """
         starts, _, states = core.survey(self._cursors, False)
         before, self._starts = self._starts[0], [self._starts[1], starts]
-        return self._where((states != 0) | (starts != before))
+        return self._where((states & core.SURVEY_STALE != 0) | (starts != before))
 
     def _where(self, mask: Mask) -> list[Log]:
         return [self.logs[i] for i in np.flatnonzero(mask).tolist()]

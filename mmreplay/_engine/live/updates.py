@@ -46,3 +46,10 @@ def require_issued(log: Log, ids: Ids) -> None:
     stop = log.bounds()[1]
     if (id := core.first_outside(ids, -1, stop)) is not None:
         raise IdError(f"step {id} does not exist; task {log.name!r} has issued the ids below {stop}")
+
+
+def first_ids_of(log: Log, ids: Ids) -> Ids:
+    """Those of the episodes of the steps that are not evicted."""
+    require_issued(log, ids)
+    stored = ids[ids >= log.bounds()[0]]
+    return log.links.first_ids(stored) if len(stored) else stored

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids, Progress
 from mmreplay._base.blocks import blocks
+from mmreplay._base.labels import NO_IDS, moved_labels
 from mmreplay._base.retries import attempts
 from mmreplay._engine.copies.snapshot import require_apart
-from mmreplay._engine.durability import changes, schema
+from mmreplay._engine.durability import changes, noting, schema
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.appender import DOUBTS
@@ -21,6 +23,7 @@ from mmreplay._engine.repair.salvage import Wreck
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._format.links import is_marked, marked
 from mmreplay._format.names import METADATA
+from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, Place
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
 from mmreplay.errors import StorageError
@@ -48,7 +51,8 @@ def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
             for record in records:
                 new = _create(store, record)
                 old = wreck.log(record, scaffold)
-                _copy(old, wreck.intact_steps(record, old, advance), new, advance)
+                _copy(old, intact := wreck.intact_steps(record, old, advance), new, advance)
+                _copy_notes(wreck.notes(record), old, intact, store, new)
                 old.release()
         finally:
             store.close()
@@ -141,3 +145,25 @@ def _copy_marks_and_priorities(old: Log, intact: _Mask, new: Log) -> None:
             masses = old.columns[old.defined.priorities].read(first, last)
             sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
             core.scatter(new.columns[new.defined.priorities], ids[sound], masses[sound])
+
+
+def _copy_notes(notes: dict[str, dict[str, Any]], old: Log, intact: _Mask, store: Store, new: Log) -> None:
+    """Each part of an episode gets its labels, and a consumer goes on at the same step."""
+
+    def change(function: Callable[..., None], *arguments: Any) -> None:
+        store.change(lambda: function(store.root, store.attached(new.name, new.id), *arguments))
+
+    if attrs := notes.get(ATTRS.name):
+        change(noting.update_attrs, attrs)
+    for name, place in notes.get(CONSUMERS.name, {}).items():
+        start = old.bounds()[0]
+        next_id = int(intact[: max(place.next_id - start, 0)].sum())
+        change(noting.set_place, name, Place(next_id, place.missed + max(start - place.next_id, 0)))
+    if (labels := notes.get(LABELS.name)) and intact.any():
+        old_ids, new_ids, new_first = [NO_IDS], [NO_IDS], 0
+        for first, last, begins_episode, before in _blocks(old, intact):
+            rows = np.flatnonzero(begins_episode | (before < 0))
+            old_ids.append(old.link_rows(first, last).first_ids[rows])
+            new_ids.append(new_first + rows)
+            new_first += last - first
+        change(noting.set_labels, moved_labels(labels, np.concatenate(old_ids), np.concatenate(new_ids)))

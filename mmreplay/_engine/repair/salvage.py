@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from errno import ENOENT
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.notes import notes_of
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.columns import has_chunk
 from mmreplay._fields.kinds import KINDS
@@ -24,6 +26,7 @@ from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, cursor_name, escape
+from mmreplay._format.notes import LABELS
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
@@ -81,6 +84,18 @@ class Wreck:
         with suppress(ValueError, TypeError, LookupError, RecursionError, OverflowError):
             stop = max(stop, int(json.loads(self._read(spare.layout.links.document_name))["shape"][0]))
         return replace(spare, start=max(spare.start, stop - (spare.capacity or UNBOUNDED)), stop=stop)
+
+    def notes(self, record: Record) -> dict[str, dict[str, Any]]:
+        """By their kind's name."""
+        found = {}
+        for notes in notes_of(self._directory, record):
+            try:
+                found[notes.kind.name] = notes.now()
+            except StorageError:
+                also = ", discards among them" * (notes.kind is LABELS)
+                files = (notes.kind.document_name(record.name),)
+                self.losses.append(Damage(record.name, f"its {notes.kind.name} are lost{also}", files))
+        return found
 
     def _chunks(self, array: ArraySpec) -> list[int]:
         try:

@@ -14,6 +14,7 @@ from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.live.nodes import documents_of
+from mmreplay._engine.live.notes import notes_of
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
@@ -59,7 +60,7 @@ def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], 
             return [Damage(name, _reason(error), (record_name(name),))]
         try:
             log = _log_to_check(store, record)
-            return [*_documents(root, log, record), *_rows(root, log, advance)]
+            return [*_documents(root, log, record), *_notes(root, record), *_rows(root, log, advance)]
         except (Moved, UnknownTaskError):
             continue
     raise StorageError(
@@ -107,6 +108,15 @@ def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
             intact = False
         if not intact:
             yield Damage(log.name, "missing or altered metadata", (name,))
+
+
+def _notes(root: Root, record: Record) -> Iterator[Damage]:
+    for notes in notes_of(root.directory, record):
+        try:
+            notes.now()
+        except StorageError as error:
+            root.task_id(record.name, record.id)  # It is no damage if the task was dropped meanwhile.
+            yield Damage(record.name, _reason(error), (notes.kind.document_name(record.name),))
 
 
 def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:

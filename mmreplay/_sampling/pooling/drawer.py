@@ -36,7 +36,7 @@ class Shards(Protocol):
     def ask(self, calls: Any) -> dict[int, Any]:
         """The answers of those that are there to (method, *arguments): one call for all, or one by shard.
 
-        The methods are those of `Offering`, and `facts(task)`, which gives its `id`, `start` and `stop`.
+        The methods are those of `Offering`, and `facts(task)`: its `id`, `start`, `stop` and `count`.
         """
 
 
@@ -59,6 +59,7 @@ class Group:
     pieces: list[Piece] = field(default_factory=list)
     filled: int = 0
     mean_mass: float = 1
+    is_thinned: bool = False
     weight_axes: tuple[int, ...] = ()
     numbers: Array = field(default_factory=lambda: np.empty(0))  # Drawn, and not used yet.
 
@@ -94,14 +95,17 @@ class Drawer:
         """Shards share no clock, so each has a part of the newest `k` in proportion to its steps."""
         limits: dict[Cell, int] = {}
         for task in {task for group in groups for task in group.tasks} if k else ():
-            sizes = {n: f.stop - f.start for n, f in self._shards.ask(("facts", task)).items() if f}
+            sizes = {n: f.count for n, f in self._shards.ask(("facts", task)).items() if f}
             edges = np.round(np.cumsum([0, *sizes.values()]) * min((k or 0) / max(sum(sizes.values()), 1), 1))
             limits |= {(n, task): int(size) for n, size in zip(sizes, np.diff(edges), strict=True)}
         return limits
 
     def _round(self, groups: Sequence[Group], request: Request, newest: dict[Cell, int]) -> None:
         rule = request.view.rule
-        keys = [(tuple(g.tasks), rule, type(request.pick), request.pick.newest) for g in groups]
+        keys = [
+            (tuple(getattr(t, "uid", t) for t in g.tasks), rule, type(request.pick), request.pick.newest)
+            for g in groups
+        ]
         asked = [self._wishes(group, key, request) for group, key in zip(groups, keys, strict=True)]
         wishes: dict[int, list[tuple[str, int, int | None, float]]] = {}
         places = []
@@ -140,6 +144,7 @@ class Drawer:
             self._weights.clear()
             self._valid_shares.clear()
         self._weights[key] = weights
+        group.is_thinned = any(offer.is_thinned for offer in offers)
         group.mean_mass = weights.sum() / sum(offer.slot_count for offer in offers)
         # The numbers count in their order, up to the first for which too few proposals came.
         cells = list(by_source(by_weight(np.cumsum(weights), group.numbers)))
@@ -177,7 +182,7 @@ class Drawer:
             _RemoteSlots(self._shards, shard, task, facts, request.view, group.tasks)
             for task in group.tasks
             for shard, facts in self._shards.ask(("facts", task)).items()
-            if facts and facts.start < facts.stop
+            if facts and facts.count
         ]
         try:
             if not sources:
@@ -209,8 +214,10 @@ class _RemoteSlots:
         self.rule = view.rule
         self.variants = 1 if self.rule is None else self.rule.before + 1
         self.first, self.last = facts.start * self.variants, facts.stop * self.variants
+        self.members = facts.count < facts.stop - facts.start
         self.steps = SimpleNamespace(
-            buffer_uid=repr((shards.path, *tasks)), id=facts.id * shards.count + shard
+            buffer_uid=repr((shards.path, *tasks)) + getattr(task, "key", ""),
+            id=facts.id * shards.count + shard,
         )
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -219,7 +226,7 @@ class _RemoteSlots:
         return answers[self._shard]
 
     def judge(self, slots: Ids) -> Any:
-        if self.rule is None or not len(slots):
+        if (self.rule is None and not self.members) or not len(slots):
             return (slots >= self.first) & (slots < self.last)
         return self.ask("judge", self.rule, slots)
 
@@ -246,4 +253,6 @@ def _empty(group: Group, request: Request) -> EmptyError:
     names = ", ".join(map(repr, group.tasks[:5]))
     lack = request.view.lack() + " with a priority above zero" * isinstance(request.pick, Prioritized)
     task = group.tasks[0] if len(group.tasks) == 1 else None
-    return EmptyError(f"the shards that answer have {lack} in {names}, so nothing can be drawn", task)
+    among = f" among those selected by {key}" if (key := getattr(task, "key", "")) else ""
+    text = f"the shards that answer have {lack} in {names}{among}, so nothing can be drawn"
+    return EmptyError(text, task and str(task))

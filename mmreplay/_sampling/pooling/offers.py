@@ -13,10 +13,11 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Mask
 from mmreplay._sampling.batches import Request
+from mmreplay._sampling.criteria import Criterion
 from mmreplay._sampling.executor import execute, seeded
 from mmreplay._sampling.picks import Prioritized, Proposer, ZeroPriorities, by_priority
-from mmreplay._sampling.slots import Drawn, Slots
-from mmreplay._sampling.steps import Random, Rule, Steps
+from mmreplay._sampling.slots import Drawn, Slots, is_thinned
+from mmreplay._sampling.steps import Members, Random, Rule, Steps
 from mmreplay._sampling.views import weight_axes
 from mmreplay.errors import EmptyError, UnknownTaskError
 
@@ -32,7 +33,21 @@ class Offer:
     batch: Batch | None = None  # Of those.
     masses: Array | None = None
     weight_axes: tuple[int, ...] = ()
+    is_thinned: bool = False  # Whether the weight takes in slots that are not valid.
     largest_mass: float = 1
+
+
+class Selecting(str):
+    """A task's name that stands for a selection of it. Shards keep its steps under `uid`.
+
+    A function of the episodes' table must see all shards' together, so the client puts ids in its place.
+    Each time that those change, `version` does.
+    """
+
+    uid: str
+    version: str
+    key: str
+    criteria: tuple[Criterion, ...]
 
 
 class Offering(ABC):
@@ -40,7 +55,7 @@ class Offering(ABC):
 
     @abstractmethod
     def reading(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(steps, *arguments)`."""
+        """`function(steps, members, *arguments)`. `members` is None unless the name is a selection's."""
 
     @abstractmethod
     def share_largest_mass(self, task: str, mass: float) -> float:
@@ -66,10 +81,14 @@ class Offering(ABC):
         return offers
 
     def judge(self, task: str, rule: Rule | None, slots: Ids) -> Any:
-        return self.reading(task, lambda steps: Slots(steps, rule, None, True).judge(slots))
+        return self.reading(
+            task, lambda steps, members: Slots(steps, rule, None, True, None, members).judge(slots)
+        )
 
     def shortlist(self, task: str, rule: Rule | None) -> Any:
-        return self.reading(task, lambda steps: Slots(steps, rule, None, True).shortlist())
+        return self.reading(
+            task, lambda steps, members: Slots(steps, rule, None, True, None, members).shortlist()
+        )
 
     def rows(self, task: str, slots: Ids, options: Any, seed: int) -> tuple[Mask, Batch | None]:
         """(which have not been evicted since they were drawn, their batch)."""
@@ -80,20 +99,24 @@ class Offering(ABC):
         return valid, self.outward(self.reading(task, _build, request, slots[valid]), request)
 
 
-def _propose(steps: Steps, request: Request, count: int, newest: int | None) -> Offer:
-    source = Slots(steps, request.view.rule, newest, True)
+def _propose(
+    steps: Steps, members: Members | None, request: Request, count: int, newest: int | None
+) -> Offer:
+    source = Slots(steps, request.view.rule, newest, True, None, members)
     request.choice(steps)
+    if not source.size:
+        return Offer()
 
     def among_all(count: int, random: Random = request.random) -> Drawn:
         if isinstance(request.pick, Prioritized):
             return by_priority(source, random, count)
-        return Drawn(random.integers(source.first, source.last, count))
+        return Drawn(source.propose(random, count))
 
     proposer: Proposer = among_all
-    slot_count = source.last - source.first
+    slot_count = source.size
     try:
         # The same probes each time: a weight that changed between rounds by chance would be a bias.
-        probes = None if source.rule is None else source.judge(among_all(_PROBES, seeded(0)).slots)
+        probes = source.judge(among_all(_PROBES, seeded(0)).slots) if is_thinned([source]) else None
         if probes is not None and probes.sum() < _LEAST_VALID_PROBES:
             slots = source.shortlist()
             slots = slots if (valid := source.judge(slots)) is None else slots[valid]
@@ -105,10 +128,12 @@ def _propose(steps: Steps, request: Request, count: int, newest: int | None) -> 
         return Offer()
     if (valid := source.judge(drawn.slots)) is not None:
         drawn = drawn.select(valid)
-    batch = _build(steps, request, drawn.slots) if len(drawn.slots) else None
+    batch = _build(steps, members, request, drawn.slots) if len(drawn.slots) else None
     axes = weight_axes(steps, request.view)
-    return Offer(drawn.mean_mass * slot_count, slot_count, valid, batch, drawn.masses, axes)
+    return Offer(
+        drawn.mean_mass * slot_count, slot_count, valid, batch, drawn.masses, axes, is_thinned([source])
+    )
 
 
-def _build(steps: Steps, request: Request, slots: Ids) -> Batch:
+def _build(steps: Steps, members: Members | None, request: Request, slots: Ids) -> Batch:
     return execute(request.plan(steps, request.choice(steps), slots))

@@ -7,6 +7,7 @@ import numpy as np
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest
 from mmreplay._sampling.batches import Request, against_its_group
 from mmreplay._sampling.executor import assemble
+from mmreplay._sampling.mixing import places_of
 from mmreplay._sampling.picks import Prioritized
 from mmreplay._sampling.plan import Part
 from mmreplay._sampling.pooling.drawer import Drawer, Group
@@ -42,14 +43,16 @@ def draw_batches(
     batches: int,
     task_ids: Mapping[str, int] | None,
 ) -> list[Batch]:
-    """Each has `shares()` rows from each set of tasks in turn. All are fetched in the same calls."""
+    """Each has `shares()` rows from each set of tasks in turn. All are fetched in the same calls.
+
+    For a request with leading axes of its own, they make up one batch.
+    """
     counts = np.array([shares() for _ in range(batches)]).reshape(batches, len(tasks))
     if not counts.any():
         raise ArgumentError("n must be at least 1 for a sharded buffer, not 0")
     groups = [Group(names, int(count)) for names, count in zip(tasks, counts.sum(axis=0), strict=True)]
     drawer.fill(groups, request)
-    owners = np.repeat(np.tile(np.arange(len(groups)), batches), counts.ravel())
-    rows = [np.flatnonzero(owners == number) for number in range(len(groups))]
+    rows = places_of(counts)
     placed = [
         (piece, own[piece.places]) for group, own in zip(groups, rows, strict=True) for piece in group.pieces
     ]
@@ -59,13 +62,13 @@ def draw_batches(
             raise ArgumentError("this call adds 'task_ids', which is a field too; leave it out with fields=")
         parts += [([(("task_ids",), np.full(len(at), task_ids[piece.task]))], at) for piece, at in placed]
     if isinstance(request.pick, Prioritized):
-        masses, axes = np.empty(len(owners)), max(group.weight_axes for group in groups)
+        masses, axes = np.empty(counts.sum()), max(group.weight_axes for group in groups)
         for group, own in zip(groups, rows, strict=True):
-            masses[own] = _masses(group, request.view)
+            masses[own] = _masses(group)
         each_batch = enumerate(masses.reshape(batches, -1))
         parts += [([request.weights(own, axes)], number * len(own)) for number, own in each_batch]
-    if batches == 1:
-        return [assemble(parts, leading, request.out)]
+    if batches == 1 or request.leading is not None:
+        return [assemble(parts, leading if request.leading is None else request.leading, request.out)]
     arrays = flatten(assemble(parts, (batches, *leading)))
     found = [{path: array[number] for path, array in arrays.items()} for number in range(batches)]
     if _is_ragged(request.view):
@@ -73,11 +76,13 @@ def draw_batches(
     return [nest(each.items()) for each in found]
 
 
-def _masses(group: Group, view: View) -> Array:
+def _masses(group: Group) -> Array:
     masses = np.empty(group.count)
     for piece in group.pieces:
         masses[piece.places] = piece.masses
-    return against_its_group(Drawn(np.empty(group.count, np.int64), None, masses, group.mean_mass), view)
+    return against_its_group(
+        Drawn(np.empty(group.count, np.int64), None, masses, group.mean_mass, group.is_thinned)
+    )
 
 
 def _is_ragged(view: View) -> bool:

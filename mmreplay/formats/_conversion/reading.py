@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmreplay._base.arguments import Path
+from mmreplay._base.labels import Label
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import images
 from mmreplay.formats._containers.columns import Columns, Unreadable, is_numeric, leaves
@@ -38,7 +39,9 @@ class Reading:
     skipped: dict[str, str] = field(default_factory=dict)
     seen: set[str] = field(default_factory=set)
     attrs: dict[str, Any] = field(default_factory=dict)
+    labels: dict[str, Label] = field(default_factory=dict)  # By the first row of their episodes.
     tuple_order: list[str] = field(default_factory=list)
+    loses_rows: bool = False  # Whether its options leave out steps in the middle.
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
 
     def note(self, text: str) -> None:

@@ -111,6 +111,11 @@ def copy(reading: Reading, parts: Iterator[Part], task: Task, total: int, show: 
     writer.close()
     if task.stop != total:
         raise FormatError(f"{reading.source.name} changed while it was read")
+    for name, (rows, values) in reading.labels.items():
+        if reading.loses_rows or (rows >= total).any():
+            reading.note("the labels are left out, since the steps are not those that were exported")
+            break
+        task.label(rows, **{name: values})
     if marked:
         reading.note(f"{marked} steps are marked as truncated, since the following obs is not their next_obs")
     return episodes, terminated

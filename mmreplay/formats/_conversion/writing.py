@@ -1,6 +1,7 @@
 """What a format's writer is given: a task's steps, episode by episode."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,15 @@ import numpy as np
 from mmreplay._base.arguments import Array, Path, Progress, flatten, squeezed
 from mmreplay._base.fields import Field
 from mmreplay._base.flags import END_FLAGS, ended, terminated
-from mmreplay._engine.live.episodes import order_by_episode
+from mmreplay._base.labels import DISCARDED, moved_labels
+from mmreplay._engine.live.ordering import order_by_episode
 from mmreplay._format.names import escape
+from mmreplay._format.notes import LABELS
+from mmreplay._sampling.batches import Request
 from mmreplay._sampling.misreadings import misreadings
-from mmreplay._task import Task, handle_of
+from mmreplay._sampling.reading import read
+from mmreplay._selection import handle_of, members_of
+from mmreplay._sources.inside import random_of
 from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 
@@ -31,13 +37,21 @@ class Export:
     Flags by agent give one flag a step too, and are kept under other names.
     """
 
-    def __init__(self, task: Task, name: str, progress: Progress) -> None:
+    def __init__(self, task: Any, name: str, progress: Progress) -> None:
         self.task, self.name, self._progress = task, name, progress
         self.notes = [*handle_of(task).reading(misreadings, ["ends"]).values()]
-        self._ids, self.ends, self.is_finished = handle_of(task).scanning(order_by_episode)
+        order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
+        self._ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
+        self._log = handle_of(task).log()
+        # By each episode's first row in the export.
+        labels = moved_labels(self._log.labels.now(), order.first_ids, np.append(0, self.ends)[:-1])
+        self._labels = {name: own for name, own in labels.items() if len(own.first_ids) and name != DISCARDED}
         self.count = len(self._ids)
         if not self.count:
-            raise EmptyError(f"task {task.name!r} is empty, so there is nothing to export", task.name)
+            raise EmptyError(
+                f"task {task.name!r} is empty, or all of it is left out, so there is nothing to export",
+                task.name,
+            )
         self._stored = flatten(task.fields)
         self._paths = {path: self._exported_path(path) for path in self._stored}
         self.fields: dict[Path, Field] = {self._paths[path]: field for path, field in self._stored.items()}
@@ -77,9 +91,18 @@ class Export:
             raise ArgumentError(f"two fields of task {self.task.name!r} would get one name in this format")
         return keys
 
-    def description(self, keys: Mapping[Path, str]) -> str:
-        attrs = {key: value for key, value in self.task.attrs.items() if key != "imported"}
-        return json.dumps({"fields": {key: path for path, key in keys.items()}, "attrs": attrs})
+    def description(self, keys: Mapping[Path, str], most_bytes: float = math.inf) -> str:
+        attrs = {key: value for key, value in self._log.current_attrs().items() if key != "imported"}
+        content = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
+        if (
+            self._labels
+            and len(text := json.dumps(content | {"labels": LABELS.encoded(self._labels)})) <= most_bytes
+        ):
+            return text
+        self.notes += ["the labels are left out, since this format has no room for so many"] * bool(
+            self._labels
+        )
+        return json.dumps(content)
 
     def blocks(
         self, paths: Sequence[Path], start: int = 0, stop: int | None = None
@@ -92,7 +115,9 @@ class Export:
         for first in range(start, stop, step):
             ids = self._ids[first : min(first + step, stop)]
             try:
-                block = flatten(self.task.read(ids, fields=wanted))
+                block = flatten(
+                    handle_of(self.task).reading(read, Request(random_of(self.task), None, None, wanted), ids)
+                )
             except IdError:
                 raise StorageError(
                     f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
@@ -136,4 +161,5 @@ def names_in(reading: "Reading", description: Any) -> dict[Path, Path] | None:
     content = json.loads(description)
     reading.attrs |= content["attrs"]
     reading.is_export = True
+    reading.labels = LABELS.applied({}, [content.get("labels", [])])
     return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

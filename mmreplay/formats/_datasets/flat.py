@@ -189,7 +189,7 @@ def write_hdf5(export: Export, path: str) -> None:
 def write_npz(export: Export, path: str) -> None:
     keys = export.keys(D4RL_NAMES, "/")
     with zipfile.ZipFile(path, "w") as archive:
-        if len(description := export.description(keys).encode()) < 1 << 16:
+        if len(description := export.description(keys, (1 << 16) - 1).encode()) < 1 << 16:
             archive.comment = description
         for field, key in keys.items():
             arrays = (block[field] for _, block in export.blocks([field]))

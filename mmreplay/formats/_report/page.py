@@ -6,20 +6,26 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from html import escape
+from typing import Any
 
 import numpy as np
 from rich.filesize import decimal
 
 from mmreplay._base.arguments import Array, Path, Progress, checked_progress, flatten, label, whole_number
-from mmreplay._buffer import open as open_buffer
 from mmreplay._engine.live.staging import is_within
+from mmreplay._sampling.batches import Request
 from mmreplay._sampling.misreadings import ROLES, misreadings
 from mmreplay._sampling.picks import Recent
+from mmreplay._sampling.reading import read
 from mmreplay._sampling.views import Sequence as Window
-from mmreplay._task import Task, handle_of
+from mmreplay._selection import handle_of
+from mmreplay._sources.inside import random_of
+from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
 from mmreplay.formats._containers.files import Location, replacing
+from mmreplay.formats._opening import opened
 from mmreplay.formats._report import pictures
+from mmreplay.formats._report.labels import label_table, left_out
 from mmreplay.formats._report.pictures import number
 from mmreplay.formats._report.survey import Figures, survey
 
@@ -42,13 +48,14 @@ svg text { font-size: 12px; fill: var(--soft) } .grid { stroke: var(--faint); st
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #8883 } td { white-space: nowrap }
 tr > :nth-child(-n+2), tr > :last-child { text-align: left } tr > :last-child { width: 192px }
+.labels tr > :last-child { width: auto; white-space: normal; overflow-wrap: anywhere }
 img { display: block; max-height: 128px; width: 100%; object-fit: contain; object-position: left;
   image-rendering: pixelated }
 """
 
 
 def write_report(
-    path: Location,
+    path: Location | Source,
     output: Location,
     *,
     tasks: Sequence[str] = (),
@@ -58,7 +65,7 @@ def write_report(
     """Write a web page about a buffer. Writers may go on.
 
     Args:
-        path: The buffer.
+        path: The buffer, or a task or selection.
         output: The HTML file.
         tasks: The names of the tasks to cover. By default all.
         newest: Read only that many steps of each task. By default all.
@@ -72,13 +79,13 @@ def write_report(
     """
     newest, show = None if newest is None else whole_number("newest", newest, 1), checked_progress(progress)
     warnings: list[str] = []
-    with open_buffer(path, "r") as buffer:
+    with opened(path, bool(tasks)) as (buffer, given):
         if is_within(os.path.realpath(output), buffer.path):
             raise ArgumentError(f"{output} lies inside the buffer; write the report elsewhere")
         done = total = 0
-        for name in (names := list(tasks) or buffer.tasks):
+        for name in (names := [given.name] if given else list(tasks) or buffer.tasks):
             with suppress(DamagedError, *[UnknownTaskError] * (not tasks)):
-                total += min(len(buffer[name]), newest or 2**62)
+                total += min(len(given or buffer[name]), newest or 2**62)
 
         def advance(steps: int) -> None:
             nonlocal done
@@ -87,7 +94,7 @@ def write_report(
         sections = []
         for index, name in enumerate(names):
             try:
-                found, body = _task(buffer[name], newest, advance)
+                found, body = _task(given or buffer[name], newest, advance)
             except (DamagedError, UnknownTaskError) as error:
                 found, body = [str(error)], ("", "")
             warnings += [f"task {name!r}: {text}" for text in found]
@@ -110,15 +117,17 @@ def write_report(
     return warnings
 
 
-def _task(
-    task: Task, newest: int | None, advance: Callable[[int], None]
-) -> tuple[list[str], tuple[str, str]]:
+def _task(task: Any, newest: int | None, advance: Callable[[int], None]) -> tuple[list[str], tuple[str, str]]:
     """(warnings, (what stands above them, and below))."""
     misread = handle_of(task).reading(misreadings, ROLES)
     handle_of(task).log().notices.told.update(misread)  # The page says it.
     episodes, found = task.episodes(), survey(task, newest, advance)
-    capacity = "unbounded" if task.capacity is None else f"capacity {task.capacity:,}"
-    facts = f"{len(task):,} steps stored, {task.stop:,} ever added, {capacity}. "
+    log = handle_of(task).log()
+    (start, stop), capacity = (
+        log.bounds(),
+        "unbounded" if log.capacity is None else f"capacity {log.capacity:,}",
+    )
+    facts = f"{stop - start:,} steps stored, {stop:,} ever added, {capacity}. {left_out(task)}"
     facts += (
         f"{len(episodes['lengths']):,} whole episodes, {episodes['terminated'].sum():,} of them terminated."
     )
@@ -137,9 +146,10 @@ def _task(
         f"<th>{head}</th>" for head in ("field", "type", "min", "mean", "std", "max", "histogram")
     )
     table = f'<div class="scroll"><table><thead><tr>{heads}</tr></thead><tbody>{rows}</tbody></table></div>'
-    attrs = escape(json.dumps(task.attrs, indent=2, ensure_ascii=False))
-    body = f'<div class="charts">{charts}</div>{table * bool(rows)}{"".join(_strips(task))}'
-    body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(task.attrs)
+    attrs = escape(json.dumps(log.current_attrs(), indent=2, ensure_ascii=False))
+    body = f'<div class="charts">{charts}</div>{table * bool(rows)}{label_table(episodes)}'
+    body += "".join(_strips(task))
+    body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(log.current_attrs())
     return [*misread.values(), *found.warnings()], (f"<p>{facts}</p>", body)
 
 
@@ -152,7 +162,7 @@ def _row(path: Path, figures: Figures) -> str:
     return f"<tr><th>{escape(label(path))}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
-def _strips(task: Task) -> Iterator[str]:
+def _strips(task: Any) -> Iterator[str]:
     """A few stretches of episodes, from among the newer steps, which stay longest."""
     images = {
         path: field
@@ -168,7 +178,9 @@ def _strips(task: Task) -> Iterator[str]:
         for path, field in images.items():
             for ids in (by_start[first] for first in sorted(longest)):
                 ids = ids[np.unique(np.linspace(0, len(ids) - 1, _FRAMES).astype(int))]
-                values: Array = flatten(task.read(ids, fields=[path]))[path]
+                values: Array = flatten(
+                    handle_of(task).reading(read, Request(random_of(task), None, None, [path]), ids)
+                )[path]
                 frames = [frame for value in values if (frame := pictures.picture(value, field)) is not None]
                 caption = escape(f"{label(path)}, steps {ids[0]:,} to {ids[-1]:,}")
                 image = f'<img alt="{caption}" src="{pictures.film_strip(frames)}">'

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,9 @@ from mmreplay._base.fields import Field
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.jumps import differing_rows
 from mmreplay._engine.live.log import Log
-from mmreplay._task import Task, handle_of
+from mmreplay._sampling.steps import Members
+from mmreplay._selection import LocalSteps, handle_of, ids_at, members_of
+from mmreplay.errors import IdError
 
 _KEPT_VALUES = 200_000
 # Without next_obs, a move counts as a jump if it is this many times one that nine in ten stay below.
@@ -104,27 +107,33 @@ class Survey:
         return found
 
 
-def survey(task: Task, newest: int | None, advance: Callable[[int], None]) -> Survey:
-    log = handle_of(task).log()
+def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None]) -> Survey:
+    log, count = handle_of(task).log(), len(task)
     start, stop = log.bounds()
-    start = max(start, stop - (newest or stop))
-    found = Survey(figures={path: Figures(field, stop - start) for path, field in log.fields.items()})
+    if newest is not None and newest < count:
+        with suppress(IdError):
+            start, count = int(ids_at(task, -newest)), newest
+    found = Survey(figures={path: Figures(field, count) for path, field in log.fields.items()})
     for first, last in log.blocks(start, stop):
-        ids, rows, (after, before) = handle_of(task).reading(_block, first, last, found.figures)
+        ids, rows, (after, before) = handle_of(task).reading(
+            _block, members_of(task), first, last, found.figures
+        )
         with np.errstate(all="ignore"):
             for path in rows if len(ids) else ():
                 found.figures[path].add(ids, rows[path])
             _find_jumps(found, ids[after], {path: rows[path][after] for path in before}, before)
         found.steps += len(ids)
-        advance(last - first)
+        advance(len(ids))
     return found
 
 
 def _block(
-    log: Log, first: int, last: int, figures: dict[Path, Figures]
+    log: Log, members_in: Callable[[Log], Members | None], first: int, last: int, figures: dict[Path, Figures]
 ) -> tuple[Ids, dict[Path, Array], tuple[Array, dict[Path, tuple[Array, bool]]]]:
     """What is still stored of some steps; and for those with a predecessor, what their obs should follow."""
     ids = np.arange(max(first, log.bounds()[0]), last)
+    if (members := members_in(log)) is not None:
+        ids = ids[members.contains(ids)]
     paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
     earlier = log.links.before(ids, 1)[:, 0]
     before = {}

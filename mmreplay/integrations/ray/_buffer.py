@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from errno import ENOENT
-from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -126,10 +125,12 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
             if missing := sorted(set(range(count)) - found.keys()):
                 raise cluster.error(missing, ", and a new task needs all")
             first = cluster.ask({0: ("create_task", name, parts[0], attrs or {}, None)}, of_all=True)[0]
-            wish._replace(capacity=parts[0]).require(first.capacity, first.attrs)
+            wish._replace(capacity=parts[0]).require(
+                first.capacity, first.first_attrs if first.first_attrs == attrs else first.attrs
+            )
             if capacity is None:
                 parts = [first.capacity] * count  # Another client is creating it, or died in that.
-            calls = {n: ("create_task", name, parts[n], first.attrs, first.id) for n in range(count)}
+            calls = {n: ("create_task", name, parts[n], first.first_attrs, first.id) for n in range(count)}
             found = cluster.ask(calls, of_all=True, patient=True)
         if name in self._tasks and self._tasks[name].id != found[min(found)].id:
             del self._tasks[name]  # Another client dropped it.
@@ -176,7 +177,7 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
         if (shares := request.shares) is None:
             task_ids = self._task_ids()
             return draw_batches(self._drawer, request, [list(task_ids)], lambda: [n], (n,), batches, task_ids)
-        counts = partial(mixing.apportioned, n, list(shares.values()), request.random)
+        counts = lambda: mixing.apportioned(n, [*shares.values()], request.random, 1)[0].tolist()  # noqa: E731
         task_ids = {name: self[name].id for name in shares}
         return draw_batches(self._drawer, request, [[t] for t in shares], counts, (n,), batches, task_ids)
 

@@ -15,9 +15,9 @@ class Parts:
         self.notices = Notices(name)
         self._fields: dict[Path, Field] = {}
 
-    def facts(self, of_all: bool = False) -> dict[int, Facts]:
-        """By shard."""
-        answers = self.cluster.ask(("facts", self.name), of_all=of_all)
+    def facts(self, of_all: bool = False, target: str | None = None) -> dict[int, Facts]:
+        """By shard: of the task, or of a selection of it."""
+        answers = self.cluster.ask(("facts", target or self.name), of_all=of_all)
         if not (found := {n: facts for n, facts in answers.items() if facts and facts.id == self.id}):
             raise UnknownTaskError(f"task {self.name!r} was dropped from {self.cluster.path}")
         return found

@@ -7,18 +7,24 @@ from typing import Any
 
 import ray
 
-from mmreplay._base.arguments import Batch, Ids, Path
+from mmreplay._base.arguments import Array, Batch, Ids, Path
 from mmreplay._base.fields import Field
 from mmreplay._buffer import Mode, open, store_of
 from mmreplay._engine.live.locks import is_at
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.selector import Selector
+from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._receipts import RECEIPT, Receiver, Write
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.pooling import ids as cluster_ids
-from mmreplay._sampling.pooling.offers import Offering
+from mmreplay._sampling.pooling.offers import Offering, Selecting
+from mmreplay._sampling.reading import read
+from mmreplay._sampling.steps import Members
+from mmreplay._selection import handle_of
 from mmreplay._sources.inside import declare, random_of
-from mmreplay._task import handle_of
 from mmreplay.errors import DataWarning, Error, UnknownTaskError
 
+_MOST_SELECTIONS = 64  # One that is forgotten is found again, by a scan.
 _TASK_ID = "_cluster_task_id"
 
 
@@ -33,6 +39,10 @@ class Facts:
     alpha: float | None
     attrs: dict[str, Any]
     fields: dict[Path, Field]
+    first_attrs: dict[str, Any]
+    count: int  # Of the steps that are not discarded, or are selected.
+    labels: dict[str, Array]  # Without values.
+    state: tuple[int, ...]  # It changes with all that a selection depends on.
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class Shard(Offering):
         self._path, self._number, self._sync_every = path, number, sync_every
         self._opened: Any = None
         self._receiver = Receiver()
+        self._selectors: dict[str, tuple[str, Selector]] = {}  # Least recently used first.
         # The actor has its process to itself.
         self._notes: list[str] = []
         self._show_warning, warnings.showwarning = warnings.showwarning, self._note  # type: ignore[assignment]
@@ -101,14 +112,7 @@ class Shard(Offering):
         return {name: facts.id for name in self._buffer.tasks if (facts := self.facts(name))}
 
     def facts(self, name: str) -> Facts | None:
-        if name not in self._buffer:
-            return None
-        log = handle_of(self._buffer[name]).log()
-        attrs, fields = (
-            dict(log.attrs),
-            {path: field for path, field in log.fields.items() if path != RECEIPT},
-        )
-        return Facts(attrs.pop(_TASK_ID, log.id), *log.bounds(), log.capacity, log.alpha, attrs, fields)
+        return self.reading(name, _facts) if name in self._buffer else None
 
     def create_task(self, name: str, capacity: int | None, attrs: dict[str, Any], task_id: int | None) -> Any:
         """The first shard gives the task its id."""
@@ -137,18 +141,77 @@ class Shard(Offering):
         return self._receiver.store(task, write)
 
     def reading(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        return handle_of(self._buffer[task]).reading(function, *arguments)
+        selector = self._selector(task) if isinstance(task, Selecting) else None
+        handle = handle_of(self._buffer[str(task)])
+        return handle.reading(lambda log: function(log, selector and selector.members(log), *arguments))
+
+    def _selector(self, task: Selecting) -> Selector:
+        known = self._selectors.pop(task.uid, None)
+        version, selector = known or (
+            task.version,
+            Selector(task.criteria, self._number << cluster_ids.STEP_BITS),
+        )
+        if version != task.version:
+            selector.revise(task.criteria)
+        self._selectors[task.uid] = task.version, selector
+        if len(self._selectors) > _MOST_SELECTIONS:
+            del self._selectors[next(iter(self._selectors))]
+        return selector
+
+    def episodes(self, task: str, with_discarded: bool) -> Any:
+        if task not in self._buffer:
+            return None
+        if isinstance(task, Selecting):
+            return self.reading(task, lambda log, members: members.episodes(log))
+        return self._buffer[task].episodes(all=with_discarded)
+
+    def first_ids(self, name: str, ids: Ids) -> Ids:
+        return cluster_ids.joined(self._number, handle_of(self._buffer[name]).reading(first_ids_of, ids))
+
+    def label(self, name: str, ids: Ids, labels: dict[str, Array]) -> None:
+        self._buffer[name].label(ids, **labels)
+
+    def update_attrs(self, name: str, attrs: dict[str, Any]) -> None:
+        self._buffer[name].update_attrs(**attrs)
 
     def share_largest_mass(self, task: str, mass: float) -> float:
-        (cursor := handle_of(self._buffer[task]).log().cursor).raise_largest_mass(mass)
+        (cursor := handle_of(self._buffer[str(task)]).log().cursor).raise_largest_mass(mass)
         return cursor.largest_mass
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
-        task = self._buffer[name]
-        return self.outward(task.read(ids, view=view, fields=fields), Request(random_of(task), view))
+        request = Request(random_of(task := self._buffer[str(name)]), view, None, fields)
+        if isinstance(name, Selecting):
+            return self.outward(
+                self.reading(name, lambda log, members: read(log, request, ids, members)), request
+            )
+        return self.outward(task.read(ids, view=view, fields=fields), request)
 
     def outward(self, batch: Batch, request: Request) -> Batch:
-        for level in (batch, batch["history"]) if "history" in request.view.adds & batch.keys() else (batch,):
+        for level in (batch, *(batch[name] for name in request.view.groups if name in batch)):
             level.pop(RECEIPT[0], None)
             level["ids"] = cluster_ids.joined(self._number, level["ids"])
         return batch
+
+
+def _facts(log: Log, members: Members | None) -> Facts:
+    members, state = members or log.members(), log.cursor.state()
+    start, stop = state[1:3]
+    first_attrs, attrs = (
+        {k: v for k, v in own.items() if k != _TASK_ID} for own in (log.attrs, log.current_attrs())
+    )
+    fields = {path: field for path, field in log.fields.items() if path != RECEIPT}
+    count = stop - start if members is None else members.count(start, stop)
+    labels = {name: label.values[:0] for name, label in log.labels.now().items()}
+    return Facts(
+        log.attrs.get(_TASK_ID, log.id),
+        start,
+        stop,
+        log.capacity,
+        log.alpha,
+        attrs,
+        fields,
+        first_attrs,
+        count,
+        labels,
+        state,
+    )

@@ -20,6 +20,7 @@ from mmreplay._base.retries import attempts
 from mmreplay._buffer import Buffer, open
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
+from mmreplay._selection import handle_of, ids_at, members_of
 from mmreplay._sources.inside import totals_of
 from mmreplay._task import Task
 from mmreplay._writer import Writer
@@ -211,14 +212,17 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
         for _ in attempts():
             start, stop = self._window()
-            if start == stop:
+            if start == stop or not (count := len(self.task)):
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
-            ids = self._draw(start, stop, batch_size)
             try:
+                if handle_of(self.task).reading(members_of(self.task)):  # Some are discarded.
+                    ids = ids_at(self.task, np.random.randint(0, count, batch_size))
+                else:
+                    ids = self._draw(start, stop, batch_size)
                 return self.read(ids, env)
             except IdError:
                 # Another process has evicted one of them.
-                if self._window()[0] == start:
+                if self._window()[0] == start and len(self.task) >= count:
                     raise
         raise StorageError(f"task {self._task_name!r} turns over faster than a batch can be read from it")
 

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from mmreplay._base.arguments import Batch, whole_number
 from mmreplay._base.public import Public
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.batches import MAX_BATCH, Request, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.mixing import checked_mix
@@ -25,6 +25,8 @@ from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 
+_MOST_WORKERS = 4096
+
 
 def _rank(otherwise: int) -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -37,11 +39,12 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     """Whole batches as tensors, for a `DataLoader` with `batch_size=None`.
 
     Each distributed rank and each worker draws its own batches, and with `Shuffled` makes passes of its own.
+    With a seed in that, a rank's workers share out each pass.
     A worker's batches follow from PyTorch's seed and the rank; without workers, from the buffer's random
     state and the rank.
 
     Args:
-        source: A task or a buffer, local or sharded, or an `OnDevice`.
+        source: A task, a buffer, a selection, a `Mix` or an `OnDevice`.
         n, mix, view, pick, fields: As for the source's `sample`.
         length: The batches in an epoch, over all workers together. By default it is endless.
         device: Where the tensors go. For use without workers.
@@ -53,11 +56,12 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     """
 
     _rank = 0
+    _epochs: torch.Tensor | None = None
 
     def __init__(
         self,
         source: Source,
-        n: int,
+        n: Size,
         *,
         mix: Mapping[str, float] | None = None,
         view: View | None = None,
@@ -72,8 +76,12 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         ):
             raise ArgumentError("mix shares a batch among tasks; pass the buffer as the source")
         self._source = source
-        self._n = whole_number("n", n, 1, MAX_BATCH)
-        names = Request(random_of(self._source), view, pick, fields).prefixes
+        request = Request(random_of(self._source), view, pick, fields)
+        count = whole_number("n", request.count(n), 1, MAX_BATCH)
+        self._n, names = count if request.leading is None else request.leading, request.prefixes
+        if isinstance(pick, Shuffled) and pick.seed is not None:
+            # A worker is a copy, made anew for each epoch. Here each finds how many came before it.
+            self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
         self._options: dict[str, Any] = {"view": view, "pick": pick, "fields": names}
         if mix is not None:
             self._options["mix"] = dict(mix)
@@ -94,7 +102,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         first, stride, self._rank = 0, 1, _rank(self._rank)
         if (worker := get_worker_info()) is not None:
             first, stride = worker.id, worker.num_workers
-            self._become_worker(worker.seed)
+            self._become_worker(worker.seed, first, stride)
         source = placed(self._source, self._device)
         for _ in itertools.count() if self._length is None else range(first, self._length, stride):
             is_ranked = self._rank and worker is None
@@ -109,11 +117,10 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
             options["pick"].for_rank(self._rank) if isinstance(options["pick"], Shuffled) else options["pick"]
         )
         shares = checked_mix(options.get("mix"))
-        return draw_from(
-            source, Request(random, options["view"], pick, options["fields"], None, shares), self._n
-        )
+        request = Request(random, options["view"], pick, options["fields"], None, shares)
+        return draw_from(source, request, request.count(self._n))
 
-    def _become_worker(self, seed: int) -> None:
+    def _become_worker(self, seed: int, number: int, workers: int) -> None:
         if self._device.type != "cpu":
             raise ArgumentError(
                 f"a loader's workers cannot put batches on {self._device}; leave device out, pass "
@@ -123,5 +130,6 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         if self._seeded_in != os.getpid():
             self._seeded_in = os.getpid()
             random_of(self._source).state = seeded([seed, self._rank]).state
-            if isinstance(self._options["pick"], Shuffled):
-                self._options["pick"] = Shuffled()
+            if isinstance(pick := self._options["pick"], Shuffled):
+                epoch = 0 if self._epochs is None else int(self._epochs[number].add_(1)) - 1
+                self._options["pick"] = pick.for_worker(number, workers, self._rank, epoch)

@@ -12,7 +12,7 @@ import torch
 
 from mmreplay._base import system
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, nest
-from mmreplay._sampling.executor import assemble, copy_rows, extent, ring_places
+from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
 from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Steps
 from mmreplay.integrations.torch._cargo import Cargo
@@ -104,7 +104,8 @@ def _routes(shares: Any, resident: Resident) -> list[Route]:
     size_bytes = sum(ids.size for _, ids, _ in shares) * sum(
         f.row_bytes for f in shares[0][0].fields.values()
     )
-    if len(shares) <= max(_FEW_TASKS, size_bytes // _BYTES_A_TASK):
+    is_alike = all(rows.dtypes == shares[0][0].dtypes for rows, _, _ in shares)
+    if is_alike and len(shares) <= max(_FEW_TASKS, size_bytes // _BYTES_A_TASK):
         routes = [route_of(rows, resident) for rows, _, _ in shares]
         if all(route.lookups == routes[0].lookups for route in routes):
             return routes
@@ -224,5 +225,8 @@ class _Delivery:
 
 
 def _gather(shares: Sequence[_Share], routes: Sequence[Route], arrays: list[Array]) -> None:
-    for (_, ids, places), route in zip(shares, routes, strict=True):
-        copy_rows(route.gatherer, ids, arrays, places)
+    for (rows, ids, places), route in zip(shares, routes, strict=True):
+        if rows.dtypes == shares[0][0].dtypes:
+            copy_rows(route.gatherer, ids, arrays, places)
+        else:
+            copy_converted(rows, ids, arrays, places)

@@ -10,11 +10,11 @@ import torch
 from mmreplay._base.arguments import Batch, Path
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.choice import checked_names
+from mmreplay._selection import LocalSteps, handle_of
 from mmreplay._sources.inside import checked
 from mmreplay._sources.pooled import PooledSource
 from mmreplay._sources.relay import Relay
 from mmreplay._sources.source import Source
-from mmreplay._task import Task, handle_of
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._cargo import to_tensors
 from mmreplay.integrations.torch._executor import DeviceExecutor
@@ -28,7 +28,7 @@ class OnDevice(Relay):
     batch belongs to the caller, and is ready for work on the current stream. Safe between threads.
 
     Args:
-        source: A task or a buffer, local or sharded.
+        source: A task, a buffer or a selection, local or sharded; or a `Mix`.
         device: Such as "cuda" or "cuda:1".
         resident: With False, each batch is sent in one copy. With True, or the names of some fields, the
             device keeps a mirror of the stored steps, and only new steps and the plan are sent. Mutable
@@ -68,7 +68,7 @@ class OnDevice(Relay):
                 f"PyTorch cannot use the device {device!r:.60} here: {error!s:.300}"
             ) from error
         self._executor = DeviceExecutor(self._device, self._resident)
-        if isinstance(self._source, Task):
+        if isinstance(self._source, LocalSteps):
             self._executor.prepare(handle_of(self._source).log())
 
     @property

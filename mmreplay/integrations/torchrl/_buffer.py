@@ -7,23 +7,25 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import TensorDictReplayBuffer
 
+from mmreplay._mix import Mix
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.views import View
 from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.inside import checked, random_of
+from mmreplay._sources.inside import random_of
+from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.source import Source
-from mmreplay.errors import ArgumentError
+from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 from mmreplay.integrations.torchrl._keys import for_each_step, to_tensordict
-from mmreplay.integrations.torchrl._parts import TaskSampler, TaskStorage, TaskWriter
+from mmreplay.integrations.torchrl._parts import LEAST_PRIORITY, TaskSampler, TaskStorage, TaskWriter
 
 _OPTIONS = ("transform", "prefetch", "priority_key", "shared")
 
 
 def replay_buffer(
-    task: AnyTask | OnDevice,
+    task: Any,
     batch_size: int | None = None,
     *,
     view: View | None = None,
@@ -34,7 +36,7 @@ def replay_buffer(
     """Return a `TensorDictReplayBuffer` whose steps, cursor and priorities are a task's, so that it resumes.
 
     Args:
-        task: A local or sharded task, or an `OnDevice` of one.
+        task: A local or sharded task; a selection or a `Mix`, which cannot be added to; or an `OnDevice`.
         batch_size: The rows of a batch, unless `sample` is told.
         view, pick: As for `Task.sample`. They take the place of TorchRL's samplers.
         device: Where the tensors go: by default to that of an `OnDevice`, else to the CPU.
@@ -44,14 +46,15 @@ def replay_buffer(
         ArgumentError: Another option is given.
     """
     target = device_of(device, task.device if isinstance(task, OnDevice) else "cpu")
-    source, task = (
-        task,
-        checked("task", task.source if isinstance(task, OnDevice) else task, AnyTask, "a task"),
-    )
+    source, task = task, task.source if isinstance(task, OnDevice) else task
+    if not isinstance(task, (Selectable, Mix)):
+        raise ArgumentTypeError(
+            f'task must be a task, such as buffer.task("name"), or a selection or Mix, not {task!r:.60}'
+        )
     for name in options.keys() - _OPTIONS:
         raise ArgumentError(f"{name}= is not supported; use view= and pick=, or one of {', '.join(_OPTIONS)}")
     Request(random_of(task), view, pick)
-    if isinstance(pick, Prioritized) and task.alpha is None:
+    if isinstance(pick, Prioritized) and isinstance(task, AnyTask) and task.alpha is None:
         task.prioritize()
     return TaskReplayBuffer(
         task=task,
@@ -72,7 +75,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     def __init__(
         self,
         *,
-        task: AnyTask,
+        task: Any,
         view: View | None,
         pick: Pick | None,
         device: torch.device,
@@ -95,6 +98,8 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         info = {}
         if isinstance(self.pick, Prioritized):
             info["priority_weight"] = for_each_step(batch.pop("weights"), batch["ids"])
+        if isinstance(self.task, Mix):
+            batch["sources"] = for_each_step(batch["sources"], batch["ids"])
         data = to_tensordict(batch, self.storage.device, self.view)
         info["index"] = data["index"]
         if data.ndim > 1:
@@ -104,13 +109,23 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """A step, or a window, gets the largest of its values under `priority_key`."""
         priority = data.get(self.priority_key, None)
-        if priority is None or not data.numel():
+        if (
+            priority is None
+            or not data.numel()
+            or (isinstance(self.task, Mix) and not isinstance(self.pick, Prioritized))
+        ):
             return
         index = data.get("index")
         priority = priority.reshape(*index.shape, -1).amax(-1)
         if index.ndim > 1:
             priority = priority.masked_fill(index < 0, 0).amax(-1)
-        self.update_priority(index, priority)
+        if isinstance(self.task, Mix):
+            sources = data.get("sources").reshape(len(index), -1)[:, 0]
+            self.task.update_priorities(
+                {"ids": index, "sources": sources}, priority.double() + LEAST_PRIORITY
+            )
+        else:
+            self.update_priority(index, priority)
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None

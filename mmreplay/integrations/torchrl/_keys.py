@@ -60,7 +60,7 @@ def _key_path(path: Path) -> Path:
 def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
     """A batch of tensors in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
     ids = batch.pop("ids")
-    history = batch.pop("history") if view is not None and "history" in view.adds else None
+    groups = {name: batch.pop(name) for name in (view.groups if view else ())}
     leaves: dict[Path, torch.Tensor] = {}
     for path, array in flatten(batch).items():
         if path[0] in _OUTCOME_KEYS and array.ndim == ids.ndim:
@@ -73,8 +73,8 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     if view is not None and "lengths" in view.adds:
         leaves["lengths",] = for_each_step(batch["lengths"], ids)
     result = TensorDict(nest(leaves.items()), ids.shape, device)
-    if history is not None:
-        result["history"] = to_tensordict(history, device)
+    for name, group in groups.items():
+        result[name] = to_tensordict(group, device)
     return result
 
 
@@ -87,7 +87,8 @@ def _add_done(leaves: dict[Path, torch.Tensor]) -> None:
         for absent in [key for key in keys if key not in leaves]:
             leaves[absent] = torch.zeros_like(next(leaves[key] for key in keys if key in leaves))
         terminated, truncated = (leaves[key] for key in keys)
-        leaves["next", "done", *owner] = terminated | truncated
+        if terminated.ndim == truncated.ndim:  # Unless a view gives only one of them several steps.
+            leaves["next", "done", *owner] = terminated | truncated
 
 
 def for_each_step(values: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -17,21 +17,29 @@ from torchrl.data.replay_buffers import Writer as TorchRLWriter
 from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_array, as_ids, flatten, nest
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.tensors import on_host
+from mmreplay._mix import Mix
+from mmreplay._selection import LocalSteps, ids_at
 from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import commit, totals_of, writer_for
+from mmreplay._sources.pooled import PooledSource
 from mmreplay._sources.sink import AnyWriter
-from mmreplay._task import Task
-from mmreplay.errors import ArgumentError, IdError, StorageWarning
+from mmreplay.errors import ArgumentError, StorageWarning
 from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._keys import to_steps, to_tensordict
 
 _TRAJECTORY = ("collector", "traj_ids")
-_LEAST_PRIORITY = 1e-8  # TorchRL's default.
+LEAST_PRIORITY = 1e-8  # TorchRL's default.
+
+
+def _writable(task: Any) -> AnyTask:
+    if not isinstance(task, AnyTask):
+        raise ArgumentError("a selection or a Mix cannot be written to; write to its task")
+    return task
 
 
 class TaskStorage(Storage):
-    def __init__(self, task: AnyTask, device: torch.device) -> None:
-        super().__init__(task.capacity or MAX_COUNT)
+    def __init__(self, task: Any, device: torch.device) -> None:
+        super().__init__(getattr(task, "capacity", None) or MAX_COUNT)
         self.task = task
         self.device = device
 
@@ -42,40 +50,42 @@ class TaskStorage(Storage):
         """A slice or a negative number counts stored steps. Any other number is an id, or below `len` a
         place in a ring: the two agree wherever both could be meant."""
         if isinstance(index, slice):
-            start, stop = self._bounds()
-            return start + np.arange(*index.indices(stop - start))
+            return ids_at(self._local(), index)
         numbers = as_ids(index)
-        if not isinstance(self.task, Task) and (numbers >= 0).all():
+        if isinstance(self.task, PooledSource) and (numbers >= 0).all():
             return numbers
-        start, stop = self._bounds()
-        if (numbers < start - stop).any():
-            raise IdError(f"index {numbers.min()} is out of range for {stop - start} steps")
+        start, stop = totals_of(task := self._local())
+        if (is_from_end := numbers < 0).any():
+            numbers[is_from_end] = ids_at(task, numbers[is_from_end])
         in_ring = start + (numbers - start) % max(stop - start, 1)
-        return np.where(numbers < 0, stop + numbers, np.where(numbers < stop - start, in_ring, numbers))
+        return np.where(~is_from_end & (numbers < stop - start), in_ring, numbers)
 
-    def _bounds(self) -> tuple[int, int]:
-        if not isinstance(self.task, Task):
+    def _local(self) -> LocalSteps:
+        if isinstance(self.task, PooledSource):
             raise ArgumentError(
                 'the steps of a sharded task have no order; use a batch\'s "index", which has ids'
             )
-        return totals_of(self.task)
+        if not isinstance(self.task, LocalSteps):
+            raise ArgumentError("the steps of a Mix have no index; read them from its sources")
+        return self.task
 
     def get(self, index: Any) -> TensorDictBase:
         return to_tensordict(to_tensors(self.task.read(self.ids(index)), self.device), self.device)
 
     def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
         """Only mutable fields can be written to."""
-        self.task.update(self.ids(cursor), to_steps(data))
+        _writable(self.task).update(self.ids(cursor), to_steps(data))
 
     def contains(self, item: Any) -> Any:
-        ids, (start, stop) = torch.as_tensor(self.ids(item)), self._bounds()
+        ids, (start, stop) = torch.as_tensor(self.ids(item)), totals_of(self._local())
         return (ids >= start) & (ids < stop)
 
     def _empty(self) -> None:
-        self.task.clear()
+        _writable(self.task).clear()
 
     def state_dict(self) -> dict[str, Any]:
-        commit(self.task)
+        if isinstance(self.task, AnyTask):
+            commit(self.task)
         return {"stop": totals_of(self.task)[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -126,7 +136,7 @@ class _Trajectories(JumpDetector):
 class TaskWriter(_Stateless, TorchRLWriter):
     """The last batch axis of `extend` is time; any others, and those of `add`, are environments."""
 
-    def __init__(self, task: AnyTask) -> None:
+    def __init__(self, task: Any) -> None:
         super().__init__()
         self._task = task
         self._streams: dict[tuple[int, int], AnyWriter] = {}  # By process and number of environments.
@@ -145,7 +155,7 @@ class TaskWriter(_Stateless, TorchRLWriter):
         envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
         key = (os.getpid(), envs)
         if key not in self._streams:
-            self._streams[key] = writer_for(self._task, envs, _Trajectories)
+            self._streams[key] = writer_for(_writable(self._task), envs, _Trajectories)
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
             for path, array in flatten(to_steps(data)).items()
@@ -162,16 +172,20 @@ class TaskWriter(_Stateless, TorchRLWriter):
 class TaskSampler(_Stateless, Sampler):
     """The buffer draws and reads in one call, so this one only passes priorities on."""
 
-    def __init__(self, task: AnyTask) -> None:
+    def __init__(self, task: Any) -> None:
         self._task = task
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         return torch.from_numpy(self._task.sample(batch_size, fields=())["ids"]), {}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
+        if isinstance(self._task, Mix):
+            raise ArgumentError(
+                "an index does not tell which source of a Mix; use update_tensordict_priority"
+            )
         if self._task.alpha is not None:
             ids, values = on_host(index, priority)
-            self._task.update_priorities(ids, as_array("priority", values).astype(float) + _LEAST_PRIORITY)
+            self._task.update_priorities(ids, as_array("priority", values).astype(float) + LEAST_PRIORITY)
 
     def _empty(self) -> None:
         """Priorities go with their steps."""

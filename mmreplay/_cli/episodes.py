@@ -1,0 +1,187 @@
+"""`mmreplay episodes`, `label`, `discard` and `copy`."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import click
+import numpy as np
+
+import mmreplay
+from mmreplay._base.arguments import Array, Ids
+from mmreplay._base.labels import DISCARDED, KIND_NAMES
+from mmreplay._cli import filters
+from mmreplay._cli.options import pairs
+from mmreplay._cli.output import printable, say
+from mmreplay._engine.live.updates import first_ids_of
+from mmreplay._selection import handle_of
+from mmreplay.errors import ArgumentError, EmptyError, IdError
+
+_task = click.option("--task", help="Which one, if there are several.")
+_where = click.option(
+    "--where",
+    metavar="FILTER",
+    callback=lambda _, __, text: None if text is None else filters.parsed(text),
+    help="Only the episodes that meet it, such as 'returns > 10 and operator = left'.",
+)
+_ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1))
+
+
+def _chosen(buffer: mmreplay.Buffer, name: str | None) -> mmreplay.Task:
+    if name is None and len(buffer.tasks) != 1:
+        raise ArgumentError(f"{buffer.path} has the tasks {buffer.tasks[:20]}; choose one with --task")
+    return buffer[buffer.tasks[0] if name is None else name]
+
+
+@click.command()
+@click.argument("path")
+@_task
+@_where
+@click.option("--sort", metavar="COLUMN", help="Lowest first. By default in the order of their first steps.")
+@click.option("--reverse", is_flag=True, help="Highest, or newest, first.")
+@click.option("--limit", type=click.IntRange(0), help="Show only this many.")
+@click.option("--all", "with_discarded", is_flag=True, help="List the discarded ones too.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+def episodes(
+    path: str,
+    task: str | None,
+    where: Any,
+    sort: str | None,
+    reverse: bool,
+    limit: int | None,
+    with_discarded: bool,
+    as_json: bool,
+) -> None:
+    """List the ended episodes, with their labels."""
+    with mmreplay.open(path, "r") as buffer:
+        table = _chosen(buffer, task).episodes(all=with_discarded)
+    keys = filters.column_of(table, sort or "first_ids")
+    order = np.argsort(keys, kind="stable")
+    order = order[::-1] if reverse else order
+    order = order[np.argsort(keys[order] != keys[order], kind="stable")]  # Those without a value come last.
+    order = (order if where is None else order[where(table)[order]])[:limit]
+    columns = {
+        name: (column.real if name == "returns" else column)[order].tolist() for name, column in table.items()
+    }
+    if as_json:
+        rows = zip(*columns.values(), strict=True)
+        click.echo(json.dumps([dict(zip(columns, map(_finite, row), strict=True)) for row in rows]))
+        return
+    cells = [[printable(name), *map(_cell, values)] for name, values in columns.items()]
+    widths = [min(max(map(len, column)), 40) for column in cells]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_cell, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def _named(task: mmreplay.Task, ids: tuple[int, ...], where: Any) -> Ids:
+    """A step of each episode that the command is for."""
+    if bool(ids) == (where is not None):
+        raise click.UsageError("name the episodes either by the ids of steps, or with --where")
+    if where is None:
+        if gone := [id for id in ids if id < task.start]:
+            raise IdError(f"step {gone[0]} was evicted; task {task.name!r} begins at step {task.start}")
+        return np.array(ids)
+    table = task.episodes(all=True)
+    return np.asarray(table["first_ids"][where(table)])
+
+
+def _label(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], done: str) -> None:
+    task.label(ids, **labels)
+    count = len(np.unique(handle_of(task).reading(first_ids_of, ids)))
+    say(f"{done} {count} episode{'s' * (count != 1)} of task {task.name!r}")
+
+
+@click.command()
+@click.argument("path")
+@_ids
+@click.option(
+    "--set",
+    "labels",
+    metavar="NAME=VALUE",
+    multiple=True,
+    required=True,
+    callback=pairs,
+    help="May be repeated.",
+)
+@_task
+@_where
+def label(path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | None, where: Any) -> None:
+    """Label the episodes of the steps IDS, or those that meet a filter."""
+    with mmreplay.open(path, "r+") as buffer:
+        chosen = _chosen(buffer, task)
+        known = {name: own.values for name, own in handle_of(chosen).log().labels.now().items()}
+        known[DISCARDED] = np.empty(0, bool)
+        values = {
+            name.strip(): _label_value(name.strip(), text.strip(), known.get(name.strip()))
+            for name, text in labels.items()
+        }
+        _label(chosen, _named(chosen, ids, where), values, "labelled")
+
+
+def _label_value(name: str, text: str, known: Array | None) -> Any:
+    """Of its label's kind; for a new label, what it looks like. Quotes make it text."""
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        return text[1:-1]
+    readings = {"b": filters.as_truth(text), "f": filters.as_number(text), "U": text}
+    if known is None:
+        return next(value for value in readings.values() if value is not None)
+    if (value := readings[known.dtype.kind.replace("i", "f")]) is None:
+        raise click.UsageError(
+            f"the label {name!r} is {KIND_NAMES[known.dtype.kind]}, and {text!r:.60} is not"
+        )
+    return value
+
+
+@click.command()
+@click.argument("path")
+@_ids
+@_task
+@_where
+@click.option("--undo", is_flag=True, help="Bring them back.")
+def discard(path: str, ids: tuple[int, ...], task: str | None, where: Any, undo: bool) -> None:
+    """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
+    with mmreplay.open(path, "r+") as buffer:
+        chosen = _chosen(buffer, task)
+        _label(
+            chosen, _named(chosen, ids, where), {DISCARDED: not undo}, "brought back" if undo else "discarded"
+        )
+
+
+@click.command()
+@click.argument("path")
+@click.argument("dest")
+@_task
+@_where
+@click.option("--as", "name", help="The task's name in DEST. By default the same.")
+@click.option("--append", is_flag=True, help="Add to a task that has steps already.")
+def copy(path: str, dest: str, task: str | None, where: Any, name: str | None, append: bool) -> None:
+    """Copy a task, or the episodes that meet a filter, into a task of the buffer DEST."""
+    with mmreplay.open(path, "r") as buffer:
+        source = chosen = _chosen(buffer, task)
+        if where is not None:
+            table = chosen.episodes()
+            source = chosen.select(episodes=table["first_ids"][where(table)])
+        if not len(source):
+            lacking = "step" if where is None else "episode that meets the filter"
+            raise EmptyError(f"task {chosen.name!r} has no {lacking}")
+        with mmreplay.open(dest) as other:
+            name = chosen.name if name is None else name
+            target = other[name] if name in other else other.task(name, attrs=chosen.attrs)
+            if target.stop and not append:
+                raise ArgumentError(
+                    f"task {name!r} in {dest} has steps already; choose a name with --as, or pass --append"
+                )
+            say(f"copied {target.extend_from(source)} steps to task {name!r} in {dest}")

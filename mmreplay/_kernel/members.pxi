@@ -1,0 +1,287 @@
+# A set of ids that can be counted, and drawn from uniformly.
+#
+# Ids lie in blocks. One that has all or none of its ids takes no memory beyond its count, so runs of steps cost
+# by their ends. Any other is a bitmap, with a count for each cache line.
+
+cdef enum:
+    SET_SHIFT = 12
+    SET_BLOCK = 1 << SET_SHIFT
+    SET_LINES = SET_BLOCK >> 9
+    SET_WORDS = SET_BLOCK >> 6
+    DRAWN_AT_ONCE = 64
+
+cdef struct Bitmap:
+    uint16_t counts[SET_LINES]
+    uint64_t words[SET_WORDS]
+
+cdef uint64_t EACH_BYTE = 0x0101010101010101ULL
+cdef uint8_t BIT_OF_BYTE[256][8]  # Where a byte has its set bit of that number.
+
+
+cdef void list_bits() noexcept:
+    cdef int byte, bit, count
+    for byte in range(256):
+        count = 0
+        for bit in range(8):
+            if byte >> bit & 1:
+                BIT_OF_BYTE[byte][count] = bit
+                count += 1
+
+
+list_bits()
+
+
+cdef inline uint64_t running_bits(uint64_t word) noexcept:
+    """In each byte, the set bits up to its end."""
+    word -= (word >> 1) & 0x55 * EACH_BYTE
+    word = (word & 0x33 * EACH_BYTE) + ((word >> 2) & 0x33 * EACH_BYTE)
+    return ((word + (word >> 4)) & 0x0f * EACH_BYTE) * EACH_BYTE
+
+
+cdef inline int64_t bits_in(uint64_t word) noexcept:
+    return running_bits(word) >> 56
+
+
+cdef inline int64_t find_line(const Bitmap *bitmap, int64_t *rank) noexcept:
+    """The line with the set bit of that rank, which becomes its rank in the line. Without a branch."""
+    cdef int64_t i, total = 0, line = 0, before = 0
+    for i in range(SET_LINES - 1):
+        total += bitmap.counts[i]
+        line += total <= rank[0]
+        before += bitmap.counts[i] & -<int64_t>(total <= rank[0])
+    rank[0] -= before
+    return line
+
+
+cdef inline int64_t find_bit(const uint64_t *line, int64_t rank) noexcept:
+    cdef int64_t i, bits, total = 0, word = 0, before = 0
+    for i in range(7):
+        bits = bits_in(line[i])
+        total += bits
+        word += total <= rank
+        before += bits & -<int64_t>(total <= rank)
+    rank -= before
+    cdef uint64_t running = running_bits(line[word])
+    cdef int shift = 8 * (((((rank * EACH_BYTE | 0x80 * EACH_BYTE) - running) >> 7 & EACH_BYTE) * EACH_BYTE) >> 56)
+    return 64 * word + shift + BIT_OF_BYTE[line[word] >> shift & 255][(rank - (running << 8 >> shift & 255)) & 7]
+
+
+@cython.final
+cdef class IdSet:
+    """Ids below `start` are none of it, and cannot be added. Safe between threads: each call holds the GIL."""
+
+    cdef readonly int64_t start
+    cdef int64_t first_block, blocks, room
+    cdef Bitmap **bitmaps
+    cdef int64_t *counts
+    cdef int64_t *before  # The members of earlier blocks, right up to the block `counted`.
+    cdef int64_t counted
+
+    def __cinit__(self, int64_t start):
+        if not 0 <= start < ID_LIMIT:
+            raise ValueError("impossible id")
+        self.start, self.first_block = start, start >> SET_SHIFT
+        self.reach(start)
+
+    def __dealloc__(self):
+        cdef int64_t i
+        for i in range(self.blocks):
+            free(self.bitmaps[i])
+        free(self.bitmaps)
+
+    cdef int reach(self, int64_t id) except -1:
+        """Have a block for it."""
+        cdef int64_t room, blocks = (id >> SET_SHIFT) - self.first_block + 1
+        cdef Bitmap **memory
+        if blocks > self.room:
+            room = 2 * blocks
+            memory = <Bitmap **>calloc(3 * room + 1, sizeof(int64_t))
+            if memory == NULL:
+                raise MemoryError
+            if self.blocks:
+                memcpy(memory, self.bitmaps, self.blocks * sizeof(int64_t))
+                memcpy(memory + room, self.counts, self.blocks * sizeof(int64_t))
+            free(self.bitmaps)
+            self.bitmaps, self.counts, self.before = memory, <int64_t *>memory + room, <int64_t *>memory + 2 * room
+            self.room, self.counted = room, 0
+        self.blocks = max(self.blocks, blocks)
+        return 0
+
+    cdef inline bint has(self, int64_t id) noexcept:
+        cdef int64_t block = (id >> SET_SHIFT) - self.first_block
+        if id < self.start or block >= self.blocks:
+            return False
+        if self.bitmaps[block] == NULL:
+            return self.counts[block] != 0
+        return self.bitmaps[block].words[(id & (SET_BLOCK - 1)) >> 6] >> (id & 63) & 1
+
+    cdef int put_word(self, int64_t id, uint64_t mask, uint64_t bits) except -1:
+        """Replace the bits under the mask, in the word that holds an id from `start` on."""
+        cdef int64_t i, block = (id >> SET_SHIFT) - self.first_block, place = (id & (SET_BLOCK - 1)) >> 6
+        if block >= self.blocks:
+            self.reach(id)
+        cdef Bitmap *bitmap = self.bitmaps[block]
+        cdef uint64_t old = bitmap.words[place] if bitmap != NULL else -<uint64_t>(self.counts[block] != 0)
+        cdef uint64_t new = (old & ~mask) | (bits & mask)
+        if new == old:
+            return 0
+        if bitmap == NULL:
+            bitmap = <Bitmap *>malloc(sizeof(Bitmap))
+            if bitmap == NULL:
+                raise MemoryError
+            memset(bitmap.words, old & 255, sizeof(bitmap.words))
+            for i in range(SET_LINES):
+                bitmap.counts[i] = old & 512
+            self.bitmaps[block] = bitmap
+        bitmap.words[place] = new
+        bitmap.counts[place >> 3] += bits_in(new) - bits_in(old)
+        self.counts[block] += bits_in(new) - bits_in(old)
+        self.counted = min(self.counted, block)
+        if self.counts[block] == 0 or self.counts[block] == SET_BLOCK:
+            free(bitmap)
+            self.bitmaps[block] = NULL
+        return 0
+
+    def assign(self, int64_t first, const uint8_t[::1] flags not None):
+        """Say of each id from `first` on whether it is a member."""
+        if not 0 <= first < ID_LIMIT:
+            raise ValueError("impossible id")
+        cdef int64_t id = max(first, self.start), stop = first + flags.shape[0], each, end
+        cdef uint64_t mask, bits
+        while id < stop:
+            mask = bits = 0
+            end = min((id | 63) + 1, stop)
+            for each in range(id, end):
+                mask |= <uint64_t>1 << (each & 63)
+                bits |= <uint64_t>(flags[each - first] != 0) << (each & 63)
+            self.put_word(id, mask, bits)
+            id = end
+
+    def assign_episodes(self, Links index not None, const int64_t[::1] last_ids not None, bint is_member, IdSet among):
+        """Say the same of all stored steps of episodes, up to these. Only those `among` others become members."""
+        cdef Py_ssize_t i
+        cdef Step step
+        index.begin()
+        for i in range(last_ids.shape[0]):
+            if last_ids[i] < max(self.start, index.bounds.start):
+                continue
+            index.load_stored(last_ids[i], &step)
+            while step.id >= self.start:
+                self.put_word(step.id, <uint64_t>1 << (step.id & 63),
+                              -<uint64_t>(is_member and (among is None or among.has(step.id))))
+                if not index.retreat(&step):
+                    break
+
+    def add(self, const int64_t[::1] ids not None):
+        cdef Py_ssize_t i
+        for i in range(ids.shape[0]):
+            if self.start <= ids[i] < ID_LIMIT:
+                self.put_word(ids[i], <uint64_t>1 << (ids[i] & 63), -<uint64_t>1)
+
+    def drop_below(self, int64_t start):
+        cdef int64_t i, gone = min((start >> SET_SHIFT) - self.first_block, self.blocks)
+        if not self.start < start < ID_LIMIT:
+            return
+        if gone:
+            for i in range(self.blocks):
+                if i < gone:
+                    free(self.bitmaps[i])
+                self.bitmaps[i] = self.bitmaps[i + gone] if i + gone < self.blocks else NULL
+                self.counts[i] = self.counts[i + gone] if i + gone < self.blocks else 0
+            self.blocks, self.counted = max(self.blocks - gone, 1), 0
+        self.start, self.first_block = start, start >> SET_SHIFT
+
+    cdef int64_t rank_of(self, int64_t id) noexcept:
+        """The set bits below it. Some may lie below `start`, so only differences count."""
+        cdef int64_t i, block = (max(id, self.start) >> SET_SHIFT) - self.first_block
+        cdef int64_t place = max(id, self.start) & (SET_BLOCK - 1)
+        for i in range(self.counted, self.blocks):
+            self.before[i + 1] = self.before[i] + self.counts[i]
+        self.counted = self.blocks
+        if block >= self.blocks:
+            return self.before[self.blocks]
+        cdef Bitmap *bitmap = self.bitmaps[block]
+        if bitmap == NULL:
+            return self.before[block] + (place if self.counts[block] else 0)
+        cdef int64_t rank = self.before[block]
+        for i in range(place >> 9):
+            rank += bitmap.counts[i]
+        for i in range(place >> 9 << 3, place >> 6):
+            rank += bits_in(bitmap.words[i])
+        return rank + bits_in(bitmap.words[place >> 6] & ((<uint64_t>1 << (place & 63)) - 1))
+
+    def count(self, int64_t first, int64_t last):
+        """The members from `first` to before `last`."""
+        return max(self.rank_of(last) - self.rank_of(first), 0)
+
+    cdef void find_some(self, int64_t *ranks, Py_ssize_t count) noexcept:
+        """Turn ranks into ids, side by side: no search then waits for its own memory."""
+        cdef int64_t blocks[DRAWN_AT_ONCE]
+        cdef int64_t lines[DRAWN_AT_ONCE]
+        cdef int64_t half, span = self.blocks
+        cdef Py_ssize_t i
+        cdef Bitmap *bitmap
+        memset(blocks, 0, sizeof(blocks))
+        while span > 1:
+            half = span >> 1
+            for i in range(count):
+                blocks[i] += half & -<int64_t>(self.before[blocks[i] + half] <= ranks[i])
+            span -= half
+        for i in range(count):
+            ranks[i] -= self.before[blocks[i]]
+            mm_prefetch(self.bitmaps[blocks[i]])
+        for i in range(count):
+            bitmap = self.bitmaps[blocks[i]]
+            if bitmap != NULL:
+                lines[i] = find_line(bitmap, &ranks[i])
+                prefetch_row(<char *>(bitmap.words + 8 * lines[i]), 64)
+        for i in range(count):
+            bitmap = self.bitmaps[blocks[i]]
+            if bitmap != NULL:
+                ranks[i] = 512 * lines[i] + find_bit(bitmap.words + 8 * lines[i], ranks[i])
+            ranks[i] += (self.first_block + blocks[i]) << SET_SHIFT
+
+    cdef void find(self, int64_t *ranks, Py_ssize_t count) noexcept:
+        cdef Py_ssize_t i
+        for i in range(0, count, DRAWN_AT_ONCE):
+            self.find_some(ranks + i, min(count - i, DRAWN_AT_ONCE))
+
+    def at(self, cnp.ndarray positions, int64_t first, int64_t last):
+        """The members at those positions among the ones in the range. Raises Moved if there are fewer."""
+        cdef cnp.ndarray ids = positions.copy()
+        cdef int64_t *ranks = id_values(ids)
+        cdef int64_t lowest = self.rank_of(first), count = self.rank_of(last) - lowest
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(ids)):
+            if not 0 <= ranks[i] < count:
+                raise Moved
+            ranks[i] += lowest
+        self.find(ranks, cnp.PyArray_SIZE(ids))
+        return ids
+
+    def draw(self, Random random not None, int64_t first, int64_t last, Py_ssize_t count):
+        """Members of the range, uniformly. Raises Moved if it has none."""
+        cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64)
+        cdef int64_t *ranks = id_values(ids)
+        random.ready()
+        cdef int64_t lowest = self.rank_of(first), size = self.rank_of(last) - lowest
+        cdef Py_ssize_t i
+        if size <= 0:
+            raise Moved
+        for i in range(count):
+            ranks[i] = lowest + random.below(size)
+        self.find(ranks, count)
+        random.last_result = ids
+        return ids
+
+    def contains(self, cnp.ndarray ids):
+        cdef const int64_t *values = id_values(ids)
+        cdef cnp.ndarray result = np.empty((<object>ids).shape, bool)
+        cdef Py_ssize_t i
+        for i in range(cnp.PyArray_SIZE(ids)):
+            cnp.PyArray_BYTES(result)[i] = self.has(values[i])
+        return result
+
+    @property
+    def size_bytes(self):
+        return 24 * self.room + sizeof(Bitmap) * sum([self.bitmaps[i] != NULL for i in range(self.blocks)])

@@ -1,0 +1,59 @@
+"""Planning a batch of given steps, or of all."""
+
+import numpy as np
+
+from mmreplay._base.arguments import Batch, Ids
+from mmreplay._sampling.batches import Request
+from mmreplay._sampling.executor import HOST, execute_range
+from mmreplay._sampling.slots import Slots
+from mmreplay._sampling.steps import Members, Steps
+from mmreplay._sampling.views import STEP
+from mmreplay.errors import IdError
+
+
+def read(steps: Steps, request: Request, ids: Ids | None, members: Members | None = None) -> Batch:
+    """The view at those steps, or at all where it can start. `members` is a selection's."""
+    if ids is not None:
+        require_stored(steps, ids, members)
+    if not steps.fields:
+        return {"ids": np.empty(0, np.int64) if ids is None else ids}
+    choice, executor = request.choice(steps), request.executor
+    if ids is None:
+        members, (start, stop) = members or steps.members(), steps.bounds()
+        if members is None and request.view is STEP and executor is HOST:
+            return execute_range(steps, choice.rows, start, stop)
+        source = Slots(steps, request.view.rule, None, True, (start, stop), members)
+        slots = source.every()
+        if (request.view.rule or members) and (valid := source.judge(slots)) is not None:
+            slots = slots[valid]
+        return executor.execute(request.plan(steps, choice, slots))
+    plan = request.plan(steps, choice, _slots_at(steps, request, ids))
+    return executor.execute(plan) if ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)
+
+
+def require_stored(steps: Steps, ids: Ids, members: Members | None = None) -> None:
+    start, stop = steps.bounds()
+    if (stored := steps.judge(None, ids, start, stop)) is not None:
+        id = int(ids.flat[stored.argmin()])
+        held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
+        raise IdError(
+            f"step {id} {'was evicted' if 0 <= id < start else 'does not exist'}; task {steps.name!r} {held}"
+        )
+    if members is not None and not (selected := members.contains(ids)).all():
+        raise IdError(
+            f"step {ids.flat[selected.argmin()]} is not in this selection; read it from task {steps.name!r}"
+        )
+
+
+def _slots_at(steps: Steps, request: Request, ids: Ids) -> Ids:
+    if (rule := request.view.rule) is None:
+        return ids.ravel()
+    (start, stop), variants = steps.bounds(), rule.before + 1
+    slots = ids.ravel() * variants
+    if (valid := steps.judge(rule, slots, start * variants, stop * variants)) is not None:
+        require_stored(steps, ids)
+        raise IdError(
+            f"step {ids.flat[valid.argmin()]} of task {steps.name!r} cannot start {request.view}; read() "
+            "without ids gives all that can"
+        )
+    return slots

@@ -1,0 +1,24 @@
+"""What an export or a report is made of."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mmreplay._buffer import Buffer, open
+from mmreplay._selection import LocalSteps, handle_of
+from mmreplay._sources.source import Source
+from mmreplay.errors import ArgumentError
+
+
+@contextmanager
+def opened(path: Any, names_a_task: bool) -> Iterator[tuple[Buffer, LocalSteps | None]]:
+    """(the buffer, the task or selection if one is given in the place of its path)."""
+    if isinstance(path, Source) and not isinstance(path, (LocalSteps, Buffer)):
+        raise ArgumentError(f"this takes a path, or a local buffer, task or selection, not {path!r:.60}")
+    if not isinstance(path, LocalSteps):
+        with open(path.path if isinstance(path, Buffer) else path, "r") as buffer:
+            yield buffer, None
+    elif names_a_task:
+        raise ArgumentError("a task or selection is given already; leave the task's name out")
+    else:
+        yield Buffer(handle_of(path).handle), path

@@ -1,0 +1,55 @@
+"""What a report says of labels, discards and a selection. It gives HTML."""
+
+from html import escape
+
+import numpy as np
+
+from mmreplay._base.arguments import Array
+from mmreplay._base.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS
+from mmreplay._engine.live.log import Log
+from mmreplay._selection import LocalSteps, handle_of, members_of
+from mmreplay.formats._report.pictures import number
+
+_MOST_VALUES = 10
+
+
+def left_out(task: LocalSteps) -> str:
+    def of(log: Log) -> str:
+        kept, chosen, (start, stop) = log.members(), members_of(task)(log), log.bounds()
+        text = ""
+        if kept is not None and (count := stop - start - kept.count(start, stop)):
+            first_ids = log.labels.now()[DISCARDED].first_ids
+            shown = [f"{id:,}" for id in first_ids[first_ids >= start][: _MOST_VALUES + 1].tolist()]
+            shown[_MOST_VALUES:] = ["…"] * len(shown[_MOST_VALUES:])
+            text += f"{count:,} of them are discarded, and left out below"
+            text += f" (the episodes that begin at {', '.join(shown)})" * bool(shown) + ". "
+        if chosen is not None and chosen.key:
+            text += f"{chosen.count(start, stop):,} are selected, by {chosen.key}. "
+        return escape(text)
+
+    return handle_of(task).reading(of)
+
+
+def label_table(episodes: dict[str, Array]) -> str:
+    rows = "".join(
+        f"<tr><th>{escape(name)}</th><td>{KIND_NAMES[values.dtype.kind]}</td><td>{escape(_spread(values))}</td></tr>"
+        for name, values in episodes.items()
+        if name not in (*OWN_COLUMNS, DISCARDED)
+    )
+    head = "<thead><tr><th>label</th><th>type</th><th>episodes by value</th></tr></thead>"
+    return f'<div class="scroll"><table class="labels">{head}<tbody>{rows}</tbody></table></div>' * bool(rows)
+
+
+def _spread(values: Array) -> str:
+    found, counts = np.unique(values, return_counts=True)
+    if len(found) > _MOST_VALUES and values.dtype.kind in "if" and len(finite := values[np.isfinite(values)]):
+        least, most, mean = map(number, (finite.min(), finite.max(), finite.mean()))
+        return f"{len(finite):,} from {least} to {most}, mean {mean}"
+    common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
+    shown = (
+        f"{'none' if found[i] != found[i] or found[i].item() == '' else found[i]}: {counts[i]:,}"
+        for i in common
+    )
+    return ", ".join(shown) + f", and {len(found) - _MOST_VALUES:,} other values" * (
+        len(found) > _MOST_VALUES
+    )

@@ -1,0 +1,193 @@
+"""The commands `episodes`, `label`, `discard` and `copy`, and selections in exports and reports."""
+
+import json
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay import errors
+from mmreplay._cli import main
+from mmreplay.formats import export_data, import_data, write_report
+from tests.helpers import extra
+from tests.sampling.test_selections import episodic
+
+
+@pytest.fixture
+def task(buffer):
+    (task := buffer.task("a")).extend(episodic(0, 50))
+    task.label(
+        [0, 10, 20],
+        operator=["left", "Right arm", "\x1b[0m"],
+        success=[True, False, True],
+        score=[0.5, -2, 3],
+    )
+    return task
+
+
+@pytest.fixture
+def run(capsys, path, task, monkeypatch):
+    monkeypatch.setattr("warnings.showwarning", None)  # The command sets it.
+
+    def run(command, *arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main([command, str(path), *map(str, arguments)])
+        output = capsys.readouterr()
+        assert ended.value.code == status, output.err
+        return output.err if status else output.out
+
+    return run
+
+
+def listed(run, *arguments):
+    return [row["first_ids"] for row in json.loads(run("episodes", "--json", *arguments))]
+
+
+def test_the_table(run):
+    lines = run("episodes", "--sort", "Score", "--reverse", "--limit", 4).splitlines()
+    assert lines[0].split() == [
+        "first_ids",
+        "lengths",
+        "returns",
+        "terminated",
+        "operator",
+        "success",
+        "score",
+    ]
+    assert [line.split()[0] for line in lines[1:]] == ["20", "0", "10", "40"] and "\\x1b[0m" in lines[1]
+    assert json.loads(run("episodes", "--json"))[3] == {
+        "first_ids": 30,
+        "lengths": 10,
+        "returns": 345,
+        "terminated": True,
+        "operator": "",
+        "success": False,
+        "score": None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("returns > 200", [20, 30, 40]),
+        ("  Returns>=2.45e2 AND NOT success ", [30, 40]),
+        ("operator = left", [0]),
+        ("operator == 'Right arm' || first_ids == 40", [10, 40]),
+        ("operator=“Right arm”", [10]),
+        ('operator != "" & !(score < 0)', [0, 20]),
+        ("success = TRUE or success = no and score = -2", [0, 10, 20]),
+        ("first_ids in [10, 30]", [10, 30]),
+        ("operator not in (left, '')", [10, 20]),
+        ("score = nan", [30, 40]),
+    ],
+)
+def test_filters(run, text, expected):
+    assert listed(run, "--where", text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "nothing where it needs a column's name"),
+        ("return > 1", "no column 'return'; they have first_ids"),
+        ("returns > 1,5", "',' where it needs and, or"),
+        ("returns > high", "returns is a number"),
+        ("lengths", "compare it with a value"),
+        ("operator = 'left", "not closed"),
+        ("(success", "')'"),
+        ("(" * 5000, "nests at most"),
+        ("__import__('os').mkdir('made')", "where it needs and, or"),
+    ],
+    ids=range(9),
+)
+def test_a_wrong_filter_is_explained_and_never_run(run, text, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert message in run("episodes", "--where", text, status=2) and not (tmp_path / "made").exists()
+
+
+def test_label_and_discard(run, task):
+    assert "labelled 2 episodes" in run(
+        "label",
+        3,
+        4,
+        35,
+        "--set",
+        "operator=7",
+        "--set",
+        "seen = Yes",
+        "--set",
+        "tries=2",
+        "--set",
+        "code='2'",
+    )
+    assert [task.episodes()[name].tolist()[3] for name in ("operator", "seen", "tries", "code")] == [
+        "7",
+        True,
+        2,
+        "2",
+    ]
+    assert "is bool, and 'maybe' is not" in run("label", 3, "--set", "seen=maybe", status=2)
+    assert "either by the ids" in run("discard", status=2)
+    assert "does not exist" in run("discard", 50, status=1)
+    assert "discarded 3 episodes" in run("discard", "--where", "not seen")
+    assert (listed(run), listed(run, "--all", "--where", "discarded")) == ([0, 30], [10, 20, 40])
+    assert json.loads(run("info", "--json"))["tasks"][0][
+        "discarded_steps"
+    ] == 30 and "30 of those steps" in run("info")
+    run("discard", 15, "--undo")
+    assert len(task) == 30
+
+
+def test_copy(run, buffer, tmp_path):
+    assert "copied 20 steps" in run("copy", tmp_path / "other", "--where", "success")
+    assert "--append" in run("copy", tmp_path / "other", status=1)
+    assert "no episode that meets" in run("copy", tmp_path / "none", "--where", "score > 9", status=1)
+    run("copy", tmp_path / "other", "--append", "--where", "first_ids = 10")
+    with mr.open(tmp_path / "other", "r") as other:
+        assert other["a"].episodes()["score"].tolist() == [0.5, 3, -2] and not (tmp_path / "none").exists()
+    run("copy", buffer.path, "--as", "b")
+    assert len(buffer["b"]) == 50 and "choose one with --task" in run("episodes", status=1)
+
+
+@pytest.mark.parametrize("format", ["npz", "hdf5", "zarr", "diffusion-policy", "minari"])
+def test_an_export_has_what_is_selected_with_its_labels(buffer, task, tmp_path, format):
+    extra("h5py")
+    task.add_field("next_obs", task.fields["obs"], task.read()["obs"] + 1)
+    task.discard(10)
+    task.update_attrs(stage=2)
+    dest = tmp_path / f"exported.{format}"
+    assert export_data(buffer.path, dest, format=format).steps == 40
+    selection = task.select(lambda steps: (steps["actions"] < 30) & (steps["actions"] != 24))
+    done = export_data(selection, dest, format=format, replace=True)
+    import_data(dest, tmp_path / "back", task="a")
+    with mr.open(tmp_path / "back", "r") as back:
+        assert back["a"].read()["actions"].tolist() == selection.read()["actions"].tolist()
+        episodes = back["a"].episodes()
+        assert (done.episodes, episodes["lengths"].tolist(), episodes["score"].tolist()) == (
+            3,
+            [10, 4, 5],
+            [0.5, 3, 3],
+        )
+        assert back["a"].attrs["stage"] == 2
+    with pytest.raises(errors.EmptyError, match="left out"):
+        export_data(task.select([]), tmp_path / "none.npz")
+
+
+def test_the_report_shows_labels_discards_and_a_selection(buffer, task, tmp_path):
+    task.add_field("odd", mr.Field((), "float32"), np.where(np.arange(50) == 15, np.nan, np.arange(50)))
+    task.label(0, **{"<script>": "<img>"})
+    assert any("NaN" in text for text in write_report(buffer.path, tmp_path / "page.html"))
+    task.discard(10)
+    assert not any("NaN" in text for text in write_report(buffer.path, tmp_path / "page.html"))
+    page = (tmp_path / "page.html").read_text()
+    assert (
+        "10 of them are discarded" in page
+        and "left: 1" in page
+        and "<script>" not in page
+        and "<img>" not in page
+    )
+    write_report(task.select(episodes={"success": True}), tmp_path / "page.html", newest=5)
+    assert (
+        "20 are selected, by episodes=" in (page := (tmp_path / "page.html").read_text())
+        and "cover 5 steps" in page
+    )

@@ -1,0 +1,142 @@
+"""After any sequence of calls, selections, labels and a consumer are what the list-based model says."""
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import invariant, precondition, rule, run_state_machine_as_test
+
+import mmreplay as mr
+from mmreplay._engine.durability import folding
+from mmreplay._sampling.criteria import hashes
+from tests import test_machine
+from tests.helpers import assert_same
+from tests.sampling.expected import assert_rows_among, every_window, keys, views
+
+
+def is_val(episode):
+    return hashes(np.array(episode.ids[:1]), 0)[0] < 2**63
+
+
+def longest_two(table):
+    return np.isin(np.arange(len(table["lengths"])), np.argsort(table["lengths"], kind="stable")[-2:])
+
+
+class Machine(test_machine.Machine):
+    acknowledged = 0
+
+    def attach(self):
+        super().attach()
+        reader, odd = self.reader, lambda steps: steps["actions"] % 2 == 1
+        self.selections = {
+            "task": reader,
+            "odd": reader.select(odd),
+            "good": reader.select(episodes={"good": True}),
+            "val": reader.split(0.5)[1],
+            "longest of the odd in train": reader.split(0.5)[0].select(odd).select(episodes=longest_two),
+            "of high return": self.task.select(episodes=lambda table: table["returns"] > 6),
+        }
+        self.consumer, self.place = self.task.consumer("learner"), self.acknowledged
+
+    def expected(self, name):
+        """(the ids, those of them and their episodes' other steps)."""
+        model, episodes = self.model, self.model.episodes_by_id()
+        ids = [id for id in range(model.start, model.stop) if not episodes[id].labels.get("discarded")]
+        if "odd" in name:
+            wide, ids = ids, [id for id in ids if model.steps[id]["actions"] % 2]
+        whole = [
+            episodes[first] for first, *_ in model.whole_episodes() if set(episodes[first].ids) & set(ids)
+        ]
+        if name == "good":
+            whole = [each for each in whole if each.labels.get("good")]
+        elif name == "of high return":
+            whole = [each for each in whole if sum(model.steps[id]["rewards"] for id in each.ids) > 6]
+        elif name.startswith("longest"):
+            whole = sorted((each for each in whole if not is_val(each)), key=lambda each: len(each.ids))[-2:]
+        else:
+            ids = [id for id in ids if name != "val" or is_val(episodes[id])]
+            return ids, wide if name == "odd" else ids
+        allowed = {id for each in whole for id in each.ids}
+        return [id for id in ids if id in allowed], allowed
+
+    @precondition(lambda self: self.model.stop)
+    @rule(
+        data=st.data(),
+        name=st.sampled_from(["good", "discarded"]),
+        value=st.sampled_from([True, True, False]),
+    )
+    def label(self, data, name, value):
+        ids = data.draw(st.lists(st.integers(max(self.model.start - 2, -1), self.model.stop - 1), max_size=3))
+        self.buffers[1]["task"].label(ids, **{name: value})
+        for id in ids:
+            if id >= self.model.start:
+                self.model.episodes_by_id()[id].labels[name] = value
+
+    @rule(n=st.integers(0, 5), acknowledge=st.booleans())
+    def take(self, n, acknowledge):
+        waiting = [id for id in self.expected("task")[0] if id >= self.place]
+        assert self.consumer.pending == len(waiting)
+        if n <= len(waiting):
+            assert_same(self.consumer.take(n), self.rows(waiting[:n]))
+            self.place = waiting[n - 1] + 1 if n else self.place
+        if acknowledge:
+            self.consumer.ack()
+            self.acknowledged = self.place
+
+    @rule(view=views, data=st.data())
+    def view(self, view, data):
+        source = self.selections[name := data.draw(st.sampled_from(sorted(self.selections)))]
+        everything, (ids, allowed) = every_window(self.model, view, self.rows), self.expected(name)
+        windows = [(key, [id - 1 for id in key if id]) for key in keys(everything)]
+        wanted = sorted(key for key, steps in windows if steps[0] in ids and set(steps) <= set(allowed))
+        assert sorted(keys(source.read(view=view))) == wanted
+        if not wanted:
+            with pytest.raises(mr.errors.EmptyError):
+                source.sample(3, view=view)
+            return
+        batch = source.sample(20, view=view)
+        assert set(keys(batch)) <= set(wanted)
+        assert_rows_among(batch, everything)
+        assert sorted(keys(source.sample(len(wanted), view=view, pick=mr.Shuffled()))) == wanted
+
+    @rule(data=st.data())
+    def prioritize(self, data):
+        self.task.prioritize(alpha=1)
+        if ids := self.expected("odd")[0]:
+            chosen = data.draw(st.sampled_from(ids))
+            stored = np.arange(self.model.start, self.model.stop)
+            self.task.update_priorities(stored, (stored == chosen) | ~np.isin(stored, ids))
+            assert set(self.selections["odd"].sample(20, pick=mr.Prioritized())["ids"]) == {chosen}
+
+    @rule()
+    def catch_up(self):
+        """Not after each call, so that several changes come together."""
+        for name, source in self.selections.items():
+            assert (source.read(fields=())["ids"].tolist(), len(source)) == (
+                ids := self.expected(name)[0],
+                len(ids),
+            ), name
+
+    @invariant()
+    def holds_the_models_steps(self):
+        assert_same(self.task.read(), self.rows(self.expected("task")[0]))
+        assert (
+            self.selections["of high return"].read(fields=())["ids"].tolist()
+            == self.expected("of high return")[0]
+        )
+
+    @invariant()
+    def lists_the_models_episodes(self):
+        found, episodes = self.reader.episodes(all=True), self.model.episodes_by_id()
+        first_ids = [ids[0] for ids in self.model.whole_episodes()]
+        assert found["first_ids"].tolist() == first_ids
+        for name in ("good", "discarded"):
+            wanted = [episodes[first].labels.get(name, False) for first in first_ids]
+            assert found[name].tolist() == wanted if name in found else not any(wanted)
+
+
+def test_choosing_behaves_like_the_model(tiny_chunks, monkeypatch):
+    monkeypatch.setattr(folding, "LONGEST_JOURNAL_BYTES", 200)
+    # The model keeps an open episode discarded even when all its steps are evicted.
+    monkeypatch.setattr(folding, "_has_old_discards", lambda log, labels: False)
+    run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=50))
