@@ -89,6 +89,8 @@ class Consumer(Closing):
         """
         n, request = whole_number("n", n, 0, MAX_BATCH), Request(self._task.random, None, None, fields)
         deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
+        if (log := self._log()).fields:
+            request.choice(log)  # A wrong name is no reason to wait.
         nap_s = 1e-4
         while True:
             with self._lock:
@@ -111,6 +113,8 @@ class Consumer(Closing):
         if _count(log, first) < n:
             return None
         ids = first + np.arange(n) if members is None else members.at(np.arange(n), first, log.bounds()[1])
+        if members is not None and log.bounds()[0] > first:
+            raise Moved  # Steps have gone uncounted.
         try:
             return read(log, request, ids), Place(int(ids[-1]) + 1 if n else first, missed)
         except IdError:

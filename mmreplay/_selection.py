@@ -78,9 +78,14 @@ class LocalSteps(Selectable):
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Batch:
         """The steps at an `index` or a slice of positions among those that `len` counts, oldest first."""
-        return self._handle.reading(
-            lambda log: read(log, Request(self._random, None), self._ids_at(log, index))
-        )
+        return self._handle.scanning(self._read_at, index)
+
+    def _read_at(self, log: Log, index: Any) -> Batch:
+        ids = self._ids_at(log, index)
+        try:
+            return read(log, Request(self._random, None), ids)
+        except IdError:
+            raise Moved from None  # They have been evicted since.
 
     def _ids_at(self, log: Log, index: Any) -> Ids:
         members, (start, stop) = self._members(log), log.bounds()

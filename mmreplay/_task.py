@@ -214,7 +214,8 @@ class Task(LocalSteps, AnyTask):
         Args:
             name: The field's name, or inside a group a tuple of names.
             field: A `Field`, or a dict of them.
-            values: One for each stored step, oldest first. Without them, the steps get the default.
+            values: One for each stored step, discarded or not, oldest first.
+                Without them, the steps get the default.
             start: The id that the first value belongs to. Pass it if others may be writing.
 
         Raises:
@@ -222,7 +223,7 @@ class Task(LocalSteps, AnyTask):
                 evicted.
 
         Example:
-            >>> task.add_field("advantages", mr.Field((), "float32"), np.zeros(len(task)))
+            >>> task.add_field("advantages", mr.Field((), "float32"), np.zeros(task.stop - task.start))
         """
         first = self.start if start is None else whole_number("start", start, 0)
         path = field_path(name)

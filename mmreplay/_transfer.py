@@ -4,7 +4,7 @@ import numpy as np
 
 from mmreplay._appending import Appending
 from mmreplay._base.arguments import Ids, Mask, nest
-from mmreplay._base.labels import DISCARDED, NO_IDS, Label, find, moved_labels
+from mmreplay._base.labels import DISCARDED, NO_IDS, Label, find, moved_labels, require_compatible
 from mmreplay._engine.durability import noting
 from mmreplay._engine.live import chains
 from mmreplay._handles import TaskHandle
@@ -20,6 +20,7 @@ def transfer(source: LocalSteps, dest: TaskHandle) -> int:
     origin, members = handle_of(source), members_of(source)
     if (origin.handle.path, origin.id) == (dest.handle.path, dest.id):
         raise ArgumentError(f"task {dest.name!r} cannot be extended from itself; copy into another")
+    require_compatible(dest.log().labels.now(), origin.log().labels.now())
     position, stop = origin.log().bounds()
     step_bytes = sum(field.row_bytes for field in origin.log().fields.values())
     rows = max(_BLOCK_BYTES // max(step_bytes, _LEAST_ROW_BYTES), 1)

@@ -88,6 +88,8 @@ def _values(what: str, value: Any) -> Array:
         array = as_array(what, items.tolist() if is_listed else value)
         if array.dtype.kind == "c":
             raise ArgumentTypeError(f"{what} must be bools, real numbers or text")
+        if array.dtype.kind == "f" and array.itemsize < 8:
+            array = array.astype(str).astype(float)  # The 0.1 that it was meant as.
         return cast(what, array, np.dtype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64)))
     for item in items.flat:
         if not isinstance(item, str):
@@ -103,3 +105,13 @@ def require_same_kind(name: str, known: Array, new: Array) -> None:
             f"the label {name!r} is {KIND_NAMES[known.dtype.kind]}, not {KIND_NAMES[new.dtype.kind]}; use "
             "another name"
         )
+
+
+def require_compatible(known: Mapping[str, Label], new: Mapping[str, Label]) -> None:
+    if len(known.keys() | new.keys()) > MAX_LABELS:
+        raise ArgumentError(f"a task has up to {MAX_LABELS} kinds of label; use one label with many values")
+    for name in known.keys() & new.keys():
+        require_same_kind(name, *(both := (known[name].values, new[name].values)))
+        for whole, other in (both, both[::-1]):
+            if whole.dtype.kind + other.dtype.kind == "if" and ((whole > 2**53) | (whole < -(2**53))).any():
+                raise ArgumentError(f"the label {name!r} has whole numbers too large to become floats")

@@ -1,8 +1,12 @@
 """What a selection is made of: conditions on steps and on episodes. They hold no state, and pickle."""
 
+import inspect
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -21,7 +25,7 @@ from mmreplay._base.arguments import (
     squeezed,
     whole_number,
 )
-from mmreplay._base.labels import DEFAULTS, find
+from mmreplay._base.labels import DEFAULTS, DISCARDED, find
 from mmreplay._base.retries import Moved
 from mmreplay._sampling.steps import Steps
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error
@@ -156,9 +160,7 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
     """The arguments of `select`, checked. `episodes=` sees the table before `where=` has thinned it."""
     criteria: list[Criterion] = []
     if isinstance(episodes, Mapping):
-        criteria.append(
-            Episodes({_name(name): np.array(_value(name, value)) for name, value in episodes.items()})
-        )
+        criteria.append(Episodes({_name(name): _value(name, value) for name, value in episodes.items()}))
     elif episodes is True or callable(episodes):
         criteria.append(Episodes(episodes))
     elif episodes is not None:
@@ -169,7 +171,7 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
             for key, each in where.items()
             for path, v in flatten({"": each}).items()
         }
-        criteria.append(Where({path: as_array(label(path), value).copy() for path, value in leaves.items()}))
+        criteria.append(Where({path: _wanted(label(path), value) for path, value in leaves.items()}))
     elif callable(where):
         criteria.append(Where(where))
     elif where is not None:
@@ -178,9 +180,12 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
     return tuple(criteria)
 
 
-def sides_for(size: Any, seed: Any, episode_count: Callable[[], int]) -> tuple[Criterion, Criterion]:
-    """(train, val) for the arguments of `split`."""
-    seed = whole_number("seed", seed, 0, 2**64 - 1)
+def sides_for(
+    earlier: tuple[Criterion, ...], size: Any, seed: Any, episode_count: Callable[[], int]
+) -> tuple[Criterion, Criterion]:
+    """(train, val) for the arguments of `split`. A side that is split again needs other hashes."""
+    depth = sum(isinstance(each, Side) or isinstance(each.condition, Lowest) for each in earlier)
+    seed = (whole_number("seed", seed, 0, 2**64 - 1) + (depth << 32)) % 2**64
     if isinstance(size, (float, np.floating)):
         if not 0 < (share := real_number("a share", size, 0, 1)) < 1:
             raise ArgumentError(
@@ -202,7 +207,16 @@ def _name(name: Any) -> str:
 
 
 def _value(name: str, value: Any) -> Any:
-    return value if isinstance(value, str) else as_array(f"episodes= for {name!r}", value)
+    if name == DISCARDED:
+        raise ArgumentError("no selection has a discarded episode; episodes(all=True) lists them")
+    return _wanted(f"episodes= for {name!r}", value)
+
+
+def _wanted(what: str, value: Any) -> Array:
+    """A value that a column is to equal."""
+    if isinstance(value, (list, tuple, set)) and any(isinstance(item, str) for item in value):
+        raise ArgumentError(f"{what} must be one value; for one of several, pass a function with np.isin")
+    return np.array(value if isinstance(value, str) else as_array(what, value))
 
 
 def _ids(what: str, value: Any) -> Ids:
@@ -234,7 +248,7 @@ def _called(
 
 
 def _equal(what: str, column: Array, value: Array) -> Mask:
-    if (column.dtype.kind == "U") != (value.dtype.kind == "U"):
+    if (column.dtype.kind in "UT") != (value.dtype.kind == "U"):
         raise ArgumentTypeError(f"{what} is {value.tolist()!r:.60}, but the column is {column.dtype}")
     if value.ndim and squeezed(value.shape) != squeezed(column.shape[1:]):
         raise ArgumentError(
@@ -256,6 +270,35 @@ def _shown(condition: Any) -> str:
     if isinstance(condition, dict):
         values = {key if isinstance(key, str) else label(key): own.tolist() for key, own in condition.items()}
         return f"{values!r:.200}"
-    if code := getattr(condition, "__code__", None):
-        return f"{code.co_name} of line {code.co_firstlineno}"
-    return repr(condition) if condition is True or isinstance(condition, Lowest) else type(condition).__name__
+    if condition is True or isinstance(condition, Lowest):
+        return repr(condition)
+    name = getattr(condition, "__name__", type(condition).__name__)
+    return f"{name} (#{zlib.crc32(_traits(condition, 4).encode()):08x})"
+
+
+def _traits(value: Any, depth: int) -> str:
+    """What tells a function from others, such as those that one loop has made. It holds no address."""
+    if isinstance(value, (bool, int, float, str, bytes, np.generic)):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return str(zlib.crc32(value.tobytes()))
+    parts: Any = ()
+    if isinstance(value, (list, tuple, dict)):
+        parts = islice(value.values() if isinstance(value, dict) else value, 100)
+    elif isinstance(value, FunctionType):
+        code, captured = value.__code__, inspect.getclosurevars(value).nonlocals
+        parts = (
+            code.co_code,
+            code.co_names,
+            code.co_consts,
+            value.__defaults__,
+            value.__kwdefaults__,
+            captured,
+        )
+    elif isinstance(value, partial):
+        parts = value.func, value.args, value.keywords
+    elif isinstance(value, MethodType):
+        parts = value.__func__, value.__self__
+    elif depth == 4 or is_dataclass(value):
+        parts = [getattr(value, "__dict__", None)]
+    return type(value).__name__ + (str([_traits(part, depth - 1) for part in parts]) if depth else "")

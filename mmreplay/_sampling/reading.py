@@ -27,7 +27,7 @@ def read(steps: Steps, request: Request, ids: Ids | None, members: Members | Non
         if (request.view.rule or members) and (valid := source.judge(slots)) is not None:
             slots = slots[valid]
         return executor.execute(request.plan(steps, choice, slots))
-    plan = request.plan(steps, choice, _slots_at(steps, request, ids))
+    plan = request.plan(steps, choice, _slots_at(steps, request, ids, members))
     return executor.execute(plan) if ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)
 
 
@@ -45,12 +45,16 @@ def require_stored(steps: Steps, ids: Ids, members: Members | None = None) -> No
         )
 
 
-def _slots_at(steps: Steps, request: Request, ids: Ids) -> Ids:
+def _slots_at(steps: Steps, request: Request, ids: Ids, members: Members | None) -> Ids:
     if (rule := request.view.rule) is None:
         return ids.ravel()
     (start, stop), variants = steps.bounds(), rule.before + 1
     slots = ids.ravel() * variants
-    if (valid := steps.judge(rule, slots, start * variants, stop * variants)) is not None:
+    if members is None:
+        valid = steps.judge(rule, slots, start * variants, stop * variants)
+    else:
+        valid = Slots(steps, rule, None, True, (start, stop), members).judge(slots)
+    if valid is not None:
         require_stored(steps, ids)
         raise IdError(
             f"step {ids.flat[valid.argmin()]} of task {steps.name!r} cannot start {request.view}; read() "

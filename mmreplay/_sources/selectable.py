@@ -112,7 +112,7 @@ class Selectable(Source):
             >>> len(train), len(val)
             (80, 20)
         """
-        train, val = sides_for(size, seed, lambda: len(self.episodes()["first_ids"]))
+        train, val = sides_for(self._criteria, size, seed, lambda: len(self.episodes()["first_ids"]))
         return self._selected((*self._criteria, train)), self._selected((*self._criteria, val))
 
     def update_priorities(self, ids: ArrayLike | Mapping[str, Any], priorities: ArrayLike) -> None:

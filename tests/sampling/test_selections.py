@@ -2,8 +2,11 @@
 
 import pickle
 import signal
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -424,3 +427,68 @@ def test_summaries_in_a_notebook_keep_text_as_text(buffer, task):
         assert "&lt;b&gt;" in html and not any(tag in html for tag in ("<i>", "<u>", "<s>", "$x$"))
     buffer.close()
     assert "closed" in buffer._repr_html_()
+
+
+@pytest.mark.parametrize("first", [0.2, 400])
+def test_a_side_is_split_again_by_other_hashes(buffer, first):
+    (task := buffer.task("many")).extend(terminals=np.ones(2000, bool))
+    for side in task.split(first):
+        assert_frequencies(np.isin(ids_of(side), ids_of(side.split(0.2)[1])), {False: 4, True: 1})
+
+
+def is_in_class(columns, number):
+    return columns["ids"] % 2 == number
+
+
+def test_selections_that_one_loop_has_made_have_their_own_passes(task):
+    for make in (lambda n: lambda steps: steps["ids"] % 2 == n, lambda n: partial(is_in_class, number=n)):
+        pick, selections = mr.Shuffled(), [task.select(make(number)) for number in (0, 1)]
+        drawn = [each.sample(5, pick=pick)["ids"] for _ in range(10) for each in selections]
+        assert sorted(np.concatenate(drawn)) == list(range(100))
+
+
+def test_a_window_that_is_read_enters_no_episode_that_is_left_out(task):
+    selection, view = task.select(episodes=[0, 20]), mr.Sequence(4, cross_episodes=True)
+    assert selection.read([6], view=view)["ids"].tolist() == [[6, 7, 8, 9]]
+    with pytest.raises(errors.IdError, match="cannot start"):
+        selection.read([8], view=view)
+
+
+def test_positions_and_consumers_keep_up_with_evictions(buffer):
+    (task := buffer.task("busy", capacity=300)).extend(terminals=np.ones(10, bool))
+    task.discard(0)
+    queue, taken = task.consumer("learner"), 0
+
+    def write():
+        while task.stop < 60_000:
+            task.extend(terminals=np.ones(37, bool))
+
+    (writer := threading.Thread(target=write)).start()
+    while writer.is_alive():
+        assert task[0]["terminals"] and (np.diff(task[:]["ids"]) == 1).all()
+        with suppress(errors.WaitTimeoutError):
+            taken += len(queue.take(5, timeout=0)["ids"])
+    assert queue.position - taken - queue.missed in (0, 1)  # The discarded step may count as missed.
+
+
+def test_an_open_episode_stays_discarded_through_clear(buffer):
+    (task := buffer.task("open")).extend(x=np.arange(5))
+    task.discard(0)
+    task.clear()
+    task.extend(x=np.arange(5))
+    assert len(task) == 0
+
+
+def test_labels_keep_their_meaning(buffer, task):
+    task.label(0, rate=np.float32(0.1), serial=2**60 + 1)
+    assert len(task.select(episodes={"rate": 0.1})) == 10
+    with pytest.raises(errors.ArgumentError, match="too large to become floats"):
+        task.label(10, serial=0.5)
+    for values, message in (({"name": ["a", "b"]}, "np.isin"), ({"discarded": True}, "all=True")):
+        with pytest.raises(errors.ArgumentError, match=message):
+            task.select(episodes=values)
+    (copy := buffer.task("copy")).extend_from(task.select(episodes=[10]))
+    copy.label(0, rate="fast")
+    with pytest.raises(errors.ArgumentError, match="is text"):
+        copy.extend_from(task)
+    assert len(copy) == 10

@@ -7,12 +7,13 @@ import numpy as np
 
 from mmreplay._base.blocks import blocks
 from mmreplay._base.labels import DISCARDED, Label, find
+from mmreplay._engine.live.ballast import is_disk_full
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.notes import Notes, Reading
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.notes import LABELS, Position
-from mmreplay.errors import DamagedError
+from mmreplay.errors import DamagedError, StorageError
 
 # A journal is begun anew once it outweighs this and its document. Then every reader reads the document again.
 LONGEST_JOURNAL_BYTES = 1 << 20
@@ -31,16 +32,24 @@ def fold(root: Root, log: Log) -> None:
             continue
         if (position := reading.position) is None:
             continue
-        if (
-            reading.counters[0] & 1
-            or is_long(reading)
-            or (notes.kind is LABELS and _is_half_evicted(log, reading.state))
-        ):
-            begin_anew(root, log, notes, reading.state)
-        elif not is_folded:
-            size_bytes = _write(root, log, notes, reading.state, position)
-            notes.last = reading._replace(folded=position.offset, document_bytes=size_bytes)
-            log.cursor.mark_folded(notes.kind.number)
+        try:
+            if (
+                reading.counters[0] & 1
+                or is_long(reading)
+                or (notes.kind is LABELS and _is_half_evicted(log, reading.state))
+            ):
+                begin_anew(root, log, notes, reading.state)
+            elif not is_folded:
+                size_bytes = _write(root, log, notes, reading.state, position)
+                notes.last = reading._replace(folded=position.offset, document_bytes=size_bytes)
+                log.cursor.mark_folded(notes.kind.number)
+        except StorageError as error:
+            if not is_disk_full(error):
+                raise
+            # The document may be larger than the ballast. A journal that is synced keeps the promise too.
+            journal = notes.kind.journal_name(log.id, position.journal)
+            if os.path.basename(journal) in root.directory.names(RUNTIME):
+                root.directory.sync([journal, RUNTIME])
 
 
 def is_long(reading: Reading[Any]) -> bool:
@@ -84,7 +93,11 @@ def mend(root: Root, log: Log) -> None:
             size_bytes = 0
         state = notes.kind.below(reading.state, log.bounds()[1])
         if state is not reading.state or size_bytes != reading.folded or reading.counters[0] & 1:
-            begin_anew(root, log, notes, state)
+            try:
+                begin_anew(root, log, notes, state)
+            except StorageError as error:
+                if state is not reading.state or not is_disk_full(error):
+                    raise
 
 
 def _is_half_evicted(log: Log, labels: dict[str, Label]) -> bool:
@@ -97,9 +110,8 @@ def _has_old_discards(log: Log, labels: dict[str, Label]) -> bool:
     """An episode stays discarded while any of its steps is stored, and only a scan of the index tells."""
     start, stop = log.bounds()
     old = labels[DISCARDED].first_ids.searchsorted(2 * start - stop) if DISCARDED in labels else 0
-    return bool(
-        old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN or (old > log.discards_kept and start == stop)
-    )
+    # Right after `clear`, a writer may still be in one.
+    return bool(old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN and start < stop)
 
 
 def _unevicted(log: Log, labels: dict[str, Label]) -> dict[str, Label]:

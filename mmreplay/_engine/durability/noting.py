@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.labels import MAX_LABELS, Label, merged_labels, require_same_kind
+from mmreplay._base.labels import Label, merged_labels, require_compatible
 from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.schema import changing
 from mmreplay._engine.live import nodes
@@ -39,11 +39,7 @@ def label(root: Root, log: Log, ids: Ids, values: Mapping[str, Array]) -> None:
 
 
 def set_labels(root: Root, log: Log, labels: dict[str, Label]) -> None:
-    known = log.labels.reading(look=True).state
-    if len(known.keys() | labels.keys()) > MAX_LABELS:
-        raise ArgumentError(f"a task has up to {MAX_LABELS} kinds of label; use one label with many values")
-    for name in known.keys() & labels.keys():
-        require_same_kind(name, known[name].values, labels[name].values)
+    require_compatible(log.labels.reading(look=True).state, labels)
     append(root, log, log.labels, labels)
 
 

@@ -83,6 +83,7 @@ class EpisodeList(NamedTuple):
 
     def continued(self, log: Indexed, start: int, stop: int) -> "EpisodeList":
         """For a later stored range. `ended` stays the same object if no episode has ended or gone."""
+        stop = max(stop, self.stop)  # Another thread may have come further.
         parts, still_open = [_from(self.ended, start)], _from(self.open, start)
         rewards = [path for path in log.fields if path[:1] == _REWARDS]
         for first, last in blocks(
