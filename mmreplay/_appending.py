@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mmreplay._base import conversion
 from mmreplay._base.arguments import Ids, Path, flatten, whole_number
+from mmreplay._base.entries import with_images_encoded
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.retries import Backlog, attempts
 from mmreplay._base.tensors import on_host
@@ -59,7 +60,8 @@ class Appending:
                 )
             if self._jumps and len(envs := np.flatnonzero(self.tails.last_ids() >= 0)):
                 pairs = self._jumps.pairs(log.fields)
-                self._jumps.remember({p: log.take(p, ids[envs]) for p in {*pairs, *pairs.values()}}, envs)
+                paths = {*pairs, *pairs.values()}
+                self._jumps.remember({path: log.take_as_stored(path, ids[envs]) for path in paths}, envs)
 
         try:
             self._task.writing(resume)
@@ -138,7 +140,10 @@ class Appending:
                 return log.bounds()[1]
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
-            jumps = self._jumps.find(arrays, envs) if self._jumps else jumps
+            if self._jumps:
+                self._jumps.pairs(log.fields)
+                arrays = with_images_encoded(arrays, log.fields) if log.values.encoded else arrays
+                jumps = self._jumps.find(arrays, envs)
             append = partial(self._streams.append, log, arrays, count, envs, jumps)
             first = _making_room(self._task, append)
             if first >= 0:

@@ -9,6 +9,7 @@ import numpy as np
 from mmreplay._appending import Appending
 from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._base.blocks import blocks
+from mmreplay._base.entries import verbatim
 from mmreplay._base.fields import Field
 from mmreplay._engine.live.log import Log
 from mmreplay._selection import handle_of
@@ -68,7 +69,7 @@ class Receiver:
             last_ids = write.last_ids if first is None else write.last_ids_after(first)
             appending.resume(_still_own(log, write, last_ids))
         if first is None:
-            rows = nest((write.rows | {RECEIPT: np.full(count, write.receipt)}).items())
+            rows = nest(verbatim(write.rows | {RECEIPT: np.full(count, write.receipt)}))
             first = (
                 appending.convert_and_add(rows, (count,), write.envs, None, write.jumps)
                 if count

@@ -160,7 +160,7 @@ class LocalSteps(Selectable):
 
     def _summary(self, title: str, more: list[tuple[str, object]]) -> str:
         log = self._handle.log()
-        rows = ((label(path), field.shape, field.dtype) for path, field in log.fields.items())
+        rows = ((label(path), field.shape, field.dtype.name) for path, field in log.fields.items())
         facts = [*more, ("labels", ", ".join(log.labels.now())), ("attrs", log.current_attrs())]
         return summary(
             title, [("buffer", self._handle.handle.path), *facts], ("field", "shape", "dtype"), rows

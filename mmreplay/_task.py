@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, field_path, flatten, label, nest, whole_number
 from mmreplay._base.conversion import conform, merged
+from mmreplay._base.entries import with_padding_undone
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.retries import Moved
@@ -229,6 +230,7 @@ class Task(LocalSteps, AnyTask):
         path = field_path(name)
         fields = checked_fields(nest([(path, field)]))
         leaves = {} if values is None else flatten(nest([(path, values)]))
+        leaves = dict(with_padding_undone(leaves, fields))
         given = {
             path: field
             for path, field in fields.items()

@@ -4,14 +4,18 @@ import numpy as np
 
 from mmreplay._appending import Appending
 from mmreplay._base.arguments import Ids, Mask, nest
+from mmreplay._base.entries import take_alike, verbatim
+from mmreplay._base.fields import Field
 from mmreplay._base.labels import DISCARDED, NO_IDS, Label, find, moved_labels, require_compatible
 from mmreplay._engine.durability import noting
 from mmreplay._engine.live import chains
+from mmreplay._engine.live.log import Log
 from mmreplay._handles import TaskHandle
 from mmreplay._selection import LocalSteps, handle_of, members_of
 from mmreplay.errors import ArgumentError
 
 _BLOCK_BYTES = 16 << 20
+_OTHER = Field((), "bool")
 _LEAST_ROW_BYTES = 128  # What following the streams takes for each row of a block.
 
 
@@ -24,12 +28,19 @@ def transfer(source: LocalSteps, dest: TaskHandle) -> int:
     position, stop = origin.log().bounds()
     step_bytes = sum(field.row_bytes for field in origin.log().fields.values())
     rows = max(_BLOCK_BYTES // max(step_bytes, _LEAST_ROW_BYTES), 1)
-    copier, count = _Copier(dest), 0
+    copier, count, theirs = _Copier(dest), 0, dest.log().fields
+
+    def read(log: Log, start: int) -> chains.Block | None:
+        # An image that was encoded again would lose quality again.
+        alike = [path for path, field in log.fields.items() if take_alike(field, theirs.get(path, _OTHER))]
+        block = chains.read_block(log, members(log), start, stop, rows, alike)
+        return block and block._replace(
+            values=block.values | dict(verbatim({p: block.values[p] for p in alike}))
+        )
+
     try:
         while position < stop:
-            block = origin.reading(
-                lambda log, at: chains.read_block(log, members(log), at, stop, rows), position
-            )
+            block = origin.reading(read, position)
             if block is None:
                 break
             copier.store(block)

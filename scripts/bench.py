@@ -27,6 +27,7 @@ GROUPS = (
     "scaling",
     "footprint",
     "pixels",
+    "robot",
     "cold",
     "large",
     "copies",

@@ -12,7 +12,7 @@ import pytest
 from mmreplay._cli import command
 from tests.helpers import ROOT, extra
 
-EXTRAS = ("stable_baselines3", "torch", "torchrl")
+EXTRAS = ("stable_baselines3", "torch", "torchrl", "imagecodecs")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -33,6 +33,10 @@ def test_examples(page, tmp_path, monkeypatch, request):
         for module in EXTRAS:
             if re.search(rf"^(from|import) {module}\b", example, re.MULTILINE):
                 extra(module)
+        for module in ("av", "pyarrow") * ('format="lerobot"' in example) + ("imagecodecs",) * (
+            '"png"' in example
+        ):
+            extra(module)
         exec(compile(example, page.name, "exec"), names)
 
 

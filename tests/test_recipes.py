@@ -11,7 +11,32 @@ import numpy as np
 import mmreplay as mr
 from tests.helpers import ROOT, extra
 
-RANKS, LEARNER = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.M | re.S)
+TELEOPERATION, RANKS, LEARNER = re.findall(
+    r"^```py\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.M | re.S
+)
+
+
+def test_a_recorder_that_is_killed_exports_the_good_episodes(tmp_path):
+    parquet, _, _ = extra("pyarrow.parquet"), extra("av"), extra("simplejpeg")
+    program = f"""
+import os, sys, numpy as np
+episodes = iter(sys.argv[1:])
+def operate():
+    global name
+    name = next(episodes)
+    for step in range(4):
+        if name == "2" and step == 3:
+            os.kill(os.getpid(), 9)
+        yield np.full((480, 640, 3), 9 * step, np.uint8), np.zeros(7), np.full(7, int(name))
+def operator_approves():
+    return name != "4"
+{TELEOPERATION}
+"""
+    for episodes, status in (("12", -signal.SIGKILL), ("345", 0)):
+        assert subprocess.run([sys.executable, "-c", program, *episodes], cwd=tmp_path).returncode == status
+    table = parquet.read_table(tmp_path / "cups/data/chunk-000/file-000.parquet").to_pydict()
+    assert [action[0] for action in table["action"]] == [1] * 4 + [3] * 4 + [5] * 4
+    assert (tmp_path / "cups/videos/observation.images.top/chunk-000/file-000.mp4").stat().st_size
 
 
 def test_two_ranks_share_an_epoch(tmp_path):

@@ -102,7 +102,7 @@ def as_array(name: str, value: Any) -> Array:
         raise ArgumentError(f"{name} cannot be read as an array: {error}") from error
     if array.dtype.kind not in "biufc":
         kind = f"an array of {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.60}"
-        raise ArgumentTypeError(f"{name} is {kind}, but only numbers and bools of a fixed size are stored")
+        raise ArgumentTypeError(f"{name} is {kind}, but must be numbers or bools")
     return array
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmreplay._base import entries
 from mmreplay._base.arguments import (
     Array,
     Ids,
@@ -21,7 +22,7 @@ from mmreplay._base.arguments import (
     squeezed,
     whole_number,
 )
-from mmreplay._base.fields import Field, checked_fields
+from mmreplay._base.fields import Field, checked_fields, image_codec, is_varied
 from mmreplay._base.notices import Notices
 from mmreplay._base.tensors import on_host
 from mmreplay.errors import ArgumentError, ArgumentTypeError
@@ -53,7 +54,12 @@ def count_steps(values: Mapping[str, Any]) -> int:
         path.append(key)
     if not path:
         raise ArgumentError("no values were given; pass an array for each field")
-    shape = as_array(label(tuple(map(str, path))), value).shape
+    if isinstance(value, (list, tuple)) or getattr(value, "is_nested", False):
+        return len(value if isinstance(value, (list, tuple)) else value.unbind())
+    is_as_it_is = isinstance(value, (np.ndarray, str, *entries.FILES))
+    shape = (
+        getattr(value, "shape", ()) if is_as_it_is else as_array(label(tuple(map(str, path))), value).shape
+    )
     if not shape:
         raise ArgumentError(
             f"{label(tuple(map(str, path)))} is a scalar, but extend takes steps along axis 0; "
@@ -66,13 +72,29 @@ def infer(values: Mapping[Path, Any], leading: Leading) -> dict[Path, Field]:
     """The fields that a task's first write implies."""
     fields = {}
     for path, value in values.items():
-        array = as_array(label(path), value)
+        if isinstance(first := entries.first_leaf(value), str):
+            fields[path] = Field((), str)
+            continue
+        array = _numbers(path, value, first)
         _require_leading(path, array, leading)
         try:
             fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
         except ArgumentError as error:
             raise type(error)(f"{label(path)}: {error}") from None
     return checked_fields(nest(fields.items()))
+
+
+def _numbers(path: Path, value: Any, first: Any) -> Array:
+    if isinstance(first, (bytes, bytearray)) and (isinstance(first, bytes) or first is not value):
+        raise ArgumentTypeError(
+            f'{label(path)} is bytes; for encoded images, declare the field with codec="jpeg" or "png"'
+        )
+    try:
+        return as_array(label(path), value)
+    except ArgumentError as error:
+        if "inhomogeneous" in str(error):
+            error.args = (f"{error} If its length varies, declare it as Field((None, ...), dtype).",)
+        raise
 
 
 def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
@@ -96,8 +118,13 @@ def float_dtype_for(array: Array) -> np.dtype[Any]:
 def conform(
     values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], notices: Notices
 ) -> dict[Path, Array]:
-    """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`."""
+    """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`.
+
+    For text, ragged values and images that come encoded, it is their entries instead.
+    """
     task_name = notices.task_name
+    if not values.keys() <= fields.keys():
+        values = entries.with_padding_undone(values, fields)
     for path in values:
         if path not in fields:
             raise ArgumentError(
@@ -106,17 +133,25 @@ def conform(
             )
     arrays = {}
     for path, field in fields.items():
-        shape = (math.prod(leading), *field.shape)
         if path in values:
-            arrays[path] = conform_value(path, values[path], leading, field, notices).reshape(shape)
+            arrays[path] = _rows(path, values[path], leading, field, notices)
         elif field.default is not None:
-            arrays[path] = np.full(shape, field.default)
+            arrays[path] = entries.defaults(field, math.prod(leading))
         else:
             raise ArgumentError(
                 f"{label(path)} is missing, and task {task_name!r} has no default for it; pass it, "
                 "or declare the field with a default"
             )
     return arrays
+
+
+def _rows(path: Path, value: Any, leading: Leading, field: Field, notices: Notices) -> Array:
+    if type(value) is entries.Verbatim:
+        return value.entries
+    is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
+    if is_encoded or is_varied(field):
+        return entries.entries_of(path, value, leading, field)
+    return conform_value(path, value, leading, field, notices).reshape(math.prod(leading), *field.shape)
 
 
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
@@ -145,14 +180,18 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
 
 def conform_value(path: Path, value: Any, leading: Leading, field: Field, notices: Notices) -> Array:
     """One field's values, contiguous and in its dtype."""
-    array = as_array(label(path), value)
+    array = (
+        value
+        if type(value) is np.ndarray and value.dtype == field.dtype
+        else _numbers(path, value, entries.first_leaf(value))
+    )
     _require_leading(path, array, leading)
     own_shape = array.shape[len(leading) :]
     if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
         each = " for each step" if leading else ""
         raise ArgumentError(
             f"{label(path)} has shape {own_shape}{each}, but task {notices.task_name!r} stores "
-            f"{field.shape}; use a new task for another shape"
+            f"{field.shape}; use a new task for another shape, or for a ragged one"
         )
     stored = cast(label(path), array, field.dtype)
     if field.dtype.kind in "fc" and field.dtype != array.dtype and rounding(path) not in notices.told:

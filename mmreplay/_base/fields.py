@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmreplay._base.arguments import Array, Path, as_array, cast, flag, flatten, label, squeezed, whole_number
-from mmreplay._base.codecs.table import plainly
+from mmreplay._base.codecs.image import ImageCodec
+from mmreplay._base.codecs.table import codec_of, plainly
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.public import Public
 from mmreplay.errors import ArgumentError, ArgumentTypeError
@@ -19,6 +20,10 @@ MAX_FIELDS = 1024
 MAX_AXES = 16
 MAX_STACK = 256
 MAX_ROW_BYTES = 1 << 30
+MAX_TEXT_BYTES = 16 << 20
+TEXT: np.dtype[Any] = np.dtype(str)
+
+_GUESSED_BYTES = 256
 
 # Below this, a frame is hardly larger than the references and index entries that would stand for it.
 _SMALLEST_IMAGE_BYTES = 1024
@@ -36,11 +41,12 @@ class Field(metaclass=Public):
     """The shape and dtype of one value of a step. Each argument is an attribute.
 
     Args:
-        shape: Of one value: a tuple, a length, or () for a scalar.
-        dtype: bool, an integer, float16 to float64, complex64 or complex128.
+        shape: Of one value: a tuple, a length, or () for a scalar. A first size of None makes it ragged.
+        dtype: bool, an integer, float16 to float64, complex64 or complex128; or str, with the shape ().
         default: A scalar, or an array of the field's shape. A step may then leave the field out.
         mutable: Whether `Task.update` may change it. Such a field has no checksum.
-        codec: Compresses each value: "zstd", "lz4", or a Zstd, Blosc or GZip of numcodecs.
+        codec: Compresses each value: "zstd", "lz4", or a Zstd, Blosc or GZip of numcodecs. For images,
+            "png", or the lossy "jpeg" or "jpeg:<quality>".
         dedupe: A frame that its stream has just stored is not stored again. On `<name>`, that covers
             `next_<name>` too.
         stack, stack_axis: For `dedupe`: a value is that many frames, along that axis.
@@ -53,7 +59,7 @@ class Field(metaclass=Public):
         28224
     """
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: np.dtype[Any]
     default: Array | None
     mutable: bool
@@ -64,7 +70,7 @@ class Field(metaclass=Public):
 
     def __init__(
         self,
-        shape: int | Sequence[int],
+        shape: int | Sequence[int | None],
         dtype: DTypeLike,
         *,
         default: Any = None,
@@ -77,6 +83,10 @@ class Field(metaclass=Public):
         object.__setattr__(self, "mutable", flag("mutable", mutable))
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))
+        if is_text(self) and self.shape:
+            raise ArgumentError(f"a text field has the shape (), not {self.shape}; for several, use a group")
+        if is_varied(self) and (mutable or codec is not None or dedupe):
+            raise ArgumentError("a text or ragged field cannot be mutable, nor have a codec or dedupe")
         if self.row_bytes > MAX_ROW_BYTES:
             raise ArgumentError(
                 f"a value of shape {self.shape} takes {self.row_bytes} bytes, over the limit of "
@@ -91,7 +101,7 @@ class Field(metaclass=Public):
         object.__setattr__(self, "stack_axis", axis if self.stack > 1 else 0)
         if self.stack > 1 and not self.dedupe:
             raise ArgumentError("stack tells dedupe where the frames are; pass dedupe=True too")
-        if (self.shape or (1,))[axis] % self.stack:
+        if self.stack > 1 and (self.shape or (1,))[axis] % self.stack:
             raise ArgumentError(
                 f"axis {axis} of shape {self.shape} cannot be {self.stack} frames; check stack_axis"
             )
@@ -99,13 +109,22 @@ class Field(metaclass=Public):
             raise ArgumentError(
                 "a mutable field is overwritten in place, so it cannot have a codec or dedupe"
             )
+        if images := image_codec(self):
+            images.require_fit(frame_shape(self), self.dtype)
 
     @property
     def row_bytes(self) -> int:
-        """The size of one value."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        """The size of one value. For text and ragged values it is only a guess."""
+        size_bytes = math.prod(size or 1 for size in self.shape) * self.dtype.itemsize
+        return max(size_bytes, _GUESSED_BYTES) if is_varied(self) else size_bytes
 
     def _checked_default(self, default: Any) -> Array:
+        if is_varied(self):
+            array = np.array(value_of(self, entry_of("default", self, default)), self.dtype)
+            if is_text(self) and array.item() != as_text("default", default):
+                raise ArgumentError("a default cannot end in NUL")
+            array.flags.writeable = False
+            return array
         array = cast("default", as_array("default", default), self.dtype)
         if array.size != 1 and squeezed(array.shape) != squeezed(self.shape):
             raise ArgumentError(f"default has shape {array.shape}; give a scalar or shape {self.shape}")
@@ -147,7 +166,54 @@ class Field(metaclass=Public):
 
 def is_plain(field: Field) -> bool:
     """Whether its values are stored as they are."""
-    return not field.dedupe and field.codec is None
+    return not field.dedupe and field.codec is None and not is_varied(field)
+
+
+def is_text(field: Field) -> bool:
+    return field.dtype.kind == "U"
+
+
+def is_varied(field: Field) -> bool:
+    """Whether it is text or ragged."""
+    return field.dtype.kind == "U" or field.shape[:1] == (None,)
+
+
+def image_codec(field: Field) -> ImageCodec | None:
+    codec = None if field.codec is None else codec_of(field.codec)
+    return codec if isinstance(codec, ImageCodec) else None
+
+
+def as_text(name: str, value: Any) -> str:
+    text = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    if not isinstance(text, str):
+        raise ArgumentTypeError(f"{name} must be text, not {value!r:.60}")
+    return text
+
+
+def entry_of(name: str, field: Field, value: Any) -> bytes:
+    """The bytes of one text or ragged value."""
+    if is_text(field):
+        try:
+            entry, most = as_text(name, value).encode(), MAX_TEXT_BYTES
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"{name} is no Unicode text: {error!s:.200}") from None
+    else:
+        array, most = as_array(name, value), MAX_ROW_BYTES
+        if array.shape != (0,) and (not array.ndim or squeezed(array.shape[1:]) != squeezed(field.shape[1:])):
+            raise ArgumentError(f"{name} has shape {array.shape}, but the field's is {field.shape}")
+        if array.size * field.dtype.itemsize > most:
+            raise ArgumentError(f"{name} has shape {array.shape}, over the limit of {most} bytes")
+        entry = cast(name, array, field.dtype).tobytes()
+    if len(entry) > most:
+        raise ArgumentError(f"{name} takes {len(entry)} bytes, over the limit of {most}")
+    return entry
+
+
+def value_of(field: Field, entry: bytes) -> Any:
+    """The inverse. It raises a ValueError if no value has those bytes."""
+    return (
+        entry.decode() if is_text(field) else np.frombuffer(entry, field.dtype).reshape(-1, *field.shape[1:])
+    )
 
 
 def must_be_plain(path: Path, field: Field) -> bool:
@@ -157,18 +223,22 @@ def must_be_plain(path: Path, field: Field) -> bool:
 
 def is_image(field: Field) -> bool:
     """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
-    return field.dtype == np.uint8 and len(field.shape) > 1 and field.row_bytes >= _SMALLEST_IMAGE_BYTES
+    is_large = field.row_bytes >= _SMALLEST_IMAGE_BYTES and not is_varied(field)
+    return field.dtype == np.uint8 and len(field.shape) > 1 and is_large
 
 
 def frame_shape(field: Field) -> tuple[int, ...]:
     return tuple(n // field.stack if axis == field.stack_axis else n for axis, n in enumerate(field.shape))
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
+def _checked_shape(shape: Any) -> tuple[Any, ...]:
     sizes = tuple(shape) if isinstance(shape, (Sequence, np.ndarray)) else (shape,)
     if len(sizes) > MAX_AXES:
         raise ArgumentError(f"a field may have {MAX_AXES} axes, not {len(sizes)}; merge some")
-    return tuple(whole_number(f"each size in shape {shape!r}", size, 1) for size in sizes)
+    if any(size is None for size in sizes[1:]):
+        raise ArgumentError(f"only the first axis can be ragged, not as in {sizes}; flatten the value")
+    ragged = [None] if sizes and sizes[0] is None and shape is not None else []
+    return (*ragged, *(whole_number(f"each size in shape {shape!r}", n, 1) for n in sizes[len(ragged) :]))
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
@@ -176,10 +246,12 @@ def _checked_dtype(dtype: Any) -> np.dtype[Any]:
         name = None if dtype is None else np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):
         name = None
+    if name is not None and (name == "str" or name.startswith("StringDType")):
+        return TEXT
     if name is None or name not in _DTYPES:
         raise ArgumentTypeError(
             f"dtype {dtype!r} cannot be stored; use bool, an integer, float16 to float64, "
-            "complex64 or complex128"
+            "complex64, complex128 or str"
         )
     return _DTYPES[name]
 
@@ -200,7 +272,8 @@ def checked_fields(fields: Any) -> dict[Path, Field]:
             raise ArgumentError(f"{path[0]} cannot be mutable, since it decides where episodes end")
         if not is_plain(field) and must_be_plain(path, field):
             raise ArgumentError(
-                f"{label(path)} is read step by step by the views, so it cannot have a codec or dedupe"
+                f"{label(path)} is read step by step by the views, so it must be plain numbers: "
+                "no codec or dedupe, no text, and not ragged"
             )
     return {path: _covered(path, leaves) for path in leaves}
 

@@ -55,7 +55,7 @@ class JumpDetector:
         ):
             return None
         alike = last.shape == obs.shape == next_obs.shape and last.dtype == obs.dtype == next_obs.dtype
-        return last if alike and obs.tobytes() == last.tobytes() else None
+        return last if alike and last.dtype.kind != "O" and obs.tobytes() == last.tobytes() else None
 
     def remember(self, rows: Mapping[Path, Array], envs: Ids | None) -> None:
         streams = self._streams(envs)
@@ -73,9 +73,12 @@ class JumpDetector:
 
 
 def differing_rows(these: Array, those: Array) -> NDArray[np.bool_]:
-    """For stored data, where rounding and NaN are no difference."""
+    """For stored data or cells, where rounding and NaN are no difference."""
     found = np.zeros(len(these), bool)
-    if these.size:
+    if these.dtype.kind == "O" or those.dtype.kind == "O":
+        pairs = zip(these, those, strict=True)
+        found[:] = [not np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind in "fc") for a, b in pairs]
+    elif these.size:
         these, those = these.reshape(len(these), -1), those.reshape(len(these), -1)
         rows = np.flatnonzero((these != those).any(axis=1))
         found[rows] = ~np.isclose(these[rows], those[rows], rtol=1e-6, atol=0, equal_nan=True).all(axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mmreplay._base.arguments import Path, label
-from mmreplay._base.fields import Field
+from mmreplay._base.fields import Field, is_varied
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
 
@@ -68,6 +68,8 @@ def _spells(name: str, role: str) -> bool:
 
 def _mark(path: Path, members: list[Field]) -> str | None:
     name = path[-1].removeprefix("next_")
+    if any(map(is_varied, members)):
+        return None
     if not all(field.dtype.kind == "b" for field in members):
         is_wide = any(math.prod(field.shape) > 1 for field in members)
         if is_spelled(name, _COMMON_WORDS) or (is_wide and is_spelled(name, ["d"])):

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from mmreplay._base.urls import shown
-from mmreplay._cli.options import pairs, storage_options
+from mmreplay._cli.options import codec, pairs, storage_options
 from mmreplay._cli.output import progress_bar, say
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._exporting import WRITERS
@@ -32,7 +32,7 @@ from mmreplay.formats._importing import READERS
 @click.option(
     "--second-axis", type=click.Choice(["envs", "steps"]), help="For flat arrays with two leading axes."
 )
-@click.option("--codec", type=click.Choice(["zstd", "lz4"]), help="Compress images.")
+@codec("For images; encoded ones stay as they are under their own codec, or under keep.", "keep")
 @storage_options
 def import_(source: str, path: str, **options: Any) -> None:
     """Store a file, folder or URL as a new task, wholly or not at all."""

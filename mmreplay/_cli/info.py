@@ -13,6 +13,7 @@ from rich.table import Table
 import mmreplay
 from mmreplay._base.arguments import flatten
 from mmreplay._base.codecs.table import codec_of
+from mmreplay._base.fields import image_codec
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
 from mmreplay._engine.live.log import Log
@@ -88,7 +89,7 @@ def _options(field: mmreplay.Field) -> dict[str, Any]:
     """Those that are set."""
     options = {
         "mutable": field.mutable,
-        "codec": field.codec and codec_of(field.codec).id,
+        "codec": field.codec and (field.codec if image_codec(field) else codec_of(field.codec).id),
         "dedupe": field.dedupe,
     }
     stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}

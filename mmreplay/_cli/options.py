@@ -1,9 +1,15 @@
 """Options that several commands take."""
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
+
+from mmreplay._base.codecs.table import plainly
+from mmreplay.errors import ArgumentError
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -31,3 +37,16 @@ storage_options = click.option(
     callback=_decoded,
     help="For fsspec, such as endpoint_url=...; VALUE is JSON or text. May be repeated.",
 )
+
+
+def codec(help: str, *more: str) -> Callable[[_F], _F]:
+    def checked(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+        try:
+            return text if text is None or text in more else plainly(text)
+        except ArgumentError:
+            raise click.BadParameter(
+                f"{text!r:.60} is none of {names}, with a quality from 1 to 100"
+            ) from None
+
+    names = ", ".join(["zstd", "lz4", "png", "jpeg", "jpeg:QUALITY", *more])
+    return click.option("--codec", metavar="CODEC", callback=checked, help=f"{help} One of {names}.")

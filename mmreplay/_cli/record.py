@@ -8,6 +8,7 @@ import click
 import numpy as np
 
 import mmreplay
+from mmreplay._cli import options
 from mmreplay._cli.output import printable, progress_bar
 
 
@@ -21,7 +22,7 @@ from mmreplay._cli.output import printable, progress_bar
 @click.option("--capacity", type=click.IntRange(min=1), help="Keep only this many steps.  [default: all]")
 @click.option("--task", "task_name", help="The task to record into.  [default: ENV_ID]")
 @click.option("--seed", type=click.IntRange(min=0), help="Seed of the environments and the actions.")
-@click.option("--codec", type=click.Choice(["zstd", "lz4"]), help="Compress images.")
+@options.codec("For images.")
 @click.option("--atari-preprocessing", is_flag=True, help="Record Atari as stacks of four 84x84 grey frames.")
 def record(
     env_id: str,

@@ -2,22 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._base.fields import Field
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.entries import encode_entry, unpack
+from mmreplay._fields.entries import encode_entry, entry_bytes, pack_write, unpack
 from mmreplay._fields.kind import Encoded, Kind, NewSteps
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
-from mmreplay._kernel import core
 
 
 class Compressed(Kind):
-    feature = None
+    feature: ClassVar[str | None] = None
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
@@ -27,7 +26,9 @@ class Compressed(Kind):
     def plan(
         cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
     ) -> Sequence[Self]:
-        return [cls(directory, p, f, numbers[p], chunking.pack_rows(f.row_bytes)) for p, f in fields.items()]
+        return [
+            cls(directory, p, f, numbers[p], chunking.pack_rows(entry_bytes(f))) for p, f in fields.items()
+        ]
 
     def _array(self) -> ArraySpec:
         return replace(super()._array(), lanes=1)
@@ -36,9 +37,7 @@ class Compressed(Kind):
     def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
         array, values = sharers[0].array, new.values[sharers[0].path]
         entries = [encode_entry(array, values[step, ...]) for step in range(len(values))]
-        sizes = np.array([[len(entry)] for entry in entries])
-        no_references = np.empty((0, len(values), 1), np.int64)
-        return Encoded(pack=core.PackWrite(columns[array], b"".join(entries), sizes, no_references))
+        return Encoded(pack=pack_write(columns[array], entries))
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:

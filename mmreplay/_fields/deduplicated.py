@@ -7,7 +7,7 @@ that a writer has forgotten costs only space.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from mmreplay._base.arguments import Array, Ids, Path, whole_number
 from mmreplay._base.fields import Field, frame_owner, frame_shape
 from mmreplay._base.lazy import lazy
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.entries import encode_entry, unpack
+from mmreplay._fields.entries import encode_entry, entry_bytes, unpack
 from mmreplay._fields.kind import Encoded, Kind, NewSteps
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
@@ -38,7 +38,7 @@ class Frames:
 class Deduplicated(Kind):
     frames: Frames = Frames()
 
-    feature = None
+    feature: ClassVar[str | None] = None
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
@@ -58,7 +58,7 @@ class Deduplicated(Kind):
         planned = []
         for stored in super().plan(directory, fields, numbers, chunking):
             owner, stack = owners[stored.path], stored.field.stack
-            rows = chunking.pack_rows(stored.field.row_bytes // stack)
+            rows = chunking.pack_rows(entry_bytes(stored.field))
             lanes = list(owners.values()).count(owner) * stack
             planned.append(replace(stored, frames=Frames(numbers[owner], rows, lanes, chunking.reach(stack))))
         return planned
@@ -129,18 +129,21 @@ class Deduplicated(Kind):
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        references = [_references(columns, stored.array, ids) for stored in sharers]
+        references = [references_of(columns, stored.array, ids) for stored in sharers]
         unpack(columns, sharers[0].data, sharers[0].field, list(zip(references, outs, strict=True)))
 
     def shared_frames(self, columns: Columns) -> Any:
         return _SharedFrames(self, columns)
 
     def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
-        references = columns[self.array].read(start, stop)
+        unpack(columns, self.data, self.field, [(self._run_of_references(columns, start, stop), out)], stop)
+
+    def _run_of_references(self, columns: Columns, start: int, stop: int) -> Ids:
+        references: Ids = columns[self.array].read(start, stop)
         # An altered reference must not pass for padding, nor for one to an evicted frame.
         oldest = np.maximum(np.arange(start, stop)[:, None] - self.frames.reach, 0)
         references[references < oldest * self.frames.lanes] = MAX_ID
-        unpack(columns, self.data, self.field, [(references, out)], stop)
+        return references
 
 
 class _SharedFrames:
@@ -149,14 +152,14 @@ class _SharedFrames:
         self.pool, self.reach, self.lanes = stored.data.directory, stored.frames.reach, stored.frames.lanes
 
     def references(self, ids: Ids) -> Ids:
-        return _references(self._columns, self._stored.array, ids)
+        return references_of(self._columns, self._stored.array, ids)
 
     def gather(self, numbers: Ids, out: Array) -> None:
         data = self._stored.data
         unpack(self._columns, data, data.field, [(numbers[:, None], out)])
 
 
-def _references(columns: Columns, array: ArraySpec, ids: Ids) -> Ids:
+def references_of(columns: Columns, array: ArraySpec, ids: Ids) -> Ids:
     references = columns.take(array, ids)
     references[references < 0] = MAX_ID  # Damage must not pass for padding.
     references[ids < 0] = -1

@@ -1,7 +1,7 @@
 """What a kind of field does: its arrays (see `StoredField`), and how values get into and out of them."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -13,7 +13,7 @@ from mmreplay._kernel import core
 
 @dataclass(frozen=True)
 class NewSteps:
-    values: Mapping[Path, Array]  # Contiguous, along axis 0, in the fields' shapes and dtypes.
+    values: Mapping[Path, Array]  # Contiguous, along axis 0, in the fields' shapes and dtypes; or entries.
     streams: Ids  # Each step's.
     first_id: int  # The id that the first step is expected to get. Another writer may come between.
 
@@ -28,12 +28,14 @@ class Encoded:
     pack: core.PackWrite | None = None
     # Called once the steps are stored. It gives what the writer's next `encode` gets as its memory.
     remember: Callable[[], Any] = lambda: None
+    entries: Mapping[Path, Array] = field(default_factory=dict)  # Of a kind that keeps them.
 
 
 class Kind(StoredField):
-    """Safe between threads. A step's checksum covers its values as `read` gives them."""
+    """Safe between threads. A step's checksum covers its values as `read` gives them, or else its entries."""
 
     is_raw: ClassVar[bool] = False  # Whether the rows are the values, which the kernel then handles alone.
+    keeps_entries: ClassVar[bool] = False  # Whether it stores, and takes, what `_base/entries.py` makes.
 
     @classmethod
     @abstractmethod
@@ -43,11 +45,26 @@ class Kind(StoredField):
     @classmethod
     @abstractmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        """Fill an array for each field with the values of stored steps; with zeros for an id of -1."""
+        """Fill an array for each field with the values of stored steps; with zeros for an id of -1.
+
+        Text and ragged values are cells, here and in `read`.
+        """
 
     @abstractmethod
     def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
         """Fill `out` with a run of rows, published or not. What cannot be decoded is a `DamagedError`."""
+
+    def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
+        """If it keeps them. With `stop`, the ids are a run up to there, published or not."""
+        raise NotImplementedError
+
+    def batch(self, columns: Columns, ids: Ids) -> Any:
+        """The finished values of stored steps, if they are text or ragged."""
+        raise NotImplementedError
+
+    def widest(self, columns: Columns, start: int, stop: int) -> int:
+        """The most memory that a step's value takes in that range, roughly."""
+        return self.field.row_bytes
 
     def shared_frames(self, columns: Columns) -> Any:
         """If values are stacks of shared frames: what `Frames` in `_sampling/steps.py` asks for."""
@@ -57,3 +74,8 @@ class Kind(StoredField):
     def most_streams(self) -> int | None:
         """How many environments may write in turn before the field takes more disk; None for any number."""
         return None
+
+
+def covered(values: Mapping[Path, Array], encoded: Iterable[Encoded]) -> dict[Path, Array]:
+    """What the steps' checksums cover."""
+    return {**values, **{path: entries for each in encoded for path, entries in each.entries.items()}}

@@ -6,6 +6,8 @@ from typing import Any, cast
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, put
+from mmreplay._base.cells import empty_values, form_of
+from mmreplay._base.fields import is_varied
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.kind import Encoded, Kind, NewSteps
 from mmreplay._format.layout import Layout
@@ -20,6 +22,7 @@ class Values:
     def __init__(self, layout: Layout | None, columns: Columns) -> None:
         self.kinds = cast(dict[Path, Kind], layout.stored if layout else {})
         self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
+        self.varied = [path for path, kind in self.kinds.items() if is_varied(kind.field)]
         self._columns = columns
 
     def gatherer(self, paths: tuple[Path, ...]) -> "core.Gatherer | _MixedGatherer":
@@ -31,9 +34,18 @@ class Values:
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         """Rows `start` to `stop`, published or not."""
         kind = self.kinds[path]
-        out = np.empty((stop - start, *kind.field.shape), kind.field.dtype) if out is None else out
+        out = empty_values(kind.field, (stop - start,)) if out is None else out
         kind.read(self._columns, start, stop, out)
         return out
+
+    def as_stored(self, path: Path, start: int, stop: int) -> Array:
+        """Likewise, as checksums cover them and `encode` takes them."""
+        if (kind := self.kinds[path]).keeps_entries:
+            return kind.entries(self._columns, np.arange(start, stop), stop)
+        return self.read(path, start, stop)
+
+    def widest(self, paths: Iterable[Path], start: int, stop: int) -> int:
+        return sum(self.kinds[path].widest(self._columns, start, stop) for path in paths)
 
     def encode(self, paths: Iterable[Path], new: NewSteps, memory: Mapping[str, Any]) -> dict[str, Encoded]:
         """By the directory of the array that holds the values, as `memory` is."""
@@ -47,7 +59,13 @@ class Values:
     ) -> None:
         """Add what the values of some fields give to their steps' digests, or take it away."""
         for path in paths:
-            core.add_digests(digests, values[path], sign * self.kinds[path].factor % 2**32)
+            factor = sign * self.kinds[path].factor % 2**32
+            if values[path].dtype.hasobject:
+                digests += np.array(
+                    [core.crc32c(b"".join(row)) for row in values[path].tolist()], np.uint32
+                ) * np.uint32(factor)
+            else:
+                core.add_digests(digests, values[path], factor)
 
     def add_stored_digests(self, digests: Words, start: int, stop: int) -> Mask:
         """Of all fields. Returns which rows could be decoded."""
@@ -55,16 +73,18 @@ class Values:
         for path, kind in self.kinds.items():
             if kind.factor:
                 values = self.read(path, start, stop) if kind.is_raw else self._salvage(path, start, readable)
-                core.add_digests(digests, values, kind.factor)
+                self.add_digests(digests, {path: values}, [path])
         return readable
 
     def _salvage(self, path: Path, start: int, readable: Mask) -> Array:
-        """Like `read`, but a row that cannot be read is only struck from `readable`."""
+        """Like `as_stored`, but a row that cannot be read is only struck from `readable`."""
         try:
-            return self.read(path, start, start + len(readable))
+            return self.as_stored(path, start, start + len(readable))
         except DamagedError:
             if len(readable) == 1:
                 readable[0], field = False, self.kinds[path].field
+                if self.kinds[path].keeps_entries:
+                    return np.full((1, field.stack), b"", object)
                 return np.zeros((1, *field.shape), field.dtype)
         half = len(readable) // 2
         return np.concatenate(
@@ -81,19 +101,29 @@ class _MixedGatherer:
         self._raw_places = [place for place, kind in enumerate(kinds) if kind.is_raw]
         self._raw = _raw_gatherer(columns, [kinds[place] for place in self._raw_places])
         self._sharers = list(_sharers(kind for kind in kinds if not kind.is_raw).values())
+        self._fixed = [sharers for sharers in self._sharers if not is_varied(sharers[0].field)]
+        self._forms = [form_of(kind.field) for kind in kinds]
 
     def fill(self, batch: Batch, ids: Ids) -> None:
-        arrays = [np.empty(ids.shape + kind.field.shape, kind.field.dtype) for kind in self._kinds]
-        self.gather(ids, arrays)
+        arrays = [
+            None if dtype.hasobject else np.empty(ids.shape + shape, dtype) for shape, dtype in self._forms
+        ]
+        self._gather(self._fixed, ids, arrays, 0, None)
         for kind, array in zip(self._kinds, arrays, strict=True):
-            put(batch, kind.path, array)
+            put(batch, kind.path, kind.batch(self._columns, ids) if array is None else array)
 
     def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
+        self._gather(self._sharers, ids, arrays, offset, places)
+
+    def _gather(
+        self, which: list[list[Kind]], ids: Ids, arrays: list[Any], offset: int, places: Ids | None
+    ) -> None:
         # This also checks the ids, even if no field is raw.
         self._raw.gather(ids, [arrays[place] for place in self._raw_places], offset, places)
         ids = ids.ravel()
-        for sharers in self._sharers:
-            wholes = [arrays[self._places[kind.path]].reshape(-1, *kind.field.shape) for kind in sharers]
+        for sharers in which:
+            own = [self._places[kind.path] for kind in sharers]
+            wholes = [arrays[place].reshape(-1, *self._forms[place][0]) for place in own]
             outs = [
                 whole[offset : offset + len(ids)] if places is None else np.empty_like(whole[: len(ids)])
                 for whole in wholes

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.codecs.codec import Codec
+from mmreplay._base.codecs.codec import RAW, Codec
 from mmreplay._base.codecs.table import codec_of
 from mmreplay._base.fields import Field
 from mmreplay._base.lazy import lazy
@@ -28,6 +28,7 @@ class ArraySpec:
     rows_kept_behind: int = 0  # Below `start`.
     lanes: int = 0  # Above 0 if its chunks are packs.
     attributes: tuple[tuple[str, Any], ...] = ()  # For other readers of the array.
+    data_type: str | None = None  # Zarr's, if its entries are of any length.
 
     @lazy
     def codec(self) -> Codec | None:
@@ -59,11 +60,18 @@ class ArraySpec:
                 *(f"{name}_{axis}" for axis in range(len(field.shape))),
             ],
             [self.length(stop), *field.shape],
-            field.dtype,
+            self.data_type or field.dtype.name,
             self.length(self.chunk_rows),
-            ([self.codec.document(field.dtype)] if self.codec else []) if self.lanes else None,
+            self._entry_codecs() if self.lanes else None,
             dict(self.attributes),
         )
+
+    def _entry_codecs(self) -> list[dict[str, Any]]:
+        if self.data_type:
+            return [
+                {"name": {"string": "vlen-utf8", "bytes": "vlen-bytes"}[self.data_type], "configuration": {}}
+            ]
+        return self.codec.documents(self.field.shape, self.field.dtype) if self.codec else [RAW]
 
     def chunk_name(self, chunk: int) -> str:
         return f"{self.directory}/c.{chunk}{'.0' * len(self.field.shape)}"

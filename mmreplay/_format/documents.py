@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-
+from mmreplay._base.codecs.codec import RAW
 from mmreplay.errors import DamagedError
 
 MAX_DOCUMENT_BYTES = 64 << 20
+_FILL_VALUES = {"bool": False, "float": 0.0, "complex": [0.0, 0.0], "string": "", "bytes": ""}
 
 
 def group_document(attributes: dict[str, Any] | None = None) -> bytes:
@@ -21,27 +21,27 @@ def group_document(attributes: dict[str, Any] | None = None) -> bytes:
 def array_document(
     axes: Sequence[str],
     shape: Sequence[int],
-    dtype: np.dtype[Any],
+    data_type: str,
     chunk_rows: int,
     entry_codecs: list[dict[str, Any]] | None = None,
     attributes: dict[str, Any] | None = None,
 ) -> bytes:
     """An array whose chunk files are raw C arrays; with `entry_codecs`, packs of single rows."""
-    codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+    codecs: list[dict[str, Any]] = [RAW]
     if entry_codecs is not None:
         # With an index at its start and no checksum on that, a pack stays valid while it is appended to.
-        pack = {"chunk_shape": [1, *shape[1:]], "codecs": codecs + entry_codecs, "index_codecs": codecs}
+        pack = {"chunk_shape": [1, *shape[1:]], "codecs": entry_codecs, "index_codecs": codecs}
         codecs = [{"name": "sharding_indexed", "configuration": {**pack, "index_location": "start"}}]
     return _encoded(
         {
             "zarr_format": 3,
             "node_type": "array",
             "shape": shape,
-            "data_type": dtype.name,
+            "data_type": data_type,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_rows, *shape[1:]]}},
             # With ".", all chunks of an array lie in one directory, which one fsync covers.
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtype.kind, 0),
+            "fill_value": _FILL_VALUES.get(data_type.rstrip("0123456789"), 0),
             "codecs": codecs,
             "dimension_names": axes,
             "attributes": attributes or {},

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Path, whole_number
 from mmreplay._base.codecs.table import codec_of
-from mmreplay._base.fields import Field
+from mmreplay._base.fields import Field, entry_of, is_varied, value_of
 from mmreplay._base.lazy import lazy
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
@@ -80,7 +80,7 @@ class StoredField(ABC):
             "number": self.number,
             "shape": field.shape,
             "dtype": field.dtype.name,
-            "default": None if field.default is None else field.default.tobytes().hex(),
+            "default": None if field.default is None else _default_bytes(field).hex(),
             "mutable": field.mutable,
             "codec": field.codec and codec_of(field.codec).config,
             "stack": field.stack,
@@ -97,9 +97,17 @@ class StoredField(ABC):
 Kinds = Sequence[type[StoredField]]
 
 
+def _default_bytes(field: Field) -> bytes:
+    return (
+        entry_of("default", field, field.default) if is_varied(field) else np.asarray(field.default).tobytes()
+    )
+
+
 def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
     field, default = Field(document["shape"], document["dtype"]), None
-    if document["default"] is not None:
+    if document["default"] is not None and is_varied(field):
+        default = value_of(field, bytes.fromhex(document["default"]))
+    elif document["default"] is not None:
         default = np.frombuffer(bytes.fromhex(document["default"]), field.dtype)
         default = default.reshape(field.shape if default.size > 1 else ())
     options = {key: document[key] for key in ("mutable", "codec", "stack", "stack_axis")}

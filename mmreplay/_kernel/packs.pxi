@@ -13,7 +13,7 @@ cdef struct Extent:
 cdef uint64_t ABSENT = <uint64_t>-1
 
 
-cdef int check_length(int fd, int64_t entries, uint64_t file_bytes) noexcept nogil:
+cdef int check_length(int fd, int64_t entries, uint64_t file_bytes, bint is_in_order) noexcept nogil:
     """Writing on at the end of a file that was cut short would put new data under old entries."""
     cdef Extent extents[256]
     cdef int64_t i, part
@@ -26,11 +26,13 @@ cdef int check_length(int fd, int64_t entries, uint64_t file_bytes) noexcept nog
             return code
         for i in reversed(range(part)):
             if extents[i].offset != ABSENT:
-                return WRONG_SIZE if extents[i].offset + extents[i].bytes > file_bytes else 0
+                if extents[i].offset + extents[i].bytes > file_bytes:
+                    return WRONG_SIZE
+                if is_in_order:
+                    return 0
     return 0
 
 
-@cython.final
 cdef class PackWrite:
     """The entries of some steps, and the references to them that wait for the steps' ids.
 
@@ -44,9 +46,10 @@ cdef class PackWrite:
     cdef const int64_t *sizes  # -1 for an absent entry.
     cdef int64_t *references
     cdef int64_t steps, lanes, references_a_step
+    cdef readonly int64_t start  # The first step's id, once they are written.
 
     def __cinit__(self, Column column not None, bytes data not None, cnp.ndarray sizes not None,
-                  cnp.ndarray references not None):
+                  cnp.ndarray references not None, *more):
         self.column = column
         self.lanes = column.row_bytes // sizeof(Extent)
         self.data = self.data_bytes = data
@@ -88,6 +91,7 @@ cdef class PackWrite:
         cdef int64_t chunk, part, done = 0
         cdef const char *data = self.data
         cdef int fd, code
+        self.start = id
         while done < self.steps:
             chunk = id >> self.column.shift
             part = min(self.steps - done, ((chunk + 1) << self.column.shift) - id)
@@ -95,7 +99,7 @@ cdef class PackWrite:
             fd = self.column.open_chunk(root, chunk, O_RDWR | (O_CREAT | O_TRUNC if fresh else 0), fault)
             if fd < 0:
                 return -1
-            code = self.write_part(fd, id & self.column.row_mask, part, self.sizes + done * self.lanes, &data, fresh)
+            code = self.write_part(fd, done, part, &data, fresh)
             close(fd)
             if code:
                 return self.column.fail(code, chunk, fault)
@@ -104,9 +108,11 @@ cdef class PackWrite:
             fresh = False
         return 0
 
-    cdef int write_part(self, int fd, int64_t row, int64_t steps, const int64_t *sizes, const char **data,
-                        bint fresh) noexcept nogil:
+    cdef int write_part(self, int fd, int64_t done, int64_t steps, const char **data, bint fresh) noexcept nogil:
+        """The steps from `done` on that lie in one pack."""
         cdef struct_stat status
+        cdef int64_t row = (self.start + done) & self.column.row_mask
+        cdef const int64_t *sizes = self.sizes + done * self.lanes
         cdef int64_t i, entries = steps * self.lanes, index_bytes = self.column.chunk_bytes
         cdef int64_t row_bytes = self.column.row_bytes
         if fstat(fd, &status) != 0:
@@ -119,7 +125,7 @@ cdef class PackWrite:
         if fresh:
             code = transfer(fd, <char *>memset(extents, 0xff, index_bytes), index_bytes, 0, True)
         else:
-            code = check_length(fd, row * self.lanes, end)
+            code = check_length(fd, row * self.lanes, end, True)
         for i in range(entries):
             extents[i] = Extent(ABSENT, ABSENT) if sizes[i] < 0 else Extent(end, sizes[i])
             end += max(sizes[i], 0)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mmreplay._base.arguments import Path, field_path, label
+from mmreplay._base.fields import is_text
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Steps
 from mmreplay.errors import ArgumentError
@@ -26,7 +27,7 @@ class Choice:
         self.paths = paths
         self.rows = Rows(steps, paths)
         self.names = frozenset(path[0] for path in paths)
-        self.forms = {path: f"{field.dtype} {field.shape}" for path, field in self.rows.fields.items()}
+        self.forms = {path: f"{field.dtype.name} {field.shape}" for path, field in self.rows.fields.items()}
         self.signature = repr(self.forms)
         self.last_checked: object = None
         self.derived: dict[object, Any] = {}  # For what views work out once.
@@ -53,7 +54,12 @@ def choice_like(
         return choice
     for path in first.forms | choice.forms:
         one, other = first.rows.fields.get(path), choice.rows.fields.get(path)
-        if not one or not other or one.shape != other.shape or (one.dtype != other.dtype and not any_dtype):
+        if (
+            not one
+            or not other
+            or one.shape != other.shape
+            or (one.dtype != other.dtype and (not any_dtype or is_text(one) or is_text(other)))
+        ):
             raise ArgumentError(
                 f"{label(path)} is {first.forms.get(path, 'absent')} in task {first_name!r}, but "
                 f"{choice.forms.get(path, 'absent')} in task {steps.name!r}; name the fields that they share "

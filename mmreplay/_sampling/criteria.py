@@ -25,6 +25,8 @@ from mmreplay._base.arguments import (
     squeezed,
     whole_number,
 )
+from mmreplay._base.cells import finished
+from mmreplay._base.fields import is_varied
 from mmreplay._base.labels import DEFAULTS, DISCARDED, find
 from mmreplay._base.retries import Moved
 from mmreplay._sampling.steps import Steps
@@ -61,7 +63,8 @@ class StepColumns(Mapping[str, Any]):
             raise ArgumentError(
                 f"where= cannot follow {label(path)}, which is mutable; label the episodes instead"
             )
-        return steps.read(path, *self._range)
+        values, field = steps.read(path, *self._range), steps.fields[path]
+        return finished(path, values, field) if is_varied(field) else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +81,9 @@ class Where:
         mask = np.ones(columns.size, bool)
         for path, value in self.condition.items():
             if not isinstance(column := columns[path], np.ndarray):
-                raise ArgumentError(f"{label(path)} is a group; give where= a value for a field in it")
+                raise ArgumentError(
+                    f"{label(path)} is a group or ragged; give where= a function, or a field in it"
+                )
             mask &= _equal(f"where= for {label(path)}", column, value)
         return mask
 

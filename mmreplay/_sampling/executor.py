@@ -7,6 +7,8 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, cast, flatten, label, nest, put
 from mmreplay._base.blocks import blocks
+from mmreplay._base.cells import as_cells, empty_values, finished, form_of
+from mmreplay._base.fields import TEXT, Field, is_varied
 from mmreplay._base.imports import importing
 from mmreplay._kernel import core
 from mmreplay._sampling.plan import Part, Plan, Rows
@@ -42,6 +44,8 @@ def execute(plan: Plan) -> Batch:
     for target, array in plan:
         if isinstance(target, Rows):
             target.gatherer.fill(batch if target.under is None else batch.setdefault(target.under, {}), array)
+        elif array.dtype.hasobject:
+            put(batch, target, finished(target, array))
         elif len(target) == 1:
             batch[target[0]] = array
         else:
@@ -78,16 +82,24 @@ def execute_across(gatherers: Any, sources: Ids, ids: Ids) -> Batch:
 
 def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
     """The batch that a plan for this run of steps would give, read as suits a long run."""
-    arrays = {path: np.empty((stop - start, *f.shape), f.dtype) for path, f in rows.fields.items()}
+    arrays = {path: empty_values(field, (stop - start,)) for path, field in rows.fields.items()}
     # Oldest first in all fields, to stay ahead of the evictions.
     for first, last in blocks(start, stop, sum(field.row_bytes for field in rows.fields.values())):
         for path, array in arrays.items():
             steps.read(path, first, last, array[first - start : last - start])
-    return execute([*arrays.items(), (("ids",), np.arange(start, stop))])
+    for path, field in rows.fields.items():
+        if is_varied(field):
+            arrays[path] = finished(path, arrays[path], field)
+    return nest([*arrays.items(), (("ids",), np.arange(start, stop))])
 
 
-def assemble(parts: Iterable[Part], leading: tuple[int, ...], out: Batch | None = None) -> Batch:
-    """A batch with those leading axes from plans that fill its rows; in the arrays of `out`, if given."""
+def assemble(
+    parts: Iterable[Part], leading: tuple[int, ...], out: Batch | None = None, finish: bool = True
+) -> Batch:
+    """A batch with those leading axes from plans that fill its rows; in the arrays of `out`, if given.
+
+    Text and ragged values get new arrays even so. Without `finish`, they stay cells.
+    """
     assembly = _Assembly(leading, out)
     for plan, places in parts:
         for target, array in plan:
@@ -95,14 +107,32 @@ def assemble(parts: Iterable[Part], leading: tuple[int, ...], out: Batch | None 
                 assembly.copy(target, array, places)
             else:
                 assembly.put(target, array, places)
-    return assembly.batch()
+    return assembly.batch(finish)
 
 
 class _Host:
     execute, assemble = staticmethod(execute), staticmethod(assemble)
 
 
+class _Unfinished:
+    """For pieces of a batch, which are padded once they are together. An empty one is finished."""
+
+    @staticmethod
+    def execute(plan: Plan) -> Batch:
+        if any(
+            any(map(is_varied, t.fields.values())) if isinstance(t, Rows) else a.dtype.hasobject
+            for t, a in plan
+        ):
+            return _Unfinished.assemble([(plan, 0)], (len(plan[0][1]),))
+        return execute(plan)
+
+    @staticmethod
+    def assemble(parts: Iterable[Part], leading: tuple[int, ...]) -> Batch:
+        return assemble(parts, leading, None, 0 in leading)
+
+
 HOST: Executor = _Host()
+UNFINISHED: Executor = _Unfinished()
 
 
 def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | Ids) -> None:
@@ -114,14 +144,21 @@ def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | I
         gatherer.gather(ids, arrays, 0, places[:, None] * width + np.arange(width))
 
 
-def copy_converted(rows: Rows, ids: Ids, arrays: list[Array], places: int | Ids) -> None:
-    """Likewise, into arrays of other dtypes. Floats may be rounded; any other change is refused."""
-    own = [np.empty(ids.shape + field.shape, field.dtype) for field in rows.fields.values()]
-    rows.gatherer.gather(ids, own)
-    for path, values, array in zip(rows.fields, own, arrays, strict=True):
-        converted = cast(f"{label(path)} of task {rows.steps.name!r}", values, array.dtype)
+def copy_converted(rows: Rows, ids: Ids, arrays: list[Array], places: int | Ids, like: Rows) -> None:
+    """Likewise, into arrays of other rows' dtypes. Floats may be rounded; any other change is refused."""
+    rows.gatherer.gather(ids, own := [empty_values(field, ids.shape) for field in rows.fields.values()])
+    for path, values, array, dtype in zip(rows.fields, own, arrays, like.dtypes, strict=True):
+        converted = _converted(f"{label(path)} of task {rows.steps.name!r}", values, dtype)
         at = slice(places, places + len(ids)) if isinstance(places, int) else places
         array.reshape(-1, *values.shape[1:])[at] = converted
+
+
+def _converted(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
+    if not values.dtype.hasobject:
+        return cast(name, values, dtype)
+    if dtype == TEXT:
+        return values
+    return as_cells([cast(name, cell, dtype) for cell in values.flat]).reshape(values.shape)
 
 
 class _Assembly:
@@ -134,23 +171,22 @@ class _Assembly:
         if self._given and len(set(map(id, self._given.values()))) < len(self._given):
             raise ArgumentError("out holds one array under two names; give each its own")
         self._arrays: dict[Path, Array] = {}
-        self._copied: dict[
-            str, tuple[list[Array], object]
-        ] = {}  # With their dtypes, by the key of their `Rows`.
+        self._copied: dict[str, tuple[list[Array], Rows]] = {}  # By the key of the first rows that went in.
+        self._varied: dict[Path, Field | None] = {}
         self._computed: dict[Path, Array] = {}  # With the leading axes merged.
 
     def copy(self, rows: Rows, ids: Ids, places: int | Ids) -> None:
         if (known := self._copied.get(rows.key)) is None:
             group = () if rows.under is None else (rows.under,)
-            arrays = [
-                self._array(group + path, ids.shape[1:] + field.shape, field.dtype)
-                for path, field in rows.fields.items()
-            ]
-            known = self._copied[rows.key] = arrays, rows.dtypes
-        if rows.dtypes == known[1]:
+            arrays = []
+            for path, field in rows.fields.items():
+                shape, dtype = form_of(field)
+                arrays.append(self._array(group + path, ids.shape[1:] + shape, dtype, field))
+            known = self._copied[rows.key] = arrays, rows
+        if rows.dtypes == known[1].dtypes:
             copy_rows(rows.gatherer, ids, known[0], places)
         else:
-            copy_converted(rows, ids, known[0], places)
+            copy_converted(rows, ids, known[0], places, known[1])
 
     def put(self, path: Path, values: Array, places: int | Ids) -> None:
         if (array := self._computed.get(path)) is None:
@@ -162,26 +198,36 @@ class _Assembly:
             values = cast(label(path), values, array.dtype)
         if isinstance(places, int):
             array[places : places + len(values)] = values
-        elif values.ndim > 1 and values.size:
+        elif values.ndim > 1 and values.size and not values.dtype.hasobject:
             _whole_rows(array)[places] = _whole_rows(np.ascontiguousarray(values))
         else:
             array[places] = values
 
-    def batch(self) -> Batch:
+    def batch(self, finish: bool) -> Batch:
+        for path, field in self._varied.items() if finish else ():
+            self._arrays[path] = finished(path, self._arrays[path], field)
         if self._out is None or self._given is None:
             return nest(self._arrays.items())
         for path in self._given.keys() - self._arrays.keys():
+            if path[:-1] in self._varied:
+                continue
             raise ArgumentError(
                 f"out holds {label(path)}, which this call does not fill, so it would belong to other steps; "
                 "pass a batch from an earlier call with the same arguments"
             )
         if ("ids",) not in self._given:
             self._out["ids"] = self._arrays["ids",]
+        for path in self._varied:
+            put(self._out, path, self._arrays[path])
         return self._out
 
-    def _array(self, path: Path, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _array(
+        self, path: Path, row_shape: tuple[int, ...], dtype: np.dtype[Any], field: Field | None = None
+    ) -> Array:
         shape = self._leading + row_shape
-        if self._given is None or (path == ("ids",) and path not in self._given):
+        if dtype.hasobject:
+            self._varied[path] = field
+        if self._given is None or dtype.hasobject or (path == ("ids",) and path not in self._given):
             array = np.empty(shape, dtype)
         else:
             given = self._given.get(path)

@@ -7,7 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label, real_number
+from mmreplay._base.cells import are_cells, finished
 from mmreplay._base.conversion import conform_value
+from mmreplay._base.fields import is_varied
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.plan import Plan, Rows
@@ -78,6 +80,9 @@ class Hindsight(View):
                 )
         if any(steps.fields[path].shape != steps.fields[self._achieved].shape for path in self._desired):
             raise ArgumentError(f"the achieved and desired goals of task {steps.name!r} differ in shape")
+        goals = [steps.fields[path] for path in (self._achieved, *self._desired)]
+        if any(map(is_varied, goals)) and len({goal.dtype for goal in goals}) > 1:
+            raise ArgumentError(f"the text or ragged goals of task {steps.name!r} differ in dtype")
         super().check(steps, choice)
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
@@ -85,12 +90,19 @@ class Hindsight(View):
         goals = steps.take(self._achieved, self._goal_steps(steps, slots[chosen], random))
         replaced = dict.fromkeys(self._desired, goals)
         if _REWARDS in choice.paths and len(chosen):
-            replaced[_REWARDS] = self.reward_fn(steps.take(self._achieved, slots[chosen]), goals.copy())
+            given = steps.take(self._achieved, slots[chosen]), goals.copy()
+            replaced[_REWARDS] = self.reward_fn(
+                *(finished(self._achieved, g) if are_cells(g) else g for g in given)
+            )
         plan: Plan = []
         for path in (*self._desired, _REWARDS):
-            if path in choice.paths:
+            if path in choice.paths and not len(slots):
+                plan.append((Rows(steps, (path,)), slots))
+            elif path in choice.paths:
                 values = steps.take(path, slots)
-                if path in replaced:
+                if are_cells(values):
+                    values[chosen] = goals
+                elif path in replaced:
                     stored = steps.fields[path]
                     new = conform_value(path, replaced[path], chosen.shape, stored, steps.notices)
                     values[chosen] = new.reshape(len(chosen), *stored.shape)

@@ -1,7 +1,8 @@
 """All that picks, views and the executor know of a task. The engine's `Log` provides it; so could a list.
 
 Any call may raise `Moved` if another process has evicted the steps or changed the fields meanwhile. Whoever
-began the batch then begins it anew. An id of -1 is padding.
+began the batch then begins it anew. An id of -1 is padding. Text and ragged values are cells, but in
+a batch that `Gatherer.fill` has filled.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, label
+from mmreplay._base.cells import empty_values
 from mmreplay._base.fields import Field
 from mmreplay._base.flags import terminated
 from mmreplay._base.notices import Notices
@@ -221,8 +223,7 @@ class Steps(Protocol):
 
     def take(self, path: Path, ids: Ids) -> Array:
         """One field's values."""
-        field = self.fields[path]
-        self.gatherer((path,)).gather(ids, [values := np.empty(ids.shape + field.shape, field.dtype)])
+        self.gatherer((path,)).gather(ids, [values := empty_values(self.fields[path], ids.shape)])
         return values
 
     def terminated(self, ids: Ids) -> Mask:

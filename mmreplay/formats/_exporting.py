@@ -22,7 +22,7 @@ from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
 from mmreplay.formats._conversion.writing import Export
-from mmreplay.formats._datasets import dense_zarr, diffusion_policy, flat, minari
+from mmreplay.formats._datasets import dense_zarr, diffusion_policy, flat, lerobot_writing, minari
 from mmreplay.formats._opening import opened
 
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
@@ -31,9 +31,10 @@ WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "minari": minari.write,
     "diffusion-policy": diffusion_policy.write,
     "zarr": dense_zarr.write,
+    "lerobot": lerobot_writing.write,
 }
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr"}
-_FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json")
+_FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json", "meta/info.json")
 
 
 @dataclass(frozen=True)

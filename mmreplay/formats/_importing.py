@@ -15,12 +15,13 @@ from mmreplay._base.arguments import (
     flag,
     whole_number,
 )
-from mmreplay._base.fields import Field
+from mmreplay._base.codecs.table import plainly
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import open
 from mmreplay._format.names import escape
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats._containers.files import Location, decoding
+from mmreplay.formats._containers.images import KEEP
 from mmreplay.formats._containers.source import Source
 from mmreplay.formats._conversion import storing
 from mmreplay.formats._conversion.normalise import TERMINALS, normalised
@@ -112,7 +113,8 @@ def import_data(
         key: The group inside the source that holds the data.
         rows: How many rows are filled, in a source that was allocated whole.
         second_axis: "envs" or "steps", for arrays with two leading axes.
-        codec: Compresses the images.
+        codec: For the images, as in `Field`. Those that are files of that codec are stored as they are, and
+            with "keep" all that are files.
         storage_options: For fsspec, such as credentials.
         progress: A function that is called with the work done so far and its total.
 
@@ -137,10 +139,10 @@ def import_data(
         raise ArgumentError(f'second_axis must be "envs" or "steps", not {second_axis!r}')
     rows = None if rows is None else whole_number("rows", rows, 1)
     derive = flag("derive_next_obs", derive_next_obs)
-    Field((), "uint8", codec=codec)
+    codec = codec if codec is None or codec == KEEP else plainly(codec)
     with Source(checked_url("source", source), storage_options) as opened:
         escape(name := _default_name(opened) if task is None else task)
-        reading = Reading(opened, dict(map or {}), key, rows, second_axis)
+        reading = Reading(opened, dict(map or {}), key, rows, second_axis, codec)
         reading.loses_rows = derive
         with decoding(opened.name, "a data set"):
             format = format or _recognised(reading)
@@ -164,7 +166,7 @@ def import_data(
                     if (part := normalised(reading, part, derive)).columns[TERMINALS].shape[0]:
                         yield part
 
-        fields, total = storing.survey(reading, parts(), codec)
+        fields, total = storing.survey(reading, parts())
         attrs = {**reading.attrs, "imported": origin}
         counts = storing.build(
             path, name, fields, attrs, lambda new: storing.copy(reading, parts(), new, total, show)

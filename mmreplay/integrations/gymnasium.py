@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
+from mmreplay._base.cells import as_cells
 from mmreplay._base.extras import needing
-from mmreplay._base.fields import MAX_STACK, Field, checked_fields, is_image
+from mmreplay._base.fields import MAX_STACK, Field, checked_fields, is_image, is_varied
+from mmreplay._base.jumps import differing_rows
 from mmreplay._sources.inside import checked, declare
 from mmreplay._sources.sink import Sink
 from mmreplay._task import Task
@@ -33,13 +35,14 @@ def space_fields(
     """Return the `Field` for a space, or nested ones. A Tuple's parts are named "0", "1" and so on.
 
     Args:
-        space: A Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them.
+        space: A Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of them. A
+            Sequence of numbers gives ragged fields.
         stack, stack_axis: Images (uint8 boxes with several axes) are deduplicated, as that many frames along
             that axis.
         codec: Compresses the images.
 
     Raises:
-        ArgumentError: The space has no fixed shape.
+        ArgumentError: The space is of another kind.
     """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         return {
@@ -51,9 +54,18 @@ def space_fields(
         if isinstance(space, spaces.Box) and is_image(field):
             return replace(field, dedupe=True, stack=stack, stack_axis=stack_axis, codec=codec)
         return field
+    if isinstance(space, spaces.Text):
+        return Field((), str)
+    if isinstance(space, spaces.Sequence):
+        items = flatten({"": space_fields(space.feature_space)})
+        if not any(map(is_varied, items.values())):
+            ragged: Field | dict[str, Any] = nest(
+                (p, Field((None, *f.shape), f.dtype)) for p, f in items.items()
+            )[""]
+            return ragged
     raise ArgumentError(
-        f"{space} has no fixed shape; use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple, "
-        "through a wrapper if need be"
+        f"{space} cannot be stored; use Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict, Tuple, or a "
+        "Sequence of numbers, through a wrapper if need be"
     )
 
 
@@ -72,7 +84,7 @@ def env_fields(
             `FrameStackObservation`.
 
     Raises:
-        ArgumentError: A space has no fixed shape.
+        ArgumentError: A space is of no such kind.
     """
     observation_space, action_space = _single_spaces(env)
     stack = _stack_size(env, observation_space) if stack is None else stack
@@ -181,7 +193,7 @@ class VectorRecord(VectorWrapper):
         mask = (options or {}).get("reset_mask")
         last, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
-        current = _copied(self.env.single_observation_space, obs, ("obs",))
+        current = _copied(self.env.single_observation_space, obs, ("obs",), True)
         # One that knows no masks, such as CartPole's own, leaves the key, and resets all.
         if mask is not None and "reset_mask" in (options or {}) and _changed_outside(mask, last, current):
             mask = None
@@ -195,10 +207,10 @@ class VectorRecord(VectorWrapper):
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
         space = self.env.single_observation_space
-        taken = _copied(self.env.single_action_space, actions, ("actions",))
+        taken = _copied(self.env.single_action_space, actions, ("actions",), True)
         last, self._obs = self._obs, None
         obs, rewards, terminated, truncated, info = self.env.step(actions)
-        current = next_obs = _copied(space, obs, ("next_obs",))
+        current = next_obs = _copied(space, obs, ("next_obs",), True)
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             next_obs = _with_final_observations(space, current, ended, info)
@@ -228,7 +240,12 @@ def _changed_outside(mask: Any, before: Any, after: Any) -> bool:
         return True
     others = ~np.asarray(mask, bool)
     pairs = zip(flatten({"obs": before}).values(), flatten({"obs": after}).values(), strict=True)
-    return not all(np.array_equal(old[others], new[others], equal_nan=True) for old, new in pairs)
+    return any(
+        differing_rows(old[others], new[others]).any()
+        if old.dtype.hasobject
+        else not np.array_equal(old[others], new[others], equal_nan=True)
+        for old, new in pairs
+    )
 
 
 def _declare(task: Sink, env: Any) -> None:
@@ -267,11 +284,26 @@ def _parts(space: Any) -> list[tuple[str, Any, gymnasium.Space[Any]]]:
     return [(str(key), key, part) for key, part in keyed]
 
 
-def _copied(space: gymnasium.Space[Any], value: Any, path: Path) -> Any:
+def _copied(space: gymnasium.Space[Any], value: Any, path: Path, is_batch: bool = False) -> Any:
     """A value, or a batch of them, in the space's dtypes. Environments and agents reuse their arrays."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {name: _copied(part, value[key], (*path, name)) for name, key, part in _parts(space)}
+        return {name: _copied(part, value[key], (*path, name), is_batch) for name, key, part in _parts(space)}
+    if isinstance(space, (spaces.Text, spaces.Sequence)) and is_batch:
+        each = [flatten({"": _copied(space, own, path)}) for own in value]
+        return nest((key, as_cells([own[key] for own in each])) for key in each[0])[""]
+    if isinstance(space, spaces.Text):
+        return value
+    if isinstance(space, spaces.Sequence):
+        items = space.feature_space
+        return _copied(items, value if space.stack else _stacked(items, value), path)
     return cast(label(path), as_array(label(path), value), np.dtype(space.dtype)).copy()
+
+
+def _stacked(space: gymnasium.Space[Any], items: Any) -> Any:
+    """A tuple of values as one batch."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return {key: _stacked(part, [item[key] for item in items]) for _, key, part in _parts(space)}
+    return list(items) or np.empty((0, *(space.shape or ())), space.dtype)
 
 
 def _step(
@@ -312,9 +344,10 @@ def _with_final_observations(
     if isinstance(final, np.ndarray) and final.dtype == object:
         for env in np.flatnonzero(ended):
             for key, value in flatten({path[0]: _copied(space, final[env], path)}).items():
-                result[key][env] = value.reshape(result[key].shape[1:])
+                is_cell = result[key].dtype.hasobject
+                result[key][env] = value if is_cell else value.reshape(result[key].shape[1:])
     else:
         # ALE's vector environment gives a whole batch, valid where an episode ended.
-        for key, values in flatten({path[0]: _copied(space, final, path)}).items():
+        for key, values in flatten({path[0]: _copied(space, final, path, True)}).items():
             result[key][ended] = values[ended]
     return nest(result.items())[path[0]]

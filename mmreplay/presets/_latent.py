@@ -51,12 +51,12 @@ class LatentReplayBuffer(Preset):
     @property
     def obs_dim(self) -> int:
         """The size of an observation."""
-        return self._fields["obs"].shape[0]
+        return int(self._fields["obs"].shape[0])
 
     @property
     def action_dim(self) -> int:
         """The size of an action."""
-        return self._fields["actions"].shape[0]
+        return int(self._fields["actions"].shape[0])
 
     def __len__(self) -> int:
         return len(self._real) + len(self._latent)

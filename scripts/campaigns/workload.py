@@ -2,6 +2,7 @@
 
 import mmap
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,13 @@ KINDS = {
     "compressed": {"codec": "zstd"},
     "deduplicated": {"dedupe": True, "stack": 2},
     "prioritized": {},
+}
+if find_spec("simplejpeg") and find_spec("imagecodecs"):
+    KINDS["robot"] = {"dedupe": True, "stack": 2, "codec": "png"}
+_ROBOT = {
+    "camera": mr.Field((8, 8, 3), "uint8", codec="jpeg"),
+    "instruction": mr.Field((), str),
+    "tokens": mr.Field((None,), "int64"),
 }
 TASK = "steps"
 CAPACITY = 400
@@ -42,13 +50,14 @@ def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = T
         "terminals": mr.Field((), "bool"),
         "truncations": dict.fromkeys("ab", mr.Field((), "bool")),
     }
+    fields |= _ROBOT if kind == "robot" else {}
     task = buffer[name] if name in buffer else buffer.task(name, capacity=capacity, fields=fields)
     if kind == "prioritized":
         task.prioritize(1)
     return task
 
 
-def steps(writers: np.ndarray, counts: np.ndarray) -> dict:
+def steps(writers: np.ndarray, counts: np.ndarray, is_robot: bool = False) -> dict:
     """No value is zero throughout, so a lost page shows."""
     seeds = (writers[:, None] * 7919 + counts[:, None] + np.arange(3))[..., None]
     frames = ((seeds * (np.arange(FRAME_BYTES) // 4 + 1) + seeds // 251) % 251 + 1).astype(np.uint8)
@@ -61,6 +70,19 @@ def steps(writers: np.ndarray, counts: np.ndarray) -> dict:
         "count": counts,
         "terminals": ends & ~by_agents,
         "truncations": {"a": by_agents & (counts % EPISODE_STEPS > 5), "b": by_agents & ends},
+    } | (_robot_steps(writers, counts) if is_robot else {})
+
+
+def _robot_steps(writers: np.ndarray, counts: np.ndarray) -> dict:
+    """JPEG keeps a flat grey exactly."""
+    lengths, places = counts % 9, np.arange(8)
+    texts = [
+        f"{writer} tâche {count // EPISODE_STEPS}" for writer, count in zip(writers, counts, strict=True)
+    ]
+    return {
+        "camera": np.ones((8, 8, 3), np.uint8) * (counts % 250 + 1).astype(np.uint8)[:, None, None, None],
+        "instruction": np.array(texts, object),
+        "tokens": {"values": (counts[:, None] + places) * (places < lengths[:, None]), "lengths": lengths},
     }
 
 
@@ -109,7 +131,7 @@ class Stream:
 
     def write(self, count: int) -> None:
         counts = np.arange(self.count, self.count + count)
-        rows = steps(np.full(count, self.number), counts)
+        rows = steps(np.full(count, self.number), counts, "camera" in self.task.fields)
         if count == 1:
             ids = np.array([self.task.add(nest((path, array[0]) for path, array in flatten(rows).items()))])
         else:
@@ -164,7 +186,8 @@ def check_batch(batch: dict[str, np.ndarray]) -> None:
     writers, counts = batch["writer"].ravel(), batch["count"].ravel()
     require((writers > 0).all() and (counts > 0).all(), "no unwritten row is returned")
     found = flatten(batch)
-    for path, wanted in flatten(steps(writers, counts)).items():
+    for path, wanted in flatten(steps(writers, counts, "camera" in batch)).items():
+        wanted = wanted[:, : (counts % 9).max(initial=0)] if path[-1] == "values" else wanted
         require(
             (found[path].reshape(wanted.shape) == wanted).all(), f"a step's {path[0]} is as it was written"
         )

@@ -4,22 +4,37 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
+from mmreplay._base.arguments import flatten, nest
+from mmreplay._base.cells import as_cells, empty_values, finished
+from mmreplay._base.fields import is_varied
 from mmreplay._fields.kinds import KINDS
-from tests.helpers import assert_same, flip, run_and_die
+from tests.helpers import assert_same, extra, flip, run_and_die
 
 FIELDS = [
     mr.Field((2, 40), "bool"),
     mr.Field((2, 3), "int16", codec="zstd"),
     mr.Field((2, 3), "float32", dedupe=True, stack=3, stack_axis=1),
+    mr.Field((), str),
+    mr.Field((None, 2), "int16"),
+    mr.Field((3, 5, 6), "uint16", codec="png"),
+    mr.Field((5, 6, 2), "uint8", codec="png", dedupe=True, stack=2, stack_axis=-1),
 ]
 
 
 @pytest.fixture(params=KINDS, ids=lambda kind: kind.__name__)
 def field(request):
-    return next(f for f in FIELDS if next(kind for kind in KINDS if kind.accepts(f)) is request.param)
+    field = next(f for f in FIELDS if next(kind for kind in KINDS if kind.accepts(f)) is request.param)
+    if field.codec == "png":
+        extra("imagecodecs")
+    return field
 
 
 def values(field, first, last):
+    """As a batch has them."""
+    if is_varied(field):
+        text = field.dtype.kind == "U"
+        cells = [f"né {id // 3}" if text else np.full((id % 4, 2), id, "int16") for id in range(first, last)]
+        return finished(("x",), as_cells(cells))
     rows = [np.random.default_rng(id).integers(0, 3, field.shape) for id in range(first, last)]
     return np.array(rows).astype(field.dtype)
 
@@ -29,7 +44,9 @@ def test_it_is_kept_through_evictions_a_kill_and_copies(path, tmp_path, tiny_chu
         task = buffer.task("a", capacity=50, fields={"x": field})
         task.extend(x=values(field, 0, 100))
         task.add_field("late", field, values(field, 50, 100))
-        for value in values(field, 100, 110):
+        for id in range(100, 110):
+            value = flatten({"": values(field, id, id + 1)})
+            value = nest((path, array[0]) for path, array in value.items())[""]
             task.add(x=value, late=value)
 
     run_and_die(path, write)
@@ -50,12 +67,15 @@ def test_it_is_kept_through_evictions_a_kill_and_copies(path, tmp_path, tiny_chu
 def test_it_is_gathered_with_padding(buffer, field):
     task = buffer.task("a", fields={"x": field})
     task.extend(x=(stored := values(field, 0, 9)))
-    log, ids = task._handle.log(), np.array([8, -1, 0, 0])
-    wanted = np.concatenate([stored, np.zeros_like(stored[:1])])[ids]
-    kind = log.values.kinds["x",]
-    kind.gather([kind], log.columns, ids, [out := np.ones_like(wanted)])
-    assert_same(out, wanted)
-    assert_same(log.take(("x",), ids), wanted)
+    log, ids = task._handle.log(), np.array([7, -1, 0, 0])
+    (kind := log.values.kinds["x",]).gather([kind], log.columns, ids, [out := empty_values(field, (4,))])
+    log.gatherer((("x",),)).fill(batch := {}, ids)
+    wanted = {p: np.concatenate([a, np.zeros_like(a[:1])])[ids] for p, a in flatten({"x": stored}).items()}
+    if field.shape[:1] == (None,):
+        wanted["x", "values"] = wanted["x", "values"][:, : wanted["x", "lengths"].max()]
+    for found in (out, log.take(("x",), ids)):
+        assert_same({"x": finished(("x",), found) if is_varied(field) else found}, nest(wanted.items()))
+    assert_same(batch, nest(wanted.items()))
 
 
 def test_an_altered_value_is_found(buffer, path, field):

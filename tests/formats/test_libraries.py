@@ -337,4 +337,4 @@ def test_lerobot(tmp_path, files):
     done, _ = imported(
         tmp_path / "robot", "lerobot", expected | {"truncations": np.isin(np.arange(9), [2, 6, 8])}
     )
-    assert done.skipped == {"wrist": "video is not imported"}
+    assert done.skipped == {"wrist": "its video is missing"}

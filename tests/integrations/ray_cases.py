@@ -10,7 +10,9 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base.codecs.table import codec_of
 from scripts.campaigns import ray_cluster
+from tests.fields import robot
 from tests.helpers import ROOT, assert_frequencies, assert_same, eventually
 from tests.sources.conformance import Sinks, Sources, steps
 from tests.sources.test_local import is_small
@@ -68,7 +70,8 @@ def spread(task, *edges):
 
 class TestTask(Sources):
     @pytest.fixture(scope="class")
-    def filled_once(self, own_buffer):
+    @classmethod
+    def filled_once(cls, own_buffer):
         return spread(own_buffer.task("a"), 0, 14, 42)
 
     @pytest.fixture
@@ -89,7 +92,8 @@ class TestBuffer(Sources):
 
 class TestSelection(Sources):
     @pytest.fixture(scope="class")
-    def selected_once(self, own_buffer):
+    @classmethod
+    def selected_once(cls, own_buffer):
         task = spread(own_buffer.task("a"), 0, 14, 42)
         for shard in range(2):
             with task.writer(shard=shard) as writer:
@@ -106,6 +110,30 @@ class TestSelection(Sources):
         import cloudpickle
 
         assert sorted(pickle.loads(cloudpickle.dumps(source)).read()["obs"]["x"]) == list(range(42))
+
+
+def test_images_text_and_ragged_values(buffer):
+    task = buffer.task("robot", fields=robot.fields())
+    for shard, count in enumerate((7, 0, 24)):
+        with task.writer(shard=shard, cut_on_jump=True) as writer:
+            for x in range(70 * shard, 70 * shard + count):
+                step = robot.step(x)
+                if x % 2:  # One write has both pixels and files.
+                    step["depth"] = codec_of("png").encode(step["depth"])
+                writer.add(step)
+            writer.end_episode()
+    for view in robot.VIEWS:
+        robot.assert_view_is_right(task.sample(9, view=view), view)
+        robot.assert_view_is_right(task.read(view=view), view)
+        with task.batches(2, view=view, prefetch=8) as batches:
+            for _ in range(8):
+                robot.assert_view_is_right(next(batches), view)
+    robot.assert_right(task.read([]))
+    robot.assert_right(task.sample(9, out=task.sample(9)))
+    assert set(task.select({"instruction": robot.step(140)["instruction"]}).read()["x"]) == {
+        *range(140, 147),
+        *range(161, 164),
+    }
 
 
 def test_labels_discards_selections_and_splits(buffer):
@@ -128,9 +156,9 @@ def test_labels_discards_selections_and_splits(buffer):
     assert sorted(task.sample(56, pick=mr.Shuffled())["x"]) == [*range(14), *range(200, 242)]
     assert set(task.select(lambda s: s["x"] % 7 == 0).sample(300, pick=mr.Recent(4))["x"]) == {
         7,
-        221,
-        228,
-        235,
+        224,
+        231,
+        238,
     }
     assert task.select(episodes={"operator": "right"}).read()["x"].tolist() == list(range(207, 214))
     assert task.select([ids[5], ids[230]], episodes=[ids[229]]).read()["x"].tolist() == [230]

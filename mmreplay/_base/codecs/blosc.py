@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, whole_number
-from mmreplay._base.codecs.codec import Codec
+from mmreplay._base.codecs.codec import Compressor
 from mmreplay._base.imports import importing
 from mmreplay.errors import ArgumentError
 
@@ -18,7 +18,7 @@ _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _LARGEST_BLOCK_BYTES = 715_827_542
 
 
-class Blosc(Codec):
+class Blosc(Compressor):
     id = "blosc"
 
     @staticmethod

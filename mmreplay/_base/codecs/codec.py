@@ -12,6 +12,8 @@ from mmreplay._base.arguments import Array, Ids
 
 Bytes = NDArray[np.uint8]
 
+RAW = {"name": "bytes", "configuration": {"endian": "little"}}
+
 
 class Undecodable(Exception):
     """The entry at `index` is damaged, or holds a value of another size."""
@@ -37,13 +39,23 @@ class Codec(ABC):
     def config(self) -> dict[str, Any]:
         return {"id": self.id, **self.settings}
 
-    def document(self, dtype: np.dtype[Any]) -> dict[str, Any]:
-        """As Zarr v3 writes it."""
-        return {"name": self.id, "configuration": self.settings}
+    @abstractmethod
+    def documents(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, Any]]:
+        """The codecs of a Zarr v3 chunk that holds one value."""
 
     @abstractmethod
     def encode(self, value: Array) -> bytes:
         """Of a contiguous array."""
+
+
+class Compressor(Codec):
+    """One that sees a value as bytes, and gives the same bytes back."""
+
+    def document(self, dtype: np.dtype[Any]) -> dict[str, Any]:
+        return {"name": self.id, "configuration": self.settings}
+
+    def documents(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, Any]]:
+        return [RAW, self.document(dtype)]
 
     @abstractmethod
     def decode_one(self, entry: memoryview, size_bytes: int) -> bytes | None:

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from mmreplay._base.arguments import Array, whole_number
-from mmreplay._base.codecs.codec import Codec
+from mmreplay._base.codecs.codec import Compressor
 
 _FRAMING = 31  # To zlib: the largest window, with gzip's header.
 
 
-class Gzip(Codec):
+class Gzip(Compressor):
     id = "gzip"
 
     @staticmethod

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, flag, whole_number
-from mmreplay._base.codecs.codec import Bytes, Codec
+from mmreplay._base.codecs.codec import Bytes, Compressor
 from mmreplay._base.imports import importing
 
 _thread = threading.local()  # A context serves one thread at a time.
 
 
-class Zstd(Codec):
+class Zstd(Compressor):
     id = "zstd"
 
     @staticmethod

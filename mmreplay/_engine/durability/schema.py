@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, nest
-from mmreplay._base.blocks import blocks
+from mmreplay._base.entries import defaults
 from mmreplay._base.fields import Field, checked_fields
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.live import chunks, nodes
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
-from mmreplay._fields.kind import NewSteps
+from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
@@ -151,20 +151,21 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
     memory: dict[str, Any] = {}
     for array in arrays:
         chunks.create_behind(root.directory, new, array)
-    for first, last in blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
+    for first, last in old.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
         values = {
             path: given[path][first - start : last - start]
             if path in given
-            else np.full((last - first, *field.shape), field.default, field.dtype)
+            else defaults(field, last - first)
             for path, field in added.items()
         }
-        digests = old.amends(first, last)
-        old.values.add_digests(digests, {path: old.read(path, first, last) for path in dropped}, dropped)
-        new.values.add_digests(digests, values, added, -1)
-        rows: dict[ArraySpec, Array] = {}
-        for name, encoded in new.values.encode(
+        encodings = new.values.encode(
             added, NewSteps(values, np.zeros(last - first, np.int64), first), memory
-        ).items():
+        )
+        digests = old.amends(first, last)
+        old.values.add_digests(digests, {p: old.values.as_stored(p, first, last) for p in dropped}, dropped)
+        new.values.add_digests(digests, covered(values, encodings.values()), added, -1)
+        rows: dict[ArraySpec, Array] = {}
+        for name, encoded in encodings.items():
             if encoded.pack is not None:
                 encoded.pack.write_at(first, True)
             memory[name] = encoded.remember()

@@ -1,5 +1,6 @@
 """A task's ended episodes, listed from its index and kept current."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +25,8 @@ class Indexed(Steps, Protocol):
 
     @property
     def links(self) -> core.Links: ...
+
+    def blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]: ...
 
     def link_rows(self, start: int, stop: int) -> LinkRows: ...
 

@@ -183,9 +183,19 @@ class Log(Steps):
 
     # The rows as they lie
 
-    def blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The range in pieces whose steps take little memory."""
-        return blocks(start, stop, INDEX_ROW_BYTES + sum(field.row_bytes for field in self.fields.values()))
+    def blocks(self, start: int, stop: int, step_bytes: int | None = None) -> Iterator[tuple[int, int]]:
+        """The range in pieces whose steps take little memory. `step_bytes` leaves out what varies."""
+        if step_bytes is None:
+            step_bytes = INDEX_ROW_BYTES + sum(field.row_bytes for field in self.fields.values())
+        for first, last in blocks(start, stop, step_bytes):
+            yield from blocks(first, last, step_bytes + self.values.widest(self.values.varied, first, last))
+
+    def take_as_stored(self, path: Path, ids: Ids) -> Array:
+        """Like `take`, but with the entries of a field that keeps them."""
+        if not (kind := self.values.kinds[path]).keeps_entries:
+            return self.take(path, ids)
+        self.gatherer(()).gather(ids, [])  # It checks the ids.
+        return kind.entries(self.columns, ids)
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
         return LinkRows(start, self.columns[self.defined.links].read(start, stop))

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 
-import numpy as np
-
 from mmreplay._base import system
 from mmreplay._base.retries import attempts
 from mmreplay._engine.live import ballast, staging, times
@@ -32,7 +30,7 @@ from mmreplay.errors import (
 _HARMLESS = {RUNTIME, "lost+found"}
 _DOCUMENTS_AT_ONCE = 256
 # It is an empty array to Zarr, which does not look at the files beside an array's document.
-RUNTIME_DOCUMENT = array_document(["none"], [0], np.dtype("uint8"), 1)
+RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 
 
 class Root:

@@ -124,8 +124,7 @@ class Selected:
         self._stop, self._judged, self.state, self.is_midway = stop, (ended, labels), state, False
 
     def _judge_steps(self, log: Indexed, passed: core.IdSet, start: int, stop: int) -> None:
-        row_bytes = 64 + sum(field.row_bytes for field in log.fields.values())
-        for first, last in blocks(max(self._judged_stop, start), stop, row_bytes):
+        for first, last in log.blocks(max(self._judged_stop, start), stop):
             columns, first_ids = (
                 StepColumns(log, first, last, self._id_offset),
                 log.link_rows(first, last).first_ids,

@@ -1,12 +1,14 @@
 """Statistics of a field over the whole stored range, in bounded memory."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, nest
 from mmreplay._base.blocks import blocks
+from mmreplay._base.fields import is_text, is_varied
 from mmreplay._base.retries import Moved
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import member_blocks
@@ -29,7 +31,11 @@ def field_statistics(
     if members is not None and not members.count(start, stop):
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
     found = {}
-    for path in log.paths_under(prefix):
+    paths = log.paths_under(prefix)
+    for path in [path for path in paths if not is_text(log.fields[path])] or paths:
+        if is_text(field := log.fields[path]) or (quantiles is not None and is_varied(field)):
+            lack = "text, and has no statistics" if is_text(field) else "ragged, and has no quantiles"
+            raise ArgumentError(f"{label(path)} is {lack}")
         found[path] = _of_column(log, members, path, *log.stored_bounds())
         if quantiles is not None:
             found[path] |= _quantiles(log, members, path, quantiles)
@@ -59,17 +65,25 @@ def _quantiles(log: Log, members: Members | None, path: Path, quantiles: Array) 
     }
 
 
+def _blocks(log: Log, members: Members | None, path: Path, start: int, stop: int) -> Iterator[Array]:
+    """Of the values; of a ragged field, of their items."""
+    field = log.fields[path]
+    for first, last, mask in member_blocks(members, start, stop, field.row_bytes * 8 // field.dtype.itemsize):
+        for a, b in log.blocks(first, last, 1) if is_varied(field) else [(first, last)]:
+            rows = log.read(path, a, b)[slice(None) if mask is None else mask[a - first : b - first]]
+            if len(rows := np.concatenate(rows.tolist()) if is_varied(field) and len(rows) else rows):
+                yield rows
+
+
 def _of_column(log: Log, members: Members | None, path: Path, start: int, stop: int) -> dict[str, Any]:
     field = log.fields[path]
     if field.dtype.kind == "c":
         raise ArgumentError(f"{label(path)} is complex, and has no minimum or maximum")
-    count, mean, squares = 0, np.zeros(field.shape), np.zeros(field.shape)
+    shape = field.shape[is_varied(field) :]
+    count, mean, squares = 0, np.zeros(shape), np.zeros(shape)
     extremes: list[Array] = []
     with np.errstate(invalid="ignore", over="ignore"):
-        for first, last, mask in member_blocks(
-            members, start, stop, field.row_bytes * 8 // field.dtype.itemsize
-        ):
-            rows = log.read(path, first, last)[slice(None) if mask is None else mask]
+        for rows in _blocks(log, members, path, start, stop):
             extremes += [rows.min(axis=0), rows.max(axis=0)]
             extremes = [np.min(extremes, axis=0), np.max(extremes, axis=0)]
             # Chan's merge of centred sums: a plain sum of squares loses all its digits under a large mean.
@@ -80,6 +94,8 @@ def _of_column(log: Log, members: Members | None, path: Path, start: int, stop: 
             squares += np.einsum("i...,i...->...", centred, centred) + shift**2 * (count * len(rows) / total)
             mean += shift * (len(rows) / total)
             count = total
+    if not count and is_varied(field) and log.bounds()[0] == start:
+        raise EmptyError(f"every value of {label(path)} is empty", log.name)
     if not count:
         raise Moved  # The selected steps have been evicted meanwhile.
     figures = {"mean": mean, "std": np.sqrt(squares / count), "min": extremes[0], "max": extremes[1]}

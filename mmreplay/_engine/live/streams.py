@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mmreplay._base import system
 from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._engine.live.log import Log
-from mmreplay._fields.kind import NewSteps
+from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._kernel import core
 
 
@@ -36,7 +36,9 @@ class Streams:
             return log.appender.append(self.tails, nest(values.items()), count, envs, jumps)
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
         encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
-        log.values.add_digests(digests := np.zeros(count, np.uint32), values, paths)
+        log.values.add_digests(
+            digests := np.zeros(count, np.uint32), covered(values, encoded.values()), paths
+        )
         rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
         for each in encoded.values():
             rows |= each.rows

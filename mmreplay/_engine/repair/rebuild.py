@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids, Progress
-from mmreplay._base.blocks import blocks
 from mmreplay._base.labels import NO_IDS, moved_labels
 from mmreplay._base.retries import attempts
 from mmreplay._engine.copies.snapshot import require_apart
@@ -82,7 +81,7 @@ def _create(store: Store, record: Record) -> Log:
 def _blocks(log: Log, intact: _Mask) -> Iterator[tuple[int, int, _Mask, Ids]]:
     """(first, last, which rows are intact, each one's intact predecessor in its stream or -1)."""
     start, stop = log.bounds()
-    for first, last in blocks(start, stop, max(log.defined.row_bytes, _LEAST_ROW_BYTES)):
+    for first, last in log.blocks(start, stop, max(log.defined.row_bytes, _LEAST_ROW_BYTES)):
         kept = intact[first - start : last - start]
         # Run by run, since what lies between may not be readable.
         for run in (
@@ -112,7 +111,7 @@ def _copy(old: Log, intact: _Mask, new: Log, advance: Callable[[int], None]) -> 
         for id, predecessor in enumerate(before.tolist(), first):
             stream_of[id] = stream_of[predecessor] if predecessor >= 0 else free.pop()
         envs = np.array([stream_of[id] for id in range(first, last)])
-        rows = {path: old.read(path, first, last) for path in old.fields}
+        rows = {path: old.values.as_stored(path, first, last) for path in old.fields}
         # The new task's reach may be shorter than a frame's distance, and then a second try succeeds.
         for _ in attempts():
             if streams.append(new, rows, last - first, envs, begins_episode.view(np.uint8)) >= 0:

@@ -14,7 +14,7 @@ import numpy as np
 from mmreplay._base.arguments import Array, Batch, Ids, Mask
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.criteria import Criterion
-from mmreplay._sampling.executor import execute, seeded
+from mmreplay._sampling.executor import UNFINISHED, seeded
 from mmreplay._sampling.picks import Prioritized, Proposer, ZeroPriorities, by_priority
 from mmreplay._sampling.slots import Drawn, Slots, is_thinned
 from mmreplay._sampling.steps import Members, Random, Rule, Steps
@@ -136,4 +136,4 @@ def _propose(
 
 
 def _build(steps: Steps, members: Members | None, request: Request, slots: Ids) -> Batch:
-    return execute(request.plan(steps, request.choice(steps), slots))
+    return UNFINISHED.execute(request.plan(steps, request.choice(steps), slots))

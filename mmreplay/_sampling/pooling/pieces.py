@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest
+from mmreplay._base.cells import are_cells, finished_batch, padded_cells
 from mmreplay._sampling.batches import Request, against_its_group
 from mmreplay._sampling.executor import assemble
 from mmreplay._sampling.mixing import places_of
@@ -69,11 +70,11 @@ def draw_batches(
         parts += [([request.weights(own, axes)], number * len(own)) for number, own in each_batch]
     if batches == 1 or request.leading is not None:
         return [assemble(parts, leading if request.leading is None else request.leading, request.out)]
-    arrays = flatten(assemble(parts, (batches, *leading)))
+    arrays = flatten(assemble(parts, (batches, *leading), finish=False))
     found = [{path: array[number] for path, array in arrays.items()} for number in range(batches)]
     if _is_ragged(request.view):
         found = [_fitted(each, int(each[_LENGTHS].max())) for each in found]
-    return [nest(each.items()) for each in found]
+    return [finished_batch(nest(each.items())) for each in found]
 
 
 def _masses(group: Group) -> Array:
@@ -93,7 +94,9 @@ def _is_ragged(view: View) -> bool:
 def _fitted(episodes: dict[Path, Array], length: int) -> dict[Path, Array]:
     fitted = dict(episodes)
     for path, array in episodes.items():
-        if path != _LENGTHS and array.shape[1] != length:
+        if are_cells(array):
+            fitted[path] = padded_cells(array, length)
+        elif path != _LENGTHS and array.shape[1] != length:
             fitted[path] = np.full((len(array), length, *array.shape[2:]), -(path == IDS), array.dtype)
             fitted[path][:, : array.shape[1]] = array[:, :length]
     return fitted

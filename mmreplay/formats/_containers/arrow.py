@@ -9,7 +9,8 @@ import numpy as np
 
 from mmreplay._base.arguments import Array
 from mmreplay._base.extras import needing
-from mmreplay.formats._containers.columns import Lazy, Unreadable
+from mmreplay._base.fields import Field
+from mmreplay.formats._containers.columns import Lazy, Unreadable, dtype_for
 
 with needing("pyarrow", "Parquet or Arrow"):
     import pyarrow as pa
@@ -53,6 +54,13 @@ def _node(field: Any, count: int, read: Callable[[int, int], Any]) -> Any:
         }
     if pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
         return Lazy((count,), np.dtype(object), lambda a, b: read(a, b).to_numpy(zero_copy_only=False))
+    if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
+        text = Lazy(
+            (count,),
+            dtype_for(Field((), str)),
+            lambda a, b: read(a, b).fill_null("").to_numpy(zero_copy_only=False),
+        )
+        return Unreadable("not numbers", text)
     try:
         first = _array(read(0, 1))
     except (ValueError, TypeError):

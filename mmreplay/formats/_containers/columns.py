@@ -8,6 +8,8 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from mmreplay._base.arguments import MAX_DEPTH, Array, Ids, Path
+from mmreplay._base.cells import as_cells
+from mmreplay._base.fields import Field
 
 BLOCK_BYTES = 8 << 20
 _ABSENT = {"TimeLimit.truncated": False}  # Gym wrote it only at the time limit.
@@ -44,10 +46,46 @@ class Unreadable:
     """Stands in a tree for what cannot be a column."""
 
     reason: str
+    text: "Column | None" = None  # If it is text, which only some formats take.
 
 
 def is_numeric(value: Any) -> bool:
     return bool(getattr(value, "shape", None)) and value.dtype.kind in "biufc"
+
+
+def dtype_for(field: Field) -> np.dtype[Any]:
+    """Of a column with an object a row: text, a ragged value or an image file. It names their field."""
+    return np.dtype(object, metadata={"field": field})
+
+
+def field_of(column: Any) -> Field | None:
+    return (getattr(getattr(column, "dtype", None), "metadata", None) or {}).get("field")
+
+
+def as_text(column: Any) -> Column | None:
+    """None unless it is one."""
+    if len(getattr(column, "shape", ())) != 1:
+        return None
+    if hasattr(column, "asstr") and (column.dtype.metadata or {}).get("vlen") in (str, bytes):  # HDF5's.
+        strings = column.asstr()
+    elif column.dtype.kind in "UT" or field_of(column) == Field((), str):
+        strings = column
+    else:
+        return None
+    return Lazy(column.shape, dtype_for(Field((), str)), lambda a, b: np.asarray(strings[a:b]).astype(object))
+
+
+def as_ragged(values: Column, lengths: Column) -> Column:
+    """From all rows' items end to end, and how many each row has."""
+    edges = np.concatenate([[0], np.cumsum(lengths[:])])
+    if edges.dtype.kind != "i" or (np.diff(edges) < 0).any() or edges[-1] != values.shape[0]:
+        raise ValueError("the lengths of a ragged array do not add up to its values")
+
+    def read(start: int, stop: int) -> Array:
+        items = np.asarray(values[int(edges[start]) : int(edges[stop])])
+        return as_cells(np.split(items, edges[start + 1 : stop] - edges[start]))
+
+    return Lazy((len(edges) - 1,), dtype_for(Field((None, *values.shape[1:]), values.dtype)), read)
 
 
 def row_bytes(column: Column) -> int:

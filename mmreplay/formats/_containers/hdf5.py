@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import IO, Any
 
+import numpy as np
+
 from mmreplay._base.arguments import Array
 from mmreplay._base.extras import needing
 from mmreplay.formats._containers.columns import Unreadable
@@ -45,6 +47,10 @@ def open_tree(file: str | IO[bytes], closing: ExitStack) -> Group:
 
 def create(path: str) -> Any:
     return h5py.File(path, "w")
+
+
+def create_array(group: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return group.create_dataset(name, shape, h5py.string_dtype() if dtype.kind == "U" else dtype)
 
 
 def load(location: Location, names: Iterable[str]) -> dict[str, Array]:

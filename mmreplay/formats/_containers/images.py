@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array
+from mmreplay._base.cells import as_cells
 from mmreplay._base.extras import needing
+from mmreplay._base.fields import Field
 from mmreplay._base.imports import importing
-from mmreplay.formats._containers.columns import Column, Lazy
+from mmreplay.formats._containers.columns import Column, Lazy, dtype_for
+
+KEEP = "keep"
 
 
 def is_encoded(column: Any) -> bool:
@@ -20,6 +24,20 @@ def is_encoded(column: Any) -> bool:
     first = column[:1][0]
     head = bytes(first[:10]) if isinstance(first, bytes) or getattr(first, "dtype", None) == np.uint8 else b""
     return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
+
+
+def as_field(column: Column, codec: Any) -> Column:
+    """The files as they are, if they are in that codec or it is "keep"; else their pixels."""
+    pixels, own = decoded(column), "png" if bytes(column[:1][0][:1]) == b"\x89" else "jpeg"
+    if codec != KEEP and not str(codec).startswith(own):
+        return pixels
+    field = Field(pixels.shape[1:], pixels.dtype, codec=own if codec == KEEP else codec)
+
+    def read(start: int, stop: int) -> Array:
+        # No such file ends in a zero, and rows may be padded with those.
+        return as_cells([bytes(row).rstrip(b"\0") for row in column[start:stop]])
+
+    return Lazy(column.shape[:1], dtype_for(field), read)
 
 
 def decoded(column: Column) -> Column:

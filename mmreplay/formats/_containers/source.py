@@ -160,6 +160,10 @@ class Source(Closing):
     def size(self, file: str) -> int:
         return int(self._infos[file]["size"])
 
+    def json_lines(self, file: str) -> list[Any]:
+        with decoding(self.shown(file), "JSON Lines"):
+            return [json.loads(line) for line in self._place.read(file).splitlines() if line.strip()]
+
     def json(self, file: str) -> Any:
         """None if there is no such file."""
         with decoding(self.shown(file), "JSON"):

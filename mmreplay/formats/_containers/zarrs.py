@@ -13,7 +13,7 @@ from mmreplay._base.arguments import nest
 from mmreplay._base.extras import needing
 from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Unreadable
+from mmreplay.formats._containers.columns import Unreadable, as_text
 
 _CODECS = {
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "crc32c", "crc32", "adler32", "fletcher32"),
@@ -78,9 +78,12 @@ def _owner(name: str, documents: dict[str, Any]) -> str:
 
 def _open_array(store: Any, path: str, meta: dict[str, Any]) -> Any:
     dtype = meta.get("dtype", meta.get("data_type"))
+    codecs = {name.removeprefix("numcodecs.") for name in _codec_names(meta)}
+    if dtype in ("string", "|O") and codecs - _CODECS == {"vlen-utf8"}:
+        text = zarr.open_array(store, path=path, mode="r", zarr_format=2 if "dtype" in meta else 3)
+        return Unreadable("not numbers", as_text(text))
     if not isinstance(dtype, str) or not dtype.lstrip("<>|=").startswith(("b1", "bool", "i", "u", "f", "c")):
         return Unreadable("not numbers")
-    codecs = {name.removeprefix("numcodecs.") for name in _codec_names(meta)}
     if unknown := codecs - _CODECS - _IMAGE_CODECS:
         raise FormatError(f"{path} asks for the codec {min(unknown)!r:.40}, which is not among the safe ones")
     if codecs & _IMAGE_CODECS:

@@ -40,6 +40,8 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
     terminals, truncations = _flags(reading, marks, count, part)
     columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
     if (rewards := columns.get(REWARDS)) is not None:
+        if rewards.dtype.hasobject:
+            raise FormatError(f"the rewards in {part.where} are not numbers")
         shape = rewards.shape if math.prod(rewards.shape[1:]) > 1 else (count,)
         dtype = rewards.dtype
         if dtype.kind not in "fc":

@@ -8,7 +8,15 @@ from mmreplay._base.arguments import Path
 from mmreplay._base.labels import Label
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import images
-from mmreplay.formats._containers.columns import Columns, Unreadable, is_numeric, leaves
+from mmreplay.formats._containers.columns import (
+    Columns,
+    Unreadable,
+    as_ragged,
+    as_text,
+    field_of,
+    is_numeric,
+    leaves,
+)
 from mmreplay.formats._containers.source import Source
 from mmreplay.formats._containers.unpickling import Record
 from mmreplay.formats._conversion import names
@@ -35,6 +43,7 @@ class Reading:
     key: str | None
     rows: int | None
     second_axis: str | None
+    codec: Any = None
     mapping: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     seen: set[str] = field(default_factory=set)
@@ -42,6 +51,9 @@ class Reading:
     labels: dict[str, Label] = field(default_factory=dict)  # By the first row of their episodes.
     tuple_order: list[str] = field(default_factory=list)
     loses_rows: bool = False  # Whether its options leave out steps in the middle.
+    takes_text: bool = False
+    ragged: list[str] = field(default_factory=list)  # The groups of values and lengths in an export.
+    lossy: set[Path] = field(default_factory=set)  # The fields whose source is video.
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
 
     def note(self, text: str) -> None:
@@ -74,6 +86,11 @@ class Reading:
     def named(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> Columns:
         """A tree's arrays under their new names. `fixed` has those that the format decides."""
         found = leaves(tree)
+        for name in self.ragged:
+            group, glue = tuple(name.split("/")), "/" if (*name.split("/"), "values") in found else "."
+            found[group] = as_ragged(
+                *(found.pop(tuple(f"{name}{glue}{key}".split("/"))) for key in ("values", "lengths"))
+            )
         self.seen |= {
             glue.join(path[:size]) for path in found for size in range(len(path) + 1) for glue in "/."
         }
@@ -83,10 +100,14 @@ class Reading:
         columns: Columns = {}
         for path, ours in names.renamed(arrays, self.chosen_names, fixed or {}).items():
             value, theirs = arrays[path], "/".join(path)
-            value = images.decoded(value) if ours and images.is_encoded(value) else value
+            if self.takes_text:
+                text = value.text if isinstance(value, Unreadable) else as_text(value)
+                value = value if text is None else text
+            if ours and not field_of(value) and images.is_encoded(value):
+                value = images.as_field(value, self.codec)
             if ours in columns:
                 raise FormatError(f"{theirs} and another array would both be {'/'.join(ours)}; see --map")
-            if ours and is_numeric(value) and all(value.shape[1:]):
+            if ours and (field_of(value) or (is_numeric(value) and all(value.shape[1:]))):
                 columns[ours] = value
                 self.mapping[theirs] = "/".join(ours)
                 continue

@@ -8,29 +8,34 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Path, Progress, flatten, label, nest, squeezed
-from mmreplay._base.fields import Field, is_image
+from mmreplay._base.fields import Field, is_image, is_varied
 from mmreplay._buffer import open, store_of
 from mmreplay._engine.durability import changes
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError, FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES
+from mmreplay.formats._containers.columns import BLOCK_BYTES, field_of
 from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._containers.images import KEEP
 from mmreplay.formats._conversion import names, resets
 from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
 from mmreplay.formats._conversion.reading import Part, Reading
 
+_MOST_VARIED_ROWS = 128  # Their size is not known before they are read.
 
-def survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Path, Field], int]:
+
+def survey(reading: Reading, parts: Iterator[Part]) -> tuple[dict[Path, Field], int]:
     """The fields that all parts have, in dtypes that hold them all, and the number of steps."""
     kinds: dict[Path, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+    special: dict[Path, Field | None] = {}
     total = 0
     for part in parts:
         kinds = kinds or {path: (column.shape[1:], column.dtype) for path, column in part.columns.items()}
         for path in {**kinds, **part.columns}:
             known, column = kinds.get(path), part.columns.get(path)
-            if known and column is not None and squeezed(known[0]) == squeezed(column.shape[1:]):
+            is_alike = special.setdefault(path, field_of(column)) == field_of(column)
+            if known and column is not None and is_alike and squeezed(known[0]) == squeezed(column.shape[1:]):
                 kinds[path] = (known[0], np.result_type(known[1], column.dtype))
             elif path[0] in names.CORE and not any(p[0] == path[0] and p != path for p in kinds):
                 shapes = (known and known[0], None if column is None else column.shape[1:])
@@ -51,12 +56,24 @@ def survey(reading: Reading, parts: Iterator[Part], codec: Any) -> tuple[dict[Pa
         (shape, dtype), (next_shape, next_dtype) = kinds[path], kinds[successor := ("next_obs", *path[1:])]
         if squeezed(shape) == squeezed(next_shape):
             kinds[path] = kinds[successor] = (shape, np.result_type(dtype, next_dtype))
-    fields = {path: Field(*kind) for path, kind in kinds.items()}
-    for path, each in fields.items():
-        if is_image(each):
-            paired = kinds.get(("obs", *path[1:])) == kinds.get(("next_obs", *path[1:])) == kinds[path]
-            fields[path] = replace(each, codec=codec, dedupe=paired and path[0] in ("obs", "next_obs"))
-    return fields, total
+    fields = {path: special.get(path) or Field(*kind) for path, kind in kinds.items()}
+    return {path: _packed(reading, path, fields) for path in fields}, total
+
+
+def _packed(reading: Reading, path: Path, fields: dict[Path, Field]) -> Field:
+    """With the codec that was asked for, if it is an image."""
+    field, codec = fields[path], None if reading.codec == KEEP else reading.codec
+    is_depth = codec == "png" and field.dtype == np.uint16 and len(field.shape) > 1 and not is_varied(field)
+    if not (is_image(field) or is_depth or field.codec or path in reading.lossy):
+        return field
+    paired = fields.get(("obs", *path[1:])) == fields.get(("next_obs", *path[1:])) == field
+    field = replace(field, dedupe=paired and path[0] in ("obs", "next_obs"))
+    is_video = ("obs", *path[1:]) in reading.lossy if path[0] == "next_obs" else path in reading.lossy
+    try:
+        return replace(field, codec=field.codec or codec or ("jpeg" if is_video else None))
+    except ArgumentError:
+        reading.note(f"{label(path)} is no image that {codec} can hold, so it has zstd")
+        return replace(field, codec="zstd")
 
 
 def build(
@@ -88,6 +105,7 @@ def copy(reading: Reading, parts: Iterator[Part], task: Task, total: int, show: 
     """Returns the numbers of episodes that end, and that terminate."""
     fields = flatten(task.fields)
     step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
+    step = min(step, _MOST_VARIED_ROWS) if any(map(is_varied, fields.values())) else step
     writer, is_open = task.writer(), False
     episodes = terminated = marked = 0
     for part in parts:

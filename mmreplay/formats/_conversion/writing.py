@@ -2,19 +2,21 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, Progress, flatten, squeezed
-from mmreplay._base.fields import Field
+from mmreplay._base.arguments import Array, Path, Progress, flatten, label, squeezed
+from mmreplay._base.blocks import blocks
+from mmreplay._base.fields import Field, is_text, is_varied
 from mmreplay._base.flags import END_FLAGS, ended, terminated
 from mmreplay._base.labels import DISCARDED, moved_labels
 from mmreplay._engine.live.ordering import order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
 from mmreplay._sampling.batches import Request
+from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.misreadings import misreadings
 from mmreplay._sampling.reading import read
 from mmreplay._selection import handle_of, members_of
@@ -29,6 +31,28 @@ NOTE_KEY = "mmreplay_export"
 """Under it, an export says which field each array is, so that importing it involves no guess."""
 
 _CHUNK_BYTES = 2 << 20
+
+
+class Table(NamedTuple):
+    """One array of a file. The dtype of text is as wide as its longest."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    blocks: Iterable[Array]
+    items_of: str | None = None  # The ragged field that it has the items of, in the place of steps.
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """A power of two of rows, so that blocks hold whole chunks."""
+        rows = _rows_within(_CHUNK_BYTES, math.prod(self.shape[1:]) * self.dtype.itemsize)
+        return (min(rows, max(self.shape[0], 1)), *self.shape[1:])
+
+    def write_to(self, array: Any) -> None:
+        first = 0
+        for block in self.blocks:
+            array[first : first + len(block)] = block
+            first += len(block)
 
 
 class Export:
@@ -60,7 +84,7 @@ class Export:
             self.notes.append(
                 f"{ours} is one flag for the whole episode; those of the agents are in {theirs}"
             )
-        self._done_bytes = 0
+        self._done_bytes, self._widths = 0, dict[Path, int]()
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
 
     def _exported_path(self, path: Path) -> Path:
@@ -71,15 +95,40 @@ class Export:
             name += "_"
         return (name, *path[1:])
 
-    def shape(self, path: Path) -> tuple[int, ...]:
-        return (self.count, *self.fields[path].shape)
+    def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
+        if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
+            self.notes.append(f"left out, since {reason}: {', '.join(map(label, paths))}")
+            self._total_bytes -= self.count * sum(self.fields.pop(path).row_bytes for path in paths)
 
-    def dtype(self, path: Path) -> np.dtype[Any]:
-        return self.fields[path].dtype
+    def require_no_nul(self, where: str) -> None:
+        """For a format whose text ends at one."""
 
-    def chunk_rows(self, path: Path) -> int:
-        """A power of two, so that blocks hold whole chunks."""
-        return min(_rows_within(_CHUNK_BYTES, self.fields[path].row_bytes), self.count)
+        def has_one(path: Path, field: Field) -> bool:
+            blocks = self.blocks([path], is_counted=False) if is_text(field) else ()
+            return any("\0" in text for _, block in blocks for text in block[path])
+
+        self.leave_out(has_one, f"text in {where} cannot hold a NUL")
+
+    def tables(self, keys: Mapping[Path, str], separator: str) -> Iterator[Table]:
+        """An array for each field. A ragged one has two: "values", its items end to end, and "lengths"."""
+        for path, key in keys.items():
+            field = self.fields[path]
+
+            def rows(is_counted: bool = True, path: Path = path) -> Iterator[Array]:
+                return (block[path] for _, block in self.blocks([path], is_counted=is_counted))
+
+            if not is_varied(field):
+                yield Table(key, (self.count, *field.shape), field.dtype, rows())
+                continue
+            lengths = np.concatenate([np.fromiter(map(len, cells), np.int64) for cells in rows(False)])
+            if is_text(field):
+                yield Table(key, (self.count,), np.dtype(f"U{max(lengths.max(), 1)}"), rows())
+            else:
+                yield Table(f"{key}{separator}lengths", lengths.shape, lengths.dtype, [lengths])
+                items = (np.concatenate(cells.tolist()) for cells in rows())
+                yield Table(
+                    f"{key}{separator}values", (int(lengths.sum()), *field.shape[1:]), field.dtype, items, key
+                )
 
     def keys(self, renamed: Mapping[str, str], separator: str) -> dict[Path, str]:
         """The name of each field in the file."""
@@ -93,7 +142,9 @@ class Export:
 
     def description(self, keys: Mapping[Path, str], most_bytes: float = math.inf) -> str:
         attrs = {key: value for key, value in self._log.current_attrs().items() if key != "imported"}
-        content = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
+        content: dict[str, Any] = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
+        if ragged := [key for path, key in keys.items() if self.fields[path].shape[:1] == (None,)]:
+            content["ragged"] = ragged
         if (
             self._labels
             and len(text := json.dumps(content | {"labels": LABELS.encoded(self._labels)})) <= most_bytes
@@ -105,19 +156,21 @@ class Export:
         return json.dumps(content)
 
     def blocks(
-        self, paths: Sequence[Path], start: int = 0, stop: int | None = None
+        self, paths: Sequence[Path], start: int = 0, stop: int | None = None, is_counted: bool = True
     ) -> Iterator[tuple[int, dict[Path, Array]]]:
-        """(first row, arrays)."""
+        """(first row, arrays). Text and ragged values are cells."""
         stop = self.count if stop is None else stop
         wanted = [path for path in self._stored if self._paths[path] in paths or path[0] in END_FLAGS]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
+        if varied := [path for path in wanted if is_varied(self._stored[path])]:
+            step = min(step, _rows_within(2 * BLOCK_BYTES, sum(map(self._widest, varied))))
+        request = Request(random_of(self.task), None, None, wanted)
+        request.executor = UNFINISHED
         for first in range(start, stop, step):
             ids = self._ids[first : min(first + step, stop)]
             try:
-                block = flatten(
-                    handle_of(self.task).reading(read, Request(random_of(self.task), None, None, wanted), ids)
-                )
+                block = flatten(handle_of(self.task).reading(read, request, ids))
             except IdError:
                 raise StorageError(
                     f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
@@ -134,14 +187,18 @@ class Export:
             )
             truncations[last] |= ~terminals[last]
             yield first, block | {("terminals",): terminals, ("truncations",): truncations}
-            self._done_bytes += len(ids) * row_bytes
+            self._done_bytes += len(ids) * row_bytes * is_counted
             self._progress(self._done_bytes, self._total_bytes)
 
-    def fill(self, arrays: Mapping[Path, Any]) -> None:
-        """Each field's array in turn, so that no chunk is written twice."""
-        for path, array in arrays.items():
-            for first, block in self.blocks([path]):
-                array[first : first + len(block[path])] = block[path]
+    def _widest(self, path: Path) -> int:
+        if path not in self._widths:
+            each = (self._log.values.widest([path], *block) for block in blocks(*self._log.bounds(), 16))
+            self._widths[path] = max(each, default=1)
+        return self._widths[path]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self._log.current_attrs()
 
 
 def _rows_within(size_bytes: int, row_bytes: int) -> int:
@@ -160,6 +217,7 @@ def names_in(reading: "Reading", description: Any) -> dict[Path, Path] | None:
         return None
     content = json.loads(description)
     reading.attrs |= content["attrs"]
-    reading.is_export = True
+    reading.is_export = reading.takes_text = True
+    reading.ragged = content.get("ragged", [])
     reading.labels = LABELS.applied({}, [content.get("labels", [])])
     return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

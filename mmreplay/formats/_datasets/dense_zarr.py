@@ -14,18 +14,17 @@ def write(export: Export, place: Any) -> None:
 
     keys = export.keys({}, ".")
     root = zarr.create_group(place, attributes={NOTE_KEY: "unfinished"})
-    arrays = {}
-    for path, key in keys.items():
-        shape = export.shape(path)
-        arrays[path] = root.create_array(
-            key,
-            shape=shape,
-            dtype=export.dtype(path),
-            chunks=(export.chunk_rows(path), *shape[1:]),
-            dimension_names=["step", *(f"{key}_{axis}" for axis in range(len(shape) - 1))],
+    for table in export.tables(keys, "."):
+        axes = [f"{table.name}_{axis}" for axis in range(len(table.shape) - 1)]
+        array = root.create_array(
+            table.name,
+            shape=table.shape,
+            dtype=str if table.dtype.kind == "U" else table.dtype,
+            chunks=table.chunks,
+            dimension_names=[f"{table.items_of}_item" if table.items_of else "step", *axes],
             config={"write_empty_chunks": True},
         )
-    export.fill(arrays)
+        table.write_to(array)
     root.attrs[NOTE_KEY] = export.description(keys)
     # xarray warns if the metadata is not consolidated, and zarr if it is.
     with warnings.catch_warnings():

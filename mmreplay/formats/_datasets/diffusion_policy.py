@@ -8,7 +8,7 @@ import numpy as np
 from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
-from mmreplay.formats._conversion.writing import NOTE_KEY, Export, exported_names
+from mmreplay.formats._conversion.writing import NOTE_KEY, Export, Table, exported_names
 
 
 def recognises(reading: Reading) -> bool:
@@ -40,19 +40,14 @@ def write(export: Export, path: str) -> None:
         import numcodecs
         import zarr
 
+    export.leave_out(lambda _, field: None in field.shape, "this format holds no ragged values")
     keys = export.keys({"actions": "action"}, ".")
     root = zarr.create_group(path, zarr_format=2, attributes={NOTE_KEY: export.description(keys)})
-    options = {"compressors": numcodecs.Blosc("zstd", 3), "config": {"write_empty_chunks": True}}
+    options: Any = {"compressors": numcodecs.Blosc("zstd", 3), "config": {"write_empty_chunks": True}}
 
-    def create(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], rows: int) -> Any:
-        return root.create_array(name, shape=shape, dtype=dtype, chunks=(rows, *shape[1:]), **options)
-
-    create("meta/episode_ends", export.ends.shape, np.dtype("int64"), max(len(export.ends), 1))[:] = (
-        export.ends
-    )
-    export.fill(
-        {
-            p: create(f"data/{key}", export.shape(p), export.dtype(p), export.chunk_rows(p))
-            for p, key in keys.items()
-        }
-    )
+    ends = Table("meta/episode_ends", export.ends.shape, np.dtype("int64"), [export.ends])
+    for table in (ends, *export.tables({path: f"data/{key}" for path, key in keys.items()}, ".")):
+        dtype = str if table.dtype.kind == "U" else table.dtype
+        table.write_to(
+            root.create_array(table.name, shape=table.shape, dtype=dtype, chunks=table.chunks, **options)
+        )

@@ -178,19 +178,20 @@ def write_hdf5(export: Export, path: str) -> None:
     with importing():
         from mmreplay.formats._containers import hdf5
 
+    export.require_no_nul("HDF5")
     keys = export.keys(D4RL_NAMES, "/")
     with hdf5.create(path) as file:
         file.attrs[NOTE_KEY] = export.description(keys)
-        export.fill(
-            {p: file.create_dataset(key, export.shape(p), export.dtype(p)) for p, key in keys.items()}
-        )
+        for table in export.tables(keys, "/"):
+            table.write_to(hdf5.create_array(file, table.name, table.shape, table.dtype))
 
 
 def write_npz(export: Export, path: str) -> None:
+    export.require_no_nul("npz")
     keys = export.keys(D4RL_NAMES, "/")
     with zipfile.ZipFile(path, "w") as archive:
         if len(description := export.description(keys, (1 << 16) - 1).encode()) < 1 << 16:
             archive.comment = description
-        for field, key in keys.items():
-            arrays = (block[field] for _, block in export.blocks([field]))
-            npz.write_array(archive, key, export.shape(field), export.dtype(field), arrays)
+        for table in export.tables(keys, "/"):
+            blocks = (block.astype(table.dtype, copy=False) for block in table.blocks)
+            npz.write_array(archive, table.name, table.shape, table.dtype, blocks)

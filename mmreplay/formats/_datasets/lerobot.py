@@ -1,14 +1,25 @@
-"""LeRobot v2 and v3: Parquet tables under data/, with one or many episodes each."""
+"""LeRobot v2 and v3: Parquet tables under data/ with one or many episodes each, videos, and instructions."""
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from mmreplay._base.arguments import Path
+import numpy as np
+
+from mmreplay._base.arguments import Array, Path
+from mmreplay._base.cells import as_cells
+from mmreplay._base.fields import Field
+from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Lazy
+from mmreplay.formats._containers.columns import Column, Lazy, Unreadable, dtype_for
+from mmreplay.formats._containers.source import Source
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._conversion.writing import names_in
 
 _MARKER = "meta/info.json"
+DESCRIPTION = "meta/mmreplay.json"
+INSTRUCTION = "instruction"
 
 
 def recognises(reading: Reading) -> bool:
@@ -46,8 +57,6 @@ def read(reading: Reading) -> Iterator[Part]:
     folder = source.folder_with(_MARKER)
     info = source.json(f"{folder}/{_MARKER}") if folder else {}
     features = info.get("features", {})
-    for key in (key for key, feature in features.items() if feature.get("dtype") == "video"):
-        reading.skip((key,), "video is not imported")
     files = [
         file
         for file in (source.under(f"{folder}/data") if folder else source.files)
@@ -56,13 +65,126 @@ def read(reading: Reading) -> Iterator[Part]:
     if not files:
         raise FormatError(f"{source.name} has no Parquet files under data/")
     reading.attrs |= {key: info[key] for key in ("fps", "robot_type") if key in info}
-    count = 0
-    for file in files:
-        tree = {key: _shaped(column, features.get(key, {})) for key, column in source.tree(file).items()}
-        columns = reading.named(tree, _fixed(list(tree)))
-        if ("episode_index",) not in columns:
-            raise FormatError(f"{source.shown(file)} has no episode_index")
-        count += columns["episode_index",].shape[0]
-        yield Part(columns, source.shown(file), ends_episode=True)
+    exported = names_in(reading, folder and source.json(f"{folder}/{DESCRIPTION}"))
+    reading.takes_text, count = True, 0
+    instructions = _instructions(source, folder) if folder else {}
+    with ExitStack() as closing:
+        videos = _Videos(reading, folder or "", info, closing)
+        for file in files:
+            tree = {key: _shaped(column, features.get(key, {})) for key, column in source.tree(file).items()}
+            if "episode_index" not in tree:
+                raise FormatError(f"{source.shown(file)} has no episode_index")
+            if instructions and "task_index" in tree and INSTRUCTION not in tree:
+                tree[INSTRUCTION] = _looked_up(instructions, tree["task_index"], source.shown(file))
+            tree |= videos.columns(tree)
+            if exported is not None:  # What LeRobot needs beside the task's own fields is left out.
+                tree = {key: column for key, column in tree.items() if (key,) in exported}
+            columns = reading.named(tree, _fixed(list(tree)) if exported is None else exported)
+            if exported is None and ("episode_index",) not in columns:
+                raise FormatError(f"{source.shown(file)} has no episode_index")
+            reading.lossy |= {
+                tuple(reading.mapping[key].split("/")) for key in videos.keys if key in reading.mapping
+            }
+            count += next(iter(columns.values())).shape[0]
+            yield Part(
+                columns, source.shown(file), ends_episode=exported is None, continues=exported is not None
+            )
     if count != info.get("total_frames", count):
         reading.note(f"its metadata lists {info['total_frames']} steps, and {count} are there")
+
+
+def _instructions(source: Source, folder: str) -> dict[int, str]:
+    """By `task_index`."""
+    if (file := f"{folder}/meta/tasks.jsonl") in source.files:
+        return {line["task_index"]: line["task"] for line in source.json_lines(file)}
+    if (file := f"{folder}/meta/tasks.parquet") in source.files:
+        tree = source.tree(file)  # The text is pandas' index, under one name or another.
+        for column in tree.values():
+            if isinstance(column, Unreadable) and column.text is not None:
+                return dict(zip(tree["task_index"][:].tolist(), column.text[:], strict=True))
+    return {}
+
+
+def _looked_up(instructions: dict[int, str], numbers: Column, where: str) -> Column:
+    def read(start: int, stop: int) -> Array:
+        try:
+            return as_cells([instructions[number] for number in numbers[start:stop].ravel().tolist()])
+        except KeyError as error:
+            raise FormatError(f"{where} has the task_index {error}, which meta/tasks lacks") from None
+
+    return Lazy(numbers.shape[:1], dtype_for(Field((), str)), read)
+
+
+class _Videos:
+    """The cameras of one data set. A row's frame is the one at its timestamp, counted in its episode."""
+
+    def __init__(self, reading: Reading, folder: str, info: Mapping[str, Any], closing: ExitStack) -> None:
+        self._reading, self._folder, self._info, self._closing = reading, folder, info, closing
+        self._files = set(reading.source.files)
+        self._readers: dict[str, Any] = {}
+        self.keys = [key for key, own in info.get("features", {}).items() if own.get("dtype") == "video"]
+        self._places: dict[str, dict[int, tuple[int, int, float]]] = {key: {} for key in self.keys}
+        for file in reading.source.under(f"{folder}/meta/episodes") if self.keys else ():
+            tree = reading.source.tree(file) if file.endswith(".parquet") else {}
+            for key in (key for key in self.keys if f"videos/{key}/chunk_index" in tree):
+                parts = (
+                    tree[f"videos/{key}/{name}"][:].tolist()
+                    for name in ("chunk_index", "file_index", "from_timestamp")
+                )
+                self._places[key] |= zip(
+                    tree["episode_index"][:].tolist(), zip(*parts, strict=True), strict=True
+                )
+
+    def columns(self, tree: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: self._column(key, tree) for key in self.keys}
+
+    def _column(self, key: str, tree: Mapping[str, Any]) -> Any:
+        feature, episodes = self._info["features"][key], np.ravel(tree["episode_index"][:])
+        about = (feature.get("info") or {}) | (feature.get("video_info") or {})
+        if about.get("is_depth_map") or about.get("video.is_depth_map"):
+            return Unreadable("depth in video is not imported")
+        places = {episode: self._place(key, episode) for episode in np.unique(episodes).tolist()}
+        if absent := [file for file, _ in places.values() if file not in self._files]:
+            if not any(key in file and file.endswith(".mp4") for file in self._files):
+                return Unreadable("its video is missing")
+            if self._reading.chosen_names.get(key) != "":
+                shown = self._reading.source.shown(absent[0])
+                raise FormatError(f"{shown} is missing; to leave that camera out: --map {key}=")
+        channels_first = feature["shape"][0] in (1, 3) and feature["shape"][2] not in (1, 3)
+        shape = (*(feature["shape"][1:] if channels_first else feature["shape"][:2]), 3)
+        times, half_period_s = np.ravel(tree["timestamp"][:]).astype(float), 0.5 / self._info["fps"]
+
+        def read(start: int, stop: int) -> Array:
+            reader = self._reader(key, shape)
+            rows = zip(
+                map(places.__getitem__, episodes[start:stop].tolist()),
+                times[start:stop].tolist(),
+                strict=True,
+            )
+            return np.stack(
+                [reader.frame_at(file, first + time, half_period_s) for (file, first), time in rows]
+            )
+
+        return Lazy((len(episodes), *shape), np.dtype(np.uint8), read)
+
+    def _reader(self, key: str, shape: tuple[int, ...]) -> Any:
+        with importing():
+            from mmreplay.formats._containers.videos import VideoReader
+
+        if key not in self._readers:
+            source = self._reading.source
+            self._readers[key] = self._closing.enter_context(VideoReader(source.open, source.shown, shape))
+        return self._readers[key]
+
+    def _place(self, key: str, episode: int) -> tuple[str, float]:
+        """(the file, the time at which the episode begins in it)."""
+        chunk, number, first_s = self._places[key].get(episode, (-1, -1, 0.0))
+        values = {"video_key": key, "episode_index": episode, "chunk_index": chunk, "file_index": number}
+        values["episode_chunk"] = episode // self._info.get("chunks_size", 1000)
+        # Not `str.format`, which would let the file choose attributes and any width.
+        name = re.sub(
+            r"\{(\w+)(?::0(\d)d)?\}",
+            lambda match: str(values.get(match[1])).zfill(int(match[2] or 0)),
+            self._info.get("video_path") or "",
+        )
+        return f"{self._folder}/{name}", first_s

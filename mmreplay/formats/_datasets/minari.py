@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, nest
+from mmreplay._base.fields import is_text
 from mmreplay._base.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import Lazy, rows
@@ -78,6 +79,7 @@ def read(reading: Reading) -> Iterator[Part]:
         raise FormatError(f"{reading.source.name} has neither main_data.hdf5 nor a folder for each episode")
     meta = reading.source.json(f"{folder}/metadata.json") or {}
     reading.attrs |= {key: meta[key] for key in ("dataset_id", "env_spec") if key in meta}
+    reading.takes_text = '"Text"' in f"{meta.get('observation_space')} {meta.get('action_space')}"
     fixed, count = names_in(reading, meta.get(NOTE_KEY)), 0
     for where, episode, is_table in _episodes(reading.source, folder):
         spaces = {"observations": meta.get("observation_space"), "actions": meta.get("action_space")}
@@ -97,6 +99,8 @@ def write(export: Export, path: str) -> None:
     with importing():
         from mmreplay.formats._containers import hdf5
 
+    export.leave_out(lambda _, field: None in field.shape, "Minari holds no ragged values")
+    export.require_no_nul("HDF5")
     fields = export.fields
     successors = {
         p: q for p in fields if p[0] in ("obs", "infos") and (q := (f"next_{p[0]}", *p[1:])) in fields
@@ -118,6 +122,7 @@ def write(export: Export, path: str) -> None:
     ranges: dict[Path, list[int]] = {
         p: [] for p in keys if not fields[p].shape and fields[p].dtype.kind in "iu"
     }
+    texts = {p: (set[str](), 1) for p in keys if is_text(fields[p])}  # Their characters, and the longest.
     os.makedirs(folder := os.path.join(path, "data"))
     jumps = False
     with hdf5.create(os.path.join(folder, "main_data.hdf5")) as file:
@@ -125,7 +130,9 @@ def write(export: Export, path: str) -> None:
             group, count = file.create_group(f"episode_{number}"), int(stop - start)
             group.attrs.update(id=number, total_steps=count)
             arrays = {
-                p: group.create_dataset(key, (count + (p in successors), *fields[p].shape), fields[p].dtype)
+                p: hdf5.create_array(
+                    group, key, (count + (p in successors), *fields[p].shape), fields[p].dtype
+                )
                 for p, key in keys.items()
             }
             group.require_dataset(
@@ -137,9 +144,13 @@ def write(export: Export, path: str) -> None:
                 for p, array in arrays.items():
                     values: Array = block[p]
                     if p in successors:
-                        jumps |= not np.array_equal(values[1:], block[successors[p]][:-1], equal_nan=True)
+                        jumps |= not np.array_equal(
+                            values[1:], block[successors[p]][:-1], equal_nan=not values.dtype.hasobject
+                        )
                         values = np.concatenate([values, block[successors[p]][-1:]])
                     array[first - start : first - start + len(values)] = values
+                    if p in texts:
+                        texts[p] = texts[p][0].union(*values), max(texts[p][1], *map(len, values))
                     if p in ranges:
                         ranges[p] = [int(pick([*ranges[p], pick(values)])) for pick in (np.min, np.max)]
             if stop == export.count and not export.is_finished:
@@ -148,7 +159,20 @@ def write(export: Export, path: str) -> None:
         export.notes.append("some next_obs differ from the following obs, and Minari keeps only the latter")
 
     def space(name: str) -> str:
-        spaces = {p: _space(fields[p].shape, fields[p].dtype, ranges.get(p)) for p in keys if p[0] == name}
+        spaces = {
+            p: _space(fields[p].shape, fields[p].dtype, ranges.get(p))
+            for p in keys
+            if p[0] == name and p not in texts
+        }
+        for p, (characters, longest) in ((p, own) for p, own in texts.items() if p[0] == name):
+            spaces[p] = (
+                {
+                    "type": "Text",
+                    "max_length": longest,
+                    "min_length": 0,
+                    "charset": "".join(sorted(characters)),
+                },
+            )
         return json.dumps(
             _nested(nest((tuple(keys[p].split("/")), s) for p, s in spaces.items()).popitem()[1])
         )

@@ -12,6 +12,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from mmreplay._base.arguments import Array, Path, Progress, checked_progress, flatten, label, whole_number
+from mmreplay._base.fields import is_varied
 from mmreplay._engine.live.staging import is_within
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.misreadings import ROLES, misreadings
@@ -27,8 +28,9 @@ from mmreplay.formats._opening import opened
 from mmreplay.formats._report import pictures
 from mmreplay.formats._report.labels import label_table, left_out
 from mmreplay.formats._report.pictures import number
-from mmreplay.formats._report.survey import Figures, survey
+from mmreplay.formats._report.survey import SHOWN_CHARACTERS, Figures, survey
 
+_TEXTS = 10
 _STRIPS, _FRAMES, _STRIP_STEPS = 3, 10, 200
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -148,18 +150,30 @@ def _task(task: Any, newest: int | None, advance: Callable[[int], None]) -> tupl
     table = f'<div class="scroll"><table><thead><tr>{heads}</tr></thead><tbody>{rows}</tbody></table></div>'
     attrs = escape(json.dumps(log.current_attrs(), indent=2, ensure_ascii=False))
     body = f'<div class="charts">{charts}</div>{table * bool(rows)}{label_table(episodes)}'
-    body += "".join(_strips(task))
+    body += "".join([*(_texts(*each) for each in found.figures.items()), *_strips(task)])
     body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(log.current_attrs())
     return [*misread.values(), *found.warnings()], (f"<p>{facts}</p>", body)
 
 
 def _row(path: Path, figures: Figures) -> str:
-    cells = [f"{figures.field.dtype} {figures.field.shape or ''}", *[""] * 5]
+    cells = [f"{figures.field.dtype.name} {figures.field.shape or ''}", *[""] * 5]
     if figures.count:
         low, high = figures.lows.min(), figures.highs.max()
         cells[1:5] = map(number, (low, figures.mean, figures.std, high))
         cells[5] = pictures.histogram(figures.sample, low, high, figures.field.dtype.kind in "biu")
-    return f"<tr><th>{escape(label(path))}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+    row = f"<tr><th>{escape(label(path))}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+    return row if figures.lengths is None else row + _row((*path, "lengths"), figures.lengths)
+
+
+def _texts(path: Path, figures: Figures) -> str:
+    """The most common."""
+    rows = "".join(
+        f"<tr><td>{count:,}</td><td>{escape(text[:SHOWN_CHARACTERS] + '…' * bool(text[SHOWN_CHARACTERS:]))}"
+        "</td></tr>"
+        for text, count in figures.texts.most_common(_TEXTS)
+    )
+    head = f"<thead><tr><th>steps</th><th>{escape(label(path))}</th></tr></thead>"
+    return f'<table class="labels">{head}<tbody>{rows}</tbody></table>' * bool(rows)
 
 
 def _strips(task: Any) -> Iterator[str]:
@@ -168,6 +182,7 @@ def _strips(task: Any) -> Iterator[str]:
         path: field
         for path, field in flatten(task.fields).items()
         if not path[0].startswith("next_")
+        and not is_varied(field)
         and pictures.picture(np.zeros(field.shape, bool), field) is not None
     }
     with suppress(EmptyError, IdError):

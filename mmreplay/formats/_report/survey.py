@@ -1,6 +1,7 @@
 """One pass over a task, in bounded memory, for its figures and its warnings. Writers may go on."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label
-from mmreplay._base.fields import Field
+from mmreplay._base.fields import Field, is_text, is_varied
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.jumps import differing_rows
 from mmreplay._engine.live.log import Log
@@ -16,6 +17,8 @@ from mmreplay._sampling.steps import Members
 from mmreplay._selection import LocalSteps, handle_of, ids_at, members_of
 from mmreplay.errors import IdError
 
+SHOWN_CHARACTERS = 200
+_MOST_TEXTS = 1000
 _KEPT_VALUES = 200_000
 # Without next_obs, a move counts as a jump if it is this many times one that nine in ten stay below.
 _LEAP = 20
@@ -39,22 +42,34 @@ class Finding:
 
 
 class Figures:
-    """Of the finite elements of one field. Complex ones count by their magnitude."""
+    """Of the finite elements of one field, and the lengths of text or ragged values. Complex ones
+    count by their magnitude."""
 
     def __init__(self, field: Field, steps: int) -> None:
         self.field = field
         self.count, self.mean, self._squares = 0, 0.0, 0.0
         self.not_finite = Finding()
-        self.lows = np.full(size := math.prod(field.shape), np.inf)
+        self.lows = np.full(size := math.prod(field.shape[is_varied(field) :]), np.inf)
         self.highs = np.full(size, -np.inf)
         self._share = min(_KEPT_VALUES / max(steps * size, 1), 1)
-        self._kept = [np.empty(0)]
+        self._kept, self._values = [np.empty(0)], max(steps * size, 1)
+        self.lengths = Figures(Field((), "int64"), steps) if is_varied(field) else None
+        self.texts: Counter[str] = Counter()  # The beginnings of the first that were met.
 
     def add(self, ids: Ids, rows: Array) -> None:
+        if self.lengths is not None:
+            self.lengths.add(ids, lengths := np.fromiter(map(len, rows), np.int64))
+            for text in (text[: SHOWN_CHARACTERS + 1] for text in rows if isinstance(text, str)):
+                if text in self.texts or len(self.texts) < _MOST_TEXTS:
+                    self.texts[text] += 1
+            if is_text(self.field) or not lengths.any():
+                return
+            self._share = min(self._share, _KEPT_VALUES / (self._values * max(lengths.mean(), 1)))
+            ids, rows = ids.repeat(lengths), np.concatenate(rows.tolist())
         rows = (np.abs(rows) if rows.dtype.kind == "c" else rows).reshape(len(ids), -1)
         values = rows.ravel()
         if rows.dtype.kind == "f" and not (finite := np.isfinite(rows)).all():
-            self.not_finite.add(ids[~finite.all(axis=1)])
+            self.not_finite.add(np.unique(ids[~finite.all(axis=1)]))
             values, rows = rows[finite], np.where(finite, rows, np.nan)
         self.lows = np.fmin(self.lows, np.fmin.reduce(rows, axis=0))
         self.highs = np.fmax(self.highs, np.fmax.reduce(rows, axis=0))
@@ -90,7 +105,7 @@ class Survey:
             constant = np.flatnonzero(each.lows == each.highs)
             if each.not_finite.count:
                 found.append(f"{label(path)} is NaN or infinite in {each.not_finite}.")
-            if self.steps < 2 or path[0] in END_FLAGS:
+            if self.steps < 2 or path[0] in END_FLAGS or each.lengths is not None:
                 continue
             if len(constant) == len(each.lows):
                 value = f": always {each.lows[0]:g}" if (each.lows == each.lows[0]).all() else ""
@@ -140,7 +155,7 @@ def _block(
     for path in (path for path in paths if path[0] == "obs"):
         successor = ("next_obs", *path[1:])
         is_exact = successor in log.fields and log.fields[successor].shape == log.fields[path].shape
-        if is_exact or log.fields[path].dtype.kind == "f":
+        if is_exact or (log.fields[path].dtype.kind == "f" and not is_varied(log.fields[path])):
             before[path] = (log.take(successor if is_exact else path, earlier[earlier >= 0]), is_exact)
     return ids, {path: log.take(path, ids) for path in paths}, (earlier >= 0, before)
 

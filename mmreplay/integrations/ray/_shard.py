@@ -16,6 +16,7 @@ from mmreplay._engine.live.selector import Selector
 from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._receipts import RECEIPT, Receiver, Write
 from mmreplay._sampling.batches import Request
+from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay._sampling.pooling.offers import Offering, Selecting
 from mmreplay._sampling.reading import read
@@ -179,12 +180,13 @@ class Shard(Offering):
         return cursor.largest_mass
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
-        request = Request(random_of(task := self._buffer[str(name)]), view, None, fields)
+        request = Request(random_of(self._buffer[str(name)]), view, None, fields)
+        request.executor = UNFINISHED
         if isinstance(name, Selecting):
-            return self.outward(
-                self.reading(name, lambda log, members: read(log, request, ids, members)), request
-            )
-        return self.outward(task.read(ids, view=view, fields=fields), request)
+            batch = self.reading(name, lambda log, members: read(log, request, ids, members))
+        else:
+            batch = handle_of(self._buffer[name]).scanning(read, request, ids)
+        return self.outward(batch, request)
 
     def outward(self, batch: Batch, request: Request) -> Batch:
         for level in (batch, *(batch[name] for name in request.view.groups if name in batch)):

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from mmreplay._base import conversion
 from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
+from mmreplay._base.entries import with_images_encoded
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.tensors import on_host
 from mmreplay._receipts import SERIAL_BITS, Write
@@ -49,7 +50,7 @@ class ShardedWriter(Closing):
         self._jumps = detector(self.num_envs or 1) if detector else None
         self._lock = threading.RLock()
         self._waiting: list[tuple[dict[Path, Array], Ids, Array]] = []
-        self._waiting_steps = 0
+        self._waiting_steps = self._waiting_bytes = 0
         self._timer: threading.Timer | None = None
         self._unanswered: Write | None = None
         self._loss: Error | None = None  # For the next call that would acknowledge something.
@@ -76,8 +77,8 @@ class ShardedWriter(Closing):
         leading = () if self.num_envs is None else (self.num_envs,)
         values, where = on_host(conversion.merged(step, values), where)
         with self._lock:
-            row_bytes = self._take(values, leading, conversion.checked_mask(where, self.num_envs))
-            if self._waiting_steps >= min(_BATCH_STEPS, _BATCH_BYTES // row_bytes):
+            self._take(values, leading, conversion.checked_mask(where, self.num_envs))
+            if self._waiting_steps >= _BATCH_STEPS or self._waiting_bytes >= _BATCH_BYTES:
                 self._send_and_warn()
             elif self._timer is None:
                 self._timer = threading.Timer(_DELAY_S, self._send_quietly)
@@ -134,8 +135,7 @@ class ShardedWriter(Closing):
         if loss is not None:
             raise loss
 
-    def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> int:
-        """Returns the size of a step."""
+    def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> None:
         self._require_open()
         leaves, notices = flatten(values), self._task.notices
         if not (fields := self._task.fields()):
@@ -143,8 +143,11 @@ class ShardedWriter(Closing):
             fields = self._task.define(fields)
         rows = conversion.conform(leaves, leading, fields, notices)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
+        rows = with_images_encoded(rows, fields)
         envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
         if len(envs):
+            if self._jumps:
+                self._jumps.pairs(fields)
             jumps = self._jumps.find(rows, envs) if self._jumps else np.zeros(len(envs), np.uint8)
             if self._jumps:
                 self._jumps.remember(rows, envs)
@@ -153,7 +156,9 @@ class ShardedWriter(Closing):
             self._ended[firsts] = False
             self._waiting.append((rows, envs, jumps))
             self._waiting_steps += len(envs)
-        return sum(field.row_bytes for field in fields.values())
+            self._waiting_bytes += sum(
+                sum(map(len, a.flat)) if a.dtype.hasobject else a.nbytes for a in rows.values()
+            )
 
     def _send_quietly(self) -> None:
         """What cannot be sent is kept for the next call."""
@@ -192,7 +197,7 @@ class ShardedWriter(Closing):
             task.name, task.id, receipt, task.fields(), rows, envs, jumps, self._last_ids, ends, closes
         )
         # It is kept until it is answered, also through a Ctrl-C.
-        self._unanswered, self._waiting, self._waiting_steps = write, [], 0
+        self._unanswered, self._waiting, self._waiting_steps, self._waiting_bytes = write, [], 0, 0
         return self._deliver(write)
 
     def _settle(self) -> None:

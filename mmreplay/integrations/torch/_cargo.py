@@ -66,7 +66,7 @@ def _layout(forms: tuple[tuple[Shape, np.dtype[Any], bool], ...]) -> tuple[int, 
 
 
 def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = None) -> dict[str, Any]:
-    """Return a batch as tensors, nested alike.
+    """Return a batch as tensors, nested alike. Text stays as it is.
 
     Args:
         batch: Arrays or tensors.
@@ -101,7 +101,9 @@ def mapped(batch: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str
     return {k: mapped(v, function) if isinstance(v, Mapping) else function(v) for k, v in batch.items()}
 
 
-def _moved(value: Any, device: torch.device) -> torch.Tensor:
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
+        return value
     tensor = torch.as_tensor(value)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -12,6 +12,7 @@ import torch
 
 from mmreplay._base import system
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, nest
+from mmreplay._base.cells import finished
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
 from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Steps
@@ -60,7 +61,7 @@ class DeviceExecutor:
                 else:
                     found.setdefault(target, [])
                     computed[-1][0].append((target, array))
-        arrays = flatten(assemble(computed, leading))
+        arrays = flatten(assemble(computed, leading, finish=False))
         return self._deliver(
             [(None, shares) if shares else (key, arrays[key]) for key, shares in found.items()], leading
         )
@@ -148,20 +149,20 @@ class _Delivery:
     def __init__(self, device: torch.device, leading: Shape | None, mirrors: dict[Steps, Mirror]) -> None:
         self._leading, self._mirrors = leading, mirrors
         self._cargo = Cargo(device)
-        self._numbers: dict[Path, Any] = {}  # In the batch's order. None for what is not in the cargo.
+        self._numbers: dict[Path, Any] = {}  # In the batch's order. None for what is looked up.
         self._pools: dict[tuple[Steps, str], _Pool] = {}
         self._lookups: list[tuple[Any, ...]] = []
 
     def make(self, entries: list[Any], routes: list[Any]) -> Batch:
         for (path, content), own in zip(entries, routes, strict=True):
             if path:
-                self._numbers[path] = self._cargo.put(content)
+                self._put(path, finished(path, content) if content.dtype.hasobject else content)
             else:
                 self._book(content, own)
         for pool in self._pools.values():
             pool.book(self._cargo)
         sent = self._cargo.send()
-        tensors = {path: None if number is None else sent[number] for path, number in self._numbers.items()}
+        tensors = {path: _arrived(number, sent) for path, number in self._numbers.items()}
         for lookup, group, shape, sources, order in self._lookups:
             parts = [
                 (sent[table.number] if type(table) is _Pool else table).index_select(0, sent[index])
@@ -174,17 +175,29 @@ class _Delivery:
                 tensors[group + path] = tensor
         return nest(tensors.items())
 
+    def _put(self, path: Path, values: Any) -> None:
+        """Text stays on the host."""
+        if isinstance(values, dict):
+            self._numbers[path] = {key: self._cargo.put(array) for key, array in values.items()}
+        else:
+            self._numbers[path] = values if values.dtype.kind == "T" else self._cargo.put(values)
+
     def _book(self, shares: list[_Share], routes: list[Route]) -> None:
         (rows, ids, _), route = shares[0], routes[0]
         shape = ids.shape if self._leading is None else self._leading + ids.shape[1:]
         group = () if rows.under is None else (rows.under,)
         for path in rows.fields:
             self._numbers[group + path] = None
-        if route.whole:
-            forms = [(shape + field.shape, field.dtype) for field in route.whole.values()]
-            first = self._cargo.book(forms, partial(_gather, shares, routes))
-            for number, path in enumerate(route.whole, first):
+        if fields := route.whole.fields:
+            forms = [(shape + field.shape, field.dtype) for field in fields.values()]
+            first = self._cargo.book(forms, partial(_gather, shares, [own.whole for own in routes]))
+            for number, path in enumerate(fields, first):
                 self._numbers[group + path] = number
+        if fields := route.varied.fields:
+            cells = [np.empty(shape, object) for _ in fields]
+            _gather(shares, [own.varied for own in routes], cells)
+            for (path, field), own_cells in zip(fields.items(), cells, strict=True):
+                self._put(group + path, finished(path, own_cells, field))
         if route.lookups:
             order = self._order(shares) if len(shares) > 1 else None
             sources = [
@@ -224,9 +237,16 @@ class _Delivery:
         return sources
 
 
-def _gather(shares: Sequence[_Share], routes: Sequence[Route], arrays: list[Array]) -> None:
-    for (rows, ids, places), route in zip(shares, routes, strict=True):
-        if rows.dtypes == shares[0][0].dtypes:
-            copy_rows(route.gatherer, ids, arrays, places)
+def _arrived(number: Any, sent: Sequence[torch.Tensor]) -> Any:
+    if type(number) is int:
+        return sent[number]
+    return {key: sent[own] for key, own in number.items()} if isinstance(number, dict) else number
+
+
+def _gather(shares: Sequence[_Share], each: Sequence[Rows], arrays: list[Array]) -> None:
+    """`each` is some of each share's fields."""
+    for (_, ids, places), rows in zip(shares, each, strict=True):
+        if rows.dtypes == each[0].dtypes:
+            copy_rows(rows.gatherer, ids, arrays, places)
         else:
-            copy_converted(rows, ids, arrays, places)
+            copy_converted(rows, ids, arrays, places, each[0])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mmreplay._base.arguments import Path
-from mmreplay._base.fields import Field
+from mmreplay._base.fields import Field, is_varied
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Frames, Steps
 from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
@@ -37,12 +37,15 @@ class Contents(NamedTuple):
 
 
 def contents_of(steps: Steps, resident: Resident) -> Contents:
-    """A mutable field is in no mirror: nothing tells which of its rows another process has changed."""
+    """A mutable field is in no mirror: nothing tells which of its rows another process has changed.
+
+    Nor is text, or a ragged one.
+    """
     if isinstance(resident, bool):
         named = set(steps.fields if resident else ())
     else:
         named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
-    fields = {path: field for path, field in steps.fields.items() if path in named and not field.mutable}
+    fields = {p: f for p, f in steps.fields.items() if p in named and not f.mutable and not is_varied(f)}
     stacks = [path for path in fields if _frames(steps, path)]
     wide = [path for path in fields if path not in stacks and fields[path].row_bytes >= WIDE_BYTES]
     tables = [Packing({path: 0}, fields[path].row_bytes) for path in wide]
@@ -125,8 +128,10 @@ class Route:
                 runs = prod(own.shape[: own.stack_axis])
                 self.lookups.append(Stacking([path], origin, own.shape, own.dtype, own.stack, runs, frames))
         looked_up = {path for lookup in self.lookups for path in lookup.paths}
-        self.whole = {path: own for path, own in fields.items() if path not in looked_up}
-        self.gatherer = steps.gatherer(tuple(self.whole))
+        self.whole = Rows(
+            steps, tuple(p for p, own in fields.items() if p not in looked_up and not is_varied(own))
+        )
+        self.varied = Rows(steps, tuple(path for path, own in fields.items() if is_varied(own)))
         self.needs_mirror = any(
             isinstance(each, Unpacking) or each.origin == "mirror" for each in self.lookups
         )

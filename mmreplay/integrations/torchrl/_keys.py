@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
-from mmreplay._base.arguments import Batch, Path, as_array, flatten, label, nest
+from mmreplay._base.arguments import Array, Batch, Path, as_array, flatten, label, nest
+from mmreplay._base.cells import as_cells
+from mmreplay._base.entries import first_leaf
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.tensors import on_host
 from mmreplay._sampling.views import NStep, View
@@ -26,18 +28,31 @@ _NOT_DATA = {("index",), ("priority_weight",), ("index_generation",)}
 
 def to_steps(data: TensorDictBase) -> dict[str, Any]:
     """The values of a tensordict, with its batch axes."""
-    tensors = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
-    for path, value in tensors.items():
-        if not isinstance(value, torch.Tensor):
-            kind = getattr(value, "dtype", type(value).__name__)
-            raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
-    leaves = {path: as_array(label(path), value) for path, value in on_host(tensors)[0].items()}
+    given = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
+    for path, value in given.items():
+        _require_storable(path, value)
+    leaves = {path: _stored(path, value, tuple(data.shape)) for path, value in on_host(given)[0].items()}
     # "done" is not stored, since it follows from the two flags.
     if (done := leaves.pop(("next", "done"), None)) is not None:
         truncated = leaves.get(("next", "truncated"), np.zeros_like(done))
         terminated = leaves.setdefault(("next", "terminated"), done & ~truncated)
         leaves["next", "truncated"] = truncated | (done & ~terminated)
     return nest((_field_path(path), array) for path, array in leaves.items())
+
+
+def _require_storable(path: Path, value: Any) -> None:
+    if not isinstance(value, torch.Tensor) and not isinstance(first_leaf(value), (str, bytes)):
+        kind = getattr(value, "dtype", type(value).__name__)
+        raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
+
+
+def _stored(path: Path, value: Any, leading: tuple[int, ...]) -> Array:
+    """Text, encoded images and the rows of a nested tensor are cells."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        return as_cells([as_array(label(path), row) for row in value.unbind()])
+    if isinstance(first_leaf(value), (str, bytes)):
+        return np.broadcast_to(np.array(value, object), leading)
+    return as_array(label(path), value)
 
 
 def _field_path(key: Path) -> Path:
@@ -63,6 +78,8 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     groups = {name: batch.pop(name) for name in (view.groups if view else ())}
     leaves: dict[Path, torch.Tensor] = {}
     for path, array in flatten(batch).items():
+        if isinstance(array, np.ndarray):
+            array = NonTensorStack.from_list(array.tolist())
         if path[0] in _OUTCOME_KEYS and array.ndim == ids.ndim:
             array = array[..., None]
         leaves[_key_path(path)] = array.bool() if path[0] in END_FLAGS else array

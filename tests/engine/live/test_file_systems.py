@@ -6,6 +6,7 @@ import random
 import subprocess
 import warnings
 
+import numpy as np
 import pytest
 
 import mmreplay as mr
@@ -42,6 +43,22 @@ def write_until_full(task, rows):
             task.extend(numbered(stop, stop + rows, WIDTH)) if rows > 1 else task.add(one(stop, WIDTH))
     assert raised.value.errno == errno.ENOSPC
     assert task.stop == stop
+
+
+def test_labels_that_outweigh_the_ballast_are_committed_on_a_full_disk(tmp_path):
+    def main(place):
+        with mr.open(place / "replay.zarr", sync_every=3600) as buffer:
+            ids = (task := buffer.task("a")).extend(terminals=np.ones(3000, bool))
+            task.label(ids, text="x" * 1000)
+            buffer.flush()
+            task.label(0, text="last")
+            fill_up(place / "filler")
+            buffer.flush()
+        with mr.open(place / "replay.zarr") as buffer:
+            assert buffer["a"].episodes()["text"][:2].tolist() == ["last", "x" * 1000]
+
+    with small_file_system(tmp_path, "tmpfs") as place:
+        finish(start(main, place))
 
 
 @pytest.mark.parametrize(("rows", "options"), [(1, {}), (200, {}), (50, {"dedupe": True})])

@@ -1,0 +1,237 @@
+"""Writing LeRobot v3: tables and videos that hold whole episodes, and the metadata that finds them."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Path, label, real_number
+from mmreplay._base.codecs.jpeg import Jpeg
+from mmreplay._base.extras import needing
+from mmreplay._base.fields import Field, is_image, is_text
+from mmreplay._base.imports import importing
+from mmreplay._format.names import escape
+from mmreplay.errors import ArgumentError
+from mmreplay.formats._conversion.summing import Summary
+from mmreplay.formats._conversion.writing import Export
+from mmreplay.formats._datasets.lerobot import DESCRIPTION, INSTRUCTION
+
+_FPS = 30
+FILE_STEPS = 9000  # A file ends with the episode that takes it past this. Its times then stay exact enough.
+_FILES_A_CHUNK = 1000
+_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+_PATHS = {"data_path": f"data/{_FILE}.parquet", "video_path": f"videos/{{video_key}}/{_FILE}.mp4"}
+_INDEX = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_NAMES = {"obs": "observation", "actions": "action", "rewards": "next.reward"}
+_MOST_AXES = 5
+
+
+def _video_form(field: Field) -> tuple[tuple[int, ...], bool] | None:
+    """((height, width, 3), whether the channels come first) if it is a colour image."""
+    form = Jpeg({}).form(field.shape) if is_image(field) and field.stack == 1 else None
+    return form if form and form[0][2] == 3 else None
+
+
+def _key(path: Path, is_video: bool) -> str:
+    """LeRobot's policies go by these names."""
+    head, rest = _NAMES.get(path[0], path[0]), list(path[1:])
+    if path[0].startswith("next_"):
+        head = f"next.{path[0].removeprefix('next_')}"
+    if is_video and path[0] != "obs":
+        head, rest = "observation", [head, *rest]
+    if is_video and not (rest and rest[0].startswith("image")):
+        rest = ["images", *rest] if rest else ["image"]
+    return escape(".".join([head, *(rest or ["state"] * (path[0] == "obs"))]))
+
+
+def write(export: Export, path: str) -> None:
+    export.leave_out(lambda p, _: p[0] == "next_obs", "LeRobot has none (--derive-next-obs makes it again)")
+    export.leave_out(
+        lambda _, f: None in f.shape or f.dtype.kind == "c" or len(f.shape) > _MOST_AXES,
+        f"LeRobot holds no ragged or complex values, and at most {_MOST_AXES} axes",
+    )
+    export.leave_out(
+        lambda p, _: p[0] in _INDEX and not p[1:], "LeRobot has its own, which count from this export"
+    )
+    with ExitStack() as closing:
+        writer = _Writer(export, path, closing)
+        for start, stop in zip([0, *export.ends[:-1].tolist()], export.ends.tolist(), strict=True):
+            writer.add_episode(start, stop)
+    writer.write_metadata()
+
+
+class _Writer:
+    def __init__(self, export: Export, root: str, closing: ExitStack) -> None:
+        with importing(), needing("pyarrow", "LeRobot's format"):
+            import pyarrow
+            from pyarrow import parquet
+
+        self._arrow, self._parquet = pyarrow, parquet
+        self._export, self._root, self._closing = export, root, closing
+        self._fps = real_number("the attr fps", export.attrs.get("fps", _FPS), 0.01, 10_000)
+        if "fps" not in export.attrs:
+            export.notes.append(f"the task has no attr fps, so it is {_FPS}; set it with update_attrs")
+        fields = export.fields
+        self._forms = {path: form for path, field in fields.items() if (form := _video_form(field))}
+        if self._forms:
+            export.notes.append(f"video is lossy: {', '.join(map(label, self._forms))}")
+        texts = [path for path, field in fields.items() if is_text(field)]
+        self._instruction = next(
+            (p for p in texts if p[-1] in (INSTRUCTION, "task")), texts[0] if texts else None
+        )
+        self._keys = {path: _key(path, path in self._forms) for path in fields if path != self._instruction}
+        if len({*self._keys.values(), "task", INSTRUCTION}) < len(self._keys) + 2:
+            raise ArgumentError(f"two fields of task {export.task.name!r} would get one name in this format")
+        self._tasks: dict[str, int] = {}
+        self._episodes: list[dict[str, Any]] = []
+        self._summaries = {key: Summary(export.count) for p, key in self._keys.items() if p not in texts}
+        self._summaries |= {key: Summary(export.count) for key in _INDEX}
+        self._number, self._first_row = -1, -FILE_STEPS  # Of the open files.
+        self._table: Any = None
+        self._videos: dict[Path, Any] = {}
+
+    @property
+    def _place(self) -> dict[str, int]:
+        return dict(zip(("chunk_index", "file_index"), divmod(self._number, _FILES_A_CHUNK), strict=True))
+
+    def _path(self, name: str) -> str:
+        os.makedirs(os.path.dirname(path := os.path.join(self._root, name)), exist_ok=True)
+        return path
+
+    def _begin_files(self, row: int) -> None:
+        self._closing.close()
+        self._number, self._first_row, self._table = self._number + 1, row, None
+        for path, ((height, width, _), _) in self._forms.items():
+            with importing():
+                from mmreplay.formats._containers.videos import VideoWriter
+
+            file = self._path(_PATHS["video_path"].format(video_key=self._keys[path], **self._place))
+            self._videos[path] = self._closing.enter_context(VideoWriter(file, height, width, self._fps))
+
+    def add_episode(self, start: int, stop: int) -> None:
+        if start - self._first_row >= FILE_STEPS:
+            self._begin_files(start)
+        tables, tasks = [], dict[str, None]()
+        for first, block in self._export.blocks(list(self._export.fields), start, stop):
+            rows = first + np.arange(len(block["terminals",]))
+            texts = block[self._instruction] if self._instruction else [self._export.task.name] * len(rows)
+            tasks |= dict.fromkeys(texts)
+            numbers = np.array([self._tasks.setdefault(text, len(self._tasks)) for text in texts])
+            times, episode = (
+                ((rows - start) / self._fps).astype("f4"),
+                np.full(len(rows), len(self._episodes)),
+            )
+            columns = {key: block[path] for path, key in self._keys.items() if path not in self._forms}
+            columns |= zip(_INDEX, (times, rows - start, episode, rows, numbers), strict=True)
+            for key in self._summaries.keys() & columns.keys():
+                self._summaries[key].add(columns[key] if columns[key].ndim > 1 else columns[key][:, None])
+            tables.append(self._arrow.table({key: self._column(values) for key, values in columns.items()}))
+            for path in self._forms:
+                self._add_frames(path, block[path])
+        table = self._arrow.concat_tables(tables)
+        if self._table is None:
+            file = self._path(_PATHS["data_path"].format(**self._place))
+            self._table = self._closing.enter_context(self._parquet.ParquetWriter(file, table.schema))
+        self._table.write_table(table)
+        self._episodes.append(self._description(start, stop, list(tasks)))
+
+    def _column(self, values: Array) -> Any:
+        """As Hugging Face's `datasets` has arrays."""
+        column = self._arrow.array(values.ravel())
+        if values.shape[1:] == (1,) or values.ndim == 1:
+            return column
+        for size in values.shape[:0:-1]:
+            column = self._arrow.FixedSizeListArray.from_arrays(column, size)
+            column = column if values.ndim == 2 else column.cast(self._arrow.list_(column.type.value_type))
+        return column
+
+    def _add_frames(self, path: Path, values: Array) -> None:
+        (height, width, _), is_first = self._forms[path]
+        images = (
+            values.reshape(-1, 3, height, width).transpose(0, 2, 3, 1)
+            if is_first
+            else values.reshape(-1, height, width, 3)
+        )
+        for image in images:
+            self._videos[path].add(image)
+        stride = max(min(height, width) // 32, 1)
+        self._summaries[self._keys[path]].add(
+            images[:, ::stride, ::stride].reshape(len(images), -1, 3, 1, 1) / 255, True
+        )
+
+    def _description(self, start: int, stop: int, tasks: list[str]) -> dict[str, Any]:
+        row: dict[str, Any] = {"episode_index": len(self._episodes), "tasks": tasks, "length": stop - start}
+        row |= {"dataset_from_index": start, "dataset_to_index": stop}
+        row |= {f"data/{name}": number for name, number in self._place.items()}
+        times = {"from_timestamp": start - self._first_row, "to_timestamp": stop - self._first_row}
+        for path in self._forms:
+            own = self._place | {name: frame / self._fps for name, frame in times.items()}
+            row |= {f"videos/{self._keys[path]}/{name}": value for name, value in own.items()}
+        return row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
+
+    def _feature(self, path: Path) -> dict[str, Any]:
+        if path not in self._forms:
+            field = self._export.fields[path]
+            return {
+                "dtype": "string" if is_text(field) else field.dtype.name,
+                "shape": field.shape or [1],
+                "names": None,
+            }
+        height, width, _ = shape = self._forms[path][0]
+        about = {"height": height, "width": width, "channels": 3, "fps": self._fps, "codec": "h264"}
+        about |= {"pix_fmt": self._videos[path].pixel_format, "is_depth_map": False}
+        info = {f"video.{name}": value for name, value in about.items()} | {"has_audio": False}
+        return {"dtype": "video", "shape": shape, "names": ["height", "width", "channels"], "info": info}
+
+    def write_metadata(self) -> None:
+        export, table = self._export, self._arrow.table
+        features = {key: self._feature(path) for path, key in self._keys.items()}
+        features |= {
+            key: {"dtype": "float32" if key == "timestamp" else "int64", "shape": [1], "names": None}
+            for key in _INDEX
+        }
+        info = {
+            "codebase_version": "v3.0",
+            "robot_type": export.attrs.get("robot_type"),
+            "total_episodes": len(self._episodes),
+            "total_frames": export.count,
+            "total_tasks": len(self._tasks),
+            "chunks_size": _FILES_A_CHUNK,
+            "fps": int(self._fps) if self._fps.is_integer() else self._fps,
+            "splits": {"train": f"0:{len(self._episodes)}"},
+            **_PATHS,
+            "features": features,
+        }
+        keys = self._keys | ({self._instruction: INSTRUCTION} if self._instruction else {})
+        documents = {
+            "meta/info.json": info,
+            "meta/stats.json": {key: own.figures() for key, own in self._summaries.items()},
+            DESCRIPTION: export.description(keys),
+        }
+        for name, content in documents.items():
+            with open(self._path(name), "w") as file:
+                json.dump(content, file, indent=2)
+        episodes = self._arrow.Table.from_pylist(self._episodes)
+        self._parquet.write_table(
+            episodes, self._path(f"meta/episodes/{_FILE}.parquet".format(chunk_index=0, file_index=0))
+        )
+        tasks = table({"task_index": list(self._tasks.values()), "task": list(self._tasks)}, metadata=_PANDAS)
+        self._parquet.write_table(tasks, self._path("meta/tasks.parquet"))
+
+
+# LeRobot reads the tasks with pandas, and finds their text in the index.
+_PANDAS: Mapping[str, str] = {
+    "pandas": json.dumps(
+        {
+            "index_columns": ["task"],
+            "column_indexes": [],
+            "columns": [
+                {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
+                for name, kind, dtype in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
+            ],
+        }
+    )
+}
