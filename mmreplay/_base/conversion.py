@@ -150,7 +150,12 @@ def _rows(path: Path, value: Any, leading: Leading, field: Field, notices: Notic
         return value.entries
     is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
     if is_encoded or is_varied(field):
-        return entries.entries_of(path, value, leading, field)
+        found = entries.entries_of(path, value, leading, field)
+        if None in field.shape and field.dtype.kind in "fc" and rounding(path) not in notices.told:
+            for item, entry in zip(entries.items_of(path, value, leading), found.flat, strict=True):
+                if (given := as_array(label(path), item)).dtype != field.dtype:
+                    _warn_if_rounded(path, given.ravel(), np.frombuffer(entry, field.dtype), notices)
+        return found
     return conform_value(path, value, leading, field, notices).reshape(math.prod(leading), *field.shape)
 
 
@@ -192,6 +197,8 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, notice
         raise ArgumentError(
             f"{label(path)} has shape {own_shape}{each}, but task {notices.task_name!r} stores "
             f"{field.shape}; use a new task for another shape, or for a ragged one"
+            + ". Give an encoded image as bytes"
+            * (len(own_shape) < 2 and image_codec(field) is not None)
         )
     stored = cast(label(path), array, field.dtype)
     if field.dtype.kind in "fc" and field.dtype != array.dtype and rounding(path) not in notices.told:

@@ -45,11 +45,16 @@ def take_alike(one: Field, other: Field) -> bool:
     return has_entries(one) and forms[0] == forms[1]
 
 
-def entries_of(path: Path, value: Any, leading: tuple[int, ...], field: Field) -> Array:
-    name = label(path)
-    items = [value]
+def items_of(path: Path, value: Any, leading: tuple[int, ...]) -> list[Any]:
+    """Each row's."""
+    items, name = [value], label(path)
     for size in leading:
         items = [item for each in items for item in _listed(name, each, size, f"the leading axes {leading}")]
+    return items
+
+
+def entries_of(path: Path, value: Any, leading: tuple[int, ...], field: Field) -> Array:
+    name, items = label(path), items_of(path, value, leading)
     if is_varied(field):
         return as_cells([entry_of(name, field, item) for item in items]).reshape(-1, 1)
     if field.stack > 1:

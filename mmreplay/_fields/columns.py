@@ -22,7 +22,7 @@ class Columns:
         return self.by_directory[array.directory]
 
     def take(self, array: ArraySpec, ids: Ids) -> Array:
-        """Some rows of an array that has no packs."""
+        """Some rows of an array, or of its packs' indexes."""
         gatherer = core.Gatherer(self.cursor, (("rows",),), (self[array],))
         gatherer.gather(ids, rows := gatherer.allocate(ids.shape))
         return rows[0]

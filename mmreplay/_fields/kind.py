@@ -62,6 +62,10 @@ class Kind(StoredField):
         """The finished values of stored steps, if they are text or ragged."""
         raise NotImplementedError
 
+    def sizes(self, columns: Columns, ids: Ids) -> Ids:
+        """The bytes of each of those steps' text or ragged value, roughly."""
+        raise NotImplementedError
+
     def widest(self, columns: Columns, start: int, stop: int) -> int:
         """The most memory that a step's value takes in that range, roughly."""
         return self.field.row_bytes

@@ -60,7 +60,8 @@ class _Varied(Kind):
         pack = core.SharingWrite(columns[stored.array], data, sizes, no_references, choices, origins)
 
         def remember() -> Any:
-            return stored.number, last | {s: (own[step], pack.start + step) for step, s in enumerate(streams)}
+            last.update((stream, (own[step], pack.start + step)) for step, stream in enumerate(streams))
+            return stored.number, last
 
         return Encoded(pack=pack, remember=remember, entries={stored.path: entries})
 
@@ -90,6 +91,9 @@ class _Varied(Kind):
 
     def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
         out[...] = self._cells(columns, np.arange(start, stop), stop)
+
+    def sizes(self, columns: Columns, ids: Ids) -> Ids:
+        return columns.take(self.array, ids).view(np.int64)[:, 0, 1].clip(0, MAX_ROW_BYTES)
 
     def widest(self, columns: Columns, start: int, stop: int) -> int:
         with suppress(Moved, StorageError):  # Whoever goes on to read the values meets that too.

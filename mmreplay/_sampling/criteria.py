@@ -221,7 +221,11 @@ def _wanted(what: str, value: Any) -> Array:
     """A value that a column is to equal."""
     if isinstance(value, (list, tuple, set)) and any(isinstance(item, str) for item in value):
         raise ArgumentError(f"{what} must be one value; for one of several, pass a function with np.isin")
-    return np.array(value if isinstance(value, str) else as_array(what, value))
+    return (
+        np.array(value, "T" if value.endswith("\0") else str)
+        if isinstance(value, str)
+        else as_array(what, value).copy()
+    )
 
 
 def _ids(what: str, value: Any) -> Ids:
@@ -253,7 +257,7 @@ def _called(
 
 
 def _equal(what: str, column: Array, value: Array) -> Mask:
-    if (column.dtype.kind in "UT") != (value.dtype.kind == "U"):
+    if (column.dtype.kind in "UT") != (value.dtype.kind in "UT"):
         raise ArgumentTypeError(f"{what} is {value.tolist()!r:.60}, but the column is {column.dtype}")
     if value.ndim and squeezed(value.shape) != squeezed(column.shape[1:]):
         raise ArgumentError(

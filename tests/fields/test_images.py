@@ -142,7 +142,7 @@ def test_a_wrong_file_is_refused(buffer, codec):
     good, other = file_of(picture(0), codec), "png" if codec == "jpeg" else "jpeg"
     wrong = [b"", b"hello", file_of(picture(0), other), good + bytes(2 << 20)]
     wrong += [file_of(image, codec) for image in (picture(0, 1), picture(0, 3, 56, 40), picture(0, 3, 41))]
-    wrong += [good[:size] for size in range(1, len(good) - 20, 37)]
+    wrong += [good[:size] for size in (*range(1, len(good), 37), -1)]
     for file in wrong:
         with pytest.raises(errors.ArgumentError, match="x is no whole"):
             task.extend(x=[good, file])

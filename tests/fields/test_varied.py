@@ -134,6 +134,17 @@ def test_a_wrong_value_stores_nothing(buffer, values, message):
     assert task.stop == 0
 
 
+def test_rounding_is_warned_of(buffer):
+    task = buffer.task("a", fields={"x": mr.Field((None,), "float32")})
+    with pytest.warns(errors.DataWarning, match="1700000001 is stored as"):
+        task.extend(x=[[], [0, 1_700_000_001]])
+
+
+def test_a_final_nul_counts_in_a_selection(buffer):
+    (task := buffer.task("a")).extend(x=["a", "a\0"])
+    assert [task.select({"x": text}).read()["ids"].tolist() for text in ("a", "a\0")] == [[0], [1]]
+
+
 def test_what_must_be_declared_says_how(buffer):
     for values, message in (([[1], [1, 2]], "Field..None"), ([b"a", b"b"], "codec=")):
         with pytest.raises(errors.ArgumentError, match=message):

@@ -213,6 +213,17 @@ def test_a_video_that_does_not_fit_is_refused(version_2, tmp_path, harm, message
     assert not (tmp_path / "imported.zarr").exists()
 
 
+def test_a_row_gets_the_nearest_of_several_frames(version_2, tmp_path):
+    (version_2 / "meta/info.json").write_text((version_2 / "meta/info.json").read_text().replace("10", "3"))
+    assert numbers_of(imported(version_2, tmp_path)[1]["obs"]["images.top"]) == [0, 1, 2, 3, 4, 10, 13, 14]
+
+
+def test_one_long_text_makes_no_small_chunks(buffer, tmp_path):
+    (task := buffer.task("a")).extend(x=["a"] * 2000 + ["b" * (1 << 20)])
+    export_data(task, tmp_path / "out.zarr")
+    assert len(list((tmp_path / "out.zarr/x/c").iterdir())) == 1
+
+
 def test_a_missing_video_is_named(version_2, tmp_path):
     next(version_2.rglob("*1.mp4")).unlink()
     with pytest.raises(errors.FormatError, match=r"episode_000001\.mp4 is missing"):
@@ -235,6 +246,7 @@ def exported(buffer, tmp_path, monkeypatch):
         next_obs=obs,
         actions=np.float32([x, x, x]).T,
         rewards=x / 2,
+        task=x[:, None],
         grid=np.arange(26 * 6).reshape(26, 2, 3),
         instruction=[f"stack {n // 14} é" for n in x],
         remark=list(map(str, x)),
@@ -247,7 +259,7 @@ def exported(buffer, tmp_path, monkeypatch):
 
 def test_an_export_comes_back(exported, tmp_path):
     task, done = exported
-    assert [note.rpartition(": ")[2] for note in done.notes[1:]] == ["tokens", "obs['top'], obs['wrist']"]
+    assert [note.rpartition(": ")[2] for note in done.notes[1:3]] == ["tokens", "obs['top'], obs['wrist']"]
     assert len(list((tmp_path / "arm/videos").rglob("*.mp4"))) == 4
     found, wanted = imported(tmp_path / "arm", tmp_path)[1], task.read() | {"truncations": np.zeros(26, bool)}
     for name in ("top", "wrist"):

@@ -8,6 +8,8 @@ from mmreplay._base.arguments import Array, whole_number
 from mmreplay._base.codecs.image import ImageCodec, library
 from mmreplay._base.imports import importing
 
+_TAIL_BYTES = 4096  # In which its end mark must lie.
+
 
 class Png(ImageCodec):
     id, name = "imagecodecs_png", "PNG"
@@ -23,6 +25,8 @@ class Png(ImageCodec):
         return bytes(_functions()[0](_plain(image), **self.settings))
 
     def _decode(self, file: Any, image: Array) -> None:
+        if b"IEND\xaeB`\x82" not in bytes(file[-_TAIL_BYTES:]):
+            raise ValueError("it is cut off")
         try:
             found = _functions()[1](file, out=(wanted := _plain(image)))
         except (RuntimeError, ValueError) as error:

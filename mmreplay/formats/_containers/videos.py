@@ -29,43 +29,42 @@ class VideoReader(Closing):
         self._open, self._shown, self._shape = open, shown, shape
         self._closing, self._file = ExitStack(), ""
         self._frames: Iterator[Any] = iter(())
-        self._frame: Any = None
+        self._container: Any = None
+        self._stream: Any = None
+        self._before: Any = None  # With `_after`, the two frames that were decoded last.
+        self._after: Any = None
 
     def frame_at(self, file: str, time_s: float, tolerance_s: float) -> Array:
-        """(height, width, 3)."""
+        """The nearest, as (height, width, 3)."""
         try:
-            frame = self._first_from(file, time_s - tolerance_s)
-            if frame is None or not frame.time < time_s + tolerance_s:
+            self._move_to(file, time_s)
+            frames = [each for each in (self._before, self._after) if each is not None]
+            frame = min(frames, key=lambda each: abs(each.time - time_s), default=None)
+            if frame is None or not abs(frame.time - time_s) <= tolerance_s:
                 raise FormatError(
                     f"{self._shown(file)} has no frame at {time_s:.4f} s, where a row needs one"
                 )
-            return np.asarray(frame.to_ndarray(format="rgb24"))
+            return np.asarray(self._require_size(frame).to_ndarray(format="rgb24"))
         except av.FFmpegError as error:
             raise FormatError(f"{self._shown(file)} cannot be decoded: {error}") from None
 
-    def _first_from(self, file: str, time_s: float) -> Any:
+    def _move_to(self, file: str, time_s: float) -> None:
         if file != self._file:
             self.close()
-            self._container = self._closing.enter_context(
-                av.open(self._closing.enter_context(self._open(file)), format=_FORMAT)
-            )
+            opened = self._closing.enter_context(self._open(file))
+            self._container = self._closing.enter_context(av.open(opened, format=_FORMAT))
             if not self._container.streams.video:
                 raise FormatError(f"{self._shown(file)} holds no video")
             self._stream, self._file = self._container.streams.video[0], file
             self._stream.thread_type = "AUTO"
             self._require_size(self._stream)
-        if self._frame is None or not self._passed_s < time_s < self._frame.time + _WORTH_A_SEEK_S:
+        known = self._before or self._after
+        if known is None or not known.time <= time_s < known.time + _WORTH_A_SEEK_S:
             self._container.seek(max(int(time_s / self._stream.time_base), 0), stream=self._stream)
             self._frames = self._container.decode(self._stream)
-            self._frame = next(self._frames, None)
-            self._passed_s = time_s - 1e-9 if self._frame is None else min(time_s - 1e-9, self._frame.time)
-        while self._frame is not None and self._frame.time < time_s:
-            self._passed_s, self._frame = self._frame.time, next(self._frames, None)
-        return self._frame and self._require_size(self._frame)
-
-    _container: Any
-    _stream: Any
-    _passed_s: float  # Every frame after this time is the present one, or still to come.
+            self._before, self._after = None, next(self._frames, None)
+        while self._after is not None and self._after.time < time_s:
+            self._before, self._after = self._after, next(self._frames, None)
 
     def _require_size(self, own: Any) -> Any:
         if (own.height, own.width) != self._shape[:2]:
@@ -76,7 +75,7 @@ class VideoReader(Closing):
         return own
 
     def close(self) -> None:
-        self._file, self._frame, self._frames = "", None, iter(())
+        self._file, self._before, self._after, self._frames = "", None, None, iter(())
         self._closing.close()
 
 

@@ -53,6 +53,7 @@ class Reading:
     loses_rows: bool = False  # Whether its options leave out steps in the middle.
     takes_text: bool = False
     ragged: list[str] = field(default_factory=list)  # The groups of values and lengths in an export.
+    vectors: list[str] = field(default_factory=list)  # The arrays of an export whose rows have one value.
     lossy: set[Path] = field(default_factory=set)  # The fields whose source is video.
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
 

@@ -63,7 +63,12 @@ def survey(reading: Reading, parts: Iterator[Part]) -> tuple[dict[Path, Field], 
 def _packed(reading: Reading, path: Path, fields: dict[Path, Field]) -> Field:
     """With the codec that was asked for, if it is an image."""
     field, codec = fields[path], None if reading.codec == KEEP else reading.codec
-    is_depth = codec == "png" and field.dtype == np.uint16 and len(field.shape) > 1 and not is_varied(field)
+    is_depth = (
+        str(codec).startswith(("png", "jpeg"))
+        and field.dtype == np.uint16
+        and len(field.shape) > 1
+        and not is_varied(field)
+    )
     if not (is_image(field) or is_depth or field.codec or path in reading.lossy):
         return field
     paired = fields.get(("obs", *path[1:])) == fields.get(("next_obs", *path[1:])) == field

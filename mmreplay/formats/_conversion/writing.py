@@ -3,15 +3,16 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, Progress, flatten, label, squeezed
-from mmreplay._base.blocks import blocks
+from mmreplay._base.arguments import Array, Ids, Path, Progress, flatten, label, squeezed
 from mmreplay._base.fields import Field, is_text, is_varied
 from mmreplay._base.flags import END_FLAGS, ended, terminated
-from mmreplay._base.labels import DISCARDED, moved_labels
+from mmreplay._base.labels import DISCARDED, NO_IDS, moved_labels
+from mmreplay._base.retries import Moved
 from mmreplay._engine.live.ordering import order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
@@ -42,10 +43,12 @@ class Table(NamedTuple):
     blocks: Iterable[Array]
     items_of: str | None = None  # The ragged field that it has the items of, in the place of steps.
 
+    row_bytes: int = 0  # On average, if its dtype does not tell.
+
     @property
     def chunks(self) -> tuple[int, ...]:
         """A power of two of rows, so that blocks hold whole chunks."""
-        rows = _rows_within(_CHUNK_BYTES, math.prod(self.shape[1:]) * self.dtype.itemsize)
+        rows = _rows_within(_CHUNK_BYTES, self.row_bytes or math.prod(self.shape[1:]) * self.dtype.itemsize)
         return (min(rows, max(self.shape[0], 1)), *self.shape[1:])
 
     def write_to(self, array: Any) -> None:
@@ -84,7 +87,7 @@ class Export:
             self.notes.append(
                 f"{ours} is one flag for the whole episode; those of the agents are in {theirs}"
             )
-        self._done_bytes, self._widths = 0, dict[Path, int]()
+        self._done_bytes = 0
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
 
     def _exported_path(self, path: Path) -> Path:
@@ -122,7 +125,14 @@ class Export:
                 continue
             lengths = np.concatenate([np.fromiter(map(len, cells), np.int64) for cells in rows(False)])
             if is_text(field):
-                yield Table(key, (self.count,), np.dtype(f"U{max(lengths.max(), 1)}"), rows())
+                yield Table(
+                    key,
+                    (self.count,),
+                    np.dtype(f"U{max(lengths.max(), 1)}"),
+                    rows(),
+                    None,
+                    int(lengths.mean()) + 16,
+                )
             else:
                 yield Table(f"{key}{separator}lengths", lengths.shape, lengths.dtype, [lengths])
                 items = (np.concatenate(cells.tolist()) for cells in rows())
@@ -143,6 +153,8 @@ class Export:
     def description(self, keys: Mapping[Path, str], most_bytes: float = math.inf) -> str:
         attrs = {key: value for key, value in self._log.current_attrs().items() if key != "imported"}
         content: dict[str, Any] = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
+        if vectors := [key for p, key in keys.items() if self.fields[p].shape == (1,)]:
+            content["vectors"] = vectors
         if ragged := [key for path, key in keys.items() if self.fields[path].shape[:1] == (None,)]:
             content["ragged"] = ragged
         if (
@@ -163,12 +175,10 @@ class Export:
         wanted = [path for path in self._stored if self._paths[path] in paths or path[0] in END_FLAGS]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
-        if varied := [path for path in wanted if is_varied(self._stored[path])]:
-            step = min(step, _rows_within(2 * BLOCK_BYTES, sum(map(self._widest, varied))))
+        varied = [path for path in wanted if is_varied(self._stored[path])]
         request = Request(random_of(self.task), None, None, wanted)
         request.executor = UNFINISHED
-        for first in range(start, stop, step):
-            ids = self._ids[first : min(first + step, stop)]
+        for first, ids in self._runs(start, stop, step, varied):
             try:
                 block = flatten(handle_of(self.task).reading(read, request, ids))
             except IdError:
@@ -190,11 +200,14 @@ class Export:
             self._done_bytes += len(ids) * row_bytes * is_counted
             self._progress(self._done_bytes, self._total_bytes)
 
-    def _widest(self, path: Path) -> int:
-        if path not in self._widths:
-            each = (self._log.values.widest([path], *block) for block in blocks(*self._log.bounds(), 16))
-            self._widths[path] = max(each, default=1)
-        return self._widths[path]
+    def _runs(self, start: int, stop: int, step: int, varied: list[Path]) -> Iterator[tuple[int, Ids]]:
+        """(first row, ids) of up to that many rows, and of fewer where their values are large."""
+        for first in range(start, stop, step):
+            ids, cuts = self._ids[first : min(first + step, stop)], NO_IDS
+            with suppress(Moved):  # Reading them will tell.
+                sizes = [self._log.values.kinds[path].sizes(self._log.columns, ids) for path in varied]
+                cuts = np.flatnonzero(np.diff(np.cumsum(sum(sizes)) // (2 * BLOCK_BYTES))) + 1
+            yield from zip([first, *(first + cuts).tolist()], np.split(ids, cuts), strict=True)
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -219,5 +232,6 @@ def names_in(reading: "Reading", description: Any) -> dict[Path, Path] | None:
     reading.attrs |= content["attrs"]
     reading.is_export = reading.takes_text = True
     reading.ragged = content.get("ragged", [])
+    reading.vectors = content.get("vectors", [])
     reading.labels = LABELS.applied({}, [content.get("labels", [])])
     return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

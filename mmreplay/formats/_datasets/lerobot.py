@@ -20,6 +20,7 @@ from mmreplay.formats._conversion.writing import names_in
 _MARKER = "meta/info.json"
 DESCRIPTION = "meta/mmreplay.json"
 INSTRUCTION = "instruction"
+INDEX = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
 def recognises(reading: Reading) -> bool:
@@ -76,9 +77,19 @@ def read(reading: Reading) -> Iterator[Part]:
                 raise FormatError(f"{source.shown(file)} has no episode_index")
             if instructions and "task_index" in tree and INSTRUCTION not in tree:
                 tree[INSTRUCTION] = _looked_up(instructions, tree["task_index"], source.shown(file))
+            elif "task_index" in tree and INSTRUCTION not in tree:
+                reading.note("meta/tasks is missing, so there is no instruction")
             tree |= videos.columns(tree)
             if exported is not None:  # What LeRobot needs beside the task's own fields is left out.
-                tree = {key: column for key, column in tree.items() if (key,) in exported}
+                tree = {
+                    key: own
+                    for key, own in tree.items()
+                    if (key,) in exported or key not in (*INDEX, INSTRUCTION)
+                }
+                tree |= {
+                    key: Lazy((tree[key].shape[0], 1), tree[key].dtype, tree[key].read)
+                    for key in reading.vectors
+                }
             columns = reading.named(tree, _fixed(list(tree)) if exported is None else exported)
             if exported is None and ("episode_index",) not in columns:
                 raise FormatError(f"{source.shown(file)} has no episode_index")
@@ -145,7 +156,7 @@ class _Videos:
             return Unreadable("depth in video is not imported")
         places = {episode: self._place(key, episode) for episode in np.unique(episodes).tolist()}
         if absent := [file for file, _ in places.values() if file not in self._files]:
-            if not any(key in file and file.endswith(".mp4") for file in self._files):
+            if not any(re.search(rf"/{re.escape(key)}(/|_episode).*mp4$", file) for file in self._files):
                 return Unreadable("its video is missing")
             if self._reading.chosen_names.get(key) != "":
                 shown = self._reading.source.shown(absent[0])

@@ -14,17 +14,15 @@ from mmreplay._base.extras import needing
 from mmreplay._base.fields import Field, is_image, is_text
 from mmreplay._base.imports import importing
 from mmreplay._format.names import escape
-from mmreplay.errors import ArgumentError
 from mmreplay.formats._conversion.summing import Summary
 from mmreplay.formats._conversion.writing import Export
-from mmreplay.formats._datasets.lerobot import DESCRIPTION, INSTRUCTION
+from mmreplay.formats._datasets.lerobot import DESCRIPTION, INDEX, INSTRUCTION
 
 _FPS = 30
 FILE_STEPS = 9000  # A file ends with the episode that takes it past this. Its times then stay exact enough.
 _FILES_A_CHUNK = 1000
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _PATHS = {"data_path": f"data/{_FILE}.parquet", "video_path": f"videos/{{video_key}}/{_FILE}.mp4"}
-_INDEX = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _NAMES = {"obs": "observation", "actions": "action", "rewards": "next.reward"}
 _MOST_AXES = 5
 
@@ -54,7 +52,7 @@ def write(export: Export, path: str) -> None:
         f"LeRobot holds no ragged or complex values, and at most {_MOST_AXES} axes",
     )
     export.leave_out(
-        lambda p, _: p[0] in _INDEX and not p[1:], "LeRobot has its own, which count from this export"
+        lambda p, _: p[0] in INDEX and not p[1:], "LeRobot has its own, which count from this export"
     )
     with ExitStack() as closing:
         writer = _Writer(export, path, closing)
@@ -79,16 +77,22 @@ class _Writer:
         if self._forms:
             export.notes.append(f"video is lossy: {', '.join(map(label, self._forms))}")
         texts = [path for path, field in fields.items() if is_text(field)]
-        self._instruction = next(
-            (p for p in texts if p[-1] in (INSTRUCTION, "task")), texts[0] if texts else None
-        )
-        self._keys = {path: _key(path, path in self._forms) for path in fields if path != self._instruction}
-        if len({*self._keys.values(), "task", INSTRUCTION}) < len(self._keys) + 2:
-            raise ArgumentError(f"two fields of task {export.task.name!r} would get one name in this format")
+        named = [p for p in texts if p[-1] == INSTRUCTION] + [
+            p for p in texts if INSTRUCTION in p[-1] or p[-1] == "task"
+        ]
+        self._instruction = next(iter(named + texts), None)
+        if self._instruction and texts[1:]:
+            export.notes.append(f"the tasks are from {label(self._instruction)}")
+        self._keys: dict[Path, str] = {}
+        for path in (path for path in fields if path != self._instruction):
+            key = _key(path, path in self._forms)
+            while key in ("task", INSTRUCTION, *self._keys.values()):
+                key += "_"
+            self._keys[path] = key
         self._tasks: dict[str, int] = {}
         self._episodes: list[dict[str, Any]] = []
         self._summaries = {key: Summary(export.count) for p, key in self._keys.items() if p not in texts}
-        self._summaries |= {key: Summary(export.count) for key in _INDEX}
+        self._summaries |= {key: Summary(export.count) for key in INDEX}
         self._number, self._first_row = -1, -FILE_STEPS  # Of the open files.
         self._table: Any = None
         self._videos: dict[Path, Any] = {}
@@ -125,7 +129,7 @@ class _Writer:
                 np.full(len(rows), len(self._episodes)),
             )
             columns = {key: block[path] for path, key in self._keys.items() if path not in self._forms}
-            columns |= zip(_INDEX, (times, rows - start, episode, rows, numbers), strict=True)
+            columns |= zip(INDEX, (times, rows - start, episode, rows, numbers), strict=True)
             for key in self._summaries.keys() & columns.keys():
                 self._summaries[key].add(columns[key] if columns[key].ndim > 1 else columns[key][:, None])
             tables.append(self._arrow.table({key: self._column(values) for key, values in columns.items()}))
@@ -191,7 +195,7 @@ class _Writer:
         features = {key: self._feature(path) for path, key in self._keys.items()}
         features |= {
             key: {"dtype": "float32" if key == "timestamp" else "int64", "shape": [1], "names": None}
-            for key in _INDEX
+            for key in INDEX
         }
         info = {
             "codebase_version": "v3.0",
