@@ -5,8 +5,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import ROOT, assert_frequencies, assert_holds, assert_numbered, assert_same, numbered, one
-from tests.test_docs import examples
+from tests.helpers import assert_frequencies, assert_holds, assert_numbered, assert_same, numbered, one
 
 
 @pytest.fixture
@@ -109,9 +108,9 @@ def test_read_refuses_ids_outside_the_window(task, id, message):
     [
         ([1.5], "must be integers, not float64"),
         ([True], "must be integers, not bool"),
-        ("x", "only numbers"),
+        ("x", "must be numbers"),
         ([2**64 - 1], f"step {2**64 - 1} does not exist"),
-        ([2**80], "only numbers"),
+        ([2**80], "must be numbers"),
     ],
 )
 def test_read_refuses_what_is_no_id(task, ids, message):
@@ -180,15 +179,13 @@ def test_anonymous_memory_stays_flat(buffer):
     assert anonymous_kb() - before < 4000
 
 
-def test_the_manuals_way_to_copy_episodes_keeps_streams_apart(buffer):
-    (example,) = [each for each in examples(ROOT / "docs/guide.md") if "def copy_episodes" in each]
-    exec(example.partition("\n\n\n")[0], names := {"mr": mr})
+def test_a_copy_keeps_streams_apart(buffer):
     source, dest = buffer.task("source", capacity=50), buffer.task("dest")
     with source.writer(3) as writer:
         for step in range(20):
             writer.add(x={"env": np.arange(3), "step": [step] * 3}, terminals=step % np.arange(4, 7) == 3)
             writer.end_episode([False, step == 10, False])
-    names["copy_episodes"](source, dest)
+    dest.extend_from(source.select(episodes=lambda episodes: episodes["lengths"] > 0))
     original, copied = (task.read(view=mr.Episode()) for task in (source, dest))
     assert len(copied["ids"]) > 5
     assert_same(copied | {"ids": 0}, original | {"ids": 0})

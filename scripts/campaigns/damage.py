@@ -47,7 +47,7 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 def _prepare(path: Path, kind: str) -> None:
     with mr.open(path) as buffer:
         task, ledger = workload.create(buffer, kind), workload.Ledger()
-        streams = [workload.Stream(task.writer(), ledger, number) for number in (1, 2)]
+        streams = [workload.Stream(task, ledger, number, True) for number in (1, 2)]
         for turn in range(50):
             streams[turn % 2].write(11)
         task.label(ids := [200, 300, 500], writer=task.read(ids)["writer"], discarded=[False, True, False])

@@ -126,16 +126,19 @@ class Ledger:
 class Stream:
     """One writer. Each needs a number of its own."""
 
-    def __init__(self, task: mr.Task, ledger: Ledger, number: int) -> None:
+    def __init__(self, task: mr.Task, ledger: Ledger, number: int, has_own_writer: bool = False) -> None:
         self.task, self.ledger, self.number, self.count = task, ledger, number, 1
+        self._writer = task.writer() if has_own_writer else task
 
     def write(self, count: int) -> None:
         counts = np.arange(self.count, self.count + count)
         rows = steps(np.full(count, self.number), counts, "camera" in self.task.fields)
         if count == 1:
-            ids = np.array([self.task.add(nest((path, array[0]) for path, array in flatten(rows).items()))])
+            ids = np.array(
+                [self._writer.add(nest((path, array[0]) for path, array in flatten(rows).items()))]
+            )
         else:
-            ids = self.task.extend(rows)
+            ids = self._writer.extend(rows)
         self.count, self.last_id = self.count + count, int(ids[-1])
         self.ledger.acknowledge(ids, self.number, counts)
 

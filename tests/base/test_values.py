@@ -146,11 +146,11 @@ GOOD = {"obs": np.zeros((2, 3), np.float32), "actions": 1, "info": {"flag": Fals
         ({"actions": -1}, "cannot hold"),
         ({"actions": np.int64(300)}, "cannot hold"),
         ({"actions": float("nan")}, "cannot hold"),
-        ({"actions": 2**80}, "only numbers"),
-        ({"actions": "1"}, "only numbers"),
-        ({"actions": None}, "only numbers"),
-        ({"actions": np.datetime64("2020")}, "only numbers"),
-        ({"actions": np.timedelta64(1, "s")}, "only numbers"),
+        ({"actions": 2**80}, "must be numbers"),
+        ({"actions": "1"}, "must be numbers"),
+        ({"actions": None}, "must be numbers"),
+        ({"actions": np.datetime64("2020")}, "must be numbers"),
+        ({"actions": np.timedelta64(1, "s")}, "must be numbers"),
         ({"actions": ...}, "actions is missing"),
         ({"info": {"flag": 2}}, "bool cannot hold"),
         ({"info": {"flag": False, "more": 1}}, r"no field info\['more'\]"),
@@ -179,7 +179,7 @@ def test_a_bad_step_is_refused_and_stores_nothing(buffer, path, change, message)
         lambda task: task.add([1, 2]),
         lambda task: task.add({"x": 1}, x=2),
         lambda task: task.add(ids=1),
-        lambda task: task.add(x=1, y="text"),
+        lambda task: task.add(x=1, y=None),
         lambda task: task.add(x=1, y=2**80),
         lambda task: task.add(x=[]),
         lambda task: task.add(x=np.longdouble(1)),
@@ -217,7 +217,7 @@ def test_extend_is_all_or_nothing(buffer):
 @pytest.mark.parametrize(
     "arguments",
     [(-1, "f4"), ((2, 0), "f4"), ((2.5,), "f4"), ("ab", "f4"), ((1,) * 17, "f4"), ((2**20, 2**20), "f4")]
-    + [((), dtype) for dtype in (str, object, None, "no such", "M8[s]", "f4,f4", ("f4", 3))],
+    + [((), dtype) for dtype in (bytes, object, None, "no such", "M8[s]", "f4,f4", ("f4", 3))],
 )
 def test_bad_fields(arguments):
     with pytest.raises(errors.ArgumentError):

@@ -130,10 +130,7 @@ def test_images_text_and_ragged_values(buffer):
                 robot.assert_view_is_right(next(batches), view)
     robot.assert_right(task.read([]))
     robot.assert_right(task.sample(9, out=task.sample(9)))
-    assert set(task.select({"instruction": robot.step(140)["instruction"]}).read()["x"]) == {
-        *range(140, 147),
-        *range(161, 164),
-    }
+    assert set(task.select({"instruction": robot.step(140)["instruction"]}).read()["x"]) == {*range(140, 147)}
 
 
 def test_labels_discards_selections_and_splits(buffer):

@@ -54,8 +54,8 @@ def test_fields_from_spaces():
         "image": mr.Field((4, 4, 3), "uint8"),
         "rest": {"0": mr.Field((), "int64"), "1": mr.Field((1, 2), "int64"), "2": mr.Field(5, "int8")},
     }
-    for space in (spaces.Text(5), spaces.Dict(x=spaces.Sequence(spaces.Discrete(2)))):
-        with pytest.raises(ValueError, match="no fixed shape"):
+    for space in (spaces.OneOf([spaces.Discrete(2)]), spaces.Dict(x=spaces.Sequence(spaces.Text(2)))):
+        with pytest.raises(ValueError, match="cannot be stored"):
             space_fields(space)
 
 

@@ -168,7 +168,7 @@ def test_transforms_prefetching_and_waiting(buffer):
 def test_what_cannot_be_stored_is_named(buffer):
     replay = replay_buffer(buffer.task("a"))
     with pytest.raises(TypeError, match="instruction is"):
-        replay.extend(steps(0, 2, instruction="lift"))
+        replay.extend(steps(0, 2, instruction=object()))
     with pytest.raises(ValueError, match="sampler= is not supported"):
         replay_buffer(buffer["a"], sampler=None)
     assert len(replay) == 0

@@ -82,7 +82,7 @@ def test_kinds_and_defaults(task):
         (0, {"discarded": 1}, "True or False"),
         ([0, 1], {"x": [1, 2, 3]}, "give one for each"),
         ([0, 1], {"x": ["a", 1]}, "mixes text"),
-        (0, {"x": None}, "only numbers"),
+        (0, {"x": None}, "must be numbers"),
         (0, {"x": 1j}, "real numbers"),
         (0, {"x": 2**63}, "cannot hold"),
         (0, {"x": "a" * 1001}, "at most 1000"),
