@@ -17,7 +17,8 @@ from mmreplay._base.arguments import (
     whole_number,
 )
 from mmreplay._base.summary import summary
-from mmreplay._base.urls import checked_url
+from mmreplay._base.urls import checked_url, shown
+from mmreplay._engine.copies.published import Address
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.copies.send import Backup, send
 from mmreplay._engine.copies.snapshot import snapshot
@@ -43,17 +44,27 @@ Mode = Literal["a", "r+", "x", "r"]
 
 
 def open(
-    path: str | os.PathLike[str], mode: Mode = "a", *, seed: int | None = None, sync_every: float | None = 5.0
+    path: str | os.PathLike[str],
+    mode: Mode = "a",
+    *,
+    seed: int | None = None,
+    sync_every: float | None = 5.0,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
 ) -> "Buffer":
     """Open the buffer in a directory. No mode wipes data.
 
     Args:
-        path: A directory on a local file system.
+        path: A directory on a local file system. In mode "r" also the URL of a backup.
         mode: "a" creates or resumes the buffer. With "r+" it must exist, with "x" it must not, and "r"
             writes nothing.
         seed: Fixes this handle's draws.
         sync_every: The seconds between commits to the disk. None is for scratch data, which outlasts a
             killed process but not a power cut.
+        storage_options: For a URL: what fsspec needs, such as credentials.
+        cache_dir: For a URL: where fetched files lie. By default $MMREPLAY_CACHE_DIR or ~/.cache/mmreplay.
+        cache_bytes: For a URL: the most that they take. By default $MMREPLAY_CACHE_BYTES, or 20 GiB.
 
     Returns:
         The buffer. Close it, or use it in a `with` statement; nothing is lost if the process dies first.
@@ -71,6 +82,18 @@ def open(
     if mode not in ("a", "r+", "x", "r"):
         raise ArgumentError(f'mode must be "a", "r+", "x" or "r", not {mode!r}; no mode wipes a buffer')
     seed, sync_every = checked_seed(seed), checked_sync_every(sync_every)
+    if isinstance(path, str) and "://" in path:
+        if mode != "r":
+            raise ArgumentError(
+                f'{shown(path)} is not a path; a backup at a URL opens in mode "r", and `restore` makes '
+                "a copy to write to"
+            )
+        cache_dir = None if cache_dir is None else checked_path("cache_dir", cache_dir)
+        cache_bytes = None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1)
+        address = Address(checked_url("path", path), storage_options, cache_dir, cache_bytes)
+        return Buffer(Handle(address, mode, seed, sync_every))
+    if (storage_options, cache_dir, cache_bytes) != (None, None, None):
+        raise ArgumentError("storage_options, cache_dir and cache_bytes are for a URL, and this is a path")
     return Buffer(Handle(checked_path("path", path), mode, seed, sync_every))
 
 
@@ -267,7 +290,9 @@ class Buffer(AnyBuffer[Task]):
             >>> buffer.snapshot("checkpoint-1")
         """
         rng_state = json.dumps(self.rng_state)
-        snapshot(self._handle.store, checked_path("dest", dest), rng_state, checked_progress(progress))
+        snapshot(
+            self._own_files("snapshot"), checked_path("dest", dest), rng_state, checked_progress(progress)
+        )
 
     def backup(
         self,
@@ -298,8 +323,16 @@ class Buffer(AnyBuffer[Task]):
             1
         """
         rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
+        store = self._own_files("backup")
         with Remote(checked_url("url", url), storage_options) as remote:
-            return send(self._handle.store, remote, rng_state, keep, checked_progress(progress))
+            return send(store, remote, rng_state, keep, checked_progress(progress))
+
+    def _own_files(self, purpose: str) -> Store:
+        if (store := self._handle.store).root.directory.is_elsewhere:
+            raise ArgumentError(
+                f"{self.path} is open at a URL, and has no {purpose}; `restore` makes a local copy"
+            )
+        return store
 
     def flush(self) -> None:
         """Commit now: when it returns, every stored step is on the disk, whoever wrote it."""

@@ -10,6 +10,7 @@ import numpy as np
 from mmreplay._base import system
 from mmreplay._base.closing import Closing
 from mmreplay._base.retries import Moved, attempts
+from mmreplay._engine.copies.published import Address, PublishedRoot
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.survey import Survey
@@ -26,7 +27,8 @@ class Handle:
     The store's thread has no reference to it, so the buffer is closed when its last user is collected.
     """
 
-    def __init__(self, path: str, mode: str, seed: int | None, sync_every_s: float | None) -> None:
+    def __init__(self, path: str | Address, mode: str, seed: int | None, sync_every_s: float | None) -> None:
+        self._address = path if isinstance(path, Address) else None
         self.mode = mode
         self.sync_every_s = sync_every_s
         self.random = seeded(seed)
@@ -41,8 +43,8 @@ class Handle:
             return self._store.root.location()
         return self._store.root.path
 
-    def _open(self, path: str, mode: str) -> Store:
-        store = Store(path, mode, self.sync_every_s)
+    def _open(self, path: str | Address, mode: str) -> Store:
+        store = Store(PublishedRoot(path) if isinstance(path, Address) else path, mode, self.sync_every_s)
         weakref.finalize(self, store.close_soon).atexit = False
         return store
 
@@ -54,7 +56,7 @@ class Handle:
     def store(self) -> Store:
         store = self._store
         if store.inherited and not store.closed:
-            opened = self._open(self.path, self._mode_to_reopen)
+            opened = self._open(self._address or self.path, self._mode_to_reopen)
             if opened.uid != store.uid:
                 opened.close()
                 raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
@@ -80,7 +82,7 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the seed: many workers may load one pickle, and must not repeat each other.
-        return Handle, (self.path, self._mode_to_reopen, None, self.sync_every_s)
+        return Handle, (self._address or self.path, self._mode_to_reopen, None, self.sync_every_s)
 
 
 class TaskHandle:

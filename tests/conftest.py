@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 import mmreplay as mr
 from mmreplay._format import chunking
 from tests.helpers import TINY_CHUNKS
-from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd  # noqa: F401
+from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd, web  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

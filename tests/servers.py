@@ -1,6 +1,8 @@
 """Real S3, SFTP and FTP servers on loopback, as fixtures. Each gives a `Place` that is not there yet."""
 
+import functools
 import getpass
+import http.server
 import os
 import select
 import shutil
@@ -9,6 +11,7 @@ import socketserver
 import subprocess
 import sys
 import threading
+import types
 import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -228,3 +231,31 @@ def place(request, tmp_path):
 def server(request):
     """The places that are reached by one lasting connection."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def web(tmp_path):
+    """A plain web server, which lists nothing and knows no ranges. It has `folder`, `url` and `requests`."""
+    extra("aiohttp")
+    (folder := tmp_path / "served").mkdir()
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def list_directory(self, path):
+            self.send_error(404)
+
+        def log_request(self, code, size=None):
+            requests.extend([self.path] * (self.command == "GET" and code == 200))
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=folder)
+    ) as server:
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield types.SimpleNamespace(
+            folder=folder, url=f"http://127.0.0.1:{server.server_port}", requests=requests
+        )
+        server.shutdown()

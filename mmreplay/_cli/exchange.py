@@ -4,18 +4,24 @@ from typing import Any
 
 import click
 
+from mmreplay._base.arguments import flatten
+from mmreplay._base.fields import is_text
 from mmreplay._base.urls import shown
 from mmreplay._cli.options import codec, pairs, storage_options
 from mmreplay._cli.output import progress_bar, say
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._exporting import WRITERS
-from mmreplay.formats._importing import READERS
+from mmreplay.formats._readers import READERS
 
 
 @click.command("import")
-@click.argument("source")
+@click.argument("source", nargs=-1, required=True)
 @click.argument("path")
-@click.option("--task", help="The new task's name; by default the source's.")
+@click.option("--task", help="The task's name; by default the source's.")
+@click.option("--append", is_flag=True, help="Add to the task; skip the sources that it has already.")
+@click.option(
+    "--dry-run", is_flag=True, help="Read and check everything, say what was understood, write nothing."
+)
 @click.option("--format", metavar="FORMAT", help=f"By default it is recognised: {', '.join(READERS)}.")
 @click.option(
     "--map",
@@ -30,23 +36,32 @@ from mmreplay.formats._importing import READERS
 @click.option("--key", help="The group or attribute that holds the steps, such as agent/memory.")
 @click.option("--rows", type=click.IntRange(1), help="How many rows of flat arrays are written.")
 @click.option(
-    "--second-axis", type=click.Choice(["envs", "steps"]), help="For flat arrays with two leading axes."
+    "--second-axis",
+    type=click.Choice(["envs", "steps", "values"]),
+    help="For flat arrays with two leading axes.",
 )
+@click.option(
+    "--envs", type=click.IntRange(1), help="How many take turns in the rows; 1 takes the order as it is."
+)
+@click.option("--shuffled", is_flag=True, help="The rows are transitions in no order.")
 @codec("For images; encoded ones stay as they are under their own codec, or under keep.", "keep")
 @storage_options
-def import_(source: str, path: str, **options: Any) -> None:
-    """Store a file, folder or URL as a new task, wholly or not at all."""
+def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
+    """Store files, folders, URLs or globs in a task, each wholly or not at all."""
     with progress_bar("importing steps") as show:
         done = import_data(source, path, progress=show, **options)
     say(f"format: {done.format}")
     for theirs, ours in done.mapping.items():
         say(f"  {theirs} -> {ours}" if theirs != ours else f"  {theirs}")
+    for name, field in flatten(done.fields).items() if options["dry_run"] else ():
+        say(f"field {'/'.join(name)}: {field.shape} {'text' if is_text(field) else field.dtype}")
     for theirs, reason in done.skipped.items():
         say(f"skipped {theirs}: {reason}")
     for note in done.notes:
         say(f"note: {note}")
     counts = f"{done.steps} steps, {done.episodes} episodes ({done.terminated} terminated)"
-    say(f"task {done.task!r} in {path}: {counts}{'' if done.is_new else '; it was imported already'}")
+    outcome = "; it was imported already" if not done.is_new else "; nothing was written" * options["dry_run"]
+    say(f"task {done.task!r} in {path}: {counts}{outcome}")
 
 
 @click.command()

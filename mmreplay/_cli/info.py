@@ -14,6 +14,7 @@ import mmreplay
 from mmreplay._base.arguments import flatten
 from mmreplay._base.codecs.table import codec_of
 from mmreplay._base.fields import image_codec
+from mmreplay._cli.options import storage_options
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
 from mmreplay._engine.live.log import Log
@@ -25,17 +26,26 @@ from mmreplay._selection import handle_of
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 @click.option("--watch", "watching", is_flag=True, help="Keep showing the fill and the steps per second.")
 @click.option("--interval", type=click.FloatRange(0.01, 1e6), default=1.0, help="Seconds between looks.")
-def info(path: str, as_json: bool, watching: bool, interval: float) -> None:
-    """Show tasks, fields, steps, episodes, returns and disk use."""
+@storage_options
+def info(path: str, as_json: bool, watching: bool, interval: float, storage_options: dict[str, Any]) -> None:
+    """Show tasks, fields, steps, episodes, returns and disk use.
+
+    For the URL of a backup, only metadata is fetched, so episodes are not counted.
+    """
+    if watching and "://" in path:
+        raise click.UsageError("--watch is for a local buffer; a backup does not change")
     if watching:
         watch(path, interval, as_json)
     tasks, unread = [], []
-    with mmreplay.open(path, "r") as buffer, progress_bar("reading tasks") as show:
+    with (
+        mmreplay.open(path, "r", storage_options=storage_options or None) as buffer,
+        progress_bar("reading tasks") as show,
+    ):
         names = buffer.tasks
         for done, name in enumerate(names):
             show(done, len(names))
             try:
-                tasks.append(_describe(buffer[name]))
+                tasks.append(_describe(buffer[name], "://" not in path))
             except mmreplay.errors.UnknownTaskError:
                 continue  # Dropped meanwhile.
             except mmreplay.errors.FormatError as error:
@@ -49,22 +59,22 @@ def info(path: str, as_json: bool, watching: bool, interval: float) -> None:
         raise unread[0]
 
 
-def _describe(task: mmreplay.Task) -> dict[str, Any]:
-    episodes = task.episodes()
+def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
+    episodes = task.episodes() if reads_steps else {}
     start, stop = task.start, task.stop
     fields = flatten(task.fields)
     return {
         "name": task.name,
         "id": task.id,
         "steps": min(stop - start, task.capacity or stop),
-        "discarded_steps": handle_of(task).reading(_discarded_steps),
+        "discarded_steps": handle_of(task).reading(_discarded_steps) if reads_steps else None,
         "start": start,
         "stop": stop,
         "capacity": task.capacity,
-        "episodes": len(episodes["lengths"]),
-        "terminated": int(episodes["terminated"].sum()),
-        "lengths": _statistics(episodes["lengths"]),
-        "returns": _statistics(episodes["returns"].real) if "rewards" in task.fields else None,
+        "episodes": len(episodes["lengths"]) if episodes else None,
+        "terminated": int(episodes["terminated"].sum()) if episodes else None,
+        "lengths": _statistics(episodes["lengths"]) if episodes else None,
+        "returns": _statistics(episodes["returns"].real) if episodes and "rewards" in task.fields else None,
         "disk_bytes": task.disk_bytes(),
         "attrs": task.attrs,
         "fields": [
@@ -112,13 +122,26 @@ def _show(summary: dict[str, Any]) -> None:
     console.print(printable(title), soft_wrap=True)
     for task in summary["tasks"]:
         capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
+        attrs = {
+            name: len(own) if name == "imported_sources" and isinstance(own, list) else own
+            for name, own in task["attrs"].items()
+        }
         rows = [
             ("steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"),
-            *[("discarded", f"{task['discarded_steps']:,} of those steps")] * bool(task["discarded_steps"]),
-            ("episodes", f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated"),
+            *(
+                [("discarded", f"{task['discarded_steps']:,} of those steps")]
+                if task["discarded_steps"]
+                else []
+            ),
+            (
+                "episodes",
+                "not counted at a URL"
+                if task["episodes"] is None
+                else f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated",
+            ),
             *((name, _spread(task[name])) for name in ("lengths", "returns") if task[name]),
             ("disk", decimal(task["disk_bytes"])),
-            *([("attrs", json.dumps(task["attrs"], ensure_ascii=False))] if task["attrs"] else []),
+            *([("attrs", json.dumps(attrs, ensure_ascii=False))] if attrs else []),
         ]
         fields = [
             (

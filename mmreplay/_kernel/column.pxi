@@ -114,6 +114,8 @@ cdef class Column:
         cdef Bounds bounds = self.cursor.checked_bounds()
         cdef int64_t chunk, first = max(bounds.start - self.rows_kept_behind, 0) >> self.shift
         cdef Fault fault
+        if self.directory.is_elsewhere:
+            return
         for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
             # Damage is left to whoever needs those rows.
             if self.map_chunk(chunk, &fault) == NULL and fault.code == MOVED:
@@ -153,7 +155,11 @@ cdef class Column:
         cdef int code = 0
         cdef Bounds bounds
         snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
-        cdef int fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
+        cdef int fd
+        if self.directory.is_elsewhere:
+            fd = self.directory.open_elsewhere(path, self.chunk_bytes, self.is_pack)
+            return fd if fd >= 0 else self.fail(WRONG_SIZE, chunk, fault)
+        fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
         # Looked at after the open: the name may belong to another task or field by now.
         if mm_load(&self.cursor.live.revision) != self.cursor.known_revision:
             if fd >= 0:
@@ -276,6 +282,8 @@ cdef class Column:
     cdef Map *map_grown(self, Map *map, Fault *fault) noexcept:
         """A map of all that a pack holds now."""
         cdef struct_stat status
+        if self.directory.is_elsewhere:
+            return self.map_chunk(map.chunk, fault)
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDONLY, fault)
         if fd < 0:
             return NULL

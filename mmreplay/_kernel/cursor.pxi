@@ -3,7 +3,7 @@
 # Invariants:
 # - Rows below `stop` are complete. `stop` is published last, with a release store.
 # - start = max(floor, stop - capacity), and never falls.
-# - `stop`, `floor` and `capacity` change only under the append lock.
+# - `stop`, `floor` and `capacity` change only under the append lock, or while `revision` is odd.
 # - `revision` is odd while the task's fields or existence are being changed. No append runs then.
 #
 # The append lock is a word that holds its owner's token. Taking it costs no system call. A waiter asks
@@ -76,6 +76,7 @@ cdef class Cursor:
     cdef str name
     cdef bint writable
     cdef bint private
+    cdef public bint is_final  # For a private one: the task cannot change, so it does not go stale.
     cdef public int cold_batches  # How many more batches to announce; see cold.pxi.
     cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
     cdef public int64_t whole_at  # A `labels_version` at which no step was discarded, or -1.
@@ -181,7 +182,8 @@ cdef class Cursor:
         return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.ended()
 
     cdef inline bint is_stale(self) noexcept:
-        return self.moved() or self.known_revision & 1 or self.private or self.locks.alarm or self.is_superseded()
+        return self.moved() or self.known_revision & 1 or (self.private and not self.is_final) \
+            or self.locks.alarm or self.is_superseded()
 
     cdef inline bint is_superseded(self) noexcept:
         return (self.watched_path is not None
@@ -356,6 +358,12 @@ cdef class Cursor:
     def end_change(self):
         self.require_writable()
         mm_store(&self.live.revision, (self.live.revision | 1) + 1)
+
+    def follow(self, int64_t stop):
+        """During a change: publish the rows that a commit has taken in already."""
+        self.require_writable()
+        if mm_load(&self.live.stop) < stop < ID_LIMIT:
+            mm_store(&self.live.stop, stop)
 
     def begin_sync(self, int64_t synced):
         """The lowest id with unsynced values, given that no row from `synced` on has been synced."""

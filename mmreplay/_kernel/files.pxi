@@ -89,16 +89,20 @@ def rename_exactly(str source not None, str target not None, bint exchange):
     return mm_rename_exactly(source_bytes, target_bytes, exchange)
 
 
-@cython.final
 cdef class Directory:
-    """The open root of a buffer. Safe between threads."""
+    """The open root of a buffer. Safe between threads.
+
+    In a subclass that sets `is_elsewhere`, chunks come from its method `open_chunk`. That returns a descriptor
+    or -1, and in that case `failure` gives the error.
+    """
 
     cdef readonly int fd
-    cdef readonly str path
+    cdef public str path
+    cdef public bint is_elsewhere
     cdef int users  # Calls running without the GIL; the descriptor stays open for them.
     cdef bint closed
 
-    def __cinit__(self, str path):
+    def __cinit__(self, str path, *_):
         self.fd = -1
         self.path = path
         self.fd = open_at(AT_FDCWD, os.fsencode(path), O_RDONLY | O_DIRECTORY)
@@ -123,6 +127,13 @@ cdef class Directory:
         if self.closed and self.users == 0 and self.fd >= 0:
             close(self.fd)
             self.fd = -1
+
+    cdef int open_elsewhere(self, const char *path, int64_t size, bint or_more) noexcept with gil:
+        """It lets go of the GIL, so nobody may hold a pointer into a map."""
+        try:
+            return self.open_chunk(os.fsdecode(<bytes>path), size, or_more)
+        except BaseException:
+            return -1
 
     cpdef object failure(self, int code, str name):
         """The error for a failed operation on a file that ought to be there."""

@@ -1,7 +1,8 @@
 """Reading and writing other people's files."""
 
 from mmreplay.formats._exporting import Exported, export_data
-from mmreplay.formats._importing import Imported, import_data
+from mmreplay.formats._importing import import_data
+from mmreplay.formats._intake import Imported
 from mmreplay.formats._report.page import write_report
 from mmreplay.formats._tables import checked_rows, load_arrays, save_arrays
 

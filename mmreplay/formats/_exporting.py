@@ -22,7 +22,15 @@ from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
 from mmreplay.formats._conversion.writing import Export
-from mmreplay.formats._datasets import dense_zarr, diffusion_policy, flat, lerobot_writing, minari
+from mmreplay.formats._datasets import (
+    d3rlpy,
+    dense_zarr,
+    diffusion_policy,
+    flat,
+    lerobot_writing,
+    minari,
+    parquet,
+)
 from mmreplay.formats._opening import opened
 
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
@@ -32,8 +40,10 @@ WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "diffusion-policy": diffusion_policy.write,
     "zarr": dense_zarr.write,
     "lerobot": lerobot_writing.write,
+    "parquet": parquet.write,
+    "d3rlpy": d3rlpy.write,
 }
-_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr"}
+_SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr", ".parquet": "parquet"}
 _FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json", "meta/info.json")
 
 
@@ -96,7 +106,7 @@ def export_data(
             require_apart(buffer.path, root := checked_path("dest", root))
         is_taken = _check_dest(place, root, replace)
         export = Export(
-            given or _chosen(buffer, task), os.path.basename(shown(url)), checked_progress(progress)
+            given or _chosen(buffer, task), root if place.is_local else shown(url), checked_progress(progress)
         )
         if place.is_local:
             _write_here(export, WRITERS[format], root, replace)

@@ -1,7 +1,7 @@
 """What an export or a report is made of."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from mmreplay._buffer import Buffer, open
@@ -16,7 +16,12 @@ def opened(path: Any, names_a_task: bool) -> Iterator[tuple[Buffer, LocalSteps |
     if isinstance(path, Source) and not isinstance(path, (LocalSteps, Buffer)):
         raise ArgumentError(f"this takes a path, or a local buffer, task or selection, not {path!r:.60}")
     if not isinstance(path, LocalSteps):
-        with open(path.path if isinstance(path, Buffer) else path, "r") as buffer:
+        is_at_url = isinstance(path, Buffer) and "://" in path.path
+        with (
+            nullcontext(path)
+            if is_at_url
+            else open(path.path if isinstance(path, Buffer) else path, "r") as buffer
+        ):
             yield buffer, None
     elif names_a_task:
         raise ArgumentError("a task or selection is given already; leave the task's name out")

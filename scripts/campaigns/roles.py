@@ -11,6 +11,9 @@ import mmreplay as mr
 from campaigns.system import require
 from campaigns.workload import (
     CAPACITY,
+    IMPORTED,
+    IMPORTED_FIELDS,
+    SOURCE_STEPS,
     TASK,
     Ledger,
     Stream,
@@ -18,9 +21,11 @@ from campaigns.workload import (
     check_path,
     create,
     sample,
+    steps,
     take_notes,
 )
 from mmreplay._base.arguments import flatten, nest
+from mmreplay.formats import import_data
 
 try:
     from mmreplay.integrations.torch import OnDevice, _routes
@@ -136,6 +141,19 @@ def copy_a_selection(world: World, rng: random.Random, number: int) -> None:
         check_batch(copy.sample(8, view=mr.Sequence(3)))
 
 
+def append_a_source(world: World, rng: random.Random, number: int) -> None:
+    buffer, task = world.open()
+    file = world.directory.with_name(f"source-{number % 7}.npz")
+    if IMPORTED in buffer and len(buffer[IMPORTED].attrs.get("imported_sources", ())) >= 7:
+        buffer.drop(IMPORTED)
+    buffer.task(
+        IMPORTED, capacity=3 * SOURCE_STEPS, fields={name: task.fields[name] for name in IMPORTED_FIELDS}
+    )
+    rows = steps(np.full(SOURCE_STEPS, 1 + number % 7), 1 + np.arange(SOURCE_STEPS))
+    np.savez(file, **{name: rows[name] for name in IMPORTED_FIELDS})
+    import_data(file, world.path, task=IMPORTED, append=True)
+
+
 def resize(world: World, rng: random.Random, number: int) -> None:
     world.open()[1].resize(rng.randrange(LEAST_STEPS, 2 * CAPACITY))
 
@@ -177,6 +195,7 @@ ROLES = {
     update: 250,
     annotate: 600,
     copy_a_selection: 400,
+    append_a_source: 700,
     resize: 200,
     change_fields: 500,
     create_and_drop: 400,

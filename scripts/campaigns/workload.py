@@ -40,6 +40,9 @@ def use_small_chunks() -> None:
     folding.LONGEST_JOURNAL_BYTES = 1000
 
 
+IMPORTED, IMPORTED_FIELDS, SOURCE_STEPS = "imported", ("obs", "next_obs", "writer", "count", "terminals"), 90
+
+
 def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = TASK) -> mr.Task:
     obs, number = mr.Field((2, FRAME_BYTES), "uint8", **KINDS[kind]), mr.Field((), "int64")
     fields = {
@@ -212,6 +215,14 @@ def sample(task: mr.Task) -> dict[str, np.ndarray] | None:
 def check_buffer(buffer: mr.Buffer, ledger: Ledger, least_stop: int, least_steps: int = CAPACITY) -> int:
     """Of a buffer that nobody is writing to. Returns `stop`."""
     require(not (damage := buffer.verify()), f"verify finds nothing, not {list(map(str, damage[:3]))}")
+    if IMPORTED in buffer:
+        listed, stored = buffer[IMPORTED].attrs.get("imported_sources", ()), buffer[IMPORTED].read()
+        require(
+            buffer[IMPORTED].stop == len(listed) * SOURCE_STEPS, "a source is whole and listed, or absent"
+        )
+        require(
+            (stored["obs"] == steps(stored["writer"], stored["count"])["obs"]).all(), "its steps are its own"
+        )
     if TASK not in buffer:
         require(not least_stop, "a task with acknowledged steps exists")
         return 0

@@ -11,6 +11,7 @@ from mmreplay import errors
 from mmreplay._base.arguments import flatten, nest
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._conversion import writing
+from tests.fields import robot
 from tests.formats.data import imported, steps, without
 from tests.helpers import assert_same, contents, extra
 
@@ -19,6 +20,7 @@ READ_AS = {
     "hdf5": "flat",
     "npz": "flat",
     "zarr": "flat",
+    "parquet": "flat",
     "minari": "minari",
     "diffusion-policy": "diffusion-policy",
 }
@@ -50,7 +52,7 @@ def interleaved(buffer, monkeypatch):
 @pytest.mark.parametrize("format", READ_AS)
 def test_round_trip(interleaved, path, tmp_path, format):
     done = export_data(path, tmp_path / "out", format=format)
-    assert (done.steps, done.episodes, done.notes) == (18, 6, [])
+    assert (done.steps, done.episodes, len(done.notes)) == (18, 6, 2 * (format == "minari"))
     interleaved["truncations"][-1] = format == "minari"  # It has no unfinished episodes.
     imported(tmp_path / "out", READ_AS[format], interleaved, task="again")
     assert mr.open(next(tmp_path.glob("*.buffer")), "r")["again"].attrs["gravity"] == 9.8
@@ -94,6 +96,42 @@ def test_minari_loads_it(interleaved, buffer, path, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="Minari needs"):
         export_data(path, tmp_path / "short-v0", format="minari", task="short")
     assert not (tmp_path / "short-v0").exists()
+
+
+def test_minari_lists_and_shows_it(buffer, path, tmp_path, monkeypatch):
+    minari, flat = extra("minari"), steps(ended=True)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(home := tmp_path / "minari"))
+    monkeypatch.setenv("COLUMNS", "200")
+    frames = np.random.default_rng(0).integers(0, 256, (300, 40, 40, 3), np.uint8)
+    flat |= {name: frames[flat[name][:, 0].astype(int)] for name in ("obs", "next_obs")}
+    buffer.task("a", attrs={"env_id": "CartPole-v1"}).extend(flat)
+    assert export_data(path, home / "lab/robots/lift-v2", format="minari").notes == []
+    with pytest.raises(ValueError, match="no id of Minari"):
+        export_data(path, home / "lift", format="minari")
+    for arguments, wanted in (
+        (["list", "local"], "lab/robots/lift-v2"),
+        (["show", "lab/robots/lift-v2"], "CartPole-v1"),
+    ):
+        shown = extra("typer.testing").CliRunner().invoke(extra("minari.cli").app, arguments)
+        assert shown.exit_code == 0 and wanted in shown.output
+    dataset = minari.load_dataset("lab/robots/lift-v2")
+    assert_same(dataset[1].observations[1:], flat["next_obs"][3:7])
+    assert dataset.recover_environment().spec.id == "CartPole-v1"
+
+
+def test_parquet_loads_in_pandas_and_datasets(buffer, path, tmp_path):
+    (task := buffer.task("robot", fields=robot.fields())).extend(robot.steps(0, 20))
+    export_data(path, file := tmp_path / "a.parquet")
+    frame, stored = extra("pandas").read_parquet(file), task.read()
+    rows = extra("datasets").Dataset.from_parquet(str(file), cache_dir=str(tmp_path / "cache"))
+    assert frame["episode_index"].tolist() == [x // 7 for x in range(20)]
+    for x in range(20):
+        step = robot.step(x)
+        assert frame["instruction"][x] == rows[x]["instruction"] == step["instruction"]
+        assert frame["tokens"][x].tolist() == rows[x]["tokens"] == step["tokens"].tolist()
+        assert rows[x]["obs.points"] == step["obs"]["points"].tolist()
+        assert rows[x]["obs.camera"] == stored["obs"]["camera"][x].tolist()
+    assert_same(without(imported(file, "flat")[1], "truncations"), without(stored, "ids"))
 
 
 def test_to_a_url(interleaved, path, tmp_path):

@@ -109,12 +109,9 @@ def test_ends_are_marked_in_many_ways(tmp_path, marks):
     imported(write(tmp_path / "a.h5", arrays), "flat", without(steps(), "next_obs"))
 
 
-def test_an_unmarked_reset_is_found_but_shuffled_rows_are_left(tmp_path):
+def test_an_unmarked_reset_is_found(tmp_path):
     done, _ = imported(write(tmp_path / "a.npz", without(steps(), "truncations")), "flat", steps())
     assert "1 steps are marked as truncated" in done.notes[0]
-    backwards = {name: array[::-1] for name, array in steps().items()}
-    done, _ = imported(write(tmp_path / "b.npz", backwards), "flat", backwards)
-    assert "shuffled" in done.notes[0]
 
 
 def test_d4rl_without_next_observations(tmp_path):
@@ -180,7 +177,10 @@ def test_ogbench(tmp_path):
 
 
 def test_what_is_ambiguous_names_the_option_that_decides(tmp_path):
-    twice = {name: np.stack([array, array], axis=1) for name, array in steps().items()}
+    twice = {
+        name: np.stack([array, -array if name == "obs" else array], axis=1)
+        for name, array in without(steps(), "next_obs").items()
+    }
     groups = dict(nested_items({"train": steps(), "test": steps((3,))}))
     for number, (arrays, message, options, count) in enumerate(
         [
@@ -214,7 +214,7 @@ def test_cut_files(tmp_path, buffer, kind, share):
 
 
 def test_unrelated_and_hostile_files(tmp_path):
-    (text := tmp_path / "notes.txt").write_text("obs,actions\n1,2\n")
+    (text := tmp_path / "notes.md").write_text("obs,actions\n1,2\n")
     with zipfile.ZipFile(archive := tmp_path / "a.zip", "w") as opened:
         opened.write(text)
     mark = Calls(os.system, (f"touch {tmp_path}/ran",))

@@ -285,7 +285,8 @@ LISTS = {
 
 @pytest.mark.parametrize("name", LISTS)
 def test_lists(tmp_path, name):
-    imported(dumped(tmp_path / "data.pkl", LISTS[name]()), "lists", steps(ended=True))
+    has_episodes = any(word in name for word in ("episode", "each", "ragged", "stays"))
+    imported(dumped(tmp_path / "data.pkl", LISTS[name]()), "lists", steps(ended=has_episodes))
 
 
 def test_lists_that_could_be_misread(tmp_path):
@@ -296,11 +297,16 @@ def test_lists_that_could_be_misread(tmp_path):
     assert imported(dumped(tmp_path / "b.pkl", each), "lists")[1]["obs"].shape == (8, 4)
     swapped = [(s, r, a[0], n, d) for s, a, r, n, d in tuples()]
     _, stored = imported(dumped(tmp_path / "c.pkl", swapped), "lists", map={"1": "rewards"})
-    assert_same(stored, steps(ended=True) | {"actions": steps()["actions"][:, 0]})
+    assert_same(stored, steps() | {"actions": steps()["actions"][:, 0]})
     masked = dumped(tmp_path / "d.pkl", [(*step[:4], not step[4]) for step in tuples()])
-    with pytest.raises(mr.errors.FormatError, match="4=not_done"):
-        import_data(masked, tmp_path / "refused")
-    imported(masked, "lists", steps(ended=True), map={"4": "not_done"})
+    assert "1 - done" in str(imported(masked, "lists", steps())[0].notes)
+    imported(masked, "lists", steps(), map={"4": "not_done"})
+    unsure = dumped(tmp_path / "e.pkl", [(s, r, int(-a[0]), n, d) for s, a, r, n, d in tuples()])
+    with pytest.raises(mr.errors.FormatError, match="--map 2=actions"):
+        import_data(unsure, tmp_path / "refused")
+    assert (
+        imported(unsure, "lists", map={"2": "actions"})[1]["rewards"].tolist() == steps()["rewards"].tolist()
+    )
 
 
 def test_a_first_state_of_integers(tmp_path):

@@ -86,6 +86,13 @@ class Place(Closing):
         """The bounds are those of a slice."""
         return self._trying(lambda session: session.read(path, start, end))
 
+    def download(self, path: str, dest: str) -> None:
+        self._trying(lambda session: session.fs.get_file(path, dest))
+
+    def matches(self) -> list[str]:
+        """The paths that `root` stands for as a pattern."""
+        return self._trying(lambda session: list(session.fs.glob(self.root)))
+
     def open(self, path: str) -> IO[bytes]:
         if not self.is_server:
             return self._trying(lambda session: session.open(path))
@@ -162,7 +169,8 @@ class Place(Closing):
         message = f"{self.name}: {type(error).__name__}: {scrubbed(str(error)) or 'no answer'}"
         if isinstance(error, FileNotFoundError):
             return NotFoundError(ENOENT, message)
-        fallback = EACCES if isinstance(error, PermissionError) else EIO
+        is_refused = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
+        fallback = EACCES if is_refused else EIO
         return StorageError(getattr(error, "errno", None) or fallback, message)
 
 

@@ -162,6 +162,7 @@ def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: P
         committed = store.root.record(name, task_id)
         states = _note_states(log, committed)  # First: later they may lack what has been evicted since.
         start, stop = log.bounds()
+        stop = max(stop, committed.stop)  # A splice commits before it publishes.
         record = replace(committed, start=start, stop=stop, synced=stop, capacity=log.capacity)
 
         def is_unchanged(log: Log = log, revision: int = revision, record: Record = record) -> bool:

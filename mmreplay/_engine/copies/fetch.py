@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from errno import EAGAIN, ENOENT, ENOSPC
 
 from mmreplay._base.arguments import Progress
@@ -12,7 +13,10 @@ from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 def find(remote: Remote, number: int | None) -> tuple[int, Manifest]:
     """The manifest of that number, or the newest. An older one never stands in for a damaged one."""
-    numbers = remote.numbers()
+    if number is not None:
+        with suppress(NotFoundError):
+            return number, remote.manifest(number)
+    numbers = remote.numbers_to_read()
     if not numbers:
         raise NotFoundError(ENOENT, f"there is no backup or snapshot at {remote.name}")
     if number is not None and number not in numbers:
@@ -52,7 +56,7 @@ def fetch(remote: Remote, number: int, manifest: Manifest, path: str, progress: 
     try:
         in_threads(receive, places, advance, remote.threads)
     except DamagedError:
-        if number not in remote.numbers():
+        if number not in remote.numbers_to_read():
             raise StorageError(
                 EAGAIN, f"newer backups displaced number {number} meanwhile; try again"
             ) from None

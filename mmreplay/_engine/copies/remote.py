@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from errno import EACCES
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
@@ -16,12 +17,14 @@ from mmreplay._base.places.place import place_to_write
 from mmreplay._engine.live import staging
 from mmreplay._format.manifest import DIGEST, Manifest, Piece
 from mmreplay._kernel import core
-from mmreplay.errors import DamagedError, NotFoundError
+from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 
 OWNER = "owner"
+_NEWEST = "newest"
+_NUMBERS_TO_TRY = 64
 
 _MANIFEST = re.compile(r"(\d{12})\.json", re.ASCII)
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")
@@ -87,6 +90,26 @@ class Remote(Closing):
             int(match[1]) for match in map(_MANIFEST.fullmatch, self._listing("manifests")) if match
         )
 
+    def numbers_to_read(self) -> list[int]:
+        """The same, or where nothing may be listed, as on a web server, at least the newest."""
+        try:
+            if (numbers := self.numbers()) or self.local_path:
+                return numbers
+        except StorageError as error:
+            if error.errno != EACCES:
+                raise
+        try:
+            tried = [int(self._read(_NEWEST))]
+        except (NotFoundError, ValueError):
+            tried = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
+        found = [number for number in tried if self._place.kind(self._path(_manifest_name(number)))]
+        while found and self._place.kind(self._path(_manifest_name(found[-1] + 1))):
+            found.append(found[-1] + 1)
+        return found
+
+    def name_newest(self, number: int) -> None:
+        (self._write if self._place.is_object_store else self._write_whole)(_NEWEST, f"{number}\n".encode())
+
     def manifest(self, number: int) -> Manifest:
         return Manifest.decode(self._read(name := _manifest_name(number)), f"{self.name}/{name}")
 
@@ -134,7 +157,7 @@ class Remote(Closing):
         return self._write_aside_and_move(name, content)
 
     def _write_aside_and_move(self, name: str, content: bytes) -> None:
-        unfinished = f"{posixpath.dirname(name)}/{os.urandom(16).hex()}.partial"
+        unfinished = f"{posixpath.dirname(name) or 'manifests'}/{os.urandom(16).hex()}.partial"
         self._place.write_by_way_of(self._path(unfinished), self._path(name), content)
 
     def _sync(self, folder: str) -> None:

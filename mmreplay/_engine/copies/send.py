@@ -188,6 +188,7 @@ class _Upload:
                 raise StorageError(
                     EIO, f"{remote.name} lacks some of what was sent; is another backup running?"
                 )
+            remote.name_newest(number)
             kept = earlier if keep > 1 else {}
             others = _newest(remote, [n for n in remote.numbers() if n not in (*numbers, number)], keep)
             needed = {digest for each in (manifest, *(kept | others).values()) for digest, _ in each.pieces}

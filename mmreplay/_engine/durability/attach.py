@@ -22,6 +22,7 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
     cursor = core.Cursor(root.locks.file, cursor_name(task_id), True)
     if cursor.revision & 1:
         # Its author would hold the metadata lock, so it died. The record tells how far it got.
+        cursor.follow(root.record(name, task_id).stop)
         cursor.end_change()
     return _follow(root, name, task_id, cursor, previous, previous.notices if previous else None)
 
@@ -29,6 +30,16 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
 def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
     """Takes no lock and writes nothing."""
     file, notices = cursor_name(task_id), previous.notices if previous else None
+    if root.directory.is_elsewhere:
+        record = root.record(name, task_id)
+        log = private_log(
+            root.locks.file,
+            record,
+            max(record.start, record.stop - (record.capacity or UNBOUNDED)),
+            record.stop,
+        )
+        log.cursor.is_final = True
+        return log
     if previous is not None and previous.distrusted is None and not previous.cursor.superseded:
         # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
         return _follow(root, name, task_id, None, previous, notices)

@@ -84,6 +84,16 @@ def _move_times(root: Root, each: _Commit) -> None:
         )
 
 
+def commit_ahead(root: Root, log: Log, record: Record) -> None:
+    """Commit the rows of a log whose cursor is its own. The live one is behind, so nothing is evicted yet."""
+    planned = _plan(log, record, record.synced, True)
+    planned.new = replace(planned.new, capacity=record.capacity)
+    _move_times(root, planned)
+    root.directory.sync(list(planned.unsynced))
+    root.replace({array.document_name: array.document(planned.new.stop) for array in log.arrays})
+    root.replace(planned.new.documents())
+
+
 def commit_anew(root: Root, log: Log, old: Record) -> None:
     """Commit the whole stored range that recovery found, whatever the record claimed.
 

@@ -33,7 +33,7 @@ def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
     """Give a task its fields. Does nothing if it has some."""
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
-        with _still(root, log) as (old, record):
+        with still(root, log) as (old, record):
             _switch(root, old, record.with_layout(layout))
 
 
@@ -53,7 +53,7 @@ def add_fields(
         return
     covered = checked_fields(nest({**log.fields, **fields}.items()))
     fields = {path: covered[path] for path in fields}
-    with _still(root, log) as (old, record):
+    with still(root, log) as (old, record):
         layout = old.defined.with_fields(fields, log.capacity, KINDS)
         given = rows_for(record.start, record.stop)
         for path, field in fields.items():
@@ -72,22 +72,22 @@ def drop_fields(root: Root, log: Log, prefix: Path) -> None:
     paths = log.paths_under(prefix)
     if len(paths) == len(log.fields):
         raise ArgumentError(f"{label(prefix)} is all that task {log.name!r} stores; drop the task instead")
-    with _still(root, log) as (old, record):
+    with still(root, log) as (old, record):
         _switch(root, old, replace(record, layout=old.defined.without_fields(paths)))
 
 
 def prioritize(root: Root, log: Log, alpha: float) -> None:
     """Does nothing if the task has priorities."""
     if log.alpha is None:
-        with _still(root, log) as (old, record):
+        with still(root, log) as (old, record):
             layout = record.layout and replace(record.layout, alpha=alpha)
             _switch(root, old, replace(record, layout=layout, alpha=alpha))
 
 
 def trim(root: Root, log: Log) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
-    with _still(root, log, committed=False) as (still, _):
-        chunks.remove_unpublished(root.directory, still)
+    with still(root, log, committed=False) as (held, _):
+        chunks.remove_unpublished(root.directory, held)
 
 
 @contextmanager
@@ -101,18 +101,18 @@ def changing(cursor: core.Cursor) -> Iterator[None]:
 
 
 @contextmanager
-def _still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, Record]]:
+def still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, Record]]:
     """The task with no append running."""
     with changing(log.cursor):
         # On a cursor of its own, to which this change is no news.
         cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
-        still = Log(root.record(log.name, log.id), cursor, writable=False)
+        held = Log(root.record(log.name, log.id), cursor, writable=False)
         if committed:
-            commit(root, [still])
+            commit(root, [held])
         try:
-            yield still, root.record(log.name, log.id)
+            yield held, root.record(log.name, log.id)
         finally:
-            still.release()
+            held.release()
 
 
 def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | None = None) -> None:

@@ -44,10 +44,11 @@ _thread = threading.local()
 class Store:
     """Safe between threads. A forked child makes its own."""
 
-    def __init__(self, path: str, mode: str, sync_every_s: float | None) -> None:
-        self.root = root = Root(path, mode)
+    def __init__(self, path: str | Root, mode: str, sync_every_s: float | None) -> None:
+        self.root = root = path if isinstance(path, Root) else Root(path, mode)
         self._locks = root.locks.file
         self._logs: dict[int, Log] = {}
+        root.let_go = self._unmap_all
         self._changes_of_logs = 0
         self._surveyed = (0, Survey(()))
         self._elsewhere: FileSurvey | None = None
@@ -130,6 +131,10 @@ class Store:
         if previous is not None and previous is not log:
             previous.retire()
         return log
+
+    def _unmap_all(self) -> None:
+        for log in list(self._logs.values()):
+            log.release()
 
     def _survey(self) -> Survey:
         """Of the attached logs. For the worker alone."""
@@ -257,6 +262,7 @@ class Store:
         now = time.monotonic()
         if now - self._released_at >= _RELEASE_EVERY_S:
             self._released_at = now
+            self.root.attend()
             for log in self._survey().moved_on():
                 # Whatever is wrong, the next call on the task will meet it too.
                 with suppress(Exception):

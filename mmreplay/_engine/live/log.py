@@ -1,5 +1,6 @@
 """A task's log as one handle sees it: its live cursor and its columns. To sampling, it is the `Steps`."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -87,6 +88,7 @@ class Log(Steps):
 
     def note_features(self, record: Record) -> None:
         """Of a later record with the same fields."""
+        self.attrs = record.attrs
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -116,7 +118,10 @@ class Log(Steps):
         alpha = self.require_priorities()
         if self.defined.priorities is None:
             raise Moved
-        return core.Priorities(self.columns[self.defined.priorities], alpha)
+        tree = core.Priorities(self.columns[self.defined.priorities], alpha)
+        return (
+            cast("core.Priorities", _OneAtATime(tree)) if self.cursor.locks.directory.is_elsewhere else tree
+        )
 
     def require_priorities(self) -> float:
         """The task's alpha."""
@@ -232,6 +237,20 @@ class Log(Steps):
     def retire(self) -> None:
         self.is_retired = True
         self.release()
+
+
+class _OneAtATime:
+    """A sum tree counts on holding the GIL, and a download in the middle of a call lets go of that."""
+
+    def __init__(self, tree: core.Priorities) -> None:
+        self._tree, self._lock = tree, threading.RLock()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            with self._lock:
+                return getattr(self._tree, name)(*arguments)
+
+        return call
 
 
 def private_log(

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 
@@ -36,9 +36,12 @@ RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 class Root:
     """Reading is safe between threads. Whoever writes holds the metadata lock."""
 
+    directory: core.Directory
+
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
         self.writable = mode != "r"
+        self.let_go: Callable[[], None] = lambda: None  # Its store's way to unmap all chunks.
         self._known: tuple[bytes, Catalog] | None = None  # The last catalog, and its document.
         # A restore may put another directory in this one's place, until the lock is held.
         for _ in attempts():
@@ -101,6 +104,9 @@ class Root:
         if (moved := system.path_of(self.directory.fd)) and is_at(self.directory, moved):
             return moved
         raise NotFoundError(ENOENT, f"the buffer that was opened at {self.path} is no longer there")
+
+    def attend(self) -> None:
+        """It is called about once a second, in the background."""
 
     def close(self) -> None:
         self.locks.file.close()

@@ -151,5 +151,9 @@ def publish(staged: str, path: str, *, exchange: bool = False) -> None:
 
 
 def is_within(path: str, directory: str) -> bool:
-    """Of two real paths."""
-    return os.path.commonpath([path, directory]) == directory
+    """Of two real paths. A URL is apart from all."""
+    return (
+        os.path.isabs(path)
+        and os.path.isabs(directory)
+        and os.path.commonpath([path, directory]) == directory
+    )

@@ -1,17 +1,21 @@
 """Arrays that are read a few rows at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
 import numpy as np
 
-from mmreplay._base.arguments import MAX_DEPTH, Array, Ids, Path
+from mmreplay._base.arguments import MAX_DEPTH, Array, Ids, Mask, Path
 from mmreplay._base.cells import as_cells
 from mmreplay._base.fields import Field
 
 BLOCK_BYTES = 8 << 20
+_NUMBERS = re.compile(
+    r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
+)
 _ABSENT = {"TimeLimit.truncated": False}  # Gym wrote it only at the time limit.
 
 
@@ -40,6 +44,25 @@ class Lazy:
             return np.empty((0, *self.shape[1:]), self.dtype)
         return self.read(start, stop).reshape(stop - start, *self.shape[1:])
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+
+@dataclass(frozen=True)
+class Cells(Lazy):
+    """A column of a table. `read` refuses an empty cell; `with_gaps` gives zeros, and says in which rows."""
+
+    with_gaps: Callable[[int, int], tuple[Array, Mask]]
+
+
+class Table(dict[str, Any]):
+    """Columns by their headings."""
+
+    attrs: Mapping[str, Any] = {}
+
 
 @dataclass(frozen=True)
 class Unreadable:
@@ -47,6 +70,17 @@ class Unreadable:
 
     reason: str
     text: "Column | None" = None  # If it is text, which only some formats take.
+
+    def explained(self) -> str:
+        """It reads the text, to name a cell that keeps it from being numbers."""
+        for first, block in blocks(self.text) if self.text is not None else ():
+            for row, cell in enumerate(block[:, 0], first + 1):
+                if cell and not _NUMBERS.fullmatch(cell):
+                    hint = "; is that a decimal comma?" * bool(
+                        re.fullmatch(r"[-+]?[\d.]+,[\de+-]+", cell, re.I)
+                    )
+                    return f"row {row} holds the text {cell[:40]!r}{hint}"
+        return self.reason
 
 
 def is_numeric(value: Any) -> bool:
@@ -173,13 +207,19 @@ def leaves(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
     return found
 
 
+def by_key(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    keys = {key: None for item in items for key in item}
+    return {key: [item.get(key, _ABSENT.get(key)) for item in items] for key in keys}
+
+
 def stacked(items: Any, depth: int = 0) -> Any:
     """One value a step as an array, or as a dict of them. Integers among floats become floats."""
     if not isinstance(items, (list, tuple)):
         return items
     if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
-        keys = {key: None for item in items for key in item}
-        return {key: stacked([item.get(key, _ABSENT.get(key)) for item in items], depth + 1) for key in keys}
+        return {key: stacked(values, depth + 1) for key, values in by_key(items).items()}
+    if (gap := next((row for row, item in enumerate(items, 1) if item is None), None)) is not None:
+        return Unreadable(f"it holds None in row {gap}")
     try:
         array = np.array(items)
     except ValueError:
@@ -192,3 +232,14 @@ def stacked(items: Any, depth: int = 0) -> Any:
         odd = next((item for item in array.flat if not isinstance(item, (int, float, np.generic))), None)
         return Unreadable(f"it holds {odd!r:.50}" if not isinstance(odd, (dict, list)) else "not numbers")
     return array
+
+
+def merged_axes(column: Column) -> Column:
+    """With its first two axes as one."""
+    count, width, *rest = column.shape
+
+    def read(start: int, stop: int) -> Array:
+        block = np.asarray(column[start // width : -(-stop // width)]).reshape(-1, *rest)
+        return block[start % width :][: stop - start]
+
+    return Lazy((count * width, *rest), column.dtype, read)

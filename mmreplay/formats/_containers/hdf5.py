@@ -15,6 +15,8 @@ from mmreplay.formats._containers.files import Location, decoding, replacing
 with needing("h5py", "HDF5"):
     import h5py
 
+_MOST_LINKS = 200
+
 
 class Group(Mapping[str, Any]):
     """Never follows a reference into another file."""
@@ -30,14 +32,32 @@ class Group(Mapping[str, Any]):
         return len(self._group)
 
     def __getitem__(self, name: str) -> Any:
-        if (link := self._group.get(name, getlink=True)) is None:
+        if self._group.get(name, getlink=True) is None:
             raise KeyError(name)
-        node = None if isinstance(link, h5py.ExternalLink) else self._group.get(name)
+        node = _within_the_file(self._group, name)
         if isinstance(node, h5py.Group):
             return Group(node)
         if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
             return Unreadable("it lies in another file")
         return node if node.shape else node[()]
+
+
+def _within_the_file(node: Any, name: str) -> Any:
+    """Link by link, since a soft one may lead through an external one. None if it does, or to nothing."""
+    names = name.split("/")
+    for _ in range(_MOST_LINKS):
+        if not names:
+            return node
+        if (name := names.pop(0)) in ("", "."):
+            continue
+        link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
+        if isinstance(link, h5py.SoftLink):
+            node, names = node.file if link.path.startswith("/") else node, link.path.split("/") + names
+        elif isinstance(link, h5py.HardLink):
+            node = node[name]
+        else:
+            break
+    return None
 
 
 def open_tree(file: str | IO[bytes], closing: ExitStack) -> Group:

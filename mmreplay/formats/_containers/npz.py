@@ -1,6 +1,7 @@
 """`.npz` archives, and arrays in `.npy` files."""
 
 import math
+import os
 import zipfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -10,7 +11,8 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, nest
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.columns import in_file
+from mmreplay.formats._containers.columns import Column, Lazy, in_file
+from mmreplay.formats._containers.scratch import Scratch
 
 
 class Archive(dict[str, Any]):
@@ -19,13 +21,13 @@ class Archive(dict[str, Any]):
     comment = ""
 
 
-def open_tree(archive: zipfile.ZipFile, closing: ExitStack, name: str) -> Archive:
+def open_tree(archive: zipfile.ZipFile, closing: ExitStack, name: str, scratch: Scratch) -> Archive:
     members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
     tree = Archive(
         nest(
             (
                 tuple(info.filename.removesuffix(".npy").split("/")),
-                open_array(closing.enter_context(archive.open(info)), info.file_size, name),
+                open_array(closing.enter_context(archive.open(info)), info.file_size, name, scratch),
             )
             for info in members
         )
@@ -34,19 +36,38 @@ def open_tree(archive: zipfile.ZipFile, closing: ExitStack, name: str) -> Archiv
     return tree
 
 
-def open_array(file: IO[bytes], size_bytes: int, name: str) -> Any:
+def open_array(file: IO[bytes], size_bytes: int, name: str, scratch: Scratch) -> Any:
     """A column; or, read at once, a scalar or whatever an object array holds."""
     shape, fortran, dtype = pickles.npy_header(file)
-    if dtype.hasobject or fortran or not shape:
+    if dtype.hasobject or not shape:
         file.seek(0)
         value = pickles.read(file, name)
         return value[()] if isinstance(value, np.ndarray) else value
     if file.tell() + math.prod(shape) * dtype.itemsize > size_bytes:
         raise EOFError("an array ends early")
-    column = in_file(file, file.tell(), shape, dtype)
-    if dtype.names is None:
-        return column
-    return {field: column[:][field] for field in dtype.names}
+    if fortran and math.prod(shape[1:]) > 1:
+        return _by_fields(_in_fortran_order(scratch.copy_of(file), shape, dtype))
+    return _by_fields(in_file(file, file.tell(), shape, dtype))
+
+
+def _by_fields(column: Column) -> Any:
+    def field(name: str) -> Column:
+        own = column.dtype[name]
+        return Lazy((*column.shape, *own.shape), own.base, lambda a, b: column[a:b][name])
+
+    return {name: _by_fields(field(name)) for name in column.dtype.names} if column.dtype.names else column
+
+
+def _in_fortran_order(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Column:
+    """There, each element's values of all rows lie together."""
+
+    def read(start: int, stop: int) -> Array:
+        size, offsets = dtype.itemsize, range(start, math.prod(shape), shape[0])
+        with open(path, "rb") as file:
+            content = b"".join(os.pread(file.fileno(), (stop - start) * size, at * size) for at in offsets)
+        return np.frombuffer(content, dtype).reshape(*shape[:0:-1], stop - start).T
+
+    return Lazy(shape, dtype, read)
 
 
 def write_array(

@@ -6,27 +6,34 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
-from errno import EISDIR, ENOENT, ENOTDIR
+from errno import EACCES, EISDIR, ENOENT, ENOTDIR
 from typing import IO, Any
 
 from mmreplay._base.closing import Closing
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
+from mmreplay._base.urls import protocols, shown
 from mmreplay.errors import FormatError, NotFoundError, StorageError
-from mmreplay.formats._containers import npz, pickles
+from mmreplay.formats._containers import npz, pickles, torch_files, web
 from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
+from mmreplay.formats._containers.scratch import Scratch
 
 _KINDS = {
     b"PK\x03\x04": "zip",
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    torch_files.OLD_MAGIC: "PyTorch's old format",
     pickles.NPY_MAGIC: "npy",
     **dict.fromkeys([b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", *pickles.COMPRESSED], "pickle"),
 }
-_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".parquet", ".arrow", ".pkl", ".pickle")
+_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".parquet", ".arrow", ".pkl", ".pickle", ".pt", ".pth")
+_TEXT = re.compile(r".*\.(?:(csv|txt)|(tsv|tab)|jsonl?|ndjson)(\.(gz|bz2|xz))?", re.IGNORECASE | re.DOTALL)
+_TEXT_KINDS = ("CSV", "TSV", "JSON")
 _ZARR_ROOTS = (".zgroup", "zarr.json")
+_KNOWN = "HDF5, npz, pickle, Zarr, Parquet, Arrow, PyTorch's files, and tables named .csv, .tsv or .jsonl"
 _OPEN_AT_ONCE = 3
 
 
@@ -40,16 +47,25 @@ def natural(name: str) -> list[Any]:
 class Source(Closing):
     """`files` are all that it holds. A tree stays valid until a few others have been opened."""
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, url: str, storage_options: Mapping[str, Any] | None, named: Collection[str] = ()
+    ) -> None:
+        """`named` are arrays that the user knows it to have."""
         self._place = place = Place(url, storage_options)
         self.name, self.root = place.name, place.root
+        self.address = place.root if place.is_local else place.name  # It is the same however it was typed.
+        self.basename = posixpath.basename(shown(place.root).rstrip("/"))
         self.notes: dict[str, None] = {}
+        self.scratch = Scratch()
         self._trees: dict[str, tuple[Any, ExitStack]] = {}
+        self._converted: dict[str, str] = {}
         self._data_files: list[str] = []
+        self._stamp = self._digest = ""
         with ExitStack() as on_failure, decoding(self.name, "a file or folder"):
-            on_failure.enter_context(place)
+            on_failure.enter_context(self)
+            served = self._download(named) if protocols(url) in (["http"], ["https"]) else None
             try:
-                info = place.info(self.root)
+                info = self._place.info(self.root)
             except NotFoundError as error:
                 raise NotFoundError(ENOENT, f"there is no file {self.name}") from error
             self.is_folder = info["type"] == "directory"
@@ -57,7 +73,29 @@ class Source(Closing):
             self.files = sorted((name for name in self._infos if not self._is_hidden(name)), key=natural)
             if not self.files:
                 raise NotFoundError(ENOENT, f"{self.name} holds no file")
+            if served is not None:
+                self._stamp = _stamp({"": served}) if "ETag" in served else self.digest()
             on_failure.pop_all()
+
+    def _download(self, named: Collection[str]) -> dict[str, Any]:
+        """From then on, the source is the copy. Returns what the server says of a single file."""
+        os.mkdir(folder := self.scratch.path())
+        path = os.path.join(folder, self.basename.lstrip(".") or "data")
+        with self._place as place:
+            try:
+                info = place.info(place.root)
+            except StorageError as error:
+                if error.errno not in (ENOENT, EACCES):
+                    raise
+                info = {"mimetype": "text/html"}
+            if info.get("mimetype") != "text/html":
+                place.download(place.root, path)
+            elif web.download_store(place, path, named, self.note):
+                info = {}
+            else:
+                raise NotFoundError(ENOENT, f"{self.name} is neither a file of data nor a Zarr store")
+        self._place, self.root = Place(path, None), os.path.realpath(path)
+        return info
 
     def _listing(self) -> dict[str, Any]:
         if self._place.is_local:
@@ -90,12 +128,17 @@ class Source(Closing):
 
     def stamp(self) -> str:
         """Changes when the files do."""
-        keys = ("size", "mtime", "ETag", "LastModified", "updated", "generation")
-        facts = [
-            [name.removeprefix(self.root), *(str(self._infos[name].get(k)) for k in keys)]
-            for name in self.files
-        ]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+        return self._stamp or _stamp({name.removeprefix(self.root): self._infos[name] for name in self.files})
+
+    def digest(self) -> str:
+        """Of the content, so that a copy has the same. Empty where that would take a download of its own."""
+        if self._place.is_local and not self._digest:
+            digest = hashlib.sha256()
+            for file in self.files:
+                with decoding(self.shown(file), "a file"), open(file, "rb") as opened:
+                    digest.update(hashlib.file_digest(opened, "sha256").digest())
+            self._digest = digest.hexdigest()[:32]
+        return self._digest
 
     def shown(self, file: str) -> str:
         return self.name.rstrip("/") + file.removeprefix(self.root) if self.is_folder else self.name
@@ -121,6 +164,8 @@ class Source(Closing):
         kind = next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
         if kind is None and is_hdf5(head):
             return "HDF5"
+        if head and kind in (None, "pickle") and (text := _TEXT.fullmatch(file)) and (text[3] or not kind):
+            return "CSV" if text[1] else "TSV" if text[2] else "JSON"
         # The oldest pickles have no mark.
         return "pickle" if kind is None and head and file.endswith((".pkl", ".pickle")) else kind
 
@@ -134,10 +179,15 @@ class Source(Closing):
             if self.is_folder and (store := self.folder_with(marker)):
                 return [store]
         kinds = {file: self.kind(file) for file in self.files}
+        # Beside arrays, text is a log or a description; and beside tables, a .json or .txt is.
+        ranks = {
+            f: (kind in _TEXT_KINDS) + f.endswith((".json", ".txt")) for f, kind in kinds.items() if kind
+        }
+        kinds |= {file: None for file, rank in ranks.items() if rank > min(ranks.values())}
         for file in (file for file, kind in kinds.items() if kind is None):
             if not self.is_folder or file.endswith(_SUFFIXES):
                 fault = "is no data set of a known kind" if self._infos[file]["size"] else "is empty"
-                raise FormatError(f"{self.shown(file)} {fault}; HDF5, npz, pickle, Zarr and Parquet are read")
+                raise FormatError(f"{self.shown(file)} {fault}; {_KNOWN} are read")
             self.note(
                 f"passed over {posixpath.basename(file)}" if len(kinds) < 20 else "passed over other files"
             )
@@ -202,13 +252,17 @@ class Source(Closing):
                 from mmreplay.formats._containers import hdf5
 
             return hdf5.open_tree(file if self._place.is_local else opened, closing)
-        if kind in ("Parquet", "Arrow"):
+        if kind in _TEXT_KINDS:
+            kind, opened = "Parquet", closing.enter_context(open(self._as_parquet(file, opened, kind), "rb"))  # noqa: SIM115
+        if kind in ("Parquet", "Arrow", "an Arrow stream"):
             with importing():
                 from mmreplay.formats._containers import arrow
 
-            return arrow.open_tree(opened, kind == "Parquet")
+            return arrow.open_tree(opened, kind, name)
         if kind == "npy":
-            return npz.open_array(opened, self._infos[file]["size"], name)
+            return npz.open_array(opened, self.size(file), name, self.scratch)
+        if kind == _KINDS[torch_files.OLD_MAGIC]:
+            return torch_files.read_old(opened, self.size(file), name)
         if kind != "zip":
             return pickles.read(opened, name)
         archive = closing.enter_context(zipfile.ZipFile(opened))
@@ -219,11 +273,28 @@ class Source(Closing):
                 m.removeprefix(root).lstrip("/") for m in members if m.startswith(root) and m[-1] != "/"
             ]
             return self._zarr(_member_reader(archive), root, inside, closing, zipped=name)
+        if member := torch_files.pickle_in(members):
+            return torch_files.read_zip(archive, member, name, self.scratch, closing)
         if not any(member.endswith(".npy") for member in members):
             raise FormatError(
                 f"{name} is a zip archive with neither arrays nor a Zarr store; unpack it first"
             )
-        return npz.open_tree(archive, closing, name)
+        return npz.open_tree(archive, closing, name, self.scratch)
+
+    def _as_parquet(self, file: str, opened: IO[bytes], kind: str) -> str:
+        with importing():
+            from mmreplay.formats._containers import text_tables
+
+        if file not in self._converted:
+            # Under a name of our own, since DuckDB gives a meaning to suffixes, patterns and "key=value".
+            if (content := pickles.decompressed(opened)) is opened and self._place.is_local:
+                os.symlink(file, path := self.scratch.path())
+            else:
+                path = self.scratch.copy_of(content)
+            text_tables.convert(path, kind, converted := self.scratch.path(), self.shown(file))
+            os.remove(path)
+            self._converted[file] = converted
+        return self._converted[file]
 
     def _zarr(
         self, read: Callable[..., bytes], root: str, files: list[str], closing: ExitStack, zipped: str = ""
@@ -245,9 +316,15 @@ class Source(Closing):
         return zarrs.open_tree(store, zipped or self.shown(root), files, read_key, self.note)
 
     def close(self) -> None:
-        with self._place:
+        with self.scratch, self._place:
             while self._trees:
                 self._trees.popitem()[1][1].close()
+
+
+def _stamp(infos: Mapping[str, Any]) -> str:
+    keys = ("size", "mtime", "ETag", "LastModified", "updated", "generation")
+    facts = [[name, *(str(info.get(key)) for key in keys)] for name, info in infos.items()]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
 def _member_reader(archive: zipfile.ZipFile) -> Callable[[str, int | None, int | None], bytes]:

@@ -53,13 +53,24 @@ class Record:
 
 
 @dataclass(eq=False, frozen=True)
+class Storage:
+    """One that is too large to read whole. It makes a tensor from an offset, a shape and strides."""
+
+    tensor: Callable[[int, tuple[int, ...], tuple[int, ...]], Any]
+
+
+@dataclass(eq=False, frozen=True)
 class _Name:
     text: str
 
 
-def unpickle(file: IO[bytes], name: object) -> Any:
+Storages = Callable[[str, np.dtype[Any], int], Any]
+"""From a key, a dtype and a count to the values that PyTorch has stored beside a pickle."""
+
+
+def unpickle(file: IO[bytes], name: object, storages: Storages | None = None) -> Any:
     """The next pickle in the file. `name` is for messages."""
-    return _Reader(file, name).load()
+    return _Reader(file, name, storages).load()
 
 
 def _dtype(record: Any) -> np.dtype[Any] | None:
@@ -123,6 +134,8 @@ def _torch_storage(content: Any) -> Array:
 
 
 def _torch_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Any:
+    if isinstance(storage, Storage):
+        return storage.tensor(_shape((offset,))[0], _shape(shape), _shape(strides))
     if not isinstance(storage, np.ndarray) or storage.dtype.hasobject or not storage.size:
         return Record("torch.Tensor")
     size = storage.itemsize
@@ -156,6 +169,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "numpy.core.numeric._frombuffer": _from_buffer,
     "torch.storage._load_from_bytes": _torch_storage,
     "torch._utils._rebuild_tensor_v2": _torch_tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "_codecs.encode": lambda text, *_: _bytes(text),
     "builtins.bytes": lambda data=b"", *_: _bytes(data),
     "builtins.bytearray": lambda data=b"", *_: _bytes(data),
@@ -177,9 +191,9 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, file: IO[bytes], name: object) -> None:
+    def __init__(self, file: IO[bytes], name: object, storages: Storages | None) -> None:
         super().__init__(file, encoding="latin-1")
-        self.name = name
+        self.name, self.storages = name, storages
         self.depths: dict[int, tuple[int, Array]] = {}  # By id; the array is kept so that it stays its own.
 
     def find_class(self, module: str, name: str) -> _Name:
@@ -188,7 +202,9 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
             raise FormatError(f"{self.name} is a pickle that asks to run {text:.80}; nothing was run")
         return _Name(text)
 
-    def persistent_load(self, key: Any) -> Record:
+    def persistent_load(self, key: Any) -> Any:
+        if self.storages and isinstance(key, tuple) and key[0] == "storage" and key[1].text in _TORCH_DTYPES:
+            return self.storages(str(key[2]), _TORCH_DTYPES[key[1].text], _shape(key[4:5])[0])
         return Record("persistent", (key,))
 
     def get_extension(self, code: int) -> None:

@@ -1,18 +1,49 @@
 """From the names that people use to the standard ones."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
 
 from mmreplay._base.arguments import Path
 from mmreplay._base.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
 from mmreplay.errors import FormatError
 
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")
+LACKS_SUCCESSOR = "\0"  # A mark of the rows in which `next_obs` holds only a stand-in.
 CORE = ("obs", "actions", "rewards", "next_obs", "terminals", "truncations", *MARKS)
-_EPISODE_NUMBERS = ("episodeindex", "episodeid", "episodeidx", "episode", "trajid", "trajectoryid", "epid")
+CURSORS = (
+    "ptr",
+    "pos",
+    "position",
+    "idx",
+    "index",
+    "cursor",
+    "top",
+    "ctr",
+    "pointer",
+    "insertindex",
+    "nextidx",
+)
+_EPISODE_NUMBERS = (
+    "episodeindex",
+    "episodeid",
+    "episodeidx",
+    "episode",
+    "trajid",
+    "trajectoryid",
+    "epid",
+    "epsid",
+)
+_ENV_NUMBERS = ("env", "envid", "envidx", "envindex", "environmentid")
 
 
 def is_episode_number(path: Path) -> bool:
     return len(path) == 1 and is_spelled(path[0], _EPISODE_NUMBERS)
+
+
+def is_env_number(path: Path) -> bool:
+    return len(path) == 1 and plain(path[0]) in _ENV_NUMBERS
 
 
 def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, str]:
@@ -72,3 +103,8 @@ def renamed(
             is_in_the_way = path[0] == "ids" or (path[0] in taken and path[0] in CORE)
             new[path] = (spelled.get(path[0]) or "source_" * is_in_the_way + path[0], *path[1:])
     return new
+
+
+def stated_number(tree: Mapping[Any, Any], spellings: tuple[str, ...], most: int) -> int | None:
+    values = [tree[key] for key in tree if isinstance(key, str) and plain(key) in spellings]
+    return next((int(v) for v in values if isinstance(v, (int, np.integer)) and 0 <= v <= most), None)

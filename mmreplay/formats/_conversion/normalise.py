@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from mmreplay._base.arguments import Mask
 from mmreplay._base.conversion import float_dtype_for
 from mmreplay._base.flags import END_FLAGS
 from mmreplay.errors import FormatError
@@ -15,9 +15,8 @@ from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, 
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.reading import Part, Reading
 
-Mask = NDArray[np.bool_]
-
 TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
+LACKS = (names.LACKS_SUCCESSOR,)
 
 
 def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
@@ -37,7 +36,8 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
         }
     else:
         marks, columns = columns, {path: c for path, c in columns.items() if path[0] not in names.MARKS}
-    terminals, truncations = _flags(reading, marks, count, part)
+    terminals, truncations = end_flags(reading, marks, count, part)
+    truncations = truncations if part.resets is None else truncations | (part.resets & ~terminals)
     columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
     if (rewards := columns.get(REWARDS)) is not None:
         if rewards.dtype.hasobject:
@@ -49,20 +49,66 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
         columns[REWARDS] = Lazy(
             shape, dtype, lambda start, stop: rewards[start:stop].astype(dtype, copy=False)
         )
+    if LACKS in columns:
+        return replace(part, columns=_with_successors(reading, columns, part.where))
     if has(columns, "obs") and not has(columns, "next_obs"):
         if derive_next_obs:
-            reading.note(
-                "next_obs is derived, so each episode's last step is dropped, with its reward and flag"
-            )
-            return replace(
-                part, columns=with_final_rows(columns, terminals | truncations), may_hide_resets=False
-            )
+            if reading.is_shuffled:
+                raise FormatError("next_obs cannot be derived from rows that are shuffled")
+            last = terminals | truncations | (np.arange(count) == count - 1)
+            if reading.figures is not None:
+                reading.count(
+                    "next_obs is derived, so each episode's last step is dropped: {} steps, {} of them "
+                    "terminal, "
+                    "with rewards of {} out of {} in all",
+                    last.sum(),
+                    terminals.sum(),
+                    *(reward_sum(columns.get(REWARDS), mask) for mask in (last, None)),
+                )
+            return replace(part, columns=with_final_rows(columns, terminals | truncations))
         reading.note("no next_obs is stored, as the last observations are missing; see --derive-next-obs")
     elif not has(columns, "obs"):
         if derive_next_obs:
             raise FormatError(f"{part.where} has no obs to derive next_obs from; name it with --map NAME=obs")
         reading.note("nothing is taken for obs; to name it: --map NAME=obs, or NAME=obs/NAME for several")
     return replace(part, columns=columns)
+
+
+def _with_successors(reading: Reading, columns: Columns, where: str) -> Columns:
+    """A terminal step needs none. Another step that lacks its own must be a last one, and is dropped."""
+    lacks, terminals, truncations = (
+        flags(columns.pop(LACKS), "next_obs"),
+        columns[TERMINALS][:],
+        columns[TRUNCATIONS][:],
+    )
+    if (stray := (lacks & ~terminals & ~truncations)[:-1]).any():
+        raise FormatError(
+            f"the column {reading.theirs('next_obs')!r} in {where} is empty in row {stray.argmax() + 1}, "
+            "which ends no episode; fill it in, or leave the column out with --map "
+            f"{reading.theirs('next_obs')}="
+        )
+    reading.count(
+        "{} terminal steps have no next_obs of their own, so a stored obs stands in for it",
+        (lacks & terminals).sum(),
+    )
+    if not (lost := lacks & ~terminals).any():
+        return columns
+    reading.count(
+        "{} last steps have no next_obs and are not terminal, so they are dropped, with rewards of {}",
+        lost.sum(),
+        reward_sum(columns.get(REWARDS), lost),
+    )
+    columns[TRUNCATIONS] = truncations | (np.append((lost & truncations)[1:], False) & ~terminals)
+    kept = np.flatnonzero(~lost)
+    return {path: rows(column, kept) for path, column in columns.items()}
+
+
+def reward_sum(rewards: Column | None, where: Mask | None = None) -> float:
+    if rewards is None or rewards.dtype.hasobject:
+        return 0.0
+    chosen = (b if where is None else b[where[first : first + len(b)]] for first, b in blocks(rewards))
+    with np.errstate(all="ignore"):
+        return float(sum(block.real.sum(dtype=float) for block in chosen))
 
 
 def has(columns: Columns, name: str) -> bool:
@@ -119,7 +165,7 @@ def flags(column: Column, name: str) -> Mask:
     return found
 
 
-def _flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[Mask, Mask]:
+def end_flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[Mask, Mask]:
     given = {
         name: flags(columns[name,], f"{name} in {part.where}")
         for name in ("terminals", "truncations", *names.MARKS)
@@ -127,6 +173,9 @@ def _flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[
     }
     if "not_done" in given:
         given.setdefault("terminals" if "done" in given else "done", ~given["not_done"])
+    if LACKS in columns and not given and not _is_numbered(columns):
+        reading.note("a step without a next_obs is taken as terminal")
+        given["terminals"] = flags(columns[LACKS], "next_obs")
     for path in columns:
         if len(path) == 2 and path[1] == "TimeLimit.truncated" and "truncations" not in given:
             given["truncations"] = flags(columns[path], path[1])

@@ -1,15 +1,18 @@
 """What a format's reader is given, and what it gives back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from mmreplay._base.arguments import Path
+import numpy as np
+
+from mmreplay._base.arguments import Array, Mask, Path
 from mmreplay._base.labels import Label
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers import images
+from mmreplay.formats._containers import frames, images
 from mmreplay.formats._containers.columns import (
     Columns,
+    Table,
     Unreadable,
     as_ragged,
     as_text,
@@ -19,7 +22,12 @@ from mmreplay.formats._containers.columns import (
 )
 from mmreplay.formats._containers.source import Source
 from mmreplay.formats._containers.unpickling import Record
-from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion import headings, names
+
+_T = TypeVar("_T")
+
+NOTE_KEY = "mmreplay_export"
+"""Under it, an export says which field each array is, so that importing it involves no guess."""
 
 
 @dataclass
@@ -31,7 +39,9 @@ class Part:
     ends_episode: bool = False  # Its last step does, whatever its flags say.
     is_one_episode: bool = False  # No flag before its last step ends it.
     continues: bool = False  # The part before it.
-    may_hide_resets: bool = False  # Its writer may not have been told of each.
+    may_hide_resets: bool = False  # Its format says nothing of its rows' order, nor has a mark at each reset.
+    resets: Mask | None = None  # The steps after which the check has found one.
+    labels: dict[str, Any] = field(default_factory=dict)  # Of its first episode.
 
 
 @dataclass
@@ -44,6 +54,11 @@ class Reading:
     rows: int | None
     second_axis: str | None
     codec: Any = None
+    envs: int | None = None
+    is_shuffled: bool = False
+    is_one_of_several: bool = False
+    memory: dict[Any, Any] = field(default_factory=dict)  # What it has cost a pass over the data to find.
+    figures: dict[str, Array] | None = field(default_factory=dict)  # By their notes. None once they are said.
     mapping: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     seen: set[str] = field(default_factory=set)
@@ -60,11 +75,36 @@ class Reading:
     def note(self, text: str) -> None:
         self.source.note(text)
 
+    def count(self, text: str, *numbers: float) -> None:
+        """A note with a {} for each number. They add up over all parts; with a first of 0 it is not said."""
+        if self.figures is not None and numbers[0]:
+            self.figures[text] = self.figures.get(text, 0) + np.array(numbers, float)
+
+    def say_figures(self) -> None:
+        for text, numbers in (self.figures or {}).items():
+            self.note(text.format(*(f"{number:.12g}" for number in numbers)))
+        self.figures = None
+
+    def remembered(self, key: Any, find: Callable[[], _T]) -> _T:
+        if key not in self.memory:
+            self.memory[key] = find()
+        found: _T = self.memory[key]
+        return found
+
+    def has_chosen(self, name: str) -> bool:
+        """Whether the user has said which array is that one."""
+        return name in self.chosen_names.values()
+
+    def theirs(self, name: str) -> str:
+        return next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
+
+    @property
+    def has_several_files(self) -> bool:
+        return self.is_one_of_several or len(self.source.data_files()) > 1
+
     def skip(self, path: Path, reason: str) -> None:
         """By its new name, if it has one."""
-        name = "/".join(path)
-        theirs = next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
-        self.skipped.setdefault(theirs, reason)
+        self.skipped.setdefault(self.theirs("/".join(path)), reason)
 
     def content(self, file: str) -> Any:
         """A file's tree, or the part of it that `key` names. An object counts as its attributes."""
@@ -74,6 +114,9 @@ class Reading:
             if name not in inner:
                 raise FormatError(f"{self.source.shown(file)} has no {self.key!r}, but {list(inner)[:20]}")
             node = inner[name]
+        node = frames.as_table(node, self.source.shown(file)) if frames.is_frame(node) else node
+        if isinstance(node, Table) and NOTE_KEY not in node.attrs:
+            headings.gather(node, self.chosen_names, self.source.shown(file))
         return node
 
     def contents(self) -> Iterator[tuple[str, Any]]:
@@ -87,7 +130,7 @@ class Reading:
     def named(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> Columns:
         """A tree's arrays under their new names. `fixed` has those that the format decides."""
         found = leaves(tree)
-        for name in self.ragged:
+        for name in (name for name in self.ragged if (name,) not in found):
             group, glue = tuple(name.split("/")), "/" if (*name.split("/"), "values") in found else "."
             found[group] = as_ragged(
                 *(found.pop(tuple(f"{name}{glue}{key}".split("/"))) for key in ("values", "lengths"))
@@ -110,10 +153,11 @@ class Reading:
                 raise FormatError(f"{theirs} and another array would both be {'/'.join(ours)}; see --map")
             if ours and (field_of(value) or (is_numeric(value) and all(value.shape[1:]))):
                 columns[ours] = value
-                self.mapping[theirs] = "/".join(ours)
+                self.mapping |= {theirs: "/".join(ours)} if theirs != names.LACKS_SUCCESSOR else {}
                 continue
             reason = value.reason if isinstance(value, Unreadable) else "not numbers"
             if len(ours) == 1 and ours[0] in names.CORE:
+                reason = value.explained() if isinstance(value, Unreadable) else reason
                 raise FormatError(f"{theirs} cannot be stored: {reason}. To leave it out: --map {theirs}=")
             self.skipped.setdefault(theirs, reason if ours else "left out")
         return columns

@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,13 +25,9 @@ from mmreplay._selection import handle_of, members_of
 from mmreplay._sources.inside import random_of
 from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
+from mmreplay.formats._conversion.reading import NOTE_KEY, Reading
 
-if TYPE_CHECKING:
-    from mmreplay.formats._conversion.reading import Reading
-
-NOTE_KEY = "mmreplay_export"
-"""Under it, an export says which field each array is, so that importing it involves no guess."""
-
+IMPORT_ATTRS = ("imported", "imported_sources")
 _CHUNK_BYTES = 2 << 20
 
 
@@ -64,8 +61,8 @@ class Export:
     Flags by agent give one flag a step too, and are kept under other names.
     """
 
-    def __init__(self, task: Any, name: str, progress: Progress) -> None:
-        self.task, self.name, self._progress = task, name, progress
+    def __init__(self, task: Any, dest: str, progress: Progress) -> None:
+        self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes = [*handle_of(task).reading(misreadings, ["ends"]).values()]
         order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
         self._ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
@@ -151,7 +148,7 @@ class Export:
         return keys
 
     def description(self, keys: Mapping[Path, str], most_bytes: float = math.inf) -> str:
-        attrs = {key: value for key, value in self._log.current_attrs().items() if key != "imported"}
+        attrs = {key: value for key, value in self._log.current_attrs().items() if key not in IMPORT_ATTRS}
         content: dict[str, Any] = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
         if vectors := [key for p, key in keys.items() if self.fields[p].shape == (1,)]:
             content["vectors"] = vectors
@@ -218,12 +215,12 @@ def _rows_within(size_bytes: int, row_bytes: int) -> int:
     return 1 << (max(size_bytes // row_bytes, 1).bit_length() - 1)
 
 
-def exported_names(reading: "Reading", tree: Any) -> dict[Path, Path] | None:
+def exported_names(reading: Reading, tree: Any) -> dict[Path, Path] | None:
     """For one of our own exports, the field that each array is."""
     return names_in(reading, getattr(tree, "attrs", {}).get(NOTE_KEY) or getattr(tree, "comment", None))
 
 
-def names_in(reading: "Reading", description: Any) -> dict[Path, Path] | None:
+def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
     if description == "unfinished":
         raise FormatError(f"{reading.source.name} is an export that did not finish")
     if not isinstance(description, str) or not description.startswith('{"fields": '):

@@ -4,7 +4,8 @@ import warnings
 from typing import Any
 
 from mmreplay._base.imports import importing
-from mmreplay.formats._conversion.writing import NOTE_KEY, Export
+from mmreplay.formats._conversion.reading import NOTE_KEY
+from mmreplay.formats._conversion.writing import Export
 
 
 def write(export: Export, place: Any) -> None:

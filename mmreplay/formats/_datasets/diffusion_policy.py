@@ -7,8 +7,8 @@ import numpy as np
 
 from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
-from mmreplay.formats._conversion.writing import NOTE_KEY, Export, Table, exported_names
+from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes
+from mmreplay.formats._conversion.writing import Export, Table, exported_names
 
 
 def recognises(reading: Reading) -> bool:

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.jumps import differing_rows
+from mmreplay._base.arguments import Array, Path
+from mmreplay._base.flags import END_FLAGS
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import is_numeric, leaves, stacked
+from mmreplay.formats._containers.columns import Columns, by_key, is_numeric, leaves
 from mmreplay.formats._containers.unpickling import Record
+from mmreplay.formats._conversion import names, successors
 from mmreplay.formats._conversion.reading import Part, Reading, attributes, keys_by_role, roles
+from mmreplay.formats._conversion.successors import LACKS
 
 _FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
 
@@ -47,16 +50,21 @@ def _holds_steps(items: list[Any], depth: int = 0) -> bool:
     return _is_tuple(first) or len(roles(first)) > 1 or _holds_steps(_items(first), depth + 1)
 
 
-def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, list[Any]]:
-    """The lists of steps in a file, by the key that leads to each."""
+def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[list[Any], int]]:
+    """The lists of steps in a file, by the key that leads to each, with any position that is beside it."""
     if _holds_steps(items := _items(content)):
-        return {prefix: items}
+        return {prefix: (items, 0)}
     if episodes := _transposed(content):
-        return {prefix: episodes}
+        return {prefix: (episodes, 0)}
     if len(roles(content)) > 1 or depth == 3 or not isinstance(content, (Record, dict)):
         return {}
-    inner = attributes(content).items()
-    return {k: v for key, value in inner for k, v in _found(value, f"{prefix}/{key}", depth + 1).items()}
+    inner = attributes(content)
+    position = names.stated_number(inner, names.CURSORS, 1 << 62) or 0
+    return {
+        name: (items, own or position * (name == f"{prefix}/{key}"))
+        for key, value in inner.items()
+        for name, (items, own) in _found(value, f"{prefix}/{key}", depth + 1).items()
+    }
 
 
 def _transposed(content: Any) -> list[Any]:
@@ -76,24 +84,32 @@ def recognises(reading: Reading) -> bool:
 
 def read(reading: Reading) -> Iterator[Part]:
     for where, content in reading.contents():
-        found = _found(content) or {"": _items(content)}
+        found = _found(content) or {"": (_items(content), 0)}
         if len(found) > 1:
             raise FormatError(
                 f"{where} has lists of steps under {[k[1:] for k in found][:9]}; choose with --key"
             )
-        (items,) = (list(map(_plain, items)) for items in found.values())
-        if not items:
+        ((items, position),) = found.values()
+        if not (items := list(map(_plain, items))):
             raise FormatError(f"{where} holds no list of steps or episodes")
+        if oldest := position % len(items):
+            reading.note(f"the list is taken as a ring whose oldest item is {oldest}")
+            items = items[oldest:] + items[:oldest]
         if _is_tuple(items[0]) or (reading.second_axis != "steps" and _are_steps(reading, items[:100])):
-            yield Part(
-                _columns(reading, items, [items], where), where, ends_episode=True, may_hide_resets=True
-            )
+            columns = _columns(reading, items, [items], where)
+            marks = (column[:] for path, column in columns.items() if path[0] in (*END_FLAGS, "done", LACKS))
+            is_whole = reading.has_several_files and not any(map(np.any, marks))
+            yield Part(columns, where, ends_episode=is_whole, may_hide_resets=True)
             continue
         episodes = [each if isinstance(each, Mapping) else list(map(_plain, _items(each))) for each in items]
         for number, episode in enumerate(episodes):
             name = f"{where}, episode {number}"
             if isinstance(episode, Mapping):
-                yield Part(_episode(reading, episode), name, ends_episode=True)
+                yield Part(
+                    episode_columns(reading, successors.in_tree(reading, episode, name)),
+                    name,
+                    ends_episode=True,
+                )
             elif episode:
                 yield Part(_columns(reading, episode, episodes, name), name, ends_episode=True)
 
@@ -117,7 +133,7 @@ def _are_steps(reading: Reading, items: list[Any]) -> bool:
     return are_steps
 
 
-def _episode(reading: Reading, episode: Mapping[Any, Any]) -> Any:
+def episode_columns(reading: Reading, episode: Mapping[Any, Any]) -> Columns:
     """One flag for a whole episode belongs to its last step."""
     tree = dict(episode)
     spelled = keys_by_role(tree)
@@ -128,44 +144,37 @@ def _episode(reading: Reading, episode: Mapping[Any, Any]) -> Any:
     return reading.named(tree)
 
 
-def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: str) -> Any:
+def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: str) -> Columns:
     if all(isinstance(step, Mapping) for step in steps):
-        return reading.named(stacked(steps))
+        return reading.named(successors.in_tree(reading, by_key(steps), where))
     if not all(isinstance(step, (tuple, list)) and len(step) == len(steps[0]) for step in steps):
         raise FormatError(f"the steps in {where} are not all tuples of one length")
-    tree = {str(place): stacked(values) for place, values in enumerate(zip(*steps, strict=True))}
+    tree = {str(place): list(values) for place, values in enumerate(zip(*steps, strict=True))}
     if set(reading.chosen_names) >= tree.keys():
-        return reading.named(tree)
+        return reading.named(successors.in_tree(reading, tree, where))
     if len(order := reading.tuple_order) != len(tree):
+        sample = [step for episode in everything[:100] for step in episode[:1000]]
         reading.tuple_order = order = _order(
-            [step for episode in everything[:100] for step in episode[:1000]], where
+            sample, where, reading.has_chosen("actions") or reading.has_chosen("rewards")
         )
         for place, name in reading.chosen_names.items():
             if place in tree and name in order:  # The two change places.
                 order[order.index(name)], order[int(place)] = order[int(place)], name
             elif place in tree:
                 order[int(place)] = name
-        _check_flag(tree, order, reading.chosen_names, where)
         reading.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
-    return reading.named(tree, {(place,): (name,) for place, name in zip(tree, order, strict=True)})
+    fixed: dict[Path, Path] = {(place,): (name,) for place, name in zip(tree, order, strict=True)}
+    if {"obs", "next_obs"} <= set(order):
+        obs, reached = str(order.index("obs")), str(order.index("next_obs"))
+        tree[reached], mark = successors.in_lists(tree[obs], tree[reached])
+        tree |= mark
+    return reading.named(tree, fixed)
 
 
-def _check_flag(tree: dict[str, Any], order: list[str], chosen: Mapping[str, str], where: str) -> None:
-    """One that is set while the episode plainly goes on is a mask."""
-    if "done" in order and (place := str(order.index("done"))) not in chosen:
-        obs, reached, flag = (tree[str(order.index(name))] for name in ("obs", "next_obs", "done"))
-        if all(map(is_numeric, (obs, reached, flag))) and flag.size == len(obs) > 3:
-            goes_on = ~differing_rows(obs[1:], reached[:-1])
-            if (goes_on & (flag.ravel()[:-1] != 0)).mean() > 0.5:
-                raise FormatError(
-                    f"the flag in {where} is mostly set while episodes go on; say what it means, with --map "
-                    f"{place}=not_done or {place}=done"
-                )
-
-
-def _order(steps: list[Any], where: str) -> list[str]:
+def _order(steps: list[Any], where: str, is_told: bool) -> list[str]:
     """The first is the observation, and its successor is what the following step begins with."""
-    values = [leaves({"": stacked(values)}) for values in zip(*steps, strict=False)]
+    places = list(zip(*steps, strict=False))
+    values = [leaves({"": successors.in_lists(places[0], own)[0]}) for own in places]
     shapes = [
         {p: [n for n in v.shape if n != 1] for p, v in each.items() if is_numeric(v)} for each in values
     ]
@@ -184,8 +193,23 @@ def _order(steps: list[Any], where: str) -> list[str]:
     action, reward, *rest = (place for place in range(1, len(values)) if place != successor)
 
     # Only a shape tells: a reward may be an integer, and an action a fraction.
+    first, second = (values[place].get(("",), np.zeros(0)) for place in (action, reward))
     if len(shapes[reward].get(("",), [0])) > len(shapes[action].get(("",), [0])):
         action, reward = reward, action
+    elif is_numeric(first) and is_numeric(second) and first.size == second.size == len(steps):
+        if first.ndim < second.ndim:
+            action, reward = reward, action
+        elif not is_told and first.ndim == second.ndim and _is_like_reward_and_action(first, second):
+            raise FormatError(
+                f"the tuples in {where} have a float and then a whole number, and either could be the "
+                f"action; say which, with --map {action}=actions or --map {reward}=actions"
+            )
     last = _FLAGS[len(values)] if len(values) != 6 or ("",) in shapes[5] else ["done", "infos"]
     order = {0: "obs", successor: "next_obs", action: "actions", reward: "rewards"}
     return [(order | dict(zip(rest, last, strict=True)))[place] for place in range(len(values))]
+
+
+def _is_like_reward_and_action(first: Array, second: Array) -> bool:
+    if first.dtype.kind != "f" or second.dtype.kind not in "iu" or second.min() < 0:
+        return False
+    return bool((first == np.round(first)).all()) or len(np.unique(second)) > 2

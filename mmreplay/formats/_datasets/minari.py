@@ -11,15 +11,17 @@ import numpy as np
 from mmreplay._base.arguments import Array, Path, nest
 from mmreplay._base.fields import is_text
 from mmreplay._base.imports import importing
+from mmreplay._engine.live import staging
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import Lazy, rows
+from mmreplay.formats._containers.columns import Columns, Lazy, leaves, rows
 from mmreplay.formats._containers.source import Source, natural
-from mmreplay.formats._conversion.normalise import REWARDS, length
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
-from mmreplay.formats._conversion.writing import NOTE_KEY, Export, names_in
+from mmreplay.formats._conversion.normalise import LACKS, REWARDS, length
+from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes
+from mmreplay.formats._conversion.writing import Export, names_in
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
 _TABLE = re.compile(r".*/\d+/part-\d+\.(arrow|parquet)", re.ASCII)
+_DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", re.ASCII)
 _NAMES = {"obs": "observations", "terminals": "terminations"}
 
 
@@ -90,9 +92,38 @@ def read(reading: Reading) -> Iterator[Part]:
             steps = range(length(columns, where) - 1)  # Its last row pads all but observations and infos.
             columns = {p: c if p[0] in ("obs", "infos") else rows(c, steps) for p, c in columns.items()}
         count += 1
+        columns = _with_last_observations(reading, columns, where)
         yield Part(columns, where, ends_episode=True, is_one_episode=True)
     if count != meta.get("total_episodes", count):
         reading.note(f"its metadata lists {meta['total_episodes']} episodes, and {count} are there")
+
+
+def _with_last_observations(reading: Reading, columns: Columns, where: str) -> Columns:
+    """Some published episodes lack theirs."""
+    count = length(columns, where)
+    if not count or not any(
+        path[0] == "obs" and column.shape[0] == count for path, column in columns.items()
+    ):
+        return columns
+    places = np.minimum(np.arange(count + 1), count - 1)
+    has_final = reading.remembered("final rows", lambda: _longer_paths(reading))
+    return {
+        path: rows(c, places)
+        if c.shape[0] == count and (path[0] == "obs" or reading.theirs("/".join(path)) in has_final)
+        else c
+        for path, c in columns.items()
+    } | {LACKS: np.arange(count) == count - 1}
+
+
+def _longer_paths(reading: Reading) -> set[str]:
+    """The arrays that have one more row than steps, in the first episode that is whole."""
+    for _, episode, is_table in _episodes(reading.source, _folder(reading.source) or ""):
+        sizes = {
+            "/".join(path): c.shape[0] for path, c in leaves(episode).items() if getattr(c, "shape", None)
+        }
+        if longer := {name for name, size in sizes.items() if size > sizes["rewards"] - is_table}:
+            return longer
+    return set()
 
 
 def write(export: Export, path: str) -> None:
@@ -177,9 +208,10 @@ def write(export: Export, path: str) -> None:
             _nested(nest((tuple(keys[p].split("/")), s) for p, s in spaces.items()).popitem()[1])
         )
 
-    name = re.sub(r"[^-\w]", "-", export.name, flags=re.ASCII)
     meta = {
-        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+        "dataset_id": _dataset_id(export),
+        "dataset_size": round(os.path.getsize(os.path.join(folder, "main_data.hdf5")) / 1e6, 1),
+        **_env_spec(export),
         "minari_version": "0.5.0",
         "data_format": "hdf5",
         "jpeg_encoding": False,
@@ -191,6 +223,40 @@ def write(export: Export, path: str) -> None:
     }
     with open(os.path.join(folder, "metadata.json"), "w") as opened:
         json.dump(meta, opened)
+
+
+def _dataset_id(export: Export) -> str:
+    """Minari finds a data set only if its id is its path in Minari's own folder."""
+    home = os.path.realpath(
+        os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")
+    )
+    if staging.is_within(export.dest, home) and export.dest != home:
+        if not _DATASET_ID.fullmatch(name := os.path.relpath(export.dest, home)):
+            raise ArgumentError(
+                f"{name!r} is no id of Minari, whose list it would break; use one like my/data-v0"
+            )
+        return name
+    name = re.sub(r"[^-\w]", "-", export.name, flags=re.ASCII)
+    name = name if re.search(r"-v\d+$", name) else f"{name}-v0"
+    export.notes.append(f"for minari.load_dataset to find it, export to {home}/{name}, or move it there")
+    return name
+
+
+def _env_spec(export: Export) -> dict[str, str]:
+    """From the attr `env_spec`, which an import from Minari leaves, or else `env_id`."""
+    attrs = export.attrs
+    if isinstance(spec := attrs.get("env_spec"), (str, dict)):
+        return {"env_spec": spec if isinstance(spec, str) else json.dumps(spec)}
+    try:
+        with importing():
+            import gymnasium
+
+        return {"env_spec": gymnasium.registry[attrs["env_id"]].to_json()}
+    except (ImportError, KeyError, TypeError, ValueError):
+        export.notes.append(
+            "it has no env_spec, since the attr env_id names no environment that Gymnasium knows"
+        )
+        return {}
 
 
 def _space(shape: tuple[int, ...], dtype: np.dtype[Any], seen: list[int] | None) -> tuple[dict[str, Any]]:

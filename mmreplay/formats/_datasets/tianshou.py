@@ -1,38 +1,49 @@
-"""Tianshou: a pickled buffer. `_meta` has the arrays, where its sub-buffers lie end to end, each a ring."""
+"""Tianshou: a buffer, pickled or in HDF5. In `_meta`, its sub-buffers lie end to end, as rings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import ring, rows
+from mmreplay.formats._containers.columns import Unreadable, ring, rows
 from mmreplay.formats._containers.unpickling import Record
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
 
+_NEEDED = {"_meta", "maxsize", "last_index"}
+
+
+def _state(content: Any) -> dict[str, Any]:
+    """HDF5 has single numbers in its attributes."""
+    tree = attributes(content)
+    return {**getattr(content, "attrs", {}), **tree} if "_meta" in tree else {}
+
 
 def recognises(reading: Reading) -> bool:
-    return attributes(reading.first()).keys() >= {"_meta", "maxsize", "last_index"}
+    return _state(reading.first()).keys() >= _NEEDED
 
 
 def _tree(batch: Any, depth: int = 0) -> Any:
-    if isinstance(batch, (Record, dict)) and depth < 20:
+    if isinstance(batch, (Record, Mapping)) and depth < 20:
         return {key: _tree(value, depth + 1) for key, value in attributes(batch).items()}
-    return batch
+    is_pickled = getattr(batch, "attrs", {}).get("__data_type__", "ndarray") not in ("ndarray", "Tensor")
+    return Unreadable("not numbers") if is_pickled else batch
 
 
 def read(reading: Reading) -> Iterator[Part]:
     for where, content in reading.contents():
-        state = attributes(content)
-        if not state.keys() >= {"_meta", "maxsize", "last_index"}:
+        if not (state := _state(content)).keys() >= _NEEDED:
             raise FormatError(f"{where} is no buffer of Tianshou: it lacks _meta")
         columns = reading.named(_tree(state["_meta"]))
         if any(column.shape[0] != state["maxsize"] for column in columns.values()):
             raise FormatError(f"the arrays in {where} do not all have {state['maxsize']} rows")
-        offsets, lengths = (
-            (state["_offset"], state["_lengths"]) if "_offset" in state else ([0], [state["_size"]])
-        )
-        for offset, count, last in zip(offsets, lengths, np.ravel(state["last_index"]), strict=True):
+        oldest = np.ravel(state["last_index"][:]) + 1
+        if "_offset" in state:
+            offsets, lengths = state["_offset"][:], state["_lengths"][:]
+        else:  # `from_data` leaves `last_index` at 0.
+            offsets, lengths = [0], [state["_size"]]
+            oldest = np.ravel(state.get("_insertion_idx", state.get("_index", oldest)))
+        for offset, count, first in zip(offsets, lengths, oldest, strict=True):
             if count:
-                order = offset + ring((last - offset + 1) % count, count)
+                order = offset + ring((first - offset) % count, count)
                 yield Part({path: rows(c, order) for path, c in columns.items()}, where, may_hide_resets=True)

@@ -13,6 +13,7 @@ from mmreplay.formats._containers.columns import Columns, Unreadable, in_file, l
 from mmreplay.formats._containers.source import Source
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._datasets import checkpointers
 
 _MARKER = "storage_metadata.json"
 _TRAJECTORY = ("collector", "traj_ids")
@@ -27,22 +28,38 @@ _FIXED: dict[Path, Path] = {
 
 
 def recognises(reading: Reading) -> bool:
-    return reading.source.folder_with(_MARKER) is not None
+    return reading.source.folder_with(_MARKER) is not None or _checkpoint(reading) is not None
 
 
-def _tree(source: Source, folder: str, closing: ExitStack, depth: int = 0) -> dict[str, Any]:
+def _checkpoint(reading: Reading) -> Any:
+    """The tree of one that `H5StorageCheckpointer` wrote."""
+    source = reading.source
+    files = [file for file in source.files if file.endswith("/checkpoint.h5") or not source.is_folder]
+    tree = source.tree(files[0]) if len(files) == 1 and source.kind(files[0]) == "HDF5" else {}
+    return tree if all(key in tree for key in ("shift", "is_full", "traj_0")) else None
+
+
+def _tree(
+    source: Source, folder: str, closing: ExitStack, is_flattened: bool = False, depth: int = 0
+) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, entry in (source.json(f"{folder}/meta.json") or {}).items():
         if not isinstance(entry, dict) or depth > 10:
             continue
         name = entry.get("filename", key)
         if "dtype" not in entry:
-            tree[key] = _tree(source, f"{folder}/{name}", closing, depth + 1) or Unreadable("not tensors")
-        elif entry.get("is_nested") or "bfloat" in entry["dtype"]:
+            tree[key] = _tree(source, f"{folder}/{name}", closing, is_flattened, depth + 1) or Unreadable(
+                "not tensors"
+            )
+        elif (entry.get("is_nested") and not is_flattened) or "bfloat" in entry["dtype"]:
             tree[key] = Unreadable("of varying shape, or bfloat16")
         else:
             shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"].removeprefix("torch."))
             file = f"{folder}/{name}.memmap"
+            if entry.get("is_nested"):  # The trajectories lie end to end, and their shapes in another file.
+                with source.open(f"{folder}/{name}.shape.memmap") as shapes:
+                    row = np.frombuffer(shapes.read(8 * shape[1]), "<i8").tolist()[1:]
+                shape = (source.size(file) // (math.prod(row) * dtype.itemsize), *row)
             if file not in source.files or source.size(file) < math.prod(shape) * dtype.itemsize:
                 raise FormatError(f"{source.shown(file)} is missing, or cut short")
             tree[key] = in_file(closing.enter_context(source.open(file)), 0, shape, dtype)
@@ -60,8 +77,19 @@ def _fixed(tree: dict[str, Any]) -> dict[Path, Path]:
 
 def read(reading: Reading) -> Iterator[Part]:
     source = reading.source
+    if (checkpoint := _checkpoint(reading)) is not None:
+        yield from _parts(reading, checkpointers.from_groups(checkpoint))
+        return
     if (folder := source.folder_with(_MARKER)) is None or source.json(f"{folder}/meta.json") is None:
         raise FormatError(f"{source.name} lacks {_MARKER} or meta.json, which TorchRL writes for tensordicts")
+    if source.json(f"{folder}/shift/meta.json"):
+        with ExitStack() as closing:
+            facts = {
+                key: (source.json(f"{folder}/{key}/meta.json") or {}).get("data")
+                for key in checkpointers.FACTS
+            }
+            yield from _parts(reading, checkpointers.from_flat(_tree(source, folder, closing, True) | facts))
+        return
     size, *inner = source.json(f"{folder}/meta.json")["shape"]
     stored = source.json(f"{folder}/{_MARKER}")["len"]
     writer = source.json(f"{folder.rpartition('/')[0]}/writer/metadata.json") or {}
@@ -86,6 +114,12 @@ def read(reading: Reading) -> Iterator[Part]:
         for index in range(width) if by_env else order.tolist() if inner else ():
             each = {path: lane(column, index, int(by_env)) for path, column in columns.items()}
             yield from _trajectories(each, order if by_env else np.arange(width), source.name)
+
+
+def _parts(reading: Reading, trees: Iterator[dict[str, Any]]) -> Iterator[Part]:
+    for tree in trees:
+        columns = reading.named(tree, _fixed(tree))
+        yield from _trajectories(columns, np.arange(columns["done",].shape[0]), reading.source.name)
 
 
 def _trajectories(columns: Columns, order: Ids, where: str) -> Iterator[Part]:

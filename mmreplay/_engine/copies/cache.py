@@ -1,0 +1,116 @@
+"""A local folder of files from backups, shared by all processes, and kept within a size.
+
+A file is named by its content, and is whole. Whoever opens one takes a shared `flock`, which lasts as long as
+any map of it. Only files that nobody holds are deleted, since the others' space would not be freed. So a
+process that finds no room lets go of its own maps, and by touching a file asks the others to do the same.
+"""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mmreplay._engine.live import staging
+from mmreplay._format.manifest import DIGEST, Piece
+from mmreplay._kernel import core
+
+_LOCK, _CROWDED = "lock", "crowded"
+_ROOM = 0  # The lock file's byte for making room. Each file has another, for its download.
+
+
+class Cache:
+    """Safe between threads. `let_go` unmaps what this handle has mapped."""
+
+    def __init__(self, path: str, most_bytes: int, let_go: Callable[[], None]) -> None:
+        staging.make_directories(path)
+        self.path, self._most_bytes, self._let_go = path, most_bytes, let_go
+        self._crowded_ns = self._time_of_crowding()
+
+    def open(self, size_bytes: int, pieces: Sequence[Piece], fill: Callable[[int], None]) -> int:
+        """A descriptor of the file. If it is not there, `fill` writes the pieces to one."""
+        name = hashlib.sha256(repr((size_bytes, list(pieces))).encode()).hexdigest()
+        path = os.path.join(self.path, name)
+        with staging.system_calls(self.path):
+            if (fd := _held(path, size_bytes)) is None:
+                with self._turn(1 + int(name[:14], 16)):
+                    if (fd := _held(path, size_bytes)) is None:
+                        fd = self._add(path, size_bytes, sum(size for _, size in pieces), fill)
+        return fd
+
+    def heed_others(self) -> None:
+        if (crowded_ns := self._time_of_crowding()) != self._crowded_ns:
+            self._crowded_ns = crowded_ns
+            self._let_go()
+
+    def _time_of_crowding(self) -> int:
+        with suppress(OSError):
+            return os.stat(os.path.join(self.path, _CROWDED)).st_mtime_ns
+        return 0
+
+    @contextmanager
+    def _turn(self, byte: int) -> Iterator[None]:
+        staging.make_directories(self.path)  # Its user may delete it at any time.
+        lock = core.LockFile(core.Directory(self.path), _LOCK, True)
+        try:
+            lock.seize(byte)
+            yield
+        finally:
+            lock.close()
+
+    def _add(self, path: str, size_bytes: int, used_bytes: int, fill: Callable[[int], None]) -> int:
+        fd = -1
+        try:
+            with self._turn(_ROOM):
+                if not self._make_room(used_bytes):
+                    self._let_go()
+                    if not self._make_room(used_bytes):
+                        Path(self.path, _CROWDED).touch()
+                fd = os.open(f"{path}.partial", os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
+                fcntl.flock(fd, fcntl.LOCK_SH)
+                core.Directory(self.path).allocate(f"{path}.partial", max(used_bytes, 1))
+            os.ftruncate(fd, size_bytes)
+            fill(fd)
+            os.fsync(fd)
+            os.rename(f"{path}.partial", path)
+        except BaseException:
+            with suppress(OSError):
+                os.close(fd)
+                os.remove(f"{path}.partial")
+            raise
+        return fd
+
+    def _make_room(self, needed_bytes: int) -> bool:
+        """What was opened longest ago goes first."""
+        files = []
+        for entry in os.scandir(self.path):
+            with suppress(FileNotFoundError):
+                if DIGEST.fullmatch(entry.name.removesuffix(".partial")):
+                    files.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
+        excess = needed_bytes + sum(size for _, size, _ in files) - self._most_bytes
+        for _, size, path in sorted(files):
+            if excess <= 0:
+                break
+            with suppress(FileNotFoundError, BlockingIOError), open(path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                try:
+                    os.remove(path)
+                finally:
+                    fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked just now would keep it.
+                excess -= size
+        return excess <= 0
+
+
+def _held(path: str, size_bytes: int) -> int | None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    if os.fstat(fd).st_size != size_bytes:
+        os.close(fd)
+        return None
+    fcntl.flock(fd, fcntl.LOCK_SH)
+    with suppress(OSError):
+        os.utime(fd)
+    return fd

@@ -1,0 +1,61 @@
+"""Appending a whole log to a task, so that a death at any point leaves all of its steps there or none.
+
+The steps are written past `stop`, through a cursor that no other handle knows, and synced. The record's
+replacement commits them together with the attrs. The live cursor then follows the record, and if its
+mover has died, the next writer moves it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.labels import Label, require_compatible
+from mmreplay._engine.copies.steps import copy_steps
+from mmreplay._engine.durability import noting
+from mmreplay._engine.durability.commit import commit_ahead
+from mmreplay._engine.durability.schema import still
+from mmreplay._engine.live import chunks
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.root import Root
+from mmreplay._format.names import RUNTIME
+from mmreplay._format.record import UNBOUNDED, checked_attrs
+from mmreplay._kernel import core
+from mmreplay.errors import Error, StorageError
+
+_CURSOR = f"{RUNTIME}/splicing"
+
+Attrs = dict[str, Any]
+
+
+def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | None]) -> bool:
+    """Needs the metadata lock. `noted` makes the record's attrs anew; if it gives None, nothing is done."""
+    require_compatible(log.labels.now(), source.labels.now())
+    with still(root, log) as (held, record):
+        if (attrs := noted(record.attrs)) is None:
+            return False
+        if held.fields != source.fields:
+            raise StorageError(f"the fields of task {log.name!r} have changed meanwhile; try again")
+        record = replace(record, attrs=checked_attrs(attrs))
+        root.directory.remove([_CURSOR])
+        root.directory.allocate(_CURSOR, core.CURSOR_BYTES)
+        cursor = core.Cursor(root.locks.file, _CURSOR, True)
+        root.directory.remove([_CURSOR])
+        cursor.reset(record.start, record.stop, UNBOUNDED, record.largest_mass)
+        cursor.known_revision, cursor.committed = cursor.revision, (record.start, record.stop)
+        ahead = Log(record, cursor, writable=True)
+        try:
+            copy_steps(source, np.ones(source.bounds()[1], bool), ahead, lambda _: None)
+            commit_ahead(root, ahead, record)
+        finally:
+            ahead.release()
+            # By the record, since a commit that fails may have got as far as that.
+            held.cursor.follow(root.record(log.name, log.id).stop)
+            with suppress(Error):
+                chunks.remove_unpublished(root.directory, held)
+    if labels := source.labels.now():
+        moved = {name: Label(own.first_ids + record.stop, own.values) for name, own in labels.items()}
+        noting.set_labels(root, log, moved)
+    return True

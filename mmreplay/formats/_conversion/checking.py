@@ -1,0 +1,229 @@
+"""The check that every format's reading gets: its order, streams and flags, against the data itself."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Mask
+from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.formats._containers.scratch import Shuffler
+from mmreplay.formats._conversion import marks, names, turns
+from mmreplay.formats._conversion.marks import Marks
+from mmreplay.formats._conversion.normalise import LACKS, REWARDS, flags, length, reward_sum
+from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._conversion.relinking import relinked
+from mmreplay.formats._conversion.trail import Trail
+
+MOST_JUMPS = 0.4  # With more, it is not resets that part `next_obs` from the following `obs`.
+JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
+_MARKS = ("terminals", "truncations", *names.MARKS)
+
+
+@dataclass
+class _Verdict:
+    """Its masks have the rows in the source's order."""
+
+    marks: dict[str, Mask | None] = field(default_factory=dict)  # Those that change, or go.
+    streams: list[Ids] | None = None
+    resets: Mask | None = None
+
+
+def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
+    """A part for each stream that it holds."""
+    count, columns = length(part.columns, part.where), part.columns
+    if (reading.envs or 1) > 1 and not part.may_hide_resets:
+        raise ArgumentError(
+            f"--envs is for rows in one run, and {part.where} has its own episodes or streams"
+        )
+    # What is wrong with the shapes is said when the part is normalised.
+    is_regular = all(
+        column.shape[0] == count
+        and (path[0] not in _MARKS or (math.prod(column.shape) == count and not path[1:]))
+        for path, column in columns.items()
+        if path[0] in names.CORE
+    )
+    if reading.is_export or reading.is_shuffled or not count or not is_regular:
+        yield part
+        return
+    verdict = reading.remembered(number, lambda: _Check(reading, part, count).verdict())
+    for name, mask in verdict.marks.items():
+        columns = {p: c for p, c in columns.items() if p != (name,)} | (
+            {} if mask is None else {(name,): mask}
+        )
+    if verdict.streams is None:
+        yield replace(part, columns=columns, resets=verdict.resets)
+        return
+    for path in (path for path, column in columns.items() if column.shape[0] != count):
+        reading.skip(path, "not one row a step")
+    scratch = reading.source.scratch
+    shufflers = {
+        path: Shuffler(column, scratch) for path, column in columns.items() if column.shape[0] == count
+    }
+    for ids in verdict.streams:
+        own = {path: shuffler.rows(ids) for path, shuffler in shufflers.items()}
+        yield replace(part, columns=own, resets=None if verdict.resets is None else verdict.resets[ids])
+
+
+class _Check:
+    """Its arrays have the rows in the order that has been found so far."""
+
+    def __init__(self, reading: Reading, part: Part, count: int) -> None:
+        self.reading, self.part, self.trail = reading, part, Trail(part.columns, count)
+        self.given: Marks = {
+            name: flags(part.columns[name,], f"{name} in {part.where}")
+            for name in _MARKS
+            if (name,) in part.columns
+        }
+        if LACKS in part.columns:
+            self.given[LACKS[0]] = flags(part.columns[LACKS], "next_obs")
+        self.result = _Verdict()
+        self.order: Ids | slice = slice(None)
+        self.is_last: Mask = np.zeros(count, bool)  # Of its stream.
+        self.is_last[-1] = True
+
+    @property
+    def marks(self) -> Marks:
+        return {name: mask[self.order] for name, mask in self.given.items()}
+
+    @property
+    def ends(self) -> Mask:
+        return marks.ending(self.marks, len(self.is_last))
+
+    @property
+    def numbers(self) -> Array | None:
+        numbers = turns.episode_numbers(self.part.columns)
+        return None if numbers is None or len(numbers) != self.trail.count else numbers[self.order]
+
+    @property
+    def bounds(self) -> Mask:
+        """Where the episode's number changes."""
+        if (numbers := self.numbers) is None:
+            return np.zeros(len(self.is_last), bool)
+        found: Mask = np.append(numbers[1:] != numbers[:-1], False) & ~self.is_last
+        return found
+
+    @property
+    def goes_on(self) -> Mask:
+        if isinstance(self.order, slice):
+            return self.trail.goes_on & ~self.is_last
+        found: Mask = self.trail.ends[self.order] == np.roll(self.trail.begins[self.order], -1)
+        return found & ~self.is_last
+
+    def verdict(self) -> _Verdict:
+        reading, part, has_successors = self.reading, self.part, bool(self.trail.pairs)
+        if part.may_hide_resets and (lanes := turns.lanes(reading, part, self.trail, self.ends)):
+            self.order = np.concatenate(lanes)
+            self.is_last[np.cumsum([len(lane) for lane in lanes]) - 1] = True
+            if self.numbers is not None and not self.ends.any() and not self.bounds.any():
+                self._change("episode_ends", self.is_last)
+        if has_successors and not part.is_one_episode:
+            for name, mask in marks.set_right(reading, self.marks, self.goes_on, self.is_last).items():
+                self._change(name, mask)
+        if not part.is_one_episode:
+            self._drop_padding()
+        if part.may_hide_resets:
+            self._keep_goal_mark(self.goes_on if has_successors else None)
+        if has_successors and part.may_hide_resets and reading.envs is None:
+            self._relink()
+        if has_successors:
+            self._judge_jumps()
+        if not isinstance(self.order, slice):
+            self.result.streams = np.split(self.order, np.flatnonzero(self.is_last[:-1]) + 1)
+        return self.result
+
+    def _in_source_order(self, mask: Mask) -> Mask:
+        found = np.zeros(self.trail.count, bool)
+        found[self.order] = mask
+        return found
+
+    def _change(self, name: str, mask: Mask) -> None:
+        self.given[name] = self.result.marks[name] = self._in_source_order(mask)
+
+    def _take(self, rows: Ids, is_last: Mask) -> None:
+        self.order, self.is_last = np.arange(self.trail.count)[self.order][rows], is_last
+
+    def _drop_padding(self) -> None:
+        doubled, trail = marks.repeats(ends := self.ends, self.is_last), self.trail
+        if not doubled.any() or not trail.observed or any(map(self.reading.has_chosen, self.given)):
+            return
+        reached = trail.ends[self.order] if trail.pairs else None
+        if marks.padding(doubled, ends, trail.begins[self.order], reached) is None:
+            return
+        rewards = self.part.columns.get(REWARDS)
+        self.reading.count(
+            "{} rows only repeat the end of an episode, and are dropped as padding; their rewards add up "
+            "to {}",
+            doubled.sum(),
+            reward_sum(rewards, self._in_source_order(doubled)),
+        )
+        kept = np.flatnonzero(~doubled)
+        stream: Ids = np.cumsum(self.is_last) - self.is_last
+        self._take(kept, np.diff(stream[kept], append=-1) != 0)
+
+    def _keep_goal_mark(self, goes_on: Mask | None) -> None:
+        if name := marks.goal_mark(
+            self.reading, self.part.where, self.marks, self.bounds, goes_on, self.is_last
+        ):
+            self.result.marks |= {name: None, marks.GOAL_MARK: self.given.pop(name)}
+
+    def _relink(self) -> None:
+        trail, ends, goes_on = self.trail, self.ends, self.goes_on
+        loose = ~ends & ~goes_on
+        if isinstance(self.order, slice) and not loose[:-1].any() and not (loose[-1] and trail.goes_on[-1]):
+            return
+        begins, reached = trail.begins[self.order], trail.ends[self.order]
+        if not loose.any() or trail.share_distinct(begins) < (1 if trail.is_discrete else 0.9):
+            return
+        may_follow = ~self.marks.get("episode_starts", np.zeros(len(ends), bool))
+        if (rows := relinked(begins, reached, goes_on & ~ends, loose, may_follow, trail.is_discrete)) is None:
+            return
+        self.reading.note(
+            "the rows are put in the order in which next_obs leads to obs; --envs 1 leaves them as they are"
+        )
+        is_last = (reached[rows] != np.roll(begins[rows], -1)) & ~ends[rows] & ends.any()
+        is_last[-1] = True
+        self._take(rows, is_last)
+
+    def _judge_jumps(self) -> None:
+        reading, part, goes_on, ends = self.reading, self.part, self.goes_on, self.ends
+        inside = ~(ends | self.bounds | self.is_last)
+        jumps = inside & ~goes_on
+        if not part.may_hide_resets:
+            reading.memory["inside"] = reading.memory.get("inside", 0) + np.array([jumps.sum(), inside.sum()])
+        elif jumps.sum() <= MOST_JUMPS * (inside.sum() + 1) or goes_on.mean() > 1 - MOST_JUMPS:
+            reading.count(
+                "{} steps are marked as truncated, since the following obs is not their next_obs", jumps.sum()
+            )
+            self.result.resets = self._in_source_order(jumps) if jumps.any() else None
+        else:
+            _doubt(reading, part.where, jumps.sum(), inside.sum())
+        if (cut := self.marks.get("truncations", ends & False) & ~self.is_last).sum() > 2 and goes_on[
+            cut
+        ].all():
+            reading.count(
+                "after {} truncated steps, next_obs is the following episode's first obs; if the "
+                "environment was "
+                "reset there, the real one is lost",
+                cut.sum(),
+            )
+
+
+def conclude(reading: Reading) -> None:
+    """Of the parts whose format has fixed their order."""
+    jumps, inside = reading.memory.get("inside", (0, 0))
+    if jumps > MOST_JUMPS * (inside + 1):
+        _doubt(reading, reading.source.name, jumps, inside)
+    else:
+        reading.count(JUMPS, jumps, inside)
+
+
+def _doubt(reading: Reading, where: str, jumps: int, inside: int) -> None:
+    if reading.envs is None:
+        raise FormatError(
+            f"in {where}, {JUMPS.format(jumps, inside)}, and no other order fits. If the rows are a sample "
+            "of transitions, pass --shuffled; if N environments take turns, --envs N; if they are in order "
+            "all the same, --envs 1; and if a name is wrong, --map"
+        )
+    reading.count(JUMPS, jumps, inside)

@@ -1,0 +1,109 @@
+"""Sources with empty cells where an episode ends. For an empty `next_obs`, `obs` stands in, with a mark."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Mask
+from mmreplay._base.flags import END_FLAGS
+from mmreplay.formats._containers.columns import (
+    BLOCK_BYTES,
+    Cells,
+    Column,
+    Columns,
+    Lazy,
+    is_numeric,
+    leaves,
+    row_bytes,
+    rows,
+)
+from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion.normalise import REWARDS, flags, has, reward_sum
+from mmreplay.formats._conversion.reading import Reading
+from mmreplay.formats._conversion.turns import episode_numbers
+
+LACKS = names.LACKS_SUCCESSOR
+
+
+def in_lists(obs: Sequence[Any], reached: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """(the successors, the mark if any was None)."""
+    lacks = np.array([each is None for each in reached], bool)
+    filled = [before if after is None else after for before, after in zip(obs, reached, strict=True)]
+    return filled, {LACKS: lacks} if lacks.any() else {}
+
+
+def in_tree(reading: Reading, tree: Mapping[Any, Any], where: str) -> Mapping[Any, Any]:
+    keys = [(key,) for key in tree if isinstance(key, str)]
+    ours = {new: old[0] for old, new in names.renamed(keys, reading.chosen_names, {}).items()}
+    if ("obs",) not in ours or ("next_obs",) not in ours:
+        return tree
+    obs, reached = tree[ours["obs",]], tree[key := ours["next_obs",]]
+    if isinstance(reached, list) or (isinstance(reached, np.ndarray) and reached.dtype.hasobject):
+        if len(obs) == len(reached) and any(each is None for each in reached):
+            filled, mark = in_lists(obs, list(reached))
+            return {**tree, key: filled, **mark}
+    elif isinstance(reached, Cells) and is_numeric(obs := leaves({"": obs}).get(("",))):
+        lacks = reading.remembered((where, "gaps"), lambda: _gaps(reached))
+        if lacks.any() and obs.shape == reached.shape:
+            return {**tree, key: _filled(obs, reached), LACKS: lacks}
+    return tree
+
+
+def _gaps(column: Cells) -> Array:
+    count, step = column.shape[0], max(BLOCK_BYTES // row_bytes(column), 1)
+    return np.concatenate([column.with_gaps(at, min(at + step, count))[1] for at in range(0, count, step)])
+
+
+def _filled(obs: Any, reached: Cells) -> Lazy:
+    def read(start: int, stop: int) -> Array:
+        values, gaps = reached.with_gaps(start, stop)
+        return np.where(gaps.reshape(-1, *[1] * (values.ndim - 1)), obs[start:stop], values)
+
+    return Lazy(reached.shape, np.result_type(obs.dtype, reached.dtype), read)
+
+
+def from_rows_without_actions(reading: Reading, columns: Columns, where: str) -> Columns:
+    """In some tables, each episode ends in a row that has only the last observation."""
+    actions = columns.get(("actions",))
+    if not isinstance(actions, Cells) or has(columns, "next_obs") or not has(columns, "obs"):
+        return columns
+    final = reading.remembered((where, "final"), lambda: _gaps(actions))
+    if not final.any() or final[0] or (final[1:] & final[:-1]).any():
+        return columns
+    lenient = {path: _with_gaps_in(column, final) for path, column in columns.items()}
+    marks = {name: flags(lenient[name,], name) for name in (*END_FLAGS, "done") if (name,) in columns}
+    ends = (
+        np.append(np.diff(numbers) != 0, True) if (numbers := episode_numbers(lenient)) is not None else None
+    )
+    if not marks and ends is None:
+        return columns
+    flagged = np.any([final & False, *marks.values()], axis=0)
+    if not (
+        (flagged | np.roll(flagged, 1))[final].all() or (ends is not None and (ends == final)[:-1].all())
+    ):
+        return columns
+    reading.count(
+        "{} rows have no action, and only give their episode's last next_obs; their rewards add up to {}",
+        final.sum(),
+        reward_sum(lenient.get(REWARDS), final),
+    )
+    steps = np.flatnonzero(~final[:-1])
+    found = {path: rows(column, steps) for path, column in lenient.items()}
+    found |= {("next_obs", *path[1:]): rows(c, steps + 1) for path, c in columns.items() if path[0] == "obs"}
+    found |= {(name,): mask[steps] | (mask & final)[steps + 1] for name, mask in marks.items()}
+    reading.count("the last step has no row after it, and is dropped", int(not final[-1]))
+    return found | {("episode_ends",): final[steps + 1]}
+
+
+def _with_gaps_in(column: Column, allowed: Mask) -> Column:
+    if not isinstance(column, Cells):
+        return column
+
+    def read(start: int, stop: int) -> Array:
+        values, gaps = column.with_gaps(start, stop)
+        for row in (start + np.flatnonzero(gaps & ~allowed[start:stop])[:1]).tolist():
+            column.read(row, row + 1)  # It names the cell.
+        return values
+
+    return Lazy(column.shape, column.dtype, read)

@@ -1,0 +1,261 @@
+"""One import: each of its sources is checked, and then each is stored."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from errno import EEXIST
+from typing import Any
+
+from mmreplay._base.arguments import (
+    Path,
+    Progress,
+    flatten,
+    label,
+    nest,
+    squeezed,
+)
+from mmreplay._base.fields import Field
+from mmreplay._base.urls import shown
+from mmreplay._buffer import open
+from mmreplay._format.names import escape
+from mmreplay._sources.inside import declare
+from mmreplay._task import Task
+from mmreplay.errors import ArgumentError, ExistsError, FormatError, NotFoundError
+from mmreplay.formats import _origins as origins
+from mmreplay.formats._containers.source import Source
+from mmreplay.formats._conversion import storing
+from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
+from mmreplay.formats._conversion.reading import Reading
+from mmreplay.formats._conversion.surveying import Survey, Tally
+from mmreplay.formats._origins import ALL, FIRST, Origin
+from mmreplay.formats._readers import format_of, parts
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Made by `import_data`: what was understood.
+
+    Attributes:
+        task, format, steps: The task's name, the source's format, and the number of steps.
+        episodes, terminated: How many episodes end, and how many of those in a terminal step.
+        mapping, skipped, notes: Which arrays became which fields, which were left out, and what to know.
+        is_new: False if the task had every source already. The counts are then the whole task's.
+        fields: What is stored, as in `Task.fields`.
+    """
+
+    task: str
+    format: str
+    steps: int
+    episodes: int
+    terminated: int
+    mapping: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    is_new: bool = True
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _Surveyed:
+    url: str
+    reading: Reading
+    format: str
+    origin: Origin
+    first: dict[str, str]  # What the attr `imported` holds if it makes the task.
+    tally: Tally
+
+
+class Intake:
+    """All sources are checked before the first is stored. Several are opened one at a time, and so twice."""
+
+    def __init__(
+        self, urls: list[str], options: dict[str, Any], storage_options: Any, closing: ExitStack
+    ) -> None:
+        self._urls, self._options, self._storage_options = urls, options, storage_options
+        self._only = None if urls[1:] else closing.enter_context(self._open(urls[0]))
+        self._attrs: dict[str, Any] | None = None  # Of the task, if it exists.
+        self._stored: dict[Path, Field] = {}
+        self._fields: dict[Path, Field] = {}
+        self._notes: dict[str, None] = {}
+        self._format = self._name = ""
+        self._may_append = False
+        self.pending: list[_Surveyed] = []
+
+    def _open(self, url: str) -> Source:
+        return Source(url, self._storage_options, list(self._options["chosen_names"]))
+
+    @contextmanager
+    def _opened(self, url: str) -> Iterator[Source]:
+        with ExitStack() as closing:
+            source = self._only or closing.enter_context(self._open(url))
+            yield source
+            self._notes |= source.notes
+
+    def find_task(self, path: str, name: str | None, append: bool) -> None:
+        roots = [self._only.root] if self._only else [origins.address(url) for url in self._urls]
+        self._name, self._may_append = origins.default_name(roots) if name is None else name, append
+        escape(self._name)
+        try:
+            buffer = open(path, "r")
+        except NotFoundError:
+            return
+        with buffer:
+            if append and name is None and self._name not in buffer and (tasks := buffer.tasks):
+                if tasks[1:]:
+                    raise ArgumentError(f"{path} has the tasks {tasks[:20]}; choose one with --task")
+                self._name = tasks[0]
+            if self._name in buffer:
+                self._attrs, self._stored = buffer[self._name].attrs, flatten(buffer[self._name].fields)
+        self._exists = ExistsError(
+            EEXIST,
+            f"{path} has another task {self._name!r} already, or its source or options have changed; choose "
+            "a name with --task, or pass --append",
+        )
+
+    def survey(self, given_format: str | None) -> None:
+        survey, attrs = Survey(), self._attrs or {}
+        listed = list(attrs.get(ALL, ()))
+        for url in self._urls:
+            with self._opened(url) as source:
+                reading = Reading(source, is_one_of_several=self._only is None, **self._options)
+                self._format = format = format_of(reading, given_format)
+                first = {
+                    "from": source.basename,
+                    "format": format,
+                    "stamp": source.stamp(),
+                    "options": _text(reading),
+                }
+                if self._attrs is not None and not self._may_append:
+                    if not origins.is_same_first(attrs.get(FIRST), first):
+                        raise self._exists
+                    self._may_append = True  # It goes on with a call that was cut short.
+                    continue
+                origin = Origin.of(source)
+                is_first = _is_of_release_1(attrs) and origins.is_same_first(
+                    attrs.get(FIRST), first, ("from", "stamp")
+                )
+                if is_first or origin.is_among(listed, source.name):
+                    self._notes[f"skipped {source.name}, which the task has already"] = None
+                    continue
+                tally = survey.add(reading, parts(reading, format))
+                self._fields = survey.fields(reading)
+                self.pending.append(_Surveyed(url, reading, format, origin, first, tally))
+                listed.append(origin)
+        if len(listed) > origins.MAX_SOURCES:
+            raise ArgumentError(
+                f"a task takes in up to {origins.MAX_SOURCES} sources; a folder counts as one"
+            )
+        if self.pending and self._stored:
+            _require_fit(self.pending[0].reading, self._fields, self._stored, self._name)
+
+    def _each(self) -> Iterator[_Surveyed]:
+        for each in self.pending:
+            with self._opened(each.url) as source:
+                if source.stamp() != each.origin.stamp:
+                    raise FormatError(f"{source.name} changed while it was read")
+                each.reading = replace(each.reading, source=source)
+                yield each
+
+    def _counter(self, show: Progress) -> Any:
+        done, total = 0, sum(each.tally.steps for each in self.pending)
+
+        def advance(steps: int) -> None:
+            nonlocal done
+            show(done := done + steps, total)
+
+        return advance
+
+    def check_only(self, show: Progress) -> None:
+        advance = self._counter(show)
+        for each in self._each():
+            for part in parts(each.reading, each.format):
+                for block in storing.blocks_of(part, self._fields):
+                    advance(len(block[TERMINALS]))
+
+    def store(self, path: str, show: Progress) -> None:
+        advance, exists = self._counter(show), self._attrs is not None
+        if exists and not self._stored:
+            with open(path, "r+") as buffer:
+                declare(buffer[self._name], self._fields)
+        for each in self._each():
+
+            def fill(task: Task, each: _Surveyed = each) -> None:
+                storing.copy(
+                    each.reading,
+                    parts(each.reading, each.format),
+                    self._fields,
+                    task,
+                    each.tally.steps,
+                    advance,
+                )
+
+            def noted(attrs: dict[str, Any], each: _Surveyed = each) -> dict[str, Any] | None:
+                listed = attrs.get(ALL, [])
+                return (
+                    None
+                    if each.origin.is_among(listed, shown(each.url))
+                    else attrs | {ALL: [*listed, each.origin]}
+                )
+
+            if not exists:
+                attrs = {**each.reading.attrs, FIRST: each.first, ALL: [each.origin]}
+                storing.build(path, self._name, self._fields, attrs, fill)
+            elif not storing.append(path, self._name, noted, fill):
+                self._notes[f"skipped {shown(each.url)}, which another import has added meanwhile"] = None
+                each.tally = Tally()
+            exists = True
+
+    def result(self, path: str) -> Imported:
+        fields, notes = nest((self._stored or self._fields).items()), list(self._notes)
+        if not self.pending:
+            with open(path, "r") as buffer:
+                steps, ended = len(task := buffer[self._name]), task.episodes()["terminated"]
+            return Imported(
+                self._name, self._format, steps, len(ended), int(ended.sum()), {}, {}, notes, False, fields
+            )
+        skipped = {name: why for each in self.pending for name, why in each.reading.skipped.items()}
+        mapping = {a: b for each in self.pending for a, b in each.reading.mapping.items() if a not in skipped}
+        steps, episodes, terminated = (
+            sum(getattr(each.tally, name) for each in self.pending)
+            for name in ("steps", "episodes", "terminated")
+        )
+        return Imported(
+            self._name, self._format, steps, episodes, terminated, mapping, skipped, notes, True, fields
+        )
+
+
+def _is_of_release_1(attrs: dict[str, Any]) -> bool:
+    """Whether its first source is known only by its name and stamp."""
+    first = attrs.get(FIRST)
+    return isinstance(first, dict) and all(
+        Origin(*each).stamp != first.get("stamp") for each in attrs.get(ALL, ())
+    )
+
+
+def _text(reading: Reading) -> str:
+    """The options that decide what the steps are, as release 1 wrote them if they are only its own."""
+    options = (
+        sorted(reading.chosen_names.items()),
+        reading.loses_rows,
+        reading.key,
+        reading.rows,
+        reading.second_axis,
+    )
+    return repr(options + (reading.envs, reading.is_shuffled) * bool(reading.envs or reading.is_shuffled))
+
+
+def _require_fit(reading: Reading, given: dict[Path, Field], stored: dict[Path, Field], name: str) -> None:
+    where = reading.source.name
+    for path, own in given.items():
+        if path not in stored and path not in (TERMINALS, TRUNCATIONS):
+            theirs = reading.theirs("/".join(path))
+            raise FormatError(
+                f"task {name!r} has no {label(path)}, which {where} has; to leave it out: --map {theirs}="
+            )
+        if path in stored and squeezed(own.shape) != squeezed(stored[path].shape):
+            raise FormatError(
+                f"{label(path)} has the shape {own.shape} in {where}, and {stored[path].shape} in task "
+                f"{name!r}"
+            )
+    if lacking := [path for path, own in stored.items() if path not in given and own.default is None]:
+        raise FormatError(f"{where} lacks {label(lacking[0])}, which task {name!r} has; see --map")

@@ -1,0 +1,85 @@
+"""The formats that are read, and the way of a source's steps from its reader to checked parts."""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._conversion.checking import checked
+from mmreplay.formats._conversion.normalise import TERMINALS, normalised
+from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._datasets import (
+    d3rlpy,
+    diffusion_policy,
+    dopamine,
+    dreamer,
+    drq,
+    flat,
+    imitation,
+    lerobot,
+    lists,
+    minari,
+    ogbench,
+    rlds,
+    robomimic,
+    sb3,
+    tianshou,
+    torchrl,
+)
+
+# In the order in which they are tried.
+READERS: dict[str, ModuleType] = {
+    "rlds": rlds,
+    "dopamine": dopamine,
+    "torchrl": torchrl,
+    "lerobot": lerobot,
+    "minari": minari,
+    "diffusion-policy": diffusion_policy,
+    "d3rlpy2": d3rlpy,
+    "robomimic": robomimic,
+    "sb3": sb3,
+    "tianshou": tianshou,
+    "imitation": imitation,
+    "dreamerv3": dreamer,
+    "drq": drq,
+    "ogbench": ogbench,
+    "lists": lists,
+    "flat": flat,
+}
+ALIASES = {
+    **dict.fromkeys(["d4rl", "d3rlpy", "hdf5", "npz", "zarr", "csv", "jsonl", "parquet", "rllib"], "flat"),
+    **dict.fromkeys(["drqv2", "exorl", "dreamerv2"], "drq"),
+    **dict.fromkeys(["libero", "isaac-lab"], "robomimic"),
+    "umi": "diffusion-policy",
+}
+
+
+def format_of(reading: Reading, given: str | None) -> str:
+    with decoding(reading.source.name, "a data set"):
+        if given == "d3rlpy" and d3rlpy.recognises(reading):
+            return "d3rlpy2"
+        if given:
+            return ALIASES.get(given, given)
+        for name, reader in READERS.items():
+            if reader.recognises(reading):
+                return name
+        keys, source = list(attributes(reading.first())), reading.source
+        is_text = (file := source.data_files()[0]) in source.files and source.kind(file) in ("CSV", "TSV")
+    held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
+    held += "; a table needs a row of headings, and as many cells in each row" * is_text
+    raise FormatError(
+        f"{reading.source.name} is no data set of a known format: it has {held}. If those are steps, "
+        "name them with --map THEIRS=obs and so on"
+    )
+
+
+def parts(reading: Reading, format: str) -> Iterator[Part]:
+    if format != "flat" and (reading.rows or (reading.second_axis and format != "lists")):
+        raise ArgumentError(
+            f"--rows and --second-axis are for flat arrays, and {reading.source.name} is {format}"
+        )
+    with decoding(reading.source.name, f"a data set of the format {format}"):
+        for number, given in enumerate(READERS[format].read(reading)):
+            for part in checked(reading, given, number):
+                if (part := normalised(reading, part, reading.loses_rows)).columns[TERMINALS].shape[0]:
+                    yield part

@@ -1,0 +1,159 @@
+"""A backup that is opened where it lies."""
+
+import json
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay import errors
+from mmreplay.formats import export_data
+from tests.cli.test_commands import run
+from tests.fields import robot
+from tests.helpers import (
+    assert_numbered,
+    assert_same,
+    eventually,
+    every_kind,
+    finish,
+    flip,
+    numbered,
+    read_all,
+    start,
+)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMREPLAY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def url(buffer, web):
+    """Of 4 MB, in some sixty chunks."""
+    buffer.task("wide", capacity=1000).extend(numbered(0, 1000, 1000))
+    buffer.backup(web.folder / "run")
+    return f"{web.url}/run"
+
+
+def used_bytes(cache):
+    return sum(file.stat().st_blocks * 512 for file in cache.iterdir())
+
+
+def fetched(web):
+    return [request for request in web.requests if "/objects/" in request]
+
+
+def test_it_is_the_buffer_at_every_kind_of_place(buffer, place, tiny_chunks):
+    every_kind(buffer)
+    buffer["all"].label([buffer["all"].stop - 9], good=True, discarded=True)
+    buffer["all"].update_attrs(stage=2)
+    buffer.backup(place.url, storage_options=place.options)
+    url = str(place.url) if "://" in str(place.url) else f"file://{place.url}"
+    with (
+        mr.open(url, "r", seed=1, storage_options=place.options) as far,
+        mr.open(buffer.path, "r", seed=1) as near,
+    ):
+        for options in ({}, {"view": mr.Sequence(3)}, {"view": mr.NStep(2, 0.9), "pick": mr.Prioritized()}):
+            assert_same(far["all"].sample(50, **options), near["all"].sample(50, **options))
+        assert_same(read_all(far), read_all(near))
+        assert_same(far["all"].episodes(all=True), near["all"].episodes(all=True))
+        assert (far["all"].attrs, far.verify()) == ({"gravity": 9.8, "stage": 2}, [])
+
+
+def test_images_and_text(buffer, web, tmp_path):
+    buffer.task("robot", fields=robot.fields()).extend(robot.steps(0, 40))
+    buffer.backup(web.folder / "run")
+    with mr.open(f"{web.url}/run", "r", cache_bytes=1) as far:
+        for view in robot.VIEWS:
+            robot.assert_view_is_right(far["robot"].sample(5, view=view), view)
+        assert export_data(far, tmp_path / "out.npz").steps == 40
+
+
+def test_pieces_are_fetched_on_first_use_and_once_for_all_processes(url, web, cache):
+    described = json.loads(run("info", url, "--json").stdout)["tasks"][0]
+    assert (described["steps"], described["episodes"], len(fetched(web))) == (1000, None, 2)
+    assert "not counted" in run("info", url).stdout
+    assert_numbered((task := mr.open(url, "r")["wide"]).read([5]))
+    assert used_bytes(cache) < 1e6
+    tasks = [task, task, pickle.loads(pickle.dumps(task))]
+    for process in [start(lambda own=own: assert_numbered(own.read())) for own in tasks]:
+        finish(process)
+    before = fetched(web)
+    assert len(before) == len(set(before))
+    assert_numbered(task.sample(500))
+    assert fetched(web) == before
+
+
+def test_the_cache_stays_within_its_size(url, cache):
+    task = mr.open(url, "r", cache_bytes=1_500_000)["wide"]
+
+    def draw(_):
+        assert_numbered(task.sample(8))
+
+    for turn in range(5):
+        draw(turn)
+        assert 0 < used_bytes(cache) <= 1_500_000
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(draw, range(9)))
+    shutil.rmtree(cache)
+    assert_numbered(task.read())
+
+
+def test_an_idle_handle_gives_way(url, buffer, web, cache):
+    (idle := mr.open(url, "r")["wide"]).sample(2000)
+    buffer.task("other", capacity=1000).extend(numbered(1000, 2000, 1000))
+    buffer.backup(web.folder / "run")
+    busy = mr.open(url, "r", cache_bytes=1_500_000)["other"]
+    eventually(lambda: busy.sample(4) and used_bytes(cache) <= 1_500_000)
+    assert_numbered(idle.sample(4))
+
+
+def test_a_damaged_piece_is_never_used(url, web):
+    flip(file := max((web.folder / "run/objects").iterdir(), key=lambda each: each.stat().st_size), 9)
+    task = mr.open(url, "r")["wide"]
+    for call in (task.read, lambda: task.sample(2000)):
+        with pytest.raises(errors.DamagedError, match="does not match its digest"):
+            call()
+    flip(file, 9)
+    assert_numbered(task.sample(2000))
+
+
+def test_a_handle_stays_with_its_backup(url, buffer, web):
+    task = mr.open(url, "r")["wide"]
+    buffer["wide"].extend(numbered(1000, 2000, 1000))
+    buffer.backup(web.folder / "run")
+    assert (pickle.loads(pickle.dumps(task)).stop, mr.open(url, "r")["wide"].stop) == (1000, 2000)
+    buffer.backup(web.folder / "run", keep=1)
+    with pytest.raises(errors.StorageError, match="displaced"):
+        task.read()
+
+
+def test_backups_without_a_note_of_the_newest(url, buffer, web, tmp_path):
+    buffer.task("later")
+    buffer.backup(web.folder / "run", keep=1)
+    (web.folder / "run/newest").unlink()
+    assert mr.open(url, "r").tasks == mr.restore(url, tmp_path / "copy").tasks == ["wide", "later"]
+
+
+def test_what_cannot_work_is_refused(url, web, tmp_path):
+    far = mr.open(url, "r")
+    for call, error, message in (
+        (lambda: mr.open(url), errors.ArgumentError, 'mode "r"'),
+        (lambda: mr.open(f"{web.url}/absent", "r"), errors.NotFoundError, "no backup"),
+        (lambda: mr.open(tmp_path / "new", cache_bytes=5), errors.ArgumentError, "for a URL"),
+        (lambda: far["wide"].extend(numbered(0, 1, 1000)), errors.ReadOnlyError, "mode"),
+        (lambda: far["wide"].label(np.arange(1), good=True), errors.ReadOnlyError, "mode"),
+        (lambda: far.snapshot(tmp_path / "new"), errors.ArgumentError, "restore"),
+        (lambda: far.backup(tmp_path / "new"), errors.ArgumentError, "restore"),
+    ):
+        with pytest.raises(error, match=message):
+            call()
+    task = far["wide"]
+    far.close()
+    with pytest.raises(errors.ClosedError):
+        task.sample(1)

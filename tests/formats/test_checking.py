@@ -1,0 +1,226 @@
+"""A reading is tested against the data: the import is right, or it says why not."""
+
+import contextlib
+import pickle
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay.errors import FormatError
+from mmreplay.formats import import_data
+from mmreplay.formats._containers import arrow, columns, scratch, torch_files
+from mmreplay.formats._conversion import storing, trail
+from tests.formats.data import imported, without
+from tests.formats.layouts import (
+    SAVERS,
+    assert_episodes,
+    in_turns,
+    joined,
+    padded,
+    random_episodes,
+    saved,
+    taken,
+)
+
+
+@pytest.fixture(autouse=True)
+def tiny_blocks(monkeypatch):
+    for module in (arrow, columns, scratch, storing, torch_files, trail):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 200)
+
+
+@pytest.fixture
+def episodes():
+    return random_episodes(np.random.default_rng(0), (5, 8, 4, 6))
+
+
+@pytest.fixture
+def equal():
+    return random_episodes(np.random.default_rng(1), (6,) * 4)
+
+
+def refused(source, message, **options):
+    with pytest.raises(FormatError, match=message):
+        import_data(source, source.with_name("refused"), **options)
+    assert not source.with_name("refused").exists()
+
+
+def laid_out(rng):
+    """(arrays, whole episodes, unfinished ones, whether only one reading can fit)."""
+    envs, is_discrete = rng.choice([1, 1, 2, 5]), rng.random() < 0.2
+    lengths = rng.integers(3, 12, (envs, rng.integers(2, 5)))
+    episodes = random_episodes(rng, lengths.ravel(), *rng.integers(2, 13, 2), is_discrete)
+    order = rng.choice(["turns", "runs", "ring", "shuffled", "padded"] if not is_discrete else ["turns"])
+    streams = [joined(episodes[env * lengths.shape[1] :][: lengths.shape[1]]) for env in range(envs)]
+    if order == "padded":
+        streams = [joined([padded(episode, 14) for episode in episodes])]
+    elif order == "turns":
+        streams = [taken(stream, slice(lengths.sum(axis=1).min())) for stream in streams]
+    elif rng.random() < 0.5:
+        streams = [taken(stream, slice(-2)) for stream in streams]
+    arrays = in_turns(streams, rng.integers(2, 6) if order == "runs" else 1)
+    count = len(arrays["done"])
+    if (order, envs) == ("ring", 1):  # It wraps inside an episode: otherwise its seam looks like a reset.
+        arrays = taken(arrays, np.roll(np.arange(count), 1 + arrays["done"][[-2, -3]].argmin()))
+    elif order in ("ring", "shuffled"):
+        arrays = taken(arrays, rng.permutation(count))
+    kept = [taken(episode, np.isin(episode["rewards"], arrays["rewards"])) for episode in episodes]
+    if is_inverted := rng.random() < 0.25:
+        arrays["done"] = 1.0 - arrays["done"]
+    whole, tails = ([e for e in kept if len(e["done"]) and e["done"][-1] == ends] for ends in (True, False))
+    return (
+        arrays,
+        whole,
+        tails,
+        not is_inverted or (order in ("turns", "padded") and not is_discrete and whole),
+    )
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_no_combination_of_layouts_gives_a_wrong_task(tmp_path, name):
+    for seed in range(8):
+        arrays, whole, tails, is_plain = laid_out(np.random.default_rng([seed, *name.encode()]))
+        with contextlib.nullcontext() if is_plain else contextlib.suppress(FormatError):
+            assert_episodes(saved(tmp_path, arrays, name), whole, tails)
+
+
+def test_environments_that_take_turns(tmp_path, equal):
+    arrays = in_turns([joined(equal[:2]), joined(equal[2:])])
+    assert "2 environments take turns" in assert_episodes(saved(tmp_path, arrays), equal).notes[0]
+    assert (
+        imported(saved(tmp_path, arrays), "flat", envs=1)[1]["rewards"].tolist() == arrays["rewards"].tolist()
+    )
+    blind = without(arrays, "next_obs")
+    assert_episodes(saved(tmp_path, blind), equal, lacks=["next_obs"], envs=2)
+    assert_episodes(saved(tmp_path, blind | {"env_id": np.arange(24) % 2}), equal, lacks=["next_obs"])
+    numbered = without(blind, "done") | {"episode_id": (arrays["rewards"] - 1) // 6}
+    assert_episodes(saved(tmp_path, numbered), equal, lacks=["next_obs"])
+
+
+def test_turns_without_next_obs_are_noticed_if_the_motion_is_smooth(tmp_path):
+    paths = np.random.default_rng(0).normal(size=(60, 3, 2)).cumsum(axis=0) + 50 * np.arange(3)[:, None]
+    file = saved(tmp_path, {"obs": paths.reshape(-1, 2), "actions": np.ones(180), "rewards": np.ones(180)})
+    refused(file, "--envs 3")
+    np.testing.assert_equal(imported(file, "flat", envs=3)[1]["obs"][60:120], paths[:, 1])
+
+
+def test_transitions_of_several_steps_are_not_taken_for_environments(tmp_path):
+    episodes = random_episodes(np.random.default_rng(0), (20, 30, 25))
+    for episode in episodes:
+        ahead = np.minimum(np.arange(count := len(episode["done"])) + 2, count - 1)
+        episode |= {"next_obs": episode["next_obs"][ahead], "done": episode["done"][ahead]}
+    refused(saved(tmp_path, joined(episodes)), "transitions of 3 steps")
+
+
+def test_a_sample_of_transitions(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = taken(joined(random_episodes(rng, (200, 200))), rng.permutation(400)[:30])
+    refused(file := saved(tmp_path, arrays), r"of \d+ steps inside episodes.*--shuffled")
+    import_data(file, tmp_path / "buffer", shuffled=True)
+    batch = mr.open(tmp_path / "buffer", "r")["a"].read(view=mr.NStep(3, 1.0))
+    assert (batch["rewards"] == arrays["rewards"]).all() and (batch["next_obs"] == arrays["next_obs"]).all()
+
+
+def test_episodes_whose_next_obs_is_something_else(tmp_path, episodes):
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([e | {"next_obs": -e["obs"]} for e in episodes]))
+    refused(file, "of 19 steps inside episodes, 19 have")
+    assert imported(file, "lists", envs=1)[0].episodes == 4
+
+
+def test_flags_that_mean_something_else(tmp_path, episodes):
+    arrays = joined(episodes)
+    inverted = arrays | {"done": ~arrays["done"]}
+    assert "1 - done" in assert_episodes(saved(tmp_path, inverted), episodes).notes[0]
+    assert imported(saved(tmp_path, inverted), "flat", map={"done": "done"})[0].terminated == 19
+    refused(blind := saved(tmp_path, without(inverted, "next_obs")), "--map done=not_done")
+    assert_episodes(blind, episodes, lacks=["next_obs"], map={"done": "not_done"})
+    late = arrays | {"done": np.roll(arrays["done"], 1) & (np.arange(23) > 0)}
+    assert_episodes(saved(tmp_path, late), episodes[:3], episodes[3:])
+
+
+def test_a_terminal_that_only_marks_the_goal(tmp_path, episodes):
+    arrays = joined(episodes)
+    near = np.concatenate([np.arange(len(episode["done"]))[::-1] < 3 for episode in episodes])
+    maze = without(arrays, "done") | {"terminals": near, "timeouts": arrays["done"]}
+    assert assert_episodes(file := saved(tmp_path, maze), episodes).terminated == 0
+    assert (imported(file, "flat")[1]["at_goal"] == near).all()
+    refused(blind := saved(tmp_path, without(maze, "next_obs")), "--map terminals=at_goal")
+    assert_episodes(blind, episodes, lacks=["next_obs"], map={"terminals": "at_goal"})
+
+
+def test_a_few_repeated_rows_are_no_padding(tmp_path):
+    episodes = random_episodes(np.random.default_rng(0), range(5, 15))
+    arrays = without(joined([padded(episodes[0], 6), *episodes[1:]]), "next_obs")
+    assert imported(saved(tmp_path, arrays), "flat")[0].steps == 96
+
+
+def test_episodes_of_one_step(tmp_path):
+    bandit = random_episodes(np.random.default_rng(0), [1] * 20)
+    refused(file := saved(tmp_path, joined(bandit)), "20 of the 20 episodes .* one step")
+    assert_episodes(file, bandit, envs=1)
+    assert_episodes(file, bandit, map={"done": "done"})
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_one_more_row_for_each_episode(tmp_path, episodes, is_open):
+    episodes[-1]["done"][-1] = not is_open
+    longer = np.concatenate([np.vstack([episode["obs"], episode["next_obs"][-1:]]) for episode in episodes])
+    file = saved(tmp_path, without(joined(episodes), "next_obs") | {"obs": longer, "qpos": -longer})
+    assert_episodes(file, episodes[: 4 - is_open], episodes[4 - is_open :])
+    np.testing.assert_equal(imported(file, "flat")[1]["next_qpos"], -joined(episodes)["next_obs"])
+
+
+def test_two_leading_axes(tmp_path, equal, episodes):
+    by_episode = joined(equal, np.stack)
+    by_env = {name: array.swapaxes(0, 1) for name, array in by_episode.items()}
+    longer = np.concatenate([by_episode["obs"], by_episode["next_obs"][:, -1:]], axis=1)
+    for arrays in (
+        by_episode,
+        by_env,
+        without(by_episode, "done"),
+        without(by_episode, "next_obs") | {"obs": longer},
+        by_episode | {"done": np.ones(4, bool)},
+        joined([padded(episode, 9) for episode in equal], np.stack),
+    ):
+        assert_episodes(saved(tmp_path, arrays), equal)
+    streams = joined([taken(joined(episodes[:2]), slice(9)), taken(joined(episodes[2:]), slice(9))], np.stack)
+    assert_episodes(
+        saved(tmp_path, streams), episodes[::2], [taken(episodes[1], slice(4)), taken(episodes[3], slice(5))]
+    )
+    refused(file := saved(tmp_path, without(by_episode, "rewards", "next_obs", "done")), "--second-axis")
+    assert imported(file, "flat", second_axis="steps")[0].episodes == 4
+    assert imported(file, "flat", second_axis="values")[1]["obs"].shape == (4, 6, 3)
+
+
+def test_agents_with_one_flag_keep_their_axis(tmp_path, episodes):
+    arrays = {name: np.stack([a, -a], 1) if name != "done" else a for name, a in joined(episodes).items()}
+    assert imported(saved(tmp_path, arrays), "flat")[1]["rewards"].shape == (23, 2)
+
+
+def test_lists_of_steps(tmp_path, episodes):
+    def dumped(value):
+        (file := tmp_path / "a.pkl").write_bytes(pickle.dumps(value))
+        return file
+
+    steps = list(zip(*joined(episodes).values(), strict=True))
+    ring = dumped({"memory": steps[-3:] + steps[:-3], "position": 3})
+    assert imported(ring, "lists")[1]["rewards"].tolist() == joined(episodes)["rewards"].tolist()
+    assert_episodes(dumped(steps[:-2]), episodes[:3], [taken(episodes[3], slice(4))])
+    assert_episodes(dumped([step[:4] for step in steps]), episodes[:3], episodes[3:])
+    for episode in episodes:
+        episode["next_obs"][-1] = episode["obs"][-1]
+    assert (
+        assert_episodes(dumped([(s, a, None if d else n, r) for s, a, r, n, d in steps]), episodes).terminated
+        == 4
+    )
+    named = [{"s": s, "a": a, "r": r, "s2": None if d else n, "d": d} for s, a, r, n, d in steps]
+    assert_episodes(dumped(named), episodes)
+
+
+def test_what_deriving_next_obs_loses_is_said_in_figures(tmp_path, episodes):
+    arrays = without(joined(episodes), "next_obs")
+    done, _ = imported(
+        saved(tmp_path, arrays | {"rewards": 2.5 * arrays["done"]}), "flat", derive_next_obs=True
+    )
+    assert "4 steps, 4 of them terminal, with rewards of 10 out of 10" in done.notes[-1]
