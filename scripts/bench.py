@@ -32,6 +32,7 @@ GROUPS = (
     "large",
     "copies",
     "importing",
+    "streaming",
     "sharded",
 )
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -6,6 +8,7 @@ from mmreplay._format import chunking
 from tests.helpers import TINY_CHUNKS
 from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd, web  # noqa: F401
 
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

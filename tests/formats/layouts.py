@@ -3,8 +3,10 @@
 import pickle
 
 import numpy as np
+import pytest
 
 import mmreplay as mr
+from mmreplay.errors import FormatError
 from mmreplay.formats import import_data
 from tests.helpers import extra
 
@@ -105,6 +107,8 @@ SAVERS = {
 
 def saved(folder, arrays, name="a.npz"):
     (folder := folder / str(len(list(folder.iterdir())))).mkdir()
+    if name.startswith(("wide", "cells")):
+        extra("pyarrow"), extra("duckdb")
     SAVERS[name](folder / name, arrays)
     return folder / name
 
@@ -126,3 +130,9 @@ def assert_episodes(source, episodes, tails=(), lacks=(), **options):
             assert (np.diff(task.read(view=mr.Sequence(2))["rewards"]) == 1).all()
     assert (done.steps, done.episodes) == (len(order), len(episodes))
     return done
+
+
+def refused(source, message, **options):
+    with pytest.raises(FormatError, match=message):
+        import_data(source, source.with_name("refused"), **options)
+    assert not source.with_name("refused").exists()

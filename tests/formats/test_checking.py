@@ -1,6 +1,7 @@
 """A reading is tested against the data: the import is right, or it says why not."""
 
 import contextlib
+import importlib.util
 import pickle
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import mmreplay as mr
 from mmreplay.errors import FormatError
 from mmreplay.formats import import_data
-from mmreplay.formats._containers import arrow, columns, scratch, torch_files
+from mmreplay.formats._containers import columns, scratch, torch_files
 from mmreplay.formats._conversion import storing, trail
 from tests.formats.data import imported, without
 from tests.formats.layouts import (
@@ -19,6 +20,7 @@ from tests.formats.layouts import (
     joined,
     padded,
     random_episodes,
+    refused,
     saved,
     taken,
 )
@@ -26,8 +28,10 @@ from tests.formats.layouts import (
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    for module in (arrow, columns, scratch, storing, torch_files, trail):
+    for module in (columns, scratch, storing, torch_files, trail):
         monkeypatch.setattr(module, "BLOCK_BYTES", 200)
+    if importlib.util.find_spec("pyarrow"):
+        monkeypatch.setattr("mmreplay.formats._containers.arrow.BLOCK_BYTES", 200)
 
 
 @pytest.fixture
@@ -38,12 +42,6 @@ def episodes():
 @pytest.fixture
 def equal():
     return random_episodes(np.random.default_rng(1), (6,) * 4)
-
-
-def refused(source, message, **options):
-    with pytest.raises(FormatError, match=message):
-        import_data(source, source.with_name("refused"), **options)
-    assert not source.with_name("refused").exists()
 
 
 def laid_out(rng):
@@ -103,6 +101,8 @@ def test_turns_without_next_obs_are_noticed_if_the_motion_is_smooth(tmp_path):
     file = saved(tmp_path, {"obs": paths.reshape(-1, 2), "actions": np.ones(180), "rewards": np.ones(180)})
     refused(file, "--envs 3")
     np.testing.assert_equal(imported(file, "flat", envs=3)[1]["obs"][60:120], paths[:, 1])
+    swinging = np.stack([np.arange(180) / 1000, np.arange(180) % 2], axis=1)
+    assert imported(saved(tmp_path, {"obs": swinging, "actions": np.ones(180)}), "flat")[0].steps == 180
 
 
 def test_transitions_of_several_steps_are_not_taken_for_environments(tmp_path):

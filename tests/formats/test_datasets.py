@@ -15,8 +15,7 @@ import mmreplay as mr
 from mmreplay._fields.columns import checksum
 from mmreplay.formats import export_data, import_data
 from tests.formats.data import episodes, imported, steps, without
-from tests.formats.layouts import assert_episodes, joined, random_episodes, taken
-from tests.formats.test_checking import refused
+from tests.formats.layouts import assert_episodes, joined, random_episodes, refused, taken
 from tests.helpers import assert_same, extra, flip, import_torchrl
 
 h5py = extra("h5py")

@@ -51,6 +51,7 @@ def interleaved(buffer, monkeypatch):
 
 @pytest.mark.parametrize("format", READ_AS)
 def test_round_trip(interleaved, path, tmp_path, format):
+    format == "parquet" and extra("pyarrow")
     done = export_data(path, tmp_path / "out", format=format)
     assert (done.steps, done.episodes, len(done.notes)) == (18, 6, 2 * (format == "minari"))
     interleaved["truncations"][-1] = format == "minari"  # It has no unfinished episodes.
@@ -120,6 +121,7 @@ def test_minari_lists_and_shows_it(buffer, path, tmp_path, monkeypatch):
 
 
 def test_parquet_loads_in_pandas_and_datasets(buffer, path, tmp_path):
+    extra("pyarrow")
     (task := buffer.task("robot", fields=robot.fields())).extend(robot.steps(0, 20))
     export_data(path, file := tmp_path / "a.parquet")
     frame, stored = extra("pandas").read_parquet(file), task.read()

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from tests.formats.data import imported, without
-from tests.formats.layouts import assert_episodes, cells, joined, random_episodes, saved, taken, wide
-from tests.formats.test_checking import refused
+from tests.formats.layouts import assert_episodes, cells, joined, random_episodes, refused, saved, taken, wide
 from tests.helpers import extra
 
 pd, pa = extra("pandas"), extra("pyarrow")
@@ -26,6 +25,7 @@ SAVED = {
     "spaces after commas": TEXT.replace(",", ", "),
     "Windows": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "a title": "Run 7 of the walker\n\n" + TEXT,
+    "comments above": "# walker, seed 3\n# second try\n" + TEXT,
     "a separator's hint": "sep=;\n" + TEXT.replace(",", ";"),
     "capitals": TEXT.upper(),
     "empty rows": TEXT.replace("\n", "\n\n", 4) + "," * HEADER.count(",") + "\n\n",
@@ -53,9 +53,11 @@ def test_the_usual_ways_of_saving_give_the_same(tmp_path, way):
         (TEXT.replace("obs_3,", "speed,").encode(), "one missing"),
         (TEXT.replace(",3.5\n", ",\n").encode(), "'rewards' .* empty in row 3"),
         (TEXT[:-40].encode(), "as many cells in each row"),
-        (BODY.encode(), "--map"),
+        (BODY.encode(), "row of headings"),
+        ((HEADER + "\n#N/A" + BODY[BODY.index(",") :]).encode(), "row 1 holds the text '#N/A'"),
+        (("Run 7" + "," * HEADER.count(",") + "\n" + TEXT).encode(), "no title with separators"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_or_a_message_that_names_the_cause(tmp_path, content, message):
     (file := tmp_path / "a.csv").write_bytes(content)

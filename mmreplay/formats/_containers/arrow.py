@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO, Any
 
@@ -14,6 +15,7 @@ from mmreplay._base.extras import needing
 from mmreplay._base.fields import Field
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Cells, Lazy, Table, Unreadable, dtype_for
+from mmreplay.formats._containers.scratch import Scratch
 
 with needing("pyarrow", "Parquet, Arrow or a table of text"):
     import pyarrow as pa
@@ -73,40 +75,52 @@ class ArrowTable(Table):
         return Lazy((self.count,), dtype_for(Field((None, *shape), kind.to_pandas_dtype())), cells)
 
 
-def open_tree(file: IO[bytes], kind: str, where: str) -> ArrowTable:
+def open_tree(file: IO[bytes], kind: str, where: str, scratch: Scratch) -> ArrowTable:
     if kind == "Parquet":
-        reader = parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-        schema, count = reader.schema_arrow, reader.metadata.num_rows
-        groups = [reader.metadata.row_group(i) for i in range(reader.num_row_groups)]
-        edges = np.cumsum([0, *(group.num_rows for group in groups)])
-        # By their number, since values that repeat take next to no room in the file.
-        values = sum(group.column(i).num_values for group in groups[:1] for i in range(group.num_columns))
-        row_bytes = max(8 * values, groups[0].total_byte_size) / max(edges[1], 1) if groups else 1
-        rows = int(min(max(BLOCK_BYTES // max(row_bytes, 1), 1), 1 << 16))
+        return _parquet(file, where)
+    is_large = file.seek(0, os.SEEK_END) > 4 * BLOCK_BYTES
+    file.seek(0)
+    opened = pa.ipc.open_file(file) if kind == "Arrow" else pa.ipc.open_stream(file)
+    batches = map(opened.get_batch, range(opened.num_record_batches)) if kind == "Arrow" else opened
+    if not is_large:
+        whole = pa.Table.from_batches(batches, opened.schema)
+        pages = (lambda _, own=column: iter([(0, own.combine_chunks())]) for column in whole.columns)
+        return _table(whole.schema, pages, len(whole), where)
+    # Parquet can be read a column at a time. It holds no struct without parts.
+    names = [field.name for field in opened.schema if "struct<>" not in str(field.type)]
+    schema = opened.schema.empty_table().select(names).schema
+    with parquet.ParquetWriter(
+        path := scratch.path(), schema, compression="none", use_dictionary=False
+    ) as writer:
+        for batch in batches:
+            writer.write_batch(batch.select(names))
+    return _parquet(path, where)
 
-        def pages(name: str, start: int) -> Iterator[tuple[int, Any]]:
-            for group in range(int(edges.searchsorted(start, "right")) - 1, len(groups)):
-                first = int(edges[group])
-                for batch in reader.iter_batches(rows, [group], [name], use_threads=False):
-                    yield first, batch[name]
-                    first += len(batch)
 
-        reads: list[_Read] = [_Forward(partial(pages, field.name)).read for field in schema]
-    else:
+def _parquet(file: IO[bytes] | str, where: str) -> ArrowTable:
+    reader = parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+    groups = [reader.metadata.row_group(i) for i in range(reader.num_row_groups)]
+    edges = np.cumsum([0, *(group.num_rows for group in groups)])
+    # By their number too, since values that repeat take next to no room in the file.
+    values = sum(group.column(i).num_values for group in groups[:1] for i in range(group.num_columns))
+    row_bytes = max(8 * values, groups[0].total_byte_size) / max(edges[1], 1) if groups else 1
+    rows = int(min(max(BLOCK_BYTES // max(row_bytes, 1), 1), 1 << 16))
 
-        def batches(_: int = 0) -> Iterator[tuple[int, Any]]:
-            file.seek(0)
-            opened, first = pa.ipc.open_file(file) if kind == "Arrow" else pa.ipc.open_stream(file), 0
-            for batch in (
-                map(opened.get_batch, range(opened.num_record_batches)) if kind == "Arrow" else opened
-            ):
-                yield first, batch
+    def pages(name: str, start: int) -> Iterator[tuple[int, Any]]:
+        for group in range(int(edges.searchsorted(start, "right")) - 1, len(groups)):
+            first = int(edges[group])
+            for batch in reader.iter_batches(rows, [group], [name], use_threads=False):
+                yield first, batch[name]
                 first += len(batch)
 
-        schema = (pa.ipc.open_file if kind == "Arrow" else pa.ipc.open_stream)(file).schema
-        count, shared = sum(len(batch) for _, batch in batches()), _Forward(batches)
-        reads = [partial(shared.read, column=number) for number in range(len(schema))]
-    table = ArrowTable(list(zip(schema, reads, strict=True)), count, where)
+    schema = reader.schema_arrow
+    return _table(schema, (partial(pages, field.name) for field in schema), int(edges[-1]), where)
+
+
+def _table(schema: Any, pages: Iterable[Any], count: int, where: str) -> ArrowTable:
+    table = ArrowTable(
+        [(field, _Forward(own).read) for field, own in zip(schema, pages, strict=True)], count, where
+    )
     table.attrs = {
         key.decode("latin-1"): text.decode("latin-1") for key, text in (schema.metadata or {}).items()
     }
@@ -125,7 +139,7 @@ class _Forward:
         self._pages: Iterator[tuple[int, Any]] = iter(())
         self._kept: list[tuple[int, Any]] = []
 
-    def read(self, start: int, stop: int, column: int | None = None) -> Any:
+    def read(self, start: int, stop: int) -> Any:
         kept = self._kept
         if not kept or start < kept[0][0]:
             self._pages, kept[:] = self._pages_from(start), []
@@ -136,7 +150,7 @@ class _Forward:
             while len(kept) > 2 and kept[2][0] <= start:
                 del kept[0]
         pieces = [
-            (page if column is None else page.column(column))[max(start - first, 0) : stop - first]
+            page[max(start - first, 0) : stop - first]
             for first, page in kept
             if first < stop and first + len(page) > start
         ]

@@ -9,12 +9,14 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from errno import EACCES, EISDIR, ENOENT, ENOTDIR
+from functools import partial
 from typing import IO, Any
 
 from mmreplay._base.closing import Closing
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
 from mmreplay._base.urls import protocols, shown
+from mmreplay._fields.columns import checksum
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
 from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
@@ -136,7 +138,11 @@ class Source(Closing):
             digest = hashlib.sha256()
             for file in self.files:
                 with decoding(self.shown(file), "a file"), open(file, "rb") as opened:
-                    digest.update(hashlib.file_digest(opened, "sha256").digest())
+                    # A hash of all bytes would take longer than the import.
+                    sums = [
+                        (len(block), checksum(block)) for block in iter(partial(opened.read, 1 << 18), b"")
+                    ]
+                digest.update(repr(sums).encode())
             self._digest = digest.hexdigest()[:32]
         return self._digest
 
@@ -258,7 +264,7 @@ class Source(Closing):
             with importing():
                 from mmreplay.formats._containers import arrow
 
-            return arrow.open_tree(opened, kind, name)
+            return arrow.open_tree(opened, kind, name, self.scratch)
         if kind == "npy":
             return npz.open_array(opened, self.size(file), name, self.scratch)
         if kind == _KINDS[torch_files.OLD_MAGIC]:

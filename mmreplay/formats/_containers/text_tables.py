@@ -11,15 +11,18 @@ from mmreplay.errors import FormatError
 with needing("duckdb", "a table of text"):
     import duckdb
 
-MAX_ROW_BYTES, MAX_JSON_BYTES = 16 << 20, 256 << 20
+MAX_ROW_BYTES, MAX_JSON_BYTES = 16 << 20, 64 << 20
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "threads": 1,
+    "memory_limit": "400MB",
 }
 # Every row is looked at for the types: with a sample, a later 0.5 in a column of whole numbers is rounded.
+# And nothing is a comment, or a row that begins with #N/A would be lost.
 _CSV = (
-    f"$file, header = true, sample_size = -1, max_line_size = {MAX_ROW_BYTES}, buffer_size = {MAX_ROW_BYTES}"
+    "$file, header = true, sample_size = -1, comment = '', "
+    f"max_line_size = {MAX_ROW_BYTES}, buffer_size = {MAX_ROW_BYTES}"
 )
 _READERS = {
     "CSV": f"read_csv({_CSV})",
@@ -52,8 +55,8 @@ def convert(file: str, kind: str, dest: str, where: str) -> None:
             r"\s*(Possible (fixes|Solution)|The search space|LINE 1)", str(error).replace(file, where)
         )[0]
         raise FormatError(
-            f"{where} cannot be read as {kind}, which must be UTF-8, with as many cells in each row: "
-            f"{' '.join(reason.split()):.400}"
+            f"{where} cannot be read as {kind}, which must be UTF-8, with one kind of line end and as many "
+            f"cells in each row: {' '.join(reason.split()):.400}"
         ) from None
 
 

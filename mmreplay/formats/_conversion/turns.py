@@ -90,14 +90,22 @@ def _by_likeness(where: str, trail: Trail, ends: Mask) -> int:
     head = np.asarray(obs[: min(BLOCK_BYTES // row_bytes(obs), 8 * _MOST_ENVS_BY_LIKENESS)], float)
     head, lengths = head.reshape(len(head), -1), np.diff(np.flatnonzero(ends[: len(head)]), prepend=-1)
 
-    def distance(lag: int) -> float:
+    def distances(others: Array) -> Array:
         with np.errstate(all="ignore"):
-            return float(np.median(np.abs(head[lag:][:512] - head[:-lag][:512]).sum(axis=1)))
+            return np.asarray(np.median(np.abs(others[:512] - head[: len(others)][:512]), axis=0))
 
-    near = distance(1) / 3 if len(head) > 1 else 0
+    # One environment may swing to and fro, but some number of it moves slowly.
+    if (
+        len(head) < 16
+        or (distances(head[1:]) < distances(np.random.default_rng(0).permutation(head)) / 5).any()
+    ):
+        return 1
+    near = distances(head[1:]).sum() / 3
     for lag in range(2, len(head) // 8 + 1):
         # Episodes of one length may be alike, too.
-        if 0 < distance(lag) < near and (not len(lengths) or (lag % lengths).any() or lengths.max() == 1):
+        if 0 < distances(head[lag:]).sum() < near and (
+            not len(lengths) or (lag % lengths).any() or lengths.max() == 1
+        ):
             raise FormatError(
                 f"in {where}, each obs is far more like that {lag} rows on than like the following one. If "
                 f"{lag} environments take turns, pass --envs {lag}; if it is one, --envs 1"
