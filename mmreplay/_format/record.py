@@ -16,6 +16,8 @@ from mmreplay._format.stored import Kinds
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20
+SOURCES = "imported_sources"  # An attr that only the record can have, since it changes with `stop`.
+SPLICING = "_splicing_from"  # An attr that users never see: rows from that id on may be half of a source.
 MAX_ALPHA = 100
 UNBOUNDED = MAX_COUNT + 1
 """The capacity, in a live cursor, of a task that has none."""

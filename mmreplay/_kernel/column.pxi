@@ -239,7 +239,7 @@ cdef class Column:
         cdef int64_t i
         while self.slot_mask + 1 < MAX_SLOTS and self.cursor.read_bounds(&bounds):
             map = self.slots[chunk & self.slot_mask]
-            if map == NULL or map.chunk < (bounds.start - self.rows_kept_behind) >> self.shift:
+            if map == NULL or map.chunk == chunk or map.chunk < (bounds.start - self.rows_kept_behind) >> self.shift:
                 return
             slots = <Map **>calloc(2 * (self.slot_mask + 1), sizeof(Map *))
             if slots == NULL:

@@ -130,9 +130,9 @@ class Intake:
                         raise self._exists
                     self._may_append = True  # It goes on with a call that was cut short.
                     continue
-                origin = Origin.of(source)
+                origin = Origin.of(source, reading.key)
                 is_first = _is_of_release_1(attrs) and origins.is_same_first(
-                    attrs.get(FIRST), first, ("from", "stamp")
+                    attrs.get(FIRST), first, ("from", "stamp", "options")[: 3 if reading.key else 2]
                 )
                 if is_first or origin.is_among(listed, source.name):
                     self._notes[f"skipped {source.name}, which the task has already"] = None

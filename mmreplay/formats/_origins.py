@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from mmreplay._base.places.place import Place
 from mmreplay._base.urls import checked_url, protocols, shown
+from mmreplay._format.record import SOURCES
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
 from mmreplay.formats._containers.source import Source, natural
 
-FIRST, ALL = "imported", "imported_sources"
+FIRST, ALL = "imported", SOURCES
 MAX_SOURCES = 8000
 _SUFFIXES = re.compile(
     r"(\.(gz|bz2|xz|zip|pkl|pickle|npy|npz|h5|hdf5|zarr|parquet|arrow|pt|pth|csv|tsv|txt|jsonl?|ndjson))+$"
@@ -70,10 +71,13 @@ class Origin(NamedTuple):
     content: str
 
     @classmethod
-    def of(cls, source: Source) -> "Origin":
-        return cls(
-            hashlib.sha256(os.fsencode(source.address)).hexdigest()[:16], source.stamp(), source.digest()
-        )
+    def of(cls, source: Source, key: str | None) -> "Origin":
+        """Each key of a file is a source of its own."""
+
+        def keyed(text: str) -> str:
+            return text and hashlib.sha256(ascii((text, key)).encode()).hexdigest()[:24]
+
+        return cls(keyed(source.address), source.stamp(), keyed(source.digest()))
 
     def is_among(self, listed: Sequence[Sequence[str]], name: str) -> bool:
         """A copy counts too. One that has changed in its place is refused."""

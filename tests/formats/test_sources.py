@@ -57,6 +57,23 @@ def test_a_glob_and_then_more(tmp_path, path):
     assert str(tmp_path) not in str(mr.open(path, "r")["runs"].attrs)
 
 
+def test_sources_that_only_look_alike(tmp_path, path):
+    for number in (1, 2):
+        group = zarr.create_group(tmp_path / f"{number}.zarr")
+        for name, array in (steps() | {"rewards": np.full(9, number + 0.5)}).items():
+            group.create_array(name, data=array, compressors=[zarr.codecs.Crc32cCodec()])
+    import_data(tmp_path / "*.zarr", path, task="runs")
+    with mr.open(path) as buffer:
+        buffer["runs"].update_attrs(**buffer["runs"].attrs)
+    splits = {f"{n}/{name}": a for n in (3, 4) for name, a in (steps() | {"rewards": np.full(9, n)}).items()}
+    np.savez(tmp_path / "splits.npz", **splits)
+    for key in "343":
+        import_data(tmp_path / "splits.npz", path, key=key, append=True)
+    assert (
+        numbers(path) == [1.5, 2.5, 3, 4] and len(mr.open(path, "r")["runs"].attrs["imported_sources"]) == 4
+    )
+
+
 def test_a_glob_at_a_url(tmp_path, path):
     for number in (1, 2):
         fsspec.filesystem("memory").put(str(written(tmp_path, number)), f"{tmp_path}/runs/{number}.npz")
@@ -129,6 +146,10 @@ def test_a_kill_leaves_each_source_whole_or_absent(tmp_path, path, tiny_chunks, 
     with mr.open(path, "r") as buffer:
         buffer.snapshot(tmp_path / "snapshot")
     assert numbers(tmp_path / "snapshot") == expected
+    shutil.copytree(path, tmp_path / "bare", ignore=shutil.ignore_patterns("_runtime"))
+    with warnings.catch_warnings(action="ignore"):
+        assert numbers(tmp_path / "bare") == expected
+    assert mr.open(path, "r")["runs"].attrs.keys() == {"imported", "imported_sources"}
     assert company is None or len(company) == 9 * len(expected)
     assert numbers(path) == expected
     import_data(files, path, append=True)

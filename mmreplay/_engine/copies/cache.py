@@ -8,6 +8,7 @@ process that finds no room lets go of its own maps, and by touching a file asks 
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,23 +27,30 @@ class Cache:
     def __init__(self, path: str, most_bytes: int, let_go: Callable[[], None]) -> None:
         staging.make_directories(path)
         self.path, self._most_bytes, self._let_go = path, most_bytes, let_go
-        self._crowded_ns = self._time_of_crowding()
+        self._crowded_ns, self._is_over = self._time_of_crowding(), False
 
     def open(self, size_bytes: int, pieces: Sequence[Piece], fill: Callable[[int], None]) -> int:
         """A descriptor of the file. If it is not there, `fill` writes the pieces to one."""
         name = hashlib.sha256(repr((size_bytes, list(pieces))).encode()).hexdigest()
         path = os.path.join(self.path, name)
         with staging.system_calls(self.path):
-            if (fd := _held(path, size_bytes)) is None:
-                with self._turn(1 + int(name[:14], 16)):
-                    if (fd := _held(path, size_bytes)) is None:
-                        fd = self._add(path, size_bytes, sum(size for _, size in pieces), fill)
-        return fd
+            if (fd := _held(path, size_bytes)) is not None:
+                return fd
+            with self._turn(1 + int(name[:14], 16)):
+                fd = _held(path, size_bytes)
+                return (
+                    self._add(path, size_bytes, sum(size for _, size in pieces), fill) if fd is None else fd
+                )
 
-    def heed_others(self) -> None:
+    def attend(self) -> None:
+        """Heed the others, and delete what was too much once its call has ended."""
         if (crowded_ns := self._time_of_crowding()) != self._crowded_ns:
             self._crowded_ns = crowded_ns
             self._let_go()
+        if self._is_over:
+            self._let_go()
+            with suppress(OSError), self._turn(_ROOM):
+                self._is_over = not self._make_room(0)
 
     def _time_of_crowding(self) -> int:
         with suppress(OSError):
@@ -54,30 +62,34 @@ class Cache:
         staging.make_directories(self.path)  # Its user may delete it at any time.
         lock = core.LockFile(core.Directory(self.path), _LOCK, True)
         try:
-            lock.seize(byte)
+            while not lock.try_seize(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
+                time.sleep(0.002)
             yield
         finally:
             lock.close()
 
     def _add(self, path: str, size_bytes: int, used_bytes: int, fill: Callable[[int], None]) -> int:
-        fd = -1
+        # A name of its own, since the lock keeps nobody out once the folder has been deleted.
+        fd, partial = -1, f"{path}.{os.urandom(8).hex()}"
         try:
             with self._turn(_ROOM):
                 if not self._make_room(used_bytes):
                     self._let_go()
                     if not self._make_room(used_bytes):
                         Path(self.path, _CROWDED).touch()
-                fd = os.open(f"{path}.partial", os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
+                        self._is_over = True
+                fd = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
                 fcntl.flock(fd, fcntl.LOCK_SH)
-                core.Directory(self.path).allocate(f"{path}.partial", max(used_bytes, 1))
+                core.Directory(self.path).allocate(partial, max(used_bytes, 1))
             os.ftruncate(fd, size_bytes)
             fill(fd)
             os.fsync(fd)
-            os.rename(f"{path}.partial", path)
+            with suppress(FileNotFoundError):
+                os.rename(partial, path)
         except BaseException:
             with suppress(OSError):
                 os.close(fd)
-                os.remove(f"{path}.partial")
+                os.remove(partial)
             raise
         return fd
 
@@ -86,7 +98,7 @@ class Cache:
         files = []
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):
-                if DIGEST.fullmatch(entry.name.removesuffix(".partial")):
+                if DIGEST.fullmatch(entry.name.partition(".")[0]):
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
         excess = needed_bytes + sum(size for _, size, _ in files) - self._most_bytes
         for _, size, path in sorted(files):

@@ -62,7 +62,7 @@ class PublishedRoot(Root):
         return self.path
 
     def attend(self) -> None:
-        self._cache.heed_others()
+        self._cache.attend()
 
     def disk_bytes(self, name: str = ".") -> int:
         prefix = "" if name == "." else f"{name}/"
@@ -77,7 +77,7 @@ class PublishedRoot(Root):
 
 class _Files(core.Directory):
     def __init__(self, _: str, remote: Remote, number: int, manifest: Manifest, cache: Cache) -> None:
-        self.path, self.is_elsewhere = remote.name, True
+        self.path, self.is_elsewhere, self._is_closed = remote.name, True, False
         self._remote, self._number, self._files, self._cache = remote, number, manifest.files, cache
         # The kernel passes over a failure while it looks ahead. It waits here for the call's next try.
         self._thread = threading.local()
@@ -125,21 +125,21 @@ class _Files(core.Directory):
         return failure or super().failure(code, name)
 
     def _opened(self, name: str) -> int:
-        if self.fd < 0:
-            raise ClosedError(f"the buffer at {self.path} is closed; open it again")
         size_bytes, pieces = self._files[name]
 
         def fill(fd: int) -> None:
-            def receive(place: tuple[int, Piece]) -> None:
-                content, offset = memoryview(self._remote.get(place[1])), place[0]
+            def store(place: tuple[int, Piece], received: bytes) -> None:
+                """In the calling thread: after a Ctrl-C the others may outlive the descriptor."""
+                content, offset = memoryview(received), place[0]
                 while content:
                     written = os.pwrite(fd, content, offset)
                     content, offset = content[written:], offset + written
 
             places = zip(accumulate((size for _, size in pieces), initial=0), pieces, strict=False)
-            in_threads(receive, places, lambda *_: None, self._remote.threads)
+            in_threads(lambda place: self._remote.get(place[1]), places, store, self._remote.threads)
 
         try:
+            self._require_open()
             return self._cache.open(size_bytes, pieces, fill)
         except DamagedError:
             try:
@@ -149,3 +149,14 @@ class _Files(core.Directory):
                     ESTALE, f"newer backups have displaced the one that is open at {self.path}; open it again"
                 ) from None
             raise
+        except StorageError:
+            self._require_open()
+            raise
+
+    def close(self) -> None:
+        self._is_closed = True
+        super().close()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError(f"the buffer at {self.path} is closed; open it again")

@@ -21,7 +21,7 @@ from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.record import UNBOUNDED, checked_attrs
+from mmreplay._format.record import SPLICING, UNBOUNDED, checked_attrs
 from mmreplay._kernel import core
 from mmreplay.errors import Error, StorageError
 
@@ -32,13 +32,15 @@ Attrs = dict[str, Any]
 
 def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | None]) -> bool:
     """Needs the metadata lock. `noted` makes the record's attrs anew; if it gives None, nothing is done."""
-    require_compatible(log.labels.now(), source.labels.now())
+    require_compatible(log.labels.now(), labels := source.labels.now())
     with still(root, log) as (held, record):
-        if (attrs := noted(record.attrs)) is None:
+        if (attrs := noted(held.attrs)) is None:
             return False
         if held.fields != source.fields:
             raise StorageError(f"the fields of task {log.name!r} have changed meanwhile; try again")
+        marked = replace(record, attrs=checked_attrs(record.attrs | {SPLICING: record.stop}))
         record = replace(record, attrs=checked_attrs(attrs))
+        root.replace(marked.documents())  # For a recovery that has no live cursor to go by.
         root.directory.remove([_CURSOR])
         root.directory.allocate(_CURSOR, core.CURSOR_BYTES)
         cursor = core.Cursor(root.locks.file, _CURSOR, True)
@@ -55,7 +57,7 @@ def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | N
             held.cursor.follow(root.record(log.name, log.id).stop)
             with suppress(Error):
                 chunks.remove_unpublished(root.directory, held)
-    if labels := source.labels.now():
+    if labels:
         moved = {name: Label(own.first_ids + record.stop, own.values) for name, own in labels.items()}
         noting.set_labels(root, log, moved)
     return True

@@ -25,7 +25,7 @@ from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, leading_to
 from mmreplay._format.names import RUNTIME, cursor_name
-from mmreplay._format.record import UNBOUNDED, Record
+from mmreplay._format.record import SPLICING, UNBOUNDED, Record
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageWarning
 
@@ -47,6 +47,8 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
         return Survey(0, 0, 0, copied)
     log = private_log(root.locks.file, record, 0, 0)
     limit = max(record.stop, live.bounds()[1]) if live else MAX_ID - 1
+    if not live and record.attrs.get(SPLICING) == record.stop:
+        limit = record.stop
     start, trusted = record.start, max(record.start, record.synced)
     if copied and not _was_at_rest(root, log, record, live):
         start, trusted = _salvage(root, log, record, live.bounds()[0] if live else 0, limit)

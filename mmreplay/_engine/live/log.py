@@ -21,7 +21,7 @@ from mmreplay._fields.values import Values
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
 from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS
-from mmreplay._format.record import UNBOUNDED, Record
+from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, Record
 from mmreplay._kernel import core
 from mmreplay._sampling.steps import Frames, Gatherer, Members, Rule, Steps
 from mmreplay.errors import ArgumentError
@@ -41,7 +41,7 @@ class Log(Steps):
         self.name = record.name
         self.id = record.id
         self.notices = notices or Notices(record.name)
-        self.attrs = record.attrs
+        self.attrs = _without(record.attrs, SPLICING)
         self.layout = layout = record.layout
         self.alpha = record.alpha
         self.buffer_uid = record.buffer_uid
@@ -80,7 +80,11 @@ class Log(Steps):
         return None if capacity >= UNBOUNDED else capacity
 
     def current_attrs(self) -> dict[str, Any]:
-        return self.attrs | self.updated_attrs.now()
+        return (
+            self.attrs
+            | self.updated_attrs.now()
+            | ({SOURCES: self.attrs[SOURCES]} if SOURCES in self.attrs else {})
+        )
 
     def notes_in_use(self) -> list[Notes[Any]]:
         every: list[Notes[Any]] = [self.labels, self.consumers, self.updated_attrs]
@@ -88,7 +92,7 @@ class Log(Steps):
 
     def note_features(self, record: Record) -> None:
         """Of a later record with the same fields."""
-        self.attrs = record.attrs
+        self.attrs = _without(record.attrs, SPLICING)
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
@@ -251,6 +255,10 @@ class _OneAtATime:
                 return getattr(self._tree, name)(*arguments)
 
         return call
+
+
+def _without(attrs: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in attrs.items() if key != name}
 
 
 def private_log(

@@ -12,6 +12,8 @@ from errno import EACCES, EISDIR, ENOENT, ENOTDIR
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
+
 from mmreplay._base.closing import Closing
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
@@ -138,11 +140,8 @@ class Source(Closing):
             digest = hashlib.sha256()
             for file in self.files:
                 with decoding(self.shown(file), "a file"), open(file, "rb") as opened:
-                    # A hash of all bytes would take longer than the import.
-                    sums = [
-                        (len(block), checksum(block)) for block in iter(partial(opened.read, 1 << 18), b"")
-                    ]
-                digest.update(repr(sums).encode())
+                    sums = list(map(_sums, iter(partial(opened.read, 1 << 18), b"")))
+                digest.update(repr((file.removeprefix(self.root), sums)).encode())
             self._digest = digest.hexdigest()[:32]
         return self._digest
 
@@ -325,6 +324,11 @@ class Source(Closing):
         with self.scratch, self._place:
             while self._trees:
                 self._trees.popitem()[1][1].close()
+
+
+def _sums(block: bytes) -> tuple[int, int, int]:
+    """A hash would take longer than the import. A CRC alone is the same for all data that ends in its own."""
+    return len(block), checksum(block), int(np.frombuffer(block, "<u8", len(block) // 8).sum())
 
 
 def _stamp(infos: Mapping[str, Any]) -> str:

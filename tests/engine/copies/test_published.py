@@ -1,21 +1,26 @@
 """A backup that is opened where it lies."""
 
 import json
+import os
 import pickle
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._engine.copies.cache import Cache
 from mmreplay.formats import export_data
 from tests.cli.test_commands import run
 from tests.fields import robot
 from tests.helpers import (
     assert_numbered,
     assert_same,
+    die,
     eventually,
     every_kind,
     finish,
@@ -41,7 +46,9 @@ def url(buffer, web):
 
 
 def used_bytes(cache):
-    return sum(file.stat().st_blocks * 512 for file in cache.iterdir())
+    with suppress(FileNotFoundError):
+        return sum(file.stat().st_blocks * 512 for file in cache.iterdir())
+    return used_bytes(cache)
 
 
 def fetched(web):
@@ -100,8 +107,23 @@ def test_the_cache_stays_within_its_size(url, cache):
         assert 0 < used_bytes(cache) <= 1_500_000
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(draw, range(9)))
+    assert_numbered(task.sample(4096))
+    eventually(lambda: used_bytes(cache) <= 1_500_000)
     shutil.rmtree(cache)
     assert_numbered(task.read())
+
+
+def test_the_cache_may_be_deleted_during_a_download(tmp_path):
+    cache, pieces = Cache(str(tmp_path / "own"), 1 << 20, lambda: None), [("digest", 3)]
+
+    def overtaken(fd):
+        shutil.rmtree(cache.path)
+        finish(start(lambda: cache.open(3, pieces, lambda _: die())), -signal.SIGKILL)
+        os.write(fd, b"abc")
+
+    for fill in (overtaken, lambda fd: os.write(fd, b"abc")):
+        with open(cache.open(3, pieces, fill), "rb") as file:
+            assert os.pread(file.fileno(), 9, 0) == b"abc"
 
 
 def test_an_idle_handle_gives_way(url, buffer, web, cache):
