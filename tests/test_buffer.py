@@ -93,7 +93,7 @@ def test_a_newer_format_is_refused(path, mode):
     [
         ({"path": 3}, "path must be the path"),
         ({"path": ""}, "'' is not a path"),
-        ({"path": "s3://bucket/replay"}, "replay' is not a path"),
+        ({"path": "s3://bucket/replay"}, "replay is not a path"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"seed": "x"}, "seed must be a whole number"),
         ({"sync_every": 0}, "sync_every must be at least"),

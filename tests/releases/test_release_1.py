@@ -42,8 +42,9 @@ def test_it_opens_what_uses_nothing_new_and_refuses_the_rest(tmp_path):
         every_kind(buffer)
         wanted = contents(buffer)
     program = f"""
-import pickle, runpy, numpy
-contents = runpy.run_path({str(ROOT / "tests/releases/contents.py")!r})["contents"]
+import pickle, numpy
+sys.path.append({str(ROOT)!r})
+from tests.releases.contents import contents
 with mr.open("buffer") as buffer:
     assert buffer.verify() == []
     numpy.savez("seen.npz", **contents(buffer))
