@@ -11,6 +11,7 @@ from mmreplay._base.arguments import Array, Batch, Ids, Path, field_path, flatte
 from mmreplay._base.conversion import conform, merged
 from mmreplay._base.entries import with_padding_undone
 from mmreplay._base.fields import Field, checked_fields
+from mmreplay._base.flags import Ends, end_alike
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.retries import Moved
 from mmreplay._consumer import Consumer
@@ -62,6 +63,14 @@ class Task(LocalSteps, AnyTask):
     @property
     def capacity(self) -> int | None:
         return self._handle.log().capacity
+
+    @property
+    def ends(self) -> Ends | None:
+        return self._handle.log().ends
+
+    def _set_ends(self, ends: Ends) -> None:
+        if self.ends != ends:
+            self._handle.change(schema.set_ends, ends)
 
     def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()
@@ -137,8 +146,8 @@ class Task(LocalSteps, AnyTask):
     def extend_from(self, source: Any) -> int:
         """Copy the steps of a task or selection, with their episodes, streams and labels, in bounded memory.
 
-        A task without fields takes the source's. An episode is cut wherever steps of it are left out. The
-        steps are stored block by block, so a call that fails or is killed leaves the first of them.
+        A task without fields takes the source's, and its `ends`. An episode is cut wherever steps of it are
+        left out. The steps are stored block by block, so a call that fails or is killed leaves the first.
 
         Args:
             source: Another local task or selection, of any buffer.
@@ -156,8 +165,16 @@ class Task(LocalSteps, AnyTask):
         if not isinstance(source, LocalSteps):
             raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
         self._handle.refresh(writing=True)
-        if not self._known_fields() and (fields := handle_of(source).log().fields):
-            self._declare(fields)
+        theirs = handle_of(source).log()
+        if theirs.ends and not self.ends and not self.stop:
+            self._set_ends(theirs.ends)
+        if not end_alike(schema.flag_shapes(theirs), theirs.ends, self.ends):
+            raise ArgumentError(
+                f"task {self.name!r} has ends={self.ends!r} and the source has {theirs.ends!r}, so its "
+                "episodes would end at other steps; copy into a new task"
+            )
+        if not self._known_fields() and theirs.fields:
+            self._declare(theirs.fields)
         return transfer(source, self._handle)
 
     def _new_writer(self, num_envs: int | None, detector: type[JumpDetector] | None) -> Writer:

@@ -78,6 +78,8 @@ MODULES = [
     (".types", "numpy"),
     (".formats", "numpy"),
     (".integrations.gymnasium", "gymnasium"),
+    (".integrations.jax", "jax"),
+    (".integrations.pettingzoo", "pettingzoo"),
     (".integrations.sb3", "stable_baselines3"),
     (".integrations.torch", "torch"),
     (".integrations.torchrl", "torchrl"),

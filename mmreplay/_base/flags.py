@@ -3,11 +3,14 @@
 Either may be one flag, an array, or a group with a flag for each agent. An episode ends at a step in which
 - any element of a flag that is no group is set, or of a group's `__all__`, as RLlib has it; or
 - every agent in the groups is terminated or truncated. Each element of an array there is an agent.
+A task with `ends="any"` has the first rule for all flags. With "all", an array too needs every element.
 The kernel applies this rule as it appends. The functions here apply it to rows that were read.
 """
 
+import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,13 +18,23 @@ from mmreplay._base.arguments import Array, Mask, Path
 
 END_FLAGS = ("terminals", "truncations")
 
+Ends = Literal["any", "all"]
+
+
+class Role(IntEnum):
+    """How a pair of flags ends the episode."""
+
+    ANY_ELEMENT = 0
+    AGENTS = 1  # Together with all other pairs of this role.
+    EVERY_ELEMENT = 2
+
 
 class Flag(NamedTuple):
     """The fields of one agent, or of the whole episode. If there is only one, both are that."""
 
     terminals: Path
     truncations: Path
-    is_agent: bool
+    role: Role
 
 
 def flag_paths(paths: Iterable[Path]) -> list[Path]:
@@ -33,27 +46,41 @@ def is_agents(path: Path) -> bool:
     return path[1:] not in ((), ("__all__",))
 
 
-def paired(paths: Iterable[Path]) -> list[Flag]:
+def role_of(path: Path, ends: Ends | None) -> Role:
+    if is_agents(path) and ends != "any":
+        return Role.AGENTS
+    return Role.EVERY_ELEMENT if ends == "all" and len(path) == 1 else Role.ANY_ELEMENT
+
+
+def end_alike(shapes: Mapping[Path, tuple[int, ...]], one: Ends | None, other: Ends | None) -> bool:
+    """Whether the two rules end the same episodes, for fields of those shapes."""
+    several = (path for path in flag_paths(shapes) if is_agents(path) or math.prod(shapes[path]) > 1)
+    return all(role_of(path, one) == role_of(path, other) for path in several)
+
+
+def paired(paths: Iterable[Path], ends: Ends | None) -> list[Flag]:
     by_owner: dict[Path, list[Path]] = {}
     for path in sorted(flag_paths(paths)):
         by_owner.setdefault(path[1:], []).append(path)
-    return [Flag(own[0], own[-1], is_agents(own[0])) for own in by_owner.values()]
+    return [Flag(own[0], own[-1], role_of(own[0], ends)) for own in by_owner.values()]
 
 
-def ended(rows: Mapping[Path, Array], count: int) -> Mask:
+def ended(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
     """Whether each of `count` steps ends its episode, by the flags among its fields."""
     whole, agents = np.zeros(count, bool), []
-    for flag in paired(rows):
+    for flag in paired(rows, ends):
         one, other = (rows[path].reshape(count, rows[path].size // max(count, 1)) != 0 for path in flag[:2])
-        if not flag.is_agent:
-            whole |= one.any(axis=1) | other.any(axis=1)
-        elif one.shape == other.shape:
-            agents.append((one | other).all(axis=1))
+        is_any = one.any(axis=1) | other.any(axis=1)
+        is_every = (
+            (one | other).all(axis=1) if one.shape == other.shape else one.all(axis=1) | other.all(axis=1)
+        )
+        if flag.role == Role.AGENTS:
+            agents.append(is_every)
         else:
-            agents.append(one.all(axis=1) | other.all(axis=1))
+            whole |= is_any if flag.role == Role.ANY_ELEMENT else is_any & is_every
     return whole | np.all(agents, axis=0) if agents else whole
 
 
-def terminated(rows: Mapping[Path, Array], count: int) -> Mask:
+def terminated(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
     """Whether `terminals` alone would end the episode."""
-    return ended({path: array for path, array in rows.items() if path[0] == "terminals"}, count)
+    return ended({path: array for path, array in rows.items() if path[0] == "terminals"}, count, ends)

@@ -6,7 +6,7 @@ A kind of field that format 1 lacks brings a feature of its own. The others are 
 from collections.abc import Collection, Iterable
 
 from mmreplay._base.arguments import Path
-from mmreplay._base.flags import flag_paths
+from mmreplay._base.flags import Ends, flag_paths
 from mmreplay.errors import FormatError
 
 AGENT_FLAGS = "agent-flags"
@@ -15,7 +15,10 @@ AGENT_FLAGS = "agent-flags"
 LABELS, CONSUMERS, UPDATED_ATTRS = "labels", "consumers", "updated-attrs"
 """The task has such notes. A reader that did not know would draw discarded steps, or lose them in a copy."""
 
-_KNOWN = frozenset({AGENT_FLAGS, LABELS, CONSUMERS, UPDATED_ATTRS})
+ENDS: dict[Ends, str] = {"any": "ends-any", "all": "ends-all"}
+"""The task was given that `ends`. The feature is all that is stored of it."""
+
+_KNOWN = frozenset({AGENT_FLAGS, LABELS, CONSUMERS, UPDATED_ATTRS, *ENDS.values()})
 
 
 def features_of(paths: Iterable[Path]) -> set[str]:

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay._base.arguments import MAX_COUNT, real_number, whole_number
+from mmreplay._base.flags import Ends
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
-from mmreplay._format.features import require_known
+from mmreplay._format.features import ENDS, require_known
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, SPARE_RECORD, escape
 from mmreplay._format.stored import Kinds
@@ -45,6 +46,10 @@ class Record:
         """It gains the features of the new fields."""
         needed = (layout.features if layout else set()) - (self.layout.features if self.layout else set())
         return replace(self, layout=layout, features=self.features | needed)
+
+    @property
+    def ends(self) -> Ends | None:
+        return next((ends for ends, feature in ENDS.items() if feature in self.features), None)
 
     @property
     def document_name(self) -> str:

@@ -84,7 +84,7 @@ cdef inline Link link_after(const Link *last, int64_t distance, bint over) noexc
 cdef class Appender:
     """Writes steps to a task. Safe between threads.
 
-    `flags` has (the column of terminals, that of truncations, whether they are an agent's). `tell(doubt)`
+    `flags` has (the column of terminals, that of truncations, their role). `tell(doubt)`
     is called once for each kind of doubt, before the steps that raise it are stored.
     """
 
@@ -143,10 +143,10 @@ cdef class Appender:
         if self.flags == NULL:
             raise MemoryError
         fields = self.columns[:self.width]
-        for terminals, truncations, is_agent in flags:
-            self.flags[self.flag_count] = Flag(fields.index(terminals), fields.index(truncations), is_agent)
+        for terminals, truncations, role in flags:
+            self.flags[self.flag_count] = Flag(fields.index(terminals), fields.index(truncations), role)
             self.flag_count += 1
-            self.has_agents |= bool(is_agent)
+            self.has_agents |= role == AGENTS
 
     def __dealloc__(self):
         free(self.column_table)

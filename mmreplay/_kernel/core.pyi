@@ -217,7 +217,7 @@ class Appender:
         forward: Column,
         amends: Column | None,
         priorities: Column | None,
-        flags: list[tuple[Column, Column, bool]],
+        flags: list[tuple[Column, Column, int]],
         tell: Callable[[int], None],
         mapped_from: int,
         pack_count: int,

@@ -8,11 +8,15 @@ cdef enum:
 DOUBT_SOME_AGENTS_GO_ON = SOME_AGENTS_GO_ON
 DOUBT_AGENT_REVIVED = AGENT_REVIVED
 
+cdef enum:
+    # What a pair of flags stands for: `Role` in `_base/flags.py`.
+    ANY_ELEMENT, AGENTS, EVERY_ELEMENT
+
 cdef struct Flag:
     # The columns of its `terminals` and its `truncations`. If there is only one, both are that.
     Py_ssize_t terminals
     Py_ssize_t truncations
-    bint is_agent
+    int role
 
 cdef struct Tally:
     int64_t done
@@ -61,14 +65,16 @@ cdef inline bint ends_episode(const Flag *flags, Py_ssize_t flag_count, void **c
         a, b = flags[i].terminals, flags[i].truncations
         ones = sources[a].data + row * (<Column>columns[a]).row_bytes
         others = sources[b].data + row * (<Column>columns[b]).row_bytes
-        if flags[i].is_agent:
+        if flags[i].role == AGENTS:
             tally(<Column>columns[a], ones, <Column>columns[b], others, &agents)
         elif (is_set(<Column>columns[a], ones, (<Column>columns[a]).row_bytes)
               or is_set(<Column>columns[b], others, (<Column>columns[b]).row_bytes)):
-            ends = True
             whole = Tally(0, 0)
             tally(<Column>columns[a], ones, <Column>columns[b], others, &whole)
-            if whole.done < whole.count:
+            if whole.done == whole.count:
+                ends = True
+            elif flags[i].role == ANY_ELEMENT:
+                ends = True
                 doubts[0] |= SOME_AGENTS_GO_ON
     agents_done[0] = min(agents.done, UINT32_MAX)
     return ends or 0 < agents.count == agents.done

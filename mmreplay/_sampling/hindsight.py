@@ -13,7 +13,7 @@ from mmreplay._base.fields import is_varied
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.plan import Plan, Rows
-from mmreplay._sampling.steps import Random, Rule, Steps
+from mmreplay._sampling.steps import Links, Random, Rule, Steps
 from mmreplay._sampling.views import IDS, View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -86,8 +86,11 @@ class Hindsight(View):
         super().check(steps, choice)
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+        def between(first: Ids, stop: Ids) -> Ids:
+            return first + (random.fractions(len(first)) * (stop - first)).astype(np.int64)
+
         chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)
-        goals = steps.take(self._achieved, self._goal_steps(steps, slots[chosen], random))
+        goals = steps.take(self._achieved, goal_steps(steps.links, slots[chosen], self.strategy, between))
         replaced = dict.fromkeys(self._desired, goals)
         if _REWARDS in choice.paths and len(chosen):
             given = steps.take(self._achieved, slots[chosen]), goals.copy()
@@ -114,17 +117,14 @@ class Hindsight(View):
             )
         return [*plan, (choice.derived[key], slots), (IDS, slots)]
 
-    def _goal_steps(self, steps: Steps, ids: Ids, random: Random) -> Ids:
-        last_ids, last = steps.links.seek(ids, np.full(len(ids), LONGEST))
-        if self.strategy == "final":
-            return last_ids
-        first = (
-            steps.links.positions(ids)
-            if self.strategy == "future"
-            else steps.links.seek(ids, np.zeros_like(ids))[1]
-        )
-        offsets = (random.fractions(len(ids)) * (last - first + 1)).astype(np.int64)
-        return steps.links.seek(ids, first + offsets)[0]
-
     def lack(self) -> str:
         return "no episode that is over"
+
+
+def goal_steps(links: Links, ids: Ids, strategy: str, between: Callable[[Ids, Ids], Ids]) -> Ids:
+    """For each step, the one whose achieved goal it gets. `between(a, b)` draws from a to before b."""
+    last_ids, last = links.seek(ids, np.full(len(ids), LONGEST))
+    if strategy == "final":
+        return last_ids
+    first = links.positions(ids) if strategy == "future" else links.seek(ids, np.zeros_like(ids))[1]
+    return links.seek(ids, between(first, last + 1))[0]

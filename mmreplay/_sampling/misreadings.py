@@ -53,6 +53,7 @@ def _first_passed(steps: Steps, fields_as_flags: dict[Path, Path]) -> int | None
     start, stop = steps.bounds()
     row_bytes = sum(steps.fields[path].row_bytes for path in fields_as_flags.values())
     ids = np.arange(*next(blocks(start, min(stop, start + _STEPS_LOOKED_AT), row_bytes), (0, 0)))
-    ids = ids[flags.ended({flag: steps.take(path, ids) for flag, path in fields_as_flags.items()}, len(ids))]
+    rows = {flag: steps.take(path, ids) for flag, path in fields_as_flags.items()}
+    ids = ids[flags.ended(rows, len(ids), steps.ends)]
     passed = ids[steps.links.after(ids, 2, False)[1] == 2]
     return int(passed[0]) if len(passed) else None

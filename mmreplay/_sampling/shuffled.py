@@ -49,7 +49,7 @@ class Shuffled(Pick):
     is_stateless = False
     _rank = 0
     seed: int | None = None
-    rank, world_size, first_pass = 0, 1, 0
+    rank, world_size = 0, 1
 
     def __init__(self, seed: int | None = None, rank: int = 0, world_size: int = 1) -> None:
         self.seed, self.world_size = (
@@ -64,13 +64,11 @@ class Shuffled(Pick):
 
     def __getstate__(self) -> Any:
         passes: Any = [(name, tuple(current)) for name, current in self._passes.items()] or [None]
-        return (
-            passes if self.seed is None else (passes, self.seed, self.rank, self.world_size, self.first_pass)
-        )
+        return passes if self.seed is None else (passes, self.seed, self.rank, self.world_size)
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, tuple):
-            state, self.seed, self.rank, self.world_size, self.first_pass = state
+            state, self.seed, self.rank, self.world_size = state
         self._passes = {name: _Pass(*current) for name, current in filter(None, state)}
         self._locks = {}
 
@@ -81,14 +79,6 @@ class Shuffled(Pick):
         """One that makes other passes than any other rank's, and keeps their positions in this object."""
         other = Shuffled()
         vars(other).update(vars(self), _rank=rank if self.world_size == 1 else 0)
-        return other
-
-    def for_worker(self, number: int, workers: int, rank: int, epoch: int) -> "Shuffled":
-        """A new one for a loader's worker. With a seed, the workers share out this rank's part of a pass."""
-        if self.seed is None:
-            return Shuffled()
-        other = Shuffled(self.seed, self.rank + number * self.world_size, workers * self.world_size)
-        other._rank, other.first_pass = rank if self.world_size == 1 else 0, epoch
         return other
 
     @contextmanager
@@ -119,7 +109,7 @@ class Shuffled(Pick):
             fresh = current is None
             if current is None:
                 ranges = {source.steps.id: (source.first, source.last) for source in sources}
-                number = self._passes[name].number + 1 if name in self._passes else self.first_pass
+                number = self._passes[name].number + 1 if name in self._passes else 0
                 keys = random if self.seed is None else seeded([number, self._rank, self.seed])
                 current = _Pass(ranges, int(keys.integers(0, MAX_ID, 1)[0]), 0, number)
             found, position = _Walk(sources, current, random).take(count)

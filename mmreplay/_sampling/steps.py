@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, label
 from mmreplay._base.cells import empty_values
 from mmreplay._base.fields import Field
-from mmreplay._base.flags import terminated
+from mmreplay._base.flags import Ends, terminated
 from mmreplay._base.notices import Notices
 from mmreplay._base.retries import Moved
 from mmreplay.errors import ArgumentError, EmptyError
@@ -150,6 +150,7 @@ class Steps(Protocol):
     notices: Notices
     cache: dict[object, Any]  # For whatever is derived from the fields.
     bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
+    ends: Ends | None = None
     is_retired: bool = False  # Whether no later call will come with this object.
 
     @property
@@ -229,7 +230,7 @@ class Steps(Protocol):
     def terminated(self, ids: Ids) -> Mask:
         """Whether each of those steps is a terminal one."""
         paths = [path for path in self.fields if path[0] == "terminals"]
-        return terminated({path: self.take(path, ids) for path in paths}, len(ids))
+        return terminated({path: self.take(path, ids) for path in paths}, len(ids), self.ends)
 
     def remember(self, key: object, value: Any) -> Any:
         """Put it in the cache, and return it."""

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Ids, flag, real_number, whole_number
-from mmreplay._base.flags import END_FLAGS
+from mmreplay._base.flags import END_FLAGS, end_alike
 from mmreplay._base.public import Public
 from mmreplay._base.retries import Moved
 from mmreplay._format.links import LONGEST
+from mmreplay._sampling.agents import plan_teams, team_entries, teams_of
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.misreadings import misreadings, warn_of_misreadings
 from mmreplay._sampling.plan import Plan, Rows
@@ -83,6 +84,9 @@ class NStep(View):
     or 0 after a terminal (of every agent, if they have a flag each). A step whose window is still being
     written is not picked.
 
+    With flags by agent, an agent's rewards are summed up to its own end, its `next_*` and flags are those of
+    that step, and "agent_discounts", nested like the flags, has its own discount.
+
     Args:
         n: The most steps in a transition.
         gamma: The discount, from 0 to 1.
@@ -115,10 +119,29 @@ class NStep(View):
         first = tuple(p for p in choice.paths if p not in last and p not in rewards)
         # The first of the rewards gives the discounts their form, whether it is chosen or not.
         summed = [p for p in rewards if p in choice.paths or p == rewards[0]]
-        choice.derived[NStep] = Rows(steps, first), Rows(steps, last), summed, rewards[0] not in choice.paths
+        teams = {team: Rows(steps, team.outcomes) for team in teams_of(steps, choice.paths)}
+        shared = tuple(p for p in last if not any(p in team.outcomes for team in teams))
+        choice.derived[NStep] = (
+            Rows(steps, first),
+            Rows(steps, shared),
+            summed,
+            rewards[0] not in choice.paths,
+            teams,
+        )
+
+    def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> View:
+        for steps, _ in picked[1:]:
+            if steps.ends != (first := picked[0][0]).ends:
+                shapes: Any = {path: field.shape for path, field in steps.fields.items()}
+                if not end_alike(shapes, steps.ends, first.ends):
+                    raise ArgumentError(
+                        f"task {first.name!r} has ends={first.ends!r} and task {steps.name!r} has "
+                        f"{steps.ends!r}, so their transitions mean different things; sample them apart"
+                    )
+        return self
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
-        first, last, summed, omits_first = choice.derived[NStep]
+        first, last, summed, omits_first, teams = choice.derived[NStep]
         last_ids, sums, discounts = steps.returns(slots, self.n, self.gamma, summed)
         plan: Plan = [
             *zip(summed, sums, strict=True),
@@ -127,6 +150,12 @@ class NStep(View):
             (first, slots),
             (last, last_ids),
         ]
+        if teams:
+            found = plan_teams(
+                steps, [*teams], slots, last_ids, self.gamma, dict(zip(summed, sums, strict=True))
+            )
+            for (team, rows), (ids, own) in zip(teams.items(), found, strict=True):
+                plan += team_entries(steps, team, rows, last_ids, ids, own.astype(discounts.dtype))
         return plan[1:] if omits_first else plan
 
     def lack(self) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import Field, checked_fields, differences
+from mmreplay._base.flags import Ends
 from mmreplay._base.retries import attempts
 from mmreplay._format.names import escape
 from mmreplay._format.record import checked_attrs
@@ -19,6 +20,7 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
 from mmreplay._sources.any_task import AnyTask
+from mmreplay._sources.inside import set_ends
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, EmptyError, StorageError, UnknownTaskError
 
@@ -87,6 +89,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
         capacity: int | None = None,
         fields: Mapping[str, Any] | None = None,
         attrs: Mapping[str, Any] | None = None,
+        ends: Ends | None = None,
     ) -> _Task:
         """Create a task, or resume the one of that name.
 
@@ -95,6 +98,8 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             capacity: The most steps to keep; the oldest are evicted. By default a new task keeps all.
             fields: A dict of `Field` objects, nested like a step. By default the first write decides.
             attrs: JSON data to keep with the task, such as the environment's parameters.
+            ends: With flags for several agents, whether an episode ends when "any" is done, or when "all"
+                are. By default an array of flags means "any", with a warning, and a dict means "all".
 
         Returns:
             The task. It is the same object each time, with its open episode.
@@ -108,6 +113,8 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             1000
         """
         escape(name)
+        if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
+            raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
         wish = Wish(
             name,
             None if capacity is None else whole_number("capacity", capacity, 1),
@@ -120,6 +127,8 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             wish.nearest_attrs(task),
             () if fields is None else differences(fields, flatten(task.fields)),
         )
+        if ends is not None:
+            set_ends(task, ends)
         return task
 
     @abstractmethod

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Array, Ids, Path, as_ids, flag, flatten, real_number, whole_number
 from mmreplay._base.conversion import merged
+from mmreplay._base.flags import Ends
 from mmreplay._base.labels import checked_labels
 from mmreplay._base.tensors import on_host
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
@@ -31,6 +32,9 @@ class AnyTask(Selectable, Sink):
 
     @abstractmethod
     def _prioritize(self, alpha: float) -> None: ...
+
+    @abstractmethod
+    def _set_ends(self, ends: Ends) -> None: ...
 
     @abstractmethod
     def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -70,6 +74,11 @@ class AnyTask(Selectable, Sink):
     @abstractmethod
     def alpha(self) -> float | None:
         """The exponent of the priorities, or None if the task has none."""
+
+    @property
+    @abstractmethod
+    def ends(self) -> Ends | None:
+        """Whether "any" or "all" of the agents' flags end an episode; None if it was not told."""
 
     def __len__(self) -> int:
         return self._fill()[0]

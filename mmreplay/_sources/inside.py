@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from mmreplay._base.arguments import Batch, Path
 from mmreplay._base.fields import Field
+from mmreplay._base.flags import Ends
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.steps import Random
@@ -42,6 +43,10 @@ def declare(sink: Sink, fields: dict[Path, Field]) -> None:
     """Give it those fields, unless it has some."""
     if not sink.fields:
         sink._declare(fields)
+
+
+def set_ends(task: Any, ends: Ends) -> None:
+    task._set_ends(ends)
 
 
 def writer_for(sink: Sink, num_envs: int, detector: type[JumpDetector]) -> AnyWriter:

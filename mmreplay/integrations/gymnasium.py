@@ -5,68 +5,26 @@ always the observation that the action led to, never that of a reset.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Array, Path, as_array, cast, flatten, label, nest, whole_number
-from mmreplay._base.cells import as_cells
+from mmreplay._base.arguments import Array, Path, as_array, flatten, nest, whole_number
 from mmreplay._base.extras import needing
-from mmreplay._base.fields import MAX_STACK, Field, checked_fields, is_image, is_varied
+from mmreplay._base.fields import MAX_STACK, Field, checked_fields
 from mmreplay._base.jumps import differing_rows
 from mmreplay._sources.inside import checked, declare
 from mmreplay._sources.sink import Sink
 from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
+from mmreplay.integrations._spaces import copied, space_fields
 
 with needing("gymnasium>=1.1"):
     import gymnasium
-    from gymnasium import spaces
     from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
-
-
-def space_fields(
-    space: gymnasium.Space[Any], *, stack: int = 1, stack_axis: int = 0, codec: Any = None
-) -> Field | dict[str, Any]:
-    """Return the `Field` for a space, or nested ones. A Tuple's parts are named "0", "1" and so on.
-
-    Args:
-        space: A Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of them. A
-            Sequence of numbers gives ragged fields.
-        stack, stack_axis: Images (uint8 boxes with several axes) are deduplicated, as that many frames along
-            that axis.
-        codec: Compresses the images.
-
-    Raises:
-        ArgumentError: The space is of another kind.
-    """
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {
-            name: space_fields(part, stack=stack, stack_axis=stack_axis, codec=codec)
-            for name, _, part in _parts(space)
-        }
-    if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
-        field = Field(space.shape or (), np.dtype(space.dtype))
-        if isinstance(space, spaces.Box) and is_image(field):
-            return replace(field, dedupe=True, stack=stack, stack_axis=stack_axis, codec=codec)
-        return field
-    if isinstance(space, spaces.Text):
-        return Field((), str)
-    if isinstance(space, spaces.Sequence):
-        items = flatten({"": space_fields(space.feature_space)})
-        if not any(map(is_varied, items.values())):
-            ragged: Field | dict[str, Any] = nest(
-                (p, Field((None, *f.shape), f.dtype)) for p, f in items.items()
-            )[""]
-            return ragged
-    raise ArgumentError(
-        f"{space} cannot be stored; use Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict, Tuple, or a "
-        "Sequence of numbers, through a wrapper if need be"
-    )
 
 
 def env_fields(
@@ -130,17 +88,17 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         obs, info = self.env.reset(seed=seed, options=options)
         self._writer.end_episode()
         self._ended = False
-        self._obs = _copied(self.env.observation_space, obs, ("obs",))
+        self._obs = copied(self.env.observation_space, obs, ("obs",))
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
-        actions = _copied(self.env.action_space, action, ("actions",))
+        actions = copied(self.env.action_space, action, ("actions",))
         # If anything below fails, the environment has moved on and the last observation no longer holds.
         last, self._obs = self._obs, None
         obs, reward, terminated, truncated, info = self.env.step(action)
-        next_obs = _copied(self.env.observation_space, obs, ("next_obs",))
+        next_obs = copied(self.env.observation_space, obs, ("next_obs",))
         # Under Autoreset, the step after an ending only resets.
         if not (self._ended and self._autoresets):
             self._writer.add(_step(last, actions, reward, next_obs, terminated, truncated))
@@ -193,7 +151,7 @@ class VectorRecord(VectorWrapper):
         mask = (options or {}).get("reset_mask")
         last, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
-        current = _copied(self.env.single_observation_space, obs, ("obs",), True)
+        current = copied(self.env.single_observation_space, obs, ("obs",), True)
         # One that knows no masks, such as CartPole's own, leaves the key, and resets all.
         if mask is not None and "reset_mask" in (options or {}) and _changed_outside(mask, last, current):
             mask = None
@@ -207,10 +165,10 @@ class VectorRecord(VectorWrapper):
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
         space = self.env.single_observation_space
-        taken = _copied(self.env.single_action_space, actions, ("actions",), True)
+        taken = copied(self.env.single_action_space, actions, ("actions",), True)
         last, self._obs = self._obs, None
         obs, rewards, terminated, truncated, info = self.env.step(actions)
-        current = next_obs = _copied(space, obs, ("next_obs",), True)
+        current = next_obs = copied(space, obs, ("next_obs",), True)
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             next_obs = _with_final_observations(space, current, ended, info)
@@ -278,34 +236,6 @@ def _single_spaces(env: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]
     return env.observation_space, env.action_space
 
 
-def _parts(space: Any) -> list[tuple[str, Any, gymnasium.Space[Any]]]:
-    """(field name, key, space) of each part."""
-    keyed = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    return [(str(key), key, part) for key, part in keyed]
-
-
-def _copied(space: gymnasium.Space[Any], value: Any, path: Path, is_batch: bool = False) -> Any:
-    """A value, or a batch of them, in the space's dtypes. Environments and agents reuse their arrays."""
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {name: _copied(part, value[key], (*path, name), is_batch) for name, key, part in _parts(space)}
-    if isinstance(space, (spaces.Text, spaces.Sequence)) and is_batch:
-        each = [flatten({"": _copied(space, own, path)}) for own in value]
-        return nest((key, as_cells([own[key] for own in each])) for key in each[0])[""]
-    if isinstance(space, spaces.Text):
-        return value
-    if isinstance(space, spaces.Sequence):
-        items = space.feature_space
-        return _copied(items, value if space.stack else _stacked(items, value), path)
-    return cast(label(path), as_array(label(path), value), np.dtype(space.dtype)).copy()
-
-
-def _stacked(space: gymnasium.Space[Any], items: Any) -> Any:
-    """A tuple of values as one batch."""
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {key: _stacked(part, [item[key] for item in items]) for _, key, part in _parts(space)}
-    return list(items) or np.empty((0, *(space.shape or ())), space.dtype)
-
-
 def _step(
     obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, truncated: Any
 ) -> dict[str, Any]:
@@ -343,11 +273,11 @@ def _with_final_observations(
     result: dict[Path, Array] = {key: array.copy() for key, array in flatten({path[0]: obs}).items()}
     if isinstance(final, np.ndarray) and final.dtype == object:
         for env in np.flatnonzero(ended):
-            for key, value in flatten({path[0]: _copied(space, final[env], path)}).items():
+            for key, value in flatten({path[0]: copied(space, final[env], path)}).items():
                 is_cell = result[key].dtype.hasobject
                 result[key][env] = value if is_cell else value.reshape(result[key].shape[1:])
     else:
         # ALE's vector environment gives a whole batch, valid where an episode ended.
-        for key, values in flatten({path[0]: _copied(space, final, path, True)}).items():
+        for key, values in flatten({path[0]: copied(space, final, path, True)}).items():
             result[key][ended] = values[ended]
     return nest(result.items())[path[0]]

@@ -36,7 +36,7 @@ def test_the_episode_ends_when_every_agent_is_done(buffer):
         "terminated": [True, False],
     }
     batch = task.read(view=mr.NStep(2, 0.5))
-    assert batch["rewards"]["a"].tolist() == [1.5, 1.5, 1.5, 1] * 2
+    assert batch["rewards"]["a"].tolist() == [1.5, 1, 1, 1] * 2
     assert batch["rewards"]["b"].tolist() == [3, 3, 3, 2] * 2
     assert batch["next_obs"].tolist() == [2, 3, 4, 4, 6, 7, 8, 8]
     assert batch["discounts"].tolist() == [0.25, 0.25, 0, 0, 0.25, 0.25, 0.25, 0.5]
@@ -82,10 +82,11 @@ def test_appending_and_reading_agree_on_the_rule(tmp_path_factory, data):
         for owner in data.draw(owners):
             shape, dtype = data.draw(st.sampled_from([(), (2,), (3,)])), data.draw(st.sampled_from("?bfD"))
             rows[name, *owner] = (random.random((40, *shape)) < 0.4).astype(dtype)
+    ends = data.draw(st.sampled_from([None, "any", "all"]))
     with mr.open(tmp_path_factory.mktemp("rule"), sync_every=None) as buffer:
-        (task := buffer.task("a")).extend(nest(rows.items()))
+        (task := buffer.task("a", ends=ends)).extend(nest(rows.items()))
         episodes = task.episodes()
-    assert_same(episodes["first_ids"] + episodes["lengths"] - 1, np.flatnonzero(flags.ended(rows, 40)))
+    assert_same(episodes["first_ids"] + episodes["lengths"] - 1, np.flatnonzero(flags.ended(rows, 40, ends)))
 
 
 @pytest.mark.parametrize("write", ["add", "extend", "vector"])
@@ -101,7 +102,7 @@ def test_an_array_of_flags_still_ends_at_the_first_and_warns_once(buffer, write)
     store([1, 1])
     with pytest.raises(DataWarning):  # The tests make warnings errors, and then nothing is stored.
         store([1, 0])
-    with pytest.warns(DataWarning, match="give the flags as a dict") as caught:
+    with pytest.warns(DataWarning, match="ends=.all.") as caught:
         store([1, 0])
     assert [warning.filename for warning in caught] == [__file__]
     task.add_field("late", mr.Field((), "int8", default=0))
@@ -147,7 +148,7 @@ def test_updating_a_flag_says_that_it_moves_no_end(buffer):
 
 def test_steps_whose_flags_ended_nothing_are_warned_of_and_repaired(buffer, path, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(appender, "paired", lambda paths: [])  # As release 1 appended them.
+        patch.setattr(appender, "paired", lambda paths, ends: [])  # As release 1 appended them.
         task = two_agents(buffer.task("a"))
     with pytest.warns(DataWarning, match="every agent is done in step 3.*mmreplay repair"):
         task.sample(4, view=mr.NStep(2, 1))

@@ -43,7 +43,12 @@ def test_only_what_a_kept_manifest_needs_stays(buffer, place, tiny_chunks):
         place.write("objects/notes.txt", b"not ours")
     manifest = json.loads(place.read("manifests/000000000003.json"))
     needed = {f"objects/{digest}" for file in manifest["files"].values() for digest, _ in file["pieces"]}
-    assert set(place.sizes()) == needed | {"manifests/000000000003.json", "objects/notes.txt", "owner", "newest"}
+    assert set(place.sizes()) == needed | {
+        "manifests/000000000003.json",
+        "objects/notes.txt",
+        "owner",
+        "newest",
+    }
 
 
 def test_an_interrupted_backup_leaves_the_earlier_one(buffer, tmp_path, place, tiny_chunks):

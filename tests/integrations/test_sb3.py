@@ -1,4 +1,5 @@
 import pickle
+import re
 import shutil
 from unittest import mock
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from tests.helpers import extra
+from tests.helpers import assert_frequencies, extra
 
 sb3 = extra("stable_baselines3")
 torch = extra("torch")
@@ -254,3 +255,74 @@ def test_checkpoints_keep_model_and_buffer_together(path, tmp_path, scheme):
     assert reset.call_count == 1
     replay.close()
     assert checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere").num_timesteps == 31
+
+
+@pytest.mark.parametrize("count", [0, 3, 5, 12])
+@pytest.mark.parametrize("is_dict", [False, True])
+def test_the_arrays_read_as_the_stock_ones(path, count, is_dict):
+    buffers, rng = extra("stable_baselines3.common.buffers"), np.random.default_rng(0)
+    box = gym.spaces.Box(0, 1, (2, 4))
+    arguments = (16, gym.spaces.Dict(a=box) if is_dict else box, gym.spaces.Discrete(5), "cpu", 3)
+    stock = (buffers.DictReplayBuffer if is_dict else buffers.ReplayBuffer)(*arguments)
+    ours = DiskReplayBuffer(*arguments, path=path)
+    for _ in range(count):
+        obs = [{"a": each} if is_dict else each for each in rng.random((2, 3, 2, 4), np.float32)]
+        done = rng.random(3) < 0.5
+        infos = [{"TimeLimit.truncated": bool(flag)} for flag in done & (rng.random(3) < 0.5)]
+        step = (*obs, rng.integers(5, size=3), rng.random(3), done, infos)
+        stock.add(*step), ours.add(*step)
+    assert (ours.pos, ours.full) == (stock.pos, stock.full)
+    keys = np.s_[
+        :, 1, -1, ::2, [3, 0], ..., None, (2, 1), (slice(3), 0), ([1, 2], [0, 2]), (..., 0), stock.dones > 0
+    ]
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        found, wanted = (
+            getattr(b, name)["a"] if is_dict and "obs" in name else getattr(b, name) for b in (ours, stock)
+        )
+        for key in (*keys, *[np.s_[1, :, 0], np.s_[[1, 2], :, 0]] * (wanted.ndim > 2)):
+            np.testing.assert_array_equal(found[key], wanted[key], strict=True)
+        assert (
+            np.allclose(found, wanted)
+            and (found + 1).mean() == (wanted + 1).mean()
+            and found.max() == wanted.max()
+        )
+        for assign in (
+            lambda: found.__setitem__(0, 0),  # noqa: B023
+            lambda: found[:2].fill(0),  # noqa: B023
+            lambda: np.add(found, 1, out=found),  # noqa: B023
+            lambda: setattr(ours, name, wanted),  # noqa: B023
+        ):
+            with pytest.raises((TypeError, ValueError, AttributeError)):
+                assign()
+    assert path.exists() == bool(count)
+
+
+def test_another_buffer_size_on_an_old_path(path):
+    def resumed(size):
+        return DiskReplayBuffer(size, gym.spaces.Discrete(9), gym.spaces.Discrete(2), path=path)
+
+    for number in range(6):
+        resumed(4).add(
+            np.array([number]), np.array([number + 1]), np.zeros(1), np.zeros(1), np.zeros(1), [{}]
+        )
+    assert (resumed(8).task.capacity, resumed(8).observations[:5].ravel().tolist()) == (8, [2, 3, 4, 5, 0])
+    with pytest.raises(ValueError, match="resize") as raised:
+        resumed(2).size()
+    exec(re.search(r"run (.*) once", str(raised.value))[1], {"mmreplay": mr})
+    assert resumed(2).size() == 2
+
+
+def test_pos_and_full_are_set_or_refused(path):
+    replay = DiskReplayBuffer(4, gym.spaces.Discrete(9), gym.spaces.Discrete(2), path=path)
+    replay.add(np.array([7]), np.array([8]), np.zeros(1), np.ones(1), np.zeros(1), [{}])
+    replay.pos, replay.full = 1, False
+    with pytest.raises(ValueError, match="follows from the stored steps"):
+        replay.pos = 0
+    assert replay._get_samples(np.array([0])).observations.tolist() == [[7]]
+    with pytest.warns(mr.errors.DataWarning, match="zeros"):
+        replay.full = True
+    assert_frequencies(replay.sample(400).observations.ravel().tolist(), {7: 1, 0: 3})
+    assert (replay.size(), replay.pos, len(replay.task)) == (4, 1, 1)
+    replay.dones[0] = True
+    assert (replay.dones[0], replay.timeouts[0], replay.read([0]).dones) == (1, 1, 0)
+    replay.close()

@@ -2,6 +2,8 @@ import itertools
 import json
 import os
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from tests.helpers import assert_numbered, extra, numbered
+from tests.helpers import ROOT, assert_numbered, extra, numbered
 
 torch = extra("torch")
 
@@ -123,3 +125,74 @@ def test_cuda(task):
     for batch in itertools.islice(ReplayDataset(task, 4096, device="cuda"), 50):
         assert batch["obs"].is_cuda
         assert_numbered({name: tensor.cpu().numpy() for name, tensor in batch.items()})
+
+
+def distributed_recipe():
+    page = (ROOT / "docs/integrations.md").read_text()
+    return re.search(r"^## Distributed PyTorch.*?^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+
+
+def test_the_distributed_recipe_resumes_with_the_same_batches(tmp_path):
+    """Each rank reports the ids of its batches, and the first run is killed in mid-epoch."""
+    reporting = """
+import os, signal, torch.utils.data
+class Reporting(torch.utils.data.DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            if len(seen) == int(os.environ["DIE_AFTER"]):
+                torch.distributed.barrier()
+                os.killpg(0, signal.SIGKILL)
+            seen.append(print(*batch["ids"].tolist(), flush=True))
+            yield batch
+seen, torch.utils.data.DataLoader = [], Reporting
+"""
+
+    def run(folder, die_after):
+        environment = os.environ | {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "DIE_AFTER": str(die_after),
+            "OMP_NUM_THREADS": "1",
+        }
+        # A file in the place of the rendezvous server, which would listen on every interface.
+        meeting = f'"gloo", "file://{folder}/meeting{die_after}", rank=int(os.environ["RANK"]), world_size=2'
+        command = [sys.executable, "-c", reporting + distributed_recipe().replace('"gloo"', meeting)]
+        options = {"cwd": folder, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+        ranks = [subprocess.Popen(command, env=environment | {"RANK": rank}, **options) for rank in "01"]
+        return [rank.communicate()[0].splitlines() for rank in ranks]
+
+    with mr.open(tmp_path / "whole/run/replay.zarr") as buffer:
+        rng = np.random.default_rng(0)
+        buffer.task("replay").extend(
+            obs=rng.random((32 * 2 * 7 + 5, 3), np.float32),
+            actions=rng.random((32 * 2 * 7 + 5, 1), np.float32),
+        )
+    shutil.copytree(tmp_path / "whole", tmp_path / "killed")
+    whole, before, after = (
+        run(tmp_path / "whole", -1),
+        run(tmp_path / "killed", 11),
+        run(tmp_path / "killed", -1),
+    )
+    for epoch in range(3):
+        ids = " ".join(line for lines in whole for line in lines[7 * epoch : 7 * epoch + 7]).split()
+        assert len(set(ids)) == len(ids) == 32 * 2 * 7
+    assert len(set(whole[0])) == 21
+    assert (before, after) == ([lines[:11] for lines in whole], [lines[10:] for lines in whole])
+    weights = [torch.load(tmp_path / name / "run/checkpoint.pt")["model"] for name in ("whole", "killed")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_a_seeded_epoch_is_the_same_with_any_workers(task, workers):
+    def dataset():
+        source = mr.Mix({task.select(np.arange(500)): 1, task.select(np.arange(500, 1000)): 2})
+        return ReplayDataset(source, 7, pick=mr.Shuffled(5, 1, 2), length=8)
+
+    plain = dataset()
+    epochs = [ids_of(plain) for _ in range(3)]
+    options = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
+    loader = DataLoader(resumed := dataset(), None, num_workers=workers, **options)
+    assert ids_of(loader) == epochs[0] != epochs[1]
+    resumed.set_epoch(1, done=4)
+    assert (ids_of(loader), ids_of(loader)) == (epochs[1][4:], epochs[2])
+    with pytest.raises(ValueError, match="seeded"):
+        ReplayDataset(task, 7).set_epoch(1)

@@ -169,8 +169,8 @@ def test_what_cannot_be_stored_is_named(buffer):
     replay = replay_buffer(buffer.task("a"))
     with pytest.raises(TypeError, match="instruction is"):
         replay.extend(steps(0, 2, instruction=object()))
-    with pytest.raises(ValueError, match="sampler= is not supported"):
-        replay_buffer(buffer["a"], sampler=None)
+    with pytest.raises(ValueError, match="writer= is not supported"):
+        replay_buffer(buffer["a"], writer=extra("torchrl.data").RoundRobinWriter())
     assert len(replay) == 0
     assert np.ndim(replay.add(steps(0, 1)[0])) == 0
 
@@ -181,9 +181,145 @@ def test_flags_by_agent_give_done_by_agent(buffer):
     assert (done["a"].tolist(), done["b"].tolist()) == ([[True], [True]], [[False], [True]])
 
 
-def test_bfloat16_is_stored_and_a_done_at_the_root_is_warned_of(buffer):
-    replay = replay_buffer(buffer.task("a"), 2, view=mr.Sequence(2))
+def test_bfloat16_is_stored_and_a_done_at_the_root_ends_the_episode(buffer):
+    replay = replay_buffer(buffer.task("a"), view=mr.Sequence(2))
     values = {"observation": torch.full([4], 0.5, dtype=torch.bfloat16), "done": torch.arange(4) % 2 == 1}
     replay.extend(TensorDict(values, [4]))
+    batch = replay.sample(50)
+    assert batch["observation"].unique().tolist() == [0.5] and set(batch["index"][:, 0].tolist()) == {0, 2}
+    (older := buffer.task("as release 1 made it")).extend(obs=[0.5] * 2, done=[True, False])
+    (replay := replay_buffer(older, 2, view=mr.Sequence(2))).extend(TensorDict(values, [4]))
     with pytest.warns(mr.errors.DataWarning, match="done ends no episode"):
-        assert replay.sample()["observation"].tolist() == [[0.5] * 2] * 2
+        replay.sample()
+
+
+def test_what_is_accepted_is_obeyed(buffer):
+    data = extra("torchrl.data")
+    first, second = (replay_buffer(buffer.task(name), 8, pick=mr.Recent(2)) for name in "ab")
+    first.extend(steps(0, 50)), second.extend(steps(0, 50))
+    second.pick = mr.Recent(1)
+    ensemble = data.ReplayBufferEnsemble(first, second, batch_size=200, sample_from_all=True)
+    drawn = ensemble.sample()["observation"]
+    assert [len(each.unique(dim=0)) for each in drawn] == [2, 1]
+    second.view = mr.NStep(2, 0.9)
+    with pytest.raises(ValueError, match="Mix"):
+        ensemble.sample()
+    for sampler, ours in (
+        (data.SliceSamplerWithoutReplacement(slice_len=2), r"Sequence.* and pick=mr.Shuffled"),
+        (data.SliceSampler(slice_len=2, strict_length=False), "pad=True"),
+        (data.SliceSampler(slice_len=2, span=True), "pad="),
+        (data.SliceSampler(slice_len=2, end_key="over"), "end_key"),
+        (data.SliceSampler(slice_len=2, ends=torch.arange(9) == 4, cache_values=True), "ends="),
+        (data.SamplerWithoutReplacement(shuffle=False), "consumer"),
+    ):
+        with pytest.raises(ValueError, match=ours):
+            first.set_sampler(sampler)
+    before = first.set_sampler(data.RandomSampler())
+    assert first.pick is None and first.set_sampler(before) and first.pick == mr.Recent(2)
+    first.set_sampler(data.RandomSampler())
+    draws = []
+    for seed in (1, 1, 2):
+        first.set_rng(torch.Generator().manual_seed(seed))
+        draws.append(first.sample()["index"].tolist())
+    assert draws[0] == draws[1] != draws[2] and min(draws[0]) < 48
+
+
+def stock(sampler, **options):
+    data = extra("torchrl.data")
+    return data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(100), sampler=sampler, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"slice_len": 4},
+        {"num_slices": 50, "truncated_key": None},
+        {"slice_len": 4, "traj_key": "episode"},
+        {"num_slices": 50, "traj_key": None},
+        {"slice_len": 4, "output_layout": "batch_time"},
+        {"slice_len": 4, "end_key": "done"},
+    ],
+    ids=str,
+)
+def test_slices_are_those_of_the_stock_sampler(buffer, options):
+    def slices(replay):
+        replay.extend(data.clone())
+        batches = torch.cat([replay.sample().exclude("index", "index_generation") for _ in range(10)])
+        return batches.shape, {int(each["observation"][0]): each for each in batches.reshape(-1, 4)}
+
+    data, make = steps(0, 20), extra("torchrl.data").SliceSampler
+    data["next", "terminated"], data["next", "truncated"] = (
+        data["next", "done"],
+        torch.zeros(20, 1, dtype=bool),
+    )
+    if "traj_key" in options:
+        data["episode"], data["next", "observation"] = torch.arange(20) // 5, torch.rand(20, 1)
+    if "end_key" in options:
+        data = data.exclude("next").set("done", data["next", "done"])
+    shape, wanted = slices(stock(make(**options), batch_size=200))
+    found = slices(replay_buffer(buffer.task("a"), 200, sampler=make(**options)))
+    assert (found[0], found[1].keys()) == (shape, wanted.keys())
+    for first, window in wanted.items():
+        if "end_key" in options:  # It ends the episode, so it is under "next" too.
+            window["next", "terminated"] = window["done"]
+        assert (found[1][first].select(*window.keys(True, True)) == window).all()
+
+
+def test_a_trajectory_key_that_came_too_late_is_not_passed_over(buffer):
+    (replay := replay_buffer(buffer.task("a"), 400)).extend(steps(0, 10, episode=torch.arange(10) // 5))
+    replay.set_sampler(extra("torchrl.data").SliceSampler(slice_len=4, traj_key="episode"))
+    with pytest.raises(ValueError, match="changes inside a stored episode"):
+        replay.sample()
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("prefetch", [None, 2])
+def test_passes_end_as_with_the_stock_sampler(buffer, drop_last, prefetch):
+    make, options = extra("torchrl.data").SamplerWithoutReplacement, {"batch_size": 8, "prefetch": prefetch}
+    ours = replay_buffer(buffer.task("a"), sampler=make(drop_last), **options)
+    theirs = stock(make(drop_last), batch_size=8)
+    for first in (0, 20):
+        ours.extend(steps(first, 20)), theirs.extend(steps(first, 20))
+        batches = [batch["index"].tolist() for batch in ours]
+        assert [*map(len, batches)] == [*map(len, theirs)]
+        assert len({id for ids in batches for id in ids}) == sum(map(len, batches))
+
+
+def test_a_prioritized_sampler_gives_its_settings(buffer, monkeypatch):
+    make = extra("torchrl.data").PrioritizedSampler
+    monkeypatch.setattr(make, "_init", lambda self: None)  # Its tree is compiled for one release of PyTorch.
+    replay = replay_buffer(task := buffer.task("a"), 3000, sampler=make(9, 0.5, 1, eps=1, reduction="mean"))
+    replay.extend(steps(0, 2))
+    replay.update_tensordict_priority(replay[:].set("td_error", torch.tensor([[0.0, 0], [2, 4]])))
+    assert task.priorities().round(4).tolist() == [1, 4]
+    replay.sampler.beta = 0.5
+    batch = replay.sample()
+    assert_frequencies(batch["index"].tolist(), {0: 1, 1: 2})
+    torch.testing.assert_close(batch["priority_weight"], 0.5 ** (batch["index"] / 2))
+
+
+@pytest.mark.filterwarnings("ignore:PettingZoo", "ignore::UserWarning:pygame")
+def test_the_keys_of_groups_of_agents(buffer):
+    extra("pygame")
+    env = envs.PettingZooWrapper(extra("pettingzoo.classic.rps_v2").parallel_env(max_cycles=5))
+    data = env.rollout(12, break_when_any_done=False)
+    (replay := replay_buffer(task := buffer.task("a"), 32)).extend(data.clone())
+    batch = replay.sample()
+    with pytest.warns(mr.errors.DataWarning, match="reward"):  # Its returns leave those of groups out.
+        assert task.episodes()["lengths"].tolist() == [5, 5]
+    assert (batch.exclude("index") == data[batch["index"]]).all()
+    assert batch["player"].batch_size == (32, 2)
+    replay.view = mr.NStep(2, 0.9)
+    with pytest.raises(ValueError, match="MultiStepTransform"):
+        replay.sample()
+
+
+def test_a_pass_goes_on_from_a_checkpoint(buffer, tmp_path):
+    make = extra("torchrl.data").SamplerWithoutReplacement
+    first, second, third = (replay_buffer(buffer.task("a"), 8, sampler=make()) for _ in range(3))
+    with pytest.raises(RuntimeError, match="empty storage"):
+        first.sample()
+    first.extend(steps(0, 30)), first.sample(), first.dumps(tmp_path / "saved")
+    second.loads(tmp_path / "saved"), third.load_state_dict(first.state_dict())
+    rests = [[batch["index"].tolist() for batch in replay] for replay in (first, second, third)]
+    assert rests[0] == rests[1] == rests[2] and [*map(len, rests[0])] == [8, 8, 6]

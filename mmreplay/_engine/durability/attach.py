@@ -105,7 +105,8 @@ def _follow(
     cursor.known_revision = cursor.revision
     root.task_id(name, task_id)
     record = root.record(name, task_id)
-    if previous is not None and (previous.layout, previous.alpha) == (record.layout, record.alpha):
+    kept = previous and (previous.layout, previous.alpha, previous.ends)
+    if previous is not None and kept == (record.layout, record.alpha, record.ends):
         for array in previous.arrays:
             previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
         previous.note_features(record)

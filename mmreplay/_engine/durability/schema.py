@@ -14,7 +14,7 @@ import numpy as np
 from mmreplay._base.arguments import Array, Path, label, nest
 from mmreplay._base.entries import defaults
 from mmreplay._base.fields import Field, checked_fields
-from mmreplay._base.flags import END_FLAGS
+from mmreplay._base.flags import END_FLAGS, Ends, end_alike
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.live import chunks, nodes
 from mmreplay._engine.live.log import Log
@@ -22,6 +22,7 @@ from mmreplay._engine.live.root import Root
 from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.features import ENDS
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, METADATA, cursor_name, escape
 from mmreplay._format.record import Record
@@ -82,6 +83,27 @@ def prioritize(root: Root, log: Log, alpha: float) -> None:
         with still(root, log) as (old, record):
             layout = record.layout and replace(record.layout, alpha=alpha)
             _switch(root, old, replace(record, layout=layout, alpha=alpha))
+
+
+def set_ends(root: Root, log: Log, ends: Ends) -> None:
+    """Refused if the task has the other rule, or steps that this one would have ended elsewhere."""
+    if log.ends is None:
+        with still(root, log) as (old, record):
+            if not record.stop or end_alike(flag_shapes(old), None, ends):
+                _switch(root, old, replace(record, features=record.features | {ENDS[ends]}))
+                return
+    if log.ends != ends:
+        found = (
+            f"is stored as {log.ends!r}" if log.ends else "its stored episodes were ended by the other rule"
+        )
+        raise ArgumentError(
+            f"task {log.name!r} exists and differs: ends is {ends!r}, but {found}. Leave the argument out to "
+            "resume it, or use another name"
+        )
+
+
+def flag_shapes(log: Log) -> dict[Path, Any]:
+    return {path: field.shape for path, field in log.fields.items() if path[0] in END_FLAGS}
 
 
 def trim(root: Root, log: Log) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Path, nest
 from mmreplay._base.conversion import rounding
-from mmreplay._base.flags import paired
+from mmreplay._base.flags import Ends, paired
 from mmreplay._base.notices import Notices
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
@@ -26,17 +26,18 @@ _MOST_BACKLOG_BYTES = 2 << 30
 DOUBTS = {
     core.DOUBT_SOME_AGENTS_GO_ON: (
         "only some elements of terminals or truncations are set, and that ends the episode for all. To end "
-        "it when every agent is done, give the flags as a dict by agent, or as {'agents': array}."
+        'it when every agent is done, make the task with ends="all"; if this is meant, pass ends="any".'
     ),
     core.DOUBT_AGENT_REVIVED: (
         "an agent's terminals or truncations is no longer set. An episode ends only at a step in which every "
-        "agent's is, so keep it set until then, or declare the agents' terminals with default=True."
+        "agent's is, so keep it set until then, or declare the agents' terminals with default=True. "
+        'If agents do come back, pass ends="all".'
     ),
 }
 
 
 def appender_for(
-    task_id: int, layout: Layout, columns: Columns, is_encoded: bool, notices: Notices
+    task_id: int, layout: Layout, ends: Ends | None, columns: Columns, is_encoded: bool, notices: Notices
 ) -> core.Appender:
     def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.Entry:
         if isinstance(node, dict):
@@ -58,8 +59,8 @@ def appender_for(
         columns[layout.forward],
         columns[layout.amends] if layout.amends else None,
         columns[layout.priorities] if layout.priorities else None,
-        [(columns[own[one]], columns[own[other]], is_agent) for one, other, is_agent in paired(own)],
-        lambda doubt: notices.tell({doubt: DOUBTS[doubt]}),
+        [(columns[own[one]], columns[own[other]], role) for one, other, role in paired(own, ends)],
+        lambda doubt: None if ends else notices.tell({doubt: DOUBTS[doubt]}),
         reserved_bytes // 4 // layout.row_bytes if is_small else 0,
         sum(array.lanes > 0 for array in layout.arrays),
         is_encoded,

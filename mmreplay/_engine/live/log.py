@@ -43,7 +43,7 @@ class Log(Steps):
         self.notices = notices or Notices(record.name)
         self.attrs = _without(record.attrs, SPLICING)
         self.layout = layout = record.layout
-        self.alpha = record.alpha
+        self.alpha, self.ends = record.alpha, record.ends
         self.buffer_uid = record.buffer_uid
         self.cursor = cursor
         self.bounds = cursor.bounds
@@ -54,7 +54,7 @@ class Log(Steps):
         self.appender = None
         if writable and layout:
             self.appender = appender_for(
-                self.id, layout, self.columns, bool(self.values.encoded), self.notices
+                self.id, layout, self.ends, self.columns, bool(self.values.encoded), self.notices
             )
         self.everything = self.gatherer(tuple(self.fields))
         self.cache = {}
@@ -169,9 +169,8 @@ class Log(Steps):
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
     ) -> tuple[Ids, list[Array], Array]:
         columns, has_agents = self._columns_for_returns
-        first = core.n_step_returns(
-            self.links, ids, n, gamma, columns[rewards[0]], columns.get(("terminals",))
-        )
+        terminals = None if has_agents else columns.get(("terminals",))
+        first = core.n_step_returns(self.links, ids, n, gamma, columns[rewards[0]], terminals)
         if first is None:
             raise Moved
         last_ids, sums, discounts = first[0], [first[1]], first[2]
@@ -186,9 +185,9 @@ class Log(Steps):
 
     @lazy
     def _columns_for_returns(self) -> tuple[dict[Path, core.Column], bool]:
-        """(each field's own column, whether `terminals` is a group)."""
+        """(each field's own column, whether it takes more than any element of `terminals`)."""
         columns = {path: self.columns[stored.array] for path, stored in self.defined.stored.items()}
-        return columns, any(path[0] == "terminals" and path[1:] for path in columns)
+        return columns, any(path[0] == "terminals" and (path[1:] or self.ends == "all") for path in columns)
 
     # The rows as they lie
 

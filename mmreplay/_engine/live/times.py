@@ -17,7 +17,7 @@ _LONGEST_LEAD_S = 60
 
 def next_after(directory: core.Directory, name: str) -> int:
     """A time in a later second than the present and than that file's, in nanoseconds."""
-    now_s, fraction_ns = divmod(time.time_ns(), SECOND_NS)
+    now_s, fraction_ns = divmod(int(time.time_ns()), SECOND_NS)
     try:
         last_s = os.stat(name, dir_fd=directory.fd).st_mtime_ns // SECOND_NS
     except OSError:

@@ -64,6 +64,9 @@ def _create(store: Store, record: Record) -> Log:
         fields = record.layout.fields if record.layout else None
         changes.create_task(root, record.name, record.capacity, fields, record.attrs)
         log = store.attached(record.name, root.task_id(record.name))
+        if record.ends:
+            schema.set_ends(root, log, record.ends)
+            log = store.attached(log.name, log.id)
         if record.alpha is not None:
             schema.prioritize(root, log, record.alpha)
             log.cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)

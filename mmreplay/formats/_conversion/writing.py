@@ -182,9 +182,10 @@ class Export:
                 raise StorageError(
                     f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
                 ) from None
-            terminals = terminated(block, len(ids))
-            truncations = ended({p: rows for p, rows in block.items() if p[0] == "truncations"}, len(ids))
-            truncations |= ended(block, len(ids)) & ~terminals
+            rule = len(ids), self._log.ends
+            terminals = terminated(block, *rule)
+            truncations = ended({p: rows for p, rows in block.items() if p[0] == "truncations"}, *rule)
+            truncations |= ended(block, *rule) & ~terminals
             block = {self._paths[path]: block[path] for path in wanted}
             ends = self.ends if self.is_finished else self.ends[:-1]
             last = (

@@ -9,6 +9,7 @@ import ray
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path
 from mmreplay._base.fields import Field
+from mmreplay._base.flags import Ends
 from mmreplay._buffer import Mode, open, store_of
 from mmreplay._engine.live.locks import is_at
 from mmreplay._engine.live.log import Log
@@ -38,6 +39,7 @@ class Facts:
     stop: int
     capacity: int | None
     alpha: float | None
+    ends: Ends | None
     attrs: dict[str, Any]
     fields: dict[Path, Field]
     first_attrs: dict[str, Any]
@@ -128,6 +130,9 @@ class Shard(Offering):
         declare(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.facts(name)
 
+    def set_ends(self, name: str, ends: Ends) -> None:
+        self._buffer.task(name, ends=ends)
+
     def drop(self, name: str) -> None:
         if name in self._buffer:
             self._buffer.drop(name)
@@ -210,6 +215,7 @@ def _facts(log: Log, members: Members | None) -> Facts:
         stop,
         log.capacity,
         log.alpha,
+        log.ends,
         attrs,
         fields,
         first_attrs,

@@ -8,6 +8,7 @@ from weakref import WeakSet
 from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._base.conversion import conform, merged
 from mmreplay._base.fields import Field
+from mmreplay._base.flags import Ends
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.labels import require_same_kind
 from mmreplay._sampling.pooling import ids as cluster_ids
@@ -48,6 +49,14 @@ class ShardedTask(ShardedSteps, AnyTask):
     @property
     def capacity(self) -> int | None:
         return sum(facts.capacity or 0 for facts in self._parts.facts(of_all=True).values()) or None
+
+    @property
+    def ends(self) -> Ends | None:
+        return next((facts.ends for facts in self._parts.facts().values() if facts.ends), None)
+
+    def _set_ends(self, ends: Ends) -> None:
+        if any(facts.ends != ends for facts in self._parts.facts().values()):
+            self._cluster.ask(("set_ends", self.name, ends), of_all=True, patient=True)
 
     def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         facts = min(self._parts.facts().items(), key=lambda item: item[0])[1]

@@ -8,5 +8,7 @@ with needing("stable-baselines3>=2.7"):
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 from mmreplay.integrations.sb3._checkpoints import Checkpoints
 from mmreplay.integrations.sb3._converter import Converter
+from mmreplay.integrations.sb3._her import DiskHerReplayBuffer
+from mmreplay.integrations.sb3._prioritized import PrioritizedDQN
 
-__all__ = ["Checkpoints", "Converter", "DiskReplayBuffer"]
+__all__ = ["Checkpoints", "Converter", "DiskHerReplayBuffer", "DiskReplayBuffer", "PrioritizedDQN"]

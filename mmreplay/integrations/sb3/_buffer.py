@@ -3,7 +3,8 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,30 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 
-from mmreplay._base.arguments import Ids, real_number, whole_number
+from mmreplay._base.arguments import Array, Ids, Path, as_ids, flatten, nest, real_number, whole_number
 from mmreplay._base.public import Public
 from mmreplay._base.retries import attempts
 from mmreplay._buffer import Buffer, open
+from mmreplay._engine.live.log import Log
+from mmreplay._format.links import is_marked
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
 from mmreplay._selection import handle_of, ids_at, members_of
 from mmreplay._sources.inside import totals_of
 from mmreplay._task import Task
 from mmreplay._writer import Writer
-from mmreplay.errors import EmptyError, IdError, NotFoundError, StorageError, StorageWarning
+from mmreplay.errors import (
+    ArgumentError,
+    DataWarning,
+    EmptyError,
+    IdError,
+    NotFoundError,
+    StorageError,
+    StorageWarning,
+)
+from mmreplay.integrations.sb3._arrays import RingArray
 from mmreplay.integrations.sb3._converter import Converter
 
 _FROM_FIRST = ("obs", "actions")
@@ -45,6 +58,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         codec: Compresses the images.
         sync_every: As for `mmreplay.open`.
     """
+
+    _is_called_full = False
 
     def __init__(
         self,
@@ -104,7 +119,20 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         if self._opened is None:
             if buffer is None:
                 buffer = open(self.path, sync_every=self._sync_every)
-            self._opened = buffer, self._converter.task(buffer, self._task_name, self._capacity, self._fields)
+            name, wanted = self._task_name, self._capacity
+            stored = buffer[name].capacity if name in buffer else wanted
+            if stored is None or stored > wanted:
+                found = "has no capacity" if stored is None else f"was made with buffer_size={stored}"
+                raise ArgumentError(
+                    f"buffer_size is {wanted}, and task {name!r} at {self.path} {found}. To keep only its "
+                    f"newest {wanted} steps, run mmreplay.open({self.path!r})[{name!r}].resize({wanted}) once"
+                    + f"; to keep all, pass buffer_size={stored}"
+                    * (stored is not None)
+                )
+            task = self._converter.task(buffer, name, stored, self._fields)
+            if stored < wanted:
+                task.resize(wanted)
+            self._opened = buffer, task
         return self._opened
 
     def _window(self) -> tuple[int, int]:
@@ -152,24 +180,116 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         """In steps of all environments together, like `size()` and `pos`."""
         return max(self._capacity // self.n_envs, 1)
 
-    def size(self) -> int:
+    def _stored_rows(self) -> int:
         start, stop = self._window()
         return min(-((start - stop) // self.n_envs), self.buffer_size)
 
+    def size(self) -> int:
+        return self.buffer_size if self._is_called_full else self._stored_rows()
+
     @property
-    def full(self) -> bool:  # type: ignore[override]
-        """Whether the task has reached its capacity."""
+    def full(self) -> bool:
+        """Whether the task is at its capacity. If it is set, the rows without a step are sampled as zeros."""
         return self.size() == self.buffer_size
 
-    @property
-    def pos(self) -> int:  # type: ignore[override]
-        """Where the stock buffer's ring would stand."""
-        return self._window()[1] // self.n_envs % self.buffer_size if self.full else self.size()
+    @full.setter
+    def full(self, full: bool) -> None:
+        is_filled = self._stored_rows() == self.buffer_size
+        if is_filled or self.n_steps > 1 or isinstance(self, HerReplayBuffer):
+            _require_unchanged("full", is_filled, full)
+        elif full:
+            text = "the buffer is not full, so as in the stock buffer its empty rows will be sampled as zeros"
+            warnings.warn(text, DataWarning, stacklevel=2)
+        self._is_called_full = bool(full) and not is_filled
 
     @property
-    def dones(self) -> "_EpisodeEnds":  # type: ignore[override]
-        """Stands in for the stock buffer's array. Writing to it ends the open episodes."""
-        return _EpisodeEnds(self._cut)
+    def pos(self) -> int:
+        """Where the stock buffer's ring would stand."""
+        rows = self._stored_rows()
+        return rows if rows < self.buffer_size else self._window()[1] // self.n_envs % rows
+
+    @pos.setter
+    def pos(self, pos: int) -> None:
+        _require_unchanged("pos", self.pos, pos)
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        """Like the five below, it reads as the stock buffer's array does, from the disk."""
+        return self._arrays("obs")
+
+    @property
+    def next_observations(self) -> Any:  # type: ignore[override]
+        """With `optimize_memory_usage` too."""
+        return self._arrays("next_obs")
+
+    @property
+    def actions(self) -> Any:  # type: ignore[override]
+        """As the model passed them."""
+        return self._arrays("actions")
+
+    @property
+    def rewards(self) -> Any:  # type: ignore[override]
+        """Not normalised."""
+        return self._arrays("rewards")
+
+    @property
+    def dones(self) -> Any:  # type: ignore[override]
+        """Setting the newest row ends the open episodes as timeouts, as `learn` does before a reset."""
+
+        def assign(key: Any, value: Any) -> bool:
+            is_row = isinstance(key, (int, np.integer)) and -self.buffer_size <= key < self.buffer_size
+            if is_done := is_row and (key + 1 - self.pos) % self.buffer_size == 0 and bool(np.all(value)):
+                self._cut()
+            return bool(is_done)
+
+        def read(places: Ids) -> Array:
+            return self._at(places, ("terminals",)) | self._timeouts_at(places)
+
+        return RingArray((self.buffer_size, self.n_envs), np.float32, read, assign)
+
+    @property
+    def timeouts(self) -> Any:  # type: ignore[override]
+        """Zeros without `handle_timeout_termination`."""
+
+        def read(places: Ids) -> Array:
+            return self._timeouts_at(places) & self.handle_timeout_termination
+
+        return RingArray((self.buffer_size, self.n_envs), np.float32, read)
+
+    def _arrays(self, name: str) -> Any:
+        shape = self.buffer_size, self.n_envs
+        arrays = {
+            path: RingArray((*shape, *field.shape), field.dtype, partial(self._at, path=path))
+            for path, field in flatten(self._fields).items()
+            if path[0] == name
+        }
+        return arrays[name,] if (name,) in arrays else MappingProxyType({p[1]: arrays[p] for p in arrays})
+
+    def _ids_at(self, places: Ids) -> Ids:
+        """The steps that the stock buffer's ring would hold there; -1 where it has had none yet."""
+        (start, stop), room = self._window(), self.buffer_size * self.n_envs
+        ids = (
+            stop - 1 - (stop - 1 - places) % room
+            if self._stored_rows() == self.buffer_size
+            else start + places
+        )
+        return np.where((ids >= start) & (ids < stop), ids, -1)
+
+    def _at(self, places: Ids, path: Path) -> Array:
+        ids, field = self._ids_at(places), flatten(self._fields)[path]
+        values = np.zeros((len(ids), *field.shape), field.dtype)
+        if (is_stored := ids >= 0).any():
+            rows = flatten(self.task.read(ids[is_stored], fields=[path]))[path]
+            values[is_stored] = rows.reshape(-1, *field.shape)
+        return values
+
+    def _timeouts_at(self, places: Ids) -> Array:
+        """With the ends that no flag tells of."""
+        timeouts, ids = self._at(places, ("truncations",)), self._ids_at(places)
+        if (is_stored := ids >= 0).any():
+            words = handle_of(self.task).reading(Log.forward_words_at, ids[is_stored])
+            timeouts[is_stored] |= is_marked(words)
+        return timeouts
 
     def _cut(self) -> None:
         if self._writer is not None:
@@ -177,6 +297,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     def reset(self) -> None:
         """Evict every step."""
+        self._is_called_full = False
         if self.size():
             self._cut()
             self.task.clear()
@@ -184,14 +305,22 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     # Adding
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
-        steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
+        writer = self._store(self._converter.steps(obs, next_obs, action, reward, done, infos))
+        # The stock buffer's windows also stop at a time limit that came without `done`.
+        each = infos if self.n_steps > 1 and isinstance(infos, (list, tuple)) else ()
+        if any(limits := [bool(info.get("TimeLimit.truncated")) for info in each]):
+            writer.end_episode(limits)
+
+    def _store(self, steps: dict[str, Any]) -> Writer:
         count = len(steps["rewards"])
         if self._writer is None or self._writer.num_envs != count:
             self._warn_if_steps_are_missing(count)
-            # The buffer is never told of a reset.
-            self._writer = self.task.writer(count, cut_on_jump=True)
-            self.n_envs = count
+            self._writer, self.n_envs = self._new_writer(count), count
         self._writer.add(steps)
+        return self._writer
+
+    def _new_writer(self, count: int) -> Writer:
+        return self.task.writer(count, cut_on_jump=True)  # The buffer is never told of a reset.
 
     def _warn_if_steps_are_missing(self, count: int) -> None:
         model = _calling_model(self)
@@ -210,6 +339,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
+        if self._is_called_full and self._stored_rows() < self.buffer_size:
+            return self._get_samples(np.random.randint(0, self.buffer_size, batch_size), env)
         for _ in attempts():
             start, stop = self._window()
             if start == stop or not (count := len(self.task)):
@@ -235,6 +366,17 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
             places = places * width + np.random.randint(0, width, count)
         return start + (places - start) % size if start else places
 
+    def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
+        """For subclasses that choose rows of the ring themselves. Each row's environment is random."""
+        rows = as_ids(batch_inds).ravel()
+        if len(rows) and not -self.buffer_size <= rows.min() <= rows.max() < self.buffer_size:
+            raise IdError(f"a row is outside the ring of {self.buffer_size}")
+        rows %= self.buffer_size
+        places = rows * self.n_envs + np.random.randint(0, self.n_envs, len(rows))
+        if self._is_called_full:
+            return self._converter.samples(nest((p, self._at(places, p)) for p in flatten(self._fields)), env)
+        return self.read(self._ids_at(places), env)
+
     def read(self, ids: Ids, env: VecNormalize | None = None) -> Any:
         """Return the sample tuple for the steps with those `ids`, normalised by a `VecNormalize` `env`."""
         task, converter = self.task, self._converter
@@ -251,17 +393,12 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         return converter.samples(batch, env, rewards=returns, discounts=discounts)
 
 
-class _EpisodeEnds:
-    """With `optimize_memory_usage`, `learn` sets the newest flag before it resets the environments."""
-
-    def __init__(self, cut: Callable[[], None]) -> None:
-        self._cut = cut
-
-    def __setitem__(self, position: int, done: bool) -> None:
-        self._cut()
-
-    def __getitem__(self, position: Any) -> Any:
-        raise TypeError("a DiskReplayBuffer keeps no arrays in memory; use its .task.read()")
+def _require_unchanged(name: str, value: Any, wished: Any) -> None:
+    if wished != value:
+        raise ArgumentError(
+            f"{name} follows from the stored steps, and is {value}; fill the buffer with add or extend, and "
+            "empty it with reset"
+        )
 
 
 def _calling_model(buffer: DiskReplayBuffer) -> OffPolicyAlgorithm | None:

@@ -17,6 +17,7 @@ from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.mixing import checked_mix
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
 from mmreplay._sources.any_buffer import AnyBuffer
 from mmreplay._sources.inside import checked, draw_from, random_of
@@ -38,10 +39,12 @@ def _rank(otherwise: int) -> int:
 class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     """Whole batches as tensors, for a `DataLoader` with `batch_size=None`.
 
-    Each distributed rank and each worker draws its own batches, and with `Shuffled` makes passes of its own.
-    With a seed in that, a rank's workers share out each pass.
-    A worker's batches follow from PyTorch's seed and the rank; without workers, from the buffer's random
+    Each distributed rank and each worker draws its own batches, and with `Shuffled()` makes passes of its
+    own. A worker's batches follow from PyTorch's seed and the rank; without workers, from the buffer's random
     state and the rank.
+
+    With a seed in `Shuffled`, each epoch begins a pass, and its batches follow from that seed, the rank and
+    the epoch's number alone, with any number of workers. `set_epoch` then resumes it.
 
     Args:
         source: A task, a buffer, a selection, a `Mix` or an `OnDevice`.
@@ -56,7 +59,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     """
 
     _rank = 0
-    _epochs: torch.Tensor | None = None
+    _places: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -80,8 +83,8 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         count = whole_number("n", request.count(n), 1, MAX_BATCH)
         self._n, names = count if request.leading is None else request.leading, request.prefixes
         if isinstance(pick, Shuffled) and pick.seed is not None:
-            # A worker is a copy, made anew for each epoch. Here each finds how many came before it.
-            self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+            # Shared, since a worker is a copy: (the epoch, its batches that are done) for each.
+            self._places = torch.zeros(_MOST_WORKERS, 2, dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
         self._options: dict[str, Any] = {"view": view, "pick": pick, "fields": names}
         if mix is not None:
             self._options["mix"] = dict(mix)
@@ -98,38 +101,78 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
             raise TypeError("the dataset is endless; give it a length")
         return self._length
 
+    def set_epoch(self, epoch: int, done: int = 0) -> None:
+        """Say where the next iteration begins. Otherwise the epochs count from 0.
+
+        Args:
+            epoch: Its number.
+            done: How many of its batches this rank has had, which are left out.
+
+        Raises:
+            ArgumentError: The pick is no `Shuffled` with a seed.
+        """
+        if self._places is None:
+            raise ArgumentError(
+                "only seeded passes can be repeated; use pick=mr.Shuffled(seed, rank, world_size)"
+            )
+        place = whole_number("epoch", epoch, 0, MAX_ID), whole_number("done", done, 0, self._length or MAX_ID)
+        self._places[:] = torch.tensor(place, device="cpu")
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         first, stride, self._rank = 0, 1, _rank(self._rank)
         if (worker := get_worker_info()) is not None:
             first, stride = worker.id, worker.num_workers
-            self._become_worker(worker.seed, first, stride)
+            self._become_worker(worker.seed)
         source = placed(self._source, self._device)
-        for _ in itertools.count() if self._length is None else range(first, self._length, stride):
+        if self._places is not None:
+            batches = self._seeded_epoch(source, self._places[first], first, stride)
+        else:
+            numbers = itertools.count() if self._length is None else range(first, self._length, stride)
             is_ranked = self._rank and worker is None
-            batch = self._sample_for_rank(source) if is_ranked else source.sample(self._n, **self._options)
+            batches = (
+                self._sample_for_rank(source) if is_ranked else source.sample(self._n, **self._options)
+                for _ in numbers
+            )
+        for batch in batches:
             yield batch if isinstance(source, OnDevice) else to_tensors(batch)
+
+    def _seeded_epoch(self, source: Source, place: torch.Tensor, first: int, stride: int) -> Iterator[Batch]:
+        """Each worker makes all picks of its rank, and reads the batches that are its turn."""
+        (epoch, done), given = place.tolist(), self._options["pick"]
+        place[0], place[1] = epoch + 1, 0
+        own = self._rank if given.world_size == 1 else 0
+        key = int(seeded([given.seed, epoch, own]).integers(0, MAX_ID, 1)[0])
+        pick = Shuffled(key, given.rank, given.world_size)
+        for number in itertools.count() if self._length is None else range(self._length):
+            # The ranks of one pass draw a mix's remainders alike, or they would not keep step.
+            random = seeded([key, number])
+            if number >= done and (number - done) % stride == first:
+                yield self._sample(source, random, pick, self._options["fields"])
+            else:
+                self._sample(self._source, random, pick, ())
 
     def _sample_for_rank(self, source: Source) -> Batch:
         """Ranks mostly share a seed. Each batch's seed is drawn from it, so `rng_state` resumes them."""
         random = seeded([int(random_of(self._source).integers(0, MAX_ID, 1)[0]), self._rank])
-        options = self._options
-        pick = (
-            options["pick"].for_rank(self._rank) if isinstance(options["pick"], Shuffled) else options["pick"]
+        pick = self._options["pick"]
+        pick = pick.for_rank(self._rank) if isinstance(pick, Shuffled) else pick
+        return self._sample(source, random, pick, self._options["fields"])
+
+    def _sample(self, source: Source, random: Random, pick: Pick | None, fields: FieldNames) -> Batch:
+        request = Request(
+            random, self._options["view"], pick, fields, None, checked_mix(self._options.get("mix"))
         )
-        shares = checked_mix(options.get("mix"))
-        request = Request(random, options["view"], pick, options["fields"], None, shares)
         return draw_from(source, request, request.count(self._n))
 
-    def _become_worker(self, seed: int, number: int, workers: int) -> None:
+    def _become_worker(self, seed: int) -> None:
         if self._device.type != "cpu":
             raise ArgumentError(
                 f"a loader's workers cannot put batches on {self._device}; leave device out, pass "
                 "pin_memory=True to the loader, and call to_tensors(batch, device) on what it gives"
             )
         # A persistent worker has the same seed in every epoch.
-        if self._seeded_in != os.getpid():
+        if self._seeded_in != os.getpid() and self._places is None:
             self._seeded_in = os.getpid()
             random_of(self._source).state = seeded([seed, self._rank]).state
-            if isinstance(pick := self._options["pick"], Shuffled):
-                epoch = 0 if self._epochs is None else int(self._epochs[number].add_(1)) - 1
-                self._options["pick"] = pick.for_worker(number, workers, self._rank, epoch)
+            if isinstance(self._options["pick"], Shuffled):
+                self._options["pick"] = Shuffled()

@@ -1,6 +1,7 @@
 """Between TorchRL's nested keys and mmreplay's fields, so that either side can read what the other wrote."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from mmreplay._base.entries import first_leaf
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.tensors import on_host
 from mmreplay._sampling.views import NStep, View
-from mmreplay.errors import ArgumentTypeError
+from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _NAMES = {"observation": "obs", "action": "actions"}
 _OUTCOMES = {"reward": "rewards", "terminated": "terminals", "truncated": "truncations"}  # Under "next".
+_FLAGS = ("done", "terminated", "truncated")
 _KEYS = {name: key for key, name in _NAMES.items()}
 _OUTCOME_KEYS = {name: key for key, name in _OUTCOMES.items()}
 # A key that would mean something else as a field's name is stored behind this prefix.
@@ -26,18 +28,23 @@ _TAKEN = {*_KEYS, *_OUTCOME_KEYS, "ids", "weights", "discounts", "mask", "length
 _NOT_DATA = {("index",), ("priority_weight",), ("index_generation",)}
 
 
-def to_steps(data: TensorDictBase) -> dict[str, Any]:
-    """The values of a tensordict, with its batch axes."""
+def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The values of a tensordict, with its batch axes. `fields` are those of a task that it is added to."""
     given = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
     for path, value in given.items():
         _require_storable(path, value)
     leaves = {path: _stored(path, value, tuple(data.shape)) for path, value in on_host(given)[0].items()}
+    # Flags at the root are about the step itself only where nothing under "next" is.
+    may_end = fields is not None and (not fields or "terminals" in fields)
+    if may_end and not any(key[0] == "next" and key[-1] in _FLAGS for key in leaves):
+        leaves |= {("next", flag): leaves[flag,] != 0 for flag in _FLAGS if (flag,) in leaves}
     # "done" is not stored, since it follows from the two flags.
     if (done := leaves.pop(("next", "done"), None)) is not None:
-        truncated = leaves.get(("next", "truncated"), np.zeros_like(done))
-        terminated = leaves.setdefault(("next", "terminated"), done & ~truncated)
+        done = done != 0
+        truncated = leaves.get(("next", "truncated"), np.zeros_like(done)) != 0
+        terminated = leaves.setdefault(("next", "terminated"), done & ~truncated) != 0
         leaves["next", "truncated"] = truncated | (done & ~terminated)
-    return nest((_field_path(path), array) for path, array in leaves.items())
+    return nest((field_path(path), array) for path, array in leaves.items())
 
 
 def _require_storable(path: Path, value: Any) -> None:
@@ -55,7 +62,8 @@ def _stored(path: Path, value: Any, leading: tuple[int, ...]) -> Array:
     return as_array(label(path), value)
 
 
-def _field_path(key: Path) -> Path:
+def field_path(key: str | Path) -> Path:
+    key = (key,) if isinstance(key, str) else key
     if key[0] != "next" or len(key) == 1:
         return (_name(key[0]), *key[1:])
     return (_OUTCOMES.get(key[1]) or f"next_{_name(key[1])}", *key[2:])
@@ -75,6 +83,8 @@ def _key_path(path: Path) -> Path:
 def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
     """A batch of tensors in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
     ids = batch.pop("ids")
+    if isinstance(view, NStep):
+        _require_plain_rewards(batch)
     groups = {name: batch.pop(name) for name in (view.groups if view else ())}
     leaves: dict[Path, torch.Tensor] = {}
     for path, array in flatten(batch).items():
@@ -93,6 +103,15 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     for name, group in groups.items():
         result[name] = to_tensordict(group, device)
     return result
+
+
+def _require_plain_rewards(batch: Batch) -> None:
+    for path in flatten(batch):
+        if path[0].startswith("next_") and path[1:][-1:] == ("reward",):
+            raise ArgumentError(
+                f"NStep would not sum {_key_path(path)}; for the rewards of a group of agents, use "
+                "transform=MultiStepTransform(n, gamma, reward_keys=...)"
+            )
 
 
 def _add_done(leaves: dict[Path, torch.Tensor]) -> None:

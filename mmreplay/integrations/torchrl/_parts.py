@@ -1,4 +1,4 @@
-"""The storage, writer and sampler of a TorchRL buffer. None keeps state: all of it is in the task."""
+"""The storage and the writer of a TorchRL buffer. Steps and priorities are in the task."""
 
 import json
 import math
@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data.replay_buffers import Sampler, Storage
+from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
-from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_array, as_ids, flatten, nest
+from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_ids, flatten, nest
 from mmreplay._base.jumps import JumpDetector
-from mmreplay._base.tensors import on_host
-from mmreplay._mix import Mix
 from mmreplay._selection import LocalSteps, ids_at
 from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import commit, totals_of, writer_for
@@ -25,10 +23,10 @@ from mmreplay._sources.pooled import PooledSource
 from mmreplay._sources.sink import AnyWriter
 from mmreplay.errors import ArgumentError, StorageWarning
 from mmreplay.integrations.torch import to_tensors
-from mmreplay.integrations.torchrl._keys import to_steps, to_tensordict
+from mmreplay.integrations.torchrl._keys import field_path, to_steps, to_tensordict
+from mmreplay.integrations.torchrl._sampler import TaskSampler  # noqa: F401 (1.0's pickles look for it here)
 
 _TRAJECTORY = ("collector", "traj_ids")
-LEAST_PRIORITY = 1e-8  # TorchRL's default.
 
 
 def _writable(task: Any) -> AnyTask:
@@ -108,20 +106,6 @@ class TaskStorage(Storage):
         return f"TaskStorage({self.task})"
 
 
-class _Stateless:
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The task has it all."""
-
-    def dumps(self, path: FilePath) -> None:
-        """The task has it all."""
-
-    def loads(self, path: FilePath) -> None:
-        """The task has it all."""
-
-
 class _Trajectories(JumpDetector):
     """Also cuts where the collector's trajectory changes, as it does in a flattened batch."""
 
@@ -133,13 +117,27 @@ class _Trajectories(JumpDetector):
         }
 
 
-class TaskWriter(_Stateless, TorchRLWriter):
+def _cutting_by(keys: tuple[Any, ...]) -> type[JumpDetector]:
+    """For a sampler that says what a trajectory is: by the first of those keys that the steps have."""
+
+    class ByKey(JumpDetector):
+        @staticmethod
+        def pairs(fields: Mapping[Path, Any]) -> dict[Path, Path]:
+            paths = [path for path in map(field_path, keys) if path in fields]
+            return {paths[0]: paths[0]} if paths else _Trajectories.pairs(fields)
+
+    return ByKey
+
+
+class TaskWriter(TorchRLWriter):
     """The last batch axis of `extend` is time; any others, and those of `add`, are environments."""
+
+    trajectory_keys: tuple[Any, ...] = ()
 
     def __init__(self, task: Any) -> None:
         super().__init__()
         self._task = task
-        self._streams: dict[tuple[int, int], AnyWriter] = {}  # By process and number of environments.
+        self._streams: dict[tuple[int, int, Any], AnyWriter] = {}  # By process, environments and keys.
 
     @property
     def _write_count(self) -> int:
@@ -153,39 +151,29 @@ class TaskWriter(_Stateless, TorchRLWriter):
         if not data.ndim:
             raise ArgumentError("extend takes a tensordict with a time axis; use add for one step")
         envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
-        key = (os.getpid(), envs)
+        key, task = (os.getpid(), envs, self.trajectory_keys), _writable(self._task)
         if key not in self._streams:
-            self._streams[key] = writer_for(_writable(self._task), envs, _Trajectories)
+            self._streams[key] = writer_for(task, envs, _cutting_by(self.trajectory_keys))
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
-            for path, array in flatten(to_steps(data)).items()
+            for path, array in flatten(to_steps(data, task.fields)).items()
         )
         return torch.from_numpy(self._streams[key].extend(values).T.reshape(data.shape))
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self._streams = {}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The task has it all."""
+
+    def dumps(self, path: FilePath) -> None:
+        """The task has it all."""
+
+    def loads(self, path: FilePath) -> None:
+        """The task has it all."""
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_rng": None, "_streams": {}}
-
-
-class TaskSampler(_Stateless, Sampler):
-    """The buffer draws and reads in one call, so this one only passes priorities on."""
-
-    def __init__(self, task: Any) -> None:
-        self._task = task
-
-    def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        return torch.from_numpy(self._task.sample(batch_size, fields=())["ids"]), {}
-
-    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
-        if isinstance(self._task, Mix):
-            raise ArgumentError(
-                "an index does not tell which source of a Mix; use update_tensordict_priority"
-            )
-        if self._task.alpha is not None:
-            ids, values = on_host(index, priority)
-            self._task.update_priorities(ids, as_array("priority", values).astype(float) + LEAST_PRIORITY)
-
-    def _empty(self) -> None:
-        """Priorities go with their steps."""

@@ -1,0 +1,116 @@
+"""N-step transitions in which each agent stops at its own end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Path, label
+from mmreplay._base.blocks import blocks
+from mmreplay._base.flags import END_FLAGS, Role, is_agents, paired
+from mmreplay._sampling.plan import Plan, Rows
+from mmreplay._sampling.steps import Steps
+from mmreplay.errors import ArgumentError
+
+DISCOUNTS = "agent_discounts"
+
+
+class Team(NamedTuple):
+    """One agent, or an array of them, with the fields that are its own."""
+
+    owner: Path  # What follows "terminals" in its flags' paths.
+    flags: tuple[Path, ...]
+    shape: tuple[int, ...]  # Of the flags.
+    agents: tuple[int, ...]  # The same, without the axes of size 1 at its end.
+    rewards: tuple[Path, ...]
+    outcomes: tuple[Path, ...]  # Those that a transition takes from its last step.
+    has_discounts: bool
+
+
+def teams_of(steps: Steps, chosen: Sequence[Path]) -> list[Team]:
+    """Empty unless the task has flags by agent."""
+    teams = []
+    for one, other, role in paired(steps.fields, steps.ends):
+        owner, flags = one[1:], tuple(dict.fromkeys((one, other)))
+        shape: tuple[int, ...] = max(
+            (steps.fields[p].shape for p in flags), key=lambda s: (np.prod(s), len(s))
+        )
+        agents = shape[: max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=0)]
+        if not is_agents(one) and not (role == Role.EVERY_ELEMENT and agents):
+            continue
+        own = [
+            path
+            for path in chosen
+            if (
+                path[1 : 1 + len(owner)] == owner if owner else path[0] in ("rewards", "next_obs", *END_FLAGS)
+            )
+            and steps.fields[path].shape[: len(agents)] == agents
+        ]
+        rewards = tuple(path for path in own if path[0] == "rewards")
+        outcomes = tuple(path for path in own if path[0].startswith("next_") or path in flags)
+        teams.append(Team(owner, flags, shape, agents, rewards, outcomes, any(p in chosen for p in flags)))
+    if any(team.has_discounts for team in teams) and any(path[0] == DISCOUNTS for path in chosen):
+        raise ArgumentError(
+            f"NStep adds {label((DISCOUNTS,))} to the batch, and task {steps.name!r} has a field of that "
+            "name; leave the field out with fields="
+        )
+    return teams
+
+
+def plan_teams(
+    steps: Steps, teams: Sequence[Team], slots: Ids, last_ids: Ids, gamma: float, sums: dict[Path, Array]
+) -> list[tuple[Ids, Array]]:
+    """For each team (its agents' last ids, their discounts). It corrects `sums` where an agent ends early."""
+    found = [(np.empty((len(slots), *t.agents), np.int64), np.empty((len(slots), *t.agents))) for t in teams]
+    lengths = steps.links.positions(last_ids) - steps.links.positions(slots) + 1
+    width = int(lengths.max(initial=1))
+    step_bytes = max(16 * int(np.prod(steps.fields[p].shape)) for t in teams for p in (*t.flags, *t.rewards))
+    powers = np.cumprod(np.r_[1.0, np.full(width, gamma)])
+    for first, last in blocks(0, len(slots), width * (step_bytes + 16)):
+        ids, counts = steps.links.after(slots[first:last], width, False)[0], lengths[first:last]
+        for team, (own_ids, discounts) in zip(teams, found, strict=True):
+            rows = _before(np.arange(len(ids)), 1 + len(team.agents))
+            is_set = {path[0]: _set_for_each(steps.take(path, ids), team.agents) for path in team.flags}
+            is_done = np.logical_or.reduce([*is_set.values()])
+            places = np.where(is_done.any(axis=1), is_done.argmax(axis=1), width)
+            places = np.minimum(places, counts[rows] - 1)
+            own_ids[first:last], discounts[first:last] = ids[rows, places], powers[places + 1]
+            if "terminals" in is_set:
+                is_terminal = np.take_along_axis(is_set["terminals"], places[:, None], axis=1)[:, 0]
+                discounts[first:last][is_terminal] = 0
+            for path in team.rewards:
+                rewards = steps.take(path, ids).swapaxes(0, 1)
+                times = _before(np.arange(width), rewards.ndim)
+                terms = np.where(times <= _before(places, rewards.ndim - 1), rewards, 0) * powers[times]
+                sums[path][first:last] = terms.cumsum(axis=0)[-1]  # In order, as the kernel sums.
+    return found
+
+
+def team_entries(steps: Steps, team: Team, rows: Rows, last_ids: Ids, own_ids: Ids, discounts: Array) -> Plan:
+    """`rows` is for the team's outcomes, and `last_ids` are the windows' own."""
+    shaped = discounts.reshape(len(discounts), *team.shape)
+    plan: Plan = [((DISCOUNTS, *team.owner), shaped)] * team.has_discounts
+    if not team.agents or not len(last_ids):
+        return [*plan, (rows, last_ids if team.agents else own_ids)]
+    is_early = own_ids != _before(last_ids, own_ids.ndim)
+    for path in team.outcomes:
+        values = steps.take(path, last_ids)
+        for agent in map(tuple, np.argwhere(is_early.any(axis=0))):
+            at = (np.flatnonzero(is_early[:, *agent]), *agent)
+            values[at] = steps.take(path, own_ids[at])[:, *agent]
+        plan.append((path, values))
+    return plan
+
+
+def _before(array: Array, ndim: int) -> Array:
+    """With axes of size 1 after its own."""
+    return array.reshape(*array.shape, *[1] * (ndim - array.ndim))
+
+
+def _set_for_each(flags: Array, agents: tuple[int, ...]) -> Array:
+    """(rows, time, *agents). A smaller flag speaks for all."""
+    leading = flags.shape[:2]
+    flat: Array = flags.reshape(*leading, -1) != 0
+    if flat.shape[2] == np.prod(agents):
+        return flat.reshape(leading + agents)
+    return np.broadcast_to(_before(np.asarray(flat.all(axis=2)), 2 + len(agents)), leading + agents)

@@ -1,0 +1,156 @@
+"""The replay buffer for hindsight experience replay."""
+
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
+
+from mmreplay._base.arguments import Array, Batch, Ids, real_number, whole_number
+from mmreplay._base.fields import Field
+from mmreplay._engine.live.log import Log
+from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._sampling.hindsight import goal_steps
+from mmreplay._selection import Selection, handle_of, members_of
+from mmreplay._sources.inside import random_of
+from mmreplay._writer import Writer
+from mmreplay.errors import ArgumentError, EmptyError, IdError
+from mmreplay.integrations.sb3 import _infos
+from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
+
+_ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
+
+
+class _NoEpisodeError(EmptyError, RuntimeError):
+    """The stock buffer raises the second."""
+
+
+class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[override]
+    """Takes the place of `HerReplayBuffer`, with "path" in `replay_buffer_kwargs`. It resumes what is there.
+
+    As the stock buffer does, it draws from the episodes that have ended and are wholly stored, and for
+    the same seed it gives the same samples.
+
+    Args:
+        buffer_size, observation_space, action_space, env, device, n_envs: As for the stock buffer.
+        optimize_memory_usage, handle_timeout_termination: As for `DiskReplayBuffer`.
+        n_sampled_goal, goal_selection_strategy: As for the stock buffer.
+        copy_info_dict: Store each step's info, for `compute_reward`. It may hold numbers, text and arrays, in
+            lists and dicts.
+        options: `path`, `task`, `codec` and `sync_every`, as for `DiskReplayBuffer`.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space[Any],
+        env: VecEnv,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: GoalSelectionStrategy | str = "future",
+        copy_info_dict: bool = False,
+        **options: Any,
+    ) -> None:
+        flags = optimize_memory_usage, handle_timeout_termination
+        super().__init__(buffer_size, observation_space, action_space, device, n_envs, *flags, **options)
+        if self.n_steps != 1:
+            raise ArgumentError("a step with another goal has no n-step return; leave n_steps out")
+        if not {_ACHIEVED, _DESIRED} <= getattr(observation_space, "spaces", {}).keys():
+            raise ArgumentError(f"the observations must be a Dict with {_ACHIEVED!r} and {_DESIRED!r}")
+        name = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).upper()
+        if name not in GoalSelectionStrategy.__members__:
+            raise ArgumentError(
+                f'goal_selection_strategy must be "future", "final" or "episode", not {name.lower()!r:.60}'
+            )
+        self.env, self.goal_selection_strategy = env, GoalSelectionStrategy[name]
+        self.n_sampled_goal, self.copy_info_dict = n_sampled_goal, copy_info_dict
+        self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal, 0) + 1)
+        if copy_info_dict:
+            self._fields["infos"] = Field((), str, default="")
+        self._ended: Selection | None = None
+        self._left_at: Ids | None = None  # The last steps of the writer that it had when it was pickled.
+
+    def close(self) -> None:
+        self._ended = None
+        super().close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        left_at = self._left_at if self._writer is None else self._writer.last_ids
+        return super().__getstate__() | {"env": None, "_ended": None, "_left_at": left_at}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
+        self._store(steps | ({"infos": [*map(_infos.encoded, infos)]} if self.copy_info_dict else {}))
+
+    def _new_writer(self, count: int) -> Writer:
+        left_at, self._left_at = self._left_at, None
+        if left_at is not None:
+            with suppress(ArgumentError, IdError):  # The task has gone on without this buffer, or is another.
+                return self.task.writer(count, cut_on_jump=True, after=left_at)
+        return super()._new_writer(count)
+
+    def truncate_last_trajectory(self) -> None:
+        if self.size() and not self.dones[self.pos - 1].all():
+            warnings.warn(
+                "The last trajectory in the replay buffer will be truncated; if its episode goes on, pass "
+                "truncate_last_traj=False",
+                stacklevel=2,
+            )
+            self._writer = self._writer or self._new_writer(self.n_envs)
+            self._cut()
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
+        if self.env is None:
+            raise ArgumentError("the rewards for other goals come from an environment; call set_env first")
+        if not self.size():
+            raise self._no_episode()
+        real = batch_size - int(self.her_ratio * batch_size)
+        batch, goals = handle_of(self.task).reading(self._draw_with_goals, batch_size, real)
+        if len(goals):
+            texts = batch["infos"][real:] if self.copy_info_dict else [""] * len(goals)
+            infos = [*map(_infos.decoded, texts)]
+            batch["obs"][_DESIRED][real:] = batch["next_obs"][_DESIRED][real:] = goals
+            (batch["rewards"][real:],) = self.env.env_method(
+                "compute_reward",
+                batch["next_obs"][_ACHIEVED][real:].copy(),
+                batch["obs"][_DESIRED][real:].copy(),
+                np.array(infos) if self.copy_info_dict else infos,
+                indices=[0],
+            )
+        return self._converter.samples(batch, env)
+
+    def _draw_with_goals(self, log: Log, count: int, real: int) -> tuple[Batch, Array]:
+        """Steps, and new goals for all but the first `real` of them."""
+        if self._ended is None:
+            self._ended = self.task.select(episodes=True)
+        members, (start, stop) = members_of(self._ended)(log), log.bounds()
+        if members is None or not (size := members.count(start, stop)):
+            raise self._no_episode()
+        # The stock buffer's draws: it counts from the top of its ring, and the first get new goals.
+        top = max(stop - stop % (self.buffer_size * self.n_envs), start)
+        positions = (np.random.randint(0, size, count) + members.count(start, top)) % size
+        ids = members.at(np.roll(positions, real), start, stop)
+        strategy = self.goal_selection_strategy.name.lower()
+        goals = log.take(
+            ("next_obs", _ACHIEVED), goal_steps(log.links, ids[real:], strategy, np.random.randint)
+        )
+        request = Request(random_of(self.task), None, None, [*self._fields])
+        return request.executor.execute(request.plan(log, request.choice(log), ids)), goals
+
+    def _no_episode(self) -> EmptyError:
+        return _NoEpisodeError(
+            "Unable to sample before the end of the first episode; choose a learning_starts above the length "
+            "of an episode times the number of environments"
+        )

@@ -1,0 +1,1 @@
+"""Putting mmreplay's buffers into other libraries' tests, for `swap_tests.py`."""
