@@ -27,6 +27,7 @@ GROUPS = (
     "scaling",
     "footprint",
     "pixels",
+    "single_file",
     "robot",
     "cold",
     "large",

@@ -3,6 +3,7 @@
     pip install ".[sb3,torchrl]" pytest pytest-timeout pandas tensorboard tqdm
     python scripts/swap_tests.py sb3
     python scripts/swap_tests.py torchrl [--source FOLDER]
+    python scripts/swap_tests.py torchrl --trainer    # needs hydra-core
 
 The tests come from the source of the installed release, into a scratch folder. Only those count that use a
 replay buffer, and do not fail with the library's own buffer too. "Refused" is a test that met one of
@@ -22,6 +23,8 @@ import tempfile
 import urllib.request
 from importlib import metadata
 from pathlib import Path
+
+from swaps.trainer import kill_and_resume
 
 TESTS = {"sb3": "tests", "torchrl": "test/rb"}
 USES_A_BUFFER = {"sb3": r"\b(SAC|TD3|DDPG|DQN)\b|ReplayBuffer", "torchrl": r"TensorDict\w*ReplayBuffer"}
@@ -87,10 +90,16 @@ def main() -> None:
     parser.add_argument("library", choices=TESTS)
     parser.add_argument("--source", type=Path, help="the library's source, if you have it already")
     parser.add_argument("-k", default="test", help="only the tests that match, as in pytest")
+    parser.add_argument(
+        "--trainer", action="store_true", help="kill and resume TorchRL's DQN example instead"
+    )
     arguments = parser.parse_args()
     library = arguments.library
     with tempfile.TemporaryDirectory(prefix="mmreplay-swap-") as name:
         source = arguments.source or download(library, Path(name))
+        if arguments.trainer:
+            print(kill_and_resume(source, Path(name)))
+            return
         files = [
             str(file.relative_to(source))
             for file in sorted((source / TESTS[library]).glob("test_*.py"))

@@ -1,6 +1,6 @@
 """What several test files share."""
 
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -29,6 +29,12 @@ def extra(module):
     if os.environ.get("MMREPLAY_TEST_EXTRAS"):
         return importlib.import_module(module)
     return pytest.importorskip(module, reason=f"it needs {module}, which is an extra")
+
+
+def require(module):
+    """Like `extra`, for one that only another process imports."""
+    if not os.environ.get("MMREPLAY_TEST_EXTRAS") and not importlib.util.find_spec(module):
+        pytest.skip(f"it needs {module}", allow_module_level=True)
 
 
 def numbered(start, stop, width=3):

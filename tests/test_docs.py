@@ -10,9 +10,9 @@ from functools import partial
 import pytest
 
 from mmreplay._cli import command
-from tests.helpers import ROOT, extra
+from tests.helpers import ROOT, extra, require
 
-EXTRAS = ("stable_baselines3", "torch", "torchrl", "imagecodecs")
+EXTRAS = ("stable_baselines3", "torch", "torchrl", "imagecodecs", "pettingzoo")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -30,6 +30,10 @@ def test_examples(page, tmp_path, monkeypatch, request):
     # Importing TorchRL changes it.
     request.addfinalizer(partial(multiprocessing.set_start_method, multiprocessing.get_start_method(), True))
     for example in examples(page):
+        if "import jax" in example:  # A process that has used it must not fork.
+            require("jax")
+            subprocess.run([sys.executable, "-c", f"import mmreplay as mr\n{example}"], check=True)
+            continue
         for module in EXTRAS:
             if re.search(rf"^(from|import) {module}\b", example, re.MULTILINE):
                 extra(module)

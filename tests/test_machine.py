@@ -46,11 +46,11 @@ class Machine(RuleBasedStateMachine):
         self.buffers = []
         self.made = 0
 
-    @initialize(capacity=capacities)
-    def create(self, capacity):
+    @initialize(capacity=capacities, ends=st.sampled_from([None, "any", "all"]))
+    def create(self, capacity, ends):
         self.model = Model(capacity)
         with mr.open(self.path, "x") as buffer:
-            buffer.task("task", capacity=capacity, fields=self.fields)
+            buffer.task("task", capacity=capacity, fields=self.fields, ends=ends)
         self.attach()
 
     def attach(self):

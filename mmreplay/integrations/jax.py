@@ -32,11 +32,6 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
 
     Raises:
         ArgumentError: An integer does not fit, or the sharding splits an axis that the arrays do not share.
-
-    Example:
-        >>> from mmreplay.integrations.jax import to_jax
-        >>> to_jax(task.sample((4, 32)))["obs"].shape
-        (4, 32, 3)
     """
     leaves = flatten(batch)
     arrays = {path: _canonical(path, value) for path, value in leaves.items() if not _is_text(value)}

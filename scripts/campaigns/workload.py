@@ -55,6 +55,8 @@ def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = T
     }
     fields |= _ROBOT if kind == "robot" else {}
     task = buffer[name] if name in buffer else buffer.task(name, capacity=capacity, fields=fields)
+    if kind in ("compressed", "robot"):
+        buffer.task(name, ends="all")
     if kind == "prioritized":
         task.prioritize(1)
     return task

@@ -247,6 +247,18 @@ def test_agents_and_warnings_about_data(buffer):
     buffer.drop("agents")
 
 
+def test_arrays_of_agents_that_all_end(buffer):
+    task = buffer.task("team", ends="all")
+    task.extend(rewards=np.ones((3, 2)), terminals=[[False, False], [True, False], [True, True]])
+    assert (task.ends, task.episodes()["lengths"].tolist()) == ("all", [3])
+    batch = task.read(view=mr.NStep(2, 0.5))
+    assert batch["agent_discounts"].tolist() == [[0, 0.25], [0, 0], [0, 0]]
+    assert_same(task.sample(50, view=mr.NStep(2, 0.5))["rewards"].min(0), batch["rewards"].min(0))
+    with pytest.raises(errors.ArgumentError, match="stored as 'all'"):
+        buffer.task("team", ends="any")
+    buffer.drop("team")
+
+
 def test_tasks(buffer):
     task = filled(buffer, "tasks", capacity=31, attrs={"a": 1})
     assert (task.sizes(), task.capacity, task.attrs) == ({0: 3, 1: 10, 2: 10}, 31, {"a": 1})

@@ -1,17 +1,13 @@
 """JAX runs in processes of its own, since a process that has used it must not fork."""
 
-import importlib.util
 import os
 import subprocess
 import sys
 
-import pytest
-
 import mmreplay as mr
-from tests.helpers import ROOT, eventually
+from tests.helpers import ROOT, eventually, require
 
-if not os.environ.get("MMREPLAY_TEST_EXTRAS") and not importlib.util.find_spec("jax"):
-    pytest.skip("it needs jax", allow_module_level=True)
+require("jax")
 
 ENVIRONMENT = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
 

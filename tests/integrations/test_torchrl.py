@@ -308,7 +308,8 @@ def test_the_keys_of_groups_of_agents(buffer):
     with pytest.warns(mr.errors.DataWarning, match="reward"):  # Its returns leave those of groups out.
         assert task.episodes()["lengths"].tolist() == [5, 5]
     assert (batch.exclude("index") == data[batch["index"]]).all()
-    assert batch["player"].batch_size == (32, 2)
+    again = replay_buffer(task.select(episodes=True), 3, view=mr.Sequence(4)).sample()
+    assert (batch["player"].batch_size, again["next", "player"].batch_size) == ((32, 2), (3, 4, 2))
     replay.view = mr.NStep(2, 0.9)
     with pytest.raises(ValueError, match="MultiStepTransform"):
         replay.sample()

@@ -20,7 +20,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 from mmreplay.integrations.torchrl._habits import Habits
-from mmreplay.integrations.torchrl._keys import for_each_step, to_tensordict
+from mmreplay.integrations.torchrl._keys import for_each_step
 from mmreplay.integrations.torchrl._parts import TaskStorage, TaskWriter
 from mmreplay.integrations.torchrl._sampler import TaskSampler
 
@@ -174,7 +174,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         weights = batch.pop("weights") if isinstance(sampler.pick, Prioritized) else None
         if isinstance(self.task, Mix):
             batch["sources"] = for_each_step(batch["sources"], batch["ids"])
-        data = to_tensordict(batch, self.storage.device, sampler.view)
+        data = self.storage.tensordict(batch, sampler.view)
         if weights is not None:
             data["priority_weight"] = for_each_step(weights, data["index"])
         if sampler.habits.slices:

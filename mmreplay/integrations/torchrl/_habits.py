@@ -14,6 +14,7 @@ from torchrl.data import (
     SliceSampler,
 )
 
+from mmreplay._base.arguments import Batch
 from mmreplay._base.blocks import blocks
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks import Pick, Prioritized
@@ -153,9 +154,9 @@ class Passes:
         size: int,
         batch_size: int,
         random: Random,
-        draw: Callable[[int, Pick, FieldNames], Any],
+        draw: Callable[[int, Pick, FieldNames], Batch],
         fields: FieldNames,
-    ) -> Any:
+    ) -> Batch:
         """`draw(rows, pick, fields)` for the next batch of a source of that size."""
         if self._drops_last and 0 < size < batch_size:
             raise ArgumentError(

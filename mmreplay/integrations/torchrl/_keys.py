@@ -83,8 +83,6 @@ def _key_path(path: Path) -> Path:
 def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
     """A batch of tensors in the layout that TorchRL's losses read, with the ids' shape as its batch size."""
     ids = batch.pop("ids")
-    if isinstance(view, NStep):
-        _require_plain_rewards(batch)
     groups = {name: batch.pop(name) for name in (view.groups if view else ())}
     leaves: dict[Path, torch.Tensor] = {}
     for path, array in flatten(batch).items():
@@ -105,8 +103,9 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     return result
 
 
-def _require_plain_rewards(batch: Batch) -> None:
-    for path in flatten(batch):
+def require_plain_rewards(fields: Mapping[str, Any]) -> None:
+    """For `NStep`."""
+    for path in flatten(fields):
         if path[0].startswith("next_") and path[1:][-1:] == ("reward",):
             raise ArgumentError(
                 f"NStep would not sum {_key_path(path)}; for the rewards of a group of agents, use "

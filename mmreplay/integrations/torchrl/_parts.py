@@ -14,8 +14,9 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
-from mmreplay._base.arguments import MAX_COUNT, Ids, Path, as_ids, flatten, nest
+from mmreplay._base.arguments import MAX_COUNT, Batch, Ids, Path, as_ids, flatten, nest
 from mmreplay._base.jumps import JumpDetector
+from mmreplay._sampling.views import View
 from mmreplay._selection import LocalSteps, ids_at
 from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import commit, totals_of, writer_for
@@ -23,6 +24,7 @@ from mmreplay._sources.pooled import PooledSource
 from mmreplay._sources.sink import AnyWriter
 from mmreplay.errors import ArgumentError, StorageWarning
 from mmreplay.integrations.torch import to_tensors
+from mmreplay.integrations.torchrl._groups import Groups, groups_of, note_groups, with_groups
 from mmreplay.integrations.torchrl._keys import field_path, to_steps, to_tensordict
 from mmreplay.integrations.torchrl._sampler import TaskSampler  # noqa: F401 (1.0's pickles look for it here)
 
@@ -36,6 +38,8 @@ def _writable(task: Any) -> AnyTask:
 
 
 class TaskStorage(Storage):
+    _groups: Groups | None = None
+
     def __init__(self, task: Any, device: torch.device) -> None:
         super().__init__(getattr(task, "capacity", None) or MAX_COUNT)
         self.task = task
@@ -67,8 +71,13 @@ class TaskStorage(Storage):
             raise ArgumentError("the steps of a Mix have no index; read them from its sources")
         return self.task
 
+    def tensordict(self, batch: Batch, view: View | None = None) -> TensorDictBase:
+        if self._groups is None and batch["ids"].numel():  # They are noted before the first step.
+            self._groups = groups_of(self.task)
+        return with_groups(to_tensordict(batch, self.device, view), self._groups or [])
+
     def get(self, index: Any) -> TensorDictBase:
-        return to_tensordict(to_tensors(self.task.read(self.ids(index)), self.device), self.device)
+        return self.tensordict(to_tensors(self.task.read(self.ids(index)), self.device))
 
     def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
         """Only mutable fields can be written to."""
@@ -153,6 +162,7 @@ class TaskWriter(TorchRLWriter):
         envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
         key, task = (os.getpid(), envs, self.trajectory_keys), _writable(self._task)
         if key not in self._streams:
+            note_groups(task, data)
             self._streams[key] = writer_for(task, envs, _cutting_by(self.trajectory_keys))
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))

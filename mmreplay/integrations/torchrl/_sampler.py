@@ -15,12 +15,13 @@ from mmreplay._sampling.batches import Request
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Pick, Prioritized
-from mmreplay._sampling.views import View
+from mmreplay._sampling.views import NStep, View
 from mmreplay._sources.inside import draw_from, random_of
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._habits import Habits
+from mmreplay.integrations.torchrl._keys import require_plain_rewards
 
 
 class EmptyStorageError(EmptyError, RuntimeError):
@@ -31,6 +32,7 @@ class TaskSampler(Sampler):
     """Holds how its buffer draws. The buffer draws and reads in one call, and only an ensemble asks here."""
 
     habits = Habits()  # These have no state.
+    _has_plain_rewards = False
 
     def __init__(self, task: Any, view: View | None = None, pick: Pick | None = None) -> None:
         self._task, self.view, self.pick = task, view, pick
@@ -70,6 +72,10 @@ class TaskSampler(Sampler):
         view, habits, random = self.view, self.habits, random_of(source)
         if (generator := getattr(self, "_rng", None)) is not None:
             random = seeded(int(torch.randint(1 << 62, (), generator=generator, device=generator.device)))
+        if isinstance(view, NStep) and not self._has_plain_rewards:
+            each = self._task.sources if isinstance(self._task, Mix) else [self._task]
+            require_plain_rewards(fields_now := next(iter(each)).fields)
+            self._has_plain_rewards = bool(fields_now)
         if habits.slices:
             batch_size, view = habits.slices.request(batch_size)
 
