@@ -1,11 +1,14 @@
 """All that the Python code asks of the operating system beyond POSIX. The kernel's is in `system.h`."""
 
+import fcntl
 import os
+import sys
 import zlib
 from contextlib import suppress
 
 # By the magic numbers that statfs(2) gives.
 NETWORK_FILE_SYSTEMS = {
+    1: "not local",  # All that the kernel tells on macOS.
     0x6969: "NFS",
     0x517B: "SMB",
     0xFF534D42: "CIFS",
@@ -39,13 +42,25 @@ def lineage() -> int:
     return _forks << 32 | os.getpid()
 
 
+def _boot_session() -> bytes:
+    """Of macOS. Its host name will not do, since that changes with the network."""
+    import ctypes
+
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    ctypes.CDLL(None).sysctlbyname(
+        b"kern.bootsessionuuid", value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return value.value
+
+
+_BOOT_SESSION = _boot_session() if sys.platform == "darwin" else b""
+
+
 def host_number() -> int:
     """The same for all processes that share this kernel, in containers too."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            return zlib.crc32(file.read())
-    except OSError:
-        return zlib.crc32(os.uname().nodename.encode())
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return zlib.crc32(file.read())
+    return zlib.crc32(_BOOT_SESSION or os.uname().nodename.encode())
 
 
 def usable_cores() -> int:
@@ -66,5 +81,7 @@ def most_maps() -> int | None:
 def path_of(fd: int) -> str | None:
     """Where an open file or directory is now, if that is known."""
     with suppress(OSError):
+        if sys.platform == "darwin":
+            return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
         return os.readlink(f"/proc/self/fd/{fd}")
     return None

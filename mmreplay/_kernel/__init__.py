@@ -15,7 +15,7 @@ for _entry in sys.path:
 try:
     from mmreplay._kernel import core as core
 except ImportError as _error:
-    _remedy = "run `pip install .` in the checkout" if sys.platform == "linux" else "it supports only Linux"
+    _remedy = "use WSL 2" if sys.platform in ("win32", "cygwin") else "run `pip install .` in the checkout"
     raise ImportError(f"mmreplay's compiled kernel cannot be loaded ({_error}); {_remedy}") from _error
 
 if sources.checksum(os.path.dirname(__file__)) not in (None, getattr(core, "SOURCES", -1)):

@@ -18,10 +18,7 @@ cdef enum:
     # A fault's code when the file went away for a good reason.
     MOVED = -2
 
-# A write fault claims a whole large folio, so blocks are allocated up to a multiple of the largest: what one
-# page of a page table maps, but at most 2,048 pages. That is 2 MiB with pages of 4 KiB.
-cdef int64_t PAGE_BYTES = os.sysconf("SC_PAGESIZE")
-cdef int64_t ALLOCATION_BYTES = PAGE_BYTES * min(PAGE_BYTES // 8, 2048)
+cdef int64_t ALLOCATION_BYTES = mm_allocation_bytes()
 RESERVATION_BYTES = ALLOCATION_BYTES
 
 cdef struct Fault:
@@ -315,12 +312,12 @@ cdef class Column:
             return self.address(self.tail, id)
         return self.row(id, fault)
 
-    cdef int allocate(self, Map *map, int64_t end_bytes, Fault *fault) noexcept:
+    cdef int allocate(self, Map *map, int64_t end_bytes, int64_t unused, Fault *fault) noexcept:
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDWR, fault)
         if fd < 0:
             return -1
         end_bytes = min(map.bytes, round_up(end_bytes))
-        cdef int code = mm_allocate(fd, map.allocated_bytes, end_bytes - map.allocated_bytes)
+        cdef int code = mm_allocate(fd, map.allocated_bytes, end_bytes - map.allocated_bytes, unused)
         close(fd)
         if code:
             return self.fail(code, map.chunk, fault)
@@ -334,7 +331,7 @@ cdef class Column:
         cdef Map *map = self.tail if self.tail != NULL and self.tail.chunk == chunk else self.mapped(chunk)
         if map == NULL:
             map = self.map_chunk(chunk, fault)
-        if map == NULL or (end_bytes > map.allocated_bytes and self.allocate(map, end_bytes, fault) < 0):
+        if map == NULL or (end_bytes > map.allocated_bytes and self.allocate(map, end_bytes, INT64_MAX, fault) < 0):
             return NULL
         return self.address(map, id)
 
@@ -366,7 +363,8 @@ cdef class Column:
                     # Nothing is ever stored before here, and XFS wants free room even for blocks that it has.
                     self.tail.allocated_bytes = (id & self.row_mask) * self.row_bytes // ALLOCATION_BYTES * ALLOCATION_BYTES
             end_bytes = ((id & self.row_mask) + part) * self.row_bytes
-            if end_bytes > self.tail.allocated_bytes and self.allocate(self.tail, end_bytes, fault) < 0:
+            if end_bytes > self.tail.allocated_bytes and self.allocate(
+                    self.tail, end_bytes, (id & self.row_mask) * self.row_bytes, fault) < 0:
                 return -1
             memcpy(self.address(self.tail, id), rows, part * self.row_bytes)
             id += part

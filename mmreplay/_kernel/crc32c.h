@@ -50,10 +50,15 @@ MM_DEFINE_CRC(mm_native, __attribute__((target("sse4.2"))), _mm_crc32_u8, _mm_cr
 #include <arm_acle.h>
 MM_DEFINE_CRC(mm_native, , __crc32cb, __crc32cw, __crc32cd)
 #define MM_HAS_NATIVE_CRC() 1
-#elif defined(__aarch64__) && defined(__linux__) && !defined(__clang__)
-#include <arm_acle.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#ifdef __clang__
+MM_DEFINE_CRC(mm_native, __attribute__((target("crc"))), __builtin_arm_crc32cb, __builtin_arm_crc32cw,
+              __builtin_arm_crc32cd)
+#else
+#include <arm_acle.h>
 MM_DEFINE_CRC(mm_native, __attribute__((target("+crc"))), __crc32cb, __crc32cw, __crc32cd)
+#endif
 #define MM_HAS_NATIVE_CRC() (getauxval(AT_HWCAP) & (1 << 7))
 #endif
 

@@ -61,7 +61,7 @@ cdef int transfer(int fd, char *data, int64_t bytes, int64_t offset, bint writin
     return 0
 
 
-cdef int perform(int directory, Action action, Operation *operation) noexcept nogil:
+cdef int perform(int directory, Action action, Operation *operation, bint is_last) noexcept nogil:
     cdef int code = 0
     if action == RENAME:
         return errno if renameat(directory, operation.path, directory, operation.argument) != 0 else 0
@@ -76,9 +76,9 @@ cdef int perform(int directory, Action action, Operation *operation) noexcept no
     if action == WRITE:
         code = transfer(fd, <char *>operation.argument, operation.bytes, 0, True)
     elif action == START_SYNC:
-        mm_start_sync(fd, 0, 0)
+        mm_start_sync(fd)
     else:
-        code = mm_sync(fd)
+        code = mm_sync(fd, is_last)
     close(fd)
     return code
 
@@ -234,15 +234,23 @@ cdef class Directory:
         """Set modification times, where that is possible."""
         self.apply(SET_TIME, names, [time_ns.to_bytes(8, "little") for time_ns in times_ns])
 
-    def allocate(self, str name, int64_t size_bytes, int64_t backed_bytes=0):
-        """Make a file have exactly that size, all backed by blocks; the first `backed_bytes` are already."""
+    def allocate(self, str name, int64_t size_bytes, int64_t backed_bytes=0, bint is_blank=False):
+        """Make a file have exactly that size, all backed by blocks; the first `backed_bytes` are already.
+
+        With `is_blank`, what it holds may be overwritten.
+        """
         cdef int code = 0
         cdef struct_stat status
         cdef bytes path = os.fsencode(name)
+        cdef int64_t used_bytes = 0
+        if not is_blank and fstatat(self.fd, path, &status, 0) == 0:
+            used_bytes = status.st_size
+        elif not is_blank and errno != ENOENT:
+            raise self.failure(errno, name)
         cdef int fd = open_sized(self.fd, path, O_RDWR | O_CREAT, size_bytes, &code)
         if fd >= 0:
             # Even if it has its blocks: a reflinked copy shares them. But a full XFS refuses then too.
-            code = mm_allocate(fd, backed_bytes, size_bytes - backed_bytes)
+            code = mm_allocate(fd, backed_bytes, size_bytes - backed_bytes, used_bytes)
             if code in (ENOSPC, EDQUOT) and fstat(fd, &status) == 0 and status.st_blocks * 512 >= size_bytes:
                 code = 0
             close(fd)
@@ -271,7 +279,7 @@ cdef class Directory:
             fd = self.enter()
             with nogil:
                 for i in range(count):
-                    code = perform(fd, action, &operations[i])
+                    code = perform(fd, action, &operations[i], i == count - 1)
                     if code:
                         break
             self.leave()

@@ -1,4 +1,8 @@
-/* All that the kernel asks of the operating system beyond POSIX. Functions return 0 or an errno value. */
+/* All that the kernel asks of the operating system. Functions return 0 or an errno value.
+ *
+ * This file has what all systems share. `system_linux.h` or `system_posix.h` has the rest:
+ *   mm_allocate, mm_punch, mm_start_sync, mm_sync, mm_advise, mm_will_write, mm_mapped_bytes, and the cores.
+ * MM_PORTABLE chooses the second on Linux too, so that it can be tested there. */
 #ifndef MM_SYSTEM_H
 #define MM_SYSTEM_H
 
@@ -7,6 +11,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -15,76 +20,52 @@
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
-#ifdef __linux__
+
+#if defined(__linux__)
 #include <sys/syscall.h>
 #include <sys/vfs.h>
-/* A wheel is built with older headers than the kernel that it runs on. New calls have one number everywhere. */
-#ifndef SYS_pidfd_open
-#define SYS_pidfd_open 434
-#endif
-#ifndef SYS_process_madvise
-#define SYS_process_madvise 440
-#endif
-#else
-#include <sys/mount.h>
-#endif
-
-#ifndef F_OFD_SETLK
-#error "mmreplay needs open file description locks (Linux 3.15 or later)"
-#endif
-
-#ifdef O_NOATIME
 #define MM_NO_ACCESS_TIME O_NOATIME
-#else
+#elif defined(__APPLE__)
+#include <sys/mount.h>
 #define MM_NO_ACCESS_TIME 0
+#define st_ctim st_ctimespec
+#ifndef F_OFD_SETLK /* The system has had them since 10.11; its headers, since 14. */
+#define F_OFD_SETLK 90
+#define F_OFD_SETLKW 91
+#define F_OFD_GETLK 92
+#endif
+#else
+#error "mmreplay needs Linux or macOS: other systems lack locks that belong to a descriptor"
 #endif
 
 #define mm_clear_errno() (errno = 0)
 
-/* Give the range blocks of its own, so that a store through a map cannot fail for lack of space. */
-static int mm_allocate(int fd, int64_t offset, int64_t bytes) {
-#ifdef __linux__
-    /* A reflinked copy shares its blocks; plain allocation leaves them shared. */
-    int mode = 0x40; /* FALLOC_FL_UNSHARE_RANGE */
-    while (fallocate(fd, mode, offset, bytes) != 0) {
-        if (errno == EINTR) continue;
-        if (errno != EOPNOTSUPP && errno != EINVAL && errno != ENOSYS) return errno;
-        /* Not posix_fallocate: its emulation writes to the file, racing with the other writers. */
-        if (mode == 0) return 0;
-        mode = 0;
+static int mm_fsync(int fd) {
+    struct stat status;
+    while (fsync(fd) != 0) {
+        int code = errno;
+        if (code == EINTR) continue;
+        /* Some network file systems cannot sync a directory, and have no need to. */
+        return code == EINVAL && fstat(fd, &status) == 0 && S_ISDIR(status.st_mode) ? 0 : code;
     }
-#endif
     return 0;
 }
 
-/* Give back the blocks of a range, if the file system can. */
-static void mm_punch(int fd, int64_t offset, int64_t bytes) {
-#ifdef __linux__
-    while (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes) != 0 && errno == EINTR) {}
-#endif
-}
-
-/* Start writing the file out without waiting, so that many files are written side by side. */
-static void mm_start_sync(int fd, int64_t offset, int64_t bytes) {
-#ifdef __linux__
-    sync_file_range(fd, offset, bytes, SYNC_FILE_RANGE_WRITE);
-#endif
-}
-
-static int mm_sync(int fd) {
-    int result;
-    do {
-#ifdef F_FULLFSYNC
-        result = fcntl(fd, F_FULLFSYNC);
+#if defined(__linux__) && !defined(MM_PORTABLE)
+#include "system_linux.h"
 #else
-        result = fsync(fd);
+#include "system_posix.h"
 #endif
-    } while (result != 0 && errno == EINTR);
-    if (result == 0) return 0;
-    /* Some network file systems cannot sync a directory, and have no need to. */
-    struct stat status;
-    int code = errno;
-    return code == EINVAL && fstat(fd, &status) == 0 && S_ISDIR(status.st_mode) ? 0 : code;
+
+/* Blocks are allocated up to a multiple of this. On Linux a write fault claims a whole large folio, and the
+ * largest is what one page of a page table maps, but at most 2,048 pages: 2 MiB with pages of 4 KiB. */
+static int64_t mm_allocation_bytes(void) {
+    int64_t page = sysconf(_SC_PAGESIZE);
+#ifdef __linux__
+    return page * (page / 8 < 2048 ? page / 8 : 2048);
+#else
+    return page * 16;
+#endif
 }
 
 /* Have these parts of mapped files read, without waiting for them. It is only advice, so it cannot fail. */
@@ -95,27 +76,8 @@ static void mm_will_need(struct iovec *ranges, int count) {
         ranges[i].iov_base = (char *)ranges[i].iov_base - ahead;
         ranges[i].iov_len += ahead;
     }
-#ifdef __linux__
-    /* One call for all lets the disk be handed many requests at once. Before Linux 6.13 it needs a privilege. */
-    static int refused;
-    int self = count > 8 && !refused ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
-    if (self >= 0) {
-        long advised = syscall(SYS_process_madvise, self, ranges, (size_t)count, MADV_WILLNEED, 0);
-        refused = advised < 0 && errno != ENOMEM;
-        close(self);
-        /* It stops at a range that fails. */
-        for (; count > 0 && advised >= (long)ranges->iov_len; ranges++, count--) advised -= ranges->iov_len;
-    }
-#endif
-    for (int i = 0; i < count; i++) madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
-}
-
-/* Take the write faults of this part of a mapped file now, in one call. Before Linux 5.14 it does nothing. */
-static void mm_will_write(char *start, int64_t bytes) {
-#ifdef __linux__
-    uintptr_t ahead = (uintptr_t)start & ((uintptr_t)sysconf(_SC_PAGESIZE) - 1);
-    madvise(start - ahead, bytes + ahead, 23); /* MADV_POPULATE_WRITE */
-#endif
+    for (int i = mm_advise(ranges, count); i < count; i++)
+        madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
 }
 
 /* The 512-byte blocks that this process has had read, and its major faults. */
@@ -129,14 +91,8 @@ static int64_t mm_blocks_read(int64_t *major_faults) {
 /* How much more the process may map under its limit on address space, or INT64_MAX if it has none. */
 static int64_t mm_address_room(int64_t known_bytes) {
     struct rlimit limit;
-    char text[32] = "";
     if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur >= INT64_MAX) return INT64_MAX;
-    int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
-    if (fd >= 0) {
-        if (read(fd, text, sizeof text - 1) > 0) known_bytes = atoll(text) * sysconf(_SC_PAGESIZE);
-        close(fd);
-    }
-    return (int64_t)limit.rlim_cur - known_bytes;
+    return (int64_t)limit.rlim_cur - mm_mapped_bytes(known_bytes);
 }
 
 /* When a file's content or inode last changed, in nanoseconds; -1 if it cannot be found. */
@@ -173,19 +129,6 @@ static inline void mm_expect_batches(int64_t bytes) {
 #endif
 }
 
-/* The cores that the calling thread may run on. If they are not known, setting them fails and does nothing. */
-#ifdef __linux__
-typedef cpu_set_t mm_cores;
-#define mm_get_cores(cores) (sched_getaffinity(0, sizeof(mm_cores), cores) ? memset(cores, 0, sizeof(mm_cores)) : 0)
-#define mm_set_cores(cores) sched_setaffinity(0, sizeof(mm_cores), cores)
-#define mm_name_thread(thread, name) pthread_setname_np(thread, name)
-#else
-typedef char mm_cores;
-#define mm_get_cores(cores) ((void)0)
-#define mm_set_cores(cores) ((void)0)
-#define mm_name_thread(thread, name) ((void)0)
-#endif
-
 static struct flock mm_range(int type, int64_t offset, int64_t bytes) {
     struct flock range;
     memset(&range, 0, sizeof range);
@@ -212,11 +155,11 @@ static int mm_try_range(int fd, int64_t offset, int64_t bytes) {
 
 /* Swap two paths, or rename to one that must be free. */
 static int mm_rename_exactly(const char *from, const char *to, int exchange) {
-#if defined(SYS_renameat2)
+#ifdef __linux__
     /* RENAME_EXCHANGE or RENAME_NOREPLACE, by number: not every C library has the call. */
     return syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, exchange ? 2 : 1) == 0 ? 0 : errno;
 #else
-    return ENOSYS;
+    return renamex_np(from, to, exchange ? RENAME_SWAP : RENAME_EXCL) == 0 ? 0 : errno;
 #endif
 }
 
@@ -227,13 +170,15 @@ static int mm_range_is_held(int fd, int64_t offset, int64_t bytes) {
     return range.l_type != F_UNLCK;
 }
 
-/* The magic number of the file system (see statfs(2)), or 0. */
+/* Linux's magic number for the file system (see statfs(2)), or 0. On macOS, 1 for any that is not local. */
 static uint32_t mm_file_system(int fd) {
-#ifdef __linux__
     struct statfs status;
-    if (fstatfs(fd, &status) == 0) return (uint32_t)status.f_type;
+    if (fstatfs(fd, &status) != 0) return 0;
+#ifdef __linux__
+    return (uint32_t)status.f_type;
+#else
+    return !(status.f_flags & MNT_LOCAL);
 #endif
-    return 0;
 }
 
 #endif

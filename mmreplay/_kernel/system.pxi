@@ -26,11 +26,12 @@ cdef extern from "<sched.h>" nogil:
 
 cdef extern from "system.h" nogil:
     enum:
-        AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF, EPERM, MM_NO_ACCESS_TIME
+        AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF, EPERM, MM_NO_ACCESS_TIME, MM_IS_PORTABLE
     void mm_clear_errno()
-    int mm_allocate(int fd, int64_t offset, int64_t bytes)
+    int mm_allocate(int fd, int64_t offset, int64_t bytes, int64_t unused)
+    int64_t mm_allocation_bytes()
     void mm_punch(int fd, int64_t offset, int64_t bytes)
-    void mm_start_sync(int fd, int64_t offset, int64_t bytes)
+    void mm_start_sync(int fd)
     void mm_will_write(char *start, int64_t bytes)
     void mm_will_need(iovec *ranges, int count)
     int64_t mm_blocks_read(int64_t *major_faults)
@@ -39,12 +40,15 @@ cdef extern from "system.h" nogil:
     void mm_set_time(int directory, const char *path, int64_t ns)
     int64_t mm_now_ns()
     void mm_expect_batches(int64_t bytes)
-    int mm_sync(int fd)
+    int mm_sync(int fd, bint is_last)
     int mm_lock_byte(int fd, int type, int64_t offset)
     int mm_try_range(int fd, int64_t offset, int64_t bytes)
     int mm_rename_exactly(const char *source, const char *target, bint exchange)
     int mm_range_is_held(int fd, int64_t offset, int64_t bytes)
     uint32_t mm_file_system(int fd)
     int openat(int directory, const char *path, int flags, int mode)
+    int fstatat(int directory, const char *path, struct_stat *status, int flags)
     int unlinkat(int directory, const char *path, int flags)
     int renameat(int old_directory, const char *old, int new_directory, const char *new)
+
+IS_PORTABLE = bool(MM_IS_PORTABLE)

@@ -16,6 +16,7 @@ SCRATCH = Path(os.environ["SWAP_SCRATCH"])
 LIBRARY = os.environ["SWAP_LIBRARY"]
 
 paths: list[str] = []  # Those of the running test.
+opened: list[mr.Buffer] = []
 
 
 def new_path() -> str:
@@ -55,6 +56,8 @@ def pytest_runtest_makereport(item, call):
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:200] if error else ""
         with open(SCRATCH / "results.jsonl", "a") as results:
             print(json.dumps([item.nodeid, outcome, reason]), file=results)
+    while call.when == "teardown" and opened:
+        opened.pop().close()
     while call.when == "teardown" and paths:
         shutil.rmtree(paths.pop(), ignore_errors=True)
     return report

@@ -6,7 +6,7 @@ import torchrl.data
 
 import mmreplay as mr
 from mmreplay.integrations.torchrl import replay_buffer
-from swaps.plugin import new_path
+from swaps.plugin import new_path, opened
 
 
 def on_a_task(*, storage=None, writer=None, alpha=None, beta=None, **options):
@@ -14,7 +14,8 @@ def on_a_task(*, storage=None, writer=None, alpha=None, beta=None, **options):
     path = new_path()
     storage, writer = (each() if callable(each) else each for each in (storage, writer))
     capacity = getattr(options.get("sampler") if storage is None else storage, "max_size", 0)
-    task = mr.open(path, sync_every=None).task("replay", capacity=capacity if 0 < capacity < 1e9 else None)
+    opened.append(mr.open(path, sync_every=None))
+    task = opened[-1].task("replay", capacity=capacity if 0 < capacity < 1e9 else None)
     if alpha is not None:
         task.prioritize(alpha)
         options["pick"] = mr.Prioritized(beta)

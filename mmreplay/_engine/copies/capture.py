@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from errno import EMLINK, ENOENT, ENOSYS, EOPNOTSUPP, EPERM, EROFS, EXDEV
+from errno import EMLINK, ENOENT, ENOSYS, ENOTSUP, EOPNOTSUPP, EPERM, EROFS, EXDEV
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,7 +38,7 @@ _T = TypeVar("_T")
 
 _ATTEMPTS = 20
 _BLOCK_BYTES = 4 << 20
-_NO_LINKS = (EXDEV, EPERM, EMLINK, EROFS, EOPNOTSUPP, ENOSYS)
+_NO_LINKS = (EXDEV, EPERM, EMLINK, EROFS, ENOTSUP, EOPNOTSUPP, ENOSYS)
 
 
 @dataclass(frozen=True)

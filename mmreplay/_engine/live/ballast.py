@@ -24,7 +24,7 @@ def fill(directory: core.Directory) -> None:
         return
     with suppress(StorageError):
         for size_bytes in range(_held_bytes(directory) + _SLICE_BYTES, _BYTES + 1, _SLICE_BYTES):
-            directory.allocate(_FILE, size_bytes, size_bytes - _SLICE_BYTES)
+            directory.allocate(_FILE, size_bytes, size_bytes - _SLICE_BYTES, is_blank=True)
 
 
 def spend(directory: core.Directory) -> bool:

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, EOPNOTSUPP, EXDEV
+from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, ENOTSUP, EOPNOTSUPP, EXDEV
 
 from mmreplay._base.retries import attempts
 from mmreplay._kernel import core
@@ -81,7 +81,7 @@ def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
     except DamagedError:
         return None
     except StorageError as error:
-        if not if_no_locks or error.errno not in (ENOLCK, ENOSYS, EOPNOTSUPP, EINVAL):
+        if not if_no_locks or error.errno not in (ENOLCK, ENOSYS, ENOTSUP, EOPNOTSUPP, EINVAL):
             raise
         return core.LockFile(directory, None, False)
     with suppress(FileNotFoundError):
@@ -135,7 +135,7 @@ def publish(staged: str, path: str, *, exchange: bool = False) -> None:
             ENOENT, f"another process has deleted {staged} while it was being built; try again"
         )
     code = core.rename_exactly(staged, path, exchange)
-    if code in (EINVAL, ENOSYS, EOPNOTSUPP) or (exchange and code == EXDEV):
+    if code in (EINVAL, ENOSYS, ENOTSUP, EOPNOTSUPP) or (exchange and code == EXDEV):
         if exchange:
             raise StorageError(
                 code, f"the file system of {path} cannot replace it in one step; move it away first"

@@ -1,0 +1,73 @@
+/* Linux's own ways. `system.h` includes this. */
+
+#define MM_IS_PORTABLE 0
+
+/* A wheel is built with older headers than the kernel that it runs on. New calls have one number everywhere. */
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+#ifndef SYS_process_madvise
+#define SYS_process_madvise 440
+#endif
+
+/* Give the range blocks of its own, so that a store through a map cannot fail for lack of space. What lies
+ * from `unused` on is nobody's, and may be overwritten. */
+static int mm_allocate(int fd, int64_t offset, int64_t bytes, int64_t unused) {
+    /* A reflinked copy shares its blocks; plain allocation leaves them shared. */
+    int mode = 0x40; /* FALLOC_FL_UNSHARE_RANGE */
+    while (fallocate(fd, mode, offset, bytes) != 0) {
+        if (errno == EINTR) continue;
+        if (errno != EOPNOTSUPP && errno != EINVAL && errno != ENOSYS) return errno;
+        /* Not posix_fallocate: its emulation writes to the file, racing with the other writers. */
+        if (mode == 0) return 0;
+        mode = 0;
+    }
+    return 0;
+}
+
+/* Give back the blocks of a range, if the file system can. */
+static void mm_punch(int fd, int64_t offset, int64_t bytes) {
+    while (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes) != 0 && errno == EINTR) {}
+}
+
+/* Start writing the file out without waiting, so that many files are written side by side. */
+static void mm_start_sync(int fd) { sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
+/* Make one of some files on one disk durable, with what was stored through maps; at the latest with the last. */
+static int mm_sync(int fd, int is_last) { return mm_fsync(fd); }
+
+/* Announce the first of these ranges, and return how many. One call for all lets the disk be handed many
+ * requests at once. Before Linux 6.13 it needs a privilege. */
+static int mm_advise(const struct iovec *ranges, int count) {
+    static int refused;
+    int done = 0, self = count > 8 && !refused ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
+    if (self < 0) return 0;
+    long advised = syscall(SYS_process_madvise, self, ranges, (size_t)count, MADV_WILLNEED, 0);
+    refused = advised < 0 && errno != ENOMEM;
+    close(self);
+    /* It stops at a range that fails. */
+    for (; done < count && advised >= (long)ranges[done].iov_len; done++) advised -= ranges[done].iov_len;
+    return done;
+}
+
+/* Take the write faults of this part of a mapped file now, in one call. Before Linux 5.14 it does nothing. */
+static void mm_will_write(char *start, int64_t bytes) {
+    uintptr_t ahead = (uintptr_t)start & ((uintptr_t)sysconf(_SC_PAGESIZE) - 1);
+    madvise(start - ahead, bytes + ahead, 23); /* MADV_POPULATE_WRITE */
+}
+
+/* The address space that the process has taken, which is at least `known_bytes`. */
+static int64_t mm_mapped_bytes(int64_t known_bytes) {
+    char text[32] = "";
+    int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return known_bytes;
+    if (read(fd, text, sizeof text - 1) > 0) known_bytes = atoll(text) * sysconf(_SC_PAGESIZE);
+    close(fd);
+    return known_bytes;
+}
+
+/* The cores that the calling thread may run on. If they are not known, setting them fails and does nothing. */
+typedef cpu_set_t mm_cores;
+#define mm_get_cores(cores) (sched_getaffinity(0, sizeof(mm_cores), cores) ? memset(cores, 0, sizeof(mm_cores)) : 0)
+#define mm_set_cores(cores) sched_setaffinity(0, sizeof(mm_cores), cores)
+#define mm_name_thread(thread, name) pthread_setname_np(thread, name)
