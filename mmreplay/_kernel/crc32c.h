@@ -43,9 +43,19 @@ static inline uint32_t mm_table_u64(uint32_t crc, uint64_t word) {
 MM_DEFINE_CRC(mm_portable, , mm_table_u8, mm_table_u32, mm_table_u64)
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <nmmintrin.h>
-MM_DEFINE_CRC(mm_native, __attribute__((target("sse4.2"))), _mm_crc32_u8, _mm_crc32_u32, _mm_crc32_u64)
-#define MM_HAS_NATIVE_CRC() __builtin_cpu_supports("sse4.2")
+#if defined(__clang__) && __clang_major__ >= 14 /* Which counts the instruction as a feature of its own. */
+#define MM_CRC_FEATURES "sse4.2,crc32"
+#else
+#define MM_CRC_FEATURES "sse4.2"
+#endif
+MM_DEFINE_CRC(mm_native, __attribute__((target(MM_CRC_FEATURES))), _mm_crc32_u8, _mm_crc32_u32, _mm_crc32_u64)
+static int mm_has_sse42(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) && c & bit_SSE4_2;
+}
+#define MM_HAS_NATIVE_CRC() mm_has_sse42()
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32)
 #include <arm_acle.h>
 MM_DEFINE_CRC(mm_native, , __crc32cb, __crc32cw, __crc32cd)
