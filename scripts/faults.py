@@ -1,4 +1,4 @@
-"""Try to break mmreplay's promises: by kills, power cuts, failing calls, full disks and damaged files.
+"""Try to break mmreplay's promises: by kills, power cuts, failing calls, full disks, damage, and time.
 
     python scripts/faults.py [--short] [--seed N] [--dir DIRECTORY] [--without PART] [CAMPAIGN ...]
 
@@ -27,11 +27,12 @@ from mmreplay.errors import StorageWarning
 
 # (short, long); None is every case.
 ROUNDS = {
-    "kills": (60, 2000),
-    "power": (12, 300),
+    "kills": (60, 10_000),
+    "power": (12, 1000),
     "failures": (40, None),
     "full": (8, 50),
-    "damage": (48, 2000),
+    "damage": (48, 5000),
+    "soak": (20, 3600),
 }
 NEED_ROOT = ("power", "full")
 

@@ -2,7 +2,7 @@
 # Run tests on a kernel built with AddressSanitizer and UBSan. The checkout's own build is left alone.
 #
 #     pip install ".[test]" Cython setuptools
-#     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: the tests that drive the kernel
+#     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: all that need no extra
 #
 # With GCC 12, a test's forked child can hang on a lock in the sanitizer's own allocator, if another thread held
 # it at the fork. Kill that child, and run the test again by itself.
@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.."
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-cp -r mmreplay tests setup.py pyproject.toml README.md LICENSE "$scratch"
+cp -r mmreplay tests scripts docs setup.py pyproject.toml README.md LICENSE "$scratch"
 cd "$scratch"
 rm -f mmreplay/_kernel/*.so
 
@@ -23,7 +23,5 @@ export PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null
 LD_PRELOAD="$(cc -print-file-name=libasan.so)"
 export LD_PRELOAD
 python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
-[ $# -gt 0 ] || set -- tests/{kernel,sampling,fields,engine/repair} tests/base/test_values.py \
-    tests/engine/live/test_cold.py tests/engine/durability/test_{changes,recovery}.py tests/test_{machine,task,writer}.py
 # The sanitizer's quarantine grows, and all runs slower.
 MMREPLAY_TEST_PATIENCE_S=600 python -m pytest -q --capture=sys --timeout 900 -k "not memory_stays_flat" "$@"

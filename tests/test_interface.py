@@ -179,7 +179,9 @@ def test_commands_take_the_arguments_of_their_functions(name, function):
     assert positional == wanted[: len(positional)]
 
 
-@pytest.mark.parametrize(("platform", "message"), [("win32", "Use WSL"), ("darwin", "tested on darwin")])
+@pytest.mark.parametrize(
+    ("platform", "message"), [("win32", "Use WSL"), ("freebsd14", "runs on Linux and macOS")]
+)
 def test_an_unsupported_platform_is_told_so(platform, message):
     program = f"import runpy, sys; sys.platform = {platform!r}; runpy.run_path('setup.py')"
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)

@@ -17,8 +17,8 @@ def on_a_task(*, storage=None, writer=None, alpha=None, beta=None, **options):
     opened.append(mr.open(path, sync_every=None))
     task = opened[-1].task("replay", capacity=capacity if 0 < capacity < 1e9 else None)
     if alpha is not None:
-        task.prioritize(alpha)
-        options["pick"] = mr.Prioritized(beta)
+        task.prioritize(float(alpha))
+        options["pick"] = mr.Prioritized(float(beta))
     if writer is not None and not type(writer).__name__.endswith("RoundRobinWriter"):
         options["writer"] = writer
     replay = replay_buffer(task, **options)

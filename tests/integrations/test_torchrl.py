@@ -288,7 +288,9 @@ def test_passes_end_as_with_the_stock_sampler(buffer, drop_last, prefetch):
 def test_a_prioritized_sampler_gives_its_settings(buffer, monkeypatch):
     make = extra("torchrl.data").PrioritizedSampler
     monkeypatch.setattr(make, "_init", lambda self: None)  # Its tree is compiled for one release of PyTorch.
-    replay = replay_buffer(task := buffer.task("a"), 3000, sampler=make(9, 0.5, 1, eps=1, reduction="mean"))
+    replay = replay_buffer(
+        task := buffer.task("a"), 3000, sampler=(given := make(9, 0.5, 1, eps=1, reduction="mean"))
+    )
     replay.extend(steps(0, 2))
     replay.update_tensordict_priority(replay[:].set("td_error", torch.tensor([[0.0, 0], [2, 4]])))
     assert task.priorities().round(4).tolist() == [1, 4]
@@ -296,6 +298,9 @@ def test_a_prioritized_sampler_gives_its_settings(buffer, monkeypatch):
     batch = replay.sample()
     assert_frequencies(batch["index"].tolist(), {0: 1, 1: 2})
     torch.testing.assert_close(batch["priority_weight"], 0.5 ** (batch["index"] / 2))
+    given.beta = 0
+    given.update_priority(torch.tensor([0]), torch.tensor([8.0]))
+    assert task.priorities().round(4).tolist() == [9, 4] and (replay.sample()["priority_weight"] == 1).all()
 
 
 @pytest.mark.filterwarnings("ignore:PettingZoo", "ignore::UserWarning:pygame")

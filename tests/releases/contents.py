@@ -27,5 +27,16 @@ def contents(buffer):
             batch = task.sample(20_000, pick=mr.Prioritized(beta=1), fields=())
             ids, rows = np.unique(batch["ids"], return_index=True)
             parts["priorities"] = {"ids": ids, "weights": batch["weights"][rows].round(4)}
+        if name in ("arm", "ends any", "ends all"):  # They use what came after release 1.
+            places = task._handle.log().consumers.now()
+            parts |= {
+                "all episodes": task.episodes(all=True),
+                "more": np.array(json.dumps([task.ends, places])),
+            }
+            parts |= {"all steps": task.read(np.arange(task.start, task.stop))}
         found |= dict(nested_items(parts, f"{name}/"))
-    return found
+    # An npz cannot hold NumPy's text of any length.
+    return {
+        key: np.array(value.tolist(), str) if value.dtype.kind == "T" else value
+        for key, value in found.items()
+    }

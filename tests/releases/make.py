@@ -16,10 +16,20 @@ import mmreplay as mr
 from mmreplay._format import chunking
 from mmreplay._format.catalog import FORMAT_VERSION
 from tests.base.test_values import DTYPES
+from tests.fields import robot
 from tests.helpers import TINY_CHUNKS, every_kind, run_and_die, write_every_kind
 from tests.releases.contents import contents
 
 PICKLED = [mr.Field(3, "int8", codec="zstd"), mr.NStep(3, 0.5), mr.Sequence(4, pad=(1, 2)), mr.Recent(5)]
+PICKLED_SINCE_2 = [
+    mr.Field((None, 2), "f4"),
+    mr.Field((), str),
+    mr.Field((8, 8), "u1", codec="jpeg:75"),
+    mr.Offsets({"obs": [-1, 0]}),
+    mr.Future(0.9),
+    mr.Shuffled(1, 0, 2),
+    mr.Sequence(3, mask=True),
+]
 
 
 def more_kinds(buffer):
@@ -47,10 +57,31 @@ def more_kinds(buffer):
     task.drop_field("dropped")
 
 
-def make(folder):
+def features(buffer):
+    """Every feature of format 2."""
+    arm = buffer.task(
+        "arm", capacity=30, fields=robot.fields() | {"wrist": mr.Field((3, 8, 8), "uint8", codec="jpeg:75")}
+    )
+    for x in range(40):
+        arm.add(robot.step(x), wrist=np.full((3, 8, 8), x, np.uint8))
+    arm.label([14, 21], operator=["é", ""], score=[float("nan"), 0.5], tries=3, good=True)
+    arm.discard(28)
+    arm.update_attrs(stage=2)
+    with arm.consumer("learner") as consumer:
+        consumer.take(5), consumer.ack()
+    flags = np.array([[0, 0], [1, 0], [1, 1], [0, 0], [0, 1]], bool)
+    buffer.task("agents").extend(terminals={"a": flags[:3, 0], "b": flags[:3, 1]})
+    for ends in ("any", "all"):
+        buffer.task(f"ends {ends}", ends=ends).extend(rewards=flags * 1.0, terminals=flags)
+
+
+def make(folder, version=FORMAT_VERSION):
     with mr.open(folder / "closed", seed=0) as buffer:
         every_kind(buffer)
         more_kinds(buffer)
+        if version > 1:
+            features(buffer)
+            (folder / "views.pickle").write_bytes(pickle.dumps(PICKLED_SINCE_2))
         buffer.snapshot(folder / "snapshot")
         buffer.backup(folder / "backup")
         (folder / "rng_state.json").write_text(json.dumps(buffer.rng_state))
@@ -61,6 +92,9 @@ def make(folder):
 
     def leave_steps_uncommitted(buffer):
         write_every_kind(buffer["all"], 3)
+        if version > 1:
+            buffer["arm"].label(35, operator="in the journal")
+            buffer["arm"].update_attrs(stage=3)
         np.savez(folder / "killed.npz", **contents(buffer))
 
     mr.restore(folder / "snapshot", folder / "killed").close()

@@ -1,6 +1,7 @@
 """A reader that follows docs/format.md, with neither mmreplay nor a Zarr library. It checks all checksums."""
 
 import hashlib
+import io
 import json
 import re
 import struct
@@ -9,6 +10,7 @@ from functools import cache
 
 import numcodecs
 import numpy as np
+import PIL.Image
 
 LOW = 2**30 - 1
 
@@ -56,11 +58,20 @@ def backed_up_files(folder):
     return read
 
 
+def decoded(entry, shape, field):
+    if field["kind"] == "text":
+        return np.array(entry[8:].decode())
+    if field["kind"] == "ragged":
+        return np.frombuffer(entry, field["dtype"], offset=8).reshape(-1, *field["shape"][1:])
+    image = np.array(PIL.Image.open(io.BytesIO(entry)), field["dtype"])
+    return image if image.shape == tuple(shape) else image.transpose(2, 0, 1)
+
+
 def tasks(read):
     """`read(name)` gives a file's bytes."""
     attributes = json.loads(read("zarr.json"))["attributes"]
     catalog = unsealed(attributes["mmreplay"], "format", "uid", "tasks", "next_task_id", "rng_state")
-    assert catalog["format"] == 1
+    assert catalog["format"] in (1, 2)
     return {name: Task(cache(read), escaped(name)) for name, _ in catalog["tasks"]}
 
 
@@ -68,7 +79,8 @@ class Task:
     def __init__(self, read, folder):
         self.read = lambda name: read(f"{folder}/{name}")
         keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
-        self.record = unsealed(json.loads(self.read("zarr.json"))["attributes"], *keys)
+        attributes = json.loads(self.read("zarr.json"))["attributes"]
+        self.record = unsealed(attributes, *keys, *{"features"} & attributes.keys())
         self.ids = range(self.record["cursor"]["start"], self.record["cursor"]["stop"])
         self.layout = self.record["layout"]
 
@@ -83,6 +95,9 @@ class Task:
         shard = self.chunk(array, row, chunk_rows, shape)
         offset, size = struct.unpack_from("<QQ", shard, 16 * (row % chunk_rows))
         data = shard[offset : offset + size]
+        if field.get("kind"):
+            self.covered += data if field["kind"] == "images" else data[8:]
+            return decoded(data, shape, field)
         data = numcodecs.get_codec(field["codec"]).decode(data) if field["codec"] else data
         return np.frombuffer(data, field["dtype"]).reshape(shape)
 
@@ -91,6 +106,8 @@ class Task:
 
     def value(self, field, id):
         array, shape, frames = "/".join(map(escaped, field["path"])), list(field["shape"]), field["frames"]
+        if field.get("kind") in ("text", "ragged"):
+            return self.entry(array, id, field["chunk_rows"], (), field)
         if frames is None and field["codec"] is None:
             return self.plain(array, id, field["chunk_rows"], shape, field["dtype"])
         if frames is None:
@@ -110,8 +127,10 @@ class Task:
         amends = self.layout["amends"]
         values, digest = {}, 0 if amends is None else self.index(f"amends-{amends}", id)
         for field in self.layout["fields"]:
+            self.covered = b""
             values["/".join(field["path"])] = value = self.value(field, id)
-            digest += 0 if field["mutable"] else (2 * field["number"] + 1) * crc32c(value.tobytes())
+            covered = self.covered if field.get("kind") else value.tobytes()
+            digest += 0 if field["mutable"] else (2 * field["number"] + 1) * crc32c(covered)
         checksum, *words = self.index("links", id, [4])
         previous = self.index("links", id - 1, [4])[0] if id else 0
         assert crc32c(struct.pack("<q5I", id, digest % 2**32, *words, previous)) == checksum
@@ -125,6 +144,10 @@ class Task:
             if (place >> 31 or self.index("forward", id) >> 31) and id - first in self.ids:
                 found.append((id - first, (place & LOW) + 1))
         return sorted(found)
+
+    def notes(self, feature):
+        ours = json.loads(self.read(f"_index/{feature}/zarr.json"))["attributes"]["mmreplay"]
+        return unsealed(ours, "values", "journal", "offset")["values"]
 
     def mass(self, id):
         mass = self.plain("_index/priorities", id, max(self.layout["index_chunk_rows"], 32), (), "float32")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorDictReplayBuffer
 
 from mmreplay._mix import Mix
 from mmreplay._sampling.batches import Request
@@ -156,6 +156,8 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
             if not isinstance(self.task, AnyTask):
                 raise ArgumentError("call prioritize(alpha) on the tasks, and use pick=mr.Prioritized(beta)")
             self.task.prioritize(habits.alpha)
+        if isinstance(sampler, PrioritizedSampler):
+            ours.follow(sampler)
         before = super().set_sampler(ours)
         self._writer.trajectory_keys = habits.slices.trajectory_keys if habits.slices else ()
         self.set_rng(self._rng)

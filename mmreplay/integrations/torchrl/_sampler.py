@@ -6,7 +6,7 @@ from pathlib import Path as FilePath
 from typing import Any
 
 import torch
-from torchrl.data.replay_buffers import Sampler, Storage
+from torchrl.data.replay_buffers import PrioritizedSampler, Sampler, Storage
 
 from mmreplay._base.arguments import MAX_COUNT, Batch, as_array
 from mmreplay._base.tensors import on_host
@@ -33,9 +33,25 @@ class TaskSampler(Sampler):
 
     habits = Habits()  # These have no state.
     _has_plain_rewards = False
+    _given: Any = None
 
     def __init__(self, task: Any, view: View | None = None, pick: Pick | None = None) -> None:
         self._task, self.view, self.pick = task, view, pick
+
+    def follow(self, given: PrioritizedSampler) -> None:
+        """Its owner may go on to anneal it, and to give it priorities."""
+        self._given, self._given_beta = given, given.beta
+        given.update_priority = self.update_priority
+
+    def _catch_up(self) -> None:
+        if self._given is not None and self._given.beta != self._given_beta:
+            self.beta = self._given_beta = self._given.beta
+        if self._given is not None and float(self._given.alpha) != self.habits.alpha:
+            raise ArgumentError(f"a task's alpha is fixed, at {self.habits.alpha}; anneal only beta")
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._catch_up()
+        return {**vars(self), "_rng": None, "_given": None}
 
     @property
     def ran_out(self) -> bool:
@@ -69,6 +85,7 @@ class TaskSampler(Sampler):
 
     def draw(self, source: Source, batch_size: int, fields: FieldNames = None) -> Batch:
         """With the random numbers of the generator, if it was given one."""
+        self._catch_up()
         view, habits, random = self.view, self.habits, random_of(source)
         if (generator := getattr(self, "_rng", None)) is not None:
             random = seeded(int(torch.randint(1 << 62, (), generator=generator, device=generator.device)))

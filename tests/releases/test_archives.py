@@ -1,4 +1,4 @@
-"""What version 1 stored opens, whole, in this release. The archive is never made again."""
+"""What each format version stored opens, whole, in this release. An archive is never made again."""
 
 import json
 import pickle
@@ -9,15 +9,24 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from tests.helpers import assert_same, write_every_kind
+from mmreplay._fields.kinds import KINDS
+from mmreplay._format.features import _KNOWN
+from tests.helpers import assert_same, extra, write_every_kind
 from tests.releases import reader
 from tests.releases.contents import contents
-from tests.releases.make import PICKLED, make
+from tests.releases.make import PICKLED, PICKLED_SINCE_2, make
+
+
+@pytest.fixture(params=[1, 2])
+def version(request):
+    if request.param > 1:
+        extra("imagecodecs")
+    return request.param
 
 
 @pytest.fixture
-def stored(tmp_path):
-    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+def stored(tmp_path, version):
+    with tarfile.open(Path(__file__).with_name(f"version-{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
 
@@ -47,7 +56,9 @@ def test_it_is_restored(stored, path, source):
         assert buffer.backup(stored / "backup").number == 2
 
 
-def test_pickled_options_load_and_a_pass_goes_on(stored):
+def test_pickled_options_load_and_a_pass_goes_on(stored, version):
+    if version > 1:
+        assert repr(pickle.loads((stored / "views.pickle").read_bytes())) == repr(PICKLED_SINCE_2)
     options, shuffled, rest = pickle.loads((stored / "options.pickle").read_bytes())
     assert options == PICKLED
     with mr.open(stored / "closed", "r") as buffer:
@@ -56,19 +67,36 @@ def test_pickled_options_load_and_a_pass_goes_on(stored):
 
 @pytest.mark.parametrize("source", ["closed", "backup"])
 @pytest.mark.parametrize("written", ["then", "now"])
-def test_the_specification_is_enough_to_read_it(request, tmp_path, tiny_chunks, source, written):
-    request.getfixturevalue("stored") if written == "then" else make(tmp_path)
+def test_the_specification_is_enough_to_read_it(request, tmp_path, tiny_chunks, version, source, written):
+    request.getfixturevalue("stored") if written == "then" else make(tmp_path, version)
     folder, wanted = tmp_path / source, expected(tmp_path)
     read = reader.backed_up_files(folder) if source == "backup" else lambda n: (folder / n).read_bytes()
     tasks = reader.tasks(read)
     assert list(tasks) == wanted["tasks"].tolist()
     for name, task in tasks.items():
-        assert list(task.ids) == wanted[f"{name}/steps/ids"].tolist()
+        steps, table = (
+            f"{name}/all {each}" if name == "arm" else f"{name}/{each}" for each in ("steps", "episodes")
+        )
+        assert list(task.ids) == wanted[f"{steps}/ids"].tolist()
         for row, id in enumerate(task.ids):
             for field, value in task.step(id).items():
-                assert_same(value, wanted[f"{name}/steps/{field}"][row])
-        episodes = (wanted[f"{name}/episodes/{key}"].tolist() for key in ("first_ids", "lengths"))
+                if f"{steps}/{field}" in wanted:
+                    np.testing.assert_array_equal(
+                        value, wanted[f"{steps}/{field}"][row], strict=value.dtype.kind != "U"
+                    )
+                else:
+                    assert_same(
+                        value,
+                        wanted[f"{steps}/{field}/values"][row, : wanted[f"{steps}/{field}/lengths"][row]],
+                    )
+        episodes = (wanted[f"{table}/{key}"].tolist() for key in ("first_ids", "lengths"))
         assert task.episodes() == list(zip(*episodes, strict=True))
+    if version > 1:
+        labels = {label["name"]: label for label in tasks["arm"].notes("labels")}
+        assert (labels["discarded"]["first_ids"], labels["operator"]["values"][0]) == ([28], "é")
+        assert tasks["arm"].notes("consumers")["learner"]["next_id"] == 15
+        used = {feature for task in tasks.values() for feature in task.record.get("features", ())}
+        assert used == _KNOWN | {kind.feature for kind in KINDS} - {None}
     masses = np.array([tasks["all"].mass(id) for id in tasks["all"].ids])
     np.testing.assert_allclose(
         masses[masses > 0].min() / masses[masses > 0], wanted["all/priorities/weights"], atol=1e-4
