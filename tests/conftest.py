@@ -1,18 +1,36 @@
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import mmreplay as mr
+from mmreplay._base.system import usable_cores
 from mmreplay._format import chunking
 from tests.helpers import TINY_CHUNKS
 from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd, web  # noqa: F401
+
+MEMORY = "/dev/shm"
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Most tests would spend their time waiting for syncs. Those of the engine stay on the disk."""
+    os.environ.setdefault("MMREPLAY_TEST_DISK", tempfile.gettempdir())
+    is_usable = os.access(MEMORY, os.W_OK) and not os.statvfs(MEMORY).f_flag & getattr(os, "ST_NOEXEC", 0)
+    if "TMPDIR" not in os.environ and is_usable and shutil.disk_usage(MEMORY).free > 4 << 30:
+        tempfile.tempdir = os.environ["TMPDIR"] = MEMORY
+
+
+def pytest_xdist_auto_num_workers(config):
+    """One more than the cores, since many tests wait for other processes."""
+    return min(usable_cores() + 1, 8)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import importlib.util
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import mmreplay as mr
 
 ROOT = Path(__file__).parent.parent
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the process")
 FORK = multiprocessing.get_context("fork")
 # For `chunking`: chunks of a few rows, so that small tests cross many of them.
 TINY_CHUNKS = {

@@ -11,7 +11,7 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import assert_holds, contents, eventually, finish, numbered, one, start
+from tests.helpers import assert_holds, contents, eventually, finish, linux_only, numbered, one, start
 
 
 def test_resumes_where_it_stopped(path):
@@ -223,6 +223,7 @@ def test_a_foreign_directory_in_a_tasks_place_is_kept(buffer, path):
     assert (path / "notes" / "ideas.txt").read_text() == "mine"
 
 
+@linux_only
 def test_a_closed_buffer_says_so_and_holds_nothing(path):
     before = len(os.listdir("/proc/self/fd")), threading.active_count()
     buffer = mr.open(path)
@@ -289,6 +290,7 @@ def test_seeds_and_rng_state_fix_the_draws(buffer, path):
         buffer.rng_state = {"state": 1}
 
 
+@linux_only
 def test_many_small_tasks_need_few_descriptors_and_little_disk(path):
     def main():
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 24,) * 2)

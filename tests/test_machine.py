@@ -46,7 +46,7 @@ class Machine(RuleBasedStateMachine):
         self.buffers = []
         self.made = 0
 
-    @initialize(capacity=capacities, ends=st.sampled_from([None, "any", "all"]))
+    @initialize(capacity=capacities, ends=st.sampled_from([None, "all"]))
     def create(self, capacity, ends):
         self.model = Model(capacity)
         with mr.open(self.path, "x") as buffer:

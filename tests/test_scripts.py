@@ -1,14 +1,17 @@
 """The examples and the short campaigns in `scripts/`, run as users run them."""
 
 import re
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
 
-from tests.helpers import ROOT, extra
+from tests.helpers import ROOT, extra, require
 from tests.mounts import require_mounts
+
+pytestmark = pytest.mark.slow
 
 
 def command(name, *arguments):
@@ -38,6 +41,8 @@ def test_actors_and_a_learner():
 
 
 def campaign(*arguments):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("the campaigns need Linux and a C compiler")
     if {"power", "full"} & set(arguments):
         require_mounts("ext4")
     return subprocess.run(
@@ -45,7 +50,7 @@ def campaign(*arguments):
     )
 
 
-@pytest.mark.parametrize("name", ["kills", "power", "failures", "full", "damage"])
+@pytest.mark.parametrize("name", ["kills", "power", "failures", "full", "damage", "soak"])
 def test_no_fault_breaks_a_promise(name):
     result = campaign(name)
     assert result.returncode == 0 and "no promise broken" in result.stdout, result.stdout + result.stderr
@@ -57,3 +62,11 @@ def test_the_campaign_can_fail(part, name):
     assert result.returncode == 1 and "A PROMISE IS BROKEN" in result.stdout, result.stdout + result.stderr
     # Any exception in a child counts as a broken promise, even a mistake in taking the part out.
     assert not re.search(r"^(Attribute|Name|Type)Error", result.stderr, re.MULTILINE), result.stderr
+
+
+def test_the_fuzzers_run(tmp_path):
+    require("atheris")
+    output = subprocess.run(
+        command("fuzz.py", "--seconds", 1, "--out", tmp_path), capture_output=True, text=True
+    )
+    assert output.returncode == 0 and output.stdout.count("no fault") == 7, output.stdout

@@ -5,7 +5,15 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from tests.helpers import assert_frequencies, assert_holds, assert_numbered, assert_same, numbered, one
+from tests.helpers import (
+    assert_frequencies,
+    assert_holds,
+    assert_numbered,
+    assert_same,
+    linux_only,
+    numbered,
+    one,
+)
 
 
 @pytest.fixture
@@ -165,6 +173,7 @@ def test_episodes_are_listed_across_blocks(buffer):
     assert (found["returns"] == found["lengths"][:, None]).all() and found["returns"].shape[1:] == (2,)
 
 
+@linux_only
 def test_anonymous_memory_stays_flat(buffer):
     def anonymous_kb():
         with open("/proc/self/status") as status:

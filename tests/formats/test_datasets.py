@@ -221,6 +221,7 @@ def rlds(folder, acts_last):
 
 @pytest.mark.parametrize("acts_last", [False, True])
 def test_rlds(tmp_path, acts_last):
+    extra("imagecodecs")
     folder, flat = rlds(tmp_path / "robot", acts_last), steps(ended=True)
     _, stored = imported(folder, "rlds")
     assert ("next_obs" in stored) != acts_last

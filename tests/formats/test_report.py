@@ -78,6 +78,7 @@ def test_watching(running, path):
         with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as process:
             lines.append([process.stdout.readline() for _ in range(3)][-1])
             process.send_signal(signal.SIGINT)
+            process.communicate()
         assert process.returncode == 130
     assert re.match(r"live: 20,000 of 20,000 \(100%\), [\d,]+ ever added, [1-9][\d,]* steps/s", lines[0])
     assert json.loads(lines[1])["tasks"][0]["steps_per_second"] > 0

@@ -18,6 +18,7 @@ def test_the_cases():
         "-m",
         "pytest",
         "-q",
+        "-n0",
         "-p",
         "no:cacheprovider",
         "tests/integrations/jax_cases.py",

@@ -10,6 +10,8 @@ import pytest
 from scripts.campaigns.ray_cluster import isolating_command
 from tests.helpers import ROOT, extra
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command):
     extra("ray")
@@ -19,7 +21,7 @@ def run(*command):
         (pytest.fail if os.environ.get("MMREPLAY_TEST_MOUNTS") else pytest.skip)(
             "it needs network namespaces"
         )
-    environment = {**os.environ, "PYTEST_ADDOPTS": ""}  # The cases must run in order, in one process.
+    environment = {**os.environ, "PYTEST_ADDOPTS": "-n0"}  # The cases must run in order, in one process.
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment, timeout=280)
     assert result.returncode == 0, result.stdout[-9000:] + result.stderr[-3000:]
     return result.stdout.splitlines()[-1]

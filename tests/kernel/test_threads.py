@@ -13,10 +13,20 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._kernel import core
-from tests.helpers import assert_numbered, assert_same, eventually, finish, numbered, numbered_fields, start
+from tests.helpers import (
+    assert_numbered,
+    assert_same,
+    eventually,
+    finish,
+    linux_only,
+    numbered,
+    numbered_fields,
+    start,
+)
 
 COUNT = 20_000
-CORES = sorted(os.sched_getaffinity(0))
+CORES = [] if core.IS_PORTABLE else sorted(os.sched_getaffinity(0))
+by_name = pytest.mark.skipif(core.IS_PORTABLE, reason="only Linux's own build names and places its threads")
 
 
 @pytest.fixture(autouse=True)
@@ -117,6 +127,7 @@ def test_single_rewards_are_summed_as_any_others(buffer, monkeypatch, dtype):
     ],
     ids=str,
 )
+@by_name
 def test_how_many_there_are(task, settings, cores, expected):
     def child():
         os.environ.update(settings)
@@ -132,6 +143,7 @@ def test_how_many_there_are(task, settings, cores, expected):
     in_a_child(child)
 
 
+@by_name
 def test_they_follow_the_callers_affinity(task):
     def child():
         os.environ["MMREPLAY_NUM_THREADS"] = "2"
@@ -163,6 +175,7 @@ def test_other_threads_run_meanwhile(task):
     in_a_child(child)
 
 
+@linux_only
 def test_callers_share_them_while_chunks_are_evicted_and_the_process_forks(buffer, task, monkeypatch):
     monkeypatch.setenv("MMREPLAY_NUM_THREADS", "4")
     done = threading.Event()

@@ -34,6 +34,7 @@ def installed(folder):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_it_opens_what_uses_nothing_new_and_refuses_the_rest(tmp_path):
     """One test, so that it is built once."""

@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_numbered,
     eventually,
     flip,
+    linux_only,
     numbered,
     numbered_fields,
     one,
@@ -142,6 +143,7 @@ def test_rows_that_a_failed_sync_lost_are_never_committed(path):
     assert record(path)["cursor"]["stop"] == 0
 
 
+@linux_only
 def test_more_chunks_than_the_map_budget(buffer, path, tiny_chunks):
     previous = core.set_map_budget(10)
     try:

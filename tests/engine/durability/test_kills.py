@@ -87,10 +87,10 @@ def test_three_writers_are_killed_while_a_reader_samples(path, options):
             # Nobody hangs, whichever lock the last victim held.
             target = min(watcher["task"].stop + rng.randrange(1, 600), MOST_STEPS - 1000)
             eventually(lambda target=target: watcher["task"].stop >= target)
-            for victim in range(3) if who % 20 == 0 else [rng.randrange(3)]:
+            victims = range(3) if who % 20 == 0 else [rng.randrange(3)]
+            for victim in victims:
                 writers[victim].kill()
                 statuses.add(os.waitpid(writers[victim].pid, 0)[1])
-            victims = [i for i in range(3) if not os.path.exists(f"/proc/{writers[i].pid}")]
             for victim in victims:
                 writers[victim] = start(write_until_killed, path, who + 100 * victim, acknowledged, children)
     finally:

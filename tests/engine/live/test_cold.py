@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
+from tests.helpers import linux_only
 
 ROW_BYTES, STEPS = 8192, 8000
+
+pytestmark = linux_only
 
 
 def usage():

@@ -8,9 +8,11 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._format import chunking
-from tests.helpers import assert_numbered, eventually, finish, numbered, numbered_fields, start
+from tests.helpers import assert_numbered, eventually, finish, linux_only, numbered, numbered_fields, start
 
 MB = 1 << 20
+
+pytestmark = linux_only
 
 
 def limit_address_space(room_bytes):

@@ -15,7 +15,17 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._format.record import Record
-from tests.helpers import FORK, assert_holds, assert_numbered, eventually, finish, numbered, one, start
+from tests.helpers import (
+    FORK,
+    assert_holds,
+    assert_numbered,
+    eventually,
+    finish,
+    linux_only,
+    numbered,
+    one,
+    start,
+)
 
 
 def draw(task):
@@ -190,6 +200,7 @@ def test_an_unclosed_buffer_commits_when_the_interpreter_exits(path):
     assert '"stop": 1' in (path / "a" / "zarr.json").read_text()
 
 
+@linux_only
 def test_idle_processes_let_go_of_deleted_chunks(buffer, path):
     def chunk_maps(pid):
         with open(f"/proc/{pid}/maps") as maps:
