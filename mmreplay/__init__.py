@@ -1,4 +1,7 @@
-"""A crash-safe, memory-mapped replay buffer that is a plain Zarr directory."""
+"""A crash-safe, memory-mapped replay buffer that is a plain Zarr directory.
+
+Fields, views and picks pickle, and later releases load those pickles.
+"""
 
 from mmreplay import _moved, errors  # noqa: F401
 from mmreplay._base.fields import Field

@@ -55,6 +55,15 @@ def open(
 ) -> "Buffer":
     """Open the buffer in a directory. No mode wipes data.
 
+    With a URL:
+
+    - The cache may be deleted at any time. What was opened longest ago goes first, and a call may exceed the
+      limit by the chunks that it reads, until a second or two after its end.
+    - The handle stays with its backup, in forks and pickles too. A pickle holds the URL and
+      `storage_options`, with any password. If newer backups remove what it needs, it raises `StorageError`.
+    - It refuses `snapshot` and `backup`, and all that mode `"r"` refuses. A sharded buffer's backup opens one
+      shard at a time.
+
     Args:
         path: A directory on a local file system. In mode "r" also the URL of a backup.
         mode: "a" creates or resumes the buffer. With "r+" it must exist, with "x" it must not, and "r"
@@ -74,7 +83,7 @@ def open(
         ExistsError: There is one, in mode "x".
         FormatError: The path holds something else, or a buffer of a newer format.
 
-    Example:
+    Examples:
         >>> with mr.open("replay.zarr", seed=0) as buffer:
         ...     buffer.task("walker", capacity=1_000_000).add(obs=np.zeros(17), rewards=1.0)
         0
@@ -101,6 +110,15 @@ class Buffer(AnyBuffer[Task]):
     """Named tasks in one directory, shared by all processes that open it. Made by `mmreplay.open`.
 
     Safe between threads and across `fork`; it pickles as its path and mode.
+
+    A fork waits while another thread is in mmreplay's first import of a library, so that the child cannot
+    hang on it. A forked or unpickled copy starts new episodes and draws its own random numbers, so loader
+    workers never repeat each other. A forked copy derives them from its parent's state. An unpickled one
+    takes them from the operating system, because many workers may load one pickle; to fix a worker's draws,
+    open the path there with a seed.
+
+    Signal handlers may call `flush` and `close`. Each open buffer has one background thread and two
+    descriptors.
     """
 
     def __init__(self, handle: Handle) -> None:
@@ -254,7 +272,7 @@ class Buffer(AnyBuffer[Task]):
         Returns:
             What is damaged: an empty list if all is well.
 
-        Example:
+        Examples:
             >>> buffer.verify()
             []
         """
@@ -278,6 +296,10 @@ class Buffer(AnyBuffer[Task]):
 
         The copy is complete or absent. It is mostly hard links, but neither side can change the other.
 
+        Like a backup, it needs room on the buffer's disk for the mutable columns and each array's last chunk.
+        Each task is taken at one moment, and its mutable values just after. A handle in mode "r" cannot
+        commit or hold off evictions, so it may fail beside a fast writer.
+
         Args:
             dest: A local directory that does not exist yet.
             progress: A function that is called with the bytes done so far and their total.
@@ -286,7 +308,7 @@ class Buffer(AnyBuffer[Task]):
             ExistsError: `dest` exists.
             DamagedError: A file of the buffer is missing or short.
 
-        Example:
+        Examples:
             >>> buffer.snapshot("checkpoint-1")
         """
         rng_state = json.dumps(self.rng_state)
@@ -306,6 +328,18 @@ class Buffer(AnyBuffer[Task]):
 
         An interrupted backup harms no earlier one.
 
+        - Each call makes its own SFTP or FTP connection, makes it anew if it breaks, and closes it. SFTP
+          waits for an answer to every 32 KiB, so it is slow over a long distance.
+        - Failures that may pass are tried again for about twelve seconds, and then raise `StorageError`. A
+          wrong password raises it at once. `NotFoundError` means that the server answered and has no such
+          thing.
+        - An SFTP or FTP server that is silent for 30 seconds has failed; the option `timeout` changes that.
+          With the second try, the error comes after one or two minutes.
+        - Messages leave out a URL's password. Give one that has `/`, `?`, `#` or brackets as the option
+          `password`.
+        - A URL to write to may not go through one of fsspec's caches, nor have `*`, `?` or `[` in its path,
+          which fsspec takes for a pattern.
+
         Args:
             url: A directory, or a URL that fsspec knows, such as "s3://bucket/run".
             keep: How many of the newest backups there to keep.
@@ -318,7 +352,7 @@ class Buffer(AnyBuffer[Task]):
         Raises:
             StorageError: The place cannot be reached or written to.
 
-        Example:
+        Examples:
             >>> buffer.backup("backups").number
             1
         """

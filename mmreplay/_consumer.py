@@ -82,7 +82,7 @@ class Consumer(Closing):
             WaitTimeoutError: The time is up. Nothing was taken.
             ArgumentError: The task's capacity is below `n`.
 
-        Example:
+        Examples:
             >>> with task.consumer("learner") as queue:
             ...     queue.take(2)["ids"].tolist(), queue.take(2)["ids"].tolist(), queue.pending
             ([0, 1], [2, 3], 96)

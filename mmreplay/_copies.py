@@ -40,6 +40,10 @@ def restore(
 ) -> Buffer:
     """Make the buffer at `path` what it was in a snapshot or backup. A crash leaves the old or the new.
 
+    - `replace=True` is refused while any process, this one too, has the buffer open, and for a directory that
+      holds something else. A crash leaves the old buffer or the new one. It needs a file system that can swap
+      two directories (ext4, XFS, tmpfs; not NFS), and a `path` that is not itself a mount point.
+
     Args:
         source: The snapshot's directory, or the directory or URL of the backups.
         path: Where the buffer is to be. It must not exist, unless `replace`.
@@ -57,7 +61,7 @@ def restore(
         ExistsError: `path` exists.
         DamagedError: The source is not whole.
 
-    Example:
+    Examples:
         >>> buffer.snapshot("checkpoint")
         >>> with mr.restore("checkpoint", "again.zarr") as again:
         ...     len(again["demo"])
@@ -108,6 +112,17 @@ def repair(
     """Copy every intact step of a damaged buffer into a new one. The original is left alone.
 
     Episodes are cut at the gaps, and the steps get new ids, from 0.
+
+    - Steps keep their order, streams, priorities and labels, and get new ids from 0. Consumers go on at the
+      same step. Tasks keep their ids. It is a new buffer, so back it up to a new URL.
+    - An episode is cut at each gap. What follows a gap, or the oldest stored step, counts as a new episode,
+      although its beginning is missing.
+    - Mutable values have no checksum. Those of a lost file become the field's default or zero, and priorities
+      the largest; it says which.
+    - Labels, updated attrs or consumers whose own file is damaged are lost, and it says so. Discarded steps
+      are then back.
+    - A lost catalog or task record costs nothing, as the other metadata says enough. A step whose checksum
+      was altered takes the next one with it.
 
     Args:
         path: The damaged buffer.

@@ -25,13 +25,15 @@ class Mix(Source):
     "sources": each row's place in that order. It has the dtypes, and uses the random state, of the first
     source that has a share. It pickles if its sources do.
 
+    The other sources' floats are rounded to those dtypes; any other change of a value is refused.
+
     Args:
         sources: The share of each local task or selection, such as `{demos: 1, online: 1}`.
 
     Raises:
         ArgumentError: A source is sharded or no task, or no share is above zero.
 
-    Example:
+    Examples:
         >>> good = task.select(episodes=lambda e: e["returns"] > 1000)
         >>> mr.Mix({task: 1, good: 3}).sample(4)["sources"]
         array([0, 1, 1, 1])

@@ -1,4 +1,8 @@
-"""Storing each write once, however often it is sent, and in whatever order its copies arrive."""
+"""Storing each write once, however often it is sent, and in whatever order its copies arrive.
+
+A write's receipt is a field of its steps, so nothing else can disagree with them after a crash. While it
+runs, a shard also remembers each writer's last receipt, and so ignores a copy that arrives late.
+"""
 
 import time
 from dataclasses import dataclass

@@ -116,7 +116,7 @@ class LocalSteps(Selectable):
             ArgumentError: `prioritize` was not called.
             IdError: A step is not stored.
 
-        Example:
+        Examples:
             >>> task.prioritize()
             >>> task.update_priorities([1], [4.0])
             >>> task.priorities([0, 1]).round(4)
@@ -137,6 +137,10 @@ class LocalSteps(Selectable):
     def stats(self, name: str | Path, quantiles: float | Iterable[float] | None = None) -> dict[str, Any]:
         """Compute a field's statistics over all these steps, in bounded memory.
 
+        Quantiles are NumPy's own up to 2^20 steps or 128 MiB of the field. Beyond that they come from an
+        evenly spread sample of that size. `"quantile_error"` then says how far the share of the steps below
+        each may be off, with a chance of 0.1% that it is more: 0.0019 for 2^20 rows.
+
         Args:
             name: A field or a group; inside a group, a tuple of names.
             quantiles: Some shares from 0 to 1, such as (0.01, 0.99).
@@ -150,7 +154,7 @@ class LocalSteps(Selectable):
             EmptyError: There are no steps.
             ArgumentError: There is no such field, or it is complex.
 
-        Example:
+        Examples:
             >>> low, high = task.stats("obs", quantiles=(0.01, 0.99))["quantiles"]
             >>> low.shape
             (3,)
@@ -187,6 +191,11 @@ class Selection(LocalSteps):
     """A live, read-only part of a task. Made by `select` and `split`.
 
     Safe between threads and across `fork`; it pickles if its functions do.
+
+    Cost. Making one reads the index, and the fields that its condition names. After that, each call looks
+    only at new steps. A function of the episodes gets their whole table again whenever that has changed, and
+    mutable rewards are summed anew after each `update`. Memory is some dozens of bytes an episode, and a bit
+    a step within each run of 4,096 ids that is only partly selected. Benchmarks has the times.
     """
 
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:

@@ -95,6 +95,20 @@ class Task(LocalSteps, AnyTask):
         A set `terminals` or `truncations` ends the episode. The first write to a task without fields
         decides them.
 
+        Inference keeps an array's dtype, and makes a `str` text, a Python float `float32` and a Python int
+        `int64`. Integer `rewards` become `float32`, since a first reward of `0` says nothing about the next.
+        From a size of 2^24 on, where `float32` skips whole numbers, both become `float64`, so `time.time()`
+        is safe. A smaller clock, such as `time.monotonic()`, keeps only seven digits unless you declare it.
+        bfloat16 and 8-bit floats, from PyTorch or JAX, become `float32`. Declare the fields if another
+        field's first value may be a Python int and a later one a float.
+
+        Later values are cast into a float field unless they would overflow, and into any other only if they
+        survive exactly. The first value that a float field rounds by 1 or more gives a warning. Axes of size
+        1 may differ; nothing else is broadcast. Lists, anything with `__array__`, tensors on any device and
+        TensorDicts are accepted. A step with a missing, unknown or misshapen field is refused, and nothing of
+        it is stored. Values are copied during the call; no other thread or process may change them until it
+        returns.
+
         Args:
             step, values: A value for each field, as a mapping or as keywords. Dicts may be nested.
 
@@ -105,7 +119,7 @@ class Task(LocalSteps, AnyTask):
             ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
             StorageError: The disk is full.
 
-        Example:
+        Examples:
             >>> buffer.task("new").add(obs=np.zeros(4), actions=1, rewards=0.5, terminals=False)
             0
         """
@@ -125,7 +139,7 @@ class Task(LocalSteps, AnyTask):
         Raises:
             ArgumentError: A step in `after` has a successor or a writer already.
 
-        Example:
+        Examples:
             >>> with buffer.task("vector").writer(num_envs=8) as writer:
             ...     ids = writer.add(obs=np.zeros((8, 4)), terminals=np.zeros(8, bool))
         """
@@ -158,7 +172,7 @@ class Task(LocalSteps, AnyTask):
         Raises:
             ArgumentError: The source is sharded, or its steps do not fit this task's fields.
 
-        Example:
+        Examples:
             >>> buffer.task("best").extend_from(task.select(episodes=lambda e: e["returns"] > 2000))
             30
         """
@@ -240,7 +254,7 @@ class Task(LocalSteps, AnyTask):
             ArgumentError: The name is taken, the stored steps would have no value, or step `start` has been
                 evicted.
 
-        Example:
+        Examples:
             >>> task.add_field("advantages", mr.Field((), "float32"), np.zeros(task.stop - task.start))
         """
         first = self.start if start is None else whole_number("start", start, 0)
@@ -298,7 +312,7 @@ class Task(LocalSteps, AnyTask):
         Raises:
             StorageError: Somebody holds that name, in this process or another.
 
-        Example:
+        Examples:
             >>> with task.consumer("learner") as queue:
             ...     batch = queue.take(64)
             ...     queue.ack()

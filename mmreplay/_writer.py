@@ -65,7 +65,7 @@ class Writer(Closing):
             ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
             StorageError: The disk is full.
 
-        Example:
+        Examples:
             >>> with buffer.task("vector").writer(3) as writer:
             ...     writer.add(obs=np.zeros((3, 4)), where=[True, False, True])
             array([ 0, -1,  1])

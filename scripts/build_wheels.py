@@ -1,6 +1,6 @@
 """Build the source release and the wheels of every system, on one Linux machine, with Zig as the compiler.
 
-    pip install uv auditwheel
+    pip install uv auditwheel patchelf wheel
     python scripts/build_wheels.py [--python python3.11 ...] [--out dist] [PLATFORM ...]
 
 The wheels are built from the source release, with this machine's Python headers and each target's NumPy's.
@@ -56,6 +56,15 @@ def build(source: Path, python: str, tag: str, scratch: Path) -> Path:
     return next(scratch.glob("mmreplay-*.whl"))
 
 
+def with_musls_name(wheel: Path, tag: str, scratch: Path) -> None:
+    """Zig calls the C library libc.so. musl takes either name, and auditwheel only Alpine's."""
+    module("wheel", "unpack", "-d", scratch / "unpacked", wheel)
+    (folder,) = (scratch / "unpacked").iterdir()
+    name = f"libc.musl-{tag.split('_', 3)[3]}.so.1"
+    subprocess.run(["patchelf", "--replace-needed", "libc.so", name, *folder.rglob("*.so")], check=True)
+    module("wheel", "pack", "-d", wheel.parent, folder)
+
+
 def audit(wheel: Path, tag: str) -> None:
     report = " ".join(module("auditwheel", "show", wheel).split())
     found = re.search(r'consistent with the following platform tag: "(\w+?)linux_(\d+)_(\d+)_(\w+)"', report)
@@ -86,6 +95,8 @@ def main() -> None:
         for tag in arguments.platforms or PLATFORMS:
             with tempfile.TemporaryDirectory() as scratch:
                 wheel = build(source, python, tag, Path(scratch))
+                if "musl" in tag:
+                    with_musls_name(wheel, tag, Path(scratch))
                 if "linux" in tag:
                     audit(wheel, tag)
                 (arguments.out / wheel.name).write_bytes(wheel.read_bytes())

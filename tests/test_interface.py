@@ -63,11 +63,11 @@ def test_the_pickles_that_checkpoints_hold_name_no_private_module(value):
 
 
 MADE_BY_CALLS = {"Buffer", "Task", "Error", "Imported", "Exported", "ShardedTask", "ShardedWriter"}
-REFERENCE = (ROOT / "docs/reference.md").read_text()
+PROMISED = (ROOT / "tests/releases/interface.txt").read_text()
 
 
 def written(name, function):
-    """As the reference has it."""
+    """As the list of promised names has it."""
     signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
     return f"`{name}{inspect.Signature(bare)}`".replace("'", '"')
@@ -140,22 +140,22 @@ def test_a_kernel_that_was_built_from_other_sources_is_refused(tmp_path, changed
 
 
 @pytest.mark.parametrize(("module", "needs"), MODULES)
-def test_the_reference_has_every_name_and_signature(module, needs):
+def test_every_name_and_signature_is_as_promised(module, needs):
     import_torchrl() if needs == "torchrl" else extra(needs)
     imported = importlib.import_module(f"mmreplay{module}")
     for name in imported.__all__:
         value = getattr(imported, name)
         is_called = callable(value) and name not in MADE_BY_CALLS and module != ".types"
-        assert (written(name, value) if is_called else f"`{name}`") in REFERENCE
+        assert (written(name, value) if is_called else f"`{name}`") in PROMISED
 
 
 @pytest.mark.parametrize("kind", [mr.Buffer, mr.Task, mr.Field, mr.Mix, Writer, Selection, Consumer])
-def test_the_reference_has_every_member(kind):
+def test_every_member_is_as_promised(kind):
     arguments = inspect.signature(kind).parameters if kind is mr.Field else ()  # Each is an attribute.
     assert set(inspect.get_annotations(kind)) <= set(arguments)
     for name, member in inspect.getmembers(kind):
         if not name.startswith("_"):
-            assert (written(name, member) if callable(member) else f"`{name}`") in REFERENCE
+            assert (written(name, member) if callable(member) else f"`{name}`") in PROMISED
 
 
 @pytest.mark.parametrize(

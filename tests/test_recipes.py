@@ -1,6 +1,5 @@
 """The recipes that need processes of their own. `test_docs.py` runs the others."""
 
-import os
 import re
 import signal
 import subprocess
@@ -11,9 +10,7 @@ import numpy as np
 import mmreplay as mr
 from tests.helpers import ROOT, extra
 
-TELEOPERATION, RANKS, LEARNER = re.findall(
-    r"^```py\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.M | re.S
-)
+TELEOPERATION, LEARNER = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.M | re.S)
 
 
 def test_a_recorder_that_is_killed_exports_the_good_episodes(tmp_path):
@@ -37,31 +34,6 @@ def operator_approves():
     table = parquet.read_table(tmp_path / "cups/data/chunk-000/file-000.parquet").to_pydict()
     assert [action[0] for action in table["action"]] == [1] * 4 + [3] * 4 + [5] * 4
     assert (tmp_path / "cups/videos/observation.images.top/chunk-000/file-000.mp4").stat().st_size
-
-
-def test_two_ranks_share_an_epoch(tmp_path):
-    extra("torch")
-    with mr.open(tmp_path / "demonstrations.zarr") as buffer:
-        buffer.task("demonstrations").extend(obs=np.arange(1000))
-    program = f"""
-import sys, torch, torch.distributed as dist
-dist.init_process_group("gloo", init_method="file://{tmp_path}/group", rank=int(sys.argv[1]), world_size=2)
-seen = torch.zeros(1000)
-def learn(batch):
-    counts = torch.bincount(torch.from_numpy(batch["obs"]), minlength=1000)
-    dist.all_reduce(counts)  # It would hang if a rank had more batches.
-    seen.add_(counts)
-{RANKS}
-print(seen.unique().tolist())
-dist.destroy_process_group()
-"""
-    options = {"cwd": tmp_path, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "stdout": subprocess.PIPE}
-    ranks = [subprocess.Popen([sys.executable, "-c", program, rank], **options) for rank in "01"]
-    try:
-        assert [rank.communicate(timeout=120)[0] for rank in ranks] == [b"[1.0]\n"] * 2
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_a_learner_that_is_killed_skips_no_rollout(tmp_path):

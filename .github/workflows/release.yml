@@ -21,7 +21,7 @@ jobs:
             3.11
             3.12
             3.13
-      - run: pip install uv auditwheel
+      - run: pip install uv auditwheel patchelf wheel
       - run: python scripts/build_wheels.py --python python3.11 --python python3.12 --python python3.13
       - uses: actions/upload-artifact@v4
         with:

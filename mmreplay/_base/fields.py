@@ -40,6 +40,32 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 class Field(metaclass=Public):
     """The shape and dtype of one value of a step. Each argument is an attribute.
 
+    A `str` in a first write makes a text field. It holds any Unicode text, and `extend` takes a list or an
+    array. A batch has an array of NumPy's `StringDType`, with `""` for padding.
+
+    A value that is the same as its stream's last takes only 16 bytes of index, but for once in each file of
+    64 to 2,048 steps. `select({"instruction": "stack the cups"})` chooses by it. On a device, text stays an
+    array on the host; in a TensorDict it is non-tensor data.
+
+    A shape that begins with `None` may have any length there, 0 too. Such a field must be declared. A write
+    takes one array a step, so `extend` takes a list of them, or the form that a batch has.
+
+    A batch has a dict under the field's name: `"values"`, padded with zeros to the batch's longest, and
+    `"lengths"`. A view's padding has the length 0. Functions for `where=` and `Hindsight` get that form too.
+
+    - Values that repeat are stored once, as text is. Neither kind takes a `codec` or `dedupe`.
+    - `out=` gets new arrays for both kinds, and `OnDevice` mirrors neither.
+    - `stats` is over all items of all steps, and has no quantiles.
+
+    A step may refer to a frame up to `reach` steps back, and that many steps' frames are kept behind the
+    oldest stored step. The reach is a fiftieth of the capacity, within 64 and 4,096 times `stack + 1`. With
+    more interleaved environments than `reach / stack`, frames are stored again, and `task.writer` warns.
+
+    The options of `<name>` cover a `next_<name>` of the same shape and dtype also inside groups. One that is
+    added later by `add_field` gets the options, but frames of its own; one that is older than its `<name>`
+    keeps its own options. The Gymnasium fields switch `dedupe` on for images; fields that are inferred from a
+    first write are plain.
+
     Args:
         shape: Of one value: a tuple, a length, or () for a scalar. A first size of None makes it ragged.
         dtype: bool, an integer, float16 to float64, complex64 or complex128; or str, with the shape ().
@@ -54,7 +80,7 @@ class Field(metaclass=Public):
     Raises:
         ArgumentError: An argument is wrong, or two do not go together.
 
-    Example:
+    Examples:
         >>> mr.Field((4, 84, 84), "uint8", dedupe=True, stack=4, codec="zstd").row_bytes
         28224
     """

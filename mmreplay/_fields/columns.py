@@ -1,4 +1,18 @@
-"""A task's arrays, open. Their chunks are plain rows or packs, and here the two are told apart."""
+"""A task's arrays, open. Their chunks are plain rows or packs, and here the two are told apart.
+
+Chunks are mapped on first use, within a third of `vm.max_map_count` for the whole process, and within any
+limit on its address space. A batch is copied with software prefetch, and a large one without the GIL, on
+pinned maps. A call that finds a chunk evicted starts again. One that reads the whole task does so on a
+*frozen* stored range, whose chunks are all mapped first, since a map outlasts its file's deletion.
+
+Maps for reading are marked `MADV_RANDOM`, except those of immutable rows up to 128 bytes, whose neighbours
+are worth reading; appends go through a map of their own, which is not. A task is *cold* from a slow batch
+with major faults until a few batches have read next to nothing. Meanwhile each batch is announced with
+`MADV_WILLNEED`, in one `process_madvise` call where the system allows it.
+
+glibc gives large freed blocks back to the system, so that every page of the next batch would fault. The
+kernel frees one block of a few batches' size, up to 31 MiB, after which glibc keeps such memory.
+"""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,11 @@
-"""Sharing the rows of a large batch among the cores."""
+"""Sharing the rows of a large batch among the cores.
+
+`_kernel/helpers.h` has a pool of threads that never touch Python. The caller pins a copy of each column's
+table of maps, releases the GIL, and takes pieces of the batch from one counter, as its helpers do. What a
+piece cannot do from those maps (an unmapped chunk, a window that changes its stride) it leaves to the caller,
+who does it afterwards in the usual way. A second caller works alone. Codecs need Python, and have a pool of
+their own.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait

@@ -24,7 +24,7 @@ class Future(View):
     Args:
         gamma: From 0, for the next step, to 1, for any later one alike.
 
-    Example:
+    Examples:
         >>> batch = task.sample(32, view=mr.Future(0.9))
         >>> bool((batch["future"]["ids"] == batch["ids"] + batch["offsets"]).all())
         True

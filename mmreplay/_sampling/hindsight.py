@@ -33,7 +33,7 @@ class Hindsight(View):
         ratio: The share of the rows that get another goal.
         achieved_key, desired_key: The goals' names in `obs` and `next_obs`.
 
-    Example:
+    Examples:
         >>> goals = {"achieved_goal": [1.0, 2.0], "desired_goal": [9.0, 9.0]}
         >>> reach = buffer.task("reach")
         >>> ids = reach.extend(obs=goals, next_obs=goals, rewards=[0, 0], terminals=[False, True])

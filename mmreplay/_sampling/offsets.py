@@ -29,7 +29,7 @@ class Offsets(View):
         offsets: For a field or a group, the distances from the picked step. Inside a group, a field is named
             by a tuple.
 
-    Example:
+    Examples:
         >>> batch = task.read([1], view=mr.Offsets({"rewards": [-2, -1, 0, 1]}))
         >>> batch["rewards"].tolist(), batch["masks"]["rewards"].tolist()
         ([[0.0, 0.0, 3.0, 6.0]], [[False, True, True, True]])

@@ -115,7 +115,7 @@ class Recent(Pick):
     Args:
         k: How many of the newest steps.
 
-    Example:
+    Examples:
         >>> task.sample(3, pick=mr.Recent(1))["ids"].tolist()
         [99, 99, 99]
     """
@@ -140,7 +140,7 @@ class Prioritized(Pick):
     Args:
         beta: The exponent of the weights: 0 corrects nothing, and 1 all.
 
-    Example:
+    Examples:
         >>> task.prioritize()
         >>> task.sample(32, pick=mr.Prioritized(0.4))["weights"].shape
         (32,)

@@ -35,12 +35,15 @@ class Shuffled(Pick):
     of a pass goes on into the next. The object holds the position, for each task or set of tasks that it is
     used on, and pickles. Safe between threads.
 
+    Each rank gets every `world_size`-th step of a pass, so all have as many batches. Copies of the object go
+    on through the same pass.
+
     Args:
         seed: Fixes the order of each pass. By default that follows from the source's random state.
         rank, world_size: With one seed, that many processes share out each pass, and need not talk. They
             must find the same steps, and ask for the same view.
 
-    Example:
+    Examples:
         >>> pick = mr.Shuffled()
         >>> len({id for _ in range(4) for id in task.sample(25, pick=pick)["ids"]})
         100

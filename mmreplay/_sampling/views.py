@@ -2,6 +2,19 @@
 
 A view never joins two streams, never reads outside the stored range, and crosses an episode's end only when
 told to. Views are immutable, and safe between threads.
+
+To add a view, write a frozen dataclass that derives from `View` in a new file of `_sampling/`, and export it
+from `mmreplay/__init__.py`. Its members are:
+
+- `plan(steps, choice, slots, random)`: A list: `(rows, ids)` copies steps, and `(path, array)` adds what you
+  computed. `choice.rows` is the chosen fields, and `Rows(steps, paths, "group")` puts some under a name. It
+  must have `(("ids",), ids)`.
+- `rule`: A `Rule`, if not every step can be picked; and then `lack()`, for the error if none can.
+- `adds`, `time_axes`: The names that it adds to a batch; how many axes it puts before a field's own.
+- `check(steps, choice)`: Refuses a task whose fields do not suit it.
+
+`steps.links` leads through episodes, and `_sampling/steps.py` has the rest. Every pick, mix, bridge and shard
+then takes the view. `tests/sampling/listed.py` is a task in a list, to try it on.
 """
 
 from collections.abc import Sequence as SequenceOf
@@ -91,7 +104,7 @@ class NStep(View):
         n: The most steps in a transition.
         gamma: The discount, from 0 to 1.
 
-    Example:
+    Examples:
         >>> batch = task.read([0], view=mr.NStep(3, 0.5))
         >>> batch["rewards"].tolist(), batch["discounts"].tolist()
         ([3.0], [0.125])
@@ -171,7 +184,7 @@ class History(View):
     Args:
         k: How many earlier steps.
 
-    Example:
+    Examples:
         >>> task.read([12], view=mr.History(3))["history"]["ids"].tolist()
         [[-1, 10, 11]]
     """
@@ -199,6 +212,9 @@ class History(View):
 class Sequence(View):
     """A view of consecutive steps of one episode, along axis 1. All windows that exist are equally likely.
 
+    An end that is still being written, and a start that was evicted, are no edges to overhang.
+    `cross_episodes` does not go with `pad=(before, after)`.
+
     Args:
         length: The steps in a window, from the picked one on.
         pad: With True, any step may start a window, which is filled with zeros and has a "mask". With
@@ -208,7 +224,7 @@ class Sequence(View):
         cross_episodes: Follow the stream over the ends of episodes, and add "is_first".
         mask: Add a "mask" of the real steps, whatever `pad` is.
 
-    Example:
+    Examples:
         >>> task.sample(32, view=mr.Sequence(8))["obs"].shape
         (32, 8, 3)
     """
@@ -284,7 +300,7 @@ class Episode(View):
     Args:
         max_length: Pad with zeros, or cut, to exactly this length. By default, pad to the batch's longest.
 
-    Example:
+    Examples:
         >>> task.sample(4, view=mr.Episode())["obs"].shape
         (4, 10, 3)
     """

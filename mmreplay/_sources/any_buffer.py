@@ -107,7 +107,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
         Raises:
             ArgumentError: An argument is wrong, or contradicts what is stored.
 
-        Example:
+        Examples:
             >>> walker = buffer.task("walker", capacity=1000, fields={"obs": mr.Field(17, "float32")})
             >>> buffer.task("walker").capacity
             1000
@@ -171,6 +171,12 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
     ) -> Batch:
         """Draw a batch from several tasks.
 
+        Without `mix`, all tasks count as one: every window is equally likely, one shuffled pass covers them
+        all, and priorities compete across them. With `mix`, the shares are exact, a fractional remainder is
+        drawn at random, and a task with a share above zero must not be empty. Weights then correct each row's
+        priority against its own task's mean priority; where not every step can be picked, that mean is
+        estimated from the task's rows in the batch.
+
         Args:
             n, view, pick, fields, out: As for a task's `sample`.
             mix: Each task's share, such as `{"real": 1, "model": 3}`. The rows are grouped in that order
@@ -184,7 +190,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             EmptyError: There is nothing to draw: in any task, or in one that `mix` names.
             ArgumentError: The tasks differ in a chosen field.
 
-        Example:
+        Examples:
             >>> buffer.sample(4, mix={"demo": 1})["task_ids"]
             array([0, 0, 0, 0])
         """
@@ -214,7 +220,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             EmptyError: There is nothing to draw: in any task, or in one that is named.
             ArgumentError: The tasks differ in a chosen field.
 
-        Example:
+        Examples:
             >>> buffer.sample_tasks(5, 32)["obs"].shape
             (5, 32, 3)
         """

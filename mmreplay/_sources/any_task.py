@@ -121,7 +121,7 @@ class AnyTask(Selectable, Sink):
         Returns:
             Arrays with an entry for each: "first_ids", "lengths", "returns", "terminated", and each label.
 
-        Example:
+        Examples:
             >>> task.episodes()["lengths"][:3]
             array([10, 10, 10])
         """
@@ -129,6 +129,11 @@ class AnyTask(Selectable, Sink):
 
     def label(self, ids: ArrayLike, /, **labels: Any) -> None:
         """Label episodes. It outlasts a kill once the call has returned, and a power cut once committed.
+
+        A label is a column of `episodes()`: bools, numbers or text. Episodes without it have `False`, 0, NaN
+        or `""`. Its first value fixes its kind, except that whole numbers become floats beside those, and the
+        default then NaN. An open episode can be labelled, and evicted ids are skipped. A label goes with its
+        episode's first step; a discard holds until the last is evicted.
 
         Args:
             ids: Any step of each episode, in any shape. Evicted ids and -1 are skipped.
@@ -139,7 +144,7 @@ class AnyTask(Selectable, Sink):
             ArgumentError: A value does not fit the ids, or is of another kind than its label's.
             IdError: An id was never given out.
 
-        Example:
+        Examples:
             >>> task.label([3, 15], operator="left", success=[True, False])
             >>> task.episodes()["operator"][:3].tolist()
             ['left', 'left', '']
@@ -156,7 +161,7 @@ class AnyTask(Selectable, Sink):
         Args:
             ids: As for `label`.
 
-        Example:
+        Examples:
             >>> task.discard(15)
             >>> len(task)
             90
@@ -169,7 +174,7 @@ class AnyTask(Selectable, Sink):
         Raises:
             ArgumentError: They are not JSON, or too large.
 
-        Example:
+        Examples:
             >>> task.update_attrs(stage=2)
             >>> task.attrs
             {'stage': 2}
@@ -188,7 +193,7 @@ class AnyTask(Selectable, Sink):
             ArgumentError: A field is not mutable, or its values do not fit it.
             IdError: An id was never given out.
 
-        Example:
+        Examples:
             >>> task.add_field("value", mr.Field((), "float32", default=0, mutable=True))
             >>> task.update([3, 4], value=[0.5, 0.25])
         """

@@ -57,7 +57,7 @@ class Selectable(Source):
         Raises:
             IdError: A step is not stored, is not in this selection, or cannot start the view's window.
 
-        Example:
+        Examples:
             >>> task.read([[0, 1], [5, 6]], fields="rewards")["rewards"].shape
             (2, 2)
         """
@@ -76,6 +76,15 @@ class Selectable(Source):
 
         It follows adds, evictions and labels from any process. It pickles if its functions do.
 
+        - `where=` chooses the *picked* step, and a view is built round that from its whole episode. A
+          sequence that crosses episodes never enters one that is left out. `Recent(k)` counts selected steps.
+        - `where=` refuses mutable fields, since nothing tells when they change. Label the episodes instead.
+        - A selection of a selection has both conditions, and the second function sees only the episodes that
+          the first has left.
+        - `read(ids)` refuses a step that is not selected. `episodes()` lists those that have a selected step.
+        - A function that raises, or returns no mask, gives an `ArgumentError`, and is tried again at the next
+          call. With nothing to draw, the `EmptyError` says what each condition has left.
+
         Args:
             where: Which steps can be picked; a view is still built from the whole episode. A function from
                 the immutable fields of some steps to a mask, which must judge each step by itself; or a
@@ -87,7 +96,7 @@ class Selectable(Source):
             ArgumentError: A function raises or returns no mask, or a field is unknown or mutable. A later
                 call raises this too, if that happens on later steps.
 
-        Example:
+        Examples:
             >>> best = task.select(episodes=lambda e: e["returns"] >= np.quantile(e["returns"], 0.9))
             >>> len(best), len(task.select({"terminals": True}))
             (10, 10)
@@ -107,7 +116,7 @@ class Selectable(Source):
         Raises:
             ArgumentError: The share is not between 0 and 1, or fewer episodes have ended than the count.
 
-        Example:
+        Examples:
             >>> train, val = task.split(2)
             >>> len(train), len(val)
             (80, 20)
@@ -126,7 +135,7 @@ class Selectable(Source):
             ArgumentError: A priority is negative or not finite, or `prioritize` was not called.
             IdError: An id was never given out.
 
-        Example:
+        Examples:
             >>> task.prioritize()
             >>> batch = task.sample(32, pick=mr.Prioritized())
             >>> task.update_priorities(batch["ids"], np.abs(batch["rewards"]) + 1e-6)

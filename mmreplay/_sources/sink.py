@@ -70,7 +70,7 @@ class Sink(metaclass=Public):
             ArgumentError: A field is missing or unknown, or its values do not fit its shape or dtype.
             StorageError: The disk is full, or the buffer is open for reading only.
 
-        Example:
+        Examples:
             >>> buffer.task("counts").extend(obs=np.zeros((3, 4)), terminals=[False, False, True])
             array([0, 1, 2])
         """

@@ -68,7 +68,7 @@ class Source(metaclass=Public):
             EmptyError: There is nothing that the view and pick could draw.
             ArgumentError: An argument is wrong, or does not suit the task's fields.
 
-        Example:
+        Examples:
             >>> batch = task.sample(32, fields=["obs", "rewards"])
             >>> batch["obs"].shape, batch["ids"].shape
             ((32, 3), (32,))
@@ -98,6 +98,11 @@ class Source(metaclass=Public):
     ) -> Batches:
         """Draw batches without end, in a background thread.
 
+        With `replay_ratio`, it waits for the writers, also while there is nothing to draw, so that the rows
+        drawn never exceed `replay_ratio` times the steps added, plus `tolerance`. Steps that were evicted
+        before the iterator was made give no credit. To resume exactly, store `batches.sampled` and pass it
+        back as `sampled=`.
+
         Args:
             n, view, pick, fields: As for `sample`.
             prefetch: How many batches to draw ahead: by default 2, or 16 from shards. 0 needs no thread.
@@ -111,7 +116,7 @@ class Source(metaclass=Public):
         Raises:
             ArgumentError: An argument is wrong.
 
-        Example:
+        Examples:
             >>> with task.batches(32) as batches:
             ...     next(batches)["obs"].shape
             (32, 3)

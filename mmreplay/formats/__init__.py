@@ -1,4 +1,59 @@
-"""Reading and writing other people's files."""
+"""Reading and writing other people's files.
+
+How each format is read, by its name for `format=`:
+
+- `flat` (D4RL, d3rlpy, anyone: arrays in HDF5, npz, a folder of `.npy`, Zarr, a table, `torch.save`, or a
+  pickled dict or object): Names in any usual spelling and case. `done` means terminated, less any `timeouts`.
+  `episode_terminals`, marks of starts, episode numbers and lists of ends or lengths end episodes. A `ptr` or
+  `size` orders a ring.
+- `ogbench` (OGBench: an npz with D4RL's names and no rewards): A row that `terminals` marks is the last
+  observation, not a step.
+- `minari` (Minari, in HDF5, Arrow or Parquet): `Text` spaces give text. `infos` gives `infos` and
+  `next_infos`.
+- `robomimic` (robomimic, LIBERO, Isaac Lab): Each group is one episode, truncated unless it has a flag.
+  `dones` means success, and is kept as a field.
+- `diffusion-policy` (Diffusion Policy, UMI: a Zarr folder or zip): Each episode is truncated.
+- `drq` (DrQ-v2, ExORL, DreamerV2): The dummy first action and reward are dropped. `is_terminal`, or a zero
+  `discount`, terminates.
+- `dreamerv3` (DreamerV3): Files are chained by their names. `stepid` and `dyn` are kept outside `obs`.
+- `sb3` (Stable-Baselines3's `save_replay_buffer`): A stream for each environment, oldest first. With
+  `optimize_memory_usage` there is no `next_obs`.
+- `tianshou` (Tianshou's buffers, pickled or from `save_hdf5`): A stream for each sub-buffer.
+- `lists` (Decision Transformer, home-made: pickled lists or deques of episodes or of steps): A tuple's order
+  is found from its shapes and from what follows what. A `position` beside the list orders a ring. Without
+  flags, `None` for the next state terminates.
+- `torchrl` (TorchRL's `dumps`, with the flat, nested and H5 checkpointers too): A stream for each environment
+  or trajectory.
+- `imitation` (imitation's npz): Its newer folders are tables with an episode a row.
+- `d3rlpy2` (d3rlpy 2): A tuple of observations becomes `obs["0"]` and so on.
+- `rlds` (RLDS, Open X-Embodiment: TFRecord files and `features.json`): The split `train`, without TensorFlow.
+  If any of the first 20 episodes has an action or reward in its last row, every row is a step; otherwise last
+  rows give `next_obs`. What describes an episode becomes labels. Pass `--codec keep` to store the images as
+  they are.
+- `dopamine` (Dopamine, the DQN Replay data set): Single frames, without the zeros before each episode. Rows
+  that two checkpoints share are taken once.
+- `lerobot` (LeRobot v2 and v3): Each episode is truncated. See below.
+
+What the check of an import does, by what the data shows:
+
+- `next_obs` is the `obs` N rows on, or a column of environment or episode numbers alternates: A stream for
+  each.
+- It lies elsewhere, in one place: a ring, batches of several environments, shuffled rows: The rows are put in
+  order. This needs observations that hardly ever recur.
+- Now and then it lies nowhere: A reset went unmarked, and the step is marked as truncated. A ring that has no
+  position and wraps between two episodes looks the same.
+- Over 40% of the time it lies nowhere: Refused: `--shuffled`, `--envs` or `--map`.
+- It is N rows on, and an episode's last rows share it: Refused, as those may be N-step transitions: `--envs`.
+- Episodes go on just where `done` is set; or they stop one row before it: The flag is inverted; or moved.
+- `terminals` is set in runs while the episode goes on, and other marks have the ends, as in AntMaze: It is
+  kept as the field `at_goal`.
+- An episode's last row repeats, to one length or in most episodes: The repeats are dropped as padding.
+- Two leading axes: `next_obs`, one more observation, or a flag at each row's end tells which is which. Else
+  refused: `--second-axis`.
+- Nine episodes in ten have one step; without `next_obs`, four in ten: Refused: `--map`, `--second-axis` or
+  `--envs 1`.
+- Without `next_obs`, each `obs` is far more like that N rows on than like the next: Refused: `--envs`.
+"""
 
 from mmreplay.formats._exporting import Exported, export_data
 from mmreplay.formats._importing import import_data

@@ -73,6 +73,47 @@ def export_data(
 ) -> Exported:
     """Write a task in another library's format, episode by episode.
 
+    - `hdf5`, `npz`: Flat arrays with D4RL's names.
+    - `minari`: For `minari list`, `show` and `load_dataset`, DEST is Minari's own folder and an id, as in
+      `~/.minari/datasets/lab/walker-v0`; `minari.MinariDataset(DEST + "/data")` loads it anywhere. The
+      environment's spec comes from the attr `env_spec` or `env_id`. It needs `next_obs`. Spaces are unbounded
+      boxes, or for integers the `Discrete` that the data spans. Minari sees no other field than `infos`.
+    - `parquet`: A row a step, with `episode_index`, for pandas and Hugging Face `datasets`. Arrays and ragged
+      values are lists. Complex fields are left out.
+    - `d3rlpy`: HDF5 for d3rlpy 2's `ReplayBuffer.load`: only `obs`, `actions`, `rewards` and whether each
+      episode terminated. A nested `obs` becomes a tuple.
+    - `diffusion-policy`: Zarr v2, with `data/` and `meta/episode_ends`.
+    - `lerobot`: LeRobot v3, with video.
+    - `zarr`: Decoded arrays from row 0, for `xarray.open_zarr`. This one also goes to an fsspec URL.
+
+    Images are decoded. Text is each format's own; HDF5 and npz leave out a field that has a NUL, and npz pads
+    to the longest. In `hdf5`, `npz` and `zarr`, a ragged field is `values`, all items end to end, and
+    `lengths`. Parquet has lists, and the other formats leave it out. An export names all that it leaves out.
+
+    `.hdf5`, `.h5`, `.npz`, `.parquet` and `.zarr` imply their format. In Parquet and the two Zarr formats, a
+    nested field's name is joined by dots.
+
+    One task is written, episode by episode, however its streams interleave, and without what is discarded.
+    `export_data` also takes a selection in the path's place, and cuts its episodes where steps are left out.
+    Both flags are always there; an episode that was cut or ended without one is marked as truncated, unless
+    it is the last and the format is not Minari. Flags by agent give one flag a step, and are kept as
+    `agent_terminals` and `agent_truncations`; Minari refuses rewards by agent. Priorities are left out.
+    Importing an export, other than d3rlpy's, gives the same fields (less their codecs), attrs and labels
+    again; npz has room for 64 kB of those, and says so if the labels do not fit.
+
+    For LeRobot, the frame rate is the attr `fps`, or 30, and the fields become:
+
+    - colour images: H.264 video, which is lossy, as `observation.images.X`. They come back with their
+      channels last.
+    - `obs`, `obs["X"]`, `actions`, `rewards`: `observation.state`, `observation.X`, `action`, `next.reward`
+    - the text field whose name has `instruction` or is `task`, or else the first: The tasks. Without any, the
+      task's name.
+    - other numbers and text, and both flags: Features of the same name, with a `_` after one that is taken.
+    - `next_obs`, ragged and complex fields: Left out.
+
+    `timestamp` and the index columns are made anew, and `meta/stats.json` has the statistics of the whole.
+    Each episode has none of its own.
+
     Args:
         path: The buffer, or a task or selection.
         dest: A file or directory. Only the format "zarr" goes to a URL.
@@ -89,7 +130,7 @@ def export_data(
         ExistsError: `dest` exists.
         ArgumentError: The format is unknown, or cannot hold the task.
 
-    Example:
+    Examples:
         >>> from mmreplay.formats import export_data
         >>> export_data("demo.zarr", "demo.npz").episodes
         10

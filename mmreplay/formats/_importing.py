@@ -43,6 +43,26 @@ def import_data(
 
     The reading is checked against the data first. No code from a source runs.
 
+    In `map`, `done`, `not_done`, `episode_starts` and `episode_ends` are marks, which become the two flags.
+    `derive_next_obs` drops each episode's last step, with its reward and its flag. By default `rows` is all
+    but the zeros at the end. `second_axis="steps"` also says that a list's dicts are episodes. Without
+    `codec`, images that are files are decoded; what a codec cannot hold gets zstd, with a note.
+
+    Pickles, PyTorch's format from before 1.6, and one record of RLDS are read whole. All else is streamed,
+    with about 10 bytes of memory a step, or 80 where rows change their order. Those rows, text tables, large
+    tensors, Fortran-ordered arrays and sources on a web server go through the temporary directory, which
+    `TMPDIR` chooses.
+
+    A web server need list nothing. Of a Zarr store without consolidated metadata, only the arrays with usual
+    names and those in `--map` are found. A URL's query is never stored.
+
+    - The task remembers its sources, even after their steps are evicted or cleared. One that it has is
+      skipped, and so is a copy of a local file; each `--key` of a file counts as a source. One that has
+      changed in its place is refused.
+    - `--append` takes any task whose fields fit, with its own dtypes, codecs and capacity. A source is
+      gathered aside first, which needs room for it twice. The task's other writers wait while it is copied
+      in.
+
     Args:
         source: A file, folder, URL or glob, or a list of those.
         path: The buffer, which is created if need be.
@@ -70,7 +90,7 @@ def import_data(
         NotFoundError: There is no such source.
         ExistsError: The task exists, or a source has changed since the task took it in.
 
-    Example:
+    Examples:
         >>> from mmreplay.formats import import_data
         >>> np.savez("old.npz", observations=np.eye(3), actions=[0, 1, 0], rewards=[0, 0, 1], dones=[0, 0, 1])
         >>> import_data("old.npz", "new.zarr").steps

@@ -24,8 +24,8 @@ def space_fields(
     Args:
         space: A Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of them. A
             Sequence of numbers gives ragged fields.
-        stack, stack_axis: Images (uint8 boxes with several axes) are deduplicated, as that many frames along
-            that axis.
+        stack, stack_axis: Images (uint8 boxes with several axes, from 1 kB) are deduplicated, as that many
+            frames along that axis.
         codec: Compresses the images.
 
     Raises:

@@ -64,7 +64,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         env: The environment.
         task: A local or sharded task. One without fields gets those of the environment's spaces.
 
-    Example:
+    Examples:
         >>> import gymnasium
         >>> from mmreplay.integrations.gymnasium import Record
         >>> env = Record(gymnasium.make("CartPole-v1"), buffer.task("cartpole"))
@@ -113,6 +113,12 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 class VectorRecord(VectorWrapper):
     """A wrapper that stores every real step of every environment, in any autoreset mode.
+
+    By the autoreset mode:
+
+    - next step: Leaves out the step after an ending, which only resets.
+    - same step: Takes `next_obs` from `info["final_obs"]`, as an object array or as a whole batch.
+    - disabled: Follows `reset(options={"reset_mask": ...})`.
 
     Args:
         env: The vector environment.

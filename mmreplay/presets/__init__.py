@@ -1,6 +1,9 @@
 """Durable twins of five replay buffers that are common in research code.
 
 Each takes `path` first, resumes when built again on it, and has `close()` and its `.buffer`.
+
+Arrays are float32 unless said otherwise. An empty or unknown task is an error. A file that `load` refuses
+changes nothing; files are read whole, into memory, and no code in them runs.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -27,6 +27,10 @@ _STORED_AS = {name: name for name in _STEP + _POLICY} | {
 class BootstrapReplayBuffer(Preset):
     """A buffer for offline learning with ensembles, in the task "steps". Each step has a random mask.
 
+    A mask is Bernoulli(0.8), and 4 wide unless `load` said otherwise. A file's dict has `observations`,
+    `next_observations`, `actions`, `rewards` and `terminals`, and perhaps `bootstrap_mask`,
+    `data_policy_mean` and `data_policy_logvar`.
+
     Args:
         path: The buffer's directory. What is there is resumed.
         state_dim, action_dim: The sizes. With both at their defaults, those of a file or a stored task will

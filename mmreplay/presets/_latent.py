@@ -10,6 +10,8 @@ from mmreplay.presets._base import Array, Location, Preset
 class LatentReplayBuffer(Preset):
     """A buffer for model-based learning, with two pools: the tasks "real" and "latent".
 
+    `len` counts both pools. In a batch, `rewards` and `terminals` are (N, 1). Files need the extra `hdf5`.
+
     Args:
         path: The buffer's directory. What is there is resumed.
         real_size, latent_size: The most steps to keep in each pool.

@@ -1,4 +1,7 @@
-"""Selections, discards, batches of batches and copies, on ten million steps that fit in memory."""
+"""Selections, discards, batches of batches and copies, on ten million steps that fit in memory.
+
+The task that selections are compared with has no discards.
+"""
 
 import statistics
 import tracemalloc

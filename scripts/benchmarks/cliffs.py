@@ -1,4 +1,8 @@
-"""Calls that must not cost much more than their kin: large batches, lists, frames and many writers."""
+"""Calls that must not cost much more than their kin: large batches, lists, frames and many writers.
+
+Flashbax is its item buffer, with the key's split and the draw in one jitted call. A vector `add` waits only
+when it has outrun the disk; the disk's time is that of one file's write and fsync.
+"""
 
 import os
 import statistics

@@ -1,4 +1,9 @@
-"""Random rows that are not in memory, beside TorchRL's storage, a plain map and the disk itself."""
+"""Random rows that are not in memory, beside TorchRL's storage, a plain map and the disk itself.
+
+fio reads 8 kB and 28 kB blocks directly into buffers that it reuses, at a queue depth of 64. mmreplay reads
+through the page cache, which costs CPU time for each page. The disk is shared, and its speed swings, so each
+contender has the best of five turns.
+"""
 
 import ctypes
 import json

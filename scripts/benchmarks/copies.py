@@ -1,4 +1,8 @@
-"""A snapshot of 10 GB beside a plain copy, and a second backup beside the first."""
+"""A snapshot of 10 GB beside a plain copy, and a second backup beside the first.
+
+Steps this narrow are the hard case, since 8 of their 190 bytes are mutable and must be copied. The snapshot
+and the copy are medians of three turns, and each backup is one run.
+"""
 
 import os
 import shutil

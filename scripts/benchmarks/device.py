@@ -1,4 +1,8 @@
-"""Until a batch is on the GPU, beside buffers that live there. Without one, it judges nothing."""
+"""Until a batch is on the GPU, beside buffers that live there. Without one, it judges nothing.
+
+TorchRL's memmap storage has the better of one thread and all. Flashbax takes part if JAX has the device (`pip
+install "jax[cuda12]"`).
+"""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""What must not grow: the time to open, disk use, descriptors and anonymous memory."""
+"""What must not grow: the time to open, disk use, descriptors and anonymous memory.
+
+For the first batch, the files are locked in memory; it pays for a map of each chunk and a page fault for each
+value.
+"""
 
 import resource
 import statistics

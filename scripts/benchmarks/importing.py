@@ -1,4 +1,7 @@
-"""Importing 5 GB of HDF5, beside copying the file."""
+"""Importing 5 GB of HDF5, beside copying the file.
+
+Medians of three turns.
+"""
 
 import os
 import shutil

@@ -1,4 +1,7 @@
-"""One run on a buffer of 1.5 times the machine's memory: written, killed, resumed and sampled."""
+"""One run on a buffer of 1.5 times the machine's memory: written, killed, resumed and sampled.
+
+Each samples batches of 256 for 15 seconds. Afterwards 100 of mmreplay's batches are compared with the source.
+"""
 
 import multiprocessing
 import shutil

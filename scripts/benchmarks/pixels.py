@@ -1,4 +1,8 @@
-"""Deduplicated and compressed Atari frames, in memory."""
+"""Deduplicated and compressed Atari frames, in memory.
+
+5,000 steps of each game are repeated until a task of 50,000 has turned over. With zstd, a batch is 160 frames
+to decode.
+"""
 
 import shutil
 from functools import partial

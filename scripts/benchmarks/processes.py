@@ -1,4 +1,8 @@
-"""Readers side by side, the delays that a writer meets, and the time to import."""
+"""Readers side by side, the delays that a writer meets, and the time to import.
+
+Each `add` is timed for 20 seconds, on a full buffer, while another process samples without a pause. The
+imports are timed inside fresh interpreters, with compiled files cached.
+"""
 
 import multiprocessing
 import os

@@ -1,4 +1,9 @@
-"""Cameras at 480×640, text and tokens. The comparison with LeRobot needs what `lerobot_peer.py` says."""
+"""Cameras at 480×640, text and tokens. The comparison with LeRobot needs what `lerobot_peer.py` says.
+
+3,000 steps have three cameras, two vectors and an instruction, and are added without a pause. LeRobot records
+the same frames with its default encoder, and gives them as `uint8` from a process for each of mmreplay's
+threads. It takes part if it has an environment. The tokens are 50,000 values of `int32`.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""Every view, from a million to a hundred million narrow steps in memory."""
+"""Every view, from a million to a hundred million narrow steps in memory.
+
+The last two columns are for the larger task: a process's first batch of `Episode` or by `Prioritized` reads a
+whole column, to make a list of the episodes or the sum tree. Growth that fits in freed memory does not show.
+"""
 
 from contextlib import ExitStack
 from pathlib import Path

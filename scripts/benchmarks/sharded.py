@@ -1,4 +1,13 @@
-"""The speed part of the Ray campaign, which runs in a network namespace of its own."""
+"""The speed part of the Ray campaign, which runs in a network namespace of its own.
+
+An estimate for 100 nodes, not a measurement. A draw calls every shard. Take 3 ms a call (a third of `len`),
+and 1.5 µs for a row of states. With the default `prefetch`, a round of 4,096 rows would take 300 + 6 ms:
+13,000 rows a second for each learner. With `prefetch=256`, 65,536 rows would take 300 + 98 ms: 165,000. In
+the benchmark the shards' work counts against the client, which overstates the cost, and there is no network,
+which understates it. Writes stay on their node, so they do not slow as nodes are added.
+
+The client reads each batch. `batches` calls three shards, and copies their rows together.
+"""
 
 import json
 import subprocess

@@ -1,4 +1,7 @@
-"""The memory of a single-file Atari trainer, with Stable-Baselines3's buffer and with ours in its place."""
+"""The memory of a single-file Atari trainer, with Stable-Baselines3's buffer and with ours in its place.
+
+The memory is that which only swap could free; the pages of mapped files are the system's to drop.
+"""
 
 from pathlib import Path
 

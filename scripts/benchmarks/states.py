@@ -1,4 +1,8 @@
-"""Sampling, priorities and writing, on a million steps that fit in memory."""
+"""Sampling, priorities and writing, on a million steps that fit in memory.
+
+`add` is to a full buffer, over rounds long enough to take in commits and evictions. NumPy is `take` and plain
+assignment. The batches of Stable-Baselines3 and TorchRL are tensors.
+"""
 
 import os
 import shutil

@@ -1,4 +1,8 @@
-"""The memory that importing takes in each container that is streamed, and batches from a backup at a URL."""
+"""The memory that importing takes in each container that is streamed, and batches from a backup at a URL.
+
+The peak counts the interpreter, its libraries and mapped pages of the new task. Below it, a backup that is
+open at a URL, with every chunk in the cache; medians of seven turns.
+"""
 
 import shutil
 import subprocess

@@ -1,4 +1,8 @@
-"""Buffers with thousands of tasks, beside one with a hundred."""
+"""Buffers with thousands of tasks, beside one with a hundred.
+
+An idle handle that has used no task still reads each one's cursor every `sync_every` seconds, to commit what
+a dead writer has left.
+"""
 
 import statistics
 import time

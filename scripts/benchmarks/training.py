@@ -1,4 +1,7 @@
-"""Training with Stable-Baselines3, on its own buffer and on the durable one."""
+"""Training with Stable-Baselines3, on its own buffer and on the durable one.
+
+These are means, so that commits count.
+"""
 
 import statistics
 from pathlib import Path

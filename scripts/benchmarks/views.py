@@ -1,4 +1,7 @@
-"""Windows and tasks, on a million steps that fit in memory."""
+"""Windows and tasks, on a million steps that fit in memory.
+
+`SliceSampler` has its cache on.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""A backup, read where it lies. Its manifest stands in for the directory, and a cache has its files."""
+"""A backup, read where it lies. Its manifest stands in for the directory, and a cache has its files.
+
+A backup at a URL is a `Root` whose directory answers from the manifest. The kernel asks it for a chunk's
+descriptor where it would open a file, and maps that as ever.
+"""
 
 import os
 import posixpath

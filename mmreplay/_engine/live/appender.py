@@ -1,4 +1,13 @@
-"""Setting up the kernel's appender for a task."""
+"""Setting up the kernel's appender for a task.
+
+Small appends go through a map, into blocks that were allocated beforehand, up to a 2 MiB boundary (more with
+pages above 4 KiB) because a write fault claims a whole large folio. A steady writer takes the page faults
+ahead of it before it takes the lock. Large appends, and those to small tasks in a buffer of many, use
+`pwrite`.
+
+The kernel also reads the flags, and notices what deserves a `DataWarning`. A value that would be rounded is
+handed to the Python conversion until that has warned; after that it takes the fast path again.
+"""
 
 import operator
 from functools import partial

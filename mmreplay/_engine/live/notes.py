@@ -2,6 +2,10 @@
 
 The live cursor has two counters for each kind. One rises with each entry. The other is odd while a document
 is being replaced by one that begins a new journal; after any change of it, all is read anew.
+
+A change is appended to a journal under the metadata lock, and counted in the live cursor; readers see the
+count, and read on from where they were. The last stage of a commit folds the journal into its document, so no
+durable note names a step that is not. A consumer's name is a byte lock.
 """
 
 import os

@@ -2,6 +2,12 @@
 
 Conditions on steps are judged once for each new step. Those on episodes are judged on the table whenever
 that or a label has changed, and then only the steps of episodes that came or went are visited.
+
+A selection is a tuple of criteria, which hold no state (`_sampling/criteria.py`), and in each process a set
+of ids. The set is bitmaps with counts, so a uniform draw is a rank that is
+looked up, however rare the members are. One comparison with the live cursor tells that it is current.
+Otherwise the new steps are judged, and the episodes whose verdict has changed are walked. Discards are a
+selection without criteria, which a task that has none never makes.
 """
 
 import threading

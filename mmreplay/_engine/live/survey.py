@@ -1,4 +1,10 @@
-"""Looking at the live cursors of many tasks at once."""
+"""Looking at the live cursors of many tasks at once.
+
+One kernel call surveys the live cursors of all attached tasks, for a draw from all of them and for the
+background thread. Python then looks only at those that were drawn, or have changed. While nothing is written,
+the thread looks for large writes less often, by 50 µs a task; `sync_every` is kept regardless. The catalog's
+text is extended, not encoded anew, and is parsed only when its bytes differ.
+"""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,10 @@
-"""Writing to stored steps: mutable fields and priorities."""
+"""Writing to stored steps: mutable fields and priorities.
+
+Priorities are shared; the sum tree over them is private to each process. Updaters note the blocks that they
+change in a ring in the live cursor, and a sampler recomputes those blocks and their ancestors before it
+draws, or everything if it has fallen behind the ring. So drawing takes no lock, mode `"r"` needs no other
+path, and no death can leave a tree wrong.
+"""
 
 from collections.abc import Mapping
 from typing import Any

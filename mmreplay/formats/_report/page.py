@@ -66,6 +66,13 @@ def write_report(
 ) -> list[str]:
     """Write a web page about a buffer. Writers may go on.
 
+    It warns of:
+
+    - NaN and infinity: They occur in any field.
+    - constants: A field never changes, or some elements of a vector never do. The two flags are exempt.
+    - jumps inside an episode: `obs` is not the `next_obs` before it. Without `next_obs`: it moves over 20
+      times as far as nine steps in ten do.
+
     Args:
         path: The buffer, or a task or selection.
         output: The HTML file.

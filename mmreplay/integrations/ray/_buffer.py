@@ -46,6 +46,26 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
 
     Safe between threads; it can be passed to Ray's tasks. Any call may raise a `ShardError`.
 
+    Shards that are running already keep their `sync_every`, with a warning.
+
+    What happens when:
+
+    - A shard's process dies: Ray restarts it from its disk, and calls wait for that. A write that was under
+      way is sent again, and stored once: the shard looks for its receipt. Its episodes go on.
+    - A node is gone, with `"warn"`: Reads and updates use the other shards, and warn. The write that was
+      under way is stored at most once, and the next acknowledging call raises `ShardError`; the writer goes
+      on with new episodes on another shard.
+    - A node is gone, with `"fail"`: Calls raise `ShardError`. A writer keeps its steps, and its next call
+      tries them again.
+    - A node joins that has a missing shard's directory: The shard starts there, within seconds of a client's
+      next call.
+    - The whole cluster restarts: The same constructor finds each directory. Once any is found, the others
+      count as missing and are never made anew. Two different copies of a shard are an error.
+
+    Creating, clearing and dropping tasks, `prioritize` and `backup` need all shards. A receipt is evicted
+    with its steps, so a write is stored again if, between two tries, its shard both dies and evicts all its
+    steps. Each shard is backed up at its own moment.
+
     Args:
         path: A directory, the same on every node.
         mode: "a", or "r+" to raise a `NotFoundError` rather than create the buffer.

@@ -26,6 +26,10 @@ class ShardedTask(ShardedSteps, AnyTask):
 
     Reading first sends the steps that this object's own `add` is holding back. Any call may raise a
     `ShardError`.
+
+    A selection's `where=` function runs on the shards. Its `episodes=` function runs in the client, on the
+    table of all shards. `label` and `update_attrs` need every shard that they concern, and if one dies
+    meanwhile the others may have the change: call them again.
     """
 
     _LONGEST_NAP_S = NAP_S

@@ -50,6 +50,15 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     Nothing is opened before it is used, and only `add` creates anything. It pickles as a small handle. It
     draws from NumPy's global generator as the stock buffers do, so a model's seed gives the same rows.
 
+    - `model.load` opens and creates nothing, so it works on any machine. A model that has been trained and
+      finds no steps warns at its first new one. To use another path, pass `replay_buffer_kwargs=` to `load`.
+    - `save_replay_buffer` commits, and stores a handle of a few kilobytes, not the steps.
+    - A new model on an old path goes on with the old steps. `model.replay_buffer.reset()` evicts them.
+    - Box actions are stored as the model passes them, scaled to [-1, 1]. Scale the actions that you add from
+      elsewhere.
+    - An n-step window also stops where `obs` is not the last `next_obs`, as after a reset in mid-episode. The
+      stock buffer's would run on.
+
     Args:
         buffer_size, observation_space, action_space, device, n_envs: As for the stock buffer.
         optimize_memory_usage, handle_timeout_termination: As for the stock buffer, but they go together.

@@ -73,7 +73,7 @@ def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = Non
         device: By default the CPU, where the tensors share the batch's memory. To any other, the arrays go
             in one copy. For CUDA that is from pinned memory, in the background, on the current stream.
 
-    Example:
+    Examples:
         >>> from mmreplay.integrations.torch import to_tensors
         >>> to_tensors(task.sample(32))["obs"].shape
         torch.Size([32, 3])

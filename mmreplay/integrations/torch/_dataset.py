@@ -46,13 +46,15 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     With a seed in `Shuffled`, each epoch begins a pass, and its batches follow from that seed, the rank and
     the epoch's number alone, with any number of workers. `set_epoch` then resumes it.
 
+    The rank is that of `torch.distributed`, or else the variable `RANK`.
+
     Args:
         source: A task, a buffer, a selection, a `Mix` or an `OnDevice`.
         n, mix, view, pick, fields: As for the source's `sample`.
         length: The batches in an epoch, over all workers together. By default it is endless.
         device: Where the tensors go. For use without workers.
 
-    Example:
+    Examples:
         >>> from mmreplay.integrations.torch import ReplayDataset
         >>> [tuple(batch["obs"].shape) for batch in ReplayDataset(task, 32, length=2)]
         [(32, 3), (32, 3)]

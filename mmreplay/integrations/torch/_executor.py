@@ -1,6 +1,10 @@
 """Carrying plans out on a device.
 
 All that the device lacks goes there in one cargo: values, frames, and the numbers of rows in a mirror.
+
+Each field of a plan takes a route: whole, as frames, or from a mirror. A mirror is a ring in which step `id`
+lies in row `id % size`. Since steps never change, it only has to catch up, and does so when a plan names a
+step that it lacks. Narrow fields share one table, so that one gather serves them all.
 """
 
 from collections.abc import Callable, Iterable, Sequence

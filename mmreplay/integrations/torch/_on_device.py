@@ -27,6 +27,32 @@ class OnDevice(Relay):
     The host chooses the steps, from the source's random state. What is added goes to the disk, as ever. A
     batch belongs to the caller, and is ready for work on the current stream. Safe between threads.
 
+    - A mirror takes the task's capacity times a step's size, decoded. Deduplicated fields take about one
+      frame a step, and more with short episodes. Without a capacity it takes up to one and a half times the
+      stored steps. What does not fit is an `ArgumentError` with the bytes needed: when the `OnDevice` is made
+      if its task has fields, and else at the first batch.
+    - The first batch fills the mirror from the disk. So does the first after a kill, a change of fields or
+      capacity, or the mirror's growth.
+    - Mutable fields are never mirrored, since nothing tells which rows another process has changed. They
+      travel with each batch.
+    - Ragged values are never mirrored either, and text stays on the host.
+    - Deduplicated values under 1 kB are sent and mirrored whole.
+    - A batch is streamed after all if a writer has evicted its steps from the mirror meanwhile, if its tasks
+      keep a field in different ways, or if it has a few rows each from more than 16 tasks.
+    - A task must have the fields that `resident` names; a buffer's tasks are checked when they are first
+      drawn from. A mirror's memory is freed with its `OnDevice`, not by `close`.
+    - A sharded source can only be streamed.
+
+    Its calls depend on the source:
+
+    - any: `sample` (without `out=`), `batches`, `update_priorities`, `source`, `device`
+    - a task: `read`, `add`, `extend`, `end_episode`, `writer`, `update`, `fields`, `len`
+    - a selection: `read`, `len`. Its mirror holds the whole task.
+    - a buffer: `mix=`, `sample_tasks`
+
+    For all else, use `source`. An `OnDevice` pickles without its mirror, and `ReplayDataset`, TorchRL's
+    `replay_buffer` and the Gymnasium wrappers take it.
+
     Args:
         source: A task, a buffer or a selection, local or sharded; or a `Mix`.
         device: Such as "cuda" or "cuda:1".
@@ -38,7 +64,7 @@ class OnDevice(Relay):
         ArgumentError: The device is not there, the mirror does not fit on it, or a sharded source is to
             be resident. A mirror that is made or grows later is refused by the call that needs it.
 
-    Example:
+    Examples:
         >>> from mmreplay.integrations.torch import OnDevice
         >>> replay = OnDevice(task, "cpu", resident=True)
         >>> replay.sample(32, view=mr.NStep(3, 0.99))["obs"].shape

@@ -49,6 +49,19 @@ def replay_buffer(
 ) -> TensorDictReplayBuffer:
     """Return a `TensorDictReplayBuffer` whose steps, cursor and priorities are a task's, so that it resumes.
 
+    TorchRL's keys are these in the task:
+
+    - `"observation"`, `"action"`: `obs`, `actions`
+    - `"reward"`, `"terminated"`, `"truncated"` under `"next"`: `rewards`, `terminals`, `truncations`;
+      `"done"` is derived, by agent if the flags are
+    - any other `("next", key)`: `next_<key>`
+    - a key that means something else here, such as `"obs"` or `"mask"`: `torchrl.<key>`
+    - `"index"`, `"priority_weight"`: a batch's `ids` and `weights`
+
+    So a task that was recorded or imported in another way can be sampled too. To deduplicate images, declare
+    the task's fields. Text is non-tensor data, and a ragged field has `"values"` and `"lengths"`; a declared
+    one also takes a nested tensor.
+
     Args:
         task: A local or sharded task; a selection or a `Mix`, which cannot be added to; or an `OnDevice`.
         batch_size: The rows of a batch, unless `sample` is told.
