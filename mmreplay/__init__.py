@@ -38,4 +38,4 @@ __all__ = [
     "repair",
     "restore",
 ]
-__version__ = "1.0.0"
+__version__ = "2.0.0"

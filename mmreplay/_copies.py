@@ -41,7 +41,7 @@ def restore(
     """Make the buffer at `path` what it was in a snapshot or backup. A crash leaves the old or the new.
 
     - `replace=True` is refused while any process, this one too, has the buffer open, and for a directory that
-      holds something else. A crash leaves the old buffer or the new one. It needs a file system that can swap
+      holds something else. It needs a file system that can swap
       two directories (ext4, XFS, tmpfs; not NFS), and a `path` that is not itself a mount point.
 
     Args:
@@ -110,8 +110,6 @@ def repair(
     path: str | os.PathLike[str], dest: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> list[Damage]:
     """Copy every intact step of a damaged buffer into a new one. The original is left alone.
-
-    Episodes are cut at the gaps, and the steps get new ids, from 0.
 
     - Steps keep their order, streams, priorities and labels, and get new ids from 0. Consumers go on at the
       same step. Tasks keep their ids. It is a new buffer, so back it up to a new URL.

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,12 +19,10 @@ from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.criteria import Criterion
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
-from mmreplay._sampling.steps import Members, Random
+from mmreplay._sampling.steps import Members, Random, count_of
 from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.source import Totals
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdError
-
-_T = TypeVar("_T")
 
 
 class LocalSteps(Selectable):
@@ -54,7 +52,7 @@ class LocalSteps(Selectable):
 
     def _count(self, log: Log) -> int:
         members, (start, stop) = self._members(log), log.bounds()
-        return stop - start if members is None else members.count(start, stop)
+        return count_of(members, start, stop)
 
     @property
     def _random(self) -> Random:
@@ -89,7 +87,7 @@ class LocalSteps(Selectable):
 
     def _ids_at(self, log: Log, index: Any) -> Ids:
         members, (start, stop) = self._members(log), log.bounds()
-        count = stop - start if members is None else members.count(start, stop)
+        count = count_of(members, start, stop)
         if isinstance(index, slice):
             try:
                 positions = np.arange(*index.indices(count))
@@ -147,8 +145,7 @@ class LocalSteps(Selectable):
 
         Returns:
             "mean", "std", "min" and "max", each in the field's shape. If asked for, "quantiles" with one
-            more axis before that, and "quantile_error": how far the share of the steps below each may be
-            off, which is 0 unless they are too many to sort. For a group, those of each field.
+            more axis before that, and "quantile_error". For a group, those of each field.
 
         Raises:
             EmptyError: There are no steps.
@@ -192,10 +189,10 @@ class Selection(LocalSteps):
 
     Safe between threads and across `fork`; it pickles if its functions do.
 
-    Cost. Making one reads the index, and the fields that its condition names. After that, each call looks
+    Making one reads the index, and the fields that its condition names. After that, each call looks
     only at new steps. A function of the episodes gets their whole table again whenever that has changed, and
     mutable rewards are summed anew after each `update`. Memory is some dozens of bytes an episode, and a bit
-    a step within each run of 4,096 ids that is only partly selected. Benchmarks has the times.
+    a step within each run of 4,096 ids that is only partly selected.
     """
 
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:

@@ -180,7 +180,7 @@ class Task(LocalSteps, AnyTask):
             raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
         self._handle.refresh(writing=True)
         theirs = handle_of(source).log()
-        if theirs.ends and not self.ends and not self.stop:
+        if theirs.ends and not self.ends and not self._known_fields():
             self._set_ends(theirs.ends)
         if not end_alike(schema.flag_shapes(theirs), theirs.ends, self.ends):
             raise ArgumentError(

@@ -1,7 +1,4 @@
-"""The types of what calls take and return, for annotations. None is made or subclassed by hand.
-
-None of these is made or subclassed by hand.
-"""
+"""The types of what calls take and return, for annotations. None is made or subclassed by hand."""
 
 from mmreplay._base.arguments import Batch, Progress
 from mmreplay._consumer import Consumer

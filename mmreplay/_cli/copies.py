@@ -75,7 +75,7 @@ def repair(path: str, dest: str) -> None:
     for loss in losses:
         say(str(loss))
     steps = sum(len(loss.steps) for loss in losses if not loss.files)
-    tasks = sum(not loss.steps for loss in losses)
-    lost = f"lost: {steps} steps" + f", and {tasks} whole task{'s' * (tasks > 1)}" * bool(tasks)
     with mmreplay.open(dest, "r") as copy:
+        tasks = len({loss.task for loss in losses} - set(copy.tasks))
+        lost = f"lost: {steps} steps" + f", and {tasks} whole task{'s' * (tasks > 1)}" * bool(tasks)
         say(f"{dest}: {steps_in_tasks(copy)}; {lost if losses else 'nothing was lost'}")

@@ -17,6 +17,7 @@ from mmreplay._cli.output import printable, say
 from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._selection import handle_of
 from mmreplay.errors import ArgumentError, EmptyError, IdError
+from mmreplay.formats._opening import only_task
 
 _task = click.option("--task", help="Which one, if there are several.")
 _where = click.option(
@@ -26,12 +27,6 @@ _where = click.option(
     help="Only the episodes that meet it, such as 'returns > 10 and operator = left'.",
 )
 _ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1))
-
-
-def _chosen(buffer: mmreplay.Buffer, name: str | None) -> mmreplay.Task:
-    if name is None and len(buffer.tasks) != 1:
-        raise ArgumentError(f"{buffer.path} has the tasks {buffer.tasks[:20]}; choose one with --task")
-    return buffer[buffer.tasks[0] if name is None else name]
 
 
 @click.command()
@@ -55,7 +50,7 @@ def episodes(
 ) -> None:
     """List the ended episodes, with their labels."""
     with mmreplay.open(path, "r") as buffer:
-        table = _chosen(buffer, task).episodes(all=with_discarded)
+        table = only_task(buffer, task).episodes(all=with_discarded)
     keys = filters.column_of(table, sort or "first_ids")
     order = np.argsort(keys, kind="stable")
     order = order[::-1] if reverse else order
@@ -121,7 +116,7 @@ def _label(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], done: str) 
 def label(path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | None, where: Any) -> None:
     """Label the episodes of the steps IDS, or those that meet a filter."""
     with mmreplay.open(path, "r+") as buffer:
-        chosen = _chosen(buffer, task)
+        chosen = only_task(buffer, task)
         known = {name: own.values for name, own in handle_of(chosen).log().labels.now().items()}
         known[DISCARDED] = np.empty(0, bool)
         values = {
@@ -154,7 +149,7 @@ def _label_value(name: str, text: str, known: Array | None) -> Any:
 def discard(path: str, ids: tuple[int, ...], task: str | None, where: Any, undo: bool) -> None:
     """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
     with mmreplay.open(path, "r+") as buffer:
-        chosen = _chosen(buffer, task)
+        chosen = only_task(buffer, task)
         _label(
             chosen, _named(chosen, ids, where), {DISCARDED: not undo}, "brought back" if undo else "discarded"
         )
@@ -170,7 +165,7 @@ def discard(path: str, ids: tuple[int, ...], task: str | None, where: Any, undo:
 def copy(path: str, dest: str, task: str | None, where: Any, name: str | None, append: bool) -> None:
     """Copy a task, or the episodes that meet a filter, into a task of the buffer DEST."""
     with mmreplay.open(path, "r") as buffer:
-        source = chosen = _chosen(buffer, task)
+        source = chosen = only_task(buffer, task)
         if where is not None:
             table = chosen.episodes()
             source = chosen.select(episodes=table["first_ids"][where(table)])

@@ -18,6 +18,7 @@ from mmreplay._cli.options import storage_options
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
 from mmreplay._engine.live.log import Log
+from mmreplay._format.record import SOURCES
 from mmreplay._selection import handle_of
 
 
@@ -123,7 +124,7 @@ def _show(summary: dict[str, Any]) -> None:
     for task in summary["tasks"]:
         capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
         attrs = {
-            name: len(own) if name == "imported_sources" and isinstance(own, list) else own
+            name: len(own) if name == SOURCES and isinstance(own, list) else own
             for name, own in task["attrs"].items()
         }
         rows = [

@@ -84,8 +84,3 @@ def _opened(cursor: core.Cursor, array: ArraySpec) -> core.Column:
         array.rows_kept_behind,
         len(array.field.shape) if array.lanes else -1,
     )
-
-
-def checksum(content: bytes) -> int:
-    """CRC-32C."""
-    return core.crc32c(content)

@@ -18,6 +18,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20
 SOURCES = "imported_sources"  # An attr that only the record can have, since it changes with `stop`.
+FIRST_SOURCE = "imported"  # An attr that says where an imported task came from.
 SPLICING = "_splicing_from"  # An attr that users never see: rows from that id on may be half of a source.
 MAX_ALPHA = 100
 UNBOUNDED = MAX_COUNT + 1
@@ -46,6 +47,10 @@ class Record:
         """It gains the features of the new fields."""
         needed = (layout.features if layout else set()) - (self.layout.features if self.layout else set())
         return replace(self, layout=layout, features=self.features | needed)
+
+    def oldest(self, stop: int, start: int | None = None) -> int:
+        """The first id that its capacity leaves at that `stop`, and no earlier than `start` or its own."""
+        return max(self.start if start is None else start, stop - (self.capacity or UNBOUNDED))
 
     @property
     def ends(self) -> Ends | None:

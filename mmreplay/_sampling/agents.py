@@ -1,11 +1,11 @@
 """N-step transitions in which each agent stops at its own end."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path, label
+from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._base.blocks import blocks
 from mmreplay._base.flags import END_FLAGS, Role, is_agents, paired
 from mmreplay._sampling.plan import Plan, Rows
@@ -20,14 +20,13 @@ class Team(NamedTuple):
 
     owner: Path  # What follows "terminals" in its flags' paths.
     flags: tuple[Path, ...]
-    shape: tuple[int, ...]  # Of the flags.
-    agents: tuple[int, ...]  # The same, without the axes of size 1 at its end.
+    agents: tuple[int, ...]  # The flags' shape, without the axes of size 1 at its end.
+    shape: tuple[int, ...]  # Of its discounts, which broadcast against its rewards.
     rewards: tuple[Path, ...]
     outcomes: tuple[Path, ...]  # Those that a transition takes from its last step.
-    has_discounts: bool
 
 
-def teams_of(steps: Steps, chosen: Sequence[Path]) -> list[Team]:
+def teams_of(steps: Steps, chosen: Collection[Path]) -> list[Team]:
     """Empty unless the task has flags by agent."""
     teams = []
     for one, other, role in paired(steps.fields, steps.ends):
@@ -40,21 +39,43 @@ def teams_of(steps: Steps, chosen: Sequence[Path]) -> list[Team]:
             continue
         own = [
             path
-            for path in chosen
+            for path, field in steps.fields.items()
             if (
                 path[1 : 1 + len(owner)] == owner if owner else path[0] in ("rewards", "next_obs", *END_FLAGS)
             )
-            and steps.fields[path].shape[: len(agents)] == agents
+            and field.shape[: len(agents)] == agents
         ]
-        rewards = tuple(path for path in own if path[0] == "rewards")
-        outcomes = tuple(path for path in own if path[0].startswith("next_") or path in flags)
-        teams.append(Team(owner, flags, shape, agents, rewards, outcomes, any(p in chosen for p in flags)))
-    if any(team.has_discounts for team in teams) and any(path[0] == DISCOUNTS for path in chosen):
+        if rewards := [path for path in own if path[0] == "rewards"]:
+            shape = agents + (1,) * (len(steps.fields[rewards[0]].shape) - len(agents))
+        outcomes = tuple(p for p in own if p in chosen and (p[0].startswith("next_") or p in flags))
+        teams.append(Team(owner, flags, agents, shape, tuple(p for p in rewards if p in chosen), outcomes))
+    if teams and any(path[0] == DISCOUNTS for path in chosen):
         raise ArgumentError(
-            f"NStep adds {label((DISCOUNTS,))} to the batch, and task {steps.name!r} has a field of that "
-            "name; leave the field out with fields="
+            f"NStep adds {DISCOUNTS} to the batch, and task {steps.name!r} has a field of that name; leave "
+            "the field out with fields="
         )
+    if not teams and any(path[0] == "agent_terminals" for path in steps.fields):
+        text = (
+            "agent_terminals, as exports call the agents' flags, stops no agent's n-step sum; to keep them "
+            "as flags, move the steps by a backup or by extend_from."
+        )
+        steps.notices.tell({"exported agents": text})
     return teams
+
+
+def require_alike(tasks: Sequence[Steps]) -> None:
+    """For one batch from them all."""
+    forms = [
+        steps.cache.get(Team)
+        or steps.remember(Team, [Team, *((t.owner, t.shape) for t in teams_of(steps, ()))])
+        for steps in tasks
+    ]
+    for steps, form in zip(tasks, forms, strict=True):
+        if form != forms[0]:
+            raise ArgumentError(
+                f"tasks {tasks[0].name!r} and {steps.name!r} differ in their agents or in `ends`, so their "
+                "transitions mean different things; sample them apart"
+            )
 
 
 def plan_teams(
@@ -83,13 +104,19 @@ def plan_teams(
                 times = _before(np.arange(width), rewards.ndim)
                 terms = np.where(times <= _before(places, rewards.ndim - 1), rewards, 0) * powers[times]
                 sums[path][first:last] = terms.cumsum(axis=0)[-1]  # In order, as the kernel sums.
+    # A terminal of the whole episode is one for each agent that has lasted until then.
+    shared = [p for p in (("terminals",), ("terminals", "__all__")) if p in steps.fields]
+    for path in (p for p in shared if len(slots) and not any(p in team.flags for team in teams)):
+        is_terminal = steps.terminated(last_ids, [path])
+        for own_ids, discounts in found:
+            discounts[(own_ids == _before(last_ids, own_ids.ndim)) & _before(is_terminal, own_ids.ndim)] = 0
     return found
 
 
 def team_entries(steps: Steps, team: Team, rows: Rows, last_ids: Ids, own_ids: Ids, discounts: Array) -> Plan:
     """`rows` is for the team's outcomes, and `last_ids` are the windows' own."""
     shaped = discounts.reshape(len(discounts), *team.shape)
-    plan: Plan = [((DISCOUNTS, *team.owner), shaped)] * team.has_discounts
+    plan: Plan = [((DISCOUNTS, *team.owner), shaped)]
     if not team.agents or not len(last_ids):
         return [*plan, (rows, last_ids if team.agents else own_ids)]
     is_early = own_ids != _before(last_ids, own_ids.ndim)

@@ -130,6 +130,8 @@ class Request:
             if any(each.is_outrun() for each in sources):
                 raise Moved from None
             error = self.emptiness([steps.name for steps in tasks], reason)
+            if members is not None:
+                error.args = (f"the selection of {error}",)
             if thinned := next((each.members for each in sources if each.members), None):
                 error.args = (
                     f"{error}. {thinned.exclusions() if len(tasks) == 1 else 'Some steps are discarded'}",

@@ -14,7 +14,7 @@ from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.crowd import Crowd
-from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps
+from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps, count_of
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18
@@ -81,7 +81,7 @@ class Slots:
         self.variants = variants = 1 if rule is None else rule.before + 1
         if stop * variants >= MAX_ID:
             raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
-        count = stop - start if members is None else members.count(start, stop)
+        count = count_of(members, start, stop)
         if newest is not None and newest < count:
             start = (
                 stop - newest

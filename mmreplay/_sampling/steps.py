@@ -108,6 +108,11 @@ class Members(Protocol):
         """What it has left out, for the error if that is all."""
 
 
+def count_of(members: Members | None, first: int, last: int) -> int:
+    """None stands for all steps."""
+    return last - first if members is None else members.count(first, last)
+
+
 class Gatherer(Protocol):
     """Copies the values of some fields. Padding gives zeros."""
 
@@ -227,9 +232,9 @@ class Steps(Protocol):
         self.gatherer((path,)).gather(ids, [values := empty_values(self.fields[path], ids.shape)])
         return values
 
-    def terminated(self, ids: Ids) -> Mask:
-        """Whether each of those steps is a terminal one."""
-        paths = [path for path in self.fields if path[0] == "terminals"]
+    def terminated(self, ids: Ids, by: Sequence[Path] = ()) -> Mask:
+        """Whether each of those steps is a terminal one: by those fields, or else by all."""
+        paths = by or [path for path in self.fields if path[0] == "terminals"]
         return terminated({path: self.take(path, ids) for path in paths}, len(ids), self.ends)
 
     def remember(self, key: object, value: Any) -> Any:

@@ -25,11 +25,11 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Ids, flag, real_number, whole_number
-from mmreplay._base.flags import END_FLAGS, end_alike
+from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.public import Public
 from mmreplay._base.retries import Moved
 from mmreplay._format.links import LONGEST
-from mmreplay._sampling.agents import plan_teams, team_entries, teams_of
+from mmreplay._sampling.agents import plan_teams, require_alike, team_entries, teams_of
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.misreadings import misreadings, warn_of_misreadings
 from mmreplay._sampling.plan import Plan, Rows
@@ -143,14 +143,8 @@ class NStep(View):
         )
 
     def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> View:
-        for steps, _ in picked[1:]:
-            if steps.ends != (first := picked[0][0]).ends:
-                shapes: Any = {path: field.shape for path, field in steps.fields.items()}
-                if not end_alike(shapes, steps.ends, first.ends):
-                    raise ArgumentError(
-                        f"task {first.name!r} has ends={first.ends!r} and task {steps.name!r} has "
-                        f"{steps.ends!r}, so their transitions mean different things; sample them apart"
-                    )
+        if len(picked) > 1:
+            require_alike([steps for steps, _ in picked])
         return self
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:

@@ -132,13 +132,12 @@ class AnyTask(Selectable, Sink):
 
         A label is a column of `episodes()`: bools, numbers or text. Episodes without it have `False`, 0, NaN
         or `""`. Its first value fixes its kind, except that whole numbers become floats beside those, and the
-        default then NaN. An open episode can be labelled, and evicted ids are skipped. A label goes with its
+        default then NaN. An open episode can be labelled. A label goes with its
         episode's first step; a discard holds until the last is evicted.
 
         Args:
             ids: Any step of each episode, in any shape. Evicted ids and -1 are skipped.
-            labels: Bools, numbers or text: one for each id, or one for all. They become columns of
-                `episodes()`, in which other episodes have False, 0, NaN or "".
+            labels: Bools, numbers or text: one for each id, or one for all.
 
         Raises:
             ArgumentError: A value does not fit the ids, or is of another kind than its label's.

@@ -86,7 +86,7 @@ class Selectable(Source):
           call. With nothing to draw, the `EmptyError` says what each condition has left.
 
         Args:
-            where: Which steps can be picked; a view is still built from the whole episode. A function from
+            where: Which steps can be picked. A function from
                 the immutable fields of some steps to a mask, which must judge each step by itself; or a
                 dict of values to equal; or ids.
             episodes: Which ended, wholly stored episodes. A function from the table of `episodes()` to a

@@ -32,7 +32,7 @@ How each format is read, by its name for `format=`:
   they are.
 - `dopamine` (Dopamine, the DQN Replay data set): Single frames, without the zeros before each episode. Rows
   that two checkpoints share are taken once.
-- `lerobot` (LeRobot v2 and v3): Each episode is truncated. See below.
+- `lerobot` (LeRobot v2 and v3): Each episode is truncated.
 
 What the check of an import does, by what the data shows:
 

@@ -13,12 +13,10 @@ from mmreplay._base.arguments import Progress, checked_path, checked_progress, f
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place, place_to_write
 from mmreplay._base.urls import checked_url, protocols, shown
-from mmreplay._buffer import Buffer
 from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._sources.source import Source
-from mmreplay._task import Task
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
 from mmreplay.formats._conversion.writing import Export
@@ -31,7 +29,7 @@ from mmreplay.formats._datasets import (
     minari,
     parquet,
 )
-from mmreplay.formats._opening import opened
+from mmreplay.formats._opening import only_task, opened
 
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "hdf5": flat.write_hdf5,
@@ -147,19 +145,15 @@ def export_data(
             require_apart(buffer.path, root := checked_path("dest", root))
         is_taken = _check_dest(place, root, replace)
         export = Export(
-            given or _chosen(buffer, task), root if place.is_local else shown(url), checked_progress(progress)
+            given or only_task(buffer, task),
+            root if place.is_local else shown(url),
+            checked_progress(progress),
         )
         if place.is_local:
             _write_here(export, WRITERS[format], root, replace)
         else:
             _write_there(export, place, is_taken)
         return Exported(export.task.name, format, export.count, len(export.ends), export.notes)
-
-
-def _chosen(buffer: Buffer, name: str | None) -> Task:
-    if name is None and len(names := buffer.tasks) != 1:
-        raise ArgumentError(f"{buffer.path} has the tasks {names[:20]}; choose one with --task")
-    return buffer[buffer.tasks[0] if name is None else name]
 
 
 def _check_dest(place: Place, root: str, replace: bool) -> bool:

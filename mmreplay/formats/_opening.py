@@ -7,6 +7,7 @@ from typing import Any
 from mmreplay._buffer import Buffer, open
 from mmreplay._selection import LocalSteps, handle_of
 from mmreplay._sources.source import Source
+from mmreplay._task import Task
 from mmreplay.errors import ArgumentError
 
 
@@ -27,3 +28,10 @@ def opened(path: Any, names_a_task: bool) -> Iterator[tuple[Buffer, LocalSteps |
         raise ArgumentError("a task or selection is given already; leave the task's name out")
     else:
         yield Buffer(handle_of(path).handle), path
+
+
+def only_task(buffer: Buffer, name: str | None) -> Task:
+    """The one of that name, which may be left out if there is no other."""
+    if name is None and len(names := buffer.tasks) != 1:
+        raise ArgumentError(f"{buffer.path} has the tasks {names[:20]}; choose one with --task")
+    return buffer[buffer.tasks[0] if name is None else name]

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from mmreplay._base.places.place import Place
 from mmreplay._base.urls import checked_url, protocols, shown
-from mmreplay._format.record import SOURCES
+from mmreplay._format.record import FIRST_SOURCE, SOURCES
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
 from mmreplay.formats._containers.source import Source, natural
 
-FIRST, ALL = "imported", SOURCES
+FIRST, ALL = FIRST_SOURCE, SOURCES
 MAX_SOURCES = 8000
 _SUFFIXES = re.compile(
     r"(\.(gz|bz2|xz|zip|pkl|pickle|npy|npz|h5|hdf5|zarr|parquet|arrow|pt|pth|csv|tsv|txt|jsonl?|ndjson))+$"

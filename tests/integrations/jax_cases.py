@@ -20,10 +20,11 @@ DTYPES = ("?", "u1", "i1", "i2", "f2", "u4", "f4", "i8", "f8", "c8", "c16")
 def task(buffer):
     rng = np.random.default_rng(0)
     fields = {code: mr.Field((3,), code) for code in DTYPES}
-    task = buffer.task("a", fields={"obs": fields, "text": mr.Field((), str)})
+    text = {"text": [str(number) for number in range(50)]} if hasattr(np, "strings") else {}  # NumPy 2
+    task = buffer.task("a", fields={"obs": fields} | {name: mr.Field((), str) for name in text})
     obs = {code: (rng.random((50, 3)) * 100 * (rng.random((50, 3)) < 0.7)).astype(code) for code in DTYPES}
     obs["c8"] += 1j
-    task.extend(obs=obs, text=[str(number) for number in range(50)])
+    task.extend(obs=obs, **text)
     return task
 
 

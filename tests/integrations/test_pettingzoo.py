@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pkgutil
 from collections import defaultdict
 from functools import partial
 
@@ -61,7 +62,13 @@ def made(name, kind):
         extra("pymunk")
     options = {"max_cycles": 150, "spawn_delay": 2} if "knights" in name else {}
     options = {"max_cycles": 6} if name.startswith(("sisl", "classic.rps")) else options
-    return getattr(importlib.import_module(f"pettingzoo.{name}"), kind)(**options)
+    family, _, game = f"pettingzoo.{name}".rpartition(".")  # In whichever version this release has.
+    modules = pkgutil.iter_modules(importlib.import_module(family).__path__)
+    module = next(each.name for each in modules if each.name.startswith(f"{game}_v"))
+    options = {
+        key: value for key, value in options.items() if key != "spawn_delay" or not module.endswith("v10")
+    }
+    return getattr(importlib.import_module(f"{family}.{module}"), kind)(**options)
 
 
 def act(env, agent, obs, rng):
@@ -112,7 +119,7 @@ def assert_transitions(task, episodes, n):
         assert next(rows, None) is None
 
 
-@pytest.mark.parametrize("name", ["relay", "butterfly.knights_archers_zombies_v11", "sisl.pursuit_v6"])
+@pytest.mark.parametrize("name", ["relay", "butterfly.knights_archers_zombies", "sisl.pursuit"])
 def test_parallel_environments(buffer, name):
     env = ParallelRecord(made(name, "parallel_env"), task := buffer.task("game"))
     episodes = [play_parallel(env, seed) for seed in range(3)]
@@ -126,10 +133,10 @@ def test_parallel_environments(buffer, name):
 @pytest.mark.parametrize(
     "name",
     [
-        "classic.tictactoe_v3",
-        "classic.connect_four_v3",
-        "classic.rps_v2",
-        "butterfly.knights_archers_zombies_v11",
+        "classic.tictactoe",
+        "classic.connect_four",
+        "classic.rps",
+        "butterfly.knights_archers_zombies",
     ],
 )
 def test_turn_based_environments(buffer, name):
@@ -155,7 +162,7 @@ def test_who_is_away_is_masked_and_the_state_is_kept(buffer):
 
 
 def test_a_game_that_is_left_early_keeps_its_moves(buffer):
-    env = TurnRecord(made("classic.tictactoe_v3", "env"), task := buffer.task("game"))
+    env = TurnRecord(made("classic.tictactoe", "env"), task := buffer.task("game"))
     for moves in (
         [0, 3, 1, 4, 2],
         [0, 3, 1],

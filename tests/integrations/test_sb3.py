@@ -255,6 +255,9 @@ def test_checkpoints_keep_model_and_buffer_together(path, tmp_path, scheme):
     assert reset.call_count == 1
     replay.close()
     assert checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere").num_timesteps == 31
+    folder = checkpoints._dest.removeprefix("file://")
+    with pytest.raises(ValueError, match="pass it"):
+        Checkpoints(folder if scheme else f"file://{folder}", 1).restore(sb3.SAC, env(), tmp_path / "other")
 
 
 @pytest.mark.parametrize("count", [0, 3, 5, 12])

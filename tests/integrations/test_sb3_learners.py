@@ -19,6 +19,7 @@ from stable_baselines3.common.envs import BitFlippingEnv  # noqa: E402
 
 from mmreplay.integrations.sb3 import DiskHerReplayBuffer, PrioritizedDQN  # noqa: E402
 
+with_text = pytest.mark.skipif(not hasattr(np, "strings"), reason="text needs NumPy 2")
 NUMBER = gym.spaces.Box(-1, 999, (1,))
 GOALS = gym.spaces.Dict(observation=NUMBER, achieved_goal=NUMBER, desired_goal=NUMBER)
 
@@ -58,7 +59,7 @@ def rows(batch):
 
 
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
-@pytest.mark.parametrize("copy_info_dict", [False, True])
+@pytest.mark.parametrize("copy_info_dict", [False, pytest.param(True, marks=with_text)])
 def test_hindsight_draws_as_the_stock_buffer_does(path, strategy, copy_info_dict):
     arguments = (20, GOALS, gym.spaces.Discrete(2), Judge(), "cpu", 2)
     options = {"n_sampled_goal": 3, "goal_selection_strategy": strategy, "copy_info_dict": copy_info_dict}
@@ -72,6 +73,7 @@ def test_hindsight_draws_as_the_stock_buffer_does(path, strategy, copy_info_dict
     ours.close()
 
 
+@with_text
 def test_infos_come_back_as_they_were(path):
     info = {
         "a": np.float32(0.5),

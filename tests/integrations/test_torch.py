@@ -194,5 +194,9 @@ def test_a_seeded_epoch_is_the_same_with_any_workers(task, workers):
     assert ids_of(loader) == epochs[0] != epochs[1]
     resumed.set_epoch(1, done=4)
     assert (ids_of(loader), ids_of(loader)) == (epochs[1][4:], epochs[2])
+    copy = pickle.loads(pickle.dumps(dataset()))
+    next(iter(copy))  # A look at one batch counts as an epoch for all workers.
+    loader = DataLoader(copy, None, num_workers=workers, **options | {"persistent_workers": False})
+    assert [ids_of(loader), ids_of(loader)] == epochs[1:]
     with pytest.raises(ValueError, match="seeded"):
         ReplayDataset(task, 7).set_epoch(1)

@@ -329,3 +329,5 @@ def test_a_pass_goes_on_from_a_checkpoint(buffer, tmp_path):
     second.loads(tmp_path / "saved"), third.load_state_dict(first.state_dict())
     rests = [[batch["index"].tolist() for batch in replay] for replay in (first, second, third)]
     assert rests[0] == rests[1] == rests[2] and [*map(len, rests[0])] == [8, 8, 6]
+    first.sample(), first.empty(), first.extend(steps(0, 30))
+    assert sum(map(len, first)) == 30

@@ -133,3 +133,33 @@ def test_through_out_a_mix_and_a_device(buffer, resident):
         assert_same(
             {name: batch[name] for name in whole}, {name: whole[name][batch["ids"]] for name in whole}
         )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {
+            "terminals": {"a": [0, 0], "b": [0, 0], "__all__": [0, 1]},
+            "truncations": {"a": [1, 1], "b": [0, 0]},
+        },
+        {"terminals": [0, 1], "truncations": {"a": [1, 1], "b": [0, 0]}},
+    ],
+)
+def test_a_terminal_of_all_is_one_for_each_agent_that_is_left(buffer, flags):
+    (task := buffer.task("a")).extend(flags, rewards=dict.fromkeys("ab", np.ones((2, 1))))
+    batch = task.read([0], view=mr.NStep(3, 0.5), fields="rewards")
+    assert {name: own.tolist() for name, own in batch["agent_discounts"].items()} == {
+        "a": [[0.5]],
+        "b": [[0]],
+    }
+
+
+def test_a_copy_that_is_refused_sets_no_rule_and_exported_flags_are_warned_of(buffer):
+    (source := buffer.task("a", ends="all")).extend(terminals=FLAGS)
+    other = buffer.task("b", fields={"rewards": mr.Field((), "f4"), "agent_terminals": mr.Field(2, "?")})
+    with pytest.raises(ArgumentError):
+        other.extend_from(source)
+    other.add(rewards=1, agent_terminals=[True, False]), other.end_episode()
+    with pytest.warns(mr.errors.DataWarning, match="stops no agent's"):
+        other.sample(1, view=mr.NStep(2, 1))
+    assert other.ends is None

@@ -1,4 +1,4 @@
-"""JPEG, by simplejpeg. It reports libjpeg-turbo's warnings, without which a cut-off file decodes as grey."""
+"""JPEG, by simplejpeg."""
 
 from collections.abc import Mapping
 from typing import Any

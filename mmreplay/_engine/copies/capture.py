@@ -22,7 +22,6 @@ from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.nodes import documents_of
-from mmreplay._engine.live.notes import Notes
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
@@ -122,8 +121,7 @@ def _note_documents(log: Log, record: Record, states: Mapping[str, Any]) -> dict
 
 
 def _note_states(log: Log, record: Record) -> dict[str, Any]:
-    every: list[Notes[Any]] = [log.labels, log.consumers, log.updated_attrs]
-    return {notes.kind.name: notes.now() for notes in every if notes.kind.name in record.features}
+    return {notes.kind.name: notes.now() for notes in log.notes if notes.kind.name in record.features}
 
 
 def _pin_committed(store: Store, path: str) -> _Pinned:

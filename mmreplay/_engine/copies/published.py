@@ -16,9 +16,10 @@ from typing import Any
 
 from mmreplay._base import system
 from mmreplay._base.arguments import checked_path, whole_number
+from mmreplay._base.threads import in_threads
 from mmreplay._engine.copies.cache import Cache
 from mmreplay._engine.copies.fetch import find
-from mmreplay._engine.copies.remote import Remote, in_threads
+from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.live.locks import Locks
 from mmreplay._engine.live.root import Root
 from mmreplay._format.manifest import Manifest, Piece

@@ -11,8 +11,9 @@ from errno import EIO
 
 from mmreplay._base.arguments import Progress
 from mmreplay._base.public import Public
+from mmreplay._base.threads import in_threads
 from mmreplay._engine.copies.capture import Capture, StagedFile, capture
-from mmreplay._engine.copies.remote import OWNER, Remote, in_threads
+from mmreplay._engine.copies.remote import OWNER, Remote
 from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import locks, staging

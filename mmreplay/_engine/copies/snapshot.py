@@ -81,8 +81,7 @@ def check_source(store: Store) -> None:
         for notes in log.notes_in_use():
             notes.now()
         start, stop = log.bounds()
-        oldest = max(record.start, stop - (record.capacity or stop))
-        if log.distrusted is not None and (stop < record.stop or start > oldest):
+        if log.distrusted is not None and (stop < record.stop or start > record.oldest(stop)):
             raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
 
 

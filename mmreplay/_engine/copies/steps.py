@@ -7,9 +7,10 @@ import numpy as np
 from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.retries import attempts
 from mmreplay._engine.live.appender import DOUBTS
+from mmreplay._engine.live.chains import mark_ends
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.streams import Streams
-from mmreplay._format.links import is_marked, marked
+from mmreplay._format.links import is_marked
 from mmreplay._kernel import core
 from mmreplay.errors import StorageError
 
@@ -17,7 +18,7 @@ _LEAST_ROW_BYTES = 512  # What following the streams takes for each row of a blo
 
 
 def runs_of(log: Log, intact: Mask) -> Iterator[tuple[int, int, Mask, Ids]]:
-    """(first, last, which rows are intact, each one's intact predecessor in its stream or -1)."""
+    """(first, last, which rows begin an episode, each one's intact predecessor in its stream or -1)."""
     start, stop = log.bounds()
     for first, last in log.blocks(start, stop, max(log.defined.row_bytes, _LEAST_ROW_BYTES)):
         kept = intact[first - start : last - start]
@@ -73,10 +74,7 @@ def copy_steps(old: Log, intact: Mask, new: Log, advance: Callable[[int], None])
 def _copy_marks_and_priorities(old: Log, intact: Mask, new: Log, new_first: int) -> None:
     for first, last, _, _ in runs_of(old, intact):
         ids = np.arange(new_first, new_first := new_first + last - first)
-        ends = ids[is_marked(old.forward_words(first, last))]
-        core.scatter(
-            new.columns[new.defined.forward], ends, marked(new.columns.take(new.defined.forward, ends))
-        )
+        mark_ends(new, ids[is_marked(old.forward_words(first, last))])
         if old.defined.priorities and new.defined.priorities:
             masses = old.columns[old.defined.priorities].read(first, last)
             sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)

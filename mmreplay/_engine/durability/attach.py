@@ -35,7 +35,7 @@ def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> 
         log = private_log(
             root.locks.file,
             record,
-            max(record.start, record.stop - (record.capacity or UNBOUNDED)),
+            record.oldest(record.stop),
             record.stop,
         )
         log.cursor.is_final = True

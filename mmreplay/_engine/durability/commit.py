@@ -140,7 +140,7 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = F
     root.replace(shapes, urgent=True, later=not anew)
     records: dict[str, bytes] = {}
     for each in commits:
-        cleared = each.new.start > max(each.old.start, each.new.stop - (each.new.capacity or each.new.stop))
+        cleared = each.new.start > each.new.oldest(each.new.stop, each.old.start)
         if cleared or each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
             records |= each.new.documents()
         elif each.new != each.old:

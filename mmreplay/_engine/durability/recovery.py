@@ -54,7 +54,7 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
         start, trusted = _salvage(root, log, record, live.bounds()[0] if live else 0, limit)
     stop = _intact_stop(root, log, start, trusted, limit)
     where = f"task {record.name!r} in {root.path}"
-    if stop < record.stop or start > max(record.start, stop - (record.capacity or UNBOUNDED)):
+    if stop < record.stop or start > record.oldest(stop):
         cause = "it was copied while in use" if copied else "its rows were not synced before a power cut"
         warnings.warn(
             f"{where} had committed steps {record.start} to {record.stop}, but {cause}, and only steps "
@@ -65,7 +65,7 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
     elif live and stop < limit:
         # To be expected after a power cut or in a copy, so it is no warning that could be made an error.
         logging.getLogger("mmreplay").warning("%s: uncommitted steps %d to %d are lost", where, stop, limit)
-    return Survey(max(start, stop - (record.capacity or UNBOUNDED)), stop, trusted, copied)
+    return Survey(record.oldest(stop, start), stop, trusted, copied)
 
 
 def recover(root: Root, record: Record) -> None:

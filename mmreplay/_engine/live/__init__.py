@@ -11,7 +11,4 @@ change, and a signal handler cannot meet a lock that its own thread holds.
 
 A change of a task's fields or existence makes the cursor's `revision` odd, and then even again. Every call
 compares the revision with the one that it knows, and on a difference reads the record again.
-
-An import inside a function holds `importing()`, which a fork waits for. Otherwise the child would inherit
-Python's lock on that module.
 """

@@ -64,6 +64,7 @@ class Log(Steps):
         self.labels = Notes(LABELS, cursor.locks.directory, record, cursor)
         self.consumers = Notes(CONSUMERS, cursor.locks.directory, record, cursor)
         self.updated_attrs = Notes(ATTRS, cursor.locks.directory, record, cursor)
+        self.notes: list[Notes[Any]] = [self.labels, self.consumers, self.updated_attrs]
         self.discards_kept = 0  # Of episodes that began long ago, by the last scan for such.
         self.selector = Selector(())
 
@@ -87,8 +88,7 @@ class Log(Steps):
         )
 
     def notes_in_use(self) -> list[Notes[Any]]:
-        every: list[Notes[Any]] = [self.labels, self.consumers, self.updated_attrs]
-        return [notes for notes in every if notes.kind.name in notes.record.features]
+        return [notes for notes in self.notes if notes.kind.name in notes.record.features]
 
     def note_features(self, record: Record) -> None:
         """Of a later record with the same fields."""

@@ -9,7 +9,7 @@ from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._base.labels import NO_IDS
 from mmreplay._engine.live.log import Log
-from mmreplay._sampling.steps import Members
+from mmreplay._sampling.steps import Members, count_of
 
 
 def member_blocks(
@@ -17,7 +17,7 @@ def member_blocks(
 ) -> Iterator[tuple[int, int, Mask | None]]:
     """(first, last, which of those steps count) for the blocks that have any. None stands for all."""
     for first, last in blocks(start, stop, row_bytes):
-        count = last - first if members is None else members.count(first, last)
+        count = count_of(members, first, last)
         if members is None or count == last - first:
             yield first, last, None
         elif count and (mask := members.contains(np.arange(first, last))).any():

@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Progress
+from mmreplay._base.arguments import Mask, Progress
 from mmreplay._base.labels import NO_IDS, moved_labels
 from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.copies.steps import copy_steps, runs_of
@@ -21,8 +20,6 @@ from mmreplay._engine.repair.verify import Damage
 from mmreplay._format.names import METADATA
 from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, Place
 from mmreplay._format.record import UNBOUNDED, Record
-
-_Mask = NDArray[np.bool_]
 
 
 def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
@@ -75,7 +72,7 @@ def _create(store: Store, record: Record) -> Log:
     return store.change(create)
 
 
-def _copy_notes(notes: dict[str, dict[str, Any]], old: Log, intact: _Mask, store: Store, new: Log) -> None:
+def _copy_notes(notes: dict[str, dict[str, Any]], old: Log, intact: Mask, store: Store, new: Log) -> None:
     """Each part of an episode gets its labels, and a consumer goes on at the same step."""
 
     def change(function: Callable[..., None], *arguments: Any) -> None:

@@ -27,7 +27,7 @@ from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, cursor_name, escape
 from mmreplay._format.notes import LABELS
-from mmreplay._format.record import UNBOUNDED, Record
+from mmreplay._format.record import Record
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
 
@@ -83,7 +83,7 @@ class Wreck:
         stop = spare.stop
         with suppress(ValueError, TypeError, LookupError, RecursionError, OverflowError):
             stop = max(stop, int(json.loads(self._read(spare.layout.links.document_name))["shape"][0]))
-        return replace(spare, start=max(spare.start, stop - (spare.capacity or UNBOUNDED)), stop=stop)
+        return replace(spare, start=spare.oldest(stop), stop=stop)
 
     def notes(self, record: Record) -> dict[str, dict[str, Any]]:
         """By their kind's name."""
@@ -169,7 +169,7 @@ class Wreck:
                 end = int(row) + 1
                 break
         intact[end:] = False
-        oldest = max(record.start, max(start + end, record.stop) - (record.capacity or UNBOUNDED))
+        oldest = record.oldest(max(start + end, record.stop))
         intact[: max(oldest - start, 0)] = False
         gaps = _gaps(intact[:end], start, oldest, max(start + end, record.stop))
         self.losses += [Damage(record.name, "lost", (), gap) for gap in gaps]

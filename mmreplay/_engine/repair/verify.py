@@ -36,7 +36,7 @@ class Damage(metaclass=Public):
 
     task: str
     problem: str
-    files: tuple[str, ...]  # From the buffer's root.
+    files: tuple[str, ...]
     steps: range = range(0)
 
     def __str__(self) -> str:

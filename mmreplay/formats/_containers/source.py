@@ -18,7 +18,7 @@ from mmreplay._base.closing import Closing
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
 from mmreplay._base.urls import protocols, shown
-from mmreplay._fields.columns import checksum
+from mmreplay._fields.checksum import checksum
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
 from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from mmreplay._base.arguments import Array
-from mmreplay._fields.columns import checksum
+from mmreplay._fields.checksum import checksum
 
 _BYTES, _FLOATS = 1, 2
 

@@ -10,7 +10,7 @@ from errno import ENOENT
 from typing import Any
 
 from mmreplay._base.places.place import Place
-from mmreplay._engine.copies.remote import in_threads
+from mmreplay._base.threads import in_threads
 from mmreplay._engine.live.staging import system_calls
 from mmreplay.errors import FormatError, NotFoundError
 

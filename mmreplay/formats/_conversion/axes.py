@@ -22,7 +22,6 @@ from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.normalise import LACKS, TERMINALS, flags, has
 from mmreplay.formats._conversion.reading import Part, Reading
 
-FLAGS = ("terminals", "truncations", *names.MARKS)
 _ENDS = (TERMINALS, ("truncations",), ("done",))
 
 
@@ -30,7 +29,7 @@ def second_axis(reading: Reading, columns: Columns, where: str) -> str | None:
     """Either "envs" or "steps", or None if it is a step's own."""
     if reading.second_axis:
         return None if reading.second_axis == "values" else reading.second_axis
-    marks = [column for path, column in columns.items() if path[0] in FLAGS]
+    marks = [column for path, column in columns.items() if path[0] in names.FLAGS]
     has_wide_marks, shape = any(math.prod(column.shape[1:]) > 1 for column in marks), _shape(columns)
     if not has_wide_marks and (shape is None or shape[1] < 2):
         return None
@@ -57,12 +56,14 @@ def _shape(columns: Columns) -> tuple[int, ...] | None:
     others = {
         column.shape[:2]
         for path, column in columns.items()
-        if path[0] in names.CORE[1:] and (path[0] not in FLAGS or math.prod(column.shape[1:]) > 1)
+        if path[0] in names.CORE[1:] and (path[0] not in names.FLAGS or math.prod(column.shape[1:]) > 1)
     }
     if len(shapes := others or observed) != 1 or len(shape := min(shapes)) < 2:
         return None
     # A vector that is one longer than the actions' is too common to mean anything.
-    is_stepwise = any(path[0] in ("rewards", *FLAGS) and c.shape[:2] == shape for path, c in columns.items())
+    is_stepwise = any(
+        path[0] in ("rewards", *names.FLAGS) and c.shape[:2] == shape for path, c in columns.items()
+    )
     is_stepwise = is_stepwise or all(c.shape[2:] for path, c in columns.items() if path[0] == "obs")
     longer = {(shape[0] + 1, shape[1]), (shape[0], shape[1] + 1)} if is_stepwise else set()
     return shape if observed <= {shape, *longer} else None

@@ -18,7 +18,6 @@ from mmreplay.formats._conversion.trail import Trail
 
 MOST_JUMPS = 0.4  # With more, it is not resets that part `next_obs` from the following `obs`.
 JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
-_MARKS = ("terminals", "truncations", *names.MARKS)
 
 
 @dataclass
@@ -40,7 +39,7 @@ def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
     # What is wrong with the shapes is said when the part is normalised.
     is_regular = all(
         column.shape[0] == count
-        and (path[0] not in _MARKS or (math.prod(column.shape) == count and not path[1:]))
+        and (path[0] not in names.FLAGS or (math.prod(column.shape) == count and not path[1:]))
         for path, column in columns.items()
         if path[0] in names.CORE
     )
@@ -73,7 +72,7 @@ class _Check:
         self.reading, self.part, self.trail = reading, part, Trail(part.columns, count)
         self.given: Marks = {
             name: flags(part.columns[name,], f"{name} in {part.where}")
-            for name in _MARKS
+            for name in names.FLAGS
             if (name,) in part.columns
         }
         if LACKS in part.columns:
@@ -149,7 +148,7 @@ class _Check:
         if not doubled.any() or not trail.observed or any(map(self.reading.has_chosen, self.given)):
             return
         reached = trail.ends[self.order] if trail.pairs else None
-        if marks.padding(doubled, ends, trail.begins[self.order], reached) is None:
+        if not marks.is_padding(doubled, ends, trail.begins[self.order], reached):
             return
         rewards = self.part.columns.get(REWARDS)
         self.reading.count(

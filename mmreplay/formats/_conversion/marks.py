@@ -55,17 +55,17 @@ def repeats(ends: Mask, is_last: Mask) -> Mask:
     return found
 
 
-def padding(doubled: Mask, ends: Mask, begins: Array, reached: Array | None) -> Mask | None:
-    """The rows of `doubled`, if they all only repeat an episode's last row or observation, or are zeros."""
+def is_padding(doubled: Mask, ends: Mask, begins: Array, reached: Array | None) -> bool:
+    """Whether the rows of `doubled` all only repeat an episode's last row or observation, or are zeros."""
     is_idle = np.append(False, begins[1:] == begins[:-1])
     if reached is not None:
         is_idle = (is_idle & np.append(False, reached[1:] == reached[:-1])) | (begins == reached)
     if not (is_idle | (begins == 0))[doubled].all():
-        return None
+        return False
     stops = np.flatnonzero(ends & ~np.append(doubled[1:], False))
     is_even = len(stops) > 1 and len(np.unique(np.diff(stops, prepend=-1))) == 1
     is_common = doubled.sum() >= _MOST_REPEATS * ends.sum() and Trail.share_distinct(begins[~doubled]) > 0.8
-    return doubled if is_even or is_common else None
+    return bool(is_even or is_common)
 
 
 def goal_mark(

@@ -10,6 +10,7 @@ from mmreplay._base.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, 
 from mmreplay.errors import FormatError
 
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")
+FLAGS = ("terminals", "truncations", *MARKS)
 LACKS_SUCCESSOR = "\0"  # A mark of the rows in which `next_obs` holds only a stand-in.
 CORE = ("obs", "actions", "rewards", "next_obs", "terminals", "truncations", *MARKS)
 CURSORS = (

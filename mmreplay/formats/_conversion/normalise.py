@@ -167,9 +167,7 @@ def flags(column: Column, name: str) -> Mask:
 
 def end_flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[Mask, Mask]:
     given = {
-        name: flags(columns[name,], f"{name} in {part.where}")
-        for name in ("terminals", "truncations", *names.MARKS)
-        if (name,) in columns
+        name: flags(columns[name,], f"{name} in {part.where}") for name in names.FLAGS if (name,) in columns
     }
     if "not_done" in given:
         given.setdefault("terminals" if "done" in given else "done", ~given["not_done"])

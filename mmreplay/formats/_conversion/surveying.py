@@ -94,7 +94,7 @@ class Survey:
 
 
 def _require_plausible(reading: Reading, tally: Tally) -> None:
-    flags = [name for name in ("terminals", "truncations", *names.MARKS) if name in reading.mapping.values()]
+    flags = [name for name in names.FLAGS if name in reading.mapping.values()]
     is_settled = reading.is_export or reading.is_shuffled or reading.second_axis or reading.envs
     if (
         tally.short < max(_MOST_SHORT * tally.episodes, 3)

@@ -17,17 +17,17 @@ from mmreplay._base.retries import Moved
 from mmreplay._engine.live.ordering import order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
+from mmreplay._format.record import FIRST_SOURCE, SOURCES
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.misreadings import misreadings
 from mmreplay._sampling.reading import read
 from mmreplay._selection import handle_of, members_of
 from mmreplay._sources.inside import random_of
-from mmreplay.errors import ArgumentError, EmptyError, FormatError, IdError, StorageError
+from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
-from mmreplay.formats._conversion.reading import NOTE_KEY, Reading
 
-IMPORT_ATTRS = ("imported", "imported_sources")
+IMPORT_ATTRS = (FIRST_SOURCE, SOURCES)
 _CHUNK_BYTES = 2 << 20
 
 
@@ -214,22 +214,3 @@ class Export:
 
 def _rows_within(size_bytes: int, row_bytes: int) -> int:
     return 1 << (max(size_bytes // row_bytes, 1).bit_length() - 1)
-
-
-def exported_names(reading: Reading, tree: Any) -> dict[Path, Path] | None:
-    """For one of our own exports, the field that each array is."""
-    return names_in(reading, getattr(tree, "attrs", {}).get(NOTE_KEY) or getattr(tree, "comment", None))
-
-
-def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
-    if description == "unfinished":
-        raise FormatError(f"{reading.source.name} is an export that did not finish")
-    if not isinstance(description, str) or not description.startswith('{"fields": '):
-        return None
-    content = json.loads(description)
-    reading.attrs |= content["attrs"]
-    reading.is_export = reading.takes_text = True
-    reading.ragged = content.get("ragged", [])
-    reading.vectors = content.get("vectors", [])
-    reading.labels = LABELS.applied({}, [content.get("labels", [])])
-    return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

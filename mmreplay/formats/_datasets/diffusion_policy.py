@@ -7,8 +7,9 @@ import numpy as np
 
 from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
+from mmreplay.formats._conversion.descriptions import exported_names
 from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes
-from mmreplay.formats._conversion.writing import Export, Table, exported_names
+from mmreplay.formats._conversion.writing import Export, Table
 
 
 def recognises(reading: Reading) -> bool:

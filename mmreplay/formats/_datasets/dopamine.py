@@ -31,7 +31,7 @@ def read(reading: Reading) -> Iterator[Part]:
             checkpoints.setdefault((match["folder"], int(match["number"])), {})[match["name"]] = match[0]
     if not checkpoints:
         raise FormatError(f"{source.name} has no file such as $store$_observation_ckpt.0.gz")
-    reading.note("obs is a single frame; sample with mr.FrameStack for the stacks that the agent saw")
+    reading.note("obs is a single frame; sample with mr.History(3) for the stacks that the agent saw")
     before = ("", 0)
     for (folder, number), files in sorted(checkpoints.items()):
         where = f"{source.shown(folder)}, checkpoint {number}"

@@ -12,9 +12,11 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers import npz
 from mmreplay.formats._containers.columns import Column, Columns, ring, rows
 from mmreplay.formats._conversion import axes, names, successors
+from mmreplay.formats._conversion.descriptions import exported_names
+from mmreplay.formats._conversion.names import FLAGS
 from mmreplay.formats._conversion.normalise import LACKS, end_flags, flags, has, length, unequal
 from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes, keys_by_role, roles
-from mmreplay.formats._conversion.writing import Export, exported_names
+from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets import tables
 
 D4RL_NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
@@ -70,7 +72,7 @@ def _parts(reading: Reading, tree: Mapping[Any, Any], where: str) -> Iterator[Pa
         yield from axes.parts(reading, columns, axis, where)
         return
     columns = successors.from_rows_without_actions(reading, columns, where)
-    marked = any(has(columns, name) for name in (*axes.FLAGS, successors.LACKS))
+    marked = any(has(columns, name) for name in (*FLAGS, successors.LACKS))
     if not (marked := marked or any(map(names.is_episode_number, columns))):
         taken = "each file is one episode" if several else "all steps are one unfinished episode"
         reading.note(f"nothing marks the ends of episodes, so {taken}; name a flag with --map NAME=done")

@@ -14,8 +14,8 @@ from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Lazy, Unreadable, dtype_for
 from mmreplay.formats._containers.source import Source
+from mmreplay.formats._conversion.descriptions import names_in
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
-from mmreplay.formats._conversion.writing import names_in
 
 _MARKER = "meta/info.json"
 DESCRIPTION = "meta/mmreplay.json"

@@ -15,9 +15,10 @@ from mmreplay._engine.live import staging
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import Columns, Lazy, leaves, rows
 from mmreplay.formats._containers.source import Source, natural
+from mmreplay.formats._conversion.descriptions import names_in
 from mmreplay.formats._conversion.normalise import LACKS, REWARDS, length
 from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes
-from mmreplay.formats._conversion.writing import Export, names_in
+from mmreplay.formats._conversion.writing import Export
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
 _TABLE = re.compile(r".*/\d+/part-\d+\.(arrow|parquet)", re.ASCII)

@@ -89,7 +89,7 @@ def write_report(
     newest, show = None if newest is None else whole_number("newest", newest, 1), checked_progress(progress)
     warnings: list[str] = []
     with opened(path, bool(tasks)) as (buffer, given):
-        if is_within(os.path.realpath(output), buffer.path):
+        if is_within(os.path.realpath(os.path.expanduser(output)), buffer.path):
             raise ArgumentError(f"{output} lies inside the buffer; write the report elsewhere")
         done = total = 0
         for name in (names := [given.name] if given else list(tasks) or buffer.tasks):

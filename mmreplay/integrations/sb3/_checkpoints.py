@@ -35,7 +35,8 @@ class Checkpoints(BaseCallback, metaclass=Public):
     The model goes into a task of the buffer, so the two are saved in one step and cannot come apart.
 
     Args:
-        dest: A local directory for snapshots, or a URL for backups.
+        dest: A local directory for snapshots, which are named checkpoint-000001.zarr and so on; or a URL,
+            such as "file:///shared/run", for backups. In either, the model is the task "model checkpoint".
         every: The steps between two checkpoints.
         keep: How many of the newest to keep.
         storage_options: For fsspec, such as credentials.
@@ -66,6 +67,7 @@ class Checkpoints(BaseCallback, metaclass=Public):
         self.stopping = True
 
     def _on_training_start(self) -> None:
+        self._require_one_kind()
         uid = store_of(self._buffer()).uid
         for number in () if self._is_url else self._snapshot_numbers():
             with open(self._snapshot_path(number), "r") as earlier:
@@ -75,6 +77,14 @@ class Checkpoints(BaseCallback, metaclass=Public):
                         "displace; restore from it, or use another place"
                     )
         self._saved_at = self.model.num_timesteps
+
+    def _require_one_kind(self) -> None:
+        """Or a folder that is spelled in the other way would seem empty, and the run would start anew."""
+        folder = self._dest.removeprefix("file://")
+        if not self._is_url and os.path.isdir(os.path.join(folder, "manifests")):
+            raise ArgumentError(f"{folder} holds backups, not snapshots; pass it as 'file://{folder}'")
+        if self._is_url and os.path.isdir(folder) and any(map(_SNAPSHOT.fullmatch, os.listdir(folder))):
+            raise ArgumentError(f"{folder} holds snapshots, not backups; pass it without file://")
 
     def _on_step(self) -> bool:
         return not self.stopping
@@ -145,6 +155,7 @@ class Checkpoints(BaseCallback, metaclass=Public):
         Returns:
             The model, or None if there is no checkpoint yet.
         """
+        self._require_one_kind()
         if self._is_url:
             with Remote(source := self._dest, self._storage_options) as remote:
                 if not (numbers := remote.numbers()):

@@ -98,6 +98,11 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rank": _rank(self._rank)}  # A spawned worker is in no process group.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._places is not None:
+            self._places.share_memory_()  # type: ignore[no-untyped-call]
+
     def __len__(self) -> int:
         if self._length is None:
             raise TypeError("the dataset is endless; give it a length")
@@ -127,7 +132,13 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
             self._become_worker(worker.seed)
         source = placed(self._source, self._device)
         if self._places is not None:
-            batches = self._seeded_epoch(source, self._places[first], first, stride)
+            # At once, so that a worker which is never asked for a batch counts the epoch too. The first also
+            # counts it for those that this iteration lacks.
+            epoch, done = self._places[first].tolist()
+            self._places[first] = following = torch.tensor([epoch + 1, 0], device="cpu")
+            if first == 0:
+                self._places[stride:] = following
+            batches = self._seeded_epoch(source, epoch, done, first, stride)
         else:
             numbers = itertools.count() if self._length is None else range(first, self._length, stride)
             is_ranked = self._rank and worker is None
@@ -135,13 +146,13 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
                 self._sample_for_rank(source) if is_ranked else source.sample(self._n, **self._options)
                 for _ in numbers
             )
-        for batch in batches:
-            yield batch if isinstance(source, OnDevice) else to_tensors(batch)
+        return batches if isinstance(source, OnDevice) else (to_tensors(batch) for batch in batches)
 
-    def _seeded_epoch(self, source: Source, place: torch.Tensor, first: int, stride: int) -> Iterator[Batch]:
+    def _seeded_epoch(
+        self, source: Source, epoch: int, done: int, first: int, stride: int
+    ) -> Iterator[Batch]:
         """Each worker makes all picks of its rank, and reads the batches that are its turn."""
-        (epoch, done), given = place.tolist(), self._options["pick"]
-        place[0], place[1] = epoch + 1, 0
+        given = self._options["pick"]
         own = self._rank if given.world_size == 1 else 0
         key = int(seeded([given.seed, epoch, own]).integers(0, MAX_ID, 1)[0])
         pick = Shuffled(key, given.rank, given.world_size)

@@ -57,5 +57,6 @@ class DeviceBatches(Batches):
         stream = torch.cuda.current_stream(batch.device)
         stream.wait_event(batch.made)
         for tensor in flatten(batch).values():
-            tensor.record_stream(stream)  # Or its memory could go to the next batch while it is still read.
+            if isinstance(tensor, torch.Tensor):  # Text stays on the host.
+                tensor.record_stream(stream)  # Or the next batch could get its memory while it is read.
         return dict(batch)

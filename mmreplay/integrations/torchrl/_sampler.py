@@ -146,3 +146,5 @@ class TaskSampler(Sampler):
 
     def _empty(self) -> None:
         """Priorities go with their steps."""
+        if passes := self.habits.passes:
+            passes.place, passes.ran_out = [0, 0, 0], False

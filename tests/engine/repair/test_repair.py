@@ -3,8 +3,10 @@ import shutil
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import mmreplay as mr
+from mmreplay._cli import command
 from tests.cli.test_commands import run
 from tests.helpers import assert_same, contents, every_kind, flip, numbered, read_all, run_and_die
 
@@ -103,3 +105,11 @@ def test_the_commands(buffer, path, tmp_path):
     assert (
         "nothing that can be repaired" in run("repair", tmp_path / "new/a", tmp_path / "x", status=1).stderr
     )
+
+
+def test_the_command_takes_lost_labels_for_no_lost_task(path, tmp_path):
+    with mr.open(path) as buffer:
+        buffer.task("a").label(buffer["a"].add(obs=1), good=True)
+    (path / "a/_index/labels/zarr.json").write_text("{}")
+    output = CliRunner().invoke(command, ["repair", str(path), str(tmp_path / "new")]).output
+    assert "labels are lost" in output and output.endswith("lost: 0 steps\n")

@@ -1,0 +1,8 @@
+"""The kernel's checksum, for the layers that may not import the kernel."""
+
+from mmreplay._kernel import core
+
+
+def checksum(content: bytes) -> int:
+    """CRC-32C."""
+    return core.crc32c(content)

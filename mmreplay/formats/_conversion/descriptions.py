@@ -1,0 +1,28 @@
+"""Reading what one of our own exports says about itself."""
+
+import json
+from typing import Any
+
+from mmreplay._base.arguments import Path
+from mmreplay._format.notes import LABELS
+from mmreplay.errors import FormatError
+from mmreplay.formats._conversion.reading import NOTE_KEY, Reading
+
+
+def exported_names(reading: Reading, tree: Any) -> dict[Path, Path] | None:
+    """For one of our own exports, the field that each array is."""
+    return names_in(reading, getattr(tree, "attrs", {}).get(NOTE_KEY) or getattr(tree, "comment", None))
+
+
+def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
+    if description == "unfinished":
+        raise FormatError(f"{reading.source.name} is an export that did not finish")
+    if not isinstance(description, str) or not description.startswith('{"fields": '):
+        return None
+    content = json.loads(description)
+    reading.attrs |= content["attrs"]
+    reading.is_export = reading.takes_text = True
+    reading.ragged = content.get("ragged", [])
+    reading.vectors = content.get("vectors", [])
+    reading.labels = LABELS.applied({}, [content.get("labels", [])])
+    return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}
