@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests of what depends on the system, against the mmreplay that is installed. Arguments go to pytest.
 #
-#     pip install WHEEL hypothesis pillow pytest pytest-timeout pytest-xdist
+#     pip install WHEEL gymnasium hypothesis pillow pytest pytest-timeout pytest-xdist
 #
 # PYTHON names the interpreter, if that is not `python`.
 set -euo pipefail

@@ -117,6 +117,7 @@ def test_a_progress_bar_on_a_terminal_and_a_clean_ctrl_c(path):
 @pytest.mark.parametrize(
     ("options", "shape"), [([], [210, 160, 3]), (["--atari-preprocessing"], [4, 84, 84])]
 )
+@pytest.mark.slow
 def test_recording_atari(path, options, shape):
     pytest.importorskip("ale_py", reason="needs the atari extra")
     for steps in (50, 100):

@@ -51,6 +51,20 @@ def padded(windows, length):
     return np.array([(ids + [-1] * length)[:length] for ids in windows], np.int64).reshape(-1, length)
 
 
+def by_agent(model, view, windows, agents):
+    """What `NStep` takes from each agent's own last step."""
+    found = {"terminals": {}, "truncations": {}, "agent_discounts": {}}
+    for agent in agents:
+        rows = []
+        for ids in windows:
+            flags = [[model.steps[id][name][agent] for name in ("terminals", "truncations")] for id in ids]
+            k = next((k for k, own in enumerate(flags) if any(own)), len(ids) - 1)
+            rows.append([*flags[k], 0 if flags[k][0] else view.gamma ** (k + 1)])
+        for name, column in zip(found, np.array(rows, np.float32).reshape(-1, 3).T, strict=True):
+            found[name][agent] = column if name == "agent_discounts" else column != 0
+    return found
+
+
 def every_window(model, view, rows):
     """The batch that holds each window once, in any order."""
     if isinstance(view, mr.NStep):
@@ -65,6 +79,11 @@ def every_window(model, view, rows):
             **{name: last[name] for name in ("next_obs", "terminals", "truncations")},
             "rewards": np.array(sums, np.float32),
             "discounts": np.array(discounts, np.float32),
+            **(
+                by_agent(model, view, windows, last["terminals"])
+                if isinstance(last["terminals"], dict)
+                else {}
+            ),
         }
     if isinstance(view, mr.History):
         ids = range(model.start, model.stop)
@@ -88,7 +107,9 @@ def every_window(model, view, rows):
 
 def keys(batch):
     """A name for each row's window."""
-    return [tuple(np.trim_zeros(np.atleast_1d(ids) + 1, "b")) for ids in batch["ids"]]
+    rows = (batch["ids"] + 1)[:, None] if batch["ids"].ndim == 1 else batch["ids"] + 1
+    lengths = ((rows > 0) * np.arange(1, rows.shape[1] + 1)).max(axis=1, initial=0)
+    return [tuple(row[:length]) for row, length in zip(rows.tolist(), lengths.tolist(), strict=True)]
 
 
 def assert_rows_among(batch, everything):

@@ -133,6 +133,7 @@ def places(node):
             yield from places(child)
 
 
+@pytest.mark.slow
 def test_hostile_records_with_right_checksums_crash_nothing(stored, tmp_path):
     def main():
         rng = random.Random(0)
@@ -150,6 +151,7 @@ def test_hostile_records_with_right_checksums_crash_nothing(stored, tmp_path):
     finish(start(main))
 
 
+@pytest.mark.slow
 def test_random_damage_crashes_nothing(stored, tmp_path):
     def main():
         rng = random.Random(0)
