@@ -69,7 +69,7 @@ jobs:
           docker run --rm -v "$PWD:/project" -w /project "python:${{ matrix.python }}-alpine" sh -ec '
             apk add bash build-base
             pip install --no-index --no-deps --only-binary mmreplay --find-links dist mmreplay
-            pip install mmreplay hypothesis pillow pytest pytest-timeout pytest-xdist
+            pip install "mmreplay[gymnasium]" hypothesis pillow pytest pytest-timeout pytest-xdist
             scripts/core_tests.sh'
 
   publish:

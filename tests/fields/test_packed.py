@@ -10,7 +10,6 @@ from unittest import mock
 import numcodecs
 import numpy as np
 import pytest
-import tensorstore
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,7 +19,7 @@ from mmreplay import errors
 from mmreplay._fields import entries
 from mmreplay._format.documents import sealed
 from tests.engine.durability.test_commit import Spy, record
-from tests.helpers import assert_same, finish, flip, run_and_die, start
+from tests.helpers import assert_same, extra, finish, flip, run_and_die, start
 
 CODECS = [None, "zstd", "lz4", numcodecs.GZip(2), numcodecs.Blosc("zstd"), numcodecs.Zstd(5, checksum=True)]
 
@@ -161,7 +160,7 @@ def test_stock_readers(buffer, path, codec):
 
     def opened(name):
         spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path / "a" / name)}}
-        return tensorstore.open(spec, read=True).result()
+        return extra("tensorstore").open(spec, read=True).result()
 
     assert_same(opened("depth")[250:400].read().result(), depth[250:])
     assert_same(opened(references.attrs["frames"])[references[250:400][:, 3]].read().result(), stacks[3])
