@@ -13,6 +13,7 @@ from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd, web  # 
 
 MEMORY = "/dev/shm"
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of many child processes would compile its imports.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -87,8 +87,14 @@ def assert_same(found, expected, where="batch"):
         assert sorted(found) == sorted(expected), where
         for key in expected:
             assert_same(found[key], expected[key], f"{where}[{key!r}]")
-    else:
+    elif not _is_identical(found, expected):
         np.testing.assert_array_equal(found, expected, err_msg=where, strict=True)
+
+
+def _is_identical(one, other):
+    """The usual case, which NumPy's assertion is slow at."""
+    is_plain = type(one) is type(other) is np.ndarray and one.dtype.kind in "biufc"
+    return is_plain and (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
 
 
 def assert_frequencies(drawn, expected):

@@ -44,6 +44,7 @@ def test_examples(page, tmp_path, monkeypatch, request):
         exec(compile(example, page.name, "exec"), names)
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     lines = re.findall(r"^mmreplay .*", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
     assert {line.split()[1] for line in lines} == set(command.commands)

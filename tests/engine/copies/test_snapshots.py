@@ -217,6 +217,7 @@ def test_replacing_is_refused_while_it_is_open(buffer, path, tmp_path, mode):
 
 @pytest.mark.parametrize("kind", learner.OPTIONS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_weights(path, tmp_path, way, kind):
     with mr.open(tmp_path / "uninterrupted", seed=0) as buffer:
         expected = learner.train(buffer, learner.new_state(kind), 900)
