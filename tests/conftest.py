@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -32,6 +33,12 @@ def pytest_configure(config):
 def pytest_xdist_auto_num_workers(config):
     """One more than the cores, since many tests wait for other processes."""
     return min(usable_cores() + 1, 8)
+
+
+@pytest.fixture(autouse=True)
+def _usual_sigterm():
+    """pygame and Ray take the signal over for good, and a later test could then not end its forked children."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 
 from mmreplay._cli import command
+from mmreplay._engine.durability.store import _open_stores
 from tests.helpers import ROOT, extra, require
 
 EXTRAS = ("stable_baselines3", "torch", "torchrl", "imagecodecs", "pettingzoo")
@@ -26,7 +27,8 @@ def examples(page):
 )
 def test_examples(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    names = {}
+    names, others = {}, set(_open_stores)
+    request.addfinalizer(lambda: [store.close() for store in set(_open_stores) - others])
     # Importing TorchRL changes it.
     request.addfinalizer(partial(multiprocessing.set_start_method, multiprocessing.get_start_method(), True))
     for example in examples(page):
