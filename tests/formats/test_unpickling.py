@@ -4,6 +4,8 @@ import io
 import os
 import pickle
 import random
+import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -139,3 +141,34 @@ def test_what_is_saved_is_read_by_us_and_by_the_usual_tools(tmp_path, name):
     theirs = np.load(file, allow_pickle=True).item() if name.endswith("npy") else None
     assert_same(theirs or pickle.loads(gzip.decompress(file.read_bytes())), ARRAYS)
     assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\x80\x04B" + struct.pack("<I", 1 << 31),
+        b"\x80\x04\x8e" + struct.pack("<Q", 1 << 31),
+        b"\x80\x05\x96" + struct.pack("<Q", 1 << 31),
+        b"\x80\x04\x95" + struct.pack("<Q", 1 << 31),
+        b"\x93NUMPY\x02\x00" + struct.pack("<I", 1 << 31),
+        b"\x93NUMPY\x01\x00\x40\x00"
+        + b"{'descr':'u1','fortran_order':False,'shape':(2147483648,)}".ljust(64),
+    ],
+    ids=["bytes", "long bytes", "bytearray", "frame", "npy header", "npy"],
+)
+def test_a_size_that_the_file_only_claims_takes_no_memory(tmp_path, content):
+    (file := tmp_path / "steps.pkl").write_bytes(content + b"few")
+    tracemalloc.start()
+    try:
+        with pytest.raises(mr.errors.FormatError, match="cut short"):
+            pickles.load(file)
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("save", [np.save, lambda file, array: pickle.dump(array, file)])
+def test_an_array_of_several_pieces_is_whole(tmp_path, save):
+    with open(path := tmp_path / "steps", "wb") as file:
+        save(file, array := np.arange(5_000_001))
+    assert np.array_equal(pickles.load(path), array)

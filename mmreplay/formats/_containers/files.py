@@ -1,10 +1,12 @@
 """What all readers and writers of foreign files share."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import ENOENT
+from typing import IO
 
 from mmreplay._base.urls import scrubbed
 from mmreplay._engine.live import staging
@@ -12,12 +14,23 @@ from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]
 HEAD_BYTES = 520
+_PIECE_BYTES = 16 << 20
 _HDF5_MAGIC = b"\x89HDF\r\n"
 
 
 def is_hdf5(head: bytes) -> bool:
     """By a file's first `HEAD_BYTES`. A block of its writer's own may come before the mark."""
     return head.startswith(_HDF5_MAGIC) or head[512:].startswith(_HDF5_MAGIC)
+
+
+def read_up_to(file: IO[bytes], size_bytes: int) -> bytes:
+    """For a size that the file itself claims: memory is only taken as the bytes arrive."""
+    if size_bytes <= _PIECE_BYTES:
+        return file.read(size_bytes)
+    content = io.BytesIO()
+    while piece := file.read(min(_PIECE_BYTES, size_bytes - content.tell())):
+        content.write(piece)
+    return content.getvalue()
 
 
 @contextmanager

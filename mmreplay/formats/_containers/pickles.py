@@ -7,12 +7,14 @@ import math
 import os
 import pickle
 from collections.abc import Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
 
 from mmreplay._base.arguments import Array
-from mmreplay.formats._containers.files import Location, decoding, replacing
+from mmreplay.formats._containers.files import Location, decoding, read_up_to, replacing
 from mmreplay.formats._containers.unpickling import unpickle
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -37,7 +39,7 @@ def read(file: IO[bytes], name: object) -> Any:
     if dtype.hasobject:
         array = unpickle(file, name)
         return array.item() if isinstance(array, np.ndarray) and array.shape == () else array
-    data = file.read(math.prod(shape) * dtype.itemsize)
+    data = read_up_to(file, math.prod(shape) * dtype.itemsize)
     return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
 
 
@@ -50,7 +52,7 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """(shape, whether in Fortran order, dtype). It leaves the file at the data."""
     if np.lib.format.read_magic(file) == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+    return np.lib.format.read_array_header_2_0(SimpleNamespace(read=partial(read_up_to, file)))
 
 
 def _head(file: IO[bytes]) -> bytes:

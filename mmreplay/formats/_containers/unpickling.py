@@ -12,12 +12,15 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any, ClassVar
 
 import numpy as np
 
 from mmreplay._base.arguments import Array
 from mmreplay.errors import FormatError
+from mmreplay.formats._containers.files import read_up_to
 
 _DEEPEST_ARRAYS = 32
 _TORCH_DTYPES = {
@@ -192,7 +195,8 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
     pop_mark: Callable[[], list[Any]]
 
     def __init__(self, file: IO[bytes], name: object, storages: Storages | None) -> None:
-        super().__init__(file, encoding="latin-1")
+        careful = SimpleNamespace(read=partial(read_up_to, file), readline=file.readline)
+        super().__init__(careful, encoding="latin-1")
         self.name, self.storages = name, storages
         self.depths: dict[int, tuple[int, Array]] = {}  # By id; the array is kept so that it stays its own.
 
