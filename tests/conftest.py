@@ -37,7 +37,7 @@ def pytest_xdist_auto_num_workers(config):
 
 @pytest.fixture(autouse=True)
 def _usual_sigterm():
-    """pygame and Ray take the signal over for good, and a later test could then not end its forked children."""
+    """pygame and Ray take the signal over for good, so that a later test could not end its children."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

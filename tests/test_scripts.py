@@ -65,8 +65,18 @@ def test_the_campaign_can_fail(part, name):
 
 
 def test_the_fuzzers_run(tmp_path):
+    """One of them, since each takes ten seconds to begin. The others only read their good inputs."""
     require("atheris")
     output = subprocess.run(
-        command("fuzz.py", "--seconds", 1, "--out", tmp_path), capture_output=True, text=True
+        command("fuzz.py", "--seconds", 2, "--out", tmp_path, "pickles"), capture_output=True, text=True
     )
-    assert output.returncode == 0 and output.stdout.count("no fault") == 7, output.stdout
+    assert output.returncode == 0 and "no fault" in output.stdout, output.stdout
+    program = """if True:
+        import pathlib, tempfile, fuzz, campaigns.parsers
+        for name in fuzz.TARGETS:
+            seeds, parse = getattr(campaigns.parsers, name)(pathlib.Path(tempfile.mkdtemp(dir=sys.argv[1])))
+            assert [parse(seed) for seed in seeds]
+    """
+    subprocess.run(
+        [sys.executable, "-c", f"import sys\n{program}", tmp_path], cwd=ROOT / "scripts", check=True
+    )

@@ -30,6 +30,7 @@ static int is_ours(int fd, const char *path) {
 
 /* Whether the call is to fail. Only those that take space can lack it. */
 static int strikes(int fd, const char *path, int takes_space) {
+    if (shim_no_lock && takes_space) usleep(500); /* A waiter only asks after an owner that is slow. */
     if (!shim_armed || (shim_errno == ENOSPC && !takes_space) || !is_ours(fd, path)) return 0;
     long number = __atomic_add_fetch(&shim_calls, 1, __ATOMIC_SEQ_CST);
     if (number == shim_chosen && (shim_action == KILL || shim_action == STOP))
@@ -115,3 +116,6 @@ int fcntl64(int fd, int command, ...) {
     }
     return real(fd, command, range);
 }
+
+/* Its name in a kernel that was built for an older C library. */
+int fcntl(int fd, int command, ...) __attribute__((alias("fcntl64")));

@@ -23,7 +23,9 @@ def installed(folder):
     if subprocess.run(["git", "archive", "-o", folder / "source.tar", COMMIT], cwd=ROOT).returncode:
         pytest.skip("it needs the project's git history")
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder / "site"]
-    subprocess.run([*install, folder / "source.tar"], check=True, env=os.environ | {"CFLAGS": "-g0"})
+    subprocess.run(
+        [*install, folder / "source.tar"], check=True, env=os.environ | {"MMREPLAY_CFLAGS": "-O0 -g0"}
+    )
 
     def run(program):
         opening = f"import sys; sys.path.insert(0, {str(folder / 'site')!r})\nimport mmreplay as mr\n"
