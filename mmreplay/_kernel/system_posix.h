@@ -20,6 +20,8 @@ static void mm_punch(int fd, int64_t offset, int64_t bytes) {
     /* It takes only whole blocks. The offset is at one. */
     struct fpunchhole hole = {0, 0, offset, bytes - bytes % sysconf(_SC_PAGESIZE)};
     fcntl(fd, F_PUNCHHOLE, &hole);
+#elif defined(FALLOC_FL_PUNCH_HOLE)
+    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes); /* POSIX has no such call. */
 #endif
 }
 

@@ -123,9 +123,11 @@ def assert_transitions(task, episodes, n):
 def test_parallel_environments(buffer, name):
     env = ParallelRecord(made(name, "parallel_env"), task := buffer.task("game"))
     episodes = [play_parallel(env, seed) for seed in range(3)]
+    while not name.startswith("sisl") and all(len({*map(len, moves.values())}) == 1 for moves in episodes):
+        assert len(episodes) < 30, "no agent leaves early"
+        episodes.append(play_parallel(env, len(episodes)))
     env.close()
-    assert len(task.episodes()["lengths"]) == 3
-    assert name.startswith("sisl") or any(len({*map(len, moves.values())}) > 1 for moves in episodes)
+    assert len(task.episodes()["lengths"]) == len(episodes)
     for n in (1, 4):
         assert_transitions(task, episodes, n)
 

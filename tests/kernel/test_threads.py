@@ -77,7 +77,7 @@ def test_any_number_gives_the_same_batch(path, buffer, monkeypatch, width, n, op
             )
         assert_numbered(runs[-1]["2"])
         assert_same(runs[-1], runs[0])
-    assert len(helpers()) > 1
+    assert core.IS_PORTABLE or len(helpers()) > 1  # That build gives its threads no name.
 
 
 @pytest.mark.parametrize("budget", [1, 10])
