@@ -330,7 +330,7 @@ def test_a_failed_sync_is_made_good(buffer, path, monkeypatch):
     task.extend(steps := episode(10))
     spy = Spy(buffer)
     spy.failing = True
-    with pytest.raises(errors.StorageError, match="Input/output error"):
+    with pytest.raises(errors.StorageError, match=r"Errno 5\]"):
         buffer.flush()
     # The page cache gives the right values in any case. They reach the disk only if they are written again.
     os.utime(references := path / "a/obs/c.0.0", (1, 1))

@@ -27,7 +27,8 @@ def version(request):
 @pytest.fixture
 def stored(tmp_path, version):
     with tarfile.open(Path(__file__).with_name(f"version-{version}.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none.
+        archive.extractall(tmp_path)
     return tmp_path
 
 

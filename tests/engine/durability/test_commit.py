@@ -119,7 +119,7 @@ def test_a_failed_sync_is_raised_by_the_next_call_and_deletes_nothing(path, tiny
         spy.failing = True
         task.extend(numbered(0, 21))
         eventually(lambda: buffer._handle.store._failure)
-        with pytest.raises(OSError, match="Input/output error") as raised:
+        with pytest.raises(OSError, match=r"Errno 5\]") as raised:
             task.add(one(21))
         assert raised.value.errno == errno.EIO
         assert record(path)["cursor"]["stop"] == 0 and (path / "a/rewards/c.0").exists()

@@ -57,7 +57,7 @@ def test_a_link_in_a_chunks_place_redirects_no_write(stored, tmp_path):
     with mr.open(stored) as buffer:
         task = buffer["a"]
         (stored / "a/obs/c.4.0").symlink_to(tmp_path / "precious")
-        with pytest.raises(errors.StorageError, match=r"symbolic links: .*/a/obs/c\.4\.0"):
+        with pytest.raises(errors.StorageError, match=r"(?i)symbolic link.*: .*/a/obs/c\.4\.0"):
             task.extend(numbered(30, 40))
     assert (tmp_path / "precious").read_text() == "mine"
 
