@@ -18,6 +18,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 from campaigns import system, workload
@@ -29,12 +30,15 @@ from mmreplay.errors import StorageWarning
 ROUNDS = {
     "kills": (60, 10_000),
     "power": (12, 1000),
-    "failures": (40, None),
+    "failures": (20, None),
+    "outages": (20, 2000),
     "full": (8, 50),
     "damage": (48, 5000),
     "soak": (20, 3600),
 }
 NEED_ROOT = ("power", "full")
+# These are imported on first use, which would be anew in each of the many forked processes.
+IMPORTED_AHEAD = ("numpy.ma", "numpy.random", "fsspec", "zstandard", "imagecodecs", "simplejpeg")
 
 
 def take_out(part: str | None) -> None:
@@ -71,6 +75,8 @@ def main() -> int:
     place = next((place for place in places if place.is_dir() and shutil.disk_usage(place).free > 3e8), None)
     if place is None:
         parser.error("it needs 300 MB of free disk; see --dir")
+    for module in filter(find_spec, IMPORTED_AHEAD):
+        importlib.import_module(module)
     logging.disable()
     warnings.simplefilter("error", StorageWarning)
     workload.use_small_chunks()

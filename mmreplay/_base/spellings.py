@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
 # For each standard name, ranks of its spellings. A lower rank counts only where no higher one is present.
 _RANKS = {
@@ -20,6 +21,7 @@ SPELLINGS = {role: [rank.split() for rank in ranks] for role, ranks in _RANKS.it
 SUCCESSOR_PATTERNS = ("next{}", "{}next", "{}snext", "new{}", "{}2", "{}tp1", "{}prime", "{}sprime")
 
 
+@lru_cache(1024)
 def plain(name: str) -> str:
     """Without case, separators, and the endings that mean nothing. A final prime or "_" is spelled out."""
     name = re.sub(r"(?<=[a-z])[_']$", "prime", name.lower().strip())

@@ -1,4 +1,4 @@
-"""Each file operation of a scenario fails in turn, once or from then on."""
+"""Each file operation of a scenario fails in turn, and the next one works again."""
 
 import errno
 import itertools
@@ -21,15 +21,16 @@ CAPACITY = 60
 COPIED_KIND = "deduplicated"
 
 
-def run(directory: Path, rounds: int | None, rng: random.Random) -> Counter[str]:
+def run(
+    directory: Path, rounds: int | None, rng: random.Random, action: int = system.FAIL_ONCE
+) -> Counter[str]:
     """All cases, or that many of them."""
     place._NAPS_S = (0,)
     results = np.frombuffer(mmap.mmap(-1, 16), np.int64)
     cases = []
     for kind, code in itertools.product(workload.KINDS, (errno.ENOSPC, errno.EIO)):
         _case(directory, results, kind, code, system.COUNT, 0)
-        actions = (system.FAIL_ONCE, system.FAIL_FROM_THEN_ON)
-        cases += itertools.product([kind], [code], actions, range(1, results[0] + 1))
+        cases += [(kind, code, action, number) for number in range(1, results[0] + 1)]
     tally = Counter({"cases in all": len(cases)})
     for case in cases if rounds is None else rng.sample(cases, rounds):
         _case(directory, results, *case)

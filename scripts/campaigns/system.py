@@ -1,6 +1,7 @@
 """Processes, file systems, and the preloaded shim that makes file operations go wrong."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -62,6 +63,7 @@ class Child:
         sys.stdout.flush()
         self.name, self.status, self.pid = function.__name__, None, os.fork()
         if self.pid == 0:
+            gc.freeze()  # Or a collection would copy all of the parent's pages.
             try:
                 function(*arguments)
                 os._exit(0)

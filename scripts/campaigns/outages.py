@@ -1,0 +1,7 @@
+"""The scenario of `failures`, in which every file operation fails from the chosen one on."""
+
+from functools import partial
+
+from campaigns import failures, system
+
+run = partial(failures.run, action=system.FAIL_FROM_THEN_ON)
