@@ -2,7 +2,7 @@
 # Run tests on a kernel built with AddressSanitizer and UBSan. The checkout's own build is left alone.
 #
 #     pip install ".[test]" Cython setuptools
-#     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: all that need no extra
+#     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: all, the slow ones too
 #
 # With GCC 12, a test's forked child can hang on a lock in the sanitizer's own allocator, if another thread held
 # it at the fork. Kill that child, and run the test again by itself.
@@ -20,8 +20,9 @@ MMREPLAY_CFLAGS="-O1 -g1 $flags" LDFLAGS="$flags" python setup.py --quiet build_
 
 # Python's own allocator would hide overruns. It never frees everything, so leaks are not looked for.
 export PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH="$scratch"
-LD_PRELOAD="$(cc -print-file-name=libasan.so)"
+# The sanitizer looks for C++'s exceptions when it starts, and PyTorch and others throw them later.
+LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so.6)"
 export LD_PRELOAD
 python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
 # The sanitizer's quarantine grows, and all runs slower.
-MMREPLAY_TEST_PATIENCE_S=600 python -m pytest -q --capture=sys --timeout 900 -k "not memory_stays_flat" "$@"
+MMREPLAY_TEST_PATIENCE_S=600 python -m pytest -q --capture=sys --timeout 900 -m "" -k "not memory_stays_flat" "$@"

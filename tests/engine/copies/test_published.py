@@ -107,7 +107,7 @@ def test_the_cache_stays_within_its_size(url, cache):
         assert 0 < used_bytes(cache) <= 1_500_000
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(draw, range(9)))
-    assert_numbered(task.sample(4096))
+    assert_numbered(task.sample(400))  # Larger than the cache.
     eventually(lambda: used_bytes(cache) <= 1_500_000)
     shutil.rmtree(cache)
     assert_numbered(task.read())
