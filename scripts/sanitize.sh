@@ -19,7 +19,9 @@ flags="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-po
 MMREPLAY_CFLAGS="-O1 -g1 $flags" LDFLAGS="$flags" python setup.py --quiet build_ext --inplace
 
 # Python's own allocator would hide overruns. It never frees everything, so leaks are not looked for.
-export PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONPATH="$scratch"
+export PYTHONMALLOC=malloc PYTHONPATH="$scratch"
+# Noting where each block came from takes half as long again. ASAN_OPTIONS=malloc_context_size=30 brings it back.
+export ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:${ASAN_OPTIONS:-}"
 # The sanitizer looks for C++'s exceptions when it starts, and PyTorch and others throw them later.
 LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so.6)"
 export LD_PRELOAD
