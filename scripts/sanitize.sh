@@ -22,8 +22,8 @@ MMREPLAY_CFLAGS="-O1 -g1 $flags" LDFLAGS="$flags" python setup.py --quiet build_
 export PYTHONMALLOC=malloc PYTHONPATH="$scratch"
 # Noting where each block came from takes half as long again. ASAN_OPTIONS=malloc_context_size=30 brings it back.
 export ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:${ASAN_OPTIONS:-}"
-# The sanitizer looks for C++'s exceptions when it starts, and PyTorch and others throw them later.
-LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so.6)"
+# The sanitizer looks for C++'s exceptions and for crypt when it starts. PyTorch and the FTP server load them later.
+LD_PRELOAD=$(for name in libasan.so libstdc++.so.6 libcrypt.so.1; do cc -print-file-name=$name; done | xargs)
 export LD_PRELOAD
 python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
 # The sanitizer's quarantine grows, and all runs slower.

@@ -101,7 +101,8 @@ def browser(monkeypatch):
     flags += ["disable-component-update", "disable-sync", "host-resolver-rules=MAP * ~NOTFOUND"]
     for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(programs[1])) as driver:
+    unsanitized = os.environ | {"LD_PRELOAD": ""}
+    with webdriver.Chrome(options, webdriver.ChromeService(programs[1], env=unsanitized)) as driver:
         yield driver
 
 
