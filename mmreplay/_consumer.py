@@ -1,15 +1,14 @@
 """Taking each step of a task once, in order."""
 
 import threading
-import time
 import weakref
 from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Batch, real_number, whole_number
+from mmreplay._base.arguments import Batch, whole_number
 from mmreplay._base.closing import Closing
-from mmreplay._base.retries import Moved
+from mmreplay._base.retries import Moved, polls
 from mmreplay._engine.durability import noting
 from mmreplay._engine.live.log import Log
 from mmreplay._format.names import escape
@@ -19,8 +18,6 @@ from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.reading import read
 from mmreplay.errors import ArgumentError, ArgumentTypeError, ClosedError, IdError, WaitTimeoutError
-
-_LONGEST_NAP_S = 0.02
 
 
 class Consumer(Closing):
@@ -88,11 +85,9 @@ class Consumer(Closing):
             ([0, 1], [2, 3], 96)
         """
         n, request = whole_number("n", n, 0, MAX_BATCH), Request(self._task.random, None, None, fields)
-        deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
         if (log := self._log()).fields:
             request.choice(log)  # A wrong name is no reason to wait.
-        nap_s = 1e-4
-        while True:
+        for _ in polls(timeout):
             with self._lock:
                 if (capacity := self._log().capacity) is not None and capacity < n:
                     raise ArgumentError(
@@ -101,12 +96,9 @@ class Consumer(Closing):
                 if (found := self._task.scanning(self._next, request, n)) is not None:
                     batch, self._place = found
                     return batch
-            if deadline is not None and time.monotonic() >= deadline:
-                raise WaitTimeoutError(
-                    f"the consumer {self._name!r} has {self.pending} of {n} steps after {timeout} seconds"
-                )
-            time.sleep(nap_s)
-            nap_s = min(2 * nap_s, _LONGEST_NAP_S)
+        raise WaitTimeoutError(
+            f"the consumer {self._name!r} has {self.pending} of {n} steps after {timeout} seconds"
+        )
 
     def _next(self, log: Log, request: Request, n: int) -> tuple[Batch, Place] | None:
         members, (first, missed) = log.members(), self._now(log)

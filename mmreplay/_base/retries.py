@@ -1,11 +1,14 @@
-"""Beginning a call again when another process has got in its way, but not for ever."""
+"""Beginning a call again when another process has got in its way, or has yet to do its part."""
 
 import time
 from collections.abc import Iterator
 
+from mmreplay._base.arguments import real_number
+
 _LEAST_ATTEMPTS = 5
 _MOST_ATTEMPTS = 1000
 _PATIENCE_S = 10
+LONGEST_NAP_S = 0.02
 
 
 class Moved(Exception):
@@ -23,3 +26,15 @@ def attempts() -> Iterator[None]:
         if made >= _LEAST_ATTEMPTS and time.monotonic() > deadline:
             return
         yield
+
+
+def polls(timeout: float | None, longest_nap_s: float = LONGEST_NAP_S) -> Iterator[None]:
+    """To loop over: at once, and then after ever longer naps, until the caller's timeout has passed."""
+    deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
+    nap_s = 1e-4
+    while True:
+        yield
+        if deadline is not None and time.monotonic() >= deadline:
+            return
+        time.sleep(nap_s)
+        nap_s = min(2 * nap_s, longest_nap_s)

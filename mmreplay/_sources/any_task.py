@@ -1,6 +1,5 @@
 """What a local and a sharded task have in common."""
 
-import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -11,6 +10,7 @@ from mmreplay._base.arguments import Array, Ids, Path, as_ids, flag, flatten, re
 from mmreplay._base.conversion import merged
 from mmreplay._base.flags import Ends
 from mmreplay._base.labels import checked_labels
+from mmreplay._base.retries import LONGEST_NAP_S, polls
 from mmreplay._base.tensors import on_host
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
 from mmreplay._sources.selectable import Selectable
@@ -21,7 +21,7 @@ from mmreplay.errors import ArgumentError, WaitTimeoutError
 class AnyTask(Selectable, Sink):
     """The methods check their arguments, and leave the work to those of the same name with an underscore."""
 
-    _LONGEST_NAP_S: ClassVar[float] = 0.02
+    _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S
 
     @abstractmethod
     def _fill(self) -> tuple[int, int | None]:
@@ -95,9 +95,7 @@ class AnyTask(Selectable, Sink):
             ArgumentError: The capacity is below `min_steps`.
         """
         min_steps = whole_number("min_steps", min_steps, 0)
-        deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
-        nap_s = 1e-4
-        while True:
+        for _ in polls(timeout, self._LONGEST_NAP_S):
             stored, capacity = self._fill()
             if stored >= min_steps:
                 return
@@ -105,12 +103,9 @@ class AnyTask(Selectable, Sink):
                 raise ArgumentError(
                     f"task {self.name!r} has a capacity of {capacity}, so it never holds {min_steps} steps"
                 )
-            if deadline is not None and time.monotonic() >= deadline:
-                raise WaitTimeoutError(
-                    f"task {self.name!r} has {stored} of {min_steps} steps after {timeout} seconds"
-                )
-            time.sleep(nap_s)
-            nap_s = min(2 * nap_s, self._LONGEST_NAP_S)
+        raise WaitTimeoutError(
+            f"task {self.name!r} has {stored} of {min_steps} steps after {timeout} seconds"
+        )
 
     def episodes(self, *, all: bool = False) -> dict[str, Array]:
         """List the episodes that have ended and are wholly stored.

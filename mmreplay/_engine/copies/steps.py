@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask
+from mmreplay._base.blocks import true_runs
 from mmreplay._base.retries import attempts
 from mmreplay._engine.live.appender import DOUBTS
 from mmreplay._engine.live.chains import mark_ends
@@ -23,9 +24,7 @@ def runs_of(log: Log, intact: Mask) -> Iterator[tuple[int, int, Mask, Ids]]:
     for first, last in log.blocks(start, stop, max(log.defined.row_bytes, _LEAST_ROW_BYTES)):
         kept = intact[first - start : last - start]
         # Run by run, since what lies between may not be readable.
-        for run in (
-            (first + np.flatnonzero(np.diff(kept, prepend=False, append=False))).reshape(-1, 2).tolist()
-        ):
+        for run in true_runs(kept, first):
             before = (links := log.link_rows(*run)).predecessors
             linked = (before >= start) & intact[np.maximum(before - start, 0)]
             yield run[0], run[1], links.positions == 0, np.where(linked, before, -1)

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from errno import ENOENT
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmreplay._base.blocks import true_runs
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.live.notes import notes_of
 from mmreplay._engine.repair.verify import Damage
@@ -188,6 +190,5 @@ def _check(log: Log, start: int, stop: int) -> NDArray[np.bool_]:
 
 def _gaps(intact: NDArray[np.bool_], first_id: int, start: int, stop: int) -> Iterator[range]:
     """The runs of ids from `start` to `stop` that are not intact."""
-    edges = (first_id + np.flatnonzero(np.diff(intact, prepend=False, append=False))).tolist()
-    bounds = [start, *edges, stop]
+    bounds = [start, *chain.from_iterable(true_runs(intact, first_id)), stop]
     yield from filter(None, map(range, bounds[::2], bounds[1::2]))

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import numpy as np
-
+from mmreplay._base.blocks import true_runs
 from mmreplay._base.public import Public
 from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.durability.store import Store
@@ -175,10 +174,9 @@ def _altered_steps(log: Log, start: int, stop: int) -> list[Damage]:
         return _altered_steps(log, evicted_below, stop) if evicted_below < stop else []
     except StorageError as error:
         return [Damage(log.name, _reason(error), _files(log, start, stop), range(start, stop))]
-    edges = start + np.flatnonzero(np.diff(~intact, prepend=False, append=False))
     return [
         Damage(log.name, "checksum mismatch in one of", _files(log, first, last), range(first, last))
-        for first, last in edges.reshape(-1, 2).tolist()
+        for first, last in true_runs(~intact, start)
     ]
 
 

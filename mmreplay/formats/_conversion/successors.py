@@ -23,14 +23,12 @@ from mmreplay.formats._conversion.normalise import REWARDS, flags, has, reward_s
 from mmreplay.formats._conversion.reading import Reading
 from mmreplay.formats._conversion.turns import episode_numbers
 
-LACKS = names.LACKS_SUCCESSOR
-
 
 def in_lists(obs: Sequence[Any], reached: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """(the successors, the mark if any was None)."""
     lacks = np.array([each is None for each in reached], bool)
     filled = [before if after is None else after for before, after in zip(obs, reached, strict=True)]
-    return filled, {LACKS: lacks} if lacks.any() else {}
+    return filled, {names.LACKS_SUCCESSOR: lacks} if lacks.any() else {}
 
 
 def in_tree(reading: Reading, tree: Mapping[Any, Any], where: str) -> Mapping[Any, Any]:
@@ -46,7 +44,7 @@ def in_tree(reading: Reading, tree: Mapping[Any, Any], where: str) -> Mapping[An
     elif isinstance(reached, Cells) and is_numeric(obs := leaves({"": obs}).get(("",))):
         lacks = reading.remembered((where, "gaps"), lambda: _gaps(reached))
         if lacks.any() and obs.shape == reached.shape:
-            return {**tree, key: _filled(obs, reached), LACKS: lacks}
+            return {**tree, key: _filled(obs, reached), names.LACKS_SUCCESSOR: lacks}
     return tree
 
 

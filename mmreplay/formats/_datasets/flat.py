@@ -72,7 +72,7 @@ def _parts(reading: Reading, tree: Mapping[Any, Any], where: str) -> Iterator[Pa
         yield from axes.parts(reading, columns, axis, where)
         return
     columns = successors.from_rows_without_actions(reading, columns, where)
-    marked = any(has(columns, name) for name in (*FLAGS, successors.LACKS))
+    marked = any(has(columns, name) for name in (*FLAGS, names.LACKS_SUCCESSOR))
     if not (marked := marked or any(map(names.is_episode_number, columns))):
         taken = "each file is one episode" if several else "all steps are one unfinished episode"
         reading.note(f"nothing marks the ends of episodes, so {taken}; name a flag with --map NAME=done")

@@ -12,7 +12,6 @@ from mmreplay.formats._containers.columns import Columns, by_key, is_numeric, le
 from mmreplay.formats._containers.unpickling import Record
 from mmreplay.formats._conversion import names, successors
 from mmreplay.formats._conversion.reading import Part, Reading, attributes, keys_by_role, roles
-from mmreplay.formats._conversion.successors import LACKS
 
 _FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
 
@@ -97,7 +96,11 @@ def read(reading: Reading) -> Iterator[Part]:
             items = items[oldest:] + items[:oldest]
         if _is_tuple(items[0]) or (reading.second_axis != "steps" and _are_steps(reading, items[:100])):
             columns = _columns(reading, items, [items], where)
-            marks = (column[:] for path, column in columns.items() if path[0] in (*END_FLAGS, "done", LACKS))
+            marks = (
+                column[:]
+                for path, column in columns.items()
+                if path[0] in (*END_FLAGS, "done", names.LACKS_SUCCESSOR)
+            )
             is_whole = reading.has_several_files and not any(map(np.any, marks))
             yield Part(columns, where, ends_episode=is_whole, may_hide_resets=True)
             continue

@@ -11,6 +11,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._kernel import core
 from tests.helpers import (
     assert_holds,
     assert_numbered,
@@ -175,7 +176,7 @@ def test_an_extend_that_does_not_fit_leaves_no_space_taken(tmp_path, kind):
         other["a"].add(one(1, WIDTH))
         with pytest.raises(OSError, match="No space"):
             task.extend(numbered(2, 50_000, WIDTH))
-        assert task.disk_bytes() < 10 << 20
+        assert task.disk_bytes() < 5 * core.RESERVATION_BYTES
         for number in range(2, 3000):
             other["a"].add(one(number, WIDTH))
         assert_holds(task, 0, 3000)
