@@ -127,6 +127,11 @@ def flip(file, offset):
         opened.write(bytes([byte ^ 1]))
 
 
+def unsanitized():
+    """The environment for another project's program, which the sanitizers would only slow or stop."""
+    return os.environ | {"LD_PRELOAD": "", "PYTHONMALLOC": "default"}
+
+
 def eventually(condition, timeout=20):
     deadline = time.monotonic() + timeout
     while not condition():

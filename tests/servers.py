@@ -20,7 +20,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from tests.helpers import eventually, extra
+from tests.helpers import eventually, extra, unsanitized
 
 PASSWORD = "hunter2"
 
@@ -121,7 +121,9 @@ def s3_server():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=unsanitized()
+    ) as server:
 
         def listens():
             with socket.socket() as client:

@@ -11,7 +11,7 @@ import pytest
 import mmreplay as mr
 from mmreplay.formats import write_report
 from tests.cli.test_commands import COMMAND, run
-from tests.helpers import extra, finish, numbered, start
+from tests.helpers import extra, finish, numbered, start, unsanitized
 
 HOSTILE = '<img src=x onerror="document.title=1"></h2><script>document.title=1</script>'
 
@@ -101,8 +101,7 @@ def browser(monkeypatch):
     flags += ["disable-component-update", "disable-sync", "host-resolver-rules=MAP * ~NOTFOUND"]
     for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
-    unsanitized = os.environ | {"LD_PRELOAD": ""}
-    with webdriver.Chrome(options, webdriver.ChromeService(programs[1], env=unsanitized)) as driver:
+    with webdriver.Chrome(options, webdriver.ChromeService(programs[1], env=unsanitized())) as driver:
         yield driver
 
 
