@@ -19,7 +19,7 @@ from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.criteria import Criterion
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
-from mmreplay._sampling.steps import Members, Random, count_of
+from mmreplay._sampling.steps import Members, Random, current_count
 from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.source import Totals
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdError
@@ -52,7 +52,7 @@ class LocalSteps(Selectable):
 
     def _count(self, log: Log) -> int:
         members, (start, stop) = self._members(log), log.bounds()
-        return count_of(members, start, stop)
+        return stop - start if members is None else members.census.members
 
     @property
     def _random(self) -> Random:
@@ -87,7 +87,7 @@ class LocalSteps(Selectable):
 
     def _ids_at(self, log: Log, index: Any) -> Ids:
         members, (start, stop) = self._members(log), log.bounds()
-        count = count_of(members, start, stop)
+        count = current_count(members, start, stop)
         if isinstance(index, slice):
             try:
                 positions = np.arange(*index.indices(count))

@@ -92,8 +92,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
 
 
 def _discarded_steps(log: Log) -> int:
-    members, (start, stop) = log.members(), log.bounds()
-    return 0 if members is None else stop - start - members.count(start, stop)
+    return 0 if (members := log.members()) is None else members.census.others
 
 
 def _options(field: mmreplay.Field) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mmreplay._base.arguments import Batch, Ids
+from mmreplay._base.retries import Moved
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.executor import HOST, execute_range
 from mmreplay._sampling.slots import Slots
@@ -24,6 +25,8 @@ def read(steps: Steps, request: Request, ids: Ids | None, members: Members | Non
             return execute_range(steps, choice.rows, start, stop)
         source = Slots(steps, request.view.rule, None, True, (start, stop), members)
         slots = source.every()
+        if members is not None and source.is_outrun():
+            raise Moved
         if (request.view.rule or members) and (valid := source.judge(slots)) is not None:
             slots = slots[valid]
         return executor.execute(request.plan(steps, choice, slots))

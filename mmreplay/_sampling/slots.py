@@ -14,7 +14,7 @@ from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.crowd import Crowd
-from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps, count_of
+from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps, count_of, is_behind
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18
@@ -60,7 +60,7 @@ def by_source(sources: Ids) -> Iterator[tuple[int, Ids]]:
 class Slots:
     """Those of one task, for one call. Without a rule and `members`, every stored step is valid."""
 
-    __slots__ = ("alone", "first", "key", "last", "members", "rule", "size", "steps", "variants")
+    __slots__ = ("alone", "first", "is_behind", "key", "last", "members", "rule", "size", "steps", "variants")
 
     def __init__(
         self,
@@ -82,6 +82,7 @@ class Slots:
         if stop * variants >= MAX_ID:
             raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
         count = count_of(members, start, stop)
+        self.is_behind = is_behind(members, count)
         if newest is not None and newest < count:
             start = (
                 stop - newest
@@ -117,7 +118,7 @@ class Slots:
 
     def is_outrun(self) -> bool:
         """Whether much of what this call set out to draw from has been evicted since."""
-        return 2 * self.steps.bounds()[0] * self.variants > self.first + self.last
+        return self.is_behind or 2 * self.steps.bounds()[0] * self.variants > self.first + self.last
 
     def every(self) -> Ids:
         """All that `propose` draws from, in order."""

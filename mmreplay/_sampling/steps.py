@@ -84,12 +84,23 @@ class Priorities(Protocol):
         """(ids in proportion to their masses, those masses, the total). A few ids may be -1."""
 
 
+class Census(NamedTuple):
+    """How many of a task's stored steps were members, and how many were not, at one moment."""
+
+    members: int
+    others: int
+
+
 class Members(Protocol):
     """The steps of a task that can be picked, where those are not all. Ranges go to before their `last`."""
 
     @property
     def key(self) -> str:
         """Tells it from the task's other selections, in any process. Empty if it leaves out only discards."""
+
+    @property
+    def census(self) -> Census:
+        """Of when it was last brought up to date. It lacks the steps that have come since."""
 
     def count(self, first: int, last: int) -> int: ...
 
@@ -111,6 +122,18 @@ class Members(Protocol):
 def count_of(members: Members | None, first: int, last: int) -> int:
     """None stands for all steps."""
     return last - first if members is None else members.count(first, last)
+
+
+def is_behind(members: Members | None, count: int) -> bool:
+    """Whether a writer has evicted most of the members that it knows, so that only `count` are stored."""
+    return members is not None and 2 * count < members.census.members
+
+
+def current_count(members: Members | None, start: int, stop: int) -> int:
+    """`count_of` the stored range. Raises `Moved` where that would be far too few."""
+    if is_behind(members, count := count_of(members, start, stop)):
+        raise Moved
+    return count
 
 
 class Gatherer(Protocol):

@@ -8,8 +8,9 @@ import numpy as np
 from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._base.labels import NO_IDS
+from mmreplay._base.retries import Moved
 from mmreplay._engine.live.log import Log
-from mmreplay._sampling.steps import Members, count_of
+from mmreplay._sampling.steps import Members, count_of, is_behind
 
 
 def member_blocks(
@@ -34,8 +35,10 @@ class Order(NamedTuple):
 
 
 def order_by_episode(log: Log, members: Members | None) -> Order:
-    parts = []
-    for first, last, mask in member_blocks(members, *log.bounds(), 64):
+    parts, (start, stop) = [], log.bounds()
+    if is_behind(members, count_of(members, start, stop)):
+        raise Moved
+    for first, last, mask in member_blocks(members, start, stop, 64):
         links, kept = log.link_rows(first, last), slice(None) if mask is None else mask
         parts.append((links.ids[kept], links.first_ids[kept], links.positions[kept].astype(np.int32)))
     if not parts:

@@ -27,6 +27,7 @@ from mmreplay._format.links import LONGEST
 from mmreplay._kernel import core
 from mmreplay._sampling.criteria import Criterion, Episodes, Side, StepColumns, Where
 from mmreplay._sampling.misreadings import warn_of_misreadings
+from mmreplay._sampling.steps import Census
 
 
 class Selector:
@@ -77,6 +78,7 @@ class Selected:
         self.key = ", ".join(map(str, criteria))
         self.revision, start = log.revision, log.bounds()[0]
         self.state: tuple[int, ...] | None = None
+        self.census = Census(0, 0)
         self.is_midway = False  # In a change of the set, which only a death of the call leaves undone.
         self.ids = core.IdSet(start)
         self.count, self.contains, self.at, self.draw = (
@@ -127,6 +129,7 @@ class Selected:
         # Only the episodes that have ended can be taken, and those are followed whole.
         for block in blocks(first, stop, 64) if verdict.taken is None else ():
             self._assign(log, *block)
+        self.census = Census(count := self.count(start, stop), stop - start - count)
         self._stop, self._judged, self.state, self.is_midway = stop, (ended, labels), state, False
 
     def _judge_steps(self, log: Indexed, passed: core.IdSet, start: int, stop: int) -> None:

@@ -13,7 +13,7 @@ from mmreplay._base.retries import Moved
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import member_blocks
 from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.steps import Members, count_of
+from mmreplay._sampling.steps import Members, current_count
 from mmreplay.errors import ArgumentError, EmptyError
 
 # Quantiles come from all rows, or from a sample within these limits.
@@ -28,7 +28,7 @@ def field_statistics(
 ) -> dict[str, Any]:
     """Those of one field, or nested ones for a group."""
     start, stop = log.stored_bounds()
-    if members is not None and not members.count(start, stop):
+    if members is not None and not current_count(members, start, stop):
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
     found = {}
     paths = log.paths_under(prefix)
@@ -44,7 +44,7 @@ def field_statistics(
 
 def _quantiles(log: Log, members: Members | None, path: Path, quantiles: Array) -> dict[str, Any]:
     (start, stop), field = log.stored_bounds(), log.fields[path]
-    count = count_of(members, start, stop)
+    count = current_count(members, start, stop)
     size = min(max(_MOST_SAMPLED_BYTES // field.row_bytes, _LEAST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, count)
     positions = np.arange(size)
     if size < count:  # One from each of as many equal parts, so Hoeffding's bound holds.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids, Mask
+from mmreplay._base.retries import Moved
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.criteria import Criterion
 from mmreplay._sampling.executor import UNFINISHED, seeded
@@ -104,6 +105,8 @@ def _propose(
 ) -> Offer:
     source = Slots(steps, request.view.rule, newest, True, None, members)
     request.choice(steps)
+    if source.is_behind:
+        raise Moved
     if not source.size:
         return Offer()
 

@@ -15,16 +15,16 @@ _MOST_VALUES = 10
 
 def left_out(task: LocalSteps) -> str:
     def of(log: Log) -> str:
-        kept, chosen, (start, stop) = log.members(), members_of(task)(log), log.bounds()
+        kept, chosen, start = log.members(), members_of(task)(log), log.bounds()[0]
         text = ""
-        if kept is not None and (count := stop - start - kept.count(start, stop)):
+        if kept is not None and (count := kept.census.others):
             first_ids = log.labels.now()[DISCARDED].first_ids
             shown = [f"{id:,}" for id in first_ids[first_ids >= start][: _MOST_VALUES + 1].tolist()]
             shown[_MOST_VALUES:] = ["…"] * len(shown[_MOST_VALUES:])
             text += f"{count:,} of them are discarded, and left out below"
             text += f" (the episodes that begin at {', '.join(shown)})" * bool(shown) + ". "
         if chosen is not None and chosen.key:
-            text += f"{chosen.count(start, stop):,} are selected, by {chosen.key}. "
+            text += f"{chosen.census.members:,} are selected, by {chosen.key}. "
         return escape(text)
 
     return handle_of(task).reading(of)

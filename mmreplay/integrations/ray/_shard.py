@@ -21,7 +21,7 @@ from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay._sampling.pooling.offers import Offering, Selecting
 from mmreplay._sampling.reading import read
-from mmreplay._sampling.steps import Members, count_of
+from mmreplay._sampling.steps import Members, current_count
 from mmreplay._selection import handle_of
 from mmreplay._sources.inside import declare, random_of
 from mmreplay.errors import DataWarning, Error, UnknownTaskError
@@ -207,7 +207,7 @@ def _facts(log: Log, members: Members | None) -> Facts:
         {k: v for k, v in own.items() if k != _TASK_ID} for own in (log.attrs, log.current_attrs())
     )
     fields = {path: field for path, field in log.fields.items() if path != RECEIPT}
-    count = count_of(members, start, stop)
+    count = current_count(members, start, stop)
     labels = {name: label.values[:0] for name, label in log.labels.now().items()}
     return Facts(
         log.attrs.get(_TASK_ID, log.id),

@@ -8,6 +8,8 @@ from mmreplay import errors
 from mmreplay._base import retries
 from mmreplay._base.retries import Moved
 from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.selector import Selector
+from mmreplay.formats import export_data
 from tests.helpers import assert_numbered, numbered, numbered_fields
 
 CAPACITY = 60
@@ -60,6 +62,52 @@ def test_so_do_episodes_and_statistics(outrun):
     assert episodes["lengths"].tolist() == [10] * 6
     stats = outrun.stats("obs")
     assert (stats["max"] - stats["min"]).tolist() == [CAPACITY - 1] * 3
+
+
+def exported_steps(source, folder):
+    export_data(source, folder / "out.npz")
+    with np.load(folder / "out.npz") as file:
+        return len(file["actions"])
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda source, _: len(source),
+        lambda source, _: len(source.read()["ids"]),
+        lambda source, _: len(source[:]["ids"]),
+        lambda source, _: len(np.unique(source.sample(5000)["ids"])),
+        lambda source, _: len(np.unique(source.sample(500, view=mr.Episode())["ids"])),
+        lambda source, _: len(np.unique(source.sample(50, pick=mr.Shuffled())["ids"])),
+        lambda source, _: len(np.unique(mr.Mix({source: 1}).sample(5000)["ids"])),
+        lambda source, _: (stats := source.stats("actions"))["max"] - stats["min"] + 1,
+        exported_steps,
+    ],
+    ids=["len", "read", "slice", "sample", "episode", "shuffled", "mix", "stats", "export"],
+)
+@pytest.mark.parametrize("is_selected", [False, True], ids=["discards", "selection"])
+def test_members_that_are_evicted_once_they_are_found_are_found_again(
+    buffer, tmp_path, monkeypatch, count, is_selected
+):
+    def turn_over():
+        task.discard(task.extend(episodes_of_ten(task.stop, task.stop + CAPACITY))[0])
+
+    def members(selector, log):
+        found = real(selector, log)
+        if turns and turns.pop():
+            turn_over()
+        return found
+
+    task, real = buffer.task("a", capacity=CAPACITY), Selector.members
+    turn_over()
+    source = task.select(episodes=True) if is_selected else task
+    monkeypatch.setattr(Selector, "members", members)
+    turns = []
+    # After each of the look-ups that the call makes, in turn.
+    for earlier in range(3):
+        turns[:] = [True] + [False] * earlier
+        (folder := tmp_path / str(earlier)).mkdir()
+        assert count(source, folder) == CAPACITY - 10
 
 
 def test_what_never_succeeds_is_given_up(buffer, monkeypatch):
