@@ -23,13 +23,14 @@ cdef struct Spans:
 
 
 cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
+    cdef uintptr_t address = <uintptr_t>row  # Padding is NULL, which C allows no arithmetic on.
     cdef int64_t offset = 0
     row_bytes = min(row_bytes, PREFETCH_BYTES)
     while offset < row_bytes - 1:
-        mm_prefetch(row + offset)
+        mm_prefetch(<const char *>(address + offset))
         offset += 64
     if row_bytes != 4:  # Such a row lies in one cache line.
-        mm_prefetch(row + row_bytes - 1)
+        mm_prefetch(<const char *>(address + row_bytes - 1))
 
 
 cdef int open_spans(Spans *spans, bint cold, int threads) except -1:
