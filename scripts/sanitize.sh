@@ -4,8 +4,8 @@
 #     pip install ".[test]" Cython setuptools
 #     scripts/sanitize.sh [PYTEST ARGUMENTS]      # default: all, the slow ones too
 #
-# With GCC 12, a test's forked child can hang on a lock in the sanitizer's own allocator, if another thread held
-# it at the fork. Kill that child, and run the test again by itself.
+# With the runtime of GCC 12, a forked child hangs if another thread was in the sanitizer's allocator at the fork.
+# A new one takes that lock first: set SANITIZER_LIB to its folder, such as the lib of conda-forge's libsanitizer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,7 +23,11 @@ export PYTHONMALLOC=malloc PYTHONPATH="$scratch"
 # Noting where each block came from takes half as long again. ASAN_OPTIONS=malloc_context_size=30 brings it back.
 export ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:${ASAN_OPTIONS:-}"
 # The sanitizer looks for C++'s exceptions and for crypt when it starts. PyTorch and the FTP server load them later.
-LD_PRELOAD=$(for name in libasan.so libstdc++.so.6 libcrypt.so.1; do cc -print-file-name=$name; done | xargs)
+LD_PRELOAD=$(
+    for name in libasan.so libubsan.so libstdc++.so.6 libcrypt.so.1; do
+        cc ${SANITIZER_LIB:+-B "$SANITIZER_LIB"} -print-file-name=$name
+    done | xargs
+)
 export LD_PRELOAD
 python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
 # The sanitizer's quarantine grows, and all runs slower.
