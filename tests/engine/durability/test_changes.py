@@ -146,9 +146,12 @@ def test_kills_during_changes_under_a_reader(path):
         buffer.task("a", capacity=5000).extend(numbered(0, 5000))
     rng, seen = random.Random(0), []
     with mr.open(path, "r") as reader:
-        for _ in range(30):
+        for number in range(60):
+            if number >= 30 and seen and reader["a"].stop > 6000:
+                break
             process = start(main)
-            deadline = time.monotonic() + rng.random() * 0.15
+            # A slow machine gets further rounds, and longer ones.
+            deadline = time.monotonic() + rng.random() * 0.15 * max(number - 29, 1)
             while time.monotonic() < deadline:
                 check(reader["a"].sample(64))
             assert process.is_alive()

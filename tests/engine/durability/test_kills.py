@@ -36,7 +36,7 @@ def shared(count):
     return np.frombuffer(FORK.RawArray(ctypes.c_int64, count), np.int64)
 
 
-def write_until_killed(path, who, acknowledged, children):
+def write_until_killed(path, who, acknowledged, children, done):
     """Notes, in memory that outlives it, which step each returned id belongs to."""
     task = mr.open(path, sync_every=0.02)["task"]
     rng = random.Random(who)
@@ -49,8 +49,10 @@ def write_until_killed(path, who, acknowledged, children):
         acknowledged[np.atleast_1d(ids)] = who << 32 | steps["count"]
         if count == 0 and who % 2:
             if (child := os.fork()) == 0:
-                time.sleep(60)
-                os._exit(0)
+                try:
+                    eventually(lambda: done[0], 900)
+                finally:
+                    os._exit(0)
             children[who] = child
         count += rows
         time.sleep(rng.choice([0, 0, 0.001]))
@@ -80,7 +82,7 @@ def test_three_writers_are_killed_while_a_reader_samples(path, options):
     acknowledged, seen, children, done = shared(MOST_STEPS), shared(MOST_STEPS), shared(1000), shared(1)
     rng = random.Random(0)
     reader = start(read_until_told, path, seen, done)
-    writers = [start(write_until_killed, path, who, acknowledged, children) for who in (1, 2, 3)]
+    writers = [start(write_until_killed, path, who, acknowledged, children, done) for who in (1, 2, 3)]
     watcher, statuses = mr.open(path, "r"), set()
     try:
         for who in range(4, 64):
@@ -92,13 +94,13 @@ def test_three_writers_are_killed_while_a_reader_samples(path, options):
                 writers[victim].kill()
                 statuses.add(os.waitpid(writers[victim].pid, 0)[1])
             for victim in victims:
-                writers[victim] = start(write_until_killed, path, who + 100 * victim, acknowledged, children)
+                writers[victim] = start(
+                    write_until_killed, path, who + 100 * victim, acknowledged, children, done
+                )
     finally:
         for pid in [writer.pid for writer in writers]:
             os.kill(pid, signal.SIGKILL)
             statuses.add(os.waitpid(pid, 0)[1])
-        for pid in children[children > 0]:
-            os.kill(pid, signal.SIGKILL)
         done[0] = 1
         watcher.close()
     finish(reader)
