@@ -10,7 +10,8 @@ import pytest
 from scripts.campaigns.ray_cluster import isolating_command
 from tests.helpers import ROOT, extra
 
-pytestmark = pytest.mark.slow
+LIMIT_S = max(280, int(os.environ.get("MMREPLAY_TEST_PATIENCE_S", 0)))
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(LIMIT_S + 20)]
 
 
 def run(*command):
@@ -22,18 +23,18 @@ def run(*command):
             "it needs network namespaces"
         )
     environment = {**os.environ, "PYTEST_ADDOPTS": "-n0"}  # The cases must run in order, in one process.
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment, timeout=280)
+    result = subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=environment, timeout=LIMIT_S
+    )
     assert result.returncode == 0, result.stdout[-9000:] + result.stderr[-3000:]
     return result.stdout.splitlines()[-1]
 
 
-@pytest.mark.timeout(300)
 def test_the_interface():
     cases = "tests/integrations/ray_cases.py"
     assert " passed" in run(*isolating_command(), sys.executable, "-m", "pytest", "-q", "--tb=short", cases)
 
 
-@pytest.mark.timeout(300)
 def test_the_short_campaign():
     figures = json.loads(run(sys.executable, "scripts/ray_campaign.py", "--short"))
     assert figures["stored"] >= figures["acknowledged"] > 1000 and figures["largest_deviation"] < 5
