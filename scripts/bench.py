@@ -51,7 +51,7 @@ def main() -> int:
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(unknown)}")
 
-    print(processor(), hardware := machine(arguments.dir or Path(tempfile.gettempdir())))
+    print(hardware := f"{processor()}, {machine(arguments.dir or Path(tempfile.gettempdir()))}")
     met = missed = 0
     for group in arguments.groups or GROUPS:
         print(f"\n## {group}", flush=True)
@@ -59,8 +59,11 @@ def main() -> int:
             importlib.import_module(f"benchmarks.{group}").run(Path(directory), report := Report())
         met, missed = met + report.met, missed + report.missed
         if arguments.write:
-            write_block("machine", hardware)
-            write_block(group, "\n\n".join([*report.tables, f"On {processor()}."]))
+            if arguments.groups:
+                report.tables.append(f"From a run of its own, on {processor()}.")
+            else:
+                write_block("machine", hardware)
+            write_block(group, "\n\n".join(report.tables))
             if report.chart:
                 importlib.import_module("benchmarks.chart").draw(report.chart, DOCS / "benchmarks.png")
     print(f"\n{met} targets met, {missed} missed")
