@@ -30,6 +30,6 @@ LD_PRELOAD=$(
 )
 export LD_PRELOAD
 python -c "import mmreplay._kernel.core as core; assert b'__asan_report' in open(core.__file__, 'rb').read()"
-# All runs slower. Tests that bound memory are left out, because the sanitizer holds on to what was freed.
+# All runs slower. Tests that bound memory are left out, because the sanitizer keeps what was freed and maps terabytes.
 MMREPLAY_TEST_PATIENCE_S=600 python -m pytest -q --capture=sys --timeout 900 -m "" \
-    -k "not memory_stays_flat and not larger_than_the_address_space" "$@"
+    -k "not (memory_stays_flat or soak or larger_than_the_address_space or fuzzers_run)" "$@"
