@@ -233,3 +233,8 @@ def import_torchrl():
         return extra("torchrl")
     finally:
         multiprocessing.set_start_method(method, force=True)
+
+
+def allow_ctrl_c():
+    """For `preexec_fn`. A shell starts background jobs with the signal ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import mmreplay as mr
-from tests.helpers import ROOT, eventually, flip, numbered
+from tests.helpers import ROOT, allow_ctrl_c, eventually, flip, numbered
 
 COMMAND = [sys.executable, "-m", "mmreplay"]
 
@@ -95,8 +95,7 @@ def test_a_progress_bar_on_a_terminal_and_a_clean_ctrl_c(path):
         command,
         stderr=other_end,
         env={**os.environ, "TERM": "xterm"},
-        # A shell starts background jobs with the signal ignored.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=allow_ctrl_c,
     ) as process:
         os.close(other_end)
         shown = b""

@@ -11,7 +11,7 @@ import pytest
 import mmreplay as mr
 from mmreplay.formats import write_report
 from tests.cli.test_commands import COMMAND, run
-from tests.helpers import extra, finish, numbered, start, unsanitized
+from tests.helpers import allow_ctrl_c, extra, finish, numbered, start, unsanitized
 
 HOSTILE = '<img src=x onerror="document.title=1"></h2><script>document.title=1</script>'
 
@@ -75,7 +75,9 @@ def test_watching(running, path):
     command = [*COMMAND, "info", path, "--watch", "--interval", "0.2"]
     lines = []
     for flags in ([], ["--json"]):
-        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            [*command, *flags], stdout=subprocess.PIPE, text=True, preexec_fn=allow_ctrl_c
+        ) as process:
             lines.append([process.stdout.readline() for _ in range(3)][-1])
             process.send_signal(signal.SIGINT)
             process.communicate()
