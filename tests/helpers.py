@@ -14,6 +14,7 @@ import pytest
 
 import mmreplay as mr
 
+PATIENCE_S = int(os.environ.get("MMREPLAY_TEST_PATIENCE_S", 60))
 ROOT = Path(__file__).parent.parent
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the process")
 FORK = multiprocessing.get_context("fork")
@@ -146,7 +147,7 @@ def start(function, *arguments):
 
 
 def finish(process, status=0):
-    process.join(int(os.environ.get("MMREPLAY_TEST_PATIENCE_S", 60)))
+    process.join(PATIENCE_S)
     if process.is_alive():
         process.kill()
         raise AssertionError("the process hangs")

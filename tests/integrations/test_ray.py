@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from scripts.campaigns.ray_cluster import isolating_command
-from tests.helpers import ROOT, extra
+from tests.helpers import PATIENCE_S, ROOT, extra
 
-LIMIT_S = max(280, int(os.environ.get("MMREPLAY_TEST_PATIENCE_S", 0)))
+LIMIT_S = max(280, PATIENCE_S)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(LIMIT_S + 20)]
 
 
