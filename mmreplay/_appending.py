@@ -108,7 +108,7 @@ class Appending:
         if self._jumps and envs is not None and not self._closed:
             last = self._jumps.continued_by(values)  # Steps that plainly go on from the last need no check.
         if appender is not None and (self._direct or last is not None):
-            first = _making_room(self._task, lambda: appender.append(self.tails, values, count, envs))
+            first = making_room(self._task, lambda: appender.append(self.tails, values, count, envs))
             if first >= 0:
                 if last is not None:
                     last[...] = values["next_obs"]
@@ -145,7 +145,7 @@ class Appending:
                 arrays = with_images_encoded(arrays, log.fields) if log.values.encoded else arrays
                 jumps = self._jumps.find(arrays, envs)
             append = partial(self._streams.append, log, arrays, count, envs, jumps)
-            first = _making_room(self._task, append)
+            first = making_room(self._task, append)
             if first >= 0:
                 if self._jumps:
                     self._jumps.remember(arrays, envs)
@@ -164,7 +164,7 @@ class Appending:
         task.change(schema.define_fields, fields)
 
 
-def _making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:
+def making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:
     """On a full disk, commit, which deletes the evicted chunks, and try once more. Leave no space taken."""
     try:
         return _keeping_pace(task, write)
@@ -194,6 +194,6 @@ def _end(task: TaskHandle, streams: Streams, where: NDArray[np.uint8] | None, ab
         return log.appender is None or log.appender.end(streams.tails, where, abandon)
 
     for _ in attempts():
-        if _making_room(task, lambda: end(task.refresh(writing=True))):
+        if making_room(task, lambda: end(task.refresh(writing=True))):
             return
     raise StorageError(_CHANGING)

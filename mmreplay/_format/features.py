@@ -18,7 +18,10 @@ LABELS, CONSUMERS, UPDATED_ATTRS = "labels", "consumers", "updated-attrs"
 ENDS: dict[Ends, str] = {"any": "ends-any", "all": "ends-all"}
 """The task was given that `ends`. The feature is all that is stored of it."""
 
-_KNOWN = frozenset({AGENT_FLAGS, LABELS, CONSUMERS, UPDATED_ATTRS, *ENDS.values()})
+IDENTITIES = "identities"
+"""Steps were copied into the task. A reader that did not know would split it otherwise than their source."""
+
+_KNOWN = frozenset({AGENT_FLAGS, IDENTITIES, LABELS, CONSUMERS, UPDATED_ATTRS, *ENDS.values()})
 
 
 def features_of(paths: Iterable[Path]) -> set[str]:

@@ -9,8 +9,8 @@ from mmreplay._base.fields import Field, checked_fields, must_be_plain
 from mmreplay._base.lazy import lazy
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
-from mmreplay._format.features import features_of
-from mmreplay._format.links import FORWARD, LINKS, PRIORITY_BLOCK_ROWS
+from mmreplay._format.features import IDENTITIES, features_of
+from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
 from mmreplay._format.stored import Kinds, StoredField, decode_field
 
@@ -28,6 +28,7 @@ class Layout:
     next_number: int
     amends_number: int | None = None  # Set once a change of fields has altered what old checksums cover.
     alpha: float | None = None  # Set once the task has priorities.
+    has_identities: bool = False  # Set before the first step is copied into the task.
 
     @classmethod
     def plan(cls, task_name: str, fields: Mapping[Path, Field], capacity: int | None, kinds: Kinds) -> Self:
@@ -70,7 +71,14 @@ class Layout:
         }
 
     @classmethod
-    def decode(cls, task_name: str, stored: dict[str, Any], alpha: float | None, kinds: Kinds) -> Self:
+    def decode(
+        cls,
+        task_name: str,
+        stored: dict[str, Any],
+        alpha: float | None,
+        features: Collection[str],
+        kinds: Kinds,
+    ) -> Self:
         amends = stored["amends"]
         return cls(
             escape(task_name),
@@ -79,6 +87,7 @@ class Layout:
             whole_number("next_number", stored["next_number"], 1, 2**30),
             None if amends is None else whole_number("amends", amends, 0, 2**30),
             alpha,
+            IDENTITIES in features,
         ).checked()
 
     def checked(self) -> Self:
@@ -108,7 +117,8 @@ class Layout:
 
     @property
     def features(self) -> set[str]:
-        return features_of(self.fields) | {each.feature for each in self.stored_fields if each.feature}
+        of_kinds = {each.feature for each in self.stored_fields if each.feature}
+        return features_of(self.fields) | of_kinds | ({IDENTITIES} if self.has_identities else set())
 
     @lazy
     def links(self) -> ArraySpec:
@@ -128,6 +138,12 @@ class Layout:
         )
 
     @lazy
+    def identities(self) -> ArraySpec | None:
+        if not self.has_identities:
+            return None
+        return ArraySpec(f"{self.directory}/{INDEX}/{IDENTITIES}", IDENTITY, self.index_chunk_rows)
+
+    @lazy
     def priorities(self) -> ArraySpec | None:
         if self.alpha is None:
             return None
@@ -136,7 +152,7 @@ class Layout:
 
     @lazy
     def arrays(self) -> tuple[ArraySpec, ...]:
-        index = (self.links, self.forward, self.amends, self.priorities)
+        index = (self.links, self.forward, self.amends, self.identities, self.priorities)
         own = (stored.array for stored in self.stored_fields)
         return tuple(dict.fromkeys([*own, *(s.data for s in self.stored_fields), *filter(None, index)]))
 

@@ -15,6 +15,8 @@ PRIORITY_BLOCK_ROWS = 32
 
 LINKS = Field(4, "uint32")
 FORWARD = Field((), "uint32", mutable=True)
+IDENTITY = Field(2, "int64")
+"""Of a copied step: its episode's identity, and its fingerprint, which is never 0. Other steps have zeros."""
 INDEX_ROW_BYTES = LINKS.row_bytes + FORWARD.row_bytes
 
 Words = NDArray[np.uint32]
@@ -45,7 +47,7 @@ class LinkRows(NamedTuple):
 
     @property
     def first_ids(self) -> Ids:
-        """The id of the first step of each one's episode."""
+        """The id of the first step of each one's episode, or of the first that was copied here."""
         return self.ids - self.words[:, 2]
 
     @property
@@ -66,6 +68,11 @@ class LinkRows(NamedTuple):
 def is_marked(forward: Words) -> Mask:
     """Whether `end_episode` was called after each step."""
     return np.asarray(forward & _MARKED_END != 0)
+
+
+def places(positions: Ids, ends: Mask) -> Words:
+    """What the appender takes for steps that are copied."""
+    return np.asarray(positions.astype(np.uint32) | ends * _ENDS, np.uint32)
 
 
 def marked(forward: Words) -> Words:

@@ -98,7 +98,9 @@ class Record:
             priorities = ours["priorities"]
             alpha = None if priorities is None else real_number("alpha", priorities["alpha"], 0, MAX_ALPHA)
             layout = (
-                None if ours["layout"] is None else Layout.decode(task["name"], ours["layout"], alpha, kinds)
+                None
+                if ours["layout"] is None
+                else Layout.decode(task["name"], ours["layout"], alpha, features, kinds)
             )
             stop = whole_number("stop", ours["cursor"]["stop"], 0, MAX_COUNT if layout else 0)
             return cls(

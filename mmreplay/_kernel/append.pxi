@@ -9,6 +9,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 cdef enum:
     # From this size on, a column's rows are written by system calls, without the GIL.
     BULK_BYTES = 128 << 10
+    IDENTITY_BYTES = 16
 
 cdef struct Stream:
     int64_t last_id  # -1 before its first step.
@@ -23,6 +24,8 @@ cdef struct Append:
     int64_t count
     const int64_t *envs  # The stream of each row, or NULL for stream 0.
     const uint8_t *jumps  # Whether each row must start an episode, or NULL.
+    const uint32_t *places  # Of steps that are copied: each one's position and ENDS in its source. Or NULL.
+    const char *identities  # Of steps that are copied, or NULL.
     Py_ssize_t width
     void **columns  # The fields' columns, then links, forward, and those of the index that the task has.
     Source *sources
@@ -95,7 +98,7 @@ cdef class Appender:
     cdef void **column_table
     cdef Py_ssize_t width, column_count, pack_count
     cdef bint is_encoded  # Some field's values must be encoded first, and then come with their digests.
-    cdef Column amends, priorities
+    cdef Column amends, identities, priorities
     cdef Flag *flags
     cdef Py_ssize_t flag_count
     cdef bint has_agents
@@ -108,14 +111,15 @@ cdef class Appender:
     cdef int64_t prepared_stop, own_rows  # How far `prepare` has come, and the rows stored since.
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
-                  Column priorities, list flags not None, tell, int64_t mapped_from,
+                  Column identities, Column priorities, list flags not None, tell, int64_t mapped_from,
                   Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows):
         cdef Entry entry
         cdef Py_ssize_t i
         words = [column for column in (forward, amends, priorities) if column is not None]
         if (links.row_bytes != sizeof(Link) or any([column.row_bytes != 4 for column in words])
-                or not forward.mutable):
+                or not forward.mutable or (identities is not None and identities.row_bytes != IDENTITY_BYTES)):
             raise ValueError("impossible index")
+        index = [column for column in (forward, amends, identities, priorities) if column is not None]
         self.cursor = links.cursor
         self.root = Entry(None, entries)
         self.links = links
@@ -123,12 +127,13 @@ cdef class Appender:
         self.pack_count = pack_count
         self.is_encoded = is_encoded or pack_count > 0
         self.amends = amends
+        self.identities = identities
         self.priorities = priorities
         self.mapped_from = mapped_from
         self.least_backlog, self.most_backlog = backlog_rows
         leaves = self.root.leaves()
         self.width = len(leaves)
-        self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, *words)
+        self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, *index)
         self.column_count = len(self.columns)
         self.column_table = <void **>calloc(self.column_count, sizeof(void *))
         if self.column_table == NULL:
@@ -154,8 +159,10 @@ cdef class Appender:
 
     def append(self, Streams streams not None, dict values not None, int64_t count=-1,
                cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple pack_writes=(),
-               cnp.ndarray digests=None):
+               cnp.ndarray digests=None, const uint32_t[::1] places=None, const int64_t[:, ::1] identities=None):
         """Store one step, or `count` along a leading axis. Returns the first id.
+
+        A copy gives `places`: a row without a predecessor keeps that position, and a row with ENDS ends its episode.
 
         Returns -1, with nothing stored, if the values need converting or encoding, if the cursor is stale,
         or if a reference to a frame is out of reach.
@@ -163,6 +170,7 @@ cdef class Appender:
         cdef Append job
         cdef int64_t i, rows = 1 if count < 0 else count
         cdef list keep = []
+        cdef char *zeros = NULL
         if self.cursor.is_stale() or not 0 < rows <= LOW_BITS or len(pack_writes) != self.pack_count:
             return -1
         if self.is_encoded and digests is None:
@@ -194,7 +202,17 @@ cdef class Appender:
             if jumps.shape[0] != rows:
                 raise ValueError("each row needs one flag")
             job.jumps = &jumps[0]
-        job.sources = <Source *>malloc(self.column_count * sizeof(Source) + rows * (sizeof(Link) + 20))
+        job.places = NULL
+        job.identities = NULL
+        if places is not None:
+            if places.shape[0] != rows:
+                raise ValueError("each row needs one place")
+            job.places = &places[0]
+        if identities is not None:
+            if self.identities is None or identities.shape[0] != rows or 8 * identities.shape[1] != IDENTITY_BYTES:
+                raise ValueError("each row needs one identity, and the task an array for them")
+            job.identities = <const char *>&identities[0, 0]
+        job.sources = <Source *>malloc(self.column_count * sizeof(Source) + rows * (sizeof(Link) + 16 + IDENTITY_BYTES))
         if job.sources == NULL:
             raise MemoryError
         try:
@@ -205,8 +223,13 @@ cdef class Appender:
             job.sources[self.width + 1].data = <char *>job.forward
             job.masses = <float *>(job.forward + rows)
             job.agents_done = <uint32_t *>(job.masses + rows)
+            if self.amends is not None or self.identities is not None:
+                zeros = <char *>memset(job.agents_done + rows, 0, IDENTITY_BYTES * rows)
             if self.amends is not None:
-                job.sources[self.width + 2].data = <char *>memset(job.agents_done + rows, 0, 4 * rows)
+                job.sources[self.width + 2].data = zeros
+            if self.identities is not None:
+                job.sources[self.width + 2 + (self.amends is not None)].data = (
+                    zeros if job.identities == NULL else <char *>job.identities)
             if self.priorities is not None:
                 job.sources[self.column_count - 1].data = <char *>job.masses
             if not self.root.collect(values, count, job.sources, keep):
@@ -260,11 +283,15 @@ cdef class Appender:
             if (<Column>job.columns[c]).factor:
                 mm_digest(job.digests, job.sources[c].data, job.count, (<Column>job.columns[c]).row_bytes,
                           (<Column>job.columns[c]).factor)
+        if job.identities != NULL:
+            mm_digest(job.digests, job.identities, job.count, IDENTITY_BYTES, 1)
         job.doubts = 0
         for i in range(job.count):
             if ends_episode(self.flags, self.flag_count, job.columns, job.sources, i, &job.agents_done[i], &job.doubts):
                 job.links[i].place = ENDS
                 job.agents_done[i] = 0
+            if job.places != NULL:
+                job.links[i].place |= job.places[i] & ENDS
 
     cdef bint revives_an_agent(self, Append *job, Stream *streams) noexcept:
         """Needs the append lock."""
@@ -360,7 +387,7 @@ cdef class Appender:
                         return -1
                     touched = min(touched, stream.last_id)
             else:
-                link[0] = Link(0, 0, 0, 0)
+                link[0] = Link(0, 0, 0, 0 if job.places == NULL else job.places[i] & LOW_BITS)
             link.place |= ends | (CLOSES_APPEND if i == job.count - 1 else 0)
             previous = link.checksum = checksum_of(id, job.digests[i], link, previous)
             job.forward[i] = open_word

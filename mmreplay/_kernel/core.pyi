@@ -217,6 +217,7 @@ class Appender:
         links: Column,
         forward: Column,
         amends: Column | None,
+        identities: Column | None,
         priorities: Column | None,
         flags: list[tuple[Column, Column, int]],
         tell: Callable[[int], None],
@@ -234,6 +235,8 @@ class Appender:
         jumps: NDArray[np.uint8] | None = None,
         pack_writes: tuple[PackWrite, ...] = (),
         digests: NDArray[np.uint32] | None = None,
+        places: NDArray[np.uint32] | None = None,
+        identities: _Ids | None = None,
     ) -> int: ...
     def end(self, streams: Streams, where: NDArray[np.uint8] | None, abandon: bool) -> bool: ...
     def resume(self, streams: Streams, ids: _Ids) -> int: ...

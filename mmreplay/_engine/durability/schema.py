@@ -85,6 +85,13 @@ def prioritize(root: Root, log: Log, alpha: float) -> None:
             _switch(root, old, replace(record, layout=layout, alpha=alpha))
 
 
+def keep_identities(root: Root, log: Log) -> None:
+    """Prepare a task that has its fields for copied steps. Does nothing if it is prepared."""
+    if not log.defined.has_identities:
+        with still(root, log) as (old, record):
+            _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
+
+
 def set_ends(root: Root, log: Log, ends: Ends) -> None:
     """Refused if the task has the other rule, or steps that this one would have ended elsewhere."""
     if log.ends is None:
@@ -173,7 +180,7 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
     memory: dict[str, Any] = {}
     for array in arrays:
         chunks.create_behind(root.directory, new, array)
-    for first, last in old.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 8):
+    for first, last in old.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 24):
         values = {
             path: given[path][first - start : last - start]
             if path in given
@@ -194,6 +201,7 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
             rows |= {layout.stored[path].array: own for path, own in encoded.rows.items()}
         for index, content in (
             (layout.amends, digests),
+            (layout.identities, np.zeros((last - first, 2), np.int64)),
             (layout.priorities, np.ones(last - first, np.float32)),
         ):
             if index is not None and index in arrays:

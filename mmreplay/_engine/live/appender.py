@@ -67,6 +67,7 @@ def appender_for(
         columns[layout.links],
         columns[layout.forward],
         columns[layout.amends] if layout.amends else None,
+        columns[layout.identities] if layout.identities else None,
         columns[layout.priorities] if layout.priorities else None,
         [(columns[own[one]], columns[own[other]], role) for one, other, role in paired(own, ends)],
         lambda doubt: None if ends else notices.tell({doubt: DOUBTS[doubt]}),

@@ -107,7 +107,7 @@ def _with_steps(
     known: EpisodeRows, log: Indexed, links: LinkRows, rewards: list[Any], ended: list[EpisodeRows]
 ) -> EpisodeRows:
     ids, first_ids = links.ids, links.first_ids
-    begun = ids[first_ids == ids]
+    begun = ids[links.positions == 0]
     grown: list[Any] = [
         np.concatenate([own, np.zeros((len(begun), *own.shape[1:]), own.dtype)]) for own in known[1:]
     ]

@@ -219,13 +219,30 @@ class Log(Steps):
         array = self.defined.amends
         return np.zeros(stop - start, np.uint32) if array is None else self.columns[array].read(start, stop)
 
+    def identities(self, ids: Ids, first_ids: Ids) -> Ids:
+        """Of the episodes of some stored steps, which have those first ids. A split goes by them."""
+        if self.layout is None or self.layout.identities is None or not len(ids):
+            return first_ids
+        identities, fingerprints = self.columns.take(self.layout.identities, ids).T
+        return np.where(fingerprints != 0, identities, first_ids)
+
     def check(self, start: int, stop: int) -> Mask:
         """Whether each row matches its checksum."""
-        before = min(start, 1)
-        links, digests = self.link_rows(start - before, stop), self.amends(start, stop)
+        digests = np.zeros(stop - start, np.uint32)
         readable = self.values.add_stored_digests(digests, start, stop)
+        return self.matches(start, digests) & readable
+
+    def matches(self, start: int, digests: Words) -> Mask:
+        """Whether each row from `start` on matches its checksum, if its fields give that digest."""
+        before, stop = min(start, 1), start + len(digests)
+        links, digests = self.link_rows(start - before, stop), digests + self.amends(start, stop)
+        if self.defined.identities is not None:
+            rows = self.columns[self.defined.identities].read(start, stop)
+            of_identities = np.zeros_like(digests)
+            core.add_digests(of_identities, rows, 1)
+            digests += of_identities * ((rows[:, 0] | rows[:, 1]) != 0)
         previous = int(links.checksums[0]) if before else 0
-        return core.intact_rows(start, previous, links.words[before:], digests) & readable
+        return core.intact_rows(start, previous, links.words[before:], digests)
 
     def release_evicted(self) -> None:
         """Unmap what lies behind the stored range; a deleted file takes up space until nobody maps it."""

@@ -10,6 +10,7 @@ from mmreplay._base import system
 from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._engine.live.log import Log
 from mmreplay._fields.kind import NewSteps, covered
+from mmreplay._format.links import Words
 from mmreplay._kernel import core
 
 
@@ -28,12 +29,19 @@ class Streams:
         count: int,
         envs: Ids | None,
         jumps: NDArray[np.uint8] | None,
+        places: Words | None = None,
+        identities: Ids | None = None,
     ) -> int:
-        """The first step's id, or -1 if the caller should look at the task again and retry."""
+        """The first step's id, or -1 if the caller should look at the task again and retry.
+
+        Only a copy gives `places` and `identities`, which say what the steps were in their source.
+        """
         if log.appender is None:
             return -1
         if not (paths := log.values.encoded):
-            return log.appender.append(self.tails, nest(values.items()), count, envs, jumps)
+            return log.appender.append(
+                self.tails, nest(values.items()), count, envs, jumps, (), None, places, identities
+            )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
         encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
         log.values.add_digests(
@@ -43,7 +51,9 @@ class Streams:
         for each in encoded.values():
             rows |= each.rows
         packs = tuple(each.pack for each in encoded.values() if each.pack is not None)
-        first = log.appender.append(self.tails, nest(rows.items()), count, envs, jumps, packs, digests)
+        first = log.appender.append(
+            self.tails, nest(rows.items()), count, envs, jumps, packs, digests, places, identities
+        )
         # After a failure it starts afresh, in case other writers had pushed a frame out of reach.
         self._memory = {lineage: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}
         return first
