@@ -41,6 +41,8 @@ WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "parquet": parquet.write,
     "d3rlpy": d3rlpy.write,
 }
+# These have no mark for an episode that stops early, so their readers take each for a whole demonstration.
+_WHOLE_EPISODES = ("diffusion-policy", "lerobot")
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr", ".parquet": "parquet"}
 _FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json", "meta/info.json")
 
@@ -84,20 +86,23 @@ def export_data(
     - `lerobot`: LeRobot v3, with video.
     - `zarr`: Decoded arrays from row 0, for `xarray.open_zarr`. This one also goes to an fsspec URL.
 
-    Images are decoded. Text is each format's own; HDF5 and npz leave out a field that has a NUL, and npz pads
-    to the longest. In `hdf5`, `npz` and `zarr`, a ragged field is `values`, all items end to end, and
-    `lengths`. Parquet has lists, and the other formats leave it out. An export names all that it leaves out.
+    Images are decoded. In `hdf5`, `npz` and `zarr`, a ragged field is `values`, all items end to end, and
+    `lengths`. Parquet has lists, and the other formats leave it out. Text is each format's own; HDF5 and npz
+    leave out a field that has a NUL. npz pads text to the longest, but where that would add over 1 MB and
+    make it eight times as large, it stores the field as ragged bytes of UTF-8. An export names all that it
+    leaves out.
 
     `.hdf5`, `.h5`, `.npz`, `.parquet` and `.zarr` imply their format. In Parquet and the two Zarr formats, a
     nested field's name is joined by dots.
 
     One task is written, episode by episode, however its streams interleave, and without what is discarded.
     `export_data` also takes a selection in the path's place, and cuts its episodes where steps are left out.
-    Both flags are always there; an episode that was cut or ended without one is marked as truncated, unless
-    it is the last and the format is not Minari. Flags by agent give one flag a step, and are kept as
-    `agent_terminals` and `agent_truncations`; Minari refuses rewards by agent. Priorities are left out.
-    Importing an export, other than d3rlpy's, gives the same fields (less their codecs), attrs and labels
-    again; npz has room for 64 kB of those, and says so if the labels do not fit.
+    `lerobot` and `diffusion-policy` hold only whole episodes: the others are left out and counted, and it is
+    an error if none is whole. In the other formats, an episode that was cut or ended without a flag is marked
+    as truncated, unless it is the last and the format is not Minari. Both flags are always there. Flags by
+    agent give one flag a step, and are kept as `agent_terminals` and `agent_truncations`; Minari refuses
+    rewards by agent. Priorities are left out. Importing an export, other than d3rlpy's, gives the same fields
+    (less their codecs), attrs and labels again.
 
     For LeRobot, the frame rate is the attr `fps`, or 30, and the fields become:
 
@@ -109,8 +114,8 @@ def export_data(
     - other numbers and text, and both flags: Features of the same name, with a `_` after one that is taken.
     - `next_obs`, ragged and complex fields: Left out.
 
-    `timestamp` and the index columns are made anew, and `meta/stats.json` has the statistics of the whole.
-    Each episode has none of its own.
+    `timestamp` and the index columns are made anew. `meta/stats.json` has the statistics of the whole, and
+    `meta/episodes` those of each episode, from which LeRobot's editing tools compute new ones.
 
     Args:
         path: The buffer, or a task or selection.
@@ -148,6 +153,7 @@ def export_data(
             given or only_task(buffer, task),
             root if place.is_local else shown(url),
             checked_progress(progress),
+            only_whole=format in _WHOLE_EPISODES,
         )
         if place.is_local:
             _write_here(export, WRITERS[format], root, replace)

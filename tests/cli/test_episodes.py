@@ -161,13 +161,12 @@ def test_an_export_has_what_is_selected_with_its_labels(buffer, task, tmp_path, 
     done = export_data(selection, dest, format=format, replace=True)
     import_data(dest, tmp_path / "back", task="a")
     with mr.open(tmp_path / "back", "r") as back:
-        assert back["a"].read()["actions"].tolist() == selection.read()["actions"].tolist()
+        count = 1 if format == "diffusion-policy" else 3  # It holds only whole episodes.
+        lengths, scores = [10, 4, 5][:count], [0.5, 3, 3][:count]
+        assert back["a"].read()["actions"].tolist() == selection.read()["actions"][: sum(lengths)].tolist()
         episodes = back["a"].episodes()
-        assert (done.episodes, episodes["lengths"].tolist(), episodes["score"].tolist()) == (
-            3,
-            [10, 4, 5],
-            [0.5, 3, 3],
-        )
+        assert (episodes["lengths"].tolist(), episodes["score"].tolist()) == (lengths, scores)
+        assert done.episodes == count
         assert back["a"].attrs["stage"] == 2
     with pytest.raises(errors.EmptyError, match="left out"):
         export_data(task.select([]), tmp_path / "none.npz")

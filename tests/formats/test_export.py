@@ -53,8 +53,13 @@ def interleaved(buffer, monkeypatch):
 def test_round_trip(interleaved, path, tmp_path, format):
     format == "parquet" and extra("pyarrow")
     done = export_data(path, tmp_path / "out", format=format)
-    assert (done.steps, done.episodes, len(done.notes)) == (18, 6, 2 * (format == "minari"))
     interleaved["truncations"][-1] = format == "minari"  # It has no unfinished episodes.
+    assert len(done.notes) == 1 + 2 * (format == "minari")
+    if format == "diffusion-policy":
+        assert (done.steps, done.episodes) == (14, 4) and "4 steps of 2 episodes" in done.notes[0]
+        interleaved = nest((path, array[:14]) for path, array in flatten(interleaved).items())
+    else:
+        assert (done.steps, done.episodes) == (18, 6) and "2 of the 6 episodes" in done.notes[0]
     imported(tmp_path / "out", READ_AS[format], interleaved, task="again")
     assert mr.open(next(tmp_path.glob("*.buffer")), "r")["again"].attrs["gravity"] == 9.8
 
@@ -72,8 +77,8 @@ def test_their_own_libraries_read_them(interleaved, path, tmp_path):
 
     export_data(path, tmp_path / "policy", format="diffusion-policy")
     root = zarr.open_group(tmp_path / "policy", mode="r", zarr_format=2)
-    assert root["meta/episode_ends"][:].tolist() == [3, 6, 10, 14, 16, 18]
-    assert_same(root["data/action"][:], interleaved["actions"])
+    assert root["meta/episode_ends"][:].tolist() == [3, 6, 10, 14]
+    assert_same(root["data/action"][:], interleaved["actions"][:14])
 
 
 def test_minari_loads_it(interleaved, buffer, path, tmp_path, monkeypatch):

@@ -253,6 +253,7 @@ def exported(buffer, tmp_path, monkeypatch):
         terminals=x % 7 == 6,
     )
     task.add_field("tokens", mr.Field((None,), int, default=[]))
+    task.end_episode()
     task.label(7, operator="left")
     return task, export_data(task, tmp_path / "arm", format="lerobot")
 
@@ -261,13 +262,16 @@ def test_an_export_comes_back(exported, tmp_path):
     task, done = exported
     assert [note.rpartition(": ")[2] for note in done.notes[1:3]] == ["tokens", "obs['top'], obs['wrist']"]
     assert len(list((tmp_path / "arm/videos").rglob("*.mp4"))) == 4
-    found, wanted = imported(tmp_path / "arm", tmp_path)[1], task.read() | {"truncations": np.zeros(26, bool)}
+    found, wanted = (
+        imported(tmp_path / "arm", tmp_path)[1],
+        task.read() | {"truncations": np.arange(26) == 25},
+    )
     for name in ("top", "wrist"):
         assert numbers_of(found["obs"].pop(name)) == numbers_of(wanted["obs"].pop(name))
     del wanted["next_obs"], wanted["tokens"]
     assert_same(found, wanted)
     with mr.open(tmp_path / "imported.zarr") as buffer:
-        assert buffer["arm"].episodes()["operator"].tolist() == ["", "left", ""]
+        assert buffer["arm"].episodes()["operator"].tolist() == ["", "left", "", ""]
     stats = json.loads((tmp_path / "arm/meta/stats.json").read_text())
     assert (
         stats["action"]["std"] == pytest.approx([np.arange(26).std()] * 3)

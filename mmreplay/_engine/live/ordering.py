@@ -32,6 +32,7 @@ class Order(NamedTuple):
     stops: Ids  # Where each episode stops among them.
     first_ids: Ids  # Each episode's, stored or not.
     is_finished: bool  # Whether nothing is to follow the last.
+    is_whole: Mask  # Whether each has all of its episode, from the first step to an end.
 
 
 def order_by_episode(log: Log, members: Members | None) -> Order:
@@ -40,10 +41,13 @@ def order_by_episode(log: Log, members: Members | None) -> Order:
         raise Moved
     for first, last, mask in member_blocks(members, start, stop, 64):
         links, kept = log.link_rows(first, last), slice(None) if mask is None else mask
-        parts.append((links.ids[kept], links.first_ids[kept], links.positions[kept].astype(np.int32)))
+        ends = links.ends(log.forward_words(first, last))
+        parts.append(
+            (links.ids[kept], links.first_ids[kept], links.positions[kept].astype(np.int32), ends[kept])
+        )
     if not parts:
-        return Order(NO_IDS, NO_IDS, NO_IDS, False)
-    ids, first_ids, positions = map(np.concatenate, zip(*parts, strict=True))
+        return Order(NO_IDS, NO_IDS, NO_IDS, False, np.zeros(0, bool))
+    ids, first_ids, positions, ends = map(np.concatenate, zip(*parts, strict=True))
     del parts
     order = np.argsort(first_ids, kind="stable")
     first_ids = first_ids[order]
@@ -52,5 +56,6 @@ def order_by_episode(log: Log, members: Members | None) -> Order:
     )
     last = int(ids[order[-1]])
     is_cut_short = log.links.after(np.array([last]), 2, False)[1][0] > 1 and members is not None
-    has_ended = log.link_rows(last, last + 1).ends(log.forward_words(last, last + 1))[0]
-    return Order(ids[order], stops, first_ids[stops - 1], bool(has_ended or is_cut_short))
+    has_ended = ends[order[stops - 1]]
+    is_whole = has_ended & (positions[order[np.append(0, stops[:-1])]] == 0)
+    return Order(ids[order], stops, first_ids[stops - 1], bool(has_ended[-1] or is_cut_short), is_whole)

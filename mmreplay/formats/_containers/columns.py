@@ -122,6 +122,15 @@ def as_ragged(values: Column, lengths: Column) -> Column:
     return Lazy((len(edges) - 1,), dtype_for(Field((None, *values.shape[1:]), values.dtype)), read)
 
 
+def from_utf8(ragged: Column) -> Column:
+    """The text that a column of ragged bytes holds."""
+
+    def read(start: int, stop: int) -> Array:
+        return as_cells([cell.tobytes().decode() for cell in ragged[start:stop]])
+
+    return Lazy(ragged.shape, dtype_for(Field((), str)), read)
+
+
 def row_bytes(column: Column) -> int:
     return math.prod(column.shape[1:]) * column.dtype.itemsize
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, nest
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.columns import Column, Lazy, in_file
+from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, in_file
 from mmreplay.formats._containers.scratch import Scratch
+
+_LONG_COMMENT = "mmreplay_export.json"  # The member that holds a comment for which zip has no room.
 
 
 class Archive(dict[str, Any]):
@@ -32,8 +34,16 @@ def open_tree(archive: zipfile.ZipFile, closing: ExitStack, name: str, scratch: 
             for info in members
         )
     )
-    tree.comment = archive.comment.decode("latin-1")
+    comment = archive.read(_LONG_COMMENT) if _LONG_COMMENT in archive.namelist() else archive.comment
+    tree.comment = comment.decode("latin-1")
     return tree
+
+
+def write_comment(archive: zipfile.ZipFile, comment: str) -> None:
+    if len(comment) < 1 << 16:
+        archive.comment = comment.encode("ascii")
+    else:
+        archive.writestr(_LONG_COMMENT, comment)
 
 
 def open_array(file: IO[bytes], size_bytes: int, name: str, scratch: Scratch) -> Any:
@@ -76,5 +86,7 @@ def write_array(
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(member, header)
+        step = max(BLOCK_BYTES // (math.prod(shape[1:]) * dtype.itemsize), 1)  # Text grows as it is padded.
         for block in blocks:
-            member.write(block.tobytes())
+            for first in range(0, len(block), step):
+                member.write(block[first : first + step].astype(dtype, copy=False).tobytes())

@@ -23,6 +23,7 @@ def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
     reading.attrs |= content["attrs"]
     reading.is_export = reading.takes_text = True
     reading.ragged = content.get("ragged", [])
+    reading.utf8 = content.get("utf8", [])
     reading.vectors = content.get("vectors", [])
     reading.labels = LABELS.applied({}, [content.get("labels", [])])
     return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

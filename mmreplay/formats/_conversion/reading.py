@@ -17,6 +17,7 @@ from mmreplay.formats._containers.columns import (
     as_ragged,
     as_text,
     field_of,
+    from_utf8,
     is_numeric,
     leaves,
 )
@@ -68,6 +69,7 @@ class Reading:
     loses_rows: bool = False  # Whether its options leave out steps in the middle.
     takes_text: bool = False
     ragged: list[str] = field(default_factory=list)  # The groups of values and lengths in an export.
+    utf8: list[str] = field(default_factory=list)  # Those of them that hold text.
     vectors: list[str] = field(default_factory=list)  # The arrays of an export whose rows have one value.
     lossy: set[Path] = field(default_factory=set)  # The fields whose source is video.
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
@@ -135,6 +137,8 @@ class Reading:
             found[group] = as_ragged(
                 *(found.pop(tuple(f"{name}{glue}{key}".split("/"))) for key in ("values", "lengths"))
             )
+            if name in self.utf8:
+                found[group] = from_utf8(found[group])
         self.seen |= {
             glue.join(path[:size]) for path in found for size in range(len(path) + 1) for glue in "/."
         }

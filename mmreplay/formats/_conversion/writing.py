@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, Progress, flatten, label, squeezed
+from mmreplay._base.cells import as_cells
 from mmreplay._base.fields import Field, is_text, is_varied
 from mmreplay._base.flags import END_FLAGS, ended, terminated
 from mmreplay._base.labels import DISCARDED, NO_IDS, moved_labels
 from mmreplay._base.retries import Moved
-from mmreplay._engine.live.ordering import order_by_episode
+from mmreplay._engine.live.ordering import Order, order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
@@ -61,16 +62,24 @@ class Export:
     Flags by agent give one flag a step too, and are kept under other names.
     """
 
-    def __init__(self, task: Any, dest: str, progress: Progress) -> None:
+    def __init__(self, task: Any, dest: str, progress: Progress, only_whole: bool = False) -> None:
+        """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes = [*handle_of(task).reading(misreadings, ["ends"]).values()]
         order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
-        self._ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
+        if only_whole and not order.is_whole.all():
+            order = self._whole_episodes(order)
+        self.ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
+        if not (order.is_whole if self.is_finished else order.is_whole[:-1]).all():
+            self.notes.append(
+                f"{np.count_nonzero(~order.is_whole)} of the {len(self.ends)} episodes lack their beginning "
+                "or their end; one that was cut is marked as truncated"
+            )
         self._log = handle_of(task).log()
         # By each episode's first row in the export.
         labels = moved_labels(self._log.labels.now(), order.first_ids, np.append(0, self.ends)[:-1])
         self._labels = {name: own for name, own in labels.items() if len(own.first_ids) and name != DISCARDED}
-        self.count = len(self._ids)
+        self.count = len(self.ids)
         if not self.count:
             raise EmptyError(
                 f"task {task.name!r} is empty, or all of it is left out, so there is nothing to export",
@@ -84,8 +93,26 @@ class Export:
             self.notes.append(
                 f"{ours} is one flag for the whole episode; those of the agents are in {theirs}"
             )
+        self._utf8: set[Path] = set()
         self._done_bytes = 0
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
+
+    def _whole_episodes(self, order: Order) -> Order:
+        lengths = np.diff(order.stops, prepend=0)
+        kept = order.is_whole
+        if not kept.any():
+            raise ArgumentError(
+                f"this format holds only whole episodes, and none of the {len(order.ids)} steps from task "
+                f"{self.task.name!r} is in one: each episode lacks its beginning, its end or steps in "
+                "between. Select whole episodes, end open ones with a flag or end_episode(), or export as "
+                "hdf5, npz, parquet or zarr, which hold any steps"
+            )
+        self.notes.append(
+            f"left out, since this format holds only whole episodes: {lengths[~kept].sum()} steps of "
+            f"{len(np.unique(order.first_ids[~kept]))} episodes that are cut, unfinished or partly selected"
+        )
+        ids = order.ids[np.repeat(kept, lengths)]
+        return Order(ids, np.cumsum(lengths[kept]), order.first_ids[kept], True, kept[kept])
 
     def _exported_path(self, path: Path) -> Path:
         if path[0] not in END_FLAGS or (len(path) == 1 and not squeezed(self._stored[path].shape)):
@@ -113,29 +140,35 @@ class Export:
         """An array for each field. A ragged one has two: "values", its items end to end, and "lengths"."""
         for path, key in keys.items():
             field = self.fields[path]
-
-            def rows(is_counted: bool = True, path: Path = path) -> Iterator[Array]:
-                return (block[path] for _, block in self.blocks([path], is_counted=is_counted))
-
             if not is_varied(field):
-                yield Table(key, (self.count, *field.shape), field.dtype, rows())
+                yield Table(key, (self.count, *field.shape), field.dtype, self._rows(path))
                 continue
-            lengths = np.concatenate([np.fromiter(map(len, cells), np.int64) for cells in rows(False)])
+            lengths = self.lengths(path)
             if is_text(field):
-                yield Table(
-                    key,
-                    (self.count,),
-                    np.dtype(f"U{max(lengths.max(), 1)}"),
-                    rows(),
-                    None,
-                    int(lengths.mean()) + 16,
-                )
+                dtype = np.dtype(f"U{max(lengths.max(), 1)}")
+                yield Table(key, (self.count,), dtype, self._rows(path), None, int(lengths.mean()) + 16)
             else:
                 yield Table(f"{key}{separator}lengths", lengths.shape, lengths.dtype, [lengths])
-                items = (np.concatenate(cells.tolist()) for cells in rows())
+                items = (np.concatenate(cells.tolist()) for cells in self._rows(path))
                 yield Table(
                     f"{key}{separator}values", (int(lengths.sum()), *field.shape[1:]), field.dtype, items, key
                 )
+
+    def lengths(self, path: Path) -> Ids:
+        """The number of characters or items that each step has in a text or ragged field."""
+        return np.concatenate([np.fromiter(map(len, cells), np.int64) for cells in self._rows(path, False)])
+
+    def store_as_utf8(self, path: Path) -> None:
+        """From now on, a text field is given as ragged bytes."""
+        self._utf8.add(path)
+        self.fields[path] = Field((None,), "uint8")
+
+    def _rows(self, path: Path, is_counted: bool = True) -> Iterator[Array]:
+        for _, block in self.blocks([path], is_counted=is_counted):
+            if path in self._utf8:
+                yield as_cells([np.frombuffer(text.encode(), np.uint8) for text in block[path]])
+            else:
+                yield block[path]
 
     def keys(self, renamed: Mapping[str, str], separator: str) -> dict[Path, str]:
         """The name of each field in the file."""
@@ -147,21 +180,17 @@ class Export:
             raise ArgumentError(f"two fields of task {self.task.name!r} would get one name in this format")
         return keys
 
-    def description(self, keys: Mapping[Path, str], most_bytes: float = math.inf) -> str:
+    def description(self, keys: Mapping[Path, str]) -> str:
         attrs = {key: value for key, value in self._log.current_attrs().items() if key not in IMPORT_ATTRS}
         content: dict[str, Any] = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
         if vectors := [key for p, key in keys.items() if self.fields[p].shape == (1,)]:
             content["vectors"] = vectors
         if ragged := [key for path, key in keys.items() if self.fields[path].shape[:1] == (None,)]:
             content["ragged"] = ragged
-        if (
-            self._labels
-            and len(text := json.dumps(content | {"labels": LABELS.encoded(self._labels)})) <= most_bytes
-        ):
-            return text
-        self.notes += ["the labels are left out, since this format has no room for so many"] * bool(
-            self._labels
-        )
+        if self._utf8:
+            content["utf8"] = [key for path, key in keys.items() if path in self._utf8]
+        if self._labels:
+            content["labels"] = LABELS.encoded(self._labels)
         return json.dumps(content)
 
     def blocks(
@@ -201,7 +230,7 @@ class Export:
     def _runs(self, start: int, stop: int, step: int, varied: list[Path]) -> Iterator[tuple[int, Ids]]:
         """(first row, ids) of up to that many rows, and of fewer where their values are large."""
         for first in range(start, stop, step):
-            ids, cuts = self._ids[first : min(first + step, stop)], NO_IDS
+            ids, cuts = self.ids[first : min(first + step, stop)], NO_IDS
             with suppress(Moved):  # Reading them will tell.
                 sizes = [self._log.values.kinds[path].sizes(self._log.columns, ids) for path in varied]
                 cuts = np.flatnonzero(np.diff(np.cumsum(sum(sizes)) // (2 * BLOCK_BYTES))) + 1

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._base.arguments import Ids, label
+from mmreplay._base.fields import is_text
 from mmreplay._base.imports import importing
 from mmreplay._base.spellings import plain
 from mmreplay.errors import FormatError
@@ -22,6 +24,7 @@ from mmreplay.formats._datasets import tables
 D4RL_NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _LENGTHS = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
+_FREE_CHARACTERS, _MOST_PADDING = 1 << 18, 8
 
 
 def recognises(reading: Reading) -> bool:
@@ -185,12 +188,23 @@ def write_hdf5(export: Export, path: str) -> None:
             table.write_to(hdf5.create_array(file, table.name, table.shape, table.dtype))
 
 
-def write_npz(export: Export, path: str) -> None:
+def write_npz(export: Export, file: str) -> None:
     export.require_no_nul("npz")
     keys = export.keys(D4RL_NAMES, "/")
-    with zipfile.ZipFile(path, "w") as archive:
-        if len(description := export.description(keys, (1 << 16) - 1).encode()) < 1 << 16:
-            archive.comment = description
+    for path, key in keys.items():
+        if is_text(export.fields[path]) and _is_too_uneven(export.lengths(path)):
+            export.store_as_utf8(path)
+            export.notes.append(
+                f"{label(path)} is too uneven to pad, so it is stored as UTF-8 in {key}/values, with each "
+                f"step's number of bytes in {key}/lengths"
+            )
+    with zipfile.ZipFile(file, "w") as archive:
+        npz.write_comment(archive, export.description(keys))
         for table in export.tables(keys, "/"):
-            blocks = (block.astype(table.dtype, copy=False) for block in table.blocks)
-            npz.write_array(archive, table.name, table.shape, table.dtype, blocks)
+            npz.write_array(archive, table.name, table.shape, table.dtype, table.blocks)
+
+
+def _is_too_uneven(lengths: Ids) -> bool:
+    """NumPy pads each text to the longest, at four bytes a character."""
+    padded = len(lengths) * int(lengths.max())
+    return padded > _FREE_CHARACTERS + _MOST_PADDING * (int(lengths.sum()) + len(lengths))

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,11 @@ from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets.lerobot import DESCRIPTION, INDEX, INSTRUCTION
 
 _FPS = 30
-FILE_STEPS = 9000  # A file ends with the episode that takes it past this. Its times then stay exact enough.
+FILE_STEPS = 9000  # A file ends with the episode that takes it past this.
+# LeRobot adds a row's float32 time to its episode's offset in the video, and wants a frame within 1e-4 s of
+# that. From 1,024 s on, float32 is coarser. So an episode that would end later begins a file, at offset 0.
+_FILE_SECONDS = 1000
+_EPISODES_A_GROUP = 256
 _FILES_A_CHUNK = 1000
 _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _PATHS = {"data_path": f"data/{_FILE}.parquet", "video_path": f"videos/{{video_key}}/{_FILE}.mp4"}
@@ -69,7 +74,9 @@ class _Writer:
 
         self._arrow, self._parquet = pyarrow, parquet
         self._export, self._root, self._closing = export, root, closing
+        self._open_files = closing.enter_context(ExitStack())  # Of the table and the videos.
         self._fps = real_number("the attr fps", export.attrs.get("fps", _FPS), 0.01, 10_000)
+        self._rate = Fraction(self._fps).limit_denominator(1001)  # As a video can state it.
         if "fps" not in export.attrs:
             export.notes.append(f"the task has no attr fps, so it is {_FPS}; set it with update_attrs")
         fields = export.fields
@@ -81,7 +88,7 @@ class _Writer:
             p for p in texts if INSTRUCTION in p[-1] or p[-1] == "task"
         ]
         self._instruction = next(iter(named + texts), None)
-        if self._instruction and texts[1:]:
+        if self._instruction and (texts[1:] or not named):
             export.notes.append(f"the tasks are from {label(self._instruction)}")
         self._keys: dict[Path, str] = {}
         for path in (path for path in fields if path != self._instruction):
@@ -90,9 +97,11 @@ class _Writer:
                 key += "_"
             self._keys[path] = key
         self._tasks: dict[str, int] = {}
-        self._episodes: list[dict[str, Any]] = []
-        self._summaries = {key: Summary(export.count) for p, key in self._keys.items() if p not in texts}
-        self._summaries |= {key: Summary(export.count) for key in INDEX}
+        self._episode_count = 0
+        self._episodes: list[dict[str, Any]] = []  # The rows of meta/episodes that are not written yet.
+        self._episode_table: Any = None
+        numeric = [key for path, key in self._keys.items() if path not in texts]
+        self._summaries = {key: Summary(export.count) for key in (*numeric, *INDEX)}
         self._number, self._first_row = -1, -FILE_STEPS  # Of the open files.
         self._table: Any = None
         self._videos: dict[Path, Any] = {}
@@ -106,18 +115,20 @@ class _Writer:
         return path
 
     def _begin_files(self, row: int) -> None:
-        self._closing.close()
+        self._open_files.close()
         self._number, self._first_row, self._table = self._number + 1, row, None
         for path, ((height, width, _), _) in self._forms.items():
             with importing():
                 from mmreplay.formats._containers.videos import VideoWriter
 
             file = self._path(_PATHS["video_path"].format(video_key=self._keys[path], **self._place))
-            self._videos[path] = self._closing.enter_context(VideoWriter(file, height, width, self._fps))
+            self._videos[path] = self._open_files.enter_context(VideoWriter(file, height, width, self._fps))
 
     def add_episode(self, start: int, stop: int) -> None:
-        if start - self._first_row >= FILE_STEPS:
+        is_too_late = stop - self._first_row > _FILE_SECONDS * self._fps
+        if start - self._first_row >= FILE_STEPS or (self._forms and is_too_late):
             self._begin_files(start)
+        summaries = {key: Summary(stop - start) for key in self._summaries}
         tables, tasks = [], dict[str, None]()
         for first, block in self._export.blocks(list(self._export.fields), start, stop):
             rows = first + np.arange(len(block["terminals",]))
@@ -125,22 +136,49 @@ class _Writer:
             tasks |= dict.fromkeys(texts)
             numbers = np.array([self._tasks.setdefault(text, len(self._tasks)) for text in texts])
             times, episode = (
-                ((rows - start) / self._fps).astype("f4"),
-                np.full(len(rows), len(self._episodes)),
+                ((rows - start) / float(self._rate)).astype("f4"),
+                np.full(len(rows), self._episode_count),
             )
             columns = {key: block[path] for path, key in self._keys.items() if path not in self._forms}
             columns |= zip(INDEX, (times, rows - start, episode, rows, numbers), strict=True)
             for key in self._summaries.keys() & columns.keys():
-                self._summaries[key].add(columns[key] if columns[key].ndim > 1 else columns[key][:, None])
+                values = columns[key] if columns[key].ndim > 1 else columns[key][:, None]
+                self._summaries[key].add(values)
+                # LeRobot sums up all axes but the last, which keeps the table of episodes small.
+                summaries[key].add(values.reshape(len(values), -1, values.shape[-1]), has_several=True)
             tables.append(self._arrow.table({key: self._column(values) for key, values in columns.items()}))
             for path in self._forms:
-                self._add_frames(path, block[path])
+                pixels = self._add_frames(path, block[path])
+                for own in (self._summaries, summaries):
+                    own[self._keys[path]].add(pixels, has_several=True)
         table = self._arrow.concat_tables(tables)
         if self._table is None:
             file = self._path(_PATHS["data_path"].format(**self._place))
-            self._table = self._closing.enter_context(self._parquet.ParquetWriter(file, table.schema))
+            self._table = self._open_files.enter_context(self._parquet.ParquetWriter(file, table.schema))
         self._table.write_table(table)
-        self._episodes.append(self._description(start, stop, list(tasks)))
+        self._add_episode_row(self._description(start, stop, list(tasks)) | self._statistics(summaries))
+
+    def _statistics(self, summaries: dict[str, Summary]) -> dict[str, Any]:
+        """LeRobot's tools fail on those of a feature that is named like an image and has another shape."""
+        videos = {self._keys[path] for path in self._forms}
+        return {
+            f"stats/{key}/{name}": figure
+            for key, summary in summaries.items()
+            if key in videos or "image" not in key
+            for name, figure in summary.figures().items()
+        }
+
+    def _add_episode_row(self, row: dict[str, Any]) -> None:
+        self._episodes.append(row)
+        self._episode_count += 1
+        if len(self._episodes) < _EPISODES_A_GROUP and self._episode_count < len(self._export.ends):
+            return
+        table = self._arrow.Table.from_pylist(self._episodes)
+        if self._episode_table is None:
+            file = self._path(f"meta/episodes/{_FILE}.parquet".format(chunk_index=0, file_index=0))
+            self._episode_table = self._closing.enter_context(self._parquet.ParquetWriter(file, table.schema))
+        self._episode_table.write_table(table)
+        self._episodes.clear()
 
     def _column(self, values: Array) -> Any:
         """As Hugging Face's `datasets` has arrays."""
@@ -152,7 +190,8 @@ class _Writer:
             column = column if values.ndim == 2 else column.cast(self._arrow.list_(column.type.value_type))
         return column
 
-    def _add_frames(self, path: Path, values: Array) -> None:
+    def _add_frames(self, path: Path, values: Array) -> Array:
+        """Returns a sample of each frame's pixels, from 0 to 1, for the statistics."""
         (height, width, _), is_first = self._forms[path]
         images = (
             values.reshape(-1, 3, height, width).transpose(0, 2, 3, 1)
@@ -162,17 +201,15 @@ class _Writer:
         for image in images:
             self._videos[path].add(image)
         stride = max(min(height, width) // 32, 1)
-        self._summaries[self._keys[path]].add(
-            images[:, ::stride, ::stride].reshape(len(images), -1, 3, 1, 1) / 255, True
-        )
+        return images[:, ::stride, ::stride].reshape(len(images), -1, 3, 1, 1) / 255
 
     def _description(self, start: int, stop: int, tasks: list[str]) -> dict[str, Any]:
-        row: dict[str, Any] = {"episode_index": len(self._episodes), "tasks": tasks, "length": stop - start}
+        row: dict[str, Any] = {"episode_index": self._episode_count, "tasks": tasks, "length": stop - start}
         row |= {"dataset_from_index": start, "dataset_to_index": stop}
         row |= {f"data/{name}": number for name, number in self._place.items()}
         times = {"from_timestamp": start - self._first_row, "to_timestamp": stop - self._first_row}
         for path in self._forms:
-            own = self._place | {name: frame / self._fps for name, frame in times.items()}
+            own = self._place | {name: float(frame / self._rate) for name, frame in times.items()}
             row |= {f"videos/{self._keys[path]}/{name}": value for name, value in own.items()}
         return row | {"meta/episodes/chunk_index": 0, "meta/episodes/file_index": 0}
 
@@ -200,12 +237,12 @@ class _Writer:
         info = {
             "codebase_version": "v3.0",
             "robot_type": export.attrs.get("robot_type"),
-            "total_episodes": len(self._episodes),
+            "total_episodes": self._episode_count,
             "total_frames": export.count,
             "total_tasks": len(self._tasks),
             "chunks_size": _FILES_A_CHUNK,
             "fps": int(self._fps) if self._fps.is_integer() else self._fps,
-            "splits": {"train": f"0:{len(self._episodes)}"},
+            "splits": {"train": f"0:{self._episode_count}"},
             **_PATHS,
             "features": features,
         }
@@ -218,10 +255,6 @@ class _Writer:
         for name, content in documents.items():
             with open(self._path(name), "w") as file:
                 json.dump(content, file, indent=2)
-        episodes = self._arrow.Table.from_pylist(self._episodes)
-        self._parquet.write_table(
-            episodes, self._path(f"meta/episodes/{_FILE}.parquet".format(chunk_index=0, file_index=0))
-        )
         tasks = table({"task_index": list(self._tasks.values()), "task": list(self._tasks)}, metadata=_PANDAS)
         self._parquet.write_table(tasks, self._path("meta/tasks.parquet"))
 
