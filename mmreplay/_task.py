@@ -7,11 +7,22 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, field_path, flatten, label, nest, whole_number
+from mmreplay._base.arguments import (
+    Array,
+    Batch,
+    Ids,
+    Path,
+    field_path,
+    flag,
+    flatten,
+    label,
+    nest,
+    whole_number,
+)
 from mmreplay._base.conversion import conform, merged
 from mmreplay._base.entries import with_padding_undone
 from mmreplay._base.fields import Field, checked_fields
-from mmreplay._base.flags import Ends, end_alike
+from mmreplay._base.flags import Ends
 from mmreplay._base.jumps import JumpDetector
 from mmreplay._base.retries import Moved
 from mmreplay._consumer import Consumer
@@ -22,9 +33,9 @@ from mmreplay._format.names import escape
 from mmreplay._handles import TaskHandle
 from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.executor import draw_and_execute
-from mmreplay._selection import LocalSteps, handle_of
+from mmreplay._selection import LocalSteps
 from mmreplay._sources.any_task import AnyTask
-from mmreplay._transfer import transfer
+from mmreplay._transfer import transfer, transfer_missing
 from mmreplay._writer import Writer, appending_of
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, StorageWarning
 
@@ -157,38 +168,40 @@ class Task(LocalSteps, AnyTask):
                 break
         return writer
 
-    def extend_from(self, source: Any) -> int:
-        """Copy the steps of a task or selection, with their episodes, streams and labels, in bounded memory.
+    def extend_from(self, source: Any, *, only_new: bool = False) -> int:
+        """Copy the steps of a task or selection, with their episodes, streams and labels.
 
-        A task without fields takes the source's, and its `ends`. An episode is cut wherever steps of it are
-        left out. The steps are stored block by block, so a call that fails or is killed leaves the first.
+        Each step is checked against its checksum. An episode keeps its side of every split. One that lacks
+        its beginning, or any step in between, is not a whole episode in the copy either.
+
+        A task without fields takes the source's, and its `ends`. A task that has never had steps takes the
+        source's attrs, but keeps its own values. The steps are stored block by block, with their labels, so a
+        call that fails or is killed leaves the first blocks.
 
         Args:
             source: Another local task or selection, of any buffer.
+            only_new: Leave out the steps that this task has already. That finishes a copy that was cut short,
+                or follows a source that has grown. It takes memory for each step of this task.
 
         Returns:
             The number of steps that were copied.
 
         Raises:
-            ArgumentError: The source is sharded, or its steps do not fit this task's fields.
+            ArgumentError: The source is sharded, its steps do not fit this task's fields, or the two have
+                different values for the attr `fps`.
+            DamagedError: A step of the source is damaged. The message names it.
 
         Examples:
-            >>> buffer.task("best").extend_from(task.select(episodes=lambda e: e["returns"] > 2000))
+            >>> best = task.select(episodes=lambda e: e["returns"] > 2000)
+            >>> buffer.task("best").extend_from(best)
             30
+            >>> buffer["best"].extend_from(best, only_new=True)
+            0
         """
         if not isinstance(source, LocalSteps):
             raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
-        self._handle.refresh(writing=True)
-        theirs = handle_of(source).log()
-        if theirs.ends and not self.ends and not self._known_fields():
-            self._set_ends(theirs.ends)
-        if not end_alike(schema.flag_shapes(theirs), theirs.ends, self.ends):
-            raise ArgumentError(
-                f"task {self.name!r} has ends={self.ends!r} and the source has {theirs.ends!r}, so its "
-                "episodes would end at other steps; copy into a new task"
-            )
-        if not self._known_fields() and theirs.fields:
-            self._declare(theirs.fields)
+        if flag("only_new", only_new):
+            return transfer_missing(source, self._handle)
         return transfer(source, self._handle)
 
     def _new_writer(self, num_envs: int | None, detector: type[JumpDetector] | None) -> Writer:

@@ -4,20 +4,25 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay import _transfer, errors
+from mmreplay import errors
+from mmreplay._engine.copies import reading
 from tests.helpers import assert_same, every_kind
 from tests.sampling.test_selections import episodic
 
 
 @pytest.fixture(params=[1, 7, 1000])
 def blocks(request, monkeypatch):
-    monkeypatch.setattr(_transfer, "_BLOCK_BYTES", request.param * _transfer._LEAST_ROW_BYTES)
+    monkeypatch.setattr(reading, "_BLOCK_BYTES", request.param * reading._LEAST_ROW_BYTES)
 
 
 @pytest.fixture
 def source(buffer):
+    return write_streams(buffer.task("source"))
+
+
+def write_streams(task):
     """Streams that come and go, with episodes that end by a flag, by a call, or not at all."""
-    task, rng = buffer.task("source"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for count in (3, 9, 1):
         with task.writer(count) as writer:
             for _ in range(15):

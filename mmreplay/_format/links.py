@@ -75,10 +75,6 @@ def places(positions: Ids, ends: Mask) -> Words:
     return np.asarray(positions.astype(np.uint32) | ends * _ENDS, np.uint32)
 
 
-def marked(forward: Words) -> Words:
-    return forward | _MARKED_END
-
-
 def leading_to(forward: Words, distances: Ids) -> Words:
     """The forward words of steps whose successors lie that many ids ahead."""
     return np.asarray(forward & _MARKED_END | distances, np.uint32)

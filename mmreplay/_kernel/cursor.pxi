@@ -84,6 +84,7 @@ cdef class Cursor:
     cdef int64_t watched_ns
     cdef Cursor source  # For a frozen one: the cursor whose map it shares.
     cdef bint frozen
+    cdef bint is_pausing  # It holds off the appends of all others, and may append itself.
     cdef Bounds frozen_bounds
 
     def __init__(self, LockFile locks not None, str name, bint writable, bint watched=False):
@@ -182,8 +183,8 @@ cdef class Cursor:
         return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.ended()
 
     cdef inline bint is_stale(self) noexcept:
-        return self.moved() or self.known_revision & 1 or (self.private and not self.is_final) \
-            or self.locks.alarm or self.is_superseded()
+        return self.moved() or (self.known_revision & 1 and not self.is_pausing) \
+            or (self.private and not self.is_final) or self.locks.alarm or self.is_superseded()
 
     cdef inline bint is_superseded(self) noexcept:
         return (self.watched_path is not None
@@ -358,6 +359,17 @@ cdef class Cursor:
     def end_change(self):
         self.require_writable()
         mm_store(&self.live.revision, (self.live.revision | 1) + 1)
+
+    def begin_pause(self):
+        """Like `begin_change`, but this cursor may go on appending."""
+        self.begin_change()
+        self.known_revision, self.is_pausing = mm_load(&self.live.revision), True
+
+    def end_pause(self):
+        """The revision is again what it was, so that nobody has to rebuild what it knows of the task."""
+        if self.is_pausing:
+            self.is_pausing = False
+            mm_store(&self.live.revision, self.known_revision - 1)
 
     def follow(self, int64_t stop):
         """During a change: publish the rows that a commit has taken in already."""

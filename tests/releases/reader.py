@@ -131,17 +131,26 @@ class Task:
             values["/".join(field["path"])] = value = self.value(field, id)
             covered = self.covered if field.get("kind") else value.tobytes()
             digest += 0 if field["mutable"] else (2 * field["number"] + 1) * crc32c(covered)
+        if any(copied := self.copied(id)):
+            digest += crc32c(struct.pack("<2q", *copied))
         checksum, *words = self.index("links", id, [4])
         previous = self.index("links", id - 1, [4])[0] if id else 0
         assert crc32c(struct.pack("<q5I", id, digest % 2**32, *words, previous)) == checksum
         return values
+
+    def copied(self, id):
+        """(identity, fingerprint), or zeros."""
+        if "identities" not in self.record.get("features", ()):
+            return [0, 0]
+        return self.plain("_index/identities", id, self.layout["index_chunk_rows"], [2], "int64").tolist()
 
     def episodes(self):
         """(first id, length) of those that have ended and are wholly stored."""
         found = []
         for id in self.ids:
             _, _, first, place = self.index("links", id, [4])
-            if (place >> 31 or self.index("forward", id) >> 31) and id - first in self.ids:
+            is_whole = id - first in self.ids and not self.index("links", id - first, [4])[3] & LOW
+            if (place >> 31 or self.index("forward", id) >> 31) and is_whole:
                 found.append((id - first, (place & LOW) + 1))
         return sorted(found)
 

@@ -16,6 +16,9 @@ from tests.releases import reader
 from tests.releases.contents import contents
 from tests.releases.make import PICKLED, PICKLED_SINCE_2, make
 
+NOT_YET_ARCHIVED = {"identities"}
+"""The features that the archive of the next release must have."""
+
 
 @pytest.fixture(params=[1, 2])
 def version(request):
@@ -97,7 +100,7 @@ def test_the_specification_is_enough_to_read_it(request, tmp_path, tiny_chunks, 
         assert (labels["discarded"]["first_ids"], labels["operator"]["values"][0]) == ([28], "é")
         assert tasks["arm"].notes("consumers")["learner"]["next_id"] == 15
         used = {feature for task in tasks.values() for feature in task.record.get("features", ())}
-        assert used == _KNOWN | {kind.feature for kind in KINDS} - {None}
+        assert used | NOT_YET_ARCHIVED == _KNOWN | {kind.feature for kind in KINDS} - {None}
     masses = np.array([tasks["all"].mass(id) for id in tasks["all"].ids])
     np.testing.assert_allclose(
         masses[masses > 0].min() / masses[masses > 0], wanted["all/priorities/weights"], atol=1e-4

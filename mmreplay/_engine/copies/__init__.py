@@ -1,4 +1,4 @@
-"""Snapshots and backups, and restoring from them.
+"""Snapshots and backups, and restoring from them; and copies of steps, which `steps.py` explains.
 
 Under the metadata lock, a snapshot commits and hard-links every needed chunk into a hidden folder, so that
 none can be evicted. It then lets go, and replaces the links to mutable and last chunks by copies of their

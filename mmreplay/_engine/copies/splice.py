@@ -2,26 +2,26 @@
 
 The steps are written past `stop`, through a cursor that no other handle knows, and synced. The record's
 replacement commits them together with the attrs. The live cursor then follows the record, and if its
-mover has died, the next writer moves it.
+mover has died, the next writer moves it. The labels are durable before the steps, and are forgotten if those
+do not come.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from mmreplay._base.labels import Label, require_compatible
-from mmreplay._engine.copies.steps import copy_steps
-from mmreplay._engine.durability import noting
+from mmreplay._base.labels import require_compatible
+from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
+from mmreplay._engine.copies.steps import Copier, SoleDestination, declare_labels
+from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.commit import commit_ahead
 from mmreplay._engine.durability.schema import still
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.record import SPLICING, UNBOUNDED, checked_attrs
+from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, checked_attrs
 from mmreplay._kernel import core
 from mmreplay.errors import Error, StorageError
 
@@ -32,9 +32,16 @@ Attrs = dict[str, Any]
 
 def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | None]) -> bool:
     """Needs the metadata lock. `noted` makes the record's attrs anew; if it gives None, nothing is done."""
-    require_compatible(log.labels.now(), labels := source.labels.now())
+
+    def change(function: Callable[..., None], *arguments: Any) -> None:
+        function(root, log, *arguments)
+
+    require_compatible(log.labels.now(), source.labels.now())
+    declare_labels(SoleDestination(lambda: log, change), source.labels.now())
     with still(root, log) as (held, record):
-        if (attrs := noted(held.attrs)) is None:
+        # A task that `extend_from` has filled has its list of sources among the updated attrs.
+        inherited = {key: value for key, value in log.current_attrs().items() if key == SOURCES}
+        if (attrs := noted(inherited | held.attrs)) is None:
             return False
         if held.fields != source.fields:
             raise StorageError(f"the fields of task {log.name!r} have changed meanwhile; try again")
@@ -49,15 +56,18 @@ def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | N
         cursor.known_revision, cursor.committed = cursor.revision, (record.start, record.stop)
         ahead = Log(record, cursor, writable=True)
         try:
-            copy_steps(source, np.ones(source.bounds()[1], bool), ahead, lambda _: None)
+            ahead.labels = log.labels
+            with closing(Copier(SoleDestination(lambda: ahead, change), keeps_identities=False)) as copier:
+                for block in read_blocks(directly(source), Chosen.of_members(source, None), ahead.fields):
+                    copier.store(block, source.labels.now())
+            folding.fold(root, log)
             commit_ahead(root, ahead, record)
         finally:
             ahead.release()
             # By the record, since a commit that fails may have got as far as that.
             held.cursor.follow(root.record(log.name, log.id).stop)
+            if held.bounds()[1] == marked.stop:
+                folding.mend(root, log)
             with suppress(Error):
                 chunks.remove_unpublished(root.directory, held)
-    if labels:
-        moved = {name: Label(own.first_ids + record.stop, own.values) for name, own in labels.items()}
-        noting.set_labels(root, log, moved)
     return True

@@ -1,80 +1,227 @@
-"""Appending steps of one log to another that nobody else writes to, with their streams and episodes."""
+"""The one copier of steps, for `extend_from`, `copy`, `repair` and imports that append.
 
-from collections.abc import Callable, Iterator
+A step keeps its stream, its position, its identity, and whether it ends its episode. The append stores all of
+those with the step, so no kill can part them. The labels of a block are written just before its steps.
+
+Where the step before was left out, a step begins a new stream but keeps its position. What follows a gap is
+therefore a remnant, as after an eviction, and never a whole episode.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.blocks import true_runs
-from mmreplay._base.retries import attempts
+from mmreplay._base.conversion import conform
+from mmreplay._base.flags import end_alike
+from mmreplay._base.labels import NO_IDS, Label, find, moved_labels
+from mmreplay._base.retries import Moved, attempts
+from mmreplay._engine.copies.reading import Block
+from mmreplay._engine.durability import noting, schema
 from mmreplay._engine.live.appender import DOUBTS
-from mmreplay._engine.live.chains import mark_ends
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.streams import Streams
-from mmreplay._format.links import is_marked
+from mmreplay._format.links import places
 from mmreplay._kernel import core
-from mmreplay.errors import StorageError
+from mmreplay.errors import ArgumentError, StorageError
 
-_LEAST_ROW_BYTES = 512  # What following the streams takes for each row of a block.
-
-
-def runs_of(log: Log, intact: Mask) -> Iterator[tuple[int, int, Mask, Ids]]:
-    """(first, last, which rows begin an episode, each one's intact predecessor in its stream or -1)."""
-    start, stop = log.bounds()
-    for first, last in log.blocks(start, stop, max(log.defined.row_bytes, _LEAST_ROW_BYTES)):
-        kept = intact[first - start : last - start]
-        # Run by run, since what lies between may not be readable.
-        for run in true_runs(kept, first):
-            before = (links := log.link_rows(*run)).predecessors
-            linked = (before >= start) & intact[np.maximum(before - start, 0)]
-            yield run[0], run[1], links.positions == 0, np.where(linked, before, -1)
+Attempt = Callable[[Log], int]
+"""A write to the destination's log. Its result is negative if it did nothing, and is to be tried again."""
+Labels = Callable[[int], dict[str, Label]]
+"""Gives the labels of a block, for the id that its first step gets."""
 
 
-def copy_steps(old: Log, intact: Mask, new: Log, advance: Callable[[int], None]) -> None:
-    if new.appender is None or not intact.any():
-        return
-    new.notices.told.update(DOUBTS)  # They were for whoever recorded the steps.
-    start, new_first = old.bounds()[0], new.bounds()[1]
-    goes_on = np.zeros(len(intact), bool)
-    for _, _, _, before in runs_of(old, intact):
-        goes_on[before[before >= 0] - start] = True
-    open_count = most_open = 0
-    for first, last, _, before in runs_of(old, intact):
-        most_open = max(most_open, open_count := open_count + int((before < 0).sum()))
-        open_count -= int((~goes_on[first - start : last - start]).sum())
+class Destination(Protocol):
+    """The task that steps are copied into."""
 
-    streams = Streams(most_open)
-    free, stream_of = list(range(most_open)), dict[int, int]()  # By the id of each open stream's last step.
-    for first, last, begins_episode, before in runs_of(old, intact):
-        for id, predecessor in enumerate(before.tolist(), first):
-            stream_of[id] = stream_of[predecessor] if predecessor >= 0 else free.pop()
-        envs = np.array([stream_of[id] for id in range(first, last)])
-        rows = {path: old.values.as_stored(path, first, last) for path in old.fields}
+    def log(self) -> Log:
+        """Return its current log."""
+
+    def change(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call `function(root, log, *arguments)` under the metadata lock."""
+
+    def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
+        """Try until it succeeds, and return its result. An append's labels are stored if its steps are."""
+
+
+class SoleDestination:
+    """One that nobody else writes to, and that is thrown away or mended if the copy fails."""
+
+    def __init__(self, log: Callable[[], Log], change: Callable[..., None]) -> None:
+        self.log, self.change = log, change
+
+    def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
+        self.log().notices.told.update(DOUBTS)  # They were for whoever recorded the steps.
+        if labels is not None:
+            self.change(noting.set_labels, labels(self.log().bounds()[1]))
         # The new task's reach may be shorter than a frame's distance, and then a second try succeeds.
         for _ in attempts():
-            if streams.append(new, rows, last - first, envs, begins_episode.view(np.uint8)) >= 0:
-                break
-        else:
-            raise StorageError(f"steps {first} to {last - 1} of task {old.name!r} cannot be stored again")
-
-        ended = np.zeros(most_open, np.uint8)
-        ended[envs[~goes_on[first - start : last - start]]] = 1
-        new.appender.end(streams.tails, ended, True)
-        free += np.flatnonzero(ended).tolist()
-        for id in (
-            *before[before >= 0].tolist(),
-            *(first + np.flatnonzero(~goes_on[first - start : last - start])),
-        ):
-            del stream_of[id]
-        advance(last - first)
-    _copy_marks_and_priorities(old, intact, new, new_first)
+            result = attempt(self.log())
+            if result >= 0:
+                return result
+        raise StorageError(f"task {self.log().name!r} does not take the steps that are copied into it")
 
 
-def _copy_marks_and_priorities(old: Log, intact: Mask, new: Log, new_first: int) -> None:
-    for first, last, _, _ in runs_of(old, intact):
-        ids = np.arange(new_first, new_first := new_first + last - first)
-        mark_ends(new, ids[is_marked(old.forward_words(first, last))])
-        if old.defined.priorities and new.defined.priorities:
-            masses = old.columns[old.defined.priorities].read(first, last)
-            sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
-            core.scatter(new.columns[new.defined.priorities], ids[sound], masses[sound])
+def adopt_settings(dest: Destination, source: Log) -> None:
+    """Give a task without fields the source's fields and rules. Refuse a task that has other rules."""
+    if source.ends and not dest.log().ends and not dest.log().fields:
+        dest.change(schema.set_ends, source.ends)
+    log = dest.log()
+    if not end_alike(schema.flag_shapes(source), source.ends, log.ends):
+        raise ArgumentError(
+            f"task {log.name!r} has ends={log.ends!r} and the source has {source.ends!r}, so its "
+            "episodes would end at other steps; copy into a new task"
+        )
+    if source.fields and not log.fields:
+        dest.change(schema.define_fields, source.fields)
+
+
+def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
+    """Make the source's labels known, even those that no copied episode has: an unset bool stays false."""
+    known = dest.log().labels.now()
+    new = {name: Label(NO_IDS, label.values[:0]) for name, label in labels.items() if name not in known}
+    if new:
+        dest.change(noting.set_labels, new)
+
+
+def episode_marks(block: Block) -> tuple[Mask, Mask]:
+    """Decide which rows begin an episode in the copy, and which end one. They are the source's."""
+    return block.positions == 0, block.ends
+
+
+class Copier:
+    """Appends blocks to a task. Closing it cuts the episodes that are still open.
+
+    A *chain* is a run of a block's steps that follow each other in one of the source's streams. Each goes to
+    one of the copier's streams, which is free again once no step of that chain is to come.
+    """
+
+    def __init__(self, dest: Destination, keeps_identities: bool = True) -> None:
+        self._dest, self._keeps_identities = dest, keeps_identities
+        self._streams = Streams(1)
+        # For each chain that a later block continues: its last step's id in the source, and its stream.
+        self._open_ids = self._open_streams = NO_IDS
+
+    def store(self, block: Block, labels: Mapping[str, Label], copied_before: Ids | None = None) -> int:
+        """Append the block, and return the id of its first step.
+
+        `labels` are all that the source has. `copied_before` has the id that each step's predecessor got in
+        an earlier copy, or -1.
+        """
+        if self._keeps_identities and not self._dest.log().defined.has_identities:
+            self._dest.change(schema.keep_identities)
+        declare_labels(self._dest, labels)
+        earlier, is_inside = find(block.ids, block.predecessors)
+        heads = np.flatnonzero(~is_inside)
+        waiting, goes_on = find(self._open_ids, block.predecessors[heads])
+        streams = np.empty(len(block.ids), np.int64)
+        streams[heads[goes_on]] = self._open_streams[waiting[goes_on]]
+        new_heads = heads[~goes_on]
+        streams[new_heads] = self._free_streams(len(new_heads))
+        streams = streams[core.chain_heads(np.where(is_inside, earlier, -1))]
+
+        is_first = episode_marks(block)[0].copy()
+        if copied_before is not None:
+            joined = self._join(streams[new_heads], copied_before[new_heads])
+            # An episode that was open at the earlier copy may have got its labels since.
+            going_on = new_heads[joined & ~is_first[new_heads]]
+            label_copies(self._dest, labels, block.first_ids[going_on], copied_before[going_on])
+            new_heads = new_heads[~joined]
+        is_first[new_heads] = True
+        first_rows = np.flatnonzero(is_first)
+        first = self._append(block, streams, carried_labels(labels, block.first_ids[first_rows], first_rows))
+
+        is_tail = np.ones(len(block.ids), bool)
+        is_tail[earlier[is_inside]] = False
+        self._end(streams[is_tail & ~block.is_continued], abandon=True)
+        still_open = np.ones(len(self._open_ids), bool)
+        still_open[waiting[goes_on]] = False
+        kept = is_tail & block.is_continued
+        self._open_ids = np.concatenate([self._open_ids[still_open], block.ids[kept]])
+        self._open_streams = np.concatenate([self._open_streams[still_open], streams[kept]])
+        return first
+
+    def end_after(self, ids: Ids) -> None:
+        """End the cut episodes of those steps in the destination, as `end_episode` would have."""
+        streams = self._free_streams(len(ids))
+        joined = streams[self._join(streams, ids)]
+        self._end(joined, abandon=False)
+        self._end(joined, abandon=True)
+
+    def close(self) -> None:
+        self._end(np.flatnonzero(self._streams.tails.last_ids() >= 0), abandon=True)
+
+    def _append(self, block: Block, streams: Ids, by_row: dict[str, Label]) -> int:
+        begins, ends = episode_marks(block)
+        identities = block.identities if self._keeps_identities else None
+
+        def append(log: Log) -> int:
+            rows = conform(block.values, block.ids.shape, log.fields, log.notices)
+            jumps = begins.view(np.uint8)
+            return self._streams.append(
+                log, rows, len(block.ids), streams, jumps, places(block.positions, ends), identities
+            )
+
+        def labels(first: int) -> dict[str, Label]:
+            return {name: Label(own.first_ids + first, own.values) for name, own in by_row.items()}
+
+        return self._dest.write(append, labels if by_row else None)
+
+    # The copier's streams
+
+    def _free_streams(self, count: int) -> Ids:
+        needed = len(self._open_streams) + count
+        if needed > self._streams.count:
+            last_ids = self._streams.tails.last_ids()[self._open_streams]
+            self.close()
+            self._streams = Streams(2 * needed)
+            self._join(self._open_streams, last_ids)
+        return np.flatnonzero(~self._mask(self._open_streams))[:count]
+
+    def _join(self, streams: Ids, last_ids: Ids) -> Mask:
+        """Have free streams go on from steps of the destination, and return which of them do.
+
+        A step that is -1, or evicted, or has a successor or a writer, is not continued.
+        """
+        wanted = np.full(self._streams.count, -1)
+        wanted[streams] = last_ids
+
+        def resume(log: Log) -> int:
+            try:
+                while log.appender is not None:
+                    refused = log.appender.resume(self._streams.tails, wanted)
+                    if refused < 0:
+                        return 0
+                    wanted[refused] = -1
+            except Moved:
+                pass
+            return -1
+
+        if (last_ids >= 0).any():
+            self._dest.write(resume)
+        return self._streams.tails.last_ids()[streams] >= 0
+
+    def _end(self, streams: Ids, abandon: bool) -> None:
+        def end(log: Log) -> int:
+            where = self._mask(streams).view(np.uint8)
+            return 0 if log.appender is None or log.appender.end(self._streams.tails, where, abandon) else -1
+
+        if len(streams):
+            self._dest.write(end)
+
+    def _mask(self, streams: Ids) -> Mask:
+        mask = np.zeros(self._streams.count, bool)
+        mask[streams] = True
+        return mask
+
+
+def carried_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict[str, Label]:
+    """Return the labels of the episodes with those old first ids, by their new ones, which are in order."""
+    return {name: own for name, own in moved_labels(labels, old_ids, new_ids).items() if len(own.first_ids)}
+
+
+def label_copies(dest: Destination, labels: Mapping[str, Label], first_ids: Ids, copies: Ids) -> None:
+    """Give the labels of some of the source's episodes to the episodes of those steps in the destination."""
+    for name, own in carried_labels(labels, first_ids, np.arange(len(copies))).items():
+        dest.change(noting.label, copies[own.first_ids], {name: own.values})

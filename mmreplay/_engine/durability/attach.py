@@ -1,6 +1,7 @@
 """Getting a current log for a task, as a writer or as a reader."""
 
 from mmreplay._base.notices import Notices
+from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.recovery import recover, survey
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.live.overlay import is_overlay
@@ -21,8 +22,10 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
     root.locks.vouch(task_id)
     cursor = core.Cursor(root.locks.file, cursor_name(task_id), True)
     if cursor.revision & 1:
-        # Its author would hold the metadata lock, so it died. The record tells how far it got.
-        cursor.follow(root.record(name, task_id).stop)
+        # Its author would hold the metadata lock, so it died or failed. The record tells how far it got.
+        record = root.record(name, task_id)
+        cursor.follow(record.stop)
+        folding.mend(root, Log(record, cursor, writable=False))  # A copy writes labels ahead of its steps.
         cursor.end_change()
     return _follow(root, name, task_id, cursor, previous, previous.notices if previous else None)
 

@@ -7,6 +7,7 @@
 | 2 | alone | whoever is publishing a backup, and pruning the older ones |
 | _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
 | _HOSTS + host number | shared | each open handle; a restore that replaces the buffer takes them all |
+| _COPIES + task id | alone | whoever copies into the task what it lacks of another |
 | _CONSUMERS + a hash | alone | the holder of a consumer's name |
 | from 2**61 | shared | each writing handle: its token (see the kernel) |
 """
@@ -15,7 +16,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from errno import EBUSY
 
 from mmreplay._base import system
@@ -31,6 +32,7 @@ _BACKUP = 2
 _VOUCHERS = 1 << 41
 _HOSTS = 1 << 42
 _HOST_COUNT = 1 << 32
+_COPIES = 1 << 43
 _CONSUMERS = 1 << 60
 
 
@@ -110,6 +112,13 @@ class Locks:
                 f"the consumer {name!r} of task {task_name!r} is held, here or elsewhere; close it there",
             )
         return file
+
+    @contextmanager
+    def copying(self, task_id: int) -> Iterator[None]:
+        """Wait for other copies into the task. It has a descriptor of its own, so threads take turns too."""
+        with closing(core.LockFile(self._directory, LOCK_FILE, True)) as file:
+            file.seize(_COPIES + task_id)
+            yield
 
     def home(self) -> int:
         """A number that stays while the buffer stays in place, and differs in any copy."""

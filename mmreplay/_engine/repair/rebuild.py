@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Mask, Progress
-from mmreplay._base.labels import NO_IDS, moved_labels
+from mmreplay._base.arguments import Ids, Mask, Progress
+from mmreplay._base.labels import Label
+from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
 from mmreplay._engine.copies.snapshot import require_apart
-from mmreplay._engine.copies.steps import copy_steps, runs_of
+from mmreplay._engine.copies.steps import Copier, SoleDestination, adopt_settings
 from mmreplay._engine.durability import changes, noting, schema
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
@@ -20,6 +22,7 @@ from mmreplay._engine.repair.verify import Damage
 from mmreplay._format.names import METADATA
 from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, Place
 from mmreplay._format.record import UNBOUNDED, Record
+from mmreplay._kernel import core
 
 
 def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
@@ -39,10 +42,11 @@ def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
         store = Store(staged, "x", None)
         try:
             for record in records:
-                new = _create(store, record)
                 old = wreck.log(record, scaffold)
-                copy_steps(old, intact := wreck.intact_steps(record, old, advance), new, advance)
-                _copy_notes(wreck.notes(record), old, intact, store, new)
+                intact, notes = wreck.intact_steps(record, old, advance), wreck.notes(record)
+                new = _create(store, record, old)
+                _copy_steps(old, intact, notes.get(LABELS.name, {}), new, advance)
+                _copy_notes(notes, old.bounds()[0], intact, new)
                 old.release()
         finally:
             store.close()
@@ -51,44 +55,50 @@ def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
     return wreck.losses
 
 
-def _create(store: Store, record: Record) -> Log:
+def _create(store: Store, record: Record, old: Log) -> SoleDestination:
     root = store.root
 
-    def create() -> Log:
+    def create() -> int:
         # Ids are kept, since programs use them as labels.
         catalog = root.catalog()
         root.replace({METADATA: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()})
-        fields = record.layout.fields if record.layout else None
-        changes.create_task(root, record.name, record.capacity, fields, record.attrs)
-        log = store.attached(record.name, root.task_id(record.name))
-        if record.ends:
-            schema.set_ends(root, log, record.ends)
-            log = store.attached(log.name, log.id)
-        if record.alpha is not None:
-            schema.prioritize(root, log, record.alpha)
-            log.cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)
-        return store.attached(log.name, log.id)
-
-    return store.change(create)
-
-
-def _copy_notes(notes: dict[str, dict[str, Any]], old: Log, intact: Mask, store: Store, new: Log) -> None:
-    """Each part of an episode gets its labels, and a consumer goes on at the same step."""
+        changes.create_task(root, record.name, record.capacity, None, record.attrs)
+        return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
-        store.change(lambda: function(store.root, store.attached(new.name, new.id), *arguments))
+        store.change(lambda: function(root, store.attached(record.name, task_id), *arguments))
 
+    task_id = store.change(create)
+    dest = SoleDestination(lambda: store.log(record.name, task_id, True), change)
+    adopt_settings(dest, old)
+    if record.alpha is not None:
+        dest.change(schema.prioritize, record.alpha)
+        dest.log().cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)
+    return dest
+
+
+def _copy_steps(
+    old: Log, intact: Mask, labels: dict[str, Label], dest: SoleDestination, advance: Callable[[int], None]
+) -> None:
+    with closing(Copier(dest)) as copier:
+        for block in read_blocks(directly(old), Chosen.of_intact(old, intact), old.fields):
+            first = copier.store(block, labels)
+            _copy_priorities(old, block.ids, dest.log(), first)
+            advance(len(block.ids))
+
+
+def _copy_priorities(old: Log, ids: Ids, new: Log, first: int) -> None:
+    """They have no checksum. One that cannot be a priority stays the largest."""
+    if old.defined.priorities and new.defined.priorities:
+        masses = old.columns.take(old.defined.priorities, ids)
+        sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
+        core.scatter(new.columns[new.defined.priorities], first + np.flatnonzero(sound), masses[sound])
+
+
+def _copy_notes(notes: dict[str, dict[str, Any]], start: int, intact: Mask, dest: SoleDestination) -> None:
+    """The attrs are kept, and a consumer goes on at the same step."""
     if attrs := notes.get(ATTRS.name):
-        change(noting.update_attrs, attrs)
+        dest.change(noting.update_attrs, attrs)
     for name, place in notes.get(CONSUMERS.name, {}).items():
-        start = old.bounds()[0]
         next_id = int(intact[: max(place.next_id - start, 0)].sum())
-        change(noting.set_place, name, Place(next_id, place.missed + max(start - place.next_id, 0)))
-    if (labels := notes.get(LABELS.name)) and intact.any():
-        old_ids, new_ids, new_first = [NO_IDS], [NO_IDS], 0
-        for first, last, begins_episode, before in runs_of(old, intact):
-            rows = np.flatnonzero(begins_episode | (before < 0))
-            old_ids.append(old.link_rows(first, last).first_ids[rows])
-            new_ids.append(new_first + rows)
-            new_first += last - first
-        change(noting.set_labels, moved_labels(labels, np.concatenate(old_ids), np.concatenate(new_ids)))
+        dest.change(noting.set_place, name, Place(next_id, place.missed + max(start - place.next_id, 0)))

@@ -15,6 +15,7 @@ from mmreplay._base.fields import Field, is_text, is_varied
 from mmreplay._base.flags import END_FLAGS, ended, terminated
 from mmreplay._base.labels import DISCARDED, NO_IDS, moved_labels
 from mmreplay._base.retries import Moved
+from mmreplay._engine.copies.reading import require_intact
 from mmreplay._engine.live.ordering import Order, order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
@@ -67,6 +68,7 @@ class Export:
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes = [*handle_of(task).reading(misreadings, ["ends"]).values()]
         order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
+        require_intact(handle_of(task).reading, order.ids)
         if only_whole and not order.is_whole.all():
             order = self._whole_episodes(order)
         self.ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished

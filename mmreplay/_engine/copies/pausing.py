@@ -1,0 +1,28 @@
+"""Appending steps together with their labels to a task that others write to.
+
+The other writers wait, so the ids that the steps will get are known, and the labels are written first. After
+a failure or a death, the task's revision stays odd. Whoever attaches next then forgets the labels of the
+steps that did not come, before it issues any id.
+"""
+
+from mmreplay._engine.copies.steps import Attempt, Labels
+from mmreplay._engine.durability import noting
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.root import Root
+from mmreplay._format.names import cursor_name
+from mmreplay._kernel import core
+
+
+def append_with_labels(root: Root, log: Log, append: Attempt, labels: Labels) -> int:
+    """Return what `append` does. It needs the metadata lock, and a task that has had labels before."""
+    cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
+    own = Log(root.record(log.name, log.id), cursor, True, log.notices)
+    cursor.begin_pause()
+    try:
+        noting.set_labels(root, log, labels(own.bounds()[1]))
+        first = append(own)
+    finally:
+        own.release()
+    if first >= 0:
+        cursor.end_pause()
+    return first

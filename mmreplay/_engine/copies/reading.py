@@ -1,0 +1,198 @@
+"""Reading the steps that are to be copied or exported. Each is checked against its checksum as it is read."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Mask, Path
+from mmreplay._base.blocks import blocks, true_runs
+from mmreplay._base.conversion import conform
+from mmreplay._base.entries import Verbatim, has_entries, take_alike
+from mmreplay._base.fields import Field
+from mmreplay._base.retries import Moved
+from mmreplay._engine.live.identities import identity_rows
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.ordering import member_blocks
+from mmreplay._kernel import core
+from mmreplay._sampling.steps import Members, current_count
+from mmreplay.errors import DamagedError
+
+_BLOCK_BYTES = 16 << 20
+_LEAST_ROW_BYTES = 256  # What following the streams takes for each row of a block.
+
+Reading = Callable[..., Any]
+"""Calls `function(log, *arguments)` on the source, and again if the source has moved on meanwhile."""
+
+
+def directly(log: Log) -> Reading:
+    """Return the way to read a log that nobody changes."""
+    return lambda function, *arguments: function(log, *arguments)
+
+
+class Chosen:
+    """The steps to copy. They are settled beforehand, so a selection that changes tears no episode."""
+
+    def __init__(self, start: int, stop: int, has_unreadable_gaps: bool = False) -> None:
+        self.start, self.stop = start, stop
+        self.ids = core.IdSet(start)
+        self.continued = core.IdSet(start)  # The steps whose successors in their streams are chosen.
+        self._has_unreadable_gaps = has_unreadable_gaps
+
+    @classmethod
+    def of_members(cls, log: Log, members: Members | None) -> "Chosen":
+        """Choose the steps of a selection, or with None all."""
+        chosen = cls(*log.bounds())
+        current_count(members, chosen.start, chosen.stop)
+        for first, last, mask in member_blocks(members, chosen.start, chosen.stop, 64):
+            chosen._add(log, first, np.ones(last - first, bool) if mask is None else mask)
+        return chosen
+
+    @classmethod
+    def of_intact(cls, log: Log, intact: Mask) -> "Chosen":
+        """Choose by a mask of all rows of a damaged task. No other row will be touched."""
+        chosen = cls(*log.bounds(), has_unreadable_gaps=True)
+        for run in true_runs(intact, chosen.start):
+            for first, last in blocks(*run, 64):
+                chosen._add(log, first, np.ones(last - first, bool))
+        return chosen
+
+    def _add(self, log: Log, first: int, mask: Mask) -> None:
+        self.ids.assign(first, mask.view(np.uint8))
+        self.continued.add(log.link_rows(first, first + len(mask)).predecessors[mask])
+
+    def __len__(self) -> int:
+        return self.ids.count(self.start, self.stop)
+
+    def keep_newest(self, count: int) -> None:
+        if count < len(self):
+            self.start = self.ids.at(np.array([len(self) - count]), self.start, self.stop).item()
+
+    def following(self, log: Log, position: int, most_rows: int) -> Ids:
+        """Return the first that are still stored from that id on, out of at most that many ids in a row."""
+        start = max(position, self.start, log.bounds()[0])
+        if start >= self.stop or not self.ids.count(start, self.stop):
+            return np.empty(0, np.int64)
+        first = self.ids.at(np.zeros(1, np.int64), start, self.stop).item()
+        mask = self.ids.contains(np.arange(first, min(first + most_rows, self.stop)))
+        if self._has_unreadable_gaps and not mask.all():
+            mask = mask[: mask.argmin()]
+        if log.values.varied:
+            mask = mask[: next(log.blocks(first, first + len(mask)))[1] - first]
+        return first + np.flatnonzero(mask)
+
+
+class Block(NamedTuple):
+    """Some steps of the source, in the order of their ids."""
+
+    ids: Ids
+    values: dict[Path, Any]  # As `conform` takes them.
+    predecessors: Ids  # The id of the step before each in its stream, or -1.
+    is_continued: Mask  # Whether the step after it in its stream is chosen too.
+    first_ids: Ids
+    positions: Ids
+    ends: Mask  # Whether its episode ends there, by a flag or by `end_episode`.
+    identities: Ids  # The rows for the array of that name.
+
+
+def read_blocks(reading: Reading, chosen: Chosen, fields: Mapping[Path, Field]) -> Iterator[Block]:
+    """Give the chosen steps, unless they are evicted first, for a destination with those fields."""
+
+    def read(log: Log, position: int) -> Block | None:
+        ids = chosen.following(log, position, _block_rows(log))
+        return _read_block(log, ids, chosen, fields) if len(ids) else None
+
+    block = reading(read, 0)
+    while block is not None:
+        yield block
+        block = reading(read, int(block.ids[-1]) + 1)
+
+
+def require_fit(log: Log, chosen: Chosen, dest: Log) -> None:
+    """Raise what the destination would say to the first of the chosen steps."""
+    ids = chosen.following(log, 0, 1)
+    if len(ids):
+        conform(_read_block(log, ids, chosen, dest.fields).values, (1,), dest.fields, dest.notices)
+
+
+def require_intact(reading: Reading, ids: Ids) -> None:
+    """Check steps, in any order, for a caller that goes on to read them one field at a time."""
+    if not len(ids):
+        return
+    chosen = Chosen(int(ids.min()), int(ids.max()) + 1)
+    chosen.ids.add(np.ascontiguousarray(ids))
+
+    def check(log: Log, position: int) -> int:
+        own = chosen.following(log, position, _block_rows(log))
+        if not len(own):
+            return chosen.stop
+        read_checked(log, own)
+        return int(own[-1]) + 1
+
+    position = chosen.start
+    while position < chosen.stop:
+        position = reading(check, position)
+
+
+def _block_rows(log: Log) -> int:
+    step_bytes = sum(field.row_bytes for field in log.fields.values())
+    return max(_BLOCK_BYTES // max(step_bytes, _LEAST_ROW_BYTES), 1)
+
+
+def _read_block(log: Log, ids: Ids, chosen: Chosen, fields: Mapping[Path, Field]) -> Block:
+    values: dict[Path, Any] = read_checked(log, ids)
+    for path, field in log.fields.items():
+        # Only where it must be, since an image that is encoded again loses quality again.
+        if has_entries(field) and not (path in fields and take_alike(field, fields[path])):
+            values[path] = log.take(path, ids)
+        elif has_entries(field):
+            values[path] = Verbatim(values[path])
+    first, last = int(ids[0]), int(ids[-1]) + 1
+    links, rows = log.link_rows(first, last), ids - first
+    return Block(
+        ids,
+        values,
+        links.predecessors[rows],
+        chosen.continued.contains(ids),
+        links.first_ids[rows],
+        links.positions[rows],
+        links.ends(log.forward_words(first, last))[rows],
+        identity_rows(log, ids),
+    )
+
+
+def read_checked(log: Log, ids: Ids) -> dict[Path, Array]:
+    """Return the values of some steps in ascending order, as they are stored, or name a damaged step."""
+    first, last = int(ids[0]), int(ids[-1]) + 1
+    try:
+        if len(ids) == last - first:
+            values = {path: log.values.as_stored(path, first, last) for path in log.fields}
+        else:
+            values = {path: log.take_as_stored(path, ids) for path in log.fields}
+    except DamagedError:
+        _require_all(log, ids, log.check(first, last))  # It tells which step cannot be decoded.
+        raise
+    own, digests = np.zeros(len(ids), np.uint32), np.zeros(last - first, np.uint32)
+    log.values.add_digests(own, values, [path for path, kind in log.values.kinds.items() if kind.factor])
+    digests[ids - first] = own
+    _require_all(log, ids, log.matches(first, digests))
+    return values
+
+
+def _require_all(log: Log, ids: Ids, intact: Mask) -> None:
+    """`intact` is for all rows from the first of the ids on."""
+    damaged = ids[~intact[ids - ids[0]]]
+    if not len(damaged):
+        return
+    if damaged[0] < log.bounds()[0]:
+        raise Moved
+    if log.cursor.locks.directory.is_elsewhere:
+        remedy = "restore that backup with `mmreplay restore`, and run `mmreplay repair` on the result"
+    else:
+        path = shlex.quote(log.cursor.locks.directory.path)
+        remedy = f"run `mmreplay repair {path} NEW`, and use the buffer NEW"
+    raise DamagedError(
+        f"step {damaged[0]} of task {log.name!r} is damaged: it does not match its checksum. To go on "
+        f"without it, {remedy}"
+    )
