@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -156,6 +156,19 @@ def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
 def label(path: Path) -> str:
     """A field's path as it is written in messages."""
     return path[0] + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def path_named(fields: Collection[Path], name: Path) -> Path:
+    """Return the path of the field or group that a name stands for, or else the name as it is.
+
+    A name may be written as it is printed: `obs/top` or `obs['top']`. A field that has that very name
+    comes first.
+    """
+    if any(path[: len(name)] == name for path in fields):
+        return name
+    prefixes = {path[:depth] for path in fields for depth in range(2, len(path) + 1)}
+    found = [prefix for prefix in prefixes if "/".join(name) in ("/".join(prefix), label(prefix))]
+    return found[0] if len(found) == 1 else name
 
 
 def flatten(tree: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mmreplay._base.arguments import Path, field_path, label
+from mmreplay._base.arguments import Path, field_path, label, path_named
 from mmreplay._base.fields import is_text
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Steps
@@ -38,9 +38,8 @@ def choice_of(steps: Steps, prefixes: Prefixes) -> Choice:
     if choice is None:
         paths = steps.fields
         if prefixes is not None:
-            paths = {
-                p: paths[p] for prefix in prefixes if prefix != ("ids",) for p in steps.paths_under(prefix)
-            }
+            named = [path_named(steps.fields, prefix) for prefix in prefixes if prefix != ("ids",)]
+            paths = {path: paths[path] for prefix in named for path in steps.paths_under(prefix)}
         choice = steps.remember(prefixes, Choice(steps, tuple(paths)))
     return choice
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Path, field_path, label, whole_number
+from mmreplay._base.arguments import Ids, Path, field_path, label, path_named, whole_number
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.plan import Plan, Rows
@@ -27,7 +27,7 @@ class Offsets(View):
 
     Args:
         offsets: For a field or a group, the distances from the picked step. Inside a group, a field is named
-            by a tuple.
+            by a tuple, or as in "obs/top".
 
     Examples:
         >>> batch = task.read([1], view=mr.Offsets({"rewards": [-2, -1, 0, 1]}))
@@ -43,22 +43,20 @@ class Offsets(View):
                 f'offsets must be a dict such as {{"actions": range(16)}}, not {self.offsets!r:.60}'
             )
         offsets = {name: _checked(field_path(name), own) for name, own in self.offsets.items()}
-        paths = sorted(map(field_path, offsets))
-        for path, following in pairwise(paths):
-            if following[: len(path)] == path:
-                raise ArgumentError(f"offsets names {label(following)} twice, once as {label(path)}")
+        paths = list(map(field_path, offsets))
+        _require_apart(paths)
         if (ahead := max(map(max, offsets.values()))) > 0:
             self._set(rule=Rule(ahead + 1, after=ahead))
-        self._set(
-            offsets=offsets, adds=frozenset({"masks"}), time_axes=int(any(p[0] == "rewards" for p in paths))
-        )
+        self._set(offsets=offsets, adds=frozenset({"masks"}), time_axes=int(any(map(_may_be_rewards, paths))))
 
     def __hash__(self) -> int:
         return hash(frozenset(self.offsets.items()))
 
     def check(self, steps: Steps, choice: Choice) -> None:
-        for name in self.offsets:
-            steps.paths_under(field_path(name))
+        paths = [path_named(steps.fields, field_path(name)) for name in self.offsets]
+        _require_apart(paths)
+        for path in paths:
+            steps.paths_under(path)
         super().check(steps, choice)
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
@@ -78,7 +76,7 @@ class Offsets(View):
         """(the step's own, the others with their names and offsets)."""
         others, left = [], dict.fromkeys(choice.paths)
         for name, offsets in self.offsets.items():
-            prefix = field_path(name)
+            prefix = path_named(steps.fields, field_path(name))
             if paths := tuple(path for path in choice.paths if path[: len(prefix)] == prefix):
                 others.append((prefix, np.array(offsets), Rows(steps, paths)))
                 left = {path: None for path in left if path not in paths}
@@ -86,6 +84,16 @@ class Offsets(View):
 
     def lack(self) -> str:
         return "no step whose later offsets are written yet" if self.rule else "no step"
+
+
+def _may_be_rewards(path: Path) -> bool:
+    return path[0] == "rewards" or path[0].startswith(("rewards/", "rewards["))
+
+
+def _require_apart(paths: list[Path]) -> None:
+    for path, following in pairwise(sorted(paths)):
+        if following[: len(path)] == path:
+            raise ArgumentError(f"offsets names {label(following)} twice, once as {label(path)}")
 
 
 def _checked(path: Path, offsets: Any) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, label, nest
+from mmreplay._base.arguments import Array, Path, label, nest, path_named
 from mmreplay._base.blocks import blocks
 from mmreplay._base.fields import is_text, is_varied
 from mmreplay._base.retries import Moved
@@ -30,7 +30,7 @@ def field_statistics(
     start, stop = log.stored_bounds()
     if members is not None and not current_count(members, start, stop):
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
-    found = {}
+    found, prefix = {}, path_named(log.fields, prefix)
     paths = log.paths_under(prefix)
     for path in [path for path in paths if not is_text(log.fields[path])] or paths:
         if is_text(field := log.fields[path]) or (quantiles is not None and is_varied(field)):
