@@ -105,7 +105,7 @@ class Model:
 
     def sequences(self, length, pad, stride, cross):
         """(ids, the steps that the rows show) of each window; -1 stands for padding and for zeros."""
-        before, after = pad if isinstance(pad, tuple) else (0, 0)
+        before, after = (0, length - 1) if pad is True else pad or (0, 0)
         positions = self.positions()
         windows = []
         for ids, growing in self.runs(cross):
@@ -117,7 +117,7 @@ class Model:
                     or (first if first < 0 else positions[ids[first]]) % stride
                 ):
                     continue
-                if pad is not True and overhang > (0 if growing else after):
+                if overhang > (0 if growing else after):
                     continue
                 window = [ids[place] if 0 <= place < len(ids) else -1 for place in places]
                 edges = [ids[min(max(place, 0), len(ids) - 1)] for place in places]

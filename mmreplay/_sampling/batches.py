@@ -66,6 +66,8 @@ class Request:
             raise ArgumentTypeError(f"view must be one view, such as mr.NStep(3, 0.99), not {view!r:.60}")
         if pick is not None and Pick not in type(pick).__mro__:
             raise ArgumentTypeError(f"pick must be one pick, such as mr.Recent(1000), not {pick!r:.60}")
+        if view is not None and type(pick) is Prioritized:
+            _require_own_priorities(view)
         self.random = random
         self.view: View = view or STEP
         self.pick: Pick = pick or UNIFORM
@@ -164,6 +166,17 @@ class Request:
         else:
             weights = importance_weights(masses, beta)
         return ("weights",), weights.reshape(len(weights), *axes) if axes else weights
+
+
+def _require_own_priorities(view: View) -> None:
+    """A window has the priority of its first stored step, so no two windows may have the same one."""
+    rule = view.rule
+    if rule is not None and rule.before >= rule.stride:
+        raise ArgumentError(
+            f"Prioritized cannot draw {view}: {rule.before // rule.stride + 1} windows begin with each "
+            "episode's first step, which has only one priority. Make the padding before less than the "
+            f"stride, as in pad=({rule.stride - 1}, {rule.after}), or use another pick"
+        )
 
 
 def sample_task(steps: Steps, request: Request, count: int, members: Members | None = None) -> Batch:

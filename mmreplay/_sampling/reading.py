@@ -4,10 +4,11 @@ import numpy as np
 
 from mmreplay._base.arguments import Batch, Ids
 from mmreplay._base.retries import Moved
+from mmreplay._format.links import LONGEST
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.executor import HOST, execute_range
 from mmreplay._sampling.slots import Slots
-from mmreplay._sampling.steps import Members, Steps
+from mmreplay._sampling.steps import Members, Rule, Steps
 from mmreplay._sampling.views import STEP
 from mmreplay.errors import IdError
 
@@ -49,7 +50,8 @@ def require_stored(steps: Steps, ids: Ids, members: Members | None = None) -> No
 
 
 def _slots_at(steps: Steps, request: Request, ids: Ids, members: Members | None) -> Ids:
-    if (rule := request.view.rule) is None:
+    rule = request.view.read_rule
+    if rule is None:
         return ids.ravel()
     (start, stop), variants = steps.bounds(), rule.before + 1
     slots = ids.ravel() * variants
@@ -59,8 +61,32 @@ def _slots_at(steps: Steps, request: Request, ids: Ids, members: Members | None)
         valid = Slots(steps, rule, None, True, (start, stop), members).judge(slots)
     if valid is not None:
         require_stored(steps, ids)
+        id = int(ids.flat[valid.argmin()])
         raise IdError(
-            f"step {ids.flat[valid.argmin()]} of task {steps.name!r} cannot start {request.view}; read() "
-            "without ids gives all that can"
+            f"step {id} of task {steps.name!r} cannot start {request.view}: {_breach(steps, rule, id)}. "
+            "read() without ids gives all the windows that exist"
         )
     return slots
+
+
+def _breach(steps: Steps, rule: Rule, id: int) -> str:
+    """Say which part of the rule a stored step breaks."""
+    ids = np.array([id])
+    position = int(steps.links.positions(ids)[0])
+    if rule.episode == "complete":
+        return f"it is at position {position} of its episode" if position else "its episode has not ended"
+    if rule.episode == "settled":
+        return "its episode is still being written"
+    if position % rule.stride:
+        return f"its position in its episode, {position}, is not a multiple of {rule.stride}"
+    if rule.cross:
+        run, found = "stream", int(steps.links.after(ids, rule.length, True)[1][0])
+    else:
+        run, found = "episode", int(steps.links.seek(ids, np.array([LONGEST]))[1][0]) - position + 1
+    if found < rule.length - rule.after:
+        return f"its {run} has {found} of the {rule.length - rule.after} steps that the window needs"
+    if found < rule.length:
+        return f"its {run} is still being written, and has {found} of the window's {rule.length} steps"
+    if rule.cross:
+        return "its window runs on into an episode that is not in this selection"
+    return "its window was still being written"

@@ -50,6 +50,11 @@ class View(metaclass=Public):
     # Whether `plan` raises `Moved` at a step that breaks the rule, and few do. Then nobody asks beforehand.
     keeps_its_rule = False
 
+    @property
+    def read_rule(self) -> Rule | None:
+        """The rule for the steps that a user names in `read(ids)`."""
+        return self.rule
+
     def check(self, steps: Steps, choice: Choice) -> None:
         """Refuse a task on which the view has no meaning, and warn of one on which it may mislead."""
         warn_of_misreadings(steps, "ends")
@@ -206,14 +211,15 @@ class History(View):
 class Sequence(View):
     """A view of consecutive steps of one episode, along axis 1. All windows that exist are equally likely.
 
-    An end that is still being written, and a start that was evicted, are no edges to overhang.
-    `cross_episodes` does not go with `pad=(before, after)`.
+    A window is drawn once it is complete, or its episode has ended or is cut. It never overhangs a start that
+    was evicted. `cross_episodes` does not go with `pad=(before, after)`.
 
     Args:
         length: The steps in a window, from the picked one on.
-        pad: With True, any step may start a window, which is filled with zeros and has a "mask". With
-            `(before, after)`, a window may overhang the episode's ends by that much, repeating the edge step;
-            those that overhang its start share its first step's priority.
+        pad: With True, a window that overhangs the episode's end is filled with zeros, and the batch has a
+            "mask". `read(ids)` then also gives windows that are still being written. With `(before, after)`,
+            a window can overhang the episode's ends by that much, and repeats the edge step. `Prioritized`
+            needs `before` to be less than `stride`, because a step has only one priority.
         stride: A window starts at a position in its episode that is a multiple of this.
         cross_episodes: Follow the stream over the ends of episodes, and add "is_first".
         mask: Add a "mask" of the real steps, whatever `pad` is.
@@ -237,7 +243,7 @@ class Sequence(View):
         pad: Any = self.pad
         if isinstance(pad, (bool, np.bool_)):
             pad = bool(pad)
-            rule = Rule(1 if pad else length, stride=stride, cross=cross, span=length * cross)
+            rule = Rule(length, 0, length - 1 if pad else 0, stride, cross, span=length * cross)
         elif not isinstance(pad, (tuple, list)) or len(pad) != 2:
             raise ArgumentTypeError(f"pad must be True, False or (before, after), not {pad!r}")
         elif cross:
@@ -261,6 +267,10 @@ class Sequence(View):
             time_axes=1,
         )
 
+    @property
+    def read_rule(self) -> Rule | None:
+        return self.rule._replace(length=1, after=0) if self.rule and self.pad is True else self.rule
+
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
         before, after = self.pad if isinstance(self.pad, tuple) else (0, 0)
         starts, overhangs = np.divmod(slots, before + 1) if before else (slots, 0)
@@ -280,11 +290,11 @@ class Sequence(View):
         return [*plan, (choice.rows, copied), (IDS, ids)]
 
     def lack(self) -> str:
-        if self.pad is True:
-            return f"no step at a multiple of {self.stride} in its episode"
-        needed = max(self.length - sum(self.pad or ()), 1)
+        before, after = (0, self.length - 1) if self.pad is True else self.pad or (0, 0)
+        run = "stream" if self.cross_episodes else "episode"
         stride = f" from a multiple of {self.stride}" * (self.stride > 1)
-        return f"no {'stream' if self.cross_episodes else 'episode'} with {needed} stored steps{stride}"
+        over = f", and none that is over with {max(self.length - before - after, 1)}" if after else ""
+        return f"no {run} with {self.length - before} stored steps{stride}{over}"
 
 
 @dataclass(frozen=True)

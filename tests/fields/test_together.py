@@ -11,6 +11,7 @@ from mmreplay._base.arguments import flatten, nest
 from tests.fields import robot
 from tests.fields.robot import VIEWS, assert_right, assert_view_is_right, stacked, step, steps
 from tests.helpers import assert_same, extra, finish, import_torchrl, start
+from tests.sampling.expected import shares_priorities
 
 
 @pytest.fixture
@@ -30,6 +31,8 @@ def test_every_view_and_pick(buffer, task, view):
     (other := buffer.task("other")).extend_from(task.select(episodes=True))
     other.prioritize()
     for pick in (None, mr.Prioritized(), mr.Shuffled(), mr.Recent(30)):
+        if pick == mr.Prioritized() and shares_priorities(view):
+            continue
         for source in (task, buffer, mr.Mix({task.select({"instruction": ""}): 1, other: 2})):
             assert_view_is_right(source.sample(6, view=view, pick=pick), view)
     assert_view_is_right(task.sample((2, 3), view=view), view)

@@ -26,6 +26,7 @@ from tests.integrations.devices import (
     tensors_of,
     torch,
 )
+from tests.sampling.expected import shares_priorities
 from tests.sources import conformance
 
 # isort: split
@@ -133,6 +134,8 @@ def test_every_view_and_pick_of_tasks_and_buffers(buffer, device, resident, opti
     for view, pick in itertools.product(
         VIEWS, [lambda: None, lambda: mr.Recent(30), mr.Shuffled, mr.Prioritized]
     ):
+        if pick is mr.Prioritized and shares_priorities(view):
+            continue
         for source, on_device, draw in [
             (task, one, lambda each, **o: each.sample(7, **o)),
             (buffer, both, lambda each, **o: each.sample(7, **o)),

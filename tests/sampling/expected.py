@@ -29,6 +29,11 @@ views = st.one_of(
 )
 
 
+def shares_priorities(view):
+    """Whether several of its windows begin with one step, so that `Prioritized` refuses it."""
+    return isinstance(view, mr.Sequence) and isinstance(view.pad, tuple) and view.pad[0] >= view.stride
+
+
 def stacked(steps, fields):
     """None stands for a step of zeros."""
     flat = [step and flatten(step) for step in steps]

@@ -12,7 +12,7 @@ from mmreplay import errors
 from mmreplay._sampling import picks, shuffled
 from tests.helpers import FORK, assert_frequencies, assert_same, die, finish, start
 from tests.model import Model
-from tests.sampling.expected import assert_rows_among, check_view, keys, rows_of, views
+from tests.sampling.expected import assert_rows_among, check_view, keys, rows_of, shares_priorities, views
 
 FIELDS = {
     "obs": {"arm": {"q": mr.Field(2, "int32")}},
@@ -79,6 +79,8 @@ def test_each_view_equals_the_model_under_each_pick(path, tiny_chunks, monkeypat
                 everything = check_view(task, model, view, lambda ids: rows_of(model, FIELDS, ids))
                 firsts = {key: next(id for id in key if id) - 1 for key in keys(everything)}
                 for pick, oldest in ((None, 0), (mr.Prioritized(), 0), (mr.Recent(6), model.stop - 6)):
+                    if pick == mr.Prioritized() and shares_priorities(view):
+                        continue
                     if wanted := {key for key, id in firsts.items() if id >= oldest}:
                         batch = buffer.sample(20 * len(wanted), mix={task.name: 1}, view=view, pick=pick)
                         assert set(keys(batch)) == wanted
@@ -122,6 +124,55 @@ def test_overhanging_windows_are_as_likely_as_the_others(buffer):
     ids = task.sample(20_000, view=mr.Sequence(3, pad=(2, 1)))["ids"]
     windows = [[-1, -1, 0], [-1, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, -1], [-1, -1, 4], [-1, 4, -1]]
     assert_frequencies(ids @ [100, 10, 1], dict.fromkeys((np.array(windows) @ [100, 10, 1]).tolist(), 1))
+
+
+@pytest.mark.parametrize("pick", [None, mr.Prioritized(), mr.Shuffled(), mr.Recent(50)], ids=str)
+@pytest.mark.parametrize("close", ["end_episode", "close"])
+def test_a_padded_window_is_not_drawn_while_it_is_being_written(buffer, pick, close):
+    task, view = buffer.task("a"), mr.Sequence(80, stride=40, pad=True)
+    task.prioritize()
+    writer = task.writer()
+    writer.extend(rewards=np.ones(79), terminals=np.zeros(79))
+    with pytest.raises(errors.EmptyError, match="no episode with 80 stored steps from a multiple of 40, and"):
+        task.sample(1, view=view, pick=pick)
+    writer.extend(rewards=np.ones(22), terminals=np.arange(22) == 20)
+    assert set(task.sample(200, view=view, pick=pick)["ids"][:, 0]) <= {0, 40, 80}
+    assert task.read(view=view)["mask"].sum(axis=1).tolist() == [80, 60, 20]
+    assert task.read(100, view=view)["mask"].sum() == 1
+    getattr(writer, close)()
+    assert 100 in task.sample(200, view=view, pick=pick)["ids"][:, 0]
+
+
+def test_windows_that_would_share_a_priority_are_refused(buffer):
+    task = buffer.task("a")
+    task.prioritize(alpha=1)
+    episodes_of(task, 12)
+    for draw in (task.sample, task.batches, buffer.sample, mr.Mix({task: 1}).sample):
+        with pytest.raises(errors.ArgumentError, match=r"Prioritized cannot draw .* 2 windows .*\(3, 7\)"):
+            draw(8, view=mr.Sequence(12, stride=4, pad=(4, 7)), pick=mr.Prioritized())
+    view = mr.Sequence(12, stride=4, pad=(3, 7))
+    task.update_priorities(task.read(view=view)["ids"], [1, 3])
+    assert_frequencies(task.sample(4000, view=view, pick=mr.Prioritized())["ids"][:, 0], {0: 1, 4: 3})
+
+
+@pytest.mark.parametrize(
+    ("view", "id", "reason"),
+    [
+        (mr.NStep(3, 1), 5, "its episode is still being written, and has 2 of the window's 3 steps"),
+        (mr.Sequence(3), 2, "its episode has 2 of the 3 steps that the window needs"),
+        (mr.Sequence(6, cross_episodes=True), 2, "its stream has 5 of the 6 steps"),
+        (mr.Sequence(2, stride=2, pad=True), 5, "its position in its episode, 1, is not a multiple of 2"),
+        (mr.Future(0.5), 3, "its episode has 1 of the 2 steps"),
+        (mr.Episode(), 1, "it is at position 1 of its episode"),
+        (mr.Episode(), 4, "its episode has not ended"),
+    ],
+    ids=str,
+)
+def test_read_says_why_a_step_cannot_start_a_window(buffer, view, id, reason):
+    task = buffer.task("a")
+    task.extend(rewards=np.ones(7), terminals=np.arange(7) == 3)
+    with pytest.raises(errors.IdError, match=f"step {id} of task 'a' cannot start .*: {reason}"):
+        task.read([0, id], view=view)
 
 
 def test_episodes_are_equally_likely_whatever_their_length(buffer):
@@ -271,10 +322,11 @@ def test_windows_stay_whole_while_writers_turn_the_task_over(path):
         writers = [start(write, who) for who in range(2)]
         try:
             task.wait(5000)
-            some_views = [mr.Sequence(8), mr.Sequence(35), mr.Episode(), mr.Sequence(8, pad=(3, 3))]
-            combinations = itertools.product(
-                some_views, [None, mr.Shuffled(), mr.Prioritized(), mr.Recent(3000)]
-            )
+            some_views = [mr.Sequence(8), mr.Sequence(35), mr.Episode(), mr.Sequence(8, pad=(0, 3))]
+            combinations = [
+                *itertools.product(some_views, [None, mr.Shuffled(), mr.Prioritized(), mr.Recent(3000)]),
+                *itertools.product([mr.Sequence(8, pad=(3, 3))], [None, mr.Shuffled(), mr.Recent(3000)]),
+            ]
             for view, pick in itertools.cycle(combinations):
                 batch = task.sample(16, view=view, pick=pick)
                 real = (batch["ids"][:, 1:] >= 0) & (batch["ids"][:, :-1] >= 0)

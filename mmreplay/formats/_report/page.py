@@ -194,7 +194,9 @@ def _strips(task: Any) -> Iterator[str]:
     }
     with suppress(EmptyError, IdError):
         view, pick = Window(_STRIP_STEPS, pad=True), Recent(len(task) * 3 // 4 + 1)
-        windows = task.sample(8 * _STRIPS, view=view, pick=pick, fields=())["ids"] if images else ()
+        # Only `read` gives a window that is still being written.
+        starts = task.sample(8 * _STRIPS, pick=pick, fields=())["ids"]
+        windows = task.read(starts, view=view, fields=())["ids"] if images else ()
         by_start = {int(ids[0]): ids[ids >= 0] for ids in windows}
         longest = sorted(by_start, key=lambda first: -len(by_start[first]))[:_STRIPS]
         for path, field in images.items():

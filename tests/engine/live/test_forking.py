@@ -59,7 +59,7 @@ with mr.open("replay.zarr") as buffer:
         task.extend(x=np.ones((30, 70_000)), rewards=np.ones(30).view(np.recarray))
         task.end_episode()
         task.prioritize()
-    for view in (None, mr.NStep(2, 1), mr.History(2), mr.Sequence(2, pad=(1, 1)), mr.Episode(2)):
+    for view in (None, mr.NStep(2, 1), mr.History(2), mr.Sequence(2, pad=(1, 1), stride=2), mr.Episode(2)):
         for pick in (None, mr.Shuffled(), mr.Prioritized()):
             buffer.update_priorities(buffer.sample(40, view=view, pick=pick), 1)
     task.episodes(), task.stats("x"), task.read(), next(task.batches(1)), pickle.loads(pickle.dumps(task))
