@@ -2,13 +2,14 @@
 
 Every needed chunk is first pinned by a hard link, which takes little time. Those that may still change, the
 mutable ones and each array's last, are then replaced by copies of their rows below `stop`. So the result
-shares with its source only files that neither will write to.
+shares with its source only files that neither will write to. Each array's oldest chunks are copied too,
+without the steps below `start`.
 """
 
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from errno import EMLINK, ENOENT, ENOSYS, ENOTSUP, EOPNOTSUPP, EPERM, EROFS, EXDEV
@@ -17,7 +18,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._base.arguments import Progress
+from mmreplay._base.arguments import Ids, Progress
+from mmreplay._base.labels import DISCARDED
+from mmreplay._engine.copies import evicted
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import Log
@@ -28,7 +31,7 @@ from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import group_document
 from mmreplay._format.links import FORWARD, cut_at
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
-from mmreplay._format.notes import NOTE_KINDS, Position
+from mmreplay._format.notes import LABELS, NOTE_KINDS, Position
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
@@ -85,6 +88,8 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
     store.check(writing=False)
     with staging.stage(os.path.join(root.location(), RUNTIME) if root.writable else beside) as path:
         taken_ns = time.time_ns()
+        if not root.writable:  # The buffer's own permissions do not guard that place.
+            os.chmod(os.path.dirname(path), 0o700)
         if root.writable:
             # Under the metadata lock, nothing is evicted or changed.
             catalog, tasks = store.change(lambda: _pin_committed(store, path))
@@ -92,9 +97,12 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
             catalog, tasks = _pin_live(store, path, progress)
         catalog = replace(catalog, rng_state=rng_state)
         chunks = [chunk for _, _, chunks, _ in tasks for chunk in chunks]
+        in_use: dict[ArraySpec, Ids] = {}
+        for _, record, _, _ in tasks:
+            in_use |= evicted.frames_in_use(path, record)
         files = []
         for chunk in tallied(chunks, _size_bytes, progress):
-            files.append(_detached(path, chunk))
+            files.append(_detached(path, chunk, in_use.get(chunk.array)))
         documents = {METADATA: catalog.encode()}
         for log, record, _, notes in tasks:
             # Read last, so that it is at least every priority that was copied.
@@ -116,6 +124,11 @@ def _note_documents(log: Log, record: Record, states: Mapping[str, Any]) -> dict
     documents = {f"{escape(log.name)}/{INDEX}/{METADATA}": group_document()} if states else {}
     for kind in (kind for kind in NOTE_KINDS if kind.name in states):
         state = kind.below(states[kind.name], record.stop)
+        if kind is LABELS:  # Only a discard still counts once its episode's first step is evicted.
+            state = {
+                name: label if name == DISCARDED else label.only(label.first_ids >= record.start)
+                for name, label in state.items()
+            }
         documents[kind.document_name(log.name)] = kind.document(state, Position("0" * 16, 0))
     return documents
 
@@ -223,19 +236,33 @@ def tallied(items: list[_T], size_bytes: Callable[[_T], int], progress: Progress
         progress(done := done + size_bytes(item), total)
 
 
-def _detached(path: str, chunk: _Chunk) -> StagedFile:
-    """Leave in the staged file only what lies below `stop`, and unshare it unless it is final."""
-    array, file = chunk.array, os.path.join(path, chunk.name)
-    head, used_bytes, size_bytes = array.cut(_read(file, array.head_bytes(chunk.rows)), chunk.rows)
+def _detached(path: str, chunk: _Chunk, frames_in_use: Ids | None) -> StagedFile:
+    """Leave in the staged file only what the stored steps need, and unshare it unless it is final."""
+    array, record, file = chunk.array, chunk.record, os.path.join(path, chunk.name)
+    # Of the frames that are kept behind `start`, only those in use are needed.
+    first_needed = record.start if array.lanes else array.first_needed_row(record.start)
+    evicted_rows = min(max(first_needed - chunk.first_id, 0), chunk.rows)
+    head = _read(file, array.head_bytes(chunk.rows))
+    if array.lanes and evicted_rows:
+        head = evicted.index_from(
+            head, chunk.first_id * array.lanes, record.start * array.lanes, frames_in_use
+        )
+    head, used_bytes, size_bytes = array.cut(head, chunk.rows)
     if size_bytes > os.stat(file).st_size:
         raise DamagedError(f"{chunk.name} has the wrong size; `mmreplay verify` lists all damage")
-    if chunk.record.layout and array == chunk.record.layout.forward:
+    if record.layout and array == record.layout.forward:
         words = np.frombuffer(_read(file, chunk.rows * FORWARD.row_bytes), np.uint32)
-        head = cut_at(words, chunk.first_id, chunk.record.stop).tobytes()
-    if chunk.final:
+        words = cut_at(words, chunk.first_id, record.stop)
+        words[:evicted_rows] = 0
+        head = words.tobytes()
+    if chunk.final and not evicted_rows:
         size_bytes = used_bytes = os.stat(file).st_size
     else:
-        copy_file(file, f"{file}.copy", size_bytes, used_bytes, head)
+        if array.lanes and evicted_rows:
+            spans = evicted.spans_of(head)
+        else:
+            spans = [(max(len(head), evicted_rows * array.field.row_bytes), used_bytes)]
+        _copy_spans(file, f"{file}.copy", size_bytes, head, spans)
         os.rename(f"{file}.copy", file)
     row_bytes = array.field.row_bytes // (32 if array.codec else 1)
     return StagedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes)
@@ -246,18 +273,31 @@ def _read(file: str, size_bytes: int) -> bytes:
         return opened.read(size_bytes)
 
 
-def copy_file(
-    source: str, target: str, size_bytes: int, used_bytes: int, head: bytes = b"", dir_fd: int | None = None
-) -> None:
-    """A new file of `size_bytes`: `head`, then the source's bytes up to `used_bytes`, then a hole.
+def copy_file(source: str, target: str, size_bytes: int, used_bytes: int, dir_fd: int | None = None) -> None:
+    """A new file of `size_bytes`: the source's bytes up to `used_bytes`, then a hole.
 
     A relative `source` lies in the directory `dir_fd`.
     """
+    _copy_spans(source, target, size_bytes, b"", [(0, used_bytes)], dir_fd)
+
+
+def _copy_spans(
+    source: str,
+    target: str,
+    size_bytes: int,
+    head: bytes,
+    spans: Sequence[evicted.Span],
+    dir_fd: int | None = None,
+) -> None:
+    """A new file that has `head`, those spans of the source at their own offsets, and holes elsewhere."""
     with open(source, "rb", opener=partial(os.open, dir_fd=dir_fd)) as reader, open(target, "xb") as writer:
         writer.write(head)
-        reader.seek(done := len(head))
-        while done < used_bytes:
-            if not (block := reader.read(min(used_bytes - done, _BLOCK_BYTES))):
-                raise DamagedError(f"{source} has the wrong size; `mmreplay verify` lists all damage")
-            done += writer.write(block)
+        for offset, end in spans:
+            reader.seek(offset)
+            writer.seek(offset)
+            while offset < end:
+                block = reader.read(min(end - offset, _BLOCK_BYTES))
+                if not block:
+                    raise DamagedError(f"{source} has the wrong size; `mmreplay verify` lists all damage")
+                offset += writer.write(block)
         writer.truncate(size_bytes)
