@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from mmreplay.errors import ClosedError
@@ -40,7 +41,11 @@ class Worker:
         self._jobs: queue.SimpleQueue[_Job[Any]] = queue.SimpleQueue()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, args=(tick, period_s), name="mmreplay", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            self._stopped = True  # After Ctrl-C it may be running, and would keep the buffer open for good.
+            raise
 
     @property
     def is_calling(self) -> bool:
@@ -50,6 +55,8 @@ class Worker:
         """Have it run, without waiting. Safe in a finalizer."""
         job = _Job(function)
         self._jobs.put(job)
+        if self._stopped:
+            self._forget_jobs()
         return job
 
     def call(self, function: Callable[[], _T]) -> _T:
@@ -70,6 +77,16 @@ class Worker:
     def stop(self) -> None:
         """For a job to call: it is the last."""
         self._stopped = True
+        self._forget_jobs()
+
+    def _forget_jobs(self) -> None:
+        """A job that will never run must not stay in the queue.
+
+        It may refer to the handle, whose finalizer refers to this worker, so neither would ever be collected.
+        """
+        with suppress(queue.Empty):
+            while True:
+                self._jobs.get_nowait()
 
     def _run(self, tick: Callable[[], None], period_s: float) -> None:
         due = time.monotonic() + period_s
