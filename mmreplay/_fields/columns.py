@@ -8,7 +8,7 @@ pinned maps. A call that finds a chunk evicted starts again. One that reads the 
 Maps for reading are marked `MADV_RANDOM`, except those of immutable rows up to 128 bytes, whose neighbours
 are worth reading; appends go through a map of their own, which is not. A task is *cold* from a slow batch
 with major faults until a few batches have read next to nothing. Meanwhile each batch is announced with
-`MADV_WILLNEED`, in one `process_madvise` call where the system allows it.
+`MADV_WILLNEED`, in one `process_madvise` call where the system allows it. On macOS no task turns cold.
 
 glibc gives large freed blocks back to the system, so that every page of the next batch would fault. The
 kernel frees one block of a few batches' size, up to 31 MiB, after which glibc keeps such memory.

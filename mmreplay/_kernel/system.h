@@ -1,7 +1,8 @@
 /* All that the kernel asks of the operating system. Functions return 0 or an errno value.
  *
  * This file has what all systems share. `system_linux.h` or `system_posix.h` has the rest:
- *   mm_allocate, mm_punch, mm_start_sync, mm_sync, mm_advise, mm_will_write, mm_mapped_bytes, and the cores.
+ *   mm_allocate, mm_punch, mm_start_sync, mm_sync, mm_will_need, mm_blocks_read, mm_will_write, mm_mapped_bytes,
+ *   and the cores.
  * MM_PORTABLE chooses the second on Linux too, so that it can be tested there. */
 #ifndef MM_SYSTEM_H
 #define MM_SYSTEM_H
@@ -66,26 +67,6 @@ static int64_t mm_allocation_bytes(void) {
 #else
     return page * 16;
 #endif
-}
-
-/* Have these parts of mapped files read, without waiting for them. It is only advice, so it cannot fail. */
-static void mm_will_need(struct iovec *ranges, int count) {
-    uintptr_t page_mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
-    for (int i = 0; i < count; i++) {
-        uintptr_t ahead = (uintptr_t)ranges[i].iov_base & page_mask;
-        ranges[i].iov_base = (char *)ranges[i].iov_base - ahead;
-        ranges[i].iov_len += ahead;
-    }
-    for (int i = mm_advise(ranges, count); i < count; i++)
-        madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
-}
-
-/* The 512-byte blocks that this process has had read, and its major faults. */
-static int64_t mm_blocks_read(int64_t *major_faults) {
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    *major_faults = usage.ru_majflt;
-    return usage.ru_inblock;
 }
 
 /* How much more the process may map under its limit on address space, or INT64_MAX if it has none. */

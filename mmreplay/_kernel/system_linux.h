@@ -50,6 +50,26 @@ static int mm_advise(const struct iovec *ranges, int count) {
     return done;
 }
 
+/* Have these parts of mapped files read, without waiting for them. It is only advice, so it cannot fail. */
+static void mm_will_need(struct iovec *ranges, int count) {
+    uintptr_t page_mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
+    for (int i = 0; i < count; i++) {
+        uintptr_t ahead = (uintptr_t)ranges[i].iov_base & page_mask;
+        ranges[i].iov_base = (char *)ranges[i].iov_base - ahead;
+        ranges[i].iov_len += ahead;
+    }
+    for (int i = mm_advise(ranges, count); i < count; i++)
+        madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
+}
+
+/* The 512-byte blocks that this process has had read, and its major faults. */
+static int64_t mm_blocks_read(int64_t *major_faults) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    *major_faults = usage.ru_majflt;
+    return usage.ru_inblock;
+}
+
 /* Take the write faults of this part of a mapped file now, in one call. Before Linux 5.14 it does nothing. */
 static void mm_will_write(char *start, int64_t bytes) {
     uintptr_t ahead = (uintptr_t)start & ((uintptr_t)sysconf(_SC_PAGESIZE) - 1);

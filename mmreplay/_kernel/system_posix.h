@@ -58,8 +58,13 @@ static int mm_sync(int fd, int is_last) {
     return code;
 }
 
+/* Batches are never announced. The MADV_WILLNEED of macOS waits for the disk, so it gains nothing, and it dirties
+ * the pages of a writable map. Its ru_inblock does not count page-ins either. With no faults reported here, no
+ * task ever turns cold. */
+static void mm_will_need(struct iovec *ranges, int count) {}
+static int64_t mm_blocks_read(int64_t *major_faults) { return *major_faults = 0; }
+
 /* What follows is advice, which POSIX has no call for. */
-static int mm_advise(const struct iovec *ranges, int count) { return 0; }
 static void mm_will_write(char *start, int64_t bytes) {}
 static int64_t mm_mapped_bytes(int64_t known_bytes) { return known_bytes; }
 typedef char mm_cores;

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
+from mmreplay._kernel import core
 from tests.helpers import linux_only
 
 ROW_BYTES, STEPS = 8192, 8000
@@ -51,8 +52,11 @@ def test_cold_batches_are_announced_and_warm_ones_are_not(buffer, path, options,
         batch = task.sample(64, view=view)
         assert (batch["obs"] == rows[batch["ids"] * (batch["ids"] < STEPS)]).all()
     read_bytes, faults = usage() - before
-    assert cursor.cold_batches > 0
-    assert read_bytes < 3 * 5 * batch["obs"].nbytes + (4 << 20) and faults < 64
+    assert read_bytes < 3 * 5 * batch["obs"].nbytes + (4 << 20)
+    if core.IS_PORTABLE:  # On macOS an announcement would wait for the disk, and dirty the pages.
+        assert cursor.cold_batches == 0
+    else:
+        assert cursor.cold_batches > 0 and faults < 64
 
     task.read()
     for _ in range(20):
