@@ -1,14 +1,70 @@
-"""Transfers side by side."""
+"""Transfers in other threads, which a caller can give up at any moment.
 
+Signal handlers run only in the main thread. So a library's locks are safe from Ctrl-C in another thread, and
+the caller waits on a `SimpleQueue`, which no interrupt can leave locked. An executor would not do: it takes a
+lock that a signal handler may have interrupted, and refuses at exit.
+"""
+
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from errno import EINTR
 from queue import SimpleQueue
-from threading import Thread
+from threading import Thread, local
 from typing import Any, TypeVar
+
+from mmreplay.errors import StorageError
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
+
+_LONGEST_JOIN_S = 0.6
+
+_current = local()
+
+
+class Cancellation:
+    """A caller sets `is_set` to tell other threads that it no longer wants what they do for it.
+
+    It is set by plain assignment, because a signal handler may run at the start of any Python call.
+    """
+
+    def __init__(self, *, inherits: bool = True) -> None:
+        """With `inherits`, it also counts as set once the caller's own work is cancelled."""
+        self.is_set = False
+        self.outer: Cancellation | None = getattr(_current, "cancellation", None) if inherits else None
+
+    def run(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call the function in this thread. Inside it, `check_cancellation` goes by this object."""
+        before = getattr(_current, "cancellation", None)
+        _current.cancellation = self
+        try:
+            return function(*arguments)
+        finally:
+            _current.cancellation = before
+
+
+def check_cancellation() -> None:
+    """Raise an error if this thread's work is no longer wanted. Every long wait calls it now and then."""
+    cancellation = getattr(_current, "cancellation", None)
+    while cancellation is not None:
+        if cancellation.is_set:
+            raise StorageError(EINTR, "the transfer was interrupted; try again")
+        cancellation = cancellation.outer
+
+
+def start_thread(target: Callable[[], None], name: str) -> Thread | None:
+    """A running daemon thread, or None if the interpreter is shutting down or has too many."""
+    thread = Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if str(error).startswith("can't"):
+            return None
+        # Ctrl-C has hit `start` between two operations on its lock, and the lock's complaint hides it.
+        raise (error.__context__ or error) from None
+    return thread
 
 
 def in_threads(
@@ -16,36 +72,41 @@ def in_threads(
 ) -> None:
     """`finished(item, work(item))` for each, in any order, with `work` in at most `most` other threads.
 
-    An executor would not do: it takes a lock that a signal handler may have interrupted, and refuses at exit.
+    After an error in `work`, it waits for the items that have begun. After any other error, such as Ctrl-C,
+    it cancels them and waits only briefly, so an item that is stuck in a system call ends after this call.
     """
     waiting = deque(items)
     count = len(waiting)
     results: SimpleQueue[tuple[_T, Any, BaseException | None]] = SimpleQueue()
+    cancellation = Cancellation()
 
     def run() -> None:
         with suppress(IndexError):
-            while True:
+            while not cancellation.is_set:
                 item = waiting.popleft()
                 try:
-                    results.put((item, work(item), None))
+                    results.put((item, cancellation.run(work, item), None))
                 except BaseException as error:
                     waiting.clear()
                     results.put((item, None, error))
 
     threads = []
     try:
-        try:
-            for _ in range(min(count, most)):
-                (thread := Thread(target=run, name="mmreplay-backup", daemon=True)).start()
-                threads.append(thread)
-        except RuntimeError:
-            run()  # The interpreter is shutting down.
+        for _ in range(min(count, most)):
+            thread = start_thread(run, "mmreplay-transfer")
+            if thread is None:
+                run()
+                break
+            threads.append(thread)
         for _ in range(count):
             item, result, error = results.get()
             if error is not None:
+                for thread in threads:
+                    thread.join()
                 raise error
             finished(item, result)
     finally:
-        waiting.clear()
+        cancellation.is_set = True
+        deadline = time.monotonic() + _LONGEST_JOIN_S
         for thread in threads:
-            thread.join()
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -63,3 +63,10 @@ cdef inline char *row_in(const Table *table, int64_t id) noexcept nogil:
     if map == NULL or map.chunk != id >> table.shift:
         return NULL
     return map.base + (id & table.row_mask) * table.row_bytes
+
+
+def wait_until_empty(set running not None):
+    """Wait until other threads have emptied the set. Signal handlers do not run, so none can cut it short."""
+    while running:
+        with nogil:
+            usleep(50)

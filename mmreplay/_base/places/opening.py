@@ -1,5 +1,7 @@
 """From a URL to a session."""
 
+# fsspec needs it, and it cannot be imported once the interpreter exits, when a last backup may be made.
+import concurrent.futures.thread  # noqa: F401
 import os
 import re
 from collections.abc import Mapping
