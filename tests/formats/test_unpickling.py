@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import struct
+import subprocess
 import tracemalloc
 
 import numpy as np
@@ -74,6 +75,13 @@ def test_no_code_runs(tmp_path, protocol):
             loaded(pickle.dumps({"rewards": call}, protocol))
     assert isinstance(loaded(pickle.dumps(Calls(np.save, (str(mark), 1)), protocol)), Record)
     assert not list(tmp_path.iterdir())
+
+
+def test_plain_values_of_the_system_are_no_code(tmp_path):
+    found = [os.stat(tmp_path), os.statvfs(tmp_path), os.uname(), subprocess.CompletedProcess([], 0)]
+    content = loaded(pickle.dumps({"rewards": np.ones(2), "found": found}))
+    assert content["rewards"].tolist() == [1, 1]
+    assert content["found"][0].kind == "os.stat_result"
 
 
 def array_state(shape, dtype, data):

@@ -29,9 +29,12 @@ _TORCH_DTYPES = {
 }
 _DTYPE_CODE = re.compile(r"[biufcSUO]\d{1,6}", re.ASCII)
 # Nothing is run in any case. But a file that names these is no data set, and its user should know.
+# Those modules also have plain values, such as `os.stat_result` and `subprocess.CompletedProcess`.
 _HOSTILE = re.compile(
-    r"(os|posix|nt|subprocess|commands|pty|socket|shutil|runpy|importlib|ctypes|webbrowser)\..*"
-    r"|builtins\.(eval|exec|execfile|compile|open|__import__)"
+    r"(os|posix|nt)\.(system|popen|fork.*|(posix_)?spawn.*|exec.*|kill.*|remove.*|unlink|rmdir|rename.*|replace)"
+    r"|subprocess\.(Popen|run|call|check_.*|get.*output)|shutil\.(rmtree|move|copy.*)"
+    r"|socket\.(socket|create_.*)|importlib\.(import_module|__import__)|ctypes\.(CDLL|PyDLL)"
+    r"|(commands|pty|runpy|webbrowser)\..*|builtins\.(eval|exec|execfile|compile|open|__import__)"
 )
 
 
