@@ -67,8 +67,7 @@ def format_of(reading: Reading, given: str | None) -> str:
         is_text = (file := source.data_files()[0]) in source.files and source.kind(file) in ("CSV", "TSV")
     held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
     if is_text:
-        held += "; a table needs one row of headings, no title with separators above it, and "
-        held += "as many cells in each row"
+        held += "; a table needs one row of headings, and as many cells in each row"
     raise FormatError(
         f"{reading.source.name} is no data set of a known format: it has {held}. If those are steps, "
         "name them with --map THEIRS=obs and so on"

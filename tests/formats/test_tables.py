@@ -11,8 +11,7 @@ from tests.formats.data import imported, without
 from tests.formats.layouts import assert_episodes, cells, joined, random_episodes, refused, saved, taken, wide
 from tests.helpers import extra
 
-pd, pa = extra("pandas"), extra("pyarrow")
-extra("duckdb")
+duckdb, pd, pa = extra("duckdb"), extra("pandas"), extra("pyarrow")
 
 EPISODES = random_episodes(np.random.default_rng(0), (5, 7, 4), obs_size=12)
 FLAT = joined(EPISODES)
@@ -27,6 +26,10 @@ SAVED = {
     "a title": "Run 7 of the walker\n\n" + TEXT,
     "comments above": "# walker, seed 3\n# second try\n" + TEXT,
     "a separator's hint": "sep=;\n" + TEXT.replace(",", ";"),
+    "a spreadsheet's title": '"Run 7, walker"' + ("," * HEADER.count(",") + "\n") * 2 + TEXT,
+    "a title with a comma": "Run 7, walker\n" + TEXT,
+    "mixed line ends": TEXT.replace("\n", "\r\n", 5),
+    "a line of spaces": HEADER + "\n" + BODY.replace("\n", "\n   \n", 2),
     "capitals": TEXT.upper(),
     "empty rows": TEXT.replace("\n", "\n\n", 4) + "," * HEADER.count(",") + "\n\n",
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in TEXT.splitlines()),
@@ -55,13 +58,82 @@ def test_the_usual_ways_of_saving_give_the_same(tmp_path, way):
         (TEXT[:-40].encode(), "as many cells in each row"),
         (BODY.encode(), "row of headings"),
         ((HEADER + "\n#N/A" + BODY[BODY.index(",") :]).encode(), "row 1 holds the text '#N/A'"),
-        (("Run 7" + "," * HEADER.count(",") + "\n" + TEXT).encode(), "no title with separators"),
+        (
+            (TEXT + HEADER + ",seed\n" + BODY.replace("\n", ",7\n")).encode(),
+            "line 1 .* 28 cells, .* line 18 has 29",
+        ),
+        ((TEXT + BODY.replace("\n", ",7\n")).encode(), "28 cells, and line 18 has 29"),
+        (f"```csv\n{TEXT}```\n".encode(), "line 2 .* 28 cells, and line 19 has 1"),
+        (TEXT.replace("done", "rewards").encode(), "2 columns named 'rewards'"),
+        (b"obs,action,reward\n1,2,(5)\n2,2,(6)\n", r"row 1 holds the text '\(5\)'"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_or_a_message_that_names_the_cause(tmp_path, content, message):
     (file := tmp_path / "a.csv").write_bytes(content)
     refused(file, message)
+
+
+def noted(tmp_path, notes):
+    rows = (f"{row},1,0.5,{notes.get(row, 'plain')}\n" for row in range(100))
+    (file := tmp_path / "a.csv").write_text("obs,action,reward,note\n" + "".join(rows))
+    return file
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {10: "'tis", 67: "the players'"},
+        {10: '5" nail', 67: '6" nail', 80: '"one, two"'},
+        {10: '"two\nlines, and a comma"'},
+    ],
+)
+def test_quotes_in_text_swallow_no_rows(tmp_path, notes):
+    assert imported(noted(tmp_path, notes), "flat")[1]["obs"].tolist() == list(range(100))
+
+
+def test_a_quote_that_would_swallow_rows_is_named(tmp_path):
+    refused(
+        noted(tmp_path, {10: '"tis', 67: 'the players"', 80: '"one, two"'}), "line 12 .* begins with a quote"
+    )
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("folder", ["reward=0.5", "it's [1]*"])
+def test_the_name_of_the_temporary_directory_means_nothing(tmp_path, monkeypatch, name, folder):
+    (tmp_path / folder).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / folder))
+    table = pd.DataFrame({"obs": ["[1, 2]", "[3, 4]"], "action": [0, 1], "reward": [7.0, 8.0]})
+    assert imported(as_text(table, tmp_path / name), "flat")[1]["rewards"].tolist() == [7, 8]
+
+
+def as_text(table, file):
+    table.to_csv(file, index=False) if file.suffix == ".csv" else table.to_json(
+        file, orient="records", lines=True
+    )
+    return file
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_whole_numbers_keep_all_their_bits(tmp_path, name):
+    seeds = [5, 2**63 + 1, 2**64 - 1]
+    rows = [
+        {"obs": 1e30, "action": 0, "seed": seed, "pair": [seed, 1], "info": {"seed": seed}}
+        | {"wide": seed << 30, "signed": seed - 6, "wide_pair": [seed << 30, 1], "signed_pair": [seed, -1]}
+        for seed in seeds
+    ]
+    if name == "a.csv":
+        pd.DataFrame(rows, dtype=object).to_csv(tmp_path / name, index=False)
+    else:
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if duckdb.__version__.startswith("1.3."):  # It takes every whole number of JSON for a signed one.
+            refused(tmp_path / name, "Failed to cast value to numerical: \\d{19}")
+            return
+    done, stored = imported(tmp_path / name, "flat")
+    assert stored["seed"].tolist() == stored["pair"][:, 0].tolist() == seeds
+    assert name == "a.csv" or stored["info"]["seed"].tolist() == seeds
+    assert stored["obs"].tolist() == [1e30] * 3
+    assert done.skipped.keys() >= {"wide", "signed", "wide_pair", "signed_pair"}
 
 
 def test_a_late_fraction_is_not_rounded(tmp_path):
@@ -135,7 +207,15 @@ def test_a_log_beside_the_arrays_is_passed_over(tmp_path):
 
 def test_nesting_has_a_limit(tmp_path):
     (file := tmp_path / "a.jsonl").write_text('{"reward": 1, "obs": ' + "[" * 100_000 + "]" * 100_000 + "}\n")
-    refused(file, "obs cannot be stored|cannot be read")
+    refused(file, "nested over 200 deep")
+    file.write_text((json.dumps({"obs": 1, "action": 2, "log": '\\"\x1b[0m\\'}) + "\n") * 300)
+    assert imported(file, "flat")[0].steps == 300
+
+
+def test_scalars_as_numpy_2_prints_them(tmp_path):
+    (file := tmp_path / "a.csv").write_text('obs,action\n"[np.int32(3), np.int32(-2)]",np.float64(0.5)\n')
+    stored = imported(file, "flat")[1]
+    assert (stored["obs"].tolist(), stored["actions"].tolist()) == ([[3, -2]], [0.5])
 
 
 def test_a_last_row_with_only_an_observation(tmp_path):

@@ -197,6 +197,8 @@ def _node(field: Any, count: int, read: _Read, where: str, depth: int) -> Any:
         return Unreadable("not numbers", text)
     while _is_list(kind):
         kind, axes = _bare(_bare(kind).value_type), axes + 1
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return Unreadable("its lists hold text, or numbers in quotes")
     if not (pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return Unreadable("it is empty" if pa.types.is_null(kind) else "not numbers")
     if (shape := _row_shape(read, count, axes) if axes else ()) is None:

@@ -14,7 +14,7 @@ from mmreplay._base.fields import Field
 
 BLOCK_BYTES = 8 << 20
 _NUMBERS = re.compile(
-    r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
+    r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
 )
 _ABSENT = {"TimeLimit.truncated": False}  # Gym wrote it only at the time limit.
 
