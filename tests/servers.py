@@ -237,12 +237,22 @@ def server(request):
 
 @pytest.fixture
 def web(tmp_path):
-    """A plain web server, which lists nothing and knows no ranges. It has `folder`, `url` and `requests`."""
+    """A plain web server, which lists nothing and knows no ranges. It has `folder`, `url` and `requests`.
+
+    `intercept(handler)` sees each request first. It may return a status to fail with, or True if it has
+    answered by itself.
+    """
     extra("aiohttp")
     (folder := tmp_path / "served").mkdir()
     requests = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            answer = served.intercept(self)
+            if not answer:
+                return super().send_head()
+            return None if answer is True else self.send_error(answer)
+
         def list_directory(self, path):
             self.send_error(404)
 
@@ -257,7 +267,7 @@ def web(tmp_path):
     ) as server:
         server.socket.listen(128)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield types.SimpleNamespace(
-            folder=folder, url=f"http://127.0.0.1:{server.server_port}", requests=requests
-        )
+        url = f"http://127.0.0.1:{server.server_port}"
+        served = types.SimpleNamespace(folder=folder, url=url, requests=requests, intercept=lambda _: None)
+        yield served
         server.shutdown()

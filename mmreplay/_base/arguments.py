@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.tensors import is_tensor, tensor_as_array
+from mmreplay._base.urls import refuse_collapsed_url, shown
 from mmreplay.errors import ArgumentError, ArgumentTypeError, IdError
 
 Array = NDArray[Any]
@@ -67,10 +68,11 @@ def checked_sync_every(sync_every: Any) -> float | None:
 
 def checked_path(name: str, path: Any) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
-        raise ArgumentTypeError(f"{name} must be the path of a directory, not {path!r:.60}")
+        raise ArgumentTypeError(f"{name} must be the path of a directory, not {shown(repr(path)):.60}")
     text = os.fsdecode(path)
     if not text or "\0" in text or "://" in text:
-        raise ArgumentError(f"{text!r} is not a path; a buffer is a directory on a local file system")
+        raise ArgumentError(f"{shown(text)!r} is not a path; a buffer is a directory on a local file system")
+    refuse_collapsed_url(name, text)
     return os.path.realpath(os.path.expanduser(text))
 
 

@@ -3,11 +3,14 @@
 import os
 import re
 from typing import Any
+from urllib.parse import unquote
 
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 # Up to the last @ before the path or, if a colon is followed by no port, up to the last of all.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/:\[]*:(?!:|\d*/).*@|[^/]*@)", re.DOTALL)
+# pathlib makes one slash of the two.
+_COLLAPSED = re.compile(r"(?:\w+::)*(s3a?|gs|gcs|az|abfs|hf|https?|s?ftp|ssh|file|memory):/(?!/)")
 
 
 def checked_url(name: str, url: Any) -> str:
@@ -16,7 +19,18 @@ def checked_url(name: str, url: Any) -> str:
     text = os.fsdecode(url)
     if not text or "\0" in text:
         raise ArgumentError(f"{name} must be a path or a URL, not {shown(text)!r}")
+    refuse_collapsed_url(name, text)
     return text
+
+
+def refuse_collapsed_url(name: str, text: str) -> None:
+    """Refuse a URL that has lost a slash. It would name a local folder, with any password in the name."""
+    collapsed = _COLLAPSED.match(text)
+    if collapsed:
+        raise ArgumentError(
+            f"{name} begins with {collapsed[0]!r}, as a URL does once it has been a pathlib.Path; give a URL "
+            f"as a str with {collapsed[1]}://, or a local folder of that name by its absolute path"
+        )
 
 
 def protocols(url: str) -> list[str]:
@@ -32,9 +46,11 @@ def shown(url: str) -> str:
     return _CREDENTIALS.sub("", url).partition("?")[0] if "://" in url else url
 
 
-def scrubbed(message: str) -> str:
-    """With each URL in it as `shown`."""
-    return re.sub(r"\w+://\S+", lambda url: shown(url[0]), message)
+def scrubbed(message: str, url: str = "") -> str:
+    """Return the message with each URL as `shown`, and without the login of `url` wherever that is quoted."""
+    for login in _CREDENTIALS.findall(url):
+        message = message.replace(login, "").replace(unquote(login), "")
+    return re.sub(r"\w+://\S*[^\s'\")>,]", lambda found: shown(found[0]), message)
 
 
 def hides_separator(url: str) -> bool:

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 import mmreplay
+from mmreplay._base.urls import scrubbed
 from mmreplay._cli.copies import backup, repair, restore, snapshot
 from mmreplay._cli.episodes import copy, discard, episodes, label
 from mmreplay._cli.exchange import export, import_
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         error.show()
         status = 2
     except click.ClickException as error:
-        _say("error", error.format_message())
+        _say("error", scrubbed(error.format_message()))
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         click.echo("mmreplay: interrupted", err=True)

@@ -3,6 +3,7 @@
 import click
 
 import mmreplay
+from mmreplay._base.urls import shown
 from mmreplay._cli.output import progress_bar, say, steps_in_tasks
 
 
@@ -20,6 +21,6 @@ def verify(path: str) -> None:
             say(str(damage))
         if findings:
             raise click.ClickException(
-                f"{path} is damaged in {len(findings)} place{'s' * (len(findings) > 1)}"
+                f"{shown(path)} is damaged in {len(findings)} place{'s' * (len(findings) > 1)}"
             )
-        say(f"{path} is intact: {steps_in_tasks(buffer)}")
+        say(f"{shown(path)} is intact: {steps_in_tasks(buffer)}")

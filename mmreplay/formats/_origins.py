@@ -58,7 +58,7 @@ def address(url: str) -> str:
 
 def default_name(roots: Sequence[str]) -> str:
     """Of several sources, that of the folder which they share."""
-    root = posixpath.commonpath([f"/{root}" for root in roots])
+    root = posixpath.commonpath([f"/{shown(root)}" for root in roots])
     parts = [part for part in root.split("/") if part not in ("", "data", "main_data.hdf5", "storage")]
     return _SUFFIXES.sub("", parts[-1] if parts else "") or "data"
 

@@ -2,6 +2,7 @@
 
 # fsspec needs it, and it cannot be imported once the interpreter exits, when a last backup may be made.
 import concurrent.futures.thread  # noqa: F401
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from mmreplay.errors import ArgumentError, MissingExtraError
 # Local calls share no state, those in memory are single operations on a dict, and the rest run on fsspec's
 # one event loop, over a pool of connections that mends itself.
 _THREAD_SAFE = {"file", "local", "memory", "s3", "s3a", "gs", "gcs", "abfs", "az", "http", "https"}
+_LOGGERS = ("fsspec", "fsspec.http", "fsspec.cached", "fsspec.caching")  # These log whole URLs.
 
 
 def is_thread_safe(url: str) -> bool:
@@ -35,6 +37,8 @@ def open_session(url: str, options: Mapping[str, Any], closing: ExitStack) -> tu
     if "://" not in url:
         with importing():
             return LocalSession(fsspec.filesystem("file")), os.path.realpath(os.path.expanduser(url))
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_scrub_record)
     try:
         return _connect(url, dict(options), closing)
     except ImportError as error:
@@ -44,7 +48,16 @@ def open_session(url: str, options: Mapping[str, Any], closing: ExitStack) -> tu
             raise ArgumentError(
                 f"{shown(url)} cannot be used; give the password as the storage option `password`"
             ) from None
-        raise ArgumentError(f"{shown(url)} cannot be used: {scrubbed(str(error))}") from error
+        raise ArgumentError(f"{shown(url)} cannot be used: {scrubbed(str(error), url)}") from None
+
+
+def _scrub_record(record: logging.LogRecord) -> bool:
+    """Take the credentials out of what fsspec logs, and let the record pass."""
+    message = record.getMessage()
+    if record.exc_info:
+        message += f" {type(record.exc_info[1]).__name__}: {record.exc_info[1]}"
+    record.msg, record.args, record.exc_info = scrubbed(message), (), None
+    return True
 
 
 def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Session, str]:

@@ -1,6 +1,7 @@
 """The files at a URL, over a connection that is made anew when it breaks."""
 
 import io
+import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -41,6 +42,7 @@ class Place(Closing):
         self.threads = _THREADS if self._is_shared else 1
         self.is_local = chain[0] in ("file", "local")
         self.is_object_store = chain[0] in _OBJECT_STORES
+        self.is_web = chain in (["http"], ["https"])
         self._is_near = chain[-1] in ("file", "local", "memory")
         self._turn: AbstractContextManager[Any] = nullcontext() if self._is_shared else Lock()
         self._session: Session | None = None
@@ -53,6 +55,11 @@ class Place(Closing):
         with self._turn:
             self._given_up = StorageError(EIO, f"{self.name} is closed")
             self._disconnect()
+
+    def path(self, name: str) -> str:
+        """Return the path of a file under `root`. On a web server, the query with its token stays last."""
+        folder, mark, query = self.root.partition("?") if self.is_web else (self.root, "", "")
+        return posixpath.join(folder, name) + mark + query
 
     # Reading
 
@@ -141,12 +148,12 @@ class Place(Closing):
                     raise
                 except Exception as error:
                     if _is_lasting(error):
-                        raise self._as_ours(error) from error
+                        raise self._as_ours(error) from None
                     deadline = deadline or time.monotonic() + _PATIENCE_S
                     if (nap_s := next(naps_s, None)) is None or time.monotonic() > deadline:
                         # Or each call that waits for its turn would try for as long again.
                         self._given_up = None if self._is_shared else self._as_ours(error)
-                        raise self._as_ours(error) from error
+                        raise self._as_ours(error) from None
                 time.sleep(nap_s)
 
     def _once(self, call: Callable[[Session], _T]) -> _T:
@@ -166,7 +173,8 @@ class Place(Closing):
             self._closing.close()
 
     def _as_ours(self, error: Exception) -> StorageError:
-        message = f"{self.name}: {type(error).__name__}: {scrubbed(str(error)) or 'no answer'}"
+        """Restate a library's error. The original quotes URLs and headers, so it is never chained."""
+        message = f"{self.name}: {type(error).__name__}: {scrubbed(str(error), self._url) or 'no answer'}"
         if isinstance(error, FileNotFoundError):
             return NotFoundError(ENOENT, message)
         is_refused = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
@@ -179,10 +187,10 @@ def place_to_write(url: str, storage_options: Mapping[str, Any] | None) -> Place
     if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
         raise ArgumentError(f"{shown(url)} goes through a cache, which may be stale; give the plain URL")
     place = Place(url, storage_options)
-    if not place.is_local and re.search(r"[*?\[]", place.root):
+    if not (place.is_local or place.is_web) and re.search(r"[*?\[]", place.root):
         place.close()
         raise ArgumentError(
-            f"fsspec takes the *, ? or [ in {shown(place.root)!r} for a pattern; choose another name"
+            f"fsspec takes the *, ? or [ in {scrubbed(place.root, url)!r} for a pattern; choose another name"
         )
     return place
 

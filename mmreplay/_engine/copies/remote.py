@@ -43,7 +43,7 @@ class Remote(Closing):
             if self.local_path:
                 staging.make_directories(os.path.join(self.local_path, folder))
             else:
-                self._place.make_folders(self._path(folder))
+                self._place.make_folders(self._place.path(folder))
 
     def owner(self) -> str | None:
         """The uid of the buffer that last set out to back up here."""
@@ -97,8 +97,8 @@ class Remote(Closing):
             tried = [int(self._read(_NEWEST))]
         except (NotFoundError, ValueError):
             tried = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
-        found = [number for number in tried if self._place.kind(self._path(_manifest_name(number)))]
-        while found and self._place.kind(self._path(_manifest_name(found[-1] + 1))):
+        found = [number for number in tried if self._place.kind(self._place.path(_manifest_name(number)))]
+        while found and self._place.kind(self._place.path(_manifest_name(found[-1] + 1))):
             found.append(found[-1] + 1)
         return found
 
@@ -127,22 +127,19 @@ class Remote(Closing):
 
     # Files
 
-    def _path(self, name: str) -> str:
-        return posixpath.join(self._place.root, name)
-
     def _listing(self, folder: str) -> dict[str, int]:
         # The local listing gives up if a file goes away under it.
-        for _ in range(10 if self.local_path and os.path.isdir(self._path(folder)) else 1):
+        for _ in range(10 if self.local_path and os.path.isdir(self._place.path(folder)) else 1):
             with suppress(NotFoundError):
-                entries = self._place.listing(self._path(folder))
+                entries = self._place.listing(self._place.path(folder))
                 return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
         return {}
 
     def _read(self, name: str) -> bytes:
-        return self._place.read(self._path(name))
+        return self._place.read(self._place.path(name))
 
     def _write(self, name: str, content: bytes) -> None:
-        self._place.write(self._path(name), content)
+        self._place.write(self._place.path(name), content)
 
     def _write_whole(self, name: str, content: bytes) -> None:
         # Another backup that ends meanwhile takes the unfinished file for a leftover.
@@ -153,14 +150,14 @@ class Remote(Closing):
 
     def _write_aside_and_move(self, name: str, content: bytes) -> None:
         unfinished = f"{posixpath.dirname(name) or 'manifests'}/{os.urandom(16).hex()}.partial"
-        self._place.write_by_way_of(self._path(unfinished), self._path(name), content)
+        self._place.write_by_way_of(self._place.path(unfinished), self._place.path(name), content)
 
     def _sync(self, folder: str) -> None:
         if self.local_path:
             core.Directory(self.local_path).sync([folder])
 
     def _remove(self, names: list[str]) -> None:
-        in_threads(self._place.remove, map(self._path, names), lambda *_: None, self.threads)
+        in_threads(self._place.remove, map(self._place.path, names), lambda *_: None, self.threads)
 
 
 def _manifest_name(number: int) -> str:

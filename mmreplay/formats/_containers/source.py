@@ -17,7 +17,7 @@ import numpy as np
 from mmreplay._base.closing import Closing
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
-from mmreplay._base.urls import protocols, shown
+from mmreplay._base.urls import shown
 from mmreplay._fields.checksum import checksum
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
@@ -67,7 +67,7 @@ class Source(Closing):
         self._stamp = self._digest = ""
         with ExitStack() as on_failure, decoding(self.name, "a file or folder"):
             on_failure.enter_context(self)
-            served = self._download(named) if protocols(url) in (["http"], ["https"]) else None
+            served = self._download(named) if place.is_web else None
             try:
                 info = self._place.info(self.root)
             except NotFoundError as error:
