@@ -31,6 +31,7 @@ from mmreplay._format.names import escape
 from mmreplay._handles import Handle, TaskHandle, TaskHandles, reading
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Group, Request
+from mmreplay._sampling.random_state import restore_state, saved_state
 from mmreplay._sampling.steps import Random
 from mmreplay._selection import handle_of
 from mmreplay._sources.any_buffer import AnyBuffer, Wish
@@ -142,13 +143,16 @@ class Buffer(AnyBuffer[Task]):
 
     @property
     def rng_state(self) -> dict[str, Any]:
-        """The state behind this handle's draws, as plain data. Setting it repeats them."""
-        return self._handle.random.state
+        """The state behind this handle's draws, as plain data. Setting it repeats them.
+
+        It does not count what `batches` has drawn ahead and not yet delivered.
+        """
+        return saved_state(self._handle.random)
 
     @rng_state.setter
     def rng_state(self, state: dict[str, Any]) -> None:
         try:
-            self._handle.random.state = state
+            restore_state(self._handle.random, state)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
             raise ArgumentError(
                 f"rng_state must be a value read from rng_state, not {state!r:.60}"

@@ -36,8 +36,10 @@ cdef class Random:
     cdef uint64_t lineage
     cdef object last_result  # Of the last call, if that can be taken back.
     cdef uint64_t last_draws
+    cdef dict own_places
 
     def __cinit__(self, seed):
+        self.own_places = {}
         self.adopt(np.random.PCG64(seed))
 
     cdef adopt(self, generator):
@@ -49,6 +51,7 @@ cdef class Random:
     cdef inline int ready(self) except -1:
         if self.lineage != process_lineage:
             self.adopt(np.random.PCG64([self.next(), self.next(), process_lineage]))
+            self.own_places = {}
         self.last_result = None
         self.last_draws = 0
         return 0
@@ -68,7 +71,23 @@ cdef class Random:
     def state(self, state):
         generator = np.random.PCG64(0)
         generator.state = state
+        if self.lineage != process_lineage:
+            self.own_places = {}
         self.adopt(generator)
+
+    def replace_state(self, old, new):
+        """Move to the state `new` if the state is `old`, and say whether it was. No thread draws in between."""
+        self.ready()
+        if self.generator.state != old:
+            return False
+        self.generator.state = new
+        return True
+
+    @property
+    def places(self):
+        """Where the prefetching iterators of this process stand. See `_sampling/random_state.py`."""
+        self.ready()
+        return self.own_places
 
     cdef inline uint64_t next(self) noexcept:
         self.last_draws += 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from mmreplay._sampling.slots import Drawn, Slots, by_source, is_thinned, joined
 from mmreplay._sampling.steps import Random
 
 Proposer = Callable[[int], Drawn]
+Moves = dict[Any, tuple[Any, Any]]
+"""How draws have moved a pick: for each of its positions that changed, the old and the new value."""
 
 # Proposing goes on while at least one in this many is valid, judged after that many proposals.
 RAREST = 64
@@ -52,6 +54,18 @@ class Pick(metaclass=Public):
     def turn(self) -> AbstractContextManager[None]:
         """Held while a batch is made."""
         return _NO_TURNS
+
+    def copy(self) -> Self:
+        """Return a pick at the same position, whose draws do not move this one."""
+        return self
+
+    def moves_since(self, earlier: Self) -> Moves:
+        """Return how it has moved since that `copy` of it was made."""
+        return {}
+
+    def follow(self, moves: Moves) -> bool:
+        """Make the moves that a copy has made, unless it is no longer where they begin. Say if it did."""
+        return True
 
     def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
         """`count` valid slots from all the sources together. Raises `NothingToDraw` if there is none."""

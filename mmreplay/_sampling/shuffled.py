@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,12 +11,24 @@ from mmreplay._base import system
 from mmreplay._base.arguments import Ids, checked_seed, whole_number
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.picks import PATIENCE, RAREST, NothingToDraw, Pick, flattened, located, next_round
+from mmreplay._sampling.picks import (
+    PATIENCE,
+    RAREST,
+    Moves,
+    NothingToDraw,
+    Pick,
+    flattened,
+    located,
+    next_round,
+)
 from mmreplay._sampling.slots import Drawn, Slots, joined, judge
 from mmreplay._sampling.steps import Random
 from mmreplay.errors import ArgumentError
 
 _MOST_RANKS = 1 << 16
+
+PassName = tuple[Any, ...]
+"""Tells apart the tasks, selections and sets of tasks that one pick is used on."""
 
 
 class _Pass(NamedTuple):
@@ -26,6 +38,15 @@ class _Pass(NamedTuple):
     key: int
     position: int = 0
     number: int = 0  # Of the passes before it.
+    census: tuple[int, ...] | None = None  # Of the steps that it began on, if ranks share it.
+
+
+class _Turn:
+    """One process's lock on a pick, and where the batch that is being made has moved its passes."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.passes: dict[PassName, _Pass] = {}
 
 
 class Shuffled(Pick):
@@ -33,7 +54,8 @@ class Shuffled(Pick):
 
     A pass covers the steps that were stored when it began, less what is evicted. A batch that reaches the end
     of a pass goes on into the next. The object holds the position, for each task or set of tasks that it is
-    used on, and pickles. Safe between threads.
+    used on, and pickles. It moves when a batch is delivered, not when `batches` draws one ahead. Safe between
+    threads.
 
     Each rank gets every `world_size`-th step of a pass, so all have as many batches. Copies of the object go
     on through the same pass.
@@ -41,7 +63,8 @@ class Shuffled(Pick):
     Args:
         seed: Fixes the order of each pass. By default that follows from the source's random state.
         rank, world_size: With one seed, that many processes share out each pass, and need not talk. They
-            must find the same steps, and ask for the same view.
+            must begin it on the same steps, and ask for the same view. If the steps change during such a
+            pass, drawing from it raises `ArgumentError`.
 
     Examples:
         >>> pick = mr.Shuffled()
@@ -62,18 +85,18 @@ class Shuffled(Pick):
         self.rank = whole_number("rank", rank, 0, self.world_size - 1)
         if seed is None and self.world_size > 1:
             raise ArgumentError("ranks can share out a pass only if they have one seed; pass seed=0")
-        self._passes: dict[tuple[Any, ...], _Pass] = {}
-        self._locks: dict[int, threading.RLock] = {}
+        self._passes: dict[PassName, _Pass] = {}
+        self._turns: dict[int, _Turn] = {}  # By process.
 
     def __getstate__(self) -> Any:
-        passes: Any = [(name, tuple(current)) for name, current in self._passes.items()] or [None]
+        passes: Any = [(name, tuple(current)) for name, current in self._passes.copy().items()] or [None]
         return passes if self.seed is None else (passes, self.seed, self.rank, self.world_size)
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, tuple):
             state, self.seed, self.rank, self.world_size = state
         self._passes = {name: _Pass(*current) for name, current in filter(None, state)}
-        self._locks = {}
+        self._turns = {}
 
     def __repr__(self) -> str:
         return "Shuffled()" if self.seed is None else f"Shuffled({self.seed}, {self.rank}, {self.world_size})"
@@ -84,50 +107,85 @@ class Shuffled(Pick):
         vars(other).update(vars(self), _rank=rank if self.world_size == 1 else 0)
         return other
 
+    def copy(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _passes=self._passes.copy(), _turns={})
+        return other
+
+    def moves_since(self, earlier: Self) -> Moves:
+        known = earlier._passes
+        return {name: (known.get(name), now) for name, now in self._passes.items() if known.get(name) != now}
+
+    def follow(self, moves: Moves) -> bool:
+        with self._turn().lock:
+            if any(self._passes.get(name) != old for name, (old, _) in moves.items()):
+                return False
+            self._passes.update({name: new for name, (_, new) in moves.items()})
+            return True
+
+    def _turn(self) -> _Turn:
+        lineage = system.lineage()
+        return self._turns.get(lineage) or self._turns.setdefault(lineage, _Turn())
+
     @contextmanager
     def turn(self) -> Iterator[None]:
         """One batch at a time; one that fails or is begun anew uses up no steps."""
-        with self._locks.setdefault(system.lineage(), threading.RLock()):
-            before = dict(self._passes)
+        turn = self._turn()
+        with turn.lock:
             try:
                 yield
-            except BaseException:
-                self._passes.clear()
-                self._passes.update(before)
-                raise
+                self._passes.update(turn.passes)
+            finally:
+                turn.passes.clear()
 
     def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
-        steps = sources[0].steps
-        name: tuple[Any, ...] = (
-            steps.buffer_uid,
-            steps.id if sources[0].alone else None,
-            sources[0].variants,
-        )
-        name += (self._rank,) if self._rank else ()
-        name += (sources[0].key,) if sources[0].alone and sources[0].key else ()
+        name, moved = pass_name(sources, self._rank), self._turn().passes
+        census = _census(sources) if self.world_size > 1 else None
         parts = [flattened([np.empty(0, np.int64)] * len(sources))]
-        current = self._passes.get(name)
+        current = moved.get(name) or self._passes.get(name)
+        is_used_up = False
         count *= self.world_size  # Each rank walks the whole pass, so all get as many valid slots.
         while count:
-            fresh = current is None
-            if current is None:
-                ranges = {source.steps.id: (source.first, source.last) for source in sources}
-                number = self._passes[name].number + 1 if name in self._passes else 0
-                keys = random if self.seed is None else seeded([number, self._rank, self.seed])
-                current = _Pass(ranges, int(keys.integers(0, MAX_ID, 1)[0]), 0, number)
+            is_new = current is None or is_used_up
+            if current is None or is_used_up:
+                current = self._new_pass(sources, random, 0 if current is None else current.number + 1)
             found, position = _Walk(sources, current, random).take(count)
-            if fresh and not len(found.slots):
+            if is_new and not len(found.slots):
                 raise NothingToDraw
+            if len(found.slots) and current.census not in (None, census):
+                raise ArgumentError(
+                    f"the steps have changed during a pass that {self.world_size} ranks share by {self!r}, "
+                    "so the ranks would draw the same steps. Draw from a snapshot of the buffer, or make a "
+                    "new Shuffled on each rank once all of them find the same steps"
+                )
             parts.append(found)
             count -= len(found.slots)
-            self._passes[name] = current._replace(position=position)
-            current = None
+            moved[name], is_used_up = current._replace(position=position, census=census), True
         drawn = joined(parts)
-        return (
-            drawn
-            if self.world_size == 1
-            else drawn.select(np.arange(self.rank, len(drawn.slots), self.world_size))
-        )
+        if self.world_size == 1:
+            return drawn
+        return drawn.select(np.arange(self.rank, len(drawn.slots), self.world_size))
+
+    def _new_pass(self, sources: Sequence[Slots], random: Random, number: int) -> _Pass:
+        ranges = {source.steps.id: (source.first, source.last) for source in sources}
+        keys = random if self.seed is None else seeded([number, self._rank, self.seed])
+        return _Pass(ranges, int(keys.integers(0, MAX_ID, 1)[0]), 0, number)
+
+
+def pass_name(sources: Sequence[Slots], rank: int = 0) -> PassName:
+    """Pickles hold these names, so they never change."""
+    first = sources[0]
+    name: PassName = (first.steps.buffer_uid, first.steps.id if first.alone else None, first.variants)
+    if rank:
+        name += (rank,)
+    if first.alone and first.key:
+        name += (first.key,)
+    return name
+
+
+def _census(sources: Sequence[Slots]) -> tuple[int, ...]:
+    """Numbers that change whenever steps are added, evicted or discarded."""
+    return tuple(np.sum([(each.first, each.last, each.size) for each in sources], axis=0).tolist())
 
 
 class _Walk:

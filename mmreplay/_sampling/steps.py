@@ -29,6 +29,13 @@ class Random(Protocol):
 
     state: dict[str, Any]
 
+    @property
+    def places(self) -> dict[int, Any]:
+        """Where this process's prefetching iterators stand. See `random_state.py`."""
+
+    def replace_state(self, old: dict[str, Any], new: dict[str, Any]) -> bool:
+        """Move to the state `new` if the state is `old`, and say whether it was."""
+
     def integers(self, start: int, stop: int, count: int) -> Ids: ...
 
     def fractions(self, count: int) -> Reals:

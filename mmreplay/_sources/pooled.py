@@ -41,9 +41,11 @@ class PooledSource(Source):
     def _sampler(self, request: Request, n: int, prefetch: int) -> Callable[[], Batch]:
         self._send_own_steps()
         ready: deque[Batch] = deque()
+        # A pass may be saved after any batch, so its batches are drawn one by one.
+        together = max(prefetch, 1) if request.pick.is_stateless else 1
 
         def sample() -> Batch:
-            ready.extend(() if ready else self._draw_ahead(request, n, max(prefetch, 1)))
+            ready.extend(() if ready else self._draw_ahead(request, n, together))
             return ready.popleft()
 
         return sample

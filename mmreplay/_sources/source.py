@@ -11,7 +11,7 @@ from mmreplay._base.public import Public
 from mmreplay._sampling.batches import MAX_BATCH, Request, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks import Pick
-from mmreplay._sampling.prefetch import Batches
+from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
 
@@ -98,6 +98,9 @@ class Source(metaclass=Public):
     ) -> Batches:
         """Draw batches without end, in a background thread.
 
+        The buffer's `rng_state` and a `Shuffled` move only when a batch is delivered. Whenever you save them,
+        they go on from the first batch that you have not had.
+
         With `replay_ratio`, it waits for the writers, also while there is nothing to draw, so that the rows
         drawn never exceed `replay_ratio` times the steps added, plus `tolerance`. Steps that were evicted
         before the iterator was made give no credit. To resume exactly, store `batches.sampled` and pass it
@@ -125,9 +128,15 @@ class Source(metaclass=Public):
         return self._batches(request, n, prefetch, replay_ratio, tolerance, sampled)
 
     def _batches(self, request: Request, n: Size, prefetch: int | None, *pace: Any) -> Batches:
-        n = request.count(n)
-        prefetch = self._PREFETCH if prefetch is None else whole_number("prefetch", prefetch, 0, 1024)
-        return self._ITERATOR(self._sampler(request, n, prefetch), n, self._totals(request), prefetch, *pace)
+        rows = request.count(n)
+        prefetch = (
+            self._PREFETCH if prefetch is None else whole_number("prefetch", prefetch, 0, MOST_PREFETCHED)
+        )
+
+        def sampler(request: Request, prefetch: int) -> Callable[[], Batch]:
+            return self._sampler(request, rows, prefetch)
+
+        return self._ITERATOR(sampler, request, rows, self._totals(request), prefetch, *pace)
 
     @abstractmethod
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:

@@ -341,6 +341,15 @@ def test_picks(buffer):
     assert_frequencies(task.sample(2000, pick=mr.Prioritized())["x"], {0: 1, 999: 1})
 
 
+def test_a_pass_goes_on_from_the_first_batch_not_delivered(buffer):
+    task, pick = filled(buffer, "resumed pass", (10, 20, 50)), mr.Shuffled()
+    with task.batches(5, pick=pick, prefetch=4) as batches:
+        ids = [next(batches)["ids"] for _ in range(6)]
+        eventually(lambda: batches._producer.ready.qsize() == 4)
+        saved = pickle.loads(pickle.dumps(pick))
+    assert sorted(np.concatenate([*ids, task.sample(50, pick=saved)["ids"]])) == list(task.read()["ids"])
+
+
 def test_mixes_and_batches(buffer):
     small, large = filled(buffer, "small", (1, 0, 2)), filled(buffer, "large")
     for task in (small, large):

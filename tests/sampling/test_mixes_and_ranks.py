@@ -236,3 +236,15 @@ def test_the_other_bridges_honour_selections_and_discards(task, other, tmp_path)
     sb3.task.discard([0, 2])
     assert set(sb3.sample(100).observations.ravel().tolist()) == {1, 3}
     sb3.close()
+
+
+@pytest.mark.parametrize("change", ["add", "discard"])
+def test_ranks_refuse_steps_that_change_during_their_pass(task, change):
+    task.sample(10, pick=(pick := mr.Shuffled(0, 1, 2)))
+    if change == "add":
+        task.extend({name: values for name, values in task.read([0]).items() if name != "ids"})
+    else:
+        task.discard(50)
+    with pytest.raises(errors.ArgumentError, match="changed during a pass that 2 ranks share"):
+        task.sample(10, pick=pick)
+    assert len(task.sample(10, pick=mr.Shuffled(0, 1, 2))["ids"]) == 10

@@ -1,4 +1,6 @@
 import itertools
+import json
+import pickle
 import threading
 import time
 
@@ -97,3 +99,78 @@ def test_dropping_a_task_takes_no_credit_back(task, buffer):
         buffer.drop("a")
         buffer.task("b").extend(numbered(0, 100))
         assert set(next(batches)["task_ids"]) == {1}
+
+
+def take(batches, count):
+    """Their ids, once the thread has drawn ahead again."""
+    ids = [batch["ids"].tolist() for batch in itertools.islice(batches, count)]
+    eventually(lambda: batches._producer.ready.qsize() == batches._prefetch)
+    return ids
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("source", ["task", "buffer", "mix"])
+def test_a_pass_goes_on_from_the_first_batch_not_delivered(task, buffer, seed, source):
+    source = {"task": task, "buffer": buffer, "mix": mr.Mix({task: 1})}[source]
+    with source.batches(5, pick=(pick := mr.Shuffled(seed)), prefetch=3) as batches:
+        before = take(batches, 8)
+        saved_beside = pickle.loads(pickle.dumps(pick))
+    for resumed in (saved_beside, pick):
+        with source.batches(5, pick=resumed) as batches:
+            assert sorted(itertools.chain(*before, *take(batches, 12))) == list(range(100))
+
+
+def test_a_pass_is_shared_with_other_calls(task):
+    pick, ids = mr.Shuffled(), []
+    with task.batches(5, pick=pick) as first, task.batches(3, pick=pick) as second:
+        for _ in range(10):
+            ids += take(first, 1) + take(second, 1) + [task.sample(2, pick=pick)["ids"].tolist()]
+    assert sorted(itertools.chain(*ids)) == list(range(100))
+
+
+def test_the_random_state_goes_on_from_the_first_batch_not_delivered(task, buffer, tmp_path):
+    with task.batches(8) as batches:
+        take(batches, 3)
+        beside = buffer.rng_state
+        buffer.snapshot(tmp_path / "saved")
+        following = take(batches, 4)
+        buffer.rng_state = beside  # An open iterator goes back too.
+        assert take(batches, 2) == following[:2]
+    assert task.sample(8)["ids"].tolist() == following[2]
+    with mr.restore(tmp_path / "saved", tmp_path / "restored") as restored:
+        assert take(restored["a"].batches(8), 4) == following
+
+
+@pytest.mark.parametrize("stop", range(4))
+def test_iterators_and_other_draws_resume_together(task, buffer, path, stop):
+    def run(task, rounds):
+        with task.batches(8) as first, task.batches(8, pick=mr.Recent(99)) as second:
+            for _ in range(rounds):
+                yield [*take(first, 2), task.sample(8)["ids"].tolist(), *take(second, 1)]
+
+    states, whole = [buffer.rng_state], []
+    for ids in run(task, 4):
+        whole.append(ids)
+        states.append(buffer.rng_state)
+    assert len({tuple(ids) for ids in itertools.chain(*whole)}) == 16
+    with mr.open(path, "r") as resumed:
+        resumed.rng_state = json.loads(json.dumps(states[stop]))
+        assert list(run(resumed["a"], 4 - stop)) == whole[stop:]
+
+
+def test_iterators_that_follow_each_other_repeat_no_batch(task):
+    ids = []
+    for _ in range(4):
+        with task.batches(8) as first, task.batches(8) as second:
+            ids += take(first, 2) + take(second, 2)
+    assert len(set(map(tuple, ids))) == 16
+
+
+@pytest.mark.parametrize("branches", [3, {"x": {}}, {"0": None}])
+def test_a_malformed_random_state_changes_nothing(task, buffer, branches):
+    state = buffer.rng_state
+    task.sample(1)
+    now = buffer.rng_state
+    with pytest.raises(errors.ArgumentError, match="rng_state must be"):
+        buffer.rng_state = state | {"batches": branches}
+    assert buffer.rng_state == now

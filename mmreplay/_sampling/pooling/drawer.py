@@ -214,6 +214,7 @@ class _RemoteSlots:
         self.rule = view.rule
         self.variants = 1 if self.rule is None else self.rule.before + 1
         self.first, self.last = facts.start * self.variants, facts.stop * self.variants
+        self.size = facts.count * self.variants
         self.members = facts.count < facts.stop - facts.start
         self.steps = SimpleNamespace(
             buffer_uid=repr((shards.path, *tasks)) + getattr(task, "key", ""),
