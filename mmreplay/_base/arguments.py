@@ -173,7 +173,7 @@ def path_named(fields: Collection[Path], name: Path) -> Path:
     return found[0] if len(found) == 1 else name
 
 
-def flatten(tree: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Any]:
+def flatten(tree: Mapping[str, Any], prefix: Path = (), deepest: int = MAX_DEPTH) -> dict[Path, Any]:
     """The leaves of a nested mapping, by path."""
     leaves: dict[Path, Any] = {}
     for key, value in tree.items():
@@ -184,11 +184,16 @@ def flatten(tree: Mapping[str, Any], prefix: Path = ()) -> dict[Path, Any]:
             leaves[path] = value
         elif is_empty(value):
             raise ArgumentError(f"{label(path)} is an empty mapping; give it a field or leave it out")
-        elif len(path) == MAX_DEPTH:
+        elif len(path) == deepest:
             raise ArgumentError(f"{label(path)} nests fields more than {MAX_DEPTH} deep; flatten them")
         else:
-            leaves.update(flatten(value, path))
+            leaves.update(flatten(value, path, deepest))
     return leaves
+
+
+def flatten_batch(batch: Mapping[str, Any]) -> dict[Path, Any]:
+    """A batch lies deeper than a step: a view may add a group, and a ragged field is one."""
+    return flatten(batch, (), MAX_DEPTH + 2)
 
 
 def is_empty(tree: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, cast, flatten, label, nest
+from mmreplay._base.arguments import Array, Path, cast, flatten_batch, label, nest
 from mmreplay._base.extras import needing
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -33,7 +33,7 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
     Raises:
         ArgumentError: An integer does not fit, or the sharding splits an axis that the arrays do not share.
     """
-    leaves = flatten(batch)
+    leaves = flatten_batch(batch)
     arrays = {path: _canonical(path, value) for path, value in leaves.items() if not _is_text(value)}
     if not arrays:
         return nest(leaves.items())

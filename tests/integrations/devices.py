@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mmreplay._base.arguments import flatten, nest
+from mmreplay._base.arguments import flatten, flatten_batch, nest
 from tests.helpers import extra
 
 torch = extra("torch")
@@ -17,7 +17,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 def assert_identical(tensors, arrays, device=None):
     """In every bit, and in the order of the names."""
-    found, wanted = flatten(tensors), flatten(arrays)
+    found, wanted = flatten_batch(tensors), flatten_batch(arrays)
     assert list(found) == list(wanted)
     for path, tensor in found.items():
         assert device in (None, tensor.device.type)

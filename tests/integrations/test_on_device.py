@@ -5,6 +5,7 @@ import io
 import itertools
 import pickle
 import signal
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -14,9 +15,20 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base.arguments import MAX_DEPTH, nest
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.reading import read
-from tests.helpers import FORK, assert_numbered, die, finish, import_torchrl, numbered, numbered_fields, start
+from tests.helpers import (
+    FORK,
+    assert_numbered,
+    die,
+    eventually,
+    finish,
+    import_torchrl,
+    numbered,
+    numbered_fields,
+    start,
+)
 from tests.integrations.devices import (
     DEVICES,
     Bus,
@@ -460,6 +472,40 @@ def test_it_forks_and_pickles(buffer):
     copy = pickle.loads(data := pickle.dumps(on_device))
     assert b"torch._on" not in data and repr(copy) == repr(on_device) and len(copy) == 60
     assert_identical(copy.read(), task.read())
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_a_pass_goes_on_from_the_first_batch_not_delivered(buffer, resident):
+    (task := buffer.task("a")).extend(numbered(0, 50))
+    with OnDevice(task, "cpu", resident=resident).batches(5, pick=(pick := mr.Shuffled())) as batches:
+        ids = [id for _ in range(4) for id in next(batches)["ids"].tolist()]
+        eventually(lambda: batches._producer.ready.qsize() == 2)
+    assert sorted([*ids, *task.sample(30, pick=pick)["ids"]]) == list(range(50))
+
+
+def test_a_copy_makes_its_mirror_at_its_first_batch(buffer):
+    (task := buffer.task("a", capacity=1000)).extend(numbered(0, 50))
+    copy = pickle.loads(pickle.dumps(OnDevice(task, "cpu", resident=True)))
+    copy.extend(numbered(50, 60))
+    assert not copy._executor._mirrors
+    assert_identical(copy.read(), task.read())
+    assert copy._executor._mirrors
+
+
+def test_other_devices_than_the_cpu_and_cuda_are_used_from_the_callers_thread(buffer):
+    (task := buffer.task("a")).extend(numbered(0, 50))
+    before = set(threading.enumerate())
+    with OnDevice(task, "meta").batches(4) as batches:
+        assert next(batches)["obs"].device.type == "meta"
+        assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_deepest_fields_under_a_view(buffer, device):
+    deepest = nest([(("a",) * MAX_DEPTH, np.arange(9))])
+    (task := buffer.task("a")).extend(deepest)
+    view, on_device = mr.History(2), OnDevice(task, device)
+    assert_draws_alike(buffer, lambda source: next(source.batches(4, view=view)), task, on_device)
 
 
 def test_a_mirror_is_let_go_with_its_fields_and_with_its_owner(buffer):

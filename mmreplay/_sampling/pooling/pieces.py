@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, label, nest
+from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten_batch, label, nest
 from mmreplay._base.cells import are_cells, finished_batch, padded_cells
 from mmreplay._sampling.batches import Request, against_its_group
 from mmreplay._sampling.executor import assemble
@@ -22,7 +22,7 @@ _LENGTHS = ("lengths",)
 def parts_of(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[Part]:
     """The first rows of each shard's batch go to the places beside it."""
     leaves = [
-        {path: rows[: len(places)] for path, rows in flatten(batch).items()} for batch, places in pieces
+        {path: rows[: len(places)] for path, rows in flatten_batch(batch).items()} for batch, places in pieces
     ]
     if _is_ragged(view) and leaves:
         longest = max(int(each[_LENGTHS].max()) for each in leaves)
@@ -70,7 +70,7 @@ def draw_batches(
         parts += [([request.weights(own, axes)], number * len(own)) for number, own in each_batch]
     if batches == 1 or request.leading is not None:
         return [assemble(parts, leading if request.leading is None else request.leading, request.out)]
-    arrays = flatten(assemble(parts, (batches, *leading), finish=False))
+    arrays = flatten_batch(assemble(parts, (batches, *leading), finish=False))
     found = [{path: array[number] for path, array in arrays.items()} for number in range(batches)]
     if _is_ragged(request.view):
         found = [_fitted(each, int(each[_LENGTHS].max())) for each in found]

@@ -104,7 +104,8 @@ def mapped(batch: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
         return value
-    tensor = torch.as_tensor(value)
+    # Without a device, `as_tensor` would send the value to PyTorch's default device.
+    tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device=_CPU)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from mmreplay._base import system
-from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, nest
+from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten_batch, nest
 from mmreplay._base.cells import finished
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
 from mmreplay._sampling.plan import Part, Plan, Rows
@@ -65,7 +65,7 @@ class DeviceExecutor:
                 else:
                     found.setdefault(target, [])
                     computed[-1][0].append((target, array))
-        arrays = flatten(assemble(computed, leading, finish=False))
+        arrays = flatten_batch(assemble(computed, leading, finish=False))
         return self._deliver(
             [(None, shares) if shares else (key, arrays[key]) for key, shares in found.items()], leading
         )

@@ -1,15 +1,15 @@
 """A task or a buffer whose batches arrive on a device."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from mmreplay._base.arguments import Batch, Path
-from mmreplay._sampling.batches import Request
+from mmreplay._base.arguments import Batch, Path, whole_number
+from mmreplay._sampling.batches import Request, Size
 from mmreplay._sampling.choice import checked_names
+from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
 from mmreplay._selection import LocalSteps, handle_of
 from mmreplay._sources.inside import checked
 from mmreplay._sources.pooled import PooledSource
@@ -18,7 +18,8 @@ from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._cargo import to_tensors
 from mmreplay.integrations.torch._executor import DeviceExecutor
-from mmreplay.integrations.torch._streams import DeviceBatches, on_own_stream
+from mmreplay.integrations.torch._routes import Resident
+from mmreplay.integrations.torch._streams import DeviceBatches, on_own_stream, takes_threads
 
 
 class OnDevice(Relay):
@@ -42,6 +43,7 @@ class OnDevice(Relay):
     - A task must have the fields that `resident` names; a buffer's tasks are checked when they are first
       drawn from. A mirror's memory is freed with its `OnDevice`, not by `close`.
     - A sharded source can only be streamed.
+    - `batches` draws ahead only for the CPU and CUDA. Others, such as MPS, are used from the caller's thread.
 
     Its calls depend on the source:
 
@@ -50,8 +52,8 @@ class OnDevice(Relay):
     - a selection: `read`, `len`. Its mirror holds the whole task.
     - a buffer: `mix=`, `sample_tasks`
 
-    For all else, use `source`. An `OnDevice` pickles without its mirror, and `ReplayDataset`, TorchRL's
-    `replay_buffer` and the Gymnasium wrappers take it.
+    For all else, use `source`. An `OnDevice` pickles without its mirror, and the copy makes one at its first
+    batch. `ReplayDataset`, TorchRL's `replay_buffer` and the Gymnasium wrappers take it.
 
     Args:
         source: A task, a buffer or a selection, local or sharded; or a `Mix`.
@@ -81,21 +83,30 @@ class OnDevice(Relay):
         resident: bool | str | Iterable[str | Path] = False,
     ) -> None:
         checked("source", source, Source, "a task or a buffer")
-        super().__init__(source.source if isinstance(source, OnDevice) else source)
-        self._resident = bool(resident) if isinstance(resident, (bool, np.bool_)) else checked_names(resident)
-        self._is_sharded = isinstance(self._source, PooledSource)
-        if self._resident and self._is_sharded:
+        source = source.source if isinstance(source, OnDevice) else source
+        mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else checked_names(resident)
+        if mirrored and isinstance(source, PooledSource):
             raise ArgumentError("resident= mirrors a local task or buffer; for a sharded one, leave it out")
         try:
             # With its index: which device "cuda" means differs between threads.
-            self._device = torch.empty(0, device=torch.device(device)).device
+            device = torch.empty(0, device=torch.device(device)).device
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
             raise ArgumentError(
                 f"PyTorch cannot use the device {device!r:.60} here: {error!s:.300}"
             ) from error
+        self.__setstate__((source, device, mirrored))
+        if isinstance(source, LocalSteps):
+            self._executor.prepare(handle_of(source).log())
+
+    def __getstate__(self) -> tuple[Source, torch.device, Resident]:
+        return self._source, self._device, self._resident
+
+    def __setstate__(self, state: tuple[Source, torch.device, Resident]) -> None:
+        """It leaves the device alone, since many copies go to workers that only add steps."""
+        source, self._device, self._resident = state
+        super().__init__(source)
+        self._is_sharded = isinstance(source, PooledSource)
         self._executor = DeviceExecutor(self._device, self._resident)
-        if isinstance(self._source, LocalSteps):
-            self._executor.prepare(handle_of(self._source).log())
 
     @property
     def device(self) -> torch.device:
@@ -115,8 +126,10 @@ class OnDevice(Relay):
         sample = super()._sampler(request, n, prefetch)
         return on_own_stream(sample, self._device) if prefetch else sample
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), resident=self._resident), (self._source, self._device)
+    def _batches(self, request: Request, n: Size, prefetch: int | None, *pace: Any) -> Batches:
+        if prefetch is not None:
+            whole_number("prefetch", prefetch, 0, MOST_PREFETCHED)
+        return super()._batches(request, n, prefetch if takes_threads(self._device) else 0, *pace)
 
     def __repr__(self) -> str:
         return (

@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 
-from mmreplay._base.arguments import Batch, flatten
+from mmreplay._base.arguments import Batch, flatten_batch
 from mmreplay._sampling.prefetch import Batches
+
+
+def takes_threads(device: torch.device) -> bool:
+    """Whether a background thread may use the device. On MPS, a second thread can crash the process."""
+    return device.type in ("cpu", "cuda")
 
 
 class Turns:
@@ -56,7 +61,7 @@ class DeviceBatches(Batches):
             return batch
         stream = torch.cuda.current_stream(batch.device)
         stream.wait_event(batch.made)
-        for tensor in flatten(batch).values():
+        for tensor in flatten_batch(batch).values():
             if isinstance(tensor, torch.Tensor):  # Text stays on the host.
                 tensor.record_stream(stream)  # Or the next batch could get its memory while it is read.
         return dict(batch)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
-from mmreplay._base.arguments import Array, Batch, Path, as_array, flatten, label, nest
+from mmreplay._base.arguments import Array, Batch, Path, as_array, flatten, flatten_batch, label, nest
 from mmreplay._base.cells import as_cells
 from mmreplay._base.entries import first_leaf
 from mmreplay._base.flags import END_FLAGS
@@ -85,7 +85,7 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     ids = batch.pop("ids")
     groups = {name: batch.pop(name) for name in (view.groups if view else ())}
     leaves: dict[Path, torch.Tensor] = {}
-    for path, array in flatten(batch).items():
+    for path, array in flatten_batch(batch).items():
         if isinstance(array, np.ndarray):
             array = NonTensorStack.from_list(array.tolist())
         if path[0] in _OUTCOME_KEYS and array.ndim == ids.ndim:
