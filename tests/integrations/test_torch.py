@@ -45,7 +45,9 @@ def test_workers_do_not_repeat_each_other_or_an_epoch(task, context, workers):
         dataset, None, num_workers=workers, multiprocessing_context=context, persistent_workers=True
     )
     assert len(loader) == 7
-    assert len(set(ids_of(loader) + ids_of(loader))) == 14
+    first, second = ids_of(loader), ids_of(loader)
+    assert len(set(first + second)) == 14
+    assert len({start for ids in first for start in ids[::3]}) == 7 * 8
 
 
 def test_torchs_seed_fixes_the_workers_draws(task):
@@ -200,3 +202,43 @@ def test_a_seeded_epoch_is_the_same_with_any_workers(task, workers):
     assert [ids_of(loader), ids_of(loader)] == epochs[1:]
     with pytest.raises(ValueError, match="seeded"):
         ReplayDataset(task, 7).set_epoch(1)
+
+
+def forked(dataset, workers, **options):
+    return DataLoader(dataset, None, num_workers=workers, multiprocessing_context="fork", **options)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_share_one_pass_in_each_epoch(task, persistent):
+    dataset = ReplayDataset(task, 50, pick=mr.Shuffled(), length=20)
+    loader = forked(dataset, 2, persistent_workers=persistent)
+    first, second = ids_of(loader), ids_of(loader)
+    assert sorted(itertools.chain(*first)) == sorted(itertools.chain(*second)) == list(range(1000))
+    assert first != second
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("change", ["evict", "discard"])
+def test_no_step_comes_twice_while_steps_go(buffer, seed, change):
+    task = buffer.task("ring", capacity=2000)
+    task.extend(numbered(0, 2000) | {"terminals": np.arange(2000) % 20 == 19})
+    ids = []
+    for number, batch in enumerate(forked(ReplayDataset(task, 50, pick=mr.Shuffled(seed), length=24), 3)):
+        ids += batch["ids"].tolist()
+        if change == "evict":
+            task.extend(numbered(task.stop, task.stop + 20) | {"terminals": np.arange(20) == 19})
+        else:
+            task.discard(20 * number)
+    assert len(set(ids)) == len(ids) == 1200
+
+
+def test_two_loaders_of_one_dataset_have_a_pass_each(task):
+    dataset = ReplayDataset(task, 100, pick=mr.Shuffled(), length=10)
+    for batches in zip(*zip(forked(dataset, 2), forked(dataset, 2), strict=True), strict=True):
+        assert sorted(itertools.chain(*ids_of(batches))) == list(range(1000))
+
+
+def test_the_default_device_does_not_move_a_batch(task):
+    with torch.device("meta"):
+        batches = [to_tensors(task.sample(4)), *ReplayDataset(task, 4, pick=mr.Shuffled(0), length=1)]
+    assert {tensor.device.type for batch in batches for tensor in batch.values()} == {"cpu"}

@@ -1,6 +1,5 @@
 """A dataset for `DataLoader`."""
 
-import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +24,7 @@ from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
+from mmreplay.integrations.torch._workers import Ledger, pick_for_batch
 
 _MOST_WORKERS = 4096
 
@@ -39,12 +39,15 @@ def _rank(otherwise: int) -> int:
 class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     """Whole batches as tensors, for a `DataLoader` with `batch_size=None`.
 
-    Each distributed rank and each worker draws its own batches, and with `Shuffled()` makes passes of its
-    own. A worker's batches follow from PyTorch's seed and the rank; without workers, from the buffer's random
-    state and the rank.
+    Each distributed rank and each worker draws its own batches. A worker's batches follow from PyTorch's seed
+    and the rank; without workers, from the buffer's random state and the rank.
 
-    With a seed in `Shuffled`, each epoch begins a pass, and its batches follow from that seed, the rank and
-    the epoch's number alone, with any number of workers. `set_epoch` then resumes it.
+    With `Shuffled`, the workers of a loader begin one pass in each epoch, and share it. No step comes twice
+    in it, even if steps are added, evicted or discarded meanwhile. Without workers, `Shuffled()` goes on from
+    where it is.
+
+    With a seed in `Shuffled`, each epoch begins a pass, and its batches follow from that seed, the rank, the
+    epoch's number and the stored steps, with any number of workers. `set_epoch` then resumes it.
 
     The rank is that of `torch.distributed`, or else the variable `RANK`.
 
@@ -62,6 +65,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
 
     _rank = 0
     _places: torch.Tensor | None = None
+    _iterations = 0  # Of a worker's copy.
 
     def __init__(
         self,
@@ -94,12 +98,16 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         self._device = device_of(device, source.device if isinstance(source, OnDevice) else "cpu")
         self._rank = _rank(0)
         self._seeded_in: int | None = None
+        if isinstance(pick, Shuffled):
+            self._ledger = Ledger()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rank": _rank(self._rank)}  # A spawned worker is in no process group.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if isinstance(self._options["pick"], Shuffled) and "_ledger" not in state:
+            self._ledger = Ledger()
         if self._places is not None:
             self._places.share_memory_()  # type: ignore[no-untyped-call]
 
@@ -127,42 +135,55 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         first, stride, self._rank = 0, 1, _rank(self._rank)
-        if (worker := get_worker_info()) is not None:
+        worker = get_worker_info()
+        if worker is not None:
             first, stride = worker.id, worker.num_workers
             self._become_worker(worker.seed)
-        source = placed(self._source, self._device)
+        source, given = placed(self._source, self._device), self._options["pick"]
+        batches: Iterator[Batch]
         if self._places is not None:
-            # At once, so that a worker which is never asked for a batch counts the epoch too. The first also
-            # counts it for those that this iteration lacks.
-            epoch, done = self._places[first].tolist()
-            self._places[first] = following = torch.tensor([epoch + 1, 0], device="cpu")
-            if first == 0:
-                self._places[stride:] = following
-            batches = self._seeded_epoch(source, epoch, done, first, stride)
+            epoch, done = _begin_epoch(self._places, first, stride)
+            seed = [given.seed, epoch, self._rank if given.world_size == 1 else 0]
+            batches = self._epoch(source, seed, done, worker)
+        elif worker is not None and isinstance(given, Shuffled):
+            batches = self._epoch(source, [worker.seed - worker.id, self._iterations, self._rank], 0, worker)
+        elif worker is None and self._rank:
+            batches = (self._sample_for_rank(source) for _ in self._numbers(0, 1))
         else:
-            numbers = itertools.count() if self._length is None else range(first, self._length, stride)
-            is_ranked = self._rank and worker is None
-            batches = (
-                self._sample_for_rank(source) if is_ranked else source.sample(self._n, **self._options)
-                for _ in numbers
-            )
+            batches = (source.sample(self._n, **self._options) for _ in self._numbers(first, stride))
         return batches if isinstance(source, OnDevice) else (to_tensors(batch) for batch in batches)
 
-    def _seeded_epoch(
-        self, source: Source, epoch: int, done: int, first: int, stride: int
-    ) -> Iterator[Batch]:
-        """Each worker makes all picks of its rank, and reads the batches that are its turn."""
-        given = self._options["pick"]
-        own = self._rank if given.world_size == 1 else 0
-        key = int(seeded([given.seed, epoch, own]).integers(0, MAX_ID, 1)[0])
+    def _numbers(self, first: int, stride: int) -> range:
+        return range(first, MAX_ID if self._length is None else self._length, stride)
+
+    def _epoch(self, source: Source, seed: list[int], done: int, worker: Any) -> Iterator[Batch]:
+        """Return this process's batches of a new pass, which follows from `seed`, less the first `done`."""
+        given, fields = self._options["pick"], self._options["fields"]
+        key = int(seeded(seed).integers(0, MAX_ID, 1)[0])
         pick = Shuffled(key, given.rank, given.world_size)
-        for number in itertools.count() if self._length is None else range(self._length):
-            # The ranks of one pass draw a mix's remainders alike, or they would not keep step.
-            random = seeded([key, number])
-            if number >= done and (number - done) % stride == first:
-                yield self._sample(source, random, pick, self._options["fields"])
-            else:
-                self._sample(self._source, random, pick, ())
+
+        # The ranks of one pass draw a mix's remainders alike, or they would not keep step.
+        def rehearse(number: int, pick: Pick) -> None:
+            self._sample(self._source, seeded([key, number]), pick, ())
+
+        def read(number: int, pick: Pick) -> Batch:
+            return self._sample(source, seeded([key, number]), pick, fields)
+
+        def alone() -> Iterator[Batch]:
+            for number in range(done):
+                rehearse(number, pick)
+            for number in self._numbers(done, 1):
+                yield read(number, pick)
+
+        if worker is None or worker.num_workers == 1:
+            return alone()
+        # The workers of one iteration have one name for it.
+        name = (key, done, worker.seed - worker.id, worker.num_workers, self._iterations)
+        serial = self._ledger.join(name, worker.id, pick)
+        return (
+            read(number, pick_for_batch(self._ledger, serial, number, done, rehearse))
+            for number in self._numbers(done + worker.id, worker.num_workers)
+        )
 
     def _sample_for_rank(self, source: Source) -> Batch:
         """Ranks mostly share a seed. Each batch's seed is drawn from it, so `rng_state` resumes them."""
@@ -184,8 +205,21 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
                 "pin_memory=True to the loader, and call to_tensors(batch, device) on what it gives"
             )
         # A persistent worker has the same seed in every epoch.
-        if self._seeded_in != os.getpid() and self._places is None:
+        self._iterations += 1
+        if self._seeded_in != os.getpid():
             self._seeded_in = os.getpid()
             random_of(self._source).state = seeded([seed, self._rank]).state
-            if isinstance(self._options["pick"], Shuffled):
-                self._options["pick"] = Shuffled()
+
+
+def _begin_epoch(places: torch.Tensor, worker: int, workers: int) -> tuple[int, int]:
+    """Return a worker's epoch and the batches of it that are done, and count that epoch as over.
+
+    It is counted at once, so that a worker which is never asked for a batch counts it too. The first worker
+    also counts it for those that this iteration lacks.
+    """
+    epoch, done = places[worker].tolist()
+    following = torch.tensor([epoch + 1, 0], device="cpu")
+    places[worker] = following
+    if worker == 0:
+        places[workers:] = following
+    return epoch, done

@@ -1,0 +1,188 @@
+"""One pass of a `Shuffled`, shared by the workers of a `DataLoader`.
+
+Workers that each walked the pass would disagree as soon as a step is added, evicted or discarded. So the pass
+lies in a ledger, a file that all of them have open. Whichever worker gets to a batch first picks the steps of
+all batches up to that one, in order, and reserves them there. Each batch is then read by its own worker, with
+the ledger unlocked. No worker waits for another to reach a batch, and while the steps stay the same, a batch
+does not depend on which worker picked it.
+"""
+
+import fcntl
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+
+from mmreplay._base.arguments import Ids
+from mmreplay._sampling.shuffled import PassName, Shuffled, pass_name
+from mmreplay._sampling.slots import Drawn, Slots, joined, judge
+from mmreplay._sampling.steps import Random
+from mmreplay.errors import ArgumentError
+
+_MOST_EPOCHS = 16  # Nothing tells when a loader is done with an epoch, so the least recently used one goes.
+
+Reserved = dict[PassName, Ids]
+"""A batch's picks from each pass: a row of task ids above a row of slots."""
+
+
+@dataclass
+class _Epoch:
+    """What the workers of one iteration over a loader share."""
+
+    name: tuple[int, ...]
+    pick: Shuffled
+    workers: set[int] = field(default_factory=set)
+    picked: int = 0  # So many batches have their steps.
+    reserved: dict[int, Reserved] = field(default_factory=dict)  # By batch, until its worker takes it.
+
+
+class Ledger:
+    """The epochs of one dataset. Its workers inherit the file, and any other copy has a file of its own."""
+
+    def __init__(self, inherited: Any = None) -> None:
+        if inherited is None:
+            with tempfile.TemporaryFile() as file:
+                self._fd = os.dup(file.fileno())
+        else:
+            self._fd = inherited.detach()
+        weakref.finalize(self, os.close, self._fd)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ledger, (() if get_spawning_popen() is None else (DupFd(self._fd),))
+
+    @contextmanager
+    def _locked(self) -> Iterator[dict[int, bytes]]:
+        """Give the pickled epochs by serial number, the most recently used last, and store the changes."""
+        fcntl.lockf(self._fd, fcntl.LOCK_EX)  # The system lets go of it if the worker dies.
+        try:
+            stored = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
+            epochs = pickle.loads(stored) if stored else {}
+            yield epochs
+            with open(self._fd, "wb", closefd=False) as file:
+                file.seek(0)
+                pickle.dump(epochs, file)
+        finally:
+            fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
+    def join(self, name: tuple[int, ...], worker: int, pick: Shuffled) -> int:
+        """Return the serial number of that name's newest epoch, or of a new one if the worker is in it."""
+        with self._locked() as epochs:
+            known = {serial: pickle.loads(epochs[serial]) for serial in sorted(epochs)}
+            serial = max((serial for serial, epoch in known.items() if epoch.name == name), default=None)
+            if serial is None or worker in known[serial].workers:
+                serial = max(known, default=0) + 1
+                known[serial] = _Epoch(name, pick)
+            known[serial].workers.add(worker)
+            epochs[serial] = pickle.dumps(known[serial])
+            if len(epochs) > _MOST_EPOCHS:
+                del epochs[next(iter(epochs))]
+        return serial
+
+    @contextmanager
+    def epoch(self, serial: int) -> Iterator[_Epoch]:
+        """Give that epoch to this process alone. Its changes are stored unless the block raises."""
+        with self._locked() as epochs:
+            if serial not in epochs:
+                raise ArgumentError(
+                    f"{_MOST_EPOCHS} epochs of this ReplayDataset have begun since this one was last used, "
+                    "so its pass is forgotten; give each DataLoader a dataset of its own"
+                )
+            epoch = pickle.loads(epochs.pop(serial))
+            yield epoch
+            epochs[serial] = pickle.dumps(epoch)
+
+
+def pick_for_batch(
+    ledger: Ledger, serial: int, number: int, done: int, rehearse: Callable[[int, Shuffled], object]
+) -> Shuffled:
+    """Return the pick for an epoch's batch of that `number`. No worker reads those before `done`.
+
+    `rehearse(number, pick)` draws that batch without its fields.
+    """
+    with ledger.epoch(serial) as epoch:
+        while epoch.picked <= number:
+            reserving = _Reserving(epoch.pick)
+            rehearse(epoch.picked, reserving)
+            if epoch.picked >= done:
+                epoch.reserved[epoch.picked] = reserving.reserved
+            epoch.picked += 1
+        return _Redeeming(ledger, serial, epoch.reserved.pop(number))
+
+
+class _Reserving(Shuffled):
+    """Draws one batch with a pick, and notes what that has picked."""
+
+    def __init__(self, pick: Shuffled) -> None:
+        self._pick = pick
+        self.reserved: Reserved = {}
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        self.reserved = {}
+        with self._pick.turn():
+            yield
+
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+        drawn = self._pick.draw(sources, random, count)
+        _reserve(self.reserved, sources, drawn)
+        return drawn
+
+
+class _Redeeming(Shuffled):
+    """Draws a batch's reserved steps. The next steps of the shared pass replace those that are gone."""
+
+    def __init__(self, ledger: Ledger, serial: int, reserved: Reserved) -> None:
+        self._ledger, self._serial, self._reserved = ledger, serial, reserved
+        self._used: dict[PassName, int] = {}
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        self._used = {}
+        yield
+
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+        name = pass_name(sources)
+        picks = self._reserved.get(name, _NO_PICKS)
+        first = self._used.get(name, 0)
+        drawn, places = _still_valid(sources, picks[:, first:])
+        if len(places) > count:
+            self._used[name] = first + int(places[count])
+            return drawn.select(slice(count))
+        if len(places) < count:
+            with self._ledger.epoch(self._serial) as epoch, epoch.pick.turn():
+                more = epoch.pick.draw(sources, random, count - len(places))
+            _reserve(self._reserved, sources, more)  # The batch may be begun anew.
+            drawn = joined([drawn, more])
+        self._used[name] = self._reserved.get(name, _NO_PICKS).shape[1]
+        return drawn
+
+
+_NO_PICKS: Ids = np.empty((2, 0), np.int64)
+
+
+def _task_ids(sources: Sequence[Slots]) -> Ids:
+    return np.array([source.steps.id for source in sources])
+
+
+def _reserve(reserved: Reserved, sources: Sequence[Slots], drawn: Drawn) -> None:
+    numbers = np.zeros_like(drawn.slots) if drawn.sources is None else drawn.sources
+    name, picks = pass_name(sources), np.stack([_task_ids(sources)[numbers], drawn.slots])
+    reserved[name] = np.concatenate([reserved.get(name, _NO_PICKS), picks], axis=1)
+
+
+def _still_valid(sources: Sequence[Slots], picks: Ids) -> tuple[Drawn, Ids]:
+    """Return those of the picks that can still be drawn, and their places among the picks."""
+    by_id = {task_id: number for number, task_id in enumerate(_task_ids(sources).tolist())}
+    numbers = np.array([by_id.get(task_id, -1) for task_id in picks[0].tolist()], np.int64)
+    places = np.flatnonzero(numbers >= 0)
+    drawn = Drawn(picks[1], numbers if len(sources) > 1 else None).select(places)
+    valid = judge(sources, drawn)
+    return (drawn, places) if valid is None else (drawn.select(valid), places[valid])
