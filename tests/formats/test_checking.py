@@ -162,6 +162,35 @@ def test_episodes_of_one_step(tmp_path):
     assert_episodes(file, bandit, map={"done": "done"})
 
 
+@pytest.mark.parametrize("contexts", [1, 1000])
+@pytest.mark.parametrize("lacks", [(), ("next_obs",), ("rewards",)])
+def test_a_bandit_whose_observation_stays_is_no_padding(tmp_path, contexts, lacks):
+    obs = np.resize(np.random.default_rng(0).random((contexts, 3)), (1000, 3))
+    arrays = {"obs": obs, "actions": np.arange(1000) % 2, "rewards": np.zeros(1000), "next_obs": obs}
+    file = saved(tmp_path, without(arrays, *lacks) | {"done": np.ones(1000, bool)})
+    with pytest.raises(FormatError, match="one step") as refusal:
+        import_data(file, tmp_path / "refused")
+    remedy = {"envs": 1} if "--envs 1" in str(refusal.value) else {"map": {"done": "done"}}
+    done, _ = imported(file, "flat", **remedy)
+    assert (done.steps, done.terminated) == (1000, 1000)
+
+
+@pytest.mark.parametrize("own", ["obs", "rewards"])
+def test_short_episodes_with_values_of_their_own_are_no_padding(tmp_path, own):
+    episodes = random_episodes(np.random.default_rng(0), (5, 1) * 2)
+    for before, short in zip(episodes[::2], episodes[1::2], strict=True):
+        short["obs"] = short["obs"] if own == "obs" else before["obs"][-1:]
+        short |= {"next_obs": short["obs"], "rewards": short["rewards"] * (own == "rewards")}
+    assert imported(saved(tmp_path, joined(episodes)), "flat")[0].steps == 12
+
+
+def test_a_constant_observation_shows_no_run_that_goes_on(tmp_path):
+    arrays = {name: np.ones(100) for name in ("obs", "actions", "rewards", "next_obs", "terminals")}
+    file = saved(tmp_path, arrays | {"timeouts": np.arange(100) % 50 == 49})
+    refused(file, "--map terminals=terminals")
+    assert imported(file, "flat", map={"terminals": "terminals"})[0].terminated == 100
+
+
 @pytest.mark.parametrize("is_open", [False, True])
 def test_one_more_row_for_each_episode(tmp_path, episodes, is_open):
     episodes[-1]["done"][-1] = not is_open

@@ -147,10 +147,17 @@ class _Check:
         doubled, trail = marks.repeats(ends := self.ends, self.is_last), self.trail
         if not doubled.any() or not trail.observed or any(map(self.reading.has_chosen, self.given)):
             return
-        reached = trail.ends[self.order] if trail.pairs else None
-        if not marks.is_padding(doubled, ends, trail.begins[self.order], reached):
+        begins, reached = trail.begins[self.order], trail.ends[self.order] if trail.pairs else None
+        if not marks.is_padding(doubled, ends, begins, reached):
+            return
+        # Where nothing moves in the other rows either, these are as real as those: a bandit's, perhaps.
+        if self.part.may_hide_resets and len(np.unique(begins[~doubled])) == 1:
             return
         rewards = self.part.columns.get(REWARDS)
+        if rewards is not None:
+            earned = trail.keys([rewards])[self.order]
+            if not (marks.repeated(earned) | (earned == 0))[doubled].all():
+                return
         self.reading.count(
             "{} rows only repeat the end of an episode, and are dropped as padding; their rewards add up "
             "to {}",
@@ -162,6 +169,8 @@ class _Check:
         self._take(kept, np.diff(stream[kept], append=-1) != 0)
 
     def _keep_goal_mark(self, goes_on: Mask | None) -> None:
+        if goes_on is not None and goes_on[:-1].all() and self.trail.is_constant:
+            goes_on = None
         if name := marks.goal_mark(
             self.reading, self.part.where, self.marks, self.bounds, goes_on, self.is_last
         ):

@@ -55,11 +55,17 @@ def repeats(ends: Mask, is_last: Mask) -> Mask:
     return found
 
 
+def repeated(keys: Array) -> Mask:
+    """Return which rows have the same key as the row before."""
+    return np.append(False, keys[1:] == keys[:-1])
+
+
 def is_padding(doubled: Mask, ends: Mask, begins: Array, reached: Array | None) -> bool:
     """Whether the rows of `doubled` all only repeat an episode's last row or observation, or are zeros."""
-    is_idle = np.append(False, begins[1:] == begins[:-1])
+    is_idle = repeated(begins)
     if reached is not None:
-        is_idle = (is_idle & np.append(False, reached[1:] == reached[:-1])) | (begins == reached)
+        stays = (begins == reached) & (is_idle | (begins == np.roll(reached, 1)))
+        is_idle = (is_idle & repeated(reached)) | stays
     if not (is_idle | (begins == 0))[doubled].all():
         return False
     stops = np.flatnonzero(ends & ~np.append(doubled[1:], False))

@@ -48,17 +48,22 @@ class Trail:
     @lazy
     def begins(self) -> Array:
         """A number for each row's `obs`. It is 0 for zeros."""
-        return self._keys(self.observed)
+        return self.keys(self.observed)
 
     @lazy
     def ends(self) -> Array:
         """The same for its `next_obs`."""
-        return self._keys([reached for _, reached in self.pairs])
+        return self.keys([reached for _, reached in self.pairs])
 
     @lazy
     def is_distinct(self) -> bool:
         """Whether observations hardly ever recur, so that two equal ones are the same moment."""
         return self.share_distinct(self.begins) >= _DISTINCT
+
+    @lazy
+    def is_constant(self) -> bool:
+        """Whether all observations are the same, so that they tell nothing of where episodes end."""
+        return bool((self.begins == self.begins[0]).all())
 
     @lazy
     def is_discrete(self) -> bool:
@@ -72,7 +77,8 @@ class Trail:
     def share_distinct(keys: Array) -> float:
         return len(np.unique(keys)) / max(len(keys), 1)
 
-    def _keys(self, columns: list[Column]) -> Array:
+    def keys(self, columns: list[Column]) -> Array:
+        """Return a number for each row's values in those columns. It is 0 for zeros."""
         keys = np.zeros(self.count, np.uint64)
         for number, column in enumerate(columns):
             for start, stop in self._spans():
