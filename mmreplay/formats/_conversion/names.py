@@ -43,6 +43,11 @@ def is_episode_number(path: Path) -> bool:
     return len(path) == 1 and is_spelled(path[0], _EPISODE_NUMBERS)
 
 
+def is_last_observation(path: Path) -> bool:
+    spellings = [f"{word}{obs}" for word in ("last", "final", "terminal") for obs in ("obs", "observation")]
+    return len(path) == 1 and is_spelled(path[0], spellings)
+
+
 def is_env_number(path: Path) -> bool:
     return len(path) == 1 and plain(path[0]) in _ENV_NUMBERS
 

@@ -12,17 +12,16 @@ from mmreplay._base.imports import importing
 from mmreplay._base.spellings import plain
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import npz
-from mmreplay.formats._containers.columns import Column, Columns, ring, rows
-from mmreplay.formats._conversion import axes, names, successors
+from mmreplay.formats._containers.columns import Columns, rows
+from mmreplay.formats._conversion import axes, filling, names, successors
 from mmreplay.formats._conversion.descriptions import exported_names
 from mmreplay.formats._conversion.names import FLAGS
-from mmreplay.formats._conversion.normalise import LACKS, end_flags, flags, has, length, unequal
+from mmreplay.formats._conversion.normalise import LACKS, end_flags, flags, has, length
 from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes, keys_by_role, roles
 from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets import tables
 
 D4RL_NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
-_SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _LENGTHS = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
 _FREE_CHARACTERS, _MOST_PADDING = 1 << 18, 8
 
@@ -54,7 +53,7 @@ def read(reading: Reading) -> Iterator[Part]:
         tree = _table(reading, content)
         if (fixed := exported_names(reading, content)) is not None:
             columns = reading.named(tables.as_exported(reading, tree, fixed), fixed)
-            yield Part(_written(reading, tree, columns, where) if reading.rows else columns, where)
+            yield Part(filling.written(reading, tree, columns, where) if reading.rows else columns, where)
         elif tables.has_an_episode_a_row(reading, tree, where):
             yield from tables.episodes(reading, tree, where)
         else:
@@ -71,12 +70,22 @@ def _parts(reading: Reading, tree: Mapping[Any, Any], where: str) -> Iterator[Pa
         )
     if axis := axes.second_axis(reading, columns, where):
         is_even = len({column.shape[0] for path, column in columns.items() if path[0] in names.CORE}) == 1
-        columns = _written(reading, tree, columns, where) if is_even else columns
+        columns = filling.written(reading, tree, columns, where) if is_even else columns
         yield from axes.parts(reading, columns, axis, where)
         return
     columns = successors.from_rows_without_actions(reading, columns, where)
     marked = any(has(columns, name) for name in (*FLAGS, names.LACKS_SUCCESSOR))
-    if not (marked := marked or any(map(names.is_episode_number, columns))):
+    marked = marked or any(map(names.is_episode_number, columns))
+    room = length(columns, where)
+    lasts = None if marked else filling.last_observations(columns, room)
+    if lasts or (
+        not reading.rows and (_has_one_more_observation(columns, where) or (several and not marked))
+    ):
+        columns = filling.without_spare_rows(reading, tree, columns, where)
+    if lasts:
+        yield Part(filling.with_last_observations(reading, columns, lasts, room, where), where)
+        return
+    if not marked:
         taken = "each file is one episode" if several else "all steps are one unfinished episode"
         reading.note(f"nothing marks the ends of episodes, so {taken}; name a flag with --map NAME=done")
     if has_last := _has_last_observation(columns, where):
@@ -84,15 +93,19 @@ def _parts(reading: Reading, tree: Mapping[Any, Any], where: str) -> Iterator[Pa
     elif not reading.rows:
         columns = _with_final_values(reading, columns, where)
     whole = has_last or (several and not marked)
-    columns = columns if whole and not reading.rows else _written(reading, tree, columns, where)
+    columns = columns if whole and not reading.rows else filling.written(reading, tree, columns, where)
     yield Part(columns, where, ends_episode=whole, may_hide_resets=True)
+
+
+def _has_one_more_observation(columns: Columns, where: str) -> bool:
+    count = length(columns, where)
+    core = {path: column.shape[0] - count for path, column in columns.items() if path[0] in names.CORE}
+    return has(columns, "obs") and all(more == (path[0] == "obs") for path, more in core.items())
 
 
 def _has_last_observation(columns: Columns, where: str) -> bool:
     """Whether it is one episode, with one more observation than steps."""
-    count = length(columns, where)
-    core = {path: column.shape[0] - count for path, column in columns.items() if path[0] in names.CORE}
-    if not has(columns, "obs") or any(more != (path[0] == "obs") for path, more in core.items()):
+    if not _has_one_more_observation(columns, where):
         return False
     ends = [
         flags(columns[name,], name) for name in ("terminals", "truncations", "done") if (name,) in columns
@@ -140,40 +153,6 @@ def _with_bounds_as_marks(columns: Columns, where: str) -> Columns:
                 rest = {other: each for other, each in columns.items() if other != path}
                 return rest | {("episode_ends",): np.isin(np.arange(1, count + 1), stops)}
     return columns
-
-
-def _written(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where: str) -> Columns:
-    """The rows that hold steps, oldest first: a file may have room for more, or be a ring."""
-    lengths = {column.shape[0] for path, column in columns.items() if path[0] in names.CORE}
-    room = min(lengths)
-    size, cursor = (names.stated_number(tree, spellings, room) for spellings in (_SIZES, names.CURSORS))
-    if reading.rows is not None:
-        if (count := reading.rows) > room:
-            raise FormatError(f"--rows is {count}, but an array in {where} has only {room}")
-    else:
-        stated = cursor if cursor is not None and "full" in tree and not tree["full"] else size
-        if stated is not None and stated < room:
-            count, reason = stated, "lie past the size that it states"
-        else:
-            count, reason = (
-                max(axes.count_written(axes.telling(columns)), cursor or 0) or room,
-                "are all zero",
-            )
-        if len(lengths) > 1 and count >= room:
-            raise unequal(columns, where)
-        if count < room:
-            reading.note(f"the last {room - count} rows {reason}, and are taken as unwritten; --rows decides")
-    order = range(count) if not cursor or not cursor < count == room else ring(cursor, count)
-    if not isinstance(order, range):
-        reading.note(f"the arrays are taken as a ring whose oldest row is {cursor}")
-
-    def has_a_row_a_step(column: Column) -> bool:
-        is_longer = column.shape[0] > room and (count < room or not axes.count_written([column], room))
-        return is_longer or column.shape[0] in lengths
-
-    return {
-        path: rows(column, order) if has_a_row_a_step(column) else column for path, column in columns.items()
-    }
 
 
 def write_hdf5(export: Export, path: str) -> None:
