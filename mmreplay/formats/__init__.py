@@ -5,7 +5,7 @@ How each format is read, by its name for `format=`:
 - `flat` (D4RL, d3rlpy, anyone: arrays in HDF5, npz, a folder of `.npy`, Zarr, a table, `torch.save`, or a
   pickled dict or object): Names in any usual spelling and case. `done` means terminated, less any `timeouts`.
   `episode_terminals`, marks of starts, episode numbers and lists of ends or lengths end episodes. A `ptr` or
-  `size` orders a ring.
+  `size` orders a ring. Without flags, `last_obs` with a row for each episode ends episodes of one length.
 - `ogbench` (OGBench: an npz with D4RL's names and no rewards): A row that `terminals` marks is the last
   observation, not a step.
 - `minari` (Minari, in HDF5, Arrow or Parquet): `Text` spaces give text. `infos` gives `infos` and
@@ -45,9 +45,12 @@ What the check of an import does, by what the data shows:
 - Over 40% of the time it lies nowhere: Refused: `--shuffled`, `--envs` or `--map`.
 - It is N rows on, and an episode's last rows share it: Refused, as those may be N-step transitions: `--envs`.
 - Episodes go on just where `done` is set; or they stop one row before it: The flag is inverted; or moved.
+- Without `next_obs`, the observation leaps one row before or after most flags: The flags are moved there, and
+  counted. A terminal that comes early stays, and the row after it is marked as truncated.
 - `terminals` is set in runs while the episode goes on, and other marks have the ends, as in AntMaze: It is
   kept as the field `at_goal`.
-- An episode's last row repeats, to one length or in most episodes: The repeats are dropped as padding.
+- An episode's last row repeats with no reward of its own, to one length or in most episodes: The repeats are
+  dropped as padding, unless the observation never changes.
 - Two leading axes: `next_obs`, one more observation, or a flag at each row's end tells which is which. Else
   refused: `--second-axis`.
 - Nine episodes in ten have one step; without `next_obs`, four in ten: Refused: `--map`, `--second-axis` or

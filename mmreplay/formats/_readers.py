@@ -81,6 +81,7 @@ def parts(reading: Reading, format: str) -> Iterator[Part]:
         )
     with decoding(reading.source.name, f"a data set of the format {format}"):
         for number, given in enumerate(READERS[format].read(reading)):
-            for part in checked(reading, given, number):
-                if (part := normalised(reading, part, reading.loses_rows)).columns[TERMINALS].shape[0]:
+            for stream, own in enumerate(checked(reading, given, number)):
+                part = normalised(reading, own, (number, stream))
+                if part.columns[TERMINALS].shape[0]:
                     yield part

@@ -253,3 +253,32 @@ def test_what_deriving_next_obs_loses_is_said_in_figures(tmp_path, episodes):
         saved(tmp_path, arrays | {"rewards": 2.5 * arrays["done"]}), "flat", derive_next_obs=True
     )
     assert "4 steps, 4 of them terminal, with rewards of 10 out of 10" in done.notes[-1]
+
+
+def walks(flag, offset):
+    """Twenty smooth episodes of 30 steps. A step's action is the number of its episode."""
+    rng = np.random.default_rng(0)
+    obs = np.arange(20)[:, None, None] + rng.normal(0, 0.01, (20, 30, 3)).cumsum(axis=1)
+    marks = np.isin(np.arange(600), np.arange(29, 590, 30) + offset)
+    return {"obs": obs.reshape(600, 3), "actions": np.arange(600) // 30, "rewards": np.ones(600), flag: marks}
+
+
+@pytest.mark.parametrize("flag", ["timeouts", "done"])
+@pytest.mark.parametrize("offset", [-1, 0, 1])
+def test_flags_that_are_one_row_off_the_resets(tmp_path, flag, offset):
+    file = saved(tmp_path, walks(flag, offset))
+    done, stored = imported(file, "flat", derive_next_obs=True)
+    assert np.abs(stored["next_obs"] - stored["obs"]).max() < 0.1
+    assert any(note.startswith("19 t") and "lie one row" in note for note in done.notes) == bool(offset)
+    _, stored = imported(file, "flat")
+    ends = stored["terminals"] | stored["truncations"]
+    assert ends[29:590:30].all() and ends.sum() == (38 if (flag, offset) == ("done", -1) else 19)
+
+
+def test_derived_transitions_that_leap_are_counted(tmp_path):
+    for arrays, chosen in (
+        (walks("timeouts", 1), {"timeouts": "truncations"}),
+        (without(walks("timeouts", 0), "timeouts"), {}),
+    ):
+        done, _ = imported(saved(tmp_path, arrays), "flat", derive_next_obs=True, map=chosen)
+        assert any(note.startswith("in 19 steps, the derived next_obs") for note in done.notes)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -12,15 +12,19 @@ from mmreplay._base.conversion import float_dtype_for
 from mmreplay._base.flags import END_FLAGS
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
-from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion import leaps, names
 from mmreplay.formats._conversion.reading import Part, Reading
 
 TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
 LACKS = (names.LACKS_SUCCESSOR,)
 
 
-def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
-    """With a column for each field, all of one length. The flags are bool arrays, and rewards are floats."""
+def normalised(reading: Reading, part: Part, key: Hashable) -> Part:
+    """Return it with a column for each field, all of one length, with bool flags and with float rewards.
+
+    `key` is the same for this part in every pass over the source.
+    """
+    derive_next_obs = reading.loses_rows
     for path in part.columns:
         if len(path) > 1 and path[0] in (*END_FLAGS, *(() if reading.is_export else names.MARKS)):
             raise FormatError(
@@ -38,6 +42,11 @@ def normalised(reading: Reading, part: Part, derive_next_obs: bool) -> Part:
         marks, columns = columns, {path: c for path, c in columns.items() if path[0] not in names.MARKS}
     terminals, truncations = end_flags(reading, marks, count, part)
     truncations = truncations if part.resets is None else truncations | (part.resets & ~terminals)
+    is_blind = not (has(columns, "next_obs") or reading.is_shuffled)
+    if is_blind and (derive_next_obs or (part.may_hide_resets and not reading.is_export)):
+        terminals, truncations = reading.remembered(
+            ("resets", key), lambda: leaps.at_resets(reading, columns, terminals, truncations)
+        )
     columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
     if (rewards := columns.get(REWARDS)) is not None:
         if rewards.dtype.hasobject:
