@@ -87,6 +87,7 @@ def import_data(
 
     Raises:
         FormatError: The source cannot be read, or its meaning is in doubt. The message names the remedy.
+        ArgumentError: The sources, or a source and the task, have different values for the attr `fps`.
         NotFoundError: There is no such source.
         ExistsError: The task exists, or a source has changed since the task took it in.
 

@@ -14,6 +14,7 @@ from mmreplay._base.arguments import (
     nest,
     squeezed,
 )
+from mmreplay._base.attrs import rate_to_adopt, require_same_rate
 from mmreplay._base.fields import Field
 from mmreplay._base.urls import shown
 from mmreplay._buffer import open
@@ -115,6 +116,7 @@ class Intake:
     def survey(self, given_format: str | None) -> None:
         survey, attrs = Survey(), self._attrs or {}
         listed = list(attrs.get(ALL, ()))
+        rated, rated_name = attrs, f"task {self._name!r}"  # The first that has a rate.
         for url in self._urls:
             with self._opened(url) as source:
                 reading = Reading(source, is_one_of_several=self._only is None, **self._options)
@@ -138,6 +140,9 @@ class Intake:
                     self._notes[f"skipped {source.name}, which the task has already"] = None
                     continue
                 tally = survey.add(reading, parts(reading, format))
+                require_same_rate(rated, reading.attrs, rated_name, source.name)
+                if rate_to_adopt(rated, reading.attrs):
+                    rated, rated_name = reading.attrs, source.name
                 self._fields = survey.fields(reading)
                 self.pending.append(_Surveyed(url, reading, format, origin, first, tally))
                 listed.append(origin)
@@ -191,11 +196,10 @@ class Intake:
 
             def noted(attrs: dict[str, Any], each: _Surveyed = each) -> dict[str, Any] | None:
                 listed = attrs.get(ALL, [])
-                return (
-                    None
-                    if each.origin.is_among(listed, shown(each.url))
-                    else attrs | {ALL: [*listed, each.origin]}
-                )
+                if each.origin.is_among(listed, shown(each.url)):
+                    return None
+                require_same_rate(attrs, each.reading.attrs, f"task {self._name!r}", shown(each.url))
+                return attrs | rate_to_adopt(attrs, each.reading.attrs) | {ALL: [*listed, each.origin]}
 
             if not exists:
                 attrs = {**each.reading.attrs, FIRST: each.first, ALL: [each.origin]}

@@ -14,10 +14,10 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies import splice
 from mmreplay._engine.live.root import Root
-from mmreplay.formats import import_data
+from mmreplay.formats import export_data, import_data
 from tests.cli.test_commands import run
 from tests.formats.data import steps, without
-from tests.helpers import assert_same, contents, die, finish, start
+from tests.helpers import assert_same, contents, die, extra, finish, start
 
 
 def written(folder, number, name=None, **changes):
@@ -55,6 +55,34 @@ def test_a_glob_and_then_more(tmp_path, path):
     with pytest.raises(errors.NotFoundError):
         import_data(runs / "*.h5", path, append=True)
     assert str(tmp_path) not in str(mr.open(path, "r")["runs"].attrs)
+
+
+@pytest.mark.parametrize("format", ["lerobot", "npz"])
+def test_sources_of_two_rates_are_not_merged(tmp_path, path, format):
+    extra("pyarrow")
+    slow, fast = tmp_path / "runs/slow", tmp_path / "runs/fast"
+    slow.parent.mkdir()
+    with mr.open(tmp_path / "recorded") as buffer:
+        for dest, fps in ((slow, 10), (fast, 50)):
+            (task := buffer.task(dest.name, attrs={"fps": fps})).extend(steps(ended=True))
+            export_data(task, dest, format=format)
+    with pytest.raises(errors.ArgumentError, match=r"slow has fps=10 and .*fast has fps=50"):
+        import_data([slow, fast], path)
+    with pytest.raises(mr.Error, match=r"has fps=50 and another has fps=10|holds 2 data sets"):
+        import_data(slow.parent, path)
+    assert not path.exists()
+    import_data(slow, path)
+    with pytest.raises(errors.ArgumentError, match=r"task 'slow' has fps=10 and .*fast has fps=50"):
+        import_data(fast, path, append=True)
+    assert len(mr.open(path, "r")["slow"]) == 9
+
+
+def test_a_task_without_a_rate_takes_the_first_that_comes(tmp_path, path):
+    runs = tmp_path / "runs"
+    import_data([written(runs, 1), written(runs, 2, fps=10)], path)
+    assert mr.open(path, "r")["runs"].attrs["fps"] == 10
+    with pytest.raises(errors.ArgumentError, match=r"fps=10 and .*part3\.npz has fps=50"):
+        import_data(written(runs, 3, fps=50), path, append=True)
 
 
 def test_sources_that_only_look_alike(tmp_path, path):

@@ -20,7 +20,7 @@ def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
     if not isinstance(description, str) or not description.startswith('{"fields": '):
         return None
     content = json.loads(description)
-    reading.attrs |= content["attrs"]
+    reading.add_attrs(content["attrs"])
     reading.is_export = reading.takes_text = True
     reading.ragged = content.get("ragged", [])
     reading.utf8 = content.get("utf8", [])

@@ -129,7 +129,7 @@ def with_last_observations(reading: Reading, columns: Columns, apart: Path, room
 
     def read(start: int, stop: int) -> Array:
         is_last = ends[start:stop].reshape(-1, *[1] * (len(obs.shape) - 1))
-        return np.where(is_last, final[start:stop], following[start:stop])
+        return np.asarray(np.where(is_last, final[start:stop], following[start:stop]))
 
     reached = Lazy((count, *obs.shape[1:]), np.result_type(obs.dtype, lasts.dtype), read)
     return rest | {("next_obs",): reached, ("episode_ends",): ends}

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Mask, Path
+from mmreplay._base.attrs import RATE, require_same_rate
 from mmreplay._base.labels import Label
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import frames, images
@@ -87,6 +89,11 @@ class Reading:
             self.note(text.format(*(f"{number:.12g}" for number in numbers)))
         self.figures = None
 
+    def add_attrs(self, attrs: Mapping[str, Any]) -> None:
+        """Take those of one of the source's files, which must all have one rate."""
+        require_same_rate(self.attrs, attrs, f"one file of {self.source.name}", "another")
+        self.attrs |= attrs
+
     def remembered(self, key: Any, find: Callable[[], _T]) -> _T:
         if key not in self.memory:
             self.memory[key] = find()
@@ -144,7 +151,10 @@ class Reading:
         }
         arrays = {path: value for path, value in found.items() if not _is_single(value)}
         for path in found.keys() - arrays.keys():
-            self.skipped.setdefault("/".join(path), "a single value")
+            if path == (RATE,) and isinstance(found[path], Real) and 0 < found[path] < np.inf:
+                self.add_attrs({RATE: np.asarray(found[path]).item()})
+            else:
+                self.skipped.setdefault("/".join(path), "a single value")
         columns: Columns = {}
         for path, ours in names.renamed(arrays, self.chosen_names, fixed or {}).items():
             value, theirs = arrays[path], "/".join(path)

@@ -65,8 +65,8 @@ def read(reading: Reading) -> Iterator[Part]:
     ]
     if not files:
         raise FormatError(f"{source.name} has no Parquet files under data/")
-    reading.attrs |= {key: info[key] for key in ("fps", "robot_type") if key in info}
     exported = names_in(reading, folder and source.json(f"{folder}/{DESCRIPTION}"))
+    reading.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
     reading.takes_text, count = True, 0
     instructions = _instructions(source, folder) if folder else {}
     with ExitStack() as closing:
