@@ -1,4 +1,4 @@
-"""A local folder of files from backups, shared by all processes, and kept within a size.
+"""A local folder of files from backups, shared by all processes of one user, and kept within a size.
 
 A file is named by its content, and is whole. Whoever opens one takes a shared `flock`, which lasts as long as
 any map of it. Only files that nobody holds are deleted, since the others' space would not be freed. So a
@@ -11,11 +11,13 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from errno import EACCES
 from pathlib import Path
 
 from mmreplay._engine.live import staging
 from mmreplay._format.manifest import DIGEST, Piece
 from mmreplay._kernel import core
+from mmreplay.errors import StorageError
 
 _LOCK, _CROWDED = "lock", "crowded"
 _ROOM = 0  # The lock file's byte for making room. Each file has another, for its download.
@@ -25,8 +27,12 @@ class Cache:
     """Safe between threads. `let_go` unmaps what this handle has mapped."""
 
     def __init__(self, path: str, most_bytes: int, let_go: Callable[[], None]) -> None:
-        staging.make_directories(path)
-        self.path, self._most_bytes, self._let_go = path, most_bytes, let_go
+        """The files lie in a private folder inside `path`, which may itself be open to others."""
+        self.path = os.path.join(path, f"user-{os.geteuid()}")
+        self._most_bytes, self._let_go = most_bytes, let_go
+        with staging.system_calls(path):
+            if self._make_folder():
+                self._take_in(path)
         self._crowded_ns, self._is_over = self._time_of_crowding(), False
 
     def open(self, size_bytes: int, pieces: Sequence[Piece], fill: Callable[[int], None]) -> int:
@@ -52,6 +58,29 @@ class Cache:
             with suppress(OSError), self._turn(_ROOM):
                 self._is_over = not self._make_room(0)
 
+    def _make_folder(self) -> bool:
+        """Make sure of a folder that only this user can enter, and return whether it is new."""
+        is_new = not os.path.lexists(self.path)
+        if is_new:
+            staging.make_directories(os.path.dirname(self.path))
+            with suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
+        status = os.lstat(self.path)
+        if status.st_uid != os.geteuid():
+            raise StorageError(
+                EACCES, f"the cache {self.path} belongs to another user; choose another cache_dir"
+            )
+        if status.st_mode & 0o077:
+            os.chmod(self.path, 0o700)
+        return is_new
+
+    def _take_in(self, folder: str) -> None:
+        """Move in the user's files from where release 2 kept them, readable by all."""
+        for entry in list(os.scandir(folder)):
+            with suppress(FileNotFoundError):
+                if _is_cached(entry) and entry.stat().st_uid == os.geteuid():
+                    os.rename(entry.path, os.path.join(self.path, entry.name))
+
     def _time_of_crowding(self) -> int:
         with suppress(OSError):
             return os.stat(os.path.join(self.path, _CROWDED)).st_mtime_ns
@@ -59,7 +88,7 @@ class Cache:
 
     @contextmanager
     def _turn(self, byte: int) -> Iterator[None]:
-        staging.make_directories(self.path)  # Its user may delete it at any time.
+        self._make_folder()  # Its user may delete it at any time.
         lock = core.LockFile(core.Directory(self.path), _LOCK, True)
         try:
             while not lock.try_seize(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
@@ -78,7 +107,7 @@ class Cache:
                     if not self._make_room(used_bytes):
                         Path(self.path, _CROWDED).touch()
                         self._is_over = True
-                fd = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
+                fd = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
                 fcntl.flock(fd, fcntl.LOCK_SH)
                 core.Directory(self.path).allocate(partial, max(used_bytes, 1))
             os.ftruncate(fd, size_bytes)
@@ -98,7 +127,7 @@ class Cache:
         files = []
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):
-                if DIGEST.fullmatch(entry.name.partition(".")[0]):
+                if _is_cached(entry):
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
         excess = needed_bytes + sum(size for _, size, _ in files) - self._most_bytes
         for _, size, path in sorted(files):
@@ -112,6 +141,11 @@ class Cache:
                     fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked just now would keep it.
                 excess -= size
         return excess <= 0
+
+
+def _is_cached(entry: os.DirEntry[str]) -> bool:
+    """Return whether it is a cached file, whole or on its way."""
+    return bool(DIGEST.fullmatch(entry.name.partition(".")[0])) and entry.is_file(follow_symlinks=False)
 
 
 def _held(path: str, size_bytes: int) -> int | None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, ENOTSUP, EOPNOTSUPP, EXDEV
 
 from mmreplay._base.retries import attempts
+from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, Error, ExistsError, StorageError
 
@@ -41,13 +42,15 @@ def make_directories(path: str) -> None:
 def stage(directory: str) -> Iterator[str]:
     """A free path in a hidden folder of `directory`. What lies there in the end is deleted.
 
-    The folder is locked while it is in use, so the next stage there deletes those of dead processes.
+    The folder is locked while it is in use, so the next stage there deletes those of dead processes. Only
+    its owner can enter it, unless it lies in a buffer, whose own permissions guard it.
     """
+    mode = 0o777 if os.path.basename(directory) == RUNTIME else 0o700
     make_directories(directory)
     sweep(directory)
     with system_calls(directory):
         for _ in attempts():
-            os.mkdir(folder := _new_folder(directory))
+            os.mkdir(folder := _new_folder(directory), mode)
             try:
                 lock = _claim(folder, if_no_locks=True)
             except OSError:
@@ -65,8 +68,11 @@ def stage(directory: str) -> Iterator[str]:
 def sweep(directory: str) -> None:
     with suppress(OSError):
         for name in filter(_STAGE_NAME.fullmatch, os.listdir(directory)):
-            if (lock := _claim(folder := os.path.join(directory, name), if_no_locks=False)) is not None:
-                _delete(folder, lock)
+            folder = os.path.join(directory, name)
+            with suppress(OSError):  # It may be another user's.
+                lock = _claim(folder, if_no_locks=False)
+                if lock is not None:
+                    _delete(folder, lock)
 
 
 def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:

@@ -47,7 +47,7 @@ def url(buffer, web):
 
 def used_bytes(cache):
     with suppress(FileNotFoundError):
-        return sum(file.stat().st_blocks * 512 for file in cache.iterdir())
+        return sum(file.stat().st_blocks * 512 for file in cache.glob("*/*"))
     return used_bytes(cache)
 
 
@@ -179,3 +179,62 @@ def test_what_cannot_work_is_refused(url, web, tmp_path):
     far.close()
     with pytest.raises(errors.ClosedError):
         task.sample(1)
+
+
+@pytest.fixture
+def _usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def readable_by_others(folder):
+    """The files with content that others can reach from the folder."""
+    found = []
+    for entry in folder.iterdir():
+        if entry.is_dir() and entry.stat().st_mode & 0o011:
+            found += readable_by_others(entry)
+        elif entry.is_file() and entry.stat().st_mode & 0o044 and entry.stat().st_size:
+            found.append(entry)
+    return found
+
+
+@pytest.mark.usefixtures("_usual_umask")
+def test_only_its_owner_can_read_the_cache(url, cache):
+    cache.mkdir(0o755)
+    for _ in range(2):
+        with mr.open(url, "r") as far:
+            far["wide"].read()
+        assert used_bytes(cache) > 4e6 and not readable_by_others(cache)
+        assert cache.stat().st_mode & 0o777 == 0o755
+        shutil.rmtree(cache)
+
+
+def test_files_at_the_top_of_the_cache_are_made_private_and_used(url, web, cache):
+    with mr.open(url, "r") as far:
+        far["wide"].read()
+    (own,), before = cache.iterdir(), fetched(web)
+    for file in own.iterdir():
+        file.rename(cache / file.name).chmod(0o644)
+    own.rmdir()
+    (cache / "notes.txt").write_text("not ours")
+    with mr.open(url, "r") as far:
+        assert_numbered(far["wide"].read())
+    assert (readable_by_others(cache), fetched(web)) == ([cache / "notes.txt"], before)
+
+
+def test_a_cache_folder_that_another_user_made_is_refused(url, cache, monkeypatch):
+    other = os.geteuid() + 1
+    (cache / f"user-{other}").mkdir(parents=True)
+    monkeypatch.setattr(os, "geteuid", lambda: other)
+    with pytest.raises(errors.StorageError, match="another user"):
+        mr.open(url, "r")
+
+
+@pytest.mark.usefixtures("_usual_umask")
+def test_a_restore_is_private_until_it_is_in_place(url, tmp_path):
+    (parent := tmp_path / "restored").mkdir()
+    seen = []
+    mr.restore(url, parent / "new", progress=lambda *_: seen.append(readable_by_others(parent))).close()
+    assert seen and not any(seen)
+    assert (parent / "new").stat().st_mode & 0o777 == 0o755
