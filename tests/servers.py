@@ -150,23 +150,29 @@ def s3(s3_server, monkeypatch):
 
 @pytest.fixture(scope="session")
 def sshd(tmp_path_factory):
-    """(the command by which OpenSSH serves one connection, the key that it lets in)."""
+    """(the command by which OpenSSH serves one connection, the key that it lets in, its own keys)."""
     paramiko = extra("paramiko")
     if not (program := shutil.which("sshd", path=f"{os.defpath}:/usr/sbin")):
         (pytest.fail if os.environ.get("MMREPLAY_TEST_EXTRAS") else pytest.skip)("it needs OpenSSH's server")
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)  # Root's sshd insists on it; its service would make it.
     keys = tmp_path_factory.mktemp("keys")
-    paramiko.ECDSAKey.generate().write_private_key_file(keys / "host")
+    host_keys = {"host": paramiko.ECDSAKey.generate(), "rsa": paramiko.RSAKey.generate(2048)}
+    for name, host_key in host_keys.items():
+        host_key.write_private_key_file(keys / name)
     (key := paramiko.ECDSAKey.generate()).write_private_key_file(keys / "user")
     (keys / "allowed").write_text(f"restrict {key.get_name()} {key.get_base64()}\n")
     off = ("UsePAM", "UseDNS", "StrictModes", "PasswordAuthentication", "KbdInteractiveAuthentication")
-    settings = [f"HostKey={keys}/host", f"AuthorizedKeysFile={keys}/allowed", *(f"{name}=no" for name in off)]
-    return [program, "-i", "-e", "-f", os.devnull, *(f"-o{each}" for each in settings)], str(keys / "user")
+    settings = [f"AuthorizedKeysFile={keys}/allowed", *(f"{name}=no" for name in off)]
+    settings += [f"HostKey={keys}/{name}" for name in host_keys]
+    command = [program, "-i", "-e", "-f", os.devnull, *(f"-o{each}" for each in settings)]
+    return command, str(keys / "user"), [f"{k.get_name()} {k.get_base64()}" for k in host_keys.values()]
 
 
 @pytest.fixture
-def sftp(sshd, tmp_path):
+def sftp(sshd, tmp_path, monkeypatch):
+    """The user's home is a new folder, whose known hosts have the server."""
+
     @contextmanager
     def upstream():
         ours, theirs = socket.socketpair()
@@ -178,6 +184,10 @@ def sftp(sshd, tmp_path):
 
     options = {"key_filename": sshd[1], "allow_agent": False, "look_for_keys": False}
     with relaying(upstream) as relay:
+        (tmp_path / "home/.ssh").mkdir(parents=True)
+        lines = [f"[127.0.0.1]:{relay.port} {key}\n" for key in sshd[2]]
+        (tmp_path / "home/.ssh/known_hosts").write_text("".join(lines))
+        monkeypatch.setenv("HOME", str(tmp_path / "home"))
         folder = tmp_path / "served/deep/run"
         place = Place(f"sftp://{getpass.getuser()}@127.0.0.1:{relay.port}{folder}", options, folder, relay)
         yield place

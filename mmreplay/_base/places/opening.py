@@ -69,7 +69,8 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
     kind: type[Session] = Session
     with ExitStack() as logging_in:
         for protocol in (chain := protocols(url)):
-            given = options.get(protocol, {}) | (options if protocol == chain[0] else {})
+            given = fsspec.config.conf.get(protocol, {}) | options.get(protocol, {})
+            given |= options if protocol == chain[0] else {}
             with importing():
                 modules = {base.__module__ for base in fsspec.get_filesystem_class(protocol).__mro__}
             ours: dict[str, Any] = {}
@@ -77,7 +78,9 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
                 with importing():
                     from mmreplay._base.places import sftp
 
-                kind, ours = sftp.SftpSession, sftp.options(given.get("timeout"), closing)
+                address = fsspec.utils.infer_storage_options(url[url.find(f"{protocol}://") :])
+                kind, ours = sftp.SftpSession, sftp.options(address | given, closing)
+                options = _without("known_hosts", options, protocol)  # paramiko has no such option.
                 logging_in.enter_context(sftp.logging_in())
             elif "fsspec.implementations.ftp" in modules:
                 kind, options = ftp.FtpSession, options | (ftp.OPTIONS if len(chain) == 1 else {})
@@ -89,3 +92,9 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
         return (LocalSession if chain[0] in ("file", "local") else Session)(fs), path
     closing.callback(fs.ftp.close if kind is ftp.FtpSession else fs.client.close)
     return kind(fs), path
+
+
+def _without(name: str, options: dict[str, Any], protocol: str) -> dict[str, Any]:
+    """Return the options without that one, whether it is given at the top or under the protocol."""
+    own = {key: value for key, value in options.get(protocol, {}).items() if key != name}
+    return {key: value for key, value in options.items() if key != name} | {protocol: own}

@@ -1,7 +1,7 @@
 """SFTP, by the paramiko client that fsspec has connected."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from errno import EACCES
 from threading import Timer
@@ -9,19 +9,36 @@ from typing import Any
 
 import paramiko
 
+from mmreplay._base.places.known_hosts import KnownHost
 from mmreplay._base.places.session import Info, RefusedError, ServerSession
 
 _TIMEOUT_S = 30
 
 
-def options(given_timeout_s: float | None, closing: ExitStack) -> dict[str, Any]:
-    """Those by which no wait is endless, and `closing` ends the connection, even if logging in fails."""
-    timeout_s = given_timeout_s or _TIMEOUT_S
+def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
+    """Return the options by which only a known server is trusted, and no wait is endless.
+
+    `given` has the user's options, with the host and port. `closing` ends the connection, even if logging
+    in fails.
+    """
+    timeout_s = given.get("timeout") or _TIMEOUT_S
+    known = KnownHost(given.get("host", ""), given.get("port"), given.get("known_hosts"))
 
     class Transport(paramiko.Transport):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords)
             closing.callback(self.close)
+
+        def start_client(self, *arguments: Any, **keywords: Any) -> None:
+            """Check the server's key, which comes before any login. fsspec's client would take any."""
+            security = self.get_security_options()
+            security.key_types = sorted(
+                security.key_types,
+                key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in known.key_types,
+            )
+            super().start_client(*arguments, **keywords)
+            if given.get("host_key_policy") is None:
+                known.require(self.get_remote_server_key().get_base64())
 
         def open_sftp_client(self) -> Any:
             # paramiko has no time limit for this step.
