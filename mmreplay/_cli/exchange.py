@@ -70,6 +70,8 @@ def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
 @click.option("--format", type=click.Choice(list(WRITERS)), help="By default, DEST's suffix decides.")
 @click.option("--task", help="Which one, if there are several.")
 @click.option("--replace", is_flag=True, help="Replace a file, or an earlier export, at DEST.")
+@click.option("--fps", type=float, help="For LeRobot: the steps a second; by default the attr fps.")
+@click.option("--instruction", metavar="FIELD", help="For LeRobot: the text field that holds the tasks.")
 @storage_options
 def export(path: str, dest: str, **options: Any) -> None:
     """Write a task in another format, episode by episode."""

@@ -7,7 +7,7 @@ How each format is read, by its name for `format=`:
   `episode_terminals`, marks of starts, episode numbers and lists of ends or lengths end episodes. A `ptr` or
   `size` orders a ring. Without flags, `last_obs` with a row for each episode ends episodes of one length.
 - `ogbench` (OGBench: an npz with D4RL's names and no rewards): A row that `terminals` marks is the last
-  observation, not a step.
+  observation, not a step. If its episodes differ in length, `format=` must say so.
 - `minari` (Minari, in HDF5, Arrow or Parquet): `Text` spaces give text. `infos` gives `infos` and
   `next_infos`.
 - `robomimic` (robomimic, LIBERO, Isaac Lab): Each group is one episode, truncated unless it has a flag.
@@ -27,7 +27,7 @@ How each format is read, by its name for `format=`:
 - `imitation` (imitation's npz): Its newer folders are tables with an episode a row.
 - `d3rlpy2` (d3rlpy 2): A tuple of observations becomes `obs["0"]` and so on.
 - `rlds` (RLDS, Open X-Embodiment: TFRecord files and `features.json`): The split `train`, without TensorFlow.
-  If any of the first 20 episodes has an action or reward in its last row, every row is a step; otherwise last
+  If any episode has an action or reward in its last row, every row is a step. If none has, the last
   rows give `next_obs`. What describes an episode becomes labels. Pass `--codec keep` to store the images as
   they are.
 - `dopamine` (Dopamine, the DQN Replay data set): Single frames, without the zeros before each episode. Rows

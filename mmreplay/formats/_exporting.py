@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from errno import EEXIST
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from mmreplay._base.arguments import Progress, checked_path, checked_progress, flag
@@ -68,6 +68,8 @@ def export_data(
     format: str | None = None,
     task: str | None = None,
     replace: bool = False,
+    fps: float | None = None,
+    instruction: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Exported:
@@ -104,13 +106,13 @@ def export_data(
     rewards by agent. Priorities are left out. Importing an export, other than d3rlpy's, gives the same fields
     (less their codecs), attrs and labels again.
 
-    For LeRobot, the frame rate is the attr `fps`, or 30, and the fields become:
+    For LeRobot, the frame rate is `fps` or the attr of that name, and the fields become:
 
     - colour images: H.264 video, which is lossy, as `observation.images.X`. They come back with their
       channels last.
     - `obs`, `obs["X"]`, `actions`, `rewards`: `observation.state`, `observation.X`, `action`, `next.reward`
-    - the text field whose name has `instruction` or is `task`, or else the first: The tasks. Without any, the
-      task's name.
+    - the text field that `instruction` names; by default the one whose name has `instruction` or is `task`,
+      or the only one: The tasks. Without any text field, they are the task's name.
     - other numbers and text, and both flags: Features of the same name, with a `_` after one that is taken.
     - `next_obs`, ragged and complex fields: Left out.
 
@@ -123,6 +125,8 @@ def export_data(
         format: By default that of `dest`'s suffix.
         task: The task's name. It may be left out if there is only one.
         replace: Whether an earlier export at `dest` may be replaced.
+        fps: For LeRobot, the steps a second. It is needed unless the task has the attr `fps`.
+        instruction: For LeRobot, the text field that holds the tasks. It is needed if several could.
         storage_options: For fsspec, such as credentials.
         progress: A function that is called with the work done so far and its total.
 
@@ -142,6 +146,11 @@ def export_data(
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())
     if format is None or format not in WRITERS:
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
+    write = WRITERS[format]
+    if format == "lerobot":
+        write = partial(lerobot_writing.write, fps=fps, instruction=instruction)
+    elif fps is not None or instruction is not None:
+        raise ArgumentError(f"--fps and --instruction are for the format lerobot, not {format}")
     if protocols(url)[0] not in ("file", "local") and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
     with place_to_write(url, storage_options) as place, opened(path, task is not None) as (buffer, given):
@@ -156,7 +165,7 @@ def export_data(
             only_whole=format in _WHOLE_EPISODES,
         )
         if place.is_local:
-            _write_here(export, WRITERS[format], root, replace)
+            _write_here(export, write, root, replace)
         else:
             _write_there(export, place, is_taken)
         return Exported(export.task.name, format, export.count, len(export.ends), export.notes)

@@ -171,7 +171,7 @@ def record(features):
     return summed(struct.pack("<Q", len(content))) + summed(content)
 
 
-def rlds(folder, acts_last):
+def rlds(folder, acts_last, lengths=(3, 4, 2), last_reward=0):
     def tensor(dtype, *shape, encoding="none"):
         return {"tensor": {"shape": {"dimensions": [*map(str, shape)]}, "dtype": dtype, "encoding": encoding}}
 
@@ -195,14 +195,14 @@ def rlds(folder, acts_last):
     described = group(steps={"sequence": {"feature": step}}, episode_metadata=group(scene={"text": {}}))
     (folder / "features.json").write_text(json.dumps(described))
     records = []
-    for number, episode in enumerate(episodes()):
+    for number, episode in enumerate(episodes(lengths)):
         obs = episode["obs"][: -1 if acts_last else None]
         last = np.arange(len(obs)) == len(obs) - 1
         features = {
             "observation/state": obs,
-            "observation/image": [png(row[0]) for row in obs],
+            "observation/image": [png(row[0] % 256) for row in obs],
             "action": np.vstack([episode["actions"], np.zeros(3)])[: len(obs)],
-            "reward": np.append(episode["rewards"], 0)[: len(obs)],
+            "reward": np.append(episode["rewards"], last_reward * (number == len(lengths) - 1))[: len(obs)],
             "is_last": last,
             "is_terminal": last & episode["terminals"][-1],
             "instruction": ["öffne".encode()] * len(obs),
@@ -217,6 +217,12 @@ def rlds(folder, acts_last):
     (folder / "robot-train.tfrecord-00000-of-00001").write_bytes(b"".join(records))
     (folder / "robot-val.tfrecord-00000-of-00001").write_bytes(records[0])
     return folder
+
+
+def test_a_reward_in_the_last_row_of_a_late_episode_of_rlds(tmp_path):
+    extra("imagecodecs")
+    _, stored = imported(rlds(tmp_path / "robot", False, (2,) * 25, last_reward=0.25), "rlds")
+    assert stored["rewards"][-1] == 0.25
 
 
 @pytest.mark.parametrize("acts_last", [False, True])

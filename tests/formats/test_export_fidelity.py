@@ -11,6 +11,7 @@ import mmreplay as mr
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import export_data
 from mmreplay.formats._datasets import lerobot_writing
+from tests.cli.test_commands import run
 from tests.formats.data import imported
 from tests.helpers import extra
 
@@ -86,6 +87,18 @@ def test_lerobot_has_the_statistics_of_each_episode(buffer, tmp_path, monkeypatc
     np.testing.assert_allclose(
         episodes["stats/observation.images.top/mean"], [np.full((3, 1, 1), x) for x in (0.2, 0.4, 1)]
     )
+
+
+def test_lerobot_gets_no_rate_and_no_task_by_a_guess(buffer, tmp_path):
+    extra("pyarrow")
+    task, dest = buffer.task("arm"), tmp_path / "out"
+    task.extend(actions=[0, 1], thought=["hm", "so"], prompt=["lift"] * 2, terminals=[False, True])
+    for options, remedy in (({}, "--fps"), ({"fps": 10}, r"\['thought', 'prompt'\].*--instruction")):
+        with pytest.raises(ArgumentError, match=remedy):
+            export_data(task, dest, format="lerobot", **options)
+    run("export", buffer.path, dest, "--format", "lerobot", "--fps", "4", "--instruction", "prompt")
+    assert table(dest / "data")["timestamp"] == [0, 0.25]
+    assert table(dest / "meta/episodes")["tasks"] == [["lift"]]
 
 
 def test_one_long_text_takes_its_own_room_in_npz(buffer, tmp_path):

@@ -168,11 +168,15 @@ def test_ogbench(tmp_path):
     file = write(
         tmp_path / "a.npz", {"observations": np.arange(5), "actions": -np.arange(5), "terminals": ends}
     )
-    _, stored = imported(file, "ogbench")
+    with pytest.raises(mr.errors.FormatError, match=r"--format flat.*--format ogbench"):
+        import_data(file, tmp_path / "refused")
+    import_data(file, tmp_path / "told", format="ogbench")
+    stored = mr.open(tmp_path / "told", "r")["a"].read()
     assert [stored[name].tolist() for name in ("obs", "actions", "next_obs", "terminals", "truncations")] == [
         [0, 1, 3], [0, -1, -3], [1, 2, 4], [0, 0, 0], [0, 1, 1],
     ]  # fmt: skip
-    assert imported(file, "ogbench", map={"actions": "actions"})[0].steps == 3
+    even = {"observations": np.arange(6), "actions": -np.arange(6), "terminals": np.arange(6) % 3 == 2}
+    assert imported(write(tmp_path / "b.npz", even), "ogbench", map={"actions": "actions"})[0].steps == 4
     assert import_data(file, tmp_path / "plain", format="flat").terminated == 2
 
 
@@ -211,6 +215,14 @@ def test_cut_files(tmp_path, buffer, kind, share):
     with pytest.raises(mr.errors.FormatError, match=rf"a\.{kind} (is empty|cannot be read)"):
         import_data(file, buffer.path)
     assert buffer.tasks == []
+
+
+def test_a_lost_chunk_is_not_read_as_zeros(tmp_path):
+    store = write(tmp_path / "a.zarr", without(steps(), "actions") | {"act": steps()["actions"]})
+    (store / "act/c/1/0").unlink()
+    with pytest.raises(mr.errors.FormatError, match=r"act in .* lacks 1 chunk files.*--map act=actions"):
+        import_data(store, tmp_path / "refused")
+    assert not imported(store, "flat", map={"act": "actions"})[1]["actions"][2:4].any()
 
 
 def test_unrelated_and_hostile_files(tmp_path):

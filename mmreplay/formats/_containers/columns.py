@@ -58,6 +58,13 @@ class Cells(Lazy):
     with_gaps: Callable[[int, int], tuple[Array, Mask]]
 
 
+@dataclass(frozen=True)
+class Incomplete(Lazy):
+    """An array that lacks parts. They may be lost, or its writer may have left out what is all zeros."""
+
+    lack: str
+
+
 class Table(dict[str, Any]):
     """Columns by their headings."""
 

@@ -318,7 +318,7 @@ class Source(Closing):
         else:
             store = zarr_store.FileStore(files, 1 if zipped else self._place.threads, read_key)
             closing.callback(store.close)
-        return zarrs.open_tree(store, zipped or self.shown(root), files, read_key, self.note)
+        return zarrs.open_tree(store, zipped or self.shown(root), files, read_key)
 
     def close(self) -> None:
         with self.scratch, self._place:

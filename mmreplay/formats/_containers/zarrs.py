@@ -5,15 +5,17 @@ import math
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import zarr
 
-from mmreplay._base.arguments import nest
+from mmreplay._base.arguments import Array, nest
 from mmreplay._base.extras import needing
 from mmreplay._base.imports import importing
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Unreadable, as_text
+from mmreplay.formats._containers.columns import Incomplete, Unreadable, as_text
 
 _CODECS = {
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "crc32c", "crc32", "adler32", "fletcher32"),
@@ -27,9 +29,7 @@ class Store(dict[str, Any]):
     attrs: dict[str, Any]
 
 
-def open_tree(
-    store: Any, name: str, files: Sequence[str], read: Callable[[str], bytes], note: Callable[[str], None]
-) -> Store:
+def open_tree(store: Any, name: str, files: Sequence[str], read: Callable[[str], bytes]) -> Store:
     """`files` are all that the store holds, and `read` gives one's content."""
 
     def document(file: str) -> Any:
@@ -54,11 +54,16 @@ def open_tree(
             grid = zip(array.shape, array.shards or array.chunks, strict=True)
             absent = math.prod(-(-size // chunk) for size, chunk in grid) - chunk_counts[path]
             if absent > 0 and _is_wide(array):
-                note(f"{path} lacks {absent} chunk files, which read as {array.fill_value}; is it whole?")
+                lack = f"lacks {absent} chunk files, which would read as {array.fill_value}"
+                array = Incomplete(array.shape, array.dtype, partial(_rows, array), lack)
         arrays.append((tuple(path.split("/")), array))
     tree = Store(nest(arrays))
     tree.attrs = attrs
     return tree
+
+
+def _rows(array: Any, start: int, stop: int) -> Array:
+    return np.asarray(array[start:stop])
 
 
 def _is_wide(array: Any) -> bool:

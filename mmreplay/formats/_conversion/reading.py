@@ -14,6 +14,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers import frames, images
 from mmreplay.formats._containers.columns import (
     Columns,
+    Incomplete,
     Table,
     Unreadable,
     as_ragged,
@@ -158,6 +159,12 @@ class Reading:
         columns: Columns = {}
         for path, ours in names.renamed(arrays, self.chosen_names, fixed or {}).items():
             value, theirs = arrays[path], "/".join(path)
+            if ours and isinstance(value, Incomplete) and not (self.rows or theirs in self.chosen_names):
+                raise FormatError(
+                    f"{theirs} in {self.source.name} {value.lack}. If the copy is incomplete, fetch it "
+                    f"again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
+                    "first rows were written, --rows"
+                )
             if self.takes_text:
                 text = value.text if isinstance(value, Unreadable) else as_text(value)
                 value = value if text is None else text

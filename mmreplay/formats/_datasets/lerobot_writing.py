@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from mmreplay._base.arguments import Array, Path, label, real_number
+from mmreplay._base.attrs import RATE
 from mmreplay._base.codecs.jpeg import Jpeg
 from mmreplay._base.extras import needing
 from mmreplay._base.fields import Field, is_image, is_text
 from mmreplay._base.imports import importing
 from mmreplay._format.names import escape
+from mmreplay.errors import ArgumentError
 from mmreplay.formats._conversion.summing import Summary
 from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets.lerobot import DESCRIPTION, INDEX, INSTRUCTION
 
-_FPS = 30
 FILE_STEPS = 9000  # A file ends with the episode that takes it past this.
 # LeRobot adds a row's float32 time to its episode's offset in the video, and wants a frame within 1e-4 s of
 # that. From 1,024 s on, float32 is coarser. So an episode that would end later begins a file, at offset 0.
@@ -50,7 +51,35 @@ def _key(path: Path, is_video: bool) -> str:
     return escape(".".join([head, *(rest or ["state"] * (path[0] == "obs"))]))
 
 
-def write(export: Export, path: str) -> None:
+def _checked_fps(export: Export, given: float | None) -> float:
+    stored = export.attrs.get(RATE)
+    if given is None and stored is None:
+        raise ArgumentError(
+            f"LeRobot needs the rate of the steps, and task {export.task.name!r} has no attr {RATE}; pass "
+            f"--fps, or store it with update_attrs({RATE}=...)"
+        )
+    if given is None:
+        return real_number(f"the attr {RATE}", stored, 0.01, 10_000)
+    return real_number("fps", given, 0.01, 10_000)
+
+
+def _instruction(export: Export, given: str | None) -> Path | None:
+    """Return the text field that holds the tasks, if there is one."""
+    texts = [path for path, field in export.fields.items() if is_text(field)]
+    if given is not None:
+        found = [path for path in texts if "/".join(path) == given]
+    else:
+        found = [path for path in texts if path[-1] == INSTRUCTION]
+        found = found or [path for path in texts if INSTRUCTION in path[-1] or path[-1] == "task"] or texts
+    if len(found) > 1 or (given is not None and not found):
+        raise ArgumentError(
+            f"LeRobot's tasks come from one text field, and task {export.task.name!r} has "
+            f"{['/'.join(path) for path in texts]}; name one of them with --instruction"
+        )
+    return found[0] if found else None
+
+
+def write(export: Export, path: str, fps: float | None = None, instruction: str | None = None) -> None:
     export.leave_out(lambda p, _: p[0] == "next_obs", "LeRobot has none (--derive-next-obs makes it again)")
     export.leave_out(
         lambda _, f: None in f.shape or f.dtype.kind == "c" or len(f.shape) > _MOST_AXES,
@@ -60,14 +89,16 @@ def write(export: Export, path: str) -> None:
         lambda p, _: p[0] in INDEX and not p[1:], "LeRobot has its own, which count from this export"
     )
     with ExitStack() as closing:
-        writer = _Writer(export, path, closing)
+        writer = _Writer(export, path, closing, _checked_fps(export, fps), _instruction(export, instruction))
         for start, stop in zip([0, *export.ends[:-1].tolist()], export.ends.tolist(), strict=True):
             writer.add_episode(start, stop)
     writer.write_metadata()
 
 
 class _Writer:
-    def __init__(self, export: Export, root: str, closing: ExitStack) -> None:
+    def __init__(
+        self, export: Export, root: str, closing: ExitStack, fps: float, instruction: Path | None
+    ) -> None:
         with importing(), needing("pyarrow", "LeRobot's format"):
             import pyarrow
             from pyarrow import parquet
@@ -75,20 +106,14 @@ class _Writer:
         self._arrow, self._parquet = pyarrow, parquet
         self._export, self._root, self._closing = export, root, closing
         self._open_files = closing.enter_context(ExitStack())  # Of the table and the videos.
-        self._fps = real_number("the attr fps", export.attrs.get("fps", _FPS), 0.01, 10_000)
+        self._fps, self._instruction = fps, instruction
         self._rate = Fraction(self._fps).limit_denominator(1001)  # As a video can state it.
-        if "fps" not in export.attrs:
-            export.notes.append(f"the task has no attr fps, so it is {_FPS}; set it with update_attrs")
         fields = export.fields
         self._forms = {path: form for path, field in fields.items() if (form := _video_form(field))}
         if self._forms:
             export.notes.append(f"video is lossy: {', '.join(map(label, self._forms))}")
         texts = [path for path, field in fields.items() if is_text(field)]
-        named = [p for p in texts if p[-1] == INSTRUCTION] + [
-            p for p in texts if INSTRUCTION in p[-1] or p[-1] == "task"
-        ]
-        self._instruction = next(iter(named + texts), None)
-        if self._instruction and (texts[1:] or not named):
+        if self._instruction and (texts[1:] or self._instruction[-1] != INSTRUCTION):
             export.notes.append(f"the tasks are from {label(self._instruction)}")
         self._keys: dict[Path, str] = {}
         for path in (path for path in fields if path != self._instruction):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from mmreplay._base.spellings import plain
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import Archive
@@ -14,11 +16,18 @@ def recognises(reading: Reading) -> bool:
     tree, wanted = reading.first(), {"observations", "actions", "terminals"}
     if not isinstance(tree, Archive) or not wanted <= set(map(plain, tree)):
         return False
-    return roles(tree) | (set(reading.chosen_names.values()) & set(names.CORE)) == {
-        "obs",
-        "actions",
-        "terminals",
-    }
+    chosen = set(reading.chosen_names.values()) & set(names.CORE)
+    if roles(tree) | chosen != {"obs", "actions", "terminals"}:
+        return False
+    marks = tree[next(key for key in tree if plain(key) == "terminals")]
+    stops = np.flatnonzero(flags(marks, "terminals")) + 1
+    if len(np.unique(np.diff(stops, prepend=0))) != 1 or stops[-1] != marks.shape[0]:
+        raise FormatError(
+            f"{reading.source.name} has the keys of OGBench, but not its episodes of one length. If a row "
+            "that terminals marks is a step, pass --format flat; if it holds only the last observation, "
+            "--format ogbench"
+        )
+    return True
 
 
 def read(reading: Reading) -> Iterator[Part]:

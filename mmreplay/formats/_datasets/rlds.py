@@ -5,7 +5,6 @@ import posixpath
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,12 @@ from mmreplay._base.labels import MAX_CHARACTERS
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import tfrecords
 from mmreplay.formats._containers.columns import Lazy, Unreadable, dtype_for, is_numeric, leaves
-from mmreplay.formats._conversion.normalise import REWARDS, length, reward_sum, with_final_rows
+from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion.normalise import REWARDS, length, with_final_rows
 from mmreplay.formats._conversion.reading import Part, Reading
 
 _MARKER = "features.json"
 _SHARD = re.compile(r".*-(?P<split>[^-/]+)\.tfrecord(-\d+-of-(?P<total>\d+))?", re.ASCII)
-_EPISODES_TO_JUDGE = 20
 
 
 def recognises(reading: Reading) -> bool:
@@ -115,8 +114,10 @@ def _is_label(value: Any) -> bool:
 
 def _acts_in_last_rows(reading: Reading) -> bool:
     """By the rules of RLDS a last row has only an observation. Most robots' data has a step there."""
-    for _, steps, _ in islice(_episodes(reading), _EPISODES_TO_JUDGE):
-        arrays = leaves({key: steps[key] for key in ("action", "reward") if key in steps}).values()
+    for _, steps, _ in _episodes(reading):
+        renamed = names.renamed([(key,) for key in steps], reading.chosen_names, {})
+        acting = [key for (key,), ours in renamed.items() if ours[:1] in (("actions",), REWARDS)]
+        arrays = leaves({key: steps[key] for key in steps if key in acting}).values()
         if any(is_numeric(array) and array[-1:].any() for array in arrays):
             return True
     return False
@@ -134,6 +135,4 @@ def read(reading: Reading) -> Iterator[Part]:
             yield Part(columns, where, ends_episode=True, is_one_episode=True, labels=labels)
             continue
         final = np.arange(count := length(columns, where)) == count - 1
-        if lost := reward_sum(columns.get(REWARDS), final):
-            reading.count("{} last rows have a reward all the same, which is lost: {} in all", 1, lost)
         yield Part(with_final_rows(columns, final, ("terminals",)), where, labels=labels)
