@@ -80,11 +80,17 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
 
                 address = fsspec.utils.infer_storage_options(url[url.find(f"{protocol}://") :])
                 kind, ours = sftp.SftpSession, sftp.options(address | given, closing)
-                options = _without("known_hosts", options, protocol)  # paramiko has no such option.
+                options = _without(("known_hosts",), options, protocol)  # paramiko has no such option.
                 logging_in.enter_context(sftp.logging_in())
             elif "fsspec.implementations.ftp" in modules:
                 kind, options = ftp.FtpSession, options | (ftp.OPTIONS if len(chain) == 1 else {})
                 logging_in.enter_context(ftp.logging_in())
+            elif "fsspec.implementations.http" in modules:
+                with importing():
+                    from mmreplay._base.places import http
+
+                options = _without(("timeout", "client_kwargs"), options, protocol)
+                options[protocol] |= http.options(given)
             if protocol not in _THREAD_SAFE:
                 options[protocol] = ours | options.get(protocol, {}) | {"skip_instance_cache": True}
         fs, path = fsspec.url_to_fs(url, **options)
@@ -94,7 +100,7 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
     return kind(fs), path
 
 
-def _without(name: str, options: dict[str, Any], protocol: str) -> dict[str, Any]:
-    """Return the options without that one, whether it is given at the top or under the protocol."""
-    own = {key: value for key, value in options.get(protocol, {}).items() if key != name}
-    return {key: value for key, value in options.items() if key != name} | {protocol: own}
+def _without(names: tuple[str, ...], options: dict[str, Any], protocol: str) -> dict[str, Any]:
+    """Return the options without those, whether they are given at the top or under the protocol."""
+    own = {key: value for key, value in options.get(protocol, {}).items() if key not in names}
+    return {key: value for key, value in options.items() if key not in names} | {protocol: own}

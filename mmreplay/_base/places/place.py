@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 
 _NAPS_S = (0.1, 0.4, 1, 3, 8)
 _PATIENCE_S = 20  # From the first failure, for tries that each wait out a time limit.
+_TRY_LATER = (408, 425, 429)  # The only HTTP statuses below 500 that may pass.
 _THREADS = 8
 _READ_AHEAD_BYTES = 256 << 10
 # These have no directories, and an object appears whole or not at all.
@@ -43,6 +44,7 @@ class Place(Closing):
         self.is_local = chain[0] in ("file", "local")
         self.is_object_store = chain[0] in _OBJECT_STORES
         self.is_web = chain in (["http"], ["https"])
+        self._last_protocol = chain[-1]
         self._is_near = chain[-1] in ("file", "local", "memory")
         self._turn: AbstractContextManager[Any] = nullcontext() if self._is_shared else Lock()
         self._session: Session | None = None
@@ -146,7 +148,8 @@ class Place(Closing):
                     return self._once(call)
                 except Error:
                     raise
-                except Exception as error:
+                except Exception as raised:
+                    error = self._behind_absence(raised)
                     if _is_lasting(error):
                         raise self._as_ours(error) from None
                     deadline = deadline or time.monotonic() + _PATIENCE_S
@@ -167,6 +170,22 @@ class Place(Closing):
                 self._disconnect()
             raise
 
+    def _behind_absence(self, error: Exception) -> Exception:
+        """Return what really went wrong. fsspec takes any failure of a web server for a missing file."""
+        if self._last_protocol not in ("http", "https") or not isinstance(error, FileNotFoundError):
+            return error
+        if isinstance(error.__cause__, Exception):
+            return error if getattr(error.__cause__, "status", None) == 404 else error.__cause__
+        if self.is_web or not str(error).startswith(f"{self._last_protocol}://"):
+            return error
+        # Its caches keep no cause, so the server is asked again without them.
+        with Place(str(error), self._options.get(self._last_protocol)) as plain:
+            try:
+                plain.info(plain.root)
+            except StorageError as failure:
+                raise failure from None
+        return OSError("the server answers only now and then")
+
     def _disconnect(self) -> None:
         self._session = None
         with suppress(Exception):
@@ -177,8 +196,7 @@ class Place(Closing):
         message = f"{self.name}: {type(error).__name__}: {scrubbed(str(error), self._url) or 'no answer'}"
         if isinstance(error, FileNotFoundError):
             return NotFoundError(ENOENT, message)
-        is_refused = isinstance(error, PermissionError) or getattr(error, "status", None) in (401, 403)
-        fallback = EACCES if is_refused else EIO
+        fallback = EACCES if _is_refusal(error) else EIO
         return StorageError(getattr(error, "errno", None) or fallback, message)
 
 
@@ -195,10 +213,16 @@ def place_to_write(url: str, storage_options: Mapping[str, Any] | None) -> Place
     return place
 
 
+def _is_refusal(error: BaseException) -> bool:
+    """Return whether the server has understood the request, and will say no to it again."""
+    status = getattr(error, "status", None)
+    return isinstance(error, PermissionError) or (status in range(400, 500) and status not in _TRY_LATER)
+
+
 def _is_lasting(error: BaseException) -> bool:
     return (
-        isinstance(error, (FileNotFoundError, PermissionError, TypeError, NotImplementedError))
+        isinstance(error, (FileNotFoundError, TypeError, NotImplementedError))
         or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, ENOTDIR, EISDIR)
-        or getattr(error, "status", None) in (401, 403)
+        or _is_refusal(error)
         or "Credentials" in type(error).__name__
     )

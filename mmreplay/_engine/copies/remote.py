@@ -98,9 +98,18 @@ class Remote(Closing):
         except (NotFoundError, ValueError):
             tried = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
         found = [number for number in tried if self._place.kind(self._place.path(_manifest_name(number)))]
-        while found and self._place.kind(self._place.path(_manifest_name(found[-1] + 1))):
+        while found and self._seems_to_have(found[-1] + 1):
             found.append(found[-1] + 1)
         return found
+
+    def _seems_to_have(self, number: int) -> bool:
+        """Look for a manifest that nothing names. A bucket that may not be listed refuses what it lacks."""
+        try:
+            return self._place.kind(self._place.path(_manifest_name(number))) is not None
+        except StorageError as error:
+            if error.errno != EACCES:
+                raise
+        return False
 
     def name_newest(self, number: int) -> None:
         (self._write if self._place.is_object_store else self._write_whole)(_NEWEST, f"{number}\n".encode())

@@ -85,19 +85,23 @@ class Source(Closing):
         """From then on, the source is the copy. Returns what the server says of a single file."""
         os.mkdir(folder := self.scratch.path())
         path = os.path.join(folder, self.basename.lstrip(".") or "data")
+        refusal = None
         with self._place as place:
             try:
                 info = place.info(place.root)
             except StorageError as error:
                 if error.errno not in (ENOENT, EACCES):
                     raise
-                info = {"mimetype": "text/html"}
+                # A server may refuse a store's folder, and yet serve the files in it.
+                info, refusal = {"mimetype": "text/html"}, error if error.errno == EACCES else None
             if info.get("mimetype") != "text/html":
                 place.download(place.root, path)
             elif web.download_store(place, path, named, self.note):
                 info = {}
             else:
-                raise NotFoundError(ENOENT, f"{self.name} is neither a file of data nor a Zarr store")
+                raise refusal or NotFoundError(
+                    ENOENT, f"{self.name} is neither a file of data nor a Zarr store"
+                )
         self._place, self.root = Place(path, None), os.path.realpath(path)
         return info
 
