@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from mmreplay._base import conversion
 from mmreplay._base.arguments import Ids, Path, flatten, whole_number
-from mmreplay._base.entries import with_images_encoded
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cuts, Cutting, KeyChanges, require_successions
 from mmreplay._base.retries import Backlog, attempts
+from mmreplay._base.roles import Roles
 from mmreplay._base.tensors import on_host
 from mmreplay._engine.durability import schema
 from mmreplay._engine.live.ballast import is_disk_full
@@ -33,13 +33,15 @@ _CHANGING = "other handles keep changing the task under this write; nothing was 
 class Appending:
     """Some streams into a task. Their episodes are cut when it is closed or collected."""
 
-    def __init__(self, task: TaskHandle, stream_count: int, detector: type[JumpDetector] | None) -> None:
+    def __init__(self, task: TaskHandle, stream_count: int, cutting: Cutting) -> None:
         self._task = task
-        self._streams = streams = Streams(stream_count)
+        self._streams = streams = Streams(stream_count, cutting.at_jumps)
         self.tails = streams.tails
-        self._jumps = detector(stream_count) if detector else None
+        self._keys = None if cutting.key is None else KeyChanges(cutting.key, stream_count)
+        self._needs_successions = cutting.at_jumps == Cuts.ALWAYS
         self._closed = False
-        self._direct = detector is None  # Whether values may go to the kernel as they come.
+        # Whether values may go to the kernel as they come.
+        self._direct = self._keys is None and not self._needs_successions
         if task.handle.mode != "r":
             self._finalizer = weakref.finalize(
                 self, task.handle.post, lambda: _end(task, streams, None, True)
@@ -53,15 +55,14 @@ class Appending:
 
         def resume(log: Log) -> None:
             require_issued(log, ids)
-            if log.appender and (refused := log.appender.resume(self.tails, ids)) >= 0:
+            fingerprints = log.successions.stored_fingerprints(
+                log.take_as_stored, ids, ids >= log.bounds()[0]
+            )
+            if log.appender and (refused := log.appender.resume(self.tails, ids, fingerprints)) >= 0:
                 raise ArgumentError(
                     f"step {ids[refused]} of task {log.name!r} has a successor or a writer already; restore "
                     "the snapshot that these ids belong to, or leave `after` out"
                 )
-            if self._jumps and len(envs := np.flatnonzero(self.tails.last_ids() >= 0)):
-                pairs = self._jumps.pairs(log.fields)
-                paths = {*pairs, *pairs.values()}
-                self._jumps.remember({path: log.take_as_stored(path, ids[envs]) for path in paths}, envs)
 
         try:
             self._task.writing(resume)
@@ -87,9 +88,9 @@ class Appending:
         self._require_open()
         _end(self._task, self._streams, None if where is None else where.view(np.uint8), False)
 
-    def abandon(self, where: NDArray[np.bool_]) -> None:
-        """Leave those streams as `close` would. Their next steps begin new ones."""
-        _end(self._task, self._streams, where.view(np.uint8), True)
+    def cut(self) -> None:
+        """Leave every stream's open episode without an end, so that its next step begins a new one."""
+        _end(self._task, self._streams, None, True)
 
     def close(self) -> None:
         was_open, self._closed, self._direct = not self._closed, True, False
@@ -104,14 +105,10 @@ class Appending:
 
     def add_rows(self, values: dict[str, Any], count: int, envs: Ids | None) -> int:
         """Steps of one stream, or one step of each of all `envs`. Returns the first id."""
-        appender, last = self._task.last_log.appender, None
-        if self._jumps and envs is not None and not self._closed:
-            last = self._jumps.continued_by(values)  # Steps that plainly go on from the last need no check.
-        if appender is not None and (self._direct or last is not None):
+        appender = self._task.last_log.appender
+        if appender is not None and self._direct:
             first = making_room(self._task, lambda: appender.append(self.tails, values, count, envs))
             if first >= 0:
-                if last is not None:
-                    last[...] = values["next_obs"]
                 return first
         return self.convert_and_add(values, (count,), envs)
 
@@ -135,20 +132,21 @@ class Appending:
                     return 0
                 self._define(leaves, leading)
                 continue
-            arrays = conversion.conform(leaves, leading, log.fields, log.notices)
+            arrays = conversion.conform(leaves, leading, log.fields, log.name)
             if count == 0:
                 return log.bounds()[1]
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
-            if self._jumps:
-                self._jumps.pairs(log.fields)
-                arrays = with_images_encoded(arrays, log.fields) if log.values.encoded else arrays
-                jumps = self._jumps.find(arrays, envs)
+            if self._needs_successions:
+                require_successions(log.roles)
+                self._needs_successions, self._direct = False, self._keys is None and not self._closed
+            if self._keys:
+                jumps = self._keys.find(arrays, envs)
             append = partial(self._streams.append, log, arrays, count, envs, jumps)
             first = making_room(self._task, append)
             if first >= 0:
-                if self._jumps:
-                    self._jumps.remember(arrays, envs)
+                if self._keys:
+                    self._keys.remember(arrays, envs)
                 return first
             if log.bounds()[1] + count >= MAX_ID:
                 raise ArgumentError(f"task {log.name!r} has run out of ids; use a new task")
@@ -157,10 +155,11 @@ class Appending:
     def _define(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
         """Infer the task's fields, unless the step would be refused."""
         task = self._task
-        fields = conversion.infer(leaves, leading)
-        conversion.conform(leaves, leading, fields, task.last_log.notices)
-        if self._jumps:
-            self._jumps.pairs(fields)
+        meaning = task.last_log.meaning
+        fields = conversion.infer(leaves, leading, meaning)
+        conversion.conform(leaves, leading, fields, task.name)
+        if self._needs_successions:
+            require_successions(Roles(fields, meaning))
         task.change(schema.define_fields, fields)
 
 

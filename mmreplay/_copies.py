@@ -13,6 +13,8 @@ from mmreplay._base.arguments import (
     flag,
     whole_number,
 )
+from mmreplay._base.flags import Ends
+from mmreplay._base.meaning import Jumps, Meaning, checked_meaning
 from mmreplay._base.urls import checked_url
 from mmreplay._buffer import Buffer, open, store_of
 from mmreplay._engine.copies import snapshot
@@ -107,14 +109,23 @@ def adopt_saved_rng_state(buffer: Buffer) -> None:
 
 
 def repair(
-    path: str | os.PathLike[str], dest: str | os.PathLike[str], *, progress: Progress | None = None
+    path: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    *,
+    task: str | None = None,
+    roles: Mapping[str, Any] | None = None,
+    ends: Ends | None = None,
+    jumps: Jumps | None = None,
+    progress: Progress | None = None,
 ) -> list[Damage]:
     """Copy every intact step of a damaged buffer into a new one. The original is left alone.
 
     - Steps keep their order, streams, priorities and labels, and get new ids from 0. Consumers go on at the
       same step. Tasks keep their ids. It is a new buffer, so back it up to a new URL.
-    - An episode is cut at each gap. What follows a gap, or the oldest stored step, counts as a new episode,
-      although its beginning is missing.
+    - An episode is cut at each gap. The steps that follow a gap, or whose episode's beginning was evicted,
+      can be sampled, but `episodes()` does not list them. Episodes keep their sides of a split.
+    - With `task`, that task's episodes are formed anew from its stored steps, under `roles`, `ends` and
+      `jumps`. A label goes to the episode that begins with its own episode's first step.
     - Mutable values have no checksum. Those of a lost file become the field's default or zero, and priorities
       the largest; it says which.
     - Labels, updated attrs or consumers whose own file is damaged are lost, and it says so. Discarded steps
@@ -125,6 +136,10 @@ def repair(
     Args:
         path: The damaged buffer.
         dest: A directory that does not exist yet.
+        task: The name of a task whose episodes are formed anew.
+        roles: For that task, as in `buffer.task`.
+        ends: For that task, as in `buffer.task`.
+        jumps: For that task, as in `buffer.task`.
         progress: A function that is called with the steps done so far and their total.
 
     Returns:
@@ -134,4 +149,8 @@ def repair(
         FormatError: Nothing at `path` can be repaired, or a task needs a newer mmreplay.
         ExistsError: `dest` exists.
     """
-    return rebuild(checked_path("path", path), checked_path("dest", dest), checked_progress(progress))
+    meaning = checked_meaning(roles, ends, jumps)
+    if task is None and meaning != Meaning():
+        raise ArgumentError("roles, ends and jumps apply to one task; name it too")
+    wishes = {} if task is None else {task: meaning}
+    return rebuild(checked_path("path", path), checked_path("dest", dest), checked_progress(progress), wishes)

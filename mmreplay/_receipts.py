@@ -15,6 +15,7 @@ from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._base.blocks import blocks
 from mmreplay._base.entries import verbatim
 from mmreplay._base.fields import Field
+from mmreplay._base.jumps import Cuts, Cutting
 from mmreplay._engine.live.log import Log
 from mmreplay._selection import handle_of
 from mmreplay._task import Task
@@ -40,6 +41,7 @@ class Write:
     last_ids: Ids  # Of the streams before it, for a shard that has restarted.
     ends: Array | None = None  # The streams whose episodes end after it.
     closes: bool = False
+    cuts: Cuts = Cuts.AS_THE_TASK
     is_retry: bool = False  # Whether a shard that has restarted since may have stored it.
 
     def last_ids_after(self, first_id: int) -> Ids:
@@ -68,7 +70,9 @@ class Receiver:
         if known and (known.receipt - write.receipt) % (1 << SERIAL_BITS) < 1 << (SERIAL_BITS - 1):
             return known.first_id  # If it is older than the last, nobody waits for the answer.
         first = _find(log, write) if write.is_retry and count else None
-        appending = known.appending if known else Appending(handle_of(task), len(write.last_ids), None)
+        appending = (
+            known.appending if known else Appending(handle_of(task), len(write.last_ids), Cutting(write.cuts))
+        )
         if known is None:
             last_ids = write.last_ids if first is None else write.last_ids_after(first)
             appending.resume(_still_own(log, write, last_ids))

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -22,13 +23,14 @@ from mmreplay._base.arguments import (
 from mmreplay._base.conversion import conform, merged
 from mmreplay._base.entries import with_padding_undone
 from mmreplay._base.fields import Field, checked_fields
-from mmreplay._base.flags import Ends
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cutting
+from mmreplay._base.meaning import Meaning
 from mmreplay._base.retries import Moved
 from mmreplay._consumer import Consumer
 from mmreplay._engine.durability import noting, schema
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import list_episodes
+from mmreplay._engine.live.log import Log
 from mmreplay._format.names import escape
 from mmreplay._handles import TaskHandle
 from mmreplay._sampling.batches import Request, sample_task
@@ -75,13 +77,16 @@ class Task(LocalSteps, AnyTask):
     def capacity(self) -> int | None:
         return self._handle.log().capacity
 
-    @property
-    def ends(self) -> Ends | None:
-        return self._handle.log().ends
+    def _meaning(self) -> Meaning:
+        return self._handle.log().meaning
 
-    def _set_ends(self, ends: Ends) -> None:
-        if self.ends != ends:
-            self._handle.change(schema.set_ends, ends)
+    def _set_meaning(self, wished: Meaning) -> None:
+        log = self._handle.log()
+        if self._handle.handle.mode == "r":  # A reader may name the roles that the task has by itself.
+            given = {role: path for role, path in wished.given.items() if log.roles.names.get(role) != path}
+            wished = replace(wished, given=given)
+        if log.meaning.lacks(wished):
+            self._handle.change(schema.set_meaning, wished)
 
     def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()
@@ -103,22 +108,22 @@ class Task(LocalSteps, AnyTask):
     def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> int:
         """Store one step. It outlasts a kill once the call has returned.
 
-        A set `terminals` or `truncations` ends the episode. The first write to a task without fields
-        decides them.
+        A set `terminals` or `truncations`, or the field with that role, ends the episode. An `obs` that is
+        not the last step's `next_obs` begins a new one. The first write to a task without fields sets them.
 
         Inference keeps an array's dtype, and makes a `str` text, a Python float `float32` and a Python int
-        `int64`. Integer `rewards` become `float32`, since a first reward of `0` says nothing about the next.
-        From a size of 2^24 on, where `float32` skips whole numbers, both become `float64`, so `time.time()`
-        is safe. A smaller clock, such as `time.monotonic()`, keeps only seven digits unless you declare it.
-        bfloat16 and 8-bit floats, from PyTorch or JAX, become `float32`. Declare the fields if another
-        field's first value may be a Python int and a later one a float.
+        `int64`. Integer rewards become `float32`, since a first reward of `0` says nothing about the next.
+        A Python float becomes `float64` if its field is named like a clock, such as `t` or `wall_time`, or if
+        it is 2^16 or more (2^24 for observations, actions and rewards). bfloat16 and 8-bit floats, from
+        PyTorch or JAX, become `float32`. Declare the fields if another field's first value may be a Python
+        int and a later one a float.
 
         Later values are cast into a float field unless they would overflow, and into any other only if they
-        survive exactly. The first value that a float field rounds by 1 or more gives a warning. Axes of size
-        1 may differ; nothing else is broadcast. Lists, anything with `__array__`, tensors on any device and
-        TensorDicts are accepted. A step with a missing, unknown or misshapen field is refused, and nothing of
-        it is stored. Values are copied during the call; no other thread or process may change them until it
-        returns.
+        survive exactly. A value that a float field would round by 1 or more is refused, except in
+        observations, actions and rewards. Axes of size 1 may differ; nothing else is broadcast. Lists,
+        anything with `__array__`, tensors on any device and TensorDicts are accepted. A step with a missing,
+        unknown or misshapen field is refused, and nothing of it is stored. Values are copied during the call;
+        no other thread or process may change them until it returns.
 
         Args:
             step, values: A value for each field, as a mapping or as keywords. Dicts may be nested.
@@ -143,7 +148,8 @@ class Task(LocalSteps, AnyTask):
 
         Args:
             num_envs: The number of environments. Each value then has a leading axis of that length.
-            cut_on_jump: Start a new episode where an `obs` differs from its stream's last `next_obs`.
+            cut_on_jump: Cut the episode where an `obs` differs from its stream's last `next_obs`, even if
+                the task allows jumps. Steps that lack either field are then refused.
             after: The `last_ids` of a writer that is gone, whose open episodes then go on. That is right
                 only if the environments, too, go on from where they were.
 
@@ -155,7 +161,7 @@ class Task(LocalSteps, AnyTask):
             ...     ids = writer.add(obs=np.zeros((8, 4)), terminals=np.zeros(8, bool))
         """
         log = self._handle.refresh(writing=True)
-        writer = Writer(self._handle, num_envs, JumpDetector if cut_on_jump else None, after)
+        writer = Writer(self._handle, num_envs, Cutting.of_writer(cut_on_jump), after)
         for path, kind in log.values.kinds.items():
             if kind.most_streams is not None and (writer.num_envs or 1) > kind.most_streams:
                 warnings.warn(
@@ -174,7 +180,8 @@ class Task(LocalSteps, AnyTask):
         Each step is checked against its checksum. An episode keeps its side of every split. One that lacks
         its beginning, or any step in between, is not a whole episode in the copy either.
 
-        A task without fields takes the source's, and its `ends`. A task that has never had steps takes the
+        A task without fields takes the source's, and its roles, `ends` and `jumps`.
+        A task that has never had steps takes the
         source's attrs, but keeps its own values. The steps are stored block by block, with their labels, so a
         call that fails or is killed leaves the first blocks.
 
@@ -204,8 +211,8 @@ class Task(LocalSteps, AnyTask):
             return transfer_missing(source, self._handle)
         return transfer(source, self._handle)
 
-    def _new_writer(self, num_envs: int | None, detector: type[JumpDetector] | None) -> Writer:
-        return Writer(self._handle, num_envs, detector)
+    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> Writer:
+        return Writer(self._handle, num_envs, cutting)
 
     def _declare(self, fields: dict[Path, Field]) -> None:
         self._handle.change(schema.define_fields, fields)
@@ -227,6 +234,7 @@ class Task(LocalSteps, AnyTask):
             )
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
+        self._handle.reading(Log.require_episodes)
         self._handle.change(noting.label, ids, labels)
 
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
@@ -287,7 +295,7 @@ class Task(LocalSteps, AnyTask):
                     f"the values begin at step {first}, but task {self.name!r} now begins at step "
                     f"{oldest}; pause the writers, or add a mutable field and fill it with update"
                 )
-            return conform(leaves, (stop - oldest,), given, self._handle.last_log.notices)
+            return conform(leaves, (stop - oldest,), given, self.name)
 
         self._handle.change(schema.add_fields, fields, rows_for)
 

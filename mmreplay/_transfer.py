@@ -66,7 +66,7 @@ def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination"
     our_attrs, their_attrs = ours.current_attrs(), theirs.current_attrs()
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
     require_compatible(ours.labels.now(), theirs.labels.now())
-    adopt_settings(dest, theirs)
+    adopt_settings(dest, theirs, origin.scanning)
     chosen = origin.scanning(lambda log: Chosen.of_members(log, members_of(source)(log)))
     attrs = rate_to_adopt(our_attrs, their_attrs)
     if not ours.bounds()[1]:

@@ -11,7 +11,7 @@ from mmreplay._appending import Appending
 from mmreplay._base.arguments import Ids, as_ids
 from mmreplay._base.closing import Closing
 from mmreplay._base.conversion import checked_mask, checked_num_envs, count_steps, merged
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import AS_THE_TASK, Cutting
 from mmreplay._base.tensors import on_host
 from mmreplay._handles import TaskHandle
 
@@ -19,21 +19,21 @@ from mmreplay._handles import TaskHandle
 class Writer(Closing):
     """A stream of steps with its own open episode, or one stream for each of `num_envs` environments.
 
-    Made by `Task.writer`. Threads may share one without harm, but their steps then form one episode:
-    give each its own. A forked or unpickled copy starts new episodes.
+    Made by `Task.writer`. Give each thread its own, since the steps that one writer gets form one
+    stream. A forked or unpickled copy starts new episodes.
     """
 
     def __init__(
         self,
         task: TaskHandle,
         num_envs: int | None = None,
-        detector: type[JumpDetector] | None = None,
+        cutting: Cutting = AS_THE_TASK,
         after: ArrayLike | None = None,
     ) -> None:
-        self._task, self._detector = task, detector
+        self._task, self._cutting = task, cutting
         self._num_envs = checked_num_envs(num_envs)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
-        self._appending = Appending(task, self._num_envs or 1, detector)
+        self._appending = Appending(task, self._num_envs or 1, cutting)
         if after is not None:
             self._appending.resume(as_ids(after).reshape(-1))
 
@@ -118,7 +118,7 @@ class Writer(Closing):
         self._appending.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Writer, (self._task, self._num_envs, self._detector)
+        return Writer, (self._task, self._num_envs, self._cutting)
 
     def __repr__(self) -> str:
         envs = "" if self._num_envs is None else f", num_envs={self._num_envs}"

@@ -13,6 +13,10 @@ class ArgumentTypeError(ArgumentError, TypeError):
     """An argument is of the wrong type. Nothing was stored."""
 
 
+class AmbiguityError(ArgumentError):
+    """The call would have to guess what the steps mean. The message names the cause and the remedy."""
+
+
 class EmptyError(Error, ValueError):
     """There is nothing to draw. `task` names the task, if it is about one."""
 
@@ -78,4 +82,4 @@ class StorageWarning(UserWarning):
 
 
 class DataWarning(UserWarning):
-    """Steps are stored or read as told, but probably not as meant. It comes once, and names the remedy."""
+    """Steps are stored as told and come back right, but the way in which they are given needs attention."""

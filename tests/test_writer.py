@@ -22,9 +22,8 @@ def test_reopening_starts_a_new_episode(path):
     ("flag", "ends"),
     [(-0.0, False), (0.25, True), (np.float16(-0.0), False), (256, True), ([0, 1], True), ([0, 0], False)],
 )
-@pytest.mark.filterwarnings("ignore:.*only some elements")
 def test_any_non_zero_flag_ends_the_episode(buffer, flag, ends):
-    task = buffer.task("a")
+    task = buffer.task("a", ends="any")
     task.add(truncations=flag)
     assert episodes(task) == ([(0, 1)] if ends else [])
 

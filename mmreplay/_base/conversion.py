@@ -1,7 +1,8 @@
 """Turning what a caller passes as steps into exact arrays, or saying what is wrong with it."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from mmreplay._base.arguments import (
     whole_number,
 )
 from mmreplay._base.fields import Field, checked_fields, image_codec, is_varied
-from mmreplay._base.notices import Notices
+from mmreplay._base.meaning import Meaning
+from mmreplay._base.near_misses import is_clock, is_measurement
+from mmreplay._base.roles import Roles
 from mmreplay._base.tensors import on_host
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -68,19 +71,22 @@ def count_steps(values: Mapping[str, Any]) -> int:
     return int(shape[0])
 
 
-def infer(values: Mapping[Path, Any], leading: Leading) -> dict[Path, Field]:
+def infer(values: Mapping[Path, Any], leading: Leading, meaning: Meaning) -> dict[Path, Field]:
     """The fields that a task's first write implies."""
-    fields = {}
+    fields, arrays = {}, {}
     for path, value in values.items():
         if isinstance(first := entries.first_leaf(value), str):
             fields[path] = Field((), str)
             continue
-        array = _numbers(path, value, first)
+        arrays[path] = array = _numbers(path, value, first)
         _require_leading(path, array, leading)
         try:
             fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
         except ArgumentError as error:
             raise type(error)(f"{label(path)}: {error}") from None
+    for path in Roles(fields, meaning).rewards:
+        if fields[path].dtype.kind in "biu":  # A first reward of 0 says nothing about the next.
+            fields[path] = replace(fields[path], dtype=float_dtype_for(arrays[path]))
     return checked_fields(nest(fields.items()))
 
 
@@ -98,31 +104,30 @@ def _numbers(path: Path, value: Any, first: Any) -> Array:
 
 
 def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
-    # A first reward of 0 says nothing about the next.
-    if path[0] == "rewards" and array.dtype.kind in "biu":
-        return float_dtype_for(array)
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
     if type(value) in (bool, int, float, complex) and array.dtype.kind in "fc":
-        return float_dtype_for(array)
+        if is_clock(path):
+            return np.result_type(array.dtype, np.float64)
+        # From 2^16 on, float32 cannot tell the frames of a camera apart, so the field may be a clock.
+        return float_dtype_for(array, 2**24 if is_measurement(path) else 2**16)
     return array.dtype
 
 
-def float_dtype_for(array: Array) -> np.dtype[Any]:
-    """Single precision, unless the numbers are so large, as time stamps are, that it skips whole ones."""
+def float_dtype_for(array: Array, limit: float = 2**24) -> np.dtype[Any]:
+    """Return single precision, unless a number reaches the limit. From 2^24 on, it skips whole numbers."""
     sizes = np.abs(array.astype(complex if array.dtype.kind == "c" else float))
-    is_large = ((sizes >= 2**24) & np.isfinite(sizes)).any()
+    is_large = ((sizes >= limit) & np.isfinite(sizes)).any()
     return np.dtype(f"c{16 if is_large else 8}" if array.dtype.kind == "c" else f"f{8 if is_large else 4}")
 
 
 def conform(
-    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], notices: Notices
+    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], task_name: str
 ) -> dict[Path, Array]:
     """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`.
 
     For text, ragged values and images that come encoded, it is their entries instead.
     """
-    task_name = notices.task_name
     if not values.keys() <= fields.keys():
         values = entries.with_padding_undone(values, fields)
     for path in values:
@@ -134,7 +139,7 @@ def conform(
     arrays = {}
     for path, field in fields.items():
         if path in values:
-            arrays[path] = _rows(path, values[path], leading, field, notices)
+            arrays[path] = _rows(path, values[path], leading, field, task_name)
         elif field.default is not None:
             arrays[path] = entries.defaults(field, math.prod(leading))
         else:
@@ -145,18 +150,18 @@ def conform(
     return arrays
 
 
-def _rows(path: Path, value: Any, leading: Leading, field: Field, notices: Notices) -> Array:
+def _rows(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
     if type(value) is entries.Verbatim:
         return value.entries
     is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
     if is_encoded or is_varied(field):
         found = entries.entries_of(path, value, leading, field)
-        if None in field.shape and field.dtype.kind in "fc" and rounding(path) not in notices.told:
+        if None in field.shape and field.dtype.kind in "fc" and not is_measurement(path):
             for item, entry in zip(entries.items_of(path, value, leading), found.flat, strict=True):
                 if (given := as_array(label(path), item)).dtype != field.dtype:
-                    _warn_if_rounded(path, given.ravel(), np.frombuffer(entry, field.dtype), notices)
+                    _refuse_rounding(path, given.ravel(), np.frombuffer(entry, field.dtype))
         return found
-    return conform_value(path, value, leading, field, notices).reshape(math.prod(leading), *field.shape)
+    return conform_value(path, value, leading, field, task_name).reshape(math.prod(leading), *field.shape)
 
 
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
@@ -183,7 +188,7 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     return steps, values.astype(np.float64, order="C").reshape(steps.shape)
 
 
-def conform_value(path: Path, value: Any, leading: Leading, field: Field, notices: Notices) -> Array:
+def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
     """One field's values, contiguous and in its dtype."""
     array = (
         value
@@ -195,34 +200,30 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, notice
     if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
         each = " for each step" if leading else ""
         raise ArgumentError(
-            f"{label(path)} has shape {own_shape}{each}, but task {notices.task_name!r} stores "
+            f"{label(path)} has shape {own_shape}{each}, but task {task_name!r} stores "
             f"{field.shape}; use a new task for another shape, or for a ragged one"
             + ". Give an encoded image as bytes"
             * (len(own_shape) < 2 and image_codec(field) is not None)
         )
     stored = cast(label(path), array, field.dtype)
-    if field.dtype.kind in "fc" and field.dtype != array.dtype and rounding(path) not in notices.told:
-        _warn_if_rounded(path, array, stored, notices)
+    if field.dtype.kind in "fc" and field.dtype != array.dtype and not is_measurement(path):
+        _refuse_rounding(path, array, stored)
     return np.require(stored, requirements=("C", "A"))
 
 
-def rounding(path: Path) -> Hashable:
-    """The key of the notice that a field's values lose whole units."""
-    return "rounding", path
-
-
-def _warn_if_rounded(path: Path, given: Array, stored: Array, notices: Notices) -> None:
+def _refuse_rounding(path: Path, given: Array, stored: Array) -> None:
+    """Refuse a value that loses whole units, as a time stamp, a seed or a count does in `float32`."""
     with np.errstate(all="ignore"):
         # Subtracting would first round a large integer in the same way.
         is_whole = given.dtype.kind in "biu"
         lost = stored.real.astype(given.dtype) != given if is_whole else np.abs(stored - given) >= 1
     if lost.any():
         wider = "int64" if is_whole else "complex128" if stored.dtype.kind == "c" else "float64"
-        text = (
-            f"{label(path)} is {stored.dtype}, so {given[lost].flat[0]} is stored as "
-            f"{stored[lost].flat[0].item()}; declare the field as {wider} in a new task."
+        raise ArgumentError(
+            f"{label(path)} is {stored.dtype}, so {given[lost].flat[0]} would be stored as "
+            f"{stored[lost].flat[0].item()}. Declare the field as {wider} in a new task; if the rounding "
+            f"does no harm, cast the value to {stored.dtype} yourself"
         )
-        notices.tell({rounding(path): text})
 
 
 def _require_leading(path: Path, array: Array, leading: Leading) -> None:

@@ -268,8 +268,11 @@ def _checked_shape(shape: Any) -> tuple[Any, ...]:
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
+    is_torch = type(dtype).__module__ == "torch"
     try:
-        name = None if dtype is None else np.dtype(dtype).name
+        name = (
+            None if dtype is None else np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype).name
+        )
     except (TypeError, ValueError, SyntaxError):
         name = None
     if name is not None and (name == "str" or name.startswith("StringDType")):

@@ -1,5 +1,6 @@
-"""What the fields `terminals` and `truncations` say about a step's episode.
+"""What `terminals` and `truncations` say about a step's episode. `roles.py` maps users' names to these.
 
+A flag is set if it is a number other than zero. NaN is not set.
 Either may be one flag, an array, or a group with a flag for each agent. An episode ends at a step in which
 - any element of a flag that is no group is set, or of a group's `__all__`, as RLlib has it; or
 - every agent in the groups is terminated or truncated. Each element of an array there is an agent.
@@ -52,10 +53,8 @@ def role_of(path: Path, ends: Ends | None) -> Role:
     return Role.EVERY_ELEMENT if ends == "all" and len(path) == 1 else Role.ANY_ELEMENT
 
 
-def end_alike(shapes: Mapping[Path, tuple[int, ...]], one: Ends | None, other: Ends | None) -> bool:
-    """Whether the two rules end the same episodes, for fields of those shapes."""
-    several = (path for path in flag_paths(shapes) if is_agents(path) or math.prod(shapes[path]) > 1)
-    return all(role_of(path, one) == role_of(path, other) for path in several)
+def is_set(flags: Array) -> Mask:
+    return np.asarray((flags != 0) & (flags == flags) if flags.dtype.kind in "fc" else flags != 0)
 
 
 def paired(paths: Iterable[Path], ends: Ends | None) -> list[Flag]:
@@ -69,16 +68,33 @@ def ended(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
     """Whether each of `count` steps ends its episode, by the flags among its fields."""
     whole, agents = np.zeros(count, bool), []
     for flag in paired(rows, ends):
-        one, other = (rows[path].reshape(count, rows[path].size // max(count, 1)) != 0 for path in flag[:2])
-        is_any = one.any(axis=1) | other.any(axis=1)
-        is_every = (
-            (one | other).all(axis=1) if one.shape == other.shape else one.all(axis=1) | other.all(axis=1)
-        )
+        one, other = _both(rows, flag, count)
+        is_any, is_every = one.any(axis=1) | other.any(axis=1), _done(one, other).all(axis=1)
         if flag.role == Role.AGENTS:
             agents.append(is_every)
         else:
             whole |= is_any if flag.role == Role.ANY_ELEMENT else is_any & is_every
     return whole | np.all(agents, axis=0) if agents else whole
+
+
+def agents_done(rows: Mapping[Path, Array], count: int) -> Array:
+    """Count the agents of the groups that are terminated or truncated in each step."""
+    counts = np.zeros(count, np.int64)
+    for flag in paired(rows, None):
+        if flag.role == Role.AGENTS:
+            counts += _done(*_both(rows, flag, count)).sum(axis=1)
+    return counts
+
+
+def _both(rows: Mapping[Path, Array], flag: Flag, count: int) -> list[Mask]:
+    return [is_set(rows[path]).reshape(count, math.prod(rows[path].shape[1:])) for path in flag[:2]]
+
+
+def _done(one: Mask, other: Mask) -> Mask:
+    """Return which agents have either flag set. Flags of different sizes count as one agent."""
+    if one.shape == other.shape:
+        return one | other
+    return np.asarray(one.all(axis=1, keepdims=True) | other.all(axis=1, keepdims=True))
 
 
 def terminated(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:

@@ -1,75 +1,81 @@
-"""Noticing that an environment was reset although no flag said so."""
+"""Where a writer cuts an episode although no flag has ended it.
+
+A *jump* is a step whose `obs` is not the `next_obs` of the step before it in its stream.
+The append finds those.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Array, Ids, Path, label
+from mmreplay._base.roles import Roles
 from mmreplay.errors import ArgumentError
 
 
-class JumpDetector:
-    """Compares each `obs` with the `next_obs` that came before it in its stream.
+class Cuts(IntEnum):
+    """Whether a writer cuts its episodes at jumps."""
+
+    AS_THE_TASK = 0
+    ALWAYS = 1
+    NEVER = 2
+
+
+class Cutting(NamedTuple):
+    """Where a writer cuts its episodes."""
+
+    at_jumps: Cuts = Cuts.AS_THE_TASK
+    key: Path | None = None  # A field that numbers the trajectories. A change of its value cuts too.
+
+    @classmethod
+    def of_writer(cls, cut_on_jump: bool) -> "Cutting":
+        return cls(Cuts.ALWAYS if cut_on_jump else Cuts.AS_THE_TASK)
+
+
+AS_THE_TASK = Cutting()
+
+
+def require_successions(roles: Roles) -> None:
+    """Refuse to cut at jumps unless every part of `obs` can be compared."""
+    parts, successions = roles.parts("obs"), roles.successions()
+    if not parts:
+        raise ArgumentError("cut_on_jump compares obs with next_obs, but the steps have no obs")
+    for rest, path in parts.items():
+        if path not in successions:
+            successor = (*roles.names.get("next_obs", ("next_obs",)), *rest)
+            raise ArgumentError(f"cut_on_jump needs a field {label(successor)} shaped like {label(path)}")
+
+
+class KeyChanges:
+    """Finds the rows in which one field has another value than in the step before in their stream.
 
     Rows come as a writer appends them: some streams once, or every stream once for each step in turn.
     """
 
-    def __init__(self, stream_count: int) -> None:
-        self._stream_count = stream_count
-        self._last: dict[Path, Array] = {}
-
-    @staticmethod
-    def pairs(fields: Mapping[Path, Any]) -> dict[Path, Path]:
-        """The successor of each part of `obs`. `fields` holds anything with a shape."""
-        pairs = {path: ("next_obs", *path[1:]) for path in fields if path[0] == "obs"}
-        if not pairs:
-            raise ArgumentError("cut_on_jump compares obs with next_obs, but the steps have no obs")
-        for path, successor in pairs.items():
-            if successor not in fields or fields[successor].shape != fields[path].shape:
-                raise ArgumentError(f"cut_on_jump needs a field {label(successor)} shaped like {label(path)}")
-        return pairs
+    def __init__(self, key: Path, stream_count: int) -> None:
+        self._key, self._stream_count = key, stream_count
+        self._last: Array | None = None
 
     def find(self, rows: Mapping[Path, Array], envs: Ids | None) -> NDArray[np.uint8]:
-        """Whether each row starts somewhere else than its stream's last step led to."""
-        count = len(next(iter(rows.values())))
-        jumps = np.zeros(count, bool)
-        for path, successor in self.pairs(rows).items():
-            obs, next_obs = rows[path], rows[successor]
-            streams = self._streams(envs)
-            last = self._last_of(successor, next_obs)[streams]
-            expected = np.concatenate([last, next_obs[: count - len(streams)]])
-            differs = (obs != expected) & ((obs == obs) | (expected == expected))  # NaN follows NaN.
-            jumps |= differs.reshape(count, -1).any(axis=1)
-        return jumps.view(np.uint8)
-
-    def continued_by(self, values: Mapping[str, Any]) -> Array | None:
-        """The remembered `next_obs`, to be overwritten, if the values' one plain `obs` has its very bytes."""
-        last, obs, next_obs = self._last.get(("next_obs",)), values.get("obs"), values.get("next_obs")
-        if (
-            last is None
-            or len(self._last) > 1
-            or type(obs) is not np.ndarray
-            or type(next_obs) is not np.ndarray
-        ):
-            return None
-        alike = last.shape == obs.shape == next_obs.shape and last.dtype == obs.dtype == next_obs.dtype
-        return last if alike and last.dtype.kind != "O" and obs.tobytes() == last.tobytes() else None
+        keys, streams = rows[self._key], self._streams(envs)
+        before = np.concatenate([self._last_like(keys)[streams], keys[: len(keys) - len(streams)]])
+        differs: Array = (keys != before) & ((keys == keys) | (before == before))  # NaN follows NaN.
+        return np.asarray(differs.reshape(len(keys), -1).any(axis=1), np.uint8)
 
     def remember(self, rows: Mapping[Path, Array], envs: Ids | None) -> None:
-        streams = self._streams(envs)
-        for successor in self.pairs(rows).values():
-            self._last_of(successor, rows[successor])[streams] = rows[successor][-len(streams) :]
+        keys, streams = rows[self._key], self._streams(envs)
+        self._last_like(keys)[streams] = keys[-len(streams) :]
 
     def _streams(self, envs: Ids | None) -> Ids:
         return np.zeros(1, np.int64) if envs is None else envs[: self._stream_count]
 
-    def _last_of(self, path: Path, like: Array) -> Array:
-        last = self._last.get(path)
-        if last is None or (last.shape[1:], last.dtype) != (like.shape[1:], like.dtype):
-            last = self._last[path] = np.zeros((self._stream_count, *like.shape[1:]), like.dtype)
-        return last
+    def _last_like(self, keys: Array) -> Array:
+        if self._last is None or (self._last.shape[1:], self._last.dtype) != (keys.shape[1:], keys.dtype):
+            self._last = np.zeros((self._stream_count, *keys.shape[1:]), keys.dtype)
+        return self._last
 
 
 def differing_rows(these: Array, those: Array) -> NDArray[np.bool_]:

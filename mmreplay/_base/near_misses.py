@@ -1,100 +1,127 @@
-"""Fields that seem meant to have a meaning, but have another name than the one that gives it."""
+"""Reading the names of fields that seem meant to have a role, but do not have its standard name."""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from mmreplay._base.arguments import Path, label
+from mmreplay._base.arguments import Path, squeezed
 from mmreplay._base.fields import Field, is_varied
-from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
 
-# For each kind of mark: the flags of which any makes it harmless, and what to store.
-_MARKS = {
-    "terminals": (("terminals",), "it as terminals"),
-    "truncations": (("truncations",), "it as truncations"),
-    "done": (("terminals",), "it as terminals, and a time limit as truncations"),
-    "not_done": (("terminals",), "its opposite as terminals"),
-    "episode_starts": (END_FLAGS, "terminals or truncations in each episode's last step"),
-    "episode_ends": (END_FLAGS, "it as terminals or truncations"),
-}
-_COMMON_WORDS = ("first", "last", "start", "term")  # They count only as bools.
+_MARKS = ("terminals", "truncations", "done", "not_done", "episode_starts", "episode_ends")
+_COMMON_WORDS = ("first", "last", "start", "term")  # Only as bools do they count as marks.
 _HOLDERS = ("next", "info", "infos")  # The groups in which other libraries keep a step's outcome.
+_CLOCK_WORDS = ("time", "times", "timestamp", "timestamps", "stamp", "clock", "walltime", "elapsed")
+_OBS_WORDS = [word for rank in SPELLINGS["obs"] for word in rank]
+_SURE_PATTERNS = [pattern for pattern in SUCCESSOR_PATTERNS if pattern != "{}2"]  # obs2 may be a camera.
+_PATTERNS_OF_ANY_FIELD = ("next{}", "{}next", "{}tp1")  # new_goal is a field in its own right.
 
 
-class NearMiss(NamedTuple):
-    path: Path  # Of a field, or a group.
-    role: str  # "ends", "rewards" or "successors".
-    text: str
+class Mark(NamedTuple):
+    """A field or group whose name says that it marks where episodes begin or end."""
+
+    path: Path
+    kind: str  # Its key in `SPELLINGS`.
+    is_sure: bool  # Whether the name leaves no doubt. `d` may be a distance, and `timeout` some seconds.
 
 
-def near_misses(fields: Mapping[Path, Field]) -> Iterator[NearMiss]:
-    names = {path[0] for path in fields}
+def marks(fields: Mapping[Path, Field]) -> list[Mark]:
+    found = []
     for path, members in _candidates(fields).items():
-        if (mark := _mark(path, members)) and names.isdisjoint(_MARKS[mark][0]):
-            text = f"{label(path)} ends no episode, so windows run on past it; store {_MARKS[mark][1]}."
-            yield NearMiss(path, "ends", text)
-        elif "rewards" not in names and _spells(path[-1], "rewards"):
-            yield NearMiss(path, "rewards", f"{label(path)} is not summed into returns; store it as rewards.")
-        elif len(path) == 1 and not path[0].startswith("next_") and (right := _successor(path[0], fields)):
-            text = f"NStep takes {path[0]} from the first of its steps, not the last; store it as {right}."
-            yield NearMiss(path, "successors", text)
-    for path in fields:
-        if len(path) > 1 and path[0].startswith("next_") and path[-1] == "reward":
-            text = (
-                f"{label(path)} is not summed over the steps; store each agent's reward in the group rewards."
-            )
-            yield NearMiss(path, "rewards", text)
+        name = path[-1].removeprefix("next_")
+        kind = next((kind for kind in _MARKS if _spells(name, kind)), None)
+        if kind is None or any(map(is_varied, members)):
+            continue
+        are_bools = all(field.dtype.kind == "b" for field in members)
+        is_wide = any(math.prod(field.shape) > 1 for field in members)
+        is_common, is_letter = is_spelled(name, _COMMON_WORDS), is_spelled(name, ["d"])
+        if are_bools or not (is_common or (is_wide and is_letter)):
+            is_sure = not (is_common or is_letter) and (are_bools or plain(name) != "timeout")
+            found.append(Mark(path, kind, is_sure))
+    return found
 
 
-def done_fields(fields: Mapping[Path, Field]) -> list[Path]:
-    """Those that may hold the time limits of a task which has no `truncations`."""
-    if any(path[0] == "truncations" for path in fields):
-        return []
-    return [path for path, field in fields.items() if len(path) == 1 and _mark(path, [field]) == "done"]
+def is_done(path: Path) -> bool:
+    """Whether a name says that the field is set at every end of an episode, time limits too."""
+    return _spells(path[-1].removeprefix("next_"), "done")
+
+
+def usual_spellings(fields: Mapping[Path, Field], role: str, obs: Path | None) -> list[Path]:
+    """Return the fields and groups whose names are sure to stand for a role that is no flag."""
+    if role == "next_obs":
+        return [] if obs is None else next_obs_candidates(fields, obs, _SURE_PATTERNS)
+    spelled = [path for path in _candidates(fields) if is_spelled(path[-1], SPELLINGS[role][0])]
+    found: list[Path] = [path for path in spelled if len(path) == 1]
+    if role == "rewards" and not found:
+        found = spelled
+    if role == "obs" and not found:
+        # `state` and `s` may be anything, unless they have a successor.
+        others = [path for path in _candidates(fields) if len(path) == 1 and _spells(path[0], "obs")]
+        found = [path for path in others if next_obs_candidates(fields, path, SUCCESSOR_PATTERNS)]
+    return found
+
+
+def reward_candidates(fields: Mapping[Path, Field]) -> list[Path]:
+    """Return the fields and groups that may be the rewards."""
+    return [path for path in _candidates(fields) if _spells(path[-1], "rewards")]
+
+
+def next_obs_candidates(
+    fields: Mapping[Path, Field], obs: Path, patterns: list[str] | tuple[str, ...] = SUCCESSOR_PATTERNS
+) -> list[Path]:
+    """Return those that are shaped like `obs`, and named like its successor and no other field's."""
+    words = [plain(obs[-1]), *_OBS_WORDS]
+    spellings = [pattern.format(word) for word in words for pattern in patterns]
+    owners = successors(fields)
+    found = []
+    for path in _candidates(fields):
+        if len(path) == 1:
+            is_named = is_spelled(path[0], spellings) and owners.get(path[0], obs[0]) == obs[0]
+        else:
+            is_named = path[0] == "next" and is_spelled(path[1], words)
+        if is_named and _shapes(fields, path) == _shapes(fields, obs):
+            found.append(path)
+    return found
+
+
+def spells_next_obs(name: str) -> bool:
+    return is_spelled(name, [pattern.format(word) for word in _OBS_WORDS for pattern in SUCCESSOR_PATTERNS])
+
+
+def is_measurement(path: Path) -> bool:
+    """Whether a field is named like observations, actions or rewards, whose size says little of their use."""
+    is_named = any(_spells(path[0], role) for role in ("obs", "actions", "rewards"))
+    return (is_named or spells_next_obs(path[0]) or path[0] == "next") and not is_clock(path)
+
+
+def is_clock(path: Path) -> bool:
+    """Whether a field is named like a time, whose small differences matter however large it grows."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path[-1])
+    return plain(path[-1]) in ("t", "ts") or any(word.lower() in _CLOCK_WORDS for word in words)
+
+
+def successors(fields: Mapping[Path, Field]) -> dict[str, str]:
+    """Return, for names such as `goal_next`, the name of the field that they follow."""
+    names = dict.fromkeys(path[0] for path in fields)
+    owners = {pattern.format(plain(name)): name for name in names for pattern in _PATTERNS_OF_ANY_FIELD}
+    return {name: owners[plain(name)] for name in names if plain(name) in owners}
 
 
 def _candidates(fields: Mapping[Path, Field]) -> dict[Path, list[Field]]:
+    """Return the members of each field or group at the top level, and inside the usual holders."""
     found: dict[Path, list[Field]] = {}
     for path, field in fields.items():
-        for prefix in {path[:1]: None, path[: 1 + (path[0] in _HOLDERS)]: None}:
-            found.setdefault(prefix, []).append(field)
+        found.setdefault(path[:1], []).append(field)
+        if path[0] in _HOLDERS and len(path) > 1:
+            found.setdefault(path[:2], []).append(field)
     return found
+
+
+def _shapes(fields: Mapping[Path, Field], prefix: Path) -> dict[Path, tuple[int, ...]]:
+    size = len(prefix)
+    return {path[size:]: squeezed(field.shape) for path, field in fields.items() if path[:size] == prefix}
 
 
 def _spells(name: str, role: str) -> bool:
     return any(is_spelled(name, rank) for rank in SPELLINGS[role])
-
-
-def _mark(path: Path, members: list[Field]) -> str | None:
-    name = path[-1].removeprefix("next_")
-    if any(map(is_varied, members)):
-        return None
-    if not all(field.dtype.kind == "b" for field in members):
-        is_wide = any(math.prod(field.shape) > 1 for field in members)
-        if is_spelled(name, _COMMON_WORDS) or (is_wide and is_spelled(name, ["d"])):
-            return None
-    return next((mark for mark in _MARKS if _spells(name, mark)), None)
-
-
-def _successor(name: str, fields: Mapping[Path, Field]) -> str | None:
-    """The standard name of a field that seems to hold what follows another."""
-    if name == "next":
-        return "next_obs, next_<name> and so on, at the top level"
-
-    def shapes(name: str) -> dict[Path, tuple[int, ...]]:
-        return {path[1:]: field.shape for path, field in fields.items() if path[0] == name}
-
-    names = dict.fromkeys(path[0] for path in fields)
-    for other in names if any(word in plain(name) for word in ("next", "new", "2", "tp1", "prime")) else ():
-        # "camera2" and "new_goal" are fields in their own right.
-        words, patterns = [plain(other)], ("next{}", "{}next", "{}tp1")
-        if _spells(other, "obs"):
-            words += [word for rank in SPELLINGS["obs"] for word in rank]
-        is_like = is_spelled(
-            name,
-            [each.format(word) for word in words for each in (SUCCESSOR_PATTERNS if words[1:] else patterns)],
-        )
-        if is_like and f"next_{other}" not in names and shapes(other) == shapes(name):
-            return f"next_{other}"
-    return None

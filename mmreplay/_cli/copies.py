@@ -7,8 +7,10 @@ import click
 from rich.filesize import decimal
 
 import mmreplay
+from mmreplay._base.flags import Ends
+from mmreplay._base.meaning import Jumps
 from mmreplay._base.urls import shown
-from mmreplay._cli.options import storage_options
+from mmreplay._cli.options import pairs, storage_options
 from mmreplay._cli.output import progress_bar, say, steps_in_tasks
 from mmreplay._copies import adopt_saved_rng_state
 
@@ -65,13 +67,27 @@ def restore(
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-def repair(path: str, dest: str) -> None:
+@click.option("--task", metavar="NAME", help="Form this task's episodes anew, with the options below.")
+@click.option(
+    "--role",
+    "roles",
+    metavar="ROLE=FIELD",
+    multiple=True,
+    callback=pairs,
+    help="Give a field a role, as in terminals=is_last. With no field, none has the role.",
+)
+@click.option("--ends", type=click.Choice(["any", "all"]), help="Which agents' flags end an episode.")
+@click.option("--jumps", type=click.Choice(["cut", "allow"]), help="Whether a jump in obs cuts an episode.")
+def repair(
+    path: str, dest: str, task: str | None, roles: dict[str, str], ends: Ends | None, jumps: Jumps | None
+) -> None:
     """Copy every intact step into the new buffer DEST, and say what was lost.
 
     PATH is left alone. Episodes are cut at the gaps, and the steps get new ids.
     """
+    given = {role: name or None for role, name in roles.items()}
     with progress_bar("copying steps") as show:
-        losses = mmreplay.repair(path, dest, progress=show)
+        losses = mmreplay.repair(path, dest, task=task, roles=given, ends=ends, jumps=jumps, progress=show)
     for loss in losses:
         say(str(loss))
     steps = sum(len(loss.steps) for loss in losses if not loss.files)

@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 import mmreplay
-from mmreplay._base.arguments import flatten
+from mmreplay._base.arguments import field_path, flatten
 from mmreplay._base.codecs.table import codec_of
 from mmreplay._base.fields import image_codec
 from mmreplay._cli.options import storage_options
@@ -61,7 +61,11 @@ def info(path: str, as_json: bool, watching: bool, interval: float, storage_opti
 
 
 def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
-    episodes = task.episodes() if reads_steps else {}
+    try:
+        episodes, ambiguity = task.episodes() if reads_steps else {}, None
+    except mmreplay.errors.AmbiguityError as error:
+        episodes, ambiguity = {}, str(error)
+    roles = {role: name and "/".join(field_path(name)) for role, name in task.roles.items()}
     start, stop = task.start, task.stop
     fields = flatten(task.fields)
     return {
@@ -75,7 +79,9 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
         "episodes": len(episodes["lengths"]) if episodes else None,
         "terminated": int(episodes["terminated"].sum()) if episodes else None,
         "lengths": _statistics(episodes["lengths"]) if episodes else None,
-        "returns": _statistics(episodes["returns"].real) if episodes and "rewards" in task.fields else None,
+        "returns": _statistics(episodes["returns"].real) if episodes and roles["rewards"] else None,
+        "ambiguity": ambiguity,
+        "roles": roles,
         "disk_bytes": task.disk_bytes(),
         "attrs": task.attrs,
         "fields": [
@@ -126,6 +132,7 @@ def _show(summary: dict[str, Any]) -> None:
             name: len(own) if name == SOURCES and isinstance(own, list) else own
             for name, own in task["attrs"].items()
         }
+        roles = [f"{role}={name}" for role, name in task["roles"].items() if name not in (None, role)]
         rows = [
             ("steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"),
             *(
@@ -135,11 +142,12 @@ def _show(summary: dict[str, Any]) -> None:
             ),
             (
                 "episodes",
-                "not counted at a URL"
+                ("not counted; see below" if task["ambiguity"] else "not counted at a URL")
                 if task["episodes"] is None
                 else f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated",
             ),
             *((name, _spread(task[name])) for name in ("lengths", "returns") if task[name]),
+            *([("roles", " ".join(roles))] if roles else []),
             ("disk", decimal(task["disk_bytes"])),
             *([("attrs", json.dumps(attrs, ensure_ascii=False))] if attrs else []),
         ]
@@ -156,6 +164,8 @@ def _show(summary: dict[str, Any]) -> None:
         table = _grid(rows)
         table.add_row("fields", _grid(fields))
         console.print(Padding(table, (0, 0, 0, 2), expand=False))
+        if task["ambiguity"]:
+            console.print(printable(task["ambiguity"]), soft_wrap=True)
 
 
 def _grid(rows: list[Any]) -> Table:

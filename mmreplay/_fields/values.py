@@ -61,9 +61,7 @@ class Values:
         for path in paths:
             factor = sign * self.kinds[path].factor % 2**32
             if values[path].dtype.hasobject:
-                digests += np.array(
-                    [core.crc32c(b"".join(row)) for row in values[path].tolist()], np.uint32
-                ) * np.uint32(factor)
+                digests += row_crcs(values[path]) * np.uint32(factor)
             else:
                 core.add_digests(digests, values[path], factor)
 
@@ -90,6 +88,15 @@ class Values:
         return np.concatenate(
             [self._salvage(path, start, readable[:half]), self._salvage(path, start + half, readable[half:])]
         )
+
+
+def row_crcs(values: Array) -> Words:
+    """Return the CRC of each step's value, or of its entries end to end."""
+    if values.dtype.hasobject:
+        return np.array([core.crc32c(b"".join(row)) for row in values.tolist()], np.uint32)
+    crcs = np.zeros(len(values), np.uint32)
+    core.add_digests(crcs, values, 1)
+    return crcs
 
 
 class _MixedGatherer:

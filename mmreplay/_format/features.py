@@ -18,10 +18,18 @@ LABELS, CONSUMERS, UPDATED_ATTRS = "labels", "consumers", "updated-attrs"
 ENDS: dict[Ends, str] = {"any": "ends-any", "all": "ends-all"}
 """The task was given that `ends`. The feature is all that is stored of it."""
 
+ROLES = "roles"
+"""The record says which fields have which roles. A writer that did not know would end no episode by them."""
+
+JUMPS_ALLOWED = "jumps-allowed"
+"""The task was given `jumps="allow"`. The feature is all that is stored of it."""
+
 IDENTITIES = "identities"
 """Steps were copied into the task. A reader that did not know would split it otherwise than their source."""
 
-_KNOWN = frozenset({AGENT_FLAGS, IDENTITIES, LABELS, CONSUMERS, UPDATED_ATTRS, *ENDS.values()})
+_KNOWN = frozenset(
+    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, LABELS, CONSUMERS, UPDATED_ATTRS, *ENDS.values()}
+)
 
 
 def features_of(paths: Iterable[Path]) -> set[str]:

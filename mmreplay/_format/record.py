@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import MAX_COUNT, real_number, whole_number
-from mmreplay._base.flags import Ends
+from mmreplay._base.arguments import MAX_COUNT, field_path, real_number, whole_number
+from mmreplay._base.meaning import Meaning
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
-from mmreplay._format.features import ENDS, require_known
+from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, SPARE_RECORD, escape
 from mmreplay._format.stored import Kinds
@@ -42,31 +42,40 @@ class Record:
     alpha: float | None = None
     largest_mass: float = 1.0
     features: frozenset[str] = frozenset()  # Only in a buffer of format 2. They are never taken away.
+    meaning: Meaning = field(default_factory=Meaning)
 
     def with_layout(self, layout: Layout | None) -> Self:
         """It gains the features of the new fields."""
         needed = (layout.features if layout else set()) - (self.layout.features if self.layout else set())
         return replace(self, layout=layout, features=self.features | needed)
 
+    def with_meaning(self, meaning: Meaning) -> Self:
+        """It gains the features that the meaning needs. `ends` and `jumps` are stored as features alone."""
+        needed = {ENDS[meaning.ends]} if meaning.ends else set()
+        if meaning.given or meaning.taken:
+            needed.add(ROLES)
+        if meaning.jumps == "allow":
+            needed.add(JUMPS_ALLOWED)
+        return replace(self, meaning=meaning, features=self.features | needed)
+
     def oldest(self, stop: int, start: int | None = None) -> int:
         """The first id that its capacity leaves at that `stop`, and no earlier than `start` or its own."""
         return max(self.start if start is None else start, stop - (self.capacity or UNBOUNDED))
-
-    @property
-    def ends(self) -> Ends | None:
-        return next((ends for ends, feature in ENDS.items() if feature in self.features), None)
 
     @property
     def document_name(self) -> str:
         return record_name(self.name)
 
     def encode(self) -> bytes:
+        task: dict[str, Any] = {"buffer": self.buffer_uid, "name": self.name, "id": self.id}
+        if ROLES in self.features:
+            task["roles"] = {"given": dict(self.meaning.given), "taken": dict(self.meaning.taken)}
         attributes = {
             "cursor": {"start": self.start, "stop": self.stop},
             "synced": self.synced,
             "capacity": self.capacity,
             "attrs": self.attrs,
-            "task": {"buffer": self.buffer_uid, "name": self.name, "id": self.id},
+            "task": task,
             "priorities": None if self.alpha is None else {"alpha": self.alpha, "largest": self.largest_mass},
             "layout": self.layout and self.layout.encode(),
         } | ({"features": sorted(self.features)} if self.features else {})
@@ -118,7 +127,18 @@ class Record:
                 if priorities is None
                 else real_number("largest", priorities["largest"], 1, 2.0**128),
                 features=features,
+                meaning=_decode_meaning(task, features),
             )
+
+
+def _decode_meaning(task: dict[str, Any], features: frozenset[str]) -> Meaning:
+    given, taken = (dict(task["roles"][key]) if ROLES in features else {} for key in ("given", "taken"))
+    return Meaning(
+        given={role: None if path is None else field_path(tuple(path)) for role, path in given.items()},
+        ends=next((ends for ends, feature in ENDS.items() if feature in features), None),
+        jumps="allow" if JUMPS_ALLOWED in features else None,
+        taken={role: field_path(tuple(path)) for role, path in taken.items()},
+    )
 
 
 def _attributes(content: bytes) -> dict[str, Any]:

@@ -17,7 +17,10 @@ cdef struct Stream:
     bint over  # Its next step starts an episode.
     bint marked  # By `end_episode`.
     int64_t pending  # Its newest row in the append under way, or -1.
-    uint32_t agents_done  # In its last step.
+    # Of its last step:
+    bint has_done_agents  # Their observations need not go on.
+    uint32_t plain_next_obs, encoded_next_obs  # The fingerprints of these parts.
+    uint32_t encoded_parts  # Which parts the latter covers; 0 if it is not known.
 
 cdef struct Append:
     int64_t start  # The task's `stop` when the lock was taken.
@@ -33,8 +36,10 @@ cdef struct Append:
     Link *links
     uint32_t *forward
     float *masses
-    uint32_t *agents_done
-    int doubts
+    uint32_t *has_done_agents
+    bint cuts_at_jumps
+    Fingerprints *plain
+    const Fingerprints *encoded  # Or NULL.
     const uint32_t *given_digests  # Of the fields that were encoded beforehand, or NULL.
     void **pack_writes
     Py_ssize_t pack_count
@@ -47,12 +52,14 @@ cdef class Streams:
     cdef Stream *each
     cdef readonly Py_ssize_t count
     cdef uint64_t lineage
+    cdef int cuts
 
-    def __cinit__(self, Py_ssize_t count):
+    def __cinit__(self, Py_ssize_t count, int cuts=CUTS_AS_THE_TASK):
         self.each = <Stream *>calloc(count, sizeof(Stream)) if count > 0 else NULL
         if self.each == NULL:
             raise MemoryError
         self.count = count
+        self.cuts = cuts
         self.forget()
 
     def __dealloc__(self):
@@ -62,7 +69,7 @@ cdef class Streams:
         cdef Py_ssize_t i
         self.lineage = process_lineage
         for i in range(self.count):
-            self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1, 0)
+            self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1, False, 0, 0, 0)
 
     def last_ids(self):
         """Each stream's newest step, or -1."""
@@ -87,8 +94,9 @@ cdef inline Link link_after(const Link *last, int64_t distance, bint over) noexc
 cdef class Appender:
     """Writes steps to a task. Safe between threads.
 
-    `flags` has (the column of terminals, that of truncations, their role). `tell(doubt)`
-    is called once for each kind of doubt, before the steps that raise it are stored.
+    `flags` has (the column of terminals, that of truncations, their role). `successions` has (the column of a plain
+    part of obs, that of next_obs). The fingerprints of the other parts come with the steps, and
+    `encoded_parts` is a number for which parts those are, or 0 for none.
     """
 
     cdef Cursor cursor
@@ -102,8 +110,11 @@ cdef class Appender:
     cdef Flag *flags
     cdef Py_ssize_t flag_count
     cdef bint has_agents
-    cdef object tell
-    cdef int doubts_told
+    cdef Succession *successions
+    cdef Py_ssize_t succession_count
+    cdef Fingerprints *weights  # Of each field's CRC in a row's fingerprints.
+    cdef uint32_t encoded_parts
+    cdef bint cuts_at_jumps
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
     # As many evicted rows may await their deletion as the stored range holds, within these limits.
@@ -111,7 +122,8 @@ cdef class Appender:
     cdef int64_t prepared_stop, own_rows  # How far `prepare` has come, and the rows stored since.
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
-                  Column identities, Column priorities, list flags not None, tell, int64_t mapped_from,
+                  Column identities, Column priorities, list flags not None, list successions not None,
+                  uint32_t encoded_parts, bint cuts_at_jumps, int64_t mapped_from,
                   Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows):
         cdef Entry entry
         cdef Py_ssize_t i
@@ -143,7 +155,6 @@ cdef class Appender:
         for i, entry in enumerate(leaves):
             entry.index = i
             self.row_bytes += entry.column.row_bytes
-        self.tell = tell
         self.flags = <Flag *>calloc(len(flags) + 1, sizeof(Flag))
         if self.flags == NULL:
             raise MemoryError
@@ -151,15 +162,30 @@ cdef class Appender:
         for terminals, truncations, role in flags:
             self.flags[self.flag_count] = Flag(fields.index(terminals), fields.index(truncations), role)
             self.flag_count += 1
-            self.has_agents |= role == AGENTS
+            self.has_agents |= role != ANY_ELEMENT
+        self.encoded_parts, self.cuts_at_jumps = encoded_parts, cuts_at_jumps
+        self.successions = <Succession *>calloc(len(successions) + 1, sizeof(Succession))
+        self.weights = <Fingerprints *>calloc(self.width + 1, sizeof(Fingerprints))
+        if self.successions == NULL or self.weights == NULL:
+            raise MemoryError
+        for i, (obs, next_obs) in enumerate(successions):
+            if obs.row_bytes // obs.dtype.itemsize != next_obs.row_bytes // next_obs.dtype.itemsize:
+                raise ValueError("obs and next_obs differ in size")
+            self.successions[i] = Succession(fields.index(obs), fields.index(next_obs))
+            self.weights[self.successions[i].obs].obs = 2 * i + 1
+            self.weights[self.successions[i].next_obs].next_obs = 2 * i + 1
+        self.succession_count = len(successions)
 
     def __dealloc__(self):
         free(self.column_table)
         free(self.flags)
+        free(self.successions)
+        free(self.weights)
 
     def append(self, Streams streams not None, dict values not None, int64_t count=-1,
                cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple pack_writes=(),
-               cnp.ndarray digests=None, const uint32_t[::1] places=None, const int64_t[:, ::1] identities=None):
+               cnp.ndarray digests=None, const uint32_t[::1] places=None, const int64_t[:, ::1] identities=None,
+               cnp.ndarray fingerprints=None):
         """Store one step, or `count` along a leading axis. Returns the first id.
 
         A copy gives `places`: a row without a predecessor keeps that position, and a row with ENDS ends its episode.
@@ -212,7 +238,17 @@ cdef class Appender:
             if self.identities is None or identities.shape[0] != rows or 8 * identities.shape[1] != IDENTITY_BYTES:
                 raise ValueError("each row needs one identity, and the task an array for them")
             job.identities = <const char *>&identities[0, 0]
-        job.sources = <Source *>malloc(self.column_count * sizeof(Source) + rows * (sizeof(Link) + 16 + IDENTITY_BYTES))
+        job.encoded = NULL
+        if fingerprints is not None:
+            if (fingerprints.dtype != np.uint32 or cnp.PyArray_SIZE(fingerprints) != 2 * rows
+                    or not cnp.PyArray_ISCARRAY_RO(fingerprints)):
+                raise ValueError("each row needs two fingerprints")
+            job.encoded = <const Fingerprints *>cnp.PyArray_DATA(fingerprints)
+        # A copy keeps its source's episodes.
+        job.cuts_at_jumps = streams.cuts == CUTS_ALWAYS or (
+            streams.cuts == CUTS_AS_THE_TASK and self.cuts_at_jumps and job.places == NULL)
+        job.sources = <Source *>malloc(
+            self.column_count * sizeof(Source) + rows * (sizeof(Link) + 16 + sizeof(Fingerprints) + IDENTITY_BYTES))
         if job.sources == NULL:
             raise MemoryError
         try:
@@ -222,9 +258,10 @@ cdef class Appender:
             job.sources[self.width].data = <char *>job.links
             job.sources[self.width + 1].data = <char *>job.forward
             job.masses = <float *>(job.forward + rows)
-            job.agents_done = <uint32_t *>(job.masses + rows)
+            job.has_done_agents = <uint32_t *>(job.masses + rows)
+            job.plain = <Fingerprints *>(job.has_done_agents + rows)
             if self.amends is not None or self.identities is not None:
-                zeros = <char *>memset(job.agents_done + rows, 0, IDENTITY_BYTES * rows)
+                zeros = <char *>memset(job.plain + rows, 0, IDENTITY_BYTES * rows)
             if self.amends is not None:
                 job.sources[self.width + 2].data = zeros
             if self.identities is not None:
@@ -241,8 +278,7 @@ cdef class Appender:
                     self.digest(&job)
             streams.ready()
             self.prepare(rows)
-            while job.doubts & ~self.doubts_told or not self.store(&job, streams):
-                self.tell_doubts(job.doubts & ~self.doubts_told)
+            self.store(&job, streams)
             return job.start
         except Moved:
             return -1
@@ -264,55 +300,80 @@ cdef class Appender:
                 (<Column>self.column_table[c]).prepare_rows(stop, count)
         self.prepared_stop, self.own_rows = stop + count, 0
 
-    cdef tell_doubts(self, int doubts):
-        for doubt in (SOME_AGENTS_GO_ON, AGENT_REVIVED):
-            if doubts & doubt:
-                self.tell(doubt)
-                self.doubts_told |= doubt
-
     cdef void digest(self, Append *job) noexcept nogil:
         """All that can be worked out before the ids are known."""
         cdef Py_ssize_t c
-        cdef int64_t i
+        cdef int64_t i, row_bytes
+        cdef uint32_t crc, factor
+        cdef Fingerprints weights
         if job.given_digests == NULL:
             memset(job.digests, 0, 4 * job.count)
         else:
             memcpy(job.digests, job.given_digests, 4 * job.count)
         memset(job.links, 0, sizeof(Link) * job.count)
+        memset(job.plain, 0, sizeof(Fingerprints) * job.count)
         for c in range(job.width):
-            if (<Column>job.columns[c]).factor:
-                mm_digest(job.digests, job.sources[c].data, job.count, (<Column>job.columns[c]).row_bytes,
-                          (<Column>job.columns[c]).factor)
+            factor, row_bytes = (<Column>job.columns[c]).factor, (<Column>job.columns[c]).row_bytes
+            weights = self.weights[c]
+            if weights.obs or weights.next_obs:
+                for i in range(job.count):
+                    crc = mm_crc(job.sources[c].data + i * row_bytes, row_bytes)
+                    job.digests[i] += factor * crc
+                    job.plain[i].obs += weights.obs * crc
+                    job.plain[i].next_obs += weights.next_obs * crc
+            elif factor:
+                mm_digest(job.digests, job.sources[c].data, job.count, row_bytes, factor)
         if job.identities != NULL:
             mm_digest(job.digests, job.identities, job.count, IDENTITY_BYTES, 1)
-        job.doubts = 0
         for i in range(job.count):
-            if ends_episode(self.flags, self.flag_count, job.columns, job.sources, i, &job.agents_done[i], &job.doubts):
+            if ends_episode(self.flags, self.flag_count, job.columns, job.sources, i, &job.has_done_agents[i]):
                 job.links[i].place = ENDS
-                job.agents_done[i] = 0
             if job.places != NULL:
                 job.links[i].place |= job.places[i] & ENDS
 
-    cdef bint revives_an_agent(self, Append *job, Stream *streams) noexcept:
-        """Needs the append lock."""
-        cdef int64_t i
-        cdef Stream *stream
-        cdef bint found = False
-        for i in range(job.count):
-            stream = &streams[job.envs[i] if job.envs != NULL else 0]
-            if not job.links[i].place & ENDS and not (job.jumps != NULL and job.jumps[i]):
-                found |= job.agents_done[i] < (job.agents_done[stream.pending] if stream.pending >= 0
-                                               else 0 if stream.over else stream.agents_done)
-            stream.pending = i
-        for i in range(job.count):
-            streams[job.envs[i] if job.envs != NULL else 0].pending = -1
-        return found
+    cdef inline int is_jump(self, Append *job, const Stream *stream, int64_t row, int64_t bounds_start,
+                            Fault *fault) noexcept:
+        """1 if a row does not go on from its stream's last step, 0 if it does, -1 for a fault."""
+        cdef int64_t last = stream.pending
+        if last >= 0:
+            if job.links[last].place & ENDS or job.has_done_agents[last]:
+                return 0
+            if job.encoded != NULL and job.encoded[row].obs != job.encoded[last].next_obs:
+                return 1
+            if job.plain[row].obs == job.plain[last].next_obs:
+                return 0
+        else:
+            if stream.over or stream.last_id < 0 or stream.has_done_agents:
+                return 0
+            if (job.encoded != NULL and stream.encoded_parts == self.encoded_parts
+                    and job.encoded[row].obs != stream.encoded_next_obs):
+                return 1
+            # Nothing joins an evicted step, and its episode is not whole any more.
+            if job.plain[row].obs == stream.plain_next_obs or not bounds_start <= stream.last_id < job.start:
+                return 0
+        return self.numbers_jump(job, stream, row, fault)
+
+    cdef int numbers_jump(self, Append *job, const Stream *stream, int64_t row, Fault *fault) noexcept:
+        """Like `is_jump`, by the values of the plain fields."""
+        cdef Py_ssize_t i, a, b
+        cdef const char *expected
+        for i in range(self.succession_count):
+            a, b = self.successions[i].obs, self.successions[i].next_obs
+            if stream.pending >= 0:
+                expected = job.sources[b].data + stream.pending * (<Column>job.columns[b]).row_bytes
+            else:
+                expected = (<Column>job.columns[b]).recent_row(stream.last_id, fault)
+                if expected == NULL:
+                    return -1
+            if not same_numbers(<Column>job.columns[a], job.sources[a].data + row * (<Column>job.columns[a]).row_bytes,
+                                <Column>job.columns[b], expected):
+                return 1
+        return 0
 
     cdef inline bint is_bulk(self, Append *job, Py_ssize_t c) noexcept nogil:
         return job.start < self.mapped_from or job.count * (<Column>job.columns[c]).row_bytes >= BULK_BYTES
 
     cdef int store(self, Append *job, Streams streams) except -1:
-        """False, with nothing stored, if it has found a doubt that is to be told first."""
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
         cdef Py_ssize_t c
@@ -327,10 +388,6 @@ cdef class Appender:
                 max(bounds.stop - bounds.start, self.least_backlog), self.most_backlog):
             self.cursor.unlock()
             raise Backlog
-        if self.has_agents and not self.doubts_told & AGENT_REVIVED and self.revives_an_agent(job, streams.each):
-            self.cursor.unlock()
-            job.doubts |= AGENT_REVIVED
-            return False
         job.start = bounds.stop
         for c in range(job.pack_count):
             if not (<PackWrite>job.pack_writes[c]).resolve(job.start):
@@ -356,7 +413,7 @@ cdef class Appender:
             self.cursor.locks.directory.leave()
         else:
             self.finish(job, streams.each, fault.code == 0)
-        return raise_fault(&fault) if fault.code else True
+        return raise_fault(&fault) if fault.code else 0
 
     cdef int link(self, Append *job, Stream *streams, int64_t bounds_start, Fault *fault) noexcept:
         """Make the index rows, and point the streams' last steps at their successors."""
@@ -364,7 +421,7 @@ cdef class Appender:
         cdef int64_t i, id, touched = INT64_MAX
         cdef Stream *stream
         cdef Link *link
-        cdef bint jump
+        cdef int jump
         cdef float mass = self.cursor.largest_mass_now()
         if job.start > 0:
             link = <Link *>self.links.recent_row(job.start - 1, fault)
@@ -375,6 +432,10 @@ cdef class Appender:
             id = job.start + i
             stream = &streams[job.envs[i] if job.envs != NULL else 0]
             jump = job.jumps != NULL and job.jumps[i]
+            if job.cuts_at_jumps and not jump:
+                jump = self.is_jump(job, stream, i, bounds_start, fault)
+                if jump < 0:
+                    return -1
             link = &job.links[i]
             ends = link.place
             if stream.pending >= 0:
@@ -415,7 +476,9 @@ cdef class Appender:
             stream = &streams[job.envs[i] if job.envs != NULL else 0]
             if written:
                 stream[0] = Stream(job.start + i, job.links[i], job.links[i].place & ENDS != 0, False, -1,
-                                   job.agents_done[i])
+                                   job.has_done_agents[i], job.plain[i].next_obs, 0, 0)
+                if job.encoded != NULL:
+                    stream.encoded_next_obs, stream.encoded_parts = job.encoded[i].next_obs, self.encoded_parts
             stream.pending = -1
         self.cursor.unlock()
 
@@ -460,7 +523,8 @@ cdef class Appender:
             raise_fault(&fault)
         return True
 
-    def resume(self, Streams streams not None, const int64_t[::1] ids not None):
+    def resume(self, Streams streams not None, const int64_t[::1] ids not None,
+               const uint32_t[:, ::1] fingerprints=None):
         """Have new streams go on from stored steps; an id that is not in the stored range is skipped.
 
         Returns the index of a step that has a successor or a living writer, or -1. Raises Moved if stale.
@@ -472,6 +536,8 @@ cdef class Appender:
         cdef uint32_t word = 0
         if ids.shape[0] != streams.count:
             raise ValueError("each stream needs one id")
+        if fingerprints is not None and (fingerprints.shape[0] != streams.count or fingerprints.shape[1] != 2):
+            raise ValueError("each stream needs two fingerprints")
         if self.cursor.is_stale():
             raise Moved
         streams.ready()
@@ -489,7 +555,10 @@ cdef class Appender:
             if link == NULL:
                 break
             streams.each[i] = Stream(ids[i], link[0], (link.place & ENDS | word & MARKED_END) != 0,
-                                     word & MARKED_END != 0, -1, 0)
+                                     word & MARKED_END != 0, -1, self.has_agents, 0, 0, 0)
+            if fingerprints is not None:
+                streams.each[i].encoded_next_obs = fingerprints[i, 1]
+                streams.each[i].encoded_parts = self.encoded_parts
             if self.point(ids[i], word & MARKED_END | OPEN | self.cursor.locks.owner(), &fault) < 0:
                 break
             self.cursor.touch(ids[i])

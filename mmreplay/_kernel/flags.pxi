@@ -1,14 +1,6 @@
 # Reading a step's flags: whether they end its episode. `_base/flags.py` has the rule.
 
 cdef enum:
-    # What an append has noticed, as bits.
-    SOME_AGENTS_GO_ON = 1  # An array of flags ends the episode, though not all of them are set.
-    AGENT_REVIVED = 2  # Fewer agents are done than in the episode's step before.
-
-DOUBT_SOME_AGENTS_GO_ON = SOME_AGENTS_GO_ON
-DOUBT_AGENT_REVIVED = AGENT_REVIVED
-
-cdef enum:
     # What a pair of flags stands for: `Role` in `_base/flags.py`.
     ANY_ELEMENT, AGENTS, EVERY_ELEMENT
 
@@ -24,10 +16,17 @@ cdef struct Tally:
 
 
 cdef bint is_set(Column column, const char *row, int64_t bytes) noexcept nogil:
-    """Whether any element in those bytes is other than zero. A float's sign does not count."""
-    cdef int64_t i
-    for i in range(bytes):
-        if row[i] & (0x7f if column.sign_every and (i + 1) % column.sign_every == 0 else 0xff):
+    """Whether any element in those bytes is a number other than zero. NaN is not."""
+    cdef int64_t i, size = column.sign_every
+    cdef double value
+    if size == 0:
+        for i in range(bytes):
+            if row[i]:
+                return True
+        return False
+    for i in range(bytes // size):
+        value = number_at(row, i, cnp.NPY_FLOAT if size == 4 else cnp.NPY_DOUBLE if size == 8 else cnp.NPY_FLOAT16, size)
+        if value < 0 or value > 0:
             return True
     return False
 
@@ -55,12 +54,14 @@ cdef void tally(Column one, const char *ones, Column other, const char *others, 
 
 
 cdef inline bint ends_episode(const Flag *flags, Py_ssize_t flag_count, void **columns, const Source *sources,
-                              int64_t row, uint32_t *agents_done, int *doubts) noexcept nogil:
+                              int64_t row, uint32_t *has_done_agents) noexcept nogil:
+    """It also tells whether some agents are done, if not all."""
     cdef Tally agents = Tally(0, 0), whole
     cdef Py_ssize_t i, a, b
     cdef const char *ones
     cdef const char *others
     cdef bint ends = False
+    has_done_agents[0] = False
     for i in range(flag_count):
         a, b = flags[i].terminals, flags[i].truncations
         ones = sources[a].data + row * (<Column>columns[a]).row_bytes
@@ -71,10 +72,7 @@ cdef inline bint ends_episode(const Flag *flags, Py_ssize_t flag_count, void **c
               or is_set(<Column>columns[b], others, (<Column>columns[b]).row_bytes)):
             whole = Tally(0, 0)
             tally(<Column>columns[a], ones, <Column>columns[b], others, &whole)
-            if whole.done == whole.count:
-                ends = True
-            elif flags[i].role == ANY_ELEMENT:
-                ends = True
-                doubts[0] |= SOME_AGENTS_GO_ON
-    agents_done[0] = min(agents.done, UINT32_MAX)
+            ends |= whole.done == whole.count or flags[i].role == ANY_ELEMENT
+            has_done_agents[0] = True
+    has_done_agents[0] |= agents.done > 0
     return ends or 0 < agents.count == agents.done

@@ -208,6 +208,22 @@ cdef class Links:
                 positions[i] = position_of(&step)
         return result
 
+    def count_cuts(self, const int64_t[::1] ids not None):
+        """Count the steps whose predecessor ended no episode: (those that begin one, those that go on)."""
+        cdef Py_ssize_t i, cut = 0, joined = 0
+        cdef Step step
+        self.begin()
+        for i in range(ids.shape[0]):
+            self.load_stored(ids[i], &step)
+            if step.link.back == 0 or step.id - step.link.back < self.bounds.start:
+                continue
+            if position_of(&step) > 0:
+                joined += 1
+                continue
+            self.load(step.id - step.link.back, &step)
+            cut += not (step.link.place & ENDS or self.forward_word(step.id) & MARKED_END)
+        return cut, joined
+
     def first_ids(self, cnp.ndarray ids):
         """The id of the first step of each one's episode; -1 for padding."""
         cdef const int64_t *values = id_values(ids)

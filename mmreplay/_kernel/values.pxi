@@ -20,19 +20,20 @@ cdef struct Source:
 cdef class Entry:
     """A field, or a group of them: `target` is a Column, or a tuple of entries.
 
-    A value that its float field would round by a whole unit is declined, until `may_round()` is true.
+    A value that its float field would round by a whole unit is declined, unless it `may_round`.
     """
 
     cdef object key
     cdef tuple children
     cdef Column column
     cdef Py_ssize_t index
-    cdef object default, may_round
+    cdef object default
+    cdef bint may_round
     cdef int type_number
     cdef int axes
     cdef int64_t sizes[32]  # The shape, less its axes of size 1.
 
-    def __cinit__(self, key, target, default=None, may_round=bool):
+    def __cinit__(self, key, target, default=None, bint may_round=False):
         self.key = key
         self.default = default
         self.may_round = may_round
@@ -113,7 +114,7 @@ cdef class Entry:
                 memcpy(&source.scalar, &whole, 8)
                 return self.holds(whole)
             real = whole
-            if not is_exact_double(whole) and not self.may_round():
+            if not is_exact_double(whole) and not self.may_round:
                 return False
         else:
             return False
@@ -125,7 +126,7 @@ cdef class Entry:
         return self.type_number == cnp.NPY_FLOAT and self.accepts(single, real)
 
     cdef inline int accepts(self, float single, double real) except -1:
-        return fabs(single - real) < 1 or not isfinite(real) or (isfinite(single) and self.may_round())
+        return fabs(single - real) < 1 or not isfinite(real) or (isfinite(single) and self.may_round)
 
     cdef inline bint holds(self, long long whole) noexcept:
         cdef int64_t bits = 8 * self.column.item_bytes
@@ -161,7 +162,7 @@ cdef class Entry:
         if cnp.PyTypeNum_ISNUMBER(type_number) and cnp.PyArray_CanCastSafely(type_number, self.type_number):
             # NumPy calls the cast from 64-bit integers to float64 safe.
             if (cnp.PyTypeNum_ISINTEGER(type_number) and cnp.PyArray_ITEMSIZE(array) == 8
-                    and self.column.sign_every and not are_exact_doubles(array) and not self.may_round()):
+                    and self.column.sign_every and not are_exact_doubles(array) and not self.may_round):
                 return None
             return cnp.PyArray_FROM_OTF(array, self.type_number, cnp.NPY_ARRAY_IN_ARRAY)
         if type_number == cnp.NPY_INT64 and cnp.PyArray_ISCARRAY_RO(array) and self.holds_all(array):

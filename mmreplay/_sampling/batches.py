@@ -18,7 +18,6 @@ from mmreplay._sampling.executor import (
     execute_across,
     importance_weights,
 )
-from mmreplay._sampling.misreadings import ROLES, misreadings
 from mmreplay._sampling.picks import UNIFORM, NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay._sampling.plan import Part, Plan
 from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source, is_thinned
@@ -97,6 +96,8 @@ class Request:
     ) -> Choice:
         """The chosen fields of a task, once the options are known to suit it."""
         choice = choice or choice_of(steps, self.prefixes)
+        if self.view is not STEP:
+            steps.require_episodes()
         options = (self.view, self.pick.adds, added)
         if choice.last_checked == options:
             return choice
@@ -209,7 +210,7 @@ def _sample_task(steps: Steps, request: Request, count: int, members: Members | 
         drawn = request.draw((steps,), count, True, members)
         plan = request.plan(steps, choice, drawn.slots)
         if drawn.masses is not None:
-            plan.append(request.weights(drawn.masses, weight_axes(steps, request.view)))
+            plan.append(request.weights(drawn.masses, weight_axes(steps, request.view, choice)))
     if request.out is None and request.leading is None:
         return request.executor.execute(plan)
     return request.assemble([(plan, 0)], (count,))
@@ -239,7 +240,8 @@ def sample_crowd(crowd: Crowd, request: Request, count: int) -> Batch:
                 batch = execute_across(known[0], cast(Ids, drawn.sources), drawn.slots)
             batch["task_ids"] = known[1][drawn.sources]
             if drawn.masses is not None:
-                batch["weights"] = request.weights(against_its_group(drawn), weight_axes(crowd[0], STEP))[1]
+                axes = weight_axes(crowd[0], STEP, choice_of(crowd[0], request.prefixes))
+                batch["weights"] = request.weights(against_its_group(drawn), axes)[1]
             return batch
     return sample_groups([group], request, (count,))
 
@@ -291,7 +293,7 @@ def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
         everywhere = np.concatenate(list(runs))
     yield [*joint.items()], everywhere
     if masses is not None:
-        yield [request.weights(masses, weight_axes(first, view))], 0
+        yield [request.weights(masses, weight_axes(first, view, choices[id(first)]))], 0
 
 
 def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
@@ -299,9 +301,14 @@ def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
     if not isinstance(crowd := groups[0].tasks, Crowd):
         return _checked_choices(groups, request)
     options = (request.prefixes, request.view, request.pick.adds)
-    choices: dict[int, Choice] | None = crowd.recall(options)
-    if choices is None:
-        crowd.remember(options, choices := _checked_choices(groups, request))
+    known: tuple[dict[int, Choice], Ids] | None = crowd.recall(options)
+    if known is None:
+        known = _checked_choices(groups, request), np.zeros(len(crowd), np.int64)
+        crowd.remember(options, known)
+    choices, next_looks = known
+    if request.view is not STEP:
+        for i in np.flatnonzero(crowd.stops >= next_looks).tolist():
+            next_looks[i] = crowd[i].require_episodes()
     return choices
 
 
@@ -314,8 +321,6 @@ def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Cho
         for steps in group.tasks:
             if id(steps) not in choices:
                 steps.stored_bounds()
-                if first.notices.told:  # Tasks that are sampled together have the same faults.
-                    steps.notices.told.update(misreadings(first, ROLES).keys() & first.notices.told)
                 like = choice_like(steps, request.prefixes, model, first.name, is_mix)
                 choices[id(steps)] = request.choice(steps, like, _SOURCES if is_mix else _TASK_IDS)
     return choices

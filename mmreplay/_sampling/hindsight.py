@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,13 +11,20 @@ from mmreplay._base.cells import are_cells, finished
 from mmreplay._base.conversion import conform_value
 from mmreplay._base.fields import is_varied
 from mmreplay._format.links import LONGEST
+from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Links, Random, Rule, Steps
 from mmreplay._sampling.views import IDS, View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
-_REWARDS = ("rewards",)
+
+class _Goals(NamedTuple):
+    """The fields that `Hindsight` reads and replaces in one task."""
+
+    achieved: Path
+    desired: tuple[Path, Path]
+    rewards: Path
 
 
 @dataclass(frozen=True)
@@ -59,46 +66,45 @@ class Hindsight(View):
         rule = Rule(episode="settled") if self.strategy == "final" else None
         self._set(ratio=real_number("ratio", self.ratio, 0, 1), rule=rule)
 
-    @property
-    def _achieved(self) -> Path:
-        return ("next_obs", self.achieved_key)
-
-    @property
-    def _desired(self) -> tuple[Path, Path]:
-        return ("obs", self.desired_key), ("next_obs", self.desired_key)
+    def _goals(self, steps: Steps) -> _Goals:
+        obs, next_obs, rewards = (
+            steps.roles.names.get(role, (role,)) for role in ("obs", "next_obs", "rewards")
+        )
+        desired = (*obs, self.desired_key), (*next_obs, self.desired_key)
+        return _Goals((*next_obs, self.achieved_key), desired, rewards)
 
     def check(self, steps: Steps, choice: Choice) -> None:
-        if _REWARDS not in steps.fields:
+        require_rewards(steps)
+        achieved, desired, rewards = self._goals(steps)
+        if steps.roles.rewards != [rewards]:
             raise ArgumentError(
                 f"Hindsight needs a field rewards that is no group, which task {steps.name!r} lacks"
             )
-        for path in (self._achieved, *self._desired):
+        for path in (achieved, *desired):
             if path not in steps.fields:
                 raise ArgumentError(
                     f"Hindsight needs a field {label(path)}, which task {steps.name!r} lacks; "
                     "achieved_key= and desired_key= name the goals"
                 )
-        if any(steps.fields[path].shape != steps.fields[self._achieved].shape for path in self._desired):
+        if any(steps.fields[path].shape != steps.fields[achieved].shape for path in desired):
             raise ArgumentError(f"the achieved and desired goals of task {steps.name!r} differ in shape")
-        goals = [steps.fields[path] for path in (self._achieved, *self._desired)]
+        goals = [steps.fields[path] for path in (achieved, *desired)]
         if any(map(is_varied, goals)) and len({goal.dtype for goal in goals}) > 1:
             raise ArgumentError(f"the text or ragged goals of task {steps.name!r} differ in dtype")
-        super().check(steps, choice)
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
         def between(first: Ids, stop: Ids) -> Ids:
             return first + (random.fractions(len(first)) * (stop - first)).astype(np.int64)
 
+        achieved, desired, rewards = self._goals(steps)
         chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)
-        goals = steps.take(self._achieved, goal_steps(steps.links, slots[chosen], self.strategy, between))
-        replaced = dict.fromkeys(self._desired, goals)
-        if _REWARDS in choice.paths and len(chosen):
-            given = steps.take(self._achieved, slots[chosen]), goals.copy()
-            replaced[_REWARDS] = self.reward_fn(
-                *(finished(self._achieved, g) if are_cells(g) else g for g in given)
-            )
+        goals = steps.take(achieved, goal_steps(steps.links, slots[chosen], self.strategy, between))
+        replaced = dict.fromkeys(desired, goals)
+        if rewards in choice.paths and len(chosen):
+            given = steps.take(achieved, slots[chosen]), goals.copy()
+            replaced[rewards] = self.reward_fn(*(finished(achieved, g) if are_cells(g) else g for g in given))
         plan: Plan = []
-        for path in (*self._desired, _REWARDS):
+        for path in (*desired, rewards):
             if path in choice.paths and not len(slots):
                 plan.append((Rows(steps, (path,)), slots))
             elif path in choice.paths:
@@ -107,14 +113,12 @@ class Hindsight(View):
                     values[chosen] = goals
                 elif path in replaced:
                     stored = steps.fields[path]
-                    new = conform_value(path, replaced[path], chosen.shape, stored, steps.notices)
+                    new = conform_value(path, replaced[path], chosen.shape, stored, steps.name)
                     values[chosen] = new.reshape(len(chosen), *stored.shape)
                 plan.append((path, values))
         key = (Hindsight, self.desired_key)
         if key not in choice.derived:
-            choice.derived[key] = Rows(
-                steps, tuple(p for p in choice.paths if p not in (*self._desired, _REWARDS))
-            )
+            choice.derived[key] = Rows(steps, tuple(p for p in choice.paths if p not in (*desired, rewards)))
         return [*plan, (choice.derived[key], slots), (IDS, slots)]
 
     def lack(self) -> str:

@@ -43,11 +43,10 @@ class Offsets(View):
                 f'offsets must be a dict such as {{"actions": range(16)}}, not {self.offsets!r:.60}'
             )
         offsets = {name: _checked(field_path(name), own) for name, own in self.offsets.items()}
-        paths = list(map(field_path, offsets))
-        _require_apart(paths)
+        _require_apart(list(map(field_path, offsets)))
         if (ahead := max(map(max, offsets.values()))) > 0:
             self._set(rule=Rule(ahead + 1, after=ahead))
-        self._set(offsets=offsets, adds=frozenset({"masks"}), time_axes=int(any(map(_may_be_rewards, paths))))
+        self._set(offsets=offsets, adds=frozenset({"masks"}))
 
     def __hash__(self) -> int:
         return hash(frozenset(self.offsets.items()))
@@ -57,7 +56,10 @@ class Offsets(View):
         _require_apart(paths)
         for path in paths:
             steps.paths_under(path)
-        super().check(steps, choice)
+
+    def time_axes_of(self, path: Path) -> int:
+        prefixes = (path_named([path], field_path(name)) for name in self.offsets)
+        return int(any(path[: len(prefix)] == prefix for prefix in prefixes))
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
         if (known := choice.derived.get(Offsets)) is None or known[0] != self:
@@ -84,10 +86,6 @@ class Offsets(View):
 
     def lack(self) -> str:
         return "no step whose later offsets are written yet" if self.rule else "no step"
-
-
-def _may_be_rewards(path: Path) -> bool:
-    return path[0] == "rewards" or path[0].startswith(("rewards/", "rewards["))
 
 
 def _require_apart(paths: list[Path]) -> None:

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, label
 from mmreplay._base.cells import empty_values
 from mmreplay._base.fields import Field
-from mmreplay._base.flags import Ends, terminated
-from mmreplay._base.notices import Notices
+from mmreplay._base.flags import terminated
 from mmreplay._base.retries import Moved
+from mmreplay._base.roles import Roles
+from mmreplay._format.links import MAX_ID
 from mmreplay.errors import ArgumentError, EmptyError
 
 Reals = NDArray[np.float64]
@@ -78,6 +79,9 @@ class Links(Protocol):
 
     def before(self, ids: Ids, length: int) -> Ids:
         """The `length` ids before each step in its episode, oldest first, padded on the left."""
+
+    def count_cuts(self, ids: Ids) -> tuple[int, int]:
+        """Of the steps whose predecessor ended no episode, count (those that begin one, those that go on)."""
 
 
 class Priorities(Protocol):
@@ -182,10 +186,8 @@ class Steps(Protocol):
     id: int
     buffer_uid: str
     fields: dict[Path, Field]
-    notices: Notices
     cache: dict[object, Any]  # For whatever is derived from the fields.
     bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
-    ends: Ends | None = None
     is_retired: bool = False  # Whether no later call will come with this object.
 
     @property
@@ -196,6 +198,18 @@ class Steps(Protocol):
     def revision(self) -> int:
         """While it is the same, an id stands for the same immutable values."""
         return 0
+
+    @property
+    def roles(self) -> Roles: ...
+
+    @property
+    def buffer_path(self) -> str:
+        """The directory, for the commands that errors suggest."""
+        return "."
+
+    def require_episodes(self) -> int:
+        """Refuse the task if it is not known where its episodes end. Return the `stop` for the next look."""
+        return MAX_ID
 
     @property
     def links(self) -> Links: ...
@@ -263,9 +277,12 @@ class Steps(Protocol):
         return values
 
     def terminated(self, ids: Ids, by: Sequence[Path] = ()) -> Mask:
-        """Whether each of those steps is a terminal one: by those fields, or else by all."""
-        paths = by or [path for path in self.fields if path[0] == "terminals"]
-        return terminated({path: self.take(path, ids) for path in paths}, len(ids), self.ends)
+        """Whether each step is a terminal one: by those flags, under their standard names, or by all."""
+        roles = self.roles
+        rows = roles.read_flags(
+            self.take, ids, by or [flag for flag in roles.flags if flag[0] == "terminals"]
+        )
+        return terminated(rows, len(ids), roles.meaning.ends)
 
     def remember(self, key: object, value: Any) -> Any:
         """Put it in the cache, and return it."""

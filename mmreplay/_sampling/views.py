@@ -24,17 +24,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, flag, real_number, whole_number
-from mmreplay._base.flags import END_FLAGS
+from mmreplay._base.arguments import Ids, Path, flag, label, real_number, whole_number
 from mmreplay._base.public import Public
 from mmreplay._base.retries import Moved
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.agents import plan_teams, require_alike, team_entries, teams_of
+from mmreplay._sampling.ambiguities import require_rewards, require_transitions
 from mmreplay._sampling.choice import Choice
-from mmreplay._sampling.misreadings import misreadings, warn_of_misreadings
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
-from mmreplay.errors import ArgumentError, ArgumentTypeError
+from mmreplay.errors import AmbiguityError, ArgumentError, ArgumentTypeError
 
 IDS = ("ids",)
 _MASK = ("mask",)
@@ -56,8 +55,11 @@ class View(metaclass=Public):
         return self.rule
 
     def check(self, steps: Steps, choice: Choice) -> None:
-        """Refuse a task on which the view has no meaning, and warn of one on which it may mislead."""
-        warn_of_misreadings(steps, "ends")
+        """Refuse a task whose fields give the view no meaning."""
+
+    def time_axes_of(self, path: Path) -> int:
+        """Return how many axes it puts before that field's own."""
+        return self.time_axes
 
     def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> "View":
         """The view that plans for these slots: itself, unless its shape depends on them."""
@@ -83,8 +85,7 @@ class View(metaclass=Public):
 
 
 class _Step(View):
-    def check(self, steps: Steps, choice: Choice) -> None:
-        """Single steps mean the same wherever their episodes end."""
+    """Single steps, which mean the same wherever their episodes end."""
 
     def __reduce__(self) -> str:
         return "STEP"
@@ -98,7 +99,8 @@ class NStep(View):
     """A view of transitions over several steps, with their rewards summed.
 
     In the batch, `rewards` is the discounted sum over `k` steps: `n`, or those that were left before the
-    episode ended or was cut. `next_*` and the flags are the last step's. It adds "discounts": `gamma ** k`,
+    episode ended or was cut. The next observation, `next_*` and the flags are the last step's.
+    It adds "discounts": `gamma ** k`,
     or 0 after a terminal (of every agent, if they have a flag each). A step whose window is still being
     written is not picked.
 
@@ -125,25 +127,24 @@ class NStep(View):
     def check(self, steps: Steps, choice: Choice) -> None:
         if NStep in choice.derived:
             return
-        rewards = [path for path in steps.fields if path[0] == "rewards"]
+        require_rewards(steps)
+        rewards = steps.roles.rewards
         if not rewards or any(steps.fields[path].dtype.kind == "c" for path in rewards):
-            hints = "".join(f". {text}" for text in misreadings(steps, ["rewards"]).values())
             raise ArgumentError(
-                f"NStep sums rewards, and task {steps.name!r} has no real-valued field 'rewards'{hints}"
+                f"NStep sums rewards, and task {steps.name!r} has no real-valued field 'rewards'; if another "
+                'field holds them, pass roles={"rewards": ...} to buffer.task'
             )
-        warn_of_misreadings(steps, "ends", "rewards", "successors")
-        weight_axes(steps, self)
-        last = tuple(p for p in choice.paths if p[0].startswith("next_") or p[0] in END_FLAGS)
+        require_transitions(steps, choice.paths)
+        summed, outcomes = _shaping_rewards(steps, choice), steps.roles.outcomes()
+        last = tuple(p for p in choice.paths if p in outcomes)
         first = tuple(p for p in choice.paths if p not in last and p not in rewards)
-        # The first of the rewards gives the discounts their form, whether it is chosen or not.
-        summed = [p for p in rewards if p in choice.paths or p == rewards[0]]
         teams = {team: Rows(steps, team.outcomes) for team in teams_of(steps, choice.paths)}
         shared = tuple(p for p in last if not any(p in team.outcomes for team in teams))
         choice.derived[NStep] = (
             Rows(steps, first),
             Rows(steps, shared),
             summed,
-            rewards[0] not in choice.paths,
+            summed[0] not in choice.paths,
             teams,
         )
 
@@ -334,15 +335,23 @@ class Episode(View):
         return "no episode that has ended and is wholly stored"
 
 
-def weight_axes(steps: Steps, view: View) -> tuple[int, ...]:
+def weight_axes(steps: Steps, view: View, choice: Choice) -> tuple[int, ...]:
     """The axes of size 1 that make one value a row broadcast against the batch's rewards."""
-    if (axes := steps.cache.get(weight_axes)) is None:
-        each = [len(field.shape) for path, field in steps.fields.items() if path[0] == "rewards"] or [0]
-        if len(set(each)) > 1:
-            text = (
-                "the fields under rewards differ in their number of axes, so discounts and weights broadcast "
-                "rightly only against the first; reshape them for the others."
+    if (rewards := choice.derived.get(weight_axes)) is None:
+        rewards = choice.derived[weight_axes] = _shaping_rewards(steps, choice)
+    if not rewards:
+        return (1,) * view.time_axes_of(())
+    return (1,) * (view.time_axes_of(rewards[0]) + len(steps.fields[rewards[0]].shape))
+
+
+def _shaping_rewards(steps: Steps, choice: Choice) -> list[Path]:
+    """Return the rewards that give discounts and weights their shape: the chosen ones, or else the first."""
+    rewards = [path for path in steps.roles.rewards if path in choice.paths] or steps.roles.rewards[:1]
+    for path in rewards[1:]:
+        if len(steps.fields[path].shape) != len(steps.fields[rewards[0]].shape):
+            raise AmbiguityError(
+                f"task {steps.name!r}: {label(rewards[0])} and {label(path)} differ in their number of axes, "
+                "so no shape of discounts or weights broadcasts rightly against both. Choose rewards of one "
+                "form with fields=, or declare the smaller with axes of size 1"
             )
-            steps.notices.tell({"reward axes": text})
-        axes = steps.cache[weight_axes] = each[0]
-    return (1,) * int(view.time_axes + axes)
+    return rewards

@@ -10,7 +10,9 @@ from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten, whole_num
 from mmreplay._base.closing import Closing
 from mmreplay._base.fields import Field, checked_fields, differences
 from mmreplay._base.flags import Ends
+from mmreplay._base.meaning import Jumps, Meaning, checked_meaning
 from mmreplay._base.retries import attempts
+from mmreplay._base.roles import require_fit
 from mmreplay._format.names import escape
 from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
@@ -20,7 +22,7 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
 from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.inside import set_ends
+from mmreplay._sources.inside import set_meaning
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, EmptyError, StorageError, UnknownTaskError
 
@@ -89,7 +91,9 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
         capacity: int | None = None,
         fields: Mapping[str, Any] | None = None,
         attrs: Mapping[str, Any] | None = None,
+        roles: Mapping[str, str | Path | None] | None = None,
         ends: Ends | None = None,
+        jumps: Jumps | None = None,
     ) -> _Task:
         """Create a task, or resume the one of that name.
 
@@ -98,14 +102,21 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             capacity: The most steps to keep; the oldest are evicted. By default a new task keeps all.
             fields: A dict of `Field` objects, nested like a step. By default the first write decides.
             attrs: JSON data to keep with the task, such as the environment's parameters.
+            roles: Which of your fields is "obs", "actions", "rewards", "next_obs", "terminals" or
+                "truncations", such as `{"terminals": "is_terminal"}`. None says that no field is. By default
+                a role goes to the field of its own name, or else to the one with a usual spelling of it.
             ends: With flags for several agents, whether an episode ends when "any" is done, or when "all"
-                are. By default an array of flags means "any", with a warning, and a dict means "all".
+                are. By default a dict of flags means "all". With an array of flags, views and `episodes`
+                ask for it once the agents end at different steps.
+            jumps: By default, "cut", an episode is cut where a step's `obs` is not the `next_obs` of the
+                step before. Pass "allow" if the observations are normalised or noised between steps.
 
         Returns:
             The task. It is the same object each time, with its open episode.
 
         Raises:
-            ArgumentError: An argument is wrong, or contradicts what is stored.
+            ArgumentError: An argument is wrong, or contradicts what is stored. If `roles`, `ends` or `jumps`
+                would move the ends of stored episodes, the message has the command that does that.
 
         Examples:
             >>> walker = buffer.task("walker", capacity=1000, fields={"obs": mr.Field(17, "float32")})
@@ -113,22 +124,23 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             1000
         """
         escape(name)
-        if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
-            raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
+        meaning = checked_meaning(roles, ends, jumps)
         wish = Wish(
             name,
             None if capacity is None else whole_number("capacity", capacity, 1),
             None if fields is None else checked_fields(fields),
             None if attrs is None else checked_attrs(attrs),
         )
+        if wish.fields is not None:
+            require_fit(wish.fields, meaning, meaning.given)
         task, capacity = self._create_or_resume(wish)
         wish.require(
             capacity,
             wish.nearest_attrs(task),
             () if fields is None else differences(fields, flatten(task.fields)),
         )
-        if ends is not None:
-            set_ends(task, ends)
+        if meaning != Meaning():
+            set_meaning(task, meaning)
         return task
 
     @abstractmethod

@@ -2,15 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Array, Ids, Path, as_ids, flag, flatten, real_number, whole_number
 from mmreplay._base.conversion import merged
 from mmreplay._base.flags import Ends
+from mmreplay._base.frozen import frozen
 from mmreplay._base.labels import checked_labels
+from mmreplay._base.meaning import Jumps, Meaning
 from mmreplay._base.retries import LONGEST_NAP_S, polls
+from mmreplay._base.roles import Roles
 from mmreplay._base.tensors import on_host
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
 from mmreplay._sources.selectable import Selectable
@@ -34,7 +37,10 @@ class AnyTask(Selectable, Sink):
     def _prioritize(self, alpha: float) -> None: ...
 
     @abstractmethod
-    def _set_ends(self, ends: Ends) -> None: ...
+    def _meaning(self) -> Meaning: ...
+
+    @abstractmethod
+    def _set_meaning(self, wished: Meaning) -> None: ...
 
     @abstractmethod
     def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -67,8 +73,9 @@ class AnyTask(Selectable, Sink):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of its attrs. Changing the copy changes nothing: use `update_attrs`."""
-        return self._both_attrs()[1]
+        """Its attrs, as a read-only dict. `update_attrs` changes them, and `copy()` gives a plain dict."""
+        advice = "task.attrs is read-only; store a value with task.update_attrs(name=value)"
+        return cast(dict[str, Any], frozen(self._both_attrs()[1], advice))
 
     @property
     @abstractmethod
@@ -76,9 +83,23 @@ class AnyTask(Selectable, Sink):
         """The exponent of the priorities, or None if the task has none."""
 
     @property
-    @abstractmethod
+    def roles(self) -> dict[str, str | Path | None]:
+        """The name of the field or group that has each role, or None if none has.
+
+        The roles are "obs", "actions", "rewards", "next_obs", "terminals" and "truncations".
+        """
+        advice = "task.roles is read-only; pass roles= to buffer.task"
+        return cast(dict[str, Any], frozen(Roles(self._known_fields(), self._meaning()).shown(), advice))
+
+    @property
     def ends(self) -> Ends | None:
         """Whether "any" or "all" of the agents' flags end an episode; None if it was not told."""
+        return self._meaning().ends
+
+    @property
+    def jumps(self) -> Jumps:
+        """Whether an episode is "cut" where `obs` is not the last `next_obs`, or jumps are "allow"ed."""
+        return self._meaning().jumps or "cut"
 
     def __len__(self) -> int:
         return self._fill()[0]

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from mmreplay._base.arguments import Batch, Path
 from mmreplay._base.fields import Field
-from mmreplay._base.flags import Ends
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cutting
+from mmreplay._base.meaning import Meaning
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.steps import Random
 from mmreplay._sources.sink import AnyWriter, Sink
@@ -45,12 +45,13 @@ def declare(sink: Sink, fields: dict[Path, Field]) -> None:
         sink._declare(fields)
 
 
-def set_ends(task: Any, ends: Ends) -> None:
-    task._set_ends(ends)
+def set_meaning(task: Any, meaning: Meaning) -> None:
+    """Tell a task what `buffer.task` would with `roles`, `ends` and `jumps`."""
+    task._set_meaning(meaning)
 
 
-def writer_for(sink: Sink, num_envs: int, detector: type[JumpDetector]) -> AnyWriter:
-    return sink._new_writer(num_envs, detector)
+def writer_for(sink: Sink, num_envs: int, cutting: Cutting) -> AnyWriter:
+    return sink._new_writer(num_envs, cutting)
 
 
 def commit(sink: Sink) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Batch, Ids, Path, as_ids
 from mmreplay._base.fields import Field
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cutting
 from mmreplay._sampling.batches import Request, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.mixing import checked_mix
@@ -182,8 +182,8 @@ class Relay(Source, Sink):
     def _declare(self, fields: dict[Path, Field]) -> object:
         return self._task("writing")._declare(fields)
 
-    def _new_writer(self, num_envs: int | None, detector: type[JumpDetector] | None) -> AnyWriter:
-        return self._task("writing")._new_writer(num_envs, detector)
+    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> AnyWriter:
+        return self._task("writing")._new_writer(num_envs, cutting)
 
     def _commit(self) -> None:
         self._task("writing")._commit()

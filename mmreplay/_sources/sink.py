@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._base.arguments import Ids, Path, nest
 from mmreplay._base.fields import Field
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cutting
 from mmreplay._base.public import Public
 
 
@@ -42,7 +42,7 @@ class Sink(metaclass=Public):
         """Does nothing if it has fields."""
 
     @abstractmethod
-    def _new_writer(self, num_envs: int | None, detector: type[JumpDetector] | None) -> AnyWriter: ...
+    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> AnyWriter: ...
 
     @abstractmethod
     def _commit(self) -> None:

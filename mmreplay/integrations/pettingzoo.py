@@ -13,8 +13,9 @@ import numpy as np
 from mmreplay._base.arguments import flatten, nest
 from mmreplay._base.extras import needing
 from mmreplay._base.fields import Field, checked_fields, is_text
+from mmreplay._base.meaning import Meaning
 from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.inside import checked, declare, set_ends
+from mmreplay._sources.inside import checked, declare, set_meaning
 from mmreplay.errors import ArgumentError
 
 with needing("pettingzoo>=1.25"):
@@ -61,7 +62,8 @@ class _Recorder:
             for key, field in own.items():
                 fields.setdefault(key, {})[name] = field
             self._blanks[agent] = nest((path, _zeros(field)) for path, field in flatten(own).items())
-        set_ends(task, "all")  # An agent that joins clears its flag, which is no mistake here.
+        # An agent that joins clears its flag, and its observations begin in the middle of the episode.
+        set_meaning(task, Meaning(ends="all", jumps="allow"))
         declare(task, checked_fields(fields))
         self.writer = task.writer()
         self.begin()

@@ -1,6 +1,5 @@
 """For transfer between tasks whose states differ in size, through embedded actions."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -42,13 +41,14 @@ class Experience(Preset):
         self._trajectory = mr.Episode(seq_len + 1)
         super().__init__(path, seed)
         self._tasks = {
-            task_id: self.buffer.task(f"task-{task_id}", capacity=mem_size, fields=_fields(size, embed_dim))
+            task_id: self.buffer.task(
+                f"task-{task_id}",
+                capacity=mem_size,
+                fields=_fields(size, embed_dim),
+                roles={"terminals": None},
+            )
             for task_id, size in sizes.items()
         }
-        # The warning that "dones" ends no episode comes once, and here that is as meant.
-        with warnings.catch_warnings(action="ignore", category=mr.errors.DataWarning):
-            for task in self._tasks.values():
-                task.read([], view=self._trajectory)
 
     def store(
         self,

@@ -9,7 +9,7 @@ import mmreplay as mr
 from mmreplay._base import flags
 from mmreplay._base.arguments import nest
 from mmreplay._engine.live import appender
-from mmreplay.errors import DataWarning
+from mmreplay.errors import AmbiguityError, ArgumentError
 from tests.helpers import assert_same, extra
 
 
@@ -73,7 +73,6 @@ def test_the_forms_of_flags(buffer, terminals, truncations, ends, terminated):
     assert task.episodes()["terminated"].tolist() == [terminated] * ends
 
 
-@pytest.mark.filterwarnings("ignore::mmreplay.errors.DataWarning")
 @given(st.data())
 def test_appending_and_reading_agree_on_the_rule(tmp_path_factory, data):
     owners = st.sampled_from([[()], [("a",)], [("a",), ("b",)], [("b",), ("__all__",)]])
@@ -82,7 +81,7 @@ def test_appending_and_reading_agree_on_the_rule(tmp_path_factory, data):
         for owner in data.draw(owners):
             shape, dtype = data.draw(st.sampled_from([(), (2,), (3,)])), data.draw(st.sampled_from("?bfD"))
             rows[name, *owner] = (random.random((40, *shape)) < 0.4).astype(dtype)
-    ends = data.draw(st.sampled_from([None, "any", "all"]))
+    ends = data.draw(st.sampled_from(["any", "all"]))
     with mr.open(tmp_path_factory.mktemp("rule"), sync_every=None) as buffer:
         (task := buffer.task("a", ends=ends)).extend(nest(rows.items()))
         episodes = task.episodes()
@@ -90,7 +89,7 @@ def test_appending_and_reading_agree_on_the_rule(tmp_path_factory, data):
 
 
 @pytest.mark.parametrize("write", ["add", "extend", "vector"])
-def test_an_array_of_flags_still_ends_at_the_first_and_warns_once(buffer, write):
+def test_flags_of_which_only_some_are_set_need_a_rule(buffer, write):
     task = buffer.task("a")
     writer = task.writer(1) if write == "vector" else task
 
@@ -100,24 +99,22 @@ def test_an_array_of_flags_still_ends_at_the_first_and_warns_once(buffer, write)
 
     store([0, 0])
     store([1, 1])
-    with pytest.raises(DataWarning):  # The tests make warnings errors, and then nothing is stored.
-        store([1, 0])
-    with pytest.warns(DataWarning, match="ends=.all.") as caught:
-        store([1, 0])
-    assert [warning.filename for warning in caught] == [__file__]
-    task.add_field("late", mr.Field((), "int8", default=0))
+    assert task.episodes()["lengths"].tolist() == [2]
+    store([1, 0])
     store([0, 1])
+    assert len(task.sample(4)["ids"]) == 4
+    for call in (task.episodes, lambda: task.sample(4, view=mr.Sequence(1)), lambda: len(task.split(0.5)[0])):
+        with pytest.raises(AmbiguityError, match=r'in step 3 are set.*ends="any".*--ends all'):
+            call()
+    buffer.task("a", ends="any")
     assert task.episodes()["lengths"].tolist() == [2, 1, 1]
 
 
-@pytest.mark.parametrize("at_once", [False, True])
-def test_an_agent_whose_flag_is_not_kept_set_is_warned_of(buffer, at_once):
-    steps = {"a": np.array([0, 1, 0, 0], bool), "b": np.array([0, 0, 0, 1], bool)}
-    task = buffer.task("a")
-    with pytest.warns(DataWarning, match="default=True") as caught:
-        for rows in [slice(4)] if at_once else [slice(i, i + 1) for i in range(4)]:
-            task.extend(terminals={agent: values[rows] for agent, values in steps.items()})
-    assert len(caught) == 1 and task.read()["terminals"]["a"].tolist() == steps["a"].tolist()
+def test_an_agent_whose_flag_is_not_kept_set_is_asked_about(buffer):
+    (task := buffer.task("a")).extend(terminals={"a": [0, 1, 0, 0], "b": [0, 0, 0, 1]})
+    with pytest.raises(AmbiguityError, match=r"no longer so in step 2.*default=True"):
+        task.episodes()
+    assert buffer.task("a", ends="all").episodes()["lengths"].tolist() == []
 
 
 def test_new_episodes_and_other_environments_are_no_revival(buffer):
@@ -135,25 +132,25 @@ def test_weights_broadcast_against_each_agents_rewards(buffer):
     assert task.sample(5, pick=mr.Prioritized())["weights"].shape == (5, 1)
     (task := buffer.task("b")).add(rewards={"a": [1.0, 2.0], "b": 3.0}, terminals=True)
     assert task.episodes()["returns"].tolist() == [6]
-    with pytest.warns(DataWarning, match="differ in their number of axes"):
+    with pytest.raises(AmbiguityError, match="axes"):
         task.sample(5, view=mr.NStep(2, 1))
 
 
-def test_updating_a_flag_says_that_it_moves_no_end(buffer):
+def test_a_flag_cannot_be_updated(buffer):
     task = buffer.task("a", fields={"terminals": {"a": mr.Field((), "bool", mutable=True)}})
     task.add(terminals={"a": False})
-    with pytest.warns(DataWarning, match="does not move the ends"):
+    with pytest.raises(ArgumentError, match="ends cannot move"):
         task.update([0], terminals={"a": [True]})
 
 
-def test_steps_whose_flags_ended_nothing_are_warned_of_and_repaired(buffer, path, tmp_path, monkeypatch):
+def test_steps_whose_flags_ended_nothing_are_refused_and_repaired(buffer, path, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(appender, "paired", lambda paths, ends: [])  # As release 1 appended them.
         task = two_agents(buffer.task("a"))
-    with pytest.warns(DataWarning, match="every agent is done in step 3.*mmreplay repair"):
+    with pytest.raises(AmbiguityError, match=r"every agent is done in step 3.*mmreplay repair.*--task a"):
         task.sample(4, view=mr.NStep(2, 1))
     buffer.close()
-    assert mr.repair(path, tmp_path / "repaired") == []
+    assert mr.repair(path, tmp_path / "repaired", task="a") == []
     with mr.open(tmp_path / "repaired") as repaired:
         assert repaired["a"].episodes()["lengths"].tolist() == [4, 4]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay.errors import DataWarning
-from tests.helpers import assert_same, extra
+from mmreplay.errors import ArgumentError
+from tests.helpers import extra
 
 NOW = 1_800_000_000.0  # float32 happens to hold this one, but not the next 127 seconds.
 
@@ -36,33 +36,37 @@ def test_time_stamps_stay_apart(buffer):
     ],
     ids=repr,
 )
-def test_a_later_value_that_loses_whole_units_warns_once(buffer, dtype, value, wider):
+def test_a_later_value_that_loses_whole_units_is_refused(buffer, dtype, value, wider):
     task = buffer.task("a", fields={"time": mr.Field((), dtype)})
     for harmless in (0.1, 2048, np.inf, np.nan):
         task.add(time=harmless)
-    with pytest.warns(DataWarning, match=f"time is {dtype}.*declare the field as {wider}") as caught:
-        task.add(time=value)
-        task.add(time=value)
-        task.extend(time=[value] * 2)
-    assert len(caught) == 1
-    assert_same(task.read()["time"][4:], np.full(4, np.ravel(value)[0]).astype(dtype))
+    for write in (lambda: task.add(time=value), lambda: task.extend(time=[value] * 2)):
+        with pytest.raises(ArgumentError, match=f"time is {dtype}.*Declare the field as {wider}"):
+            write()
+    assert len(task) == 4
 
 
-def test_once_told_such_values_take_the_fast_path_again(buffer, monkeypatch):
-    (task := buffer.task("a")).add(time=0.5)
-    with pytest.warns(DataWarning):
-        task.add(time=NOW + 7)
-    monkeypatch.delattr("mmreplay._base.conversion.conform")
-    assert [task.add(time=NOW + 7), task.add(time=np.array(NOW + 7))] == [2, 3]
+@pytest.mark.parametrize(
+    ("name", "start"), [("t", 604800.0), ("t", 0.0), ("wall_time", 3.0), ("x", 604800.0)]
+)
+def test_a_clock_keeps_its_ticks(buffer, name, start):
+    task, ticks = buffer.task("a"), [start, *(604800.0 + i / 30 for i in range(1, 30))]
+    for tick in ticks:
+        task.add({name: tick})
+    assert task.read()[name].tolist() == ticks
 
 
-def test_updates_and_added_fields_warn_too(buffer):
+def test_updates_and_added_fields_are_not_rounded_either(buffer):
     task = buffer.task("a", fields={"x": mr.Field((), "float32", mutable=True)})
     task.add(x=0)
-    with pytest.warns(DataWarning, match="x is float32"):
+    with pytest.raises(ArgumentError, match="x is float32"):
         task.update([0], x=[NOW + 7])
-    with pytest.warns(DataWarning, match="y is float32"):
+    with pytest.raises(ArgumentError, match="y is float32"):
         task.add_field("y", mr.Field((), "float32"), [NOW + 7])
+
+
+def test_a_dtype_of_torch_declares_a_field():
+    assert mr.Field(2, extra("torch").float32) == mr.Field(2, "float32")
 
 
 def test_large_integer_rewards_are_imported_exactly(path, tmp_path):

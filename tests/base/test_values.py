@@ -12,7 +12,6 @@ from hypothesis.extra import numpy as hnp
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._base.conversion import conform_value
-from mmreplay._base.notices import Notices
 from tests.helpers import assert_same, contents
 
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
@@ -230,7 +229,6 @@ def test_bad_defaults(default):
         mr.Field(2, "int8", default=default)
 
 
-@pytest.mark.filterwarnings("ignore::mmreplay.errors.DataWarning")
 def test_the_kernels_shortcuts_agree_with_the_general_conversion(buffer):
     tasks = {name: buffer.task(name, fields={"x": mr.Field((), name)}) for name in DTYPES}
     scalars = st.sampled_from(DTYPES).flatmap(lambda name: hnp.from_dtype(np.dtype(name)))
@@ -243,7 +241,7 @@ def test_the_kernels_shortcuts_agree_with_the_general_conversion(buffer):
     def check(value):
         for task in tasks.values():
             try:
-                expected = conform_value(("x",), value, (), task.fields["x"], Notices("a")).reshape(())
+                expected = conform_value(("x",), value, (), task.fields["x"], "a").reshape(())
             except errors.ArgumentError:
                 with pytest.raises(errors.ArgumentError):
                     task.add(x=value)
@@ -270,5 +268,5 @@ def test_whole_numbers_are_stored_exactly_or_not_without_a_word(buffer, dtype, f
             task.add(x=form([1, value]))
             assert task.read()["x"].tolist() == [[1, value]]
         else:
-            with pytest.raises((errors.ArgumentError, errors.DataWarning)):
+            with pytest.raises(errors.ArgumentError):
                 task.add(x=form([1, value]))

@@ -136,7 +136,7 @@ def test_a_wrong_value_stores_nothing(buffer, values, message):
 
 def test_rounding_is_warned_of(buffer):
     task = buffer.task("a", fields={"x": mr.Field((None,), "float32")})
-    with pytest.warns(errors.DataWarning, match="1700000001 is stored as"):
+    with pytest.raises(errors.ArgumentError, match="1700000001 would be stored as"):
         task.extend(x=[[], [0, 1_700_000_001]])
 
 

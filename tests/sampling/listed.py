@@ -4,7 +4,8 @@ import numpy as np
 
 import mmreplay as mr
 from mmreplay._base.arguments import put
-from mmreplay._base.notices import Notices
+from mmreplay._base.meaning import Meaning
+from mmreplay._base.roles import Roles
 from mmreplay._sampling.steps import Steps
 
 
@@ -14,7 +15,7 @@ class Listed(Steps):
     name, id, buffer_uid = "list", 0, ""
 
     def __init__(self, steps):
-        self.steps, self.notices, self.cache = steps, Notices(self.name), {}
+        self.steps, self.cache = steps, {}
         self.fields = {path: mr.Field(value.shape, value.dtype) for path, value in steps[0].items()}
         ends = [id + 1 for id, step in enumerate(steps) if step["terminals",]]
         self.episodes = [range(a, b) for a, b in zip([0, *ends], ends, strict=False) for _ in range(a, b)]
@@ -22,6 +23,7 @@ class Listed(Steps):
     def bounds(self):
         return 0, len(self.steps)
 
+    roles = property(lambda self: Roles(self.fields, Meaning()))
     links = priorities = property(lambda self: self)
 
     def positions(self, ids):

@@ -41,9 +41,8 @@ def test_the_rule_is_obeyed_in_silence_by_every_copy(path, tmp_path, flags, ends
 
 
 def test_a_rule_that_contradicts_the_stored_steps_is_refused(buffer):
-    with pytest.warns(mr.errors.DataWarning, match='ends="any"'):
-        (task := buffer.task("a")).extend(rewards=FLAGS * 1.0, terminals=FLAGS)
-    with pytest.raises(ArgumentError, match="ended by the other rule"):
+    (task := buffer.task("a")).extend(rewards=FLAGS * 1.0, terminals=FLAGS)
+    with pytest.raises(ArgumentError, match=r"would not end its episode.*mmreplay repair"):
         buffer.task("a", ends="all")
     assert buffer.task("a", ends="any").ends == "any"
     with pytest.raises(ArgumentError, match="stored as 'any'"):
@@ -52,7 +51,7 @@ def test_a_rule_that_contradicts_the_stored_steps_is_refused(buffer):
         with pytest.raises(ArgumentError, match='"any" or "all"'):
             buffer.task("new", ends=odd)
     (other := buffer.task("b", ends="all")).extend(rewards=FLAGS * 1.0, terminals=FLAGS)
-    with pytest.raises(ArgumentError, match="would end at other steps"):
+    with pytest.raises(ArgumentError, match="differ in roles, ends or jumps"):
         other.extend_from(task)
     with pytest.raises(ArgumentError, match="sample them apart"):
         mr.Mix({task: 1, other: 1}).sample(4, view=mr.NStep(2, 0.5))
@@ -154,12 +153,12 @@ def test_a_terminal_of_all_is_one_for_each_agent_that_is_left(buffer, flags):
     }
 
 
-def test_a_copy_that_is_refused_sets_no_rule_and_exported_flags_are_warned_of(buffer):
+def test_a_copy_that_is_refused_sets_no_rule_and_exported_flags_are_asked_about(buffer):
     (source := buffer.task("a", ends="all")).extend(terminals=FLAGS)
     other = buffer.task("b", fields={"rewards": mr.Field((), "f4"), "agent_terminals": mr.Field(2, "?")})
     with pytest.raises(ArgumentError):
         other.extend_from(source)
     other.add(rewards=1, agent_terminals=[True, False]), other.end_episode()
-    with pytest.warns(mr.errors.DataWarning, match="stops no agent's"):
+    with pytest.raises(mr.errors.AmbiguityError, match="would stop no agent's sum"):
         other.sample(1, view=mr.NStep(2, 1))
     assert other.ends is None

@@ -15,7 +15,7 @@ def reward(achieved, desired):
 @pytest.fixture
 def task(buffer):
     """Each step achieves its own id. Three streams interleave irregularly; the oldest steps are evicted."""
-    task = buffer.task("a", capacity=150)
+    task = buffer.task("a", capacity=150, jumps="allow")
     writer = task.writer(3)
     rng = np.random.default_rng(0)
     task.runs, growing = [], [[], [], []]
@@ -54,7 +54,7 @@ def test_goals_come_from_the_same_episode_with_the_right_frequencies(task, strat
 
 
 def test_with_other_picks_keys_and_fields(buffer):
-    task = buffer.task("b")
+    task = buffer.task("b", jumps="allow")
     goals = {"is": [1.0, 2.0], "wants": [9.0, 9.0]}
     task.extend(obs=goals, next_obs=goals, rewards=[[0], [0]], terminals=[0, 1])
     task.prioritize()

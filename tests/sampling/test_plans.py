@@ -37,7 +37,7 @@ def listed():
 
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 def test_a_view_gives_on_a_list_what_it_gives_on_a_task(buffer, listed, view):
-    buffer.task("a").extend(STEPS)
+    buffer.task("a", jumps="allow").extend(STEPS)
     assert_same(read(listed, Request(seeded(0), view), None), buffer["a"].read(view=view))
 
 

@@ -69,7 +69,7 @@ def test_each_view_equals_the_model_under_each_pick(path, tiny_chunks, monkeypat
     @settings(max_examples=60)
     @given(st.none() | st.integers(1, 60), scripts, scripts, st.lists(views, min_size=3, max_size=5))
     def check(capacity, first_script, second_script, some_views):
-        task = buffer.task(next(names), capacity=capacity, fields=FIELDS)
+        task = buffer.task(next(names), capacity=capacity, fields=FIELDS, jumps="allow")
         task.prioritize()
         model = Model(capacity)
         writers = []

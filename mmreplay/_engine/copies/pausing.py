@@ -16,7 +16,7 @@ from mmreplay._kernel import core
 def append_with_labels(root: Root, log: Log, append: Attempt, labels: Labels) -> int:
     """Return what `append` does. It needs the metadata lock, and a task that has had labels before."""
     cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
-    own = Log(root.record(log.name, log.id), cursor, True, log.notices)
+    own = Log(root.record(log.name, log.id), cursor, True)
     cursor.begin_pause()
     try:
         noting.set_labels(root, log, labels(own.bounds()[1]))

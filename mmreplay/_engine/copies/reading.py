@@ -113,7 +113,7 @@ def require_fit(log: Log, chosen: Chosen, dest: Log) -> None:
     """Raise what the destination would say to the first of the chosen steps."""
     ids = chosen.following(log, 0, 1)
     if len(ids):
-        conform(_read_block(log, ids, chosen, dest.fields).values, (1,), dest.fields, dest.notices)
+        conform(_read_block(log, ids, chosen, dest.fields).values, (1,), dest.fields, dest.name)
 
 
 def require_intact(reading: Reading, ids: Ids) -> None:

@@ -8,18 +8,20 @@ therefore a remnant, as after an eviction, and never a whole episode.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.conversion import conform
-from mmreplay._base.flags import end_alike
 from mmreplay._base.labels import NO_IDS, Label, find, moved_labels
+from mmreplay._base.meaning import Meaning
 from mmreplay._base.retries import Moved, attempts
-from mmreplay._engine.copies.reading import Block
+from mmreplay._base.roles import Roles
+from mmreplay._engine.copies.reading import Block, Reading
 from mmreplay._engine.durability import noting, schema
-from mmreplay._engine.live.appender import DOUBTS
+from mmreplay._engine.live.boundaries import moved_boundary
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.streams import Streams
 from mmreplay._format.links import places
@@ -52,7 +54,6 @@ class SoleDestination:
         self.log, self.change = log, change
 
     def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
-        self.log().notices.told.update(DOUBTS)  # They were for whoever recorded the steps.
         if labels is not None:
             self.change(noting.set_labels, labels(self.log().bounds()[1]))
         # The new task's reach may be shorter than a frame's distance, and then a second try succeeds.
@@ -63,18 +64,25 @@ class SoleDestination:
         raise StorageError(f"task {self.log().name!r} does not take the steps that are copied into it")
 
 
-def adopt_settings(dest: Destination, source: Log) -> None:
-    """Give a task without fields the source's fields and rules. Refuse a task that has other rules."""
-    if source.ends and not dest.log().ends and not dest.log().fields:
-        dest.change(schema.set_ends, source.ends)
-    log = dest.log()
-    if not end_alike(schema.flag_shapes(source), source.ends, log.ends):
-        raise ArgumentError(
-            f"task {log.name!r} has ends={log.ends!r} and the source has {source.ends!r}, so its "
-            "episodes would end at other steps; copy into a new task"
-        )
-    if source.fields and not log.fields:
-        dest.change(schema.define_fields, source.fields)
+def adopt_settings(dest: Destination, source: Log, scanning: Reading) -> None:
+    """Give a new task the source's fields and meaning. Refuse a task that would form other episodes."""
+
+    def require_same_episodes(log: Log, meaning: Meaning) -> None:
+        if reason := moved_boundary(log, log.roles, Roles(log.fields, meaning)):
+            wished = replace(meaning, jumps=meaning.jumps or "cut")
+            raise ArgumentError(
+                f"task {dest.log().name!r} and the source differ in roles, ends or jumps, so that in the "
+                f"source {reason}. Copy into a new task, or first give a copy of the source this task's "
+                f"meaning: {wished.repair_command(log.buffer_path, log.name)}"
+            )
+
+    if source.fields and not dest.log().fields:
+        meaning = source.meaning.updated(dest.log().meaning)
+        scanning(require_same_episodes, meaning)
+        dest.change(schema.define_fields, source.fields, meaning)
+        if dest.log().meaning == meaning:
+            return
+    scanning(require_same_episodes, dest.log().meaning)
 
 
 def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
@@ -83,11 +91,6 @@ def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
     new = {name: Label(NO_IDS, label.values[:0]) for name, label in labels.items() if name not in known}
     if new:
         dest.change(noting.set_labels, new)
-
-
-def episode_marks(block: Block) -> tuple[Mask, Mask]:
-    """Decide which rows begin an episode in the copy, and which end one. They are the source's."""
-    return block.positions == 0, block.ends
 
 
 class Copier:
@@ -121,7 +124,7 @@ class Copier:
         streams[new_heads] = self._free_streams(len(new_heads))
         streams = streams[core.chain_heads(np.where(is_inside, earlier, -1))]
 
-        is_first = episode_marks(block)[0].copy()
+        is_first = block.positions == 0
         if copied_before is not None:
             joined = self._join(streams[new_heads], copied_before[new_heads])
             # An episode that was open at the earlier copy may have got its labels since.
@@ -153,11 +156,11 @@ class Copier:
         self._end(np.flatnonzero(self._streams.tails.last_ids() >= 0), abandon=True)
 
     def _append(self, block: Block, streams: Ids, by_row: dict[str, Label]) -> int:
-        begins, ends = episode_marks(block)
+        begins, ends = block.positions == 0, block.ends
         identities = block.identities if self._keeps_identities else None
 
         def append(log: Log) -> int:
-            rows = conform(block.values, block.ids.shape, log.fields, log.notices)
+            rows = conform(block.values, block.ids.shape, log.fields, log.name)
             jumps = begins.view(np.uint8)
             return self._streams.append(
                 log, rows, len(block.ids), streams, jumps, places(block.positions, ends), identities

@@ -1,6 +1,5 @@
 """Getting a current log for a task, as a writer or as a reader."""
 
-from mmreplay._base.notices import Notices
 from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.recovery import recover, survey
 from mmreplay._engine.live.log import Log, private_log
@@ -27,12 +26,12 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
         cursor.follow(record.stop)
         folding.mend(root, Log(record, cursor, writable=False))  # A copy writes labels ahead of its steps.
         cursor.end_change()
-    return _follow(root, name, task_id, cursor, previous, previous.notices if previous else None)
+    return _follow(root, name, task_id, cursor, previous)
 
 
 def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
     """Takes no lock and writes nothing."""
-    file, notices = cursor_name(task_id), previous.notices if previous else None
+    file = cursor_name(task_id)
     if root.directory.is_elsewhere:
         record = root.record(name, task_id)
         log = private_log(
@@ -45,16 +44,16 @@ def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> 
         return log
     if previous is not None and previous.distrusted is None and not previous.cursor.superseded:
         # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
-        return _follow(root, name, task_id, None, previous, notices)
+        return _follow(root, name, task_id, None, previous)
     for _ in range(_ATTEMPTS):
         if root.locks.is_vouched_for(task_id):
-            return _follow(root, name, task_id, None, None, notices)
+            return _follow(root, name, task_id, None, None)
         content = _cursor_content(root, file)
         root.task_id(name, task_id)
         if previous is not None and previous.distrusted == (content,):
             return previous
         try:
-            log = _survey(root, name, task_id, content, notices)
+            log = _survey(root, name, task_id, content)
         except DamagedError:
             if content == _cursor_content(root, file):
                 raise
@@ -71,7 +70,7 @@ def _cursor_content(root: Root, file: str) -> bytes | None:
     )
 
 
-def _survey(root: Root, name: str, task_id: int, content: bytes | None, notices: Notices | None) -> Log:
+def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> Log:
     live = (
         None
         if content is None
@@ -84,20 +83,13 @@ def _survey(root: Root, name: str, task_id: int, content: bytes | None, notices:
         and live.initialised
         and (*live.bounds(), live.capacity) == (found.start, found.stop, record.capacity or UNBOUNDED)
     ):
-        return Log(record, live, False, notices)
-    log = private_log(root.locks.file, record, found.start, found.stop, notices)
+        return Log(record, live, False)
+    log = private_log(root.locks.file, record, found.start, found.stop)
     log.distrusted = (content,)
     return log
 
 
-def _follow(
-    root: Root,
-    name: str,
-    task_id: int,
-    cursor: core.Cursor | None,
-    previous: Log | None,
-    notices: Notices | None,
-) -> Log:
+def _follow(root: Root, name: str, task_id: int, cursor: core.Cursor | None, previous: Log | None) -> Log:
     """A log on the live cursor. It is `previous`, with its maps, if the fields are still the same."""
     try:
         cursor = cursor or core.Cursor(root.locks.file, cursor_name(task_id), False)
@@ -108,11 +100,11 @@ def _follow(
     cursor.known_revision = cursor.revision
     root.task_id(name, task_id)
     record = root.record(name, task_id)
-    kept = previous and (previous.layout, previous.alpha, previous.ends)
-    if previous is not None and kept == (record.layout, record.alpha, record.ends):
+    kept = previous and (previous.layout, previous.alpha, previous.meaning)
+    if previous is not None and kept == (record.layout, record.alpha, record.meaning):
         for array in previous.arrays:
             previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
         previous.note_features(record)
         previous.cursor.known_revision = cursor.known_revision
         return previous
-    return Log(record, cursor, root.writable, notices)
+    return Log(record, cursor, root.writable)

@@ -13,6 +13,8 @@ from typing import Any
 
 from mmreplay._base.arguments import Path
 from mmreplay._base.fields import Field
+from mmreplay._base.meaning import Meaning
+from mmreplay._base.roles import with_usual_flags
 from mmreplay._engine.durability.schema import changing
 from mmreplay._engine.live import nodes, staging
 from mmreplay._engine.live.root import Root
@@ -36,6 +38,7 @@ def create_task(
     _require_room(catalog)
     layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
     record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
+    record = record.with_meaning(with_usual_flags(fields or {}, Meaning()))
     documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
     _remove_orphan(root, catalog, name)
     catalog = root.admit(record)

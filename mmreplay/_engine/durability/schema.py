@@ -11,18 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, label, nest
+from mmreplay._base.arguments import Array, Path, label, nest, path_named
 from mmreplay._base.entries import defaults
 from mmreplay._base.fields import Field, checked_fields
-from mmreplay._base.flags import END_FLAGS, Ends, end_alike
+from mmreplay._base.flags import END_FLAGS
+from mmreplay._base.meaning import Meaning
+from mmreplay._base.roles import Roles, fields_under, require_fit, with_usual_flags
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.live import chunks, nodes
+from mmreplay._engine.live.boundaries import moved_boundary
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
-from mmreplay._format.features import ENDS
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, METADATA, cursor_name, escape
 from mmreplay._format.record import Record
@@ -30,12 +32,13 @@ from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, StorageError
 
 
-def define_fields(root: Root, log: Log, fields: Mapping[Path, Field]) -> None:
-    """Give a task its fields. Does nothing if it has some."""
+def define_fields(root: Root, log: Log, fields: Mapping[Path, Field], meaning: Meaning | None = None) -> None:
+    """Give a task its fields. Does nothing if it has some. Only a copy gives the `meaning`, to keep it."""
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
         with still(root, log) as (old, record):
-            _switch(root, old, record.with_layout(layout))
+            meaning = meaning or with_usual_flags(fields, old.meaning)
+            _switch(root, old, record.with_layout(layout).with_meaning(meaning))
 
 
 def add_fields(
@@ -62,11 +65,20 @@ def add_fields(
                 continue
             if path not in given and field.default is None:
                 raise ArgumentError(f"{label(path)} needs a default, or values for the stored steps")
-            if len(path) == 1 and path[0] in END_FLAGS and np.any(given.get(path, field.default)):
+        meaning = old.meaning
+        if record.start == record.stop or (meaning.taken and any(path[0] in END_FLAGS for path in fields)):
+            meaning = with_usual_flags(layout.fields, meaning)
+
+        def require_same_episodes(new: Log) -> None:
+            # A default is a placeholder, which says nothing about jumps.
+            if reason := moved_boundary(new, old.roles, new.roles, checks_jumps=bool(given)):
                 raise ArgumentError(
-                    f"{path[0]} cannot end episodes that are stored already; add it with zeros"
+                    f"{label(next(iter(fields)))} cannot move the ends of episodes that are stored already: "
+                    f"{reason}. Add it with a default of zero; or add it under another name, and give that "
+                    "the role with `mmreplay repair --role`"
                 )
-        _switch(root, old, record.with_layout(layout), given)
+
+        _switch(root, old, record.with_layout(layout).with_meaning(meaning), given, require_same_episodes)
 
 
 def drop_fields(root: Root, log: Log, prefix: Path) -> None:
@@ -74,7 +86,11 @@ def drop_fields(root: Root, log: Log, prefix: Path) -> None:
     if len(paths) == len(log.fields):
         raise ArgumentError(f"{label(prefix)} is all that task {log.name!r} stores; drop the task instead")
     with still(root, log) as (old, record):
-        _switch(root, old, replace(record, layout=old.defined.without_fields(paths)))
+        layout = old.defined.without_fields(paths)
+        meaning = old.meaning.without(
+            lambda own: not fields_under(layout.fields, path_named(layout.fields, own))
+        )
+        _switch(root, old, replace(record, layout=layout, meaning=meaning))
 
 
 def prioritize(root: Root, log: Log, alpha: float) -> None:
@@ -92,25 +108,26 @@ def keep_identities(root: Root, log: Log) -> None:
             _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
 
 
-def set_ends(root: Root, log: Log, ends: Ends) -> None:
-    """Refused if the task has the other rule, or steps that this one would have ended elsewhere."""
-    if log.ends is None:
-        with still(root, log) as (old, record):
-            if not record.stop or end_alike(flag_shapes(old), None, ends):
-                _switch(root, old, replace(record, features=record.features | {ENDS[ends]}))
-                return
-    if log.ends != ends:
-        found = (
-            f"is stored as {log.ends!r}" if log.ends else "its stored episodes were ended by the other rule"
-        )
-        raise ArgumentError(
-            f"task {log.name!r} exists and differs: ends is {ends!r}, but {found}. Leave the argument out to "
-            "resume it, or use another name"
-        )
-
-
-def flag_shapes(log: Log) -> dict[Path, Any]:
-    return {path: field.shape for path, field in log.fields.items() if path[0] in END_FLAGS}
+def set_meaning(root: Root, log: Log, wished: Meaning, only_checks: bool = False) -> None:
+    """Add to what the task was told. It refuses to contradict that, or to move the stored episodes' ends."""
+    with still(root, log) as (old, record):
+        meaning = old.meaning.updated(wished)
+        if old.fields:
+            require_fit(old.fields, meaning, wished.given)
+        if record.start == record.stop:
+            meaning = with_usual_flags(old.fields, meaning)
+        # A role that names no fit field was a mistake, which can be put right.
+        unmet = [role for role, path in old.meaning.given.items() if path and role not in old.roles.names]
+        reason = "; ".join(old.meaning.contradictions(wished, unmet if old.fields else ()))
+        reason = reason or moved_boundary(old, old.roles, Roles(old.fields, meaning)) or ""
+        if reason:
+            raise ArgumentError(
+                f"task {log.name!r} exists and differs: {reason}. Leave the argument out to resume it, or "
+                "use another name. This command makes a copy in which it applies to the stored steps: "
+                + wished.repair_command(old.buffer_path, log.name)
+            )
+        if not only_checks:
+            _switch(root, old, record.with_meaning(meaning))
 
 
 def trim(root: Root, log: Log) -> None:
@@ -144,8 +161,17 @@ def still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, R
             held.release()
 
 
-def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | None = None) -> None:
-    """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops."""
+def _switch(
+    root: Root,
+    old: Log,
+    record: Record,
+    given: Mapping[Path, Array] | None = None,
+    check: Callable[[Log], None] | None = None,
+) -> None:
+    """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops.
+
+    `check` sees the new arrays before the commit, and may refuse them.
+    """
     if record.layout and old.layout and record.start < record.stop:
         changed = set(record.layout.stored_fields) ^ set(old.layout.stored_fields)
         if any(stored.factor for stored in changed):
@@ -163,6 +189,8 @@ def _switch(root: Root, old: Log, record: Record, given: Mapping[Path, Array] | 
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
         if record.stop:
             _fill(root, old, new, given or {})
+        if check is not None:
+            check(new)
         root.admit(record)
         root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
     finally:

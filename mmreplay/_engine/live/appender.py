@@ -5,20 +5,19 @@ pages above 4 KiB) because a write fault claims a whole large folio. A steady wr
 ahead of it before it takes the lock. Large appends, and those to small tasks in a buffer of many, use
 `pwrite`.
 
-The kernel also reads the flags, and notices what deserves a `DataWarning`. A value that would be rounded is
-handed to the Python conversion until that has warned; after that it takes the fast path again.
+The kernel also reads the flags, and cuts episodes at jumps. It hands a value that would be rounded by a whole
+unit to the Python conversion, which refuses it.
 """
 
-import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmreplay._base.arguments import Path, nest
-from mmreplay._base.conversion import rounding
-from mmreplay._base.flags import Ends, paired
-from mmreplay._base.notices import Notices
+from mmreplay._base.flags import paired
+from mmreplay._base.near_misses import is_measurement
+from mmreplay._base.roles import Roles
+from mmreplay._engine.live.successions import Successions
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
@@ -32,21 +31,9 @@ _TASKS_MAPPED_AT_ONCE = 16
 _LEAST_BACKLOG_BYTES = 64 << 20
 _MOST_BACKLOG_BYTES = 2 << 30
 
-DOUBTS = {
-    core.DOUBT_SOME_AGENTS_GO_ON: (
-        "only some elements of terminals or truncations are set, and that ends the episode for all. To end "
-        'it when every agent is done, make the task with ends="all"; if this is meant, pass ends="any".'
-    ),
-    core.DOUBT_AGENT_REVIVED: (
-        "an agent's terminals or truncations is no longer set. An episode ends only at a step in which every "
-        "agent's is, so keep it set until then, or declare the agents' terminals with default=True. "
-        'If agents do come back, pass ends="all".'
-    ),
-}
-
 
 def appender_for(
-    task_id: int, layout: Layout, ends: Ends | None, columns: Columns, is_encoded: bool, notices: Notices
+    task_id: int, layout: Layout, roles: Roles, successions: Successions, columns: Columns, is_encoded: bool
 ) -> core.Appender:
     def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.Entry:
         if isinstance(node, dict):
@@ -54,11 +41,10 @@ def appender_for(
         default = (
             None if node.field.default is None else np.broadcast_to(node.field.default, node.field.shape)
         )
-        return core.Entry(
-            path[-1], columns[node], default, partial(operator.contains, notices.told, rounding(path))
-        )
+        return core.Entry(path[-1], columns[node], default, is_measurement(path))
 
     own = {path: stored.array for path, stored in layout.stored.items()}
+    flags = {flag: columns[own[path]] for flag, path in roles.flags.items()}
     tree = nest((path, array) for path, array in own.items() if not array.lanes)
     reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in layout.arrays)
     is_small = task_id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
@@ -69,8 +55,10 @@ def appender_for(
         columns[layout.amends] if layout.amends else None,
         columns[layout.identities] if layout.identities else None,
         columns[layout.priorities] if layout.priorities else None,
-        [(columns[own[one]], columns[own[other]], role) for one, other, role in paired(own, ends)],
-        lambda doubt: None if ends else notices.tell({doubt: DOUBTS[doubt]}),
+        [(flags[one], flags[other], role) for one, other, role in paired(flags, roles.meaning.ends)],
+        [(columns[own[obs]], columns[own[next_obs]]) for obs, next_obs in successions.plain],
+        successions.encoded_parts,
+        bool(roles.cutting_successions()),
         reserved_bytes // 4 // layout.row_bytes if is_small else 0,
         sum(array.lanes > 0 for array in layout.arrays),
         is_encoded,

@@ -11,10 +11,8 @@ from mmreplay._base.labels import DISCARDED, NO_IDS, OWN_COLUMNS, Label, find
 from mmreplay._engine.live.notes import Notes
 from mmreplay._format.links import LinkRows, Words, is_marked
 from mmreplay._kernel import core
-from mmreplay._sampling.misreadings import warn_of_misreadings
+from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import Steps
-
-_REWARDS = ("rewards",)
 
 
 class Indexed(Steps, Protocol):
@@ -75,9 +73,9 @@ class EpisodeList(NamedTuple):
 
     @classmethod
     def empty(cls, log: Indexed) -> "EpisodeList":
-        rewards = {path: field for path, field in log.fields.items() if path[:1] == _REWARDS}
+        rewards = {rest: log.fields[path] for rest, path in log.roles.parts("rewards").items()}
         # A group's return is the team's sum.
-        shape = squeezed(rewards[_REWARDS].shape) if _REWARDS in rewards else ()
+        shape = squeezed(rewards[()].shape) if () in rewards else ()
         is_complex = any(field.dtype.kind == "c" for field in rewards.values())
         none = EpisodeRows(
             NO_IDS, NO_IDS, np.empty((0, *shape), complex if is_complex else float), np.empty(0, bool), NO_IDS
@@ -88,7 +86,7 @@ class EpisodeList(NamedTuple):
         """For a later stored range. `ended` stays the same object if no episode has ended or gone."""
         stop = max(stop, self.stop)  # Another thread may have come further.
         parts, still_open = [_from(self.ended, start)], _from(self.open, start)
-        rewards = [path for path in log.fields if path[:1] == _REWARDS]
+        rewards = log.roles.rewards
         for first, last in blocks(
             max(self.stop, start), stop, 64 + sum(log.fields[p].row_bytes for p in rewards)
         ):
@@ -136,7 +134,8 @@ def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[Episod
 
 
 def list_episodes(log: Indexed, with_discarded: bool) -> dict[str, Array]:
-    warn_of_misreadings(log, "ends", "rewards")
+    log.require_episodes()
+    require_rewards(log)
     rows, labels = EpisodeList.empty(log).continued(log, *log.bounds()).ended, log.labels.now()
     if not with_discarded:
         return rows.undiscarded(labels).table(labels)

@@ -11,11 +11,12 @@ from mmreplay._base.arguments import Array, Ids, Mask, Path
 from mmreplay._base.blocks import blocks
 from mmreplay._base.labels import DISCARDED
 from mmreplay._base.lazy import lazy
-from mmreplay._base.notices import Notices
 from mmreplay._base.retries import Moved
+from mmreplay._base.roles import Roles
 from mmreplay._engine.live.appender import appender_for
 from mmreplay._engine.live.notes import Notes
 from mmreplay._engine.live.selector import Selector
+from mmreplay._engine.live.successions import Successions
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.values import Values
 from mmreplay._format.layout import Layout
@@ -23,6 +24,7 @@ from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
 from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS
 from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, Record
 from mmreplay._kernel import core
+from mmreplay._sampling.ambiguities import Audit
 from mmreplay._sampling.steps import Frames, Gatherer, Members, Rule, Steps
 from mmreplay.errors import ArgumentError
 
@@ -34,16 +36,13 @@ _EPISODES = {"any": 0, "settled": core.EPISODE_SETTLED, "complete": core.EPISODE
 class Log(Steps):
     """Valid while `cursor.stale` is false; the store then has a newer one. Safe between threads."""
 
-    def __init__(
-        self, record: Record, cursor: core.Cursor, writable: bool, notices: Notices | None = None
-    ) -> None:
+    def __init__(self, record: Record, cursor: core.Cursor, writable: bool) -> None:
         self._record = record
         self.name = record.name
         self.id = record.id
-        self.notices = notices or Notices(record.name)
         self.attrs = _without(record.attrs, SPLICING)
         self.layout = layout = record.layout
-        self.alpha, self.ends = record.alpha, record.ends
+        self.alpha, self.meaning = record.alpha, record.meaning
         self.buffer_uid = record.buffer_uid
         self.cursor = cursor
         self.bounds = cursor.bounds
@@ -54,7 +53,7 @@ class Log(Steps):
         self.appender = None
         if writable and layout:
             self.appender = appender_for(
-                self.id, layout, self.ends, self.columns, bool(self.values.encoded), self.notices
+                self.id, layout, self.roles, self.successions, self.columns, bool(self.values.encoded)
             )
         self.everything = self.gatherer(tuple(self.fields))
         self.cache = {}
@@ -97,7 +96,7 @@ class Log(Steps):
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)` on the steps that are stored now, whatever is evicted meanwhile."""
-        frozen = Log(self._record, self.cursor.freeze(), False, self.notices)
+        frozen = Log(self._record, self.cursor.freeze(), False)
         frozen.is_retired = True
         frozen.labels = self.labels
         try:
@@ -107,7 +106,34 @@ class Log(Steps):
         finally:
             frozen.release()
 
+    @lazy
+    def successions(self) -> Successions:
+        return Successions(self.roles)
+
     # As `Steps`
+
+    @lazy
+    def roles(self) -> Roles:
+        return Roles(self.fields, self.meaning)
+
+    @property
+    def buffer_path(self) -> str:
+        return self.cursor.locks.directory.path
+
+    @lazy
+    def _audit(self) -> Audit:
+        return Audit(self.roles)
+
+    def require_episodes(self) -> int:
+        audit = self._audit
+        if self.bounds()[1] >= audit.next_look:
+            try:
+                audit.require_episodes(self)
+            except Moved:
+                if self.cursor.stale or self.is_retired:
+                    raise
+                self.with_frozen_bounds(audit.require_episodes)  # A writer evicts what it looks at.
+        return audit.next_look
 
     @property
     def revision(self) -> int:
@@ -168,8 +194,7 @@ class Log(Steps):
     def returns(
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
     ) -> tuple[Ids, list[Array], Array]:
-        columns, has_agents = self._columns_for_returns
-        terminals = None if has_agents else columns.get(("terminals",))
+        columns, terminals = self._columns_for_returns
         first = core.n_step_returns(self.links, ids, n, gamma, columns[rewards[0]], terminals)
         if first is None:
             raise Moved
@@ -179,15 +204,18 @@ class Log(Steps):
             if other is None or (other[0] != last_ids).any():
                 raise Moved
             sums.append(other[1])
-        if has_agents:
+        if terminals is None and "terminals" in self.roles.names:
             discounts[self.terminated(last_ids)] = 0
         return last_ids, sums, discounts
 
     @lazy
-    def _columns_for_returns(self) -> tuple[dict[Path, core.Column], bool]:
-        """(each field's own column, whether it takes more than any element of `terminals`)."""
+    def _columns_for_returns(self) -> tuple[dict[Path, core.Column], core.Column | None]:
+        """Return each field's own column, and that of the terminals if any set element makes a terminal."""
         columns = {path: self.columns[stored.array] for path, stored in self.defined.stored.items()}
-        return columns, any(path[0] == "terminals" and (path[1:] or self.ends == "all") for path in columns)
+        terminals = self.roles.flags.get(("terminals",))
+        if terminals is None or self.roles.is_done or self.meaning.ends == "all":
+            return columns, None
+        return columns, columns[terminals]
 
     # The rows as they lie
 
@@ -277,14 +305,12 @@ def _without(attrs: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in attrs.items() if key != name}
 
 
-def private_log(
-    locks: core.LockFile, record: Record, start: int, stop: int, notices: Notices | None = None
-) -> Log:
+def private_log(locks: core.LockFile, record: Record, start: int, stop: int) -> Log:
     """A log with a stored range of its own, which no writer moves."""
     cursor = core.Cursor(locks, None, False)
     cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.known_revision = cursor.revision
-    return Log(record, cursor, False, notices)
+    return Log(record, cursor, False)
 
 
 @lru_cache(maxsize=256)

@@ -25,8 +25,8 @@ from mmreplay._base.retries import Moved
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed
 from mmreplay._format.links import LONGEST
 from mmreplay._kernel import core
+from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.criteria import Criterion, Episodes, Side, StepColumns, Where
-from mmreplay._sampling.misreadings import warn_of_misreadings
 from mmreplay._sampling.steps import Census
 
 
@@ -106,6 +106,8 @@ class Selected:
     def catch_up(self, log: Indexed, state: tuple[int, ...]) -> None:
         """A user's function that raises leaves all as it was, to be tried again."""
         _, start, stop, *_ = state
+        if self._sides:
+            log.require_episodes()
         for each in (self.ids, self._passed, *self._touched.values()):
             if each is not None:
                 each.drop_below(start)
@@ -148,10 +150,11 @@ class Selected:
 
     def _ended(self, log: Indexed, state: Sequence[int]) -> EpisodeRows:
         if state[5] != self._updates and any(
-            f.mutable for path, f in log.fields.items() if path[0] in ("rewards", "terminals")
+            log.fields[path].mutable for path in (*log.roles.rewards, *log.roles.flags.values())
         ):
             self._episodes = EpisodeList.empty(log)
-        warn_of_misreadings(log, "ends", "rewards")
+        log.require_episodes()
+        require_rewards(log)
         self._episodes, self._updates = self._episodes.continued(log, state[1], state[2]), state[5]
         return self._episodes.ended
 

@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from mmreplay._base import system
 from mmreplay._base.arguments import Array, Ids, Path, nest
+from mmreplay._base.jumps import Cuts
 from mmreplay._engine.live.log import Log
 from mmreplay._fields.kind import NewSteps, covered
+from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
 
@@ -17,9 +19,9 @@ from mmreplay._kernel import core
 class Streams:
     """Safe between threads, and against Ctrl-C: the kinds remember steps only after they are published."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, cuts: Cuts = Cuts.AS_THE_TASK) -> None:
         self.count = count
-        self.tails = core.Streams(count)  # For the log's appender.
+        self.tails = core.Streams(count, cuts)  # For the log's appender.
         self._memory: dict[int, dict[str, Any]] = {}  # Of this process alone.
 
     def append(
@@ -44,15 +46,26 @@ class Streams:
             )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
         encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
-        log.values.add_digests(
-            digests := np.zeros(count, np.uint32), covered(values, encoded.values()), paths
-        )
+        stored, digests = covered(values, encoded.values()), np.zeros(count, np.uint32)
+        crcs = {path: row_crcs(stored[path]) for path in paths}
+        for path, own in crcs.items():
+            digests += own * np.uint32(log.values.kinds[path].factor)
+        fingerprints = log.successions.fingerprints(values, stored, crcs)
         rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
         for each in encoded.values():
             rows |= each.rows
         packs = tuple(each.pack for each in encoded.values() if each.pack is not None)
         first = log.appender.append(
-            self.tails, nest(rows.items()), count, envs, jumps, packs, digests, places, identities
+            self.tails,
+            nest(rows.items()),
+            count,
+            envs,
+            jumps,
+            packs,
+            digests,
+            places,
+            identities,
+            fingerprints,
         )
         # After a failure it starts afresh, in case other writers had pushed a frame out of reach.
         self._memory = {lineage: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}

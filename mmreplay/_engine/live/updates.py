@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids, Path, label
 from mmreplay._base.conversion import conform
-from mmreplay._base.flags import flag_paths
 from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, IdError
@@ -26,10 +25,12 @@ def update_fields(log: Log, ids: Ids, leaves: Mapping[Path, Any]) -> None:
             raise ArgumentError(
                 f"{label(path)} of task {log.name!r} is not mutable; declare it with mutable=True"
             )
-    for path in flag_paths(leaves):
-        text = f"updating {path[0]} does not move the ends of episodes; pass the right flags to add."
-        log.notices.tell({("update", path[0]): text})
-    rows = conform(leaves, ids.shape, {path: log.fields[path] for path in leaves}, log.notices)
+        if path in log.roles.flags.values():
+            raise ArgumentError(
+                f"{label(path)} ends the episodes of task {log.name!r}, and their ends cannot move. Keep "
+                "what you change in a mutable field of another name"
+            )
+    rows = conform(leaves, ids.shape, {path: log.fields[path] for path in leaves}, log.name)
     require_issued(log, ids)
     for path, values in rows.items():
         core.scatter(log.columns[log.defined.stored[path].array], ids, values)

@@ -1,7 +1,7 @@
 """Writing the intact steps of a damaged buffer into a new one, with their streams and episodes."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,12 @@ import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask, Progress
 from mmreplay._base.labels import Label
+from mmreplay._base.meaning import Meaning
+from mmreplay._base.roles import Roles, require_fit, with_usual_flags
 from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
+from mmreplay._engine.copies.recutting import Recutter
 from mmreplay._engine.copies.snapshot import require_apart
-from mmreplay._engine.copies.steps import Copier, SoleDestination, adopt_settings
+from mmreplay._engine.copies.steps import Copier, SoleDestination
 from mmreplay._engine.durability import changes, noting, schema
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
@@ -23,13 +26,18 @@ from mmreplay._format.names import METADATA
 from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, Place
 from mmreplay._format.record import UNBOUNDED, Record
 from mmreplay._kernel import core
+from mmreplay.errors import UnknownTaskError
 
 
-def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
+def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meaning]) -> list[Damage]:
+    """The tasks that `wishes` names get that meaning, and their episodes are found anew."""
     require_apart(path, dest)
     staging.require_absent(dest)
     wreck = Wreck(path)
     records = wreck.records()
+    meanings = {record.name: _meaning(record, wishes.get(record.name)) for record in records}
+    for name in wishes.keys() - meanings.keys():
+        raise UnknownTaskError(f"{path} has no task {name!r}; its tasks are {', '.join(map(repr, meanings))}")
     done, total = 0, 2 * sum(record.stop - record.start for record in records)
 
     def advance(steps: int) -> None:
@@ -44,8 +52,8 @@ def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
             for record in records:
                 old = wreck.log(record, scaffold)
                 intact, notes = wreck.intact_steps(record, old, advance), wreck.notes(record)
-                new = _create(store, record, old)
-                _copy_steps(old, intact, notes.get(LABELS.name, {}), new, advance)
+                new = _create(store, record, old, meanings[record.name])
+                _copy_steps(old, intact, notes.get(LABELS.name, {}), new, advance, record.name in wishes)
                 _copy_notes(notes, old.bounds()[0], intact, new)
                 old.release()
         finally:
@@ -55,7 +63,16 @@ def rebuild(path: str, dest: str, progress: Progress) -> list[Damage]:
     return wreck.losses
 
 
-def _create(store: Store, record: Record, old: Log) -> SoleDestination:
+def _meaning(record: Record, wished: Meaning | None) -> Meaning:
+    if wished is None:
+        return record.meaning
+    meaning, fields = record.meaning.updated(wished), record.layout.fields if record.layout else {}
+    if fields:
+        require_fit(fields, meaning, wished.given)
+    return with_usual_flags(fields, meaning)
+
+
+def _create(store: Store, record: Record, old: Log, meaning: Meaning) -> SoleDestination:
     root = store.root
 
     def create() -> int:
@@ -70,7 +87,10 @@ def _create(store: Store, record: Record, old: Log) -> SoleDestination:
 
     task_id = store.change(create)
     dest = SoleDestination(lambda: store.log(record.name, task_id, True), change)
-    adopt_settings(dest, old)
+    if old.fields:
+        dest.change(schema.define_fields, old.fields, meaning)
+    elif meaning != Meaning():
+        dest.change(schema.set_meaning, meaning)
     if record.alpha is not None:
         dest.change(schema.prioritize, record.alpha)
         dest.log().cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)
@@ -78,11 +98,18 @@ def _create(store: Store, record: Record, old: Log) -> SoleDestination:
 
 
 def _copy_steps(
-    old: Log, intact: Mask, labels: dict[str, Label], dest: SoleDestination, advance: Callable[[int], None]
+    old: Log,
+    intact: Mask,
+    labels: dict[str, Label],
+    dest: SoleDestination,
+    advance: Callable[[int], None],
+    recuts: bool,
 ) -> None:
+    chosen = Chosen.of_intact(old, intact)
+    recutter = Recutter(old, chosen, Roles(old.fields, dest.log().meaning)) if recuts else None
     with closing(Copier(dest)) as copier:
-        for block in read_blocks(directly(old), Chosen.of_intact(old, intact), old.fields):
-            first = copier.store(block, labels)
+        for block in read_blocks(directly(old), chosen, old.fields):
+            first = copier.store(recutter.revise(block) if recutter else block, labels)
             _copy_priorities(old, block.ids, dest.log(), first)
             advance(len(block.ids))
 

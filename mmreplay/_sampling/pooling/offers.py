@@ -132,7 +132,7 @@ def _propose(
     if (valid := source.judge(drawn.slots)) is not None:
         drawn = drawn.select(valid)
     batch = _build(steps, members, request, drawn.slots) if len(drawn.slots) else None
-    axes = weight_axes(steps, request.view)
+    axes = weight_axes(steps, request.view, request.choice(steps)) if request.pick.adds else ()
     return Offer(
         drawn.mean_mass * slot_count, slot_count, valid, batch, drawn.masses, axes, is_thinned([source])
     )

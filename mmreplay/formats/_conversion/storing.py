@@ -10,6 +10,7 @@ import numpy as np
 from mmreplay._appending import Appending
 from mmreplay._base.arguments import Array, Path, flatten, nest
 from mmreplay._base.fields import Field, is_varied
+from mmreplay._base.jumps import AS_THE_TASK
 from mmreplay._buffer import open, store_of
 from mmreplay._engine.copies.splice import splice
 from mmreplay._engine.durability import changes
@@ -80,10 +81,10 @@ def copy(
     """Of the source's `paths`, those that the task has."""
     fields = {path: field for path, field in flatten(task.fields).items() if path in paths}
     labels: dict[str, dict[int, Any]] = {}
-    with closing(Appending(handle_of(task), 1, None)) as appending:
+    with closing(Appending(handle_of(task), 1, AS_THE_TASK)) as appending:
         for part in parts:
             if not part.continues:
-                appending.abandon(np.ones(1, bool))
+                appending.cut()
             for name, value in part.labels.items():
                 labels.setdefault(name, {})[task.stop] = value
             for flag in (flag for flag in (TERMINALS, TRUNCATIONS) if flag not in fields):

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path, Progress, flatten, label, squeezed
+from mmreplay._base.arguments import Array, Ids, Mask, Path, Progress, flatten, label, squeezed
 from mmreplay._base.cells import as_cells
 from mmreplay._base.fields import Field, is_text, is_varied
 from mmreplay._base.flags import END_FLAGS, ended, terminated
 from mmreplay._base.labels import DISCARDED, NO_IDS, moved_labels
 from mmreplay._base.retries import Moved
 from mmreplay._engine.copies.reading import require_intact
+from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import Order, order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.executor import UNFINISHED
-from mmreplay._sampling.misreadings import misreadings
 from mmreplay._sampling.reading import read
 from mmreplay._selection import handle_of, members_of
 from mmreplay._sources.inside import random_of
@@ -66,7 +66,8 @@ class Export:
     def __init__(self, task: Any, dest: str, progress: Progress, only_whole: bool = False) -> None:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
-        self.notes = [*handle_of(task).reading(misreadings, ["ends"]).values()]
+        self.notes: list[str] = []
+        handle_of(task).reading(Log.require_episodes)
         order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
         require_intact(handle_of(task).reading, order.ids)
         if only_whole and not order.is_whole.all():
@@ -87,14 +88,16 @@ class Export:
                 f"task {task.name!r} is empty, or all of it is left out, so there is nothing to export",
                 task.name,
             )
-        self._stored = flatten(task.fields)
+        self._roles = self._log.roles
+        self._stored = dict(self._roles.fields)
         self._paths = {path: self._exported_path(path) for path in self._stored}
         self.fields: dict[Path, Field] = {self._paths[path]: field for path, field in self._stored.items()}
         self.fields |= {(flag,): Field((), "bool") for flag in END_FLAGS}
-        for ours, theirs in {path[0]: new[0] for path, new in self._paths.items() if new != path}.items():
-            self.notes.append(
-                f"{ours} is one flag for the whole episode; those of the agents are in {theirs}"
-            )
+        for flag in END_FLAGS:
+            if names := {self._paths[path][0] for path in self._roles.parts(flag).values()} - {flag}:
+                self.notes.append(
+                    f"{flag} is one flag for the whole episode; the agents' are in {min(names)}"
+                )
         self._utf8: set[Path] = set()
         self._done_bytes = 0
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
@@ -117,12 +120,19 @@ class Export:
         return Order(ids, np.cumsum(lengths[kept]), order.first_ids[kept], True, kept[kept])
 
     def _exported_path(self, path: Path) -> Path:
-        if path[0] not in END_FLAGS or (len(path) == 1 and not squeezed(self._stored[path].shape)):
+        """Return a field's name in the export, in which every role has its standard name."""
+        role, rest = self._roles.locate(path)
+        if role is None and path[0] not in {*self._roles.names, *END_FLAGS}:
             return path
-        name = f"agent_{path[0]}"
+        if role is None:
+            name, rest = f"{path[0]}_", path[1:]
+        elif role in END_FLAGS and (rest or squeezed(self._stored[path].shape)):
+            name = f"agent_{role}"
+        else:
+            return (role, *rest)
         while any(other[0] == name for other in self._stored):
             name += "_"
-        return (name, *path[1:])
+        return (name, *rest)
 
     def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
         if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
@@ -200,7 +210,8 @@ class Export:
     ) -> Iterator[tuple[int, dict[Path, Array]]]:
         """(first row, arrays). Text and ragged values are cells."""
         stop = self.count if stop is None else stop
-        wanted = [path for path in self._stored if self._paths[path] in paths or path[0] in END_FLAGS]
+        flags = self._roles.flags.values()
+        wanted = [path for path in self._stored if self._paths[path] in paths or path in flags]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
         varied = [path for path in wanted if is_varied(self._stored[path])]
@@ -213,10 +224,7 @@ class Export:
                 raise StorageError(
                     f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
                 ) from None
-            rule = len(ids), self._log.ends
-            terminals = terminated(block, *rule)
-            truncations = ended({p: rows for p, rows in block.items() if p[0] == "truncations"}, *rule)
-            truncations |= ended(block, *rule) & ~terminals
+            terminals, truncations = self._flags(block, ids)
             block = {self._paths[path]: block[path] for path in wanted}
             ends = self.ends if self.is_finished else self.ends[:-1]
             last = (
@@ -228,6 +236,14 @@ class Export:
             yield first, block | {("terminals",): terminals, ("truncations",): truncations}
             self._done_bytes += len(ids) * row_bytes * is_counted
             self._progress(self._done_bytes, self._total_bytes)
+
+    def _flags(self, block: Mapping[Path, Array], ids: Ids) -> tuple[Mask, Mask]:
+        """Return whether each step is a terminal one, and whether it is truncated."""
+        rows = self._roles.read_flags(lambda path, _: block[path], ids)
+        rule = len(ids), self._roles.meaning.ends
+        terminals = terminated(rows, *rule)
+        truncations = ended({flag: own for flag, own in rows.items() if flag[0] == "truncations"}, *rule)
+        return terminals, truncations | (ended(rows, *rule) & ~terminals)
 
     def _runs(self, start: int, stop: int, step: int, varied: list[Path]) -> Iterator[tuple[int, Ids]]:
         """(first row, ids) of up to that many rows, and of fewer where their values are large."""

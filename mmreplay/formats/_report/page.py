@@ -15,14 +15,13 @@ from mmreplay._base.arguments import Array, Path, Progress, checked_progress, fl
 from mmreplay._base.fields import is_varied
 from mmreplay._engine.live.staging import is_within
 from mmreplay._sampling.batches import Request
-from mmreplay._sampling.misreadings import ROLES, misreadings
 from mmreplay._sampling.picks import Recent
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.views import Sequence as Window
 from mmreplay._selection import handle_of
 from mmreplay._sources.inside import random_of
 from mmreplay._sources.source import Source
-from mmreplay.errors import ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
+from mmreplay.errors import AmbiguityError, ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
 from mmreplay.formats._containers.files import Location, replacing
 from mmreplay.formats._opening import opened
 from mmreplay.formats._report import pictures
@@ -128,38 +127,42 @@ def write_report(
 
 def _task(task: Any, newest: int | None, advance: Callable[[int], None]) -> tuple[list[str], tuple[str, str]]:
     """(warnings, (what stands above them, and below))."""
-    misread = handle_of(task).reading(misreadings, ROLES)
-    handle_of(task).log().notices.told.update(misread)  # The page says it.
-    episodes, found = task.episodes(), survey(task, newest, advance)
+    found = survey(task, newest, advance)
+    try:
+        episodes, doubts = task.episodes(), []
+    except AmbiguityError as error:
+        episodes, doubts = None, [str(error)]
     log = handle_of(task).log()
     (start, stop), capacity = (
         log.bounds(),
         "unbounded" if log.capacity is None else f"capacity {log.capacity:,}",
     )
     facts = f"{stop - start:,} steps stored, {stop:,} ever added, {capacity}. {left_out(task)}"
-    facts += (
-        f"{len(episodes['lengths']):,} whole episodes, {episodes['terminated'].sum():,} of them terminated."
-    )
+    if episodes is not None:
+        ended = episodes["terminated"]
+        facts += f"{len(ended):,} whole episodes, {ended.sum():,} of them terminated."
     facts += f" The table and warnings cover {found.steps:,} steps." * (found.steps != len(task))
-
-    returns = episodes["returns"].real
-    returns = returns.sum(axis=tuple(range(1, returns.ndim)))
-    trends = {"Episode return": returns} if "rewards" in task.fields else {}
-    trends["Episode length"] = episodes["lengths"]
     with np.errstate(all="ignore"):
-        charts = "".join(
-            pictures.trend(episodes["first_ids"], values, title) for title, values in trends.items()
-        )
+        charts = "" if episodes is None else _charts(episodes, bool(log.roles.rewards))
         rows = "".join(_row(path, figures) for path, figures in found.figures.items())
     heads = "".join(
         f"<th>{head}</th>" for head in ("field", "type", "min", "mean", "std", "max", "histogram")
     )
     table = f'<div class="scroll"><table><thead><tr>{heads}</tr></thead><tbody>{rows}</tbody></table></div>'
     attrs = escape(json.dumps(log.current_attrs(), indent=2, ensure_ascii=False))
-    body = f'<div class="charts">{charts}</div>{table * bool(rows)}{label_table(episodes)}'
-    body += "".join([*(_texts(*each) for each in found.figures.items()), *_strips(task)])
+    body = f'<div class="charts">{charts}</div>{table * bool(rows)}'
+    body += "" if episodes is None else label_table(episodes)
+    body += "".join(_texts(*each) for each in found.figures.items())
+    body += "" if episodes is None else "".join(_strips(task))
     body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(log.current_attrs())
-    return [*misread.values(), *found.warnings()], (f"<p>{facts}</p>", body)
+    return [*doubts, *found.warnings()], (f"<p>{facts}</p>", body)
+
+
+def _charts(episodes: dict[str, Array], has_rewards: bool) -> str:
+    returns = episodes["returns"].real
+    trends = {"Episode return": returns.sum(axis=tuple(range(1, returns.ndim)))} if has_rewards else {}
+    trends["Episode length"] = episodes["lengths"]
+    return "".join(pictures.trend(episodes["first_ids"], values, title) for title, values in trends.items())
 
 
 def _row(path: Path, figures: Figures) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label
 from mmreplay._base.fields import Field, is_text, is_varied
-from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.jumps import differing_rows
 from mmreplay._engine.live.log import Log
 from mmreplay._sampling.steps import Members
@@ -94,6 +93,7 @@ class Figures:
 
 @dataclass
 class Survey:
+    flags: Collection[Path] = ()
     steps: int = 0
     figures: dict[Path, Figures] = field(default_factory=dict)
     jumps: Finding = field(default_factory=Finding)
@@ -105,7 +105,7 @@ class Survey:
             constant = np.flatnonzero(each.lows == each.highs)
             if each.not_finite.count:
                 found.append(f"{label(path)} is NaN or infinite in {each.not_finite}.")
-            if self.steps < 2 or path[0] in END_FLAGS or each.lengths is not None:
+            if self.steps < 2 or path in self.flags or each.lengths is not None:
                 continue
             if len(constant) == len(each.lows):
                 value = f": always {each.lows[0]:g}" if (each.lows == each.lows[0]).all() else ""
@@ -128,7 +128,8 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
     if newest is not None and newest < count:
         with suppress(IdError):
             start, count = int(ids_at(task, -newest)), newest
-    found = Survey(figures={path: Figures(field, count) for path, field in log.fields.items()})
+    figures = {path: Figures(field, count) for path, field in log.fields.items()}
+    found = Survey(log.roles.flags.values(), figures=figures)
     for first, last in log.blocks(start, stop):
         ids, rows, (after, before) = handle_of(task).reading(
             _block, members_of(task), first, last, found.figures
@@ -151,12 +152,12 @@ def _block(
         ids = ids[members.contains(ids)]
     paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
     earlier = log.links.before(ids, 1)[:, 0]
-    before = {}
-    for path in (path for path in paths if path[0] == "obs"):
-        successor = ("next_obs", *path[1:])
-        is_exact = successor in log.fields and log.fields[successor].shape == log.fields[path].shape
+    before, successions = {}, log.roles.successions()
+    for path in (path for path in log.roles.parts("obs").values() if path in paths):
+        successor = successions.get(path, path)
+        is_exact = path in successions
         if is_exact or (log.fields[path].dtype.kind == "f" and not is_varied(log.fields[path])):
-            before[path] = (log.take(successor if is_exact else path, earlier[earlier >= 0]), is_exact)
+            before[path] = (log.take(successor, earlier[earlier >= 0]), is_exact)
     return ids, {path: log.take(path, ids) for path in paths}, (earlier >= 0, before)
 
 

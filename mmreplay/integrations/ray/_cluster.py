@@ -16,11 +16,10 @@ import ray
 from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from mmreplay._base.notices import warn
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.names import METADATA
 from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError, StorageWarning
-from mmreplay.integrations.ray._shard import Noted, Shard
+from mmreplay.integrations.ray._shard import Shard
 
 SHARD_NAME = re.compile(r"shard-(\d{1,4})-of-(\d{1,4})", re.ASCII)
 _NAMESPACE = "mmreplay"
@@ -127,7 +126,6 @@ class Cluster:
         self.path, self.homes, self.count = path, homes, len(homes)
         self.sync_every, self.strict, self.timeout_s = sync_every, strict, timeout_s
         self.closed = False
-        self._told: set[str] = set()
         self._known_nodes = set(living_nodes())
         self._actors: list[Any] = [home and self._actor(number, home) for number, home in enumerate(homes)]
         self._absent = {number: _Absence() for number, home in enumerate(homes) if home is None}
@@ -222,7 +220,7 @@ class Cluster:
         refs = {n: self._actors[n].call.remote(*call) for n, call in calls.items() if n in present}
         with suppress(*_UNREACHABLE):
             results = ray.get(list(refs.values()), timeout=min(self.timeout_s, _LOOK_EVERY_S))
-            return dict(zip(refs, self._opened(results), strict=True))
+            return dict(zip(refs, map(_raised, results), strict=True))
         answers = {}
         for number, ref in refs.items():
             failing_since = None
@@ -239,15 +237,7 @@ class Cluster:
                         time.sleep(0.05)
                         retry()
                         ref = self._actors[number].call.remote(*calls[number])
-        return dict(zip(answers, self._opened(list(answers.values())), strict=True))
-
-    def _opened(self, answers: list[Any]) -> list[Any]:
-        """The results. Every shard has the same to say about a task, and it is passed on once."""
-        for note in (note for answer in answers if isinstance(answer, Noted) for note in answer.notes):
-            if (kind := re.sub(r"step \d+", "", note)) not in self._told:
-                self._told.add(kind)
-                warn(note)
-        return [_raised(answer.result if isinstance(answer, Noted) else answer) for answer in answers]
+        return {number: _raised(answer) for number, answer in answers.items()}
 
     def ask(
         self, calls: Mapping[int, Call] | Call, *, of_all: bool = False, patient: bool = False

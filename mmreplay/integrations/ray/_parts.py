@@ -2,7 +2,7 @@
 
 from mmreplay._base.arguments import Path
 from mmreplay._base.fields import Field
-from mmreplay._base.notices import Notices
+from mmreplay._base.meaning import Meaning
 from mmreplay._sources.pooled import Bounds
 from mmreplay.errors import UnknownTaskError
 from mmreplay.integrations.ray._cluster import Cluster
@@ -12,7 +12,6 @@ from mmreplay.integrations.ray._shard import Facts
 class Parts:
     def __init__(self, cluster: Cluster, name: str, id: int) -> None:
         self.cluster, self.name, self.id = cluster, name, id
-        self.notices = Notices(name)
         self._fields: dict[Path, Field] = {}
 
     def facts(self, of_all: bool = False, target: str | None = None) -> dict[int, Facts]:
@@ -28,6 +27,11 @@ class Parts:
     def fields(self) -> dict[Path, Field]:
         self._fields = self._fields or next((f.fields for f in self.facts().values() if f.fields), {})
         return self._fields
+
+    def meaning(self) -> Meaning:
+        """Return what the first shard that has fields was told. Only such a one has taken its flags."""
+        found = [facts for _, facts in sorted(self.facts().items())]
+        return next((facts for facts in found if facts.fields), found[0]).meaning
 
     def define(self, fields: dict[Path, Field]) -> dict[Path, Field]:
         """The first shard that answers decides between clients that try at once."""

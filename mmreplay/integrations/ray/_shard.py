@@ -1,6 +1,5 @@
 """The actor that owns one ordinary buffer. Ray runs its calls one at a time, in each caller's order."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,9 @@ import ray
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path
 from mmreplay._base.fields import Field
-from mmreplay._base.flags import Ends
+from mmreplay._base.meaning import Meaning
 from mmreplay._buffer import Mode, open, store_of
+from mmreplay._engine.durability import schema
 from mmreplay._engine.live.locks import is_at
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.selector import Selector
@@ -24,7 +24,7 @@ from mmreplay._sampling.reading import read
 from mmreplay._sampling.steps import Members, current_count
 from mmreplay._selection import handle_of
 from mmreplay._sources.inside import declare, random_of
-from mmreplay.errors import DataWarning, Error, UnknownTaskError
+from mmreplay.errors import Error, UnknownTaskError
 
 _MOST_SELECTIONS = 64  # One that is forgotten is found again, by a scan.
 _TASK_ID = "_cluster_task_id"
@@ -39,7 +39,7 @@ class Facts:
     stop: int
     capacity: int | None
     alpha: float | None
-    ends: Ends | None
+    meaning: Meaning
     attrs: dict[str, Any]
     fields: dict[Path, Field]
     first_attrs: dict[str, Any]
@@ -48,38 +48,15 @@ class Facts:
     state: tuple[int, ...]  # It changes with all that a selection depends on.
 
 
-@dataclass(frozen=True)
-class Noted:
-    """A call's result, with the text of each `DataWarning` that it gave."""
-
-    result: Any
-    notes: list[str]
-
-
 class Shard(Offering):
     def __init__(self, path: str, number: int, sync_every: float | None) -> None:
         self._path, self._number, self._sync_every = path, number, sync_every
         self._opened: Any = None
         self._receiver = Receiver()
         self._selectors: dict[str, tuple[str, Selector]] = {}  # Least recently used first.
-        # The actor has its process to itself.
-        self._notes: list[str] = []
-        self._show_warning, warnings.showwarning = warnings.showwarning, self._note  # type: ignore[assignment]
-        warnings.simplefilter("always", DataWarning)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Our errors and warnings about data are returned, so that the client raises them as they are."""
-        result = self._call(method, *arguments)
-        notes, self._notes = self._notes, []
-        return Noted(result, notes) if notes else result
-
-    def _note(self, message: Warning | str, category: type[Warning], *where: Any) -> None:
-        if issubclass(category, DataWarning):
-            self._notes.append(str(message))
-        else:
-            self._show_warning(message, category, *where)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
+        """Our errors are returned, so that the client raises them as they are."""
         try:
             if self._opened is not None and method in ("node", "create") and not self._is_open():
                 self._opened, self._receiver = None, Receiver()
@@ -130,8 +107,8 @@ class Shard(Offering):
         declare(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.facts(name)
 
-    def set_ends(self, name: str, ends: Ends) -> None:
-        self._buffer.task(name, ends=ends)
+    def set_meaning(self, name: str, wished: Meaning, only_checks: bool) -> None:
+        handle_of(self._buffer[name]).change(schema.set_meaning, wished, only_checks)
 
     def drop(self, name: str) -> None:
         if name in self._buffer:
@@ -215,7 +192,7 @@ def _facts(log: Log, members: Members | None) -> Facts:
         stop,
         log.capacity,
         log.alpha,
-        log.ends,
+        log.meaning,
         attrs,
         fields,
         first_attrs,

@@ -8,9 +8,9 @@ from weakref import WeakSet
 from mmreplay._base.arguments import Array, Ids, Path, nest
 from mmreplay._base.conversion import conform, merged
 from mmreplay._base.fields import Field
-from mmreplay._base.flags import Ends
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cutting
 from mmreplay._base.labels import require_same_kind
+from mmreplay._base.meaning import Meaning
 from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay._sampling.pooling.drawer import Drawer
 from mmreplay._sources.any_task import AnyTask
@@ -54,13 +54,13 @@ class ShardedTask(ShardedSteps, AnyTask):
     def capacity(self) -> int | None:
         return sum(facts.capacity or 0 for facts in self._parts.facts(of_all=True).values()) or None
 
-    @property
-    def ends(self) -> Ends | None:
-        return next((facts.ends for facts in self._parts.facts().values() if facts.ends), None)
+    def _meaning(self) -> Meaning:
+        return self._parts.meaning()
 
-    def _set_ends(self, ends: Ends) -> None:
-        if any(facts.ends != ends for facts in self._parts.facts().values()):
-            self._cluster.ask(("set_ends", self.name, ends), of_all=True, patient=True)
+    def _set_meaning(self, wished: Meaning) -> None:
+        if any(facts.meaning.lacks(wished) for facts in self._parts.facts().values()):
+            for only_checks in (True, False):  # No shard takes what another refuses.
+                self._cluster.ask(("set_meaning", self.name, wished, only_checks), of_all=True, patient=True)
 
     def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         facts = min(self._parts.facts().items(), key=lambda item: item[0])[1]
@@ -97,12 +97,10 @@ class ShardedTask(ShardedSteps, AnyTask):
 
         Its streams go to `shard`, or else to one on the node where it is used, or else to any.
         """
-        return self._new_writer(num_envs, JumpDetector if cut_on_jump else None, shard)
+        return self._new_writer(num_envs, Cutting.of_writer(cut_on_jump), shard)
 
-    def _new_writer(
-        self, num_envs: int | None, detector: type[JumpDetector] | None, shard: int | None = None
-    ) -> ShardedWriter:
-        self._writers.add(writer := ShardedWriter(self._parts, num_envs, detector, shard))
+    def _new_writer(self, num_envs: int | None, cutting: Cutting, shard: int | None = None) -> ShardedWriter:
+        self._writers.add(writer := ShardedWriter(self._parts, num_envs, cutting, shard))
         return writer
 
     def _declare(self, fields: dict[Path, Field]) -> None:
@@ -152,7 +150,7 @@ class ShardedTask(ShardedSteps, AnyTask):
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         fields = {path: field for path, field in self._parts.fields().items() if path in leaves}
-        rows = conform(leaves, ids.shape, fields, self._parts.notices)
+        rows = conform(leaves, ids.shape, fields, self.name)
         self._on_steps("update", ids, lambda places: nest((path, a[places]) for path, a in rows.items()))
 
 

@@ -16,7 +16,8 @@ from mmreplay._base import conversion
 from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
 from mmreplay._base.closing import Closing
 from mmreplay._base.entries import with_images_encoded
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import AS_THE_TASK, Cuts, Cutting, KeyChanges, require_successions
+from mmreplay._base.roles import Roles
 from mmreplay._base.tensors import on_host
 from mmreplay._receipts import SERIAL_BITS, Write
 from mmreplay._sampling.pooling import ids as cluster_ids
@@ -39,7 +40,7 @@ class ShardedWriter(Closing):
         self,
         task: Parts,
         num_envs: int | None = None,
-        detector: type[JumpDetector] | None = None,
+        cutting: Cutting = AS_THE_TASK,
         shard: int | None = None,
     ) -> None:
         self._task, self._cluster = task, task.cluster
@@ -47,7 +48,8 @@ class ShardedWriter(Closing):
         self._wanted_shard = (
             None if shard is None else whole_number("shard", shard, 0, self._cluster.count - 1)
         )
-        self._jumps = detector(self.num_envs or 1) if detector else None
+        self._cutting, self._needs_successions = cutting, cutting.at_jumps == Cuts.ALWAYS
+        self._keys = None if cutting.key is None else KeyChanges(cutting.key, self.num_envs or 1)
         self._lock = threading.RLock()
         self._waiting: list[tuple[dict[Path, Array], Ids, Array]] = []
         self._waiting_steps = self._waiting_bytes = 0
@@ -63,12 +65,7 @@ class ShardedWriter(Closing):
         """Where its streams are, once it has sent steps."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardedWriter, (
-            self._task,
-            self.num_envs,
-            self._jumps and type(self._jumps),
-            self._wanted_shard,
-        )
+        return ShardedWriter, (self._task, self.num_envs, self._cutting, self._wanted_shard)
 
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
@@ -137,20 +134,23 @@ class ShardedWriter(Closing):
 
     def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> None:
         self._require_open()
-        leaves, notices = flatten(values), self._task.notices
+        leaves, name = flatten(values), self._task.name
         if not (fields := self._task.fields()):
-            conversion.conform(leaves, leading, fields := conversion.infer(leaves, leading), notices)
+            fields = conversion.infer(leaves, leading, self._task.meaning())
+            conversion.conform(leaves, leading, fields, name)
             fields = self._task.define(fields)
-        rows = conversion.conform(leaves, leading, fields, notices)
+        if self._needs_successions:
+            require_successions(Roles(fields, self._task.meaning()))
+            self._needs_successions = False
+        rows = conversion.conform(leaves, leading, fields, name)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
         rows = with_images_encoded(rows, fields)
         envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
         if len(envs):
-            if self._jumps:
-                self._jumps.pairs(fields)
-            jumps = self._jumps.find(rows, envs) if self._jumps else np.zeros(len(envs), np.uint8)
-            if self._jumps:
-                self._jumps.remember(rows, envs)
+            jumps = np.zeros(len(envs), np.uint8)
+            if self._keys:
+                jumps = self._keys.find(rows, envs)
+                self._keys.remember(rows, envs)
             firsts = envs[: len(self._ended)]
             jumps[: len(firsts)] |= self._ended[firsts]
             self._ended[firsts] = False
@@ -194,7 +194,17 @@ class ShardedWriter(Closing):
         self._serial = (self._serial + 1) % (1 << SERIAL_BITS)
         receipt, task = self._number << SERIAL_BITS | self._serial, self._task
         write = Write(
-            task.name, task.id, receipt, task.fields(), rows, envs, jumps, self._last_ids, ends, closes
+            task.name,
+            task.id,
+            receipt,
+            task.fields(),
+            rows,
+            envs,
+            jumps,
+            self._last_ids,
+            ends,
+            closes,
+            self._cutting.at_jumps,
         )
         # It is kept until it is answered, also through a Ctrl-C.
         self._unanswered, self._waiting, self._waiting_steps, self._waiting_bytes = write, [], 0, 0

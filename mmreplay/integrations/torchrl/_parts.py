@@ -4,7 +4,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
 from mmreplay._base.arguments import MAX_COUNT, Batch, Ids, Path, as_ids, flatten, nest
-from mmreplay._base.jumps import JumpDetector
+from mmreplay._base.jumps import Cuts, Cutting
 from mmreplay._sampling.views import View
 from mmreplay._selection import LocalSteps, ids_at
 from mmreplay._sources.any_task import AnyTask
@@ -115,27 +115,12 @@ class TaskStorage(Storage):
         return f"TaskStorage({self.task})"
 
 
-class _Trajectories(JumpDetector):
-    """Also cuts where the collector's trajectory changes, as it does in a flattened batch."""
-
-    @staticmethod
-    def pairs(fields: Mapping[Path, Any]) -> dict[Path, Path]:
-        pairs = {path: ("next_obs", *path[1:]) for path in fields if path[0] == "obs"}
-        return {
-            path: other for path, other in (pairs | {_TRAJECTORY: _TRAJECTORY}).items() if other in fields
-        }
-
-
-def _cutting_by(keys: tuple[Any, ...]) -> type[JumpDetector]:
-    """For a sampler that says what a trajectory is: by the first of those keys that the steps have."""
-
-    class ByKey(JumpDetector):
-        @staticmethod
-        def pairs(fields: Mapping[Path, Any]) -> dict[Path, Path]:
-            paths = [path for path in map(field_path, keys) if path in fields]
-            return {paths[0]: paths[0]} if paths else _Trajectories.pairs(fields)
-
-    return ByKey
+def _cutting(keys: tuple[Any, ...], paths: Collection[Path]) -> Cutting:
+    """A sampler's key says what a trajectory is. Without one, jumps cut, and so do the collector's ids."""
+    for path in map(field_path, keys):
+        if path in paths:
+            return Cutting(Cuts.NEVER, path)
+    return Cutting(Cuts.AS_THE_TASK, _TRAJECTORY if _TRAJECTORY in paths else None)
 
 
 class TaskWriter(TorchRLWriter):
@@ -161,12 +146,13 @@ class TaskWriter(TorchRLWriter):
             raise ArgumentError("extend takes a tensordict with a time axis; use add for one step")
         envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
         key, task = (os.getpid(), envs, self.trajectory_keys), _writable(self._task)
+        leaves = flatten(to_steps(data, task.fields))
         if key not in self._streams:
             note_groups(task, data)
-            self._streams[key] = writer_for(task, envs, _cutting_by(self.trajectory_keys))
+            self._streams[key] = writer_for(task, envs, _cutting(self.trajectory_keys, leaves))
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
-            for path, array in flatten(to_steps(data, task.fields)).items()
+            for path, array in leaves.items()
         )
         return torch.from_numpy(self._streams[key].extend(values).T.reshape(data.shape))
 

@@ -77,7 +77,8 @@ def damaged_buffer(path, kind="plain"):
         task = buffer.task("a", fields={"actions": FIELDS.get(kind, FIELDS["plain"])} | OTHER_FIELDS)
         task.extend(obs=values, next_obs=np.roll(values, -1, 0), actions=values, **episodes_of_ten(0, 30))
     if kind == "index":
-        return flip(next((path / "a/_index/links").glob("c.*")), 13 * 16 + 12)
+        flip(next((path / "a/_index/links").glob("c.*")), 13 * 16 + 12)
+        return
     file = next(path.glob("a/_index/frames-*/c.*" if kind == "deduplicated" else "a/actions/c.*"))
     flip(file, file.read_bytes().index(values[13].tobytes()) + 3)
 

@@ -1,0 +1,50 @@
+"""Copies of a task's settings that refuse to be changed, since the change would not be stored."""
+
+from typing import Any, NoReturn
+
+from mmreplay.errors import ArgumentTypeError
+
+
+def frozen(value: Any, advice: str) -> Any:
+    """Return nested dicts and lists that raise with that advice when changed. Their copies are plain."""
+    if isinstance(value, dict):
+        return _FrozenDict({key: frozen(item, advice) for key, item in value.items()}, advice)
+    if isinstance(value, list):
+        return _FrozenList([frozen(item, advice) for item in value], advice)
+    return value
+
+
+def thawed(value: Any) -> Any:
+    """Return the same as plain dicts and lists."""
+    if isinstance(value, dict):
+        return {key: thawed(item) for key, item in value.items()}
+    return [thawed(item) for item in value] if isinstance(value, list) else value
+
+
+def _refuse(self: Any, *arguments: Any, **keywords: Any) -> NoReturn:
+    raise ArgumentTypeError(self.advice)
+
+
+class _FrozenDict(dict[Any, Any]):
+    def __init__(self, items: Any = (), advice: str = "this dict is read-only") -> None:
+        super().__init__(items)
+        self.advice = advice
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+    copy = thawed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (thawed(self),)
+
+
+class _FrozenList(list[Any]):
+    def __init__(self, items: Any = (), advice: str = "this list is read-only") -> None:
+        super().__init__(items)
+        self.advice = advice
+
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+    copy = thawed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (thawed(self),)
