@@ -19,6 +19,7 @@ from mmreplay.errors import StorageError
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 
+POLL_S = 0.05  # How often a long wait looks whether it is still wanted.
 _LONGEST_JOIN_S = 0.6
 
 _current = local()
@@ -52,6 +53,15 @@ def check_cancellation() -> None:
         if cancellation.is_set:
             raise StorageError(EINTR, "the transfer was interrupted; try again")
         cancellation = cancellation.outer
+
+
+def nap(seconds: float) -> None:
+    """Sleep, but raise an error as soon as this thread's work is no longer wanted."""
+    deadline = time.monotonic() + seconds
+    check_cancellation()
+    while time.monotonic() < deadline:
+        time.sleep(min(POLL_S, seconds))
+        check_cancellation()
 
 
 def start_thread(target: Callable[[], None], name: str) -> Thread | None:

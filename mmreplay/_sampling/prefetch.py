@@ -18,6 +18,7 @@ from typing import NamedTuple
 from mmreplay._base import system
 from mmreplay._base.arguments import Batch, real_number, whole_number
 from mmreplay._base.closing import Closing
+from mmreplay._base.threads import Cancellation
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.picks import Moves
 from mmreplay._sampling.random_state import Position, random_at, take_place
@@ -52,6 +53,7 @@ class _Producer:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lineage = system.lineage()
+        self._downloads = Cancellation(inherits=False)
 
     def next(self) -> Batch | None:
         """Draw a batch in the calling thread. Returns None once stopped."""
@@ -70,8 +72,9 @@ class _Producer:
 
     def start(self, request: Request, position: Position, prefetch: int) -> None:
         """Keep that many batches ready. `request` is the one that it samples, and is at `position`."""
+        arguments = (self._run, request, position, prefetch)
         thread = threading.Thread(
-            target=self._run, args=(request, position, prefetch), name="mmreplay-batches", daemon=True
+            target=self._downloads.run, args=arguments, name="mmreplay-batches", daemon=True
         )
         thread.start()
         self._thread = thread
@@ -110,6 +113,7 @@ class _Producer:
             self.is_stopped = True
             self._wakes.put(None)
             self.ready.put(None)
+            self._downloads.is_set = True  # Its batch may be waiting for a server that stalls.
 
     def join(self) -> None:
         """Wait for the batch that is being drawn."""

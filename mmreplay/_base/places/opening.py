@@ -62,9 +62,10 @@ def _scrub_record(record: logging.LogRecord) -> bool:
 
 def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Session, str]:
     with importing():
-        import fsspec
+        import fsspec.asyn
 
         from mmreplay._base.places import ftp
+        from mmreplay._base.places.asynchronous import AsyncSession
 
     kind: type[Session] = Session
     with ExitStack() as logging_in:
@@ -94,6 +95,8 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
             if protocol not in _THREAD_SAFE:
                 options[protocol] = ours | options.get(protocol, {}) | {"skip_instance_cache": True}
         fs, path = fsspec.url_to_fs(url, **options)
+    if len(chain) == 1 and is_thread_safe(url) and isinstance(fs, fsspec.asyn.AsyncFileSystem):
+        return AsyncSession(fs), path
     if len(chain) > 1 or kind is Session:
         return (LocalSession if chain[0] in ("file", "local") else Session)(fs), path
     closing.callback(fs.ftp.close if kind is ftp.FtpSession else fs.client.close)

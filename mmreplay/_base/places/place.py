@@ -14,6 +14,7 @@ from mmreplay._base.closing import Closing
 from mmreplay._base.places.opening import is_thread_safe, open_session
 from mmreplay._base.places.ranges import RangeReader
 from mmreplay._base.places.session import Info, ServerSession, Session
+from mmreplay._base.threads import check_cancellation, nap
 from mmreplay._base.urls import protocols, scrubbed, shown
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error, NotFoundError, StorageError
 
@@ -46,7 +47,9 @@ class Place(Closing):
         self.is_web = chain in (["http"], ["https"])
         self._last_protocol = chain[-1]
         self._is_near = chain[-1] in ("file", "local", "memory")
-        self._turn: AbstractContextManager[Any] = nullcontext() if self._is_shared else Lock()
+        self._lock = Lock()
+        self._turn: AbstractContextManager[Any] = nullcontext() if self._is_shared else self._lock
+        self._is_closed = False
         self._session: Session | None = None
         self._closing = ExitStack()
         self._given_up: StorageError | None = None
@@ -54,9 +57,13 @@ class Place(Closing):
         self.is_server = self._trying(lambda session: isinstance(session, ServerSession))
 
     def close(self) -> None:
-        with self._turn:
-            self._given_up = StorageError(EIO, f"{self.name} is closed")
-            self._disconnect()
+        """It never waits. A thread that is stuck in a call closes the connection when that call ends."""
+        self._is_closed = True
+        if self._lock.acquire(blocking=False):
+            try:
+                self._disconnect()
+            finally:
+                self._lock.release()
 
     def path(self, name: str) -> str:
         """Return the path of a file under `root`. On a web server, the query with its token stays last."""
@@ -96,7 +103,7 @@ class Place(Closing):
         return self._trying(lambda session: session.read(path, start, end))
 
     def download(self, path: str, dest: str) -> None:
-        self._trying(lambda session: session.fs.get_file(path, dest))
+        self._trying(lambda session: session.ask("get_file", path, dest))
 
     def matches(self) -> list[str]:
         """The paths that `root` stands for as a pattern."""
@@ -139,25 +146,35 @@ class Place(Closing):
     # Trying
 
     def _trying(self, call: Callable[[Session], _T]) -> _T:
-        with self._turn:
-            if self._given_up:
-                raise StorageError(*self._given_up.args)
-            naps_s, deadline = iter(_NAPS_S[:1] if self._is_near else _NAPS_S), None
-            while True:
-                try:
-                    return self._once(call)
-                except Error:
-                    raise
-                except Exception as raised:
-                    error = self._behind_absence(raised)
-                    if _is_lasting(error):
-                        raise self._as_ours(error) from None
-                    deadline = deadline or time.monotonic() + _PATIENCE_S
-                    if (nap_s := next(naps_s, None)) is None or time.monotonic() > deadline:
-                        # Or each call that waits for its turn would try for as long again.
-                        self._given_up = None if self._is_shared else self._as_ours(error)
-                        raise self._as_ours(error) from None
-                time.sleep(nap_s)
+        try:
+            with self._turn:
+                return self._again_and_again(call)
+        finally:
+            if self._is_closed:
+                self.close()
+
+    def _again_and_again(self, call: Callable[[Session], _T]) -> _T:
+        if self._given_up:
+            raise StorageError(*self._given_up.args)
+        naps_s, deadline = iter(_NAPS_S[:1] if self._is_near else _NAPS_S), None
+        while not self._is_closed:
+            check_cancellation()
+            try:
+                return self._once(call)
+            except Error:
+                raise
+            except Exception as raised:
+                error = self._behind_absence(raised)
+                if _is_lasting(error):
+                    raise self._as_ours(error) from None
+                deadline = deadline or time.monotonic() + _PATIENCE_S
+                nap_s = next(naps_s, None)
+                if nap_s is None or time.monotonic() > deadline:
+                    # Or each call that waits for its turn would try for as long again.
+                    self._given_up = None if self._is_shared else self._as_ours(error)
+                    raise self._as_ours(error) from None
+            nap(nap_s)
+        raise StorageError(EIO, f"{self.name} is closed")
 
     def _once(self, call: Callable[[Session], _T]) -> _T:
         try:

@@ -16,17 +16,21 @@ class Session:
     def __init__(self, fs: Any) -> None:
         self.fs = fs
 
+    def ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call one of the file system's methods that only read."""
+        return getattr(self.fs, method)(*arguments, **keywords)
+
     def info(self, path: str) -> Info:
         self.fs.invalidate_cache()
-        return dict(self.fs.info(path))
+        return dict(self.ask("info", path))
 
     def listing(self, path: str) -> list[Info]:
         self.fs.invalidate_cache()
-        return list(self.fs.ls(path, detail=True))
+        return list(self.ask("ls", path, detail=True))
 
     def find(self, path: str) -> dict[str, Info]:
         self.fs.invalidate_cache()
-        return dict(self.fs.find(path, detail=True))
+        return dict(self.ask("find", path, detail=True))
 
     def open(self, path: str) -> IO[bytes]:
         opened: IO[bytes] = self.fs.open(path, "rb")
@@ -34,8 +38,8 @@ class Session:
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
         try:
-            is_whole = start is None and end is None
-            return bytes(self.fs.cat_file(path) if is_whole else self.fs.cat_file(path, start=start, end=end))
+            bounds = {} if start is None and end is None else {"start": start, "end": end}
+            return bytes(self.ask("cat_file", path, **bounds))
         except KeyError as error:  # An archive's way to say it.
             raise FileNotFoundError(path) from error
 

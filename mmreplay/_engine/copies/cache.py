@@ -8,12 +8,12 @@ process that finds no room lets go of its own maps, and by touching a file asks 
 import fcntl
 import hashlib
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from errno import EACCES
 from pathlib import Path
 
+from mmreplay._base.threads import nap
 from mmreplay._engine.live import staging
 from mmreplay._format.manifest import DIGEST, Piece
 from mmreplay._kernel import core
@@ -92,7 +92,7 @@ class Cache:
         lock = core.LockFile(core.Directory(self.path), _LOCK, True)
         try:
             while not lock.try_seize(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
-                time.sleep(0.002)
+                nap(0.002)
             yield
         finally:
             lock.close()

@@ -7,6 +7,8 @@ from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 
+from mmreplay._base.threads import Cancellation
+
 
 class FileStore(Store):
     """It holds `keys` and what is written to it, so a file that cannot be read never passes for fill values.
@@ -28,12 +30,14 @@ class FileStore(Store):
         self._keys, self._read, self._write = set(keys), read, write
         self._documents: dict[str, bytes] = {}  # zarr reads its own back many times.
         self._pool = ThreadPoolExecutor(threads, "mmreplay-zarr")
+        self._reads = Cancellation()
 
     def __eq__(self, other: object) -> bool:
         return self is other
 
     def close(self) -> None:
-        """When one of its calls fails, zarr leaves the others running."""
+        """Cancel the reads and wait for the writes. When one call fails, zarr leaves the others running."""
+        self._reads.is_set = True
         self._pool.shutdown(cancel_futures=True)
         super().close()
 
@@ -42,7 +46,8 @@ class FileStore(Store):
             return None
         if key in self._documents and byte_range is None:
             return prototype.buffer.from_bytes(self._documents[key])
-        content = await asyncio.wrap_future(self._pool.submit(self._read, key, *_bounds(byte_range)))
+        reading = self._pool.submit(self._reads.run, self._read, key, *_bounds(byte_range))
+        content = await asyncio.wrap_future(reading)
         return prototype.buffer.from_bytes(content)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]) -> Any:
