@@ -1,5 +1,6 @@
 """Drawing without replacement, in constant memory."""
 
+import ast
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -181,6 +182,16 @@ def pass_name(sources: Sequence[Slots], rank: int = 0) -> PassName:
     if first.alone and first.key:
         name += (first.key,)
     return name
+
+
+def position_text(pick: Shuffled) -> str:
+    """Return where the pick stands in its passes, for a checkpoint that holds only plain data."""
+    return repr({name: tuple(current) for name, current in pick._passes.copy().items()})  # noqa: SLF001
+
+
+def move_to(pick: Shuffled, text: str) -> None:
+    """Put the pick at a `position_text`."""
+    pick._passes = {name: _Pass(*current) for name, current in ast.literal_eval(text).items()}  # noqa: SLF001
 
 
 def _census(sources: Sequence[Slots]) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from swaps.plugin import new_path
 class Buffer(sb3.DiskReplayBuffer):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options, path=new_path())
+        self.reset()  # The tests expect a loaded model to go on with an empty buffer.
 
 
 class HerBuffer(sb3.DiskHerReplayBuffer, Buffer):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from tests.helpers import assert_frequencies, extra
+from tests.helpers import extra
 
 sb3 = extra("stable_baselines3")
 torch = extra("torch")
@@ -200,13 +200,16 @@ def test_loading_is_harmless_and_resuming_finds_the_steps(path, tmp_path):
     assert not path.exists()
     for reset in (False, True):
         resumed = sb3.SAC.load(file, make_env(), device="cpu")
-        with pytest.warns(mr.errors.StorageWarning, match="EMPTY REPLAY BUFFER"):
+        with pytest.raises(mr.errors.NotFoundError, match=r"empty replay buffer.*reset\(\)"):
             resumed.learn(2, reset_num_timesteps=reset)
+        assert not path.exists()
+        resumed.replay_buffer.reset()
+        assert resumed.learn(2, reset_num_timesteps=reset).replay_buffer.size() == 2
         resumed.replay_buffer.close()
         shutil.rmtree(path)
     fresh = make_model(sb3.SAC, make_env(), tmp_path / "unused")
     fresh.load_replay_buffer(handle)
-    with pytest.warns(mr.errors.StorageWarning, match="EMPTY REPLAY BUFFER"):
+    with pytest.raises(mr.errors.NotFoundError, match="empty replay buffer"):
         fresh.learn(2)
 
 
@@ -322,10 +325,10 @@ def test_pos_and_full_are_set_or_refused(path):
     with pytest.raises(ValueError, match="follows from the stored steps"):
         replay.pos = 0
     assert replay._get_samples(np.array([0])).observations.tolist() == [[7]]
-    with pytest.warns(mr.errors.DataWarning, match="zeros"):
+    with pytest.raises(ValueError, match="full follows from the stored steps"):
         replay.full = True
-    assert_frequencies(replay.sample(400).observations.ravel().tolist(), {7: 1, 0: 3})
-    assert (replay.size(), replay.pos, len(replay.task)) == (4, 1, 1)
+    assert set(replay.sample(40).observations.ravel().tolist()) == {7}
+    assert (replay.size(), replay.pos, len(replay.task)) == (1, 1, 1)
     replay.dones[0] = True
     assert (replay.dones[0], replay.timeouts[0], replay.read([0]).dones) == (1, 1, 0)
     replay.close()

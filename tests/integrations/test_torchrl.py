@@ -151,8 +151,22 @@ def test_priorities_and_checkpoints_resume(path, tmp_path):
         replay.load_state_dict(state)
         assert_frequencies(replay.sample(5000)["index"].numpy(), {0: 5, 1: 2, 2: 3})
         assert len(pickle.loads(pickle.dumps(replay)).sample(4)) == 4
-        with pytest.warns(mr.errors.StorageWarning, match="made after 3 steps"):
+        with pytest.raises(mr.errors.ArgumentError, match="made after 3 steps"):
             replay_buffer(buffer.task("empty")).loads(tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("prefetch", [None, 2])
+@pytest.mark.parametrize("selected", [False, True])
+def test_a_checkpoint_holds_the_pass_of_a_pick(buffer, tmp_path, prefetch, selected):
+    replay_buffer(task := buffer.task("a")).extend(steps(0, 40))
+    source = task.select(np.arange(40)) if selected else task
+    first, second = (replay_buffer(source, 5, pick=mr.Shuffled(), prefetch=prefetch) for _ in range(2))
+    ids = [first.sample()["index"] for _ in range(3)]
+    first.dumps(tmp_path / "checkpoint")
+    second.loads(tmp_path / "checkpoint")
+    ids += [second.sample()["index"] for _ in range(5)]
+    second.synchronize()
+    assert sorted(torch.cat(ids).tolist()) == list(range(40))
 
 
 def test_transforms_prefetching_and_waiting(buffer):

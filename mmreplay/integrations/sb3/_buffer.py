@@ -2,7 +2,7 @@
 
 import inspect
 import os
-import warnings
+from errno import ENOENT
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -14,9 +14,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
-from stable_baselines3.her import HerReplayBuffer
 
-from mmreplay._base.arguments import Array, Ids, Path, as_ids, flatten, nest, real_number, whole_number
+from mmreplay._base.arguments import Array, Ids, Path, as_ids, flatten, real_number, whole_number
 from mmreplay._base.public import Public
 from mmreplay._base.retries import attempts
 from mmreplay._buffer import Buffer, open
@@ -28,15 +27,7 @@ from mmreplay._selection import handle_of, ids_at, members_of
 from mmreplay._sources.inside import totals_of
 from mmreplay._task import Task
 from mmreplay._writer import Writer
-from mmreplay.errors import (
-    ArgumentError,
-    DataWarning,
-    EmptyError,
-    IdError,
-    NotFoundError,
-    StorageError,
-    StorageWarning,
-)
+from mmreplay.errors import ArgumentError, EmptyError, IdError, NotFoundError, StorageError
 from mmreplay.integrations.sb3._arrays import RingArray
 from mmreplay.integrations.sb3._converter import Converter
 
@@ -50,8 +41,10 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     Nothing is opened before it is used, and only `add` creates anything. It pickles as a small handle. It
     draws from NumPy's global generator as the stock buffers do, so a model's seed gives the same rows.
 
-    - `model.load` opens and creates nothing, so it works on any machine. A model that has been trained and
-      finds no steps warns at its first new one. To use another path, pass `replay_buffer_kwargs=` to `load`.
+    - `model.load` opens and creates nothing, so it works on any machine. To use another path, pass
+      `replay_buffer_kwargs=` to `load`.
+    - A model that has been trained and finds no steps raises `NotFoundError` at its first new one. To go on
+      without the old steps, call `model.replay_buffer.reset()` first.
     - `save_replay_buffer` commits, and stores a handle of a few kilobytes, not the steps.
     - A new model on an old path goes on with the old steps. `model.replay_buffer.reset()` evicts them.
     - Box actions are stored as the model passes them, scaled to [-1, 1]. Scale the actions that you add from
@@ -68,7 +61,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         sync_every: As for `mmreplay.open`.
     """
 
-    _is_called_full = False
+    _was_reset = False
 
     def __init__(
         self,
@@ -158,7 +151,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         return totals_of(self.task)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "_opened": None, "_writer": None}
+        state = {**self.__dict__, "_opened": None, "_writer": None, "_was_reset": False}
         if self._opened is not None:
             self.buffer.flush()
             state["_steps_when_saved"] = len(self.task)
@@ -189,32 +182,23 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         """In steps of all environments together, like `size()` and `pos`."""
         return max(self._capacity // self.n_envs, 1)
 
-    def _stored_rows(self) -> int:
+    def size(self) -> int:
         start, stop = self._window()
         return min(-((start - stop) // self.n_envs), self.buffer_size)
 
-    def size(self) -> int:
-        return self.buffer_size if self._is_called_full else self._stored_rows()
-
     @property
     def full(self) -> bool:
-        """Whether the task is at its capacity. If it is set, the rows without a step are sampled as zeros."""
+        """Whether the task is at its capacity."""
         return self.size() == self.buffer_size
 
     @full.setter
     def full(self, full: bool) -> None:
-        is_filled = self._stored_rows() == self.buffer_size
-        if is_filled or self.n_steps > 1 or isinstance(self, HerReplayBuffer):
-            _require_unchanged("full", is_filled, full)
-        elif full:
-            text = "the buffer is not full, so as in the stock buffer its empty rows will be sampled as zeros"
-            warnings.warn(text, DataWarning, stacklevel=2)
-        self._is_called_full = bool(full) and not is_filled
+        _require_unchanged("full", self.full, full)
 
     @property
     def pos(self) -> int:
         """Where the stock buffer's ring would stand."""
-        rows = self._stored_rows()
+        rows = self.size()
         return rows if rows < self.buffer_size else self._window()[1] // self.n_envs % rows
 
     @pos.setter
@@ -277,11 +261,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     def _ids_at(self, places: Ids) -> Ids:
         """The steps that the stock buffer's ring would hold there; -1 where it has had none yet."""
         (start, stop), room = self._window(), self.buffer_size * self.n_envs
-        ids = (
-            stop - 1 - (stop - 1 - places) % room
-            if self._stored_rows() == self.buffer_size
-            else start + places
-        )
+        ids = stop - 1 - (stop - 1 - places) % room if self.size() == self.buffer_size else start + places
         return np.where((ids >= start) & (ids < stop), ids, -1)
 
     def _at(self, places: Ids, path: Path) -> Array:
@@ -305,8 +285,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
             self._writer.end_episode()
 
     def reset(self) -> None:
-        """Evict every step."""
-        self._is_called_full = False
+        """Evict every step. A trained model may then go on with the empty buffer."""
+        self._was_reset = True
         if self.size():
             self._cut()
             self.task.clear()
@@ -323,7 +303,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     def _store(self, steps: dict[str, Any]) -> Writer:
         count = len(steps["rewards"])
         if self._writer is None or self._writer.num_envs != count:
-            self._warn_if_steps_are_missing(count)
+            self._require_earlier_steps(count)
             self._writer, self.n_envs = self._new_writer(count), count
         self._writer.add(steps)
         return self._writer
@@ -331,25 +311,24 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     def _new_writer(self, count: int) -> Writer:
         return self.task.writer(count, cut_on_jump=True)  # The buffer is never told of a reset.
 
-    def _warn_if_steps_are_missing(self, count: int) -> None:
+    def _require_earlier_steps(self, count: int) -> None:
+        """Refuse to go on with a run whose steps are missing, unless `reset` has said that none is wanted."""
         model = _calling_model(self)
         # SB3 counts its updates nowhere else.
         trained = model is not None and (model.num_timesteps > count or model._n_updates > 0)  # noqa: SLF001
-        if (trained or self._steps_when_saved) and self._window()[1] == 0:
-            warnings.warn(
-                f"TRAINING RESUMES WITH AN EMPTY REPLAY BUFFER: there is no step in task {self._task_name!r} "
-                f"at {self.path}. If the run began on another machine or in another directory, stop it, and "
-                "bring its buffer here",
-                StorageWarning,
-                stacklevel=3,
+        if (trained or self._steps_when_saved) and not self._was_reset and self._window()[1] == 0:
+            raise NotFoundError(
+                ENOENT,
+                f"training would resume with an empty replay buffer: there is no step in task "
+                f"{self._task_name!r} at {self.path}. If the run began on another machine or in another "
+                "directory, bring its buffer here. To go on without its steps, call "
+                "model.replay_buffer.reset() before learn, this once",
             )
 
     # Sampling
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
-        if self._is_called_full and self._stored_rows() < self.buffer_size:
-            return self._get_samples(np.random.randint(0, self.buffer_size, batch_size), env)
         for _ in attempts():
             start, stop = self._window()
             if start == stop or not (count := len(self.task)):
@@ -382,8 +361,6 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
             raise IdError(f"a row is outside the ring of {self.buffer_size}")
         rows %= self.buffer_size
         places = rows * self.n_envs + np.random.randint(0, self.n_envs, len(rows))
-        if self._is_called_full:
-            return self._converter.samples(nest((p, self._at(places, p)) for p in flatten(self._fields)), env)
         return self.read(self._ids_at(places), env)
 
     def read(self, ids: Ids, env: VecNormalize | None = None) -> Any:

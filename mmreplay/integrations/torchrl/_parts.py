@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 from collections.abc import Collection
 from pathlib import Path as FilePath
 from typing import Any
@@ -22,7 +21,7 @@ from mmreplay._sources.any_task import AnyTask
 from mmreplay._sources.inside import commit, totals_of, writer_for
 from mmreplay._sources.pooled import PooledSource
 from mmreplay._sources.sink import AnyWriter
-from mmreplay.errors import ArgumentError, StorageWarning
+from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._groups import Groups, groups_of, note_groups, with_groups
 from mmreplay.integrations.torchrl._keys import field_path, to_steps, to_tensordict
@@ -97,11 +96,10 @@ class TaskStorage(Storage):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (added := totals_of(self.task)[1]) < state_dict["stop"]:
-            warnings.warn(
+            raise ArgumentError(
                 f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
-                f"{added}. A checkpoint does not hold the steps: bring their buffer here",
-                StorageWarning,
-                stacklevel=2,
+                f"{added}. A checkpoint does not hold the steps: bring their buffer here. To go on without "
+                "them, do not load the replay buffer's checkpoint"
             )
 
     def dumps(self, path: FilePath) -> None:

@@ -15,6 +15,7 @@ from mmreplay._sampling.batches import Request
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Pick, Prioritized
+from mmreplay._sampling.shuffled import Shuffled, move_to, position_text
 from mmreplay._sampling.views import NStep, View
 from mmreplay._sources.inside import draw_from, random_of
 from mmreplay._sources.source import Source
@@ -110,16 +111,20 @@ class TaskSampler(Sampler):
             raise EmptyStorageError(f"Cannot sample from an empty storage: {error}", error.task) from None
 
     def state_dict(self) -> dict[str, Any]:
+        if isinstance(self.pick, Shuffled):
+            return {"shuffled": position_text(self.pick)}
         return {"place": self.habits.passes.place} if self.habits.passes else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if isinstance(self.pick, Shuffled) and "shuffled" in state_dict:
+            move_to(self.pick, state_dict["shuffled"])
         if self.habits.passes and "place" in state_dict:
             self.habits.passes.place = state_dict["place"]
 
     def dumps(self, path: FilePath) -> None:
-        if self.habits.passes:
+        if state := self.state_dict():
             path.mkdir(parents=True, exist_ok=True)
-            (path / "pass.json").write_text(json.dumps(self.state_dict()))
+            (path / "pass.json").write_text(json.dumps(state))
 
     def loads(self, path: FilePath) -> None:
         if (path / "pass.json").exists():
