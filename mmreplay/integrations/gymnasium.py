@@ -5,6 +5,7 @@ always the observation that the action led to, never that of a reset.
 """
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -22,7 +23,7 @@ from mmreplay.integrations._spaces import copied, space_fields
 
 with needing("gymnasium>=1.1"):
     import gymnasium
-    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+    from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
 
@@ -173,7 +174,7 @@ class VectorRecord(VectorWrapper):
         space = self.env.single_observation_space
         taken = copied(self.env.single_action_space, actions, ("actions",), True)
         last, self._obs = self._obs, None
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        obs, rewards, terminated, truncated, info = self._step_environments(actions)
         current = next_obs = copied(space, obs, ("next_obs",), True)
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
@@ -193,10 +194,29 @@ class VectorRecord(VectorWrapper):
         self._obs = current
         return obs, rewards, terminated, truncated, info
 
+    def _step_environments(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Gymnasium does not copy `final_obs`, so a reset into the same array would overwrite it."""
+        vector = self.env.unwrapped
+        if self._mode != AutoresetMode.SAME_STEP or not isinstance(vector, SyncVectorEnv):
+            return self.env.step(actions)
+        envs, vector.envs = vector.envs, [_CopyFinalObservation(env) for env in vector.envs]
+        try:
+            return self.env.step(actions)
+        finally:
+            vector.envs = envs
+
     def close(self, **kwargs: Any) -> None:
         if hasattr(self, "_writer"):
             self._writer.close()
         super().close(**kwargs)
+
+
+class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gives an episode's last observation as a copy, which the environment cannot change."""
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
 
 
 def _changed_outside(mask: Any, before: Any, after: Any) -> bool:

@@ -97,6 +97,23 @@ def test_no_step_leads_from_a_final_observation_to_a_reset_one(buffer, mode, vec
     assert episodes["lengths"].sum() == len(task)
 
 
+def test_a_reset_into_the_same_array_leaves_the_final_observation(buffer):
+    class InPlace(Counter):
+        count = np.zeros(1, np.float32)
+
+        def reset(self, *, seed=None, options=None):
+            self.count[:] = 0
+            return self.obs(), {}
+
+    vector = SyncVectorEnv([lambda: InPlace(3, False)], autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = VectorRecord(vector, task := buffer.task("a"))
+    envs.reset()
+    for _ in range(6):
+        envs.step([0])
+    assert task.read()["next_obs"]["count"].ravel().tolist() == [1, 2, 3] * 2
+    assert isinstance(vector.envs[0], InPlace)
+
+
 def test_a_masked_reset_ends_only_those_episodes(buffer):
     task = buffer.task("a")
     envs = VectorRecord(SyncVectorEnv([lambda: Counter(3, False)] * 2), task)
