@@ -163,6 +163,15 @@ def test_windows_stop_where_the_environment_was_reset_unannounced(path):
     assert not batch.dones.any()
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(("of_model", "of_buffer"), [({"n_steps": 3}, {}), ({}, {"n_steps": 3})])
+def test_returns_that_do_not_reach_the_buffer_are_refused(path, of_model, of_buffer):
+    with pytest.raises(mr.errors.ArgumentError, match=r"Add \{'n_steps': 3, 'gamma': 0\.5\}"):
+        make_model(sb3.SAC, make_env(), path, of_buffer, gamma=0.5, **of_model).learn(1)
+    model = make_model(sb3.SAC, make_env(), path, {"n_steps": 3, "gamma": 0.5}, gamma=0.5, **of_model)
+    assert model.learn(1).replay_buffer.read([0]).discounts.item() == 0.5
+
+
 def test_optimize_memory_usage_loses_nothing(tmp_path):
     models = [
         make_model(sb3.SAC, make_env(), tmp_path / str(flag), optimize_memory_usage=flag).learn(30)

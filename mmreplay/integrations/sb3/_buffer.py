@@ -303,7 +303,10 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     def _store(self, steps: dict[str, Any]) -> Writer:
         count = len(steps["rewards"])
         if self._writer is None or self._writer.num_envs != count:
-            self._require_earlier_steps(count)
+            model = _calling_model(self)
+            self._require_earlier_steps(model, count)
+            if model is not None:
+                self._require_same_returns(model)
             self._writer, self.n_envs = self._new_writer(count), count
         self._writer.add(steps)
         return self._writer
@@ -311,9 +314,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
     def _new_writer(self, count: int) -> Writer:
         return self.task.writer(count, cut_on_jump=True)  # The buffer is never told of a reset.
 
-    def _require_earlier_steps(self, count: int) -> None:
+    def _require_earlier_steps(self, model: OffPolicyAlgorithm | None, count: int) -> None:
         """Refuse to go on with a run whose steps are missing, unless `reset` has said that none is wanted."""
-        model = _calling_model(self)
         # SB3 counts its updates nowhere else.
         trained = model is not None and (model.num_timesteps > count or model._n_updates > 0)  # noqa: SLF001
         if (trained or self._steps_when_saved) and not self._was_reset and self._window()[1] == 0:
@@ -323,6 +325,20 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
                 f"{self._task_name!r} at {self.path}. If the run began on another machine or in another "
                 "directory, bring its buffer here. To go on without its steps, call "
                 "model.replay_buffer.reset() before learn, this once",
+            )
+
+    def _require_same_returns(self, model: OffPolicyAlgorithm) -> None:
+        """Stable-Baselines3 passes its `n_steps` and `gamma` only to its own buffers."""
+        lacks_steps = model.n_steps > 1 and self.n_steps == 1
+        lacks_gamma = (
+            self.n_steps > 1 and self.gamma != model.gamma and "gamma" not in model.replay_buffer_kwargs
+        )
+        if lacks_steps or lacks_gamma:
+            wanted = {"n_steps": model.n_steps if lacks_steps else self.n_steps, "gamma": model.gamma}
+            raise ArgumentError(
+                f"the model has n_steps={model.n_steps} and gamma={model.gamma}, which do not reach its "
+                f"buffer: that has n_steps={self.n_steps} and gamma={self.gamma}. Add {wanted} to "
+                "replay_buffer_kwargs"
             )
 
     # Sampling
