@@ -321,9 +321,16 @@ def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Cho
         for steps in group.tasks:
             if id(steps) not in choices:
                 steps.stored_bounds()
-                like = choice_like(steps, request.prefixes, model, first.name, is_mix)
+                names = _called(first, groups[0]), _called(steps, group)
+                like = choice_like(steps, request.prefixes, model, *names, is_mix)
                 choices[id(steps)] = request.choice(steps, like, _SOURCES if is_mix else _TASK_IDS)
     return choices
+
+
+def _called(steps: Steps, group: Group) -> str:
+    """The sources of a `Mix` may be tasks of one name in several buffers."""
+    task = f"task {steps.name!r}"
+    return task if group.source is None else f"the Mix's source {group.source} ({task})"
 
 
 def against_its_group(drawn: Drawn) -> Reals:

@@ -45,9 +45,9 @@ def choice_of(steps: Steps, prefixes: Prefixes) -> Choice:
 
 
 def choice_like(
-    steps: Steps, prefixes: Prefixes, first: Choice, first_name: str, any_dtype: bool = False
+    steps: Steps, prefixes: Prefixes, first: Choice, first_name: str, name: str, any_dtype: bool = False
 ) -> Choice:
-    """The same fields as another task's, in the same order."""
+    """The same fields as another task's, in the same order. The names are what an error calls the tasks."""
     choice = choice_of(steps, prefixes)
     if choice.signature == first.signature:
         return choice
@@ -60,8 +60,8 @@ def choice_like(
             or (one.dtype != other.dtype and (not any_dtype or is_text(one) or is_text(other)))
         ):
             raise ArgumentError(
-                f"{label(path)} is {first.forms.get(path, 'absent')} in task {first_name!r}, but "
-                f"{choice.forms.get(path, 'absent')} in task {steps.name!r}; name the fields that they share "
+                f"{label(path)} is {first.forms.get(path, 'absent')} in {first_name}, but "
+                f"{choice.forms.get(path, 'absent')} in {name}; name the fields that they share "
                 "in fields=, or sample them apart"
             )
     return choice_of(steps, first.paths)

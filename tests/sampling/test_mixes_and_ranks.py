@@ -23,6 +23,14 @@ def other(tmp_path):
         yield opened.task("a")
 
 
+def test_a_mix_tells_apart_tasks_of_one_name(task, other):
+    other.extend(episodic(0, 10) | {"more": np.arange(10)})
+    with pytest.raises(
+        errors.ArgumentError, match=r"source 0 \(task 'a'\), but absent in the Mix's source 1"
+    ):
+        mr.Mix({other: 1, task: 1}).sample(4)
+
+
 def test_shares_hold_along_the_last_axis(buffer, task, other):
     other.extend(episodic(0, 10))
     buffer.task("b").extend(episodic(0, 10))
