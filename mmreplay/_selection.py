@@ -16,7 +16,7 @@ from mmreplay._engine.live.selector import Selected, Selector
 from mmreplay._engine.live.statistics import field_statistics
 from mmreplay._handles import TaskHandle
 from mmreplay._sampling.batches import Request, sample_task
-from mmreplay._sampling.criteria import Criterion
+from mmreplay._sampling.criteria import Criterion, meaning_of
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
 from mmreplay._sampling.steps import Members, Random, current_count
@@ -140,7 +140,7 @@ class LocalSteps(Selectable):
         each may be off, with a chance of 0.1% that it is more: 0.0019 for 2^20 rows.
 
         Args:
-            name: A field or a group; inside a group, a tuple of names.
+            name: A field or a group. One inside a group is named as in "obs/top", or by a tuple.
             quantiles: Some shares from 0 to 1, such as (0.01, 0.99).
 
         Returns:
@@ -189,15 +189,25 @@ class Selection(LocalSteps):
 
     Safe between threads and across `fork`; it pickles if its functions do.
 
-    Making one reads the index, and the fields that its condition names. After that, each call looks
-    only at new steps. A function of the episodes gets their whole table again whenever that has changed, and
-    mutable rewards are summed anew after each `update`. Memory is some dozens of bytes an episode, and a bit
-    a step within each run of 4,096 ids that is only partly selected.
+    Two selections of one task are equal if their conditions are the same, and none is a function.
+
+    Making one reads the index, and the fields that its condition names. After that, each call looks only at
+    new steps, and at episodes that have ended or were labelled since. A function of the episodes, or a split
+    by a count, gets their whole table again whenever that has changed. Mutable rewards are summed anew after
+    each `update`. Memory is some dozens of bytes an episode, and a bit a step within each run of 4,096 ids
+    that is only partly selected.
     """
 
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:
         self._handle, self._criteria = handle, criteria
         self._selector = Selector(criteria)
+        self._meaning = handle.handle.path, handle.id, meaning_of(criteria)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Selection) and self._meaning == other._meaning
+
+    def __hash__(self) -> int:
+        return hash(self._meaning)
 
     def _members(self, log: Log) -> Selected:
         return self._selector.members(log)
@@ -222,7 +232,7 @@ class Selection(LocalSteps):
         return self._handle.reading(lambda log: sample_task(log, request, n, self._members(log)))
 
     def episodes(self) -> dict[str, Array]:
-        return self._handle.reading(lambda log: self._members(log).episodes(log))
+        return self._handle.reading(lambda log: self._members(log).episodes(log).shown())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, (self._handle, self._criteria)

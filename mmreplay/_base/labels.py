@@ -1,11 +1,16 @@
 """Labels of episodes: their names and values, and a column of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from mmreplay._base import runs
 from mmreplay._base.arguments import Array, Ids, Mask, as_array, cast
+from mmreplay._base.lazy import lazy
+from mmreplay._base.runs import Run, Runs
+from mmreplay._base.runs import find as find
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 DISCARDED = "discarded"
@@ -13,48 +18,155 @@ OWN_COLUMNS = ("first_ids", "lengths", "returns", "terminated")
 MAX_LABELS = 256
 MAX_CHARACTERS = 1000
 
-DEFAULTS = {"b": False, "i": 0, "f": np.nan, "U": ""}
-KIND_NAMES = {"b": "bool", "i": "int", "f": "float", "U": "text"}
+# By the kind of a label's dtype. Text is kept as Python's strings, so each takes only its own room.
+KIND_NAMES = {"b": "bool", "i": "int", "f": "float", "O": "text"}
+_FILLERS = {"b": False, "i": 0, "f": np.nan, "O": ""}
+UNKNOWN = np.dtype("V1")  # Of a label that no episode has.
 NO_IDS: Ids = np.empty(0, np.int64)
 
 
-def find(ordered: Ids, ids: Ids) -> tuple[Ids, Mask]:
-    """(where each id is or would be among some in order, whether it is)."""
-    places = ordered.searchsorted(ids)
-    return places, (ordered.take(places, mode="clip") == ids if len(ordered) else np.zeros(ids.shape, bool))
+class Column(NamedTuple):
+    """The values of some rows. Where a row has none, `values` holds a filler that means nothing."""
 
-
-class Label(NamedTuple):
-    """Of the episodes that have it, by their first ids in order. The arrays never change."""
-
-    first_ids: Ids
     values: Array
+    is_set: Mask
+
+    @classmethod
+    def missing(cls, shape: int | tuple[int, ...], dtype: np.dtype[Any] = UNKNOWN) -> "Column":
+        """Return that of rows of which none has the label."""
+        if dtype == UNKNOWN:
+            return cls(np.zeros(shape, dtype), np.zeros(shape, bool))
+        return cls(np.full(shape, _FILLERS[dtype.kind], dtype), np.full(shape, dtype.kind == "b"))
+
+    def shown(self) -> Array:
+        """Return it as users get it: NaN stands for a missing number, and "" for missing text."""
+        values = self.values
+        if values.dtype.kind == "O":
+            return _as_text(values)
+        if values.dtype.kind != "i" or self.is_set.all():
+            return values
+        values = values.astype(float if _fit_floats(values) else object)
+        values[~self.is_set] = np.nan
+        return values
+
+
+def _as_text(values: Array) -> Array:
+    """NumPy 1 has no dtype for text of any length, and NumPy 2's cannot hold a lone surrogate."""
+    try:
+        return values.astype(getattr(np.dtypes, "StringDType", np.dtypes.ObjectDType)())
+    except (UnicodeError, TypeError):
+        return values
+
+
+def _fit_floats(whole_numbers: Array) -> bool:
+    return not ((whole_numbers > 2**53) | (whole_numbers < -(2**53))).any()
+
+
+class Label:
+    """The values of the episodes that have a label, by their first ids. It never changes.
+
+    `updated`, `column`, `of` and `changes_since` cost by the episodes that they concern. `first_ids` and
+    `values` cost by all that have the label.
+    """
+
+    def __init__(self, first_ids: Ids, values: Array) -> None:
+        """The ids are in ascending order."""
+        self.runs: Runs = ((first_ids, values),)
+        self.dtype = values.dtype
+        self.true_count = int(np.count_nonzero(values)) if values.dtype.kind == "b" else 0
+
+    @classmethod
+    def empty(cls, dtype: DTypeLike) -> "Label":
+        """Return one that no episode has."""
+        return cls(NO_IDS, np.empty(0, dtype))
+
+    @lazy
+    def _flat(self) -> Run:
+        return runs.flattened(self.runs)
+
+    @property
+    def first_ids(self) -> Ids:
+        return self._flat[0]
+
+    @property
+    def values(self) -> Array:
+        return self._flat[1]
+
+    def column(self, first_ids: Ids) -> Column:
+        """Return the values of those episodes. A bool that was never set counts as false."""
+        values, is_set = Column.missing(first_ids.shape, self.dtype)
+        for own_ids, own_values in self.runs:
+            places, is_there = find(own_ids, first_ids)
+            values[is_there] = own_values[places[is_there]]
+            is_set |= is_there
+        return Column(values, is_set)
 
     def of(self, first_ids: Ids) -> Array:
-        places, is_set = find(self.first_ids, first_ids)
-        values = np.full(len(first_ids), DEFAULTS[self.values.dtype.kind], self.values.dtype)
-        values[is_set] = self.values[places[is_set]]
-        return values
+        """Return the values of those episodes as users get them."""
+        return self.column(first_ids).shown()
 
     def only(self, kept: Mask) -> "Label":
         return Label(self.first_ids[kept], self.values[kept])
 
+    def since(self, first_id: int) -> "Label":
+        """Return it without the earlier episodes, at a cost that follows their number."""
+        below, rest = runs.cut(self.runs, first_id)
+        if rest is self.runs:
+            return self
+        gone = int(np.count_nonzero(below[1])) if self.true_count else 0
+        return self._with(rest, self.true_count - gone)
+
+    def updated(self, new: "Label") -> "Label":
+        """Return it with later values. Whole numbers become floats beside those."""
+        if self.dtype.kind + new.dtype.kind == "if":
+            return merged_labels([self, new])
+        true_count = self.true_count + new.true_count
+        if self.true_count:
+            true_count -= int(np.count_nonzero(self.of(new.first_ids)))
+        run = new.first_ids, new.values.astype(self.dtype, copy=False)
+        return self._with(runs.extended(self.runs, run), true_count)
+
+    def _with(self, new_runs: Runs, true_count: int) -> "Label":
+        label = Label.empty(self.dtype)
+        label.runs, label.true_count = new_runs, true_count
+        return label
+
+    def changes_since(self, earlier: "Label") -> Ids:
+        """Return the first ids of the episodes that had another value, or none, in an earlier version."""
+        if earlier is self:
+            return NO_IDS
+        unshared = runs.unshared(self.runs, earlier.runs)
+        first_ids = np.concatenate([NO_IDS, *(ids for ids, _ in unshared)])
+        now, then = self.column(first_ids), earlier.column(first_ids)
+        is_nan = (now.values != now.values) & (then.values != then.values)
+        is_same = ((now.values == then.values) | is_nan) & (now.is_set == then.is_set)
+        return np.unique(first_ids[~is_same])
+
+    def count_below(self, first_id: int) -> int:
+        """Count the values that it holds for earlier episodes, with some that were overridden."""
+        return sum(int(ids.searchsorted(first_id)) for ids, _ in self.runs)
+
+
+ALL_FALSE = Label.empty(bool)
+
+
+def discards_in(labels: Mapping[str, Label]) -> Label:
+    return labels.get(DISCARDED, ALL_FALSE)
+
 
 def merged_labels(parts: list[Label]) -> Label:
-    """The later value counts. Whole numbers become floats beside those."""
-    first_ids, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    order = np.argsort(first_ids, kind="stable")
-    last = order[np.diff(first_ids[order], append=-1) != 0]
-    return Label(first_ids[last], values[last])
+    """The later value counts, and the ids may be in any order. Whole numbers become floats beside those."""
+    return Label(*runs.merged([run for part in parts for run in part.runs]))
 
 
 def moved_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict[str, Label]:
-    """Of episodes that have been copied, and begin at `new_ids` now, which are in order."""
-    found = {name: find(label.first_ids, old_ids) for name, label in labels.items()}
-    return {
-        name: Label(new_ids[has_it], labels[name].values[places[has_it]])
-        for name, (places, has_it) in found.items()
-    }
+    """Return the labels of episodes that have been copied, and now begin at `new_ids`, which are in order."""
+    moved = {}
+    for name, label in labels.items():
+        first_ids, values = runs.rows_at(label.runs, old_ids)
+        places, has_it = find(first_ids, old_ids)
+        moved[name] = Label(new_ids[has_it], values[places[has_it]])
+    return moved
 
 
 def checked_labels(labels: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Array]:
@@ -96,22 +208,28 @@ def _values(what: str, value: Any) -> Array:
             raise ArgumentTypeError(f"{what} mixes text with {item!r:.60}")
         if len(item) > MAX_CHARACTERS or "\0" in item:
             raise ArgumentError(f"{what} must have at most {MAX_CHARACTERS} characters, and no NUL")
-    return items.astype(str)
+    return text_values(items.ravel()).reshape(items.shape)
 
 
-def require_same_kind(name: str, known: Array, new: Array) -> None:
-    if len(kinds := {known.dtype.kind, new.dtype.kind}) > 1 and kinds != {"i", "f"}:
+def text_values(items: Iterable[str]) -> Array:
+    """Return them as a label holds them. Equal ones share their memory."""
+    known: dict[str, str] = {}
+    return np.array([known.setdefault(item, str.__str__(item)) for item in items], object)
+
+
+def require_same_kind(name: str, known: np.dtype[Any], new: np.dtype[Any]) -> None:
+    if known.kind != new.kind and {known.kind, new.kind} != {"i", "f"}:
         raise ArgumentTypeError(
-            f"the label {name!r} is {KIND_NAMES[known.dtype.kind]}, not {KIND_NAMES[new.dtype.kind]}; use "
-            "another name"
+            f"the label {name!r} is {KIND_NAMES[known.kind]}, not {KIND_NAMES[new.kind]}; use another name"
         )
 
 
 def require_compatible(known: Mapping[str, Label], new: Mapping[str, Label]) -> None:
-    if len(known.keys() | new.keys()) > MAX_LABELS:
+    if len((known.keys() | new.keys()) - {DISCARDED}) > MAX_LABELS:
         raise ArgumentError(f"a task has up to {MAX_LABELS} kinds of label; use one label with many values")
     for name in known.keys() & new.keys():
-        require_same_kind(name, *(both := (known[name].values, new[name].values)))
+        both = known[name], new[name]
+        require_same_kind(name, both[0].dtype, both[1].dtype)
         for whole, other in (both, both[::-1]):
-            if whole.dtype.kind + other.dtype.kind == "if" and ((whole > 2**53) | (whole < -(2**53))).any():
+            if whole.dtype.kind + other.dtype.kind == "if" and not _fit_floats(whole.values):
                 raise ArgumentError(f"the label {name!r} has whole numbers too large to become floats")

@@ -2,28 +2,69 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import click
 import numpy as np
 
 import mmreplay
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.labels import DISCARDED, KIND_NAMES
-from mmreplay._cli import filters
+from mmreplay._base.arguments import Ids, Mask
+from mmreplay._base.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
 from mmreplay._cli.options import pairs
 from mmreplay._cli.output import printable, say
+from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.updates import first_ids_of
+from mmreplay._sampling.columns import EpisodeColumns
+from mmreplay._sampling.filter_parser import parsed
+from mmreplay._sampling.filters import Filter, Name, as_number, as_truth
 from mmreplay._selection import handle_of
 from mmreplay.errors import ArgumentError, EmptyError, IdError
 from mmreplay.formats._opening import only_task
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter | None:
+    with _as_usage_error():
+        return None if text is None else parsed(text)
+
+
+def _columns(task: mmreplay.Task, with_discarded: bool) -> EpisodeColumns:
+    return handle_of(task).scanning(episode_columns, with_discarded)
+
+
+def _require_known(columns: EpisodeColumns, name: Name) -> Name:
+    """A command runs once, so it cannot be waiting for a label that is yet to come."""
+    if columns.name_of(name) is None:
+        raise click.UsageError(
+            f"the episodes have no column {'/'.join(name.path)!r:.60}; they have {', '.join(columns.names)}"
+        )
+    return name
+
+
+def _meeting(columns: EpisodeColumns, where: Filter) -> Mask:
+    with _as_usage_error():
+        return where.truth(lambda name: columns.for_filter(_require_known(columns, name))).true
+
+
+def _first_ids_meeting(task: mmreplay.Task, where: Filter, with_discarded: bool) -> Ids:
+    columns = _columns(task, with_discarded)
+    return np.asarray(columns.own["first_ids"][_meeting(columns, where)])
+
 
 _task = click.option("--task", help="Which one, if there are several.")
 _where = click.option(
     "--where",
     metavar="FILTER",
-    callback=lambda _, __, text: None if text is None else filters.parsed(text),
+    callback=_filter,
     help="Only the episodes that meet it, such as 'returns > 10 and operator = left'.",
 )
 _ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1))
@@ -50,15 +91,14 @@ def episodes(
 ) -> None:
     """List the ended episodes, with their labels."""
     with mmreplay.open(path, "r") as buffer:
-        table = only_task(buffer, task).episodes(all=with_discarded)
-    keys = filters.column_of(table, sort or "first_ids")
+        table = _columns(only_task(buffer, task), with_discarded)
+    keys, is_set = table.for_filter(_require_known(table, Name((sort or "first_ids",))))
     order = np.argsort(keys, kind="stable")
     order = order[::-1] if reverse else order
-    order = order[np.argsort(keys[order] != keys[order], kind="stable")]  # Those without a value come last.
-    order = (order if where is None else order[where(table)[order]])[:limit]
-    columns = {
-        name: (column.real if name == "returns" else column)[order].tolist() for name, column in table.items()
-    }
+    is_missing = ~is_set | (keys != keys)
+    order = order[np.argsort(is_missing[order], kind="stable")]  # Those without a value come last.
+    order = (order if where is None else order[_meeting(table, where)[order]])[:limit]
+    columns = {name: _listed(table, name, order) for name in table.names}
     if as_json:
         rows = zip(*columns.values(), strict=True)
         click.echo(json.dumps([dict(zip(columns, map(_finite, row), strict=True)) for row in rows]))
@@ -66,6 +106,15 @@ def episodes(
     cells = [[printable(name), *map(_cell, values)] for name, values in columns.items()]
     widths = [min(max(map(len, column)), 40) for column in cells]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)))
+
+
+def _listed(table: EpisodeColumns, name: str, order: Ids) -> list[Any]:
+    """Return a column's values in that order, with None for a missing number."""
+    values, is_set = table.column(name)
+    listed = (values.real if name == "returns" else values)[order].tolist()
+    if values.dtype.kind not in "if":
+        return list(listed)
+    return [value if has_it else None for value, has_it in zip(listed, is_set[order], strict=True)]
 
 
 def _finite(value: Any) -> Any:
@@ -78,6 +127,8 @@ def _finite(value: Any) -> Any:
 def _cell(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_cell, value))}]"
+    if value is None:
+        return "nan"
     return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
 
 
@@ -89,8 +140,7 @@ def _named(task: mmreplay.Task, ids: tuple[int, ...], where: Any) -> Ids:
         if gone := [id for id in ids if id < task.start]:
             raise IdError(f"step {gone[0]} was evicted; task {task.name!r} begins at step {task.start}")
         return np.array(ids)
-    table = task.episodes(all=True)
-    return np.asarray(table["first_ids"][where(table)])
+    return _first_ids_meeting(task, where, with_discarded=True)
 
 
 def _label(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], done: str) -> None:
@@ -117,8 +167,7 @@ def label(path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | N
     """Label the episodes of the steps IDS, or those that meet a filter."""
     with mmreplay.open(path, "r+") as buffer:
         chosen = only_task(buffer, task)
-        known = {name: own.values for name, own in handle_of(chosen).log().labels.now().items()}
-        known[DISCARDED] = np.empty(0, bool)
+        known = {DISCARDED: ALL_FALSE} | handle_of(chosen).log().labels.now()
         values = {
             name.strip(): _label_value(name.strip(), text.strip(), known.get(name.strip()))
             for name, text in labels.items()
@@ -126,11 +175,11 @@ def label(path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | N
         _label(chosen, _named(chosen, ids, where), values, "labelled")
 
 
-def _label_value(name: str, text: str, known: Array | None) -> Any:
+def _label_value(name: str, text: str, known: Label | None) -> Any:
     """Of its label's kind; for a new label, what it looks like. Quotes make it text."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         return text[1:-1]
-    readings = {"b": filters.as_truth(text), "f": filters.as_number(text), "U": text}
+    readings = {"b": as_truth(text), "f": as_number(text), "O": text}
     if known is None:
         return next(value for value in readings.values() if value is not None)
     if (value := readings[known.dtype.kind.replace("i", "f")]) is None:
@@ -167,8 +216,7 @@ def copy(path: str, dest: str, task: str | None, where: Any, name: str | None, a
     with mmreplay.open(path, "r") as buffer:
         source = chosen = only_task(buffer, task)
         if where is not None:
-            table = chosen.episodes()
-            source = chosen.select(episodes=table["first_ids"][where(table)])
+            source = chosen.select(episodes=_first_ids_meeting(chosen, where, with_discarded=False))
         if not len(source):
             lacking = "step" if where is None else "episode that meets the filter"
             raise EmptyError(f"task {chosen.name!r} has no {lacking}")

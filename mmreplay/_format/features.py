@@ -15,6 +15,9 @@ AGENT_FLAGS = "agent-flags"
 LABELS, CONSUMERS, UPDATED_ATTRS = "labels", "consumers", "updated-attrs"
 """The task has such notes. A reader that did not know would draw discarded steps, or lose them in a copy."""
 
+NOTE_JOURNALS = "note-journals"
+"""The task's notes lie in journals. A reader that did not know would look for documents."""
+
 ENDS: dict[Ends, str] = {"any": "ends-any", "all": "ends-all"}
 """The task was given that `ends`. The feature is all that is stored of it."""
 
@@ -28,7 +31,8 @@ IDENTITIES = "identities"
 """Steps were copied into the task. A reader that did not know would split it otherwise than their source."""
 
 _KNOWN = frozenset(
-    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, LABELS, CONSUMERS, UPDATED_ATTRS, *ENDS.values()}
+    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, *ENDS.values()}
+    | {LABELS, CONSUMERS, UPDATED_ATTRS, NOTE_JOURNALS}
 )
 
 

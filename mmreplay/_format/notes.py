@@ -1,49 +1,31 @@
 """A task's notes: its labels, its consumers' places and its updated attrs.
 
-Each kind has a document, and a journal of the entries that came after it. An entry is JSON of the same form
-as the document's `values`, and overrides what it names.
+The state of each kind is the sum of a list of entries. An entry is JSON, and overrides what it names.
+`note_files.py` says how the entries are stored.
 """
 
-import json
 import math
-import os
-import re
-import struct
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from mmreplay._base.arguments import whole_number
-from mmreplay._base.labels import DISCARDED, KIND_NAMES, Label, merged_labels, require_same_kind
+from mmreplay._base.labels import DISCARDED, KIND_NAMES, Label, merged_labels, require_same_kind, text_values
 from mmreplay._format import features
-from mmreplay._format.documents import compact, parsing, sealed_group_document, unsealed
-from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
 
 _S = TypeVar("_S")
 
-MAX_NOTE_BYTES = 48 << 20
-_HEAD = struct.Struct("<II")
-_DTYPES = {"bool": bool, "int": np.int64, "float": np.float64, "text": str}
-
-
-class Position(NamedTuple):
-    """In a journal, which has a random name."""
-
-    journal: str
-    offset: int
-
-    @classmethod
-    def new(cls) -> "Position":
-        return cls(os.urandom(8).hex(), 0)
+_DTYPES = {"bool": bool, "int": np.int64, "float": np.float64}
+_VALUES_AN_ENTRY = 1 << 16
 
 
 class NoteKind(ABC, Generic[_S]):
     """Its state is a dict that never changes."""
 
-    name: ClassVar[str]  # Of its feature and its group.
+    name: ClassVar[str]  # Of its feature and its file.
     number: ClassVar[int]  # Of its counters in the live cursor.
 
     @abstractmethod
@@ -51,93 +33,80 @@ class NoteKind(ABC, Generic[_S]):
 
     @abstractmethod
     def encoded(self, state: dict[str, _S]) -> Any:
-        """The entry that makes this state from none."""
+        """Return the entry that makes this state from none."""
+
+    def entries(self, state: dict[str, _S]) -> Iterator[Any]:
+        """Yield entries of a moderate size that together make this state from none."""
+        yield self.encoded(state)
 
     def below(self, state: dict[str, _S], stop: int) -> dict[str, _S]:
         """For a task that has lost its steps from `stop` on. The same object if nothing names those."""
         return state
 
-    def document_name(self, task_name: str) -> str:
-        return f"{escape(task_name)}/{INDEX}/{self.name}/{METADATA}"
-
-    def journal_name(self, task_id: int, journal: str) -> str:
-        return f"{RUNTIME}/{journal_prefix(task_id)}{self.name}-{journal}"
-
-    def document(self, state: dict[str, _S], position: Position) -> bytes:
-        return sealed_group_document("mmreplay", position._asdict(), "values", compact(self.encoded(state)))
-
-    def decode(self, content: bytes, path: str) -> tuple[dict[str, _S], Position]:
-        with parsing(path):
-            ours = unsealed(json.loads(content)["attributes"]["mmreplay"], ("journal", "offset", "values"))
-            if not re.fullmatch("[0-9a-f]{16}", ours["journal"]):
-                raise ValueError("its journal has no such name")
-            return self.applied({}, [ours["values"]]), Position(
-                ours["journal"], whole_number("offset", ours["offset"], 0)
-            )
-
-
-def journal_prefix(task_id: int) -> str:
-    return f"notes-{task_id}-"
-
-
-def framed(entry: Any) -> bytes:
-    content = compact(entry)
-    return _HEAD.pack(len(content), zlib.crc32(content)) + content
-
-
-def unframed(content: bytes) -> tuple[list[Any], int]:
-    """(the whole entries that it begins with, their size)."""
-    entries, offset = [], 0
-    while offset + _HEAD.size < len(content):
-        size, checksum = _HEAD.unpack_from(content, offset)
-        entry = content[offset + _HEAD.size : offset + _HEAD.size + size]
-        if not size or len(entry) < size or zlib.crc32(entry) != checksum:
-            break
-        entries.append(json.loads(entry))
-        offset += _HEAD.size + size
-    return entries, offset
+    def since(self, state: dict[str, _S], start: int) -> dict[str, _S]:
+        """For a task that has evicted its steps below `start`."""
+        return state
 
 
 class _Labels(NoteKind[Label]):
     name, number = features.LABELS, 0
 
     def applied(self, state: dict[str, Label], entries: Sequence[Any]) -> dict[str, Label]:
-        parts: dict[str, list[Label]] = {}
-        for column in (column for entry in entries for column in entry):
-            values = np.array(column["values"], _DTYPES[column["type"]])
-            new, name = Label(np.array(column["first_ids"], np.int64), values), str(column["name"])
-            if values.ndim != 1 or new.first_ids.shape != values.shape or (new.first_ids < 0).any():
-                raise ValueError("a label does not fit its episodes")
-            known = parts.setdefault(name, [state[name]] if name in state else [])
-            require_same_kind(
-                name, np.empty(0, bool) if name == DISCARDED else (known or [new])[0].values, values
-            )
-            known.append(new)
-        changed = {name: merged_labels(own) for name, own in parts.items()}
-        if DISCARDED in changed:
-            changed[DISCARDED] = changed[DISCARDED].only(changed[DISCARDED].values)
-        return state | changed
+        columns: dict[str, list[Any]] = {}
+        for entry in entries:
+            for column in entry:
+                columns.setdefault(str(column["name"]), []).append(column)
+        state = dict(state)
+        for name, own in columns.items():
+            for type_name, alike in groupby(own, lambda column: column["type"]):
+                new = _decoded(type_name, list(alike))
+                known = state.get(name)
+                if name == DISCARDED:
+                    require_same_kind(name, np.dtype(bool), new.dtype)
+                elif known is not None:
+                    require_same_kind(name, known.dtype, new.dtype)
+                state[name] = new if known is None else known.updated(new)
+        return state
 
     def encoded(self, state: dict[str, Label]) -> Any:
-        columns = []
-        for name, (first_ids, values) in state.items():
-            listed = values.tolist()
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                listed = [value if math.isfinite(value) else repr(value) for value in listed]
-            columns.append(
-                {
-                    "name": name,
-                    "type": KIND_NAMES[values.dtype.kind],
-                    "first_ids": first_ids.tolist(),
-                    "values": listed,
-                }
-            )
-        return columns
+        return [_encoded(name, label, slice(None)) for name, label in state.items()]
+
+    def entries(self, state: dict[str, Label]) -> Iterator[Any]:
+        for name, label in state.items():
+            # A label that no episode has any more keeps its type.
+            for first in range(0, max(len(label.first_ids), 1), _VALUES_AN_ENTRY):
+                yield [_encoded(name, label, slice(first, first + _VALUES_AN_ENTRY))]
 
     def below(self, state: dict[str, Label], stop: int) -> dict[str, Label]:
         if all((label.first_ids[-1:] < stop).all() for label in state.values()):
             return state
         return {name: label.only(label.first_ids < stop) for name, label in state.items()}
+
+    def since(self, state: dict[str, Label], start: int) -> dict[str, Label]:
+        """A discard outlasts the first step of its episode."""
+        return {
+            name: label.only(label.values if name == DISCARDED else label.first_ids >= start)
+            for name, label in state.items()
+        }
+
+
+def _decoded(type_name: str, columns: list[Any]) -> Label:
+    if any(len(column["first_ids"]) != len(column["values"]) for column in columns):
+        raise ValueError("a label does not fit its episodes")
+    first_ids = np.array([id for column in columns for id in column["first_ids"]], np.int64)
+    listed = [value for column in columns for value in column["values"]]
+    values = text_values(listed) if type_name == "text" else np.array(listed, _DTYPES[type_name])
+    if values.ndim != 1 or first_ids.ndim != 1 or (first_ids < 0).any():
+        raise ValueError("a label does not fit its episodes")
+    return merged_labels([Label(first_ids, values)])
+
+
+def _encoded(name: str, label: Label, rows: slice) -> dict[str, Any]:
+    values = label.values[rows].tolist()
+    if label.dtype.kind == "f" and not np.isfinite(label.values[rows]).all():
+        values = [value if math.isfinite(value) else repr(value) for value in values]
+    first_ids = label.first_ids[rows].tolist()
+    return {"name": name, "type": KIND_NAMES[label.dtype.kind], "first_ids": first_ids, "values": values}
 
 
 class Place(NamedTuple):

@@ -1,12 +1,8 @@
 """What a selection is made of: conditions on steps and on episodes. They hold no state, and pickle."""
 
-import inspect
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
-from functools import partial
-from itertools import islice
-from types import FunctionType, MethodType
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +11,6 @@ from mmreplay._base.arguments import (
     Array,
     Ids,
     Mask,
-    Path,
     as_array,
     as_ids,
     field_path,
@@ -25,56 +20,28 @@ from mmreplay._base.arguments import (
     squeezed,
     whole_number,
 )
-from mmreplay._base.cells import finished
-from mmreplay._base.fields import is_varied
-from mmreplay._base.labels import DEFAULTS, DISCARDED, find
+from mmreplay._base.labels import DISCARDED, UNKNOWN, Label, find
 from mmreplay._base.retries import Moved
-from mmreplay._sampling.steps import Steps
+from mmreplay._sampling.columns import EpisodeColumns, StepColumns
+from mmreplay._sampling.filter_parser import parsed
+from mmreplay._sampling.filters import Filter
+from mmreplay._sampling.fingerprints import fingerprint
+from mmreplay._sampling.functions import UserFunction
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error
 
-Table = dict[str, Array]
-
-
-class StepColumns(Mapping[str, Any]):
-    """A run of steps, nested like a batch. A field is read when it is asked for."""
-
-    def __init__(self, steps: Steps, start: int, stop: int, id_offset: int, prefix: Path = ()) -> None:
-        self._steps, self._range, self._id_offset, self._prefix = steps, (start, stop), id_offset, prefix
-        self.size = stop - start
-
-    def __iter__(self) -> Iterator[str]:
-        depth = len(self._prefix)
-        paths = [path for path, field in self._steps.fields.items() if not field.mutable] + [("ids",)]
-        return iter(dict.fromkeys(path[depth] for path in paths if path[:depth] == self._prefix))
-
-    def __len__(self) -> int:
-        return len(list(iter(self)))
-
-    def __contains__(self, key: object) -> bool:
-        return key in list(iter(self))
-
-    def __getitem__(self, key: str | Path) -> Any:
-        path, steps = self._prefix + field_path(key), self._steps
-        if path == ("ids",):
-            return np.arange(*self._range) + self._id_offset
-        if steps.paths_under(path) != [path]:
-            return StepColumns(steps, *self._range, self._id_offset, path)
-        if steps.fields[path].mutable:
-            raise ArgumentError(
-                f"where= cannot follow {label(path)}, which is mutable; label the episodes instead"
-            )
-        values, field = steps.read(path, *self._range), steps.fields[path]
-        return finished(path, values, field) if is_varied(field) else values
+_SHOWN_CHARACTERS = 200
 
 
 @dataclass(frozen=True, eq=False)
 class Where:
-    """On each step by itself: a function, values by path, or ids in order."""
+    """On each step by itself: a filter, a function, values by path, or ids in order."""
 
     condition: Any
 
     def mask(self, columns: StepColumns) -> Mask:
-        if callable(self.condition):
+        if isinstance(self.condition, Filter):
+            return self.condition.truth(columns.for_filter).true
+        if isinstance(self.condition, UserFunction):
             return _called("where=", self.condition, columns, columns.size, "step")
         if isinstance(self.condition, np.ndarray):
             return find(self.condition, columns["ids"])[1]
@@ -93,27 +60,50 @@ class Where:
 
 @dataclass(frozen=True, eq=False)
 class Episodes:
-    """On the table of episodes: a function, values by name, first ids in order, or True."""
+    """On ended episodes: a filter, a function, a `Lowest`, values by name, first ids in order, or True."""
 
     condition: Any
     is_rest: bool = False  # Whether it takes all steps but those of the episodes that meet it.
+    other_labels: Mapping[str, Label] = field(default_factory=dict)  # Those of other shards, without values.
 
-    def mask(self, table: Table) -> Mask:
-        mask = np.ones(count := len(table["first_ids"]), bool)
-        if isinstance(self.condition, np.ndarray):
-            return find(self.condition, table["first_ids"])[1]
-        if not count or self.condition is True:
+    @property
+    def needs_all(self) -> bool:
+        """Whether the verdict on one episode can depend on the others."""
+        return isinstance(self.condition, (UserFunction, Lowest))
+
+    def mask(self, columns: EpisodeColumns) -> Mask:
+        condition, columns = self.condition, self._with_other_labels(columns)
+        if isinstance(condition, Filter):
+            return condition.truth(columns.for_filter).true
+        if isinstance(condition, np.ndarray):
+            return find(condition, columns.column("first_ids").values)[1]
+        if isinstance(condition, Lowest):
+            return condition.mask(columns.column("first_ids").values)
+        mask = np.ones(columns.size, bool)
+        if not columns.size or condition is True:
             return mask
-        if callable(self.condition):
-            return _called("episodes=", self.condition, table, count, "episode")
-        for name, value in self.condition.items():
-            # A label that no episode has yet is one that all lack.
-            default = np.full(count, DEFAULTS.get(np.asarray(value).dtype.kind, 0))
-            mask &= _equal(f"episodes= for {name!r}", table.get(name, default), value)
+        if isinstance(condition, UserFunction):
+            return _called("episodes=", condition, columns.shown(), columns.size, "episode")
+        for name, value in condition.items():
+            mask &= _has_value(columns, name, value)
         return mask
 
+    def lack(self, columns: EpisodeColumns) -> str:
+        """Say which label it names that no episode has, and which there are. Empty if there is none."""
+        columns, unknown = self._with_other_labels(columns), []
+        if isinstance(self.condition, Filter):
+            unknown = ["/".join(name.path) for name in self.condition.names() if not columns.name_of(name)]
+        elif isinstance(self.condition, dict):
+            unknown = [name for name in self.condition if name not in columns.names]
+        if not unknown:
+            return ""
+        return f"no episode has the label {unknown[0]!r:.60}; the columns are {', '.join(columns.names)}"
+
+    def _with_other_labels(self, columns: EpisodeColumns) -> EpisodeColumns:
+        return columns._replace(labels={**self.other_labels, **columns.labels})
+
     def __str__(self) -> str:
-        return f"{'all but ' * self.is_rest}episodes={_shown(self.condition)}"
+        return f"{'all but ' if self.is_rest else ''}episodes={_shown(self.condition)}"
 
 
 @dataclass(frozen=True)
@@ -123,9 +113,10 @@ class Lowest:
     count: int
     seed: int
 
-    def __call__(self, table: Table) -> Mask:
-        mask = np.zeros(len(table["first_ids"]), bool)
-        mask[np.argsort(hashes(table["first_ids"], self.seed))[: self.count]] = True
+    def mask(self, first_ids: Ids) -> Mask:
+        mask = np.ones(len(first_ids), bool)
+        if self.count < len(first_ids):
+            mask[np.argpartition(hashes(first_ids, self.seed), self.count)[self.count :]] = False
         return mask
 
 
@@ -166,8 +157,12 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
     criteria: list[Criterion] = []
     if isinstance(episodes, Mapping):
         criteria.append(Episodes({_name(name): _value(name, value) for name, value in episodes.items()}))
-    elif episodes is True or callable(episodes):
-        criteria.append(Episodes(episodes))
+    elif isinstance(episodes, str):
+        criteria.append(Episodes(_episode_filter(episodes)))
+    elif callable(episodes):
+        criteria.append(Episodes(UserFunction(episodes)))
+    elif episodes is True:
+        criteria.append(Episodes(True))
     elif episodes is not None:
         criteria.append(Episodes(np.unique(first_ids_of(_ids("episodes", episodes)))))
     if isinstance(where, Mapping):
@@ -177,12 +172,20 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
             for path, v in flatten({"": each}).items()
         }
         criteria.append(Where({path: _wanted(label(path), value) for path, value in leaves.items()}))
+    elif isinstance(where, str):
+        criteria.append(Where(parsed(where)))
     elif callable(where):
-        criteria.append(Where(where))
+        criteria.append(Where(UserFunction(where)))
     elif where is not None:
         first_ids_of(ids := _ids("where", where))  # It refuses those that do not exist.
         criteria.append(Where(np.unique(ids)))
     return tuple(criteria)
+
+
+def meaning_of(criteria: tuple[Criterion, ...]) -> Hashable:
+    """Return what equal selections have in common. One with a function equals only itself."""
+    conditions = [getattr(each, "condition", None) for each in criteria]
+    return *map(str, criteria), *(each for each in conditions if isinstance(each, UserFunction))
 
 
 def sides_for(
@@ -211,21 +214,30 @@ def _name(name: Any) -> str:
     return name
 
 
+def _episode_filter(text: str) -> Filter:
+    condition = parsed(text)
+    for name in condition.names():
+        _refuse_discarded(name.path[0])
+    return condition
+
+
 def _value(name: str, value: Any) -> Any:
+    _refuse_discarded(name)
+    return _wanted(f"episodes= for {name!r}", value)
+
+
+def _refuse_discarded(name: str) -> None:
     if name == DISCARDED:
         raise ArgumentError("no selection has a discarded episode; episodes(all=True) lists them")
-    return _wanted(f"episodes= for {name!r}", value)
 
 
 def _wanted(what: str, value: Any) -> Array:
     """A value that a column is to equal."""
     if isinstance(value, (list, tuple, set)) and any(isinstance(item, str) for item in value):
-        raise ArgumentError(f"{what} must be one value; for one of several, pass a function with np.isin")
-    return (
-        np.array(value, "T" if value.endswith("\0") else str)
-        if isinstance(value, str)
-        else as_array(what, value).copy()
-    )
+        raise ArgumentError(
+            f"{what} must be one value; for one of several, pass a filter such as 'x in (a, b)'"
+        )
+    return np.array(str.__str__(value), object) if isinstance(value, str) else as_array(what, value).copy()
 
 
 def _ids(what: str, value: Any) -> Ids:
@@ -233,11 +245,15 @@ def _ids(what: str, value: Any) -> Ids:
         return as_ids(sorted(value) if isinstance(value, (set, frozenset)) else value).ravel()
     except ArgumentError as error:
         raise ArgumentTypeError(
-            f"{what} must be a function, a dict of values or ids, not {value!r:.60}"
+            f"{what} must be a filter, a function, a dict of values or ids, not {value!r:.60}"
         ) from error
 
 
-def _called(
+def _called(what: str, function: UserFunction, columns: Mapping[str, Any], count: int, row: str) -> Mask:
+    return function.guarded(lambda: _mask_from(what, function.function, columns, count, row))
+
+
+def _mask_from(
     what: str, function: Callable[[Any], Any], columns: Mapping[str, Any], count: int, row: str
 ) -> Mask:
     try:
@@ -245,7 +261,7 @@ def _called(
     except (Error, Moved):
         raise
     except Exception as error:
-        known = f"; the columns are {', '.join(columns)}" * isinstance(error, KeyError)
+        known = f"; the columns are {', '.join(columns)}" if isinstance(error, KeyError) else ""
         raise ArgumentError(f"the function of {what} raised {error!r:.200}{known}") from error
     mask = as_array(f"what the function of {what} returned", result)
     if mask.dtype != bool or mask.shape[:1] != (count,) or mask.size != count:
@@ -256,13 +272,24 @@ def _called(
     return np.asarray(mask.reshape(count) != 0)
 
 
+def _has_value(columns: EpisodeColumns, name: str, value: Array) -> Mask:
+    """An episode that lacks the label matches only NaN, which is what `episodes()` shows for it."""
+    values, is_set = columns.column(name)
+    if values.dtype == UNKNOWN:
+        return is_set
+    mask = _equal(f"episodes= for {name!r}", values, value) & is_set
+    return mask | ~is_set if value.dtype.kind == "f" and np.isnan(value).all() else mask
+
+
 def _equal(what: str, column: Array, value: Array) -> Mask:
-    if (column.dtype.kind in "UT") != (value.dtype.kind in "UT"):
-        raise ArgumentTypeError(f"{what} is {value.tolist()!r:.60}, but the column is {column.dtype}")
+    is_text = column.dtype.kind in "OTU"
+    if is_text != (value.dtype.kind == "O"):
+        kind = "text" if is_text else column.dtype
+        raise ArgumentTypeError(f"{what} is {value.tolist()!r:.60}, but the column is {kind}")
     if value.ndim and squeezed(value.shape) != squeezed(column.shape[1:]):
         raise ArgumentError(
             f"{what} has shape {value.shape}, and a row {column.shape[1:]}; for one of several values, pass "
-            "a function with np.isin"
+            "a filter such as 'x in (1, 2)'"
         )
     column, value = column.reshape(len(column), -1), value.ravel()
     if column.dtype.kind == value.dtype.kind == "f":
@@ -273,41 +300,13 @@ def _equal(what: str, column: Array, value: Array) -> Mask:
 
 
 def _shown(condition: Any) -> str:
-    """The same in every process, and different for most other conditions."""
+    """Return text that is the same in every process, and differs for every other condition."""
     if isinstance(condition, np.ndarray):
         return f"{len(condition)} ids (#{zlib.crc32(condition.tobytes()):08x})"
     if isinstance(condition, dict):
-        values = {key if isinstance(key, str) else label(key): own.tolist() for key, own in condition.items()}
-        return f"{values!r:.200}"
-    if condition is True or isinstance(condition, Lowest):
-        return repr(condition)
-    name = getattr(condition, "__name__", type(condition).__name__)
-    return f"{name} (#{zlib.crc32(_traits(condition, 4).encode()):08x})"
-
-
-def _traits(value: Any, depth: int) -> str:
-    """What tells a function from others, such as those that one loop has made. It holds no address."""
-    if isinstance(value, (bool, int, float, str, bytes, np.generic)):
-        return repr(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return str(zlib.crc32(value.tobytes()))
-    parts: Any = ()
-    if isinstance(value, (list, tuple, dict)):
-        parts = islice(value.values() if isinstance(value, dict) else value, 100)
-    elif isinstance(value, FunctionType):
-        code, captured = value.__code__, inspect.getclosurevars(value).nonlocals
-        parts = (
-            code.co_code,
-            code.co_names,
-            code.co_consts,
-            value.__defaults__,
-            value.__kwdefaults__,
-            captured,
-        )
-    elif isinstance(value, partial):
-        parts = value.func, value.args, value.keywords
-    elif isinstance(value, MethodType):
-        parts = value.__func__, value.__self__
-    elif depth == 4 or is_dataclass(value):
-        parts = [getattr(value, "__dict__", None)]
-    return type(value).__name__ + (str([_traits(part, depth - 1) for part in parts]) if depth else "")
+        text = repr({key if isinstance(key, str) else label(key): v.tolist() for key, v in condition.items()})
+    elif isinstance(condition, Filter):
+        text = repr(str(condition))
+    else:
+        return str(condition)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}… (#{fingerprint(text)})"

@@ -146,10 +146,10 @@ class AnyTask(Selectable, Sink):
     def label(self, ids: ArrayLike, /, **labels: Any) -> None:
         """Label episodes. It outlasts a kill once the call has returned, and a power cut once committed.
 
-        A label is a column of `episodes()`: bools, numbers or text. Episodes without it have `False`, 0, NaN
-        or `""`. Its first value fixes its kind, except that whole numbers become floats beside those, and the
-        default then NaN. An open episode can be labelled. A label goes with its
-        episode's first step; a discard holds until the last is evicted.
+        A label is a column of `episodes()`: bools, numbers or text. Its first value fixes its kind, except
+        that whole numbers become floats beside those. An episode that lacks it shows `False`, NaN or `""`.
+        An open episode can be labelled. A label goes with its episode's first step; a discard holds until
+        the last step is evicted.
 
         Args:
             ids: Any step of each episode, in any shape. Evicted ids and -1 are skipped.

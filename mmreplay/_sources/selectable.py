@@ -82,24 +82,30 @@ class Selectable(Source):
         - A selection of a selection has both conditions, and the second function sees only the episodes that
           the first has left.
         - `read(ids)` refuses a step that is not selected. `episodes()` lists those that have a selected step.
+        - A filter is text such as `"version >= 47 and not terminals"`. It is parsed, and never run as code.
+        - An episode that lacks a label meets no filter or dict that tests it, except that an unset bool is
+          false. A label that no episode has matches nothing.
         - A function that raises, or returns no mask, gives an `ArgumentError`, and is tried again at the next
-          call. With nothing to draw, the `EmptyError` says what each condition has left.
+          call. So does one that reads a variable which has changed since the selection was made.
+        - With nothing to draw, the `EmptyError` says what each condition has left.
 
         Args:
-            where: Which steps can be picked. A function from
-                the immutable fields of some steps to a mask, which must judge each step by itself; or a
-                dict of values to equal; or ids.
-            episodes: Which ended, wholly stored episodes. A function from the table of `episodes()` to a
-                mask; or a dict of values to equal; or ids of any of their steps; or True for all.
+            where: Which steps can be picked. A filter; or a function from the immutable fields of some steps
+                to a mask, which must judge each step by itself; or a dict of values to equal; or ids.
+            episodes: Which ended, wholly stored episodes. A filter; or a function from the table of
+                `episodes()` to a mask; or a dict of values to equal; or ids of any of their steps; or True
+                for all.
 
         Raises:
-            ArgumentError: A function raises or returns no mask, or a field is unknown or mutable. A later
-                call raises this too, if that happens on later steps.
+            ArgumentError: A filter cannot be read, a function is refused, or a field is unknown or mutable.
+                A later call raises this too, if that happens on later steps.
 
         Examples:
             >>> best = task.select(episodes=lambda e: e["returns"] >= np.quantile(e["returns"], 0.9))
             >>> len(best), len(task.select({"terminals": True}))
             (10, 10)
+            >>> len(task.select("ids >= 47", episodes="lengths = 10"))
+            53
         """
         len(selection := self._selected(self._criteria + criteria_for(where, episodes, self._first_ids)))
         return selection

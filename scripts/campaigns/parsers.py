@@ -11,19 +11,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import click
 import numpy as np
 
 import mmreplay as mr
 from campaigns import workload
-from mmreplay._cli import filters as filter_parser
+from mmreplay._base.labels import Label
 from mmreplay._fields.kinds import KINDS
-from mmreplay._format import chunking
+from mmreplay._format import chunking, note_files
 from mmreplay._format import notes as note_format
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import parsing, sealed
 from mmreplay._format.manifest import Manifest
 from mmreplay._format.record import Record
+from mmreplay._sampling import filter_parser
+from mmreplay._sampling.columns import EpisodeColumns
 from mmreplay.formats._containers import pickles as pickle_files
 from mmreplay.formats._containers import tfrecords as tfrecord_files
 from mmreplay.formats._containers.files import decoding
@@ -138,20 +139,26 @@ def manifests(scratch: Path) -> Target:
 
 
 def notes(scratch: Path) -> Target:
-    """Documents, and the entries of journals."""
-    kinds = (note_format.LABELS, note_format.CONSUMERS, note_format.ATTRS)
+    """The documents of release 2, and the headers and entries of journals."""
+    kinds = note_format.NOTE_KINDS
     path = _buffer(scratch)
-    seeds = [(path / kind.document_name("plain")).read_bytes() for kind in kinds]
-    seeds += [json.dumps(json.loads(seed)["attributes"]["mmreplay"]["values"]).encode() for seed in seeds]
-    states = [kind.decode(seed, "seed")[0] for kind, seed in zip(kinds, seeds, strict=False)]
+    journals = [(path / note_files.journal_name("plain", kind)).read_bytes() for kind in kinds]
+    entries = [note_files.unframed(journal[note_files.HEADER_BYTES :])[0] for journal in journals]
+    states = [kind.applied({}, own) for kind, own in zip(kinds, entries, strict=True)]
+    seeds = [journal[: note_files.HEADER_BYTES] for journal in journals]
+    for kind, state in zip(kinds, states, strict=True):
+        seeds += [note_files.old_document(kind, state, bytes(8)), json.dumps(kind.encoded(state)).encode()]
 
     def parse(content: bytes) -> None:
         journal = struct.pack("<II", len(content), zlib.crc32(content)) + content + content
+        with refusals(), parsing("input"):
+            note_files.Header.decode(content)
         for kind, state in zip(kinds, states, strict=True):
-            with refusals():
-                kind.encoded(kind.decode(_resealed(content, "attributes", "mmreplay"), "input")[0])
             with refusals(), parsing("input"):
-                kind.below(kind.applied(state, note_format.unframed(journal)[0]), 5)
+                entry = note_files.decode_old_document(_resealed(content, "attributes", "mmreplay"))[0]
+                kind.encoded(kind.applied({}, [entry]))
+            with refusals(), parsing("input"):
+                kind.below(kind.applied(state, note_files.unframed(journal)[0]), 5)
 
     return seeds, parse
 
@@ -173,14 +180,20 @@ def tfrecords(scratch: Path) -> Target:
 
 
 def filters(scratch: Path) -> Target:
-    table = {"lengths": np.arange(3), "returns": np.eye(3), "ok": np.ones(3, bool), "by": np.array([*"abc"])}
+    first_ids = np.arange(3)
+    labels = {"ok": np.ones(2, bool), "by": np.array([*"ab"], object), "tries": np.arange(2)}
+    table = EpisodeColumns(
+        {"first_ids": first_ids, "lengths": np.arange(3), "returns": np.eye(3)},
+        {name: Label(first_ids[:2], values) for name, values in labels.items()},
+    )
 
     def parse(content: bytes) -> None:
-        with suppress(click.UsageError):
-            mask = filter_parser.parsed(content.decode(errors="surrogateescape"))(table)
+        with suppress(mr.errors.ArgumentError):
+            mask = filter_parser.parsed(content.decode(errors="surrogateescape")).truth(table.for_filter).true
             assert (mask.dtype, mask.shape) == (bool, (3,))
 
     return [
         b"returns >= 1e3 and not (ok or by in (a, 'b c'))",
         b'lengths != -2 or by < "x" or ok = true',
+        b"0 < returns[1] <= 2 & ~ok | tries is not missing or tries between 1 and 2",
     ], parse

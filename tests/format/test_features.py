@@ -69,7 +69,8 @@ def test_a_feature_takes_it_to_format_2_and_rewrites_no_data(old, tmp_path, way)
     mr.restore(tmp_path / "backup", tmp_path / "restored").close()
     mr.repair(old, tmp_path / "repaired")
     for copy in (old, *(tmp_path / name for name in ("snapshot", "restored", "repaired"))):
-        assert (version(copy), features(copy)) == (2, {"old" if way == "added" else "new": ["agent-flags"]})
+        flagged = [name for name, own in features(copy).items() if "agent-flags" in own]
+        assert (version(copy), flagged) == (2, ["old" if way == "added" else "new"])
     assert before.items() <= contents(old).items()
 
 

@@ -36,7 +36,9 @@ def contents(buffer):
             parts |= {"all steps": task.read(np.arange(task.start, task.stop))}
         found |= dict(nested_items(parts, f"{name}/"))
     # An npz cannot hold NumPy's text of any length.
-    return {
-        key: np.array(value.tolist(), str) if value.dtype.kind == "T" else value
-        for key, value in found.items()
-    }
+    return {key: narrowest(value) for key, value in found.items()}
+
+
+def narrowest(values):
+    """Text has the width of its longest value."""
+    return np.array(values.tolist(), str) if values.dtype.kind in "TUO" else values

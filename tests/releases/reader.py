@@ -155,8 +155,19 @@ class Task:
         return sorted(found)
 
     def notes(self, feature):
-        ours = json.loads(self.read(f"_index/{feature}/zarr.json"))["attributes"]["mmreplay"]
-        return unsealed(ours, "values", "journal", "offset")["values"]
+        """The entries, of which a later one overrides what it names."""
+        if "note-journals" not in self.record["features"]:
+            ours = json.loads(self.read(f"_index/{feature}/zarr.json"))["attributes"]["mmreplay"]
+            return [unsealed(ours, "values", "journal", "offset")["values"]]
+        content, entries, offset = self.read(f"_index/notes/{feature}"), [], 28
+        _, _, committed, checksum = struct.unpack_from("<8sQQI", content)
+        assert checksum == zlib.crc32(content[:24])
+        while offset < committed:
+            size, checksum = struct.unpack_from("<II", content, offset)
+            entry, offset = content[offset + 8 : offset + 8 + size], offset + 8 + size
+            assert checksum == zlib.crc32(entry)
+            entries.append(json.loads(entry))
+        return entries
 
     def mass(self, id):
         mass = self.plain("_index/priorities", id, max(self.layout["index_chunk_rows"], 32), (), "float32")

@@ -13,10 +13,10 @@ from mmreplay._fields.kinds import KINDS
 from mmreplay._format.features import _KNOWN
 from tests.helpers import assert_same, extra, write_every_kind
 from tests.releases import reader
-from tests.releases.contents import contents
+from tests.releases.contents import contents, narrowest
 from tests.releases.make import PICKLED, PICKLED_SINCE_2, make
 
-NOT_YET_ARCHIVED = {"identities"}
+NOT_YET_ARCHIVED = {"identities", "note-journals"}
 """The features that the archive of the next release must have."""
 
 
@@ -37,7 +37,10 @@ def stored(tmp_path, version):
 
 def expected(folder, name="closed"):
     with np.load(folder / f"{name}.npz") as arrays:
-        return dict(arrays)
+        found = {key: narrowest(values) for key, values in arrays.items()}
+    if (tries := "arm/all episodes/tries") in found:  # Release 2 showed 0 for a missing whole number.
+        found[tries] = np.where(found[tries] == 0, np.nan, found[tries])
+    return found
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
@@ -96,9 +99,9 @@ def test_the_specification_is_enough_to_read_it(request, tmp_path, tiny_chunks, 
         episodes = (wanted[f"{table}/{key}"].tolist() for key in ("first_ids", "lengths"))
         assert task.episodes() == list(zip(*episodes, strict=True))
     if version > 1:
-        labels = {label["name"]: label for label in tasks["arm"].notes("labels")}
+        labels = {label["name"]: label for entry in tasks["arm"].notes("labels") for label in entry}
         assert (labels["discarded"]["first_ids"], labels["operator"]["values"][0]) == ([28], "é")
-        assert tasks["arm"].notes("consumers")["learner"]["next_id"] == 15
+        assert tasks["arm"].notes("consumers")[-1]["learner"]["next_id"] == 15
         used = {feature for task in tasks.values() for feature in task.record.get("features", ())}
         assert used | NOT_YET_ARCHIVED == _KNOWN | {kind.feature for kind in KINDS} - {None}
     masses = np.array([tasks["all"].mass(id) for id in tasks["all"].ids])

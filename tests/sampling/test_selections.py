@@ -327,10 +327,9 @@ def test_an_empty_selection_says_what_it_left_out(task, options, message):
             "the columns are first_ids, lengths, returns",
         ),
         (lambda task: task.select(episodes=lambda e: True), "bool for each episode"),
-        (lambda task: task.select({"actions": [1, 2]}), "np.isin"),
+        (lambda task: task.select({"actions": [1, 2]}), "pass a filter"),
         (lambda task: task.select(episodes={"lengths": "ten"}), "but the column is int64"),
         (lambda task: task.select(np.ones(100, bool)), "a function, a dict of values or ids"),
-        (lambda task: task.select("rewards > 0"), "a function, a dict of values or ids"),
         (lambda task: task.select(episodes=False), "a function, a dict of values or ids"),
         (lambda task: task.select([100]), "step 100 does not exist"),
         (lambda task: task.select([1]).read([2]), "step 2 is not in this selection"),
@@ -487,10 +486,10 @@ def test_labels_keep_their_meaning(buffer, task):
     assert len(task.select(episodes={"rate": 0.1})) == 10
     with pytest.raises(errors.ArgumentError, match="too large to become floats"):
         task.label(10, serial=0.5)
-    for values, message in (({"name": ["a", "b"]}, "np.isin"), ({"discarded": True}, "all=True")):
+    for values, message in (({"name": ["a", "b"]}, "pass a filter"), ({"discarded": True}, "all=True")):
         with pytest.raises(errors.ArgumentError, match=message):
             task.select(episodes=values)
-    (copy := buffer.task("copy")).extend_from(task.select(episodes=[10]))
+    (copy := buffer.task("copy")).extend(episodic(0, 10))
     copy.label(0, rate="fast")
     with pytest.raises(errors.ArgumentError, match="is text"):
         copy.extend_from(task)

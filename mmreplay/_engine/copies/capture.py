@@ -19,7 +19,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Progress
-from mmreplay._base.labels import DISCARDED
 from mmreplay._engine.copies import evicted
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
@@ -28,10 +27,10 @@ from mmreplay._engine.live.nodes import documents_of
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
-from mmreplay._format.documents import group_document
 from mmreplay._format.links import FORWARD, cut_at
-from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
-from mmreplay._format.notes import LABELS, NOTE_KINDS, Position
+from mmreplay._format.names import METADATA, RUNTIME, escape
+from mmreplay._format.note_files import note_files
+from mmreplay._format.notes import NOTE_KINDS
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
@@ -119,18 +118,14 @@ _Pinned = tuple[Catalog, list["_PinnedTask"]]
 _PinnedTask = tuple[Log, Record, list[_Chunk], dict[str, bytes]]
 
 
-def _note_documents(log: Log, record: Record, states: Mapping[str, Any]) -> dict[str, bytes]:
+def _note_documents(record: Record, states: Mapping[str, Any]) -> dict[str, bytes]:
     """With all that their journals had. Unless the notes have changed, the bytes are the same each time."""
-    documents = {f"{escape(log.name)}/{INDEX}/{METADATA}": group_document()} if states else {}
-    for kind in (kind for kind in NOTE_KINDS if kind.name in states):
-        state = kind.below(states[kind.name], record.stop)
-        if kind is LABELS:  # Only a discard still counts once its episode's first step is evicted.
-            state = {
-                name: label if name == DISCARDED else label.only(label.first_ids >= record.start)
-                for name, label in state.items()
-            }
-        documents[kind.document_name(log.name)] = kind.document(state, Position("0" * 16, 0))
-    return documents
+    kept = {
+        kind.name: kind.since(kind.below(states[kind.name], record.stop), record.start)
+        for kind in NOTE_KINDS
+        if kind.name in states
+    }
+    return note_files(record, kept)
 
 
 def _note_states(log: Log, record: Record) -> dict[str, Any]:
@@ -147,7 +142,7 @@ def _pin_committed(store: Store, path: str) -> _Pinned:
             log,
             record,
             _pin(store, record, record.stop, path, lambda *_: None),
-            _note_documents(log, record, _note_states(log, record)),
+            _note_documents(record, _note_states(log, record)),
         )
         for log, record in zip(logs, records, strict=True)
     ]
@@ -184,7 +179,7 @@ def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: P
             # After a power cut, the source may write its unsynced rows anew.
             chunks = _pin(store, record, min(committed.synced, stop), path, progress)
             if is_unchanged():
-                return log, record, chunks, _note_documents(log, record, states)
+                return log, record, chunks, _note_documents(record, states)
         except DamagedError:
             if is_unchanged() and log.bounds()[0] == start:
                 raise

@@ -22,7 +22,7 @@ from mmreplay._fields.kinds import KINDS
 from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, RUNTIME, cursor_name, escape
-from mmreplay._format.notes import journal_prefix
+from mmreplay._format.note_files import old_entries_prefix
 from mmreplay._format.record import UNBOUNDED, Record, owner_of, record_name
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
@@ -98,7 +98,9 @@ def drop_task(root: Root, name: str) -> None:
     cursor = core.Cursor(root.locks.file, file if root.directory.has(file, core.CURSOR_BYTES) else None, True)
     with changing(cursor):
         root.replace({METADATA: rest.encode()}, urgent=True)
-    journals = [name for name in root.directory.names(RUNTIME) if name.startswith(journal_prefix(task_id))]
+    journals = [
+        name for name in root.directory.names(RUNTIME) if name.startswith(old_entries_prefix(task_id))
+    ]
     root.directory.remove([file, *(f"{RUNTIME}/{name}" for name in journals)])
     nodes.discard(root, escape(name))
 

@@ -1,80 +1,52 @@
-"""Making a task's notes durable, by folding their journals into their documents. Needs the metadata lock."""
+"""Making a task's notes durable, and keeping their journals short. Needs the metadata lock.
+
+A commit syncs what was appended to a journal, and nothing more. Once the appended entries outweigh the base,
+they are folded into a new one. So each change pays for rewriting no more than a few times its own size.
+"""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import DISCARDED, Label, find
+from mmreplay._base.labels import DISCARDED, Label
+from mmreplay._base.runs import find
 from mmreplay._engine.live.ballast import is_disk_full
 from mmreplay._engine.live.log import Log
-from mmreplay._engine.live.notes import Notes, Reading
+from mmreplay._engine.live.notes import Notes, Reading, open_in
 from mmreplay._engine.live.root import Root
+from mmreplay._format import note_files
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.notes import LABELS, Position
+from mmreplay._format.notes import LABELS
 from mmreplay.errors import DamagedError, StorageError
 
-# A journal is begun anew once it outweighs this and its document. Then every reader reads the document again.
-LONGEST_JOURNAL_BYTES = 1 << 20
+# So many bytes can be appended to a journal however short its base is.
+LONGEST_JOURNAL_BYTES = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
 
 def fold(root: Root, log: Log) -> None:
     """At the end of a commit. Damaged notes are an error for whoever reads them, and stop no commit."""
     for notes in log.notes_in_use():
-        is_folded = log.cursor.is_folded(notes.kind.number)
-        if is_folded and (notes.kind is not LABELS or notes.last is None):
+        is_synced = log.cursor.is_folded(notes.kind.number)
+        if is_synced and (notes.kind is not LABELS or notes.last is None):
             continue  # A process that only adds need not read them.
         try:
-            reading = notes.reading(look=not is_folded)
+            reading = notes.reading(look=not is_synced)
         except DamagedError:
             continue
-        if (position := reading.position) is None:
-            continue
-        try:
-            if (
-                reading.counters[0] & 1
-                or is_long(reading)
-                or (notes.kind is LABELS and _is_half_evicted(log, reading.state))
-            ):
-                begin_anew(root, log, notes, reading.state)
-            elif not is_folded:
-                size_bytes = _write(root, log, notes, reading.state, position)
-                notes.last = reading._replace(folded=position.offset, document_bytes=size_bytes)
-                log.cursor.mark_folded(notes.kind.number)
-        except StorageError as error:
-            if not is_disk_full(error):
-                raise
-            # The document may be larger than the ballast. A journal that is synced keeps the promise too.
-            journal = notes.kind.journal_name(log.id, position.journal)
-            if os.path.basename(journal) in root.directory.names(RUNTIME):
-                root.directory.sync([journal, RUNTIME])
-
-
-def is_long(reading: Reading[Any]) -> bool:
-    return reading.position is not None and reading.position.offset > max(
-        LONGEST_JOURNAL_BYTES, reading.document_bytes
-    )
-
-
-def begin_anew(root: Root, log: Log, notes: Notes[Any], state: dict[str, Any]) -> None:
-    """With a document that has this state, less what is evicted, and an empty journal."""
-    number, cursor = notes.kind.number, log.cursor
-    cursor.count_note(number, 1 + cursor.note_counters(number)[0] % 2, 0)
-    _write(root, log, notes, _unevicted(log, state) if notes.kind is LABELS else state, Position.new())
-    cursor.count_note(number, 1, 0)
-    cursor.mark_folded(number)
-    prefix = os.path.basename(notes.kind.journal_name(log.id, ""))
-    root.directory.remove(
-        [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
-    )
-
-
-def _write(root: Root, log: Log, notes: Notes[Any], state: dict[str, Any], position: Position) -> int:
-    content = notes.kind.document(state, position)
-    root.replace({notes.kind.document_name(log.name): content}, urgent=True)
-    return len(content)
+        if (
+            needs_replacing(reading)
+            or (reading.is_old and not is_synced)
+            or (notes.kind is LABELS and _is_half_evicted(log, reading.state))
+        ):
+            _replace_if_room(root, log, notes, reading)
+        elif not is_synced:
+            _sync(root, log, notes, reading)
 
 
 def mend(root: Root, log: Log) -> None:
@@ -84,48 +56,107 @@ def mend(root: Root, log: Log) -> None:
             reading = notes.reading(look=True)
         except DamagedError:
             continue
-        if reading.position is None:
+        if reading.header is None:
             continue
-        try:
-            name = notes.kind.journal_name(log.id, reading.position.journal)
-            size_bytes = os.stat(name, dir_fd=root.directory.fd).st_size
-        except OSError:
-            size_bytes = 0
         state = notes.kind.below(reading.state, log.bounds()[1])
-        if state is not reading.state or size_bytes != reading.folded or reading.counters[0] & 1:
-            try:
-                begin_anew(root, log, notes, state)
-            except StorageError as error:
-                if state is not reading.state or not is_disk_full(error):
-                    raise
+        if state is not reading.state:
+            begin_anew(root, log, notes, state)
+        elif reading.size != reading.header.committed or needs_replacing(reading):
+            _replace_if_room(root, log, notes, reading)
+
+
+def needs_replacing(reading: Reading[Any]) -> bool:
+    """Whether the journal is long, or is not to be trusted.
+
+    After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
+    """
+    if reading.header is None:
+        return False
+    is_long = reading.offset - reading.header.base > max(LONGEST_JOURNAL_BYTES, reading.header.base)
+    return is_long or reading.counters[0] % 2 == 1 or reading.offset < reading.header.committed
+
+
+def begin_anew(root: Root, log: Log, notes: Notes[Any], state: dict[str, Any]) -> None:
+    """Replace the journal by one that has this state as its base, less what is evicted."""
+    kind, uid = notes.kind, note_files.new_uid()
+    state = _unevicted(log, state) if kind is LABELS else state
+    if notes.reading().is_old:
+        files = {note_files.old_document_name(log.name, kind): note_files.old_document(kind, state, uid)}
+    else:
+        files = {note_files.journal_name(log.name, kind): note_files.journal(kind, state, uid)}
+    with _in_doubt(log, notes):
+        root.replace(files, urgent=True)
+    if not notes.has_journals:
+        remove_old_entries(root, log, notes)
+
+
+def remove_old_entries(root: Root, log: Log, notes: Notes[Any]) -> None:
+    prefix = os.path.basename(note_files.old_entries_name(log.id, notes.kind, b""))
+    root.directory.remove(
+        [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
+    )
+
+
+def _replace_if_room(root: Root, log: Log, notes: Notes[Any], reading: Reading[Any]) -> None:
+    """The new journal may be larger than the ballast. Syncing the present one keeps the promise too."""
+    try:
+        begin_anew(root, log, notes, reading.state)
+    except StorageError as error:
+        if not is_disk_full(error):
+            raise
+        if not reading.is_old:
+            _sync(root, log, notes, reading)
+        elif reading.header is not None and reading.size:
+            root.directory.sync(
+                [note_files.old_entries_name(log.id, notes.kind, reading.header.uid), RUNTIME]
+            )
+
+
+def _sync(root: Root, log: Log, notes: Notes[Any], reading: Reading[Any]) -> None:
+    """The header follows the entries, and needs no sync of its own: an older one is right too."""
+    if reading.header is None:
+        return
+    name = note_files.journal_name(log.name, notes.kind)
+    with _in_doubt(log, notes):
+        root.directory.sync([name])
+        with root.system_calls(), open(name, "r+b", opener=partial(open_in, root.directory)) as file:
+            file.write(reading.header._replace(committed=reading.offset).encode())
+
+
+@contextmanager
+def _in_doubt(log: Log, notes: Notes[Any]) -> Iterator[None]:
+    """Keep the kind's first counter odd, unless the journal has been made durable."""
+    number, cursor = notes.kind.number, log.cursor
+    cursor.count_note(number, 1 + cursor.note_counters(number)[0] % 2, 0)
+    yield
+    cursor.count_note(number, 1, 0)
+    cursor.mark_folded(number)
 
 
 def _is_half_evicted(log: Log, labels: dict[str, Label]) -> bool:
-    start, own = log.bounds()[0], [label.first_ids for name, label in labels.items() if name != DISCARDED]
-    evicted = sum(int(ids.searchsorted(start)) for ids in own)
-    return 2 * evicted > sum(map(len, own)) or _has_old_discards(log, labels)
+    start, stop = log.bounds()
+    own = [label for name, label in labels.items() if name != DISCARDED]
+    evicted = sum(label.count_below(start) for label in own)
+    return 2 * evicted > sum(label.count_below(stop) for label in own) or _has_old_discards(log, labels)
 
 
 def _has_old_discards(log: Log, labels: dict[str, Label]) -> bool:
     """An episode stays discarded while any of its steps is stored, and only a scan of the index tells."""
     start, stop = log.bounds()
-    old = labels[DISCARDED].first_ids.searchsorted(2 * start - stop) if DISCARDED in labels else 0
+    old = labels[DISCARDED].count_below(2 * start - stop) if DISCARDED in labels else 0
     # Right after `clear`, a writer may still be in one.
-    return bool(old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN and start < stop)
+    return old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN and start < stop
 
 
 def _unevicted(log: Log, labels: dict[str, Label]) -> dict[str, Label]:
     start, stop = log.bounds()
-    kept = {
-        name: label if name == DISCARDED else label.only(label.first_ids >= start)
-        for name, label in labels.items()
-    }
+    kept = LABELS.since(labels, start)
     if _has_old_discards(log, labels):
-        first_ids = labels[DISCARDED].first_ids
+        first_ids = kept[DISCARDED].first_ids
         is_stored = first_ids >= start
         for block in blocks(start, stop, 64):
             places, is_discarded = find(first_ids, log.link_rows(*block).first_ids)
             is_stored[places[is_discarded]] = True
-        kept[DISCARDED] = labels[DISCARDED].only(is_stored)
+        kept[DISCARDED] = kept[DISCARDED].only(is_stored)
         log.discards_kept = int(np.count_nonzero(is_stored & (first_ids < 2 * start - stop)))
     return kept

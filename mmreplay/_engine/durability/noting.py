@@ -6,6 +6,7 @@ An entry in a journal outlasts a kill, and the next commit makes it durable.
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mmreplay._base.arguments import Array, Ids
@@ -17,9 +18,9 @@ from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.notes import Notes, open_in
 from mmreplay._engine.live.root import Root
 from mmreplay._engine.live.updates import require_issued
-from mmreplay._format.documents import group_document
-from mmreplay._format.names import INDEX, METADATA, escape
-from mmreplay._format.notes import MAX_NOTE_BYTES, Place, Position, framed
+from mmreplay._format import note_files
+from mmreplay._format.features import NOTE_JOURNALS
+from mmreplay._format.notes import Place
 from mmreplay._format.record import checked_attrs
 from mmreplay.errors import ArgumentError
 
@@ -62,44 +63,45 @@ def set_place(root: Root, log: Log, name: str, place: Place) -> None:
 
 
 def append(root: Root, log: Log, notes: Notes[Any], changes: dict[str, Any]) -> None:
-    entry, kind = framed(notes.kind.encoded(changes)), notes.kind
-    if len(entry) <= MAX_NOTE_BYTES and kind.name not in notes.record.features:
+    kind = notes.kind
+    entry = note_files.framed(kind.encoded(changes))
+    if not {kind.name, NOTE_JOURNALS} <= notes.record.features:
         _introduce(root, log, notes)
     reading = notes.reading(look=True)
-    offset = reading.position.offset if reading.position else 0
-    is_full = reading.document_bytes + offset - reading.folded + len(entry) > MAX_NOTE_BYTES
-    if reading.position and (reading.counters[0] & 1 or is_full or folding.is_long(reading)):
+    if folding.needs_replacing(reading):
         folding.begin_anew(root, log, notes, reading.state)
         reading = notes.reading()
-    if reading.position is None or (is_full and reading.document_bytes + len(entry) > MAX_NOTE_BYTES):
-        raise ArgumentError(
-            f"the {kind.name} of task {log.name!r} would take over {MAX_NOTE_BYTES} bytes; keep what every "
-            "episode has in a field"
-        )
     log.cursor.count_note(kind.number, 0, 1)
     log.cursor.await_commit()
-    with root.system_calls():
-        fd = open_in(
-            root.directory, kind.journal_name(log.id, reading.position.journal), os.O_WRONLY | os.O_CREAT
-        )
-        with open(fd, "wb") as file:
-            file.truncate(
-                file.seek(reading.position.offset)
-            )  # What a death or a full disk has left of an entry.
-            file.write(entry)
+    with root.system_calls(), open(notes.file_name, "r+b", opener=partial(open_in, root.directory)) as file:
+        if reading.size > reading.offset:
+            file.truncate(reading.offset)
+        file.seek(reading.offset)
+        file.write(entry)
     log.cursor.count_note(kind.number, 0, 1)
 
 
-def _introduce(root: Root, log: Log, notes: Notes[Any]) -> None:
-    """First the document, and then the feature that makes it count."""
-    record, name = root.record(log.name, log.id), notes.kind.document_name(log.name)
-    if notes.kind.name not in record.features:
-        nodes.discard(root, os.path.dirname(name))
-        index = {f"{escape(log.name)}/{INDEX}/{METADATA}": group_document()}
-        nodes.install(root, nodes.absent(root, index) | {name: notes.kind.document({}, Position.new())})
-        record = replace(record, features=record.features | {notes.kind.name})
-        root.admit(record)
-        with changing(log.cursor):
-            root.replace(record.documents())
-    notes.record = record
-    log.cursor.count_note(notes.kind.number, 2, 0)
+def _introduce(root: Root, log: Log, new: Notes[Any]) -> None:
+    """Write a journal for a new kind, and for each that release 2 stored. Then name them in the record."""
+    record = root.record(log.name, log.id)
+    log.note_features(record)
+    old = [] if new.has_journals else log.notes_in_use()
+    states = {notes.kind: notes.reading(look=True).state for notes in old}
+    if new.kind.name not in record.features:
+        states[new.kind] = {}
+    if not states:
+        return
+    nodes.install(root, nodes.absent(root, note_files.folder_documents(log.name)))
+    for kind, state in states.items():
+        content = note_files.journal(kind, state, note_files.new_uid())
+        root.replace({note_files.journal_name(log.name, kind): content})
+    record = replace(record, features=record.features | {new.kind.name, NOTE_JOURNALS})
+    root.admit(record)
+    with changing(log.cursor):
+        root.replace(record.documents())
+    log.note_features(record)
+    for kind in states:
+        log.cursor.count_note(kind.number, 2, 0)
+    for notes in old:
+        nodes.discard(root, os.path.dirname(note_files.old_document_name(log.name, notes.kind)))
+        folding.remove_old_entries(root, log, notes)

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from mmreplay._base import runs
 from mmreplay._base.arguments import Array, Ids, Mask, squeezed
 from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import DISCARDED, NO_IDS, OWN_COLUMNS, Label, find
+from mmreplay._base.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
 from mmreplay._engine.live.notes import Notes
 from mmreplay._format.links import LinkRows, Words, is_marked
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
+from mmreplay._sampling.columns import EpisodeColumns
 from mmreplay._sampling.steps import Steps
 
 
@@ -45,20 +47,16 @@ class EpisodeRows(NamedTuple):
     def only(self, which: Any) -> "EpisodeRows":
         return EpisodeRows(*(column[which] for column in self))
 
-    def table(self, labels: dict[str, Label]) -> dict[str, Array]:
-        """As users get it, in new arrays."""
-        own = {name: column.copy() for name, column in zip(OWN_COLUMNS, self, strict=False)}
-        return own | {name: label.of(self.first_ids) for name, label in labels.items()}
+    def columns(self, labels: dict[str, Label], id_offset: int = 0) -> EpisodeColumns:
+        return EpisodeColumns(dict(zip(OWN_COLUMNS, self, strict=False)), labels, id_offset)
 
     def undiscarded(self, labels: dict[str, Label]) -> "EpisodeRows":
-        return self.only(~labels[DISCARDED].of(self.first_ids)) if DISCARDED in labels else self
+        discards = discards_in(labels)
+        return self.only(~discards.of(self.first_ids)) if discards.true_count else self
 
 
-def _joined(parts: list[EpisodeRows]) -> EpisodeRows:
-    rows = EpisodeRows(*map(np.concatenate, zip(*parts, strict=True)))
-    return (
-        rows if (np.diff(rows.first_ids) > 0).all() else rows.only(np.argsort(rows.first_ids, kind="stable"))
-    )
+def joined_rows(parts: list[EpisodeRows]) -> EpisodeRows:
+    return EpisodeRows(*runs.merged(parts))
 
 
 class EpisodeList(NamedTuple):
@@ -67,7 +65,7 @@ class EpisodeList(NamedTuple):
     Each step's index row and rewards are read once, in blocks; memory grows with the episodes, not the steps.
     """
 
-    ended: EpisodeRows
+    ended: runs.Runs  # Of the columns of `EpisodeRows`.
     open: EpisodeRows  # Few, unless many were cut.
     stop: int
 
@@ -80,20 +78,30 @@ class EpisodeList(NamedTuple):
         none = EpisodeRows(
             NO_IDS, NO_IDS, np.empty((0, *shape), complex if is_complex else float), np.empty(0, bool), NO_IDS
         )
-        return cls(none, none, 0)
+        return cls((none,), none, 0)
 
-    def continued(self, log: Indexed, start: int, stop: int) -> "EpisodeList":
-        """For a later stored range. `ended` stays the same object if no episode has ended or gone."""
+    def all_ended(self) -> EpisodeRows:
+        return EpisodeRows(*runs.flattened(self.ended))
+
+    def ended_among(self, first_ids: Ids) -> EpisodeRows:
+        return EpisodeRows(*runs.rows_at(self.ended, first_ids))
+
+    def since(self, start: int) -> tuple["EpisodeList", EpisodeRows]:
+        """Return it without the episodes that begin before that id, and the ended ones among those."""
+        gone, ended = runs.cut(self.ended, start)
+        return EpisodeList(ended, _from(self.open, start), max(self.stop, start)), EpisodeRows(*gone)
+
+    def continued(self, log: Indexed, stop: int) -> tuple["EpisodeList", EpisodeRows]:
+        """Return it with the steps below that id, and the episodes that have ended since."""
         stop = max(stop, self.stop)  # Another thread may have come further.
-        parts, still_open = [_from(self.ended, start)], _from(self.open, start)
+        parts, still_open = [self.open.only(slice(0))], self.open
         rewards = log.roles.rewards
-        for first, last in blocks(
-            max(self.stop, start), stop, 64 + sum(log.fields[p].row_bytes for p in rewards)
-        ):
+        for first, last in blocks(self.stop, stop, 64 + sum(log.fields[p].row_bytes for p in rewards)):
             still_open = _with_steps(still_open, log, log.link_rows(first, last), rewards, parts)
         if len(still_open.last_ids):  # `end_episode` may come at any time after a step.
             still_open = _closed(still_open, is_marked(log.forward_words_at(still_open.last_ids)), log, parts)
-        return EpisodeList(_joined(parts) if parts[1:] else parts[0], still_open, stop)
+        new = joined_rows(parts) if parts[1:] else parts[0]
+        return EpisodeList(runs.extended(self.ended, new), still_open, stop), new
 
 
 def _from(rows: EpisodeRows, start: int) -> EpisodeRows:
@@ -133,10 +141,16 @@ def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[Episod
     return rows.only(~has_ended)
 
 
-def list_episodes(log: Indexed, with_discarded: bool) -> dict[str, Array]:
+def episode_columns(log: Indexed, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
     log.require_episodes()
     require_rewards(log)
-    rows, labels = EpisodeList.empty(log).continued(log, *log.bounds()).ended, log.labels.now()
-    if not with_discarded:
-        return rows.undiscarded(labels).table(labels)
-    return rows.table({DISCARDED: Label(NO_IDS, np.empty(0, bool))} | labels)
+    start, stop = log.bounds()
+    labels = log.labels.now()  # Later they may lack those of episodes that are evicted meanwhile.
+    rows = EpisodeList.empty(log).since(start)[0].continued(log, stop)[1]
+    if with_discarded:
+        return rows.columns({DISCARDED: ALL_FALSE} | labels, id_offset)
+    return rows.undiscarded(labels).columns(labels, id_offset)
+
+
+def list_episodes(log: Indexed, with_discarded: bool) -> dict[str, Array]:
+    return episode_columns(log, with_discarded).shown()

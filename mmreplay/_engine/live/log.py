@@ -163,7 +163,7 @@ class Log(Steps):
         if self.cursor.is_whole:
             return None
         version, discarded = self.cursor.labels_version, self.labels.now().get(DISCARDED)
-        if discarded is None or not len(discarded.first_ids):
+        if discarded is None or not discarded.true_count:
             self.cursor.whole_at = version
             return None
         return self.selector.members(self)

@@ -1,22 +1,27 @@
 """Reading a task's notes, at a cost that follows what has changed. It takes no lock.
 
-The live cursor has two counters for each kind. One rises with each entry. The other is odd while a document
-is being replaced by one that begins a new journal; after any change of it, all is read anew.
+A change is appended to its kind's journal under the metadata lock, and counted in the live cursor. Readers
+see the count, and read on from where they were. Once a journal has doubled, it is replaced by one that has
+only the state, and readers read that from its start. A consumer's name is a byte lock.
 
-A change is appended to a journal under the metadata lock, and counted in the live cursor; readers see the
-count, and read on from where they were. The last stage of a commit folds the journal into its document, so no
-durable note names a step that is not. A consumer's name is a byte lock.
+The live cursor has two counters for each kind. The second rises with each entry. The first is odd while the
+journal is being synced or replaced, and stays odd if that fails.
 """
 
+import io
 import os
 from errno import ENOENT
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
+from mmreplay._base.arguments import MAX_COUNT
 from mmreplay._base.retries import attempts
 from mmreplay._engine.live.staging import system_calls
+from mmreplay._format import note_files
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
-from mmreplay._format.notes import NOTE_KINDS, NoteKind, Position, unframed
+from mmreplay._format.features import NOTE_JOURNALS
+from mmreplay._format.note_files import HEADER_BYTES, Header, unframed
+from mmreplay._format.notes import NOTE_KINDS, NoteKind
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
 from mmreplay.errors import StorageError
@@ -26,10 +31,11 @@ _S = TypeVar("_S")
 
 class Reading(NamedTuple, Generic[_S]):
     state: dict[str, _S]
+    header: Header | None = None  # None if there is no file.
+    offset: int = 0  # Where the whole entries end.
+    size: int = 0  # Of the file, which is more if a death or a full disk has left part of an entry.
     counters: tuple[int, int] = (0, 0)
-    position: Position | None = None  # After the last entry. None if there is no document.
-    folded: int = 0  # The offset up to which the document was known to have the entries.
-    document_bytes: int = 0
+    is_old: bool = False  # Whether it is stored as by release 2. The sizes are then of the later entries.
 
 
 class Notes(Generic[_S]):
@@ -42,57 +48,106 @@ class Notes(Generic[_S]):
         self._directory, self._cursor = directory, cursor
         self.last: Reading[_S] | None = None
 
+    @property
+    def has_journals(self) -> bool:
+        return NOTE_JOURNALS in self.record.features
+
+    @property
+    def file_name(self) -> str:
+        name_of = note_files.journal_name if self.has_journals else note_files.old_document_name
+        return name_of(self.record.name, self.kind)
+
     def now(self) -> dict[str, _S]:
         return self.reading().state
 
     def reading(self, look: bool = False) -> Reading[_S]:
         """With `look`, the journal is read even if no counter has moved: a writer may have died too soon."""
         counters, last = self._cursor.note_counters(self.kind.number), self.last
+        if last is not None and last.is_old and self.has_journals:
+            last = None
         if last is not None and last.counters == counters and not look:
             return last
         if self.kind.name not in self.record.features and counters == (0, 0):
             return Reading({})
+        # The record may be older than the files.
+        found = None if self.has_journals else self._from_old_files()
+        found = found or self._from_journal(last)
+        if found is None and self.kind.name in self.record.features:
+            raise self._directory.failure(ENOENT, self.file_name)
+        self.last = found = (found or Reading({}))._replace(counters=counters)
+        return found
+
+    def _from_journal(self, last: Reading[_S] | None) -> Reading[_S] | None:
+        name = note_files.journal_name(self.record.name, self.kind)
+        with system_calls(self._directory.path):
+            file = self._opened(name)
+            if file is None:
+                return None
+            with file, parsing(os.path.join(self._directory.path, name)):
+                header = _header_of(file)
+                if last is None or last.is_old or last.header is None or last.header.uid != header.uid:
+                    last = Reading({}, header, HEADER_BYTES)
+                found = self._continued(last._replace(header=header), file)
+                # A copy of a running buffer may end at an earlier entry than its header says.
+                if found.offset < header.base or found.offset < min(header.committed, found.size):
+                    raise ValueError(f"it has no whole entry at byte {found.offset}")
+                return found
+
+    def _from_old_files(self) -> Reading[_S] | None:
+        name = note_files.old_document_name(self.record.name, self.kind)
         for _ in attempts():
-            if last is None or last.position is None or last.counters[0] != counters[0] or counters[0] & 1:
-                last = self._document()
-            last = self._continued(last)._replace(counters=counters)
-            counters, began = self._cursor.note_counters(self.kind.number), counters
-            if counters[0] == began[0]:
-                self.last = last
-                return last
+            replacements = self._cursor.note_counters(self.kind.number)[0]
+            content = self._directory.read(name, MAX_DOCUMENT_BYTES)
+            if content is None:
+                return None
+            with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
+                entry, uid, offset = note_files.decode_old_document(content)
+                found = Reading(self.kind.applied({}, [entry]), Header(uid, 0, offset), offset, is_old=True)
+                file = self._opened(note_files.old_entries_name(self.record.id, self.kind, uid))
+                if file is not None:
+                    with file:
+                        found = self._continued(found, file)
+            if replacements == self._cursor.note_counters(self.kind.number)[0]:
+                return found
         raise StorageError(
             f"the {self.kind.name} of task {self.record.name!r} change faster than they can be read"
         )
 
-    def _document(self) -> Reading[_S]:
-        name = self.kind.document_name(self.record.name)
-        if (content := self._directory.read(name, MAX_DOCUMENT_BYTES)) is None:
-            if self.kind.name in self.record.features:
-                raise self._directory.failure(ENOENT, name)
-            return Reading({})
-        state, position = self.kind.decode(content, os.path.join(self._directory.path, name))
-        return Reading(state, position=position, folded=position.offset, document_bytes=len(content))
+    def _opened(self, name: str) -> BinaryIO | None:
+        if self._directory.is_elsewhere:
+            content = self._directory.read(name, MAX_COUNT)
+            return None if content is None else io.BytesIO(content)
+        try:
+            return open(name, "rb", buffering=0, opener=partial(open_in, self._directory))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
-    def _continued(self, reading: Reading[_S]) -> Reading[_S]:
-        if (position := reading.position) is None:
-            return reading
-        name = self.kind.journal_name(self.record.id, position.journal)
-        with system_calls(self._directory.path):
-            try:
-                with open(name, "rb", opener=partial(open_in, self._directory)) as file:
-                    file.seek(min(position.offset, file.seek(0, os.SEEK_END)))
-                    content = file.read()
-            except FileNotFoundError:
-                return reading
-        with parsing(os.path.join(self._directory.path, name)):
-            entries, size = unframed(content)
-            state = self.kind.applied(reading.state, entries) if entries else reading.state
-        return reading._replace(state=state, position=position._replace(offset=position.offset + size))
+    def _continued(self, reading: Reading[_S], file: BinaryIO) -> Reading[_S]:
+        start = file.seek(min(reading.offset, file.seek(0, os.SEEK_END)))
+        content = file.read()
+        entries, size = unframed(content)
+        state = self.kind.applied(reading.state, entries) if entries else reading.state
+        return reading._replace(state=state, offset=reading.offset + size, size=start + len(content))
+
+
+def _header_of(file: BinaryIO) -> Header:
+    """A commit may be overwriting it, so it is damaged only if it reads the same again."""
+    content = file.read(HEADER_BYTES)
+    while True:
+        try:
+            return Header.decode(content)
+        except ValueError:
+            file.seek(0)
+            earlier, content = content, file.read(HEADER_BYTES)
+            if content == earlier:
+                raise
 
 
 def open_in(directory: core.Directory, name: str, flags: int) -> int:
-    """Neither a link nor a FIFO in a file's place does any harm."""
-    return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=directory.fd)
+    """A FIFO in a file's place does not hang it, and a link does not redirect a write."""
+    if flags & (os.O_WRONLY | os.O_RDWR):
+        flags |= os.O_NOFOLLOW
+    return os.open(name, flags | os.O_NONBLOCK, dir_fd=directory.fd)
 
 
 def notes_of(directory: core.Directory, record: Record) -> list[Notes[Any]]:

@@ -1,13 +1,14 @@
 """Keeping the set of a selection's steps current, at a cost that follows what has changed.
 
-Conditions on steps are judged once for each new step. Those on episodes are judged on the table whenever
-that or a label has changed, and then only the steps of episodes that came or went are visited.
+A selection is a tuple of criteria (`_sampling/criteria.py`), and in each process a set of ids. The set is
+bitmaps with counts, so a uniform draw is a rank that is looked up, however rare the members are. One
+comparison with the live cursor tells that it is current.
 
-A selection is a tuple of criteria, which hold no state (`_sampling/criteria.py`), and in each process a set
-of ids. The set is bitmaps with counts, so a uniform draw is a rank that is
-looked up, however rare the members are. One comparison with the live cursor tells that it is current.
-Otherwise the new steps are judged, and the episodes whose verdict has changed are walked. Discards are a
-selection without criteria, which a task that has none never makes.
+Otherwise each new step is judged once. An episode is judged when it ends, and again when one of its labels
+changes. Only a criterion that compares episodes with each other needs all of them again. Then the steps of
+the episodes whose verdict has changed are walked.
+
+Discards are a selection without criteria, which a task that has none never makes.
 """
 
 import threading
@@ -18,15 +19,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay._base import system
-from mmreplay._base.arguments import Array, Ids, Mask
+from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import DISCARDED, NO_IDS, Label, find
+from mmreplay._base.labels import ALL_FALSE, NO_IDS, Label, discards_in
 from mmreplay._base.retries import Moved
-from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed
+from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed, joined_rows
 from mmreplay._format.links import LONGEST
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.criteria import Criterion, Episodes, Side, StepColumns, Where
+from mmreplay._sampling.columns import EpisodeColumns, StepColumns
+from mmreplay._sampling.criteria import Criterion, Episodes, Side, Where
 from mmreplay._sampling.steps import Census
 
 
@@ -63,11 +65,14 @@ class Selector:
 
 
 class _Verdict(NamedTuple):
-    """On episodes: those that are taken, or None for any, and those that are left out all the same."""
+    """What is known of the episodes. It never changes."""
 
-    taken: EpisodeRows | None = None
-    rest_of: EpisodeRows | None = None
-    discarded: Ids = NO_IDS
+    episodes: EpisodeList  # Kept current only for a selection that has `Episodes`.
+    updates: int  # The task's count of updates when their rewards were summed.
+    labels: dict[str, Label]
+    # The ended episodes that are taken. Where open ones are taken too, the ended ones that are left out.
+    chosen: Label = ALL_FALSE
+    accounts: list[str] | None = None  # What each criterion has kept, if it has judged all episodes at once.
 
 
 class Selected:
@@ -92,14 +97,16 @@ class Selected:
         self._touched = {i: core.IdSet(start) for i, each in enumerate(criteria) if isinstance(each, Where)}
         self._passed = core.IdSet(start) if self._touched else None
         self._stop = self._judged_stop = start
-        self._episodes = EpisodeList.empty(log)
-        self._updates = log.cursor.state()[5]
-        self._verdict = _Verdict()
-        self._judged: tuple[Any, Any] = None, None  # The ended episodes and the labels of the verdict.
-        self._left_out: list[str] = []
+        on_episodes = [each for each in criteria if isinstance(each, Episodes)]
+        self._judges_episodes = bool(on_episodes)
+        self._takes_only_ended = any(not each.is_rest for each in on_episodes)
+        self._needs_all = any(each.needs_all for each in on_episodes)
+        self._verdict = _Verdict(EpisodeList.empty(log), log.cursor.state()[5], {})
+        self._listed = self._verdict  # For `episodes`, where no criterion lists them.
+        self._judged_by: tuple[Criterion, ...] | None = None
 
     def revise(self, criteria: tuple[Criterion, ...]) -> None:
-        self._criteria, self.state, self._judged = criteria, None, (None, None)
+        self._criteria, self.state = criteria, None
 
     # Catching up
 
@@ -108,31 +115,30 @@ class Selected:
         _, start, stop, *_ = state
         if self._sides:
             log.require_episodes()
+        labels = log.labels.now()
+        if 2 * log.bounds()[0] > start + stop:
+            raise Moved  # Most of these steps are evicted by now, and their labels may have gone with them.
         for each in (self.ids, self._passed, *self._touched.values()):
             if each is not None:
                 each.drop_below(start)
         if self._passed is not None and log.fields:
             self._judge_steps(log, self._passed, start, stop)
-        labels, verdict = log.labels.now(), self._verdict
-        has_episodes = any(isinstance(each, Episodes) for each in self._criteria)
-        ended = self._ended(log, state) if has_episodes else None
-        if ended is not self._judged[0] or (labels is not self._judged[1] and (labels or self._judged[1])):
-            discarded = labels[DISCARDED].first_ids if DISCARDED in labels else NO_IDS
-            verdict = (
-                _Verdict(discarded=discarded)
-                if ended is None
-                else self._judge_episodes(ended, labels, discarded)
-            )
+        before, criteria = self._verdict, self._criteria
+        if self._judges_episodes:
+            verdict, last_ids = self._judge_changes(log, state, labels)
+        else:
+            verdict, last_ids = before._replace(labels=labels), NO_IDS
         self.is_midway = True
-        before, self._verdict = self._verdict, verdict
+        self._verdict, self._judged_by = verdict, criteria
         first = max(self._stop, start)
-        if verdict is not before and log.fields and not self._follow(log, before, start, first):
-            first = start
-        # Only the episodes that have ended can be taken, and those are followed whole.
-        for block in blocks(first, stop, 64) if verdict.taken is None else ():
-            self._assign(log, *block)
+        self._reassign(log, last_ids, start)
+        if not self._takes_only_ended:
+            if not self._follow_discards(log, discards_in(before.labels), start, first):
+                first = start
+            for block in blocks(first, stop, 64):
+                self._assign(log, *block)
         self.census = Census(count := self.count(start, stop), stop - start - count)
-        self._stop, self._judged, self.state, self.is_midway = stop, (ended, labels), state, False
+        self._stop, self.state, self.is_midway = stop, state, False
 
     def _judge_steps(self, log: Indexed, passed: core.IdSet, start: int, stop: int) -> None:
         for first, last in log.blocks(max(self._judged_stop, start), stop):
@@ -148,63 +154,65 @@ class Selected:
             passed.assign(first, mask.view(np.uint8))
             self._judged_stop = last
 
-    def _ended(self, log: Indexed, state: Sequence[int]) -> EpisodeRows:
-        if state[5] != self._updates and any(
-            log.fields[path].mutable for path in (*log.roles.rewards, *log.roles.flags.values())
-        ):
-            self._episodes = EpisodeList.empty(log)
-        log.require_episodes()
-        require_rewards(log)
-        self._episodes, self._updates = self._episodes.continued(log, state[1], state[2]), state[5]
-        return self._episodes.ended
+    def _judge_changes(
+        self, log: Indexed, state: Sequence[int], labels: dict[str, Label]
+    ) -> tuple[_Verdict, Ids]:
+        """Return the new verdict, and the last ids of the episodes for which it is another."""
+        before = self._verdict
+        verdict, new, gone = _continued(before, log, state)
+        verdict, relabelled = verdict._replace(labels=labels), _relabelled(before.labels, labels)
+        if relabelled is None or self._judged_by is not self._criteria:
+            rows, is_all = verdict.episodes.all_ended(), True
+        elif not (len(new.first_ids) or len(gone.first_ids) or len(relabelled)):
+            return verdict, NO_IDS
+        elif self._needs_all:
+            rows, is_all = verdict.episodes.all_ended(), True
+        else:
+            rows, is_all = joined_rows([new, verdict.episodes.ended_among(relabelled)]), False
+        is_chosen, accounts = self._judge(rows, verdict.labels)
+        differs = is_chosen != before.chosen.of(rows.first_ids)
+        chosen = before.chosen.since(state[1]).updated(Label(rows.first_ids[differs], is_chosen[differs]))
+        last_ids = np.concatenate([rows.last_ids[differs], gone.last_ids[before.chosen.of(gone.first_ids)]])
+        return verdict._replace(chosen=chosen, accounts=accounts if is_all else None), last_ids
 
-    def _judge_episodes(self, ended: EpisodeRows, labels: dict[str, Label], discarded: Ids) -> _Verdict:
-        rows, is_closed, rest_of, left_out = (
-            ended.undiscarded(labels),
-            False,
-            np.zeros(len(ended.first_ids), bool),
-            [],
-        )
+    def _judge(self, rows: EpisodeRows, labels: dict[str, Label]) -> tuple[Mask, list[str]]:
+        """Return which of them are chosen, and what each criterion has kept."""
+        is_chosen, accounts = np.zeros(len(rows.first_ids), bool), []
+        kept = np.flatnonzero(~discards_in(labels).of(rows.first_ids))
         for place, criterion in enumerate(self._criteria):
             if isinstance(criterion, Episodes):
-                table = rows.table(labels)
-                table["first_ids"] += self._id_offset
-                mask = criterion.mask(table)
-                if criterion.is_rest:
-                    rest_of |= find(rows.first_ids[mask], ended.first_ids)[1]
-                    mask = ~mask
-                else:
-                    is_closed = True
-                left_out.append(_account(criterion, table, mask))
+                left = rows if len(kept) == len(is_chosen) else rows.only(kept)
+                columns = left.columns(labels, self._id_offset)
+                mask = criterion.mask(columns) != criterion.is_rest
+                if not self._takes_only_ended:
+                    is_chosen[kept[~mask]] = True
+                accounts.append(_account(criterion, columns, mask))
             elif isinstance(criterion, Side):
-                mask = criterion.mask(rows.first_ids + self._id_offset)
+                mask = criterion.mask(rows.first_ids[kept] + self._id_offset)
             else:
-                mask = self._touched[place].contains(rows.first_ids)
-            rows = rows.only(mask)
-        self._left_out = left_out
-        return _Verdict(rows if is_closed else None, ended.only(rest_of), discarded)
+                mask = self._touched[place].contains(rows.first_ids[kept])
+            kept = kept[mask]
+        is_chosen[kept] = self._takes_only_ended
+        return is_chosen, accounts
 
-    def _follow(self, log: Indexed, before: _Verdict, start: int, stop: int) -> bool:
-        """Revise the steps of the episodes whose verdict has changed. False if only a scan can find them."""
-        after = self._verdict
-        last_ids = [_differing(before.taken, after.taken)]
-        if after.taken is None:
-            changed = (
-                np.setxor1d(before.discarded, after.discarded, assume_unique=True) if stop > start else NO_IDS
-            )
-            if (changed[:1] < start).any():
-                return False
-            changed = changed[changed < stop]
-            last_ids = [
-                _differing(before.rest_of, after.rest_of),
-                log.links.seek(changed, np.full(len(changed), LONGEST))[0],
-            ]
-        ids = np.concatenate(last_ids)
-        ids = ids[ids >= start]
-        is_member = self.has_episodes(log.links.first_ids(ids))
-        self.ids.assign_episodes(log.links, ids[~is_member], False, None)
-        self.ids.assign_episodes(log.links, ids[is_member], True, self._passed)
+    def _follow_discards(self, log: Indexed, before: Label, start: int, stop: int) -> bool:
+        """Revise the steps below `stop` whose episodes came or went. False if only a scan can find them."""
+        changed = discards_in(self._verdict.labels).changes_since(before) if stop > start else NO_IDS
+        if not len(changed):
+            return True
+        if changed[0] < start:
+            return False
+        changed = changed[changed < stop]
+        self._reassign(log, log.links.seek(changed, np.full(len(changed), LONGEST))[0], start)
         return True
+
+    def _reassign(self, log: Indexed, last_ids: Ids, start: int) -> None:
+        """Bring the steps of these episodes into line with the verdict."""
+        if len(last_ids):
+            ids = last_ids[last_ids >= start]
+            is_member = self.has_episodes(log.links.first_ids(ids))
+            self.ids.assign_episodes(log.links, ids[~is_member], False, None)
+            self.ids.assign_episodes(log.links, ids[is_member], True, self._passed)
 
     def _assign(self, log: Indexed, first: int, last: int) -> None:
         first_ids = log.link_rows(first, last).first_ids
@@ -218,56 +226,70 @@ class Selected:
     # Asking
 
     def has_episodes(self, first_ids: Ids) -> Mask:
-        taken, rest_of, discarded = self._verdict
-        if taken is not None:
-            return find(taken.first_ids, first_ids)[1]
-        mask = ~find(discarded, first_ids)[1]
-        if rest_of is not None:
-            mask &= ~find(rest_of.first_ids, first_ids)[1]
+        verdict = self._verdict
+        if self._takes_only_ended:
+            return verdict.chosen.of(first_ids)
+        mask = ~discards_in(verdict.labels).of(first_ids)
+        if self._judges_episodes:
+            mask &= ~verdict.chosen.of(first_ids)
         for side in self._sides:
             mask &= side.mask(first_ids + self._id_offset)
         return mask
 
-    def episodes(self, log: Indexed) -> dict[str, Array]:
-        """The table of those that have a selected step."""
-        if (state := self.state) is None:
+    def episodes(self, log: Indexed) -> EpisodeColumns:
+        """Return those that have a selected step."""
+        state, verdict = self.state, self._verdict
+        if state is None:
             raise Moved
-        labels, ended = self._judged[1] or {}, self._judged[0]
-        if ended is None:
-            ended = self._ended(log, state)
-        rows: EpisodeRows = ended.undiscarded(labels)
+        listed = verdict
+        if not self._judges_episodes:
+            listed = self._listed = _continued(self._listed, log, state)[0]
+        rows = listed.episodes.all_ended()
         mask = self.has_episodes(rows.first_ids)
         for touched in self._touched.values():
             mask &= touched.contains(rows.first_ids)
-        return rows.only(mask).table(labels)
+        return rows.only(mask).columns(verdict.labels, self._id_offset)
 
     def exclusions(self) -> str:
-        start, stop = (self.state or (0, 0, 0))[1:3]
-        reasons = [*self._left_out, *(f"it has only {side}" for side in self._sides)]
+        (start, stop), verdict = (self.state or (0, 0, 0))[1:3], self._verdict
+        accounts = verdict.accounts
+        if accounts is None:
+            accounts = self._judge(verdict.episodes.all_ended(), verdict.labels)[1]
+        reasons = [*accounts, *(f"it has only {side}" for side in self._sides)]
         if self._passed is not None:
             wheres = " and ".join(str(self._criteria[place]) for place in self._touched)
             reasons.append(f"{self._passed.count(start, stop)} steps meet {wheres}")
-        if discarded := len(self._verdict.discarded):
+        if discarded := discards_in(verdict.labels).true_count:
             reasons.append(f"{discarded} episodes are discarded")
         return f"{self.count(start, stop)} of its {stop - start} steps are selected: {'; '.join(reasons)}"
 
 
-def _differing(before: EpisodeRows | None, after: EpisodeRows | None) -> Ids:
-    """The last ids of the episodes that only one has."""
-    if before is None or after is None:
-        return rows.last_ids if (rows := before or after) else NO_IDS
-    gone, new = (
-        one.last_ids[~find(other.first_ids, one.first_ids)[1]]
-        for one, other in ((before, after), (after, before))
-    )
-    return np.concatenate([gone, new])
+def _continued(
+    verdict: _Verdict, log: Indexed, state: Sequence[int]
+) -> tuple[_Verdict, EpisodeRows, EpisodeRows]:
+    """Return it with the present episodes, and the episodes that came and that went."""
+    _, start, stop, _, _, updates = state
+    log.require_episodes()
+    require_rewards(log)
+    episodes, gone = verdict.episodes.since(start)
+    if updates != verdict.updates and any(
+        log.fields[path].mutable for path in (*log.roles.rewards, *log.roles.flags.values())
+    ):
+        episodes = EpisodeList.empty(log).since(start)[0]
+    episodes, new = episodes.continued(log, stop)
+    return verdict._replace(episodes=episodes, updates=updates), new, gone
 
 
-def _account(criterion: Episodes, table: dict[str, Array], mask: Mask) -> str:
-    absent = (
-        [name for name in criterion.condition if name not in table]
-        if isinstance(criterion.condition, dict)
-        else []
-    )
-    unknown = f" (no episode has the label {absent[0]!r})" if absent else ""
-    return f"{criterion} keeps {np.count_nonzero(mask)} of {len(mask)} ended episodes{unknown}"
+def _relabelled(before: dict[str, Label], after: dict[str, Label]) -> Ids | None:
+    """Return the first ids of the episodes whose labels differ. None if a label is new or retyped."""
+    if before is after:
+        return NO_IDS
+    if before.keys() != after.keys() or any(before[name].dtype != after[name].dtype for name in after):
+        return None
+    return np.concatenate([NO_IDS, *(after[name].changes_since(before[name]) for name in after)])
+
+
+def _account(criterion: Episodes, columns: EpisodeColumns, mask: Mask) -> str:
+    account = f"{criterion} keeps {np.count_nonzero(mask)} of {len(mask)} ended episodes"
+    lack = criterion.lack(columns)
+    return f"{account} ({lack})" if lack else account

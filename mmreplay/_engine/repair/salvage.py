@@ -95,7 +95,7 @@ class Wreck:
                 found[notes.kind.name] = notes.now()
             except StorageError:
                 also = ", discards among them" * (notes.kind is LABELS)
-                files = (notes.kind.document_name(record.name),)
+                files = (notes.file_name,)
                 self.losses.append(Damage(record.name, f"its {notes.kind.name} are lost{also}", files))
         return found
 

@@ -112,10 +112,13 @@ def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
 def _notes(root: Root, record: Record) -> Iterator[Damage]:
     for notes in notes_of(root.directory, record):
         try:
-            notes.now()
+            reading = notes.reading()
         except StorageError as error:
             root.task_id(record.name, record.id)  # It is no damage if the task was dropped meanwhile.
-            yield Damage(record.name, _reason(error), (notes.kind.document_name(record.name),))
+            yield Damage(record.name, _reason(error), (notes.file_name,))
+            continue
+        if reading.header is not None and reading.offset < reading.header.committed:
+            yield Damage(record.name, "wrong size", (notes.file_name,))
 
 
 def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:

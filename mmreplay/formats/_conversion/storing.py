@@ -97,11 +97,11 @@ def copy(
                 advance(count)
     if task.stop != total:
         raise FormatError(f"{reading.source.name} changed while it was read")
-    for name, (rows, values) in reading.labels.items():
-        if reading.loses_rows or (rows >= total).any():
+    for name, exported in reading.labels.items():
+        if reading.loses_rows or (exported.first_ids >= total).any():
             reading.note("the labels are left out, since the steps are not those that were exported")
             break
-        task.label(rows, **{name: values})
+        task.label(exported.first_ids, **{name: exported.values})
     for name, own in labels.items():
         try:
             task.label(list(own), **{name: list(own.values())})

@@ -5,7 +5,7 @@ from html import escape
 import numpy as np
 
 from mmreplay._base.arguments import Array
-from mmreplay._base.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS
+from mmreplay._base.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, Column
 from mmreplay._engine.live.log import Log
 from mmreplay._selection import LocalSteps, handle_of, members_of
 from mmreplay.formats._report.pictures import number
@@ -18,7 +18,8 @@ def left_out(task: LocalSteps) -> str:
         kept, chosen, start = log.members(), members_of(task)(log), log.bounds()[0]
         text = ""
         if kept is not None and (count := kept.census.others):
-            first_ids = log.labels.now()[DISCARDED].first_ids
+            discarded = log.labels.now()[DISCARDED]
+            first_ids = discarded.first_ids[discarded.values]
             shown = [f"{id:,}" for id in first_ids[first_ids >= start][: _MOST_VALUES + 1].tolist()]
             shown[_MOST_VALUES:] = ["…"] * len(shown[_MOST_VALUES:])
             text += f"{count:,} of them are discarded, and left out below"
@@ -30,26 +31,27 @@ def left_out(task: LocalSteps) -> str:
     return handle_of(task).reading(of)
 
 
-def label_table(episodes: dict[str, Array]) -> str:
+def label_table(episodes: dict[str, Array], task: LocalSteps) -> str:
+    labels = handle_of(task).log().labels.now()
     rows = "".join(
-        f"<tr><th>{escape(name)}</th><td>{KIND_NAMES[values.dtype.kind]}</td><td>{escape(_spread(values))}</td></tr>"
-        for name, values in episodes.items()
+        f"<tr><th>{escape(name)}</th><td>{KIND_NAMES[labels[name].dtype.kind]}</td>"
+        f"<td>{escape(_spread(labels[name].column(episodes['first_ids'])))}</td></tr>"
+        for name in episodes
         if name not in (*OWN_COLUMNS, DISCARDED)
     )
     head = "<thead><tr><th>label</th><th>type</th><th>episodes by value</th></tr></thead>"
     return f'<div class="scroll"><table class="labels">{head}<tbody>{rows}</tbody></table></div>' * bool(rows)
 
 
-def _spread(values: Array) -> str:
+def _spread(column: Column) -> str:
+    values = column.values[column.is_set & (column.values == column.values)]
     found, counts = np.unique(values, return_counts=True)
     if len(found) > _MOST_VALUES and values.dtype.kind in "if" and len(finite := values[np.isfinite(values)]):
         least, most, mean = map(number, (finite.min(), finite.max(), finite.mean()))
         return f"{len(finite):,} from {least} to {most}, mean {mean}"
-    common = np.argsort(-counts, kind="stable")[:_MOST_VALUES]
-    shown = (
-        f"{'none' if found[i] != found[i] or found[i].item() == '' else found[i]}: {counts[i]:,}"
-        for i in common
-    )
-    return ", ".join(shown) + f", and {len(found) - _MOST_VALUES:,} other values" * (
-        len(found) > _MOST_VALUES
-    )
+    shown = [f"{found[i]}: {counts[i]:,}" for i in np.argsort(-counts, kind="stable")[:_MOST_VALUES]]
+    if len(values) < len(column.values):
+        shown.append(f"none: {len(column.values) - len(values):,}")
+    if len(found) > _MOST_VALUES:
+        shown.append(f"and {len(found) - _MOST_VALUES:,} other values")
+    return ", ".join(shown)

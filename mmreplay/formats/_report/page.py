@@ -151,7 +151,7 @@ def _task(task: Any, newest: int | None, advance: Callable[[int], None]) -> tupl
     table = f'<div class="scroll"><table><thead><tr>{heads}</tr></thead><tbody>{rows}</tbody></table></div>'
     attrs = escape(json.dumps(log.current_attrs(), indent=2, ensure_ascii=False))
     body = f'<div class="charts">{charts}</div>{table * bool(rows)}'
-    body += "" if episodes is None else label_table(episodes)
+    body += "" if episodes is None else label_table(episodes, task)
     body += "".join(_texts(*each) for each in found.figures.items())
     body += "" if episodes is None else "".join(_strips(task))
     body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(log.current_attrs())

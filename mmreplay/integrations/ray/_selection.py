@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from mmreplay._base.arguments import Array, Batch, Ids
-from mmreplay._base.labels import DEFAULTS, NO_IDS, OWN_COLUMNS
+from mmreplay._base.labels import NO_IDS, OWN_COLUMNS, Label
 from mmreplay._sampling.batches import Request
-from mmreplay._sampling.criteria import Criterion, Episodes
+from mmreplay._sampling.columns import EpisodeColumns
+from mmreplay._sampling.criteria import Criterion, Episodes, Where, meaning_of
 from mmreplay._sampling.executor import assemble
+from mmreplay._sampling.functions import UserFunction
 from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay._sampling.pooling.offers import Selecting
 from mmreplay._sampling.pooling.pieces import draw_batches, parts_of
@@ -107,18 +110,9 @@ class ShardedSteps(PooledSource, Selectable):
             return dict(max(answers.values(), key=len))  # One that knows the fields.
         return assemble(parts_of(pieces, request.view), (count,) if ids is None else ids.shape)
 
-    def _table(self, target: str, with_discarded: bool = False) -> dict[str, Array]:
+    def _table(self, target: str, with_discarded: bool = False) -> EpisodeColumns:
         answers = sorted(self._parts.cluster.ask(("episodes", target, with_discarded), patient=True).items())
-        parts = [own | {"first_ids": cluster_ids.joined(n, own["first_ids"])} for n, own in answers if own]
-        # A shard knows only the labels that its own episodes have had.
-        labels = {name: own for part in parts for name, own in part.items() if name not in OWN_COLUMNS}
-        parts = [part for part in parts if len(part["lengths"])] or parts[:1]
-        for part in parts:
-            for name in labels.keys() - part.keys():
-                part[name] = np.full(
-                    len(part["lengths"]), DEFAULTS[labels[name].dtype.kind], labels[name].dtype
-                )
-        return {key: np.concatenate([part[key] for part in parts]) for key in (*OWN_COLUMNS, *labels)}
+        return EpisodeColumns.joined([columns for _, columns in answers if columns is not None])
 
 
 class ShardedSelection(ShardedSteps):
@@ -129,37 +123,56 @@ class ShardedSelection(ShardedSteps):
         self._drawer, self._parts = task._drawer, task._parts  # noqa: SLF001 (both are `ShardedSteps`)
         self._send_own_steps = task._send_own_steps  # noqa: SLF001
         self._uid = os.urandom(8).hex()
-        self._resolved: tuple[Any, Selecting] | None = None  # With the shards' states that it is for.
+        self._resolved: tuple[Any, Selecting] | None = None  # With the states that it is for.
+        self._labels: dict[str, Label] = {}  # Those that any shard is known to have, without values.
+        self._meaning = self._parts.cluster.path, self.name, meaning_of(criteria)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardedSelection) and self._meaning == other._meaning
+
+    def __hash__(self) -> int:
+        return hash(self._meaning)
 
     def _task(self) -> ShardedSteps:
         task: ShardedSteps = self._whole
         return task
 
     def _target(self) -> str:
-        functions = [
-            i
-            for i, each in enumerate(self._criteria)
-            if isinstance(each, Episodes) and callable(each.condition)
-        ]
-        states = functions and {n: facts.state for n, facts in self._parts.facts().items()}
+        on_episodes = {i: each for i, each in enumerate(self._criteria) if isinstance(each, Episodes)}
+        needs_all = any(each.needs_all for each in on_episodes.values())
+        known = EpisodeColumns(dict.fromkeys(OWN_COLUMNS, NO_IDS), self._labels)
+        facts = {}
+        if needs_all or any(each.lack(known) for each in on_episodes.values()):
+            facts = self._parts.facts()
+            self._labels = self._labels | {k: v for own in facts.values() for k, v in own.labels.items()}
+        states = self._version(), needs_all and {n: own.state for n, own in facts.items()}
         if (resolved := self._resolved) is None or resolved[0] != states:
-            criteria: list[Any] = list(self._criteria)
-            for place in functions:
-                table = self._table(self._named(criteria[:place]))
-                first_ids = table["first_ids"].copy()
-                criteria[place] = Episodes(first_ids[criteria[place].mask(table)], criteria[place].is_rest)
+            criteria = list(self._criteria)
+            for place, each in on_episodes.items():
+                if each.needs_all:
+                    table = self._table(self._named(criteria[:place]))
+                    criteria[place] = replace(each, condition=table.own["first_ids"][each.mask(table)])
+                else:
+                    criteria[place] = replace(each, other_labels=self._labels)
             self._resolved = resolved = states, self._named(criteria)
         return resolved[1]
 
-    def _named(self, criteria: list[Any]) -> Selecting:
+    def _version(self) -> str:
+        """It changes when the shards must hear of a new label, or that a function's variable has changed."""
+        conditions = [each.condition for each in self._criteria if isinstance(each, Where)]
+        changes = [each.change() for each in conditions if isinstance(each, UserFunction)]
+        return str([*self._labels, *(change.name for change in changes if change is not None)])
+
+    def _named(self, criteria: list[Criterion]) -> Selecting:
         target = Selecting(self.name)
         target.uid, target.criteria = f"{self._uid}-{len(criteria)}", tuple(criteria)
-        target.version, target.key = str(list(map(str, criteria))), ", ".join(map(str, self._criteria))
+        target.version = str(list(map(str, criteria))) + self._version()
+        target.key = ", ".join(map(str, self._criteria))
         return target
 
     def episodes(self) -> dict[str, Array]:
         self._send_own_steps()
-        return self._table(self._target())
+        return self._table(self._target()).shown()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedSelection, (self._whole, self._criteria)

@@ -8,9 +8,11 @@ import ray
 
 from mmreplay._base.arguments import Array, Batch, Ids, Path
 from mmreplay._base.fields import Field
+from mmreplay._base.labels import Label
 from mmreplay._base.meaning import Meaning
 from mmreplay._buffer import Mode, open, store_of
 from mmreplay._engine.durability import schema
+from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.locks import is_at
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.selector import Selector
@@ -44,7 +46,7 @@ class Facts:
     fields: dict[Path, Field]
     first_attrs: dict[str, Any]
     count: int  # Of the steps that are not discarded, or are selected.
-    labels: dict[str, Array]  # Without values.
+    labels: dict[str, Label]  # Without values.
     state: tuple[int, ...]  # It changes with all that a selection depends on.
 
 
@@ -145,8 +147,9 @@ class Shard(Offering):
         if task not in self._buffer:
             return None
         if isinstance(task, Selecting):
-            return self.reading(task, lambda log, members: members.episodes(log))
-        return self._buffer[task].episodes(all=with_discarded)
+            return self.reading(task, lambda log, members: members.episodes(log)).detached()
+        id_offset = self._number << cluster_ids.STEP_BITS
+        return handle_of(self._buffer[task]).scanning(episode_columns, with_discarded, id_offset).detached()
 
     def first_ids(self, name: str, ids: Ids) -> Ids:
         return cluster_ids.joined(self._number, handle_of(self._buffer[name]).reading(first_ids_of, ids))
@@ -185,7 +188,7 @@ def _facts(log: Log, members: Members | None) -> Facts:
     )
     fields = {path: field for path, field in log.fields.items() if path != RECEIPT}
     count = current_count(members, start, stop)
-    labels = {name: label.values[:0] for name, label in log.labels.now().items()}
+    labels = {name: Label.empty(label.dtype) for name, label in log.labels.now().items()}
     return Facts(
         log.attrs.get(_TASK_ID, log.id),
         start,

@@ -128,7 +128,7 @@ class ShardedTask(ShardedSteps, AnyTask):
         self._send_own_steps()
         for facts in self._parts.facts().values():
             for name in facts.labels.keys() & labels.keys() if len(ids) else ():
-                require_same_kind(name, facts.labels[name], labels[name])
+                require_same_kind(name, facts.labels[name].dtype, labels[name].dtype)
         self._first_ids(ids)  # So that a wrong id stops it on every shard.
         shares = cluster_ids.by_shard(ids, self._cluster.count, least=-1).items()
         calls = {
@@ -138,7 +138,7 @@ class ShardedTask(ShardedSteps, AnyTask):
 
     def _episodes(self, with_discarded: bool) -> dict[str, Array]:
         self._send_own_steps()
-        return self._table(self.name, with_discarded)
+        return self._table(self.name, with_discarded).shown()
 
     def consumer(self, name: str) -> NoReturn:
         """Refuse any `name`: a sharded task has no consumers."""

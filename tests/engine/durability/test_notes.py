@@ -12,7 +12,9 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.durability import folding, noting
+from mmreplay._engine.durability import folding
+from mmreplay._format.note_files import HEADER_BYTES, Header, unframed
+from mmreplay._format.notes import LABELS
 from tests.helpers import (
     FORK,
     assert_numbered,
@@ -65,7 +67,7 @@ def test_kinds_and_defaults(task):
     table = task.episodes()
     assert list(table) == ["first_ids", "lengths", "returns", "terminated", "flag", "count", "text", "share"]
     assert_same(table["flag"], np.array([True, False, False, True]))
-    assert_same(table["count"], np.array([7, 0, 0, 8]))
+    assert_same(table["count"], np.array([7, np.nan, np.nan, 8]))
     assert_same(table["share"], np.array([0.5, np.nan, np.nan, 0.5]))
     assert table["text"].tolist() == ["b", "", "", "long one"]
     task.label(10, count=0.5, ids="a label may have any name")
@@ -98,15 +100,6 @@ def test_a_wrong_label_stores_nothing(task, ids, labels, message):
     assert_same(task.episodes(all=True), before)
 
 
-def test_labels_past_the_limit_are_refused(task, monkeypatch):
-    monkeypatch.setattr(noting, "MAX_NOTE_BYTES", 2600)
-    for _ in range(9):
-        task.label(0, text="a" * 1000)
-    task.label(10, text="b" * 1000)
-    with pytest.raises(errors.ArgumentError, match="would take over 2600 bytes"):
-        task.label(20, text="c" * 1000)
-
-
 def test_a_reader_cannot_take_notes(path, task):
     with mr.open(path, "r") as reader:
         for call in (
@@ -120,7 +113,18 @@ def test_a_reader_cannot_take_notes(path, task):
 
 
 @pytest.mark.parametrize(
-    "way", ["kill", "close", "no runtime", "copy", "snapshot", "reader's snapshot", "backup", "repair"]
+    "way",
+    [
+        "kill",
+        "close",
+        "no runtime",
+        "kill, no runtime",
+        "copy",
+        "snapshot",
+        "reader's snapshot",
+        "backup",
+        "repair",
+    ],
 )
 def test_they_outlast(path, tmp_path, way):
     with mr.open(path) as buffer:
@@ -129,7 +133,7 @@ def test_they_outlast(path, tmp_path, way):
     copy = tmp_path / "copy"
     if way in ("close", "no runtime"):
         mr.open(path).close()
-    if way == "no runtime":
+    if way.endswith("no runtime"):
         shutil.rmtree(path / "_runtime")
     elif way == "copy":
         shutil.copytree(path, copy)
@@ -145,36 +149,31 @@ def test_they_outlast(path, tmp_path, way):
             assert_notes(buffer)
 
 
-def test_zarr_reads_what_is_committed_and_the_format_moves_only_then(path, buffer, task):
+def committed_entries(path, kind="labels"):
+    content = (path / "a/_index/notes" / kind).read_bytes()
+    return unframed(content[HEADER_BYTES : Header.decode(content[:HEADER_BYTES]).committed])[0]
+
+
+def test_the_format_moves_only_with_the_first_note_and_zarr_still_reads_it(path, buffer, task):
     task.select(episodes=True).split(0.5)[0].sample(1)
     assert json.loads((path / "zarr.json").read_text())["attributes"]["mmreplay"]["format"] == 1
     take_notes(task)
     buffer.flush()
     root = zarr.open_group(path, mode="r", use_consolidated=False)
-    assert (root.attrs["mmreplay"]["format"], root["a"].attrs["features"]) == (
-        2,
-        ["consumers", "labels", "updated-attrs"],
-    )
-    values = {
-        name: root[f"a/_index/{name}"].attrs["mmreplay"]["values"] for name in root["a"].attrs["features"]
-    }
-    assert values["labels"][1] == {
-        "name": "score",
-        "type": "float",
-        "first_ids": [0, 20],
-        "values": ["inf", 0.1],
-    }
-    assert (values["consumers"], values["updated-attrs"]) == (
-        {"learner": {"next_id": 22, "missed": 0}},
-        {"stage": 2},
-    )
+    assert root.attrs["mmreplay"]["format"] == 2
+    assert root["a"].attrs["features"] == ["consumers", "labels", "note-journals", "updated-attrs"]
+    assert "a/_index/notes" in dict(root.members(max_depth=None))
+    score = {"name": "score", "type": "float", "first_ids": [0, 20], "values": ["inf", 0.1]}
+    assert committed_entries(path)[0][1] == score
+    assert committed_entries(path, "consumers")[-1] == {"learner": {"next_id": 22, "missed": 0}}
+    assert committed_entries(path, "updated-attrs")[-1] == {"stage": 2}
 
 
 def test_the_background_commits_notes_alone(path, task):
     with mr.open(path, sync_every=0.01) as other:
         other.flush()
         other["a"].label(0, late=True)
-        eventually(lambda: b"late" in (path / "a/_index/labels/zarr.json").read_bytes())
+        eventually(lambda: "late" in str(committed_entries(path)))
 
 
 @pytest.mark.parametrize("is_committed", [False, True])
@@ -211,15 +210,15 @@ def test_nothing_points_at_an_id_that_is_issued_again(path, is_committed):
 
 def test_an_entry_that_was_cut_short_is_passed_over(path, task):
     task.label(0, x=1)
-    with open(next((path / "_runtime").glob("notes-*")), "ab") as journal:
+    with open(path / "a/_index/notes/labels", "ab") as journal:
         journal.write(b"\x40\0\0\0torn" * 30)
     with mr.open(path, "r") as reader:
-        assert reader["a"].episodes()["x"].tolist() == [1, 0, 0, 0]
+        assert reader["a"].episodes()["x"][0] == 1
         task.label(10, x=2)
-        assert reader["a"].episodes()["x"].tolist() == [1, 2, 0, 0]
+        assert reader["a"].episodes()["x"][:2].tolist() == [1, 2]
 
 
-def test_processes_label_side_by_side_through_new_journals(path, buffer, task, monkeypatch):
+def test_processes_label_side_by_side_through_new_journals(path, task, monkeypatch):
     monkeypatch.setattr(folding, "LONGEST_JOURNAL_BYTES", 300)
 
     def work(name):
@@ -236,9 +235,7 @@ def test_processes_label_side_by_side_through_new_journals(path, buffer, task, m
         for worker in workers:
             finish(worker)
         assert [reader["a"].episodes()[name][0] for name in "xy"] == [60, 60]
-    assert len(list((path / "_runtime").glob("notes-*"))) <= 1
-    buffer.drop("a")
-    assert not list((path / "_runtime").glob("notes-*"))
+    assert (path / "a/_index/notes/labels").stat().st_size < 1000
 
 
 def test_labels_go_with_their_episodes_and_discards_with_their_last_step(path, buffer, task):
@@ -251,14 +248,9 @@ def test_labels_go_with_their_episodes_and_discards_with_their_last_step(path, b
         task.discard(ids[10])
         slow.add({name: array[0] for name, array in episodic(0, 1).items()})
     buffer.flush()
-    discarded, good = json.loads((path / "a/_index/labels/zarr.json").read_text())["attributes"]["mmreplay"][
-        "values"
-    ]
-    assert (
-        len(good["first_ids"]) == 4
-        and len(discarded["first_ids"]) <= 6
-        and discarded["first_ids"][0] == first
-    )
+    labels = LABELS.applied({}, committed_entries(path))
+    assert len(labels["good"].first_ids) == 4
+    assert len(labels["discarded"].first_ids) <= 6 and labels["discarded"].first_ids[0] == first
     assert slow.last_ids not in task.read()["ids"]
 
 
@@ -266,11 +258,11 @@ def test_damaged_labels_are_an_error_and_repair_says_so(path, tmp_path):
     with mr.open(path) as buffer:
         buffer.task("a").extend(episodic(0, 40))
         take_notes(buffer["a"])
-    file = path / "a/_index/labels/zarr.json"
+    file = path / "a/_index/notes/labels"
     file.write_bytes(file.read_bytes().replace(b"[10]", b"[30]"))
     with mr.open(path) as buffer:
-        assert [damage.files for damage in buffer.verify()] == [("a/_index/labels/zarr.json",)]
-        with pytest.raises(errors.DamagedError, match=r"labels/zarr\.json"):
+        assert [damage.files for damage in buffer.verify()] == [("a/_index/notes/labels",)]
+        with pytest.raises(errors.DamagedError, match="notes/labels"):
             buffer["a"].sample(1)
         buffer["a"].extend(episodic(40, 50))
     assert "labels are lost, discards among them" in str(*mr.repair(path, tmp_path / "repaired"))
@@ -285,7 +277,7 @@ def test_repair_moves_notes_with_their_steps(path, tmp_path):
     mr.repair(path, tmp_path / "repaired")
     with mr.open(tmp_path / "repaired") as buffer:
         assert buffer["a"].read()["actions"].tolist() == [0, 1, *range(3, 10), *range(20, 40)]
-        assert buffer["a"].episodes()["operator"].tolist() == ["left", "ü<", ""]
+        assert buffer["a"].episodes()["operator"].tolist() == ["ü<", ""]
         assert buffer["a"].consumer("learner").take(1)["actions"] == 22
 
 

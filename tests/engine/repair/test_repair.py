@@ -110,6 +110,6 @@ def test_the_commands(buffer, path, tmp_path):
 def test_the_command_takes_lost_labels_for_no_lost_task(path, tmp_path):
     with mr.open(path) as buffer:
         buffer.task("a").label(buffer["a"].add(obs=1), good=True)
-    (path / "a/_index/labels/zarr.json").write_text("{}")
+    (path / "a/_index/notes/labels").write_text("{}")
     output = CliRunner().invoke(command, ["repair", str(path), str(tmp_path / "new")]).output
     assert "labels are lost" in output and output.endswith("lost: 0 steps\n")
