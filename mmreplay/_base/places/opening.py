@@ -92,6 +92,9 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Ses
 
                 options = _without(("timeout", "client_kwargs"), options, protocol)
                 options[protocol] |= http.options(given)
+            elif "s3fs.core" in modules and protocol != chain[0] and "default_block_size" not in given:
+                # An archive opens the object by itself, and would read 50 MiB ahead at each jump.
+                options[protocol] = options.get(protocol, {}) | {"default_block_size": 1 << 20}
             if protocol not in _THREAD_SAFE:
                 options[protocol] = ours | options.get(protocol, {}) | {"skip_instance_cache": True}
         fs, path = fsspec.url_to_fs(url, **options)

@@ -6,7 +6,8 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from errno import EACCES, EDQUOT, EIO, EISDIR, ENOENT, ENOSPC, ENOTDIR, EROFS
+from errno import EACCES, EBUSY, EDQUOT, EIO, EISDIR, ENOENT, ENOSPC, ENOTDIR, EROFS
+from functools import partial
 from threading import Lock
 from typing import IO, Any, TypeVar
 
@@ -24,7 +25,6 @@ _NAPS_S = (0.1, 0.4, 1, 3, 8)
 _PATIENCE_S = 20  # From the first failure, for tries that each wait out a time limit.
 _TRY_LATER = (408, 425, 429)  # The only HTTP statuses below 500 that may pass.
 _THREADS = 8
-_READ_AHEAD_BYTES = 256 << 10
 # These have no directories, and an object appears whole or not at all.
 _OBJECT_STORES = {"memory", "s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
 
@@ -110,11 +110,18 @@ class Place(Closing):
         return self._trying(lambda session: list(session.fs.glob(self.root)))
 
     def open(self, path: str) -> IO[bytes]:
-        if not self.is_server:
+        if self.is_server:  # fsspec's own file would die with the connection.
+            return io.BufferedReader(RangeReader(partial(self.read, path), self.info(path)["size"]))
+        if self._is_near or not (self.is_object_store and self._is_shared):
             return self._trying(lambda session: session.open(path))
-        # fsspec's own file would die with the connection.
-        ranges = RangeReader(lambda start, end: self.read(path, start, end), self.info(path)["size"])
-        return io.BufferedReader(ranges, _READ_AHEAD_BYTES)
+        # s3fs would read 50 MiB ahead at each jump. Its file is still used, as it notices a replaced object.
+        file = self._trying(lambda session: session.fs.open(path, "rb", cache_type="none"))
+
+        def read(start: int, end: int, _: Session) -> bytes:
+            file.seek(start)
+            return bytes(file.read(end - start))
+
+        return io.BufferedReader(RangeReader(lambda *bounds: self._trying(partial(read, *bounds)), file.size))
 
     # Writing
 
@@ -239,7 +246,7 @@ def _is_refusal(error: BaseException) -> bool:
 def _is_lasting(error: BaseException) -> bool:
     return (
         isinstance(error, (FileNotFoundError, TypeError, NotImplementedError))
-        or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, ENOTDIR, EISDIR)
+        or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EBUSY, EROFS, ENOTDIR, EISDIR)
         or _is_refusal(error)
         or "Credentials" in type(error).__name__
     )
