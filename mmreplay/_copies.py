@@ -126,8 +126,8 @@ def repair(
       can be sampled, but `episodes()` does not list them. Episodes keep their sides of a split.
     - With `task`, that task's episodes are formed anew from its stored steps, under `roles`, `ends` and
       `jumps`. A label goes to the episode that begins with its own episode's first step.
-    - Mutable values have no checksum. Those of a lost file become the field's default or zero, and priorities
-      the largest; it says which.
+    - A step whose only damage is in its mutable values is kept, and they become their fields' defaults or
+      zero. Priorities in a lost file become the largest. It says which steps.
     - Labels, updated attrs or consumers whose own file is damaged are lost, and it says so. Discarded steps
       are then back.
     - A lost catalog or task record costs nothing, as the other metadata says enough. A step whose checksum

@@ -223,7 +223,8 @@ class Task(LocalSteps, AnyTask):
     # Changing what is stored
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
-        self._handle.writing(updates.update_fields, ids, leaves)
+        while not self._handle.writing(updates.update_fields, ids, leaves):
+            self._handle.change(schema.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:
         if self.alpha is None:

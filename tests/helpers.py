@@ -187,15 +187,15 @@ def write_every_kind(task, count):
             writer.end_episode(rng.random(2) < 0.1)
 
 
-def every_kind(buffer):
-    """Every kind of field and of task that the format has."""
+def every_kind(buffer, mutable=True):
+    """Every kind of field and of task that format 1 has. A new task with a mutable field needs format 2."""
     image = mr.Field((3, 5), "uint8", dedupe=True, stack=3, codec="zstd")
     fields = {
         "obs": {"image": image, "state": mr.Field(3, "float32")},
         "next_obs": {"image": image},
         "raw": mr.Field(5, "uint8", dedupe=True),
         "packed": mr.Field(20, "int16", codec="lz4"),
-        "value": mr.Field((), "float32", default=0, mutable=True),
+        "value": mr.Field((), "float32", default=0, mutable=mutable),
         "rewards": mr.Field((), "float32"),
         "terminals": mr.Field((), "bool"),
     }
@@ -207,7 +207,8 @@ def every_kind(buffer):
     task.add_field("late", mr.Field(2, "complex64", default=1j))
     write_every_kind(task, 21)
     ids = np.arange(task.start, task.stop)
-    task.update(ids, value=ids)
+    if mutable:
+        task.update(ids, value=ids)
     task.update_priorities(ids, ids % 5)
     buffer.task("odd/name", capacity=3)
     buffer.task("cleared").extend(numbered(0, 13))

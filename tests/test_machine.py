@@ -17,10 +17,12 @@ from tests.helpers import assert_same
 from tests.model import Model, is_terminal
 from tests.sampling.expected import check_view, rows_of, stacked, views
 
+WIDE = 40
 FIELDS = {
     "obs": {"state": mr.Field(3, "float32"), "image": mr.Field((2, 2), "uint8")},
     "actions": mr.Field((), "int64"),
     "rewards": mr.Field((), "float32", mutable=True),
+    "memory": mr.Field(WIDE, "int64", mutable=True),
     "next_obs": {"state": mr.Field(3, "float32")},
     "terminals": mr.Field((), "bool"),
     "truncations": mr.Field((), "bool"),
@@ -37,7 +39,7 @@ class Machine(RuleBasedStateMachine):
     """Two handles write one task, through three single streams and a vector of three."""
 
     fields = FIELDS
-    extra = mr.Field(2, "int32", default=7)
+    extra = mr.Field(2, "int32", default=7, mutable=True)
 
     def __init__(self):
         super().__init__()
@@ -74,6 +76,7 @@ class Machine(RuleBasedStateMachine):
             "next_obs": {"state": [n + 1, 0, 0]},
             "actions": n,
             "rewards": float(n % 7),
+            "memory": np.full(WIDE, n),
             "terminals": ending == "terminals",
             "truncations": ending == "truncations",
             **({"extra": [n, n]} if "extra" in self.fields else {}),
@@ -143,13 +146,21 @@ class Machine(RuleBasedStateMachine):
             self.task.clear()
             self.model.clear()
 
-    @rule(data=st.data())
-    def update(self, data):
-        ids = data.draw(st.lists(st.integers(-1, self.model.stop - 1), max_size=5, unique=True))
-        self.task.update(ids, rewards=[id % 5 for id in ids])
-        for id in ids:
+    @rule(data=st.data(), handle=st.integers(0, 1))
+    def update(self, data, handle):
+        """Updates some of the mutable fields. Of an id that is given twice, the last row counts."""
+        ids = data.draw(st.lists(st.integers(-1, self.model.stop - 1), max_size=5))
+        mutable = [path[0] for path, field in flatten(self.fields).items() if field.mutable]
+        names = data.draw(st.lists(st.sampled_from(mutable), min_size=1, unique=True))
+        self.made += 1
+        values = {}
+        for name in names:
+            shape = (len(ids), *self.fields[name].shape)
+            values[name] = (self.made + np.arange(np.prod(shape)).reshape(shape)) % 5
+        self.buffers[handle]["task"].update(ids, values)
+        for row, id in enumerate(ids):
             if id >= 0:
-                self.model.steps[id]["rewards"] = float(id % 5)
+                self.model.steps[id] |= {name: rows[row].tolist() for name, rows in values.items()}
 
     @rule(with_values=st.booleans())
     def add_or_drop_a_field(self, with_values):

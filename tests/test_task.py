@@ -104,11 +104,17 @@ def test_read_keeps_the_shape_of_the_ids(task):
 
 
 @pytest.mark.parametrize(
-    ("id", "message"), [(29, "was evicted"), (80, "does not exist"), (-1, "does not exist")]
+    ("id", "message"), [(29, "was evicted"), (80, "does not exist"), (-2, "does not exist")]
 )
 def test_read_refuses_ids_outside_the_window(task, id, message):
     with pytest.raises(IndexError, match=f"step {id} {message}; task 'walker' holds steps 30 to 79"):
         task.read([40, id])
+
+
+def test_read_says_that_minus_one_is_padding(task):
+    ids = task.read([30], view=mr.History(2))["history"]["ids"]
+    with pytest.raises(IndexError, match=r"-1 is the id of padding.* pass ids\[ids >= 0\]"):
+        task.read(ids)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ class Field(metaclass=Public):
         shape: Of one value: a tuple, a length, or () for a scalar. A first size of None makes it ragged.
         dtype: bool, an integer, float16 to float64, complex64 or complex128; or str, with the shape ().
         default: A scalar, or an array of the field's shape. A step may then leave the field out.
-        mutable: Whether `Task.update` may change it. Such a field has no checksum.
+        mutable: Whether `Task.update` may change it.
         codec: Compresses each value: "zstd", "lz4", or a Zstd, Blosc or GZip of numcodecs. For images,
             "png", or the lossy "jpeg" or "jpeg:<quality>".
         dedupe: A frame that its stream has just stored is not stored again. On `<name>`, that covers

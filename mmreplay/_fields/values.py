@@ -10,6 +10,7 @@ from mmreplay._base.cells import empty_values, form_of
 from mmreplay._base.fields import is_varied
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._fields.mutable import MutableValues
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
@@ -19,10 +20,11 @@ from mmreplay.errors import DamagedError
 class Values:
     """Safe between threads."""
 
-    def __init__(self, layout: Layout | None, columns: Columns) -> None:
+    def __init__(self, layout: Layout | None, columns: Columns, task_id: int) -> None:
         self.kinds = cast(dict[Path, Kind], layout.stored if layout else {})
         self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
         self.varied = [path for path, kind in self.kinds.items() if is_varied(kind.field)]
+        self.mutable = MutableValues(layout, columns, task_id) if layout and layout.mutable_fields else None
         self._columns = columns
 
     def gatherer(self, paths: tuple[Path, ...]) -> "core.Gatherer | _MixedGatherer":
@@ -33,10 +35,21 @@ class Values:
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         """Rows `start` to `stop`, published or not."""
-        kind = self.kinds[path]
-        out = empty_values(kind.field, (stop - start,)) if out is None else out
-        kind.read(self._columns, start, stop, out)
+        out = empty_values(self.kinds[path].field, (stop - start,)) if out is None else out
+        self.read_into({path: out}, start, stop)
         return out
+
+    def read_into(self, outs: Mapping[Path, Array], start: int, stop: int) -> None:
+        """Fill an array for each of some fields. A step's mutable values are all of one moment."""
+        mutable = {}
+        for path, out in outs.items():
+            kind = self.kinds[path]
+            if kind.field.mutable:
+                mutable[kind.array] = out
+            else:
+                kind.read(self._columns, start, stop, out)
+        if self.mutable and mutable:
+            self.mutable.read(mutable, start, stop)
 
     def as_stored(self, path: Path, start: int, stop: int) -> Array:
         """Likewise, as checksums cover them and `encode` takes them."""

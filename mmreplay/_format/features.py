@@ -30,8 +30,11 @@ JUMPS_ALLOWED = "jumps-allowed"
 IDENTITIES = "identities"
 """Steps were copied into the task. A reader that did not know would split it otherwise than their source."""
 
+WHOLE_UPDATES = "whole-updates"
+"""Mutable values have checksums and a journal. A writer that did not know would part them from both."""
+
 _KNOWN = frozenset(
-    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, *ENDS.values()}
+    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, WHOLE_UPDATES, *ENDS.values()}
     | {LABELS, CONSUMERS, UPDATED_ATTRS, NOTE_JOURNALS}
 )
 

@@ -9,12 +9,13 @@ from mmreplay._base.fields import Field, checked_fields, must_be_plain
 from mmreplay._base.lazy import lazy
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
-from mmreplay._format.features import IDENTITIES, features_of
+from mmreplay._format.features import IDENTITIES, WHOLE_UPDATES, features_of
 from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
 from mmreplay._format.stored import Kinds, StoredField, decode_field
 
 AMENDS = Field((), "uint32")
+MUTABLE_CHECKSUMS = Field((), "uint32", mutable=True)
 PRIORITIES = Field((), "float32", mutable=True)
 
 
@@ -29,6 +30,7 @@ class Layout:
     amends_number: int | None = None  # Set once a change of fields has altered what old checksums cover.
     alpha: float | None = None  # Set once the task has priorities.
     has_identities: bool = False  # Set before the first step is copied into the task.
+    mutable_number: int | None = None  # That of the mutable values' checksums, which releases 1 and 2 lacked.
 
     @classmethod
     def plan(cls, task_name: str, fields: Mapping[Path, Field], capacity: int | None, kinds: Kinds) -> Self:
@@ -52,12 +54,23 @@ class Layout:
         by_path = self.stored | {path: added[path] for path in fields}
         # In the order of a walk through the nested fields.
         ordered = tuple(flatten(nest(by_path.items())).values())
-        return replace(self, stored_fields=ordered, next_number=self.next_number + len(fields)).checked()
+        return self._with_stored(ordered, self.next_number + len(fields))
 
     def without_fields(self, paths: Collection[Path]) -> Self:
-        return replace(
-            self, stored_fields=tuple(s for s in self.stored_fields if s.path not in paths)
-        ).checked()
+        kept = tuple(stored for stored in self.stored_fields if stored.path not in paths)
+        return self._with_stored(kept, self.next_number)
+
+    def _with_stored(self, stored_fields: tuple[StoredField, ...], next_number: int) -> Self:
+        layout = replace(self, stored_fields=stored_fields, next_number=next_number)
+        if layout.mutable_fields != self.mutable_fields:
+            layout = layout.with_new_mutable_checksums()
+        return layout.checked()
+
+    def with_new_mutable_checksums(self) -> Self:
+        """Return this layout with another array for them, or with none if no field is mutable."""
+        if not self.mutable_fields:
+            return replace(self, mutable_number=None)
+        return replace(self, mutable_number=self.next_number, next_number=self.next_number + 1)
 
     def with_new_amends(self) -> Self:
         return replace(self, amends_number=self.next_number, next_number=self.next_number + 1)
@@ -68,7 +81,7 @@ class Layout:
             "index_chunk_rows": self.index_chunk_rows,
             "next_number": self.next_number,
             "amends": self.amends_number,
-        }
+        } | ({} if self.mutable_number is None else {"mutable_checksums": self.mutable_number})
 
     @classmethod
     def decode(
@@ -79,7 +92,7 @@ class Layout:
         features: Collection[str],
         kinds: Kinds,
     ) -> Self:
-        amends = stored["amends"]
+        amends, checksums = stored["amends"], stored.get("mutable_checksums")
         return cls(
             escape(task_name),
             tuple(decode_field(escape(task_name), field, kinds) for field in stored["fields"]),
@@ -88,6 +101,7 @@ class Layout:
             None if amends is None else whole_number("amends", amends, 0, 2**30),
             alpha,
             IDENTITIES in features,
+            None if checksums is None else whole_number("mutable_checksums", checksums, 0, 2**30),
         ).checked()
 
     def checked(self) -> Self:
@@ -97,6 +111,8 @@ class Layout:
         is_apart = len({array.directory for array in self.arrays}) == len(self.arrays)
         if not (is_apart and all(own[0].can_share(own) for own in self.sharers)):
             raise ValueError("fields that share an array differ")
+        if self.mutable_number is not None and not self.mutable_fields:
+            raise ValueError("it has checksums of mutable fields, but no such field")
         return self
 
     @lazy
@@ -106,6 +122,10 @@ class Layout:
     @lazy
     def fields(self) -> dict[Path, Field]:
         return {stored.path: stored.field for stored in self.stored_fields}
+
+    @lazy
+    def mutable_fields(self) -> dict[Path, StoredField]:
+        return {stored.path: stored for stored in self.stored_fields if stored.field.mutable}
 
     @lazy
     def sharers(self) -> list[list[StoredField]]:
@@ -118,7 +138,8 @@ class Layout:
     @property
     def features(self) -> set[str]:
         of_kinds = {each.feature for each in self.stored_fields if each.feature}
-        return features_of(self.fields) | of_kinds | ({IDENTITIES} if self.has_identities else set())
+        of_arrays = {IDENTITIES: self.identities, WHOLE_UPDATES: self.mutable_checksums}
+        return features_of(self.fields) | of_kinds | {name for name, array in of_arrays.items() if array}
 
     @lazy
     def links(self) -> ArraySpec:
@@ -144,6 +165,23 @@ class Layout:
         return ArraySpec(f"{self.directory}/{INDEX}/{IDENTITIES}", IDENTITY, self.index_chunk_rows)
 
     @lazy
+    def mutable_checksums(self) -> ArraySpec | None:
+        if self.mutable_number is None:
+            return None
+        directory = f"{self.directory}/{INDEX}/mutable-checksums-{self.mutable_number}"
+        return ArraySpec(directory, MUTABLE_CHECKSUMS, self.index_chunk_rows)
+
+    @lazy
+    def mutable_arrays(self) -> tuple[ArraySpec, ...]:
+        """The arrays that `update` writes to."""
+        own = (stored.array for stored in self.mutable_fields.values())
+        return tuple(filter(None, (*own, self.mutable_checksums)))
+
+    def update_journal(self, task_id: int) -> str:
+        """Return the file's name. It lies inside an array, where Zarr ignores it."""
+        return f"{self.links.directory}/updates-{task_id}.journal"
+
+    @lazy
     def priorities(self) -> ArraySpec | None:
         if self.alpha is None:
             return None
@@ -152,7 +190,14 @@ class Layout:
 
     @lazy
     def arrays(self) -> tuple[ArraySpec, ...]:
-        index = (self.links, self.forward, self.amends, self.identities, self.priorities)
+        index = (
+            self.links,
+            self.forward,
+            self.amends,
+            self.identities,
+            self.mutable_checksums,
+            self.priorities,
+        )
         own = (stored.array for stored in self.stored_fields)
         return tuple(dict.fromkeys([*own, *(s.data for s in self.stored_fields), *filter(None, index)]))
 

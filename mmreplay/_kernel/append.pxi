@@ -36,6 +36,7 @@ cdef struct Append:
     Link *links
     uint32_t *forward
     float *masses
+    uint32_t *mutable_checksums  # NULL if the task has none.
     uint32_t *has_done_agents
     bint cuts_at_jumps
     Fingerprints *plain
@@ -106,7 +107,7 @@ cdef class Appender:
     cdef void **column_table
     cdef Py_ssize_t width, column_count, pack_count
     cdef bint is_encoded  # Some field's values must be encoded first, and then come with their digests.
-    cdef Column amends, identities, priorities
+    cdef Column amends, identities, mutable_checksums, priorities
     cdef Flag *flags
     cdef Py_ssize_t flag_count
     cdef bint has_agents
@@ -124,14 +125,14 @@ cdef class Appender:
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
                   Column identities, Column priorities, list flags not None, list successions not None,
                   uint32_t encoded_parts, bint cuts_at_jumps, int64_t mapped_from,
-                  Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows):
+                  Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None):
         cdef Entry entry
         cdef Py_ssize_t i
-        words = [column for column in (forward, amends, priorities) if column is not None]
+        words = [column for column in (forward, amends, mutable_checksums, priorities) if column is not None]
         if (links.row_bytes != sizeof(Link) or any([column.row_bytes != 4 for column in words])
                 or not forward.mutable or (identities is not None and identities.row_bytes != IDENTITY_BYTES)):
             raise ValueError("impossible index")
-        index = [column for column in (forward, amends, identities, priorities) if column is not None]
+        index = [column for column in (forward, amends, identities, mutable_checksums, priorities) if column is not None]
         self.cursor = links.cursor
         self.root = Entry(None, entries)
         self.links = links
@@ -140,6 +141,7 @@ cdef class Appender:
         self.is_encoded = is_encoded or pack_count > 0
         self.amends = amends
         self.identities = identities
+        self.mutable_checksums = mutable_checksums
         self.priorities = priorities
         self.mapped_from = mapped_from
         self.least_backlog, self.most_backlog = backlog_rows
@@ -248,7 +250,7 @@ cdef class Appender:
         job.cuts_at_jumps = streams.cuts == CUTS_ALWAYS or (
             streams.cuts == CUTS_AS_THE_TASK and self.cuts_at_jumps and job.places == NULL)
         job.sources = <Source *>malloc(
-            self.column_count * sizeof(Source) + rows * (sizeof(Link) + 16 + sizeof(Fingerprints) + IDENTITY_BYTES))
+            self.column_count * sizeof(Source) + rows * (sizeof(Link) + 20 + sizeof(Fingerprints) + IDENTITY_BYTES))
         if job.sources == NULL:
             raise MemoryError
         try:
@@ -257,7 +259,11 @@ cdef class Appender:
             job.forward = job.digests + rows
             job.sources[self.width].data = <char *>job.links
             job.sources[self.width + 1].data = <char *>job.forward
-            job.masses = <float *>(job.forward + rows)
+            job.mutable_checksums = NULL
+            if self.mutable_checksums is not None:
+                job.mutable_checksums = job.forward + rows
+                job.sources[self.column_count - 1 - (self.priorities is not None)].data = <char *>job.mutable_checksums
+            job.masses = <float *>(job.forward + 2 * rows)
             job.has_done_agents = <uint32_t *>(job.masses + rows)
             job.plain = <Fingerprints *>(job.has_done_agents + rows)
             if self.amends is not None or self.identities is not None:
@@ -323,6 +329,8 @@ cdef class Appender:
                     job.plain[i].next_obs += weights.next_obs * crc
             elif factor:
                 mm_digest(job.digests, job.sources[c].data, job.count, row_bytes, factor)
+        if job.mutable_checksums != NULL:
+            digest_mutable(job.mutable_checksums, job.count, job.columns, job.sources, job.width)
         if job.identities != NULL:
             mm_digest(job.digests, job.identities, job.count, IDENTITY_BYTES, 1)
         for i in range(job.count):
@@ -451,6 +459,8 @@ cdef class Appender:
                 link[0] = Link(0, 0, 0, 0 if job.places == NULL else job.places[i] & LOW_BITS)
             link.place |= ends | (CLOSES_APPEND if i == job.count - 1 else 0)
             previous = link.checksum = checksum_of(id, job.digests[i], link, previous)
+            if job.mutable_checksums != NULL:
+                job.mutable_checksums[i] += link.checksum
             job.forward[i] = open_word
             job.masses[i] = mass
             stream.pending = i

@@ -56,6 +56,8 @@ cdef class Column:
     cdef bint mutable
     cdef bint is_pack  # See packs.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
     cdef uint32_t factor  # Of this column's CRC in a row's digest; 0 if it has no part in it.
+    cdef Journal journal  # For a mutable field and the checksums of such: see journal.pxi. Otherwise None.
+    cdef int64_t number  # Its name in that journal.
     cdef int64_t rows_kept_behind
     cdef Map **slots  # Maps for reading and updating; chunk k lives in slot k & slot_mask.
     cdef int64_t slot_mask
@@ -103,8 +105,10 @@ cdef class Column:
         return os.fsdecode(self.prefix_bytes + b"%d" % chunk + self.suffix_bytes)
 
     def release(self, int64_t below_id):
-        """Unmap the chunks that lie wholly below an id."""
+        """Unmap the chunks that lie wholly below an id. With `MAX_ID`, unmap the journal too."""
         self.unmap_below(below_id >> self.shift)
+        if below_id >= ID_LIMIT and self.journal is not None:
+            self.journal.unmap()
 
     def map_bounds(self):
         """Map the chunks of all stored steps. A chunk can be read through its map after it is deleted."""

@@ -33,6 +33,7 @@ cdef extern from "cpu.h" nogil:
     bint mm_swap_if(int64_t *word, int64_t expected, int64_t value)
     int64_t mm_add(int64_t *word, int64_t value)
     void mm_fence()
+    void mm_acquire_fence()
     void mm_pause()
     void mm_prefetch(const void *address)
     void mm_weave_bytes(char *out, const char *a, const char *b, const char *c, const char *d, int64_t count)
@@ -57,10 +58,12 @@ include "cold.pxi"
 include "tables.pxi"
 include "spans.pxi"
 include "gather.pxi"
+include "journal.pxi"
 include "packs.pxi"
 include "varied.pxi"
 include "frames.pxi"
 include "values.pxi"
+include "updater.pxi"
 include "flags.pxi"
 include "jumps.pxi"
 include "append.pxi"

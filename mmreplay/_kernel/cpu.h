@@ -12,6 +12,7 @@
 #define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define mm_add(word, value) __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL)
 #define mm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define mm_acquire_fence() __atomic_thread_fence(__ATOMIC_ACQUIRE)
 #define mm_swap_if(word, expected, value) __sync_bool_compare_and_swap(word, expected, value)
 /* Without the empty statement, GCC takes a function that only prefetches for a pure one, and drops its calls. */
 #define mm_prefetch(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)

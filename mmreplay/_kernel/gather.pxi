@@ -15,6 +15,34 @@ cdef struct Target:
     int64_t row_bytes
 
 
+cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offset, const int64_t *places) except NULL:
+    """One for each column, in an array that must have so many rows. The caller frees them."""
+    cdef Py_ssize_t i, width = len(columns)
+    cdef Column column
+    cdef cnp.ndarray array
+    if len(arrays) != width:
+        raise ValueError("each column needs one array")
+    cdef Target *targets = <Target *>malloc((width + 1) * sizeof(Target))
+    if targets == NULL:
+        raise MemoryError
+    try:
+        for i in range(width):
+            column, array = columns[i], arrays[i]
+            if (column is None or array is None or not cnp.PyArray_ISCARRAY(array)
+                    or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
+                    or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows):
+                raise ValueError("an array does not fit its column")
+            targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, places, column.row_bytes)
+    except BaseException:
+        free(targets)
+        raise
+    return targets
+
+
+cdef inline char *address_in(const Target *target, Py_ssize_t row) noexcept nogil:
+    return target.out + (row if target.places == NULL else target.places[row]) * target.row_bytes
+
+
 cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
                             int64_t piece_bytes) noexcept nogil:
     """Copy each row in pieces, of which the last may overlap the one before."""
@@ -128,6 +156,7 @@ cdef class Gatherer:
     """Some columns of a task, each with its path in a nested batch. Safe between threads."""
 
     cdef Cursor cursor
+    cdef Journal journal  # None unless a column is that of a mutable field.
     cdef readonly tuple paths
     cdef readonly tuple columns
     cdef readonly int64_t row_bytes
@@ -139,6 +168,9 @@ cdef class Gatherer:
         self.paths = paths
         self.columns = columns
         self.row_bytes = sum([(<Column?>column).row_bytes for column in columns])
+        for column in columns:
+            if (<Column>column).journal is not None:
+                self.journal = (<Column>column).journal
 
     def sample(self, Random random not None, Py_ssize_t count, out=None):
         """A uniform batch in one call. None if the task is empty, stale or has discards, or `out` is odd."""
@@ -211,12 +243,12 @@ cdef class Gatherer:
     cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray places=None):
         """Copy the rows into `arrays`: from row `offset` on, or to `places`. Rows count over all leading axes.
 
-        An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved.
+        An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved. A step's mutable values
+        are all from before an update, or all from after it.
         """
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, runs = 1, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
-        cdef Column column
-        cdef cnp.ndarray array
+        cdef Target target
         cdef int threads = threads_for(count * (self.row_bytes + width * MISS_BYTES))
         mm_expect_batches(count * self.row_bytes)
         cdef int64_t stop = self.cursor.checked_bounds().stop
@@ -229,37 +261,32 @@ cdef class Gatherer:
             raise IdError(f"step {first_outside(ids, -1, stop)} is not stored")
         for i in range(1, count):
             runs += not continues(values, i)
-        if len(arrays) != width or not 0 <= offset < 1 << 40:
-            raise ValueError("each column needs one array")
+        if not 0 <= offset < 1 << 40:
+            raise ValueError("impossible offset")
         cdef const int64_t *rows = NULL
-        cdef int64_t began, rows_needed = offset + count
+        cdef int64_t began, sequence, rows_needed = offset + count
         if places is not None:
             places = places.copy()  # Checked once, used later: nobody else may reach it.
             rows = id_values(places)
             if cnp.PyArray_SIZE(places) != count or offset or (count and places.min() < 0):
                 raise ValueError("each id needs one place")
             rows_needed = places.max() + 1 if count else 0
-        cdef Target *targets = <Target *>malloc((width + 1) * sizeof(Target))
-        if targets == NULL:
-            raise MemoryError
+        cdef Target *targets = new_targets(self.columns, arrays, rows_needed, offset, rows)
         try:
-            for i in range(width):
-                column = <Column>self.columns[i]
-                array = <cnp.ndarray?>arrays[i]
-                if (array is None or not cnp.PyArray_ISCARRAY(array) or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
-                        or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows_needed):
-                    raise ValueError("an array does not fit its column")
-                targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, rows, column.row_bytes)
+            sequence = 0 if self.journal is None else self.journal.sequence()
             began = begin_batch(self.cursor)
             if began < 0 or runs * RUN_ROWS <= count:
                 self.gather_spans(values, count, targets, began < 0, threads)
             elif threads == 1 and count * self.row_bytes < RELEASE_GIL_BYTES:
                 for i in range(width):
-                    gather_column(<Column>self.columns[i], values, count, &targets[i])
+                    target = targets[i]
+                    gather_column(<Column>self.columns[i], values, count, &target)
             elif not self.gather_pinned(values, count, targets, threads):
                 self.gather_spans(values, count, targets, False, threads)
             if count and width:
                 end_batch(self.cursor, began, runs * width)
+            if self.journal is not None:
+                self.journal.mend_rows(sequence, self.columns, values, count, targets)
         finally:
             free(targets)
 
@@ -308,7 +335,7 @@ cdef class Gatherer:
                     last += 1
                 for c in range(width):
                     add_rows(&spans, <Column>self.columns[c], ids[first], last - first,
-                             targets[c].out + (first if places == NULL else places[first]) * targets[c].row_bytes)
+                             address_in(&targets[c], first))
                 first = last
             copy_spans(&spans)
         finally:
@@ -333,6 +360,7 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
     cdef int64_t id, began
     cdef Column column
     cdef Spans spans
+    cdef int64_t[::1] sequences = None  # Of each row's journal, if any row has one.
     mm_expect_batches(count * first.row_bytes)
     # The last of all stands for the others in being cold: they are drawn from alike, and share one cache.
     cdef Cursor leader = (<Gatherer>gatherers[len(gatherers) - 1]).cursor
@@ -347,6 +375,10 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
                 raise Moved
             if not 0 <= id < gatherer.cursor.checked_bounds().stop:
                 raise IdError(f"step {id} is not stored")
+            if gatherer.journal is not None:
+                if sequences is None:
+                    sequences = np.zeros(count, np.int64)
+                sequences[i] = gatherer.journal.sequence()
             for c in range(width):
                 column = <Column>gatherer.columns[c] if len(gatherer.columns) == width else None
                 if column is None or column.row_bytes != (<Column>first.columns[c]).row_bytes:
@@ -356,7 +388,26 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
     finally:
         close_spans(&spans)
     end_batch(leader, began, count * width)
+    if sequences is not None:
+        mend_across(chosen, values, &sequences[0], arrays)
     first.nest(arrays, batch)
+
+
+cdef int mend_across(list gatherers, const int64_t *ids, const int64_t *sequences, list arrays) except -1:
+    """Make each row whole, by the journal of the gatherer that it came from."""
+    cdef Gatherer gatherer = <Gatherer>gatherers[0]
+    cdef Target *targets = new_targets(gatherer.columns, arrays, len(gatherers), 0, NULL)
+    cdef Py_ssize_t i, c
+    try:
+        for i in range(len(gatherers)):
+            gatherer = <Gatherer>gatherers[i]
+            if gatherer.journal is not None:
+                gatherer.journal.mend_rows(sequences[i], gatherer.columns, ids + i, 1, targets)
+            for c in range(len(arrays)):
+                targets[c].out += targets[c].row_bytes
+    finally:
+        free(targets)
+    return 0
 
 
 cdef inline void prefetch_ways(list gatherers, Py_ssize_t i) noexcept:
@@ -408,14 +459,14 @@ cdef inline bint continues(const int64_t *ids, Py_ssize_t i) noexcept:
 
 
 def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
-    """Overwrite rows of a mutable column. Ids outside the stored range are skipped."""
+    """Overwrite words of the index. Ids outside the stored range are skipped."""
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
     cdef Bounds bounds = column.cursor.checked_bounds()
     cdef int64_t id, lowest = INT64_MAX
     cdef Fault fault
     cdef char *row
-    if (not column.updatable() or not cnp.PyArray_ISCARRAY_RO(rows)
+    if (not column.updatable() or column.journal is not None or not cnp.PyArray_ISCARRAY_RO(rows)
             or cnp.PyArray_NBYTES(rows) != count * column.row_bytes):
         raise ValueError("the rows do not fit the column")
     if column.cursor.moved():

@@ -23,6 +23,7 @@ from mmreplay._sampling.plan import Part, Plan
 from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source, is_thinned
 from mmreplay._sampling.steps import Members, Random, Reals, Steps
 from mmreplay._sampling.views import IDS, STEP, View, weight_axes
+from mmreplay._sampling.whole import plan_whole
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 MAX_BATCH = 2**40
@@ -155,7 +156,7 @@ class Request:
 
     def plan(self, steps: Steps, choice: Choice, slots: Ids) -> Plan:
         """For a batch that has only these slots."""
-        return self.view.sized([(steps, slots)]).plan(steps, choice, slots, self.random)
+        return plan_whole(self.view.sized([(steps, slots)]), steps, choice, slots, self.random)
 
     def weights(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
         """The entry of a plan, for a pick that gives masses."""
@@ -202,7 +203,7 @@ def _sample_task(steps: Steps, request: Request, count: int, members: Members | 
                 if members is None
                 else members.draw(random, start, stop, count)
             )
-            plan = request.view.plan(steps, choice, slots, random)
+            plan = plan_whole(request.view, steps, choice, slots, random)
         except Moved:
             if slots is not None:
                 request.random.take_back(slots)
@@ -282,7 +283,9 @@ def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
         choice = choices[id(steps)]
         # The plans of single steps have their ids in one array.
         yield (
-            [(choice.rows, slots)] if view is STEP else view.plan(steps, choice, slots, request.random),
+            [(choice.rows, slots)]
+            if view is STEP
+            else plan_whole(view, steps, choice, slots, request.random),
             where,
         )
     everywhere: int | Ids = 0

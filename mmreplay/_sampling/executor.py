@@ -85,8 +85,9 @@ def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
     arrays = {path: empty_values(field, (stop - start,)) for path, field in rows.fields.items()}
     # Oldest first in all fields, to stay ahead of the evictions.
     for first, last in blocks(start, stop, sum(field.row_bytes for field in rows.fields.values())):
-        for path, array in arrays.items():
-            steps.read(path, first, last, array[first - start : last - start])
+        steps.read_into(
+            {path: own[first - start : last - start] for path, own in arrays.items()}, first, last
+        )
     for path, field in rows.fields.items():
         if is_varied(field):
             arrays[path] = finished(path, arrays[path], field)

@@ -40,6 +40,11 @@ def require_stored(steps: Steps, ids: Ids, members: Members | None = None) -> No
     if (stored := steps.judge(None, ids, start, stop)) is not None:
         id = int(ids.flat[stored.argmin()])
         held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
+        if id == -1:
+            raise IdError(
+                f"-1 is the id of padding, and has no step to read; task {steps.name!r} {held}. To leave the "
+                "padding out, pass ids[ids >= 0]. The newest step is task.stop - 1"
+            )
         raise IdError(
             f"step {id} {'was evicted' if 0 <= id < start else 'does not exist'}; task {steps.name!r} {held}"
         )

@@ -5,7 +5,7 @@ began the batch then begins it anew. An id of -1 is padding. Text and ragged val
 a batch that `Gatherer.fill` has filled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -148,7 +148,7 @@ def current_count(members: Members | None, start: int, stop: int) -> int:
 
 
 class Gatherer(Protocol):
-    """Copies the values of some fields. Padding gives zeros."""
+    """Copies the values of some fields, each step's mutable ones from one moment. Padding gives zeros."""
 
     def fill(self, batch: Batch, ids: Ids) -> None:
         """Add new arrays to the batch."""
@@ -188,7 +188,13 @@ class Steps(Protocol):
     fields: dict[Path, Field]
     cache: dict[object, Any]  # For whatever is derived from the fields.
     bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
+    mutable_paths: tuple[Path, ...] = ()  # Those of the fields that an update can change at any moment.
     is_retired: bool = False  # Whether no later call will come with this object.
+
+    @property
+    def underlying(self) -> "Steps":
+        """The task itself. A view may be given a wrapper, which lasts only for one batch."""
+        return self
 
     @property
     def capacity(self) -> int | None:
@@ -230,6 +236,15 @@ class Steps(Protocol):
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         """One field's values for a run of steps, by a way that suits long runs."""
+
+    def read_into(self, outs: Mapping[Path, Array], start: int, stop: int) -> None:
+        """Like `read`, for several fields. A step's mutable values are all from the same moment."""
+        for path, out in outs.items():
+            self.read(path, start, stop, out)
+
+    def update_sequence(self) -> int:
+        """No update has come between two calls that give the same even number."""
+        return 0
 
     def judge(self, rule: Rule | None, slots: Ids, first: int, last: int) -> Mask | None:
         """Which slots lie in the range from `first` to before `last` and meet the rule; None if all do."""

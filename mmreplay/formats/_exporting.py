@@ -19,6 +19,7 @@ from mmreplay._format.names import RUNTIME
 from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
+from mmreplay.formats._containers.scratch import Scratch
 from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets import (
     d3rlpy,
@@ -153,7 +154,11 @@ def export_data(
         raise ArgumentError(f"--fps and --instruction are for the format lerobot, not {format}")
     if protocols(url)[0] not in ("file", "local") and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
-    with place_to_write(url, storage_options) as place, opened(path, task is not None) as (buffer, given):
+    with (
+        place_to_write(url, storage_options) as place,
+        opened(path, task is not None) as (buffer, given),
+        Scratch() as scratch,
+    ):
         root = place.root
         if place.is_local:
             require_apart(buffer.path, root := checked_path("dest", root))
@@ -162,6 +167,7 @@ def export_data(
             given or only_task(buffer, task),
             root if place.is_local else shown(url),
             checked_progress(progress),
+            scratch,
             only_whole=format in _WHOLE_EPISODES,
         )
         if place.is_local:

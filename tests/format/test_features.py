@@ -54,7 +54,7 @@ def old(path):
 
 
 def test_what_format_1_has_leaves_a_buffer_there(buffer, path):
-    every_kind(buffer)
+    every_kind(buffer, mutable=False)
     buffer.flush()
     assert (version(path), features(path)) == (1, {})
 

@@ -55,9 +55,9 @@ def test_gathering_checks_ids_and_arrays(buffer):
         ((np.array([-2]), rows((1,))), IdError, "step -2 is not stored"),
         ((ids, rows((3,))), ValueError, "an array does not fit its column"),
         ((ids, rows((4,)), 1), ValueError, "an array does not fit its column"),
-        ((ids, rows((4,)), -1), ValueError, "each column needs one array"),
+        ((ids, rows((4,)), -1), ValueError, "impossible offset"),
         ((ids, rows((4,))[:2]), ValueError, "each column needs one array"),
-        ((ids, [None] * 3), TypeError, "Cannot convert NoneType to numpy.ndarray"),
+        ((ids, [None] * 3), ValueError, "an array does not fit its column"),
         ((None, rows((4,))), ValueError, "ids must be a contiguous int64 array"),
         ((ids.astype(np.int32), rows((4,))), ValueError, "ids must be a contiguous int64 array"),
         ((ids[::2], rows((2,))), ValueError, "ids must be a contiguous int64 array"),
@@ -74,19 +74,24 @@ def test_a_column_checks_its_rows(buffer):
     task.add_field("value", mr.Field(3, "float32", default=0, mutable=True))
     log, ids, ones = task._handle.log(), np.arange(4), np.ones((4, 3), np.float32)
     fixed, mutable = (log.columns[log.layout.stored[name,].array] for name in ("obs", "value"))
+    log.values.mutable.prepare()
+    updater = log.values.mutable._updater
     # The message is the same for all, so each differs in one thing from a call below that works.
     for call in (
         lambda: fixed.read(-1, 2),
         lambda: fixed.read(0, 3, np.empty((3, 2), np.float32)),
         lambda: core.scatter(fixed, ids, ones),
-        lambda: core.scatter(mutable, ids, ones[:3]),
+        lambda: core.scatter(mutable, ids, ones),  # That would go round the journal.
+        lambda: updater.update(ids, (fixed,), (ones,)),
+        lambda: updater.update(ids, (mutable,), (ones[:3],)),
         lambda: core.scatter(log.columns[log.layout.forward], ids, np.zeros(3, np.uint32)),
     ):
         with pytest.raises(ValueError, match="the rows do not fit the column"):
             call()
     assert fixed.read(0, 3, np.empty((3, 3), np.float32))[:, 0].tolist() == [0, 1, 2]
     assert not task.read()["value"].any()
-    core.scatter(mutable, ids, ones)
+    core.scatter(log.columns[log.layout.forward], ids, np.ones(4, np.uint32))
+    updater.update(ids, (mutable,), (ones,))
     assert task.read()["value"][:, 0].tolist() == [1] * 4 + [0] * 6
 
 

@@ -136,6 +136,11 @@ class Task:
         checksum, *words = self.index("links", id, [4])
         previous = self.index("links", id - 1, [4])[0] if id else 0
         assert crc32c(struct.pack("<q5I", id, digest % 2**32, *words, previous)) == checksum
+        if "mutable_checksums" in self.layout:
+            for field in self.layout["fields"]:
+                value = values["/".join(field["path"])]
+                checksum += (2 * field["number"] + 1) * crc32c(value.tobytes()) if field["mutable"] else 0
+            assert self.index(f"mutable-checksums-{self.layout['mutable_checksums']}", id) == checksum % 2**32
         return values
 
     def copied(self, id):

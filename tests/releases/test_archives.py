@@ -11,12 +11,12 @@ import pytest
 import mmreplay as mr
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.features import _KNOWN
-from tests.helpers import assert_same, extra, write_every_kind
+from tests.helpers import assert_same, extra, flip, write_every_kind
 from tests.releases import reader
 from tests.releases.contents import contents, narrowest
 from tests.releases.make import PICKLED, PICKLED_SINCE_2, make
 
-NOT_YET_ARCHIVED = {"identities", "note-journals"}
+NOT_YET_ARCHIVED = {"identities", "jumps-allowed", "note-journals", "roles", "whole-updates"}
 """The features that the archive of the next release must have."""
 
 
@@ -53,6 +53,20 @@ def test_a_buffer_opens(stored, name, mode):
         if mode == "r+":
             write_every_kind(buffer["all"], 20)
             assert buffer.verify() == []
+
+
+@pytest.mark.parametrize("name", ["closed", "killed"])
+def test_the_first_update_gives_its_mutable_values_checksums(stored, name):
+    with mr.open(stored / name) as buffer, mr.open(stored / name, "r") as early:
+        wanted = early["all"].read(ids := np.arange(buffer["all"].start, buffer["all"].stop))
+        buffer["all"].update(ids[-1:], value=[-5])
+        wanted["value"][-1] = -5
+        assert_same(early["all"].read(ids), wanted)
+        assert buffer.verify() == []
+        rows = buffer["all"]._handle.log().defined.stored["value",].array.chunk_rows
+    flip(stored / name / f"all/value/c.{ids[5] // rows}", 4 * (ids[5] % rows))
+    with mr.open(stored / name, "r") as buffer:
+        assert [damage.steps for damage in buffer.verify()] == [range(ids[5], ids[5] + 1)]
 
 
 @pytest.mark.parametrize("source", ["snapshot", "backup"])

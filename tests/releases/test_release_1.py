@@ -42,7 +42,7 @@ def test_it_opens_what_uses_nothing_new_and_refuses_the_rest(tmp_path):
     """One test, so that it is built once."""
     run = installed(tmp_path)
     with mr.open(tmp_path / "buffer") as buffer:
-        every_kind(buffer)
+        every_kind(buffer, mutable=False)
         wanted = contents(buffer)
     program = f"""
 import pickle, numpy

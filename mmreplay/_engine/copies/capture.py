@@ -20,6 +20,7 @@ import numpy as np
 
 from mmreplay._base.arguments import Ids, Progress
 from mmreplay._engine.copies import evicted
+from mmreplay._engine.copies.mutable import stage_mutable_values
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import Log
@@ -66,6 +67,16 @@ class _Chunk:
     number: int
     record: Record
     final: bool  # The source will never write to it again.
+    is_linked: bool = True
+
+    @property
+    def has_mutable_values(self) -> bool:
+        layout = self.record.layout
+        return (
+            layout is not None
+            and self.array in layout.mutable_arrays
+            and self.record.start < self.record.stop
+        )
 
     @property
     def name(self) -> str:
@@ -97,8 +108,11 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
         catalog = replace(catalog, rng_state=rng_state)
         chunks = [chunk for _, _, chunks, _ in tasks for chunk in chunks]
         in_use: dict[ArraySpec, Ids] = {}
-        for _, record, _, _ in tasks:
+        for _, record, own, _ in tasks:
             in_use |= evicted.frames_in_use(path, record)
+            mutable = [chunk for chunk in own if chunk.has_mutable_values]
+            if mutable and all(chunk.is_linked for chunk in mutable):
+                stage_mutable_values(root, record, core.Directory(path), path)
         files = []
         for chunk in tallied(chunks, _size_bytes, progress):
             files.append(_detached(path, chunk, in_use.get(chunk.array)))
@@ -208,6 +222,9 @@ def _pin(store: Store, record: Record, final_below: int, path: str, progress: Pr
             except OSError as error:
                 if error.errno not in _NO_LINKS:
                     raise
+                chunk.is_linked = False
+                if chunk.has_mutable_values:
+                    continue
                 size_bytes = os.stat(chunk.name, dir_fd=source.fd).st_size
                 used_bytes = size_bytes if chunk.array.lanes else _size_bytes(chunk)
                 copy_file(
@@ -215,6 +232,8 @@ def _pin(store: Store, record: Record, final_below: int, path: str, progress: Pr
                 )
         except FileNotFoundError:
             raise source.failure(ENOENT, chunk.name) from None
+    if any(chunk.has_mutable_values and not chunk.is_linked for chunk in chunks):
+        stage_mutable_values(store.root, record, source, path)  # Now, since nothing keeps them from eviction.
     return chunks
 
 
@@ -252,7 +271,7 @@ def _detached(path: str, chunk: _Chunk, frames_in_use: Ids | None) -> StagedFile
         head = words.tobytes()
     if chunk.final and not evicted_rows:
         size_bytes = used_bytes = os.stat(file).st_size
-    else:
+    elif not chunk.has_mutable_values:
         if array.lanes and evicted_rows:
             spans = evicted.spans_of(head)
         else:

@@ -165,22 +165,27 @@ def _read_block(log: Log, ids: Ids, chosen: Chosen, fields: Mapping[Path, Field]
 def read_checked(log: Log, ids: Ids) -> dict[Path, Array]:
     """Return the values of some steps in ascending order, as they are stored, or name a damaged step."""
     first, last = int(ids[0]), int(ids[-1]) + 1
+    paths = [path for path in log.fields if path not in log.mutable_paths]
     try:
         if len(ids) == last - first:
-            values = {path: log.values.as_stored(path, first, last) for path in log.fields}
+            values = {path: log.values.as_stored(path, first, last) for path in paths}
         else:
-            values = {path: log.take_as_stored(path, ids) for path in log.fields}
+            values = {path: log.take_as_stored(path, ids) for path in paths}
     except DamagedError:
         _require_all(log, ids, log.check(first, last))  # It tells which step cannot be decoded.
         raise
     own, digests = np.zeros(len(ids), np.uint32), np.zeros(last - first, np.uint32)
-    log.values.add_digests(own, values, [path for path, kind in log.values.kinds.items() if kind.factor])
+    log.values.add_digests(own, values, paths)
     digests[ids - first] = own
     _require_all(log, ids, log.matches(first, digests))
-    return values
+    if log.values.mutable:
+        mutable, differences = log.values.mutable.read_checked(first, last)
+        _require_all(log, ids, log.values.mutable.are_intact(differences), is_mutable=True)
+        values |= {path: rows[ids - first] for path, rows in mutable.items()}
+    return {path: values[path] for path in log.fields}
 
 
-def _require_all(log: Log, ids: Ids, intact: Mask) -> None:
+def _require_all(log: Log, ids: Ids, intact: Mask, is_mutable: bool = False) -> None:
     """`intact` is for all rows from the first of the ids on."""
     damaged = ids[~intact[ids - ids[0]]]
     if not len(damaged):
@@ -192,6 +197,11 @@ def _require_all(log: Log, ids: Ids, intact: Mask) -> None:
     else:
         path = shlex.quote(log.cursor.locks.directory.path)
         remedy = f"run `mmreplay repair {path} NEW`, and use the buffer NEW"
+    if is_mutable:
+        raise DamagedError(
+            f"the mutable values of step {damaged[0]} of task {log.name!r} do not match their checksum, as "
+            f"can happen after a power cut. Give that step all of them anew in one `update`, or {remedy}"
+        )
     raise DamagedError(
         f"step {damaged[0]} of task {log.name!r} is damaged: it does not match its checksum. To go on "
         f"without it, {remedy}"

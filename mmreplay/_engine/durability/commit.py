@@ -1,7 +1,7 @@
 """The commit, which makes what is live durable and then deletes what is evicted.
 
 Each stage is durable before the next begins:
-1. the rows, whoever wrote them, and their files' new times;
+1. the rows, whoever wrote them, the update journal, and their files' new times;
 2. the arrays' shapes, and with them the directory entries of new chunks;
 3. the task's record, which is the commit itself;
 4. only then, the deletion of chunks behind `start`;
@@ -68,6 +68,8 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
             )
         if durable and log.cursor.sync_failed:
             _write_again(root, log, old.synced, start, stop)
+        if log.values.mutable:
+            log.values.mutable.finish_update(wait=False)
         commits.append(_plan(log, old, old.synced, durable))
     for each in commits:
         _move_times(root, each)
@@ -107,7 +109,7 @@ def commit_anew(root: Root, log: Log, old: Record) -> None:
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
         if has_chunk(root.directory, array, chunk)
-    }
+    } | _update_journal(log)
     _carry_out(root, [planned], True, anew=True)
 
 
@@ -121,7 +123,14 @@ def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
         for array in log.arrays:
             first = max(array.first_needed_row(start), touched_from if array.mutable else synced)
             unsynced |= {array.chunk_name(c): c < stop // array.chunk_rows for c in array.chunks(first, stop)}
+        unsynced |= _update_journal(log)
     return _Commit(log, old, new, unsynced)
+
+
+def _update_journal(log: Log) -> dict[str, bool]:
+    """An older state of it, on the disk or in a copy, would have recovery write old values over new ones."""
+    journal = log.values.mutable.journal if log.values.mutable else None
+    return {journal.name: False} if journal and journal.sequence() else {}
 
 
 def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = False) -> None:

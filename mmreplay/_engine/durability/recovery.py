@@ -89,6 +89,8 @@ def recover(root: Root, record: Record) -> None:
         chunks.create_behind(root.directory, log, array)
     if any(_exists(root, array.chunk_name(-(-found.stop // array.chunk_rows))) for array in log.arrays):
         chunks.remove_unpublished(root.directory, log)
+    if log.values.mutable:
+        log.values.mutable.recover()
     _restore_forward_words(log, found)
     _restore_priorities(log, found)
     folding.mend(root, log)
@@ -164,6 +166,8 @@ def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> 
     stop = trusted
     for first, last in log.blocks(trusted, limit):
         intact = log.check(first, last)
+        if log.values.mutable:
+            intact &= log.values.mutable.check(first, last)
         good = len(intact) if intact.all() else int(intact.argmin())
         closing = np.flatnonzero(log.link_rows(first, last).closes_append[:good])
         if len(closing):

@@ -90,7 +90,7 @@ def drop_fields(root: Root, log: Log, prefix: Path) -> None:
         meaning = old.meaning.without(
             lambda own: not fields_under(layout.fields, path_named(layout.fields, own))
         )
-        _switch(root, old, replace(record, layout=layout, meaning=meaning))
+        _switch(root, old, replace(record, meaning=meaning).with_layout(layout))
 
 
 def prioritize(root: Root, log: Log, alpha: float) -> None:
@@ -106,6 +106,21 @@ def keep_identities(root: Root, log: Log) -> None:
     if not log.defined.has_identities:
         with still(root, log) as (old, record):
             _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
+
+
+def checksum_mutable_values(root: Root, log: Log) -> None:
+    """Give a task from release 1 or 2 the checksums of its mutable values. Does nothing if it has them."""
+    if log.values.mutable and log.defined.mutable_checksums is None:
+        with still(root, log) as (old, record):
+            _switch(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
+
+
+def prepare_updates(root: Root, log: Log) -> None:
+    """Take the next step towards letting this process update the task."""
+    if log.values.mutable and log.defined.mutable_checksums:
+        log.values.mutable.prepare()
+    else:
+        checksum_mutable_values(root, log)
 
 
 def set_meaning(root: Root, log: Log, wished: Meaning, only_checks: bool = False) -> None:
@@ -177,6 +192,8 @@ def _switch(
         if any(stored.factor for stored in changed):
             record = replace(record, layout=record.layout.with_new_amends())
     record.encode_new()  # Refuses one that is too large.
+    if old.values.mutable and record.layout and record.layout.mutable_arrays != old.defined.mutable_arrays:
+        old.values.mutable.finish_update(wait=True)
     directory, new = escape(record.name), Log(record, old.cursor, writable=False)
     existing = nodes.documents_of(old.layout)
     try:
@@ -208,7 +225,10 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
     memory: dict[str, Any] = {}
     for array in arrays:
         chunks.create_behind(root.directory, new, array)
-    for first, last in old.blocks(start, stop, sum(f.row_bytes for f in (added | dropped).values()) + 24):
+    touched = added | dropped
+    if layout.mutable_checksums in arrays:
+        touched |= {path: old.fields[path] for path in old.mutable_paths}
+    for first, last in old.blocks(start, stop, sum(f.row_bytes for f in touched.values()) + 24):
         values = {
             path: given[path][first - start : last - start]
             if path in given
@@ -234,9 +254,23 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
         ):
             if index is not None and index in arrays:
                 rows[index] = content
+        if layout.mutable_checksums is not None and layout.mutable_checksums in arrays:
+            rows[layout.mutable_checksums] = _mutable_checksums(old, new, values, first, last)
         for array, content in rows.items():
             new.columns[array].write(first, content, create=True)
     files = [
         f"{array.directory}/{name}" for array in arrays for name in root.directory.names(array.directory)
     ]
     root.directory.sync([*files, *(array.directory for array in arrays)])
+
+
+def _mutable_checksums(old: Log, new: Log, added: Mapping[Path, Array], first: int, last: int) -> Array:
+    """A step whose values did not match their checksum does not match the new one either.
+
+    That is unless none of those values is kept.
+    """
+    assert new.values.mutable is not None
+    if old.values.mutable is None or set(old.mutable_paths).isdisjoint(new.mutable_paths):
+        return new.values.mutable.checksums(added, first, last)
+    kept, differences = old.values.mutable.read_checked(first, last)
+    return new.values.mutable.checksums({**kept, **added}, first, last) + differences

@@ -63,4 +63,5 @@ def appender_for(
         sum(array.lanes > 0 for array in layout.arrays),
         is_encoded,
         (_LEAST_BACKLOG_BYTES // layout.row_bytes + 1, _MOST_BACKLOG_BYTES // layout.row_bytes + 1),
+        columns[layout.mutable_checksums] if layout.mutable_checksums else None,
     )

@@ -8,6 +8,7 @@ import numpy as np
 from mmreplay._base import runs
 from mmreplay._base.arguments import Array, Ids, Mask, squeezed
 from mmreplay._base.blocks import blocks
+from mmreplay._base.cells import empty_values
 from mmreplay._base.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
 from mmreplay._engine.live.notes import Notes
 from mmreplay._format.links import LinkRows, Words, is_marked
@@ -120,10 +121,10 @@ def _with_steps(
     rows = EpisodeRows(np.concatenate([known.first_ids, begun]), *grown)
     episode, is_whole = find(rows.first_ids, first_ids)
     episode = episode[is_whole]
-    for path in rewards:
-        values = log.read(path, links.start, links.start + len(ids)).reshape(
-            len(ids), -1, *rows.returns.shape[1:]
-        )
+    arrays = {path: empty_values(log.fields[path], ids.shape) for path in rewards}
+    log.read_into(arrays, links.start, links.start + len(ids))
+    for array in arrays.values():
+        values = array.reshape(len(ids), -1, *rows.returns.shape[1:])
         np.add.at(rows.returns, episode, values[is_whole].sum(axis=1, dtype=rows.returns.dtype))
     np.maximum.at(rows.last_ids, episode, ids[is_whole])
     np.maximum.at(rows.lengths, episode, links.positions[is_whole] + 1)

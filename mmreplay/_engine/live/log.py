@@ -1,7 +1,7 @@
 """A task's log as one handle sees it: its live cursor and its columns. To sampling, it is the `Steps`."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -49,7 +49,8 @@ class Log(Steps):
         self.fields = layout.fields if layout else {}
         self.arrays = layout.arrays if layout else ()
         self.columns = Columns(cursor, self.arrays)
-        self.values = Values(layout, self.columns)
+        self.values = Values(layout, self.columns, self.id)
+        self.mutable_paths = tuple(layout.mutable_fields if layout else ())
         self.appender = None
         if writable and layout:
             self.appender = appender_for(
@@ -176,6 +177,12 @@ class Log(Steps):
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         return self.values.read(path, start, stop, out)
+
+    def read_into(self, outs: Mapping[Path, Array], start: int, stop: int) -> None:
+        self.values.read_into(outs, start, stop)
+
+    def update_sequence(self) -> int:
+        return self.values.mutable.journal.sequence() if self.values.mutable else 0
 
     def judge(self, rule: Rule | None, slots: Ids, first: int, last: int) -> Mask | None:
         if core.first_outside(slots, first, last) is None:

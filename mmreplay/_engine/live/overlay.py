@@ -20,10 +20,17 @@ def is_overlay(root: Root) -> bool:
 
 
 def copy_up(root: Root, record: Record, stop: int) -> None:
-    """The chunks of mutable arrays, and those that hold rows from `stop` on."""
-    for array in record.layout.arrays if record.layout and is_overlay(root) else ():
+    """The chunks of mutable arrays, those that hold rows from `stop` on, and the update journal."""
+    if record.layout is None or not is_overlay(root):
+        return
+    for array in record.layout.arrays:
         with suppress(DamagedError), root.system_calls():
             for chunk in chunks.listed(root.directory, array):
                 if array.mutable or chunk >= stop // array.chunk_rows:
-                    flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
-                    os.close(os.open(array.chunk_name(chunk), flags, dir_fd=root.directory.fd))
+                    _open_for_writing(root, array.chunk_name(chunk))
+    with root.system_calls(), suppress(FileNotFoundError):
+        _open_for_writing(root, record.layout.update_journal(record.id))
+
+
+def _open_for_writing(root: Root, name: str) -> None:
+    os.close(os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=root.directory.fd))

@@ -1,5 +1,7 @@
 """Writing to stored steps: mutable fields and priorities.
 
+`_fields/mutable.py` has the invariants of mutable fields.
+
 Priorities are shared; the sum tree over them is private to each process. Updaters note the blocks that they
 change in a ring in the live cursor, and a sampler recomputes those blocks and their ancestors before it
 draws, or everything if it has fallen behind the ring. So drawing takes no lock, mode `"r"` needs no other
@@ -14,26 +16,47 @@ from numpy.typing import NDArray
 
 from mmreplay._base.arguments import Ids, Path, label
 from mmreplay._base.conversion import conform
+from mmreplay._base.fields import is_plain, is_text, is_varied
 from mmreplay._engine.live.log import Log
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, IdError
 
 
-def update_fields(log: Log, ids: Ids, leaves: Mapping[Path, Any]) -> None:
+def update_fields(log: Log, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
+    """Return False, having only checked the arguments, if `schema.prepare_updates` must come first."""
     for path in leaves:
-        if log.paths_under(path) != [path] or not log.fields[path].mutable:
-            raise ArgumentError(
-                f"{label(path)} of task {log.name!r} is not mutable; declare it with mutable=True"
-            )
         if path in log.roles.flags.values():
             raise ArgumentError(
                 f"{label(path)} ends the episodes of task {log.name!r}, and their ends cannot move. Keep "
                 "what you change in a mutable field of another name"
             )
+        if path not in log.mutable_paths:
+            raise ArgumentError(_why_immutable(log, path))
     rows = conform(leaves, ids.shape, {path: log.fields[path] for path in leaves}, log.name)
     require_issued(log, ids)
-    for path, values in rows.items():
-        core.scatter(log.columns[log.defined.stored[path].array], ids, values)
+    if log.values.mutable is None or not rows or not ids.size:
+        return True
+    if not log.values.mutable.is_prepared:
+        return False
+    log.values.mutable.update(ids, rows)
+    return True
+
+
+def _why_immutable(log: Log, path: Path) -> str:
+    what, inside = f"{label(path)} of task {log.name!r}", log.paths_under(path)
+    if inside != [path]:
+        return f"{what} is a group; pass a dict with values for its fields, such as {label(inside[0])}"
+    field = log.fields[path]
+    if is_varied(field):
+        return (
+            f"{what} is {'text' if is_text(field) else 'ragged'}, and such values cannot be updated. Replace "
+            "the whole field with drop_field and add_field, or keep what changes in the episodes' labels"
+        )
+    plain = "" if is_plain(field) else " and no codec or dedupe"
+    return (
+        f"{what} is not mutable. Declare it with mutable=True{plain} when you create the task, or replace "
+        "it with drop_field and add_field"
+    )
 
 
 def update_priorities(log: Log, ids: Ids, priorities: NDArray[np.float64], write: bool = True) -> None:

@@ -17,16 +17,18 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
+from mmreplay._base.arguments import Array, Mask, Path
 from mmreplay._base.blocks import true_runs
 from mmreplay._engine.live.log import Log, private_log
 from mmreplay._engine.live.notes import notes_of
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.columns import has_chunk
 from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.mutable import MutableValues
 from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
-from mmreplay._format.links import MAX_ID
+from mmreplay._format.links import MAX_ID, Words
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, cursor_name, escape
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import Record
@@ -43,6 +45,7 @@ class Wreck:
         self.path = path
         self.losses: list[Damage] = []
         self._directory = core.Directory(path)
+        self._unchecked: list[range] = []  # The last task's steps that have lost a chunk of a mutable array.
 
     def _read(self, name: str) -> bytes:
         try:
@@ -125,12 +128,17 @@ class Wreck:
                 end += 1
             start = max(start, chunks[0] * links.chunk_rows)
             stop = max(min(limit, end * links.chunk_rows), start)
+        self._unchecked = []
         for array in record.layout.arrays if record.layout else ():
             os.makedirs(os.path.join(scaffold, array.directory))
             for chunk in array.chunks(array.first_needed_row(start), stop) if start < stop else ():
                 self._provide(record, array, chunk, os.path.join(scaffold, array.chunk_name(chunk)))
         locks = core.LockFile(core.Directory(scaffold), None, False)
-        return private_log(locks, replace(record, capacity=None), start, stop)
+        log = private_log(locks, replace(record, capacity=None), start, stop)
+        if log.values.mutable:
+            log.values.mutable = _SalvagedValues(log, self._unchecked)
+            log.values.mutable.journal.directory = self._directory
+        return log
 
     def _provide(self, record: Record, array: ArraySpec, chunk: int, stand_in: str) -> None:
         source = os.path.join(self.path, name := array.chunk_name(chunk))
@@ -153,7 +161,11 @@ class Wreck:
             file.truncate(array.chunk_bytes)
         first = chunk * array.chunk_rows
         steps = range(max(first + rows, record.start), min(first + array.chunk_rows, record.stop))
-        if array.mutable and steps:
+        if record.layout and array in record.layout.mutable_arrays:
+            self._unchecked.append(range(first + rows, first + array.chunk_rows))
+        if record.layout and array == record.layout.mutable_checksums and steps:
+            self.losses.append(Damage(record.name, "kept, but with mutable values unchecked", (name,), steps))
+        elif array.mutable and steps:
             self.losses.append(Damage(record.name, "kept, but with these values reset", (name,), steps))
 
     def intact_steps(self, record: Record, log: Log, advance: Callable[[int], None]) -> NDArray[np.bool_]:
@@ -175,7 +187,37 @@ class Wreck:
         intact[: max(oldest - start, 0)] = False
         gaps = _gaps(intact[:end], start, oldest, max(start + end, record.stop))
         self.losses += [Damage(record.name, "lost", (), gap) for gap in gaps]
+        if isinstance(log.values.mutable, _SalvagedValues):
+            damaged = np.zeros_like(intact)
+            for run in true_runs(intact, start):
+                for first, last in log.blocks(*run):
+                    damaged[first - start : last - start] = log.values.mutable.read_damaged(first, last)[1]
+            problem = "kept, but with their mutable values reset, which did not match their checksum"
+            self.losses += [
+                Damage(record.name, problem, (), range(*run)) for run in true_runs(damaged, start)
+            ]
         return intact
+
+
+class _SalvagedValues(MutableValues):
+    """Mutable values that do not match their checksum read as their fields' defaults, or as zeros."""
+
+    def __init__(self, log: Log, unchecked: list[range]) -> None:
+        super().__init__(log.defined, log.columns, log.id)
+        self._unchecked = unchecked
+
+    def read_damaged(self, start: int, stop: int) -> tuple[dict[Path, Array], Mask]:
+        """Return the values as they lie, and which steps' are to be reset."""
+        values, differences = super().read_checked(start, stop)
+        for steps in self._unchecked:
+            differences[max(steps.start - start, 0) : max(steps.stop - start, 0)] = 0
+        return values, differences != 0
+
+    def read_checked(self, start: int, stop: int) -> tuple[dict[Path, Array], Words]:
+        values, damaged = self.read_damaged(start, stop)
+        for path, array in self.arrays.items():
+            values[path][damaged] = 0 if array.field.default is None else array.field.default
+        return values, np.zeros(stop - start, np.uint32)
 
 
 def _check(log: Log, start: int, stop: int) -> NDArray[np.bool_]:

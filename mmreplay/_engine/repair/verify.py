@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -20,6 +20,8 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.record import Record, record_name
 from mmreplay.errors import DamagedError, FormatError, StorageError, UnknownTaskError
+
+_TORN = "mutable values do not match their checksum (one update of all mutable fields mends that) in one of"
 
 
 @dataclass(frozen=True)
@@ -170,21 +172,27 @@ def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) 
 def _altered_steps(log: Log, start: int, stop: int) -> list[Damage]:
     try:
         intact = log.check(start, stop)
+        is_whole = log.values.mutable.check(start, stop) if log.values.mutable else intact
     except Moved:
         evicted_below = log.bounds()[0]
         if evicted_below <= start:
             raise
         return _altered_steps(log, evicted_below, stop) if evicted_below < stop else []
     except StorageError as error:
-        return [Damage(log.name, _reason(error), _files(log, start, stop), range(start, stop))]
-    return [
-        Damage(log.name, "checksum mismatch in one of", _files(log, first, last), range(first, last))
-        for first, last in true_runs(~intact, start)
+        return [Damage(log.name, _reason(error), _files(log.arrays, start, stop), range(start, stop))]
+    immutable = [array for array in log.arrays if not array.mutable]
+    findings = [
+        Damage(log.name, problem, _files(arrays, first, last), range(first, last))
+        for problem, arrays, is_wrong in (
+            ("checksum mismatch in one of", immutable, ~intact),
+            (_TORN, log.defined.mutable_arrays, intact & ~is_whole),
+        )
+        for first, last in true_runs(is_wrong, start)
     ]
+    return sorted(findings, key=lambda damage: damage.steps.start)
 
 
-def _files(log: Log, start: int, stop: int) -> tuple[str, ...]:
-    arrays = (array for array in log.arrays if not array.mutable)
+def _files(arrays: Iterable[ArraySpec], start: int, stop: int) -> tuple[str, ...]:
     return tuple(array.chunk_name(chunk) for array in arrays for chunk in array.chunks(start, stop))
 
 

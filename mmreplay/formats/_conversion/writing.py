@@ -28,6 +28,7 @@ from mmreplay._selection import handle_of, members_of
 from mmreplay._sources.inside import random_of
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
+from mmreplay.formats._containers.scratch import Scratch, Spool
 
 IMPORT_ATTRS = (FIRST_SOURCE, SOURCES)
 _CHUNK_BYTES = 2 << 20
@@ -63,7 +64,9 @@ class Export:
     Flags by agent give one flag a step too, and are kept under other names.
     """
 
-    def __init__(self, task: Any, dest: str, progress: Progress, only_whole: bool = False) -> None:
+    def __init__(
+        self, task: Any, dest: str, progress: Progress, scratch: Scratch, only_whole: bool = False
+    ) -> None:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes: list[str] = []
@@ -101,6 +104,30 @@ class Export:
         self._utf8: set[Path] = set()
         self._done_bytes = 0
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
+        self._mutable = self._spooled_mutable_values(scratch)
+
+    def _spooled_mutable_values(self, scratch: Scratch) -> dict[Path, Spool]:
+        """Most formats are written field by field, and would get half of an update that came in between."""
+        fields = {path: field for path, field in self._stored.items() if field.mutable}
+        if len(fields) < 2:
+            return {}
+        step = _rows_within(BLOCK_BYTES, sum(field.row_bytes for field in fields.values()))
+        spools = {path: Spool(scratch.path(), field.shape, field.dtype) for path, field in fields.items()}
+        for _, ids in self._runs(0, self.count, step, []):
+            block = self._read([*fields], ids)
+            for path, spool in spools.items():
+                spool.append(block[path])
+        return spools
+
+    def _read(self, paths: list[Path], ids: Ids) -> dict[Path, Array]:
+        request = Request(random_of(self.task), None, None, paths)
+        request.executor = UNFINISHED
+        try:
+            return flatten(handle_of(self.task).reading(read, request, ids))
+        except IdError:
+            raise StorageError(
+                f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
+            ) from None
 
     def _whole_episodes(self, order: Order) -> Order:
         lengths = np.diff(order.stops, prepend=0)
@@ -215,15 +242,10 @@ class Export:
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
         varied = [path for path in wanted if is_varied(self._stored[path])]
-        request = Request(random_of(self.task), None, None, wanted)
-        request.executor = UNFINISHED
         for first, ids in self._runs(start, stop, step, varied):
-            try:
-                block = flatten(handle_of(self.task).reading(read, request, ids))
-            except IdError:
-                raise StorageError(
-                    f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
-                ) from None
+            block = self._read([path for path in wanted if path not in self._mutable], ids)
+            for path in self._mutable.keys() & wanted:
+                block[path] = self._mutable[path].take(np.arange(first, first + len(ids)))
             terminals, truncations = self._flags(block, ids)
             block = {self._paths[path]: block[path] for path in wanted}
             ends = self.ends if self.is_finished else self.ends[:-1]

@@ -1,5 +1,6 @@
 """By which way each field reaches the device: whole, as frames that are stacked there, or from a mirror."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -140,4 +141,7 @@ class Route:
 def route_of(rows: Rows, resident: Resident | None) -> Route:
     if (route := rows.derived.get((Route, resident))) is None:
         route = rows.derived[Route, resident] = Route(rows.steps, rows.fields, resident)
+    if rows.gatherer_for is not None:  # Mutable fields are always sent whole.
+        route = copy.copy(route)
+        route.whole = route.whole.through(rows.gatherer_for)
     return route

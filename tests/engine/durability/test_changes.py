@@ -46,7 +46,7 @@ def test_updates_are_shared_outlast_a_kill_and_break_no_checksum(task, buffer, p
     ("ids", "values", "message"),
     [
         ([12], {"rewards": [1]}, "rewards of task 'a' is not mutable"),
-        ([12], {"state": [[1, 1]]}, "not mutable"),
+        ([12], {"state": [[1, 1]]}, "state of task 'a' is a group"),
         ([12], {"state": {"h": [[1, 1]]}, "nothing": [1]}, "no field nothing"),
         ([12, 13], {"state": {"h": [[1, 1]]}}, "leading axes"),
         ([12, 30], {"state": {"h": [[1, 1], [1, 1]]}}, "step 30 does not exist"),
@@ -223,3 +223,26 @@ def test_a_task_accepts_its_own_fields_and_is_repaired_with_them(
     assert mr.repair(path, tmp_path / "repaired") == []
     with mr.open(tmp_path / "repaired") as repaired:
         assert_same(repaired.task("a", fields=task.fields).read(), task.read())
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("prompt", "b", "is text, and such values cannot be updated"),
+        ("tokens", [1], "is ragged, and such values cannot be updated"),
+        ("terminals", True, "their ends cannot move"),
+        ("packed", [1, 1], "mutable=True and no codec or dedupe"),
+    ],
+)
+def test_the_advice_for_a_refused_update_can_be_followed(buffer, name, value, advice):
+    fields = {
+        "prompt": mr.Field((), str),
+        "tokens": mr.Field((None,), "int64"),
+        "terminals": mr.Field((), "bool"),
+        "packed": mr.Field(2, "int64", codec="zstd"),
+    }
+    task = buffer.task("a", fields=fields)
+    task.add(prompt="a", tokens=[0], terminals=False, packed=[0, 0])
+    with pytest.raises(errors.ArgumentError, match=advice) as refusal:
+        task.update([0], {name: [value]})
+    assert ("mutable=True" in str(refusal.value)) == (name == "packed")

@@ -1,0 +1,60 @@
+"""Copying a task's mutable values to other files, each step's as one update has left them."""
+
+import os
+from dataclasses import replace
+
+from mmreplay._base.blocks import blocks
+from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.root import Root
+from mmreplay._format.links import LINKS
+from mmreplay._format.record import Record
+from mmreplay._kernel import core
+from mmreplay.errors import UnknownTaskError
+
+
+def stage_mutable_values(root: Root, record: Record, source: core.Directory, path: str) -> None:
+    """Give the staged buffer at `path` chunks of its own for the stored rows of the `mutable_arrays`.
+
+    `source` has the task's chunks, or hard links to them.
+    """
+    arrays, scratch = record.layout.mutable_arrays if record.layout else (), f"{path}.mutable"
+    for array in arrays:
+        os.makedirs(os.path.join(scratch, array.directory), exist_ok=True)
+    old, new = _log_in(source, record), _log_in(core.Directory(scratch), record)
+    try:
+        _copy(root, old, new, with_new_checksums=False)
+        if _has_other_checksums_now(root, record):
+            _copy(root, old, new, with_new_checksums=True)
+    finally:
+        old.release()
+    for array in arrays:
+        for name in map(array.chunk_name, array.chunks(record.start, record.stop)):
+            os.rename(os.path.join(scratch, name), os.path.join(path, name))
+
+
+def _log_in(directory: core.Directory, record: Record) -> Log:
+    locks = core.LockFile(directory, None, False)
+    return private_log(locks, replace(record, capacity=None), record.start, record.stop)
+
+
+def _copy(root: Root, old: Log, new: Log, with_new_checksums: bool) -> None:
+    mutable, layout = old.values.mutable, old.defined
+    assert mutable is not None
+    mutable.journal.directory = root.directory
+    step_bytes = LINKS.row_bytes + sum(array.field.row_bytes for array in layout.mutable_arrays)
+    for first, last in blocks(*old.bounds(), step_bytes):
+        rows = mutable.read_all(first, last)
+        if with_new_checksums and layout.mutable_checksums:
+            values = {path: rows[array] for path, array in mutable.arrays.items()}
+            rows[layout.mutable_checksums] = mutable.checksums(values, first, last)
+        for array, own in rows.items():
+            new.columns[array].write(first, own, create=True)
+
+
+def _has_other_checksums_now(root: Root, record: Record) -> bool:
+    """After a change of fields, updates change the values that `record` names, but not its checksums."""
+    try:
+        now, then = root.record(record.name, record.id).layout, record.layout
+    except UnknownTaskError:
+        return False
+    return now is not None and then is not None and then.mutable_number not in (now.mutable_number, None)

@@ -1,0 +1,121 @@
+"""A task's mutable fields, which are read and written a whole step at a time.
+
+Invariants:
+- Every read of a mutable value goes through the update journal (`_kernel/journal.pxi`). Values that are read
+  in one call are, for each step, all from before an update or all from after it.
+- Each step's mutable values have one checksum, which is updated with them. Only a power cut, a copy of a
+  running buffer or damage can part it from them.
+- A task from release 1 or 2 has no such checksums until its first update, or a change of its mutable fields.
+"""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from mmreplay._base.arguments import Array, Ids, Mask, Path
+from mmreplay._base.lazy import lazy
+from mmreplay._base.retries import Moved
+from mmreplay._fields.columns import Columns
+from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.layout import Layout
+from mmreplay._format.links import Words
+from mmreplay._kernel import core
+
+
+class MutableValues:
+    """For a layout that has mutable fields. Safe between threads."""
+
+    def __init__(self, layout: Layout, columns: Columns, task_id: int) -> None:
+        self._layout, self._columns = layout, columns
+        self.arrays = {path: stored.array for path, stored in layout.mutable_fields.items()}
+        self.journal = core.Journal(columns.cursor, layout.update_journal(task_id))
+        self.is_prepared = False  # Whether this process may update them.
+        for path, array in self.arrays.items():
+            self.journal.cover(columns[array], layout.stored[path].number)
+        if layout.mutable_checksums is not None and layout.mutable_number is not None:
+            self.journal.cover(columns[layout.mutable_checksums], layout.mutable_number)
+
+    # Reading
+
+    def read(self, outs: Mapping[ArraySpec, Array], start: int, stop: int) -> None:
+        """Fill an array for each of some of the layout's `mutable_arrays` with a run of rows."""
+        columns = tuple(self._columns[array] for array in outs)
+        began = self.journal.sequence()
+        for column, out in zip(columns, outs.values(), strict=True):
+            column.read(start, stop, out)
+        self.journal.mend(began, columns, np.arange(start, stop), list(outs.values()))
+
+    def read_all(self, start: int, stop: int) -> dict[ArraySpec, Array]:
+        """A run of rows of all the layout's `mutable_arrays`."""
+        rows = {
+            array: np.empty((stop - start, *array.field.shape), array.field.dtype)
+            for array in self._layout.mutable_arrays
+        }
+        self.read(rows, start, stop)
+        return rows
+
+    def read_checked(self, start: int, stop: int) -> tuple[dict[Path, Array], Words]:
+        """Return the values of a run of steps, and by how much each step's checksum is off."""
+        rows = self.read_all(start, stop)
+        values = {path: rows[array] for path, array in self.arrays.items()}
+        if self._layout.mutable_checksums is None:
+            return values, np.zeros(stop - start, np.uint32)
+        return values, rows[self._layout.mutable_checksums] - self.checksums(values, start, stop)
+
+    def check(self, start: int, stop: int) -> Mask:
+        """Return whether each step's values match their checksum."""
+        if self._layout.mutable_checksums is None:
+            return np.ones(stop - start, bool)
+        return self.are_intact(self.read_checked(start, stop)[1])
+
+    def are_intact(self, differences: Words) -> Mask:
+        """Judge what `read_checked` has just given."""
+        cursor = self._columns.cursor
+        if differences.any() and cursor.revision != cursor.known_revision:
+            raise Moved  # A change of fields may have put other checksums in their place.
+        intact: Mask = differences == 0
+        return intact
+
+    def checksums(self, values: Mapping[Path, Array], start: int, stop: int) -> Words:
+        """Return those that a run of steps should have, if these are the values of all its mutable fields."""
+        checksums: Words = self._columns[self._layout.links].read(start, stop)[:, 0].copy()
+        for path in self.arrays:
+            core.add_digests(checksums, values[path], 2 * self._layout.stored[path].number + 1)
+        return checksums
+
+    # Writing
+
+    @lazy
+    def _updater(self) -> core.Updater:
+        if self._layout.mutable_checksums is None:
+            raise Moved
+        return core.Updater(
+            self._columns[self._layout.links],
+            self._columns[self._layout.mutable_checksums],
+            tuple(self._columns[array] for array in self.arrays.values()),
+        )
+
+    def prepare(self) -> None:
+        """Give the journal the room that these fields need. Needs the metadata lock, and the checksums."""
+        directory, name, size_bytes = self.journal.directory, self.journal.name, self._updater.journal_bytes
+        if directory.has(name, size_bytes, True):  # It must not shrink, since others have it mapped.
+            size_bytes = os.stat(name, dir_fd=directory.fd).st_size
+        directory.allocate(name, size_bytes)
+        self._updater.open()
+        self.is_prepared = True
+
+    def update(self, ids: Ids, values: Mapping[Path, Array]) -> None:
+        """Ids outside the stored range are skipped."""
+        columns = tuple([self._columns[self.arrays[path]] for path in values])
+        self._updater.update(ids, columns, tuple(values.values()))
+
+    def finish_update(self, wait: bool) -> None:
+        """Copy to the chunks what a dead updater has left in the journal. With `wait`, await a living one."""
+        if self._layout.mutable_checksums is not None:
+            self._updater.finish(wait)
+
+    def recover(self) -> None:
+        """Make the journal right after a kill or a power cut. No writer may be attached."""
+        if self._layout.mutable_checksums is not None:
+            self._updater.recover()

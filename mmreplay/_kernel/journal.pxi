@@ -1,0 +1,298 @@
+# The update journal of a task, by which readers see each step's update wholly or not at all.
+#
+# It is a file that every process maps. An update is cut into *bursts* of whole steps. Under the update lock,
+# an updater copies a burst into the journal, marks its steps, makes `sequence` odd, copies the burst into
+# the columns, and makes `sequence` even again (see updater.pxi).
+#
+# Invariants:
+# - A burst has happened from the moment that `sequence` is odd. Until it is even again, the burst's values
+#   are those in the journal, and its rows in the columns may hold anything.
+# - The journal's burst changes only while `sequence` is even, and the columns only while it is odd.
+# - `marks[id % MARKS]` is at least the odd number of the last burst that had step `id`. It is set before that
+#   burst changes any column. `column_marks[number % COLUMN_MARKS]` is the same for the column of that number.
+# - A file that is absent means the same as one of zeros: no burst has happened.
+#
+# A reader notes `sequence`, copies its rows as if nobody were updating, and looks at `sequence` again. If that
+# is odd or has changed, the reader copies each marked step anew. It writes nothing and waits for nobody, so
+# it makes no difference to it whether the updater is running, stopped or dead.
+#
+# The order of memory operations is a seqlock's. The updater has a full fence after each change of `sequence`,
+# before the plain stores that the change permits. A reader has an acquire fence after its plain loads, before
+# it looks at `sequence` and the marks. So a reader that has seen any such store also sees what announced it.
+
+cdef enum:
+    MARKS = 4096
+    COLUMN_MARKS = 64
+    BURST_STEPS = 256
+    BURST_BYTES = 64 << 10  # Of values, unless one step has more.
+
+cdef struct JournalHead:
+    int64_t sequence
+    int64_t abandoned_below  # Evicted steps below this id may be half updated for good.
+    int64_t[6] apart
+    int64_t[COLUMN_MARKS] column_marks
+    int64_t[MARKS] marks
+
+# It follows the head. After it come `width` parts, `count` ids, and then the rows of each part in turn. The first
+# part is the steps' checksums.
+cdef struct Burst:
+    int64_t checksum  # Of all that follows. After a power cut, it tells a burst from a mixture of several.
+    int64_t sequence
+    int64_t bytes
+    int64_t count
+    int64_t width
+
+cdef struct Part:
+    int64_t number  # Of a column.
+    int64_t row_bytes
+
+
+cdef inline Part *parts_of(Burst *burst) noexcept:
+    return <Part *>(burst + 1)
+
+
+cdef inline int64_t *ids_of(Burst *burst) noexcept:
+    return <int64_t *>(parts_of(burst) + burst.width)
+
+
+cdef inline int64_t burst_bytes(int64_t width, int64_t count, int64_t step_bytes) noexcept:
+    return sizeof(Burst) + width * sizeof(Part) + count * (sizeof(int64_t) + step_bytes)
+
+
+cdef void digest_burst(Burst *burst, uint32_t *digests) noexcept:
+    """For each step, what the burst's values add to its checksum."""
+    cdef const char *rows = <char *>burst + burst_bytes(burst.width, burst.count, 4)
+    cdef Part *parts = parts_of(burst)
+    cdef int64_t i
+    memset(digests, 0, 4 * burst.count)
+    for i in range(1, burst.width):
+        mm_digest(digests, rows, burst.count, parts[i].row_bytes, 2 * parts[i].number + 1)
+        rows += burst.count * parts[i].row_bytes
+
+
+cdef inline uint32_t burst_checksum(Burst *burst, const uint32_t *digests) noexcept:
+    """It covers the values by way of their digests, so that they are read only once."""
+    return (mm_crc(<char *>&burst.sequence, burst_bytes(burst.width, burst.count, 4) - sizeof(burst.checksum))
+            + mm_crc(<const char *>digests, 4 * burst.count))
+
+
+cdef bint is_sound(Burst *burst, int64_t bytes) noexcept:
+    """Whether those bytes hold exactly one burst."""
+    cdef int64_t i, step_bytes = 0
+    cdef uint32_t digests[BURST_STEPS]
+    if not (0 < burst.count <= BURST_STEPS and 0 < burst.width < bytes
+            and burst_bytes(burst.width, burst.count, 4) <= bytes and parts_of(burst)[0].row_bytes == 4):
+        return False
+    for i in range(burst.width):
+        if not 0 < parts_of(burst)[i].row_bytes <= bytes - step_bytes:
+            return False
+        step_bytes += parts_of(burst)[i].row_bytes
+    if burst_bytes(burst.width, burst.count, step_bytes) != bytes:
+        return False
+    digest_burst(burst, digests)
+    return burst.checksum == burst_checksum(burst, digests)
+
+
+cdef char *rows_for(Burst *burst, Column column) noexcept:
+    """The burst's rows for that column, or NULL if it has none."""
+    cdef char *rows = <char *>(ids_of(burst) + burst.count)
+    cdef Part *parts = parts_of(burst)
+    cdef int64_t i
+    for i in range(burst.width):
+        if parts[i].number == column.number and parts[i].row_bytes == column.row_bytes:
+            return rows
+        rows += burst.count * parts[i].row_bytes
+    return NULL
+
+
+cdef inline int64_t place_in(Burst *burst, int64_t id) noexcept:
+    """The step's row in the burst, or -1. Of several, the last counts."""
+    cdef int64_t place = burst.count - 1
+    cdef const int64_t *ids = ids_of(burst)
+    while place >= 0 and ids[place] != id:
+        place -= 1
+    return place
+
+
+@cython.final
+cdef class Journal:
+    """Safe between threads: `head` is used only with the GIL, and may change whenever that is released."""
+
+    cdef Cursor cursor
+    cdef public Directory directory  # The buffer's, even if the columns are links to its chunks elsewhere.
+    cdef readonly str name
+    cdef bytes path
+    cdef JournalHead *head  # NULL unless the file is mapped.
+    cdef int64_t bytes
+    cdef int64_t absent_at  # The cursor's count of updates when the file was last found absent, or -1.
+    cdef Burst *burst  # A private copy of the burst `burst_sequence`, or NULL if that is unsound.
+    cdef int64_t burst_sequence
+
+    def __cinit__(self, Cursor cursor not None, str name not None):
+        self.cursor = cursor
+        self.directory = cursor.locks.directory
+        self.name = name
+        self.path = os.fsencode(name)
+        self.absent_at = -1
+
+    def __dealloc__(self):
+        self.unmap()
+
+    def cover(self, Column column not None, int64_t number):
+        """From now on, gatherers read the column through this journal, in which it has that number."""
+        column.journal, column.number = self, number
+
+    # The file
+
+    cdef void unmap(self) noexcept:
+        if self.head != NULL:
+            munmap(self.head, self.bytes)
+        free(self.burst)
+        self.head, self.burst, self.bytes, self.burst_sequence, self.absent_at = NULL, NULL, 0, 0, -1
+
+    cdef int map(self) noexcept:
+        """Map all that the file holds now. Returns 0, an errno value or WRONG_SIZE."""
+        cdef bint writable = self.cursor.writable and not self.cursor.private
+        cdef struct_stat status
+        cdef void *address = MAP_FAILED
+        cdef int code = 0
+        cdef int fd = open_sized(self.directory.fd, self.path, O_RDWR if writable else O_RDONLY,
+                                 sizeof(JournalHead) + sizeof(Burst), &code, True)
+        if fd < 0:
+            return code
+        if fstat(fd, &status) == 0:
+            address = mmap(NULL, status.st_size, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
+        code = errno
+        close(fd)
+        if address == MAP_FAILED:
+            return code
+        self.unmap()
+        self.head, self.bytes = <JournalHead *>address, status.st_size
+        return 0
+
+    cdef int exists(self) except -1:
+        """Map the file if it is there. Whoever makes it counts an update in the live cursor before any burst."""
+        if self.head != NULL:
+            return True
+        cdef int64_t updates = mm_load(&self.cursor.live.counters[VALUES_UPDATED])
+        if self.directory.is_elsewhere or (updates == self.absent_at and not self.cursor.private):
+            return False
+        cdef int code = self.map()
+        if code not in (0, ENOENT, ENOTDIR, WRONG_SIZE):
+            raise self.directory.failure(code, self.name)
+        self.absent_at = updates
+        return code == 0
+
+    cdef int copy_burst(self, int64_t sequence) noexcept:
+        """Make `burst` that of an odd `sequence`. Returns 0, an errno value, or MOVED if it is over."""
+        if self.burst_sequence == sequence:
+            return 0
+        cdef int64_t bytes = mm_load(&(<Burst *>(self.head + 1)).bytes)
+        cdef int code = self.map() if bytes > self.bytes - <int64_t>sizeof(JournalHead) else 0
+        if code:
+            return code
+        cdef Burst *burst = NULL
+        if <int64_t>sizeof(Burst) <= bytes <= self.bytes - <int64_t>sizeof(JournalHead):
+            burst = <Burst *>malloc(bytes)
+            if burst == NULL:
+                return ENOMEM
+            memcpy(burst, self.head + 1, bytes)
+        mm_acquire_fence()
+        if mm_load(&self.head.sequence) != sequence:
+            free(burst)
+            return MOVED
+        if burst != NULL and not (burst.sequence == sequence and is_sound(burst, bytes)):
+            free(burst)
+            burst = NULL
+        free(self.burst)
+        self.burst, self.burst_sequence = burst, sequence
+        return 0
+
+    # Reading
+
+    cpdef int64_t sequence(self) except -1:
+        """Rows that were read between two calls are whole if both gave the same even number."""
+        mm_acquire_fence()
+        return mm_load(&self.head.sequence) & INT64_MAX if self.exists() else 0
+
+    cdef int mend_rows(self, int64_t began, tuple columns, const int64_t *ids, Py_ssize_t count,
+                       const Target *targets) except -1:
+        """Make the steps whole that were copied to the targets since `sequence` gave `began`."""
+        cdef int64_t now = self.sequence()
+        cdef Py_ssize_t i
+        # A task that was dropped has taken its journal along, and on an overlay a writer has its own.
+        if (self.head == NULL and (began or self.cursor.moved())) or self.cursor.is_superseded():
+            raise Moved
+        if self.head == NULL:
+            return 0
+        for i in range(count if now != began or now & 1 else 0):
+            if ids[i] >= 0 and self.mark_of(ids[i]) > began & ~1:
+                self.copy_step(began, columns, ids[i], targets, i)
+        cdef int64_t abandoned_below = mm_load(&self.head.abandoned_below)
+        cdef Bounds live
+        for i in range(count if abandoned_below and self.cursor.read_live_bounds(&live) else 0):
+            if 0 <= ids[i] < min(abandoned_below, live.start):
+                raise Moved
+        return 0
+
+    def mend(self, int64_t began, tuple columns not None, cnp.ndarray ids, list arrays not None):
+        """Make the steps whole that were read into an array for each column since `sequence` gave `began`."""
+        cdef const int64_t *values = id_values(ids)
+        cdef Py_ssize_t count = cnp.PyArray_SIZE(ids)
+        cdef Target *targets = new_targets(columns, arrays, count, 0, NULL)
+        try:
+            self.mend_rows(began, columns, values, count, targets)
+        finally:
+            free(targets)
+
+    cdef inline int64_t *column_mark(self, Column column) noexcept:
+        return &self.head.column_marks[column.number & (COLUMN_MARKS - 1)]
+
+    cdef inline int64_t mark_of(self, int64_t id) noexcept:
+        return mm_load(&self.head.marks[id & (MARKS - 1)])
+
+    cdef int copy_step(self, int64_t began, tuple columns, int64_t id, const Target *targets,
+                       Py_ssize_t row) except -1:
+        """Copy a step's values anew until no burst has come between.
+
+        An attempt fails only if an updater has got further meanwhile, so a stopped one costs no time. Each copies
+        only the columns that have changed since the last, so quick updates of a narrow field cannot keep a
+        reader from finishing a wide one.
+        """
+        cdef int64_t sequence, place
+        cdef int code
+        while True:
+            sequence, place, code = mm_load(&self.head.sequence), -1, 0
+            if sequence & 1 and self.mark_of(id) >= sequence:
+                code = self.copy_burst(sequence)
+                if code == 0 and self.burst != NULL:
+                    place = place_in(self.burst, id)
+            if code == 0:
+                self.copy_values(began, columns, id, place, targets, row)
+                began = sequence
+                mm_acquire_fence()
+                if self.mark_of(id) <= sequence or mm_load(&self.head.sequence) == sequence:
+                    return 0
+            elif code != MOVED:
+                raise self.directory.failure(code, self.name)
+            PyErr_CheckSignals()
+            if not self.exists():
+                raise Moved
+
+    cdef int copy_values(self, int64_t began, tuple columns, int64_t id, int64_t place, const Target *targets,
+                         Py_ssize_t row) except -1:
+        """Take each value from row `place` of the burst if that has the column, or else from the column."""
+        cdef Column column
+        cdef char *source
+        cdef Fault fault
+        cdef Py_ssize_t c
+        for c in range(len(columns)):
+            column = <Column>columns[c]
+            if column.journal is not self or mm_load(self.column_mark(column)) <= began & ~1:
+                continue
+            source = rows_for(self.burst, column) if place >= 0 else NULL
+            source = column.row(id, &fault) if source == NULL else source + place * column.row_bytes
+            if source == NULL:
+                raise_fault(&fault)
+            store_row(address_in(&targets[c], row), source, column.row_bytes)
+        return 0
