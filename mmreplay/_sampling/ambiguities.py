@@ -98,7 +98,8 @@ def _require_few_jumps(steps: Steps) -> None:
         raise AmbiguityError(
             f"task {steps.name!r}: in most steps, {obs} is not the {next_obs} of the step before, so they "
             "form no episodes. If they come from several environments, add them through "
-            "task.writer(num_envs=k), and give each thread a writer of its own. If the observations are "
+            "task.writer(num_envs=k), and give each thread a writer of its own. If they are an imported "
+            "sample of transitions, import it again with --shuffled. If the observations are "
             'normalised or noised between steps, create the task with jumps="allow"; this command applies '
             f"that to the stored steps: {_repair(steps, Meaning(jumps='allow'))}"
         )

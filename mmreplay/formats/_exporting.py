@@ -89,6 +89,7 @@ def export_data(
     - `lerobot`: LeRobot v3, with video.
     - `zarr`: Decoded arrays from row 0, for `xarray.open_zarr`. This one also goes to an fsspec URL.
 
+    A field that has a role is exported as the role's standard name would be, whatever the task calls it.
     Images are decoded. In `hdf5`, `npz` and `zarr`, a ragged field is `values`, all items end to end, and
     `lengths`. Parquet has lists, and the other formats leave it out. Text is each format's own; HDF5 and npz
     leave out a field that has a NUL. npz pads text to the longest, but where that would add over 1 MB and
@@ -105,7 +106,7 @@ def export_data(
     as truncated, unless it is the last and the format is not Minari. Both flags are always there. Flags by
     agent give one flag a step, and are kept as `agent_terminals` and `agent_truncations`; Minari refuses
     rewards by agent. Priorities are left out. Importing an export, other than d3rlpy's, gives the same fields
-    (less their codecs), attrs and labels again.
+    (less their codecs, and with the roles' standard names), attrs and labels again.
 
     For LeRobot, the frame rate is `fps` or the attr of that name, and the fields become:
 
@@ -137,6 +138,8 @@ def export_data(
     Raises:
         ExistsError: `dest` exists.
         ArgumentError: The format is unknown, or cannot hold the task.
+        AmbiguityError: It is not known where the episodes end, or which field is the rewards.
+        DamagedError: A step does not match its checksum. Every step is checked.
 
     Examples:
         >>> from mmreplay.formats import export_data

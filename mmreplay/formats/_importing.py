@@ -73,7 +73,8 @@ def import_data(
         key: The group inside the source that holds the data.
         rows: How many rows are filled, in a source that was allocated whole.
         second_axis: "envs" or "steps", for arrays with two leading axes; "values" if it is a step's own.
-        envs: How many environments take turns in the rows. With 1, their order is taken as it is.
+        envs: How many environments take turns in the rows. With 1, their order is taken as it is. If the
+            observations jump all the same, the task gets `jumps="allow"`.
         shuffled: The rows are transitions in no order, so none is linked to another.
         codec: For the images, as in `Field`. Those that are files of that codec are stored as they are, and
             with "keep" all that are files.

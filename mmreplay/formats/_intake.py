@@ -1,10 +1,13 @@
 """One import: each of its sources is checked, and then each is stored."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from errno import EEXIST
+from functools import reduce
 from typing import Any
+
+import numpy as np
 
 from mmreplay._base.arguments import (
     Path,
@@ -16,12 +19,15 @@ from mmreplay._base.arguments import (
 )
 from mmreplay._base.attrs import rate_to_adopt, require_same_rate
 from mmreplay._base.fields import Field
+from mmreplay._base.meaning import Meaning
+from mmreplay._base.roles import Roles
 from mmreplay._base.urls import shown
 from mmreplay._buffer import open
 from mmreplay._format.names import escape
-from mmreplay._sources.inside import declare
+from mmreplay._selection import handle_of
+from mmreplay._sources.inside import declare, set_meaning
 from mmreplay._task import Task
-from mmreplay.errors import ArgumentError, ExistsError, FormatError, NotFoundError
+from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.source import Source
 from mmreplay.formats._conversion import storing
@@ -76,6 +82,7 @@ class Intake:
         self._only = None if urls[1:] else closing.enter_context(self._open(urls[0]))
         self._attrs: dict[str, Any] | None = None  # Of the task, if it exists.
         self._stored: dict[Path, Field] = {}
+        self._roles: Roles | None = None  # Of the task, if it has fields.
         self._fields: dict[Path, Field] = {}
         self._notes: dict[str, None] = {}
         self._format = self._name = ""
@@ -107,6 +114,7 @@ class Intake:
                 self._name = tasks[0]
             if self._name in buffer:
                 self._attrs, self._stored = buffer[self._name].attrs, flatten(buffer[self._name].fields)
+                self._roles = handle_of(buffer[self._name]).log().roles if self._stored else None
         self._exists = ExistsError(
             EEXIST,
             f"{path} has another task {self._name!r} already, or its source or options have changed; choose "
@@ -152,6 +160,19 @@ class Intake:
             )
         if self.pending and self._stored:
             _require_fit(self.pending[0].reading, self._fields, self._stored, self._name)
+        for each in self.pending if self._roles and self._roles.cutting_successions() else ():
+            if each.reading.meaning.jumps == "allow":
+                raise ArgumentError(
+                    f"the observations in {shown(each.url)} jump from step to step, and task {self._name!r} "
+                    "cuts its episodes at jumps. Choose another task with --task, or first call "
+                    f'buffer.task({self._name!r}, jumps="allow")'
+                )
+
+    def _meaning(self) -> Meaning:
+        """Return what the task has been told, or what a new one learns from its sources."""
+        if self._roles:
+            return self._roles.meaning
+        return reduce(Meaning.updated, (each.reading.meaning for each in self.pending))
 
     def _each(self) -> Iterator[_Surveyed]:
         for each in self.pending:
@@ -181,10 +202,13 @@ class Intake:
         advance, exists = self._counter(show), self._attrs is not None
         if exists and not self._stored:
             with open(path, "r+") as buffer:
+                set_meaning(buffer[self._name], self._meaning())
                 declare(buffer[self._name], self._fields)
+                self._roles = handle_of(buffer[self._name]).log().roles
         for each in self._each():
 
             def fill(task: Task, each: _Surveyed = each) -> None:
+                set_meaning(task, self._meaning())
                 storing.copy(
                     each.reading,
                     parts(each.reading, each.format),
@@ -213,7 +237,9 @@ class Intake:
         fields, notes = nest((self._stored or self._fields).items()), list(self._notes)
         if not self.pending:
             with open(path, "r") as buffer:
-                steps, ended = len(task := buffer[self._name]), task.episodes()["terminated"]
+                steps, ended = len(buffer[self._name]), np.zeros(0, bool)
+                with suppress(AmbiguityError):  # Its steps form no episodes.
+                    ended = buffer[self._name].episodes()["terminated"]
             return Imported(
                 self._name, self._format, steps, len(ended), int(ended.sum()), {}, {}, notes, False, fields
             )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay.errors import FormatError
+from mmreplay.errors import AmbiguityError, FormatError
 from mmreplay.formats import import_data
 from mmreplay.formats._containers import columns, scratch, torch_files
 from mmreplay.formats._conversion import storing, trail
@@ -116,7 +116,11 @@ def test_transitions_of_several_steps_are_not_taken_for_environments(tmp_path):
 def test_a_sample_of_transitions(tmp_path):
     rng = np.random.default_rng(0)
     arrays = taken(joined(random_episodes(rng, (200, 200))), rng.permutation(400)[:30])
-    refused(file := saved(tmp_path, arrays), r"of \d+ steps inside episodes.*--shuffled")
+    file = saved(tmp_path, arrays)
+    assert "--shuffled" in str(import_data(file, tmp_path / "untold").notes)
+    with mr.open(tmp_path / "untold", "r") as untold, pytest.raises(AmbiguityError, match="--shuffled"):
+        assert sorted(untold["a"].read()["rewards"]) == sorted(arrays["rewards"])
+        untold["a"].sample(1, view=mr.NStep(3, 1.0))
     import_data(file, tmp_path / "buffer", shuffled=True)
     batch = mr.open(tmp_path / "buffer", "r")["a"].read(view=mr.NStep(3, 1.0))
     assert (batch["rewards"] == arrays["rewards"]).all() and (batch["next_obs"] == arrays["next_obs"]).all()
@@ -124,7 +128,9 @@ def test_a_sample_of_transitions(tmp_path):
 
 def test_episodes_whose_next_obs_is_something_else(tmp_path, episodes):
     (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([e | {"next_obs": -e["obs"]} for e in episodes]))
-    refused(file, "of 19 steps inside episodes, 19 have")
+    assert "of 19 steps inside episodes, 19 have" in str(import_data(file, tmp_path / "untold").notes)
+    with pytest.raises(AmbiguityError, match="--jumps allow"):
+        mr.open(tmp_path / "untold", "r")["a"].episodes()
     assert imported(file, "lists", envs=1)[0].episodes == 4
 
 

@@ -41,7 +41,7 @@ def test_warnings(buffer, path, tmp_path):
         "task 'bad': rewards is NaN or infinite in 2 steps, from step 7.",
         "task 'bad': bonus is constant: always 2.",
         "task 'bad': goal is constant in its elements 1.",
-        "task 'bad': obs jumps inside an episode, away from the next_obs before it, in step 20.",
+        "task 'bad': obs jumps away from the next_obs before it, with no flag, in step 20.",
         "task 'no next': obs jumps inside an episode, by over 20 times its usual move, in step 120.",
     ]
     assert not re.search(r'="[^"]*nan', (tmp_path / "report.html").read_text())

@@ -241,7 +241,7 @@ def exported(buffer, tmp_path, monkeypatch):
         "wrist": np.stack([grey(25 - n)[1:].transpose(2, 0, 1) for n in x]),
         "state": np.float32([x, -x]).T,
     }
-    (task := buffer.task("arm", attrs={"fps": 15})).extend(
+    (task := buffer.task("arm", attrs={"fps": 15}, jumps="allow")).extend(
         obs=obs,
         next_obs=obs,
         actions=np.float32([x, x, x]).T,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Mask
-from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.errors import ArgumentError
 from mmreplay.formats._containers.scratch import Shuffler
 from mmreplay.formats._conversion import marks, names, turns
 from mmreplay.formats._conversion.marks import Marks
@@ -17,7 +17,7 @@ from mmreplay.formats._conversion.relinking import relinked
 from mmreplay.formats._conversion.trail import Trail
 
 MOST_JUMPS = 0.4  # With more, it is not resets that part `next_obs` from the following `obs`.
-JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
+_JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
 
 
 @dataclass
@@ -206,7 +206,7 @@ class _Check:
             )
             self.result.resets = self._in_source_order(jumps) if jumps.any() else None
         else:
-            _doubt(reading, part.where, jumps.sum(), inside.sum())
+            _jumps_everywhere(reading, jumps.sum(), inside.sum())
         if (cut := self.marks.get("truncations", ends & False) & ~self.is_last).sum() > 2 and goes_on[
             cut
         ].all():
@@ -221,17 +221,22 @@ class _Check:
 def conclude(reading: Reading) -> None:
     """Of the parts whose format has fixed their order."""
     jumps, inside = reading.memory.get("inside", (0, 0))
-    if jumps > MOST_JUMPS * (inside + 1):
-        _doubt(reading, reading.source.name, jumps, inside)
+    if jumps > MOST_JUMPS * (inside + 1) or (jumps and reading.envs):
+        _jumps_everywhere(reading, jumps, inside)
     else:
-        reading.count(JUMPS, jumps, inside)
+        reading.count(f"{_JUMPS}, so those episodes are cut there; --envs 1 keeps them whole", jumps, inside)
 
 
-def _doubt(reading: Reading, where: str, jumps: int, inside: int) -> None:
+def _jumps_everywhere(reading: Reading, jumps: int, inside: int) -> None:
+    """The steps are stored all the same. Unless the user has vouched for their order, no view joins them."""
     if reading.envs is None:
-        raise FormatError(
-            f"in {where}, {JUMPS.format(jumps, inside)}, and no other order fits. If the rows are a sample "
-            "of transitions, pass --shuffled; if N environments take turns, --envs N; if they are in order "
-            "all the same, --envs 1; and if a name is wrong, --map"
+        reading.count(
+            f"{_JUMPS}, and no other order fits, so no window or episode joins those. If the rows are a "
+            "sample of transitions, pass --shuffled; if N environments take turns, --envs N; if they are in "
+            "order, with observations that are normalised or noised, --envs 1; and if a name is wrong, --map",
+            jumps,
+            inside,
         )
-    reading.count(JUMPS, jumps, inside)
+    else:
+        reading.allows_jumps = True
+        reading.count(f"{_JUMPS}, so the task allows jumps", jumps, inside)

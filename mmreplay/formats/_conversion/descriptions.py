@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from mmreplay._base.arguments import Path
+from mmreplay._base.meaning import ROLES
 from mmreplay._format.notes import LABELS
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.reading import NOTE_KEY, Reading
@@ -22,6 +23,8 @@ def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
     content = json.loads(description)
     reading.add_attrs(content["attrs"])
     reading.is_export = reading.takes_text = True
+    reading.allows_jumps |= content.get("jumps") == "allow"
+    reading.absent_roles = [role for role in ROLES if role in content.get("absent_roles", ())]
     reading.ragged = content.get("ragged", [])
     reading.utf8 = content.get("utf8", [])
     reading.vectors = content.get("vectors", [])

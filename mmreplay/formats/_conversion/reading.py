@@ -10,6 +10,7 @@ import numpy as np
 from mmreplay._base.arguments import Array, Mask, Path
 from mmreplay._base.attrs import RATE, require_same_rate
 from mmreplay._base.labels import Label
+from mmreplay._base.meaning import Meaning
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import frames, images
 from mmreplay.formats._containers.columns import (
@@ -75,6 +76,8 @@ class Reading:
     utf8: list[str] = field(default_factory=list)  # Those of them that hold text.
     vectors: list[str] = field(default_factory=list)  # The arrays of an export whose rows have one value.
     lossy: set[Path] = field(default_factory=set)  # The fields whose source is video.
+    allows_jumps: bool = False  # Whether its steps are in order although their observations jump.
+    absent_roles: list[str] = field(default_factory=list)  # Those that an exported task said no field has.
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
 
     def note(self, text: str) -> None:
@@ -107,6 +110,12 @@ class Reading:
 
     def theirs(self, name: str) -> str:
         return next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
+
+    @property
+    def meaning(self) -> Meaning:
+        """What its task is told. Shuffled rows are kept apart one by one, so their jumps are no surprise."""
+        allows_jumps = self.allows_jumps or self.is_shuffled
+        return Meaning(dict.fromkeys(self.absent_roles), jumps="allow" if allows_jumps else None)
 
     @property
     def has_several_files(self) -> bool:

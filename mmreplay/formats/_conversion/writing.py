@@ -21,6 +21,7 @@ from mmreplay._engine.live.ordering import Order, order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
+from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.reading import read
@@ -29,6 +30,7 @@ from mmreplay._sources.inside import random_of
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.scratch import Scratch, Spool
+from mmreplay.formats._conversion.continuity import require_no_jumps
 
 IMPORT_ATTRS = (FIRST_SOURCE, SOURCES)
 _CHUNK_BYTES = 2 << 20
@@ -75,6 +77,7 @@ class Export:
         require_intact(handle_of(task).reading, order.ids)
         if only_whole and not order.is_whole.all():
             order = self._whole_episodes(order)
+        require_no_jumps(handle_of(task).reading, order)
         self.ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
         if not (order.is_whole if self.is_finished else order.is_whole[:-1]).all():
             self.notes.append(
@@ -149,7 +152,7 @@ class Export:
     def _exported_path(self, path: Path) -> Path:
         """Return a field's name in the export, in which every role has its standard name."""
         role, rest = self._roles.locate(path)
-        if role is None and path[0] not in {*self._roles.names, *END_FLAGS}:
+        if role is None and path[0] not in {*self._roles.names, *self._roles.meaning.given, *END_FLAGS}:
             return path
         if role is None:
             name, rest = f"{path[0]}_", path[1:]
@@ -160,6 +163,10 @@ class Export:
         while any(other[0] == name for other in self._stored):
             name += "_"
         return (name, *rest)
+
+    def require_known_rewards(self) -> None:
+        """For a format with a place for the rewards, refuse a task in which they are in doubt."""
+        handle_of(self.task).reading(require_rewards)
 
     def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
         if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
@@ -226,6 +233,11 @@ class Export:
             content["vectors"] = vectors
         if ragged := [key for path, key in keys.items() if self.fields[path].shape[:1] == (None,)]:
             content["ragged"] = ragged
+        meaning = self._roles.meaning
+        if meaning.jumps == "allow":
+            content["jumps"] = meaning.jumps
+        if absent := [role for role, path in meaning.given.items() if path is None and role not in END_FLAGS]:
+            content["absent_roles"] = absent
         if self._utf8:
             content["utf8"] = [key for path, key in keys.items() if path in self._utf8]
         if self._labels:

@@ -49,6 +49,7 @@ def write(export: Export, path: str) -> None:
     with importing():
         from mmreplay.formats._containers import hdf5
 
+    export.require_known_rewards()
     export.leave_out(
         lambda p, field: (
             is_varied(field) or (p[0] != "obs" and p not in (("actions",), REWARDS, TERMINALS, TRUNCATIONS))

@@ -80,6 +80,7 @@ def _instruction(export: Export, given: str | None) -> Path | None:
 
 
 def write(export: Export, path: str, fps: float | None = None, instruction: str | None = None) -> None:
+    export.require_known_rewards()
     export.leave_out(lambda p, _: p[0] == "next_obs", "LeRobot has none (--derive-next-obs makes it again)")
     export.leave_out(
         lambda _, f: None in f.shape or f.dtype.kind == "c" or len(f.shape) > _MOST_AXES,

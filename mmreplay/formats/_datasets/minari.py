@@ -131,6 +131,7 @@ def write(export: Export, path: str) -> None:
     with importing():
         from mmreplay.formats._containers import hdf5
 
+    export.require_known_rewards()
     export.leave_out(lambda _, field: None in field.shape, "Minari holds no ragged values")
     export.require_no_nul("HDF5")
     fields = export.fields

@@ -10,17 +10,17 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Path, label
 from mmreplay._base.fields import Field, is_text, is_varied
-from mmreplay._base.jumps import differing_rows
+from mmreplay._base.flags import terminated
+from mmreplay._engine.live.boundaries import stored_ends
 from mmreplay._engine.live.log import Log
 from mmreplay._sampling.steps import Members
 from mmreplay._selection import LocalSteps, handle_of, ids_at, members_of
 from mmreplay.errors import IdError
+from mmreplay.formats._conversion.leaps import LEAP, are_leaps
 
 SHOWN_CHARACTERS = 200
 _MOST_TEXTS = 1000
 _KEPT_VALUES = 200_000
-# Without next_obs, a move counts as a jump if it is this many times one that nine in ten stay below.
-_LEAP = 20
 
 
 @dataclass
@@ -114,10 +114,10 @@ class Survey:
                 places = ", ".join(map(str, constant[:12])) + ", …" * (len(constant) > 12)
                 found.append(f"{label(path)} is constant in its elements {places}.")
         if self.jumps.count:
-            found.append(f"obs jumps inside an episode, away from the next_obs before it, in {self.jumps}.")
+            found.append(f"obs jumps away from the next_obs before it, with no flag, in {self.jumps}.")
         if self.leaps.count:
             found.append(
-                f"obs jumps inside an episode, by over {_LEAP} times its usual move, in {self.leaps}."
+                f"obs jumps inside an episode, by over {LEAP} times its usual move, in {self.leaps}."
             )
         return found
 
@@ -131,13 +131,12 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
     figures = {path: Figures(field, count) for path, field in log.fields.items()}
     found = Survey(log.roles.flags.values(), figures=figures)
     for first, last in log.blocks(start, stop):
-        ids, rows, (after, before) = handle_of(task).reading(
-            _block, members_of(task), first, last, found.figures
-        )
         with np.errstate(all="ignore"):
+            ids, rows, jumps, leaps = handle_of(task).reading(_block, members_of(task), first, last, figures)
             for path in rows if len(ids) else ():
-                found.figures[path].add(ids, rows[path])
-            _find_jumps(found, ids[after], {path: rows[path][after] for path in before}, before)
+                figures[path].add(ids, rows[path])
+        found.jumps.add(jumps)
+        found.leaps.add(leaps)
         found.steps += len(ids)
         advance(len(ids))
     return found
@@ -145,31 +144,44 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
 
 def _block(
     log: Log, members_in: Callable[[Log], Members | None], first: int, last: int, figures: dict[Path, Figures]
-) -> tuple[Ids, dict[Path, Array], tuple[Array, dict[Path, tuple[Array, bool]]]]:
-    """What is still stored of some steps; and for those with a predecessor, what their obs should follow."""
+) -> tuple[Ids, dict[Path, Array], Ids, Ids]:
+    """Return the ids and values that are still stored of some steps, and the ids that jump and that leap."""
     ids = np.arange(max(first, log.bounds()[0]), last)
     if (members := members_in(log)) is not None:
         ids = ids[members.contains(ids)]
     paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
-    earlier = log.links.before(ids, 1)[:, 0]
-    before, successions = {}, log.roles.successions()
-    for path in (path for path in log.roles.parts("obs").values() if path in paths):
-        successor = successions.get(path, path)
-        is_exact = path in successions
-        if is_exact or (log.fields[path].dtype.kind == "f" and not is_varied(log.fields[path])):
-            before[path] = (log.take(successor, earlier[earlier >= 0]), is_exact)
-    return ids, {path: log.take(path, ids) for path in paths}, (earlier >= 0, before)
+    rows = {path: log.take(path, ids) for path in paths}
+    return (ids, rows, _jumps(log, ids), _leaps(log, ids, rows)) if len(ids) else (ids, rows, ids, ids)
 
 
-def _find_jumps(
-    found: Survey, ids: Ids, obs: dict[Path, Array], before: dict[Path, tuple[Array, bool]]
-) -> None:
-    jumps, leaps = np.zeros((2, len(ids)), bool)
-    for path, (earlier, is_exact) in before.items() if len(ids) else ():
-        if is_exact:
-            jumps |= differing_rows(obs[path], earlier)
-        elif len(ids) >= 50:
-            moves = np.nan_to_num(np.linalg.norm((obs[path] - earlier).reshape(len(ids), -1), axis=1))
-            leaps |= moves > _LEAP * (np.quantile(moves, 0.9) or np.inf)
-    found.jumps.add(ids[jumps])
-    found.leaps.add(ids[leaps])
+def _jumps(log: Log, ids: Ids) -> Ids:
+    """Return the steps that do not go on from the one before in their stream, which ended no episode."""
+    if not log.roles.cutting_successions():
+        return ids[:0]
+    before = log.link_rows(int(ids[0]), int(ids[-1]) + 1).predecessors[ids - ids[0]]
+    is_stored = before >= log.bounds()[0]
+    ids, before = ids[is_stored], before[is_stored]
+    goes_on = ~stored_ends(log, before)
+    ids, before = ids[goes_on], before[goes_on]
+    found: Ids = ids[log.successions.stored_jumps(log.take_as_stored, before, ids)]
+    return found
+
+
+def _leaps(log: Log, ids: Ids, rows: dict[Path, Array]) -> Ids:
+    """Return the steps whose `obs` is far from their `next_obs`, or without one from the `obs` before."""
+    found, successions = np.zeros(len(ids), bool), log.roles.successions()
+    before = log.links.before(ids, 1)[:, 0]
+    # A terminal step's next_obs is never used, and is often a stand-in.
+    is_used = ~terminated(log.roles.read_flags(log.take, ids), len(ids), log.roles.meaning.ends)
+    for path in log.roles.parts("obs").values():
+        if path not in rows or log.fields[path].dtype.kind != "f" or is_varied(log.fields[path]):
+            continue
+        has_other = is_used if successions.get(path) in rows else before >= 0
+        if successions.get(path) in rows:
+            other = rows[successions[path]][has_other]
+        else:
+            other = log.take(path, before[has_other])
+        if len(other):
+            moves = rows[path][has_other].reshape(len(other), -1) - other.reshape(len(other), -1)
+            found[has_other] |= are_leaps(np.nan_to_num(np.linalg.norm(moves, axis=1)))
+    return ids[found]

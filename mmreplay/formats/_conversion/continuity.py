@@ -1,0 +1,42 @@
+"""Refusing to export a jump that no append has cut: an earlier release stored it, or an update made it."""
+
+import numpy as np
+
+from mmreplay._base.arguments import label
+from mmreplay._base.meaning import Meaning
+from mmreplay._engine.copies.reading import Reading
+from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.ordering import Order
+from mmreplay.errors import AmbiguityError
+
+
+def require_no_jumps(reading: Reading, order: Order) -> None:
+    """Compare each step's `obs` with the `next_obs` before it in its episode, unless jumps are allowed."""
+    if not len(order.ids) or not reading(lambda log: log.roles.cutting_successions()):
+        return
+    is_later = np.ones(len(order.ids), bool)
+    is_later[0] = is_later[order.stops[:-1]] = False
+    ids = order.ids[is_later]
+    ids.sort()
+
+    def check(log: Log, done: int) -> int:
+        done = max(done, int(ids.searchsorted(log.bounds()[0])))  # The export will miss the evicted ones.
+        if done == len(ids):
+            return done
+        stop = int(ids.searchsorted(next(log.blocks(int(ids[done]), int(ids[-1]) + 1))[1]))
+        before = log.links.before(ids[done:stop], 1)[:, 0]
+        own, before = ids[done:stop][before >= 0], before[before >= 0]
+        jumps = own[log.successions.stored_jumps(log.take_as_stored, before, own)]
+        if len(jumps):
+            obs, next_obs = (label(log.roles.names[role]) for role in ("obs", "next_obs"))
+            raise AmbiguityError(
+                f"task {log.name!r}: {obs} of step {jumps[0]} is not the {next_obs} of the step before, but "
+                f"they are stored as one episode. If they are one, call buffer.task({log.name!r}, "
+                'jumps="allow"). This command makes a copy that is cut at every jump: '
+                f"{Meaning(jumps='cut').repair_command(log.buffer_path, log.name)}"
+            )
+        return stop
+
+    done = 0
+    while done < len(ids):
+        done = reading(check, done)
