@@ -9,6 +9,12 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 # Up to the last @ before the path or, if a colon is followed by no port, up to the last of all.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/:\[]*:(?!:|\d*/).*@|[^/]*@)", re.DOTALL)
+# The parameters by which S3, Google, Azure, CloudFront and others grant access. They name no file.
+_GRANT = re.compile(
+    r"x-(amz|goog|oss)-.*|.*(token|signature|secret|password|credential|accesskeyid|api[-_]?key).*|auth|jwt"
+    r"|expires|policy|key-pair-id|googleaccessid|sig|s[eprstv]|sip|spr|srt|sk([estv]|[ot]id)",
+    re.IGNORECASE,
+)
 # pathlib makes one slash of the two.
 _COLLAPSED = re.compile(r"(?:\w+::)*(s3a?|gs|gcs|az|abfs|hf|https?|s?ftp|ssh|file|memory):/(?!/)")
 
@@ -44,6 +50,16 @@ def protocols(url: str) -> list[str]:
 def shown(url: str) -> str:
     """Without a password or a signature."""
     return _CREDENTIALS.sub("", url).partition("?")[0] if "://" in url else url
+
+
+def identity(url: str) -> str:
+    """Return the URL without its login or signature, but with the parameters that may choose a file.
+
+    One of those may be a secret of an unknown kind, so the result is only for digests.
+    """
+    parameters = _CREDENTIALS.sub("", url).partition("?")[2].split("&")
+    kept = sorted(each for each in parameters if each and not _GRANT.fullmatch(each.partition("=")[0]))
+    return f"{shown(url)}?{'&'.join(kept)}" if kept else shown(url)
 
 
 def scrubbed(message: str, url: str = "") -> str:

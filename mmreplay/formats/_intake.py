@@ -138,6 +138,13 @@ class Intake:
                 if self._attrs is not None and not self._may_append:
                     if not origins.is_same_first(attrs.get(FIRST), first):
                         raise self._exists
+                    # Two files on the web may have the same name, size and ETag.
+                    if (
+                        source.is_download
+                        and listed
+                        and not Origin.of(source, reading.key).is_among(listed, source.name)
+                    ):
+                        raise self._exists
                     self._may_append = True  # It goes on with a call that was cut short.
                     continue
                 origin = Origin.of(source, reading.key)

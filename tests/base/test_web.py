@@ -1,10 +1,12 @@
 """Web servers that fail, refuse, trickle or stall."""
 
+import io
 import itertools
 import shutil
 import time
 from errno import EACCES, EIO
 
+import numpy as np
 import pytest
 
 import mmreplay as mr
@@ -92,3 +94,32 @@ def test_a_silent_server_is_an_error(web, tmp_path):
     with pytest.raises(errors.StorageError, match="Timeout") as failure:
         import_data(f"{web.url}/a.npz", tmp_path / "new", storage_options={"timeout": 0.05})
     assert failure.type is errors.StorageError
+
+
+@pytest.mark.parametrize("headers", [{}, {"ETag": '"1"'}])
+def test_a_query_may_choose_the_file(web, tmp_path, headers):
+    def answer(request):
+        number = int(request.path.partition("id=")[2][0]) + len(changes)
+        np.savez(file := io.BytesIO(), **steps() | {"rewards": np.full(9, number)})
+        request.send_response(200)
+        for name, value in (headers | {"Content-Length": str(file.tell())}).items():
+            request.send_header(name, value)
+        request.end_headers()
+        request.wfile.write(file.getvalue() if request.command == "GET" else b"")
+        return True
+
+    def take(query, append=True):
+        return import_data(f"{web.url}/get?{query}", tmp_path / "new", append=append)
+
+    web.intercept, changes = answer, []
+    take("id=1&X-Amz-Signature=a")
+    assert not take("id=1", append=False).is_new
+    with pytest.raises(errors.ExistsError, match="--append"):
+        take("id=2", append=False)
+    take("id=2")
+    take("id=2&token=b")
+    changes += ["one", "another"]
+    with pytest.raises(errors.ExistsError, match="has changed"):
+        take("sig=c&id=1")
+    with mr.open(tmp_path / "new", "r") as imported:
+        assert imported["get"].read()["rewards"].tolist() == [1] * 9 + [2] * 9

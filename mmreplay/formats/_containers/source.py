@@ -17,7 +17,7 @@ import numpy as np
 from mmreplay._base.closing import Closing
 from mmreplay._base.imports import importing
 from mmreplay._base.places.place import Place
-from mmreplay._base.urls import shown
+from mmreplay._base.urls import identity, shown
 from mmreplay._fields.checksum import checksum
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
@@ -57,8 +57,9 @@ class Source(Closing):
         """`named` are arrays that the user knows it to have."""
         self._place = place = Place(url, storage_options)
         self.name, self.root = place.name, place.root
-        self.address = place.root if place.is_local else place.name  # It is the same however it was typed.
+        self.address = place.root if place.is_local else identity(url)  # The same however it was typed.
         self.basename = posixpath.basename(shown(place.root).rstrip("/"))
+        self.is_download = place.is_web
         self.notes: dict[str, None] = {}
         self.scratch = Scratch()
         self._trees: dict[str, tuple[Any, ExitStack]] = {}
