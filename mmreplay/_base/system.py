@@ -5,6 +5,7 @@ import os
 import sys
 import zlib
 from contextlib import suppress
+from errno import EINVAL, ENOTSUP, ENOTTY
 
 # By the magic numbers that statfs(2) gives.
 NETWORK_FILE_SYSTEMS = {
@@ -25,6 +26,9 @@ NETWORK_FILE_SYSTEMS = {
     0x65735546: "FUSE",
 }
 OVERLAY_FILE_SYSTEM = 0x794C7630
+
+# On macOS, a `flock` ends with the file's last descriptor, even if the file is still mapped.
+MAPS_KEEP_LOCKS = sys.platform == "linux"
 
 _forks = 0
 
@@ -61,6 +65,17 @@ def host_number() -> int:
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return zlib.crc32(file.read())
     return zlib.crc32(_BOOT_SESSION or os.uname().nodename.encode())
+
+
+def sync_file(fd: int) -> None:
+    """Make a file's content outlast a power cut. The `fsync` of macOS leaves it in the drive's cache."""
+    os.fsync(fd)
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (ENOTSUP, ENOTTY, EINVAL):  # A file system that lacks it has done its best.
+                raise
 
 
 def usable_cores() -> int:

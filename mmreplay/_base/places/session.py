@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from mmreplay._base.system import sync_file
+
 Info = dict[str, Any]
 
 
@@ -64,7 +66,7 @@ class LocalSession(Session):
     def move(self, source: str, target: str) -> None:
         """Once the content is on the disk. Not by fsspec's move, which copies in place if renaming fails."""
         with open(source, "rb") as file:
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         os.rename(source, target)
 
 

@@ -3,6 +3,9 @@
 A file is named by its content, and is whole. Whoever opens one takes a shared `flock`, which lasts as long as
 any map of it. Only files that nobody holds are deleted, since the others' space would not be freed. So a
 process that finds no room lets go of its own maps, and by touching a file asks the others to do the same.
+
+Where a map does not keep its lock, as on macOS, a deleted file may still be mapped. There, every deletion
+asks all processes to let go, which frees its space.
 """
 
 import fcntl
@@ -13,6 +16,7 @@ from contextlib import contextmanager, suppress
 from errno import EACCES
 from pathlib import Path
 
+from mmreplay._base import system
 from mmreplay._base.threads import nap
 from mmreplay._engine.live import staging
 from mmreplay._format.manifest import DIGEST, Piece
@@ -112,7 +116,7 @@ class Cache:
                 core.Directory(self.path).allocate(partial, max(used_bytes, 1))
             os.ftruncate(fd, size_bytes)
             fill(fd)
-            os.fsync(fd)
+            system.sync_file(fd)
             with suppress(FileNotFoundError):
                 os.rename(partial, path)
         except BaseException:
@@ -130,6 +134,7 @@ class Cache:
                 if _is_cached(entry):
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_blocks * 512, entry.path))
         excess = needed_bytes + sum(size for _, size, _ in files) - self._most_bytes
+        has_deleted = False
         for _, size, path in sorted(files):
             if excess <= 0:
                 break
@@ -139,7 +144,9 @@ class Cache:
                     os.remove(path)
                 finally:
                     fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked just now would keep it.
-                excess -= size
+                excess, has_deleted = excess - size, True
+        if has_deleted and not system.MAPS_KEEP_LOCKS:
+            Path(self.path, _CROWDED).touch()
         return excess <= 0
 
 

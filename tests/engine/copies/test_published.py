@@ -1,18 +1,22 @@
 """A backup that is opened where it lies."""
 
+import fcntl
 import json
 import os
 import pickle
 import shutil
 import signal
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._base import system
 from mmreplay._engine.copies.cache import Cache
 from mmreplay.formats import export_data
 from tests.cli.test_commands import run
@@ -133,6 +137,55 @@ def test_an_idle_handle_gives_way(url, buffer, web, cache):
     busy = mr.open(url, "r", cache_bytes=1_500_000)["other"]
     eventually(lambda: busy.sample(4) and used_bytes(cache) <= 1_500_000)
     assert_numbered(idle.sample(4))
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it reads Linux's list of maps")
+def test_space_is_freed_where_a_map_does_not_keep_its_lock(url, buffer, web, cache, monkeypatch):
+    def open_unlocked(*arguments):
+        fcntl.flock(fd := original(*arguments), fcntl.LOCK_UN)
+        return fd
+
+    def mapped_though_deleted():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return [line for line in lines if str(cache) in line and line.endswith("(deleted)")]
+
+    original = Cache.open
+    monkeypatch.setattr(Cache, "open", open_unlocked)
+    monkeypatch.setattr(system, "MAPS_KEEP_LOCKS", False)
+    with mr.open(url, "r") as idle:
+        idle["wide"].sample(2000)
+        buffer.task("other", capacity=1000).extend(numbered(1000, 2000, 1000))
+        buffer.backup(web.folder / "run")
+        with mr.open(url, "r", cache_bytes=1_500_000) as busy:
+            busy["other"].sample(4)
+            eventually(lambda: used_bytes(cache) <= 1_500_000 and not mapped_though_deleted())
+        assert_numbered(idle["wide"].sample(4))
+
+
+def test_files_leave_the_drives_cache_before_they_get_their_names(buffer, tmp_path, monkeypatch):
+    """As on macOS, where only F_FULLFSYNC does that."""
+
+    def control(fd, command, *arguments):
+        if command != fcntl.F_FULLFSYNC:
+            return original(fd, command, *arguments)
+        return synced.add(os.fstat(fd).st_ino)
+
+    def checked_rename(source, target):
+        if os.path.isfile(source):
+            renamed[Path(target).parent.name].append(os.stat(source).st_ino in synced)
+            synced.discard(os.stat(source).st_ino)
+        rename(source, target)
+
+    original, rename, synced, renamed = fcntl.fcntl, os.rename, set(), defaultdict(list)
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "rename", checked_rename)
+    buffer.task("a").extend(numbered(0, 10))
+    buffer.backup(tmp_path / "run")
+    with mr.open(f"file://{tmp_path}/run", "r") as far:
+        far["a"].read()
+    for folder in ("objects", "manifests", f"user-{os.geteuid()}"):
+        assert set(renamed[folder]) == {True}
 
 
 def test_a_damaged_piece_is_never_used(url, web):
