@@ -330,13 +330,14 @@ class Buffer(AnyBuffer[Task]):
     ) -> Backup:
         """Send a snapshot elsewhere: only the parts that are not there yet. Writers go on.
 
-        An interrupted backup harms no earlier one.
+        An interrupted backup harms no earlier one. A new one holds nothing of evicted or cleared steps.
 
         - Each call makes its own SFTP or FTP connection, makes it anew if it breaks, and closes it. SFTP
           waits for an answer to every 32 KiB, so it is slow over a long distance.
         - Failures that may pass are tried again for about twelve seconds, and then raise `StorageError`. A
           wrong password raises it at once. `NotFoundError` means that the server answered and has no such
           thing.
+        - An SFTP server must be among the user's known hosts, or in the file of the option `known_hosts`.
         - An SFTP or FTP server that is silent for 30 seconds has failed; the option `timeout` changes that.
           With the second try, the error comes after one or two minutes.
         - Messages leave out a URL's password. Give one that has `/`, `?`, `#` or brackets as the option
