@@ -59,9 +59,9 @@ def import_data(
     - The task remembers its sources, even after their steps are evicted or cleared. One that it has is
       skipped, and so is a copy of a local file; each `--key` of a file counts as a source. One that has
       changed in its place is refused.
-    - `--append` takes any task whose fields fit, with its own dtypes, codecs and capacity. A source is
-      gathered aside first, which needs room for it twice. The task's other writers wait while it is copied
-      in.
+    - `--append` takes any task whose fields fit, with its own names for the roles, dtypes, codecs and
+      capacity. A source is gathered aside first, which needs room for it twice. The task's other writers wait
+      while it is copied in.
 
     Args:
         source: A file, folder, URL or glob, or a list of those.

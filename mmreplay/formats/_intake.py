@@ -165,8 +165,8 @@ class Intake:
             raise ArgumentError(
                 f"a task takes in up to {origins.MAX_SOURCES} sources; a folder counts as one"
             )
-        if self.pending and self._stored:
-            _require_fit(self.pending[0].reading, self._fields, self._stored, self._name)
+        if self.pending and self._roles:
+            _require_fit(self.pending[0].reading, self._fields, self._roles, self._name)
         for each in self.pending if self._roles and self._roles.cutting_successions() else ():
             if each.reading.meaning.jumps == "allow":
                 raise ArgumentError(
@@ -281,11 +281,17 @@ def _text(reading: Reading) -> str:
     return repr(options + (reading.envs, reading.is_shuffled) * bool(reading.envs or reading.is_shuffled))
 
 
-def _require_fit(reading: Reading, given: dict[Path, Field], stored: dict[Path, Field], name: str) -> None:
-    where = reading.source.name
-    for path, own in given.items():
+def _require_fit(reading: Reading, fields: dict[Path, Field], roles: Roles, name: str) -> None:
+    where, stored = reading.source.name, roles.fields
+    given: set[Path] = set()
+    for standard, own in fields.items():
+        path, theirs = storing.path_in_task(standard, roles), reading.theirs("/".join(standard))
+        if path in given:
+            raise FormatError(
+                f"two arrays in {where} would both be {label(path)} in task {name!r}; see --map"
+            )
+        given.add(path)
         if path not in stored and path not in (TERMINALS, TRUNCATIONS):
-            theirs = reading.theirs("/".join(path))
             raise FormatError(
                 f"task {name!r} has no {label(path)}, which {where} has; to leave it out: --map {theirs}="
             )

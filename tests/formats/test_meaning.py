@@ -120,3 +120,23 @@ def test_the_report_sees_a_reset_inside_a_transition(buffer, tmp_path):
     buffer.task("a").extend(obs=obs[:-1], next_obs=obs[1:])
     (warning,) = write_report(buffer["a"], tmp_path / "report.html")
     assert warning.endswith("times its usual move, in step 60.")
+
+
+def test_appending_to_a_task_with_names_of_its_own(tmp_path, buffer):
+    flat = steps(ended=True)
+    own = {"state": flat["obs"], "action": flat["actions"], "score": flat["rewards"]}
+    own |= {"next_state": flat["next_obs"], "terminated": flat["terminals"], "truncated": flat["truncations"]}
+    (task := buffer.task("a", roles={"rewards": "score"})).extend(own)
+    import_data(saved(tmp_path, flat), buffer.path, append=True)
+    assert_same(without(task.read(np.arange(9, 18)), "ids"), own)
+    assert task.episodes()["lengths"].tolist() == [3, 4, 2] * 2
+
+
+def test_each_export_in_a_folder_keeps_its_own_labels(tmp_path, buffer):
+    (folder := tmp_path / "runs").mkdir()
+    for name, id in (("left", 0), ("right", 3)):
+        (task := buffer.task(name)).extend(steps(ended=True))
+        task.label(id, hand=name)
+        export_data(task, folder / f"{name}.npz")
+    import_data(folder, buffer.path)
+    assert buffer["runs"].episodes()["hand"].tolist() == ["left", "", "", "", "right", ""]

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from mmreplay._appending import Appending
-from mmreplay._base.arguments import Array, Path, flatten, nest
+from mmreplay._base.arguments import Array, Path, nest
 from mmreplay._base.fields import Field, is_varied
 from mmreplay._base.jumps import AS_THE_TASK
+from mmreplay._base.labels import Label
+from mmreplay._base.roles import Roles
 from mmreplay._buffer import open, store_of
 from mmreplay._engine.copies.splice import splice
 from mmreplay._engine.durability import changes
@@ -70,6 +72,11 @@ def blocks_of(part: Part, fields: Mapping[Path, Field]) -> Iterator[dict[Path, A
         yield block
 
 
+def path_in_task(path: Path, roles: Roles) -> Path:
+    """Return the field that takes one of a source's, which has the standard name of its role."""
+    return (*roles.names.get(path[0], path[:1]), *path[1:])
+
+
 def copy(
     reading: Reading,
     parts: Iterator[Part],
@@ -79,12 +86,17 @@ def copy(
     advance: Callable[[int], None],
 ) -> None:
     """Of the source's `paths`, those that the task has."""
-    fields = {path: field for path, field in flatten(task.fields).items() if path in paths}
+    roles = handle_of(task).log().roles
+    places = {path: path_in_task(path, roles) for path in paths}
+    fields = {path: roles.fields[place] for path, place in places.items() if place in roles.fields}
     labels: dict[str, dict[int, Any]] = {}
+    exports: list[tuple[int, dict[str, Label]]] = []  # Each file's first id, and the labels that it has.
     with closing(Appending(handle_of(task), 1, AS_THE_TASK)) as appending:
         for part in parts:
             if not part.continues:
                 appending.cut()
+            if not exports or exports[-1][1] is not reading.labels:
+                exports.append((task.stop, reading.labels))
             for name, value in part.labels.items():
                 labels.setdefault(name, {})[task.stop] = value
             for flag in (flag for flag in (TERMINALS, TRUNCATIONS) if flag not in fields):
@@ -93,15 +105,19 @@ def copy(
             for block in blocks_of(part, fields):
                 count = len(next(iter(block.values())))
                 begins = np.ones(count, np.uint8) if reading.is_shuffled else None
-                appending.convert_and_add(nest(block.items()), (count,), None, None, begins)
+                values = nest((places[path], rows) for path, rows in block.items())
+                appending.convert_and_add(values, (count,), None, None, begins)
                 advance(count)
     if task.stop != total:
         raise FormatError(f"{reading.source.name} changed while it was read")
-    for name, exported in reading.labels.items():
-        if reading.loses_rows or (exported.first_ids >= total).any():
+    for (start, exported), stop in zip(exports, [*(first for first, _ in exports[1:]), total], strict=True):
+        if exported and reading.loses_rows:
             reading.note("the labels are left out, since the steps are not those that were exported")
             break
-        task.label(exported.first_ids, **{name: exported.values})
+        for name, label in exported.items():
+            is_taken = label.first_ids < stop - start  # With --rows, the later episodes are not.
+            if is_taken.any():
+                task.label(start + label.first_ids[is_taken], **{name: label.values[is_taken]})
     for name, own in labels.items():
         try:
             task.label(list(own), **{name: list(own.values())})

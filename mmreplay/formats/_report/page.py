@@ -69,8 +69,9 @@ def write_report(
 
     - NaN and infinity: They occur in any field.
     - constants: A field never changes, or some elements of a vector never do. The two flags are exempt.
-    - jumps inside an episode: `obs` is not the `next_obs` before it. Without `next_obs`: it moves over 20
-      times as far as nine steps in ten do.
+    - jumps: `obs` is not the `next_obs` before it, no flag says why, and the task does not allow jumps.
+    - jumps inside an episode: `obs` moves over 20 times as far in one step as it does in nine of ten.
+    - doubts: `episodes()` raises an `AmbiguityError`. The page then has no figures of episodes.
 
     Args:
         path: The buffer, or a task or selection.
