@@ -21,9 +21,11 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
-from campaigns import system, workload
+import numpy as np
+from campaigns import system, updates, workload
 
 from mmreplay._engine.durability import recovery
+from mmreplay._fields.mutable import MutableValues
 from mmreplay.errors import StorageWarning
 
 # (short, long); None is every case.
@@ -36,6 +38,7 @@ ROUNDS = {
     "damage": (48, 5000),
     "soak": (20, 3600),
 }
+PARTS = ("sync", "lock", "tail-check", "update-journal", "update-checksums")
 NEED_ROOT = ("power", "full")
 # These are imported on first use, which would be anew in each of the many forked processes.
 IMPORTED_AHEAD = ("numpy.ma", "numpy.random", "fsspec", "zstandard", "imagecodecs", "simplejpeg")
@@ -44,6 +47,10 @@ IMPORTED_AHEAD = ("numpy.ma", "numpy.random", "fsspec", "zstandard", "imagecodec
 def take_out(part: str | None) -> None:
     if part == "tail-check":
         recovery._intact_stop = lambda root, log, start, trusted, limit: limit
+    elif part == "update-journal":
+        updates.forgets_journals = True
+    elif part == "update-checksums":
+        MutableValues.are_intact = lambda self, differences: np.ones(len(differences), bool)
     elif part:
         system.switch(f"no_{part}", 1)
 
@@ -59,7 +66,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, help="of each campaign")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dir", type=Path, help="where to work (default: /dev/shm, where syncs are fast)")
-    parser.add_argument("--without", choices=["sync", "lock", "tail-check"], help="to see the campaign fail")
+    parser.add_argument("--without", choices=PARTS, help="to see the campaign fail")
     arguments = parser.parse_args()
     names = arguments.campaigns or list(ROUNDS)
     if unknown := set(names) - set(ROUNDS):

@@ -56,7 +56,16 @@ def test_no_fault_breaks_a_promise(name):
     assert result.returncode == 0 and "no promise broken" in result.stdout, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(("part", "name"), [("sync", "power"), ("lock", "kills"), ("tail-check", "power")])
+@pytest.mark.parametrize(
+    ("part", "name"),
+    [
+        ("sync", "power"),
+        ("lock", "kills"),
+        ("tail-check", "power"),
+        ("update-journal", "kills"),
+        ("update-checksums", "power"),
+    ],
+)
 def test_the_campaign_can_fail(part, name):
     result = campaign(name, "--without", part, "--rounds", 300)
     assert result.returncode == 1 and "A PROMISE IS BROKEN" in result.stdout, result.stdout + result.stderr

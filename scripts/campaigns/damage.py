@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import mmreplay as mr
-from campaigns import workload
+from campaigns import updates, workload
 from campaigns.system import BrokenPromise, apart, require
 from mmreplay._format.documents import sealed
 
@@ -52,6 +52,9 @@ def _prepare(path: Path, kind: str) -> None:
             streams[turn % 2].write(11)
         task.label(ids := [200, 300, 500], writer=task.read(ids)["writer"], discarded=[False, True, False])
         task.label(ids, text=[f"by {each}" for each in task.read(ids)["writer"]])
+        if kind != "plain":
+            updates.add_fields(task)
+            updates.write(task, updates.UpdateLedger(), 2)
         task.update_attrs(stage=2)
         task.consumer("learner").close()
 
@@ -111,6 +114,7 @@ def _check(path: Path, repaired: Path, file: Path, resealed: bool, outcome: np.n
             require(
                 workload.check_buffer(buffer, workload.Ledger(), 550) == 550, "what verify passes is whole"
             )
+        updates.check_copy(path)
     outcome[0] = 2 if resealed else int(not noticed)
 
     if not resealed:
@@ -118,9 +122,11 @@ def _check(path: Path, repaired: Path, file: Path, resealed: bool, outcome: np.n
         with mr.open(repaired, "r") as buffer:
             workload.check_batch(steps := buffer[workload.TASK].read(np.arange(buffer[workload.TASK].stop)))
             workload.check_notes(buffer[workload.TASK])
+            if not any(loss.files for loss in losses):
+                updates.check_batch(steps)
             with suppress(mr.errors.EmptyError):
                 workload.check_batch(buffer[workload.TASK].sample(50, view=mr.Sequence(3)))
-            lost = sum(len(loss.steps) for loss in losses if not loss.files)
+            lost = sum(len(loss.steps) for loss in losses if not loss.files and "kept" not in loss.problem)
             require(
                 len(steps["ids"]) + lost == workload.CAPACITY, "repair copies each step or says it is lost"
             )
@@ -138,6 +144,8 @@ def _check(path: Path, repaired: Path, file: Path, resealed: bool, outcome: np.n
             ]
             calls += [task.episodes, lambda task=task: task.sample(50, pick=mr.Prioritized())]
             calls += [lambda task=task: workload.Stream(task, workload.Ledger(), 3).write(20), buffer.flush]
+            if "state" in task.fields:
+                calls.append(lambda task=task: updates.write(task, updates.UpdateLedger(), 1))
             for call in calls:
                 with suppress(mr.Error):
                     call()

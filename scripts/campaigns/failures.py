@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import mmreplay as mr
-from campaigns import system, workload
+from campaigns import system, updates, workload
 from campaigns.system import apart, require
 from mmreplay._base.places import place
 
@@ -62,6 +62,8 @@ def _scenario(world: Path, results: np.ndarray, kind: str, code: int, action: in
         done.add(call.__name__)
         return result
 
+    updated = updates.UpdateLedger()
+
     def write(stream: workload.Stream, count: int) -> None:
         attempt(stream.write, count)
 
@@ -81,6 +83,10 @@ def _scenario(world: Path, results: np.ndarray, kind: str, code: int, action: in
                 attempt(task.add_field, "extra", mr.Field((), "int16", default=7))
                 write(stream, 1)
                 if kind == COPIED_KIND:
+                    attempt(updates.add_fields, task)
+                if "add_fields" in done and ledger.acknowledged:
+                    attempt(updates.write, task, updated, 1)
+                if kind == COPIED_KIND:
                     attempt(buffer.snapshot, world / "snapshot")
             else:
                 if (batch := attempt(workload.sample, task)) and attempt(lambda: task.alpha):
@@ -95,6 +101,7 @@ def _scenario(world: Path, results: np.ndarray, kind: str, code: int, action: in
 
     stop = workload.check_path(path, ledger, ledger.acknowledged, CAPACITY - 10)
     require(stop == ledger.acknowledged, "a call that fails stores nothing")
+    updates.check_after_a_kill(path, updated, "r")
     workload.check_promised_notes(path, ledger.noted)
     for name, call in {"snapshot": "snapshot", "restored": "restore"}.items():
         if call in done or (world / name).exists():

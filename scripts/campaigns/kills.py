@@ -1,4 +1,4 @@
-"""SIGKILL, at a random moment or at a random file operation, beside writers that go on."""
+"""SIGKILL, at a random moment or at a random file operation, beside writers and an updater that go on."""
 
 import itertools
 import random
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from campaigns import roles, system, workload
+from campaigns import roles, system, updates, workload
 from campaigns.roles import LEAST_STEPS, ROLES, World
 from campaigns.system import Child, apart, require
 
@@ -61,12 +61,20 @@ def _round(
             stream.write(own.choice((1, 1, 5, 40)))
             time.sleep(own.random() * 0.001)
 
+    def updater() -> None:
+        """It is killed at the end of the round, often in the middle of a step."""
+        task = world.open()[1]
+        while "state" in task.fields:
+            updates.write(task, world.updates, 20)
+
     if role is roles.recover:
         apart(roles.write, world, random.Random(rng.random()), next(numbers))  # It ends without closing.
     with ExitStack() as children:
         others = [
             children.enter_context(Child(companion, rng.random(), next(numbers))) for _ in range(2 * company)
         ]
+        if company and role is not roles.update:
+            children.enter_context(Child(updater))
         chosen = rng.randrange(1, operations) if rng.random() < 0.6 else 0
         with Child(victim, rng.random(), next(numbers), chosen) as child:
             child.wait() if chosen else time.sleep(rng.uniform(0.005, 0.08))
@@ -77,7 +85,9 @@ def _round(
 
 
 def _check(world: World, copies: bool) -> None:
+    updates.check_after_a_kill(world.path, world.updates, "r")
     workload.check_path(world.path, world.ledger, world.ledger.acknowledged, LEAST_STEPS)
+    updates.check_after_a_kill(world.path, world.updates, "r+")
     workload.check_promised_notes(world.path, world.ledger.noted)
     if copies:
         world.check_copies(world.directory / "scratch")

@@ -2,13 +2,14 @@
 
 import random
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 import mmreplay as mr
-from campaigns.system import require
+from campaigns import updates
+from campaigns.updates import UpdateLedger
 from campaigns.workload import (
     CAPACITY,
     IMPORTED,
@@ -42,6 +43,7 @@ class World:
     directory: Path
     kind: str
     ledger: Ledger
+    updates: UpdateLedger = field(default_factory=UpdateLedger)
 
     @property
     def path(self) -> Path:
@@ -58,6 +60,9 @@ class World:
             (stream := Stream(task, self.ledger, number)).write(CAPACITY + 30)
             if number % 2:  # In the others, a fault may meet the first notes.
                 take_notes(task, stream, task.consumer("learner"))
+            if self.kind != "plain":  # There, a fault may meet the first update.
+                updates.add_fields(task)
+                updates.write(task, self.updates, 1)
             self.ledger.flush(buffer)
             buffer.snapshot(self.directory / "first")
             buffer.backup(self.directory / "backup")
@@ -66,10 +71,10 @@ class World:
     def check_copies(self, scratch: Path) -> None:
         """Each is whole, or for a new one absent."""
         mr.restore(self.directory / "backup", scratch, replace=True).close()
-        for path in (scratch, self.directory / "first", self.directory / "restored"):
+        snapshots = self.directory.glob("snapshot-*")
+        for path in (scratch, self.directory / "first", self.directory / "restored", *snapshots):
             check_path(path, self.ledger, CAPACITY + 30, LEAST_STEPS)
-        for path in self.directory.glob("snapshot-*"):
-            check_path(path, self.ledger, CAPACITY + 30, LEAST_STEPS)
+            updates.check_copy(path)
 
 
 def write(world: World, rng: random.Random, number: int) -> None:
@@ -94,7 +99,7 @@ def recover(world: World, rng: random.Random, number: int) -> None:
 def read(world: World, rng: random.Random, number: int) -> None:
     task = mr.open(world.path, "r")[TASK]
     for _ in range(10):
-        sample(task)
+        updates.check_batch(sample(task))
 
 
 def mirror(world: World, rng: random.Random, number: int) -> None:
@@ -105,21 +110,21 @@ def mirror(world: World, rng: random.Random, number: int) -> None:
         stream.write(rng.choice((1, 30)))
         for batch in (source.sample(32), source.sample(8, view=mr.Sequence(3))):
             check_batch(arrays := nest((path, np.asarray(value)) for path, value in flatten(batch).items()))
+            updates.check_batch(arrays)
             world.ledger.compare({name: arrays[name].ravel() for name in ("ids", "writer", "count")})
 
 
 def update(world: World, rng: random.Random, number: int) -> None:
-    task = world.open()[1]
-    if "value" not in task.fields:
-        task.add_field("value", mr.Field((), "int64", default=0, mutable=True))
-    for _ in range(10):
+    buffer, task = world.open()
+    updates.add_fields(task)
+    for _ in range(5):
         if batch := sample(task):
-            require(
-                np.isin(batch["value"] - batch["count"] * (batch["value"] != 0), 0).all(), "updates stay put"
-            )
-            task.update(batch["ids"], value=batch["count"])
+            updates.check_batch(batch)
+            updates.write(task, world.updates, 10)
             if task.alpha is not None:
                 task.update_priorities(batch["ids"], batch["count"] % 5 + 1)
+        if rng.random() < 0.2:
+            world.updates.flush(buffer)
 
 
 def annotate(world: World, rng: random.Random, number: int) -> None:
@@ -192,7 +197,7 @@ ROLES = {
     recover: 80,
     read: 200,
     mirror: 300,
-    update: 250,
+    update: 400,
     annotate: 600,
     copy_a_selection: 400,
     append_a_source: 700,

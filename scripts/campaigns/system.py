@@ -108,6 +108,8 @@ def apart(function: Callable[..., object], *arguments: object) -> None:
 
 
 def make_image(image: Path, megabytes: int) -> Path:
+    # If the last mount of this file lingers, as in another namespace, a new mount would show that one.
+    image.unlink(missing_ok=True)
     with open(image, "wb") as file:
         file.truncate(megabytes << 20)
     subprocess.run(["mkfs.ext4", "-q", "-m", "0", "-b", "4096", "-N", "8192", image], check=True)
