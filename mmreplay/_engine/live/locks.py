@@ -17,7 +17,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from errno import EBUSY
+from errno import EBUSY, EMLINK
 
 from mmreplay._base import system
 from mmreplay._format.names import RUNTIME
@@ -48,11 +48,12 @@ class Locks:
         if not self.absent:
             self._claim_host()
         if writable and os.fstat(self.file.fd).st_nlink > 1:
-            warnings.warn(
+            self.file.close()
+            raise StorageError(
+                EMLINK,
                 f"{directory.path} shares its files with a copy that was made with hard links (cp -l, rsync "
-                "--link-dest), so writing to either damages the other. Use a snapshot, or a plain copy",
-                StorageWarning,
-                stacklevel=2,
+                "--link-dest), so writing to either would damage the other. Open it in mode 'r', or copy it "
+                "with `cp -a` and write to that copy",
             )
         if kind := system.NETWORK_FILE_SYSTEMS.get(directory.file_system):
             warnings.warn(

@@ -98,9 +98,15 @@ def test_tar_with_the_manuals_flags_leaves_the_holes_out(path, tmp_path):
         assert copied.disk_bytes() < (path / "a/obs/c.0.0").stat().st_size / 2
 
 
-def test_a_copy_by_hard_links_is_warned_of(path, tmp_path):
-    mr.open(path).close()
-    subprocess.run(["cp", "-al", path, tmp_path / "copy"], check=True)
-    mr.open(path, "r").close()
-    with pytest.warns(errors.StorageWarning, match="hard links"):
-        mr.open(path).close()
+def test_a_copy_by_hard_links_cannot_be_written_to_until_it_is_copied(path, tmp_path):
+    with mr.open(path) as buffer:
+        add(buffer.task("a"), 5)
+    subprocess.run(["cp", "-al", path, linked := tmp_path / "linked"], check=True)
+    for each in (path, linked):
+        with pytest.raises(errors.StorageError, match=r"hard links.*cp -a"):
+            mr.open(each)
+    subprocess.run(["cp", "-a", linked, tmp_path / "copy"], check=True)
+    with mr.open(tmp_path / "copy") as copied, mr.open(path, "r") as original:
+        add(copied["a"], 5)
+        assert_holds(copied["a"], 0, 10)
+        assert_holds(original["a"], 0, 5)
