@@ -210,7 +210,7 @@ def discard(path: str, ids: tuple[int, ...], task: str | None, where: Any, undo:
 @_task
 @_where
 @click.option("--as", "name", help="The task's name in DEST. By default the same.")
-@click.option("--append", is_flag=True, help="Add to a task that has steps already.")
+@click.option("--append", is_flag=True, help="Add the steps that it lacks to a task that has some.")
 def copy(path: str, dest: str, task: str | None, where: Any, name: str | None, append: bool) -> None:
     """Copy a task, or the episodes that meet a filter, into a task of the buffer DEST."""
     with mmreplay.open(path, "r") as buffer:
@@ -227,4 +227,5 @@ def copy(path: str, dest: str, task: str | None, where: Any, name: str | None, a
                 raise ArgumentError(
                     f"task {name!r} in {dest} has steps already; choose a name with --as, or pass --append"
                 )
-            say(f"copied {target.extend_from(source)} steps to task {name!r} in {dest}")
+            count = target.extend_from(source, only_new=append)
+            say(f"copied {count} steps to task {name!r} in {dest}")

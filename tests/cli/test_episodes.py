@@ -1,6 +1,7 @@
 """The commands `episodes`, `label`, `discard` and `copy`, and selections in exports and reports."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._cli import main
+from mmreplay._engine.copies import reading
+from mmreplay._engine.copies.steps import Copier
 from mmreplay.formats import export_data, import_data, write_report
-from tests.helpers import extra
+from tests.helpers import assert_same, die, extra, finish, start
 from tests.sampling.test_selections import episodic
 
 
@@ -190,3 +193,43 @@ def test_the_report_shows_labels_discards_and_a_selection(buffer, task, tmp_path
         "20 are selected, by episodes=" in (page := (tmp_path / "page.html").read_text())
         and "cover 5 steps" in page
     )
+
+
+def test_unrated_episodes_are_not_discarded(run, task):
+    task.label([0, 10], quality=[2, 5])
+    assert "discarded 1 episode " in run("discard", "--where", "quality < 3")
+    assert listed(run, "--where", "not quality >= 3") == [] and listed(run) == [10, 20, 30, 40]
+    assert [row["quality"] for row in json.loads(run("episodes", "--json"))] == [5, None, None, None]
+
+
+def test_appending_again_copies_only_what_is_new(run, task, tmp_path):
+    for count in (50, 0):
+        assert f"copied {count} steps" in run("copy", tmp_path / "other", "--append")
+    task.extend(episodic(50, 60))
+    assert "copied 10 steps" in run("copy", tmp_path / "other", "--append")
+    with mr.open(tmp_path / "other", "r") as other:
+        assert_same(other["a"].read(), task.read())
+
+
+def test_appending_finishes_a_copy_that_was_killed(run, task, path, tmp_path):
+    def killed():
+        store = Copier.store
+        Copier.store = lambda *arguments: [store(*arguments), die()]
+        reading._BLOCK_BYTES = 20 * reading._LEAST_ROW_BYTES
+        main(["copy", str(path), str(tmp_path / "other"), "--append"])
+
+    finish(start(killed), -signal.SIGKILL)
+    with mr.open(tmp_path / "other", "r") as other:
+        assert 0 < (had := len(other["a"])) < 50
+    assert f"copied {50 - had} steps" in run("copy", tmp_path / "other", "--append")
+    with mr.open(tmp_path / "other", "r") as other:
+        assert_same(other["a"].read(), task.read())
+        assert_same(other["a"].episodes(), task.episodes())
+
+
+def test_a_source_of_another_rate_is_not_appended(run, task, tmp_path):
+    task.update_attrs(fps=50)
+    with mr.open(tmp_path / "other") as other:
+        other.task("a", attrs={"fps": 10}).extend(episodic(0, 10))
+        message = run("copy", tmp_path / "other", "--append", status=1)
+        assert all(part in message for part in ("fps", "10", "50", "task 'a'")) and len(other["a"]) == 10
