@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, field_path, label, path_named
+from mmreplay._base.arguments import Array, Ids, Path, field_path, label, path_named
 from mmreplay._base.cells import finished
 from mmreplay._base.fields import is_text, is_varied
-from mmreplay._base.labels import Column, Label, merged_labels, moved_labels
+from mmreplay._base.labels import NO_IDS, Column, Label, merged_labels, moved_labels
 from mmreplay._sampling.filters import Name, one_value_each, spelled_as
 from mmreplay._sampling.steps import Steps
 from mmreplay.errors import ArgumentError
@@ -87,6 +87,7 @@ class EpisodeColumns(NamedTuple):
 
     own: Mapping[str, Array]
     labels: Mapping[str, Label]
+    identities: Ids = NO_IDS  # A split goes by them.
     id_offset: int = 0
 
     @property
@@ -113,7 +114,7 @@ class EpisodeColumns(NamedTuple):
         """Return them with their cluster's ids, and with no other episode's labels."""
         first_ids = self.column("first_ids").values
         labels = moved_labels(self.labels, self.own["first_ids"], first_ids)
-        return EpisodeColumns({**self.own, "first_ids": first_ids}, labels)
+        return EpisodeColumns({**self.own, "first_ids": first_ids}, labels, self.identities + self.id_offset)
 
     @classmethod
     def joined(cls, parts: Sequence["EpisodeColumns"]) -> "EpisodeColumns":
@@ -124,7 +125,8 @@ class EpisodeColumns(NamedTuple):
         for part in parts:
             for name, values in part.labels.items():
                 labels.setdefault(name, []).append(values)
-        return cls(own, {name: merged_labels(values) for name, values in labels.items()})
+        identities = np.concatenate([part.identities for part in filled])
+        return cls(own, {name: merged_labels(values) for name, values in labels.items()}, identities)
 
     def name_of(self, name: Name) -> str | None:
         """Return the column that a filter means, if there is one."""

@@ -20,6 +20,7 @@ from mmreplay._base.arguments import (
     squeezed,
     whole_number,
 )
+from mmreplay._base.hashing import mixed
 from mmreplay._base.labels import DISCARDED, UNKNOWN, Label, find
 from mmreplay._base.retries import Moved
 from mmreplay._sampling.columns import EpisodeColumns, StepColumns
@@ -78,7 +79,7 @@ class Episodes:
         if isinstance(condition, np.ndarray):
             return find(condition, columns.column("first_ids").values)[1]
         if isinstance(condition, Lowest):
-            return condition.mask(columns.column("first_ids").values)
+            return condition.mask(columns.identities + columns.id_offset)
         mask = np.ones(columns.size, bool)
         if not columns.size or condition is True:
             return mask
@@ -108,28 +109,32 @@ class Episodes:
 
 @dataclass(frozen=True)
 class Lowest:
-    """For `Episodes`: that many with the lowest hashes."""
+    """For `Episodes`: that many with the lowest hashes. Of those with one identity, the older comes first."""
 
     count: int
     seed: int
 
-    def mask(self, first_ids: Ids) -> Mask:
-        mask = np.ones(len(first_ids), bool)
-        if self.count < len(first_ids):
-            mask[np.argpartition(hashes(first_ids, self.seed), self.count)[self.count :]] = False
+    def mask(self, identities: Ids) -> Mask:
+        if self.count >= len(identities):
+            return np.ones(len(identities), bool)
+        own = hashes(identities, self.seed)
+        limit = np.partition(own, self.count)[self.count]
+        mask: Mask = own < limit
+        mask[np.flatnonzero(own == limit)[: self.count - np.count_nonzero(mask)]] = True
         return mask
 
 
 @dataclass(frozen=True)
 class Side:
-    """Of a split by a share. It needs only an episode's first id, so it takes open ones too."""
+    """Of a split by a share. It needs only an episode's identity, so it takes open ones too."""
 
     share: float
     seed: int
     is_val: bool
 
-    def mask(self, first_ids: Ids) -> Mask:
-        return np.asarray((hashes(first_ids, self.seed) >> np.uint64(11) < self.share * 2**53) == self.is_val)
+    def mask(self, identities: Ids) -> Mask:
+        is_val = hashes(identities, self.seed) >> np.uint64(11) < self.share * 2**53
+        return np.asarray(is_val == self.is_val)
 
     def __str__(self) -> str:
         return f"the {'val' if self.is_val else 'train'} side of split({self.share}, seed={self.seed})"
@@ -138,17 +143,11 @@ class Side:
 Criterion = Where | Episodes | Side
 
 
-def hashes(first_ids: Ids, seed: int) -> Array:
+def hashes(identities: Ids, seed: int) -> Array:
     """SplitMix64, started from the mixed seed. People's splits depend on it, so it never changes."""
-
-    def mixed(values: Array) -> Array:
-        values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        return np.asarray(values ^ values >> np.uint64(31))
-
     return mixed(
         mixed(np.array([seed], np.uint64))
-        + (first_ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        + (identities.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     )
 
 

@@ -113,7 +113,9 @@ class Slots:
         for block in blocks(0, len(slots), 32 * self.rule.span):
             rows = block[0] + np.flatnonzero(valid[slice(*block)])
             windows = links.after(slots[rows], self.rule.span, True)[0]
-            valid[rows] = (members.has_episodes(links.first_ids(windows)) | (windows < 0)).all(axis=1)
+            is_allowed = windows < 0
+            is_allowed[windows >= 0] = members.has_episodes(windows[windows >= 0])
+            valid[rows] = is_allowed.all(axis=1)
         return None if valid.all() else valid
 
     def is_outrun(self) -> bool:

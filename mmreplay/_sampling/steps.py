@@ -123,8 +123,8 @@ class Members(Protocol):
     def draw(self, random: Any, first: int, last: int, count: int) -> Ids:
         """Uniformly."""
 
-    def has_episodes(self, first_ids: Ids) -> Mask:
-        """Whether each is not left out as a whole."""
+    def has_episodes(self, ids: Ids) -> Mask:
+        """Return whether the episode of each of these stored steps is not left out as a whole."""
 
     def exclusions(self) -> str:
         """What it has left out, for the error if that is all."""

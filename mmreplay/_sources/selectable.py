@@ -114,9 +114,10 @@ class Selectable(Source):
         """Return the selections `(train, val)`, which share no episode and together hold every step.
 
         Args:
-            size: A float is the share of the episodes that go to `val`, by a hash of their first ids. None
-                ever changes sides. An int is an exact count of ended episodes: those with the lowest
-                hashes, so they change as episodes come and go.
+            size: A float is the share of the episodes that go to `val`, by a hash of their identities. None
+                ever changes sides, not even in a copy by `extend_from`, `copy` or `repair`. An int is an
+                exact count of ended episodes: those with the lowest hashes, so they change as episodes come
+                and go.
             seed: Another gives another split.
 
         Raises:

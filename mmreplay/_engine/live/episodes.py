@@ -31,6 +31,8 @@ class Indexed(Steps, Protocol):
 
     def link_rows(self, start: int, stop: int) -> LinkRows: ...
 
+    def identities(self, ids: Ids, first_ids: Ids) -> Ids: ...
+
     def forward_words(self, start: int, stop: int) -> Words: ...
 
     def forward_words_at(self, ids: Ids) -> Words: ...
@@ -44,12 +46,13 @@ class EpisodeRows(NamedTuple):
     returns: Array
     terminated: Mask
     last_ids: Ids
+    identities: Ids
 
     def only(self, which: Any) -> "EpisodeRows":
         return EpisodeRows(*(column[which] for column in self))
 
     def columns(self, labels: dict[str, Label], id_offset: int = 0) -> EpisodeColumns:
-        return EpisodeColumns(dict(zip(OWN_COLUMNS, self, strict=False)), labels, id_offset)
+        return EpisodeColumns(dict(zip(OWN_COLUMNS, self, strict=False)), labels, self.identities, id_offset)
 
     def undiscarded(self, labels: dict[str, Label]) -> "EpisodeRows":
         discards = discards_in(labels)
@@ -76,9 +79,8 @@ class EpisodeList(NamedTuple):
         # A group's return is the team's sum.
         shape = squeezed(rewards[()].shape) if () in rewards else ()
         is_complex = any(field.dtype.kind == "c" for field in rewards.values())
-        none = EpisodeRows(
-            NO_IDS, NO_IDS, np.empty((0, *shape), complex if is_complex else float), np.empty(0, bool), NO_IDS
-        )
+        returns = np.empty((0, *shape), complex if is_complex else float)
+        none = EpisodeRows(NO_IDS, NO_IDS, returns, np.empty(0, bool), NO_IDS, NO_IDS)
         return cls((none,), none, 0)
 
     def all_ended(self) -> EpisodeRows:
@@ -119,6 +121,7 @@ def _with_steps(
         np.concatenate([own, np.zeros((len(begun), *own.shape[1:]), own.dtype)]) for own in known[1:]
     ]
     rows = EpisodeRows(np.concatenate([known.first_ids, begun]), *grown)
+    rows.identities[len(known.first_ids) :] = log.identities(begun, begun)
     episode, is_whole = find(rows.first_ids, first_ids)
     episode = episode[is_whole]
     arrays = {path: empty_values(log.fields[path], ids.shape) for path in rewards}

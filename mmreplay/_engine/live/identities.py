@@ -23,7 +23,7 @@ def identity_rows(log: Log, ids: Ids) -> Ids:
     first_ids = ids - (links.ids - links.first_ids)
     task = hashlib.sha256(f"{log.buffer_uid}/{log.id}".encode()).digest()
     hashes = mixed(mixed(np.frombuffer(task, "<u8", 1) + ids.astype(np.uint64)) ^ links.checksums)
-    rows = np.stack([first_ids, np.maximum(hashes, 1).view(np.int64)], axis=1)
+    rows = np.stack([log.identities(ids, first_ids), np.maximum(hashes, 1).view(np.int64)], axis=1)
     if log.defined.identities is not None:
         stored = log.columns.take(log.defined.identities, ids)
         rows = np.where(stored[:, 1:] != 0, stored, rows)

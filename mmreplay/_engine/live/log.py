@@ -255,9 +255,11 @@ class Log(Steps):
         return np.zeros(stop - start, np.uint32) if array is None else self.columns[array].read(start, stop)
 
     def identities(self, ids: Ids, first_ids: Ids) -> Ids:
-        """Of the episodes of some stored steps, which have those first ids. A split goes by them."""
+        """Return those of the episodes of some stored steps, which have those first ids."""
         if self.layout is None or self.layout.identities is None or not len(ids):
             return first_ids
+        # A writer may have continued a copied episode, and its steps have no row of their own.
+        ids = np.where(first_ids >= self.bounds()[0], first_ids, ids)
         identities, fingerprints = self.columns.take(self.layout.identities, ids).T
         return np.where(fingerprints != 0, identities, first_ids)
 

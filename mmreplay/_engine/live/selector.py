@@ -188,7 +188,7 @@ class Selected:
                     is_chosen[kept[~mask]] = True
                 accounts.append(_account(criterion, columns, mask))
             elif isinstance(criterion, Side):
-                mask = criterion.mask(rows.first_ids[kept] + self._id_offset)
+                mask = criterion.mask(rows.identities[kept] + self._id_offset)
             else:
                 mask = self._touched[place].contains(rows.first_ids[kept])
             kept = kept[mask]
@@ -210,7 +210,7 @@ class Selected:
         """Bring the steps of these episodes into line with the verdict."""
         if len(last_ids):
             ids = last_ids[last_ids >= start]
-            is_member = self.has_episodes(log.links.first_ids(ids))
+            is_member = self._takes(log, ids, log.links.first_ids(ids))
             self.ids.assign_episodes(log.links, ids[~is_member], False, None)
             self.ids.assign_episodes(log.links, ids[is_member], True, self._passed)
 
@@ -218,14 +218,21 @@ class Selected:
         first_ids = log.link_rows(first, last).first_ids
         # Neighbours are mostly of one episode, and each run is judged once.
         runs = np.flatnonzero(np.diff(first_ids, prepend=-1))
-        mask = self.has_episodes(first_ids[runs]).repeat(np.diff(runs, append=len(first_ids)))
+        mask = self._takes(log, first + runs, first_ids[runs]).repeat(np.diff(runs, append=len(first_ids)))
         if self._passed is not None:
             mask &= self._passed.contains(np.arange(first, last))
         self.ids.assign(first, mask.view(np.uint8))
 
     # Asking
 
-    def has_episodes(self, first_ids: Ids) -> Mask:
+    def has_episodes(self, ids: Ids) -> Mask:
+        log = self.log()
+        if log is None:
+            raise Moved
+        return self._takes(log, ids, log.links.first_ids(ids))
+
+    def _takes(self, log: Indexed, ids: Ids, first_ids: Ids) -> Mask:
+        """Return whether it takes the episodes of some stored steps, which have those first ids."""
         verdict = self._verdict
         if self._takes_only_ended:
             return verdict.chosen.of(first_ids)
@@ -233,7 +240,7 @@ class Selected:
         if self._judges_episodes:
             mask &= ~verdict.chosen.of(first_ids)
         for side in self._sides:
-            mask &= side.mask(first_ids + self._id_offset)
+            mask &= side.mask(log.identities(ids, first_ids) + self._id_offset)
         return mask
 
     def episodes(self, log: Indexed) -> EpisodeColumns:
@@ -245,7 +252,7 @@ class Selected:
         if not self._judges_episodes:
             listed = self._listed = _continued(self._listed, log, state)[0]
         rows = listed.episodes.all_ended()
-        mask = self.has_episodes(rows.first_ids)
+        mask = self._takes(log, rows.last_ids, rows.first_ids)
         for touched in self._touched.values():
             mask &= touched.contains(rows.first_ids)
         return rows.only(mask).columns(verdict.labels, self._id_offset)
