@@ -19,6 +19,7 @@ GROUPS = (
     "states",
     "views",
     "choosing",
+    "labels",
     "cliffs",
     "tasks",
     "device",
