@@ -7,11 +7,20 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule, run_state_machine_as_test
 
 import mmreplay as mr
+from mmreplay._base import runs
 from mmreplay._engine.durability import folding
 from mmreplay._sampling.criteria import hashes
 from tests import test_machine
 from tests.helpers import assert_same
 from tests.sampling.expected import assert_rows_among, every_window, keys, views
+
+VALUES = {
+    "good": [True, True, False],
+    "discarded": [True, True, False],
+    "rating": [0, 2, 2, 0.5],
+    "name": ["a", "b"],
+}
+MISSING = {"good": False, "discarded": False, "rating": np.nan, "name": ""}
 
 
 def is_val(episode):
@@ -32,6 +41,9 @@ class Machine(test_machine.Machine):
             "task": reader,
             "odd": reader.select(odd),
             "good": reader.select(episodes={"good": True}),
+            "filtered odd": reader.select("actions >= 9").select(odd),
+            "rated": reader.select(episodes="not rating >= 2 or name = b"),
+            "two": reader.select(episodes="lengths > 1").select(episodes={"rating": 2}),
             "val": reader.split(0.5)[1],
             "longest of the odd in train": reader.split(0.5)[0].select(odd).select(episodes=longest_two),
             "of high return": self.task.select(episodes=lambda table: table["returns"] > 6),
@@ -44,11 +56,17 @@ class Machine(test_machine.Machine):
         ids = [id for id in range(model.start, model.stop) if not episodes[id].labels.get("discarded")]
         if "odd" in name:
             wide, ids = ids, [id for id in ids if model.steps[id]["actions"] % 2]
+        if name == "filtered odd":
+            return [id for id in ids if model.steps[id]["actions"] >= 9], wide
         whole = [
             episodes[first] for first, *_ in model.whole_episodes() if set(episodes[first].ids) & set(ids)
         ]
         if name == "good":
             whole = [each for each in whole if each.labels.get("good")]
+        elif name == "rated":
+            whole = [e for e in whole if e.labels.get("rating", 2) < 2 or e.labels.get("name") == "b"]
+        elif name == "two":
+            whole = [each for each in whole if len(each.ids) > 1 and each.labels.get("rating") == 2]
         elif name == "of high return":
             whole = [each for each in whole if sum(model.steps[id]["rewards"] for id in each.ids) > 6]
         elif name.startswith("longest"):
@@ -60,12 +78,9 @@ class Machine(test_machine.Machine):
         return [id for id in ids if id in allowed], allowed
 
     @precondition(lambda self: self.model.stop)
-    @rule(
-        data=st.data(),
-        name=st.sampled_from(["good", "discarded"]),
-        value=st.sampled_from([True, True, False]),
-    )
-    def label(self, data, name, value):
+    @rule(data=st.data(), name=st.sampled_from(sorted(VALUES)))
+    def label(self, data, name):
+        value = data.draw(st.sampled_from(VALUES[name]))
         ids = data.draw(st.lists(st.integers(max(self.model.start - 2, -1), self.model.stop - 1), max_size=3))
         self.buffers[1]["task"].label(ids, **{name: value})
         for id in ids:
@@ -108,6 +123,15 @@ class Machine(test_machine.Machine):
             self.task.update_priorities(stored, (stored == chosen) | ~np.isin(stored, ids))
             assert set(self.selections["odd"].sample(20, pick=mr.Prioritized())["ids"]) == {chosen}
 
+    @precondition(lambda self: self.expected("task")[0])
+    @rule()
+    def split_a_copy(self):
+        copy = self.buffers[0].task("copy")
+        copy.extend_from(self.reader)
+        found = copy.split(0.5)[1].read(fields="actions")["actions"].tolist()
+        assert found == [self.model.steps[id]["actions"] for id in self.expected("val")[0]]
+        self.buffers[0].drop("copy")
+
     @rule()
     def catch_up(self):
         """Not after each call, so that several changes come together."""
@@ -130,13 +154,16 @@ class Machine(test_machine.Machine):
         found, episodes = self.reader.episodes(all=True), self.model.episodes_by_id()
         first_ids = [ids[0] for ids in self.model.whole_episodes()]
         assert found["first_ids"].tolist() == first_ids
-        for name in ("good", "discarded"):
-            wanted = [episodes[first].labels.get(name, False) for first in first_ids]
-            assert found[name].tolist() == wanted if name in found else not any(wanted)
+        for name, missing in MISSING.items():
+            wanted = [episodes[first].labels.get(name, missing) for first in first_ids]
+            np.testing.assert_equal(
+                found[name].tolist() if name in found else [missing] * len(wanted), wanted
+            )
 
 
 def test_choosing_behaves_like_the_model(tiny_chunks, monkeypatch):
     monkeypatch.setattr(folding, "LONGEST_JOURNAL_BYTES", 200)
+    monkeypatch.setattr(runs, "SHORTEST_RUN", 1)
     # The model keeps an open episode discarded even when all its steps are evicted.
     monkeypatch.setattr(folding, "_has_old_discards", lambda log, labels: False)
     run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=50))

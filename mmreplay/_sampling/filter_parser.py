@@ -23,7 +23,7 @@ _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 def parsed(text: str) -> Filter:
     if len(text) > _MOST_CHARACTERS:
         raise ArgumentError(f"a filter has up to {_MOST_CHARACTERS} characters")
-    tokens, position, text = [], 0, text.strip()
+    tokens, position, text = [], 0, text.removeprefix("\N{BYTE ORDER MARK}").strip()
     while position < len(text):
         match = _TOKEN.match(text, position)
         if match is None:
