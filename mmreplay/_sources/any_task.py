@@ -200,6 +200,8 @@ class AnyTask(Selectable, Sink):
     def update(self, ids: ArrayLike, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Overwrite mutable fields of stored steps.
 
+        Readers see all the given fields of a step change at once, and a kill leaves no step half updated.
+
         Args:
             ids: The steps, in any shape. Evicted ids and -1 are skipped.
             values, more: An (*ids.shape, *shape) array for each field, as a mapping or as keywords.
