@@ -216,10 +216,12 @@ class TestSink(Sinks):
             replay_buffer(sink)[:2]
 
 
-def test_running_shards_keep_their_sync_every_and_say_so(buffer, sharded):
+def test_running_shards_must_commit_as_often_as_asked(buffer, sharded):
     buffer.task("used")
-    with pytest.warns(errors.StorageWarning, match=r"keep sync_every=5\.0"):
+    with pytest.raises(errors.ArgumentError, match=r"Pass sync_every=5\.0"):
         sharded(buffer.path, sync_every=1)
+    for sync_every in (60, None):
+        assert "used" in sharded(buffer.path, sync_every=sync_every)
 
 
 def test_a_restore_looks_for_all_shards_on_a_server(nodes, sftp, tmp_path):
@@ -442,6 +444,17 @@ def test_a_loss_reaches_its_writer_whoever_flushes_first(buffer):
     assert len(buffer.task("lost")) == 0
 
 
+@pytest.mark.filterwarnings("ignore::mmreplay.errors.StorageWarning")
+def test_a_collector_that_only_adds_is_stopped_by_a_refusal(buffer):
+    writer = buffer.task("refused").writer()
+    writer.extend(x=[0])
+    pickle.loads(pickle.dumps(buffer)).drop("refused")
+    with pytest.raises(KeyError, match="has no task 'refused'"):
+        for x in range(2000):
+            writer.add(x=x)
+    buffer.task("refused")
+
+
 def test_the_docs(nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -450,8 +463,14 @@ def test_the_docs(nodes, tmp_path, monkeypatch):
 
 
 def test_missing_shards(sharded, nodes, tmp_path):
+    fields = {
+        "x": mr.Field((), "int64"),
+        "rewards": mr.Field((), "float32"),
+        "terminals": mr.Field((), "bool"),
+    }
+    fields["score"] = mr.Field((), "float32", default=0, mutable=True)
     with sharded(tmp_path / "b") as buffer:
-        filled(buffer, "a")
+        filled(buffer, "a", fields=fields)
     with pytest.raises(FileNotFoundError):
         sharded(tmp_path / "typo", mode="r+")
     with pytest.raises(ValueError, match="has 3 shards"):
@@ -465,7 +484,7 @@ def test_missing_shards(sharded, nodes, tmp_path):
     strict, lenient = sharded(tmp_path / "b", if_missing="fail"), sharded(tmp_path / "b")
     task, lost = strict["a"], 0
     (writer := task.writer(shard=lost)).extend(x=[1], rewards=[0], terminals=[0])
-    assert len(lenient["a"]) == 64
+    assert len(lenient["a"]) == 64 and "score" in lenient["a"].fields
     nodes.kill(node := nodes.ids.index(strict.nodes[lost]))
     eventually(
         lambda: lost not in ray_cluster.shard_pids(tmp_path / "b"), 60
@@ -475,6 +494,9 @@ def test_missing_shards(sharded, nodes, tmp_path):
             call()
     with pytest.warns(errors.StorageWarning, match="the others go on"):
         assert lost not in strict.locate(lenient["a"].sample(200)["ids"])[0]
+    for call in (lenient["a"].read, lenient["a"].episodes, lambda: lenient["a"].update([0], score=[1])):
+        with pytest.raises(errors.ShardError, match=f"shard {lost} of"):
+            call()
     nodes.start(node)
     eventually(lambda: None not in strict.nodes, 60)
     writer.flush()

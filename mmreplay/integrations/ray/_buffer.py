@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from errno import ENOENT
@@ -35,7 +34,7 @@ from mmreplay._sampling.pooling.pieces import draw_batches
 from mmreplay._sources.any_buffer import AnyBuffer, Wish
 from mmreplay._sources.inside import declare
 from mmreplay._sources.pooled import Bounds, PooledSource
-from mmreplay.errors import ArgumentError, NotFoundError, StorageWarning, UnknownTaskError
+from mmreplay.errors import ArgumentError, NotFoundError, UnknownTaskError
 from mmreplay.integrations.ray._cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
 from mmreplay.integrations.ray._parts import Parts
 from mmreplay.integrations.ray._task import ShardedTask, each
@@ -46,15 +45,17 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
 
     Safe between threads; it can be passed to Ray's tasks. Any call may raise a `ShardError`.
 
-    Shards that are running already keep their `sync_every`, with a warning.
+    Shards that are running already keep their `sync_every`. If they commit less often than you ask, the
+    constructor raises `ArgumentError`.
 
     What happens when:
 
     - A shard's process dies: Ray restarts it from its disk, and calls wait for that. A write that was under
       way is sent again, and stored once: the shard looks for its receipt. Its episodes go on.
-    - A node is gone, with `"warn"`: Reads and updates use the other shards, and warn. The write that was
-      under way is stored at most once, and the next acknowledging call raises `ShardError`; the writer goes
-      on with new episodes on another shard.
+    - A node is gone, with `"warn"`: Sampling, `len`, `flush` and updates of priorities use the other
+      shards, and warn. `read`, `episodes` and `update` raise `ShardError` if they concern the missing one.
+      The write that was under way is stored at most once, and the next acknowledging call raises
+      `ShardError`; the writer goes on with new episodes on another shard.
     - A node is gone, with `"fail"`: Calls raise `ShardError`. A writer keeps its steps, and its next call
       tries them again.
     - A node joins that has a missing shard's directory: The shard starts there, within seconds of a client's
@@ -71,7 +72,8 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
         mode: "a", or "r+" to raise a `NotFoundError` rather than create the buffer.
         shards: Their number; by default one for each node.
         nodes: The ids of the Ray nodes to use; by default all.
-        if_missing: With "warn", calls use the shards that answer. With "fail", they raise a `ShardError`.
+        if_missing: With "warn", sampling and writing go on with the shards that answer. With "fail", they
+            raise a `ShardError`.
         timeout: The seconds after which a shard that has not answered is missing.
         seed, sync_every: As for `mmreplay.open`.
     """
@@ -108,13 +110,13 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
         for number, node in cluster.ask(("node" if is_used else "create",), patient=True).items():
             cluster.homes[number] = node  # It may have been running already.
         running = cluster.call(dict.fromkeys(range(cluster.count), ("sync_every",)))
-        if found := set(running.values()) - {cluster.sync_every}:
-            warnings.warn(
-                f"shards of {self_path} were running already, and keep sync_every={found.pop()}; to change "
-                "it, close the buffer and open it again",
-                StorageWarning,
-                stacklevel=2,
-            )
+        for found in running.values():
+            if cluster.sync_every is not None and (found is None or found > cluster.sync_every):
+                raise ArgumentError(
+                    f"shards of {self_path} are running already with sync_every={found}, so they would not "
+                    f"commit every {cluster.sync_every} s. Pass sync_every={found}; to change it, close that "
+                    "buffer and open it again"
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tasks": {}, "_is_owner": False}

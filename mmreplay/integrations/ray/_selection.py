@@ -78,12 +78,14 @@ class ShardedSteps(PooledSource, Selectable):
             raise ArgumentError(
                 "priorities must be finite and at least 0; pass abs(error) plus a small constant"
             )
-        self._on_steps("update_priorities", ids, priorities.ravel().take)
+        # A step that keeps its old priority is still weighted rightly, so a missing shard does no harm.
+        self._on_steps("update_priorities", ids, priorities.ravel().take, of_all=False)
 
-    def _on_steps(self, method: str, ids: Ids, values_at: Callable[[Ids], Any]) -> None:
+    def _on_steps(self, method: str, ids: Ids, values_at: Callable[[Ids], Any], of_all: bool) -> None:
         shares = cluster_ids.by_shard(ids.ravel(), self._parts.cluster.count, least=-1)
         self._parts.cluster.ask(
-            {n: ("on_task", self.name, method, own, values_at(at)) for n, (at, own) in shares.items()}
+            {n: ("on_task", self.name, method, own, values_at(at)) for n, (at, own) in shares.items()},
+            of_all=of_all,
         )
 
     def _bounds_for(self, request: Request) -> Bounds:
@@ -100,7 +102,7 @@ class ShardedSteps(PooledSource, Selectable):
         }
         target = self._target()
         calls = {n: ("read", target, own, request.view, request.prefixes) for n, own in wanted.items()}
-        answers = self._parts.cluster.ask(calls, of_all=ids is not None, patient=True)
+        answers = self._parts.cluster.ask(calls, of_all=True, patient=True)
         pieces, count = [], 0
         for shard, batch in sorted(answers.items()):
             if size := len(batch["ids"]):
@@ -111,8 +113,10 @@ class ShardedSteps(PooledSource, Selectable):
         return assemble(parts_of(pieces, request.view), (count,) if ids is None else ids.shape)
 
     def _table(self, target: str, with_discarded: bool = False) -> EpisodeColumns:
-        answers = sorted(self._parts.cluster.ask(("episodes", target, with_discarded), patient=True).items())
-        return EpisodeColumns.joined([columns for _, columns in answers if columns is not None])
+        answers = self._parts.cluster.ask(("episodes", target, with_discarded), of_all=True, patient=True)
+        return EpisodeColumns.joined(
+            [columns for _, columns in sorted(answers.items()) if columns is not None]
+        )
 
 
 class ShardedSelection(ShardedSteps):

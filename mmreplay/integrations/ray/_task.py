@@ -151,7 +151,9 @@ class ShardedTask(ShardedSteps, AnyTask):
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         fields = {path: field for path, field in self._parts.fields().items() if path in leaves}
         rows = conform(leaves, ids.shape, fields, self.name)
-        self._on_steps("update", ids, lambda places: nest((path, a[places]) for path, a in rows.items()))
+        self._on_steps(
+            "update", ids, lambda places: nest((path, a[places]) for path, a in rows.items()), of_all=True
+        )
 
 
 def each(calls: list[Callable[[], object]]) -> None:

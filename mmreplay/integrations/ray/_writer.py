@@ -21,7 +21,7 @@ from mmreplay._base.roles import Roles
 from mmreplay._base.tensors import on_host
 from mmreplay._receipts import SERIAL_BITS, Write
 from mmreplay._sampling.pooling import ids as cluster_ids
-from mmreplay.errors import ArgumentError, ClosedError, Error, StorageWarning
+from mmreplay.errors import ArgumentError, ClosedError, Error, ShardError, StorageWarning
 from mmreplay.integrations.ray._parts import Parts
 
 _BATCH_STEPS = 512
@@ -70,10 +70,16 @@ class ShardedWriter(Closing):
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
     ) -> None:
-        """Like `Writer.add`, with `step` or `values`, and `where`. It has no id, and is sent in 0.2 s."""
+        """Like `Writer.add`, with `step` or `values`, and `where`. It has no id, and is sent in 0.2 s.
+
+        If the shard has refused earlier steps, as on a full disk, it raises that error and takes no step.
+        """
         leading = () if self.num_envs is None else (self.num_envs,)
         values, where = on_host(conversion.merged(step, values), where)
         with self._lock:
+            # A missing shard is replaced by another. After a refusal, all further steps would be lost too.
+            if not isinstance(self._loss, ShardError):
+                self._raise_loss()
             self._take(values, leading, conversion.checked_mask(where, self.num_envs))
             if self._waiting_steps >= _BATCH_STEPS or self._waiting_bytes >= _BATCH_BYTES:
                 self._send_and_warn()
