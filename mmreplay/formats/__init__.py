@@ -44,6 +44,7 @@ What the check of an import does, by what the data shows:
   position and wraps between two episodes looks the same.
 - Over 40% of the time it lies nowhere: Every step is stored, and the task is cut at each jump. If most steps
   jump, views and exports raise an `AmbiguityError`. `--shuffled`, `--envs` or `--map` says what the rows are.
+  If the flag is set on most rows too, it is refused, until `--map` says whether that is inverted.
 - It is N rows on, and an episode's last rows share it: Refused, as those may be N-step transitions: `--envs`.
 - Episodes go on just where `done` is set; or they stop one row before it: The flag is inverted; or moved.
 - Without `next_obs`, the observation leaps one row before or after most flags: The flags are moved there, and

@@ -194,6 +194,17 @@ class _Check:
         is_last[-1] = True
         self._take(rows, is_last)
 
+    def _require_plausible_flags(self) -> None:
+        """Among rows in no order, nothing shows an inverted flag, which plain `sample` would serve."""
+        for name in ("terminals", "done") if self.reading.envs is None else ():
+            if name in self.marks and self.marks[name].mean() > 0.5 and not self.reading.has_chosen(name):
+                theirs = self.reading.theirs(name)
+                raise FormatError(
+                    f"{theirs} in {self.part.where} is set on most rows, and the others do not lead to the "
+                    f"following obs. If it is 1 - done, pass --map {theirs}=not_done; if it does end "
+                    f"episodes, --map {theirs}={name}"
+                )
+
     def _judge_jumps(self) -> None:
         reading, part, goes_on, ends = self.reading, self.part, self.goes_on, self.ends
         inside = ~(ends | self.bounds | self.is_last)
@@ -206,6 +217,7 @@ class _Check:
             )
             self.result.resets = self._in_source_order(jumps) if jumps.any() else None
         else:
+            self._require_plausible_flags()
             _jumps_everywhere(reading, jumps.sum(), inside.sum())
         if (cut := self.marks.get("truncations", ends & False) & ~self.is_last).sum() > 2 and goes_on[
             cut
