@@ -288,3 +288,10 @@ def test_derived_transitions_that_leap_are_counted(tmp_path):
     ):
         done, _ = imported(saved(tmp_path, arrays), "flat", derive_next_obs=True, map=chosen)
         assert any(note.startswith("in 19 steps, the derived next_obs") for note in done.notes)
+
+
+def test_a_flag_that_may_be_inverted_among_rows_in_no_order(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = taken(joined(random_episodes(rng, (4,) * 100)), rng.permutation(400)[:40])
+    refused(file := saved(tmp_path, arrays | {"done": ~arrays["done"]}), "most rows.*--map done=not_done")
+    assert import_data(file, tmp_path / "told", map={"done": "not_done"}).terminated == arrays["done"].sum()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Mask
-from mmreplay.errors import ArgumentError
+from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.scratch import Shuffler
 from mmreplay.formats._conversion import marks, names, turns
 from mmreplay.formats._conversion.marks import Marks
