@@ -12,6 +12,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._base.codecs.table import codec_of
 from scripts.campaigns import ray_cluster
+from tests.engine.live import test_updates as updates
 from tests.fields import robot
 from tests.helpers import ROOT, assert_frequencies, assert_same, eventually
 from tests.sources.conformance import Sinks, Sources, steps
@@ -110,6 +111,20 @@ class TestSelection(Sources):
         import cloudpickle
 
         assert sorted(pickle.loads(cloudpickle.dumps(source)).read()["obs"]["x"]) == list(range(42))
+
+
+def test_a_shard_serves_whole_steps_after_an_updater_was_killed(sharded, tmp_path):
+    with sharded(tmp_path, 2) as buffer:
+        task = buffer.task("a", fields=updates.FIELDS)
+        with task.writer(shard=0) as writer:
+            writer.extend(updates.first_steps())
+        buffer.flush()
+        (shard,) = tmp_path.rglob("shard-0-of-2")
+        updates.kill_halfway(shard)
+        assert not any(updates.torn(task.sample(500, view=view)) for view in updates.VIEWS)
+        task.update(task.read()["ids"], updates.version(-1))
+        steps = task.read()
+        assert not updates.torn(steps) and (steps["rewards"] == -1).all()
 
 
 def test_images_text_and_ragged_values(buffer):

@@ -42,9 +42,13 @@ def version(number, count=STEPS):
     return {name: np.full((count, *f.shape), number, f.dtype) for name, f in FIELDS.items() if f.mutable}
 
 
+def first_steps():
+    return version(1) | {"obs": IDS, "actions": np.ones((STEPS, 3), np.uint8), "terminals": IDS % 6 == 5}
+
+
 def create(buffer, name="a", **options):
     task = buffer.task(name, fields=FIELDS, **options)
-    task.extend(version(1), obs=IDS, actions=np.ones((STEPS, 3), np.uint8), terminals=IDS % 6 == 5)
+    task.extend(first_steps())
     task.prioritize(1)
     buffer.flush()
     return task
