@@ -76,6 +76,16 @@ def test_a_task_with_all_its_labels_can_discard(buffer):
     assert task.read()["ids"].tolist() == [0, 2]
 
 
+def test_a_snapshot_shares_no_journal_with_its_source_or_what_is_restored(buffer, tmp_path):
+    task = labelled(buffer, 20)
+    buffer.snapshot(tmp_path / "snapshot")
+    task.discard(1)
+    with mr.restore(tmp_path / "snapshot", tmp_path / "restored") as restored:
+        restored["a"].discard([2, 3])
+        with mr.open(tmp_path / "snapshot", "r") as snapshot:
+            assert (len(task), len(restored["a"]), len(snapshot["a"])) == (17, 16, 18)
+
+
 @pytest.mark.parametrize("has_runtime", [True, False])
 def test_what_release_2_stored_moves_to_journals_wherever_it_is_killed(tmp_path, has_runtime):
     extra("imagecodecs")
