@@ -24,7 +24,7 @@ plugins:
             show_source: false
             show_bases: false
 nav:
-  - Start: [index.md, install.md, guide.md]
+  - Start: [index.md, install.md, guide.md, meaning.md]
   - Record: [gymnasium.md, pixels.md, formats.md]
   - Train: [sampling.md, choosing.md, recipes.md, devices.md, integrations.md]
   - Keep it safe: [guarantees.md, clusters.md, ray.md]

@@ -296,7 +296,12 @@ class Task(LocalSteps, AnyTask):
                     f"the values begin at step {first}, but task {self.name!r} now begins at step "
                     f"{oldest}; pause the writers, or add a mutable field and fill it with update"
                 )
-            return conform(leaves, (stop - oldest,), given, self.name)
+            try:
+                return conform(leaves, (stop - oldest,), given, self.name)
+            except ArgumentError as error:
+                if "leading axes" in str(error):
+                    error.args = (f"{error}: one for each id from start to stop, discarded steps too",)
+                raise
 
         self._handle.change(schema.add_fields, fields, rows_for)
 

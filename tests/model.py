@@ -15,10 +15,17 @@ def is_last(step):
     return all(map(any, zip(by_agent(step["terminals"]), by_agent(step["truncations"]), strict=True)))
 
 
+def is_jump(before, step):
+    """An agent that is done need not go on from its last observation."""
+    is_any_done = any(by_agent(before["terminals"]) + by_agent(before["truncations"]))
+    return not is_any_done and any(step["obs"][part] != value for part, value in before["next_obs"].items())
+
+
 @dataclass
 class Episode:
     ids: list = field(default_factory=list)
     ended: bool = False
+    follows_a_jump: bool = False
     labels: dict = field(default_factory=dict)
 
 
@@ -26,6 +33,8 @@ class Episode:
 class Stream:
     episodes: list = field(default_factory=list)
     alive: bool = True
+    place: int = 0  # For whoever makes its steps, as is the next.
+    is_one_done: bool = False
 
     @property
     def open_episode(self):
@@ -33,7 +42,8 @@ class Stream:
 
 
 class Model:
-    def __init__(self, capacity):
+    def __init__(self, capacity, cuts_at_jumps=False):
+        self.cuts_at_jumps = cuts_at_jumps
         self.capacity = capacity
         self.steps = []
         self.start = 0
@@ -50,6 +60,8 @@ class Model:
     def add(self, stream, step):
         if stream.open_episode is None:
             stream.episodes.append(Episode())
+        elif self.cuts_at_jumps and is_jump(self.steps[stream.open_episode.ids[-1]], step):
+            stream.episodes.append(Episode(follows_a_jump=True))
         stream.episodes[-1].ids.append(self.stop)
         stream.episodes[-1].ended = is_last(step)
         self.steps.append(step)
@@ -75,14 +87,20 @@ class Model:
     def episodes_by_id(self):
         return {id: episode for stream in self.streams for episode in stream.episodes for id in episode.ids}
 
+    def stored_jumps(self):
+        episodes = (episode for stream in self.streams for episode in stream.episodes)
+        return sum(episode.follows_a_jump and episode.ids[0] >= self.start for episode in episodes)
+
     def runs(self, cross=False):
-        """(ids, whether more may follow) of each episode, or with `cross` of each stream."""
+        """(ids, whether more may follow) of each episode, or with `cross` of each stream between jumps."""
         for stream in self.streams:
-            if cross:
-                yield [id for episode in stream.episodes for id in episode.ids], stream.alive
-            else:
-                for episode in stream.episodes:
-                    yield episode.ids, stream.alive and not episode.ended
+            runs = []
+            for episode in stream.episodes:
+                if not cross or not runs or episode.follows_a_jump:
+                    runs.append([])
+                runs[-1] += episode.ids
+            for ids in runs:
+                yield ids, ids is runs[-1] and stream.alive and (cross or not stream.episodes[-1].ended)
 
     def positions(self):
         return {id: position for ids, _ in self.runs() for position, id in enumerate(ids)}

@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -30,7 +32,7 @@ FIELDS = {
 ENVS = 3
 
 capacities = st.none() | st.integers(1, 60)
-endings = st.sampled_from([None] * 5 + ["terminals", "truncations"])
+endings = st.sampled_from([None] * 7 + ["terminals", "truncations", "jump"])
 streams = st.integers(0, 2)
 masks = st.lists(st.booleans(), min_size=ENVS, max_size=ENVS)
 
@@ -48,11 +50,13 @@ class Machine(RuleBasedStateMachine):
         self.buffers = []
         self.made = 0
 
-    @initialize(capacity=capacities, ends=st.sampled_from([None, "all"]))
-    def create(self, capacity, ends):
-        self.model = Model(capacity)
+    @initialize(
+        capacity=capacities, ends=st.sampled_from([None, "all"]), jumps=st.sampled_from(["cut", "allow"])
+    )
+    def create(self, capacity, ends, jumps):
+        self.model = Model(capacity, jumps == "cut")
         with mr.open(self.path, "x") as buffer:
-            buffer.task("task", capacity=capacity, fields=self.fields, ends=ends)
+            buffer.task("task", capacity=capacity, fields=self.fields, ends=ends, jumps=jumps)
         self.attach()
 
     def attach(self):
@@ -71,9 +75,10 @@ class Machine(RuleBasedStateMachine):
     def step(self, ending, stream):
         self.made += 1
         n = self.made
+        place, stream.place = -n if ending == "jump" else stream.place, n
         return {
-            "obs": {"state": [n, n + 1, n % 3], "image": np.full((2, 2), n % 256, np.uint8)},
-            "next_obs": {"state": [n + 1, 0, 0]},
+            "obs": {"state": [place, place + 1, place % 3], "image": np.full((2, 2), n % 256, np.uint8)},
+            "next_obs": {"state": [n, n + 1, n % 3]},
             "actions": n,
             "rewards": float(n % 7),
             "memory": np.full(WIDE, n),
@@ -95,7 +100,10 @@ class Machine(RuleBasedStateMachine):
 
     @rule(some=st.lists(endings, min_size=ENVS, max_size=ENVS), where=st.none() | masks)
     def add_vector(self, some, where):
-        steps = [self.step(*each) for each in zip(some, self.vector_streams, strict=True)]
+        streams = zip(self.vector_streams, where or [True] * ENVS, strict=True)
+        steps = list(
+            map(self.step, some, [stream if chosen else replace(stream) for stream, chosen in streams])
+        )
         ids = self.vector.add(stacked(steps, self.fields), where=where)
         stored = zip(self.vector_streams, steps, where or [True] * ENVS, strict=True)
         assert ids.tolist() == [
@@ -116,7 +124,7 @@ class Machine(RuleBasedStateMachine):
     @rule(stream=streams)
     def refused_step(self, stream):
         with pytest.raises(mr.errors.ArgumentError):
-            self.writers[stream].add({**self.step(None, None), "actions": 0.5})
+            self.writers[stream].add({**self.step(None, replace(self.streams[stream])), "actions": 0.5})
 
     @rule(stream=streams)
     def end_episode(self, stream):
@@ -186,7 +194,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule(view=views)
     def view(self, view):
-        check_view(self.reader, self.model, view, self.rows)
+        with self.unless_most_steps_jump():
+            check_view(self.reader, self.model, view, self.rows)
 
     @rule()
     def flush(self):
@@ -208,6 +217,15 @@ class Machine(RuleBasedStateMachine):
             stream.alive = False
         self.attach()
 
+    @contextmanager
+    def unless_most_steps_jump(self):
+        """A few steps with two jumps among them may be refused."""
+        try:
+            yield
+        except mr.errors.AmbiguityError as error:
+            if "in most steps" not in str(error) or self.model.stored_jumps() < 2:
+                raise
+
     def rows(self, ids):
         return rows_of(self.model, self.fields, ids)
 
@@ -224,7 +242,10 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def lists_the_models_episodes(self):
-        found = self.reader.episodes()
+        with self.unless_most_steps_jump():
+            self.compare_episodes(self.reader.episodes())
+
+    def compare_episodes(self, found):
         episodes = [[self.model.steps[id] for id in ids] for ids in self.model.whole_episodes()]
         assert found["first_ids"].tolist() == [ids[0] for ids in self.model.whole_episodes()]
         assert found["lengths"].tolist() == [len(steps) for steps in episodes]
@@ -252,15 +273,17 @@ class AgentsMachine(Machine):
     }
 
     def step(self, ending, stream):
+        is_last = ending in ("terminals", "truncations")
+        is_done = is_last or stream.is_one_done or self.made % 5 == 0
+        stream.is_one_done = is_done and not is_last
         return super().step(ending, stream) | {
-            "terminals": {"a": bool(ending) or self.made % 3 == 0, "b": ending == "terminals"},
+            "terminals": {"a": is_done, "b": ending == "terminals"},
             "truncations": {"a": False, "b": ending == "truncations"},
         }
 
 
 # Tiny chunks come with a tiny reach, so that frames do fall out of it.
 @pytest.mark.filterwarnings("ignore:.*is fully deduplicated for up to")
-@pytest.mark.filterwarnings("ignore:.*is no longer set")
 @pytest.mark.parametrize("machine", [Machine, PackedMachine, AgentsMachine])
 def test_a_task_behaves_like_the_model(tiny_chunks, machine):
     run_state_machine_as_test(machine, settings=settings(max_examples=40, stateful_step_count=40))

@@ -6,12 +6,15 @@ import shlex
 
 import numpy as np
 import pytest
+from hypothesis import given
 
 import mmreplay as mr
+from mmreplay._base.arguments import flatten
 from mmreplay.errors import AmbiguityError, ArgumentError
 from mmreplay.formats import export_data, write_report
 from tests.cli.test_commands import run
 from tests.helpers import assert_same
+from tests.sampling.expected import views
 
 FLAG = np.arange(12) % 4 == 3
 OBS = np.arange(24.0).reshape(12, 2)
@@ -82,6 +85,29 @@ def test_batches_keep_the_users_names(buffer, obs, next_obs):
     assert set(batch) == {obs, next_obs, "reward", "done", "discounts", "ids"}
     assert (batch[next_obs].tolist(), batch["reward"].tolist()) == ([[6, 7]], [1.75])
     assert task.episodes()["returns"].tolist() == [4, 4, 4]
+
+
+@given(views)
+def test_a_view_gives_under_any_names_what_it_gives_under_the_standard_ones(tmp_path_factory, view):
+    steps = {
+        "obs": OBS,
+        "next_obs": OBS + 2,
+        "rewards": OBS[:, 0],
+        "terminals": FLAG,
+        "truncations": OBS[:, 0] == 10,
+    }
+    names = {role: f"my {role}" for role in steps}
+    with mr.open(tmp_path_factory.mktemp("names"), sync_every=None) as buffer:
+        buffer.task("standard").extend(steps)
+        buffer.task("own", roles=names).extend({names[role]: values for role, values in steps.items()})
+        state, expected = buffer.rng_state, flatten(buffer["standard"].read(view=view))
+        buffer.rng_state = state
+        if isinstance(view, mr.Offsets):
+            view = mr.Offsets({names.get(name, name): own for name, own in view.offsets.items()})
+        found = flatten(buffer["own"].read(view=view))
+    assert_same(
+        {tuple(key.removeprefix("my ") for key in path): rows for path, rows in found.items()}, expected
+    )
 
 
 def test_given_roles_outlast_reopening_and_copying(path, tmp_path):
