@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from errno import EACCES, EBUSY, EDQUOT, EIO, EISDIR, ENOENT, ENOSPC, ENOTDIR, EROFS
+from errno import EACCES, EDQUOT, EIO, EISDIR, ENOENT, ENOSPC, ENOTDIR, EROFS
 from functools import partial
 from threading import Lock
 from typing import IO, Any, TypeVar
@@ -246,7 +246,8 @@ def _is_refusal(error: BaseException) -> bool:
 def _is_lasting(error: BaseException) -> bool:
     return (
         isinstance(error, (FileNotFoundError, TypeError, NotImplementedError))
-        or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EBUSY, EROFS, ENOTDIR, EISDIR)
+        or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, ENOTDIR, EISDIR)
         or _is_refusal(error)
         or "Credentials" in type(error).__name__
+        or type(error).__name__ == "FileExpired"  # The object on S3 was replaced while it was read.
     )
