@@ -127,18 +127,24 @@ class Record:
                 if priorities is None
                 else real_number("largest", priorities["largest"], 1, 2.0**128),
                 features=features,
-                meaning=_decode_meaning(task, features),
+                meaning=_decode_meaning(task, features, ours["attrs"]),
             )
 
 
-def _decode_meaning(task: dict[str, Any], features: frozenset[str]) -> Meaning:
+def _decode_meaning(task: dict[str, Any], features: frozenset[str], attrs: dict[str, Any]) -> Meaning:
     given, taken = (dict(task["roles"][key]) if ROLES in features else {} for key in ("given", "taken"))
     return Meaning(
         given={role: None if path is None else field_path(tuple(path)) for role, path in given.items()},
         ends=next((ends for ends, feature in ENDS.items() if feature in features), None),
-        jumps="allow" if JUMPS_ALLOWED in features else None,
+        jumps="allow" if JUMPS_ALLOWED in features or _was_imported_shuffled(attrs) else None,
         taken={role: field_path(tuple(path)) for role, path in taken.items()},
     )
+
+
+def _was_imported_shuffled(attrs: dict[str, Any]) -> bool:
+    """Whether the steps are transitions in no order, which release 2 noted only among an import's options."""
+    imported = attrs.get("imported")
+    return isinstance(imported, dict) and str(imported.get("options")).endswith(", None, True)")
 
 
 def _attributes(content: bytes) -> dict[str, Any]:
