@@ -42,6 +42,16 @@ def marks(fields: Mapping[Path, Field]) -> list[Mark]:
     return found
 
 
+def inner_marks(fields: Mapping[Path, Field]) -> list[Mark]:
+    """Return the sure marks that lie deeper, as `agent_0/done` does. They may concern only their group."""
+    return [
+        mark._replace(path=path)
+        for path in _inner(fields)
+        for mark in marks({path[-1:]: fields[path]})
+        if mark.is_sure
+    ]
+
+
 def is_done(path: Path) -> bool:
     """Whether a name says that the field is set at every end of an episode, time limits too."""
     return _spells(path[-1].removeprefix("next_"), "done")
@@ -64,7 +74,8 @@ def usual_spellings(fields: Mapping[Path, Field], role: str, obs: Path | None) -
 
 def reward_candidates(fields: Mapping[Path, Field]) -> list[Path]:
     """Return the fields and groups that may be the rewards."""
-    return [path for path in _candidates(fields) if _spells(path[-1], "rewards")]
+    inner = [path for path in _inner(fields) if is_spelled(path[-1], SPELLINGS["rewards"][0])]
+    return [path for path in _candidates(fields) if _spells(path[-1], "rewards")] + inner
 
 
 def next_obs_candidates(
@@ -116,6 +127,11 @@ def _candidates(fields: Mapping[Path, Field]) -> dict[Path, list[Field]]:
         if path[0] in _HOLDERS and len(path) > 1:
             found.setdefault(path[:2], []).append(field)
     return found
+
+
+def _inner(fields: Mapping[Path, Field]) -> list[Path]:
+    """Return the fields in groups, but for those that are candidates themselves."""
+    return [path for path in fields if len(path) > (2 if path[0] in _HOLDERS else 1)]
 
 
 def _shapes(fields: Mapping[Path, Field], prefix: Path) -> dict[Path, tuple[int, ...]]:

@@ -164,7 +164,8 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
     """Watch the fields that are named like flags, but have no role, unless the roles are settled."""
     given = roles.meaning.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
-    for path, kind, _ in near_misses.marks(roles.fields):
+    inner = [] if settled else near_misses.inner_marks(roles.fields)
+    for path, kind, _ in near_misses.marks(roles.fields) + inner:
         if kind in ("terminals", "not_done", "truncations"):
             is_settled = ("truncations" if kind == "truncations" else "terminals") in settled
         else:

@@ -201,10 +201,9 @@ def test_bfloat16_is_stored_and_a_done_at_the_root_ends_the_episode(buffer):
     replay.extend(TensorDict(values, [4]))
     batch = replay.sample(50)
     assert batch["observation"].unique().tolist() == [0.5] and set(batch["index"][:, 0].tolist()) == {0, 2}
-    (older := buffer.task("as release 1 made it")).extend(obs=[0.5] * 2, done=[True, False])
-    (replay := replay_buffer(older, 2, view=mr.Sequence(2))).extend(TensorDict(values, [4]))
-    with pytest.warns(mr.errors.DataWarning, match="done ends no episode"):
-        replay.sample()
+    (named := buffer.task("with the field done")).extend(obs=[0.5] * 2, done=[False, True])
+    (replay := replay_buffer(named, 50, view=mr.Sequence(2))).extend(TensorDict(values, [4]))
+    assert set(replay.sample()["index"][:, 0].tolist()) == {0, 2, 4}
 
 
 def test_what_is_accepted_is_obeyed(buffer):
@@ -324,8 +323,10 @@ def test_the_keys_of_groups_of_agents(buffer):
     data = env.rollout(12, break_when_any_done=False)
     (replay := replay_buffer(task := buffer.task("a"), 32)).extend(data.clone())
     batch = replay.sample()
-    with pytest.warns(mr.errors.DataWarning, match="reward"):  # Its returns leave those of groups out.
-        assert task.episodes()["lengths"].tolist() == [5, 5]
+    with pytest.raises(mr.errors.AmbiguityError, match="next_player"):  # Its returns would be zeros.
+        task.episodes()
+    buffer.task("a", roles={"rewards": "next_player/reward"})
+    assert task.episodes()["lengths"].tolist() == [5, 5]
     assert (batch.exclude("index") == data[batch["index"]]).all()
     again = replay_buffer(task.select(episodes=True), 3, view=mr.Sequence(4)).sample()
     assert (batch["player"].batch_size, again["next", "player"].batch_size) == ((32, 2), (3, 4, 2))

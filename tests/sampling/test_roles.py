@@ -254,3 +254,15 @@ def test_attrs_are_not_changed_by_assignment(buffer):
         with pytest.raises(TypeError, match="update_attrs"):
             attrs["k"] = 1
     assert task.attrs == {"nested": {"k": [0]}}
+
+
+def test_rewards_and_flags_inside_an_agents_group_are_asked_about(buffer):
+    task = buffer.task("a")
+    task.extend(agent={"reward": np.ones(4), "done": [False, True, False, True]})
+    with pytest.raises(AmbiguityError, match="seems to end an episode at step 3"):
+        task.read(view=mr.Sequence(2))
+    task = buffer.task("b", roles={"terminals": "agent/done"})
+    task.extend(agent={"reward": np.ones(4), "done": [False, True, False, True]})
+    with pytest.raises(AmbiguityError, match="may be the rewards"):
+        task.episodes()
+    assert buffer.task("b", roles={"rewards": "agent/reward"}).episodes()["returns"].tolist() == [2, 2]
