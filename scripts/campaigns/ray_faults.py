@@ -68,7 +68,7 @@ def _await(condition, promise: str) -> None:
 
 def kills(directory: Path, nodes: Nodes, rounds: int, rng: random.Random) -> dict[str, int]:
     buffer = ShardedBuffer(path := directory / "kills", nodes=nodes.ids)
-    task = buffer.task("steps")
+    task = buffer.task("steps", roles=workload.FIELD_ROLES)
     task.prioritize()
     collect = ray.remote(num_cpus=0, max_retries=0)(_collect)
     # One on each node, and one on the head that writes to the node which will be killed.

@@ -12,6 +12,7 @@ from campaigns import updates
 from campaigns.updates import UpdateLedger
 from campaigns.workload import (
     CAPACITY,
+    FIELD_ROLES,
     IMPORTED,
     IMPORTED_FIELDS,
     SOURCE_STEPS,
@@ -151,9 +152,8 @@ def append_a_source(world: World, rng: random.Random, number: int) -> None:
     file = world.directory.with_name(f"source-{number % 7}.npz")
     if IMPORTED in buffer and len(buffer[IMPORTED].attrs.get("imported_sources", ())) >= 7:
         buffer.drop(IMPORTED)
-    buffer.task(
-        IMPORTED, capacity=3 * SOURCE_STEPS, fields={name: task.fields[name] for name in IMPORTED_FIELDS}
-    )
+    fields = {name: task.fields[name] for name in IMPORTED_FIELDS}
+    buffer.task(IMPORTED, capacity=3 * SOURCE_STEPS, fields=fields, roles=FIELD_ROLES)
     rows = steps(np.full(SOURCE_STEPS, 1 + number % 7), 1 + np.arange(SOURCE_STEPS))
     np.savez(file, **{name: rows[name] for name in IMPORTED_FIELDS})
     import_data(file, world.path, task=IMPORTED, append=True)

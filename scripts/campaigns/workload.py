@@ -40,7 +40,8 @@ def use_small_chunks() -> None:
     folding.LONGEST_JOURNAL_BYTES = 1000
 
 
-IMPORTED, IMPORTED_FIELDS, SOURCE_STEPS = "imported", ("obs", "next_obs", "writer", "count", "terminals"), 90
+IMPORTED, IMPORTED_FIELDS, SOURCE_STEPS = "imported", ("obs", "next_obs", "writer", "count", "is_over"), 90
+FIELD_ROLES = {"terminals": "is_over"}
 
 
 def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = TASK) -> mr.Task:
@@ -50,11 +51,13 @@ def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = T
         "next_obs": obs,
         "writer": number,
         "count": number,
-        "terminals": mr.Field((), "bool"),
+        "is_over": mr.Field((), "bool"),
         "truncations": dict.fromkeys("ab", mr.Field((), "bool")),
     }
     fields |= _ROBOT if kind == "robot" else {}
-    task = buffer[name] if name in buffer else buffer.task(name, capacity=capacity, fields=fields)
+    if name not in buffer:
+        buffer.task(name, capacity=capacity, fields=fields, roles=FIELD_ROLES)
+    task = buffer[name]
     if kind in ("compressed", "robot"):
         buffer.task(name, ends="all")
     if kind == "prioritized":
@@ -64,16 +67,21 @@ def create(buffer: mr.Buffer, kind: str, capacity: int = CAPACITY, name: str = T
 
 def steps(writers: np.ndarray, counts: np.ndarray, is_robot: bool = False) -> dict:
     """No value is zero throughout, so a lost page shows."""
-    seeds = (writers[:, None] * 7919 + counts[:, None] + np.arange(3))[..., None]
+    episodes = counts // EPISODE_STEPS
+    seeds = (writers[:, None] * 7919 + (counts + episodes // 3)[:, None] + np.arange(3))[..., None]
     frames = ((seeds * (np.arange(FRAME_BYTES) // 4 + 1) + seeds // 251) % 251 + 1).astype(np.uint8)
-    ends = counts % EPISODE_STEPS == EPISODE_STEPS - 1
-    by_agents = counts // EPISODE_STEPS % 2 == 1  # Every other episode ends when its second agent is done.
+    # Episodes end in turn by a plain flag, when their second agent is done, and by a jump alone.
+    ends, by_flag, by_agents = (
+        counts % EPISODE_STEPS == EPISODE_STEPS - 1,
+        episodes % 3 == 0,
+        episodes % 3 == 1,
+    )
     return {
         "obs": frames[:, :2],
         "next_obs": frames[:, 1:],
         "writer": writers,
         "count": counts,
-        "terminals": ends & ~by_agents,
+        "is_over": ends & by_flag,
         "truncations": {"a": by_agents & (counts % EPISODE_STEPS > 5), "b": by_agents & ends},
     } | (_robot_steps(writers, counts) if is_robot else {})
 
