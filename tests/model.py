@@ -92,13 +92,10 @@ class Model:
         return sum(episode.follows_a_jump and episode.ids[0] >= self.start for episode in episodes)
 
     def runs(self, cross=False):
-        """(ids, whether more may follow) of each episode, or with `cross` of each stream between jumps."""
+        """(ids, whether more may follow) of each episode, or with `cross` of each stream."""
         for stream in self.streams:
-            runs = []
-            for episode in stream.episodes:
-                if not cross or not runs or episode.follows_a_jump:
-                    runs.append([])
-                runs[-1] += episode.ids
+            episodes = [episode.ids for episode in stream.episodes]
+            runs = [[id for ids in episodes for id in ids]] if cross and episodes else episodes
             for ids in runs:
                 yield ids, ids is runs[-1] and stream.alive and (cross or not stream.episodes[-1].ended)
 

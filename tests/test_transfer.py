@@ -52,9 +52,7 @@ def test_streams_episodes_and_labels_are_kept(buffer, source, blocks, choice):
     assert copy.extend_from(source) == len(source) > 50
     assert_same(copy[1:]["x"], source.read()["x"])
     assert pairs(copy, False) == pairs(source, False) and pairs(copy, True) == pairs(source, True)
-    assert {name: each.tolist() for name, each in table(copy).items()} == {
-        name: each.tolist() for name, each in table(source).items()
-    }
+    np.testing.assert_equal(table(copy), table(source))
     copy.add(x=-2, terminals=False)
     assert (-1, -2) in pairs(copy, False) and buffer.verify() == []
 

@@ -41,9 +41,10 @@ class Hindsight(View):
         achieved_key, desired_key: The goals' names in `obs` and `next_obs`.
 
     Examples:
-        >>> goals = {"achieved_goal": [1.0, 2.0], "desired_goal": [9.0, 9.0]}
+        >>> obs = {"achieved_goal": [0.0, 1.0], "desired_goal": [9.0, 9.0]}
+        >>> next_obs = obs | {"achieved_goal": [1.0, 2.0]}
         >>> reach = buffer.task("reach")
-        >>> ids = reach.extend(obs=goals, next_obs=goals, rewards=[0, 0], terminals=[False, True])
+        >>> ids = reach.extend(obs=obs, next_obs=next_obs, rewards=[0, 0], terminals=[False, True])
         >>> reach.read(ids, view=mr.Hindsight(np.equal, "final", ratio=1))["rewards"].tolist()
         [0.0, 1.0]
     """

@@ -62,7 +62,8 @@ def test_goals_in_hindsight(buffer, goal):
     goals = dict.fromkeys(("achieved_goal", "desired_goal"), field)
     task = buffer.task("a", fields={"obs": goals, "next_obs": goals, "rewards": mr.Field((), "float32")})
     obs = {"achieved_goal": [goal(1), goal(2)], "desired_goal": [goal(9), goal(9)]}
-    task.extend(obs=obs, next_obs=obs, rewards=[0, 0])
+    next_obs, obs["achieved_goal"] = dict(obs), [goal(3), goal(1)]
+    task.extend(obs=obs, next_obs=next_obs, rewards=[0, 0])
     task.end_episode()
 
     def sizes(values):

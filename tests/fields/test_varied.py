@@ -194,7 +194,8 @@ def test_large_values_are_gone_through_in_little_memory(buffer, path, tmp_path):
     tracemalloc.start()
     try:
         assert [damage.steps for damage in buffer.verify()] == [range(99, 100)]
-        assert buffer.task("copy").extend_from(task.select(lambda steps: steps["x"]["lengths"] > 0)) == 100
+        intact = task.select(lambda steps: steps["x"]["values"][:, 0] < 99)
+        assert buffer.task("copy").extend_from(intact) == 99
         assert task.stats("x")["min"] == 0 and len(mr.repair(path, tmp_path / "repaired")) == 1
         assert tracemalloc.get_traced_memory()[1] < 60 << 20
     finally:

@@ -256,11 +256,11 @@ def test_agents_and_warnings_about_data(buffer):
             writer.extend(steps, time=[0.5, 0.5], obs=[1, 2], obs_next=[2, 3])
     assert task.episodes()["returns"].tolist() == [6] * 3
     assert task.sample(9, view=mr.Sequence(3, pad=(1, 0), mask=True))["mask"].tolist() == [[0, 1, 1]] * 9
-    with pytest.warns(errors.DataWarning) as caught:
-        for _ in range(2):
-            assert set(task.sample(30, view=mr.NStep(2, 0.5))["discounts"]) == {0}
-            task.extend(steps, time=[2e9 + 1] * 2, obs=[1, 2], obs_next=[2, 3])
-    assert [("obs_next" in str(w.message), "float64" in str(w.message)) for w in caught] == [(1, 0), (0, 1)]
+    batch = task.sample(30, view=mr.NStep(2, 0.5))
+    assert set(batch["discounts"]) == {0} and task.roles["next_obs"] == "obs_next"
+    assert set(batch["obs_next"].tolist()) == {3}
+    task.extend(steps, time=[2e9 + 1] * 2, obs=[1, 2], obs_next=[2, 3])
+    assert task.read()["time"].max() == 2e9 + 1
     buffer.drop("agents")
 
 

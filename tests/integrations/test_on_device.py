@@ -199,7 +199,7 @@ def test_selections_mixes_and_shapes(buffer, tmp_path, device, resident):
 @pytest.mark.parametrize("resident", [False, True])
 def test_hindsight(buffer, device, resident):
     goals = {"achieved_goal": np.arange(20.0), "desired_goal": np.zeros(20), "x": np.arange(20)}
-    (task := buffer.task("a")).extend(
+    (task := buffer.task("a", jumps="allow")).extend(
         obs=goals, next_obs=goals, rewards=np.zeros(20), terminals=np.arange(20) % 5 == 4
     )
     on_device, view = OnDevice(task, device, resident=resident), mr.Hindsight(np.equal)

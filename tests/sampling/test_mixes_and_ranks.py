@@ -74,7 +74,7 @@ def test_a_mix_refuses_what_it_cannot_give_exactly(buffer, task, other):
     other.extend(episodic(0, 10) | {"actions": np.full(10, 0.5), "obs": np.zeros((10, 4))})
     mix = mr.Mix({task: 1, other: 1})
     for call, message in [
-        (lambda: mix.sample(2), r"obs is float32 \(3,\) in task 'a', but float64 \(4,\)"),
+        (lambda: mix.sample(2), r"obs is float32 \(3,\) in the Mix's source 0 .*, but float64 \(4,\)"),
         (lambda: mix.sample(2, fields="actions"), "holds 0.5, which int64 cannot hold"),
         (lambda: mr.Mix({task: 1, buffer.task("empty"): 1}).sample(2), "'empty' is empty"),
         (lambda: mr.Mix({task: 1, task.select([]): 1}).sample(2), "0 of its 100 steps are selected"),

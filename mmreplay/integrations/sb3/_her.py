@@ -19,7 +19,7 @@ from mmreplay._sampling.steps import current_count
 from mmreplay._selection import Selection, handle_of, members_of
 from mmreplay._sources.inside import random_of
 from mmreplay._writer import Writer
-from mmreplay.errors import ArgumentError, EmptyError, IdError
+from mmreplay.errors import ArgumentError, DataWarning, EmptyError, IdError
 from mmreplay.integrations.sb3 import _infos
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 
@@ -106,6 +106,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
             warnings.warn(
                 "The last trajectory in the replay buffer will be truncated; if its episode goes on, pass "
                 "truncate_last_traj=False",
+                DataWarning,
                 stacklevel=2,
             )
             self._writer = self._writer or self._new_writer(self.n_envs)

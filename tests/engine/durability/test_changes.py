@@ -112,7 +112,7 @@ def test_changes_of_an_empty_task(task, buffer):
         (lambda task: task.add_field("x", mr.Field((), int), [0.5] * 20), "cannot hold"),
         (lambda task: task.add_field("x", "float32"), "must be a Field"),
         (lambda task: task.add_field("ids", mr.Field((), int, default=0)), "reserved"),
-        (lambda task: task.add_field("terminals", mr.Field((), bool), [True] * 20), "cannot end episodes"),
+        (lambda task: task.add_field("terminals", mr.Field((), bool), [True] * 20), "cannot move the ends"),
         (lambda task: task.add_field("terminals", mr.Field((), bool, mutable=True)), "cannot be mutable"),
         (lambda task: task.drop_field("x"), "no field x"),
         (lambda task: task.drop_field(()), "named by text"),
@@ -209,10 +209,10 @@ def test_a_task_accepts_its_own_fields_and_is_repaired_with_them(
     buffer, path, tmp_path, first, earlier, later
 ):
     task = buffer.task("a", fields={first: mr.Field(4, "uint8", **earlier)})
-    task.extend({first: (rows := np.arange(12).reshape(3, 4))})
+    task.extend({first: (rows := np.arange(4, 16).reshape(3, 4))})
     second, field = {"obs": "next_obs", "next_obs": "obs"}[first], mr.Field(4, "uint8", **later)
     try:
-        task.add_field(second, field, rows + 1)
+        task.add_field(second, field, rows + (4 if second == "next_obs" else -4))
     except errors.ArgumentError as error:
         assert "must not differ in codec" in str(error) and list(task.fields) == [first]
     assert buffer.task("a", fields=task.fields) is task

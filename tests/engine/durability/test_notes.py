@@ -283,7 +283,8 @@ def test_repair_moves_notes_with_their_steps(path, tmp_path):
 
 def test_attrs(path, buffer, task):
     task.update_attrs(stage=2, self=[np.int64(1)])
-    task.attrs["stage"] = 9
+    with pytest.raises(TypeError, match="update_attrs"):
+        task.attrs["stage"] = 9
     with mr.open(path) as other:
         for attrs in ({"stage": 1}, {"stage": 2, "self": [1]}, None):
             assert other.task("a", attrs=attrs).attrs == {"stage": 2, "self": [1]}
