@@ -1,6 +1,6 @@
 """Copying steps from one task to the end of another that is in use: `extend_from` and `mmreplay copy`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -9,7 +9,7 @@ from mmreplay._base.attrs import rate_to_adopt, require_same_rate
 from mmreplay._base.labels import DISCARDED, Label, require_compatible
 from mmreplay._base.retries import attempts
 from mmreplay._engine.copies.pausing import append_with_labels
-from mmreplay._engine.copies.reading import Chosen, read_blocks, require_fit
+from mmreplay._engine.copies.reading import Block, Chosen, read_blocks, require_fit
 from mmreplay._engine.copies.resuming import end_copies, leave_out_copied
 from mmreplay._engine.copies.steps import Attempt, Copier, Labels, adopt_settings
 from mmreplay._engine.durability import noting
@@ -25,8 +25,8 @@ def transfer(source: LocalSteps, target: TaskHandle) -> int:
     dest, chosen = _begin(source, target)
     count = 0
     with closing(Copier(dest)) as copier:
-        for block in read_blocks(handle_of(source).reading, chosen, dest.log().fields):
-            copier.store(block, _labels_of(source))
+        for block, labels in _labelled_blocks(source, chosen, dest):
+            copier.store(block, labels)
             count += len(block.ids)
     return count
 
@@ -46,10 +46,20 @@ def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
         count = 0
         end_copies(dest, leave_out_copied(origin.reading, chosen, had), _labels_of(source))
         with closing(Copier(dest)) as copier:
-            for block in read_blocks(origin.reading, chosen, dest.log().fields):
-                copier.store(block, _labels_of(source), origin.reading(had.find, block.predecessors))
+            for block, labels in _labelled_blocks(source, chosen, dest):
+                copier.store(block, labels, origin.reading(had.find, block.predecessors))
                 count += len(block.ids)
     return count
+
+
+def _labelled_blocks(
+    source: LocalSteps, chosen: Chosen, dest: "_SharedDestination"
+) -> Iterator[tuple[Block, dict[str, Label]]]:
+    """Read the labels before each block, since afterwards its steps may be evicted, and their labels gone."""
+    labels = _labels_of(source)
+    for block in read_blocks(handle_of(source).reading, chosen, dest.log().fields):
+        yield block, labels
+        labels = _labels_of(source)
 
 
 def _labels_of(source: LocalSteps) -> dict[str, Label]:

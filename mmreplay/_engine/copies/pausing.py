@@ -14,7 +14,8 @@ from mmreplay._kernel import core
 
 
 def append_with_labels(root: Root, log: Log, append: Attempt, labels: Labels) -> int:
-    """Return what `append` does. It needs the metadata lock, and a task that has had labels before."""
+    """Return what `append` does. It needs the metadata lock."""
+    noting.introduce(root, log, log.labels)  # That is a change of the task, which would end the pause.
     cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
     own = Log(root.record(log.name, log.id), cursor, True)
     cursor.begin_pause()

@@ -133,8 +133,14 @@ def _in_doubt(log: Log, notes: Notes[Any]) -> Iterator[None]:
     cursor.mark_folded(number)
 
 
-def _is_half_evicted(log: Log, labels: dict[str, Label]) -> bool:
+def _lasting_bounds(log: Log) -> tuple[int, int]:
+    """Steps that were evicted since the last commit are in its snapshots, and come back after a power cut."""
     start, stop = log.bounds()
+    return min(start, log.cursor.committed[0]), stop
+
+
+def _is_half_evicted(log: Log, labels: dict[str, Label]) -> bool:
+    start, stop = _lasting_bounds(log)
     own = [label for name, label in labels.items() if name != DISCARDED]
     evicted = sum(label.count_below(start) for label in own)
     return 2 * evicted > sum(label.count_below(stop) for label in own) or _has_old_discards(log, labels)
@@ -142,14 +148,14 @@ def _is_half_evicted(log: Log, labels: dict[str, Label]) -> bool:
 
 def _has_old_discards(log: Log, labels: dict[str, Label]) -> bool:
     """An episode stays discarded while any of its steps is stored, and only a scan of the index tells."""
-    start, stop = log.bounds()
+    start, stop = _lasting_bounds(log)
     old = labels[DISCARDED].count_below(2 * start - stop) if DISCARDED in labels else 0
     # Right after `clear`, a writer may still be in one.
     return old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN and start < stop
 
 
 def _unevicted(log: Log, labels: dict[str, Label]) -> dict[str, Label]:
-    start, stop = log.bounds()
+    start, stop = _lasting_bounds(log)
     kept = LABELS.since(labels, start)
     if _has_old_discards(log, labels):
         first_ids = kept[DISCARDED].first_ids

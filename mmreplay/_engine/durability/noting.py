@@ -65,8 +65,7 @@ def set_place(root: Root, log: Log, name: str, place: Place) -> None:
 def append(root: Root, log: Log, notes: Notes[Any], changes: dict[str, Any]) -> None:
     kind = notes.kind
     entry = note_files.framed(kind.encoded(changes))
-    if not {kind.name, NOTE_JOURNALS} <= notes.record.features:
-        _introduce(root, log, notes)
+    introduce(root, log, notes)
     reading = notes.reading(look=True)
     if folding.needs_replacing(reading):
         folding.begin_anew(root, log, notes, reading.state)
@@ -81,8 +80,10 @@ def append(root: Root, log: Log, notes: Notes[Any], changes: dict[str, Any]) -> 
     log.cursor.count_note(kind.number, 0, 1)
 
 
-def _introduce(root: Root, log: Log, new: Notes[Any]) -> None:
+def introduce(root: Root, log: Log, new: Notes[Any]) -> None:
     """Write a journal for a new kind, and for each that release 2 stored. Then name them in the record."""
+    if {new.kind.name, NOTE_JOURNALS} <= new.record.features:
+        return
     record = root.record(log.name, log.id)
     log.note_features(record)
     old = [] if new.has_journals else log.notes_in_use()

@@ -1,6 +1,8 @@
 """Labels cost by what has changed, and take the room that they need."""
 
 import json
+import os
+import shutil
 import tarfile
 import tracemalloc
 from itertools import count
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
+from mmreplay._engine.durability import folding, noting
 from mmreplay._engine.live.root import Root
 from tests.helpers import ROOT, assert_same, die, extra, finish, start
 
@@ -118,3 +121,54 @@ def test_what_release_2_stored_moves_to_journals_wherever_it_is_killed(tmp_path,
             break
     assert calls > 3 and not (folder / "arm/_index/labels").exists()
     assert "note-journals" in json.loads((folder / "arm/zarr.json").read_text())["attributes"]["features"]
+
+
+def test_steps_that_a_power_cut_brings_back_have_their_labels(path, tmp_path):
+    with mr.open(path, sync_every=3600) as buffer:
+        (task := buffer.task("a", capacity=10_000)).extend(terminals=np.ones(10_000, bool))
+        task.label(np.arange(10_000), good=True)
+        buffer.flush()
+        shutil.copytree(path, disk := tmp_path / "disk")
+        (journal,) = path.glob("a/*/notes/labels")
+        with journal.open("rb") as committed:
+            task.extend(terminals=np.ones(3000, bool))
+            for number in range(4):
+                task.label(np.arange(3000, 13_000), other=number)
+            assert os.fstat(committed.fileno()).st_nlink == 0  # Its successor is synced, and no step is.
+        shutil.copy(journal, disk / journal.relative_to(path))
+    with mr.open(disk) as buffer:
+        assert buffer["a"].episodes()["good"].tolist() == [True] * 10_000
+
+
+def test_a_snapshot_has_the_labels_of_steps_that_are_evicted_during_its_commit(path, tmp_path, monkeypatch):
+    def append_and_fold(root, log):
+        task.extend(terminals=np.ones(90, bool))
+        fold(root, log)
+
+    with mr.open(path, sync_every=3600) as buffer:
+        (task := buffer.task("a", capacity=100)).extend(terminals=np.ones(100, bool))
+        task.label(np.arange(100), good=True)
+        fold = folding.fold
+        with monkeypatch.context() as patch:
+            patch.setattr(folding, "fold", append_and_fold)
+            buffer.snapshot(tmp_path / "snapshot")
+    with mr.open(tmp_path / "snapshot", "r") as snapshot:
+        assert snapshot["a"].episodes()["good"].tolist() == [True] * 100
+
+
+def test_the_first_labels_of_a_release_2_task_do_not_end_a_copys_pause(tmp_path, monkeypatch):
+    """Another writer would get the ids that the copy has labelled."""
+    extra("imagecodecs")
+    with tarfile.open(ROOT / "tests/releases/version-2.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
+    set_labels, is_paused = noting.set_labels, []
+
+    def set_and_look(root, log, labels):
+        set_labels(root, log, labels)
+        is_paused.append(log.cursor.revision % 2 == 1)
+
+    monkeypatch.setattr(noting, "set_labels", set_and_look)
+    with mr.open(tmp_path / "closed") as target, mr.open(tmp_path / "snapshot", "r") as source:
+        target["arm"].extend_from(source["arm"])
+    assert is_paused and all(is_paused)
