@@ -1,5 +1,6 @@
 """Reopening a buffer's files after a fork, and a task's after another process has changed its fields."""
 
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ import numpy as np
 
 from mmreplay._base import system
 from mmreplay._base.closing import Closing
-from mmreplay._base.retries import Moved, attempts
+from mmreplay._base.retries import HeldUp, Moved, attempts
 from mmreplay._engine.copies.published import Address, PublishedRoot
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live.log import Log
@@ -19,6 +20,8 @@ from mmreplay._sampling.executor import seeded
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
+
+_HELD_UP_NAP_S = 0.5  # Each try holds the other processes off for a moment.
 
 
 class Handle:
@@ -108,7 +111,12 @@ class TaskHandle:
     def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(root, log, *arguments)`, to its end and alone among all processes."""
         store = self.handle.store
-        return store.change(lambda: function(store.root, store.attached(self.name, self.id), *arguments))
+        while True:
+            with suppress(HeldUp):
+                return store.change(
+                    lambda: function(store.root, store.attached(self.name, self.id), *arguments)
+                )
+            time.sleep(_HELD_UP_NAP_S)
 
     def writing(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Like `reading`, for a function that updates steps, and may be run twice."""

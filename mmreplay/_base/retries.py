@@ -19,6 +19,10 @@ class Backlog(Exception):
     """Steps are evicted faster than commits delete them. Nothing was stored: commit, and retry."""
 
 
+class HeldUp(Exception):
+    """A change must wait for a process that seems to be stopped. Nothing was changed: let go, and retry."""
+
+
 def attempts() -> Iterator[None]:
     """To loop over: it allows many quick attempts, or a few slow ones."""
     deadline = time.monotonic() + _PATIENCE_S

@@ -15,12 +15,14 @@ import numpy as np
 
 from mmreplay._base.arguments import Array, Ids, Mask, Path
 from mmreplay._base.lazy import lazy
-from mmreplay._base.retries import Moved
+from mmreplay._base.retries import HeldUp, Moved, polls
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
+
+_UPDATER_PATIENCE_S = 0.05
 
 
 class MutableValues:
@@ -110,10 +112,17 @@ class MutableValues:
         columns = tuple([self._columns[self.arrays[path]] for path in values])
         self._updater.update(ids, columns, tuple(values.values()))
 
-    def finish_update(self, wait: bool) -> None:
-        """Copy to the chunks what a dead updater has left in the journal. With `wait`, await a living one."""
-        if self._layout.mutable_checksums is not None:
-            self._updater.finish(wait)
+    def finish_update(self) -> None:
+        """Copy to the chunks what a dead updater has left in the journal."""
+        if self._layout.mutable_checksums is not None and self.journal.sequence() % 2:
+            self._updater.finish()
+
+    def await_updaters(self) -> None:
+        """Let the update that is under way end, or finish it. Raise `HeldUp` if its process is stopped."""
+        if self._layout.mutable_checksums is not None and not any(
+            self._updater.finish() for _ in polls(_UPDATER_PATIENCE_S)
+        ):
+            raise HeldUp
 
     def recover(self) -> None:
         """Make the journal right after a kill or a power cut. No writer may be attached."""

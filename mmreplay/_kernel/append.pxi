@@ -20,7 +20,8 @@ cdef struct Stream:
     # Of its last step:
     bint has_done_agents  # Their observations need not go on.
     uint32_t plain_next_obs, encoded_next_obs  # The fingerprints of these parts.
-    uint32_t encoded_parts  # Which parts the latter covers; 0 if it is not known.
+    bint has_encoded_next_obs  # Whether the latter is known.
+    uint32_t compared_parts  # Which parts the task had then. A field that was added later has a placeholder.
 
 cdef struct Append:
     int64_t start  # The task's `stop` when the lock was taken.
@@ -97,7 +98,7 @@ cdef class Appender:
 
     `flags` has (the column of terminals, that of truncations, their role). `successions` has (the column of a plain
     part of obs, that of next_obs). The fingerprints of the other parts come with the steps, and
-    `encoded_parts` is a number for which parts those are, or 0 for none.
+    `compared_parts` is a number for which parts there are of either kind.
     """
 
     cdef Cursor cursor
@@ -114,7 +115,7 @@ cdef class Appender:
     cdef Succession *successions
     cdef Py_ssize_t succession_count
     cdef Fingerprints *weights  # Of each field's CRC in a row's fingerprints.
-    cdef uint32_t encoded_parts
+    cdef uint32_t compared_parts
     cdef bint cuts_at_jumps
     cdef int64_t row_bytes
     cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
@@ -124,7 +125,7 @@ cdef class Appender:
 
     def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
                   Column identities, Column priorities, list flags not None, list successions not None,
-                  uint32_t encoded_parts, bint cuts_at_jumps, int64_t mapped_from,
+                  uint32_t compared_parts, bint cuts_at_jumps, int64_t mapped_from,
                   Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None):
         cdef Entry entry
         cdef Py_ssize_t i
@@ -165,7 +166,7 @@ cdef class Appender:
             self.flags[self.flag_count] = Flag(fields.index(terminals), fields.index(truncations), role)
             self.flag_count += 1
             self.has_agents |= role != ANY_ELEMENT
-        self.encoded_parts, self.cuts_at_jumps = encoded_parts, cuts_at_jumps
+        self.compared_parts, self.cuts_at_jumps = compared_parts, cuts_at_jumps
         self.successions = <Succession *>calloc(len(successions) + 1, sizeof(Succession))
         self.weights = <Fingerprints *>calloc(self.width + 1, sizeof(Fingerprints))
         if self.successions == NULL or self.weights == NULL:
@@ -351,10 +352,9 @@ cdef class Appender:
             if job.plain[row].obs == job.plain[last].next_obs:
                 return 0
         else:
-            if stream.over or stream.last_id < 0 or stream.has_done_agents:
+            if stream.over or stream.last_id < 0 or stream.has_done_agents or stream.compared_parts != self.compared_parts:
                 return 0
-            if (job.encoded != NULL and stream.encoded_parts == self.encoded_parts
-                    and job.encoded[row].obs != stream.encoded_next_obs):
+            if job.encoded != NULL and stream.has_encoded_next_obs and job.encoded[row].obs != stream.encoded_next_obs:
                 return 1
             # Nothing joins an evicted step, and its episode is not whole any more.
             if job.plain[row].obs == stream.plain_next_obs or not bounds_start <= stream.last_id < job.start:
@@ -486,9 +486,9 @@ cdef class Appender:
             stream = &streams[job.envs[i] if job.envs != NULL else 0]
             if written:
                 stream[0] = Stream(job.start + i, job.links[i], job.links[i].place & ENDS != 0, False, -1,
-                                   job.has_done_agents[i], job.plain[i].next_obs, 0, 0)
+                                   job.has_done_agents[i], job.plain[i].next_obs, 0, False, self.compared_parts)
                 if job.encoded != NULL:
-                    stream.encoded_next_obs, stream.encoded_parts = job.encoded[i].next_obs, self.encoded_parts
+                    stream.encoded_next_obs, stream.has_encoded_next_obs = job.encoded[i].next_obs, True
             stream.pending = -1
         self.cursor.unlock()
 
@@ -565,10 +565,10 @@ cdef class Appender:
             if link == NULL:
                 break
             streams.each[i] = Stream(ids[i], link[0], (link.place & ENDS | word & MARKED_END) != 0,
-                                     word & MARKED_END != 0, -1, self.has_agents, 0, 0, 0)
+                                     word & MARKED_END != 0, -1, self.has_agents, 0, 0, False, self.compared_parts)
             if fingerprints is not None:
                 streams.each[i].encoded_next_obs = fingerprints[i, 1]
-                streams.each[i].encoded_parts = self.encoded_parts
+                streams.each[i].has_encoded_next_obs = True
             if self.point(ids[i], word & MARKED_END | OPEN | self.cursor.locks.owner(), &fault) < 0:
                 break
             self.cursor.touch(ids[i])

@@ -215,6 +215,10 @@ cdef class Journal:
         mm_acquire_fence()
         return mm_load(&self.head.sequence) & INT64_MAX if self.exists() else 0
 
+    def abandoned_below(self):
+        """The id below which evicted steps may be half updated for good."""
+        return mm_load(&self.head.abandoned_below) if self.exists() else 0
+
     cdef int mend_rows(self, int64_t began, tuple columns, const int64_t *ids, Py_ssize_t count,
                        const Target *targets) except -1:
         """Make the steps whole that were copied to the targets since `sequence` gave `began`."""

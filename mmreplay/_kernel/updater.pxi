@@ -85,22 +85,23 @@ cdef class Updater:
             first += steps
         end_batch(self.cursor, began, count * len(needed))
 
-    def finish(self, bint wait):
-        """Finish the burst of an updater that died. With `wait`, also let a living one finish its own."""
+    def finish(self):
+        """Finish the burst of an updater that died. Returns False if a living one has the lock."""
         cdef Fault fault = Fault(0, NULL, 0)
-        if wait:
-            self.cursor.acquire(&self.cursor.live.update_lock, True)
-        elif not (self.journal.sequence() & 1 and self.try_lock()):
-            return
+        self.cursor.require_writable()
+        if not self.try_lock():
+            return False
         try:
             if self.journal.exists() and self.finish_burst(&fault) < 0:
                 raise_fault(&fault)
         finally:
             mm_store(&self.cursor.live.update_lock, 0)
+        return True
 
     def recover(self):
         """Make the journal right after a kill or a power cut. No writer may be attached."""
-        self.finish(False)
+        if self.journal.sequence() & 1:
+            self.finish()
         if self.journal.exists() and not 0 <= self.journal.head.sequence < ID_LIMIT:
             mm_store(&self.journal.head.sequence, 0)
 
@@ -229,7 +230,8 @@ cdef class Updater:
             column = <Column>self.columns[c]
             rows = rows_for(burst, column)
             for i in range(burst.count if rows != NULL else 0):
-                if not 0 <= ids[i] < stop:  # A power cut has taken the step.
+                # A power cut may have taken the step, or its mark, without which no reader sees the burst.
+                if not 0 <= ids[i] < stop or self.journal.mark_of(ids[i]) < burst.sequence:
                     continue
                 row = column.row_to_update(ids[i], fault)
                 if row != NULL:
@@ -242,7 +244,9 @@ cdef class Updater:
 
     cdef bint can_pass_over(self, int64_t id, Fault *fault) noexcept:
         """Whether the fault means that the step's chunk is gone, by eviction or damage. If so, it is cleared."""
-        if fault.code == MOVED and mm_load(&self.cursor.live.revision) == self.cursor.known_revision:
+        cdef Bounds live
+        if (fault.code == MOVED and mm_load(&self.cursor.live.revision) == self.cursor.known_revision
+                and self.cursor.read_live_bounds(&live) and id < live.start):
             mm_store(&self.journal.head.abandoned_below, max(self.journal.head.abandoned_below, id + 1))
         elif fault.code not in (ENOENT, ENOTDIR, WRONG_SIZE):
             return False

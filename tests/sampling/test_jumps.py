@@ -122,3 +122,14 @@ def test_a_next_observation_that_is_added_later_must_fit_the_episodes(buffer):
     with pytest.raises(ArgumentError, match="step 2 is not the next_obs"):
         task.add_field("next_obs", mr.Field((), "int64"), [1, 2, 8, 9])
     assert list(task.fields) == ["obs"]
+
+
+@pytest.mark.parametrize("codec", [None, "zstd"])
+def test_the_default_of_a_new_next_obs_is_no_jump(buffer, codec):
+    task = buffer.task("a", fields={"obs": mr.Field(2, "float32", codec=codec)})
+    task.add(obs=[1, 1])
+    task.add_field("next_obs", mr.Field(2, "float32", codec=codec, default=0))
+    task.add(obs=[2, 2], next_obs=[3, 3])
+    task.add(obs=[3, 3], next_obs=[4, 4])
+    task.add(obs=[9, 9], next_obs=[9, 9])
+    assert task.read(view=mr.Sequence(2))["ids"].tolist() == [[0, 1], [1, 2]]

@@ -9,7 +9,7 @@ from mmreplay._engine.live.root import Root
 from mmreplay._format.links import LINKS
 from mmreplay._format.record import Record
 from mmreplay._kernel import core
-from mmreplay.errors import UnknownTaskError
+from mmreplay.errors import StorageError, UnknownTaskError
 
 
 def stage_mutable_values(root: Root, record: Record, source: core.Directory, path: str) -> None:
@@ -44,6 +44,9 @@ def _copy(root: Root, old: Log, new: Log, with_new_checksums: bool) -> None:
     step_bytes = LINKS.row_bytes + sum(array.field.row_bytes for array in layout.mutable_arrays)
     for first, last in blocks(*old.bounds(), step_bytes):
         rows = mutable.read_all(first, last)
+        abandoned = min(mutable.journal.abandoned_below(), last)
+        if first < abandoned and not mutable.check(first, abandoned).all():
+            raise StorageError(f"an updater of task {old.name!r} died while the task was copied; try again")
         if with_new_checksums and layout.mutable_checksums:
             values = {path: rows[array] for path, array in mutable.arrays.items()}
             rows[layout.mutable_checksums] = mutable.checksums(values, first, last)

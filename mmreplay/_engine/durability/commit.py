@@ -69,7 +69,7 @@ def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
         if durable and log.cursor.sync_failed:
             _write_again(root, log, old.synced, start, stop)
         if log.values.mutable:
-            log.values.mutable.finish_update(wait=False)
+            log.values.mutable.finish_update()
         commits.append(_plan(log, old, old.synced, durable))
     for each in commits:
         _move_times(root, each)

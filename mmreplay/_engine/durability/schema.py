@@ -193,7 +193,7 @@ def _switch(
             record = replace(record, layout=record.layout.with_new_amends())
     record.encode_new()  # Refuses one that is too large.
     if old.values.mutable and record.layout and record.layout.mutable_arrays != old.defined.mutable_arrays:
-        old.values.mutable.finish_update(wait=True)
+        old.values.mutable.await_updaters()
     directory, new = escape(record.name), Log(record, old.cursor, writable=False)
     existing = nodes.documents_of(old.layout)
     try:

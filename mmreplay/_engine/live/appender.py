@@ -57,7 +57,7 @@ def appender_for(
         columns[layout.priorities] if layout.priorities else None,
         [(flags[one], flags[other], role) for one, other, role in paired(flags, roles.meaning.ends)],
         [(columns[own[obs]], columns[own[next_obs]]) for obs, next_obs in successions.plain],
-        successions.encoded_parts,
+        successions.compared_parts,
         bool(roles.cutting_successions()),
         reserved_bytes // 4 // layout.row_bytes if is_small else 0,
         sum(array.lanes > 0 for array in layout.arrays),

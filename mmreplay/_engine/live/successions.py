@@ -34,8 +34,8 @@ class Successions:
                 self._encoded.append(pair)
             else:
                 self._unlike.append(pair)
-        # A number for the fields that the fingerprints cover, since fields can be added under a writer.
-        self.encoded_parts = core.crc32c(repr((self._encoded, self._unlike)).encode()) | 1
+        # A number for the fields that are compared, since fields can be added under a writer.
+        self.compared_parts = core.crc32c(repr((self.plain, self._encoded, self._unlike)).encode())
 
     def fingerprints(
         self, given: Mapping[Path, Array], stored: Mapping[Path, Array], crcs: Mapping[Path, Words]

@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import shutil
 import signal
-from contextlib import contextmanager
+import struct
+import threading
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -275,3 +278,59 @@ def test_an_update_between_a_views_sum_and_its_copy_is_not_seen_in_half(buffer, 
     monkeypatch.setattr(Log, "returns", returns)
     batch = source.sample(50, view=mr.NStep(1, 1.0))
     assert not torn(batch) and task.read([0])["rewards"] == 3
+
+
+def test_a_change_of_fields_that_waits_for_a_stopped_updater_holds_up_nobody(buffer, path):
+    create(buffer)
+    with mr.open(path) as other:
+        adding = threading.Thread(
+            target=other["a"].add_field, args=("q", mr.Field((), "float32", mutable=True, default=0))
+        )
+        with stopped_halfway(path):
+            revision = (cursor := buffer["a"]._handle.log().cursor).revision
+            adding.start()
+            eventually(lambda: cursor.revision >= revision + 2)  # It has tried, and let go.
+            buffer["a"].extend(first_steps())
+            buffer.flush()
+            assert not torn(buffer["a"].read()) and adding.is_alive()
+        adding.join()
+    assert not torn(buffer["a"].read()) and "q" in buffer["a"].fields and buffer.verify() == []
+
+
+def test_a_snapshot_takes_no_step_whose_half_update_was_abandoned(buffer, path, tmp_path, tiny_chunks):
+    task, updater = create(buffer, capacity=STEPS), ExitStack()
+
+    def evict_and_kill(done, total):
+        if done == total and task.start == 0:  # All chunks are pinned, and none is copied yet.
+            for _ in range(3):
+                task.extend(first_steps())
+            buffer.flush()
+            updater.close()
+            task.extend(first_steps())
+            buffer.flush()
+
+    with updater, mr.open(path, "r") as reader:
+        updater.enter_context(stopped_halfway(path))
+        with pytest.raises(mr.errors.StorageError, match="try again"):
+            reader.snapshot(tmp_path / "snapshot", progress=evict_and_kill)
+    assert not (tmp_path / "snapshot").exists()
+
+
+def test_recovery_leaves_out_an_update_whose_mark_a_power_cut_took(path, tmp_path):
+    with mr.open(path, sync_every=3600) as buffer:
+        task = buffer.task("a", fields=dict.fromkeys("ab", mr.Field((), "int64", mutable=True)))
+        task.extend(a=np.zeros(2000, int), b=np.zeros(2000, int))
+        task.update([0], a=[0])
+        buffer.flush()
+        shutil.copytree(path, disk := tmp_path / "disk")
+        task.update([1000], a=[1], b=[1])
+        task.update([1000], a=[2])
+        name = task._handle.log().values.mutable.journal.name
+    # The cut comes inside the last update. All of the journal is on the disk, but the page with that mark.
+    journal, page = bytearray((path / name).read_bytes()), slice(8192, 12288)
+    struct.pack_into("<q", journal, 0, struct.unpack_from("<q", journal)[0] - 1)
+    journal[page] = (disk / name).read_bytes()[page]
+    (disk / name).write_bytes(journal)
+    for mode in ("r", "r+"):
+        with mr.open(disk, mode) as buffer:
+            assert (buffer["a"][1000]["a"], buffer["a"][1000]["b"], buffer.verify()) == (0, 0, [])
