@@ -94,9 +94,13 @@ class _Producer:
             self.ready.put(_Ahead(error, position, position, {}))
             self.is_stopped = True
 
+    @property
+    def has_thread(self) -> bool:
+        return self._thread is not None
+
     def take(self) -> _Ahead | None:
         """Wait for the thread's next batch. Returns None if it will draw no more."""
-        if self._thread is None or (self.is_stopped and self.ready.empty()):
+        if self.is_stopped and self.ready.empty():
             return None
         self._wake()  # The last call may have been interrupted before it could.
         ahead = self.ready.get()
@@ -183,6 +187,10 @@ class Batches(Closing, Iterator[Batch]):
         try:
             if not self._prefetch:
                 return self._delivered(self._producer.next())
+            if not self._producer.has_thread:
+                # Before anything is delivered, since starting a thread is a long time for an interrupt.
+                self._stop_producer()
+                self._draw_ahead()
             batch = self._take_ahead()
             return self._draw_again() if batch is None else self._delivered(batch)
         except Exception:
@@ -210,8 +218,6 @@ class Batches(Closing, Iterator[Batch]):
         request = self._request_at(before)
         batch = self._delivered(self._new_producer(request, 0).next())
         self._place.advance(before, before._replace(state=request.random.state))
-        self._stop_producer()
-        self._draw_ahead()
         return batch
 
     def _delivered(self, batch: Batch | None) -> Batch:

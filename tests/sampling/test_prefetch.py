@@ -104,7 +104,7 @@ def test_dropping_a_task_takes_no_credit_back(task, buffer):
 def take(batches, count):
     """Their ids, once the thread has drawn ahead again."""
     ids = [batch["ids"].tolist() for batch in itertools.islice(batches, count)]
-    eventually(lambda: batches._producer.ready.qsize() == batches._prefetch)
+    eventually(lambda: batches._producer.ready.qsize() == batches._prefetch * batches._producer.has_thread)
     return ids
 
 
@@ -174,3 +174,17 @@ def test_a_malformed_random_state_changes_nothing(task, buffer, branches):
     with pytest.raises(errors.ArgumentError, match="rng_state must be"):
         buffer.rng_state = state | {"batches": branches}
     assert buffer.rng_state == now
+
+
+def test_an_interrupt_while_the_thread_starts_anew_loses_no_batch(task, monkeypatch):
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    with task.batches(10, pick=(pick := mr.Shuffled(0))) as batches:
+        seen = [next(batches), task.sample(10, pick=pick)]
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(threading.Thread, "start", interrupt)
+            while True:
+                seen.append(next(batches))
+        seen += [next(batches) for _ in range(10 - len(seen))]
+    assert sorted(id for batch in seen for id in batch["ids"]) == list(range(100))
