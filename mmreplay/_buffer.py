@@ -161,9 +161,11 @@ class Buffer(AnyBuffer[Task]):
     # Tasks
 
     def _create_or_resume(self, wish: Wish) -> tuple[Task, int | None]:
-        store, (name, capacity, fields, attrs) = self._handle.store, wish
+        store, (name, capacity, fields, attrs, meaning) = self._handle.store, wish
         if name not in self:
-            store.change(lambda: changes.create_task(store.root, name, capacity, fields, attrs or {}))
+            store.change(
+                lambda: changes.create_task(store.root, name, capacity, fields, attrs or {}, meaning)
+            )
         task = self[name]
         if fields is not None and not task.fields:
             wish.require(task.capacity, wish.nearest_attrs(task))

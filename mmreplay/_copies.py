@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmreplay._base.arguments import (
@@ -112,7 +112,7 @@ def repair(
     path: str | os.PathLike[str],
     dest: str | os.PathLike[str],
     *,
-    task: str | None = None,
+    task: str | Sequence[str] | None = None,
     roles: Mapping[str, Any] | None = None,
     ends: Ends | None = None,
     jumps: Jumps | None = None,
@@ -136,7 +136,7 @@ def repair(
     Args:
         path: The damaged buffer.
         dest: A directory that does not exist yet.
-        task: The name of a task whose episodes are formed anew.
+        task: The name of a task whose episodes are formed anew, or several names.
         roles: For that task, as in `buffer.task`.
         ends: For that task, as in `buffer.task`.
         jumps: For that task, as in `buffer.task`.
@@ -150,7 +150,7 @@ def repair(
         ExistsError: `dest` exists.
     """
     meaning = checked_meaning(roles, ends, jumps)
-    if task is None and meaning != Meaning():
-        raise ArgumentError("roles, ends and jumps apply to one task; name it too")
-    wishes = {} if task is None else {task: meaning}
+    wishes = dict.fromkeys([task] if isinstance(task, str) else task or (), meaning)
+    if not wishes and meaning != Meaning():
+        raise ArgumentError("roles, ends and jumps apply to a task; name it too")
     return rebuild(checked_path("path", path), checked_path("dest", dest), checked_progress(progress), wishes)

@@ -27,13 +27,13 @@ class Writer(Closing):
         self,
         task: TaskHandle,
         num_envs: int | None = None,
-        cutting: Cutting = AS_THE_TASK,
+        cutting: Cutting | None = None,
         after: ArrayLike | None = None,
     ) -> None:
-        self._task, self._cutting = task, cutting
+        self._task, self._cutting = task, cutting or AS_THE_TASK
         self._num_envs = checked_num_envs(num_envs)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
-        self._appending = Appending(task, self._num_envs or 1, cutting)
+        self._appending = Appending(task, self._num_envs or 1, self._cutting)
         if after is not None:
             self._appending.resume(as_ids(after).reshape(-1))
 

@@ -14,6 +14,10 @@ def frozen(value: Any, advice: str) -> Any:
     return value
 
 
+def is_frozen(value: Any) -> bool:
+    return isinstance(value, (_FrozenDict, _FrozenList))
+
+
 def thawed(value: Any) -> Any:
     """Return the same as plain dicts and lists."""
     if isinstance(value, dict):

@@ -36,6 +36,7 @@ class Cutting(NamedTuple):
 
 
 AS_THE_TASK = Cutting()
+JumpDetector = Cutting(Cuts.ALWAYS)  # The writers that releases 1 and 2 pickled hold this name, or None.
 
 
 def require_successions(roles: Roles) -> None:

@@ -11,7 +11,11 @@ from mmreplay._base.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, 
 
 _MARKS = ("terminals", "truncations", "done", "not_done", "episode_starts", "episode_ends")
 _COMMON_WORDS = ("first", "last", "start", "term")  # Only as bools do they count as marks.
-_HOLDERS = ("next", "info", "infos")  # The groups in which other libraries keep a step's outcome.
+_HOLDERS = ("next", "info", "infos", "extras")  # The groups in which other libraries keep a step's outcome.
+_TERMINAL_HINTS = {
+    True: ("donenomax", "donenotimeout", "donebool"),
+    False: ("mask", "discount", "timelimit", "timelimitreached", "timedout", "badtransition"),
+}
 _CLOCK_WORDS = ("time", "times", "timestamp", "timestamps", "stamp", "clock", "walltime", "elapsed")
 _OBS_WORDS = [word for rank in SPELLINGS["obs"] for word in rank]
 _SURE_PATTERNS = [pattern for pattern in SUCCESSOR_PATTERNS if pattern != "{}2"]  # obs2 may be a camera.
@@ -27,8 +31,10 @@ class Mark(NamedTuple):
 
 
 def marks(fields: Mapping[Path, Field]) -> list[Mark]:
-    found = []
-    for path, members in _candidates(fields).items():
+    found, candidates = [], _candidates(fields)
+    for path, members in candidates.items():
+        if len(path) == 1 and (("next", *path) in candidates or (f"next_{path[0]}",) in candidates):
+            continue  # As in TorchRL, it tells of the state before the action.
         name = path[-1].removeprefix("next_")
         kind = next((kind for kind in _MARKS if _spells(name, kind)), None)
         if kind is None or any(map(is_varied, members)):
@@ -50,6 +56,20 @@ def inner_marks(fields: Mapping[Path, Field]) -> list[Mark]:
         for mark in marks({path[-1:]: fields[path]})
         if mark.is_sure
     ]
+
+
+def terminal_hints(fields: Mapping[Path, Field]) -> list[tuple[Path, bool]]:
+    """Return the numbers that tell terminals from time limits, each with whether a terminal sets it."""
+    return [
+        (path, is_set)
+        for path, field in fields.items()
+        for is_set, words in _TERMINAL_HINTS.items()
+        if is_spelled(path[-1], words) and not is_varied(field) and math.prod(field.shape) == 1
+    ]
+
+
+def is_of_next_step(name: str) -> bool:
+    return name == "next" or name.startswith(("next_", "real_next_", "true_next_"))
 
 
 def is_done(path: Path) -> bool:

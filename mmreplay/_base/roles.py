@@ -83,7 +83,7 @@ class Roles:
             marks = near_misses.marks(self.fields)
             prefixes += [mark.path for mark in marks if mark.is_sure and mark.kind != "episode_starts"]
         found = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
-        found |= {path for path in self.fields if path[0].startswith("next_") or path[0] == "next"}
+        found |= {path for path in self.fields if near_misses.is_of_next_step(path[0])}
         found -= {path for role in ("obs", "actions", "rewards") for path in self.parts(role).values()}
         return found | {*self.parts("next_obs").values(), *self.flags.values()}
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 # For each standard name, ranks of its spellings. A lower rank counts only where no higher one is present.
 _RANKS = {
-    "obs": ["obs observation ob observ observationvector", "state statefeature", "o s"],
+    "obs": ["obs observation ob obst observ observationvector", "state statefeature", "o s"],
     "actions": ["action act ac", "a"],
     "rewards": ["reward rew", "r"],
     "terminals": ["terminal terminated termination term isterminal isterminated"],

@@ -67,7 +67,9 @@ def restore(
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-@click.option("--task", metavar="NAME", help="Form this task's episodes anew, with the options below.")
+@click.option(
+    "--task", metavar="NAME", multiple=True, help="Form this task's episodes anew. It may be repeated."
+)
 @click.option(
     "--role",
     "roles",
@@ -79,7 +81,7 @@ def restore(
 @click.option("--ends", type=click.Choice(["any", "all"]), help="Which agents' flags end an episode.")
 @click.option("--jumps", type=click.Choice(["cut", "allow"]), help="Whether a jump in obs cuts an episode.")
 def repair(
-    path: str, dest: str, task: str | None, roles: dict[str, str], ends: Ends | None, jumps: Jumps | None
+    path: str, dest: str, task: tuple[str, ...], roles: dict[str, str], ends: Ends | None, jumps: Jumps | None
 ) -> None:
     """Copy every intact step into the new buffer DEST, and say what was lost.
 

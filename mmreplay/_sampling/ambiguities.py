@@ -14,7 +14,7 @@ from mmreplay._base import flags, near_misses
 from mmreplay._base.arguments import Ids, Mask, Path, label, squeezed
 from mmreplay._base.blocks import blocks
 from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import Roles, why_unfit
+from mmreplay._base.roles import Roles, why_unfit, with_usual_flags
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.steps import Steps
 from mmreplay.errors import AmbiguityError
@@ -54,7 +54,11 @@ class Audit:
         for role in ("obs", "next_obs", *flags.END_FLAGS):
             _require_present(steps, role)
         if self._watches is None:
-            self._watches = [*_unused_marks(self._roles), *_agents(self._roles, start)]
+            self._watches = [
+                *_unused_marks(self._roles),
+                *_unused_hints(self._roles),
+                *_agents(self._roles, start),
+            ]
         self._scan(steps, self._watches, start, stop)
         for place, watch in enumerate(self._watches):
             if (id := self._doubts.get(place, -1)) >= start:
@@ -115,6 +119,8 @@ def require_rewards(steps: Steps) -> None:
         raise AmbiguityError(
             f"task {steps.name!r}: {_either(paths)} may be the rewards. Say so with "
             f"{_call(steps, 'rewards', paths[0])}, or pass None there if no field is"
+            + ". For several agents' rewards, add a group `rewards` with task.add_field"
+            * (len(paths) > 1)
         )
 
 
@@ -165,6 +171,8 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
     given = roles.meaning.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
     inner = [] if settled else near_misses.inner_marks(roles.fields)
+    usual = with_usual_flags(roles.fields, roles.meaning).taken  # An earlier release took none of them.
+    usual = {role: path for role, path in usual.items() if role not in settled}
     for path, kind, _ in near_misses.marks(roles.fields) + inner:
         if kind in ("terminals", "not_done", "truncations"):
             is_settled = ("truncations" if kind == "truncations" else "terminals") in settled
@@ -174,15 +182,22 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
             continue
         is_terminal = kind in ("terminals", "done", "not_done") and "terminals" not in settled
         role = "terminals" if is_terminal or kind == "episode_starts" else "truncations"
-        if kind in ("episode_starts", "not_done"):
+        remedy = usual or {role: path}
+        if len(inner) > 1 and any(mark.path == path for mark in inner):
+            advice = (
+                "If each group is an agent, store the terminals as a dict by agent. For the stored steps, "
+                "add such a group under another name with task.add_field, and give it that role"
+            )
+        elif kind in ("episode_starts", "not_done") and not usual:
             advice = (
                 "Store terminals or truncations in each episode's last step. For the stored steps, add such "
                 "a field under another name with task.add_field, and give it that role"
             )
         else:
+            written = ", ".join(f'"{each}": {_written(field)}' for each, field in remedy.items())
             advice = (
-                f'Give it a role with roles={{"{role}": {_written(path)}}} in buffer.task; this command '
-                "applies that to the stored steps: {repair}"
+                f"Otherwise pass roles={{{written}}}. If that would change the stored episodes, it is "
+                "refused, and this command makes a copy with the right ones: {repair}"
             )
         verb = "begin" if kind == "episode_starts" else "end"
         text = (
@@ -190,7 +205,7 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
             f'about episodes, pass roles={{"{"truncations" if "terminals" in settled else role}": None}} to '
             f"buffer.task. {advice}"
         )
-        yield _Watch(partial(_find_marked, path, kind, is_terminal), text, Meaning({role: path}))
+        yield _Watch(partial(_find_marked, path, kind, is_terminal), text, Meaning(remedy))
 
 
 def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
@@ -204,6 +219,34 @@ def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: 
         is_set = flags.is_set(steps.take(path, ids))
         rows["terminals", *path[len(prefix) :]] = ~is_set if kind == "not_done" else is_set
     return ids[flags.ended(rows, len(ids), "any" if is_terminal else steps.roles.meaning.ends)]
+
+
+def _unused_hints(roles: Roles) -> Iterator[_Watch]:
+    """Watch the fields that tell terminals from time limits, if the task's one flag does not."""
+    named = [role for role in flags.END_FLAGS if role in roles.names]
+    if len(named) != 1 or any(flags.is_agents(flag) for flag in roles.flags):
+        return
+    flag, lacking = roles.names[named[0]], "truncations" if named == ["terminals"] else "terminals"
+    may_be_both = lacking == "terminals" or near_misses.is_done(flag)
+    if not may_be_both or lacking in roles.meaning.given:
+        return
+    for path, is_set_at_terminals in near_misses.terminal_hints(roles.fields):
+        if not roles.has_role(path):
+            said = "a terminal" if lacking == "terminals" else "a time limit"
+            text = (
+                f"{label(path)} seems to say that step {{id}} is {said}, which {label(flag)} does not. If it "
+                f'says no such thing, pass roles={{"{lacking}": None}} to buffer.task. Otherwise store '
+                f"{lacking} too, and give the stored steps theirs with task.add_field({lacking!r}, "
+                "mr.Field((), bool), values)"
+            )
+            is_set = is_set_at_terminals == (lacking == "terminals")
+            yield _Watch(partial(_find_hinted, path, is_set), text, Meaning())
+
+
+def _find_hinted(path: Path, is_set: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
+    ids = ids[steps.roles.ended(steps.take, ids)]
+    is_hinted: Mask = flags.is_set(steps.take(path, ids)).reshape(len(ids)) == is_set
+    return ids[is_hinted]
 
 
 def _agents(roles: Roles, start: int) -> Iterator[_Watch]:

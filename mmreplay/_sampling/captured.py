@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay._base.frozen import is_frozen
+
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_)
 _LIBRARIES = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 _STORES = {"STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "DELETE_DEREF", "DELETE_GLOBAL"}
@@ -103,7 +105,7 @@ def _followed(read: _Read, value: Any, place: tuple[str, ...]) -> list[Capture]:
             is_stored = inner is (inspect.getattr_static(value, key, None) if is_attribute else value[key])
         except Exception:
             break  # The function may not go this way; if it does, it fails by itself.
-        if not (is_stored or isinstance(inner, MethodType) or is_plain(inner)):
+        if not (is_stored or isinstance(inner, MethodType) or is_plain(inner) or is_frozen(inner)):
             break
         captures.append(Capture(name, value, False, place))
         name, value = f"{name}.{key}" if is_attribute else f"{name}[{key!r}]", inner

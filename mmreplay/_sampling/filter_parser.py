@@ -10,13 +10,14 @@ _MOST_CHARACTERS, _DEEPEST = 100_000, 32
 _QUOTES = "\"'`“\N{LEFT SINGLE QUOTATION MARK}"
 _PUNCTUATION = "<>=!≤≥≠(),[]{}&|"
 _TOKEN = re.compile(
-    r"""\s*("[^"]*"|'[^']*'|`[^`]*`|“[^”]*”|\u2018[^\u2019]*\u2019|[<>=!]=|<>|&&|\|\|"""
+    r"""\s*("[^"]*"|'[^']*'|`[^`]*`|“[^”]*”|\u2018[^\u2019]*\u2019|[<>=!]=|=[<>]|<>|&&|\|\|"""
     rf"""|[{re.escape(_PUNCTUATION)}]|[^\s{re.escape(_PUNCTUATION + _QUOTES)}]+)"""
 )
-_SIGNS = {"==": "=", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">="} | {
+_SIGNS = {"==": "=", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">=", "=<": "<=", "=>": ">="} | {
     sign: sign for sign in ("=", "!=", "<", "<=", ">", ">=")
 }
 _MIRRORED = {"=": "=", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_ABSENCES = ("None", "null", "NULL", "missing")
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -127,7 +128,13 @@ class _Parser:
 
     def test(self, name: Name) -> Filter:
         if self.ahead() in _SIGNS:
-            return Comparison(name, _SIGNS[self.tokens.pop()], self.word())
+            sign = _SIGNS[self.tokens.pop()]
+            if self.ahead() in _ABSENCES:
+                raise ArgumentError(
+                    f"nothing is compared with {self.ahead()}; write '{name} is missing', or put that word "
+                    "in quotes if it is the text"
+                )
+            return Comparison(name, sign, self.word())
         if self.takes("is"):
             return Not(self.state(name)) if self.takes("not") else self.state(name)
         if self.takes("not"):

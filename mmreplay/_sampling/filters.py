@@ -160,6 +160,8 @@ class Missing(Filter):
 
     def truth(self, columns: Columns) -> Truth:
         column = columns(self.name)
+        if column.values.dtype == bool:
+            raise ArgumentError(f"{self.name} is never missing, since a bool that is not set is false")
         is_set = _has_value(column)
         return Truth(~is_set & (column.values.dtype != UNKNOWN), is_set)
 

@@ -5,6 +5,7 @@ several rules.
 """
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
@@ -130,7 +131,7 @@ def _contents_of(captures: dict[_Key, Capture]) -> dict[_Key, Any]:
     for key, (_, value, *_) in captures.items():
         if isinstance(value, np.ndarray) and value.size <= _MOST_WATCHED_ITEMS:
             contents[key] = value.tobytes()
-        elif isinstance(value, (list, set, dict)) and len(value) <= _MOST_WATCHED_ITEMS:
+        elif isinstance(value, (list, set, dict, deque)) and len(value) <= _MOST_WATCHED_ITEMS:
             contents[key] = copy.copy(value)
     return contents
 

@@ -37,6 +37,7 @@ class Wish(NamedTuple):
     capacity: int | None
     fields: dict[Path, Field] | None
     attrs: dict[str, Any] | None
+    meaning: Meaning
 
     def nearest_attrs(self, task: AnyTask) -> dict[str, Any]:
         """Either those that the task was created with will do, or its present ones."""
@@ -130,6 +131,7 @@ class AnyBuffer(Source, Closing, Generic[_Task]):
             None if capacity is None else whole_number("capacity", capacity, 1),
             None if fields is None else checked_fields(fields),
             None if attrs is None else checked_attrs(attrs),
+            meaning,
         )
         if wish.fields is not None:
             require_fit(wish.fields, meaning, meaning.given)

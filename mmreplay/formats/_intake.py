@@ -287,8 +287,10 @@ def _require_fit(reading: Reading, fields: dict[Path, Field], roles: Roles, name
     for standard, own in fields.items():
         path, theirs = storing.path_in_task(standard, roles), reading.theirs("/".join(standard))
         if path in given:
+            role = roles.locate(path)[0]
             raise FormatError(
-                f"two arrays in {where} would both be {label(path)} in task {name!r}; see --map"
+                f"two arrays in {where} would both be {label(path)} in task {name!r}; "
+                + (f"if {path[0]} is its {role}, pass --map {path[0]}={role}" if role else "see --map")
             )
         given.add(path)
         if path not in stored and path not in (TERMINALS, TRUNCATIONS):

@@ -136,3 +136,12 @@ def test_texts_that_differ_late_have_their_own_passes(buffer):
         selections = [task.select(make(text)) for text in texts]
         drawn = [each.sample(5, pick=pick)["ids"] for _ in range(10) for each in selections]
         assert sorted(np.concatenate(drawn)) == list(range(100))
+
+
+@pytest.mark.parametrize("text", ["hand == None", "hand = missing", "hand != NULL", "success is missing"])
+def test_a_test_for_absence_that_would_always_fail_is_refused(buffer, text):
+    (task := buffer.task("a")).extend(terminals=[True, True])
+    task.label(0, hand="None", success=True)
+    with pytest.raises(errors.ArgumentError, match="missing"):
+        task.select(episodes=text)
+    assert len(task.select(episodes="hand = 'None' and lengths => 1")) == 1

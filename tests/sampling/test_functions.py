@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
@@ -136,3 +137,14 @@ def test_a_function_is_the_same_in_every_process():
         for seed in "12"
     }
     assert len(found) == 1
+
+
+def test_a_change_of_attrs_or_of_a_deque_is_refused(buffer, task):
+    (settings := buffer.task("settings")).update_attrs(lowest=5)
+    recent = deque([1], maxlen=1)
+    by_attrs = task.select(lambda steps: steps["ids"] >= settings.attrs["lowest"])
+    by_deque = task.select(lambda steps: np.isin(steps["ids"], recent))
+    settings.update_attrs(lowest=7), recent.append(2), task.extend(episodic(100, 110))
+    for selection, name in ((by_attrs, "lowest"), (by_deque, "recent")):
+        with pytest.raises(errors.ArgumentError, match=name):
+            len(selection)

@@ -266,3 +266,56 @@ def test_rewards_and_flags_inside_an_agents_group_are_asked_about(buffer):
     with pytest.raises(AmbiguityError, match="may be the rewards"):
         task.episodes()
     assert buffer.task("b", roles={"rewards": "agent/reward"}).episodes()["returns"].tolist() == [2, 2]
+
+
+DONE = np.arange(6) % 3 == 2
+TERMINAL = np.arange(6) == 2
+
+
+def ends_of(task):
+    discounts = task.read([1, 4], view=mr.NStep(3, 0.5))["discounts"]
+    return task.episodes()["terminated"].tolist(), discounts.tolist()
+
+
+def test_torchrls_flags_at_the_root_give_way_to_those_under_next(buffer):
+    flags = {"done": DONE, "terminated": TERMINAL, "truncated": DONE & ~TERMINAL}
+    (task := buffer.task("a")).extend(
+        dict.fromkeys(flags, np.zeros(6, bool)), next=flags | {"reward": np.ones(6)}
+    )
+    assert ends_of(task) == ([True, False], [0, 0.25])
+
+
+@pytest.mark.parametrize(
+    ("steps", "lacking"),
+    [
+        ({"dones": DONE, "masks": 1.0 - TERMINAL}, "truncations"),
+        ({"done": DONE, "done_no_max": TERMINAL}, "truncations"),
+        ({"dones": DONE, "time_limit": DONE & ~TERMINAL}, "truncations"),
+        ({"truncated": DONE, "discount": 1.0 - TERMINAL}, "terminals"),
+    ],
+)
+def test_a_field_that_tells_time_limits_from_terminals_is_asked_about(buffer, steps, lacking):
+    (task := buffer.task("a")).extend(steps, rewards=np.ones(6))
+    with pytest.raises(AmbiguityError, match=rf"task.add_field\('{lacking}'"):
+        ends_of(task)
+    task.add_field(lacking, mr.Field((), bool), TERMINAL if lacking == "terminals" else DONE & ~TERMINAL)
+    assert ends_of(task) == ([True, False], [0, 0.25])
+    (task := buffer.task("b", roles={lacking: None})).extend(steps)
+    assert task.episodes()["lengths"].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(("obs", "next_obs"), [("obs", "real_next_obs"), ("obs_t", "obs_tp1")])
+def test_a_transition_takes_these_next_observations_from_its_last_step(buffer, obs, next_obs):
+    (task := buffer.task("a")).extend(
+        {obs: np.arange(6), next_obs: np.arange(6) + 1}, rewards=np.ones(6), terminals=DONE
+    )
+    assert task.read([0], view=mr.NStep(3, 1.0))[next_obs].tolist() == [3]
+
+
+def test_one_repair_mends_several_tasks(buffer, path, tmp_path):
+    for name in "ab":
+        buffer.task(name).extend(d=DONE)
+    buffer.flush()
+    run("repair", path, tmp_path / "repaired", "--task", "a", "--task", "b", "--role", "terminals=d")
+    with mr.open(tmp_path / "repaired", "r") as repaired:
+        assert [repaired[name].episodes()["lengths"].tolist() for name in "ab"] == [[3, 3]] * 2

@@ -29,7 +29,12 @@ from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageErro
 
 
 def create_task(
-    root: Root, name: str, capacity: int | None, fields: Mapping[Path, Field] | None, attrs: dict[str, Any]
+    root: Root,
+    name: str,
+    capacity: int | None,
+    fields: Mapping[Path, Field] | None,
+    attrs: dict[str, Any],
+    meaning: Meaning,
 ) -> None:
     """Does nothing if the task exists."""
     catalog = root.catalog()
@@ -38,7 +43,7 @@ def create_task(
     _require_room(catalog)
     layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
     record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
-    record = record.with_meaning(with_usual_flags(fields or {}, Meaning()))
+    record = record.with_meaning(with_usual_flags(fields or {}, Meaning().updated(meaning)))
     documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
     _remove_orphan(root, catalog, name)
     catalog = root.admit(record)

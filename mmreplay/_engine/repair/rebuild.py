@@ -79,7 +79,7 @@ def _create(store: Store, record: Record, old: Log, meaning: Meaning) -> SoleDes
         # Ids are kept, since programs use them as labels.
         catalog = root.catalog()
         root.replace({METADATA: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()})
-        changes.create_task(root, record.name, record.capacity, None, record.attrs)
+        changes.create_task(root, record.name, record.capacity, None, record.attrs, Meaning())
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:

@@ -140,7 +140,7 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
 
     def _create_or_resume(self, wish: Wish) -> tuple[ShardedTask, int | None]:
         """Creating needs all shards. The capacity is split evenly among them."""
-        (name, capacity, fields, attrs), cluster, count = wish, self._cluster, self._cluster.count
+        (name, capacity, fields, attrs, _), cluster, count = wish, self._cluster, self._cluster.count
         capacity = capacity and whole_number("capacity, for a step a shard,", capacity, count)
         parts = [capacity and capacity // count + (number < capacity % count) for number in range(count)]
         if not all((found := cluster.ask(("facts", name))).values()):
