@@ -146,6 +146,6 @@ def test_transitions_that_release_2_imported_in_no_order_still_give_views(tmp_pa
     as_release_2_noted = {"from": "a.npz", "options": "([], False, None, None, None, None, True)"}
     with mr.open(tmp_path / "buffer") as buffer:
         task = buffer.task("a", attrs={"imported": as_release_2_noted})
-        task.extend(obs=np.arange(9), next_obs=np.arange(9) + 20, rewards=np.ones(9))
+        task.writer(cut_on_jump=True).extend(obs=np.arange(9), next_obs=np.arange(9) + 20, rewards=np.ones(9))
     with mr.open(tmp_path / "buffer", "r") as buffer:
         assert buffer["a"].read(np.arange(8), view=mr.NStep(3, 1.0))["rewards"].tolist() == [1] * 8
