@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import mmreplay as mr
 from tests.helpers import ROOT, eventually, require
 
@@ -26,6 +28,7 @@ def test_the_cases():
     subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | {"PYTEST_ADDOPTS": ""}, check=True)
 
 
+@pytest.mark.slow
 def test_the_learner_resumes_after_a_kill(tmp_path):
     command = [sys.executable, ROOT / "scripts/train_jax.py", tmp_path, "--rounds"]
     with subprocess.Popen([*command, "1000000"], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as first:

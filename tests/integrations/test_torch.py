@@ -134,6 +134,7 @@ def distributed_recipe():
     return re.search(r"^## Distributed PyTorch.*?^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
 
 
+@pytest.mark.slow
 def test_the_distributed_recipe_resumes_with_the_same_batches(tmp_path):
     """Each rank reports the ids of its batches, and the first run is killed in mid-epoch."""
     reporting = """

@@ -74,6 +74,7 @@ def test_a_rollout_comes_back_as_it_went_in_after_reopening(path):
 
 
 @pytest.mark.parametrize("way", ["batched", "flattened", "collector extends", "collector adds", "processes"])
+@pytest.mark.slow
 def test_collectors_keep_episodes_apart(buffer, way):
     replay = replay_buffer(buffer.task("a"), 200, view=mr.Sequence(3))
     options = {"frames_per_batch": 30, "total_frames": 90}

@@ -88,6 +88,7 @@ def test_pickled_options_load_and_a_pass_goes_on(stored, version):
 
 @pytest.mark.parametrize("source", ["closed", "backup"])
 @pytest.mark.parametrize("written", ["then", "now"])
+@pytest.mark.slow
 def test_the_specification_is_enough_to_read_it(request, tmp_path, tiny_chunks, version, source, written):
     request.getfixturevalue("stored") if written == "then" else make(tmp_path, version)
     folder, wanted = tmp_path / source, expected(tmp_path)

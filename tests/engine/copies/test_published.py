@@ -59,6 +59,7 @@ def fetched(web):
     return [request for request in web.requests if "/objects/" in request]
 
 
+@pytest.mark.slow
 def test_it_is_the_buffer_at_every_kind_of_place(buffer, place, tiny_chunks):
     every_kind(buffer)
     buffer["all"].label([buffer["all"].stop - 9], good=True, discarded=True)
@@ -100,6 +101,7 @@ def test_pieces_are_fetched_on_first_use_and_once_for_all_processes(url, web, ca
     assert fetched(web) == before
 
 
+@pytest.mark.slow
 def test_the_cache_stays_within_its_size(url, cache):
     task = mr.open(url, "r", cache_bytes=1_500_000)["wide"]
 

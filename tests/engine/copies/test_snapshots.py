@@ -107,6 +107,7 @@ def test_a_snapshot_is_plain_zarr(buffer, tmp_path):
 
 
 @pytest.mark.parametrize(("way", "mode"), [("snapshot", "r+"), ("snapshot", "r"), ("backup", "r+")])
+@pytest.mark.slow
 def test_while_another_process_writes_and_evicts(path, tmp_path, way, mode):
     def write():
         task = mr.open(path, sync_every=0.01)["a"]

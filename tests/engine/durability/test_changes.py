@@ -127,6 +127,7 @@ def test_a_refused_change_changes_nothing(task, buffer, path, call, message):
     task.add(one(30))
 
 
+@pytest.mark.slow
 def test_kills_during_changes_under_a_reader(path):
     def main():
         task = mr.open(path)["a"]

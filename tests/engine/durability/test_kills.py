@@ -76,6 +76,7 @@ def read_until_told(path, seen, done):
 
 
 @pytest.mark.parametrize("options", [{}, {"codec": "zstd"}, {"dedupe": True, "stack": 4}])
+@pytest.mark.slow
 def test_three_writers_are_killed_while_a_reader_samples(path, options):
     with mr.open(path) as buffer:
         buffer.task("task", capacity=3000, fields={**FIELDS, "obs": mr.Field(WIDTH, "int64", **options)})
@@ -213,6 +214,7 @@ def test_ctrl_c_inside_add_and_extend(path, rows, options):
     finish(process)
 
 
+@pytest.mark.slow
 def test_kills_during_creation_commit_resize_and_drop(tmp_path):
     def main(path):
         while True:

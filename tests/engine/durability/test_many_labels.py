@@ -90,6 +90,7 @@ def test_a_snapshot_shares_no_journal_with_its_source_or_what_is_restored(buffer
 
 
 @pytest.mark.parametrize("has_runtime", [True, False])
+@pytest.mark.slow
 def test_what_release_2_stored_moves_to_journals_wherever_it_is_killed(tmp_path, has_runtime):
     extra("imagecodecs")
 

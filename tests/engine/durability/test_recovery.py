@@ -156,6 +156,7 @@ def test_a_copy_whose_record_is_older_than_the_evictions(buffer, path, tmp_path,
         assert opened.verify() == []
 
 
+@pytest.mark.slow
 def test_copies_of_a_running_buffer_open_and_hold_no_wrong_step(path, tmp_path):
     def write():
         with mr.open(path, sync_every=0.01) as buffer:

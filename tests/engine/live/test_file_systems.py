@@ -64,6 +64,7 @@ def test_labels_that_outweigh_the_ballast_are_committed_on_a_full_disk(tmp_path)
 
 @pytest.mark.parametrize(("rows", "options"), [(1, {}), (200, {}), (50, {"dedupe": True})])
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4", "xfs"])
+@pytest.mark.slow
 def test_a_full_disk(tmp_path, kind, rows, options):
     def main(place):
         (place / "filler").touch()
@@ -122,6 +123,7 @@ def test_read_only_media(tmp_path):
 @pytest.mark.parametrize(
     ("sync_every", "options"), [(3600, {}), (None, {}), (3600, {"dedupe": True, "codec": "zstd"})]
 )
+@pytest.mark.slow
 def test_power_cuts(tmp_path, sync_every, options):
     """A copy of a mounted image holds what has reached the disk, and nothing of the page cache."""
     rng = random.Random(0)

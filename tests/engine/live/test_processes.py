@@ -234,6 +234,7 @@ def test_a_forked_childs_steps_are_committed_when_it_exits(buffer, path):
     assert '"stop": 1' in (path / "a" / "zarr.json").read_text()
 
 
+@pytest.mark.slow
 def test_forking_while_the_background_thread_reads_records(path):
     with mr.open(path, sync_every=0.001) as buffer:
         tasks = [buffer.task(str(number)) for number in range(30)]
