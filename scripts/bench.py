@@ -18,6 +18,7 @@ from benchmarks.report import DOCS, Report, write_block
 GROUPS = (
     "states",
     "views",
+    "baseline",
     "updates",
     "choosing",
     "labels",

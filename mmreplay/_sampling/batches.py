@@ -23,7 +23,7 @@ from mmreplay._sampling.plan import Part, Plan
 from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source, is_thinned
 from mmreplay._sampling.steps import Members, Random, Reals, Steps
 from mmreplay._sampling.views import IDS, STEP, View, weight_axes
-from mmreplay._sampling.whole import plan_whole
+from mmreplay._sampling.whole import plan_whole, quiet_sequence
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 MAX_BATCH = 2**40
@@ -154,9 +154,9 @@ class Request:
             lack = "a priority of zero on all that could be drawn; add a small constant to the priorities"
         return EmptyError(f"{tasks} {lack}", names[0] if len(names) == 1 else None)
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids) -> Plan:
+    def plan(self, steps: Steps, choice: Choice, slots: Ids, holds: bool = True) -> Plan:
         """For a batch that has only these slots."""
-        return plan_whole(self.view.sized([(steps, slots)]), steps, choice, slots, self.random)
+        return plan_whole(self.view.sized([(steps, slots)]), steps, choice, slots, self.random, holds)
 
     def weights(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
         """The entry of a plan, for a pick that gives masses."""
@@ -192,7 +192,9 @@ def sample_task(steps: Steps, request: Request, count: int, members: Members | N
 def _sample_task(steps: Steps, request: Request, count: int, members: Members | None) -> Batch:
     if not steps.fields:
         steps.stored_bounds()
-    choice, plan = request.choice(steps), None
+    choice, plan, weights = request.choice(steps), None, None
+    # Holding mutable values is slow, so transitions are first tried in the hope that no update comes between.
+    began = quiet_sequence(request.view, steps) if steps.mutable_paths and request.executor is HOST else None
     if request.pick is UNIFORM and (request.view.keeps_its_rule or request.view is STEP):
         members, (start, stop) = members or steps.members(), steps.stored_bounds()
         slots = None
@@ -203,18 +205,23 @@ def _sample_task(steps: Steps, request: Request, count: int, members: Members | 
                 if members is None
                 else members.draw(random, start, stop, count)
             )
-            plan = plan_whole(request.view, steps, choice, slots, random)
+            plan = plan_whole(request.view, steps, choice, slots, random, began is None)
         except Moved:
             if slots is not None:
                 request.random.take_back(slots)
     if plan is None:
         drawn = request.draw((steps,), count, True, members)
-        plan = request.plan(steps, choice, drawn.slots)
+        plan = request.plan(steps, choice, slots := drawn.slots, began is None)
         if drawn.masses is not None:
-            plan.append(request.weights(drawn.masses, weight_axes(steps, request.view, choice)))
+            plan.append(weights := request.weights(drawn.masses, weight_axes(steps, request.view, choice)))
     if request.out is None and request.leading is None:
-        return request.executor.execute(plan)
-    return request.assemble([(plan, 0)], (count,))
+        batch = request.executor.execute(plan)
+    else:
+        batch = request.assemble([(plan, 0)], (count,))
+    if began is None or began == steps.update_sequence():
+        return batch
+    plan = request.plan(steps, choice, cast(Ids, slots))
+    return request.assemble([([*plan, weights] if weights else plan, 0)], (count,))
 
 
 def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:

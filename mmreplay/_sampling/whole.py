@@ -15,12 +15,14 @@ from mmreplay._base.blocks import blocks
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Steps
-from mmreplay._sampling.views import STEP, View
+from mmreplay._sampling.views import STEP, NStep, View
 
 
-def plan_whole(view: View, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
-    """The view's plan for those slots."""
-    if not steps.mutable_paths or view is STEP:
+def plan_whole(
+    view: View, steps: Steps, choice: Choice, slots: Ids, random: Random, holds: bool = True
+) -> Plan:
+    """Return the view's plan for those slots. A caller that has a `quiet_sequence` needs no values held."""
+    if not (holds and steps.mutable_paths) or view is STEP:
         return view.plan(steps, choice, slots, random)
     held = _HeldSteps(steps, [path for path in steps.mutable_paths if path in choice.paths])
     plan = view.plan(cast(Steps, held), choice, slots, random)
@@ -31,6 +33,17 @@ def plan_whole(view: View, steps: Steps, choice: Choice, slots: Ids, random: Ran
         (target.through(held.gatherer_for) if isinstance(target, Rows) else target, array)
         for target, array in plan
     ]
+
+
+def quiet_sequence(view: View, steps: Steps) -> int | None:
+    """Return the task's `update_sequence`, if no update is under way and the view can be planned twice.
+
+    A batch is whole if the number is the same after it has been made.
+    """
+    if type(view) is not NStep:
+        return None
+    sequence = steps.update_sequence()
+    return None if sequence % 2 else sequence
 
 
 class _HeldSteps:

@@ -26,11 +26,12 @@ EPISODE_STEPS = 1000
 def states(count: int, seed: int = 0, widths: tuple[int, int] = (OBS, ACTIONS)) -> dict[str, np.ndarray]:
     """Steps of a locomotion task: 166 bytes each, with the usual widths of observations and actions."""
     rng = np.random.default_rng(seed)
+    obs = rng.standard_normal((count, widths[0]), np.float32)
     return {
-        "obs": rng.standard_normal((count, widths[0]), np.float32),
+        "obs": obs,
         "actions": rng.standard_normal((count, widths[1]), np.float32),
         "rewards": rng.standard_normal(count, np.float32),
-        "next_obs": rng.standard_normal((count, widths[0]), np.float32),
+        "next_obs": np.roll(obs, -1, axis=0),
         "terminals": np.zeros(count, bool),
         "truncations": np.arange(count) % EPISODE_STEPS == EPISODE_STEPS - 1,
     }
@@ -54,13 +55,18 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds + 1):
         for name, call in calls.items():
-            count, began = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - began) < round_s:
-                for _ in range(10):
-                    call()
-                count += 10
-            times[name].append(elapsed / count)
+            times[name].append(turn(call, round_s))
     return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def turn(call: Callable[[], object], round_s: float) -> float:
+    """The mean seconds a call, over about that long."""
+    count, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < round_s:
+        for _ in range(10):
+            call()
+        count += 10
+    return elapsed / count
 
 
 def seconds(call: Callable[[], object]) -> float:

@@ -35,7 +35,6 @@ def _peak_anonymous_bytes(command: list[object]) -> int:
 def run(directory: Path, report: Report) -> None:
     require_free(directory, 12)
     steps = states(STEPS)
-    steps["next_obs"] = np.roll(steps["obs"], -1, axis=0)
     with h5py.File(source := directory / "data.hdf5", "w") as file:
         for name, array in steps.items():
             dataset = file.create_dataset(

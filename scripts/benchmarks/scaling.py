@@ -42,7 +42,10 @@ def run(directory: Path, report: Report) -> None:
         "terminals": np.arange(STEPS) % EPISODE_STEPS == EPISODE_STEPS - 1,
     }
     with mr.open(directory / "scaling.zarr", seed=0) as buffer, ExitStack() as held:
-        small, large = buffer.task("small", capacity=STEPS), buffer.task("large", capacity=100 * STEPS)
+        small, large = (
+            buffer.task(name, capacity=size * STEPS, jumps="allow")
+            for name, size in (("small", 1), ("large", 100))
+        )
         for task in (small, large):
             task.prioritize()
             while task.stop < task.capacity:

@@ -96,7 +96,7 @@ def prioritized(task: mr.Task, steps: dict[str, np.ndarray]) -> dict[str, float]
 
 
 def add(task, steps, cpprb, sb3, torchrl) -> dict[str, float]:
-    obs, actions, next_obs = (steps[name][0].copy() for name in ("obs", "actions", "next_obs"))
+    obs, actions, next_obs = (steps[name][0].copy() for name in ("obs", "actions", "obs"))  # It stands still.
     batched = obs[None], next_obs[None], actions[None], np.ones(1, np.float32), np.zeros(1, bool), [{}]
     tensor = peers.tensors(steps)[0]
     arrays = list(steps.values())
@@ -125,7 +125,8 @@ def add(task, steps, cpprb, sb3, torchrl) -> dict[str, float]:
 def bulk(report: Report, directory: Path, steps: dict[str, np.ndarray]) -> None:
     steps = {name: array[: STEPS // ENVS * ENVS] for name, array in steps.items()}
     vector_steps = [
-        {name: array[i : i + ENVS] for name, array in steps.items()} for i in range(0, STEPS - ENVS, ENVS)
+        {name: array[i :: STEPS // ENVS].copy() for name, array in steps.items()}
+        for i in range(STEPS // ENVS)
     ]
     fields = {name: mr.Field(array.shape[1:], array.dtype) for name, array in steps.items()}
     place = directory / "bulk"

@@ -258,8 +258,10 @@ def test_updaters_of_different_fields_keep_the_checksums_right(buffer, path):
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
-@pytest.mark.parametrize("device", [None, "cpu"])
-def test_an_update_between_a_views_sum_and_its_copy_is_not_seen_in_half(buffer, monkeypatch, moment, device):
+@pytest.mark.parametrize(("device", "pick"), [(None, None), (None, mr.Prioritized()), ("cpu", None)])
+def test_an_update_between_a_views_sum_and_its_copy_is_not_seen_in_half(
+    buffer, monkeypatch, moment, device, pick
+):
     source = task = create(buffer)
     if device:
         extra("torch")
@@ -276,7 +278,8 @@ def test_an_update_between_a_views_sum_and_its_copy_is_not_seen_in_half(buffer, 
         return found
 
     monkeypatch.setattr(Log, "returns", returns)
-    batch = source.sample(50, view=mr.NStep(1, 1.0))
+    batch = source.sample(50, view=mr.NStep(1, 1.0), pick=pick)
+    assert ("weights" in batch) == (pick is not None)
     assert not torn(batch) and task.read([0])["rewards"] == 3
 
 
