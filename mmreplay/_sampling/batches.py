@@ -331,8 +331,10 @@ def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Cho
         for steps in group.tasks:
             if id(steps) not in choices:
                 steps.stored_bounds()
-                names = _called(first, groups[0]), _called(steps, group)
-                like = choice_like(steps, request.prefixes, model, *names, is_mix)
+                like = choice_of(steps, request.prefixes)
+                if like.signature != model.signature:
+                    names = _called(first, groups[0]), _called(steps, group)
+                    like = choice_like(steps, request.prefixes, model, *names, is_mix)
                 choices[id(steps)] = request.choice(steps, like, _SOURCES if is_mix else _TASK_IDS)
     return choices
 
