@@ -63,6 +63,9 @@ class Trail:
     @lazy
     def is_constant(self) -> bool:
         """Whether all observations are the same, so that they tell nothing of where episodes end."""
+        heads = (np.asarray(obs[:100]) for obs in self.observed)
+        if any(differing_rows(head[1:], head[:-1]).any() for head in heads):
+            return False  # That saves a pass over them all.
         return bool((self.begins == self.begins[0]).all())
 
     @lazy
