@@ -17,7 +17,7 @@ unset PYTHONDONTWRITEBYTECODE PYTHONPATH MMREPLAY_TEST_EXTRAS
 # The lowest Python too: old releases have no wheels for a newer one.
 uv build --quiet --python 3.11 --out-dir dist "$checkout"
 # Without the sources, so that only what is installed can be imported.
-cp -R "$checkout"/{tests,scripts,docs,pyproject.toml} .
+cp -R "$checkout"/{tests,scripts,docs,README.md,pyproject.toml} .
 
 # Makes the environment, with the given options of `uv pip compile`, and prints the versions that it pins.
 install() {
