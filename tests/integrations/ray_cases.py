@@ -14,7 +14,7 @@ from mmreplay._base.codecs.table import codec_of
 from scripts.campaigns import ray_cluster
 from tests.engine.live import test_updates as updates
 from tests.fields import robot
-from tests.helpers import ROOT, assert_frequencies, assert_same, eventually
+from tests.helpers import ROOT, assert_frequencies, assert_same, eventually, extra, import_torchrl
 from tests.sources.conformance import Sinks, Sources, steps
 from tests.sources.test_local import is_small
 from tests.test_docs import examples
@@ -205,6 +205,7 @@ class TestSink(Sinks):
         return own_buffer.task(request.node.name)
 
     def test_a_device_takes_it_streamed(self, own_buffer, sink):
+        extra("torch")
         from mmreplay.integrations.torch import OnDevice
         from tests.integrations.devices import Bus, assert_identical, tensors_of
 
@@ -220,6 +221,7 @@ class TestSink(Sinks):
             OnDevice(own_buffer, "cpu", resident=True)
 
     def test_what_needs_an_order_is_refused(self, sink):
+        import_torchrl()
         import gymnasium
 
         from mmreplay.integrations.gymnasium import VectorRecord
