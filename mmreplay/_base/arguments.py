@@ -160,6 +160,11 @@ def label(path: Path) -> str:
     return path[0] + "".join(f"[{key!r}]" for key in path[1:])
 
 
+def as_written(path: Path | None) -> str | Path | None:
+    """Return a field's name as users give it: a string, or a tuple if it lies in a group."""
+    return path[0] if path and len(path) == 1 else path
+
+
 def path_named(fields: Collection[Path], name: Path) -> Path:
     """Return the path of the field or group that a name stands for, or else the name as it is.
 

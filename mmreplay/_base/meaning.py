@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
-from mmreplay._base.arguments import Path, field_path
+from mmreplay._base.arguments import Path, as_written, field_path
 from mmreplay._base.flags import Ends
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -40,7 +40,7 @@ class Meaning:
     def contradictions(self, other: "Meaning", open_roles: Collection[str] = ()) -> list[str]:
         """Return a phrase for each thing that `other` says differently, but for the open roles."""
         found = [
-            f"roles[{role!r}] is {_shown(path)}, but stored as {_shown(self.given[role])}"
+            f"roles[{role!r}] is {as_written(path)!r}, but stored as {as_written(self.given[role])!r}"
             for role, path in other.given.items()
             if role not in open_roles and self.given.get(role, path) != path
         ]
@@ -68,10 +68,6 @@ class Meaning:
         if self.jumps:
             words += ["--jumps", self.jumps]
         return shlex.join(words)
-
-
-def _shown(path: Path | None) -> str:
-    return repr(path[0] if path and len(path) == 1 else path)
 
 
 def checked_meaning(roles: Any, ends: Any, jumps: Any) -> Meaning:

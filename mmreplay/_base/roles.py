@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from mmreplay._base import flags, near_misses
-from mmreplay._base.arguments import Array, Ids, Mask, Path, label, path_named, squeezed
+from mmreplay._base.arguments import Array, Ids, Mask, Path, as_written, label, path_named, squeezed
 from mmreplay._base.fields import Field, is_plain
 from mmreplay._base.flags import END_FLAGS
 from mmreplay._base.meaning import ROLES, Meaning
@@ -47,7 +47,7 @@ class Roles:
         found = {role: self.names.get(role) for role in ROLES}
         if not self.fields:
             found.update(self.meaning.given)
-        return {role: path[0] if path and len(path) == 1 else path for role, path in found.items()}
+        return {role: as_written(path) for role, path in found.items()}
 
     def locate(self, path: Path) -> tuple[str | None, Path]:
         """Return a field's role, if it has one, and its path inside its group."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmreplay._base import flags, near_misses
-from mmreplay._base.arguments import Ids, Mask, Path, label, squeezed
+from mmreplay._base.arguments import Ids, Mask, Path, as_written, label, squeezed
 from mmreplay._base.blocks import blocks
 from mmreplay._base.meaning import Meaning
 from mmreplay._base.roles import Roles, why_unfit, with_usual_flags
@@ -194,7 +194,7 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
                 "a field under another name with task.add_field, and give it that role"
             )
         else:
-            written = ", ".join(f'"{each}": {_written(field)}' for each, field in remedy.items())
+            written = ", ".join(f'"{each}": {as_written(field)!r}' for each, field in remedy.items())
             advice = (
                 f"Otherwise pass roles={{{written}}}. If that would change the stored episodes, it is "
                 "refused, and this command makes a copy with the right ones: {repair}"
@@ -303,11 +303,7 @@ def _repair(steps: Steps, remedy: Meaning) -> str:
 
 
 def _call(steps: Steps, role: str, path: Path) -> str:
-    return f'buffer.task({steps.name!r}, roles={{"{role}": {_written(path)}}})'
-
-
-def _written(path: Path) -> str:
-    return repr(path[0] if len(path) == 1 else path)
+    return f'buffer.task({steps.name!r}, roles={{"{role}": {as_written(path)!r}}})'
 
 
 def _either(paths: list[Path]) -> str:

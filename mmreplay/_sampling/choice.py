@@ -49,8 +49,6 @@ def choice_like(
 ) -> Choice:
     """The same fields as another task's, in the same order. The names are what an error calls the tasks."""
     choice = choice_of(steps, prefixes)
-    if choice.signature == first.signature:
-        return choice
     for path in first.forms | choice.forms:
         one, other = first.rows.fields.get(path), choice.rows.fields.get(path)
         if (

@@ -10,8 +10,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, put
+from mmreplay._base.arguments import Array, Batch, Ids, Path, put
 from mmreplay._base.blocks import blocks
+from mmreplay._base.labels import NO_IDS, find
 from mmreplay._sampling.choice import Choice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Steps
@@ -51,7 +52,7 @@ class _HeldSteps:
 
     def __init__(self, steps: Steps, paths: list[Path]) -> None:
         self._steps, self._paths = steps, paths
-        self._ids = self._places = _NO_IDS  # The steps that were read, in order, and their rows in `_values`.
+        self._ids = self._places = NO_IDS  # The steps that were read, in order, and their rows in `_values`.
         self._values: dict[Path, Array] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -78,8 +79,7 @@ class _HeldSteps:
         """The rows of those steps in `_values`. It reads the steps that are not there yet."""
         new = ids.ravel()
         if len(self._ids):
-            at = self._ids.searchsorted(ids)
-            is_known: Mask = self._ids.take(at, mode="clip") == ids
+            at, is_known = find(self._ids, ids)
             if is_known.all():
                 return self._places[at]
             new = ids[~is_known]
@@ -124,9 +124,6 @@ class _HeldSteps:
 
     def gatherer_for(self, paths: tuple[Path, ...]) -> Gatherer:
         return _HeldGatherer(self, self._steps, paths)
-
-
-_NO_IDS = np.empty(0, np.int64)
 
 
 def _discounted_sums(rewards: Array, powers: Array) -> Array:

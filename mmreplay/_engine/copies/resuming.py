@@ -10,9 +10,10 @@ from mmreplay._base.arguments import Ids
 from mmreplay._base.labels import NO_IDS, Label
 from mmreplay._engine.copies.reading import Chosen, Reading
 from mmreplay._engine.copies.steps import Copier, Destination, label_copies
+from mmreplay._engine.live.boundaries import stored_ends
 from mmreplay._engine.live.identities import StepIndex
 from mmreplay._engine.live.log import Log
-from mmreplay._format.links import LinkRows, is_marked
+from mmreplay._format.links import is_marked
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -53,8 +54,7 @@ def end_copies(dest: Destination, ends: MarkedEnds, labels: Mapping[str, Label])
     first_ids, copies = ends.first_ids[is_stored], ends.copies[is_stored]
     if not len(copies):
         return
-    links = LinkRows(0, log.columns.take(log.defined.links, copies))
-    is_open = ~links.ends(log.forward_words_at(copies))
+    is_open = ~stored_ends(log, copies)
     if not is_open.any():
         return
     label_copies(dest, labels, first_ids[is_open], copies[is_open])

@@ -88,7 +88,7 @@ def adopt_settings(dest: Destination, source: Log, scanning: Reading) -> None:
 def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
     """Make the source's labels known, even those that no copied episode has: an unset bool stays false."""
     known = dest.log().labels.now()
-    new = {name: Label(NO_IDS, label.values[:0]) for name, label in labels.items() if name not in known}
+    new = {name: Label.empty(label.dtype) for name, label in labels.items() if name not in known}
     if new:
         dest.change(noting.set_labels, new)
 

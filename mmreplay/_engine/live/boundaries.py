@@ -32,7 +32,10 @@ def moved_boundary(log: Log, before: Roles, after: Roles, checks_jumps: bool = T
     if checks_jumps and old_pairs - new_pairs and most_steps_jump(log):
         return "most of the stored steps were cut from the step before, and would stay so"
     if checks_jumps and new_pairs - old_pairs:
-        return _uncut_jump(log, after)
+        successions = Successions(after)
+        for block in log.blocks(*log.bounds()):
+            if phrase := uncut_jump(log, successions, np.arange(*block)):
+                return phrase
     return None
 
 
@@ -41,16 +44,15 @@ def stored_ends(log: Log, ids: Ids) -> Mask:
     return LinkRows(0, log.columns.take(log.defined.links, ids)).ends(log.forward_words_at(ids))
 
 
-def _uncut_jump(log: Log, roles: Roles) -> str | None:
-    successions = Successions(roles)
-    for block in log.blocks(*log.bounds()):
-        ids = np.arange(*block)
-        before = log.links.before(ids, 1)[:, 0]
-        ids, before = ids[before >= 0], before[before >= 0]
-        if (jumps := successions.stored_jumps(log.take_as_stored, before, ids)).any():
-            obs, next_obs = (label(roles.names[role]) for role in ("obs", "next_obs"))
-            return (
-                f"{obs} of step {ids[jumps][0]} is not the {next_obs} of the step before, but they are "
-                "stored as one episode"
-            )
-    return None
+def uncut_jump(log: Log, successions: Successions, ids: Ids) -> str | None:
+    """Return a phrase on the first of those steps that jumps inside its episode, or None if none does."""
+    before = log.links.before(ids, 1)[:, 0]
+    ids, before = ids[before >= 0], before[before >= 0]
+    jumps = ids[successions.stored_jumps(log.take_as_stored, before, ids)]
+    if not len(jumps):
+        return None
+    obs, next_obs = (label(successions.roles.names[role]) for role in ("obs", "next_obs"))
+    return (
+        f"{obs} of step {jumps[0]} is not the {next_obs} of the step before, but they are stored as one "
+        "episode"
+    )

@@ -22,7 +22,7 @@ class Successions:
     """The pairs of a part of `obs` and that part of `next_obs`, by how they are compared."""
 
     def __init__(self, roles: Roles) -> None:
-        self._roles, fields = roles, roles.fields
+        self.roles, fields = roles, roles.fields
         self.plain: list[tuple[Path, Path]] = []
         self._encoded: list[tuple[Path, Path]] = []  # What is stored of them can be compared.
         self._unlike: list[tuple[Path, Path]] = []  # Only the pixels that a caller gives can.
@@ -68,7 +68,7 @@ class Successions:
         for obs, next_obs in (*self.plain, *self._encoded) if len(ids) else ():
             these, those = _comparable(take_as_stored(obs, ids), take_as_stored(next_obs, before))
             found |= (these != those).any(axis=1) if these.dtype.hasobject else differing_rows(these, those)
-        for is_set in self._roles.read_flags(take_as_stored, before).values() if found.any() else ():
+        for is_set in self.roles.read_flags(take_as_stored, before).values() if found.any() else ():
             # An agent that is done need not go on from its last observation.
             found &= ~is_set.reshape(len(ids), -1).any(axis=1)
         return found

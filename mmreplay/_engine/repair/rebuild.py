@@ -79,7 +79,7 @@ def _create(store: Store, record: Record, old: Log, meaning: Meaning) -> SoleDes
         # Ids are kept, since programs use them as labels.
         catalog = root.catalog()
         root.replace({METADATA: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()})
-        changes.create_task(root, record.name, record.capacity, None, record.attrs, Meaning())
+        changes.create_task(root, record.name, record.capacity, None, record.attrs, meaning)
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
@@ -89,8 +89,6 @@ def _create(store: Store, record: Record, old: Log, meaning: Meaning) -> SoleDes
     dest = SoleDestination(lambda: store.log(record.name, task_id, True), change)
     if old.fields:
         dest.change(schema.define_fields, old.fields, meaning)
-    elif meaning != Meaning():
-        dest.change(schema.set_meaning, meaning)
     if record.alpha is not None:
         dest.change(schema.prioritize, record.alpha)
         dest.log().cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mmreplay._base.arguments import label
 from mmreplay._base.meaning import Meaning
 from mmreplay._engine.copies.reading import Reading
+from mmreplay._engine.live.boundaries import uncut_jump
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import Order
 from mmreplay.errors import AmbiguityError
@@ -24,14 +24,9 @@ def require_no_jumps(reading: Reading, order: Order) -> None:
         if done == len(ids):
             return done
         stop = int(ids.searchsorted(next(log.blocks(int(ids[done]), int(ids[-1]) + 1))[1]))
-        before = log.links.before(ids[done:stop], 1)[:, 0]
-        own, before = ids[done:stop][before >= 0], before[before >= 0]
-        jumps = own[log.successions.stored_jumps(log.take_as_stored, before, own)]
-        if len(jumps):
-            obs, next_obs = (label(log.roles.names[role]) for role in ("obs", "next_obs"))
+        if phrase := uncut_jump(log, log.successions, ids[done:stop]):
             raise AmbiguityError(
-                f"task {log.name!r}: {obs} of step {jumps[0]} is not the {next_obs} of the step before, but "
-                f"they are stored as one episode. If they are one, call buffer.task({log.name!r}, "
+                f"task {log.name!r}: {phrase}. If they are one, call buffer.task({log.name!r}, "
                 'jumps="allow"). This command makes a copy that is cut at every jump: '
                 f"{Meaning(jumps='cut').repair_command(log.buffer_path, log.name)}"
             )
