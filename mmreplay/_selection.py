@@ -19,7 +19,7 @@ from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.criteria import Criterion, meaning_of
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
-from mmreplay._sampling.steps import Members, Random, current_count
+from mmreplay._sampling.steps import NO_CENSUS, Members, Random, current_count
 from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.source import Totals
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdError
@@ -87,7 +87,7 @@ class LocalSteps(Selectable):
 
     def _ids_at(self, log: Log, index: Any) -> Ids:
         members, (start, stop) = self._members(log), log.bounds()
-        count = current_count(members, start, stop)
+        census, count = NO_CENSUS if members is None else members.census, current_count(members, start, stop)
         if isinstance(index, slice):
             try:
                 positions = np.arange(*index.indices(count))
@@ -102,7 +102,11 @@ class LocalSteps(Selectable):
             if (is_odd := (positions < -count) | (positions >= count)).any():
                 raise IdError(f"position {positions[is_odd].flat[0]} is out of range for {count} steps")
             positions[positions < 0] += count
-        return np.asarray(start + positions) if members is None else members.at(positions, start, stop)
+        if members is None:
+            return np.asarray(start + positions)
+        ids = members.at(positions, start, stop)
+        members.require_unchanged(census, stop)
+        return ids
 
     def priorities(self, ids: ArrayLike | None = None) -> Array:
         """Read priorities back, to about six digits. With an alpha of 0, all but zeros are stored as 1.
@@ -232,7 +236,7 @@ class Selection(LocalSteps):
         return self._handle.reading(lambda log: sample_task(log, request, n, self._members(log)))
 
     def episodes(self) -> dict[str, Array]:
-        return self._handle.reading(lambda log: self._members(log).episodes(log).shown())
+        return self._handle.scanning(lambda log: self._members(log).episodes(log).shown())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, (self._handle, self._criteria)

@@ -71,6 +71,7 @@ cdef class IdSet:
     """Ids below `start` are none of it, and cannot be added. Safe between threads: each call holds the GIL."""
 
     cdef readonly int64_t start
+    cdef readonly int64_t losses  # It rises whenever members leave.
     cdef int64_t first_block, blocks, room
     cdef Bitmap **bitmaps
     cdef int64_t *counts
@@ -134,6 +135,7 @@ cdef class IdSet:
                 bitmap.counts[i] = old & 512
             self.bitmaps[block] = bitmap
         bitmap.words[place] = new
+        self.losses += (old & ~new) != 0
         bitmap.counts[place >> 3] += bits_in(new) - bits_in(old)
         self.counts[block] += bits_in(new) - bits_in(old)
         self.counted = min(self.counted, block)
@@ -158,12 +160,16 @@ cdef class IdSet:
             id = end
 
     def assign_episodes(self, Links index not None, const int64_t[::1] last_ids not None, bint is_member, IdSet among):
-        """Say the same of all stored steps of episodes, up to these. Only those `among` others become members."""
+        """Say the same of all stored steps of episodes, up to these. Only those `among` others become members.
+
+        A step counts as stored from the set's `start` on, though a writer may have evicted it since.
+        """
         cdef Py_ssize_t i
         cdef Step step
         index.begin()
+        index.bounds.start = self.start
         for i in range(last_ids.shape[0]):
-            if last_ids[i] < max(self.start, index.bounds.start):
+            if last_ids[i] < self.start:
                 continue
             index.load_stored(last_ids[i], &step)
             while step.id >= self.start:
@@ -182,6 +188,7 @@ cdef class IdSet:
         cdef int64_t i, gone = min((start >> SET_SHIFT) - self.first_block, self.blocks)
         if not self.start < start < ID_LIMIT:
             return
+        self.losses += self.rank_of(start) > self.rank_of(self.start)
         if gone:
             for i in range(self.blocks):
                 if i < gone:

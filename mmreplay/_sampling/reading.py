@@ -26,10 +26,12 @@ def read(steps: Steps, request: Request, ids: Ids | None, members: Members | Non
             return execute_range(steps, choice.rows, start, stop)
         source = Slots(steps, request.view.rule, None, True, (start, stop), members)
         slots = source.every()
-        if members is not None and source.is_outrun():
-            raise Moved
         if (request.view.rule or members) and (valid := source.judge(slots)) is not None:
             slots = slots[valid]
+        if (members is not None and source.is_outrun()) or (not len(slots) and source.has_lost_any()):
+            raise Moved
+        if members is not None:
+            members.require_unchanged(source.census, stop)
         return executor.execute(request.plan(steps, choice, slots))
     plan = request.plan(steps, choice, _slots_at(steps, request, ids, members))
     return executor.execute(plan) if ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)

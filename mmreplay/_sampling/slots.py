@@ -4,6 +4,7 @@ A slot is a step's id, times the view's variants (one, unless windows overhang a
 the overhang.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.crowd import Crowd
-from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps, count_of, is_behind
+from mmreplay._sampling.steps import NO_CENSUS, Members, Random, Reals, Rule, Steps, count_of, is_behind
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18
@@ -60,7 +61,20 @@ def by_source(sources: Ids) -> Iterator[tuple[int, Ids]]:
 class Slots:
     """Those of one task, for one call. Without a rule and `members`, every stored step is valid."""
 
-    __slots__ = ("alone", "first", "is_behind", "key", "last", "members", "rule", "size", "steps", "variants")
+    __slots__ = (
+        "alone",
+        "census",
+        "first",
+        "is_behind",
+        "key",
+        "last",
+        "members",
+        "oldest",
+        "rule",
+        "size",
+        "steps",
+        "variants",
+    )
 
     def __init__(
         self,
@@ -73,7 +87,10 @@ class Slots:
     ) -> None:
         """`members` is a selection's. By default they are the steps that are not discarded."""
         self.members = members = members or steps.members()
+        self.census = NO_CENSUS if members is None else members.census
         start, stop = bounds or steps.stored_bounds()
+        # The oldest step that this call set out to draw from.
+        self.oldest = start if members is None else min(self.census.start, start)
         self.steps = steps
         self.rule = rule
         self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
@@ -84,7 +101,7 @@ class Slots:
         count = count_of(members, start, stop)
         self.is_behind = is_behind(members, count)
         if newest is not None and newest < count:
-            start = (
+            self.oldest = start = (
                 stop - newest
                 if members is None
                 else members.at(np.array([count - newest]), start, stop).item()
@@ -121,6 +138,23 @@ class Slots:
     def is_outrun(self) -> bool:
         """Whether much of what this call set out to draw from has been evicted since."""
         return self.is_behind or 2 * self.steps.bounds()[0] * self.variants > self.first + self.last
+
+    def has_lost_any(self) -> bool:
+        """Return whether a valid slot may have gone during this call, so that finding none proves nothing.
+
+        It looks at the evicted steps themselves. Were any eviction enough, a call beside a busy writer could
+        never say that there is nothing to draw.
+        """
+        variants, gone = self.variants, copy.copy(self)
+        stop = min(self.steps.bounds()[0], self.last // variants)
+        # Below the census's start, it is no longer known which steps were members.
+        known = min(max(self.census.start, self.oldest), stop)
+        for members, ids in ((None, (self.oldest, known)), (self.members, (known, stop))):
+            for first, last in blocks(*ids, 64 * variants):
+                gone.members, gone.first, gone.last = members, first * variants, last * variants
+                if (valid := gone.judge(np.arange(gone.first, gone.last))) is None or valid.any():
+                    return True
+        return self.members is not None and self.members.has_lost_since(self.census)
 
     def every(self) -> Ids:
         """All that `propose` draws from, in order."""

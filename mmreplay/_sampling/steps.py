@@ -96,10 +96,19 @@ class Priorities(Protocol):
 
 
 class Census(NamedTuple):
-    """How many of a task's stored steps were members, and how many were not, at one moment."""
+    """How many members there were at one moment, among the steps that were stored then."""
 
     members: int
-    others: int
+    start: int
+    stop: int
+    losses: int  # How often members had left by then.
+
+    @property
+    def others(self) -> int:
+        return self.stop - self.start - self.members
+
+
+NO_CENSUS = Census(0, 0, 0, 0)
 
 
 class Members(Protocol):
@@ -112,6 +121,12 @@ class Members(Protocol):
     @property
     def census(self) -> Census:
         """Of when it was last brought up to date. It lacks the steps that have come since."""
+
+    def has_lost_since(self, census: Census) -> bool:
+        """Return whether another thread, in bringing it up to date, has taken members out."""
+
+    def require_unchanged(self, census: Census, stop: int) -> None:
+        """Raise `Moved` if another thread has taken it beyond that census, or beyond that id."""
 
     def count(self, first: int, last: int) -> int: ...
 

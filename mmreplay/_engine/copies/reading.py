@@ -16,7 +16,7 @@ from mmreplay._engine.live.identities import identity_rows
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import member_blocks
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import Members, current_count
+from mmreplay._sampling.steps import Members
 from mmreplay.errors import DamagedError
 
 _BLOCK_BYTES = 16 << 20
@@ -44,7 +44,6 @@ class Chosen:
     def of_members(cls, log: Log, members: Members | None) -> "Chosen":
         """Choose the steps of a selection, or with None all."""
         chosen = cls(*log.bounds())
-        current_count(members, chosen.start, chosen.stop)
         for first, last, mask in member_blocks(members, chosen.start, chosen.stop, 64):
             chosen._add(log, first, np.ones(last - first, bool) if mask is None else mask)
         return chosen

@@ -148,8 +148,7 @@ def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[Episod
 def episode_columns(log: Indexed, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
     log.require_episodes()
     require_rewards(log)
-    start, stop = log.bounds()
-    labels = log.labels.now()  # Later they may lack those of episodes that are evicted meanwhile.
+    (start, stop), labels = log.labels.along_with(log.bounds)
     rows = EpisodeList.empty(log).since(start)[0].continued(log, stop)[1]
     if with_discarded:
         return rows.columns({DISCARDED: ALL_FALSE} | labels, id_offset)

@@ -96,10 +96,10 @@ class Log(Steps):
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """`function(log, *arguments)` on the steps that are stored now, whatever is evicted meanwhile."""
-        frozen = Log(self._record, self.cursor.freeze(), False)
-        frozen.is_retired = True
-        frozen.labels = self.labels
+        """`function(log, *arguments)` on the present steps and labels, whatever is evicted meanwhile."""
+        cursor, labels = self.labels.along_with(self.cursor.freeze)
+        frozen = Log(self._record, cursor, False)
+        frozen.is_retired, frozen.labels.pinned = True, labels
         try:
             for array in frozen.arrays:
                 frozen.columns[array].map_bounds()

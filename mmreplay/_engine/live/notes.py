@@ -10,12 +10,13 @@ journal is being synced or replaced, and stays odd if that fails.
 
 import io
 import os
+from collections.abc import Callable
 from errno import ENOENT
 from functools import partial
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from mmreplay._base.arguments import MAX_COUNT
-from mmreplay._base.retries import attempts
+from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.live.staging import system_calls
 from mmreplay._format import note_files
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
@@ -27,6 +28,7 @@ from mmreplay._kernel import core
 from mmreplay.errors import StorageError
 
 _S = TypeVar("_S")
+_T = TypeVar("_T")
 
 
 class Reading(NamedTuple, Generic[_S]):
@@ -36,6 +38,11 @@ class Reading(NamedTuple, Generic[_S]):
     size: int = 0  # Of the file, which is more if a death or a full disk has left part of an entry.
     counters: tuple[int, int] = (0, 0)
     is_old: bool = False  # Whether it is stored as by release 2. The sizes are then of the later entries.
+
+    @property
+    def uid(self) -> bytes | None:
+        """It changes when the journal is replaced."""
+        return None if self.header is None else self.header.uid
 
 
 class Notes(Generic[_S]):
@@ -47,6 +54,7 @@ class Notes(Generic[_S]):
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
         self.last: Reading[_S] | None = None
+        self.pinned: dict[str, _S] | None = None  # The state that goes with a frozen cursor.
 
     @property
     def has_journals(self) -> bool:
@@ -58,7 +66,21 @@ class Notes(Generic[_S]):
         return name_of(self.record.name, self.kind)
 
     def now(self) -> dict[str, _S]:
-        return self.reading().state
+        return self.reading().state if self.pinned is None else self.pinned
+
+    def along_with(self, look: Callable[[], _T]) -> tuple[_T, dict[str, _S]]:
+        """Return what `look` finds of the stored range, and a state that lacks nothing of those steps.
+
+        A state that is merely read afterwards may: a new journal leaves out what has been evicted by then.
+        """
+        if self.pinned is not None:
+            return look(), self.pinned
+        after = self.reading()
+        for _ in attempts():
+            before, found, after = after, look(), self.reading()
+            if before.uid == after.uid:
+                return found, after.state
+        raise Moved
 
     def reading(self, look: bool = False) -> Reading[_S]:
         """With `look`, the journal is read even if no counter has moved: a writer may have died too soon."""

@@ -48,13 +48,13 @@ class Selector:
         if found is not None and found.state == log.cursor.state() and found.log() is log:
             return found
         if log.is_retired:  # It is here for one call, and must not displace what the next needs.
-            (found := Selected(log, self.criteria, self._id_offset)).catch_up(log, log.cursor.state())
+            (found := Selected(log, self.criteria, self._id_offset)).catch_up(log)
             return found
         with self._locks.setdefault(system.lineage(), threading.RLock()):
-            state, found = log.cursor.state(), self._found
-            if found is None or found.log() is not log or found.revision != state[0] or found.is_midway:
+            found = self._found
+            if found is None or found.log() is not log or found.revision != log.revision or found.is_midway:
                 self._found = found = Selected(log, self.criteria, self._id_offset)
-            found.catch_up(log, state)
+            found.catch_up(log)
         return found
 
     def revise(self, criteria: Sequence[Criterion]) -> None:
@@ -83,7 +83,7 @@ class Selected:
         self.key = ", ".join(map(str, criteria))
         self.revision, start = log.revision, log.bounds()[0]
         self.state: tuple[int, ...] | None = None
-        self.census = Census(0, 0)
+        self.census = Census(0, start, start, 0)
         self.is_midway = False  # In a change of the set, which only a death of the call leaves undone.
         self.ids = core.IdSet(start)
         self.count, self.contains, self.at, self.draw = (
@@ -110,14 +110,15 @@ class Selected:
 
     # Catching up
 
-    def catch_up(self, log: Indexed, state: tuple[int, ...]) -> None:
-        """A user's function that raises leaves all as it was, to be tried again."""
+    def catch_up(self, log: Indexed) -> None:
+        """Make the set that of one moment, whatever a writer evicts meanwhile.
+
+        A user's function that raises leaves all as it was, to be tried again.
+        """
+        state, labels = log.labels.along_with(log.cursor.state)
         _, start, stop, *_ = state
         if self._sides:
             log.require_episodes()
-        labels = log.labels.now()
-        if 2 * log.bounds()[0] > start + stop:
-            raise Moved  # Most of these steps are evicted by now, and their labels may have gone with them.
         for each in (self.ids, self._passed, *self._touched.values()):
             if each is not None:
                 each.drop_below(start)
@@ -137,7 +138,7 @@ class Selected:
                 first = start
             for block in blocks(first, stop, 64):
                 self._assign(log, *block)
-        self.census = Census(count := self.count(start, stop), stop - start - count)
+        self.census = Census(self.count(start, stop), start, stop, self.ids.losses)
         self._stop, self.state, self.is_midway = stop, state, False
 
     def _judge_steps(self, log: Indexed, passed: core.IdSet, start: int, stop: int) -> None:
@@ -225,6 +226,13 @@ class Selected:
 
     # Asking
 
+    def has_lost_since(self, census: Census) -> bool:
+        return self.ids.losses != census.losses
+
+    def require_unchanged(self, census: Census, stop: int) -> None:
+        if self.is_midway or self.census is not census or self.has_lost_since(census) or census.stop > stop:
+            raise Moved
+
     def has_episodes(self, ids: Ids) -> Mask:
         log = self.log()
         if log is None:
@@ -245,7 +253,7 @@ class Selected:
 
     def episodes(self, log: Indexed) -> EpisodeColumns:
         """Return those that have a selected step."""
-        state, verdict = self.state, self._verdict
+        census, state, verdict = self.census, self.state, self._verdict
         if state is None:
             raise Moved
         listed = verdict
@@ -255,6 +263,7 @@ class Selected:
         mask = self._takes(log, rows.last_ids, rows.first_ids)
         for touched in self._touched.values():
             mask &= touched.contains(rows.first_ids)
+        self.require_unchanged(census, state[2])
         return rows.only(mask).columns(verdict.labels, self._id_offset)
 
     def exclusions(self) -> str:

@@ -108,7 +108,7 @@ def _propose(
     if source.is_behind:
         raise Moved
     if not source.size:
-        return Offer()
+        return _no_offer(source)
 
     def among_all(count: int, random: Random = request.random) -> Drawn:
         if isinstance(request.pick, Prioritized):
@@ -124,11 +124,11 @@ def _propose(
             slots = source.shortlist()
             slots = slots if (valid := source.judge(slots)) is None else slots[valid]
             if not (slot_count := len(slots)):
-                return Offer()
+                return _no_offer(source)
             proposer = request.pick.among([source], [slots], request.random, exact=True)
         drawn = proposer(count)
     except ZeroPriorities:
-        return Offer()
+        return _no_offer(source)
     if (valid := source.judge(drawn.slots)) is not None:
         drawn = drawn.select(valid)
     batch = _build(steps, members, request, drawn.slots) if len(drawn.slots) else None
@@ -136,6 +136,12 @@ def _propose(
     return Offer(
         drawn.mean_mass * slot_count, slot_count, valid, batch, drawn.masses, axes, is_thinned([source])
     )
+
+
+def _no_offer(source: Slots) -> Offer:
+    if source.has_lost_any():
+        raise Moved
+    return Offer()
 
 
 def _build(steps: Steps, members: Members | None, request: Request, slots: Ids) -> Batch:

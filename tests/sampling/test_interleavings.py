@@ -1,0 +1,231 @@
+"""Wherever a writer or another thread comes in, a call answers for the steps before that, or for those after.
+
+Real threads and processes hit most of these places once in thousands of runs. Here a tracer stops the call
+before each of its lines in turn, and lets the other party act.
+"""
+
+import itertools
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+import mmreplay as mr
+from mmreplay import errors
+from mmreplay._engine.live.selector import Selector
+
+LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
+TRACED = re.compile(
+    r"/(_selection|selector|episodes|log|notes|ordering|statistics|batches|picks|slots|reading)\.py$"
+)
+
+
+def is_oldest(episodes):
+    return episodes["first_ids"] == episodes["first_ids"].min(initial=2**62)
+
+
+def is_newest(episodes):
+    return episodes["first_ids"] == episodes["first_ids"].max(initial=0)
+
+
+def is_odd(ids):
+    return ids // LENGTH % 2 == 1
+
+
+# For each: the task's capacity, how the source is made, and its steps among the stored ones.
+SOURCES = {
+    "task": (190, lambda task: task, lambda ids: ids),
+    "discards": (390, lambda task: task, lambda ids: ids[is_odd(ids)]),
+    "labelled": (
+        390,
+        lambda task: task.select(episodes={"odd": True}),
+        lambda ids: ids[90:][is_odd(ids[90:])],
+    ),
+    "oldest": (390, lambda task: task.select(episodes=is_oldest), lambda ids: ids[90:190]),
+    "newest": (390, lambda task: task.select(episodes=is_newest), lambda ids: ids[-LENGTH:]),
+    "steps": (390, lambda task: task.select(lambda s: s["id"] % 300 < 100), lambda ids: ids[ids % 300 < 100]),
+}
+
+
+def firsts(ids):
+    return ids[ids % LENGTH == 0]
+
+
+def extremes_of(source):
+    found = source.stats("id")
+    return found["min"], found["max"]
+
+
+def drawn(**options):
+    return lambda source: source.sample(4, **options)["ids"].reshape(4, -1)[:, 0]
+
+
+def is_a_length(found, before, after):
+    return found in (len(before), len(after))
+
+
+def is_drawn(found, before, after):
+    return np.isin(found, [*before, *after]).all()
+
+
+def is_whole(found, before, after):
+    """Return whether it lacks no step that stayed, has none that never belonged, and is not empty."""
+    return (
+        len(found) and is_drawn(found, before, after) and is_drawn(np.intersect1d(before, after), found, [])
+    )
+
+
+# For each: the call, and whether its result is right for the source's steps before and after.
+CALLS = {
+    "len": (len, is_a_length),
+    "sample": (drawn(), is_drawn),
+    "episode": (drawn(view=mr.Episode()), is_drawn),
+    "prioritized": (drawn(view=mr.Episode(), pick=mr.Prioritized()), is_drawn),
+    "shuffled": (lambda source: drawn(view=mr.Episode(), pick=mr.Shuffled())(source), is_drawn),
+    "read": (lambda source: source.read()["ids"], is_whole),
+    "windows": (
+        lambda source: source.read(view=mr.Episode())["ids"][:, 0],
+        lambda found, *moments: is_whole(found, *map(firsts, moments)),
+    ),
+    "episodes": (
+        lambda source: source.episodes()["first_ids"],
+        lambda found, *moments: is_whole(found, *map(firsts, moments)),
+    ),
+    "priorities": (lambda source: len(source.priorities()), is_a_length),
+    "first": (lambda source: source[[0]]["ids"], is_drawn),
+    "slice": (lambda source: source[:]["ids"], is_whole),
+    "stats": (extremes_of, is_drawn),
+}
+
+
+def traced(call, act):
+    """Return the call's result. `act(frame)` comes before each of its lines."""
+
+    def trace(frame, event, _):
+        if event == "line":
+            act(frame)
+        return trace if TRACED.search(frame.f_code.co_filename) else None
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        return call()
+    finally:
+        sys.settrace(earlier)
+
+
+def interrupted(call, place, act):
+    """Return the call's result, and whether it had that many lines for `act` to come before."""
+    lines = itertools.count()
+    return traced(call, lambda frame: next(lines) == place and act(frame)), next(lines) > place
+
+
+def is_catching_up(frame):
+    """Return whether it may hold the lock that another thread would wait for."""
+    return frame is not None and (frame.f_code is Selector.members.__code__ or is_catching_up(frame.f_back))
+
+
+def check(path, buffer, source_name, call_name, intrusion):
+    (capacity, make, among), (call, is_right) = SOURCES[source_name], CALLS[call_name]
+    with mr.open(path) as other, ThreadPoolExecutor(1) as pool:
+        writer = other.task("a", capacity=capacity)
+
+        def write(episodes):
+            ids = writer.stop + np.arange(episodes * LENGTH)
+            writer.extend(id=ids, terminals=ids % LENGTH == LENGTH - 1)
+            begun = firsts(ids[ids >= writer.start])
+            writer.label(begun, odd=is_odd(begun))
+            if source_name == "discards":
+                writer.discard(begun[~is_odd(begun)])
+
+        def act(frame):
+            for _ in range(4 if intrusion == "turnover" else 1):
+                write(1)
+            if intrusion == "turnover":
+                other.flush()  # That drops the labels of evicted episodes.
+            if intrusion == "thread" and not is_catching_up(frame):
+                pool.submit(len, source).result()
+
+        def wanted():
+            return among(np.arange(writer.start, writer.stop))
+
+        for _ in range(4):
+            write(1)
+        writer.prioritize()
+        source = make(buffer["a"])
+        for place in itertools.count():
+            for _ in range(place % 2 + 2):  # So there is always an odd episode to catch up with.
+                write(1)
+            before = wanted()
+            found, has_acted = interrupted(lambda: call(source), place, act)
+            assert is_right(found, before, wanted()), place
+            assert len(source) == len(wanted()), place
+            if not has_acted:
+                assert place > 0
+                return
+
+
+@pytest.mark.parametrize(
+    ("source", "call", "intrusion"),
+    [
+        ("labelled", "len", "turnover"),
+        ("discards", "priorities", "turnover"),
+        ("oldest", "episode", "eviction"),
+        ("newest", "episode", "thread"),
+        ("newest", "episodes", "thread"),
+    ],
+)
+def test_a_call_is_right_whoever_comes_in_at_any_line(path, buffer, source, call, intrusion):
+    check(path, buffer, source, call, intrusion)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("intrusion", ["eviction", "turnover", "thread"])
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_so_is_every_call_on_every_source(path, buffer, source, call, intrusion):
+    check(path, buffer, source, call, intrusion)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["discards", "labelled"])
+def test_so_it_is_when_the_evicted_chunks_are_deleted(tiny_chunks, path, buffer, source):
+    check(path, buffer, source, "episode", "turnover")
+
+
+@pytest.mark.parametrize("has_discards", [False, True])
+def test_a_rare_window_that_is_replaced_during_the_call_is_not_taken_for_none(buffer, has_discards):
+    task, view = buffer.task("a", capacity=1000), mr.Sequence(5)
+    buffer.task("b").extend(terminals=np.ones(3, bool))
+
+    def write(_=None):
+        """Add one long episode, which evicts the other."""
+        ids = task.extend(terminals=np.arange(10) >= 4)
+        if has_discards:
+            task.discard(ids[-1])
+
+    for source in (task, buffer):
+        for place in itertools.count():
+            write()
+            task.extend(terminals=np.ones(990, bool))
+            oldest = task.start
+            batch, has_acted = interrupted(partial(source.sample, 1, view=view), place, write)
+            assert batch["ids"][0, 0] in (oldest, oldest + 1000)
+            if not has_acted:
+                break
+
+
+@pytest.mark.parametrize(
+    ("episodes", "view"), [(None, mr.Sequence(3)), (True, mr.Sequence(3)), ({"odd": True}, None)]
+)
+def test_a_writer_that_evicts_during_every_attempt_does_not_hide_that_there_is_nothing(
+    buffer, episodes, view
+):
+    (task := buffer.task("a", capacity=20_000)).extend(terminals=np.ones(20_000, bool))
+    source = task if episodes is None else task.select(episodes=episodes)
+    with pytest.raises(errors.EmptyError):
+        traced(partial(source.sample, 1, view=view), lambda _: task.add(terminals=True))
+    assert 0 < task.start < 1000  # That is the lines of one attempt.
