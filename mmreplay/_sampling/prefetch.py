@@ -13,12 +13,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from mmreplay._base import system
 from mmreplay._base.arguments import Batch, real_number, whole_number
 from mmreplay._base.closing import Closing
-from mmreplay._base.threads import Cancellation
+from mmreplay._base.threads import Cancellation, start_thread
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.picks import Moves
 from mmreplay._sampling.random_state import Position, random_at, take_place
@@ -72,12 +73,8 @@ class _Producer:
 
     def start(self, request: Request, position: Position, prefetch: int) -> None:
         """Keep that many batches ready. `request` is the one that it samples, and is at `position`."""
-        arguments = (self._run, request, position, prefetch)
-        thread = threading.Thread(
-            target=self._downloads.run, args=arguments, name="mmreplay-batches", daemon=True
-        )
-        thread.start()
-        self._thread = thread
+        run = partial(self._downloads.run, self._run, request, position, prefetch)
+        self._thread = start_thread(run, "mmreplay-batches")
 
     def _run(self, request: Request, position: Position, prefetch: int) -> None:
         try:
@@ -99,8 +96,8 @@ class _Producer:
         return self._thread is not None
 
     def take(self) -> _Ahead | None:
-        """Wait for the thread's next batch. Returns None if it will draw no more."""
-        if self.is_stopped and self.ready.empty():
+        """Wait for the thread's next batch. Returns None if it will draw no more, or could not start."""
+        if not self.has_thread or (self.is_stopped and self.ready.empty()):
             return None
         self._wake()  # The last call may have been interrupted before it could.
         ahead = self.ready.get()

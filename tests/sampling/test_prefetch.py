@@ -176,9 +176,26 @@ def test_a_malformed_random_state_changes_nothing(task, buffer, branches):
     assert buffer.rng_state == now
 
 
-def test_an_interrupt_while_the_thread_starts_anew_loses_no_batch(task, monkeypatch):
+def test_where_no_thread_can_start_the_caller_draws_the_same_batches(task, buffer, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    state = buffer.rng_state
+    expected = [task.sample(8)["ids"].tolist() for _ in range(3)]
+    buffer.rng_state = state
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with task.batches(8) as batches:
+        assert [next(batches)["ids"].tolist() for _ in range(3)] == expected
+
+
+@pytest.mark.parametrize("is_inside_its_lock", [False, True])
+def test_an_interrupt_while_the_thread_starts_anew_loses_no_batch(task, monkeypatch, is_inside_its_lock):
     def interrupt(thread):
-        raise KeyboardInterrupt
+        try:
+            raise KeyboardInterrupt
+        finally:
+            if is_inside_its_lock:
+                threading.Lock().release()
 
     with task.batches(10, pick=(pick := mr.Shuffled(0))) as batches:
         seen = [next(batches), task.sample(10, pick=pick)]
