@@ -19,7 +19,7 @@ from mmreplay._sampling.batches import Request, sample_task
 from mmreplay._sampling.criteria import Criterion, meaning_of
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
-from mmreplay._sampling.steps import NO_CENSUS, Members, Random, current_count
+from mmreplay._sampling.steps import Members, Random, count_of, one_moment
 from mmreplay._sources.selectable import Selectable
 from mmreplay._sources.source import Totals
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdError
@@ -86,8 +86,8 @@ class LocalSteps(Selectable):
             raise Moved from None  # They have been evicted since.
 
     def _ids_at(self, log: Log, index: Any) -> Ids:
-        members, (start, stop) = self._members(log), log.bounds()
-        census, count = NO_CENSUS if members is None else members.census, current_count(members, start, stop)
+        members, start, stop = one_moment(log, self._members(log))
+        count = count_of(members, start, stop)
         if isinstance(index, slice):
             try:
                 positions = np.arange(*index.indices(count))
@@ -102,11 +102,7 @@ class LocalSteps(Selectable):
             if (is_odd := (positions < -count) | (positions >= count)).any():
                 raise IdError(f"position {positions[is_odd].flat[0]} is out of range for {count} steps")
             positions[positions < 0] += count
-        if members is None:
-            return np.asarray(start + positions)
-        ids = members.at(positions, start, stop)
-        members.require_unchanged(census, stop)
-        return ids
+        return np.asarray(start + positions) if members is None else members.at(positions, start, stop)
 
     def priorities(self, ids: ArrayLike | None = None) -> Array:
         """Read priorities back, to about six digits. With an alpha of 0, all but zeros are stored as 1.

@@ -71,7 +71,6 @@ cdef class IdSet:
     """Ids below `start` are none of it, and cannot be added. Safe between threads: each call holds the GIL."""
 
     cdef readonly int64_t start
-    cdef readonly int64_t losses  # It rises whenever members leave.
     cdef int64_t first_block, blocks, room
     cdef Bitmap **bitmaps
     cdef int64_t *counts
@@ -89,6 +88,19 @@ cdef class IdSet:
         for i in range(self.blocks):
             free(self.bitmaps[i])
         free(self.bitmaps)
+
+    def copy(self):
+        cdef IdSet other = IdSet(self.start)
+        cdef int64_t i
+        other.reach((self.first_block + self.blocks - 1) << SET_SHIFT)
+        for i in range(self.blocks):
+            other.counts[i] = self.counts[i]
+            if self.bitmaps[i] != NULL:
+                other.bitmaps[i] = <Bitmap *>malloc(sizeof(Bitmap))
+                if other.bitmaps[i] == NULL:
+                    raise MemoryError
+                other.bitmaps[i][0] = self.bitmaps[i][0]
+        return other
 
     cdef int reach(self, int64_t id) except -1:
         """Have a block for it."""
@@ -135,7 +147,6 @@ cdef class IdSet:
                 bitmap.counts[i] = old & 512
             self.bitmaps[block] = bitmap
         bitmap.words[place] = new
-        self.losses += (old & ~new) != 0
         bitmap.counts[place >> 3] += bits_in(new) - bits_in(old)
         self.counts[block] += bits_in(new) - bits_in(old)
         self.counted = min(self.counted, block)
@@ -188,7 +199,6 @@ cdef class IdSet:
         cdef int64_t i, gone = min((start >> SET_SHIFT) - self.first_block, self.blocks)
         if not self.start < start < ID_LIMIT:
             return
-        self.losses += self.rank_of(start) > self.rank_of(self.start)
         if gone:
             for i in range(self.blocks):
                 if i < gone:

@@ -131,7 +131,7 @@ class Request:
         try:
             drawn = self.pick.draw(sources, self.random, count)
         except NothingToDraw as reason:
-            if any(each.is_outrun() or each.has_lost_any() for each in sources):
+            if any(each.has_any(isinstance(reason, ZeroPriorities)) for each in sources):
                 raise Moved from None
             error = self.emptiness([steps.name for steps in tasks], reason)
             if members is not None:

@@ -1,12 +1,14 @@
 """Many tasks that are drawn from as one, at a cost that follows the batch and hardly their number."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, overload
 
 import numpy as np
 
 from mmreplay._base.arguments import Ids, Mask
-from mmreplay._sampling.steps import Steps
+from mmreplay._base.retries import Moved
+from mmreplay._sampling.steps import Members, Steps
 
 _OPTIONS_KEPT = 8
 
@@ -20,7 +22,16 @@ class Crowd(Sequence[Steps]):
         self._tasks, self.starts, self.stops = tasks, starts, stops
         self._checked = checked
 
-    partial: Sequence[int] = ()  # The indices of those that have discards.
+    partial: Mapping[int, Members] = MappingProxyType({})  # Of those that have discards, by their indices.
+
+    def find_discards(self, doubtful: list[int]) -> None:
+        """Their ranges are read again afterwards, since a discard goes once its steps are evicted."""
+        self.partial = {i: members for i in doubtful if (members := self[i].members()) is not None}
+        self.starts, self.stops = self.starts.copy(), self.stops.copy()
+        for i in doubtful:
+            self.starts[i], self.stops[i] = start, stop = self[i].bounds()
+            if start == stop:
+                raise Moved
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -56,6 +67,5 @@ class Crowds:
             starts, stops = starts[has_steps], stops[has_steps]
         crowd = Crowd(last[1], starts, stops, last[2])
         if may_have_discards is not None:
-            doubtful = np.flatnonzero(may_have_discards[has_steps]).tolist()
-            crowd.partial = [i for i in doubtful if crowd[i].members() is not None]
+            crowd.find_discards(np.flatnonzero(may_have_discards[has_steps]).tolist())
         return crowd

@@ -3,12 +3,11 @@
 import numpy as np
 
 from mmreplay._base.arguments import Batch, Ids
-from mmreplay._base.retries import Moved
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.batches import Request
 from mmreplay._sampling.executor import HOST, execute_range
 from mmreplay._sampling.slots import Slots
-from mmreplay._sampling.steps import Members, Rule, Steps
+from mmreplay._sampling.steps import Members, Rule, Steps, one_moment
 from mmreplay._sampling.views import STEP
 from mmreplay.errors import IdError
 
@@ -21,17 +20,13 @@ def read(steps: Steps, request: Request, ids: Ids | None, members: Members | Non
         return {"ids": np.empty(0, np.int64) if ids is None else ids}
     choice, executor = request.choice(steps), request.executor
     if ids is None:
-        members, (start, stop) = members or steps.members(), steps.bounds()
+        members, start, stop = one_moment(steps, members or steps.members())
         if members is None and request.view is STEP and executor is HOST:
             return execute_range(steps, choice.rows, start, stop)
         source = Slots(steps, request.view.rule, None, True, (start, stop), members)
         slots = source.every()
         if (request.view.rule or members) and (valid := source.judge(slots)) is not None:
             slots = slots[valid]
-        if (members is not None and source.is_outrun()) or (not len(slots) and source.has_lost_any()):
-            raise Moved
-        if members is not None:
-            members.require_unchanged(source.census, stop)
         return executor.execute(request.plan(steps, choice, slots))
     plan = request.plan(steps, choice, _slots_at(steps, request, ids, members))
     return executor.execute(plan) if ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)

@@ -4,7 +4,6 @@ A slot is a step's id, times the view's variants (one, unless windows overhang a
 the overhang.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.crowd import Crowd
-from mmreplay._sampling.steps import NO_CENSUS, Members, Random, Reals, Rule, Steps, count_of, is_behind
+from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps, count_of, one_moment
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18
@@ -63,13 +62,12 @@ class Slots:
 
     __slots__ = (
         "alone",
-        "census",
         "first",
         "is_behind",
         "key",
         "last",
         "members",
-        "oldest",
+        "newest",
         "rule",
         "size",
         "steps",
@@ -87,21 +85,19 @@ class Slots:
     ) -> None:
         """`members` is a selection's. By default they are the steps that are not discarded."""
         self.members = members = members or steps.members()
-        self.census = NO_CENSUS if members is None else members.census
         start, stop = bounds or steps.stored_bounds()
-        # The oldest step that this call set out to draw from.
-        self.oldest = start if members is None else min(self.census.start, start)
         self.steps = steps
-        self.rule = rule
+        self.rule, self.newest = rule, newest
         self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
         self.key = members.key if members else ""  # Tells it from others of the same task.
         self.variants = variants = 1 if rule is None else rule.before + 1
         if stop * variants >= MAX_ID:
             raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
         count = count_of(members, start, stop)
-        self.is_behind = is_behind(members, count)
+        # Whether a writer has evicted most of the members that are known.
+        self.is_behind = members is not None and 2 * count < members.census.members
         if newest is not None and newest < count:
-            self.oldest = start = (
+            start = (
                 stop - newest
                 if members is None
                 else members.at(np.array([count - newest]), start, stop).item()
@@ -135,27 +131,6 @@ class Slots:
             valid[rows] = is_allowed.all(axis=1)
         return None if valid.all() else valid
 
-    def is_outrun(self) -> bool:
-        """Whether much of what this call set out to draw from has been evicted since."""
-        return self.is_behind or 2 * self.steps.bounds()[0] * self.variants > self.first + self.last
-
-    def has_lost_any(self) -> bool:
-        """Return whether a valid slot may have gone during this call, so that finding none proves nothing.
-
-        It looks at the evicted steps themselves. Were any eviction enough, a call beside a busy writer could
-        never say that there is nothing to draw.
-        """
-        variants, gone = self.variants, copy.copy(self)
-        stop = min(self.steps.bounds()[0], self.last // variants)
-        # Below the census's start, it is no longer known which steps were members.
-        known = min(max(self.census.start, self.oldest), stop)
-        for members, ids in ((None, (self.oldest, known)), (self.members, (known, stop))):
-            for first, last in blocks(*ids, 64 * variants):
-                gone.members, gone.first, gone.last = members, first * variants, last * variants
-                if (valid := gone.judge(np.arange(gone.first, gone.last))) is None or valid.any():
-                    return True
-        return self.members is not None and self.members.has_lost_since(self.census)
-
     def every(self) -> Ids:
         """All that `propose` draws from, in order."""
         if self.members is None:
@@ -182,6 +157,29 @@ class Slots:
             self.steps.remember(key, known)
         return slots
 
+    def has_any(self, by_priority: bool) -> bool:
+        """Look afresh whether there is a valid slot, or with `by_priority` one whose priority is not zero.
+
+        A draw that finds none proves nothing: a writer may have replaced them meanwhile.
+        """
+        steps, variants = self.steps, self.variants
+        if by_priority and not steps.priorities.total():
+            return False
+        members, start, stop = one_moment(steps, self.members or steps.members())
+        now = Slots(steps, self.rule, self.newest, self.alone, (start, stop), members)
+        if not now.size or (self.rule is None and not by_priority):
+            return now.size > 0
+
+        def is_among(slots: Ids) -> bool:
+            slots = slots if (valid := now.judge(slots)) is None else slots[valid]
+            return bool(steps.priorities.masses(slots // variants).any() if by_priority else len(slots))
+
+        if is_among(now.shortlist()):
+            return True
+        # The shortlist lacks what has been evicted since.
+        evicted = blocks(now.first, min(steps.bounds()[0] * variants, now.last), 64)
+        return any(is_among(np.arange(*block)) for block in evicted)
+
 
 class CrowdSlots(Sequence[Slots]):
     """Those of each task in a crowd, made when they are asked for."""
@@ -203,7 +201,7 @@ class CrowdSlots(Sequence[Slots]):
         if (slots := self._made.get(index)) is None:
             crowd = self._crowd
             steps, bounds = crowd[index], (crowd.starts.item(index), crowd.stops.item(index))
-            slots = self._made[index] = Slots(steps, *self._options, bounds)
+            slots = self._made[index] = Slots(steps, *self._options, bounds, crowd.partial.get(index))
         return slots
 
 

@@ -96,19 +96,15 @@ class Priorities(Protocol):
 
 
 class Census(NamedTuple):
-    """How many members there were at one moment, among the steps that were stored then."""
+    """How many members there were at one moment, and the range that was stored then."""
 
     members: int
     start: int
     stop: int
-    losses: int  # How often members had left by then.
 
     @property
     def others(self) -> int:
         return self.stop - self.start - self.members
-
-
-NO_CENSUS = Census(0, 0, 0, 0)
 
 
 class Members(Protocol):
@@ -122,11 +118,8 @@ class Members(Protocol):
     def census(self) -> Census:
         """Of when it was last brought up to date. It lacks the steps that have come since."""
 
-    def has_lost_since(self, census: Census) -> bool:
-        """Return whether another thread, in bringing it up to date, has taken members out."""
-
-    def require_unchanged(self, census: Census, stop: int) -> None:
-        """Raise `Moved` if another thread has taken it beyond that census, or beyond that id."""
+    def settled(self) -> "Members":
+        """Return the present members, in an object that no other thread changes."""
 
     def count(self, first: int, last: int) -> int: ...
 
@@ -150,16 +143,15 @@ def count_of(members: Members | None, first: int, last: int) -> int:
     return last - first if members is None else members.count(first, last)
 
 
-def is_behind(members: Members | None, count: int) -> bool:
-    """Whether a writer has evicted most of the members that it knows, so that only `count` are stored."""
-    return members is not None and 2 * count < members.census.members
+def one_moment(steps: "Steps", members: Members | None) -> tuple[Members | None, int, int]:
+    """Return the present members, which then stay as they are, and the stored range that goes with them.
 
-
-def current_count(members: Members | None, start: int, stop: int) -> int:
-    """`count_of` the stored range. Raises `Moved` where that would be far too few."""
-    if is_behind(members, count := count_of(members, start, stop)):
-        raise Moved
-    return count
+    A range that is read later would lack the members that are evicted by then, and those that came instead.
+    """
+    if members is None:
+        return None, *steps.bounds()
+    members = members.settled()
+    return members, members.census.start, members.census.stop
 
 
 class Gatherer(Protocol):

@@ -15,11 +15,11 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.live.selector import Selector
+from mmreplay._engine.live.selector import Selected, Selector
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
 TRACED = re.compile(
-    r"/(_selection|selector|episodes|log|notes|ordering|statistics|batches|picks|slots|reading)\.py$"
+    r"/(_handles|_selection|selector|episodes|log|notes|ordering|statistics|batches|crowd|picks|slots|reading)\.py$"
 )
 
 
@@ -55,49 +55,40 @@ def firsts(ids):
 
 
 def extremes_of(source):
-    found = source.stats("id")
-    return found["min"], found["max"]
+    found = source.stats("id", quantiles=(0, 1))
+    assert found["quantiles"].tolist() == [found["min"], found["max"]]
+    return found["quantiles"]
 
 
 def drawn(**options):
     return lambda source: source.sample(4, **options)["ids"].reshape(4, -1)[:, 0]
 
 
-def is_a_length(found, before, after):
-    return found in (len(before), len(after))
-
-
 def is_drawn(found, before, after):
     return np.isin(found, [*before, *after]).all()
 
 
-def is_whole(found, before, after):
-    """Return whether it lacks no step that stayed, has none that never belonged, and is not empty."""
-    return (
-        len(found) and is_drawn(found, before, after) and is_drawn(np.intersect1d(before, after), found, [])
-    )
+def is_either(part=lambda ids: ids):
+    return lambda found, *moments: any(np.array_equal(found, part(ids)) for ids in moments)
+
+
+def ends(ids):
+    return ids[[0, -1]]
 
 
 # For each: the call, and whether its result is right for the source's steps before and after.
 CALLS = {
-    "len": (len, is_a_length),
+    "len": (len, is_either(len)),
     "sample": (drawn(), is_drawn),
     "episode": (drawn(view=mr.Episode()), is_drawn),
     "prioritized": (drawn(view=mr.Episode(), pick=mr.Prioritized()), is_drawn),
     "shuffled": (lambda source: drawn(view=mr.Episode(), pick=mr.Shuffled())(source), is_drawn),
-    "read": (lambda source: source.read()["ids"], is_whole),
-    "windows": (
-        lambda source: source.read(view=mr.Episode())["ids"][:, 0],
-        lambda found, *moments: is_whole(found, *map(firsts, moments)),
-    ),
-    "episodes": (
-        lambda source: source.episodes()["first_ids"],
-        lambda found, *moments: is_whole(found, *map(firsts, moments)),
-    ),
-    "priorities": (lambda source: len(source.priorities()), is_a_length),
-    "first": (lambda source: source[[0]]["ids"], is_drawn),
-    "slice": (lambda source: source[:]["ids"], is_whole),
-    "stats": (extremes_of, is_drawn),
+    "read": (lambda source: source.read()["ids"], is_either()),
+    "windows": (lambda source: source.read(view=mr.Episode())["ids"][:, 0], is_either(firsts)),
+    "episodes": (lambda source: source.episodes()["first_ids"], is_either(firsts)),
+    "priorities": (lambda source: len(source.priorities()), is_either(len)),
+    "positions": (lambda source: source[[0, -1]]["ids"], is_either(ends)),
+    "stats": (extremes_of, is_either(ends)),
 }
 
 
@@ -123,9 +114,21 @@ def interrupted(call, place, act):
     return traced(call, lambda frame: next(lines) == place and act(frame)), next(lines) > place
 
 
+def everywhere(prepare, call, act):
+    """Yield the call's result for each line that `act` can come before."""
+    for place in itertools.count():
+        prepare()
+        result, has_acted = interrupted(call, place, lambda _: act())
+        yield result
+        if not has_acted:
+            return
+
+
 def is_catching_up(frame):
     """Return whether it may hold the lock that another thread would wait for."""
-    return frame is not None and (frame.f_code is Selector.members.__code__ or is_catching_up(frame.f_back))
+    return frame is not None and (
+        frame.f_code in (Selector.members.__code__, Selected.settled.__code__) or is_catching_up(frame.f_back)
+    )
 
 
 def check(path, buffer, source_name, call_name, intrusion):
@@ -176,6 +179,7 @@ def check(path, buffer, source_name, call_name, intrusion):
         ("oldest", "episode", "eviction"),
         ("newest", "episode", "thread"),
         ("newest", "episodes", "thread"),
+        ("steps", "stats", "thread"),
     ],
 )
 def test_a_call_is_right_whoever_comes_in_at_any_line(path, buffer, source, call, intrusion):
@@ -183,11 +187,12 @@ def test_a_call_is_right_whoever_comes_in_at_any_line(path, buffer, source, call
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("intrusion", ["eviction", "turnover", "thread"])
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("source", SOURCES)
-def test_so_is_every_call_on_every_source(path, buffer, source, call, intrusion):
-    check(path, buffer, source, call, intrusion)
+def test_so_is_every_call_on_every_source(path, buffer, source, call):
+    """Each call and each source meets every intrusion. All triples would take four minutes."""
+    turn = [*SOURCES].index(source) + [*CALLS].index(call)
+    check(path, buffer, source, call, ["eviction", "turnover", "thread"][turn % 3])
 
 
 @pytest.mark.slow
@@ -201,31 +206,72 @@ def test_a_rare_window_that_is_replaced_during_the_call_is_not_taken_for_none(bu
     task, view = buffer.task("a", capacity=1000), mr.Sequence(5)
     buffer.task("b").extend(terminals=np.ones(3, bool))
 
-    def write(_=None):
+    def write():
         """Add one long episode, which evicts the other."""
         ids = task.extend(terminals=np.arange(10) >= 4)
         if has_discards:
             task.discard(ids[-1])
 
+    def prepare():
+        write()
+        task.extend(terminals=np.ones(990, bool))
+
     for source in (task, buffer):
-        for place in itertools.count():
-            write()
-            task.extend(terminals=np.ones(990, bool))
-            oldest = task.start
-            batch, has_acted = interrupted(partial(source.sample, 1, view=view), place, write)
-            assert batch["ids"][0, 0] in (oldest, oldest + 1000)
-            if not has_acted:
-                break
+        batches = everywhere(prepare, partial(source.sample, 1, view=view), write)
+        assert {batch["terminals"].tolist() == [[False] * 4 + [True]] for batch in batches} == {True}
 
 
-@pytest.mark.parametrize(
-    ("episodes", "view"), [(None, mr.Sequence(3)), (True, mr.Sequence(3)), ({"odd": True}, None)]
-)
-def test_a_writer_that_evicts_during_every_attempt_does_not_hide_that_there_is_nothing(
-    buffer, episodes, view
-):
-    (task := buffer.task("a", capacity=20_000)).extend(terminals=np.ones(20_000, bool))
-    source = task if episodes is None else task.select(episodes=episodes)
+def test_an_episode_that_is_discarded_once_the_next_is_stored_leaves_no_gap(buffer):
+    task, view = buffer.task("a"), mr.Sequence(5)
+    buffer.task("b").add(terminals=True)
+    task.extend(terminals=np.arange(5) == 4)
+
+    def replace():
+        task.discard(task.extend(terminals=np.arange(5) == 4)[0] - 5)
+
+    for call in (task.read, partial(task.sample, 1, view=view), partial(buffer.sample, 1, view=view)):
+        assert {batch["ids"].size for batch in everywhere(replace, call, replace)} <= {5, 10}
+
+
+def test_a_discarded_step_is_not_drawn_though_its_discard_goes_during_the_call(buffer):
+    task = buffer.task("a", capacity=200)
+    buffer.task("b").add(is_bad=False, terminals=True)
+
+    def write(is_bad):
+        return task.extend(is_bad=np.full(100, is_bad), terminals=np.ones(100, bool))
+
+    def turn_over():
+        for _ in range(4):
+            write(False)
+        buffer.flush()
+
+    for source in (task, buffer):
+        batches = everywhere(lambda: task.discard(write(True)), partial(source.sample, 50), turn_over)
+        assert not any(batch["is_bad"].any() for batch in batches)
+
+
+@pytest.mark.parametrize("lack", ["window", "selected window", "member", "priority", "undiscarded step"])
+def test_evictions_during_every_attempt_do_not_hide_that_there_is_nothing_to_draw(buffer, lack):
+    task, count = buffer.task("a", capacity=20_000), 20_000
+    task.extend(is_old=np.ones(count, bool), terminals=np.full(count, ends := lack != "undiscarded step"))
+    task.prioritize()
+    task.update_priorities(np.arange(count), np.zeros(count))
+    old = task.select({"is_old": True})
+    if not ends:
+        task.discard(0)
+    sample = {
+        "window": partial(task.sample, view=mr.Sequence(3)),
+        "selected window": partial(old.sample, view=mr.Sequence(3)),
+        "member": task.select(episodes={"odd": True}).sample,
+        "priority": partial(old.sample, pick=mr.Prioritized()),
+        "undiscarded step": buffer.sample,
+    }[lack]
+
+    def act(frame):
+        task.add(is_old=False, terminals=ends)
+        if not is_catching_up(frame):
+            len(old)  # As another thread would.
+
     with pytest.raises(errors.EmptyError):
-        traced(partial(source.sample, 1, view=view), lambda _: task.add(terminals=True))
-    assert 0 < task.start < 1000  # That is the lines of one attempt.
+        traced(partial(sample, 1), act)
+    assert 0 < task.start < 2000  # That is the lines of one attempt.

@@ -16,7 +16,7 @@ from mmreplay._engine.live.identities import identity_rows
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import member_blocks
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import Members
+from mmreplay._sampling.steps import Members, one_moment
 from mmreplay.errors import DamagedError
 
 _BLOCK_BYTES = 16 << 20
@@ -43,8 +43,9 @@ class Chosen:
     @classmethod
     def of_members(cls, log: Log, members: Members | None) -> "Chosen":
         """Choose the steps of a selection, or with None all."""
-        chosen = cls(*log.bounds())
-        for first, last, mask in member_blocks(members, chosen.start, chosen.stop, 64):
+        members, start, stop = one_moment(log, members)
+        chosen = cls(start, stop)
+        for first, last, mask in member_blocks(members, start, stop, 64):
             chosen._add(log, first, np.ones(last - first, bool) if mask is None else mask)
         return chosen
 

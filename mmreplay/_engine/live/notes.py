@@ -30,6 +30,8 @@ from mmreplay.errors import StorageError
 _S = TypeVar("_S")
 _T = TypeVar("_T")
 
+_TRIES_FOR_A_LULL = 8
+
 
 class Reading(NamedTuple, Generic[_S]):
     state: dict[str, _S]
@@ -69,16 +71,17 @@ class Notes(Generic[_S]):
         return self.reading().state if self.pinned is None else self.pinned
 
     def along_with(self, look: Callable[[], _T]) -> tuple[_T, dict[str, _S]]:
-        """Return what `look` finds of the stored range, and a state that lacks nothing of those steps.
+        """Return what `look` finds of the stored range, and the state of the same moment.
 
-        A state that is merely read afterwards may: a new journal leaves out what has been evicted by then.
+        A state that is merely read afterwards may be far newer, and a new journal leaves out what has been
+        evicted. If every attempt meets a change, it may have some later entries, but it never lacks one.
         """
         if self.pinned is not None:
             return look(), self.pinned
         after = self.reading()
-        for _ in attempts():
+        for made, _ in enumerate(attempts(), 1):
             before, found, after = after, look(), self.reading()
-            if before.uid == after.uid:
+            if before.uid == after.uid and (before.counters == after.counters or made >= _TRIES_FOR_A_LULL):
                 return found, after.state
         raise Moved
 

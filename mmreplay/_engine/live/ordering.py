@@ -9,27 +9,19 @@ from mmreplay._base.arguments import Ids, Mask
 from mmreplay._base.blocks import blocks
 from mmreplay._base.labels import NO_IDS
 from mmreplay._engine.live.log import Log
-from mmreplay._sampling.steps import Members, current_count
+from mmreplay._sampling.steps import Members, count_of, one_moment
 
 
 def member_blocks(
     members: Members | None, start: int, stop: int, row_bytes: int
 ) -> Iterator[tuple[int, int, Mask | None]]:
-    """(first, last, which of those steps count) for the blocks that have any. None stands for all.
-
-    They are the members of one moment, or it raises `Moved` at the end.
-    """
-    if members is None:
-        yield from ((first, last, None) for first, last in blocks(start, stop, row_bytes))
-        return
-    census = members.census
-    current_count(members, start, stop)
+    """(first, last, which of those steps count) for the blocks that have any. None stands for all."""
     for first, last in blocks(start, stop, row_bytes):
-        if (count := members.count(first, last)) == last - first:
+        count = count_of(members, first, last)
+        if members is None or count == last - first:
             yield first, last, None
         elif count and (mask := members.contains(np.arange(first, last))).any():
             yield first, last, mask
-    members.require_unchanged(census, stop)
 
 
 class Order(NamedTuple):
@@ -43,7 +35,7 @@ class Order(NamedTuple):
 
 
 def order_by_episode(log: Log, members: Members | None) -> Order:
-    parts, (start, stop) = [], log.bounds()
+    parts, (members, start, stop) = [], one_moment(log, members)
     for first, last, mask in member_blocks(members, start, stop, 64):
         links, kept = log.link_rows(first, last), slice(None) if mask is None else mask
         ends = links.ends(log.forward_words(first, last))

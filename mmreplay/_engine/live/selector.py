@@ -8,9 +8,13 @@ Otherwise each new step is judged once. An episode is judged when it ends, and a
 changes. Only a criterion that compares episodes with each other needs all of them again. Then the steps of
 the episodes whose verdict has changed are walked.
 
+Threads share the set, and one may draw from it while another catches up. A call that needs it to stand still
+borrows it. If the set must change before it is given back, the selection goes on with a copy.
+
 Discards are a selection without criteria, which a task that has none never makes.
 """
 
+import copy
 import threading
 import weakref
 from collections.abc import Sequence
@@ -31,6 +35,12 @@ from mmreplay._sampling.columns import EpisodeColumns, StepColumns
 from mmreplay._sampling.criteria import Criterion, Episodes, Side, Where
 from mmreplay._sampling.steps import Census
 
+_Locks = dict[int, threading.RLock]
+
+
+def _turn(locks: _Locks) -> threading.RLock:
+    return locks.setdefault(system.lineage(), threading.RLock())
+
 
 class Selector:
     """For one selection of one task. Safe between threads, which take turns, and across `fork`.
@@ -40,7 +50,7 @@ class Selector:
 
     def __init__(self, criteria: Sequence[Criterion], id_offset: int = 0) -> None:
         self.criteria, self._id_offset = tuple(criteria), id_offset
-        self._locks: dict[int, threading.RLock] = {}
+        self._locks: _Locks = {}
         self._found: Selected | None = None
 
     def members(self, log: Indexed) -> "Selected":
@@ -48,12 +58,12 @@ class Selector:
         if found is not None and found.state == log.cursor.state() and found.log() is log:
             return found
         if log.is_retired:  # It is here for one call, and must not displace what the next needs.
-            (found := Selected(log, self.criteria, self._id_offset)).catch_up(log)
+            (found := Selected(log, self.criteria, self._id_offset, {})).catch_up(log)
             return found
-        with self._locks.setdefault(system.lineage(), threading.RLock()):
+        with _turn(self._locks):
             found = self._found
             if found is None or found.log() is not log or found.revision != log.revision or found.is_midway:
-                self._found = found = Selected(log, self.criteria, self._id_offset)
+                self._found = found = Selected(log, self.criteria, self._id_offset, self._locks)
             found.catch_up(log)
         return found
 
@@ -78,20 +88,17 @@ class _Verdict(NamedTuple):
 class Selected:
     """It is the `Members` of sampling. Any thread may draw from it while one catches up."""
 
-    def __init__(self, log: Indexed, criteria: tuple[Criterion, ...], id_offset: int) -> None:
+    def __init__(self, log: Indexed, criteria: tuple[Criterion, ...], id_offset: int, locks: _Locks) -> None:
         self.log, self._criteria, self._id_offset = weakref.ref(log), criteria, id_offset
         self.key = ", ".join(map(str, criteria))
         self.revision, start = log.revision, log.bounds()[0]
         self.state: tuple[int, ...] | None = None
-        self.census = Census(0, start, start, 0)
+        self.census = Census(0, start, start)
         self.is_midway = False  # In a change of the set, which only a death of the call leaves undone.
-        self.ids = core.IdSet(start)
-        self.count, self.contains, self.at, self.draw = (
-            self.ids.count,
-            self.ids.contains,
-            self.ids.at,
-            self.ids.draw,
-        )
+        self.is_settled = False  # Whether it has borrowed another's set, and never catches up.
+        self._locks = locks
+        self._borrowers: weakref.WeakSet[Selected] = weakref.WeakSet()
+        self._use(core.IdSet(start))
         self._sides = [each for each in criteria if isinstance(each, Side)]
         # By the place of each `Where`: the first ids of the episodes with a step that has passed so far.
         self._touched = {i: core.IdSet(start) for i, each in enumerate(criteria) if isinstance(each, Where)}
@@ -102,8 +109,17 @@ class Selected:
         self._takes_only_ended = any(not each.is_rest for each in on_episodes)
         self._needs_all = any(each.needs_all for each in on_episodes)
         self._verdict = _Verdict(EpisodeList.empty(log), log.cursor.state()[5], {})
-        self._listed = self._verdict  # For `episodes`, where no criterion lists them.
+        self.listed = self._verdict  # For `episodes`, where no criterion lists them.
         self._judged_by: tuple[Criterion, ...] | None = None
+
+    def _use(self, ids: core.IdSet) -> None:
+        self.ids, self.count, self.contains, self.at, self.draw = (
+            ids,
+            ids.count,
+            ids.contains,
+            ids.at,
+            ids.draw,
+        )
 
     def revise(self, criteria: tuple[Criterion, ...]) -> None:
         self._criteria, self.state = criteria, None
@@ -119,6 +135,10 @@ class Selected:
         _, start, stop, *_ = state
         if self._sides:
             log.require_episodes()
+        if self._borrowers:
+            self._use(self.ids.copy())
+            self._touched = {place: touched.copy() for place, touched in self._touched.items()}
+            self._borrowers.clear()
         for each in (self.ids, self._passed, *self._touched.values()):
             if each is not None:
                 each.drop_below(start)
@@ -138,7 +158,7 @@ class Selected:
                 first = start
             for block in blocks(first, stop, 64):
                 self._assign(log, *block)
-        self.census = Census(self.count(start, stop), start, stop, self.ids.losses)
+        self.census = Census(self.count(start, stop), start, stop)
         self._stop, self.state, self.is_midway = stop, state, False
 
     def _judge_steps(self, log: Indexed, passed: core.IdSet, start: int, stop: int) -> None:
@@ -226,12 +246,18 @@ class Selected:
 
     # Asking
 
-    def has_lost_since(self, census: Census) -> bool:
-        return self.ids.losses != census.losses
-
-    def require_unchanged(self, census: Census, stop: int) -> None:
-        if self.is_midway or self.census is not census or self.has_lost_since(census) or census.stop > stop:
-            raise Moved
+    def settled(self) -> "Selected":
+        if self.is_settled:
+            return self
+        with _turn(self._locks):
+            log = self.log()
+            if log is None or self.revision != log.revision or self.is_midway:
+                raise Moved
+            if self.state != log.cursor.state():
+                self.catch_up(log)
+            self._borrowers.add(borrower := copy.copy(self))
+        borrower.is_settled = True
+        return borrower
 
     def has_episodes(self, ids: Ids) -> Mask:
         log = self.log()
@@ -253,17 +279,20 @@ class Selected:
 
     def episodes(self, log: Indexed) -> EpisodeColumns:
         """Return those that have a selected step."""
-        census, state, verdict = self.census, self.state, self._verdict
+        if not self.is_settled:
+            columns = (now := self.settled()).episodes(log)
+            self.listed = now.listed
+            return columns
+        state, verdict = self.state, self._verdict
         if state is None:
             raise Moved
         listed = verdict
         if not self._judges_episodes:
-            listed = self._listed = _continued(self._listed, log, state)[0]
+            listed = self.listed = _continued(self.listed, log, state)[0]
         rows = listed.episodes.all_ended()
         mask = self._takes(log, rows.last_ids, rows.first_ids)
         for touched in self._touched.values():
             mask &= touched.contains(rows.first_ids)
-        self.require_unchanged(census, state[2])
         return rows.only(mask).columns(verdict.labels, self._id_offset)
 
     def exclusions(self) -> str:

@@ -13,7 +13,7 @@ from mmreplay._base.retries import Moved
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.ordering import member_blocks
 from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.steps import Members, current_count
+from mmreplay._sampling.steps import Members, count_of, one_moment
 from mmreplay.errors import ArgumentError, EmptyError
 
 # Quantiles come from all rows, or from a sample within these limits.
@@ -27,8 +27,9 @@ def field_statistics(
     log: Log, members: Members | None, prefix: Path, quantiles: Array | None
 ) -> dict[str, Any]:
     """Those of one field, or nested ones for a group."""
-    start, stop = log.stored_bounds()
-    if members is not None and not current_count(members, start, stop):
+    log.stored_bounds()
+    members, start, stop = one_moment(log, members)
+    if members is not None and not members.census.members:
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
     found, prefix = {}, path_named(log.fields, prefix)
     paths = log.paths_under(prefix)
@@ -36,15 +37,16 @@ def field_statistics(
         if is_text(field := log.fields[path]) or (quantiles is not None and is_varied(field)):
             lack = "text, and has no statistics" if is_text(field) else "ragged, and has no quantiles"
             raise ArgumentError(f"{label(path)} is {lack}")
-        found[path] = _of_column(log, members, path, *log.stored_bounds())
+        found[path] = _of_column(log, members, path, start, stop)
         if quantiles is not None:
-            found[path] |= _quantiles(log, members, path, quantiles)
+            found[path] |= _quantiles(log, members, path, quantiles, start, stop)
     return found.get(prefix) or nest((path[len(prefix) :], own) for path, own in found.items())
 
 
-def _quantiles(log: Log, members: Members | None, path: Path, quantiles: Array) -> dict[str, Any]:
-    (start, stop), field = log.stored_bounds(), log.fields[path]
-    count = current_count(members, start, stop)
+def _quantiles(
+    log: Log, members: Members | None, path: Path, quantiles: Array, start: int, stop: int
+) -> dict[str, Any]:
+    field, count = log.fields[path], count_of(members, start, stop)
     size = min(max(_MOST_SAMPLED_BYTES // field.row_bytes, _LEAST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, count)
     positions = np.arange(size)
     if size < count:  # One from each of as many equal parts, so Hoeffding's bound holds.

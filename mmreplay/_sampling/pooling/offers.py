@@ -128,7 +128,7 @@ def _propose(
             proposer = request.pick.among([source], [slots], request.random, exact=True)
         drawn = proposer(count)
     except ZeroPriorities:
-        return _no_offer(source)
+        return _no_offer(source, by_priority=True)
     if (valid := source.judge(drawn.slots)) is not None:
         drawn = drawn.select(valid)
     batch = _build(steps, members, request, drawn.slots) if len(drawn.slots) else None
@@ -138,8 +138,8 @@ def _propose(
     )
 
 
-def _no_offer(source: Slots) -> Offer:
-    if source.has_lost_any():
+def _no_offer(source: Slots, by_priority: bool = False) -> Offer:
+    if source.has_any(by_priority):
         raise Moved
     return Offer()
 

@@ -23,7 +23,7 @@ from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.pooling import ids as cluster_ids
 from mmreplay._sampling.pooling.offers import Offering, Selecting
 from mmreplay._sampling.reading import read
-from mmreplay._sampling.steps import Members, current_count
+from mmreplay._sampling.steps import Members, count_of, one_moment
 from mmreplay._selection import handle_of
 from mmreplay._sources.inside import declare, random_of
 from mmreplay.errors import Error, UnknownTaskError
@@ -181,13 +181,13 @@ class Shard(Offering):
 
 
 def _facts(log: Log, members: Members | None) -> Facts:
-    members, state = members or log.members(), log.cursor.state()
-    start, stop = state[1:3]
+    state = log.cursor.state()
+    members, start, stop = one_moment(log, members or log.members())
     first_attrs, attrs = (
         {k: v for k, v in own.items() if k != _TASK_ID} for own in (log.attrs, log.current_attrs())
     )
     fields = {path: field for path, field in log.fields.items() if path != RECEIPT}
-    count = current_count(members, start, stop)
+    count = count_of(members, start, stop)
     labels = {name: Label.empty(label.dtype) for name, label in log.labels.now().items()}
     return Facts(
         log.attrs.get(_TASK_ID, log.id),

@@ -15,7 +15,7 @@ from mmreplay._base.fields import Field
 from mmreplay._engine.live.log import Log
 from mmreplay._sampling.batches import MAX_BATCH, Request
 from mmreplay._sampling.hindsight import goal_steps
-from mmreplay._sampling.steps import current_count
+from mmreplay._sampling.steps import one_moment
 from mmreplay._selection import Selection, handle_of, members_of
 from mmreplay._sources.inside import random_of
 from mmreplay._writer import Writer
@@ -137,8 +137,8 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         """Steps, and new goals for all but the first `real` of them."""
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
-        members, (start, stop) = members_of(self._ended)(log), log.bounds()
-        if members is None or not (size := current_count(members, start, stop)):
+        members, start, stop = one_moment(log, members_of(self._ended)(log))
+        if members is None or not (size := members.census.members):
             raise self._no_episode()
         # The stock buffer's draws: it counts from the top of its ring, and the first get new goals.
         top = max(stop - stop % (self.buffer_size * self.n_envs), start)
