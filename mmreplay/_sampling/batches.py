@@ -134,7 +134,7 @@ class Request:
             if any(each.has_any(isinstance(reason, ZeroPriorities)) for each in sources):
                 raise Moved from None
             error = self.emptiness([steps.name for steps in tasks], reason)
-            if members is not None:
+            if members is not None and members.key:
                 error.args = (f"the selection of {error}",)
             if thinned := next((each.members for each in sources if each.members), None):
                 error.args = (

@@ -7,6 +7,7 @@ before each of its lines in turn, and lets the other party act.
 import itertools
 import re
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,6 +16,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.selector import Selected, Selector
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
@@ -220,6 +222,17 @@ def test_a_rare_window_that_is_replaced_during_the_call_is_not_taken_for_none(bu
         batches = everywhere(prepare, partial(source.sample, 1, view=view), write)
         assert {batch["terminals"].tolist() == [[False] * 4 + [True]] for batch in batches} == {True}
 
+    def outrun(frame):
+        """Replace the window before the draw's scan, and before the one that is to confirm it."""
+        if frame.f_code is Log.witnesses.__code__ and len(scans) < 2:
+            scans.append(prepare())
+
+    scans = []
+    while not scans:  # A draw often finds the window without a scan.
+        prepare()
+        assert traced(partial(task.sample, 1, view=view), outrun)["ids"][0, 0] == task.start
+    assert len(scans) == 2
+
 
 def test_an_episode_that_is_discarded_once_the_next_is_stored_leaves_no_gap(buffer):
     task, view = buffer.task("a"), mr.Sequence(5)
@@ -229,6 +242,7 @@ def test_an_episode_that_is_discarded_once_the_next_is_stored_leaves_no_gap(buff
     def replace():
         task.discard(task.extend(terminals=np.arange(5) == 4)[0] - 5)
 
+    assert set(everywhere(replace, partial(len, task), replace)) <= {5, 10}
     for call in (task.read, partial(task.sample, 1, view=view), partial(buffer.sample, 1, view=view)):
         assert {batch["ids"].size for batch in everywhere(replace, call, replace)} <= {5, 10}
 
@@ -275,3 +289,10 @@ def test_evictions_during_every_attempt_do_not_hide_that_there_is_nothing_to_dra
     with pytest.raises(errors.EmptyError):
         traced(partial(sample, 1), act)
     assert 0 < task.start < 2000  # That is the lines of one attempt.
+
+
+def test_a_writer_that_labels_without_a_pause_does_not_starve_a_call(buffer):
+    (task := buffer.task("a")).extend(terminals=np.ones(10, bool))
+    task.label(np.arange(10), odd=np.arange(10) % 2 == 1)
+    odd = task.select(episodes={"odd": True})
+    assert traced(partial(len, odd), lambda _: task.label(0, version=time.monotonic_ns())) == 5

@@ -37,6 +37,7 @@ def test_a_set_of_ids_is_like_pythons():
     for _ in range(150):
         first, count = int(rng.integers(0, 30_000)), int(rng.choice([1, 70, 9000]))
         flags = rng.random(count) < rng.choice([0, 0.001, 0.5, 1])
+        found = found.copy() if rng.random() < 0.2 else found
         found.assign(first, flags.view(np.uint8))
         wanted = wanted - set(range(first, first + count)) | set((first + np.flatnonzero(flags)).tolist())
         found.drop_below(found.start + int(rng.choice([0, 0, 0, 3, 1000])))
