@@ -170,15 +170,17 @@ class Slots:
         if not now.size or (self.rule is None and not by_priority):
             return now.size > 0
 
-        def is_among(slots: Ids) -> bool:
-            slots = slots if (valid := now.judge(slots)) is None else slots[valid]
-            return bool(steps.priorities.masses(slots // variants).any() if by_priority else len(slots))
+        def valid(slots: Ids) -> Ids:
+            return slots if (mask := now.judge(slots)) is None else slots[mask]
 
-        if is_among(now.shortlist()):
+        listed = valid(now.shortlist())
+        if steps.priorities.masses(listed // variants).any() if by_priority else len(listed):
             return True
-        # The shortlist lacks what has been evicted since.
-        evicted = blocks(now.first, min(steps.bounds()[0] * variants, now.last), 64)
-        return any(is_among(np.arange(*block)) for block in evicted)
+        # What has been evicted since is on no shortlist, and has no priority. Were one such slot enough to
+        # doubt that all priorities are zero, a call beside a busy writer could never say so.
+        oldest = min(steps.bounds()[0] * variants, now.last)
+        evicted = sum(len(valid(np.arange(*block))) for block in blocks(now.first, oldest, 64))
+        return evicted >= max(int(np.count_nonzero(listed >= oldest)), 1)
 
 
 class CrowdSlots(Sequence[Slots]):

@@ -18,6 +18,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.live.log import Log
 from mmreplay._engine.live.selector import Selected, Selector
+from mmreplay._selection import handle_of, members_of
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
 TRACED = re.compile(
@@ -296,3 +297,30 @@ def test_a_writer_that_labels_without_a_pause_does_not_starve_a_call(buffer):
     task.label(np.arange(10), odd=np.arange(10) % 2 == 1)
     odd = task.select(episodes={"odd": True})
     assert traced(partial(len, odd), lambda _: task.label(0, version=time.monotonic_ns())) == 5
+
+
+def test_priorities_that_are_evicted_twice_in_a_call_are_not_taken_for_zeros(buffer):
+    (task := buffer.task("a", capacity=50)).extend(x=np.arange(50))
+    task.prioritize()
+
+    def turn_over(frame):
+        if frame.f_code.co_name in ("by_priority", "every") and task.stop < 5000:
+            task.extend(x=np.arange(50))
+
+    batch = traced(partial(task.sample, 1, pick=mr.Prioritized()), turn_over)
+    assert batch["ids"][0] >= task.start
+
+
+def test_an_interrupt_in_a_catch_up_that_changes_nothing_leaves_the_selection_usable(buffer):
+    (task := buffer.task("a")).extend(terminals=np.ones(10, bool))
+    ended = task.select(episodes=True)
+    members = handle_of(ended).reading(members_of(ended))
+
+    def interrupt(_):
+        if members.is_midway:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        traced(partial(members.catch_up, members.log()), interrupt)
+    with pytest.raises(errors.EmptyError):
+        ended.sample(1, view=mr.Sequence(2))

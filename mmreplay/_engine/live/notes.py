@@ -30,7 +30,7 @@ from mmreplay.errors import StorageError
 _S = TypeVar("_S")
 _T = TypeVar("_T")
 
-_TRIES_FOR_A_LULL = 8
+_TRIES_FOR_A_LULL = 4
 
 
 class Reading(NamedTuple, Generic[_S]):

@@ -64,7 +64,8 @@ class Selector:
             found = self._found
             if found is None or found.log() is not log or found.revision != log.revision or found.is_midway:
                 self._found = found = Selected(log, self.criteria, self._id_offset, self._locks)
-            found.catch_up(log)
+            if found.state != log.cursor.state():
+                found.catch_up(log)
         return found
 
     def revise(self, criteria: Sequence[Criterion]) -> None:
@@ -139,7 +140,7 @@ class Selected:
             self._use(self.ids.copy())
             self._touched = {place: touched.copy() for place, touched in self._touched.items()}
             self._borrowers.clear()
-        for each in (self.ids, self._passed, *self._touched.values()):
+        for each in (self._passed, *self._touched.values()):
             if each is not None:
                 each.drop_below(start)
         if self._passed is not None and log.fields:
@@ -149,7 +150,8 @@ class Selected:
             verdict, last_ids = self._judge_changes(log, state, labels)
         else:
             verdict, last_ids = before._replace(labels=labels), NO_IDS
-        self.is_midway = True
+        self.state, self.is_midway = None, True
+        self.ids.drop_below(start)
         self._verdict, self._judged_by = verdict, criteria
         first = max(self._stop, start)
         self._reassign(log, last_ids, start)
@@ -253,7 +255,8 @@ class Selected:
             log = self.log()
             if log is None or self.revision != log.revision or self.is_midway:
                 raise Moved
-            if self.state != log.cursor.state():
+            # A second catch-up is short, unless a criterion compares all episodes.
+            if self.state is None or (not self._needs_all and self.state != log.cursor.state()):
                 self.catch_up(log)
             self._borrowers.add(borrower := copy.copy(self))
         borrower.is_settled = True
@@ -296,7 +299,7 @@ class Selected:
         return rows.only(mask).columns(verdict.labels, self._id_offset)
 
     def exclusions(self) -> str:
-        (start, stop), verdict = (self.state or (0, 0, 0))[1:3], self._verdict
+        (_, start, stop), verdict = self.census, self._verdict
         accounts = verdict.accounts
         if accounts is None:
             accounts = self._judge(verdict.episodes.all_ended(), verdict.labels)[1]
