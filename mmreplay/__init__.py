@@ -4,17 +4,17 @@ Fields, views and picks pickle, and later releases load those pickles.
 """
 
 from mmreplay import _moved, errors  # noqa: F401
-from mmreplay._base.fields import Field
-from mmreplay._buffer import Buffer, open
-from mmreplay._copies import repair, restore
-from mmreplay._mix import Mix
+from mmreplay._api.buffer import Buffer, open
+from mmreplay._api.mix import Mix
+from mmreplay._api.restore import repair, restore
+from mmreplay._api.task import Task
 from mmreplay._sampling.future import Future
 from mmreplay._sampling.hindsight import Hindsight
 from mmreplay._sampling.offsets import Offsets
 from mmreplay._sampling.picks import Prioritized, Recent
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.views import Episode, History, NStep, Sequence
-from mmreplay._task import Task
+from mmreplay._schema.fields import Field
 from mmreplay.errors import Error
 
 __all__ = [

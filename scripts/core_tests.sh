@@ -13,4 +13,4 @@ cp -R "$checkout"/{tests,scripts,docs,pyproject.toml} "$scratch"
 cd "$scratch"
 "${PYTHON:-python}" -m pytest -q -m "" tests/kernel tests/engine/{durability,repair} tests/engine/copies/test_snapshots.py \
     tests/engine/live/test_{file_systems,processes,renaming}.py tests/fields/test_packed.py \
-    tests/releases/test_archives.py tests/sampling/test_priorities.py tests/test_{buffer,task,writer}.py "$@"
+    tests/releases/test_archives.py tests/sampling/test_priorities.py tests/api/test_{buffer,task,writer}.py "$@"

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import mmreplay as mr
-from mmreplay._base.system import usable_cores
 from mmreplay._format import chunking
+from mmreplay._util.system import usable_cores
 from tests.helpers import TINY_CHUNKS
 from tests.servers import ftp, place, s3, s3_server, server, sftp, sshd, web  # noqa: F401
 

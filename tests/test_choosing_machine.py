@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule, run_state_machine_as_test
 
 import mmreplay as mr
-from mmreplay._base import runs
+from mmreplay._conditions.criteria import hashes
 from mmreplay._engine.durability import folding
-from mmreplay._sampling.criteria import hashes
+from mmreplay._util import runs
 from tests import test_machine
 from tests.helpers import assert_same
 from tests.sampling.expected import assert_rows_among, every_window, keys, views

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay._receipts import RECEIPT, SERIAL_BITS, Receiver, Write
+from mmreplay._sharding.receipts import RECEIPT, SERIAL_BITS, Receiver, Write
 
 FIELDS = {"x": mr.Field((), "int64"), RECEIPT[0]: mr.Field((), "int64")}
 EVENTS = st.lists(st.sampled_from(["again", "restart"]) | st.integers(0, 9), max_size=4)

@@ -9,7 +9,6 @@ from typing import NoReturn
 import click
 
 import mmreplay
-from mmreplay._base.urls import scrubbed
 from mmreplay._cli.copies import backup, repair, restore, snapshot
 from mmreplay._cli.episodes import copy, discard, episodes, label
 from mmreplay._cli.exchange import export, import_
@@ -18,6 +17,7 @@ from mmreplay._cli.output import printable
 from mmreplay._cli.record import record
 from mmreplay._cli.report import report
 from mmreplay._cli.verify import verify
+from mmreplay._util.urls import scrubbed
 
 
 @click.group(

@@ -7,12 +7,12 @@ import click
 from rich.filesize import decimal
 
 import mmreplay
-from mmreplay._base.flags import Ends
-from mmreplay._base.meaning import Jumps
-from mmreplay._base.urls import shown
+from mmreplay._api.restore import adopt_saved_rng_state
 from mmreplay._cli.options import pairs, storage_options
 from mmreplay._cli.output import progress_bar, say, steps_in_tasks
-from mmreplay._copies import adopt_saved_rng_state
+from mmreplay._schema.flags import Ends
+from mmreplay._schema.meaning import Jumps
+from mmreplay._util.urls import shown
 
 
 def _open(path: str) -> mmreplay.Buffer:

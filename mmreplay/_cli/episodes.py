@@ -10,16 +10,16 @@ import click
 import numpy as np
 
 import mmreplay
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
+from mmreplay._api.selection import handle_of
 from mmreplay._cli.options import pairs
 from mmreplay._cli.output import printable, say
+from mmreplay._conditions.columns import EpisodeColumns
+from mmreplay._conditions.filter_parser import parsed
+from mmreplay._conditions.filters import Filter, Name, as_number, as_truth
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.updates import first_ids_of
-from mmreplay._sampling.columns import EpisodeColumns
-from mmreplay._sampling.filter_parser import parsed
-from mmreplay._sampling.filters import Filter, Name, as_number, as_truth
-from mmreplay._selection import handle_of
+from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
+from mmreplay._util.arguments import Ids, Mask
 from mmreplay.errors import ArgumentError, EmptyError, IdError
 from mmreplay.formats._opening import only_task
 

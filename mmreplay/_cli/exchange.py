@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from mmreplay._base.arguments import flatten
-from mmreplay._base.fields import is_text
-from mmreplay._base.urls import shown
 from mmreplay._cli.options import codec, pairs, storage_options
 from mmreplay._cli.output import progress_bar, say
+from mmreplay._schema.fields import is_text
+from mmreplay._util.arguments import flatten
+from mmreplay._util.urls import shown
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._exporting import WRITERS
 from mmreplay.formats._readers import READERS

@@ -11,15 +11,15 @@ from rich.padding import Padding
 from rich.table import Table
 
 import mmreplay
-from mmreplay._base.arguments import field_path, flatten
-from mmreplay._base.codecs.table import codec_of
-from mmreplay._base.fields import image_codec
+from mmreplay._api.selection import handle_of
 from mmreplay._cli.options import storage_options
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
-from mmreplay._engine.live.log import Log
+from mmreplay._codecs.table import codec_of
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.record import SOURCES
-from mmreplay._selection import handle_of
+from mmreplay._schema.fields import image_codec
+from mmreplay._util.arguments import field_path, flatten
 
 
 @click.command()
@@ -97,7 +97,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
     }
 
 
-def _discarded_steps(log: Log) -> int:
+def _discarded_steps(log: TaskLog) -> int:
     return 0 if (members := log.members()) is None else members.census.others
 
 

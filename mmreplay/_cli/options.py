@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mmreplay._base.codecs.table import plainly
+from mmreplay._codecs.table import plainly
 from mmreplay.errors import ArgumentError
 
 _F = TypeVar("_F", bound=Callable[..., Any])

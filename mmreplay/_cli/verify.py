@@ -3,8 +3,8 @@
 import click
 
 import mmreplay
-from mmreplay._base.urls import shown
 from mmreplay._cli.output import progress_bar, say, steps_in_tasks
+from mmreplay._util.urls import shown
 
 
 @click.command()

@@ -19,10 +19,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.fields import Field
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, Ids
 
 
 class Columns:

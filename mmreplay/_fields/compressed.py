@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path
-from mmreplay._base.fields import Field
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.entries import encode_entry, entry_bytes, pack_write, unpack
-from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, Ids, Path
 
 
-class Compressed(Kind):
+class Compressed(FieldKind):
     feature: ClassVar[str | None] = None
 
     @classmethod

@@ -11,17 +11,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path, whole_number
-from mmreplay._base.fields import Field, frame_owner, frame_shape
-from mmreplay._base.lazy import lazy
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.entries import encode_entry, entry_bytes, unpack
-from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX
 from mmreplay._kernel import core
+from mmreplay._schema.fields import Field, frame_owner, frame_shape
+from mmreplay._util.arguments import Array, Ids, Path, whole_number
+from mmreplay._util.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Frames:
 
 
 @dataclass(frozen=True)
-class Deduplicated(Kind):
+class Deduplicated(FieldKind):
     frames: Frames = Frames()
 
     feature: ClassVar[str | None] = None

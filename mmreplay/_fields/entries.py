@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.codecs.codec import Compressor, Undecodable
-from mmreplay._base.codecs.image import ImageCodec
-from mmreplay._base.entries import frames_of
-from mmreplay._base.fields import Field, image_codec
+from mmreplay._codecs.codec import Compressor, Undecodable
+from mmreplay._codecs.image import ImageCodec
 from mmreplay._fields import threads
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
+from mmreplay._schema.entries import frames_of
+from mmreplay._schema.fields import Field, image_codec
+from mmreplay._util.arguments import Array, Ids
 from mmreplay.errors import DamagedError
 
 _BLOCK_BYTES = 32 << 20

@@ -9,10 +9,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.cells import as_cells
-from mmreplay._base.entries import frames_of
-from mmreplay._base.fields import Field, image_codec
 from mmreplay._fields import threads
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.compressed import Compressed
@@ -21,6 +17,10 @@ from mmreplay._fields.entries import encode_entry, pack_write, read_entries
 from mmreplay._fields.kind import Encoded, NewSteps
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.entries import frames_of
+from mmreplay._schema.fields import Field, image_codec
+from mmreplay._util.arguments import Array, Ids
 
 _FEATURE = "images"
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._fields.columns import Columns
 from mmreplay._format.stored import StoredField
 from mmreplay._kernel import core
+from mmreplay._util.arguments import Array, Ids, Path
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Encoded:
     entries: Mapping[Path, Array] = field(default_factory=dict)  # Of a kind that keeps them.
 
 
-class Kind(StoredField):
+class FieldKind(StoredField):
     """Safe between threads. A step's checksum covers its values as `read` gives them, or else its entries."""
 
     is_raw: ClassVar[bool] = False  # Whether the rows are the values, which the kernel then handles alone.
-    keeps_entries: ClassVar[bool] = False  # Whether it stores, and takes, what `_base/entries.py` makes.
+    keeps_entries: ClassVar[bool] = False  # Whether it stores, and takes, what `_schema/entries.py` makes.
 
     @classmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 """The kinds of field. A new field is of the first that accepts it, and `Plain` stays last.
 
-To add one, write a subclass of `Kind` in a new file here, and put it into `KINDS`, before the kinds whose
-fields it is to take. `plain.py` is the shortest example. Its members are:
+To add one, write a subclass of `FieldKind` in a new file here, and put it into `KINDS`, before the kinds
+whose fields it is to take. `plain.py` is the shortest example. Its members are:
 
 - `feature`: A new name. Records list it, so that older releases refuse the task.
 - `accepts(field)`: Which fields are of this kind. Rewards, flags and mutable fields are always plain.
@@ -24,8 +24,16 @@ A codec is a subclass of `Compressor` or `ImageCodec` in `_base/codecs/`, and a 
 from mmreplay._fields.compressed import Compressed
 from mmreplay._fields.deduplicated import Deduplicated
 from mmreplay._fields.images import DeduplicatedImages, Images
-from mmreplay._fields.kind import Kind
+from mmreplay._fields.kind import FieldKind
 from mmreplay._fields.plain import Plain
-from mmreplay._fields.varied import Ragged, Text
+from mmreplay._fields.variable_length import Ragged, Text
 
-KINDS: tuple[type[Kind], ...] = (Text, Ragged, DeduplicatedImages, Images, Deduplicated, Compressed, Plain)
+KINDS: tuple[type[FieldKind], ...] = (
+    Text,
+    Ragged,
+    DeduplicatedImages,
+    Images,
+    Deduplicated,
+    Compressed,
+    Plain,
+)

@@ -13,14 +13,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask, Path
-from mmreplay._base.lazy import lazy
-from mmreplay._base.retries import HeldUp, Moved, polls
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
+from mmreplay._util.arguments import Array, Ids, Mask, Path
+from mmreplay._util.lazy import lazy
+from mmreplay._util.retries import HeldUp, StaleRead, polls
 
 _UPDATER_PATIENCE_S = 0.05
 
@@ -75,7 +75,7 @@ class MutableValues:
         """Judge what `read_checked` has just given."""
         cursor = self._columns.cursor
         if differences.any() and cursor.revision != cursor.known_revision:
-            raise Moved  # A change of fields may have put other checksums in their place.
+            raise StaleRead  # A change of fields may have put other checksums in their place.
         intact: Mask = differences == 0
         return intact
 
@@ -91,7 +91,7 @@ class MutableValues:
     @lazy
     def _updater(self) -> core.Updater:
         if self._layout.mutable_checksums is None:
-            raise Moved
+            raise StaleRead
         return core.Updater(
             self._columns[self._layout.links],
             self._columns[self._layout.mutable_checksums],

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.fields import Field, is_plain
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._format.arrays import ArraySpec
+from mmreplay._schema.fields import Field, is_plain
+from mmreplay._util.arguments import Array, Ids
 
 
-class Plain(Kind):
+class Plain(FieldKind):
     feature = None
     is_raw = True
 

@@ -16,10 +16,10 @@ from itertools import pairwise
 from queue import SimpleQueue
 from threading import get_ident
 
-from mmreplay._base import system
-from mmreplay._base.cores import thread_limit
-from mmreplay._base.threads import Cancellation, start_thread
 from mmreplay._kernel import core
+from mmreplay._remote.transfers import Cancellation, start_thread
+from mmreplay._util import system
+from mmreplay._util.cores import thread_limit
 
 # A thread is worth waking for this much output.
 _BYTES_A_THREAD = 512 << 10

@@ -5,15 +5,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, put
-from mmreplay._base.cells import empty_values, form_of
-from mmreplay._base.fields import is_varied
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.kind import Encoded, Kind, NewSteps
+from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._fields.mutable import MutableValues
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
+from mmreplay._schema.cells import empty_values, form_of
+from mmreplay._schema.fields import is_variable_length
+from mmreplay._util.arguments import Array, Batch, Ids, Mask, Path, put
 from mmreplay.errors import DamagedError
 
 
@@ -21,9 +21,9 @@ class Values:
     """Safe between threads."""
 
     def __init__(self, layout: Layout | None, columns: Columns, task_id: int) -> None:
-        self.kinds = cast(dict[Path, Kind], layout.stored if layout else {})
+        self.kinds = cast(dict[Path, FieldKind], layout.stored if layout else {})
         self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
-        self.varied = [path for path, kind in self.kinds.items() if is_varied(kind.field)]
+        self.varied = [path for path, kind in self.kinds.items() if is_variable_length(kind.field)]
         self.mutable = MutableValues(layout, columns, task_id) if layout and layout.mutable_fields else None
         self._columns = columns
 
@@ -115,13 +115,13 @@ def row_crcs(values: Array) -> Words:
 class _MixedGatherer:
     """The kernel's Gatherer, for fields of which some are encoded. Safe between threads."""
 
-    def __init__(self, columns: Columns, kinds: list[Kind]) -> None:
+    def __init__(self, columns: Columns, kinds: list[FieldKind]) -> None:
         self._columns, self._kinds = columns, kinds
         self._places = {kind.path: place for place, kind in enumerate(kinds)}
         self._raw_places = [place for place, kind in enumerate(kinds) if kind.is_raw]
         self._raw = _raw_gatherer(columns, [kinds[place] for place in self._raw_places])
         self._sharers = list(_sharers(kind for kind in kinds if not kind.is_raw).values())
-        self._fixed = [sharers for sharers in self._sharers if not is_varied(sharers[0].field)]
+        self._fixed = [sharers for sharers in self._sharers if not is_variable_length(sharers[0].field)]
         self._forms = [form_of(kind.field) for kind in kinds]
 
     def fill(self, batch: Batch, ids: Ids) -> None:
@@ -136,7 +136,7 @@ class _MixedGatherer:
         self._gather(self._sharers, ids, arrays, offset, places)
 
     def _gather(
-        self, which: list[list[Kind]], ids: Ids, arrays: list[Any], offset: int, places: Ids | None
+        self, which: list[list[FieldKind]], ids: Ids, arrays: list[Any], offset: int, places: Ids | None
     ) -> None:
         # This also checks the ids, even if no field is raw.
         self._raw.gather(ids, [arrays[place] for place in self._raw_places], offset, places)
@@ -154,13 +154,13 @@ class _MixedGatherer:
                     whole[places.ravel()] = out
 
 
-def _raw_gatherer(columns: Columns, kinds: list[Kind]) -> core.Gatherer:
+def _raw_gatherer(columns: Columns, kinds: list[FieldKind]) -> core.Gatherer:
     paths = tuple(kind.path for kind in kinds)
     return core.Gatherer(columns.cursor, paths, tuple(columns[kind.array] for kind in kinds))
 
 
-def _sharers(kinds: Iterable[Kind]) -> dict[str, list[Kind]]:
-    found: dict[str, list[Kind]] = {}
+def _sharers(kinds: Iterable[FieldKind]) -> dict[str, list[FieldKind]]:
+    found: dict[str, list[FieldKind]] = {}
     for kind in kinds:
         found.setdefault(kind.data.directory, []).append(kind)
     return found

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.codecs.codec import RAW, Codec
-from mmreplay._base.codecs.table import codec_of
-from mmreplay._base.fields import Field
-from mmreplay._base.lazy import lazy
+from mmreplay._codecs.codec import RAW, Codec
+from mmreplay._codecs.table import codec_of
 from mmreplay._format.documents import array_document
 from mmreplay._format.names import METADATA
+from mmreplay._schema.fields import Field
+from mmreplay._util.lazy import lazy
 
 EXTENT_BYTES = 16
 _CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)

@@ -5,10 +5,10 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from mmreplay._base.arguments import whole_number
-from mmreplay._base.lazy import lazy
 from mmreplay._format.documents import compact, parsing, sealed_group_document, unsealed
 from mmreplay._format.names import METADATA, escape
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.lazy import lazy
 from mmreplay.errors import FormatError
 
 FORMAT_VERSION = 2

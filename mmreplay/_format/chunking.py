@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from mmreplay._base.arguments import whole_number
-from mmreplay._base.fields import MAX_ROW_BYTES
 from mmreplay._format.links import INDEX_ROW_BYTES, LINKS
+from mmreplay._schema.fields import MAX_ROW_BYTES
+from mmreplay._util.arguments import whole_number
 
 _SMALLEST_CHUNK_BYTES = 16 << 10
 _LARGEST_CHUNK_BYTES = 64 << 20

@@ -5,8 +5,8 @@ A kind of field that format 1 lacks brings a feature of its own. The others are 
 
 from collections.abc import Collection, Iterable
 
-from mmreplay._base.arguments import Path
-from mmreplay._base.flags import Ends, flag_paths
+from mmreplay._schema.flags import Ends, flag_paths
+from mmreplay._util.arguments import Path
 from mmreplay.errors import FormatError
 
 AGENT_FLAGS = "agent-flags"

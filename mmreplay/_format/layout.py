@@ -4,15 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mmreplay._base.arguments import Path, flatten, nest, whole_number
-from mmreplay._base.fields import Field, checked_fields, must_be_plain
-from mmreplay._base.lazy import lazy
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.features import IDENTITIES, WHOLE_UPDATES, features_of
 from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
 from mmreplay._format.stored import Kinds, StoredField, decode_field
+from mmreplay._schema.fields import Field, checked_fields, must_be_plain
+from mmreplay._util.arguments import Path, flatten, nest, whole_number
+from mmreplay._util.lazy import lazy
 
 AMENDS = Field((), "uint32")
 MUTABLE_CHECKSUMS = Field((), "uint32", mutable=True)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.fields import Field
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Ids, Mask
 
 MAX_ID = 2**62
 LONGEST = 2**30 - 1

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from mmreplay._base.arguments import whole_number
 from mmreplay._format.documents import parsing, sealed, unsealed
 from mmreplay._format.names import RUNTIME
+from mmreplay._util.arguments import whole_number
 from mmreplay.errors import FormatError
 
 FORMAT_VERSION = 1

@@ -16,7 +16,6 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from mmreplay._base.arguments import whole_number
 from mmreplay._format.documents import (
     array_document,
     compact,
@@ -27,7 +26,8 @@ from mmreplay._format.documents import (
 from mmreplay._format.features import NOTE_JOURNALS
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
 from mmreplay._format.notes import NOTE_KINDS, NoteKind
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
+from mmreplay._util.arguments import whole_number
 from mmreplay.errors import ArgumentError
 
 _S = TypeVar("_S")
@@ -104,7 +104,7 @@ def folder_documents(task_name: str) -> dict[str, bytes]:
     }
 
 
-def note_files(record: Record, states: Mapping[str, Any]) -> dict[str, bytes]:
+def note_files(record: TaskRecord, states: Mapping[str, Any]) -> dict[str, bytes]:
     """Return the files of a copy with these states, by kind. Equal states give the same bytes."""
     kinds = [kind for kind in NOTE_KINDS if kind.name in states]
     if not kinds:

@@ -12,9 +12,16 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from mmreplay._base.arguments import whole_number
-from mmreplay._base.labels import DISCARDED, KIND_NAMES, Label, merged_labels, require_same_kind, text_values
 from mmreplay._format import features
+from mmreplay._schema.labels import (
+    DISCARDED,
+    KIND_NAMES,
+    Label,
+    merged_labels,
+    require_same_kind,
+    text_values,
+)
+from mmreplay._util.arguments import whole_number
 
 _S = TypeVar("_S")
 
@@ -109,25 +116,25 @@ def _encoded(name: str, label: Label, rows: slice) -> dict[str, Any]:
     return {"name": name, "type": KIND_NAMES[label.dtype.kind], "first_ids": first_ids, "values": values}
 
 
-class Place(NamedTuple):
+class ConsumerOffset(NamedTuple):
     next_id: int
     missed: int
 
 
-class _Consumers(NoteKind[Place]):
+class _Consumers(NoteKind[ConsumerOffset]):
     name, number = features.CONSUMERS, 1
 
-    def applied(self, state: dict[str, Place], entries: Sequence[Any]) -> dict[str, Place]:
+    def applied(self, state: dict[str, ConsumerOffset], entries: Sequence[Any]) -> dict[str, ConsumerOffset]:
         return state | {
-            name: Place(*(whole_number(key, place[key], 0) for key in Place._fields))
+            name: ConsumerOffset(*(whole_number(key, place[key], 0) for key in ConsumerOffset._fields))
             for entry in entries
             for name, place in entry.items()
         }
 
-    def encoded(self, state: dict[str, Place]) -> Any:
+    def encoded(self, state: dict[str, ConsumerOffset]) -> Any:
         return {name: place._asdict() for name, place in state.items()}
 
-    def below(self, state: dict[str, Place], stop: int) -> dict[str, Place]:
+    def below(self, state: dict[str, ConsumerOffset], stop: int) -> dict[str, ConsumerOffset]:
         if all(place.next_id <= stop for place in state.values()):
             return state
         return {name: place._replace(next_id=min(place.next_id, stop)) for name, place in state.items()}

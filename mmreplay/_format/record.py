@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import MAX_COUNT, field_path, real_number, whole_number
-from mmreplay._base.meaning import Meaning
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
 from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, SPARE_RECORD, escape
 from mmreplay._format.stored import Kinds
+from mmreplay._schema.meaning import Meaning
+from mmreplay._util.arguments import MAX_COUNT, field_path, real_number, whole_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20
@@ -26,7 +26,7 @@ UNBOUNDED = MAX_COUNT + 1
 
 
 @dataclass(frozen=True)
-class Record:
+class TaskRecord:
     """Replacing this document is the commit."""
 
     buffer_uid: str

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import Path, whole_number
-from mmreplay._base.codecs.table import codec_of
-from mmreplay._base.fields import Field, entry_of, is_varied, value_of
-from mmreplay._base.lazy import lazy
+from mmreplay._codecs.table import codec_of
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.names import escape
+from mmreplay._schema.fields import Field, entry_of, is_variable_length, value_of
+from mmreplay._util.arguments import Path, whole_number
+from mmreplay._util.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -99,13 +99,15 @@ Kinds = Sequence[type[StoredField]]
 
 def _default_bytes(field: Field) -> bytes:
     return (
-        entry_of("default", field, field.default) if is_varied(field) else np.asarray(field.default).tobytes()
+        entry_of("default", field, field.default)
+        if is_variable_length(field)
+        else np.asarray(field.default).tobytes()
     )
 
 
 def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
     field, default = Field(document["shape"], document["dtype"]), None
-    if document["default"] is not None and is_varied(field):
+    if document["default"] is not None and is_variable_length(field):
         default = value_of(field, bytes.fromhex(document["default"]))
     elif document["default"] is not None:
         default = np.frombuffer(bytes.fromhex(document["default"]), field.dtype)

@@ -230,7 +230,7 @@ cdef class Appender:
             self.prepare(rows)
             self.store(&job, streams)
             return job.start
-        except Moved:
+        except StaleRead:
             return -1
         finally:
             free(job.sources)
@@ -334,7 +334,7 @@ cdef class Appender:
         if self.cursor.moved() or not self.cursor.read_bounds(&bounds) or bounds.stop + job.count >= ID_LIMIT:
             self.cursor.unlock()
             self.cursor.checked_bounds()
-            raise Moved
+            raise StaleRead
         if mm_load(&self.cursor.live.committed_start) < bounds.start - min(
                 max(bounds.stop - bounds.start, self.least_backlog), self.most_backlog):
             self.cursor.unlock()
@@ -343,7 +343,7 @@ cdef class Appender:
         for c in range(job.pack_count):
             if not (<PackWrite>job.pack_writes[c]).resolve(job.start):
                 self.cursor.unlock()
-                raise Moved
+                raise StaleRead
         if self.link(job, streams.each, bounds.start, &fault) == 0:
             for c in range(self.column_count):
                 if self.is_bulk(job, c):
@@ -452,7 +452,7 @@ cdef class Appender:
         streams.ready()
         try:
             self.cursor.acquire(&self.cursor.live.append_lock)
-        except Moved:
+        except StaleRead:
             return False
         if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
@@ -480,7 +480,7 @@ cdef class Appender:
                const uint32_t[:, ::1] fingerprints=None):
         """Have new streams go on from stored steps; an id that is not in the stored range is skipped.
 
-        Returns the index of a step that has a successor or a living writer, or -1. Raises Moved if stale.
+        Returns the index of a step that has a successor or a living writer, or -1. Raises StaleRead if stale.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
@@ -492,12 +492,12 @@ cdef class Appender:
         if fingerprints is not None and (fingerprints.shape[0] != streams.count or fingerprints.shape[1] != 2):
             raise ValueError("each stream needs two fingerprints")
         if self.cursor.is_stale():
-            raise Moved
+            raise StaleRead
         streams.ready()
         self.cursor.acquire(&self.cursor.live.append_lock)
         if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
-            raise Moved
+            raise StaleRead
         for i in range(streams.count):
             if streams.each[i].last_id >= 0 or not bounds.start <= ids[i] < bounds.stop:
                 continue

@@ -33,7 +33,7 @@ cdef inline int64_t round_up(int64_t offset) noexcept:
 
 cdef int raise_fault(Fault *fault) except -1:
     if fault.code == MOVED:
-        raise Moved
+        raise StaleRead
     cdef Column column = <Column>fault.column
     raise column.directory.failure(fault.code, column.chunk_name(fault.chunk))
 
@@ -120,7 +120,7 @@ cdef class Column:
         for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
             # Damage is left to whoever needs those rows.
             if self.map_chunk(chunk, &fault) == NULL and fault.code == MOVED:
-                raise Moved
+                raise StaleRead
 
     def release_tail(self):
         vacate(&self.tail)

@@ -20,8 +20,8 @@ import os
 
 import numpy as np
 
-from mmreplay._base.cores import thread_limit
-from mmreplay._base.retries import Backlog, Moved
+from mmreplay._util.cores import thread_limit
+from mmreplay._util.retries import Backlog, StaleRead
 from mmreplay.errors import ClosedError, DamagedError, IdError, StorageError
 
 cnp.import_array()

@@ -287,7 +287,7 @@ cdef class Cursor:
         self.require_writable()
         while True:
             if self.locks.descriptor.fd < 0 or (self.locks.closing and not even_if_closing):
-                raise Moved
+                raise StaleRead
             for spin in range(SPINS):
                 owner = mm_load(word)
                 if owner == 0 and mm_swap_if(word, 0, token):

@@ -1,7 +1,7 @@
-# Reading a step's flags: whether they end its episode. `_base/flags.py` has the rule.
+# Reading a step's flags: whether they end its episode. `_schema/flags.py` has the rule.
 
 cdef enum:
-    # What a pair of flags stands for: `Role` in `_base/flags.py`.
+    # What a pair of flags stands for: `Role` in `_schema/flags.py`.
     ANY_ELEMENT, AGENTS, EVERY_ELEMENT
 
 cdef struct Flag:

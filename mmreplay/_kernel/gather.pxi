@@ -243,7 +243,7 @@ cdef class Gatherer:
     cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray places=None):
         """Copy the rows into `arrays`: from row `offset` on, or to `places`. Rows count over all leading axes.
 
-        An id of -1 gives zeros. An evicted row is either read, whole, or raises Moved. A step's mutable values
+        An id of -1 gives zeros. An evicted row is either read, whole, or raises StaleRead. A step's mutable values
         are all from before an update, or all from after it.
         """
         cdef const int64_t *values = id_values(ids)
@@ -253,7 +253,7 @@ cdef class Gatherer:
         mm_expect_batches(count * self.row_bytes)
         cdef int64_t stop = self.cursor.checked_bounds().stop
         if self.cursor.moved():
-            raise Moved
+            raise StaleRead
         cdef bint stored = True
         for i in range(count):
             stored &= <uint64_t>(values[i] + 1) <= <uint64_t>stop
@@ -372,7 +372,7 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
                 prefetch_ways(chosen, i)
             gatherer, id = <Gatherer>chosen[i], values[i]
             if gatherer.cursor.moved():
-                raise Moved
+                raise StaleRead
             if not 0 <= id < gatherer.cursor.checked_bounds().stop:
                 raise IdError(f"step {id} is not stored")
             if gatherer.journal is not None:
@@ -470,7 +470,7 @@ def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows n
             or cnp.PyArray_NBYTES(rows) != count * column.row_bytes):
         raise ValueError("the rows do not fit the column")
     if column.cursor.moved():
-        raise Moved
+        raise StaleRead
     announce_rows(column, values, count)
     try:
         for i in range(count):

@@ -226,7 +226,7 @@ cdef class Journal:
         cdef Py_ssize_t i
         # A task that was dropped has taken its journal along, and on an overlay a writer has its own.
         if (self.head == NULL and (began or self.cursor.moved())) or self.cursor.is_superseded():
-            raise Moved
+            raise StaleRead
         if self.head == NULL:
             return 0
         for i in range(count if now != began or now & 1 else 0):
@@ -236,7 +236,7 @@ cdef class Journal:
         cdef Bounds live
         for i in range(count if abandoned_below and self.cursor.read_live_bounds(&live) else 0):
             if 0 <= ids[i] < min(abandoned_below, live.start):
-                raise Moved
+                raise StaleRead
         return 0
 
     def mend(self, int64_t began, tuple columns not None, cnp.ndarray ids, list arrays not None):
@@ -281,7 +281,7 @@ cdef class Journal:
                 raise self.directory.failure(code, self.name)
             PyErr_CheckSignals()
             if not self.exists():
-                raise Moved
+                raise StaleRead
 
     cdef int copy_values(self, int64_t began, tuple columns, int64_t id, int64_t place, const Target *targets,
                          Py_ssize_t row) except -1:

@@ -5,7 +5,7 @@
 # number, since the same numbers can have other bytes: in another dtype, as -0.0, or as another NaN.
 
 cdef enum:
-    # Whether some streams' episodes are cut at jumps: `Cuts` in `_base/jumps.py`.
+    # Whether some streams' episodes are cut at jumps: `Cuts` in `_schema/jumps.py`.
     CUTS_AS_THE_TASK, CUTS_ALWAYS, CUTS_NEVER
 
 cdef struct Fingerprints:

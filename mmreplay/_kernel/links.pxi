@@ -53,7 +53,7 @@ cdef class Links:
         self.known_owner = -1
         self.knows_ends = False
         if self.cursor.moved():
-            raise Moved
+            raise StaleRead
         return 0
 
     cdef inline int load(self, int64_t id, Step *step) except -1:

@@ -264,27 +264,27 @@ cdef class IdSet:
             self.find_some(ranks + i, min(count - i, DRAWN_AT_ONCE))
 
     def at(self, cnp.ndarray positions, int64_t first, int64_t last):
-        """The members at those positions among the ones in the range. Raises Moved if there are fewer."""
+        """The members at those positions among the ones in the range. Raises StaleRead if there are fewer."""
         cdef cnp.ndarray ids = positions.copy()
         cdef int64_t *ranks = id_values(ids)
         cdef int64_t lowest = self.rank_of(first), count = self.rank_of(last) - lowest
         cdef Py_ssize_t i
         for i in range(cnp.PyArray_SIZE(ids)):
             if not 0 <= ranks[i] < count:
-                raise Moved
+                raise StaleRead
             ranks[i] += lowest
         self.find(ranks, cnp.PyArray_SIZE(ids))
         return ids
 
     def draw(self, Random random not None, int64_t first, int64_t last, Py_ssize_t count):
-        """Members of the range, uniformly. Raises Moved if it has none."""
+        """Members of the range, uniformly. Raises StaleRead if it has none."""
         cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64)
         cdef int64_t *ranks = id_values(ids)
         random.ready()
         cdef int64_t lowest = self.rank_of(first), size = self.rank_of(last) - lowest
         cdef Py_ssize_t i
         if size <= 0:
-            raise Moved
+            raise StaleRead
         for i in range(count):
             ranks[i] = lowest + random.below(size)
         self.find(ranks, count)

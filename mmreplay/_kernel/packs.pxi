@@ -191,7 +191,7 @@ cdef int64_t begin_entries(Column column, const int64_t *entries, Py_ssize_t cou
     if stop < 0:
         stop = column.cursor.checked_bounds().stop
         if column.cursor.moved():
-            raise Moved
+            raise StaleRead
     announce_rows(column, entries, count, column.row_bytes // sizeof(Extent))
     return stop
 

@@ -275,7 +275,7 @@ cdef class Priorities:
         self.bounds = self.cursor.checked_bounds()
         self.largest = self.cursor.largest_mass_now()
         if self.cursor.moved():
-            raise Moved
+            raise StaleRead
         if self.bounds.start == self.bounds.stop:
             return 0
         self.make_room(self.bounds.stop - self.bounds.start)
@@ -384,7 +384,7 @@ cdef class Priorities:
         cdef const float *stored
         cdef Fault fault
         if self.cursor.moved():
-            raise Moved
+            raise StaleRead
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.column.prefetch(values[i + PREFETCH_ROWS])

@@ -1,6 +1,6 @@
 # Finding the bytes of a step's values, for the kinds of value that training loops pass.
 #
-# Whatever is not plainly right is declined. `_base/conversion.py` then converts it, or says what is wrong.
+# Whatever is not plainly right is declined. `_schema/conversion.py` then converts it, or says what is wrong.
 
 from cpython.dict cimport PyDict_GetItem
 from cpython.long cimport PyLong_AsLongLongAndOverflow

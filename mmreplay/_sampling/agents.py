@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path
-from mmreplay._base.blocks import blocks
-from mmreplay._base.flags import END_FLAGS, Role, is_agents, paired
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Steps
+from mmreplay._schema.flags import END_FLAGS, Role, is_agents, paired
+from mmreplay._util.arguments import Array, Ids, Path
+from mmreplay._util.blocks import blocks
 from mmreplay.errors import ArgumentError
 
 DISCOUNTS = "agent_discounts"

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._base import flags, near_misses
-from mmreplay._base.arguments import Ids, Mask, Path, as_written, label, squeezed
-from mmreplay._base.blocks import blocks
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import Roles, why_unfit, with_usual_flags
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.steps import Steps
+from mmreplay._schema import flags, near_misses
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles, why_unfit, with_usual_flags
+from mmreplay._util.arguments import Ids, Mask, Path, as_written, format_path, squeezed
+from mmreplay._util.blocks import blocks
 from mmreplay.errors import AmbiguityError
 
 _SAMPLE_RUNS, _RUN_STEPS = 16, 64
@@ -98,7 +98,7 @@ def most_steps_jump(steps: Steps) -> bool:
 
 def _require_few_jumps(steps: Steps) -> None:
     if most_steps_jump(steps):
-        obs, next_obs = (label(steps.roles.names[role]) for role in ("obs", "next_obs"))
+        obs, next_obs = (format_path(steps.roles.names[role]) for role in ("obs", "next_obs"))
         raise AmbiguityError(
             f"task {steps.name!r}: in most steps, {obs} is not the {next_obs} of the step before, so they "
             "form no episodes. If they come from several environments, add them through "
@@ -131,9 +131,9 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
         for prefix in near_misses.next_obs_candidates(steps.fields, roles.names["obs"]):
             if any(path in chosen and path not in outcomes for path in steps.paths_under(prefix)):
                 raise AmbiguityError(
-                    f"task {steps.name!r}: {label(prefix)} may be the next observation, which a transition "
-                    f"takes from its last step. Say so with {_call(steps, 'next_obs', prefix)}, or pass None "
-                    "there if no field is"
+                    f"task {steps.name!r}: {format_path(prefix)} may be the next observation, which a "
+                    f"transition takes from its last step. Say so with {_call(steps, 'next_obs', prefix)}, "
+                    "or pass None there if no field is"
                 )
     for path in chosen:
         if (
@@ -143,8 +143,8 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
             and "rewards" not in roles.meaning.given
         ):
             raise AmbiguityError(
-                f"task {steps.name!r}: {label(path)} would not be summed over the steps. Make it the rewards "
-                f"with {_call(steps, 'rewards', path)}, or leave it out with fields="
+                f"task {steps.name!r}: {format_path(path)} would not be summed over the steps. Make it the "
+                f"rewards with {_call(steps, 'rewards', path)}, or leave it out with fields="
             )
     has_agents = any(flags.is_agents(flag) for flag in roles.flags)
     is_exported = any(path[0] == "agent_terminals" for path in steps.fields)
@@ -161,7 +161,8 @@ def _require_present(steps: Steps, role: str) -> None:
     if path is not None and role not in steps.roles.names and steps.fields:
         reason = why_unfit(steps.fields, role, path)
         raise AmbiguityError(
-            f"task {steps.name!r} was told that {label(path)} is its {role}, but {reason}. Name another "
+            f"task {steps.name!r} was told that {format_path(path)} is its {role}, but {reason}. Name "
+            "another "
             f'field, or None, with buffer.task({steps.name!r}, roles={{"{role}": ...}})'
         )
 
@@ -201,7 +202,8 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
             )
         verb = "begin" if kind == "episode_starts" else "end"
         text = (
-            f"{label(path)} seems to {verb} an episode at step {{id}}, but has no role. If it says nothing "
+            f"{format_path(path)} seems to {verb} an episode at step {{id}}, but has no role. If it says "
+            "nothing "
             f'about episodes, pass roles={{"{"truncations" if "terminals" in settled else role}": None}} to '
             f"buffer.task. {advice}"
         )
@@ -234,7 +236,8 @@ def _unused_hints(roles: Roles) -> Iterator[_Watch]:
         if not roles.has_role(path):
             said = "a terminal" if lacking == "terminals" else "a time limit"
             text = (
-                f"{label(path)} seems to say that step {{id}} is {said}, which {label(flag)} does not. If it "
+                f"{format_path(path)} seems to say that step {{id}} is {said}, which {format_path(flag)} "
+                "does not. If it "
                 f'says no such thing, pass roles={{"{lacking}": None}} to buffer.task. Otherwise store '
                 f"{lacking} too, and give the stored steps theirs with task.add_field({lacking!r}, "
                 "mr.Field((), bool), values)"
@@ -307,4 +310,4 @@ def _call(steps: Steps, role: str, path: Path) -> str:
 
 
 def _either(paths: list[Path]) -> str:
-    return " or ".join(map(label, paths))
+    return " or ".join(map(format_path, paths))

@@ -6,10 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, whole_number
-from mmreplay._base.retries import Moved
-from mmreplay._sampling.choice import Choice, FieldNames, checked_names, choice_like, choice_of
-from mmreplay._sampling.crowd import Crowd
+from mmreplay._sampling.choice import FieldChoice, FieldNames, checked_names, choice_like, choice_of
 from mmreplay._sampling.executor import (
     HOST,
     Executor,
@@ -20,10 +17,13 @@ from mmreplay._sampling.executor import (
 )
 from mmreplay._sampling.picks import UNIFORM, NothingToDraw, Pick, Prioritized, ZeroPriorities
 from mmreplay._sampling.plan import Part, Plan
-from mmreplay._sampling.slots import CrowdSlots, Drawn, Slots, by_source, is_thinned
-from mmreplay._sampling.steps import Members, Random, Reals, Steps
+from mmreplay._sampling.slots import Draws, GroupSlots, Slots, by_source, is_thinned
+from mmreplay._sampling.steps import Random, Reals, Steps, StepSet
+from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._sampling.views import IDS, STEP, View, weight_axes
 from mmreplay._sampling.whole import plan_whole, quiet_sequence
+from mmreplay._util.arguments import Array, Batch, Ids, Path, whole_number
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 MAX_BATCH = 2**40
@@ -33,13 +33,13 @@ _MOST_AXES = 8
 Size = int | tuple[int, ...]
 
 
-class Group(NamedTuple):
+class Quota(NamedTuple):
     """So many rows from all steps of some tasks together."""
 
     tasks: Sequence[Steps]
     size: int
     alone: bool  # Whether it is one named task.
-    members: Members | None = None  # If that is a selection of it.
+    members: StepSet | None = None  # If that is a selection of it.
     places: Ids | None = None  # Of its rows in the batch, unless they follow those of the group before.
     source: int | None = None  # Its number in a `Mix`.
 
@@ -47,7 +47,7 @@ class Group(NamedTuple):
 _TASK_IDS, _SOURCES = frozenset({"task_ids"}), frozenset({"sources"})
 
 
-class Request:
+class SampleRequest:
     """The options of one call, checked."""
 
     __slots__ = ("executor", "leading", "out", "pick", "prefixes", "random", "shares", "view")
@@ -93,8 +93,8 @@ class Request:
         )
 
     def choice(
-        self, steps: Steps, choice: Choice | None = None, added: frozenset[str] = frozenset()
-    ) -> Choice:
+        self, steps: Steps, choice: FieldChoice | None = None, added: frozenset[str] = frozenset()
+    ) -> FieldChoice:
         """The chosen fields of a task, once the options are known to suit it."""
         choice = choice or choice_of(steps, self.prefixes)
         if self.view is not STEP:
@@ -117,13 +117,13 @@ class Request:
         tasks: Sequence[Steps],
         count: int,
         alone: bool,
-        members: Members | None = None,
+        members: StepSet | None = None,
         source: int | None = None,
-    ) -> Drawn:
+    ) -> Draws:
         rule, newest = self.view.rule, self.pick.newest
         sources: Sequence[Slots]
-        if type(tasks) is Crowd:
-            sources = CrowdSlots(tasks, rule, newest)
+        if type(tasks) is TaskGroup:
+            sources = GroupSlots(tasks, rule, newest)
         else:
             sources = [Slots(steps, rule, newest, alone, None, members) for steps in tasks]
             if source is not None:  # A buffer and its snapshot are alike in all else.
@@ -132,7 +132,7 @@ class Request:
             drawn = self.pick.draw(sources, self.random, count)
         except NothingToDraw as reason:
             if any(each.has_any(isinstance(reason, ZeroPriorities)) for each in sources):
-                raise Moved from None
+                raise StaleRead from None
             error = self.emptiness([steps.name for steps in tasks], reason)
             if members is not None and members.key:
                 error.args = (f"the selection of {error}",)
@@ -154,7 +154,7 @@ class Request:
             lack = "a priority of zero on all that could be drawn; add a small constant to the priorities"
         return EmptyError(f"{tasks} {lack}", names[0] if len(names) == 1 else None)
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, holds: bool = True) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, holds: bool = True) -> Plan:
         """For a batch that has only these slots."""
         return plan_whole(self.view.sized([(steps, slots)]), steps, choice, slots, self.random, holds)
 
@@ -181,7 +181,7 @@ def _require_own_priorities(view: View) -> None:
         )
 
 
-def sample_task(steps: Steps, request: Request, count: int, members: Members | None = None) -> Batch:
+def sample_task(steps: Steps, request: SampleRequest, count: int, members: StepSet | None = None) -> Batch:
     """From one task, or a selection of it. The same as `sample_groups` less "task_ids", with less to do."""
     if request.pick.is_stateless:
         return _sample_task(steps, request, count, members)
@@ -189,7 +189,7 @@ def sample_task(steps: Steps, request: Request, count: int, members: Members | N
         return _sample_task(steps, request, count, members)
 
 
-def _sample_task(steps: Steps, request: Request, count: int, members: Members | None) -> Batch:
+def _sample_task(steps: Steps, request: SampleRequest, count: int, members: StepSet | None) -> Batch:
     if not steps.fields:
         steps.stored_bounds()
     choice, plan, weights = request.choice(steps), None, None
@@ -206,7 +206,7 @@ def _sample_task(steps: Steps, request: Request, count: int, members: Members | 
                 else members.draw(random, start, stop, count)
             )
             plan = plan_whole(request.view, steps, choice, slots, random, began is None)
-        except Moved:
+        except StaleRead:
             if slots is not None:
                 request.random.take_back(slots)
     if plan is None:
@@ -224,15 +224,15 @@ def _sample_task(steps: Steps, request: Request, count: int, members: Members | 
     return request.assemble([([*plan, weights] if weights else plan, 0)], (count,))
 
 
-def sample_groups(groups: Sequence[Group], request: Request, leading: tuple[int, ...]) -> Batch:
+def sample_groups(groups: Sequence[Quota], request: SampleRequest, leading: tuple[int, ...]) -> Batch:
     """The rows of each group in turn, with "task_ids"; or for a `Mix` with "sources"."""
     with request.pick.turn():
         return request.assemble(_plan_groups(groups, request), leading)
 
 
-def sample_crowd(crowd: Crowd, request: Request, count: int) -> Batch:
+def sample_crowd(crowd: TaskGroup, request: SampleRequest, count: int) -> Batch:
     """`sample_groups` for that one group. Single steps need no plan for each task."""
-    group = Group(crowd, count, False)
+    group = Quota(crowd, count, False)
     is_plain = request.view is STEP and request.out is None and request.executor is HOST
     if is_plain and request.leading is None and count and len(crowd) > 1:
         if (known := crowd.recall(options := (request.prefixes, request.pick.adds))) is None:
@@ -254,7 +254,7 @@ def sample_crowd(crowd: Crowd, request: Request, count: int) -> Batch:
     return sample_groups([group], request, (count,))
 
 
-def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
+def _plan_groups(groups: Sequence[Quota], request: SampleRequest) -> Iterator[Part]:
     first, choices = groups[0].tasks[0], _choices(groups, request)
     is_plain = request.view.rule is None and request.pick is UNIFORM
     picked: list[tuple[Steps, Ids]] = []
@@ -306,12 +306,12 @@ def _plan_groups(groups: Sequence[Group], request: Request) -> Iterator[Part]:
         yield [request.weights(masses, weight_axes(first, view, choices[id(first)]))], 0
 
 
-def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
+def _choices(groups: Sequence[Quota], request: SampleRequest) -> dict[int, FieldChoice]:
     """By the `id` of each task's object."""
-    if not isinstance(crowd := groups[0].tasks, Crowd):
+    if not isinstance(crowd := groups[0].tasks, TaskGroup):
         return _checked_choices(groups, request)
     options = (request.prefixes, request.view, request.pick.adds)
-    known: tuple[dict[int, Choice], Ids] | None = crowd.recall(options)
+    known: tuple[dict[int, FieldChoice], Ids] | None = crowd.recall(options)
     if known is None:
         known = _checked_choices(groups, request), np.zeros(len(crowd), np.int64)
         crowd.remember(options, known)
@@ -322,11 +322,11 @@ def _choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
     return choices
 
 
-def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Choice]:
+def _checked_choices(groups: Sequence[Quota], request: SampleRequest) -> dict[int, FieldChoice]:
     first, is_mix = groups[0].tasks[0], groups[0].source is not None
     first.stored_bounds()
     model = choice_of(first, request.prefixes)
-    choices: dict[int, Choice] = {}
+    choices: dict[int, FieldChoice] = {}
     for group in groups:
         for steps in group.tasks:
             if id(steps) not in choices:
@@ -339,13 +339,13 @@ def _checked_choices(groups: Sequence[Group], request: Request) -> dict[int, Cho
     return choices
 
 
-def _called(steps: Steps, group: Group) -> str:
+def _called(steps: Steps, group: Quota) -> str:
     """The sources of a `Mix` may be tasks of one name in several buffers."""
     task = f"task {steps.name!r}"
     return task if group.source is None else f"the Mix's source {group.source} ({task})"
 
 
-def against_its_group(drawn: Drawn) -> Reals:
+def against_its_group(drawn: Draws) -> Reals:
     """A group's share is given, so what needs correcting is each row's chance against its group's mean."""
     if drawn.masses is None or not drawn.is_thinned or not len(drawn.masses):
         return np.ones(len(drawn.slots)) if drawn.masses is None else drawn.masses / drawn.mean_mass

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mmreplay._base.arguments import Path, field_path, label, path_named
-from mmreplay._base.fields import is_text
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Steps
+from mmreplay._schema.fields import is_text
+from mmreplay._util.arguments import Path, field_path, format_path, path_named
 from mmreplay.errors import ArgumentError
 
 FieldNames = str | Iterable[str | Path] | None
@@ -20,7 +20,7 @@ def checked_names(fields: Any) -> tuple[Path, ...]:
     )
 
 
-class Choice:
+class FieldChoice:
     """Some fields of one task. Safe between threads."""
 
     def __init__(self, steps: Steps, paths: tuple[Path, ...]) -> None:
@@ -33,20 +33,20 @@ class Choice:
         self.derived: dict[object, Any] = {}  # For what views work out once.
 
 
-def choice_of(steps: Steps, prefixes: Prefixes) -> Choice:
-    choice: Choice | None = steps.cache.get(prefixes)
+def choice_of(steps: Steps, prefixes: Prefixes) -> FieldChoice:
+    choice: FieldChoice | None = steps.cache.get(prefixes)
     if choice is None:
         paths = steps.fields
         if prefixes is not None:
             named = [path_named(steps.fields, prefix) for prefix in prefixes if prefix != ("ids",)]
             paths = {path: paths[path] for prefix in named for path in steps.paths_under(prefix)}
-        choice = steps.remember(prefixes, Choice(steps, tuple(paths)))
+        choice = steps.remember(prefixes, FieldChoice(steps, tuple(paths)))
     return choice
 
 
 def choice_like(
-    steps: Steps, prefixes: Prefixes, first: Choice, first_name: str, name: str, any_dtype: bool = False
-) -> Choice:
+    steps: Steps, prefixes: Prefixes, first: FieldChoice, first_name: str, name: str, any_dtype: bool = False
+) -> FieldChoice:
     """The same fields as another task's, in the same order. The names are what an error calls the tasks."""
     choice = choice_of(steps, prefixes)
     for path in first.forms | choice.forms:
@@ -58,7 +58,7 @@ def choice_like(
             or (one.dtype != other.dtype and (not any_dtype or is_text(one) or is_text(other)))
         ):
             raise ArgumentError(
-                f"{label(path)} is {first.forms.get(path, 'absent')} in {first_name}, but "
+                f"{format_path(path)} is {first.forms.get(path, 'absent')} in {first_name}, but "
                 f"{choice.forms.get(path, 'absent')} in {name}; name the fields that they share "
                 "in fields=, or sample them apart"
             )

@@ -5,14 +5,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, cast, flatten, label, nest, put
-from mmreplay._base.blocks import blocks
-from mmreplay._base.cells import as_cells, empty_values, finished, form_of
-from mmreplay._base.fields import TEXT, Field, is_varied
-from mmreplay._base.imports import importing
 from mmreplay._kernel import core
 from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
+from mmreplay._schema.cells import as_cells, empty_values, finished, form_of
+from mmreplay._schema.fields import TEXT, Field, is_variable_length
+from mmreplay._util.arguments import Array, Batch, Ids, Path, cast, flatten, format_path, nest, put
+from mmreplay._util.blocks import blocks
+from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
@@ -89,7 +89,7 @@ def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
             {path: own[first - start : last - start] for path, own in arrays.items()}, first, last
         )
     for path, field in rows.fields.items():
-        if is_varied(field):
+        if is_variable_length(field):
             arrays[path] = finished(path, arrays[path], field)
     return nest([*arrays.items(), (("ids",), np.arange(start, stop))])
 
@@ -121,7 +121,7 @@ class _Unfinished:
     @staticmethod
     def execute(plan: Plan) -> Batch:
         if any(
-            any(map(is_varied, t.fields.values())) if isinstance(t, Rows) else a.dtype.hasobject
+            any(map(is_variable_length, t.fields.values())) if isinstance(t, Rows) else a.dtype.hasobject
             for t, a in plan
         ):
             return _Unfinished.assemble([(plan, 0)], (len(plan[0][1]),))
@@ -149,7 +149,7 @@ def copy_converted(rows: Rows, ids: Ids, arrays: list[Array], places: int | Ids,
     """Likewise, into arrays of other rows' dtypes. Floats may be rounded; any other change is refused."""
     rows.gatherer.gather(ids, own := [empty_values(field, ids.shape) for field in rows.fields.values()])
     for path, values, array, dtype in zip(rows.fields, own, arrays, like.dtypes, strict=True):
-        converted = _converted(f"{label(path)} of task {rows.steps.name!r}", values, dtype)
+        converted = _converted(f"{format_path(path)} of task {rows.steps.name!r}", values, dtype)
         at = slice(places, places + len(ids)) if isinstance(places, int) else places
         array.reshape(-1, *values.shape[1:])[at] = converted
 
@@ -194,9 +194,11 @@ class _Assembly:
             array = self._array(path, values.shape[1:], values.dtype)
             array = self._computed[path] = array.reshape(-1, *values.shape[1:])
         elif array.shape[1:] != values.shape[1:]:
-            raise ArgumentError(f"the tasks give {label(path)} different shapes, since their rewards differ")
+            raise ArgumentError(
+                f"the tasks give {format_path(path)} different shapes, since their rewards differ"
+            )
         elif array.dtype != values.dtype:
-            values = cast(label(path), values, array.dtype)
+            values = cast(format_path(path), values, array.dtype)
         if isinstance(places, int):
             array[places : places + len(values)] = values
         elif values.ndim > 1 and values.size and not values.dtype.hasobject:
@@ -213,8 +215,8 @@ class _Assembly:
             if path[:-1] in self._varied:
                 continue
             raise ArgumentError(
-                f"out holds {label(path)}, which this call does not fill, so it would belong to other steps; "
-                "pass a batch from an earlier call with the same arguments"
+                f"out holds {format_path(path)}, which this call does not fill, so it would belong to other "
+                "steps; pass a batch from an earlier call with the same arguments"
             )
         if ("ids",) not in self._given:
             self._out["ids"] = self._arrays["ids",]
@@ -238,8 +240,8 @@ class _Assembly:
                 and given.flags.carray
             ):
                 raise ArgumentError(
-                    f"out must hold {label(path)} as a writable, contiguous {dtype} array of shape {shape}; "
-                    "pass a batch from an earlier call with the same arguments"
+                    f"out must hold {format_path(path)} as a writable, contiguous {dtype} array of shape "
+                    f"{shape}; pass a batch from an earlier call with the same arguments"
                 )
             array = given
         self._arrays[path] = array

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, real_number
-from mmreplay._base.retries import Moved
 from mmreplay._format.links import LONGEST
-from mmreplay._sampling.choice import Choice
+from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
 from mmreplay._sampling.views import View
+from mmreplay._util.arguments import Ids, real_number
+from mmreplay._util.retries import StaleRead
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Future(View):
         self._set(gamma=real_number("gamma", self.gamma, 0, 1), rule=Rule(2))
         self._set(adds=frozenset({"future", "offsets"}), groups=("future",))
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         if Future not in choice.derived:
             choice.derived[Future] = Rows(steps, choice.paths, "future")
         positions = steps.links.positions(slots)
         later = steps.links.seek(slots, np.full(len(slots), LONGEST))[1] - positions
         if (later < 1).any():
-            raise Moved
+            raise StaleRead
         fractions = random.fractions(len(slots))
         if self.gamma == 1:
             skipped = fractions * later

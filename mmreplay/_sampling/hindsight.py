@@ -6,16 +6,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path, label, real_number
-from mmreplay._base.cells import are_cells, finished
-from mmreplay._base.conversion import conform_value
-from mmreplay._base.fields import is_varied
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.choice import Choice
+from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Links, Random, Rule, Steps
 from mmreplay._sampling.views import IDS, View
+from mmreplay._schema.cells import are_cells, finished
+from mmreplay._schema.conversion import conform_value
+from mmreplay._schema.fields import is_variable_length
+from mmreplay._util.arguments import Array, Ids, Path, format_path, real_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
@@ -74,7 +74,7 @@ class Hindsight(View):
         desired = (*obs, self.desired_key), (*next_obs, self.desired_key)
         return _Goals((*next_obs, self.achieved_key), desired, rewards)
 
-    def check(self, steps: Steps, choice: Choice) -> None:
+    def check(self, steps: Steps, choice: FieldChoice) -> None:
         require_rewards(steps)
         achieved, desired, rewards = self._goals(steps)
         if steps.roles.rewards != [rewards]:
@@ -84,16 +84,16 @@ class Hindsight(View):
         for path in (achieved, *desired):
             if path not in steps.fields:
                 raise ArgumentError(
-                    f"Hindsight needs a field {label(path)}, which task {steps.name!r} lacks; "
+                    f"Hindsight needs a field {format_path(path)}, which task {steps.name!r} lacks; "
                     "achieved_key= and desired_key= name the goals"
                 )
         if any(steps.fields[path].shape != steps.fields[achieved].shape for path in desired):
             raise ArgumentError(f"the achieved and desired goals of task {steps.name!r} differ in shape")
         goals = [steps.fields[path] for path in (achieved, *desired)]
-        if any(map(is_varied, goals)) and len({goal.dtype for goal in goals}) > 1:
+        if any(map(is_variable_length, goals)) and len({goal.dtype for goal in goals}) > 1:
             raise ArgumentError(f"the text or ragged goals of task {steps.name!r} differ in dtype")
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         def between(first: Ids, stop: Ids) -> Ids:
             return first + (random.fractions(len(first)) * (stop - first)).astype(np.int64)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
-from mmreplay._base.conversion import conform_priorities
-from mmreplay._base.tensors import on_host
-from mmreplay._sampling.batches import MAX_BATCH, Group, Request, sample_crowd, sample_groups
-from mmreplay._sampling.crowd import Crowd
+from mmreplay._sampling.batches import MAX_BATCH, Quota, SampleRequest, sample_crowd, sample_groups
 from mmreplay._sampling.steps import Random, Steps
+from mmreplay._sampling.task_group import TaskGroup
+from mmreplay._schema.conversion import conform_priorities
+from mmreplay._util.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
+from mmreplay._util.tensors import on_host
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 EMPTY_BUFFER = "the buffer is empty; add steps first, or wait for them with task.wait(n)"
@@ -40,7 +40,9 @@ def checked_tasks(tasks: Any, n: int) -> int | list[str]:
     return names
 
 
-def sample_shares(groups: Sequence[Group], shares: Sequence[float], request: Request, count: int) -> Batch:
+def sample_shares(
+    groups: Sequence[Quota], shares: Sequence[float], request: SampleRequest, count: int
+) -> Batch:
     """From a task or selection for each share. Those hold along the batch's last axis."""
     width = request.leading[-1] if request.leading else count
     counts = apportioned(width, shares, request.random, count // width if count else 1) * bool(count)
@@ -58,15 +60,15 @@ def places_of(counts: Ids) -> list[Ids]:
     return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=0).cumsum()[:-1])
 
 
-def sample_together(crowd: Crowd, request: Request, count: int) -> Batch:
+def sample_together(crowd: TaskGroup, request: SampleRequest, count: int) -> Batch:
     """From all their steps together."""
     if not crowd:
         raise EmptyError(EMPTY_BUFFER)
     return sample_crowd(crowd, request, count)
 
 
-def sample_each(tasks: Sequence[Steps], request: Request, count: int) -> Batch:
-    return sample_groups([Group([steps], count, True) for steps in tasks], request, (len(tasks), count))
+def sample_each(tasks: Sequence[Steps], request: SampleRequest, count: int) -> Batch:
+    return sample_groups([Quota([steps], count, True) for steps in tasks], request, (len(tasks), count))
 
 
 def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iterator[tuple[int, Ids, Array]]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Path, field_path, label, path_named, whole_number
 from mmreplay._format.links import LONGEST
-from mmreplay._sampling.choice import Choice
+from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
 from mmreplay._sampling.views import IDS, View
+from mmreplay._util.arguments import Ids, Path, field_path, format_path, path_named, whole_number
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _MOST_OFFSETS = 1 << 16
@@ -51,7 +51,7 @@ class Offsets(View):
     def __hash__(self) -> int:
         return hash(frozenset(self.offsets.items()))
 
-    def check(self, steps: Steps, choice: Choice) -> None:
+    def check(self, steps: Steps, choice: FieldChoice) -> None:
         paths = [path_named(steps.fields, field_path(name)) for name in self.offsets]
         _require_apart(paths)
         for path in paths:
@@ -61,7 +61,7 @@ class Offsets(View):
         prefixes = (path_named([path], field_path(name)) for name in self.offsets)
         return int(any(path[: len(prefix)] == prefix for prefix in prefixes))
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         if (known := choice.derived.get(Offsets)) is None or known[0] != self:
             known = choice.derived[Offsets] = self, *self._rows(steps, choice)
         plan: Plan = [(known[1], slots)]
@@ -74,7 +74,7 @@ class Offsets(View):
             masks.append((("masks", *path), found.reshape(wanted.shape) == wanted))
         return [*plan, *masks, (IDS, slots)]
 
-    def _rows(self, steps: Steps, choice: Choice) -> tuple[Rows, list[tuple[Path, Ids, Rows]]]:
+    def _rows(self, steps: Steps, choice: FieldChoice) -> tuple[Rows, list[tuple[Path, Ids, Rows]]]:
         """(the step's own, the others with their names and offsets)."""
         others, left = [], dict.fromkeys(choice.paths)
         for name, offsets in self.offsets.items():
@@ -91,11 +91,11 @@ class Offsets(View):
 def _require_apart(paths: list[Path]) -> None:
     for path, following in pairwise(sorted(paths)):
         if following[: len(path)] == path:
-            raise ArgumentError(f"offsets names {label(following)} twice, once as {label(path)}")
+            raise ArgumentError(f"offsets names {format_path(following)} twice, once as {format_path(path)}")
 
 
 def _checked(path: Path, offsets: Any) -> tuple[int, ...]:
-    what = f"the offsets of {label(path)}"
+    what = f"the offsets of {format_path(path)}"
     if not isinstance(offsets, (range, list, tuple, np.ndarray)) or getattr(offsets, "ndim", 1) != 1:
         raise ArgumentTypeError(f"{what} must be a list or a range, not {offsets!r:.60}")
     whole_number(f"the number of {what}", len(offsets[: _MOST_OFFSETS + 1]), 1, _MOST_OFFSETS)

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, real_number, whole_number
-from mmreplay._base.public import Public
-from mmreplay._sampling.slots import Drawn, Slots, by_source, is_thinned, joined, judge, ranges_of
+from mmreplay._sampling.slots import Draws, Slots, by_source, is_thinned, joined, judge, ranges_of
 from mmreplay._sampling.steps import Random
+from mmreplay._util.arguments import Array, Ids, real_number, whole_number
+from mmreplay._util.public import Public
 
-Proposer = Callable[[int], Drawn]
+Proposer = Callable[[int], Draws]
 Moves = dict[Any, tuple[Any, Any]]
 """How draws have moved a pick: for each of its positions that changed, the old and the new value."""
 
@@ -67,7 +67,7 @@ class Pick(metaclass=Public):
         """Make the moves that a copy has made, unless it is no longer where they begin. Say if it did."""
         return True
 
-    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
         """`count` valid slots from all the sources together. Raises `NothingToDraw` if there is none."""
         drawn = self._draw_common(sources, random, count)
         missing = count - len(drawn.slots)
@@ -88,17 +88,17 @@ class Pick(metaclass=Public):
             parts.append(self.among(sources, lists, random, exact=True)(missing))
         return joined(parts)
 
-    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
         """Up to `count` valid slots; fewer if they are rare."""
         if len(sources) == 1:
             source = sources[0]
             if not source.size:
                 raise NothingToDraw
             if source.rule is None:
-                return Drawn(source.propose(random, count))
+                return Draws(source.propose(random, count))
             if source.members is not None:
-                return _valid_proposals(sources, lambda count: Drawn(source.propose(random, count)), count)
-            return Drawn(
+                return _valid_proposals(sources, lambda count: Draws(source.propose(random, count)), count)
+            return Draws(
                 source.steps.draw_valid(
                     source.rule, random, source.first, source.last, count, PATIENCE, RAREST
                 )
@@ -106,7 +106,7 @@ class Pick(metaclass=Public):
         firsts, lasts = ranges_of(sources)
         ends = np.cumsum(lasts - firsts)
 
-        def propose(count: int) -> Drawn:
+        def propose(count: int) -> Draws:
             return located(random.integers(0, int(ends[-1]), count), ends, lasts)
 
         return _valid_proposals(sources, propose, count) if is_thinned(sources) else propose(count)
@@ -166,7 +166,7 @@ class Prioritized(Pick):
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
 
-    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
         if len(sources) == 1:
             if not sources[0].size:
                 raise NothingToDraw
@@ -175,9 +175,9 @@ class Prioritized(Pick):
         if totals[-1] == 0:
             raise ZeroPriorities
 
-        def propose(count: int) -> Drawn:
+        def propose(count: int) -> Draws:
             which = by_weight(totals, random.fractions(count))
-            drawn = Drawn(np.empty(count, np.int64), which, masses := np.empty(count))
+            drawn = Draws(np.empty(count, np.int64), which, masses := np.empty(count))
             for source, indices in by_source(which):
                 part = by_priority(sources[source], random, len(indices))
                 drawn.slots[indices], masses[indices] = part.slots, part.masses
@@ -201,14 +201,14 @@ class Prioritized(Pick):
         return lambda count: listed.select(by_weight(totals, random.fractions(count)))
 
 
-def by_priority(source: Slots, random: Random, count: int) -> Drawn:
+def by_priority(source: Slots, random: Random, count: int) -> Draws:
     ids, masses, total = source.steps.priorities.draw(random, count)
     if total == 0:
         source.steps.stored_bounds()  # It may have been cleared meanwhile.
         raise ZeroPriorities
     if source.variants > 1:
         ids = ids * source.variants + random.integers(0, source.variants, count)
-    return Drawn(ids, None, masses, total * source.variants / max(source.size, 1))
+    return Draws(ids, None, masses, total * source.variants / max(source.size, 1))
 
 
 def by_weight(totals: Array, fractions: Array) -> Ids:
@@ -217,7 +217,7 @@ def by_weight(totals: Array, fractions: Array) -> Ids:
     return np.asarray(np.minimum(found, totals.searchsorted(totals[-1])))
 
 
-def _valid_proposals(sources: Sequence[Slots], propose: Proposer, count: int) -> Drawn:
+def _valid_proposals(sources: Sequence[Slots], propose: Proposer, count: int) -> Draws:
     """Up to `count` of them, for as long as proposing pays."""
     drawn = propose(count)
     if (valid := judge(sources, drawn)) is None:
@@ -242,13 +242,13 @@ def next_round(missing: int, tried: int, kept: int) -> int:
     return min(int(1.25 * missing * min((tried + 1) / (kept + 1), RAREST)) + 4, max(MOST_AT_ONCE, missing))
 
 
-def located(indices: Ids, ends: Ids, lasts: Ids) -> Drawn:
+def located(indices: Ids, ends: Ids, lasts: Ids) -> Draws:
     """The slots at indices into the sources' ranges, laid end to end."""
     which = ends.searchsorted(indices, side="right")
-    return Drawn(indices + (lasts - ends)[which], which if len(ends) > 1 else None)
+    return Draws(indices + (lasts - ends)[which], which if len(ends) > 1 else None)
 
 
-def flattened(lists: list[Ids]) -> Drawn:
+def flattened(lists: list[Ids]) -> Draws:
     if len(lists) == 1:
-        return Drawn(lists[0])
-    return Drawn(np.concatenate(lists), np.repeat(np.arange(len(lists)), [len(slots) for slots in lists]))
+        return Draws(lists[0])
+    return Draws(np.concatenate(lists), np.repeat(np.arange(len(lists)), [len(slots) for slots in lists]))

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._sampling.steps import Gatherer, Steps
+from mmreplay._util.arguments import Array, Ids, Path
 
 GathererFor = Callable[[tuple[Path, ...]], Gatherer]
 

@@ -16,19 +16,19 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from mmreplay._base import system
-from mmreplay._base.arguments import Batch, real_number, whole_number
-from mmreplay._base.closing import Closing
-from mmreplay._base.threads import Cancellation, start_thread
-from mmreplay._sampling.batches import Request
+from mmreplay._remote.transfers import Cancellation, start_thread
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.picks import Moves
 from mmreplay._sampling.random_state import Position, random_at, take_place
+from mmreplay._util import system
+from mmreplay._util.arguments import Batch, real_number, whole_number
+from mmreplay._util.closing import Closing
 from mmreplay.errors import ArgumentError, ClosedError, EmptyError
 
 MOST_PREFETCHED = 1024
 _NAP_S = 0.002
 
-Sampler = Callable[[Request, int], Callable[[], Batch]]
+Sampler = Callable[[SampleRequest, int], Callable[[], Batch]]
 """Gives the function that draws a request's batches, for a caller that draws that many ahead."""
 
 
@@ -71,12 +71,12 @@ class _Producer:
                 self._wakes.get(timeout=_NAP_S)
         return None
 
-    def start(self, request: Request, position: Position, prefetch: int) -> None:
+    def start(self, request: SampleRequest, position: Position, prefetch: int) -> None:
         """Keep that many batches ready. `request` is the one that it samples, and is at `position`."""
         run = partial(self._downloads.run, self._run, request, position, prefetch)
         self._thread = start_thread(run, "mmreplay-batches")
 
-    def _run(self, request: Request, position: Position, prefetch: int) -> None:
+    def _run(self, request: SampleRequest, position: Position, prefetch: int) -> None:
         try:
             while True:
                 while self.ready.qsize() >= prefetch and not self.is_stopped:
@@ -131,7 +131,7 @@ class Batches(Closing, Iterator[Batch]):
     def __init__(
         self,
         sampler: Sampler,
-        request: Request,
+        request: SampleRequest,
         rows: int,
         steps: Callable[[], tuple[int, int]],
         prefetch: int,
@@ -158,14 +158,14 @@ class Batches(Closing, Iterator[Batch]):
         else:
             self._new_producer(request, 0)
 
-    def _new_producer(self, request: Request, prefetch: int) -> _Producer:
+    def _new_producer(self, request: SampleRequest, prefetch: int) -> _Producer:
         producer = _Producer(self._sampler(request, prefetch), self._rows, self._allowed, self.sampled)
         self._producer, self._stop = producer, weakref.finalize(self, producer.stop)
         if self._is_closed:  # By another thread, which has stopped the producer before this one.
             producer.stop()
         return producer
 
-    def _request_at(self, position: Position) -> Request:
+    def _request_at(self, position: Position) -> SampleRequest:
         request = copy.copy(self._request)
         request.random = random_at(position.state)
         return request

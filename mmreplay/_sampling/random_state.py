@@ -28,7 +28,7 @@ class Position(NamedTuple):
     restores: int  # How often the handle's state was set. That voids what was drawn ahead.
 
 
-class Place:
+class IteratorPosition:
     """Holds the position of the iterator with one number, and then of the next one with that number."""
 
     def __init__(self, random: Random, number: int) -> None:
@@ -68,14 +68,16 @@ class Place:
         self._position = Position(state, branch is not None, self._position.restores + 1)
 
 
-def take_place(random: Random) -> Place:
+def take_place(random: Random) -> IteratorPosition:
     """Return the free place with the lowest number, for a new iterator."""
     places = (_place(random, number) for number in itertools.count())
     return next(place for place in places if place.take())
 
 
-def _place(random: Random, number: int) -> Place:
-    place: Place = random.places.get(number) or random.places.setdefault(number, Place(random, number))
+def _place(random: Random, number: int) -> IteratorPosition:
+    place: IteratorPosition = random.places.get(number) or random.places.setdefault(
+        number, IteratorPosition(random, number)
+    )
     return place
 
 

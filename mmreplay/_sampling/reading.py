@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from mmreplay._base.arguments import Batch, Ids
 from mmreplay._format.links import LONGEST
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import HOST, execute_range
 from mmreplay._sampling.slots import Slots
-from mmreplay._sampling.steps import Members, Rule, Steps, one_moment
+from mmreplay._sampling.steps import Rule, Steps, StepSet, one_moment
 from mmreplay._sampling.views import STEP
+from mmreplay._util.arguments import Batch, Ids
 from mmreplay.errors import IdError
 
 
-def read(steps: Steps, request: Request, ids: Ids | None, members: Members | None = None) -> Batch:
+def read(steps: Steps, request: SampleRequest, ids: Ids | None, members: StepSet | None = None) -> Batch:
     """The view at those steps, or at all where it can start. `members` is a selection's."""
     if ids is not None:
         require_stored(steps, ids, members)
@@ -32,7 +32,7 @@ def read(steps: Steps, request: Request, ids: Ids | None, members: Members | Non
     return executor.execute(plan) if ids.ndim == 1 else executor.assemble([(plan, 0)], ids.shape)
 
 
-def require_stored(steps: Steps, ids: Ids, members: Members | None = None) -> None:
+def require_stored(steps: Steps, ids: Ids, members: StepSet | None = None) -> None:
     start, stop = steps.bounds()
     if (stored := steps.judge(None, ids, start, stop)) is not None:
         id = int(ids.flat[stored.argmin()])
@@ -51,7 +51,7 @@ def require_stored(steps: Steps, ids: Ids, members: Members | None = None) -> No
         )
 
 
-def _slots_at(steps: Steps, request: Request, ids: Ids, members: Members | None) -> Ids:
+def _slots_at(steps: Steps, request: SampleRequest, ids: Ids, members: StepSet | None) -> Ids:
     rule = request.view.read_rule
     if rule is None:
         return ids.ravel()

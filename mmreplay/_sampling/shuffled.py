@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mmreplay._base import system
-from mmreplay._base.arguments import Ids, checked_seed, whole_number
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import (
@@ -22,8 +20,10 @@ from mmreplay._sampling.picks import (
     located,
     next_round,
 )
-from mmreplay._sampling.slots import Drawn, Slots, joined, judge
+from mmreplay._sampling.slots import Draws, Slots, joined, judge
 from mmreplay._sampling.steps import Random
+from mmreplay._util import system
+from mmreplay._util.arguments import Ids, checked_seed, whole_number
 from mmreplay.errors import ArgumentError
 
 _MOST_RANKS = 1 << 16
@@ -139,7 +139,7 @@ class Shuffled(Pick):
             finally:
                 turn.passes.clear()
 
-    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
         name, moved = pass_name(sources, self._rank), self._turn().passes
         census = _census(sources) if self.world_size > 1 else None
         parts = [flattened([np.empty(0, np.int64)] * len(sources))]
@@ -214,7 +214,7 @@ class _Walk:
         numbers = {source.steps.id: number for number, source in enumerate(sources)}
         self.numbers = np.array([numbers.get(task_id, -1) for task_id in current.ranges])
 
-    def take(self, missing: int) -> tuple[Drawn, int]:
+    def take(self, missing: int) -> tuple[Draws, int]:
         """Up to that many valid slots, and the position after them. Fewer only at the pass's end."""
         parts = [self._valid_at(np.empty(0, np.int64))[0]]
         tried = kept = 0
@@ -238,11 +238,11 @@ class _Walk:
             missing -= len(parts[-1].slots)
         return joined(parts), self.position
 
-    def _valid_at(self, positions: Ids) -> tuple[Drawn, Ids]:
+    def _valid_at(self, positions: Ids) -> tuple[Draws, Ids]:
         drawn = located(self.permute(positions, self.size, self.key), self.ends, self.lasts)
         numbers = self.numbers[np.zeros(len(positions), int) if drawn.sources is None else drawn.sources]
         present = numbers >= 0
-        drawn = Drawn(drawn.slots, numbers if len(self.sources) > 1 else None).select(present)
+        drawn = Draws(drawn.slots, numbers if len(self.sources) > 1 else None).select(present)
         valid = judge(self.sources, drawn)
         return (
             (drawn, positions[present]) if valid is None else (drawn.select(valid), positions[present][valid])

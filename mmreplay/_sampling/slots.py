@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.blocks import blocks
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.crowd import Crowd
-from mmreplay._sampling.steps import Members, Random, Reals, Rule, Steps, count_of, one_moment
+from mmreplay._sampling.steps import Random, Reals, Rule, Steps, StepSet, count_of, one_moment
+from mmreplay._sampling.task_group import TaskGroup
+from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.blocks import blocks
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18
@@ -22,7 +22,7 @@ _FEW = 32  # One step in this many.
 
 
 @dataclass(slots=True)
-class Drawn:
+class Draws:
     """Slots in the order of their drawing."""
 
     slots: Ids
@@ -31,15 +31,15 @@ class Drawn:
     mean_mass: float = 1.0
     is_thinned: bool = False  # Whether that mean takes in slots that are not valid.
 
-    def select(self, which: Mask | Ids | slice) -> "Drawn":
+    def select(self, which: Mask | Ids | slice) -> "Draws":
         sources = None if self.sources is None else self.sources[which]
         masses = None if self.masses is None else self.masses[which]
-        return Drawn(self.slots[which], sources, masses, self.mean_mass)
+        return Draws(self.slots[which], sources, masses, self.mean_mass)
 
 
-def joined(parts: Sequence[Drawn]) -> Drawn:
+def joined(parts: Sequence[Draws]) -> Draws:
     last = parts[-1]
-    return Drawn(
+    return Draws(
         np.concatenate([part.slots for part in parts]),
         None if last.sources is None else np.concatenate([p.sources for p in parts if p.sources is not None]),
         None if last.masses is None else np.concatenate([p.masses for p in parts if p.masses is not None]),
@@ -81,7 +81,7 @@ class Slots:
         newest: int | None,
         alone: bool,
         bounds: tuple[int, int] | None = None,
-        members: Members | None = None,
+        members: StepSet | None = None,
     ) -> None:
         """`members` is a selection's. By default they are the steps that are not discarded."""
         self.members = members = members or steps.members()
@@ -183,10 +183,10 @@ class Slots:
         return evicted >= max(int(np.count_nonzero(listed >= oldest)), 1)
 
 
-class CrowdSlots(Sequence[Slots]):
+class GroupSlots(Sequence[Slots]):
     """Those of each task in a crowd, made when they are asked for."""
 
-    def __init__(self, crowd: Crowd, rule: Rule | None, newest: int | None) -> None:
+    def __init__(self, crowd: TaskGroup, rule: Rule | None, newest: int | None) -> None:
         self._crowd, self._options = crowd, (rule, newest, False)
         self._made: dict[int, Slots] = {}
         variants = self[int(crowd.stops.argmax())].variants  # It refuses what would overflow.
@@ -211,17 +211,17 @@ def is_thinned(sources: Sequence[Slots]) -> bool:
     """Whether any slot in their ranges may not be valid."""
     if sources[0].rule is not None:
         return True
-    return sources.has_discards if isinstance(sources, CrowdSlots) else any(each.members for each in sources)
+    return sources.has_discards if isinstance(sources, GroupSlots) else any(each.members for each in sources)
 
 
 def ranges_of(sources: Sequence[Slots]) -> tuple[Ids, Ids]:
     """(each one's `first`, each one's `last`)."""
-    if isinstance(sources, CrowdSlots):
+    if isinstance(sources, GroupSlots):
         return sources.ranges
     return np.array([source.first for source in sources]), np.array([source.last for source in sources])
 
 
-def judge(sources: Sequence[Slots], drawn: Drawn) -> Mask | None:
+def judge(sources: Sequence[Slots], drawn: Draws) -> Mask | None:
     if drawn.sources is None:
         return sources[0].judge(drawn.slots)
     valid = None

@@ -1,7 +1,7 @@
-"""All that picks, views and the executor know of a task. The engine's `Log` provides it; so could a list.
+"""All that picks, views and the executor know of a task. The engine's `TaskLog` provides it; so could a list.
 
-Any call may raise `Moved` if another process has evicted the steps or changed the fields meanwhile. Whoever
-began the batch then begins it anew. An id of -1 is padding. Text and ragged values are cells, but in
+Any call may raise `StaleRead` if another process has evicted the steps or changed the fields meanwhile.
+Whoever began the batch then begins it anew. An id of -1 is padding. Text and ragged values are cells, but in
 a batch that `Gatherer.fill` has filled.
 """
 
@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Array, Batch, Ids, Mask, Path, label
-from mmreplay._base.cells import empty_values
-from mmreplay._base.fields import Field
-from mmreplay._base.flags import terminated
-from mmreplay._base.retries import Moved
-from mmreplay._base.roles import Roles
 from mmreplay._format.links import MAX_ID
+from mmreplay._schema.cells import empty_values
+from mmreplay._schema.fields import Field
+from mmreplay._schema.flags import terminated
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Array, Batch, Ids, Mask, Path, format_path
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ArgumentError, EmptyError
 
 Reals = NDArray[np.float64]
@@ -107,7 +107,7 @@ class Census(NamedTuple):
         return self.stop - self.start - self.members
 
 
-class Members(Protocol):
+class StepSet(Protocol):
     """The steps of a task that can be picked, where those are not all. Ranges go to before their `last`."""
 
     @property
@@ -118,7 +118,7 @@ class Members(Protocol):
     def census(self) -> Census:
         """Of when it was last brought up to date. It lacks the steps that have come since."""
 
-    def settled(self) -> "Members":
+    def settled(self) -> "StepSet":
         """Return the present members, in an object that no other thread changes."""
 
     def count(self, first: int, last: int) -> int: ...
@@ -138,12 +138,12 @@ class Members(Protocol):
         """What it has left out, for the error if that is all."""
 
 
-def count_of(members: Members | None, first: int, last: int) -> int:
+def count_of(members: StepSet | None, first: int, last: int) -> int:
     """None stands for all steps."""
     return last - first if members is None else members.count(first, last)
 
 
-def one_moment(steps: "Steps", members: Members | None) -> tuple[Members | None, int, int]:
+def one_moment(steps: "Steps", members: StepSet | None) -> tuple[StepSet | None, int, int]:
     """Return the present members, which then stay as they are, and the stored range that goes with them.
 
     A range that is read later would lack the members that are evicted by then, and those that came instead.
@@ -231,7 +231,7 @@ class Steps(Protocol):
     def priorities(self) -> Priorities:
         """Raises an ArgumentError if the task has none."""
 
-    def members(self) -> Members | None:
+    def members(self) -> StepSet | None:
         """The steps that are not discarded, as of now; None if that is all."""
         return None
 
@@ -269,7 +269,7 @@ class Steps(Protocol):
     ) -> tuple[Ids, list[Array], Array]:
         """Over up to `n` steps from each: (the last ids, each field's discounted sums, the discounts).
 
-        Raises `Moved` if a window is still being written.
+        Raises `StaleRead` if a window is still being written.
         """
 
     # What follows from the above
@@ -282,15 +282,17 @@ class Steps(Protocol):
                 f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)", self.name
             )
         if not self.fields:
-            raise Moved
+            raise StaleRead
         return bounds
 
     def paths_under(self, prefix: Path) -> list[Path]:
         """The field at that path, or those of the group there."""
         paths = [path for path in self.fields if path[: len(prefix)] == prefix]
         if not paths:
-            known = ", ".join(map(label, self.fields)) or "not known yet"
-            raise ArgumentError(f"task {self.name!r} has no field {label(prefix)}; its fields are {known}")
+            known = ", ".join(map(format_path, self.fields)) or "not known yet"
+            raise ArgumentError(
+                f"task {self.name!r} has no field {format_path(prefix)}; its fields are {known}"
+            )
         return paths
 
     def take(self, path: Path, ids: Ids) -> Array:

@@ -24,15 +24,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Path, flag, label, real_number, whole_number
-from mmreplay._base.public import Public
-from mmreplay._base.retries import Moved
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.agents import plan_teams, require_alike, team_entries, teams_of
 from mmreplay._sampling.ambiguities import require_rewards, require_transitions
-from mmreplay._sampling.choice import Choice
+from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
+from mmreplay._util.arguments import Ids, Path, flag, format_path, real_number, whole_number
+from mmreplay._util.public import Public
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import AmbiguityError, ArgumentError, ArgumentTypeError
 
 IDS = ("ids",)
@@ -46,7 +46,8 @@ class View(metaclass=Public):
     adds: frozenset[str] = frozenset()  # The names that it gives a batch, beside "ids".
     groups: tuple[str, ...] = ()  # Those of them that are like a batch, with fields and "ids".
     time_axes = 0  # Between the batch's leading axes and a field's own.
-    # Whether `plan` raises `Moved` at a step that breaks the rule, and few do. Then nobody asks beforehand.
+    # Whether `plan` raises `StaleRead` at a step that breaks the rule, and few do. Then nobody asks
+    # beforehand.
     keeps_its_rule = False
 
     @property
@@ -54,7 +55,7 @@ class View(metaclass=Public):
         """The rule for the steps that a user names in `read(ids)`."""
         return self.rule
 
-    def check(self, steps: Steps, choice: Choice) -> None:
+    def check(self, steps: Steps, choice: FieldChoice) -> None:
         """Refuse a task whose fields give the view no meaning."""
 
     def time_axes_of(self, path: Path) -> int:
@@ -65,7 +66,7 @@ class View(metaclass=Public):
         """The view that plans for these slots: itself, unless its shape depends on them."""
         return self
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         """The batch for slots that meet the rule. Here: the steps themselves."""
         return [(choice.rows, slots), (IDS, slots)]
 
@@ -124,7 +125,7 @@ class NStep(View):
         self._set(n=whole_number("n", self.n, 1, LONGEST), gamma=real_number("gamma", self.gamma, 0, 1))
         self._set(rule=Rule(self.n, after=self.n - 1), adds=frozenset({"discounts"}), keeps_its_rule=True)
 
-    def check(self, steps: Steps, choice: Choice) -> None:
+    def check(self, steps: Steps, choice: FieldChoice) -> None:
         if NStep in choice.derived:
             return
         require_rewards(steps)
@@ -153,7 +154,7 @@ class NStep(View):
             require_alike([steps for steps, _ in picked])
         return self
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         first, last, summed, omits_first, teams = choice.derived[NStep]
         last_ids, sums, discounts = steps.returns(slots, self.n, self.gamma, summed)
         plan: Plan = [
@@ -196,7 +197,7 @@ class History(View):
             k=whole_number("k", self.k, 1, LONGEST), adds=frozenset({"history", "mask"}), groups=("history",)
         )
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         if History not in choice.derived:
             choice.derived[History] = Rows(steps, choice.paths, "history")
         earlier = steps.links.before(slots, self.k)
@@ -272,13 +273,13 @@ class Sequence(View):
     def read_rule(self) -> Rule | None:
         return self.rule._replace(length=1, after=0) if self.rule and self.pad is True else self.rule
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         before, after = self.pad if isinstance(self.pad, tuple) else (0, 0)
         starts, overhangs = np.divmod(slots, before + 1) if before else (slots, 0)
         ids, counts = steps.links.after(starts, self.length, self.cross_episodes)
         covered = counts + overhangs if before else counts
         if self.pad is not True and len(slots) and covered[covered.argmin()] < self.length - after:
-            raise Moved
+            raise StaleRead
         copied = ids
         if before or after:
             places = np.arange(self.length) - np.reshape(overhangs, (-1, 1))
@@ -327,7 +328,7 @@ class Episode(View):
         longest = max((int(np.minimum(ends, last - ids).max()) for (last, ends), ids in spans), default=0)
         return replace(self, max_length=longest + 1)
 
-    def plan(self, steps: Steps, choice: Choice, slots: Ids, random: Random) -> Plan:
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         ids, lengths = steps.links.after(slots, self.max_length or 1, False)
         return [(choice.rows, ids), (_MASK, ids >= 0), (("lengths",), lengths), (IDS, ids)]
 
@@ -335,7 +336,7 @@ class Episode(View):
         return "no episode that has ended and is wholly stored"
 
 
-def weight_axes(steps: Steps, view: View, choice: Choice) -> tuple[int, ...]:
+def weight_axes(steps: Steps, view: View, choice: FieldChoice) -> tuple[int, ...]:
     """The axes of size 1 that make one value a row broadcast against the batch's rewards."""
     if (rewards := choice.derived.get(weight_axes)) is None:
         rewards = choice.derived[weight_axes] = _shaping_rewards(steps, choice)
@@ -344,14 +345,14 @@ def weight_axes(steps: Steps, view: View, choice: Choice) -> tuple[int, ...]:
     return (1,) * (view.time_axes_of(rewards[0]) + len(steps.fields[rewards[0]].shape))
 
 
-def _shaping_rewards(steps: Steps, choice: Choice) -> list[Path]:
+def _shaping_rewards(steps: Steps, choice: FieldChoice) -> list[Path]:
     """Return the rewards that give discounts and weights their shape: the chosen ones, or else the first."""
     rewards = [path for path in steps.roles.rewards if path in choice.paths] or steps.roles.rewards[:1]
     for path in rewards[1:]:
         if len(steps.fields[path].shape) != len(steps.fields[rewards[0]].shape):
             raise AmbiguityError(
-                f"task {steps.name!r}: {label(rewards[0])} and {label(path)} differ in their number of axes, "
-                "so no shape of discounts or weights broadcasts rightly against both. Choose rewards of one "
-                "form with fields=, or declare the smaller with axes of size 1"
+                f"task {steps.name!r}: {format_path(rewards[0])} and {format_path(path)} differ in their "
+                "number of axes, so no shape of discounts or weights broadcasts rightly against both. "
+                "Choose rewards of one form with fields=, or declare the smaller with axes of size 1"
             )
     return rewards

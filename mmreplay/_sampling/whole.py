@@ -10,17 +10,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path, put
-from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import NO_IDS, find
-from mmreplay._sampling.choice import Choice
+from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Steps
 from mmreplay._sampling.views import STEP, NStep, View
+from mmreplay._schema.labels import NO_IDS, find
+from mmreplay._util.arguments import Array, Batch, Ids, Path, put
+from mmreplay._util.blocks import blocks
 
 
 def plan_whole(
-    view: View, steps: Steps, choice: Choice, slots: Ids, random: Random, holds: bool = True
+    view: View, steps: Steps, choice: FieldChoice, slots: Ids, random: Random, holds: bool = True
 ) -> Plan:
     """Return the view's plan for those slots. A caller that has a `quiet_sequence` needs no values held."""
     if not (holds and steps.mutable_paths) or view is STEP:

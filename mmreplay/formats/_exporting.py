@@ -9,14 +9,14 @@ from errno import EEXIST
 from functools import cache, partial
 from typing import Any
 
-from mmreplay._base.arguments import Progress, checked_path, checked_progress, flag
-from mmreplay._base.imports import importing
-from mmreplay._base.places.place import Place, place_to_write
-from mmreplay._base.urls import checked_url, protocols, shown
+from mmreplay._api.base.source import Source
 from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
-from mmreplay._sources.source import Source
+from mmreplay._remote.files import RemoteFiles, place_to_write
+from mmreplay._util.arguments import Progress, checked_path, checked_progress, flag
+from mmreplay._util.imports import importing
+from mmreplay._util.urls import checked_url, protocols, shown
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
 from mmreplay.formats._containers.scratch import Scratch
@@ -180,7 +180,7 @@ def export_data(
         return Exported(export.task.name, format, export.count, len(export.ends), export.notes)
 
 
-def _check_dest(place: Place, root: str, replace: bool) -> bool:
+def _check_dest(place: RemoteFiles, root: str, replace: bool) -> bool:
     """Whether something is there, which may be replaced."""
     if (kind := place.kind(root)) is None:
         return False
@@ -210,7 +210,7 @@ def _write_here(export: Export, write: Callable[[Export, Any], None], path: str,
             raise
 
 
-def _write_there(export: Export, place: Place, is_taken: bool) -> None:
+def _write_there(export: Export, place: RemoteFiles, is_taken: bool) -> None:
     with importing():
         from mmreplay.formats._containers.zarr_store import FileStore
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from mmreplay._base.arguments import (
+from mmreplay._codecs.table import plainly
+from mmreplay._util.arguments import (
     Progress,
     checked_path,
     checked_progress,
     flag,
     whole_number,
 )
-from mmreplay._base.codecs.table import plainly
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.files import Location

@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import (
+from mmreplay._api.base.inside import declare, set_meaning
+from mmreplay._api.buffer import open
+from mmreplay._api.selection import handle_of
+from mmreplay._api.task import Task
+from mmreplay._format.names import escape
+from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
+from mmreplay._schema.fields import Field
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import (
     Path,
     Progress,
     flatten,
-    label,
+    format_path,
     nest,
     squeezed,
 )
-from mmreplay._base.attrs import rate_to_adopt, require_same_rate
-from mmreplay._base.fields import Field
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import Roles
-from mmreplay._base.urls import shown
-from mmreplay._buffer import open
-from mmreplay._format.names import escape
-from mmreplay._selection import handle_of
-from mmreplay._sources.inside import declare, set_meaning
-from mmreplay._task import Task
+from mmreplay._util.urls import shown
 from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.source import Source
@@ -289,18 +289,19 @@ def _require_fit(reading: Reading, fields: dict[Path, Field], roles: Roles, name
         if path in given:
             role = roles.locate(path)[0]
             raise FormatError(
-                f"two arrays in {where} would both be {label(path)} in task {name!r}; "
+                f"two arrays in {where} would both be {format_path(path)} in task {name!r}; "
                 + (f"if {path[0]} is its {role}, pass --map {path[0]}={role}" if role else "see --map")
             )
         given.add(path)
         if path not in stored and path not in (TERMINALS, TRUNCATIONS):
             raise FormatError(
-                f"task {name!r} has no {label(path)}, which {where} has; to leave it out: --map {theirs}="
+                f"task {name!r} has no {format_path(path)}, which {where} has; to leave it out: --map "
+                f"{theirs}="
             )
         if path in stored and squeezed(own.shape) != squeezed(stored[path].shape):
             raise FormatError(
-                f"{label(path)} has the shape {own.shape} in {where}, and {stored[path].shape} in task "
+                f"{format_path(path)} has the shape {own.shape} in {where}, and {stored[path].shape} in task "
                 f"{name!r}"
             )
     if lacking := [path for path, own in stored.items() if path not in given and own.default is None]:
-        raise FormatError(f"{where} lacks {label(lacking[0])}, which task {name!r} has; see --map")
+        raise FormatError(f"{where} lacks {format_path(lacking[0])}, which task {name!r} has; see --map")

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from mmreplay._buffer import Buffer, open
-from mmreplay._selection import LocalSteps, handle_of
-from mmreplay._sources.source import Source
-from mmreplay._task import Task
+from mmreplay._api.base.source import Source
+from mmreplay._api.buffer import Buffer, open
+from mmreplay._api.selection import LocalSteps, handle_of
+from mmreplay._api.task import Task
 from mmreplay.errors import ArgumentError
 
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from errno import EEXIST, ENOENT
 from typing import Any, NamedTuple
 
-from mmreplay._base.places.place import Place
-from mmreplay._base.urls import checked_url, protocols, shown
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
+from mmreplay._remote.files import RemoteFiles
+from mmreplay._util.urls import checked_url, protocols, shown
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
 from mmreplay.formats._containers.source import Source, natural
 
@@ -38,7 +38,7 @@ def expanded(sources: Any, storage_options: Mapping[str, Any] | None) -> list[st
 def _matches(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
     if len(chain := protocols(url)) > 1 or chain[0] in ("http", "https"):
         return [url]
-    with Place(url, storage_options) as place:
+    with RemoteFiles(url, storage_options) as place:
         if place.kind(place.root) or not re.search(r"[*?\[]", place.root):
             return [url]
         if "://" not in url:

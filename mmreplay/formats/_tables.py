@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from mmreplay._base.arguments import Array, as_array, cast, squeezed
-from mmreplay._base.fields import Field
-from mmreplay._base.imports import importing
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, as_array, cast, squeezed
+from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.files import HEAD_BYTES, Location, decoding, is_hdf5

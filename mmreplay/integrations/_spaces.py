@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Path, as_array, cast, flatten, label, nest
-from mmreplay._base.cells import as_cells
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import Field, is_image, is_varied
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field, is_image, is_variable_length
+from mmreplay._util.arguments import Path, as_array, cast, flatten, format_path, nest
+from mmreplay._util.extras import needing
 from mmreplay.errors import ArgumentError
 
 with needing("gymnasium>=1.1"):
@@ -45,7 +45,7 @@ def space_fields(
         return Field((), str)
     if isinstance(space, spaces.Sequence):
         items = flatten({"": space_fields(space.feature_space)})
-        if not any(map(is_varied, items.values())):
+        if not any(map(is_variable_length, items.values())):
             ragged: Field | dict[str, Any] = nest(
                 (p, Field((None, *f.shape), f.dtype)) for p, f in items.items()
             )[""]
@@ -74,7 +74,7 @@ def copied(space: gymnasium.Space[Any], value: Any, path: Path, is_batch: bool =
     if isinstance(space, spaces.Sequence):
         items = space.feature_space
         return copied(items, value if space.stack else _stacked(items, value), path)
-    return cast(label(path), as_array(label(path), value), np.dtype(space.dtype)).copy()
+    return cast(format_path(path), as_array(format_path(path), value), np.dtype(space.dtype)).copy()
 
 
 def _stacked(space: gymnasium.Space[Any], items: Any) -> Any:

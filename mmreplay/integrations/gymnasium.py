@@ -11,13 +11,13 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Array, Path, as_array, flatten, nest, whole_number
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import MAX_STACK, Field, checked_fields
-from mmreplay._base.jumps import differing_rows
-from mmreplay._sources.inside import checked, declare
-from mmreplay._sources.sink import Sink
-from mmreplay._task import Task
+from mmreplay._api.base.inside import checked, declare
+from mmreplay._api.base.sink import Sink
+from mmreplay._api.task import Task
+from mmreplay._schema.fields import MAX_STACK, Field, checked_fields
+from mmreplay._schema.jumps import differing_rows
+from mmreplay._util.arguments import Array, Path, as_array, flatten, nest, whole_number
+from mmreplay._util.extras import needing
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations._spaces import copied, space_fields
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, cast, flatten_batch, label, nest
-from mmreplay._base.extras import needing
+from mmreplay._util.arguments import Array, Path, cast, flatten_batch, format_path, nest
+from mmreplay._util.extras import needing
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 with needing("jax>=0.4.35"):
@@ -42,8 +42,8 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
     for path, array in arrays.items():
         if array.shape[:axes] != leading or array.ndim < axes:
             raise ArgumentError(
-                f"the sharding splits the first {axes} axes, which {label(path)} of shape {array.shape} "
-                "does not share with the other arrays"
+                f"the sharding splits the first {axes} axes, which {format_path(path)} of shape "
+                f"{array.shape} does not share with the other arrays"
             )
     # Each row of the block holds a row of every array, so splitting the block splits them all.
     block = np.concatenate([_words(array, leading) for array in arrays.values()], axis=-1)
@@ -59,10 +59,10 @@ def _is_text(value: Any) -> bool:
 def _canonical(path: Path, value: Any) -> Array:
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
-        raise ArgumentTypeError(f"{label(path)} is {array.dtype}, which is not from a batch")
+        raise ArgumentTypeError(f"{format_path(path)} is {array.dtype}, which is not from a batch")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
     try:
-        return cast(label(path), array, dtype)
+        return cast(format_path(path), array, dtype)
     except ArgumentError as error:
         raise ArgumentError(f"{error}; take it out of the batch, or set jax_enable_x64") from None
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import flatten, nest
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import Field, checked_fields, is_text
-from mmreplay._base.meaning import Meaning
-from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.inside import checked, declare, set_meaning
+from mmreplay._api.base.inside import checked, declare, set_meaning
+from mmreplay._api.base.task import BaseTask
+from mmreplay._schema.fields import Field, checked_fields, is_text
+from mmreplay._schema.meaning import Meaning
+from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.extras import needing
 from mmreplay.errors import ArgumentError
 
 with needing("pettingzoo>=1.25"):
@@ -32,8 +32,8 @@ _Move = dict[str, Any]  # One agent's part of a step.
 class _Recorder:
     """Lays the agents' moves side by side. In turns, the state is part of each move."""
 
-    def __init__(self, env: Any, task: AnyTask, state: bool, codec: Any, in_turns: bool) -> None:
-        checked("task", task, AnyTask, "a task")
+    def __init__(self, env: Any, task: BaseTask, state: bool, codec: Any, in_turns: bool) -> None:
+        checked("task", task, BaseTask, "a task")
         if not isinstance(env, AECEnv if in_turns else ParallelEnv):
             raise ArgumentError(
                 "ParallelRecord takes a parallel environment, and TurnRecord a turn-based one"
@@ -113,7 +113,7 @@ class ParallelRecord(BaseParallelWrapper):
         codec: Compresses the images.
     """
 
-    def __init__(self, env: Any, task: AnyTask, *, state: bool = True, codec: Any = None) -> None:
+    def __init__(self, env: Any, task: BaseTask, *, state: bool = True, codec: Any = None) -> None:
         super().__init__(env)
         self._recorder = _Recorder(env, task, state, codec, in_turns=False)
         self._obs: dict[Any, Any] | None = None
@@ -185,7 +185,7 @@ class TurnRecord(BaseWrapper):
         codec: Compresses the images.
     """
 
-    def __init__(self, env: Any, task: AnyTask, *, state: bool = True, codec: Any = None) -> None:
+    def __init__(self, env: Any, task: BaseTask, *, state: bool = True, codec: Any = None) -> None:
         super().__init__(env)
         self._recorder = _Recorder(env, task, state, codec, in_turns=True)
         self._begin(is_sound=False)

@@ -14,7 +14,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns import system, updates, workload
 from campaigns.system import apart, require
-from mmreplay._base.places import place
+from mmreplay._remote import files as place
 
 CAPACITY = 60
 # Snapshots and backups take most of the operations, and this kind has every sort of file that they handle.

@@ -15,16 +15,16 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns import workload
-from mmreplay._base.labels import Label
+from mmreplay._conditions import filter_parser
+from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format import chunking, note_files
 from mmreplay._format import notes as note_format
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import parsing, sealed
 from mmreplay._format.manifest import Manifest
-from mmreplay._format.record import Record
-from mmreplay._sampling import filter_parser
-from mmreplay._sampling.columns import EpisodeColumns
+from mmreplay._format.record import TaskRecord
+from mmreplay._schema.labels import Label
 from mmreplay.formats._containers import pickles as pickle_files
 from mmreplay.formats._containers import tfrecords as tfrecord_files
 from mmreplay.formats._containers.files import decoding
@@ -114,7 +114,7 @@ def records(scratch: Path) -> Target:
 
     def parse(content: bytes) -> None:
         with refusals():
-            record = Record.decode(_resealed(content, "attributes"), "input", KINDS)
+            record = TaskRecord.decode(_resealed(content, "attributes"), "input", KINDS)
             for array in record.layout.arrays if record.layout else ():
                 array.document(record.stop)
             record.encode()

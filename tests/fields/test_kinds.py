@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._base.arguments import flatten, nest
-from mmreplay._base.cells import as_cells, empty_values, finished
-from mmreplay._base.fields import is_varied
 from mmreplay._fields.kinds import KINDS
+from mmreplay._schema.cells import as_cells, empty_values, finished
+from mmreplay._schema.fields import is_variable_length
+from mmreplay._util.arguments import flatten, nest
 from tests.helpers import assert_same, extra, flip, run_and_die
 
 FIELDS = [
@@ -31,7 +31,7 @@ def field(request):
 
 def values(field, first, last):
     """As a batch has them."""
-    if is_varied(field):
+    if is_variable_length(field):
         text = field.dtype.kind == "U"
         cells = [f"né {id // 3}" if text else np.full((id % 4, 2), id, "int16") for id in range(first, last)]
         return finished(("x",), as_cells(cells))
@@ -74,7 +74,9 @@ def test_it_is_gathered_with_padding(buffer, field):
     if field.shape[:1] == (None,):
         wanted["x", "values"] = wanted["x", "values"][:, : wanted["x", "lengths"].max()]
     for found in (out, log.take(("x",), ids)):
-        assert_same({"x": finished(("x",), found) if is_varied(field) else found}, nest(wanted.items()))
+        assert_same(
+            {"x": finished(("x",), found) if is_variable_length(field) else found}, nest(wanted.items())
+        )
     assert_same(batch, nest(wanted.items()))
 
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay._base.arguments import flatten
 from mmreplay._format.names import escape
-from tests.base.test_values import DTYPES
+from mmreplay._util.arguments import flatten
 from tests.helpers import assert_same, extra
+from tests.schema.test_values import DTYPES
 
 ODD_NAMES = [
     "../x",

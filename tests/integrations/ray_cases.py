@@ -10,13 +10,13 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base.codecs.table import codec_of
+from mmreplay._codecs.table import codec_of
 from scripts.campaigns import ray_cluster
+from tests.api.conformance import Sinks, Sources, steps
+from tests.api.test_conformance import is_small
 from tests.engine.live import test_updates as updates
 from tests.fields import robot
 from tests.helpers import ROOT, assert_frequencies, assert_same, eventually, extra, import_torchrl
-from tests.sources.conformance import Sinks, Sources, steps
-from tests.sources.test_local import is_small
 from tests.test_docs import examples
 
 pytestmark = pytest.mark.filterwarnings(

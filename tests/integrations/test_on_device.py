@@ -15,9 +15,10 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base.arguments import MAX_DEPTH, nest
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.reading import read
+from mmreplay._util.arguments import MAX_DEPTH, nest
+from tests.api import conformance
 from tests.helpers import (
     FORK,
     assert_numbered,
@@ -39,12 +40,11 @@ from tests.integrations.devices import (
     torch,
 )
 from tests.sampling.expected import shares_priorities
-from tests.sources import conformance
 
 # isort: split
 from mmreplay.integrations.torch import OnDevice, ReplayDataset, _rings, to_tensors
-from mmreplay.integrations.torch._cargo import mapped
 from mmreplay.integrations.torch._cuts import DTYPES
+from mmreplay.integrations.torch._transfer import mapped
 
 VIEWS = [
     *conformance.VIEWS,
@@ -528,7 +528,7 @@ def test_a_dropped_tasks_mirror_is_let_go_and_a_retry_makes_none(buffer):
         task.extend(numbered(0, 50))
     (on_device := OnDevice(buffer, "cpu", resident=True)).sample(50)
     mirrors = on_device._executor._own_mirrors()
-    request = on_device._prepared(Request(buffer._random, None))
+    request = on_device._prepared(SampleRequest(buffer._random, None))
     batch = (
         tasks[1]._handle.log().with_frozen_bounds(lambda log: (read(log, request, None), mirrors._tensors()))
     )

@@ -15,10 +15,10 @@ import numpy as np
 import mmreplay as mr
 from mmreplay._format import chunking
 from mmreplay._format.catalog import FORMAT_VERSION
-from tests.base.test_values import DTYPES
 from tests.fields import robot
 from tests.helpers import TINY_CHUNKS, every_kind, run_and_die, write_every_kind
 from tests.releases.contents import contents
+from tests.schema.test_values import DTYPES
 
 PICKLED = [mr.Field(3, "int8", codec="zstd"), mr.NStep(3, 0.5), mr.Sequence(4, pad=(1, 2)), mr.Recent(5)]
 PICKLED_SINCE_2 = [

@@ -3,10 +3,10 @@
 import numpy as np
 
 import mmreplay as mr
-from mmreplay._base.arguments import put
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import Roles
 from mmreplay._sampling.steps import Steps
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import put
 
 
 class Listed(Steps):

@@ -128,7 +128,7 @@ def test_functions_that_hold_different_sets_have_their_own_passes(task, make):
 def test_a_function_is_the_same_in_every_process():
     program = """if True:
         import numpy as np
-        from mmreplay._sampling.functions import UserFunction
+        from mmreplay._conditions.functions import UserFunction
         names = {"left", "right", "up", "down"}
         print(UserFunction(lambda e: np.isin(e["by"], list(names)) | (e["by"][0] in {"a", "b", "c"})))
     """

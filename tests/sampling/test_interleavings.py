@@ -16,9 +16,9 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.live.log import Log
+from mmreplay._api.selection import handle_of, members_of
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selected, Selector
-from mmreplay._selection import handle_of, members_of
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
 TRACED = re.compile(
@@ -225,7 +225,7 @@ def test_a_rare_window_that_is_replaced_during_the_call_is_not_taken_for_none(bu
 
     def outrun(frame):
         """Replace the window before the draw's scan, and before the one that is to confirm it."""
-        if frame.f_code is Log.witnesses.__code__ and len(scans) < 2:
+        if frame.f_code is TaskLog.witnesses.__code__ and len(scans) < 2:
             scans.append(prepare())
 
     scans = []

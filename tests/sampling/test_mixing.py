@@ -3,7 +3,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import arguments
+from mmreplay._util import arguments
 from tests.helpers import assert_frequencies, assert_same
 
 

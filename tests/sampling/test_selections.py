@@ -281,7 +281,7 @@ def test_quantiles(buffer, monkeypatch):
     stats = task.select(lambda s: s["ids"] % 2 == 0).stats("group", quantiles=(0.01, 0.99))["x"]
     assert_same(stats["quantiles"], np.quantile(values[::2], (0.01, 0.99), axis=0))
     assert stats["quantile_error"] == 0 and (stats["max"] == values[::2].max(axis=0)).all()
-    monkeypatch.setattr("mmreplay._engine.live.statistics.MOST_SAMPLED_ROWS", 5000)
+    monkeypatch.setattr("mmreplay._engine.query.statistics.MOST_SAMPLED_ROWS", 5000)
     stats = task.stats(("group", "x"), quantiles=0.3)
     assert 0 < np.abs((values < stats["quantiles"]).mean(axis=0) - 0.3).max() < stats["quantile_error"] < 0.03
     assert "quantiles" not in task.stats(("group", "x"))

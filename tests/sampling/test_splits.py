@@ -5,8 +5,8 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._cli import main
+from mmreplay._conditions.criteria import Episodes, Lowest, Side, hashes
 from mmreplay._engine.live.selector import Selector
-from mmreplay._sampling.criteria import Episodes, Lowest, Side, hashes
 from tests.sampling.test_selections import episodic
 
 

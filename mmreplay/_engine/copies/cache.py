@@ -16,11 +16,11 @@ from contextlib import contextmanager, suppress
 from errno import EACCES
 from pathlib import Path
 
-from mmreplay._base import system
-from mmreplay._base.threads import nap
 from mmreplay._engine.live import staging
 from mmreplay._format.manifest import DIGEST, Piece
 from mmreplay._kernel import core
+from mmreplay._remote.transfers import nap
+from mmreplay._util import system
 from mmreplay.errors import StorageError
 
 _LOCK, _CROWDED = "lock", "crowded"

@@ -18,12 +18,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Progress
 from mmreplay._engine.copies import evicted
 from mmreplay._engine.copies.mutable import stage_mutable_values
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.nodes import documents_of
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
@@ -32,8 +31,9 @@ from mmreplay._format.links import FORWARD, cut_at
 from mmreplay._format.names import METADATA, RUNTIME, escape
 from mmreplay._format.note_files import note_files
 from mmreplay._format.notes import NOTE_KINDS
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
+from mmreplay._util.arguments import Ids, Progress
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
@@ -65,7 +65,7 @@ class Capture:
 class _Chunk:
     array: ArraySpec
     number: int
-    record: Record
+    record: TaskRecord
     final: bool  # The source will never write to it again.
     is_linked: bool = True
 
@@ -129,10 +129,10 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
 
 
 _Pinned = tuple[Catalog, list["_PinnedTask"]]
-_PinnedTask = tuple[Log, Record, list[_Chunk], dict[str, bytes]]
+_PinnedTask = tuple[TaskLog, TaskRecord, list[_Chunk], dict[str, bytes]]
 
 
-def _note_documents(record: Record, states: Mapping[str, Any]) -> dict[str, bytes]:
+def _note_documents(record: TaskRecord, states: Mapping[str, Any]) -> dict[str, bytes]:
     """With all that their journals had. Unless the notes have changed, the bytes are the same each time."""
     kept = {
         kind.name: kind.since(kind.below(states[kind.name], record.stop), record.start)
@@ -142,7 +142,7 @@ def _note_documents(record: Record, states: Mapping[str, Any]) -> dict[str, byte
     return note_files(record, kept)
 
 
-def _note_states(log: Log, record: Record) -> dict[str, Any]:
+def _note_states(log: TaskLog, record: TaskRecord) -> dict[str, Any]:
     return {notes.kind.name: notes.now() for notes in log.notes if notes.kind.name in record.features}
 
 
@@ -185,7 +185,7 @@ def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: P
         stop = max(stop, committed.stop)  # A splice commits before it publishes.
         record = replace(committed, start=start, stop=stop, synced=stop, capacity=log.capacity)
 
-        def is_unchanged(log: Log = log, revision: int = revision, record: Record = record) -> bool:
+        def is_unchanged(log: TaskLog = log, revision: int = revision, record: TaskRecord = record) -> bool:
             same = store.log(name, task_id) is log and log.cursor.revision == revision
             return same and log.layout == record.layout
 
@@ -201,7 +201,7 @@ def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: P
     raise StorageError(f'task {name!r} moves on faster than it can be copied; open the buffer in mode "r+"')
 
 
-def _pin(store: Store, record: Record, final_below: int, path: str, progress: Progress) -> list[_Chunk]:
+def _pin(store: Store, record: TaskRecord, final_below: int, path: str, progress: Progress) -> list[_Chunk]:
     source = store.root.directory
     chunks = []
     for array in record.layout.arrays if record.layout else ():

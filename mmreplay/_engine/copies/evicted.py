@@ -8,9 +8,9 @@ import os
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids
 from mmreplay._format.arrays import ArraySpec
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
+from mmreplay._util.arguments import Ids
 
 Span = tuple[int, int]
 """The offsets at which a run of bytes begins and ends."""
@@ -18,7 +18,7 @@ Span = tuple[int, int]
 _ABSENT = -1
 
 
-def frames_in_use(path: str, record: Record) -> dict[ArraySpec, Ids]:
+def frames_in_use(path: str, record: TaskRecord) -> dict[ArraySpec, Ids]:
     """For each array of frames, those of evicted steps that stored steps still refer to.
 
     `path` is the folder in which the task's chunks are staged.

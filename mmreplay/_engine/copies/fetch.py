@@ -5,10 +5,10 @@ import shutil
 from contextlib import suppress
 from errno import EAGAIN, ENOENT, ENOSPC
 
-from mmreplay._base.arguments import Progress
-from mmreplay._base.threads import in_threads
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._format.manifest import Manifest, Piece
+from mmreplay._remote.transfers import in_threads
+from mmreplay._util.arguments import Progress
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 

@@ -7,17 +7,17 @@ steps that did not come, before it issues any id.
 
 from mmreplay._engine.copies.steps import Attempt, Labels
 from mmreplay._engine.durability import noting
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
 
 
-def append_with_labels(root: Root, log: Log, append: Attempt, labels: Labels) -> int:
+def append_with_labels(root: Root, log: TaskLog, append: Attempt, labels: Labels) -> int:
     """Return what `append` does. It needs the metadata lock."""
     noting.introduce(root, log, log.labels)  # That is a change of the task, which would end the pause.
     cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
-    own = Log(root.record(log.name, log.id), cursor, True)
+    own = TaskLog(root.record(log.name, log.id), cursor, True)
     cursor.begin_pause()
     try:
         noting.set_labels(root, log, labels(own.bounds()[1]))

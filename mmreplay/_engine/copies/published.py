@@ -14,9 +14,6 @@ from errno import ENOENT, ESTALE
 from itertools import accumulate
 from typing import Any
 
-from mmreplay._base import system
-from mmreplay._base.arguments import checked_path, whole_number
-from mmreplay._base.threads import in_threads
 from mmreplay._engine.copies.cache import Cache
 from mmreplay._engine.copies.fetch import find
 from mmreplay._engine.copies.remote import Remote
@@ -24,6 +21,9 @@ from mmreplay._engine.live.locks import Locks
 from mmreplay._engine.live.root import Root
 from mmreplay._format.manifest import Manifest, Piece
 from mmreplay._kernel import core
+from mmreplay._remote.transfers import in_threads
+from mmreplay._util import system
+from mmreplay._util.arguments import checked_path, whole_number
 from mmreplay.errors import ArgumentError, ClosedError, DamagedError, NotFoundError, StorageError
 
 DEFAULT_CACHE_BYTES = 20 << 30

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask, Path
-from mmreplay._base.blocks import blocks, true_runs
-from mmreplay._base.conversion import conform
-from mmreplay._base.entries import Verbatim, has_entries, take_alike
-from mmreplay._base.fields import Field
-from mmreplay._base.retries import Moved
-from mmreplay._engine.live.identities import identity_rows
-from mmreplay._engine.live.log import Log
-from mmreplay._engine.live.ordering import member_blocks
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.identities import identity_rows
+from mmreplay._engine.query.ordering import member_blocks
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import Members, one_moment
+from mmreplay._sampling.steps import StepSet, one_moment
+from mmreplay._schema.conversion import conform
+from mmreplay._schema.entries import Verbatim, has_entries, take_alike
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, Ids, Mask, Path
+from mmreplay._util.blocks import blocks, true_runs
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import DamagedError
 
 _BLOCK_BYTES = 16 << 20
@@ -26,7 +26,7 @@ Reading = Callable[..., Any]
 """Calls `function(log, *arguments)` on the source, and again if the source has moved on meanwhile."""
 
 
-def directly(log: Log) -> Reading:
+def directly(log: TaskLog) -> Reading:
     """Return the way to read a log that nobody changes."""
     return lambda function, *arguments: function(log, *arguments)
 
@@ -41,7 +41,7 @@ class Chosen:
         self._has_unreadable_gaps = has_unreadable_gaps
 
     @classmethod
-    def of_members(cls, log: Log, members: Members | None) -> "Chosen":
+    def of_members(cls, log: TaskLog, members: StepSet | None) -> "Chosen":
         """Choose the steps of a selection, or with None all."""
         members, start, stop = one_moment(log, members)
         chosen = cls(start, stop)
@@ -50,7 +50,7 @@ class Chosen:
         return chosen
 
     @classmethod
-    def of_intact(cls, log: Log, intact: Mask) -> "Chosen":
+    def of_intact(cls, log: TaskLog, intact: Mask) -> "Chosen":
         """Choose by a mask of all rows of a damaged task. No other row will be touched."""
         chosen = cls(*log.bounds(), has_unreadable_gaps=True)
         for run in true_runs(intact, chosen.start):
@@ -58,7 +58,7 @@ class Chosen:
                 chosen._add(log, first, np.ones(last - first, bool))
         return chosen
 
-    def _add(self, log: Log, first: int, mask: Mask) -> None:
+    def _add(self, log: TaskLog, first: int, mask: Mask) -> None:
         self.ids.assign(first, mask.view(np.uint8))
         self.continued.add(log.link_rows(first, first + len(mask)).predecessors[mask])
 
@@ -69,7 +69,7 @@ class Chosen:
         if count < len(self):
             self.start = self.ids.at(np.array([len(self) - count]), self.start, self.stop).item()
 
-    def following(self, log: Log, position: int, most_rows: int) -> Ids:
+    def following(self, log: TaskLog, position: int, most_rows: int) -> Ids:
         """Return the first that are still stored from that id on, out of at most that many ids in a row."""
         start = max(position, self.start, log.bounds()[0])
         if start >= self.stop or not self.ids.count(start, self.stop):
@@ -99,7 +99,7 @@ class Block(NamedTuple):
 def read_blocks(reading: Reading, chosen: Chosen, fields: Mapping[Path, Field]) -> Iterator[Block]:
     """Give the chosen steps, unless they are evicted first, for a destination with those fields."""
 
-    def read(log: Log, position: int) -> Block | None:
+    def read(log: TaskLog, position: int) -> Block | None:
         ids = chosen.following(log, position, _block_rows(log))
         return _read_block(log, ids, chosen, fields) if len(ids) else None
 
@@ -109,7 +109,7 @@ def read_blocks(reading: Reading, chosen: Chosen, fields: Mapping[Path, Field]) 
         block = reading(read, int(block.ids[-1]) + 1)
 
 
-def require_fit(log: Log, chosen: Chosen, dest: Log) -> None:
+def require_fit(log: TaskLog, chosen: Chosen, dest: TaskLog) -> None:
     """Raise what the destination would say to the first of the chosen steps."""
     ids = chosen.following(log, 0, 1)
     if len(ids):
@@ -123,7 +123,7 @@ def require_intact(reading: Reading, ids: Ids) -> None:
     chosen = Chosen(int(ids.min()), int(ids.max()) + 1)
     chosen.ids.add(np.ascontiguousarray(ids))
 
-    def check(log: Log, position: int) -> int:
+    def check(log: TaskLog, position: int) -> int:
         own = chosen.following(log, position, _block_rows(log))
         if not len(own):
             return chosen.stop
@@ -135,12 +135,12 @@ def require_intact(reading: Reading, ids: Ids) -> None:
         position = reading(check, position)
 
 
-def _block_rows(log: Log) -> int:
+def _block_rows(log: TaskLog) -> int:
     step_bytes = sum(field.row_bytes for field in log.fields.values())
     return max(_BLOCK_BYTES // max(step_bytes, _LEAST_ROW_BYTES), 1)
 
 
-def _read_block(log: Log, ids: Ids, chosen: Chosen, fields: Mapping[Path, Field]) -> Block:
+def _read_block(log: TaskLog, ids: Ids, chosen: Chosen, fields: Mapping[Path, Field]) -> Block:
     values: dict[Path, Any] = read_checked(log, ids)
     for path, field in log.fields.items():
         # Only where it must be, since an image that is encoded again loses quality again.
@@ -162,7 +162,7 @@ def _read_block(log: Log, ids: Ids, chosen: Chosen, fields: Mapping[Path, Field]
     )
 
 
-def read_checked(log: Log, ids: Ids) -> dict[Path, Array]:
+def read_checked(log: TaskLog, ids: Ids) -> dict[Path, Array]:
     """Return the values of some steps in ascending order, as they are stored, or name a damaged step."""
     first, last = int(ids[0]), int(ids[-1]) + 1
     paths = [path for path in log.fields if path not in log.mutable_paths]
@@ -185,13 +185,13 @@ def read_checked(log: Log, ids: Ids) -> dict[Path, Array]:
     return {path: values[path] for path in log.fields}
 
 
-def _require_all(log: Log, ids: Ids, intact: Mask, is_mutable: bool = False) -> None:
+def _require_all(log: TaskLog, ids: Ids, intact: Mask, is_mutable: bool = False) -> None:
     """`intact` is for all rows from the first of the ids on."""
     damaged = ids[~intact[ids - ids[0]]]
     if not len(damaged):
         return
     if damaged[0] < log.bounds()[0]:
-        raise Moved
+        raise StaleRead
     if log.cursor.locks.directory.is_elsewhere:
         remedy = "restore that backup with `mmreplay restore`, and run `mmreplay repair` on the result"
     else:

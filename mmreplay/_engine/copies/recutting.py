@@ -6,20 +6,20 @@ Each episode gets the labels that its first step had.
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.labels import NO_IDS, find
-from mmreplay._base.roles import Roles
 from mmreplay._engine.copies.reading import Block, Chosen
-from mmreplay._engine.live.boundaries import stored_ends
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.successions import Successions
+from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._kernel import core
+from mmreplay._schema.labels import NO_IDS, find
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Ids, Mask
 
 
 class Recutter:
     """Revises the blocks of a log that nobody changes, in their order."""
 
-    def __init__(self, log: Log, chosen: Chosen, roles: Roles) -> None:
+    def __init__(self, log: TaskLog, chosen: Chosen, roles: Roles) -> None:
         self._log, self._chosen, self._roles = log, chosen, roles
         cutting = roles.cutting_successions()
         self._successions = Successions(roles) if cutting else None

@@ -9,12 +9,12 @@ from contextlib import suppress
 from errno import EACCES
 from typing import Any
 
-from mmreplay._base.closing import Closing
-from mmreplay._base.places.place import place_to_write
-from mmreplay._base.threads import in_threads
 from mmreplay._engine.live import staging
 from mmreplay._format.manifest import DIGEST, Manifest, Piece
 from mmreplay._kernel import core
+from mmreplay._remote.files import place_to_write
+from mmreplay._remote.transfers import in_threads
+from mmreplay._util.closing import Closing
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 OWNER = "owner"

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids
-from mmreplay._base.labels import NO_IDS, Label
 from mmreplay._engine.copies.reading import Chosen, Reading
 from mmreplay._engine.copies.steps import Copier, Destination, label_copies
-from mmreplay._engine.live.boundaries import stored_ends
-from mmreplay._engine.live.identities import StepIndex
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.boundaries import stored_ends
+from mmreplay._engine.query.identities import StepIndex
 from mmreplay._format.links import is_marked
+from mmreplay._schema.labels import NO_IDS, Label
+from mmreplay._util.arguments import Ids
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -28,7 +28,7 @@ class MarkedEnds(NamedTuple):
 def leave_out_copied(reading: Reading, chosen: Chosen, had: StepIndex) -> MarkedEnds:
     """Take the steps that the destination has out of the chosen ones."""
 
-    def look(log: Log, position: int) -> tuple[Ids, Ids, MarkedEnds]:
+    def look(log: TaskLog, position: int) -> tuple[Ids, Ids, MarkedEnds]:
         ids = chosen.following(log, position, _ROWS_AT_ONCE)
         if not len(ids):
             return ids, ids, MarkedEnds(ids, ids)

@@ -9,9 +9,6 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from errno import EIO
 
-from mmreplay._base.arguments import Progress
-from mmreplay._base.public import Public
-from mmreplay._base.threads import in_threads
 from mmreplay._engine.copies.capture import Capture, StagedFile, capture
 from mmreplay._engine.copies.remote import OWNER, Remote
 from mmreplay._engine.copies.snapshot import require_apart
@@ -22,6 +19,9 @@ from mmreplay._format.documents import sealed, unsealed
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
 from mmreplay._format.names import METADATA, RUNTIME
 from mmreplay._kernel import core
+from mmreplay._remote.transfers import in_threads
+from mmreplay._util.arguments import Progress
+from mmreplay._util.public import Public
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 
 _SMALLEST_PIECE_BYTES = 8 << 10

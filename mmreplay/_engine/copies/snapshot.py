@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from errno import EBUSY, EXDEV
 
-from mmreplay._base.arguments import Progress
 from mmreplay._engine.copies.capture import Capture, capture, copy_file, tallied
 from mmreplay._engine.durability.changes import create_cursor
 from mmreplay._engine.durability.store import Store
@@ -18,6 +17,7 @@ from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
 from mmreplay._format.record import owner_of
 from mmreplay._kernel import core
+from mmreplay._util.arguments import Progress
 from mmreplay.errors import (
     ArgumentError,
     DamagedError,

@@ -11,18 +11,18 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from mmreplay._base.labels import require_compatible
 from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
 from mmreplay._engine.copies.steps import Copier, SoleDestination, declare_labels
 from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.commit import commit_ahead
 from mmreplay._engine.durability.schema import still
 from mmreplay._engine.live import chunks
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, checked_attrs
 from mmreplay._kernel import core
+from mmreplay._schema.labels import require_compatible
 from mmreplay.errors import Error, StorageError
 
 _CURSOR = f"{RUNTIME}/splicing"
@@ -30,7 +30,7 @@ _CURSOR = f"{RUNTIME}/splicing"
 Attrs = dict[str, Any]
 
 
-def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | None]) -> bool:
+def splice(root: Root, log: TaskLog, source: TaskLog, noted: Callable[[Attrs], Attrs | None]) -> bool:
     """Needs the metadata lock. `noted` makes the record's attrs anew; if it gives None, nothing is done."""
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
@@ -54,7 +54,7 @@ def splice(root: Root, log: Log, source: Log, noted: Callable[[Attrs], Attrs | N
         root.directory.remove([_CURSOR])
         cursor.reset(record.start, record.stop, UNBOUNDED, record.largest_mass)
         cursor.known_revision, cursor.committed = cursor.revision, (record.start, record.stop)
-        ahead = Log(record, cursor, writable=True)
+        ahead = TaskLog(record, cursor, writable=True)
         try:
             ahead.labels = log.labels
             with closing(Copier(SoleDestination(lambda: ahead, change), keeps_identities=False)) as copier:

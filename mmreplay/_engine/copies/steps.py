@@ -13,22 +13,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.conversion import conform
-from mmreplay._base.labels import NO_IDS, Label, find, moved_labels
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.retries import Moved, attempts
-from mmreplay._base.roles import Roles
 from mmreplay._engine.copies.reading import Block, Reading
 from mmreplay._engine.durability import noting, schema
-from mmreplay._engine.live.boundaries import moved_boundary
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.streams import Streams
+from mmreplay._engine.query.boundaries import moved_boundary
 from mmreplay._format.links import places
 from mmreplay._kernel import core
+from mmreplay._schema.conversion import conform
+from mmreplay._schema.labels import NO_IDS, Label, find, moved_labels
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import ArgumentError, StorageError
 
-Attempt = Callable[[Log], int]
+Attempt = Callable[[TaskLog], int]
 """A write to the destination's log. Its result is negative if it did nothing, and is to be tried again."""
 Labels = Callable[[int], dict[str, Label]]
 """Gives the labels of a block, for the id that its first step gets."""
@@ -37,7 +37,7 @@ Labels = Callable[[int], dict[str, Label]]
 class Destination(Protocol):
     """The task that steps are copied into."""
 
-    def log(self) -> Log:
+    def log(self) -> TaskLog:
         """Return its current log."""
 
     def change(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -50,7 +50,7 @@ class Destination(Protocol):
 class SoleDestination:
     """One that nobody else writes to, and that is thrown away or mended if the copy fails."""
 
-    def __init__(self, log: Callable[[], Log], change: Callable[..., None]) -> None:
+    def __init__(self, log: Callable[[], TaskLog], change: Callable[..., None]) -> None:
         self.log, self.change = log, change
 
     def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
@@ -64,10 +64,10 @@ class SoleDestination:
         raise StorageError(f"task {self.log().name!r} does not take the steps that are copied into it")
 
 
-def adopt_settings(dest: Destination, source: Log, scanning: Reading) -> None:
+def adopt_settings(dest: Destination, source: TaskLog, scanning: Reading) -> None:
     """Give a new task the source's fields and meaning. Refuse a task that would form other episodes."""
 
-    def require_same_episodes(log: Log, meaning: Meaning) -> None:
+    def require_same_episodes(log: TaskLog, meaning: Meaning) -> None:
         if reason := moved_boundary(log, log.roles, Roles(log.fields, meaning)):
             wished = replace(meaning, jumps=meaning.jumps or "cut")
             raise ArgumentError(
@@ -159,7 +159,7 @@ class Copier:
         begins, ends = block.positions == 0, block.ends
         identities = block.identities if self._keeps_identities else None
 
-        def append(log: Log) -> int:
+        def append(log: TaskLog) -> int:
             rows = conform(block.values, block.ids.shape, log.fields, log.name)
             jumps = begins.view(np.uint8)
             return self._streams.append(
@@ -190,14 +190,14 @@ class Copier:
         wanted = np.full(self._streams.count, -1)
         wanted[streams] = last_ids
 
-        def resume(log: Log) -> int:
+        def resume(log: TaskLog) -> int:
             try:
                 while log.appender is not None:
                     refused = log.appender.resume(self._streams.tails, wanted)
                     if refused < 0:
                         return 0
                     wanted[refused] = -1
-            except Moved:
+            except StaleRead:
                 pass
             return -1
 
@@ -206,7 +206,7 @@ class Copier:
         return self._streams.tails.last_ids()[streams] >= 0
 
     def _end(self, streams: Ids, abandon: bool) -> None:
-        def end(log: Log) -> int:
+        def end(log: TaskLog) -> int:
             where = self._mask(streams).view(np.uint8)
             return 0 if log.appender is None or log.appender.end(self._streams.tails, where, abandon) else -1
 

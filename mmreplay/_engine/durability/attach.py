@@ -2,7 +2,7 @@
 
 from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.recovery import recover, survey
-from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.overlay import is_overlay
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import cursor_name
@@ -13,7 +13,7 @@ from mmreplay.errors import DamagedError
 _ATTEMPTS = 100
 
 
-def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
+def attach_writer(root: Root, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
     """Needs the metadata lock."""
     root.task_id(name, task_id)
     if not root.locks.is_vouched_for(task_id):
@@ -24,12 +24,14 @@ def attach_writer(root: Root, name: str, task_id: int, previous: Log | None) -> 
         # Its author would hold the metadata lock, so it died or failed. The record tells how far it got.
         record = root.record(name, task_id)
         cursor.follow(record.stop)
-        folding.mend(root, Log(record, cursor, writable=False))  # A copy writes labels ahead of its steps.
+        folding.mend(
+            root, TaskLog(record, cursor, writable=False)
+        )  # A copy writes labels ahead of its steps.
         cursor.end_change()
     return _follow(root, name, task_id, cursor, previous)
 
 
-def attach_reader(root: Root, name: str, task_id: int, previous: Log | None) -> Log:
+def attach_reader(root: Root, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
     """Takes no lock and writes nothing."""
     file = cursor_name(task_id)
     if root.directory.is_elsewhere:
@@ -70,7 +72,7 @@ def _cursor_content(root: Root, file: str) -> bytes | None:
     )
 
 
-def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> Log:
+def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> TaskLog:
     live = (
         None
         if content is None
@@ -83,13 +85,15 @@ def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> Log:
         and live.initialised
         and (*live.bounds(), live.capacity) == (found.start, found.stop, record.capacity or UNBOUNDED)
     ):
-        return Log(record, live, False)
+        return TaskLog(record, live, False)
     log = private_log(root.locks.file, record, found.start, found.stop)
     log.distrusted = (content,)
     return log
 
 
-def _follow(root: Root, name: str, task_id: int, cursor: core.Cursor | None, previous: Log | None) -> Log:
+def _follow(
+    root: Root, name: str, task_id: int, cursor: core.Cursor | None, previous: TaskLog | None
+) -> TaskLog:
     """A log on the live cursor. It is `previous`, with its maps, if the fields are still the same."""
     try:
         cursor = cursor or core.Cursor(root.locks.file, cursor_name(task_id), False)
@@ -107,4 +111,4 @@ def _follow(root: Root, name: str, task_id: int, cursor: core.Cursor | None, pre
         previous.note_features(record)
         previous.cursor.known_revision = cursor.known_revision
         return previous
-    return Log(record, cursor, root.writable)
+    return TaskLog(record, cursor, root.writable)

@@ -11,10 +11,6 @@ from dataclasses import replace
 from errno import EEXIST
 from typing import Any
 
-from mmreplay._base.arguments import Path
-from mmreplay._base.fields import Field
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import with_usual_flags
 from mmreplay._engine.durability.schema import changing
 from mmreplay._engine.live import nodes, staging
 from mmreplay._engine.live.root import Root
@@ -23,8 +19,12 @@ from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, RUNTIME, cursor_name, escape
 from mmreplay._format.note_files import old_entries_prefix
-from mmreplay._format.record import UNBOUNDED, Record, owner_of, record_name
+from mmreplay._format.record import UNBOUNDED, TaskRecord, owner_of, record_name
 from mmreplay._kernel import core
+from mmreplay._schema.fields import Field
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import with_usual_flags
+from mmreplay._util.arguments import Path
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
 
 
@@ -42,7 +42,7 @@ def create_task(
         return
     _require_room(catalog)
     layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
-    record = Record(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
+    record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
     record = record.with_meaning(with_usual_flags(fields or {}, Meaning().updated(meaning)))
     documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
     _remove_orphan(root, catalog, name)
@@ -78,13 +78,13 @@ def _require_room(catalog: Catalog) -> None:
         raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
 
 
-def _new_cursor(root: Root, record: Record) -> str:
+def _new_cursor(root: Root, record: TaskRecord) -> str:
     root.directory.remove([file := cursor_name(record.id)])
     create_cursor(root, record).home = root.locks.home()
     return file
 
 
-def create_cursor(root: Root, record: Record) -> core.Cursor:
+def create_cursor(root: Root, record: TaskRecord) -> core.Cursor:
     """That of a task which stands as its record says, and which nobody has open."""
     root.directory.allocate(file := cursor_name(record.id), core.CURSOR_BYTES)
     cursor = core.Cursor(root.locks.file, file, True)

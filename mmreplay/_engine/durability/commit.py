@@ -12,25 +12,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mmreplay._engine.durability import folding
-from mmreplay._engine.live import ballast, chunks, times
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live import chunks, times
+from mmreplay._engine.live import reserved_space as ballast
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.names import cursor_name
-from mmreplay._format.record import Record, record_name
+from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._kernel import core
 from mmreplay.errors import DamagedError, StorageError
 
 
 @dataclass
 class _Commit:
-    log: Log
-    old: Record
-    new: Record
+    log: TaskLog
+    old: TaskRecord
+    new: TaskRecord
     unsynced: dict[str, bool]  # Whether each of these chunks is full.
 
 
-def mark_at_rest(root: Root, log: Log) -> None:
+def mark_at_rest(root: Root, log: TaskLog) -> None:
     """Leave word that a copy taken from now on is whole."""
     if log.cursor.closed_stop != (stop := log.cursor.committed[1]):
         log.cursor.closed_stop = stop
@@ -39,7 +40,7 @@ def mark_at_rest(root: Root, log: Log) -> None:
         )
 
 
-def is_committed(log: Log) -> bool:
+def is_committed(log: TaskLog) -> bool:
     return log.swept and not _is_ahead(log.cursor)
 
 
@@ -52,7 +53,7 @@ def _is_ahead(cursor: core.Cursor) -> bool:
     return cursor.bounds() != cursor.committed or cursor.touched
 
 
-def commit(root: Root, logs: Sequence[Log], *, durable: bool = True) -> None:
+def commit(root: Root, logs: Sequence[TaskLog], *, durable: bool = True) -> None:
     """Commit several tasks stage by stage, so that they share the waits. Needs the metadata lock.
 
     Unless `durable`, the rows are left to the page cache, and the record says so.
@@ -86,7 +87,7 @@ def _move_times(root: Root, each: _Commit) -> None:
         )
 
 
-def commit_ahead(root: Root, log: Log, record: Record) -> None:
+def commit_ahead(root: Root, log: TaskLog, record: TaskRecord) -> None:
     """Commit the rows of a log whose cursor is its own. The live one is behind, so nothing is evicted yet."""
     planned = _plan(log, record, record.synced, True)
     planned.new = replace(planned.new, capacity=record.capacity)
@@ -96,7 +97,7 @@ def commit_ahead(root: Root, log: Log, record: Record) -> None:
     root.replace(planned.new.documents())
 
 
-def commit_anew(root: Root, log: Log, old: Record) -> None:
+def commit_anew(root: Root, log: TaskLog, old: TaskRecord) -> None:
     """Commit the whole stored range that recovery found, whatever the record claimed.
 
     No time moves ahead: in a copy, it could meet the one that the original's next commit gives.
@@ -113,7 +114,7 @@ def commit_anew(root: Root, log: Log, old: Record) -> None:
     _carry_out(root, [planned], True, anew=True)
 
 
-def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
+def _plan(log: TaskLog, old: TaskRecord, synced: int, durable: bool) -> _Commit:
     start, stop = log.bounds()
     touched_from = log.cursor.begin_sync(synced)
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
@@ -127,7 +128,7 @@ def _plan(log: Log, old: Record, synced: int, durable: bool) -> _Commit:
     return _Commit(log, old, new, unsynced)
 
 
-def _update_journal(log: Log) -> dict[str, bool]:
+def _update_journal(log: TaskLog) -> dict[str, bool]:
     """An older state of it, on the disk or in a copy, would have recovery write old values over new ones."""
     journal = log.values.mutable.journal if log.values.mutable else None
     return {journal.name: False} if journal and journal.sequence() else {}
@@ -180,7 +181,7 @@ def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
     return names
 
 
-def _write_again(root: Root, log: Log, synced: int, start: int, stop: int) -> None:
+def _write_again(root: Root, log: TaskLog, synced: int, start: int, stop: int) -> None:
     """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
     for first, last in log.blocks(max(start, synced), stop):
         intact = log.check(first, last)

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import DISCARDED, Label
-from mmreplay._base.runs import find
-from mmreplay._engine.live.ballast import is_disk_full
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.notes import Notes, Reading, open_in
+from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.root import Root
 from mmreplay._format import note_files
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.notes import LABELS
+from mmreplay._schema.labels import DISCARDED, Label
+from mmreplay._util.blocks import blocks
+from mmreplay._util.runs import find
 from mmreplay.errors import DamagedError, StorageError
 
 # So many bytes can be appended to a journal however short its base is.
@@ -29,7 +29,7 @@ LONGEST_JOURNAL_BYTES = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
 
-def fold(root: Root, log: Log) -> None:
+def fold(root: Root, log: TaskLog) -> None:
     """At the end of a commit. Damaged notes are an error for whoever reads them, and stop no commit."""
     for notes in log.notes_in_use():
         is_synced = log.cursor.is_folded(notes.kind.number)
@@ -49,7 +49,7 @@ def fold(root: Root, log: Log) -> None:
             _sync(root, log, notes, reading)
 
 
-def mend(root: Root, log: Log) -> None:
+def mend(root: Root, log: TaskLog) -> None:
     """In a recovery, before any id is issued again: no note names a lost step, and no journal has a hole."""
     for notes in log.notes_in_use():
         try:
@@ -76,7 +76,7 @@ def needs_replacing(reading: Reading[Any]) -> bool:
     return is_long or reading.counters[0] % 2 == 1 or reading.offset < reading.header.committed
 
 
-def begin_anew(root: Root, log: Log, notes: Notes[Any], state: dict[str, Any]) -> None:
+def begin_anew(root: Root, log: TaskLog, notes: Notes[Any], state: dict[str, Any]) -> None:
     """Replace the journal by one that has this state as its base, less what is evicted."""
     kind, uid = notes.kind, note_files.new_uid()
     state = _unevicted(log, state) if kind is LABELS else state
@@ -90,14 +90,14 @@ def begin_anew(root: Root, log: Log, notes: Notes[Any], state: dict[str, Any]) -
         remove_old_entries(root, log, notes)
 
 
-def remove_old_entries(root: Root, log: Log, notes: Notes[Any]) -> None:
+def remove_old_entries(root: Root, log: TaskLog, notes: Notes[Any]) -> None:
     prefix = os.path.basename(note_files.old_entries_name(log.id, notes.kind, b""))
     root.directory.remove(
         [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
     )
 
 
-def _replace_if_room(root: Root, log: Log, notes: Notes[Any], reading: Reading[Any]) -> None:
+def _replace_if_room(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) -> None:
     """The new journal may be larger than the ballast. Syncing the present one keeps the promise too."""
     try:
         begin_anew(root, log, notes, reading.state)
@@ -112,7 +112,7 @@ def _replace_if_room(root: Root, log: Log, notes: Notes[Any], reading: Reading[A
             )
 
 
-def _sync(root: Root, log: Log, notes: Notes[Any], reading: Reading[Any]) -> None:
+def _sync(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) -> None:
     """The header follows the entries, and needs no sync of its own: an older one is right too."""
     if reading.header is None:
         return
@@ -124,7 +124,7 @@ def _sync(root: Root, log: Log, notes: Notes[Any], reading: Reading[Any]) -> Non
 
 
 @contextmanager
-def _in_doubt(log: Log, notes: Notes[Any]) -> Iterator[None]:
+def _in_doubt(log: TaskLog, notes: Notes[Any]) -> Iterator[None]:
     """Keep the kind's first counter odd, unless the journal has been made durable."""
     number, cursor = notes.kind.number, log.cursor
     cursor.count_note(number, 1 + cursor.note_counters(number)[0] % 2, 0)
@@ -133,20 +133,20 @@ def _in_doubt(log: Log, notes: Notes[Any]) -> Iterator[None]:
     cursor.mark_folded(number)
 
 
-def _lasting_bounds(log: Log) -> tuple[int, int]:
+def _lasting_bounds(log: TaskLog) -> tuple[int, int]:
     """Steps that were evicted since the last commit are in its snapshots, and come back after a power cut."""
     start, stop = log.bounds()
     return min(start, log.cursor.committed[0]), stop
 
 
-def _is_half_evicted(log: Log, labels: dict[str, Label]) -> bool:
+def _is_half_evicted(log: TaskLog, labels: dict[str, Label]) -> bool:
     start, stop = _lasting_bounds(log)
     own = [label for name, label in labels.items() if name != DISCARDED]
     evicted = sum(label.count_below(start) for label in own)
     return 2 * evicted > sum(label.count_below(stop) for label in own) or _has_old_discards(log, labels)
 
 
-def _has_old_discards(log: Log, labels: dict[str, Label]) -> bool:
+def _has_old_discards(log: TaskLog, labels: dict[str, Label]) -> bool:
     """An episode stays discarded while any of its steps is stored, and only a scan of the index tells."""
     start, stop = _lasting_bounds(log)
     old = labels[DISCARDED].count_below(2 * start - stop) if DISCARDED in labels else 0
@@ -154,7 +154,7 @@ def _has_old_discards(log: Log, labels: dict[str, Label]) -> bool:
     return old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN and start < stop
 
 
-def _unevicted(log: Log, labels: dict[str, Label]) -> dict[str, Label]:
+def _unevicted(log: TaskLog, labels: dict[str, Label]) -> dict[str, Label]:
     start, stop = _lasting_bounds(log)
     kept = LABELS.since(labels, start)
     if _has_old_discards(log, labels):

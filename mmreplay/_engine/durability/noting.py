@@ -9,25 +9,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.labels import Label, merged_labels, require_compatible
 from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.schema import changing
 from mmreplay._engine.live import nodes
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.notes import Notes, open_in
 from mmreplay._engine.live.root import Root
 from mmreplay._engine.live.updates import require_issued
 from mmreplay._format import note_files
 from mmreplay._format.features import NOTE_JOURNALS
-from mmreplay._format.notes import Place
+from mmreplay._format.notes import ConsumerOffset
 from mmreplay._format.record import checked_attrs
+from mmreplay._schema.labels import Label, merged_labels, require_compatible
+from mmreplay._util.arguments import Array, Ids
 from mmreplay.errors import ArgumentError
 
 _MOST_CONSUMERS = 10_000
 
 
-def label(root: Root, log: Log, ids: Ids, values: Mapping[str, Array]) -> None:
+def label(root: Root, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
     """For flat ids, of which evicted ones and -1 are skipped."""
     require_issued(log, ids)
     if (is_stored := ids >= log.bounds()[0]).any():
@@ -39,30 +39,30 @@ def label(root: Root, log: Log, ids: Ids, values: Mapping[str, Array]) -> None:
         )
 
 
-def set_labels(root: Root, log: Log, labels: dict[str, Label]) -> None:
+def set_labels(root: Root, log: TaskLog, labels: dict[str, Label]) -> None:
     require_compatible(log.labels.reading(look=True).state, labels)
     append(root, log, log.labels, labels)
 
 
-def update_attrs(root: Root, log: Log, attrs: dict[str, Any]) -> None:
+def update_attrs(root: Root, log: TaskLog, attrs: dict[str, Any]) -> None:
     checked_attrs(log.current_attrs() | attrs)
     append(root, log, log.updated_attrs, attrs)
 
 
-def find_place(root: Root, log: Log, name: str) -> Place:
+def find_place(root: Root, log: TaskLog, name: str) -> ConsumerOffset:
     """A new consumer begins at the oldest step."""
     if name not in (places := log.consumers.reading(look=True).state):
         if len(places) >= _MOST_CONSUMERS:
             raise ArgumentError(f"a task has up to {_MOST_CONSUMERS} consumers; use one of their names again")
-        set_place(root, log, name, Place(log.bounds()[0], 0))
+        set_place(root, log, name, ConsumerOffset(log.bounds()[0], 0))
     return log.consumers.now()[name]
 
 
-def set_place(root: Root, log: Log, name: str, place: Place) -> None:
+def set_place(root: Root, log: TaskLog, name: str, place: ConsumerOffset) -> None:
     append(root, log, log.consumers, {name: place})
 
 
-def append(root: Root, log: Log, notes: Notes[Any], changes: dict[str, Any]) -> None:
+def append(root: Root, log: TaskLog, notes: Notes[Any], changes: dict[str, Any]) -> None:
     kind = notes.kind
     entry = note_files.framed(kind.encoded(changes))
     introduce(root, log, notes)
@@ -80,7 +80,7 @@ def append(root: Root, log: Log, notes: Notes[Any], changes: dict[str, Any]) -> 
     log.cursor.count_note(kind.number, 0, 1)
 
 
-def introduce(root: Root, log: Log, new: Notes[Any]) -> None:
+def introduce(root: Root, log: TaskLog, new: Notes[Any]) -> None:
     """Write a journal for a new kind, and for each that release 2 stored. Then name them in the record."""
     if {new.kind.name, NOTE_JOURNALS} <= new.record.features:
         return

@@ -14,19 +14,19 @@ from errno import ENOENT
 
 import numpy as np
 
-from mmreplay._base.blocks import blocks
 from mmreplay._engine.durability import folding
 from mmreplay._engine.durability.commit import commit_anew
 from mmreplay._engine.live import chunks
-from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.overlay import copy_up
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, leading_to
 from mmreplay._format.names import RUNTIME, cursor_name
-from mmreplay._format.record import SPLICING, UNBOUNDED, Record
+from mmreplay._format.record import SPLICING, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
+from mmreplay._util.blocks import blocks
 from mmreplay.errors import DamagedError, StorageWarning
 
 
@@ -38,7 +38,7 @@ class Survey:
     copied: bool
 
 
-def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
+def survey(root: Root, record: TaskRecord, live: core.Cursor | None) -> Survey:
     """The longest stored range that is intact. Writes nothing."""
     if live is not None and not live.initialised:
         live = None
@@ -68,7 +68,7 @@ def survey(root: Root, record: Record, live: core.Cursor | None) -> Survey:
     return Survey(record.oldest(stop, start), stop, trusted, copied)
 
 
-def recover(root: Root, record: Record) -> None:
+def recover(root: Root, record: TaskRecord) -> None:
     """Make the live cursor right. Needs the metadata lock. A death at any point leaves it to the next."""
     name = cursor_name(record.id)
     copy_up(root, record, record.stop)
@@ -82,7 +82,7 @@ def recover(root: Root, record: Record) -> None:
     cursor.reset(found.start, found.stop, record.capacity or UNBOUNDED, largest_mass)
     cursor.known_revision = cursor.revision
     cursor.committed = (record.start, record.synced)
-    log = Log(record, cursor, writable=False)
+    log = TaskLog(record, cursor, writable=False)
     for array in log.arrays if found.stop < record.stop else ():
         _unshare(root, array.chunk_name(found.stop // array.chunk_rows))
     for array in log.arrays if found.start == found.stop > 0 else ():
@@ -109,7 +109,7 @@ def _unshare(root: Root, name: str) -> None:
             root.replace({name: root.directory.read(name, 1 << 40) or b""})
 
 
-def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None) -> bool:
+def _was_at_rest(root: Root, log: TaskLog, record: TaskRecord, live: core.Cursor | None) -> bool:
     """Whether the files of a copy, each taken at its own time, all show the same closed buffer."""
     if live is not None and not live.closed_stop == live.bounds()[1] == record.stop:
         return False
@@ -127,7 +127,7 @@ def _was_at_rest(root: Root, log: Log, record: Record, live: core.Cursor | None)
         return True  # Then it is damage, and an error for whoever reads there.
 
 
-def _salvage(root: Root, log: Log, record: Record, live_start: int, limit: int) -> tuple[int, int]:
+def _salvage(root: Root, log: TaskLog, record: TaskRecord, live_start: int, limit: int) -> tuple[int, int]:
     """(start, trusted) of a copy that may have been taken under a writer."""
     start, trusted, doubtful_from = record.start, record.stop, record.stop
     for array in log.arrays:
@@ -154,7 +154,7 @@ def _salvage(root: Root, log: Log, record: Record, live_start: int, limit: int) 
     return start, max(start, trusted)
 
 
-def _intact_stop(root: Root, log: Log, start: int, trusted: int, limit: int) -> int:
+def _intact_stop(root: Root, log: TaskLog, start: int, trusted: int, limit: int) -> int:
     """The end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
     for array in log.arrays if trusted < limit else ():
         for chunk in array.chunks(array.first_needed_row(trusted), limit):
@@ -181,7 +181,7 @@ def _exists(root: Root, name: str) -> bool:
     return os.access(name, os.F_OK, dir_fd=root.directory.fd)
 
 
-def _restore_forward_words(log: Log, found: Survey) -> None:
+def _restore_forward_words(log: TaskLog, found: Survey) -> None:
     """They have no checksum, so a power cut may have spared a row and lost the word that leads to it."""
     for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=64):
         links = log.link_rows(first, last)
@@ -192,7 +192,7 @@ def _restore_forward_words(log: Log, found: Survey) -> None:
         core.scatter(log.columns[log.defined.forward], before[linked][wrong], right[wrong])
 
 
-def _restore_priorities(log: Log, found: Survey) -> None:
+def _restore_priorities(log: TaskLog, found: Survey) -> None:
     """A new step whose priority never reached the disk gets the largest."""
     if log.layout is None or log.layout.priorities is None:
         return

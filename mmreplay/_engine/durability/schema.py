@@ -11,28 +11,30 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, label, nest, path_named
-from mmreplay._base.entries import defaults
-from mmreplay._base.fields import Field, checked_fields
-from mmreplay._base.flags import END_FLAGS
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import Roles, fields_under, require_fit, with_usual_flags
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.live import chunks, nodes
-from mmreplay._engine.live.boundaries import moved_boundary
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
+from mmreplay._engine.query.boundaries import moved_boundary
 from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, METADATA, cursor_name, escape
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
+from mmreplay._schema.entries import defaults
+from mmreplay._schema.fields import Field, checked_fields
+from mmreplay._schema.flags import END_FLAGS
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles, fields_under, require_fit, with_usual_flags
+from mmreplay._util.arguments import Array, Path, format_path, nest, path_named
 from mmreplay.errors import ArgumentError, StorageError
 
 
-def define_fields(root: Root, log: Log, fields: Mapping[Path, Field], meaning: Meaning | None = None) -> None:
+def define_fields(
+    root: Root, log: TaskLog, fields: Mapping[Path, Field], meaning: Meaning | None = None
+) -> None:
     """Give a task its fields. Does nothing if it has some. Only a copy gives the `meaning`, to keep it."""
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
@@ -42,14 +44,17 @@ def define_fields(root: Root, log: Log, fields: Mapping[Path, Field], meaning: M
 
 
 def add_fields(
-    root: Root, log: Log, fields: Mapping[Path, Field], rows_for: Callable[[int, int], Mapping[Path, Array]]
+    root: Root,
+    log: TaskLog,
+    fields: Mapping[Path, Field],
+    rows_for: Callable[[int, int], Mapping[Path, Array]],
 ) -> None:
     """`rows_for(start, stop)` gives the new fields' values for the stored steps, if the caller has any."""
     for path in fields:
         for other in log.fields:
             if path[: len(other)] == other[: len(path)]:
                 raise ArgumentError(
-                    f"task {log.name!r} has {label(other)} already; drop it, or use another name"
+                    f"task {log.name!r} has {format_path(other)} already; drop it, or use another name"
                 )
     if log.layout is None:
         rows_for(0, 0)
@@ -64,27 +69,29 @@ def add_fields(
             if record.start == record.stop:
                 continue
             if path not in given and field.default is None:
-                raise ArgumentError(f"{label(path)} needs a default, or values for the stored steps")
+                raise ArgumentError(f"{format_path(path)} needs a default, or values for the stored steps")
         meaning = old.meaning
         if record.start == record.stop or (meaning.taken and any(path[0] in END_FLAGS for path in fields)):
             meaning = with_usual_flags(layout.fields, meaning)
 
-        def require_same_episodes(new: Log) -> None:
+        def require_same_episodes(new: TaskLog) -> None:
             # A default is a placeholder, which says nothing about jumps.
             if reason := moved_boundary(new, old.roles, new.roles, checks_jumps=bool(given)):
                 raise ArgumentError(
-                    f"{label(next(iter(fields)))} cannot move the ends of episodes that are stored already: "
-                    f"{reason}. Add it with a default of zero; or add it under another name, and give that "
-                    "the role with `mmreplay repair --role`"
+                    f"{format_path(next(iter(fields)))} cannot move the ends of episodes that are stored "
+                    f"already: {reason}. Add it with a default of zero; or add it under another name, and "
+                    "give that the role with `mmreplay repair --role`"
                 )
 
         _switch(root, old, record.with_layout(layout).with_meaning(meaning), given, require_same_episodes)
 
 
-def drop_fields(root: Root, log: Log, prefix: Path) -> None:
+def drop_fields(root: Root, log: TaskLog, prefix: Path) -> None:
     paths = log.paths_under(prefix)
     if len(paths) == len(log.fields):
-        raise ArgumentError(f"{label(prefix)} is all that task {log.name!r} stores; drop the task instead")
+        raise ArgumentError(
+            f"{format_path(prefix)} is all that task {log.name!r} stores; drop the task instead"
+        )
     with still(root, log) as (old, record):
         layout = old.defined.without_fields(paths)
         meaning = old.meaning.without(
@@ -93,7 +100,7 @@ def drop_fields(root: Root, log: Log, prefix: Path) -> None:
         _switch(root, old, replace(record, meaning=meaning).with_layout(layout))
 
 
-def prioritize(root: Root, log: Log, alpha: float) -> None:
+def prioritize(root: Root, log: TaskLog, alpha: float) -> None:
     """Does nothing if the task has priorities."""
     if log.alpha is None:
         with still(root, log) as (old, record):
@@ -101,21 +108,21 @@ def prioritize(root: Root, log: Log, alpha: float) -> None:
             _switch(root, old, replace(record, layout=layout, alpha=alpha))
 
 
-def keep_identities(root: Root, log: Log) -> None:
+def keep_identities(root: Root, log: TaskLog) -> None:
     """Prepare a task that has its fields for copied steps. Does nothing if it is prepared."""
     if not log.defined.has_identities:
         with still(root, log) as (old, record):
             _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
 
 
-def checksum_mutable_values(root: Root, log: Log) -> None:
+def checksum_mutable_values(root: Root, log: TaskLog) -> None:
     """Give a task from release 1 or 2 the checksums of its mutable values. Does nothing if it has them."""
     if log.values.mutable and log.defined.mutable_checksums is None:
         with still(root, log) as (old, record):
             _switch(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
 
 
-def prepare_updates(root: Root, log: Log) -> None:
+def prepare_updates(root: Root, log: TaskLog) -> None:
     """Take the next step towards letting this process update the task."""
     if log.values.mutable and log.defined.mutable_checksums:
         log.values.mutable.prepare()
@@ -123,7 +130,7 @@ def prepare_updates(root: Root, log: Log) -> None:
         checksum_mutable_values(root, log)
 
 
-def set_meaning(root: Root, log: Log, wished: Meaning, only_checks: bool = False) -> None:
+def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = False) -> None:
     """Add to what the task was told. It refuses to contradict that, or to move the stored episodes' ends."""
     with still(root, log) as (old, record):
         meaning = old.meaning.updated(wished)
@@ -145,7 +152,7 @@ def set_meaning(root: Root, log: Log, wished: Meaning, only_checks: bool = False
             _switch(root, old, record.with_meaning(meaning))
 
 
-def trim(root: Root, log: Log) -> None:
+def trim(root: Root, log: TaskLog) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
     with still(root, log, committed=False) as (held, _):
         chunks.remove_unpublished(root.directory, held)
@@ -162,12 +169,12 @@ def changing(cursor: core.Cursor) -> Iterator[None]:
 
 
 @contextmanager
-def still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, Record]]:
+def still(root: Root, log: TaskLog, committed: bool = True) -> Iterator[tuple[TaskLog, TaskRecord]]:
     """The task with no append running."""
     with changing(log.cursor):
         # On a cursor of its own, to which this change is no news.
         cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
-        held = Log(root.record(log.name, log.id), cursor, writable=False)
+        held = TaskLog(root.record(log.name, log.id), cursor, writable=False)
         if committed:
             commit(root, [held])
         try:
@@ -178,10 +185,10 @@ def still(root: Root, log: Log, committed: bool = True) -> Iterator[tuple[Log, R
 
 def _switch(
     root: Root,
-    old: Log,
-    record: Record,
+    old: TaskLog,
+    record: TaskRecord,
     given: Mapping[Path, Array] | None = None,
-    check: Callable[[Log], None] | None = None,
+    check: Callable[[TaskLog], None] | None = None,
 ) -> None:
     """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops.
 
@@ -194,7 +201,7 @@ def _switch(
     record.encode_new()  # Refuses one that is too large.
     if old.values.mutable and record.layout and record.layout.mutable_arrays != old.defined.mutable_arrays:
         old.values.mutable.await_updaters()
-    directory, new = escape(record.name), Log(record, old.cursor, writable=False)
+    directory, new = escape(record.name), TaskLog(record, old.cursor, writable=False)
     existing = nodes.documents_of(old.layout)
     try:
         nodes.prune(root, directory, old.layout)
@@ -215,7 +222,7 @@ def _switch(
             nodes.prune(root, directory, root.record(record.name, record.id).layout)
 
 
-def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
+def _fill(root: Root, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -> None:
     """Write the new arrays. The checksums stay as they are: the amends make up for the change."""
     start, stop = new.bounds()
     layout = new.defined
@@ -264,7 +271,9 @@ def _fill(root: Root, old: Log, new: Log, given: Mapping[Path, Array]) -> None:
     root.directory.sync([*files, *(array.directory for array in arrays)])
 
 
-def _mutable_checksums(old: Log, new: Log, added: Mapping[Path, Array], first: int, last: int) -> Array:
+def _mutable_checksums(
+    old: TaskLog, new: TaskLog, added: Mapping[Path, Array], first: int, last: int
+) -> Array:
     """A step whose values did not match their checksum does not match the new one either.
 
     That is unless none of those values is kept.

@@ -10,18 +10,18 @@ from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._base import system
-from mmreplay._base.retries import Moved
 from mmreplay._engine.durability import changes, schema
 from mmreplay._engine.durability.attach import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.worker import Worker
-from mmreplay._engine.live import ballast
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live import reserved_space as ballast
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._engine.live.survey import FileSurvey, Survey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
+from mmreplay._util import system
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ClosedError, DamagedError, Error, FormatError, ReadOnlyError, UnknownTaskError
 
 _T = TypeVar("_T")
@@ -47,7 +47,7 @@ class Store:
     def __init__(self, path: str | Root, mode: str, sync_every_s: float | None) -> None:
         self.root = root = path if isinstance(path, Root) else Root(path, mode)
         self._locks = root.locks.file
-        self._logs: dict[int, Log] = {}
+        self._logs: dict[int, TaskLog] = {}
         root.let_go = self._unmap_all
         self._changes_of_logs = 0
         self._surveyed = (0, Survey(()))
@@ -103,7 +103,7 @@ class Store:
 
     # Logs
 
-    def log(self, name: str, task_id: int, writing: bool = False) -> Log:
+    def log(self, name: str, task_id: int, writing: bool = False) -> TaskLog:
         """The task's current log."""
         self.check(writing)
         log = self._logs.get(task_id)
@@ -113,7 +113,7 @@ class Store:
             return self._locked(lambda: self.attached(name, task_id))
         return self.attached(name, task_id)
 
-    def attached(self, name: str, task_id: int) -> Log:
+    def attached(self, name: str, task_id: int) -> TaskLog:
         """The task's current log. A writing handle calls it under the metadata lock."""
         previous = self._logs.get(task_id)
         if previous is not None and _is_current(previous):
@@ -142,7 +142,7 @@ class Store:
             self._surveyed = changes, Survey(self._logs.values())
         return self._surveyed[1]
 
-    def _attached_logs(self) -> list[Log]:
+    def _attached_logs(self) -> list[TaskLog]:
         logs = []
         for log in list(self._logs.values()):
             with suppress(UnknownTaskError, FormatError):
@@ -237,7 +237,7 @@ class Store:
     def _attach_uncommitted(self) -> None:
         for task in self._uncommitted_elsewhere():
             # A handle that is closing cannot recover a task. That is then left to whoever opens it next.
-            with suppress(DamagedError, FormatError, Moved):
+            with suppress(DamagedError, FormatError, StaleRead):
                 self.attached(*task)
 
     def commit_all(self) -> None:
@@ -246,7 +246,7 @@ class Store:
         self._attach_uncommitted()
         self._commit([log for log in self._attached_logs() if not is_committed(log)], durable=True)
 
-    def _commit(self, logs: list[Log], durable: bool) -> None:
+    def _commit(self, logs: list[TaskLog], durable: bool) -> None:
         try:
             commit(self.root, logs, durable=durable)
         except Error:
@@ -352,13 +352,13 @@ def _in_a_change() -> bool:
     return getattr(_thread, "changing", False)
 
 
-def _is_current(log: Log) -> bool:
+def _is_current(log: TaskLog) -> bool:
     revision = log.cursor.revision
     is_unchanged = revision == log.cursor.known_revision and not revision & 1
     return is_unchanged and log.distrusted is None and not log.cursor.superseded
 
 
-def _is_heavy(log: Log, durable: bool) -> bool:
+def _is_heavy(log: TaskLog, durable: bool) -> bool:
     """Whether so much is uncommitted that a commit should not wait for its time."""
     if log.layout is None:
         return False

@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Path, nest
-from mmreplay._base.flags import paired
-from mmreplay._base.near_misses import is_measurement
-from mmreplay._base.roles import Roles
 from mmreplay._engine.live.successions import Successions
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._kernel import core
+from mmreplay._schema.flags import paired
+from mmreplay._schema.near_misses import is_measurement
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Path, nest
 
 # Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
 # have thousands that stay small, so later ones append by system calls until they have grown.

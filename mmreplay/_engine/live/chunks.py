@@ -1,6 +1,6 @@
 """The chunk files at the two ends of a task's stored range."""
 
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._kernel import core
@@ -11,7 +11,7 @@ def listed(directory: core.Directory, array: ArraySpec) -> list[int]:
     return chunk_numbers(directory.names(array.directory))
 
 
-def create_behind(directory: core.Directory, log: Log, array: ArraySpec) -> None:
+def create_behind(directory: core.Directory, log: TaskLog, array: ArraySpec) -> None:
     """Make the missing chunks that hold no stored step but are expected: those kept behind `start`, and for
     an empty stored range the one that the next append continues."""
     start = log.bounds()[0]
@@ -22,7 +22,7 @@ def create_behind(directory: core.Directory, log: Log, array: ArraySpec) -> None
             log.columns.write_blank(array, min((chunk + 1) * array.chunk_rows, start) - 1)
 
 
-def remove_unpublished(directory: core.Directory, log: Log) -> None:
+def remove_unpublished(directory: core.Directory, log: TaskLog) -> None:
     """Free the space past `stop`. No append may run, and every writer must map its tails anew."""
     stop = log.bounds()[1]
     for array in log.arrays:

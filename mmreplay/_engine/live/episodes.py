@@ -5,17 +5,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmreplay._base import runs
-from mmreplay._base.arguments import Array, Ids, Mask, squeezed
-from mmreplay._base.blocks import blocks
-from mmreplay._base.cells import empty_values
-from mmreplay._base.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
+from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.live.notes import Notes
 from mmreplay._format.links import LinkRows, Words, is_marked
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.columns import EpisodeColumns
 from mmreplay._sampling.steps import Steps
+from mmreplay._schema.cells import empty_values
+from mmreplay._schema.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
+from mmreplay._util import runs
+from mmreplay._util.arguments import Array, Ids, Mask, squeezed
+from mmreplay._util.blocks import blocks
 
 
 class Indexed(Steps, Protocol):

@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from errno import EBUSY, EMLINK
 
-from mmreplay._base import system
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay.errors import StorageError, StorageWarning
 
 LOCK_FILE = f"{RUNTIME}/lock"

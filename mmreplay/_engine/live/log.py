@@ -7,12 +7,6 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask, Path
-from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import DISCARDED
-from mmreplay._base.lazy import lazy
-from mmreplay._base.retries import Moved
-from mmreplay._base.roles import Roles
 from mmreplay._engine.live.appender import appender_for
 from mmreplay._engine.live.notes import Notes
 from mmreplay._engine.live.selector import Selector
@@ -22,10 +16,16 @@ from mmreplay._fields.values import Values
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
 from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS
-from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, Record
+from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import Audit
-from mmreplay._sampling.steps import Frames, Gatherer, Members, Rule, Steps
+from mmreplay._sampling.steps import Frames, Gatherer, Rule, Steps, StepSet
+from mmreplay._schema.labels import DISCARDED
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Array, Ids, Mask, Path
+from mmreplay._util.blocks import blocks
+from mmreplay._util.lazy import lazy
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
@@ -33,10 +33,10 @@ _T = TypeVar("_T")
 _EPISODES = {"any": 0, "settled": core.EPISODE_SETTLED, "complete": core.EPISODE_COMPLETE}
 
 
-class Log(Steps):
+class TaskLog(Steps):
     """Valid while `cursor.stale` is false; the store then has a newer one. Safe between threads."""
 
-    def __init__(self, record: Record, cursor: core.Cursor, writable: bool) -> None:
+    def __init__(self, record: TaskRecord, cursor: core.Cursor, writable: bool) -> None:
         self._record = record
         self.name = record.name
         self.id = record.id
@@ -72,7 +72,7 @@ class Log(Steps):
     def defined(self) -> Layout:
         """The layout of a task that is known to have steps."""
         if self.layout is None:
-            raise Moved
+            raise StaleRead
         return self.layout
 
     @property
@@ -90,7 +90,7 @@ class Log(Steps):
     def notes_in_use(self) -> list[Notes[Any]]:
         return [notes for notes in self.notes if notes.kind.name in notes.record.features]
 
-    def note_features(self, record: Record) -> None:
+    def note_features(self, record: TaskRecord) -> None:
         """Of a later record with the same fields."""
         self.attrs = _without(record.attrs, SPLICING)
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
@@ -98,7 +98,7 @@ class Log(Steps):
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)` on the present steps and labels, whatever is evicted meanwhile."""
         cursor, labels = self.labels.along_with(self.cursor.freeze)
-        frozen = Log(self._record, cursor, False)
+        frozen = TaskLog(self._record, cursor, False)
         frozen.is_retired, frozen.labels.pinned = True, labels
         try:
             for array in frozen.arrays:
@@ -130,7 +130,7 @@ class Log(Steps):
         if self.bounds()[1] >= audit.next_look:
             try:
                 audit.require_episodes(self)
-            except Moved:
+            except StaleRead:
                 if self.cursor.stale or self.is_retired:
                     raise
                 self.with_frozen_bounds(audit.require_episodes)  # A writer evicts what it looks at.
@@ -148,7 +148,7 @@ class Log(Steps):
     def priorities(self) -> core.Priorities:
         alpha = self.require_priorities()
         if self.defined.priorities is None:
-            raise Moved
+            raise StaleRead
         tree = core.Priorities(self.columns[self.defined.priorities], alpha)
         return (
             cast("core.Priorities", _OneAtATime(tree)) if self.cursor.locks.directory.is_elsewhere else tree
@@ -160,7 +160,7 @@ class Log(Steps):
             raise ArgumentError(f"task {self.name!r} has no priorities; call task.prioritize() first")
         return self.alpha
 
-    def members(self) -> Members | None:
+    def members(self) -> StepSet | None:
         if self.cursor.is_whole:
             return None
         version, discarded = self.cursor.labels_version, self.labels.now().get(DISCARDED)
@@ -204,12 +204,12 @@ class Log(Steps):
         columns, terminals = self._columns_for_returns
         first = core.n_step_returns(self.links, ids, n, gamma, columns[rewards[0]], terminals)
         if first is None:
-            raise Moved
+            raise StaleRead
         last_ids, sums, discounts = first[0], [first[1]], first[2]
         for path in rewards[1:]:
             other = core.n_step_returns(self.links, ids, n, gamma, columns[path], None)
             if other is None or (other[0] != last_ids).any():
-                raise Moved
+                raise StaleRead
             sums.append(other[1])
         if terminals is None and "terminals" in self.roles.names:
             discounts[self.terminated(last_ids)] = 0
@@ -314,12 +314,12 @@ def _without(attrs: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in attrs.items() if key != name}
 
 
-def private_log(locks: core.LockFile, record: Record, start: int, stop: int) -> Log:
+def private_log(locks: core.LockFile, record: TaskRecord, start: int, stop: int) -> TaskLog:
     """A log with a stored range of its own, which no writer moves."""
     cursor = core.Cursor(locks, None, False)
     cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.known_revision = cursor.revision
-    return Log(record, cursor, False)
+    return TaskLog(record, cursor, False)
 
 
 @lru_cache(maxsize=256)

@@ -15,16 +15,16 @@ from errno import ENOENT
 from functools import partial
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
-from mmreplay._base.arguments import MAX_COUNT
-from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.live.staging import system_calls
 from mmreplay._format import note_files
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
 from mmreplay._format.features import NOTE_JOURNALS
 from mmreplay._format.note_files import HEADER_BYTES, Header, unframed
 from mmreplay._format.notes import NOTE_KINDS, NoteKind
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
+from mmreplay._util.arguments import MAX_COUNT
+from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import StorageError
 
 _S = TypeVar("_S")
@@ -51,7 +51,7 @@ class Notes(Generic[_S]):
     """Of one kind. Safe between threads: each reading is made from an earlier one, and none changes."""
 
     def __init__(
-        self, kind: NoteKind[_S], directory: core.Directory, record: Record, cursor: core.Cursor
+        self, kind: NoteKind[_S], directory: core.Directory, record: TaskRecord, cursor: core.Cursor
     ) -> None:
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
@@ -83,7 +83,7 @@ class Notes(Generic[_S]):
             before, found, after = after, look(), self.reading()
             if before.uid == after.uid and (before.counters == after.counters or made >= _TRIES_FOR_A_LULL):
                 return found, after.state
-        raise Moved
+        raise StaleRead
 
     def reading(self, look: bool = False) -> Reading[_S]:
         """With `look`, the journal is read even if no counter has moved: a writer may have died too soon."""
@@ -175,7 +175,7 @@ def open_in(directory: core.Directory, name: str, flags: int) -> int:
     return os.open(name, flags | os.O_NONBLOCK, dir_fd=directory.fd)
 
 
-def notes_of(directory: core.Directory, record: Record) -> list[Notes[Any]]:
+def notes_of(directory: core.Directory, record: TaskRecord) -> list[Notes[Any]]:
     """Those that the record lists, to be read from the files whatever the live cursor says."""
     cursor = core.Cursor(core.LockFile(directory, None, False), None, False)
     return [Notes(kind, directory, record, cursor) for kind in NOTE_KINDS if kind.name in record.features]

@@ -8,10 +8,10 @@ writer vouches to watches the cursor's file, and maps everything anew once that 
 import os
 from contextlib import suppress
 
-from mmreplay._base import system
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.root import Root
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
+from mmreplay._util import system
 from mmreplay.errors import DamagedError
 
 
@@ -19,7 +19,7 @@ def is_overlay(root: Root) -> bool:
     return root.directory.file_system == system.OVERLAY_FILE_SYSTEM
 
 
-def copy_up(root: Root, record: Record, stop: int) -> None:
+def copy_up(root: Root, record: TaskRecord, stop: int) -> None:
     """The chunks of mutable arrays, those that hold rows from `stop` on, and the update journal."""
     if record.layout is None or not is_overlay(root):
         return

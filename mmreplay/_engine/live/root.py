@@ -7,16 +7,17 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 
-from mmreplay._base import system
-from mmreplay._base.retries import attempts
-from mmreplay._engine.live import ballast, staging, times
+from mmreplay._engine.live import reserved_space as ballast
+from mmreplay._engine.live import staging, times
 from mmreplay._engine.live.locks import LOCK_FILE, Locks, is_at
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.catalog import FORMAT_VERSION, Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document
 from mmreplay._format.names import METADATA, RUNTIME
-from mmreplay._format.record import Record, record_name
+from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._kernel import core
+from mmreplay._util import system
+from mmreplay._util.retries import attempts
 from mmreplay.errors import (
     DamagedError,
     ExistsError,
@@ -137,10 +138,10 @@ class Root:
             raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are: {known or 'none'}")
         return task_ids[name]
 
-    def record(self, name: str, task_id: int) -> Record:
+    def record(self, name: str, task_id: int) -> TaskRecord:
         path = os.path.join(self.path, record_name(name))
         try:
-            record = Record.decode(self.read(record_name(name)), path, KINDS)
+            record = TaskRecord.decode(self.read(record_name(name)), path, KINDS)
             if (record.buffer_uid, record.name, record.id) != (self.catalog().uid, name, task_id):
                 raise DamagedError(f"{path} belongs to another task or buffer; restore it from a copy")
         except DamagedError:
@@ -174,12 +175,12 @@ class Root:
                     raise
                 self._replace_on_ballast(some, later)
 
-    def list_task(self, catalog: Catalog, record: Record) -> None:
+    def list_task(self, catalog: Catalog, record: TaskRecord) -> None:
         catalog = catalog.with_task(record.name, record.id)
         self.replace({METADATA: (content := catalog.encode())})
         self._known = content, catalog
 
-    def admit(self, record: Record) -> Catalog:
+    def admit(self, record: TaskRecord) -> Catalog:
         """Take the buffer to format 2 if the record needs that, before it is written. Returns the catalog."""
         if record.features and self.catalog().format < FORMAT_VERSION:
             self.replace({METADATA: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})

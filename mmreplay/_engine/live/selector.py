@@ -1,6 +1,6 @@
 """Keeping the set of a selection's steps current, at a cost that follows what has changed.
 
-A selection is a tuple of criteria (`_sampling/criteria.py`), and in each process a set of ids. The set is
+A selection is a tuple of criteria (`_conditions/criteria.py`), and in each process a set of ids. The set is
 bitmaps with counts, so a uniform draw is a rank that is looked up, however rare the members are. One
 comparison with the live cursor tells that it is current.
 
@@ -22,18 +22,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base import system
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._base.blocks import blocks
-from mmreplay._base.labels import ALL_FALSE, NO_IDS, Label, discards_in
-from mmreplay._base.retries import Moved
+from mmreplay._conditions.columns import EpisodeColumns, StepColumns
+from mmreplay._conditions.criteria import Criterion, Episodes, Side, Where
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed, joined_rows
 from mmreplay._format.links import LONGEST
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.columns import EpisodeColumns, StepColumns
-from mmreplay._sampling.criteria import Criterion, Episodes, Side, Where
 from mmreplay._sampling.steps import Census
+from mmreplay._schema.labels import ALL_FALSE, NO_IDS, Label, discards_in
+from mmreplay._util import system
+from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.blocks import blocks
+from mmreplay._util.retries import StaleRead
 
 _Locks = dict[int, threading.RLock]
 
@@ -254,7 +254,7 @@ class Selected:
         with _turn(self._locks):
             log = self.log()
             if log is None or self.revision != log.revision or self.is_midway:
-                raise Moved
+                raise StaleRead
             # A second catch-up is short, unless a criterion compares all episodes.
             if self.state is None or (not self._needs_all and self.state != log.cursor.state()):
                 self.catch_up(log)
@@ -265,7 +265,7 @@ class Selected:
     def has_episodes(self, ids: Ids) -> Mask:
         log = self.log()
         if log is None:
-            raise Moved
+            raise StaleRead
         return self._takes(log, ids, log.links.first_ids(ids))
 
     def _takes(self, log: Indexed, ids: Ids, first_ids: Ids) -> Mask:
@@ -288,7 +288,7 @@ class Selected:
             return columns
         state, verdict = self.state, self._verdict
         if state is None:
-            raise Moved
+            raise StaleRead
         listed = verdict
         if not self._judges_episodes:
             listed = self.listed = _continued(self.listed, log, state)[0]

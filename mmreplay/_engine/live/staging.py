@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, ENOTSUP, EOPNOTSUPP, EXDEV
 
-from mmreplay._base.retries import attempts
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
+from mmreplay._util.retries import attempts
 from mmreplay.errors import DamagedError, Error, ExistsError, StorageError
 
 _STAGE_NAME = re.compile(r"\.mmreplay-[0-9a-f]{16}\.partial")

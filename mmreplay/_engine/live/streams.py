@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base import system
-from mmreplay._base.arguments import Array, Ids, Path, nest
-from mmreplay._base.jumps import Cuts
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
+from mmreplay._schema.jumps import Cuts
+from mmreplay._util import system
+from mmreplay._util.arguments import Array, Ids, Path, nest
 
 
 class Streams:
@@ -26,7 +26,7 @@ class Streams:
 
     def append(
         self,
-        log: Log,
+        log: TaskLog,
         values: Mapping[Path, Array],
         count: int,
         envs: Ids | None,

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask, Path
-from mmreplay._base.entries import has_entries, take_alike
-from mmreplay._base.fields import is_plain
-from mmreplay._base.jumps import differing_rows
-from mmreplay._base.roles import Roles, Take
 from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
+from mmreplay._schema.entries import has_entries, take_alike
+from mmreplay._schema.fields import is_plain
+from mmreplay._schema.jumps import differing_rows
+from mmreplay._schema.roles import Roles, Take
+from mmreplay._util.arguments import Array, Ids, Mask, Path
 
 
 class Successions:

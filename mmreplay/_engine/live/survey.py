@@ -11,16 +11,16 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Mask
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
+from mmreplay._util.arguments import Ids, Mask
 
 
 class Survey:
     """Of some logs. Safe between threads."""
 
-    def __init__(self, logs: Iterable[Log]) -> None:
+    def __init__(self, logs: Iterable[TaskLog]) -> None:
         self.logs = list(logs)
         self._cursors = tuple(log.cursor for log in self.logs)
         self._starts = [np.full(len(self.logs), -1)] * 2
@@ -32,11 +32,11 @@ class Survey:
             return starts, stops, None
         return None if (states & core.SURVEY_STALE).any() else (starts, stops, states != 0)
 
-    def unsettled(self) -> list[Log]:
+    def unsettled(self) -> list[TaskLog]:
         """Those that are stale, or ahead of their last commit."""
         return self._where(core.survey(self._cursors, True)[2] != 0)
 
-    def moved_on(self) -> list[Log]:
+    def moved_on(self) -> list[TaskLog]:
         """Those that are stale, or have evicted steps since the last call but one.
 
         Two calls name such a log, since a batch that was under way at the first may map an evicted chunk.
@@ -45,7 +45,7 @@ class Survey:
         before, self._starts = self._starts[0], [self._starts[1], starts]
         return self._where((states & core.SURVEY_STALE != 0) | (starts != before))
 
-    def _where(self, mask: Mask) -> list[Log]:
+    def _where(self, mask: Mask) -> list[TaskLog]:
         return [self.logs[i] for i in np.flatnonzero(mask).tolist()]
 
 

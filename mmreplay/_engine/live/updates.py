@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Ids, Path, label
-from mmreplay._base.conversion import conform
-from mmreplay._base.fields import is_plain, is_text, is_varied
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._kernel import core
+from mmreplay._schema.conversion import conform
+from mmreplay._schema.fields import is_plain, is_text, is_variable_length
+from mmreplay._util.arguments import Ids, Path, format_path
 from mmreplay.errors import ArgumentError, IdError
 
 
-def update_fields(log: Log, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
+def update_fields(log: TaskLog, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
     """Return False, having only checked the arguments, if `schema.prepare_updates` must come first."""
     for path in leaves:
         if path in log.roles.flags.values():
             raise ArgumentError(
-                f"{label(path)} ends the episodes of task {log.name!r}, and their ends cannot move. Keep "
-                "what you change in a mutable field of another name"
+                f"{format_path(path)} ends the episodes of task {log.name!r}, and their ends cannot move. "
+                "Keep what you change in a mutable field of another name"
             )
         if path not in log.mutable_paths:
             raise ArgumentError(_why_immutable(log, path))
@@ -42,12 +42,12 @@ def update_fields(log: Log, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
     return True
 
 
-def _why_immutable(log: Log, path: Path) -> str:
-    what, inside = f"{label(path)} of task {log.name!r}", log.paths_under(path)
+def _why_immutable(log: TaskLog, path: Path) -> str:
+    what, inside = f"{format_path(path)} of task {log.name!r}", log.paths_under(path)
     if inside != [path]:
-        return f"{what} is a group; pass a dict with values for its fields, such as {label(inside[0])}"
+        return f"{what} is a group; pass a dict with values for its fields, such as {format_path(inside[0])}"
     field = log.fields[path]
-    if is_varied(field):
+    if is_variable_length(field):
         return (
             f"{what} is {'text' if is_text(field) else 'ragged'}, and such values cannot be updated. Replace "
             "the whole field with drop_field and add_field, or keep what changes in the episodes' labels"
@@ -59,7 +59,7 @@ def _why_immutable(log: Log, path: Path) -> str:
     )
 
 
-def update_priorities(log: Log, ids: Ids, priorities: NDArray[np.float64], write: bool = True) -> None:
+def update_priorities(log: TaskLog, ids: Ids, priorities: NDArray[np.float64], write: bool = True) -> None:
     """Without `write`, it only checks."""
     log.require_priorities()
     require_issued(log, ids)
@@ -71,14 +71,14 @@ def update_priorities(log: Log, ids: Ids, priorities: NDArray[np.float64], write
         )
 
 
-def require_issued(log: Log, ids: Ids) -> None:
+def require_issued(log: TaskLog, ids: Ids) -> None:
     """An evicted id is late, and is skipped. One that was never issued is a mistake."""
     stop = log.bounds()[1]
     if (id := core.first_outside(ids, -1, stop)) is not None:
         raise IdError(f"step {id} does not exist; task {log.name!r} has issued the ids below {stop}")
 
 
-def first_ids_of(log: Log, ids: Ids) -> Ids:
+def first_ids_of(log: TaskLog, ids: Ids) -> Ids:
     """Those of the episodes of the steps that are not evicted."""
     require_issued(log, ids)
     stored = ids[ids >= log.bounds()[0]]

@@ -8,10 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, Mask, Progress
-from mmreplay._base.labels import Label
-from mmreplay._base.meaning import Meaning
-from mmreplay._base.roles import Roles, require_fit, with_usual_flags
 from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
 from mmreplay._engine.copies.recutting import Recutter
 from mmreplay._engine.copies.snapshot import require_apart
@@ -19,13 +15,17 @@ from mmreplay._engine.copies.steps import Copier, SoleDestination
 from mmreplay._engine.durability import changes, noting, schema
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import staging
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.salvage import Wreck
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._format.names import METADATA
-from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, Place
-from mmreplay._format.record import UNBOUNDED, Record
+from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, ConsumerOffset
+from mmreplay._format.record import UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
+from mmreplay._schema.labels import Label
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles, require_fit, with_usual_flags
+from mmreplay._util.arguments import Ids, Mask, Progress
 from mmreplay.errors import UnknownTaskError
 
 
@@ -63,7 +63,7 @@ def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meani
     return wreck.losses
 
 
-def _meaning(record: Record, wished: Meaning | None) -> Meaning:
+def _meaning(record: TaskRecord, wished: Meaning | None) -> Meaning:
     if wished is None:
         return record.meaning
     meaning, fields = record.meaning.updated(wished), record.layout.fields if record.layout else {}
@@ -72,7 +72,7 @@ def _meaning(record: Record, wished: Meaning | None) -> Meaning:
     return with_usual_flags(fields, meaning)
 
 
-def _create(store: Store, record: Record, old: Log, meaning: Meaning) -> SoleDestination:
+def _create(store: Store, record: TaskRecord, old: TaskLog, meaning: Meaning) -> SoleDestination:
     root = store.root
 
     def create() -> int:
@@ -96,7 +96,7 @@ def _create(store: Store, record: Record, old: Log, meaning: Meaning) -> SoleDes
 
 
 def _copy_steps(
-    old: Log,
+    old: TaskLog,
     intact: Mask,
     labels: dict[str, Label],
     dest: SoleDestination,
@@ -112,7 +112,7 @@ def _copy_steps(
             advance(len(block.ids))
 
 
-def _copy_priorities(old: Log, ids: Ids, new: Log, first: int) -> None:
+def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first: int) -> None:
     """They have no checksum. One that cannot be a priority stays the largest."""
     if old.defined.priorities and new.defined.priorities:
         masses = old.columns.take(old.defined.priorities, ids)
@@ -126,4 +126,6 @@ def _copy_notes(notes: dict[str, dict[str, Any]], start: int, intact: Mask, dest
         dest.change(noting.update_attrs, attrs)
     for name, place in notes.get(CONSUMERS.name, {}).items():
         next_id = int(intact[: max(place.next_id - start, 0)].sum())
-        dest.change(noting.set_place, name, Place(next_id, place.missed + max(start - place.next_id, 0)))
+        dest.change(
+            noting.set_place, name, ConsumerOffset(next_id, place.missed + max(start - place.next_id, 0))
+        )

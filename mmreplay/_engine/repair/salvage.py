@@ -17,9 +17,7 @@ from urllib.parse import unquote
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._base.arguments import Array, Mask, Path
-from mmreplay._base.blocks import true_runs
-from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.notes import notes_of
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.columns import has_chunk
@@ -31,8 +29,10 @@ from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, Words
 from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, cursor_name, escape
 from mmreplay._format.notes import LABELS
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
+from mmreplay._util.arguments import Array, Mask, Path
+from mmreplay._util.blocks import true_runs
 from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
 
 
@@ -53,7 +53,7 @@ class Wreck:
         except StorageError:
             return b""
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[TaskRecord]:
         """Of the tasks whose description survives, by id."""
         try:
             folders = list(map(escape, Catalog.decode(self._read(METADATA), self.path).task_ids))
@@ -72,14 +72,14 @@ class Wreck:
                 found.append(record)
         return sorted(found, key=lambda record: record.id)
 
-    def _decode(self, name: str) -> Record | None:
+    def _decode(self, name: str) -> TaskRecord | None:
         try:
-            record = Record.decode(self._read(name), name, KINDS)
+            record = TaskRecord.decode(self._read(name), name, KINDS)
             return record if name.startswith(f"{escape(record.name)}/") else None
         except (DamagedError, ArgumentError):
             return None
 
-    def _description(self, folder: str) -> Record | None:
+    def _description(self, folder: str) -> TaskRecord | None:
         if record := self._decode(f"{folder}/{METADATA}"):
             return record
         if (spare := self._decode(f"{folder}/{SPARE_RECORD}")) is None or spare.layout is None:
@@ -90,7 +90,7 @@ class Wreck:
             stop = max(stop, int(json.loads(self._read(spare.layout.links.document_name))["shape"][0]))
         return replace(spare, start=spare.oldest(stop), stop=stop)
 
-    def notes(self, record: Record) -> dict[str, dict[str, Any]]:
+    def notes(self, record: TaskRecord) -> dict[str, dict[str, Any]]:
         """By their kind's name."""
         found = {}
         for notes in notes_of(self._directory, record):
@@ -109,14 +109,14 @@ class Wreck:
             return []
         return chunk_numbers(names)
 
-    def _live_stop(self, record: Record) -> int:
+    def _live_stop(self, record: TaskRecord) -> int:
         with suppress(StorageError):
             cursor = core.Cursor(core.LockFile(self._directory, None, False), cursor_name(record.id), False)
             if cursor.initialised:
                 return cursor.bounds()[1]
         return MAX_ID - 1
 
-    def log(self, record: Record, scaffold: str) -> Log:
+    def log(self, record: TaskRecord, scaffold: str) -> TaskLog:
         """All rows that may be intact: those that the index has chunks for, uncommitted ones too."""
         links = record.layout.links if record.layout else None
         stop = start = record.start
@@ -140,7 +140,7 @@ class Wreck:
             log.values.mutable.journal.directory = self._directory
         return log
 
-    def _provide(self, record: Record, array: ArraySpec, chunk: int, stand_in: str) -> None:
+    def _provide(self, record: TaskRecord, array: ArraySpec, chunk: int, stand_in: str) -> None:
         source = os.path.join(self.path, name := array.chunk_name(chunk))
         with suppress(StorageError):
             if has_chunk(self._directory, array, chunk):
@@ -168,7 +168,9 @@ class Wreck:
         elif array.mutable and steps:
             self.losses.append(Damage(record.name, "kept, but with these values reset", (name,), steps))
 
-    def intact_steps(self, record: Record, log: Log, advance: Callable[[int], None]) -> NDArray[np.bool_]:
+    def intact_steps(
+        self, record: TaskRecord, log: TaskLog, advance: Callable[[int], None]
+    ) -> NDArray[np.bool_]:
         """Which of the log's rows to keep."""
         start, stop = log.bounds()
         intact = np.zeros(stop - start, bool)
@@ -202,7 +204,7 @@ class Wreck:
 class _SalvagedValues(MutableValues):
     """Mutable values that do not match their checksum read as their fields' defaults, or as zeros."""
 
-    def __init__(self, log: Log, unchecked: list[range]) -> None:
+    def __init__(self, log: TaskLog, unchecked: list[range]) -> None:
         super().__init__(log.defined, log.columns, log.id)
         self._unchecked = unchecked
 
@@ -220,7 +222,7 @@ class _SalvagedValues(MutableValues):
         return values, np.zeros(stop - start, np.uint32)
 
 
-def _check(log: Log, start: int, stop: int) -> NDArray[np.bool_]:
+def _check(log: TaskLog, start: int, stop: int) -> NDArray[np.bool_]:
     """Rows that the disk cannot read are found by halving."""
     try:
         return log.check(start, stop)

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from mmreplay._base.blocks import true_runs
-from mmreplay._base.public import Public
-from mmreplay._base.retries import Moved, attempts
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live import chunks
-from mmreplay._engine.live.log import Log, private_log
+from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.nodes import documents_of
 from mmreplay._engine.live.notes import notes_of
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
-from mmreplay._format.record import Record, record_name
+from mmreplay._format.record import TaskRecord, record_name
+from mmreplay._util.blocks import true_runs
+from mmreplay._util.public import Public
+from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import DamagedError, FormatError, StorageError, UnknownTaskError
 
 _TORN = "mutable values do not match their checksum (one update of all mutable fields mends that) in one of"
@@ -62,14 +62,14 @@ def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], 
         try:
             log = _log_to_check(store, record)
             return [*_documents(root, log, record), *_notes(root, record), *_rows(root, log, advance)]
-        except (Moved, UnknownTaskError):
+        except (StaleRead, UnknownTaskError):
             continue
     raise StorageError(
         f"task {name!r} is cleared or changed faster than it can be checked; verify a snapshot"
     )
 
 
-def _log_to_check(store: Store, record: Record) -> Log:
+def _log_to_check(store: Store, record: TaskRecord) -> TaskLog:
     stop = record.stop
     try:
         log = store.log(record.name, record.id)
@@ -88,7 +88,7 @@ def _reason(error: StorageError) -> str:
     return f"unreadable ({os.strerror(error.errno or 0)})"
 
 
-def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
+def _documents(root: Root, log: TaskLog, record: TaskRecord) -> Iterator[Damage]:
     """We never read these, but other Zarr readers depend on them."""
     if log.layout is None or log.layout != record.layout:
         return
@@ -111,7 +111,7 @@ def _documents(root: Root, log: Log, record: Record) -> Iterator[Damage]:
             yield Damage(log.name, "missing or altered metadata", (name,))
 
 
-def _notes(root: Root, record: Record) -> Iterator[Damage]:
+def _notes(root: Root, record: TaskRecord) -> Iterator[Damage]:
     for notes in notes_of(root.directory, record):
         try:
             reading = notes.reading()
@@ -123,7 +123,7 @@ def _notes(root: Root, record: Record) -> Iterator[Damage]:
             yield Damage(record.name, "wrong size", (notes.file_name,))
 
 
-def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:
+def _rows(root: Root, log: TaskLog, advance: Callable[[int], None]) -> list[Damage]:
     start, stop = log.bounds()
     lost = [damage for array in log.arrays for damage in _lost_chunks(root, log, array, start, stop)]
     lost.sort(key=lambda damage: damage.steps.start)
@@ -138,7 +138,7 @@ def _rows(root: Root, log: Log, advance: Callable[[int], None]) -> list[Damage]:
     return lost + _joined(altered)
 
 
-def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) -> Iterator[Damage]:
+def _lost_chunks(root: Root, log: TaskLog, array: ArraySpec, start: int, stop: int) -> Iterator[Damage]:
     needed = array.chunks(array.first_needed_row(start), stop) if start < stop else range(0)
     try:
         listed = [chunk for chunk in chunks.listed(root.directory, array) if chunk in needed]
@@ -155,7 +155,7 @@ def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) 
         except StorageError as error:
             spans.append((_reason(error), range(chunk, chunk + 1)))
     if log.cursor.revision != log.cursor.known_revision:
-        raise Moved
+        raise StaleRead
     start = log.bounds()[0]
     for problem, span in spans:
         # Few are named one by one; an altered cursor could claim billions.
@@ -169,11 +169,11 @@ def _lost_chunks(root: Root, log: Log, array: ArraySpec, start: int, stop: int) 
                 yield Damage(log.name, problem, files, steps)
 
 
-def _altered_steps(log: Log, start: int, stop: int) -> list[Damage]:
+def _altered_steps(log: TaskLog, start: int, stop: int) -> list[Damage]:
     try:
         intact = log.check(start, stop)
         is_whole = log.values.mutable.check(start, stop) if log.values.mutable else intact
-    except Moved:
+    except StaleRead:
         evicted_below = log.bounds()[0]
         if evicted_below <= start:
             raise

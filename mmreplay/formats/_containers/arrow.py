@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._base.arguments import MAX_DEPTH, Array, Ids, Mask
-from mmreplay._base.cells import as_cells
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import Field
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import MAX_DEPTH, Array, Ids, Mask
+from mmreplay._util.extras import needing
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Cells, Lazy, Table, Unreadable, dtype_for
 from mmreplay.formats._containers.scratch import Scratch

@@ -8,9 +8,9 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from mmreplay._base.arguments import MAX_DEPTH, Array, Ids, Mask, Path
-from mmreplay._base.cells import as_cells
-from mmreplay._base.fields import Field
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import MAX_DEPTH, Array, Ids, Mask, Path
 
 BLOCK_BYTES = 8 << 20
 _NUMBERS = re.compile(

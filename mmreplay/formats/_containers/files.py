@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from errno import ENOENT
 from typing import IO
 
-from mmreplay._base.urls import scrubbed
 from mmreplay._engine.live import staging
+from mmreplay._util.urls import scrubbed
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array
-from mmreplay._base.cells import as_cells
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import Field
-from mmreplay._base.imports import importing
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array
+from mmreplay._util.extras import needing
+from mmreplay._util.imports import importing
 from mmreplay.formats._containers.columns import Column, Lazy, dtype_for
 
 KEEP = "keep"

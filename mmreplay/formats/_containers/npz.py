@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, nest
+from mmreplay._util.arguments import Array, nest
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, in_file
 from mmreplay.formats._containers.scratch import Scratch

@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids
-from mmreplay._base.closing import Closing
 from mmreplay._engine.live import staging
+from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.closing import Closing
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, blocks, row_bytes, rows
 
 

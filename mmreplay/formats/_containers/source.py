@@ -14,11 +14,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._base.closing import Closing
-from mmreplay._base.imports import importing
-from mmreplay._base.places.place import Place
-from mmreplay._base.urls import identity, shown
 from mmreplay._fields.checksum import checksum
+from mmreplay._remote.files import RemoteFiles
+from mmreplay._util.closing import Closing
+from mmreplay._util.imports import importing
+from mmreplay._util.urls import identity, shown
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
 from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
@@ -55,7 +55,7 @@ class Source(Closing):
         self, url: str, storage_options: Mapping[str, Any] | None, named: Collection[str] = ()
     ) -> None:
         """`named` are arrays that the user knows it to have."""
-        self._place = place = Place(url, storage_options)
+        self._place = place = RemoteFiles(url, storage_options)
         self.name, self.root = place.name, place.root
         self.address = place.root if place.is_local else identity(url)  # The same however it was typed.
         self.basename = posixpath.basename(shown(place.root).rstrip("/"))
@@ -103,7 +103,7 @@ class Source(Closing):
                 raise refusal or NotFoundError(
                     ENOENT, f"{self.name} is neither a file of data nor a Zarr store"
                 )
-        self._place, self.root = Place(path, None), os.path.realpath(path)
+        self._place, self.root = RemoteFiles(path, None), os.path.realpath(path)
         return info
 
     def _listing(self) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array
 from mmreplay._fields.checksum import checksum
+from mmreplay._util.arguments import Array
 
 _BYTES, _FLOATS = 1, 2
 

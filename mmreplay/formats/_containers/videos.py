@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array
-from mmreplay._base.closing import Closing
-from mmreplay._base.extras import needing
+from mmreplay._util.arguments import Array
+from mmreplay._util.closing import Closing
+from mmreplay._util.extras import needing
 from mmreplay.errors import FormatError
 
 with needing("av", "video"):

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator
 from errno import ENOENT
 from typing import Any
 
-from mmreplay._base.places.place import Place
-from mmreplay._base.threads import in_threads
 from mmreplay._engine.live.staging import system_calls
+from mmreplay._remote.files import RemoteFiles
+from mmreplay._remote.transfers import in_threads
 from mmreplay.errors import FormatError, NotFoundError
 
 MAX_CHUNKS = 10_000_000
@@ -25,7 +25,9 @@ _USUAL = [
 ]
 
 
-def download_store(place: Place, dest: str, named: Collection[str], note: Callable[[str], None]) -> bool:
+def download_store(
+    place: RemoteFiles, dest: str, named: Collection[str], note: Callable[[str], None]
+) -> bool:
     """Whether the place is a Zarr store. `named` are arrays to look for, beside the usual ones."""
     base, mark, query = place.root.partition("?")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 
-from mmreplay._base.threads import Cancellation
+from mmreplay._remote.transfers import Cancellation
 
 
 class FileStore(Store):

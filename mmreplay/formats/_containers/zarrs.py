@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import zarr
 
-from mmreplay._base.arguments import Array, nest
-from mmreplay._base.extras import needing
-from mmreplay._base.imports import importing
+from mmreplay._util.arguments import Array, nest
+from mmreplay._util.extras import needing
+from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Incomplete, Unreadable, as_text
 

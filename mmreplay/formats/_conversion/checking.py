@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask
+from mmreplay._util.arguments import Array, Ids, Mask
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.scratch import Shuffler
 from mmreplay.formats._conversion import marks, names, turns
 from mmreplay.formats._conversion.marks import Marks
 from mmreplay.formats._conversion.normalise import LACKS, REWARDS, flags, length, reward_sum
+from mmreplay.formats._conversion.observation_index import ObservationIndex
 from mmreplay.formats._conversion.reading import Part, Reading
 from mmreplay.formats._conversion.relinking import relinked
-from mmreplay.formats._conversion.trail import Trail
 
 MOST_JUMPS = 0.4  # With more, it is not resets that part `next_obs` from the following `obs`.
 _JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
@@ -69,7 +69,7 @@ class _Check:
     """Its arrays have the rows in the order that has been found so far."""
 
     def __init__(self, reading: Reading, part: Part, count: int) -> None:
-        self.reading, self.part, self.trail = reading, part, Trail(part.columns, count)
+        self.reading, self.part, self.trail = reading, part, ObservationIndex(part.columns, count)
         self.given: Marks = {
             name: flags(part.columns[name,], f"{name} in {part.where}")
             for name in names.FLAGS

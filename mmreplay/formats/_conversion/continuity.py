@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from mmreplay._base.meaning import Meaning
 from mmreplay._engine.copies.reading import Reading
-from mmreplay._engine.live.boundaries import uncut_jump
-from mmreplay._engine.live.log import Log
-from mmreplay._engine.live.ordering import Order
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.boundaries import uncut_jump
+from mmreplay._engine.query.ordering import Order
+from mmreplay._schema.meaning import Meaning
 from mmreplay.errors import AmbiguityError
 
 
@@ -19,7 +19,7 @@ def require_no_jumps(reading: Reading, order: Order) -> None:
     ids = order.ids[is_later]
     ids.sort()
 
-    def check(log: Log, done: int) -> int:
+    def check(log: TaskLog, done: int) -> int:
         done = max(done, int(ids.searchsorted(log.bounds()[0])))  # The export will miss the evicted ones.
         if done == len(ids):
             return done

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from mmreplay._base.arguments import Path
-from mmreplay._base.meaning import ROLES
 from mmreplay._format.notes import LABELS
+from mmreplay._schema.meaning import ROLES
+from mmreplay._util.arguments import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.reading import NOTE_KEY, Reading
 

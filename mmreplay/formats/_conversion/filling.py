@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path
-from mmreplay._base.blocks import true_runs
-from mmreplay._base.spellings import plain
+from mmreplay._schema.spellings import plain
+from mmreplay._util.arguments import Array, Path
+from mmreplay._util.blocks import true_runs
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, ring, rows
 from mmreplay.formats._conversion import axes, names
 from mmreplay.formats._conversion.normalise import has, length, unequal
+from mmreplay.formats._conversion.observation_index import ObservationIndex
 from mmreplay.formats._conversion.reading import Reading
-from mmreplay.formats._conversion.trail import Trail
 
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _FULL = ("full", "isfull")
@@ -84,9 +84,14 @@ def _count_filled(columns: Columns, room: int, stated: int | None) -> int:
     """Count the rows before the zeros at the end. Among discrete observations, a few such rows are steps."""
     telling = axes.telling(columns)
     count = axes.count_written(telling)
-    if count >= room or count == stated or not has(columns, "obs") or not Trail(columns, room).is_discrete:
+    if (
+        count >= room
+        or count == stated
+        or not has(columns, "obs")
+        or not ObservationIndex(columns, room).is_discrete
+    ):
         return count
-    is_zero = Trail(columns, count).keys(telling) == 0
+    is_zero = ObservationIndex(columns, count).keys(telling) == 0
     longest = max((stop - start for start, stop in true_runs(is_zero, 0)), default=0)
     is_even = all(column.shape[0] == room for column in telling)
     return room if is_even and room - count <= 2 * longest + 1 else count

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Mask
+from mmreplay._util.arguments import Array, Mask
 from mmreplay.errors import FormatError
+from mmreplay.formats._conversion.observation_index import ObservationIndex
 from mmreplay.formats._conversion.reading import Reading
-from mmreplay.formats._conversion.trail import Trail
 
 Marks = dict[str, Mask]
 
@@ -70,7 +70,10 @@ def is_padding(doubled: Mask, ends: Mask, begins: Array, reached: Array | None) 
         return False
     stops = np.flatnonzero(ends & ~np.append(doubled[1:], False))
     is_even = len(stops) > 1 and len(np.unique(np.diff(stops, prepend=-1))) == 1
-    is_common = doubled.sum() >= _MOST_REPEATS * ends.sum() and Trail.share_distinct(begins[~doubled]) > 0.8
+    is_common = (
+        doubled.sum() >= _MOST_REPEATS * ends.sum()
+        and ObservationIndex.share_distinct(begins[~doubled]) > 0.8
+    )
     return bool(is_even or is_common)
 
 

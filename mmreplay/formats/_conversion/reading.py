@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Mask, Path
-from mmreplay._base.attrs import RATE, require_same_rate
-from mmreplay._base.labels import Label
-from mmreplay._base.meaning import Meaning
+from mmreplay._schema.attrs import RATE, require_same_rate
+from mmreplay._schema.labels import Label
+from mmreplay._schema.meaning import Meaning
+from mmreplay._util.arguments import Array, Mask, Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import frames, images
 from mmreplay.formats._containers.columns import (

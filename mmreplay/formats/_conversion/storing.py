@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._appending import Appending
-from mmreplay._base.arguments import Array, Path, nest
-from mmreplay._base.fields import Field, is_varied
-from mmreplay._base.jumps import AS_THE_TASK
-from mmreplay._base.labels import Label
-from mmreplay._base.roles import Roles
-from mmreplay._buffer import open, store_of
+from mmreplay._api.appending import Appending
+from mmreplay._api.buffer import open, store_of
+from mmreplay._api.selection import handle_of
+from mmreplay._api.task import Task
 from mmreplay._engine.copies.splice import splice
 from mmreplay._engine.durability import changes
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
-from mmreplay._selection import handle_of
-from mmreplay._task import Task
+from mmreplay._schema.fields import Field, is_variable_length
+from mmreplay._schema.jumps import AS_THE_TASK
+from mmreplay._schema.labels import Label
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Array, Path, nest
 from mmreplay.errors import ArgumentError, ExistsError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.files import decoding
@@ -63,7 +63,7 @@ def append(
 
 def blocks_of(part: Part, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
     step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
-    step = min(step, _MOST_VARIED_ROWS) if any(map(is_varied, fields.values())) else step
+    step = min(step, _MOST_VARIED_ROWS) if any(map(is_variable_length, fields.values())) else step
     for start in range(0, part.columns[TERMINALS].shape[0], step):
         with decoding(part.where, "a data set"):
             block = {

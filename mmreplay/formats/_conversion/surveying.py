@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Path, label, squeezed
-from mmreplay._base.fields import Field, is_image, is_varied
+from mmreplay._schema.fields import Field, is_image, is_variable_length
+from mmreplay._util.arguments import Path, format_path, squeezed
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import field_of
 from mmreplay.formats._containers.images import KEEP
@@ -74,7 +74,7 @@ class Survey:
             elif path[0] in names.CORE and not any(p[0] == path[0] and p != path for p in kinds):
                 shapes = (known and known[0], None if column is None else column.shape[1:])
                 raise FormatError(
-                    f"{label(path)} has the shape {shapes[1]} in {part.where}, but {shapes[0]} before"
+                    f"{format_path(path)} has the shape {shapes[1]} in {part.where}, but {shapes[0]} before"
                 )
             else:
                 kinds.pop(path, None)
@@ -117,7 +117,7 @@ def _packed(reading: Reading, path: Path, fields: dict[Path, Field], lossy: set[
         str(codec).startswith(("png", "jpeg"))
         and field.dtype == np.uint16
         and len(field.shape) > 1
-        and not is_varied(field)
+        and not is_variable_length(field)
     )
     if not (is_image(field) or is_depth or field.codec or path in lossy):
         return field
@@ -127,5 +127,5 @@ def _packed(reading: Reading, path: Path, fields: dict[Path, Field], lossy: set[
     try:
         return replace(field, codec=field.codec or codec or ("jpeg" if is_video else None))
     except ArgumentError:
-        reading.note(f"{label(path)} is no image that {codec} can hold, so it has zstd")
+        reading.note(f"{format_path(path)} is no image that {codec} can hold, so it has zstd")
         return replace(field, codec="zstd")

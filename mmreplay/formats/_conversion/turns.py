@@ -4,19 +4,19 @@ import math
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask
+from mmreplay._util.arguments import Array, Ids, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Columns, row_bytes
 from mmreplay.formats._conversion import names
+from mmreplay.formats._conversion.observation_index import ObservationIndex
 from mmreplay.formats._conversion.reading import Part, Reading
-from mmreplay.formats._conversion.trail import Trail
 
 _MOST_ENVS = 1 << 16
 _PROBES = 64
 _MOST_ENVS_BY_LIKENESS = 256
 
 
-def lanes(reading: Reading, part: Part, trail: Trail, ends: Mask) -> list[Ids] | None:
+def lanes(reading: Reading, part: Part, trail: ObservationIndex, ends: Mask) -> list[Ids] | None:
     """The rows of each, or None if they are one environment's."""
     if (envs := reading.envs) is None:
         if numbered := _by_numbers(reading, part, ends):
@@ -54,7 +54,7 @@ def _by_numbers(reading: Reading, part: Part, ends: Mask) -> list[Ids] | None:
     return None
 
 
-def _by_successors(where: str, trail: Trail, ends: Mask) -> int:
+def _by_successors(where: str, trail: ObservationIndex, ends: Mask) -> int:
     if (trail.goes_on | ends)[:-1].all() and ends.mean() <= 0.5:
         return 1
     begins, reached, count = trail.begins, trail.ends, trail.count
@@ -82,7 +82,7 @@ def _by_successors(where: str, trail: Trail, ends: Mask) -> int:
     return best
 
 
-def _by_likeness(where: str, trail: Trail, ends: Mask) -> int:
+def _by_likeness(where: str, trail: ObservationIndex, ends: Mask) -> int:
     """It proves nothing, so it only refuses."""
     obs = next((each for each in trail.observed if each.dtype.kind == "f" and row_bytes(each) <= 4096), None)
     if obs is None:

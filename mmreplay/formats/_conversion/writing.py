@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Mask, Path, Progress, flatten, label, squeezed
-from mmreplay._base.cells import as_cells
-from mmreplay._base.fields import Field, is_text, is_varied
-from mmreplay._base.flags import END_FLAGS, ended, terminated
-from mmreplay._base.labels import DISCARDED, NO_IDS, moved_labels
-from mmreplay._base.retries import Moved
+from mmreplay._api.base.inside import random_of
+from mmreplay._api.selection import handle_of, members_of
 from mmreplay._engine.copies.reading import require_intact
-from mmreplay._engine.live.log import Log
-from mmreplay._engine.live.ordering import Order, order_by_episode
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.ordering import Order, order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import UNFINISHED
 from mmreplay._sampling.reading import read
-from mmreplay._selection import handle_of, members_of
-from mmreplay._sources.inside import random_of
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field, is_text, is_variable_length
+from mmreplay._schema.flags import END_FLAGS, ended, terminated
+from mmreplay._schema.labels import DISCARDED, NO_IDS, moved_labels
+from mmreplay._util.arguments import Array, Ids, Mask, Path, Progress, flatten, format_path, squeezed
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.scratch import Scratch, Spool
@@ -72,7 +72,7 @@ class Export:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes: list[str] = []
-        handle_of(task).reading(Log.require_episodes)
+        handle_of(task).reading(TaskLog.require_episodes)
         order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
         require_intact(handle_of(task).reading, order.ids)
         if only_whole and not order.is_whole.all():
@@ -123,7 +123,7 @@ class Export:
         return spools
 
     def _read(self, paths: list[Path], ids: Ids) -> dict[Path, Array]:
-        request = Request(random_of(self.task), None, None, paths)
+        request = SampleRequest(random_of(self.task), None, None, paths)
         request.executor = UNFINISHED
         try:
             return flatten(handle_of(self.task).reading(read, request, ids))
@@ -170,7 +170,7 @@ class Export:
 
     def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
         if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
-            self.notes.append(f"left out, since {reason}: {', '.join(map(label, paths))}")
+            self.notes.append(f"left out, since {reason}: {', '.join(map(format_path, paths))}")
             self._total_bytes -= self.count * sum(self.fields.pop(path).row_bytes for path in paths)
 
     def require_no_nul(self, where: str) -> None:
@@ -186,7 +186,7 @@ class Export:
         """An array for each field. A ragged one has two: "values", its items end to end, and "lengths"."""
         for path, key in keys.items():
             field = self.fields[path]
-            if not is_varied(field):
+            if not is_variable_length(field):
                 yield Table(key, (self.count, *field.shape), field.dtype, self._rows(path))
                 continue
             lengths = self.lengths(path)
@@ -253,7 +253,7 @@ class Export:
         wanted = [path for path in self._stored if self._paths[path] in paths or path in flags]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
-        varied = [path for path in wanted if is_varied(self._stored[path])]
+        varied = [path for path in wanted if is_variable_length(self._stored[path])]
         for first, ids in self._runs(start, stop, step, varied):
             block = self._read([path for path in wanted if path not in self._mutable], ids)
             for path in self._mutable.keys() & wanted:
@@ -283,7 +283,7 @@ class Export:
         """(first row, ids) of up to that many rows, and of fewer where their values are large."""
         for first in range(start, stop, step):
             ids, cuts = self.ids[first : min(first + step, stop)], NO_IDS
-            with suppress(Moved):  # Reading them will tell.
+            with suppress(StaleRead):  # Reading them will tell.
                 sizes = [self._log.values.kinds[path].sizes(self._log.columns, ids) for path in varied]
                 cuts = np.flatnonzero(np.diff(np.cumsum(sum(sizes)) // (2 * BLOCK_BYTES))) + 1
             yield from zip([first, *(first + cuts).tolist()], np.split(ids, cuts), strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, nest
+from mmreplay._util.arguments import Ids, nest
 from mmreplay.formats._containers.columns import Columns, is_numeric, leaves, rows
 from mmreplay.formats._containers.source import natural
 from mmreplay.formats._conversion.normalise import flags

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Path
-from mmreplay._base.fields import is_varied
-from mmreplay._base.imports import importing
+from mmreplay._schema.fields import is_variable_length
+from mmreplay._util.arguments import Path
+from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._conversion.normalise import REWARDS, TERMINALS, TRUNCATIONS
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
@@ -52,7 +52,8 @@ def write(export: Export, path: str) -> None:
     export.require_known_rewards()
     export.leave_out(
         lambda p, field: (
-            is_varied(field) or (p[0] != "obs" and p not in (("actions",), REWARDS, TERMINALS, TRUNCATIONS))
+            is_variable_length(field)
+            or (p[0] != "obs" and p not in (("actions",), REWARDS, TERMINALS, TRUNCATIONS))
         ),
         "d3rlpy holds only observations, actions and rewards of a fixed shape",
     )

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from mmreplay._base.imports import importing
+from mmreplay._util.imports import importing
 from mmreplay.formats._conversion.reading import NOTE_KEY
 from mmreplay.formats._conversion.writing import Export
 

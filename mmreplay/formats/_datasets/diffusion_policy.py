@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.imports import importing
+from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.descriptions import exported_names
 from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes

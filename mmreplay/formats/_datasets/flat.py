@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids, label
-from mmreplay._base.fields import is_text
-from mmreplay._base.imports import importing
-from mmreplay._base.spellings import plain
+from mmreplay._schema.fields import is_text
+from mmreplay._schema.spellings import plain
+from mmreplay._util.arguments import Ids, format_path
+from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import npz
 from mmreplay.formats._containers.columns import Columns, rows
@@ -174,8 +174,8 @@ def write_npz(export: Export, file: str) -> None:
         if is_text(export.fields[path]) and _is_too_uneven(export.lengths(path)):
             export.store_as_utf8(path)
             export.notes.append(
-                f"{label(path)} is too uneven to pad, so it is stored as UTF-8 in {key}/values, with each "
-                f"step's number of bytes in {key}/lengths"
+                f"{format_path(path)} is too uneven to pad, so it is stored as UTF-8 in {key}/values, with "
+                f"each step's number of bytes in {key}/lengths"
             )
     with zipfile.ZipFile(file, "w") as archive:
         npz.write_comment(archive, export.description(keys))

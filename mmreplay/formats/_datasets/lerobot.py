@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path
-from mmreplay._base.cells import as_cells
-from mmreplay._base.fields import Field
-from mmreplay._base.imports import importing
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, Path
+from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Lazy, Unreadable, dtype_for
 from mmreplay.formats._containers.source import Source

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Path, label, real_number
-from mmreplay._base.attrs import RATE
-from mmreplay._base.codecs.jpeg import Jpeg
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import Field, is_image, is_text
-from mmreplay._base.imports import importing
+from mmreplay._codecs.jpeg import Jpeg
 from mmreplay._format.names import escape
+from mmreplay._schema.attrs import RATE
+from mmreplay._schema.fields import Field, is_image, is_text
+from mmreplay._util.arguments import Array, Path, format_path, real_number
+from mmreplay._util.extras import needing
+from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError
 from mmreplay.formats._conversion.summing import Summary
 from mmreplay.formats._conversion.writing import Export
@@ -112,10 +112,10 @@ class _Writer:
         fields = export.fields
         self._forms = {path: form for path, field in fields.items() if (form := _video_form(field))}
         if self._forms:
-            export.notes.append(f"video is lossy: {', '.join(map(label, self._forms))}")
+            export.notes.append(f"video is lossy: {', '.join(map(format_path, self._forms))}")
         texts = [path for path, field in fields.items() if is_text(field)]
         if self._instruction and (texts[1:] or self._instruction[-1] != INSTRUCTION):
-            export.notes.append(f"the tasks are from {label(self._instruction)}")
+            export.notes.append(f"the tasks are from {format_path(self._instruction)}")
         self._keys: dict[Path, str] = {}
         for path in (path for path in fields if path != self._instruction):
             key = _key(path, path in self._forms)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmreplay._base.spellings import plain
+from mmreplay._schema.spellings import plain
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import Archive
 from mmreplay.formats._conversion import names

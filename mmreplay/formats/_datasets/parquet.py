@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Array
-from mmreplay._base.extras import needing
-from mmreplay._base.fields import Field, is_text, is_varied
-from mmreplay._base.imports import importing
+from mmreplay._schema.fields import Field, is_text, is_variable_length
+from mmreplay._util.arguments import Array
+from mmreplay._util.extras import needing
+from mmreplay._util.imports import importing
 from mmreplay.formats._conversion.reading import NOTE_KEY
 from mmreplay.formats._conversion.writing import Export
 
@@ -26,7 +26,7 @@ def write(export: Export, path: str) -> None:
     def column(values: Array, field: Field) -> Any:
         if is_text(field):
             return pa.array(values.tolist(), pa.string())
-        if not is_varied(field):
+        if not is_variable_length(field):
             return lists(values)
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, lists(np.concatenate(values.tolist())))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import MAX_DEPTH, Path, nest
-from mmreplay._base.cells import as_cells
-from mmreplay._base.fields import Field
-from mmreplay._base.labels import MAX_CHARACTERS
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.fields import Field
+from mmreplay._schema.labels import MAX_CHARACTERS
+from mmreplay._util.arguments import MAX_DEPTH, Path, nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import tfrecords
 from mmreplay.formats._containers.columns import Lazy, Unreadable, dtype_for, is_numeric, leaves

@@ -4,17 +4,17 @@ from html import escape
 
 import numpy as np
 
-from mmreplay._base.arguments import Array
-from mmreplay._base.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, Column
-from mmreplay._engine.live.log import Log
-from mmreplay._selection import LocalSteps, handle_of, members_of
+from mmreplay._api.selection import LocalSteps, handle_of, members_of
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._schema.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, LabelColumn
+from mmreplay._util.arguments import Array
 from mmreplay.formats._report.pictures import number
 
 _MOST_VALUES = 10
 
 
 def left_out(task: LocalSteps) -> str:
-    def of(log: Log) -> str:
+    def of(log: TaskLog) -> str:
         kept, chosen, start = log.members(), members_of(task)(log), log.bounds()[0]
         text = ""
         if kept is not None and (count := kept.census.others):
@@ -43,7 +43,7 @@ def label_table(episodes: dict[str, Array], task: LocalSteps) -> str:
     return f'<div class="scroll"><table class="labels">{head}<tbody>{rows}</tbody></table></div>' * bool(rows)
 
 
-def _spread(column: Column) -> str:
+def _spread(column: LabelColumn) -> str:
     values = column.values[column.is_set & (column.values == column.values)]
     found, counts = np.unique(values, return_counts=True)
     if len(found) > _MOST_VALUES and values.dtype.kind in "if" and len(finite := values[np.isfinite(values)]):

@@ -11,16 +11,24 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from mmreplay._base.arguments import Array, Path, Progress, checked_progress, flatten, label, whole_number
-from mmreplay._base.fields import is_varied
+from mmreplay._api.base.inside import random_of
+from mmreplay._api.base.source import Source
+from mmreplay._api.selection import handle_of
 from mmreplay._engine.live.staging import is_within
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.picks import Recent
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.views import Sequence as Window
-from mmreplay._selection import handle_of
-from mmreplay._sources.inside import random_of
-from mmreplay._sources.source import Source
+from mmreplay._schema.fields import is_variable_length
+from mmreplay._util.arguments import (
+    Array,
+    Path,
+    Progress,
+    checked_progress,
+    flatten,
+    format_path,
+    whole_number,
+)
 from mmreplay.errors import AmbiguityError, ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
 from mmreplay.formats._containers.files import Location, replacing
 from mmreplay.formats._opening import opened
@@ -172,7 +180,7 @@ def _row(path: Path, figures: Figures) -> str:
         low, high = figures.lows.min(), figures.highs.max()
         cells[1:5] = map(number, (low, figures.mean, figures.std, high))
         cells[5] = pictures.histogram(figures.sample, low, high, figures.field.dtype.kind in "biu")
-    row = f"<tr><th>{escape(label(path))}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+    row = f"<tr><th>{escape(format_path(path))}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
     return row if figures.lengths is None else row + _row((*path, "lengths"), figures.lengths)
 
 
@@ -183,7 +191,7 @@ def _texts(path: Path, figures: Figures) -> str:
         "</td></tr>"
         for text, count in figures.texts.most_common(_TEXTS)
     )
-    head = f"<thead><tr><th>steps</th><th>{escape(label(path))}</th></tr></thead>"
+    head = f"<thead><tr><th>steps</th><th>{escape(format_path(path))}</th></tr></thead>"
     return f'<table class="labels">{head}<tbody>{rows}</tbody></table>' * bool(rows)
 
 
@@ -193,7 +201,7 @@ def _strips(task: Any) -> Iterator[str]:
         path: field
         for path, field in flatten(task.fields).items()
         if not path[0].startswith("next_")
-        and not is_varied(field)
+        and not is_variable_length(field)
         and pictures.picture(np.zeros(field.shape, bool), field) is not None
     }
     with suppress(EmptyError, IdError):
@@ -207,9 +215,9 @@ def _strips(task: Any) -> Iterator[str]:
             for ids in (by_start[first] for first in sorted(longest)):
                 ids = ids[np.unique(np.linspace(0, len(ids) - 1, _FRAMES).astype(int))]
                 values: Array = flatten(
-                    handle_of(task).reading(read, Request(random_of(task), None, None, [path]), ids)
+                    handle_of(task).reading(read, SampleRequest(random_of(task), None, None, [path]), ids)
                 )[path]
                 frames = [frame for value in values if (frame := pictures.picture(value, field)) is not None]
-                caption = escape(f"{label(path)}, steps {ids[0]:,} to {ids[-1]:,}")
+                caption = escape(f"{format_path(path)}, steps {ids[0]:,} to {ids[-1]:,}")
                 image = f'<img alt="{caption}" src="{pictures.film_strip(frames)}">'
                 yield f"<figure><figcaption>{caption}</figcaption>{image}</figure>"

@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 
-from mmreplay._base.arguments import Array
-from mmreplay._base.fields import Field
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array
 
 _POINTS = 200
 _BINS = 32

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Ids, Path, label
-from mmreplay._base.fields import Field, is_text, is_varied
-from mmreplay._base.flags import terminated
-from mmreplay._engine.live.boundaries import stored_ends
-from mmreplay._engine.live.log import Log
-from mmreplay._sampling.steps import Members
-from mmreplay._selection import LocalSteps, handle_of, ids_at, members_of
+from mmreplay._api.selection import LocalSteps, handle_of, ids_at, members_of
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.boundaries import stored_ends
+from mmreplay._sampling.steps import StepSet
+from mmreplay._schema.fields import Field, is_text, is_variable_length
+from mmreplay._schema.flags import terminated
+from mmreplay._util.arguments import Array, Ids, Path, format_path
 from mmreplay.errors import IdError
 from mmreplay.formats._conversion.leaps import LEAP, are_leaps
 
@@ -48,11 +48,11 @@ class Figures:
         self.field = field
         self.count, self.mean, self._squares = 0, 0.0, 0.0
         self.not_finite = Finding()
-        self.lows = np.full(size := math.prod(field.shape[is_varied(field) :]), np.inf)
+        self.lows = np.full(size := math.prod(field.shape[is_variable_length(field) :]), np.inf)
         self.highs = np.full(size, -np.inf)
         self._share = min(_KEPT_VALUES / max(steps * size, 1), 1)
         self._kept, self._values = [np.empty(0)], max(steps * size, 1)
-        self.lengths = Figures(Field((), "int64"), steps) if is_varied(field) else None
+        self.lengths = Figures(Field((), "int64"), steps) if is_variable_length(field) else None
         self.texts: Counter[str] = Counter()  # The beginnings of the first that were met.
 
     def add(self, ids: Ids, rows: Array) -> None:
@@ -104,15 +104,15 @@ class Survey:
         for path, each in self.figures.items():
             constant = np.flatnonzero(each.lows == each.highs)
             if each.not_finite.count:
-                found.append(f"{label(path)} is NaN or infinite in {each.not_finite}.")
+                found.append(f"{format_path(path)} is NaN or infinite in {each.not_finite}.")
             if self.steps < 2 or path in self.flags or each.lengths is not None:
                 continue
             if len(constant) == len(each.lows):
                 value = f": always {each.lows[0]:g}" if (each.lows == each.lows[0]).all() else ""
-                found.append(f"{label(path)} is constant{value}.")
+                found.append(f"{format_path(path)} is constant{value}.")
             elif len(constant) and len(each.field.shape) == 1 and not path[0].startswith("next_"):
                 places = ", ".join(map(str, constant[:12])) + ", …" * (len(constant) > 12)
-                found.append(f"{label(path)} is constant in its elements {places}.")
+                found.append(f"{format_path(path)} is constant in its elements {places}.")
         if self.jumps.count:
             found.append(f"obs jumps away from the next_obs before it, with no flag, in {self.jumps}.")
         if self.leaps.count:
@@ -143,7 +143,11 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
 
 
 def _block(
-    log: Log, members_in: Callable[[Log], Members | None], first: int, last: int, figures: dict[Path, Figures]
+    log: TaskLog,
+    members_in: Callable[[TaskLog], StepSet | None],
+    first: int,
+    last: int,
+    figures: dict[Path, Figures],
 ) -> tuple[Ids, dict[Path, Array], Ids, Ids]:
     """Return the ids and values that are still stored of some steps, and the ids that jump and that leap."""
     ids = np.arange(max(first, log.bounds()[0]), last)
@@ -154,7 +158,7 @@ def _block(
     return (ids, rows, _jumps(log, ids), _leaps(log, ids, rows)) if len(ids) else (ids, rows, ids, ids)
 
 
-def _jumps(log: Log, ids: Ids) -> Ids:
+def _jumps(log: TaskLog, ids: Ids) -> Ids:
     """Return the steps that do not go on from the one before in their stream, which ended no episode."""
     if not log.roles.cutting_successions():
         return ids[:0]
@@ -167,14 +171,14 @@ def _jumps(log: Log, ids: Ids) -> Ids:
     return found
 
 
-def _leaps(log: Log, ids: Ids, rows: dict[Path, Array]) -> Ids:
+def _leaps(log: TaskLog, ids: Ids, rows: dict[Path, Array]) -> Ids:
     """Return the steps whose `obs` is far from their `next_obs`, or without one from the `obs` before."""
     found, successions = np.zeros(len(ids), bool), log.roles.successions()
     before = log.links.before(ids, 1)[:, 0]
     # A terminal step's next_obs is never used, and is often a stand-in.
     is_used = ~terminated(log.roles.read_flags(log.take, ids), len(ids), log.roles.meaning.ends)
     for path in log.roles.parts("obs").values():
-        if path not in rows or log.fields[path].dtype.kind != "f" or is_varied(log.fields[path]):
+        if path not in rows or log.fields[path].dtype.kind != "f" or is_variable_length(log.fields[path]):
             continue
         has_other = is_used if successions.get(path) in rows else before >= 0
         if successions.get(path) in rows:

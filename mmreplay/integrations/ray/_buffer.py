@@ -11,7 +11,19 @@ import numpy as np
 import ray
 from numpy.typing import ArrayLike
 
-from mmreplay._base.arguments import (
+from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
+from mmreplay._api.base.inside import declare
+from mmreplay._api.buffer import open
+from mmreplay._api.restore import restore
+from mmreplay._engine.copies.send import Backup
+from mmreplay._remote.files import RemoteFiles
+from mmreplay._sampling import mixing
+from mmreplay._sampling.batches import SampleRequest
+from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.drawer import Drawer
+from mmreplay._sharding.pieces import draw_batches
+from mmreplay._sharding.source import Bounds, ShardedSource
+from mmreplay._util.arguments import (
     Array,
     Batch,
     Ids,
@@ -21,26 +33,14 @@ from mmreplay._base.arguments import (
     real_number,
     whole_number,
 )
-from mmreplay._base.places.place import Place
-from mmreplay._base.urls import checked_url, shown
-from mmreplay._buffer import open
-from mmreplay._copies import restore
-from mmreplay._engine.copies.send import Backup
-from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import Request
-from mmreplay._sampling.pooling import ids as cluster_ids
-from mmreplay._sampling.pooling.drawer import Drawer
-from mmreplay._sampling.pooling.pieces import draw_batches
-from mmreplay._sources.any_buffer import AnyBuffer, Wish
-from mmreplay._sources.inside import declare
-from mmreplay._sources.pooled import Bounds, PooledSource
+from mmreplay._util.urls import checked_url, shown
 from mmreplay.errors import ArgumentError, NotFoundError, UnknownTaskError
 from mmreplay.integrations.ray._cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
 from mmreplay.integrations.ray._parts import Parts
 from mmreplay.integrations.ray._task import ShardedTask, each
 
 
-class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
+class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
     """Like `Buffer`, with a shard on each node's disk. It creates the shards, or finds and resumes them.
 
     Safe between threads; it can be passed to Ray's tasks. Any call may raise a `ShardError`.
@@ -138,7 +138,7 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
 
     # Tasks
 
-    def _create_or_resume(self, wish: Wish) -> tuple[ShardedTask, int | None]:
+    def _create_or_resume(self, wish: TaskSpec) -> tuple[ShardedTask, int | None]:
         """Creating needs all shards. The capacity is split evenly among them."""
         (name, capacity, fields, attrs, _), cluster, count = wish, self._cluster, self._cluster.count
         capacity = capacity and whole_number("capacity, for a step a shard,", capacity, count)
@@ -189,13 +189,13 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
 
     def _send_own_steps(self) -> None:
         for task in list(self._tasks.values()):
-            task._send_own_steps()  # noqa: SLF001 (both are a `PooledSource`)
+            task._send_own_steps()  # noqa: SLF001 (both are a `ShardedSource`)
 
-    def _bounds_for(self, request: Request) -> Bounds:
+    def _bounds_for(self, request: SampleRequest) -> Bounds:
         tasks = (Parts(self._cluster, name, self[name].id) for name in request.shares or self.tasks)
         return {key: bounds for task in tasks for key, bounds in task.bounds().items()}
 
-    def _draw_several(self, request: Request, n: int, batches: int) -> list[Batch]:
+    def _draw_several(self, request: SampleRequest, n: int, batches: int) -> list[Batch]:
         if (shares := request.shares) is None:
             task_ids = self._task_ids()
             return draw_batches(self._drawer, request, [list(task_ids)], lambda: [n], (n,), batches, task_ids)
@@ -203,7 +203,7 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
         task_ids = {name: self[name].id for name in shares}
         return draw_batches(self._drawer, request, [[t] for t in shares], counts, (n,), batches, task_ids)
 
-    def _draw_each(self, request: Request, names: Sequence[str], n: int) -> Batch:
+    def _draw_each(self, request: SampleRequest, names: Sequence[str], n: int) -> Batch:
         self._send_own_steps()
         task_ids, counts = {name: self[name].id for name in names}, [n] * len(names)
         tasks = [[name] for name in names]
@@ -275,7 +275,7 @@ class ShardedBuffer(AnyBuffer[ShardedTask], PooledSource):
         """
         url, path, able = _absolute(checked_url("source", source)), _checked_path(path), _checked_nodes(nodes)
         names = []
-        with Place(url, storage_options) as saved, suppress(FileNotFoundError):
+        with RemoteFiles(url, storage_options) as saved, suppress(FileNotFoundError):
             names = [posixpath.basename(entry["name"].rstrip("/")) for entry in saved.listing(saved.root)]
         found = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
         if not found or sorted(found) != [(number, len(found)) for number in range(len(found))]:

@@ -1,9 +1,9 @@
 """A client's way to the parts of one task, which its writers share with it."""
 
-from mmreplay._base.arguments import Path
-from mmreplay._base.fields import Field
-from mmreplay._base.meaning import Meaning
-from mmreplay._sources.pooled import Bounds
+from mmreplay._schema.fields import Field
+from mmreplay._schema.meaning import Meaning
+from mmreplay._sharding.source import Bounds
+from mmreplay._util.arguments import Path
 from mmreplay.errors import UnknownTaskError
 from mmreplay.integrations.ray._cluster import Cluster
 from mmreplay.integrations.ray._shard import Facts

@@ -7,18 +7,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mmreplay._base.arguments import Array, Batch, Ids
-from mmreplay._base.labels import NO_IDS, OWN_COLUMNS, Label
-from mmreplay._sampling.batches import Request
-from mmreplay._sampling.columns import EpisodeColumns
-from mmreplay._sampling.criteria import Criterion, Episodes, Where, meaning_of
+from mmreplay._api.base.selectable import Selectable
+from mmreplay._conditions.columns import EpisodeColumns
+from mmreplay._conditions.criteria import Criterion, Episodes, Where, meaning_of
+from mmreplay._conditions.functions import UserFunction
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import assemble
-from mmreplay._sampling.functions import UserFunction
-from mmreplay._sampling.pooling import ids as cluster_ids
-from mmreplay._sampling.pooling.offers import Selecting
-from mmreplay._sampling.pooling.pieces import draw_batches, parts_of
-from mmreplay._sources.pooled import Bounds, PooledSource
-from mmreplay._sources.selectable import Selectable
+from mmreplay._schema.labels import NO_IDS, OWN_COLUMNS, Label
+from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.offers import Selecting
+from mmreplay._sharding.pieces import draw_batches, parts_of
+from mmreplay._sharding.source import Bounds, ShardedSource
+from mmreplay._util.arguments import Array, Batch, Ids
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.ray._parts import Parts
 
@@ -27,7 +27,7 @@ def refuse(call: str, remedy: str) -> NoReturn:
     raise ArgumentError(f"{call} cannot be sharded; {remedy}")
 
 
-class ShardedSteps(PooledSource, Selectable):
+class ShardedSteps(ShardedSource, Selectable):
     """What a `ShardedTask` and its selections share."""
 
     _parts: Parts
@@ -88,13 +88,13 @@ class ShardedSteps(PooledSource, Selectable):
             of_all=of_all,
         )
 
-    def _bounds_for(self, request: Request) -> Bounds:
+    def _bounds_for(self, request: SampleRequest) -> Bounds:
         return self._parts.bounds()
 
-    def _draw_several(self, request: Request, n: int, batches: int) -> list[Batch]:
+    def _draw_several(self, request: SampleRequest, n: int, batches: int) -> list[Batch]:
         return draw_batches(self._drawer, request, [[self._target()]], lambda: [n], (n,), batches, None)
 
-    def _read(self, request: Request, ids: Ids | None) -> Batch:
+    def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
         self._send_own_steps()
         shares = {} if ids is None else cluster_ids.by_shard(ids.ravel(), self._parts.cluster.count, least=0)
         wanted: dict[int, Ids | None] = {n: own for n, (_, own) in shares.items()} or {

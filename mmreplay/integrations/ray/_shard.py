@@ -6,26 +6,26 @@ from typing import Any
 
 import ray
 
-from mmreplay._base.arguments import Array, Batch, Ids, Path
-from mmreplay._base.fields import Field
-from mmreplay._base.labels import Label
-from mmreplay._base.meaning import Meaning
-from mmreplay._buffer import Mode, open, store_of
+from mmreplay._api.base.inside import declare, random_of
+from mmreplay._api.buffer import Mode, open, store_of
+from mmreplay._api.selection import handle_of
 from mmreplay._engine.durability import schema
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.locks import is_at
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector
 from mmreplay._engine.live.updates import first_ids_of
-from mmreplay._receipts import RECEIPT, Receiver, Write
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import UNFINISHED
-from mmreplay._sampling.pooling import ids as cluster_ids
-from mmreplay._sampling.pooling.offers import Offering, Selecting
 from mmreplay._sampling.reading import read
-from mmreplay._sampling.steps import Members, count_of, one_moment
-from mmreplay._selection import handle_of
-from mmreplay._sources.inside import declare, random_of
+from mmreplay._sampling.steps import StepSet, count_of, one_moment
+from mmreplay._schema.fields import Field
+from mmreplay._schema.labels import Label
+from mmreplay._schema.meaning import Meaning
+from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.offers import Offering, Selecting
+from mmreplay._sharding.receipts import RECEIPT, Receiver, Write
+from mmreplay._util.arguments import Array, Batch, Ids, Path
 from mmreplay.errors import Error, UnknownTaskError
 
 _MOST_SELECTIONS = 64  # One that is forgotten is found again, by a scan.
@@ -165,7 +165,7 @@ class Shard(Offering):
         return cursor.largest_mass
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
-        request = Request(random_of(self._buffer[str(name)]), view, None, fields)
+        request = SampleRequest(random_of(self._buffer[str(name)]), view, None, fields)
         request.executor = UNFINISHED
         if isinstance(name, Selecting):
             batch = self.reading(name, lambda log, members: read(log, request, ids, members))
@@ -173,14 +173,14 @@ class Shard(Offering):
             batch = handle_of(self._buffer[name]).scanning(read, request, ids)
         return self.outward(batch, request)
 
-    def outward(self, batch: Batch, request: Request) -> Batch:
+    def outward(self, batch: Batch, request: SampleRequest) -> Batch:
         for level in (batch, *(batch[name] for name in request.view.groups if name in batch)):
             level.pop(RECEIPT[0], None)
             level["ids"] = cluster_ids.joined(self._number, level["ids"])
         return batch
 
 
-def _facts(log: Log, members: Members | None) -> Facts:
+def _facts(log: TaskLog, members: StepSet | None) -> Facts:
     state = log.cursor.state()
     members, start, stop = one_moment(log, members or log.members())
     first_attrs, attrs = (

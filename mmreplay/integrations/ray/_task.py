@@ -5,23 +5,23 @@ from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet
 
-from mmreplay._base.arguments import Array, Ids, Path, nest
-from mmreplay._base.conversion import conform, merged
-from mmreplay._base.fields import Field
-from mmreplay._base.jumps import Cutting
-from mmreplay._base.labels import require_same_kind
-from mmreplay._base.meaning import Meaning
-from mmreplay._sampling.pooling import ids as cluster_ids
-from mmreplay._sampling.pooling.drawer import Drawer
-from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.pooled import NAP_S
+from mmreplay._api.base.task import BaseTask
+from mmreplay._schema.conversion import conform, merged
+from mmreplay._schema.fields import Field
+from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.labels import require_same_kind
+from mmreplay._schema.meaning import Meaning
+from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.drawer import Drawer
+from mmreplay._sharding.source import NAP_S
+from mmreplay._util.arguments import Array, Ids, Path, nest
 from mmreplay.errors import Error
 from mmreplay.integrations.ray._parts import Parts
 from mmreplay.integrations.ray._selection import ShardedSteps, refuse
 from mmreplay.integrations.ray._writer import ShardedWriter, flush_for_another, send_quietly
 
 
-class ShardedTask(ShardedSteps, AnyTask):
+class ShardedTask(ShardedSteps, BaseTask):
     """Like `Task`, and made by `ShardedBuffer.task`. It can be passed to Ray's tasks and actors.
 
     Reading first sends the steps that this object's own `add` is holding back. Any call may raise a

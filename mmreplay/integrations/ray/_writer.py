@@ -12,15 +12,15 @@ import numpy as np
 import ray
 from numpy.typing import ArrayLike
 
-from mmreplay._base import conversion
-from mmreplay._base.arguments import Array, Ids, Path, flatten, whole_number
-from mmreplay._base.closing import Closing
-from mmreplay._base.entries import with_images_encoded
-from mmreplay._base.jumps import AS_THE_TASK, Cuts, Cutting, KeyChanges, require_successions
-from mmreplay._base.roles import Roles
-from mmreplay._base.tensors import on_host
-from mmreplay._receipts import SERIAL_BITS, Write
-from mmreplay._sampling.pooling import ids as cluster_ids
+from mmreplay._schema import conversion
+from mmreplay._schema.entries import with_images_encoded
+from mmreplay._schema.jumps import AS_THE_TASK, Cuts, Cutting, KeyChanges, require_successions
+from mmreplay._schema.roles import Roles
+from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.receipts import SERIAL_BITS, Write
+from mmreplay._util.arguments import Array, Ids, Path, flatten, whole_number
+from mmreplay._util.closing import Closing
+from mmreplay._util.tensors import on_host
 from mmreplay.errors import ArgumentError, ClosedError, Error, ShardError, StorageWarning
 from mmreplay.integrations.ray._parts import Parts
 

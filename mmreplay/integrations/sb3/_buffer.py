@@ -15,18 +15,18 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
-from mmreplay._base.arguments import Array, Ids, Path, as_ids, flatten, real_number, whole_number
-from mmreplay._base.public import Public
-from mmreplay._base.retries import attempts
-from mmreplay._buffer import Buffer, open
-from mmreplay._engine.live.log import Log
+from mmreplay._api.base.inside import totals_of
+from mmreplay._api.buffer import Buffer, open
+from mmreplay._api.selection import handle_of, ids_at, members_of
+from mmreplay._api.task import Task
+from mmreplay._api.writer import Writer
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.links import is_marked
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
-from mmreplay._selection import handle_of, ids_at, members_of
-from mmreplay._sources.inside import totals_of
-from mmreplay._task import Task
-from mmreplay._writer import Writer
+from mmreplay._util.arguments import Array, Ids, Path, as_ids, flatten, real_number, whole_number
+from mmreplay._util.public import Public
+from mmreplay._util.retries import attempts
 from mmreplay.errors import ArgumentError, EmptyError, IdError, NotFoundError, StorageError
 from mmreplay.integrations.sb3._arrays import RingArray
 from mmreplay.integrations.sb3._converter import Converter
@@ -276,7 +276,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
         """With the ends that no flag tells of."""
         timeouts, ids = self._at(places, ("truncations",)), self._ids_at(places)
         if (is_stored := ids >= 0).any():
-            words = handle_of(self.task).reading(Log.forward_words_at, ids[is_stored])
+            words = handle_of(self.task).reading(TaskLog.forward_words_at, ids[is_stored])
             timeouts[is_stored] |= is_marked(words)
         return timeouts
 

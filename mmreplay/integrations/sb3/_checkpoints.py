@@ -12,13 +12,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from mmreplay._base.arguments import checked_path, whole_number
-from mmreplay._base.public import Public
-from mmreplay._base.urls import checked_url
-from mmreplay._buffer import Buffer, open, store_of
-from mmreplay._copies import restore
+from mmreplay._api.buffer import Buffer, open, store_of
+from mmreplay._api.restore import restore
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.live import staging
+from mmreplay._util.arguments import checked_path, whole_number
+from mmreplay._util.public import Public
+from mmreplay._util.urls import checked_url
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 

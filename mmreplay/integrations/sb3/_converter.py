@@ -13,11 +13,11 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from mmreplay._base.arguments import Array, Batch, as_array, flatten, label, squeezed
-from mmreplay._base.fields import Field
-from mmreplay._base.public import Public
-from mmreplay._buffer import Buffer
-from mmreplay._task import Task
+from mmreplay._api.buffer import Buffer
+from mmreplay._api.task import Task
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, Batch, as_array, flatten, format_path, squeezed
+from mmreplay._util.public import Public
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.gymnasium import space_fields
 from mmreplay.integrations.torch import to_tensors
@@ -87,8 +87,8 @@ class Converter(metaclass=Public):
             found = stored.get(path)
             if not found or (squeezed(found.shape), found.dtype) != (squeezed(field.shape), field.dtype):
                 raise ArgumentError(
-                    f"these spaces need {label(path)} as {field.dtype} {field.shape}, but task {name!r} in "
-                    f"{buffer.path} has {found or 'no such field'}; use another path or task"
+                    f"these spaces need {format_path(path)} as {field.dtype} {field.shape}, but task "
+                    f"{name!r} in {buffer.path} has {found or 'no such field'}; use another path or task"
                 )
         return buffer.task(name, capacity=capacity, fields=None if stored else fields)
 

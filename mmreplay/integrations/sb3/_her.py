@@ -10,15 +10,15 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
-from mmreplay._base.arguments import Array, Batch, Ids, real_number, whole_number
-from mmreplay._base.fields import Field
-from mmreplay._engine.live.log import Log
-from mmreplay._sampling.batches import MAX_BATCH, Request
+from mmreplay._api.base.inside import random_of
+from mmreplay._api.selection import Selection, handle_of, members_of
+from mmreplay._api.writer import Writer
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._sampling.batches import MAX_BATCH, SampleRequest
 from mmreplay._sampling.hindsight import goal_steps
 from mmreplay._sampling.steps import one_moment
-from mmreplay._selection import Selection, handle_of, members_of
-from mmreplay._sources.inside import random_of
-from mmreplay._writer import Writer
+from mmreplay._schema.fields import Field
+from mmreplay._util.arguments import Array, Batch, Ids, real_number, whole_number
 from mmreplay.errors import ArgumentError, DataWarning, EmptyError, IdError
 from mmreplay.integrations.sb3 import _infos
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
@@ -133,7 +133,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
             )
         return self._converter.samples(batch, env)
 
-    def _draw_with_goals(self, log: Log, count: int, real: int) -> tuple[Batch, Array]:
+    def _draw_with_goals(self, log: TaskLog, count: int, real: int) -> tuple[Batch, Array]:
         """Steps, and new goals for all but the first `real` of them."""
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
@@ -148,7 +148,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         goals = log.take(
             ("next_obs", _ACHIEVED), goal_steps(log.links, ids[real:], strategy, np.random.randint)
         )
-        request = Request(random_of(self.task), None, None, [*self._fields])
+        request = SampleRequest(random_of(self.task), None, None, [*self._fields])
         return request.executor.execute(request.plan(log, request.choice(log), ids)), goals
 
     def _no_episode(self) -> EmptyError:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from stable_baselines3 import DQN
 
-from mmreplay._base.arguments import real_number
-from mmreplay._base.public import Public
+from mmreplay._api.base.inside import draw_from
 from mmreplay._format.record import MAX_ALPHA
-from mmreplay._sampling.batches import Request
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Prioritized
-from mmreplay._sources.inside import draw_from
+from mmreplay._util.arguments import real_number
+from mmreplay._util.public import Public
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 from mmreplay.integrations.sb3._her import DiskHerReplayBuffer
@@ -59,7 +59,7 @@ class PrioritizedDQN(DQN, metaclass=Public):
         pick, losses = Prioritized(1 - (1 - self.beta) * remaining), []
         for _ in range(gradient_steps):
             # From NumPy's global generator, which the model's seed sets.
-            request = Request(seeded(int(np.random.randint(1 << 62))), None, pick, ())
+            request = SampleRequest(seeded(int(np.random.randint(1 << 62))), None, pick, ())
             drawn = draw_from(replay.task, request, batch_size)
             values, targets = self._values_and_targets(replay.read(drawn["ids"], self._vec_normalize_env))
             weights = torch.as_tensor(drawn["weights"], device=self.device).reshape(values.shape)

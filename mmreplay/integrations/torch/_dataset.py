@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from mmreplay._base.arguments import Batch, whole_number
-from mmreplay._base.public import Public
+from mmreplay._api.base.buffer import BaseBuffer
+from mmreplay._api.base.inside import checked, draw_from, random_of
+from mmreplay._api.base.source import Source
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.batches import MAX_BATCH, Request, Size
+from mmreplay._sampling.batches import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.mixing import checked_mix
@@ -18,12 +19,11 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
-from mmreplay._sources.any_buffer import AnyBuffer
-from mmreplay._sources.inside import checked, draw_from, random_of
-from mmreplay._sources.source import Source
+from mmreplay._util.arguments import Batch, whole_number
+from mmreplay._util.public import Public
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
+from mmreplay.integrations.torch._transfer import device_of, to_tensors
 from mmreplay.integrations.torch._workers import Ledger, pick_for_batch
 
 _MOST_WORKERS = 4096
@@ -81,11 +81,11 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
     ) -> None:
         checked("source", source, Source, "a task or a buffer")
         if mix is not None and not isinstance(
-            source.source if isinstance(source, OnDevice) else source, AnyBuffer
+            source.source if isinstance(source, OnDevice) else source, BaseBuffer
         ):
             raise ArgumentError("mix shares a batch among tasks; pass the buffer as the source")
         self._source = source
-        request = Request(random_of(self._source), view, pick, fields)
+        request = SampleRequest(random_of(self._source), view, pick, fields)
         count = whole_number("n", request.count(n), 1, MAX_BATCH)
         self._n, names = count if request.leading is None else request.leading, request.prefixes
         if isinstance(pick, Shuffled) and pick.seed is not None:
@@ -193,7 +193,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
         return self._sample(source, random, pick, self._options["fields"])
 
     def _sample(self, source: Source, random: Random, pick: Pick | None, fields: FieldNames) -> Batch:
-        request = Request(
+        request = SampleRequest(
             random, self._options["view"], pick, fields, None, checked_mix(self._options.get("mix"))
         )
         return draw_from(source, request, request.count(self._n))

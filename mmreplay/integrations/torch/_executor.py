@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmreplay._base import system
-from mmreplay._base.arguments import Array, Batch, Ids, Path, flatten_batch, nest
-from mmreplay._base.cells import finished
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
 from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Steps
-from mmreplay.integrations.torch._cargo import Cargo
+from mmreplay._schema.cells import finished
+from mmreplay._util import system
+from mmreplay._util.arguments import Array, Batch, Ids, Path, flatten_batch, nest
 from mmreplay.integrations.torch._cuts import Shape, word_for
 from mmreplay.integrations.torch._mirror import Mirror, Mirrors
 from mmreplay.integrations.torch._routes import Resident, Route, Stacking, Unpacking, route_of
+from mmreplay.integrations.torch._transfer import TransferBatch
 
 # Each task costs calls to the device. Among many, those with fewer bytes than this are sent faster.
 _FEW_TASKS = 16
@@ -124,7 +124,7 @@ class _Pool:
         self._stacking = stacking
         self._references: list[Ids] = []
 
-    def want(self, cargo: Cargo, references: Ids) -> int:
+    def want(self, cargo: TransferBatch, references: Ids) -> int:
         """Returns the number in the cargo of their rows in the pool."""
         first = sum(map(len, self._references))
         self._references.append(references)
@@ -132,7 +132,7 @@ class _Pool:
             cargo, len(references), lambda out: np.copyto(out, self._rows[first : first + len(out)])
         )
 
-    def book(self, cargo: Cargo) -> None:
+    def book(self, cargo: TransferBatch) -> None:
         numbers, self._rows = np.unique(np.concatenate(self._references), return_inverse=True)
         word = word_for(frame_bytes := self._stacking.frame_bytes)
         form = (len(numbers), frame_bytes // word.itemsize), word
@@ -140,7 +140,7 @@ class _Pool:
         self.number = cargo.book([form], lambda arrays: gather(numbers, arrays[0]), False)
 
 
-def _book_index(cargo: Cargo, count: int, fill: Callable[[Ids], object]) -> int:
+def _book_index(cargo: TransferBatch, count: int, fill: Callable[[Ids], object]) -> int:
     return cargo.book([((count,), _INDEX)], lambda arrays: fill(arrays[0]), False)
 
 
@@ -152,7 +152,7 @@ class _Delivery:
 
     def __init__(self, device: torch.device, leading: Shape | None, mirrors: dict[Steps, Mirror]) -> None:
         self._leading, self._mirrors = leading, mirrors
-        self._cargo = Cargo(device)
+        self._cargo = TransferBatch(device)
         self._numbers: dict[Path, Any] = {}  # In the batch's order. None for what is looked up.
         self._pools: dict[tuple[Steps, str], _Pool] = {}
         self._lookups: list[tuple[Any, ...]] = []

@@ -8,16 +8,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from mmreplay._base import system
-from mmreplay._base.arguments import Path
-from mmreplay._base.blocks import blocks
-from mmreplay._base.retries import Moved
 from mmreplay._sampling.steps import Frames, Steps
+from mmreplay._util import system
+from mmreplay._util.arguments import Path
+from mmreplay._util.blocks import blocks
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cargo import Cargo
 from mmreplay.integrations.torch._rings import FrameRing, Outgrown, RowRing
 from mmreplay.integrations.torch._routes import Resident, contents_of
 from mmreplay.integrations.torch._streams import Turns
+from mmreplay.integrations.torch._transfer import TransferBatch
 
 _T = TypeVar("_T")
 
@@ -67,7 +67,7 @@ class Mirror:
             try:
                 for block in blocks(self.stop, stop, self._step_bytes):
                     self._load(*block)
-            except Moved:
+            except StaleRead:
                 return False
             except Outgrown as reason:  # A step has few frames, so this soon ends.
                 self._frames_a_step[reason.pool] = reason.frames_a_step
@@ -77,7 +77,7 @@ class Mirror:
     def _load(self, first: int, last: int) -> None:
         revision, self._revision = self._revision, None  # One that is cut short leaves nothing to be trusted.
         first, self.start = max(first, last - self.size), max(self.start, last - self.size)
-        ids, cargo = np.arange(first, last), Cargo(self._device)
+        ids, cargo = np.arange(first, last), TransferBatch(self._device)
         arrivals = [ring.load(cargo, ids) for ring in self.rows]
         arrivals += [ring.load(cargo, ids, self.start) for ring in self.frames.values()]
         sent = cargo.send()

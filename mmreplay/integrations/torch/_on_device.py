@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmreplay._base.arguments import Batch, Path, whole_number
-from mmreplay._sampling.batches import Request, Size
+from mmreplay._api.base.inside import checked
+from mmreplay._api.base.source import Source
+from mmreplay._api.base.wrapper import SourceWrapper
+from mmreplay._api.selection import LocalSteps, handle_of
+from mmreplay._sampling.batches import SampleRequest, Size
 from mmreplay._sampling.choice import checked_names
 from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
-from mmreplay._selection import LocalSteps, handle_of
-from mmreplay._sources.inside import checked
-from mmreplay._sources.pooled import PooledSource
-from mmreplay._sources.relay import Relay
-from mmreplay._sources.source import Source
+from mmreplay._sharding.source import ShardedSource
+from mmreplay._util.arguments import Batch, Path, whole_number
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cargo import to_tensors
 from mmreplay.integrations.torch._executor import DeviceExecutor
 from mmreplay.integrations.torch._routes import Resident
 from mmreplay.integrations.torch._streams import DeviceBatches, on_own_stream, takes_threads
+from mmreplay.integrations.torch._transfer import to_tensors
 
 
-class OnDevice(Relay):
+class OnDevice(SourceWrapper):
     """Gives the batches that its source would, bit for bit, as tensors on a device.
 
     The host chooses the steps, from the source's random state. What is added goes to the disk, as ever. A
@@ -85,7 +85,7 @@ class OnDevice(Relay):
         checked("source", source, Source, "a task or a buffer")
         source = source.source if isinstance(source, OnDevice) else source
         mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else checked_names(resident)
-        if mirrored and isinstance(source, PooledSource):
+        if mirrored and isinstance(source, ShardedSource):
             raise ArgumentError("resident= mirrors a local task or buffer; for a sharded one, leave it out")
         try:
             # With its index: which device "cuda" means differs between threads.
@@ -105,7 +105,7 @@ class OnDevice(Relay):
         """It leaves the device alone, since many copies go to workers that only add steps."""
         source, self._device, self._resident = state
         super().__init__(source)
-        self._is_sharded = isinstance(source, PooledSource)
+        self._is_sharded = isinstance(source, ShardedSource)
         self._executor = DeviceExecutor(self._device, self._resident)
 
     @property
@@ -113,7 +113,7 @@ class OnDevice(Relay):
         """Where the batches arrive."""
         return self._device
 
-    def _prepared(self, request: Request) -> Request:
+    def _prepared(self, request: SampleRequest) -> SampleRequest:
         if request.out is not None:
             raise ArgumentError("out= fills arrays on the host; OnDevice makes new tensors, so leave it out")
         request.executor = self._executor
@@ -122,11 +122,11 @@ class OnDevice(Relay):
     def _finished(self, batch: Batch) -> Batch:
         return to_tensors(batch, self._device) if self._is_sharded else batch
 
-    def _sampler(self, request: Request, n: int, prefetch: int) -> Callable[[], Batch]:
+    def _sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
         sample = super()._sampler(request, n, prefetch)
         return on_own_stream(sample, self._device) if prefetch else sample
 
-    def _batches(self, request: Request, n: Size, prefetch: int | None, *pace: Any) -> Batches:
+    def _batches(self, request: SampleRequest, n: Size, prefetch: int | None, *pace: Any) -> Batches:
         if prefetch is not None:
             whole_number("prefetch", prefetch, 0, MOST_PREFETCHED)
         return super()._batches(request, n, prefetch if takes_threads(self._device) else 0, *pace)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from mmreplay._base.arguments import Array, Ids, Path
 from mmreplay._sampling.steps import Frames, Steps
-from mmreplay.integrations.torch._cargo import Cargo
+from mmreplay._util.arguments import Array, Ids, Path
 from mmreplay.integrations.torch._cuts import DTYPES, word_for
 from mmreplay.integrations.torch._routes import Packing
+from mmreplay.integrations.torch._transfer import TransferBatch
 
 Arrival = Callable[[Sequence[torch.Tensor]], None]
 """To be called with the cargo, once that is sent."""
@@ -27,7 +27,7 @@ class _Ring:
         self.table = torch.empty(shape, dtype=DTYPES[self._word], device=device)
         self.table[self.size].zero_()
 
-    def _book(self, cargo: Cargo, first: int, count: int, fill: Callable[[Array], None]) -> Arrival:
+    def _book(self, cargo: TransferBatch, first: int, count: int, fill: Callable[[Array], None]) -> Arrival:
         form = (count, self.table.shape[1]), self._word
         number = cargo.book([form], lambda arrays: fill(arrays[0]), False)
 
@@ -49,7 +49,7 @@ class RowRing(_Ring):
         self._places = [(offset, steps.fields[path]) for path, offset in packing.offsets.items()]
         self._gatherer = steps.gatherer(tuple(packing.offsets))
 
-    def load(self, cargo: Cargo, ids: Ids) -> Arrival:
+    def load(self, cargo: TransferBatch, ids: Ids) -> Arrival:
         def fill(rows: Array) -> None:
             arrays = [np.empty((len(ids), *field.shape), field.dtype) for _, field in self._places]
             self._gatherer.gather(ids, arrays)
@@ -96,7 +96,7 @@ class FrameRing(_Ring):
         rows[places == self._step_count] = self.size
         return rows.ravel()
 
-    def load(self, cargo: Cargo, ids: Ids, start: int) -> Arrival:
+    def load(self, cargo: TransferBatch, ids: Ids, start: int) -> Arrival:
         """The mirror will hold the steps from `start` to the last of these."""
         references = np.stack([frames.references(ids) for frames in self._fields.values()], axis=1)
         numbers, inverse = np.unique(references.ravel(), return_inverse=True)

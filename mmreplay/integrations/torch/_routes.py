@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from mmreplay._base.arguments import Path
-from mmreplay._base.fields import Field, is_varied
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Frames, Steps
+from mmreplay._schema.fields import Field, is_variable_length
+from mmreplay._util.arguments import Path
 from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
 
 # From this size on, a field has a table to itself, and a frame is worth finding again in a batch.
@@ -46,7 +46,9 @@ def contents_of(steps: Steps, resident: Resident) -> Contents:
         named = set(steps.fields if resident else ())
     else:
         named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
-    fields = {p: f for p, f in steps.fields.items() if p in named and not f.mutable and not is_varied(f)}
+    fields = {
+        p: f for p, f in steps.fields.items() if p in named and not f.mutable and not is_variable_length(f)
+    }
     stacks = [path for path in fields if _frames(steps, path)]
     wide = [path for path in fields if path not in stacks and fields[path].row_bytes >= WIDE_BYTES]
     tables = [Packing({path: 0}, fields[path].row_bytes) for path in wide]
@@ -130,9 +132,9 @@ class Route:
                 self.lookups.append(Stacking([path], origin, own.shape, own.dtype, own.stack, runs, frames))
         looked_up = {path for lookup in self.lookups for path in lookup.paths}
         self.whole = Rows(
-            steps, tuple(p for p, own in fields.items() if p not in looked_up and not is_varied(own))
+            steps, tuple(p for p, own in fields.items() if p not in looked_up and not is_variable_length(own))
         )
-        self.varied = Rows(steps, tuple(path for path, own in fields.items() if is_varied(own)))
+        self.varied = Rows(steps, tuple(path for path, own in fields.items() if is_variable_length(own)))
         self.needs_mirror = any(
             isinstance(each, Unpacking) or each.origin == "mirror" for each in self.lookups
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from mmreplay._base.arguments import Batch, flatten_batch
 from mmreplay._sampling.prefetch import Batches
+from mmreplay._util.arguments import Batch, flatten_batch
 
 
 def takes_threads(device: torch.device) -> bool:

@@ -21,10 +21,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._base.arguments import Ids
 from mmreplay._sampling.shuffled import PassName, Shuffled, pass_name
-from mmreplay._sampling.slots import Drawn, Slots, joined, judge
+from mmreplay._sampling.slots import Draws, Slots, joined, judge
 from mmreplay._sampling.steps import Random
+from mmreplay._util.arguments import Ids
 from mmreplay.errors import ArgumentError
 
 _MOST_EPOCHS = 16  # Nothing tells when a loader is done with an epoch, so the least recently used one goes.
@@ -130,7 +130,7 @@ class _Reserving(Shuffled):
         with self._pick.turn():
             yield
 
-    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
         drawn = self._pick.draw(sources, random, count)
         _reserve(self.reserved, sources, drawn)
         return drawn
@@ -148,7 +148,7 @@ class _Redeeming(Shuffled):
         self._used = {}
         yield
 
-    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Drawn:
+    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
         name = pass_name(sources)
         picks = self._reserved.get(name, _NO_PICKS)
         first = self._used.get(name, 0)
@@ -172,17 +172,17 @@ def _task_ids(sources: Sequence[Slots]) -> Ids:
     return np.array([source.steps.id for source in sources])
 
 
-def _reserve(reserved: Reserved, sources: Sequence[Slots], drawn: Drawn) -> None:
+def _reserve(reserved: Reserved, sources: Sequence[Slots], drawn: Draws) -> None:
     numbers = np.zeros_like(drawn.slots) if drawn.sources is None else drawn.sources
     name, picks = pass_name(sources), np.stack([_task_ids(sources)[numbers], drawn.slots])
     reserved[name] = np.concatenate([reserved.get(name, _NO_PICKS), picks], axis=1)
 
 
-def _still_valid(sources: Sequence[Slots], picks: Ids) -> tuple[Drawn, Ids]:
+def _still_valid(sources: Sequence[Slots], picks: Ids) -> tuple[Draws, Ids]:
     """Return those of the picks that can still be drawn, and their places among the picks."""
     by_id = {task_id: number for number, task_id in enumerate(_task_ids(sources).tolist())}
     numbers = np.array([by_id.get(task_id, -1) for task_id in picks[0].tolist()], np.int64)
     places = np.flatnonzero(numbers >= 0)
-    drawn = Drawn(picks[1], numbers if len(sources) > 1 else None).select(places)
+    drawn = Draws(picks[1], numbers if len(sources) > 1 else None).select(places)
     valid = judge(sources, drawn)
     return (drawn, places) if valid is None else (drawn.select(valid), places[valid])

@@ -8,21 +8,21 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorDictReplayBuffer
 
-from mmreplay._mix import Mix
-from mmreplay._sampling.batches import Request
+from mmreplay._api.base.inside import random_of
+from mmreplay._api.base.selectable import Selectable
+from mmreplay._api.base.source import Source
+from mmreplay._api.base.task import BaseTask
+from mmreplay._api.mix import Mix
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.views import View
-from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.inside import random_of
-from mmreplay._sources.selectable import Selectable
-from mmreplay._sources.source import Source
 from mmreplay.errors import ArgumentError, ArgumentTypeError
-from mmreplay.integrations.torch._cargo import device_of, to_tensors
 from mmreplay.integrations.torch._on_device import OnDevice, placed
-from mmreplay.integrations.torchrl._habits import Habits
+from mmreplay.integrations.torch._transfer import device_of, to_tensors
 from mmreplay.integrations.torchrl._keys import for_each_step
 from mmreplay.integrations.torchrl._parts import TaskStorage, TaskWriter
 from mmreplay.integrations.torchrl._sampler import TaskSampler
+from mmreplay.integrations.torchrl._sampler_config import SamplerConfig
 
 _OPTIONS = ("sampler", "generator", "transform", "transform_factory", "prefetch", "priority_key", "shared")
 _STOCK_OPTIONS = inspect.signature(ReplayBuffer.__init__).parameters
@@ -87,8 +87,8 @@ def replay_buffer(
             raise ArgumentError(f"{name}= is not supported; {instead}")
     if (sampler := options.pop("sampler", None)) is not None and (view or pick):
         raise ArgumentError("sampler= takes the place of view= and pick=; pass one or the others")
-    Request(random_of(task), view, pick)
-    if isinstance(pick, Prioritized) and isinstance(task, AnyTask) and task.alpha is None:
+    SampleRequest(random_of(task), view, pick)
+    if isinstance(pick, Prioritized) and isinstance(task, BaseTask) and task.alpha is None:
         task.prioritize()
     replay = TaskReplayBuffer(
         task=task,
@@ -161,12 +161,12 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         if isinstance(sampler, TaskSampler):
             ours, habits = TaskSampler(self.task, sampler.view, sampler.pick), sampler.habits
         else:
-            ours = TaskSampler(self.task, None, (habits := Habits(sampler)).pick)
+            ours = TaskSampler(self.task, None, (habits := SamplerConfig(sampler)).pick)
         ours.habits = habits
         if habits.passes and isinstance(self.task, Mix):
             raise ArgumentError("a Mix has no passes of its own; use pick=mr.Shuffled()")
         if habits.alpha is not None and getattr(self.task, "alpha", None) != habits.alpha:
-            if not isinstance(self.task, AnyTask):
+            if not isinstance(self.task, BaseTask):
                 raise ArgumentError("call prioritize(alpha) on the tasks, and use pick=mr.Prioritized(beta)")
             self.task.prioritize(habits.alpha)
         if isinstance(sampler, PrioritizedSampler):

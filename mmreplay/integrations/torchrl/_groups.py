@@ -4,16 +4,16 @@ from typing import Any
 
 from tensordict import TensorDictBase, is_tensor_collection
 
-from mmreplay._mix import Mix
-from mmreplay._selection import LocalSteps, handle_of
-from mmreplay._sources.any_task import AnyTask
+from mmreplay._api.base.task import BaseTask
+from mmreplay._api.mix import Mix
+from mmreplay._api.selection import LocalSteps, handle_of
 
 _ATTR = "torchrl_groups"
 
 Groups = list[list[Any]]  # [the key, its further axes] of each, parents first.
 
 
-def note_groups(task: AnyTask, data: TensorDictBase) -> None:
+def note_groups(task: BaseTask, data: TensorDictBase) -> None:
     keys = sorted(([key] if isinstance(key, str) else [*key] for key in data.keys(True)), key=len)
     nested = [(key, data.get(tuple(key))) for key in keys]
     groups = [

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
-from mmreplay._base.arguments import Array, Batch, Path, as_array, flatten, flatten_batch, label, nest
-from mmreplay._base.cells import as_cells
-from mmreplay._base.entries import first_leaf
-from mmreplay._base.flags import END_FLAGS
-from mmreplay._base.tensors import on_host
 from mmreplay._sampling.views import NStep, View
+from mmreplay._schema.cells import as_cells
+from mmreplay._schema.entries import first_leaf
+from mmreplay._schema.flags import END_FLAGS
+from mmreplay._util.arguments import Array, Batch, Path, as_array, flatten, flatten_batch, format_path, nest
+from mmreplay._util.tensors import on_host
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _NAMES = {"observation": "obs", "action": "actions"}
@@ -50,16 +50,18 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
 def _require_storable(path: Path, value: Any) -> None:
     if not isinstance(value, torch.Tensor) and not isinstance(first_leaf(value), (str, bytes)):
         kind = getattr(value, "dtype", type(value).__name__)
-        raise ArgumentTypeError(f"{label(path)} is {kind}, which cannot be stored; exclude or convert it")
+        raise ArgumentTypeError(
+            f"{format_path(path)} is {kind}, which cannot be stored; exclude or convert it"
+        )
 
 
 def _stored(path: Path, value: Any, leading: tuple[int, ...]) -> Array:
     """Text, encoded images and the rows of a nested tensor are cells."""
     if isinstance(value, torch.Tensor) and value.is_nested:
-        return as_cells([as_array(label(path), row) for row in value.unbind()])
+        return as_cells([as_array(format_path(path), row) for row in value.unbind()])
     if isinstance(first_leaf(value), (str, bytes)):
         return np.broadcast_to(np.array(value, object), leading)
-    return as_array(label(path), value)
+    return as_array(format_path(path), value)
 
 
 def field_path(key: str | Path) -> Path:

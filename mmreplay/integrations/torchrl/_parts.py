@@ -13,14 +13,14 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
-from mmreplay._base.arguments import MAX_COUNT, Batch, Ids, Path, as_ids, flatten, nest
-from mmreplay._base.jumps import Cuts, Cutting
+from mmreplay._api.base.inside import commit, totals_of, writer_for
+from mmreplay._api.base.sink import BaseWriter
+from mmreplay._api.base.task import BaseTask
+from mmreplay._api.selection import LocalSteps, ids_at
 from mmreplay._sampling.views import View
-from mmreplay._selection import LocalSteps, ids_at
-from mmreplay._sources.any_task import AnyTask
-from mmreplay._sources.inside import commit, totals_of, writer_for
-from mmreplay._sources.pooled import PooledSource
-from mmreplay._sources.sink import AnyWriter
+from mmreplay._schema.jumps import Cuts, Cutting
+from mmreplay._sharding.source import ShardedSource
+from mmreplay._util.arguments import MAX_COUNT, Batch, Ids, Path, as_ids, flatten, nest
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._groups import Groups, groups_of, note_groups, with_groups
@@ -30,8 +30,8 @@ from mmreplay.integrations.torchrl._sampler import TaskSampler  # noqa: F401 (1.
 _TRAJECTORY = ("collector", "traj_ids")
 
 
-def _writable(task: Any) -> AnyTask:
-    if not isinstance(task, AnyTask):
+def _writable(task: Any) -> BaseTask:
+    if not isinstance(task, BaseTask):
         raise ArgumentError("a selection or a Mix cannot be written to; write to its task")
     return task
 
@@ -53,7 +53,7 @@ class TaskStorage(Storage):
         if isinstance(index, slice):
             return ids_at(self._local(), index)
         numbers = as_ids(index)
-        if isinstance(self.task, PooledSource) and (numbers >= 0).all():
+        if isinstance(self.task, ShardedSource) and (numbers >= 0).all():
             return numbers
         start, stop = totals_of(task := self._local())
         if (is_from_end := numbers < 0).any():
@@ -62,7 +62,7 @@ class TaskStorage(Storage):
         return np.where(~is_from_end & (numbers < stop - start), in_ring, numbers)
 
     def _local(self) -> LocalSteps:
-        if isinstance(self.task, PooledSource):
+        if isinstance(self.task, ShardedSource):
             raise ArgumentError(
                 'the steps of a sharded task have no order; use a batch\'s "index", which has ids'
             )
@@ -90,7 +90,7 @@ class TaskStorage(Storage):
         _writable(self.task).clear()
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self.task, AnyTask):
+        if isinstance(self.task, BaseTask):
             commit(self.task)
         return {"stop": totals_of(self.task)[1]}
 
@@ -129,7 +129,7 @@ class TaskWriter(TorchRLWriter):
     def __init__(self, task: Any) -> None:
         super().__init__()
         self._task = task
-        self._streams: dict[tuple[int, int, Any], AnyWriter] = {}  # By process, environments and keys.
+        self._streams: dict[tuple[int, int, Any], BaseWriter] = {}  # By process, environments and keys.
 
     @property
     def _write_count(self) -> int:

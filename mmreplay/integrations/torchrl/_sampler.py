@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import PrioritizedSampler, Sampler, Storage
 
-from mmreplay._base.arguments import MAX_COUNT, Batch, as_array
-from mmreplay._base.tensors import on_host
-from mmreplay._mix import Mix
-from mmreplay._sampling.batches import Request
+from mmreplay._api.base.inside import draw_from, random_of
+from mmreplay._api.base.source import Source
+from mmreplay._api.mix import Mix
+from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.shuffled import Shuffled, move_to, position_text
 from mmreplay._sampling.views import NStep, View
-from mmreplay._sources.inside import draw_from, random_of
-from mmreplay._sources.source import Source
+from mmreplay._util.arguments import MAX_COUNT, Batch, as_array
+from mmreplay._util.tensors import on_host
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.integrations.torch import to_tensors
-from mmreplay.integrations.torchrl._habits import Habits
 from mmreplay.integrations.torchrl._keys import require_plain_rewards
+from mmreplay.integrations.torchrl._sampler_config import SamplerConfig
 
 
 class EmptyStorageError(EmptyError, RuntimeError):
@@ -32,7 +32,7 @@ class EmptyStorageError(EmptyError, RuntimeError):
 class TaskSampler(Sampler):
     """Holds how its buffer draws. The buffer draws and reads in one call, and only an ensemble asks here."""
 
-    habits = Habits()  # These have no state.
+    habits = SamplerConfig()  # These have no state.
     _has_plain_rewards = False
     _given: Any = None
 
@@ -98,7 +98,7 @@ class TaskSampler(Sampler):
             batch_size, view = habits.slices.request(batch_size)
 
         def drawn(count: int, pick: Pick | None, fields: FieldNames) -> Batch:
-            request = Request(random, view, pick, fields)
+            request = SampleRequest(random, view, pick, fields)
             return draw_from(source, request, request.count(count))
 
         try:

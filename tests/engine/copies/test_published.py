@@ -16,8 +16,8 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import system
 from mmreplay._engine.copies.cache import Cache
+from mmreplay._util import system
 from mmreplay.formats import export_data
 from tests.cli.test_commands import run
 from tests.fields import robot

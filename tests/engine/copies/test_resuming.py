@@ -10,8 +10,8 @@ import mmreplay as mr
 from mmreplay._engine.copies import reading
 from mmreplay._engine.durability import noting
 from mmreplay._engine.live.streams import Streams
+from tests.api.test_transfer import pairs, table, write_streams
 from tests.helpers import assert_same, die, finish, start
-from tests.test_transfer import pairs, table, write_streams
 
 
 @pytest.fixture(autouse=True)

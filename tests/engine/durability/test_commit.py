@@ -6,11 +6,11 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import system
 from mmreplay._engine.durability import store
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.live import appender
 from mmreplay._kernel import core
+from mmreplay._util import system
 from tests.helpers import (
     assert_holds,
     assert_numbered,

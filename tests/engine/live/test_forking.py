@@ -44,7 +44,7 @@ EVERY_LATE_IMPORT = """
 import pickle, sys
 import numpy as np
 import mmreplay as mr
-from mmreplay._base.imports import importing
+from mmreplay._util.imports import importing
 
 class Watch:
     def find_spec(self, name, *_):

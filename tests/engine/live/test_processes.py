@@ -14,7 +14,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._format.record import Record
+from mmreplay._format.record import TaskRecord
 from tests.helpers import (
     FORK,
     assert_holds,
@@ -248,9 +248,9 @@ def test_forking_while_the_background_thread_reads_records(path):
 def test_a_finalizer_may_close_a_buffer_in_the_middle_of_a_commit(buffer, path, monkeypatch, same_handle):
     victim = buffer if same_handle else mr.open(path)
     victim.task("a").add(one(0))
-    real = Record.encode
+    real = TaskRecord.encode
     # The garbage collector may run a __del__ at any such point.
-    monkeypatch.setattr(Record, "encode", lambda record: (victim.close(), real(record))[1])
+    monkeypatch.setattr(TaskRecord, "encode", lambda record: (victim.close(), real(record))[1])
     buffer.flush()
     eventually(lambda: victim.closed)
     with mr.open(path, "r") as reader:

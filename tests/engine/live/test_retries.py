@@ -5,10 +5,10 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._base import retries
-from mmreplay._base.retries import Moved
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector
+from mmreplay._util import retries
+from mmreplay._util.retries import StaleRead
 from mmreplay.formats import export_data
 from tests.helpers import assert_numbered, numbered, numbered_fields
 
@@ -40,8 +40,8 @@ def outrun(request, buffer, path, tiny_chunks, monkeypatch):
     busy = []
     with mr.open(path, "r") as reader:
         for name in ("read", "link_rows"):
-            monkeypatch.setattr(Log, name, turning_over(getattr(Log, name)))
-        monkeypatch.setattr(Log, "links", property(turning_over(vars(Log)["links"].__get__)), False)
+            monkeypatch.setattr(TaskLog, name, turning_over(getattr(TaskLog, name)))
+        monkeypatch.setattr(TaskLog, "links", property(turning_over(vars(TaskLog)["links"].__get__)), False)
         yield reader["a"]
 
 
@@ -113,11 +113,11 @@ def test_members_that_are_evicted_once_they_are_found_are_found_again(
 def test_what_never_succeeds_is_given_up(buffer, monkeypatch):
     def check(*_):
         made.append(None)
-        raise Moved
+        raise StaleRead
 
     made = []
     buffer.task("a").extend(numbered(0, 10))
-    monkeypatch.setattr(Log, "check", check)
+    monkeypatch.setattr(TaskLog, "check", check)
     monkeypatch.setattr(retries, "_PATIENCE_S", 0)  # As if each attempt took long.
     with pytest.raises(errors.StorageError, match="verify a snapshot"):
         buffer.verify()

@@ -13,8 +13,8 @@ import pytest
 import zarr
 
 import mmreplay as mr
-from mmreplay._base.arguments import flatten, nest
-from mmreplay._engine.live.log import Log
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._util.arguments import flatten, nest
 from mmreplay.formats import export_data
 from tests.helpers import assert_same, eventually, extra, finish, start
 
@@ -268,7 +268,7 @@ def test_an_update_between_a_views_sum_and_its_copy_is_not_seen_in_half(
         from mmreplay.integrations.torch import OnDevice
 
         source = OnDevice(task, device)
-    summed = Log.returns
+    summed = TaskLog.returns
 
     def returns(*arguments):
         if moment == "before":
@@ -277,7 +277,7 @@ def test_an_update_between_a_views_sum_and_its_copy_is_not_seen_in_half(
         task.update(IDS, version(3))
         return found
 
-    monkeypatch.setattr(Log, "returns", returns)
+    monkeypatch.setattr(TaskLog, "returns", returns)
     batch = source.sample(50, view=mr.NStep(1, 1.0), pick=pick)
     assert ("weights" in batch) == (pick is not None)
     assert not torn(batch) and task.read([0])["rewards"] == 3

@@ -1,0 +1,1 @@
+"""What users hold: buffers, tasks, writers, selections, mixes and consumers."""

@@ -1,0 +1,58 @@
+"""What the bridges need of any source or sink, beyond its public calls."""
+
+# These are the private members that `Source` and `Sink` declare; they stay out of users' sight.
+# ruff: noqa: SLF001
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mmreplay._api.base.sink import BaseWriter, Sink
+from mmreplay._api.base.source import Source
+from mmreplay._sampling.batches import SampleRequest
+from mmreplay._sampling.steps import Random
+from mmreplay._schema.fields import Field
+from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.meaning import Meaning
+from mmreplay._util.arguments import Batch, Path
+from mmreplay.errors import ArgumentTypeError
+
+_T = TypeVar("_T")
+
+
+def checked(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
+    if kind not in type(value).__mro__:
+        raise ArgumentTypeError(f'{name} must be {what}, such as buffer.task("name"), not {value!r:.60}')
+    return value
+
+
+def random_of(source: Source) -> Random:
+    return source._random
+
+
+def draw_from(source: Source, request: SampleRequest, n: int) -> Batch:
+    """With the request's random numbers, which need not be the source's."""
+    return source._draw(request, n)
+
+
+def totals_of(source: Source) -> tuple[int, int]:
+    """The numbers of steps that were evicted, and that were ever added: a local task's stored range."""
+    return source._totals(SampleRequest(source._random, None))()
+
+
+def declare(sink: Sink, fields: dict[Path, Field]) -> None:
+    """Give it those fields, unless it has some."""
+    if not sink.fields:
+        sink._declare(fields)
+
+
+def set_meaning(task: Any, meaning: Meaning) -> None:
+    """Tell a task what `buffer.task` would with `roles`, `ends` and `jumps`."""
+    task._set_meaning(meaning)
+
+
+def writer_for(sink: Sink, num_envs: int, cutting: Cutting) -> BaseWriter:
+    return sink._new_writer(num_envs, cutting)
+
+
+def commit(sink: Sink) -> None:
+    sink._commit()

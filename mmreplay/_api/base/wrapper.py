@@ -1,0 +1,189 @@
+"""A source that stands for another, and changes only how its batches are made."""
+
+# These are the private members that `Source` and `Sink` declare, passed on.
+# ruff: noqa: SLF001
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from mmreplay._api.base.buffer import BaseBuffer
+from mmreplay._api.base.selectable import Selectable
+from mmreplay._api.base.sink import BaseWriter, Sink
+from mmreplay._api.base.source import Source, Totals
+from mmreplay._api.base.task import BaseTask
+from mmreplay._sampling.batches import SampleRequest, Size
+from mmreplay._sampling.choice import FieldNames
+from mmreplay._sampling.mixing import checked_mix
+from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.prefetch import Batches
+from mmreplay._sampling.steps import Random
+from mmreplay._sampling.views import View
+from mmreplay._schema.fields import Field
+from mmreplay._schema.jumps import Cutting
+from mmreplay._util.arguments import Batch, Ids, Path, as_ids
+from mmreplay.errors import ArgumentError
+
+
+class SourceWrapper(Source, Sink):
+    """It has the calls of both a task and a buffer, and refuses those that its source lacks."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._PREFETCH = source._PREFETCH
+
+    @abstractmethod
+    def _prepared(self, request: SampleRequest) -> SampleRequest: ...
+
+    @abstractmethod
+    def _finished(self, batch: Batch) -> Batch: ...
+
+    @property
+    def source(self) -> Any:
+        """The task or buffer behind it, which has all other calls."""
+        return self._source
+
+    def _task(self, call: str) -> BaseTask:
+        if not isinstance(self._source, BaseTask):
+            raise ArgumentError(
+                f"{call} is for one task, and the source is {self._source!r}; call it on a task"
+            )
+        return self._source
+
+    def _selectable(self, call: str) -> Selectable:
+        return self._source if isinstance(self._source, Selectable) else self._task(call)
+
+    def _buffer(self, call: str) -> BaseBuffer[Any]:
+        if not isinstance(self._source, BaseBuffer):
+            raise ArgumentError(f"{call} shares a batch among tasks; pass the buffer as the source")
+        return self._source
+
+    # Reading
+
+    @property
+    def _random(self) -> Random:
+        return self._source._random
+
+    def _draw(self, request: SampleRequest, n: int) -> Batch:
+        return self._finished(self._source._draw(self._prepared(request), n))
+
+    def _sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
+        sample = self._source._sampler(self._prepared(request), n, prefetch)
+        return lambda: self._finished(sample())
+
+    def _totals(self, request: SampleRequest) -> Totals:
+        return self._source._totals(request)
+
+    def _request(self, mix: Any, *options: Any) -> SampleRequest:
+        request = SampleRequest(self._random, *options)
+        if mix is not None:
+            self._buffer("mix")
+            request.shares = checked_mix(mix)
+        return request
+
+    def sample(
+        self,
+        n: Size,
+        *,
+        mix: Mapping[str, float] | None = None,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Draw the batch that the source's `sample` would, with its `n`, `mix`, `view`, `pick` and `fields`.
+
+        Raises:
+            ArgumentError: `out` is given, or `mix` for a task; and whatever the source's `sample` raises.
+        """
+        request = self._request(mix, view, pick, fields, out)
+        return self._draw(request, request.count(n))
+
+    def batches(
+        self,
+        n: Size,
+        *,
+        mix: Mapping[str, float] | None = None,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+        prefetch: int | None = None,
+        replay_ratio: float | None = None,
+        tolerance: float = 0,
+        sampled: int | None = None,
+    ) -> Batches:
+        """Draw batches without end, in a background thread.
+
+        Args:
+            n, mix, view, pick, fields, prefetch, replay_ratio, tolerance, sampled: As for the source's
+                `batches`.
+        """
+        return self._batches(
+            self._request(mix, view, pick, fields), n, prefetch, replay_ratio, tolerance, sampled
+        )
+
+    def sample_tasks(
+        self,
+        tasks: int | Iterable[str],
+        n: int,
+        *,
+        view: View | None = None,
+        pick: Pick | None = None,
+        fields: FieldNames = None,
+    ) -> Batch:
+        """Draw what a buffer's `sample_tasks` would, with its `tasks`, `n`, `view`, `pick` and `fields`."""
+        request = self._prepared(SampleRequest(self._random, view, pick, fields))
+        return self._finished(self._buffer("sample_tasks")._draw_tasks(request, tasks, n))
+
+    def read(
+        self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
+    ) -> Batch:
+        """Return the batch that a task's `read` would, with its `ids`, `view` and `fields`."""
+        request = self._prepared(SampleRequest(self._random, view, None, fields))
+        return self._finished(self._selectable("read")._read(request, None if ids is None else as_ids(ids)))
+
+    def __len__(self) -> int:
+        return len(self._selectable("len"))
+
+    def __bool__(self) -> bool:
+        return True
+
+    # Writing
+
+    def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:
+        """Set the `priorities` of the steps in a `batch`; for a task, its ids are enough."""
+        self._source.update_priorities(batch, priorities)
+
+    def update(self, ids: ArrayLike, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Overwrite mutable fields of the steps `ids` with `values` or `more`, as a task's `update` does."""
+        self._task("update").update(ids, values, **more)
+
+    def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> Any:
+        """Store one `step`, given as a mapping or as keyword `values`, in the task's own stream."""
+        return self._task("add").add(step, **values)
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
+        """Store consecutive `steps`, given as a mapping or as keyword `values`, in the task's own stream."""
+        return self._task("extend").extend(steps, **values)
+
+    def end_episode(self) -> None:
+        """End the open episode of the task's own stream."""
+        self._task("end_episode").end_episode()
+
+    def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False, **options: Any) -> BaseWriter:
+        """Return the task's `writer` for that `num_envs`, `cut_on_jump` and other `options`."""
+        return self._task("writer").writer(num_envs, cut_on_jump=cut_on_jump, **options)
+
+    def _known_fields(self) -> Mapping[Path, Field]:
+        return self._task("fields")._known_fields()
+
+    def _declare(self, fields: dict[Path, Field]) -> object:
+        return self._task("writing")._declare(fields)
+
+    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> BaseWriter:
+        return self._task("writing")._new_writer(num_envs, cutting)
+
+    def _commit(self) -> None:
+        self._task("writing")._commit()

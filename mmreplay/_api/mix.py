@@ -1,0 +1,117 @@
+"""A source over tasks and selections of any buffers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from mmreplay._api.base.source import Source, Totals
+from mmreplay._api.handles import reading
+from mmreplay._api.selection import LocalSteps, handle_of, members_of
+from mmreplay._engine.live import updates
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._sampling import mixing
+from mmreplay._sampling.batches import Quota, SampleRequest
+from mmreplay._sampling.steps import Random
+from mmreplay._util.arguments import Batch, real_number
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+
+class Mix(Source):
+    """Draws exact shares of each batch from tasks or selections, which may lie in different buffers.
+
+    The rows are grouped in the sources' order, and a fractional remainder is drawn at random. A batch adds
+    "sources": each row's place in that order. It has the dtypes, and uses the random state, of the first
+    source that has a share. It pickles if its sources do.
+
+    The other sources' floats are rounded to those dtypes; any other change of a value is refused.
+
+    Args:
+        sources: The share of each local task or selection, such as `{demos: 1, online: 1}`.
+
+    Raises:
+        ArgumentError: A source is sharded or no task, or no share is above zero.
+
+    Examples:
+        >>> good = task.select(episodes=lambda e: e["returns"] > 1000)
+        >>> mr.Mix({task: 1, good: 3}).sample(4)["sources"]
+        array([0, 1, 1, 1])
+    """
+
+    def __init__(self, sources: Mapping[Any, float]) -> None:
+        if not isinstance(sources, Mapping):
+            raise ArgumentTypeError(
+                f"a Mix takes a dict of shares, such as {{demos: 1, online: 1}}, not {sources!r:.60}"
+            )
+        for source in sources:
+            if not isinstance(source, LocalSteps):
+                raise ArgumentTypeError(
+                    f"a Mix is of tasks and selections, not {source!r:.60}; for a device, wrap the "
+                    "Mix. It cannot draw from shards; within one sharded buffer, use its sample(mix=)"
+                )
+        self._sources: dict[LocalSteps, float] = {
+            source: real_number(f"the share of {source!r}", share, 0, 1e300)
+            for source, share in sources.items()
+        }
+        self._used = [
+            (number, source, share) for number, (source, share) in enumerate(self._sources.items()) if share
+        ]
+        if not self._used:
+            raise ArgumentError("a Mix must give some source a share above zero")
+        self._handles = [handle_of(source) for _, source, _ in self._used]
+
+    @property
+    def sources(self) -> dict[Any, float]:
+        """A copy of the shares, by source."""
+        return dict(self._sources)
+
+    def __len__(self) -> int:
+        return sum(len(source) for _, source, _ in self._used)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _random(self) -> Random:
+        return self._handles[0].random
+
+    def _draw(self, request: SampleRequest, n: int) -> Batch:
+        def draw(logs: list[TaskLog]) -> Batch:
+            groups = [
+                Quota([log], 0, True, members_of(source)(log), None, number)
+                for log, (number, source, _) in zip(logs, self._used, strict=True)
+            ]
+            return mixing.sample_shares(groups, [share for _, _, share in self._used], request, n)
+
+        return reading(self._handles, draw)
+
+    def _totals(self, request: SampleRequest) -> Totals:
+        def totals() -> tuple[int, int]:
+            # Several selections of one task earn its credit once.
+            bounds = {(each.handle.path, each.id): each.log().bounds() for each in self._handles}.values()
+            return sum(start for start, _ in bounds), sum(stop for _, stop in bounds)
+
+        return totals
+
+    def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
+        """Set the priorities of steps from several sources.
+
+        Args:
+            batch: A batch from this mix; its "ids" and "sources" are enough.
+            priorities: One for each id, or one for each window of ids.
+
+        Raises:
+            ArgumentError: A priority is negative or not finite, or a task has no priorities.
+        """
+        sources, parts = list(self._sources), list(mixing.split_priorities(batch, priorities, "sources"))
+        if any(not 0 <= number < len(sources) for number, _, _ in parts):
+            raise ArgumentError(f"the batch is not from this mix, which has {len(sources)} sources")
+        for write in (False, True):
+            for number, ids, values in parts:
+                handle_of(sources[number]).writing(updates.update_priorities, ids, values, write)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return Mix, (self._sources,)
+
+    def __repr__(self) -> str:
+        return f"Mix({self._sources!r})"

@@ -1,0 +1,368 @@
+"""A task: one log of steps with its own fields and capacity."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from mmreplay._api.base.task import BaseTask
+from mmreplay._api.consumer import Consumer
+from mmreplay._api.handles import TaskHandle
+from mmreplay._api.selection import LocalSteps
+from mmreplay._api.transfer import transfer, transfer_missing
+from mmreplay._api.writer import Writer, appending_of
+from mmreplay._engine.durability import noting, schema
+from mmreplay._engine.live import updates
+from mmreplay._engine.live.episodes import list_episodes
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._format.names import escape
+from mmreplay._sampling.batches import SampleRequest, sample_task
+from mmreplay._sampling.executor import draw_and_execute
+from mmreplay._schema.conversion import conform, merged
+from mmreplay._schema.entries import with_padding_undone
+from mmreplay._schema.fields import Field, checked_fields
+from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.meaning import Meaning
+from mmreplay._util.arguments import (
+    Array,
+    Batch,
+    Ids,
+    Path,
+    field_path,
+    flag,
+    flatten,
+    format_path,
+    nest,
+    whole_number,
+)
+from mmreplay._util.retries import StaleRead
+from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, StorageWarning
+
+
+class Task(LocalSteps, BaseTask):
+    """The steps with ids from `start` to `stop`, whichever process wrote them. Made by `Buffer.task`.
+
+    Safe between threads and across `fork`; it pickles as its buffer's path and mode. `add`, `extend` and
+    `end_episode` write one stream: for several environments or threads, see `writer`.
+
+    Every call raises a `ClosedError` once the buffer is closed, and an `UnknownTaskError` once the task is
+    dropped. Those that write raise a `ReadOnlyError` in mode "r".
+    """
+
+    def __init__(self, handle: TaskHandle) -> None:
+        self._handle = handle
+        self._writer = writer = Writer(handle)
+        self._add_one = appending_of(writer).add_one
+
+    # What it is
+
+    @property
+    def id(self) -> int:
+        return self._handle.id
+
+    @property
+    def start(self) -> int:
+        """The id of the oldest stored step."""
+        return self._handle.log().bounds()[0]
+
+    @property
+    def stop(self) -> int:
+        """The id that the next step will get: the number of steps ever added."""
+        return self._handle.log().bounds()[1]
+
+    @property
+    def capacity(self) -> int | None:
+        return self._handle.log().capacity
+
+    def _meaning(self) -> Meaning:
+        return self._handle.log().meaning
+
+    def _set_meaning(self, wished: Meaning) -> None:
+        log = self._handle.log()
+        if self._handle.handle.mode == "r":  # A reader may name the roles that the task has by itself.
+            given = {role: path for role, path in wished.given.items() if log.roles.names.get(role) != path}
+            wished = replace(wished, given=given)
+        if log.meaning.lacks(wished):
+            self._handle.change(schema.set_meaning, wished)
+
+    def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        log = self._handle.log()
+        return copy.deepcopy(log.attrs), copy.deepcopy(log.current_attrs())
+
+    def disk_bytes(self) -> int:
+        """Return the disk space that the task's files take."""
+        self._handle.log()
+        return self._handle.handle.store.root.disk_bytes(escape(self.name))
+
+    def _known_fields(self) -> dict[Path, Field]:
+        return self._handle.log().fields
+
+    def _fill(self) -> tuple[int, int | None]:
+        return len(self), self.capacity
+
+    # Writing
+
+    def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> int:
+        """Store one step. It outlasts a kill once the call has returned.
+
+        A set `terminals` or `truncations`, or the field with that role, ends the episode. An `obs` that is
+        not the last step's `next_obs` begins a new one. The first write to a task without fields sets them.
+
+        Inference keeps an array's dtype, and makes a `str` text, a Python float `float32` and a Python int
+        `int64`. Integer rewards become `float32`, since a first reward of `0` says nothing about the next.
+        A Python float becomes `float64` if its field is named like a clock, such as `t` or `wall_time`, or if
+        it is 2^16 or more (2^24 for observations, actions and rewards). bfloat16 and 8-bit floats, from
+        PyTorch or JAX, become `float32`. Declare the fields if another field's first value may be a Python
+        int and a later one a float.
+
+        Later values are cast into a float field unless they would overflow, and into any other only if they
+        survive exactly. A value that a float field would round by 1 or more is refused, except in
+        observations, actions and rewards. Axes of size 1 may differ; nothing else is broadcast. Lists,
+        anything with `__array__`, tensors on any device and TensorDicts are accepted. A step with a missing,
+        unknown or misshapen field is refused, and nothing of it is stored. Values are copied during the call;
+        no other thread or process may change them until it returns.
+
+        Args:
+            step, values: A value for each field, as a mapping or as keywords. Dicts may be nested.
+
+        Returns:
+            The step's id.
+
+        Raises:
+            ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
+            StorageError: The disk is full.
+
+        Examples:
+            >>> buffer.task("new").add(obs=np.zeros(4), actions=1, rewards=0.5, terminals=False)
+            0
+        """
+        return self._add_one(values if step is None else merged(step, values))
+
+    def writer(
+        self, num_envs: int | None = None, *, cut_on_jump: bool = False, after: ArrayLike | None = None
+    ) -> Writer:
+        """Return a `Writer` with its own open episode, for another environment or a vector of them.
+
+        Args:
+            num_envs: The number of environments. Each value then has a leading axis of that length.
+            cut_on_jump: Cut the episode where an `obs` differs from its stream's last `next_obs`, even if
+                the task allows jumps. Steps that lack either field are then refused.
+            after: The `last_ids` of a writer that is gone, whose open episodes then go on. That is right
+                only if the environments, too, go on from where they were.
+
+        Raises:
+            ArgumentError: A step in `after` has a successor or a writer already.
+
+        Examples:
+            >>> with buffer.task("vector").writer(num_envs=8) as writer:
+            ...     ids = writer.add(obs=np.zeros((8, 4)), terminals=np.zeros(8, bool))
+        """
+        log = self._handle.refresh(writing=True)
+        writer = Writer(self._handle, num_envs, Cutting.of_writer(cut_on_jump), after)
+        for path, kind in log.values.kinds.items():
+            if kind.most_streams is not None and (writer.num_envs or 1) > kind.most_streams:
+                warnings.warn(
+                    f"{format_path(path)} of task {self.name!r} is fully deduplicated for up to "
+                    f"{kind.most_streams} environments, not {num_envs}, and will take more disk; give a new "
+                    "task more capacity",
+                    StorageWarning,
+                    stacklevel=2,
+                )
+                break
+        return writer
+
+    def extend_from(self, source: Any, *, only_new: bool = False) -> int:
+        """Copy the steps of a task or selection, with their episodes, streams and labels.
+
+        Each step is checked against its checksum. An episode keeps its side of every split. One that lacks
+        its beginning, or any step in between, is not a whole episode in the copy either.
+
+        A task without fields takes the source's, and its roles, `ends` and `jumps`.
+        A task that has never had steps takes the
+        source's attrs, but keeps its own values. The steps are stored block by block, with their labels, so a
+        call that fails or is killed leaves the first blocks.
+
+        Args:
+            source: Another local task or selection, of any buffer.
+            only_new: Leave out the steps that this task has already. That finishes a copy that was cut short,
+                or follows a source that has grown. It takes memory for each step of this task.
+
+        Returns:
+            The number of steps that were copied.
+
+        Raises:
+            ArgumentError: The source is sharded, its steps do not fit this task's fields, or the two have
+                different values for the attr `fps`.
+            DamagedError: A step of the source is damaged. The message names it.
+
+        Examples:
+            >>> best = task.select(episodes=lambda e: e["returns"] > 2000)
+            >>> buffer.task("best").extend_from(best)
+            30
+            >>> buffer["best"].extend_from(best, only_new=True)
+            0
+        """
+        if not isinstance(source, LocalSteps):
+            raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
+        if flag("only_new", only_new):
+            return transfer_missing(source, self._handle)
+        return transfer(source, self._handle)
+
+    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> Writer:
+        return Writer(self._handle, num_envs, cutting)
+
+    def _declare(self, fields: dict[Path, Field]) -> None:
+        self._handle.change(schema.define_fields, fields)
+
+    def _commit(self) -> None:
+        self._handle.handle.store.flush()
+
+    # Changing what is stored
+
+    def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
+        while not self._handle.writing(updates.update_fields, ids, leaves):
+            self._handle.change(schema.prepare_updates)
+
+    def _prioritize(self, alpha: float) -> None:
+        if self.alpha is None:
+            self._handle.change(schema.prioritize, alpha)
+        if self.alpha != alpha:
+            raise ArgumentError(
+                f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {self.alpha}"
+            )
+
+    def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
+        self._handle.reading(TaskLog.require_episodes)
+        self._handle.change(noting.label, ids, labels)
+
+    def _update_attrs(self, attrs: dict[str, Any]) -> None:
+        self._handle.change(noting.update_attrs, attrs)
+
+    def resize(self, capacity: int | None) -> None:
+        """Change the capacity. Evicted steps do not come back.
+
+        Args:
+            capacity: How many of the newest steps to keep from now on; None keeps all.
+        """
+        capacity = None if capacity is None else whole_number("capacity", capacity, 1)
+        self._handle.handle.store.resize(self.name, self.id, capacity)
+
+    def clear(self) -> None:
+        self._handle.handle.store.clear(self.name, self.id)
+
+    def add_field(
+        self,
+        name: str | Path,
+        field: Field | Mapping[str, Any],
+        values: Any = None,
+        *,
+        start: int | None = None,
+    ) -> None:
+        """Add a field, or a group of them.
+
+        Writers wait during the call, and must then pass the new field unless it has a default.
+
+        Args:
+            name: The field's name, or inside a group a tuple of names.
+            field: A `Field`, or a dict of them.
+            values: One for each stored step, discarded or not, oldest first.
+                Without them, the steps get the default.
+            start: The id that the first value belongs to. Pass it if others may be writing.
+
+        Raises:
+            ArgumentError: The name is taken, the stored steps would have no value, or step `start` has been
+                evicted.
+
+        Examples:
+            >>> task.add_field("advantages", mr.Field((), "float32"), np.zeros(task.stop - task.start))
+        """
+        first = self.start if start is None else whole_number("start", start, 0)
+        path = field_path(name)
+        fields = checked_fields(nest([(path, field)]))
+        leaves = {} if values is None else flatten(nest([(path, values)]))
+        leaves = dict(with_padding_undone(leaves, fields))
+        given = {
+            path: field
+            for path, field in fields.items()
+            if path in leaves or not leaves.keys() <= fields.keys()
+        }
+
+        def rows_for(oldest: int, stop: int) -> dict[Path, Array]:
+            if leaves and oldest != first:
+                raise ArgumentError(
+                    f"the values begin at step {first}, but task {self.name!r} now begins at step "
+                    f"{oldest}; pause the writers, or add a mutable field and fill it with update"
+                )
+            try:
+                return conform(leaves, (stop - oldest,), given, self.name)
+            except ArgumentError as error:
+                if "leading axes" in str(error):
+                    error.args = (f"{error}: one for each id from start to stop, discarded steps too",)
+                raise
+
+        self._handle.change(schema.add_fields, fields, rows_for)
+
+    def drop_field(self, name: str | Path) -> None:
+        """Delete a field, or a group of them. Writers wait meanwhile, and must then leave it out.
+
+        Args:
+            name: The field's name, or inside a group a tuple of names.
+
+        Raises:
+            ArgumentError: There is no such field, or it is the only one.
+        """
+        self._handle.change(schema.drop_fields, field_path(name))
+
+    # Reading
+
+    def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
+        try:
+            return draw_and_execute(self._handle.last_log.everything, self._handle.random, n, out)
+        except (StaleRead, DamagedError):
+            return None
+
+    def _draw(self, request: SampleRequest, n: int) -> Batch:
+        return self._handle.reading(sample_task, request, n)
+
+    def _episodes(self, with_discarded: bool) -> dict[str, Array]:
+        return self._handle.scanning(list_episodes, with_discarded)
+
+    def consumer(self, name: str) -> Consumer:
+        """Return the `Consumer` of that name, which takes the steps in order, and resumes after a kill.
+
+        Args:
+            name: Any text. A new one begins at the oldest stored step.
+
+        Raises:
+            StorageError: Somebody holds that name, in this process or another.
+
+        Examples:
+            >>> with task.consumer("learner") as queue:
+            ...     batch = queue.take(64)
+            ...     queue.ack()
+        """
+        return Consumer(self._handle, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task, (self._handle,)
+
+    def __repr__(self) -> str:
+        return f"<mmreplay.Task {self.name!r} in {self._handle.handle.path}>"
+
+    def _repr_html_(self) -> str:
+        log, count = self._handle.log(), len(self)
+        start, stop = log.bounds()
+        facts: list[tuple[str, object]] = [
+            ("steps", f"{count:,}, of {stop:,} ever added"),
+            ("capacity", f"{log.capacity:,}" if log.capacity else "unbounded"),
+            ("discarded steps", f"{stop - start - count:,}" * (count < stop - start)),
+            ("priorities", f"alpha {log.alpha}" * (log.alpha is not None)),
+            (
+                "consumers",
+                ", ".join(f"{name} at {place.next_id:,}" for name, place in log.consumers.now().items()),
+            ),
+        ]
+        return self._summary(f"Task {self.name!r}", facts)

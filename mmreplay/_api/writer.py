@@ -1,0 +1,129 @@
+"""Streams of steps into a task."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmreplay._api.appending import Appending
+from mmreplay._api.handles import TaskHandle
+from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merged
+from mmreplay._schema.jumps import AS_THE_TASK, Cutting
+from mmreplay._util.arguments import Ids, as_ids
+from mmreplay._util.closing import Closing
+from mmreplay._util.tensors import on_host
+
+
+class Writer(Closing):
+    """A stream of steps with its own open episode, or one stream for each of `num_envs` environments.
+
+    Made by `Task.writer`. Give each thread its own, since the steps that one writer gets form one
+    stream. A forked or unpickled copy starts new episodes.
+    """
+
+    def __init__(
+        self,
+        task: TaskHandle,
+        num_envs: int | None = None,
+        cutting: Cutting | None = None,
+        after: ArrayLike | None = None,
+    ) -> None:
+        self._task, self._cutting = task, cutting or AS_THE_TASK
+        self._num_envs = checked_num_envs(num_envs)
+        self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
+        self._appending = Appending(task, self._num_envs or 1, self._cutting)
+        if after is not None:
+            self._appending.resume(as_ids(after).reshape(-1))
+
+    @property
+    def num_envs(self) -> int | None:
+        """The number of environments, or None for one whose values have no axis for it."""
+        return self._num_envs
+
+    @property
+    def last_ids(self) -> Any:
+        """The id of the stream's newest step, or -1; with `num_envs`, an array. For `after=`."""
+        ids = self._appending.tails.last_ids()
+        return int(ids[0]) if self._num_envs is None else ids
+
+    def add(
+        self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
+    ) -> Any:
+        """Store one step, or one of each environment.
+
+        Args:
+            step, values: A value for each field, as a mapping or as keywords. With `num_envs`, each has a
+                leading axis of that length.
+            where: A mask of the environments to store. The episodes of the others stay open.
+
+        Returns:
+            The step's id. With `num_envs`, an array, with -1 for those that `where` leaves out.
+
+        Raises:
+            ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
+            StorageError: The disk is full.
+
+        Examples:
+            >>> with buffer.task("vector").writer(3) as writer:
+            ...     writer.add(obs=np.zeros((3, 4)), where=[True, False, True])
+            array([ 0, -1,  1])
+        """
+        values = merged(step, values)
+        if self._all_envs is not None:
+            values, where = on_host(values, where)
+        mask = None if where is None else checked_mask(where, self._num_envs)
+        if self._all_envs is None:
+            return self._appending.add_one(values)
+        count = len(self._all_envs)
+        if mask is None:
+            first = self._appending.add_rows(values, count, self._all_envs)
+            return np.arange(first, first + count)
+        first = self._appending.convert_and_add(values, (count,), np.flatnonzero(mask), mask)
+        return np.where(mask, first + np.cumsum(mask) - 1, -1)
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
+        """Store consecutive steps: all of them, or none. They may span episodes.
+
+        Args:
+            steps, values: An array for each field with the steps along axis 0, as a mapping or as keywords.
+                With `num_envs`, the leading axes are (steps, num_envs).
+
+        Returns:
+            The ids, with the same leading axes.
+
+        Raises:
+            ArgumentError, StorageError: As `add` does.
+        """
+        (values,) = on_host(merged(steps, values))
+        count = count_steps(values)
+        if self._all_envs is None:
+            first = self._appending.add_rows(values, count, None)
+            return np.arange(first, first + count)
+        leading = (count, len(self._all_envs))
+        first = self._appending.convert_and_add(values, leading, np.tile(self._all_envs, count))
+        return np.arange(first, first + math.prod(leading)).reshape(leading)
+
+    def end_episode(self, where: ArrayLike | None = None) -> None:
+        """End the open episodes without a flag in the data.
+
+        Args:
+            where: A mask of the environments whose episodes end. By default all.
+        """
+        self._appending.end(checked_mask(where, self._num_envs))
+
+    def close(self) -> None:
+        """Leave the open episodes cut. A writer that is collected, or whose process dies, does the same."""
+        self._appending.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writer, (self._task, self._num_envs, self._cutting)
+
+    def __repr__(self) -> str:
+        envs = "" if self._num_envs is None else f", num_envs={self._num_envs}"
+        return f"<mmreplay.Writer for task {self._task.name!r}{envs}>"
+
+
+def appending_of(writer: Writer) -> Appending:
+    return writer._appending  # noqa: SLF001 (for the task that owns the writer)

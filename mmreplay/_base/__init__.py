@@ -1,1 +1,0 @@
-"""What every layer above the kernel uses: checks of arguments, fields, codecs and steps."""

@@ -1,0 +1,143 @@
+"""What conditions are judged on: the columns of some steps, or of some episodes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay._conditions.filters import Name, one_value_each, spelled_as
+from mmreplay._sampling.steps import Steps
+from mmreplay._schema.cells import finished
+from mmreplay._schema.fields import is_text, is_variable_length
+from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merged_labels, moved_labels
+from mmreplay._util.arguments import Array, Ids, Path, field_path, format_path, path_named
+from mmreplay.errors import ArgumentError
+
+_IDS = ("ids",)
+
+
+class StepColumns(Mapping[str, Any]):
+    """A run of steps, nested like a batch. A field is read when it is asked for."""
+
+    def __init__(self, steps: Steps, start: int, stop: int, id_offset: int, prefix: Path = ()) -> None:
+        self._steps, self._range, self._id_offset, self._prefix = steps, (start, stop), id_offset, prefix
+        self.size = stop - start
+        self._for_filters: dict[Path, Array] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        depth = len(self._prefix)
+        paths = [path for path, field in self._steps.fields.items() if not field.mutable] + [_IDS]
+        return iter(dict.fromkeys(path[depth] for path in paths if path[:depth] == self._prefix))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __contains__(self, key: object) -> bool:
+        return key in list(iter(self))
+
+    def __getitem__(self, key: str | Path) -> Any:
+        steps = self._steps
+        path = path_named(steps.fields, self._prefix + field_path(key))
+        if path != _IDS and steps.paths_under(path) != [path]:
+            return StepColumns(steps, *self._range, self._id_offset, path)
+        values = self._read(path)
+        if path != _IDS and is_variable_length(steps.fields[path]):
+            return finished(path, values, steps.fields[path])
+        return values
+
+    def for_filter(self, name: Name) -> LabelColumn:
+        path = self._path_of(name)
+        if path not in self._for_filters:
+            self._for_filters[path] = self._read(path)
+        return LabelColumn(one_value_each(name, self._for_filters[path]), np.ones(self.size, bool))
+
+    def _path_of(self, name: Name) -> Path:
+        fields = self._steps.fields
+        path = path_named(fields, name.path)
+        if path not in fields:
+            paths = {"/".join(each): each for each in (*fields, _IDS)}
+            path = paths.get(spelled_as("/".join(path), paths) or "", path)
+        if path == _IDS:
+            return path
+        try:
+            is_group = self._steps.paths_under(path) != [path]
+        except ArgumentError as error:
+            raise ArgumentError(f"{error}. For a label or a column of episodes(), pass episodes=") from None
+        if is_group or (is_variable_length(fields[path]) and not is_text(fields[path])):
+            raise ArgumentError(
+                f"{format_path(path)} is a group or ragged; give where= a function, or a field in it"
+            )
+        return path
+
+    def _read(self, path: Path) -> Array:
+        if path == _IDS:
+            return np.arange(*self._range) + self._id_offset
+        if self._steps.fields[path].mutable:
+            raise ArgumentError(
+                f"where= cannot follow {format_path(path)}, which is mutable; label the episodes instead"
+            )
+        return self._steps.read(path, *self._range)
+
+
+class EpisodeColumns(NamedTuple):
+    """Some episodes. A label is looked up when it is asked for.
+
+    `id_offset` is what a shard's ids lack of its cluster's.
+    """
+
+    own: Mapping[str, Array]
+    labels: Mapping[str, Label]
+    identities: Ids = NO_IDS  # A split goes by them.
+    id_offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.own["first_ids"])
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.own, *self.labels]
+
+    def column(self, name: str) -> LabelColumn:
+        if name in self.labels:
+            return self.labels[name].column(self.own["first_ids"])
+        if name not in self.own:
+            return LabelColumn.missing(self.size)
+        values = self.own[name] + self.id_offset if name == "first_ids" else self.own[name].copy()
+        return LabelColumn(values, np.ones(self.size, bool))
+
+    def shown(self) -> dict[str, Array]:
+        """Return the table as users get it, in new arrays."""
+        return {name: self.column(name).shown() for name in self.names}
+
+    def detached(self) -> "EpisodeColumns":
+        """Return them with their cluster's ids, and with no other episode's labels."""
+        first_ids = self.column("first_ids").values
+        labels = moved_labels(self.labels, self.own["first_ids"], first_ids)
+        return EpisodeColumns({**self.own, "first_ids": first_ids}, labels, self.identities + self.id_offset)
+
+    @classmethod
+    def joined(cls, parts: Sequence["EpisodeColumns"]) -> "EpisodeColumns":
+        """Join the detached ones of several shards, of which each knows only its own episodes' labels."""
+        filled = [part for part in parts if part.size] or parts[:1]
+        own = {name: np.concatenate([part.own[name] for part in filled]) for name in parts[0].own}
+        labels: dict[str, list[Label]] = {}
+        for part in parts:
+            for name, values in part.labels.items():
+                labels.setdefault(name, []).append(values)
+        identities = np.concatenate([part.identities for part in filled])
+        return cls(own, {name: merged_labels(values) for name, values in labels.items()}, identities)
+
+    def name_of(self, name: Name) -> str | None:
+        """Return the column that a filter means, if there is one."""
+        return spelled_as("/".join(name.path), self.names)
+
+    def for_filter(self, name: Name) -> LabelColumn:
+        """The returns of several agents count as their sum, unless one is named."""
+        known = self.name_of(name)
+        if known is None:
+            return LabelColumn.missing(self.size)
+        values, is_set = self.column(known)
+        if known == "returns":
+            values = values.real if name.element else values.real.sum(axis=tuple(range(1, values.ndim)))
+        return LabelColumn(one_value_each(name, values), is_set)

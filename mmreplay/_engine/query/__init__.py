@@ -1,0 +1,1 @@
+"""Questions about a task's stored steps. Nothing here changes a task."""

@@ -1,0 +1,117 @@
+"""SFTP, by the paramiko client that fsspec has connected."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from errno import EACCES
+from threading import Timer
+from typing import Any
+
+import paramiko
+
+from mmreplay._remote.known_hosts import KnownHost
+from mmreplay._remote.session import Info, RefusedError, ServerSession
+
+_TIMEOUT_S = 30
+
+
+def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
+    """Return the options by which only a known server is trusted, and no wait is endless.
+
+    `given` has the user's options, with the host and port. `closing` ends the connection, even if logging
+    in fails.
+    """
+    timeout_s = given.get("timeout") or _TIMEOUT_S
+    known = KnownHost(given.get("host", ""), given.get("port"), given.get("known_hosts"))
+
+    class Transport(paramiko.Transport):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords)
+            closing.callback(self.close)
+
+        def start_client(self, *arguments: Any, **keywords: Any) -> None:
+            """Check the server's key, which comes before any login. fsspec's client would take any."""
+            security = self.get_security_options()
+            security.key_types = sorted(
+                security.key_types,
+                key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in known.key_types,
+            )
+            super().start_client(*arguments, **keywords)
+            if given.get("host_key_policy") is None:
+                known.require(self.get_remote_server_key().get_base64())
+
+        def open_sftp_client(self) -> Any:
+            # paramiko has no time limit for this step.
+            (watchdog := Timer(timeout_s, self.close)).start()
+            try:
+                client = super().open_sftp_client()
+            finally:
+                watchdog.cancel()
+            client.get_channel().settimeout(timeout_s)
+            return client
+
+    limits = ("timeout", "banner_timeout", "auth_timeout", "channel_timeout")
+    return {**dict.fromkeys(limits, timeout_s), "transport_factory": Transport}
+
+
+@contextmanager
+def logging_in() -> Iterator[None]:
+    """Tells a refusal from a bad connection. paramiko has the same classes for both."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise PermissionError(EACCES, f"there is no key file {error.filename}") from error
+    except paramiko.SSHException as error:
+        if isinstance(error, (paramiko.AuthenticationException, paramiko.BadHostKeyException)):
+            is_refusal = not re.search("timeout|EOF", str(error))
+        else:
+            is_refusal = bool(
+                re.search("authentication methods|known_hosts|key file|Invalid key", str(error))
+            )
+        if is_refusal:
+            raise PermissionError(EACCES, f"{error} (check the user, and the password or key)") from error
+        raise
+
+
+@contextmanager
+def _asking() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if type(error) is OSError and error.errno is None:
+            raise RefusedError(*error.args) from error
+        raise
+
+
+class SftpSession(ServerSession):
+    def listing(self, path: str) -> list[Info]:
+        return super().listing(path or ".")
+
+    def read(self, path: str, start: int | None, end: int | None) -> bytes:
+        with self.fs.ftp.open(path, "rb") as file:
+            size = file.stat().st_size
+            start, end, _ = slice(start, end).indices(size)
+            file.seek(start)
+            content: bytes = file.read(count := max(end - start, 0))
+        if len(content) < count:  # paramiko may take the end of the connection for that of the file.
+            raise EOFError(f"{path} ended early")
+        return content
+
+    def make_folder(self, path: str) -> None:
+        with _asking():
+            self.fs.ftp.mkdir(path)
+
+    def remove_folder(self, path: str) -> None:
+        self.fs.ftp.rmdir(path)
+
+    def remove(self, path: str) -> None:
+        with _asking():
+            self.fs.ftp.remove(path)
+
+    def rename(self, source: str, target: str) -> None:
+        try:
+            with _asking():
+                self.fs.ftp.posix_rename(source, target)
+        except (RefusedError, PermissionError):  # It is an extension, which some servers lack.
+            with _asking():
+                self.fs.ftp.rename(source, target)

@@ -1,0 +1,253 @@
+"""Turning what a caller passes as steps into exact arrays, or saying what is wrong with it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmreplay._schema import entries
+from mmreplay._schema.fields import Field, checked_fields, image_codec, is_variable_length
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.near_misses import is_clock, is_measurement
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import (
+    Array,
+    Ids,
+    Mask,
+    Path,
+    as_array,
+    as_ids,
+    cast,
+    format_path,
+    is_empty,
+    nest,
+    squeezed,
+    whole_number,
+)
+from mmreplay._util.tensors import on_host
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+MAX_ENVS = 1 << 24
+
+Leading = tuple[int, ...]
+"""The axes that come before a field's own: (), (steps,), (envs,) or (steps, envs)."""
+
+
+def merged(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The one step that a mapping and keywords make up."""
+    if step is None:
+        return keywords
+    if not isinstance(step, Mapping):
+        raise ArgumentTypeError(f"a step is a mapping or keywords, such as obs=..., not {step!r:.60}")
+    for key in keywords:
+        if key in step:
+            raise ArgumentError(f"{key} is given twice, in the mapping and as a keyword")
+    return {**step, **keywords}
+
+
+def count_steps(values: Mapping[str, Any]) -> int:
+    """The length of the first value's first axis. The other values are held to it later."""
+    path: list[str] = []
+    value: Any = values
+    while isinstance(value, Mapping) and not is_empty(value) and len(path) < 100:
+        key, value = next(iter(value.items()))
+        path.append(key)
+    if not path:
+        raise ArgumentError("no values were given; pass an array for each field")
+    if isinstance(value, (list, tuple)) or getattr(value, "is_nested", False):
+        return len(value if isinstance(value, (list, tuple)) else value.unbind())
+    is_as_it_is = isinstance(value, (np.ndarray, str, *entries.FILES))
+    shape = (
+        getattr(value, "shape", ())
+        if is_as_it_is
+        else as_array(format_path(tuple(map(str, path))), value).shape
+    )
+    if not shape:
+        raise ArgumentError(
+            f"{format_path(tuple(map(str, path)))} is a scalar, but extend takes steps along axis 0; "
+            "use add for one step"
+        )
+    return int(shape[0])
+
+
+def infer(values: Mapping[Path, Any], leading: Leading, meaning: Meaning) -> dict[Path, Field]:
+    """The fields that a task's first write implies."""
+    fields, arrays = {}, {}
+    for path, value in values.items():
+        if isinstance(first := entries.first_leaf(value), str):
+            fields[path] = Field((), str)
+            continue
+        arrays[path] = array = _numbers(path, value, first)
+        _require_leading(path, array, leading)
+        try:
+            fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
+        except ArgumentError as error:
+            raise type(error)(f"{format_path(path)}: {error}") from None
+    for path in Roles(fields, meaning).rewards:
+        if fields[path].dtype.kind in "biu":  # A first reward of 0 says nothing about the next.
+            fields[path] = replace(fields[path], dtype=float_dtype_for(arrays[path]))
+    return checked_fields(nest(fields.items()))
+
+
+def _numbers(path: Path, value: Any, first: Any) -> Array:
+    if isinstance(first, (bytes, bytearray)) and (isinstance(first, bytes) or first is not value):
+        raise ArgumentTypeError(
+            f'{format_path(path)} is bytes; for encoded images, declare the field with codec="jpeg" or "png"'
+        )
+    try:
+        return as_array(format_path(path), value)
+    except ArgumentError as error:
+        if "inhomogeneous" in str(error):
+            error.args = (f"{error} If its length varies, declare it as Field((None, ...), dtype).",)
+        raise
+
+
+def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
+    while isinstance(value, (list, tuple)) and value:
+        value = value[0]
+    if type(value) in (bool, int, float, complex) and array.dtype.kind in "fc":
+        if is_clock(path):
+            return np.result_type(array.dtype, np.float64)
+        # From 2^16 on, float32 cannot tell the frames of a camera apart, so the field may be a clock.
+        return float_dtype_for(array, 2**24 if is_measurement(path) else 2**16)
+    return array.dtype
+
+
+def float_dtype_for(array: Array, limit: float = 2**24) -> np.dtype[Any]:
+    """Return single precision, unless a number reaches the limit. From 2^24 on, it skips whole numbers."""
+    sizes = np.abs(array.astype(complex if array.dtype.kind == "c" else float))
+    is_large = ((sizes >= limit) & np.isfinite(sizes)).any()
+    return np.dtype(f"c{16 if is_large else 8}" if array.dtype.kind == "c" else f"f{8 if is_large else 4}")
+
+
+def conform(
+    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], task_name: str
+) -> dict[Path, Array]:
+    """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`.
+
+    For text, ragged values and images that come encoded, it is their entries instead.
+    """
+    if not values.keys() <= fields.keys():
+        values = entries.with_padding_undone(values, fields)
+    for path in values:
+        if path not in fields:
+            raise ArgumentError(
+                f"task {task_name!r} has no field {format_path(path)}; its fields are "
+                f"{', '.join(map(format_path, fields))}"
+            )
+    arrays = {}
+    for path, field in fields.items():
+        if path in values:
+            arrays[path] = _rows(path, values[path], leading, field, task_name)
+        elif field.default is not None:
+            arrays[path] = entries.defaults(field, math.prod(leading))
+        else:
+            raise ArgumentError(
+                f"{format_path(path)} is missing, and task {task_name!r} has no default for it; pass it, "
+                "or declare the field with a default"
+            )
+    return arrays
+
+
+def _rows(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
+    if type(value) is entries.Verbatim:
+        return value.entries
+    is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
+    if is_encoded or is_variable_length(field):
+        found = entries.entries_of(path, value, leading, field)
+        if None in field.shape and field.dtype.kind in "fc" and not is_measurement(path):
+            for item, entry in zip(entries.items_of(path, value, leading), found.flat, strict=True):
+                if (given := as_array(format_path(path), item)).dtype != field.dtype:
+                    _refuse_rounding(path, given.ravel(), np.frombuffer(entry, field.dtype))
+        return found
+    return conform_value(path, value, leading, field, task_name).reshape(math.prod(leading), *field.shape)
+
+
+def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
+    """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
+    if type(ids) is not np.ndarray or type(priorities) is not np.ndarray:
+        ids, priorities = on_host(ids, priorities)
+    elif ids.dtype == np.int64 and priorities.dtype.char in "fd" and ids.shape == priorities.shape:
+        return ids.copy(), priorities.astype(np.float64, order="C")  # As a learner passes them.
+    steps, values = as_ids(ids), as_array("priorities", priorities)
+    if values.dtype.kind == "c":
+        raise ArgumentTypeError("priorities must be real numbers")
+    if values.shape != steps.shape:
+        if values.ndim == 0 or values.size == steps.size == 0:
+            values = np.resize(values, steps.shape)
+        elif squeezed(values.shape) != squeezed(steps.shape):
+            if not steps.size or squeezed(values.shape) != squeezed(steps.shape[:-1]):
+                raise ArgumentError(
+                    f"priorities have shape {values.shape} and ids {steps.shape}; give one for each id, "
+                    "or one for each window"
+                )
+            steps = np.take_along_axis(steps, (steps != -1).argmax(axis=-1)[..., None], axis=-1)[
+                ..., 0
+            ].copy()
+    return steps, values.astype(np.float64, order="C").reshape(steps.shape)
+
+
+def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
+    """One field's values, contiguous and in its dtype."""
+    array = (
+        value
+        if type(value) is np.ndarray and value.dtype == field.dtype
+        else _numbers(path, value, entries.first_leaf(value))
+    )
+    _require_leading(path, array, leading)
+    own_shape = array.shape[len(leading) :]
+    if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
+        each = " for each step" if leading else ""
+        raise ArgumentError(
+            f"{format_path(path)} has shape {own_shape}{each}, but task {task_name!r} stores "
+            f"{field.shape}; use a new task for another shape, or for a ragged one"
+            + ". Give an encoded image as bytes"
+            * (len(own_shape) < 2 and image_codec(field) is not None)
+        )
+    stored = cast(format_path(path), array, field.dtype)
+    if field.dtype.kind in "fc" and field.dtype != array.dtype and not is_measurement(path):
+        _refuse_rounding(path, array, stored)
+    return np.require(stored, requirements=("C", "A"))
+
+
+def _refuse_rounding(path: Path, given: Array, stored: Array) -> None:
+    """Refuse a value that loses whole units, as a time stamp, a seed or a count does in `float32`."""
+    with np.errstate(all="ignore"):
+        # Subtracting would first round a large integer in the same way.
+        is_whole = given.dtype.kind in "biu"
+        lost = stored.real.astype(given.dtype) != given if is_whole else np.abs(stored - given) >= 1
+    if lost.any():
+        wider = "int64" if is_whole else "complex128" if stored.dtype.kind == "c" else "float64"
+        raise ArgumentError(
+            f"{format_path(path)} is {stored.dtype}, so {given[lost].flat[0]} would be stored as "
+            f"{stored[lost].flat[0].item()}. Declare the field as {wider} in a new task; if the rounding "
+            f"does no harm, cast the value to {stored.dtype} yourself"
+        )
+
+
+def _require_leading(path: Path, array: Array, leading: Leading) -> None:
+    if array.shape[: len(leading)] != leading:
+        raise ArgumentError(
+            f"{format_path(path)} has shape {array.shape}, but every value of this call must have the "
+            f"leading axes {leading}"
+        )
+
+
+def checked_mask(where: ArrayLike | None, num_envs: int | None) -> Mask | None:
+    """None stands for all."""
+    if where is None:
+        return None
+    if num_envs is None:
+        raise ArgumentError("where= needs a writer for several environments: task.writer(num_envs)")
+    mask = as_array("where", where)
+    if mask.shape != (num_envs,):
+        raise ArgumentError(f"where has shape {mask.shape}, but must be a mask of shape ({num_envs},)")
+    mask = np.ascontiguousarray(cast("where", mask, np.dtype(bool)))
+    return None if mask.all() else mask
+
+
+def checked_num_envs(num_envs: Any) -> int | None:
+    return None if num_envs is None else whole_number("num_envs", num_envs, 1, MAX_ENVS)

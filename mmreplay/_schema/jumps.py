@@ -1,0 +1,94 @@
+"""Where a writer cuts an episode although no flag has ended it.
+
+A *jump* is a step whose `obs` is not the `next_obs` of the step before it in its stream.
+The append finds those.
+"""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arguments import Array, Ids, Path, format_path
+from mmreplay.errors import ArgumentError
+
+
+class Cuts(IntEnum):
+    """Whether a writer cuts its episodes at jumps."""
+
+    AS_THE_TASK = 0
+    ALWAYS = 1
+    NEVER = 2
+
+
+class Cutting(NamedTuple):
+    """Where a writer cuts its episodes."""
+
+    at_jumps: Cuts = Cuts.AS_THE_TASK
+    key: Path | None = None  # A field that numbers the trajectories. A change of its value cuts too.
+
+    @classmethod
+    def of_writer(cls, cut_on_jump: bool) -> "Cutting":
+        return cls(Cuts.ALWAYS if cut_on_jump else Cuts.AS_THE_TASK)
+
+
+AS_THE_TASK = Cutting()
+JumpDetector = Cutting(Cuts.ALWAYS)  # The writers that releases 1 and 2 pickled hold this name, or None.
+
+
+def require_successions(roles: Roles) -> None:
+    """Refuse to cut at jumps unless every part of `obs` can be compared."""
+    parts, successions = roles.parts("obs"), roles.successions()
+    if not parts:
+        raise ArgumentError("cut_on_jump compares obs with next_obs, but the steps have no obs")
+    for rest, path in parts.items():
+        if path not in successions:
+            successor = (*roles.names.get("next_obs", ("next_obs",)), *rest)
+            raise ArgumentError(
+                f"cut_on_jump needs a field {format_path(successor)} shaped like {format_path(path)}"
+            )
+
+
+class KeyChanges:
+    """Finds the rows in which one field has another value than in the step before in their stream.
+
+    Rows come as a writer appends them: some streams once, or every stream once for each step in turn.
+    """
+
+    def __init__(self, key: Path, stream_count: int) -> None:
+        self._key, self._stream_count = key, stream_count
+        self._last: Array | None = None
+
+    def find(self, rows: Mapping[Path, Array], envs: Ids | None) -> NDArray[np.uint8]:
+        keys, streams = rows[self._key], self._streams(envs)
+        before = np.concatenate([self._last_like(keys)[streams], keys[: len(keys) - len(streams)]])
+        differs: Array = (keys != before) & ((keys == keys) | (before == before))  # NaN follows NaN.
+        return np.asarray(differs.reshape(len(keys), -1).any(axis=1), np.uint8)
+
+    def remember(self, rows: Mapping[Path, Array], envs: Ids | None) -> None:
+        keys, streams = rows[self._key], self._streams(envs)
+        self._last_like(keys)[streams] = keys[-len(streams) :]
+
+    def _streams(self, envs: Ids | None) -> Ids:
+        return np.zeros(1, np.int64) if envs is None else envs[: self._stream_count]
+
+    def _last_like(self, keys: Array) -> Array:
+        if self._last is None or (self._last.shape[1:], self._last.dtype) != (keys.shape[1:], keys.dtype):
+            self._last = np.zeros((self._stream_count, *keys.shape[1:]), keys.dtype)
+        return self._last
+
+
+def differing_rows(these: Array, those: Array) -> NDArray[np.bool_]:
+    """For stored data or cells, where rounding and NaN are no difference."""
+    found = np.zeros(len(these), bool)
+    if these.dtype.kind == "O" or those.dtype.kind == "O":
+        pairs = zip(these, those, strict=True)
+        found[:] = [not np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind in "fc") for a, b in pairs]
+    elif these.size:
+        these, those = these.reshape(len(these), -1), those.reshape(len(these), -1)
+        rows = np.flatnonzero((these != those).any(axis=1))
+        found[rows] = ~np.isclose(these[rows], those[rows], rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
+    return found

@@ -1,0 +1,95 @@
+"""What a task has been told about its steps: which field has which role, and where episodes end."""
+
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, cast
+
+from mmreplay._schema.flags import Ends
+from mmreplay._util.arguments import Path, as_written, field_path
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+ROLES = ("obs", "actions", "rewards", "next_obs", "terminals", "truncations")
+
+Jumps = Literal["cut", "allow"]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """The arguments `roles`, `ends` and `jumps` of `buffer.task`. What is absent or None was not said."""
+
+    given: Mapping[str, Path | None] = field(default_factory=dict)
+    ends: Ends | None = None
+    jumps: Jumps | None = None
+    # The flags that the task took by their usual spellings. They are stored, since they have ended episodes.
+    taken: Mapping[str, Path] = field(default_factory=dict)
+
+    def updated(self, other: "Meaning") -> "Meaning":
+        """Return this meaning with all that `other` says."""
+        return replace(
+            self,
+            given={**self.given, **other.given},
+            ends=other.ends or self.ends,
+            jumps="allow" if (other.jumps or self.jumps) == "allow" else None,  # To cut is the default.
+        )
+
+    def lacks(self, other: "Meaning") -> bool:
+        """Whether `other` says anything that this meaning does not."""
+        return self.updated(other) != self
+
+    def contradictions(self, other: "Meaning", open_roles: Collection[str] = ()) -> list[str]:
+        """Return a phrase for each thing that `other` says differently, but for the open roles."""
+        found = [
+            f"roles[{role!r}] is {as_written(path)!r}, but stored as {as_written(self.given[role])!r}"
+            for role, path in other.given.items()
+            if role not in open_roles and self.given.get(role, path) != path
+        ]
+        for name, ours, theirs in (("ends", self.ends, other.ends), ("jumps", self.jumps, other.jumps)):
+            if ours and theirs and ours != theirs:
+                found.append(f"{name} is {theirs!r}, but stored as {ours!r}")
+        return found
+
+    def without(self, is_gone: Callable[[Path], bool]) -> "Meaning":
+        """Return this meaning without the roles of the fields that are gone."""
+        return replace(
+            self,
+            given={role: path for role, path in self.given.items() if path is None or not is_gone(path)},
+            taken={role: path for role, path in self.taken.items() if not is_gone(path)},
+        )
+
+    def repair_command(self, buffer_path: str, task_name: str) -> str:
+        """Return the command that copies a buffer, and applies this meaning to one task's stored steps."""
+        dest = buffer_path.removesuffix(".zarr") + "-repaired.zarr"
+        words = ["mmreplay", "repair", buffer_path, dest, "--task", task_name]
+        for role, path in self.given.items():
+            words += ["--role", f"{role}={'/'.join(path or ())}"]
+        if self.ends:
+            words += ["--ends", self.ends]
+        if self.jumps:
+            words += ["--jumps", self.jumps]
+        return shlex.join(words)
+
+
+def checked_meaning(roles: Any, ends: Any, jumps: Any) -> Meaning:
+    if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
+        raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
+    if jumps is not None and not (isinstance(jumps, str) and jumps in ("cut", "allow")):
+        raise ArgumentError(f'jumps must be "cut" or "allow", not {jumps!r:.60}')
+    return Meaning(_checked_roles({} if roles is None else roles), cast(Any, ends), cast(Any, jumps))
+
+
+def _checked_roles(roles: Any) -> dict[str, Path | None]:
+    if not isinstance(roles, Mapping):
+        raise ArgumentTypeError(f'roles must be a dict such as {{"terminals": "dones"}}, not {roles!r:.60}')
+    given: dict[str, Path | None] = {}
+    for role, name in roles.items():
+        if role not in ROLES:
+            raise ArgumentError(
+                f"{role!r:.60} is no role. The keys of roles are {', '.join(ROLES)}, and its values are the "
+                "names of your fields"
+            )
+        path = None if name is None else field_path(name)
+        if path is not None and path in given.values():
+            raise ArgumentError(f"roles gives {name!r} two roles; a field has one at most")
+        given[role] = path
+    return given

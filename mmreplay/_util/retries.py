@@ -1,0 +1,44 @@
+"""Beginning a call again when another process has got in its way, or has yet to do its part."""
+
+import time
+from collections.abc import Iterator
+
+from mmreplay._util.arguments import real_number
+
+_LEAST_ATTEMPTS = 5
+_MOST_ATTEMPTS = 1000
+_PATIENCE_S = 10
+LONGEST_NAP_S = 0.02
+
+
+class StaleRead(Exception):
+    """The task changed under a call (its fields, or a chunk was evicted): look again and retry."""
+
+
+class Backlog(Exception):
+    """Steps are evicted faster than commits delete them. Nothing was stored: commit, and retry."""
+
+
+class HeldUp(Exception):
+    """A change must wait for a process that seems to be stopped. Nothing was changed: let go, and retry."""
+
+
+def attempts() -> Iterator[None]:
+    """To loop over: it allows many quick attempts, or a few slow ones."""
+    deadline = time.monotonic() + _PATIENCE_S
+    for made in range(_MOST_ATTEMPTS):
+        if made >= _LEAST_ATTEMPTS and time.monotonic() > deadline:
+            return
+        yield
+
+
+def polls(timeout: float | None, longest_nap_s: float = LONGEST_NAP_S) -> Iterator[None]:
+    """To loop over: at once, and then after ever longer naps, until the caller's timeout has passed."""
+    deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
+    nap_s = 1e-4
+    while True:
+        yield
+        if deadline is not None and time.monotonic() >= deadline:
+            return
+        time.sleep(nap_s)
+        nap_s = min(2 * nap_s, longest_nap_s)

@@ -1,0 +1,75 @@
+"""Tables that are ordered by id and never change, but can be extended at a cost that follows the new rows.
+
+A table is a tuple of one or more runs, oldest first, as in a log-structured merge tree. A run is a tuple of
+arrays of one length, of which the first holds ids in ascending order. A row overrides the rows of older runs
+that have its id. Each run is at least twice as long as the next when that is added, so there are few, and
+each row is merged only a few times.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mmreplay._util.arguments import Array, Ids, Mask
+
+Run = tuple[Array, ...]
+Runs = tuple[Run, ...]
+
+# Merging so few rows costs no more than looking into one more run.
+SHORTEST_RUN = 256
+
+
+def find(ordered: Ids, ids: Ids) -> tuple[Ids, Mask]:
+    """Return where each id is or would be among some in order, and whether it is there."""
+    places = ordered.searchsorted(ids)
+    return places, (ordered.take(places, mode="clip") == ids if len(ordered) else np.zeros(ids.shape, bool))
+
+
+def merged(parts: Sequence[Run]) -> Run:
+    """Return one run with the last row of each id. The parts need not be in order."""
+    columns = tuple(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    if (np.diff(columns[0]) > 0).all():
+        return columns
+    order = np.argsort(columns[0], kind="stable")
+    last = order[np.diff(columns[0][order], append=-1) != 0]
+    return tuple(column[last] for column in columns)
+
+
+def extended(runs: Runs, new: Run) -> Runs:
+    """Return the table with the rows of one more run."""
+    kept, size = len(runs), len(new[0])
+    if not size:
+        return runs
+    while kept and len(runs[kept - 1][0]) < max(2 * size, SHORTEST_RUN):
+        kept -= 1
+        size += len(runs[kept][0])
+    return (*runs[:kept], new if kept == len(runs) else merged([*runs[kept:], new]))
+
+
+def flattened(runs: Runs) -> Run:
+    return runs[0] if len(runs) == 1 else merged(runs)
+
+
+def rows_at(runs: Runs, ids: Ids) -> Run:
+    """Return the rows of those ids that the table has, in order."""
+    parts = []
+    for run in runs:
+        places, is_there = find(run[0], ids)
+        parts.append(tuple(column[places[is_there]] for column in run))
+    return merged(parts)
+
+
+def cut(runs: Runs, start: int) -> tuple[Run, Runs]:
+    """Return the rows below an id, and the table of the rest. That is the same object if there are none."""
+    if all(not len(run[0]) or run[0][0] >= start for run in runs):
+        return tuple(column[:0] for column in runs[0]), runs
+    places = [int(run[0].searchsorted(start)) for run in runs]
+    below = [tuple(column[:place] for column in run) for run, place in zip(runs, places, strict=True)]
+    rest = [tuple(column[place:] for column in run) for run, place in zip(runs, places, strict=True)]
+    return merged(below), tuple(run for run in rest if len(run[0])) or (rest[0],)
+
+
+def unshared(runs: Runs, others: Runs) -> list[Run]:
+    """Return the runs that only one of two tables has. The tables agree on every id that is in none."""
+    shared = {id(run) for run in runs} & {id(run) for run in others}
+    return [run for run in (*runs, *others) if id(run) not in shared]

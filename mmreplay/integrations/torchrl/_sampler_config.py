@@ -1,0 +1,183 @@
+"""TorchRL's samplers as views and picks. What one is set to do is obeyed, or refused with the equivalent."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RandomSampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+)
+
+from mmreplay._sampling.choice import FieldNames
+from mmreplay._sampling.picks import Pick, Prioritized
+from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.steps import Random
+from mmreplay._sampling.views import Sequence
+from mmreplay._util.arguments import Batch
+from mmreplay._util.blocks import blocks
+from mmreplay.errors import ArgumentError
+
+LEAST_PRIORITY = 1e-8  # TorchRL's default.
+
+_KNOWN = (RandomSampler, SamplerWithoutReplacement, PrioritizedSampler, SliceSampler, PrioritizedSliceSampler)
+_EQUIVALENTS = {
+    "Slice": "view=mr.Sequence(slice_len)",
+    "Prioritized": "pick=mr.Prioritized(beta)",
+    "WithoutReplacement": "pick=mr.Shuffled()",
+    "Consuming": "task.consumer(name)",
+    "Staleness": "pick=mr.Recent(k)",
+    "Group": "task.select(where)",
+}
+_TRAJECTORY_KEYS = (("collector", "traj_ids"), "episode")
+_FLAGS = ("done", "terminated", "truncated")
+_END_KEYS = (None, *_FLAGS, *((flag,) for flag in _FLAGS), *(("next", flag) for flag in _FLAGS))
+
+
+class SamplerConfig:
+    """How a sampler draws. It is read once; by default, single steps with replacement."""
+
+    def __init__(self, sampler: Any = None) -> None:
+        kind = RandomSampler if sampler is None else type(sampler)
+        if kind not in _KNOWN:
+            ours = " and ".join(ours for word, ours in _EQUIVALENTS.items() if word in kind.__name__)
+            raise ArgumentError(
+                f"a task cannot draw as a {kind.__name__} does; use {ours or 'view= and pick='}"
+            )
+        self.slices = Slices(sampler) if isinstance(sampler, SliceSampler) else None
+        self.passes = Passes(sampler) if kind is SamplerWithoutReplacement else None
+        self.pick: Pick | None = None
+        self.alpha: float | None = None
+        self.least_priority, self.reduction = LEAST_PRIORITY, "max"
+        if isinstance(sampler, PrioritizedSampler):
+            settings = vars(sampler)  # It has no other way to tell these two.
+            _refuse(
+                sampler, max_priority_within_buffer=(settings["_max_priority_within_buffer"], "its default")
+            )
+            self.pick, self.alpha = Prioritized(float(sampler.beta)), float(sampler.alpha)
+            self.least_priority, self.reduction = settings["_eps"], sampler.reduction
+
+    def reduced(self, values: torch.Tensor) -> torch.Tensor:
+        """Over the last axis."""
+        found = getattr(values, self.reduction)(dim=-1)
+        result: torch.Tensor = found if isinstance(found, torch.Tensor) else found.values
+        return result
+
+
+class Slices:
+    def __init__(self, sampler: Any) -> None:
+        keys = (sampler.end_key, *(sampler.end_keys or ()))
+        is_static = (
+            sampler.cache_values and sampler.end_key is None and not (sampler.end_keys or sampler.traj_key)
+        )
+        _refuse(
+            sampler,
+            strict_length=(not sampler.strict_length, "view=mr.Sequence(slice_len, pad=True)"),
+            span=(any(sampler.span), "view=mr.Sequence(slice_len, pad=(before, after))"),
+            fragmented=(sampler.fragmented, "a batch axis for the environments in extend"),
+            ends=(is_static, '"done" or traj_key= in the data'),
+            end_key=(any(key not in _END_KEYS for key in keys), '"done" or traj_key='),
+        )
+        is_usual = sampler.end_keys is None and sampler.end_key == ("next", "done")
+        self._count, self._length = sampler.num_slices, sampler.slice_len
+        # The first that the data has tells its trajectories apart. Without one, the flags do.
+        self.trajectory_keys = (sampler.traj_key,) if sampler.traj_key else _TRAJECTORY_KEYS * is_usual
+        self._is_flat = sampler.output_layout == "flat"
+        self._end_key = sampler.truncated_key if self._is_flat else sampler.slice_end_key
+        self._init_key, self._time_name = sampler.init_key, sampler.time_dim_name
+
+    def request(self, batch_size: int) -> tuple[int, Sequence]:
+        """(how many windows, their view)."""
+        length = self._length or batch_size // self._count
+        if not length or batch_size % (self._length or self._count):
+            raise ArgumentError(
+                "The batch-size must be divisible by the "
+                f"{'slice length' if self._length else 'number of slices'}, {self._length or self._count}, "
+                f"and is {batch_size}"
+            )
+        return batch_size // length, Sequence(length)
+
+    def finished(self, data: TensorDictBase) -> TensorDictBase:
+        """Windows with the marks and the shape that the sampler would give them."""
+        key = next((key for key in self.trajectory_keys if key in data.keys(include_nested=True)), None)
+        if key is not None and (data[key] != data[key][:, :1]).any():
+            raise ArgumentError(
+                f"{key!r} changes inside a stored episode; give the sampler to replay_buffer before the "
+                "steps "
+                'are added, or mark the ends by "done"'
+            )
+        times = torch.arange(data.shape[1], device=data.device)[:, None].expand(*data.shape, 1)
+        if self._end_key is not None:
+            data[self._end_key] = is_last = times == data.shape[1] - 1
+        if self._end_key is not None and self._is_flat:
+            group = self._end_key[:-1] if isinstance(self._end_key, tuple) else ()
+            data[*group, "done"] = data.get((*group, "done"), is_last) | is_last
+            data.setdefault((*group, "terminated"), torch.zeros_like(is_last))
+        if self._init_key is not None:
+            data[self._init_key] = data.get(self._init_key, times == 0).reshape(times.shape) | (times == 0)
+        data.names = [None, None if self._is_flat else self._time_name]
+        return data.reshape(-1) if self._is_flat else data
+
+
+class Passes:
+    """Batches end with their pass, and a pass begins anew if the number of steps has changed."""
+
+    def __init__(self, sampler: Any) -> None:
+        _refuse(sampler, shuffle=(not sampler.shuffle, "replay[a:b] or task.consumer(name)"))
+        self._drops_last = sampler.drop_last
+        self._seed = self._size = self._left = 0
+        self._pick: Pick | None = None
+        self.ran_out, self.batches_left = False, 0
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @property
+    def place(self) -> list[int]:
+        return [self._seed, self._size, self._left]
+
+    @place.setter
+    def place(self, place: list[int]) -> None:
+        (self._seed, self._size, self._left), self._pick = place, None
+
+    def draw(
+        self,
+        size: int,
+        batch_size: int,
+        random: Random,
+        draw: Callable[[int, Pick, FieldNames], Batch],
+        fields: FieldNames,
+    ) -> Batch:
+        """`draw(rows, pick, fields)` for the next batch of a source of that size."""
+        if self._drops_last and 0 < size < batch_size:
+            raise ArgumentError(
+                f"The batch size ({batch_size}) is greater than the {size} stored steps, with drop_last"
+            )
+        with self._lock:
+            if size != self._size or not self._left:
+                self.place = [int(random.integers(0, 1 << 40, 1)[0]), size, size]
+            if self._pick is None:
+                self._pick = Shuffled(self._seed)
+                for first, last in blocks(self._left, size, 64):  # Those from before a checkpoint.
+                    draw(last - first, self._pick, ())
+            batch = draw(count := min(batch_size, self._left or batch_size), self._pick, fields)
+            self._left = max(self._left - count, 0)
+            self._left *= not self._drops_last or self._left >= batch_size
+            self.ran_out, coming = not self._left, self._left or size
+            self.batches_left = coming // batch_size if self._drops_last else -(-coming // batch_size)
+            return batch
+
+
+def _refuse(sampler: Any, **options: tuple[Any, str]) -> None:
+    for name, (is_set, instead) in options.items():
+        if is_set:
+            raise ArgumentError(f"a task cannot obey this {type(sampler).__name__}'s {name}=; use {instead}")
