@@ -10,7 +10,8 @@ from mmreplay._engine.repair.verify import Damage
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.views import View
-from mmreplay._util.arguments import Batch, Progress
+from mmreplay._util.arguments import Progress
+from mmreplay._util.trees import Batch
 
 __all__ = [
     "Backup",

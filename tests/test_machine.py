@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import mmreplay as mr
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same
 from tests.model import Model, is_terminal
 from tests.sampling.expected import check_view, rows_of, stacked, views

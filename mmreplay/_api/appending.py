@@ -20,9 +20,11 @@ from mmreplay._format.links import LONGEST, MAX_ID
 from mmreplay._schema import conversion
 from mmreplay._schema.jumps import Cuts, Cutting, KeyChanges, require_successions
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Ids, Path, flatten, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Ids
 from mmreplay._util.retries import Backlog, attempts
-from mmreplay._util.tensors import on_host
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 
 _T = TypeVar("_T")
@@ -81,7 +83,7 @@ class Appending:
             except StorageError as error:
                 if not is_disk_full(error):
                     raise
-        (arrays,) = on_host(values) if may_hold_tensors else (values,)
+        (arrays,) = copy_to_host(values) if may_hold_tensors else (values,)
         return self.convert_and_add(values, (), None) if arrays is values else self.add_one(arrays, False)
 
     def end(self, where: NDArray[np.bool_] | None) -> None:

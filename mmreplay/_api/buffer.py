@@ -26,9 +26,6 @@ from mmreplay._sampling.batches import Quota, SampleRequest
 from mmreplay._sampling.random_state import restore_state, saved_state
 from mmreplay._sampling.steps import Random
 from mmreplay._util.arguments import (
-    Array,
-    Batch,
-    Ids,
     Progress,
     checked_path,
     checked_progress,
@@ -36,8 +33,10 @@ from mmreplay._util.arguments import (
     checked_sync_every,
     whole_number,
 )
-from mmreplay._util.summary import summary
-from mmreplay._util.urls import checked_url, shown
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.notebook import html_summary
+from mmreplay._util.trees import Batch
+from mmreplay._util.urls import checked_url, redact_url
 from mmreplay.errors import ArgumentError, DamagedError, Error, FormatError
 
 _T = TypeVar("_T")
@@ -95,7 +94,7 @@ def open(
     if isinstance(path, str) and "://" in path:
         if mode != "r":
             raise ArgumentError(
-                f'{shown(path)} is not a path; a backup at a URL opens in mode "r", and `restore` makes '
+                f'{redact_url(path)} is not a path; a backup at a URL opens in mode "r", and `restore` makes '
                 "a copy to write to"
             )
         cache_dir = None if cache_dir is None else checked_path("cache_dir", cache_dir)
@@ -407,7 +406,9 @@ class Buffer(BaseBuffer[Task]):
             ("mode", "closed" if self.closed else self.mode),
             ("tasks", f"{len(names):,}" * (not self.closed)),
         ]
-        return summary(f"Buffer {self.path}", facts, ("task", "steps", "capacity", "fields"), map(row, names))
+        return html_summary(
+            f"Buffer {self.path}", facts, ("task", "steps", "capacity", "fields"), map(row, names)
+        )
 
 
 def store_of(buffer: Buffer) -> Store:

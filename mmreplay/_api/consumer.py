@@ -14,9 +14,10 @@ from mmreplay._format.notes import ConsumerOffset
 from mmreplay._sampling.batches import MAX_BATCH, SampleRequest
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.reading import read
-from mmreplay._util.arguments import Batch, whole_number
-from mmreplay._util.closing import Closing
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead, polls
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError, ClosedError, IdError, WaitTimeoutError
 
 

@@ -15,8 +15,8 @@ from mmreplay._engine.live.survey import Survey
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.task_group import TaskGroup, TaskGroups
 from mmreplay._util import system
-from mmreplay._util.closing import Closing
-from mmreplay._util.retries import HeldUp, StaleRead, attempts
+from mmreplay._util.classes import Closing
+from mmreplay._util.retries import StaleRead, StalledProcess, attempts
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
@@ -112,7 +112,7 @@ class TaskHandle:
         """`function(root, log, *arguments)`, to its end and alone among all processes."""
         store = self.handle.store
         while True:
-            with suppress(HeldUp):
+            with suppress(StalledProcess):
                 return store.change(
                     lambda: function(store.root, store.attached(self.name, self.id), *arguments)
                 )

@@ -13,7 +13,8 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota, SampleRequest
 from mmreplay._sampling.steps import Random
-from mmreplay._util.arguments import Batch, real_number
+from mmreplay._util.arguments import real_number
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 

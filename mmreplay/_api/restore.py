@@ -20,10 +20,10 @@ from mmreplay._schema.flags import Ends
 from mmreplay._schema.meaning import Jumps, Meaning, checked_meaning
 from mmreplay._util.arguments import (
     Progress,
+    checked_flag,
     checked_path,
     checked_progress,
     checked_sync_every,
-    flag,
     whole_number,
 )
 from mmreplay._util.urls import checked_url
@@ -69,7 +69,11 @@ def restore(
         ...     len(again["demo"])
         100
     """
-    path, replace, show = checked_path("path", path), flag("replace", replace), checked_progress(progress)
+    path, replace, show = (
+        checked_path("path", path),
+        checked_flag("replace", replace),
+        checked_progress(progress),
+    )
     number = None if number is None else whole_number("number", number, 1)
     sync_every = checked_sync_every(sync_every)
     remote = Remote(checked_url("source", source), storage_options)

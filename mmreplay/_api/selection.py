@@ -19,9 +19,10 @@ from mmreplay._sampling.batches import SampleRequest, sample_task
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
 from mmreplay._sampling.steps import Random, StepSet, count_of, one_moment
-from mmreplay._util.arguments import Array, Batch, Ids, Path, as_array, as_ids, field_path, format_path, nest
+from mmreplay._util.arrays import Array, Ids, as_array, as_ids
+from mmreplay._util.notebook import html_summary
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.summary import summary
+from mmreplay._util.trees import Batch, Path, field_path, format_path, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdError
 
 
@@ -163,7 +164,7 @@ class LocalSteps(Selectable):
         log = self._handle.log()
         rows = ((format_path(path), field.shape, field.dtype.name) for path, field in log.fields.items())
         facts = [*more, ("labels", ", ".join(log.labels.now())), ("attrs", log.current_attrs())]
-        return summary(
+        return html_summary(
             title, [("buffer", self._handle.handle.path), *facts], ("field", "shape", "dtype"), rows
         )
 

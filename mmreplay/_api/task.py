@@ -26,19 +26,10 @@ from mmreplay._schema.entries import with_padding_undone
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.jumps import Cutting
 from mmreplay._schema.meaning import Meaning
-from mmreplay._util.arguments import (
-    Array,
-    Batch,
-    Ids,
-    Path,
-    field_path,
-    flag,
-    flatten,
-    format_path,
-    nest,
-    whole_number,
-)
+from mmreplay._util.arguments import checked_flag, whole_number
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Batch, Path, field_path, flatten, format_path, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, StorageWarning
 
 
@@ -207,7 +198,7 @@ class Task(LocalSteps, BaseTask):
         """
         if not isinstance(source, LocalSteps):
             raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
-        if flag("only_new", only_new):
+        if checked_flag("only_new", only_new):
             return transfer_missing(source, self._handle)
         return transfer(source, self._handle)
 

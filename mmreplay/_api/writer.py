@@ -11,9 +11,9 @@ from mmreplay._api.appending import Appending
 from mmreplay._api.handles import TaskHandle
 from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merged
 from mmreplay._schema.jumps import AS_THE_TASK, Cutting
-from mmreplay._util.arguments import Ids, as_ids
-from mmreplay._util.closing import Closing
-from mmreplay._util.tensors import on_host
+from mmreplay._util.arrays import Ids, as_ids
+from mmreplay._util.classes import Closing
+from mmreplay._util.tensors import copy_to_host
 
 
 class Writer(Closing):
@@ -72,7 +72,7 @@ class Writer(Closing):
         """
         values = merged(step, values)
         if self._all_envs is not None:
-            values, where = on_host(values, where)
+            values, where = copy_to_host(values, where)
         mask = None if where is None else checked_mask(where, self._num_envs)
         if self._all_envs is None:
             return self._appending.add_one(values)
@@ -96,7 +96,7 @@ class Writer(Closing):
         Raises:
             ArgumentError, StorageError: As `add` does.
         """
-        (values,) = on_host(merged(steps, values))
+        (values,) = copy_to_host(merged(steps, values))
         count = count_steps(values)
         if self._all_envs is None:
             first = self._appending.add_rows(values, count, None)

@@ -17,7 +17,7 @@ from mmreplay._cli.output import printable
 from mmreplay._cli.record import record
 from mmreplay._cli.report import report
 from mmreplay._cli.verify import verify
-from mmreplay._util.urls import scrubbed
+from mmreplay._util.urls import redact_message
 
 
 @click.group(
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         error.show()
         status = 2
     except click.ClickException as error:
-        _say("error", scrubbed(error.format_message()))
+        _say("error", redact_message(error.format_message()))
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         click.echo("mmreplay: interrupted", err=True)

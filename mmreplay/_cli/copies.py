@@ -12,7 +12,7 @@ from mmreplay._cli.options import pairs, storage_options
 from mmreplay._cli.output import progress_bar, say, steps_in_tasks
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.meaning import Jumps
-from mmreplay._util.urls import shown
+from mmreplay._util.urls import redact_url
 
 
 def _open(path: str) -> mmreplay.Buffer:
@@ -43,7 +43,7 @@ def backup(path: str, url: str, keep: int, storage_options: dict[str, Any]) -> N
     with _open(path) as buffer, progress_bar("backing up", in_bytes=True) as show:
         done = buffer.backup(url, keep=keep, storage_options=storage_options, progress=show)
     total, sent = decimal(done.total_bytes), decimal(done.sent_bytes)
-    say(f"{shown(url)}: backup {done.number} holds {total}, of which {sent} was sent")
+    say(f"{redact_url(url)}: backup {done.number} holds {total}, of which {sent} was sent")
 
 
 @click.command()

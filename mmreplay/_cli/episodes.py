@@ -19,7 +19,7 @@ from mmreplay._conditions.filters import Filter, Name, as_number, as_truth
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import ArgumentError, EmptyError, IdError
 from mmreplay.formats._opening import only_task
 

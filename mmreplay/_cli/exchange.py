@@ -7,8 +7,8 @@ import click
 from mmreplay._cli.options import codec, pairs, storage_options
 from mmreplay._cli.output import progress_bar, say
 from mmreplay._schema.fields import is_text
-from mmreplay._util.arguments import flatten
-from mmreplay._util.urls import shown
+from mmreplay._util.trees import flatten
+from mmreplay._util.urls import redact_url
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._exporting import WRITERS
 from mmreplay.formats._readers import READERS
@@ -79,4 +79,4 @@ def export(path: str, dest: str, **options: Any) -> None:
         done = export_data(path, dest, progress=show, **options)
     for note in done.notes:
         say(f"note: {note}")
-    say(f"{shown(dest)}: {done.steps} steps in {done.episodes} episodes, as {done.format}")
+    say(f"{redact_url(dest)}: {done.steps} steps in {done.episodes} episodes, as {done.format}")

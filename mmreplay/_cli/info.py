@@ -19,7 +19,7 @@ from mmreplay._codecs.table import codec_of
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.record import SOURCES
 from mmreplay._schema.fields import image_codec
-from mmreplay._util.arguments import field_path, flatten
+from mmreplay._util.trees import field_path, flatten
 
 
 @click.command()

@@ -4,7 +4,7 @@ import click
 
 import mmreplay
 from mmreplay._cli.output import progress_bar, say, steps_in_tasks
-from mmreplay._util.urls import shown
+from mmreplay._util.urls import redact_url
 
 
 @click.command()
@@ -21,6 +21,6 @@ def verify(path: str) -> None:
             say(str(damage))
         if findings:
             raise click.ClickException(
-                f"{shown(path)} is damaged in {len(findings)} place{'s' * (len(findings) > 1)}"
+                f"{redact_url(path)} is damaged in {len(findings)} place{'s' * (len(findings) > 1)}"
             )
-        say(f"{shown(path)} is intact: {steps_in_tasks(buffer)}")
+        say(f"{redact_url(path)} is intact: {steps_in_tasks(buffer)}")

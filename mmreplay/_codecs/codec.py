@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 
 Bytes = NDArray[np.uint8]
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from mmreplay._codecs.codec import Compressor
-from mmreplay._util.arguments import Array, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array
 
 _FRAMING = 31  # To zlib: the largest window, with gzip's header.
 

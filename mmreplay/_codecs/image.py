@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mmreplay._codecs.codec import Codec
-from mmreplay._util.arguments import Array
-from mmreplay._util.extras import needing
-from mmreplay._util.imports import importing
+from mmreplay._util.arrays import Array
+from mmreplay._util.imports import importing, needing
 from mmreplay.errors import ArgumentError
 
 MAX_SIDE = 65_500  # JPEG's limit.

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._codecs.image import ImageCodec, library
-from mmreplay._util.arguments import Array, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array
 
 QUALITY = 90
 _CHANNELS = {"Gray": 1, "RGB": 3, "YCbCr": 3}

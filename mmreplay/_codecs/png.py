@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 
 from mmreplay._codecs.image import ImageCodec, library
-from mmreplay._util.arguments import Array, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 
 _TAIL_BYTES = 4096  # In which its end mark must lie.

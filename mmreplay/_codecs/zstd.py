@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._codecs.codec import Bytes, Compressor
-from mmreplay._util.arguments import Array, Ids, flag, whole_number
+from mmreplay._util.arguments import checked_flag, whole_number
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.imports import importing
 
 _thread = threading.local()  # A context serves one thread at a time.
@@ -23,7 +24,7 @@ class Zstd(Compressor):
     def checked(config: Mapping[str, Any]) -> dict[str, Any]:
         return {
             "level": whole_number("zstd's level", config.get("level", 0), -131072, 22),
-            "checksum": flag("zstd's checksum", config.get("checksum", False)),
+            "checksum": checked_flag("zstd's checksum", config.get("checksum", False)),
         }
 
     def encode(self, value: Array) -> bytes:

@@ -10,7 +10,8 @@ from mmreplay._sampling.steps import Steps
 from mmreplay._schema.cells import finished
 from mmreplay._schema.fields import is_text, is_variable_length
 from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merged_labels, moved_labels
-from mmreplay._util.arguments import Array, Ids, Path, field_path, format_path, path_named
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
 
 _IDS = ("ids",)
@@ -37,7 +38,7 @@ class StepColumns(Mapping[str, Any]):
 
     def __getitem__(self, key: str | Path) -> Any:
         steps = self._steps
-        path = path_named(steps.fields, self._prefix + field_path(key))
+        path = resolve_path(steps.fields, self._prefix + field_path(key))
         if path != _IDS and steps.paths_under(path) != [path]:
             return StepColumns(steps, *self._range, self._id_offset, path)
         values = self._read(path)
@@ -53,7 +54,7 @@ class StepColumns(Mapping[str, Any]):
 
     def _path_of(self, name: Name) -> Path:
         fields = self._steps.fields
-        path = path_named(fields, name.path)
+        path = resolve_path(fields, name.path)
         if path not in fields:
             paths = {"/".join(each): each for each in (*fields, _IDS)}
             path = paths.get(spelled_as("/".join(path), paths) or "", path)

@@ -13,21 +13,10 @@ from mmreplay._conditions.filters import Filter
 from mmreplay._conditions.fingerprints import fingerprint
 from mmreplay._conditions.functions import UserFunction
 from mmreplay._schema.labels import DISCARDED, UNKNOWN, Label, find
-from mmreplay._util.arguments import (
-    Array,
-    Ids,
-    Mask,
-    as_array,
-    as_ids,
-    field_path,
-    flatten,
-    format_path,
-    real_number,
-    squeezed,
-    whole_number,
-)
-from mmreplay._util.hashing import mixed
+from mmreplay._util.arguments import real_number, whole_number
+from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, splitmix64, squeezed
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import field_path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error
 
 _SHOWN_CHARACTERS = 200
@@ -145,8 +134,8 @@ Criterion = Where | Episodes | Side
 
 def hashes(identities: Ids, seed: int) -> Array:
     """SplitMix64, started from the mixed seed. People's splits depend on it, so it never changes."""
-    return mixed(
-        mixed(np.array([seed], np.uint64))
+    return splitmix64(
+        splitmix64(np.array([seed], np.uint64))
         + (identities.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     )
 

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay._schema.labels import UNKNOWN, LabelColumn
-from mmreplay._util.arguments import Array, Mask, Path
+from mmreplay._util.arrays import Array, Mask
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
 
 COMPARISONS = {

@@ -22,7 +22,7 @@ import numpy as np
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 
 
 class Columns:

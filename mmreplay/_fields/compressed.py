@@ -12,7 +12,8 @@ from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, Ids, Path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path
 
 
 class Compressed(FieldKind):

@@ -20,8 +20,10 @@ from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field, frame_owner, frame_shape
-from mmreplay._util.arguments import Array, Ids, Path, whole_number
-from mmreplay._util.lazy import lazy
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.classes import lazy_property
+from mmreplay._util.trees import Path
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Deduplicated(FieldKind):
         attributes = ("frames", f"{INDEX}/frames-{self.frames.number}"), ("stack_axis", self.field.stack_axis)
         return replace(super()._array(), attributes=attributes)
 
-    @lazy
+    @lazy_property
     def data(self) -> ArraySpec:
         return ArraySpec(
             f"{self.directory}/{INDEX}/frames-{self.frames.number}",

@@ -15,7 +15,7 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
 from mmreplay._schema.entries import frames_of
 from mmreplay._schema.fields import Field, image_codec
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import DamagedError
 
 _BLOCK_BYTES = 32 << 20

@@ -20,7 +20,7 @@ from mmreplay._kernel import core
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.entries import frames_of
 from mmreplay._schema.fields import Field, image_codec
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 
 _FEATURE = "images"
 

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 from mmreplay._fields.columns import Columns
 from mmreplay._format.stored import StoredField
 from mmreplay._kernel import core
-from mmreplay._util.arguments import Array, Ids, Path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
-from mmreplay._util.arguments import Array, Ids, Mask, Path
-from mmreplay._util.lazy import lazy
-from mmreplay._util.retries import HeldUp, StaleRead, polls
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.classes import lazy_property
+from mmreplay._util.retries import StaleRead, StalledProcess, polls
+from mmreplay._util.trees import Path
 
 _UPDATER_PATIENCE_S = 0.05
 
@@ -88,7 +89,7 @@ class MutableValues:
 
     # Writing
 
-    @lazy
+    @lazy_property
     def _updater(self) -> core.Updater:
         if self._layout.mutable_checksums is None:
             raise StaleRead
@@ -118,11 +119,11 @@ class MutableValues:
             self._updater.finish()
 
     def await_updaters(self) -> None:
-        """Let the update that is under way end, or finish it. Raise `HeldUp` if its process is stopped."""
+        """Let the update that is under way end, or finish it. Raise `StalledProcess` if it is stuck."""
         if self._layout.mutable_checksums is not None and not any(
             self._updater.finish() for _ in polls(_UPDATER_PATIENCE_S)
         ):
-            raise HeldUp
+            raise StalledProcess
 
     def recover(self) -> None:
         """Make the journal right after a kill or a power cut. No writer may be attached."""

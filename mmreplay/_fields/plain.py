@@ -8,7 +8,7 @@ from mmreplay._fields.columns import Columns
 from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._schema.fields import Field, is_plain
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 
 
 class Plain(FieldKind):

@@ -13,7 +13,8 @@ from mmreplay._format.links import Words
 from mmreplay._kernel import core
 from mmreplay._schema.cells import empty_values, form_of
 from mmreplay._schema.fields import is_variable_length
-from mmreplay._util.arguments import Array, Batch, Ids, Mask, Path, put
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.trees import Batch, Path, set_leaf
 from mmreplay.errors import DamagedError
 
 
@@ -130,7 +131,7 @@ class _MixedGatherer:
         ]
         self._gather(self._fixed, ids, arrays, 0, None)
         for kind, array in zip(self._kinds, arrays, strict=True):
-            put(batch, kind.path, kind.batch(self._columns, ids) if array is None else array)
+            set_leaf(batch, kind.path, kind.batch(self._columns, ids) if array is None else array)
 
     def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
         self._gather(self._sharers, ids, arrays, offset, places)

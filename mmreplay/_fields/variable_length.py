@@ -20,8 +20,9 @@ from mmreplay._format.chunking import Chunking
 from mmreplay._kernel import core
 from mmreplay._schema.cells import as_cells, finished
 from mmreplay._schema.fields import MAX_ROW_BYTES, Field, is_text, is_variable_length, value_of
-from mmreplay._util.arguments import Array, Ids, Path
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path
 from mmreplay.errors import StorageError
 
 _HEADER = struct.Struct("<II")  # The number of values, which is 1, and the size of that.

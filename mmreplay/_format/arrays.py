@@ -11,7 +11,7 @@ from mmreplay._codecs.table import codec_of
 from mmreplay._format.documents import array_document
 from mmreplay._format.names import METADATA
 from mmreplay._schema.fields import Field
-from mmreplay._util.lazy import lazy
+from mmreplay._util.classes import lazy_property
 
 EXTENT_BYTES = 16
 _CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)
@@ -30,7 +30,7 @@ class ArraySpec:
     attributes: tuple[tuple[str, Any], ...] = ()  # For other readers of the array.
     data_type: str | None = None  # Zarr's, if its entries are of any length.
 
-    @lazy
+    @lazy_property
     def codec(self) -> Codec | None:
         """Of a pack's entries."""
         return None if self.field.codec is None else codec_of(self.field.codec)

@@ -8,7 +8,7 @@ from typing import Self
 from mmreplay._format.documents import compact, parsing, sealed_group_document, unsealed
 from mmreplay._format.names import METADATA, escape
 from mmreplay._util.arguments import whole_number
-from mmreplay._util.lazy import lazy
+from mmreplay._util.classes import lazy_property
 from mmreplay.errors import FormatError
 
 FORMAT_VERSION = 2
@@ -27,7 +27,7 @@ class Catalog:
     rng_state: str | None = None  # Of whoever made this snapshot, as JSON.
     format: int = 1
 
-    @lazy
+    @lazy_property
     def _listing(self) -> bytes:
         return compact(list(self.task_ids.items()))
 

@@ -6,7 +6,7 @@ A kind of field that format 1 lacks brings a feature of its own. The others are 
 from collections.abc import Collection, Iterable
 
 from mmreplay._schema.flags import Ends, flag_paths
-from mmreplay._util.arguments import Path
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 
 AGENT_FLAGS = "agent-flags"

@@ -11,8 +11,9 @@ from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
 from mmreplay._format.stored import Kinds, StoredField, decode_field
 from mmreplay._schema.fields import Field, checked_fields, must_be_plain
-from mmreplay._util.arguments import Path, flatten, nest, whole_number
-from mmreplay._util.lazy import lazy
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.classes import lazy_property
+from mmreplay._util.trees import Path, flatten, nest
 
 AMENDS = Field((), "uint32")
 MUTABLE_CHECKSUMS = Field((), "uint32", mutable=True)
@@ -115,19 +116,19 @@ class Layout:
             raise ValueError("it has checksums of mutable fields, but no such field")
         return self
 
-    @lazy
+    @lazy_property
     def stored(self) -> dict[Path, StoredField]:
         return {stored.path: stored for stored in self.stored_fields}
 
-    @lazy
+    @lazy_property
     def fields(self) -> dict[Path, Field]:
         return {stored.path: stored.field for stored in self.stored_fields}
 
-    @lazy
+    @lazy_property
     def mutable_fields(self) -> dict[Path, StoredField]:
         return {stored.path: stored for stored in self.stored_fields if stored.field.mutable}
 
-    @lazy
+    @lazy_property
     def sharers(self) -> list[list[StoredField]]:
         """The fields, in groups by the array that holds their values."""
         found: dict[str, list[StoredField]] = {}
@@ -141,16 +142,16 @@ class Layout:
         of_arrays = {IDENTITIES: self.identities, WHOLE_UPDATES: self.mutable_checksums}
         return features_of(self.fields) | of_kinds | {name for name, array in of_arrays.items() if array}
 
-    @lazy
+    @lazy_property
     def links(self) -> ArraySpec:
         # The oldest step's checksum is chained to that of the step before it.
         return ArraySpec(f"{self.directory}/{INDEX}/links", LINKS, self.index_chunk_rows, rows_kept_behind=1)
 
-    @lazy
+    @lazy_property
     def forward(self) -> ArraySpec:
         return ArraySpec(f"{self.directory}/{INDEX}/forward", FORWARD, self.index_chunk_rows)
 
-    @lazy
+    @lazy_property
     def amends(self) -> ArraySpec | None:
         if self.amends_number is None:
             return None
@@ -158,20 +159,20 @@ class Layout:
             f"{self.directory}/{INDEX}/amends-{self.amends_number}", AMENDS, self.index_chunk_rows
         )
 
-    @lazy
+    @lazy_property
     def identities(self) -> ArraySpec | None:
         if not self.has_identities:
             return None
         return ArraySpec(f"{self.directory}/{INDEX}/{IDENTITIES}", IDENTITY, self.index_chunk_rows)
 
-    @lazy
+    @lazy_property
     def mutable_checksums(self) -> ArraySpec | None:
         if self.mutable_number is None:
             return None
         directory = f"{self.directory}/{INDEX}/mutable-checksums-{self.mutable_number}"
         return ArraySpec(directory, MUTABLE_CHECKSUMS, self.index_chunk_rows)
 
-    @lazy
+    @lazy_property
     def mutable_arrays(self) -> tuple[ArraySpec, ...]:
         """The arrays that `update` writes to."""
         own = (stored.array for stored in self.mutable_fields.values())
@@ -181,14 +182,14 @@ class Layout:
         """Return the file's name. It lies inside an array, where Zarr ignores it."""
         return f"{self.links.directory}/updates-{task_id}.journal"
 
-    @lazy
+    @lazy_property
     def priorities(self) -> ArraySpec | None:
         if self.alpha is None:
             return None
         rows = max(self.index_chunk_rows, PRIORITY_BLOCK_ROWS)
         return ArraySpec(f"{self.directory}/{INDEX}/priorities", PRIORITIES, rows)
 
-    @lazy
+    @lazy_property
     def arrays(self) -> tuple[ArraySpec, ...]:
         index = (
             self.links,
@@ -201,13 +202,13 @@ class Layout:
         own = (stored.array for stored in self.stored_fields)
         return tuple(dict.fromkeys([*own, *(s.data for s in self.stored_fields), *filter(None, index)]))
 
-    @lazy
+    @lazy_property
     def groups(self) -> list[str]:
         """The directories between the task's and its arrays', parents first."""
         paths = (array.directory.split("/") for array in self.arrays)
         return sorted({"/".join(parts[:depth]) for parts in paths for depth in range(2, len(parts))})
 
-    @lazy
+    @lazy_property
     def row_bytes(self) -> int:
         """Roughly what one step takes on the disk, before compression."""
         return sum(array.field.row_bytes for array in self.arrays)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 
 MAX_ID = 2**62
 LONGEST = 2**30 - 1

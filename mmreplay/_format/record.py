@@ -13,7 +13,8 @@ from mmreplay._format.layout import Layout
 from mmreplay._format.names import METADATA, SPARE_RECORD, escape
 from mmreplay._format.stored import Kinds
 from mmreplay._schema.meaning import Meaning
-from mmreplay._util.arguments import MAX_COUNT, field_path, real_number, whole_number
+from mmreplay._util.arguments import MAX_COUNT, real_number, whole_number
+from mmreplay._util.trees import field_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20

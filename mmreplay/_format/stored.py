@@ -12,8 +12,9 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.names import escape
 from mmreplay._schema.fields import Field, entry_of, is_variable_length, value_of
-from mmreplay._util.arguments import Path, whole_number
-from mmreplay._util.lazy import lazy
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.classes import lazy_property
+from mmreplay._util.trees import Path
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class StoredField(ABC):
             for path, field in fields.items()
         ]
 
-    @lazy
+    @lazy_property
     def array(self) -> ArraySpec:
         """The one that bears the field's name."""
         return self._array()

@@ -15,8 +15,8 @@ from mmreplay._remote.opening import is_thread_safe, open_session
 from mmreplay._remote.ranges import RangeReader
 from mmreplay._remote.session import Info, ServerSession, Session
 from mmreplay._remote.transfers import check_cancellation, nap
-from mmreplay._util.closing import Closing
-from mmreplay._util.urls import protocols, scrubbed, shown
+from mmreplay._util.classes import Closing
+from mmreplay._util.urls import protocols, redact_message, redact_url
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error, NotFoundError, StorageError
 
 _T = TypeVar("_T")
@@ -39,7 +39,7 @@ class RemoteFiles(Closing):
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise ArgumentTypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-        self.name, self._url, self._options = shown(url), url, storage_options or {}
+        self.name, self._url, self._options = redact_url(url), url, storage_options or {}
         chain, self._is_shared = protocols(url), is_thread_safe(url)
         self.threads = _THREADS if self._is_shared else 1
         self.is_local = chain[0] in ("file", "local")
@@ -217,7 +217,9 @@ class RemoteFiles(Closing):
 
     def _as_ours(self, error: Exception) -> StorageError:
         """Restate a library's error. The original quotes URLs and headers, so it is never chained."""
-        message = f"{self.name}: {type(error).__name__}: {scrubbed(str(error), self._url) or 'no answer'}"
+        message = (
+            f"{self.name}: {type(error).__name__}: {redact_message(str(error), self._url) or 'no answer'}"
+        )
         if isinstance(error, FileNotFoundError):
             return NotFoundError(ENOENT, message)
         fallback = EACCES if _is_refusal(error) else EIO
@@ -227,12 +229,13 @@ class RemoteFiles(Closing):
 def place_to_write(url: str, storage_options: Mapping[str, Any] | None) -> RemoteFiles:
     """Any but those where fsspec would touch another file than is meant."""
     if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
-        raise ArgumentError(f"{shown(url)} goes through a cache, which may be stale; give the plain URL")
+        raise ArgumentError(f"{redact_url(url)} goes through a cache, which may be stale; give the plain URL")
     place = RemoteFiles(url, storage_options)
     if not (place.is_local or place.is_web) and re.search(r"[*?\[]", place.root):
         place.close()
         raise ArgumentError(
-            f"fsspec takes the *, ? or [ in {scrubbed(place.root, url)!r} for a pattern; choose another name"
+            f"fsspec takes the *, ? or [ in {redact_message(place.root, url)!r} for a pattern; choose "
+            "another name"
         )
     return place
 

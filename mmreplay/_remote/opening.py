@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from mmreplay._remote.session import LocalSession, Session
 from mmreplay._util.imports import importing
-from mmreplay._util.urls import hides_separator, protocols, scrubbed, shown
+from mmreplay._util.urls import hides_separator, protocols, redact_message, redact_url
 from mmreplay.errors import ArgumentError, MissingExtraError
 
 # Local calls share no state, those in memory are single operations on a dict, and the rest run on fsspec's
@@ -42,13 +42,13 @@ def open_session(url: str, options: Mapping[str, Any], closing: ExitStack) -> tu
     try:
         return _connect(url, dict(options), closing)
     except ImportError as error:
-        raise MissingExtraError(f"{shown(url)} needs another package: {error}") from error
+        raise MissingExtraError(f"{redact_url(url)} needs another package: {error}") from error
     except (ValueError, TypeError) as error:
         if hides_separator(url):  # The error may quote a part of the password.
             raise ArgumentError(
-                f"{shown(url)} cannot be used; give the password as the storage option `password`"
+                f"{redact_url(url)} cannot be used; give the password as the storage option `password`"
             ) from None
-        raise ArgumentError(f"{shown(url)} cannot be used: {scrubbed(str(error), url)}") from None
+        raise ArgumentError(f"{redact_url(url)} cannot be used: {redact_message(str(error), url)}") from None
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:
@@ -56,7 +56,7 @@ def _scrub_record(record: logging.LogRecord) -> bool:
     message = record.getMessage()
     if record.exc_info:
         message += f" {type(record.exc_info[1]).__name__}: {record.exc_info[1]}"
-    record.msg, record.args, record.exc_info = scrubbed(message), (), None
+    record.msg, record.args, record.exc_info = redact_message(message), (), None
     return True
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.flags import END_FLAGS, Role, is_agents, paired
-from mmreplay._util.arguments import Array, Ids, Path
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Array, Ids, blocks
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
 
 DISCOUNTS = "agent_discounts"

@@ -15,8 +15,8 @@ from mmreplay._sampling.steps import Steps
 from mmreplay._schema import flags, near_misses
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, why_unfit, with_usual_flags
-from mmreplay._util.arguments import Ids, Mask, Path, as_written, format_path, squeezed
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Ids, Mask, blocks, squeezed
+from mmreplay._util.trees import Path, format_path, path_as_name
 from mmreplay.errors import AmbiguityError
 
 _SAMPLE_RUNS, _RUN_STEPS = 16, 64
@@ -195,7 +195,7 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
                 "a field under another name with task.add_field, and give it that role"
             )
         else:
-            written = ", ".join(f'"{each}": {as_written(field)!r}' for each, field in remedy.items())
+            written = ", ".join(f'"{each}": {path_as_name(field)!r}' for each, field in remedy.items())
             advice = (
                 f"Otherwise pass roles={{{written}}}. If that would change the stored episodes, it is "
                 "refused, and this command makes a copy with the right ones: {repair}"
@@ -306,7 +306,7 @@ def _repair(steps: Steps, remedy: Meaning) -> str:
 
 
 def _call(steps: Steps, role: str, path: Path) -> str:
-    return f'buffer.task({steps.name!r}, roles={{"{role}": {as_written(path)!r}}})'
+    return f'buffer.task({steps.name!r}, roles={{"{role}": {path_as_name(path)!r}}})'
 
 
 def _either(paths: list[Path]) -> str:

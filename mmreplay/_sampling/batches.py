@@ -22,8 +22,10 @@ from mmreplay._sampling.steps import Random, Reals, Steps, StepSet
 from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._sampling.views import IDS, STEP, View, weight_axes
 from mmreplay._sampling.whole import plan_whole, quiet_sequence
-from mmreplay._util.arguments import Array, Batch, Ids, Path, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 MAX_BATCH = 2**40

@@ -6,7 +6,7 @@ from typing import Any
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.fields import is_text
-from mmreplay._util.arguments import Path, field_path, format_path, path_named
+from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
 
 FieldNames = str | Iterable[str | Path] | None
@@ -38,7 +38,7 @@ def choice_of(steps: Steps, prefixes: Prefixes) -> FieldChoice:
     if choice is None:
         paths = steps.fields
         if prefixes is not None:
-            named = [path_named(steps.fields, prefix) for prefix in prefixes if prefix != ("ids",)]
+            named = [resolve_path(steps.fields, prefix) for prefix in prefixes if prefix != ("ids",)]
             paths = {path: paths[path] for prefix in named for path in steps.paths_under(prefix)}
         choice = steps.remember(prefixes, FieldChoice(steps, tuple(paths)))
     return choice

@@ -10,9 +10,9 @@ from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
 from mmreplay._schema.cells import as_cells, empty_values, finished, form_of
 from mmreplay._schema.fields import TEXT, Field, is_variable_length
-from mmreplay._util.arguments import Array, Batch, Ids, Path, cast, flatten, format_path, nest, put
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Array, Ids, blocks, cast_exactly
 from mmreplay._util.imports import importing
+from mmreplay._util.trees import Batch, Path, flatten, format_path, nest, set_leaf
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
@@ -45,11 +45,11 @@ def execute(plan: Plan) -> Batch:
         if isinstance(target, Rows):
             target.gatherer.fill(batch if target.under is None else batch.setdefault(target.under, {}), array)
         elif array.dtype.hasobject:
-            put(batch, target, finished(target, array))
+            set_leaf(batch, target, finished(target, array))
         elif len(target) == 1:
             batch[target[0]] = array
         else:
-            put(batch, target, array)
+            set_leaf(batch, target, array)
     return batch
 
 
@@ -156,10 +156,10 @@ def copy_converted(rows: Rows, ids: Ids, arrays: list[Array], places: int | Ids,
 
 def _converted(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
     if not values.dtype.hasobject:
-        return cast(name, values, dtype)
+        return cast_exactly(name, values, dtype)
     if dtype == TEXT:
         return values
-    return as_cells([cast(name, cell, dtype) for cell in values.flat]).reshape(values.shape)
+    return as_cells([cast_exactly(name, cell, dtype) for cell in values.flat]).reshape(values.shape)
 
 
 class _Assembly:
@@ -198,7 +198,7 @@ class _Assembly:
                 f"the tasks give {format_path(path)} different shapes, since their rewards differ"
             )
         elif array.dtype != values.dtype:
-            values = cast(format_path(path), values, array.dtype)
+            values = cast_exactly(format_path(path), values, array.dtype)
         if isinstance(places, int):
             array[places : places + len(values)] = values
         elif values.ndim > 1 and values.size and not values.dtype.hasobject:
@@ -221,7 +221,7 @@ class _Assembly:
         if ("ids",) not in self._given:
             self._out["ids"] = self._arrays["ids",]
         for path in self._varied:
-            put(self._out, path, self._arrays[path])
+            set_leaf(self._out, path, self._arrays[path])
         return self._out
 
     def _array(

@@ -10,7 +10,8 @@ from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
 from mmreplay._sampling.views import View
-from mmreplay._util.arguments import Ids, real_number
+from mmreplay._util.arguments import real_number
+from mmreplay._util.arrays import Ids
 from mmreplay._util.retries import StaleRead
 
 

@@ -15,7 +15,9 @@ from mmreplay._sampling.views import IDS, View
 from mmreplay._schema.cells import are_cells, finished
 from mmreplay._schema.conversion import conform_value
 from mmreplay._schema.fields import is_variable_length
-from mmreplay._util.arguments import Array, Ids, Path, format_path, real_number
+from mmreplay._util.arguments import real_number
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 

@@ -10,8 +10,10 @@ from mmreplay._sampling.batches import MAX_BATCH, Quota, SampleRequest, sample_c
 from mmreplay._sampling.steps import Random, Steps
 from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._schema.conversion import conform_priorities
-from mmreplay._util.arguments import Array, Batch, Ids, as_ids, real_number, whole_number
-from mmreplay._util.tensors import on_host
+from mmreplay._util.arguments import real_number, whole_number
+from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 EMPTY_BUFFER = "the buffer is empty; add steps first, or wait for them with task.wait(n)"
@@ -77,7 +79,7 @@ def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iter
         raise ArgumentError(
             f'the batch must have "ids" and "{key}"; for one task, use task.update_priorities'
         )
-    ids, task_ids, priorities = on_host(batch["ids"], batch[key], priorities)
+    ids, task_ids, priorities = copy_to_host(batch["ids"], batch[key], priorities)
     ids, values = conform_priorities(ids, priorities)
     task_ids = as_ids(task_ids)
     if ids.shape[: task_ids.ndim] != task_ids.shape:

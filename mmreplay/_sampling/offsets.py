@@ -12,7 +12,9 @@ from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
 from mmreplay._sampling.views import IDS, View
-from mmreplay._util.arguments import Ids, Path, field_path, format_path, path_named, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Ids
+from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _MOST_OFFSETS = 1 << 16
@@ -52,13 +54,13 @@ class Offsets(View):
         return hash(frozenset(self.offsets.items()))
 
     def check(self, steps: Steps, choice: FieldChoice) -> None:
-        paths = [path_named(steps.fields, field_path(name)) for name in self.offsets]
+        paths = [resolve_path(steps.fields, field_path(name)) for name in self.offsets]
         _require_apart(paths)
         for path in paths:
             steps.paths_under(path)
 
     def time_axes_of(self, path: Path) -> int:
-        prefixes = (path_named([path], field_path(name)) for name in self.offsets)
+        prefixes = (resolve_path([path], field_path(name)) for name in self.offsets)
         return int(any(path[: len(prefix)] == prefix for prefix in prefixes))
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
@@ -78,7 +80,7 @@ class Offsets(View):
         """(the step's own, the others with their names and offsets)."""
         others, left = [], dict.fromkeys(choice.paths)
         for name, offsets in self.offsets.items():
-            prefix = path_named(steps.fields, field_path(name))
+            prefix = resolve_path(steps.fields, field_path(name))
             if paths := tuple(path for path in choice.paths if path[: len(prefix)] == prefix):
                 others.append((prefix, np.array(offsets), Rows(steps, paths)))
                 left = {path: None for path in left if path not in paths}

@@ -14,8 +14,9 @@ import numpy as np
 
 from mmreplay._sampling.slots import Draws, Slots, by_source, is_thinned, joined, judge, ranges_of
 from mmreplay._sampling.steps import Random
-from mmreplay._util.arguments import Array, Ids, real_number, whole_number
-from mmreplay._util.public import Public
+from mmreplay._util.arguments import real_number, whole_number
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.classes import PicklesByPublicName
 
 Proposer = Callable[[int], Draws]
 Moves = dict[Any, tuple[Any, Any]]
@@ -37,7 +38,7 @@ class ZeroPriorities(NothingToDraw):
     pass
 
 
-class Pick(metaclass=Public):
+class Pick(metaclass=PicklesByPublicName):
     """The base of all picks, for annotations. Its members are the library's own, and may change.
 
     By itself it draws uniformly, with replacement.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mmreplay._sampling.steps import Gatherer, Steps
-from mmreplay._util.arguments import Array, Ids, Path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path
 
 GathererFor = Callable[[tuple[Path, ...]], Gatherer]
 

@@ -21,8 +21,9 @@ from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.picks import Moves
 from mmreplay._sampling.random_state import Position, random_at, take_place
 from mmreplay._util import system
-from mmreplay._util.arguments import Batch, real_number, whole_number
-from mmreplay._util.closing import Closing
+from mmreplay._util.arguments import real_number, whole_number
+from mmreplay._util.classes import Closing
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ClosedError, EmptyError
 
 MOST_PREFETCHED = 1024

@@ -8,7 +8,8 @@ from mmreplay._sampling.executor import HOST, execute_range
 from mmreplay._sampling.slots import Slots
 from mmreplay._sampling.steps import Rule, Steps, StepSet, one_moment
 from mmreplay._sampling.views import STEP
-from mmreplay._util.arguments import Batch, Ids
+from mmreplay._util.arrays import Ids
+from mmreplay._util.trees import Batch
 from mmreplay.errors import IdError
 
 

@@ -23,7 +23,8 @@ from mmreplay._sampling.picks import (
 from mmreplay._sampling.slots import Draws, Slots, joined, judge
 from mmreplay._sampling.steps import Random
 from mmreplay._util import system
-from mmreplay._util.arguments import Ids, checked_seed, whole_number
+from mmreplay._util.arguments import checked_seed, whole_number
+from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError
 
 _MOST_RANKS = 1 << 16

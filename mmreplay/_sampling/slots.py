@@ -13,8 +13,7 @@ import numpy as np
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.steps import Random, Reals, Rule, Steps, StepSet, count_of, one_moment
 from mmreplay._sampling.task_group import TaskGroup
-from mmreplay._util.arguments import Ids, Mask
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Ids, Mask, blocks
 from mmreplay.errors import ArgumentError
 
 _SCAN_SLOTS = 1 << 18

@@ -16,8 +16,9 @@ from mmreplay._schema.cells import empty_values
 from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Array, Batch, Ids, Mask, Path, format_path
+from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Batch, Path, format_path
 from mmreplay.errors import ArgumentError, EmptyError
 
 Reals = NDArray[np.float64]

@@ -7,7 +7,7 @@ from typing import Any, overload
 import numpy as np
 
 from mmreplay._sampling.steps import Steps, StepSet
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.retries import StaleRead
 
 _OPTIONS_KEPT = 8

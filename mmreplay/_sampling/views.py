@@ -30,16 +30,18 @@ from mmreplay._sampling.ambiguities import require_rewards, require_transitions
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Random, Rule, Steps
-from mmreplay._util.arguments import Ids, Path, flag, format_path, real_number, whole_number
-from mmreplay._util.public import Public
+from mmreplay._util.arguments import checked_flag, real_number, whole_number
+from mmreplay._util.arrays import Ids
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import AmbiguityError, ArgumentError, ArgumentTypeError
 
 IDS = ("ids",)
 _MASK = ("mask",)
 
 
-class View(metaclass=Public):
+class View(metaclass=PicklesByPublicName):
     """The base of all views, for annotations. Its members are the library's own, and may change."""
 
     rule: Rule | None = None  # Which steps can be picked; None for all.
@@ -240,8 +242,8 @@ class Sequence(View):
     def __post_init__(self) -> None:
         length = whole_number("length", self.length, 1, LONGEST)
         stride = whole_number("stride", self.stride, 1, LONGEST)
-        cross = flag("cross_episodes", self.cross_episodes)
-        mask = flag("mask", self.mask)
+        cross = checked_flag("cross_episodes", self.cross_episodes)
+        mask = checked_flag("mask", self.mask)
         pad: Any = self.pad
         if isinstance(pad, (bool, np.bool_)):
             pad = bool(pad)

@@ -15,8 +15,8 @@ from mmreplay._sampling.plan import Plan, Rows
 from mmreplay._sampling.steps import Gatherer, Random, Steps
 from mmreplay._sampling.views import STEP, NStep, View
 from mmreplay._schema.labels import NO_IDS, find
-from mmreplay._util.arguments import Array, Batch, Ids, Path, put
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Array, Ids, blocks
+from mmreplay._util.trees import Batch, Path, set_leaf
 
 
 def plan_whole(
@@ -143,10 +143,10 @@ class _HeldGatherer:
 
     def fill(self, batch: Batch, ids: Ids) -> None:
         for path in self._paths:
-            put(batch, path, None)  # So that the batch has the fields in their order.
+            set_leaf(batch, path, None)  # So that the batch has the fields in their order.
         self._steps.gatherer(self._others).fill(batch, ids)
         for path, values in zip(self._mutable, self._held.values(self._mutable, ids), strict=True):
-            put(batch, path, values)
+            set_leaf(batch, path, values)
 
     def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
         by_path = dict(zip(self._paths, arrays, strict=True))

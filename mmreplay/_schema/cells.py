@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.fields import Field, is_variable_length, value_of
-from mmreplay._util.arguments import Array, Batch, Path, format_path
+from mmreplay._util.arrays import Array
+from mmreplay._util.trees import Batch, Path, format_path
 from mmreplay.errors import ArgumentError, MissingExtraError
 
 CELLS: np.dtype[Any] = np.dtype(object)

@@ -13,21 +13,10 @@ from mmreplay._schema.fields import Field, checked_fields, image_codec, is_varia
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.near_misses import is_clock, is_measurement
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import (
-    Array,
-    Ids,
-    Mask,
-    Path,
-    as_array,
-    as_ids,
-    cast,
-    format_path,
-    is_empty,
-    nest,
-    squeezed,
-    whole_number,
-)
-from mmreplay._util.tensors import on_host
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, cast_exactly, squeezed
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Path, format_path, is_empty, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ENVS = 1 << 24
@@ -169,7 +158,7 @@ def _rows(path: Path, value: Any, leading: Leading, field: Field, task_name: str
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
     if type(ids) is not np.ndarray or type(priorities) is not np.ndarray:
-        ids, priorities = on_host(ids, priorities)
+        ids, priorities = copy_to_host(ids, priorities)
     elif ids.dtype == np.int64 and priorities.dtype.char in "fd" and ids.shape == priorities.shape:
         return ids.copy(), priorities.astype(np.float64, order="C")  # As a learner passes them.
     steps, values = as_ids(ids), as_array("priorities", priorities)
@@ -207,7 +196,7 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_n
             + ". Give an encoded image as bytes"
             * (len(own_shape) < 2 and image_codec(field) is not None)
         )
-    stored = cast(format_path(path), array, field.dtype)
+    stored = cast_exactly(format_path(path), array, field.dtype)
     if field.dtype.kind in "fc" and field.dtype != array.dtype and not is_measurement(path):
         _refuse_rounding(path, array, stored)
     return np.require(stored, requirements=("C", "A"))
@@ -245,7 +234,7 @@ def checked_mask(where: ArrayLike | None, num_envs: int | None) -> Mask | None:
     mask = as_array("where", where)
     if mask.shape != (num_envs,):
         raise ArgumentError(f"where has shape {mask.shape}, but must be a mask of shape ({num_envs},)")
-    mask = np.ascontiguousarray(cast("where", mask, np.dtype(bool)))
+    mask = np.ascontiguousarray(cast_exactly("where", mask, np.dtype(bool)))
     return None if mask.all() else mask
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, entry_of, frame_shape, image_codec, is_variable_length
-from mmreplay._util.arguments import Array, Path, as_array, format_path
+from mmreplay._util.arrays import Array, as_array
 from mmreplay._util.tensors import is_tensor
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 FILES = (bytes, bytearray, memoryview)

@@ -12,18 +12,10 @@ from numpy.typing import DTypeLike
 from mmreplay._codecs.image import ImageCodec
 from mmreplay._codecs.table import codec_of, plainly
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._util.arguments import (
-    Array,
-    Path,
-    as_array,
-    cast,
-    flag,
-    flatten,
-    format_path,
-    squeezed,
-    whole_number,
-)
-from mmreplay._util.public import Public
+from mmreplay._util.arguments import checked_flag, whole_number
+from mmreplay._util.arrays import Array, as_array, cast_exactly, squeezed
+from mmreplay._util.classes import PicklesByPublicName
+from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_FIELDS = 1024
@@ -47,7 +39,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Field(metaclass=Public):
+class Field(metaclass=PicklesByPublicName):
     """The shape and dtype of one value of a step. Each argument is an attribute.
 
     A `str` in a first write makes a text field. It holds any Unicode text, and `extend` takes a list or an
@@ -116,7 +108,7 @@ class Field(metaclass=Public):
         stack: int = 1,
         stack_axis: int = 0,
     ) -> None:
-        object.__setattr__(self, "mutable", flag("mutable", mutable))
+        object.__setattr__(self, "mutable", checked_flag("mutable", mutable))
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))
         if is_text(self) and self.shape:
@@ -130,7 +122,7 @@ class Field(metaclass=Public):
             )
         object.__setattr__(self, "default", None if default is None else self._checked_default(default))
         object.__setattr__(self, "codec", None if codec is None else plainly(codec))
-        object.__setattr__(self, "dedupe", flag("dedupe", dedupe))
+        object.__setattr__(self, "dedupe", checked_flag("dedupe", dedupe))
         object.__setattr__(self, "stack", whole_number("stack", stack, 1, MAX_STACK))
         axes = max(len(self.shape), 1)
         axis = whole_number(f"stack_axis for shape {self.shape}", stack_axis, -axes, axes - 1) % axes
@@ -161,7 +153,7 @@ class Field(metaclass=Public):
                 raise ArgumentError("a default cannot end in NUL")
             array.flags.writeable = False
             return array
-        array = cast("default", as_array("default", default), self.dtype)
+        array = cast_exactly("default", as_array("default", default), self.dtype)
         if array.size != 1 and squeezed(array.shape) != squeezed(self.shape):
             raise ArgumentError(f"default has shape {array.shape}; give a scalar or shape {self.shape}")
         # Kept as a scalar where one says it all, so that equal defaults are stored alike.
@@ -239,7 +231,7 @@ def entry_of(name: str, field: Field, value: Any) -> bytes:
             raise ArgumentError(f"{name} has shape {array.shape}, but the field's is {field.shape}")
         if array.size * field.dtype.itemsize > most:
             raise ArgumentError(f"{name} has shape {array.shape}, over the limit of {most} bytes")
-        entry = cast(name, array, field.dtype).tobytes()
+        entry = cast_exactly(name, array, field.dtype).tobytes()
     if len(entry) > most:
         raise ArgumentError(f"{name} takes {len(entry)} bytes, over the limit of {most}")
     return entry

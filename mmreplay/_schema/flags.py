@@ -15,7 +15,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Mask, Path
+from mmreplay._util.arrays import Array, Mask
+from mmreplay._util.trees import Path
 
 END_FLAGS = ("terminals", "truncations")
 

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Array, Ids, Path, format_path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError
 
 

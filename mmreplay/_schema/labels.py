@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmreplay._util import runs
-from mmreplay._util.arguments import Array, Ids, Mask, as_array, cast
-from mmreplay._util.lazy import lazy
+from mmreplay._util.arrays import Array, Ids, Mask, as_array, cast_exactly
+from mmreplay._util.classes import lazy_property
 from mmreplay._util.runs import Run, Runs
 from mmreplay._util.runs import find as find
 from mmreplay.errors import ArgumentError, ArgumentTypeError
@@ -80,9 +80,9 @@ class Label:
         """Return one that no episode has."""
         return cls(NO_IDS, np.empty(0, dtype))
 
-    @lazy
+    @lazy_property
     def _flat(self) -> Run:
-        return runs.flattened(self.runs)
+        return runs.flatten(self.runs)
 
     @property
     def first_ids(self) -> Ids:
@@ -124,7 +124,7 @@ class Label:
         if self.true_count:
             true_count -= int(np.count_nonzero(self.of(new.first_ids)))
         run = new.first_ids, new.values.astype(self.dtype, copy=False)
-        return self._with(runs.extended(self.runs, run), true_count)
+        return self._with(runs.extend(self.runs, run), true_count)
 
     def _with(self, new_runs: Runs, true_count: int) -> "Label":
         label = Label.empty(self.dtype)
@@ -156,7 +156,7 @@ def discards_in(labels: Mapping[str, Label]) -> Label:
 
 def merged_labels(parts: list[Label]) -> Label:
     """The later value counts, and the ids may be in any order. Whole numbers become floats beside those."""
-    return Label(*runs.merged([run for part in parts for run in part.runs]))
+    return Label(*runs.merge([run for part in parts for run in part.runs]))
 
 
 def moved_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict[str, Label]:
@@ -202,7 +202,9 @@ def _values(what: str, value: Any) -> Array:
             raise ArgumentTypeError(f"{what} must be bools, real numbers or text")
         if array.dtype.kind == "f" and array.itemsize < 8:
             array = array.astype(str).astype(float)  # The 0.1 that it was meant as.
-        return cast(what, array, np.dtype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64)))
+        return cast_exactly(
+            what, array, np.dtype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64))
+        )
     for item in items.flat:
         if not isinstance(item, str):
             raise ArgumentTypeError(f"{what} mixes text with {item!r:.60}")

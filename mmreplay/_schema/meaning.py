@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
 from mmreplay._schema.flags import Ends
-from mmreplay._util.arguments import Path, as_written, field_path
+from mmreplay._util.trees import Path, field_path, path_as_name
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 ROLES = ("obs", "actions", "rewards", "next_obs", "terminals", "truncations")
@@ -40,7 +40,7 @@ class Meaning:
     def contradictions(self, other: "Meaning", open_roles: Collection[str] = ()) -> list[str]:
         """Return a phrase for each thing that `other` says differently, but for the open roles."""
         found = [
-            f"roles[{role!r}] is {as_written(path)!r}, but stored as {as_written(self.given[role])!r}"
+            f"roles[{role!r}] is {path_as_name(path)!r}, but stored as {path_as_name(self.given[role])!r}"
             for role, path in other.given.items()
             if role not in open_roles and self.given.get(role, path) != path
         ]

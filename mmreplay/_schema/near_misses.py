@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from mmreplay._schema.fields import Field, is_variable_length
 from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
-from mmreplay._util.arguments import Path, squeezed
+from mmreplay._util.arrays import squeezed
+from mmreplay._util.trees import Path
 
 _MARKS = ("terminals", "truncations", "done", "not_done", "episode_starts", "episode_ends")
 _COMMON_WORDS = ("first", "last", "start", "term")  # Only as bools do they count as marks.

@@ -14,7 +14,8 @@ from mmreplay._schema import flags, near_misses
 from mmreplay._schema.fields import Field, is_plain
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.meaning import ROLES, Meaning
-from mmreplay._util.arguments import Array, Ids, Mask, Path, as_written, format_path, path_named, squeezed
+from mmreplay._util.arrays import Array, Ids, Mask, squeezed
+from mmreplay._util.trees import Path, format_path, path_as_name, resolve_path
 from mmreplay.errors import ArgumentError
 
 Take = Callable[[Path, Ids], Array]
@@ -47,7 +48,7 @@ class Roles:
         found = {role: self.names.get(role) for role in ROLES}
         if not self.fields:
             found.update(self.meaning.given)
-        return {role: as_written(path) for role, path in found.items()}
+        return {role: path_as_name(path) for role, path in found.items()}
 
     def locate(self, path: Path) -> tuple[str | None, Path]:
         """Return a field's role, if it has one, and its path inside its group."""
@@ -186,7 +187,7 @@ def _resolve(fields: Mapping[Path, Field], meaning: Meaning) -> dict[str, Path]:
             names[role] = free[0]
 
     for role, path in meaning.given.items():
-        offer(role, [path_named(fields, path)] if path else [])
+        offer(role, [resolve_path(fields, path)] if path else [])
     left = [role for role in ROLES if role not in meaning.given]
     for role in left:
         offer(role, [meaning.taken.get(role, (role,))])

@@ -21,8 +21,9 @@ from mmreplay._sampling.picks import NothingToDraw, Prioritized, by_weight
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.slots import by_source
 from mmreplay._sharding.offers import Offer
-from mmreplay._util.arguments import Array, Batch, Ids
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead, attempts
+from mmreplay._util.trees import Batch
 from mmreplay.errors import EmptyError, StorageError
 
 Cell = tuple[int, str]

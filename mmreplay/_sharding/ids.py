@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay._util.arguments import Ids
+from mmreplay._util.arrays import Ids
 from mmreplay.errors import IdError
 
 STEP_BITS = 48

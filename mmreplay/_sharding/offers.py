@@ -18,8 +18,9 @@ from mmreplay._sampling.picks import Prioritized, Proposer, ZeroPriorities, by_p
 from mmreplay._sampling.slots import Draws, Slots, is_thinned
 from mmreplay._sampling.steps import Random, Rule, Steps, StepSet
 from mmreplay._sampling.views import weight_axes
-from mmreplay._util.arguments import Array, Batch, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Batch
 from mmreplay.errors import EmptyError, UnknownTaskError
 
 _PROBES = 64

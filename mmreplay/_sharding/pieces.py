@@ -13,7 +13,8 @@ from mmreplay._sampling.slots import Draws
 from mmreplay._sampling.views import IDS, Episode, View
 from mmreplay._schema.cells import are_cells, finished_batch, padded_cells
 from mmreplay._sharding.drawer import Drawer, Group
-from mmreplay._util.arguments import Array, Batch, Ids, Path, flatten_batch, format_path, nest
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Batch, Path, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError
 
 _LENGTHS = ("lengths",)

@@ -17,8 +17,8 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._schema.entries import verbatim
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import Cuts, Cutting
-from mmreplay._util.arguments import Array, Ids, Path, nest
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Array, Ids, blocks
+from mmreplay._util.trees import Path, nest
 
 RECEIPT = ("_receipt",)
 """The field that says which write stored a step. Being part of the step, it is there exactly when that is."""

@@ -8,7 +8,7 @@ from mmreplay._api.base.source import Source, Totals
 from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._sharding.drawer import Drawer
-from mmreplay._util.arguments import Batch
+from mmreplay._util.trees import Batch
 
 NAP_S = 0.05
 

@@ -5,12 +5,12 @@ from typing import Any, NoReturn
 from mmreplay.errors import ArgumentTypeError
 
 
-def frozen(value: Any, advice: str) -> Any:
+def freeze(value: Any, advice: str) -> Any:
     """Return nested dicts and lists that raise with that advice when changed. Their copies are plain."""
     if isinstance(value, dict):
-        return _FrozenDict({key: frozen(item, advice) for key, item in value.items()}, advice)
+        return _FrozenDict({key: freeze(item, advice) for key, item in value.items()}, advice)
     if isinstance(value, list):
-        return _FrozenList([frozen(item, advice) for item in value], advice)
+        return _FrozenList([freeze(item, advice) for item in value], advice)
     return value
 
 
@@ -18,11 +18,11 @@ def is_frozen(value: Any) -> bool:
     return isinstance(value, (_FrozenDict, _FrozenList))
 
 
-def thawed(value: Any) -> Any:
+def thaw(value: Any) -> Any:
     """Return the same as plain dicts and lists."""
     if isinstance(value, dict):
-        return {key: thawed(item) for key, item in value.items()}
-    return [thawed(item) for item in value] if isinstance(value, list) else value
+        return {key: thaw(item) for key, item in value.items()}
+    return [thaw(item) for item in value] if isinstance(value, list) else value
 
 
 def _refuse(self: Any, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -35,10 +35,10 @@ class _FrozenDict(dict[Any, Any]):
         self.advice = advice
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-    copy = thawed
+    copy = thaw
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (thawed(self),)
+        return dict, (thaw(self),)
 
 
 class _FrozenList(list[Any]):
@@ -48,7 +48,7 @@ class _FrozenList(list[Any]):
 
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
-    copy = thawed
+    copy = thaw
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (thawed(self),)
+        return list, (thaw(self),)

@@ -8,6 +8,10 @@ without the thread that would release it. So a fork waits for these imports to e
 import logging  # noqa: F401
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mmreplay.errors import MissingExtraError
 
 # The import may itself be waiting for the thread that forks.
 _LONGEST_WAIT_S = 60
@@ -19,6 +23,15 @@ _forking = threading.local()
 def importing() -> threading.RLock:
     """Hold it round every import inside a function: `with importing(): import zarr`."""
     return _lock
+
+
+@contextmanager
+def needing(requirement: str, purpose: str = "this") -> Iterator[None]:
+    """Turn an `ImportError` into advice on installing an extra. `requirement` is what pip takes."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(f'{purpose} needs an extra ({error}): pip install "{requirement}"') from error
 
 
 def _before_fork() -> None:

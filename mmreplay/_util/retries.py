@@ -19,7 +19,7 @@ class Backlog(Exception):
     """Steps are evicted faster than commits delete them. Nothing was stored: commit, and retry."""
 
 
-class HeldUp(Exception):
+class StalledProcess(Exception):
     """A change must wait for a process that seems to be stopped. Nothing was changed: let go, and retry."""
 
 

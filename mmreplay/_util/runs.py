@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask
 
 Run = tuple[Array, ...]
 Runs = tuple[Run, ...]
@@ -25,7 +25,7 @@ def find(ordered: Ids, ids: Ids) -> tuple[Ids, Mask]:
     return places, (ordered.take(places, mode="clip") == ids if len(ordered) else np.zeros(ids.shape, bool))
 
 
-def merged(parts: Sequence[Run]) -> Run:
+def merge(parts: Sequence[Run]) -> Run:
     """Return one run with the last row of each id. The parts need not be in order."""
     columns = tuple(np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     if (np.diff(columns[0]) > 0).all():
@@ -35,7 +35,7 @@ def merged(parts: Sequence[Run]) -> Run:
     return tuple(column[last] for column in columns)
 
 
-def extended(runs: Runs, new: Run) -> Runs:
+def extend(runs: Runs, new: Run) -> Runs:
     """Return the table with the rows of one more run."""
     kept, size = len(runs), len(new[0])
     if not size:
@@ -43,11 +43,11 @@ def extended(runs: Runs, new: Run) -> Runs:
     while kept and len(runs[kept - 1][0]) < max(2 * size, SHORTEST_RUN):
         kept -= 1
         size += len(runs[kept][0])
-    return (*runs[:kept], new if kept == len(runs) else merged([*runs[kept:], new]))
+    return (*runs[:kept], new if kept == len(runs) else merge([*runs[kept:], new]))
 
 
-def flattened(runs: Runs) -> Run:
-    return runs[0] if len(runs) == 1 else merged(runs)
+def flatten(runs: Runs) -> Run:
+    return runs[0] if len(runs) == 1 else merge(runs)
 
 
 def rows_at(runs: Runs, ids: Ids) -> Run:
@@ -56,7 +56,7 @@ def rows_at(runs: Runs, ids: Ids) -> Run:
     for run in runs:
         places, is_there = find(run[0], ids)
         parts.append(tuple(column[places[is_there]] for column in run))
-    return merged(parts)
+    return merge(parts)
 
 
 def cut(runs: Runs, start: int) -> tuple[Run, Runs]:
@@ -66,7 +66,7 @@ def cut(runs: Runs, start: int) -> tuple[Run, Runs]:
     places = [int(run[0].searchsorted(start)) for run in runs]
     below = [tuple(column[:place] for column in run) for run, place in zip(runs, places, strict=True)]
     rest = [tuple(column[place:] for column in run) for run, place in zip(runs, places, strict=True)]
-    return merged(below), tuple(run for run in rest if len(run[0])) or (rest[0],)
+    return merge(below), tuple(run for run in rest if len(run[0])) or (rest[0],)
 
 
 def unshared(runs: Runs, others: Runs) -> list[Run]:

@@ -31,7 +31,7 @@ def tensor_as_array(tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor.cpu().float().numpy(force=True))
 
 
-def on_host(*values: Any) -> tuple[Any, ...]:
+def copy_to_host(*values: Any) -> tuple[Any, ...]:
     """The values, with arrays in the place of the tensors in them. Those of one device cross in one copy."""
     if (kind := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
         return values

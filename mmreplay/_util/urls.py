@@ -21,10 +21,10 @@ _COLLAPSED = re.compile(r"(?:\w+::)*(s3a?|gs|gcs|az|abfs|hf|https?|s?ftp|ssh|fil
 
 def checked_url(name: str, url: Any) -> str:
     if not isinstance(url, (str, os.PathLike)):
-        raise ArgumentTypeError(f"{name} must be a path or a URL, not {shown(repr(url)):.60}")
+        raise ArgumentTypeError(f"{name} must be a path or a URL, not {redact_url(repr(url)):.60}")
     text = os.fsdecode(url)
     if not text or "\0" in text:
-        raise ArgumentError(f"{name} must be a path or a URL, not {shown(text)!r}")
+        raise ArgumentError(f"{name} must be a path or a URL, not {redact_url(text)!r}")
     refuse_collapsed_url(name, text)
     return text
 
@@ -43,30 +43,30 @@ def protocols(url: str) -> list[str]:
     """Of a chained URL, the outermost first."""
     if "://" not in url or url.startswith("file://"):
         return ["file"]
-    links = (re.match(r"([\w+.-]+)://|([a-z]+)$", link) for link in shown(url).split("::"))
+    links = (re.match(r"([\w+.-]+)://|([a-z]+)$", link) for link in redact_url(url).split("::"))
     return [(link[1] or link[2]) if link else "file" for link in links]
 
 
-def shown(url: str) -> str:
+def redact_url(url: str) -> str:
     """Without a password or a signature."""
     return _CREDENTIALS.sub("", url).partition("?")[0] if "://" in url else url
 
 
-def identity(url: str) -> str:
+def url_identity(url: str) -> str:
     """Return the URL without its login or signature, but with the parameters that may choose a file.
 
     One of those may be a secret of an unknown kind, so the result is only for digests.
     """
     parameters = _CREDENTIALS.sub("", url).partition("?")[2].split("&")
     kept = sorted(each for each in parameters if each and not _GRANT.fullmatch(each.partition("=")[0]))
-    return f"{shown(url)}?{'&'.join(kept)}" if kept else shown(url)
+    return f"{redact_url(url)}?{'&'.join(kept)}" if kept else redact_url(url)
 
 
-def scrubbed(message: str, url: str = "") -> str:
-    """Return the message with each URL as `shown`, and without the login of `url` wherever that is quoted."""
+def redact_message(message: str, url: str = "") -> str:
+    """Return the message with each URL redacted, and without the login of `url` wherever that is quoted."""
     for login in _CREDENTIALS.findall(url):
         message = message.replace(login, "").replace(unquote(login), "")
-    return re.sub(r"\w+://\S*[^\s'\")>,]", lambda found: shown(found[0]), message)
+    return re.sub(r"\w+://\S*[^\s'\")>,]", lambda found: redact_url(found[0]), message)
 
 
 def hides_separator(url: str) -> bool:

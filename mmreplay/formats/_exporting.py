@@ -14,9 +14,9 @@ from mmreplay._engine.copies.snapshot import require_apart
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._remote.files import RemoteFiles, place_to_write
-from mmreplay._util.arguments import Progress, checked_path, checked_progress, flag
+from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress
 from mmreplay._util.imports import importing
-from mmreplay._util.urls import checked_url, protocols, shown
+from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.files import Location
 from mmreplay.formats._containers.scratch import Scratch
@@ -146,7 +146,7 @@ def export_data(
         >>> export_data("demo.zarr", "demo.npz").episodes
         10
     """
-    url, replace = checked_url("dest", dest).rstrip("/"), flag("replace", replace)
+    url, replace = checked_url("dest", dest).rstrip("/"), checked_flag("replace", replace)
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())
     if format is None or format not in WRITERS:
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
@@ -168,7 +168,7 @@ def export_data(
         is_taken = _check_dest(place, root, replace)
         export = Export(
             given or only_task(buffer, task),
-            root if place.is_local else shown(url),
+            root if place.is_local else redact_url(url),
             checked_progress(progress),
             scratch,
             only_whole=format in _WHOLE_EPISODES,

@@ -5,13 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mmreplay._codecs.table import plainly
-from mmreplay._util.arguments import (
-    Progress,
-    checked_path,
-    checked_progress,
-    flag,
-    whole_number,
-)
+from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress, whole_number
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.files import Location
@@ -110,8 +104,8 @@ def import_data(
         "second_axis": second_axis,
         "codec": codec if codec is None or codec == KEEP else plainly(codec),
         "envs": None if envs is None else whole_number("envs", envs, 1),
-        "is_shuffled": flag("shuffled", shuffled),
-        "loses_rows": flag("derive_next_obs", derive_next_obs),
+        "is_shuffled": checked_flag("shuffled", shuffled),
+        "loses_rows": checked_flag("derive_next_obs", derive_next_obs),
     }
     if shuffled and envs:
         raise ArgumentError(
@@ -119,8 +113,8 @@ def import_data(
         )
     with ExitStack() as closing:
         job = Intake(origins.expanded(source, storage_options), options, storage_options, closing)
-        job.find_task(path, task, flag("append", append))
+        job.find_task(path, task, checked_flag("append", append))
         job.survey(format)
         if job.pending:
-            job.check_only(show) if flag("dry_run", dry_run) else job.store(path, show)
+            job.check_only(show) if checked_flag("dry_run", dry_run) else job.store(path, show)
         return job.result(path)

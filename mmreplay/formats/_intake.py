@@ -18,15 +18,10 @@ from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
 from mmreplay._schema.fields import Field
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import (
-    Path,
-    Progress,
-    flatten,
-    format_path,
-    nest,
-    squeezed,
-)
-from mmreplay._util.urls import shown
+from mmreplay._util.arguments import Progress
+from mmreplay._util.arrays import squeezed
+from mmreplay._util.trees import Path, flatten, format_path, nest
+from mmreplay._util.urls import redact_url
 from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.source import Source
@@ -170,8 +165,9 @@ class Intake:
         for each in self.pending if self._roles and self._roles.cutting_successions() else ():
             if each.reading.meaning.jumps == "allow":
                 raise ArgumentError(
-                    f"the observations in {shown(each.url)} jump from step to step, and task {self._name!r} "
-                    "cuts its episodes at jumps. Choose another task with --task, or first call "
+                    f"the observations in {redact_url(each.url)} jump from step to step, and task "
+                    f"{self._name!r} cuts its episodes at jumps. Choose another task with --task, or first "
+                    "call "
                     f'buffer.task({self._name!r}, jumps="allow")'
                 )
 
@@ -227,16 +223,18 @@ class Intake:
 
             def noted(attrs: dict[str, Any], each: _Surveyed = each) -> dict[str, Any] | None:
                 listed = attrs.get(ALL, [])
-                if each.origin.is_among(listed, shown(each.url)):
+                if each.origin.is_among(listed, redact_url(each.url)):
                     return None
-                require_same_rate(attrs, each.reading.attrs, f"task {self._name!r}", shown(each.url))
+                require_same_rate(attrs, each.reading.attrs, f"task {self._name!r}", redact_url(each.url))
                 return attrs | rate_to_adopt(attrs, each.reading.attrs) | {ALL: [*listed, each.origin]}
 
             if not exists:
                 attrs = {**each.reading.attrs, FIRST: each.first, ALL: [each.origin]}
                 storing.build(path, self._name, self._fields, attrs, fill)
             elif not storing.append(path, self._name, noted, fill):
-                self._notes[f"skipped {shown(each.url)}, which another import has added meanwhile"] = None
+                self._notes[f"skipped {redact_url(each.url)}, which another import has added meanwhile"] = (
+                    None
+                )
                 each.tally = Tally()
             exists = True
 

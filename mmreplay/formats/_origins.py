@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
 from mmreplay._remote.files import RemoteFiles
-from mmreplay._util.urls import checked_url, protocols, shown
+from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
 from mmreplay.formats._containers.source import Source, natural
 
@@ -48,17 +48,17 @@ def _matches(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
                 url.removesuffix(place.root.lstrip("/")) + each.lstrip("/") for each in place.matches()
             ]
     if not matches:
-        raise NotFoundError(ENOENT, f"there is no file {shown(url)}")
+        raise NotFoundError(ENOENT, f"there is no file {redact_url(url)}")
     return sorted(matches, key=natural)
 
 
 def address(url: str) -> str:
-    return shown(url).partition("://")[2] if "://" in url else os.path.realpath(os.path.expanduser(url))
+    return redact_url(url).partition("://")[2] if "://" in url else os.path.realpath(os.path.expanduser(url))
 
 
 def default_name(roots: Sequence[str]) -> str:
     """Of several sources, that of the folder which they share."""
-    root = posixpath.commonpath([f"/{shown(root)}" for root in roots])
+    root = posixpath.commonpath([f"/{redact_url(root)}" for root in roots])
     parts = [part for part in root.split("/") if part not in ("", "data", "main_data.hdf5", "storage")]
     return _SUFFIXES.sub("", parts[-1] if parts else "") or "data"
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, as_array, cast, squeezed
+from mmreplay._util.arrays import Array, as_array, cast_exactly, squeezed
 from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers import pickles
@@ -77,7 +77,7 @@ def checked_rows(
         array = as_array(where := f"{name} in {source}", arrays[name])
         if not array.ndim or squeezed(array.shape[1:]) != squeezed(field.shape):
             raise FormatError(f"{where} has shape {array.shape}, but must hold rows of shape {field.shape}")
-        rows[name] = cast(where, array, field.dtype).reshape(len(array), *field.shape)
+        rows[name] = cast_exactly(where, array, field.dtype).reshape(len(array), *field.shape)
     if len(set(map(len, rows.values()))) > 1:
         lengths = ", ".join(f"{name} {len(array)}" for name, array in rows.items())
         raise FormatError(f"the arrays in {source} differ in length: {lengths}")

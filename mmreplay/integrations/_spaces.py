@@ -7,8 +7,9 @@ import numpy as np
 
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, is_image, is_variable_length
-from mmreplay._util.arguments import Path, as_array, cast, flatten, format_path, nest
-from mmreplay._util.extras import needing
+from mmreplay._util.arrays import as_array, cast_exactly
+from mmreplay._util.imports import needing
+from mmreplay._util.trees import Path, flatten, format_path, nest
 from mmreplay.errors import ArgumentError
 
 with needing("gymnasium>=1.1"):
@@ -74,7 +75,7 @@ def copied(space: gymnasium.Space[Any], value: Any, path: Path, is_batch: bool =
     if isinstance(space, spaces.Sequence):
         items = space.feature_space
         return copied(items, value if space.stack else _stacked(items, value), path)
-    return cast(format_path(path), as_array(format_path(path), value), np.dtype(space.dtype)).copy()
+    return cast_exactly(format_path(path), as_array(format_path(path), value), np.dtype(space.dtype)).copy()
 
 
 def _stacked(space: gymnasium.Space[Any], items: Any) -> Any:

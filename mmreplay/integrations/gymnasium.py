@@ -16,8 +16,10 @@ from mmreplay._api.base.sink import Sink
 from mmreplay._api.task import Task
 from mmreplay._schema.fields import MAX_STACK, Field, checked_fields
 from mmreplay._schema.jumps import differing_rows
-from mmreplay._util.arguments import Array, Path, as_array, flatten, nest, whole_number
-from mmreplay._util.extras import needing
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array, as_array
+from mmreplay._util.imports import needing
+from mmreplay._util.trees import Path, flatten, nest
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations._spaces import copied, space_fields
 

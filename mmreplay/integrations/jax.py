@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Path, cast, flatten_batch, format_path, nest
-from mmreplay._util.extras import needing
+from mmreplay._util.arrays import Array, cast_exactly
+from mmreplay._util.imports import needing
+from mmreplay._util.trees import Path, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 with needing("jax>=0.4.35"):
@@ -62,7 +63,7 @@ def _canonical(path: Path, value: Any) -> Array:
         raise ArgumentTypeError(f"{format_path(path)} is {array.dtype}, which is not from a batch")
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
     try:
-        return cast(format_path(path), array, dtype)
+        return cast_exactly(format_path(path), array, dtype)
     except ArgumentError as error:
         raise ArgumentError(f"{error}; take it out of the batch, or set jax_enable_x64") from None
 

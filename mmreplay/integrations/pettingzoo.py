@@ -14,8 +14,8 @@ from mmreplay._api.base.inside import checked, declare, set_meaning
 from mmreplay._api.base.task import BaseTask
 from mmreplay._schema.fields import Field, checked_fields, is_text
 from mmreplay._schema.meaning import Meaning
-from mmreplay._util.arguments import flatten, nest
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
+from mmreplay._util.trees import flatten, nest
 from mmreplay.errors import ArgumentError
 
 with needing("pettingzoo>=1.25"):

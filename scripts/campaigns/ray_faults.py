@@ -14,7 +14,7 @@ import mmreplay as mr
 from campaigns import workload
 from campaigns.ray_cluster import Nodes, shard_pids
 from campaigns.system import require
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from mmreplay.integrations.ray import ShardedBuffer, ShardedTask
 
 

@@ -26,7 +26,7 @@ from campaigns.workload import (
     steps,
     take_notes,
 )
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from mmreplay.formats import import_data
 
 try:

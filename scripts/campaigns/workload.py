@@ -11,7 +11,7 @@ import mmreplay as mr
 from campaigns.system import require
 from mmreplay._engine.durability import folding
 from mmreplay._format import chunking
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from mmreplay.types import Consumer
 
 KINDS = {

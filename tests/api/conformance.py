@@ -7,7 +7,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._util.arguments import flatten
+from mmreplay._util.trees import flatten
 from mmreplay.types import Sink, Source
 from tests.helpers import assert_frequencies, extra, import_torchrl
 

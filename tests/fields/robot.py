@@ -3,7 +3,7 @@
 import numpy as np
 
 import mmreplay as mr
-from mmreplay._util.arguments import flatten
+from mmreplay._util.trees import flatten
 from tests.helpers import extra
 
 SHAPE = (16, 24, 3)

@@ -7,7 +7,7 @@ import mmreplay as mr
 from mmreplay._fields.kinds import KINDS
 from mmreplay._schema.cells import as_cells, empty_values, finished
 from mmreplay._schema.fields import is_variable_length
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same, extra, flip, run_and_die
 
 FIELDS = [

@@ -7,7 +7,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from tests.fields import robot
 from tests.fields.robot import VIEWS, assert_right, assert_view_is_right, stacked, step, steps
 from tests.helpers import assert_same, extra, finish, import_torchrl, start

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay._format.names import escape
-from mmreplay._util.arguments import flatten
+from mmreplay._util.trees import flatten
 from tests.helpers import assert_same, extra
 from tests.schema.test_values import DTYPES
 

@@ -8,7 +8,7 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._conversion import writing
 from tests.fields import robot

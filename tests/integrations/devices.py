@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mmreplay._util.arguments import flatten, flatten_batch, nest
+from mmreplay._util.trees import flatten, flatten_batch, nest
 from tests.helpers import extra
 
 torch = extra("torch")

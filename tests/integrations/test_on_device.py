@@ -17,7 +17,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.reading import read
-from mmreplay._util.arguments import MAX_DEPTH, nest
+from mmreplay._util.trees import MAX_DEPTH, nest
 from tests.api import conformance
 from tests.helpers import (
     FORK,

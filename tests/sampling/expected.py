@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same
 from tests.model import is_terminal
 

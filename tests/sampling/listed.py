@@ -6,7 +6,7 @@ import mmreplay as mr
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import put
+from mmreplay._util.trees import set_leaf
 
 
 class Listed(Steps):
@@ -93,7 +93,7 @@ class Gatherer:
         arrays = [np.empty(ids.shape + field.shape, field.dtype) for field in self.fields.values()]
         self.gather(ids, arrays)
         for path, array in zip(self.fields, arrays, strict=True):
-            put(batch, path, array)
+            set_leaf(batch, path, array)
 
     def gather(self, ids, arrays, offset=0, places=None):
         rows = range(offset, offset + ids.size) if places is None else places.ravel()

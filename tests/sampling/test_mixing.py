@@ -3,7 +3,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._util import arguments
+from mmreplay._util import trees
 from tests.helpers import assert_frequencies, assert_same
 
 
@@ -104,8 +104,8 @@ def test_each_row_is_what_its_task_would_give(buffer, view):
         assert task_ids.ndim == axes
         sized = mr.Episode(batch["ids"].shape[-1]) if view == mr.Episode() else view
         for name in ("real", "model"):
-            flat = arguments.flatten(batch)
-            rows = arguments.nest((path, array[task_ids == buffer[name].id]) for path, array in flat.items())
+            flat = trees.flatten(batch)
+            rows = trees.nest((path, array[task_ids == buffer[name].id]) for path, array in flat.items())
             firsts = rows["ids"][:, 0] if rows["ids"].ndim > 1 else rows["ids"]
             assert_same(rows, buffer[name].read(firsts, view=sized))
 

@@ -8,7 +8,7 @@ from mmreplay._sampling.batches import SampleRequest, sample_task
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.reading import read
-from mmreplay._util.arguments import flatten
+from mmreplay._util.trees import flatten
 from tests.helpers import assert_frequencies, assert_same
 from tests.sampling.listed import Listed
 

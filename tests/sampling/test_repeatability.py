@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay._util.arguments import flatten
+from mmreplay._util.trees import flatten
 from tests.helpers import assert_same
 from tests.sampling.expected import views
 

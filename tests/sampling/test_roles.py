@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 
 import mmreplay as mr
-from mmreplay._util.arguments import flatten
+from mmreplay._util.trees import flatten
 from mmreplay.errors import AmbiguityError, ArgumentError
 from mmreplay.formats import export_data, write_report
 from tests.cli.test_commands import run

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import mmreplay as mr
 from mmreplay._engine.live import appender
 from mmreplay._schema import flags
-from mmreplay._util.arguments import nest
+from mmreplay._util.trees import nest
 from mmreplay.errors import AmbiguityError, ArgumentError
 from tests.helpers import assert_same, extra
 

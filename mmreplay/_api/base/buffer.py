@@ -21,9 +21,11 @@ from mmreplay._schema.fields import Field, checked_fields, differences
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.meaning import Jumps, Meaning, checked_meaning
 from mmreplay._schema.roles import require_fit
-from mmreplay._util.arguments import Array, Batch, Ids, Path, flatten, whole_number
-from mmreplay._util.closing import Closing
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.classes import Closing
 from mmreplay._util.retries import attempts
+from mmreplay._util.trees import Batch, Path, flatten
 from mmreplay.errors import ArgumentError, EmptyError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")

@@ -13,7 +13,7 @@ from mmreplay._sampling.steps import Random
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import Cutting
 from mmreplay._schema.meaning import Meaning
-from mmreplay._util.arguments import Batch, Path
+from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentTypeError
 
 _T = TypeVar("_T")

@@ -12,7 +12,8 @@ from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.views import View
 from mmreplay._schema.conversion import conform_priorities
-from mmreplay._util.arguments import Array, Batch, Ids, as_ids
+from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.trees import Batch
 
 
 class Selectable(Source):

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import Cutting
-from mmreplay._util.arguments import Ids, Path, nest
-from mmreplay._util.public import Public
+from mmreplay._util.arrays import Ids
+from mmreplay._util.classes import PicklesByPublicName
+from mmreplay._util.trees import Path, nest
 
 
 class BaseWriter(Protocol):
@@ -26,7 +27,7 @@ class BaseWriter(Protocol):
     def close(self) -> None: ...
 
 
-class Sink(metaclass=Public):
+class Sink(metaclass=PicklesByPublicName):
     """Whatever steps are added to: a task, local or sharded. For annotations.
 
     `add`, `extend` and `end_episode` write one stream. For several environments or threads, use `writer`.

@@ -12,14 +12,15 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
-from mmreplay._util.arguments import Batch, whole_number
-from mmreplay._util.public import Public
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.classes import PicklesByPublicName
+from mmreplay._util.trees import Batch
 
 Totals = Callable[[], tuple[int, int]]
 """Gives the numbers of steps that were evicted, and that were ever added."""
 
 
-class Source(metaclass=Public):
+class Source(metaclass=PicklesByPublicName):
     """Whatever batches are drawn from: a task, a buffer, a selection or a `Mix`. For annotations."""
 
     _PREFETCH = 2

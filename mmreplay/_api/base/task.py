@@ -14,10 +14,12 @@ from mmreplay._schema.flags import Ends
 from mmreplay._schema.labels import checked_labels
 from mmreplay._schema.meaning import Jumps, Meaning
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Array, Ids, Path, as_ids, flag, flatten, real_number, whole_number
-from mmreplay._util.frozen import frozen
+from mmreplay._util.arguments import checked_flag, real_number, whole_number
+from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.frozen import freeze
 from mmreplay._util.retries import LONGEST_NAP_S, polls
-from mmreplay._util.tensors import on_host
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, WaitTimeoutError
 
 
@@ -75,7 +77,7 @@ class BaseTask(Selectable, Sink):
     def attrs(self) -> dict[str, Any]:
         """Its attrs, as a read-only dict. `update_attrs` changes them, and `copy()` gives a plain dict."""
         advice = "task.attrs is read-only; store a value with task.update_attrs(name=value)"
-        return cast(dict[str, Any], frozen(self._both_attrs()[1], advice))
+        return cast(dict[str, Any], freeze(self._both_attrs()[1], advice))
 
     @property
     @abstractmethod
@@ -89,7 +91,7 @@ class BaseTask(Selectable, Sink):
         The roles are "obs", "actions", "rewards", "next_obs", "terminals" and "truncations".
         """
         advice = "task.roles is read-only; pass roles= to buffer.task"
-        return cast(dict[str, Any], frozen(Roles(self._known_fields(), self._meaning()).shown(), advice))
+        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._meaning()).shown(), advice))
 
     @property
     def ends(self) -> Ends | None:
@@ -141,7 +143,7 @@ class BaseTask(Selectable, Sink):
             >>> task.episodes()["lengths"][:3]
             array([10, 10, 10])
         """
-        return self._episodes(flag("all", all))
+        return self._episodes(checked_flag("all", all))
 
     def label(self, ids: ArrayLike, /, **labels: Any) -> None:
         """Label episodes. It outlasts a kill once the call has returned, and a power cut once committed.
@@ -164,7 +166,7 @@ class BaseTask(Selectable, Sink):
             >>> task.episodes()["operator"][:3].tolist()
             ['left', 'left', '']
         """
-        ids, labels = on_host(ids, labels)
+        ids, labels = copy_to_host(ids, labels)
         self._label((steps := as_ids(ids)).ravel(), checked_labels(labels, steps.shape))
 
     def discard(self, ids: ArrayLike) -> None:
@@ -214,7 +216,7 @@ class BaseTask(Selectable, Sink):
             >>> task.add_field("value", mr.Field((), "float32", default=0, mutable=True))
             >>> task.update([3, 4], value=[0.5, 0.25])
         """
-        ids, values = on_host(ids, merged(values, more))
+        ids, values = copy_to_host(ids, merged(values, more))
         self._update(as_ids(ids), flatten(values))
 
     def prioritize(self, alpha: float = 0.6) -> None:

@@ -23,7 +23,8 @@ from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import Cutting
-from mmreplay._util.arguments import Batch, Ids, Path, as_ids
+from mmreplay._util.arrays import Ids, as_ids
+from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError
 
 

@@ -33,7 +33,8 @@ from mmreplay._format.note_files import note_files
 from mmreplay._format.notes import NOTE_KINDS
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
-from mmreplay._util.arguments import Ids, Progress
+from mmreplay._util.arguments import Progress
+from mmreplay._util.arrays import Ids
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.record import TaskRecord
-from mmreplay._util.arguments import Ids
+from mmreplay._util.arrays import Ids
 
 Span = tuple[int, int]
 """The offsets at which a run of bytes begins and ends."""

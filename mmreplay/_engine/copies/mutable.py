@@ -8,7 +8,7 @@ from mmreplay._engine.live.root import Root
 from mmreplay._format.links import LINKS
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import blocks
 from mmreplay.errors import StorageError, UnknownTaskError
 
 

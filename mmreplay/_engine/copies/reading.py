@@ -14,9 +14,9 @@ from mmreplay._sampling.steps import StepSet, one_moment
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.entries import Verbatim, has_entries, take_alike
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, Ids, Mask, Path
-from mmreplay._util.blocks import blocks, true_runs
+from mmreplay._util.arrays import Array, Ids, Mask, blocks, true_runs
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path
 from mmreplay.errors import DamagedError
 
 _BLOCK_BYTES = 16 << 20

@@ -13,7 +13,7 @@ from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._kernel import core
 from mmreplay._schema.labels import NO_IDS, find
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 
 
 class Recutter:

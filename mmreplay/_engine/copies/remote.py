@@ -14,7 +14,7 @@ from mmreplay._format.manifest import DIGEST, Manifest, Piece
 from mmreplay._kernel import core
 from mmreplay._remote.files import place_to_write
 from mmreplay._remote.transfers import in_threads
-from mmreplay._util.closing import Closing
+from mmreplay._util.classes import Closing
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 OWNER = "owner"

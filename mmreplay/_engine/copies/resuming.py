@@ -13,7 +13,7 @@ from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._format.links import is_marked
 from mmreplay._schema.labels import NO_IDS, Label
-from mmreplay._util.arguments import Ids
+from mmreplay._util.arrays import Ids
 
 _ROWS_AT_ONCE = 1 << 16
 

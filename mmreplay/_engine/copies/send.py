@@ -21,7 +21,7 @@ from mmreplay._format.names import METADATA, RUNTIME
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import in_threads
 from mmreplay._util.arguments import Progress
-from mmreplay._util.public import Public
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 
 _SMALLEST_PIECE_BYTES = 8 << 10
@@ -32,7 +32,7 @@ _Span = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
-class Backup(metaclass=Public):
+class Backup(metaclass=PicklesByPublicName):
     """Made by `Buffer.backup`.
 
     Attributes:

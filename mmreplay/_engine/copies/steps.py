@@ -24,7 +24,7 @@ from mmreplay._schema.conversion import conform
 from mmreplay._schema.labels import NO_IDS, Label, find, moved_labels
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import ArgumentError, StorageError
 

@@ -24,7 +24,7 @@ from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import with_usual_flags
-from mmreplay._util.arguments import Path
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
 
 

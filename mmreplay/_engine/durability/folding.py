@@ -20,7 +20,7 @@ from mmreplay._format import note_files
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.notes import LABELS
 from mmreplay._schema.labels import DISCARDED, Label
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import blocks
 from mmreplay._util.runs import find
 from mmreplay.errors import DamagedError, StorageError
 

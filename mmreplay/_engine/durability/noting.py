@@ -21,7 +21,7 @@ from mmreplay._format.features import NOTE_JOURNALS
 from mmreplay._format.notes import ConsumerOffset
 from mmreplay._format.record import checked_attrs
 from mmreplay._schema.labels import Label, merged_labels, require_compatible
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import ArgumentError
 
 _MOST_CONSUMERS = 10_000

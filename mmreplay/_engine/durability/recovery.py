@@ -26,7 +26,7 @@ from mmreplay._format.links import MAX_ID, leading_to
 from mmreplay._format.names import RUNTIME, cursor_name
 from mmreplay._format.record import SPLICING, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import blocks
 from mmreplay.errors import DamagedError, StorageWarning
 
 

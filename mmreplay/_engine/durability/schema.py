@@ -28,7 +28,8 @@ from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, fields_under, require_fit, with_usual_flags
-from mmreplay._util.arguments import Array, Path, format_path, nest, path_named
+from mmreplay._util.arrays import Array
+from mmreplay._util.trees import Path, format_path, nest, resolve_path
 from mmreplay.errors import ArgumentError, StorageError
 
 
@@ -95,7 +96,7 @@ def drop_fields(root: Root, log: TaskLog, prefix: Path) -> None:
     with still(root, log) as (old, record):
         layout = old.defined.without_fields(paths)
         meaning = old.meaning.without(
-            lambda own: not fields_under(layout.fields, path_named(layout.fields, own))
+            lambda own: not fields_under(layout.fields, resolve_path(layout.fields, own))
         )
         _switch(root, old, replace(record, meaning=meaning).with_layout(layout))
 

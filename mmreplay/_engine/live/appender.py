@@ -21,7 +21,7 @@ from mmreplay._kernel import core
 from mmreplay._schema.flags import paired
 from mmreplay._schema.near_misses import is_measurement
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Path, nest
+from mmreplay._util.trees import Path, nest
 
 # Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
 # have thousands that stay small, so later ones append by system calls until they have grown.

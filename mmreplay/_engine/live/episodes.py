@@ -14,8 +14,7 @@ from mmreplay._sampling.steps import Steps
 from mmreplay._schema.cells import empty_values
 from mmreplay._schema.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
 from mmreplay._util import runs
-from mmreplay._util.arguments import Array, Ids, Mask, squeezed
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Array, Ids, Mask, blocks, squeezed
 
 
 class Indexed(Steps, Protocol):
@@ -60,7 +59,7 @@ class EpisodeRows(NamedTuple):
 
 
 def joined_rows(parts: list[EpisodeRows]) -> EpisodeRows:
-    return EpisodeRows(*runs.merged(parts))
+    return EpisodeRows(*runs.merge(parts))
 
 
 class EpisodeList(NamedTuple):
@@ -84,7 +83,7 @@ class EpisodeList(NamedTuple):
         return cls((none,), none, 0)
 
     def all_ended(self) -> EpisodeRows:
-        return EpisodeRows(*runs.flattened(self.ended))
+        return EpisodeRows(*runs.flatten(self.ended))
 
     def ended_among(self, first_ids: Ids) -> EpisodeRows:
         return EpisodeRows(*runs.rows_at(self.ended, first_ids))
@@ -104,7 +103,7 @@ class EpisodeList(NamedTuple):
         if len(still_open.last_ids):  # `end_episode` may come at any time after a step.
             still_open = _closed(still_open, is_marked(log.forward_words_at(still_open.last_ids)), log, parts)
         new = joined_rows(parts) if parts[1:] else parts[0]
-        return EpisodeList(runs.extended(self.ended, new), still_open, stop), new
+        return EpisodeList(runs.extend(self.ended, new), still_open, stop), new
 
 
 def _from(rows: EpisodeRows, start: int) -> EpisodeRows:

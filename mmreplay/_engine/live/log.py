@@ -22,10 +22,10 @@ from mmreplay._sampling.ambiguities import Audit
 from mmreplay._sampling.steps import Frames, Gatherer, Rule, Steps, StepSet
 from mmreplay._schema.labels import DISCARDED
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Array, Ids, Mask, Path
-from mmreplay._util.blocks import blocks
-from mmreplay._util.lazy import lazy
+from mmreplay._util.arrays import Array, Ids, Mask, blocks
+from mmreplay._util.classes import lazy_property
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
@@ -107,13 +107,13 @@ class TaskLog(Steps):
         finally:
             frozen.release()
 
-    @lazy
+    @lazy_property
     def successions(self) -> Successions:
         return Successions(self.roles)
 
     # As `Steps`
 
-    @lazy
+    @lazy_property
     def roles(self) -> Roles:
         return Roles(self.fields, self.meaning)
 
@@ -121,7 +121,7 @@ class TaskLog(Steps):
     def buffer_path(self) -> str:
         return self.cursor.locks.directory.path
 
-    @lazy
+    @lazy_property
     def _audit(self) -> Audit:
         return Audit(self.roles)
 
@@ -140,11 +140,11 @@ class TaskLog(Steps):
     def revision(self) -> int:
         return self.cursor.known_revision
 
-    @lazy
+    @lazy_property
     def links(self) -> core.Links:
         return core.Links(self.columns[self.defined.links], self.columns[self.defined.forward])
 
-    @lazy
+    @lazy_property
     def priorities(self) -> core.Priorities:
         alpha = self.require_priorities()
         if self.defined.priorities is None:
@@ -215,7 +215,7 @@ class TaskLog(Steps):
             discounts[self.terminated(last_ids)] = 0
         return last_ids, sums, discounts
 
-    @lazy
+    @lazy_property
     def _columns_for_returns(self) -> tuple[dict[Path, core.Column], core.Column | None]:
         """Return each field's own column, and that of the terminals if any set element makes a terminal."""
         columns = {path: self.columns[stored.array] for path, stored in self.defined.stored.items()}

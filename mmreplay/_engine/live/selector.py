@@ -31,8 +31,7 @@ from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import Census
 from mmreplay._schema.labels import ALL_FALSE, NO_IDS, Label, discards_in
 from mmreplay._util import system
-from mmreplay._util.arguments import Ids, Mask
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Ids, Mask, blocks
 from mmreplay._util.retries import StaleRead
 
 _Locks = dict[int, threading.RLock]

@@ -13,7 +13,8 @@ from mmreplay._format.links import Words
 from mmreplay._kernel import core
 from mmreplay._schema.jumps import Cuts
 from mmreplay._util import system
-from mmreplay._util.arguments import Array, Ids, Path, nest
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path, nest
 
 
 class Streams:

@@ -15,7 +15,8 @@ from mmreplay._schema.entries import has_entries, take_alike
 from mmreplay._schema.fields import is_plain
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._schema.roles import Roles, Take
-from mmreplay._util.arguments import Array, Ids, Mask, Path
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.trees import Path
 
 
 class Successions:

@@ -14,7 +14,7 @@ import numpy as np
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 
 
 class Survey:

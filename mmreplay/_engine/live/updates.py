@@ -18,7 +18,8 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.fields import is_plain, is_text, is_variable_length
-from mmreplay._util.arguments import Ids, Path, format_path
+from mmreplay._util.arrays import Ids
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, IdError
 
 

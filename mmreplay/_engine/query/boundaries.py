@@ -11,7 +11,8 @@ from mmreplay._engine.live.successions import Successions
 from mmreplay._format.links import LinkRows
 from mmreplay._sampling.ambiguities import most_steps_jump
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Ids, Mask, format_path
+from mmreplay._util.arrays import Ids, Mask
+from mmreplay._util.trees import format_path
 
 
 def moved_boundary(log: TaskLog, before: Roles, after: Roles, checks_jumps: bool = True) -> str | None:

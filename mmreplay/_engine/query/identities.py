@@ -13,8 +13,7 @@ import numpy as np
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.links import LinkRows
 from mmreplay._schema.labels import NO_IDS
-from mmreplay._util.arguments import Ids
-from mmreplay._util.hashing import mixed
+from mmreplay._util.arrays import Ids, splitmix64
 
 
 def identity_rows(log: TaskLog, ids: Ids) -> Ids:
@@ -22,7 +21,7 @@ def identity_rows(log: TaskLog, ids: Ids) -> Ids:
     links = LinkRows(0, log.columns.take(log.defined.links, ids))
     first_ids = ids - (links.ids - links.first_ids)
     task = hashlib.sha256(f"{log.buffer_uid}/{log.id}".encode()).digest()
-    hashes = mixed(mixed(np.frombuffer(task, "<u8", 1) + ids.astype(np.uint64)) ^ links.checksums)
+    hashes = splitmix64(splitmix64(np.frombuffer(task, "<u8", 1) + ids.astype(np.uint64)) ^ links.checksums)
     rows = np.stack([log.identities(ids, first_ids), np.maximum(hashes, 1).view(np.int64)], axis=1)
     if log.defined.identities is not None:
         stored = log.columns.take(log.defined.identities, ids)

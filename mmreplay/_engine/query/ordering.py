@@ -8,8 +8,7 @@ import numpy as np
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling.steps import StepSet, count_of, one_moment
 from mmreplay._schema.labels import NO_IDS
-from mmreplay._util.arguments import Ids, Mask
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Ids, Mask, blocks
 
 
 def member_blocks(

@@ -11,9 +11,9 @@ from mmreplay._engine.query.ordering import member_blocks
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.steps import StepSet, count_of, one_moment
 from mmreplay._schema.fields import is_text, is_variable_length
-from mmreplay._util.arguments import Array, Path, format_path, nest, path_named
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import Array, blocks
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path, format_path, nest, resolve_path
 from mmreplay.errors import ArgumentError, EmptyError
 
 # Quantiles come from all rows, or from a sample within these limits.
@@ -31,7 +31,7 @@ def field_statistics(
     members, start, stop = one_moment(log, members)
     if members is not None and not members.census.members:
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
-    found, prefix = {}, path_named(log.fields, prefix)
+    found, prefix = {}, resolve_path(log.fields, prefix)
     paths = log.paths_under(prefix)
     for path in [path for path in paths if not is_text(log.fields[path])] or paths:
         if is_text(field := log.fields[path]) or (quantiles is not None and is_variable_length(field)):

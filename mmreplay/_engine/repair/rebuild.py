@@ -25,7 +25,8 @@ from mmreplay._kernel import core
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, require_fit, with_usual_flags
-from mmreplay._util.arguments import Ids, Mask, Progress
+from mmreplay._util.arguments import Progress
+from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import UnknownTaskError
 
 

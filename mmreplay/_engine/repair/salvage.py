@@ -31,8 +31,8 @@ from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, curso
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
-from mmreplay._util.arguments import Array, Mask, Path
-from mmreplay._util.blocks import true_runs
+from mmreplay._util.arrays import Array, Mask, true_runs
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
 
 

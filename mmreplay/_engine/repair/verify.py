@@ -16,8 +16,8 @@ from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.record import TaskRecord, record_name
-from mmreplay._util.blocks import true_runs
-from mmreplay._util.public import Public
+from mmreplay._util.arrays import true_runs
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import DamagedError, FormatError, StorageError, UnknownTaskError
 
@@ -25,7 +25,7 @@ _TORN = "mutable values do not match their checksum (one update of all mutable f
 
 
 @dataclass(frozen=True)
-class Damage(metaclass=Public):
+class Damage(metaclass=PicklesByPublicName):
     """One finding, made by `Buffer.verify` or `repair`. `str` gives it as a sentence.
 
     Attributes:

@@ -11,8 +11,9 @@ import numpy as np
 
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import MAX_DEPTH, Array, Ids, Mask
-from mmreplay._util.extras import needing
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.imports import needing
+from mmreplay._util.trees import MAX_DEPTH
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Cells, Lazy, Table, Unreadable, dtype_for
 from mmreplay.formats._containers.scratch import Scratch

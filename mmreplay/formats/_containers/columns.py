@@ -10,7 +10,8 @@ import numpy as np
 
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import MAX_DEPTH, Array, Ids, Mask, Path
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.trees import MAX_DEPTH, Path
 
 BLOCK_BYTES = 8 << 20
 _NUMBERS = re.compile(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice, pairwise
 from typing import Any, NamedTuple
 
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
 from mmreplay.errors import FormatError
 
 with needing("duckdb", "a table of text"):

@@ -9,7 +9,7 @@ from errno import ENOENT
 from typing import IO
 
 from mmreplay._engine.live import staging
-from mmreplay._util.urls import scrubbed
+from mmreplay._util.urls import redact_message
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]
@@ -42,10 +42,10 @@ def decoding(location: Location, kind: str) -> Iterator[None]:
         raise
     except FileNotFoundError as error:
         raise NotFoundError(
-            ENOENT, f"there is no file {scrubbed(str(error.filename or location))}"
+            ENOENT, f"there is no file {redact_message(str(error.filename or location))}"
         ) from error
     except Exception as error:
-        reason = scrubbed(str(error)) or type(error).__name__
+        reason = redact_message(str(error)) or type(error).__name__
         raise FormatError(f"{location} cannot be read as {kind}; is it cut short? ({reason:.200})") from error
 
 

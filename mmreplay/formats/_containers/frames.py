@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Table, Unreadable
 from mmreplay.formats._containers.unpickling import Record

@@ -7,8 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
-from mmreplay._util.extras import needing
+from mmreplay._util.arrays import Array
+from mmreplay._util.imports import needing
 from mmreplay.formats._containers.columns import Unreadable
 from mmreplay.formats._containers.files import Location, decoding, replacing
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array
-from mmreplay._util.extras import needing
-from mmreplay._util.imports import importing
+from mmreplay._util.arrays import Array
+from mmreplay._util.imports import importing, needing
 from mmreplay.formats._containers.columns import Column, Lazy, dtype_for
 
 KEEP = "keep"

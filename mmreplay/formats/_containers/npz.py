@@ -9,7 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, nest
+from mmreplay._util.arrays import Array
+from mmreplay._util.trees import nest
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, in_file
 from mmreplay.formats._containers.scratch import Scratch

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 from mmreplay.formats._containers.files import Location, decoding, read_up_to, replacing
 from mmreplay.formats._containers.unpickling import unpickle
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from mmreplay._fields.checksum import checksum
 from mmreplay._remote.files import RemoteFiles
-from mmreplay._util.closing import Closing
+from mmreplay._util.classes import Closing
 from mmreplay._util.imports import importing
-from mmreplay._util.urls import identity, shown
+from mmreplay._util.urls import redact_url, url_identity
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
 from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
@@ -57,8 +57,8 @@ class Source(Closing):
         """`named` are arrays that the user knows it to have."""
         self._place = place = RemoteFiles(url, storage_options)
         self.name, self.root = place.name, place.root
-        self.address = place.root if place.is_local else identity(url)  # The same however it was typed.
-        self.basename = posixpath.basename(shown(place.root).rstrip("/"))
+        self.address = place.root if place.is_local else url_identity(url)  # The same however it was typed.
+        self.basename = posixpath.basename(redact_url(place.root).rstrip("/"))
         self.is_download = place.is_web
         self.notes: dict[str, None] = {}
         self.scratch = Scratch()

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import MAX_DEPTH
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
+from mmreplay._util.trees import MAX_DEPTH
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import csv_dialect
 

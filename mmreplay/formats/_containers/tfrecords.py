@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from mmreplay._fields.checksum import checksum
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 
 _BYTES, _FLOATS = 1, 2
 

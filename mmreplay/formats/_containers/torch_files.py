@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 from mmreplay.formats._containers.columns import BLOCK_BYTES, in_file
 from mmreplay.formats._containers.scratch import Scratch
 from mmreplay.formats._containers.unpickling import Storage, unpickle

@@ -18,7 +18,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.files import read_up_to
 

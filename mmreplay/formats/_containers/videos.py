@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
-from mmreplay._util.closing import Closing
-from mmreplay._util.extras import needing
+from mmreplay._util.arrays import Array
+from mmreplay._util.classes import Closing
+from mmreplay._util.imports import needing
 from mmreplay.errors import FormatError
 
 with needing("av", "video"):

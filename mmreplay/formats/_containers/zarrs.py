@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import zarr
 
-from mmreplay._util.arguments import Array, nest
-from mmreplay._util.extras import needing
-from mmreplay._util.imports import importing
+from mmreplay._util.arrays import Array
+from mmreplay._util.imports import importing, needing
+from mmreplay._util.trees import nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Incomplete, Unreadable, as_text
 

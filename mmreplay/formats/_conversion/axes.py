@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay._schema.jumps import differing_rows
-from mmreplay._util.arguments import Mask
+from mmreplay._util.arrays import Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import (
     BLOCK_BYTES,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.scratch import Shuffler
 from mmreplay.formats._conversion import marks, names, turns

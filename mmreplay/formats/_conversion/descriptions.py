@@ -5,7 +5,7 @@ from typing import Any
 
 from mmreplay._format.notes import LABELS
 from mmreplay._schema.meaning import ROLES
-from mmreplay._util.arguments import Path
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.reading import NOTE_KEY, Reading
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.spellings import plain
-from mmreplay._util.arguments import Array, Path
-from mmreplay._util.blocks import true_runs
+from mmreplay._util.arrays import Array, true_runs
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, ring, rows
 from mmreplay.formats._conversion import axes, names

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Mask
+from mmreplay._util.arrays import Array, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Cells, Column, Table, Unreadable, is_numeric, stacked
 from mmreplay.formats._conversion import names

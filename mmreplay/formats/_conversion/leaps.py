@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Mask
+from mmreplay._util.arrays import Array, Mask
 from mmreplay.formats._containers.columns import Columns, blocks, row_bytes
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.reading import Reading

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Mask
+from mmreplay._util.arrays import Array, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._conversion.observation_index import ObservationIndex
 from mmreplay.formats._conversion.reading import Reading

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
-from mmreplay._util.arguments import Path
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmreplay._schema.conversion import float_dtype_for
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._util.arguments import Mask
+from mmreplay._util.arrays import Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
 from mmreplay.formats._conversion import leaps, names

@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from mmreplay._schema.jumps import differing_rows
-from mmreplay._util.arguments import Array, Mask
-from mmreplay._util.lazy import lazy
+from mmreplay._util.arrays import Array, Mask
+from mmreplay._util.classes import lazy_property
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Columns, row_bytes
 
 _MOST_OBJECTS = 128
@@ -33,7 +33,7 @@ class ObservationIndex:
         step = min(step, _MOST_OBJECTS) if any(obs.dtype.hasobject for obs in self.observed) else step
         return [(start, min(start + step, self.count)) for start in range(0, self.count, step)]
 
-    @lazy
+    @lazy_property
     def goes_on(self) -> Mask:
         """Whether each row's `next_obs` is the following row's `obs`. The first row follows the last."""
         found = np.ones(self.count, bool)
@@ -45,22 +45,22 @@ class ObservationIndex:
                 found[start:stop] &= ~differing_rows(following, np.asarray(reached[start:stop]))
         return found
 
-    @lazy
+    @lazy_property
     def begins(self) -> Array:
         """A number for each row's `obs`. It is 0 for zeros."""
         return self.keys(self.observed)
 
-    @lazy
+    @lazy_property
     def ends(self) -> Array:
         """The same for its `next_obs`."""
         return self.keys([reached for _, reached in self.pairs])
 
-    @lazy
+    @lazy_property
     def is_distinct(self) -> bool:
         """Whether observations hardly ever recur, so that two equal ones are the same moment."""
         return self.share_distinct(self.begins) >= _DISTINCT
 
-    @lazy
+    @lazy_property
     def is_constant(self) -> bool:
         """Whether all observations are the same, so that they tell nothing of where episodes end."""
         heads = (np.asarray(obs[:100]) for obs in self.observed)
@@ -68,7 +68,7 @@ class ObservationIndex:
             return False  # That saves a pass over them all.
         return bool((self.begins == self.begins[0]).all())
 
-    @lazy
+    @lazy_property
     def is_discrete(self) -> bool:
         """Whether they are a few whole numbers."""
         if any(obs.dtype.hasobject or math.prod(obs.shape[1:]) > 32 for obs in self.observed):

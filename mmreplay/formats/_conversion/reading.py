@@ -10,7 +10,8 @@ import numpy as np
 from mmreplay._schema.attrs import RATE, require_same_rate
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
-from mmreplay._util.arguments import Array, Mask, Path
+from mmreplay._util.arrays import Array, Mask
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import frames, images
 from mmreplay.formats._containers.columns import (

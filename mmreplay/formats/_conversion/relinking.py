@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask
 
 
 def relinked(

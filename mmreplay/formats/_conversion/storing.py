@@ -19,7 +19,8 @@ from mmreplay._schema.fields import Field, is_variable_length
 from mmreplay._schema.jumps import AS_THE_TASK
 from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Array, Path, nest
+from mmreplay._util.arrays import Array
+from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, ExistsError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.files import decoding

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._util.arguments import Array, Mask
+from mmreplay._util.arrays import Array, Mask
 from mmreplay.formats._containers.columns import (
     BLOCK_BYTES,
     Cells,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 
 _KEPT_VALUES = 1 << 20
 _QUANTILES = (1, 10, 50, 90, 99)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.fields import Field, is_image, is_variable_length
-from mmreplay._util.arguments import Path, format_path, squeezed
+from mmreplay._util.arrays import squeezed
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import field_of
 from mmreplay.formats._containers.images import KEEP

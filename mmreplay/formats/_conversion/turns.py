@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mmreplay._util.arguments import Array, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Columns, row_bytes
 from mmreplay.formats._conversion import names

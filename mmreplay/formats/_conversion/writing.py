@@ -25,8 +25,10 @@ from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, is_text, is_variable_length
 from mmreplay._schema.flags import END_FLAGS, ended, terminated
 from mmreplay._schema.labels import DISCARDED, NO_IDS, moved_labels
-from mmreplay._util.arguments import Array, Ids, Mask, Path, Progress, flatten, format_path, squeezed
+from mmreplay._util.arguments import Progress
+from mmreplay._util.arrays import Array, Ids, Mask, squeezed
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.scratch import Scratch, Spool

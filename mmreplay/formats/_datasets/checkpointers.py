@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Ids, nest
+from mmreplay._util.arrays import Ids
+from mmreplay._util.trees import nest
 from mmreplay.formats._containers.columns import Columns, is_numeric, leaves, rows
 from mmreplay.formats._containers.source import natural
 from mmreplay.formats._conversion.normalise import flags

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.fields import is_variable_length
-from mmreplay._util.arguments import Path
 from mmreplay._util.imports import importing
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._conversion.normalise import REWARDS, TERMINALS, TRUNCATIONS
 from mmreplay.formats._conversion.reading import Part, Reading, attributes

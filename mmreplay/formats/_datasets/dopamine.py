@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Ids, Mask
+from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import Columns, blocks, in_file, ring, rows

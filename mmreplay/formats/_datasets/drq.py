@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.spellings import plain
-from mmreplay._util.arguments import Path
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Columns
 from mmreplay.formats._containers.npz import Archive

@@ -8,8 +8,9 @@ import numpy as np
 
 from mmreplay._schema.fields import is_text
 from mmreplay._schema.spellings import plain
-from mmreplay._util.arguments import Ids, format_path
+from mmreplay._util.arrays import Ids
 from mmreplay._util.imports import importing
+from mmreplay._util.trees import format_path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import npz
 from mmreplay.formats._containers.columns import Columns, rows

@@ -9,8 +9,9 @@ import numpy as np
 
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, Path
+from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Column, Lazy, Unreadable, dtype_for
 from mmreplay.formats._containers.source import Source

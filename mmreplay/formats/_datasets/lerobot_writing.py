@@ -13,9 +13,10 @@ from mmreplay._codecs.jpeg import Jpeg
 from mmreplay._format.names import escape
 from mmreplay._schema.attrs import RATE
 from mmreplay._schema.fields import Field, is_image, is_text
-from mmreplay._util.arguments import Array, Path, format_path, real_number
-from mmreplay._util.extras import needing
-from mmreplay._util.imports import importing
+from mmreplay._util.arguments import real_number
+from mmreplay._util.arrays import Array
+from mmreplay._util.imports import importing, needing
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError
 from mmreplay.formats._conversion.summing import Summary
 from mmreplay.formats._conversion.writing import Export

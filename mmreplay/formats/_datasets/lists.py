@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._util.arguments import Array, Path
+from mmreplay._util.arrays import Array
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Columns, by_key, is_numeric, leaves
 from mmreplay.formats._containers.unpickling import Record

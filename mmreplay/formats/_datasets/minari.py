@@ -10,8 +10,9 @@ import numpy as np
 
 from mmreplay._engine.live import staging
 from mmreplay._schema.fields import is_text
-from mmreplay._util.arguments import Array, Path, nest
+from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
+from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import Columns, Lazy, leaves, rows
 from mmreplay.formats._containers.source import Source, natural

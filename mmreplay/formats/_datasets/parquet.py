@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.fields import Field, is_text, is_variable_length
-from mmreplay._util.arguments import Array
-from mmreplay._util.extras import needing
-from mmreplay._util.imports import importing
+from mmreplay._util.arrays import Array
+from mmreplay._util.imports import importing, needing
 from mmreplay.formats._conversion.reading import NOTE_KEY
 from mmreplay.formats._conversion.writing import Export
 

@@ -12,7 +12,7 @@ import numpy as np
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import MAX_CHARACTERS
-from mmreplay._util.arguments import MAX_DEPTH, Path, nest
+from mmreplay._util.trees import MAX_DEPTH, Path, nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import tfrecords
 from mmreplay.formats._containers.columns import Lazy, Unreadable, dtype_for, is_numeric, leaves

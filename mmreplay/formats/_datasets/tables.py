@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Path, nest
 from mmreplay._util.imports import importing
+from mmreplay._util.trees import Path, nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Table, is_numeric, leaves
 from mmreplay.formats._containers.scratch import Spool

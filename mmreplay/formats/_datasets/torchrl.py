@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.arguments import Ids, Path
+from mmreplay._util.arrays import Ids
+from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import Columns, Unreadable, in_file, lane, ring, rows
 from mmreplay.formats._containers.source import Source

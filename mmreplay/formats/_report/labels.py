@@ -7,7 +7,7 @@ import numpy as np
 from mmreplay._api.selection import LocalSteps, handle_of, members_of
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._schema.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, LabelColumn
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 from mmreplay.formats._report.pictures import number
 
 _MOST_VALUES = 10

@@ -20,15 +20,9 @@ from mmreplay._sampling.picks import Recent
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.views import Sequence as Window
 from mmreplay._schema.fields import is_variable_length
-from mmreplay._util.arguments import (
-    Array,
-    Path,
-    Progress,
-    checked_progress,
-    flatten,
-    format_path,
-    whole_number,
-)
+from mmreplay._util.arguments import Progress, checked_progress, whole_number
+from mmreplay._util.arrays import Array
+from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import AmbiguityError, ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
 from mmreplay.formats._containers.files import Location, replacing
 from mmreplay.formats._opening import opened

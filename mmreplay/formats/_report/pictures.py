@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 
 _POINTS = 200
 _BINS = 32

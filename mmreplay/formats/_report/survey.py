@@ -14,7 +14,8 @@ from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._sampling.steps import StepSet
 from mmreplay._schema.fields import Field, is_text, is_variable_length
 from mmreplay._schema.flags import terminated
-from mmreplay._util.arguments import Array, Ids, Path, format_path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import IdError
 from mmreplay.formats._conversion.leaps import LEAP, are_leaps
 

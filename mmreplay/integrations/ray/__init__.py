@@ -1,6 +1,6 @@
 """A buffer that is sharded over the disks of a Ray cluster."""
 
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
 
 with needing("ray>=2.40"):
     import ray as _  # noqa: F401

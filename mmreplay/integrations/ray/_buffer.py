@@ -23,17 +23,10 @@ from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.drawer import Drawer
 from mmreplay._sharding.pieces import draw_batches
 from mmreplay._sharding.source import Bounds, ShardedSource
-from mmreplay._util.arguments import (
-    Array,
-    Batch,
-    Ids,
-    as_ids,
-    checked_seed,
-    checked_sync_every,
-    real_number,
-    whole_number,
-)
-from mmreplay._util.urls import checked_url, shown
+from mmreplay._util.arguments import checked_seed, checked_sync_every, real_number, whole_number
+from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.trees import Batch
+from mmreplay._util.urls import checked_url, redact_url
 from mmreplay.errors import ArgumentError, NotFoundError, UnknownTaskError
 from mmreplay.integrations.ray._cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
 from mmreplay.integrations.ray._parts import Parts
@@ -279,7 +272,9 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
             names = [posixpath.basename(entry["name"].rstrip("/")) for entry in saved.listing(saved.root)]
         found = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
         if not found or sorted(found) != [(number, len(found)) for number in range(len(found))]:
-            raise NotFoundError(ENOENT, f"{shown(url)} has no backup of all shards, but {sorted(names)[:10]}")
+            raise NotFoundError(
+                ENOENT, f"{redact_url(url)} has no backup of all shards, but {sorted(names)[:10]}"
+            )
         homes = place(path, len(found), able)[0]
         for number, home in enumerate(homes):
             homes[number] = home or min(able, key=homes.count)
@@ -303,7 +298,7 @@ def _absolute(url: str) -> str:
 
 def _checked_path(path: Any) -> str:
     if "://" in (text := checked_url("path", path)):
-        raise ArgumentError(f"{shown(text)!r} is not a path; shards lie on their nodes' own disks")
+        raise ArgumentError(f"{redact_url(text)!r} is not a path; shards lie on their nodes' own disks")
     return _absolute(text)
 
 

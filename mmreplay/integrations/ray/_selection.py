@@ -18,7 +18,8 @@ from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.offers import Selecting
 from mmreplay._sharding.pieces import draw_batches, parts_of
 from mmreplay._sharding.source import Bounds, ShardedSource
-from mmreplay._util.arguments import Array, Batch, Ids
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.ray._parts import Parts
 

@@ -25,7 +25,8 @@ from mmreplay._schema.meaning import Meaning
 from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.offers import Offering, Selecting
 from mmreplay._sharding.receipts import RECEIPT, Receiver, Write
-from mmreplay._util.arguments import Array, Batch, Ids, Path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import Error, UnknownTaskError
 
 _MOST_SELECTIONS = 64  # One that is forgotten is found again, by a scan.

@@ -14,7 +14,8 @@ from mmreplay._schema.meaning import Meaning
 from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.drawer import Drawer
 from mmreplay._sharding.source import NAP_S
-from mmreplay._util.arguments import Array, Ids, Path, nest
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path, nest
 from mmreplay.errors import Error
 from mmreplay.integrations.ray._parts import Parts
 from mmreplay.integrations.ray._selection import ShardedSteps, refuse

@@ -18,9 +18,11 @@ from mmreplay._schema.jumps import AS_THE_TASK, Cuts, Cutting, KeyChanges, requi
 from mmreplay._schema.roles import Roles
 from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.receipts import SERIAL_BITS, Write
-from mmreplay._util.arguments import Array, Ids, Path, flatten, whole_number
-from mmreplay._util.closing import Closing
-from mmreplay._util.tensors import on_host
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.classes import Closing
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, ClosedError, Error, ShardError, StorageWarning
 from mmreplay.integrations.ray._parts import Parts
 
@@ -75,7 +77,7 @@ class ShardedWriter(Closing):
         If the shard has refused earlier steps, as on a full disk, it raises that error and takes no step.
         """
         leading = () if self.num_envs is None else (self.num_envs,)
-        values, where = on_host(conversion.merged(step, values), where)
+        values, where = copy_to_host(conversion.merged(step, values), where)
         with self._lock:
             # A missing shard is replaced by another. After a refusal, all further steps would be lost too.
             if not isinstance(self._loss, ShardError):
@@ -90,7 +92,7 @@ class ShardedWriter(Closing):
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
         """Like `Writer.extend`, with `steps` or `values`. It waits for the shard, and returns the ids."""
-        (values,) = on_host(conversion.merged(steps, values))
+        (values,) = copy_to_host(conversion.merged(steps, values))
         leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
         with self._lock:
             self._take(values, leading, None)

@@ -1,6 +1,6 @@
 """A durable replay buffer for Stable-Baselines3's off-policy algorithms."""
 
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
 
 with needing("stable-baselines3>=2.7"):
     from stable_baselines3.common.buffers import NStepReplayBuffer as _  # noqa: F401

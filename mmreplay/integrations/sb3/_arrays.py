@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mmreplay._util.arguments import Array, Ids
+from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import ArgumentTypeError
 
 

@@ -24,9 +24,11 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.links import is_marked
 from mmreplay._sampling.batches import MAX_BATCH
 from mmreplay._sampling.views import Sequence
-from mmreplay._util.arguments import Array, Ids, Path, as_ids, flatten, real_number, whole_number
-from mmreplay._util.public import Public
+from mmreplay._util.arguments import real_number, whole_number
+from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.retries import attempts
+from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, EmptyError, IdError, NotFoundError, StorageError
 from mmreplay.integrations.sb3._arrays import RingArray
 from mmreplay.integrations.sb3._converter import Converter
@@ -35,7 +37,7 @@ _FROM_FIRST = ("obs", "actions")
 _FROM_LAST = ("next_obs", "terminals", "truncations")
 
 
-class DiskReplayBuffer(ReplayBuffer, metaclass=Public):
+class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`. It resumes what is there.
 
     Nothing is opened before it is used, and only `add` creates anything. It pickles as a small handle. It

@@ -17,7 +17,7 @@ from mmreplay._api.restore import restore
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.live import staging
 from mmreplay._util.arguments import checked_path, whole_number
-from mmreplay._util.public import Public
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.urls import checked_url
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
@@ -29,7 +29,7 @@ _ROW_BYTES = 4096
 _SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
 
 
-class Checkpoints(BaseCallback, metaclass=Public):
+class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
     """A callback that saves the model and its `DiskReplayBuffer` now and then, and when training ends.
 
     The model goes into a task of the buffer, so the two are saved in one step and cannot come apart.

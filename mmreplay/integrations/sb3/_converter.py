@@ -16,8 +16,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from mmreplay._api.buffer import Buffer
 from mmreplay._api.task import Task
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, Batch, as_array, flatten, format_path, squeezed
-from mmreplay._util.public import Public
+from mmreplay._util.arrays import Array, as_array, squeezed
+from mmreplay._util.classes import PicklesByPublicName
+from mmreplay._util.trees import Batch, flatten, format_path
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.gymnasium import space_fields
 from mmreplay.integrations.torch import to_tensors
@@ -25,7 +26,7 @@ from mmreplay.integrations.torch import to_tensors
 _MOST_PLANES = 32
 
 
-class Converter(metaclass=Public):
+class Converter(metaclass=PicklesByPublicName):
     """Converts between a task's steps and the arrays of Stable-Baselines3's own buffers.
 
     Args:

@@ -18,7 +18,9 @@ from mmreplay._sampling.batches import MAX_BATCH, SampleRequest
 from mmreplay._sampling.hindsight import goal_steps
 from mmreplay._sampling.steps import one_moment
 from mmreplay._schema.fields import Field
-from mmreplay._util.arguments import Array, Batch, Ids, real_number, whole_number
+from mmreplay._util.arguments import real_number, whole_number
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, DataWarning, EmptyError, IdError
 from mmreplay.integrations.sb3 import _infos
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer

@@ -12,7 +12,7 @@ from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Prioritized
 from mmreplay._util.arguments import real_number
-from mmreplay._util.public import Public
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 from mmreplay.integrations.sb3._her import DiskHerReplayBuffer
@@ -20,7 +20,7 @@ from mmreplay.integrations.sb3._her import DiskHerReplayBuffer
 _LEAST_PRIORITY = 1e-6
 
 
-class PrioritizedDQN(DQN, metaclass=Public):
+class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
     """Stable-Baselines3's DQN, drawing each step by its last TD error, with importance weights in the loss.
 
     Its buffer is a `DiskReplayBuffer`, so pass `replay_buffer_kwargs={"path": ...}`. The priorities are

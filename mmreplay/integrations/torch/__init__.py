@@ -1,6 +1,6 @@
 """Batches as PyTorch tensors on any device, and a dataset for `DataLoader`."""
 
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
 
 with needing("torch>=2.3"):
     import torch  # noqa: F401

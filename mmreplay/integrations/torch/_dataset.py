@@ -19,8 +19,9 @@ from mmreplay._sampling.picks import Pick
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import View
-from mmreplay._util.arguments import Batch, whole_number
-from mmreplay._util.public import Public
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.classes import PicklesByPublicName
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 from mmreplay.integrations.torch._transfer import device_of, to_tensors
@@ -36,7 +37,7 @@ def _rank(otherwise: int) -> int:
     return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else otherwise
 
 
-class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=Public):
+class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicName):
     """Whole batches as tensors, for a `DataLoader` with `batch_size=None`.
 
     Each distributed rank and each worker draws its own batches. A worker's batches follow from PyTorch's seed

@@ -19,7 +19,8 @@ from mmreplay._sampling.plan import Part, Plan, Rows
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.cells import finished
 from mmreplay._util import system
-from mmreplay._util.arguments import Array, Batch, Ids, Path, flatten_batch, nest
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Batch, Path, flatten_batch, nest
 from mmreplay.integrations.torch._cuts import Shape, word_for
 from mmreplay.integrations.torch._mirror import Mirror, Mirrors
 from mmreplay.integrations.torch._routes import Resident, Route, Stacking, Unpacking, route_of

@@ -10,9 +10,9 @@ import torch
 
 from mmreplay._sampling.steps import Frames, Steps
 from mmreplay._util import system
-from mmreplay._util.arguments import Path
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import blocks
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._rings import FrameRing, Outgrown, RowRing
 from mmreplay.integrations.torch._routes import Resident, contents_of

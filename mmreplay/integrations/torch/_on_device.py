@@ -14,7 +14,8 @@ from mmreplay._sampling.batches import SampleRequest, Size
 from mmreplay._sampling.choice import checked_names
 from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
 from mmreplay._sharding.source import ShardedSource
-from mmreplay._util.arguments import Batch, Path, whole_number
+from mmreplay._util.arguments import whole_number
+from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._executor import DeviceExecutor
 from mmreplay.integrations.torch._routes import Resident

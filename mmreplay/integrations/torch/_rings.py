@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from mmreplay._sampling.steps import Frames, Steps
-from mmreplay._util.arguments import Array, Ids, Path
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path
 from mmreplay.integrations.torch._cuts import DTYPES, word_for
 from mmreplay.integrations.torch._routes import Packing
 from mmreplay.integrations.torch._transfer import TransferBatch

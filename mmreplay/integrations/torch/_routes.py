@@ -12,7 +12,7 @@ import torch
 from mmreplay._sampling.plan import Rows
 from mmreplay._sampling.steps import Frames, Steps
 from mmreplay._schema.fields import Field, is_variable_length
-from mmreplay._util.arguments import Path
+from mmreplay._util.trees import Path
 from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
 
 # From this size on, a field has a table to itself, and a frame is worth finding again in a batch.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mmreplay._sampling.prefetch import Batches
-from mmreplay._util.arguments import Batch, flatten_batch
+from mmreplay._util.trees import Batch, flatten_batch
 
 
 def takes_threads(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmreplay._util.arguments import Array
+from mmreplay._util.arrays import Array
 from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
 
 _ALIGNMENT = 64

@@ -24,7 +24,7 @@ import numpy as np
 from mmreplay._sampling.shuffled import PassName, Shuffled, pass_name
 from mmreplay._sampling.slots import Draws, Slots, joined, judge
 from mmreplay._sampling.steps import Random
-from mmreplay._util.arguments import Ids
+from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError
 
 _MOST_EPOCHS = 16  # Nothing tells when a loader is done with an epoch, so the least recently used one goes.

@@ -1,6 +1,6 @@
 """A TorchRL replay buffer on a task."""
 
-from mmreplay._util.extras import needing
+from mmreplay._util.imports import needing
 
 with needing("torchrl>=0.15"):
     from torchrl.data import TensorDictReplayBuffer as _  # noqa: F401

@@ -12,8 +12,9 @@ from mmreplay._sampling.views import NStep, View
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.entries import first_leaf
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._util.arguments import Array, Batch, Path, as_array, flatten, flatten_batch, format_path, nest
-from mmreplay._util.tensors import on_host
+from mmreplay._util.arrays import Array, as_array
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Batch, Path, flatten, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _NAMES = {"observation": "obs", "action": "actions"}
@@ -33,7 +34,7 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
     given = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
     for path, value in given.items():
         _require_storable(path, value)
-    leaves = {path: _stored(path, value, tuple(data.shape)) for path, value in on_host(given)[0].items()}
+    leaves = {path: _stored(path, value, tuple(data.shape)) for path, value in copy_to_host(given)[0].items()}
     # Flags at the root are about the step itself only where nothing under "next" is.
     may_end = fields is not None and (not fields or "terminals" in fields)
     if may_end and not any(key[0] == "next" and key[-1] in _FLAGS for key in leaves):

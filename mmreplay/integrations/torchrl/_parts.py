@@ -20,7 +20,9 @@ from mmreplay._api.selection import LocalSteps, ids_at
 from mmreplay._sampling.views import View
 from mmreplay._schema.jumps import Cuts, Cutting
 from mmreplay._sharding.source import ShardedSource
-from mmreplay._util.arguments import MAX_COUNT, Batch, Ids, Path, as_ids, flatten, nest
+from mmreplay._util.arguments import MAX_COUNT
+from mmreplay._util.arrays import Ids, as_ids
+from mmreplay._util.trees import Batch, Path, flatten, nest
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._groups import Groups, groups_of, note_groups, with_groups

@@ -17,8 +17,10 @@ from mmreplay._sampling.executor import seeded
 from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.shuffled import Shuffled, move_to, position_text
 from mmreplay._sampling.views import NStep, View
-from mmreplay._util.arguments import MAX_COUNT, Batch, as_array
-from mmreplay._util.tensors import on_host
+from mmreplay._util.arguments import MAX_COUNT
+from mmreplay._util.arrays import as_array
+from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.integrations.torch import to_tensors
 from mmreplay.integrations.torchrl._keys import require_plain_rewards
@@ -145,7 +147,7 @@ class TaskSampler(Sampler):
                 "an index does not tell which source of a Mix; use update_tensordict_priority"
             )
         if self._task.alpha is not None:
-            ids, values = on_host(index, priority)
+            ids, values = copy_to_host(index, priority)
             values = as_array("priority", values).astype(float) + self.habits.least_priority
             self._task.update_priorities(ids, values)
 

@@ -19,8 +19,8 @@ from mmreplay._sampling.picks import Pick, Prioritized
 from mmreplay._sampling.shuffled import Shuffled
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views import Sequence
-from mmreplay._util.arguments import Batch
-from mmreplay._util.blocks import blocks
+from mmreplay._util.arrays import blocks
+from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError
 
 LEAST_PRIORITY = 1e-8  # TorchRL's default.

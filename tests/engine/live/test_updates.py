@@ -14,7 +14,7 @@ import zarr
 
 import mmreplay as mr
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._util.arguments import flatten, nest
+from mmreplay._util.trees import flatten, nest
 from mmreplay.formats import export_data
 from tests.helpers import assert_same, eventually, extra, finish, start
 

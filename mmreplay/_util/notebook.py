@@ -8,7 +8,7 @@ MOST_ROWS = 50
 _MOST_CHARACTERS = 300
 
 
-def summary(
+def html_summary(
     title: str, facts: Iterable[tuple[str, object]], head: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> str:
     """HTML, in which all that is given stays text. Facts that are empty are left out."""

@@ -1,0 +1,89 @@
+"""Nested mappings, such as steps and batches, and the paths that lead to their leaves."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeVar
+
+from mmreplay.errors import ArgumentError, ArgumentTypeError
+
+Path = tuple[str, ...]
+"""The keys that lead to a field in a nested step."""
+Batch = dict[str, Any]
+
+MAX_DEPTH = 12
+
+_T = TypeVar("_T")
+
+
+def field_path(name: Any) -> Path:
+    """A field or group is named by its name, or inside a group by a tuple of names."""
+    path = name if isinstance(name, tuple) else (name,)
+    if not path or not all(isinstance(key, str) for key in path):
+        raise ArgumentTypeError(
+            f"a field is named by text, or by a tuple such as ('obs', 'image'), not {name!r:.60}"
+        )
+    return path
+
+
+def format_path(path: Path) -> str:
+    """A field's path as it is written in messages."""
+    return path[0] + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def path_as_name(path: Path | None) -> str | Path | None:
+    """Return a field's name as users give it: a string, or a tuple if it lies in a group."""
+    return path[0] if path and len(path) == 1 else path
+
+
+def resolve_path(fields: Collection[Path], name: Path) -> Path:
+    """Return the path of the field or group that a name stands for, or else the name as it is.
+
+    A name may be written as it is printed: `obs/top` or `obs['top']`. A field that has that very name
+    comes first.
+    """
+    if any(path[: len(name)] == name for path in fields):
+        return name
+    prefixes = {path[:depth] for path in fields for depth in range(2, len(path) + 1)}
+    found = [prefix for prefix in prefixes if "/".join(name) in ("/".join(prefix), format_path(prefix))]
+    return found[0] if len(found) == 1 else name
+
+
+def flatten(tree: Mapping[str, Any], prefix: Path = (), deepest: int = MAX_DEPTH) -> dict[Path, Any]:
+    """The leaves of a nested mapping, by path."""
+    leaves: dict[Path, Any] = {}
+    for key, value in tree.items():
+        if not isinstance(key, str):
+            raise ArgumentTypeError(f"a field's name must be text, not {key!r}")
+        path = (*prefix, key)
+        if not isinstance(value, Mapping):
+            leaves[path] = value
+        elif is_empty(value):
+            raise ArgumentError(f"{format_path(path)} is an empty mapping; give it a field or leave it out")
+        elif len(path) == deepest:
+            raise ArgumentError(f"{format_path(path)} nests fields more than {MAX_DEPTH} deep; flatten them")
+        else:
+            leaves.update(flatten(value, path, deepest))
+    return leaves
+
+
+def flatten_batch(batch: Mapping[str, Any]) -> dict[Path, Any]:
+    """A batch lies deeper than a step: a view may add a group, and a ragged field is one."""
+    return flatten(batch, (), MAX_DEPTH + 2)
+
+
+def is_empty(tree: Mapping[str, Any]) -> bool:
+    """A TensorDict has no truth value, and its length is that of its first axis."""
+    return not any(True for _ in tree.items())
+
+
+def nest(leaves: Iterable[tuple[Path, _T]]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for path, value in leaves:
+        set_leaf(tree, path, value)
+    return tree
+
+
+def set_leaf(tree: dict[str, Any], path: Path, value: Any) -> None:
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[path[-1]] = value
