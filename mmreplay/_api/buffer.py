@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
-from mmreplay._api.base.inside import declare
-from mmreplay._api.base.source import Totals
-from mmreplay._api.handles import Handle, TaskHandle, TaskHandles, reading
+from mmreplay._api.base.private_access import declare_fields
+from mmreplay._api.base.source import StepCounter
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
+from mmreplay._api.task_handle import BufferHandle, TaskGroupHandle, TaskHandle, reading
 from mmreplay._engine.copies.published import Address
 from mmreplay._engine.copies.remote import Remote
 from mmreplay._engine.copies.send import Backup, send
@@ -100,10 +100,10 @@ def open(
         cache_dir = None if cache_dir is None else checked_path("cache_dir", cache_dir)
         cache_bytes = None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1)
         address = Address(checked_url("path", path), storage_options, cache_dir, cache_bytes)
-        return Buffer(Handle(address, mode, seed, sync_every))
+        return Buffer(BufferHandle(address, mode, seed, sync_every))
     if (storage_options, cache_dir, cache_bytes) != (None, None, None):
         raise ArgumentError("storage_options, cache_dir and cache_bytes are for a URL, and this is a path")
-    return Buffer(Handle(checked_path("path", path), mode, seed, sync_every))
+    return Buffer(BufferHandle(checked_path("path", path), mode, seed, sync_every))
 
 
 class Buffer(BaseBuffer[Task]):
@@ -121,10 +121,10 @@ class Buffer(BaseBuffer[Task]):
     descriptors.
     """
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: BufferHandle) -> None:
         self._handle = handle
         self._tasks: dict[str, Task] = {}
-        self._all_handles: tuple[dict[str, int] | None, TaskHandles] = (None, TaskHandles([]))
+        self._all_handles: tuple[dict[str, int] | None, TaskGroupHandle] = (None, TaskGroupHandle([]))
 
     @property
     def path(self) -> str:
@@ -168,7 +168,7 @@ class Buffer(BaseBuffer[Task]):
         task = self[name]
         if fields is not None and not task.fields:
             wish.require(task.capacity, wish.nearest_attrs(task))
-            declare(task, fields)
+            declare_fields(task, fields)
         return task, task.capacity
 
     def __getitem__(self, name: str) -> Task:
@@ -228,7 +228,7 @@ class Buffer(BaseBuffer[Task]):
     def _draw_each(self, request: SampleRequest, names: Sequence[str], n: int) -> Batch:
         return self._reading(names, lambda logs: mixing.sample_each(logs, request, n))
 
-    def _totals(self, request: SampleRequest) -> Totals:
+    def _step_counter(self, request: SampleRequest) -> StepCounter:
         bounds: dict[int, tuple[int, int]] = {}  # Of dropped tasks too: their credit has been spent.
 
         def totals(logs: list[TaskLog]) -> tuple[int, int]:
@@ -251,12 +251,12 @@ class Buffer(BaseBuffer[Task]):
             return self._with_all_tasks(lambda task_ids: reading(self._all(task_ids).each, function))
         return reading([handle_of(self[name]) for name in names], function)
 
-    def _all(self, task_ids: dict[str, int]) -> TaskHandles:
+    def _all(self, task_ids: dict[str, int]) -> TaskGroupHandle:
         known, handles = self._all_handles
         if known is not task_ids:
             self._all_handles = (
                 task_ids,
-                handles := TaskHandles([handle_of(self[name]) for name in task_ids]),
+                handles := TaskGroupHandle([handle_of(self[name]) for name in task_ids]),
             )
         return handles
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._api.handles import TaskHandle
+from mmreplay._api.task_handle import TaskHandle
 from mmreplay._engine.durability import noting
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
@@ -94,7 +94,7 @@ class Consumer(Closing):
                     raise ArgumentError(
                         f"task {self._task.name!r} has a capacity of {capacity}, so it never holds {n} steps"
                     )
-                if (found := self._task.scanning(self._next, request, n)) is not None:
+                if (found := self._task.run_scan(self._next, request, n)) is not None:
                     batch, self._place = found
                     return batch
         raise WaitTimeoutError(

@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mmreplay._api.base.source import Source, Totals
-from mmreplay._api.handles import reading
-from mmreplay._api.selection import LocalSteps, handle_of, members_of
+from mmreplay._api.base.source import Source, StepCounter
+from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
+from mmreplay._api.task_handle import reading
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling import mixing
@@ -79,14 +79,14 @@ class Mix(Source):
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         def draw(logs: list[TaskLog]) -> Batch:
             groups = [
-                Quota([log], 0, True, members_of(source)(log), None, number)
+                Quota([log], 0, True, step_set_of(source)(log), None, number)
                 for log, (number, source, _) in zip(logs, self._used, strict=True)
             ]
             return mixing.sample_shares(groups, [share for _, _, share in self._used], request, n)
 
         return reading(self._handles, draw)
 
-    def _totals(self, request: SampleRequest) -> Totals:
+    def _step_counter(self, request: SampleRequest) -> StepCounter:
         def totals() -> tuple[int, int]:
             # Several selections of one task earn its credit once.
             bounds = {(each.handle.path, each.id): each.log().bounds() for each in self._handles}.values()

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.selectable import Selectable
-from mmreplay._api.base.source import Totals
-from mmreplay._api.handles import TaskHandle
+from mmreplay._api.base.source import StepCounter
+from mmreplay._api.task_handle import TaskHandle
 from mmreplay._conditions.criteria import Criterion, meaning_of
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
@@ -59,11 +59,11 @@ class LocalSteps(Selectable):
     def _random(self) -> Random:
         return self._handle.random
 
-    def _totals(self, request: SampleRequest) -> Totals:
+    def _step_counter(self, request: SampleRequest) -> StepCounter:
         return lambda: self._handle.log().bounds()
 
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
-        way = self._handle.scanning if ids is None else self._handle.reading
+        way = self._handle.run_scan if ids is None else self._handle.reading
         return way(lambda log: read(log, request, ids, self._own(log)))
 
     def _update_priorities(self, ids: Ids, priorities: Array) -> None:
@@ -77,7 +77,7 @@ class LocalSteps(Selectable):
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Batch:
         """The steps at an `index` or a slice of positions among those that `len` counts, oldest first."""
-        return self._handle.scanning(self._read_at, index)
+        return self._handle.run_scan(self._read_at, index)
 
     def _read_at(self, log: TaskLog, index: Any) -> Batch:
         ids = self._ids_at(log, index)
@@ -158,7 +158,7 @@ class LocalSteps(Selectable):
             (3,)
         """
         path, shares = field_path(name), None if quantiles is None else _checked_shares(quantiles)
-        return self._handle.scanning(lambda log: field_statistics(log, self._members(log), path, shares))
+        return self._handle.run_scan(lambda log: field_statistics(log, self._members(log), path, shares))
 
     def _summary(self, title: str, more: list[tuple[str, object]]) -> str:
         log = self._handle.log()
@@ -233,7 +233,7 @@ class Selection(LocalSteps):
         return self._handle.reading(lambda log: sample_task(log, request, n, self._members(log)))
 
     def episodes(self) -> dict[str, Array]:
-        return self._handle.scanning(lambda log: self._members(log).episodes(log).shown())
+        return self._handle.run_scan(lambda log: self._members(log).episodes(log).shown())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, (self._handle, self._criteria)
@@ -252,10 +252,10 @@ class Selection(LocalSteps):
 
 
 def handle_of(steps: LocalSteps) -> TaskHandle:
-    return steps._handle  # noqa: SLF001 (with `members_of`, the way in for the rest of the package)
+    return steps._handle  # noqa: SLF001 (with `step_set_of`, the way in for the rest of the package)
 
 
-def members_of(steps: LocalSteps) -> Callable[[TaskLog], StepSet | None]:
+def step_set_of(steps: LocalSteps) -> Callable[[TaskLog], StepSet | None]:
     return steps._members  # noqa: SLF001
 
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.consumer import Consumer
-from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps
+from mmreplay._api.task_handle import TaskHandle
 from mmreplay._api.transfer import transfer, transfer_missing
 from mmreplay._api.writer import Writer, appending_of
 from mmreplay._engine.durability import noting, schema
@@ -79,7 +79,7 @@ class Task(LocalSteps, BaseTask):
         if log.meaning.lacks(wished):
             self._handle.change(schema.set_meaning, wished)
 
-    def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()
         return copy.deepcopy(log.attrs), copy.deepcopy(log.current_attrs())
 
@@ -319,7 +319,7 @@ class Task(LocalSteps, BaseTask):
         return self._handle.reading(sample_task, request, n)
 
     def _episodes(self, with_discarded: bool) -> dict[str, Array]:
-        return self._handle.scanning(list_episodes, with_discarded)
+        return self._handle.run_scan(list_episodes, with_discarded)
 
     def consumer(self, name: str) -> Consumer:
         """Return the `Consumer` of that name, which takes the steps in order, and resumes after a kill.

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
-from mmreplay._api.appending import making_room
-from mmreplay._api.handles import TaskHandle
-from mmreplay._api.selection import LocalSteps, handle_of, members_of
+from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
+from mmreplay._api.stream_appender import retry_if_disk_full
+from mmreplay._api.task_handle import TaskHandle
 from mmreplay._engine.copies.pausing import append_with_labels
 from mmreplay._engine.copies.reading import Block, Chosen, read_blocks, require_fit
 from mmreplay._engine.copies.resuming import end_copies, leave_out_copied
@@ -42,7 +42,7 @@ def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
         dest, chosen = _begin(source, target)
         # Older steps would be evicted at once, and would evict those that an earlier copy has left.
         chosen.keep_newest(dest.log().capacity or len(chosen))
-        had = target.scanning(StepIndex.of)
+        had = target.run_scan(StepIndex.of)
         count = 0
         end_copies(dest, leave_out_copied(origin.reading, chosen, had), _labels_of(source))
         with closing(Copier(dest)) as copier:
@@ -76,8 +76,8 @@ def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination"
     our_attrs, their_attrs = ours.current_attrs(), theirs.current_attrs()
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
     require_compatible(ours.labels.now(), theirs.labels.now())
-    adopt_settings(dest, theirs, origin.scanning)
-    chosen = origin.scanning(lambda log: Chosen.of_members(log, members_of(source)(log)))
+    adopt_settings(dest, theirs, origin.run_scan)
+    chosen = origin.run_scan(lambda log: Chosen.of_members(log, step_set_of(source)(log)))
     attrs = rate_to_adopt(our_attrs, their_attrs)
     if not ours.bounds()[1]:
         attrs |= {key: value for key, value in their_attrs.items() if key not in our_attrs}
@@ -106,7 +106,7 @@ class _SharedDestination:
             return self._task.change(append_with_labels, attempt, labels)
 
         for _ in attempts():
-            result = making_room(self._task, once)
+            result = retry_if_disk_full(self._task, once)
             if result >= 0:
                 return result
         raise StorageError(f"other handles keep changing task {self._task.name!r} under this copy; try again")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay._api.appending import Appending
-from mmreplay._api.handles import TaskHandle
+from mmreplay._api.stream_appender import StreamAppender
+from mmreplay._api.task_handle import TaskHandle
 from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merged
 from mmreplay._schema.jumps import AS_THE_TASK, Cutting
 from mmreplay._util.arrays import Ids, as_ids
@@ -33,7 +33,7 @@ class Writer(Closing):
         self._task, self._cutting = task, cutting or AS_THE_TASK
         self._num_envs = checked_num_envs(num_envs)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
-        self._appending = Appending(task, self._num_envs or 1, self._cutting)
+        self._appending = StreamAppender(task, self._num_envs or 1, self._cutting)
         if after is not None:
             self._appending.resume(as_ids(after).reshape(-1))
 
@@ -125,5 +125,5 @@ class Writer(Closing):
         return f"<mmreplay.Writer for task {self._task.name!r}{envs}>"
 
 
-def appending_of(writer: Writer) -> Appending:
+def appending_of(writer: Writer) -> StreamAppender:
     return writer._appending  # noqa: SLF001 (for the task that owns the writer)

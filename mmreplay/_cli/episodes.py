@@ -38,7 +38,7 @@ def _filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter |
 
 
 def _columns(task: mmreplay.Task, with_discarded: bool) -> EpisodeColumns:
-    return handle_of(task).scanning(episode_columns, with_discarded)
+    return handle_of(task).run_scan(episode_columns, with_discarded)
 
 
 def _require_known(columns: EpisodeColumns, name: Name) -> Name:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._api.appending import Appending
 from mmreplay._api.selection import handle_of
+from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._schema.entries import verbatim
@@ -51,7 +51,7 @@ class Write:
 
 
 class _Writer(NamedTuple):
-    appending: Appending
+    appending: StreamAppender
     heard_at: float
     receipt: int  # Of its last write,
     first_id: int  # and the answer to that.
@@ -71,7 +71,9 @@ class Receiver:
             return known.first_id  # If it is older than the last, nobody waits for the answer.
         first = _find(log, write) if write.is_retry and count else None
         appending = (
-            known.appending if known else Appending(handle_of(task), len(write.last_ids), Cutting(write.cuts))
+            known.appending
+            if known
+            else StreamAppender(handle_of(task), len(write.last_ids), Cutting(write.cuts))
         )
         if known is None:
             last_ids = write.last_ids if first is None else write.last_ids_after(first)

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from mmreplay._api.base.source import Source, Totals
+from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._sharding.drawer import Drawer
@@ -52,7 +52,7 @@ class ShardedSource(Source):
 
         return sample
 
-    def _totals(self, request: SampleRequest) -> Totals:
+    def _step_counter(self, request: SampleRequest) -> StepCounter:
         """They are asked for now and then. A shard that is gone still counts."""
         bounds: Bounds = {}
         asked_at = -NAP_S

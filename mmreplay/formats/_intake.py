@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._api.base.inside import declare, set_meaning
+from mmreplay._api.base.private_access import declare_fields, set_meaning
 from mmreplay._api.buffer import open
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
@@ -206,7 +206,7 @@ class Intake:
         if exists and not self._stored:
             with open(path, "r+") as buffer:
                 set_meaning(buffer[self._name], self._meaning())
-                declare(buffer[self._name], self._fields)
+                declare_fields(buffer[self._name], self._fields)
                 self._roles = handle_of(buffer[self._name]).log().roles
         for each in self._each():
 

@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._api.base.inside import checked, declare
+from mmreplay._api.base.private_access import declare_fields, require_instance
 from mmreplay._api.base.sink import Sink
 from mmreplay._api.task import Task
 from mmreplay._schema.fields import MAX_STACK, Field, checked_fields
@@ -236,7 +236,7 @@ def _changed_outside(mask: Any, before: Any, after: Any) -> bool:
 
 def _declare(task: Sink, env: Any) -> None:
     """Give a task without fields those of the environment."""
-    declare(checked("task", task, Sink, "a task"), checked_fields(env_fields(env)))
+    declare_fields(require_instance("task", task, Sink, "a task"), checked_fields(env_fields(env)))
 
 
 def _stack_size(env: Any, space: gymnasium.Space[Any]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._api.base.inside import checked, declare, set_meaning
+from mmreplay._api.base.private_access import declare_fields, require_instance, set_meaning
 from mmreplay._api.base.task import BaseTask
 from mmreplay._schema.fields import Field, checked_fields, is_text
 from mmreplay._schema.meaning import Meaning
@@ -33,7 +33,7 @@ class _Recorder:
     """Lays the agents' moves side by side. In turns, the state is part of each move."""
 
     def __init__(self, env: Any, task: BaseTask, state: bool, codec: Any, in_turns: bool) -> None:
-        checked("task", task, BaseTask, "a task")
+        require_instance("task", task, BaseTask, "a task")
         if not isinstance(env, AECEnv if in_turns else ParallelEnv):
             raise ArgumentError(
                 "ParallelRecord takes a parallel environment, and TurnRecord a turn-based one"
@@ -64,7 +64,7 @@ class _Recorder:
             self._blanks[agent] = nest((path, _zeros(field)) for path, field in flatten(own).items())
         # An agent that joins clears its flag, and its observations begin in the middle of the episode.
         set_meaning(task, Meaning(ends="all", jumps="allow"))
-        declare(task, checked_fields(fields))
+        declare_fields(task, checked_fields(fields))
         self.writer = task.writer()
         self.begin()
 

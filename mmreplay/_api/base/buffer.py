@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from mmreplay._api.base.inside import set_meaning
+from mmreplay._api.base.private_access import set_meaning
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask
 from mmreplay._format.names import escape
@@ -43,7 +43,7 @@ class TaskSpec(NamedTuple):
 
     def nearest_attrs(self, task: BaseTask) -> dict[str, Any]:
         """Either those that the task was created with will do, or its present ones."""
-        first, present = task._both_attrs()  # noqa: SLF001 (its buffer's own)
+        first, present = task._first_and_current_attrs()  # noqa: SLF001 (its buffer's own)
         return first if first == self.attrs else present
 
     def require(self, capacity: int | None, attrs: Mapping[str, Any], more: Sequence[str] = ()) -> None:

@@ -16,7 +16,7 @@ from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch
 
-Totals = Callable[[], tuple[int, int]]
+StepCounter = Callable[[], tuple[int, int]]
 """Gives the numbers of steps that were evicted, and that were ever added."""
 
 
@@ -41,7 +41,7 @@ class Source(metaclass=PicklesByPublicName):
         return lambda: self._draw(request, n)
 
     @abstractmethod
-    def _totals(self, request: SampleRequest) -> Totals: ...
+    def _step_counter(self, request: SampleRequest) -> StepCounter: ...
 
     def sample(
         self,
@@ -137,7 +137,7 @@ class Source(metaclass=PicklesByPublicName):
         def sampler(request: SampleRequest, prefetch: int) -> Callable[[], Batch]:
             return self._sampler(request, rows, prefetch)
 
-        return self._ITERATOR(sampler, request, rows, self._totals(request), prefetch, *pace)
+        return self._ITERATOR(sampler, request, rows, self._step_counter(request), prefetch, *pace)
 
     @abstractmethod
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:

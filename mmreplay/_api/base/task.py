@@ -45,7 +45,7 @@ class BaseTask(Selectable, Sink):
     def _set_meaning(self, wished: Meaning) -> None: ...
 
     @abstractmethod
-    def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Copies of (those that it was created with, its present ones)."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class BaseTask(Selectable, Sink):
     def attrs(self) -> dict[str, Any]:
         """Its attrs, as a read-only dict. `update_attrs` changes them, and `copy()` gives a plain dict."""
         advice = "task.attrs is read-only; store a value with task.update_attrs(name=value)"
-        return cast(dict[str, Any], freeze(self._both_attrs()[1], advice))
+        return cast(dict[str, Any], freeze(self._first_and_current_attrs()[1], advice))
 
     @property
     @abstractmethod

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from mmreplay._api.base.buffer import BaseBuffer
 from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.sink import BaseWriter, Sink
-from mmreplay._api.base.source import Source, Totals
+from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._api.base.task import BaseTask
 from mmreplay._sampling.batches import SampleRequest, Size
 from mmreplay._sampling.choice import FieldNames
@@ -74,8 +74,8 @@ class SourceWrapper(Source, Sink):
         sample = self._source._sampler(self._prepared(request), n, prefetch)
         return lambda: self._finished(sample())
 
-    def _totals(self, request: SampleRequest) -> Totals:
-        return self._source._totals(request)
+    def _step_counter(self, request: SampleRequest) -> StepCounter:
+        return self._source._step_counter(request)
 
     def _request(self, mix: Any, *options: Any) -> SampleRequest:
         request = SampleRequest(self._random, *options)

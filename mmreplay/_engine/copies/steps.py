@@ -64,7 +64,7 @@ class SoleDestination:
         raise StorageError(f"task {self.log().name!r} does not take the steps that are copied into it")
 
 
-def adopt_settings(dest: Destination, source: TaskLog, scanning: Reading) -> None:
+def adopt_settings(dest: Destination, source: TaskLog, run_scan: Reading) -> None:
     """Give a new task the source's fields and meaning. Refuse a task that would form other episodes."""
 
     def require_same_episodes(log: TaskLog, meaning: Meaning) -> None:
@@ -78,11 +78,11 @@ def adopt_settings(dest: Destination, source: TaskLog, scanning: Reading) -> Non
 
     if source.fields and not dest.log().fields:
         meaning = source.meaning.updated(dest.log().meaning)
-        scanning(require_same_episodes, meaning)
+        run_scan(require_same_episodes, meaning)
         dest.change(schema.define_fields, source.fields, meaning)
         if dest.log().meaning == meaning:
             return
-    scanning(require_same_episodes, dest.log().meaning)
+    run_scan(require_same_episodes, dest.log().meaning)
 
 
 def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._api.appending import Appending
 from mmreplay._api.buffer import open, store_of
 from mmreplay._api.selection import handle_of
+from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
 from mmreplay._engine.copies.splice import splice
 from mmreplay._engine.durability import changes
@@ -92,7 +92,7 @@ def copy(
     fields = {path: roles.fields[place] for path, place in places.items() if place in roles.fields}
     labels: dict[str, dict[int, Any]] = {}
     exports: list[tuple[int, dict[str, Label]]] = []  # Each file's first id, and the labels that it has.
-    with closing(Appending(handle_of(task), 1, AS_THE_TASK)) as appending:
+    with closing(StreamAppender(handle_of(task), 1, AS_THE_TASK)) as appending:
         for part in parts:
             if not part.continues:
                 appending.cut()

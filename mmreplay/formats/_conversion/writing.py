@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._api.base.inside import random_of
-from mmreplay._api.selection import handle_of, members_of
+from mmreplay._api.base.private_access import random_of
+from mmreplay._api.selection import handle_of, step_set_of
 from mmreplay._engine.copies.reading import require_intact
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.ordering import Order, order_by_episode
@@ -75,7 +75,7 @@ class Export:
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes: list[str] = []
         handle_of(task).reading(TaskLog.require_episodes)
-        order = handle_of(task).scanning(lambda log: order_by_episode(log, members_of(task)(log)))
+        order = handle_of(task).run_scan(lambda log: order_by_episode(log, step_set_of(task)(log)))
         require_intact(handle_of(task).reading, order.ids)
         if only_whole and not order.is_whole.all():
             order = self._whole_episodes(order)

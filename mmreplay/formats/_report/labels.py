@@ -4,7 +4,7 @@ from html import escape
 
 import numpy as np
 
-from mmreplay._api.selection import LocalSteps, handle_of, members_of
+from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._schema.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, LabelColumn
 from mmreplay._util.arrays import Array
@@ -15,7 +15,7 @@ _MOST_VALUES = 10
 
 def left_out(task: LocalSteps) -> str:
     def of(log: TaskLog) -> str:
-        kept, chosen, start = log.members(), members_of(task)(log), log.bounds()[0]
+        kept, chosen, start = log.members(), step_set_of(task)(log), log.bounds()[0]
         text = ""
         if kept is not None and (count := kept.census.others):
             discarded = log.labels.now()[DISCARDED]

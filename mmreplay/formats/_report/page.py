@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from mmreplay._api.base.inside import random_of
+from mmreplay._api.base.private_access import random_of
 from mmreplay._api.base.source import Source
 from mmreplay._api.selection import handle_of
 from mmreplay._engine.live.staging import is_within

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmreplay._api.selection import LocalSteps, handle_of, ids_at, members_of
+from mmreplay._api.selection import LocalSteps, handle_of, ids_at, step_set_of
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._sampling.steps import StepSet
@@ -133,7 +133,7 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
     found = Survey(log.roles.flags.values(), figures=figures)
     for first, last in log.blocks(start, stop):
         with np.errstate(all="ignore"):
-            ids, rows, jumps, leaps = handle_of(task).reading(_block, members_of(task), first, last, figures)
+            ids, rows, jumps, leaps = handle_of(task).reading(_block, step_set_of(task), first, last, figures)
             for path in rows if len(ids) else ():
                 figures[path].add(ids, rows[path])
         found.jumps.add(jumps)

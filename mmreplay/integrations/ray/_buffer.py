@@ -12,7 +12,7 @@ import ray
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
-from mmreplay._api.base.inside import declare
+from mmreplay._api.base.private_access import declare_fields
 from mmreplay._api.buffer import open
 from mmreplay._api.restore import restore
 from mmreplay._engine.copies.send import Backup
@@ -151,7 +151,7 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
             del self._tasks[name]  # Another client dropped it.
             self._drawer.forget(name)
         if fields:
-            declare(self[name], fields)
+            declare_fields(self[name], fields)
         return self[name], sum(
             found[n].capacity or 0 if n in found else parts[n] or 0 for n in range(count)
         ) or None

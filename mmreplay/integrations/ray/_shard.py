@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from mmreplay._api.base.inside import declare, random_of
+from mmreplay._api.base.private_access import declare_fields, random_of
 from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.selection import handle_of
 from mmreplay._engine.durability import schema
@@ -107,7 +107,7 @@ class Shard(Offering):
 
     def define(self, name: str, fields: Mapping[Path, Field]) -> Any:
         """Does nothing to a task that has fields."""
-        declare(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
+        declare_fields(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.facts(name)
 
     def set_meaning(self, name: str, wished: Meaning, only_checks: bool) -> None:
@@ -150,7 +150,7 @@ class Shard(Offering):
         if isinstance(task, Selecting):
             return self.reading(task, lambda log, members: members.episodes(log)).detached()
         id_offset = self._number << cluster_ids.STEP_BITS
-        return handle_of(self._buffer[task]).scanning(episode_columns, with_discarded, id_offset).detached()
+        return handle_of(self._buffer[task]).run_scan(episode_columns, with_discarded, id_offset).detached()
 
     def first_ids(self, name: str, ids: Ids) -> Ids:
         return cluster_ids.joined(self._number, handle_of(self._buffer[name]).reading(first_ids_of, ids))
@@ -171,7 +171,7 @@ class Shard(Offering):
         if isinstance(name, Selecting):
             batch = self.reading(name, lambda log, members: read(log, request, ids, members))
         else:
-            batch = handle_of(self._buffer[name]).scanning(read, request, ids)
+            batch = handle_of(self._buffer[name]).run_scan(read, request, ids)
         return self.outward(batch, request)
 
     def outward(self, batch: Batch, request: SampleRequest) -> Batch:

@@ -63,7 +63,7 @@ class ShardedTask(ShardedSteps, BaseTask):
             for only_checks in (True, False):  # No shard takes what another refuses.
                 self._cluster.ask(("set_meaning", self.name, wished, only_checks), of_all=True, patient=True)
 
-    def _both_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         facts = min(self._parts.facts().items(), key=lambda item: item[0])[1]
         return facts.first_attrs, facts.attrs
 

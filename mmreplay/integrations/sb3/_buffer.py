@@ -15,9 +15,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
-from mmreplay._api.base.inside import totals_of
+from mmreplay._api.base.private_access import step_counts_of
 from mmreplay._api.buffer import Buffer, open
-from mmreplay._api.selection import handle_of, ids_at, members_of
+from mmreplay._api.selection import handle_of, ids_at, step_set_of
 from mmreplay._api.task import Task
 from mmreplay._api.writer import Writer
 from mmreplay._engine.live.log import TaskLog
@@ -150,7 +150,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
                 buffer.close()
                 return 0, 0
             self._open(buffer)
-        return totals_of(self.task)
+        return step_counts_of(self.task)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "_opened": None, "_writer": None, "_was_reset": False}
@@ -352,7 +352,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             if start == stop or not (count := len(self.task)):
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
             try:
-                if handle_of(self.task).reading(members_of(self.task)):  # Some are discarded.
+                if handle_of(self.task).reading(step_set_of(self.task)):  # Some are discarded.
                     ids = ids_at(self.task, np.random.randint(0, count, batch_size))
                 else:
                     ids = self._draw(start, stop, batch_size)

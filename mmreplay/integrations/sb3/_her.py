@@ -10,8 +10,8 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
-from mmreplay._api.base.inside import random_of
-from mmreplay._api.selection import Selection, handle_of, members_of
+from mmreplay._api.base.private_access import random_of
+from mmreplay._api.selection import Selection, handle_of, step_set_of
 from mmreplay._api.writer import Writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling.batches import MAX_BATCH, SampleRequest
@@ -139,7 +139,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         """Steps, and new goals for all but the first `real` of them."""
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
-        members, start, stop = one_moment(log, members_of(self._ended)(log))
+        members, start, stop = one_moment(log, step_set_of(self._ended)(log))
         if members is None or not (size := members.census.members):
             raise self._no_episode()
         # The stock buffer's draws: it counts from the top of its ring, and the first get new goals.

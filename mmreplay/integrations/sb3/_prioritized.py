@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from stable_baselines3 import DQN
 
-from mmreplay._api.base.inside import draw_from
+from mmreplay._api.base.private_access import draw_from
 from mmreplay._format.record import MAX_ALPHA
 from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import seeded

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from mmreplay._api.base.buffer import BaseBuffer
-from mmreplay._api.base.inside import checked, draw_from, random_of
+from mmreplay._api.base.private_access import draw_from, random_of, require_instance
 from mmreplay._api.base.source import Source
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.batches import MAX_BATCH, SampleRequest, Size
@@ -80,7 +80,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
         length: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        checked("source", source, Source, "a task or a buffer")
+        require_instance("source", source, Source, "a task or a buffer")
         if mix is not None and not isinstance(
             source.source if isinstance(source, OnDevice) else source, BaseBuffer
         ):

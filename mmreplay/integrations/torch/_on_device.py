@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmreplay._api.base.inside import checked
+from mmreplay._api.base.private_access import require_instance
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
 from mmreplay._api.selection import LocalSteps, handle_of
@@ -83,7 +83,7 @@ class OnDevice(SourceWrapper):
         *,
         resident: bool | str | Iterable[str | Path] = False,
     ) -> None:
-        checked("source", source, Source, "a task or a buffer")
+        require_instance("source", source, Source, "a task or a buffer")
         source = source.source if isinstance(source, OnDevice) else source
         mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else checked_names(resident)
         if mirrored and isinstance(source, ShardedSource):

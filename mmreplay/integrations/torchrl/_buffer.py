@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorDictReplayBuffer
 
-from mmreplay._api.base.inside import random_of
+from mmreplay._api.base.private_access import random_of
 from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask

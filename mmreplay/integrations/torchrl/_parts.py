@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
-from mmreplay._api.base.inside import commit, totals_of, writer_for
+from mmreplay._api.base.private_access import commit, new_writer, step_counts_of
 from mmreplay._api.base.sink import BaseWriter
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.selection import LocalSteps, ids_at
@@ -57,7 +57,7 @@ class TaskStorage(Storage):
         numbers = as_ids(index)
         if isinstance(self.task, ShardedSource) and (numbers >= 0).all():
             return numbers
-        start, stop = totals_of(task := self._local())
+        start, stop = step_counts_of(task := self._local())
         if (is_from_end := numbers < 0).any():
             numbers[is_from_end] = ids_at(task, numbers[is_from_end])
         in_ring = start + (numbers - start) % max(stop - start, 1)
@@ -85,7 +85,7 @@ class TaskStorage(Storage):
         _writable(self.task).update(self.ids(cursor), to_steps(data))
 
     def contains(self, item: Any) -> Any:
-        ids, (start, stop) = torch.as_tensor(self.ids(item)), totals_of(self._local())
+        ids, (start, stop) = torch.as_tensor(self.ids(item)), step_counts_of(self._local())
         return (ids >= start) & (ids < stop)
 
     def _empty(self) -> None:
@@ -94,10 +94,10 @@ class TaskStorage(Storage):
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.task, BaseTask):
             commit(self.task)
-        return {"stop": totals_of(self.task)[1]}
+        return {"stop": step_counts_of(self.task)[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (added := totals_of(self.task)[1]) < state_dict["stop"]:
+        if (added := step_counts_of(self.task)[1]) < state_dict["stop"]:
             raise ArgumentError(
                 f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
                 f"{added}. A checkpoint does not hold the steps: bring their buffer here. To go on without "
@@ -135,7 +135,7 @@ class TaskWriter(TorchRLWriter):
 
     @property
     def _write_count(self) -> int:
-        return totals_of(self._task)[1]
+        return step_counts_of(self._task)[1]
 
     def add(self, data: TensorDictBase) -> Any:
         ids = self.extend(data.unsqueeze(-1))[..., 0]
@@ -149,7 +149,7 @@ class TaskWriter(TorchRLWriter):
         leaves = flatten(to_steps(data, task.fields))
         if key not in self._streams:
             note_groups(task, data)
-            self._streams[key] = writer_for(task, envs, _cutting(self.trajectory_keys, leaves))
+            self._streams[key] = new_writer(task, envs, _cutting(self.trajectory_keys, leaves))
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
             for path, array in leaves.items()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchrl.data.replay_buffers import PrioritizedSampler, Sampler, Storage
 
-from mmreplay._api.base.inside import draw_from, random_of
+from mmreplay._api.base.private_access import draw_from, random_of
 from mmreplay._api.base.source import Source
 from mmreplay._api.mix import Mix
 from mmreplay._sampling.batches import SampleRequest

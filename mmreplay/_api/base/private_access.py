@@ -19,7 +19,7 @@ from mmreplay.errors import ArgumentTypeError
 _T = TypeVar("_T")
 
 
-def checked(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
+def require_instance(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
     if kind not in type(value).__mro__:
         raise ArgumentTypeError(f'{name} must be {what}, such as buffer.task("name"), not {value!r:.60}')
     return value
@@ -34,12 +34,12 @@ def draw_from(source: Source, request: SampleRequest, n: int) -> Batch:
     return source._draw(request, n)
 
 
-def totals_of(source: Source) -> tuple[int, int]:
+def step_counts_of(source: Source) -> tuple[int, int]:
     """The numbers of steps that were evicted, and that were ever added: a local task's stored range."""
-    return source._totals(SampleRequest(source._random, None))()
+    return source._step_counter(SampleRequest(source._random, None))()
 
 
-def declare(sink: Sink, fields: dict[Path, Field]) -> None:
+def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
     """Give it those fields, unless it has some."""
     if not sink.fields:
         sink._declare(fields)
@@ -50,7 +50,7 @@ def set_meaning(task: Any, meaning: Meaning) -> None:
     task._set_meaning(meaning)
 
 
-def writer_for(sink: Sink, num_envs: int, cutting: Cutting) -> BaseWriter:
+def new_writer(sink: Sink, num_envs: int, cutting: Cutting) -> BaseWriter:
     return sink._new_writer(num_envs, cutting)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._api.handles import TaskHandle
+from mmreplay._api.task_handle import TaskHandle
 from mmreplay._engine.durability import schema
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.reserved_space import is_disk_full
@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 _CHANGING = "other handles keep changing the task under this write; nothing was stored"
 
 
-class Appending:
+class StreamAppender:
     """Some streams into a task. Their episodes are cut when it is closed or collected."""
 
     def __init__(self, task: TaskHandle, stream_count: int, cutting: Cutting) -> None:
@@ -109,7 +109,7 @@ class Appending:
         """Steps of one stream, or one step of each of all `envs`. Returns the first id."""
         appender = self._task.last_log.appender
         if appender is not None and self._direct:
-            first = making_room(self._task, lambda: appender.append(self.tails, values, count, envs))
+            first = retry_if_disk_full(self._task, lambda: appender.append(self.tails, values, count, envs))
             if first >= 0:
                 return first
         return self.convert_and_add(values, (count,), envs)
@@ -145,7 +145,7 @@ class Appending:
             if self._keys:
                 jumps = self._keys.find(arrays, envs)
             append = partial(self._streams.append, log, arrays, count, envs, jumps)
-            first = making_room(self._task, append)
+            first = retry_if_disk_full(self._task, append)
             if first >= 0:
                 if self._keys:
                     self._keys.remember(arrays, envs)
@@ -165,7 +165,7 @@ class Appending:
         task.change(schema.define_fields, fields)
 
 
-def making_room(task: TaskHandle, write: Callable[[], _T]) -> _T:
+def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
     """On a full disk, commit, which deletes the evicted chunks, and try once more. Leave no space taken."""
     try:
         return _keeping_pace(task, write)
@@ -195,6 +195,6 @@ def _end(task: TaskHandle, streams: Streams, where: NDArray[np.uint8] | None, ab
         return log.appender is None or log.appender.end(streams.tails, where, abandon)
 
     for _ in attempts():
-        if making_room(task, lambda: end(task.refresh(writing=True))):
+        if retry_if_disk_full(task, lambda: end(task.refresh(writing=True))):
             return
     raise StorageError(_CHANGING)

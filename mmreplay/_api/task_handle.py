@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 _HELD_UP_NAP_S = 0.5  # Each try holds the other processes off for a moment.
 
 
-class Handle:
+class BufferHandle:
     """One `open`: a store for each process that uses it, and the random numbers. Safe between threads.
 
     The store's thread has no reference to it, so the buffer is closed when its last user is collected.
@@ -85,13 +85,13 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the seed: many workers may load one pickle, and must not repeat each other.
-        return Handle, (self._address or self.path, self._mode_to_reopen, None, self.sync_every_s)
+        return BufferHandle, (self._address or self.path, self._mode_to_reopen, None, self.sync_every_s)
 
 
 class TaskHandle:
     """The way to one task's current log. Safe between threads."""
 
-    def __init__(self, handle: Handle, name: str, task_id: int | None = None) -> None:
+    def __init__(self, handle: BufferHandle, name: str, task_id: int | None = None) -> None:
         self.handle = handle
         self.random = handle.random
         self.name = name
@@ -131,7 +131,7 @@ class TaskHandle:
         except (StaleRead, DamagedError):
             return reading([self], lambda logs: function(logs[0], *arguments))
 
-    def scanning(self, function: Callable[..., _T], *arguments: Any) -> _T:
+    def run_scan(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Like `reading`, for a read of all stored steps, which a fast writer would outrun each time."""
         try:
             return function(self.log(), *arguments)
@@ -142,7 +142,7 @@ class TaskHandle:
         return TaskHandle, (self.handle, self.name, self.id)
 
 
-class TaskHandles:
+class TaskGroupHandle:
     """Those of all tasks of a buffer. Safe between threads."""
 
     def __init__(self, each: list[TaskHandle]) -> None:
