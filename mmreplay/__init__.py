@@ -8,12 +8,16 @@ from mmreplay._api.buffer import Buffer, open
 from mmreplay._api.mix import Mix
 from mmreplay._api.restore import repair, restore
 from mmreplay._api.task import Task
-from mmreplay._sampling.future import Future
-from mmreplay._sampling.hindsight import Hindsight
-from mmreplay._sampling.offsets import Offsets
-from mmreplay._sampling.picks import Prioritized, Recent
-from mmreplay._sampling.shuffled import Shuffled
-from mmreplay._sampling.views import Episode, History, NStep, Sequence
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.picks.recent import Recent
+from mmreplay._sampling.picks.shuffled import Shuffled
+from mmreplay._sampling.views.episode import Episode
+from mmreplay._sampling.views.future import Future
+from mmreplay._sampling.views.hindsight import Hindsight
+from mmreplay._sampling.views.history import History
+from mmreplay._sampling.views.nstep import NStep
+from mmreplay._sampling.views.offsets import Offsets
+from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._schema.fields import Field
 from mmreplay.errors import Error
 

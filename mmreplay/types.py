@@ -7,9 +7,9 @@ from mmreplay._api.selection import Selection
 from mmreplay._api.writer import Writer
 from mmreplay._engine.copies.send import Backup
 from mmreplay._engine.repair.verify import Damage
-from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.prefetch import Batches
-from mmreplay._sampling.views import View
+from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import Progress
 from mmreplay._util.trees import Batch
 

@@ -22,8 +22,9 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import Quota, SampleRequest
+from mmreplay._sampling.batches import Quota
 from mmreplay._sampling.random_state import restore_state, saved_state
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._util.arguments import (
     Progress,

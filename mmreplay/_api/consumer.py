@@ -11,9 +11,9 @@ from mmreplay._engine.durability import noting
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
 from mmreplay._format.notes import ConsumerOffset
-from mmreplay._sampling.batches import MAX_BATCH, SampleRequest
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.reading import read
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead, polls
@@ -102,7 +102,7 @@ class Consumer(Closing):
         )
 
     def _next(self, log: TaskLog, request: SampleRequest, n: int) -> tuple[Batch, ConsumerOffset] | None:
-        members, (first, missed) = log.members(), self._now(log)
+        members, (first, missed) = log.undiscarded(), self._now(log)
         if _count(log, first) < n:
             return None
         ids = first + np.arange(n) if members is None else members.at(np.arange(n), first, log.bounds()[1])
@@ -149,5 +149,5 @@ class Consumer(Closing):
 
 
 def _count(log: TaskLog, first: int) -> int:
-    members, stop = log.members(), log.bounds()[1]
+    members, stop = log.undiscarded(), log.bounds()[1]
     return max(stop - first, 0) if members is None else members.count(first, stop)

@@ -11,7 +11,8 @@ from mmreplay._api.task_handle import reading
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import Quota, SampleRequest
+from mmreplay._sampling.batches import Quota
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._util.arguments import real_number
 from mmreplay._util.trees import Batch

@@ -15,10 +15,11 @@ from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selected, Selector
 from mmreplay._engine.query.statistics import field_statistics
-from mmreplay._sampling.batches import SampleRequest, sample_task
+from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
-from mmreplay._sampling.steps import Random, StepSet, count_of, one_moment
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.steps import Random, StepSet, count_in_range, steps_at_one_moment
 from mmreplay._util.arrays import Array, Ids, as_array, as_ids
 from mmreplay._util.notebook import html_summary
 from mmreplay._util.retries import StaleRead
@@ -32,7 +33,7 @@ class LocalSteps(Selectable):
     _handle: TaskHandle
 
     def _members(self, log: TaskLog) -> StepSet | None:
-        return log.members()
+        return log.undiscarded()
 
     def _own(self, log: TaskLog) -> StepSet | None:
         """A selection's members. Those of a task are for the callee to find."""
@@ -53,7 +54,7 @@ class LocalSteps(Selectable):
 
     def _count(self, log: TaskLog) -> int:
         members, (start, stop) = self._members(log), log.bounds()
-        return stop - start if members is None else members.census.members
+        return stop - start if members is None else members.step_count.included
 
     @property
     def _random(self) -> Random:
@@ -87,8 +88,8 @@ class LocalSteps(Selectable):
             raise StaleRead from None  # They have been evicted since.
 
     def _ids_at(self, log: TaskLog, index: Any) -> Ids:
-        members, start, stop = one_moment(log, self._members(log))
-        count = count_of(members, start, stop)
+        members, start, stop = steps_at_one_moment(log, self._members(log))
+        count = count_in_range(members, start, stop)
         if isinstance(index, slice):
             try:
                 positions = np.arange(*index.indices(count))

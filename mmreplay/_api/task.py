@@ -19,8 +19,9 @@ from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import list_episodes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
-from mmreplay._sampling.batches import SampleRequest, sample_task
+from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import draw_and_execute
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._schema.conversion import conform, merged
 from mmreplay._schema.entries import with_padding_undone
 from mmreplay._schema.fields import Field, checked_fields

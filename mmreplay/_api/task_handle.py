@@ -12,7 +12,7 @@ from mmreplay._engine.copies.published import Address, PublishedRoot
 from mmreplay._engine.durability.store import Store
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.survey import Survey
-from mmreplay._sampling.executor import seeded
+from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.task_group import TaskGroup, TaskGroups
 from mmreplay._util import system
 from mmreplay._util.classes import Closing
@@ -34,7 +34,7 @@ class BufferHandle:
         self._address = path if isinstance(path, Address) else None
         self.mode = mode
         self.sync_every_s = sync_every_s
-        self.random = seeded(seed)
+        self.random = seeded_random(seed)
         self._store = self._open(path, mode)
         self._forked_stores: dict[int, Store] = {}
         self.consumers = weakref.WeakSet[Closing]()

@@ -98,7 +98,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
 
 
 def _discarded_steps(log: TaskLog) -> int:
-    return 0 if (members := log.members()) is None else members.census.others
+    return 0 if (members := log.undiscarded()) is None else members.step_count.excluded
 
 
 def _options(field: mmreplay.Field) -> dict[str, Any]:

@@ -14,7 +14,7 @@ EPISODE_COMPLETE = COMPLETE
 
 
 @cython.final
-cdef class Rule:
+cdef class WindowRule:
     """`length` steps must follow, less up to `after` where the episode is over. Immutable."""
 
     cdef readonly int64_t length, after, stride, variants
@@ -72,7 +72,7 @@ cdef class Rule:
             return self.allows(index, slots[i], 0)
         return slots[i] >= 0 and self.allows(index, slots[i] // self.variants, slots[i] % self.variants)
 
-    def judge(self, Links index not None, cnp.ndarray slots):
+    def which_valid(self, Links index not None, cnp.ndarray slots):
         """Whether each slot starts a window; None if all do. Slots must be -1 or recently stored."""
         cdef const int64_t *values = id_values(slots)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(slots), allowed = 0
@@ -113,7 +113,7 @@ cdef class Rule:
                     kept += 1
         return result if kept == count else result[:kept]
 
-    def witnesses(self, Links index not None, int64_t start, int64_t stop):
+    def window_ends(self, Links index not None, int64_t start, int64_t stop):
         """(ids, slots): each step in the range that is the last that some slot needs, and that slot.
 
         Every window has one. Being one depends on nothing but the step's position, so a list of them

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mmreplay._sampling.plan import Rows
+from mmreplay._sampling.plan import FieldRows
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.fields import is_text
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
@@ -13,7 +13,7 @@ FieldNames = str | Iterable[str | Path] | None
 Prefixes = tuple[Path, ...] | None
 
 
-def checked_names(fields: Any) -> tuple[Path, ...]:
+def check_field_names(fields: Any) -> tuple[Path, ...]:
     """`fields=` as paths. A name selects a field or a whole group; a tuple of names, one inside a group."""
     return tuple(
         map(field_path, [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else fields)
@@ -25,7 +25,7 @@ class FieldChoice:
 
     def __init__(self, steps: Steps, paths: tuple[Path, ...]) -> None:
         self.paths = paths
-        self.rows = Rows(steps, paths)
+        self.rows = FieldRows(steps, paths)
         self.names = frozenset(path[0] for path in paths)
         self.forms = {path: f"{field.dtype.name} {field.shape}" for path, field in self.rows.fields.items()}
         self.signature = repr(self.forms)

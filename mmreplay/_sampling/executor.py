@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mmreplay._kernel import core
-from mmreplay._sampling.plan import Part, Plan, Rows
+from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
 from mmreplay._schema.cells import as_cells, empty_values, finished, form_of
 from mmreplay._schema.fields import TEXT, Field, is_variable_length
@@ -21,14 +21,14 @@ class Executor(Protocol):
 
     def execute(self, plan: Plan) -> Batch: ...
 
-    def assemble(self, parts: Iterable[Part], leading: tuple[int, ...]) -> Batch: ...
+    def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch: ...
 
 
 # For executors that keep rows in a ring.
 extent, ring_places = core.extent, core.ring_places
 
 
-def seeded(seed: int | Sequence[int] | None) -> Random:
+def seeded_random(seed: int | Sequence[int] | None) -> Random:
     with importing():  # NumPy imports its generators on first use.
         return core.Random(seed)
 
@@ -42,7 +42,7 @@ def execute(plan: Plan) -> Batch:
     """A batch of new arrays from one plan, whose computed arrays become the batch's."""
     batch: Batch = {}
     for target, array in plan:
-        if isinstance(target, Rows):
+        if isinstance(target, FieldRows):
             target.gatherer.fill(batch if target.under is None else batch.setdefault(target.under, {}), array)
         elif array.dtype.hasobject:
             set_leaf(batch, target, finished(target, array))
@@ -66,7 +66,7 @@ def execute_drawn(gatherer: Gatherer, ids: Ids) -> Batch:
     return batch
 
 
-def alike_gatherers(each: Iterable[Rows]) -> Any:
+def alike_gatherers(each: Iterable[FieldRows]) -> Any:
     """For `execute_across`, from rows with the same fields; None if it cannot copy those."""
     gatherers = tuple(rows.gatherer for rows in each)
     return gatherers if all(type(gatherer) is core.Gatherer for gatherer in gatherers) else None
@@ -80,7 +80,7 @@ def execute_across(gatherers: Any, sources: Ids, ids: Ids) -> Batch:
     return batch
 
 
-def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
+def execute_range(steps: Steps, rows: FieldRows, start: int, stop: int) -> Batch:
     """The batch that a plan for this run of steps would give, read as suits a long run."""
     arrays = {path: empty_values(field, (stop - start,)) for path, field in rows.fields.items()}
     # Oldest first in all fields, to stay ahead of the evictions.
@@ -95,7 +95,7 @@ def execute_range(steps: Steps, rows: Rows, start: int, stop: int) -> Batch:
 
 
 def assemble(
-    parts: Iterable[Part], leading: tuple[int, ...], out: Batch | None = None, finish: bool = True
+    parts: Iterable[PlacedPlan], leading: tuple[int, ...], out: Batch | None = None, finish: bool = True
 ) -> Batch:
     """A batch with those leading axes from plans that fill its rows; in the arrays of `out`, if given.
 
@@ -104,7 +104,7 @@ def assemble(
     assembly = _Assembly(leading, out)
     for plan, places in parts:
         for target, array in plan:
-            if isinstance(target, Rows):
+            if isinstance(target, FieldRows):
                 assembly.copy(target, array, places)
             else:
                 assembly.put(target, array, places)
@@ -121,19 +121,19 @@ class _Unfinished:
     @staticmethod
     def execute(plan: Plan) -> Batch:
         if any(
-            any(map(is_variable_length, t.fields.values())) if isinstance(t, Rows) else a.dtype.hasobject
+            any(map(is_variable_length, t.fields.values())) if isinstance(t, FieldRows) else a.dtype.hasobject
             for t, a in plan
         ):
             return _Unfinished.assemble([(plan, 0)], (len(plan[0][1]),))
         return execute(plan)
 
     @staticmethod
-    def assemble(parts: Iterable[Part], leading: tuple[int, ...]) -> Batch:
+    def assemble(parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
         return assemble(parts, leading, None, 0 in leading)
 
 
 HOST: Executor = _Host()
-UNFINISHED: Executor = _Unfinished()
+UNPADDED: Executor = _Unfinished()
 
 
 def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | Ids) -> None:
@@ -145,7 +145,9 @@ def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | I
         gatherer.gather(ids, arrays, 0, places[:, None] * width + np.arange(width))
 
 
-def copy_converted(rows: Rows, ids: Ids, arrays: list[Array], places: int | Ids, like: Rows) -> None:
+def copy_converted(
+    rows: FieldRows, ids: Ids, arrays: list[Array], places: int | Ids, like: FieldRows
+) -> None:
     """Likewise, into arrays of other rows' dtypes. Floats may be rounded; any other change is refused."""
     rows.gatherer.gather(ids, own := [empty_values(field, ids.shape) for field in rows.fields.values()])
     for path, values, array, dtype in zip(rows.fields, own, arrays, like.dtypes, strict=True):
@@ -172,11 +174,13 @@ class _Assembly:
         if self._given and len(set(map(id, self._given.values()))) < len(self._given):
             raise ArgumentError("out holds one array under two names; give each its own")
         self._arrays: dict[Path, Array] = {}
-        self._copied: dict[str, tuple[list[Array], Rows]] = {}  # By the key of the first rows that went in.
+        self._copied: dict[
+            str, tuple[list[Array], FieldRows]
+        ] = {}  # By the key of the first rows that went in.
         self._varied: dict[Path, Field | None] = {}
         self._computed: dict[Path, Array] = {}  # With the leading axes merged.
 
-    def copy(self, rows: Rows, ids: Ids, places: int | Ids) -> None:
+    def copy(self, rows: FieldRows, ids: Ids, places: int | Ids) -> None:
         if (known := self._copied.get(rows.key)) is None:
             group = () if rows.under is None else (rows.under,)
             arrays = []

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._sampling.batches import MAX_BATCH, Quota, SampleRequest, sample_crowd, sample_groups
+from mmreplay._sampling.batches import Quota, sample_quotas, sample_task_group
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.steps import Random, Steps
 from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._schema.conversion import conform_priorities
@@ -19,7 +20,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 EMPTY_BUFFER = "the buffer is empty; add steps first, or wait for them with task.wait(n)"
 
 
-def checked_mix(mix: Any) -> dict[str, float] | None:
+def check_mix(mix: Any) -> dict[str, float] | None:
     """The shares that are not zero."""
     if mix is None:
         return None
@@ -33,7 +34,7 @@ def checked_mix(mix: Any) -> dict[str, float] | None:
     return {name: share for name, share in shares.items() if share}
 
 
-def checked_tasks(tasks: Any, n: int) -> int | list[str]:
+def check_tasks(tasks: Any, n: int) -> int | list[str]:
     """What `sample_tasks` is to draw `n` rows from: a count of tasks, or their names."""
     if not isinstance(tasks, Iterable):
         return whole_number("tasks", tasks, 1, MAX_BATCH // max(n, 1))
@@ -47,13 +48,13 @@ def sample_shares(
 ) -> Batch:
     """From a task or selection for each share. Those hold along the batch's last axis."""
     width = request.leading[-1] if request.leading else count
-    counts = apportioned(width, shares, request.random, count // width if count else 1) * bool(count)
+    counts = apportion(width, shares, request.random, count // width if count else 1) * bool(count)
     sized = [
         group._replace(size=size) for group, size in zip(groups, counts.sum(axis=0).tolist(), strict=True)
     ]
     if len(counts) > 1:
         sized = [group._replace(places=own) for group, own in zip(sized, places_of(counts), strict=True)]
-    return sample_groups(sized, request, (count,))
+    return sample_quotas(sized, request, (count,))
 
 
 def places_of(counts: Ids) -> list[Ids]:
@@ -66,11 +67,11 @@ def sample_together(crowd: TaskGroup, request: SampleRequest, count: int) -> Bat
     """From all their steps together."""
     if not crowd:
         raise EmptyError(EMPTY_BUFFER)
-    return sample_crowd(crowd, request, count)
+    return sample_task_group(crowd, request, count)
 
 
 def sample_each(tasks: Sequence[Steps], request: SampleRequest, count: int) -> Batch:
-    return sample_groups([Quota([steps], count, True) for steps in tasks], request, (len(tasks), count))
+    return sample_quotas([Quota([steps], count, True) for steps in tasks], request, (len(tasks), count))
 
 
 def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iterator[tuple[int, Ids, Array]]:
@@ -90,7 +91,7 @@ def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iter
         yield task_id, ids[task_ids == task_id], values[task_ids == task_id]
 
 
-def apportioned(count: int, shares: Sequence[float], random: Random, batches: int) -> Ids:
+def apportion(count: int, shares: Sequence[float], random: Random, batches: int) -> Ids:
     """For each batch: each share rounded down or up, at random and without bias, to add up to `count`."""
     edges = np.cumsum(shares) / math.fsum(shares) * count
     # An edge that is whole but for rounding must not move.

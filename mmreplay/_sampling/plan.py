@@ -12,7 +12,7 @@ from mmreplay._util.trees import Path
 GathererFor = Callable[[tuple[Path, ...]], Gatherer]
 
 
-class Rows:
+class FieldRows:
     """Stands for copies of some fields of one task: in the batch itself, or in its group `under`."""
 
     __slots__ = (
@@ -44,7 +44,7 @@ class Rows:
         steps: Steps = self._steps()
         return steps
 
-    def through(self, gatherer_for: GathererFor) -> "Rows":
+    def through(self, gatherer_for: GathererFor) -> "FieldRows":
         """Return these rows for one batch, whose mutable values were read when it was planned."""
         if not self.mutable_paths:
             return self
@@ -53,8 +53,8 @@ class Rows:
         return rows
 
 
-Plan = list[tuple[Rows | Path, Array]]
+Plan = list[tuple[FieldRows | Path, Array]]
 """In the batch's order: `(rows, ids)` copies those steps' values; `(path, array)` puts that array there."""
 
-Part = tuple[Plan, int | Ids]
+PlacedPlan = tuple[Plan, int | Ids]
 """A plan for some rows of a batch, counted over all leading axes: the first of a run, or each of them."""

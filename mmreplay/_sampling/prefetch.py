@@ -17,9 +17,9 @@ from functools import partial
 from typing import NamedTuple
 
 from mmreplay._remote.transfers import Cancellation, start_thread
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.picks import Moves
+from mmreplay._sampling.picks.pick import Moves
 from mmreplay._sampling.random_state import Position, random_at, take_place
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._util import system
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.classes import Closing

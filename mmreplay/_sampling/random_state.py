@@ -12,7 +12,7 @@ import itertools
 import threading
 from typing import Any, NamedTuple
 
-from mmreplay._sampling.executor import seeded
+from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.steps import Random
 
 State = dict[str, Any]
@@ -55,7 +55,9 @@ class IteratorPosition:
         if last.is_branch or not self._taken.locked() or last.state == self._random.state:
             return last
         words = last.state["state"]
-        return Position(seeded([words["state"], words["inc"], self._number]).state, True, last.restores)
+        return Position(
+            seeded_random([words["state"], words["inc"], self._number]).state, True, last.restores
+        )
 
     def advance(self, before: Position, after: Position) -> None:
         """Note that the batch between those positions is delivered."""
@@ -83,7 +85,7 @@ def _place(random: Random, number: int) -> IteratorPosition:
 
 def random_at(state: State) -> Random:
     """Return a new generator in that state."""
-    random = seeded(0)
+    random = seeded_random(0)
     random.state = state
     return random
 

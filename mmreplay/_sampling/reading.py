@@ -3,11 +3,11 @@
 import numpy as np
 
 from mmreplay._format.links import LONGEST
-from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import HOST, execute_range
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Slots
-from mmreplay._sampling.steps import Rule, Steps, StepSet, one_moment
-from mmreplay._sampling.views import STEP
+from mmreplay._sampling.steps import Steps, StepSet, WindowRule, steps_at_one_moment
+from mmreplay._sampling.views.view import STEP
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Batch
 from mmreplay.errors import IdError
@@ -21,12 +21,12 @@ def read(steps: Steps, request: SampleRequest, ids: Ids | None, members: StepSet
         return {"ids": np.empty(0, np.int64) if ids is None else ids}
     choice, executor = request.choice(steps), request.executor
     if ids is None:
-        members, start, stop = one_moment(steps, members or steps.members())
+        members, start, stop = steps_at_one_moment(steps, members or steps.undiscarded())
         if members is None and request.view is STEP and executor is HOST:
             return execute_range(steps, choice.rows, start, stop)
         source = Slots(steps, request.view.rule, None, True, (start, stop), members)
         slots = source.every()
-        if (request.view.rule or members) and (valid := source.judge(slots)) is not None:
+        if (request.view.rule or members) and (valid := source.which_valid(slots)) is not None:
             slots = slots[valid]
         return executor.execute(request.plan(steps, choice, slots))
     plan = request.plan(steps, choice, _slots_at(steps, request, ids, members))
@@ -35,7 +35,7 @@ def read(steps: Steps, request: SampleRequest, ids: Ids | None, members: StepSet
 
 def require_stored(steps: Steps, ids: Ids, members: StepSet | None = None) -> None:
     start, stop = steps.bounds()
-    if (stored := steps.judge(None, ids, start, stop)) is not None:
+    if (stored := steps.which_valid(None, ids, start, stop)) is not None:
         id = int(ids.flat[stored.argmin()])
         held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
         if id == -1:
@@ -59,9 +59,9 @@ def _slots_at(steps: Steps, request: SampleRequest, ids: Ids, members: StepSet |
     (start, stop), variants = steps.bounds(), rule.before + 1
     slots = ids.ravel() * variants
     if members is None:
-        valid = steps.judge(rule, slots, start * variants, stop * variants)
+        valid = steps.which_valid(rule, slots, start * variants, stop * variants)
     else:
-        valid = Slots(steps, rule, None, True, (start, stop), members).judge(slots)
+        valid = Slots(steps, rule, None, True, (start, stop), members).which_valid(slots)
     if valid is not None:
         require_stored(steps, ids)
         id = int(ids.flat[valid.argmin()])
@@ -72,7 +72,7 @@ def _slots_at(steps: Steps, request: SampleRequest, ids: Ids, members: StepSet |
     return slots
 
 
-def _breach(steps: Steps, rule: Rule, id: int) -> str:
+def _breach(steps: Steps, rule: WindowRule, id: int) -> str:
     """Say which part of the rule a stored step breaks."""
     ids = np.array([id])
     position = int(steps.links.positions(ids)[0])

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.steps import Random, Reals, Rule, Steps, StepSet, count_of, one_moment
+from mmreplay._sampling.steps import (
+    Random,
+    Reals,
+    Steps,
+    StepSet,
+    WindowRule,
+    count_in_range,
+    steps_at_one_moment,
+)
 from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._util.arrays import Ids, Mask, blocks
 from mmreplay.errors import ArgumentError
@@ -76,15 +84,15 @@ class Slots:
     def __init__(
         self,
         steps: Steps,
-        rule: Rule | None,
+        rule: WindowRule | None,
         newest: int | None,
         alone: bool,
         bounds: tuple[int, int] | None = None,
         members: StepSet | None = None,
     ) -> None:
         """`members` is a selection's. By default they are the steps that are not discarded."""
-        self.members = members = members or steps.members()
-        start, stop = bounds or steps.stored_bounds()
+        self.members = members = members or steps.undiscarded()
+        start, stop = bounds or steps.nonempty_bounds()
         self.steps = steps
         self.rule, self.newest = rule, newest
         self.alone = alone  # Drawn from by name, not as one of all the buffer's tasks.
@@ -92,9 +100,9 @@ class Slots:
         self.variants = variants = 1 if rule is None else rule.before + 1
         if stop * variants >= MAX_ID:
             raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
-        count = count_of(members, start, stop)
+        count = count_in_range(members, start, stop)
         # Whether a writer has evicted most of the members that are known.
-        self.is_behind = members is not None and 2 * count < members.census.members
+        self.is_behind = members is not None and 2 * count < members.step_count.included
         if newest is not None and newest < count:
             start = (
                 stop - newest
@@ -112,12 +120,12 @@ class Slots:
         ids = self.members.draw(random, self.first // self.variants, self.last // self.variants, count)
         return ids if self.variants == 1 else ids * self.variants + random.integers(0, self.variants, count)
 
-    def judge(self, slots: Ids) -> Mask | None:
+    def which_valid(self, slots: Ids) -> Mask | None:
         """Which slots are valid; None if all are."""
         if (members := self.members) is None:
-            return self.steps.judge(self.rule, slots, self.first, self.last)
+            return self.steps.which_valid(self.rule, slots, self.first, self.last)
         slots = np.where(members.contains(slots // self.variants), slots, -1)
-        valid = self.steps.judge(self.rule, slots, self.first, self.last)
+        valid = self.steps.which_valid(self.rule, slots, self.first, self.last)
         if self.rule is None or not self.rule.cross:
             return valid
         # A window must not run on into an episode that is left out.
@@ -164,13 +172,13 @@ class Slots:
         steps, variants = self.steps, self.variants
         if by_priority and not steps.priorities.total():
             return False
-        members, start, stop = one_moment(steps, self.members or steps.members())
+        members, start, stop = steps_at_one_moment(steps, self.members or steps.undiscarded())
         now = Slots(steps, self.rule, self.newest, self.alone, (start, stop), members)
         if not now.size or (self.rule is None and not by_priority):
             return now.size > 0
 
         def valid(slots: Ids) -> Ids:
-            return slots if (mask := now.judge(slots)) is None else slots[mask]
+            return slots if (mask := now.which_valid(slots)) is None else slots[mask]
 
         listed = valid(now.shortlist())
         if steps.priorities.masses(listed // variants).any() if by_priority else len(listed):
@@ -185,7 +193,7 @@ class Slots:
 class GroupSlots(Sequence[Slots]):
     """Those of each task in a crowd, made when they are asked for."""
 
-    def __init__(self, crowd: TaskGroup, rule: Rule | None, newest: int | None) -> None:
+    def __init__(self, crowd: TaskGroup, rule: WindowRule | None, newest: int | None) -> None:
         self._crowd, self._options = crowd, (rule, newest, False)
         self._made: dict[int, Slots] = {}
         variants = self[int(crowd.stops.argmax())].variants  # It refuses what would overflow.
@@ -220,12 +228,12 @@ def ranges_of(sources: Sequence[Slots]) -> tuple[Ids, Ids]:
     return np.array([source.first for source in sources]), np.array([source.last for source in sources])
 
 
-def judge(sources: Sequence[Slots], drawn: Draws) -> Mask | None:
+def which_valid(sources: Sequence[Slots], drawn: Draws) -> Mask | None:
     if drawn.sources is None:
-        return sources[0].judge(drawn.slots)
+        return sources[0].which_valid(drawn.slots)
     valid = None
     for source, indices in by_source(drawn.sources):
-        verdicts = sources[source].judge(drawn.slots[indices])
+        verdicts = sources[source].which_valid(drawn.slots[indices])
         if verdicts is not None:
             valid = np.ones(len(drawn.slots), bool) if valid is None else valid
             valid[indices] = verdicts
@@ -243,11 +251,11 @@ class _Witnesses:
     def slots(self) -> Ids:
         return self._table[1, self._first : self._last]
 
-    def move_to(self, steps: Steps, rule: Rule, start: int, stop: int) -> None:
+    def move_to(self, steps: Steps, rule: WindowRule, start: int, stop: int) -> None:
         self._first += int(self._table[0, self._first : self._last].searchsorted(start))
         rows = max(_SCAN_SLOTS // (rule.before + 1), 1)
         for first in range(self.stop, stop, rows):
-            self._append(steps.witnesses(rule, first, min(first + rows, stop)))
+            self._append(steps.window_ends(rule, first, min(first + rows, stop)))
         self.start, self.stop = start, stop
 
     def _append(self, found: Ids) -> None:

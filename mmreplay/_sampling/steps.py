@@ -50,7 +50,7 @@ class Random(Protocol):
         """Where the permutation of `range(size)` that `key` stands for sends each index."""
 
 
-class Rule(NamedTuple):
+class WindowRule(NamedTuple):
     """Which steps may start a view's window."""
 
     length: int = 1  # So many steps must follow, the first included,
@@ -96,16 +96,16 @@ class Priorities(Protocol):
         """(ids in proportion to their masses, those masses, the total). A few ids may be -1."""
 
 
-class Census(NamedTuple):
+class StepCount(NamedTuple):
     """How many members there were at one moment, and the range that was stored then."""
 
-    members: int
+    included: int
     start: int
     stop: int
 
     @property
-    def others(self) -> int:
-        return self.stop - self.start - self.members
+    def excluded(self) -> int:
+        return self.stop - self.start - self.included
 
 
 class StepSet(Protocol):
@@ -116,7 +116,7 @@ class StepSet(Protocol):
         """Tells it from the task's other selections, in any process. Empty if it leaves out only discards."""
 
     @property
-    def census(self) -> Census:
+    def step_count(self) -> StepCount:
         """Of when it was last brought up to date. It lacks the steps that have come since."""
 
     def settled(self) -> "StepSet":
@@ -139,12 +139,12 @@ class StepSet(Protocol):
         """What it has left out, for the error if that is all."""
 
 
-def count_of(members: StepSet | None, first: int, last: int) -> int:
+def count_in_range(members: StepSet | None, first: int, last: int) -> int:
     """None stands for all steps."""
     return last - first if members is None else members.count(first, last)
 
 
-def one_moment(steps: "Steps", members: StepSet | None) -> tuple[StepSet | None, int, int]:
+def steps_at_one_moment(steps: "Steps", members: StepSet | None) -> tuple[StepSet | None, int, int]:
     """Return the present members, which then stay as they are, and the stored range that goes with them.
 
     A range that is read later would lack the members that are evicted by then, and those that came instead.
@@ -152,7 +152,7 @@ def one_moment(steps: "Steps", members: StepSet | None) -> tuple[StepSet | None,
     if members is None:
         return None, *steps.bounds()
     members = members.settled()
-    return members, members.census.start, members.census.stop
+    return members, members.step_count.start, members.step_count.stop
 
 
 class Gatherer(Protocol):
@@ -232,7 +232,7 @@ class Steps(Protocol):
     def priorities(self) -> Priorities:
         """Raises an ArgumentError if the task has none."""
 
-    def members(self) -> StepSet | None:
+    def undiscarded(self) -> StepSet | None:
         """The steps that are not discarded, as of now; None if that is all."""
         return None
 
@@ -254,15 +254,15 @@ class Steps(Protocol):
         """No update has come between two calls that give the same even number."""
         return 0
 
-    def judge(self, rule: Rule | None, slots: Ids, first: int, last: int) -> Mask | None:
+    def which_valid(self, rule: WindowRule | None, slots: Ids, first: int, last: int) -> Mask | None:
         """Which slots lie in the range from `first` to before `last` and meet the rule; None if all do."""
 
     def draw_valid(
-        self, rule: Rule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
+        self, rule: WindowRule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
     ) -> Ids:
         """Uniformly. Fewer than `count` if, after `patience` tries, under one in `rarest` meets the rule."""
 
-    def witnesses(self, rule: Rule, start: int, stop: int) -> Ids:
+    def window_ends(self, rule: WindowRule, start: int, stop: int) -> Ids:
         """(ids, slots): each step in the range that is the last which some slot needs, and that slot."""
 
     def returns(
@@ -275,7 +275,7 @@ class Steps(Protocol):
 
     # What follows from the above
 
-    def stored_bounds(self) -> tuple[int, int]:
+    def nonempty_bounds(self) -> tuple[int, int]:
         """The stored range of a task that must have steps."""
         start, stop = bounds = self.bounds()
         if start == stop:

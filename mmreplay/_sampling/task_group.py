@@ -26,7 +26,7 @@ class TaskGroup(Sequence[Steps]):
 
     def find_discards(self, doubtful: list[int]) -> None:
         """Their ranges are read again afterwards, since a discard goes once its steps are evicted."""
-        self.partial = {i: members for i in doubtful if (members := self[i].members()) is not None}
+        self.partial = {i: members for i in doubtful if (members := self[i].undiscarded()) is not None}
         self.starts, self.stops = self.starts.copy(), self.stops.copy()
         for i in doubtful:
             self.starts[i], self.stops[i] = start, stop = self[i].bounds()

@@ -15,10 +15,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.picks import NothingToDraw, Prioritized, by_weight
-from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.picks.pick import NothingToDraw, by_weight
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.picks.shuffled import Shuffled
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import by_source
 from mmreplay._sharding.offers import Offer
 from mmreplay._util.arrays import Array, Ids
@@ -70,7 +71,7 @@ class Drawer:
 
     def __init__(self, shards: Shards, seed: int | None) -> None:
         self._shards = shards
-        self.random = seeded(seed)
+        self.random = seeded_random(seed)
         self._weights: dict[Any, Array] = {}
         self._valid_shares: dict[Any, float] = {}
         self._largest_masses: dict[str, float] = {}
@@ -229,10 +230,10 @@ class _RemoteSlots:
             raise StaleRead
         return answers[self._shard]
 
-    def judge(self, slots: Ids) -> Any:
+    def which_valid(self, slots: Ids) -> Any:
         if (self.rule is None and not self.members) or not len(slots):
             return (slots >= self.first) & (slots < self.last)
-        return self.ask("judge", self.rule, slots)
+        return self.ask("which_valid", self.rule, slots)
 
     def shortlist(self) -> Any:
         return self.ask("shortlist", self.rule)

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from mmreplay._conditions.criteria import Criterion
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.executor import UNFINISHED, seeded
-from mmreplay._sampling.picks import Prioritized, Proposer, ZeroPriorities, by_priority
+from mmreplay._sampling.executor import UNPADDED, seeded_random
+from mmreplay._sampling.picks.pick import Proposer, ZeroPriorities
+from mmreplay._sampling.picks.prioritized import Prioritized, by_priority
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Draws, Slots, is_thinned
-from mmreplay._sampling.steps import Random, Rule, Steps, StepSet
-from mmreplay._sampling.views import weight_axes
+from mmreplay._sampling.steps import Random, Steps, StepSet, WindowRule
+from mmreplay._sampling.views.view import weight_axes
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch
@@ -71,7 +72,7 @@ class Offering(ABC):
         self, cells: Sequence[tuple[str, int, int | None, float]], options: Any, seed: int
     ) -> list[Offer]:
         """For each (task, number of proposals, limit to the newest steps, largest mass among all shards)."""
-        request, offers = SampleRequest(seeded(seed), *options), []
+        request, offers = SampleRequest(seeded_random(seed), *options), []
         for task, count, newest, mass in cells:
             try:
                 mass = self.share_largest_mass(task, mass)
@@ -82,20 +83,20 @@ class Offering(ABC):
                 offers.append(Offer())
         return offers
 
-    def judge(self, task: str, rule: Rule | None, slots: Ids) -> Any:
+    def which_valid(self, task: str, rule: WindowRule | None, slots: Ids) -> Any:
         return self.reading(
-            task, lambda steps, members: Slots(steps, rule, None, True, None, members).judge(slots)
+            task, lambda steps, members: Slots(steps, rule, None, True, None, members).which_valid(slots)
         )
 
-    def shortlist(self, task: str, rule: Rule | None) -> Any:
+    def shortlist(self, task: str, rule: WindowRule | None) -> Any:
         return self.reading(
             task, lambda steps, members: Slots(steps, rule, None, True, None, members).shortlist()
         )
 
     def rows(self, task: str, slots: Ids, options: Any, seed: int) -> tuple[Mask, Batch | None]:
         """(which have not been evicted since they were drawn, their batch)."""
-        request = SampleRequest(seeded(seed), *options)
-        valid = self.judge(task, request.view.rule, slots)
+        request = SampleRequest(seeded_random(seed), *options)
+        valid = self.which_valid(task, request.view.rule, slots)
         if not (valid := np.ones(len(slots), bool) if valid is None else valid).any():
             return valid, None
         return valid, self.outward(self.reading(task, _build, request, slots[valid]), request)
@@ -120,17 +121,19 @@ def _propose(
     slot_count = source.size
     try:
         # The same probes each time: a weight that changed between rounds by chance would be a bias.
-        probes = source.judge(among_all(_PROBES, seeded(0)).slots) if is_thinned([source]) else None
+        probes = (
+            source.which_valid(among_all(_PROBES, seeded_random(0)).slots) if is_thinned([source]) else None
+        )
         if probes is not None and probes.sum() < _LEAST_VALID_PROBES:
             slots = source.shortlist()
-            slots = slots if (valid := source.judge(slots)) is None else slots[valid]
+            slots = slots if (valid := source.which_valid(slots)) is None else slots[valid]
             if not (slot_count := len(slots)):
                 return _no_offer(source)
             proposer = request.pick.among([source], [slots], request.random, exact=True)
         drawn = proposer(count)
     except ZeroPriorities:
         return _no_offer(source, by_priority=True)
-    if (valid := source.judge(drawn.slots)) is not None:
+    if (valid := source.which_valid(drawn.slots)) is not None:
         drawn = drawn.select(valid)
     batch = _build(steps, members, request, drawn.slots) if len(drawn.slots) else None
     axes = weight_axes(steps, request.view, request.choice(steps)) if request.pick.adds else ()
@@ -146,4 +149,4 @@ def _no_offer(source: Slots, by_priority: bool = False) -> Offer:
 
 
 def _build(steps: Steps, members: StepSet | None, request: SampleRequest, slots: Ids) -> Batch:
-    return UNFINISHED.execute(request.plan(steps, request.choice(steps), slots))
+    return UNPADDED.execute(request.plan(steps, request.choice(steps), slots))

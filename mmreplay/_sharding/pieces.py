@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from mmreplay._sampling.batches import SampleRequest, against_its_group
+from mmreplay._sampling.batches import against_its_group
 from mmreplay._sampling.executor import assemble
 from mmreplay._sampling.mixing import places_of
-from mmreplay._sampling.picks import Prioritized
-from mmreplay._sampling.plan import Part
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.plan import PlacedPlan
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Draws
-from mmreplay._sampling.views import IDS, Episode, View
+from mmreplay._sampling.views.episode import Episode
+from mmreplay._sampling.views.view import IDS, View
 from mmreplay._schema.cells import are_cells, finished_batch, padded_cells
 from mmreplay._sharding.drawer import Drawer, Group
 from mmreplay._util.arrays import Array, Ids
@@ -20,7 +22,7 @@ from mmreplay.errors import ArgumentError
 _LENGTHS = ("lengths",)
 
 
-def parts_of(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[Part]:
+def parts_of(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[PlacedPlan]:
     """The first rows of each shard's batch go to the places beside it."""
     leaves = [
         {path: rows[: len(places)] for path, rows in flatten_batch(batch).items()} for batch, places in pieces

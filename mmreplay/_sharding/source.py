@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from mmreplay._api.base.source import Source, StepCounter
-from mmreplay._sampling.batches import SampleRequest
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._sharding.drawer import Drawer
 from mmreplay._util.trees import Batch

@@ -15,8 +15,8 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.reading import read
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.trees import MAX_DEPTH, nest
 from tests.api import conformance
 from tests.helpers import (

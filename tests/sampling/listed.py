@@ -67,7 +67,7 @@ class Listed(Steps):
             return False
         return (position - overhang) % rule.stride == 0 and overhang + following + rule.after >= rule.length
 
-    def judge(self, rule, slots, first, last):
+    def which_valid(self, rule, slots, first, last):
         valid = [first <= slot < last and (not rule or self.allows(rule, slot)) for slot in slots.flat]
         return None if all(valid) else np.reshape(valid, slots.shape)
 
@@ -75,7 +75,7 @@ class Listed(Steps):
         slots = random.integers(first, last, count)
         return slots[[self.allows(rule, slot) for slot in slots]]
 
-    def witnesses(self, rule, start, stop):
+    def window_ends(self, rule, start, stop):
         slots = np.arange(start * (rule.before + 1), stop * (rule.before + 1))
         return np.stack([slots // (rule.before + 1), slots])
 

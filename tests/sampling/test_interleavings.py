@@ -225,7 +225,7 @@ def test_a_rare_window_that_is_replaced_during_the_call_is_not_taken_for_none(bu
 
     def outrun(frame):
         """Replace the window before the draw's scan, and before the one that is to confirm it."""
-        if frame.f_code is TaskLog.witnesses.__code__ and len(scans) < 2:
+        if frame.f_code is TaskLog.window_ends.__code__ and len(scans) < 2:
             scans.append(prepare())
 
     scans = []

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._sampling.batches import SampleRequest, sample_task
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.batches import sample_task
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.reading import read
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.trees import flatten
 from tests.helpers import assert_frequencies, assert_same
 from tests.sampling.listed import Listed
@@ -38,7 +39,7 @@ def listed():
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 def test_a_view_gives_on_a_list_what_it_gives_on_a_task(buffer, listed, view):
     buffer.task("a", jumps="allow").extend(STEPS)
-    assert_same(read(listed, SampleRequest(seeded(0), view), None), buffer["a"].read(view=view))
+    assert_same(read(listed, SampleRequest(seeded_random(0), view), None), buffer["a"].read(view=view))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_a_view_gives_on_a_list_what_it_gives_on_a_task(buffer, listed, view):
     [(None, np.ones(30)), (mr.Shuffled(), np.ones(30)), (mr.Recent(9), X > 20), (mr.Prioritized(), X % 3)],
 )
 def test_a_pick_draws_from_a_list(listed, pick, weight):
-    batch = sample_task(listed, SampleRequest(seeded(0), mr.Sequence(3), pick), 3000)
+    batch = sample_task(listed, SampleRequest(seeded_random(0), mr.Sequence(3), pick), 3000)
     starts = [1, *range(4, 9), *range(13, 28)]
     assert_frequencies(batch["obs"]["achieved_goal"][:, 0] - 1, {id: float(weight[id]) for id in starts})
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._sampling import picks, shuffled
+from mmreplay._sampling.picks import pick as picks
+from mmreplay._sampling.picks import shuffled
 from tests.helpers import FORK, assert_frequencies, assert_same, die, finish, start
 from tests.model import Model
 from tests.sampling.expected import assert_rows_among, check_view, keys, rows_of, shares_priorities, views

@@ -12,11 +12,11 @@ from mmreplay._api.base.task import BaseTask
 from mmreplay._format.names import escape
 from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.prefetch import Batches
-from mmreplay._sampling.views import View
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
+from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field, checked_fields, differences
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.meaning import Jumps, Meaning, checked_meaning
@@ -210,7 +210,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             >>> buffer.sample(4, mix={"demo": 1})["task_ids"]
             array([0, 0, 0, 0])
         """
-        request = SampleRequest(self._random, view, pick, fields, out, mixing.checked_mix(mix))
+        request = SampleRequest(self._random, view, pick, fields, out, mixing.check_mix(mix))
         return self._draw(request, request.count(n))
 
     def sample_tasks(
@@ -244,7 +244,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
 
     def _draw_tasks(self, request: SampleRequest, tasks: int | Iterable[str], n: int) -> Batch:
         n = whole_number("n", n, 0, MAX_BATCH)
-        if isinstance(chosen := mixing.checked_tasks(tasks, n), int):
+        if isinstance(chosen := mixing.check_tasks(tasks, n), int):
             return self._with_all_tasks(lambda names: self._draw_some(request, list(names), chosen, n))
         return self._draw_each(request, chosen, n)
 
@@ -284,7 +284,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         Returns:
             An iterator. Close it, or use it in a `with` statement. It raises what `sample` would.
         """
-        request = SampleRequest(self._random, view, pick, fields, None, mixing.checked_mix(mix))
+        request = SampleRequest(self._random, view, pick, fields, None, mixing.check_mix(mix))
         return self._batches(request, n, prefetch, replay_ratio, tolerance, sampled)
 
     def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:

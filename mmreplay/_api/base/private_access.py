@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mmreplay._api.base.sink import BaseWriter, Sink
 from mmreplay._api.base.source import Source
-from mmreplay._sampling.batches import SampleRequest
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import Cutting

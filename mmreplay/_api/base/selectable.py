@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.base.source import Source
 from mmreplay._conditions.criteria import Criterion, criteria_for, sides_for
-from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.views import View
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.views.view import View
 from mmreplay._schema.conversion import conform_priorities
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.trees import Batch

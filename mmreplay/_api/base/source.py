@@ -6,12 +6,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from mmreplay._sampling.batches import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.steps import Random
-from mmreplay._sampling.views import View
+from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch

@@ -14,13 +14,13 @@ from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.sink import BaseWriter, Sink
 from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._api.base.task import BaseTask
-from mmreplay._sampling.batches import SampleRequest, Size
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.mixing import checked_mix
-from mmreplay._sampling.picks import Pick
+from mmreplay._sampling.mixing import check_mix
+from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.prefetch import Batches
+from mmreplay._sampling.request import SampleRequest, Size
 from mmreplay._sampling.steps import Random
-from mmreplay._sampling.views import View
+from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import Cutting
 from mmreplay._util.arrays import Ids, as_ids
@@ -81,7 +81,7 @@ class SourceWrapper(Source, Sink):
         request = SampleRequest(self._random, *options)
         if mix is not None:
             self._buffer("mix")
-            request.shares = checked_mix(mix)
+            request.shares = check_mix(mix)
         return request
 
     def sample(

@@ -10,7 +10,7 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import identity_rows
 from mmreplay._engine.query.ordering import member_blocks
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import StepSet, one_moment
+from mmreplay._sampling.steps import StepSet, steps_at_one_moment
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.entries import Verbatim, has_entries, take_alike
 from mmreplay._schema.fields import Field
@@ -43,7 +43,7 @@ class Chosen:
     @classmethod
     def of_members(cls, log: TaskLog, members: StepSet | None) -> "Chosen":
         """Choose the steps of a selection, or with None all."""
-        members, start, stop = one_moment(log, members)
+        members, start, stop = steps_at_one_moment(log, members)
         chosen = cls(start, stop)
         for first, last, mask in member_blocks(members, start, stop, 64):
             chosen._add(log, first, np.ones(last - first, bool) if mask is None else mask)

@@ -19,7 +19,7 @@ from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS
 from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import Audit
-from mmreplay._sampling.steps import Frames, Gatherer, Rule, Steps, StepSet
+from mmreplay._sampling.steps import Frames, Gatherer, Steps, StepSet, WindowRule
 from mmreplay._schema.labels import DISCARDED
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array, Ids, Mask, blocks
@@ -160,7 +160,7 @@ class TaskLog(Steps):
             raise ArgumentError(f"task {self.name!r} has no priorities; call task.prioritize() first")
         return self.alpha
 
-    def members(self) -> StepSet | None:
+    def undiscarded(self) -> StepSet | None:
         if self.cursor.is_whole:
             return None
         version, discarded = self.cursor.labels_version, self.labels.now().get(DISCARDED)
@@ -184,19 +184,21 @@ class TaskLog(Steps):
     def update_sequence(self) -> int:
         return self.values.mutable.journal.sequence() if self.values.mutable else 0
 
-    def judge(self, rule: Rule | None, slots: Ids, first: int, last: int) -> Mask | None:
+    def which_valid(self, rule: WindowRule | None, slots: Ids, first: int, last: int) -> Mask | None:
         if core.first_outside(slots, first, last) is None:
-            return None if rule is None else _compiled(rule).judge(self.links, slots)
+            return None if rule is None else _compiled(rule).which_valid(self.links, slots)
         inside = (slots >= first) & (slots < last)
-        return inside if rule is None else _compiled(rule).judge(self.links, np.where(inside, slots, -1))
+        return (
+            inside if rule is None else _compiled(rule).which_valid(self.links, np.where(inside, slots, -1))
+        )
 
     def draw_valid(
-        self, rule: Rule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
+        self, rule: WindowRule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
     ) -> Ids:
         return _compiled(rule).draw(self.links, random, first, last, count, patience, rarest)
 
-    def witnesses(self, rule: Rule, start: int, stop: int) -> Ids:
-        return _compiled(rule).witnesses(self.links, start, stop)
+    def window_ends(self, rule: WindowRule, start: int, stop: int) -> Ids:
+        return _compiled(rule).window_ends(self.links, start, stop)
 
     def returns(
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
@@ -323,5 +325,7 @@ def private_log(locks: core.LockFile, record: TaskRecord, start: int, stop: int)
 
 
 @lru_cache(maxsize=256)
-def _compiled(rule: Rule) -> core.Rule:
-    return core.Rule(rule.length, rule.before, rule.after, rule.stride, rule.cross, _EPISODES[rule.episode])
+def _compiled(rule: WindowRule) -> core.WindowRule:
+    return core.WindowRule(
+        rule.length, rule.before, rule.after, rule.stride, rule.cross, _EPISODES[rule.episode]
+    )

@@ -28,7 +28,7 @@ from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed, jo
 from mmreplay._format.links import LONGEST
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.steps import Census
+from mmreplay._sampling.steps import StepCount
 from mmreplay._schema.labels import ALL_FALSE, NO_IDS, Label, discards_in
 from mmreplay._util import system
 from mmreplay._util.arrays import Ids, Mask, blocks
@@ -93,7 +93,7 @@ class Selected:
         self.key = ", ".join(map(str, criteria))
         self.revision, start = log.revision, log.bounds()[0]
         self.state: tuple[int, ...] | None = None
-        self.census = Census(0, start, start)
+        self.step_count = StepCount(0, start, start)
         self.is_midway = False  # In a change of the set, which only a death of the call leaves undone.
         self.is_settled = False  # Whether it has borrowed another's set, and never catches up.
         self._locks = locks
@@ -159,7 +159,7 @@ class Selected:
                 first = start
             for block in blocks(first, stop, 64):
                 self._assign(log, *block)
-        self.census = Census(self.count(start, stop), start, stop)
+        self.step_count = StepCount(self.count(start, stop), start, stop)
         self._stop, self.state, self.is_midway = stop, state, False
 
     def _judge_steps(self, log: Indexed, passed: core.IdSet, start: int, stop: int) -> None:
@@ -298,7 +298,7 @@ class Selected:
         return rows.only(mask).columns(verdict.labels, self._id_offset)
 
     def exclusions(self) -> str:
-        (_, start, stop), verdict = self.census, self._verdict
+        (_, start, stop), verdict = self.step_count, self._verdict
         accounts = verdict.accounts
         if accounts is None:
             accounts = self._judge(verdict.episodes.all_ended(), verdict.labels)[1]

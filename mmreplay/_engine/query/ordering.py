@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._sampling.steps import StepSet, count_of, one_moment
+from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
 from mmreplay._schema.labels import NO_IDS
 from mmreplay._util.arrays import Ids, Mask, blocks
 
@@ -16,7 +16,7 @@ def member_blocks(
 ) -> Iterator[tuple[int, int, Mask | None]]:
     """(first, last, which of those steps count) for the blocks that have any. None stands for all."""
     for first, last in blocks(start, stop, row_bytes):
-        count = count_of(members, first, last)
+        count = count_in_range(members, first, last)
         if members is None or count == last - first:
             yield first, last, None
         elif count and (mask := members.contains(np.arange(first, last))).any():
@@ -34,7 +34,7 @@ class Order(NamedTuple):
 
 
 def order_by_episode(log: TaskLog, members: StepSet | None) -> Order:
-    parts, (members, start, stop) = [], one_moment(log, members)
+    parts, (members, start, stop) = [], steps_at_one_moment(log, members)
     for first, last, mask in member_blocks(members, start, stop, 64):
         links, kept = log.link_rows(first, last), slice(None) if mask is None else mask
         ends = links.ends(log.forward_words(first, last))

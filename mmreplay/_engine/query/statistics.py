@@ -8,8 +8,8 @@ import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.ordering import member_blocks
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.steps import StepSet, count_of, one_moment
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
 from mmreplay._schema.fields import is_text, is_variable_length
 from mmreplay._util.arrays import Array, blocks
 from mmreplay._util.retries import StaleRead
@@ -27,9 +27,9 @@ def field_statistics(
     log: TaskLog, members: StepSet | None, prefix: Path, quantiles: Array | None
 ) -> dict[str, Any]:
     """Those of one field, or nested ones for a group."""
-    log.stored_bounds()
-    members, start, stop = one_moment(log, members)
-    if members is not None and not members.census.members:
+    log.nonempty_bounds()
+    members, start, stop = steps_at_one_moment(log, members)
+    if members is not None and not members.step_count.included:
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
     found, prefix = {}, resolve_path(log.fields, prefix)
     paths = log.paths_under(prefix)
@@ -46,13 +46,13 @@ def field_statistics(
 def _quantiles(
     log: TaskLog, members: StepSet | None, path: Path, quantiles: Array, start: int, stop: int
 ) -> dict[str, Any]:
-    field, count = log.fields[path], count_of(members, start, stop)
+    field, count = log.fields[path], count_in_range(members, start, stop)
     size = min(max(_MOST_SAMPLED_BYTES // field.row_bytes, _LEAST_SAMPLED_ROWS), MOST_SAMPLED_ROWS, count)
     positions = np.arange(size)
     if size < count:  # One from each of as many equal parts, so Hoeffding's bound holds.
-        positions = np.minimum((positions + seeded(0).fractions(size)) * (count / size), count - 1).astype(
-            np.int64
-        )
+        positions = np.minimum(
+            (positions + seeded_random(0).fractions(size)) * (count / size), count - 1
+        ).astype(np.int64)
     rows = log.take(path, start + positions if members is None else members.at(positions, start, stop))
     columns = rows.reshape(size, -1)
     with np.errstate(invalid="ignore", over="ignore"):

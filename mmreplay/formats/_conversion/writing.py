@@ -18,9 +18,9 @@ from mmreplay._format.names import escape
 from mmreplay._format.notes import LABELS
 from mmreplay._format.record import FIRST_SOURCE, SOURCES
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.executor import UNFINISHED
+from mmreplay._sampling.executor import UNPADDED
 from mmreplay._sampling.reading import read
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, is_text, is_variable_length
 from mmreplay._schema.flags import END_FLAGS, ended, terminated
@@ -126,7 +126,7 @@ class Export:
 
     def _read(self, paths: list[Path], ids: Ids) -> dict[Path, Array]:
         request = SampleRequest(random_of(self.task), None, None, paths)
-        request.executor = UNFINISHED
+        request.executor = UNPADDED
         try:
             return flatten(handle_of(self.task).reading(read, request, ids))
         except IdError:

@@ -15,9 +15,9 @@ _MOST_VALUES = 10
 
 def left_out(task: LocalSteps) -> str:
     def of(log: TaskLog) -> str:
-        kept, chosen, start = log.members(), step_set_of(task)(log), log.bounds()[0]
+        kept, chosen, start = log.undiscarded(), step_set_of(task)(log), log.bounds()[0]
         text = ""
-        if kept is not None and (count := kept.census.others):
+        if kept is not None and (count := kept.step_count.excluded):
             discarded = log.labels.now()[DISCARDED]
             first_ids = discarded.first_ids[discarded.values]
             shown = [f"{id:,}" for id in first_ids[first_ids >= start][: _MOST_VALUES + 1].tolist()]
@@ -25,7 +25,7 @@ def left_out(task: LocalSteps) -> str:
             text += f"{count:,} of them are discarded, and left out below"
             text += f" (the episodes that begin at {', '.join(shown)})" * bool(shown) + ". "
         if chosen is not None and chosen.key:
-            text += f"{chosen.census.members:,} are selected, by {chosen.key}. "
+            text += f"{chosen.step_count.included:,} are selected, by {chosen.key}. "
         return escape(text)
 
     return handle_of(task).reading(of)

@@ -15,10 +15,10 @@ from mmreplay._api.base.private_access import random_of
 from mmreplay._api.base.source import Source
 from mmreplay._api.selection import handle_of
 from mmreplay._engine.live.staging import is_within
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.picks import Recent
+from mmreplay._sampling.picks.recent import Recent
 from mmreplay._sampling.reading import read
-from mmreplay._sampling.views import Sequence as Window
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.views.sequence import Sequence as Window
 from mmreplay._schema.fields import is_variable_length
 from mmreplay._util.arguments import Progress, checked_progress, whole_number
 from mmreplay._util.arrays import Array

@@ -18,7 +18,7 @@ from mmreplay._api.restore import restore
 from mmreplay._engine.copies.send import Backup
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import SampleRequest
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.drawer import Drawer
 from mmreplay._sharding.pieces import draw_batches
@@ -192,7 +192,7 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
         if (shares := request.shares) is None:
             task_ids = self._task_ids()
             return draw_batches(self._drawer, request, [list(task_ids)], lambda: [n], (n,), batches, task_ids)
-        counts = lambda: mixing.apportioned(n, [*shares.values()], request.random, 1)[0].tolist()  # noqa: E731
+        counts = lambda: mixing.apportion(n, [*shares.values()], request.random, 1)[0].tolist()  # noqa: E731
         task_ids = {name: self[name].id for name in shares}
         return draw_batches(self._drawer, request, [[t] for t in shares], counts, (n,), batches, task_ids)
 

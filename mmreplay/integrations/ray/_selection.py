@@ -11,8 +11,8 @@ from mmreplay._api.base.selectable import Selectable
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._conditions.criteria import Criterion, Episodes, Where, meaning_of
 from mmreplay._conditions.functions import UserFunction
-from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.executor import assemble
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._schema.labels import NO_IDS, OWN_COLUMNS, Label
 from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.offers import Selecting

@@ -15,10 +15,10 @@ from mmreplay._engine.live.locks import is_at
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector
 from mmreplay._engine.live.updates import first_ids_of
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.executor import UNFINISHED
+from mmreplay._sampling.executor import UNPADDED
 from mmreplay._sampling.reading import read
-from mmreplay._sampling.steps import StepSet, count_of, one_moment
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
@@ -167,7 +167,7 @@ class Shard(Offering):
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
         request = SampleRequest(random_of(self._buffer[str(name)]), view, None, fields)
-        request.executor = UNFINISHED
+        request.executor = UNPADDED
         if isinstance(name, Selecting):
             batch = self.reading(name, lambda log, members: read(log, request, ids, members))
         else:
@@ -183,12 +183,12 @@ class Shard(Offering):
 
 def _facts(log: TaskLog, members: StepSet | None) -> Facts:
     state = log.cursor.state()
-    members, start, stop = one_moment(log, members or log.members())
+    members, start, stop = steps_at_one_moment(log, members or log.undiscarded())
     first_attrs, attrs = (
         {k: v for k, v in own.items() if k != _TASK_ID} for own in (log.attrs, log.current_attrs())
     )
     fields = {path: field for path, field in log.fields.items() if path != RECEIPT}
-    count = count_of(members, start, stop)
+    count = count_in_range(members, start, stop)
     labels = {name: Label.empty(label.dtype) for name, label in log.labels.now().items()}
     return Facts(
         log.attrs.get(_TASK_ID, log.id),

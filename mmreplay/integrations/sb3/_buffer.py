@@ -22,8 +22,8 @@ from mmreplay._api.task import Task
 from mmreplay._api.writer import Writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.links import is_marked
-from mmreplay._sampling.batches import MAX_BATCH
-from mmreplay._sampling.views import Sequence
+from mmreplay._sampling.request import MAX_BATCH
+from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.classes import PicklesByPublicName

@@ -14,9 +14,9 @@ from mmreplay._api.base.private_access import random_of
 from mmreplay._api.selection import Selection, handle_of, step_set_of
 from mmreplay._api.writer import Writer
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._sampling.batches import MAX_BATCH, SampleRequest
-from mmreplay._sampling.hindsight import goal_steps
-from mmreplay._sampling.steps import one_moment
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest
+from mmreplay._sampling.steps import steps_at_one_moment
+from mmreplay._sampling.views.hindsight import goal_steps
 from mmreplay._schema.fields import Field
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids
@@ -139,8 +139,8 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         """Steps, and new goals for all but the first `real` of them."""
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
-        members, start, stop = one_moment(log, step_set_of(self._ended)(log))
-        if members is None or not (size := members.census.members):
+        members, start, stop = steps_at_one_moment(log, step_set_of(self._ended)(log))
+        if members is None or not (size := members.step_count.included):
             raise self._no_episode()
         # The stock buffer's draws: it counts from the top of its ring, and the first get new goals.
         top = max(stop - stop % (self.buffer_size * self.n_envs), start)

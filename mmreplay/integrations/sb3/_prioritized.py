@@ -8,9 +8,9 @@ from stable_baselines3 import DQN
 
 from mmreplay._api.base.private_access import draw_from
 from mmreplay._format.record import MAX_ALPHA
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.picks import Prioritized
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.arguments import real_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay.errors import ArgumentError
@@ -59,7 +59,7 @@ class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
         pick, losses = Prioritized(1 - (1 - self.beta) * remaining), []
         for _ in range(gradient_steps):
             # From NumPy's global generator, which the model's seed sets.
-            request = SampleRequest(seeded(int(np.random.randint(1 << 62))), None, pick, ())
+            request = SampleRequest(seeded_random(int(np.random.randint(1 << 62))), None, pick, ())
             drawn = draw_from(replay.task, request, batch_size)
             values, targets = self._values_and_targets(replay.read(drawn["ids"], self._vec_normalize_env))
             weights = torch.as_tensor(drawn["weights"], device=self.device).reshape(values.shape)

@@ -11,14 +11,14 @@ from mmreplay._api.base.buffer import BaseBuffer
 from mmreplay._api.base.private_access import draw_from, random_of, require_instance
 from mmreplay._api.base.source import Source
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.batches import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.mixing import checked_mix
-from mmreplay._sampling.picks import Pick
-from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.mixing import check_mix
+from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.picks.shuffled import Shuffled
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.steps import Random
-from mmreplay._sampling.views import View
+from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch
@@ -160,15 +160,15 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
     def _epoch(self, source: Source, seed: list[int], done: int, worker: Any) -> Iterator[Batch]:
         """Return this process's batches of a new pass, which follows from `seed`, less the first `done`."""
         given, fields = self._options["pick"], self._options["fields"]
-        key = int(seeded(seed).integers(0, MAX_ID, 1)[0])
+        key = int(seeded_random(seed).integers(0, MAX_ID, 1)[0])
         pick = Shuffled(key, given.rank, given.world_size)
 
         # The ranks of one pass draw a mix's remainders alike, or they would not keep step.
         def rehearse(number: int, pick: Pick) -> None:
-            self._sample(self._source, seeded([key, number]), pick, ())
+            self._sample(self._source, seeded_random([key, number]), pick, ())
 
         def read(number: int, pick: Pick) -> Batch:
-            return self._sample(source, seeded([key, number]), pick, fields)
+            return self._sample(source, seeded_random([key, number]), pick, fields)
 
         def alone() -> Iterator[Batch]:
             for number in range(done):
@@ -188,14 +188,14 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
 
     def _sample_for_rank(self, source: Source) -> Batch:
         """Ranks mostly share a seed. Each batch's seed is drawn from it, so `rng_state` resumes them."""
-        random = seeded([int(random_of(self._source).integers(0, MAX_ID, 1)[0]), self._rank])
+        random = seeded_random([int(random_of(self._source).integers(0, MAX_ID, 1)[0]), self._rank])
         pick = self._options["pick"]
         pick = pick.for_rank(self._rank) if isinstance(pick, Shuffled) else pick
         return self._sample(source, random, pick, self._options["fields"])
 
     def _sample(self, source: Source, random: Random, pick: Pick | None, fields: FieldNames) -> Batch:
         request = SampleRequest(
-            random, self._options["view"], pick, fields, None, checked_mix(self._options.get("mix"))
+            random, self._options["view"], pick, fields, None, check_mix(self._options.get("mix"))
         )
         return draw_from(source, request, request.count(self._n))
 
@@ -209,7 +209,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
         self._iterations += 1
         if self._seeded_in != os.getpid():
             self._seeded_in = os.getpid()
-            random_of(self._source).state = seeded([seed, self._rank]).state
+            random_of(self._source).state = seeded_random([seed, self._rank]).state
 
 
 def _begin_epoch(places: torch.Tensor, worker: int, workers: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
-from mmreplay._sampling.plan import Part, Plan, Rows
+from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.cells import finished
 from mmreplay._util import system
@@ -30,7 +30,7 @@ from mmreplay.integrations.torch._transfer import TransferBatch
 _FEW_TASKS = 16
 _BYTES_A_TASK = 64 << 10
 
-_Share = tuple[Rows, Ids, int | Ids]
+_Share = tuple[FieldRows, Ids, int | Ids]
 """One task's rows of some arrays of a batch, and their places."""
 _Entry = tuple[Path, Array] | tuple[None, list[_Share]]
 """An array that was computed, or some that are to be copied."""
@@ -50,18 +50,18 @@ class DeviceExecutor:
 
     def execute(self, plan: Plan) -> Batch:
         entries: list[Any] = [
-            (None, [(target, array, 0)]) if isinstance(target, Rows) else (target, array)
+            (None, [(target, array, 0)]) if isinstance(target, FieldRows) else (target, array)
             for target, array in plan
         ]
         return self._deliver(entries, None)
 
-    def assemble(self, parts: Iterable[Part], leading: tuple[int, ...]) -> Batch:
+    def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
         found: dict[Any, list[_Share]] = {}  # Without shares: the path of a computed array.
-        computed: list[Part] = []
+        computed: list[PlacedPlan] = []
         for plan, places in parts:
             computed.append(([], places))
             for target, array in plan:
-                if isinstance(target, Rows):
+                if isinstance(target, FieldRows):
                     found.setdefault(target.key, []).append((target, array, places))
                 else:
                     found.setdefault(target, [])
@@ -248,7 +248,7 @@ def _arrived(number: Any, sent: Sequence[torch.Tensor]) -> Any:
     return {key: sent[own] for key, own in number.items()} if isinstance(number, dict) else number
 
 
-def _gather(shares: Sequence[_Share], each: Sequence[Rows], arrays: list[Array]) -> None:
+def _gather(shares: Sequence[_Share], each: Sequence[FieldRows], arrays: list[Array]) -> None:
     """`each` is some of each share's fields."""
     for (_, ids, places), rows in zip(shares, each, strict=True):
         if rows.dtypes == each[0].dtypes:

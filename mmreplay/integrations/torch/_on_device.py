@@ -10,9 +10,9 @@ from mmreplay._api.base.private_access import require_instance
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
 from mmreplay._api.selection import LocalSteps, handle_of
-from mmreplay._sampling.batches import SampleRequest, Size
-from mmreplay._sampling.choice import checked_names
+from mmreplay._sampling.choice import check_field_names
 from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
+from mmreplay._sampling.request import SampleRequest, Size
 from mmreplay._sharding.source import ShardedSource
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.trees import Batch, Path
@@ -85,7 +85,7 @@ class OnDevice(SourceWrapper):
     ) -> None:
         require_instance("source", source, Source, "a task or a buffer")
         source = source.source if isinstance(source, OnDevice) else source
-        mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else checked_names(resident)
+        mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else check_field_names(resident)
         if mirrored and isinstance(source, ShardedSource):
             raise ArgumentError("resident= mirrors a local task or buffer; for a sharded one, leave it out")
         try:

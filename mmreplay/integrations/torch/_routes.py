@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from mmreplay._sampling.plan import Rows
+from mmreplay._sampling.plan import FieldRows
 from mmreplay._sampling.steps import Frames, Steps
 from mmreplay._schema.fields import Field, is_variable_length
 from mmreplay._util.trees import Path
@@ -131,16 +131,16 @@ class Route:
                 runs = prod(own.shape[: own.stack_axis])
                 self.lookups.append(Stacking([path], origin, own.shape, own.dtype, own.stack, runs, frames))
         looked_up = {path for lookup in self.lookups for path in lookup.paths}
-        self.whole = Rows(
+        self.whole = FieldRows(
             steps, tuple(p for p, own in fields.items() if p not in looked_up and not is_variable_length(own))
         )
-        self.varied = Rows(steps, tuple(path for path, own in fields.items() if is_variable_length(own)))
+        self.varied = FieldRows(steps, tuple(path for path, own in fields.items() if is_variable_length(own)))
         self.needs_mirror = any(
             isinstance(each, Unpacking) or each.origin == "mirror" for each in self.lookups
         )
 
 
-def route_of(rows: Rows, resident: Resident | None) -> Route:
+def route_of(rows: FieldRows, resident: Resident | None) -> Route:
     if (route := rows.derived.get((Route, resident))) is None:
         route = rows.derived[Route, resident] = Route(rows.steps, rows.fields, resident)
     if rows.gatherer_for is not None:  # Mutable fields are always sent whole.

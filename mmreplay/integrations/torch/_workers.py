@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._sampling.shuffled import PassName, Shuffled, pass_name
-from mmreplay._sampling.slots import Draws, Slots, joined, judge
+from mmreplay._sampling.picks.shuffled import PassName, Shuffled, pass_name
+from mmreplay._sampling.slots import Draws, Slots, joined, which_valid
 from mmreplay._sampling.steps import Random
 from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError
@@ -184,5 +184,5 @@ def _still_valid(sources: Sequence[Slots], picks: Ids) -> tuple[Draws, Ids]:
     numbers = np.array([by_id.get(task_id, -1) for task_id in picks[0].tolist()], np.int64)
     places = np.flatnonzero(numbers >= 0)
     drawn = Draws(picks[1], numbers if len(sources) > 1 else None).select(places)
-    valid = judge(sources, drawn)
+    valid = which_valid(sources, drawn)
     return (drawn, places) if valid is None else (drawn.select(valid), places[valid])

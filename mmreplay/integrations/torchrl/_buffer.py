@@ -13,9 +13,10 @@ from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.mix import Mix
-from mmreplay._sampling.batches import SampleRequest
-from mmreplay._sampling.picks import Pick, Prioritized
-from mmreplay._sampling.views import View
+from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.views.view import View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 from mmreplay.integrations.torch._transfer import device_of, to_tensors

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
-from mmreplay._sampling.views import NStep, View
+from mmreplay._sampling.views.nstep import NStep
+from mmreplay._sampling.views.view import View
 from mmreplay._schema.cells import as_cells
 from mmreplay._schema.entries import first_leaf
 from mmreplay._schema.flags import END_FLAGS

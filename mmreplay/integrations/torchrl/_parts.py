@@ -17,7 +17,7 @@ from mmreplay._api.base.private_access import commit, new_writer, step_counts_of
 from mmreplay._api.base.sink import BaseWriter
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.selection import LocalSteps, ids_at
-from mmreplay._sampling.views import View
+from mmreplay._sampling.views.view import View
 from mmreplay._schema.jumps import Cuts, Cutting
 from mmreplay._sharding.source import ShardedSource
 from mmreplay._util.arguments import MAX_COUNT

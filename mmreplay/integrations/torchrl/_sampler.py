@@ -11,12 +11,14 @@ from torchrl.data.replay_buffers import PrioritizedSampler, Sampler, Storage
 from mmreplay._api.base.private_access import draw_from, random_of
 from mmreplay._api.base.source import Source
 from mmreplay._api.mix import Mix
-from mmreplay._sampling.batches import SampleRequest
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.picks import Pick, Prioritized
-from mmreplay._sampling.shuffled import Shuffled, move_to, position_text
-from mmreplay._sampling.views import NStep, View
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.picks.shuffled import Shuffled, move_to, position_text
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.views.nstep import NStep
+from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import MAX_COUNT
 from mmreplay._util.arrays import as_array
 from mmreplay._util.tensors import copy_to_host
@@ -91,7 +93,9 @@ class TaskSampler(Sampler):
         self._catch_up()
         view, habits, random = self.view, self.habits, random_of(source)
         if (generator := getattr(self, "_rng", None)) is not None:
-            random = seeded(int(torch.randint(1 << 62, (), generator=generator, device=generator.device)))
+            random = seeded_random(
+                int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
+            )
         if isinstance(view, NStep) and not self._has_plain_rewards:
             each = self._task.sources if isinstance(self._task, Mix) else [self._task]
             require_plain_rewards(fields_now := next(iter(each)).fields)

@@ -15,10 +15,11 @@ from torchrl.data import (
 )
 
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.picks import Pick, Prioritized
-from mmreplay._sampling.shuffled import Shuffled
+from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.picks.shuffled import Shuffled
 from mmreplay._sampling.steps import Random
-from mmreplay._sampling.views import Sequence
+from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._util.arrays import blocks
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError

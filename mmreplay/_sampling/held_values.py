@@ -11,9 +11,10 @@ from typing import Any, cast
 import numpy as np
 
 from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan, Rows
+from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Steps
-from mmreplay._sampling.views import STEP, NStep, View
+from mmreplay._sampling.views.nstep import NStep
+from mmreplay._sampling.views.view import STEP, View
 from mmreplay._schema.labels import NO_IDS, find
 from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.trees import Batch, Path, set_leaf
@@ -27,11 +28,11 @@ def plan_whole(
         return view.plan(steps, choice, slots, random)
     held = _HeldSteps(steps, [path for path in steps.mutable_paths if path in choice.paths])
     plan = view.plan(cast(Steps, held), choice, slots, random)
-    gathers = {target.mutable_paths for target, _ in plan if isinstance(target, Rows)} - {()}
+    gathers = {target.mutable_paths for target, _ in plan if isinstance(target, FieldRows)} - {()}
     if not held.has_read and len(gathers) <= 1:
         return plan
     return [
-        (target.through(held.gatherer_for) if isinstance(target, Rows) else target, array)
+        (target.through(held.gatherer_for) if isinstance(target, FieldRows) else target, array)
         for target, array in plan
     ]
 

@@ -9,9 +9,9 @@ import numpy as np
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan, Rows
-from mmreplay._sampling.steps import Links, Random, Rule, Steps
-from mmreplay._sampling.views import IDS, View
+from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.steps import Links, Random, Steps, WindowRule
+from mmreplay._sampling.views.view import IDS, View
 from mmreplay._schema.cells import are_cells, finished
 from mmreplay._schema.conversion import conform_value
 from mmreplay._schema.fields import is_variable_length
@@ -66,7 +66,7 @@ class Hindsight(View):
             raise ArgumentError(f'strategy must be "future", "episode" or "final", not {self.strategy!r}')
         if not (isinstance(self.achieved_key, str) and isinstance(self.desired_key, str)):
             raise ArgumentTypeError("achieved_key and desired_key must be the names of fields in obs")
-        rule = Rule(episode="settled") if self.strategy == "final" else None
+        rule = WindowRule(episode="settled") if self.strategy == "final" else None
         self._set(ratio=real_number("ratio", self.ratio, 0, 1), rule=rule)
 
     def _goals(self, steps: Steps) -> _Goals:
@@ -109,7 +109,7 @@ class Hindsight(View):
         plan: Plan = []
         for path in (*desired, rewards):
             if path in choice.paths and not len(slots):
-                plan.append((Rows(steps, (path,)), slots))
+                plan.append((FieldRows(steps, (path,)), slots))
             elif path in choice.paths:
                 values = steps.take(path, slots)
                 if are_cells(values):
@@ -121,7 +121,9 @@ class Hindsight(View):
                 plan.append((path, values))
         key = (Hindsight, self.desired_key)
         if key not in choice.derived:
-            choice.derived[key] = Rows(steps, tuple(p for p in choice.paths if p not in (*desired, rewards)))
+            choice.derived[key] = FieldRows(
+                steps, tuple(p for p in choice.paths if p not in (*desired, rewards))
+            )
         return [*plan, (choice.derived[key], slots), (IDS, slots)]
 
     def lack(self) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan, Rows
-from mmreplay._sampling.steps import Random, Rule, Steps
-from mmreplay._sampling.views import IDS, View
+from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.steps import Random, Steps, WindowRule
+from mmreplay._sampling.views.view import IDS, View
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
@@ -47,7 +47,7 @@ class Offsets(View):
         offsets = {name: _checked(field_path(name), own) for name, own in self.offsets.items()}
         _require_apart(list(map(field_path, offsets)))
         if (ahead := max(map(max, offsets.values()))) > 0:
-            self._set(rule=Rule(ahead + 1, after=ahead))
+            self._set(rule=WindowRule(ahead + 1, after=ahead))
         self._set(offsets=offsets, adds=frozenset({"masks"}))
 
     def __hash__(self) -> int:
@@ -76,15 +76,15 @@ class Offsets(View):
             masks.append((("masks", *path), found.reshape(wanted.shape) == wanted))
         return [*plan, *masks, (IDS, slots)]
 
-    def _rows(self, steps: Steps, choice: FieldChoice) -> tuple[Rows, list[tuple[Path, Ids, Rows]]]:
+    def _rows(self, steps: Steps, choice: FieldChoice) -> tuple[FieldRows, list[tuple[Path, Ids, FieldRows]]]:
         """(the step's own, the others with their names and offsets)."""
         others, left = [], dict.fromkeys(choice.paths)
         for name, offsets in self.offsets.items():
             prefix = resolve_path(steps.fields, field_path(name))
             if paths := tuple(path for path in choice.paths if path[: len(prefix)] == prefix):
-                others.append((prefix, np.array(offsets), Rows(steps, paths)))
+                others.append((prefix, np.array(offsets), FieldRows(steps, paths)))
                 left = {path: None for path in left if path not in paths}
-        return Rows(steps, tuple(left)), others
+        return FieldRows(steps, tuple(left)), others
 
     def lack(self) -> str:
         return "no step whose later offsets are written yet" if self.rule else "no step"

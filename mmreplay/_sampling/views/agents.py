@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._sampling.plan import Plan, Rows
+from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.flags import END_FLAGS, Role, is_agents, paired
 from mmreplay._util.arrays import Array, Ids, blocks
@@ -117,7 +117,9 @@ def plan_teams(
     return found
 
 
-def team_entries(steps: Steps, team: Team, rows: Rows, last_ids: Ids, own_ids: Ids, discounts: Array) -> Plan:
+def team_entries(
+    steps: Steps, team: Team, rows: FieldRows, last_ids: Ids, own_ids: Ids, discounts: Array
+) -> Plan:
     """`rows` is for the team's outcomes, and `last_ids` are the windows' own."""
     shaped = discounts.reshape(len(discounts), *team.shape)
     plan: Plan = [((DISCOUNTS, *team.owner), shaped)]

@@ -7,9 +7,9 @@ import numpy as np
 
 from mmreplay._format.links import LONGEST
 from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan, Rows
-from mmreplay._sampling.steps import Random, Rule, Steps
-from mmreplay._sampling.views import View
+from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.steps import Random, Steps, WindowRule
+from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import real_number
 from mmreplay._util.arrays import Ids
 from mmreplay._util.retries import StaleRead
@@ -34,12 +34,12 @@ class Future(View):
     gamma: float
 
     def __post_init__(self) -> None:
-        self._set(gamma=real_number("gamma", self.gamma, 0, 1), rule=Rule(2))
+        self._set(gamma=real_number("gamma", self.gamma, 0, 1), rule=WindowRule(2))
         self._set(adds=frozenset({"future", "offsets"}), groups=("future",))
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         if Future not in choice.derived:
-            choice.derived[Future] = Rows(steps, choice.paths, "future")
+            choice.derived[Future] = FieldRows(steps, choice.paths, "future")
         positions = steps.links.positions(slots)
         later = steps.links.seek(slots, np.full(len(slots), LONGEST))[1] - positions
         if (later < 1).any():

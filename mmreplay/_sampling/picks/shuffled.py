@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.executor import seeded
-from mmreplay._sampling.picks import (
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.picks.pick import (
     PATIENCE,
     RAREST,
     Moves,
@@ -20,7 +20,7 @@ from mmreplay._sampling.picks import (
     located,
     next_round,
 )
-from mmreplay._sampling.slots import Draws, Slots, joined, judge
+from mmreplay._sampling.slots import Draws, Slots, joined, which_valid
 from mmreplay._sampling.steps import Random
 from mmreplay._util import system
 from mmreplay._util.arguments import checked_seed, whole_number
@@ -170,7 +170,7 @@ class Shuffled(Pick):
 
     def _new_pass(self, sources: Sequence[Slots], random: Random, number: int) -> _Pass:
         ranges = {source.steps.id: (source.first, source.last) for source in sources}
-        keys = random if self.seed is None else seeded([number, self._rank, self.seed])
+        keys = random if self.seed is None else seeded_random([number, self._rank, self.seed])
         return _Pass(ranges, int(keys.integers(0, MAX_ID, 1)[0]), 0, number)
 
 
@@ -244,7 +244,7 @@ class _Walk:
         numbers = self.numbers[np.zeros(len(positions), int) if drawn.sources is None else drawn.sources]
         present = numbers >= 0
         drawn = Draws(drawn.slots, numbers if len(self.sources) > 1 else None).select(present)
-        valid = judge(self.sources, drawn)
+        valid = which_valid(self.sources, drawn)
         return (
             (drawn, positions[present]) if valid is None else (drawn.select(valid), positions[present][valid])
         )

@@ -6,15 +6,12 @@ instead, and in the end from the exact list. Each way gives the same distributio
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._sampling.slots import Draws, Slots, by_source, is_thinned, joined, judge, ranges_of
+from mmreplay._sampling.slots import Draws, Slots, is_thinned, joined, ranges_of, which_valid
 from mmreplay._sampling.steps import Random
-from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import PicklesByPublicName
 
@@ -77,11 +74,11 @@ class Pick(metaclass=PicklesByPublicName):
         parts = [drawn]
         lists = [source.shortlist() for source in sources]
         if any(map(len, lists)):
-            parts.append(_valid_proposals(sources, self.among(sources, lists, random), missing))
+            parts.append(valid_proposals(sources, self.among(sources, lists, random), missing))
             missing -= len(parts[-1].slots)
         if missing:
             lists = [
-                slots if (v := s.judge(slots)) is None else slots[v]
+                slots if (v := s.which_valid(slots)) is None else slots[v]
                 for s, slots in zip(sources, lists, strict=True)
             ]
             if not any(map(len, lists)):
@@ -98,7 +95,7 @@ class Pick(metaclass=PicklesByPublicName):
             if source.rule is None:
                 return Draws(source.propose(random, count))
             if source.members is not None:
-                return _valid_proposals(sources, lambda count: Draws(source.propose(random, count)), count)
+                return valid_proposals(sources, lambda count: Draws(source.propose(random, count)), count)
             return Draws(
                 source.steps.draw_valid(
                     source.rule, random, source.first, source.last, count, PATIENCE, RAREST
@@ -110,7 +107,7 @@ class Pick(metaclass=PicklesByPublicName):
         def propose(count: int) -> Draws:
             return located(random.integers(0, int(ends[-1]), count), ends, lasts)
 
-        return _valid_proposals(sources, propose, count) if is_thinned(sources) else propose(count)
+        return valid_proposals(sources, propose, count) if is_thinned(sources) else propose(count)
 
     def among(
         self, sources: Sequence[Slots], lists: list[Ids], random: Random, exact: bool = False
@@ -123,111 +120,22 @@ class Pick(metaclass=PicklesByPublicName):
 UNIFORM = Pick()
 
 
-@dataclass(frozen=True)
-class Recent(Pick):
-    """A pick that is uniform over each task's newest steps. A window or episode counts by its first step.
-
-    Args:
-        k: How many of the newest steps.
-
-    Examples:
-        >>> task.sample(3, pick=mr.Recent(1))["ids"].tolist()
-        [99, 99, 99]
-    """
-
-    k: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "k", whole_number("k", self.k, 1))
-
-    @property
-    def newest(self) -> int:
-        return self.k
-
-
-@dataclass(frozen=True)
-class Prioritized(Pick):
-    """A pick in proportion to `priority ** alpha`, once `task.prioritize(alpha)` has been called.
-
-    It adds "weights": the importance weights, divided by the batch's largest. A window or episode has the
-    priority of its first step.
-
-    Args:
-        beta: The exponent of the weights: 0 corrects nothing, and 1 all.
-
-    Examples:
-        >>> task.prioritize()
-        >>> task.sample(32, pick=mr.Prioritized(0.4))["weights"].shape
-        (32,)
-    """
-
-    beta: float = 0.4
-    adds: ClassVar[frozenset[str]] = frozenset({"weights"})
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
-
-    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
-        if len(sources) == 1:
-            if not sources[0].size:
-                raise NothingToDraw
-            return _valid_proposals(sources, partial(by_priority, sources[0], random), count)
-        totals = np.cumsum([source.steps.priorities.total() for source in sources])
-        if totals[-1] == 0:
-            raise ZeroPriorities
-
-        def propose(count: int) -> Draws:
-            which = by_weight(totals, random.fractions(count))
-            drawn = Draws(np.empty(count, np.int64), which, masses := np.empty(count))
-            for source, indices in by_source(which):
-                part = by_priority(sources[source], random, len(indices))
-                drawn.slots[indices], masses[indices] = part.slots, part.masses
-            return drawn
-
-        return _valid_proposals(sources, propose, count)
-
-    def among(
-        self, sources: Sequence[Slots], lists: list[Ids], random: Random, exact: bool = False
-    ) -> Proposer:
-        pairs = zip(sources, lists, strict=True)
-        masses = np.concatenate(
-            [s.steps.priorities.masses(slots // s.variants) * (slots >= s.first) for s, slots in pairs]
-        )
-        totals = np.cumsum(masses)
-        if totals[-1] == 0:
-            if exact:
-                raise ZeroPriorities
-            return lambda count: replace(flattened(lists), masses=masses).select(slice(0))
-        listed = replace(flattened(lists), masses=masses, mean_mass=float(totals[-1]) / len(masses))
-        return lambda count: listed.select(by_weight(totals, random.fractions(count)))
-
-
-def by_priority(source: Slots, random: Random, count: int) -> Draws:
-    ids, masses, total = source.steps.priorities.draw(random, count)
-    if total == 0:
-        source.steps.stored_bounds()  # It may have been cleared meanwhile.
-        raise ZeroPriorities
-    if source.variants > 1:
-        ids = ids * source.variants + random.integers(0, source.variants, count)
-    return Draws(ids, None, masses, total * source.variants / max(source.size, 1))
-
-
 def by_weight(totals: Array, fractions: Array) -> Ids:
     """Indices by the weights whose running sums are `totals`. None of weight zero, even by rounding."""
     found = totals.searchsorted(fractions * totals[-1], side="right")
     return np.asarray(np.minimum(found, totals.searchsorted(totals[-1])))
 
 
-def _valid_proposals(sources: Sequence[Slots], propose: Proposer, count: int) -> Draws:
+def valid_proposals(sources: Sequence[Slots], propose: Proposer, count: int) -> Draws:
     """Up to `count` of them, for as long as proposing pays."""
     drawn = propose(count)
-    if (valid := judge(sources, drawn)) is None:
+    if (valid := which_valid(sources, drawn)) is None:
         return drawn
     parts = [drawn.select(valid)]
     tried, kept = count, len(parts[0].slots)
     while kept < count and (tried < PATIENCE or kept * RAREST >= tried):
         size = next_round(count - kept, tried, kept)
-        valid = judge(sources, drawn := propose(size))
+        valid = which_valid(sources, drawn := propose(size))
         parts.append(
             drawn.select(slice(count - kept) if valid is None else np.flatnonzero(valid)[: count - kept])
         )

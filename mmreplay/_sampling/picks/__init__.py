@@ -1,0 +1,1 @@
+"""The picks, with a file for each."""

@@ -1,0 +1,1 @@
+"""The views, with a file for each."""
