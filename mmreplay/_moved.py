@@ -2,7 +2,7 @@
 
 import sys
 
-from mmreplay._engine.copies.send import Backup
+from mmreplay._engine.copies.buffers.backup import Backup
 from mmreplay._engine.repair.verify import Damage
 
 __all__ = ["Backup", "Damage"]

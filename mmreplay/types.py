@@ -5,7 +5,7 @@ from mmreplay._api.base.source import Source
 from mmreplay._api.consumer import Consumer
 from mmreplay._api.selection import Selection
 from mmreplay._api.writer import Writer
-from mmreplay._engine.copies.send import Backup
+from mmreplay._engine.copies.buffers.backup import Backup
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.prefetch import Batches

@@ -11,12 +11,12 @@ from mmreplay._api.base.source import StepCounter
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
 from mmreplay._api.task_handle import BufferHandle, TaskGroupHandle, TaskHandle, reading
-from mmreplay._engine.copies.published import Address
-from mmreplay._engine.copies.remote import Remote
-from mmreplay._engine.copies.send import Backup, send
-from mmreplay._engine.copies.snapshot import snapshot
-from mmreplay._engine.durability import changes
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.copies.buffers.backup import Backup, send
+from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
+from mmreplay._engine.copies.buffers.repository import BackupRepository
+from mmreplay._engine.copies.buffers.snapshot import snapshot
+from mmreplay._engine.durability import task_lifecycle
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.verify import Damage, verify_task
@@ -100,7 +100,7 @@ def open(
             )
         cache_dir = None if cache_dir is None else checked_path("cache_dir", cache_dir)
         cache_bytes = None if cache_bytes is None else whole_number("cache_bytes", cache_bytes, 1)
-        address = Address(checked_url("path", path), storage_options, cache_dir, cache_bytes)
+        address = BackupAddress(checked_url("path", path), storage_options, cache_dir, cache_bytes)
         return Buffer(BufferHandle(address, mode, seed, sync_every))
     if (storage_options, cache_dir, cache_bytes) != (None, None, None):
         raise ArgumentError("storage_options, cache_dir and cache_bytes are for a URL, and this is a path")
@@ -164,7 +164,7 @@ class Buffer(BaseBuffer[Task]):
         store, (name, capacity, fields, attrs, meaning) = self._handle.store, wish
         if name not in self:
             store.change(
-                lambda: changes.create_task(store.root, name, capacity, fields, attrs or {}, meaning)
+                lambda: task_lifecycle.create_task(store.root, name, capacity, fields, attrs or {}, meaning)
             )
         task = self[name]
         if fields is not None and not task.fields:
@@ -365,10 +365,10 @@ class Buffer(BaseBuffer[Task]):
         """
         rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
         store = self._own_files("backup")
-        with Remote(checked_url("url", url), storage_options) as remote:
+        with BackupRepository(checked_url("url", url), storage_options) as remote:
             return send(store, remote, rng_state, keep, checked_progress(progress))
 
-    def _own_files(self, purpose: str) -> Store:
+    def _own_files(self, purpose: str) -> BufferStore:
         if (store := self._handle.store).root.directory.is_elsewhere:
             raise ArgumentError(
                 f"{self.path} is open at a URL, and has no {purpose}; `restore` makes a local copy"
@@ -412,5 +412,5 @@ class Buffer(BaseBuffer[Task]):
         )
 
 
-def store_of(buffer: Buffer) -> Store:
+def store_of(buffer: Buffer) -> BufferStore:
     return buffer._handle.store  # noqa: SLF001 (the one way in for the rest of the package)

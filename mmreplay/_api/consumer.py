@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.durability import noting
+from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
-from mmreplay._format.notes import ConsumerOffset
+from mmreplay._format.task_metadata import ConsumerOffset
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
@@ -36,7 +36,7 @@ class Consumer(Closing):
         self._close = weakref.finalize(self, self._claim.close)
         task.handle.consumers.add(self)
         try:
-            self._place = task.change(noting.find_place, name)
+            self._place = task.change(metadata_changes.find_consumer_offset, name)
         except BaseException:
             self.close()
             raise
@@ -116,7 +116,7 @@ class Consumer(Closing):
     def ack(self) -> None:
         """Store the place after the steps taken so far, as durably as a step."""
         with self._lock:
-            self._task.change(noting.set_place, self._name, self._now(self._log()))
+            self._task.change(metadata_changes.set_consumer_offset, self._name, self._now(self._log()))
 
     def seek(self, id: int) -> None:
         """Have the next `take` begin at a step. Like a `take`, it lasts once it is acknowledged.

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmreplay._api.buffer import Buffer, open, store_of
-from mmreplay._engine.copies import snapshot
-from mmreplay._engine.copies.capture import capture
-from mmreplay._engine.copies.fetch import fetch, find
-from mmreplay._engine.copies.remote import Remote
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.copies.buffers import snapshot
+from mmreplay._engine.copies.buffers.capture import capture
+from mmreplay._engine.copies.buffers.repository import BackupRepository
+from mmreplay._engine.copies.buffers.restore import fetch, find
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import staging
 from mmreplay._engine.repair.rebuild import rebuild
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._format.documents import parsing
-from mmreplay._format.names import METADATA, RUNTIME
+from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.meaning import Jumps, Meaning, checked_meaning
 from mmreplay._util.arguments import (
@@ -76,15 +76,15 @@ def restore(
     )
     number = None if number is None else whole_number("number", number, 1)
     sync_every = checked_sync_every(sync_every)
-    remote = Remote(checked_url("source", source), storage_options)
+    remote = BackupRepository(checked_url("source", source), storage_options)
     local, parent = remote.local_path, os.path.dirname(path)
-    is_snapshot = local and any(os.path.lexists(os.path.join(local, name)) for name in (METADATA, RUNTIME))
+    is_snapshot = local and any(os.path.lexists(os.path.join(local, name)) for name in (ZARR_JSON, RUNTIME))
     if local and (is_snapshot or staging.is_within(local, path)):
         snapshot.require_apart(local, path)
     if local and is_snapshot:
         if number is not None:
             raise ArgumentError(f"{local} is a snapshot, and only backups have a number")
-        store = Store(local, "r", None)
+        store = BufferStore(local, "r", None)
         try:
             snapshot.check_target(path, replace)
             snapshot.check_source(store)
@@ -108,7 +108,7 @@ def restore(
 def adopt_saved_rng_state(buffer: Buffer) -> None:
     """That of whoever made this snapshot, if it is one."""
     if (rng_state := store_of(buffer).root.catalog().rng_state) is not None:
-        with parsing(os.path.join(buffer.path, METADATA)):
+        with parsing(os.path.join(buffer.path, ZARR_JSON)):
             buffer.rng_state = json.loads(rng_state)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.durability import schema
+from mmreplay._engine.durability import schema_changes as schema
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.streams import Streams
 from mmreplay._engine.live.updates import require_issued
-from mmreplay._format.links import LONGEST, MAX_ID
+from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema import conversion
 from mmreplay._schema.jumps import Cuts, Cutting, KeyChanges, require_successions
 from mmreplay._schema.roles import Roles
@@ -126,7 +126,7 @@ class StreamAppender:
         self._require_open()
         leaves = flatten(values)
         count = math.prod(leading) if envs is None else len(envs)
-        whole_number("the number of steps in one call", count, 0, LONGEST)
+        whole_number("the number of steps in one call", count, 0, MAX_EPISODE_STEPS)
         for _ in attempts():
             log = self._task.refresh(writing=True)
             if log.appender is None:
@@ -177,7 +177,7 @@ def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
         return _keeping_pace(task, write)
     except StorageError:
         with suppress(StorageError):
-            task.change(schema.trim)
+            task.change(schema.trim_unpublished)
         raise
 
 

@@ -14,7 +14,7 @@ from mmreplay._api.selection import LocalSteps
 from mmreplay._api.task_handle import TaskHandle
 from mmreplay._api.transfer import transfer, transfer_missing
 from mmreplay._api.writer import Writer, appending_of
-from mmreplay._engine.durability import noting, schema
+from mmreplay._engine.durability import metadata_changes, schema_changes
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import list_episodes
 from mmreplay._engine.live.log import TaskLog
@@ -78,7 +78,7 @@ class Task(LocalSteps, BaseTask):
             given = {role: path for role, path in wished.given.items() if log.roles.names.get(role) != path}
             wished = replace(wished, given=given)
         if log.meaning.lacks(wished):
-            self._handle.change(schema.set_meaning, wished)
+            self._handle.change(schema_changes.set_meaning, wished)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()
@@ -207,7 +207,7 @@ class Task(LocalSteps, BaseTask):
         return Writer(self._handle, num_envs, cutting)
 
     def _declare(self, fields: dict[Path, Field]) -> None:
-        self._handle.change(schema.define_fields, fields)
+        self._handle.change(schema_changes.define_fields, fields)
 
     def _commit(self) -> None:
         self._handle.handle.store.flush()
@@ -216,11 +216,11 @@ class Task(LocalSteps, BaseTask):
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         while not self._handle.writing(updates.update_fields, ids, leaves):
-            self._handle.change(schema.prepare_updates)
+            self._handle.change(schema_changes.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:
         if self.alpha is None:
-            self._handle.change(schema.prioritize, alpha)
+            self._handle.change(schema_changes.prioritize, alpha)
         if self.alpha != alpha:
             raise ArgumentError(
                 f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {self.alpha}"
@@ -228,10 +228,10 @@ class Task(LocalSteps, BaseTask):
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
         self._handle.reading(TaskLog.require_episodes)
-        self._handle.change(noting.label, ids, labels)
+        self._handle.change(metadata_changes.label_episodes, ids, labels)
 
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
-        self._handle.change(noting.update_attrs, attrs)
+        self._handle.change(metadata_changes.update_attrs, attrs)
 
     def resize(self, capacity: int | None) -> None:
         """Change the capacity. Evicted steps do not come back.
@@ -295,7 +295,7 @@ class Task(LocalSteps, BaseTask):
                     error.args = (f"{error}: one for each id from start to stop, discarded steps too",)
                 raise
 
-        self._handle.change(schema.add_fields, fields, rows_for)
+        self._handle.change(schema_changes.add_fields, fields, rows_for)
 
     def drop_field(self, name: str | Path) -> None:
         """Delete a field, or a group of them. Writers wait meanwhile, and must then leave it out.
@@ -306,7 +306,7 @@ class Task(LocalSteps, BaseTask):
         Raises:
             ArgumentError: There is no such field, or it is the only one.
         """
-        self._handle.change(schema.drop_fields, field_path(name))
+        self._handle.change(schema_changes.drop_fields, field_path(name))
 
     # Reading
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._engine.copies.published import Address, PublishedRoot
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, PublishedRoot
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.survey import Survey
 from mmreplay._sampling.executor import seeded_random
@@ -30,13 +30,15 @@ class BufferHandle:
     The store's thread has no reference to it, so the buffer is closed when its last user is collected.
     """
 
-    def __init__(self, path: str | Address, mode: str, seed: int | None, sync_every_s: float | None) -> None:
-        self._address = path if isinstance(path, Address) else None
+    def __init__(
+        self, path: str | BackupAddress, mode: str, seed: int | None, sync_every_s: float | None
+    ) -> None:
+        self._address = path if isinstance(path, BackupAddress) else None
         self.mode = mode
         self.sync_every_s = sync_every_s
         self.random = seeded_random(seed)
         self._store = self._open(path, mode)
-        self._forked_stores: dict[int, Store] = {}
+        self._forked_stores: dict[int, BufferStore] = {}
         self.consumers = weakref.WeakSet[Closing]()
 
     @property
@@ -46,8 +48,10 @@ class BufferHandle:
             return self._store.root.location()
         return self._store.root.path
 
-    def _open(self, path: str | Address, mode: str) -> Store:
-        store = Store(PublishedRoot(path) if isinstance(path, Address) else path, mode, self.sync_every_s)
+    def _open(self, path: str | BackupAddress, mode: str) -> BufferStore:
+        store = BufferStore(
+            PublishedRoot(path) if isinstance(path, BackupAddress) else path, mode, self.sync_every_s
+        )
         weakref.finalize(self, store.close_soon).atexit = False
         return store
 
@@ -56,7 +60,7 @@ class BufferHandle:
         return "r" if self.mode == "r" else "r+"
 
     @property
-    def store(self) -> Store:
+    def store(self) -> BufferStore:
         store = self._store
         if store.inherited and not store.closed:
             opened = self._open(self._address or self.path, self._mode_to_reopen)

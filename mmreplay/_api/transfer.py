@@ -8,10 +8,10 @@ from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import retry_if_disk_full
 from mmreplay._api.task_handle import TaskHandle
 from mmreplay._engine.copies.pausing import append_with_labels
-from mmreplay._engine.copies.reading import Block, Chosen, read_blocks, require_fit
-from mmreplay._engine.copies.resuming import end_copies, leave_out_copied
-from mmreplay._engine.copies.steps import Attempt, Copier, Labels, adopt_settings
-from mmreplay._engine.durability import noting
+from mmreplay._engine.copies.steps.copier import BlockLabels, StepCopier, WriteAttempt, adopt_settings
+from mmreplay._engine.copies.steps.resuming import end_copied_episodes, leave_out_copied
+from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, read_blocks, require_steps_fit
+from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
@@ -24,7 +24,7 @@ def transfer(source: LocalSteps, target: TaskHandle) -> int:
     """Copy the steps that the source has now, unless they are evicted first. Return how many."""
     dest, chosen = _begin(source, target)
     count = 0
-    with closing(Copier(dest)) as copier:
+    with closing(StepCopier(dest)) as copier:
         for block, labels in _labelled_blocks(source, chosen, dest):
             copier.store(block, labels)
             count += len(block.ids)
@@ -44,8 +44,8 @@ def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
         chosen.keep_newest(dest.log().capacity or len(chosen))
         had = target.run_scan(StepIndex.of)
         count = 0
-        end_copies(dest, leave_out_copied(origin.reading, chosen, had), _labels_of(source))
-        with closing(Copier(dest)) as copier:
+        end_copied_episodes(dest, leave_out_copied(origin.reading, chosen, had), _labels_of(source))
+        with closing(StepCopier(dest)) as copier:
             for block, labels in _labelled_blocks(source, chosen, dest):
                 copier.store(block, labels, origin.reading(had.find, block.predecessors))
                 count += len(block.ids)
@@ -53,8 +53,8 @@ def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
 
 
 def _labelled_blocks(
-    source: LocalSteps, chosen: Chosen, dest: "_SharedDestination"
-) -> Iterator[tuple[Block, dict[str, Label]]]:
+    source: LocalSteps, chosen: StepsToCopy, dest: "_SharedDestination"
+) -> Iterator[tuple[StepBlock, dict[str, Label]]]:
     """Read the labels before each block, since afterwards its steps may be evicted, and their labels gone."""
     labels = _labels_of(source)
     for block in read_blocks(handle_of(source).reading, chosen, dest.log().fields):
@@ -67,7 +67,7 @@ def _labels_of(source: LocalSteps) -> dict[str, Label]:
     return {name: own for name, own in handle_of(source).log().labels.now().items() if name != DISCARDED}
 
 
-def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination", Chosen]:
+def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination", StepsToCopy]:
     """Refuse a copy that cannot work, hand on the source's settings and attrs, and choose the steps."""
     origin, dest = handle_of(source), _SharedDestination(target)
     ours, theirs = dest.log(), origin.log()
@@ -77,13 +77,13 @@ def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination"
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
     require_compatible(ours.labels.now(), theirs.labels.now())
     adopt_settings(dest, theirs, origin.run_scan)
-    chosen = origin.run_scan(lambda log: Chosen.of_members(log, step_set_of(source)(log)))
+    chosen = origin.run_scan(lambda log: StepsToCopy.of_members(log, step_set_of(source)(log)))
     attrs = rate_to_adopt(our_attrs, their_attrs)
     if not ours.bounds()[1]:
         attrs |= {key: value for key, value in their_attrs.items() if key not in our_attrs}
-    origin.reading(require_fit, chosen, dest.log())  # A copy that is refused must leave nothing behind.
+    origin.reading(require_steps_fit, chosen, dest.log())  # A copy that is refused must leave nothing behind.
     if attrs:
-        dest.change(noting.update_attrs, attrs)
+        dest.change(metadata_changes.update_attrs, attrs)
     return dest, chosen
 
 
@@ -99,7 +99,7 @@ class _SharedDestination:
     def change(self, function: Callable[..., None], *arguments: Any) -> None:
         self._task.change(function, *arguments)
 
-    def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
+    def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
         def once() -> int:
             if labels is None:
                 return attempt(self.log())

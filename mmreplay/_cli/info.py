@@ -17,7 +17,7 @@ from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
 from mmreplay._codecs.table import codec_of
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._format.record import SOURCES
+from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
 from mmreplay._util.trees import field_path, flatten
 
@@ -129,7 +129,7 @@ def _show(summary: dict[str, Any]) -> None:
     for task in summary["tasks"]:
         capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
         attrs = {
-            name: len(own) if name == SOURCES and isinstance(own, list) else own
+            name: len(own) if name == SOURCES_ATTR and isinstance(own, list) else own
             for name, own in task["attrs"].items()
         }
         roles = [f"{role}={name}" for role, name in task["roles"].items() if name not in (None, role)]

@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay._codecs.codec import RAW, Codec
 from mmreplay._codecs.table import codec_of
 from mmreplay._format.documents import array_document
-from mmreplay._format.names import METADATA
+from mmreplay._format.names import ZARR_JSON
 from mmreplay._schema.fields import Field
 from mmreplay._util.classes import lazy_property
 
@@ -46,7 +46,7 @@ class ArraySpec:
 
     @property
     def document_name(self) -> str:
-        return f"{self.directory}/{METADATA}"
+        return f"{self.directory}/{ZARR_JSON}"
 
     def length(self, stop: int) -> int:
         return stop * max(self.lanes, 1)

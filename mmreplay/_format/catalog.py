@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from mmreplay._format.documents import compact, parsing, sealed_group_document, unsealed
-from mmreplay._format.names import METADATA, escape
+from mmreplay._format.documents import compact, parsing, sealed_group_document, unseal
+from mmreplay._format.names import ZARR_JSON, escape
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import lazy_property
 from mmreplay.errors import FormatError
@@ -49,7 +49,7 @@ class Catalog:
 
     @classmethod
     def decode(cls, content: bytes, buffer_path: str) -> Self:
-        path = os.path.join(buffer_path, METADATA)
+        path = os.path.join(buffer_path, ZARR_JSON)
         with parsing(path):
             attributes = json.loads(content).get("attributes", {})
             version = attributes["mmreplay"]["format"] if "mmreplay" in attributes else None
@@ -61,7 +61,7 @@ class Catalog:
                 f"{FORMAT_VERSION}; upgrade mmreplay"
             )
         with parsing(path):
-            ours = unsealed(attributes["mmreplay"], ("format", "uid", "tasks", "next_task_id", "rng_state"))
+            ours = unseal(attributes["mmreplay"], ("format", "uid", "tasks", "next_task_id", "rng_state"))
             next_id = whole_number("next_task_id", ours["next_task_id"], 0, MAX_TASK_ID)
             task_ids = {name: whole_number("a task's id", id, 0, next_id - 1) for name, id in ours["tasks"]}
             if len({escape(name) for name in task_ids}) != len(set(task_ids.values())):

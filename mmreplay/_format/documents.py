@@ -59,7 +59,7 @@ def is_our_node(content: bytes) -> bool:
     return False
 
 
-def sealed(attributes: dict[str, Any]) -> dict[str, Any]:
+def seal(attributes: dict[str, Any]) -> dict[str, Any]:
     return {**attributes, "checksum": _checksum(attributes)}
 
 
@@ -81,7 +81,7 @@ def compact(value: Any) -> bytes:
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
-def unsealed(attributes: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+def unseal(attributes: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     """The attributes named in `keys`, if they match their checksum. Others may have been added by anyone."""
     ours = {key: attributes[key] for key in keys}
     if attributes["checksum"] != _checksum(ours):

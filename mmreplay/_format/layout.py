@@ -9,7 +9,7 @@ from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.features import IDENTITIES, WHOLE_UPDATES, features_of
 from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
-from mmreplay._format.stored import Kinds, StoredField, decode_field
+from mmreplay._format.stored_field import Kinds, StoredField, decode_field
 from mmreplay._schema.fields import Field, checked_fields, must_be_plain
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import lazy_property

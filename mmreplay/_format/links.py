@@ -9,7 +9,7 @@ from mmreplay._schema.fields import Field
 from mmreplay._util.arrays import Ids, Mask
 
 MAX_ID = 2**62
-LONGEST = 2**30 - 1
+MAX_EPISODE_STEPS = 2**30 - 1
 """The most steps that an episode, or one append, can have; and the farthest that a link can reach."""
 PRIORITY_BLOCK_ROWS = 32
 
@@ -53,7 +53,7 @@ class LinkRows(NamedTuple):
     @property
     def positions(self) -> Ids:
         """In their episodes."""
-        return (self.words[:, 3] & LONGEST).astype(np.int64)
+        return (self.words[:, 3] & MAX_EPISODE_STEPS).astype(np.int64)
 
     @property
     def closes_append(self) -> Mask:
@@ -62,29 +62,29 @@ class LinkRows(NamedTuple):
 
     def ends(self, forward: Words) -> Mask:
         """Whether each ends its episode, by a flag or by `end_episode`, given its forward word."""
-        return np.asarray((self.words[:, 3] & _ENDS != 0) | is_marked(forward))
+        return np.asarray((self.words[:, 3] & _ENDS != 0) | is_marked_end(forward))
 
 
-def is_marked(forward: Words) -> Mask:
+def is_marked_end(forward: Words) -> Mask:
     """Whether `end_episode` was called after each step."""
     return np.asarray(forward & _MARKED_END != 0)
 
 
-def places(positions: Ids, ends: Mask) -> Words:
+def position_words(positions: Ids, ends: Mask) -> Words:
     """What the appender takes for steps that are copied."""
     return np.asarray(positions.astype(np.uint32) | ends * _ENDS, np.uint32)
 
 
-def leading_to(forward: Words, distances: Ids) -> Words:
+def forward_words_to(forward: Words, distances: Ids) -> Words:
     """The forward words of steps whose successors lie that many ids ahead."""
     return np.asarray(forward & _MARKED_END | distances, np.uint32)
 
 
-def cut_at(forward: Words, start: int, stop: int) -> Words:
+def cut_forward_words(forward: Words, start: int, stop: int) -> Words:
     """The forward words of steps from `start` on, for a copy that ends at `stop` and has no writers."""
     words = forward.copy()
     # Few words are large enough to be worth a closer look.
-    rows = np.flatnonzero(words >= max(min(stop - start, LONGEST + 1) - len(words), 0))
+    rows = np.flatnonzero(words >= max(min(stop - start, MAX_EPISODE_STEPS + 1) - len(words), 0))
     distances = (words[rows] & ~_MARKED_END).astype(np.int64)
-    words[rows[(distances > LONGEST) | (start + rows + distances >= stop)]] &= _MARKED_END
+    words[rows[(distances > MAX_EPISODE_STEPS) | (start + rows + distances >= stop)]] &= _MARKED_END
     return words

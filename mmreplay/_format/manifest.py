@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from mmreplay._format.documents import parsing, sealed, unsealed
+from mmreplay._format.documents import parsing, seal, unseal
 from mmreplay._format.names import RUNTIME
 from mmreplay._util.arguments import whole_number
 from mmreplay.errors import FormatError
@@ -30,7 +30,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         files = {name: {"size": size, "pieces": pieces} for name, (size, pieces) in self.files.items()}
-        document = sealed(
+        document = seal(
             {"format": FORMAT_VERSION, "buffer": self.buffer_uid, "taken": self.taken_ns, "files": files}
         )
         return json.dumps(document, separators=(",", ":")).encode() + b"\n"
@@ -43,7 +43,7 @@ class Manifest:
         if version != FORMAT_VERSION:
             raise FormatError(f"{where} has format version {version}, which is newer; upgrade mmreplay")
         with parsing(where):
-            ours = unsealed(document, ("format", "buffer", "taken", "files"))
+            ours = unseal(document, ("format", "buffer", "taken", "files"))
             return cls(
                 str(ours["buffer"]),
                 whole_number("taken", ours["taken"], 0),

@@ -7,7 +7,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 RUNTIME = "_runtime"
 INDEX = "_index"
-METADATA = "zarr.json"
+ZARR_JSON = "zarr.json"
 SPARE_RECORD = f"{INDEX}/links/record.json"  # Inside an array, where Zarr ignores it.
 
 MAX_NAME_BYTES = 255
@@ -24,7 +24,7 @@ def escape(name: Any) -> str:
         raise ArgumentTypeError(f"a name must be text, not {name!r}")
     if not name:
         raise ArgumentError("a name must not be empty")
-    if name.lower() in (RUNTIME, INDEX, METADATA, "lost+found"):
+    if name.lower() in (RUNTIME, INDEX, ZARR_JSON, "lost+found"):
         return _quoted(name[0]) + name[1:]
     escaped = _SPECIAL.sub(lambda match: _quoted(match[0]), name)
     if len(escaped.encode()) > MAX_NAME_BYTES:

@@ -7,20 +7,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, sealed, unsealed
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, seal, unseal
 from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import METADATA, SPARE_RECORD, escape
-from mmreplay._format.stored import Kinds
+from mmreplay._format.names import SPARE_RECORD, ZARR_JSON, escape
+from mmreplay._format.stored_field import Kinds
 from mmreplay._schema.meaning import Meaning
 from mmreplay._util.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay._util.trees import field_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20
-SOURCES = "imported_sources"  # An attr that only the record can have, since it changes with `stop`.
-FIRST_SOURCE = "imported"  # An attr that says where an imported task came from.
-SPLICING = "_splicing_from"  # An attr that users never see: rows from that id on may be half of a source.
+SOURCES_ATTR = "imported_sources"  # An attr that only the record can have, since it changes with `stop`.
+FIRST_SOURCE_ATTR = "imported"  # An attr that says where an imported task came from.
+SPLICING_ATTR = (
+    "_splicing_from"  # An attr that users never see: rows from that id on may be half of a source.
+)
 MAX_ALPHA = 100
 UNBOUNDED = MAX_COUNT + 1
 """The capacity, in a live cursor, of a task that has none."""
@@ -80,7 +82,7 @@ class TaskRecord:
             "priorities": None if self.alpha is None else {"alpha": self.alpha, "largest": self.largest_mass},
             "layout": self.layout and self.layout.encode(),
         } | ({"features": sorted(self.features)} if self.features else {})
-        return group_document(sealed(attributes))
+        return group_document(seal(attributes))
 
     def documents(self) -> dict[str, bytes]:
         """By file name: the record, and a spare from which `repair` can tell how to read the steps."""
@@ -152,14 +154,14 @@ def _attributes(content: bytes) -> dict[str, Any]:
     attributes = json.loads(content)["attributes"]
     keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
     try:
-        return unsealed(attributes, keys)  # In format 1, "features" may be somebody else's.
+        return unseal(attributes, keys)  # In format 1, "features" may be somebody else's.
     except ValueError:
         if "features" not in attributes:
             raise
-        return unsealed(attributes, (*keys, "features"))
+        return unseal(attributes, (*keys, "features"))
 
 
-def owner_of(content: bytes, path: str) -> tuple[str, str, int, int]:
+def decode_owner(content: bytes, path: str) -> tuple[str, str, int, int]:
     """(buffer's uid, task's name, its id, its `stop`), whatever features the record has."""
     with parsing(path):
         ours = _attributes(content)
@@ -172,7 +174,7 @@ def owner_of(content: bytes, path: str) -> tuple[str, str, int, int]:
 
 
 def record_name(task_name: str) -> str:
-    return f"{escape(task_name)}/{METADATA}"
+    return f"{escape(task_name)}/{ZARR_JSON}"
 
 
 def checked_attrs(attrs: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.executor import HOST, execute_range
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Slots
@@ -85,7 +85,7 @@ def _breach(steps: Steps, rule: WindowRule, id: int) -> str:
     if rule.cross:
         run, found = "stream", int(steps.links.after(ids, rule.length, True)[1][0])
     else:
-        run, found = "episode", int(steps.links.seek(ids, np.array([LONGEST]))[1][0]) - position + 1
+        run, found = "episode", int(steps.links.seek(ids, np.array([MAX_EPISODE_STEPS]))[1][0]) - position + 1
     if found < rule.length - rule.after:
         return f"its {run} has {found} of the {rule.length - rule.after} steps that the window needs"
     if found < rule.length:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from mmreplay._api.base.source import Source
-from mmreplay._engine.copies.snapshot import require_apart
+from mmreplay._engine.copies.buffers.snapshot import require_apart
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._remote.files import RemoteFiles, place_to_write

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from errno import EEXIST, ENOENT
 from typing import Any, NamedTuple
 
-from mmreplay._format.record import FIRST_SOURCE, SOURCES
+from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
 from mmreplay.formats._containers.source import Source, natural
 
-FIRST, ALL = FIRST_SOURCE, SOURCES
+FIRST, ALL = FIRST_SOURCE_ATTR, SOURCES_ATTR
 MAX_SOURCES = 8000
 _SUFFIXES = re.compile(
     r"(\.(gz|bz2|xz|zip|pkl|pickle|npy|npz|h5|hdf5|zarr|parquet|arrow|pt|pth|csv|tsv|txt|jsonl?|ndjson))+$"

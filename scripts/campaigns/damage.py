@@ -15,7 +15,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns import updates, workload
 from campaigns.system import BrokenPromise, apart, require
-from mmreplay._format.documents import sealed
+from mmreplay._format.documents import seal
 
 OUTCOMES = ("noticed", "harmless", "resealed")
 _ODD_NUMBERS = (0, 1, 3, -1, 2**31, 2**40, 2**62, 2**63 - 1, 1e300, None, "x")
@@ -71,7 +71,7 @@ def _harm(path: Path, rng: random.Random) -> tuple[Path, bool, str]:
         parent[name] = rng.choice((*_ODD_NUMBERS, parent[name] + 1, parent[name] * 2))
         # Half get a fitting checksum, as from a hostile author.
         if resealed := rng.random() < 0.5:
-            holder[key] = sealed({name: value for name, value in holder[key].items() if name != "checksum"})
+            holder[key] = seal({name: value for name, value in holder[key].items() if name != "checksum"})
         file.write_text(json.dumps(document))
         return file, resealed, f"{name} = {parent[name]}, resealed: {resealed}"
     if way == "offset":

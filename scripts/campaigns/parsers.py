@@ -18,10 +18,11 @@ from campaigns import workload
 from mmreplay._conditions import filter_parser
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._fields.kinds import KINDS
-from mmreplay._format import chunking, note_files
-from mmreplay._format import notes as note_format
+from mmreplay._format import chunking
+from mmreplay._format import metadata_files as note_files
+from mmreplay._format import task_metadata as note_format
 from mmreplay._format.catalog import Catalog
-from mmreplay._format.documents import parsing, sealed
+from mmreplay._format.documents import parsing, seal
 from mmreplay._format.manifest import Manifest
 from mmreplay._format.record import TaskRecord
 from mmreplay._schema.labels import Label
@@ -59,7 +60,7 @@ def _resealed(content: bytes, *keys: str) -> bytes:
         ours = document = json.loads(content)
         for key in keys:
             ours = ours[key]
-        ours.update(sealed({name: value for name, value in ours.items() if name != "checksum"}))
+        ours.update(seal({name: value for name, value in ours.items() if name != "checksum"}))
         return json.dumps(document).encode()
     return content
 
@@ -143,7 +144,7 @@ def notes(scratch: Path) -> Target:
     kinds = note_format.NOTE_KINDS
     path = _buffer(scratch)
     journals = [(path / note_files.journal_name("plain", kind)).read_bytes() for kind in kinds]
-    entries = [note_files.unframed(journal[note_files.HEADER_BYTES :])[0] for journal in journals]
+    entries = [note_files.decode_entries(journal[note_files.HEADER_BYTES :])[0] for journal in journals]
     states = [kind.applied({}, own) for kind, own in zip(kinds, entries, strict=True)]
     seeds = [journal[: note_files.HEADER_BYTES] for journal in journals]
     for kind, state in zip(kinds, states, strict=True):
@@ -152,13 +153,13 @@ def notes(scratch: Path) -> Target:
     def parse(content: bytes) -> None:
         journal = struct.pack("<II", len(content), zlib.crc32(content)) + content + content
         with refusals(), parsing("input"):
-            note_files.Header.decode(content)
+            note_files.JournalHeader.decode(content)
         for kind, state in zip(kinds, states, strict=True):
             with refusals(), parsing("input"):
                 entry = note_files.decode_old_document(_resealed(content, "attributes", "mmreplay"))[0]
                 kind.encoded(kind.applied({}, [entry]))
             with refusals(), parsing("input"):
-                kind.below(kind.applied(state, note_files.unframed(journal)[0]), 5)
+                kind.below(kind.applied(state, note_files.decode_entries(journal)[0]), 5)
 
     return seeds, parse
 

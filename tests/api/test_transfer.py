@@ -5,7 +5,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.copies import reading
+from mmreplay._engine.copies.steps import source as reading
 from tests.helpers import assert_same, every_kind
 from tests.sampling.test_selections import episodic
 

@@ -9,8 +9,8 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._cli import main
-from mmreplay._engine.copies import reading
-from mmreplay._engine.copies.steps import Copier
+from mmreplay._engine.copies.steps import source as reading
+from mmreplay._engine.copies.steps.copier import StepCopier
 from mmreplay.formats import export_data, import_data, write_report
 from tests.helpers import assert_same, die, extra, finish, start
 from tests.sampling.test_selections import episodic
@@ -213,8 +213,8 @@ def test_appending_again_copies_only_what_is_new(run, task, tmp_path):
 
 def test_appending_finishes_a_copy_that_was_killed(run, task, path, tmp_path):
     def killed():
-        store = Copier.store
-        Copier.store = lambda *arguments: [store(*arguments), die()]
+        store = StepCopier.store
+        StepCopier.store = lambda *arguments: [store(*arguments), die()]
         reading._BLOCK_BYTES = 20 * reading._LEAST_ROW_BYTES
         main(["copy", str(path), str(tmp_path / "other"), "--append"])
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._fields import entries
-from mmreplay._format.documents import sealed
+from mmreplay._format.documents import seal
 from tests.engine.durability.test_commit import Spy, record
 from tests.helpers import assert_same, extra, finish, flip, run_and_die, start
 
@@ -248,9 +248,7 @@ def test_a_stored_codec_name_chooses_no_code(stored):
     document = json.loads((stored / "a/zarr.json").read_text())
     del document["attributes"]["checksum"]
     document["attributes"]["layout"]["fields"][0]["codec"] = {"id": "pickle"}
-    (stored / "a/zarr.json").write_text(
-        json.dumps({**document, "attributes": sealed(document["attributes"])})
-    )
+    (stored / "a/zarr.json").write_text(json.dumps({**document, "attributes": seal(document["attributes"])}))
     with mr.open(stored, "r") as buffer, pytest.raises(errors.DamagedError, match="codec must be"):
         buffer["a"]
 

@@ -13,7 +13,7 @@ import mmreplay as mr
 from mmreplay import errors, formats
 from mmreplay._cli import command
 from mmreplay._format import links
-from mmreplay._format.documents import sealed
+from mmreplay._format.documents import seal
 from mmreplay._kernel import core
 from tests.helpers import assert_holds, contents, die, every_kind, numbered, start
 
@@ -117,7 +117,7 @@ def test_a_kill_at_any_point_leaves_the_old_or_the_new(old, tmp_path, way):
 def test_an_unknown_feature_refuses_that_task_alone(old, tmp_path):
     with mr.open(old) as buffer:
         WAYS["inferred"](buffer)
-    rewrite(old / "new", lambda own: sealed(own | {"features": ["agent-flags", "holograms"], "layout": [7]}))
+    rewrite(old / "new", lambda own: seal(own | {"features": ["agent-flags", "holograms"], "layout": [7]}))
     refusal = pytest.raises(errors.FormatError, match=r"task 'new' .* uses 'holograms', .* upgrade mmreplay")
     before = contents(old / "new")
     with mr.open(old) as buffer:
@@ -148,7 +148,7 @@ def test_a_task_that_gains_an_unknown_feature_keeps_no_other_from_its_commit(buf
     one, other = buffer.task("one"), buffer.task("other")
     one.add(x=1), buffer.flush(), other.add(x=1)
     (cursor := one._handle.log().cursor).begin_change()
-    rewrite(path / "one", lambda own: sealed(own | {"features": ["holograms"]}))
+    rewrite(path / "one", lambda own: seal(own | {"features": ["holograms"]}))
     cursor.end_change()
     buffer.flush()
     assert attributes(path / "other")["cursor"]["stop"] == 1
@@ -167,7 +167,7 @@ def test_the_checksum_covers_the_features(old):
 
 
 def test_somebody_elses_attribute_of_that_name_is_none(old):
-    rewrite(old / "old", lambda own: sealed(own) | {"features": ["height", "weight"]})
+    rewrite(old / "old", lambda own: seal(own) | {"features": ["height", "weight"]})
     with mr.open(old, "r") as buffer:
         assert_holds(buffer["old"], 0, 5)
 
@@ -185,5 +185,5 @@ def test_the_words_of_the_index_mean_what_the_kernel_writes(buffer):
         [0, 0, 0, 1],
     ]
     assert rows.ends(forward).tolist() == [False, True, True, False]
-    assert (links.MAX_ID, links.LONGEST) == (core.MAX_ID, core.LINK_LOW_BITS)
+    assert (links.MAX_ID, links.MAX_EPISODE_STEPS) == (core.MAX_ID, core.LINK_LOW_BITS)
     assert links.PRIORITY_BLOCK_ROWS == core.PRIORITY_BLOCK_ROWS

@@ -12,7 +12,7 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.copies import splice
+from mmreplay._engine.copies.steps import splice
 from mmreplay._engine.live.root import Root
 from mmreplay.formats import export_data, import_data
 from tests.cli.test_commands import run

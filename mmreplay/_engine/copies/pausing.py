@@ -5,22 +5,24 @@ a failure or a death, the task's revision stays odd. Whoever attaches next then 
 steps that did not come, before it issues any id.
 """
 
-from mmreplay._engine.copies.steps import Attempt, Labels
-from mmreplay._engine.durability import noting
+from mmreplay._engine.copies.steps.copier import BlockLabels, WriteAttempt
+from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
 
 
-def append_with_labels(root: Root, log: TaskLog, append: Attempt, labels: Labels) -> int:
+def append_with_labels(root: Root, log: TaskLog, append: WriteAttempt, labels: BlockLabels) -> int:
     """Return what `append` does. It needs the metadata lock."""
-    noting.introduce(root, log, log.labels)  # That is a change of the task, which would end the pause.
+    metadata_changes.create_journal(
+        root, log, log.labels
+    )  # That is a change of the task, which would end the pause.
     cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
     own = TaskLog(root.record(log.name, log.id), cursor, True)
     cursor.begin_pause()
     try:
-        noting.set_labels(root, log, labels(own.bounds()[1]))
+        metadata_changes.set_labels(root, log, labels(own.bounds()[1]))
         first = append(own)
     finally:
         own.release()

@@ -1,7 +1,7 @@
 """Getting a current log for a task, as a writer or as a reader."""
 
-from mmreplay._engine.durability import folding
-from mmreplay._engine.durability.recovery import recover, survey
+from mmreplay._engine.durability import metadata_commit
+from mmreplay._engine.durability.recovery import find_intact_range, recover
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.overlay import is_overlay
 from mmreplay._engine.live.root import Root
@@ -24,7 +24,7 @@ def attach_writer(root: Root, name: str, task_id: int, previous: TaskLog | None)
         # Its author would hold the metadata lock, so it died or failed. The record tells how far it got.
         record = root.record(name, task_id)
         cursor.follow(record.stop)
-        folding.mend(
+        metadata_commit.recover_metadata(
             root, TaskLog(record, cursor, writable=False)
         )  # A copy writes labels ahead of its steps.
         cursor.end_change()
@@ -79,7 +79,7 @@ def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> TaskL
         else core.Cursor(root.locks.file, cursor_name(task_id), False, is_overlay(root))
     )
     record = root.record(name, task_id)
-    found = survey(root, record, live)
+    found = find_intact_range(root, record, live)
     if (
         live is not None
         and live.initialised

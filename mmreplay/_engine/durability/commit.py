@@ -11,7 +11,7 @@ Each stage is durable before the next begins:
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mmreplay._engine.durability import folding
+from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.live import chunks, times
 from mmreplay._engine.live import reserved_space as ballast
 from mmreplay._engine.live.log import TaskLog
@@ -166,7 +166,7 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = F
     for each in commits if durable else ():
         each.log.cursor.sync_failed = False
         each.log.note_features(each.new)
-        folding.fold(root, each.log)
+        metadata_commit.commit_metadata(root, each.log)
         each.log.cursor.end_sync()
     ballast.fill(root.directory)
 

@@ -14,7 +14,7 @@ from errno import ENOENT
 
 import numpy as np
 
-from mmreplay._engine.durability import folding
+from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.commit import commit_anew
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import TaskLog, private_log
@@ -22,32 +22,32 @@ from mmreplay._engine.live.overlay import copy_up
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
-from mmreplay._format.links import MAX_ID, leading_to
+from mmreplay._format.links import MAX_ID, forward_words_to
 from mmreplay._format.names import RUNTIME, cursor_name
-from mmreplay._format.record import SPLICING, UNBOUNDED, TaskRecord
+from mmreplay._format.record import SPLICING_ATTR, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util.arrays import blocks
 from mmreplay.errors import DamagedError, StorageWarning
 
 
 @dataclass(frozen=True)
-class Survey:
+class IntactRange:
     start: int
     stop: int
     checked_from: int  # Rows from here on were not known to be durable.
     copied: bool
 
 
-def survey(root: Root, record: TaskRecord, live: core.Cursor | None) -> Survey:
+def find_intact_range(root: Root, record: TaskRecord, live: core.Cursor | None) -> IntactRange:
     """The longest stored range that is intact. Writes nothing."""
     if live is not None and not live.initialised:
         live = None
     copied = live is None or live.home != root.locks.home()
     if record.layout is None:
-        return Survey(0, 0, 0, copied)
+        return IntactRange(0, 0, 0, copied)
     log = private_log(root.locks.file, record, 0, 0)
     limit = max(record.stop, live.bounds()[1]) if live else MAX_ID - 1
-    if not live and record.attrs.get(SPLICING) == record.stop:
+    if not live and record.attrs.get(SPLICING_ATTR) == record.stop:
         limit = record.stop
     start, trusted = record.start, max(record.start, record.synced)
     if copied and not _was_at_rest(root, log, record, live):
@@ -65,7 +65,7 @@ def survey(root: Root, record: TaskRecord, live: core.Cursor | None) -> Survey:
     elif live and stop < limit:
         # To be expected after a power cut or in a copy, so it is no warning that could be made an error.
         logging.getLogger("mmreplay").warning("%s: uncommitted steps %d to %d are lost", where, stop, limit)
-    return Survey(record.oldest(stop, start), stop, trusted, copied)
+    return IntactRange(record.oldest(stop, start), stop, trusted, copied)
 
 
 def recover(root: Root, record: TaskRecord) -> None:
@@ -74,7 +74,7 @@ def recover(root: Root, record: TaskRecord) -> None:
     copy_up(root, record, record.stop)
     root.directory.allocate(name, core.CURSOR_BYTES)
     cursor = core.Cursor(root.locks.file, name, True)
-    found = survey(root, record, cursor)
+    found = find_intact_range(root, record, cursor)
     if found.stop < record.stop:
         copy_up(root, record, found.stop)
     changed = found.copied or cursor.bounds() != (found.start, found.stop)
@@ -93,7 +93,7 @@ def recover(root: Root, record: TaskRecord) -> None:
         log.values.mutable.recover()
     _restore_forward_words(log, found)
     _restore_priorities(log, found)
-    folding.mend(root, log)
+    metadata_commit.recover_metadata(root, log)
     if found.copied or found.stop < record.stop:
         # Nobody has synced the files of a copy.
         commit_anew(root, log, record)
@@ -181,18 +181,18 @@ def _exists(root: Root, name: str) -> bool:
     return os.access(name, os.F_OK, dir_fd=root.directory.fd)
 
 
-def _restore_forward_words(log: TaskLog, found: Survey) -> None:
+def _restore_forward_words(log: TaskLog, found: IntactRange) -> None:
     """They have no checksum, so a power cut may have spared a row and lost the word that leads to it."""
     for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=64):
         links = log.link_rows(first, last)
         linked = (before := links.predecessors) >= found.start
         words = log.columns.take(log.defined.forward, before[linked])
-        right = leading_to(words, (links.ids - before)[linked])
+        right = forward_words_to(words, (links.ids - before)[linked])
         wrong = words != right
         core.scatter(log.columns[log.defined.forward], before[linked][wrong], right[wrong])
 
 
-def _restore_priorities(log: TaskLog, found: Survey) -> None:
+def _restore_priorities(log: TaskLog, found: IntactRange) -> None:
     """A new step whose priority never reached the disk gets the largest."""
     if log.layout is None or log.layout.priorities is None:
         return

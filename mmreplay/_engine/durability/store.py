@@ -10,10 +10,11 @@ from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._engine.durability import changes, schema
+from mmreplay._engine.durability import schema_changes as schema
+from mmreplay._engine.durability import task_lifecycle as changes
 from mmreplay._engine.durability.attach import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
-from mmreplay._engine.durability.worker import Worker
+from mmreplay._engine.durability.worker import BackgroundWorker
 from mmreplay._engine.live import reserved_space as ballast
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
@@ -35,13 +36,13 @@ _RETRY_AFTER_S = 1.0
 _MOST_UNCOMMITTED_BYTES = 256 << 20
 _LEAST_COMMIT_BYTES = 1 << 20
 
-_open_stores: set["Store"] = set()
+_open_stores: set["BufferStore"] = set()
 # Says whether this thread holds a metadata lock. Only a finalizer, run by the garbage collector in the
 # middle of a change, can call in then. It must not wait for a worker, nor start a change inside that one.
 _thread = threading.local()
 
 
-class Store:
+class BufferStore:
     """Safe between threads. A forked child makes its own."""
 
     def __init__(self, path: str | Root, mode: str, sync_every_s: float | None) -> None:
@@ -58,7 +59,7 @@ class Store:
         self._retry_at = self._look_at = 0.0
         self._prepared = False
         tick_s = min(_TICK_S, (sync_every_s or _TICK_S) / 2) if root.writable else _RELEASE_EVERY_S
-        self._worker = Worker(self._tick, tick_s)
+        self._worker = BackgroundWorker(self._tick, tick_s)
         _open_stores.add(self)
         _arrange_commit_at_exit(system.lineage())
         try:
@@ -73,7 +74,7 @@ class Store:
         if self._sync_every_s is not None:
             self.root.locks.ask_for_durability()
         self.root.prepare(mode)
-        changes.clear_up(self.root)
+        changes.remove_leftovers(self.root)
         self._prepared = True
 
     @property
@@ -193,7 +194,7 @@ class Store:
             log = self.attached(name, task_id)
             move(log.cursor)
             commit(self.root, [log], durable=self._durable)
-            schema.trim(self.root, log)
+            schema.trim_unpublished(self.root, log)
 
         self.change(run, frees_space=True)
 

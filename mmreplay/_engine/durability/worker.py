@@ -33,7 +33,7 @@ class _Job(Generic[_T]):
         self.running.release()
 
 
-class Worker:
+class BackgroundWorker:
     """Runs jobs in order, and `tick` between them every `period_s`. Safe between threads."""
 
     def __init__(self, tick: Callable[[], None], period_s: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.live.notes import Notes
-from mmreplay._format.links import LinkRows, Words, is_marked
+from mmreplay._format.links import LinkRows, Words, is_marked_end
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import Steps
@@ -101,7 +101,9 @@ class EpisodeList(NamedTuple):
         for first, last in blocks(self.stop, stop, 64 + sum(log.fields[p].row_bytes for p in rewards)):
             still_open = _with_steps(still_open, log, log.link_rows(first, last), rewards, parts)
         if len(still_open.last_ids):  # `end_episode` may come at any time after a step.
-            still_open = _closed(still_open, is_marked(log.forward_words_at(still_open.last_ids)), log, parts)
+            still_open = _closed(
+                still_open, is_marked_end(log.forward_words_at(still_open.last_ids)), log, parts
+            )
         new = joined_rows(parts) if parts[1:] else parts[0]
         return EpisodeList(runs.extend(self.ended, new), still_open, stop), new
 

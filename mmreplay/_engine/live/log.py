@@ -15,8 +15,8 @@ from mmreplay._fields.columns import Columns
 from mmreplay._fields.values import Values
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
-from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS
-from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, TaskRecord
+from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, TaskRecord
+from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import Audit
 from mmreplay._sampling.steps import Frames, Gatherer, Steps, StepSet, WindowRule
@@ -40,7 +40,7 @@ class TaskLog(Steps):
         self._record = record
         self.name = record.name
         self.id = record.id
-        self.attrs = _without(record.attrs, SPLICING)
+        self.attrs = _without(record.attrs, SPLICING_ATTR)
         self.layout = layout = record.layout
         self.alpha, self.meaning = record.alpha, record.meaning
         self.buffer_uid = record.buffer_uid
@@ -84,7 +84,7 @@ class TaskLog(Steps):
         return (
             self.attrs
             | self.updated_attrs.now()
-            | ({SOURCES: self.attrs[SOURCES]} if SOURCES in self.attrs else {})
+            | ({SOURCES_ATTR: self.attrs[SOURCES_ATTR]} if SOURCES_ATTR in self.attrs else {})
         )
 
     def notes_in_use(self) -> list[Notes[Any]]:
@@ -92,7 +92,7 @@ class TaskLog(Steps):
 
     def note_features(self, record: TaskRecord) -> None:
         """Of a later record with the same fields."""
-        self.attrs = _without(record.attrs, SPLICING)
+        self.attrs = _without(record.attrs, SPLICING_ATTR)
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:

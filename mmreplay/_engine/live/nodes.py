@@ -9,7 +9,7 @@ from functools import partial
 from mmreplay._engine.live.root import Root
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, is_our_node
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import INDEX, METADATA, RUNTIME
+from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON
 from mmreplay.errors import DamagedError, StorageError
 
 STAGE = f"{RUNTIME}/stage"
@@ -19,7 +19,7 @@ def documents_of(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
     """The documents of a task's groups and arrays, by file name."""
     if layout is None:
         return {}
-    groups = {f"{group}/{METADATA}": group_document() for group in layout.groups}
+    groups = {f"{group}/{ZARR_JSON}": group_document() for group in layout.groups}
     return groups | {array.document_name: array.document(rows) for array in layout.arrays}
 
 
@@ -38,7 +38,7 @@ def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str]
         if parent not in staged:
             tops.append(directory)
         staged[directory] = f"{staged[parent]}/{name}" if parent in staged else f"{STAGE}/{len(tops)}"
-    files = [f"{staged[os.path.dirname(name)]}/{METADATA}" for name in documents]
+    files = [f"{staged[os.path.dirname(name)]}/{ZARR_JSON}" for name in documents]
     root.remove_tree(STAGE)
     try:
         # An existing one is an error: two names that a file system takes for one must not share it.
@@ -71,7 +71,7 @@ def discard(root: Root, directory: str) -> None:
 def _delete_in_place(root: Root, directory: str) -> None:
     """An overlay cannot move a lower directory. The document goes last, as it tells whose the remains are."""
     with root.system_calls():
-        for name in sorted(root.directory.names(directory), key=lambda name: name == METADATA):
+        for name in sorted(root.directory.names(directory), key=lambda name: name == ZARR_JSON):
             try:
                 os.unlink(f"{directory}/{name}", dir_fd=root.directory.fd)
             except IsADirectoryError:
@@ -90,6 +90,6 @@ def prune(root: Root, task_directory: str, layout: Layout | None) -> None:
     ]
     for directory in [f"{group}/{name}" for group in groups for name in root.directory.names(group)]:
         if directory not in wanted:
-            document = root.directory.read(f"{directory}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
+            document = root.directory.read(f"{directory}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) or b""
             if is_our_node(document):
                 discard(root, directory)

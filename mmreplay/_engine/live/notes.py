@@ -16,12 +16,12 @@ from functools import partial
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from mmreplay._engine.live.staging import system_calls
-from mmreplay._format import note_files
+from mmreplay._format import metadata_files as note_files
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
 from mmreplay._format.features import NOTE_JOURNALS
-from mmreplay._format.note_files import HEADER_BYTES, Header, unframed
-from mmreplay._format.notes import NOTE_KINDS, NoteKind
+from mmreplay._format.metadata_files import HEADER_BYTES, JournalHeader, decode_entries
 from mmreplay._format.record import TaskRecord
+from mmreplay._format.task_metadata import METADATA_KINDS, MetadataKind
 from mmreplay._kernel import core
 from mmreplay._util.arguments import MAX_COUNT
 from mmreplay._util.retries import StaleRead, attempts
@@ -35,7 +35,7 @@ _TRIES_FOR_A_LULL = 4
 
 class Reading(NamedTuple, Generic[_S]):
     state: dict[str, _S]
-    header: Header | None = None  # None if there is no file.
+    header: JournalHeader | None = None  # None if there is no file.
     offset: int = 0  # Where the whole entries end.
     size: int = 0  # Of the file, which is more if a death or a full disk has left part of an entry.
     counters: tuple[int, int] = (0, 0)
@@ -51,7 +51,7 @@ class Notes(Generic[_S]):
     """Of one kind. Safe between threads: each reading is made from an earlier one, and none changes."""
 
     def __init__(
-        self, kind: NoteKind[_S], directory: core.Directory, record: TaskRecord, cursor: core.Cursor
+        self, kind: MetadataKind[_S], directory: core.Directory, record: TaskRecord, cursor: core.Cursor
     ) -> None:
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
@@ -127,7 +127,9 @@ class Notes(Generic[_S]):
                 return None
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
                 entry, uid, offset = note_files.decode_old_document(content)
-                found = Reading(self.kind.applied({}, [entry]), Header(uid, 0, offset), offset, is_old=True)
+                found = Reading(
+                    self.kind.applied({}, [entry]), JournalHeader(uid, 0, offset), offset, is_old=True
+                )
                 file = self._opened(note_files.old_entries_name(self.record.id, self.kind, uid))
                 if file is not None:
                     with file:
@@ -150,17 +152,17 @@ class Notes(Generic[_S]):
     def _continued(self, reading: Reading[_S], file: BinaryIO) -> Reading[_S]:
         start = file.seek(min(reading.offset, file.seek(0, os.SEEK_END)))
         content = file.read()
-        entries, size = unframed(content)
+        entries, size = decode_entries(content)
         state = self.kind.applied(reading.state, entries) if entries else reading.state
         return reading._replace(state=state, offset=reading.offset + size, size=start + len(content))
 
 
-def _header_of(file: BinaryIO) -> Header:
+def _header_of(file: BinaryIO) -> JournalHeader:
     """A commit may be overwriting it, so it is damaged only if it reads the same again."""
     content = file.read(HEADER_BYTES)
     while True:
         try:
-            return Header.decode(content)
+            return JournalHeader.decode(content)
         except ValueError:
             file.seek(0)
             earlier, content = content, file.read(HEADER_BYTES)
@@ -178,4 +180,4 @@ def open_in(directory: core.Directory, name: str, flags: int) -> int:
 def notes_of(directory: core.Directory, record: TaskRecord) -> list[Notes[Any]]:
     """Those that the record lists, to be read from the files whatever the live cursor says."""
     cursor = core.Cursor(core.LockFile(directory, None, False), None, False)
-    return [Notes(kind, directory, record, cursor) for kind in NOTE_KINDS if kind.name in record.features]
+    return [Notes(kind, directory, record, cursor) for kind in METADATA_KINDS if kind.name in record.features]

@@ -13,7 +13,7 @@ from mmreplay._engine.live.locks import LOCK_FILE, Locks, is_at
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.catalog import FORMAT_VERSION, Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document
-from mmreplay._format.names import METADATA, RUNTIME
+from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._kernel import core
 from mmreplay._util import system
@@ -73,13 +73,13 @@ class Root:
         """Whether the buffer exists. Refuses the directories that `mode` must not touch."""
         # Listed first: if another process is creating the buffer, its tasks come after its document.
         others = set(self.directory.names(".")) - _HARMLESS
-        if self.directory.read(METADATA, MAX_DOCUMENT_BYTES) is not None:
+        if self.directory.read(ZARR_JSON, MAX_DOCUMENT_BYTES) is not None:
             self.catalog()
             if mode == "x":
                 raise ExistsError(EEXIST, f'there is a buffer at {self.path} already; mode "a" resumes it')
             return True
         if others and self.directory.has(LOCK_FILE, 0):
-            raise self.directory.failure(ENOENT, METADATA)
+            raise self.directory.failure(ENOENT, ZARR_JSON)
         if others:
             raise FormatError(
                 f"{self.path} is not an mmreplay buffer, and holds other files (such as {min(others)!r}); "
@@ -91,11 +91,11 @@ class Root:
 
     def prepare(self, mode: str) -> None:
         """Finish opening for writing: create the buffer if need be, and whatever disposable file it lacks."""
-        if self.directory.read(f"{RUNTIME}/{METADATA}", MAX_DOCUMENT_BYTES) is None:
-            self.replace({f"{RUNTIME}/{METADATA}": RUNTIME_DOCUMENT})
+        if self.directory.read(f"{RUNTIME}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) is None:
+            self.replace({f"{RUNTIME}/{ZARR_JSON}": RUNTIME_DOCUMENT})
             self.directory.sync([LOCK_FILE, "."])
         if not self._check_content(mode):
-            self.replace({METADATA: Catalog().encode()})
+            self.replace({ZARR_JSON: Catalog().encode()})
         ballast.fill(self.directory)
 
     def location(self) -> str:
@@ -123,7 +123,7 @@ class Root:
 
     def catalog(self) -> Catalog:
         """The same object for as long as its document is the same."""
-        content, known = self.read(METADATA), self._known
+        content, known = self.read(ZARR_JSON), self._known
         if known is None or known[0] != content:
             self._known = known = content, Catalog.decode(content, self.path)
         return known[1]
@@ -177,13 +177,13 @@ class Root:
 
     def list_task(self, catalog: Catalog, record: TaskRecord) -> None:
         catalog = catalog.with_task(record.name, record.id)
-        self.replace({METADATA: (content := catalog.encode())})
+        self.replace({ZARR_JSON: (content := catalog.encode())})
         self._known = content, catalog
 
     def admit(self, record: TaskRecord) -> Catalog:
         """Take the buffer to format 2 if the record needs that, before it is written. Returns the catalog."""
         if record.features and self.catalog().format < FORMAT_VERSION:
-            self.replace({METADATA: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})
+            self.replace({ZARR_JSON: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})
         return self.catalog()
 
     def _replace(self, documents: Mapping[str, bytes], later: bool) -> None:

@@ -25,7 +25,7 @@ import numpy as np
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns
 from mmreplay._conditions.criteria import Criterion, Episodes, Side, Where
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed, joined_rows
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import StepCount
@@ -225,7 +225,7 @@ class Selected:
         if changed[0] < start:
             return False
         changed = changed[changed < stop]
-        self._reassign(log, log.links.seek(changed, np.full(len(changed), LONGEST))[0], start)
+        self._reassign(log, log.links.seek(changed, np.full(len(changed), MAX_EPISODE_STEPS))[0], start)
         return True
 
     def _reassign(self, log: Indexed, last_ids: Ids, start: int) -> None:

@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
-from mmreplay._engine.copies.recutting import Recutter
-from mmreplay._engine.copies.snapshot import require_apart
-from mmreplay._engine.copies.steps import Copier, SoleDestination
-from mmreplay._engine.durability import changes, noting, schema
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.copies.buffers.snapshot import require_apart
+from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier
+from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
+from mmreplay._engine.durability import metadata_changes
+from mmreplay._engine.durability import schema_changes as schema
+from mmreplay._engine.durability import task_lifecycle as changes
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.repair.salvage import Wreck
+from mmreplay._engine.repair.episodes import EpisodeRebuilder
+from mmreplay._engine.repair.salvage import DamagedBuffer
 from mmreplay._engine.repair.verify import Damage
-from mmreplay._format.names import METADATA
-from mmreplay._format.notes import ATTRS, CONSUMERS, LABELS, ConsumerOffset
+from mmreplay._format.names import ZARR_JSON
 from mmreplay._format.record import UNBOUNDED, TaskRecord
+from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS, ConsumerOffset
 from mmreplay._kernel import core
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
@@ -34,7 +36,7 @@ def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meani
     """The tasks that `wishes` names get that meaning, and their episodes are found anew."""
     require_apart(path, dest)
     staging.require_absent(dest)
-    wreck = Wreck(path)
+    wreck = DamagedBuffer(path)
     records = wreck.records()
     meanings = {record.name: _meaning(record, wishes.get(record.name)) for record in records}
     for name in wishes.keys() - meanings.keys():
@@ -48,7 +50,7 @@ def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meani
 
     with staging.stage(os.path.dirname(dest)) as staged:
         os.mkdir(scaffold := f"{staged}.scaffold")
-        store = Store(staged, "x", None)
+        store = BufferStore(staged, "x", None)
         try:
             for record in records:
                 old = wreck.log(record, scaffold)
@@ -73,13 +75,15 @@ def _meaning(record: TaskRecord, wished: Meaning | None) -> Meaning:
     return with_usual_flags(fields, meaning)
 
 
-def _create(store: Store, record: TaskRecord, old: TaskLog, meaning: Meaning) -> SoleDestination:
+def _create(store: BufferStore, record: TaskRecord, old: TaskLog, meaning: Meaning) -> ExclusiveDestination:
     root = store.root
 
     def create() -> int:
         # Ids are kept, since programs use them as labels.
         catalog = root.catalog()
-        root.replace({METADATA: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()})
+        root.replace(
+            {ZARR_JSON: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()}
+        )
         changes.create_task(root, record.name, record.capacity, None, record.attrs, meaning)
         return root.task_id(record.name)
 
@@ -87,7 +91,7 @@ def _create(store: Store, record: TaskRecord, old: TaskLog, meaning: Meaning) ->
         store.change(lambda: function(root, store.attached(record.name, task_id), *arguments))
 
     task_id = store.change(create)
-    dest = SoleDestination(lambda: store.log(record.name, task_id, True), change)
+    dest = ExclusiveDestination(lambda: store.log(record.name, task_id, True), change)
     if old.fields:
         dest.change(schema.define_fields, old.fields, meaning)
     if record.alpha is not None:
@@ -100,14 +104,14 @@ def _copy_steps(
     old: TaskLog,
     intact: Mask,
     labels: dict[str, Label],
-    dest: SoleDestination,
+    dest: ExclusiveDestination,
     advance: Callable[[int], None],
     recuts: bool,
 ) -> None:
-    chosen = Chosen.of_intact(old, intact)
-    recutter = Recutter(old, chosen, Roles(old.fields, dest.log().meaning)) if recuts else None
-    with closing(Copier(dest)) as copier:
-        for block in read_blocks(directly(old), chosen, old.fields):
+    chosen = StepsToCopy.of_intact(old, intact)
+    recutter = EpisodeRebuilder(old, chosen, Roles(old.fields, dest.log().meaning)) if recuts else None
+    with closing(StepCopier(dest)) as copier:
+        for block in read_blocks(direct_access(old), chosen, old.fields):
             first = copier.store(recutter.revise(block) if recutter else block, labels)
             _copy_priorities(old, block.ids, dest.log(), first)
             advance(len(block.ids))
@@ -121,12 +125,16 @@ def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first: int) -> None:
         core.scatter(new.columns[new.defined.priorities], first + np.flatnonzero(sound), masses[sound])
 
 
-def _copy_notes(notes: dict[str, dict[str, Any]], start: int, intact: Mask, dest: SoleDestination) -> None:
+def _copy_notes(
+    notes: dict[str, dict[str, Any]], start: int, intact: Mask, dest: ExclusiveDestination
+) -> None:
     """The attrs are kept, and a consumer goes on at the same step."""
     if attrs := notes.get(ATTRS.name):
-        dest.change(noting.update_attrs, attrs)
+        dest.change(metadata_changes.update_attrs, attrs)
     for name, place in notes.get(CONSUMERS.name, {}).items():
         next_id = int(intact[: max(place.next_id - start, 0)].sum())
         dest.change(
-            noting.set_place, name, ConsumerOffset(next_id, place.missed + max(start - place.next_id, 0))
+            metadata_changes.set_consumer_offset,
+            name,
+            ConsumerOffset(next_id, place.missed + max(start - place.next_id, 0)),
         )

@@ -27,16 +27,16 @@ from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, Words
-from mmreplay._format.names import INDEX, METADATA, RUNTIME, SPARE_RECORD, cursor_name, escape
-from mmreplay._format.notes import LABELS
+from mmreplay._format.names import INDEX, RUNTIME, SPARE_RECORD, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import TaskRecord
+from mmreplay._format.task_metadata import LABELS
 from mmreplay._kernel import core
 from mmreplay._util.arrays import Array, Mask, true_runs
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, DamagedError, FormatError, NotFoundError, StorageError
 
 
-class Wreck:
+class DamagedBuffer:
     """`losses` grows with each thing that is found missing."""
 
     def __init__(self, path: str) -> None:
@@ -56,16 +56,16 @@ class Wreck:
     def records(self) -> list[TaskRecord]:
         """Of the tasks whose description survives, by id."""
         try:
-            folders = list(map(escape, Catalog.decode(self._read(METADATA), self.path).task_ids))
+            folders = list(map(escape, Catalog.decode(self._read(ZARR_JSON), self.path).task_ids))
         except (DamagedError, FormatError) as error:
             names = sorted(set(self._directory.names(".")) - {RUNTIME})
             folders = [name for name in names if os.path.isdir(os.path.join(self.path, name, INDEX))]
-            folders += [name for name in names if name not in folders and self._decode(f"{name}/{METADATA}")]
+            folders += [name for name in names if name not in folders and self._decode(f"{name}/{ZARR_JSON}")]
             if not any(map(self._description, folders)):
                 raise FormatError(f"{self.path} holds nothing that can be repaired") from error
         found = []
         for folder in folders:
-            files = (f"{folder}/{METADATA}",)
+            files = (f"{folder}/{ZARR_JSON}",)
             if (record := self._description(folder)) is None:
                 self.losses.append(Damage(unquote(folder), "all steps are lost with the metadata", files))
             else:
@@ -80,7 +80,7 @@ class Wreck:
             return None
 
     def _description(self, folder: str) -> TaskRecord | None:
-        if record := self._decode(f"{folder}/{METADATA}"):
+        if record := self._decode(f"{folder}/{ZARR_JSON}"):
             return record
         if (spare := self._decode(f"{folder}/{SPARE_RECORD}")) is None or spare.layout is None:
             return None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.nodes import documents_of
@@ -47,7 +47,7 @@ class Damage(metaclass=PicklesByPublicName):
         return f"task {self.task!r}: {steps}{self.problem}{': ' * bool(self.files)}{', '.join(self.files)}"
 
 
-def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], None]) -> list[Damage]:
+def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[int], None]) -> list[Damage]:
     """Runs beside writers; steps that they evict meanwhile are passed over. `advance` counts steps."""
     root = store.root
     for _ in attempts():
@@ -69,7 +69,7 @@ def verify_task(store: Store, name: str, task_id: int, advance: Callable[[int], 
     )
 
 
-def _log_to_check(store: Store, record: TaskRecord) -> TaskLog:
+def _log_to_check(store: BufferStore, record: TaskRecord) -> TaskLog:
     stop = record.stop
     try:
         log = store.log(record.name, record.id)

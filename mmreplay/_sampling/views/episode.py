@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
@@ -30,14 +30,16 @@ class Episode(View):
 
     def __post_init__(self) -> None:
         if self.max_length is not None:
-            self._set(max_length=whole_number("max_length", self.max_length, 1, LONGEST))
+            self._set(max_length=whole_number("max_length", self.max_length, 1, MAX_EPISODE_STEPS))
         self._set(rule=WindowRule(episode="complete"), adds=frozenset({"mask", "lengths"}), time_axes=1)
 
     def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> View:
         if self.max_length is not None:
             return self
         spans = (
-            (steps.links.seek(ids, np.full(len(ids), LONGEST)), ids) for steps, ids in picked if len(ids)
+            (steps.links.seek(ids, np.full(len(ids), MAX_EPISODE_STEPS)), ids)
+            for steps, ids in picked
+            if len(ids)
         )
         # An episode has no more steps than ids, whatever a damaged index says.
         longest = max((int(np.minimum(ends, last - ids).max()) for (last, ends), ids in spans), default=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
@@ -41,7 +41,7 @@ class Future(View):
         if Future not in choice.derived:
             choice.derived[Future] = FieldRows(steps, choice.paths, "future")
         positions = steps.links.positions(slots)
-        later = steps.links.seek(slots, np.full(len(slots), LONGEST))[1] - positions
+        later = steps.links.seek(slots, np.full(len(slots), MAX_EPISODE_STEPS))[1] - positions
         if (later < 1).any():
             raise StaleRead
         fractions = random.fractions(len(slots))

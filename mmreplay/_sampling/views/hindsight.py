@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
@@ -132,7 +132,7 @@ class Hindsight(View):
 
 def goal_steps(links: Links, ids: Ids, strategy: str, between: Callable[[Ids, Ids], Ids]) -> Ids:
     """For each step, the one whose achieved goal it gets. `between(a, b)` draws from a to before b."""
-    last_ids, last = links.seek(ids, np.full(len(ids), LONGEST))
+    last_ids, last = links.seek(ids, np.full(len(ids), MAX_EPISODE_STEPS))
     if strategy == "final":
         return last_ids
     first = links.positions(ids) if strategy == "future" else links.seek(ids, np.zeros_like(ids))[1]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Random, Steps
@@ -29,7 +29,9 @@ class History(View):
 
     def __post_init__(self) -> None:
         self._set(
-            k=whole_number("k", self.k, 1, LONGEST), adds=frozenset({"history", "mask"}), groups=("history",)
+            k=whole_number("k", self.k, 1, MAX_EPISODE_STEPS),
+            adds=frozenset({"history", "mask"}),
+            groups=("history",),
         )
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:

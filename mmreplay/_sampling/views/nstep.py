@@ -3,7 +3,7 @@
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.ambiguities import require_rewards, require_transitions
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
@@ -46,7 +46,9 @@ class NStep(View):
     gamma: float
 
     def __post_init__(self) -> None:
-        self._set(n=whole_number("n", self.n, 1, LONGEST), gamma=real_number("gamma", self.gamma, 0, 1))
+        self._set(
+            n=whole_number("n", self.n, 1, MAX_EPISODE_STEPS), gamma=real_number("gamma", self.gamma, 0, 1)
+        )
         self._set(
             rule=WindowRule(self.n, after=self.n - 1), adds=frozenset({"discounts"}), keeps_its_rule=True
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
@@ -101,4 +101,6 @@ def _checked(path: Path, offsets: Any) -> tuple[int, ...]:
     if not isinstance(offsets, (range, list, tuple, np.ndarray)) or getattr(offsets, "ndim", 1) != 1:
         raise ArgumentTypeError(f"{what} must be a list or a range, not {offsets!r:.60}")
     whole_number(f"the number of {what}", len(offsets[: _MOST_OFFSETS + 1]), 1, _MOST_OFFSETS)
-    return tuple(whole_number(f"each of {what}", each, -LONGEST, LONGEST - 1) for each in offsets)
+    return tuple(
+        whole_number(f"each of {what}", each, -MAX_EPISODE_STEPS, MAX_EPISODE_STEPS - 1) for each in offsets
+    )

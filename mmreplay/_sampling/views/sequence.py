@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._format.links import LONGEST
+from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
@@ -45,8 +45,8 @@ class Sequence(View):
     mask: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        length = whole_number("length", self.length, 1, LONGEST)
-        stride = whole_number("stride", self.stride, 1, LONGEST)
+        length = whole_number("length", self.length, 1, MAX_EPISODE_STEPS)
+        stride = whole_number("stride", self.stride, 1, MAX_EPISODE_STEPS)
         cross = checked_flag("cross_episodes", self.cross_episodes)
         mask = checked_flag("mask", self.mask)
         pad: Any = self.pad

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmreplay._engine.copies.reading import Reading
+from mmreplay._engine.copies.steps.source import LogAccess
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.boundaries import uncut_jump
 from mmreplay._engine.query.ordering import Order
@@ -10,7 +10,7 @@ from mmreplay._schema.meaning import Meaning
 from mmreplay.errors import AmbiguityError
 
 
-def require_no_jumps(reading: Reading, order: Order) -> None:
+def require_no_jumps(reading: LogAccess, order: Order) -> None:
     """Compare each step's `obs` with the `next_obs` before it in its episode, unless jumps are allowed."""
     if not len(order.ids) or not reading(lambda log: log.roles.cutting_successions()):
         return

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from mmreplay._format.notes import LABELS
+from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.meaning import ROLES
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError

@@ -11,8 +11,8 @@ from mmreplay._api.buffer import open, store_of
 from mmreplay._api.selection import handle_of
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
-from mmreplay._engine.copies.splice import splice
-from mmreplay._engine.durability import changes
+from mmreplay._engine.copies.steps.splice import splice
+from mmreplay._engine.durability import task_lifecycle
 from mmreplay._engine.live import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._schema.fields import Field, is_variable_length
@@ -46,7 +46,7 @@ def build(
                 return staging.publish(staged, path)
         with open(path) as buffer:
             store = store_of(buffer)
-            return store.change(lambda: changes.adopt_task(store.root, staged, name))
+            return store.change(lambda: task_lifecycle.adopt_task(store.root, staged, name))
 
 
 def append(

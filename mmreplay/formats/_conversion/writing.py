@@ -11,12 +11,12 @@ import numpy as np
 
 from mmreplay._api.base.private_access import random_of
 from mmreplay._api.selection import handle_of, step_set_of
-from mmreplay._engine.copies.reading import require_intact
+from mmreplay._engine.copies.steps.source import require_intact
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.ordering import Order, order_by_episode
 from mmreplay._format.names import escape
-from mmreplay._format.notes import LABELS
-from mmreplay._format.record import FIRST_SOURCE, SOURCES
+from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
+from mmreplay._format.task_metadata import LABELS
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.executor import UNPADDED
 from mmreplay._sampling.reading import read
@@ -34,7 +34,7 @@ from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.scratch import Scratch, Spool
 from mmreplay.formats._conversion.continuity import require_no_jumps
 
-IMPORT_ATTRS = (FIRST_SOURCE, SOURCES)
+IMPORT_ATTRS = (FIRST_SOURCE_ATTR, SOURCES_ATTR)
 _CHUNK_BYTES = 2 << 20
 
 

@@ -15,7 +15,7 @@ from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.base.private_access import declare_fields
 from mmreplay._api.buffer import open
 from mmreplay._api.restore import restore
-from mmreplay._engine.copies.send import Backup
+from mmreplay._engine.copies.buffers.backup import Backup
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._sampling import mixing
 from mmreplay._sampling.request import SampleRequest

@@ -17,7 +17,7 @@ from ray import exceptions
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mmreplay._format.catalog import Catalog
-from mmreplay._format.names import METADATA
+from mmreplay._format.names import ZARR_JSON
 from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError, StorageWarning
 from mmreplay.integrations.ray._shard import Shard
 
@@ -79,7 +79,7 @@ def shards_here(path: str) -> dict[tuple[int, int], str]:
     """By (number, count), a mark of each shard on this node's disk; empty if it never had a task."""
     found = {}
     for match in filter(None, map(SHARD_NAME.fullmatch, os.listdir(path) if os.path.isdir(path) else ())):
-        with suppress(FileNotFoundError), open(os.path.join(path, match[0], METADATA), "rb") as file:
+        with suppress(FileNotFoundError), open(os.path.join(path, match[0], ZARR_JSON), "rb") as file:
             catalog = Catalog.decode(file.read(), os.path.join(path, match[0]))
             mark = f"{catalog.uid} {os.fstat(file.fileno()).st_mtime_ns}"
             found[int(match[1]), int(match[2])] = mark if catalog.next_task_id else ""

@@ -9,7 +9,7 @@ import ray
 from mmreplay._api.base.private_access import declare_fields, random_of
 from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.selection import handle_of
-from mmreplay._engine.durability import schema
+from mmreplay._engine.durability import schema_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.locks import is_at
 from mmreplay._engine.live.log import TaskLog
@@ -111,7 +111,7 @@ class Shard(Offering):
         return self.facts(name)
 
     def set_meaning(self, name: str, wished: Meaning, only_checks: bool) -> None:
-        handle_of(self._buffer[name]).change(schema.set_meaning, wished, only_checks)
+        handle_of(self._buffer[name]).change(schema_changes.set_meaning, wished, only_checks)
 
     def drop(self, name: str) -> None:
         if name in self._buffer:

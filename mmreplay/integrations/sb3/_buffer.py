@@ -21,7 +21,7 @@ from mmreplay._api.selection import handle_of, ids_at, step_set_of
 from mmreplay._api.task import Task
 from mmreplay._api.writer import Writer
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._format.links import is_marked
+from mmreplay._format.links import is_marked_end
 from mmreplay._sampling.request import MAX_BATCH
 from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._util.arguments import real_number, whole_number
@@ -279,7 +279,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         timeouts, ids = self._at(places, ("truncations",)), self._ids_at(places)
         if (is_stored := ids >= 0).any():
             words = handle_of(self.task).reading(TaskLog.forward_words_at, ids[is_stored])
-            timeouts[is_stored] |= is_marked(words)
+            timeouts[is_stored] |= is_marked_end(words)
         return timeouts
 
     def _cut(self) -> None:

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from mmreplay._api.buffer import Buffer, open, store_of
 from mmreplay._api.restore import restore
-from mmreplay._engine.copies.remote import Remote
+from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.live import staging
 from mmreplay._util.arguments import checked_path, whole_number
 from mmreplay._util.classes import PicklesByPublicName
@@ -157,7 +157,7 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         """
         self._require_one_kind()
         if self._is_url:
-            with Remote(source := self._dest, self._storage_options) as remote:
+            with BackupRepository(source := self._dest, self._storage_options) as remote:
                 if not (numbers := remote.numbers()):
                     return None
                 # Others may have backed up the buffer alone.

@@ -16,7 +16,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.copies.cache import Cache
+from mmreplay._engine.copies.buffers.download_cache import DownloadCache
 from mmreplay._util import system
 from mmreplay.formats import export_data
 from tests.cli.test_commands import run
@@ -120,7 +120,7 @@ def test_the_cache_stays_within_its_size(url, cache):
 
 
 def test_the_cache_may_be_deleted_during_a_download(tmp_path):
-    cache, pieces = Cache(str(tmp_path / "own"), 1 << 20, lambda: None), [("digest", 3)]
+    cache, pieces = DownloadCache(str(tmp_path / "own"), 1 << 20, lambda: None), [("digest", 3)]
 
     def overtaken(fd):
         shutil.rmtree(cache.path)
@@ -151,8 +151,8 @@ def test_space_is_freed_where_a_map_does_not_keep_its_lock(url, buffer, web, cac
         lines = Path("/proc/self/maps").read_text().splitlines()
         return [line for line in lines if str(cache) in line and line.endswith("(deleted)")]
 
-    original = Cache.open
-    monkeypatch.setattr(Cache, "open", open_unlocked)
+    original = DownloadCache.open
+    monkeypatch.setattr(DownloadCache, "open", open_unlocked)
     monkeypatch.setattr(system, "MAPS_KEEP_LOCKS", False)
     with mr.open(url, "r") as idle:
         idle["wide"].sample(2000)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._engine.copies import reading
-from mmreplay._engine.durability import noting
+from mmreplay._engine.copies.steps import source as reading
+from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.live.streams import Streams
 from tests.api.test_transfer import pairs, table, write_streams
 from tests.helpers import assert_same, die, finish, start
@@ -30,7 +30,9 @@ def assert_is_copy(copy, source):
     np.testing.assert_equal(table(copy), table(source))
 
 
-@pytest.mark.parametrize("point", [(noting, "set_labels"), (Streams, "append")], ids=["labels", "steps"])
+@pytest.mark.parametrize(
+    "point", [(metadata_changes, "set_labels"), (Streams, "append")], ids=["labels", "steps"]
+)
 @pytest.mark.parametrize("is_watched", [False, True])
 def test_the_same_call_finishes_a_killed_copy(buffer, path, tmp_path, source, point, is_watched):
     source.label(np.arange(source.stop), private=True)

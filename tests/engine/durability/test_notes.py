@@ -12,9 +12,9 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.durability import folding
-from mmreplay._format.note_files import HEADER_BYTES, Header, unframed
-from mmreplay._format.notes import LABELS
+from mmreplay._engine.durability import metadata_commit
+from mmreplay._format.metadata_files import HEADER_BYTES, JournalHeader, decode_entries
+from mmreplay._format.task_metadata import LABELS
 from tests.helpers import (
     FORK,
     assert_numbered,
@@ -151,7 +151,7 @@ def test_they_outlast(path, tmp_path, way):
 
 def committed_entries(path, kind="labels"):
     content = (path / "a/_index/notes" / kind).read_bytes()
-    return unframed(content[HEADER_BYTES : Header.decode(content[:HEADER_BYTES]).committed])[0]
+    return decode_entries(content[HEADER_BYTES : JournalHeader.decode(content[:HEADER_BYTES]).committed])[0]
 
 
 def test_the_format_moves_only_with_the_first_note_and_zarr_still_reads_it(path, buffer, task):
@@ -189,7 +189,7 @@ def test_nothing_points_at_an_id_that_is_issued_again(path, is_committed):
         (consumer := task.consumer("c")).take(30), consumer.ack()
         if is_committed:  # As a long journal is, ahead of the steps.
             store = buffer._handle.store
-            store.change(lambda: folding.fold(store.root, task._handle.log()))
+            store.change(lambda: metadata_commit.commit_metadata(store.root, task._handle.log()))
 
     run_and_die(path, work)
     assert (
@@ -219,7 +219,7 @@ def test_an_entry_that_was_cut_short_is_passed_over(path, task):
 
 
 def test_processes_label_side_by_side_through_new_journals(path, task, monkeypatch):
-    monkeypatch.setattr(folding, "LONGEST_JOURNAL_BYTES", 300)
+    monkeypatch.setattr(metadata_commit, "LONGEST_JOURNAL_BYTES", 300)
 
     def work(name):
         with mr.open(path, sync_every=0.02) as own:

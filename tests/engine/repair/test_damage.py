@@ -10,7 +10,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._format.documents import sealed
+from mmreplay._format.documents import seal
 from tests.helpers import assert_holds, finish, flip, numbered, one, start
 
 
@@ -143,7 +143,7 @@ def test_hostile_records_with_right_checksums_crash_nothing(stored, tmp_path):
             del document["attributes"]["checksum"]
             node, key = rng.choice(list(places(document["attributes"])))
             node[key] = rng.choice(HOSTILE)
-            document["attributes"] = sealed(document["attributes"])
+            document["attributes"] = seal(document["attributes"])
             (copy / "b/zarr.json").write_text(json.dumps(document))
             use(copy)
             shutil.rmtree(copy)

@@ -18,20 +18,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._engine.copies import evicted
+from mmreplay._engine.copies.buffers import chunk_copies as evicted
 from mmreplay._engine.copies.mutable import stage_mutable_values
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.nodes import documents_of
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
-from mmreplay._format.links import FORWARD, cut_at
-from mmreplay._format.names import METADATA, RUNTIME, escape
-from mmreplay._format.note_files import note_files
-from mmreplay._format.notes import NOTE_KINDS
+from mmreplay._format.links import FORWARD, cut_forward_words
+from mmreplay._format.metadata_files import note_files
+from mmreplay._format.names import RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import TaskRecord
+from mmreplay._format.task_metadata import METADATA_KINDS
 from mmreplay._kernel import core
 from mmreplay._util.arguments import Progress
 from mmreplay._util.arrays import Ids
@@ -45,7 +45,7 @@ _NO_LINKS = (EXDEV, EPERM, EMLINK, EROFS, ENOTSUP, EOPNOTSUPP, ENOSYS)
 
 
 @dataclass(frozen=True)
-class StagedFile:
+class CapturedFile:
     name: str  # From the buffer's root.
     size_bytes: int
     used_bytes: int  # Only zeros follow.
@@ -53,12 +53,12 @@ class StagedFile:
 
 
 @dataclass(frozen=True)
-class Capture:
+class CapturedBuffer:
     """A whole buffer but for its runtime files. Nothing of it is synced."""
 
     path: str
     catalog: Catalog
-    files: list[StagedFile]
+    files: list[CapturedFile]
     taken_ns: int
 
 
@@ -93,7 +93,9 @@ class _Chunk:
 
 
 @contextmanager
-def capture(store: Store, rng_state: str | None, beside: str, progress: Progress) -> Iterator[Capture]:
+def capture(
+    store: BufferStore, rng_state: str | None, beside: str, progress: Progress
+) -> Iterator[CapturedBuffer]:
     """A writing handle commits, and stages inside the buffer. One that only reads stages in `beside`."""
     root = store.root
     store.check(writing=False)
@@ -117,7 +119,7 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
         files = []
         for chunk in tallied(chunks, _size_bytes, progress):
             files.append(_detached(path, chunk, in_use.get(chunk.array)))
-        documents = {METADATA: catalog.encode()}
+        documents = {ZARR_JSON: catalog.encode()}
         for log, record, _, notes in tasks:
             # Read last, so that it is at least every priority that was copied.
             record = replace(record, largest_mass=log.cursor.largest_mass)
@@ -125,8 +127,8 @@ def capture(store: Store, rng_state: str | None, beside: str, progress: Progress
         for name in documents:
             os.makedirs(os.path.dirname(os.path.join(path, name)), exist_ok=True)
         core.Directory(path).write(list(documents), list(documents.values()))
-        files += [StagedFile(name, len(content), len(content)) for name, content in documents.items()]
-        yield Capture(path, catalog, files, taken_ns)
+        files += [CapturedFile(name, len(content), len(content)) for name, content in documents.items()]
+        yield CapturedBuffer(path, catalog, files, taken_ns)
 
 
 _Pinned = tuple[Catalog, list["_PinnedTask"]]
@@ -137,7 +139,7 @@ def _note_documents(record: TaskRecord, states: Mapping[str, Any]) -> dict[str, 
     """With all that their journals had. Unless the notes have changed, the bytes are the same each time."""
     kept = {
         kind.name: kind.since(kind.below(states[kind.name], record.stop), record.start)
-        for kind in NOTE_KINDS
+        for kind in METADATA_KINDS
         if kind.name in states
     }
     return note_files(record, kept)
@@ -147,7 +149,7 @@ def _note_states(log: TaskLog, record: TaskRecord) -> dict[str, Any]:
     return {notes.kind.name: notes.now() for notes in log.notes if notes.kind.name in record.features}
 
 
-def _pin_committed(store: Store, path: str) -> _Pinned:
+def _pin_committed(store: BufferStore, path: str) -> _Pinned:
     catalog = store.root.catalog()
     logs = [store.attached(name, task_id) for name, task_id in catalog.task_ids.items()]
     store.commit_all()
@@ -163,7 +165,7 @@ def _pin_committed(store: Store, path: str) -> _Pinned:
     ]
 
 
-def _pin_live(store: Store, path: str, progress: Progress) -> _Pinned:
+def _pin_live(store: BufferStore, path: str, progress: Progress) -> _Pinned:
     """Without the lock, so a task is begun anew if it moves on."""
     catalog, tasks = store.root.catalog(), []
     for name, task_id in catalog.task_ids.items():
@@ -176,7 +178,7 @@ def _pin_live(store: Store, path: str, progress: Progress) -> _Pinned:
     return replace(catalog, task_ids=task_ids, format=version), tasks
 
 
-def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: Progress) -> _PinnedTask:
+def _pin_live_task(store: BufferStore, name: str, task_id: int, path: str, progress: Progress) -> _PinnedTask:
     for _ in range(_ATTEMPTS):
         log = store.log(name, task_id)
         revision = log.cursor.known_revision
@@ -202,7 +204,9 @@ def _pin_live_task(store: Store, name: str, task_id: int, path: str, progress: P
     raise StorageError(f'task {name!r} moves on faster than it can be copied; open the buffer in mode "r+"')
 
 
-def _pin(store: Store, record: TaskRecord, final_below: int, path: str, progress: Progress) -> list[_Chunk]:
+def _pin(
+    store: BufferStore, record: TaskRecord, final_below: int, path: str, progress: Progress
+) -> list[_Chunk]:
     source = store.root.directory
     chunks = []
     for array in record.layout.arrays if record.layout else ():
@@ -251,7 +255,7 @@ def tallied(items: list[_T], size_bytes: Callable[[_T], int], progress: Progress
         progress(done := done + size_bytes(item), total)
 
 
-def _detached(path: str, chunk: _Chunk, frames_in_use: Ids | None) -> StagedFile:
+def _detached(path: str, chunk: _Chunk, frames_in_use: Ids | None) -> CapturedFile:
     """Leave in the staged file only what the stored steps need, and unshare it unless it is final."""
     array, record, file = chunk.array, chunk.record, os.path.join(path, chunk.name)
     # Of the frames that are kept behind `start`, only those in use are needed.
@@ -267,7 +271,7 @@ def _detached(path: str, chunk: _Chunk, frames_in_use: Ids | None) -> StagedFile
         raise DamagedError(f"{chunk.name} has the wrong size; `mmreplay verify` lists all damage")
     if record.layout and array == record.layout.forward:
         words = np.frombuffer(_read(file, chunk.rows * FORWARD.row_bytes), np.uint32)
-        words = cut_at(words, chunk.first_id, record.stop)
+        words = cut_forward_words(words, chunk.first_id, record.stop)
         words[:evicted_rows] = 0
         head = words.tobytes()
     if chunk.final and not evicted_rows:
@@ -280,7 +284,7 @@ def _detached(path: str, chunk: _Chunk, frames_in_use: Ids | None) -> StagedFile
         _copy_spans(file, f"{file}.copy", size_bytes, head, spans)
         os.rename(f"{file}.copy", file)
     row_bytes = array.field.row_bytes // (32 if array.codec else 1)
-    return StagedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes)
+    return CapturedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes)
 
 
 def _read(file: str, size_bytes: int) -> bytes:

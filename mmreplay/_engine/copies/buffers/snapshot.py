@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from errno import EBUSY, EXDEV
 
-from mmreplay._engine.copies.capture import Capture, capture, copy_file, tallied
-from mmreplay._engine.durability.changes import create_cursor
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture, copy_file, tallied
+from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.durability.task_lifecycle import create_cursor
 from mmreplay._engine.live import locks, staging
 from mmreplay._engine.live.root import RUNTIME_DOCUMENT, Root
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
-from mmreplay._format.names import INDEX, METADATA, RUNTIME, escape
-from mmreplay._format.record import owner_of
+from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
+from mmreplay._format.record import decode_owner
 from mmreplay._kernel import core
 from mmreplay._util.arguments import Progress
 from mmreplay.errors import (
@@ -31,7 +31,7 @@ from mmreplay.errors import (
 _WAIT_FOR_CLOSING_S = 0.5
 
 
-def snapshot(store: Store, dest: str, rng_state: str, progress: Progress) -> None:
+def snapshot(store: BufferStore, dest: str, rng_state: str, progress: Progress) -> None:
     store.check(writing=False)
     require_apart(store.root.location(), dest)
     staging.require_absent(dest)
@@ -53,7 +53,7 @@ def require_apart(one: str, other: str) -> None:
         raise ArgumentError(f"{one} and {other} are the same, or one lies in the other; keep them apart")
 
 
-def _copy(captured: Capture, path: str, progress: Progress) -> None:
+def _copy(captured: CapturedBuffer, path: str, progress: Progress) -> None:
     for file in tallied(captured.files, lambda file: file.used_bytes, progress):
         os.makedirs(os.path.dirname(target := os.path.join(path, file.name)), exist_ok=True)
         copy_file(os.path.join(captured.path, file.name), target, file.size_bytes, file.used_bytes)
@@ -64,7 +64,7 @@ def settle(path: str) -> None:
     root = Root(path, "r")
     try:
         root.make_directory(RUNTIME)
-        root.directory.write([f"{RUNTIME}/{METADATA}", locks.LOCK_FILE], [RUNTIME_DOCUMENT, b""])
+        root.directory.write([f"{RUNTIME}/{ZARR_JSON}", locks.LOCK_FILE], [RUNTIME_DOCUMENT, b""])
         for name, task_id in root.catalog().task_ids.items():
             create_cursor(root, root.record(name, task_id))
     finally:
@@ -72,7 +72,7 @@ def settle(path: str) -> None:
     staging.sync_tree(path)
 
 
-def check_source(store: Store) -> None:
+def check_source(store: BufferStore) -> None:
     """Opening works round lost steps, as it must in a copy. What replaces a buffer must be whole."""
     for name, task_id in store.root.catalog().task_ids.items():
         record = store.root.record(name, task_id)
@@ -131,21 +131,21 @@ def _require_only_a_buffer(path: str) -> None:
     except NotFoundError:
         return  # It is empty.
     except DamagedError:
-        ours = {RUNTIME, METADATA} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
+        ours = {RUNTIME, ZARR_JSON} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
     else:
         try:
-            ours = {RUNTIME, METADATA, *map(escape, root.catalog().task_ids)}
+            ours = {RUNTIME, ZARR_JSON, *map(escape, root.catalog().task_ids)}
         finally:
             root.close()
     directory = core.Directory(path)
     for name in set(directory.names(".")) - ours - {"lost+found"}:
-        document = directory.read(f"{name}/{METADATA}", MAX_DOCUMENT_BYTES) or b""
+        document = directory.read(f"{name}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) or b""
         if not (ours and (os.path.isdir(os.path.join(path, name, INDEX)) or _is_record(document))):
             raise FormatError(f"{path} holds {name!r}, which is no part of a buffer; move that away first")
 
 
 def _is_record(content: bytes) -> bool:
     try:
-        return bool(owner_of(content, ""))
+        return bool(decode_owner(content, ""))
     except DamagedError:
         return False

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._engine.copies.reading import Chosen, Reading
-from mmreplay._engine.copies.steps import Copier, Destination, label_copies
+from mmreplay._engine.copies.steps.copier import Destination, StepCopier, label_copies
+from mmreplay._engine.copies.steps.source import LogAccess, StepsToCopy
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._engine.query.identities import StepIndex
-from mmreplay._format.links import is_marked
+from mmreplay._format.links import is_marked_end
 from mmreplay._schema.labels import NO_IDS, Label
 from mmreplay._util.arrays import Ids
 
@@ -25,7 +25,7 @@ class MarkedEnds(NamedTuple):
     copies: Ids  # Their ids in the destination.
 
 
-def leave_out_copied(reading: Reading, chosen: Chosen, had: StepIndex) -> MarkedEnds:
+def leave_out_copied(reading: LogAccess, chosen: StepsToCopy, had: StepIndex) -> MarkedEnds:
     """Take the steps that the destination has out of the chosen ones."""
 
     def look(log: TaskLog, position: int) -> tuple[Ids, Ids, MarkedEnds]:
@@ -33,7 +33,7 @@ def leave_out_copied(reading: Reading, chosen: Chosen, had: StepIndex) -> Marked
         if not len(ids):
             return ids, ids, MarkedEnds(ids, ids)
         copies = had.find(log, ids)
-        marked = (copies >= 0) & is_marked(log.forward_words_at(ids))
+        marked = (copies >= 0) & is_marked_end(log.forward_words_at(ids))
         return ids, copies, MarkedEnds(log.links.first_ids(ids[marked]), copies[marked])
 
     parts = [MarkedEnds(NO_IDS, NO_IDS)]
@@ -47,7 +47,7 @@ def leave_out_copied(reading: Reading, chosen: Chosen, had: StepIndex) -> Marked
     return MarkedEnds(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def end_copies(dest: Destination, ends: MarkedEnds, labels: Mapping[str, Label]) -> None:
+def end_copied_episodes(dest: Destination, ends: MarkedEnds, labels: Mapping[str, Label]) -> None:
     """End the episodes that were open when their last step was copied. They get their labels first."""
     log = dest.log()
     is_stored = ends.copies >= log.bounds()[0]
@@ -58,5 +58,5 @@ def end_copies(dest: Destination, ends: MarkedEnds, labels: Mapping[str, Label])
     if not is_open.any():
         return
     label_copies(dest, labels, first_ids[is_open], copies[is_open])
-    with closing(Copier(dest)) as copier:
+    with closing(StepCopier(dest)) as copier:
         copier.end_after(copies[is_open])

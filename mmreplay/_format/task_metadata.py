@@ -29,7 +29,7 @@ _DTYPES = {"bool": bool, "int": np.int64, "float": np.float64}
 _VALUES_AN_ENTRY = 1 << 16
 
 
-class NoteKind(ABC, Generic[_S]):
+class MetadataKind(ABC, Generic[_S]):
     """Its state is a dict that never changes."""
 
     name: ClassVar[str]  # Of its feature and its file.
@@ -55,7 +55,7 @@ class NoteKind(ABC, Generic[_S]):
         return state
 
 
-class _Labels(NoteKind[Label]):
+class _Labels(MetadataKind[Label]):
     name, number = features.LABELS, 0
 
     def applied(self, state: dict[str, Label], entries: Sequence[Any]) -> dict[str, Label]:
@@ -121,7 +121,7 @@ class ConsumerOffset(NamedTuple):
     missed: int
 
 
-class _Consumers(NoteKind[ConsumerOffset]):
+class _Consumers(MetadataKind[ConsumerOffset]):
     name, number = features.CONSUMERS, 1
 
     def applied(self, state: dict[str, ConsumerOffset], entries: Sequence[Any]) -> dict[str, ConsumerOffset]:
@@ -140,7 +140,7 @@ class _Consumers(NoteKind[ConsumerOffset]):
         return {name: place._replace(next_id=min(place.next_id, stop)) for name, place in state.items()}
 
 
-class _Attrs(NoteKind[Any]):
+class _Attrs(MetadataKind[Any]):
     name, number = features.UPDATED_ATTRS, 2
 
     def applied(self, state: dict[str, Any], entries: Sequence[Any]) -> dict[str, Any]:
@@ -151,4 +151,4 @@ class _Attrs(NoteKind[Any]):
 
 
 LABELS, CONSUMERS, ATTRS = _Labels(), _Consumers(), _Attrs()
-NOTE_KINDS: tuple[NoteKind[Any], ...] = (LABELS, CONSUMERS, ATTRS)
+METADATA_KINDS: tuple[MetadataKind[Any], ...] = (LABELS, CONSUMERS, ATTRS)

@@ -9,15 +9,15 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from errno import EIO
 
-from mmreplay._engine.copies.capture import Capture, StagedFile, capture
-from mmreplay._engine.copies.remote import OWNER, Remote
-from mmreplay._engine.copies.snapshot import require_apart
-from mmreplay._engine.durability.store import Store
+from mmreplay._engine.copies.buffers.capture import CapturedBuffer, CapturedFile, capture
+from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
+from mmreplay._engine.copies.buffers.snapshot import require_apart
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks, staging
 from mmreplay._engine.live.root import Root
-from mmreplay._format.documents import sealed, unsealed
+from mmreplay._format.documents import seal, unseal
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
-from mmreplay._format.names import METADATA, RUNTIME
+from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import in_threads
 from mmreplay._util.arguments import Progress
@@ -46,13 +46,15 @@ class Backup(metaclass=PicklesByPublicName):
     sent_bytes: int
 
 
-def send(store: Store, remote: Remote, rng_state: str, keep: int, progress: Progress) -> Backup:
+def send(
+    store: BufferStore, remote: BackupRepository, rng_state: str, keep: int, progress: Progress
+) -> Backup:
     root = store.root
     store.check(writing=False)
     path = root.location()
     if remote.local_path and staging.is_within(remote.local_path, path):
         require_apart(path, remote.local_path)
-    if remote.local_path and os.path.lexists(os.path.join(remote.local_path, METADATA)):
+    if remote.local_path and os.path.lexists(os.path.join(remote.local_path, ZARR_JSON)):
         raise ArgumentError(f"{remote.name} is a Zarr store or a snapshot; give backups a place of their own")
     newest_before = _claim(remote, root.catalog().uid)
     parent = os.path.dirname(path)
@@ -68,7 +70,7 @@ def send(store: Store, remote: Remote, rng_state: str, keep: int, progress: Prog
         return results[0]
 
 
-def _claim(remote: Remote, buffer_uid: str) -> int:
+def _claim(remote: BackupRepository, buffer_uid: str) -> int:
     """Refuse a place whose content pruning would destroy. Returns the number of its newest backup, or 0."""
     numbers, owner = remote.numbers(), remote.owner()
     uid = next((manifest.buffer_uid for manifest in _newest(remote, numbers, 1).values()), owner)
@@ -84,7 +86,7 @@ def _claim(remote: Remote, buffer_uid: str) -> int:
     return max(numbers, default=0)
 
 
-def _newest(remote: Remote, numbers: list[int], count: int) -> dict[int, Manifest]:
+def _newest(remote: BackupRepository, numbers: list[int], count: int) -> dict[int, Manifest]:
     """Of the manifests that can be read."""
     found: dict[int, Manifest] = {}
     for number in reversed(numbers):
@@ -94,7 +96,7 @@ def _newest(remote: Remote, numbers: list[int], count: int) -> dict[int, Manifes
     return found
 
 
-def _spans(file: StagedFile) -> Iterator[_Span]:
+def _spans(file: CapturedFile) -> Iterator[_Span]:
     """Pieces grow with their array. So they are few, and a last one that is sent again is a small part."""
     offset = 0
     while offset < file.used_bytes:
@@ -105,7 +107,7 @@ def _spans(file: StagedFile) -> Iterator[_Span]:
 
 
 class _Upload:
-    def __init__(self, root: Root, captured: Capture, remote: Remote) -> None:
+    def __init__(self, root: Root, captured: CapturedBuffer, remote: BackupRepository) -> None:
         self.root, self.captured, self.remote = root, captured, remote
         self.taken_ns = captured.taken_ns
         self.spans = {file.name: list(_spans(file)) for file in captured.files}
@@ -126,7 +128,7 @@ class _Upload:
 
     def _remembered(self) -> dict[str, list[str]]:
         try:
-            return dict(unsealed(json.loads(self.root.read(_DIGESTS)), ("files",))["files"])
+            return dict(unseal(json.loads(self.root.read(_DIGESTS)), ("files",))["files"])
         except (StorageError, ValueError, TypeError, LookupError, RecursionError):
             return {}
 
@@ -135,7 +137,7 @@ class _Upload:
             stamp: [self.digests[span] for span in self.spans[name]] for name, stamp in self.stamps.items()
         }
         with suppress(StorageError):
-            self.root.directory.write([_DIGESTS], [json.dumps(sealed({"files": files})).encode()])
+            self.root.directory.write([_DIGESTS], [json.dumps(seal({"files": files})).encode()])
 
     def send_missing(self, progress: Progress) -> set[Piece]:
         """Returns the objects that were there before."""

@@ -13,12 +13,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mmreplay._engine.copies.reading import Block, Reading
-from mmreplay._engine.durability import noting, schema
+from mmreplay._engine.copies.steps.source import LogAccess, StepBlock
+from mmreplay._engine.durability import metadata_changes
+from mmreplay._engine.durability import schema_changes as schema
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.streams import Streams
 from mmreplay._engine.query.boundaries import moved_boundary
-from mmreplay._format.links import places
+from mmreplay._format.links import position_words
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.labels import NO_IDS, Label, find, moved_labels
@@ -28,9 +29,9 @@ from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import ArgumentError, StorageError
 
-Attempt = Callable[[TaskLog], int]
+WriteAttempt = Callable[[TaskLog], int]
 """A write to the destination's log. Its result is negative if it did nothing, and is to be tried again."""
-Labels = Callable[[int], dict[str, Label]]
+BlockLabels = Callable[[int], dict[str, Label]]
 """Gives the labels of a block, for the id that its first step gets."""
 
 
@@ -43,19 +44,19 @@ class Destination(Protocol):
     def change(self, function: Callable[..., None], *arguments: Any) -> None:
         """Call `function(root, log, *arguments)` under the metadata lock."""
 
-    def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
+    def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
         """Try until it succeeds, and return its result. An append's labels are stored if its steps are."""
 
 
-class SoleDestination:
+class ExclusiveDestination:
     """One that nobody else writes to, and that is thrown away or mended if the copy fails."""
 
     def __init__(self, log: Callable[[], TaskLog], change: Callable[..., None]) -> None:
         self.log, self.change = log, change
 
-    def write(self, attempt: Attempt, labels: Labels | None = None) -> int:
+    def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
         if labels is not None:
-            self.change(noting.set_labels, labels(self.log().bounds()[1]))
+            self.change(metadata_changes.set_labels, labels(self.log().bounds()[1]))
         # The new task's reach may be shorter than a frame's distance, and then a second try succeeds.
         for _ in attempts():
             result = attempt(self.log())
@@ -64,7 +65,7 @@ class SoleDestination:
         raise StorageError(f"task {self.log().name!r} does not take the steps that are copied into it")
 
 
-def adopt_settings(dest: Destination, source: TaskLog, run_scan: Reading) -> None:
+def adopt_settings(dest: Destination, source: TaskLog, run_scan: LogAccess) -> None:
     """Give a new task the source's fields and meaning. Refuse a task that would form other episodes."""
 
     def require_same_episodes(log: TaskLog, meaning: Meaning) -> None:
@@ -90,10 +91,10 @@ def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
     known = dest.log().labels.now()
     new = {name: Label.empty(label.dtype) for name, label in labels.items() if name not in known}
     if new:
-        dest.change(noting.set_labels, new)
+        dest.change(metadata_changes.set_labels, new)
 
 
-class Copier:
+class StepCopier:
     """Appends blocks to a task. Closing it cuts the episodes that are still open.
 
     A *chain* is a run of a block's steps that follow each other in one of the source's streams. Each goes to
@@ -106,14 +107,14 @@ class Copier:
         # For each chain that a later block continues: its last step's id in the source, and its stream.
         self._open_ids = self._open_streams = NO_IDS
 
-    def store(self, block: Block, labels: Mapping[str, Label], copied_before: Ids | None = None) -> int:
+    def store(self, block: StepBlock, labels: Mapping[str, Label], copied_before: Ids | None = None) -> int:
         """Append the block, and return the id of its first step.
 
         `labels` are all that the source has. `copied_before` has the id that each step's predecessor got in
         an earlier copy, or -1.
         """
         if self._keeps_identities and not self._dest.log().defined.has_identities:
-            self._dest.change(schema.keep_identities)
+            self._dest.change(schema.enable_identities)
         declare_labels(self._dest, labels)
         earlier, is_inside = find(block.ids, block.predecessors)
         heads = np.flatnonzero(~is_inside)
@@ -155,7 +156,7 @@ class Copier:
     def close(self) -> None:
         self._end(np.flatnonzero(self._streams.tails.last_ids() >= 0), abandon=True)
 
-    def _append(self, block: Block, streams: Ids, by_row: dict[str, Label]) -> int:
+    def _append(self, block: StepBlock, streams: Ids, by_row: dict[str, Label]) -> int:
         begins, ends = block.positions == 0, block.ends
         identities = block.identities if self._keeps_identities else None
 
@@ -163,7 +164,7 @@ class Copier:
             rows = conform(block.values, block.ids.shape, log.fields, log.name)
             jumps = begins.view(np.uint8)
             return self._streams.append(
-                log, rows, len(block.ids), streams, jumps, places(block.positions, ends), identities
+                log, rows, len(block.ids), streams, jumps, position_words(block.positions, ends), identities
             )
 
         def labels(first: int) -> dict[str, Label]:
@@ -227,4 +228,4 @@ def carried_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> d
 def label_copies(dest: Destination, labels: Mapping[str, Label], first_ids: Ids, copies: Ids) -> None:
     """Give the labels of some of the source's episodes to the episodes of those steps in the destination."""
     for name, own in carried_labels(labels, first_ids, np.arange(len(copies))).items():
-        dest.change(noting.label, copies[own.first_ids], {name: own.values})
+        dest.change(metadata_changes.label_episodes, copies[own.first_ids], {name: own.values})

@@ -14,9 +14,9 @@ from errno import ENOENT, ESTALE
 from itertools import accumulate
 from typing import Any
 
-from mmreplay._engine.copies.cache import Cache
-from mmreplay._engine.copies.fetch import find
-from mmreplay._engine.copies.remote import Remote
+from mmreplay._engine.copies.buffers.download_cache import DownloadCache
+from mmreplay._engine.copies.buffers.repository import BackupRepository
+from mmreplay._engine.copies.buffers.restore import find
 from mmreplay._engine.live.locks import Locks
 from mmreplay._engine.live.root import Root
 from mmreplay._format.manifest import Manifest, Piece
@@ -30,7 +30,7 @@ DEFAULT_CACHE_BYTES = 20 << 30
 
 
 @dataclass
-class Address:
+class BackupAddress:
     """All that another process needs to open the same backup."""
 
     url: str = field(repr=False)
@@ -39,21 +39,23 @@ class Address:
     cache_bytes: int | None
     number: int | None = None
 
-    def cache(self, let_go: Callable[[], None]) -> Cache:
+    def cache(self, let_go: Callable[[], None]) -> DownloadCache:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         path = self.cache_dir or os.environ.get("MMREPLAY_CACHE_DIR") or os.path.join(home, "mmreplay")
         text = os.environ.get("MMREPLAY_CACHE_BYTES") or str(DEFAULT_CACHE_BYTES)
         if not self.cache_bytes and not (text.isascii() and text.isdigit()):
             raise ArgumentError(f"MMREPLAY_CACHE_BYTES must be a whole number of bytes, not {text!r:.60}")
         most_bytes = self.cache_bytes or whole_number("MMREPLAY_CACHE_BYTES", int(text), 1)
-        return Cache(checked_path("cache_dir", path), most_bytes, let_go)
+        return DownloadCache(checked_path("cache_dir", path), most_bytes, let_go)
 
 
 class PublishedRoot(Root):
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BackupAddress) -> None:
         self._lineage, self._cache = system.lineage(), address.cache(lambda: self.let_go())
         with ExitStack() as on_failure:
-            self._remote = remote = on_failure.enter_context(Remote(address.url, address.storage_options))
+            self._remote = remote = on_failure.enter_context(
+                BackupRepository(address.url, address.storage_options)
+            )
             address.number, self._manifest = find(remote, address.number)
             self.directory = _Files(self._cache.path, remote, address.number, self._manifest, self._cache)
             super().__init__(remote.name, "r")
@@ -81,7 +83,9 @@ class PublishedRoot(Root):
 
 
 class _Files(core.Directory):
-    def __init__(self, _: str, remote: Remote, number: int, manifest: Manifest, cache: Cache) -> None:
+    def __init__(
+        self, _: str, remote: BackupRepository, number: int, manifest: Manifest, cache: DownloadCache
+    ) -> None:
         self.path, self.is_elsewhere, self._is_closed = remote.name, True, False
         self._remote, self._number, self._files, self._cache = remote, number, manifest.files, cache
         # The kernel passes over a failure while it looks ahead. It waits here for the call's next try.

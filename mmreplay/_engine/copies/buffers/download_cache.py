@@ -27,7 +27,7 @@ _LOCK, _CROWDED = "lock", "crowded"
 _ROOM = 0  # The lock file's byte for making room. Each file has another, for its download.
 
 
-class Cache:
+class DownloadCache:
     """Safe between threads. `let_go` unmaps what this handle has mapped."""
 
     def __init__(self, path: str, most_bytes: int, let_go: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ Each episode gets the labels that its first step had.
 
 import numpy as np
 
-from mmreplay._engine.copies.reading import Block, Chosen
+from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.successions import Successions
 from mmreplay._engine.query.boundaries import stored_ends
@@ -16,10 +16,10 @@ from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Ids, Mask
 
 
-class Recutter:
+class EpisodeRebuilder:
     """Revises the blocks of a log that nobody changes, in their order."""
 
-    def __init__(self, log: TaskLog, chosen: Chosen, roles: Roles) -> None:
+    def __init__(self, log: TaskLog, chosen: StepsToCopy, roles: Roles) -> None:
         self._log, self._chosen, self._roles = log, chosen, roles
         cutting = roles.cutting_successions()
         self._successions = Successions(roles) if cutting else None
@@ -28,7 +28,7 @@ class Recutter:
         # For each stream that a later block continues: its last step's id, and its episode's identity.
         self._open_ids = self._open_identities = NO_IDS
 
-    def revise(self, block: Block) -> Block:
+    def revise(self, block: StepBlock) -> StepBlock:
         is_linked = self._chosen.ids.contains(block.predecessors)
         before, was_first = block.predecessors[is_linked], block.positions[is_linked] == 0
         begins = self._ends(before)
@@ -47,7 +47,7 @@ class Recutter:
         is_marked = stored_ends(log, ids) & ~log.roles.ended(log.take, ids)
         return is_marked | self._roles.ended(log.take, ids)
 
-    def _identities(self, block: Block, begins: Mask, goes_on: Mask) -> Ids:
+    def _identities(self, block: StepBlock, begins: Mask, goes_on: Mask) -> Ids:
         own = np.where(begins & (block.positions > 0), block.ids, block.identities[:, 0])
         waiting, is_waiting = find(self._open_ids, block.predecessors)
         own[is_waiting & goes_on] = self._open_identities[waiting[is_waiting & goes_on]]

@@ -20,7 +20,7 @@ from mmreplay._fields.kind import NewSteps, covered
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import INDEX, METADATA, cursor_name, escape
+from mmreplay._format.names import INDEX, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
 from mmreplay._schema.entries import defaults
@@ -39,7 +39,7 @@ def define_fields(
     """Give a task its fields. Does nothing if it has some. Only a copy gives the `meaning`, to keep it."""
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
-        with still(root, log) as (old, record):
+        with quiesce(root, log) as (old, record):
             meaning = meaning or with_usual_flags(fields, old.meaning)
             _switch(root, old, record.with_layout(layout).with_meaning(meaning))
 
@@ -63,7 +63,7 @@ def add_fields(
         return
     covered = checked_fields(nest({**log.fields, **fields}.items()))
     fields = {path: covered[path] for path in fields}
-    with still(root, log) as (old, record):
+    with quiesce(root, log) as (old, record):
         layout = old.defined.with_fields(fields, log.capacity, KINDS)
         given = rows_for(record.start, record.stop)
         for path, field in fields.items():
@@ -93,7 +93,7 @@ def drop_fields(root: Root, log: TaskLog, prefix: Path) -> None:
         raise ArgumentError(
             f"{format_path(prefix)} is all that task {log.name!r} stores; drop the task instead"
         )
-    with still(root, log) as (old, record):
+    with quiesce(root, log) as (old, record):
         layout = old.defined.without_fields(paths)
         meaning = old.meaning.without(
             lambda own: not fields_under(layout.fields, resolve_path(layout.fields, own))
@@ -104,22 +104,22 @@ def drop_fields(root: Root, log: TaskLog, prefix: Path) -> None:
 def prioritize(root: Root, log: TaskLog, alpha: float) -> None:
     """Does nothing if the task has priorities."""
     if log.alpha is None:
-        with still(root, log) as (old, record):
+        with quiesce(root, log) as (old, record):
             layout = record.layout and replace(record.layout, alpha=alpha)
             _switch(root, old, replace(record, layout=layout, alpha=alpha))
 
 
-def keep_identities(root: Root, log: TaskLog) -> None:
+def enable_identities(root: Root, log: TaskLog) -> None:
     """Prepare a task that has its fields for copied steps. Does nothing if it is prepared."""
     if not log.defined.has_identities:
-        with still(root, log) as (old, record):
+        with quiesce(root, log) as (old, record):
             _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
 
 
 def checksum_mutable_values(root: Root, log: TaskLog) -> None:
     """Give a task from release 1 or 2 the checksums of its mutable values. Does nothing if it has them."""
     if log.values.mutable and log.defined.mutable_checksums is None:
-        with still(root, log) as (old, record):
+        with quiesce(root, log) as (old, record):
             _switch(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
 
 
@@ -133,7 +133,7 @@ def prepare_updates(root: Root, log: TaskLog) -> None:
 
 def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = False) -> None:
     """Add to what the task was told. It refuses to contradict that, or to move the stored episodes' ends."""
-    with still(root, log) as (old, record):
+    with quiesce(root, log) as (old, record):
         meaning = old.meaning.updated(wished)
         if old.fields:
             require_fit(old.fields, meaning, wished.given)
@@ -153,14 +153,14 @@ def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = F
             _switch(root, old, record.with_meaning(meaning))
 
 
-def trim(root: Root, log: TaskLog) -> None:
+def trim_unpublished(root: Root, log: TaskLog) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
-    with still(root, log, committed=False) as (held, _):
+    with quiesce(root, log, committed=False) as (held, _):
         chunks.remove_unpublished(root.directory, held)
 
 
 @contextmanager
-def changing(cursor: core.Cursor) -> Iterator[None]:
+def announce_change(cursor: core.Cursor) -> Iterator[None]:
     """Hold off the appends of all processes, and have every handle look at the task anew afterwards."""
     cursor.begin_change()
     try:
@@ -170,9 +170,9 @@ def changing(cursor: core.Cursor) -> Iterator[None]:
 
 
 @contextmanager
-def still(root: Root, log: TaskLog, committed: bool = True) -> Iterator[tuple[TaskLog, TaskRecord]]:
+def quiesce(root: Root, log: TaskLog, committed: bool = True) -> Iterator[tuple[TaskLog, TaskRecord]]:
     """The task with no append running."""
-    with changing(log.cursor):
+    with announce_change(log.cursor):
         # On a cursor of its own, to which this change is no news.
         cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
         held = TaskLog(root.record(log.name, log.id), cursor, writable=False)
@@ -208,7 +208,7 @@ def _switch(
         nodes.prune(root, directory, old.layout)
         documents = nodes.documents_of(record.layout, record.stop)
         index = (
-            {name: documents.pop(name)} if (name := f"{directory}/{INDEX}/{METADATA}") in documents else {}
+            {name: documents.pop(name)} if (name := f"{directory}/{INDEX}/{ZARR_JSON}") in documents else {}
         )
         documents = nodes.absent(root, index) | documents
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})

@@ -5,14 +5,14 @@ import shutil
 from contextlib import suppress
 from errno import EAGAIN, ENOENT, ENOSPC
 
-from mmreplay._engine.copies.remote import Remote
+from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._format.manifest import Manifest, Piece
 from mmreplay._remote.transfers import in_threads
 from mmreplay._util.arguments import Progress
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 
-def find(remote: Remote, number: int | None) -> tuple[int, Manifest]:
+def find(remote: BackupRepository, number: int | None) -> tuple[int, Manifest]:
     """The manifest of that number, or the newest. An older one never stands in for a damaged one."""
     if number is not None:
         with suppress(NotFoundError):
@@ -25,7 +25,7 @@ def find(remote: Remote, number: int | None) -> tuple[int, Manifest]:
     return (number := number or numbers[-1]), remote.manifest(number)
 
 
-def fetch(remote: Remote, number: int, manifest: Manifest, path: str, progress: Progress) -> None:
+def fetch(remote: BackupRepository, number: int, manifest: Manifest, path: str, progress: Progress) -> None:
     """Into a new directory. Each object is checked against its digest."""
     places: dict[Piece, list[tuple[str, int]]] = {}
     done, total_bytes = 0, sum(size for _, pieces in manifest.files.values() for _, size in pieces)

@@ -11,16 +11,16 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from mmreplay._engine.copies.reading import Chosen, directly, read_blocks
-from mmreplay._engine.copies.steps import Copier, SoleDestination, declare_labels
-from mmreplay._engine.durability import folding
+from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier, declare_labels
+from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
+from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.commit import commit_ahead
-from mmreplay._engine.durability.schema import still
+from mmreplay._engine.durability.schema_changes import quiesce
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.record import SOURCES, SPLICING, UNBOUNDED, checked_attrs
+from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, checked_attrs
 from mmreplay._kernel import core
 from mmreplay._schema.labels import require_compatible
 from mmreplay.errors import Error, StorageError
@@ -37,15 +37,15 @@ def splice(root: Root, log: TaskLog, source: TaskLog, noted: Callable[[Attrs], A
         function(root, log, *arguments)
 
     require_compatible(log.labels.now(), source.labels.now())
-    declare_labels(SoleDestination(lambda: log, change), source.labels.now())
-    with still(root, log) as (held, record):
+    declare_labels(ExclusiveDestination(lambda: log, change), source.labels.now())
+    with quiesce(root, log) as (held, record):
         # A task that `extend_from` has filled has its list of sources among the updated attrs.
-        inherited = {key: value for key, value in log.current_attrs().items() if key == SOURCES}
+        inherited = {key: value for key, value in log.current_attrs().items() if key == SOURCES_ATTR}
         if (attrs := noted(inherited | held.attrs)) is None:
             return False
         if held.fields != source.fields:
             raise StorageError(f"the fields of task {log.name!r} have changed meanwhile; try again")
-        marked = replace(record, attrs=checked_attrs(record.attrs | {SPLICING: record.stop}))
+        marked = replace(record, attrs=checked_attrs(record.attrs | {SPLICING_ATTR: record.stop}))
         record = replace(record, attrs=checked_attrs(attrs))
         root.replace(marked.documents())  # For a recovery that has no live cursor to go by.
         root.directory.remove([_CURSOR])
@@ -57,17 +57,21 @@ def splice(root: Root, log: TaskLog, source: TaskLog, noted: Callable[[Attrs], A
         ahead = TaskLog(record, cursor, writable=True)
         try:
             ahead.labels = log.labels
-            with closing(Copier(SoleDestination(lambda: ahead, change), keeps_identities=False)) as copier:
-                for block in read_blocks(directly(source), Chosen.of_members(source, None), ahead.fields):
+            with closing(
+                StepCopier(ExclusiveDestination(lambda: ahead, change), keeps_identities=False)
+            ) as copier:
+                for block in read_blocks(
+                    direct_access(source), StepsToCopy.of_members(source, None), ahead.fields
+                ):
                     copier.store(block, source.labels.now())
-            folding.fold(root, log)
+            metadata_commit.commit_metadata(root, log)
             commit_ahead(root, ahead, record)
         finally:
             ahead.release()
             # By the record, since a commit that fails may have got as far as that.
             held.cursor.follow(root.record(log.name, log.id).stop)
             if held.bounds()[1] == marked.stop:
-                folding.mend(root, log)
+                metadata_commit.recover_metadata(root, log)
             with suppress(Error):
                 chunks.remove_unpublished(root.directory, held)
     return True

@@ -16,9 +16,9 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.notes import Notes, Reading, open_in
 from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.root import Root
-from mmreplay._format import note_files
+from mmreplay._format import metadata_files as note_files
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.notes import LABELS
+from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.labels import DISCARDED, Label
 from mmreplay._util.arrays import blocks
 from mmreplay._util.runs import find
@@ -29,7 +29,7 @@ LONGEST_JOURNAL_BYTES = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
 
-def fold(root: Root, log: TaskLog) -> None:
+def commit_metadata(root: Root, log: TaskLog) -> None:
     """At the end of a commit. Damaged notes are an error for whoever reads them, and stop no commit."""
     for notes in log.notes_in_use():
         is_synced = log.cursor.is_folded(notes.kind.number)
@@ -49,7 +49,7 @@ def fold(root: Root, log: TaskLog) -> None:
             _sync(root, log, notes, reading)
 
 
-def mend(root: Root, log: TaskLog) -> None:
+def recover_metadata(root: Root, log: TaskLog) -> None:
     """In a recovery, before any id is issued again: no note names a lost step, and no journal has a hole."""
     for notes in log.notes_in_use():
         try:
@@ -60,7 +60,7 @@ def mend(root: Root, log: TaskLog) -> None:
             continue
         state = notes.kind.below(reading.state, log.bounds()[1])
         if state is not reading.state:
-            begin_anew(root, log, notes, state)
+            rewrite_journal(root, log, notes, state)
         elif reading.size != reading.header.committed or needs_replacing(reading):
             _replace_if_room(root, log, notes, reading)
 
@@ -76,14 +76,14 @@ def needs_replacing(reading: Reading[Any]) -> bool:
     return is_long or reading.counters[0] % 2 == 1 or reading.offset < reading.header.committed
 
 
-def begin_anew(root: Root, log: TaskLog, notes: Notes[Any], state: dict[str, Any]) -> None:
+def rewrite_journal(root: Root, log: TaskLog, notes: Notes[Any], state: dict[str, Any]) -> None:
     """Replace the journal by one that has this state as its base, less what is evicted."""
     kind, uid = notes.kind, note_files.new_uid()
     state = _unevicted(log, state) if kind is LABELS else state
     if notes.reading().is_old:
         files = {note_files.old_document_name(log.name, kind): note_files.old_document(kind, state, uid)}
     else:
-        files = {note_files.journal_name(log.name, kind): note_files.journal(kind, state, uid)}
+        files = {note_files.journal_name(log.name, kind): note_files.encode_journal(kind, state, uid)}
     with _in_doubt(log, notes):
         root.replace(files, urgent=True)
     if not notes.has_journals:
@@ -100,7 +100,7 @@ def remove_old_entries(root: Root, log: TaskLog, notes: Notes[Any]) -> None:
 def _replace_if_room(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) -> None:
     """The new journal may be larger than the ballast. Syncing the present one keeps the promise too."""
     try:
-        begin_anew(root, log, notes, reading.state)
+        rewrite_journal(root, log, notes, reading.state)
     except StorageError as error:
         if not is_disk_full(error):
             raise

@@ -22,16 +22,16 @@ from mmreplay.errors import DamagedError
 _BLOCK_BYTES = 16 << 20
 _LEAST_ROW_BYTES = 256  # What following the streams takes for each row of a block.
 
-Reading = Callable[..., Any]
+LogAccess = Callable[..., Any]
 """Calls `function(log, *arguments)` on the source, and again if the source has moved on meanwhile."""
 
 
-def directly(log: TaskLog) -> Reading:
+def direct_access(log: TaskLog) -> LogAccess:
     """Return the way to read a log that nobody changes."""
     return lambda function, *arguments: function(log, *arguments)
 
 
-class Chosen:
+class StepsToCopy:
     """The steps to copy. They are settled beforehand, so a selection that changes tears no episode."""
 
     def __init__(self, start: int, stop: int, has_unreadable_gaps: bool = False) -> None:
@@ -41,7 +41,7 @@ class Chosen:
         self._has_unreadable_gaps = has_unreadable_gaps
 
     @classmethod
-    def of_members(cls, log: TaskLog, members: StepSet | None) -> "Chosen":
+    def of_members(cls, log: TaskLog, members: StepSet | None) -> "StepsToCopy":
         """Choose the steps of a selection, or with None all."""
         members, start, stop = steps_at_one_moment(log, members)
         chosen = cls(start, stop)
@@ -50,7 +50,7 @@ class Chosen:
         return chosen
 
     @classmethod
-    def of_intact(cls, log: TaskLog, intact: Mask) -> "Chosen":
+    def of_intact(cls, log: TaskLog, intact: Mask) -> "StepsToCopy":
         """Choose by a mask of all rows of a damaged task. No other row will be touched."""
         chosen = cls(*log.bounds(), has_unreadable_gaps=True)
         for run in true_runs(intact, chosen.start):
@@ -83,7 +83,7 @@ class Chosen:
         return first + np.flatnonzero(mask)
 
 
-class Block(NamedTuple):
+class StepBlock(NamedTuple):
     """Some steps of the source, in the order of their ids."""
 
     ids: Ids
@@ -96,10 +96,10 @@ class Block(NamedTuple):
     identities: Ids  # The rows for the array of that name.
 
 
-def read_blocks(reading: Reading, chosen: Chosen, fields: Mapping[Path, Field]) -> Iterator[Block]:
+def read_blocks(reading: LogAccess, chosen: StepsToCopy, fields: Mapping[Path, Field]) -> Iterator[StepBlock]:
     """Give the chosen steps, unless they are evicted first, for a destination with those fields."""
 
-    def read(log: TaskLog, position: int) -> Block | None:
+    def read(log: TaskLog, position: int) -> StepBlock | None:
         ids = chosen.following(log, position, _block_rows(log))
         return _read_block(log, ids, chosen, fields) if len(ids) else None
 
@@ -109,18 +109,18 @@ def read_blocks(reading: Reading, chosen: Chosen, fields: Mapping[Path, Field]) 
         block = reading(read, int(block.ids[-1]) + 1)
 
 
-def require_fit(log: TaskLog, chosen: Chosen, dest: TaskLog) -> None:
+def require_steps_fit(log: TaskLog, chosen: StepsToCopy, dest: TaskLog) -> None:
     """Raise what the destination would say to the first of the chosen steps."""
     ids = chosen.following(log, 0, 1)
     if len(ids):
         conform(_read_block(log, ids, chosen, dest.fields).values, (1,), dest.fields, dest.name)
 
 
-def require_intact(reading: Reading, ids: Ids) -> None:
+def require_intact(reading: LogAccess, ids: Ids) -> None:
     """Check steps, in any order, for a caller that goes on to read them one field at a time."""
     if not len(ids):
         return
-    chosen = Chosen(int(ids.min()), int(ids.max()) + 1)
+    chosen = StepsToCopy(int(ids.min()), int(ids.max()) + 1)
     chosen.ids.add(np.ascontiguousarray(ids))
 
     def check(log: TaskLog, position: int) -> int:
@@ -140,7 +140,7 @@ def _block_rows(log: TaskLog) -> int:
     return max(_BLOCK_BYTES // max(step_bytes, _LEAST_ROW_BYTES), 1)
 
 
-def _read_block(log: TaskLog, ids: Ids, chosen: Chosen, fields: Mapping[Path, Field]) -> Block:
+def _read_block(log: TaskLog, ids: Ids, chosen: StepsToCopy, fields: Mapping[Path, Field]) -> StepBlock:
     values: dict[Path, Any] = read_checked(log, ids)
     for path, field in log.fields.items():
         # Only where it must be, since an image that is encoded again loses quality again.
@@ -150,7 +150,7 @@ def _read_block(log: TaskLog, ids: Ids, chosen: Chosen, fields: Mapping[Path, Fi
             values[path] = Verbatim(values[path])
     first, last = int(ids[0]), int(ids[-1]) + 1
     links, rows = log.link_rows(first, last), ids - first
-    return Block(
+    return StepBlock(
         ids,
         values,
         links.predecessors[rows],

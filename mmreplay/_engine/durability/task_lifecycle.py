@@ -11,15 +11,15 @@ from dataclasses import replace
 from errno import EEXIST
 from typing import Any
 
-from mmreplay._engine.durability.schema import changing
+from mmreplay._engine.durability.schema_changes import announce_change
 from mmreplay._engine.live import nodes, staging
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import METADATA, RUNTIME, cursor_name, escape
-from mmreplay._format.note_files import old_entries_prefix
-from mmreplay._format.record import UNBOUNDED, TaskRecord, owner_of, record_name
+from mmreplay._format.metadata_files import old_entries_prefix
+from mmreplay._format.names import RUNTIME, ZARR_JSON, cursor_name, escape
+from mmreplay._format.record import UNBOUNDED, TaskRecord, decode_owner, record_name
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
 from mmreplay._schema.meaning import Meaning
@@ -67,7 +67,7 @@ def adopt_task(root: Root, source_path: str, name: str) -> None:
     _remove_orphan(root, catalog, name)
     catalog = root.admit(record)
     # The id is used up first, so that what a death leaves is known for an orphan.
-    root.replace({METADATA: replace(catalog, next_task_id=record.id + 1).encode()})
+    root.replace({ZARR_JSON: replace(catalog, next_task_id=record.id + 1).encode()})
     root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
     root.directory.sync([_new_cursor(root, record), RUNTIME, "."])
     root.list_task(catalog, record)
@@ -101,8 +101,8 @@ def drop_task(root: Root, name: str) -> None:
     rest = replace(catalog, task_ids={n: i for n, i in catalog.task_ids.items() if n != name})
     file = cursor_name(task_id)
     cursor = core.Cursor(root.locks.file, file if root.directory.has(file, core.CURSOR_BYTES) else None, True)
-    with changing(cursor):
-        root.replace({METADATA: rest.encode()}, urgent=True)
+    with announce_change(cursor):
+        root.replace({ZARR_JSON: rest.encode()}, urgent=True)
     journals = [
         name for name in root.directory.names(RUNTIME) if name.startswith(old_entries_prefix(task_id))
     ]
@@ -110,12 +110,12 @@ def drop_task(root: Root, name: str) -> None:
     nodes.discard(root, escape(name))
 
 
-def clear_up(root: Root) -> None:
+def remove_leftovers(root: Root) -> None:
     """Free the space that a drop or a snapshot which was cut short has left taken."""
     staging.sweep(os.path.join(root.path, RUNTIME))
     root.remove_tree(nodes.STAGE)
     catalog = root.catalog()
-    for directory in set(root.directory.names(".")) - {RUNTIME, METADATA, *map(escape, catalog.task_ids)}:
+    for directory in set(root.directory.names(".")) - {RUNTIME, ZARR_JSON, *map(escape, catalog.task_ids)}:
         if _is_orphan(root, catalog, directory):
             nodes.discard(root, directory)
 
@@ -141,13 +141,13 @@ def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
 def _is_orphan(root: Root, catalog: Catalog, directory: str) -> bool:
     """Whether the directory is a task of this buffer that was dropped, or whose creation was cut short."""
     try:
-        buffer_uid, name, task_id, stop = owner_of(root.read(f"{directory}/{METADATA}"), directory)
+        buffer_uid, name, task_id, stop = decode_owner(root.read(f"{directory}/{ZARR_JSON}"), directory)
     except StorageError:
         return False
     return (
         buffer_uid == catalog.uid
         and name not in catalog.task_ids
-        and record_name(name) == f"{directory}/{METADATA}"
+        and record_name(name) == f"{directory}/{ZARR_JSON}"
         # One with a later id and steps is newer than the catalog, as happens in a copy.
         and (task_id < catalog.next_task_id or stop == 0)
     )

@@ -25,7 +25,7 @@ _MANIFEST = re.compile(r"(\d{12})\.json", re.ASCII)
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")
 
 
-class Remote(Closing):
+class BackupRepository(Closing):
     """Safe between threads, of which `threads` can work at once."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:

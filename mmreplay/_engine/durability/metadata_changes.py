@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mmreplay._engine.durability import folding
-from mmreplay._engine.durability.schema import changing
+from mmreplay._engine.durability import metadata_commit
+from mmreplay._engine.durability.schema_changes import announce_change
 from mmreplay._engine.live import nodes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.notes import Notes, open_in
 from mmreplay._engine.live.root import Root
 from mmreplay._engine.live.updates import require_issued
-from mmreplay._format import note_files
+from mmreplay._format import metadata_files as note_files
 from mmreplay._format.features import NOTE_JOURNALS
-from mmreplay._format.notes import ConsumerOffset
 from mmreplay._format.record import checked_attrs
+from mmreplay._format.task_metadata import ConsumerOffset
 from mmreplay._schema.labels import Label, merged_labels, require_compatible
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import ArgumentError
@@ -27,7 +27,7 @@ from mmreplay.errors import ArgumentError
 _MOST_CONSUMERS = 10_000
 
 
-def label(root: Root, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
+def label_episodes(root: Root, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
     """For flat ids, of which evicted ones and -1 are skipped."""
     require_issued(log, ids)
     if (is_stored := ids >= log.bounds()[0]).any():
@@ -49,26 +49,26 @@ def update_attrs(root: Root, log: TaskLog, attrs: dict[str, Any]) -> None:
     append(root, log, log.updated_attrs, attrs)
 
 
-def find_place(root: Root, log: TaskLog, name: str) -> ConsumerOffset:
+def find_consumer_offset(root: Root, log: TaskLog, name: str) -> ConsumerOffset:
     """A new consumer begins at the oldest step."""
     if name not in (places := log.consumers.reading(look=True).state):
         if len(places) >= _MOST_CONSUMERS:
             raise ArgumentError(f"a task has up to {_MOST_CONSUMERS} consumers; use one of their names again")
-        set_place(root, log, name, ConsumerOffset(log.bounds()[0], 0))
+        set_consumer_offset(root, log, name, ConsumerOffset(log.bounds()[0], 0))
     return log.consumers.now()[name]
 
 
-def set_place(root: Root, log: TaskLog, name: str, place: ConsumerOffset) -> None:
+def set_consumer_offset(root: Root, log: TaskLog, name: str, place: ConsumerOffset) -> None:
     append(root, log, log.consumers, {name: place})
 
 
 def append(root: Root, log: TaskLog, notes: Notes[Any], changes: dict[str, Any]) -> None:
     kind = notes.kind
-    entry = note_files.framed(kind.encoded(changes))
-    introduce(root, log, notes)
+    entry = note_files.encode_entry(kind.encoded(changes))
+    create_journal(root, log, notes)
     reading = notes.reading(look=True)
-    if folding.needs_replacing(reading):
-        folding.begin_anew(root, log, notes, reading.state)
+    if metadata_commit.needs_replacing(reading):
+        metadata_commit.rewrite_journal(root, log, notes, reading.state)
         reading = notes.reading()
     log.cursor.count_note(kind.number, 0, 1)
     log.cursor.await_commit()
@@ -80,7 +80,7 @@ def append(root: Root, log: TaskLog, notes: Notes[Any], changes: dict[str, Any])
     log.cursor.count_note(kind.number, 0, 1)
 
 
-def introduce(root: Root, log: TaskLog, new: Notes[Any]) -> None:
+def create_journal(root: Root, log: TaskLog, new: Notes[Any]) -> None:
     """Write a journal for a new kind, and for each that release 2 stored. Then name them in the record."""
     if {new.kind.name, NOTE_JOURNALS} <= new.record.features:
         return
@@ -94,15 +94,15 @@ def introduce(root: Root, log: TaskLog, new: Notes[Any]) -> None:
         return
     nodes.install(root, nodes.absent(root, note_files.folder_documents(log.name)))
     for kind, state in states.items():
-        content = note_files.journal(kind, state, note_files.new_uid())
+        content = note_files.encode_journal(kind, state, note_files.new_uid())
         root.replace({note_files.journal_name(log.name, kind): content})
     record = replace(record, features=record.features | {new.kind.name, NOTE_JOURNALS})
     root.admit(record)
-    with changing(log.cursor):
+    with announce_change(log.cursor):
         root.replace(record.documents())
     log.note_features(record)
     for kind in states:
         log.cursor.count_note(kind.number, 2, 0)
     for notes in old:
         nodes.discard(root, os.path.dirname(note_files.old_document_name(log.name, notes.kind)))
-        folding.remove_old_entries(root, log, notes)
+        metadata_commit.remove_old_entries(root, log, notes)
