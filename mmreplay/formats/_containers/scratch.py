@@ -72,7 +72,7 @@ class Shuffler:
         self._column, self._scratch = column, scratch
         self._copy: Array | Spool | None = column if isinstance(column, np.ndarray) else None
 
-    def rows(self, ids: Ids) -> Column:
+    def reorder(self, ids: Ids) -> Column:
         if (column := self._column).dtype.hasobject:
             return rows(column, ids)
         return Lazy((len(ids), *column.shape[1:]), column.dtype, lambda a, b: self._take(ids[a:b]))

@@ -131,7 +131,9 @@ def parts(reading: Reading, columns: Columns, axis: str, where: str) -> Iterator
     shufflers = {path: Shuffler(column, reading.source.scratch) for path, column in merged.items()}
     for index in range(shape[axis == "envs"]):
         if axis == "envs":
-            each = {p: shufflers[p].rows(np.arange(index, c.shape[0], shape[1])) for p, c in merged.items()}
+            each = {
+                p: shufflers[p].reorder(np.arange(index, c.shape[0], shape[1])) for p, c in merged.items()
+            }
         else:
             each = {
                 p: rows(merged[p], range(index * c.shape[1], (index + 1) * c.shape[1]))

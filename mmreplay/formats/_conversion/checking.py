@@ -61,7 +61,7 @@ def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
         path: Shuffler(column, scratch) for path, column in columns.items() if column.shape[0] == count
     }
     for ids in verdict.streams:
-        own = {path: shuffler.rows(ids) for path, shuffler in shufflers.items()}
+        own = {path: shuffler.reorder(ids) for path, shuffler in shufflers.items()}
         yield replace(part, columns=own, resets=None if verdict.resets is None else verdict.resets[ids])
 
 
