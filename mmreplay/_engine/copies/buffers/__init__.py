@@ -1,0 +1,1 @@
+"""Copies of whole buffers: snapshots and backups, and restoring from them."""

@@ -1,0 +1,1 @@
+"""Copies of steps from one task to the end of another."""
