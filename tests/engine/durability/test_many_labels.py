@@ -151,7 +151,7 @@ def test_a_snapshot_has_the_labels_of_steps_that_are_evicted_during_its_commit(p
         task.label(np.arange(100), good=True)
         fold = metadata_commit.commit_metadata
         with monkeypatch.context() as patch:
-            patch.setattr(metadata_commit, "fold", append_and_fold)
+            patch.setattr(metadata_commit, "commit_metadata", append_and_fold)
             buffer.snapshot(tmp_path / "snapshot")
     with mr.open(tmp_path / "snapshot", "r") as snapshot:
         assert snapshot["a"].episodes()["good"].tolist() == [True] * 100
