@@ -10,7 +10,7 @@ from mmreplay._api.base.private_access import declare_fields
 from mmreplay._api.base.source import StepCounter
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
-from mmreplay._api.task_handle import BufferHandle, TaskGroupHandle, TaskHandle, reading
+from mmreplay._api.task_handle import BufferHandle, TaskGroupHandle, TaskHandle, read_tasks
 from mmreplay._engine.copies.buffers.backup import Backup, send
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
 from mmreplay._engine.copies.buffers.repository import BackupRepository
@@ -244,13 +244,13 @@ class Buffer(BaseBuffer[Task]):
         present = [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
         for write in (False, True):
             for task, ids, values in present:
-                task.writing(updates.update_priorities, ids, values, write)
+                task.run_write(updates.update_priorities, ids, values, write)
 
     def _reading(self, names: Iterable[str] | None, function: Callable[[list[TaskLog]], _T]) -> _T:
         """`function(logs)` for those tasks, or for all."""
         if names is None:
-            return self._with_all_tasks(lambda task_ids: reading(self._all(task_ids).each, function))
-        return reading([handle_of(self[name]) for name in names], function)
+            return self._with_all_tasks(lambda task_ids: read_tasks(self._all(task_ids).each, function))
+        return read_tasks([handle_of(self[name]) for name in names], function)
 
     def _all(self, task_ids: dict[str, int]) -> TaskGroupHandle:
         known, handles = self._all_handles

@@ -32,9 +32,9 @@ class Consumer(Closing):
         escape(name)
         self._task, self._name, self._lock = task, name, threading.RLock()
         task.refresh(writing=True)
-        self._claim = task.handle.store.root.locks.claim_consumer(task.id, task.name, name)
+        self._claim = task.buffer.store.root.locks.claim_consumer(task.id, task.name, name)
         self._close = weakref.finalize(self, self._claim.close)
-        task.handle.consumers.add(self)
+        task.buffer.consumers.add(self)
         try:
             self._place = task.change(metadata_changes.find_consumer_offset, name)
         except BaseException:
@@ -55,7 +55,7 @@ class Consumer(Closing):
     def pending(self) -> int:
         """How many steps are there to be taken."""
         self._log()
-        return self._task.reading(lambda log: _count(log, self._now(log).next_id))
+        return self._task.run_read(lambda log: _count(log, self._now(log).next_id))
 
     def _log(self) -> TaskLog:
         if self._claim.inherited or not self._close.alive:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
-from mmreplay._api.task_handle import reading
+from mmreplay._api.task_handle import read_tasks
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling import mixing
@@ -85,12 +85,12 @@ class Mix(Source):
             ]
             return mixing.sample_shares(groups, [share for _, _, share in self._used], request, n)
 
-        return reading(self._handles, draw)
+        return read_tasks(self._handles, draw)
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         def totals() -> tuple[int, int]:
             # Several selections of one task earn its credit once.
-            bounds = {(each.handle.path, each.id): each.log().bounds() for each in self._handles}.values()
+            bounds = {(each.buffer.path, each.id): each.log().bounds() for each in self._handles}.values()
             return sum(start for start, _ in bounds), sum(stop for _, stop in bounds)
 
         return totals
@@ -110,7 +110,7 @@ class Mix(Source):
             raise ArgumentError(f"the batch is not from this mix, which has {len(sources)} sources")
         for write in (False, True):
             for number, ids, values in parts:
-                handle_of(sources[number]).writing(updates.update_priorities, ids, values, write)
+                handle_of(sources[number]).run_write(updates.update_priorities, ids, values, write)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return Mix, (self._sources,)

@@ -50,7 +50,7 @@ class LocalSteps(Selectable):
         return self._handle.log().alpha
 
     def __len__(self) -> int:
-        return self._handle.reading(self._count)
+        return self._handle.run_read(self._count)
 
     def _count(self, log: TaskLog) -> int:
         members, (start, stop) = self._members(log), log.bounds()
@@ -64,14 +64,14 @@ class LocalSteps(Selectable):
         return lambda: self._handle.log().bounds()
 
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
-        way = self._handle.run_scan if ids is None else self._handle.reading
+        way = self._handle.run_scan if ids is None else self._handle.run_read
         return way(lambda log: read(log, request, ids, self._own(log)))
 
     def _update_priorities(self, ids: Ids, priorities: Array) -> None:
-        self._handle.writing(updates.update_priorities, ids, priorities)
+        self._handle.run_write(updates.update_priorities, ids, priorities)
 
     def _first_ids(self, ids: Ids) -> Ids:
-        return self._handle.reading(updates.first_ids_of, ids)
+        return self._handle.run_read(updates.first_ids_of, ids)
 
     def _selected(self, criteria: tuple[Criterion, ...]) -> "Selection":
         return Selection(self._handle, criteria)
@@ -131,8 +131,8 @@ class LocalSteps(Selectable):
             return np.asarray(masses ** (1 / alpha) if alpha else masses)
 
         if given is not None:
-            return self._handle.reading(of)
-        return self._handle.reading(lambda log: log.with_frozen_bounds(of) if log.capacity else of(log))
+            return self._handle.run_read(of)
+        return self._handle.run_read(lambda log: log.with_frozen_bounds(of) if log.capacity else of(log))
 
     def stats(self, name: str | Path, quantiles: float | Iterable[float] | None = None) -> dict[str, Any]:
         """Compute a field's statistics over all these steps, in bounded memory.
@@ -166,7 +166,7 @@ class LocalSteps(Selectable):
         rows = ((format_path(path), field.shape, field.dtype.name) for path, field in log.fields.items())
         facts = [*more, ("labels", ", ".join(log.labels.now())), ("attrs", log.current_attrs())]
         return html_summary(
-            title, [("buffer", self._handle.handle.path), *facts], ("field", "shape", "dtype"), rows
+            title, [("buffer", self._handle.buffer.path), *facts], ("field", "shape", "dtype"), rows
         )
 
 
@@ -203,7 +203,7 @@ class Selection(LocalSteps):
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:
         self._handle, self._criteria = handle, criteria
         self._selector = Selector(criteria)
-        self._meaning = handle.handle.path, handle.id, meaning_of(criteria)
+        self._meaning = handle.buffer.path, handle.id, meaning_of(criteria)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Selection) and self._meaning == other._meaning
@@ -231,7 +231,7 @@ class Selection(LocalSteps):
             return None
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
-        return self._handle.reading(lambda log: sample_task(log, request, n, self._members(log)))
+        return self._handle.run_read(lambda log: sample_task(log, request, n, self._members(log)))
 
     def episodes(self) -> dict[str, Array]:
         return self._handle.run_scan(lambda log: self._members(log).episodes(log).shown())
@@ -241,7 +241,7 @@ class Selection(LocalSteps):
 
     def __repr__(self) -> str:
         criteria = ", ".join(map(str, self._criteria)) or "all steps"
-        return f"<mmreplay Selection of task {self.name!r} in {self._handle.handle.path}: {criteria}>"
+        return f"<mmreplay Selection of task {self.name!r} in {self._handle.buffer.path}: {criteria}>"
 
     def _repr_html_(self) -> str:
         start, stop = self._handle.log().bounds()
@@ -262,4 +262,4 @@ def step_set_of(steps: LocalSteps) -> Callable[[TaskLog], StepSet | None]:
 
 def ids_at(steps: LocalSteps, index: Any) -> Ids:
     """Of the steps at those positions."""
-    return handle_of(steps).reading(steps._ids_at, index)  # noqa: SLF001
+    return handle_of(steps).run_read(steps._ids_at, index)  # noqa: SLF001

@@ -44,9 +44,9 @@ class StreamAppender:
         self._closed = False
         # Whether values may go to the kernel as they come.
         self._direct = self._keys is None and not self._needs_successions
-        if task.handle.mode != "r":
+        if task.buffer.mode != "r":
             self._finalizer = weakref.finalize(
-                self, task.handle.post, lambda: _end(task, streams, None, True)
+                self, task.buffer.post, lambda: _end(task, streams, None, True)
             )
             self._finalizer.atexit = False
 
@@ -67,7 +67,7 @@ class StreamAppender:
                 )
 
         try:
-            self._task.writing(resume)
+            self._task.run_write(resume)
         except BaseException:
             self.close()
             raise
@@ -96,9 +96,9 @@ class StreamAppender:
 
     def close(self) -> None:
         was_open, self._closed, self._direct = not self._closed, True, False
-        if was_open and self._task.handle.mode != "r" and not self._task.handle.closed:
+        if was_open and self._task.buffer.mode != "r" and not self._task.buffer.closed:
             self._finalizer.detach()
-            if self._task.id in self._task.handle.store.root.catalog().task_ids.values():
+            if self._task.id in self._task.buffer.store.root.catalog().task_ids.values():
                 _end(self._task, self._streams, None, True)
 
     def _require_open(self) -> None:
@@ -172,7 +172,7 @@ def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
     except StorageError as error:
         if not is_disk_full(error):
             raise
-    task.handle.store.flush()
+    task.buffer.store.flush()
     try:
         return _keeping_pace(task, write)
     except StorageError:
@@ -187,7 +187,7 @@ def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
             return write()
         except Backlog:
             pass
-        task.handle.store.catch_up(task.name, task.id)
+        task.buffer.store.catch_up(task.name, task.id)
 
 
 def _end(task: TaskHandle, streams: Streams, where: NDArray[np.uint8] | None, abandon: bool) -> None:

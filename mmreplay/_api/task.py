@@ -74,7 +74,7 @@ class Task(LocalSteps, BaseTask):
 
     def _set_meaning(self, wished: Meaning) -> None:
         log = self._handle.log()
-        if self._handle.handle.mode == "r":  # A reader may name the roles that the task has by itself.
+        if self._handle.buffer.mode == "r":  # A reader may name the roles that the task has by itself.
             given = {role: path for role, path in wished.given.items() if log.roles.names.get(role) != path}
             wished = replace(wished, given=given)
         if log.meaning.lacks(wished):
@@ -87,7 +87,7 @@ class Task(LocalSteps, BaseTask):
     def disk_bytes(self) -> int:
         """Return the disk space that the task's files take."""
         self._handle.log()
-        return self._handle.handle.store.root.disk_bytes(escape(self.name))
+        return self._handle.buffer.store.root.disk_bytes(escape(self.name))
 
     def _known_fields(self) -> dict[Path, Field]:
         return self._handle.log().fields
@@ -210,12 +210,12 @@ class Task(LocalSteps, BaseTask):
         self._handle.change(schema_changes.define_fields, fields)
 
     def _commit(self) -> None:
-        self._handle.handle.store.flush()
+        self._handle.buffer.store.flush()
 
     # Changing what is stored
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
-        while not self._handle.writing(updates.update_fields, ids, leaves):
+        while not self._handle.run_write(updates.update_fields, ids, leaves):
             self._handle.change(schema_changes.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:
@@ -227,7 +227,7 @@ class Task(LocalSteps, BaseTask):
             )
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
-        self._handle.reading(TaskLog.require_episodes)
+        self._handle.run_read(TaskLog.require_episodes)
         self._handle.change(metadata_changes.label_episodes, ids, labels)
 
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
@@ -240,10 +240,10 @@ class Task(LocalSteps, BaseTask):
             capacity: How many of the newest steps to keep from now on; None keeps all.
         """
         capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        self._handle.handle.store.resize(self.name, self.id, capacity)
+        self._handle.buffer.store.resize(self.name, self.id, capacity)
 
     def clear(self) -> None:
-        self._handle.handle.store.clear(self.name, self.id)
+        self._handle.buffer.store.clear(self.name, self.id)
 
     def add_field(
         self,
@@ -317,7 +317,7 @@ class Task(LocalSteps, BaseTask):
             return None
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
-        return self._handle.reading(sample_task, request, n)
+        return self._handle.run_read(sample_task, request, n)
 
     def _episodes(self, with_discarded: bool) -> dict[str, Array]:
         return self._handle.run_scan(list_episodes, with_discarded)
@@ -342,7 +342,7 @@ class Task(LocalSteps, BaseTask):
         return Task, (self._handle,)
 
     def __repr__(self) -> str:
-        return f"<mmreplay.Task {self.name!r} in {self._handle.handle.path}>"
+        return f"<mmreplay.Task {self.name!r} in {self._handle.buffer.path}>"
 
     def _repr_html_(self) -> str:
         log, count = self._handle.log(), len(self)

@@ -96,7 +96,7 @@ class TaskHandle:
     """The way to one task's current log. Safe between threads."""
 
     def __init__(self, handle: BufferHandle, name: str, task_id: int | None = None) -> None:
-        self.handle = handle
+        self.buffer = handle
         self.random = handle.random
         self.name = name
         handle.store.check(writing=False)
@@ -109,12 +109,12 @@ class TaskHandle:
         return self.refresh() if log.cursor.stale else log
 
     def refresh(self, writing: bool = False) -> TaskLog:
-        self.last_log = log = self.handle.store.log(self.name, self.id, writing)
+        self.last_log = log = self.buffer.store.log(self.name, self.id, writing)
         return log
 
     def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(root, log, *arguments)`, to its end and alone among all processes."""
-        store = self.handle.store
+        store = self.buffer.store
         while True:
             with suppress(StalledProcess):
                 return store.change(
@@ -122,28 +122,28 @@ class TaskHandle:
                 )
             time.sleep(_HELD_UP_NAP_S)
 
-    def writing(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Like `reading`, for a function that updates steps, and may be run twice."""
+    def run_write(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Like `run_read`, for a function that updates steps, and may be run twice."""
         if self.last_log.appender is None or self.last_log.cursor.stale:
             self.refresh(writing=True)
-        return self.reading(function, *arguments)
+        return self.run_read(function, *arguments)
 
-    def reading(self, function: Callable[..., _T], *arguments: Any) -> _T:
+    def run_read(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)`, begun anew whenever the task moves on under it."""
         try:
             return function(self.log(), *arguments)
         except (StaleRead, DamagedError):
-            return reading([self], lambda logs: function(logs[0], *arguments))
+            return read_tasks([self], lambda logs: function(logs[0], *arguments))
 
     def run_scan(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Like `reading`, for a read of all stored steps, which a fast writer would outrun each time."""
+        """Like `run_read`, for a read of all stored steps, which a fast writer would outrun each time."""
         try:
             return function(self.log(), *arguments)
         except (StaleRead, DamagedError):
-            return reading([self], lambda logs: logs[0].with_frozen_bounds(function, *arguments))
+            return read_tasks([self], lambda logs: logs[0].with_frozen_bounds(function, *arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskHandle, (self.handle, self.name, self.id)
+        return TaskHandle, (self.buffer, self.name, self.id)
 
 
 class TaskGroupHandle:
@@ -154,7 +154,7 @@ class TaskGroupHandle:
         self._last: tuple[Survey, TaskGroups] | None = None
 
     def together(self, function: Callable[[TaskGroup], _T]) -> _T:
-        """Like `reading`, but it looks at each task in Python only if one has changed."""
+        """Like `run_read`, but it looks at each task in Python only if one has changed."""
         if (last := self._last) is not None and (found := last[0].bounds()) is not None:
             with suppress(StaleRead, DamagedError):
                 return function(last[1].now(*found))
@@ -165,10 +165,10 @@ class TaskGroupHandle:
             starts, stops = np.array([log.bounds() for log in logs], np.int64).reshape(-1, 2).T
             return function(last[1].now(starts, stops, np.ones(len(logs), bool)))
 
-        return reading(self.each, anew)
+        return read_tasks(self.each, anew)
 
 
-def reading(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], _T]) -> _T:
+def read_tasks(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], _T]) -> _T:
     """`function(logs)`, begun anew whenever one of the tasks moves on under it."""
     logs = [task.log() for task in tasks]
     for _ in attempts():

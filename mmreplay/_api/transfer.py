@@ -38,16 +38,16 @@ def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
     """
     origin = handle_of(source)
     target.refresh(writing=True)  # It refuses a buffer that is only open for reading.
-    with target.handle.store.root.locks.copying(target.id):
+    with target.buffer.store.root.locks.copying(target.id):
         dest, chosen = _begin(source, target)
         # Older steps would be evicted at once, and would evict those that an earlier copy has left.
         chosen.keep_newest(dest.log().capacity or len(chosen))
         had = target.run_scan(StepIndex.of)
         count = 0
-        end_copied_episodes(dest, leave_out_copied(origin.reading, chosen, had), _labels_of(source))
+        end_copied_episodes(dest, leave_out_copied(origin.run_read, chosen, had), _labels_of(source))
         with closing(StepCopier(dest)) as copier:
             for block, labels in _labelled_blocks(source, chosen, dest):
-                copier.store(block, labels, origin.reading(had.find, block.predecessors))
+                copier.store(block, labels, origin.run_read(had.find, block.predecessors))
                 count += len(block.ids)
     return count
 
@@ -57,7 +57,7 @@ def _labelled_blocks(
 ) -> Iterator[tuple[StepBlock, dict[str, Label]]]:
     """Read the labels before each block, since afterwards its steps may be evicted, and their labels gone."""
     labels = _labels_of(source)
-    for block in read_blocks(handle_of(source).reading, chosen, dest.log().fields):
+    for block in read_blocks(handle_of(source).run_read, chosen, dest.log().fields):
         yield block, labels
         labels = _labels_of(source)
 
@@ -71,7 +71,7 @@ def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination"
     """Refuse a copy that cannot work, hand on the source's settings and attrs, and choose the steps."""
     origin, dest = handle_of(source), _SharedDestination(target)
     ours, theirs = dest.log(), origin.log()
-    if (origin.handle.path, origin.id) == (target.handle.path, target.id):
+    if (origin.buffer.path, origin.id) == (target.buffer.path, target.id):
         raise ArgumentError(f"task {target.name!r} cannot be extended from itself; copy into another")
     our_attrs, their_attrs = ours.current_attrs(), theirs.current_attrs()
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
@@ -81,7 +81,9 @@ def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination"
     attrs = rate_to_adopt(our_attrs, their_attrs)
     if not ours.bounds()[1]:
         attrs |= {key: value for key, value in their_attrs.items() if key not in our_attrs}
-    origin.reading(require_steps_fit, chosen, dest.log())  # A copy that is refused must leave nothing behind.
+    origin.run_read(
+        require_steps_fit, chosen, dest.log()
+    )  # A copy that is refused must leave nothing behind.
     if attrs:
         dest.change(metadata_changes.update_attrs, attrs)
     return dest, chosen

@@ -145,7 +145,7 @@ def _named(task: mmreplay.Task, ids: tuple[int, ...], where: Any) -> Ids:
 
 def _label(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], done: str) -> None:
     task.label(ids, **labels)
-    count = len(np.unique(handle_of(task).reading(first_ids_of, ids)))
+    count = len(np.unique(handle_of(task).run_read(first_ids_of, ids)))
     say(f"{done} {count} episode{'s' * (count != 1)} of task {task.name!r}")
 
 

@@ -72,7 +72,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
         "name": task.name,
         "id": task.id,
         "steps": min(stop - start, task.capacity or stop),
-        "discarded_steps": handle_of(task).reading(_discarded_steps) if reads_steps else None,
+        "discarded_steps": handle_of(task).run_read(_discarded_steps) if reads_steps else None,
         "start": start,
         "stop": stop,
         "capacity": task.capacity,

@@ -27,7 +27,7 @@ def opened(path: Any, names_a_task: bool) -> Iterator[tuple[Buffer, LocalSteps |
     elif names_a_task:
         raise ArgumentError("a task or selection is given already; leave the task's name out")
     else:
-        yield Buffer(handle_of(path).handle), path
+        yield Buffer(handle_of(path).buffer), path
 
 
 def only_task(buffer: Buffer, name: str | None) -> Task:

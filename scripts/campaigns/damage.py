@@ -40,7 +40,7 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
         shutil.rmtree(original)
         shutil.rmtree(directory / "repaired", ignore_errors=True)
         spare.rename(original)
-        apart(lambda: mr.open(original)[workload.TASK]._handle.handle.close())  # noqa: B023
+        apart(lambda: mr.open(original)[workload.TASK]._handle.buffer.close())  # noqa: B023
     return tally
 
 

@@ -314,7 +314,7 @@ def test_priorities_that_are_evicted_twice_in_a_call_are_not_taken_for_zeros(buf
 def test_an_interrupt_in_a_catch_up_that_changes_nothing_leaves_the_selection_usable(buffer):
     (task := buffer.task("a")).extend(terminals=np.ones(10, bool))
     ended = task.select(episodes=True)
-    members = handle_of(ended).reading(step_set_of(ended))
+    members = handle_of(ended).run_read(step_set_of(ended))
 
     def interrupt(_):
         if members.is_midway:

@@ -74,12 +74,12 @@ class Export:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes: list[str] = []
-        handle_of(task).reading(TaskLog.require_episodes)
+        handle_of(task).run_read(TaskLog.require_episodes)
         order = handle_of(task).run_scan(lambda log: order_by_episode(log, step_set_of(task)(log)))
-        require_intact(handle_of(task).reading, order.ids)
+        require_intact(handle_of(task).run_read, order.ids)
         if only_whole and not order.is_whole.all():
             order = self._whole_episodes(order)
-        require_no_jumps(handle_of(task).reading, order)
+        require_no_jumps(handle_of(task).run_read, order)
         self.ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
         if not (order.is_whole if self.is_finished else order.is_whole[:-1]).all():
             self.notes.append(
@@ -128,7 +128,7 @@ class Export:
         request = SampleRequest(random_of(self.task), None, None, paths)
         request.executor = UNPADDED
         try:
-            return flatten(handle_of(self.task).reading(read, request, ids))
+            return flatten(handle_of(self.task).run_read(read, request, ids))
         except IdError:
             raise StorageError(
                 f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
@@ -168,7 +168,7 @@ class Export:
 
     def require_known_rewards(self) -> None:
         """For a format with a place for the rewards, refuse a task in which they are in doubt."""
-        handle_of(self.task).reading(require_rewards)
+        handle_of(self.task).run_read(require_rewards)
 
     def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
         if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:

@@ -28,7 +28,7 @@ def left_out(task: LocalSteps) -> str:
             text += f"{chosen.step_count.included:,} are selected, by {chosen.key}. "
         return escape(text)
 
-    return handle_of(task).reading(of)
+    return handle_of(task).run_read(of)
 
 
 def label_table(episodes: dict[str, Array], task: LocalSteps) -> str:

@@ -209,7 +209,7 @@ def _strips(task: Any) -> Iterator[str]:
             for ids in (by_start[first] for first in sorted(longest)):
                 ids = ids[np.unique(np.linspace(0, len(ids) - 1, _FRAMES).astype(int))]
                 values: Array = flatten(
-                    handle_of(task).reading(read, SampleRequest(random_of(task), None, None, [path]), ids)
+                    handle_of(task).run_read(read, SampleRequest(random_of(task), None, None, [path]), ids)
                 )[path]
                 frames = [frame for value in values if (frame := pictures.picture(value, field)) is not None]
                 caption = escape(f"{format_path(path)}, steps {ids[0]:,} to {ids[-1]:,}")

@@ -133,7 +133,9 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
     found = Survey(log.roles.flags.values(), figures=figures)
     for first, last in log.blocks(start, stop):
         with np.errstate(all="ignore"):
-            ids, rows, jumps, leaps = handle_of(task).reading(_block, step_set_of(task), first, last, figures)
+            ids, rows, jumps, leaps = handle_of(task).run_read(
+                _block, step_set_of(task), first, last, figures
+            )
             for path in rows if len(ids) else ():
                 figures[path].add(ids, rows[path])
         found.jumps.add(jumps)

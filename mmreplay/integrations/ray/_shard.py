@@ -129,7 +129,7 @@ class Shard(Offering):
     def reading(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
         selector = self._selector(task) if isinstance(task, Selecting) else None
         handle = handle_of(self._buffer[str(task)])
-        return handle.reading(lambda log: function(log, selector and selector.members(log), *arguments))
+        return handle.run_read(lambda log: function(log, selector and selector.members(log), *arguments))
 
     def _selector(self, task: Selecting) -> Selector:
         known = self._selectors.pop(task.uid, None)
@@ -153,7 +153,7 @@ class Shard(Offering):
         return handle_of(self._buffer[task]).run_scan(episode_columns, with_discarded, id_offset).detached()
 
     def first_ids(self, name: str, ids: Ids) -> Ids:
-        return cluster_ids.joined(self._number, handle_of(self._buffer[name]).reading(first_ids_of, ids))
+        return cluster_ids.joined(self._number, handle_of(self._buffer[name]).run_read(first_ids_of, ids))
 
     def label(self, name: str, ids: Ids, labels: dict[str, Array]) -> None:
         self._buffer[name].label(ids, **labels)

@@ -278,7 +278,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         """With the ends that no flag tells of."""
         timeouts, ids = self._at(places, ("truncations",)), self._ids_at(places)
         if (is_stored := ids >= 0).any():
-            words = handle_of(self.task).reading(TaskLog.forward_words_at, ids[is_stored])
+            words = handle_of(self.task).run_read(TaskLog.forward_words_at, ids[is_stored])
             timeouts[is_stored] |= is_marked_end(words)
         return timeouts
 
@@ -352,7 +352,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             if start == stop or not (count := len(self.task)):
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
             try:
-                if handle_of(self.task).reading(step_set_of(self.task)):  # Some are discarded.
+                if handle_of(self.task).run_read(step_set_of(self.task)):  # Some are discarded.
                     ids = ids_at(self.task, np.random.randint(0, count, batch_size))
                 else:
                     ids = self._draw(start, stop, batch_size)

@@ -121,7 +121,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         if not self.size():
             raise self._no_episode()
         real = batch_size - int(self.her_ratio * batch_size)
-        batch, goals = handle_of(self.task).reading(self._draw_with_goals, batch_size, real)
+        batch, goals = handle_of(self.task).run_read(self._draw_with_goals, batch_size, real)
         if len(goals):
             texts = batch["infos"][real:] if self.copy_info_dict else [""] * len(goals)
             infos = [*map(_infos.decoded, texts)]
