@@ -11,9 +11,9 @@ from mmreplay._engine.copies.buffers.capture import capture
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.restore import fetch, find
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import staging
 from mmreplay._engine.repair.rebuild import rebuild
 from mmreplay._engine.repair.verify import Damage
+from mmreplay._files import staging
 from mmreplay._format.documents import parsing
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._schema.flags import Ends
@@ -80,7 +80,7 @@ def restore(
     local, parent = remote.local_path, os.path.dirname(path)
     is_snapshot = local and any(os.path.lexists(os.path.join(local, name)) for name in (ZARR_JSON, RUNTIME))
     if local and (is_snapshot or staging.is_within(local, path)):
-        snapshot.require_apart(local, path)
+        staging.require_apart(local, path)
     if local and is_snapshot:
         if number is not None:
             raise ArgumentError(f"{local} is a snapshot, and only backups have a number")

@@ -10,8 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 from mmreplay._api.base.source import Source
-from mmreplay._engine.copies.buffers.snapshot import require_apart
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._remote.files import RemoteFiles, place_to_write
 from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress
@@ -164,7 +163,7 @@ def export_data(
     ):
         root = place.root
         if place.is_local:
-            require_apart(buffer.path, root := checked_path("dest", root))
+            staging.require_apart(buffer.path, root := checked_path("dest", root))
         is_taken = _check_dest(place, root, replace)
         export = Export(
             given or only_task(buffer, task),

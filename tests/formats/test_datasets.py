@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._fields.checksum import checksum
+from mmreplay._files.checksum import checksum
 from mmreplay.formats import export_data, import_data
 from tests.formats.data import episodes, imported, steps, without
 from tests.formats.layouts import assert_episodes, joined, random_episodes, refused, taken

@@ -12,9 +12,10 @@ from errno import EEXIST
 from typing import Any
 
 from mmreplay._engine.durability.schema_changes import announce_change
-from mmreplay._engine.live import nodes, staging
+from mmreplay._engine.live import nodes
 from mmreplay._engine.live.root import Root
 from mmreplay._fields.kinds import KINDS
+from mmreplay._files import staging
 from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
 from mmreplay._format.metadata_files import old_entries_prefix

@@ -15,7 +15,7 @@ from errno import ENOENT
 from functools import partial
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
-from mmreplay._engine.live.staging import system_calls
+from mmreplay._files.staging import system_calls
 from mmreplay._format import metadata_files as note_files
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
 from mmreplay._format.features import NOTE_JOURNALS

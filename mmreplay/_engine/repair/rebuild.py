@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._engine.copies.buffers.snapshot import require_apart
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier
 from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
 from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.durability import schema_changes as schema
 from mmreplay._engine.durability import task_lifecycle as changes
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.episodes import EpisodeRebuilder
 from mmreplay._engine.repair.salvage import DamagedBuffer
 from mmreplay._engine.repair.verify import Damage
+from mmreplay._files import staging
 from mmreplay._format.names import ZARR_JSON
 from mmreplay._format.record import UNBOUNDED, TaskRecord
 from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS, ConsumerOffset
@@ -34,7 +33,7 @@ from mmreplay.errors import UnknownTaskError
 
 def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meaning]) -> list[Damage]:
     """The tasks that `wishes` names get that meaning, and their episodes are found anew."""
-    require_apart(path, dest)
+    staging.require_apart(path, dest)
     staging.require_absent(dest)
     wreck = DamagedBuffer(path)
     records = wreck.records()

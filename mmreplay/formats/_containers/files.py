@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from errno import ENOENT
 from typing import IO
 
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._util.urls import redact_message
 from mmreplay.errors import Error, FormatError, NotFoundError
 

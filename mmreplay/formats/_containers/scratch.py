@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
 from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, blocks, row_bytes, rows

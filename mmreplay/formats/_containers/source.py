@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._fields.checksum import checksum
+from mmreplay._files.checksum import checksum
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._util.classes import Closing
 from mmreplay._util.imports import importing

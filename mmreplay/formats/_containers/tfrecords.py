@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._fields.checksum import checksum
+from mmreplay._files.checksum import checksum
 from mmreplay._util.arrays import Array
 
 _BYTES, _FLOATS = 1, 2

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from errno import ENOENT
 from typing import Any
 
-from mmreplay._engine.live.staging import system_calls
+from mmreplay._files.staging import system_calls
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._remote.transfers import in_threads
 from mmreplay.errors import FormatError, NotFoundError

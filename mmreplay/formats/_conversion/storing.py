@@ -13,7 +13,7 @@ from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
 from mmreplay._engine.copies.steps.splice import splice
 from mmreplay._engine.durability import task_lifecycle
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._format.names import RUNTIME
 from mmreplay._schema.fields import Field, is_variable_length
 from mmreplay._schema.jumps import AS_THE_TASK

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._schema.fields import is_text
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from mmreplay._api.base.private_access import random_of
 from mmreplay._api.base.source import Source
 from mmreplay._api.selection import handle_of
-from mmreplay._engine.live.staging import is_within
+from mmreplay._files.staging import is_within
 from mmreplay._sampling.picks.recent import Recent
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest

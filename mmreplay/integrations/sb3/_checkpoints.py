@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from mmreplay._api.buffer import Buffer, open, store_of
 from mmreplay._api.restore import restore
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._util.arguments import checked_path, whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.urls import checked_url

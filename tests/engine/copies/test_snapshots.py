@@ -15,7 +15,7 @@ import zarr
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies.buffers import snapshot as snapshots
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._kernel import core
 from tests import learner
 from tests.helpers import (

@@ -11,10 +11,10 @@ from errno import EIO
 
 from mmreplay._engine.copies.buffers.capture import CapturedBuffer, CapturedFile, capture
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import require_apart
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import locks, staging
+from mmreplay._engine.live import locks
 from mmreplay._engine.live.root import Root
+from mmreplay._files import staging
 from mmreplay._format.documents import seal, unseal
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
 from mmreplay._format.names import RUNTIME, ZARR_JSON
@@ -53,7 +53,7 @@ def send(
     store.check(writing=False)
     path = root.location()
     if remote.local_path and staging.is_within(remote.local_path, path):
-        require_apart(path, remote.local_path)
+        staging.require_apart(path, remote.local_path)
     if remote.local_path and os.path.lexists(os.path.join(remote.local_path, ZARR_JSON)):
         raise ArgumentError(f"{remote.name} is a Zarr store or a snapshot; give backups a place of their own")
     newest_before = _claim(remote, root.catalog().uid)

@@ -21,10 +21,10 @@ import numpy as np
 from mmreplay._engine.copies.buffers import chunk_copies as evicted
 from mmreplay._engine.copies.mutable import stage_mutable_values
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import staging
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.nodes import documents_of
 from mmreplay._fields.columns import has_chunk
+from mmreplay._files import staging
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.links import FORWARD, cut_forward_words

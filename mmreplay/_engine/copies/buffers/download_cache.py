@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from errno import EACCES
 from pathlib import Path
 
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._format.manifest import DIGEST, Piece
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import nap

@@ -9,7 +9,7 @@ from contextlib import suppress
 from errno import EACCES
 from typing import Any
 
-from mmreplay._engine.live import staging
+from mmreplay._files import staging
 from mmreplay._format.manifest import DIGEST, Manifest, Piece
 from mmreplay._kernel import core
 from mmreplay._remote.files import place_to_write

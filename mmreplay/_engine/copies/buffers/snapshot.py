@@ -11,15 +11,15 @@ from errno import EBUSY, EXDEV
 from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture, copy_file, tallied
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.durability.task_lifecycle import create_cursor
-from mmreplay._engine.live import locks, staging
+from mmreplay._engine.live import locks
 from mmreplay._engine.live.root import RUNTIME_DOCUMENT, Root
+from mmreplay._files import staging
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import decode_owner
 from mmreplay._kernel import core
 from mmreplay._util.arguments import Progress
 from mmreplay.errors import (
-    ArgumentError,
     DamagedError,
     FormatError,
     NotFoundError,
@@ -33,7 +33,7 @@ _WAIT_FOR_CLOSING_S = 0.5
 
 def snapshot(store: BufferStore, dest: str, rng_state: str, progress: Progress) -> None:
     store.check(writing=False)
-    require_apart(store.root.location(), dest)
+    staging.require_apart(store.root.location(), dest)
     staging.require_absent(dest)
     staging.make_directories(parent := os.path.dirname(dest))
     with capture(store, rng_state, parent, progress) as captured, staging.stage(parent) as staged:
@@ -46,11 +46,6 @@ def snapshot(store: BufferStore, dest: str, rng_state: str, progress: Progress) 
             _copy(captured, staged, progress)
         settle(staged)
         staging.publish(staged, dest)
-
-
-def require_apart(one: str, other: str) -> None:
-    if staging.is_within(one, other) or staging.is_within(other, one):
-        raise ArgumentError(f"{one} and {other} are the same, or one lies in the other; keep them apart")
 
 
 def _copy(captured: CapturedBuffer, path: str, progress: Progress) -> None:

@@ -10,7 +10,7 @@ from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, ENOTSUP, EO
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
 from mmreplay._util.retries import attempts
-from mmreplay.errors import DamagedError, Error, ExistsError, StorageError
+from mmreplay.errors import ArgumentError, DamagedError, Error, ExistsError, StorageError
 
 _STAGE_NAME = re.compile(r"\.mmreplay-[0-9a-f]{16}\.partial")
 _STAGE_LOCK = "lock"
@@ -163,3 +163,9 @@ def is_within(path: str, directory: str) -> bool:
         and os.path.isabs(directory)
         and os.path.commonpath([path, directory]) == directory
     )
+
+
+def require_apart(one: str, other: str) -> None:
+    """Refuse two real paths if either lies within the other."""
+    if is_within(one, other) or is_within(other, one):
+        raise ArgumentError(f"{one} and {other} are the same, or one lies in the other; keep them apart")

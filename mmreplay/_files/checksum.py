@@ -4,5 +4,5 @@ from mmreplay._kernel import core
 
 
 def checksum(content: bytes) -> int:
-    """CRC-32C."""
+    """Return the CRC-32C of the bytes."""
     return core.crc32c(content)
