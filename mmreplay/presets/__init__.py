@@ -1,9 +1,10 @@
-"""Durable twins of five replay buffers that are common in research code.
+"""Durable versions of five replay buffers that are common in research code.
 
-Each takes `path` first, resumes when built again on it, and has `close()` and its `.buffer`.
+Each takes the buffer's directory, `path`, as its first argument, and resumes the steps that are stored there.
+Each has a method `close()`, and its mmreplay buffer as `.buffer`.
 
-Arrays are float32 unless said otherwise. An empty or unknown task is an error. A file that `load` refuses
-changes nothing; files are read whole, into memory, and no code in them runs.
+Arrays are float32 unless a call says otherwise. Sampling from an empty or unknown task raises an error.
+`load` reads the whole file into memory and runs no code from it. If it refuses the file, nothing changes.
 """
 
 from typing import TYPE_CHECKING, Any

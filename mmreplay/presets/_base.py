@@ -1,4 +1,7 @@
-"""What the presets have in common."""
+"""The base class of the presets.
+
+A pickled preset names its module, its class and its attributes, so none of these may be renamed.
+"""
 
 import os
 from typing import Any, Self
@@ -12,13 +15,13 @@ Location = str | os.PathLike[str]
 
 
 class Preset:
-    """It pickles as its path and settings, so another process can use it too."""
+    """The owner of one buffer. It pickles as its path and settings, so another process can use it too."""
 
     def __init__(self, path: Location, seed: int | None = None) -> None:
         self.buffer = mr.open(path, seed=seed)
 
     def close(self) -> None:
-        """Commit, and let go of the files."""
+        """Commit the steps, and close the buffer's files."""
         self.buffer.close()
 
     def __enter__(self) -> Self:

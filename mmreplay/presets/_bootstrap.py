@@ -1,4 +1,4 @@
-"""For offline learning with ensembles: each step has a mask of the members that may learn from it."""
+"""A buffer for offline learning with ensembles: a step's mask says which models may learn from it."""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +15,10 @@ _TASK = "steps"
 _DEFAULT_DIMS = (10, 4)
 _MASK_WIDTH = 4
 _MASK_CHANCE = 0.8
-# In the order of a sample.
+# The names that a file has for the arrays, in the order in which `sample` returns them.
 _STEP = ("observations", "next_observations", "actions", "rewards", "terminals", "bootstrap_mask")
 _POLICY = ("data_policy_mean", "data_policy_logvar")
+# The task's field for each of those names.
 _STORED_AS = {name: name for name in _STEP + _POLICY} | {
     "observations": "obs",
     "next_observations": "next_obs",
@@ -27,16 +28,17 @@ _STORED_AS = {name: name for name in _STEP + _POLICY} | {
 class BootstrapReplayBuffer(Preset):
     """A buffer for offline learning with ensembles, in the task "steps". Each step has a random mask.
 
-    A mask is Bernoulli(0.8), and 4 wide unless `load` said otherwise. A file's dict has `observations`,
-    `next_observations`, `actions`, `rewards` and `terminals`, and perhaps `bootstrap_mask`,
-    `data_policy_mean` and `data_policy_logvar`.
+    Each entry of a mask is 1 with a chance of 0.8. A mask has 4 entries, unless `load` chose another width.
+
+    A file for `load` holds a dict with `observations`, `next_observations`, `actions`, `rewards` and
+    `terminals`. It may also have `bootstrap_mask`, `data_policy_mean` and `data_policy_logvar`.
 
     Args:
-        path: The buffer's directory. What is there is resumed.
-        state_dim, action_dim: The sizes. With both at their defaults, those of a file or a stored task will
-            do.
+        path: The buffer's directory. The steps that are stored there are resumed.
+        state_dim, action_dim: The sizes of a state and an action. If you leave both at their defaults, a
+            file or a stored task may have other sizes.
         capacity: The most steps to keep.
-        seed: Fixes the draws.
+        seed: Makes the masks and the samples repeatable.
     """
 
     def __init__(
@@ -51,11 +53,13 @@ class BootstrapReplayBuffer(Preset):
         super().__init__(path, seed)
         self._dims = (state_dim, action_dim)
         self._random = np.random.default_rng(seed)
+        # The last selection of the steps that have a data policy, and the (task id, stop) that it is for.
         self._with_policy: tuple[tuple[int, int], Selection] | None = None
         # `load` decides on the mask's width, so that is no reason to refuse a stored task.
-        fields = None if _TASK in self.buffer else _stored(_fields(*self._dims, _MASK_WIDTH))
+        fields = None if _TASK in self.buffer else _by_field_name(_fields(*self._dims, _MASK_WIDTH))
         stored = self.buffer.task(_TASK, capacity=capacity, fields=fields).fields
-        if self._dims not in (_DEFAULT_DIMS, found := stored["obs"].shape + stored["actions"].shape):
+        found = stored["obs"].shape + stored["actions"].shape
+        if self._dims not in (_DEFAULT_DIMS, found):
             raise mr.errors.ArgumentError(
                 f"state_dim and action_dim are {self._dims}, but {path} stores {found}; use another path"
             )
@@ -70,11 +74,11 @@ class BootstrapReplayBuffer(Preset):
                 f"add takes (state, next_state, action, reward, done), not {len(data)} values"
             )
         task = self.buffer[_TASK]
-        mask = self._masks(task.fields["bootstrap_mask"].shape)
-        task.add(_stored(dict(zip(_STEP, (*data, mask), strict=True))))
+        mask = self._draw_masks(task.fields["bootstrap_mask"].shape)
+        task.add(_by_field_name(dict(zip(_STEP, (*data, mask), strict=True))))
 
     def sample(self, batch_size: int, with_data_policy: bool = False) -> tuple[Array, ...]:
-        """Return (state, next_state, action, reward, done, mask).
+        """Return a batch as the arrays (state, next_state, action, reward, done, mask).
 
         Args:
             batch_size: The number of rows.
@@ -84,68 +88,83 @@ class BootstrapReplayBuffer(Preset):
         if not with_data_policy:
             batch = task.sample(batch_size)
             return tuple(batch[_STORED_AS[name]] for name in _STEP)
+        # Only a file gives steps a data policy, so those steps are the first of the task.
         start, stop = task.start, min(task.attrs.get("steps_with_policy", 0), task.stop)
         if start >= stop:
             raise mr.errors.EmptyError(f"no step has a data policy; load a file with {' and '.join(_POLICY)}")
         if len(task) == task.stop - start:
             batch = task.read(self._random.integers(start, stop, batch_size))
-        else:  # Some are discarded.
+        else:  # Some steps are discarded, and a selection leaves them out.
             if self._with_policy is None or self._with_policy[0] != (task.id, stop):
                 self._with_policy = (task.id, stop), task.select(np.arange(start, stop))
             batch = self._with_policy[1].sample(batch_size)
         return tuple(batch[_STORED_AS[name]] for name in _STEP + _POLICY)
 
     def save(self, filename: Location) -> None:
-        """Write what `load` reads: a `.npy` if `filename` ends so, else a gzipped pickle."""
+        """Write the steps for `load`: as a `.npy` if `filename` ends so, and else as a gzipped pickle."""
         steps = self.buffer[_TASK].read()
         arrays = {name: steps[key] for name, key in _STORED_AS.items() if key in steps}
         save_arrays(arrays, filename, format="npy" if str(filename).endswith(".npy") else "pickle")
 
     def load(self, filename: Location, bootstrap_dim: int | None = None) -> float:
-        """Replace the contents with a file's. A file that is refused changes nothing.
-
-        Prints and returns the average return of the episodes that end in the file, or its total if none does.
+        """Replace the stored steps with those of a file. If the file is refused, nothing changes.
 
         Args:
             filename: A dict of arrays in a pickle, gzipped or not, or in a `.npy`.
-            bootstrap_dim: Draw new masks of this width.
+            bootstrap_dim: Draw new masks of this width, in the place of the file's.
+
+        Returns:
+            The average return of the episodes that end in the file, which is printed too. If no episode
+            ends, it is the sum of all rewards.
         """
-        fields, rows = self._read(filename, bootstrap_dim)
+        fields, rows = self._read_file(filename, bootstrap_dim)
         capacity = self.buffer[_TASK].capacity
-        kept = {name: array[-(capacity or 0) :] for name, array in rows.items()}
-        known = ~np.isnan(kept[_POLICY[0]]).all(axis=1) if _POLICY[0] in kept else np.zeros(0, bool)
-        attrs = {"steps_with_policy": int(np.logical_and.accumulate(known).sum())}
+        newest = {name: array[-(capacity or 0) :] for name, array in rows.items()}
+        attrs = {"steps_with_policy": _count_steps_with_policy(newest)}
         self.buffer.drop(_TASK)
-        self.buffer.task(_TASK, capacity=capacity, fields=_stored(fields), attrs=attrs).extend(_stored(kept))
+        task = self.buffer.task(_TASK, capacity=capacity, fields=_by_field_name(fields), attrs=attrs)
+        task.extend(_by_field_name(newest))
         self.buffer.flush()
 
         ends = np.flatnonzero(rows["terminals"])
-        average = rows["rewards"][: ends[-1] + 1 if len(ends) else None].sum(dtype=float) / max(len(ends), 1)
+        rewards = rows["rewards"][: ends[-1] + 1] if len(ends) else rows["rewards"]
+        average = rewards.sum(dtype=float) / max(len(ends), 1)
         print(f"Loaded {len(self)} of {len(rows['rewards'])} steps. Average return: {average:g}")
         return float(average)
 
-    def _read(self, filename: Location, width: int | None) -> tuple[dict[str, mr.Field], dict[str, Array]]:
+    def _read_file(
+        self, filename: Location, new_width: int | None
+    ) -> tuple[dict[str, mr.Field], dict[str, Array]]:
+        """Return the fields that a file needs and its checked arrays, both by the file's names.
+
+        New masks are drawn if the file has none, or if a `new_width` is given.
+        """
         content = load_arrays(filename, _STORED_AS)
         sizes = {name: math.prod(array.shape[1:]) for name, array in content.items()}
         state_dim, action_dim = self._dims
         if self._dims == _DEFAULT_DIMS:
             state_dim, action_dim = sizes.get("observations", state_dim), sizes.get("actions", action_dim)
-        draws_masks = width is not None or "bootstrap_mask" not in sizes
-        fields = _fields(
-            state_dim, action_dim, sizes.get("bootstrap_mask", _MASK_WIDTH) if width is None else width
-        )
+        width = sizes.get("bootstrap_mask", _MASK_WIDTH) if new_width is None else new_width
+        fields = _fields(state_dim, action_dim, width)
         if not sizes.keys().isdisjoint(_POLICY):
             fields |= dict.fromkeys(_POLICY, mr.Field(action_dim, "float32", default=np.nan))
-        wanted = {
-            name: field for name, field in fields.items() if name != "bootstrap_mask" or not draws_masks
-        }
-        rows = checked_rows(content, wanted, filename)
-        if draws_masks:
-            rows["bootstrap_mask"] = self._masks((len(rows["rewards"]), *fields["bootstrap_mask"].shape))
+        if new_width is None and "bootstrap_mask" in content:
+            return fields, checked_rows(content, fields, filename)
+        without_mask = {name: field for name, field in fields.items() if name != "bootstrap_mask"}
+        rows = checked_rows(content, without_mask, filename)
+        rows["bootstrap_mask"] = self._draw_masks((len(rows["rewards"]), *fields["bootstrap_mask"].shape))
         return fields, rows
 
-    def _masks(self, shape: tuple[int, ...]) -> Array:
+    def _draw_masks(self, shape: tuple[int, ...]) -> Array:
         return (self._random.random(shape) < _MASK_CHANCE).astype(np.float32)
+
+
+def _count_steps_with_policy(rows: dict[str, Array]) -> int:
+    """Count the rows before the first one whose data policy is missing, which is stored as NaN."""
+    if "data_policy_mean" not in rows:
+        return 0
+    has_policy = ~np.isnan(rows["data_policy_mean"]).all(axis=1)
+    return int(np.logical_and.accumulate(has_policy).sum())
 
 
 def _fields(state_dim: int, action_dim: int, mask_width: int) -> dict[str, mr.Field]:
@@ -153,5 +172,6 @@ def _fields(state_dim: int, action_dim: int, mask_width: int) -> dict[str, mr.Fi
     return {name: mr.Field(size, "float32") for name, size in zip(_STEP, sizes, strict=True)}
 
 
-def _stored(values: dict[str, Any]) -> dict[str, Any]:
+def _by_field_name(values: dict[str, Any]) -> dict[str, Any]:
+    """Rename the keys from a file's names to those of the task's fields."""
     return {_STORED_AS[name]: value for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""For meta-learning: one task for each value of an environment's parameters."""
+"""A buffer for meta-learning, with one task for each value of an environment's parameters."""
 
 from collections.abc import Iterable
 
@@ -25,7 +25,7 @@ class Episode:
         return len(self._steps)
 
     def get_episode_data(self) -> tuple[Array, ...]:
-        """The six values of `append`, each concatenated over the steps."""
+        """Return the six values of `append`, each concatenated over the steps."""
         if not self._steps:
             raise mr.errors.EmptyError("the episode has no steps; append some first")
         return tuple(np.concatenate(values) for values in zip(*self._steps, strict=True))
@@ -35,12 +35,12 @@ class EnvironmentsReplayBuffer(Preset):
     """A buffer for meta-learning, with a task "env-<position>" for each environment.
 
     Args:
-        path: The buffer's directory. What is there is resumed.
+        path: The buffer's directory. The steps that are stored there are resumed.
         env_params: The environments' parameters, each a float or a tuple. They are compared as float32.
         obs_dim, act_dim: The sizes of an observation and an action.
-        size: The most steps to keep, in equal shares.
+        size: The most steps to keep in all. Each environment gets an equal share.
         encoding: How a batch labels its environments: "1hot", or None for their parameters.
-        seed: Fixes the draws.
+        seed: Makes the samples repeatable.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class EnvironmentsReplayBuffer(Preset):
         if encoding not in ("1hot", None):
             raise mr.errors.ArgumentError(f'encoding must be "1hot" or None, not {encoding!r}')
         self.env_params = list(env_params)
-        keys = [_key(param) for param in self.env_params]
+        keys = [_as_key(param) for param in self.env_params]
         self._positions = {key: position for position, key in enumerate(keys)}
         if len(self._positions) != len(keys) or len(set(map(len, keys))) != 1:
             raise mr.errors.ArgumentError(
@@ -79,7 +79,7 @@ class EnvironmentsReplayBuffer(Preset):
         return sum(map(len, self._tasks))
 
     def store(self, episode: Episode) -> None:
-        """File an `episode` under its parameter, wholly or not at all."""
+        """Add an `episode` to the task of its environment. Either all its steps are stored, or none."""
         obs, actions, next_obs, rewards, terminals, params = episode.get_episode_data()
         task = self._tasks[self._position(params)]
         if (params != params[0]).any():
@@ -88,9 +88,10 @@ class EnvironmentsReplayBuffer(Preset):
         task.end_episode()
 
     def sample_batch(self, batch_size: int, seq_len: int, shuffle: object = None) -> dict[str, Array]:
-        """`batch_size` tasks that have data, and `seq_len` steps of each: arrays (batch_size, seq_len, ...).
+        """Draw `batch_size` environments that have steps, and then `seq_len` steps of each.
 
-        The steps are independent, so there is nothing for `shuffle` to do.
+        The arrays have the shape (batch_size, seq_len, ...). The steps are drawn independently of each other,
+        so `shuffle` is ignored.
         """
         filled = [position for position, task in enumerate(self._tasks) if len(task)]
         if not filled:
@@ -117,7 +118,8 @@ class EnvironmentsReplayBuffer(Preset):
         return self.encode_env_idx(self._position(env_params))
 
     def _position(self, env_params: ArrayLike) -> int:
-        key = _key(np.atleast_1d(env_params)[0])
+        """Return the position of the environment that has the parameters in the first row."""
+        key = _as_key(np.atleast_1d(env_params)[0])
         if key not in self._positions:
             raise mr.errors.UnknownTaskError(
                 f"no task has the parameter {list(key)}; they are {self.env_params!r:.200}"
@@ -125,5 +127,6 @@ class EnvironmentsReplayBuffer(Preset):
         return self._positions[key]
 
 
-def _key(param: ArrayLike) -> tuple[float, ...]:
+def _as_key(param: ArrayLike) -> tuple[float, ...]:
+    """Round an environment's parameters to float32, and make them hashable."""
     return tuple(np.asarray(param, np.float32).ravel().tolist())

@@ -1,4 +1,4 @@
-"""For transfer between tasks whose states differ in size, through embedded actions."""
+"""A buffer for transfer between tasks that have states of different sizes and share action embeddings."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 import mmreplay as mr
 from mmreplay.presets._base import Array, Location, Preset
 
-# In the order of `store` and `sample`. Only `finish` ends a trajectory, so the flag is not "terminals".
+# The fields, in the order of `store` and `sample`. Only `finish` ends a trajectory, so the tasks are told
+# that "dones" does not have the role of "terminals".
 _STEP = ("obs", "actions", "action_embeddings", "next_obs", "rewards", "dones")
 
 
@@ -16,14 +17,14 @@ class Experience(Preset):
     """A buffer for transfer between tasks, with a task "task-<id>" for each.
 
     Args:
-        path: The buffer's directory. What is there is resumed.
-        state_dims: Each task's size of a state, by id. A list that is too short for that follows the order of
-            `task_ids`.
+        path: The buffer's directory. The steps that are stored there are resumed.
+        state_dims: The size of a state in each task, indexed by the task's id. If it is a list that is too
+            short for those ids, it is taken to be in the order of `task_ids`.
         embed_dim: The size of an action's embedding.
-        seq_len: The steps of a sampled trajectory, less one.
+        seq_len: A sampled trajectory has `seq_len + 1` steps.
         task_ids: The tasks' ids.
         mem_size: The most steps to keep of each task.
-        seed: Fixes the draws.
+        seed: Makes the samples repeatable.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Experience(Preset):
         *,
         seed: int | None = None,
     ) -> None:
-        sizes = _by_id(state_dims, list(task_ids))
+        sizes = _state_dims_by_id(state_dims, list(task_ids))
         self._trajectory = mr.Episode(seq_len + 1)
         super().__init__(path, seed)
         self._tasks = {
@@ -60,10 +61,12 @@ class Experience(Preset):
         done: int,
         task_id: int,
     ) -> None:
-        """Store one step under `task_id`: `state`, `action`, `action_embedding`, `next_state`, `reward`,
-        `done`.
+        """Store one step. Only `finish` ends a trajectory, whatever `done` says.
 
-        The action and `done` are integers. Only `finish` ends a trajectory.
+        Args:
+            state, action_embedding, next_state, reward: These are stored as float32.
+            action, done: These are stored as integers.
+            task_id: The task that gets the step.
         """
         values = (state, action, action_embedding, next_state, reward, done)
         self._task(task_id).add(dict(zip(_STEP, values, strict=True)))
@@ -80,14 +83,15 @@ class Experience(Preset):
     def sample_traj(self, n: int, task_id: int) -> tuple[Array, Array, Array]:
         """Return (states, actions, lengths) of up to `n` different trajectories from `task_id`.
 
-        They are padded or cut to `seq_len + 1` steps.
+        Each trajectory is padded or cut to `seq_len + 1` steps.
         """
         task = self._task(task_id)
         # A new pass gives every trajectory once before it repeats one.
         batch = task.sample(
             min(n, len(task)), view=self._trajectory, pick=mr.Shuffled(), fields=["obs", "actions"]
         )
-        rows = np.sort(np.unique(batch["ids"][:, 0], return_index=True)[1])
+        _, first_occurrences = np.unique(batch["ids"][:, 0], return_index=True)
+        rows = np.sort(first_occurrences)
         return batch["obs"][rows], batch["actions"][rows], batch["lengths"][rows]
 
     def get_size(self, task_id: int) -> int:
@@ -104,7 +108,7 @@ class Experience(Preset):
         return self._tasks[task_id]
 
 
-def _by_id(state_dims: Sequence[int] | Mapping[int, int], task_ids: list[int]) -> dict[int, int]:
+def _state_dims_by_id(state_dims: Sequence[int] | Mapping[int, int], task_ids: list[int]) -> dict[int, int]:
     known = state_dims if isinstance(state_dims, Mapping) else range(len(state_dims))
     if all(task_id in known for task_id in task_ids):
         return {task_id: state_dims[task_id] for task_id in task_ids}

@@ -1,4 +1,4 @@
-"""For model-based learning: real steps beside those that a model made up."""
+"""A buffer for model-based learning, which keeps real steps apart from those that a model made up."""
 
 from numpy.typing import ArrayLike
 
@@ -10,16 +10,17 @@ from mmreplay.presets._base import Array, Location, Preset
 class LatentReplayBuffer(Preset):
     """A buffer for model-based learning, with two pools: the tasks "real" and "latent".
 
-    `len` counts both pools. In a batch, `rewards` and `terminals` are (N, 1). Files need the extra `hdf5`.
+    `len` counts the steps of both pools. In a batch, `rewards` and `terminals` have the shape (N, 1). `save`
+    and `load` need the extra `hdf5`.
 
     Args:
-        path: The buffer's directory. What is there is resumed.
+        path: The buffer's directory. The steps that are stored there are resumed.
         real_size, latent_size: The most steps to keep in each pool.
         obs_dim, action_dim: The sizes of an observation and an action.
         immutable: Refuse `add_samples`.
         load_from: A file to fill the real pool from, if that has never had a step.
         silent: Print nothing.
-        seed: Fixes the draws.
+        seed: Makes the samples repeatable.
     """
 
     def __init__(
@@ -87,7 +88,10 @@ class LatentReplayBuffer(Preset):
         )
 
     def sample(self, batch_size: int, return_dict: bool = False) -> dict[str, Array]:
-        """`batch_size` real rows, then as many latent ones. It is a dict whatever `return_dict` says."""
+        """Return `batch_size` real rows, followed by as many latent ones.
+
+        The result is always a dict, so `return_dict` is ignored.
+        """
         batch = self.buffer.sample(2 * batch_size, mix={"real": 1, "latent": 1})
         return {name: batch[name] for name in self._fields}
 
@@ -98,8 +102,9 @@ class LatentReplayBuffer(Preset):
         self._say(f"Saved {len(steps['ids'])} real steps to {location}")
 
     def load(self, location: Location) -> None:
-        """Replace the real pool with the newest rows of the file at `location`. A refused one changes
-        nothing.
+        """Replace the real pool with the newest rows of the HDF5 file at `location`.
+
+        If the file is refused, nothing changes.
         """
         rows = checked_rows(load_arrays(location, self._fields), self._fields, location)
         newest = slice(-(self._real.capacity or 0), None)

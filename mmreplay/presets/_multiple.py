@@ -1,4 +1,4 @@
-"""For multi-task Stable-Baselines3 code."""
+"""Buffers for multi-task code that is built on Stable-Baselines3."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +15,14 @@ class MultipleReplayBuffer(Preset):
     """A buffer for multi-task Stable-Baselines3 code, with the tasks "task-0" and so on.
 
     Args:
-        path: The buffer's directory. What is there is resumed.
+        path: The buffer's directory. The steps that are stored there are resumed.
         buffer_size: The most steps to keep of each task.
-        observation_space, action_space, device, handle_timeout_termination: As for the stock buffer.
+        observation_space, action_space, device, handle_timeout_termination: As for Stable-Baselines3's
+            `ReplayBuffer`.
         n_task: The number of tasks.
-        optimize_memory_usage: Store each observation once, as images always are. Nothing is lost by that, so
-            it goes together with `handle_timeout_termination`.
-        seed: Fixes the draws.
+        optimize_memory_usage: Store each observation once, as images always are. That loses nothing, so
+            you may combine it with `handle_timeout_termination`.
+        seed: Makes the samples repeatable.
     """
 
     def __init__(
@@ -58,17 +59,24 @@ class MultipleReplayBuffer(Preset):
         infos: Sequence[Mapping[str, Any]],
         task_id: int,
     ) -> None:
-        """Store one step under `task_id`: `obs`, `next_obs`, `action`, `reward`, `done` and `infos`.
+        """Store one step of one environment.
 
-        They may have the leading axis of one environment.
+        Args:
+            obs, next_obs, action, reward, done, infos: As for `ReplayBuffer.add`. They may have a leading
+                axis of size 1.
+            task_id: The task that gets the step.
         """
         steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
-        if (count := len(steps["rewards"])) != 1:
+        count = len(steps["rewards"])
+        if count != 1:
             raise mr.errors.ArgumentError(f"add takes the step of one environment, not of {count}")
         self._task(task_id).extend(steps)
 
     def sample(self, batch_size: int, task_id: int, env: Any = None) -> Any:
-        """Return the stock tuple of `batch_size` rows of `task_id`, normalised by a `VecNormalize` `env`."""
+        """Return `batch_size` rows of the task `task_id`, as Stable-Baselines3's tuple of tensors.
+
+        If `env` is a `VecNormalize`, it normalises the observations and the rewards.
+        """
         return self._converter.samples(self._task(task_id).sample(batch_size), env)
 
     def size(self, task_id: int) -> int:
@@ -82,7 +90,7 @@ class MultipleReplayBuffer(Preset):
 
 
 class HistorySamples(NamedTuple):
-    """Of tensors."""
+    """The tensors of Stable-Baselines3's `ReplayBufferSamples`, and `history`."""
 
     observations: Any
     actions: Any
@@ -94,15 +102,16 @@ class HistorySamples(NamedTuple):
 
 
 class HistoryMultipleReplayBuffer(MultipleReplayBuffer):
-    """A `MultipleReplayBuffer` whose samples also have `history`, (batch, history_window, obs + action + 1).
+    """A `MultipleReplayBuffer` whose samples also have the `history` of each step.
 
-    That is the observation, action and reward of the steps before the sampled one in its episode, oldest
-    first, with zeros on the left.
+    The history holds the observation, the action and the reward of the steps before the sampled one in its
+    episode, oldest first. It is padded with zeros on the left, and has the shape
+    (batch, history_window, obs + action + 1).
 
     Args:
-        path: The buffer's directory. What is there is resumed.
+        path: The buffer's directory. The steps that are stored there are resumed.
         history_window: The number of earlier steps.
-        arguments, options: The rest of those of `MultipleReplayBuffer`.
+        arguments, options: The other arguments of `MultipleReplayBuffer`.
     """
 
     def __init__(self, path: Location, history_window: int, *arguments: Any, **options: Any) -> None:
@@ -116,10 +125,10 @@ class HistoryMultipleReplayBuffer(MultipleReplayBuffer):
         obs, rewards, mask = earlier["obs"], earlier["rewards"], earlier["mask"]
         if env is not None:
             obs, rewards = env.normalize_obs(obs), env.normalize_reward(rewards)
-        parts = [*(obs.values() if isinstance(obs, dict) else [obs]), earlier["actions"], rewards]
+        obs_parts = obs.values() if isinstance(obs, dict) else [obs]
+        parts = [*obs_parts, earlier["actions"], rewards]
         columns = [part.reshape(*mask.shape, np.prod(part.shape[2:], dtype=int)) for part in parts]
         history = np.concatenate(columns, axis=2, dtype=np.float32)
-        history[~mask] = 0  # Normalising has moved the padding.
-        return HistorySamples(
-            **self._converter.samples(batch, env)._asdict(), history=self._converter.tensor(history)
-        )
+        history[~mask] = 0  # Normalising has changed the padding too.
+        samples = self._converter.samples(batch, env)
+        return HistorySamples(**samples._asdict(), history=self._converter.tensor(history))
