@@ -17,8 +17,8 @@ from mmreplay._util.arguments import Progress, checked_flag, checked_path, check
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError
-from mmreplay.formats._containers.files import Location
-from mmreplay.formats._containers.scratch import Scratch
+from mmreplay.formats._containers.file_io import Location
+from mmreplay.formats._containers.scratch import ScratchFolder
 from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets import (
     d3rlpy,
@@ -159,7 +159,7 @@ def export_data(
     with (
         place_to_write(url, storage_options) as place,
         opened(path, task is not None) as (buffer, given),
-        Scratch() as scratch,
+        ScratchFolder() as scratch,
     ):
         root = place.root
         if place.is_local:
@@ -211,7 +211,7 @@ def _write_here(export: Export, write: Callable[[Export, Any], None], path: str,
 
 def _write_there(export: Export, place: RemoteFiles, is_taken: bool) -> None:
     with importing():
-        from mmreplay.formats._containers.zarr_store import FileStore
+        from mmreplay.formats._containers.zarr_store import CallbackStore
 
     make_folders = cache(place.make_folders)
 
@@ -225,7 +225,7 @@ def _write_there(export: Export, place: RemoteFiles, is_taken: bool) -> None:
     if is_taken:
         place.remove_tree(place.root)
     try:
-        with closing(FileStore((), place.threads, read, write)) as store:
+        with closing(CallbackStore((), place.threads, read, write)) as store:
             dense_zarr.write(export, store)
     except BaseException:
         with suppress(Exception):

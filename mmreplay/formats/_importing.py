@@ -8,7 +8,7 @@ from mmreplay._codecs.table import plainly
 from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress, whole_number
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import _origins as origins
-from mmreplay.formats._containers.files import Location
+from mmreplay.formats._containers.file_io import Location
 from mmreplay.formats._containers.images import KEEP
 from mmreplay.formats._intake import Imported, Intake
 from mmreplay.formats._readers import ALIASES, READERS

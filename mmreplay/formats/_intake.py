@@ -24,7 +24,7 @@ from mmreplay._util.trees import Path, flatten, format_path, nest
 from mmreplay._util.urls import redact_url
 from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats import _origins as origins
-from mmreplay.formats._containers.source import Source
+from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._conversion import storing
 from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
 from mmreplay.formats._conversion.reading import Reading
@@ -84,11 +84,11 @@ class Intake:
         self._may_append = False
         self.pending: list[_Surveyed] = []
 
-    def _open(self, url: str) -> Source:
-        return Source(url, self._storage_options, list(self._options["chosen_names"]))
+    def _open(self, url: str) -> ImportSource:
+        return ImportSource(url, self._storage_options, list(self._options["chosen_names"]))
 
     @contextmanager
-    def _opened(self, url: str) -> Iterator[Source]:
+    def _opened(self, url: str) -> Iterator[ImportSource]:
         with ExitStack() as closing:
             source = self._only or closing.enter_context(self._open(url))
             yield source

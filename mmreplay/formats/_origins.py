@@ -13,7 +13,7 @@ from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
-from mmreplay.formats._containers.source import Source, natural
+from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 
 FIRST, ALL = FIRST_SOURCE_ATTR, SOURCES_ATTR
 MAX_SOURCES = 8000
@@ -49,7 +49,7 @@ def _matches(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
             ]
     if not matches:
         raise NotFoundError(ENOENT, f"there is no file {redact_url(url)}")
-    return sorted(matches, key=natural)
+    return sorted(matches, key=natural_sort_key)
 
 
 def address(url: str) -> str:
@@ -71,7 +71,7 @@ class Origin(NamedTuple):
     content: str
 
     @classmethod
-    def of(cls, source: Source, key: str | None) -> "Origin":
+    def of(cls, source: ImportSource, key: str | None) -> "Origin":
         """Each key of a file is a source of its own."""
 
         def keyed(text: str) -> str:

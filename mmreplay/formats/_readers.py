@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._conversion.checking import checked
 from mmreplay.formats._conversion.normalise import TERMINALS, normalised
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
@@ -55,7 +55,7 @@ ALIASES = {
 
 
 def format_of(reading: Reading, given: str | None) -> str:
-    with decoding(reading.source.name, "a data set"):
+    with reading_as(reading.source.name, "a data set"):
         if given == "d3rlpy" and d3rlpy.recognises(reading):
             return "d3rlpy2"
         if given:
@@ -79,7 +79,7 @@ def parts(reading: Reading, format: str) -> Iterator[Part]:
         raise ArgumentError(
             f"--rows and --second-axis are for flat arrays, and {reading.source.name} is {format}"
         )
-    with decoding(reading.source.name, f"a data set of the format {format}"):
+    with reading_as(reading.source.name, f"a data set of the format {format}"):
         for number, given in enumerate(READERS[format].read(reading)):
             for stream, own in enumerate(checked(reading, given, number)):
                 part = normalised(reading, own, (number, stream))

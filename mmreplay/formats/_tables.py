@@ -8,7 +8,7 @@ from mmreplay._util.arrays import Array, as_array, cast_exactly, squeezed
 from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.files import HEAD_BYTES, Location, decoding, is_hdf5
+from mmreplay.formats._containers.file_io import HEAD_BYTES, Location, is_hdf5, reading_as
 
 
 def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
@@ -24,7 +24,7 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
     Raises:
         FormatError: The file is of another kind, or is cut short.
     """
-    with decoding(source, "a file"), open(os.path.expanduser(source), "rb") as file:
+    with reading_as(source, "a file"), open(os.path.expanduser(source), "rb") as file:
         head = file.read(HEAD_BYTES)
     if is_hdf5(head):
         with importing():

@@ -28,7 +28,7 @@ from mmreplay._format.record import TaskRecord
 from mmreplay._schema.labels import Label
 from mmreplay.formats._containers import pickles as pickle_files
 from mmreplay.formats._containers import tfrecords as tfrecord_files
-from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._containers.file_io import reading_as
 
 Target = tuple[list[bytes], Callable[[bytes], None]]
 
@@ -80,7 +80,7 @@ def pickles(scratch: Path) -> Target:
         seeds.append(file.getvalue())
 
     def parse(content: bytes) -> None:
-        with refusals(), decoding("input", "a pickle"):
+        with refusals(), reading_as("input", "a pickle"):
             pickle_files.read(io.BufferedReader(io.BytesIO(content)), "input")
 
     return seeds, parse
@@ -172,9 +172,9 @@ def tfrecords(scratch: Path) -> Target:
     entries = (field(1, field(1, b"name") + field(2, field(n, value))) for n, value in enumerate(values, 1))
 
     def parse(content: bytes) -> None:
-        with refusals(), decoding("input", "a record"):
+        with refusals(), reading_as("input", "a record"):
             tfrecord_files.example(memoryview(content))
-        with refusals(), decoding("input", "records"):
+        with refusals(), reading_as("input", "records"):
             list(tfrecord_files.records(io.BytesIO(content), len(content)))
 
     return [field(1, b"".join(entries))], parse

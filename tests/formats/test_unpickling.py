@@ -14,7 +14,7 @@ import pytest
 import mmreplay as mr
 from mmreplay.formats import save_arrays
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.unpickling import Record, unpickle
+from mmreplay.formats._containers.unpickling import PickledObject, unpickle
 from tests.helpers import assert_same, finish, start
 
 ARRAYS = {
@@ -73,7 +73,7 @@ def test_no_code_runs(tmp_path, protocol):
     for call in (Calls(os.system, (f"touch {mark}",)), Calls(eval, (f"open({str(mark)!r}, 'w')",))):
         with pytest.raises(mr.errors.FormatError, match=r"asks to run (posix.system|builtins.eval)"):
             loaded(pickle.dumps({"rewards": call}, protocol))
-    assert isinstance(loaded(pickle.dumps(Calls(np.save, (str(mark), 1)), protocol)), Record)
+    assert isinstance(loaded(pickle.dumps(Calls(np.save, (str(mark), 1)), protocol)), PickledObject)
     assert not list(tmp_path.iterdir())
 
 

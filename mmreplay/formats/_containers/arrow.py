@@ -15,8 +15,15 @@ from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import MAX_DEPTH
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, Cells, Lazy, Table, Unreadable, dtype_for
-from mmreplay.formats._containers.scratch import Scratch
+from mmreplay.formats._containers.columns import (
+    BLOCK_BYTES,
+    DataTable,
+    LazyColumn,
+    NotAColumn,
+    NullableColumn,
+    object_dtype_for,
+)
+from mmreplay.formats._containers.scratch import ScratchFolder
 
 with needing("pyarrow", "Parquet, Arrow or a table of text"):
     import pyarrow as pa
@@ -27,7 +34,7 @@ MAX_COLUMNS = 20_000
 _Read = Callable[[int, int], Any]
 
 
-class ArrowTable(Table):
+class ArrowTable(DataTable):
     """Structs nest, lists become axes, and bytes become a column of objects."""
 
     def __init__(self, columns: list[tuple[Any, _Read]], count: int, where: str, depth: int = 0) -> None:
@@ -46,9 +53,9 @@ class ArrowTable(Table):
         pages = _pages(self._columns[name][1], self.count)
         return np.concatenate([[0], *(page.value_lengths().fill_null(0) for _, page in pages)])[1:]
 
-    def row(self, number: int) -> Table:
+    def row(self, number: int) -> DataTable:
         """One row, whose lists are the columns."""
-        tree, where = Table(), f"{self._where}, row {number + 1}"
+        tree, where = DataTable(), f"{self._where}, row {number + 1}"
         for name, (field, read) in self._columns.items():
             if isinstance(inner := self.get(name), ArrowTable):
                 tree[name] = inner.row(number)
@@ -61,7 +68,7 @@ class ArrowTable(Table):
                 tree[name] = read(number, number + 1)[0].as_py()
         return tree
 
-    def ragged(self, name: str) -> Lazy:
+    def ragged(self, name: str) -> LazyColumn:
         """Of a column whose lists have items of one fixed size."""
         field, read = self._columns[name]
         kind, shape = field.type.value_type, list[int]()
@@ -73,10 +80,12 @@ class ArrowTable(Table):
             items = _array(values.flatten(), tuple(shape))
             return as_cells(np.split(items, np.cumsum(values.value_lengths())[:-1]))
 
-        return Lazy((self.count,), dtype_for(Field((None, *shape), kind.to_pandas_dtype())), cells)
+        return LazyColumn(
+            (self.count,), object_dtype_for(Field((None, *shape), kind.to_pandas_dtype())), cells
+        )
 
 
-def open_tree(file: IO[bytes], kind: str, where: str, scratch: Scratch) -> ArrowTable:
+def open_tree(file: IO[bytes], kind: str, where: str, scratch: ScratchFolder) -> ArrowTable:
     if kind == "Parquet":
         return _parquet(file, where)
     is_large = file.seek(0, os.SEEK_END) > 4 * BLOCK_BYTES
@@ -183,27 +192,27 @@ def _is_list(kind: Any) -> bool:
 def _node(field: Any, count: int, read: _Read, where: str, depth: int) -> Any:
     kind, axes = _bare(field.type), 0
     if not count:
-        return Unreadable("no rows")
+        return NotAColumn("no rows")
     if pa.types.is_struct(kind):
         parts = [(part, lambda a, b, i=i: read(a, b).flatten()[i]) for i, part in enumerate(kind)]
         return ArrowTable(parts, count, where, depth + 1)  # type: ignore[arg-type]
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
-        return Lazy((count,), np.dtype(object), lambda a, b: read(a, b).to_numpy(zero_copy_only=False))
+        return LazyColumn((count,), np.dtype(object), lambda a, b: read(a, b).to_numpy(zero_copy_only=False))
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        text = Lazy(
+        text = LazyColumn(
             (count,),
-            dtype_for(Field((), str)),
+            object_dtype_for(Field((), str)),
             lambda a, b: read(a, b).fill_null("").to_numpy(zero_copy_only=False),
         )
-        return Unreadable("not numbers", text)
+        return NotAColumn("not numbers", text)
     while _is_list(kind):
         kind, axes = _bare(_bare(kind).value_type), axes + 1
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return Unreadable("its lists hold text, or numbers in quotes")
+        return NotAColumn("its lists hold text, or numbers in quotes")
     if not (pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-        return Unreadable("it is empty" if pa.types.is_null(kind) else "not numbers")
+        return NotAColumn("it is empty" if pa.types.is_null(kind) else "not numbers")
     if (shape := _row_shape(read, count, axes) if axes else ()) is None:
-        return Unreadable("it is empty")
+        return NotAColumn("it is empty")
     # Minari flattens the arrays in its infos, and notes their shape.
     noted = tuple(int(size) for size in (field.metadata or {}).get(b"shape", b"0").split(b",") if size)
     given = noted if math.prod(noted) == math.prod(shape) else shape
@@ -233,7 +242,7 @@ def _node(field: Any, count: int, read: _Read, where: str, depth: int) -> Any:
             )
         return array
 
-    return Cells((count, *given), dtype, whole, with_gaps)
+    return NullableColumn((count, *given), dtype, whole, with_gaps)
 
 
 def _row_shape(read: _Read, count: int, axes: int) -> tuple[int, ...] | None:

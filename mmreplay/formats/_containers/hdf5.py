@@ -9,8 +9,8 @@ import numpy as np
 
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import needing
-from mmreplay.formats._containers.columns import Unreadable
-from mmreplay.formats._containers.files import Location, decoding, replacing
+from mmreplay.formats._containers.columns import NotAColumn
+from mmreplay.formats._containers.file_io import Location, reading_as, replacing_file
 
 with needing("h5py", "HDF5"):
     import h5py
@@ -38,7 +38,7 @@ class Group(Mapping[str, Any]):
         if isinstance(node, h5py.Group):
             return Group(node)
         if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
-            return Unreadable("it lies in another file")
+            return NotAColumn("it lies in another file")
         return node if node.shape else node[()]
 
 
@@ -75,12 +75,12 @@ def create_array(group: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[
 
 def load(location: Location, names: Iterable[str]) -> dict[str, Array]:
     """Those of the named arrays that the file has."""
-    with decoding(location, "HDF5"), ExitStack() as closing:
+    with reading_as(location, "HDF5"), ExitStack() as closing:
         tree = open_tree(os.path.expanduser(location), closing)
         return {name: tree[name][()] for name in names if isinstance(tree.get(name), h5py.Dataset)}
 
 
 def save(location: Location, arrays: Mapping[str, Array]) -> None:
-    with replacing(location) as staged, create(staged) as file:
+    with replacing_file(location) as staged, create(staged) as file:
         for name, array in arrays.items():
             file.create_dataset(name, data=array, compression="lzf")

@@ -9,12 +9,12 @@ from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
-from mmreplay.formats._containers.columns import Column, Lazy, dtype_for
+from mmreplay.formats._containers.columns import DataColumn, LazyColumn, object_dtype_for
 
 KEEP = "keep"
 
 
-def is_encoded(column: Any) -> bool:
+def holds_image_files(column: Any) -> bool:
     """Whether its rows are the bytes of images: of any length, or padded to one."""
     if not getattr(column, "shape", None) or not column.shape[0]:
         return False
@@ -25,7 +25,7 @@ def is_encoded(column: Any) -> bool:
     return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
 
 
-def as_field(column: Column, codec: Any) -> Column:
+def as_image_column(column: DataColumn, codec: Any) -> DataColumn:
     """The files as they are, if they are in that codec or it is "keep"; else their pixels."""
     pixels, own = decoded(column), "png" if bytes(column[:1][0][:1]) == b"\x89" else "jpeg"
     if codec != KEEP and not str(codec).startswith(own):
@@ -36,10 +36,10 @@ def as_field(column: Column, codec: Any) -> Column:
         # No such file ends in a zero, and rows may be padded with those.
         return as_cells([bytes(row).rstrip(b"\0") for row in column[start:stop]])
 
-    return Lazy(column.shape[:1], dtype_for(field), read)
+    return LazyColumn(column.shape[:1], object_dtype_for(field), read)
 
 
-def decoded(column: Column) -> Column:
+def decoded(column: DataColumn) -> DataColumn:
     with importing(), needing("pillow", "decoding images"):
         from PIL import Image
 
@@ -48,4 +48,4 @@ def decoded(column: Column) -> Column:
         return np.stack([np.asarray(Image.open(file, formats=["JPEG", "PNG"])) for file in files])
 
     first = read(0, 1)
-    return Lazy((column.shape[0], *first.shape[1:]), first.dtype, read)
+    return LazyColumn((column.shape[0], *first.shape[1:]), first.dtype, read)

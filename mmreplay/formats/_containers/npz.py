@@ -12,21 +12,21 @@ import numpy as np
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import nest
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, in_file
-from mmreplay.formats._containers.scratch import Scratch
+from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumn, LazyColumn, column_in_file
+from mmreplay.formats._containers.scratch import ScratchFolder
 
 _LONG_COMMENT = "mmreplay_export.json"  # The member that holds a comment for which zip has no room.
 
 
-class Archive(dict[str, Any]):
+class NpzTree(dict[str, Any]):
     """A "/" in a member's name nests it."""
 
     comment = ""
 
 
-def open_tree(archive: zipfile.ZipFile, closing: ExitStack, name: str, scratch: Scratch) -> Archive:
+def open_tree(archive: zipfile.ZipFile, closing: ExitStack, name: str, scratch: ScratchFolder) -> NpzTree:
     members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
-    tree = Archive(
+    tree = NpzTree(
         nest(
             (
                 tuple(info.filename.removesuffix(".npy").split("/")),
@@ -47,7 +47,7 @@ def write_comment(archive: zipfile.ZipFile, comment: str) -> None:
         archive.writestr(_LONG_COMMENT, comment)
 
 
-def open_array(file: IO[bytes], size_bytes: int, name: str, scratch: Scratch) -> Any:
+def open_array(file: IO[bytes], size_bytes: int, name: str, scratch: ScratchFolder) -> Any:
     """A column; or, read at once, a scalar or whatever an object array holds."""
     shape, fortran, dtype = pickles.npy_header(file)
     if dtype.hasobject or not shape:
@@ -58,18 +58,18 @@ def open_array(file: IO[bytes], size_bytes: int, name: str, scratch: Scratch) ->
         raise EOFError("an array ends early")
     if fortran and math.prod(shape[1:]) > 1:
         return _by_fields(_in_fortran_order(scratch.copy_of(file), shape, dtype))
-    return _by_fields(in_file(file, file.tell(), shape, dtype))
+    return _by_fields(column_in_file(file, file.tell(), shape, dtype))
 
 
-def _by_fields(column: Column) -> Any:
-    def field(name: str) -> Column:
+def _by_fields(column: DataColumn) -> Any:
+    def field(name: str) -> DataColumn:
         own = column.dtype[name]
-        return Lazy((*column.shape, *own.shape), own.base, lambda a, b: column[a:b][name])
+        return LazyColumn((*column.shape, *own.shape), own.base, lambda a, b: column[a:b][name])
 
     return {name: _by_fields(field(name)) for name in column.dtype.names} if column.dtype.names else column
 
 
-def _in_fortran_order(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Column:
+def _in_fortran_order(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DataColumn:
     """There, each element's values of all rows lie together."""
 
     def read(start: int, stop: int) -> Array:
@@ -78,7 +78,7 @@ def _in_fortran_order(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -
             content = b"".join(os.pread(file.fileno(), (stop - start) * size, at * size) for at in offsets)
         return np.frombuffer(content, dtype).reshape(*shape[:0:-1], stop - start).T
 
-    return Lazy(shape, dtype, read)
+    return LazyColumn(shape, dtype, read)
 
 
 def write_array(

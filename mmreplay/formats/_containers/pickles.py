@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from mmreplay._util.arrays import Array
-from mmreplay.formats._containers.files import Location, decoding, read_up_to, replacing
+from mmreplay.formats._containers.file_io import Location, read_up_to, reading_as, replacing_file
 from mmreplay.formats._containers.unpickling import unpickle
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -27,7 +27,7 @@ COMPRESSED: dict[bytes, Callable[..., Any]] = {
 
 def load(location: Location) -> Any:
     """The object in a file, whatever its name ends in. No code from the file runs."""
-    with decoding(location, "a pickle or .npy"), open(os.path.expanduser(location), "rb") as file:
+    with reading_as(location, "a pickle or .npy"), open(os.path.expanduser(location), "rb") as file:
         return read(file, location)
 
 
@@ -63,7 +63,7 @@ def _head(file: IO[bytes]) -> bytes:
 
 def save(location: Location, arrays: Mapping[str, Array], as_npy: bool) -> None:
     """A dict of arrays, in a `.npy` or as a gzipped pickle."""
-    with replacing(location) as staged, open(staged, "wb") as file:
+    with replacing_file(location) as staged, open(staged, "wb") as file:
         if as_npy:
             np.save(file, np.array(dict(arrays), object))
         else:

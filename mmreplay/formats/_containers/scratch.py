@@ -13,10 +13,17 @@ import numpy as np
 from mmreplay._files import staging
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
-from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Lazy, blocks, row_bytes, rows
+from mmreplay.formats._containers.columns import (
+    BLOCK_BYTES,
+    DataColumn,
+    LazyColumn,
+    iter_blocks,
+    row_bytes,
+    take_rows,
+)
 
 
-class Scratch(Closing):
+class ScratchFolder(Closing):
     """A folder in the system's temporary one, made when first needed. The next clears up after a kill."""
 
     def __init__(self) -> None:
@@ -39,7 +46,7 @@ class Scratch(Closing):
         self._closing.close()
 
 
-class Spool:
+class RowSpool:
     """Rows in a file of their own."""
 
     def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -50,8 +57,8 @@ class Spool:
             file.write(np.ascontiguousarray(block, self.dtype).tobytes())
         self.count += len(block)
 
-    def column(self) -> Column:
-        return Lazy((self.count, *self.row_shape), self.dtype, lambda a, b: self.take(np.arange(a, b)))
+    def column(self) -> DataColumn:
+        return LazyColumn((self.count, *self.row_shape), self.dtype, lambda a, b: self.take(np.arange(a, b)))
 
     def take(self, ids: Ids) -> Array:
         """A window of the file at a time is mapped, so that memory stays bounded."""
@@ -65,25 +72,25 @@ class Spool:
         return found
 
 
-class Shuffler:
+class RowReorderer:
     """Gives a column's rows in any order, at the cost of reading it once from front to back."""
 
-    def __init__(self, column: Column, scratch: Scratch) -> None:
+    def __init__(self, column: DataColumn, scratch: ScratchFolder) -> None:
         self._column, self._scratch = column, scratch
-        self._copy: Array | Spool | None = column if isinstance(column, np.ndarray) else None
+        self._copy: Array | RowSpool | None = column if isinstance(column, np.ndarray) else None
 
-    def reorder(self, ids: Ids) -> Column:
+    def reorder(self, ids: Ids) -> DataColumn:
         if (column := self._column).dtype.hasobject:
-            return rows(column, ids)
-        return Lazy((len(ids), *column.shape[1:]), column.dtype, lambda a, b: self._take(ids[a:b]))
+            return take_rows(column, ids)
+        return LazyColumn((len(ids), *column.shape[1:]), column.dtype, lambda a, b: self._take(ids[a:b]))
 
     def _take(self, ids: Ids) -> Array:
         column = self._column
         if self._copy is None and column.shape[0] * row_bytes(column) <= BLOCK_BYTES:
             self._copy = np.array(column[:])
         elif self._copy is None:
-            spool = Spool(self._scratch.path(), column.shape[1:], column.dtype)
-            for _, block in blocks(column):
+            spool = RowSpool(self._scratch.path(), column.shape[1:], column.dtype)
+            for _, block in iter_blocks(column):
                 spool.append(block)
             self._copy = spool
         return self._copy[ids] if isinstance(self._copy, np.ndarray) else self._copy.take(ids)

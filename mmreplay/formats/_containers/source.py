@@ -21,8 +21,8 @@ from mmreplay._util.imports import importing
 from mmreplay._util.urls import redact_url, url_identity
 from mmreplay.errors import FormatError, NotFoundError, StorageError
 from mmreplay.formats._containers import npz, pickles, torch_files, web
-from mmreplay.formats._containers.files import HEAD_BYTES, decoding, is_hdf5
-from mmreplay.formats._containers.scratch import Scratch
+from mmreplay.formats._containers.file_io import HEAD_BYTES, is_hdf5, reading_as
+from mmreplay.formats._containers.scratch import ScratchFolder
 
 _KINDS = {
     b"PK\x03\x04": "zip",
@@ -41,14 +41,14 @@ _KNOWN = "HDF5, npz, pickle, Zarr, Parquet, Arrow, PyTorch's files, and tables n
 _OPEN_AT_ONCE = 3
 
 
-def natural(name: str) -> list[Any]:
+def natural_sort_key(name: str) -> list[Any]:
     """A key by which episode_2 comes before episode_10."""
     return [
         int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,30})", name, flags=re.ASCII))
     ]
 
 
-class Source(Closing):
+class ImportSource(Closing):
     """`files` are all that it holds. A tree stays valid until a few others have been opened."""
 
     def __init__(
@@ -61,12 +61,12 @@ class Source(Closing):
         self.basename = posixpath.basename(redact_url(place.root).rstrip("/"))
         self.is_download = place.is_web
         self.notes: dict[str, None] = {}
-        self.scratch = Scratch()
+        self.scratch = ScratchFolder()
         self._trees: dict[str, tuple[Any, ExitStack]] = {}
         self._converted: dict[str, str] = {}
         self._data_files: list[str] = []
         self._stamp = self._digest = ""
-        with ExitStack() as on_failure, decoding(self.name, "a file or folder"):
+        with ExitStack() as on_failure, reading_as(self.name, "a file or folder"):
             on_failure.enter_context(self)
             served = self._download(named) if place.is_web else None
             try:
@@ -75,7 +75,9 @@ class Source(Closing):
                 raise NotFoundError(ENOENT, f"there is no file {self.name}") from error
             self.is_folder = info["type"] == "directory"
             self._infos = self._listing() if self.is_folder else {self.root: self._followed(info)}
-            self.files = sorted((name for name in self._infos if not self._is_hidden(name)), key=natural)
+            self.files = sorted(
+                (name for name in self._infos if not self._is_hidden(name)), key=natural_sort_key
+            )
             if not self.files:
                 raise NotFoundError(ENOENT, f"{self.name} holds no file")
             if served is not None:
@@ -144,7 +146,7 @@ class Source(Closing):
         if self._place.is_local and not self._digest:
             digest = hashlib.sha256()
             for file in self.files:
-                with decoding(self.shown(file), "a file"), open(file, "rb") as opened:
+                with reading_as(self.shown(file), "a file"), open(file, "rb") as opened:
                     sums = list(map(_sums, iter(partial(opened.read, 1 << 18), b"")))
                 digest.update(repr((file.removeprefix(self.root), sums)).encode())
             self._digest = digest.hexdigest()[:32]
@@ -169,7 +171,7 @@ class Source(Closing):
         return [file for file in self.files if file.startswith(f"{folder}/")]
 
     def kind(self, file: str) -> str | None:
-        with decoding(self.shown(file), "a file"), self.open(file) as opened:
+        with reading_as(self.shown(file), "a file"), self.open(file) as opened:
             head = opened.read(HEAD_BYTES)
         kind = next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
         if kind is None and is_hdf5(head):
@@ -209,7 +211,7 @@ class Source(Closing):
         return found
 
     def _is_array(self, file: str) -> bool:
-        with decoding(self.shown(file), "npy"), self.open(file) as opened:
+        with reading_as(self.shown(file), "npy"), self.open(file) as opened:
             return not pickles.npy_header(opened)[2].hasobject
 
     # Reading them
@@ -221,12 +223,12 @@ class Source(Closing):
         return int(self._infos[file]["size"])
 
     def json_lines(self, file: str) -> list[Any]:
-        with decoding(self.shown(file), "JSON Lines"):
+        with reading_as(self.shown(file), "JSON Lines"):
             return [json.loads(line) for line in self._place.read(file).splitlines() if line.strip()]
 
     def json(self, file: str) -> Any:
         """None if there is no such file."""
-        with decoding(self.shown(file), "JSON"):
+        with reading_as(self.shown(file), "JSON"):
             try:
                 return json.loads(self._place.read(file))
             except StorageError as error:
@@ -240,7 +242,7 @@ class Source(Closing):
             if len(self._trees) == _OPEN_AT_ONCE:
                 self._trees.pop(next(iter(self._trees)))[1].close()
             kind = self.kind(file) if file in self._infos else "a folder of arrays"
-            with decoding(self.shown(file), kind or "data"), ExitStack() as closing:
+            with reading_as(self.shown(file), kind or "data"), ExitStack() as closing:
                 self._trees[file] = (self._open_tree(file, kind, closing), closing.pop_all())
         self._trees[file] = self._trees.pop(file)
         return self._trees[file][0]
@@ -312,7 +314,8 @@ class Source(Closing):
         with importing():
             from zarr.storage import LocalStore
 
-            from mmreplay.formats._containers import zarr_store, zarrs
+            from mmreplay.formats._containers import zarr_arrays as zarrs
+            from mmreplay.formats._containers import zarr_store
 
         def read_key(key: str, start: int | None = None, end: int | None = None) -> bytes:
             return read(posixpath.join(root, key), start, end)
@@ -321,7 +324,7 @@ class Source(Closing):
         if self._place.is_local and not zipped:
             store = LocalStore(root, read_only=True)
         else:
-            store = zarr_store.FileStore(files, 1 if zipped else self._place.threads, read_key)
+            store = zarr_store.CallbackStore(files, 1 if zipped else self._place.threads, read_key)
             closing.callback(store.close)
         return zarrs.open_tree(store, zipped or self.shown(root), files, read_key)
 

@@ -10,8 +10,8 @@ from typing import IO, Any
 import numpy as np
 
 from mmreplay._util.arrays import Array
-from mmreplay.formats._containers.columns import BLOCK_BYTES, in_file
-from mmreplay.formats._containers.scratch import Scratch
+from mmreplay.formats._containers.columns import BLOCK_BYTES, column_in_file
+from mmreplay.formats._containers.scratch import ScratchFolder
 from mmreplay.formats._containers.unpickling import Storage, unpickle
 
 OLD_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
@@ -21,7 +21,9 @@ def pickle_in(members: list[str]) -> str | None:
     return next((name for name in members if name.count("/") == 1 and name.endswith("/data.pkl")), None)
 
 
-def read_zip(archive: zipfile.ZipFile, member: str, name: str, scratch: Scratch, closing: ExitStack) -> Any:
+def read_zip(
+    archive: zipfile.ZipFile, member: str, name: str, scratch: ScratchFolder, closing: ExitStack
+) -> Any:
     folder = posixpath.dirname(member)
     order = archive.read(mark) if (mark := f"{folder}/byteorder") in archive.namelist() else b"little"
 
@@ -51,7 +53,7 @@ def _large(path: str, dtype: np.dtype[Any], count: int, closing: ExitStack) -> S
         )
         if not view.flags.c_contiguous or math.prod(shape) * size <= BLOCK_BYTES:
             return view
-        return in_file(closing.enter_context(open(path, "rb")), offset * size, shape, dtype)
+        return column_in_file(closing.enter_context(open(path, "rb")), offset * size, shape, dtype)
 
     return Storage(tensor)
 

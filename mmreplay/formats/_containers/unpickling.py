@@ -1,8 +1,8 @@
 """Reading pickles without running them.
 
 Nothing that a pickle names is imported or called. Arrays and plain containers are rebuilt here, from checked
-parts, and all else becomes an inert `Record`. NumPy's own unpickling is not used, since it trusts a dtype's
-state, and nor is the C unpickler, which a hostile file can make allocate or recurse without bound.
+parts, and all else becomes an inert `PickledObject`. NumPy's own unpickling is not used, since it trusts a
+dtype's state, and nor is the C unpickler, which a hostile file can make allocate or recurse without bound.
 """
 
 import io
@@ -20,7 +20,7 @@ import numpy as np
 
 from mmreplay._util.arrays import Array
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.files import read_up_to
+from mmreplay.formats._containers.file_io import read_up_to
 
 _DEEPEST_ARRAYS = 32
 _TORCH_DTYPES = {
@@ -39,7 +39,7 @@ _HOSTILE = re.compile(
 
 
 @dataclass(eq=False, repr=False)
-class Record:
+class PickledObject:
     """An object of a class, or the result of a call, that was not rebuilt."""
 
     kind: str  # Such as "collections.Counter".
@@ -81,7 +81,7 @@ def unpickle(file: IO[bytes], name: object, storages: Storages | None = None) ->
 
 def _dtype(record: Any) -> np.dtype[Any] | None:
     """None for those that hold neither numbers, text nor objects."""
-    if not isinstance(record, Record) or record.kind != "numpy.dtype":
+    if not isinstance(record, PickledObject) or record.kind != "numpy.dtype":
         raise ValueError("an array has no dtype")
     code, order = record.arguments[0], record.state[1]
     if not isinstance(code, str) or not _DTYPE_CODE.fullmatch(code) or order not in ("<", ">", "|", "="):
@@ -104,7 +104,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
 def _from_buffer(data: Any, dtype_record: Any, shape: Any, order: Any = "C", axes: Any = None) -> Any:
     dtype = _dtype(dtype_record)
     if dtype is None or dtype.hasobject:
-        return Record("numpy.ndarray")
+        return PickledObject("numpy.ndarray")
     array = np.frombuffer(_bytes(data), dtype).reshape(_shape(shape), order="F" if order == "F" else "C")
     return array if axes is None else array.transpose(_shape(axes))
 
@@ -122,7 +122,7 @@ def _fill(array: Array, state: Any) -> None:
     if array.size or array.base is not None:
         raise ValueError("an array is filled twice")
     if dtype is None:
-        shape, dtype, data = (), np.dtype(object), [Record("numpy.ndarray")]
+        shape, dtype, data = (), np.dtype(object), [PickledObject("numpy.ndarray")]
     elif dtype.hasobject:
         if type(data) is not list or len(data) != count:
             raise ValueError("an array has the wrong number of objects")
@@ -143,7 +143,7 @@ def _torch_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) 
     if isinstance(storage, Storage):
         return storage.tensor(_shape((offset,))[0], _shape(shape), _shape(strides))
     if not isinstance(storage, np.ndarray) or storage.dtype.hasobject or not storage.size:
-        return Record("torch.Tensor")
+        return PickledObject("torch.Tensor")
     size = storage.itemsize
     # NumPy checks that all of it lies within the buffer.
     steps = tuple(stride * size for stride in _shape(strides))
@@ -161,12 +161,12 @@ def _mapping(*arguments: Any) -> dict[Any, Any]:
 def _key(key: Any) -> Any:
     """Hashing nested tuples recurses in C, so only flat ones stay keys."""
     if isinstance(key, tuple) and any(isinstance(part, tuple) for part in key):
-        return Record("builtins.tuple", key)
+        return PickledObject("builtins.tuple", key)
     return key
 
 
-def _new_object(kind: Any, _base: Any = None, content: Any = None) -> Record:
-    return Record(kind.text, content if isinstance(content, tuple) else ())
+def _new_object(kind: Any, _base: Any = None, content: Any = None) -> PickledObject:
+    return PickledObject(kind.text, content if isinstance(content, tuple) else ())
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
@@ -212,7 +212,7 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
     def persistent_load(self, key: Any) -> Any:
         if self.storages and isinstance(key, tuple) and key[0] == "storage" and key[1].text in _TORCH_DTYPES:
             return self.storages(str(key[2]), _TORCH_DTYPES[key[1].text], _shape(key[4:5])[0])
-        return Record("persistent", (key,))
+        return PickledObject("persistent", (key,))
 
     def get_extension(self, code: int) -> None:
         self.stack.append(_Name(f"extension {code}"))
@@ -222,7 +222,7 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
         if not isinstance(arguments, (tuple, list)):
             raise ValueError("a call has no arguments")
         builder = _BUILDERS.get(text)
-        self.stack.append(builder(*arguments) if builder else Record(text, tuple(arguments)))
+        self.stack.append(builder(*arguments) if builder else PickledObject(text, tuple(arguments)))
 
     def _call(self) -> None:
         arguments = self.stack.pop()
@@ -237,7 +237,7 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
         if isinstance(target, np.ndarray):
             _fill(target, state)
             self._check_nesting(target)
-        elif isinstance(target, Record):
+        elif isinstance(target, PickledObject):
             target.state = state
 
     def _check_nesting(self, array: Array) -> None:
@@ -251,12 +251,12 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
 
     def _extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        list.extend(target.items if isinstance(target, Record) else target, items)
+        list.extend(target.items if isinstance(target, PickledObject) else target, items)
 
     def _update(self, parts: list[Any]) -> None:
         target = self.stack[-1]
         pairs = zip(map(_key, parts[::2]), parts[1::2], strict=True)
-        dict.update(target.entries if isinstance(target, Record) else target, pairs)
+        dict.update(target.entries if isinstance(target, PickledObject) else target, pairs)
 
     def _dict(self) -> None:
         parts = self.pop_mark()

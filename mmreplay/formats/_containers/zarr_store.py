@@ -10,7 +10,7 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByt
 from mmreplay._remote.transfers import Cancellation
 
 
-class FileStore(Store):
+class CallbackStore(Store):
     """It holds `keys` and what is written to it, so a file that cannot be read never passes for fill values.
 
     At most `threads` calls run at once, and none after `close`. `read` takes a key and the bounds of a slice.

@@ -10,14 +10,14 @@ from mmreplay._util.arrays import Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import (
     BLOCK_BYTES,
-    Column,
-    Columns,
-    blocks,
-    merged_axes,
+    DataColumn,
+    DataColumns,
+    iter_blocks,
+    merge_first_axes,
     row_bytes,
-    rows,
+    take_rows,
 )
-from mmreplay.formats._containers.scratch import Shuffler
+from mmreplay.formats._containers.scratch import RowReorderer
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.normalise import LACKS, TERMINALS, flags, has
 from mmreplay.formats._conversion.reading import Part, Reading
@@ -25,7 +25,7 @@ from mmreplay.formats._conversion.reading import Part, Reading
 _ENDS = (TERMINALS, ("truncations",), ("done",))
 
 
-def second_axis(reading: Reading, columns: Columns, where: str) -> str | None:
+def second_axis(reading: Reading, columns: DataColumns, where: str) -> str | None:
     """Either "envs" or "steps", or None if it is a step's own."""
     if reading.second_axis:
         return None if reading.second_axis == "values" else reading.second_axis
@@ -50,7 +50,7 @@ def second_axis(reading: Reading, columns: Columns, where: str) -> str | None:
     return None
 
 
-def _shape(columns: Columns) -> tuple[int, ...] | None:
+def _shape(columns: DataColumns) -> tuple[int, ...] | None:
     """The two sizes that the steps' arrays begin with. Observations may have one more along either."""
     observed = {column.shape[:2] for path, column in columns.items() if path[0] == "obs"}
     others = {
@@ -69,7 +69,7 @@ def _shape(columns: Columns) -> tuple[int, ...] | None:
     return shape if observed <= {shape, *longer} else None
 
 
-def _by_evidence(columns: Columns, shape: tuple[int, ...], has_wide_marks: bool) -> str | None:
+def _by_evidence(columns: DataColumns, shape: tuple[int, ...], has_wide_marks: bool) -> str | None:
     for path, obs in columns.items():
         if path[0] == "obs" and obs.shape[:2] != shape and (obs.shape[2:] or has_wide_marks):
             is_sure = has_wide_marks or has(columns, "rewards")
@@ -100,14 +100,16 @@ def _by_evidence(columns: Columns, shape: tuple[int, ...], has_wide_marks: bool)
     return None
 
 
-def _ends(columns: Columns, shape: tuple[int, ...]) -> Mask:
+def _ends(columns: DataColumns, shape: tuple[int, ...]) -> Mask:
     wide = (
-        flags(merged_axes(columns[p]), p[0]) for p in _ENDS if p in columns and columns[p].shape[:2] == shape
+        flags(merge_first_axes(columns[p]), p[0])
+        for p in _ENDS
+        if p in columns and columns[p].shape[:2] == shape
     )
     return np.reshape(np.any([np.zeros(math.prod(shape), bool), *wide], axis=0), shape)
 
 
-def parts(reading: Reading, columns: Columns, axis: str, where: str) -> Iterator[Part]:
+def parts(reading: Reading, columns: DataColumns, axis: str, where: str) -> Iterator[Part]:
     if (shape := _shape(columns)) is None:
         shapes = {path[0]: column.shape for path, column in columns.items() if path[0] in names.CORE}
         raise FormatError(f"the arrays in {where} do not begin with the same two axes: {shapes}; see --map")
@@ -127,8 +129,8 @@ def parts(reading: Reading, columns: Columns, axis: str, where: str) -> Iterator
     ends = _ends(fitting, shape)
     # A row in which an episode ends and others follow is an environment's, and its end is no episode's.
     are_streams = axis == "envs" or bool(_goes_on_after_an_end(fitting, ends))
-    merged = {path: merged_axes(column) for path, column in fitting.items()}
-    shufflers = {path: Shuffler(column, reading.source.scratch) for path, column in merged.items()}
+    merged = {path: merge_first_axes(column) for path, column in fitting.items()}
+    shufflers = {path: RowReorderer(column, reading.source.scratch) for path, column in merged.items()}
     for index in range(shape[axis == "envs"]):
         if axis == "envs":
             each = {
@@ -136,12 +138,12 @@ def parts(reading: Reading, columns: Columns, axis: str, where: str) -> Iterator
             }
         else:
             each = {
-                p: rows(merged[p], range(index * c.shape[1], (index + 1) * c.shape[1]))
+                p: take_rows(merged[p], range(index * c.shape[1], (index + 1) * c.shape[1]))
                 for p, c in fitting.items()
             }
         count = full = shape[axis != "envs"]
         if axis == "steps":
-            own = {path: rows(column, range(full)) for path, column in each.items()}
+            own = {path: take_rows(column, range(full)) for path, column in each.items()}
             if (count := reading.remembered((where, index), lambda: count_written(telling(own)))) < full:  # noqa: B023
                 reading.note("the zeros at the end of an episode are taken as padding")
             if count and any(c.shape[0] > full for c in each.values()) and ends[index, : count - 1].any():
@@ -153,7 +155,7 @@ def parts(reading: Reading, columns: Columns, axis: str, where: str) -> Iterator
         yield Part(each, where, ends_episode=not are_streams, may_hide_resets=are_streams)
 
 
-def _goes_on_after_an_end(columns: Columns, ends: Mask) -> bool:
+def _goes_on_after_an_end(columns: DataColumns, ends: Mask) -> bool:
     for index in np.flatnonzero((ends[:, :-1] & ~ends[:, 1:]).any(axis=1))[:20].tolist():
         after = int((ends[index, :-1] & ~ends[index, 1:]).argmax()) + 1
         later = (
@@ -166,27 +168,27 @@ def _goes_on_after_an_end(columns: Columns, ends: Mask) -> bool:
     return False
 
 
-def _with_successors(columns: Columns, full: int, count: int, ends: Mask, is_stream: bool) -> Columns:
+def _with_successors(columns: DataColumns, full: int, count: int, ends: Mask, is_stream: bool) -> DataColumns:
     """The first `count` steps. In a stream, the observation after an end is the next episode's."""
-    found = {path: rows(column, range(count)) for path, column in columns.items()}
+    found = {path: take_rows(column, range(count)) for path, column in columns.items()}
     for path, column in columns.items():
         if column.shape[0] > full and (successor := (f"next_{path[0]}", *path[1:])) not in found:
-            found[successor] = rows(column, range(1, count + 1))
+            found[successor] = take_rows(column, range(1, count + 1))
             if is_stream and path[0] == "obs":
                 found[LACKS] = ends[:count]
     return found
 
 
-def telling(columns: Columns) -> list[Column]:
+def telling(columns: DataColumns) -> list[DataColumn]:
     """Those that are zero where nothing was written."""
     return [column for path, column in columns.items() if path[0] in names.CORE and path[0] != "not_done"]
 
 
-def count_written(columns: list[Column], start: int = 0) -> int:
+def count_written(columns: list[DataColumn], start: int = 0) -> int:
     """The rows up to the last one from `start` on that is not all zeros or NaN; 0 if there is none."""
     count = 0
     for column in sorted(columns, key=row_bytes):
-        for first, block in blocks(column, max(count, start)):
+        for first, block in iter_blocks(column, max(count, start)):
             if len(found := np.flatnonzero(((block != 0) & (block == block)).any(axis=1))):
                 count = first + int(found[-1]) + 1
     return count

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.scratch import Shuffler
+from mmreplay.formats._containers.scratch import RowReorderer
 from mmreplay.formats._conversion import marks, names, turns
 from mmreplay.formats._conversion.marks import Marks
 from mmreplay.formats._conversion.normalise import LACKS, REWARDS, flags, length, reward_sum
@@ -58,7 +58,7 @@ def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
         reading.skip(path, "not one row a step")
     scratch = reading.source.scratch
     shufflers = {
-        path: Shuffler(column, scratch) for path, column in columns.items() if column.shape[0] == count
+        path: RowReorderer(column, scratch) for path, column in columns.items() if column.shape[0] == count
     }
     for ids in verdict.streams:
         own = {path: shuffler.reorder(ids) for path, shuffler in shufflers.items()}

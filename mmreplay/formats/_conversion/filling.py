@@ -9,7 +9,7 @@ from mmreplay._schema.spellings import plain
 from mmreplay._util.arrays import Array, true_runs
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Column, Columns, Lazy, ring, rows
+from mmreplay.formats._containers.columns import DataColumn, DataColumns, LazyColumn, ring_order, take_rows
 from mmreplay.formats._conversion import axes, names
 from mmreplay.formats._conversion.normalise import has, length, unequal
 from mmreplay.formats._conversion.observation_index import ObservationIndex
@@ -19,7 +19,7 @@ _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "
 _FULL = ("full", "isfull")
 
 
-def written(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where: str) -> Columns:
+def written(reading: Reading, tree: Mapping[Any, Any], columns: DataColumns, where: str) -> DataColumns:
     """Return the rows that hold steps, oldest first: a file may have room for more, or be a ring."""
     lengths = {column.shape[0] for path, column in columns.items() if path[0] in names.CORE}
     room = min(lengths)
@@ -35,20 +35,23 @@ def written(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where: 
         if len(lengths) > 1 and count >= room:
             raise unequal(columns, where)
         _say_unwritten(reading, room - count, is_stated)
-    order = range(count) if not cursor or not cursor < count == room else ring(cursor, count)
+    order = range(count) if not cursor or not cursor < count == room else ring_order(cursor, count)
     if not isinstance(order, range):
         reading.note(f"the arrays are taken as a ring whose oldest row is {cursor}")
 
-    def has_a_row_a_step(column: Column) -> bool:
+    def has_a_row_a_step(column: DataColumn) -> bool:
         is_longer = column.shape[0] > room and (count < room or not axes.count_written([column], room))
         return is_longer or column.shape[0] in lengths
 
     return {
-        path: rows(column, order) if has_a_row_a_step(column) else column for path, column in columns.items()
+        path: take_rows(column, order) if has_a_row_a_step(column) else column
+        for path, column in columns.items()
     }
 
 
-def without_spare_rows(reading: Reading, tree: Mapping[Any, Any], columns: Columns, where: str) -> Columns:
+def without_spare_rows(
+    reading: Reading, tree: Mapping[Any, Any], columns: DataColumns, where: str
+) -> DataColumns:
     """Return the written rows of arrays that are no ring. `obs` may have one more, which stays if written."""
     room = length(columns, where)
     cursor = names.stated_number(tree, names.CURSORS, room)
@@ -56,7 +59,7 @@ def without_spare_rows(reading: Reading, tree: Mapping[Any, Any], columns: Colum
     observed = {path: c for path, c in columns.items() if path[0] == "obs" and c.shape[0] == room + 1}
     stated = cursor if cursor is not None else names.stated_number(tree, _SIZES, room)
     last = axes.count_written(list(observed.values())) - 1
-    steps = columns | {path: rows(column, range(1, room + 1)) for path, column in observed.items()}
+    steps = columns | {path: take_rows(column, range(1, room + 1)) for path, column in observed.items()}
     count = (cursor or 0) if is_stated else _count_filled(steps, room, stated) or room
     if reading.rows is None:
         _say_unwritten(reading, room - count, is_stated)
@@ -65,7 +68,7 @@ def without_spare_rows(reading: Reading, tree: Mapping[Any, Any], columns: Colum
         return columns
     sizes = {room: count, room + 1: count + (last >= count)}
     return {
-        path: rows(column, range(sizes[column.shape[0]])) if column.shape[0] in sizes else column
+        path: take_rows(column, range(sizes[column.shape[0]])) if column.shape[0] in sizes else column
         for path, column in columns.items()
     }
 
@@ -80,7 +83,7 @@ def _say_unwritten(reading: Reading, count: int, is_stated: bool) -> None:
     reading.count(f"the last {{}} rows {reason}, and are taken as unwritten; --rows decides", count)
 
 
-def _count_filled(columns: Columns, room: int, stated: int | None) -> int:
+def _count_filled(columns: DataColumns, room: int, stated: int | None) -> int:
     """Count the rows before the zeros at the end. Among discrete observations, a few such rows are steps."""
     telling = axes.telling(columns)
     count = axes.count_written(telling)
@@ -97,7 +100,7 @@ def _count_filled(columns: Columns, room: int, stated: int | None) -> int:
     return room if is_even and room - count <= 2 * longest + 1 else count
 
 
-def last_observations(columns: Columns, room: int) -> Path | None:
+def last_observations(columns: DataColumns, room: int) -> Path | None:
     """Find an array that has a row for each episode, with the observation that it ended in."""
     obs = columns.get(("obs",))
     if obs is None or has(columns, "next_obs"):
@@ -108,7 +111,9 @@ def last_observations(columns: Columns, room: int) -> Path | None:
     return None
 
 
-def with_last_observations(reading: Reading, columns: Columns, apart: Path, room: int, where: str) -> Columns:
+def with_last_observations(
+    reading: Reading, columns: DataColumns, apart: Path, room: int, where: str
+) -> DataColumns:
     """Use an array that has each episode's last observation, where no flag tells the episodes apart.
 
     Such a buffer has room for a whole number of episodes of one length, and a row for each in that array.
@@ -126,15 +131,15 @@ def with_last_observations(reading: Reading, columns: Columns, apart: Path, room
     numbers = np.arange(count)
     ends = numbers % steps == steps - 1
     rest = {
-        path: rows(column, range(count)) if column.shape[0] == count + 1 else column
+        path: take_rows(column, range(count)) if column.shape[0] == count + 1 else column
         for path, column in columns.items()
         if path != apart
     }
-    following, final = rows(obs, np.minimum(numbers + 1, count - 1)), rows(lasts, numbers // steps)
+    following, final = take_rows(obs, np.minimum(numbers + 1, count - 1)), take_rows(lasts, numbers // steps)
 
     def read(start: int, stop: int) -> Array:
         is_last = ends[start:stop].reshape(-1, *[1] * (len(obs.shape) - 1))
         return np.asarray(np.where(is_last, final[start:stop], following[start:stop]))
 
-    reached = Lazy((count, *obs.shape[1:]), np.result_type(obs.dtype, lasts.dtype), read)
+    reached = LazyColumn((count, *obs.shape[1:]), np.result_type(obs.dtype, lasts.dtype), read)
     return rest | {("next_obs",): reached, ("episode_ends",): ends}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mmreplay._util.arrays import Array, Mask
-from mmreplay.formats._containers.columns import Columns, blocks, row_bytes
+from mmreplay.formats._containers.columns import DataColumns, iter_blocks, row_bytes
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.reading import Reading
 
@@ -21,13 +21,13 @@ def are_leaps(moves: Array) -> Mask:
     return found
 
 
-def moves_in(columns: Columns) -> Array | None:
+def moves_in(columns: DataColumns) -> Array | None:
     """Return how far each row's `obs` is from the following one, or None if it has no vector of floats."""
     squares = []
     for path, obs in columns.items():
         if path[0] == "obs" and obs.dtype.kind == "f" and row_bytes(obs) <= _MOST_BYTES and obs.shape[0] > 1:
             own, last = [], None
-            for _, block in blocks(obs):
+            for _, block in iter_blocks(obs):
                 with np.errstate(all="ignore"):
                     steps = np.diff(block if last is None else np.concatenate([last, block]), axis=0)
                     own.append(np.nan_to_num(np.square(steps, dtype=float).sum(axis=1), posinf=0))
@@ -36,7 +36,9 @@ def moves_in(columns: Columns) -> Array | None:
     return np.sqrt(sum(squares)) if squares else None
 
 
-def at_resets(reading: Reading, columns: Columns, terminals: Mask, truncations: Mask) -> tuple[Mask, Mask]:
+def at_resets(
+    reading: Reading, columns: DataColumns, terminals: Mask, truncations: Mask
+) -> tuple[Mask, Mask]:
     """Return the two flags, set right if most of them lie one row before or after a reset.
 
     If `next_obs` is to be derived, it also counts the leaps that are left inside episodes.

@@ -11,7 +11,7 @@ from mmreplay._schema.conversion import float_dtype_for
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._util.arrays import Mask
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Column, Columns, Lazy, blocks, rows
+from mmreplay.formats._containers.columns import DataColumn, DataColumns, LazyColumn, iter_blocks, take_rows
 from mmreplay.formats._conversion import leaps, names
 from mmreplay.formats._conversion.reading import Part, Reading
 
@@ -35,7 +35,7 @@ def normalised(reading: Reading, part: Part, key: Hashable) -> Part:
     count = length(part.columns, part.where)
     columns = _fitted(reading, part, count)
     if reading.is_export:
-        marks: Columns = {
+        marks: DataColumns = {
             path: column for path, column in columns.items() if path in (TERMINALS, TRUNCATIONS)
         }
     else:
@@ -54,8 +54,8 @@ def normalised(reading: Reading, part: Part, key: Hashable) -> Part:
         shape = rewards.shape if math.prod(rewards.shape[1:]) > 1 else (count,)
         dtype = rewards.dtype
         if dtype.kind not in "fc":
-            dtype = np.result_type(np.float32, *{float_dtype_for(block) for _, block in blocks(rewards)})
-        columns[REWARDS] = Lazy(
+            dtype = np.result_type(np.float32, *{float_dtype_for(block) for _, block in iter_blocks(rewards)})
+        columns[REWARDS] = LazyColumn(
             shape, dtype, lambda start, stop: rewards[start:stop].astype(dtype, copy=False)
         )
     if LACKS in columns:
@@ -83,7 +83,7 @@ def normalised(reading: Reading, part: Part, key: Hashable) -> Part:
     return replace(part, columns=columns)
 
 
-def _with_successors(reading: Reading, columns: Columns, where: str) -> Columns:
+def _with_successors(reading: Reading, columns: DataColumns, where: str) -> DataColumns:
     """A terminal step needs none. Another step that lacks its own must be a last one, and is dropped."""
     lacks, terminals, truncations = (
         flags(columns.pop(LACKS), "next_obs"),
@@ -109,22 +109,22 @@ def _with_successors(reading: Reading, columns: Columns, where: str) -> Columns:
     )
     columns[TRUNCATIONS] = truncations | (np.append((lost & truncations)[1:], False) & ~terminals)
     kept = np.flatnonzero(~lost)
-    return {path: rows(column, kept) for path, column in columns.items()}
+    return {path: take_rows(column, kept) for path, column in columns.items()}
 
 
-def reward_sum(rewards: Column | None, where: Mask | None = None) -> float:
+def reward_sum(rewards: DataColumn | None, where: Mask | None = None) -> float:
     if rewards is None or rewards.dtype.hasobject:
         return 0.0
-    chosen = (b if where is None else b[where[first : first + len(b)]] for first, b in blocks(rewards))
+    chosen = (b if where is None else b[where[first : first + len(b)]] for first, b in iter_blocks(rewards))
     with np.errstate(all="ignore"):
         return float(sum(block.real.sum(dtype=float) for block in chosen))
 
 
-def has(columns: Columns, name: str) -> bool:
+def has(columns: DataColumns, name: str) -> bool:
     return any(path[0] == name for path in columns)
 
 
-def length(columns: Columns, where: str) -> int:
+def length(columns: DataColumns, where: str) -> int:
     """The number of steps: one for each action."""
     for name in ("actions", "rewards", "terminals", "done", "obs"):
         for path, column in columns.items():
@@ -135,23 +135,23 @@ def length(columns: Columns, where: str) -> int:
     return Counter(column.shape[0] for column in columns.values()).most_common(1)[0][0]
 
 
-def unequal(columns: Columns, where: str) -> FormatError:
+def unequal(columns: DataColumns, where: str) -> FormatError:
     core = {path[0]: column.shape[0] for path, column in columns.items() if path[0] in names.CORE}
     lengths = ", ".join(f"{name} {count}" for name, count in core.items())
     return FormatError(f"the arrays in {where} differ in length ({lengths}); see --rows and --map")
 
 
-def _fitted(reading: Reading, part: Part, count: int) -> Columns:
+def _fitted(reading: Reading, part: Part, count: int) -> DataColumns:
     """In a whole episode, an array with one more row also gives its successor."""
-    columns: Columns = {}
+    columns: DataColumns = {}
     for path, column in part.columns.items():
         successor = (f"next_{path[0]}", *path[1:])
         if column.shape[0] == count:
             columns[path] = column
         elif column.shape[0] == count + 1 and part.ends_episode and path[0] not in names.CORE[1:]:
-            columns[path] = rows(column, range(count))
+            columns[path] = take_rows(column, range(count))
             if successor not in part.columns:
-                columns[successor] = rows(column, range(1, count + 1))
+                columns[successor] = take_rows(column, range(1, count + 1))
         elif path[0] in names.CORE:
             raise unequal(part.columns, part.where)
         else:
@@ -159,13 +159,13 @@ def _fitted(reading: Reading, part: Part, count: int) -> Columns:
     return columns
 
 
-def flags(column: Column, name: str) -> Mask:
+def flags(column: DataColumn, name: str) -> Mask:
     if math.prod(column.shape[1:]) > 1:
         raise FormatError(
             f"{name} has shape {column.shape}, not one flag a step; see --second-axis and --map"
         )
     found = np.zeros(column.shape[0], bool)
-    for first, block in blocks(column):
+    for first, block in iter_blocks(column):
         if block.dtype != bool and ((block != 0) & (block != 1)).any():
             raise FormatError(
                 f"{name} holds values other than 0 and 1; if it is no flag, rename it with --map"
@@ -174,7 +174,7 @@ def flags(column: Column, name: str) -> Mask:
     return found
 
 
-def end_flags(reading: Reading, columns: Columns, count: int, part: Part) -> tuple[Mask, Mask]:
+def end_flags(reading: Reading, columns: DataColumns, count: int, part: Part) -> tuple[Mask, Mask]:
     given = {
         name: flags(columns[name,], f"{name} in {part.where}") for name in names.FLAGS if (name,) in columns
     }
@@ -214,23 +214,23 @@ def end_flags(reading: Reading, columns: Columns, count: int, part: Part) -> tup
     return terminals, truncations | (ends & ~terminals)
 
 
-def _is_numbered(columns: Columns) -> bool:
+def _is_numbered(columns: DataColumns) -> bool:
     return any(map(names.is_episode_number, columns))
 
 
 def with_final_rows(
-    columns: Columns, final: Mask, late: Collection[str] = (), cut: Mask | None = None
-) -> Columns:
+    columns: DataColumns, final: Mask, late: Collection[str] = (), cut: Mask | None = None
+) -> DataColumns:
     """For tables in which a row that is `final`, and the last row, hold only the observation that came last.
 
     The `late` fields of a step lie in the following row. A row that is `cut` has no following row.
     """
     steps = np.flatnonzero(~(final if cut is None else final | cut)[:-1])
-    result: Columns = {}
+    result: DataColumns = {}
     for path, column in columns.items():
-        result[path] = rows(column, steps + (path[0] in late))
+        result[path] = take_rows(column, steps + (path[0] in late))
         if path[0] == "obs":
-            result["next_obs", *path[1:]] = rows(column, steps + 1)
+            result["next_obs", *path[1:]] = take_rows(column, steps + 1)
     ends = (final if cut is None else final | cut)[steps + 1]
     terminals = flags(result[TERMINALS], "terminals") if "terminals" in late and TERMINALS in result else None
     terminals = np.zeros(len(steps), bool) if terminals is None else terminals & ends

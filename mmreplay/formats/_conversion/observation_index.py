@@ -8,7 +8,7 @@ import numpy as np
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.classes import lazy_property
-from mmreplay.formats._containers.columns import BLOCK_BYTES, Column, Columns, row_bytes
+from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumn, DataColumns, row_bytes
 
 _MOST_OBJECTS = 128
 _DISTINCT = 0.9
@@ -17,7 +17,7 @@ _DISTINCT = 0.9
 class ObservationIndex:
     """Each of its findings costs a pass over the observations, and is made when it is first asked for."""
 
-    def __init__(self, columns: Columns, count: int) -> None:
+    def __init__(self, columns: DataColumns, count: int) -> None:
         self.count = count
         own = {path: column for path, column in columns.items() if path[0] == "obs"}
         self.pairs = [
@@ -80,7 +80,7 @@ class ObservationIndex:
     def share_distinct(keys: Array) -> float:
         return len(np.unique(keys)) / max(len(keys), 1)
 
-    def keys(self, columns: list[Column]) -> Array:
+    def keys(self, columns: list[DataColumn]) -> Array:
         """Return a number for each row's values in those columns. It is 0 for zeros."""
         keys = np.zeros(self.count, np.uint64)
         for number, column in enumerate(columns):

@@ -13,21 +13,22 @@ from mmreplay._schema.meaning import Meaning
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers import frames, images
+from mmreplay.formats._containers import dataframes as frames
+from mmreplay.formats._containers import images
 from mmreplay.formats._containers.columns import (
-    Columns,
-    Incomplete,
-    Table,
-    Unreadable,
+    DataColumns,
+    DataTable,
+    IncompleteColumn,
+    NotAColumn,
     as_ragged,
     as_text,
+    decode_utf8,
     field_of,
-    from_utf8,
+    flatten_tree,
     is_numeric,
-    leaves,
 )
-from mmreplay.formats._containers.source import Source
-from mmreplay.formats._containers.unpickling import Record
+from mmreplay.formats._containers.source import ImportSource
+from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._conversion import headings, names
 
 _T = TypeVar("_T")
@@ -40,7 +41,7 @@ NOTE_KEY = "mmreplay_export"
 class Part:
     """Consecutive steps of one environment, under the standard names."""
 
-    columns: Columns
+    columns: DataColumns
     where: str  # For messages.
     ends_episode: bool = False  # Its last step does, whatever its flags say.
     is_one_episode: bool = False  # No flag before its last step ends it.
@@ -54,7 +55,7 @@ class Part:
 class Reading:
     """One import: its source and options, and what has been understood so far."""
 
-    source: Source
+    source: ImportSource
     chosen_names: Mapping[str, str]
     key: str | None
     rows: int | None
@@ -134,8 +135,8 @@ class Reading:
             if name not in inner:
                 raise FormatError(f"{self.source.shown(file)} has no {self.key!r}, but {list(inner)[:20]}")
             node = inner[name]
-        node = frames.as_table(node, self.source.shown(file)) if frames.is_frame(node) else node
-        if isinstance(node, Table) and NOTE_KEY not in node.attrs:
+        node = frames.as_table(node, self.source.shown(file)) if frames.is_dataframe(node) else node
+        if isinstance(node, DataTable) and NOTE_KEY not in node.attrs:
             headings.gather(node, self.chosen_names, self.source.shown(file))
         return node
 
@@ -147,16 +148,16 @@ class Reading:
     def first(self) -> Any:
         return self.content(self.source.data_files()[0])
 
-    def named(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> Columns:
+    def named(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> DataColumns:
         """A tree's arrays under their new names. `fixed` has those that the format decides."""
-        found = leaves(tree)
+        found = flatten_tree(tree)
         for name in (name for name in self.ragged if (name,) not in found):
             group, glue = tuple(name.split("/")), "/" if (*name.split("/"), "values") in found else "."
             found[group] = as_ragged(
                 *(found.pop(tuple(f"{name}{glue}{key}".split("/"))) for key in ("values", "lengths"))
             )
             if name in self.utf8:
-                found[group] = from_utf8(found[group])
+                found[group] = decode_utf8(found[group])
         self.seen |= {
             glue.join(path[:size]) for path in found for size in range(len(path) + 1) for glue in "/."
         }
@@ -166,40 +167,44 @@ class Reading:
                 self.add_attrs({RATE: np.asarray(found[path]).item()})
             else:
                 self.skipped.setdefault("/".join(path), "a single value")
-        columns: Columns = {}
+        columns: DataColumns = {}
         for path, ours in names.renamed(arrays, self.chosen_names, fixed or {}).items():
             value, theirs = arrays[path], "/".join(path)
-            if ours and isinstance(value, Incomplete) and not (self.rows or theirs in self.chosen_names):
+            if (
+                ours
+                and isinstance(value, IncompleteColumn)
+                and not (self.rows or theirs in self.chosen_names)
+            ):
                 raise FormatError(
                     f"{theirs} in {self.source.name} {value.lack}. If the copy is incomplete, fetch it "
                     f"again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
                     "first rows were written, --rows"
                 )
             if self.takes_text:
-                text = value.text if isinstance(value, Unreadable) else as_text(value)
+                text = value.text if isinstance(value, NotAColumn) else as_text(value)
                 value = value if text is None else text
-            if ours and not field_of(value) and images.is_encoded(value):
-                value = images.as_field(value, self.codec)
+            if ours and not field_of(value) and images.holds_image_files(value):
+                value = images.as_image_column(value, self.codec)
             if ours in columns:
                 raise FormatError(f"{theirs} and another array would both be {'/'.join(ours)}; see --map")
             if ours and (field_of(value) or (is_numeric(value) and all(value.shape[1:]))):
                 columns[ours] = value
                 self.mapping |= {theirs: "/".join(ours)} if theirs != names.LACKS_SUCCESSOR else {}
                 continue
-            reason = value.reason if isinstance(value, Unreadable) else "not numbers"
+            reason = value.reason if isinstance(value, NotAColumn) else "not numbers"
             if len(ours) == 1 and ours[0] in names.CORE:
-                reason = value.explained() if isinstance(value, Unreadable) else reason
+                reason = value.explain() if isinstance(value, NotAColumn) else reason
                 raise FormatError(f"{theirs} cannot be stored: {reason}. To leave it out: --map {theirs}=")
             self.skipped.setdefault(theirs, reason if ours else "left out")
         return columns
 
 
 def _is_single(value: Any) -> bool:
-    return not isinstance(value, Unreadable) and not getattr(value, "shape", None)
+    return not isinstance(value, NotAColumn) and not getattr(value, "shape", None)
 
 
 def attributes(node: Any) -> Mapping[Any, Any]:
-    return node.attributes if isinstance(node, Record) else node if isinstance(node, Mapping) else {}
+    return node.attributes if isinstance(node, PickledObject) else node if isinstance(node, Mapping) else {}
 
 
 def keys_by_role(node: Any) -> dict[str, str]:

@@ -23,7 +23,7 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, ExistsError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
-from mmreplay.formats._containers.files import decoding
+from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
 from mmreplay.formats._conversion.reading import Part, Reading
 
@@ -66,7 +66,7 @@ def blocks_of(part: Part, fields: Mapping[Path, Field]) -> Iterator[dict[Path, A
     step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
     step = min(step, _MOST_VARIED_ROWS) if any(map(is_variable_length, fields.values())) else step
     for start in range(0, part.columns[TERMINALS].shape[0], step):
-        with decoding(part.where, "a data set"):
+        with reading_as(part.where, "a data set"):
             block = {
                 path: part.columns[path][start : start + step] for path in fields if path in part.columns
             }

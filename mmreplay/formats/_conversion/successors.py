@@ -9,14 +9,14 @@ from mmreplay._schema.flags import END_FLAGS
 from mmreplay._util.arrays import Array, Mask
 from mmreplay.formats._containers.columns import (
     BLOCK_BYTES,
-    Cells,
-    Column,
-    Columns,
-    Lazy,
+    DataColumn,
+    DataColumns,
+    LazyColumn,
+    NullableColumn,
+    flatten_tree,
     is_numeric,
-    leaves,
     row_bytes,
-    rows,
+    take_rows,
 )
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.normalise import REWARDS, flags, has, reward_sum
@@ -41,30 +41,30 @@ def in_tree(reading: Reading, tree: Mapping[Any, Any], where: str) -> Mapping[An
         if len(obs) == len(reached) and any(each is None for each in reached):
             filled, mark = in_lists(obs, list(reached))
             return {**tree, key: filled, **mark}
-    elif isinstance(reached, Cells) and is_numeric(obs := leaves({"": obs}).get(("",))):
+    elif isinstance(reached, NullableColumn) and is_numeric(obs := flatten_tree({"": obs}).get(("",))):
         lacks = reading.remembered((where, "gaps"), lambda: _gaps(reached))
         if lacks.any() and obs.shape == reached.shape:
             return {**tree, key: _filled(obs, reached), names.LACKS_SUCCESSOR: lacks}
     return tree
 
 
-def _gaps(column: Cells) -> Array:
+def _gaps(column: NullableColumn) -> Array:
     count, step = column.shape[0], max(BLOCK_BYTES // row_bytes(column), 1)
     return np.concatenate([column.with_gaps(at, min(at + step, count))[1] for at in range(0, count, step)])
 
 
-def _filled(obs: Any, reached: Cells) -> Lazy:
+def _filled(obs: Any, reached: NullableColumn) -> LazyColumn:
     def read(start: int, stop: int) -> Array:
         values, gaps = reached.with_gaps(start, stop)
         return np.where(gaps.reshape(-1, *[1] * (values.ndim - 1)), obs[start:stop], values)
 
-    return Lazy(reached.shape, np.result_type(obs.dtype, reached.dtype), read)
+    return LazyColumn(reached.shape, np.result_type(obs.dtype, reached.dtype), read)
 
 
-def from_rows_without_actions(reading: Reading, columns: Columns, where: str) -> Columns:
+def from_rows_without_actions(reading: Reading, columns: DataColumns, where: str) -> DataColumns:
     """In some tables, each episode ends in a row that has only the last observation."""
     actions = columns.get(("actions",))
-    if not isinstance(actions, Cells) or has(columns, "next_obs") or not has(columns, "obs"):
+    if not isinstance(actions, NullableColumn) or has(columns, "next_obs") or not has(columns, "obs"):
         return columns
     final = reading.remembered((where, "final"), lambda: _gaps(actions))
     if not final.any() or final[0] or (final[1:] & final[:-1]).any():
@@ -87,15 +87,17 @@ def from_rows_without_actions(reading: Reading, columns: Columns, where: str) ->
         reward_sum(lenient.get(REWARDS), final),
     )
     steps = np.flatnonzero(~final[:-1])
-    found = {path: rows(column, steps) for path, column in lenient.items()}
-    found |= {("next_obs", *path[1:]): rows(c, steps + 1) for path, c in columns.items() if path[0] == "obs"}
+    found = {path: take_rows(column, steps) for path, column in lenient.items()}
+    found |= {
+        ("next_obs", *path[1:]): take_rows(c, steps + 1) for path, c in columns.items() if path[0] == "obs"
+    }
     found |= {(name,): mask[steps] | (mask & final)[steps + 1] for name, mask in marks.items()}
     reading.count("the last step has no row after it, and is dropped", int(not final[-1]))
     return found | {("episode_ends",): final[steps + 1]}
 
 
-def _with_gaps_in(column: Column, allowed: Mask) -> Column:
-    if not isinstance(column, Cells):
+def _with_gaps_in(column: DataColumn, allowed: Mask) -> DataColumn:
+    if not isinstance(column, NullableColumn):
         return column
 
     def read(start: int, stop: int) -> Array:
@@ -104,4 +106,4 @@ def _with_gaps_in(column: Column, allowed: Mask) -> Column:
             column.read(row, row + 1)  # It names the cell.
         return values
 
-    return Lazy(column.shape, column.dtype, read)
+    return LazyColumn(column.shape, column.dtype, read)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, Columns, row_bytes
+from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumns, row_bytes
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.observation_index import ObservationIndex
 from mmreplay.formats._conversion.reading import Part, Reading
@@ -29,7 +29,7 @@ def lanes(reading: Reading, part: Part, trail: ObservationIndex, ends: Mask) -> 
     return [np.arange(env, len(ends), envs) for env in range(min(envs, len(ends)))] if envs > 1 else None
 
 
-def episode_numbers(columns: Columns) -> Array | None:
+def episode_numbers(columns: DataColumns) -> Array | None:
     found = (
         c for path, c in columns.items() if names.is_episode_number(path) and math.prod(c.shape[1:]) == 1
     )

@@ -31,7 +31,7 @@ from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
-from mmreplay.formats._containers.scratch import Scratch, Spool
+from mmreplay.formats._containers.scratch import RowSpool, ScratchFolder
 from mmreplay.formats._conversion.continuity import require_no_jumps
 
 IMPORT_ATTRS = (FIRST_SOURCE_ATTR, SOURCES_ATTR)
@@ -69,7 +69,7 @@ class Export:
     """
 
     def __init__(
-        self, task: Any, dest: str, progress: Progress, scratch: Scratch, only_whole: bool = False
+        self, task: Any, dest: str, progress: Progress, scratch: ScratchFolder, only_whole: bool = False
     ) -> None:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
@@ -111,13 +111,13 @@ class Export:
         self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
         self._mutable = self._spooled_mutable_values(scratch)
 
-    def _spooled_mutable_values(self, scratch: Scratch) -> dict[Path, Spool]:
+    def _spooled_mutable_values(self, scratch: ScratchFolder) -> dict[Path, RowSpool]:
         """Most formats are written field by field, and would get half of an update that came in between."""
         fields = {path: field for path, field in self._stored.items() if field.mutable}
         if len(fields) < 2:
             return {}
         step = _rows_within(BLOCK_BYTES, sum(field.row_bytes for field in fields.values()))
-        spools = {path: Spool(scratch.path(), field.shape, field.dtype) for path, field in fields.items()}
+        spools = {path: RowSpool(scratch.path(), field.shape, field.dtype) for path, field in fields.items()}
         for _, ids in self._runs(0, self.count, step, []):
             block = self._read([*fields], ids)
             for path, spool in spools.items():

@@ -11,8 +11,8 @@ import numpy as np
 
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import nest
-from mmreplay.formats._containers.columns import Columns, is_numeric, leaves, rows
-from mmreplay.formats._containers.source import natural
+from mmreplay.formats._containers.columns import DataColumns, flatten_tree, is_numeric, take_rows
+from mmreplay.formats._containers.source import natural_sort_key
 from mmreplay.formats._conversion.normalise import flags
 
 FACTS = ("shift", "is_full", "_storage_shape")
@@ -26,21 +26,23 @@ def _sizes(tree: Mapping[str, Any], total: int) -> tuple[int, int]:
     return size, size if np.ravel(tree["is_full"]).all() else int(np.ravel(tree["shift"])[0])
 
 
-def _restored(arrays: Columns, total: int, steps: Ids, places: Ids) -> dict[str, Any]:
-    found: Columns = {}
+def _restored(arrays: DataColumns, total: int, steps: Ids, places: Ids) -> dict[str, Any]:
+    found: DataColumns = {}
     for path, column in arrays.items():
         if path[-1] in _OF_THE_SUCCESSOR:
-            found["next", *path] = rows(column, steps)
+            found["next", *path] = take_rows(column, steps)
         elif column.shape[0] == total:
-            found[path] = rows(column, steps)
+            found[path] = take_rows(column, steps)
         else:
-            found[path], found["next", *path] = rows(column, places), rows(column, places + 1)
+            found[path], found["next", *path] = take_rows(column, places), take_rows(column, places + 1)
     return nest(found.items())
 
 
 def from_flat(tree: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     arrays = {
-        p: c for p, c in leaves({k: v for k, v in tree.items() if k not in FACTS}).items() if is_numeric(c)
+        p: c
+        for p, c in flatten_tree({k: v for k, v in tree.items() if k not in FACTS}).items()
+        if is_numeric(c)
     }
     done = flags(arrays["done",], "done")
     size, written = _sizes(tree, total := len(done))
@@ -54,10 +56,10 @@ def from_flat(tree: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def from_groups(tree: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    groups = sorted((key for key in tree if key.startswith("traj_")), key=natural)
+    groups = sorted((key for key in tree if key.startswith("traj_")), key=natural_sort_key)
     lengths = [tree[key]["done"].shape[0] for key in groups]
     size, written = _sizes(tree, sum(lengths))
     for key, count, first in zip(groups, lengths, np.cumsum([0, *lengths]).tolist(), strict=False):
         if first % size < written:
-            arrays = {path: column for path, column in leaves(tree[key]).items() if is_numeric(column)}
+            arrays = {path: column for path, column in flatten_tree(tree[key]).items() if is_numeric(column)}
             yield _restored(arrays, count, np.arange(count), np.arange(count))

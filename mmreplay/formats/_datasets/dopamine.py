@@ -10,7 +10,13 @@ import numpy as np
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.columns import Columns, blocks, in_file, ring, rows
+from mmreplay.formats._containers.columns import (
+    DataColumns,
+    column_in_file,
+    iter_blocks,
+    ring_order,
+    take_rows,
+)
 from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS, flags
 from mmreplay.formats._conversion.reading import Part, Reading
 
@@ -45,7 +51,7 @@ def read(reading: Reading) -> Iterator[Part]:
             )
             if len(sizes := {column.shape[0] for column in columns.values()}) > 1:
                 raise FormatError(f"the arrays in {where} differ in length")
-            order = ring(added % size, size) if added >= (size := sizes.pop()) else np.arange(added)
+            order = ring_order(added % size, size) if added >= (size := sizes.pop()) else np.arange(added)
             if folder == before[0] and 0 < added - before[1] < len(order):
                 reading.count(
                     "{} rows are in two checkpoints, and are taken once", len(order) - added + before[1]
@@ -53,7 +59,7 @@ def read(reading: Reading) -> Iterator[Part]:
                 order = order[before[1] - added :]
             before = folder, added
             kept, ends = reading.remembered(where, lambda: _steps(reading, columns, order))  # noqa: B023
-            steps = {path: rows(column, kept) for path, column in columns.items()}
+            steps = {path: take_rows(column, kept) for path, column in columns.items()}
             yield Part(steps | {TRUNCATIONS: ends & ~flags(steps[TERMINALS], "terminal")}, where)
 
 
@@ -61,14 +67,14 @@ def _column(file: Any) -> Any:
     shape, is_fortran, dtype = pickles.npy_header(file)
     if is_fortran or dtype.hasobject or not shape:
         raise ValueError("an array is not as Dopamine writes them")
-    return in_file(file, file.tell(), shape, dtype)
+    return column_in_file(file, file.tell(), shape, dtype)
 
 
-def _steps(reading: Reading, columns: Columns, order: Ids) -> tuple[Ids, Mask]:
+def _steps(reading: Reading, columns: DataColumns, order: Ids) -> tuple[Ids, Mask]:
     """(the rows that are no padding, whether padding follows each)."""
     is_zero = np.ones(columns[TERMINALS].shape[0], bool)
     for column in columns.values():
-        for first, block in blocks(column):
+        for first, block in iter_blocks(column):
             is_zero[first : first + len(block)] &= ~block.any(axis=1)
     is_zero, terminals = is_zero[order], flags(columns[TERMINALS], "terminal")[order]
     after_ends = is_zero[np.flatnonzero(terminals[:-1]) + 1]

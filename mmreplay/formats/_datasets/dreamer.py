@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Columns, joined, rows
+from mmreplay.formats._containers.columns import DataColumns, join_columns, take_rows
 from mmreplay.formats._conversion.normalise import flags, length, with_final_rows
 from mmreplay.formats._conversion.reading import Part, Reading
 from mmreplay.formats._datasets import drq
@@ -41,12 +41,12 @@ def _chains(reading: Reading) -> Iterator[list[str]]:
             yield chain
 
 
-def _columns(reading: Reading, file: str) -> Columns:
+def _columns(reading: Reading, file: str) -> DataColumns:
     columns = drq.named(reading, reading.content(file), where := reading.source.shown(file))
     count = length(columns, where)
     if match := _NAME.fullmatch(file):
         count = min(count, int(match["length"]))  # Older versions saved the unwritten rows too.
-    return {path: rows(column, range(count)) for path, column in columns.items()}
+    return {path: take_rows(column, range(count)) for path, column in columns.items()}
 
 
 def read(reading: Reading) -> Iterator[Part]:
@@ -60,7 +60,8 @@ def read(reading: Reading) -> Iterator[Part]:
                 if following.keys() != columns.keys():
                     raise FormatError(f"{where} and its successor hold different arrays")
                 columns = {
-                    path: joined(column, rows(following[path], range(1))) for path, column in columns.items()
+                    path: join_columns(column, take_rows(following[path], range(1)))
+                    for path, column in columns.items()
                 }
             if drq.STARTS not in columns:
                 raise FormatError(f"{where} has no is_first, so it is not DreamerV3's")

@@ -8,8 +8,8 @@ import numpy as np
 from mmreplay._schema.spellings import plain
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Columns
-from mmreplay.formats._containers.npz import Archive
+from mmreplay.formats._containers.columns import DataColumns
+from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.normalise import TERMINALS, flags, length, unequal, with_final_rows
 from mmreplay.formats._conversion.reading import Part, Reading, keys_by_role, roles
@@ -33,7 +33,7 @@ STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 
 
 def has_its_keys(tree: Any) -> bool:
-    if not isinstance(tree, Archive) or "rewards" not in roles(tree):
+    if not isinstance(tree, NpzTree) or "rewards" not in roles(tree):
         return False
     spelled = {plain(key).removesuffix("s") for key in tree}
     if {"done", "next_obs", "truncations"} & roles(tree) or {
@@ -61,7 +61,7 @@ def recognises(reading: Reading) -> bool:
     return True
 
 
-def named(reading: Reading, tree: Mapping[str, Any], where: str) -> Columns:
+def named(reading: Reading, tree: Mapping[str, Any], where: str) -> DataColumns:
     """Without an "observation", all that the environment gave is one."""
     fixed: dict[Path, Path] = {
         (key,): ("discount",) for key in tree if plain(key) in ("discount", "discounts")

@@ -13,7 +13,7 @@ from mmreplay._util.imports import importing
 from mmreplay._util.trees import format_path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import npz
-from mmreplay.formats._containers.columns import Columns, rows
+from mmreplay.formats._containers.columns import DataColumns, take_rows
 from mmreplay.formats._conversion import axes, filling, names, successors
 from mmreplay.formats._conversion.descriptions import exported_names
 from mmreplay.formats._conversion.names import FLAGS
@@ -98,13 +98,13 @@ def _parts(reading: Reading, tree: Mapping[Any, Any], where: str) -> Iterator[Pa
     yield Part(columns, where, ends_episode=whole, may_hide_resets=True)
 
 
-def _has_one_more_observation(columns: Columns, where: str) -> bool:
+def _has_one_more_observation(columns: DataColumns, where: str) -> bool:
     count = length(columns, where)
     core = {path: column.shape[0] - count for path, column in columns.items() if path[0] in names.CORE}
     return has(columns, "obs") and all(more == (path[0] == "obs") for path, more in core.items())
 
 
-def _has_last_observation(columns: Columns, where: str) -> bool:
+def _has_last_observation(columns: DataColumns, where: str) -> bool:
     """Whether it is one episode, with one more observation than steps."""
     if not _has_one_more_observation(columns, where):
         return False
@@ -114,7 +114,7 @@ def _has_last_observation(columns: Columns, where: str) -> bool:
     return not any(each[:-1].any() for each in ends)
 
 
-def _with_final_values(reading: Reading, columns: Columns, where: str) -> Columns:
+def _with_final_values(reading: Reading, columns: DataColumns, where: str) -> DataColumns:
     """An array with one more row for each episode, or one more in all, gives its successor too."""
     count = length(columns, where)
     longer = {p: c for p, c in columns.items() if c.shape[0] > count and p[0] not in names.CORE[1:]}
@@ -138,12 +138,12 @@ def _with_final_values(reading: Reading, columns: Columns, where: str) -> Column
         reading.note(
             f"{reading.theirs('/'.join(path))} has the values after last steps too, and gives next_{path[0]}"
         )
-        even[path] = rows(column, places)
-        even.setdefault((f"next_{path[0]}", *path[1:]), rows(column, places + 1))
+        even[path] = take_rows(column, places)
+        even.setdefault((f"next_{path[0]}", *path[1:]), take_rows(column, places + 1))
     return columns | even
 
 
-def _with_bounds_as_marks(columns: Columns, where: str) -> Columns:
+def _with_bounds_as_marks(columns: DataColumns, where: str) -> DataColumns:
     """Some files list where episodes stop, or how long they are."""
     count = length(columns, where)
     for path, column in columns.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import rows
+from mmreplay.formats._containers.columns import take_rows
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
 
 _NEEDED = {"obs", "acts", "terminal", "indices"}
@@ -29,6 +29,6 @@ def read(reading: Reading) -> Iterator[Part]:
             )
         places = np.arange(count) + np.repeat(np.arange(len(stops)), lengths)
         tree["terminal"] = np.isin(np.arange(1, count + 1), stops[is_terminal])
-        tree |= {"obs": rows(tree["obs"], places), "next_obs": rows(tree["obs"], places + 1)}
+        tree |= {"obs": take_rows(tree["obs"], places), "next_obs": take_rows(tree["obs"], places + 1)}
         columns = reading.named(tree)
         yield Part(columns | {("episode_ends",): np.isin(np.arange(1, count + 1), stops)}, where)

@@ -13,8 +13,8 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Column, Lazy, Unreadable, dtype_for
-from mmreplay.formats._containers.source import Source
+from mmreplay.formats._containers.columns import DataColumn, LazyColumn, NotAColumn, object_dtype_for
+from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._conversion.descriptions import names_in
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
 
@@ -49,8 +49,8 @@ def _fixed(keys: list[str]) -> dict[Path, Path]:
 def _shaped(column: Any, feature: Mapping[str, Any]) -> Any:
     if isinstance(column, Mapping) and "bytes" in column:
         return column["bytes"]  # An image.
-    if isinstance(column, Lazy) and len(column.shape) == 2 and len(feature.get("shape", ())) > 1:
-        return Lazy((column.shape[0], *feature["shape"]), column.dtype, column.read)
+    if isinstance(column, LazyColumn) and len(column.shape) == 2 and len(feature.get("shape", ())) > 1:
+        return LazyColumn((column.shape[0], *feature["shape"]), column.dtype, column.read)
     return column
 
 
@@ -88,7 +88,7 @@ def read(reading: Reading) -> Iterator[Part]:
                     if (key,) in exported or key not in (*INDEX, INSTRUCTION)
                 }
                 tree |= {
-                    key: Lazy((tree[key].shape[0], 1), tree[key].dtype, tree[key].read)
+                    key: LazyColumn((tree[key].shape[0], 1), tree[key].dtype, tree[key].read)
                     for key in reading.vectors
                 }
             columns = reading.named(tree, _fixed(list(tree)) if exported is None else exported)
@@ -105,26 +105,26 @@ def read(reading: Reading) -> Iterator[Part]:
         reading.note(f"its metadata lists {info['total_frames']} steps, and {count} are there")
 
 
-def _instructions(source: Source, folder: str) -> dict[int, str]:
+def _instructions(source: ImportSource, folder: str) -> dict[int, str]:
     """By `task_index`."""
     if (file := f"{folder}/meta/tasks.jsonl") in source.files:
         return {line["task_index"]: line["task"] for line in source.json_lines(file)}
     if (file := f"{folder}/meta/tasks.parquet") in source.files:
         tree = source.tree(file)  # The text is pandas' index, under one name or another.
         for column in tree.values():
-            if isinstance(column, Unreadable) and column.text is not None:
+            if isinstance(column, NotAColumn) and column.text is not None:
                 return dict(zip(tree["task_index"][:].tolist(), column.text[:], strict=True))
     return {}
 
 
-def _looked_up(instructions: dict[int, str], numbers: Column, where: str) -> Column:
+def _looked_up(instructions: dict[int, str], numbers: DataColumn, where: str) -> DataColumn:
     def read(start: int, stop: int) -> Array:
         try:
             return as_cells([instructions[number] for number in numbers[start:stop].ravel().tolist()])
         except KeyError as error:
             raise FormatError(f"{where} has the task_index {error}, which meta/tasks lacks") from None
 
-    return Lazy(numbers.shape[:1], dtype_for(Field((), str)), read)
+    return LazyColumn(numbers.shape[:1], object_dtype_for(Field((), str)), read)
 
 
 class _Videos:
@@ -154,11 +154,11 @@ class _Videos:
         feature, episodes = self._info["features"][key], np.ravel(tree["episode_index"][:])
         about = (feature.get("info") or {}) | (feature.get("video_info") or {})
         if about.get("is_depth_map") or about.get("video.is_depth_map"):
-            return Unreadable("depth in video is not imported")
+            return NotAColumn("depth in video is not imported")
         places = {episode: self._place(key, episode) for episode in np.unique(episodes).tolist()}
         if absent := [file for file, _ in places.values() if file not in self._files]:
             if not any(re.search(rf"/{re.escape(key)}(/|_episode).*mp4$", file) for file in self._files):
-                return Unreadable("its video is missing")
+                return NotAColumn("its video is missing")
             if self._reading.chosen_names.get(key) != "":
                 shown = self._reading.source.shown(absent[0])
                 raise FormatError(f"{shown} is missing; to leave that camera out: --map {key}=")
@@ -177,7 +177,7 @@ class _Videos:
                 [reader.frame_at(file, first + time, half_period_s) for (file, first), time in rows]
             )
 
-        return Lazy((len(episodes), *shape), np.dtype(np.uint8), read)
+        return LazyColumn((len(episodes), *shape), np.dtype(np.uint8), read)
 
     def _reader(self, key: str, shape: tuple[int, ...]) -> Any:
         with importing():

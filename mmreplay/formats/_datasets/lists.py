@@ -9,8 +9,8 @@ from mmreplay._schema.flags import END_FLAGS
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Columns, by_key, is_numeric, leaves
-from mmreplay.formats._containers.unpickling import Record
+from mmreplay.formats._containers.columns import DataColumns, flatten_tree, group_by_key, is_numeric
+from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._conversion import names, successors
 from mmreplay.formats._conversion.reading import Part, Reading, attributes, keys_by_role, roles
 
@@ -19,7 +19,7 @@ _FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", 
 
 def _items(value: Any) -> list[Any]:
     """Of a list, or of what stands for one. A list that was made at its full size ends in None."""
-    if isinstance(value, Record):
+    if isinstance(value, PickledObject):
         value = value.items
     if isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim:
         value = value.tolist()
@@ -28,7 +28,7 @@ def _items(value: Any) -> list[Any]:
 
 def _plain(item: Any) -> Any:
     """A named tuple is its values, and another object its attributes."""
-    if isinstance(item, Record):
+    if isinstance(item, PickledObject):
         return item.items or item.attributes or item.arguments
     return item
 
@@ -56,7 +56,7 @@ def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[li
         return {prefix: (items, 0)}
     if episodes := _transposed(content):
         return {prefix: (episodes, 0)}
-    if len(roles(content)) > 1 or depth == 3 or not isinstance(content, (Record, dict)):
+    if len(roles(content)) > 1 or depth == 3 or not isinstance(content, (PickledObject, dict)):
         return {}
     inner = attributes(content)
     position = names.stated_number(inner, names.CURSORS, 1 << 62) or 0
@@ -126,7 +126,7 @@ def _are_steps(reading: Reading, items: list[Any]) -> bool:
     if key := keys.get("rewards") or keys.get("done") or keys.get("terminals"):
         values = [item.get(key) for item in items]
         return all(map(_is_number, values)) and (len(items) > 1 or not getattr(values[0], "ndim", 0))
-    trees = [leaves({key: item.get(key) for key in keys.values()}) for item in items]
+    trees = [flatten_tree({key: item.get(key) for key in keys.values()}) for item in items]
     shapes = {tuple(getattr(value, "shape", ()) for value in tree.values()) for tree in trees}
     if len(shapes) > 1:
         return False
@@ -137,20 +137,20 @@ def _are_steps(reading: Reading, items: list[Any]) -> bool:
     return are_steps
 
 
-def episode_columns(reading: Reading, episode: Mapping[Any, Any]) -> Columns:
+def episode_columns(reading: Reading, episode: Mapping[Any, Any]) -> DataColumns:
     """One flag for a whole episode belongs to its last step."""
     tree = dict(episode)
     spelled = keys_by_role(tree)
     for key in (spelled.get(role) for role in ("terminals", "truncations", "done")):
         if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in spelled:
-            count = len(next(iter(leaves({"": tree[spelled["actions"]]}).values())))
+            count = len(next(iter(flatten_tree({"": tree[spelled["actions"]]}).values())))
             tree[key] = (np.arange(count) == count - 1) & tree[key]
     return reading.named(tree)
 
 
-def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: str) -> Columns:
+def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: str) -> DataColumns:
     if all(isinstance(step, Mapping) for step in steps):
-        return reading.named(successors.in_tree(reading, by_key(steps), where))
+        return reading.named(successors.in_tree(reading, group_by_key(steps), where))
     if not all(isinstance(step, (tuple, list)) and len(step) == len(steps[0]) for step in steps):
         raise FormatError(f"the steps in {where} are not all tuples of one length")
     tree = {str(place): list(values) for place, values in enumerate(zip(*steps, strict=True))}
@@ -178,7 +178,7 @@ def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: s
 def _order(steps: list[Any], where: str, is_told: bool) -> list[str]:
     """The first is the observation, and its successor is what the following step begins with."""
     places = list(zip(*steps, strict=False))
-    values = [leaves({"": successors.in_lists(places[0], own)[0]}) for own in places]
+    values = [flatten_tree({"": successors.in_lists(places[0], own)[0]}) for own in places]
     shapes = [
         {p: [n for n in v.shape if n != 1] for p, v in each.items() if is_numeric(v)} for each in values
     ]

@@ -14,8 +14,8 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import Columns, Lazy, leaves, rows
-from mmreplay.formats._containers.source import Source, natural
+from mmreplay.formats._containers.columns import DataColumns, LazyColumn, flatten_tree, take_rows
+from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 from mmreplay.formats._conversion.descriptions import names_in
 from mmreplay.formats._conversion.normalise import LACKS, REWARDS, length
 from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes
@@ -27,7 +27,7 @@ _DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", re.ASCII)
 _NAMES = {"obs": "observations", "terminals": "terminations"}
 
 
-def _folder(source: Source) -> str | None:
+def _folder(source: ImportSource) -> str | None:
     """The one that has metadata.json and the episodes."""
     if not source.is_folder:
         return source.root.rsplit("/", 1 + bool(_TABLE.fullmatch(source.root)))[0]
@@ -62,17 +62,17 @@ def _shaped(node: Any, space: Any) -> Any:
     )
     if space.get("type") == "MultiBinary":
         shape = np.ravel(space["n"]).tolist()
-    if isinstance(node, Lazy) and shape is not None and not node.dtype.hasobject:
-        return Lazy((node.shape[0], *shape), node.dtype, node.read)
+    if isinstance(node, LazyColumn) and shape is not None and not node.dtype.hasobject:
+        return LazyColumn((node.shape[0], *shape), node.dtype, node.read)
     return node
 
 
-def _episodes(source: Source, folder: str) -> Iterator[tuple[str, Mapping[str, Any], bool]]:
+def _episodes(source: ImportSource, folder: str) -> Iterator[tuple[str, Mapping[str, Any], bool]]:
     """(where, tree, whether it is a table)."""
     file = f"{folder}/main_data.hdf5" if source.is_folder else source.root
     if file in source.files and not _TABLE.fullmatch(file):
         tree = source.tree(file)
-        for name in sorted(filter(_EPISODE.fullmatch, attributes(tree)), key=natural):
+        for name in sorted(filter(_EPISODE.fullmatch, attributes(tree)), key=natural_sort_key):
             yield f"{source.shown(file)}, {name}", tree[name], False
     for file in filter(_TABLE.fullmatch, source.files):
         yield source.shown(file), source.tree(file), True
@@ -92,7 +92,7 @@ def read(reading: Reading) -> Iterator[Part]:
         )
         if is_table:
             steps = range(length(columns, where) - 1)  # Its last row pads all but observations and infos.
-            columns = {p: c if p[0] in ("obs", "infos") else rows(c, steps) for p, c in columns.items()}
+            columns = {p: c if p[0] in ("obs", "infos") else take_rows(c, steps) for p, c in columns.items()}
         count += 1
         columns = _with_last_observations(reading, columns, where)
         yield Part(columns, where, ends_episode=True, is_one_episode=True)
@@ -100,7 +100,7 @@ def read(reading: Reading) -> Iterator[Part]:
         reading.note(f"its metadata lists {meta['total_episodes']} episodes, and {count} are there")
 
 
-def _with_last_observations(reading: Reading, columns: Columns, where: str) -> Columns:
+def _with_last_observations(reading: Reading, columns: DataColumns, where: str) -> DataColumns:
     """Some published episodes lack theirs."""
     count = length(columns, where)
     if not count or not any(
@@ -110,7 +110,7 @@ def _with_last_observations(reading: Reading, columns: Columns, where: str) -> C
     places = np.minimum(np.arange(count + 1), count - 1)
     has_final = reading.remembered("final rows", lambda: _longer_paths(reading))
     return {
-        path: rows(c, places)
+        path: take_rows(c, places)
         if c.shape[0] == count and (path[0] == "obs" or reading.theirs("/".join(path)) in has_final)
         else c
         for path, c in columns.items()
@@ -121,7 +121,9 @@ def _longer_paths(reading: Reading) -> set[str]:
     """The arrays that have one more row than steps, in the first episode that is whole."""
     for _, episode, is_table in _episodes(reading.source, _folder(reading.source) or ""):
         sizes = {
-            "/".join(path): c.shape[0] for path, c in leaves(episode).items() if getattr(c, "shape", None)
+            "/".join(path): c.shape[0]
+            for path, c in flatten_tree(episode).items()
+            if getattr(c, "shape", None)
         }
         if longer := {name for name, size in sizes.items() if size > sizes["rewards"] - is_table}:
             return longer

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmreplay._schema.spellings import plain
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.npz import Archive
+from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.normalise import TERMINALS, flags, unequal, with_final_rows
 from mmreplay.formats._conversion.reading import Part, Reading, roles
@@ -14,7 +14,7 @@ from mmreplay.formats._conversion.reading import Part, Reading, roles
 
 def recognises(reading: Reading) -> bool:
     tree, wanted = reading.first(), {"observations", "actions", "terminals"}
-    if not isinstance(tree, Archive) or not wanted <= set(map(plain, tree)):
+    if not isinstance(tree, NpzTree) or not wanted <= set(map(plain, tree)):
         return False
     chosen = set(reading.chosen_names.values()) & set(names.CORE)
     if roles(tree) | chosen != {"obs", "actions", "terminals"}:

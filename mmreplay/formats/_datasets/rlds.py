@@ -15,7 +15,13 @@ from mmreplay._schema.labels import MAX_CHARACTERS
 from mmreplay._util.trees import MAX_DEPTH, Path, nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import tfrecords
-from mmreplay.formats._containers.columns import Lazy, Unreadable, dtype_for, is_numeric, leaves
+from mmreplay.formats._containers.columns import (
+    LazyColumn,
+    NotAColumn,
+    flatten_tree,
+    is_numeric,
+    object_dtype_for,
+)
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.normalise import REWARDS, length, with_final_rows
 from mmreplay.formats._conversion.reading import Part, Reading
@@ -46,15 +52,15 @@ def _column(values: Any, feature: Mapping[str, Any]) -> Any:
     shape = tuple(map(int, tensor.get("shape", {}).get("dimensions", ())))
     if "image" in feature and feature["image"].get("dtype", "uint8") in ("uint8", "uint16"):
         cells = as_cells(values)
-        return Lazy(cells.shape, cells.dtype, lambda a, b: cells[a:b])
+        return LazyColumn(cells.shape, cells.dtype, lambda a, b: cells[a:b])
     if "text" in feature or (tensor.get("dtype") == "string" and not shape):
         try:
             cells = as_cells([value.decode() for value in values])
         except UnicodeDecodeError:
-            return Unreadable("it is neither numbers nor text")
-        return Lazy(cells.shape, dtype_for(Field((), str)), lambda a, b: cells[a:b])
+            return NotAColumn("it is neither numbers nor text")
+        return LazyColumn(cells.shape, object_dtype_for(Field((), str)), lambda a, b: cells[a:b])
     if tensor.get("dtype", "string") in ("string", "bfloat16") or min(shape, default=1) < 1:
-        return Unreadable("of varying shape, or of a kind that is not read")
+        return NotAColumn("of varying shape, or of a kind that is not read")
     dtype, encoding = np.dtype(tensor["dtype"]), tensor.get("encoding", "none")
     if encoding == "zlib":
         values = [
@@ -97,7 +103,7 @@ def _episodes(reading: Reading) -> Iterator[tuple[str, dict[str, Any], dict[str,
                 for path, axes, feature in features:
                     own = values.get(name := "/".join(path))
                     column: Any = (
-                        Unreadable("of varying shape") if own is None or axes > 1 else _column(own, feature)
+                        NotAColumn("of varying shape") if own is None or axes > 1 else _column(own, feature)
                     )
                     if path[0] == "steps":
                         steps[path[1:]] = column
@@ -117,7 +123,7 @@ def _acts_in_last_rows(reading: Reading) -> bool:
     for _, steps, _ in _episodes(reading):
         renamed = names.renamed([(key,) for key in steps], reading.chosen_names, {})
         acting = [key for (key,), ours in renamed.items() if ours[:1] in (("actions",), REWARDS)]
-        arrays = leaves({key: steps[key] for key in steps if key in acting}).values()
+        arrays = flatten_tree({key: steps[key] for key in steps if key in acting}).values()
         if any(is_numeric(array) and array[-1:].any() for array in arrays):
             return True
     return False

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.source import natural
+from mmreplay.formats._containers.source import natural_sort_key
 from mmreplay.formats._conversion.reading import Part, Reading, attributes, keys_by_role, roles
 
 
@@ -25,7 +25,7 @@ def read(reading: Reading) -> Iterator[Part]:
     for where, content in reading.contents():
         if not (demos := _demos(content)):
             raise FormatError(f"{where} has no groups such as data/demo_0")
-        for name in sorted(demos, key=natural):
+        for name in sorted(demos, key=natural_sort_key):
             demo = attributes(demos[name])
             fixed: dict[tuple[str, ...], tuple[str, ...]] = {}
             if (key := keys_by_role(demo).get("done")) and "data" in attributes(content):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import lane, ring, rows
+from mmreplay.formats._containers.columns import ring_order, take_index, take_rows
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
 
 _NEEDED = {"buffer_size", "pos", "full", "observations", "actions", "dones"}
@@ -27,7 +27,7 @@ def read(reading: Reading) -> Iterator[Part]:
         if missing := _NEEDED - state.keys():
             raise FormatError(f"{where} is no buffer of Stable-Baselines3: it lacks {min(missing)}")
         size, position = int(state["buffer_size"]), int(state["pos"])
-        order = ring(position, size) if state["full"] else np.arange(position)
+        order = ring_order(position, size) if state["full"] else np.arange(position)
         arrays = {name: state[name] for name in _ARRAYS if state.get(name) is not None}
         if state.get("optimize_memory_usage"):
             # The oldest observation has been overwritten by the newest one's successor.
@@ -41,5 +41,5 @@ def read(reading: Reading) -> Iterator[Part]:
         if {column.shape[:2] for column in columns.values()} != {(size, envs := int(state.get("n_envs", 1)))}:
             raise FormatError(f"the arrays in {where} do not all begin with the axes ({size}, {envs})")
         for env in range(envs):
-            steps = {path: rows(lane(column, env, 1), order) for path, column in columns.items()}
+            steps = {path: take_rows(take_index(column, env, 1), order) for path, column in columns.items()}
             yield Part(steps, where, may_hide_resets=True)

@@ -9,8 +9,8 @@ import numpy as np
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Table, is_numeric, leaves
-from mmreplay.formats._containers.scratch import Spool
+from mmreplay.formats._containers.columns import DataTable, flatten_tree, is_numeric
+from mmreplay.formats._containers.scratch import RowSpool
 from mmreplay.formats._containers.unpickling import unpickle
 from mmreplay.formats._conversion import names, successors
 from mmreplay.formats._conversion.reading import Part, Reading, keys_by_role
@@ -21,7 +21,7 @@ _PACKED = "BCJNG"  # How an LZ4 frame begins, in base 64.
 
 def as_exported(reading: Reading, tree: Any, fixed: Mapping[Path, Path]) -> Mapping[Any, Any]:
     """One of our own tables, without the column that only numbers its episodes."""
-    if not isinstance(tree, Table):
+    if not isinstance(tree, DataTable):
         return tree  # type: ignore[no-any-return]
     table: Any = tree
     return {
@@ -68,15 +68,15 @@ def batches_joined(reading: Reading, table: Any, where: str) -> Mapping[Any, Any
         return None
     if table.count == 1:
         return _row(table, 0, where)
-    spools: dict[Path, Spool] = {}
+    spools: dict[Path, RowSpool] = {}
     others: dict[Path, Any] = {}
     for number in range(table.count):
-        for path, value in leaves(_row(table, number, where)).items():
+        for path, value in flatten_tree(_row(table, number, where)).items():
             if not is_numeric(value):
                 others[path] = value
                 continue
             if (spool := spools.get(path)) is None:
-                spool = spools[path] = Spool(reading.source.scratch.path(), value.shape[1:], value.dtype)
+                spool = spools[path] = RowSpool(reading.source.scratch.path(), value.shape[1:], value.dtype)
             if value.shape[1:] != spool.row_shape or not np.can_cast(value.dtype, spool.dtype):
                 raise FormatError(
                     f"{'/'.join(path)} has another shape or dtype in row {number + 1} of {where}"

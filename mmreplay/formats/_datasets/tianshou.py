@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Unreadable, ring, rows
-from mmreplay.formats._containers.unpickling import Record
+from mmreplay.formats._containers.columns import NotAColumn, ring_order, take_rows
+from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._conversion.reading import Part, Reading, attributes
 
 _NEEDED = {"_meta", "maxsize", "last_index"}
@@ -24,10 +24,10 @@ def recognises(reading: Reading) -> bool:
 
 
 def _tree(batch: Any, depth: int = 0) -> Any:
-    if isinstance(batch, (Record, Mapping)) and depth < 20:
+    if isinstance(batch, (PickledObject, Mapping)) and depth < 20:
         return {key: _tree(value, depth + 1) for key, value in attributes(batch).items()}
     is_pickled = getattr(batch, "attrs", {}).get("__data_type__", "ndarray") not in ("ndarray", "Tensor")
-    return Unreadable("not numbers") if is_pickled else batch
+    return NotAColumn("not numbers") if is_pickled else batch
 
 
 def read(reading: Reading) -> Iterator[Part]:
@@ -45,5 +45,7 @@ def read(reading: Reading) -> Iterator[Part]:
             oldest = np.ravel(state.get("_insertion_idx", state.get("_index", oldest)))
         for offset, count, first in zip(offsets, lengths, oldest, strict=True):
             if count:
-                order = offset + ring((first - offset) % count, count)
-                yield Part({path: rows(c, order) for path, c in columns.items()}, where, may_hide_resets=True)
+                order = offset + ring_order((first - offset) % count, count)
+                yield Part(
+                    {path: take_rows(c, order) for path, c in columns.items()}, where, may_hide_resets=True
+                )

@@ -10,8 +10,15 @@ import numpy as np
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Columns, Unreadable, in_file, lane, ring, rows
-from mmreplay.formats._containers.source import Source
+from mmreplay.formats._containers.columns import (
+    DataColumns,
+    NotAColumn,
+    column_in_file,
+    ring_order,
+    take_index,
+    take_rows,
+)
+from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._conversion import names
 from mmreplay.formats._conversion.reading import Part, Reading
 from mmreplay.formats._datasets import checkpointers
@@ -41,7 +48,7 @@ def _checkpoint(reading: Reading) -> Any:
 
 
 def _tree(
-    source: Source, folder: str, closing: ExitStack, is_flattened: bool = False, depth: int = 0
+    source: ImportSource, folder: str, closing: ExitStack, is_flattened: bool = False, depth: int = 0
 ) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, entry in (source.json(f"{folder}/meta.json") or {}).items():
@@ -49,11 +56,11 @@ def _tree(
             continue
         name = entry.get("filename", key)
         if "dtype" not in entry:
-            tree[key] = _tree(source, f"{folder}/{name}", closing, is_flattened, depth + 1) or Unreadable(
+            tree[key] = _tree(source, f"{folder}/{name}", closing, is_flattened, depth + 1) or NotAColumn(
                 "not tensors"
             )
         elif (entry.get("is_nested") and not is_flattened) or "bfloat" in entry["dtype"]:
-            tree[key] = Unreadable("of varying shape, or bfloat16")
+            tree[key] = NotAColumn("of varying shape, or bfloat16")
         else:
             shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"].removeprefix("torch."))
             file = f"{folder}/{name}.memmap"
@@ -63,7 +70,7 @@ def _tree(
                 shape = (source.size(file) // (math.prod(row) * dtype.itemsize), *row)
             if file not in source.files or source.size(file) < math.prod(shape) * dtype.itemsize:
                 raise FormatError(f"{source.shown(file)} is missing, or cut short")
-            tree[key] = in_file(closing.enter_context(source.open(file)), 0, shape, dtype)
+            tree[key] = column_in_file(closing.enter_context(source.open(file)), 0, shape, dtype)
     return tree
 
 
@@ -105,7 +112,7 @@ def read(reading: Reading) -> Iterator[Part]:
         raise FormatError(f"{source.name} claims {count} rows, and has room for {size}")
     if count == size and cursor is None:
         reading.note("writer/metadata.json is missing, so the oldest row is taken to be the first")
-    order = ring(cursor or 0, size) if count == size else np.arange(count)
+    order = ring_order(cursor or 0, size) if count == size else np.arange(count)
 
     with ExitStack() as closing:
         tree = _tree(source, folder, closing)
@@ -113,7 +120,7 @@ def read(reading: Reading) -> Iterator[Part]:
         if not inner:
             yield from _trajectories(columns, order, source.name)
         for index in range(width) if by_env else order.tolist() if inner else ():
-            each = {path: lane(column, index, int(by_env)) for path, column in columns.items()}
+            each = {path: take_index(column, index, int(by_env)) for path, column in columns.items()}
             yield from _trajectories(each, order if by_env else np.arange(width), source.name)
 
 
@@ -123,13 +130,15 @@ def _parts(reading: Reading, trees: Iterator[dict[str, Any]]) -> Iterator[Part]:
         yield from _trajectories(columns, np.arange(columns["done",].shape[0]), reading.source.name)
 
 
-def _trajectories(columns: Columns, order: Ids, where: str) -> Iterator[Part]:
+def _trajectories(columns: DataColumns, order: Ids, where: str) -> Iterator[Part]:
     """Flattened batches interleave the pieces of several."""
     groups = [order]
     if _TRAJECTORY in columns and len(order):
-        numbers = np.ravel(rows(columns[_TRAJECTORY], order)[:])
+        numbers = np.ravel(take_rows(columns[_TRAJECTORY], order)[:])
         places = np.argsort(numbers, kind="stable")
         pieces = np.split(places, np.flatnonzero(np.diff(numbers[places])) + 1)
         groups = [order[piece] for piece in sorted(pieces, key=lambda piece: piece[0])]
     for ids in groups:
-        yield Part({path: rows(column, ids) for path, column in columns.items()}, where, may_hide_resets=True)
+        yield Part(
+            {path: take_rows(column, ids) for path, column in columns.items()}, where, may_hide_resets=True
+        )

@@ -24,7 +24,7 @@ from mmreplay._util.arguments import Progress, checked_progress, whole_number
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import AmbiguityError, ArgumentError, DamagedError, EmptyError, IdError, UnknownTaskError
-from mmreplay.formats._containers.files import Location, replacing
+from mmreplay.formats._containers.file_io import Location, replacing_file
 from mmreplay.formats._opening import opened
 from mmreplay.formats._report import pictures
 from mmreplay.formats._report.labels import label_table, left_out
@@ -123,7 +123,10 @@ def write_report(
 <p>{len(names)} task{"s" * (len(names) != 1)}, {size} on disk, as of {time.strftime("%Y-%m-%d %H:%M %Z")}</p>
 <nav>{links * (len(names) > 1)}</nav>{"".join(sections)}</body></html>
 """
-    with replacing(output) as staged, open(staged, "w", encoding="utf-8", errors="backslashreplace") as file:
+    with (
+        replacing_file(output) as staged,
+        open(staged, "w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         file.write(page)
     return warnings
 

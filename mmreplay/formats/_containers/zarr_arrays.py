@@ -15,7 +15,7 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
 from mmreplay._util.trees import nest
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Incomplete, Unreadable, as_text
+from mmreplay.formats._containers.columns import IncompleteColumn, NotAColumn, as_text
 
 _CODECS = {
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "crc32c", "crc32", "adler32", "fletcher32"),
@@ -48,14 +48,14 @@ def open_tree(store: Any, name: str, files: Sequence[str], read: Callable[[str],
     arrays = []
     for path, meta in documents.items():
         array = _open_array(store, path, meta)
-        if not isinstance(array, Unreadable) and not array.shape:
+        if not isinstance(array, NotAColumn) and not array.shape:
             array = array[()]
-        elif not isinstance(array, Unreadable):
+        elif not isinstance(array, NotAColumn):
             grid = zip(array.shape, array.shards or array.chunks, strict=True)
             absent = math.prod(-(-size // chunk) for size, chunk in grid) - chunk_counts[path]
             if absent > 0 and _is_wide(array):
                 lack = f"lacks {absent} chunk files, which would read as {array.fill_value}"
-                array = Incomplete(array.shape, array.dtype, partial(_rows, array), lack)
+                array = IncompleteColumn(array.shape, array.dtype, partial(_rows, array), lack)
         arrays.append((tuple(path.split("/")), array))
     tree = Store(nest(arrays))
     tree.attrs = attrs
@@ -86,9 +86,9 @@ def _open_array(store: Any, path: str, meta: dict[str, Any]) -> Any:
     codecs = {name.removeprefix("numcodecs.") for name in _codec_names(meta)}
     if dtype in ("string", "|O") and codecs - _CODECS == {"vlen-utf8"}:
         text = zarr.open_array(store, path=path, mode="r", zarr_format=2 if "dtype" in meta else 3)
-        return Unreadable("not numbers", as_text(text))
+        return NotAColumn("not numbers", as_text(text))
     if not isinstance(dtype, str) or not dtype.lstrip("<>|=").startswith(("b1", "bool", "i", "u", "f", "c")):
-        return Unreadable("not numbers")
+        return NotAColumn("not numbers")
     if unknown := codecs - _CODECS - _IMAGE_CODECS:
         raise FormatError(f"{path} asks for the codec {min(unknown)!r:.40}, which is not among the safe ones")
     if codecs & _IMAGE_CODECS:

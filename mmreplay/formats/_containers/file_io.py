@@ -34,7 +34,7 @@ def read_up_to(file: IO[bytes], size_bytes: int) -> bytes:
 
 
 @contextmanager
-def decoding(location: Location, kind: str) -> Iterator[None]:
+def reading_as(location: Location, kind: str) -> Iterator[None]:
     """Whatever a library raises over a file's content means that the file is not a whole one of its kind."""
     try:
         yield
@@ -50,7 +50,7 @@ def decoding(location: Location, kind: str) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(location: Location) -> Iterator[str]:
+def replacing_file(location: Location) -> Iterator[str]:
     """A path to write a file to. It takes the place of `location` once it is whole and on the disk."""
     path = os.path.realpath(os.path.expanduser(location))
     with staging.stage(os.path.dirname(path)) as staged:

@@ -6,15 +6,19 @@ import numpy as np
 
 from mmreplay._util.arrays import Array
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import Table, Unreadable
-from mmreplay.formats._containers.unpickling import Record
+from mmreplay.formats._containers.columns import DataTable, NotAColumn
+from mmreplay.formats._containers.unpickling import PickledObject
 
 
-def is_frame(node: Any) -> bool:
-    return isinstance(node, Record) and node.kind.startswith("pandas.") and node.kind.endswith(".DataFrame")
+def is_dataframe(node: Any) -> bool:
+    return (
+        isinstance(node, PickledObject)
+        and node.kind.startswith("pandas.")
+        and node.kind.endswith(".DataFrame")
+    )
 
 
-def as_table(frame: Record, where: str) -> Table:
+def as_table(frame: PickledObject, where: str) -> DataTable:
     """A frame keeps its columns in blocks, one for each dtype, with the places of their headings."""
     manager = frame.attributes.get("_mgr") or frame.attributes["_data"]
     if manager.arguments:
@@ -31,10 +35,12 @@ def as_table(frame: Record, where: str) -> Table:
     columns: dict[int, Any] = {}
     for values, places in blocks:
         places = (
-            range(len(headings))[slice(*places.arguments)] if isinstance(places, Record) else places.tolist()
+            range(len(headings))[slice(*places.arguments)]
+            if isinstance(places, PickledObject)
+            else places.tolist()
         )
         columns |= zip(places, _columns(values, len(places)), strict=True)
-    table = Table({str(headings[place]): columns[place] for place in sorted(columns)})
+    table = DataTable({str(headings[place]): columns[place] for place in sorted(columns)})
     if len(table) < len(columns):
         raise FormatError(f"{where} has two columns of one name")
     return table
@@ -43,11 +49,11 @@ def as_table(frame: Record, where: str) -> Table:
 def _columns(values: Any, count: int) -> list[Any]:
     if isinstance(values, np.ndarray):
         return list(values.reshape(count, -1))
-    parts = values.attributes if isinstance(values, Record) else {}
+    parts = values.attributes if isinstance(values, PickledObject) else {}
     if isinstance(gaps := parts.get("_mask"), np.ndarray):  # Numbers that may be missing.
         data = parts["_data"]
         return [np.where(gaps, None, data) if gaps.any() else data]
-    return [Unreadable("not numbers")] * count
+    return [NotAColumn("not numbers")] * count
 
 
 def _headings(values: Any) -> list[Any]:
@@ -61,7 +67,7 @@ def _headings(values: Any) -> list[Any]:
     return _strings(strings)
 
 
-def _strings(array: Record) -> list[str]:
+def _strings(array: PickledObject) -> list[str]:
     kind, count, _, first, buffers, *_ = array.arguments[0]
     edges: Array = np.frombuffer(buffers[1].arguments[0], "<i8" if "large" in kind.arguments[0] else "<i4")
     content = bytes(buffers[2].arguments[0])
