@@ -17,7 +17,7 @@ from mmreplay._files import staging
 from mmreplay._format.documents import parsing
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._schema.flags import Ends
-from mmreplay._schema.meaning import Jumps, Meaning, checked_meaning
+from mmreplay._schema.meaning import Jumps, Meaning, checked_semantics
 from mmreplay._util.arguments import (
     Progress,
     checked_flag,
@@ -153,7 +153,7 @@ def repair(
         FormatError: Nothing at `path` can be repaired, or a task needs a newer mmreplay.
         ExistsError: `dest` exists.
     """
-    meaning = checked_meaning(roles, ends, jumps)
+    meaning = checked_semantics(roles, ends, jumps)
     wishes = dict.fromkeys([task] if isinstance(task, str) else task or (), meaning)
     if not wishes and meaning != Meaning():
         raise ArgumentError("roles, ends and jumps apply to a task; name it too")

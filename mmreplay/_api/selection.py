@@ -203,13 +203,13 @@ class Selection(LocalSteps):
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:
         self._handle, self._criteria = handle, criteria
         self._selector = Selector(criteria)
-        self._meaning = handle.buffer.path, handle.id, meaning_of(criteria)
+        self._semantics = handle.buffer.path, handle.id, meaning_of(criteria)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Selection) and self._meaning == other._meaning
+        return isinstance(other, Selection) and self._semantics == other._semantics
 
     def __hash__(self) -> int:
-        return hash(self._meaning)
+        return hash(self._semantics)
 
     def _members(self, log: TaskLog) -> Selected:
         return self._selector.members(log)

@@ -18,7 +18,7 @@ from mmreplay._engine.live.streams import Streams
 from mmreplay._engine.live.updates import require_issued
 from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema import conversion
-from mmreplay._schema.jumps import Cuts, Cutting, KeyChanges, require_successions
+from mmreplay._schema.jumps import CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Ids
@@ -35,12 +35,12 @@ _CHANGING = "other handles keep changing the task under this write; nothing was 
 class StreamAppender:
     """Some streams into a task. Their episodes are cut when it is closed or collected."""
 
-    def __init__(self, task: TaskHandle, stream_count: int, cutting: Cutting) -> None:
+    def __init__(self, task: TaskHandle, stream_count: int, cutting: CutPolicy) -> None:
         self._task = task
         self._streams = streams = Streams(stream_count, cutting.at_jumps)
         self.tails = streams.tails
-        self._keys = None if cutting.key is None else KeyChanges(cutting.key, stream_count)
-        self._needs_successions = cutting.at_jumps == Cuts.ALWAYS
+        self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, stream_count)
+        self._needs_successions = cutting.at_jumps == CutAtJumps.ALWAYS
         self._closed = False
         # Whether values may go to the kernel as they come.
         self._direct = self._keys is None and not self._needs_successions
@@ -158,7 +158,7 @@ class StreamAppender:
         """Infer the task's fields, unless the step would be refused."""
         task = self._task
         meaning = task.last_log.meaning
-        fields = conversion.infer(leaves, leading, meaning)
+        fields = conversion.infer_fields(leaves, leading, meaning)
         conversion.conform(leaves, leading, fields, task.name)
         if self._needs_successions:
             require_successions(Roles(fields, meaning))

@@ -22,10 +22,10 @@ from mmreplay._format.names import escape
 from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import draw_and_execute
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._schema.conversion import conform, merged
-from mmreplay._schema.entries import with_padding_undone
+from mmreplay._schema.conversion import conform, merge_keywords
+from mmreplay._schema.encoded import unpad_ragged
 from mmreplay._schema.fields import Field, checked_fields
-from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.meaning import Meaning
 from mmreplay._util.arguments import checked_flag, whole_number
 from mmreplay._util.arrays import Array, Ids
@@ -69,10 +69,10 @@ class Task(LocalSteps, BaseTask):
     def capacity(self) -> int | None:
         return self._handle.log().capacity
 
-    def _meaning(self) -> Meaning:
+    def _semantics(self) -> Meaning:
         return self._handle.log().meaning
 
-    def _set_meaning(self, wished: Meaning) -> None:
+    def _set_semantics(self, wished: Meaning) -> None:
         log = self._handle.log()
         if self._handle.buffer.mode == "r":  # A reader may name the roles that the task has by itself.
             given = {role: path for role, path in wished.given.items() if log.roles.names.get(role) != path}
@@ -131,7 +131,7 @@ class Task(LocalSteps, BaseTask):
             >>> buffer.task("new").add(obs=np.zeros(4), actions=1, rewards=0.5, terminals=False)
             0
         """
-        return self._add_one(values if step is None else merged(step, values))
+        return self._add_one(values if step is None else merge_keywords(step, values))
 
     def writer(
         self, num_envs: int | None = None, *, cut_on_jump: bool = False, after: ArrayLike | None = None
@@ -153,12 +153,12 @@ class Task(LocalSteps, BaseTask):
             ...     ids = writer.add(obs=np.zeros((8, 4)), terminals=np.zeros(8, bool))
         """
         log = self._handle.refresh(writing=True)
-        writer = Writer(self._handle, num_envs, Cutting.of_writer(cut_on_jump), after)
+        writer = Writer(self._handle, num_envs, CutPolicy.of_writer(cut_on_jump), after)
         for path, kind in log.values.kinds.items():
-            if kind.most_streams is not None and (writer.num_envs or 1) > kind.most_streams:
+            if kind.max_streams is not None and (writer.num_envs or 1) > kind.max_streams:
                 warnings.warn(
                     f"{format_path(path)} of task {self.name!r} is fully deduplicated for up to "
-                    f"{kind.most_streams} environments, not {num_envs}, and will take more disk; give a new "
+                    f"{kind.max_streams} environments, not {num_envs}, and will take more disk; give a new "
                     "task more capacity",
                     StorageWarning,
                     stacklevel=2,
@@ -203,7 +203,7 @@ class Task(LocalSteps, BaseTask):
             return transfer_missing(source, self._handle)
         return transfer(source, self._handle)
 
-    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> Writer:
+    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> Writer:
         return Writer(self._handle, num_envs, cutting)
 
     def _declare(self, fields: dict[Path, Field]) -> None:
@@ -275,7 +275,7 @@ class Task(LocalSteps, BaseTask):
         path = field_path(name)
         fields = checked_fields(nest([(path, field)]))
         leaves = {} if values is None else flatten(nest([(path, values)]))
-        leaves = dict(with_padding_undone(leaves, fields))
+        leaves = dict(unpad_ragged(leaves, fields))
         given = {
             path: field
             for path, field in fields.items()

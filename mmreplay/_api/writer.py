@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merged
-from mmreplay._schema.jumps import AS_THE_TASK, Cutting
+from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merge_keywords
+from mmreplay._schema.jumps import AS_THE_TASK, CutPolicy
 from mmreplay._util.arrays import Ids, as_ids
 from mmreplay._util.classes import Closing
 from mmreplay._util.tensors import copy_to_host
@@ -27,7 +27,7 @@ class Writer(Closing):
         self,
         task: TaskHandle,
         num_envs: int | None = None,
-        cutting: Cutting | None = None,
+        cutting: CutPolicy | None = None,
         after: ArrayLike | None = None,
     ) -> None:
         self._task, self._cutting = task, cutting or AS_THE_TASK
@@ -70,7 +70,7 @@ class Writer(Closing):
             ...     writer.add(obs=np.zeros((3, 4)), where=[True, False, True])
             array([ 0, -1,  1])
         """
-        values = merged(step, values)
+        values = merge_keywords(step, values)
         if self._all_envs is not None:
             values, where = copy_to_host(values, where)
         mask = None if where is None else checked_mask(where, self._num_envs)
@@ -96,7 +96,7 @@ class Writer(Closing):
         Raises:
             ArgumentError, StorageError: As `add` does.
         """
-        (values,) = copy_to_host(merged(steps, values))
+        (values,) = copy_to_host(merge_keywords(steps, values))
         count = count_steps(values)
         if self._all_envs is None:
             first = self._appending.add_rows(values, count, None)

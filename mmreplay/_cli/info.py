@@ -15,7 +15,7 @@ from mmreplay._api.selection import handle_of
 from mmreplay._cli.options import storage_options
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
-from mmreplay._codecs.table import codec_of
+from mmreplay._codecs.registry import parse_codec
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
@@ -105,7 +105,7 @@ def _options(field: mmreplay.Field) -> dict[str, Any]:
     """Those that are set."""
     options = {
         "mutable": field.mutable,
-        "codec": field.codec and (field.codec if image_codec(field) else codec_of(field.codec).id),
+        "codec": field.codec and (field.codec if image_codec(field) else parse_codec(field.codec).id),
         "dedupe": field.dedupe,
     }
     stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mmreplay._codecs.table import plainly
+from mmreplay._codecs.registry import canonical_codec
 from mmreplay.errors import ArgumentError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -42,7 +42,7 @@ storage_options = click.option(
 def codec(help: str, *more: str) -> Callable[[_F], _F]:
     def checked(_: click.Context, __: click.Parameter, text: str | None) -> Any:
         try:
-            return text if text is None or text in more else plainly(text)
+            return text if text is None or text in more else canonical_codec(text)
         except ArgumentError:
             raise click.BadParameter(
                 f"{text!r:.60} is none of {names}, with a quality from 1 to 100"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.codec import Compressor
+from mmreplay._codecs.base import Compressor
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing

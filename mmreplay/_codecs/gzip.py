@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from mmreplay._codecs.codec import Compressor
+from mmreplay._codecs.base import Compressor
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmreplay._codecs.codec import Codec
+from mmreplay._codecs.base import Codec
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
 from mmreplay.errors import ArgumentError

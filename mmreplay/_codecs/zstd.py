@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.codec import Bytes, Compressor
+from mmreplay._codecs.base import Bytes, Compressor
 from mmreplay._util.arguments import checked_flag, whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.imports import importing

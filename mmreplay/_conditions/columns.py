@@ -7,9 +7,9 @@ import numpy as np
 
 from mmreplay._conditions.filters import Name, one_value_each, spelled_as
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.cells import finished
 from mmreplay._schema.fields import is_text, is_variable_length
-from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merged_labels, moved_labels
+from mmreplay._schema.forms import finished
+from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merged_labels, move_labels
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
@@ -114,7 +114,7 @@ class EpisodeColumns(NamedTuple):
     def detached(self) -> "EpisodeColumns":
         """Return them with their cluster's ids, and with no other episode's labels."""
         first_ids = self.column("first_ids").values
-        labels = moved_labels(self.labels, self.own["first_ids"], first_ids)
+        labels = move_labels(self.labels, self.own["first_ids"], first_ids)
         return EpisodeColumns({**self.own, "first_ids": first_ids}, labels, self.identities + self.id_offset)
 
     @classmethod

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.entries import encode_entry, entry_bytes, pack_write, unpack
-from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
+from mmreplay._fields.packs import encode_entry, entry_bytes, pack_write, unpack
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._schema.fields import Field
@@ -35,10 +35,10 @@ class Compressed(FieldKind):
         return replace(super()._array(), lanes=1)
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
         array, values = sharers[0].array, new.values[sharers[0].path]
         entries = [encode_entry(array, values[step, ...]) for step in range(len(values))]
-        return Encoded(pack=pack_write(columns[array], entries))
+        return EncodedSteps(pack=pack_write(columns[array], entries))
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.entries import encode_entry, entry_bytes, unpack
-from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
+from mmreplay._fields.packs import encode_entry, entry_bytes, unpack
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.links import MAX_ID
@@ -98,11 +98,11 @@ class Deduplicated(FieldKind):
         return is_alike and len(sharers) * first.field.stack <= first.frames.lanes
 
     @property
-    def most_streams(self) -> int:
+    def max_streams(self) -> int:
         return self.frames.reach // self.field.stack
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
         """A frame is reused only if its bytes equal one of its stream's last step.
 
         A new frame's reference is negative until the append, which also checks the reach again.
@@ -127,7 +127,7 @@ class Deduplicated(FieldKind):
             return memory
 
         rows = {stored.path: own for stored, own in zip(sharers, references, strict=True)}
-        return Encoded(rows, core.PackWrite(columns[array], data, sizes, references), remember)
+        return EncodedSteps(rows, core.PackWrite(columns[array], data, sizes, references), remember)
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mmreplay._fields import threads
+from mmreplay._fields.base import EncodedSteps, NewSteps
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.compressed import Compressed
 from mmreplay._fields.deduplicated import Deduplicated, references_of
-from mmreplay._fields.entries import encode_entry, pack_write, read_entries
-from mmreplay._fields.kind import Encoded, NewSteps
+from mmreplay._fields.packs import encode_entry, pack_write, read_entries
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
-from mmreplay._schema.cells import as_cells
-from mmreplay._schema.entries import frames_of
+from mmreplay._schema.encoded import split_frames
 from mmreplay._schema.fields import Field, image_codec
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids
 
 _FEATURE = "images"
@@ -38,26 +38,26 @@ def _files(array: ArraySpec, frames: list[Any], are_files: list[bool]) -> list[b
 
 
 class Images(Compressed):
-    feature, keeps_entries = _FEATURE, True
+    feature, stores_encoded = _FEATURE, True
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
         return not field.dedupe and image_codec(field) is not None
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
         array, values = sharers[0].array, new.values[sharers[0].path]
         files = (
             values[:, 0].tolist()
             if values.dtype.hasobject
             else _files(array, list(values), [False] * len(values))
         )
-        return Encoded(
-            pack=pack_write(columns[array], files), entries={sharers[0].path: as_cells(files)[:, None]}
+        return EncodedSteps(
+            pack=pack_write(columns[array], files), entries={sharers[0].path: object_array(files)[:, None]}
         )
 
     def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
-        return as_cells(read_entries(columns, self.array, ids, stop))[:, None]
+        return object_array(read_entries(columns, self.array, ids, stop))[:, None]
 
 
 class _Known(NamedTuple):
@@ -71,14 +71,14 @@ class _Known(NamedTuple):
 
 @dataclass(frozen=True)
 class DeduplicatedImages(Deduplicated):
-    feature, keeps_entries = _FEATURE, True
+    feature, stores_encoded = _FEATURE, True
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
         return field.dedupe and image_codec(field) is not None
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
         """A frame that equals one of its stream's last step is neither encoded nor stored again.
 
         The memory is, by stream, (given, is_file, file, reference) for each of those.
@@ -99,7 +99,7 @@ class DeduplicatedImages(Deduplicated):
             used, lane = dict[int, _Known](), 0
             for sharer, stored in enumerate(sharers):
                 is_file = (value := new.values[stored.path][step]).dtype.hasobject
-                for position, frame in enumerate(value if is_file else frames_of(field, value)):
+                for position, frame in enumerate(value if is_file else split_frames(field, value)):
                     given: Any = frame if is_file else frame.tobytes()
                     found = next((k for k in known if k.given == given and k.is_file == is_file), None)
                     if found is None:
@@ -113,7 +113,7 @@ class DeduplicatedImages(Deduplicated):
                         found.number,
                     )
             last[stream] = list(used.values())
-        files = as_cells(_files(array, *map(list, zip(*frames, strict=True))))
+        files = object_array(_files(array, *map(list, zip(*frames, strict=True))))
         sizes[sizes == 0] = [len(file) for file in files[fresh]]
         pack = core.PackWrite(columns[array], b"".join(files[fresh]), sizes, references)
 
@@ -128,14 +128,16 @@ class DeduplicatedImages(Deduplicated):
 
         rows = {stored.path: own for stored, own in zip(sharers, references, strict=True)}
         entries = {stored.path: files[own] for stored, own in zip(sharers, numbers, strict=True)}
-        return Encoded(rows, pack, remember, entries)
+        return EncodedSteps(rows, pack, remember, entries)
 
     def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
         if stop < 0:
             references = references_of(columns, self.array, ids)
         else:
             references = self._run_of_references(columns, stop - len(ids), stop)
-        return as_cells(read_entries(columns, self.data, references.ravel(), stop)).reshape(references.shape)
+        return object_array(read_entries(columns, self.data, references.ravel(), stop)).reshape(
+            references.shape
+        )
 
 
 def _place(reference: int, first: int) -> int:

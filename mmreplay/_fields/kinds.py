@@ -13,7 +13,7 @@ whose fields it is to take. `plain.py` is the shortest example. Its members are:
 - `read(columns, start, stop, out)`: Decodes `columns[self.array].read(start, stop)` into `out`.
 
 A step's checksum covers the decoded values, so they must be exactly those that were given; a kind with
-`keeps_entries` has its stored bytes covered instead, as in `images.py`. Commit, recovery, eviction, copies,
+`stores_encoded` has its stored bytes covered instead, as in `images.py`. Commit, recovery, eviction, copies,
 `verify` and `repair` go by the kind's arrays, and need nothing more. With `shared_frames`, its frames go to a
 device once. For entries of any size, see `compressed.py`; for a second array, `deduplicated.py`.
 `tests/fields/test_kinds.py` tries every kind in the table; give it a field of yours.
@@ -21,10 +21,10 @@ device once. For entries of any size, see `compressed.py`; for a second array, `
 A codec is a subclass of `Compressor` or `ImageCodec` in `_base/codecs/`, and a row in `table.py` there.
 """
 
+from mmreplay._fields.base import FieldKind
 from mmreplay._fields.compressed import Compressed
 from mmreplay._fields.deduplicated import Deduplicated
 from mmreplay._fields.images import DeduplicatedImages, Images
-from mmreplay._fields.kind import FieldKind
 from mmreplay._fields.plain import Plain
 from mmreplay._fields.variable_length import Ragged, Text
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._schema.fields import Field, is_plain
 from mmreplay._util.arrays import Array, Ids
@@ -23,8 +23,8 @@ class Plain(FieldKind):
         return replace(super()._array(), factor=self.factor)  # The kernel takes the CRC as it appends.
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
-        return Encoded({stored.path: new.values[stored.path] for stored in sharers})
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
+        return EncodedSteps({stored.path: new.values[stored.path] for stored in sharers})
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:

@@ -5,20 +5,20 @@ from typing import Any, cast
 
 import numpy as np
 
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
 from mmreplay._fields.mutable import MutableValues
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
-from mmreplay._schema.cells import empty_values, form_of
 from mmreplay._schema.fields import is_variable_length
+from mmreplay._schema.forms import empty_values, form_of
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import Batch, Path, set_leaf
 from mmreplay.errors import DamagedError
 
 
-class Values:
+class FieldValues:
     """Safe between threads."""
 
     def __init__(self, layout: Layout | None, columns: Columns, task_id: int) -> None:
@@ -54,14 +54,16 @@ class Values:
 
     def as_stored(self, path: Path, start: int, stop: int) -> Array:
         """Likewise, as checksums cover them and `encode` takes them."""
-        if (kind := self.kinds[path]).keeps_entries:
+        if (kind := self.kinds[path]).stores_encoded:
             return kind.entries(self._columns, np.arange(start, stop), stop)
         return self.read(path, start, stop)
 
-    def widest(self, paths: Iterable[Path], start: int, stop: int) -> int:
-        return sum(self.kinds[path].widest(self._columns, start, stop) for path in paths)
+    def max_value_bytes(self, paths: Iterable[Path], start: int, stop: int) -> int:
+        return sum(self.kinds[path].max_value_bytes(self._columns, start, stop) for path in paths)
 
-    def encode(self, paths: Iterable[Path], new: NewSteps, memory: Mapping[str, Any]) -> dict[str, Encoded]:
+    def encode(
+        self, paths: Iterable[Path], new: NewSteps, memory: Mapping[str, Any]
+    ) -> dict[str, EncodedSteps]:
         """By the directory of the array that holds the values, as `memory` is."""
         return {
             name: sharers[0].encode(sharers, self._columns, new, memory.get(name))
@@ -95,7 +97,7 @@ class Values:
         except DamagedError:
             if len(readable) == 1:
                 readable[0], field = False, self.kinds[path].field
-                if self.kinds[path].keeps_entries:
+                if self.kinds[path].stores_encoded:
                     return np.full((1, field.stack), b"", object)
                 return np.zeros((1, *field.shape), field.dtype)
         half = len(readable) // 2

@@ -12,14 +12,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.entries import read_entries, undecodable
-from mmreplay._fields.kind import Encoded, FieldKind, NewSteps
+from mmreplay._fields.packs import read_entries, undecodable
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._kernel import core
-from mmreplay._schema.cells import as_cells, finished
 from mmreplay._schema.fields import MAX_ROW_BYTES, Field, is_text, is_variable_length, value_of
+from mmreplay._schema.forms import finished, object_array
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path
@@ -31,7 +31,7 @@ _ROW = Field((), str)
 
 
 class _Varied(FieldKind):
-    keeps_entries = True
+    stores_encoded = True
 
     @classmethod
     def row(cls, field: Field) -> Field:
@@ -45,7 +45,7 @@ class _Varied(FieldKind):
         return [cls(directory, path, field, numbers[path], rows) for path, field in fields.items()]
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
         """The memory is the field's number, and by stream its last entry and step."""
         stored, entries = sharers[0], new.values[sharers[0].path]
         last = memory[1] if memory and memory[0] == stored.number else {}
@@ -64,7 +64,7 @@ class _Varied(FieldKind):
             last.update((stream, (own[step], pack.start + step)) for step, stream in enumerate(streams))
             return stored.number, last
 
-        return Encoded(pack=pack, remember=remember, entries={stored.path: entries})
+        return EncodedSteps(pack=pack, remember=remember, entries={stored.path: entries})
 
     def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
         found = read_entries(columns, self.array, ids, stop)
@@ -74,7 +74,7 @@ class _Varied(FieldKind):
                 if entry[: _HEADER.size] != _HEADER.pack(1, max(len(entry) - _HEADER.size, 0)):
                     raise undecodable(self.array, id, "its two lengths differ")
                 values[entry] = entry[_HEADER.size :]
-        return as_cells([values[entry] for entry in found])[:, None]
+        return object_array([values[entry] for entry in found])[:, None]
 
     def _cells(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
         entries, values = self.entries(columns, ids, stop)[:, 0].tolist(), dict[bytes, Any]()
@@ -84,7 +84,7 @@ class _Varied(FieldKind):
                     values[entry] = value_of(self.field, entry)
                 except ValueError as error:
                     raise undecodable(self.array, id, error) from None
-        return as_cells([values[entry] for entry in entries])
+        return object_array([values[entry] for entry in entries])
 
     @classmethod
     def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
@@ -96,7 +96,7 @@ class _Varied(FieldKind):
     def sizes(self, columns: Columns, ids: Ids) -> Ids:
         return columns.take(self.array, ids).view(np.int64)[:, 0, 1].clip(0, MAX_ROW_BYTES)
 
-    def widest(self, columns: Columns, start: int, stop: int) -> int:
+    def max_value_bytes(self, columns: Columns, start: int, stop: int) -> int:
         with suppress(StaleRead, StorageError):  # Whoever goes on to read the values meets that too.
             sizes = columns[self.array].read(start, stop).view(np.int64)[:, 0, 1]
             return min(int(sizes.max(initial=self.field.row_bytes)), MAX_ROW_BYTES)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.codec import RAW, Codec
-from mmreplay._codecs.table import codec_of
+from mmreplay._codecs.base import RAW, Codec
+from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.documents import array_document
 from mmreplay._format.names import ZARR_JSON
 from mmreplay._schema.fields import Field
@@ -33,7 +33,7 @@ class ArraySpec:
     @lazy_property
     def codec(self) -> Codec | None:
         """Of a pack's entries."""
-        return None if self.field.codec is None else codec_of(self.field.codec)
+        return None if self.field.codec is None else parse_codec(self.field.codec)
 
     @property
     def mutable(self) -> bool:

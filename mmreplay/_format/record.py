@@ -130,11 +130,11 @@ class TaskRecord:
                 if priorities is None
                 else real_number("largest", priorities["largest"], 1, 2.0**128),
                 features=features,
-                meaning=_decode_meaning(task, features, ours["attrs"]),
+                meaning=_decode_semantics(task, features, ours["attrs"]),
             )
 
 
-def _decode_meaning(task: dict[str, Any], features: frozenset[str], attrs: dict[str, Any]) -> Meaning:
+def _decode_semantics(task: dict[str, Any], features: frozenset[str], attrs: dict[str, Any]) -> Meaning:
     given, taken = (dict(task["roles"][key]) if ROLES in features else {} for key in ("given", "taken"))
     return Meaning(
         given={role: None if path is None else field_path(tuple(path)) for role, path in given.items()},

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._codecs.table import codec_of
+from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.names import escape
@@ -83,7 +83,7 @@ class StoredField(ABC):
             "dtype": field.dtype.name,
             "default": None if field.default is None else _default_bytes(field).hex(),
             "mutable": field.mutable,
-            "codec": field.codec and codec_of(field.codec).config,
+            "codec": field.codec and parse_codec(field.codec).config,
             "stack": field.stack,
             "stack_axis": field.stack_axis,
             "frames": None,

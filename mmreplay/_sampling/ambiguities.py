@@ -146,7 +146,7 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
                 f"task {steps.name!r}: {format_path(path)} would not be summed over the steps. Make it the "
                 f"rewards with {_call(steps, 'rewards', path)}, or leave it out with fields="
             )
-    has_agents = any(flags.is_agents(flag) for flag in roles.flags)
+    has_agents = any(flags.is_agent_flag(flag) for flag in roles.flags)
     is_exported = any(path[0] == "agent_terminals" for path in steps.fields)
     if is_exported and not has_agents and "terminals" not in roles.meaning.given:
         raise AmbiguityError(
@@ -171,10 +171,10 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
     """Watch the fields that are named like flags, but have no role, unless the roles are settled."""
     given = roles.meaning.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
-    inner = [] if settled else near_misses.inner_marks(roles.fields)
+    inner = [] if settled else near_misses.find_inner_markers(roles.fields)
     usual = with_usual_flags(roles.fields, roles.meaning).taken  # An earlier release took none of them.
     usual = {role: path for role, path in usual.items() if role not in settled}
-    for path, kind, _ in near_misses.marks(roles.fields) + inner:
+    for path, kind, _ in near_misses.find_markers(roles.fields) + inner:
         if kind in ("terminals", "not_done", "truncations"):
             is_settled = ("truncations" if kind == "truncations" else "terminals") in settled
         else:
@@ -226,7 +226,7 @@ def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: 
 def _unused_hints(roles: Roles) -> Iterator[_Watch]:
     """Watch the fields that tell terminals from time limits, if the task's one flag does not."""
     named = [role for role in flags.END_FLAGS if role in roles.names]
-    if len(named) != 1 or any(flags.is_agents(flag) for flag in roles.flags):
+    if len(named) != 1 or any(flags.is_agent_flag(flag) for flag in roles.flags):
         return
     flag, lacking = roles.names[named[0]], "truncations" if named == ["terminals"] else "terminals"
     may_be_both = lacking == "terminals" or near_misses.is_done(flag)
@@ -254,9 +254,11 @@ def _find_hinted(path: Path, is_set: bool, steps: Steps, ids: Ids, before: Ids) 
 
 def _agents(roles: Roles, start: int) -> Iterator[_Watch]:
     """Watch the flags of several agents, for as long as the task has not been told their rule."""
-    has_groups = any(flags.is_agents(flag) for flag in roles.flags)
+    has_groups = any(flags.is_agent_flag(flag) for flag in roles.flags)
     has_arrays = any(
-        squeezed(roles.fields[path].shape) for flag, path in roles.flags.items() if not flags.is_agents(flag)
+        squeezed(roles.fields[path].shape)
+        for flag, path in roles.flags.items()
+        if not flags.is_agent_flag(flag)
     )
     if has_groups:
         text = (
@@ -297,7 +299,9 @@ def _find_partly_set(steps: Steps, ids: Ids, before: Ids) -> Ids:
 def _find_revived(steps: Steps, ids: Ids, before: Ids) -> Ids:
     ids, before = ids[before >= 0], before[before >= 0]
     rows = _flags_at(steps, ids)
-    is_fewer = flags.agents_done(rows, len(ids)) < flags.agents_done(_flags_at(steps, before), len(ids))
+    is_fewer = flags.count_agents_done(rows, len(ids)) < flags.count_agents_done(
+        _flags_at(steps, before), len(ids)
+    )
     return ids[is_fewer & ~flags.ended(rows, len(ids), None)]
 
 

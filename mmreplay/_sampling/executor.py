@@ -8,8 +8,8 @@ import numpy as np
 from mmreplay._kernel import core
 from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
-from mmreplay._schema.cells import as_cells, empty_values, finished, form_of
 from mmreplay._schema.fields import TEXT, Field, is_variable_length
+from mmreplay._schema.forms import empty_values, finished, form_of, object_array
 from mmreplay._util.arrays import Array, Ids, blocks, cast_exactly
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Batch, Path, flatten, format_path, nest, set_leaf
@@ -161,7 +161,7 @@ def _converted(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
         return cast_exactly(name, values, dtype)
     if dtype == TEXT:
         return values
-    return as_cells([cast_exactly(name, cell, dtype) for cell in values.flat]).reshape(values.shape)
+    return object_array([cast_exactly(name, cell, dtype) for cell in values.flat]).reshape(values.shape)
 
 
 class _Assembly:

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._format.links import MAX_ID
-from mmreplay._schema.cells import empty_values
 from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
+from mmreplay._schema.forms import empty_values
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay._schema import entries
+from mmreplay._schema import encoded as entries
 from mmreplay._schema.fields import Field, checked_fields, image_codec, is_variable_length
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.near_misses import is_clock, is_measurement
@@ -25,7 +25,7 @@ Leading = tuple[int, ...]
 """The axes that come before a field's own: (), (steps,), (envs,) or (steps, envs)."""
 
 
-def merged(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
+def merge_keywords(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
     """The one step that a mapping and keywords make up."""
     if step is None:
         return keywords
@@ -62,7 +62,7 @@ def count_steps(values: Mapping[str, Any]) -> int:
     return int(shape[0])
 
 
-def infer(values: Mapping[Path, Any], leading: Leading, meaning: Meaning) -> dict[Path, Field]:
+def infer_fields(values: Mapping[Path, Any], leading: Leading, meaning: Meaning) -> dict[Path, Field]:
     """The fields that a task's first write implies."""
     fields, arrays = {}, {}
     for path, value in values.items():
@@ -120,7 +120,7 @@ def conform(
     For text, ragged values and images that come encoded, it is their entries instead.
     """
     if not values.keys() <= fields.keys():
-        values = entries.with_padding_undone(values, fields)
+        values = entries.unpad_ragged(values, fields)
     for path in values:
         if path not in fields:
             raise ArgumentError(
@@ -132,7 +132,7 @@ def conform(
         if path in values:
             arrays[path] = _rows(path, values[path], leading, field, task_name)
         elif field.default is not None:
-            arrays[path] = entries.defaults(field, math.prod(leading))
+            arrays[path] = entries.default_rows(field, math.prod(leading))
         else:
             raise ArgumentError(
                 f"{format_path(path)} is missing, and task {task_name!r} has no default for it; pass it, "
@@ -142,7 +142,7 @@ def conform(
 
 
 def _rows(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
-    if type(value) is entries.Verbatim:
+    if type(value) is entries.PreEncoded:
         return value.entries
     is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
     if is_encoded or is_variable_length(field):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmreplay._codecs.image import ImageCodec
-from mmreplay._codecs.table import codec_of, plainly
+from mmreplay._codecs.registry import canonical_codec, parse_codec
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._util.arguments import checked_flag, whole_number
 from mmreplay._util.arrays import Array, as_array, cast_exactly, squeezed
@@ -121,7 +121,7 @@ class Field(metaclass=PicklesByPublicName):
                 f"{MAX_ROW_BYTES}; split it into several steps or fields"
             )
         object.__setattr__(self, "default", None if default is None else self._checked_default(default))
-        object.__setattr__(self, "codec", None if codec is None else plainly(codec))
+        object.__setattr__(self, "codec", None if codec is None else canonical_codec(codec))
         object.__setattr__(self, "dedupe", checked_flag("dedupe", dedupe))
         object.__setattr__(self, "stack", whole_number("stack", stack, 1, MAX_STACK))
         axes = max(len(self.shape), 1)
@@ -207,7 +207,7 @@ def is_variable_length(field: Field) -> bool:
 
 
 def image_codec(field: Field) -> ImageCodec | None:
-    codec = None if field.codec is None else codec_of(field.codec)
+    codec = None if field.codec is None else parse_codec(field.codec)
     return codec if isinstance(codec, ImageCodec) else None
 
 
@@ -338,7 +338,7 @@ def _covered(path: Path, fields: Mapping[Path, Field]) -> Field:
     )
 
 
-def differences(declared: Mapping[str, Any], stored: Mapping[Path, Field]) -> list[str]:
+def describe_differences(declared: Mapping[str, Any], stored: Mapping[Path, Field]) -> list[str]:
     """One phrase for each field on which the nested fields that a user declares disagree with a task's."""
     given, as_written = checked_fields(declared), flatten(declared)
     # A `next_<name>` that is older than its `<name>` has kept its own options.

@@ -23,7 +23,7 @@ END_FLAGS = ("terminals", "truncations")
 Ends = Literal["any", "all"]
 
 
-class Role(IntEnum):
+class FlagRule(IntEnum):
     """How a pair of flags ends the episode."""
 
     ANY_ELEMENT = 0
@@ -31,63 +31,63 @@ class Role(IntEnum):
     EVERY_ELEMENT = 2
 
 
-class Flag(NamedTuple):
+class FlagPair(NamedTuple):
     """The fields of one agent, or of the whole episode. If there is only one, both are that."""
 
     terminals: Path
     truncations: Path
-    role: Role
+    role: FlagRule
 
 
 def flag_paths(paths: Iterable[Path]) -> list[Path]:
     return [path for path in paths if path[0] in END_FLAGS]
 
 
-def is_agents(path: Path) -> bool:
+def is_agent_flag(path: Path) -> bool:
     """Whether a flag is that of one agent in a group."""
     return path[1:] not in ((), ("__all__",))
 
 
-def role_of(path: Path, ends: Ends | None) -> Role:
-    if is_agents(path) and ends != "any":
-        return Role.AGENTS
-    return Role.EVERY_ELEMENT if ends == "all" and len(path) == 1 else Role.ANY_ELEMENT
+def rule_of(path: Path, ends: Ends | None) -> FlagRule:
+    if is_agent_flag(path) and ends != "any":
+        return FlagRule.AGENTS
+    return FlagRule.EVERY_ELEMENT if ends == "all" and len(path) == 1 else FlagRule.ANY_ELEMENT
 
 
 def is_set(flags: Array) -> Mask:
     return np.asarray((flags != 0) & (flags == flags) if flags.dtype.kind in "fc" else flags != 0)
 
 
-def paired(paths: Iterable[Path], ends: Ends | None) -> list[Flag]:
+def pair_flags(paths: Iterable[Path], ends: Ends | None) -> list[FlagPair]:
     by_owner: dict[Path, list[Path]] = {}
     for path in sorted(flag_paths(paths)):
         by_owner.setdefault(path[1:], []).append(path)
-    return [Flag(own[0], own[-1], role_of(own[0], ends)) for own in by_owner.values()]
+    return [FlagPair(own[0], own[-1], rule_of(own[0], ends)) for own in by_owner.values()]
 
 
 def ended(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
     """Whether each of `count` steps ends its episode, by the flags among its fields."""
     whole, agents = np.zeros(count, bool), []
-    for flag in paired(rows, ends):
+    for flag in pair_flags(rows, ends):
         one, other = _both(rows, flag, count)
         is_any, is_every = one.any(axis=1) | other.any(axis=1), _done(one, other).all(axis=1)
-        if flag.role == Role.AGENTS:
+        if flag.role == FlagRule.AGENTS:
             agents.append(is_every)
         else:
-            whole |= is_any if flag.role == Role.ANY_ELEMENT else is_any & is_every
+            whole |= is_any if flag.role == FlagRule.ANY_ELEMENT else is_any & is_every
     return whole | np.all(agents, axis=0) if agents else whole
 
 
-def agents_done(rows: Mapping[Path, Array], count: int) -> Array:
+def count_agents_done(rows: Mapping[Path, Array], count: int) -> Array:
     """Count the agents of the groups that are terminated or truncated in each step."""
     counts = np.zeros(count, np.int64)
-    for flag in paired(rows, None):
-        if flag.role == Role.AGENTS:
+    for flag in pair_flags(rows, None):
+        if flag.role == FlagRule.AGENTS:
             counts += _done(*_both(rows, flag, count)).sum(axis=1)
     return counts
 
 
-def _both(rows: Mapping[Path, Array], flag: Flag, count: int) -> list[Mask]:
+def _both(rows: Mapping[Path, Array], flag: FlagPair, count: int) -> list[Mask]:
     return [is_set(rows[path]).reshape(count, math.prod(rows[path].shape[1:])) for path in flag[:2]]
 
 

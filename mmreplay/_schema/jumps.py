@@ -17,7 +17,7 @@ from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError
 
 
-class Cuts(IntEnum):
+class CutAtJumps(IntEnum):
     """Whether a writer cuts its episodes at jumps."""
 
     AS_THE_TASK = 0
@@ -25,19 +25,21 @@ class Cuts(IntEnum):
     NEVER = 2
 
 
-class Cutting(NamedTuple):
+class CutPolicy(NamedTuple):
     """Where a writer cuts its episodes."""
 
-    at_jumps: Cuts = Cuts.AS_THE_TASK
+    at_jumps: CutAtJumps = CutAtJumps.AS_THE_TASK
     key: Path | None = None  # A field that numbers the trajectories. A change of its value cuts too.
 
     @classmethod
-    def of_writer(cls, cut_on_jump: bool) -> "Cutting":
-        return cls(Cuts.ALWAYS if cut_on_jump else Cuts.AS_THE_TASK)
+    def of_writer(cls, cut_on_jump: bool) -> "CutPolicy":
+        return cls(CutAtJumps.ALWAYS if cut_on_jump else CutAtJumps.AS_THE_TASK)
 
 
-AS_THE_TASK = Cutting()
-JumpDetector = Cutting(Cuts.ALWAYS)  # The writers that releases 1 and 2 pickled hold this name, or None.
+AS_THE_TASK = CutPolicy()
+JumpDetector = CutPolicy(
+    CutAtJumps.ALWAYS
+)  # The writers that releases 1 and 2 pickled hold this name, or None.
 
 
 def require_successions(roles: Roles) -> None:
@@ -53,7 +55,7 @@ def require_successions(roles: Roles) -> None:
             )
 
 
-class KeyChanges:
+class KeyChangeDetector:
     """Finds the rows in which one field has another value than in the step before in their stream.
 
     Rows come as a writer appends them: some streams once, or every stream once for each step in turn.

@@ -159,7 +159,7 @@ def merged_labels(parts: list[Label]) -> Label:
     return Label(*runs.merge([run for part in parts for run in part.runs]))
 
 
-def moved_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict[str, Label]:
+def move_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict[str, Label]:
     """Return the labels of episodes that have been copied, and now begin at `new_ids`, which are in order."""
     moved = {}
     for name, label in labels.items():

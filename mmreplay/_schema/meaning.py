@@ -70,7 +70,7 @@ class Meaning:
         return shlex.join(words)
 
 
-def checked_meaning(roles: Any, ends: Any, jumps: Any) -> Meaning:
+def checked_semantics(roles: Any, ends: Any, jumps: Any) -> Meaning:
     if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
         raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
     if jumps is not None and not (isinstance(jumps, str) and jumps in ("cut", "allow")):

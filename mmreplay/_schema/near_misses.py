@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from mmreplay._schema.fields import Field, is_variable_length
-from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
+from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, normalize_name
 from mmreplay._util.arrays import squeezed
 from mmreplay._util.trees import Path
 
@@ -23,7 +23,7 @@ _SURE_PATTERNS = [pattern for pattern in SUCCESSOR_PATTERNS if pattern != "{}2"]
 _PATTERNS_OF_ANY_FIELD = ("next{}", "{}next", "{}tp1")  # new_goal is a field in its own right.
 
 
-class Mark(NamedTuple):
+class EpisodeMarker(NamedTuple):
     """A field or group whose name says that it marks where episodes begin or end."""
 
     path: Path
@@ -31,7 +31,7 @@ class Mark(NamedTuple):
     is_sure: bool  # Whether the name leaves no doubt. `d` may be a distance, and `timeout` some seconds.
 
 
-def marks(fields: Mapping[Path, Field]) -> list[Mark]:
+def find_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
     found, candidates = [], _candidates(fields)
     for path, members in candidates.items():
         if len(path) == 1 and (("next", *path) in candidates or (f"next_{path[0]}",) in candidates):
@@ -44,17 +44,17 @@ def marks(fields: Mapping[Path, Field]) -> list[Mark]:
         is_wide = any(math.prod(field.shape) > 1 for field in members)
         is_common, is_letter = is_spelled(name, _COMMON_WORDS), is_spelled(name, ["d"])
         if are_bools or not (is_common or (is_wide and is_letter)):
-            is_sure = not (is_common or is_letter) and (are_bools or plain(name) != "timeout")
-            found.append(Mark(path, kind, is_sure))
+            is_sure = not (is_common or is_letter) and (are_bools or normalize_name(name) != "timeout")
+            found.append(EpisodeMarker(path, kind, is_sure))
     return found
 
 
-def inner_marks(fields: Mapping[Path, Field]) -> list[Mark]:
+def find_inner_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
     """Return the sure marks that lie deeper, as `agent_0/done` does. They may concern only their group."""
     return [
         mark._replace(path=path)
         for path in _inner(fields)
-        for mark in marks({path[-1:]: fields[path]})
+        for mark in find_markers({path[-1:]: fields[path]})
         if mark.is_sure
     ]
 
@@ -103,7 +103,7 @@ def next_obs_candidates(
     fields: Mapping[Path, Field], obs: Path, patterns: list[str] | tuple[str, ...] = SUCCESSOR_PATTERNS
 ) -> list[Path]:
     """Return those that are shaped like `obs`, and named like its successor and no other field's."""
-    words = [plain(obs[-1]), *_OBS_WORDS]
+    words = [normalize_name(obs[-1]), *_OBS_WORDS]
     spellings = [pattern.format(word) for word in words for pattern in patterns]
     owners = successors(fields)
     found = []
@@ -130,14 +130,16 @@ def is_measurement(path: Path) -> bool:
 def is_clock(path: Path) -> bool:
     """Whether a field is named like a time, whose small differences matter however large it grows."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path[-1])
-    return plain(path[-1]) in ("t", "ts") or any(word.lower() in _CLOCK_WORDS for word in words)
+    return normalize_name(path[-1]) in ("t", "ts") or any(word.lower() in _CLOCK_WORDS for word in words)
 
 
 def successors(fields: Mapping[Path, Field]) -> dict[str, str]:
     """Return, for names such as `goal_next`, the name of the field that they follow."""
     names = dict.fromkeys(path[0] for path in fields)
-    owners = {pattern.format(plain(name)): name for name in names for pattern in _PATTERNS_OF_ANY_FIELD}
-    return {name: owners[plain(name)] for name in names if plain(name) in owners}
+    owners = {
+        pattern.format(normalize_name(name)): name for name in names for pattern in _PATTERNS_OF_ANY_FIELD
+    }
+    return {name: owners[normalize_name(name)] for name in names if normalize_name(name) in owners}
 
 
 def _candidates(fields: Mapping[Path, Field]) -> dict[Path, list[Field]]:

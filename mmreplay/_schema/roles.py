@@ -81,19 +81,21 @@ class Roles:
         if "next_obs" in self.meaning.given:
             prefixes = [path for path in prefixes if not near_misses.spells_next_obs(path[0])]
         if self.meaning.given.get("terminals", True):
-            marks = near_misses.marks(self.fields)
+            marks = near_misses.find_markers(self.fields)
             prefixes += [mark.path for mark in marks if mark.is_sure and mark.kind != "episode_starts"]
         found = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
         found |= {path for path in self.fields if near_misses.is_of_next_step(path[0])}
         found -= {path for role in ("obs", "actions", "rewards") for path in self.parts(role).values()}
         return found | {*self.parts("next_obs").values(), *self.flags.values()}
 
-    def ending_rule(self) -> set[tuple[Path, Path, flags.Role | None]]:
+    def ending_rule(self) -> set[tuple[Path, Path, flags.FlagRule | None]]:
         """Return what is equal for two sets of roles which end the same episodes, whatever the steps are."""
         rule = set()
-        for one, other, role in flags.paired(self.flags, self.meaning.ends):
+        for one, other, role in flags.pair_flags(self.flags, self.meaning.ends):
             paths = self.flags[one], self.flags[other]
-            is_single = not flags.is_agents(one) and not any(squeezed(self.fields[p].shape) for p in paths)
+            is_single = not flags.is_agent_flag(one) and not any(
+                squeezed(self.fields[p].shape) for p in paths
+            )
             rule.add((min(paths), max(paths), None if is_single else role))
         return rule
 
@@ -130,7 +132,7 @@ def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
     """Return the meaning with the flags that a new task with those fields takes by their spellings."""
     roles = Roles(fields, replace(meaning, taken={}))
     found: dict[str, list[Path]] = {}
-    for mark in near_misses.marks(fields):
+    for mark in near_misses.find_markers(fields):
         if mark.is_sure and not roles.has_role(mark.path) and not unfit(fields, "terminals", mark.path):
             found.setdefault(mark.kind, []).append(mark.path)
     taken = {}
@@ -147,7 +149,7 @@ def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
     return replace(meaning, taken=taken)
 
 
-def require_fit(fields: Mapping[Path, Field], meaning: Meaning, roles: Collection[str]) -> None:
+def require_roles_fit(fields: Mapping[Path, Field], meaning: Meaning, roles: Collection[str]) -> None:
     """Refuse a meaning if one of those roles is given to a field that cannot have it."""
     names = Roles(fields, meaning).names
     for role in roles:

@@ -22,11 +22,11 @@ SUCCESSOR_PATTERNS = ("next{}", "{}next", "{}snext", "new{}", "{}2", "{}tp1", "{
 
 
 @lru_cache(1024)
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Without case, separators, and the endings that mean nothing. A final prime or "_" is spelled out."""
     name = re.sub(r"(?<=[a-z])[_']$", "prime", name.lower().strip())
     return re.sub(r"[\W_]", "", re.sub(r"_(buf|buffer|memory)$", "", name))
 
 
 def is_spelled(name: str, spellings: Collection[str]) -> bool:
-    return any(plain(name).removesuffix(ending) in spellings for ending in ("", "s", "es"))
+    return any(normalize_name(name).removesuffix(ending) in spellings for ending in ("", "s", "es"))

@@ -13,7 +13,7 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Draws
 from mmreplay._sampling.views.episode import Episode
 from mmreplay._sampling.views.view import IDS, View
-from mmreplay._schema.cells import are_cells, finished_batch, padded_cells
+from mmreplay._schema.forms import are_cells, finished_batch, padded_cells
 from mmreplay._sharding.drawer import Drawer, Group
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, format_path, nest

@@ -14,9 +14,9 @@ from mmreplay._api.selection import handle_of
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._schema.entries import verbatim
+from mmreplay._schema.encoded import mark_pre_encoded
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import Cuts, Cutting
+from mmreplay._schema.jumps import CutAtJumps, CutPolicy
 from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.trees import Path, nest
 
@@ -41,7 +41,7 @@ class Write:
     last_ids: Ids  # Of the streams before it, for a shard that has restarted.
     ends: Array | None = None  # The streams whose episodes end after it.
     closes: bool = False
-    cuts: Cuts = Cuts.AS_THE_TASK
+    cuts: CutAtJumps = CutAtJumps.AS_THE_TASK
     is_retry: bool = False  # Whether a shard that has restarted since may have stored it.
 
     def last_ids_after(self, first_id: int) -> Ids:
@@ -73,13 +73,13 @@ class Receiver:
         appending = (
             known.appending
             if known
-            else StreamAppender(handle_of(task), len(write.last_ids), Cutting(write.cuts))
+            else StreamAppender(handle_of(task), len(write.last_ids), CutPolicy(write.cuts))
         )
         if known is None:
             last_ids = write.last_ids if first is None else write.last_ids_after(first)
             appending.resume(_still_own(log, write, last_ids))
         if first is None:
-            rows = nest(verbatim(write.rows | {RECEIPT: np.full(count, write.receipt)}))
+            rows = nest(mark_pre_encoded(write.rows | {RECEIPT: np.full(count, write.receipt)}))
             first = (
                 appending.convert_and_add(rows, (count,), write.envs, None, write.jumps)
                 if count

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from mmreplay._codecs.table import plainly
+from mmreplay._codecs.registry import canonical_codec
 from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress, whole_number
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import _origins as origins
@@ -102,7 +102,7 @@ def import_data(
         "key": key,
         "rows": None if rows is None else whole_number("rows", rows, 1),
         "second_axis": second_axis,
-        "codec": codec if codec is None or codec == KEEP else plainly(codec),
+        "codec": codec if codec is None or codec == KEEP else canonical_codec(codec),
         "envs": None if envs is None else whole_number("envs", envs, 1),
         "is_shuffled": checked_flag("shuffled", shuffled),
         "loses_rows": checked_flag("derive_next_obs", derive_next_obs),

@@ -171,7 +171,7 @@ class Intake:
                     f'buffer.task({self._name!r}, jumps="allow")'
                 )
 
-    def _meaning(self) -> Meaning:
+    def _semantics(self) -> Meaning:
         """Return what the task has been told, or what a new one learns from its sources."""
         if self._roles:
             return self._roles.meaning
@@ -205,13 +205,13 @@ class Intake:
         advance, exists = self._counter(show), self._attrs is not None
         if exists and not self._stored:
             with open(path, "r+") as buffer:
-                set_meaning(buffer[self._name], self._meaning())
+                set_meaning(buffer[self._name], self._semantics())
                 declare_fields(buffer[self._name], self._fields)
                 self._roles = handle_of(buffer[self._name]).log().roles
         for each in self._each():
 
             def fill(task: Task, each: _Surveyed = each) -> None:
-                set_meaning(task, self._meaning())
+                set_meaning(task, self._semantics())
                 storing.copy(
                     each.reading,
                     parts(each.reading, each.format),

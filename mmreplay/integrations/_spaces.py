@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, is_image, is_variable_length
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import as_array, cast_exactly
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import Path, flatten, format_path, nest
@@ -69,7 +69,7 @@ def copied(space: gymnasium.Space[Any], value: Any, path: Path, is_batch: bool =
         return {name: copied(part, value[key], (*path, name), is_batch) for name, key, part in _parts(space)}
     if isinstance(space, (spaces.Text, spaces.Sequence)) and is_batch:
         each = [flatten({"": copied(space, own, path)}) for own in value]
-        return nest((key, as_cells([own[key] for own in each])) for key in each[0])[""]
+        return nest((key, object_array([own[key] for own in each])) for key in each[0])[""]
     if isinstance(space, spaces.Text):
         return value
     if isinstance(space, spaces.Sequence):

@@ -5,8 +5,8 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._fields.kinds import KINDS
-from mmreplay._schema.cells import as_cells, empty_values, finished
 from mmreplay._schema.fields import is_variable_length
+from mmreplay._schema.forms import empty_values, finished, object_array
 from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same, extra, flip, run_and_die
 
@@ -34,7 +34,7 @@ def values(field, first, last):
     if is_variable_length(field):
         text = field.dtype.kind == "U"
         cells = [f"né {id // 3}" if text else np.full((id % 4, 2), id, "int16") for id in range(first, last)]
-        return finished(("x",), as_cells(cells))
+        return finished(("x",), object_array(cells))
     rows = [np.random.default_rng(id).integers(0, 3, field.shape) for id in range(first, last)]
     return np.array(rows).astype(field.dtype)
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._fields import entries
+from mmreplay._fields import packs as entries
 from mmreplay._format.documents import seal
 from tests.engine.durability.test_commit import Spy, record
 from tests.helpers import assert_same, extra, finish, flip, run_and_die, start

@@ -10,7 +10,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._codecs.table import codec_of
+from mmreplay._codecs.registry import parse_codec
 from scripts.campaigns import ray_cluster
 from tests.api.conformance import Sinks, Sources, steps
 from tests.api.test_conformance import is_small
@@ -134,7 +134,7 @@ def test_images_text_and_ragged_values(buffer):
             for x in range(70 * shard, 70 * shard + count):
                 step = robot.step(x)
                 if x % 2:  # One write has both pixels and files.
-                    step["depth"] = codec_of("png").encode(step["depth"])
+                    step["depth"] = parse_codec("png").encode(step["depth"])
                 writer.add(step)
             writer.end_episode()
     for view in robot.VIEWS:

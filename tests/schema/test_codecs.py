@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import zstandard
 
-from mmreplay._codecs.codec import Undecodable
-from mmreplay._codecs.table import codec_of
+from mmreplay._codecs.base import Undecodable
+from mmreplay._codecs.registry import parse_codec
 
 
 @pytest.mark.parametrize("together", [True, False])
@@ -17,7 +17,7 @@ from mmreplay._codecs.table import codec_of
 def test_only_an_entry_of_the_right_size_is_decoded(monkeypatch, together, codec, size):
     if not together:
         monkeypatch.setattr(zstandard, "backend_features", set())  # As in a build on the system's zstd.
-    ours, values = codec_of(codec), np.arange(size + 4).astype(np.uint8).tobytes()
+    ours, values = parse_codec(codec), np.arange(size + 4).astype(np.uint8).tobytes()
     short, right, long = (ours.encode(np.frombuffer(values[:n], "i4")) for n in (4, size, size + 4))
     theirs = numcodecs.get_codec(ours.config)
     assert bytes(theirs.decode(right)) == values[:size]

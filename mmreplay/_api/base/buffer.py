@@ -17,10 +17,10 @@ from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.views.view import View
-from mmreplay._schema.fields import Field, checked_fields, differences
+from mmreplay._schema.fields import Field, checked_fields, describe_differences
 from mmreplay._schema.flags import Ends
-from mmreplay._schema.meaning import Jumps, Meaning, checked_meaning
-from mmreplay._schema.roles import require_fit
+from mmreplay._schema.meaning import Jumps, Meaning, checked_semantics
+from mmreplay._schema.roles import require_roles_fit
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
@@ -127,7 +127,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             1000
         """
         escape(name)
-        meaning = checked_meaning(roles, ends, jumps)
+        meaning = checked_semantics(roles, ends, jumps)
         wish = TaskSpec(
             name,
             None if capacity is None else whole_number("capacity", capacity, 1),
@@ -136,12 +136,12 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             meaning,
         )
         if wish.fields is not None:
-            require_fit(wish.fields, meaning, meaning.given)
+            require_roles_fit(wish.fields, meaning, meaning.given)
         task, capacity = self._create_or_resume(wish)
         wish.require(
             capacity,
             wish.nearest_attrs(task),
-            () if fields is None else differences(fields, flatten(task.fields)),
+            () if fields is None else describe_differences(fields, flatten(task.fields)),
         )
         if meaning != Meaning():
             set_meaning(task, meaning)

@@ -11,7 +11,7 @@ from mmreplay._api.base.source import Source
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.meaning import Meaning
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentTypeError
@@ -47,10 +47,10 @@ def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
 
 def set_meaning(task: Any, meaning: Meaning) -> None:
     """Tell a task what `buffer.task` would with `roles`, `ends` and `jumps`."""
-    task._set_meaning(meaning)
+    task._set_semantics(meaning)
 
 
-def new_writer(sink: Sink, num_envs: int, cutting: Cutting) -> BaseWriter:
+def new_writer(sink: Sink, num_envs: int, cutting: CutPolicy) -> BaseWriter:
     return sink._new_writer(num_envs, cutting)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from numpy.typing import ArrayLike
 
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.jumps import CutPolicy
 from mmreplay._util.arrays import Ids
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Path, nest
@@ -43,7 +43,7 @@ class Sink(metaclass=PicklesByPublicName):
         """Does nothing if it has fields."""
 
     @abstractmethod
-    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> BaseWriter: ...
+    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter: ...
 
     @abstractmethod
     def _commit(self) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.sink import Sink
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
-from mmreplay._schema.conversion import merged
+from mmreplay._schema.conversion import merge_keywords
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.labels import checked_labels
 from mmreplay._schema.meaning import Jumps, Meaning
@@ -39,10 +39,10 @@ class BaseTask(Selectable, Sink):
     def _prioritize(self, alpha: float) -> None: ...
 
     @abstractmethod
-    def _meaning(self) -> Meaning: ...
+    def _semantics(self) -> Meaning: ...
 
     @abstractmethod
-    def _set_meaning(self, wished: Meaning) -> None: ...
+    def _set_semantics(self, wished: Meaning) -> None: ...
 
     @abstractmethod
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -91,17 +91,17 @@ class BaseTask(Selectable, Sink):
         The roles are "obs", "actions", "rewards", "next_obs", "terminals" and "truncations".
         """
         advice = "task.roles is read-only; pass roles= to buffer.task"
-        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._meaning()).shown(), advice))
+        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._semantics()).shown(), advice))
 
     @property
     def ends(self) -> Ends | None:
         """Whether "any" or "all" of the agents' flags end an episode; None if it was not told."""
-        return self._meaning().ends
+        return self._semantics().ends
 
     @property
     def jumps(self) -> Jumps:
         """Whether an episode is "cut" where `obs` is not the last `next_obs`, or jumps are "allow"ed."""
-        return self._meaning().jumps or "cut"
+        return self._semantics().jumps or "cut"
 
     def __len__(self) -> int:
         return self._fill()[0]
@@ -216,7 +216,7 @@ class BaseTask(Selectable, Sink):
             >>> task.add_field("value", mr.Field((), "float32", default=0, mutable=True))
             >>> task.update([3, 4], value=[0.5, 0.25])
         """
-        ids, values = copy_to_host(ids, merged(values, more))
+        ids, values = copy_to_host(ids, merge_keywords(values, more))
         self._update(as_ids(ids), flatten(values))
 
     def prioritize(self, alpha: float = 0.6) -> None:

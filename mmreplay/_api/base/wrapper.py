@@ -22,7 +22,7 @@ from mmreplay._sampling.request import SampleRequest, Size
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.jumps import CutPolicy
 from mmreplay._util.arrays import Ids, as_ids
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError
@@ -183,7 +183,7 @@ class SourceWrapper(Source, Sink):
     def _declare(self, fields: dict[Path, Field]) -> object:
         return self._task("writing")._declare(fields)
 
-    def _new_writer(self, num_envs: int | None, cutting: Cutting) -> BaseWriter:
+    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter:
         return self._task("writing")._new_writer(num_envs, cutting)
 
     def _commit(self) -> None:

@@ -16,18 +16,18 @@ from mmreplay._engine.live import chunks, nodes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.root import Root
 from mmreplay._engine.query.boundaries import moved_boundary
-from mmreplay._fields.kind import NewSteps, covered
+from mmreplay._fields.base import NewSteps, checksummed_values
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
-from mmreplay._schema.entries import defaults
+from mmreplay._schema.encoded import default_rows
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.meaning import Meaning
-from mmreplay._schema.roles import Roles, fields_under, require_fit, with_usual_flags
+from mmreplay._schema.roles import Roles, fields_under, require_roles_fit, with_usual_flags
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, format_path, nest, resolve_path
 from mmreplay.errors import ArgumentError, StorageError
@@ -61,8 +61,8 @@ def add_fields(
         rows_for(0, 0)
         define_fields(root, log, fields)
         return
-    covered = checked_fields(nest({**log.fields, **fields}.items()))
-    fields = {path: covered[path] for path in fields}
+    checksummed_values = checked_fields(nest({**log.fields, **fields}.items()))
+    fields = {path: checksummed_values[path] for path in fields}
     with quiesce(root, log) as (old, record):
         layout = old.defined.with_fields(fields, log.capacity, KINDS)
         given = rows_for(record.start, record.stop)
@@ -136,7 +136,7 @@ def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = F
     with quiesce(root, log) as (old, record):
         meaning = old.meaning.updated(wished)
         if old.fields:
-            require_fit(old.fields, meaning, wished.given)
+            require_roles_fit(old.fields, meaning, wished.given)
         if record.start == record.stop:
             meaning = with_usual_flags(old.fields, meaning)
         # A role that names no fit field was a mistake, which can be put right.
@@ -240,7 +240,7 @@ def _fill(root: Root, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -
         values = {
             path: given[path][first - start : last - start]
             if path in given
-            else defaults(field, last - first)
+            else default_rows(field, last - first)
             for path, field in added.items()
         }
         encodings = new.values.encode(
@@ -248,7 +248,7 @@ def _fill(root: Root, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -
         )
         digests = old.amends(first, last)
         old.values.add_digests(digests, {p: old.values.as_stored(p, first, last) for p in dropped}, dropped)
-        new.values.add_digests(digests, covered(values, encodings.values()), added, -1)
+        new.values.add_digests(digests, checksummed_values(values, encodings.values()), added, -1)
         rows: dict[ArraySpec, Array] = {}
         for name, encoded in encodings.items():
             if encoded.pack is not None:

@@ -18,7 +18,7 @@ from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._kernel import core
-from mmreplay._schema.flags import paired
+from mmreplay._schema.flags import pair_flags
 from mmreplay._schema.near_misses import is_measurement
 from mmreplay._schema.roles import Roles
 from mmreplay._util.trees import Path, nest
@@ -55,7 +55,7 @@ def appender_for(
         columns[layout.amends] if layout.amends else None,
         columns[layout.identities] if layout.identities else None,
         columns[layout.priorities] if layout.priorities else None,
-        [(flags[one], flags[other], role) for one, other, role in paired(flags, roles.meaning.ends)],
+        [(flags[one], flags[other], role) for one, other, role in pair_flags(flags, roles.meaning.ends)],
         [(columns[own[obs]], columns[own[next_obs]]) for obs, next_obs in successions.plain],
         successions.compared_parts,
         bool(roles.cutting_successions()),

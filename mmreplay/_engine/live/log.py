@@ -12,7 +12,7 @@ from mmreplay._engine.live.notes import Notes
 from mmreplay._engine.live.selector import Selector
 from mmreplay._engine.live.successions import Successions
 from mmreplay._fields.columns import Columns
-from mmreplay._fields.values import Values
+from mmreplay._fields.values import FieldValues
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
 from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, TaskRecord
@@ -49,7 +49,7 @@ class TaskLog(Steps):
         self.fields = layout.fields if layout else {}
         self.arrays = layout.arrays if layout else ()
         self.columns = Columns(cursor, self.arrays)
-        self.values = Values(layout, self.columns, self.id)
+        self.values = FieldValues(layout, self.columns, self.id)
         self.mutable_paths = tuple(layout.mutable_fields if layout else ())
         self.appender = None
         if writable and layout:
@@ -233,11 +233,13 @@ class TaskLog(Steps):
         if step_bytes is None:
             step_bytes = INDEX_ROW_BYTES + sum(field.row_bytes for field in self.fields.values())
         for first, last in blocks(start, stop, step_bytes):
-            yield from blocks(first, last, step_bytes + self.values.widest(self.values.varied, first, last))
+            yield from blocks(
+                first, last, step_bytes + self.values.max_value_bytes(self.values.varied, first, last)
+            )
 
     def take_as_stored(self, path: Path, ids: Ids) -> Array:
         """Like `take`, but with the entries of a field that keeps them."""
-        if not (kind := self.values.kinds[path]).keeps_entries:
+        if not (kind := self.values.kinds[path]).stores_encoded:
             return self.take(path, ids)
         self.gatherer(()).gather(ids, [])  # It checks the ids.
         return kind.entries(self.columns, ids)

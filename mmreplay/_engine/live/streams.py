@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._fields.kind import NewSteps, covered
+from mmreplay._fields.base import NewSteps, checksummed_values
 from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
-from mmreplay._schema.jumps import Cuts
+from mmreplay._schema.jumps import CutAtJumps
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, nest
@@ -20,7 +20,7 @@ from mmreplay._util.trees import Path, nest
 class Streams:
     """Safe between threads, and against Ctrl-C: the kinds remember steps only after they are published."""
 
-    def __init__(self, count: int, cuts: Cuts = Cuts.AS_THE_TASK) -> None:
+    def __init__(self, count: int, cuts: CutAtJumps = CutAtJumps.AS_THE_TASK) -> None:
         self.count = count
         self.tails = core.Streams(count, cuts)  # For the log's appender.
         self._memory: dict[int, dict[str, Any]] = {}  # Of this process alone.
@@ -47,7 +47,7 @@ class Streams:
             )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
         encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
-        stored, digests = covered(values, encoded.values()), np.zeros(count, np.uint32)
+        stored, digests = checksummed_values(values, encoded.values()), np.zeros(count, np.uint32)
         crcs = {path: row_crcs(stored[path]) for path in paths}
         for path, own in crcs.items():
             digests += own * np.uint32(log.values.kinds[path].factor)

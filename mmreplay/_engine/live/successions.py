@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
-from mmreplay._schema.entries import has_entries, take_alike
+from mmreplay._schema.encoded import have_same_encoding, is_stored_encoded
 from mmreplay._schema.fields import is_plain
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._schema.roles import Roles, Take
@@ -31,7 +31,7 @@ class Successions:
             one, other = (fields[path] for path in pair)
             if is_plain(one) and is_plain(other):
                 self.plain.append(pair)
-            elif take_alike(one, other) or not (has_entries(one) or has_entries(other)):
+            elif have_same_encoding(one, other) or not (is_stored_encoded(one) or is_stored_encoded(other)):
                 self._encoded.append(pair)
             else:
                 self._unlike.append(pair)

@@ -25,7 +25,7 @@ from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS, ConsumerOff
 from mmreplay._kernel import core
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
-from mmreplay._schema.roles import Roles, require_fit, with_usual_flags
+from mmreplay._schema.roles import Roles, require_roles_fit, with_usual_flags
 from mmreplay._util.arguments import Progress
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import UnknownTaskError
@@ -37,7 +37,7 @@ def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meani
     staging.require_absent(dest)
     wreck = DamagedBuffer(path)
     records = wreck.records()
-    meanings = {record.name: _meaning(record, wishes.get(record.name)) for record in records}
+    meanings = {record.name: _semantics(record, wishes.get(record.name)) for record in records}
     for name in wishes.keys() - meanings.keys():
         raise UnknownTaskError(f"{path} has no task {name!r}; its tasks are {', '.join(map(repr, meanings))}")
     done, total = 0, 2 * sum(record.stop - record.start for record in records)
@@ -65,12 +65,12 @@ def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meani
     return wreck.losses
 
 
-def _meaning(record: TaskRecord, wished: Meaning | None) -> Meaning:
+def _semantics(record: TaskRecord, wished: Meaning | None) -> Meaning:
     if wished is None:
         return record.meaning
     meaning, fields = record.meaning.updated(wished), record.layout.fields if record.layout else {}
     if fields:
-        require_fit(fields, meaning, wished.given)
+        require_roles_fit(fields, meaning, wished.given)
     return with_usual_flags(fields, meaning)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.flags import END_FLAGS, Role, is_agents, paired
+from mmreplay._schema.flags import END_FLAGS, FlagRule, is_agent_flag, pair_flags
 from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
@@ -30,13 +30,13 @@ def teams_of(steps: Steps, chosen: Collection[Path]) -> list[Team]:
     """Empty unless the task has flags by agent."""
     teams, roles = [], steps.roles
     from_last = roles.outcomes().intersection(chosen)
-    for one, other, role in paired(roles.flags, roles.meaning.ends):
+    for one, other, role in pair_flags(roles.flags, roles.meaning.ends):
         owner, flags = one[1:], tuple(dict.fromkeys((one, other)))
         shape: tuple[int, ...] = max(
             (steps.fields[roles.flags[flag]].shape for flag in flags), key=lambda s: (np.prod(s), len(s))
         )
         agents = shape[: max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=0)]
-        if not is_agents(one) and not (role == Role.EVERY_ELEMENT and agents):
+        if not is_agent_flag(one) and not (role == FlagRule.EVERY_ELEMENT and agents):
             continue
         own = [
             path

@@ -12,9 +12,9 @@ from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Links, Random, Steps, WindowRule
 from mmreplay._sampling.views.view import IDS, View
-from mmreplay._schema.cells import are_cells, finished
 from mmreplay._schema.conversion import conform_value
 from mmreplay._schema.fields import is_variable_length
+from mmreplay._schema.forms import are_cells, finished
 from mmreplay._util.arguments import real_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, format_path

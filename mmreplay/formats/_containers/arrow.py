@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import MAX_DEPTH
@@ -78,7 +78,7 @@ class ArrowTable(DataTable):
         def cells(start: int, stop: int) -> Array:
             values = read(start, stop)
             items = _array(values.flatten(), tuple(shape))
-            return as_cells(np.split(items, np.cumsum(values.value_lengths())[:-1]))
+            return object_array(np.split(items, np.cumsum(values.value_lengths())[:-1]))
 
         return LazyColumn(
             (self.count,), object_dtype_for(Field((None, *shape), kind.to_pandas_dtype())), cells

@@ -8,8 +8,8 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import MAX_DEPTH, Path
 
@@ -127,7 +127,7 @@ def as_ragged(values: DataColumn, lengths: DataColumn) -> DataColumn:
 
     def read(start: int, stop: int) -> Array:
         items = np.asarray(values[int(edges[start]) : int(edges[stop])])
-        return as_cells(np.split(items, edges[start + 1 : stop] - edges[start]))
+        return object_array(np.split(items, edges[start + 1 : stop] - edges[start]))
 
     return LazyColumn(
         (len(edges) - 1,), object_dtype_for(Field((None, *values.shape[1:]), values.dtype)), read
@@ -138,7 +138,7 @@ def decode_utf8(ragged: DataColumn) -> DataColumn:
     """The text that a column of ragged bytes holds."""
 
     def read(start: int, stop: int) -> Array:
-        return as_cells([cell.tobytes().decode() for cell in ragged[start:stop]])
+        return object_array([cell.tobytes().decode() for cell in ragged[start:stop]])
 
     return LazyColumn(ragged.shape, object_dtype_for(Field((), str)), read)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
 from mmreplay.formats._containers.columns import DataColumn, LazyColumn, object_dtype_for
@@ -34,7 +34,7 @@ def as_image_column(column: DataColumn, codec: Any) -> DataColumn:
 
     def read(start: int, stop: int) -> Array:
         # No such file ends in a zero, and rows may be padded with those.
-        return as_cells([bytes(row).rstrip(b"\0") for row in column[start:stop]])
+        return object_array([bytes(row).rstrip(b"\0") for row in column[start:stop]])
 
     return LazyColumn(column.shape[:1], object_dtype_for(field), read)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.spellings import plain
+from mmreplay._schema.spellings import normalize_name
 from mmreplay._util.arrays import Array, true_runs
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
@@ -74,7 +74,7 @@ def without_spare_rows(
 
 
 def _says_not_full(tree: Mapping[Any, Any]) -> bool:
-    values = [tree[key] for key in tree if isinstance(key, str) and plain(key) in _FULL]
+    values = [tree[key] for key in tree if isinstance(key, str) and normalize_name(key) in _FULL]
     return any(not getattr(value, "shape", None) and not value for value in values)
 
 

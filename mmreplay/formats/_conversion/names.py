@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, plain
+from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, normalize_name
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 
@@ -49,7 +49,7 @@ def is_last_observation(path: Path) -> bool:
 
 
 def is_env_number(path: Path) -> bool:
-    return len(path) == 1 and plain(path[0]) in _ENV_NUMBERS
+    return len(path) == 1 and normalize_name(path[0]) in _ENV_NUMBERS
 
 
 def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, str]:
@@ -75,7 +75,7 @@ def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, 
         "next_obs",
         [[pattern.format(word) for word in rank for pattern in SUCCESSOR_PATTERNS] for rank in states],
     )
-    if any(plain(name) == "donesfloat" for name in found):
+    if any(normalize_name(name) == "donesfloat" for name in found):
         take("not_done", [["mask"]])  # As in jaxrl.
     return found
 
@@ -112,5 +112,5 @@ def renamed(
 
 
 def stated_number(tree: Mapping[Any, Any], spellings: tuple[str, ...], most: int) -> int | None:
-    values = [tree[key] for key in tree if isinstance(key, str) and plain(key) in spellings]
+    values = [tree[key] for key in tree if isinstance(key, str) and normalize_name(key) in spellings]
     return next((int(v) for v in values if isinstance(v, (int, np.integer)) and 0 <= v <= most), None)

@@ -21,10 +21,10 @@ from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.executor import UNPADDED
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, is_text, is_variable_length
 from mmreplay._schema.flags import END_FLAGS, ended, terminated
-from mmreplay._schema.labels import DISCARDED, NO_IDS, moved_labels
+from mmreplay._schema.forms import object_array
+from mmreplay._schema.labels import DISCARDED, NO_IDS, move_labels
 from mmreplay._util.arguments import Progress
 from mmreplay._util.arrays import Array, Ids, Mask, squeezed
 from mmreplay._util.retries import StaleRead
@@ -88,7 +88,7 @@ class Export:
             )
         self._log = handle_of(task).log()
         # By each episode's first row in the export.
-        labels = moved_labels(self._log.labels.now(), order.first_ids, np.append(0, self.ends)[:-1])
+        labels = move_labels(self._log.labels.now(), order.first_ids, np.append(0, self.ends)[:-1])
         self._labels = {name: own for name, own in labels.items() if len(own.first_ids) and name != DISCARDED}
         self.count = len(self.ids)
         if not self.count:
@@ -214,7 +214,7 @@ class Export:
     def _rows(self, path: Path, is_counted: bool = True) -> Iterator[Array]:
         for _, block in self.blocks([path], is_counted=is_counted):
             if path in self._utf8:
-                yield as_cells([np.frombuffer(text.encode(), np.uint8) for text in block[path]])
+                yield object_array([np.frombuffer(text.encode(), np.uint8) for text in block[path]])
             else:
                 yield block[path]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.spellings import plain
+from mmreplay._schema.spellings import normalize_name
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumns
@@ -35,7 +35,7 @@ STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 def has_its_keys(tree: Any) -> bool:
     if not isinstance(tree, NpzTree) or "rewards" not in roles(tree):
         return False
-    spelled = {plain(key).removesuffix("s") for key in tree}
+    spelled = {normalize_name(key).removesuffix("s") for key in tree}
     if {"done", "next_obs", "truncations"} & roles(tree) or {
         "terminal",
         "terminated",
@@ -64,12 +64,12 @@ def recognises(reading: Reading) -> bool:
 def named(reading: Reading, tree: Mapping[str, Any], where: str) -> DataColumns:
     """Without an "observation", all that the environment gave is one."""
     fixed: dict[Path, Path] = {
-        (key,): ("discount",) for key in tree if plain(key) in ("discount", "discounts")
+        (key,): ("discount",) for key in tree if normalize_name(key) in ("discount", "discounts")
     }
     others = [key for key in tree if (key,) not in fixed and key not in reading.chosen_names]
     others = [key for key in others if key.lower() not in _NOT_OBSERVED and not key.startswith("log_")]
     observed = [key for key in others if names.standard([key]).get(key, "obs") == "obs"]
-    if not any(names.standard([key]) and plain(key).startswith("obs") for key in observed):
+    if not any(names.standard([key]) and normalize_name(key).startswith("obs") for key in observed):
         fixed |= {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed}
     columns = reading.named(tree, fixed)
     if any(column.shape[0] != length(columns, where) for column in columns.values()):

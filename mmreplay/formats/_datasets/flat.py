@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.fields import is_text
-from mmreplay._schema.spellings import plain
+from mmreplay._schema.spellings import normalize_name
 from mmreplay._util.arrays import Ids
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import format_path
@@ -147,7 +147,7 @@ def _with_bounds_as_marks(columns: DataColumns, where: str) -> DataColumns:
     """Some files list where episodes stop, or how long they are."""
     count = length(columns, where)
     for path, column in columns.items():
-        is_lengths = plain(path[0]) in _LENGTHS
+        is_lengths = normalize_name(path[0]) in _LENGTHS
         if len(path) == 1 and (is_lengths or path == ("episode_ends",)) and column.shape[0] < count:
             stops = np.cumsum(column[:]) if is_lengths else np.ravel(column[:])
             if stops[-1:].tolist() == [count]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path
@@ -120,7 +120,7 @@ def _instructions(source: ImportSource, folder: str) -> dict[int, str]:
 def _looked_up(instructions: dict[int, str], numbers: DataColumn, where: str) -> DataColumn:
     def read(start: int, stop: int) -> Array:
         try:
-            return as_cells([instructions[number] for number in numbers[start:stop].ravel().tolist()])
+            return object_array([instructions[number] for number in numbers[start:stop].ravel().tolist()])
         except KeyError as error:
             raise FormatError(f"{where} has the task_index {error}, which meta/tasks lacks") from None
 

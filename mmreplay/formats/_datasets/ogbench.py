@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmreplay._schema.spellings import plain
+from mmreplay._schema.spellings import normalize_name
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._conversion import names
@@ -14,12 +14,12 @@ from mmreplay.formats._conversion.reading import Part, Reading, roles
 
 def recognises(reading: Reading) -> bool:
     tree, wanted = reading.first(), {"observations", "actions", "terminals"}
-    if not isinstance(tree, NpzTree) or not wanted <= set(map(plain, tree)):
+    if not isinstance(tree, NpzTree) or not wanted <= set(map(normalize_name, tree)):
         return False
     chosen = set(reading.chosen_names.values()) & set(names.CORE)
     if roles(tree) | chosen != {"obs", "actions", "terminals"}:
         return False
-    marks = tree[next(key for key in tree if plain(key) == "terminals")]
+    marks = tree[next(key for key in tree if normalize_name(key) == "terminals")]
     stops = np.flatnonzero(flags(marks, "terminals")) + 1
     if len(np.unique(np.diff(stops, prepend=0))) != 1 or stops[-1] != marks.shape[0]:
         raise FormatError(

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field
+from mmreplay._schema.forms import object_array
 from mmreplay._schema.labels import MAX_CHARACTERS
 from mmreplay._util.trees import MAX_DEPTH, Path, nest
 from mmreplay.errors import FormatError
@@ -51,11 +51,11 @@ def _column(values: Any, feature: Mapping[str, Any]) -> Any:
     tensor = feature.get("tensor", {"dtype": "int64"} if "classLabel" in feature else {})
     shape = tuple(map(int, tensor.get("shape", {}).get("dimensions", ())))
     if "image" in feature and feature["image"].get("dtype", "uint8") in ("uint8", "uint16"):
-        cells = as_cells(values)
+        cells = object_array(values)
         return LazyColumn(cells.shape, cells.dtype, lambda a, b: cells[a:b])
     if "text" in feature or (tensor.get("dtype") == "string" and not shape):
         try:
-            cells = as_cells([value.decode() for value in values])
+            cells = object_array([value.decode() for value in values])
         except UnicodeDecodeError:
             return NotAColumn("it is neither numbers nor text")
         return LazyColumn(cells.shape, object_dtype_for(Field((), str)), lambda a, b: cells[a:b])

@@ -130,13 +130,13 @@ class ShardedSelection(ShardedSteps):
         self._uid = os.urandom(8).hex()
         self._resolved: tuple[Any, Selecting] | None = None  # With the states that it is for.
         self._labels: dict[str, Label] = {}  # Those that any shard is known to have, without values.
-        self._meaning = self._parts.cluster.path, self.name, meaning_of(criteria)
+        self._semantics = self._parts.cluster.path, self.name, meaning_of(criteria)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ShardedSelection) and self._meaning == other._meaning
+        return isinstance(other, ShardedSelection) and self._semantics == other._semantics
 
     def __hash__(self) -> int:
-        return hash(self._meaning)
+        return hash(self._semantics)
 
     def _task(self) -> ShardedSteps:
         task: ShardedSteps = self._whole

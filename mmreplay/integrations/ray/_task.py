@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 from mmreplay._api.base.task import BaseTask
-from mmreplay._schema.conversion import conform, merged
+from mmreplay._schema.conversion import conform, merge_keywords
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import Cutting
+from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.labels import require_same_kind
 from mmreplay._schema.meaning import Meaning
 from mmreplay._sharding import ids as cluster_ids
@@ -55,10 +55,10 @@ class ShardedTask(ShardedSteps, BaseTask):
     def capacity(self) -> int | None:
         return sum(facts.capacity or 0 for facts in self._parts.facts(of_all=True).values()) or None
 
-    def _meaning(self) -> Meaning:
+    def _semantics(self) -> Meaning:
         return self._parts.meaning()
 
-    def _set_meaning(self, wished: Meaning) -> None:
+    def _set_semantics(self, wished: Meaning) -> None:
         if any(facts.meaning.lacks(wished) for facts in self._parts.facts().values()):
             for only_checks in (True, False):  # No shard takes what another refuses.
                 self._cluster.ask(("set_meaning", self.name, wished, only_checks), of_all=True, patient=True)
@@ -85,7 +85,7 @@ class ShardedTask(ShardedSteps, BaseTask):
 
     def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> None:
         """Like `Task.add`, with `step` or `values`; but it is sent within 0.2 s, and has no id."""
-        self._writer.add(merged(step, values))
+        self._writer.add(merge_keywords(step, values))
 
     def flush(self) -> None:
         """Have the steps of this object and of its writers acknowledged."""
@@ -98,9 +98,11 @@ class ShardedTask(ShardedSteps, BaseTask):
 
         Its streams go to `shard`, or else to one on the node where it is used, or else to any.
         """
-        return self._new_writer(num_envs, Cutting.of_writer(cut_on_jump), shard)
+        return self._new_writer(num_envs, CutPolicy.of_writer(cut_on_jump), shard)
 
-    def _new_writer(self, num_envs: int | None, cutting: Cutting, shard: int | None = None) -> ShardedWriter:
+    def _new_writer(
+        self, num_envs: int | None, cutting: CutPolicy, shard: int | None = None
+    ) -> ShardedWriter:
         self._writers.add(writer := ShardedWriter(self._parts, num_envs, cutting, shard))
         return writer
 

@@ -13,8 +13,8 @@ import ray
 from numpy.typing import ArrayLike
 
 from mmreplay._schema import conversion
-from mmreplay._schema.entries import with_images_encoded
-from mmreplay._schema.jumps import AS_THE_TASK, Cuts, Cutting, KeyChanges, require_successions
+from mmreplay._schema.encoded import encode_images
+from mmreplay._schema.jumps import AS_THE_TASK, CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
 from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.receipts import SERIAL_BITS, Write
@@ -42,7 +42,7 @@ class ShardedWriter(Closing):
         self,
         task: Parts,
         num_envs: int | None = None,
-        cutting: Cutting = AS_THE_TASK,
+        cutting: CutPolicy = AS_THE_TASK,
         shard: int | None = None,
     ) -> None:
         self._task, self._cluster = task, task.cluster
@@ -50,8 +50,8 @@ class ShardedWriter(Closing):
         self._wanted_shard = (
             None if shard is None else whole_number("shard", shard, 0, self._cluster.count - 1)
         )
-        self._cutting, self._needs_successions = cutting, cutting.at_jumps == Cuts.ALWAYS
-        self._keys = None if cutting.key is None else KeyChanges(cutting.key, self.num_envs or 1)
+        self._cutting, self._needs_successions = cutting, cutting.at_jumps == CutAtJumps.ALWAYS
+        self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, self.num_envs or 1)
         self._lock = threading.RLock()
         self._waiting: list[tuple[dict[Path, Array], Ids, Array]] = []
         self._waiting_steps = self._waiting_bytes = 0
@@ -77,7 +77,7 @@ class ShardedWriter(Closing):
         If the shard has refused earlier steps, as on a full disk, it raises that error and takes no step.
         """
         leading = () if self.num_envs is None else (self.num_envs,)
-        values, where = copy_to_host(conversion.merged(step, values), where)
+        values, where = copy_to_host(conversion.merge_keywords(step, values), where)
         with self._lock:
             # A missing shard is replaced by another. After a refusal, all further steps would be lost too.
             if not isinstance(self._loss, ShardError):
@@ -92,7 +92,7 @@ class ShardedWriter(Closing):
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
         """Like `Writer.extend`, with `steps` or `values`. It waits for the shard, and returns the ids."""
-        (values,) = copy_to_host(conversion.merged(steps, values))
+        (values,) = copy_to_host(conversion.merge_keywords(steps, values))
         leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
         with self._lock:
             self._take(values, leading, None)
@@ -144,7 +144,7 @@ class ShardedWriter(Closing):
         self._require_open()
         leaves, name = flatten(values), self._task.name
         if not (fields := self._task.fields()):
-            fields = conversion.infer(leaves, leading, self._task.meaning())
+            fields = conversion.infer_fields(leaves, leading, self._task.meaning())
             conversion.conform(leaves, leading, fields, name)
             fields = self._task.define(fields)
         if self._needs_successions:
@@ -152,7 +152,7 @@ class ShardedWriter(Closing):
             self._needs_successions = False
         rows = conversion.conform(leaves, leading, fields, name)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
-        rows = with_images_encoded(rows, fields)
+        rows = encode_images(rows, fields)
         envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
         if len(envs):
             jumps = np.zeros(len(envs), np.uint8)

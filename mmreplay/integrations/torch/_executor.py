@@ -17,7 +17,7 @@ import torch
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
 from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.cells import finished
+from mmreplay._schema.forms import finished
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, nest

@@ -10,9 +10,9 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.view import View
-from mmreplay._schema.cells import as_cells
-from mmreplay._schema.entries import first_leaf
+from mmreplay._schema.encoded import first_leaf
 from mmreplay._schema.flags import END_FLAGS
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, as_array
 from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Batch, Path, flatten, flatten_batch, format_path, nest
@@ -60,7 +60,7 @@ def _require_storable(path: Path, value: Any) -> None:
 def _stored(path: Path, value: Any, leading: tuple[int, ...]) -> Array:
     """Text, encoded images and the rows of a nested tensor are cells."""
     if isinstance(value, torch.Tensor) and value.is_nested:
-        return as_cells([as_array(format_path(path), row) for row in value.unbind()])
+        return object_array([as_array(format_path(path), row) for row in value.unbind()])
     if isinstance(first_leaf(value), (str, bytes)):
         return np.broadcast_to(np.array(value, object), leading)
     return as_array(format_path(path), value)

@@ -18,7 +18,7 @@ from mmreplay._api.base.sink import BaseWriter
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.selection import LocalSteps, ids_at
 from mmreplay._sampling.views.view import View
-from mmreplay._schema.jumps import Cuts, Cutting
+from mmreplay._schema.jumps import CutAtJumps, CutPolicy
 from mmreplay._sharding.source import ShardedSource
 from mmreplay._util.arguments import MAX_COUNT
 from mmreplay._util.arrays import Ids, as_ids
@@ -115,12 +115,12 @@ class TaskStorage(Storage):
         return f"TaskStorage({self.task})"
 
 
-def _cutting(keys: tuple[Any, ...], paths: Collection[Path]) -> Cutting:
+def _cutting(keys: tuple[Any, ...], paths: Collection[Path]) -> CutPolicy:
     """A sampler's key says what a trajectory is. Without one, jumps cut, and so do the collector's ids."""
     for path in map(field_path, keys):
         if path in paths:
-            return Cutting(Cuts.NEVER, path)
-    return Cutting(Cuts.AS_THE_TASK, _TRAJECTORY if _TRAJECTORY in paths else None)
+            return CutPolicy(CutAtJumps.NEVER, path)
+    return CutPolicy(CutAtJumps.AS_THE_TASK, _TRAJECTORY if _TRAJECTORY in paths else None)
 
 
 class TaskWriter(TorchRLWriter):

@@ -22,7 +22,7 @@ from mmreplay._engine.query.boundaries import moved_boundary
 from mmreplay._format.links import position_words
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
-from mmreplay._schema.labels import NO_IDS, Label, find, moved_labels
+from mmreplay._schema.labels import NO_IDS, Label, find, move_labels
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Ids, Mask
@@ -222,7 +222,7 @@ class StepCopier:
 
 def carried_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict[str, Label]:
     """Return the labels of the episodes with those old first ids, by their new ones, which are in order."""
-    return {name: own for name, own in moved_labels(labels, old_ids, new_ids).items() if len(own.first_ids)}
+    return {name: own for name, own in move_labels(labels, old_ids, new_ids).items() if len(own.first_ids)}
 
 
 def label_copies(dest: Destination, labels: Mapping[str, Label], first_ids: Ids, copies: Ids) -> None:

@@ -12,7 +12,7 @@ from mmreplay._engine.query.ordering import member_blocks
 from mmreplay._kernel import core
 from mmreplay._sampling.steps import StepSet, steps_at_one_moment
 from mmreplay._schema.conversion import conform
-from mmreplay._schema.entries import Verbatim, has_entries, take_alike
+from mmreplay._schema.encoded import PreEncoded, have_same_encoding, is_stored_encoded
 from mmreplay._schema.fields import Field
 from mmreplay._util.arrays import Array, Ids, Mask, blocks, true_runs
 from mmreplay._util.retries import StaleRead
@@ -144,10 +144,10 @@ def _read_block(log: TaskLog, ids: Ids, chosen: StepsToCopy, fields: Mapping[Pat
     values: dict[Path, Any] = read_checked(log, ids)
     for path, field in log.fields.items():
         # Only where it must be, since an image that is encoded again loses quality again.
-        if has_entries(field) and not (path in fields and take_alike(field, fields[path])):
+        if is_stored_encoded(field) and not (path in fields and have_same_encoding(field, fields[path])):
             values[path] = log.take(path, ids)
-        elif has_entries(field):
-            values[path] = Verbatim(values[path])
+        elif is_stored_encoded(field):
+            values[path] = PreEncoded(values[path])
     first, last = int(ids[0]), int(ids[-1]) + 1
     links, rows = log.link_rows(first, last), ids - first
     return StepBlock(

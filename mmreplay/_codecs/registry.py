@@ -6,8 +6,8 @@ The list is closed, since a stored name must never choose code to run (numcodecs
 import re
 from typing import Any
 
+from mmreplay._codecs.base import Codec
 from mmreplay._codecs.blosc import Blosc
-from mmreplay._codecs.codec import Codec
 from mmreplay._codecs.gzip import Gzip
 from mmreplay._codecs.jpeg import Jpeg
 from mmreplay._codecs.png import Png
@@ -23,7 +23,7 @@ _SHORTHANDS: dict[str, dict[str, Any]] = {
 }
 
 
-def codec_of(given: Any) -> Codec:
+def parse_codec(given: Any) -> Codec:
     """From a shorthand, a numcodecs codec or its configuration."""
     config: Any = given
     if isinstance(given, str):
@@ -39,8 +39,8 @@ def codec_of(given: Any) -> Codec:
     )
 
 
-def plainly(given: Any) -> str | dict[str, Any]:
+def canonical_codec(given: Any) -> str | dict[str, Any]:
     """The one way in which a `Field` holds each codec: its shorthand, or else its whole configuration."""
-    config = codec_of(given).config
+    config = parse_codec(given).config
     otherwise = f"jpeg:{config['level']}" if config["id"] == Jpeg.id else config
-    return next((name for name in _SHORTHANDS if codec_of(name).config == config), otherwise)
+    return next((name for name in _SHORTHANDS if parse_codec(name).config == config), otherwise)

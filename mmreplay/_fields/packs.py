@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.codec import Compressor, Undecodable
+from mmreplay._codecs.base import Compressor, Undecodable
 from mmreplay._codecs.image import ImageCodec
 from mmreplay._fields import threads
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
-from mmreplay._schema.entries import frames_of
+from mmreplay._schema.encoded import split_frames
 from mmreplay._schema.fields import Field, image_codec
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import DamagedError
@@ -100,7 +100,7 @@ def _unpack_images(
     for entries, out in jobs:
         values = out.view(field.dtype).reshape(len(entries), *field.shape)
         for numbers, value in zip(entries.tolist(), values, strict=True):
-            for number, frame in zip(numbers, frames_of(field, value), strict=True):
+            for number, frame in zip(numbers, split_frames(field, value), strict=True):
                 places.setdefault(number, []).append(frame)
     for frame in places.pop(-1, ()):
         frame[...] = 0

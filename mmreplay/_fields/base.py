@@ -20,7 +20,7 @@ class NewSteps:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedSteps:
     """What some steps add to the arrays of fields that share their data."""
 
     rows: Mapping[Path, Array] = field(
@@ -36,11 +36,11 @@ class FieldKind(StoredField):
     """Safe between threads. A step's checksum covers its values as `read` gives them, or else its entries."""
 
     is_raw: ClassVar[bool] = False  # Whether the rows are the values, which the kernel then handles alone.
-    keeps_entries: ClassVar[bool] = False  # Whether it stores, and takes, what `_schema/entries.py` makes.
+    stores_encoded: ClassVar[bool] = False  # Whether it stores, and takes, what `_schema/encoded.py` makes.
 
     @classmethod
     @abstractmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> Encoded:
+    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
         """Runs before the append takes its lock, and writes nothing. `memory` may be None at any time."""
 
     @classmethod
@@ -67,7 +67,7 @@ class FieldKind(StoredField):
         """The bytes of each of those steps' text or ragged value, roughly."""
         raise NotImplementedError
 
-    def widest(self, columns: Columns, start: int, stop: int) -> int:
+    def max_value_bytes(self, columns: Columns, start: int, stop: int) -> int:
         """The most memory that a step's value takes in that range, roughly."""
         return self.field.row_bytes
 
@@ -76,11 +76,11 @@ class FieldKind(StoredField):
         return None
 
     @property
-    def most_streams(self) -> int | None:
+    def max_streams(self) -> int | None:
         """How many environments may write in turn before the field takes more disk; None for any number."""
         return None
 
 
-def covered(values: Mapping[Path, Array], encoded: Iterable[Encoded]) -> dict[Path, Array]:
+def checksummed_values(values: Mapping[Path, Array], encoded: Iterable[EncodedSteps]) -> dict[Path, Array]:
     """What the steps' checksums cover."""
     return {**values, **{path: entries for each in encoded for path, entries in each.entries.items()}}

@@ -29,7 +29,7 @@ def are_cells(array: Any) -> bool:
     return type(array) is np.ndarray and array.dtype.kind == "O"
 
 
-def as_cells(items: list[Any]) -> Array:
+def object_array(items: list[Any]) -> Array:
     return np.fromiter(items, CELLS, len(items))
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._schema.cells import as_cells
 from mmreplay._schema.fields import Field, entry_of, frame_shape, image_codec, is_variable_length
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, as_array
 from mmreplay._util.tensors import is_tensor
 from mmreplay._util.trees import Path, format_path
@@ -18,7 +18,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 FILES = (bytes, bytearray, memoryview)
 
 
-class Verbatim(NamedTuple):
+class PreEncoded(NamedTuple):
     """Entries that were made for a field of the same form, in the place of a caller's values."""
 
     entries: Array
@@ -36,14 +36,14 @@ def first_leaf(value: Any) -> Any:
     return value
 
 
-def has_entries(field: Field) -> bool:
+def is_stored_encoded(field: Field) -> bool:
     return is_variable_length(field) or image_codec(field) is not None
 
 
-def take_alike(one: Field, other: Field) -> bool:
+def have_same_encoding(one: Field, other: Field) -> bool:
     """Whether the entries of one field will do for the other."""
     forms = [(f.shape, f.dtype, f.stack, f.stack_axis, type(image_codec(f))) for f in (one, other)]
-    return has_entries(one) and forms[0] == forms[1]
+    return is_stored_encoded(one) and forms[0] == forms[1]
 
 
 def items_of(path: Path, value: Any, leading: tuple[int, ...]) -> list[Any]:
@@ -57,10 +57,10 @@ def items_of(path: Path, value: Any, leading: tuple[int, ...]) -> list[Any]:
 def entries_of(path: Path, value: Any, leading: tuple[int, ...], field: Field) -> Array:
     name, items = format_path(path), items_of(path, value, leading)
     if is_variable_length(field):
-        return as_cells([entry_of(name, field, item) for item in items]).reshape(-1, 1)
+        return object_array([entry_of(name, field, item) for item in items]).reshape(-1, 1)
     if field.stack > 1:
         items = [file for item in items for file in _listed(name, item, field.stack, f"{field.stack} frames")]
-    return as_cells([_file(name, field, item) for item in items]).reshape(-1, field.stack)
+    return object_array([_file(name, field, item) for item in items]).reshape(-1, field.stack)
 
 
 def _listed(name: str, value: Any, size: int, wanted: str) -> Any:
@@ -84,7 +84,7 @@ def _file(name: str, field: Field, value: Any) -> bytes:
     return file
 
 
-def with_padding_undone(values: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Mapping[Path, Any]:
+def unpad_ragged(values: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Mapping[Path, Any]:
     """A ragged field may be given as a batch has it."""
     for path in [path[:-1] for path in values if path[-1] == "lengths" and path[:-1] in fields]:
         if None in fields[path].shape and (*path, "values") in values:
@@ -97,32 +97,32 @@ def with_padding_undone(values: Mapping[Path, Any], fields: Mapping[Path, Field]
             if not is_alike or ((lengths < 0) | (lengths > rows.shape[axis])).any():
                 raise ArgumentError(f"{format_path(path)} needs a length for each step, within its values")
             rows = rows.reshape(lengths.size, *rows.shape[axis:])
-            cells = as_cells([row[:length] for row, length in zip(rows, lengths.flat, strict=True)])
+            cells = object_array([row[:length] for row, length in zip(rows, lengths.flat, strict=True)])
             values[path] = cells.reshape(lengths.shape)[()]
     return values
 
 
-def defaults(field: Field, count: int) -> Array:
+def default_rows(field: Field, count: int) -> Array:
     if is_variable_length(field):
-        return as_cells([entry_of("default", field, field.default)] * count).reshape(-1, 1)
+        return object_array([entry_of("default", field, field.default)] * count).reshape(-1, 1)
     return np.full((count, *field.shape), field.default, field.dtype)
 
 
-def frames_of(field: Field, value: Array) -> list[Array]:
+def split_frames(field: Field, value: Array) -> list[Array]:
     """Views of one step's."""
     return np.split(value, field.stack, field.stack_axis) if field.stack > 1 else [value]
 
 
-def with_images_encoded(rows: Mapping[Path, Array], fields: Mapping[Path, Field]) -> dict[Path, Array]:
+def encode_images(rows: Mapping[Path, Array], fields: Mapping[Path, Field]) -> dict[Path, Array]:
     """So that the rows of all calls are alike, whether those gave pixels or files."""
     encoded = dict(rows)
     for path, values in rows.items():
         if values.dtype.kind != "O" and (codec := image_codec(field := fields[path])):
-            files = [codec.encode(frame) for value in values for frame in frames_of(field, value)]
-            encoded[path] = as_cells(files).reshape(-1, field.stack)
+            files = [codec.encode(frame) for value in values for frame in split_frames(field, value)]
+            encoded[path] = object_array(files).reshape(-1, field.stack)
     return encoded
 
 
-def verbatim(rows: Mapping[Path, Array]) -> list[tuple[Path, Any]]:
+def mark_pre_encoded(rows: Mapping[Path, Array]) -> list[tuple[Path, Any]]:
     """Rows as `conform` gave them, to be given to it again."""
-    return [(path, Verbatim(array) if array.dtype.kind == "O" else array) for path, array in rows.items()]
+    return [(path, PreEncoded(array) if array.dtype.kind == "O" else array) for path, array in rows.items()]
