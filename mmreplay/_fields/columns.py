@@ -22,6 +22,7 @@ import numpy as np
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
+from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 
 
@@ -53,9 +54,7 @@ class Columns:
         """Write some rows as they are, so that their pages count as changed."""
         self[array].write(start, rows := self[array].read(start, stop))
         for id, extents in enumerate(rows.view(np.int64).tolist(), start) if array.lanes else ():
-            fd = os.open(
-                array.chunk_name(id // array.chunk_rows), os.O_RDWR | os.O_NOFOLLOW, dir_fd=directory.fd
-            )
+            fd = system.open_in(directory, array.chunk_name(id // array.chunk_rows), os.O_RDWR)
             try:
                 for offset, size_bytes in extents:
                     content = os.pread(fd, size_bytes, offset) if offset >= 0 else b""

@@ -8,7 +8,6 @@ Invariants:
 - A task from release 1 or 2 has no such checksums until its first update, or a change of its mutable fields.
 """
 
-import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,6 +17,7 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.classes import lazy_property
 from mmreplay._util.retries import StaleRead, StalledProcess, polls
@@ -103,7 +103,7 @@ class MutableValues:
         """Give the journal the room that these fields need. Needs the metadata lock, and the checksums."""
         directory, name, size_bytes = self.journal.directory, self.journal.name, self._updater.journal_bytes
         if directory.has(name, size_bytes, True):  # It must not shrink, since others have it mapped.
-            size_bytes = os.stat(name, dir_fd=directory.fd).st_size
+            size_bytes = system.stat_in(directory, name).st_size
         directory.allocate(name, size_bytes)
         self._updater.open()
         self.is_prepared = True

@@ -19,7 +19,6 @@ from threading import get_ident
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import Cancellation, start_thread
 from mmreplay._util import system
-from mmreplay._util.cores import thread_limit
 
 # A thread is worth waking for this much output.
 _BYTES_A_THREAD = 512 << 10
@@ -32,7 +31,7 @@ def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None
     """
     threads = min(total_bytes // _BYTES_A_THREAD, rows)
     if threads > 1:
-        threads = min(threads, thread_limit())
+        threads = min(threads, system.thread_limit())
     if threads < 2:
         work(0, rows)
         return

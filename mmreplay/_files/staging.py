@@ -9,6 +9,7 @@ from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, ENOTSUP, EO
 
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay._util.retries import attempts
 from mmreplay.errors import ArgumentError, DamagedError, Error, ExistsError, StorageError
 
@@ -91,7 +92,9 @@ def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
             raise
         return core.LockFile(directory, None, False)
     with suppress(FileNotFoundError):
-        if lock.try_seize(0, 1) and os.path.samestat(os.fstat(lock.fd), os.stat(f"{folder}/{_STAGE_LOCK}")):
+        if lock.try_seize(0, 1) and os.path.samestat(
+            system.stat_open(lock), os.stat(f"{folder}/{_STAGE_LOCK}")
+        ):
             return lock
     lock.close()
     return None

@@ -20,7 +20,7 @@ import os
 
 import numpy as np
 
-from mmreplay._util.cores import thread_limit
+from mmreplay._util.system import thread_limit
 from mmreplay._util.retries import Backlog, StaleRead
 from mmreplay.errors import ClosedError, DamagedError, IdError, StorageError
 

@@ -4,16 +4,17 @@ Python holds a lock on a module while it is imported. A child that is forked mea
 without the thread that would release it. So a fork waits for these imports to end.
 """
 
-# Its own fork handler takes a lock that imports need. Handlers run last first, so ours must come after it.
+# `logging` has a fork hook that takes a lock which imports need. Hooks that precede a fork run in reverse
+# order of registration, and ours must run first. So `logging` must register its hook before we do.
 import logging  # noqa: F401
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mmreplay._util import system
 from mmreplay.errors import MissingExtraError
 
-# The import may itself be waiting for the thread that forks.
+# A fork waits no longer than this, since the import may itself be waiting for the thread that forks.
 _LONGEST_WAIT_S = 60
 
 _lock = threading.RLock()
@@ -21,7 +22,7 @@ _forking = threading.local()
 
 
 def importing() -> threading.RLock:
-    """Hold it round every import inside a function: `with importing(): import zarr`."""
+    """Return the lock to hold around every import inside a function: `with importing(): import zarr`."""
     return _lock
 
 
@@ -49,6 +50,6 @@ def _after_fork_in_child() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(
+system.on_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

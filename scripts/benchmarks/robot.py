@@ -20,7 +20,7 @@ import simplejpeg
 import mmreplay as mr
 from benchmarks.harness import disk_bytes, in_memory, race, require_free, require_memory
 from benchmarks.report import Report, duration, number
-from mmreplay._util.cores import thread_limit
+from mmreplay._util.system import thread_limit
 
 SHAPE = (480, 640, 3)
 CAMERAS = ("top", "left", "right")

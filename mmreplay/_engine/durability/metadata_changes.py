@@ -13,7 +13,7 @@ from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.schema_changes import announce_change
 from mmreplay._engine.live import nodes
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.notes import Notes, open_in
+from mmreplay._engine.live.notes import Notes
 from mmreplay._engine.live.root import Root
 from mmreplay._engine.live.updates import require_issued
 from mmreplay._format import metadata_files as note_files
@@ -21,6 +21,7 @@ from mmreplay._format.features import NOTE_JOURNALS
 from mmreplay._format.record import checked_attrs
 from mmreplay._format.task_metadata import ConsumerOffset
 from mmreplay._schema.labels import Label, merged_labels, require_compatible
+from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import ArgumentError
 
@@ -72,7 +73,10 @@ def append(root: Root, log: TaskLog, notes: Notes[Any], changes: dict[str, Any])
         reading = notes.reading()
     log.cursor.count_note(kind.number, 0, 1)
     log.cursor.await_commit()
-    with root.system_calls(), open(notes.file_name, "r+b", opener=partial(open_in, root.directory)) as file:
+    with (
+        root.system_calls(),
+        open(notes.file_name, "r+b", opener=partial(system.open_in, root.directory)) as file,
+    ):
         if reading.size > reading.offset:
             file.truncate(reading.offset)
         file.seek(reading.offset)

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.notes import Notes, Reading, open_in
+from mmreplay._engine.live.notes import Notes, Reading
 from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.root import Root
 from mmreplay._format import metadata_files as note_files
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.labels import DISCARDED, Label
+from mmreplay._util import system
 from mmreplay._util.arrays import blocks
 from mmreplay._util.runs import find
 from mmreplay.errors import DamagedError, StorageError
@@ -119,7 +120,7 @@ def _sync(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) ->
     name = note_files.journal_name(log.name, notes.kind)
     with _in_doubt(log, notes):
         root.directory.sync([name])
-        with root.system_calls(), open(name, "r+b", opener=partial(open_in, root.directory)) as file:
+        with root.system_calls(), open(name, "r+b", opener=partial(system.open_in, root.directory)) as file:
             file.write(reading.header._replace(committed=reading.offset).encode())
 
 

@@ -6,7 +6,6 @@ right. In a copy of a running buffer, even the record may be ahead of the data, 
 
 import json
 import logging
-import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from mmreplay._format.links import MAX_ID, forward_words_to
 from mmreplay._format.names import RUNTIME, cursor_name
 from mmreplay._format.record import SPLICING_ATTR, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay._util.arrays import blocks
 from mmreplay.errors import DamagedError, StorageWarning
 
@@ -87,7 +87,10 @@ def recover(root: Root, record: TaskRecord) -> None:
         _unshare(root, array.chunk_name(found.stop // array.chunk_rows))
     for array in log.arrays if found.start == found.stop > 0 else ():
         chunks.create_behind(root.directory, log, array)
-    if any(_exists(root, array.chunk_name(-(-found.stop // array.chunk_rows))) for array in log.arrays):
+    if any(
+        system.exists_in(root.directory, array.chunk_name(-(-found.stop // array.chunk_rows)))
+        for array in log.arrays
+    ):
         chunks.remove_unpublished(root.directory, log)
     if log.values.mutable:
         log.values.mutable.recover()
@@ -105,7 +108,7 @@ def recover(root: Root, record: TaskRecord) -> None:
 def _unshare(root: Root, name: str) -> None:
     """Committed steps were lost, so a chunk that a snapshot may link to will be written to again."""
     with root.system_calls(), suppress(FileNotFoundError):
-        if os.stat(name, dir_fd=root.directory.fd).st_nlink > 1:
+        if system.stat_in(root.directory, name).st_nlink > 1:
             root.replace({name: root.directory.read(name, 1 << 40) or b""})
 
 
@@ -175,10 +178,6 @@ def _intact_stop(root: Root, log: TaskLog, start: int, trusted: int, limit: int)
         if good < len(intact):
             break
     return stop
-
-
-def _exists(root: Root, name: str) -> bool:
-    return os.access(name, os.F_OK, dir_fd=root.directory.fd)
 
 
 def _restore_forward_words(log: TaskLog, found: IntactRange) -> None:

@@ -25,6 +25,7 @@ from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import with_usual_flags
+from mmreplay._util import system
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
 
@@ -124,11 +125,9 @@ def remove_leftovers(root: Root) -> None:
 def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
     directory = escape(name)
     with suppress(OSError):
-        os.rmdir(
-            directory, dir_fd=root.directory.fd
-        )  # An empty one is all that an interrupted deletion left.
+        system.rmdir_in(root.directory, directory)  # An interrupted deletion may have left an empty one.
     try:
-        os.lstat(directory, dir_fd=root.directory.fd)
+        system.stat_in(root.directory, directory, follow_symlinks=False)
     except FileNotFoundError:
         return
     if not _is_orphan(root, catalog, directory):

@@ -13,7 +13,6 @@
 """
 
 import hashlib
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -47,7 +46,7 @@ class Locks:
         self.file = core.LockFile(directory, None if self.absent else LOCK_FILE, writable)
         if not self.absent:
             self._claim_host()
-        if writable and os.fstat(self.file.fd).st_nlink > 1:
+        if writable and system.stat_open(self.file).st_nlink > 1:
             self.file.close()
             raise StorageError(
                 EMLINK,
@@ -125,7 +124,7 @@ class Locks:
         """A number that stays while the buffer stays in place, and differs in any copy."""
         if self.absent:
             return 0
-        status = os.fstat(self.file.fd)
+        status = system.stat_open(self.file)
         return (status.st_ino * 1_000_003 + status.st_ctime_ns) % 2**62 + 1
 
 
@@ -144,10 +143,3 @@ def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
 def shut_out(file: core.LockFile) -> bool:
     """Whether no handle is open. If so, none opens until the file is closed."""
     return file.try_seize(_HOSTS, _HOST_COUNT)
-
-
-def is_at(directory: core.Directory, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(directory.fd), os.stat(path))
-    except OSError:
-        return False

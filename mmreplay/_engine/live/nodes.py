@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from errno import EXDEV
-from functools import partial
 
 from mmreplay._engine.live.root import Root
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, is_our_node
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON
+from mmreplay._util import system
 from mmreplay.errors import DamagedError, StorageError
 
 STAGE = f"{RUNTIME}/stage"
@@ -25,8 +25,11 @@ def documents_of(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
 
 def absent(root: Root, documents: Mapping[str, bytes]) -> dict[str, bytes]:
     """Those whose directories are not there."""
-    found = partial(os.access, mode=os.F_OK, dir_fd=root.directory.fd)
-    return {name: content for name, content in documents.items() if not found(os.path.dirname(name))}
+    return {
+        name: content
+        for name, content in documents.items()
+        if not system.exists_in(root.directory, os.path.dirname(name))
+    }
 
 
 def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:
@@ -44,7 +47,7 @@ def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str]
         # An existing one is an error: two names that a file system takes for one must not share it.
         for directory in (STAGE, *staged.values()):
             with root.system_calls():
-                os.mkdir(directory, dir_fd=root.directory.fd)
+                system.mkdir_in(root.directory, directory)
         root.directory.write(files, list(documents.values()))
         root.directory.sync([*files, *staged.values(), *also_sync])
         root.directory.rename([staged[top] for top in tops], tops)
@@ -73,7 +76,7 @@ def _delete_in_place(root: Root, directory: str) -> None:
     with root.system_calls():
         for name in sorted(root.directory.names(directory), key=lambda name: name == ZARR_JSON):
             try:
-                os.unlink(f"{directory}/{name}", dir_fd=root.directory.fd)
+                system.unlink_in(root.directory, f"{directory}/{name}")
             except IsADirectoryError:
                 root.remove_tree(f"{directory}/{name}")
     root.remove_tree(directory)

@@ -23,6 +23,7 @@ from mmreplay._format.metadata_files import HEADER_BYTES, JournalHeader, decode_
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import METADATA_KINDS, MetadataKind
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay._util.arguments import MAX_COUNT
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import StorageError
@@ -145,7 +146,7 @@ class Notes(Generic[_S]):
             content = self._directory.read(name, MAX_COUNT)
             return None if content is None else io.BytesIO(content)
         try:
-            return open(name, "rb", buffering=0, opener=partial(open_in, self._directory))
+            return open(name, "rb", buffering=0, opener=partial(system.open_in, self._directory))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -168,13 +169,6 @@ def _header_of(file: BinaryIO) -> JournalHeader:
             earlier, content = content, file.read(HEADER_BYTES)
             if content == earlier:
                 raise
-
-
-def open_in(directory: core.Directory, name: str, flags: int) -> int:
-    """A FIFO in a file's place does not hang it, and a link does not redirect a write."""
-    if flags & (os.O_WRONLY | os.O_RDWR):
-        flags |= os.O_NOFOLLOW
-    return os.open(name, flags | os.O_NONBLOCK, dir_fd=directory.fd)
 
 
 def notes_of(directory: core.Directory, record: TaskRecord) -> list[Notes[Any]]:

@@ -33,4 +33,4 @@ def copy_up(root: Root, record: TaskRecord, stop: int) -> None:
 
 
 def _open_for_writing(root: Root, name: str) -> None:
-    os.close(os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=root.directory.fd))
+    os.close(system.open_in(root.directory, name, os.O_RDWR))

@@ -1,11 +1,11 @@
 """Space that is set aside, so that a full disk can still commit, and so delete."""
 
-import os
 from contextlib import suppress
 from errno import EDQUOT, ENOSPC
 
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay.errors import StorageError
 
 _FILE = f"{RUNTIME}/ballast"
@@ -40,7 +40,7 @@ def spend(directory: core.Directory) -> bool:
 def _held_bytes(directory: core.Directory) -> int:
     # By its blocks: a failed allocation or a sparse copy leaves a size that nothing backs.
     try:
-        status = os.stat(_FILE, dir_fd=directory.fd)
+        status = system.stat_in(directory, _FILE)
     except OSError:
         return 0
     return min(status.st_blocks * 512, status.st_size, _BYTES) // _SLICE_BYTES * _SLICE_BYTES

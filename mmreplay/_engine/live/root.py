@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 
 from mmreplay._engine.live import reserved_space as ballast
 from mmreplay._engine.live import times
-from mmreplay._engine.live.locks import LOCK_FILE, Locks, is_at
+from mmreplay._engine.live.locks import LOCK_FILE, Locks
 from mmreplay._fields.kinds import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import FORMAT_VERSION, Catalog
@@ -65,7 +64,7 @@ class Root:
         if self.writable:
             self.make_directory(RUNTIME)
         self.locks = Locks(self.directory, self.writable)
-        return is_at(self.directory, path)
+        return system.is_at(self.directory, path)
 
     def _not_found(self) -> NotFoundError:
         return NotFoundError(ENOENT, f'there is no buffer at {self.path}; mode "a" would create one')
@@ -101,9 +100,10 @@ class Root:
 
     def location(self) -> str:
         """Where the directory is now. It may have been renamed, and `path` may lead to another buffer."""
-        if is_at(self.directory, self.path):
+        if system.is_at(self.directory, self.path):
             return self.path
-        if (moved := system.path_of(self.directory.fd)) and is_at(self.directory, moved):
+        moved = system.path_of(self.directory)
+        if moved and system.is_at(self.directory, moved):
             return moved
         raise NotFoundError(ENOENT, f"the buffer that was opened at {self.path} is no longer there")
 
@@ -151,13 +151,8 @@ class Root:
         return record
 
     def disk_bytes(self, name: str = ".") -> int:
-        total = 0
         with self.system_calls():
-            for _, _, files, fd in os.fwalk(name, dir_fd=self.directory.fd):
-                for file in (".", *files):
-                    with suppress(FileNotFoundError):
-                        total += os.stat(file, dir_fd=fd, follow_symlinks=False).st_blocks * 512
-        return total
+            return system.disk_bytes_in(self.directory, name)
 
     # Writing
 
@@ -214,11 +209,11 @@ class Root:
 
     def make_directory(self, name: str) -> None:
         with self.system_calls(), suppress(FileExistsError):
-            os.mkdir(name, dir_fd=self.directory.fd)
+            system.mkdir_in(self.directory, name)
 
     def remove_tree(self, name: str) -> None:
         with self.system_calls(), suppress(FileNotFoundError):
-            shutil.rmtree(name, dir_fd=self.directory.fd)
+            system.rmtree_in(self.directory, name)
 
     def system_calls(self) -> AbstractContextManager[None]:
         return staging.system_calls(self.path)

@@ -6,10 +6,10 @@ and after the last commit's. Commits that come faster than that would run ever f
 They stop at `_LONGEST_LEAD_S`, and then only a full chunk is sure of a new second.
 """
 
-import os
 import time
 
 from mmreplay._kernel import core
+from mmreplay._util import system
 
 SECOND_NS = 10**9
 _LONGEST_LEAD_S = 60
@@ -19,7 +19,7 @@ def next_after(directory: core.Directory, name: str) -> int:
     """A time in a later second than the present and than that file's, in nanoseconds."""
     now_s, fraction_ns = divmod(int(time.time_ns()), SECOND_NS)
     try:
-        last_s = os.stat(name, dir_fd=directory.fd).st_mtime_ns // SECOND_NS
+        last_s = system.stat_in(directory, name).st_mtime_ns // SECOND_NS
     except OSError:
         last_s = now_s
     return min(max(now_s, last_s) + 1, now_s + _LONGEST_LEAD_S) * SECOND_NS + fraction_ns

@@ -11,7 +11,6 @@ from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.selection import handle_of
 from mmreplay._engine.durability import schema_changes
 from mmreplay._engine.live.episodes import episode_columns
-from mmreplay._engine.live.locks import is_at
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector
 from mmreplay._engine.live.updates import first_ids_of
@@ -26,6 +25,7 @@ from mmreplay._sharding import ids as cluster_ids
 from mmreplay._sharding.offers import Offering, Selecting
 from mmreplay._sharding.receipts import RECEIPT, Receiver, Write
 from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.system import is_at
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import Error, UnknownTaskError
 

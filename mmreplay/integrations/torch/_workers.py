@@ -7,7 +7,6 @@ the ledger unlocked. No worker waits for another to reach a batch, and while the
 does not depend on which worker picked it.
 """
 
-import fcntl
 import os
 import pickle
 import tempfile
@@ -24,6 +23,7 @@ import numpy as np
 from mmreplay._sampling.picks.shuffled import PassName, Shuffled, pass_name
 from mmreplay._sampling.slots import Draws, Slots, joined, which_valid
 from mmreplay._sampling.steps import Random
+from mmreplay._util import system
 from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError
 
@@ -61,7 +61,7 @@ class Ledger:
     @contextmanager
     def _locked(self) -> Iterator[dict[int, bytes]]:
         """Give the pickled epochs by serial number, the most recently used last, and store the changes."""
-        fcntl.lockf(self._fd, fcntl.LOCK_EX)  # The system lets go of it if the worker dies.
+        system.lock_for_process(self._fd)  # The system lets go of it if the worker dies.
         try:
             stored = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
             epochs = pickle.loads(stored) if stored else {}
@@ -70,7 +70,7 @@ class Ledger:
                 file.seek(0)
                 pickle.dump(epochs, file)
         finally:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN)
+            system.unlock_for_process(self._fd)
 
     def join(self, name: tuple[int, ...], worker: int, pick: Shuffled) -> int:
         """Return the serial number of that name's newest epoch, or of a new one if the worker is in it."""

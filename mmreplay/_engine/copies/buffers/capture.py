@@ -33,6 +33,7 @@ from mmreplay._format.names import RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import METADATA_KINDS
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay._util.arguments import Progress
 from mmreplay._util.arrays import Ids
 from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
@@ -223,17 +224,17 @@ def _pin(
     for chunk in tallied(sorted(chunks, key=lambda chunk: chunk.first_id), _size_bytes, progress):
         try:
             try:
-                os.link(chunk.name, os.path.join(path, chunk.name), src_dir_fd=source.fd)
+                system.link_from(source, chunk.name, os.path.join(path, chunk.name))
             except OSError as error:
                 if error.errno not in _NO_LINKS:
                     raise
                 chunk.is_linked = False
                 if chunk.has_mutable_values:
                     continue
-                size_bytes = os.stat(chunk.name, dir_fd=source.fd).st_size
+                size_bytes = system.stat_in(source, chunk.name).st_size
                 used_bytes = size_bytes if chunk.array.lanes else _size_bytes(chunk)
                 copy_file(
-                    chunk.name, os.path.join(path, chunk.name), size_bytes, used_bytes, dir_fd=source.fd
+                    chunk.name, os.path.join(path, chunk.name), size_bytes, used_bytes, directory=source
                 )
         except FileNotFoundError:
             raise source.failure(ENOENT, chunk.name) from None
@@ -292,12 +293,14 @@ def _read(file: str, size_bytes: int) -> bytes:
         return opened.read(size_bytes)
 
 
-def copy_file(source: str, target: str, size_bytes: int, used_bytes: int, dir_fd: int | None = None) -> None:
+def copy_file(
+    source: str, target: str, size_bytes: int, used_bytes: int, directory: core.Directory | None = None
+) -> None:
     """A new file of `size_bytes`: the source's bytes up to `used_bytes`, then a hole.
 
-    A relative `source` lies in the directory `dir_fd`.
+    A relative `source` lies in `directory`, if one is given.
     """
-    _copy_spans(source, target, size_bytes, b"", [(0, used_bytes)], dir_fd)
+    _copy_spans(source, target, size_bytes, b"", [(0, used_bytes)], directory)
 
 
 def _copy_spans(
@@ -306,10 +309,11 @@ def _copy_spans(
     size_bytes: int,
     head: bytes,
     spans: Sequence[evicted.Span],
-    dir_fd: int | None = None,
+    directory: core.Directory | None = None,
 ) -> None:
     """A new file that has `head`, those spans of the source at their own offsets, and holes elsewhere."""
-    with open(source, "rb", opener=partial(os.open, dir_fd=dir_fd)) as reader, open(target, "xb") as writer:
+    opener = None if directory is None else partial(system.open_in, directory)
+    with open(source, "rb", opener=opener) as reader, open(target, "xb") as writer:
         writer.write(head)
         for offset, end in spans:
             reader.seek(offset)

@@ -8,7 +8,6 @@ Where a map does not keep its lock, as on macOS, a deleted file may still be map
 asks all processes to let go, which frees its space.
 """
 
-import fcntl
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -112,7 +111,7 @@ class DownloadCache:
                         Path(self.path, _CROWDED).touch()
                         self._is_over = True
                 fd = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-                fcntl.flock(fd, fcntl.LOCK_SH)
+                system.lock_shared(fd)
                 core.Directory(self.path).allocate(partial, max(used_bytes, 1))
             os.ftruncate(fd, size_bytes)
             fill(fd)
@@ -139,11 +138,11 @@ class DownloadCache:
             if excess <= 0:
                 break
             with suppress(FileNotFoundError, BlockingIOError), open(path, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                system.lock_exclusive_now(file.fileno())
                 try:
                     os.remove(path)
                 finally:
-                    fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked just now would keep it.
+                    system.unlock(file.fileno())  # A child that was forked just now would keep it.
                 excess, has_deleted = excess - size, True
         if has_deleted and not system.MAPS_KEEP_LOCKS:
             Path(self.path, _CROWDED).touch()
@@ -163,7 +162,7 @@ def _held(path: str, size_bytes: int) -> int | None:
     if os.fstat(fd).st_size != size_bytes:
         os.close(fd)
         return None
-    fcntl.flock(fd, fcntl.LOCK_SH)
+    system.lock_shared(fd)
     with suppress(OSError):
         os.utime(fd)
     return fd

@@ -18,6 +18,7 @@ from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import decode_owner
 from mmreplay._kernel import core
+from mmreplay._util import system
 from mmreplay._util.arguments import Progress
 from mmreplay.errors import (
     DamagedError,
@@ -110,7 +111,7 @@ def _alone(path: str) -> Iterator[None]:
     file = core.LockFile(directory, locks.LOCK_FILE, True)
     try:
         deadline = time.monotonic() + _WAIT_FOR_CLOSING_S
-        while not (locks.shut_out(file) and locks.is_at(directory, path)):
+        while not (locks.shut_out(file) and system.is_at(directory, path)):
             if time.monotonic() > deadline:
                 raise StorageError(EBUSY, f"{path} is open, in this process or another; close it first")
             time.sleep(0.01)
