@@ -23,7 +23,7 @@ from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota
-from mmreplay._sampling.random_state import restore_state, saved_state
+from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._util.arguments import (
@@ -147,7 +147,7 @@ class Buffer(BaseBuffer[Task]):
 
         It does not count what `batches` has drawn ahead and not yet delivered.
         """
-        return saved_state(self._handle.random)
+        return save_state(self._handle.random)
 
     @rng_state.setter
     def rng_state(self, state: dict[str, Any]) -> None:

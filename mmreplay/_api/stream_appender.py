@@ -14,7 +14,7 @@ from mmreplay._api.task_handle import TaskHandle
 from mmreplay._engine.durability import schema_changes as schema
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.reserved_space import is_disk_full
-from mmreplay._engine.live.streams import Streams
+from mmreplay._engine.live.streams import WriterStreams
 from mmreplay._engine.live.updates import require_issued
 from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema import conversion
@@ -37,7 +37,7 @@ class StreamAppender:
 
     def __init__(self, task: TaskHandle, stream_count: int, cutting: CutPolicy) -> None:
         self._task = task
-        self._streams = streams = Streams(stream_count, cutting.at_jumps)
+        self._streams = streams = WriterStreams(stream_count, cutting.at_jumps)
         self.tails = streams.tails
         self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, stream_count)
         self._needs_successions = cutting.at_jumps == CutAtJumps.ALWAYS
@@ -190,7 +190,7 @@ def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
         task.buffer.store.catch_up(task.name, task.id)
 
 
-def _end(task: TaskHandle, streams: Streams, where: NDArray[np.uint8] | None, abandon: bool) -> None:
+def _end(task: TaskHandle, streams: WriterStreams, where: NDArray[np.uint8] | None, abandon: bool) -> None:
     def end(log: TaskLog) -> bool:
         return log.appender is None or log.appender.end(streams.tails, where, abandon)
 

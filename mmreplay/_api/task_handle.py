@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, PublishedRoot
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.survey import Survey
+from mmreplay._engine.live.survey import CursorSurvey
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.task_group import TaskGroup, TaskGroups
 from mmreplay._util import system
@@ -151,7 +151,7 @@ class TaskGroupHandle:
 
     def __init__(self, each: list[TaskHandle]) -> None:
         self.each = each
-        self._last: tuple[Survey, TaskGroups] | None = None
+        self._last: tuple[CursorSurvey, TaskGroups] | None = None
 
     def together(self, function: Callable[[TaskGroup], _T]) -> _T:
         """Like `run_read`, but it looks at each task in Python only if one has changed."""
@@ -161,7 +161,7 @@ class TaskGroupHandle:
 
         def anew(logs: list[TaskLog]) -> _T:
             if (last := self._last) is None or last[0].logs != logs:
-                self._last = last = Survey(logs), TaskGroups(logs)
+                self._last = last = CursorSurvey(logs), TaskGroups(logs)
             starts, stops = np.array([log.bounds() for log in logs], np.int64).reshape(-1, 2).T
             return function(last[1].now(starts, stops, np.ones(len(logs), bool)))
 

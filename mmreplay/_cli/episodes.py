@@ -14,8 +14,8 @@ from mmreplay._api.selection import handle_of
 from mmreplay._cli.options import pairs
 from mmreplay._cli.output import printable, say
 from mmreplay._conditions.columns import EpisodeColumns
-from mmreplay._conditions.filter_parser import parsed
-from mmreplay._conditions.filters import Filter, Name, as_number, as_truth
+from mmreplay._conditions.filter_parser import parse_filter
+from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_number
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
@@ -34,14 +34,14 @@ def _as_usage_error() -> Iterator[None]:
 
 def _filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter | None:
     with _as_usage_error():
-        return None if text is None else parsed(text)
+        return None if text is None else parse_filter(text)
 
 
 def _columns(task: mmreplay.Task, with_discarded: bool) -> EpisodeColumns:
     return handle_of(task).run_scan(episode_columns, with_discarded)
 
 
-def _require_known(columns: EpisodeColumns, name: Name) -> Name:
+def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
     """A command runs once, so it cannot be waiting for a label that is yet to come."""
     if columns.name_of(name) is None:
         raise click.UsageError(
@@ -92,7 +92,7 @@ def episodes(
     """List the ended episodes, with their labels."""
     with mmreplay.open(path, "r") as buffer:
         table = _columns(only_task(buffer, task), with_discarded)
-    keys, is_set = table.for_filter(_require_known(table, Name((sort or "first_ids",))))
+    keys, is_set = table.for_filter(_require_known(table, ColumnName((sort or "first_ids",))))
     order = np.argsort(keys, kind="stable")
     order = order[::-1] if reverse else order
     is_missing = ~is_set | (keys != keys)
@@ -179,7 +179,7 @@ def _label_value(name: str, text: str, known: Label | None) -> Any:
     """Of its label's kind; for a new label, what it looks like. Quotes make it text."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         return text[1:-1]
-    readings = {"b": as_truth(text), "f": as_number(text), "O": text}
+    readings = {"b": parse_bool(text), "f": parse_number(text), "O": text}
     if known is None:
         return next(value for value in readings.values() if value is not None)
     if (value := readings[known.dtype.kind.replace("i", "f")]) is None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._conditions.filters import Name, one_value_each, spelled_as
+from mmreplay._conditions.filters import ColumnName, one_value_each, spelled_as
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.fields import is_text, is_variable_length
 from mmreplay._schema.forms import finished
@@ -46,13 +46,13 @@ class StepColumns(Mapping[str, Any]):
             return finished(path, values, steps.fields[path])
         return values
 
-    def for_filter(self, name: Name) -> LabelColumn:
+    def for_filter(self, name: ColumnName) -> LabelColumn:
         path = self._path_of(name)
         if path not in self._for_filters:
             self._for_filters[path] = self._read(path)
         return LabelColumn(one_value_each(name, self._for_filters[path]), np.ones(self.size, bool))
 
-    def _path_of(self, name: Name) -> Path:
+    def _path_of(self, name: ColumnName) -> Path:
         fields = self._steps.fields
         path = resolve_path(fields, name.path)
         if path not in fields:
@@ -129,11 +129,11 @@ class EpisodeColumns(NamedTuple):
         identities = np.concatenate([part.identities for part in filled])
         return cls(own, {name: merged_labels(values) for name, values in labels.items()}, identities)
 
-    def name_of(self, name: Name) -> str | None:
+    def name_of(self, name: ColumnName) -> str | None:
         """Return the column that a filter means, if there is one."""
         return spelled_as("/".join(name.path), self.names)
 
-    def for_filter(self, name: Name) -> LabelColumn:
+    def for_filter(self, name: ColumnName) -> LabelColumn:
         """The returns of several agents count as their sum, unless one is named."""
         known = self.name_of(name)
         if known is None:

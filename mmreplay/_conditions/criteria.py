@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns
-from mmreplay._conditions.filter_parser import parsed
+from mmreplay._conditions.filter_parser import parse_filter
 from mmreplay._conditions.filters import Filter
 from mmreplay._conditions.fingerprints import fingerprint
 from mmreplay._conditions.functions import UserFunction
@@ -114,7 +114,7 @@ class Lowest:
 
 
 @dataclass(frozen=True)
-class Side:
+class SplitSide:
     """Of a split by a share. It needs only an episode's identity, so it takes open ones too."""
 
     share: float
@@ -129,7 +129,7 @@ class Side:
         return f"the {'val' if self.is_val else 'train'} side of split({self.share}, seed={self.seed})"
 
 
-Criterion = Where | Episodes | Side
+Criterion = Where | Episodes | SplitSide
 
 
 def hashes(identities: Ids, seed: int) -> Array:
@@ -161,7 +161,7 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
         }
         criteria.append(Where({path: _wanted(format_path(path), value) for path, value in leaves.items()}))
     elif isinstance(where, str):
-        criteria.append(Where(parsed(where)))
+        criteria.append(Where(parse_filter(where)))
     elif callable(where):
         criteria.append(Where(UserFunction(where)))
     elif where is not None:
@@ -180,14 +180,14 @@ def sides_for(
     earlier: tuple[Criterion, ...], size: Any, seed: Any, episode_count: Callable[[], int]
 ) -> tuple[Criterion, Criterion]:
     """(train, val) for the arguments of `split`. A side that is split again needs other hashes."""
-    depth = sum(isinstance(each, Side) or isinstance(each.condition, Lowest) for each in earlier)
+    depth = sum(isinstance(each, SplitSide) or isinstance(each.condition, Lowest) for each in earlier)
     seed = (whole_number("seed", seed, 0, 2**64 - 1) + (depth << 32)) % 2**64
     if isinstance(size, (float, np.floating)):
         if not 0 < (share := real_number("a share", size, 0, 1)) < 1:
             raise ArgumentError(
                 f"a share must lie between 0 and 1, not be {size}; a count of episodes is an int"
             )
-        return Side(share, seed, False), Side(share, seed, True)
+        return SplitSide(share, seed, False), SplitSide(share, seed, True)
     lowest = Lowest(whole_number("the share or count", size, 1), seed)
     if (available := episode_count()) < lowest.count:
         raise ArgumentError(
@@ -203,7 +203,7 @@ def _name(name: Any) -> str:
 
 
 def _episode_filter(text: str) -> Filter:
-    condition = parsed(text)
+    condition = parse_filter(text)
     for name in condition.names():
         _refuse_discarded(name.path[0])
     return condition

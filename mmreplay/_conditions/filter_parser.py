@@ -5,14 +5,14 @@ from typing import NoReturn
 
 from mmreplay._conditions.filters import (
     Among,
+    ColumnName,
     Comparison,
     Filter,
     Flag,
     Joined,
     Missing,
-    Name,
     Not,
-    as_number,
+    parse_number,
 )
 from mmreplay.errors import ArgumentError
 
@@ -31,7 +31,7 @@ _ABSENCES = ("None", "null", "NULL", "missing")
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 
 
-def parsed(text: str) -> Filter:
+def parse_filter(text: str) -> Filter:
     if len(text) > _MOST_CHARACTERS:
         raise ArgumentError(f"a filter has up to {_MOST_CHARACTERS} characters")
     tokens, position, text = [], 0, text.removeprefix("\N{BYTE ORDER MARK}").strip()
@@ -114,7 +114,7 @@ class _Parser:
             parts.append(self.test(name))
         return _joined("and", parts)
 
-    def name(self) -> Name:
+    def name(self) -> ColumnName:
         """Read `x`, `obs/top`, `obs['top']` or `obs[0]`."""
         if _is_number(self.ahead()):
             self.fail("a column's name")
@@ -128,15 +128,15 @@ class _Parser:
                 while self.takes(","):
                     element.append(self.index())
             self.expect("]")
-        return Name(tuple(path), tuple(element))
+        return ColumnName(tuple(path), tuple(element))
 
     def index(self) -> int:
-        if not isinstance(index := as_number(self.ahead()), int):
+        if not isinstance(index := parse_number(self.ahead()), int):
             self.fail("an index, or a name in quotes")
         self.tokens.pop()
         return index
 
-    def test(self, name: Name) -> Filter:
+    def test(self, name: ColumnName) -> Filter:
         if self.ahead() in _SIGNS:
             sign = _SIGNS[self.tokens.pop()]
             if self.ahead() in _ABSENCES:
@@ -151,14 +151,14 @@ class _Parser:
             return Not(self.range(name))
         return self.range(name) if self.ahead().lower() in ("in", "between") else Flag(name)
 
-    def state(self, name: Name) -> Filter:
+    def state(self, name: ColumnName) -> Filter:
         if self.takes("missing", "null", "none", "nan"):
             return Missing(name)
         if self.ahead().lower() not in ("true", "false"):
             self.fail("missing, true or false")
         return Comparison(name, "=", self.word().lower())
 
-    def range(self, name: Name) -> Filter:
+    def range(self, name: ColumnName) -> Filter:
         if self.takes("between"):
             lowest = Comparison(name, ">=", self.word())
             self.expect("and")
@@ -175,7 +175,7 @@ class _Parser:
 
 def _is_number(token: str) -> bool:
     """A column may be called `inf` or `nan`."""
-    return as_number(token) is not None and not token.isalpha()
+    return parse_number(token) is not None and not token.isalpha()
 
 
 def _joined(word: str, parts: list[Filter]) -> Filter:

@@ -32,7 +32,7 @@ COMPARISONS = {
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-class Name(NamedTuple):
+class ColumnName(NamedTuple):
     """A column, or one element of each of its rows."""
 
     path: Path
@@ -42,7 +42,7 @@ class Name(NamedTuple):
         return _quoted(self.path[0]) + "".join(f"[{key!r}]" for key in (*self.path[1:], *self.element))
 
 
-Columns = Callable[[Name], LabelColumn]
+Columns = Callable[[ColumnName], LabelColumn]
 """Gives one value for each row. The values of a column that no row has are of the dtype `UNKNOWN`."""
 
 
@@ -58,16 +58,16 @@ class Filter(ABC):
     def truth(self, columns: Columns) -> Truth: ...
 
     @abstractmethod
-    def names(self) -> Iterator[Name]: ...
+    def names(self) -> Iterator[ColumnName]: ...
 
 
 @dataclass(frozen=True)
 class _Test(Filter):
     """A test of one column."""
 
-    name: Name
+    name: ColumnName
 
-    def names(self) -> Iterator[Name]:
+    def names(self) -> Iterator[ColumnName]:
         yield self.name
 
     def truth(self, columns: Columns) -> Truth:
@@ -86,7 +86,7 @@ class _Test(Filter):
         kind = values.dtype.kind
         if kind in "OTU":
             return text
-        value = {"0": False, "1": True}.get(text, as_truth(text)) if kind == "b" else as_number(text)
+        value = {"0": False, "1": True}.get(text, parse_bool(text)) if kind == "b" else parse_number(text)
         if value is None:
             wanted = "true or false" if kind == "b" else "a number"
             raise ArgumentError(f"{self.name} is {wanted}, and {text!r:.60} is not")
@@ -154,9 +154,9 @@ class Flag(_Test):
 
 @dataclass(frozen=True)
 class Missing(Filter):
-    name: Name
+    name: ColumnName
 
-    def names(self) -> Iterator[Name]:
+    def names(self) -> Iterator[ColumnName]:
         yield self.name
 
     def truth(self, columns: Columns) -> Truth:
@@ -174,7 +174,7 @@ class Missing(Filter):
 class Not(Filter):
     inner: Filter
 
-    def names(self) -> Iterator[Name]:
+    def names(self) -> Iterator[ColumnName]:
         return self.inner.names()
 
     def truth(self, columns: Columns) -> Truth:
@@ -190,7 +190,7 @@ class Joined(Filter):
     word: str  # "and" or "or"
     parts: tuple[Filter, ...]
 
-    def names(self) -> Iterator[Name]:
+    def names(self) -> Iterator[ColumnName]:
         for part in self.parts:
             yield from part.names()
 
@@ -206,7 +206,7 @@ class Joined(Filter):
         return f" {self.word} ".join(map(_bracketed, self.parts))
 
 
-def as_number(text: str) -> int | float | None:
+def parse_number(text: str) -> int | float | None:
     for kind in (int, float):
         try:
             return kind(text.replace("\N{MINUS SIGN}", "-"))
@@ -215,7 +215,7 @@ def as_number(text: str) -> int | float | None:
     return None
 
 
-def as_truth(text: str) -> bool | None:
+def parse_bool(text: str) -> bool | None:
     return _TRUTHS.get(text.lower())
 
 
@@ -227,17 +227,17 @@ def spelled_as(name: str, names: Iterable[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def one_value_each(name: Name, values: Array) -> Array:
+def one_value_each(name: ColumnName, values: Array) -> Array:
     """Return the element of each row that the name stands for."""
     shape = values.shape[1:]
     if name.element:
         sizes = zip(name.element, shape, strict=False)
         if len(name.element) > len(shape) or not all(-size <= index < size for index, size in sizes):
-            raise ArgumentError(f"there is no {name}, since {Name(name.path)} has the shape {shape}")
+            raise ArgumentError(f"there is no {name}, since {ColumnName(name.path)} has the shape {shape}")
         index: Any = (slice(None), *name.element)
         values = values[index]
     if math.prod(values.shape[1:]) != 1:
-        example = Name(name.path, name.element + (0,) * (values.ndim - 1))
+        example = ColumnName(name.path, name.element + (0,) * (values.ndim - 1))
         raise ArgumentError(
             f"{name} has the shape {values.shape[1:]}; name one element, such as {example}, "
             "or pass a function"

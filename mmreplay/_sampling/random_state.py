@@ -90,7 +90,7 @@ def random_at(state: State) -> Random:
     return random
 
 
-def saved_state(random: Random) -> State:
+def save_state(random: Random) -> State:
     """Return the state with its branches, as plain data."""
     positions = {number: place.position() for number, place in random.places.copy().items()}
     branches = {str(number): each.state for number, each in positions.items() if each.is_branch}
@@ -98,7 +98,7 @@ def saved_state(random: Random) -> State:
 
 
 def restore_state(random: Random, saved: State) -> None:
-    """Go back to a `saved_state`. Open iterators follow. A malformed state raises, and changes nothing."""
+    """Go back to a `save_state`. Open iterators follow. A malformed state raises, and changes nothing."""
     state = dict(saved)
     branches = {int(number): random_at(own).state for number, own in dict(state.pop(_BRANCHES, {})).items()}
     random.state = state

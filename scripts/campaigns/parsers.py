@@ -190,7 +190,11 @@ def filters(scratch: Path) -> Target:
 
     def parse(content: bytes) -> None:
         with suppress(mr.errors.ArgumentError):
-            mask = filter_parser.parsed(content.decode(errors="surrogateescape")).truth(table.for_filter).true
+            mask = (
+                filter_parser.parse_filter(content.decode(errors="surrogateescape"))
+                .truth(table.for_filter)
+                .true
+            )
             assert (mask.dtype, mask.shape) == (bool, (3,))
 
     return [

@@ -13,7 +13,7 @@ import zarr
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies.steps import splice
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay.formats import export_data, import_data
 from tests.cli.test_commands import run
 from tests.formats.data import steps, without
@@ -159,10 +159,13 @@ def test_a_kill_leaves_each_source_whole_or_absent(tmp_path, path, tiny_chunks, 
     company = mr.open(path)["runs"] if has_company else None
 
     def victim():
-        commit, replace = splice.commit_ahead, Root.replace
+        commit, replace = splice.commit_ahead, BufferDirectory.replace
 
         def dying(*arguments):
-            Root.replace = lambda *given: (replace(*given), moment == "before the record" and die())
+            BufferDirectory.replace = lambda *given: (
+                replace(*given),
+                moment == "before the record" and die(),
+            )
             moment == "before the commit" or commit(*arguments)
             die()
 

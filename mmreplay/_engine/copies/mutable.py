@@ -3,8 +3,8 @@
 import os
 from dataclasses import replace
 
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
-from mmreplay._engine.live.root import Root
 from mmreplay._format.links import LINKS
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
@@ -12,7 +12,9 @@ from mmreplay._util.arrays import blocks
 from mmreplay.errors import StorageError, UnknownTaskError
 
 
-def stage_mutable_values(root: Root, record: TaskRecord, source: core.Directory, path: str) -> None:
+def stage_mutable_values(
+    root: BufferDirectory, record: TaskRecord, source: core.Directory, path: str
+) -> None:
     """Give the staged buffer at `path` chunks of its own for the stored rows of the `mutable_arrays`.
 
     `source` has the task's chunks, or hard links to them.
@@ -37,7 +39,7 @@ def _log_in(directory: core.Directory, record: TaskRecord) -> TaskLog:
     return private_log(locks, replace(record, capacity=None), record.start, record.stop)
 
 
-def _copy(root: Root, old: TaskLog, new: TaskLog, with_new_checksums: bool) -> None:
+def _copy(root: BufferDirectory, old: TaskLog, new: TaskLog, with_new_checksums: bool) -> None:
     mutable, layout = old.values.mutable, old.defined
     assert mutable is not None
     mutable.journal.directory = root.directory
@@ -54,7 +56,7 @@ def _copy(root: Root, old: TaskLog, new: TaskLog, with_new_checksums: bool) -> N
             new.columns[array].write(first, own, create=True)
 
 
-def _has_other_checksums_now(root: Root, record: TaskRecord) -> bool:
+def _has_other_checksums_now(root: BufferDirectory, record: TaskRecord) -> bool:
     """After a change of fields, updates change the values that `record` names, but not its checksums."""
     try:
         now, then = root.record(record.name, record.id).layout, record.layout

@@ -7,13 +7,13 @@ steps that did not come, before it issues any id.
 
 from mmreplay._engine.copies.steps.copier import BlockLabels, WriteAttempt
 from mmreplay._engine.durability import metadata_changes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.root import Root
 from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
 
 
-def append_with_labels(root: Root, log: TaskLog, append: WriteAttempt, labels: BlockLabels) -> int:
+def append_with_labels(root: BufferDirectory, log: TaskLog, append: WriteAttempt, labels: BlockLabels) -> int:
     """Return what `append` does. It needs the metadata lock."""
     metadata_changes.create_journal(
         root, log, log.labels

@@ -2,9 +2,9 @@
 
 from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.recovery import find_intact_range, recover
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.overlay import is_overlay
-from mmreplay._engine.live.root import Root
 from mmreplay._format.names import cursor_name
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
@@ -13,7 +13,7 @@ from mmreplay.errors import DamagedError
 _ATTEMPTS = 100
 
 
-def attach_writer(root: Root, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
+def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
     """Needs the metadata lock."""
     root.task_id(name, task_id)
     if not root.locks.is_vouched_for(task_id):
@@ -31,7 +31,7 @@ def attach_writer(root: Root, name: str, task_id: int, previous: TaskLog | None)
     return _follow(root, name, task_id, cursor, previous)
 
 
-def attach_reader(root: Root, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
+def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
     """Takes no lock and writes nothing."""
     file = cursor_name(task_id)
     if root.directory.is_elsewhere:
@@ -44,7 +44,7 @@ def attach_reader(root: Root, name: str, task_id: int, previous: TaskLog | None)
         )
         log.cursor.is_final = True
         return log
-    if previous is not None and previous.distrusted is None and not previous.cursor.superseded:
+    if previous is not None and previous.distrusted_cursor is None and not previous.cursor.superseded:
         # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
         return _follow(root, name, task_id, None, previous)
     for _ in range(_ATTEMPTS):
@@ -52,7 +52,7 @@ def attach_reader(root: Root, name: str, task_id: int, previous: TaskLog | None)
             return _follow(root, name, task_id, None, None)
         content = _cursor_content(root, file)
         root.task_id(name, task_id)
-        if previous is not None and previous.distrusted == (content,):
+        if previous is not None and previous.distrusted_cursor == (content,):
             return previous
         try:
             log = _survey(root, name, task_id, content)
@@ -66,13 +66,13 @@ def attach_reader(root: Root, name: str, task_id: int, previous: TaskLog | None)
     raise DamagedError(f"{root.path}/{file} keeps changing, but no writer holds the buffer's lock file")
 
 
-def _cursor_content(root: Root, file: str) -> bytes | None:
+def _cursor_content(root: BufferDirectory, file: str) -> bytes | None:
     return (
         root.directory.read(file, core.CURSOR_BYTES) if root.directory.has(file, core.CURSOR_BYTES) else None
     )
 
 
-def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> TaskLog:
+def _survey(root: BufferDirectory, name: str, task_id: int, content: bytes | None) -> TaskLog:
     live = (
         None
         if content is None
@@ -87,12 +87,12 @@ def _survey(root: Root, name: str, task_id: int, content: bytes | None) -> TaskL
     ):
         return TaskLog(record, live, False)
     log = private_log(root.locks.file, record, found.start, found.stop)
-    log.distrusted = (content,)
+    log.distrusted_cursor = (content,)
     return log
 
 
 def _follow(
-    root: Root, name: str, task_id: int, cursor: core.Cursor | None, previous: TaskLog | None
+    root: BufferDirectory, name: str, task_id: int, cursor: core.Cursor | None, previous: TaskLog | None
 ) -> TaskLog:
     """A log on the live cursor. It is `previous`, with its maps, if the fields are still the same."""
     try:
@@ -108,7 +108,7 @@ def _follow(
     if previous is not None and kept == (record.layout, record.alpha, record.meaning):
         for array in previous.arrays:
             previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
-        previous.note_features(record)
+        previous.adopt_record(record)
         previous.cursor.known_revision = cursor.known_revision
         return previous
     return TaskLog(record, cursor, root.writable)

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.live import chunks, times
 from mmreplay._engine.live import reserved_space as ballast
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.names import cursor_name
 from mmreplay._format.record import TaskRecord, record_name
@@ -31,7 +31,7 @@ class _Commit:
     unsynced: dict[str, bool]  # Whether each of these chunks is full.
 
 
-def mark_at_rest(root: Root, log: TaskLog) -> None:
+def mark_at_rest(root: BufferDirectory, log: TaskLog) -> None:
     """Leave word that a copy taken from now on is whole."""
     if log.cursor.closed_stop != (stop := log.cursor.committed[1]):
         log.cursor.closed_stop = stop
@@ -41,10 +41,10 @@ def mark_at_rest(root: Root, log: TaskLog) -> None:
 
 
 def is_committed(log: TaskLog) -> bool:
-    return log.swept and not _is_ahead(log.cursor)
+    return log.has_deleted_evicted and not _is_ahead(log.cursor)
 
 
-def has_uncommitted_steps(root: Root, task_id: int) -> bool:
+def has_uncommitted_steps(root: BufferDirectory, task_id: int) -> bool:
     """A cheap look at a task that is not attached."""
     return _is_ahead(core.Cursor(root.locks.file, cursor_name(task_id), False))
 
@@ -53,7 +53,7 @@ def _is_ahead(cursor: core.Cursor) -> bool:
     return cursor.bounds() != cursor.committed or cursor.touched
 
 
-def commit(root: Root, logs: Sequence[TaskLog], *, durable: bool = True) -> None:
+def commit(root: BufferDirectory, logs: Sequence[TaskLog], *, durable: bool = True) -> None:
     """Commit several tasks stage by stage, so that they share the waits. Needs the metadata lock.
 
     Unless `durable`, the rows are left to the page cache, and the record says so.
@@ -77,7 +77,7 @@ def commit(root: Root, logs: Sequence[TaskLog], *, durable: bool = True) -> None
     _carry_out(root, commits, durable)
 
 
-def _move_times(root: Root, each: _Commit) -> None:
+def _move_times(root: BufferDirectory, each: _Commit) -> None:
     """The record's time is that of the last commit. If the record is replaced, it gets a later one still."""
     if each.unsynced:
         time_ns = times.next_after(root.directory, record := each.new.document_name)
@@ -87,7 +87,7 @@ def _move_times(root: Root, each: _Commit) -> None:
         )
 
 
-def commit_ahead(root: Root, log: TaskLog, record: TaskRecord) -> None:
+def commit_ahead(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> None:
     """Commit the rows of a log whose cursor is its own. The live one is behind, so nothing is evicted yet."""
     planned = _plan(log, record, record.synced, True)
     planned.new = replace(planned.new, capacity=record.capacity)
@@ -97,7 +97,7 @@ def commit_ahead(root: Root, log: TaskLog, record: TaskRecord) -> None:
     root.replace(planned.new.documents())
 
 
-def commit_anew(root: Root, log: TaskLog, old: TaskRecord) -> None:
+def commit_anew(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> None:
     """Commit the whole stored range that recovery found, whatever the record claimed.
 
     No time moves ahead: in a copy, it could meet the one that the original's next commit gives.
@@ -134,7 +134,7 @@ def _update_journal(log: TaskLog) -> dict[str, bool]:
     return {journal.name: False} if journal and journal.sequence() else {}
 
 
-def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = False) -> None:
+def _carry_out(root: BufferDirectory, commits: list[_Commit], durable: bool, anew: bool = False) -> None:
     try:
         root.directory.sync([name for each in commits for name in each.unsynced])
     except StorageError as error:
@@ -161,27 +161,27 @@ def _carry_out(root: Root, commits: list[_Commit], durable: bool, anew: bool = F
         each.log.release_evicted()
     root.directory.remove(evicted)
     for each in commits:
-        each.log.swept = True
+        each.log.has_deleted_evicted = True
         each.log.cursor.committed = (each.new.start, each.new.stop)
     for each in commits if durable else ():
         each.log.cursor.sync_failed = False
-        each.log.note_features(each.new)
+        each.log.adopt_record(each.new)
         metadata_commit.commit_metadata(root, each.log)
         each.log.cursor.end_sync()
     ballast.fill(root.directory)
 
 
-def _evicted_chunks(root: Root, each: _Commit) -> list[str]:
+def _evicted_chunks(root: BufferDirectory, each: _Commit) -> list[str]:
     names = []
     for array in each.log.arrays:
         old_first, first = (array.first_needed_row(r.start) // array.chunk_rows for r in (each.old, each.new))
         # A handle's first commit also clears up after a process that died at this stage.
-        if first > (old_first if each.log.swept else 0):
-            names += [array.chunk_name(c) for c in chunks.listed(root.directory, array) if c < first]
+        if first > (old_first if each.log.has_deleted_evicted else 0):
+            names += [array.chunk_name(c) for c in chunks.list_chunks(root.directory, array) if c < first]
     return names
 
 
-def _write_again(root: Root, log: TaskLog, synced: int, start: int, stop: int) -> None:
+def _write_again(root: BufferDirectory, log: TaskLog, synced: int, start: int, stop: int) -> None:
     """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
     for first, last in log.blocks(max(start, synced), stop):
         intact = log.check(first, last)

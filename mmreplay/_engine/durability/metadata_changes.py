@@ -11,10 +11,10 @@ from typing import Any
 
 from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.schema_changes import announce_change
-from mmreplay._engine.live import nodes
+from mmreplay._engine.live import zarr_nodes as nodes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.notes import Notes
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._engine.live.updates import require_issued
 from mmreplay._format import metadata_files as note_files
 from mmreplay._format.features import NOTE_JOURNALS
@@ -28,7 +28,7 @@ from mmreplay.errors import ArgumentError
 _MOST_CONSUMERS = 10_000
 
 
-def label_episodes(root: Root, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
+def label_episodes(root: BufferDirectory, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
     """For flat ids, of which evicted ones and -1 are skipped."""
     require_issued(log, ids)
     if (is_stored := ids >= log.bounds()[0]).any():
@@ -40,17 +40,17 @@ def label_episodes(root: Root, log: TaskLog, ids: Ids, values: Mapping[str, Arra
         )
 
 
-def set_labels(root: Root, log: TaskLog, labels: dict[str, Label]) -> None:
+def set_labels(root: BufferDirectory, log: TaskLog, labels: dict[str, Label]) -> None:
     require_compatible(log.labels.reading(look=True).state, labels)
     append(root, log, log.labels, labels)
 
 
-def update_attrs(root: Root, log: TaskLog, attrs: dict[str, Any]) -> None:
+def update_attrs(root: BufferDirectory, log: TaskLog, attrs: dict[str, Any]) -> None:
     checked_attrs(log.current_attrs() | attrs)
     append(root, log, log.updated_attrs, attrs)
 
 
-def find_consumer_offset(root: Root, log: TaskLog, name: str) -> ConsumerOffset:
+def find_consumer_offset(root: BufferDirectory, log: TaskLog, name: str) -> ConsumerOffset:
     """A new consumer begins at the oldest step."""
     if name not in (places := log.consumers.reading(look=True).state):
         if len(places) >= _MOST_CONSUMERS:
@@ -59,11 +59,11 @@ def find_consumer_offset(root: Root, log: TaskLog, name: str) -> ConsumerOffset:
     return log.consumers.now()[name]
 
 
-def set_consumer_offset(root: Root, log: TaskLog, name: str, place: ConsumerOffset) -> None:
+def set_consumer_offset(root: BufferDirectory, log: TaskLog, name: str, place: ConsumerOffset) -> None:
     append(root, log, log.consumers, {name: place})
 
 
-def append(root: Root, log: TaskLog, notes: Notes[Any], changes: dict[str, Any]) -> None:
+def append(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], changes: dict[str, Any]) -> None:
     kind = notes.kind
     entry = note_files.encode_entry(kind.encoded(changes))
     create_journal(root, log, notes)
@@ -84,27 +84,27 @@ def append(root: Root, log: TaskLog, notes: Notes[Any], changes: dict[str, Any])
     log.cursor.count_note(kind.number, 0, 1)
 
 
-def create_journal(root: Root, log: TaskLog, new: Notes[Any]) -> None:
+def create_journal(root: BufferDirectory, log: TaskLog, new: MetadataReader[Any]) -> None:
     """Write a journal for a new kind, and for each that release 2 stored. Then name them in the record."""
     if {new.kind.name, NOTE_JOURNALS} <= new.record.features:
         return
     record = root.record(log.name, log.id)
-    log.note_features(record)
-    old = [] if new.has_journals else log.notes_in_use()
+    log.adopt_record(record)
+    old = [] if new.has_journals else log.metadata_in_use()
     states = {notes.kind: notes.reading(look=True).state for notes in old}
     if new.kind.name not in record.features:
         states[new.kind] = {}
     if not states:
         return
-    nodes.install(root, nodes.absent(root, note_files.folder_documents(log.name)))
+    nodes.install(root, nodes.missing_nodes(root, note_files.folder_documents(log.name)))
     for kind, state in states.items():
         content = note_files.encode_journal(kind, state, note_files.new_uid())
         root.replace({note_files.journal_name(log.name, kind): content})
     record = replace(record, features=record.features | {new.kind.name, NOTE_JOURNALS})
-    root.admit(record)
+    root.upgrade_format_for(record)
     with announce_change(log.cursor):
         root.replace(record.documents())
-    log.note_features(record)
+    log.adopt_record(record)
     for kind in states:
         log.cursor.count_note(kind.number, 2, 0)
     for notes in old:

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.notes import Notes, Reading
+from mmreplay._engine.live.metadata_reader import MetadataReader, MetadataSnapshot
 from mmreplay._engine.live.reserved_space import is_disk_full
-from mmreplay._engine.live.root import Root
 from mmreplay._format import metadata_files as note_files
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.task_metadata import LABELS
@@ -30,9 +30,9 @@ LONGEST_JOURNAL_BYTES = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
 
-def commit_metadata(root: Root, log: TaskLog) -> None:
+def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
     """At the end of a commit. Damaged notes are an error for whoever reads them, and stop no commit."""
-    for notes in log.notes_in_use():
+    for notes in log.metadata_in_use():
         is_synced = log.cursor.is_folded(notes.kind.number)
         if is_synced and (notes.kind is not LABELS or notes.last is None):
             continue  # A process that only adds need not read them.
@@ -50,9 +50,9 @@ def commit_metadata(root: Root, log: TaskLog) -> None:
             _sync(root, log, notes, reading)
 
 
-def recover_metadata(root: Root, log: TaskLog) -> None:
+def recover_metadata(root: BufferDirectory, log: TaskLog) -> None:
     """In a recovery, before any id is issued again: no note names a lost step, and no journal has a hole."""
-    for notes in log.notes_in_use():
+    for notes in log.metadata_in_use():
         try:
             reading = notes.reading(look=True)
         except DamagedError:
@@ -66,7 +66,7 @@ def recover_metadata(root: Root, log: TaskLog) -> None:
             _replace_if_room(root, log, notes, reading)
 
 
-def needs_replacing(reading: Reading[Any]) -> bool:
+def needs_replacing(reading: MetadataSnapshot[Any]) -> bool:
     """Whether the journal is long, or is not to be trusted.
 
     After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
@@ -77,7 +77,9 @@ def needs_replacing(reading: Reading[Any]) -> bool:
     return is_long or reading.counters[0] % 2 == 1 or reading.offset < reading.header.committed
 
 
-def rewrite_journal(root: Root, log: TaskLog, notes: Notes[Any], state: dict[str, Any]) -> None:
+def rewrite_journal(
+    root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], state: dict[str, Any]
+) -> None:
     """Replace the journal by one that has this state as its base, less what is evicted."""
     kind, uid = notes.kind, note_files.new_uid()
     state = _unevicted(log, state) if kind is LABELS else state
@@ -91,14 +93,16 @@ def rewrite_journal(root: Root, log: TaskLog, notes: Notes[Any], state: dict[str
         remove_old_entries(root, log, notes)
 
 
-def remove_old_entries(root: Root, log: TaskLog, notes: Notes[Any]) -> None:
+def remove_old_entries(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any]) -> None:
     prefix = os.path.basename(note_files.old_entries_name(log.id, notes.kind, b""))
     root.directory.remove(
         [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
     )
 
 
-def _replace_if_room(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) -> None:
+def _replace_if_room(
+    root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], reading: MetadataSnapshot[Any]
+) -> None:
     """The new journal may be larger than the ballast. Syncing the present one keeps the promise too."""
     try:
         rewrite_journal(root, log, notes, reading.state)
@@ -113,7 +117,9 @@ def _replace_if_room(root: Root, log: TaskLog, notes: Notes[Any], reading: Readi
             )
 
 
-def _sync(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) -> None:
+def _sync(
+    root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], reading: MetadataSnapshot[Any]
+) -> None:
     """The header follows the entries, and needs no sync of its own: an older one is right too."""
     if reading.header is None:
         return
@@ -125,7 +131,7 @@ def _sync(root: Root, log: TaskLog, notes: Notes[Any], reading: Reading[Any]) ->
 
 
 @contextmanager
-def _in_doubt(log: TaskLog, notes: Notes[Any]) -> Iterator[None]:
+def _in_doubt(log: TaskLog, notes: MetadataReader[Any]) -> Iterator[None]:
     """Keep the kind's first counter odd, unless the journal has been made durable."""
     number, cursor = notes.kind.number, log.cursor
     cursor.count_note(number, 1 + cursor.note_counters(number)[0] % 2, 0)

@@ -16,9 +16,9 @@ import numpy as np
 from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.commit import commit_anew
 from mmreplay._engine.live import chunks
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.overlay import copy_up
-from mmreplay._engine.live.root import Root
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, forward_words_to
@@ -38,7 +38,7 @@ class IntactRange:
     copied: bool
 
 
-def find_intact_range(root: Root, record: TaskRecord, live: core.Cursor | None) -> IntactRange:
+def find_intact_range(root: BufferDirectory, record: TaskRecord, live: core.Cursor | None) -> IntactRange:
     """The longest stored range that is intact. Writes nothing."""
     if live is not None and not live.initialised:
         live = None
@@ -68,7 +68,7 @@ def find_intact_range(root: Root, record: TaskRecord, live: core.Cursor | None) 
     return IntactRange(record.oldest(stop, start), stop, trusted, copied)
 
 
-def recover(root: Root, record: TaskRecord) -> None:
+def recover(root: BufferDirectory, record: TaskRecord) -> None:
     """Make the live cursor right. Needs the metadata lock. A death at any point leaves it to the next."""
     name = cursor_name(record.id)
     copy_up(root, record, record.stop)
@@ -86,7 +86,7 @@ def recover(root: Root, record: TaskRecord) -> None:
     for array in log.arrays if found.stop < record.stop else ():
         _unshare(root, array.chunk_name(found.stop // array.chunk_rows))
     for array in log.arrays if found.start == found.stop > 0 else ():
-        chunks.create_behind(root.directory, log, array)
+        chunks.create_blank_chunks(root.directory, log, array)
     if any(
         system.exists_in(root.directory, array.chunk_name(-(-found.stop // array.chunk_rows)))
         for array in log.arrays
@@ -105,14 +105,14 @@ def recover(root: Root, record: TaskRecord) -> None:
         root.directory.sync([name, RUNTIME])
 
 
-def _unshare(root: Root, name: str) -> None:
+def _unshare(root: BufferDirectory, name: str) -> None:
     """Committed steps were lost, so a chunk that a snapshot may link to will be written to again."""
     with root.system_calls(), suppress(FileNotFoundError):
         if system.stat_in(root.directory, name).st_nlink > 1:
             root.replace({name: root.directory.read(name, 1 << 40) or b""})
 
 
-def _was_at_rest(root: Root, log: TaskLog, record: TaskRecord, live: core.Cursor | None) -> bool:
+def _was_at_rest(root: BufferDirectory, log: TaskLog, record: TaskRecord, live: core.Cursor | None) -> bool:
     """Whether the files of a copy, each taken at its own time, all show the same closed buffer."""
     if live is not None and not live.closed_stop == live.bounds()[1] == record.stop:
         return False
@@ -130,13 +130,17 @@ def _was_at_rest(root: Root, log: TaskLog, record: TaskRecord, live: core.Cursor
         return True  # Then it is damage, and an error for whoever reads there.
 
 
-def _salvage(root: Root, log: TaskLog, record: TaskRecord, live_start: int, limit: int) -> tuple[int, int]:
+def _salvage(
+    root: BufferDirectory, log: TaskLog, record: TaskRecord, live_start: int, limit: int
+) -> tuple[int, int]:
     """(start, trusted) of a copy that may have been taken under a writer."""
     start, trusted, doubtful_from = record.start, record.stop, record.stop
     for array in log.arrays:
         first = array.first_needed_row(record.start) // array.chunk_rows
         present = {
-            c for c in chunks.listed(root.directory, array) if c >= first and c * array.chunk_rows < limit
+            c
+            for c in chunks.list_chunks(root.directory, array)
+            if c >= first and c * array.chunk_rows < limit
         }
         present = {chunk for chunk in present if has_chunk(root.directory, array, chunk)}
         end = gap = max(present, default=first - 1) + 1
@@ -157,7 +161,7 @@ def _salvage(root: Root, log: TaskLog, record: TaskRecord, live_start: int, limi
     return start, max(start, trusted)
 
 
-def _intact_stop(root: Root, log: TaskLog, start: int, trusted: int, limit: int) -> int:
+def _intact_stop(root: BufferDirectory, log: TaskLog, start: int, trusted: int, limit: int) -> int:
     """The end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
     for array in log.arrays if trusted < limit else ():
         for chunk in array.chunks(array.first_needed_row(trusted), limit):

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.durability.commit import commit
-from mmreplay._engine.live import chunks, nodes
+from mmreplay._engine.live import chunks
+from mmreplay._engine.live import zarr_nodes as nodes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.root import Root
-from mmreplay._engine.query.boundaries import moved_boundary
+from mmreplay._engine.query.boundaries import describe_moved_boundary
 from mmreplay._fields.base import NewSteps, checksummed_values
 from mmreplay._fields.kinds import KINDS
 from mmreplay._format.arrays import ArraySpec
@@ -34,7 +35,7 @@ from mmreplay.errors import ArgumentError, StorageError
 
 
 def define_fields(
-    root: Root, log: TaskLog, fields: Mapping[Path, Field], meaning: Meaning | None = None
+    root: BufferDirectory, log: TaskLog, fields: Mapping[Path, Field], meaning: Meaning | None = None
 ) -> None:
     """Give a task its fields. Does nothing if it has some. Only a copy gives the `meaning`, to keep it."""
     if log.layout is None:
@@ -45,7 +46,7 @@ def define_fields(
 
 
 def add_fields(
-    root: Root,
+    root: BufferDirectory,
     log: TaskLog,
     fields: Mapping[Path, Field],
     rows_for: Callable[[int, int], Mapping[Path, Array]],
@@ -77,7 +78,7 @@ def add_fields(
 
         def require_same_episodes(new: TaskLog) -> None:
             # A default is a placeholder, which says nothing about jumps.
-            if reason := moved_boundary(new, old.roles, new.roles, checks_jumps=bool(given)):
+            if reason := describe_moved_boundary(new, old.roles, new.roles, checks_jumps=bool(given)):
                 raise ArgumentError(
                     f"{format_path(next(iter(fields)))} cannot move the ends of episodes that are stored "
                     f"already: {reason}. Add it with a default of zero; or add it under another name, and "
@@ -87,7 +88,7 @@ def add_fields(
         _switch(root, old, record.with_layout(layout).with_meaning(meaning), given, require_same_episodes)
 
 
-def drop_fields(root: Root, log: TaskLog, prefix: Path) -> None:
+def drop_fields(root: BufferDirectory, log: TaskLog, prefix: Path) -> None:
     paths = log.paths_under(prefix)
     if len(paths) == len(log.fields):
         raise ArgumentError(
@@ -101,7 +102,7 @@ def drop_fields(root: Root, log: TaskLog, prefix: Path) -> None:
         _switch(root, old, replace(record, meaning=meaning).with_layout(layout))
 
 
-def prioritize(root: Root, log: TaskLog, alpha: float) -> None:
+def prioritize(root: BufferDirectory, log: TaskLog, alpha: float) -> None:
     """Does nothing if the task has priorities."""
     if log.alpha is None:
         with quiesce(root, log) as (old, record):
@@ -109,21 +110,21 @@ def prioritize(root: Root, log: TaskLog, alpha: float) -> None:
             _switch(root, old, replace(record, layout=layout, alpha=alpha))
 
 
-def enable_identities(root: Root, log: TaskLog) -> None:
+def enable_identities(root: BufferDirectory, log: TaskLog) -> None:
     """Prepare a task that has its fields for copied steps. Does nothing if it is prepared."""
     if not log.defined.has_identities:
         with quiesce(root, log) as (old, record):
             _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
 
 
-def checksum_mutable_values(root: Root, log: TaskLog) -> None:
+def checksum_mutable_values(root: BufferDirectory, log: TaskLog) -> None:
     """Give a task from release 1 or 2 the checksums of its mutable values. Does nothing if it has them."""
     if log.values.mutable and log.defined.mutable_checksums is None:
         with quiesce(root, log) as (old, record):
             _switch(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
 
 
-def prepare_updates(root: Root, log: TaskLog) -> None:
+def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
     """Take the next step towards letting this process update the task."""
     if log.values.mutable and log.defined.mutable_checksums:
         log.values.mutable.prepare()
@@ -131,7 +132,7 @@ def prepare_updates(root: Root, log: TaskLog) -> None:
         checksum_mutable_values(root, log)
 
 
-def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = False) -> None:
+def set_meaning(root: BufferDirectory, log: TaskLog, wished: Meaning, only_checks: bool = False) -> None:
     """Add to what the task was told. It refuses to contradict that, or to move the stored episodes' ends."""
     with quiesce(root, log) as (old, record):
         meaning = old.meaning.updated(wished)
@@ -142,7 +143,7 @@ def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = F
         # A role that names no fit field was a mistake, which can be put right.
         unmet = [role for role, path in old.meaning.given.items() if path and role not in old.roles.names]
         reason = "; ".join(old.meaning.contradictions(wished, unmet if old.fields else ()))
-        reason = reason or moved_boundary(old, old.roles, Roles(old.fields, meaning)) or ""
+        reason = reason or describe_moved_boundary(old, old.roles, Roles(old.fields, meaning)) or ""
         if reason:
             raise ArgumentError(
                 f"task {log.name!r} exists and differs: {reason}. Leave the argument out to resume it, or "
@@ -153,7 +154,7 @@ def set_meaning(root: Root, log: TaskLog, wished: Meaning, only_checks: bool = F
             _switch(root, old, record.with_meaning(meaning))
 
 
-def trim_unpublished(root: Root, log: TaskLog) -> None:
+def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
     with quiesce(root, log, committed=False) as (held, _):
         chunks.remove_unpublished(root.directory, held)
@@ -170,7 +171,9 @@ def announce_change(cursor: core.Cursor) -> Iterator[None]:
 
 
 @contextmanager
-def quiesce(root: Root, log: TaskLog, committed: bool = True) -> Iterator[tuple[TaskLog, TaskRecord]]:
+def quiesce(
+    root: BufferDirectory, log: TaskLog, committed: bool = True
+) -> Iterator[tuple[TaskLog, TaskRecord]]:
     """The task with no append running."""
     with announce_change(log.cursor):
         # On a cursor of its own, to which this change is no news.
@@ -185,7 +188,7 @@ def quiesce(root: Root, log: TaskLog, committed: bool = True) -> Iterator[tuple[
 
 
 def _switch(
-    root: Root,
+    root: BufferDirectory,
     old: TaskLog,
     record: TaskRecord,
     given: Mapping[Path, Array] | None = None,
@@ -203,27 +206,27 @@ def _switch(
     if old.values.mutable and record.layout and record.layout.mutable_arrays != old.defined.mutable_arrays:
         old.values.mutable.await_updaters()
     directory, new = escape(record.name), TaskLog(record, old.cursor, writable=False)
-    existing = nodes.documents_of(old.layout)
+    existing = nodes.node_documents(old.layout)
     try:
         nodes.prune(root, directory, old.layout)
-        documents = nodes.documents_of(record.layout, record.stop)
+        documents = nodes.node_documents(record.layout, record.stop)
         index = (
             {name: documents.pop(name)} if (name := f"{directory}/{INDEX}/{ZARR_JSON}") in documents else {}
         )
-        documents = nodes.absent(root, index) | documents
+        documents = nodes.missing_nodes(root, index) | documents
         nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
         if record.stop:
             _fill(root, old, new, given or {})
         if check is not None:
             check(new)
-        root.admit(record)
+        root.upgrade_format_for(record)
         root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
     finally:
         with suppress(StorageError):
             nodes.prune(root, directory, root.record(record.name, record.id).layout)
 
 
-def _fill(root: Root, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -> None:
+def _fill(root: BufferDirectory, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -> None:
     """Write the new arrays. The checksums stay as they are: the amends make up for the change."""
     start, stop = new.bounds()
     layout = new.defined
@@ -232,7 +235,7 @@ def _fill(root: Root, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -
     dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
     memory: dict[str, Any] = {}
     for array in arrays:
-        chunks.create_behind(root.directory, new, array)
+        chunks.create_blank_chunks(root.directory, new, array)
     touched = added | dropped
     if layout.mutable_checksums in arrays:
         touched |= {path: old.fields[path] for path in old.mutable_paths}

@@ -16,9 +16,9 @@ from mmreplay._engine.durability.attach import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.worker import BackgroundWorker
 from mmreplay._engine.live import reserved_space as ballast
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.root import Root
-from mmreplay._engine.live.survey import FileSurvey, Survey
+from mmreplay._engine.live.survey import CursorFileSurvey, CursorSurvey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
 from mmreplay._util import system
@@ -45,14 +45,14 @@ _thread = threading.local()
 class BufferStore:
     """Safe between threads. A forked child makes its own."""
 
-    def __init__(self, path: str | Root, mode: str, sync_every_s: float | None) -> None:
-        self.root = root = path if isinstance(path, Root) else Root(path, mode)
+    def __init__(self, path: str | BufferDirectory, mode: str, sync_every_s: float | None) -> None:
+        self.root = root = path if isinstance(path, BufferDirectory) else BufferDirectory(path, mode)
         self._locks = root.locks.file
         self._logs: dict[int, TaskLog] = {}
         root.let_go = self._unmap_all
         self._changes_of_logs = 0
-        self._surveyed = (0, Survey(()))
-        self._elsewhere: FileSurvey | None = None
+        self._surveyed = (0, CursorSurvey(()))
+        self._elsewhere: CursorFileSurvey | None = None
         self._failure: Exception | None = None
         self._sync_every_s = sync_every_s
         self._synced_at = self._released_at = time.monotonic()
@@ -137,10 +137,10 @@ class BufferStore:
         for log in list(self._logs.values()):
             log.release()
 
-    def _survey(self) -> Survey:
+    def _survey(self) -> CursorSurvey:
         """Of the attached logs. For the worker alone."""
         if self._surveyed[0] != (changes := self._changes_of_logs):
-            self._surveyed = changes, Survey(self._logs.values())
+            self._surveyed = changes, CursorSurvey(self._logs.values())
         return self._surveyed[1]
 
     def _attached_logs(self) -> list[TaskLog]:
@@ -227,7 +227,7 @@ class BufferStore:
         tasks = []
         task_ids, attached, survey = self.root.catalog().task_ids, self._survey(), self._elsewhere
         if survey is None or survey.task_ids is not task_ids or survey.attached is not attached:
-            survey = self._elsewhere = FileSurvey(task_ids, attached)
+            survey = self._elsewhere = CursorFileSurvey(task_ids, attached)
         for name, task_id in survey.unsettled(self.root.directory):
             # The damage of a task that this handle has never used is not its concern.
             with suppress(DamagedError):
@@ -264,7 +264,7 @@ class BufferStore:
         if now - self._released_at >= _RELEASE_EVERY_S:
             self._released_at = now
             self.root.attend()
-            for log in self._survey().moved_on():
+            for log in self._survey().recently_evicting():
                 # Whatever is wrong, the next call on the task will meet it too.
                 with suppress(Exception):
                     log.release_evicted()
@@ -284,7 +284,9 @@ class BufferStore:
         if self._sync_every_s is not None and now - self._synced_at >= self._sync_every_s:
             self._synced_at = now
             survey = self._survey()
-            is_settled = all(log.swept for log in survey.logs) and all(map(is_committed, survey.unsettled()))
+            is_settled = all(log.has_deleted_evicted for log in survey.logs) and all(
+                map(is_committed, survey.unsettled())
+            )
             if not is_settled or self._uncommitted_elsewhere():
                 self._locked(self.commit_all)
         elif now >= self._look_at:
@@ -327,7 +329,7 @@ class BufferStore:
                 log.cursor.detach()
                 log.retire()
             self._logs.clear()
-            self._surveyed, self._elsewhere = (self._changes_of_logs, Survey(())), None
+            self._surveyed, self._elsewhere = (self._changes_of_logs, CursorSurvey(())), None
             self.root.close()
             self._worker.stop()
             _open_stores.discard(self)
@@ -356,7 +358,7 @@ def _in_a_change() -> bool:
 def _is_current(log: TaskLog) -> bool:
     revision = log.cursor.revision
     is_unchanged = revision == log.cursor.known_revision and not revision & 1
-    return is_unchanged and log.distrusted is None and not log.cursor.superseded
+    return is_unchanged and log.distrusted_cursor is None and not log.cursor.superseded
 
 
 def _is_heavy(log: TaskLog, durable: bool) -> bool:

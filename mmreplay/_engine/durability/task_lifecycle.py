@@ -12,8 +12,8 @@ from errno import EEXIST
 from typing import Any
 
 from mmreplay._engine.durability.schema_changes import announce_change
-from mmreplay._engine.live import nodes
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live import zarr_nodes as nodes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._fields.kinds import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import MAX_TASKS, Catalog
@@ -31,7 +31,7 @@ from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageErro
 
 
 def create_task(
-    root: Root,
+    root: BufferDirectory,
     name: str,
     capacity: int | None,
     fields: Mapping[Path, Field] | None,
@@ -46,16 +46,16 @@ def create_task(
     layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
     record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
     record = record.with_meaning(with_usual_flags(fields or {}, Meaning().updated(meaning)))
-    documents = {record.document_name: record.encode_new(), **nodes.documents_of(layout)}
+    documents = {record.document_name: record.encode_new(), **nodes.node_documents(layout)}
     _remove_orphan(root, catalog, name)
-    catalog = root.admit(record)
+    catalog = root.upgrade_format_for(record)
     nodes.install(root, documents, also_sync=[_new_cursor(root, record), RUNTIME])
-    root.list_task(catalog, record)
+    root.add_to_catalog(catalog, record)
 
 
-def adopt_task(root: Root, source_path: str, name: str) -> None:
+def adopt_task(root: BufferDirectory, source_path: str, name: str) -> None:
     """Move a task in from a closed buffer on the same mount, which is of no use afterwards."""
-    catalog, source = root.catalog(), Root(source_path, "r")
+    catalog, source = root.catalog(), BufferDirectory(source_path, "r")
     if name in catalog.task_ids:
         raise ExistsError(EEXIST, f"{root.path} has a task {name!r} already")
     _require_room(catalog)
@@ -67,12 +67,12 @@ def adopt_task(root: Root, source_path: str, name: str) -> None:
     finally:
         source.close()
     _remove_orphan(root, catalog, name)
-    catalog = root.admit(record)
+    catalog = root.upgrade_format_for(record)
     # The id is used up first, so that what a death leaves is known for an orphan.
     root.replace({ZARR_JSON: replace(catalog, next_task_id=record.id + 1).encode()})
     root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
     root.directory.sync([_new_cursor(root, record), RUNTIME, "."])
-    root.list_task(catalog, record)
+    root.add_to_catalog(catalog, record)
 
 
 def _require_room(catalog: Catalog) -> None:
@@ -80,13 +80,13 @@ def _require_room(catalog: Catalog) -> None:
         raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
 
 
-def _new_cursor(root: Root, record: TaskRecord) -> str:
+def _new_cursor(root: BufferDirectory, record: TaskRecord) -> str:
     root.directory.remove([file := cursor_name(record.id)])
     create_cursor(root, record).home = root.locks.home()
     return file
 
 
-def create_cursor(root: Root, record: TaskRecord) -> core.Cursor:
+def create_cursor(root: BufferDirectory, record: TaskRecord) -> core.Cursor:
     """That of a task which stands as its record says, and which nobody has open."""
     root.directory.allocate(file := cursor_name(record.id), core.CURSOR_BYTES)
     cursor = core.Cursor(root.locks.file, file, True)
@@ -96,7 +96,7 @@ def create_cursor(root: Root, record: TaskRecord) -> core.Cursor:
     return cursor
 
 
-def drop_task(root: Root, name: str) -> None:
+def drop_task(root: BufferDirectory, name: str) -> None:
     """Works on a damaged task too, so it reads nothing of it."""
     task_id = root.task_id(name)
     catalog = root.catalog()
@@ -112,7 +112,7 @@ def drop_task(root: Root, name: str) -> None:
     nodes.discard(root, escape(name))
 
 
-def remove_leftovers(root: Root) -> None:
+def remove_leftovers(root: BufferDirectory) -> None:
     """Free the space that a drop or a snapshot which was cut short has left taken."""
     staging.sweep(os.path.join(root.path, RUNTIME))
     root.remove_tree(nodes.STAGE)
@@ -122,7 +122,7 @@ def remove_leftovers(root: Root) -> None:
             nodes.discard(root, directory)
 
 
-def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
+def _remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
     directory = escape(name)
     with suppress(OSError):
         system.rmdir_in(root.directory, directory)  # An interrupted deletion may have left an empty one.
@@ -138,7 +138,7 @@ def _remove_orphan(root: Root, catalog: Catalog, name: str) -> None:
     nodes.discard(root, directory)
 
 
-def _is_orphan(root: Root, catalog: Catalog, directory: str) -> bool:
+def _is_orphan(root: BufferDirectory, catalog: Catalog, directory: str) -> bool:
     """Whether the directory is a task of this buffer that was dropped, or whose creation was cut short."""
     try:
         buffer_uid, name, task_id, stop = decode_owner(root.read(f"{directory}/{ZARR_JSON}"), directory)

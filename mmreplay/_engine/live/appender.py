@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._engine.live.successions import Successions
+from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._fields.columns import Columns
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
@@ -33,7 +33,7 @@ _MOST_BACKLOG_BYTES = 2 << 30
 
 
 def appender_for(
-    task_id: int, layout: Layout, roles: Roles, successions: Successions, columns: Columns, is_encoded: bool
+    task_id: int, layout: Layout, roles: Roles, successions: JumpDetector, columns: Columns, is_encoded: bool
 ) -> core.Appender:
     def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.Entry:
         if isinstance(node, dict):

@@ -6,12 +6,12 @@ from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._kernel import core
 
 
-def listed(directory: core.Directory, array: ArraySpec) -> list[int]:
+def list_chunks(directory: core.Directory, array: ArraySpec) -> list[int]:
     """The numbers of the array's chunk files, in order."""
     return chunk_numbers(directory.names(array.directory))
 
 
-def create_behind(directory: core.Directory, log: TaskLog, array: ArraySpec) -> None:
+def create_blank_chunks(directory: core.Directory, log: TaskLog, array: ArraySpec) -> None:
     """Make the missing chunks that hold no stored step but are expected: those kept behind `start`, and for
     an empty stored range the one that the next append continues."""
     start = log.bounds()[0]
@@ -27,6 +27,6 @@ def remove_unpublished(directory: core.Directory, log: TaskLog) -> None:
     stop = log.bounds()[1]
     for array in log.arrays:
         directory.remove(
-            [array.chunk_name(c) for c in listed(directory, array) if c * array.chunk_rows >= stop]
+            [array.chunk_name(c) for c in list_chunks(directory, array) if c * array.chunk_rows >= stop]
         )
         log.columns[array].punch_from(stop)

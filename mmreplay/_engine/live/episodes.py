@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns
-from mmreplay._engine.live.notes import Notes
+from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._format.links import LinkRows, Words, is_marked_end
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
@@ -21,7 +21,7 @@ class Indexed(Steps, Protocol):
     """What following a task's episodes needs of its log."""
 
     cursor: core.Cursor
-    labels: Notes[Label]
+    labels: MetadataReader[Label]
 
     @property
     def links(self) -> core.Links: ...
@@ -149,7 +149,7 @@ def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[Episod
 def episode_columns(log: Indexed, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
     log.require_episodes()
     require_rewards(log)
-    (start, stop), labels = log.labels.along_with(log.bounds)
+    (start, stop), labels = log.labels.read_along_with(log.bounds)
     rows = EpisodeList.empty(log).since(start)[0].continued(log, stop)[1]
     if with_discarded:
         return rows.columns({DISCARDED: ALL_FALSE} | labels, id_offset)

@@ -140,6 +140,6 @@ def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
         file.close()
 
 
-def shut_out(file: core.LockFile) -> bool:
+def try_lock_out_handles(file: core.LockFile) -> bool:
     """Whether no handle is open. If so, none opens until the file is closed."""
     return file.try_seize(_HOSTS, _HOST_COUNT)

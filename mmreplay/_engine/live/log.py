@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from mmreplay._engine.live.appender import appender_for
-from mmreplay._engine.live.notes import Notes
+from mmreplay._engine.live.jump_detector import JumpDetector
+from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._engine.live.selector import Selector
-from mmreplay._engine.live.successions import Successions
 from mmreplay._fields.columns import Columns
 from mmreplay._fields.values import FieldValues
 from mmreplay._format.layout import Layout
@@ -59,12 +59,12 @@ class TaskLog(Steps):
         self.everything = self.gatherer(tuple(self.fields))
         self.cache = {}
         # For a reader that could not trust the live cursor: what its file held at the time.
-        self.distrusted: tuple[bytes | None] | None = None
-        self.swept = self.is_retired = False
-        self.labels = Notes(LABELS, cursor.locks.directory, record, cursor)
-        self.consumers = Notes(CONSUMERS, cursor.locks.directory, record, cursor)
-        self.updated_attrs = Notes(ATTRS, cursor.locks.directory, record, cursor)
-        self.notes: list[Notes[Any]] = [self.labels, self.consumers, self.updated_attrs]
+        self.distrusted_cursor: tuple[bytes | None] | None = None
+        self.has_deleted_evicted = self.is_retired = False
+        self.labels = MetadataReader(LABELS, cursor.locks.directory, record, cursor)
+        self.consumers = MetadataReader(CONSUMERS, cursor.locks.directory, record, cursor)
+        self.updated_attrs = MetadataReader(ATTRS, cursor.locks.directory, record, cursor)
+        self.notes: list[MetadataReader[Any]] = [self.labels, self.consumers, self.updated_attrs]
         self.discards_kept = 0  # Of episodes that began long ago, by the last scan for such.
         self.selector = Selector(())
 
@@ -87,17 +87,17 @@ class TaskLog(Steps):
             | ({SOURCES_ATTR: self.attrs[SOURCES_ATTR]} if SOURCES_ATTR in self.attrs else {})
         )
 
-    def notes_in_use(self) -> list[Notes[Any]]:
+    def metadata_in_use(self) -> list[MetadataReader[Any]]:
         return [notes for notes in self.notes if notes.kind.name in notes.record.features]
 
-    def note_features(self, record: TaskRecord) -> None:
+    def adopt_record(self, record: TaskRecord) -> None:
         """Of a later record with the same fields."""
         self.attrs = _without(record.attrs, SPLICING_ATTR)
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """`function(log, *arguments)` on the present steps and labels, whatever is evicted meanwhile."""
-        cursor, labels = self.labels.along_with(self.cursor.freeze)
+        cursor, labels = self.labels.read_along_with(self.cursor.freeze)
         frozen = TaskLog(self._record, cursor, False)
         frozen.is_retired, frozen.labels.pinned = True, labels
         try:
@@ -108,8 +108,8 @@ class TaskLog(Steps):
             frozen.release()
 
     @lazy_property
-    def successions(self) -> Successions:
-        return Successions(self.roles)
+    def successions(self) -> JumpDetector:
+        return JumpDetector(self.roles)
 
     # As `Steps`
 

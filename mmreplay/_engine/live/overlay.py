@@ -9,28 +9,28 @@ import os
 from contextlib import suppress
 
 from mmreplay._engine.live import chunks
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._format.record import TaskRecord
 from mmreplay._util import system
 from mmreplay.errors import DamagedError
 
 
-def is_overlay(root: Root) -> bool:
+def is_overlay(root: BufferDirectory) -> bool:
     return root.directory.file_system == system.OVERLAY_FILE_SYSTEM
 
 
-def copy_up(root: Root, record: TaskRecord, stop: int) -> None:
+def copy_up(root: BufferDirectory, record: TaskRecord, stop: int) -> None:
     """The chunks of mutable arrays, those that hold rows from `stop` on, and the update journal."""
     if record.layout is None or not is_overlay(root):
         return
     for array in record.layout.arrays:
         with suppress(DamagedError), root.system_calls():
-            for chunk in chunks.listed(root.directory, array):
+            for chunk in chunks.list_chunks(root.directory, array):
                 if array.mutable or chunk >= stop // array.chunk_rows:
                     _open_for_writing(root, array.chunk_name(chunk))
     with root.system_calls(), suppress(FileNotFoundError):
         _open_for_writing(root, record.layout.update_journal(record.id))
 
 
-def _open_for_writing(root: Root, name: str) -> None:
+def _open_for_writing(root: BufferDirectory, name: str) -> None:
     os.close(system.open_in(root.directory, name, os.O_RDWR))

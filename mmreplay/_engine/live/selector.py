@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns
-from mmreplay._conditions.criteria import Criterion, Episodes, Side, Where
+from mmreplay._conditions.criteria import Criterion, Episodes, SplitSide, Where
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed, joined_rows
 from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._kernel import core
@@ -99,7 +99,7 @@ class Selected:
         self._locks = locks
         self._borrowers: weakref.WeakSet[Selected] = weakref.WeakSet()
         self._use(core.IdSet(start))
-        self._sides = [each for each in criteria if isinstance(each, Side)]
+        self._sides = [each for each in criteria if isinstance(each, SplitSide)]
         # By the place of each `Where`: the first ids of the episodes with a step that has passed so far.
         self._touched = {i: core.IdSet(start) for i, each in enumerate(criteria) if isinstance(each, Where)}
         self._passed = core.IdSet(start) if self._touched else None
@@ -131,7 +131,7 @@ class Selected:
 
         A user's function that raises leaves all as it was, to be tried again.
         """
-        state, labels = log.labels.along_with(log.cursor.state)
+        state, labels = log.labels.read_along_with(log.cursor.state)
         _, start, stop, *_ = state
         if self._sides:
             log.require_episodes()
@@ -209,7 +209,7 @@ class Selected:
                 if not self._takes_only_ended:
                     is_chosen[kept[~mask]] = True
                 accounts.append(_account(criterion, columns, mask))
-            elif isinstance(criterion, Side):
+            elif isinstance(criterion, SplitSide):
                 mask = criterion.mask(rows.identities[kept] + self._id_offset)
             else:
                 mask = self._touched[place].contains(rows.first_ids[kept])

@@ -17,7 +17,7 @@ from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, nest
 
 
-class Streams:
+class WriterStreams:
     """Safe between threads, and against Ctrl-C: the kinds remember steps only after they are published."""
 
     def __init__(self, count: int, cuts: CutAtJumps = CutAtJumps.AS_THE_TASK) -> None:

@@ -17,7 +17,7 @@ from mmreplay._kernel import core
 from mmreplay._util.arrays import Ids, Mask
 
 
-class Survey:
+class CursorSurvey:
     """Of some logs. Safe between threads."""
 
     def __init__(self, logs: Iterable[TaskLog]) -> None:
@@ -36,7 +36,7 @@ class Survey:
         """Those that are stale, or ahead of their last commit."""
         return self._where(core.survey(self._cursors, True)[2] != 0)
 
-    def moved_on(self) -> list[TaskLog]:
+    def recently_evicting(self) -> list[TaskLog]:
         """Those that are stale, or have evicted steps since the last call but one.
 
         Two calls name such a log, since a batch that was under way at the first may map an evicted chunk.
@@ -49,10 +49,10 @@ class Survey:
         return [self.logs[i] for i in np.flatnonzero(mask).tolist()]
 
 
-class FileSurvey:
+class CursorFileSurvey:
     """Of the tasks in `task_ids` that are not `attached`. It keeps no map or descriptor for them."""
 
-    def __init__(self, task_ids: Mapping[str, int], attached: Survey) -> None:
+    def __init__(self, task_ids: Mapping[str, int], attached: CursorSurvey) -> None:
         self.task_ids, self.attached = task_ids, attached
         known = {log.id for log in attached.logs}
         self._tasks = [task for task in task_ids.items() if task[1] not in known]

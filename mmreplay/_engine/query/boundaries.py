@@ -6,8 +6,8 @@ meaning only if no boundary would move. Otherwise `repair` makes a copy, with `c
 
 import numpy as np
 
+from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.successions import Successions
 from mmreplay._format.links import LinkRows
 from mmreplay._sampling.ambiguities import most_steps_jump
 from mmreplay._schema.roles import Roles
@@ -15,7 +15,9 @@ from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.trees import format_path
 
 
-def moved_boundary(log: TaskLog, before: Roles, after: Roles, checks_jumps: bool = True) -> str | None:
+def describe_moved_boundary(
+    log: TaskLog, before: Roles, after: Roles, checks_jumps: bool = True
+) -> str | None:
     """Return a phrase on a boundary that would move if the roles changed so, or None if none would."""
     start, stop = log.bounds()
     if start == stop:
@@ -33,9 +35,9 @@ def moved_boundary(log: TaskLog, before: Roles, after: Roles, checks_jumps: bool
     if checks_jumps and old_pairs - new_pairs and most_steps_jump(log):
         return "most of the stored steps were cut from the step before, and would stay so"
     if checks_jumps and new_pairs - old_pairs:
-        successions = Successions(after)
+        successions = JumpDetector(after)
         for block in log.blocks(*log.bounds()):
-            if phrase := uncut_jump(log, successions, np.arange(*block)):
+            if phrase := describe_uncut_jump(log, successions, np.arange(*block)):
                 return phrase
     return None
 
@@ -45,7 +47,7 @@ def stored_ends(log: TaskLog, ids: Ids) -> Mask:
     return LinkRows(0, log.columns.take(log.defined.links, ids)).ends(log.forward_words_at(ids))
 
 
-def uncut_jump(log: TaskLog, successions: Successions, ids: Ids) -> str | None:
+def describe_uncut_jump(log: TaskLog, successions: JumpDetector, ids: Ids) -> str | None:
     """Return a phrase on the first of those steps that jumps inside its episode, or None if none does."""
     before = log.links.before(ids, 1)[:, 0]
     ids, before = ids[before >= 0], before[before >= 0]

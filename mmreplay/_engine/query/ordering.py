@@ -11,7 +11,7 @@ from mmreplay._schema.labels import NO_IDS
 from mmreplay._util.arrays import Ids, Mask, blocks
 
 
-def member_blocks(
+def step_set_blocks(
     members: StepSet | None, start: int, stop: int, row_bytes: int
 ) -> Iterator[tuple[int, int, Mask | None]]:
     """(first, last, which of those steps count) for the blocks that have any. None stands for all."""
@@ -23,7 +23,7 @@ def member_blocks(
             yield first, last, mask
 
 
-class Order(NamedTuple):
+class EpisodeOrder(NamedTuple):
     """An episode with gaps counts as one for each run of its steps."""
 
     ids: Ids  # Episode by episode.
@@ -33,16 +33,16 @@ class Order(NamedTuple):
     is_whole: Mask  # Whether each has all of its episode, from the first step to an end.
 
 
-def order_by_episode(log: TaskLog, members: StepSet | None) -> Order:
+def order_by_episode(log: TaskLog, members: StepSet | None) -> EpisodeOrder:
     parts, (members, start, stop) = [], steps_at_one_moment(log, members)
-    for first, last, mask in member_blocks(members, start, stop, 64):
+    for first, last, mask in step_set_blocks(members, start, stop, 64):
         links, kept = log.link_rows(first, last), slice(None) if mask is None else mask
         ends = links.ends(log.forward_words(first, last))
         parts.append(
             (links.ids[kept], links.first_ids[kept], links.positions[kept].astype(np.int32), ends[kept])
         )
     if not parts:
-        return Order(NO_IDS, NO_IDS, NO_IDS, False, np.zeros(0, bool))
+        return EpisodeOrder(NO_IDS, NO_IDS, NO_IDS, False, np.zeros(0, bool))
     ids, first_ids, positions, ends = map(np.concatenate, zip(*parts, strict=True))
     del parts
     order = np.argsort(first_ids, kind="stable")
@@ -54,4 +54,6 @@ def order_by_episode(log: TaskLog, members: StepSet | None) -> Order:
     is_cut_short = log.links.after(np.array([last]), 2, False)[1][0] > 1 and members is not None
     has_ended = ends[order[stops - 1]]
     is_whole = has_ended & (positions[order[np.append(0, stops[:-1])]] == 0)
-    return Order(ids[order], stops, first_ids[stops - 1], bool(has_ended[-1] or is_cut_short), is_whole)
+    return EpisodeOrder(
+        ids[order], stops, first_ids[stops - 1], bool(has_ended[-1] or is_cut_short), is_whole
+    )

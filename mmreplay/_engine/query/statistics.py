@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.ordering import member_blocks
+from mmreplay._engine.query.ordering import step_set_blocks
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
 from mmreplay._schema.fields import is_text, is_variable_length
@@ -70,7 +70,9 @@ def _quantiles(
 def _blocks(log: TaskLog, members: StepSet | None, path: Path, start: int, stop: int) -> Iterator[Array]:
     """Of the values; of a ragged field, of their items."""
     field = log.fields[path]
-    for first, last, mask in member_blocks(members, start, stop, field.row_bytes * 8 // field.dtype.itemsize):
+    for first, last, mask in step_set_blocks(
+        members, start, stop, field.row_bytes * 8 // field.dtype.itemsize
+    ):
         for a, b in log.blocks(first, last, 1) if is_variable_length(field) else [(first, last)]:
             rows = log.read(path, a, b)[slice(None) if mask is None else mask[a - first : b - first]]
             if len(

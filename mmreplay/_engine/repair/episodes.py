@@ -7,8 +7,8 @@ Each episode gets the labels that its first step had.
 import numpy as np
 
 from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy
+from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.successions import Successions
 from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._kernel import core
 from mmreplay._schema.labels import NO_IDS, find
@@ -22,7 +22,7 @@ class EpisodeRebuilder:
     def __init__(self, log: TaskLog, chosen: StepsToCopy, roles: Roles) -> None:
         self._log, self._chosen, self._roles = log, chosen, roles
         cutting = roles.cutting_successions()
-        self._successions = Successions(roles) if cutting else None
+        self._successions = JumpDetector(roles) if cutting else None
         # A cut may have had another cause than a jump. It stays unless those jumps are allowed now.
         self._keeps_cuts = log.roles.cutting_successions().items() <= cutting.items()
         # For each stream that a later block continues: its last step's id, and its episode's identity.

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._engine.live.log import TaskLog, private_log
-from mmreplay._engine.live.notes import notes_of
+from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.columns import has_chunk
 from mmreplay._fields.kinds import KINDS
@@ -93,7 +93,7 @@ class DamagedBuffer:
     def notes(self, record: TaskRecord) -> dict[str, dict[str, Any]]:
         """By their kind's name."""
         found = {}
-        for notes in notes_of(self._directory, record):
+        for notes in metadata_readers_of(self._directory, record):
             try:
                 found[notes.kind.name] = notes.now()
             except StorageError:

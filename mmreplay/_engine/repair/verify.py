@@ -8,10 +8,10 @@ from itertools import pairwise
 
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import chunks
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
-from mmreplay._engine.live.nodes import documents_of
-from mmreplay._engine.live.notes import notes_of
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.metadata_reader import metadata_readers_of
+from mmreplay._engine.live.zarr_nodes import node_documents
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
@@ -73,7 +73,7 @@ def _log_to_check(store: BufferStore, record: TaskRecord) -> TaskLog:
     stop = record.stop
     try:
         log = store.log(record.name, record.id)
-        if log.distrusted is None:
+        if log.distrusted_cursor is None:
             return log
         stop = max(stop, log.bounds()[1])
     except DamagedError:
@@ -88,11 +88,11 @@ def _reason(error: StorageError) -> str:
     return f"unreadable ({os.strerror(error.errno or 0)})"
 
 
-def _documents(root: Root, log: TaskLog, record: TaskRecord) -> Iterator[Damage]:
+def _documents(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> Iterator[Damage]:
     """We never read these, but other Zarr readers depend on them."""
     if log.layout is None or log.layout != record.layout:
         return
-    for name, content in documents_of(log.layout, record.stop).items():
+    for name, content in node_documents(log.layout, record.stop).items():
         wanted = json.loads(content)
         try:
             found = json.loads(root.directory.read(name, MAX_DOCUMENT_BYTES) or b"")
@@ -111,8 +111,8 @@ def _documents(root: Root, log: TaskLog, record: TaskRecord) -> Iterator[Damage]
             yield Damage(log.name, "missing or altered metadata", (name,))
 
 
-def _notes(root: Root, record: TaskRecord) -> Iterator[Damage]:
-    for notes in notes_of(root.directory, record):
+def _notes(root: BufferDirectory, record: TaskRecord) -> Iterator[Damage]:
+    for notes in metadata_readers_of(root.directory, record):
         try:
             reading = notes.reading()
         except StorageError as error:
@@ -123,7 +123,7 @@ def _notes(root: Root, record: TaskRecord) -> Iterator[Damage]:
             yield Damage(record.name, "wrong size", (notes.file_name,))
 
 
-def _rows(root: Root, log: TaskLog, advance: Callable[[int], None]) -> list[Damage]:
+def _rows(root: BufferDirectory, log: TaskLog, advance: Callable[[int], None]) -> list[Damage]:
     start, stop = log.bounds()
     lost = [damage for array in log.arrays for damage in _lost_chunks(root, log, array, start, stop)]
     lost.sort(key=lambda damage: damage.steps.start)
@@ -138,10 +138,12 @@ def _rows(root: Root, log: TaskLog, advance: Callable[[int], None]) -> list[Dama
     return lost + _joined(altered)
 
 
-def _lost_chunks(root: Root, log: TaskLog, array: ArraySpec, start: int, stop: int) -> Iterator[Damage]:
+def _lost_chunks(
+    root: BufferDirectory, log: TaskLog, array: ArraySpec, start: int, stop: int
+) -> Iterator[Damage]:
     needed = array.chunks(array.first_needed_row(start), stop) if start < stop else range(0)
     try:
-        listed = [chunk for chunk in chunks.listed(root.directory, array) if chunk in needed]
+        listed = [chunk for chunk in chunks.list_chunks(root.directory, array) if chunk in needed]
     except DamagedError:
         listed = []
     spans = [

@@ -4,13 +4,13 @@ import numpy as np
 
 from mmreplay._engine.copies.steps.source import LogAccess
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.boundaries import uncut_jump
-from mmreplay._engine.query.ordering import Order
+from mmreplay._engine.query.boundaries import describe_uncut_jump
+from mmreplay._engine.query.ordering import EpisodeOrder
 from mmreplay._schema.meaning import Meaning
 from mmreplay.errors import AmbiguityError
 
 
-def require_no_jumps(reading: LogAccess, order: Order) -> None:
+def require_no_jumps(reading: LogAccess, order: EpisodeOrder) -> None:
     """Compare each step's `obs` with the `next_obs` before it in its episode, unless jumps are allowed."""
     if not len(order.ids) or not reading(lambda log: log.roles.cutting_successions()):
         return
@@ -24,7 +24,7 @@ def require_no_jumps(reading: LogAccess, order: Order) -> None:
         if done == len(ids):
             return done
         stop = int(ids.searchsorted(next(log.blocks(int(ids[done]), int(ids[-1]) + 1))[1]))
-        if phrase := uncut_jump(log, log.successions, ids[done:stop]):
+        if phrase := describe_uncut_jump(log, log.successions, ids[done:stop]):
             raise AmbiguityError(
                 f"task {log.name!r}: {phrase}. If they are one, call buffer.task({log.name!r}, "
                 'jumps="allow"). This command makes a copy that is cut at every jump: '

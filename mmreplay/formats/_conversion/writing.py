@@ -13,7 +13,7 @@ from mmreplay._api.base.private_access import random_of
 from mmreplay._api.selection import handle_of, step_set_of
 from mmreplay._engine.copies.steps.source import require_intact
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.ordering import Order, order_by_episode
+from mmreplay._engine.query.ordering import EpisodeOrder, order_by_episode
 from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._format.task_metadata import LABELS
@@ -134,7 +134,7 @@ class Export:
                 f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
             ) from None
 
-    def _whole_episodes(self, order: Order) -> Order:
+    def _whole_episodes(self, order: EpisodeOrder) -> EpisodeOrder:
         lengths = np.diff(order.stops, prepend=0)
         kept = order.is_whole
         if not kept.any():
@@ -149,7 +149,7 @@ class Export:
             f"{len(np.unique(order.first_ids[~kept]))} episodes that are cut, unfinished or partly selected"
         )
         ids = order.ids[np.repeat(kept, lengths)]
-        return Order(ids, np.cumsum(lengths[kept]), order.first_ids[kept], True, kept[kept])
+        return EpisodeOrder(ids, np.cumsum(lengths[kept]), order.first_ids[kept], True, kept[kept])
 
     def _exported_path(self, path: Path) -> Path:
         """Return a field's name in the export, in which every role has its standard name."""

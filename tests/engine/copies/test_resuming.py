@@ -9,7 +9,7 @@ import pytest
 import mmreplay as mr
 from mmreplay._engine.copies.steps import source as reading
 from mmreplay._engine.durability import metadata_changes
-from mmreplay._engine.live.streams import Streams
+from mmreplay._engine.live.streams import WriterStreams
 from tests.api.test_transfer import pairs, table, write_streams
 from tests.helpers import assert_same, die, finish, start
 
@@ -31,7 +31,7 @@ def assert_is_copy(copy, source):
 
 
 @pytest.mark.parametrize(
-    "point", [(metadata_changes, "set_labels"), (Streams, "append")], ids=["labels", "steps"]
+    "point", [(metadata_changes, "set_labels"), (WriterStreams, "append")], ids=["labels", "steps"]
 )
 @pytest.mark.parametrize("is_watched", [False, True])
 def test_the_same_call_finishes_a_killed_copy(buffer, path, tmp_path, source, point, is_watched):
@@ -67,7 +67,7 @@ def test_the_labels_of_steps_that_did_not_come_go_to_no_other(buffer, tmp_path):
     task.label(0, private=True)
 
     def die_before_the_steps():
-        Streams.append = lambda *_: die()
+        WriterStreams.append = lambda *_: die()
         mr.open(tmp_path / "dest")["copy"].extend_from(task)
 
     with mr.open(tmp_path / "dest") as other:

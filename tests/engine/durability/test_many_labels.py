@@ -13,7 +13,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._engine.durability import metadata_changes, metadata_commit
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from tests.helpers import ROOT, assert_same, die, extra, finish, start
 
 
@@ -102,8 +102,11 @@ def test_what_release_2_stored_moves_to_journals_wherever_it_is_killed(tmp_path,
             return table.pop("new", np.zeros(1)).sum(), table, (dict(buffer["arm"].attrs), places)
 
     def label_and_die(folder, calls):
-        task, replace, made = mr.open(folder, sync_every=None)["arm"], Root.replace, count(1)
-        Root.replace = lambda *args, **options: [replace(*args, **options), next(made) == calls and die()]
+        task, replace, made = mr.open(folder, sync_every=None)["arm"], BufferDirectory.replace, count(1)
+        BufferDirectory.replace = lambda *args, **options: [
+            replace(*args, **options),
+            next(made) == calls and die(),
+        ]
         task.label(14, new=True)
         die()
 

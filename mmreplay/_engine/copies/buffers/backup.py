@@ -13,7 +13,7 @@ from mmreplay._engine.copies.buffers.capture import CapturedBuffer, CapturedFile
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._files import staging
 from mmreplay._format.documents import seal, unseal
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
@@ -107,7 +107,7 @@ def _spans(file: CapturedFile) -> Iterator[_Span]:
 
 
 class _Upload:
-    def __init__(self, root: Root, captured: CapturedBuffer, remote: BackupRepository) -> None:
+    def __init__(self, root: BufferDirectory, captured: CapturedBuffer, remote: BackupRepository) -> None:
         self.root, self.captured, self.remote = root, captured, remote
         self.taken_ns = captured.taken_ns
         self.spans = {file.name: list(_spans(file)) for file in captured.files}

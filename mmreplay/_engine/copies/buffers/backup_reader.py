@@ -1,7 +1,7 @@
 """A backup, read where it lies. Its manifest stands in for the directory, and a cache has its files.
 
-A backup at a URL is a `Root` whose directory answers from the manifest. The kernel asks it for a chunk's
-descriptor where it would open a file, and maps that as ever.
+A backup at a URL is a `BufferDirectory` whose directory answers from the manifest. The kernel asks it for a
+chunk's descriptor where it would open a file, and maps that as ever.
 """
 
 import os
@@ -17,8 +17,8 @@ from typing import Any
 from mmreplay._engine.copies.buffers.download_cache import DownloadCache
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.restore import find
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.locks import Locks
-from mmreplay._engine.live.root import Root
 from mmreplay._format.manifest import Manifest, Piece
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import in_threads
@@ -49,7 +49,7 @@ class BackupAddress:
         return DownloadCache(checked_path("cache_dir", path), most_bytes, let_go)
 
 
-class PublishedRoot(Root):
+class PublishedRoot(BufferDirectory):
     def __init__(self, address: BackupAddress) -> None:
         self._lineage, self._cache = system.lineage(), address.cache(lambda: self.let_go())
         with ExitStack() as on_failure:

@@ -22,7 +22,7 @@ from mmreplay._engine.copies.buffers import chunk_copies as evicted
 from mmreplay._engine.copies.mutable import stage_mutable_values
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.nodes import documents_of
+from mmreplay._engine.live.zarr_nodes import node_documents
 from mmreplay._fields.columns import has_chunk
 from mmreplay._files import staging
 from mmreplay._format.arrays import ArraySpec
@@ -124,7 +124,7 @@ def capture(
         for log, record, _, notes in tasks:
             # Read last, so that it is at least every priority that was copied.
             record = replace(record, largest_mass=log.cursor.largest_mass)
-            documents |= documents_of(record.layout, record.stop) | record.documents() | notes
+            documents |= node_documents(record.layout, record.stop) | record.documents() | notes
         for name in documents:
             os.makedirs(os.path.dirname(os.path.join(path, name)), exist_ok=True)
         core.Directory(path).write(list(documents), list(documents.values()))

@@ -12,7 +12,7 @@ from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture, cop
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.durability.task_lifecycle import create_cursor
 from mmreplay._engine.live import locks
-from mmreplay._engine.live.root import RUNTIME_DOCUMENT, Root
+from mmreplay._engine.live.buffer_directory import RUNTIME_DOCUMENT, BufferDirectory
 from mmreplay._files import staging
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
@@ -57,7 +57,7 @@ def _copy(captured: CapturedBuffer, path: str, progress: Progress) -> None:
 
 def settle(path: str) -> None:
     """Give a staged buffer the runtime files of one that was closed, and sync it."""
-    root = Root(path, "r")
+    root = BufferDirectory(path, "r")
     try:
         root.make_directory(RUNTIME)
         root.directory.write([f"{RUNTIME}/{ZARR_JSON}", locks.LOCK_FILE], [RUNTIME_DOCUMENT, b""])
@@ -74,10 +74,10 @@ def check_source(store: BufferStore) -> None:
         record = store.root.record(name, task_id)
         with warnings.catch_warnings(action="ignore", category=StorageWarning):
             log = store.log(name, task_id)
-        for notes in log.notes_in_use():
+        for notes in log.metadata_in_use():
             notes.now()
         start, stop = log.bounds()
-        if log.distrusted is not None and (stop < record.stop or start > record.oldest(stop)):
+        if log.distrusted_cursor is not None and (stop < record.stop or start > record.oldest(stop)):
             raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
 
 
@@ -111,7 +111,7 @@ def _alone(path: str) -> Iterator[None]:
     file = core.LockFile(directory, locks.LOCK_FILE, True)
     try:
         deadline = time.monotonic() + _WAIT_FOR_CLOSING_S
-        while not (locks.shut_out(file) and system.is_at(directory, path)):
+        while not (locks.try_lock_out_handles(file) and system.is_at(directory, path)):
             if time.monotonic() > deadline:
                 raise StorageError(EBUSY, f"{path} is open, in this process or another; close it first")
             time.sleep(0.01)
@@ -123,7 +123,7 @@ def _alone(path: str) -> Iterator[None]:
 def _require_only_a_buffer(path: str) -> None:
     """A damaged buffer may be replaced, but nothing else, and nothing that somebody has put inside it."""
     try:
-        root = Root(path, "r")
+        root = BufferDirectory(path, "r")
     except NotFoundError:
         return  # It is empty.
     except DamagedError:

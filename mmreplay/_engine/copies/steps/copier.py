@@ -17,8 +17,8 @@ from mmreplay._engine.copies.steps.source import LogAccess, StepBlock
 from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.durability import schema_changes as schema
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.streams import Streams
-from mmreplay._engine.query.boundaries import moved_boundary
+from mmreplay._engine.live.streams import WriterStreams
+from mmreplay._engine.query.boundaries import describe_moved_boundary
 from mmreplay._format.links import position_words
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
@@ -69,7 +69,7 @@ def adopt_settings(dest: Destination, source: TaskLog, run_scan: LogAccess) -> N
     """Give a new task the source's fields and meaning. Refuse a task that would form other episodes."""
 
     def require_same_episodes(log: TaskLog, meaning: Meaning) -> None:
-        if reason := moved_boundary(log, log.roles, Roles(log.fields, meaning)):
+        if reason := describe_moved_boundary(log, log.roles, Roles(log.fields, meaning)):
             wished = replace(meaning, jumps=meaning.jumps or "cut")
             raise ArgumentError(
                 f"task {dest.log().name!r} and the source differ in roles, ends or jumps, so that in the "
@@ -103,7 +103,7 @@ class StepCopier:
 
     def __init__(self, dest: Destination, keeps_identities: bool = True) -> None:
         self._dest, self._keeps_identities = dest, keeps_identities
-        self._streams = Streams(1)
+        self._streams = WriterStreams(1)
         # For each chain that a later block continues: its last step's id in the source, and its stream.
         self._open_ids = self._open_streams = NO_IDS
 
@@ -179,7 +179,7 @@ class StepCopier:
         if needed > self._streams.count:
             last_ids = self._streams.tails.last_ids()[self._open_streams]
             self.close()
-            self._streams = Streams(2 * needed)
+            self._streams = WriterStreams(2 * needed)
             self._join(self._open_streams, last_ids)
         return np.flatnonzero(~self._mask(self._open_streams))[:count]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import identity_rows
-from mmreplay._engine.query.ordering import member_blocks
+from mmreplay._engine.query.ordering import step_set_blocks
 from mmreplay._kernel import core
 from mmreplay._sampling.steps import StepSet, steps_at_one_moment
 from mmreplay._schema.conversion import conform
@@ -45,7 +45,7 @@ class StepsToCopy:
         """Choose the steps of a selection, or with None all."""
         members, start, stop = steps_at_one_moment(log, members)
         chosen = cls(start, stop)
-        for first, last, mask in member_blocks(members, start, stop, 64):
+        for first, last, mask in step_set_blocks(members, start, stop, 64):
             chosen._add(log, first, np.ones(last - first, bool) if mask is None else mask)
         return chosen
 

@@ -17,8 +17,8 @@ from mmreplay._engine.durability import metadata_commit
 from mmreplay._engine.durability.commit import commit_ahead
 from mmreplay._engine.durability.schema_changes import quiesce
 from mmreplay._engine.live import chunks
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.root import Root
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, checked_attrs
 from mmreplay._kernel import core
@@ -30,7 +30,9 @@ _CURSOR = f"{RUNTIME}/splicing"
 Attrs = dict[str, Any]
 
 
-def splice(root: Root, log: TaskLog, source: TaskLog, noted: Callable[[Attrs], Attrs | None]) -> bool:
+def splice(
+    root: BufferDirectory, log: TaskLog, source: TaskLog, noted: Callable[[Attrs], Attrs | None]
+) -> bool:
     """Needs the metadata lock. `noted` makes the record's attrs anew; if it gives None, nothing is done."""
 
     def change(function: Callable[..., None], *arguments: Any) -> None:

@@ -19,7 +19,7 @@ from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import Path
 
 
-class Successions:
+class JumpDetector:
     """The pairs of a part of `obs` and that part of `next_obs`, by how they are compared."""
 
     def __init__(self, roles: Roles) -> None:

@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 _TRIES_FOR_A_LULL = 4
 
 
-class Reading(NamedTuple, Generic[_S]):
+class MetadataSnapshot(NamedTuple, Generic[_S]):
     state: dict[str, _S]
     header: JournalHeader | None = None  # None if there is no file.
     offset: int = 0  # Where the whole entries end.
@@ -48,7 +48,7 @@ class Reading(NamedTuple, Generic[_S]):
         return None if self.header is None else self.header.uid
 
 
-class Notes(Generic[_S]):
+class MetadataReader(Generic[_S]):
     """Of one kind. Safe between threads: each reading is made from an earlier one, and none changes."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Notes(Generic[_S]):
     ) -> None:
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
-        self.last: Reading[_S] | None = None
+        self.last: MetadataSnapshot[_S] | None = None
         self.pinned: dict[str, _S] | None = None  # The state that goes with a frozen cursor.
 
     @property
@@ -71,7 +71,7 @@ class Notes(Generic[_S]):
     def now(self) -> dict[str, _S]:
         return self.reading().state if self.pinned is None else self.pinned
 
-    def along_with(self, look: Callable[[], _T]) -> tuple[_T, dict[str, _S]]:
+    def read_along_with(self, look: Callable[[], _T]) -> tuple[_T, dict[str, _S]]:
         """Return what `look` finds of the stored range, and the state of the same moment.
 
         A state that is merely read afterwards may be far newer, and a new journal leaves out what has been
@@ -86,7 +86,7 @@ class Notes(Generic[_S]):
                 return found, after.state
         raise StaleRead
 
-    def reading(self, look: bool = False) -> Reading[_S]:
+    def reading(self, look: bool = False) -> MetadataSnapshot[_S]:
         """With `look`, the journal is read even if no counter has moved: a writer may have died too soon."""
         counters, last = self._cursor.note_counters(self.kind.number), self.last
         if last is not None and last.is_old and self.has_journals:
@@ -94,16 +94,16 @@ class Notes(Generic[_S]):
         if last is not None and last.counters == counters and not look:
             return last
         if self.kind.name not in self.record.features and counters == (0, 0):
-            return Reading({})
+            return MetadataSnapshot({})
         # The record may be older than the files.
         found = None if self.has_journals else self._from_old_files()
         found = found or self._from_journal(last)
         if found is None and self.kind.name in self.record.features:
             raise self._directory.failure(ENOENT, self.file_name)
-        self.last = found = (found or Reading({}))._replace(counters=counters)
+        self.last = found = (found or MetadataSnapshot({}))._replace(counters=counters)
         return found
 
-    def _from_journal(self, last: Reading[_S] | None) -> Reading[_S] | None:
+    def _from_journal(self, last: MetadataSnapshot[_S] | None) -> MetadataSnapshot[_S] | None:
         name = note_files.journal_name(self.record.name, self.kind)
         with system_calls(self._directory.path):
             file = self._opened(name)
@@ -112,14 +112,14 @@ class Notes(Generic[_S]):
             with file, parsing(os.path.join(self._directory.path, name)):
                 header = _header_of(file)
                 if last is None or last.is_old or last.header is None or last.header.uid != header.uid:
-                    last = Reading({}, header, HEADER_BYTES)
+                    last = MetadataSnapshot({}, header, HEADER_BYTES)
                 found = self._continued(last._replace(header=header), file)
                 # A copy of a running buffer may end at an earlier entry than its header says.
                 if found.offset < header.base or found.offset < min(header.committed, found.size):
                     raise ValueError(f"it has no whole entry at byte {found.offset}")
                 return found
 
-    def _from_old_files(self) -> Reading[_S] | None:
+    def _from_old_files(self) -> MetadataSnapshot[_S] | None:
         name = note_files.old_document_name(self.record.name, self.kind)
         for _ in attempts():
             replacements = self._cursor.note_counters(self.kind.number)[0]
@@ -128,7 +128,7 @@ class Notes(Generic[_S]):
                 return None
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
                 entry, uid, offset = note_files.decode_old_document(content)
-                found = Reading(
+                found = MetadataSnapshot(
                     self.kind.applied({}, [entry]), JournalHeader(uid, 0, offset), offset, is_old=True
                 )
                 file = self._opened(note_files.old_entries_name(self.record.id, self.kind, uid))
@@ -150,7 +150,7 @@ class Notes(Generic[_S]):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _continued(self, reading: Reading[_S], file: BinaryIO) -> Reading[_S]:
+    def _continued(self, reading: MetadataSnapshot[_S], file: BinaryIO) -> MetadataSnapshot[_S]:
         start = file.seek(min(reading.offset, file.seek(0, os.SEEK_END)))
         content = file.read()
         entries, size = decode_entries(content)
@@ -171,7 +171,11 @@ def _header_of(file: BinaryIO) -> JournalHeader:
                 raise
 
 
-def notes_of(directory: core.Directory, record: TaskRecord) -> list[Notes[Any]]:
+def metadata_readers_of(directory: core.Directory, record: TaskRecord) -> list[MetadataReader[Any]]:
     """Those that the record lists, to be read from the files whatever the live cursor says."""
     cursor = core.Cursor(core.LockFile(directory, None, False), None, False)
-    return [Notes(kind, directory, record, cursor) for kind in METADATA_KINDS if kind.name in record.features]
+    return [
+        MetadataReader(kind, directory, record, cursor)
+        for kind in METADATA_KINDS
+        if kind.name in record.features
+    ]

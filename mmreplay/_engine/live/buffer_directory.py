@@ -34,7 +34,7 @@ _DOCUMENTS_AT_ONCE = 256
 RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 
 
-class Root:
+class BufferDirectory:
     """Reading is safe between threads. Whoever writes holds the metadata lock."""
 
     directory: core.Directory
@@ -171,12 +171,12 @@ class Root:
                     raise
                 self._replace_on_ballast(some, later)
 
-    def list_task(self, catalog: Catalog, record: TaskRecord) -> None:
+    def add_to_catalog(self, catalog: Catalog, record: TaskRecord) -> None:
         catalog = catalog.with_task(record.name, record.id)
         self.replace({ZARR_JSON: (content := catalog.encode())})
         self._known = content, catalog
 
-    def admit(self, record: TaskRecord) -> Catalog:
+    def upgrade_format_for(self, record: TaskRecord) -> Catalog:
         """Take the buffer to format 2 if the record needs that, before it is written. Returns the catalog."""
         if record.features and self.catalog().format < FORMAT_VERSION:
             self.replace({ZARR_JSON: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})

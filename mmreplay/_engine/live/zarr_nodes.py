@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from errno import EXDEV
 
-from mmreplay._engine.live.root import Root
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, is_our_node
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON
@@ -15,7 +15,7 @@ from mmreplay.errors import DamagedError, StorageError
 STAGE = f"{RUNTIME}/stage"
 
 
-def documents_of(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
+def node_documents(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
     """The documents of a task's groups and arrays, by file name."""
     if layout is None:
         return {}
@@ -23,7 +23,7 @@ def documents_of(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
     return groups | {array.document_name: array.document(rows) for array in layout.arrays}
 
 
-def absent(root: Root, documents: Mapping[str, bytes]) -> dict[str, bytes]:
+def missing_nodes(root: BufferDirectory, documents: Mapping[str, bytes]) -> dict[str, bytes]:
     """Those whose directories are not there."""
     return {
         name: content
@@ -32,7 +32,7 @@ def absent(root: Root, documents: Mapping[str, bytes]) -> dict[str, bytes]:
     }
 
 
-def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:
+def install(root: BufferDirectory, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:
     """Build new nodes aside and move them in, so that no reader meets half of one."""
     staged: dict[str, str] = {}
     tops = []
@@ -57,7 +57,7 @@ def install(root: Root, documents: Mapping[str, bytes], also_sync: Sequence[str]
             root.remove_tree(STAGE)
 
 
-def discard(root: Root, directory: str) -> None:
+def discard(root: BufferDirectory, directory: str) -> None:
     """Move a directory out of sight, then delete it."""
     root.remove_tree(STAGE)
     try:
@@ -71,7 +71,7 @@ def discard(root: Root, directory: str) -> None:
     root.remove_tree(STAGE)
 
 
-def _delete_in_place(root: Root, directory: str) -> None:
+def _delete_in_place(root: BufferDirectory, directory: str) -> None:
     """An overlay cannot move a lower directory. The document goes last, as it tells whose the remains are."""
     with root.system_calls():
         for name in sorted(root.directory.names(directory), key=lambda name: name == ZARR_JSON):
@@ -82,9 +82,9 @@ def _delete_in_place(root: Root, directory: str) -> None:
     root.remove_tree(directory)
 
 
-def prune(root: Root, task_directory: str, layout: Layout | None) -> None:
+def prune(root: BufferDirectory, task_directory: str, layout: Layout | None) -> None:
     """Discard the nodes of ours that the layout has no use for. What somebody else put there stays."""
-    wanted = set(map(os.path.dirname, documents_of(layout)))
+    wanted = set(map(os.path.dirname, node_documents(layout)))
     index = f"{task_directory}/{INDEX}"  # It stays, since it may hold notes before there is any field.
     wanted.add(index)
     groups = [
