@@ -369,7 +369,7 @@ class Buffer(BaseBuffer[Task]):
             return send(store, remote, rng_state, keep, checked_progress(progress))
 
     def _own_files(self, purpose: str) -> BufferStore:
-        if (store := self._handle.store).root.directory.is_elsewhere:
+        if (store := self._handle.store).root.directory.is_remote:
             raise ArgumentError(
                 f"{self.path} is open at a URL, and has no {purpose}; `restore` makes a local copy"
             )

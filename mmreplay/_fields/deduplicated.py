@@ -109,7 +109,7 @@ class Deduplicated(FieldKind):
         """
         array, field, count = sharers[0].data, sharers[0].field, len(new.streams)
         frame_bytes, pieces = array.field.row_bytes, math.prod(field.shape[: field.stack_axis])
-        memory = memory or core.FrameMemory(array.lanes, frame_bytes)
+        memory = memory or core.RecentFrames(array.lanes, frame_bytes)
         stacks = tuple(
             np.ascontiguousarray(new.values[each.path].reshape(count, pieces, field.stack, -1).swapaxes(1, 2))
             for each in sharers

@@ -32,7 +32,7 @@ class MutableValues:
     def __init__(self, layout: Layout, columns: Columns, task_id: int) -> None:
         self._layout, self._columns = layout, columns
         self.arrays = {path: stored.array for path, stored in layout.mutable_fields.items()}
-        self.journal = core.Journal(columns.cursor, layout.update_journal(task_id))
+        self.journal = core.UpdateJournal(columns.cursor, layout.update_journal(task_id))
         self.is_prepared = False  # Whether this process may update them.
         for path, array in self.arrays.items():
             self.journal.cover(columns[array], layout.stored[path].number)

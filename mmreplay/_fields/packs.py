@@ -42,7 +42,7 @@ def pack_write(column: core.Column, entries: list[bytes]) -> core.PackWrite:
 
 def read_entries(columns: Columns, array: ArraySpec, entries: Ids, stop: int = -1) -> list[bytes]:
     """As they are stored. Those of -1 are empty."""
-    wanted, places = core.distinct(np.ascontiguousarray(entries))
+    wanted, places = core.unique_with_inverse(np.ascontiguousarray(entries))
     found = [b""] * int(wanted[:1].tolist() == [-1])
     for first in range(len(found), len(wanted), core.MAX_ENTRIES):
         data, edges = core.read_entries(columns[array], wanted[first : first + core.MAX_ENTRIES], stop)
@@ -78,10 +78,10 @@ def unpack(
         for row in range(start, end, block_rows):
             rows = slice(row, min(row + block_rows, end))
             # Fields that share frames mostly share the same ones, and each is decoded once.
-            wanted, stacks = core.distinct(np.concatenate([entries[rows] for entries, _ in jobs]))
+            wanted, stacks = core.unique_with_inverse(np.concatenate([entries[rows] for entries, _ in jobs]))
             frames = _frames(column, array, wanted, stop)
             for (_, out), own in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
-                core.assemble(frames, own, out[rows], pieces)
+                core.assemble_stacks(frames, own, out[rows], pieces)
 
     count = len(jobs[0][0])
     threads.share(work, count, count * len(jobs) * field.row_bytes if array.codec else 0)

@@ -58,7 +58,7 @@ class _Varied(FieldKind):
         data = b"".join(part for entry in distinct for part in (_HEADER.pack(1, len(entry)), entry))
         sizes = np.array([[_HEADER.size + len(entry)] for entry in distinct])
         no_references = np.empty((0, len(distinct), 1), np.int64)
-        pack = core.SharingWrite(columns[stored.array], data, sizes, no_references, choices, origins)
+        pack = core.VariableLengthWrite(columns[stored.array], data, sizes, no_references, choices, origins)
 
         def remember() -> Any:
             last.update((stream, (own[step], pack.start + step)) for step, stream in enumerate(streams))

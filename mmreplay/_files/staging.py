@@ -92,7 +92,7 @@ def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
             raise
         return core.LockFile(directory, None, False)
     with suppress(FileNotFoundError):
-        if lock.try_seize(0, 1) and os.path.samestat(
+        if lock.try_lock_exclusive(0, 1) and os.path.samestat(
             system.stat_open(lock), os.stat(f"{folder}/{_STAGE_LOCK}")
         ):
             return lock
@@ -143,7 +143,7 @@ def publish(staged: str, path: str, *, exchange: bool = False) -> None:
         raise StorageError(
             ENOENT, f"another process has deleted {staged} while it was being built; try again"
         )
-    code = core.rename_exactly(staged, path, exchange)
+    code = core.rename_or_exchange(staged, path, exchange)
     if code in (EINVAL, ENOSYS, ENOTSUP, EOPNOTSUPP) or (exchange and code == EXDEV):
         if exchange:
             raise StorageError(

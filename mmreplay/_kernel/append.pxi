@@ -45,7 +45,7 @@ cdef class Appender:
     """
 
     cdef Cursor cursor
-    cdef Entry root
+    cdef InputField root
     cdef Column links, forward
     cdef tuple columns  # Keeps alive what `column_table` points to.
     cdef void **column_table
@@ -70,7 +70,7 @@ cdef class Appender:
                   Column identities, Column priorities, list flags not None, list successions not None,
                   uint32_t compared_parts, bint cuts_at_jumps, int64_t mapped_from,
                   Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None):
-        cdef Entry entry
+        cdef InputField entry
         cdef Py_ssize_t i
         words = [column for column in (forward, amends, mutable_checksums, priorities) if column is not None]
         if (links.row_bytes != sizeof(Link) or any([column.row_bytes != 4 for column in words])
@@ -78,7 +78,7 @@ cdef class Appender:
             raise ValueError("impossible index")
         index = [column for column in (forward, amends, identities, mutable_checksums, priorities) if column is not None]
         self.cursor = links.cursor
-        self.root = Entry(None, entries)
+        self.root = InputField(None, entries)
         self.links = links
         self.forward = forward
         self.pack_count = pack_count
@@ -91,7 +91,7 @@ cdef class Appender:
         self.least_backlog, self.most_backlog = backlog_rows
         leaves = self.root.leaves()
         self.width = len(leaves)
-        self.columns = tuple([(<Entry>leaf).column for leaf in leaves]) + (links, *index)
+        self.columns = tuple([(<InputField>leaf).column for leaf in leaves]) + (links, *index)
         self.column_count = len(self.columns)
         self.column_table = <void **>calloc(self.column_count, sizeof(void *))
         if self.column_table == NULL:

@@ -56,7 +56,7 @@ cdef class Column:
     cdef bint mutable
     cdef bint is_pack  # See packs.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
     cdef uint32_t factor  # Of this column's CRC in a row's digest; 0 if it has no part in it.
-    cdef Journal journal  # For a mutable field and the checksums of such: see journal.pxi. Otherwise None.
+    cdef UpdateJournal journal  # For a mutable field and the checksums of such: see journal.pxi. Otherwise None.
     cdef int64_t number  # Its name in that journal.
     cdef int64_t rows_kept_behind
     cdef Map **slots  # Maps for reading and updating; chunk k lives in slot k & slot_mask.
@@ -110,12 +110,12 @@ cdef class Column:
         if below_id >= ID_LIMIT and self.journal is not None:
             self.journal.unmap()
 
-    def map_bounds(self):
+    def map_stored_chunks(self):
         """Map the chunks of all stored steps. A chunk can be read through its map after it is deleted."""
         cdef Bounds bounds = self.cursor.checked_bounds()
         cdef int64_t chunk, first = max(bounds.start - self.rows_kept_behind, 0) >> self.shift
         cdef Fault fault
-        if self.directory.is_elsewhere:
+        if self.directory.is_remote:
             return
         for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
             # Damage is left to whoever needs those rows.
@@ -157,7 +157,7 @@ cdef class Column:
         cdef Bounds bounds
         snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
         cdef int fd
-        if self.directory.is_elsewhere:
+        if self.directory.is_remote:
             fd = self.directory.open_elsewhere(path, self.chunk_bytes, self.is_pack)
             return fd if fd >= 0 else self.fail(WRONG_SIZE, chunk, fault)
         fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
@@ -283,7 +283,7 @@ cdef class Column:
     cdef Map *map_grown(self, Map *map, Fault *fault) noexcept:
         """A map of all that a pack holds now."""
         cdef struct_stat status
-        if self.directory.is_elsewhere:
+        if self.directory.is_remote:
             return self.map_chunk(map.chunk, fault)
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDONLY, fault)
         if fd < 0:

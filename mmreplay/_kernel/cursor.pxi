@@ -79,7 +79,7 @@ cdef class Cursor:
     cdef public bint is_final  # For a private one: the task cannot change, so it does not go stale.
     cdef public int cold_batches  # How many more batches to announce; see cold.pxi.
     cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
-    cdef public int64_t whole_at  # A `labels_version` at which no step was discarded, or -1.
+    cdef public int64_t no_discards_at  # A `labels_version` at which no step was discarded, or -1.
     cdef bytes watched_path
     cdef int64_t watched_ns
     cdef Cursor source  # For a frozen one: the cursor whose map it shares.
@@ -97,7 +97,7 @@ cdef class Cursor:
         self.locks = locks
         self.name = name
         self.cold_batches = 1
-        self.whole_at = -1
+        self.no_discards_at = -1
         self.private = name is None
         self.writable = writable or self.private
         if self.private:
@@ -125,7 +125,7 @@ cdef class Cursor:
     def freeze(self):
         """A read-only cursor whose stored range stays as it is now."""
         cdef Cursor frozen = Cursor.__new__(Cursor)
-        frozen.frozen, frozen.whole_at = True, -1
+        frozen.frozen, frozen.no_discards_at = True, -1
         frozen.source, frozen.live, frozen.locks, frozen.name = self, self.live, self.locks, self.name
         frozen.private, frozen.cold_batches = self.private, self.cold_batches
         frozen.known_revision = self.known_revision
@@ -217,34 +217,34 @@ cdef class Cursor:
         return self.labels_version_now()
 
     cdef inline bint is_whole_now(self) noexcept:
-        return self.whole_at == self.labels_version_now()
+        return self.no_discards_at == self.labels_version_now()
 
     @property
     def is_whole(self):
         """Whether it is known that no step is discarded."""
         return self.is_whole_now()
 
-    def note_counters(self, int kind):
+    def metadata_counters(self, int kind):
         """Those of a kind of note: of its journals, and of their entries."""
         if not 0 <= kind < ENDS_MARKED // 2:
             raise ValueError("no such kind")
         return mm_load(&self.live.counters[2 * kind]), mm_load(&self.live.counters[2 * kind + 1])
 
-    def count_note(self, int kind, int journals, int entries):
+    def add_to_metadata_counters(self, int kind, int journals, int entries):
         self.require_writable()
-        self.note_counters(kind)
+        self.metadata_counters(kind)
         mm_add(&self.live.counters[2 * kind], journals)
         mm_add(&self.live.counters[2 * kind + 1], entries)
 
-    def is_folded(self, int kind):
-        return self.note_counters(kind)[1] == mm_load(&self.live.counters[FOLDED + kind])
+    def is_metadata_committed(self, int kind):
+        return self.metadata_counters(kind)[1] == mm_load(&self.live.counters[FOLDED + kind])
 
-    def mark_folded(self, int kind):
+    def mark_metadata_committed(self, int kind):
         """It counts an entry too, for the sake of one whose writer died before it could."""
-        self.count_note(kind, 0, 1)
-        mm_store(&self.live.counters[FOLDED + kind], self.note_counters(kind)[1])
+        self.add_to_metadata_counters(kind, 0, 1)
+        mm_store(&self.live.counters[FOLDED + kind], self.metadata_counters(kind)[1])
 
-    def await_commit(self):
+    def request_commit(self):
         """Have the next commit take the task in, though no step has changed."""
         self.require_writable()
         self.touch(self.checked_bounds().stop)

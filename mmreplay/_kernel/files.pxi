@@ -83,7 +83,7 @@ cdef int perform(int directory, Action action, Operation *operation, bint is_las
     return code
 
 
-def rename_exactly(str source not None, str target not None, bint exchange):
+def rename_or_exchange(str source not None, str target not None, bint exchange):
     """Swap two paths, or rename to one that must be free. Returns 0 or an errno value."""
     cdef bytes source_bytes = os.fsencode(source), target_bytes = os.fsencode(target)
     return mm_rename_exactly(source_bytes, target_bytes, exchange)
@@ -92,13 +92,13 @@ def rename_exactly(str source not None, str target not None, bint exchange):
 cdef class Directory:
     """The open root of a buffer. Safe between threads.
 
-    In a subclass that sets `is_elsewhere`, chunks come from its method `open_chunk`. That returns a descriptor
+    In a subclass that sets `is_remote`, chunks come from its method `open_chunk`. That returns a descriptor
     or -1, and in that case `failure` gives the error.
     """
 
     cdef readonly int fd
     cdef public str path
-    cdef public bint is_elsewhere
+    cdef public bint is_remote
     cdef int users  # Calls running without the GIL; the descriptor stays open for them.
     cdef bint closed
 

@@ -13,7 +13,7 @@ cdef struct Recent:
 
 
 @cython.final
-cdef class FrameMemory:
+cdef class RecentFrames:
     """A copy of each stream's last frames, with their references. Safe between threads.
 
     Steps come as `stacks`: for each field, its (steps, stack, frame's bytes) values. Their `references` are
@@ -69,7 +69,7 @@ cdef class FrameMemory:
 
     cdef int64_t frames_of(self, int64_t step, const char **values, const int64_t *references,
                            const cnp.npy_intp *shape, Known *found) noexcept nogil:
-        """A step's distinct frames, in order. Returns how many."""
+        """A step's unique_with_inverse frames, in order. Returns how many."""
         cdef int64_t field, position, i, reference, count = 0, steps = shape[1], stack = shape[2]
         for field in range(shape[0]):
             for position in range(stack):
@@ -98,7 +98,7 @@ cdef class FrameMemory:
         if not (0 <= first_id < ID_LIMIT // self.lanes and 0 <= reach <= LOW_BITS + 1):
             raise ValueError("impossible reach")
         if self.is_busy:
-            return FrameMemory(self.lanes, self.frame_bytes).match(stacks, streams, first_id, reach, references)
+            return RecentFrames(self.lanes, self.frame_bytes).match(stacks, streams, first_id, reach, references)
         self.take(stacks, streams, references, values)
         cdef bint is_large = steps * self.lanes * self.frame_bytes >= 4 * RELEASE_GIL_BYTES
         if is_large:

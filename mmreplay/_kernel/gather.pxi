@@ -156,7 +156,7 @@ cdef class Gatherer:
     """Some columns of a task, each with its path in a nested batch. Safe between threads."""
 
     cdef Cursor cursor
-    cdef Journal journal  # None unless a column is that of a mutable field.
+    cdef UpdateJournal journal  # None unless a column is that of a mutable field.
     cdef readonly tuple paths
     cdef readonly tuple columns
     cdef readonly int64_t row_bytes
@@ -458,7 +458,7 @@ cdef inline bint continues(const int64_t *ids, Py_ssize_t i) noexcept:
     return ids[i] == ids[i - 1] + (ids[i - 1] >= 0)
 
 
-def scatter(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
+def scatter_index_rows(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
     """Overwrite words of the index. Ids outside the stored range are skipped."""
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)

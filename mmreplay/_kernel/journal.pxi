@@ -115,7 +115,7 @@ cdef inline int64_t place_in(Burst *burst, int64_t id) noexcept:
 
 
 @cython.final
-cdef class Journal:
+cdef class UpdateJournal:
     """Safe between threads: `head` is used only with the GIL, and may change whenever that is released."""
 
     cdef Cursor cursor
@@ -175,7 +175,7 @@ cdef class Journal:
         if self.head != NULL:
             return True
         cdef int64_t updates = mm_load(&self.cursor.live.counters[VALUES_UPDATED])
-        if self.directory.is_elsewhere or (updates == self.absent_at and not self.cursor.private):
+        if self.directory.is_remote or (updates == self.absent_at and not self.cursor.private):
             return False
         cdef int code = self.map()
         if code not in (0, ENOENT, ENOTDIR, WRONG_SIZE):

@@ -117,11 +117,11 @@ cdef class LockFile:
         """Take a byte, shared with others."""
         self.set(F_RDLCK, offset)
 
-    def seize(self, int64_t offset):
+    def lock_exclusive(self, int64_t offset):
         """Take a byte alone, waiting for its holders."""
         self.set(F_WRLCK, offset)
 
-    def try_seize(self, int64_t offset, int64_t bytes):
+    def try_lock_exclusive(self, int64_t offset, int64_t bytes):
         """Take a range alone, unless another holds part of it."""
         cdef int code = mm_try_range(self.descriptor.fd, offset, bytes)
         if code not in (0, EAGAIN):

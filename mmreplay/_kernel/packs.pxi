@@ -250,7 +250,7 @@ def read_entries(Column column not None, cnp.ndarray entries, int64_t stop=-1):
 MAX_ENTRIES = MAX_SPANS
 
 
-def distinct(cnp.ndarray entries):
+def unique_with_inverse(cnp.ndarray entries):
     """`np.unique(entries, return_inverse=True)`, without its overhead."""
     cdef const int64_t *values = id_values(entries)
     cdef Py_ssize_t i, found = 0, count = cnp.PyArray_SIZE(entries)
@@ -274,7 +274,7 @@ cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pi
             memcpy(out + (i * stack + j) * piece_bytes, frames[j] + i * piece_bytes, piece_bytes)
 
 
-def assemble(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
+def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
     """Fill `out` with stacks of frames, which are buffers of one size.
 
     Each frame is `pieces` runs of bytes, which a stack interleaves.

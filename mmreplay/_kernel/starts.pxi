@@ -14,7 +14,7 @@ EPISODE_COMPLETE = COMPLETE
 
 
 @cython.final
-cdef class WindowRule:
+cdef class WindowChecker:
     """`length` steps must follow, less up to `after` where the episode is over. Immutable."""
 
     cdef readonly int64_t length, after, stride, variants

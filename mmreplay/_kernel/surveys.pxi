@@ -16,7 +16,7 @@ cdef inline bint is_ahead(Live *live) noexcept nogil:
             or min(mm_load(&live.touched_from), mm_load(&live.syncing_from)) != INT64_MAX)
 
 
-def survey(tuple cursors not None, bint with_commits):
+def survey_cursors(tuple cursors not None, bint with_commits):
     """(starts, stops, states), as one array. A state can have IS_AHEAD `with_commits`, and MAY_HAVE_DISCARDS without."""
     cdef Py_ssize_t i, count = len(cursors)
     cdef cnp.ndarray result = new_rows((3,), (count,), cnp.NPY_INT64)

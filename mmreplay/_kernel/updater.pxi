@@ -26,7 +26,7 @@ cdef class Updater:
     """Writes to the mutable columns of a task. Safe between threads."""
 
     cdef Cursor cursor
-    cdef Journal journal
+    cdef UpdateJournal journal
     cdef Column links, checksums
     cdef tuple columns  # That of the checksums, and then those of all mutable fields.
     cdef readonly int64_t journal_bytes  # The size that the journal's file needs.

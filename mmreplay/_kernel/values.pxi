@@ -17,7 +17,7 @@ cdef struct Source:
 
 
 @cython.final
-cdef class Entry:
+cdef class InputField:
     """A field, or a group of them: `target` is a Column, or a tuple of entries.
 
     A value that its float field would round by a whole unit is declined, unless it `may_round`.
@@ -38,7 +38,7 @@ cdef class Entry:
         self.default = default
         self.may_round = may_round
         if isinstance(target, tuple):
-            self.children = tuple([<Entry?>child for child in target])
+            self.children = tuple([<InputField?>child for child in target])
             return
         self.column = <Column?>target
         self.type_number = self.column.dtype.type_num
@@ -50,11 +50,11 @@ cdef class Entry:
     cdef list leaves(self):
         if self.children is None:
             return [self]
-        return [leaf for child in self.children for leaf in (<Entry>child).leaves()]
+        return [leaf for child in self.children for leaf in (<InputField>child).leaves()]
 
     cdef int collect(self, dict values, int64_t count, Source *sources, list keep) except -1:
         """Fill in a group's sources; `count` is the length of the leading axis, or -1 for none."""
-        cdef Entry child
+        cdef InputField child
         cdef PyObject *found
         cdef Py_ssize_t used = 0
         for child in self.children:

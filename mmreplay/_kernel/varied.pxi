@@ -6,8 +6,8 @@ cdef struct Header:  # As Zarr's vlen codecs begin a chunk.
 
 
 @cython.final
-cdef class SharingWrite(PackWrite):
-    """Steps that each have one of some distinct entries. Within a pack, each of those is written once.
+cdef class VariableLengthWrite(PackWrite):
+    """Steps that each have one of some unique_with_inverse entries. Within a pack, each of those is written once.
 
     `sizes` are the entries'. `choices` is each step's entry, and `origins` for each entry a stored step that
     has it already, or -1.

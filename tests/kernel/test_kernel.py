@@ -80,17 +80,17 @@ def test_a_column_checks_its_rows(buffer):
     for call in (
         lambda: fixed.read(-1, 2),
         lambda: fixed.read(0, 3, np.empty((3, 2), np.float32)),
-        lambda: core.scatter(fixed, ids, ones),
-        lambda: core.scatter(mutable, ids, ones),  # That would go round the journal.
+        lambda: core.scatter_index_rows(fixed, ids, ones),
+        lambda: core.scatter_index_rows(mutable, ids, ones),  # That would go round the journal.
         lambda: updater.update(ids, (fixed,), (ones,)),
         lambda: updater.update(ids, (mutable,), (ones[:3],)),
-        lambda: core.scatter(log.columns[log.layout.forward], ids, np.zeros(3, np.uint32)),
+        lambda: core.scatter_index_rows(log.columns[log.layout.forward], ids, np.zeros(3, np.uint32)),
     ):
         with pytest.raises(ValueError, match="the rows do not fit the column"):
             call()
     assert fixed.read(0, 3, np.empty((3, 3), np.float32))[:, 0].tolist() == [0, 1, 2]
     assert not task.read()["value"].any()
-    core.scatter(log.columns[log.layout.forward], ids, np.ones(4, np.uint32))
+    core.scatter_index_rows(log.columns[log.layout.forward], ids, np.ones(4, np.uint32))
     updater.update(ids, (mutable,), (ones,))
     assert task.read()["value"][:, 0].tolist() == [1] * 4 + [0] * 6
 
@@ -159,7 +159,7 @@ def test_places_in_a_ring():
 
 
 def test_a_memory_of_frames_checks_its_sizes():
-    memory, frames, streams = core.FrameMemory(2, 3), np.ones((4, 2, 3), np.uint8), np.zeros(4, np.int64)
+    memory, frames, streams = core.RecentFrames(2, 3), np.ones((4, 2, 3), np.uint8), np.zeros(4, np.int64)
     references = np.empty((1, 4, 2), np.int64)
     for stacks, own, out in (
         ((frames[:3],), streams, references),

@@ -34,7 +34,7 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
 def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
     """Takes no lock and writes nothing."""
     file = cursor_name(task_id)
-    if root.directory.is_elsewhere:
+    if root.directory.is_remote:
         record = root.record(name, task_id)
         log = private_log(
             root.locks.file,

@@ -71,8 +71,8 @@ def append(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], chan
     if metadata_commit.needs_replacing(reading):
         metadata_commit.rewrite_journal(root, log, notes, reading.state)
         reading = notes.reading()
-    log.cursor.count_note(kind.number, 0, 1)
-    log.cursor.await_commit()
+    log.cursor.add_to_metadata_counters(kind.number, 0, 1)
+    log.cursor.request_commit()
     with (
         root.system_calls(),
         open(notes.file_name, "r+b", opener=partial(system.open_in, root.directory)) as file,
@@ -81,7 +81,7 @@ def append(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], chan
             file.truncate(reading.offset)
         file.seek(reading.offset)
         file.write(entry)
-    log.cursor.count_note(kind.number, 0, 1)
+    log.cursor.add_to_metadata_counters(kind.number, 0, 1)
 
 
 def create_journal(root: BufferDirectory, log: TaskLog, new: MetadataReader[Any]) -> None:
@@ -106,7 +106,7 @@ def create_journal(root: BufferDirectory, log: TaskLog, new: MetadataReader[Any]
         root.replace(record.documents())
     log.adopt_record(record)
     for kind in states:
-        log.cursor.count_note(kind.number, 2, 0)
+        log.cursor.add_to_metadata_counters(kind.number, 2, 0)
     for notes in old:
         nodes.discard(root, os.path.dirname(note_files.old_document_name(log.name, notes.kind)))
         metadata_commit.remove_old_entries(root, log, notes)

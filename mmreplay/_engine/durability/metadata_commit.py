@@ -33,7 +33,7 @@ _DISCARDS_WORTH_A_SCAN = 64
 def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
     """At the end of a commit. Damaged notes are an error for whoever reads them, and stop no commit."""
     for notes in log.metadata_in_use():
-        is_synced = log.cursor.is_folded(notes.kind.number)
+        is_synced = log.cursor.is_metadata_committed(notes.kind.number)
         if is_synced and (notes.kind is not LABELS or notes.last is None):
             continue  # A process that only adds need not read them.
         try:
@@ -134,10 +134,10 @@ def _sync(
 def _in_doubt(log: TaskLog, notes: MetadataReader[Any]) -> Iterator[None]:
     """Keep the kind's first counter odd, unless the journal has been made durable."""
     number, cursor = notes.kind.number, log.cursor
-    cursor.count_note(number, 1 + cursor.note_counters(number)[0] % 2, 0)
+    cursor.add_to_metadata_counters(number, 1 + cursor.metadata_counters(number)[0] % 2, 0)
     yield
-    cursor.count_note(number, 1, 0)
-    cursor.mark_folded(number)
+    cursor.add_to_metadata_counters(number, 1, 0)
+    cursor.mark_metadata_committed(number)
 
 
 def _lasting_bounds(log: TaskLog) -> tuple[int, int]:

@@ -192,7 +192,7 @@ def _restore_forward_words(log: TaskLog, found: IntactRange) -> None:
         words = log.columns.take(log.defined.forward, before[linked])
         right = forward_words_to(words, (links.ids - before)[linked])
         wrong = words != right
-        core.scatter(log.columns[log.defined.forward], before[linked][wrong], right[wrong])
+        core.scatter_index_rows(log.columns[log.defined.forward], before[linked][wrong], right[wrong])
 
 
 def _restore_priorities(log: TaskLog, found: IntactRange) -> None:
@@ -202,4 +202,4 @@ def _restore_priorities(log: TaskLog, found: IntactRange) -> None:
     column = log.columns[log.layout.priorities]
     for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=16):
         lost = first + np.flatnonzero(column.read(first, last).view(np.uint32) == 0)
-        core.scatter(column, lost, np.full(len(lost), log.cursor.largest_mass, np.float32))
+        core.scatter_index_rows(column, lost, np.full(len(lost), log.cursor.largest_mass, np.float32))

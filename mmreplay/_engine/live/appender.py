@@ -35,13 +35,13 @@ _MOST_BACKLOG_BYTES = 2 << 30
 def appender_for(
     task_id: int, layout: Layout, roles: Roles, successions: JumpDetector, columns: Columns, is_encoded: bool
 ) -> core.Appender:
-    def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.Entry:
+    def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.InputField:
         if isinstance(node, dict):
-            return core.Entry(path[-1], tuple(entry((*path, key), child) for key, child in node.items()))
+            return core.InputField(path[-1], tuple(entry((*path, key), child) for key, child in node.items()))
         default = (
             None if node.field.default is None else np.broadcast_to(node.field.default, node.field.shape)
         )
-        return core.Entry(path[-1], columns[node], default, is_measurement(path))
+        return core.InputField(path[-1], columns[node], default, is_measurement(path))
 
     own = {path: stored.array for path, stored in layout.stored.items()}
     flags = {flag: columns[own[path]] for flag, path in roles.flags.items()}

@@ -75,7 +75,7 @@ class Locks:
 
     @contextmanager
     def metadata(self) -> Iterator[None]:
-        self.file.seize(_METADATA)
+        self.file.lock_exclusive(_METADATA)
         try:
             yield
         finally:
@@ -105,7 +105,7 @@ class Locks:
         """Until the result is closed. It has a descriptor of its own, so it keeps out this process too."""
         digest = hashlib.blake2b(ascii((task_id, name)).encode(), digest_size=7).digest()
         file = core.LockFile(self._directory, LOCK_FILE, True)
-        if not file.try_seize(_CONSUMERS + int.from_bytes(digest, "little"), 1):
+        if not file.try_lock_exclusive(_CONSUMERS + int.from_bytes(digest, "little"), 1):
             file.close()
             raise StorageError(
                 EBUSY,
@@ -117,7 +117,7 @@ class Locks:
     def copying(self, task_id: int) -> Iterator[None]:
         """Wait for other copies into the task. It has a descriptor of its own, so threads take turns too."""
         with closing(core.LockFile(self._directory, LOCK_FILE, True)) as file:
-            file.seize(_COPIES + task_id)
+            file.lock_exclusive(_COPIES + task_id)
             yield
 
     def home(self) -> int:
@@ -134,7 +134,7 @@ def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
     file = core.LockFile(directory, name, name is not None)
     try:
         if name is not None:
-            file.seize(_BACKUP)
+            file.lock_exclusive(_BACKUP)
         yield
     finally:
         file.close()
@@ -142,4 +142,4 @@ def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
 
 def try_lock_out_handles(file: core.LockFile) -> bool:
     """Whether no handle is open. If so, none opens until the file is closed."""
-    return file.try_seize(_HOSTS, _HOST_COUNT)
+    return file.try_lock_exclusive(_HOSTS, _HOST_COUNT)

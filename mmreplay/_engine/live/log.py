@@ -102,7 +102,7 @@ class TaskLog(Steps):
         frozen.is_retired, frozen.labels.pinned = True, labels
         try:
             for array in frozen.arrays:
-                frozen.columns[array].map_bounds()
+                frozen.columns[array].map_stored_chunks()
             return function(frozen, *arguments)
         finally:
             frozen.release()
@@ -150,9 +150,7 @@ class TaskLog(Steps):
         if self.defined.priorities is None:
             raise StaleRead
         tree = core.Priorities(self.columns[self.defined.priorities], alpha)
-        return (
-            cast("core.Priorities", _OneAtATime(tree)) if self.cursor.locks.directory.is_elsewhere else tree
-        )
+        return cast("core.Priorities", _OneAtATime(tree)) if self.cursor.locks.directory.is_remote else tree
 
     def require_priorities(self) -> float:
         """The task's alpha."""
@@ -165,7 +163,7 @@ class TaskLog(Steps):
             return None
         version, discarded = self.cursor.labels_version, self.labels.now().get(DISCARDED)
         if discarded is None or not discarded.true_count:
-            self.cursor.whole_at = version
+            self.cursor.no_discards_at = version
             return None
         return self.selector.members(self)
 
@@ -327,7 +325,7 @@ def private_log(locks: core.LockFile, record: TaskRecord, start: int, stop: int)
 
 
 @lru_cache(maxsize=256)
-def _compiled(rule: WindowRule) -> core.WindowRule:
-    return core.WindowRule(
+def _compiled(rule: WindowRule) -> core.WindowChecker:
+    return core.WindowChecker(
         rule.length, rule.before, rule.after, rule.stride, rule.cross, _EPISODES[rule.episode]
     )

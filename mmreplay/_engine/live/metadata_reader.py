@@ -88,7 +88,7 @@ class MetadataReader(Generic[_S]):
 
     def reading(self, look: bool = False) -> MetadataSnapshot[_S]:
         """With `look`, the journal is read even if no counter has moved: a writer may have died too soon."""
-        counters, last = self._cursor.note_counters(self.kind.number), self.last
+        counters, last = self._cursor.metadata_counters(self.kind.number), self.last
         if last is not None and last.is_old and self.has_journals:
             last = None
         if last is not None and last.counters == counters and not look:
@@ -122,7 +122,7 @@ class MetadataReader(Generic[_S]):
     def _from_old_files(self) -> MetadataSnapshot[_S] | None:
         name = note_files.old_document_name(self.record.name, self.kind)
         for _ in attempts():
-            replacements = self._cursor.note_counters(self.kind.number)[0]
+            replacements = self._cursor.metadata_counters(self.kind.number)[0]
             content = self._directory.read(name, MAX_DOCUMENT_BYTES)
             if content is None:
                 return None
@@ -135,14 +135,14 @@ class MetadataReader(Generic[_S]):
                 if file is not None:
                     with file:
                         found = self._continued(found, file)
-            if replacements == self._cursor.note_counters(self.kind.number)[0]:
+            if replacements == self._cursor.metadata_counters(self.kind.number)[0]:
                 return found
         raise StorageError(
             f"the {self.kind.name} of task {self.record.name!r} change faster than they can be read"
         )
 
     def _opened(self, name: str) -> BinaryIO | None:
-        if self._directory.is_elsewhere:
+        if self._directory.is_remote:
             content = self._directory.read(name, MAX_COUNT)
             return None if content is None else io.BytesIO(content)
         try:

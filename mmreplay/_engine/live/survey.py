@@ -27,21 +27,21 @@ class CursorSurvey:
 
     def bounds(self) -> tuple[Ids, Ids, Mask | None] | None:
         """(the starts, the stops, which logs may have discards if any may); None if a log is stale."""
-        starts, stops, states = core.survey(self._cursors, False)
+        starts, stops, states = core.survey_cursors(self._cursors, False)
         if not states.any():
             return starts, stops, None
         return None if (states & core.SURVEY_STALE).any() else (starts, stops, states != 0)
 
     def unsettled(self) -> list[TaskLog]:
         """Those that are stale, or ahead of their last commit."""
-        return self._where(core.survey(self._cursors, True)[2] != 0)
+        return self._where(core.survey_cursors(self._cursors, True)[2] != 0)
 
     def recently_evicting(self) -> list[TaskLog]:
         """Those that are stale, or have evicted steps since the last call but one.
 
         Two calls name such a log, since a batch that was under way at the first may map an evicted chunk.
         """
-        starts, _, states = core.survey(self._cursors, False)
+        starts, _, states = core.survey_cursors(self._cursors, False)
         before, self._starts = self._starts[0], [self._starts[1], starts]
         return self._where((states & core.SURVEY_STALE != 0) | (starts != before))
 

@@ -121,7 +121,9 @@ def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first: int) -> None:
     if old.defined.priorities and new.defined.priorities:
         masses = old.columns.take(old.defined.priorities, ids)
         sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
-        core.scatter(new.columns[new.defined.priorities], first + np.flatnonzero(sound), masses[sound])
+        core.scatter_index_rows(
+            new.columns[new.defined.priorities], first + np.flatnonzero(sound), masses[sound]
+        )
 
 
 def _copy_notes(

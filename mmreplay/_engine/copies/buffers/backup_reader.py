@@ -86,7 +86,7 @@ class _Files(core.Directory):
     def __init__(
         self, _: str, remote: BackupRepository, number: int, manifest: Manifest, cache: DownloadCache
     ) -> None:
-        self.path, self.is_elsewhere, self._is_closed = remote.name, True, False
+        self.path, self.is_remote, self._is_closed = remote.name, True, False
         self._remote, self._number, self._files, self._cache = remote, number, manifest.files, cache
         # The kernel passes over a failure while it looks ahead. It waits here for the call's next try.
         self._thread = threading.local()

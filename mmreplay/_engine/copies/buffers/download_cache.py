@@ -94,7 +94,7 @@ class DownloadCache:
         self._make_folder()  # Its user may delete it at any time.
         lock = core.LockFile(core.Directory(self.path), _LOCK, True)
         try:
-            while not lock.try_seize(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
+            while not lock.try_lock_exclusive(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
                 nap(0.002)
             yield
         finally:

@@ -192,7 +192,7 @@ def _require_all(log: TaskLog, ids: Ids, intact: Mask, is_mutable: bool = False)
         return
     if damaged[0] < log.bounds()[0]:
         raise StaleRead
-    if log.cursor.locks.directory.is_elsewhere:
+    if log.cursor.locks.directory.is_remote:
         remedy = "restore that backup with `mmreplay restore`, and run `mmreplay repair` on the result"
     else:
         path = shlex.quote(log.cursor.locks.directory.path)
