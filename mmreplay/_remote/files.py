@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar
 from mmreplay._remote.opening import is_thread_safe, open_session
 from mmreplay._remote.ranges import RangeReader
 from mmreplay._remote.session import Info, ServerSession, Session
-from mmreplay._remote.transfers import check_cancellation, nap
+from mmreplay._remote.transfers import cancellable_sleep, check_cancellation
 from mmreplay._util.classes import Closing
 from mmreplay._util.urls import protocols, redact_message, redact_url
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error, NotFoundError, StorageError
@@ -132,7 +132,7 @@ class RemoteFiles(Closing):
     def write(self, path: str, content: bytes) -> None:
         self._trying(lambda session: session.write(path, content))
 
-    def write_by_way_of(self, aside: str, path: str, content: bytes) -> None:
+    def write_atomically(self, aside: str, path: str, content: bytes) -> None:
         """So that the file appears whole or not at all."""
 
         def write(session: Session) -> None:
@@ -180,7 +180,7 @@ class RemoteFiles(Closing):
                     # Or each call that waits for its turn would try for as long again.
                     self._given_up = None if self._is_shared else self._as_ours(error)
                     raise self._as_ours(error) from None
-            nap(nap_s)
+            cancellable_sleep(nap_s)
         raise StorageError(EIO, f"{self.name} is closed")
 
     def _once(self, call: Callable[[Session], _T]) -> _T:
@@ -226,7 +226,7 @@ class RemoteFiles(Closing):
         return StorageError(getattr(error, "errno", None) or fallback, message)
 
 
-def place_to_write(url: str, storage_options: Mapping[str, Any] | None) -> RemoteFiles:
+def open_for_writing(url: str, storage_options: Mapping[str, Any] | None) -> RemoteFiles:
     """Any but those where fsspec would touch another file than is meant."""
     if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
         raise ArgumentError(f"{redact_url(url)} goes through a cache, which may be stale; give the plain URL")

@@ -55,7 +55,7 @@ def check_cancellation() -> None:
         cancellation = cancellation.outer
 
 
-def nap(seconds: float) -> None:
+def cancellable_sleep(seconds: float) -> None:
     """Sleep, but raise an error as soon as this thread's work is no longer wanted."""
     deadline = time.monotonic() + seconds
     check_cancellation()
@@ -77,7 +77,7 @@ def start_thread(target: Callable[[], None], name: str) -> Thread | None:
     return thread
 
 
-def in_threads(
+def run_in_threads(
     work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None], most: int = 1
 ) -> None:
     """`finished(item, work(item))` for each, in any order, with `work` in at most `most` other threads.

@@ -12,7 +12,7 @@ from typing import Any
 from mmreplay._api.base.source import Source
 from mmreplay._files import staging
 from mmreplay._format.names import RUNTIME
-from mmreplay._remote.files import RemoteFiles, place_to_write
+from mmreplay._remote.files import RemoteFiles, open_for_writing
 from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import checked_url, protocols, redact_url
@@ -157,7 +157,7 @@ def export_data(
     if protocols(url)[0] not in ("file", "local") and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
     with (
-        place_to_write(url, storage_options) as place,
+        open_for_writing(url, storage_options) as place,
         opened(path, task is not None) as (buffer, given),
         ScratchFolder() as scratch,
     ):

@@ -11,7 +11,7 @@ from typing import Any
 
 from mmreplay._files.staging import system_calls
 from mmreplay._remote.files import RemoteFiles
-from mmreplay._remote.transfers import in_threads
+from mmreplay._remote.transfers import run_in_threads
 from mmreplay.errors import FormatError, NotFoundError
 
 MAX_CHUNKS = 10_000_000
@@ -63,7 +63,7 @@ def download_store(
             chunks += (f"{name}/{key}" for key in _chunk_keys(meta, MAX_CHUNKS - len(chunks), place.name))
         elif listed and not content:
             raise NotFoundError(ENOENT, f"{place.name} lists {name}, and lacks its {document}")
-    in_threads(lambda key: fetch(key) is None, chunks, lambda *_: None, place.threads)
+    run_in_threads(lambda key: fetch(key) is None, chunks, lambda *_: None, place.threads)
     return True
 
 

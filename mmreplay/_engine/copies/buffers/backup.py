@@ -19,7 +19,7 @@ from mmreplay._format.documents import seal, unseal
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
-from mmreplay._remote.transfers import in_threads
+from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util.arguments import Progress
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
@@ -64,7 +64,7 @@ def send(
         upload.send_missing(progress)
         results: list[Backup] = []
         # In a thread, so that a signal handler which backs up never waits for a lock that it interrupted.
-        in_threads(
+        run_in_threads(
             lambda keep: upload.finish(keep, newest_before), [keep], lambda _, result: results.append(result)
         )
         return results[0]
@@ -163,7 +163,7 @@ class _Upload:
             progress(done := done + span[2], self.total_bytes)
 
         progress(done, self.total_bytes)
-        in_threads(send, missing, advance, self.remote.threads)
+        run_in_threads(send, missing, advance, self.remote.threads)
         self.sent |= claims
         return present
 

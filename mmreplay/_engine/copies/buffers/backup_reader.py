@@ -21,7 +21,7 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.locks import Locks
 from mmreplay._format.manifest import Manifest, Piece
 from mmreplay._kernel import core
-from mmreplay._remote.transfers import in_threads
+from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util import system
 from mmreplay._util.arguments import checked_path, whole_number
 from mmreplay.errors import ArgumentError, ClosedError, DamagedError, NotFoundError, StorageError
@@ -145,7 +145,7 @@ class _Files(core.Directory):
                     content, offset = content[written:], offset + written
 
             places = zip(accumulate((size for _, size in pieces), initial=0), pieces, strict=False)
-            in_threads(lambda place: self._remote.get(place[1]), places, store, self._remote.threads)
+            run_in_threads(lambda place: self._remote.get(place[1]), places, store, self._remote.threads)
 
         try:
             self._require_open()

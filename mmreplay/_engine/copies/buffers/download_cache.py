@@ -18,7 +18,7 @@ from pathlib import Path
 from mmreplay._files import staging
 from mmreplay._format.manifest import DIGEST, Piece
 from mmreplay._kernel import core
-from mmreplay._remote.transfers import nap
+from mmreplay._remote.transfers import cancellable_sleep
 from mmreplay._util import system
 from mmreplay.errors import StorageError
 
@@ -95,7 +95,7 @@ class DownloadCache:
         lock = core.LockFile(core.Directory(self.path), _LOCK, True)
         try:
             while not lock.try_lock_exclusive(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
-                nap(0.002)
+                cancellable_sleep(0.002)
             yield
         finally:
             lock.close()

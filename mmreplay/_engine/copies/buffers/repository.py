@@ -12,8 +12,8 @@ from typing import Any
 from mmreplay._files import staging
 from mmreplay._format.manifest import DIGEST, Manifest, Piece
 from mmreplay._kernel import core
-from mmreplay._remote.files import place_to_write
-from mmreplay._remote.transfers import in_threads
+from mmreplay._remote.files import open_for_writing
+from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util.classes import Closing
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
@@ -29,7 +29,7 @@ class BackupRepository(Closing):
     """Safe between threads, of which `threads` can work at once."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self._place = place = place_to_write(url, storage_options)
+        self._place = place = open_for_writing(url, storage_options)
         self.name, self.threads = place.name, place.threads
         self.local_path = os.path.realpath(place.root) if place.is_local else None
         # Here writing begins by emptying the file, which an overlapping backup may have finished and named.
@@ -159,14 +159,14 @@ class BackupRepository(Closing):
 
     def _write_aside_and_move(self, name: str, content: bytes) -> None:
         unfinished = f"{posixpath.dirname(name) or 'manifests'}/{os.urandom(16).hex()}.partial"
-        self._place.write_by_way_of(self._place.path(unfinished), self._place.path(name), content)
+        self._place.write_atomically(self._place.path(unfinished), self._place.path(name), content)
 
     def _sync(self, folder: str) -> None:
         if self.local_path:
             core.Directory(self.local_path).sync([folder])
 
     def _remove(self, names: list[str]) -> None:
-        in_threads(self._place.remove, map(self._place.path, names), lambda *_: None, self.threads)
+        run_in_threads(self._place.remove, map(self._place.path, names), lambda *_: None, self.threads)
 
 
 def _manifest_name(number: int) -> str:

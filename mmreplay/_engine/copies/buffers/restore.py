@@ -7,7 +7,7 @@ from errno import EAGAIN, ENOENT, ENOSPC
 
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._format.manifest import Manifest, Piece
-from mmreplay._remote.transfers import in_threads
+from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util.arguments import Progress
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
@@ -55,7 +55,7 @@ def fetch(remote: BackupRepository, number: int, manifest: Manifest, path: str, 
         progress(done := done + piece[1] * len(places[piece]), total_bytes)
 
     try:
-        in_threads(receive, places, advance, remote.threads)
+        run_in_threads(receive, places, advance, remote.threads)
     except DamagedError:
         if number not in remote.numbers_to_read():
             raise StorageError(
