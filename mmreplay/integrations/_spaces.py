@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as fields, and their values as steps' values."""
+"""Turns Gymnasium's spaces into fields, and the values of those spaces into values that a task stores."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,13 +20,15 @@ with needing("gymnasium>=1.1"):
 def space_fields(
     space: gymnasium.Space[Any], *, stack: int = 1, stack_axis: int = 0, codec: Any = None
 ) -> Field | dict[str, Any]:
-    """Return the `Field` for a space, or nested ones. A Tuple's parts are named "0", "1" and so on.
+    """Return the `Field` for a space, or a nested dict of fields.
+
+    The parts of a Tuple are named "0", "1" and so on. Images get deduplicated fields. A Box counts as an
+    image if it is uint8, has several axes and takes at least 1 kB.
 
     Args:
         space: A Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of them. A
             Sequence of numbers gives ragged fields.
-        stack, stack_axis: Images (uint8 boxes with several axes, from 1 kB) are deduplicated, as that many
-            frames along that axis.
+        stack, stack_axis: Each image is a stack of `stack` frames along the axis `stack_axis`.
         codec: Compresses the images.
 
     Raises:
@@ -47,39 +49,57 @@ def space_fields(
     if isinstance(space, spaces.Sequence):
         items = flatten({"": space_fields(space.feature_space)})
         if not any(map(is_variable_length, items.values())):
-            ragged: Field | dict[str, Any] = nest(
-                (p, Field((None, *f.shape), f.dtype)) for p, f in items.items()
-            )[""]
-            return ragged
+            ragged = {path: Field((None, *item.shape), item.dtype) for path, item in items.items()}
+            fields: Field | dict[str, Any] = nest(ragged.items())[""]
+            return fields
     raise ArgumentError(
         f"{space} cannot be stored; use Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict, Tuple, or a "
         "Sequence of numbers, through a wrapper if need be"
     )
 
 
+def transition_fields(obs: Any, actions: Any) -> dict[str, Any]:
+    """Return the six fields of a recorded step, given those of an observation and of an action."""
+    return {
+        "obs": obs,
+        "actions": actions,
+        "rewards": Field((), "float32"),
+        "next_obs": obs,
+        "terminals": Field((), "bool"),
+        "truncations": Field((), "bool"),
+    }
+
+
 def _parts(space: Any) -> list[tuple[str, Any, gymnasium.Space[Any]]]:
-    """(field name, key, space) of each part."""
+    """Return (the field's name, the key in a value, the space) for each part of a Dict or a Tuple."""
     keyed = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
     return [(str(key), key, part) for key, part in keyed]
 
 
-def copied(space: gymnasium.Space[Any], value: Any, path: Path, is_batch: bool = False) -> Any:
-    """A value, or a batch of them, in the space's dtypes. Environments and agents reuse their arrays."""
+def copy_value(space: gymnasium.Space[Any], value: Any, path: Path, *, is_batch: bool = False) -> Any:
+    """Return a copy of a value of the space, in the space's dtypes and nested as its fields are.
+
+    The copy is needed because environments and agents reuse their arrays. `path` names the value in errors.
+    With `is_batch`, the value has a leading axis of environments.
+    """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {name: copied(part, value[key], (*path, name), is_batch) for name, key, part in _parts(space)}
+        return {
+            name: copy_value(part, value[key], (*path, name), is_batch=is_batch)
+            for name, key, part in _parts(space)
+        }
     if isinstance(space, (spaces.Text, spaces.Sequence)) and is_batch:
-        each = [flatten({"": copied(space, own, path)}) for own in value]
+        each = [flatten({"": copy_value(space, own, path)}) for own in value]
         return nest((key, object_array([own[key] for own in each])) for key in each[0])[""]
     if isinstance(space, spaces.Text):
         return value
     if isinstance(space, spaces.Sequence):
         items = space.feature_space
-        return copied(items, value if space.stack else _stacked(items, value), path)
+        return copy_value(items, value if space.stack else _stack_items(items, value), path)
     return cast_exactly(format_path(path), as_array(format_path(path), value), np.dtype(space.dtype)).copy()
 
 
-def _stacked(space: gymnasium.Space[Any], items: Any) -> Any:
-    """A tuple of values as one batch."""
+def _stack_items(space: gymnasium.Space[Any], items: Any) -> Any:
+    """Turn a tuple of values of the space into one value, whose arrays have a leading axis of items."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {key: _stacked(part, [item[key] for item in items]) for _, key, part in _parts(space)}
+        return {key: _stack_items(part, [item[key] for item in items]) for _, key, part in _parts(space)}
     return list(items) or np.empty((0, *(space.shape or ())), space.dtype)

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from mmreplay._api.base.private_access import declare_fields, require_instance
 from mmreplay._api.base.sink import Sink
 from mmreplay._api.task import Task
-from mmreplay._schema.fields import MAX_STACK, Field, checked_fields
+from mmreplay._schema.fields import MAX_STACK, checked_fields
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, as_array
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import Path, flatten, nest
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations._spaces import copied, space_fields
+from mmreplay.integrations._spaces import copy_value, space_fields, transition_fields
 
 with needing("gymnasium>=1.1"):
     import gymnasium
@@ -41,27 +41,25 @@ def env_fields(
 
     Args:
         env: An environment, or a vector of them.
-        stack, stack_axis, codec: For images, as in `space_fields`. `stack` is by default that of a
-            `FrameStackObservation`.
+        stack, stack_axis, codec: For images, as in `space_fields`. By default, `stack` is the size of the
+            environment's `FrameStackObservation`, if it has one.
 
     Raises:
-        ArgumentError: A space is of no such kind.
+        ArgumentError: A space is of a kind that `space_fields` does not take.
     """
-    observation_space, action_space = _single_spaces(env)
+    if isinstance(env, VectorEnv):
+        observation_space, action_space = env.single_observation_space, env.single_action_space
+    else:
+        observation_space, action_space = env.observation_space, env.action_space
     stack = _stack_size(env, observation_space) if stack is None else stack
     obs = space_fields(observation_space, stack=stack, stack_axis=stack_axis, codec=codec)
-    return {
-        "obs": obs,
-        "actions": space_fields(action_space),
-        "rewards": Field((), "float32"),
-        "next_obs": obs,
-        "terminals": Field((), "bool"),
-        "truncations": Field((), "bool"),
-    }
+    return transition_fields(obs, space_fields(action_space))
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A wrapper that stores every step, as a stream of its own. A reset in mid-episode ends that episode.
+    """A wrapper that stores every step of an environment in a task.
+
+    The steps form a stream of their own. A reset in the middle of an episode ends that episode.
 
     Args:
         env: The environment.
@@ -78,9 +76,9 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any], task: Sink) -> None:
         super().__init__(env)
-        _declare(task, env)
+        _declare_env_fields(task, env)
         self._writer = task.writer()
-        self._obs: Any = None
+        self._obs: Any = None  # The current observation. It is None while a reset is needed.
         self._autoresets = _has_autoreset(env)
         self._ended = False
 
@@ -91,20 +89,20 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         obs, info = self.env.reset(seed=seed, options=options)
         self._writer.end_episode()
         self._ended = False
-        self._obs = copied(self.env.observation_space, obs, ("obs",))
+        self._obs = copy_value(self.env.observation_space, obs, ("obs",))
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
-        actions = copied(self.env.action_space, action, ("actions",))
+        actions = copy_value(self.env.action_space, action, ("actions",))
         # If anything below fails, the environment has moved on and the last observation no longer holds.
         last, self._obs = self._obs, None
         obs, reward, terminated, truncated, info = self.env.step(action)
-        next_obs = copied(self.env.observation_space, obs, ("next_obs",))
+        next_obs = copy_value(self.env.observation_space, obs, ("next_obs",))
         # Under Autoreset, the step after an ending only resets.
         if not (self._ended and self._autoresets):
-            self._writer.add(_step(last, actions, reward, next_obs, terminated, truncated))
+            self._writer.add(_as_step(last, actions, reward, next_obs, terminated, truncated))
         self._ended = bool(np.count_nonzero(terminated) or np.count_nonzero(truncated))
         self._obs = next_obs
         return obs, reward, terminated, truncated, info
@@ -117,17 +115,17 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
 class VectorRecord(VectorWrapper):
     """A wrapper that stores every real step of every environment, in any autoreset mode.
 
-    By the autoreset mode:
+    What it does depends on the autoreset mode:
 
-    - next step: Leaves out the step after an ending, which only resets.
-    - same step: Takes `next_obs` from `info["final_obs"]`, as an object array or as a whole batch.
-    - disabled: Follows `reset(options={"reset_mask": ...})`.
+    - next step: It leaves out the step after an ending, which only resets the environment.
+    - same step: It takes `next_obs` from `info["final_obs"]`, which is an object array or a whole batch.
+    - disabled: It follows `reset(options={"reset_mask": ...})`.
 
     Args:
         env: The vector environment.
         task: A local or sharded task. One without fields gets those of the environment's spaces.
-        autoreset_mode: For environments that do not state theirs.
-        until: Store steps only while `task.stop` is below this. For a local task.
+        autoreset_mode: The mode, for an environment that does not state its own.
+        until: Store steps only while `task.stop` is below this. The task must be local.
 
     Raises:
         ArgumentError: The autoreset mode is not known.
@@ -143,8 +141,8 @@ class VectorRecord(VectorWrapper):
     ) -> None:
         super().__init__(env)
         self._mode = _autoreset_mode(env, autoreset_mode)
-        _declare(task, env)
-        self._room: Callable[[], int] | None = None
+        _declare_env_fields(task, env)
+        self._room: Callable[[], int] | None = None  # Tells how many more steps `until` allows.
         if until is not None:
             if not isinstance(task, Task):
                 raise ArgumentError("until= counts a local task's steps, and a sharded task has no `stop`")
@@ -152,17 +150,18 @@ class VectorRecord(VectorWrapper):
             self._room = lambda: limit - task.stop
         self._writer = task.writer(env.num_envs)
         self._full = False
-        self._obs: Any = None
-        self._ended = np.zeros(env.num_envs, bool)  # And not reset since: their next step is no real one.
+        self._obs: Any = None  # The current observations. They are None while a reset is needed.
+        # Which environments have ended and are not yet reset. Their next step is not a real one.
+        self._ended = np.zeros(env.num_envs, bool)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        # Read first: the environment takes the key out.
+        # Read the mask first, because the environment removes it from the options.
         mask = (options or {}).get("reset_mask")
         last, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
-        current = copied(self.env.single_observation_space, obs, ("obs",), True)
-        # One that knows no masks, such as CartPole's own, leaves the key, and resets all.
-        if mask is not None and "reset_mask" in (options or {}) and _changed_outside(mask, last, current):
+        current = copy_value(self.env.single_observation_space, obs, ("obs",), is_batch=True)
+        # An environment that knows no masks, such as CartPole's own vector, leaves the key and resets all.
+        if mask is not None and "reset_mask" in (options or {}) and _has_changed_outside(mask, last, current):
             mask = None
         if not self._full:
             self._writer.end_episode(mask)
@@ -174,19 +173,19 @@ class VectorRecord(VectorWrapper):
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("call reset before step, and after a step that failed")
         space = self.env.single_observation_space
-        taken = copied(self.env.single_action_space, actions, ("actions",), True)
+        taken = copy_value(self.env.single_action_space, actions, ("actions",), is_batch=True)
         last, self._obs = self._obs, None
         obs, rewards, terminated, truncated, info = self._step_environments(actions)
-        current = next_obs = copied(space, obs, ("next_obs",), True)
+        current = next_obs = copy_value(space, obs, ("next_obs",), is_batch=True)
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             next_obs = _with_final_observations(space, current, ended, info)
         real = ~self._ended
         if not self._full:
             stored = real if self._room is None else real & (np.cumsum(real) <= self._room())
-            self._writer.add(_step(last, taken, rewards, next_obs, terminated, truncated), where=stored)
+            self._writer.add(_as_step(last, taken, rewards, next_obs, terminated, truncated), where=stored)
             if (stored != real).any():
-                # The episodes go on unrecorded, so what is stored of them is cut.
+                # The episodes go on unrecorded. Closing the writer marks what is stored of them as cut.
                 self._full = True
                 self._writer.close()
         if self._mode == AutoresetMode.NEXT_STEP:
@@ -197,7 +196,10 @@ class VectorRecord(VectorWrapper):
         return obs, rewards, terminated, truncated, info
 
     def _step_environments(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """Gymnasium does not copy `final_obs`, so a reset into the same array would overwrite it."""
+        """Step the vector environment, and keep its final observations safe.
+
+        Gymnasium does not copy `final_obs`, so a reset into the same array would overwrite it.
+        """
         vector = self.env.unwrapped
         if self._mode != AutoresetMode.SAME_STEP or not isinstance(vector, SyncVectorEnv):
             return self.env.step(actions)
@@ -214,14 +216,17 @@ class VectorRecord(VectorWrapper):
 
 
 class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Gives an episode's last observation as a copy, which the environment cannot change."""
+    """A wrapper that returns an episode's last observation as a copy, which a reset cannot change."""
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
+        if terminated or truncated:
+            obs = deepcopy(obs)
+        return obs, reward, terminated, truncated, info
 
 
-def _changed_outside(mask: Any, before: Any, after: Any) -> bool:
+def _has_changed_outside(mask: Any, before: Any, after: Any) -> bool:
+    """Return whether a reset has changed the observation of an environment that the mask leaves out."""
     if before is None:
         return True
     others = ~np.asarray(mask, bool)
@@ -234,18 +239,23 @@ def _changed_outside(mask: Any, before: Any, after: Any) -> bool:
     )
 
 
-def _declare(task: Sink, env: Any) -> None:
-    """Give a task without fields those of the environment."""
+def _declare_env_fields(task: Sink, env: Any) -> None:
+    """Give the task the environment's fields, unless it has fields already."""
     declare_fields(require_instance("task", task, Sink, "a task"), checked_fields(env_fields(env)))
 
 
 def _stack_size(env: Any, space: gymnasium.Space[Any]) -> int:
-    """That of a FrameStackObservation inside, if the observations still begin with its axis; else 1."""
+    """Return how many frames the environment stacks in an observation.
+
+    That is the size of a `FrameStackObservation` inside it, if the observations still begin with that axis.
+    Otherwise it is 1.
+    """
     size = 1
     if isinstance(env, VectorEnv) and type(env.unwrapped).__module__.startswith("ale_py."):
-        size = (env.unwrapped.single_observation_space.shape or (1,))[0]  # It stacks its own frames.
+        size = (env.unwrapped.single_observation_space.shape or (1,))[0]  # ALE stacks its own frames.
     elif isinstance(env, VectorEnv) and hasattr(env.unwrapped, "call"):
-        size = env.unwrapped.call("has_wrapper_attr", "stack_size")[0] and env.unwrapped.call("stack_size")[0]
+        if env.unwrapped.call("has_wrapper_attr", "stack_size")[0]:
+            size = env.unwrapped.call("stack_size")[0]
     elif isinstance(env, gymnasium.Wrapper) and env.has_wrapper_attr("stack_size"):
         size = env.get_wrapper_attr("stack_size")
     leading = {field.shape[:1] for field in flatten({"obs": space_fields(space)}).values()}
@@ -258,13 +268,7 @@ def _has_autoreset(env: gymnasium.Env[Any, Any]) -> bool:
     return isinstance(env, gymnasium.wrappers.Autoreset)
 
 
-def _single_spaces(env: Any) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
-    if isinstance(env, VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space
-
-
-def _step(
+def _as_step(
     obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, truncated: Any
 ) -> dict[str, Any]:
     return {
@@ -278,9 +282,11 @@ def _step(
 
 
 def _autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | None) -> AutoresetMode:
-    # The attribute first: before Gymnasium 1.4, environments of one class shared their metadata.
-    own = getattr(env.unwrapped, "autoreset_mode", None)
-    mode = given or (own if isinstance(own, AutoresetMode) else env.metadata.get("autoreset_mode"))
+    # The attribute comes before the metadata, which environments of one class share before Gymnasium 1.4.
+    stated = getattr(env.unwrapped, "autoreset_mode", None)
+    if not isinstance(stated, AutoresetMode):
+        stated = env.metadata.get("autoreset_mode")
+    mode = given or stated
     try:
         return AutoresetMode(mode)
     except ValueError:
@@ -293,7 +299,7 @@ def _autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | 
 def _with_final_observations(
     space: gymnasium.Space[Any], obs: Any, ended: NDArray[np.bool_], info: Mapping[str, Any]
 ) -> Any:
-    """`obs`, with the true last observation in the place of each reset one."""
+    """Return a copy of `obs` with the last observation of each episode that has `ended`."""
     if "final_obs" not in info:
         raise ArgumentError('an episode ended in same-step mode, but info has no "final_obs"')
     final = info["final_obs"]
@@ -301,11 +307,11 @@ def _with_final_observations(
     result: dict[Path, Array] = {key: array.copy() for key, array in flatten({path[0]: obs}).items()}
     if isinstance(final, np.ndarray) and final.dtype == object:
         for env in np.flatnonzero(ended):
-            for key, value in flatten({path[0]: copied(space, final[env], path)}).items():
-                is_cell = result[key].dtype.hasobject
-                result[key][env] = value if is_cell else value.reshape(result[key].shape[1:])
+            for key, value in flatten({path[0]: copy_value(space, final[env], path)}).items():
+                is_unpadded = result[key].dtype.hasobject
+                result[key][env] = value if is_unpadded else value.reshape(result[key].shape[1:])
     else:
         # ALE's vector environment gives a whole batch, valid where an episode ended.
-        for key, values in flatten({path[0]: copied(space, final, path, True)}).items():
+        for key, values in flatten({path[0]: copy_value(space, final, path, is_batch=True)}).items():
             result[key][ended] = values[ended]
     return nest(result.items())[path[0]]

@@ -1,4 +1,9 @@
-"""Sending a batch to a JAX device, or to several, in one transfer."""
+"""Sends a batch to a JAX device, or to several, in one transfer.
+
+The host packs all arrays into one block of 32-bit words, and a compiled function cuts the block up on the
+device. The block keeps the leading axes that a sharding splits. Each of its rows holds a row of every array,
+so splitting the block splits them all.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,16 +23,17 @@ with needing("jax>=0.4.35"):
 
 __all__ = ["to_jax"]
 
-_Form = tuple[tuple[int, ...], np.dtype[Any]]
+_ShapeAndDtype = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
-    """Return a batch as JAX arrays, nested alike. They cross in one transfer, and text stays as it is.
+    """Return a batch as JAX arrays, with the same nesting. They cross in one transfer. Text stays as it is.
 
-    Unless JAX is set to 64 bits, such floats are rounded to 32, and integers that do not fit are refused.
+    Unless JAX is set to 64 bits, 64-bit floats are rounded to 32 bits, and integers that do not fit into 32
+    bits are refused.
 
     Args:
-        batch: From `sample` or `read`.
+        batch: What `sample` or `read` has returned.
         device: A device, or a sharding. A `NamedSharding` may split the leading axes that all arrays share.
             By default, JAX's default device.
 
@@ -35,7 +41,7 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
         ArgumentError: An integer does not fit, or the sharding splits an axis that the arrays do not share.
     """
     leaves = flatten_batch(batch)
-    arrays = {path: _canonical(path, value) for path, value in leaves.items() if not _is_text(value)}
+    arrays = {path: _in_jax_dtype(path, value) for path, value in leaves.items() if not _is_text(value)}
     if not arrays:
         return nest(leaves.items())
     axes, sharding = _split_axes(device)
@@ -46,10 +52,9 @@ def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
                 f"the sharding splits the first {axes} axes, which {format_path(path)} of shape "
                 f"{array.shape} does not share with the other arrays"
             )
-    # Each row of the block holds a row of every array, so splitting the block splits them all.
-    block = np.concatenate([_words(array, leading) for array in arrays.values()], axis=-1)
-    forms = tuple((array.shape, array.dtype) for array in arrays.values())
-    parts = _unpacker(forms, axes, sharding)(jax.device_put(block, sharding or device))
+    block = np.concatenate([_as_words(array, leading) for array in arrays.values()], axis=-1)
+    unpack = _compile_unpacker(tuple((array.shape, array.dtype) for array in arrays.values()), axes, sharding)
+    parts = unpack(jax.device_put(block, sharding or device))
     return nest((leaves | dict(zip(arrays, parts, strict=True))).items())
 
 
@@ -57,7 +62,7 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "UT"
 
 
-def _canonical(path: Path, value: Any) -> Array:
+def _in_jax_dtype(path: Path, value: Any) -> Array:
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         raise ArgumentTypeError(f"{format_path(path)} is {array.dtype}, which is not from a batch")
@@ -69,7 +74,7 @@ def _canonical(path: Path, value: Any) -> Array:
 
 
 def _split_axes(device: Any) -> tuple[int, Any]:
-    """(how many leading axes it names, the sharding if it is one)."""
+    """Return how many leading axes the block must keep, and its sharding or else None."""
     if isinstance(device, NamedSharding):
         axes = max((axis + 1 for axis, name in enumerate(device.spec) if name is not None), default=0)
         return axes, NamedSharding(device.mesh, PartitionSpec(*device.spec[:axes]))  # type: ignore[no-untyped-call]
@@ -80,38 +85,41 @@ def _split_axes(device: Any) -> tuple[int, Any]:
     return 0, device if isinstance(device, Sharding) else None
 
 
-def _word_count(form: _Form, axes: int) -> int:
-    return -(-math.prod(form[0][axes:]) * form[1].itemsize // 4)
-
-
-def _words(array: Array, leading: tuple[int, ...]) -> Array:
-    """Words, since a device unpacks bytes more slowly."""
-    rows = (
-        np.ascontiguousarray(array).reshape(*leading, math.prod(array.shape[len(leading) :])).view(np.uint8)
-    )
+def _as_words(array: Array, leading: tuple[int, ...]) -> Array:
+    """Return the array's bytes as rows of 32-bit words, which a device unpacks faster than single bytes."""
+    row_size = math.prod(array.shape[len(leading) :])
+    rows = np.ascontiguousarray(array).reshape(*leading, row_size).view(np.uint8)
     if missing := -rows.shape[-1] % 4:
         rows = np.concatenate([rows, np.zeros((*leading, missing), np.uint8)], axis=-1)
     return rows.view(np.uint32)
 
 
 @lru_cache(maxsize=64)
-def _unpacker(forms: tuple[_Form, ...], axes: int, sharding: Any) -> Callable[[Any], list[Any]]:
+def _compile_unpacker(arrays: tuple[_ShapeAndDtype, ...], axes: int, sharding: Any) -> Callable[[Any], Any]:
+    """Return a compiled function that cuts a block with that many leading `axes` into those arrays."""
+
     def unpack(block: Any) -> list[Any]:
-        ends = np.cumsum([0, *(_word_count(form, axes) for form in forms)])
-        return [_unpacked(block[..., a:b], form) for a, b, form in zip(ends, ends[1:], forms, strict=False)]
+        parts, start = [], 0
+        for shape, dtype in arrays:
+            stop = start + (math.prod(shape[axes:]) * dtype.itemsize + 3) // 4
+            parts.append(_from_words(block[..., start:stop], shape, dtype))
+            start = stop
+        return parts
 
     return jax.jit(unpack) if sharding is None else jax.jit(unpack, out_shardings=sharding)
 
 
-def _unpacked(words: Any, form: _Form) -> Any:
-    shape, dtype = form
+def _from_words(words: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Undo `_as_words` on the device. JAX cannot reinterpret bits as complex numbers or bools directly."""
     if dtype.kind == "c":
-        pairs = _unpacked(words, ((*shape, 2), np.dtype(f"f{dtype.itemsize // 2}")))
+        pairs = _from_words(words, (*shape, 2), np.dtype(f"f{dtype.itemsize // 2}"))
         return jax.lax.complex(pairs[..., 0], pairs[..., 1])
-    leading, plain = words.shape[:-1], np.dtype(np.uint8) if dtype.kind == "b" else dtype
-    count = math.prod(shape[len(leading) :])
+    if dtype.kind == "b":
+        return _from_words(words, shape, np.dtype(np.uint8)) != 0
+    leading = words.shape[:-1]
+    row_size = math.prod(shape[len(leading) :])
     if dtype.itemsize == 8:
-        words = words.reshape(*leading, count, 2)
-    values = jax.lax.bitcast_convert_type(words, plain)
-    values = values.reshape(*leading, math.prod(values.shape[len(leading) :]))[..., :count].reshape(shape)
-    return values != 0 if dtype.kind == "b" else values
+        words = words.reshape(*leading, row_size, 2)
+    values = jax.lax.bitcast_convert_type(words, dtype)
+    padded_rows = values.reshape(*leading, math.prod(values.shape[len(leading) :]))
+    return padded_rows[..., :row_size].reshape(shape)

@@ -1,7 +1,8 @@
 """Wrappers that record a PettingZoo environment into a task.
 
-A step has `obs`, `actions`, `rewards`, `next_obs`, `terminals`, `truncations` and `active`, each a group by
-agent. An agent that is not `active` did not act: its values are zeros, but for a flag that says it is away.
+A step has `obs`, `actions`, `rewards`, `next_obs`, `terminals`, `truncations` and `active`. Each of these is
+a group with an entry for every agent. An agent that is not `active` did not act in that step, and its values
+are zeros. While an agent is absent from the episode, one of its two end flags is set.
 """
 
 from collections.abc import Mapping
@@ -22,78 +23,87 @@ with needing("pettingzoo>=1.25"):
     from pettingzoo import AECEnv, ParallelEnv
     from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
-from mmreplay.integrations._spaces import copied, space_fields
+from mmreplay.integrations._spaces import copy_value, space_fields, transition_fields
 
 __all__ = ["ParallelRecord", "TurnRecord"]
 
-_Move = dict[str, Any]  # One agent's part of a step.
+_Move = dict[str, Any]
+"""One agent's part of a step, by the names of the step's groups: "obs", "actions" and so on."""
 
 
-class _Recorder:
-    """Lays the agents' moves side by side. In turns, the state is part of each move."""
+class _MoveRecorder:
+    """Declares a task's fields, and stores the moves of all agents side by side, as one step.
 
-    def __init__(self, env: Any, task: BaseTask, state: bool, codec: Any, in_turns: bool) -> None:
+    In a parallel environment the agents share one `state`. With `in_turns`, each move has its own.
+    """
+
+    def __init__(self, env: Any, task: BaseTask, *, state: bool, codec: Any, in_turns: bool) -> None:
         require_instance("task", task, BaseTask, "a task")
         if not isinstance(env, AECEnv if in_turns else ParallelEnv):
             raise ArgumentError(
                 "ParallelRecord takes a parallel environment, and TurnRecord a turn-based one"
             )
         agents = list(getattr(env, "possible_agents", ()))
-        self._env, self._names = env, {agent: str(agent) for agent in agents}
+        self._env = env
+        self._names = {agent: str(agent) for agent in agents}
         if not agents or len(set(self._names.values())) < len(agents):
             raise ArgumentError(
                 "each agent gets fields, so env.possible_agents must list all, with distinct names"
             )
         self._state_space = getattr(env, "state_space", None) if state else None
-        shared = {}
+        state_fields = {}
         if self._state_space is not None:
-            shared = dict.fromkeys(("state", "next_state"), space_fields(self._state_space, codec=codec))
-        fields: dict[str, Any] = {} if in_turns else dict(shared)
-        self._blanks: dict[Any, _Move] = {}
+            state_fields = dict.fromkeys(
+                ("state", "next_state"), space_fields(self._state_space, codec=codec)
+            )
+        fields: dict[str, Any] = {} if in_turns else dict(state_fields)
+        self._blank_moves: dict[Any, _Move] = {}
         for agent, name in self._names.items():
-            obs, flag = space_fields(env.observation_space(agent), codec=codec), Field((), "bool")
-            own = {
-                "obs": obs,
-                "actions": space_fields(env.action_space(agent)),
-                "rewards": Field((), "float32"),
+            obs = space_fields(env.observation_space(agent), codec=codec)
+            move = transition_fields(obs, space_fields(env.action_space(agent))) | {
+                "active": Field((), "bool")
             }
-            own |= {"next_obs": obs, "terminals": flag, "truncations": flag, "active": flag}
-            own |= {"turns": Field((), "int64"), **shared} if in_turns else {}
-            for key, field in own.items():
+            if in_turns:
+                move |= {"turns": Field((), "int64"), **state_fields}
+            for key, field in move.items():
                 fields.setdefault(key, {})[name] = field
-            self._blanks[agent] = nest((path, _zeros(field)) for path, field in flatten(own).items())
+            self._blank_moves[agent] = nest((path, _zeros(field)) for path, field in flatten(move).items())
         # An agent that joins clears its flag, and its observations begin in the middle of the episode.
         set_meaning(task, Meaning(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
         self.writer = task.writer()
-        self.begin()
+        self.begin_episode()
 
-    def begin(self) -> None:
+    def begin_episode(self) -> None:
         self.writer.end_episode()
-        self._away: dict[Any, _Move] = {agent: {"terminals": True} for agent in self._names}
+        # The flags that each agent gets in a step in which it has no move.
+        self._absent_flags: dict[Any, _Move] = {agent: {"terminals": True} for agent in self._names}
 
-    def _known(self, agent: Any) -> Any:
+    def _require_known(self, agent: Any) -> None:
         if agent not in self._names:
             raise ArgumentError(f"agent {agent!r:.60} is not in env.possible_agents, so it has no fields")
-        return agent
 
-    def obs(self, agent: Any, value: Any) -> Any:
-        return copied(self._env.observation_space(self._known(agent)), value, ("obs", str(agent)))
+    def copy_obs(self, agent: Any, value: Any) -> Any:
+        self._require_known(agent)
+        return copy_value(self._env.observation_space(agent), value, ("obs", str(agent)))
 
-    def action(self, agent: Any, value: Any) -> Any:
-        return copied(self._env.action_space(self._known(agent)), value, ("actions", str(agent)))
+    def copy_action(self, agent: Any, value: Any) -> Any:
+        self._require_known(agent)
+        return copy_value(self._env.action_space(agent), value, ("actions", str(agent)))
 
-    def state(self, name: str) -> dict[str, Any]:
-        return (
-            {} if self._state_space is None else {name: copied(self._state_space, self._env.state(), (name,))}
-        )
+    def copy_state(self, name: str) -> dict[str, Any]:
+        """Return `{name: the environment's state}`, or an empty dict if no state is stored."""
+        if self._state_space is None:
+            return {}
+        return {name: copy_value(self._state_space, self._env.state(), (name,))}
 
     def write(self, moves: Mapping[Any, _Move], shared: Mapping[str, Any]) -> None:
+        """Store one step. `moves` is by agent, and `shared` has the values that belong to no agent."""
         step: dict[str, Any] = dict(shared)
         for agent, name in self._names.items():
-            move = self._blanks[agent] | moves.get(agent, self._away[agent])
+            move = self._blank_moves[agent] | moves.get(agent, self._absent_flags[agent])
             if move["terminals"] or move["truncations"]:
-                self._away[agent] = {flag: move[flag] for flag in ("terminals", "truncations")}
+                self._absent_flags[agent] = {flag: move[flag] for flag in ("terminals", "truncations")}
             for key, value in move.items():
                 step.setdefault(key, {})[name] = value
         self.writer.add(step)
@@ -115,46 +125,51 @@ class ParallelRecord(BaseParallelWrapper):
 
     def __init__(self, env: Any, task: BaseTask, *, state: bool = True, codec: Any = None) -> None:
         super().__init__(env)
-        self._recorder = _Recorder(env, task, state, codec, in_turns=False)
-        self._obs: dict[Any, Any] | None = None
+        self._recorder = _MoveRecorder(env, task, state=state, codec=codec, in_turns=False)
+        self._obs: dict[Any, Any] | None = None  # By present agent. It is None while a reset is needed.
         self._state: dict[str, Any] = {}
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        self._obs, recorder = None, self._recorder
+        self._obs = None
         obs, infos = self.env.reset(seed=seed, options=options)
-        recorder.begin()
-        self._state = recorder.state("state")
-        self._obs = {agent: recorder.obs(agent, obs[agent]) for agent in self.env.agents}
+        self._recorder.begin_episode()
+        self._start_from(obs)
         return obs, infos
+
+    def _start_from(self, obs: Mapping[Any, Any]) -> None:
+        """Remember the state and the observations that the next step begins with."""
+        self._state = self._recorder.copy_state("state")
+        self._obs = {agent: self._recorder.copy_obs(agent, obs[agent]) for agent in self.env.agents}
 
     def step(self, actions: dict[Any, Any]) -> Any:
         if self._obs is None:
             raise ArgumentError("call reset before step, and after a step that failed")
-        for agent in self._obs.keys() - actions.keys():
-            raise ArgumentError(f"agent {agent!r:.60} is in env.agents, and has no action")
+        if idle := self._obs.keys() - actions.keys():
+            raise ArgumentError(f"agent {idle.pop()!r:.60} is in env.agents, and has no action")
         recorder = self._recorder
         moves = {
-            agent: {"obs": obs, "actions": recorder.action(agent, actions[agent]), "active": True}
+            agent: {"obs": obs, "actions": recorder.copy_action(agent, actions[agent]), "active": True}
             for agent, obs in self._obs.items()
         }
-        self._obs = None  # If anything below fails, the environment has moved on.
-        obs, rewards, terminations, truncations, _ = result = self.env.step(actions)
-        if not moves:
-            self._obs = {agent: recorder.obs(agent, obs[agent]) for agent in self.env.agents}
-            self._state = recorder.state("state")
+        self._obs = None  # If anything below fails, the environment has moved on and must be reset.
+        result = self.env.step(actions)
+        obs, rewards, terminations, truncations, _ = result
+        if not moves:  # No agent was present, so there is no step to store.
+            self._start_from(obs)
             return result
         present = set(self.env.agents)
         for agent in {*moves, *present}:
             move = moves.setdefault(agent, {})
             move |= {"rewards": rewards.get(agent, 0), "terminals": bool(terminations.get(agent))}
+            # An agent that has left without a flag counts as truncated.
             move["truncations"] = bool(truncations.get(agent)) or not (agent in present or move["terminals"])
             if agent in obs:
-                move["next_obs"] = recorder.obs(agent, obs[agent])
+                move["next_obs"] = recorder.copy_obs(agent, obs[agent])
             elif agent in present or not move["terminals"]:
                 raise ArgumentError(f"agent {agent!r:.60} is not terminated, and got no observation")
-        following = recorder.state("next_state")
-        recorder.write(moves, self._state | following)
-        self._state = {"state": following["next_state"]} if following else {}
+        next_state = recorder.copy_state("next_state")
+        recorder.write(moves, self._state | next_state)
+        self._state = {"state": next_state["next_state"]} if next_state else {}
         self._obs = {agent: moves[agent]["next_obs"] for agent in present}
         return result
 
@@ -164,19 +179,19 @@ class ParallelRecord(BaseParallelWrapper):
 
 
 @dataclass
-class _Waiting:
-    """A move whose outcome comes with the agent's next turn."""
+class _PendingMove:
+    """A move that still lacks its outcome, which comes with the agent's next turn."""
 
-    row: int
+    row: int  # The position in the episode of the step that it belongs to.
     move: _Move
 
 
 class TurnRecord(BaseWrapper):
     """A wrapper that stores a turn-based (AEC) environment, with each agent's k-th move in the k-th step.
 
-    A move has the rewards until the agent's next turn, the observation at that turn as `next_obs`, and in
-    `turns` its number among all moves of the episode. A step is stored once all its moves have their
-    outcomes. A reset in mid-episode truncates the agents' last moves.
+    A move's reward is the sum of the agent's rewards until its next turn, and `next_obs` is its observation
+    at that turn. `turns` numbers the moves of all agents within the episode. A step is stored once all its
+    moves have their outcomes. A reset in mid-episode truncates the agents' last moves.
 
     Args:
         env: The environment. Its `possible_agents` must list all that can come.
@@ -187,88 +202,103 @@ class TurnRecord(BaseWrapper):
 
     def __init__(self, env: Any, task: BaseTask, *, state: bool = True, codec: Any = None) -> None:
         super().__init__(env)
-        self._recorder = _Recorder(env, task, state, codec, in_turns=True)
-        self._begin(is_sound=False)
+        self._recorder = _MoveRecorder(env, task, state=state, codec=codec, in_turns=True)
+        self._needs_reset = True
+        self._forget_episode()
 
-    def _begin(self, is_sound: bool) -> None:
-        self._is_sound, self._turn, self._written = is_sound, 0, 0
+    def _forget_episode(self) -> None:
+        self._turn = self._rows_written = 0
+        # A row is a step that is not yet stored. It holds the moves that have their outcomes, by agent.
         self._rows: dict[int, dict[Any, _Move]] = {}
-        self._waiting: dict[Any, _Waiting] = {}
-        self._seen: dict[Any, Any] = {}  # Since the last move. Observing again might give other noise.
+        self._pending: dict[Any, _PendingMove] = {}
+        # What the agents have observed since the last move. Observing again might give other noise.
+        self._observed: dict[Any, Any] = {}
 
     def observe(self, agent: Any) -> Any:
         obs = self.env.observe(agent)
         if obs is not None:
-            self._seen[agent] = self._recorder.obs(agent, obs)
+            self._observed[agent] = self._recorder.copy_obs(agent, obs)
         return obs
 
-    def _obs(self, agent: Any) -> dict[str, Any]:
-        if agent not in self._seen:
+    def _observe_once(self, agent: Any) -> None:
+        if agent not in self._observed:
             self.observe(agent)
-        return {"next_obs": self._seen[agent]} if agent in self._seen else {}
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        self._finish()
+        self._finish_episode()
         self.env.reset(seed=seed, options=options)
-        self._recorder.begin()
-        self._begin(is_sound=True)
+        self._recorder.begin_episode()
+        self._forget_episode()
+        self._needs_reset = False
 
     def step(self, action: Any) -> None:
-        if not self._is_sound:
+        if self._needs_reset:
             raise ArgumentError("call reset before step, and after a step that failed")
         env, recorder = self.env, self._recorder
         if not env.agents:
             env.step(action)
             return
-        agent, move = env.agent_selection, None
+        agent = env.agent_selection
+        move = None  # An agent that is done takes a last turn, in which it makes no move.
         if not (env.terminations[agent] or env.truncations[agent]):
-            move = {"obs": self._obs(agent)["next_obs"], "actions": recorder.action(agent, action)}
-            move |= {"rewards": 0.0, "active": True, "turns": self._turn, **recorder.state("state")}
-        self._is_sound = False
-        row = self._settle(agent, is_last=False)
+            self._observe_once(agent)
+            move = {"obs": self._observed[agent], "actions": recorder.copy_action(agent, action)}
+            move |= {"rewards": 0.0, "active": True, "turns": self._turn, **recorder.copy_state("state")}
+        self._needs_reset = True  # It stays so if anything below fails.
+        row = self._complete_move(agent, is_last=False)
         if move is not None:
-            self._waiting[agent], self._turn = _Waiting(row, move), self._turn + 1
+            self._pending[agent] = _PendingMove(row, move)
+            self._turn += 1
         env.step(action)
-        self._seen = {}
-        for other, waiting in self._waiting.items():
-            waiting.move["rewards"] += env.rewards.get(other, 0)
+        self._observed = {}
+        for other, pending in self._pending.items():
+            pending.move["rewards"] += env.rewards.get(other, 0)
         self._write_complete_rows()
-        self._is_sound = True
+        self._needs_reset = False
 
-    def _settle(self, agent: Any, is_last: bool) -> int:
-        """Give the agent's waiting move its outcome. Returns the row of its next."""
-        if (waiting := self._waiting.pop(agent, None)) is None:
-            return max(
-                (row + 1 for row, moves in self._rows.items() if agent in moves), default=self._written
-            )
-        env, move = self.env, waiting.move
+    def _complete_move(self, agent: Any, is_last: bool) -> int:
+        """Give the agent's pending move, if it has one, its outcome. Return the row of its next move.
+
+        `is_last` says that the agent will not move again, so the move is truncated unless it is terminal.
+        """
+        pending = self._pending.pop(agent, None)
+        if pending is None:
+            following = (row + 1 for row, moves in self._rows.items() if agent in moves)
+            return max(following, default=self._rows_written)
+        env, move = self.env, pending.move
         if agent in env.agents:
-            move |= self._obs(agent) | self._recorder.state("next_state")
+            self._observe_once(agent)
+            if agent in self._observed:
+                move["next_obs"] = self._observed[agent]
+            move |= self._recorder.copy_state("next_state")
         move["terminals"] = bool(env.terminations.get(agent, True))
         move["truncations"] = bool(env.truncations.get(agent)) or (is_last and not move["terminals"])
-        self._rows.setdefault(waiting.row, {})[agent] = move
-        return waiting.row + 1
+        self._rows.setdefault(pending.row, {})[agent] = move
+        return pending.row + 1
 
     def _write_complete_rows(self) -> None:
-        for agent in self._waiting.keys() - set(self.env.agents):
-            self._settle(agent, is_last=True)
+        """Store the rows that can get no further move."""
+        for agent in self._pending.keys() - set(self.env.agents):
+            self._complete_move(agent, is_last=True)
         # An agent that has yet to move will do so in the first row that is not written.
-        if all(agent in self._waiting for agent in self.env.agents):
-            self._write(min((waiting.row for waiting in self._waiting.values()), default=None))
+        if all(agent in self._pending for agent in self.env.agents):
+            self._write_rows(stop=min((pending.row for pending in self._pending.values()), default=None))
 
-    def _write(self, stop: int | None) -> None:
-        while self._written in self._rows and self._written != stop:
-            self._recorder.write(self._rows.pop(self._written), {})
-            self._written += 1
+    def _write_rows(self, stop: int | None = None) -> None:
+        """Store the rows before `stop`, or else all of them."""
+        while self._rows_written in self._rows and self._rows_written != stop:
+            self._recorder.write(self._rows.pop(self._rows_written), {})
+            self._rows_written += 1
 
-    def _finish(self) -> None:
-        if self._is_sound:
-            self._is_sound = False
-            for agent in list(self._waiting):
-                self._settle(agent, is_last=True)
-            self._write(None)
+    def _finish_episode(self) -> None:
+        """Store the moves that are left of an episode, as its last ones."""
+        if not self._needs_reset:
+            self._needs_reset = True
+            for agent in list(self._pending):
+                self._complete_move(agent, is_last=True)
+            self._write_rows()
 
     def close(self) -> None:
-        self._finish()
+        self._finish_episode()
         self._recorder.writer.close()
         self.env.close()
