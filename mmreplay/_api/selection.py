@@ -73,7 +73,7 @@ class LocalSteps(Selectable):
     def _first_ids(self, ids: Ids) -> Ids:
         return self._handle.run_read(updates.first_ids_of, ids)
 
-    def _selected(self, criteria: tuple[Criterion, ...]) -> "Selection":
+    def _make_selection(self, criteria: tuple[Criterion, ...]) -> "Selection":
         return Selection(self._handle, criteria)
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Batch:
@@ -221,7 +221,7 @@ class Selection(LocalSteps):
         """The task's `Field` objects, nested like a step."""
         return nest(self._handle.log().fields.items())
 
-    def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
+    def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
         try:
             if out is not None or (log := self._handle.last_log).cursor.stale:
                 return None

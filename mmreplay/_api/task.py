@@ -92,7 +92,7 @@ class Task(LocalSteps, BaseTask):
     def _known_fields(self) -> dict[Path, Field]:
         return self._handle.log().fields
 
-    def _fill(self) -> tuple[int, int | None]:
+    def _size_and_capacity(self) -> tuple[int, int | None]:
         return len(self), self.capacity
 
     # Writing
@@ -310,7 +310,7 @@ class Task(LocalSteps, BaseTask):
 
     # Reading
 
-    def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
+    def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
         try:
             return draw_and_execute(self._handle.last_log.everything, self._handle.random, n, out)
         except (StaleRead, DamagedError):

@@ -40,7 +40,7 @@ class ShardedSource(Source):
             return self._draw_several(request, request.leading[-1], n // request.leading[-1])
         return self._draw_several(request, n, batches if request.leading is None else 1)
 
-    def _sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
+    def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
         self._send_own_steps()
         ready: deque[Batch] = deque()
         # A pass may be saved after any batch, so its batches are drawn one by one.

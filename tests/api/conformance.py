@@ -125,6 +125,13 @@ class Sources:
         with pytest.raises(error, match=message):
             source.sample(n, **options)
 
+    @pytest.mark.parametrize("call", ["sample", "batches"])
+    def test_only_a_buffer_takes_mix(self, source, call):
+        is_buffer = hasattr(getattr(source, "source", source), "tasks")
+        message = "some task a share above zero" if is_buffer else "mix= shares a batch among the tasks of a"
+        with pytest.raises(errors.ArgumentError, match=message):
+            getattr(source, call)(4, mix={"a": 0})
+
     def test_it_pickles(self, source):
         batch = pickle.loads(pickle.dumps(source)).sample(2000)
         assert_whole(batch)

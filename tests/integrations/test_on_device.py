@@ -98,7 +98,7 @@ def pixels(buffer, name="pixels", count=60, capacity=None, length=10, **options)
 class AsArrays(OnDevice):
     """For the suites, which compute with NumPy."""
 
-    def _finished(self, batch):
+    def _finish_batch(self, batch):
         return arrays_of(batch)
 
 
@@ -528,7 +528,7 @@ def test_a_dropped_tasks_mirror_is_let_go_and_a_retry_makes_none(buffer):
         task.extend(numbered(0, 50))
     (on_device := OnDevice(buffer, "cpu", resident=True)).sample(50)
     mirrors = on_device._executor._own_mirrors()
-    request = on_device._prepared(SampleRequest(buffer._random, None))
+    request = on_device._prepare_request(SampleRequest(buffer._random, None))
     batch = (
         tasks[1]._handle.log().with_frozen_bounds(lambda log: (read(log, request, None), mirrors._tensors()))
     )

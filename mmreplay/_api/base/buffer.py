@@ -14,8 +14,7 @@ from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
-from mmreplay._sampling.prefetch import Batches
-from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
+from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field, checked_fields, describe_differences
 from mmreplay._schema.flags import Ends
@@ -175,43 +174,8 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             "the buffer's tasks are dropped faster than this call can read them; name some in mix="
         )
 
-    def sample(
-        self,
-        n: Size,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        out: Batch | None = None,
-    ) -> Batch:
-        """Draw a batch from several tasks.
-
-        Without `mix`, all tasks count as one: every window is equally likely, one shuffled pass covers them
-        all, and priorities compete across them. With `mix`, the shares are exact, a fractional remainder is
-        drawn at random, and a task with a share above zero must not be empty. Weights then correct each row's
-        priority against its own task's mean priority; where not every step can be picked, that mean is
-        estimated from the task's rows in the batch.
-
-        Args:
-            n, view, pick, fields, out: As for a task's `sample`.
-            mix: Each task's share, such as `{"real": 1, "model": 3}`. The rows are grouped in that order
-                and in exactly those shares; a fractional remainder is drawn at random. By default the steps
-                of all tasks count as one.
-
-        Returns:
-            A batch as from a task, with each row's task under "task_ids".
-
-        Raises:
-            EmptyError: There is nothing to draw: in any task, or in one that `mix` names.
-            ArgumentError: The tasks differ in a chosen field.
-
-        Examples:
-            >>> buffer.sample(4, mix={"demo": 1})["task_ids"]
-            array([0, 0, 0, 0])
-        """
-        request = SampleRequest(self._random, view, pick, fields, out, mixing.check_mix(mix))
-        return self._draw(request, request.count(n))
+    def _check_mix(self, mix: Mapping[str, float]) -> dict[str, float] | None:
+        return mixing.check_mix(mix)
 
     def sample_tasks(
         self,
@@ -260,32 +224,6 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
                 if error.task is None or (with_steps and not names):
                     raise
         raise EmptyError(mixing.EMPTY_BUFFER)
-
-    def batches(
-        self,
-        n: Size,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        prefetch: int | None = None,
-        replay_ratio: float | None = None,
-        tolerance: float = 0,
-        sampled: int | None = None,
-    ) -> Batches:
-        """Draw batches from several tasks without end, in a background thread.
-
-        Args:
-            n, mix, view, pick, fields: As for `sample`.
-            prefetch, replay_ratio, tolerance, sampled: As for a task's `batches`. The ratio counts the
-                steps of all tasks that are drawn from.
-
-        Returns:
-            An iterator. Close it, or use it in a `with` statement. It raises what `sample` would.
-        """
-        request = SampleRequest(self._random, view, pick, fields, None, mixing.check_mix(mix))
-        return self._batches(request, n, prefetch, replay_ratio, tolerance, sampled)
 
     def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
         """Set the priorities of steps from several tasks. The rows of dropped tasks are skipped.

@@ -32,7 +32,7 @@ class Selectable(Source):
         """Those of the episodes of these steps, less the evicted. It refuses an id that was never issued."""
 
     @abstractmethod
-    def _selected(self, criteria: tuple[Criterion, ...]) -> Any:
+    def _make_selection(self, criteria: tuple[Criterion, ...]) -> Any:
         """The selection of the task that has these criteria."""
 
     @abstractmethod
@@ -110,7 +110,9 @@ class Selectable(Source):
             >>> len(task.select("ids >= 47", episodes="lengths = 10"))
             53
         """
-        len(selection := self._selected(self._criteria + criteria_for(where, episodes, self._first_ids)))
+        len(
+            selection := self._make_selection(self._criteria + criteria_for(where, episodes, self._first_ids))
+        )
         return selection
 
     def split(self, size: float, seed: int = 0) -> tuple[Any, Any]:
@@ -132,7 +134,7 @@ class Selectable(Source):
             (80, 20)
         """
         train, val = sides_for(self._criteria, size, seed, lambda: len(self.episodes()["first_ids"]))
-        return self._selected((*self._criteria, train)), self._selected((*self._criteria, val))
+        return self._make_selection((*self._criteria, train)), self._make_selection((*self._criteria, val))
 
     def update_priorities(self, ids: ArrayLike | Mapping[str, Any], priorities: ArrayLike) -> None:
         """Set the priorities of stored steps.

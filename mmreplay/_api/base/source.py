@@ -1,7 +1,11 @@
-"""The contract of whatever can be sampled."""
+"""`Source`: the base class of everything that batches are drawn from.
+
+`sample` and `batches` are declared here and nowhere else. They check their arguments and put them into a
+`SampleRequest`. A subclass supplies the private methods that draw the batch.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -15,38 +19,55 @@ from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch
+from mmreplay.errors import ArgumentTypeError
 
 StepCounter = Callable[[], tuple[int, int]]
-"""Gives the numbers of steps that were evicted, and that were ever added."""
+"""A function that returns (the number of steps that were evicted, the number that were ever added)."""
 
 
 class Source(metaclass=PicklesByPublicName):
-    """Whatever batches are drawn from: a task, a buffer, a selection or a `Mix`. For annotations."""
+    """Anything that batches are drawn from: a task, a buffer, a selection or a `Mix`. For annotations."""
 
-    _PREFETCH = 2
-    _ITERATOR = Batches
+    _PREFETCH = 2  # How many batches `batches` draws ahead by default.
+    _ITERATOR = Batches  # The class that `batches` returns.
 
     @property
     @abstractmethod
-    def _random(self) -> Random: ...
+    def _random(self) -> Random:
+        """The random generator that this source draws with."""
 
     @abstractmethod
-    def _draw(self, request: SampleRequest, n: int) -> Batch: ...
+    def _draw(self, request: SampleRequest, n: int) -> Batch:
+        """Draw a batch of `n` rows."""
 
-    def _draw_plainly(self, n: int, out: Batch | None) -> Batch | None:
-        """`_draw` with no option but `out`, if there is a quicker way to it and nothing is amiss."""
+    @abstractmethod
+    def _step_counter(self, request: SampleRequest) -> StepCounter:
+        """Return a function that counts the steps of the tasks that `request` draws from."""
+
+    def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
+        """Draw `n` single steps uniformly, without a request. Return None to leave the call to `_draw`."""
         return None
 
-    def _sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
+    def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
+        """Return the function that an iterator calls for each batch. It draws `prefetch` batches ahead."""
         return lambda: self._draw(request, n)
 
-    @abstractmethod
-    def _step_counter(self, request: SampleRequest) -> StepCounter: ...
+    def _check_mix(self, mix: Mapping[str, float]) -> dict[str, float] | None:
+        """Return the shares in `mix` that are above zero. Only a buffer has tasks to share a batch among."""
+        raise ArgumentTypeError(
+            f"mix= shares a batch among the tasks of a buffer, and the source is {self!r}; "
+            "pass the buffer as the source, or leave mix= out"
+        )
+
+    def _check_prefetch(self, prefetch: int | None) -> int:
+        """Return how many batches to draw ahead, given the argument of `batches`."""
+        return self._PREFETCH if prefetch is None else whole_number("prefetch", prefetch, 0, MOST_PREFETCHED)
 
     def sample(
         self,
         n: Size,
         *,
+        mix: Mapping[str, float] | None = None,
         view: View | None = None,
         pick: Pick | None = None,
         fields: FieldNames = None,
@@ -54,41 +75,58 @@ class Source(metaclass=PicklesByPublicName):
     ) -> Batch:
         """Draw a batch.
 
+        A buffer draws from several tasks. Without `mix`, all its tasks count as one: every window is equally
+        likely, one shuffled pass covers them all, and priorities compete across them.
+
+        With `mix`, each task gets exactly its share of the rows, and a fractional remainder is drawn at
+        random. The rows are grouped in the order of `mix`. Importance weights then correct each row's
+        priority against the mean priority of its own task. Where not every step can be picked, that mean is
+        estimated from the task's rows in the batch.
+
         Args:
             n: The number of rows, or a shape such as (20, 256) for 20 batches in one call.
-            view: What to build round each picked step, such as `NStep` or `Sequence`. By default the step.
-            pick: How to choose the steps, such as `Prioritized`. By default uniformly, with replacement.
-            fields: The names of the fields or groups to return. By default all.
-            out: A batch from an earlier call with the same arguments, to be filled again.
+            mix: Each task's share of the rows, such as `{"real": 1, "model": 3}`. Only a buffer takes it.
+            view: What to build round each picked step, such as `NStep` or `Sequence`. By default a row is
+                the step itself.
+            pick: How to choose the steps, such as `Prioritized`. By default they are drawn uniformly, with
+                replacement.
+            fields: The names of the fields or groups to return. By default all are returned.
+            out: A batch from an earlier call with the same arguments, to be filled again. `OnDevice` does
+                not take it.
 
         Returns:
-            A dict, nested like a step, with an (n, *shape) array for each field, and the steps' "ids".
-            A view or pick may add an axis or entries. The arrays belong to the caller.
+            A dict that is nested like a step. It has an (n, *shape) array for each field, and the steps'
+            "ids". A buffer adds "task_ids", which gives each row's task. A view or a pick may add an axis
+            or more entries. The arrays belong to the caller.
 
         Raises:
-            EmptyError: There is nothing that the view and pick could draw.
-            ArgumentError: An argument is wrong, or does not suit the task's fields.
+            EmptyError: There is nothing that the view and the pick could draw. With `mix`, every task that
+                has a share above zero must have something.
+            ArgumentError: An argument is wrong or does not suit the fields, or a buffer's tasks differ in a
+                chosen field.
 
         Examples:
             >>> batch = task.sample(32, fields=["obs", "rewards"])
             >>> batch["obs"].shape, batch["ids"].shape
             ((32, 3), (32,))
+            >>> buffer.sample(4, mix={"demo": 1})["task_ids"]
+            array([0, 0, 0, 0])
         """
-        is_plain = view is None and pick is None and fields is None
-        if (
-            is_plain
-            and type(n) is int
-            and 0 <= n < MAX_BATCH
-            and (batch := self._draw_plainly(n, out)) is not None
-        ):
-            return batch
-        request = SampleRequest(self._random, view, pick, fields, out)
+        shares = None
+        if mix is not None:
+            shares = self._check_mix(mix)
+        elif view is None and pick is None and fields is None and type(n) is int and 0 <= n < MAX_BATCH:
+            batch = self._draw_fast(n, out)
+            if batch is not None:
+                return batch
+        request = SampleRequest(self._random, view, pick, fields, out, shares)
         return self._draw(request, request.count(n))
 
     def batches(
         self,
         n: Size,
         *,
+        mix: Mapping[str, float] | None = None,
         view: View | None = None,
         pick: Pick | None = None,
         fields: FieldNames = None,
@@ -97,25 +135,30 @@ class Source(metaclass=PicklesByPublicName):
         tolerance: float = 0,
         sampled: int | None = None,
     ) -> Batches:
-        """Draw batches without end, in a background thread.
+        """Return an endless iterator of batches, which a background thread draws ahead.
 
-        The buffer's `rng_state` and a `Shuffled` move only when a batch is delivered. Whenever you save them,
-        they go on from the first batch that you have not had.
+        The buffer's `rng_state` and a `Shuffled` move on only when a batch is delivered. So whenever you
+        save them, they resume with the first batch that you have not had.
 
-        With `replay_ratio`, it waits for the writers, also while there is nothing to draw, so that the rows
-        drawn never exceed `replay_ratio` times the steps added, plus `tolerance`. Steps that were evicted
-        before the iterator was made give no credit. To resume exactly, store `batches.sampled` and pass it
-        back as `sampled=`.
+        With `replay_ratio`, the iterator waits for the writers, also while there is nothing to draw. The rows
+        drawn then never exceed `replay_ratio` times the steps added, plus `tolerance`. The steps of all tasks
+        that are drawn from count, except those that were evicted before the iterator was made. To resume
+        exactly, store `batches.sampled` and pass it back as `sampled=`.
 
         Args:
-            n, view, pick, fields: As for `sample`.
-            prefetch: How many batches to draw ahead: by default 2, or 16 from shards. 0 needs no thread.
-            replay_ratio: Wait for the writers rather than draw more rows than this for each step ever added.
+            n: The number of rows in each batch, or a shape.
+            mix: Each task's share of the rows, as for `sample`. Only a buffer takes it.
+            view: What to build round each picked step, as for `sample`.
+            pick: How to choose the steps, as for `sample`.
+            fields: The names of the fields or groups to return. By default all are returned.
+            prefetch: How many batches to draw ahead. The default is 2, or 16 from shards. With 0, no thread
+                is started.
+            replay_ratio: The most rows to draw for each step that was ever added.
             tolerance: How many rows the draws may be ahead of `replay_ratio`.
             sampled: The iterator's `sampled` from an earlier run, to resume its count.
 
         Returns:
-            An iterator. Close it, or use it in a `with` statement. It raises what `sample` would.
+            An iterator that raises whatever `sample` would. Close it, or use it in a `with` statement.
 
         Raises:
             ArgumentError: An argument is wrong.
@@ -125,19 +168,18 @@ class Source(metaclass=PicklesByPublicName):
             ...     next(batches)["obs"].shape
             (32, 3)
         """
-        request = SampleRequest(self._random, view, pick, fields)
-        return self._batches(request, n, prefetch, replay_ratio, tolerance, sampled)
-
-    def _batches(self, request: SampleRequest, n: Size, prefetch: int | None, *pace: Any) -> Batches:
+        shares = None if mix is None else self._check_mix(mix)
+        request = SampleRequest(self._random, view, pick, fields, shares=shares)
         rows = request.count(n)
-        prefetch = (
-            self._PREFETCH if prefetch is None else whole_number("prefetch", prefetch, 0, MOST_PREFETCHED)
+        prefetch = self._check_prefetch(prefetch)
+        count_steps = self._step_counter(request)
+
+        def make_sampler(request: SampleRequest, prefetch: int) -> Callable[[], Batch]:
+            return self._make_sampler(request, rows, prefetch)
+
+        return self._ITERATOR(
+            make_sampler, request, rows, count_steps, prefetch, replay_ratio, tolerance, sampled
         )
-
-        def sampler(request: SampleRequest, prefetch: int) -> Callable[[], Batch]:
-            return self._sampler(request, rows, prefetch)
-
-        return self._ITERATOR(sampler, request, rows, self._step_counter(request), prefetch, *pace)
 
     @abstractmethod
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:

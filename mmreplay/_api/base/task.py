@@ -29,7 +29,7 @@ class BaseTask(Selectable, Sink):
     _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S
 
     @abstractmethod
-    def _fill(self) -> tuple[int, int | None]:
+    def _size_and_capacity(self) -> tuple[int, int | None]:
         """(the stored steps, the capacity if it is known)."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class BaseTask(Selectable, Sink):
         return self._semantics().jumps or "cut"
 
     def __len__(self) -> int:
-        return self._fill()[0]
+        return self._size_and_capacity()[0]
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
         """Block until writers in any process have stored enough steps.
@@ -119,7 +119,7 @@ class BaseTask(Selectable, Sink):
         """
         min_steps = whole_number("min_steps", min_steps, 0)
         for _ in polls(timeout, self._LONGEST_NAP_S):
-            stored, capacity = self._fill()
+            stored, capacity = self._size_and_capacity()
             if stored >= min_steps:
                 return
             if capacity is not None and capacity < min_steps:

@@ -15,10 +15,8 @@ from mmreplay._api.base.sink import BaseWriter, Sink
 from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._api.base.task import BaseTask
 from mmreplay._sampling.choice import FieldNames
-from mmreplay._sampling.mixing import check_mix
 from mmreplay._sampling.picks.pick import Pick
-from mmreplay._sampling.prefetch import Batches
-from mmreplay._sampling.request import SampleRequest, Size
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
@@ -33,13 +31,12 @@ class SourceWrapper(Source, Sink):
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._PREFETCH = source._PREFETCH
 
     @abstractmethod
-    def _prepared(self, request: SampleRequest) -> SampleRequest: ...
+    def _prepare_request(self, request: SampleRequest) -> SampleRequest: ...
 
     @abstractmethod
-    def _finished(self, batch: Batch) -> Batch: ...
+    def _finish_batch(self, batch: Batch) -> Batch: ...
 
     @property
     def source(self) -> Any:
@@ -68,62 +65,20 @@ class SourceWrapper(Source, Sink):
         return self._source._random
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
-        return self._finished(self._source._draw(self._prepared(request), n))
+        return self._finish_batch(self._source._draw(self._prepare_request(request), n))
 
-    def _sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
-        sample = self._source._sampler(self._prepared(request), n, prefetch)
-        return lambda: self._finished(sample())
+    def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
+        sample = self._source._make_sampler(self._prepare_request(request), n, prefetch)
+        return lambda: self._finish_batch(sample())
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         return self._source._step_counter(request)
 
-    def _request(self, mix: Any, *options: Any) -> SampleRequest:
-        request = SampleRequest(self._random, *options)
-        if mix is not None:
-            self._buffer("mix")
-            request.shares = check_mix(mix)
-        return request
+    def _check_mix(self, mix: Mapping[str, float]) -> dict[str, float] | None:
+        return self._source._check_mix(mix)
 
-    def sample(
-        self,
-        n: Size,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        out: Batch | None = None,
-    ) -> Batch:
-        """Draw the batch that the source's `sample` would, with its `n`, `mix`, `view`, `pick` and `fields`.
-
-        Raises:
-            ArgumentError: `out` is given, or `mix` for a task; and whatever the source's `sample` raises.
-        """
-        request = self._request(mix, view, pick, fields, out)
-        return self._draw(request, request.count(n))
-
-    def batches(
-        self,
-        n: Size,
-        *,
-        mix: Mapping[str, float] | None = None,
-        view: View | None = None,
-        pick: Pick | None = None,
-        fields: FieldNames = None,
-        prefetch: int | None = None,
-        replay_ratio: float | None = None,
-        tolerance: float = 0,
-        sampled: int | None = None,
-    ) -> Batches:
-        """Draw batches without end, in a background thread.
-
-        Args:
-            n, mix, view, pick, fields, prefetch, replay_ratio, tolerance, sampled: As for the source's
-                `batches`.
-        """
-        return self._batches(
-            self._request(mix, view, pick, fields), n, prefetch, replay_ratio, tolerance, sampled
-        )
+    def _check_prefetch(self, prefetch: int | None) -> int:
+        return self._source._check_prefetch(prefetch)
 
     def sample_tasks(
         self,
@@ -135,15 +90,17 @@ class SourceWrapper(Source, Sink):
         fields: FieldNames = None,
     ) -> Batch:
         """Draw what a buffer's `sample_tasks` would, with its `tasks`, `n`, `view`, `pick` and `fields`."""
-        request = self._prepared(SampleRequest(self._random, view, pick, fields))
-        return self._finished(self._buffer("sample_tasks")._draw_tasks(request, tasks, n))
+        request = self._prepare_request(SampleRequest(self._random, view, pick, fields))
+        return self._finish_batch(self._buffer("sample_tasks")._draw_tasks(request, tasks, n))
 
     def read(
         self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
     ) -> Batch:
         """Return the batch that a task's `read` would, with its `ids`, `view` and `fields`."""
-        request = self._prepared(SampleRequest(self._random, view, None, fields))
-        return self._finished(self._selectable("read")._read(request, None if ids is None else as_ids(ids)))
+        request = self._prepare_request(SampleRequest(self._random, view, None, fields))
+        return self._finish_batch(
+            self._selectable("read")._read(request, None if ids is None else as_ids(ids))
+        )
 
     def __len__(self) -> int:
         return len(self._selectable("len"))

@@ -62,7 +62,7 @@ class ShardedSteps(ShardedSource, Selectable):
         """Refuse any `ids`: a sharded task's priorities cannot be read back."""
         refuse("priorities", "read them from a shard's own buffer")
 
-    def _selected(self, criteria: tuple[Criterion, ...]) -> "ShardedSelection":
+    def _make_selection(self, criteria: tuple[Criterion, ...]) -> "ShardedSelection":
         return ShardedSelection(self._task(), criteria)
 
     def _task(self) -> "ShardedSteps":

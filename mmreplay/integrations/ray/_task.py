@@ -72,7 +72,7 @@ class ShardedTask(ShardedSteps, BaseTask):
         self._send_own_steps()
         return {number: facts.count for number, facts in self._parts.facts().items()}
 
-    def _fill(self) -> tuple[int, int | None]:
+    def _size_and_capacity(self) -> tuple[int, int | None]:
         self._send_own_steps()
         facts = self._parts.facts().values()
         capacity = sum(own.capacity or 0 for own in facts) if len(facts) == self._cluster.count else 0

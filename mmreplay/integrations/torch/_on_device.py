@@ -1,7 +1,6 @@
 """A task or a buffer whose batches arrive on a device."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,8 @@ from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
 from mmreplay._api.selection import LocalSteps, handle_of
 from mmreplay._sampling.choice import check_field_names
-from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
-from mmreplay._sampling.request import SampleRequest, Size
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.source import ShardedSource
-from mmreplay._util.arguments import whole_number
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch._executor import DeviceExecutor
@@ -114,23 +111,22 @@ class OnDevice(SourceWrapper):
         """Where the batches arrive."""
         return self._device
 
-    def _prepared(self, request: SampleRequest) -> SampleRequest:
+    def _prepare_request(self, request: SampleRequest) -> SampleRequest:
         if request.out is not None:
             raise ArgumentError("out= fills arrays on the host; OnDevice makes new tensors, so leave it out")
         request.executor = self._executor
         return request
 
-    def _finished(self, batch: Batch) -> Batch:
+    def _finish_batch(self, batch: Batch) -> Batch:
         return to_tensors(batch, self._device) if self._is_sharded else batch
 
-    def _sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
-        sample = super()._sampler(request, n, prefetch)
+    def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
+        sample = super()._make_sampler(request, n, prefetch)
         return on_own_stream(sample, self._device) if prefetch else sample
 
-    def _batches(self, request: SampleRequest, n: Size, prefetch: int | None, *pace: Any) -> Batches:
-        if prefetch is not None:
-            whole_number("prefetch", prefetch, 0, MOST_PREFETCHED)
-        return super()._batches(request, n, prefetch if takes_threads(self._device) else 0, *pace)
+    def _check_prefetch(self, prefetch: int | None) -> int:
+        prefetch = super()._check_prefetch(prefetch)
+        return prefetch if takes_threads(self._device) else 0
 
     def __repr__(self) -> str:
         return (
