@@ -258,8 +258,3 @@ def handle_of(steps: LocalSteps) -> TaskHandle:
 
 def step_set_of(steps: LocalSteps) -> Callable[[TaskLog], StepSet | None]:
     return steps._members  # noqa: SLF001
-
-
-def ids_at(steps: LocalSteps, index: Any) -> Ids:
-    """Of the steps at those positions."""
-    return handle_of(steps).run_read(steps._ids_at, index)  # noqa: SLF001

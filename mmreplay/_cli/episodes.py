@@ -10,14 +10,12 @@ import click
 import numpy as np
 
 import mmreplay
-from mmreplay._api.selection import handle_of
+from mmreplay._api import internal
 from mmreplay._cli.options import pairs
 from mmreplay._cli.output import printable, say
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._conditions.filter_parser import parse_filter
 from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_number
-from mmreplay._engine.live.episodes import episode_columns
-from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import ArgumentError, EmptyError, IdError
@@ -38,7 +36,7 @@ def _filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter |
 
 
 def _columns(task: mmreplay.Task, with_discarded: bool) -> EpisodeColumns:
-    return handle_of(task).run_scan(episode_columns, with_discarded)
+    return internal.episode_table(task, with_discarded)
 
 
 def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
@@ -145,7 +143,7 @@ def _named(task: mmreplay.Task, ids: tuple[int, ...], where: Any) -> Ids:
 
 def _label(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], done: str) -> None:
     task.label(ids, **labels)
-    count = len(np.unique(handle_of(task).run_read(first_ids_of, ids)))
+    count = len(np.unique(internal.episode_first_ids(task, ids)))
     say(f"{done} {count} episode{'s' * (count != 1)} of task {task.name!r}")
 
 
@@ -167,7 +165,7 @@ def label(path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | N
     """Label the episodes of the steps IDS, or those that meet a filter."""
     with mmreplay.open(path, "r+") as buffer:
         chosen = only_task(buffer, task)
-        known = {DISCARDED: ALL_FALSE} | handle_of(chosen).log().labels.now()
+        known = {DISCARDED: ALL_FALSE, **internal.labels_of(chosen)}
         values = {
             name.strip(): _label_value(name.strip(), text.strip(), known.get(name.strip()))
             for name, text in labels.items()

@@ -11,12 +11,11 @@ from rich.padding import Padding
 from rich.table import Table
 
 import mmreplay
-from mmreplay._api.selection import handle_of
+from mmreplay._api import internal
 from mmreplay._cli.options import storage_options
 from mmreplay._cli.output import printable, progress_bar
 from mmreplay._cli.watch import watch
 from mmreplay._codecs.registry import parse_codec
-from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
 from mmreplay._util.trees import field_path, flatten
@@ -72,7 +71,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
         "name": task.name,
         "id": task.id,
         "steps": min(stop - start, task.capacity or stop),
-        "discarded_steps": handle_of(task).run_read(_discarded_steps) if reads_steps else None,
+        "discarded_steps": _discarded_steps(task) if reads_steps else None,
         "start": start,
         "stop": stop,
         "capacity": task.capacity,
@@ -97,8 +96,9 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
     }
 
 
-def _discarded_steps(log: TaskLog) -> int:
-    return 0 if (members := log.undiscarded()) is None else members.step_count.excluded
+def _discarded_steps(task: mmreplay.Task) -> int:
+    kept = internal.current_step_set(task)
+    return 0 if kept is None else kept.step_count.excluded
 
 
 def _options(field: mmreplay.Field) -> dict[str, Any]:

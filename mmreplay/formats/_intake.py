@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mmreplay._api import internal
 from mmreplay._api.base.private_access import declare_fields, set_meaning
 from mmreplay._api.buffer import open
-from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
 from mmreplay._format.names import escape
 from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
@@ -109,7 +109,7 @@ class Intake:
                 self._name = tasks[0]
             if self._name in buffer:
                 self._attrs, self._stored = buffer[self._name].attrs, flatten(buffer[self._name].fields)
-                self._roles = handle_of(buffer[self._name]).log().roles if self._stored else None
+                self._roles = internal.steps_of(buffer[self._name]).roles if self._stored else None
         self._exists = ExistsError(
             EEXIST,
             f"{path} has another task {self._name!r} already, or its source or options have changed; choose "
@@ -207,7 +207,7 @@ class Intake:
             with open(path, "r+") as buffer:
                 set_meaning(buffer[self._name], self._semantics())
                 declare_fields(buffer[self._name], self._fields)
-                self._roles = handle_of(buffer[self._name]).log().roles
+                self._roles = internal.steps_of(buffer[self._name]).roles
         for each in self._each():
 
             def fill(task: Task, each: _Surveyed = each) -> None:
@@ -230,8 +230,8 @@ class Intake:
 
             if not exists:
                 attrs = {**each.reading.attrs, FIRST: each.first, ALL: [each.origin]}
-                storing.build(path, self._name, self._fields, attrs, fill)
-            elif not storing.append(path, self._name, noted, fill):
+                internal.create_task_atomically(path, self._name, self._fields, attrs, fill)
+            elif not internal.append_atomically(path, self._name, noted, fill):
                 self._notes[f"skipped {redact_url(each.url)}, which another import has added meanwhile"] = (
                     None
                 )

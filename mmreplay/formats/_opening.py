@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from mmreplay._api import internal
 from mmreplay._api.base.source import Source
 from mmreplay._api.buffer import Buffer, open
-from mmreplay._api.selection import LocalSteps, handle_of
+from mmreplay._api.selection import LocalSteps
 from mmreplay._api.task import Task
 from mmreplay.errors import ArgumentError
 
@@ -27,7 +28,7 @@ def opened(path: Any, names_a_task: bool) -> Iterator[tuple[Buffer, LocalSteps |
     elif names_a_task:
         raise ArgumentError("a task or selection is given already; leave the task's name out")
     else:
-        yield Buffer(handle_of(path).buffer), path
+        yield internal.buffer_of(path), path
 
 
 def only_task(buffer: Buffer, name: str | None) -> Task:

@@ -75,9 +75,9 @@ def test_a_feature_takes_it_to_format_2_and_rewrites_no_data(old, tmp_path, way)
 
 
 def test_a_task_that_is_moved_in_brings_its_features(old):
-    from mmreplay.formats._conversion.storing import build
+    from mmreplay._api.internal import create_task_atomically
 
-    build(str(old), "new", {("terminals", "a"): AGENTS["a"]}, {}, lambda task: task.add())
+    create_task_atomically(str(old), "new", {("terminals", "a"): AGENTS["a"]}, {}, lambda task: task.add())
     assert (version(old), features(old)) == (2, {"new": ["agent-flags"]})
 
 

@@ -1,65 +1,22 @@
 """Storing normalised parts in a task. They are gathered aside, and so are there wholly or not at all."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
 from typing import Any
 
-import numpy as np
-
-from mmreplay._api.buffer import open, store_of
-from mmreplay._api.selection import handle_of
-from mmreplay._api.stream_appender import StreamAppender
+from mmreplay._api import internal
 from mmreplay._api.task import Task
-from mmreplay._engine.copies.steps.splice import splice
-from mmreplay._engine.durability import task_lifecycle
-from mmreplay._files import staging
-from mmreplay._format.names import RUNTIME
 from mmreplay._schema.fields import Field, is_variable_length
-from mmreplay._schema.jumps import AS_THE_TASK
 from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, nest
-from mmreplay.errors import ArgumentError, ExistsError, FormatError
+from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
 from mmreplay.formats._conversion.reading import Part, Reading
 
 _MOST_VARIED_ROWS = 128  # Their size is not known before they are read.
-
-Attrs = dict[str, Any]
-
-
-def build(
-    path: str, name: str, fields: dict[Path, Field], attrs: Attrs, fill: Callable[[Task], None]
-) -> None:
-    """A buffer that does not exist yet is made by renaming, so that a failure leaves none."""
-    if exists := os.path.lexists(path):
-        open(path).close()
-    with staging.stage(os.path.join(path, RUNTIME) if exists else os.path.dirname(path)) as staged:
-        with open(staged, "x") as new:
-            fill(new.task(name, fields=nest(fields.items()), attrs=attrs))
-        with suppress(ExistsError):  # Another import has made it meanwhile.
-            if not exists:
-                return staging.publish(staged, path)
-        with open(path) as buffer:
-            store = store_of(buffer)
-            return store.change(lambda: task_lifecycle.adopt_task(store.root, staged, name))
-
-
-def append(
-    path: str, name: str, noted: Callable[[Attrs], Attrs | None], fill: Callable[[Task], None]
-) -> bool:
-    """`noted` gives the attrs that the task has with the steps, or None if it has them by now."""
-    with (
-        open(path, "r+") as buffer,
-        staging.stage(os.path.join(path, RUNTIME)) as staged,
-        open(staged, "x", sync_every=None) as aside,
-    ):
-        fill(gathered := aside.task(name, fields=buffer[name].fields))
-        return handle_of(buffer[name]).change(splice, handle_of(gathered).log(), noted)
 
 
 def blocks_of(part: Part, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
@@ -87,15 +44,15 @@ def copy(
     advance: Callable[[int], None],
 ) -> None:
     """Of the source's `paths`, those that the task has."""
-    roles = handle_of(task).log().roles
+    roles = internal.steps_of(task).roles
     places = {path: path_in_task(path, roles) for path in paths}
     fields = {path: roles.fields[place] for path, place in places.items() if place in roles.fields}
     labels: dict[str, dict[int, Any]] = {}
     exports: list[tuple[int, dict[str, Label]]] = []  # Each file's first id, and the labels that it has.
-    with closing(StreamAppender(handle_of(task), 1, AS_THE_TASK)) as appending:
+    with internal.BulkWriter(task) as writer:
         for part in parts:
             if not part.continues:
-                appending.cut()
+                writer.cut()
             if not exports or exports[-1][1] is not reading.labels:
                 exports.append((task.stop, reading.labels))
             for name, value in part.labels.items():
@@ -105,9 +62,8 @@ def copy(
                     raise FormatError(f"{part.where} has {flag[0]}, and task {task.name!r} lacks that field")
             for block in blocks_of(part, fields):
                 count = len(next(iter(block.values())))
-                begins = np.ones(count, np.uint8) if reading.is_shuffled else None
                 values = nest((places[path], rows) for path, rows in block.items())
-                appending.convert_and_add(values, (count,), None, None, begins)
+                writer.add(values, count, is_shuffled=reading.is_shuffled)
                 advance(count)
     if task.stop != total:
         raise FormatError(f"{reading.source.name} changed while it was read")

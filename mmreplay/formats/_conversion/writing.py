@@ -4,35 +4,26 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._api.base.private_access import random_of
-from mmreplay._api.selection import handle_of, step_set_of
-from mmreplay._engine.copies.steps.source import require_intact
-from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.ordering import EpisodeOrder, order_by_episode
+from mmreplay._api import internal
+from mmreplay._api.internal import EpisodeOrder
 from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._format.task_metadata import LABELS
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.executor import UNPADDED
-from mmreplay._sampling.reading import read
-from mmreplay._sampling.request import SampleRequest
 from mmreplay._schema.fields import Field, is_text, is_variable_length
 from mmreplay._schema.flags import END_FLAGS, ended, terminated
 from mmreplay._schema.forms import object_array
-from mmreplay._schema.labels import DISCARDED, NO_IDS, move_labels
+from mmreplay._schema.labels import DISCARDED, move_labels
 from mmreplay._util.arguments import Progress
 from mmreplay._util.arrays import Array, Ids, Mask, squeezed
-from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import Path, flatten, format_path
+from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.scratch import RowSpool, ScratchFolder
-from mmreplay.formats._conversion.continuity import require_no_jumps
 
 IMPORT_ATTRS = (FIRST_SOURCE_ATTR, SOURCES_ATTR)
 _CHUNK_BYTES = 2 << 20
@@ -74,21 +65,18 @@ class Export:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest, self.name, self._progress = task, dest, os.path.basename(dest), progress
         self.notes: list[str] = []
-        handle_of(task).run_read(TaskLog.require_episodes)
-        order = handle_of(task).run_scan(lambda log: order_by_episode(log, step_set_of(task)(log)))
-        require_intact(handle_of(task).run_read, order.ids)
+        order = internal.order_episodes(task)
         if only_whole and not order.is_whole.all():
             order = self._whole_episodes(order)
-        require_no_jumps(handle_of(task).run_read, order)
+        internal.require_no_jumps(task, order)
         self.ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
         if not (order.is_whole if self.is_finished else order.is_whole[:-1]).all():
             self.notes.append(
                 f"{np.count_nonzero(~order.is_whole)} of the {len(self.ends)} episodes lack their beginning "
                 "or their end; one that was cut is marked as truncated"
             )
-        self._log = handle_of(task).log()
         # By each episode's first row in the export.
-        labels = move_labels(self._log.labels.now(), order.first_ids, np.append(0, self.ends)[:-1])
+        labels = move_labels(internal.labels_of(task), order.first_ids, np.append(0, self.ends)[:-1])
         self._labels = {name: own for name, own in labels.items() if len(own.first_ids) and name != DISCARDED}
         self.count = len(self.ids)
         if not self.count:
@@ -96,7 +84,7 @@ class Export:
                 f"task {task.name!r} is empty, or all of it is left out, so there is nothing to export",
                 task.name,
             )
-        self._roles = self._log.roles
+        self._roles = internal.steps_of(task).roles
         self._stored = dict(self._roles.fields)
         self._paths = {path: self._exported_path(path) for path in self._stored}
         self.fields: dict[Path, Field] = {self._paths[path]: field for path, field in self._stored.items()}
@@ -125,10 +113,8 @@ class Export:
         return spools
 
     def _read(self, paths: list[Path], ids: Ids) -> dict[Path, Array]:
-        request = SampleRequest(random_of(self.task), None, None, paths)
-        request.executor = UNPADDED
         try:
-            return flatten(handle_of(self.task).run_read(read, request, ids))
+            return internal.read_values(self.task, paths, ids)
         except IdError:
             raise StorageError(
                 f"steps of task {self.task.name!r} were evicted during the export; export a snapshot"
@@ -168,7 +154,7 @@ class Export:
 
     def require_known_rewards(self) -> None:
         """For a format with a place for the rewards, refuse a task in which they are in doubt."""
-        handle_of(self.task).run_read(require_rewards)
+        internal.run_on_steps(self.task, lambda steps, _: require_rewards(steps))
 
     def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
         if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
@@ -229,7 +215,7 @@ class Export:
         return keys
 
     def description(self, keys: Mapping[Path, str]) -> str:
-        attrs = {key: value for key, value in self._log.current_attrs().items() if key not in IMPORT_ATTRS}
+        attrs = {key: value for key, value in self.attrs.items() if key not in IMPORT_ATTRS}
         content: dict[str, Any] = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
         if vectors := [key for p, key in keys.items() if self.fields[p].shape == (1,)]:
             content["vectors"] = vectors
@@ -284,15 +270,14 @@ class Export:
     def _runs(self, start: int, stop: int, step: int, varied: list[Path]) -> Iterator[tuple[int, Ids]]:
         """(first row, ids) of up to that many rows, and of fewer where their values are large."""
         for first in range(start, stop, step):
-            ids, cuts = self.ids[first : min(first + step, stop)], NO_IDS
-            with suppress(StaleRead):  # Reading them will tell.
-                sizes = [self._log.values.kinds[path].sizes(self._log.columns, ids) for path in varied]
-                cuts = np.flatnonzero(np.diff(np.cumsum(sum(sizes)) // (2 * BLOCK_BYTES))) + 1
+            ids = self.ids[first : min(first + step, stop)]
+            sizes = internal.stored_bytes(self.task, varied, ids)
+            cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // (2 * BLOCK_BYTES))) + 1
             yield from zip([first, *(first + cuts).tolist()], np.split(ids, cuts), strict=True)
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return self._log.current_attrs()
+        return internal.attrs_of(self.task)
 
 
 def _rows_within(size_bytes: int, row_bytes: int) -> int:

@@ -4,8 +4,9 @@ from html import escape
 
 import numpy as np
 
-from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
-from mmreplay._engine.live.log import TaskLog
+from mmreplay._api import internal
+from mmreplay._api.selection import LocalSteps
+from mmreplay._sampling.steps import Steps, StepSet
 from mmreplay._schema.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, LabelColumn
 from mmreplay._util.arrays import Array
 from mmreplay.formats._report.pictures import number
@@ -14,11 +15,11 @@ _MOST_VALUES = 10
 
 
 def left_out(task: LocalSteps) -> str:
-    def of(log: TaskLog) -> str:
-        kept, chosen, start = log.undiscarded(), step_set_of(task)(log), log.bounds()[0]
+    def of(steps: Steps, chosen: StepSet | None) -> str:
+        kept, start = steps.undiscarded(), steps.bounds()[0]
         text = ""
         if kept is not None and (count := kept.step_count.excluded):
-            discarded = log.labels.now()[DISCARDED]
+            discarded = internal.labels_of(task)[DISCARDED]
             first_ids = discarded.first_ids[discarded.values]
             shown = [f"{id:,}" for id in first_ids[first_ids >= start][: _MOST_VALUES + 1].tolist()]
             shown[_MOST_VALUES:] = ["…"] * len(shown[_MOST_VALUES:])
@@ -28,11 +29,11 @@ def left_out(task: LocalSteps) -> str:
             text += f"{chosen.step_count.included:,} are selected, by {chosen.key}. "
         return escape(text)
 
-    return handle_of(task).run_read(of)
+    return internal.run_on_steps(task, of)
 
 
 def label_table(episodes: dict[str, Array], task: LocalSteps) -> str:
-    labels = handle_of(task).log().labels.now()
+    labels = internal.labels_of(task)
     rows = "".join(
         f"<tr><th>{escape(name)}</th><td>{KIND_NAMES[labels[name].dtype.kind]}</td>"
         f"<td>{escape(_spread(labels[name].column(episodes['first_ids'])))}</td></tr>"

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from mmreplay._api.base.private_access import random_of
+from mmreplay._api import internal
 from mmreplay._api.base.source import Source
-from mmreplay._api.selection import handle_of
 from mmreplay._files.staging import is_within
 from mmreplay._sampling.picks.recent import Recent
-from mmreplay._sampling.reading import read
-from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.views.sequence import Sequence as Window
 from mmreplay._schema.fields import is_variable_length
 from mmreplay._util.arguments import Progress, checked_progress, whole_number
@@ -138,7 +135,7 @@ def _task(task: Any, newest: int | None, advance: Callable[[int], None]) -> tupl
         episodes, doubts = task.episodes(), []
     except AmbiguityError as error:
         episodes, doubts = None, [str(error)]
-    log = handle_of(task).log()
+    log = internal.steps_of(task)
     (start, stop), capacity = (
         log.bounds(),
         "unbounded" if log.capacity is None else f"capacity {log.capacity:,}",
@@ -155,12 +152,12 @@ def _task(task: Any, newest: int | None, advance: Callable[[int], None]) -> tupl
         f"<th>{head}</th>" for head in ("field", "type", "min", "mean", "std", "max", "histogram")
     )
     table = f'<div class="scroll"><table><thead><tr>{heads}</tr></thead><tbody>{rows}</tbody></table></div>'
-    attrs = escape(json.dumps(log.current_attrs(), indent=2, ensure_ascii=False))
+    attrs = escape(json.dumps(internal.attrs_of(task), indent=2, ensure_ascii=False))
     body = f'<div class="charts">{charts}</div>{table * bool(rows)}'
     body += "" if episodes is None else label_table(episodes, task)
     body += "".join(_texts(*each) for each in found.figures.items())
     body += "" if episodes is None else "".join(_strips(task))
-    body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(log.current_attrs())
+    body += f"<details><summary>attrs</summary><pre>{attrs}</pre></details>" * bool(internal.attrs_of(task))
     return [*doubts, *found.warnings()], (f"<p>{facts}</p>", body)
 
 
@@ -211,9 +208,7 @@ def _strips(task: Any) -> Iterator[str]:
         for path, field in images.items():
             for ids in (by_start[first] for first in sorted(longest)):
                 ids = ids[np.unique(np.linspace(0, len(ids) - 1, _FRAMES).astype(int))]
-                values: Array = flatten(
-                    handle_of(task).run_read(read, SampleRequest(random_of(task), None, None, [path]), ids)
-                )[path]
+                values = internal.read_values(task, [path], ids)[path]
                 frames = [frame for value in values if (frame := pictures.picture(value, field)) is not None]
                 caption = escape(f"{format_path(path)}, steps {ids[0]:,} to {ids[-1]:,}")
                 image = f'<img alt="{caption}" src="{pictures.film_strip(frames)}">'

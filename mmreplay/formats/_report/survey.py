@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from mmreplay._api.selection import LocalSteps, handle_of, ids_at, step_set_of
-from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.boundaries import stored_ends
-from mmreplay._sampling.steps import StepSet
+from mmreplay._api import internal
+from mmreplay._api.selection import LocalSteps
+from mmreplay._sampling.steps import Steps, StepSet
 from mmreplay._schema.fields import Field, is_text, is_variable_length
 from mmreplay._schema.flags import terminated
 from mmreplay._util.arrays import Array, Ids
@@ -124,18 +124,17 @@ class Survey:
 
 
 def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None]) -> Survey:
-    log, count = handle_of(task).log(), len(task)
+    log, count = internal.steps_of(task), len(task)
     start, stop = log.bounds()
     if newest is not None and newest < count:
         with suppress(IdError):
-            start, count = int(ids_at(task, -newest)), newest
+            start, count = int(internal.ids_at(task, -newest)), newest
     figures = {path: Figures(field, count) for path, field in log.fields.items()}
     found = Survey(log.roles.flags.values(), figures=figures)
-    for first, last in log.blocks(start, stop):
+    for first, last in internal.id_blocks(task, start, stop):
         with np.errstate(all="ignore"):
-            ids, rows, jumps, leaps = handle_of(task).run_read(
-                _block, step_set_of(task), first, last, figures
-            )
+            ids, rows, leaps = internal.run_on_steps(task, partial(_block, first, last, figures))
+            jumps = internal.unflagged_jumps(task, ids)
             for path in rows if len(ids) else ():
                 figures[path].add(ids, rows[path])
         found.jumps.add(jumps)
@@ -146,35 +145,18 @@ def survey(task: LocalSteps, newest: int | None, advance: Callable[[int], None])
 
 
 def _block(
-    log: TaskLog,
-    members_in: Callable[[TaskLog], StepSet | None],
-    first: int,
-    last: int,
-    figures: dict[Path, Figures],
-) -> tuple[Ids, dict[Path, Array], Ids, Ids]:
-    """Return the ids and values that are still stored of some steps, and the ids that jump and that leap."""
+    first: int, last: int, figures: dict[Path, Figures], log: Steps, members: StepSet | None
+) -> tuple[Ids, dict[Path, Array], Ids]:
+    """Return the ids and values that are still stored of some steps, and the ids that leap."""
     ids = np.arange(max(first, log.bounds()[0]), last)
-    if (members := members_in(log)) is not None:
+    if members is not None:
         ids = ids[members.contains(ids)]
     paths = [path for path, each in figures.items() if log.fields.get(path) == each.field]
     rows = {path: log.take(path, ids) for path in paths}
-    return (ids, rows, _jumps(log, ids), _leaps(log, ids, rows)) if len(ids) else (ids, rows, ids, ids)
+    return ids, rows, _leaps(log, ids, rows) if len(ids) else ids
 
 
-def _jumps(log: TaskLog, ids: Ids) -> Ids:
-    """Return the steps that do not go on from the one before in their stream, which ended no episode."""
-    if not log.roles.cutting_successions():
-        return ids[:0]
-    before = log.link_rows(int(ids[0]), int(ids[-1]) + 1).predecessors[ids - ids[0]]
-    is_stored = before >= log.bounds()[0]
-    ids, before = ids[is_stored], before[is_stored]
-    goes_on = ~stored_ends(log, before)
-    ids, before = ids[goes_on], before[goes_on]
-    found: Ids = ids[log.successions.stored_jumps(log.take_as_stored, before, ids)]
-    return found
-
-
-def _leaps(log: TaskLog, ids: Ids, rows: dict[Path, Array]) -> Ids:
+def _leaps(log: Steps, ids: Ids, rows: dict[Path, Array]) -> Ids:
     """Return the steps whose `obs` is far from their `next_obs`, or without one from the `obs` before."""
     found, successions = np.zeros(len(ids), bool), log.roles.successions()
     before = log.links.before(ids, 1)[:, 0]

@@ -15,13 +15,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
+from mmreplay._api import internal
 from mmreplay._api.base.private_access import step_counts_of
 from mmreplay._api.buffer import Buffer, open
-from mmreplay._api.selection import handle_of, ids_at, step_set_of
 from mmreplay._api.task import Task
 from mmreplay._api.writer import Writer
-from mmreplay._engine.live.log import TaskLog
-from mmreplay._format.links import is_marked_end
 from mmreplay._sampling.request import MAX_BATCH
 from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._util.arguments import real_number, whole_number
@@ -278,8 +276,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         """With the ends that no flag tells of."""
         timeouts, ids = self._at(places, ("truncations",)), self._ids_at(places)
         if (is_stored := ids >= 0).any():
-            words = handle_of(self.task).run_read(TaskLog.forward_words_at, ids[is_stored])
-            timeouts[is_stored] |= is_marked_end(words)
+            timeouts[is_stored] |= internal.ended_by_call(self.task, ids[is_stored])
         return timeouts
 
     def _cut(self) -> None:
@@ -352,8 +349,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             if start == stop or not (count := len(self.task)):
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
             try:
-                if handle_of(self.task).run_read(step_set_of(self.task)):  # Some are discarded.
-                    ids = ids_at(self.task, np.random.randint(0, count, batch_size))
+                if internal.current_step_set(self.task) is not None:  # Some are discarded.
+                    ids = internal.ids_at(self.task, np.random.randint(0, count, batch_size))
                 else:
                     ids = self._draw(start, stop, batch_size)
                 return self.read(ids, env)

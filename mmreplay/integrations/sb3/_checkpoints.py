@@ -12,14 +12,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from mmreplay._api.buffer import Buffer, open, store_of
+from mmreplay._api import internal
+from mmreplay._api.buffer import Buffer, open
 from mmreplay._api.restore import restore
-from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._files import staging
 from mmreplay._util.arguments import checked_path, whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.urls import checked_url
-from mmreplay.errors import ArgumentError, FormatError
+from mmreplay.errors import ArgumentError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 
 _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
@@ -68,10 +68,10 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
 
     def _on_training_start(self) -> None:
         self._require_one_kind()
-        uid = store_of(self._buffer()).uid
+        uid = internal.uid_of(self._buffer())
         for number in () if self._is_url else self._snapshot_numbers():
             with open(self._snapshot_path(number), "r") as earlier:
-                if store_of(earlier).uid != uid:
+                if internal.uid_of(earlier) != uid:
                     raise ArgumentError(
                         f"{self._dest} holds the checkpoints of another run, which this one would "
                         "displace; restore from it, or use another place"
@@ -157,13 +157,11 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         """
         self._require_one_kind()
         if self._is_url:
-            with BackupRepository(source := self._dest, self._storage_options) as remote:
-                if not (numbers := remote.numbers()):
-                    return None
-                # Others may have backed up the buffer alone.
-                holding = (n for n in reversed(numbers) if f"{_TASK}/zarr.json" in remote.manifest(n).files)
-                if (number := next(holding, None)) is None:
-                    raise FormatError(f"the backups at {remote.name} hold no model")
+            source = self._dest
+            # Others may have backed up the buffer alone.
+            number = internal.newest_backup_with(_TASK, source, self._storage_options, content="model")
+            if number is None:
+                return None
         elif numbers := self._snapshot_numbers():
             source, number = self._snapshot_path(numbers[-1]), None
         else:

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
+from mmreplay._api import internal
 from mmreplay._api.base.private_access import random_of
-from mmreplay._api.selection import Selection, handle_of, step_set_of
+from mmreplay._api.selection import Selection
 from mmreplay._api.writer import Writer
-from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
-from mmreplay._sampling.steps import steps_at_one_moment
+from mmreplay._sampling.steps import Steps, StepSet, steps_at_one_moment
 from mmreplay._sampling.views.hindsight import goal_steps
 from mmreplay._schema.fields import Field
 from mmreplay._util.arguments import real_number, whole_number
@@ -121,7 +122,9 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         if not self.size():
             raise self._no_episode()
         real = batch_size - int(self.her_ratio * batch_size)
-        batch, goals = handle_of(self.task).run_read(self._draw_with_goals, batch_size, real)
+        if self._ended is None:
+            self._ended = self.task.select(episodes=True)
+        batch, goals = internal.run_on_steps(self._ended, partial(self._draw_with_goals, batch_size, real))
         if len(goals):
             texts = batch["infos"][real:] if self.copy_info_dict else [""] * len(goals)
             infos = [*map(_infos.decoded, texts)]
@@ -135,11 +138,11 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
             )
         return self._converter.samples(batch, env)
 
-    def _draw_with_goals(self, log: TaskLog, count: int, real: int) -> tuple[Batch, Array]:
+    def _draw_with_goals(
+        self, count: int, real: int, log: Steps, ended: StepSet | None
+    ) -> tuple[Batch, Array]:
         """Steps, and new goals for all but the first `real` of them."""
-        if self._ended is None:
-            self._ended = self.task.select(episodes=True)
-        members, start, stop = steps_at_one_moment(log, step_set_of(self._ended)(log))
+        members, start, stop = steps_at_one_moment(log, ended)
         if members is None or not (size := members.step_count.included):
             raise self._no_episode()
         # The stock buffer's draws: it counts from the top of its ring, and the first get new goals.

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
+from mmreplay._api import internal
 from mmreplay._api.base.private_access import require_instance
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
-from mmreplay._api.selection import LocalSteps, handle_of
+from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.choice import check_field_names
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.source import ShardedSource
@@ -94,7 +95,7 @@ class OnDevice(SourceWrapper):
             ) from error
         self.__setstate__((source, device, mirrored))
         if isinstance(source, LocalSteps):
-            self._executor.prepare(handle_of(source).log())
+            self._executor.prepare(internal.steps_of(source))
 
     def __getstate__(self) -> tuple[Source, torch.device, Resident]:
         return self._source, self._device, self._resident

@@ -4,9 +4,10 @@ from typing import Any
 
 from tensordict import TensorDictBase, is_tensor_collection
 
+from mmreplay._api import internal
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.mix import Mix
-from mmreplay._api.selection import LocalSteps, handle_of
+from mmreplay._api.selection import LocalSteps
 
 _ATTR = "torchrl_groups"
 
@@ -27,11 +28,7 @@ def note_groups(task: BaseTask, data: TensorDictBase) -> None:
 
 def groups_of(source: Any) -> Groups:
     source = next(iter(source.sources)) if isinstance(source, Mix) else source
-    attrs = (
-        handle_of(source).log().current_attrs()
-        if isinstance(source, LocalSteps)
-        else getattr(source, "attrs", {})
-    )
+    attrs = internal.attrs_of(source) if isinstance(source, LocalSteps) else getattr(source, "attrs", {})
     return list(attrs.get(_ATTR, ()))
 
 

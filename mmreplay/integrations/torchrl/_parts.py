@@ -13,10 +13,11 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
+from mmreplay._api import internal
 from mmreplay._api.base.private_access import commit, new_writer, step_counts_of
 from mmreplay._api.base.sink import BaseWriter
 from mmreplay._api.base.task import BaseTask
-from mmreplay._api.selection import LocalSteps, ids_at
+from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy
 from mmreplay._sharding.source import ShardedSource
@@ -53,13 +54,13 @@ class TaskStorage(Storage):
         """A slice or a negative number counts stored steps. Any other number is an id, or below `len` a
         place in a ring: the two agree wherever both could be meant."""
         if isinstance(index, slice):
-            return ids_at(self._local(), index)
+            return internal.ids_at(self._local(), index)
         numbers = as_ids(index)
         if isinstance(self.task, ShardedSource) and (numbers >= 0).all():
             return numbers
         start, stop = step_counts_of(task := self._local())
         if (is_from_end := numbers < 0).any():
-            numbers[is_from_end] = ids_at(task, numbers[is_from_end])
+            numbers[is_from_end] = internal.ids_at(task, numbers[is_from_end])
         in_ring = start + (numbers - start) % max(stop - start, 1)
         return np.where(~is_from_end & (numbers < stop - start), in_ring, numbers)
 

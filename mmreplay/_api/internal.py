@@ -1,0 +1,244 @@
+"""What the formats, the bridges and the commands may ask of a local buffer, beyond its public calls.
+
+Those layers do not import the engine, and never hold a `TaskLog`. They name a task or a selection, and get
+plain values or the `Steps` protocol back. A function here that reads steps begins again if another process
+evicts them or changes the fields meanwhile. For the calls that sharded tasks have too, see
+`base/private_access.py`.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mmreplay._api.base.private_access import random_of
+from mmreplay._api.buffer import Buffer, open, store_of
+from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
+from mmreplay._api.stream_appender import StreamAppender
+from mmreplay._api.task import Task
+from mmreplay._conditions.columns import EpisodeColumns
+from mmreplay._engine.copies.buffers.repository import BackupRepository
+from mmreplay._engine.copies.steps.source import require_intact
+from mmreplay._engine.copies.steps.splice import splice
+from mmreplay._engine.durability import task_lifecycle
+from mmreplay._engine.live.episodes import episode_columns
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.updates import first_ids_of
+from mmreplay._engine.query import jumps
+from mmreplay._engine.query.ordering import EpisodeOrder as EpisodeOrder  # `order_episodes` returns one.
+from mmreplay._engine.query.ordering import order_by_episode
+from mmreplay._files import staging
+from mmreplay._format.links import is_marked_end
+from mmreplay._format.names import RUNTIME, ZARR_JSON
+from mmreplay._sampling.executor import UNPADDED
+from mmreplay._sampling.reading import read
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.steps import Steps, StepSet
+from mmreplay._schema.fields import Field
+from mmreplay._schema.jumps import AS_THE_TASK
+from mmreplay._schema.labels import Label
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.classes import Closing
+from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path, flatten, nest
+from mmreplay.errors import ExistsError, FormatError
+
+_T = TypeVar("_T")
+
+Attrs = dict[str, Any]
+
+
+# Buffers
+
+
+def buffer_of(source: LocalSteps) -> Buffer:
+    """Return the open buffer of a task or selection. Closing it would close the user's own."""
+    return Buffer(handle_of(source).buffer)
+
+
+def uid_of(buffer: Buffer) -> str:
+    """Return the id that a buffer got when it was created. Its snapshots have the same one."""
+    return store_of(buffer).uid
+
+
+def newest_backup_with(
+    task_name: str, url: str, storage_options: Mapping[str, Any] | None, content: str
+) -> int | None:
+    """Return the number of the newest backup that has that task, or None if there is no backup at all.
+
+    If there are backups and none has the task, the error says that they hold no `content`.
+    """
+    with BackupRepository(url, storage_options) as repository:
+        numbers = repository.numbers()
+        for number in reversed(numbers):
+            if f"{task_name}/{ZARR_JSON}" in repository.manifest(number).files:
+                return number
+        if numbers:
+            raise FormatError(f"the backups at {repository.name} hold no {content}")
+    return None
+
+
+# A task's state. For a selection, these describe its whole task.
+
+
+def steps_of(source: LocalSteps) -> Steps:
+    """Return the task as it is now, for its fields, roles and range. To read values, use `run_on_steps`."""
+    return handle_of(source).log()
+
+
+def attrs_of(source: LocalSteps) -> Attrs:
+    """Return the task's current attrs. The caller must not change the values."""
+    return handle_of(source).log().current_attrs()
+
+
+def labels_of(source: LocalSteps) -> Mapping[str, Label]:
+    """Return the task's labels by name, including the one that marks discarded episodes."""
+    return handle_of(source).log().labels.now()
+
+
+# Reading steps
+
+
+def run_on_steps(source: LocalSteps, function: Callable[[Steps, StepSet | None], _T]) -> _T:
+    """Return `function(steps, step_set)`, which may be called several times and so must change nothing.
+
+    The step set holds the steps that are selected and not discarded. It is None if that is all of them.
+    """
+    return handle_of(source).run_read(lambda log: function(log, step_set_of(source)(log)))
+
+
+def current_step_set(source: LocalSteps) -> StepSet | None:
+    """Return the steps that are selected and not discarded, or None if that is all of them."""
+    return handle_of(source).run_read(step_set_of(source))
+
+
+def ids_at(source: LocalSteps, index: Any) -> Ids:
+    """Return the ids of the steps that `source[index]` would read."""
+    return handle_of(source).run_read(source._ids_at, index)  # noqa: SLF001
+
+
+def read_values(source: LocalSteps, paths: Sequence[Path], ids: Ids) -> dict[Path, Array]:
+    """Read some fields of any stored steps, selected or not. Variable-length values are not padded."""
+    request = SampleRequest(random_of(source), None, None, paths)
+    request.executor = UNPADDED
+    return flatten(handle_of(source).run_read(read, request, ids))
+
+
+def stored_bytes(source: LocalSteps, paths: Sequence[Path], ids: Ids) -> Ids:
+    """Return the size of each step's values in some variable-length fields, without reading the values.
+
+    The sizes are zeros if the steps or the fields are gone. Reading the steps then gives the error.
+    """
+    log = handle_of(source).log()
+    sizes = np.zeros(len(ids), np.int64)
+    with suppress(StaleRead):
+        for path in log.fields.keys() & paths:
+            sizes += log.values.kinds[path].sizes(log.columns, ids)
+    return sizes
+
+
+def id_blocks(source: LocalSteps, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Split a range of ids into (start, stop) ranges whose steps take little memory."""
+    return handle_of(source).log().blocks(start, stop)
+
+
+# Episodes
+
+
+def episode_table(task: Task, with_discarded: bool) -> EpisodeColumns:
+    """Return the columns of the task's whole episodes, in the form that a filter is evaluated on."""
+    return handle_of(task).run_scan(episode_columns, with_discarded)
+
+
+def episode_first_ids(task: Task, ids: Ids) -> Ids:
+    """Return the id of the first step of each step's episode. Evicted steps are left out."""
+    return handle_of(task).run_read(first_ids_of, ids)
+
+
+def ended_by_call(task: Task, ids: Ids) -> Mask:
+    """Return whether `end_episode` ended the episode at each of these stored steps."""
+    return is_marked_end(handle_of(task).run_read(TaskLog.forward_words_at, ids))
+
+
+def order_episodes(source: LocalSteps) -> EpisodeOrder:
+    """Order the source's steps episode by episode, and check each step against its checksum."""
+    handle = handle_of(source)
+    handle.run_read(TaskLog.require_episodes)
+    order = handle.run_scan(lambda log: order_by_episode(log, step_set_of(source)(log)))
+    require_intact(handle.run_read, order.ids)
+    return order
+
+
+def require_no_jumps(source: LocalSteps, order: EpisodeOrder) -> None:
+    """Raise an `AmbiguityError` if one of the episodes has a jump inside, unless the task allows jumps."""
+    jumps.require_no_jumps(handle_of(source).run_read, order)
+
+
+def unflagged_jumps(source: LocalSteps, ids: Ids) -> Ids:
+    """Return those of some ascending ids that jump, although the step before them ended no episode."""
+    return handle_of(source).run_read(jumps.unflagged_jumps, ids)
+
+
+# Adding steps all at once or not at all
+
+
+def create_task_atomically(
+    path: str, name: str, fields: Mapping[Path, Field], attrs: Attrs, fill: Callable[[Task], None]
+) -> None:
+    """Create a task that holds all the steps which `fill` adds, or else create nothing.
+
+    The task is filled in a staged buffer, and then moved into the buffer at `path`. If there is no buffer
+    yet, the staged one is renamed to `path`, so that a failure leaves none.
+    """
+    exists = os.path.lexists(path)
+    if exists:
+        open(path).close()  # It fails now, and not after the work, if `path` is no buffer.
+    with staging.stage(os.path.join(path, RUNTIME) if exists else os.path.dirname(path)) as staged:
+        with open(staged, "x") as staged_buffer:
+            fill(staged_buffer.task(name, fields=nest(fields.items()), attrs=attrs))
+        if not exists:
+            with suppress(ExistsError):  # Another process has created the buffer meanwhile.
+                staging.publish(staged, path)
+                return
+        with open(path) as buffer:
+            store = store_of(buffer)
+            store.change(lambda: task_lifecycle.adopt_task(store.root, staged, name))
+
+
+def append_atomically(
+    path: str, name: str, new_attrs: Callable[[Attrs], Attrs | None], fill: Callable[[Task], None]
+) -> bool:
+    """Append to a task all the steps which `fill` adds to a staged task, or none. Return whether it did.
+
+    `new_attrs` is called under the buffer's lock, with the task's attrs. It returns the attrs to commit
+    together with the steps, or None if nothing is to be appended after all.
+    """
+    with (
+        open(path, "r+") as buffer,
+        staging.stage(os.path.join(path, RUNTIME)) as staged,
+        open(staged, "x", sync_every=None) as staged_buffer,
+    ):
+        staged_task = staged_buffer.task(name, fields=buffer[name].fields)
+        fill(staged_task)
+        return handle_of(buffer[name]).change(splice, handle_of(staged_task).log(), new_attrs)
+
+
+class BulkWriter(Closing):
+    """Adds blocks of steps to one stream of a task. Unlike a `Writer`, it can cut an episode anywhere."""
+
+    def __init__(self, task: Task) -> None:
+        self._appender = StreamAppender(handle_of(task), 1, AS_THE_TASK)
+
+    def add(self, values: dict[str, Any], count: int, *, is_shuffled: bool) -> None:
+        """Add `count` steps. If they are shuffled, each begins an episode of its own."""
+        begins_episode = np.ones(count, np.uint8) if is_shuffled else None
+        self._appender.convert_and_add(values, (count,), None, jumps=begins_episode)
+
+    def cut(self) -> None:
+        """Leave the open episode without an end, so that the next step begins a new one."""
+        self._appender.cut()
+
+    def close(self) -> None:
+        self._appender.close()
