@@ -1,7 +1,7 @@
-"""FTP, by the ftplib client that fsspec has connected.
+"""The connection to an FTP server, which calls the ftplib client that fsspec has connected.
 
 fsspec takes any refusal to read for a missing file, and any refusal to list for an empty folder. FTP has one
-code for "missing" and "forbidden", so here a thing is missing only if the listing of its folder lacks it.
+reply code for "missing" and "forbidden", so here a path is missing only if its folder's listing lacks it.
 """
 
 import ftplib
@@ -13,47 +13,56 @@ from contextlib import contextmanager, suppress
 from errno import EACCES, ENOENT, ENOSPC
 from typing import Any
 
-from mmreplay._remote.session import Info, ServerSession
+from mmreplay._remote.connection import FileInfo, ServerConnection
 
-# A listing is cached only if it succeeded, which is how `listing` can tell.
+# fsspec caches a listing only if it succeeded. That is how `listing` tells an empty folder from a refusal.
 OPTIONS = {"use_listings_cache": True, "listings_expiry_time": None}
 
 
 @contextmanager
 def logging_in() -> Iterator[None]:
+    """Turn a refused login into a `PermissionError`, and close the socket after any failure."""
     try:
         yield
     except Exception as error:
-        # Only these frames hold the half-made file system, which closes its socket when it is let go.
+        # Only these frames hold the half-made file system, which closes its socket when it is freed.
         traceback.clear_frames(error.__traceback__)
         if isinstance(error, ftplib.error_perm):
             raise PermissionError(EACCES, f"{error} (check the user and the password)") from error
         raise
 
 
-class FtpSession(ServerSession):
+class FtpConnection(ServerConnection):
+    """A connection to an FTP server."""
+
     @contextmanager
-    def _asking(self, path: str, needs: str | None = None) -> Iterator[Any]:
-        """`needs` is what must exist for the request to succeed, if that is not `path`."""
+    def _translating_errors(self, path: str, required: str | None = None) -> Iterator[Any]:
+        """Yield the ftplib client, and turn the server's refusal of a request into the fitting `OSError`.
+
+        `required` is the path that must exist for the request to succeed, if that is not `path`.
+        """
         try:
             yield self.fs.ftp
         except (ftplib.error_perm, ftplib.error_temp) as error:
-            if str(error).startswith(("452", "552")):
+            if str(error).startswith(("452", "552")):  # The server is out of space.
                 raise OSError(ENOSPC, str(error), path) from error
             if isinstance(error, ftplib.error_temp) and not str(error).startswith("450"):
-                raise
-            self.info(needs or path)
+                raise  # Of the temporary replies, only 450 may mean that a file is missing.
+            self.info(required or path)  # This raises `FileNotFoundError` if that is the reason.
             if isinstance(error, ftplib.error_temp):
                 raise
             raise PermissionError(EACCES, str(error), path) from error
 
     def _can_enter(self, path: str) -> bool:
-        """It is cheaper than a listing, and works where the folder above may not be listed."""
+        """Return whether the path is a folder that the client may change into.
+
+        This is cheaper than a listing, and works even if the parent folder may not be listed.
+        """
         with suppress(ftplib.error_perm):
             return bool(self.fs.ftp.cwd(path))
         return False
 
-    def info(self, path: str) -> Info:
+    def info(self, path: str) -> FileInfo:
         if path == "/" or self._can_enter(path):
             return {"name": path, "size": 0, "type": "directory"}
         for entry in self.listing(posixpath.dirname(path)):
@@ -61,53 +70,55 @@ class FtpSession(ServerSession):
                 return entry
         raise FileNotFoundError(ENOENT, "No such file", path)
 
-    def listing(self, path: str) -> list[Info]:
+    def listing(self, path: str) -> list[FileInfo]:
         self.fs.invalidate_cache()
         if self._can_enter(path):
             with suppress(FileNotFoundError):
-                entries: list[Info] = self.fs.ls(path, detail=True)
+                entries: list[FileInfo] = self.fs.ls(path, detail=True)
                 if path in self.fs.dircache:
                     return entries
+        # The listing has failed. Either of the next two requests raises the server's reason.
         self.info(path)
-        with self._asking(path) as ftp:
-            ftp.dir(path, lambda line: None)  # For the server's reason.
+        with self._translating_errors(path) as ftp:
+            ftp.dir(path, lambda line: None)
         raise OSError(f"the server did not list {path}")
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
         if start is None and end is None:
-            with self._asking(path) as ftp:
-                ftp.retrbinary(f"RETR {path}", (whole := io.BytesIO()).write, self.fs.blocksize)
+            whole = io.BytesIO()
+            with self._translating_errors(path) as ftp:
+                ftp.retrbinary(f"RETR {path}", whole.write, self.fs.blocksize)
             return whole.getvalue()
         if end is None or min(start or 0, end) < 0:
             start, end, _ = slice(start, end).indices(self.info(path)["size"])
         count = max(end - (start or 0), 0)
-        with self._asking(path) as ftp:
+        with self._translating_errors(path) as ftp:
             ftp.voidcmd("TYPE I")
             with ftp.transfercmd(f"RETR {path}", start or None) as data, data.makefile("rb") as stream:
                 content: bytes = stream.read(count)
             try:
                 ftp.voidresp()
             except ftplib.error_temp:
-                if len(content) < count:  # Otherwise the server only had more to send.
+                if len(content) < count:  # Otherwise the server only complains that it had more to send.
                     raise
         return content
 
     def write(self, path: str, content: bytes) -> None:
-        with self._asking(path, posixpath.dirname(path)) as ftp:
+        with self._translating_errors(path, posixpath.dirname(path)) as ftp:
             ftp.storbinary(f"STOR {path}", io.BytesIO(content), self.fs.blocksize)
 
     def make_folder(self, path: str) -> None:
-        with self._asking(path, posixpath.dirname(path)) as ftp:
+        with self._translating_errors(path, posixpath.dirname(path)) as ftp:
             ftp.mkd(path)
 
     def remove_folder(self, path: str) -> None:
-        with self._asking(path) as ftp:
+        with self._translating_errors(path) as ftp:
             ftp.rmd(path)
 
     def remove(self, path: str) -> None:
-        with self._asking(path) as ftp:
+        with self._translating_errors(path) as ftp:
             ftp.delete(path)
 
     def rename(self, source: str, target: str) -> None:
-        with self._asking(source) as ftp:
+        with self._translating_errors(source) as ftp:
             ftp.rename(source, target)

@@ -1,4 +1,4 @@
-"""The keys that OpenSSH's `known_hosts` files have for a server.
+"""Checking a server's key against OpenSSH's `known_hosts` files.
 
 paramiko's own reader knows neither patterns nor `@revoked`, and keeps one key of each type for a host.
 """
@@ -16,26 +16,28 @@ _USUAL_FILES = ("~/.ssh/known_hosts", "/etc/ssh/ssh_known_hosts")
 _USUAL_PORT = 22
 
 
-class _Line(NamedTuple):
-    marker: str
-    hosts: str
+class _HostKeyLine(NamedTuple):
+    """One line of a `known_hosts` file."""
+
+    marker: str  # This is "@revoked" or "@cert-authority", or empty for an ordinary key.
+    hosts: str  # This is a hashed name, or a list of patterns.
     key_type: str
     key: str
 
 
 class KnownHost:
-    """What is known of one server. `key_types` are the types of its keys, which a client should ask for."""
+    """The keys that are on file for one server. A client should ask for a key of one of the `key_types`."""
 
     def __init__(self, host: str, port: int | None, file: str | os.PathLike[str] | None) -> None:
-        """`file` takes the place of the usual files."""
+        """Read the server's keys from `file`, or from the usual files if that is None."""
         self._host, self._port = host.lower(), int(port or _USUAL_PORT)
         self._name = self._host if self._port == _USUAL_PORT else f"[{self._host}]:{self._port}"
         self._files = [os.path.expanduser(each) for each in (_USUAL_FILES if file is None else [file])]
-        lines = [line for each in self._files for line in _lines(each)]
+        lines = [line for each in self._files for line in _read_lines(each)]
         with_port = [line for line in lines if _matches(line.hosts, self._name)]
         without_port = [line for line in lines if _matches(line.hosts, self._host)]
         self._revoked = {line.key for line in with_port + without_port if line.marker == "@revoked"}
-        # Like ssh, it goes by the host alone if no line has the port.
+        # As in ssh, the lines for the host alone count if no line has the port.
         trusted = [line for line in with_port if not line.marker]
         trusted = trusted or [line for line in without_port if not line.marker]
         self._keys = {line.key for line in trusted}
@@ -60,14 +62,15 @@ class KnownHost:
             )
 
 
-def _lines(file: str) -> Iterator[_Line]:
+def _read_lines(file: str) -> Iterator[_HostKeyLine]:
+    """Yield the lines that hold a key. A missing file has none."""
     with suppress(FileNotFoundError, NotADirectoryError), open(file, errors="replace") as opened:
         for text in opened:
             words = text.split()
             if words and not words[0].startswith("@"):
                 words.insert(0, "")
-            if len(words) >= len(_Line._fields) and not words[1].startswith("#"):
-                yield _Line(*words[: len(_Line._fields)])
+            if len(words) >= 4 and not words[1].startswith("#"):
+                yield _HostKeyLine(*words[:4])
 
 
 def _matches(hosts: str, name: str) -> bool:
@@ -79,7 +82,8 @@ def _matches(hosts: str, name: str) -> bool:
         return False
     is_named = False
     for pattern in hosts.lower().split(","):
-        if re.fullmatch(re.escape(pattern.removeprefix("!")).replace(r"\*", ".*").replace(r"\?", "."), name):
+        regex = re.escape(pattern.removeprefix("!")).replace(r"\*", ".*").replace(r"\?", ".")
+        if re.fullmatch(regex, name):
             if pattern.startswith("!"):
                 return False
             is_named = True

@@ -1,4 +1,4 @@
-"""SFTP, by the paramiko client that fsspec has connected."""
+"""The connection to an SFTP server, which calls the paramiko client that fsspec has connected."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,13 @@ from typing import Any
 
 import paramiko
 
+from mmreplay._remote.connection import FileInfo, RefusedError, ServerConnection
 from mmreplay._remote.known_hosts import KnownHost
-from mmreplay._remote.session import Info, RefusedError, ServerSession
 
 _TIMEOUT_S = 30
 
 
-def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
+def default_options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
     """Return the options by which only a known server is trusted, and no wait is endless.
 
     `given` has the user's options, with the host and port. `closing` ends the connection, even if logging
@@ -24,7 +24,9 @@ def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
     timeout_s = given.get("timeout") or _TIMEOUT_S
     known = KnownHost(given.get("host", ""), given.get("port"), given.get("known_hosts"))
 
-    class Transport(paramiko.Transport):
+    class CheckedTransport(paramiko.Transport):
+        """A transport that checks the server's key and limits every wait."""
+
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords)
             closing.callback(self.close)
@@ -32,6 +34,7 @@ def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
         def start_client(self, *arguments: Any, **keywords: Any) -> None:
             """Check the server's key, which comes before any login. fsspec's client would take any."""
             security = self.get_security_options()
+            # Ask first for the types of key that are on file for this server.
             security.key_types = sorted(
                 security.key_types,
                 key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in known.key_types,
@@ -42,7 +45,8 @@ def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
 
         def open_sftp_client(self) -> Any:
             # paramiko has no time limit for this step.
-            (watchdog := Timer(timeout_s, self.close)).start()
+            watchdog = Timer(timeout_s, self.close)
+            watchdog.start()
             try:
                 client = super().open_sftp_client()
             finally:
@@ -51,30 +55,30 @@ def options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
             return client
 
     limits = ("timeout", "banner_timeout", "auth_timeout", "channel_timeout")
-    return {**dict.fromkeys(limits, timeout_s), "transport_factory": Transport}
+    return {**dict.fromkeys(limits, timeout_s), "transport_factory": CheckedTransport}
 
 
 @contextmanager
 def logging_in() -> Iterator[None]:
-    """Tells a refusal from a bad connection. paramiko has the same classes for both."""
+    """Turn a refused login into a `PermissionError`. paramiko raises the same errors for a bad network."""
     try:
         yield
     except FileNotFoundError as error:
         raise PermissionError(EACCES, f"there is no key file {error.filename}") from error
     except paramiko.SSHException as error:
+        message = str(error)
         if isinstance(error, (paramiko.AuthenticationException, paramiko.BadHostKeyException)):
-            is_refusal = not re.search("timeout|EOF", str(error))
+            is_refusal = not re.search("timeout|EOF", message)
         else:
-            is_refusal = bool(
-                re.search("authentication methods|known_hosts|key file|Invalid key", str(error))
-            )
+            is_refusal = bool(re.search("authentication methods|known_hosts|key file|Invalid key", message))
         if is_refusal:
             raise PermissionError(EACCES, f"{error} (check the user, and the password or key)") from error
         raise
 
 
 @contextmanager
-def _asking() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
+    """Turn the bare `OSError` that paramiko raises for an unexplained refusal into a `RefusedError`."""
     try:
         yield
     except OSError as error:
@@ -83,35 +87,37 @@ def _asking() -> Iterator[None]:
         raise
 
 
-class SftpSession(ServerSession):
-    def listing(self, path: str) -> list[Info]:
+class SftpConnection(ServerConnection):
+    """A connection to an SFTP server."""
+
+    def listing(self, path: str) -> list[FileInfo]:
         return super().listing(path or ".")
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
         with self.fs.ftp.open(path, "rb") as file:
-            size = file.stat().st_size
-            start, end, _ = slice(start, end).indices(size)
+            start, end, _ = slice(start, end).indices(file.stat().st_size)
+            count = max(end - start, 0)
             file.seek(start)
-            content: bytes = file.read(count := max(end - start, 0))
+            content: bytes = file.read(count)
         if len(content) < count:  # paramiko may take the end of the connection for that of the file.
             raise EOFError(f"{path} ended early")
         return content
 
     def make_folder(self, path: str) -> None:
-        with _asking():
+        with _translating_errors():
             self.fs.ftp.mkdir(path)
 
     def remove_folder(self, path: str) -> None:
         self.fs.ftp.rmdir(path)
 
     def remove(self, path: str) -> None:
-        with _asking():
+        with _translating_errors():
             self.fs.ftp.remove(path)
 
     def rename(self, source: str, target: str) -> None:
         try:
-            with _asking():
+            with _translating_errors():
                 self.fs.ftp.posix_rename(source, target)
-        except (RefusedError, PermissionError):  # It is an extension, which some servers lack.
-            with _asking():
+        except (RefusedError, PermissionError):  # `posix_rename` is an extension that some servers lack.
+            with _translating_errors():
                 self.fs.ftp.rename(source, target)

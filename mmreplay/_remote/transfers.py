@@ -1,8 +1,9 @@
-"""Transfers in other threads, which a caller can give up at any moment.
+"""Running transfers in other threads, in such a way that the caller can cancel them at any moment.
 
-Signal handlers run only in the main thread. So a library's locks are safe from Ctrl-C in another thread, and
-the caller waits on a `SimpleQueue`, which no interrupt can leave locked. An executor would not do: it takes a
-lock that a signal handler may have interrupted, and refuses at exit.
+Signal handlers run only in the main thread, so a library's locks are safe from Ctrl-C while it runs in
+another thread. The caller waits on a `SimpleQueue`, which no interrupt can leave locked. A
+`ThreadPoolExecutor` would not do: it takes a lock that the code which a signal handler has interrupted may
+hold, and it refuses work while the interpreter exits.
 """
 
 import time
@@ -19,25 +20,26 @@ from mmreplay.errors import StorageError
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 
-POLL_S = 0.05  # How often a long wait looks whether it is still wanted.
+POLL_S = 0.05  # A long wait checks this often whether it has been cancelled.
 _LONGEST_JOIN_S = 0.6
 
-_current = local()
+_current = local()  # Its attribute `cancellation` is the one that applies to this thread's work.
 
 
 class Cancellation:
     """A caller sets `is_set` to tell other threads that it no longer wants what they do for it.
 
-    It is set by plain assignment, because a signal handler may run at the start of any Python call.
+    The caller assigns to it directly, without a method, because a signal handler may run at the start of any
+    Python call.
     """
 
     def __init__(self, *, inherits: bool = True) -> None:
-        """With `inherits`, it also counts as set once the caller's own work is cancelled."""
+        """With `inherits`, the work is also cancelled when the calling thread's own work is."""
         self.is_set = False
         self.outer: Cancellation | None = getattr(_current, "cancellation", None) if inherits else None
 
     def run(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Call the function in this thread. Inside it, `check_cancellation` goes by this object."""
+        """Call the function in this thread. While it runs, `check_cancellation` checks this object."""
         before = getattr(_current, "cancellation", None)
         _current.cancellation = self
         try:
@@ -65,14 +67,14 @@ def cancellable_sleep(seconds: float) -> None:
 
 
 def start_thread(target: Callable[[], None], name: str) -> Thread | None:
-    """A running daemon thread, or None if the interpreter is shutting down or has too many."""
+    """Start and return a daemon thread. Return None if the interpreter is exiting or has too many."""
     thread = Thread(target=target, name=name, daemon=True)
     try:
         thread.start()
     except RuntimeError as error:
         if str(error).startswith("can't"):
             return None
-        # Ctrl-C has hit `start` between two operations on its lock, and the lock's complaint hides it.
+        # Ctrl-C has hit `start` between two operations on its lock, and the lock's error hides the interrupt.
         raise (error.__context__ or error) from None
     return thread
 
@@ -80,10 +82,14 @@ def start_thread(target: Callable[[], None], name: str) -> Thread | None:
 def run_in_threads(
     work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None], most: int = 1
 ) -> None:
-    """`finished(item, work(item))` for each, in any order, with `work` in at most `most` other threads.
+    """Call `work(item)` for each item, in up to `most` other threads.
 
-    After an error in `work`, it waits for the items that have begun. After any other error, such as Ctrl-C,
-    it cancels them and waits only briefly, so an item that is stuck in a system call ends after this call.
+    As each result arrives, in any order, the calling thread calls `finished(item, result)`. If no thread can
+    be started, the calling thread does the work too.
+
+    If `work` raises, this function waits for the items that have begun, and raises that error. After any
+    other error, such as Ctrl-C, it cancels those items and waits only briefly. An item that is stuck in a
+    system call may therefore end after this function has returned.
     """
     waiting = deque(items)
     count = len(waiting)
@@ -91,7 +97,7 @@ def run_in_threads(
     cancellation = Cancellation()
 
     def run() -> None:
-        with suppress(IndexError):
+        with suppress(IndexError):  # `popleft` raises it when no item is left.
             while not cancellation.is_set:
                 item = waiting.popleft()
                 try:

@@ -14,7 +14,7 @@ import numpy as np
 import mmreplay as mr
 from campaigns import system, updates, workload
 from campaigns.system import apart, require
-from mmreplay._remote import files as place
+from mmreplay._remote import files as remote_files
 
 CAPACITY = 60
 # Snapshots and backups take most of the operations, and this kind has every sort of file that they handle.
@@ -25,7 +25,7 @@ def run(
     directory: Path, rounds: int | None, rng: random.Random, action: int = system.FAIL_ONCE
 ) -> Counter[str]:
     """All cases, or that many of them."""
-    place._NAPS_S = (0,)
+    remote_files._RETRY_DELAYS_S = (0,)
     results = np.frombuffer(mmap.mmap(-1, 16), np.int64)
     cases = []
     for kind, code in itertools.product(workload.KINDS, (errno.ENOSPC, errno.EIO)):

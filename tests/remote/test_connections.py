@@ -13,7 +13,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._remote import files as places
+from mmreplay._remote import files as remote_files
 from mmreplay.formats import export_data, import_data
 from tests.formats.data import steps
 from tests.helpers import assert_holds, assert_same, contents, eventually, extra, finish, numbered, start
@@ -22,7 +22,7 @@ from tests.servers import PASSWORD
 
 @pytest.fixture(autouse=True)
 def no_naps(monkeypatch):
-    monkeypatch.setattr(places, "_NAPS_S", (0, 0))
+    monkeypatch.setattr(remote_files, "_RETRY_DELAYS_S", (0, 0))
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_threads_and_a_forked_child_at_once(buffer, task, server, tmp_path):
 
 @pytest.mark.parametrize("fault", ["cut", "lose reply"])
 def test_a_broken_connection_is_made_anew(buffer, server, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(places, "_NAPS_S", (0,) * 5)
+    monkeypatch.setattr(remote_files, "_RETRY_DELAYS_S", (0,) * 5)
     buffer.task("a").extend(steps())
     requests = itertools.count(1)
     server.relay.on_request = lambda data: None if next(requests) % 47 else fault
@@ -106,7 +106,7 @@ def test_a_broken_connection_is_made_anew(buffer, server, tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("requests", [1, 8, 30])
 def test_a_server_that_stops_answering_is_an_error(buffer, task, server, monkeypatch, requests):
-    monkeypatch.setattr(places, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(remote_files, "_RETRY_PERIOD_S", 0.01)
     seen = itertools.count(1)
     server.relay.on_request = lambda data: "freeze" if next(seen) >= requests else None
     with pytest.raises(errors.StorageError) as failure:

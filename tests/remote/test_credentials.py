@@ -11,7 +11,7 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._cli import main
-from mmreplay._remote import files as places
+from mmreplay._remote import files as remote_files
 from mmreplay.formats import export_data, import_data
 from tests.formats.data import steps
 from tests.helpers import contents
@@ -22,7 +22,7 @@ LOGIN = "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode()
 
 @pytest.fixture(autouse=True)
 def _surroundings(monkeypatch, tmp_path):
-    monkeypatch.setattr(places, "_NAPS_S", (0,))
+    monkeypatch.setattr(remote_files, "_RETRY_DELAYS_S", (0,))
     monkeypatch.setenv("MMREPLAY_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("warnings.showwarning", None)  # The command line replaces it.
     monkeypatch.chdir(tmp_path)

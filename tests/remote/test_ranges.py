@@ -27,7 +27,7 @@ def reader(content):
 
 
 def test_any_reads_give_the_files_bytes(monkeypatch):
-    for name, value in {"_BLOCK_BYTES": 7, "_MOST_AHEAD": 4, "_MOST_KEPT": 6}.items():
+    for name, value in {"_BLOCK_BYTES": 7, "_MAX_BLOCKS_AHEAD": 4, "_MAX_CACHED_BLOCKS": 6}.items():
         monkeypatch.setattr(ranges, name, value)
     rng = np.random.default_rng(0)
     file, plain = reader(content := rng.bytes(500))[0], io.BytesIO(content)

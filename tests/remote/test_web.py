@@ -11,7 +11,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._remote import files as places
+from mmreplay._remote import files as remote_files
 from mmreplay.formats import export_data, import_data
 from tests.formats.data import steps
 from tests.helpers import extra
@@ -20,7 +20,7 @@ from tests.helpers import extra
 @pytest.fixture(autouse=True)
 def _served(buffer, web, tmp_path, monkeypatch):
     """The server has a file, an archive, a Zarr store and two backups, of 9 and 18 steps."""
-    monkeypatch.setattr(places, "_NAPS_S", (0, 0, 0))
+    monkeypatch.setattr(remote_files, "_RETRY_DELAYS_S", (0, 0, 0))
     monkeypatch.setenv("MMREPLAY_CACHE_DIR", str(tmp_path / "cache"))
     buffer.task("a").extend(steps())
     export_data(buffer, web.folder / "a.npz")

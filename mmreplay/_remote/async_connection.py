@@ -1,4 +1,4 @@
-"""Reads from S3, web servers and the like, which end as soon as their caller gives up.
+"""A connection to S3, a web server or the like, whose reads end as soon as their caller gives up.
 
 fsspec's own blocking calls leave a request running on its event loop after Ctrl-C, and another thread that
 waits in one cannot be told to stop.
@@ -9,15 +9,17 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from mmreplay._remote.session import Session
+from mmreplay._remote.connection import Connection
 from mmreplay._remote.transfers import POLL_S, check_cancellation
 
 
-class AsyncSession(Session):
-    """For a file system that has a coroutine `_name` for each of its methods."""
+class AsyncConnection(Connection):
+    """Reads through the coroutines of an asynchronous file system, which has a `_name` for each method."""
 
-    def ask(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        loop, function = self.fs.loop, getattr(self.fs, f"_{method}")
+    def call_read_only(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Run the coroutine on fsspec's event loop, and cancel it if the wait for it is interrupted."""
+        loop = self.fs.loop
+        function = getattr(self.fs, f"_{method}")
         tasks: list[asyncio.Task[None]] = []
         # Unlike a future, this has no lock that Ctrl-C could leave held.
         outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
