@@ -1,11 +1,11 @@
-"""What conditions are judged on: the columns of some steps, or of some episodes."""
+"""The data that criteria are tested on: the columns of a run of steps, or of a table of episodes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._conditions.filters import ColumnName, one_value_each, spelled_as
+from mmreplay._conditions.filters import ColumnName, match_name, scalar_per_row
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.fields import is_text, is_variable_length
 from mmreplay._schema.forms import finished
@@ -14,16 +14,24 @@ from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
 
-_IDS = ("ids",)
+_IDS = ("ids",)  # The path of the column that holds the steps' ids.
 
 
 class StepColumns(Mapping[str, Any]):
-    """A run of steps, nested like a batch. A field is read when it is asked for."""
+    """The steps from `start` to before `stop`, nested like a batch. A `where=` function receives this object.
+
+    A field is read only when it is asked for. Mutable fields are refused, since a step is tested only once.
+    `id_offset` is added to a shard's ids to give those of its cluster. With `prefix`, the object stands for
+    that group of fields.
+    """
 
     def __init__(self, steps: Steps, start: int, stop: int, id_offset: int, prefix: Path = ()) -> None:
-        self._steps, self._range, self._id_offset, self._prefix = steps, (start, stop), id_offset, prefix
+        self._steps = steps
+        self._range = start, stop
+        self._id_offset = id_offset
+        self._prefix = prefix
         self.size = stop - start
-        self._for_filters: dict[Path, Array] = {}
+        self._read_for_filters: dict[Path, Array] = {}
 
     def __iter__(self) -> Iterator[str]:
         depth = len(self._prefix)
@@ -47,17 +55,19 @@ class StepColumns(Mapping[str, Any]):
         return values
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
-        path = self._path_of(name)
-        if path not in self._for_filters:
-            self._for_filters[path] = self._read(path)
-        return LabelColumn(one_value_each(name, self._for_filters[path]), np.ones(self.size, bool))
+        """Return one value for each step. A field is read once, however often a filter names it."""
+        path = self._resolve_name(name)
+        if path not in self._read_for_filters:
+            self._read_for_filters[path] = self._read(path)
+        return LabelColumn(scalar_per_row(name, self._read_for_filters[path]), np.ones(self.size, bool))
 
-    def _path_of(self, name: ColumnName) -> Path:
+    def _resolve_name(self, name: ColumnName) -> Path:
+        """Return the path of the field that a filter means. Raise if a filter cannot test it."""
         fields = self._steps.fields
         path = resolve_path(fields, name.path)
         if path not in fields:
             paths = {"/".join(each): each for each in (*fields, _IDS)}
-            path = paths.get(spelled_as("/".join(path), paths) or "", path)
+            path = paths.get(match_name("/".join(path), paths) or "", path)
         if path == _IDS:
             return path
         try:
@@ -65,9 +75,7 @@ class StepColumns(Mapping[str, Any]):
         except ArgumentError as error:
             raise ArgumentError(f"{error}. For a label or a column of episodes(), pass episodes=") from None
         if is_group or (is_variable_length(fields[path]) and not is_text(fields[path])):
-            raise ArgumentError(
-                f"{format_path(path)} is a group or ragged; give where= a function, or a field in it"
-            )
+            raise group_or_ragged_error(path)
         return path
 
     def _read(self, path: Path) -> Array:
@@ -80,16 +88,19 @@ class StepColumns(Mapping[str, Any]):
         return self._steps.read(path, *self._range)
 
 
+def group_or_ragged_error(path: Path) -> ArgumentError:
+    return ArgumentError(
+        f"{format_path(path)} is a group or ragged; give where= a function, or a field in it"
+    )
+
+
 class EpisodeColumns(NamedTuple):
-    """Some episodes. A label is looked up when it is asked for.
+    """A table with one row for each episode. A label's values are looked up when they are asked for."""
 
-    `id_offset` is what a shard's ids lack of its cluster's.
-    """
-
-    own: Mapping[str, Array]
-    labels: Mapping[str, Label]
-    identities: Ids = NO_IDS  # A split goes by them.
-    id_offset: int = 0
+    own: Mapping[str, Array]  # The columns that every episode has, such as `first_ids` and `returns`.
+    labels: Mapping[str, Label]  # They may hold values of other episodes too.
+    identities: Ids = NO_IDS  # What a split hashes. See `_engine/query/identities.py`.
+    id_offset: int = 0  # It is added to a shard's ids to give those of its cluster.
 
     @property
     def size(self) -> int:
@@ -100,6 +111,7 @@ class EpisodeColumns(NamedTuple):
         return [*self.own, *self.labels]
 
     def column(self, name: str) -> LabelColumn:
+        """Return the column in new arrays. If there is none of that name, all its values are missing."""
         if name in self.labels:
             return self.labels[name].column(self.own["first_ids"])
         if name not in self.own:
@@ -112,14 +124,14 @@ class EpisodeColumns(NamedTuple):
         return {name: self.column(name).shown() for name in self.names}
 
     def detached(self) -> "EpisodeColumns":
-        """Return them with their cluster's ids, and with no other episode's labels."""
+        """Return the table as a shard sends it: with the cluster's ids, and no other episode's labels."""
         first_ids = self.column("first_ids").values
         labels = move_labels(self.labels, self.own["first_ids"], first_ids)
         return EpisodeColumns({**self.own, "first_ids": first_ids}, labels, self.identities + self.id_offset)
 
     @classmethod
     def joined(cls, parts: Sequence["EpisodeColumns"]) -> "EpisodeColumns":
-        """Join the detached ones of several shards, of which each knows only its own episodes' labels."""
+        """Concatenate the tables that several shards have sent. Each has only its own episodes' labels."""
         filled = [part for part in parts if part.size] or parts[:1]
         own = {name: np.concatenate([part.own[name] for part in filled]) for name in parts[0].own}
         labels: dict[str, list[Label]] = {}
@@ -130,15 +142,15 @@ class EpisodeColumns(NamedTuple):
         return cls(own, {name: merged_labels(values) for name, values in labels.items()}, identities)
 
     def name_of(self, name: ColumnName) -> str | None:
-        """Return the column that a filter means, if there is one."""
-        return spelled_as("/".join(name.path), self.names)
+        """Return the name of the column that a filter means, or None if there is no such column."""
+        return match_name("/".join(name.path), self.names)
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
-        """The returns of several agents count as their sum, unless one is named."""
+        """Return one value for each episode. Several agents' returns are summed, unless one is named."""
         known = self.name_of(name)
         if known is None:
             return LabelColumn.missing(self.size)
         values, is_set = self.column(known)
         if known == "returns":
             values = values.real if name.element else values.real.sum(axis=tuple(range(1, values.ndim)))
-        return LabelColumn(one_value_each(name, values), is_set)
+        return LabelColumn(scalar_per_row(name, values), is_set)

@@ -1,4 +1,8 @@
-"""What a selection is made of: conditions on steps and on episodes. They hold no state, and pickle."""
+"""The criteria that make up a selection, and how the arguments of `select` and `split` become criteria.
+
+A criterion holds no results, and can be pickled. Its `str` appears in errors, and also identifies the
+selection in a pickled `Shuffled`. So that text is the same in every process, and must not change.
+"""
 
 import zlib
 from collections.abc import Callable, Hashable, Mapping
@@ -7,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._conditions.columns import EpisodeColumns, StepColumns
+from mmreplay._conditions.columns import EpisodeColumns, StepColumns, group_or_ragged_error
 from mmreplay._conditions.filter_parser import parse_filter
-from mmreplay._conditions.filters import Filter
+from mmreplay._conditions.filters import TEXT_KINDS, Filter
 from mmreplay._conditions.fingerprints import fingerprint
 from mmreplay._conditions.functions import UserFunction
 from mmreplay._schema.labels import DISCARDED, UNKNOWN, Label, find
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, splitmix64, squeezed
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import field_path, flatten, format_path
+from mmreplay._util.trees import Path, field_path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error
 
 _SHOWN_CHARACTERS = 200
@@ -24,63 +28,70 @@ _SHOWN_CHARACTERS = 200
 
 @dataclass(frozen=True, eq=False)
 class Where:
-    """On each step by itself: a filter, a function, values by path, or ids in order."""
+    """The `where=` of `select`, which tests each step by itself."""
 
+    # A `Filter`, a `UserFunction`, a dict of the values that fields must equal, or a sorted array of ids.
     condition: Any
 
     def mask(self, columns: StepColumns) -> Mask:
+        """Return which of the steps meet the condition."""
         if isinstance(self.condition, Filter):
             return self.condition.truth(columns.for_filter).true
         if isinstance(self.condition, UserFunction):
-            return _called("where=", self.condition, columns, columns.size, "step")
+            return _call_for_mask("where=", self.condition, columns, columns.size, "step")
         if isinstance(self.condition, np.ndarray):
             return find(self.condition, columns["ids"])[1]
         mask = np.ones(columns.size, bool)
         for path, value in self.condition.items():
-            if not isinstance(column := columns[path], np.ndarray):
-                raise ArgumentError(
-                    f"{format_path(path)} is a group or ragged; give where= a function, or a field in it"
-                )
-            mask &= _equal(f"where= for {format_path(path)}", column, value)
+            column = columns[path]
+            if not isinstance(column, np.ndarray):
+                raise group_or_ragged_error(path)
+            mask &= _rows_equal(f"where= for {format_path(path)}", column, value)
         return mask
 
     def __str__(self) -> str:
-        return f"where={_shown(self.condition)}"
+        return f"where={_format_condition(self.condition)}"
 
 
 @dataclass(frozen=True, eq=False)
 class Episodes:
-    """On ended episodes: a filter, a function, a `Lowest`, values by name, first ids in order, or True."""
+    """The `episodes=` of `select`, or one side of a split by a count. It tests episodes that have ended."""
 
+    # A `Filter`, a `UserFunction`, a `LowestHashes`, a dict of the values that columns must equal, a sorted
+    # array of first ids, or True for every episode that has ended.
     condition: Any
-    is_rest: bool = False  # Whether it takes all steps but those of the episodes that meet it.
-    other_labels: Mapping[str, Label] = field(default_factory=dict)  # Those of other shards, without values.
+    # If set, the selection holds all steps except those of the episodes that meet the condition.
+    is_complement: bool = False
+    # The labels that only other shards have. They give a name and a dtype, but hold no values.
+    other_labels: Mapping[str, Label] = field(default_factory=dict)
 
     @property
     def needs_all(self) -> bool:
-        """Whether the verdict on one episode can depend on the others."""
-        return isinstance(self.condition, (UserFunction, Lowest))
+        """Whether the result for one episode can depend on the other episodes."""
+        return isinstance(self.condition, (UserFunction, LowestHashes))
 
     def mask(self, columns: EpisodeColumns) -> Mask:
+        """Return which of the episodes meet the condition. The caller applies `is_complement`."""
         condition, columns = self.condition, self._with_other_labels(columns)
         if isinstance(condition, Filter):
             return condition.truth(columns.for_filter).true
         if isinstance(condition, np.ndarray):
             return find(condition, columns.column("first_ids").values)[1]
-        if isinstance(condition, Lowest):
+        if isinstance(condition, LowestHashes):
             return condition.mask(columns.identities + columns.id_offset)
         mask = np.ones(columns.size, bool)
         if not columns.size or condition is True:
             return mask
         if isinstance(condition, UserFunction):
-            return _called("episodes=", condition, columns.shown(), columns.size, "episode")
+            return _call_for_mask("episodes=", condition, columns.shown(), columns.size, "episode")
         for name, value in condition.items():
-            mask &= _has_value(columns, name, value)
+            mask &= _episodes_with_value(columns, name, value)
         return mask
 
     def lack(self, columns: EpisodeColumns) -> str:
-        """Say which label it names that no episode has, and which there are. Empty if there is none."""
-        columns, unknown = self._with_other_labels(columns), []
+        """Return a phrase on the first label that the condition names but no episode has, or else ""."""
+        columns = self._with_other_labels(columns)
+        unknown = []
         if isinstance(self.condition, Filter):
             unknown = ["/".join(name.path) for name in self.condition.names() if not columns.name_of(name)]
         elif isinstance(self.condition, dict):
@@ -93,12 +104,15 @@ class Episodes:
         return columns._replace(labels={**self.other_labels, **columns.labels})
 
     def __str__(self) -> str:
-        return f"{'all but ' if self.is_rest else ''}episodes={_shown(self.condition)}"
+        return f"{'all but ' if self.is_complement else ''}episodes={_format_condition(self.condition)}"
 
 
 @dataclass(frozen=True)
-class Lowest:
-    """For `Episodes`: that many with the lowest hashes. Of those with one identity, the older comes first."""
+class LowestHashes:
+    """The condition of a split by a count: the `count` episodes whose identities have the lowest hashes.
+
+    Among episodes that have the same identity, the older ones come first.
+    """
 
     count: int
     seed: int
@@ -106,24 +120,29 @@ class Lowest:
     def mask(self, identities: Ids) -> Mask:
         if self.count >= len(identities):
             return np.ones(len(identities), bool)
-        own = hashes(identities, self.seed)
-        limit = np.partition(own, self.count)[self.count]
-        mask: Mask = own < limit
-        mask[np.flatnonzero(own == limit)[: self.count - np.count_nonzero(mask)]] = True
+        hashed = hashes(identities, self.seed)
+        limit = np.partition(hashed, self.count)[self.count]
+        mask: Mask = hashed < limit
+        ties = np.flatnonzero(hashed == limit)
+        mask[ties[: self.count - np.count_nonzero(mask)]] = True
         return mask
+
+    def __str__(self) -> str:
+        return f"Lowest(count={self.count}, seed={self.seed})"
 
 
 @dataclass(frozen=True)
 class SplitSide:
-    """Of a split by a share. It needs only an episode's identity, so it takes open ones too."""
+    """One side of a split by a share. It needs only an episode's identity, so it takes open episodes too."""
 
-    share: float
+    share: float  # The share of the episodes that go to the validation side.
     seed: int
     is_val: bool
 
     def mask(self, identities: Ids) -> Mask:
-        is_val = hashes(identities, self.seed) >> np.uint64(11) < self.share * 2**53
-        return np.asarray(is_val == self.is_val)
+        """Return which of the episodes are on this side."""
+        top_53_bits = hashes(identities, self.seed) >> np.uint64(11)
+        return np.asarray((top_53_bits < self.share * 2**53) == self.is_val)
 
     def __str__(self) -> str:
         return f"the {'val' if self.is_val else 'train'} side of split({self.share}, seed={self.seed})"
@@ -133,94 +152,98 @@ Criterion = Where | Episodes | SplitSide
 
 
 def hashes(identities: Ids, seed: int) -> Array:
-    """SplitMix64, started from the mixed seed. People's splits depend on it, so it never changes."""
-    return splitmix64(
-        splitmix64(np.array([seed], np.uint64))
-        + (identities.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    )
+    """Hash with SplitMix64, started from the hashed seed. Users' splits depend on it, so it never changes."""
+    increments = (identities.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return splitmix64(splitmix64(np.array([seed], np.uint64)) + increments)
 
 
 def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) -> tuple[Criterion, ...]:
-    """The arguments of `select`, checked. `episodes=` sees the table before `where=` has thinned it."""
+    """Check the arguments of `select`, and return them as criteria.
+
+    `episodes=` comes first, so that it sees the episodes before `where=` has removed any. `first_ids_of`
+    returns the first ids of some steps' episodes, and refuses ids that do not exist.
+    """
     criteria: list[Criterion] = []
-    if isinstance(episodes, Mapping):
-        criteria.append(Episodes({_name(name): _value(name, value) for name, value in episodes.items()}))
-    elif isinstance(episodes, str):
-        criteria.append(Episodes(_episode_filter(episodes)))
-    elif callable(episodes):
-        criteria.append(Episodes(UserFunction(episodes)))
-    elif episodes is True:
-        criteria.append(Episodes(True))
-    elif episodes is not None:
-        criteria.append(Episodes(np.unique(first_ids_of(_ids("episodes", episodes)))))
-    if isinstance(where, Mapping):
-        leaves = {
-            field_path(key) + path[1:]: v
-            for key, each in where.items()
-            for path, v in flatten({"": each}).items()
-        }
-        criteria.append(Where({path: _wanted(format_path(path), value) for path, value in leaves.items()}))
-    elif isinstance(where, str):
-        criteria.append(Where(parse_filter(where)))
-    elif callable(where):
-        criteria.append(Where(UserFunction(where)))
-    elif where is not None:
-        first_ids_of(ids := _ids("where", where))  # It refuses those that do not exist.
-        criteria.append(Where(np.unique(ids)))
+    if episodes is not None:
+        criteria.append(Episodes(_episode_condition(episodes, first_ids_of)))
+    if where is not None:
+        criteria.append(Where(_step_condition(where, first_ids_of)))
     return tuple(criteria)
 
 
-def meaning_of(criteria: tuple[Criterion, ...]) -> Hashable:
-    """Return what equal selections have in common. One with a function equals only itself."""
-    conditions = [getattr(each, "condition", None) for each in criteria]
-    return *map(str, criteria), *(each for each in conditions if isinstance(each, UserFunction))
+def _episode_condition(episodes: Any, first_ids_of: Callable[[Ids], Ids]) -> Any:
+    if isinstance(episodes, Mapping):
+        values = {}
+        for name, value in episodes.items():
+            _check_column_name(name)
+            values[name] = _value_to_equal(f"episodes= for {name!r}", value)
+        return values
+    if isinstance(episodes, str):
+        condition = parse_filter(episodes)
+        for name in condition.names():
+            _check_column_name(name.path[0])
+        return condition
+    if callable(episodes):
+        return UserFunction(episodes)
+    return True if episodes is True else np.unique(first_ids_of(_checked_ids("episodes", episodes)))
+
+
+def _step_condition(where: Any, first_ids_of: Callable[[Ids], Ids]) -> Any:
+    if isinstance(where, Mapping):
+        leaves: dict[Path, Any] = {}
+        for key, nested in where.items():
+            leaves |= {field_path(key) + path[1:]: value for path, value in flatten({"": nested}).items()}
+        return {path: _value_to_equal(format_path(path), value) for path, value in leaves.items()}
+    if isinstance(where, str):
+        return parse_filter(where)
+    if callable(where):
+        return UserFunction(where)
+    ids = _checked_ids("where", where)
+    first_ids_of(ids)  # It refuses those that do not exist.
+    return np.unique(ids)
 
 
 def sides_for(
     earlier: tuple[Criterion, ...], size: Any, seed: Any, episode_count: Callable[[], int]
 ) -> tuple[Criterion, Criterion]:
-    """(train, val) for the arguments of `split`. A side that is split again needs other hashes."""
-    depth = sum(isinstance(each, SplitSide) or isinstance(each.condition, Lowest) for each in earlier)
-    seed = (whole_number("seed", seed, 0, 2**64 - 1) + (depth << 32)) % 2**64
+    """Check the arguments of `split`, and return the criteria (train, val).
+
+    `earlier` has the criteria of the selection that is being split. Each split among them changes the seed,
+    since the same hashes would not divide one of its sides again.
+    """
+    splits = sum(isinstance(each, SplitSide) or isinstance(each.condition, LowestHashes) for each in earlier)
+    seed = (whole_number("seed", seed, 0, 2**64 - 1) + (splits << 32)) % 2**64
     if isinstance(size, (float, np.floating)):
-        if not 0 < (share := real_number("a share", size, 0, 1)) < 1:
+        share = real_number("a share", size, 0, 1)
+        if not 0 < share < 1:
             raise ArgumentError(
                 f"a share must lie between 0 and 1, not be {size}; a count of episodes is an int"
             )
-        return SplitSide(share, seed, False), SplitSide(share, seed, True)
-    lowest = Lowest(whole_number("the share or count", size, 1), seed)
-    if (available := episode_count()) < lowest.count:
+        return SplitSide(share, seed, is_val=False), SplitSide(share, seed, is_val=True)
+    lowest = LowestHashes(whole_number("the share or count", size, 1), seed)
+    available = episode_count()
+    if available < lowest.count:
         raise ArgumentError(
             f"val cannot have {lowest.count} episodes, since only {available} have ended; or pass a share"
         )
-    return Episodes(lowest, is_rest=True), Episodes(lowest)
+    return Episodes(lowest, is_complement=True), Episodes(lowest)
 
 
-def _name(name: Any) -> str:
+def meaning_of(criteria: tuple[Criterion, ...]) -> Hashable:
+    """Return a value that is equal for equal selections. A selection with a function equals only itself."""
+    conditions = [getattr(each, "condition", None) for each in criteria]
+    return *map(str, criteria), *(each for each in conditions if isinstance(each, UserFunction))
+
+
+def _check_column_name(name: Any) -> None:
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a column of the episodes is named by text, not {name!r:.60}")
-    return name
-
-
-def _episode_filter(text: str) -> Filter:
-    condition = parse_filter(text)
-    for name in condition.names():
-        _refuse_discarded(name.path[0])
-    return condition
-
-
-def _value(name: str, value: Any) -> Any:
-    _refuse_discarded(name)
-    return _wanted(f"episodes= for {name!r}", value)
-
-
-def _refuse_discarded(name: str) -> None:
     if name == DISCARDED:
         raise ArgumentError("no selection has a discarded episode; episodes(all=True) lists them")
 
 
-def _wanted(what: str, value: Any) -> Array:
-    """A value that a column is to equal."""
+def _value_to_equal(what: str, value: Any) -> Array:
+    """Check a value that a column's rows must equal, and return a copy of it as an array."""
     if isinstance(value, (list, tuple, set)) and any(isinstance(item, str) for item in value):
         raise ArgumentError(
             f"{what} must be one value; for one of several, pass a filter such as 'x in (a, b)'"
@@ -228,7 +251,7 @@ def _wanted(what: str, value: Any) -> Array:
     return np.array(str.__str__(value), object) if isinstance(value, str) else as_array(what, value).copy()
 
 
-def _ids(what: str, value: Any) -> Ids:
+def _checked_ids(what: str, value: Any) -> Ids:
     try:
         return as_ids(sorted(value) if isinstance(value, (set, frozenset)) else value).ravel()
     except ArgumentError as error:
@@ -237,40 +260,40 @@ def _ids(what: str, value: Any) -> Ids:
         ) from error
 
 
-def _called(what: str, function: UserFunction, columns: Mapping[str, Any], count: int, row: str) -> Mask:
-    return function.guarded(lambda: _mask_from(what, function.function, columns, count, row))
+def _call_for_mask(what: str, user: UserFunction, columns: Mapping[str, Any], count: int, row: str) -> Mask:
+    """Call the user's function, and check that it returns `count` bools. `row` is "step" or "episode"."""
+
+    def call() -> Mask:
+        try:
+            result = user.function(columns)
+        except (Error, StaleRead):
+            raise
+        except Exception as error:
+            known = f"; the columns are {', '.join(columns)}" if isinstance(error, KeyError) else ""
+            raise ArgumentError(f"the function of {what} raised {error!r:.200}{known}") from error
+        mask = as_array(f"what the function of {what} returned", result)
+        if mask.dtype != bool or mask.shape[:1] != (count,) or mask.size != count:
+            raise ArgumentError(
+                f"the function of {what} must return a bool for each {row}, of shape ({count},), not "
+                f"{mask.dtype} of shape {mask.shape}"
+            )
+        return np.asarray(mask.reshape(count) != 0)
+
+    return user.guarded(call)
 
 
-def _mask_from(
-    what: str, function: Callable[[Any], Any], columns: Mapping[str, Any], count: int, row: str
-) -> Mask:
-    try:
-        result = function(columns)
-    except (Error, StaleRead):
-        raise
-    except Exception as error:
-        known = f"; the columns are {', '.join(columns)}" if isinstance(error, KeyError) else ""
-        raise ArgumentError(f"the function of {what} raised {error!r:.200}{known}") from error
-    mask = as_array(f"what the function of {what} returned", result)
-    if mask.dtype != bool or mask.shape[:1] != (count,) or mask.size != count:
-        raise ArgumentError(
-            f"the function of {what} must return a bool for each {row}, of shape ({count},), not "
-            f"{mask.dtype} of shape {mask.shape}"
-        )
-    return np.asarray(mask.reshape(count) != 0)
-
-
-def _has_value(columns: EpisodeColumns, name: str, value: Array) -> Mask:
+def _episodes_with_value(columns: EpisodeColumns, name: str, value: Array) -> Mask:
     """An episode that lacks the label matches only NaN, which is what `episodes()` shows for it."""
     values, is_set = columns.column(name)
     if values.dtype == UNKNOWN:
-        return is_set
-    mask = _equal(f"episodes= for {name!r}", values, value) & is_set
+        return is_set  # It is false in every row.
+    mask = _rows_equal(f"episodes= for {name!r}", values, value) & is_set
     return mask | ~is_set if value.dtype.kind == "f" and np.isnan(value).all() else mask
 
 
-def _equal(what: str, column: Array, value: Array) -> Mask:
-    is_text = column.dtype.kind in "OTU"
+def _rows_equal(what: str, column: Array, value: Array) -> Mask:
+    """Return which rows equal the value in all their elements. NaN equals NaN here."""
+    is_text = column.dtype.kind in TEXT_KINDS
     if is_text != (value.dtype.kind == "O"):
         kind = "text" if is_text else column.dtype
         raise ArgumentTypeError(f"{what} is {value.tolist()!r:.60}, but the column is {kind}")
@@ -282,19 +305,18 @@ def _equal(what: str, column: Array, value: Array) -> Mask:
     column, value = column.reshape(len(column), -1), value.ravel()
     if column.dtype.kind == value.dtype.kind == "f":
         with np.errstate(over="ignore"):
-            value = value.astype(column.dtype)  # As it was rounded when it was stored.
+            value = value.astype(column.dtype)  # Round it as the column's values were rounded.
         return np.asarray(((column == value) | (np.isnan(column) & np.isnan(value))).all(axis=1))
     return np.asarray((column == value).all(axis=1))
 
 
-def _shown(condition: Any) -> str:
+def _format_condition(condition: Any) -> str:
     """Return text that is the same in every process, and differs for every other condition."""
     if isinstance(condition, np.ndarray):
         return f"{len(condition)} ids (#{zlib.crc32(condition.tobytes()):08x})"
     if isinstance(condition, dict):
-        text = repr(
-            {key if isinstance(key, str) else format_path(key): v.tolist() for key, v in condition.items()}
-        )
+        names = [key if isinstance(key, str) else format_path(key) for key in condition]
+        text = repr({name: value.tolist() for name, value in zip(names, condition.values(), strict=True)})
     elif isinstance(condition, Filter):
         text = repr(str(condition))
     else:

@@ -1,56 +1,67 @@
-"""Reading a filter as people type it: in the manner of SQL, of Python or of pandas."""
+"""Parses the text of a filter, which may be written in the manner of SQL, of Python or of pandas."""
 
 import re
 from typing import NoReturn
 
 from mmreplay._conditions.filters import (
-    Among,
     ColumnName,
+    Combination,
     Comparison,
     Filter,
-    Flag,
-    Joined,
-    Missing,
-    Not,
+    IsIn,
+    IsMissing,
+    IsTrue,
+    Negation,
     parse_number,
 )
 from mmreplay.errors import ArgumentError
 
-_MOST_CHARACTERS, _DEEPEST = 100_000, 32
+_MAX_CHARACTERS = 100_000
+_MAX_DEPTH = 32
 _QUOTES = "\"'`“\N{LEFT SINGLE QUOTATION MARK}"
 _PUNCTUATION = "<>=!≤≥≠(),[]{}&|"
+# A token is quoted text, an operator of two characters, one punctuation mark, or a word.
 _TOKEN = re.compile(
     r"""\s*("[^"]*"|'[^']*'|`[^`]*`|“[^”]*”|\u2018[^\u2019]*\u2019|[<>=!]=|=[<>]|<>|&&|\|\|"""
     rf"""|[{re.escape(_PUNCTUATION)}]|[^\s{re.escape(_PUNCTUATION + _QUOTES)}]+)"""
 )
+# The standard sign for each spelling of a comparison.
 _SIGNS = {"==": "=", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">=", "=<": "<=", "=>": ">="} | {
     sign: sign for sign in ("=", "!=", "<", "<=", ">", ">=")
 }
+# The sign that says the same when the two sides are swapped.
 _MIRRORED = {"=": "=", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_ABSENCES = ("None", "null", "NULL", "missing")
+_NULL_WORDS = ("None", "null", "NULL", "missing")
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 
 
 def parse_filter(text: str) -> Filter:
-    if len(text) > _MOST_CHARACTERS:
-        raise ArgumentError(f"a filter has up to {_MOST_CHARACTERS} characters")
-    tokens, position, text = [], 0, text.removeprefix("\N{BYTE ORDER MARK}").strip()
+    """Return the filter's tree, or raise an `ArgumentError` that says what is wrong with the text."""
+    if len(text) > _MAX_CHARACTERS:
+        raise ArgumentError(f"a filter has up to {_MAX_CHARACTERS} characters")
+    text = text.removeprefix("\N{BYTE ORDER MARK}").strip()
+    tokens, position = [], 0
     while position < len(text):
         match = _TOKEN.match(text, position)
         if match is None:
             raise ArgumentError(f"the filter has a quote that is not closed: {text[position:].strip()!r:.60}")
         tokens.append(match[1])
         position = match.end()
-    parser = _Parser(tokens[::-1])
-    result = parser.either(0)
+    parser = _FilterParser(tokens)
+    result = parser.parse_or(depth=0)
     if parser.tokens:
         parser.fail("and, or, or its end")
     return result
 
 
-class _Parser:
+class _FilterParser:
+    """A recursive descent parser. Each `parse_` method consumes the tokens of one rule of the grammar.
+
+    `depth` counts the brackets and negations around the part that is being parsed.
+    """
+
     def __init__(self, tokens: list[str]) -> None:
-        self.tokens = tokens  # The next is last.
+        self.tokens = tokens[::-1]  # A stack: the next token is the last item.
 
     def fail(self, wanted: str) -> NoReturn:
         found = f"{self.tokens[-1]!r:.60}" if self.tokens else "nothing"
@@ -58,125 +69,132 @@ class _Parser:
             f"the filter has {found} where it needs {wanted}; one is like 'returns > 10 and not success'"
         )
 
-    def ahead(self, count: int = 0) -> str:
-        """Return a token that is yet to be read, or "" past the end."""
+    def peek(self, count: int = 0) -> str:
+        """Return the next token, or the one `count` places after it. Return "" past the end."""
         return self.tokens[-1 - count] if count < len(self.tokens) else ""
 
-    def takes(self, *options: str) -> bool:
-        is_next = self.ahead().lower() in options
+    def accept(self, *options: str) -> bool:
+        """Consume the next token if it is one of these in any letter case, and return whether it was."""
+        is_next = self.peek().lower() in options
         if is_next:
             self.tokens.pop()
         return is_next
 
     def expect(self, token: str) -> None:
-        if not self.takes(token):
+        if not self.accept(token):
             self.fail(repr(token))
 
-    def word(self, wanted: str = "a value") -> str:
-        if not self.tokens or self.ahead()[0] in _PUNCTUATION:
+    def take_word(self, wanted: str = "a value") -> str:
+        """Consume a name or a value, and return it without its quotes."""
+        if not self.tokens or self.peek()[0] in _PUNCTUATION:
             self.fail(wanted)
         word = self.tokens.pop()
         return word[1:-1] if word[0] in _QUOTES else word
 
-    def either(self, depth: int) -> Filter:
-        parts = [self.both(depth)]
-        while self.takes("or", "|", "||"):
-            parts.append(self.both(depth))
-        return _joined("or", parts)
+    def parse_or(self, depth: int) -> Filter:
+        parts = [self.parse_and(depth)]
+        while self.accept("or", "|", "||"):
+            parts.append(self.parse_and(depth))
+        return _combine("or", parts)
 
-    def both(self, depth: int) -> Filter:
-        parts = [self.term(depth)]
-        while self.takes("and", "&", "&&"):
-            parts.append(self.term(depth))
-        return _joined("and", parts)
+    def parse_and(self, depth: int) -> Filter:
+        parts = [self.parse_term(depth)]
+        while self.accept("and", "&", "&&"):
+            parts.append(self.parse_term(depth))
+        return _combine("and", parts)
 
-    def term(self, depth: int) -> Filter:
-        if depth > _DEEPEST:
-            raise ArgumentError(f"a filter nests at most {_DEEPEST} deep")
-        if self.ahead().startswith("~") and self.ahead() != "~":
-            self.tokens[-1:] = [self.ahead()[1:], "~"]
-        if self.takes("not", "!", "~"):
-            return Not(self.term(depth + 1))
-        if self.takes("("):
-            inner = self.either(depth + 1)
+    def parse_term(self, depth: int) -> Filter:
+        """Parse a negation, a filter in brackets, or a test of one column."""
+        if depth > _MAX_DEPTH:
+            raise ArgumentError(f"a filter nests at most {_MAX_DEPTH} deep")
+        if self.peek().startswith("~") and self.peek() != "~":
+            self.tokens[-1:] = [self.peek()[1:], "~"]  # `~x` was read as one word.
+        if self.accept("not", "!", "~"):
+            return Negation(self.parse_term(depth + 1))
+        if self.accept("("):
+            inner = self.parse_or(depth + 1)
             self.expect(")")
             return inner
-        if _is_number(self.ahead()) and self.ahead(1) in _SIGNS:
-            return self.from_the_left()
-        return self.test(self.name())
+        if _is_number(self.peek()) and self.peek(1) in _SIGNS:
+            return self.parse_number_first()
+        return self.parse_test(self.parse_name())
 
-    def from_the_left(self) -> Filter:
-        """Read `3 < x`, or `3 < x <= 5`."""
-        value, sign = self.word(), _MIRRORED[_SIGNS[self.tokens.pop()]]
-        name = self.name()
+    def parse_number_first(self) -> Filter:
+        """Parse `3 < x`, or `3 < x <= 5`."""
+        value = self.take_word()
+        sign = _MIRRORED[_SIGNS[self.tokens.pop()]]
+        name = self.parse_name()
         parts: list[Filter] = [Comparison(name, sign, value)]
-        if self.ahead() in _SIGNS:
-            parts.append(self.test(name))
-        return _joined("and", parts)
+        if self.peek() in _SIGNS:
+            parts.append(self.parse_test(name))
+        return _combine("and", parts)
 
-    def name(self) -> ColumnName:
-        """Read `x`, `obs/top`, `obs['top']` or `obs[0]`."""
-        if _is_number(self.ahead()):
+    def parse_name(self) -> ColumnName:
+        """Parse `x`, `obs/top`, `obs['top']` or `obs[0]`."""
+        if _is_number(self.peek()):
             self.fail("a column's name")
-        path = [self.word("a column's name")]
+        path = [self.take_word("a column's name")]
         element: list[int] = []
-        while self.takes("["):
-            if not element and self.ahead().startswith(tuple(_QUOTES)):
-                path.append(self.word())
+        while self.accept("["):
+            if not element and self.peek().startswith(tuple(_QUOTES)):
+                path.append(self.take_word())
             else:
-                element.append(self.index())
-                while self.takes(","):
-                    element.append(self.index())
+                element.append(self.parse_index())
+                while self.accept(","):
+                    element.append(self.parse_index())
             self.expect("]")
         return ColumnName(tuple(path), tuple(element))
 
-    def index(self) -> int:
-        if not isinstance(index := parse_number(self.ahead()), int):
+    def parse_index(self) -> int:
+        index = parse_number(self.peek())
+        if not isinstance(index, int):
             self.fail("an index, or a name in quotes")
         self.tokens.pop()
         return index
 
-    def test(self, name: ColumnName) -> Filter:
-        if self.ahead() in _SIGNS:
+    def parse_test(self, name: ColumnName) -> Filter:
+        """Parse what follows a column's name. If nothing does, the column is tested for being true."""
+        if self.peek() in _SIGNS:
             sign = _SIGNS[self.tokens.pop()]
-            if self.ahead() in _ABSENCES:
+            if self.peek() in _NULL_WORDS:
                 raise ArgumentError(
-                    f"nothing is compared with {self.ahead()}; write '{name} is missing', or put that word "
+                    f"nothing is compared with {self.peek()}; write '{name} is missing', or put that word "
                     "in quotes if it is the text"
                 )
-            return Comparison(name, sign, self.word())
-        if self.takes("is"):
-            return Not(self.state(name)) if self.takes("not") else self.state(name)
-        if self.takes("not"):
-            return Not(self.range(name))
-        return self.range(name) if self.ahead().lower() in ("in", "between") else Flag(name)
+            return Comparison(name, sign, self.take_word())
+        if self.accept("is"):
+            return Negation(self.parse_is(name)) if self.accept("not") else self.parse_is(name)
+        if self.accept("not"):
+            return Negation(self.parse_in_or_between(name))
+        return self.parse_in_or_between(name) if self.peek().lower() in ("in", "between") else IsTrue(name)
 
-    def state(self, name: ColumnName) -> Filter:
-        if self.takes("missing", "null", "none", "nan"):
-            return Missing(name)
-        if self.ahead().lower() not in ("true", "false"):
+    def parse_is(self, name: ColumnName) -> Filter:
+        """Parse what follows `x is` or `x is not`."""
+        if self.accept("missing", "null", "none", "nan"):
+            return IsMissing(name)
+        if self.peek().lower() not in ("true", "false"):
             self.fail("missing, true or false")
-        return Comparison(name, "=", self.word().lower())
+        return Comparison(name, "=", self.take_word().lower())
 
-    def range(self, name: ColumnName) -> Filter:
-        if self.takes("between"):
-            lowest = Comparison(name, ">=", self.word())
+    def parse_in_or_between(self, name: ColumnName) -> Filter:
+        if self.accept("between"):
+            lowest = Comparison(name, ">=", self.take_word())
             self.expect("and")
-            return Joined("and", (lowest, Comparison(name, "<=", self.word())))
-        if not self.takes("in") or self.ahead() not in _BRACKETS:
+            return Combination("and", (lowest, Comparison(name, "<=", self.take_word())))
+        if not self.accept("in") or self.peek() not in _BRACKETS:
             self.fail("'in' and values in brackets")
         closing, values = _BRACKETS[self.tokens.pop()], set()
-        while not self.takes(closing):
-            values.add(self.word())
-            if not self.takes(",") and self.ahead() != closing:
+        while not self.accept(closing):
+            values.add(self.take_word())
+            if not self.accept(",") and self.peek() != closing:
                 self.fail("',' or a closing bracket")
-        return Among(name, tuple(sorted(values)))
+        return IsIn(name, tuple(sorted(values)))
 
 
 def _is_number(token: str) -> bool:
-    """A column may be called `inf` or `nan`."""
+    """`inf` and `nan` do not count as numbers here, since a column may have such a name."""
     return parse_number(token) is not None and not token.isalpha()
 
 
-def _joined(word: str, parts: list[Filter]) -> Filter:
-    return parts[0] if len(parts) == 1 else Joined(word, tuple(parts))
+def _combine(conjunction: str, parts: list[Filter]) -> Filter:
+    return parts[0] if len(parts) == 1 else Combination(conjunction, tuple(parts))

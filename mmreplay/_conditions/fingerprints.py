@@ -1,4 +1,7 @@
-"""Telling conditions apart by their whole content, in the same way in every process."""
+"""Hashes a value by its whole content, with the same result in every process.
+
+Fingerprints tell one selection from another in a pickled `Shuffled`, so their values must not change.
+"""
 
 import copyreg
 import hashlib
@@ -16,11 +19,11 @@ _BY_REPR = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 
 
 def fingerprint(value: Any) -> str:
-    """Return 32 hex digits. A function's cover its code, but not what it reads from outside.
+    """Return 32 hex digits. A function's fingerprint covers its code, but not what it reads from outside.
 
-    An object that does not show its content, such as a lock or an open file, equals only itself.
+    An object that does not show its content, such as a lock or an open file, matches only itself.
     """
-    return _digest([_Walk().token(value)]).hex()
+    return _digest([_ContentHasher().token(value)]).hex()
 
 
 def _digest(tokens: Iterable[Any]) -> bytes:
@@ -31,11 +34,15 @@ def _digest(tokens: Iterable[Any]) -> bytes:
     return digest.digest()
 
 
-class _Walk:
+class _ContentHasher:
+    """Walks through the objects that a value refers to, and hashes each of them once."""
+
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, bytes]] = {}  # Holding an object keeps its id from being reused.
+        # (object, token) by the object's id. Holding the object keeps its id from being reused.
+        self._known: dict[int, tuple[Any, bytes]] = {}
 
     def token(self, value: Any) -> bytes:
+        """Return bytes that stand for the value's content."""
         if isinstance(value, (np.integer, np.bool_, np.float64, np.str_)):
             value = value.item()
         if type(value) in _BY_REPR:
@@ -43,26 +50,27 @@ class _Walk:
         if id(value) not in self._known:
             self._known[id(value)] = value, b"cycle"
             try:
-                token = _digest([type(value).__qualname__.encode(), *self._parts(value)])
+                token = _digest([type(value).__qualname__.encode(), *self._tokens_inside(value)])
             except Exception:
                 token = f"object {id(value)} of process {os.getpid()}".encode()
             self._known[id(value)] = value, token
         return self._known[id(value)][1]
 
-    def _parts(self, value: Any) -> Iterable[Any]:
+    def _tokens_inside(self, value: Any) -> Iterable[Any]:
         if isinstance(value, (set, frozenset)):
             return sorted(map(self.token, value))
         if is_tensor(value):
             value = tensor_as_array(value)
         if type(value) in (np.ndarray, np.memmap):
-            form = repr((value.dtype, value.shape)).encode()
+            dtype_and_shape = repr((value.dtype, value.shape)).encode()
             if value.dtype.hasobject:
-                return [form, self.token(value.tolist())]
-            return [form, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data]
-        return map(self.token, _contents(value))
+                return [dtype_and_shape, self.token(value.tolist())]
+            return [dtype_and_shape, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data]
+        return map(self.token, _components(value))
 
 
-def _contents(value: Any) -> Iterable[Any]:
+def _components(value: Any) -> Iterable[Any]:
+    """Return the objects that together identify a value."""
     if type(value) in (list, tuple):
         return list(value)
     if type(value) is dict:
@@ -81,20 +89,20 @@ def _contents(value: Any) -> Iterable[Any]:
         return [value.__func__]
     if isinstance(value, BuiltinFunctionType):
         return value.__qualname__, value.__self__
-    return _as_pickled(value)
+    return _pickled_components(value)
 
 
-def _as_pickled(value: Any) -> Iterable[Any]:
-    """Return what pickle would store of it. Pickle's own bytes depend on the order of sets."""
+def _pickled_components(value: Any) -> Iterable[Any]:
+    """Return what pickle would store. Pickle's own bytes will not do: they depend on the order of sets."""
     reduced = copyreg.dispatch_table.get(type(value), lambda value: value.__reduce_ex__(4))(value)
     if isinstance(reduced, str):
         return [reduced]
-    maker, *rest = reduced
-    name = _module_of(maker), getattr(maker, "__qualname__", None)
+    constructor, *rest = reduced
+    name = _module_of(constructor), getattr(constructor, "__qualname__", None)
     return [name, *(list(part) if isinstance(part, Iterator) else part for part in rest)]
 
 
 def _module_of(value: Any) -> str | None:
-    """A process that multiprocessing has spawned has the main module under another name."""
+    """Return the module's name. A process that multiprocessing has spawned calls `__main__` otherwise."""
     name = getattr(value, "__module__", None)
     return "__main__" if name == "__mp_main__" else name

@@ -5,7 +5,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._cli import main
-from mmreplay._conditions.criteria import Episodes, Lowest, SplitSide, hashes
+from mmreplay._conditions.criteria import Episodes, LowestHashes, SplitSide, hashes
 from mmreplay._engine.live.selector import Selector
 from tests.sampling.test_selections import episodic
 
@@ -107,7 +107,7 @@ def test_a_shard_and_its_copy_hash_the_ids_of_the_cluster(buffer, task):
         log = each._handle.log()
         for criterion, is_val in (
             (SplitSide(0.5, 0, True), own < 2**63),
-            (Episodes(Lowest(7, 0)), own < np.sort(own)[7]),
+            (Episodes(LowestHashes(7, 0)), own < np.sort(own)[7]),
         ):
             found = Selector([criterion], offset).members(log).episodes(log).detached()
             assert found.identities.tolist() == (first_ids[is_val] + offset).tolist()

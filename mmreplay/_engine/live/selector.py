@@ -106,7 +106,7 @@ class Selected:
         self._stop = self._judged_stop = start
         on_episodes = [each for each in criteria if isinstance(each, Episodes)]
         self._judges_episodes = bool(on_episodes)
-        self._takes_only_ended = any(not each.is_rest for each in on_episodes)
+        self._takes_only_ended = any(not each.is_complement for each in on_episodes)
         self._needs_all = any(each.needs_all for each in on_episodes)
         self._verdict = _Verdict(EpisodeList.empty(log), log.cursor.state()[5], {})
         self.listed = self._verdict  # For `episodes`, where no criterion lists them.
@@ -205,7 +205,7 @@ class Selected:
             if isinstance(criterion, Episodes):
                 left = rows if len(kept) == len(is_chosen) else rows.only(kept)
                 columns = left.columns(labels, self._id_offset)
-                mask = criterion.mask(columns) != criterion.is_rest
+                mask = criterion.mask(columns) != criterion.is_complement
                 if not self._takes_only_ended:
                     is_chosen[kept[~mask]] = True
                 accounts.append(_account(criterion, columns, mask))
