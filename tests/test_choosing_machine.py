@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule, run_state_machine_as_test
 
 import mmreplay as mr
-from mmreplay._conditions.criteria import hashes
+from mmreplay._conditions.criteria import split_hashes
 from mmreplay._engine.durability import metadata_commit
 from mmreplay._util import runs
 from tests import test_machine
@@ -24,7 +24,7 @@ MISSING = {"good": False, "discarded": False, "rating": np.nan, "name": ""}
 
 
 def is_val(episode):
-    return hashes(np.array(episode.ids[:1]), 0)[0] < 2**63
+    return split_hashes(np.array(episode.ids[:1]), 0)[0] < 2**63
 
 
 def longest_two(table):

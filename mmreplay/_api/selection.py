@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.source import StepCounter
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._conditions.criteria import Criterion, meaning_of
+from mmreplay._conditions.criteria import Criterion, equality_key
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.selector import Selected, Selector
+from mmreplay._engine.live.selector import SelectedSteps, Selector
 from mmreplay._engine.query.statistics import field_statistics
 from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import execute_drawn
@@ -203,7 +203,7 @@ class Selection(LocalSteps):
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:
         self._handle, self._criteria = handle, criteria
         self._selector = Selector(criteria)
-        self._semantics = handle.buffer.path, handle.id, meaning_of(criteria)
+        self._semantics = handle.buffer.path, handle.id, equality_key(criteria)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Selection) and self._semantics == other._semantics
@@ -211,7 +211,7 @@ class Selection(LocalSteps):
     def __hash__(self) -> int:
         return hash(self._semantics)
 
-    def _members(self, log: TaskLog) -> Selected:
+    def _members(self, log: TaskLog) -> SelectedSteps:
         return self._selector.members(log)
 
     _own = _members

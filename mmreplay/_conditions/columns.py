@@ -123,7 +123,7 @@ class EpisodeColumns(NamedTuple):
         """Return the table as users get it, in new arrays."""
         return {name: self.column(name).shown() for name in self.names}
 
-    def detached(self) -> "EpisodeColumns":
+    def for_cluster(self) -> "EpisodeColumns":
         """Return the table as a shard sends it: with the cluster's ids, and no other episode's labels."""
         first_ids = self.column("first_ids").values
         labels = move_labels(self.labels, self.own["first_ids"], first_ids)

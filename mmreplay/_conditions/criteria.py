@@ -27,7 +27,7 @@ _SHOWN_CHARACTERS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class Where:
+class StepCriterion:
     """The `where=` of `select`, which tests each step by itself."""
 
     # A `Filter`, a `UserFunction`, a dict of the values that fields must equal, or a sorted array of ids.
@@ -54,7 +54,7 @@ class Where:
 
 
 @dataclass(frozen=True, eq=False)
-class Episodes:
+class EpisodeCriterion:
     """The `episodes=` of `select`, or one side of a split by a count. It tests episodes that have ended."""
 
     # A `Filter`, a `UserFunction`, a `LowestHashes`, a dict of the values that columns must equal, a sorted
@@ -120,7 +120,7 @@ class LowestHashes:
     def mask(self, identities: Ids) -> Mask:
         if self.count >= len(identities):
             return np.ones(len(identities), bool)
-        hashed = hashes(identities, self.seed)
+        hashed = split_hashes(identities, self.seed)
         limit = np.partition(hashed, self.count)[self.count]
         mask: Mask = hashed < limit
         ties = np.flatnonzero(hashed == limit)
@@ -141,23 +141,25 @@ class SplitSide:
 
     def mask(self, identities: Ids) -> Mask:
         """Return which of the episodes are on this side."""
-        top_53_bits = hashes(identities, self.seed) >> np.uint64(11)
+        top_53_bits = split_hashes(identities, self.seed) >> np.uint64(11)
         return np.asarray((top_53_bits < self.share * 2**53) == self.is_val)
 
     def __str__(self) -> str:
         return f"the {'val' if self.is_val else 'train'} side of split({self.share}, seed={self.seed})"
 
 
-Criterion = Where | Episodes | SplitSide
+Criterion = StepCriterion | EpisodeCriterion | SplitSide
 
 
-def hashes(identities: Ids, seed: int) -> Array:
+def split_hashes(identities: Ids, seed: int) -> Array:
     """Hash with SplitMix64, started from the hashed seed. Users' splits depend on it, so it never changes."""
     increments = (identities.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     return splitmix64(splitmix64(np.array([seed], np.uint64)) + increments)
 
 
-def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) -> tuple[Criterion, ...]:
+def selection_criteria(
+    where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]
+) -> tuple[Criterion, ...]:
     """Check the arguments of `select`, and return them as criteria.
 
     `episodes=` comes first, so that it sees the episodes before `where=` has removed any. `first_ids_of`
@@ -165,9 +167,9 @@ def criteria_for(where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]) 
     """
     criteria: list[Criterion] = []
     if episodes is not None:
-        criteria.append(Episodes(_episode_condition(episodes, first_ids_of)))
+        criteria.append(EpisodeCriterion(_episode_condition(episodes, first_ids_of)))
     if where is not None:
-        criteria.append(Where(_step_condition(where, first_ids_of)))
+        criteria.append(StepCriterion(_step_condition(where, first_ids_of)))
     return tuple(criteria)
 
 
@@ -203,7 +205,7 @@ def _step_condition(where: Any, first_ids_of: Callable[[Ids], Ids]) -> Any:
     return np.unique(ids)
 
 
-def sides_for(
+def split_criteria(
     earlier: tuple[Criterion, ...], size: Any, seed: Any, episode_count: Callable[[], int]
 ) -> tuple[Criterion, Criterion]:
     """Check the arguments of `split`, and return the criteria (train, val).
@@ -226,10 +228,10 @@ def sides_for(
         raise ArgumentError(
             f"val cannot have {lowest.count} episodes, since only {available} have ended; or pass a share"
         )
-    return Episodes(lowest, is_complement=True), Episodes(lowest)
+    return EpisodeCriterion(lowest, is_complement=True), EpisodeCriterion(lowest)
 
 
-def meaning_of(criteria: tuple[Criterion, ...]) -> Hashable:
+def equality_key(criteria: tuple[Criterion, ...]) -> Hashable:
     """Return a value that is equal for equal selections. A selection with a function equals only itself."""
     conditions = [getattr(each, "condition", None) for each in criteria]
     return *map(str, criteria), *(each for each in conditions if isinstance(each, UserFunction))

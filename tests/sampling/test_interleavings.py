@@ -18,7 +18,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._api.selection import handle_of, step_set_of
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.selector import Selected, Selector
+from mmreplay._engine.live.selector import SelectedSteps, Selector
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
 TRACED = re.compile(
@@ -130,7 +130,8 @@ def everywhere(prepare, call, act):
 def is_catching_up(frame):
     """Return whether it may hold the lock that another thread would wait for."""
     return frame is not None and (
-        frame.f_code in (Selector.members.__code__, Selected.settled.__code__) or is_catching_up(frame.f_back)
+        frame.f_code in (Selector.members.__code__, SelectedSteps.settled.__code__)
+        or is_catching_up(frame.f_back)
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._cli import main
-from mmreplay._conditions.criteria import Episodes, LowestHashes, SplitSide, hashes
+from mmreplay._conditions.criteria import EpisodeCriterion, LowestHashes, SplitSide, split_hashes
 from mmreplay._engine.live.selector import Selector
 from tests.sampling.test_selections import episodic
 
@@ -102,12 +102,12 @@ def test_a_count_is_exact_among_episodes_of_one_identity(buffer, task):
 def test_a_shard_and_its_copy_hash_the_ids_of_the_cluster(buffer, task):
     (copy := buffer.task("copy")).extend_from(task)
     first_ids, offset = task.episodes()["first_ids"], 3 << 48
-    own = hashes(first_ids + offset, 0)
+    own = split_hashes(first_ids + offset, 0)
     for each in (task, copy):
         log = each._handle.log()
         for criterion, is_val in (
             (SplitSide(0.5, 0, True), own < 2**63),
-            (Episodes(LowestHashes(7, 0)), own < np.sort(own)[7]),
+            (EpisodeCriterion(LowestHashes(7, 0)), own < np.sort(own)[7]),
         ):
-            found = Selector([criterion], offset).members(log).episodes(log).detached()
+            found = Selector([criterion], offset).members(log).episodes(log).for_cluster()
             assert found.identities.tolist() == (first_ids[is_val] + offset).tolist()

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.source import Source
-from mmreplay._conditions.criteria import Criterion, criteria_for, sides_for
+from mmreplay._conditions.criteria import Criterion, selection_criteria, split_criteria
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.views.view import View
@@ -111,7 +111,9 @@ class Selectable(Source):
             53
         """
         len(
-            selection := self._make_selection(self._criteria + criteria_for(where, episodes, self._first_ids))
+            selection := self._make_selection(
+                self._criteria + selection_criteria(where, episodes, self._first_ids)
+            )
         )
         return selection
 
@@ -133,7 +135,7 @@ class Selectable(Source):
             >>> len(train), len(val)
             (80, 20)
         """
-        train, val = sides_for(self._criteria, size, seed, lambda: len(self.episodes()["first_ids"]))
+        train, val = split_criteria(self._criteria, size, seed, lambda: len(self.episodes()["first_ids"]))
         return self._make_selection((*self._criteria, train)), self._make_selection((*self._criteria, val))
 
     def update_priorities(self, ids: ArrayLike | Mapping[str, Any], priorities: ArrayLike) -> None:

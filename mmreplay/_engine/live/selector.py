@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns
-from mmreplay._conditions.criteria import Criterion, Episodes, SplitSide, Where
+from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, SplitSide, StepCriterion
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, Indexed, joined_rows
 from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._kernel import core
@@ -50,25 +50,25 @@ class Selector:
     def __init__(self, criteria: Sequence[Criterion], id_offset: int = 0) -> None:
         self.criteria, self._id_offset = tuple(criteria), id_offset
         self._locks: _Locks = {}
-        self._found: Selected | None = None
+        self._found: SelectedSteps | None = None
 
-    def members(self, log: Indexed) -> "Selected":
+    def members(self, log: Indexed) -> "SelectedSteps":
         found = self._found
         if found is not None and found.state == log.cursor.state() and found.log() is log:
             return found
         if log.is_retired:  # It is here for one call, and must not displace what the next needs.
-            (found := Selected(log, self.criteria, self._id_offset, {})).catch_up(log)
+            (found := SelectedSteps(log, self.criteria, self._id_offset, {})).catch_up(log)
             return found
         with _turn(self._locks):
             found = self._found
             if found is None or found.log() is not log or found.revision != log.revision or found.is_midway:
-                self._found = found = Selected(log, self.criteria, self._id_offset, self._locks)
+                self._found = found = SelectedSteps(log, self.criteria, self._id_offset, self._locks)
             if found.state != log.cursor.state():
                 found.catch_up(log)
         return found
 
     def revise(self, criteria: Sequence[Criterion]) -> None:
-        """Take other `Episodes` in the places of those that it has."""
+        """Take other `EpisodeCriterion` in the places of those that it has."""
         self.criteria = tuple(criteria)
         if self._found is not None:
             self._found.revise(self.criteria)
@@ -77,7 +77,7 @@ class Selector:
 class _Verdict(NamedTuple):
     """What is known of the episodes. It never changes."""
 
-    episodes: EpisodeList  # Kept current only for a selection that has `Episodes`.
+    episodes: EpisodeList  # Kept current only for a selection that has `EpisodeCriterion`.
     updates: int  # The task's count of updates when their rewards were summed.
     labels: dict[str, Label]
     # The ended episodes that are taken. Where open ones are taken too, the ended ones that are left out.
@@ -85,7 +85,7 @@ class _Verdict(NamedTuple):
     accounts: list[str] | None = None  # What each criterion has kept, if it has judged all episodes at once.
 
 
-class Selected:
+class SelectedSteps:
     """It is the `Members` of sampling. Any thread may draw from it while one catches up."""
 
     def __init__(self, log: Indexed, criteria: tuple[Criterion, ...], id_offset: int, locks: _Locks) -> None:
@@ -97,14 +97,17 @@ class Selected:
         self.is_midway = False  # In a change of the set, which only a death of the call leaves undone.
         self.is_settled = False  # Whether it has borrowed another's set, and never catches up.
         self._locks = locks
-        self._borrowers: weakref.WeakSet[Selected] = weakref.WeakSet()
+        self._borrowers: weakref.WeakSet[SelectedSteps] = weakref.WeakSet()
         self._use(core.IdSet(start))
         self._sides = [each for each in criteria if isinstance(each, SplitSide)]
-        # By the place of each `Where`: the first ids of the episodes with a step that has passed so far.
-        self._touched = {i: core.IdSet(start) for i, each in enumerate(criteria) if isinstance(each, Where)}
+        # By the place of each `StepCriterion`: the first ids of the episodes with a step that has passed so
+        # far.
+        self._touched = {
+            i: core.IdSet(start) for i, each in enumerate(criteria) if isinstance(each, StepCriterion)
+        }
         self._passed = core.IdSet(start) if self._touched else None
         self._stop = self._judged_stop = start
-        on_episodes = [each for each in criteria if isinstance(each, Episodes)]
+        on_episodes = [each for each in criteria if isinstance(each, EpisodeCriterion)]
         self._judges_episodes = bool(on_episodes)
         self._takes_only_ended = any(not each.is_complement for each in on_episodes)
         self._needs_all = any(each.needs_all for each in on_episodes)
@@ -202,7 +205,7 @@ class Selected:
         is_chosen, accounts = np.zeros(len(rows.first_ids), bool), []
         kept = np.flatnonzero(~discards_in(labels).of(rows.first_ids))
         for place, criterion in enumerate(self._criteria):
-            if isinstance(criterion, Episodes):
+            if isinstance(criterion, EpisodeCriterion):
                 left = rows if len(kept) == len(is_chosen) else rows.only(kept)
                 columns = left.columns(labels, self._id_offset)
                 mask = criterion.mask(columns) != criterion.is_complement
@@ -247,7 +250,7 @@ class Selected:
 
     # Asking
 
-    def settled(self) -> "Selected":
+    def settled(self) -> "SelectedSteps":
         if self.is_settled:
             return self
         with _turn(self._locks):
@@ -336,7 +339,7 @@ def _relabelled(before: dict[str, Label], after: dict[str, Label]) -> Ids | None
     return np.concatenate([NO_IDS, *(after[name].changes_since(before[name]) for name in after)])
 
 
-def _account(criterion: Episodes, columns: EpisodeColumns, mask: Mask) -> str:
+def _account(criterion: EpisodeCriterion, columns: EpisodeColumns, mask: Mask) -> str:
     account = f"{criterion} keeps {np.count_nonzero(mask)} of {len(mask)} ended episodes"
     lack = criterion.lack(columns)
     return f"{account} ({lack})" if lack else account

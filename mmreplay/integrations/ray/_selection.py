@@ -9,7 +9,7 @@ import numpy as np
 
 from mmreplay._api.base.selectable import Selectable
 from mmreplay._conditions.columns import EpisodeColumns
-from mmreplay._conditions.criteria import Criterion, Episodes, Where, meaning_of
+from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, StepCriterion, equality_key
 from mmreplay._conditions.functions import UserFunction
 from mmreplay._sampling.executor import assemble
 from mmreplay._sampling.request import SampleRequest
@@ -130,7 +130,7 @@ class ShardedSelection(ShardedSteps):
         self._uid = os.urandom(8).hex()
         self._resolved: tuple[Any, Selecting] | None = None  # With the states that it is for.
         self._labels: dict[str, Label] = {}  # Those that any shard is known to have, without values.
-        self._semantics = self._parts.cluster.path, self.name, meaning_of(criteria)
+        self._semantics = self._parts.cluster.path, self.name, equality_key(criteria)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShardedSelection) and self._semantics == other._semantics
@@ -143,7 +143,7 @@ class ShardedSelection(ShardedSteps):
         return task
 
     def _target(self) -> str:
-        on_episodes = {i: each for i, each in enumerate(self._criteria) if isinstance(each, Episodes)}
+        on_episodes = {i: each for i, each in enumerate(self._criteria) if isinstance(each, EpisodeCriterion)}
         needs_all = any(each.needs_all for each in on_episodes.values())
         known = EpisodeColumns(dict.fromkeys(OWN_COLUMNS, NO_IDS), self._labels)
         facts = {}
@@ -164,7 +164,7 @@ class ShardedSelection(ShardedSteps):
 
     def _version(self) -> str:
         """It changes when the shards must hear of a new label, or that a function's variable has changed."""
-        conditions = [each.condition for each in self._criteria if isinstance(each, Where)]
+        conditions = [each.condition for each in self._criteria if isinstance(each, StepCriterion)]
         changes = [each.change() for each in conditions if isinstance(each, UserFunction)]
         return str([*self._labels, *(change.name for change in changes if change is not None)])
 

@@ -148,9 +148,11 @@ class Shard(Offering):
         if task not in self._buffer:
             return None
         if isinstance(task, Selecting):
-            return self.reading(task, lambda log, members: members.episodes(log)).detached()
+            return self.reading(task, lambda log, members: members.episodes(log)).for_cluster()
         id_offset = self._number << cluster_ids.STEP_BITS
-        return handle_of(self._buffer[task]).run_scan(episode_columns, with_discarded, id_offset).detached()
+        return (
+            handle_of(self._buffer[task]).run_scan(episode_columns, with_discarded, id_offset).for_cluster()
+        )
 
     def first_ids(self, name: str, ids: Ids) -> Ids:
         return cluster_ids.joined(self._number, handle_of(self._buffer[name]).run_read(first_ids_of, ids))
