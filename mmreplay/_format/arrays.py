@@ -1,4 +1,4 @@
-"""One Zarr array of a task, and the names of its files."""
+"""The description of one Zarr array of a task, and the names of its files."""
 
 import re
 from dataclasses import dataclass
@@ -14,25 +14,43 @@ from mmreplay._schema.fields import Field
 from mmreplay._util.classes import lazy_property
 
 EXTENT_BYTES = 16
+"""The size of one item of a pack's index: the offset and the size of an encoded value."""
+
 _CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)
+_VARIABLE_LENGTH_CODECS = {"string": "vlen-utf8", "bytes": "vlen-bytes"}
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """Its rows belong to steps, in order: one each, or in an array of frames `lanes` each."""
+    """One array of a task. Its rows belong to the task's steps, in order.
 
-    directory: str  # From the buffer's root.
-    field: Field  # One row.
-    chunk_rows: int  # Counted in steps, like all that follows.
-    factor: int = 0  # Of its CRC in a step's digest, if its rows are a field's plain values; else 0.
-    rows_kept_behind: int = 0  # Below `start`.
-    lanes: int = 0  # Above 0 if its chunks are packs.
-    attributes: tuple[tuple[str, Any], ...] = ()  # For other readers of the array.
-    data_type: str | None = None  # Zarr's, if its entries are of any length.
+    Most arrays have one row for each step. An array of frames has `lanes` rows for each. Every count of rows
+    in this class is a count of steps, whatever `lanes` is.
+
+    Attributes:
+        directory: The array's directory, from the buffer's root.
+        field: The shape, dtype and codec of one row.
+        chunk_rows: How many steps one chunk holds.
+        factor: What the CRC of a row is multiplied by in its step's digest. It is 0 unless the rows are the
+            values of a plain field.
+        rows_kept_behind: How many evicted steps before `start` keep their rows, since stored steps need them.
+        lanes: If the chunks are packs, how many encoded values one step can own. It is 0 for raw chunks.
+        attributes: The array's Zarr attributes, which are there for other readers.
+        data_type: Zarr's name for the data type, if the values are of variable length.
+    """
+
+    directory: str
+    field: Field
+    chunk_rows: int
+    factor: int = 0
+    rows_kept_behind: int = 0
+    lanes: int = 0
+    attributes: tuple[tuple[str, Any], ...] = ()
+    data_type: str | None = None
 
     @lazy_property
     def codec(self) -> Codec | None:
-        """Of a pack's entries."""
+        """The codec of the values in a pack, if they have one."""
         return None if self.field.codec is None else parse_codec(self.field.codec)
 
     @property
@@ -41,7 +59,7 @@ class ArraySpec:
 
     @property
     def chunk_bytes(self) -> int:
-        """Of a pack, only the index."""
+        """The size of a raw chunk, or of the index with which a pack begins."""
         return self.chunk_rows * (self.lanes * EXTENT_BYTES or self.field.row_bytes)
 
     @property
@@ -49,38 +67,42 @@ class ArraySpec:
         return f"{self.directory}/{ZARR_JSON}"
 
     def length(self, stop: int) -> int:
+        """Return the length that Zarr sees when the task's steps end at `stop`."""
         return stop * max(self.lanes, 1)
 
     def document(self, stop: int) -> bytes:
+        """Return the content of the array's `zarr.json` when the task's steps end at `stop`."""
         # To xarray, axes of one name must have one length throughout the task.
-        field, name = self.field, self.directory.partition("/")[2].replace("/", ":")
+        name = self.directory.partition("/")[2].replace("/", ":")
+        first_axis = f"step_lane_{self.lanes}" if self.lanes > 1 else "step"
         return array_document(
-            [
-                f"step_lane_{self.lanes}" if self.lanes > 1 else "step",
-                *(f"{name}_{axis}" for axis in range(len(field.shape))),
-            ],
-            [self.length(stop), *field.shape],
-            self.data_type or field.dtype.name,
-            self.length(self.chunk_rows),
-            self._entry_codecs() if self.lanes else None,
-            dict(self.attributes),
+            axes=[first_axis, *(f"{name}_{axis}" for axis in range(len(self.field.shape)))],
+            shape=[self.length(stop), *self.field.shape],
+            data_type=self.data_type or self.field.dtype.name,
+            chunk_rows=self.length(self.chunk_rows),
+            value_codecs=self._value_codecs() if self.lanes else None,
+            attributes=dict(self.attributes),
         )
 
-    def _entry_codecs(self) -> list[dict[str, Any]]:
+    def _value_codecs(self) -> list[dict[str, Any]]:
+        """Return the Zarr codecs that decode one value of a pack."""
         if self.data_type:
-            return [
-                {"name": {"string": "vlen-utf8", "bytes": "vlen-bytes"}[self.data_type], "configuration": {}}
-            ]
+            return [{"name": _VARIABLE_LENGTH_CODECS[self.data_type], "configuration": {}}]
         return self.codec.documents(self.field.shape, self.field.dtype) if self.codec else [RAW]
 
     def chunk_name(self, chunk: int) -> str:
+        """Return the name of a chunk's file, from the buffer's root."""
         return f"{self.directory}/c.{chunk}{'.0' * len(self.field.shape)}"
 
     def chunks(self, start: int, stop: int) -> range:
-        """The chunks that hold rows `start` to `stop`."""
-        return (
-            range(start // self.chunk_rows, (stop - 1) // self.chunk_rows + 1) if start < stop else range(0)
-        )
+        """Return the numbers of the chunks that hold the rows from `start` to before `stop`."""
+        if start >= stop:
+            return range(0)
+        return range(start // self.chunk_rows, (stop - 1) // self.chunk_rows + 1)
+
+    def needed_chunks(self, start: int, stop: int) -> range:
+        """Return the numbers of the chunks that must exist for the steps from `start` to before `stop`."""
+        return self.chunks(self.first_needed_row(start), stop) if start < stop else range(0)
 
     def head_bytes(self, rows: int) -> int:
         """How much of a chunk's beginning `cut` needs to see."""
@@ -95,9 +117,10 @@ class ArraySpec:
         return head.ljust(self.chunk_bytes, b"\xff"), size_bytes, size_bytes
 
     def first_needed_row(self, start: int) -> int:
+        """Return the first row that must stay on the disk while the stored range begins at `start`."""
         return max(start - self.rows_kept_behind, 0)
 
 
 def chunk_numbers(file_names: list[str]) -> list[int]:
-    """Of those that name chunks, in order."""
+    """Return the numbers of the chunks among an array's files, in ascending order."""
     return sorted({int(match[1]) for match in map(_CHUNK_NAME.fullmatch, file_names) if match})

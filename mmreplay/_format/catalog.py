@@ -1,54 +1,66 @@
-"""The buffer's root document: its format version and its tasks."""
+"""The catalog: the buffer's root document, which has its format version and lists its tasks."""
 
 import json
 import os
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from mmreplay._format.documents import compact, parsing, sealed_group_document, unseal
+from mmreplay._format.documents import canonical_json, parsing, sealed_group_document, unseal
 from mmreplay._format.names import ZARR_JSON, escape
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import lazy_property
 from mmreplay.errors import FormatError
 
 FORMAT_VERSION = 2
-"""The newest. A buffer stays at 1 until the record of one of its tasks is to list a feature."""
+"""The newest version. A buffer stays at version 1 until one of its tasks needs a feature."""
 MAX_TASKS = 20_000  # A process keeps one map for each task that it uses.
 MAX_TASK_ID = 2**40
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """A task exists exactly while it is listed here."""
+    """The list of a buffer's tasks. A task exists exactly while it is listed here.
+
+    Attributes:
+        uid: Random text that tells this buffer from others. Snapshots and backups keep it.
+        task_ids: The id of each task by its name, in order of creation.
+        next_task_id: The id that the next task gets. No id is given out twice.
+        rng_state: In a snapshot, the random state of the handle that made it, as JSON.
+        format: The buffer's format version.
+    """
 
     uid: str = field(default_factory=lambda: os.urandom(16).hex())
-    task_ids: dict[str, int] = field(default_factory=dict)  # By name, in order of creation.
+    task_ids: dict[str, int] = field(default_factory=dict)
     next_task_id: int = 0
-    rng_state: str | None = None  # Of whoever made this snapshot, as JSON.
+    rng_state: str | None = None
     format: int = 1
 
     @lazy_property
-    def _listing(self) -> bytes:
-        return compact(list(self.task_ids.items()))
+    def _tasks_json(self) -> bytes:
+        return canonical_json(list(self.task_ids.items()))
 
     def with_task(self, name: str, task_id: int) -> Self:
-        """It costs little however many tasks there are, as does encoding the result."""
+        """Return the catalog with one more task. This and its `encode` are fast with many tasks too."""
         longer = replace(self, task_ids=self.task_ids | {name: task_id}, next_task_id=task_id + 1)
-        entry = b"," * bool(self.task_ids) + compact([name, task_id])
-        vars(longer)["_listing"] = b"%s%s]" % (self._listing[:-1], entry)
+        # Extend the JSON that is there, and store it as the value of the new catalog's lazy property.
+        separator = b"," if self.task_ids else b""
+        vars(longer)["_tasks_json"] = (
+            self._tasks_json[:-1] + separator + canonical_json([name, task_id]) + b"]"
+        )
         return longer
 
     def encode(self) -> bytes:
-        ours = {
+        attributes = {
             "format": self.format,
             "uid": self.uid,
             "next_task_id": self.next_task_id,
             "rng_state": self.rng_state,
         }
-        return sealed_group_document("mmreplay", ours, "tasks", self._listing)
+        return sealed_group_document(attributes, "tasks", self._tasks_json)
 
     @classmethod
     def decode(cls, content: bytes, buffer_path: str) -> Self:
+        """Parse a catalog. Raise `FormatError` for another program's store or a newer version."""
         path = os.path.join(buffer_path, ZARR_JSON)
         with parsing(path):
             attributes = json.loads(content).get("attributes", {})

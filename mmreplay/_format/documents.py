@@ -1,4 +1,7 @@
-"""Zarr v3 metadata documents, and the checksum that guards our attributes in them."""
+"""Zarr v3 documents (the `zarr.json` files), and the checksum that guards our attributes in them.
+
+To *seal* attributes is to add the key `checksum`, which is the CRC-32 of the others as canonical JSON.
+"""
 
 import json
 import re
@@ -11,11 +14,15 @@ from mmreplay._codecs.base import RAW
 from mmreplay.errors import DamagedError
 
 MAX_DOCUMENT_BYTES = 64 << 20
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
+"""What parsing a damaged document, or looking into the result, can raise."""
+
 _FILL_VALUES = {"bool": False, "float": 0.0, "complex": [0.0, 0.0], "string": "", "bytes": ""}
 
 
 def group_document(attributes: dict[str, Any] | None = None) -> bytes:
-    return _encoded({"zarr_format": 3, "node_type": "group", "attributes": attributes or {}})
+    """Return the document of a Zarr group."""
+    return _encode({"zarr_format": 3, "node_type": "group", "attributes": attributes or {}})
 
 
 def array_document(
@@ -23,16 +30,19 @@ def array_document(
     shape: Sequence[int],
     data_type: str,
     chunk_rows: int,
-    entry_codecs: list[dict[str, Any]] | None = None,
+    value_codecs: list[dict[str, Any]] | None = None,
     attributes: dict[str, Any] | None = None,
 ) -> bytes:
-    """An array whose chunk files are raw C arrays; with `entry_codecs`, packs of single rows."""
+    """Return the document of a Zarr array.
+
+    Its chunks are raw C arrays. With `value_codecs` they are packs, in which those codecs encode each row.
+    """
     codecs: list[dict[str, Any]] = [RAW]
-    if entry_codecs is not None:
+    if value_codecs is not None:
         # With an index at its start and no checksum on that, a pack stays valid while it is appended to.
-        pack = {"chunk_shape": [1, *shape[1:]], "codecs": entry_codecs, "index_codecs": codecs}
+        pack = {"chunk_shape": [1, *shape[1:]], "codecs": value_codecs, "index_codecs": codecs}
         codecs = [{"name": "sharding_indexed", "configuration": {**pack, "index_location": "start"}}]
-    return _encoded(
+    return _encode(
         {
             "zarr_format": 3,
             "node_type": "array",
@@ -50,8 +60,8 @@ def array_document(
 
 
 def is_our_node(content: bytes) -> bool:
-    """Whether it is the document of a group or array as we make them inside a task."""
-    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    """Return whether this is the document of a group or an array as mmreplay makes them inside a task."""
+    with suppress(*MALFORMED):
         document = json.loads(content)
         if document["node_type"] == "group":
             return bool(document == json.loads(group_document()))
@@ -60,48 +70,56 @@ def is_our_node(content: bytes) -> bool:
 
 
 def seal(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes with their checksum."""
     return {**attributes, "checksum": _checksum(attributes)}
 
 
-def sealed_group_document(name: str, attributes: dict[str, Any], key: str, value: bytes) -> bytes:
-    """A group with sealed attributes under `name`. That of `key` is long, and comes `compact` already."""
-
-    def filled_in(tree: dict[str, Any]) -> bytes:
-        # Quotes inside text are escaped, so only the key itself can match.
-        before, entry, after = compact(tree).partition(compact({key: 0})[1:-1])
-        return b"".join([before, entry[:-1], value, after])
-
-    ours = attributes | {key: 0}
-    ours["checksum"] = zlib.crc32(filled_in(ours))
-    return filled_in(json.loads(group_document({name: ours}))) + b"\n"
-
-
-def compact(value: Any) -> bytes:
-    """As checksums cover it."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
-
-
 def unseal(attributes: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    """The attributes named in `keys`, if they match their checksum. Others may have been added by anyone."""
+    """Return the attributes that `keys` names. Raise `ValueError` if they do not match their checksum.
+
+    Further keys are ignored, since anyone may have added them.
+    """
     ours = {key: attributes[key] for key in keys}
     if attributes["checksum"] != _checksum(ours):
         raise ValueError("its content does not match its checksum")
     return ours
 
 
+def sealed_group_document(attributes: dict[str, Any], long_key: str, long_json: bytes) -> bytes:
+    """Return the document of a group that has sealed attributes under the key `mmreplay`.
+
+    One more attribute, `long_key`, has a value that is slow to encode. The caller gives that as canonical
+    JSON, and it is pasted in where a placeholder stood.
+    """
+
+    def encode(tree: dict[str, Any]) -> bytes:
+        placeholder = canonical_json({long_key: 0})[1:-1]
+        # Quotes inside text are escaped, so only the key itself can match.
+        return canonical_json(tree).replace(placeholder, placeholder.removesuffix(b"0") + long_json, 1)
+
+    ours = attributes | {long_key: 0}
+    ours["checksum"] = zlib.crc32(encode(ours))
+    return encode(json.loads(group_document({"mmreplay": ours}))) + b"\n"
+
+
+def canonical_json(value: Any) -> bytes:
+    """Return the value as the JSON that checksums cover, which has sorted keys and no white space."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
 @contextmanager
 def parsing(path: str) -> Iterator[None]:
-    """Whatever goes wrong in reading a document means that the file is damaged."""
+    """Turn whatever goes wrong in parsing a document into a `DamagedError` that names its file."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError) as error:
+    except MALFORMED as error:
         reason = f"{error} is missing" if type(error) is KeyError else str(error)
         raise DamagedError(f"{path} is damaged ({reason}); restore it from a copy") from error
 
 
 def _checksum(attributes: dict[str, Any]) -> int:
-    return zlib.crc32(compact(attributes))
+    return zlib.crc32(canonical_json(attributes))
 
 
-def _encoded(document: dict[str, Any]) -> bytes:
+def _encode(document: dict[str, Any]) -> bytes:
     return json.dumps(document, allow_nan=False).encode() + b"\n"

@@ -1,51 +1,51 @@
-"""What a reader must know beyond format 1. A task's record lists the features that the task uses.
+"""Features: what a reader must know beyond format 1 to use a task. A task's record lists those that it uses.
 
-A kind of field that format 1 lacks brings a feature of its own. The others are named here.
+A release refuses a task that lists a feature which it does not know. The text under each name says what would
+go wrong otherwise. Each kind of field that format 1 lacks brings a feature of its own; all others are named
+here.
 """
 
 from collections.abc import Collection, Iterable
 
-from mmreplay._schema.flags import Ends, flag_paths
-from mmreplay._util.trees import Path
+from mmreplay._schema.flags import Ends
 from mmreplay.errors import FormatError
 
 AGENT_FLAGS = "agent-flags"
-"""`terminals` or `truncations` is a group. A writer that did not know would end no episode by it."""
+"""`terminals` or `truncations` is a group of fields. An older writer would end no episode by it."""
 
 LABELS, CONSUMERS, UPDATED_ATTRS = "labels", "consumers", "updated-attrs"
-"""The task has such notes. A reader that did not know would draw discarded steps, or lose them in a copy."""
+"""The task has metadata of that kind. An older reader would draw discarded steps, or lose it in a copy."""
 
-NOTE_JOURNALS = "note-journals"
-"""The task's notes lie in journals. A reader that did not know would look for documents."""
+METADATA_JOURNALS = "note-journals"
+"""The task's metadata lies in journals. An older reader would look for it in documents."""
 
 ENDS: dict[Ends, str] = {"any": "ends-any", "all": "ends-all"}
-"""The task was given that `ends`. The feature is all that is stored of it."""
+"""The task was given that value of `ends`. The feature is all that is stored of it."""
 
 ROLES = "roles"
-"""The record says which fields have which roles. A writer that did not know would end no episode by them."""
+"""The record says which fields have which roles. An older writer would end no episode by them."""
 
 JUMPS_ALLOWED = "jumps-allowed"
 """The task was given `jumps="allow"`. The feature is all that is stored of it."""
 
 IDENTITIES = "identities"
-"""Steps were copied into the task. A reader that did not know would split it otherwise than their source."""
+"""Steps were copied into the task. An older reader would split them differently from their source."""
 
 WHOLE_UPDATES = "whole-updates"
-"""Mutable values have checksums and a journal. A writer that did not know would part them from both."""
+"""Mutable values have checksums and an update journal. An older writer would update the values alone."""
 
 _KNOWN = frozenset(
     {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, WHOLE_UPDATES, *ENDS.values()}
-    | {LABELS, CONSUMERS, UPDATED_ATTRS, NOTE_JOURNALS}
+    | {LABELS, CONSUMERS, UPDATED_ATTRS, METADATA_JOURNALS}
 )
 
 
-def features_of(paths: Iterable[Path]) -> set[str]:
-    """Those that a task needs for its fields' names."""
-    return {AGENT_FLAGS for path in flag_paths(paths) if path[1:]}
+def require_known(features: Collection[str], of_kinds: Iterable[str | None], task: str, path: str) -> None:
+    """Raise `FormatError` if a record lists an unknown feature.
 
-
-def require_known(features: Collection[str], also_known: Iterable[str | None], task: str, path: str) -> None:
-    if unknown := sorted(set(features) - _KNOWN - set(also_known)):
+    `of_kinds` has those of the kinds of field.
+    """
+    if unknown := sorted(set(features) - _KNOWN - set(of_kinds)):
         raise FormatError(
             f"task {task!r} ({path}) uses {', '.join(f'{name!r:.60}' for name in unknown[:10])}, which this "
             "mmreplay does not know; upgrade mmreplay. The buffer's other tasks can be used"

@@ -1,4 +1,18 @@
-"""The index of a task: what its words mean. The kernel writes them; all other code reads them here."""
+"""What the words of a task's index mean. The kernel writes them, and all other code reads them through here.
+
+Each step has four words in the array `links`, which never change:
+
+| word | meaning |
+| --- | --- |
+| 0 | The step's checksum. |
+| 1 | How many ids back the previous step of its stream lies, or 0 if it has none. |
+| 2 | How many ids back the first step of its episode lies. |
+| 3 | Its position in its episode. Bit 30 is set if it closes an append, and bit 31 if it ends the episode. |
+
+Each step also has one word in the array `forward`, which does change. Its low bits say how many ids ahead the
+next step of the stream lies. While there is no next step, bit 30 is set and the low bits name the writer.
+Bit 31 says that `end_episode` was called after the step.
+"""
 
 from typing import NamedTuple
 
@@ -10,24 +24,24 @@ from mmreplay._util.arrays import Ids, Mask
 
 MAX_ID = 2**62
 MAX_EPISODE_STEPS = 2**30 - 1
-"""The most steps that an episode, or one append, can have; and the farthest that a link can reach."""
+"""The most steps that an episode or one append can have. It is also the farthest that a link can reach."""
 PRIORITY_BLOCK_ROWS = 32
 
 LINKS = Field(4, "uint32")
 FORWARD = Field((), "uint32", mutable=True)
 IDENTITY = Field(2, "int64")
-"""Of a copied step: its episode's identity, and its fingerprint, which is never 0. Other steps have zeros."""
+"""A copied step has its episode's identity and its own fingerprint, which is never 0. Others have zeros."""
 INDEX_ROW_BYTES = LINKS.row_bytes + FORWARD.row_bytes
 
 Words = NDArray[np.uint32]
 
-_ENDS = np.uint32(1 << 31)
-_CLOSES_APPEND = np.uint32(1 << 30)
-_MARKED_END = np.uint32(1 << 31)
+_ENDS_EPISODE = np.uint32(1 << 31)  # In word 3.
+_CLOSES_APPEND = np.uint32(1 << 30)  # In word 3.
+_MARKED_END = np.uint32(1 << 31)  # In a forward word.
 
 
 class LinkRows(NamedTuple):
-    """Rows of the array `links`, for consecutive steps from `start` on."""
+    """The rows of the array `links` for consecutive steps, of which the first has the id `start`."""
 
     start: int
     words: Words
@@ -42,49 +56,57 @@ class LinkRows(NamedTuple):
 
     @property
     def predecessors(self) -> Ids:
-        """The id of the step before each in its stream, or -1."""
+        """For each step, the id of the previous step in its stream, or -1."""
         return np.where(self.words[:, 1] > 0, self.ids - self.words[:, 1], -1)
 
     @property
     def first_ids(self) -> Ids:
-        """The id of the first step of each one's episode, or of the first that was copied here."""
+        """For each step, the id of its episode's first step, or of the first one that was copied here."""
         return self.ids - self.words[:, 2]
 
     @property
     def positions(self) -> Ids:
-        """In their episodes."""
+        """The position of each step in its episode, from 0."""
         return (self.words[:, 3] & MAX_EPISODE_STEPS).astype(np.int64)
 
     @property
     def closes_append(self) -> Mask:
-        """Whether each is the last step of the call that stored it."""
-        return np.asarray(self.words[:, 3] & _CLOSES_APPEND != 0)
+        """Whether each step is the last of the call that stored it."""
+        return np.asarray((self.words[:, 3] & _CLOSES_APPEND) != 0)
 
     def ends(self, forward: Words) -> Mask:
-        """Whether each ends its episode, by a flag or by `end_episode`, given its forward word."""
-        return np.asarray((self.words[:, 3] & _ENDS != 0) | is_marked_end(forward))
+        """Return whether each step ends its episode, by a flag or by `end_episode`.
+
+        `forward` has their words.
+        """
+        return np.asarray(((self.words[:, 3] & _ENDS_EPISODE) != 0) | is_marked_end(forward))
 
 
 def is_marked_end(forward: Words) -> Mask:
-    """Whether `end_episode` was called after each step."""
-    return np.asarray(forward & _MARKED_END != 0)
+    """Return whether `end_episode` was called after each step, given its forward word."""
+    return np.asarray((forward & _MARKED_END) != 0)
 
 
 def position_words(positions: Ids, ends: Mask) -> Words:
-    """What the appender takes for steps that are copied."""
-    return np.asarray(positions.astype(np.uint32) | ends * _ENDS, np.uint32)
+    """Return word 3 for steps that are copied, as the kernel's appender takes it."""
+    return np.asarray(positions.astype(np.uint32) | (ends * _ENDS_EPISODE), np.uint32)
 
 
 def forward_words_to(forward: Words, distances: Ids) -> Words:
-    """The forward words of steps whose successors lie that many ids ahead."""
-    return np.asarray(forward & _MARKED_END | distances, np.uint32)
+    """Return these forward words, changed to point that many ids ahead. A marked end stays marked."""
+    return np.asarray((forward & _MARKED_END) | distances, np.uint32)
 
 
 def cut_forward_words(forward: Words, start: int, stop: int) -> Words:
-    """The forward words of steps from `start` on, for a copy that ends at `stop` and has no writers."""
+    """Return the forward words of the steps from `start` on, as a copy that ends at `stop` must have them.
+
+    A word that points to `stop` or beyond is cleared, and so is one that names a writer. Marked ends stay.
+    """
     words = forward.copy()
-    # Few words are large enough to be worth a closer look.
-    rows = np.flatnonzero(words >= max(min(stop - start, MAX_EPISODE_STEPS + 1) - len(words), 0))
+    # A word below this bound names no writer, and stays below `stop` even from the last row. Most words do.
+    harmless_below = max(min(stop - start, MAX_EPISODE_STEPS + 1) - len(words), 0)
+    rows = np.flatnonzero(words >= harmless_below)
     distances = (words[rows] & ~_MARKED_END).astype(np.int64)
-    words[rows[(distances > MAX_EPISODE_STEPS) | (start + rows + distances >= stop)]] &= _MARKED_END
+    names_writer = distances > MAX_EPISODE_STEPS
+    words[rows[names_writer | (start + rows + distances >= stop)]] &= _MARKED_END
     return words

@@ -1,4 +1,7 @@
-"""The document that says which objects make up each file of a backed-up buffer."""
+"""The manifest of a backup: the document that says which pieces make up each file of the buffer.
+
+Each piece is stored as an object that is named by its SHA-256, so backups share the pieces that are equal.
+"""
 
 import json
 import re
@@ -10,19 +13,27 @@ from mmreplay._format.names import RUNTIME
 from mmreplay._util.arguments import whole_number
 from mmreplay.errors import FormatError
 
-FORMAT_VERSION = 1
+MANIFEST_VERSION = 1
 DIGEST = re.compile(r"[0-9a-f]{64}")
 LARGEST_PIECE_BYTES = 16 << 20
 
 Piece = tuple[str, int]
-"""An object's SHA-256 in hex, and its size."""
+"""A piece of a file: its SHA-256 in hex, and its size in bytes."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of one backup.
+
+    Attributes:
+        buffer_uid: The uid of the buffer that was backed up.
+        taken_ns: When the buffer was captured, in nanoseconds since 1970.
+        files: The size and the pieces of each file, by its name. Zeros follow the pieces up to the size.
+    """
+
     buffer_uid: str
-    taken_ns: int  # When the buffer stood so, since 1970.
-    files: dict[str, tuple[int, list[Piece]]]  # By name: the size, and the pieces that it begins with.
+    taken_ns: int
+    files: dict[str, tuple[int, list[Piece]]]
 
     @property
     def pieces(self) -> set[Piece]:
@@ -30,35 +41,33 @@ class Manifest:
 
     def encode(self) -> bytes:
         files = {name: {"size": size, "pieces": pieces} for name, (size, pieces) in self.files.items()}
-        document = seal(
-            {"format": FORMAT_VERSION, "buffer": self.buffer_uid, "taken": self.taken_ns, "files": files}
-        )
-        return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+        ours = {"format": MANIFEST_VERSION, "buffer": self.buffer_uid, "taken": self.taken_ns, "files": files}
+        return json.dumps(seal(ours), separators=(",", ":")).encode() + b"\n"
 
     @classmethod
-    def decode(cls, content: bytes, where: str) -> Self:
-        with parsing(where):
+    def decode(cls, content: bytes, path: str) -> Self:
+        """Parse a manifest. `path` names it in errors."""
+        with parsing(path):
             document = json.loads(content)
             version = whole_number("format", document["format"], 1)
-        if version != FORMAT_VERSION:
-            raise FormatError(f"{where} has format version {version}, which is newer; upgrade mmreplay")
-        with parsing(where):
+        if version != MANIFEST_VERSION:
+            raise FormatError(f"{path} has format version {version}, which is newer; upgrade mmreplay")
+        with parsing(path):
             ours = unseal(document, ("format", "buffer", "taken", "files"))
-            return cls(
-                str(ours["buffer"]),
-                whole_number("taken", ours["taken"], 0),
-                {_name(name): _file(file) for name, file in ours["files"].items()},
-            )
+            taken_ns = whole_number("taken", ours["taken"], 0)
+            files = {_checked_file_name(name): _decode_file(file) for name, file in ours["files"].items()}
+            return cls(str(ours["buffer"]), taken_ns, files)
 
 
-def _name(name: str) -> str:
+def _checked_file_name(name: str) -> str:
+    """Return the name, unless a restore would write it outside the buffer or among the runtime files."""
     parts = name.split("/")
     if "\0" in name or parts[0] == RUNTIME or not {"", ".", ".."}.isdisjoint(parts):
         raise ValueError(f"{name!r:.60} is no file of a buffer")
     return name
 
 
-def _file(file: dict[str, Any]) -> tuple[int, list[Piece]]:
+def _decode_file(file: dict[str, Any]) -> tuple[int, list[Piece]]:
     pieces = [
         (digest, whole_number("a piece", size, 1, LARGEST_PIECE_BYTES)) for digest, size in file["pieces"]
     ]

@@ -1,32 +1,32 @@
-"""The names of tasks and fields on disk."""
+"""The names of a buffer's own files, and of the directories of its tasks and fields."""
 
 import re
 from typing import Any
 
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
-RUNTIME = "_runtime"
-INDEX = "_index"
+RUNTIME = "_runtime"  # The directory of what is disposable: locks, live cursors and staged files.
+INDEX = "_index"  # The group in a task for the arrays that are not fields.
 ZARR_JSON = "zarr.json"
-SPARE_RECORD = f"{INDEX}/links/record.json"  # Inside an array, where Zarr ignores it.
+SPARE_RECORD = f"{INDEX}/links/record.json"  # It lies inside an array, where Zarr ignores it.
 
 MAX_NAME_BYTES = 255
 
-# What a file system, a URL, a glob or a Zarr reader would take for something else. Zarr reserves a
-# leading "__" and names made of dots, and its stores strip a path of white space. TensorStore
-# reserves the ending ".__lock".
+# This matches the characters that a file system, a URL, a glob or a Zarr reader would take for something
+# else. Zarr reserves a leading "__" and names made of dots, and its stores strip a path of white space.
+# TensorStore reserves the ending ".__lock".
 _SPECIAL = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|\ud800-\udfff]|\A(?:[.\s]|_(?=_))|[.\s]\Z|\.(?=__lock\Z)')
 
 
 def escape(name: Any) -> str:
-    """The directory name for a task or field. `urllib.parse.unquote` reverses it."""
+    """Return the directory name for a task or field. `urllib.parse.unquote` reverses it."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a name must be text, not {name!r}")
     if not name:
         raise ArgumentError("a name must not be empty")
     if name.lower() in (RUNTIME, INDEX, ZARR_JSON, "lost+found"):
-        return _quoted(name[0]) + name[1:]
-    escaped = _SPECIAL.sub(lambda match: _quoted(match[0]), name)
+        return _percent_encode(name[0]) + name[1:]
+    escaped = _SPECIAL.sub(lambda match: _percent_encode(match[0]), name)
     if len(escaped.encode()) > MAX_NAME_BYTES:
         raise ArgumentError(
             f"the name {name[:40]!r}... takes {len(escaped.encode())} bytes on disk, over the limit of "
@@ -35,9 +35,10 @@ def escape(name: Any) -> str:
     return escaped
 
 
-def _quoted(text: str) -> str:
+def _percent_encode(text: str) -> str:
     return "".join(f"%{byte:02X}" for byte in text.encode(errors="surrogatepass"))
 
 
 def cursor_name(task_id: int) -> str:
+    """Return the name of the file that holds a task's live cursor."""
     return f"{RUNTIME}/cursor-{task_id}"

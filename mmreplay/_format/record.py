@@ -1,4 +1,4 @@
-"""A task's document: what the task is, and how far it is committed."""
+"""The task record: the document that says what a task stores, and how far its steps are committed."""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, seal, unseal
 from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
 from mmreplay._format.layout import Layout
@@ -18,42 +19,59 @@ from mmreplay._util.trees import field_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ATTRS_BYTES = 1 << 20
-SOURCES_ATTR = "imported_sources"  # An attr that only the record can have, since it changes with `stop`.
-FIRST_SOURCE_ATTR = "imported"  # An attr that says where an imported task came from.
-SPLICING_ATTR = (
-    "_splicing_from"  # An attr that users never see: rows from that id on may be half of a source.
-)
 MAX_ALPHA = 100
 UNBOUNDED = MAX_COUNT + 1
-"""The capacity, in a live cursor, of a task that has none."""
+"""The capacity that a live cursor holds for a task that has none."""
+
+FIRST_SOURCE_ATTR = "imported"
+"""The attr that says where an imported task came from."""
+SOURCES_ATTR = "imported_sources"
+"""The attr that lists what was imported. Only the record can hold it, since it must change with `stop`."""
+SPLICING_ATTR = "_splicing_from"
+"""An attr that users never see. It says that the rows from that id on may be only part of an import."""
 
 
 @dataclass(frozen=True)
 class TaskRecord:
-    """Replacing this document is the commit."""
+    """The content of a task's `zarr.json`. Replacing that file is what commits the task.
+
+    Attributes:
+        buffer_uid: The uid of the buffer that the task belongs to.
+        attrs: The attrs that the task was created with. Later ones are in its metadata.
+        layout: The task's arrays, or None until its fields are known.
+        start: The first committed id.
+        stop: The id after the last committed one.
+        synced: The rows below this id are on the disk. It is less than `stop` only after a commit that was
+            not durable (`sync_every=None`).
+        alpha: The exponent of the priorities, if there are any. The layout has it too, but priorities can be
+            switched on before there is a layout.
+        largest_mass: The largest `priority ** alpha` so far, which is what a new step gets.
+        features: What a reader must know beyond format 1. A record never loses a feature.
+        meaning: The roles, `ends` and `jumps` that the task was given.
+    """
 
     buffer_uid: str
     name: str
     id: int
     capacity: int | None
     attrs: dict[str, Any]
-    layout: Layout | None  # None until the fields are known.
+    layout: Layout | None
     start: int = 0
     stop: int = 0
-    synced: int = 0  # Rows below it are on the disk. Less than `stop` only after a scratch commit.
-    # The layout has it too, but priorities may be switched on before there is one.
+    synced: int = 0
     alpha: float | None = None
     largest_mass: float = 1.0
-    features: frozenset[str] = frozenset()  # Only in a buffer of format 2. They are never taken away.
+    features: frozenset[str] = frozenset()
     meaning: Meaning = field(default_factory=Meaning)
 
     def with_layout(self, layout: Layout | None) -> Self:
-        """It gains the features of the new fields."""
-        needed = (layout.features if layout else set()) - (self.layout.features if self.layout else set())
-        return replace(self, layout=layout, features=self.features | needed)
+        """Return the record with another layout, and with the features that are new in that."""
+        before = self.layout.features if self.layout else set()
+        after = layout.features if layout else set()
+        return replace(self, layout=layout, features=self.features | (after - before))
 
     def with_meaning(self, meaning: Meaning) -> Self:
-        """It gains the features that the meaning needs. `ends` and `jumps` are stored as features alone."""
+        """Return the record with another meaning and its features, which alone store `ends` and `jumps`."""
         needed = {ENDS[meaning.ends]} if meaning.ends else set()
         if meaning.given or meaning.taken:
             needed.add(ROLES)
@@ -61,13 +79,31 @@ class TaskRecord:
             needed.add(JUMPS_ALLOWED)
         return replace(self, meaning=meaning, features=self.features | needed)
 
-    def oldest(self, stop: int, start: int | None = None) -> int:
-        """The first id that its capacity leaves at that `stop`, and no earlier than `start` or its own."""
+    @property
+    def arrays(self) -> tuple[ArraySpec, ...]:
+        """The task's arrays. It has none until its fields are known."""
+        return self.layout.arrays if self.layout else ()
+
+    def oldest_id(self, stop: int, start: int | None = None) -> int:
+        """Return the first id that the capacity keeps when the steps end at `stop`.
+
+        The result is no less than `start`, which is by default the record's.
+        """
         return max(self.start if start is None else start, stop - (self.capacity or UNBOUNDED))
 
     @property
     def document_name(self) -> str:
         return record_name(self.name)
+
+    def documents(self) -> dict[str, bytes]:
+        """Return the record's files by name.
+
+        They include the spare that `repair` reads if this one is lost.
+        """
+        names = [self.document_name]
+        if self.layout is not None:
+            names.append(f"{escape(self.name)}/{SPARE_RECORD}")
+        return dict.fromkeys(names, self.encode())
 
     def encode(self) -> bytes:
         task: dict[str, Any] = {"buffer": self.buffer_uid, "name": self.name, "id": self.id}
@@ -81,16 +117,13 @@ class TaskRecord:
             "task": task,
             "priorities": None if self.alpha is None else {"alpha": self.alpha, "largest": self.largest_mass},
             "layout": self.layout and self.layout.encode(),
-        } | ({"features": sorted(self.features)} if self.features else {})
+        }
+        if self.features:
+            attributes["features"] = sorted(self.features)
         return group_document(seal(attributes))
 
-    def documents(self) -> dict[str, bytes]:
-        """By file name: the record, and a spare from which `repair` can tell how to read the steps."""
-        names = [self.document_name] + [f"{escape(self.name)}/{SPARE_RECORD}"] * (self.layout is not None)
-        return dict.fromkeys(names, self.encode())
-
     def encode_new(self) -> bytes:
-        """For a record with new fields or attrs, whose size nobody has checked yet."""
+        """Encode a record that has new fields or attrs. Raise `ArgumentError` if they make it too large."""
         content = self.encode()
         if len(content) > MAX_DOCUMENT_BYTES // 4:
             raise ArgumentError(
@@ -101,41 +134,46 @@ class TaskRecord:
 
     @classmethod
     def decode(cls, content: bytes, path: str, kinds: Kinds) -> Self:
+        """Parse a record. Raise `FormatError` if it has an unknown feature, and `DamagedError` for damage."""
         with parsing(path):
-            ours = _attributes(content)
-            task, features = dict(ours["task"]), frozenset(map(str, ours.get("features", ())))
+            ours = _unseal_record(content)
+            task = dict(ours["task"])
+            features = frozenset(map(str, ours.get("features", ())))
         require_known(features, (kind.feature for kind in kinds), task.get("name", ""), path)
         with parsing(path):
-            capacity = ours["capacity"]
-            priorities = ours["priorities"]
-            alpha = None if priorities is None else real_number("alpha", priorities["alpha"], 0, MAX_ALPHA)
-            layout = (
-                None
-                if ours["layout"] is None
-                else Layout.decode(task["name"], ours["layout"], alpha, features, kinds)
-            )
+            alpha, largest_mass = _decode_priorities(ours["priorities"])
+            layout = None
+            if ours["layout"] is not None:
+                layout = Layout.decode(task["name"], ours["layout"], alpha, features, kinds)
             stop = whole_number("stop", ours["cursor"]["stop"], 0, MAX_COUNT if layout else 0)
             return cls(
                 buffer_uid=task["buffer"],
                 name=task["name"],
                 id=task["id"],
-                capacity=None if capacity is None else whole_number("capacity", capacity, 1),
+                capacity=None if ours["capacity"] is None else whole_number("capacity", ours["capacity"], 1),
                 attrs=checked_attrs(ours["attrs"]),
                 layout=layout,
                 start=whole_number("start", ours["cursor"]["start"], 0, stop),
                 stop=stop,
                 synced=whole_number("synced", ours["synced"], 0, stop),
                 alpha=alpha,
-                largest_mass=1.0
-                if priorities is None
-                else real_number("largest", priorities["largest"], 1, 2.0**128),
+                largest_mass=largest_mass,
                 features=features,
                 meaning=_decode_semantics(task, features, ours["attrs"]),
             )
 
 
+def _decode_priorities(priorities: dict[str, Any] | None) -> tuple[float | None, float]:
+    """Return a record's `alpha` and `largest_mass`."""
+    if priorities is None:
+        return None, 1.0
+    alpha = real_number("alpha", priorities["alpha"], 0, MAX_ALPHA)
+    return alpha, real_number("largest", priorities["largest"], 1, 2.0**128)
+
+
 def _decode_semantics(task: dict[str, Any], features: frozenset[str], attrs: dict[str, Any]) -> Meaning:
-    given, taken = (dict(task["roles"][key]) if ROLES in features else {} for key in ("given", "taken"))
+    roles = task["roles"] if ROLES in features else {"given": {}, "taken": {}}
+    given, taken = dict(roles["given"]), dict(roles["taken"])
     return Meaning(
         given={role: None if path is None else field_path(tuple(path)) for role, path in given.items()},
         ends=next((ends for ends, feature in ENDS.items() if feature in features), None),
@@ -145,16 +183,17 @@ def _decode_semantics(task: dict[str, Any], features: frozenset[str], attrs: dic
 
 
 def _was_imported_shuffled(attrs: dict[str, Any]) -> bool:
-    """Whether the steps are transitions in no order, which release 2 noted only among an import's options."""
-    imported = attrs.get("imported")
+    """Return whether the steps are transitions in no order. Release 2 said so only in an import's options."""
+    imported = attrs.get(FIRST_SOURCE_ATTR)
     return isinstance(imported, dict) and str(imported.get("options")).endswith(", None, True)")
 
 
-def _attributes(content: bytes) -> dict[str, Any]:
+def _unseal_record(content: bytes) -> dict[str, Any]:
+    """Return the attributes of a record that its checksum covers."""
     attributes = json.loads(content)["attributes"]
     keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
     try:
-        return unseal(attributes, keys)  # In format 1, "features" may be somebody else's.
+        return unseal(attributes, keys)  # In format 1, another program may have added a key "features".
     except ValueError:
         if "features" not in attributes:
             raise
@@ -162,27 +201,27 @@ def _attributes(content: bytes) -> dict[str, Any]:
 
 
 def decode_owner(content: bytes, path: str) -> tuple[str, str, int, int]:
-    """(buffer's uid, task's name, its id, its `stop`), whatever features the record has."""
+    """Return a record's buffer uid, task name, task id and `stop`, even if it has unknown features."""
     with parsing(path):
-        ours = _attributes(content)
-        return (
-            str(ours["task"]["buffer"]),
-            str(ours["task"]["name"]),
-            int(ours["task"]["id"]),
-            int(ours["cursor"]["stop"]),
-        )
+        ours = _unseal_record(content)
+        task = ours["task"]
+        return str(task["buffer"]), str(task["name"]), int(task["id"]), int(ours["cursor"]["stop"])
 
 
 def record_name(task_name: str) -> str:
+    """Return the name of the file that holds a task's record, from the buffer's root."""
     return f"{escape(task_name)}/{ZARR_JSON}"
 
 
 def checked_attrs(attrs: Any) -> dict[str, Any]:
-    """A copy of `attrs` as it reads back from JSON."""
+    """Return a copy of `attrs` as it would read back from JSON.
+
+    Raise `ArgumentError` if it cannot be stored.
+    """
     if not isinstance(attrs, Mapping):
         raise ArgumentTypeError(f"attrs must be a dict, not {attrs!r:.60}")
     try:
-        text = json.dumps(_plain(attrs, depth=0), allow_nan=False)
+        text = json.dumps(_to_builtin_types(attrs, depth=0), allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ArgumentError(
             f"attrs must be JSON (text keys; text, finite numbers, bools, None, lists and dicts): {error}"
@@ -194,16 +233,17 @@ def checked_attrs(attrs: Any) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _to_builtin_types(value: Any, depth: int) -> Any:
+    """Convert NumPy's values, tuples and mappings to what `json` takes. Refuse a key that is not text."""
     if depth > 64:
         raise ValueError("they are nested more than 64 deep")
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, (list, tuple)):
-        return [_plain(item, depth + 1) for item in value]
+        return [_to_builtin_types(item, depth + 1) for item in value]
     if not isinstance(value, Mapping):
         return value
     for key in value:
         if not isinstance(key, str):
             raise TypeError(f"the key {key!r} is not text")
-    return {key: _plain(item, depth + 1) for key, item in value.items()}
+    return {key: _to_builtin_types(item, depth + 1) for key, item in value.items()}

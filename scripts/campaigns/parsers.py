@@ -18,9 +18,7 @@ from campaigns import workload
 from mmreplay._conditions import filter_parser
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._fields.kinds import KINDS
-from mmreplay._format import chunking
-from mmreplay._format import metadata_files as note_files
-from mmreplay._format import task_metadata as note_format
+from mmreplay._format import chunking, metadata_files, task_metadata
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import parsing, seal
 from mmreplay._format.manifest import Manifest
@@ -141,25 +139,32 @@ def manifests(scratch: Path) -> Target:
 
 def notes(scratch: Path) -> Target:
     """The documents of release 2, and the headers and entries of journals."""
-    kinds = note_format.NOTE_KINDS
+    kinds = task_metadata.METADATA_KINDS
     path = _buffer(scratch)
-    journals = [(path / note_files.journal_name("plain", kind)).read_bytes() for kind in kinds]
-    entries = [note_files.decode_entries(journal[note_files.HEADER_BYTES :])[0] for journal in journals]
-    states = [kind.applied({}, own) for kind, own in zip(kinds, entries, strict=True)]
-    seeds = [journal[: note_files.HEADER_BYTES] for journal in journals]
+    journals = [(path / metadata_files.journal_name("plain", kind)).read_bytes() for kind in kinds]
+    entries = [
+        metadata_files.decode_entries(journal[metadata_files.HEADER_BYTES :])[0] for journal in journals
+    ]
+    states = [kind.apply_entries({}, own) for kind, own in zip(kinds, entries, strict=True)]
+    seeds = [journal[: metadata_files.HEADER_BYTES] for journal in journals]
     for kind, state in zip(kinds, states, strict=True):
-        seeds += [note_files.old_document(kind, state, bytes(8)), json.dumps(kind.encoded(state)).encode()]
+        seeds += [
+            metadata_files.encode_legacy_document(kind, state, bytes(8)),
+            json.dumps(kind.to_entry(state)).encode(),
+        ]
 
     def parse(content: bytes) -> None:
         journal = struct.pack("<II", len(content), zlib.crc32(content)) + content + content
         with refusals(), parsing("input"):
-            note_files.JournalHeader.decode(content)
+            metadata_files.JournalHeader.decode(content)
         for kind, state in zip(kinds, states, strict=True):
             with refusals(), parsing("input"):
-                entry = note_files.decode_old_document(_resealed(content, "attributes", "mmreplay"))[0]
-                kind.encoded(kind.applied({}, [entry]))
+                entry = metadata_files.decode_legacy_document(_resealed(content, "attributes", "mmreplay"))[0]
+                kind.to_entry(kind.apply_entries({}, [entry]))
             with refusals(), parsing("input"):
-                kind.below(kind.applied(state, note_files.decode_entries(journal)[0]), 5)
+                kind.without_steps_from(
+                    kind.apply_entries(state, metadata_files.decode_entries(journal)[0]), 5
+                )
 
     return seeds, parse
 

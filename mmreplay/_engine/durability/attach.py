@@ -39,7 +39,7 @@ def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: Task
         log = private_log(
             root.locks.file,
             record,
-            record.oldest(record.stop),
+            record.oldest_id(record.stop),
             record.stop,
         )
         log.cursor.is_final = True

@@ -150,7 +150,7 @@ def _carry_out(root: BufferDirectory, commits: list[_Commit], durable: bool, ane
     root.replace(shapes, urgent=True, later=not anew)
     records: dict[str, bytes] = {}
     for each in commits:
-        cleared = each.new.start > each.new.oldest(each.new.stop, each.old.start)
+        cleared = each.new.start > each.new.oldest_id(each.new.stop, each.old.start)
         if cleared or each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
             records |= each.new.documents()
         elif each.new != each.old:

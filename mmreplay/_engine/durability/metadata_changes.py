@@ -16,8 +16,8 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._engine.live.updates import require_issued
-from mmreplay._format import metadata_files as note_files
-from mmreplay._format.features import NOTE_JOURNALS
+from mmreplay._format import metadata_files
+from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.record import checked_attrs
 from mmreplay._format.task_metadata import ConsumerOffset
 from mmreplay._schema.labels import Label, merged_labels, require_compatible
@@ -65,7 +65,7 @@ def set_consumer_offset(root: BufferDirectory, log: TaskLog, name: str, place: C
 
 def append(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], changes: dict[str, Any]) -> None:
     kind = notes.kind
-    entry = note_files.encode_entry(kind.encoded(changes))
+    entry = metadata_files.encode_entry(kind.to_entry(changes))
     create_journal(root, log, notes)
     reading = notes.reading(look=True)
     if metadata_commit.needs_replacing(reading):
@@ -86,7 +86,7 @@ def append(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], chan
 
 def create_journal(root: BufferDirectory, log: TaskLog, new: MetadataReader[Any]) -> None:
     """Write a journal for a new kind, and for each that release 2 stored. Then name them in the record."""
-    if {new.kind.name, NOTE_JOURNALS} <= new.record.features:
+    if {new.kind.name, METADATA_JOURNALS} <= new.record.features:
         return
     record = root.record(log.name, log.id)
     log.adopt_record(record)
@@ -96,11 +96,11 @@ def create_journal(root: BufferDirectory, log: TaskLog, new: MetadataReader[Any]
         states[new.kind] = {}
     if not states:
         return
-    nodes.install(root, nodes.missing_nodes(root, note_files.folder_documents(log.name)))
+    nodes.install(root, nodes.missing_nodes(root, metadata_files.folder_documents(log.name)))
     for kind, state in states.items():
-        content = note_files.encode_journal(kind, state, note_files.new_uid())
-        root.replace({note_files.journal_name(log.name, kind): content})
-    record = replace(record, features=record.features | {new.kind.name, NOTE_JOURNALS})
+        content = metadata_files.encode_journal(kind, state, metadata_files.new_uid())
+        root.replace({metadata_files.journal_name(log.name, kind): content})
+    record = replace(record, features=record.features | {new.kind.name, METADATA_JOURNALS})
     root.upgrade_format_for(record)
     with announce_change(log.cursor):
         root.replace(record.documents())
@@ -108,5 +108,5 @@ def create_journal(root: BufferDirectory, log: TaskLog, new: MetadataReader[Any]
     for kind in states:
         log.cursor.add_to_metadata_counters(kind.number, 2, 0)
     for notes in old:
-        nodes.discard(root, os.path.dirname(note_files.old_document_name(log.name, notes.kind)))
+        nodes.discard(root, os.path.dirname(metadata_files.legacy_document_name(log.name, notes.kind)))
         metadata_commit.remove_old_entries(root, log, notes)

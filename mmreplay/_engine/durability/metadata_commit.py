@@ -16,7 +16,7 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.metadata_reader import MetadataReader, MetadataSnapshot
 from mmreplay._engine.live.reserved_space import is_disk_full
-from mmreplay._format import metadata_files as note_files
+from mmreplay._format import metadata_files
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.labels import DISCARDED, Label
@@ -59,7 +59,7 @@ def recover_metadata(root: BufferDirectory, log: TaskLog) -> None:
             continue
         if reading.header is None:
             continue
-        state = notes.kind.below(reading.state, log.bounds()[1])
+        state = notes.kind.without_steps_from(reading.state, log.bounds()[1])
         if state is not reading.state:
             rewrite_journal(root, log, notes, state)
         elif reading.size != reading.header.committed or needs_replacing(reading):
@@ -81,12 +81,16 @@ def rewrite_journal(
     root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], state: dict[str, Any]
 ) -> None:
     """Replace the journal by one that has this state as its base, less what is evicted."""
-    kind, uid = notes.kind, note_files.new_uid()
+    kind, uid = notes.kind, metadata_files.new_uid()
     state = _unevicted(log, state) if kind is LABELS else state
     if notes.reading().is_old:
-        files = {note_files.old_document_name(log.name, kind): note_files.old_document(kind, state, uid)}
+        files = {
+            metadata_files.legacy_document_name(log.name, kind): metadata_files.encode_legacy_document(
+                kind, state, uid
+            )
+        }
     else:
-        files = {note_files.journal_name(log.name, kind): note_files.encode_journal(kind, state, uid)}
+        files = {metadata_files.journal_name(log.name, kind): metadata_files.encode_journal(kind, state, uid)}
     with _in_doubt(log, notes):
         root.replace(files, urgent=True)
     if not notes.has_journals:
@@ -94,7 +98,7 @@ def rewrite_journal(
 
 
 def remove_old_entries(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any]) -> None:
-    prefix = os.path.basename(note_files.old_entries_name(log.id, notes.kind, b""))
+    prefix = os.path.basename(metadata_files.legacy_entries_name(log.id, notes.kind, b""))
     root.directory.remove(
         [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
     )
@@ -113,7 +117,7 @@ def _replace_if_room(
             _sync(root, log, notes, reading)
         elif reading.header is not None and reading.size:
             root.directory.sync(
-                [note_files.old_entries_name(log.id, notes.kind, reading.header.uid), RUNTIME]
+                [metadata_files.legacy_entries_name(log.id, notes.kind, reading.header.uid), RUNTIME]
             )
 
 
@@ -123,7 +127,7 @@ def _sync(
     """The header follows the entries, and needs no sync of its own: an older one is right too."""
     if reading.header is None:
         return
-    name = note_files.journal_name(log.name, notes.kind)
+    name = metadata_files.journal_name(log.name, notes.kind)
     with _in_doubt(log, notes):
         root.directory.sync([name])
         with root.system_calls(), open(name, "r+b", opener=partial(system.open_in, root.directory)) as file:
@@ -163,7 +167,7 @@ def _has_old_discards(log: TaskLog, labels: dict[str, Label]) -> bool:
 
 def _unevicted(log: TaskLog, labels: dict[str, Label]) -> dict[str, Label]:
     start, stop = _lasting_bounds(log)
-    kept = LABELS.since(labels, start)
+    kept = LABELS.without_steps_below(labels, start)
     if _has_old_discards(log, labels):
         first_ids = kept[DISCARDED].first_ids
         is_stored = first_ids >= start

@@ -54,7 +54,7 @@ def find_intact_range(root: BufferDirectory, record: TaskRecord, live: core.Curs
         start, trusted = _salvage(root, log, record, live.bounds()[0] if live else 0, limit)
     stop = _intact_stop(root, log, start, trusted, limit)
     where = f"task {record.name!r} in {root.path}"
-    if stop < record.stop or start > record.oldest(stop):
+    if stop < record.stop or start > record.oldest_id(stop):
         cause = "it was copied while in use" if copied else "its rows were not synced before a power cut"
         warnings.warn(
             f"{where} had committed steps {record.start} to {record.stop}, but {cause}, and only steps "
@@ -65,7 +65,7 @@ def find_intact_range(root: BufferDirectory, record: TaskRecord, live: core.Curs
     elif live and stop < limit:
         # To be expected after a power cut or in a copy, so it is no warning that could be made an error.
         logging.getLogger("mmreplay").warning("%s: uncommitted steps %d to %d are lost", where, stop, limit)
-    return IntactRange(record.oldest(stop, start), stop, trusted, copied)
+    return IntactRange(record.oldest_id(stop, start), stop, trusted, copied)
 
 
 def recover(root: BufferDirectory, record: TaskRecord) -> None:

@@ -18,7 +18,7 @@ from mmreplay._fields.kinds import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
-from mmreplay._format.metadata_files import old_entries_prefix
+from mmreplay._format.metadata_files import legacy_entries_prefix
 from mmreplay._format.names import RUNTIME, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import UNBOUNDED, TaskRecord, decode_owner, record_name
 from mmreplay._kernel import core
@@ -106,7 +106,7 @@ def drop_task(root: BufferDirectory, name: str) -> None:
     with announce_change(cursor):
         root.replace({ZARR_JSON: rest.encode()}, urgent=True)
     journals = [
-        name for name in root.directory.names(RUNTIME) if name.startswith(old_entries_prefix(task_id))
+        name for name in root.directory.names(RUNTIME) if name.startswith(legacy_entries_prefix(task_id))
     ]
     root.directory.remove([file, *(f"{RUNTIME}/{name}" for name in journals)])
     nodes.discard(root, escape(name))

@@ -16,9 +16,9 @@ from functools import partial
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from mmreplay._files.staging import system_calls
-from mmreplay._format import metadata_files as note_files
+from mmreplay._format import metadata_files
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
-from mmreplay._format.features import NOTE_JOURNALS
+from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.metadata_files import HEADER_BYTES, JournalHeader, decode_entries
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import METADATA_KINDS, MetadataKind
@@ -61,11 +61,11 @@ class MetadataReader(Generic[_S]):
 
     @property
     def has_journals(self) -> bool:
-        return NOTE_JOURNALS in self.record.features
+        return METADATA_JOURNALS in self.record.features
 
     @property
     def file_name(self) -> str:
-        name_of = note_files.journal_name if self.has_journals else note_files.old_document_name
+        name_of = metadata_files.journal_name if self.has_journals else metadata_files.legacy_document_name
         return name_of(self.record.name, self.kind)
 
     def now(self) -> dict[str, _S]:
@@ -104,7 +104,7 @@ class MetadataReader(Generic[_S]):
         return found
 
     def _from_journal(self, last: MetadataSnapshot[_S] | None) -> MetadataSnapshot[_S] | None:
-        name = note_files.journal_name(self.record.name, self.kind)
+        name = metadata_files.journal_name(self.record.name, self.kind)
         with system_calls(self._directory.path):
             file = self._opened(name)
             if file is None:
@@ -120,18 +120,18 @@ class MetadataReader(Generic[_S]):
                 return found
 
     def _from_old_files(self) -> MetadataSnapshot[_S] | None:
-        name = note_files.old_document_name(self.record.name, self.kind)
+        name = metadata_files.legacy_document_name(self.record.name, self.kind)
         for _ in attempts():
             replacements = self._cursor.metadata_counters(self.kind.number)[0]
             content = self._directory.read(name, MAX_DOCUMENT_BYTES)
             if content is None:
                 return None
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
-                entry, uid, offset = note_files.decode_old_document(content)
+                entry, uid, offset = metadata_files.decode_legacy_document(content)
                 found = MetadataSnapshot(
-                    self.kind.applied({}, [entry]), JournalHeader(uid, 0, offset), offset, is_old=True
+                    self.kind.apply_entries({}, [entry]), JournalHeader(uid, 0, offset), offset, is_old=True
                 )
-                file = self._opened(note_files.old_entries_name(self.record.id, self.kind, uid))
+                file = self._opened(metadata_files.legacy_entries_name(self.record.id, self.kind, uid))
                 if file is not None:
                     with file:
                         found = self._continued(found, file)
@@ -154,7 +154,7 @@ class MetadataReader(Generic[_S]):
         start = file.seek(min(reading.offset, file.seek(0, os.SEEK_END)))
         content = file.read()
         entries, size = decode_entries(content)
-        state = self.kind.applied(reading.state, entries) if entries else reading.state
+        state = self.kind.apply_entries(reading.state, entries) if entries else reading.state
         return reading._replace(state=state, offset=reading.offset + size, size=start + len(content))
 
 

@@ -88,7 +88,7 @@ class DamagedBuffer:
         stop = spare.stop
         with suppress(ValueError, TypeError, LookupError, RecursionError, OverflowError):
             stop = max(stop, int(json.loads(self._read(spare.layout.links.document_name))["shape"][0]))
-        return replace(spare, start=spare.oldest(stop), stop=stop)
+        return replace(spare, start=spare.oldest_id(stop), stop=stop)
 
     def notes(self, record: TaskRecord) -> dict[str, dict[str, Any]]:
         """By their kind's name."""
@@ -185,7 +185,7 @@ class DamagedBuffer:
                 end = int(row) + 1
                 break
         intact[end:] = False
-        oldest = record.oldest(max(start + end, record.stop))
+        oldest = record.oldest_id(max(start + end, record.stop))
         intact[: max(oldest - start, 0)] = False
         gaps = _gaps(intact[:end], start, oldest, max(start + end, record.stop))
         self.losses += [Damage(record.name, "lost", (), gap) for gap in gaps]

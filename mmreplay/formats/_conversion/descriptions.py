@@ -28,5 +28,5 @@ def names_in(reading: Reading, description: Any) -> dict[Path, Path] | None:
     reading.ragged = content.get("ragged", [])
     reading.utf8 = content.get("utf8", [])
     reading.vectors = content.get("vectors", [])
-    reading.labels = LABELS.applied({}, [content.get("labels", [])])
+    reading.labels = LABELS.apply_entries({}, [content.get("labels", [])])
     return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}

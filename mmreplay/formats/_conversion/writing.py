@@ -229,7 +229,7 @@ class Export:
         if self._utf8:
             content["utf8"] = [key for path, key in keys.items() if path in self._utf8]
         if self._labels:
-            content["labels"] = LABELS.encoded(self._labels)
+            content["labels"] = LABELS.to_entry(self._labels)
         return json.dumps(content)
 
     def blocks(

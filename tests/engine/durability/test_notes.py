@@ -248,7 +248,7 @@ def test_labels_go_with_their_episodes_and_discards_with_their_last_step(path, b
         task.discard(ids[10])
         slow.add({name: array[0] for name, array in episodic(0, 1).items()})
     buffer.flush()
-    labels = LABELS.applied({}, committed_entries(path))
+    labels = LABELS.apply_entries({}, committed_entries(path))
     assert len(labels["good"].first_ids) == 4
     assert len(labels["discarded"].first_ids) <= 6 and labels["discarded"].first_ids[0] == first
     assert slow.last_ids not in task.read()["ids"]

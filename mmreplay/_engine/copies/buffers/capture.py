@@ -9,7 +9,7 @@ without the steps below `start`.
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from errno import EMLINK, ENOENT, ENOSYS, ENOTSUP, EOPNOTSUPP, EPERM, EROFS, EXDEV
@@ -28,10 +28,9 @@ from mmreplay._files import staging
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.links import FORWARD, cut_forward_words
-from mmreplay._format.metadata_files import note_files
+from mmreplay._format.metadata_files import files_for_copy
 from mmreplay._format.names import RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import TaskRecord
-from mmreplay._format.task_metadata import METADATA_KINDS
 from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arguments import Progress
@@ -136,18 +135,8 @@ _Pinned = tuple[Catalog, list["_PinnedTask"]]
 _PinnedTask = tuple[TaskLog, TaskRecord, list[_Chunk], dict[str, bytes]]
 
 
-def _note_documents(record: TaskRecord, states: Mapping[str, Any]) -> dict[str, bytes]:
-    """With all that their journals had. Unless the notes have changed, the bytes are the same each time."""
-    kept = {
-        kind.name: kind.since(kind.below(states[kind.name], record.stop), record.start)
-        for kind in METADATA_KINDS
-        if kind.name in states
-    }
-    return note_files(record, kept)
-
-
-def _note_states(log: TaskLog, record: TaskRecord) -> dict[str, Any]:
-    return {notes.kind.name: notes.now() for notes in log.notes if notes.kind.name in record.features}
+def _note_states(log: TaskLog, record: TaskRecord) -> dict[Any, Any]:
+    return {notes.kind: notes.now() for notes in log.notes if notes.kind.name in record.features}
 
 
 def _pin_committed(store: BufferStore, path: str) -> _Pinned:
@@ -160,7 +149,7 @@ def _pin_committed(store: BufferStore, path: str) -> _Pinned:
             log,
             record,
             _pin(store, record, record.stop, path, lambda *_: None),
-            _note_documents(record, _note_states(log, record)),
+            files_for_copy(record, _note_states(log, record)),
         )
         for log, record in zip(logs, records, strict=True)
     ]
@@ -197,7 +186,7 @@ def _pin_live_task(store: BufferStore, name: str, task_id: int, path: str, progr
             # After a power cut, the source may write its unsynced rows anew.
             chunks = _pin(store, record, min(committed.synced, stop), path, progress)
             if is_unchanged():
-                return log, record, chunks, _note_documents(record, states)
+                return log, record, chunks, files_for_copy(record, states)
         except DamagedError:
             if is_unchanged() and log.bounds()[0] == start:
                 raise

@@ -77,7 +77,7 @@ def check_source(store: BufferStore) -> None:
         for notes in log.metadata_in_use():
             notes.now()
         start, stop = log.bounds()
-        if log.distrusted_cursor is not None and (stop < record.stop or start > record.oldest(stop)):
+        if log.distrusted_cursor is not None and (stop < record.stop or start > record.oldest_id(stop)):
             raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
 
 
