@@ -1,4 +1,8 @@
-"""A durable replay buffer for Stable-Baselines3's off-policy algorithms."""
+"""A durable replay buffer for Stable-Baselines3's off-policy algorithms.
+
+Saved models and buffers hold these classes' private attributes by name. Those of release 1 also name the
+modules `_buffer`, `_checkpoints` and `_converter`. So none of these may be renamed.
+"""
 
 from mmreplay._util.imports import needing
 

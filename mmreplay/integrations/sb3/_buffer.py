@@ -1,4 +1,9 @@
-"""The replay buffer class."""
+"""`DiskReplayBuffer`, which takes the place of Stable-Baselines3's own ("stock") replay buffers.
+
+A stock buffer is a ring of rows, and each row has one step of every environment. A task is a log of single
+steps. The class maps the one onto the other, so that it draws the same steps from the same random numbers.
+A position in the ring is `row * n_envs + environment`.
+"""
 
 import inspect
 import os
@@ -28,18 +33,21 @@ from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.retries import attempts
 from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, EmptyError, IdError, NotFoundError, StorageError
-from mmreplay.integrations.sb3._arrays import RingArray
 from mmreplay.integrations.sb3._converter import Converter
+from mmreplay.integrations.sb3._ring_array import RingArray
 
-_FROM_FIRST = ("obs", "actions")
-_FROM_LAST = ("next_obs", "terminals", "truncations")
+# Which step of its window gives a field to an n-step sample.
+_FROM_FIRST_STEP = ("obs", "actions")
+_FROM_LAST_STEP = ("next_obs", "terminals", "truncations")
 
 
 class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
-    """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`. It resumes what is there.
+    """A replay buffer for Stable-Baselines3 that keeps its steps on the disk.
 
-    Nothing is opened before it is used, and only `add` creates anything. It pickles as a small handle. It
-    draws from NumPy's global generator as the stock buffers do, so a model's seed gives the same rows.
+    Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`. It resumes the steps that are
+    stored there. Nothing is opened before it is used, and only `add` creates anything. It pickles as a small
+    handle. It draws from NumPy's global generator as the stock buffers do, so a model's seed gives the same
+    rows.
 
     - `model.load` opens and creates nothing, so it works on any machine. To use another path, pass
       `replay_buffer_kwargs=` to `load`.
@@ -54,9 +62,9 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     Args:
         buffer_size, observation_space, action_space, device, n_envs: As for the stock buffer.
-        optimize_memory_usage, handle_timeout_termination: As for the stock buffer, but they go together.
+        optimize_memory_usage, handle_timeout_termination: As for the stock buffer, but you may set both.
         path, task: The buffer's directory, and the name of the task in it.
-        n_steps, gamma: For n-step returns.
+        n_steps, gamma: The length and the discount of n-step returns.
         codec: Compresses the images.
         sync_every: As for `mmreplay.open`.
     """
@@ -80,7 +88,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         codec: Any = None,
         sync_every: float | None = 5.0,
     ) -> None:
-        # The base classes would allocate the arrays.
+        # The base classes are not initialised, because they would allocate the arrays.
         self._converter = Converter(observation_space, action_space, device, handle_timeout_termination)
         self._fields = self._converter.fields(dedupe=optimize_memory_usage, codec=codec)
         self._capacity = whole_number("buffer_size", buffer_size, 1)
@@ -103,42 +111,48 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     @property
     def buffer(self) -> Buffer:
-        """The mmreplay buffer, which is created if need be."""
+        """The mmreplay buffer. It is created if it does not exist yet."""
         return self._open()[0]
 
     @property
     def task(self) -> Task:
-        """Its task, likewise."""
+        """The task that holds the steps. It is created if it does not exist yet."""
         return self._open()[1]
 
     def close(self) -> None:
-        """Commit, and let go of the files. The next use opens them again."""
-        opened, self._opened, self._writer = self._opened, None, None
+        """Commit the steps, and close the files. The next use opens them again."""
+        opened = self._opened
+        self._opened = self._writer = None
         if opened is not None:
             opened[0].close()
 
     def _open(self, buffer: Buffer | None = None) -> tuple[Buffer, Task]:
+        """Return the buffer and the task, which the first call opens. A given `buffer` is open already."""
         if self._opened is None:
             if buffer is None:
                 buffer = open(self.path, sync_every=self._sync_every)
-            name, wanted = self._task_name, self._capacity
-            stored = buffer[name].capacity if name in buffer else wanted
-            if stored is None or stored > wanted:
-                found = "has no capacity" if stored is None else f"was made with buffer_size={stored}"
-                raise ArgumentError(
-                    f"buffer_size is {wanted}, and task {name!r} at {self.path} {found}. To keep only its "
-                    f"newest {wanted} steps, run mmreplay.open({self.path!r})[{name!r}].resize({wanted}) once"
-                    + f"; to keep all, pass buffer_size={stored}"
-                    * (stored is not None)
-                )
-            task = self._converter.task(buffer, name, stored, self._fields)
-            if stored < wanted:
-                task.resize(wanted)
-            self._opened = buffer, task
+            self._opened = buffer, self._open_task(buffer)
         return self._opened
 
-    def _window(self) -> tuple[int, int]:
-        """(start, stop), without creating anything."""
+    def _open_task(self, buffer: Buffer) -> Task:
+        """Create or resume the task. It grows to a larger `buffer_size`, but a smaller one is refused."""
+        name, wanted = self._task_name, self._capacity
+        stored = buffer[name].capacity if name in buffer else wanted
+        if stored is None or stored > wanted:
+            found = "has no capacity" if stored is None else f"was made with buffer_size={stored}"
+            alternative = "" if stored is None else f"; to keep all, pass buffer_size={stored}"
+            raise ArgumentError(
+                f"buffer_size is {wanted}, and task {name!r} at {self.path} {found}. To keep only its "
+                f"newest {wanted} steps, run mmreplay.open({self.path!r})[{name!r}].resize({wanted}) once"
+                f"{alternative}"
+            )
+        task = self._converter.task(buffer, name, stored, self._fields)
+        if stored < wanted:
+            task.resize(wanted)
+        return task
+
+    def _stored_range(self) -> tuple[int, int]:
+        """Return the task's (start, stop), or (0, 0) if there is no task yet. It creates nothing."""
         if self._opened is None:
             try:
                 buffer = open(self.path, "r+", sync_every=self._sync_every)
@@ -169,22 +183,18 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         self._converter.device = device
 
     @property
-    def handle_timeout_termination(self) -> bool:
+    def handle_timeout_termination(self) -> bool:  # type: ignore[override]
         """Whether a timeout is sampled as no ending."""
         return self._converter.handle_timeout_termination
 
-    @handle_timeout_termination.setter
-    def handle_timeout_termination(self, handle: bool) -> None:
-        self._converter.handle_timeout_termination = handle
-
     @property
     def buffer_size(self) -> int:  # type: ignore[override]
-        """In steps of all environments together, like `size()` and `pos`."""
+        """The capacity in rows. Like `size()` and `pos`, it counts a step of all environments as one."""
         return max(self._capacity // self.n_envs, 1)
 
     def size(self) -> int:
-        start, stop = self._window()
-        return min(-((start - stop) // self.n_envs), self.buffer_size)
+        start, stop = self._stored_range()
+        return min((stop - start + self.n_envs - 1) // self.n_envs, self.buffer_size)
 
     @property
     def full(self) -> bool:
@@ -197,9 +207,9 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     @property
     def pos(self) -> int:
-        """Where the stock buffer's ring would stand."""
+        """The row that the stock buffer would write next."""
         rows = self.size()
-        return rows if rows < self.buffer_size else self._window()[1] // self.n_envs % rows
+        return rows if rows < self.buffer_size else self._stored_range()[1] // self.n_envs % rows
 
     @pos.setter
     def pos(self, pos: int) -> None:
@@ -207,79 +217,95 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
-        """Like the five below, it reads as the stock buffer's array does, from the disk."""
-        return self._arrays("obs")
+        """The observations. Like the other arrays, it acts as the stock buffer's, but reads from the disk."""
+        return self._ring_arrays("obs")
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
-        """With `optimize_memory_usage` too."""
-        return self._arrays("next_obs")
+        """The next observations. Unlike the stock buffer, it has them with `optimize_memory_usage` too."""
+        return self._ring_arrays("next_obs")
 
     @property
     def actions(self) -> Any:  # type: ignore[override]
-        """As the model passed them."""
-        return self._arrays("actions")
+        """The actions, as the model passed them."""
+        return self._ring_arrays("actions")
 
     @property
     def rewards(self) -> Any:  # type: ignore[override]
-        """Not normalised."""
-        return self._arrays("rewards")
+        """The rewards, which are not normalised."""
+        return self._ring_arrays("rewards")
 
     @property
     def dones(self) -> Any:  # type: ignore[override]
-        """Setting the newest row ends the open episodes as timeouts, as `learn` does before a reset."""
+        """Whether each step ended its episode.
 
-        def assign(key: Any, value: Any) -> bool:
-            is_row = isinstance(key, (int, np.integer)) and -self.buffer_size <= key < self.buffer_size
-            if is_done := is_row and (key + 1 - self.pos) % self.buffer_size == 0 and bool(np.all(value)):
-                self._cut()
-            return bool(is_done)
+        Setting the newest row ends the open episodes as timeouts, as `learn` does before a reset.
+        """
 
-        def read(places: Ids) -> Array:
-            return self._at(places, ("terminals",)) | self._timeouts_at(places)
+        def assign(row: Any, value: Any) -> bool:
+            size = self.buffer_size
+            is_row = isinstance(row, (int, np.integer)) and -size <= row < size
+            if not is_row or row % size != (self.pos - 1) % size or not np.all(value):
+                return False
+            self._end_episodes()
+            return True
+
+        def read(positions: Ids) -> Array:
+            return self._values_at(positions, ("terminals",)) | self._timeouts_at(positions)
 
         return RingArray((self.buffer_size, self.n_envs), np.float32, read, assign)
 
     @property
     def timeouts(self) -> Any:  # type: ignore[override]
-        """Zeros without `handle_timeout_termination`."""
+        """Whether each step ended its episode by a timeout. It is 0 without `handle_timeout_termination`."""
 
-        def read(places: Ids) -> Array:
-            return self._timeouts_at(places) & self.handle_timeout_termination
+        def read(positions: Ids) -> Array:
+            return self._timeouts_at(positions) & self.handle_timeout_termination
 
         return RingArray((self.buffer_size, self.n_envs), np.float32, read)
 
-    def _arrays(self, name: str) -> Any:
+    def _ring_arrays(self, name: str) -> Any:
+        """Return the `RingArray` of a field. For the observations of a Dict space, return one by key."""
         shape = self.buffer_size, self.n_envs
         arrays = {
-            path: RingArray((*shape, *field.shape), field.dtype, partial(self._at, path=path))
+            path: RingArray((*shape, *field.shape), field.dtype, partial(self._values_at, path=path))
             for path, field in flatten(self._fields).items()
             if path[0] == name
         }
-        return arrays[name,] if (name,) in arrays else MappingProxyType({p[1]: arrays[p] for p in arrays})
+        if (name,) in arrays:
+            return arrays[name,]
+        return MappingProxyType({key: array for (_, key), array in arrays.items()})
 
-    def _ids_at(self, places: Ids) -> Ids:
-        """The steps that the stock buffer's ring would hold there; -1 where it has had none yet."""
-        (start, stop), room = self._window(), self.buffer_size * self.n_envs
-        ids = stop - 1 - (stop - 1 - places) % room if self.size() == self.buffer_size else start + places
+    def _ids_at(self, positions: Ids) -> Ids:
+        """Return the ids of the steps that the stock ring would hold there, or -1 where it has none."""
+        start, stop = self._stored_range()
+        if self.full:  # Each position has the newest step whose id equals it, modulo the ring's size.
+            ids = stop - 1 - (stop - 1 - positions) % (self.buffer_size * self.n_envs)
+        else:
+            ids = start + positions
         return np.where((ids >= start) & (ids < stop), ids, -1)
 
-    def _at(self, places: Ids, path: Path) -> Array:
-        ids, field = self._ids_at(places), flatten(self._fields)[path]
+    def _values_at(self, positions: Ids, path: Path) -> Array:
+        """Return a field's values at those positions of the ring, with zeros where it holds no step."""
+        ids = self._ids_at(positions)
+        is_stored = ids >= 0
+        field = flatten(self._fields)[path]
         values = np.zeros((len(ids), *field.shape), field.dtype)
-        if (is_stored := ids >= 0).any():
+        if is_stored.any():
             rows = flatten(self.task.read(ids[is_stored], fields=[path]))[path]
             values[is_stored] = rows.reshape(-1, *field.shape)
         return values
 
-    def _timeouts_at(self, places: Ids) -> Array:
-        """With the ends that no flag tells of."""
-        timeouts, ids = self._at(places, ("truncations",)), self._ids_at(places)
-        if (is_stored := ids >= 0).any():
+    def _timeouts_at(self, positions: Ids) -> Array:
+        """Return whether the steps there are truncated, or had their episode ended by `end_episode`."""
+        timeouts = self._values_at(positions, ("truncations",))
+        ids = self._ids_at(positions)
+        is_stored = ids >= 0
+        if is_stored.any():
             timeouts[is_stored] |= internal.ended_by_call(self.task, ids[is_stored])
         return timeouts
 
-    def _cut(self) -> None:
+    def _end_episodes(self) -> None:
         if self._writer is not None:
             self._writer.end_episode()
 
@@ -287,7 +313,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         """Evict every step. A trained model may then go on with the empty buffer."""
         self._was_reset = True
         if self.size():
-            self._cut()
+            self._end_episodes()
             self.task.clear()
 
     # Adding
@@ -295,29 +321,33 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         writer = self._store(self._converter.steps(obs, next_obs, action, reward, done, infos))
         # The stock buffer's windows also stop at a time limit that came without `done`.
-        each = infos if self.n_steps > 1 and isinstance(infos, (list, tuple)) else ()
-        if any(limits := [bool(info.get("TimeLimit.truncated")) for info in each]):
-            writer.end_episode(limits)
+        if self.n_steps > 1 and isinstance(infos, (list, tuple)):
+            at_limit = [bool(info.get("TimeLimit.truncated")) for info in infos]
+            if any(at_limit):
+                writer.end_episode(at_limit)
 
     def _store(self, steps: dict[str, Any]) -> Writer:
+        """Add a step of each environment, and return the writer. Before the first, check the model."""
         count = len(steps["rewards"])
         if self._writer is None or self._writer.num_envs != count:
             model = _calling_model(self)
             self._require_earlier_steps(model, count)
             if model is not None:
                 self._require_same_returns(model)
-            self._writer, self.n_envs = self._new_writer(count), count
+            self._writer = self._new_writer(count)
+            self.n_envs = count
         self._writer.add(steps)
         return self._writer
 
     def _new_writer(self, count: int) -> Writer:
-        return self.task.writer(count, cut_on_jump=True)  # The buffer is never told of a reset.
+        # The buffer is never told of a reset, so only a jump in the observations shows one.
+        return self.task.writer(count, cut_on_jump=True)
 
     def _require_earlier_steps(self, model: OffPolicyAlgorithm | None, count: int) -> None:
         """Refuse to go on with a run whose steps are missing, unless `reset` has said that none is wanted."""
         # SB3 counts its updates nowhere else.
         trained = model is not None and (model.num_timesteps > count or model._n_updates > 0)  # noqa: SLF001
-        if (trained or self._steps_when_saved) and not self._was_reset and self._window()[1] == 0:
+        if (trained or self._steps_when_saved) and not self._was_reset and self._stored_range()[1] == 0:
             raise NotFoundError(
                 ENOENT,
                 f"training would resume with an empty replay buffer: there is no step in task "
@@ -327,7 +357,10 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             )
 
     def _require_same_returns(self, model: OffPolicyAlgorithm) -> None:
-        """Stable-Baselines3 passes its `n_steps` and `gamma` only to its own buffers."""
+        """Refuse a model whose `n_steps` or `gamma` is needed here, and has not arrived.
+
+        Stable-Baselines3 passes those two only to its own buffers.
+        """
         lacks_steps = model.n_steps > 1 and self.n_steps == 1
         lacks_gamma = (
             self.n_steps > 1 and self.gamma != model.gamma and "gamma" not in model.replay_buffer_kwargs
@@ -345,57 +378,70 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
         for _ in attempts():
-            start, stop = self._window()
-            if start == stop or not (count := len(self.task)):
+            start, stop = self._stored_range()
+            count = len(self.task) if start < stop else 0
+            if not count:
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
             try:
                 if internal.current_step_set(self.task) is not None:  # Some are discarded.
                     ids = internal.ids_at(self.task, np.random.randint(0, count, batch_size))
                 else:
-                    ids = self._draw(start, stop, batch_size)
+                    ids = self._draw_ids(start, stop, batch_size)
                 return self.read(ids, env)
             except IdError:
-                # Another process has evicted one of them.
-                if self._window()[0] == start and len(self.task) >= count:
+                # Try again only if another process may have evicted or discarded one of the steps.
+                if self._stored_range()[0] == start and len(self.task) >= count:
                     raise
         raise StorageError(f"task {self._task_name!r} turns over faster than a batch can be read from it")
 
-    def _draw(self, start: int, stop: int, count: int) -> Ids:
-        """Uniform ids: those of the rows that a ring would hold in the places that the stock buffer draws."""
+    def _draw_ids(self, start: int, stop: int, count: int) -> Ids:
+        """Draw uniform ids, with the random numbers that the stock buffer would use for the same steps.
+
+        The stock buffer draws rows, and then an environment for each. If the steps make no whole rows, they
+        are drawn one by one.
+        """
         size = stop - start
         width = 1 if size % self.n_envs else self.n_envs
-        places = np.random.randint(0, size // width, count)
+        positions = np.random.randint(0, size // width, count)
         if width > 1:
-            places = places * width + np.random.randint(0, width, count)
-        return start + (places - start) % size if start else places
+            positions = positions * width + np.random.randint(0, width, count)
+        return start + (positions - start) % size if start else positions
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
-        """For subclasses that choose rows of the ring themselves. Each row's environment is random."""
+        """Return samples from those rows of the ring, each of a random environment.
+
+        Subclasses of a stock buffer call this when they choose the rows. The inherited method would know
+        nothing of n-step returns or of Dict observations.
+        """
         rows = as_ids(batch_inds).ravel()
         if len(rows) and not -self.buffer_size <= rows.min() <= rows.max() < self.buffer_size:
             raise IdError(f"a row is outside the ring of {self.buffer_size}")
         rows %= self.buffer_size
-        places = rows * self.n_envs + np.random.randint(0, self.n_envs, len(rows))
-        return self.read(self._ids_at(places), env)
+        positions = rows * self.n_envs + np.random.randint(0, self.n_envs, len(rows))
+        return self.read(self._ids_at(positions), env)
 
     def read(self, ids: Ids, env: VecNormalize | None = None) -> Any:
-        """Return the sample tuple for the steps with those `ids`, normalised by a `VecNormalize` `env`."""
+        """Return the tuple of tensors that `sample` would give for the steps with those `ids`.
+
+        If `env` is a `VecNormalize`, it normalises the observations and the rewards.
+        """
         task, converter = self.task, self._converter
         if self.n_steps == 1:
             return converter.samples(task.read(ids), env)
-        # NStep would sum the rewards before they are normalised, and would leave out the newest steps.
+        # The view NStep would sum the rewards before they are normalised, and leave out the newest steps.
         windows = task.read(ids, view=Sequence(self.n_steps, pad=True), fields="rewards")
         mask, rewards = windows["mask"], windows["rewards"].reshape(-1, self.n_steps)
         if env is not None:
             rewards = env.normalize_reward(rewards)
         returns = (rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32) * mask).sum(axis=1)
-        batch = task.read(ids, fields=_FROM_FIRST) | task.read(windows["ids"].max(axis=1), fields=_FROM_LAST)
+        batch = task.read(ids, fields=_FROM_FIRST_STEP)
+        batch |= task.read(windows["ids"].max(axis=1), fields=_FROM_LAST_STEP)
         discounts = self.gamma ** mask.sum(axis=1, keepdims=True).astype(np.float32)
         return converter.samples(batch, env, rewards=returns, discounts=discounts)
 
 
-def _require_unchanged(name: str, value: Any, wished: Any) -> None:
-    if wished != value:
+def _require_unchanged(name: str, value: Any, wanted: Any) -> None:
+    if wanted != value:
         raise ArgumentError(
             f"{name} follows from the stored steps, and is {value}; fill the buffer with add or extend, and "
             "empty it with reset"
@@ -403,7 +449,11 @@ def _require_unchanged(name: str, value: Any, wished: Any) -> None:
 
 
 def _calling_model(buffer: DiskReplayBuffer) -> OffPolicyAlgorithm | None:
-    """A buffer is given no reference to its model, and `load` builds it like a new one."""
+    """Return the model whose `collect_rollouts` is adding to this buffer, if there is one.
+
+    It is looked for on the call stack. A buffer is given no reference to its model, and `load` builds the
+    buffer of a trained model just like that of a new one.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "collect_rollouts":

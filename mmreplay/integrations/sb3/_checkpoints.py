@@ -1,4 +1,4 @@
-"""Checkpoints of a model together with its buffer."""
+"""A callback that saves a model together with its buffer, and restores the two."""
 
 import io
 import os
@@ -24,6 +24,7 @@ from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 
 _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
 
+# While a checkpoint is made, the buffer has a task of this name. Its rows hold the pickled model.
 _TASK = "model checkpoint"
 _ROW_BYTES = 4096
 _SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
@@ -37,9 +38,9 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
     Args:
         dest: A local directory for snapshots, which are named checkpoint-000001.zarr and so on; or a URL,
             such as "file:///shared/run", for backups. In either, the model is the task "model checkpoint".
-        every: The steps between two checkpoints.
-        keep: How many of the newest to keep.
-        storage_options: For fsspec, such as credentials.
+        every: The number of steps between two checkpoints.
+        keep: How many of the newest checkpoints to keep.
+        storage_options: Options for fsspec, such as credentials.
     """
 
     def __init__(
@@ -51,7 +52,8 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._is_url = "://" in (text := checked_url("dest", dest))
+        text = checked_url("dest", dest)
+        self._is_url = "://" in text
         self._dest = text if self._is_url else checked_path("dest", text)
         self._every = whole_number("every", every, 1)
         self._keep = whole_number("keep", keep, 1)
@@ -67,19 +69,26 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         self.stopping = True
 
     def _on_training_start(self) -> None:
-        self._require_one_kind()
+        self._require_right_spelling()
+        if not self._is_url:
+            self._require_own_snapshots()
+        self._saved_at = self.model.num_timesteps
+
+    def _require_own_snapshots(self) -> None:
         uid = internal.uid_of(self._buffer())
-        for number in () if self._is_url else self._snapshot_numbers():
+        for number in self._snapshot_numbers():
             with open(self._snapshot_path(number), "r") as earlier:
                 if internal.uid_of(earlier) != uid:
                     raise ArgumentError(
                         f"{self._dest} holds the checkpoints of another run, which this one would "
                         "displace; restore from it, or use another place"
                     )
-        self._saved_at = self.model.num_timesteps
 
-    def _require_one_kind(self) -> None:
-        """Or a folder that is spelled in the other way would seem empty, and the run would start anew."""
+    def _require_right_spelling(self) -> None:
+        """Refuse a folder of backups that is given as a path, and one of snapshots that is given as a URL.
+
+        It would seem to hold no checkpoint, and the run would start anew.
+        """
         folder = self._dest.removeprefix("file://")
         if not self._is_url and os.path.isdir(os.path.join(folder, "manifests")):
             raise ArgumentError(f"{folder} holds backups, not snapshots; pass it as 'file://{folder}'")
@@ -107,14 +116,16 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         return replay.buffer
 
     def _save(self) -> None:
-        buffer, normalizer = self._buffer(), self.model.get_vec_normalize_env()
-        self.model.save(model := io.BytesIO())
+        buffer = self._buffer()
+        model = io.BytesIO()
+        self.model.save(model)
+        normalizer = self.model.get_vec_normalize_env()
         statistics = {
             name: getattr(normalizer, name) for name in ("obs_rms", "ret_rms") if hasattr(normalizer, name)
         }
         content = pickle.dumps((model.getvalue(), statistics))
         rows = np.frombuffer(content + bytes(-len(content) % _ROW_BYTES), np.uint8).reshape(-1, _ROW_BYTES)
-        if _TASK in buffer:  # Left by a kill.
+        if _TASK in buffer:  # A process was killed during its checkpoint.
             buffer.drop(_TASK)
         buffer.task(_TASK).extend(bytes=rows)
         try:
@@ -131,6 +142,7 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         numbers.append(max(numbers, default=0) + 1)
         buffer.snapshot(self._snapshot_path(numbers[-1]))
         for number in numbers[: -self._keep]:
+            # It is renamed first, so that a kill cannot leave a half-deleted snapshot.
             with staging.stage(self._dest) as doomed:
                 os.rename(self._snapshot_path(number), doomed)
 
@@ -144,21 +156,21 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
     def restore(
         self, algorithm: type[_Model], env: Any, path: str | os.PathLike[str], **options: Any
     ) -> _Model | None:
-        """Go back to the newest checkpoint. Like any unpickling, this trusts it.
+        """Go back to the newest checkpoint. This unpickles the model, so use only checkpoints that you trust.
 
         Args:
             algorithm: The model's class, such as `SAC`.
             env: The environment. A `VecNormalize` in it gets its statistics back.
-            path: The buffer, which is replaced by the checkpoint's.
-            options: For `algorithm.load`.
+            path: The buffer's directory. The checkpoint's buffer replaces what is there.
+            options: They are passed on to `algorithm.load`.
 
         Returns:
             The model, or None if there is no checkpoint yet.
         """
-        self._require_one_kind()
+        self._require_right_spelling()
         if self._is_url:
             source = self._dest
-            # Others may have backed up the buffer alone.
+            # A newer backup may have been made in another way, and hold no model.
             number = internal.newest_backup_with(_TASK, source, self._storage_options, content="model")
             if number is None:
                 return None

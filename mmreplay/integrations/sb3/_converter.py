@@ -1,4 +1,4 @@
-"""Between Stable-Baselines3's arguments and samples, and mmreplay's steps and batches."""
+"""Converts the arguments of Stable-Baselines3's buffers into steps, and batches into its samples."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,17 +20,17 @@ from mmreplay._util.arrays import Array, as_array, squeezed
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch, flatten, format_path
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.gymnasium import space_fields
+from mmreplay.integrations._spaces import space_fields, transition_fields
 from mmreplay.integrations.torch import to_tensors
 
-_MOST_PLANES = 32
+_MAX_FRAMES = 32
 
 
 class Converter(metaclass=PicklesByPublicName):
     """Converts between a task's steps and the arrays of Stable-Baselines3's own buffers.
 
     Args:
-        observation_space, action_space: Of one environment.
+        observation_space, action_space: The spaces of one environment.
         device: Where the tensors go.
         handle_timeout_termination: Whether a timeout is sampled as no ending. It is always stored as a
             truncation.
@@ -58,40 +58,34 @@ class Converter(metaclass=PicklesByPublicName):
             codec: Compresses the images.
         """
         space = self.observation_space
-        obs = (
-            {key: _obs_field(part, dedupe, codec) for key, part in space.spaces.items()}
-            if isinstance(space, spaces.Dict)
-            else _obs_field(space, dedupe, codec)
-        )
-        flag = Field((), "bool")
-        return {
-            "obs": obs,
-            "actions": self._actions,
-            "rewards": Field((), "float32"),
-            "next_obs": obs,
-            "terminals": flag,
-            "truncations": flag,
-        }
+        obs: Field | dict[str, Field]
+        if isinstance(space, spaces.Dict):
+            obs = {key: _obs_field(part, dedupe, codec) for key, part in space.spaces.items()}
+        else:
+            obs = _obs_field(space, dedupe, codec)
+        return transition_fields(obs, self._actions)
 
     def task(self, buffer: Buffer, name: str, capacity: int, fields: Mapping[str, Any]) -> Task:
-        """Create a task, or resume one that holds the same values, however it packs them.
+        """Create a task, or resume one whose fields have these shapes and dtypes, however it stores them.
 
         Args:
             buffer: The buffer that has the task.
             name, capacity, fields: As for `Buffer.task`.
 
         Raises:
-            ArgumentError: The stored task holds other values.
+            ArgumentError: The stored task lacks a field, or has it with another shape or dtype.
         """
         stored = flatten(buffer[name].fields) if name in buffer else {}
-        for path, field in flatten(fields).items() if stored else ():
+        if not stored:
+            return buffer.task(name, capacity=capacity, fields=fields)
+        for path, field in flatten(fields).items():
             found = stored.get(path)
             if not found or (squeezed(found.shape), found.dtype) != (squeezed(field.shape), field.dtype):
                 raise ArgumentError(
                     f"these spaces need {format_path(path)} as {field.dtype} {field.shape}, but task "
                     f"{name!r} in {buffer.path} has {found or 'no such field'}; use another path or task"
                 )
-        return buffer.task(name, capacity=capacity, fields=None if stored else fields)
+        return buffer.task(name, capacity=capacity)
 
     def steps(
         self,
@@ -114,10 +108,10 @@ class Converter(metaclass=PicklesByPublicName):
             each = [infos] if isinstance(infos, Mapping) else infos
             timeouts = ended & np.array([info.get("TimeLimit.truncated", False) for info in each], bool)
         return {
-            "obs": _rows("obs", obs, self.obs_shape, count),
-            "actions": _rows("action", action, self._actions.shape, count),
-            "rewards": _rows("reward", reward, (), count),
-            "next_obs": _rows("next_obs", next_obs, self.obs_shape, count),
+            "obs": _as_rows("obs", obs, self.obs_shape, count),
+            "actions": _as_rows("action", action, self._actions.shape, count),
+            "rewards": _as_rows("reward", reward, (), count),
+            "next_obs": _as_rows("next_obs", next_obs, self.obs_shape, count),
             "terminals": ended ^ timeouts,
             "truncations": timeouts,
         }
@@ -133,13 +127,13 @@ class Converter(metaclass=PicklesByPublicName):
         """Return Stable-Baselines3's tuple of tensors for a batch.
 
         Args:
-            batch: From the task.
-            env: A `VecNormalize`, to normalise observations and rewards.
-            rewards: To replace the batch's. They are not normalised.
-            discounts: One for each row, for n-step returns.
+            batch: A batch from the task.
+            env: A `VecNormalize`, which normalises the observations and the rewards.
+            rewards: They replace the batch's rewards, and are not normalised.
+            discounts: The discount of each row, for n-step returns.
         """
         count = len(batch["actions"])
-        obs, next_obs = (_rows(name, batch[name], self.obs_shape, count) for name in ("obs", "next_obs"))
+        obs, next_obs = (_as_rows(name, batch[name], self.obs_shape, count) for name in ("obs", "next_obs"))
         if env is not None:
             obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
         if rewards is None:
@@ -147,7 +141,6 @@ class Converter(metaclass=PicklesByPublicName):
         dones = batch["terminals"]
         if not self.handle_timeout_termination:
             dones = dones | batch["truncations"]
-        kind: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         arrays = {
             "observations": obs,
             "actions": batch["actions"].reshape(count, *self._actions.shape),
@@ -155,18 +148,26 @@ class Converter(metaclass=PicklesByPublicName):
             "dones": dones.astype(np.float32).reshape(count, 1),
             "rewards": rewards.reshape(count, 1),
         }
-        return kind(**self.tensor(arrays if discounts is None else arrays | {"discounts": discounts}))
+        if discounts is not None:
+            arrays["discounts"] = discounts
+        samples_class = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return samples_class(**self.tensor(arrays))
 
     def tensor(self, value: Array | dict[str, Array]) -> Any:
         """Return the array `value` as a tensor on the device. On the CPU the two share their memory."""
         return to_tensors({"": value}, self.device)[""]
 
 
-def _rows(name: str, value: Any, shape: Any, count: int) -> Any:
+def _as_rows(name: str, value: Any, shape: Any, count: int) -> Any:
+    """Return `count` values of that shape along axis 0. For a Dict space, `shape` and `value` are dicts.
+
+    The given shape may differ only by axes of size 1. Actions may have any shape of the right size, because
+    Stable-Baselines3 stores them flattened.
+    """
     if isinstance(shape, dict):
         if not isinstance(value, Mapping) or not shape.keys() <= value.keys():
             raise ArgumentError(f"{name} must be a dict with the keys {list(shape)}, not {value!r:.60}")
-        return {key: _rows(f"{name}[{key!r}]", value[key], shape[key], count) for key in shape}
+        return {key: _as_rows(f"{name}[{key!r}]", value[key], shape[key], count) for key in shape}
     array, wanted = as_array(name, value), (count, *shape)
     if array.shape == wanted:
         return array
@@ -177,6 +178,7 @@ def _rows(name: str, value: Any, shape: Any, count: int) -> Any:
 
 
 def _obs_field(space: spaces.Space[Any], dedupe: bool, codec: Any) -> Field:
+    """Return the field for one array of an observation, in the shape that Stable-Baselines3 gives it."""
     field, shape = space_fields(space, codec=codec), get_obs_shape(space)
     if not isinstance(field, Field) or not isinstance(shape, tuple):
         raise ArgumentError(f"Stable-Baselines3 does not take nested spaces such as {space}")
@@ -184,7 +186,9 @@ def _obs_field(space: spaces.Space[Any], dedupe: bool, codec: Any) -> Field:
         return replace(field, shape=shape, dedupe=field.dedupe or dedupe)
     # A space does not say whether it is a stack. Taking each channel for a frame is right either way.
     if len(shape) > 3 or shape[0] <= shape[-1]:
-        axis, planes = 0, shape[0]
-    else:
-        axis, planes = -1, shape[-1] if shape[-1] % 3 else shape[-1] // 3
-    return replace(field, stack=planes if planes <= _MOST_PLANES else 1, stack_axis=axis)
+        axis, frames = 0, shape[0]
+    elif shape[-1] % 3:
+        axis, frames = -1, shape[-1]
+    else:  # The channels come last, and may be those of RGB frames.
+        axis, frames = -1, shape[-1] // 3
+    return replace(field, stack=frames if frames <= _MAX_FRAMES else 1, stack_axis=axis)

@@ -23,18 +23,20 @@ from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, DataWarning, EmptyError, IdError
-from mmreplay.integrations.sb3 import _infos
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
+from mmreplay.integrations.sb3._infos import decode_info, encode_info
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 
 
 class _NoEpisodeError(EmptyError, RuntimeError):
-    """The stock buffer raises the second."""
+    """No episode has ended yet. It is also a `RuntimeError`, which is what the stock buffer raises."""
 
 
 class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[override]
-    """Takes the place of `HerReplayBuffer`, with "path" in `replay_buffer_kwargs`. It resumes what is there.
+    """A replacement for `HerReplayBuffer` that keeps its steps on the disk.
+
+    Give it a "path" in `replay_buffer_kwargs`. It resumes the steps that are stored there.
 
     As the stock buffer does, it draws from the episodes that have ended and are wholly stored, and for
     the same seed it gives the same samples.
@@ -74,13 +76,16 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
             raise ArgumentError(
                 f'goal_selection_strategy must be "future", "final" or "episode", not {name.lower()!r:.60}'
             )
-        self.env, self.goal_selection_strategy = env, GoalSelectionStrategy[name]
-        self.n_sampled_goal, self.copy_info_dict = n_sampled_goal, copy_info_dict
+        self.env = env
+        self.goal_selection_strategy = GoalSelectionStrategy[name]
+        self.n_sampled_goal = n_sampled_goal
+        self.copy_info_dict = copy_info_dict
         self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal, 0) + 1)
         if copy_info_dict:
             self._fields["infos"] = Field((), str, default="")
-        self._ended: Selection | None = None
-        self._left_at: Ids | None = None  # The last steps of the writer that it had when it was pickled.
+        self._ended: Selection | None = None  # The steps of the whole episodes that have ended.
+        # The id of each environment's last step when the buffer was pickled. A new writer goes on from them.
+        self._left_at: Ids | None = None
 
     def close(self) -> None:
         self._ended = None
@@ -91,16 +96,20 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         return super().__getstate__() | {"env": None, "_ended": None, "_left_at": left_at}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Replace the stock buffer's method, which refuses a state that has the key "env"."""
         vars(self).update(state)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
-        self._store(steps | ({"infos": [*map(_infos.encoded, infos)]} if self.copy_info_dict else {}))
+        if self.copy_info_dict:
+            steps["infos"] = [encode_info(info) for info in infos]
+        self._store(steps)
 
     def _new_writer(self, count: int) -> Writer:
         left_at, self._left_at = self._left_at, None
         if left_at is not None:
-            with suppress(ArgumentError, IdError):  # The task has gone on without this buffer, or is another.
+            # This fails if the task has gone on without this buffer, or if it is another task.
+            with suppress(ArgumentError, IdError):
                 return self.task.writer(count, cut_on_jump=True, after=left_at)
         return super()._new_writer(count)
 
@@ -113,21 +122,21 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
                 stacklevel=2,
             )
             self._writer = self._writer or self._new_writer(self.n_envs)
-            self._cut()
+            self._end_episodes()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         batch_size = whole_number("batch_size", batch_size, 0, MAX_BATCH)
         if self.env is None:
             raise ArgumentError("the rewards for other goals come from an environment; call set_env first")
         if not self.size():
-            raise self._no_episode()
-        real = batch_size - int(self.her_ratio * batch_size)
+            raise self._no_episode_error()
+        real = batch_size - int(self.her_ratio * batch_size)  # The first rows, which keep their goals.
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
         batch, goals = internal.run_on_steps(self._ended, partial(self._draw_with_goals, batch_size, real))
         if len(goals):
             texts = batch["infos"][real:] if self.copy_info_dict else [""] * len(goals)
-            infos = [*map(_infos.decoded, texts)]
+            infos = [decode_info(text) for text in texts]
             batch["obs"][_DESIRED][real:] = batch["next_obs"][_DESIRED][real:] = goals
             (batch["rewards"][real:],) = self.env.env_method(
                 "compute_reward",
@@ -139,24 +148,25 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         return self._converter.samples(batch, env)
 
     def _draw_with_goals(
-        self, count: int, real: int, log: Steps, ended: StepSet | None
+        self, count: int, real: int, steps: Steps, ended: StepSet | None
     ) -> tuple[Batch, Array]:
-        """Steps, and new goals for all but the first `real` of them."""
-        members, start, stop = steps_at_one_moment(log, ended)
-        if members is None or not (size := members.step_count.included):
-            raise self._no_episode()
-        # The stock buffer's draws: it counts from the top of its ring, and the first get new goals.
+        """Return `count` steps from the set `ended`, and new goals for all but the first `real`."""
+        step_set, start, stop = steps_at_one_moment(steps, ended)
+        if step_set is None or not step_set.step_count.included:
+            raise self._no_episode_error()
+        size = step_set.step_count.included
+        # Draw as the stock buffer does. It counts the steps from row 0 of its ring, which has the id `top`.
+        # It gives new goals to the steps that it draws first, and puts those at the end of the batch.
         top = max(stop - stop % (self.buffer_size * self.n_envs), start)
-        positions = (np.random.randint(0, size, count) + members.count(start, top)) % size
-        ids = members.at(np.roll(positions, real), start, stop)
+        positions = (np.random.randint(0, size, count) + step_set.count(start, top)) % size
+        ids = step_set.at(np.roll(positions, real), start, stop)
         strategy = self.goal_selection_strategy.name.lower()
-        goals = log.take(
-            ("next_obs", _ACHIEVED), goal_steps(log.links, ids[real:], strategy, np.random.randint)
-        )
-        request = SampleRequest(random_of(self.task), None, None, [*self._fields])
-        return request.executor.execute(request.plan(log, request.choice(log), ids)), goals
+        goal_ids = goal_steps(steps.links, ids[real:], strategy, np.random.randint)
+        goals = steps.take(("next_obs", _ACHIEVED), goal_ids)
+        request = SampleRequest(random_of(self.task), view=None, fields=list(self._fields))
+        return request.executor.execute(request.plan(steps, request.choice(steps), ids)), goals
 
-    def _no_episode(self) -> EmptyError:
+    def _no_episode_error(self) -> EmptyError:
         return _NoEpisodeError(
             "Unable to sample before the end of the first episode; choose a learning_starts above the length "
             "of an episode times the number of environments"

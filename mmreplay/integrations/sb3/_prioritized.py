@@ -27,17 +27,19 @@ class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
     stored with the steps, and resume with them.
 
     Args:
-        arguments, options: As for `DQN`.
+        arguments, options: The arguments of `DQN`.
         alpha: A step is drawn in proportion to `error ** alpha`.
         beta: The exponent of the weights. It rises to 1 by the end of `learn`.
-        n_steps: For n-step returns.
+        n_steps: The length of n-step returns.
     """
 
     def __init__(
         self, *arguments: Any, alpha: float = 0.6, beta: float = 0.4, n_steps: int = 1, **options: Any
     ) -> None:
-        self.alpha, self.beta = real_number("alpha", alpha, 0, MAX_ALPHA), real_number("beta", beta, 0, 1)
-        self._return_steps = n_steps  # Given to DQN, it would warn that they do not reach the buffer.
+        self.alpha = real_number("alpha", alpha, 0, MAX_ALPHA)
+        self.beta = real_number("beta", beta, 0, 1)
+        # DQN is not given `n_steps`, because it would warn that they do not reach the buffer.
+        self._return_steps = n_steps
         super().__init__(*arguments, **options)
 
     def _setup_model(self) -> None:
@@ -54,12 +56,15 @@ class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
         replay: Any = self.replay_buffer
         replay.task.prioritize(self.alpha)
         self.policy.set_training_mode(True)
-        self._update_learning_rate(optimizer := self.policy.optimizer)
+        optimizer = self.policy.optimizer
+        self._update_learning_rate(optimizer)
         remaining = min(max(self._current_progress_remaining, 0), 1)
-        pick, losses = Prioritized(1 - (1 - self.beta) * remaining), []
+        pick = Prioritized(1 - (1 - self.beta) * remaining)
+        losses = []
         for _ in range(gradient_steps):
-            # From NumPy's global generator, which the model's seed sets.
-            request = SampleRequest(seeded_random(int(np.random.randint(1 << 62))), None, pick, ())
+            # The seed comes from NumPy's global generator, which the model's seed sets.
+            random = seeded_random(int(np.random.randint(1 << 62)))
+            request = SampleRequest(random, view=None, pick=pick, fields=())
             drawn = draw_from(replay.task, request, batch_size)
             values, targets = self._values_and_targets(replay.read(drawn["ids"], self._vec_normalize_env))
             weights = torch.as_tensor(drawn["weights"], device=self.device).reshape(values.shape)
@@ -76,6 +81,7 @@ class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
         self.logger.record("train/beta", pick.beta)
 
     def _values_and_targets(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the Q-values of the actions that were taken, and their TD targets."""
         with torch.no_grad():
             best = self.q_net_target(batch.next_observations).amax(dim=1, keepdim=True)
         discounts = self.gamma if batch.discounts is None else batch.discounts

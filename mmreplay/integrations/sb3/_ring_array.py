@@ -1,4 +1,4 @@
-"""Stand-ins for the arrays of Stable-Baselines3's buffers, which read only the rows that are asked for."""
+"""A stand-in for an array of Stable-Baselines3's buffers, and reads only the rows that are indexed."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -10,11 +10,21 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import ArgumentTypeError
 
+_READ_ONLY = (
+    "the steps of a DiskReplayBuffer cannot be changed in place; add new ones, or leave episodes out with "
+    ".task.discard(ids)"
+)
+
 
 class RingArray(NDArrayOperatorsMixin):
-    """Shaped (size, environments, ...). `read` takes places, counted over those two axes.
+    """Acts as a read-only array of the shape (rows, environments, ...).
 
-    What it gives is a copy, and is read-only so that no assignment is lost. `assign` says if it could.
+    Indexing returns a copy. The copy is read-only too, so that no assignment to it is silently lost.
+
+    Args:
+        shape, dtype: Those of the stock buffer's array.
+        read: Returns the values at some positions. A position is `row * environments + environment`.
+        assign: Is called for `array[key] = value`, and returns whether it has carried that out.
     """
 
     def __init__(
@@ -24,7 +34,9 @@ class RingArray(NDArrayOperatorsMixin):
         read: Callable[[Ids], Array],
         assign: Callable[[Any, Any], bool] = lambda key, value: False,
     ) -> None:
-        self.shape, self.dtype, self.ndim = shape, np.dtype(dtype), len(shape)
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.ndim = len(shape)
         self.size = int(np.prod(shape))
         self.nbytes = self.size * self.dtype.itemsize
         self._read, self._assign = read, assign
@@ -34,39 +46,35 @@ class RingArray(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         key = key if isinstance(key, tuple) else (key,)
-        if not _leads_with_places(key):
+        if not _begins_with_positions(key):
             return self[:][key]
         size, envs = self.shape[:2]
-        rows, columns = np.broadcast_arrays(_counting(size)[:, None], np.arange(envs))
-        places = np.asarray(rows[key[:2]] * envs + columns[key[:2]])
-        values = (
-            self._read(places.ravel()).astype(self.dtype, copy=False).reshape(places.shape + self.shape[2:])
-        )
+        rows, columns = np.broadcast_arrays(_cached_arange(size)[:, None], np.arange(envs))
+        positions = np.asarray(rows[key[:2]] * envs + columns[key[:2]])
+        values = self._read(positions.ravel()).astype(self.dtype, copy=False)
+        values = values.reshape(positions.shape + self.shape[2:])
         values.flags.writeable = False
-        return values[(slice(None),) * places.ndim + key[2:]]
+        return values[(slice(None),) * positions.ndim + key[2:]]
 
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not self._assign(key, value):
-            raise ArgumentTypeError(
-                "the steps of a DiskReplayBuffer cannot be changed in place; add new ones, or leave "
-                "episodes out with .task.discard(ids)"
-            )
+            raise ArgumentTypeError(_READ_ONLY)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self[:], dtype) if copy else np.asarray(self[:], dtype)
 
     def __array_ufunc__(self, function: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        for target in (*options.get("out", ()), *inputs[: method == "at"]):
-            if isinstance(target, RingArray):
-                target[...] = None
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(target, RingArray) for target in written):
+            raise ArgumentTypeError(_READ_ONLY)
         arrays = (each[:] if isinstance(each, RingArray) else each for each in inputs)
         return getattr(function, method)(*arrays, **options)
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of an array's methods, such as `mean`, read all of it."""
+        """Provide an array's other methods, such as `mean`, by reading all rows."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return getattr(self[:], name)
@@ -76,13 +84,13 @@ class RingArray(NDArrayOperatorsMixin):
 
 
 @lru_cache(maxsize=2)
-def _counting(size: int) -> Ids:
-    """Kept, so that reading a row does not take time in proportion to the size."""
+def _cached_arange(size: int) -> Ids:
+    """Return `np.arange(size)` from a cache, so that reading a row takes no longer in a large buffer."""
     return np.arange(size)
 
 
-def _leads_with_places(key: tuple[Any, ...]) -> bool:
-    """Whether its first two parts choose the places, and the rest may be applied afterwards."""
+def _begins_with_positions(key: tuple[Any, ...]) -> bool:
+    """Return whether the key's first two parts choose the positions, and the rest can be applied later."""
     lead = [np.asarray(part) for part in key[:2] if not isinstance(part, slice)]
     if any(part.dtype.kind not in "iub" or (part.dtype == bool and part.ndim != 1) for part in lead):
         return False
