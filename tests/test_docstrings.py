@@ -1,7 +1,7 @@
-"""`help()` is enough to work from: each public call names its arguments, and its examples run."""
+"""`help()` is enough to work from: public docstrings exist, agree with the code, and their examples run."""
 
+import builtins
 import doctest
-import importlib
 import inspect
 import re
 
@@ -9,45 +9,52 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from tests.helpers import extra, import_torchrl
-from tests.test_interface import MODULES
-
-LIBRARYS_OWN = (mr.NStep.__base__, mr.Recent.__base__)  # The members of views and picks are not public.
+from tests.releases.interface import exports, is_ours, members, parameters
+from tests.test_interface import module  # noqa: F401 (a fixture)
 
 
-def documented(module):
-    """(name, object) of each public function, class, and member that this project defines."""
-    for name in module.__all__:
-        value = getattr(module, name)
-        if getattr(value, "__module__", "").startswith("mmreplay"):
-            yield name, value
-            for key in dir(value) if inspect.isclass(value) and not issubclass(value, LIBRARYS_OWN) else ():
-                member = getattr(value, key)
-                owner = getattr(getattr(member, "fget", member), "__module__", "")
-                is_foreign = any(
-                    key in vars(b) and not b.__module__.startswith("mmreplay") for b in value.__mro__
-                )
-                if not key.startswith("_") and owner.startswith("mmreplay") and not is_foreign:
-                    yield f"{name}.{key}", member
+@pytest.fixture
+def public(module):  # noqa: F811
+    """The module's public functions and classes, and the members of the classes, by name."""
+    found = {name: value for name, value in exports(module).items() if is_ours(value)}
+    for name, value in list(found.items()):
+        if inspect.isclass(value):
+            found |= {f"{name}.{key}": member for key, member in members(value).items()}
+    return found
 
 
-@pytest.fixture(params=[*MODULES, (".presets", "stable_baselines3")], ids=lambda pair: pair[0])
-def public(request):
-    name, needs = request.param
-    import_torchrl() if needs == "torchrl" else extra(needs)
-    return dict(documented(importlib.import_module(f"mmreplay{name}")))
+def entries(value, heading):
+    """Return the names that a section of a docstring lists, or None if there is no such section."""
+    section = re.search(rf"^{heading}:\n((?:    .*\n?)+)", inspect.getdoc(value) or "", re.MULTILINE)
+    if section is None:
+        return None
+    terms = re.findall(r"^    (\S[^:\n]*)", section[1], re.MULTILINE)
+    return [name.lstrip("*") for term in terms for name in term.split(", ")]
 
 
-def test_each_names_its_arguments(public):
-    lacking = []
+def test_every_public_name_has_a_docstring(public):
+    # A class must have its own, since `getdoc` would find that of any base.
+    texts = {
+        name: value.__doc__ if inspect.isclass(value) else inspect.getdoc(value)
+        for name, value in public.items()
+    }
+    assert [name for name, text in texts.items() if not text] == []
+
+
+def test_each_args_section_lists_exactly_the_parameters(public):
+    wrong = {}
     for name, value in public.items():
-        text = inspect.getdoc(value) or ""
-        is_called = callable(value) and not re.search(r"[Mm]ade by|[Ff]or annotations", text)
-        is_called = is_called and not (inspect.isclass(value) and issubclass(value, BaseException))
-        arguments = inspect.signature(value).parameters.keys() - {"self"} if is_called else ()
-        if (absent := [each for each in arguments if not re.search(rf"\b{each}\b", text)]) or not text:
-            lacking.append((name, absent))
-    assert lacking == []
+        listed = entries(value, "Args")
+        if listed is not None and sorted(listed) != sorted(each.name for each in parameters(value)):
+            wrong[name] = listed
+    assert wrong == {}
+
+
+def test_each_raises_section_names_real_errors(public):
+    known = vars(builtins) | vars(mr.errors)
+    errors = {name for name, kind in known.items() if inspect.isclass(kind) and issubclass(kind, Exception)}
+    unknown = {name: set(entries(value, "Raises") or ()) - errors for name, value in public.items()}
+    assert {name: names for name, names in unknown.items() if names} == {}
 
 
 def test_the_examples_run(public, tmp_path_factory, monkeypatch):

@@ -17,8 +17,9 @@ import pytest
 import mmreplay as mr
 from mmreplay import formats
 from mmreplay._cli import command
-from mmreplay.types import Consumer, Damage, Selection, Writer
+from mmreplay.types import Damage
 from tests.helpers import ROOT, extra, import_torchrl
+from tests.releases.interface import MODULES, describe, exports, is_ours
 
 PACKAGES = {"errors", "formats", "integrations", "presets", "types"}
 
@@ -62,41 +63,16 @@ def test_the_pickles_that_checkpoints_hold_name_no_private_module(value):
     assert repr(pickle.loads(data)) == repr(value)
 
 
-MADE_BY_CALLS = {"Buffer", "Task", "Error", "Imported", "Exported", "ShardedTask", "ShardedWriter"}
-PROMISED = (ROOT / "tests/releases/interface.txt").read_text()
-
-
-def written(name, function):
-    """As the list of promised names has it."""
-    signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
-    return f"`{name}{inspect.Signature(bare)}`".replace("'", '"')
-
-
-MODULES = [
-    ("", "numpy"),
-    (".types", "numpy"),
-    (".formats", "numpy"),
-    (".integrations.gymnasium", "gymnasium"),
-    (".integrations.jax", "jax"),
-    (".integrations.pettingzoo", "pettingzoo"),
-    (".integrations.sb3", "stable_baselines3"),
-    (".integrations.torch", "torch"),
-    (".integrations.torchrl", "torchrl"),
-    (".integrations.ray", "ray"),
-]
-
-
-@pytest.mark.parametrize(("module", "needs"), [*MODULES, (".presets", "stable_baselines3")])
-def test_tools_find_the_source_and_the_types_of_every_name(module, needs):
+@pytest.fixture(params=MODULES)
+def module(request):
+    """Each public module in turn."""
+    needs = MODULES[request.param]
     import_torchrl() if needs == "torchrl" else extra(needs)
-    imported = importlib.import_module(f"mmreplay{module}")
-    values = {name: getattr(imported, name) for name in imported.__all__}
-    defined = {
-        name: value
-        for name, value in values.items()
-        if getattr(value, "__module__", "").startswith("mmreplay")
-    }
+    return importlib.import_module(request.param)
+
+
+def test_tools_find_the_source_and_the_types_of_every_name(module):
+    defined = {name: value for name, value in exports(module).items() if is_ours(value)}
     assert defined
     for name, value in defined.items():
         assert f"{'class' if inspect.isclass(value) else 'def'} {name}" in inspect.getsource(value)
@@ -139,23 +115,92 @@ def test_a_kernel_that_was_built_from_other_sources_is_refused(tmp_path, changed
     )
 
 
-@pytest.mark.parametrize(("module", "needs"), MODULES)
-def test_every_name_and_signature_is_as_promised(module, needs):
-    import_torchrl() if needs == "torchrl" else extra(needs)
-    imported = importlib.import_module(f"mmreplay{module}")
-    for name in imported.__all__:
-        value = getattr(imported, name)
-        is_called = callable(value) and name not in MADE_BY_CALLS and module != ".types"
-        assert (written(name, value) if is_called else f"`{name}`") in PROMISED
+def listed(file_name, module):
+    """Return the lines of a list in `tests/releases` that are about one module."""
+    lines = (ROOT / "tests/releases" / file_name).read_text().splitlines()
+    return [line for line in lines if line.startswith(f"{module.__name__}:")]
 
 
-@pytest.mark.parametrize("kind", [mr.Buffer, mr.Task, mr.Field, mr.Mix, Writer, Selection, Consumer])
-def test_every_member_is_as_promised(kind):
-    arguments = inspect.signature(kind).parameters if kind is mr.Field else ()  # Each is an attribute.
-    assert set(inspect.get_annotations(kind)) <= set(arguments)
-    for name, member in inspect.getmembers(kind):
-        if not name.startswith("_"):
-            assert (written(name, member) if callable(member) else f"`{name}`") in PROMISED
+def parse_signature(text):
+    """Parse a signature such as "(n, *, view=None)". Its defaults must be literals."""
+    if not text:
+        return None
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None"))
+
+
+def takes_every_call_of(new, old):
+    """Whether each call that fits the signature `old` also fits `new`, and means the same there."""
+    if old is None or new is None:
+        return old is new
+    for position, before in enumerate(old.parameters.values()):
+        if before.kind in (before.VAR_POSITIONAL, before.VAR_KEYWORD):
+            if not any(each.kind == before.kind for each in new.parameters.values()):
+                return False
+            continue
+        now = new.parameters.get(before.name)
+        if now is None or now.kind != before.kind:
+            return False
+        if before.kind != before.KEYWORD_ONLY and list(new.parameters).index(now.name) != position:
+            return False
+        # Release 1 wrote out the default of `prefetch`, which None now stands for.
+        if before.default not in (before.empty, now.default) and (now.name, now.default) != (
+            "prefetch",
+            None,
+        ):
+            return False
+    added = [each for each in new.parameters.values() if each.name not in old.parameters]
+    return all(each.default is not each.empty or str(each).startswith("*") for each in added)
+
+
+def signatures(lines):
+    """Return each line's signature by its name. A name that is not called has None."""
+    parts = (line.partition("(") for line in lines)
+    return {name: parse_signature(bracket + rest) for name, bracket, rest in parts}
+
+
+@pytest.mark.parametrize("release", [1, 2])
+def test_every_name_and_call_of_an_earlier_release_still_works(module, release):
+    promised = signatures(listed(f"interface-{release}.txt", module))
+    present = signatures(describe(module.__name__))
+    assert promised or (release == 1 and module.__name__.endswith(("jax", "pettingzoo")))
+    assert [name for name in promised if name not in present] == []
+    assert [name for name in promised if not takes_every_call_of(present[name], promised[name])] == []
+
+
+def test_the_present_interface_is_listed(module):
+    """If the change is meant, write the list again, as `tests/releases/interface.py` says."""
+    assert set(describe(module.__name__)) == set(listed("interface.txt", module))
+
+
+@pytest.mark.parametrize(
+    ("new", "fits"),
+    [
+        ("(a, b=1, *, c=2, **more)", True),
+        ("(a=0, b=1, d=3, *, e=4, c=2, **others)", True),
+        ("(x, b=1, *, c=2, **more)", False),
+        ("(a, d=3, b=1, *, c=2, **more)", False),
+        ("(a, *, b=1, c=2, **more)", False),
+        ("(a, /, b=1, *, c=2, **more)", False),
+        ("(a, b, *, c=2, **more)", False),
+        ("(a, b=1, *, c=3, **more)", False),
+        ("(a, b=1, *, c=2, d, **more)", False),
+        ("(a, b=1, *, c=2)", False),
+        ("", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters(new, fits):
+    assert takes_every_call_of(parse_signature(new), parse_signature("(a, b=1, *, c=2, **more)")) == fits
+
+
+def test_the_promised_attributes_of_objects_are_there(buffer, tmp_path):
+    """The lists hold only what a class shows."""
+    assert mr.errors.EmptyError("nothing", "a").task == "a"
+    with buffer.batches(1, prefetch=0) as batches:
+        assert batches.sampled == 0
+    extra("stable_baselines3")
+    from mmreplay.integrations.sb3 import Checkpoints
+
+    assert not Checkpoints(tmp_path / "checkpoints", every=10).stopping
 
 
 @pytest.mark.parametrize(
