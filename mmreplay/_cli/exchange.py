@@ -6,7 +6,6 @@ import click
 
 from mmreplay._cli.options import codec, pairs, storage_options
 from mmreplay._cli.output import progress_bar, say
-from mmreplay._schema.fields import is_text
 from mmreplay._util.trees import flatten
 from mmreplay._util.urls import redact_url
 from mmreplay.formats import export_data, import_data
@@ -54,7 +53,7 @@ def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
     for theirs, ours in done.mapping.items():
         say(f"  {theirs} -> {ours}" if theirs != ours else f"  {theirs}")
     for name, field in flatten(done.fields).items() if options["dry_run"] else ():
-        say(f"field {'/'.join(name)}: {field.shape} {'text' if is_text(field) else field.dtype}")
+        say(f"field {'/'.join(name)}: {field.shape} {field.form.dtype_name}")
     for theirs, reason in done.skipped.items():
         say(f"skipped {theirs}: {reason}")
     for note in done.notes:

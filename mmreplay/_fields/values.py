@@ -11,8 +11,6 @@ from mmreplay._fields.mutable import MutableValues
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
-from mmreplay._schema.fields import is_variable_length
-from mmreplay._schema.forms import empty_values, form_of
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import Batch, Path, set_leaf
 from mmreplay.errors import DamagedError
@@ -24,7 +22,7 @@ class FieldValues:
     def __init__(self, layout: Layout | None, columns: Columns, task_id: int) -> None:
         self.kinds = cast(dict[Path, FieldKind], layout.stored if layout else {})
         self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
-        self.varied = [path for path, kind in self.kinds.items() if is_variable_length(kind.field)]
+        self.varied = [path for path, kind in self.kinds.items() if not kind.field.form.has_fixed_shape]
         self.mutable = MutableValues(layout, columns, task_id) if layout and layout.mutable_fields else None
         self._columns = columns
 
@@ -36,7 +34,7 @@ class FieldValues:
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
         """Rows `start` to `stop`, published or not."""
-        out = empty_values(self.kinds[path].field, (stop - start,)) if out is None else out
+        out = self.kinds[path].field.form.empty((stop - start,)) if out is None else out
         self.read_into({path: out}, start, stop)
         return out
 
@@ -124,8 +122,8 @@ class _MixedGatherer:
         self._raw_places = [place for place, kind in enumerate(kinds) if kind.is_raw]
         self._raw = _raw_gatherer(columns, [kinds[place] for place in self._raw_places])
         self._sharers = list(_sharers(kind for kind in kinds if not kind.is_raw).values())
-        self._fixed = [sharers for sharers in self._sharers if not is_variable_length(sharers[0].field)]
-        self._forms = [form_of(kind.field) for kind in kinds]
+        self._fixed = [sharers for sharers in self._sharers if sharers[0].field.form.has_fixed_shape]
+        self._forms = [(kind.field.form.unpadded_shape, kind.field.form.unpadded_dtype) for kind in kinds]
 
     def fill(self, batch: Batch, ids: Ids) -> None:
         arrays = [

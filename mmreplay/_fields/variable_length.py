@@ -18,8 +18,8 @@ from mmreplay._fields.packs import read_entries, undecodable
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._kernel import core
-from mmreplay._schema.fields import MAX_ROW_BYTES, Field, is_text, is_variable_length, value_of
-from mmreplay._schema.forms import finished, object_array
+from mmreplay._schema.fields import Field
+from mmreplay._schema.forms import MAX_ROW_BYTES, RaggedForm, TextForm, object_array
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path
@@ -81,7 +81,7 @@ class _Varied(FieldKind):
         for id, entry in zip(ids.tolist(), entries, strict=True):
             if entry not in values:
                 try:
-                    values[entry] = value_of(self.field, entry)
+                    values[entry] = self.field.form.from_bytes(entry)
                 except ValueError as error:
                     raise undecodable(self.array, id, error) from None
         return object_array([values[entry] for entry in entries])
@@ -108,13 +108,13 @@ class Text(_Varied):
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
-        return is_text(field)
+        return isinstance(field.form, TextForm)
 
     def _array(self) -> ArraySpec:
         return replace(super()._array(), lanes=1, data_type="string")
 
     def batch(self, columns: Columns, ids: Ids) -> Any:
-        return finished(self.path, self._cells(columns, ids.ravel()).reshape(ids.shape), self.field)
+        return self.field.form.to_batch(self._cells(columns, ids.ravel()).reshape(ids.shape))
 
 
 class Ragged(_Varied):
@@ -122,7 +122,7 @@ class Ragged(_Varied):
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
-        return is_variable_length(field) and not is_text(field)
+        return isinstance(field.form, RaggedForm)
 
     def _array(self) -> ArraySpec:
         attributes = ("dtype", self.field.dtype.name), ("item_shape", self.field.shape[1:])

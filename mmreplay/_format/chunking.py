@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmreplay._format.links import INDEX_ROW_BYTES, LINKS
-from mmreplay._schema.fields import MAX_ROW_BYTES
+from mmreplay._schema.forms import MAX_ROW_BYTES
 from mmreplay._util.arguments import whole_number
 
 _SMALLEST_CHUNK_BYTES = 16 << 10

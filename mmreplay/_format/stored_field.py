@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.names import escape
-from mmreplay._schema.fields import Field, entry_of, is_variable_length, value_of
+from mmreplay._schema.fields import Field
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import lazy_property
 from mmreplay._util.trees import Path
@@ -81,7 +79,7 @@ class StoredField(ABC):
             "number": self.number,
             "shape": field.shape,
             "dtype": field.dtype.name,
-            "default": None if field.default is None else _default_bytes(field).hex(),
+            "default": None if field.default is None else field.form.to_bytes("default", field.default).hex(),
             "mutable": field.mutable,
             "codec": field.codec and parse_codec(field.codec).config,
             "stack": field.stack,
@@ -98,21 +96,10 @@ class StoredField(ABC):
 Kinds = Sequence[type[StoredField]]
 
 
-def _default_bytes(field: Field) -> bytes:
-    return (
-        entry_of("default", field, field.default)
-        if is_variable_length(field)
-        else np.asarray(field.default).tobytes()
-    )
-
-
 def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
     field, default = Field(document["shape"], document["dtype"]), None
-    if document["default"] is not None and is_variable_length(field):
-        default = value_of(field, bytes.fromhex(document["default"]))
-    elif document["default"] is not None:
-        default = np.frombuffer(bytes.fromhex(document["default"]), field.dtype)
-        default = default.reshape(field.shape if default.size > 1 else ())
+    if document["default"] is not None:
+        default = field.form.from_bytes(bytes.fromhex(document["default"]))
     options = {key: document[key] for key in ("mutable", "codec", "stack", "stack_axis")}
     field = replace(field, default=default, dedupe=document["frames"] is not None, **options)
     for kind in kinds:

@@ -5,7 +5,6 @@ from typing import Any
 
 from mmreplay._sampling.plan import FieldRows
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.fields import is_text
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
 
@@ -51,12 +50,7 @@ def choice_like(
     choice = choice_of(steps, prefixes)
     for path in first.forms | choice.forms:
         one, other = first.rows.fields.get(path), choice.rows.fields.get(path)
-        if (
-            not one
-            or not other
-            or one.shape != other.shape
-            or (one.dtype != other.dtype and (not any_dtype or is_text(one) or is_text(other)))
-        ):
+        if one is None or other is None or not one.form.can_share_batch(other.form, may_cast=any_dtype):
             raise ArgumentError(
                 f"{format_path(path)} is {first.forms.get(path, 'absent')} in {first_name}, but "
                 f"{choice.forms.get(path, 'absent')} in {name}; name the fields that they share "

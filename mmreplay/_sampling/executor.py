@@ -8,8 +8,7 @@ import numpy as np
 from mmreplay._kernel import core
 from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Reals, Steps
-from mmreplay._schema.fields import TEXT, Field, is_variable_length
-from mmreplay._schema.forms import empty_values, finished, form_of, object_array
+from mmreplay._schema.forms import ValueForm, array_to_batch
 from mmreplay._util.arrays import Array, Ids, blocks, cast_exactly
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Batch, Path, flatten, format_path, nest, set_leaf
@@ -45,7 +44,7 @@ def execute(plan: Plan) -> Batch:
         if isinstance(target, FieldRows):
             target.gatherer.fill(batch if target.under is None else batch.setdefault(target.under, {}), array)
         elif array.dtype.hasobject:
-            set_leaf(batch, target, finished(target, array))
+            set_leaf(batch, target, array_to_batch(target, array))
         elif len(target) == 1:
             batch[target[0]] = array
         else:
@@ -82,15 +81,14 @@ def execute_across(gatherers: Any, sources: Ids, ids: Ids) -> Batch:
 
 def execute_range(steps: Steps, rows: FieldRows, start: int, stop: int) -> Batch:
     """The batch that a plan for this run of steps would give, read as suits a long run."""
-    arrays = {path: empty_values(field, (stop - start,)) for path, field in rows.fields.items()}
+    arrays = {path: field.form.empty((stop - start,)) for path, field in rows.fields.items()}
     # Oldest first in all fields, to stay ahead of the evictions.
     for first, last in blocks(start, stop, sum(field.row_bytes for field in rows.fields.values())):
         steps.read_into(
             {path: own[first - start : last - start] for path, own in arrays.items()}, first, last
         )
     for path, field in rows.fields.items():
-        if is_variable_length(field):
-            arrays[path] = finished(path, arrays[path], field)
+        arrays[path] = field.form.to_batch(arrays[path])
     return nest([*arrays.items(), (("ids",), np.arange(start, stop))])
 
 
@@ -99,7 +97,7 @@ def assemble(
 ) -> Batch:
     """A batch with those leading axes from plans that fill its rows; in the arrays of `out`, if given.
 
-    Text and ragged values get new arrays even so. Without `finish`, they stay cells.
+    Text and ragged values get new arrays even so. Without `finish`, they stay unpadded.
     """
     assembly = _Assembly(leading, out)
     for plan, places in parts:
@@ -120,10 +118,11 @@ class _Unfinished:
 
     @staticmethod
     def execute(plan: Plan) -> Batch:
-        if any(
-            any(map(is_variable_length, t.fields.values())) if isinstance(t, FieldRows) else a.dtype.hasobject
-            for t, a in plan
-        ):
+        dtypes = [array.dtype for _, array in plan]
+        for target, _ in plan:
+            if isinstance(target, FieldRows):
+                dtypes += [field.form.unpadded_dtype for field in target.fields.values()]
+        if any(dtype.hasobject for dtype in dtypes):
             return _Unfinished.assemble([(plan, 0)], (len(plan[0][1]),))
         return execute(plan)
 
@@ -149,19 +148,11 @@ def copy_converted(
     rows: FieldRows, ids: Ids, arrays: list[Array], places: int | Ids, like: FieldRows
 ) -> None:
     """Likewise, into arrays of other rows' dtypes. Floats may be rounded; any other change is refused."""
-    rows.gatherer.gather(ids, own := [empty_values(field, ids.shape) for field in rows.fields.values()])
-    for path, values, array, dtype in zip(rows.fields, own, arrays, like.dtypes, strict=True):
-        converted = _converted(f"{format_path(path)} of task {rows.steps.name!r}", values, dtype)
+    rows.gatherer.gather(ids, own := [field.form.empty(ids.shape) for field in rows.fields.values()])
+    for path, values, array, field in zip(rows.fields, own, arrays, like.fields.values(), strict=True):
+        converted = field.form.cast(f"{format_path(path)} of task {rows.steps.name!r}", values)
         at = slice(places, places + len(ids)) if isinstance(places, int) else places
         array.reshape(-1, *values.shape[1:])[at] = converted
-
-
-def _converted(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
-    if not values.dtype.hasobject:
-        return cast_exactly(name, values, dtype)
-    if dtype == TEXT:
-        return values
-    return object_array([cast_exactly(name, cell, dtype) for cell in values.flat]).reshape(values.shape)
 
 
 class _Assembly:
@@ -177,7 +168,7 @@ class _Assembly:
         self._copied: dict[
             str, tuple[list[Array], FieldRows]
         ] = {}  # By the key of the first rows that went in.
-        self._varied: dict[Path, Field | None] = {}
+        self._unpadded: dict[Path, ValueForm | None] = {}  # With their forms, where those are known.
         self._computed: dict[Path, Array] = {}  # With the leading axes merged.
 
     def copy(self, rows: FieldRows, ids: Ids, places: int | Ids) -> None:
@@ -185,8 +176,9 @@ class _Assembly:
             group = () if rows.under is None else (rows.under,)
             arrays = []
             for path, field in rows.fields.items():
-                shape, dtype = form_of(field)
-                arrays.append(self._array(group + path, ids.shape[1:] + shape, dtype, field))
+                form = field.form
+                shape = ids.shape[1:] + form.unpadded_shape
+                arrays.append(self._array(group + path, shape, form.unpadded_dtype, form))
             known = self._copied[rows.key] = arrays, rows
         if rows.dtypes == known[1].dtypes:
             copy_rows(rows.gatherer, ids, known[0], places)
@@ -211,12 +203,13 @@ class _Assembly:
             array[places] = values
 
     def batch(self, finish: bool) -> Batch:
-        for path, field in self._varied.items() if finish else ():
-            self._arrays[path] = finished(path, self._arrays[path], field)
+        for path, form in self._unpadded.items() if finish else ():
+            values = self._arrays[path]
+            self._arrays[path] = array_to_batch(path, values) if form is None else form.to_batch(values)
         if self._out is None or self._given is None:
             return nest(self._arrays.items())
         for path in self._given.keys() - self._arrays.keys():
-            if path[:-1] in self._varied:
+            if path[:-1] in self._unpadded:
                 continue
             raise ArgumentError(
                 f"out holds {format_path(path)}, which this call does not fill, so it would belong to other "
@@ -224,16 +217,16 @@ class _Assembly:
             )
         if ("ids",) not in self._given:
             self._out["ids"] = self._arrays["ids",]
-        for path in self._varied:
+        for path in self._unpadded:
             set_leaf(self._out, path, self._arrays[path])
         return self._out
 
     def _array(
-        self, path: Path, row_shape: tuple[int, ...], dtype: np.dtype[Any], field: Field | None = None
+        self, path: Path, row_shape: tuple[int, ...], dtype: np.dtype[Any], form: ValueForm | None = None
     ) -> Array:
         shape = self._leading + row_shape
         if dtype.hasobject:
-            self._varied[path] = field
+            self._unpadded[path] = form
         if self._given is None or dtype.hasobject or (path == ("ids",) and path not in self._given):
             array = np.empty(shape, dtype)
         else:

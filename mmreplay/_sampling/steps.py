@@ -1,8 +1,8 @@
 """All that picks, views and the executor know of a task. The engine's `TaskLog` provides it; so could a list.
 
 Any call may raise `StaleRead` if another process has evicted the steps or changed the fields meanwhile.
-Whoever began the batch then begins it anew. An id of -1 is padding. Text and ragged values are cells, but in
-a batch that `Gatherer.fill` has filled.
+Whoever began the batch then begins it anew. An id of -1 is padding. Text and ragged values are unpadded (see
+`_schema/forms.py`), except in a batch that `Gatherer.fill` has filled.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from mmreplay._format.links import MAX_ID
 from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
-from mmreplay._schema.forms import empty_values
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
@@ -298,7 +297,7 @@ class Steps(Protocol):
 
     def take(self, path: Path, ids: Ids) -> Array:
         """One field's values."""
-        self.gatherer((path,)).gather(ids, [values := empty_values(self.fields[path], ids.shape)])
+        self.gatherer((path,)).gather(ids, [values := self.fields[path].form.empty(ids.shape)])
         return values
 
     def terminated(self, ids: Ids, by: Sequence[Path] = ()) -> Mask:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay._schema import encoded as entries
-from mmreplay._schema.fields import Field, checked_fields, image_codec, is_variable_length
+from mmreplay._schema.fields import Field, checked_fields, image_codec
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.near_misses import is_clock, is_measurement
 from mmreplay._schema.roles import Roles
@@ -145,9 +145,9 @@ def _rows(path: Path, value: Any, leading: Leading, field: Field, task_name: str
     if type(value) is entries.PreEncoded:
         return value.entries
     is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
-    if is_encoded or is_variable_length(field):
+    if is_encoded or not field.form.has_fixed_shape:
         found = entries.entries_of(path, value, leading, field)
-        if None in field.shape and field.dtype.kind in "fc" and not is_measurement(path):
+        if field.dtype.kind in "fc" and not is_measurement(path):
             for item, entry in zip(entries.items_of(path, value, leading), found.flat, strict=True):
                 if (given := as_array(format_path(path), item)).dtype != field.dtype:
                     _refuse_rounding(path, given.ravel(), np.frombuffer(entry, field.dtype))

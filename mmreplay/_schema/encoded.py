@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._schema.fields import Field, entry_of, frame_shape, image_codec, is_variable_length
+from mmreplay._schema.fields import Field, frame_shape, image_codec
 from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, as_array
 from mmreplay._util.tensors import is_tensor
@@ -37,7 +37,7 @@ def first_leaf(value: Any) -> Any:
 
 
 def is_stored_encoded(field: Field) -> bool:
-    return is_variable_length(field) or image_codec(field) is not None
+    return not field.form.has_fixed_shape or image_codec(field) is not None
 
 
 def have_same_encoding(one: Field, other: Field) -> bool:
@@ -56,8 +56,8 @@ def items_of(path: Path, value: Any, leading: tuple[int, ...]) -> list[Any]:
 
 def entries_of(path: Path, value: Any, leading: tuple[int, ...], field: Field) -> Array:
     name, items = format_path(path), items_of(path, value, leading)
-    if is_variable_length(field):
-        return object_array([entry_of(name, field, item) for item in items]).reshape(-1, 1)
+    if not field.form.has_fixed_shape:
+        return object_array([field.form.to_bytes(name, item) for item in items]).reshape(-1, 1)
     if field.stack > 1:
         items = [file for item in items for file in _listed(name, item, field.stack, f"{field.stack} frames")]
     return object_array([_file(name, field, item) for item in items]).reshape(-1, field.stack)
@@ -103,8 +103,8 @@ def unpad_ragged(values: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Ma
 
 
 def default_rows(field: Field, count: int) -> Array:
-    if is_variable_length(field):
-        return object_array([entry_of("default", field, field.default)] * count).reshape(-1, 1)
+    if not field.form.has_fixed_shape:
+        return object_array([field.form.to_bytes("default", field.default)] * count).reshape(-1, 1)
     return np.full((count, *field.shape), field.default, field.dtype)
 
 
@@ -121,6 +121,11 @@ def encode_images(rows: Mapping[Path, Array], fields: Mapping[Path, Field]) -> d
             files = [codec.encode(frame) for value in values for frame in split_frames(field, value)]
             encoded[path] = object_array(files).reshape(-1, field.stack)
     return encoded
+
+
+def size_in_bytes(rows: Array) -> int:
+    """Return the size of one field's converted rows, which may be encoded values."""
+    return sum(map(len, rows.flat)) if rows.dtype.hasobject else rows.nbytes
 
 
 def mark_pre_encoded(rows: Mapping[Path, Array]) -> list[tuple[Path, Any]]:

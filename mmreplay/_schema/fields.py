@@ -1,6 +1,5 @@
 """What a task stores for each step."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,20 +11,16 @@ from numpy.typing import DTypeLike
 from mmreplay._codecs.image import ImageCodec
 from mmreplay._codecs.registry import canonical_codec, parse_codec
 from mmreplay._schema.flags import END_FLAGS
+from mmreplay._schema.forms import MAX_ROW_BYTES, TEXT_DTYPE, TextForm, ValueForm, form_for
 from mmreplay._util.arguments import checked_flag, whole_number
-from mmreplay._util.arrays import Array, as_array, cast_exactly, squeezed
-from mmreplay._util.classes import PicklesByPublicName
+from mmreplay._util.arrays import Array
+from mmreplay._util.classes import PicklesByPublicName, lazy_property
 from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_FIELDS = 1024
 MAX_AXES = 16
 MAX_STACK = 256
-MAX_ROW_BYTES = 1 << 30
-MAX_TEXT_BYTES = 16 << 20
-TEXT: np.dtype[Any] = np.dtype(str)
-
-_GUESSED_BYTES = 256
 
 # Below this, a frame is hardly larger than the references and index entries that would stand for it.
 _SMALLEST_IMAGE_BYTES = 1024
@@ -111,16 +106,18 @@ class Field(metaclass=PicklesByPublicName):
         object.__setattr__(self, "mutable", checked_flag("mutable", mutable))
         object.__setattr__(self, "shape", _checked_shape(shape))
         object.__setattr__(self, "dtype", _checked_dtype(dtype))
-        if is_text(self) and self.shape:
+        if self.dtype == TEXT_DTYPE and self.shape:
             raise ArgumentError(f"a text field has the shape (), not {self.shape}; for several, use a group")
-        if is_variable_length(self) and (mutable or codec is not None or dedupe):
+        if not self.form.has_fixed_shape and (mutable or codec is not None or dedupe):
             raise ArgumentError("a text or ragged field cannot be mutable, nor have a codec or dedupe")
         if self.row_bytes > MAX_ROW_BYTES:
             raise ArgumentError(
                 f"a value of shape {self.shape} takes {self.row_bytes} bytes, over the limit of "
                 f"{MAX_ROW_BYTES}; split it into several steps or fields"
             )
-        object.__setattr__(self, "default", None if default is None else self._checked_default(default))
+        object.__setattr__(self, "default", None if default is None else self.form.checked_default(default))
+        if self.default is not None:
+            self.default.flags.writeable = False
         object.__setattr__(self, "codec", None if codec is None else canonical_codec(codec))
         object.__setattr__(self, "dedupe", checked_flag("dedupe", dedupe))
         object.__setattr__(self, "stack", whole_number("stack", stack, 1, MAX_STACK))
@@ -143,24 +140,12 @@ class Field(metaclass=PicklesByPublicName):
     @property
     def row_bytes(self) -> int:
         """The size of one value. For text and ragged values it is only a guess."""
-        size_bytes = math.prod(size or 1 for size in self.shape) * self.dtype.itemsize
-        return max(size_bytes, _GUESSED_BYTES) if is_variable_length(self) else size_bytes
+        return self.form.row_bytes
 
-    def _checked_default(self, default: Any) -> Array:
-        if is_variable_length(self):
-            array = np.array(value_of(self, entry_of("default", self, default)), self.dtype)
-            if is_text(self) and array.item() != as_text("default", default):
-                raise ArgumentError("a default cannot end in NUL")
-            array.flags.writeable = False
-            return array
-        array = cast_exactly("default", as_array("default", default), self.dtype)
-        if array.size != 1 and squeezed(array.shape) != squeezed(self.shape):
-            raise ArgumentError(f"default has shape {array.shape}; give a scalar or shape {self.shape}")
-        # Kept as a scalar where one says it all, so that equal defaults are stored alike.
-        elements = np.ascontiguousarray(array).reshape(-1, 1).view(np.uint8)
-        array = np.array(array.flat[0] if (elements == elements[0]).all() else array.reshape(self.shape))
-        array.flags.writeable = False
-        return array
+    # What the package does with the values. This is no part of the public interface.
+    @lazy_property
+    def form(self) -> ValueForm:
+        return form_for(self.shape, self.dtype)
 
     def _identity(self) -> tuple[object, ...]:
         default = None if self.default is None else self.default.tobytes()
@@ -182,7 +167,8 @@ class Field(metaclass=PicklesByPublicName):
         return hash(self._identity())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Field, **vars(self)), ()
+        arguments = {name: value for name, value in vars(self).items() if name != "form"}
+        return partial(Field, **arguments), ()
 
     def __repr__(self) -> str:
         options = "" if self.default is None else f", default={self.default.tolist()!r:.60}"
@@ -194,54 +180,22 @@ class Field(metaclass=PicklesByPublicName):
 
 def is_plain(field: Field) -> bool:
     """Whether its values are stored as they are."""
-    return not field.dedupe and field.codec is None and not is_variable_length(field)
+    return not field.dedupe and field.codec is None and field.form.has_fixed_shape
 
 
 def is_text(field: Field) -> bool:
-    return field.dtype.kind == "U"
+    """Whether a field holds text. Only writers of formats that store text in a way of its own ask this."""
+    return isinstance(field.form, TextForm)
 
 
 def is_variable_length(field: Field) -> bool:
     """Whether it is text or ragged."""
-    return field.dtype.kind == "U" or field.shape[:1] == (None,)
+    return not field.form.has_fixed_shape
 
 
 def image_codec(field: Field) -> ImageCodec | None:
     codec = None if field.codec is None else parse_codec(field.codec)
     return codec if isinstance(codec, ImageCodec) else None
-
-
-def as_text(name: str, value: Any) -> str:
-    text = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-    if not isinstance(text, str):
-        raise ArgumentTypeError(f"{name} must be text, not {value!r:.60}")
-    return text
-
-
-def entry_of(name: str, field: Field, value: Any) -> bytes:
-    """The bytes of one text or ragged value."""
-    if is_text(field):
-        try:
-            entry, most = as_text(name, value).encode(), MAX_TEXT_BYTES
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"{name} is no Unicode text: {error!s:.200}") from None
-    else:
-        array, most = as_array(name, value), MAX_ROW_BYTES
-        if array.shape != (0,) and (not array.ndim or squeezed(array.shape[1:]) != squeezed(field.shape[1:])):
-            raise ArgumentError(f"{name} has shape {array.shape}, but the field's is {field.shape}")
-        if array.size * field.dtype.itemsize > most:
-            raise ArgumentError(f"{name} has shape {array.shape}, over the limit of {most} bytes")
-        entry = cast_exactly(name, array, field.dtype).tobytes()
-    if len(entry) > most:
-        raise ArgumentError(f"{name} takes {len(entry)} bytes, over the limit of {most}")
-    return entry
-
-
-def value_of(field: Field, entry: bytes) -> Any:
-    """The inverse. It raises a ValueError if no value has those bytes."""
-    return (
-        entry.decode() if is_text(field) else np.frombuffer(entry, field.dtype).reshape(-1, *field.shape[1:])
-    )
 
 
 def must_be_plain(path: Path, field: Field) -> bool:
@@ -251,7 +205,7 @@ def must_be_plain(path: Path, field: Field) -> bool:
 
 def is_image(field: Field) -> bool:
     """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
-    is_large = field.row_bytes >= _SMALLEST_IMAGE_BYTES and not is_variable_length(field)
+    is_large = field.row_bytes >= _SMALLEST_IMAGE_BYTES and field.form.has_fixed_shape
     return field.dtype == np.uint8 and len(field.shape) > 1 and is_large
 
 
@@ -278,7 +232,7 @@ def _checked_dtype(dtype: Any) -> np.dtype[Any]:
     except (TypeError, ValueError, SyntaxError):
         name = None
     if name is not None and (name == "str" or name.startswith("StringDType")):
-        return TEXT
+        return TEXT_DTYPE
     if name is None or name not in _DTYPES:
         raise ArgumentTypeError(
             f"dtype {dtype!r} cannot be stored; use bool, an integer, float16 to float64, "

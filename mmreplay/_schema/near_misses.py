@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mmreplay._schema.fields import Field, is_variable_length
+from mmreplay._schema.fields import Field
 from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, normalize_name
 from mmreplay._util.arrays import squeezed
 from mmreplay._util.trees import Path
@@ -38,7 +38,7 @@ def find_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
             continue  # As in TorchRL, it tells of the state before the action.
         name = path[-1].removeprefix("next_")
         kind = next((kind for kind in _MARKS if _spells(name, kind)), None)
-        if kind is None or any(map(is_variable_length, members)):
+        if kind is None or not all(field.form.has_fixed_shape for field in members):
             continue
         are_bools = all(field.dtype.kind == "b" for field in members)
         is_wide = any(math.prod(field.shape) > 1 for field in members)
@@ -65,7 +65,7 @@ def terminal_hints(fields: Mapping[Path, Field]) -> list[tuple[Path, bool]]:
         (path, is_set)
         for path, field in fields.items()
         for is_set, words in _TERMINAL_HINTS.items()
-        if is_spelled(path[-1], words) and not is_variable_length(field) and math.prod(field.shape) == 1
+        if is_spelled(path[-1], words) and field.form.has_fixed_shape and math.prod(field.shape) == 1
     ]
 
 

@@ -13,7 +13,7 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Draws
 from mmreplay._sampling.views.episode import Episode
 from mmreplay._sampling.views.view import IDS, View
-from mmreplay._schema.forms import are_cells, finished_batch, padded_cells
+from mmreplay._schema.forms import arrays_to_batch, resize_windows
 from mmreplay._sharding.drawer import Drawer, Group
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, format_path, nest
@@ -27,7 +27,7 @@ def parts_of(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[PlacedPlan
     leaves = [
         {path: rows[: len(places)] for path, rows in flatten_batch(batch).items()} for batch, places in pieces
     ]
-    if _is_ragged(view) and leaves:
+    if _has_uneven_rows(view) and leaves:
         longest = max(int(each[_LENGTHS].max()) for each in leaves)
         leaves = [_fitted(each, longest) for each in leaves]
     for path in {path: None for each in leaves for path in each}:
@@ -75,9 +75,9 @@ def draw_batches(
         return [assemble(parts, leading if request.leading is None else request.leading, request.out)]
     arrays = flatten_batch(assemble(parts, (batches, *leading), finish=False))
     found = [{path: array[number] for path, array in arrays.items()} for number in range(batches)]
-    if _is_ragged(request.view):
+    if _has_uneven_rows(request.view):
         found = [_fitted(each, int(each[_LENGTHS].max())) for each in found]
-    return [finished_batch(nest(each.items())) for each in found]
+    return [arrays_to_batch(nest(each.items())) for each in found]
 
 
 def _masses(group: Group) -> Array:
@@ -89,17 +89,13 @@ def _masses(group: Group) -> Array:
     )
 
 
-def _is_ragged(view: View) -> bool:
+def _has_uneven_rows(view: View) -> bool:
     """Whether rows are padded to the longest of their own batch."""
     return isinstance(view, Episode) and view.max_length is None
 
 
 def _fitted(episodes: dict[Path, Array], length: int) -> dict[Path, Array]:
-    fitted = dict(episodes)
-    for path, array in episodes.items():
-        if are_cells(array):
-            fitted[path] = padded_cells(array, length)
-        elif path != _LENGTHS and array.shape[1] != length:
-            fitted[path] = np.full((len(array), length, *array.shape[2:]), -(path == IDS), array.dtype)
-            fitted[path][:, : array.shape[1]] = array[:, :length]
-    return fitted
+    return {
+        path: array if path == _LENGTHS else resize_windows(array, length, filler=-1 if path == IDS else 0)
+        for path, array in episodes.items()
+    }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.fields import Field, is_image, is_variable_length
+from mmreplay._schema.fields import Field, is_image
 from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import as_array, cast_exactly
 from mmreplay._util.imports import needing
@@ -48,7 +48,7 @@ def space_fields(
         return Field((), str)
     if isinstance(space, spaces.Sequence):
         items = flatten({"": space_fields(space.feature_space)})
-        if not any(map(is_variable_length, items.values())):
+        if all(field.form.has_fixed_shape for field in items.values()):
             ragged = {path: Field((None, *item.shape), item.dtype) for path, item in items.items()}
             fields: Field | dict[str, Any] = nest(ragged.items())[""]
             return fields

@@ -9,11 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mmreplay._api.base.private_access import declare_fields, require_instance, set_meaning
 from mmreplay._api.base.task import BaseTask
-from mmreplay._schema.fields import Field, checked_fields, is_text
+from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.meaning import Meaning
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import flatten, nest
@@ -67,7 +65,9 @@ class _MoveRecorder:
                 move |= {"turns": Field((), "int64"), **state_fields}
             for key, field in move.items():
                 fields.setdefault(key, {})[name] = field
-            self._blank_moves[agent] = nest((path, _zeros(field)) for path, field in flatten(move).items())
+            self._blank_moves[agent] = nest(
+                (path, field.form.zero()) for path, field in flatten(move).items()
+            )
         # An agent that joins clears its flag, and its observations begin in the middle of the episode.
         set_meaning(task, Meaning(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
@@ -107,10 +107,6 @@ class _MoveRecorder:
             for key, value in move.items():
                 step.setdefault(key, {})[name] = value
         self.writer.add(step)
-
-
-def _zeros(field: Field) -> Any:
-    return "" if is_text(field) else np.zeros([size or 0 for size in field.shape], field.dtype)
 
 
 class ParallelRecord(BaseParallelWrapper):

@@ -5,8 +5,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._fields.kinds import KINDS
-from mmreplay._schema.fields import is_variable_length
-from mmreplay._schema.forms import empty_values, finished, object_array
+from mmreplay._schema.forms import object_array
 from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same, extra, flip, run_and_die
 
@@ -31,10 +30,10 @@ def field(request):
 
 def values(field, first, last):
     """As a batch has them."""
-    if is_variable_length(field):
+    if not field.form.has_fixed_shape:
         text = field.dtype.kind == "U"
         cells = [f"né {id // 3}" if text else np.full((id % 4, 2), id, "int16") for id in range(first, last)]
-        return finished(("x",), object_array(cells))
+        return field.form.to_batch(object_array(cells))
     rows = [np.random.default_rng(id).integers(0, 3, field.shape) for id in range(first, last)]
     return np.array(rows).astype(field.dtype)
 
@@ -68,15 +67,13 @@ def test_it_is_gathered_with_padding(buffer, field):
     task = buffer.task("a", fields={"x": field})
     task.extend(x=(stored := values(field, 0, 9)))
     log, ids = task._handle.log(), np.array([7, -1, 0, 0])
-    (kind := log.values.kinds["x",]).gather([kind], log.columns, ids, [out := empty_values(field, (4,))])
+    (kind := log.values.kinds["x",]).gather([kind], log.columns, ids, [out := field.form.empty((4,))])
     log.gatherer((("x",),)).fill(batch := {}, ids)
     wanted = {p: np.concatenate([a, np.zeros_like(a[:1])])[ids] for p, a in flatten({"x": stored}).items()}
     if field.shape[:1] == (None,):
         wanted["x", "values"] = wanted["x", "values"][:, : wanted["x", "lengths"].max()]
     for found in (out, log.take(("x",), ids)):
-        assert_same(
-            {"x": finished(("x",), found) if is_variable_length(field) else found}, nest(wanted.items())
-        )
+        assert_same({"x": field.form.to_batch(found)}, nest(wanted.items()))
     assert_same(batch, nest(wanted.items()))
 
 

@@ -11,7 +11,6 @@ from mmreplay._format.links import LinkRows, Words, is_marked_end
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.forms import empty_values
 from mmreplay._schema.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
 from mmreplay._util import runs
 from mmreplay._util.arrays import Array, Ids, Mask, blocks, squeezed
@@ -125,7 +124,7 @@ def _with_steps(
     rows.identities[len(known.first_ids) :] = log.identities(begun, begun)
     episode, is_whole = find(rows.first_ids, first_ids)
     episode = episode[is_whole]
-    arrays = {path: empty_values(log.fields[path], ids.shape) for path in rewards}
+    arrays = {path: log.fields[path].form.empty(ids.shape) for path in rewards}
     log.read_into(arrays, links.start, links.start + len(ids))
     for array in arrays.values():
         values = array.reshape(len(ids), -1, *rows.returns.shape[1:])

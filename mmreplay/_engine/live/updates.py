@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
-from mmreplay._schema.fields import is_plain, is_text, is_variable_length
+from mmreplay._schema.fields import is_plain
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, IdError
@@ -48,9 +48,9 @@ def _why_immutable(log: TaskLog, path: Path) -> str:
     if inside != [path]:
         return f"{what} is a group; pass a dict with values for its fields, such as {format_path(inside[0])}"
     field = log.fields[path]
-    if is_variable_length(field):
+    if not field.form.has_fixed_shape:
         return (
-            f"{what} is {'text' if is_text(field) else 'ragged'}, and such values cannot be updated. Replace "
+            f"{what} is {field.form.name}, and such values cannot be updated. Replace "
             "the whole field with drop_field and add_field, or keep what changes in the episodes' labels"
         )
     plain = "" if is_plain(field) else " and no codec or dedupe"

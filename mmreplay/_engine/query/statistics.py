@@ -10,7 +10,6 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.ordering import step_set_blocks
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
-from mmreplay._schema.fields import is_text, is_variable_length
 from mmreplay._util.arrays import Array, blocks
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path, format_path, nest, resolve_path
@@ -33,10 +32,13 @@ def field_statistics(
         raise EmptyError(f"task {log.name!r} has no step to describe; {members.exclusions()}", log.name)
     found, prefix = {}, resolve_path(log.fields, prefix)
     paths = log.paths_under(prefix)
-    for path in [path for path in paths if not is_text(log.fields[path])] or paths:
-        if is_text(field := log.fields[path]) or (quantiles is not None and is_variable_length(field)):
-            lack = "text, and has no statistics" if is_text(field) else "ragged, and has no quantiles"
-            raise ArgumentError(f"{format_path(path)} is {lack}")
+    numeric_paths = [path for path in paths if log.fields[path].form.is_numeric]
+    for path in numeric_paths or paths:
+        form = log.fields[path].form
+        if not form.is_numeric:
+            raise ArgumentError(f"{format_path(path)} is {form.name}, and has no statistics")
+        if quantiles is not None and not form.has_fixed_shape:
+            raise ArgumentError(f"{format_path(path)} is {form.name}, and has no quantiles")
         found[path] = _of_column(log, members, path, start, stop)
         if quantiles is not None:
             found[path] |= _quantiles(log, members, path, quantiles, start, stop)
@@ -73,19 +75,18 @@ def _blocks(log: TaskLog, members: StepSet | None, path: Path, start: int, stop:
     for first, last, mask in step_set_blocks(
         members, start, stop, field.row_bytes * 8 // field.dtype.itemsize
     ):
-        for a, b in log.blocks(first, last, 1) if is_variable_length(field) else [(first, last)]:
+        for a, b in [(first, last)] if field.form.has_fixed_shape else log.blocks(first, last, 1):
             rows = log.read(path, a, b)[slice(None) if mask is None else mask[a - first : b - first]]
-            if len(
-                rows := np.concatenate(rows.tolist()) if is_variable_length(field) and len(rows) else rows
-            ):
-                yield rows
+            items = field.form.items(rows)
+            if len(items):
+                yield items
 
 
 def _of_column(log: TaskLog, members: StepSet | None, path: Path, start: int, stop: int) -> dict[str, Any]:
     field = log.fields[path]
     if field.dtype.kind == "c":
         raise ArgumentError(f"{format_path(path)} is complex, and has no minimum or maximum")
-    shape = field.shape[is_variable_length(field) :]
+    shape = field.form.item_shape
     count, mean, squares = 0, np.zeros(shape), np.zeros(shape)
     extremes: list[Array] = []
     with np.errstate(invalid="ignore", over="ignore"):
@@ -100,7 +101,7 @@ def _of_column(log: TaskLog, members: StepSet | None, path: Path, start: int, st
             squares += np.einsum("i...,i...->...", centred, centred) + shift**2 * (count * len(rows) / total)
             mean += shift * (len(rows) / total)
             count = total
-    if not count and is_variable_length(field) and log.bounds()[0] == start:
+    if not count and not field.form.has_fixed_shape and log.bounds()[0] == start:
         raise EmptyError(f"every value of {format_path(path)} is empty", log.name)
     if not count:
         raise StaleRead  # The selected steps have been evicted meanwhile.

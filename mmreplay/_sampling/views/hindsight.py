@@ -13,8 +13,6 @@ from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Links, Random, Steps, WindowRule
 from mmreplay._sampling.views.view import IDS, View
 from mmreplay._schema.conversion import conform_value
-from mmreplay._schema.fields import is_variable_length
-from mmreplay._schema.forms import are_cells, finished
 from mmreplay._util.arguments import real_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, format_path
@@ -92,7 +90,7 @@ class Hindsight(View):
         if any(steps.fields[path].shape != steps.fields[achieved].shape for path in desired):
             raise ArgumentError(f"the achieved and desired goals of task {steps.name!r} differ in shape")
         goals = [steps.fields[path] for path in (achieved, *desired)]
-        if any(map(is_variable_length, goals)) and len({goal.dtype for goal in goals}) > 1:
+        if not all(goal.form.has_fixed_shape for goal in goals) and len({goal.dtype for goal in goals}) > 1:
             raise ArgumentError(f"the text or ragged goals of task {steps.name!r} differ in dtype")
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
@@ -105,17 +103,17 @@ class Hindsight(View):
         replaced = dict.fromkeys(desired, goals)
         if rewards in choice.paths and len(chosen):
             given = steps.take(achieved, slots[chosen]), goals.copy()
-            replaced[rewards] = self.reward_fn(*(finished(achieved, g) if are_cells(g) else g for g in given))
+            replaced[rewards] = self.reward_fn(*map(steps.fields[achieved].form.to_batch, given))
         plan: Plan = []
         for path in (*desired, rewards):
             if path in choice.paths and not len(slots):
                 plan.append((FieldRows(steps, (path,)), slots))
             elif path in choice.paths:
                 values = steps.take(path, slots)
-                if are_cells(values):
+                stored = steps.fields[path]
+                if not stored.form.has_fixed_shape:
                     values[chosen] = goals
                 elif path in replaced:
-                    stored = steps.fields[path]
                     new = conform_value(path, replaced[path], chosen.shape, stored, steps.name)
                     values[chosen] = new.reshape(len(chosen), *stored.shape)
                 plan.append((path, values))

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmreplay._api import internal
 from mmreplay._api.task import Task
-from mmreplay._schema.fields import Field, is_variable_length
+from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array
@@ -21,7 +21,11 @@ _MOST_VARIED_ROWS = 128  # Their size is not known before they are read.
 
 def blocks_of(part: Part, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
     step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
-    step = min(step, _MOST_VARIED_ROWS) if any(map(is_variable_length, fields.values())) else step
+    step = (
+        min(step, _MOST_VARIED_ROWS)
+        if not all(field.form.has_fixed_shape for field in fields.values())
+        else step
+    )
     for start in range(0, part.columns[TERMINALS].shape[0], step):
         with reading_as(part.where, "a data set"):
             block = {

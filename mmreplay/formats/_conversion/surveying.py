@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.fields import Field, is_image, is_variable_length
+from mmreplay._schema.fields import Field, is_image
 from mmreplay._util.arrays import squeezed
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, FormatError
@@ -118,7 +118,7 @@ def _packed(reading: Reading, path: Path, fields: dict[Path, Field], lossy: set[
         str(codec).startswith(("png", "jpeg"))
         and field.dtype == np.uint16
         and len(field.shape) > 1
-        and not is_variable_length(field)
+        and field.form.has_fixed_shape
     )
     if not (is_image(field) or is_depth or field.codec or path in lossy):
         return field

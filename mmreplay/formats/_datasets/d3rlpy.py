@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.fields import is_variable_length
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, FormatError
@@ -52,7 +51,7 @@ def write(export: Export, path: str) -> None:
     export.require_known_rewards()
     export.leave_out(
         lambda p, field: (
-            is_variable_length(field)
+            not field.form.has_fixed_shape
             or (p[0] != "obs" and p not in (("actions",), REWARDS, TERMINALS, TRUNCATIONS))
         ),
         "d3rlpy holds only observations, actions and rewards of a fixed shape",

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.fields import Field, is_text, is_variable_length
+from mmreplay._schema.fields import Field, is_text
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
 from mmreplay.formats._conversion.reading import NOTE_KEY
@@ -25,7 +25,7 @@ def write(export: Export, path: str) -> None:
     def column(values: Array, field: Field) -> Any:
         if is_text(field):
             return pa.array(values.tolist(), pa.string())
-        if not is_variable_length(field):
+        if field.form.has_fixed_shape:
             return lists(values)
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, lists(np.concatenate(values.tolist())))

@@ -16,7 +16,6 @@ from mmreplay._api.base.source import Source
 from mmreplay._files.staging import is_within
 from mmreplay._sampling.picks.recent import Recent
 from mmreplay._sampling.views.sequence import Sequence as Window
-from mmreplay._schema.fields import is_variable_length
 from mmreplay._util.arguments import Progress, checked_progress, whole_number
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, flatten, format_path
@@ -195,7 +194,7 @@ def _strips(task: Any) -> Iterator[str]:
         path: field
         for path, field in flatten(task.fields).items()
         if not path[0].startswith("next_")
-        and not is_variable_length(field)
+        and field.form.has_fixed_shape
         and pictures.picture(np.zeros(field.shape, bool), field) is not None
     }
     with suppress(EmptyError, IdError):

@@ -12,7 +12,7 @@ import numpy as np
 from mmreplay._api import internal
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.steps import Steps, StepSet
-from mmreplay._schema.fields import Field, is_text, is_variable_length
+from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, format_path
@@ -49,11 +49,11 @@ class Figures:
         self.field = field
         self.count, self.mean, self._squares = 0, 0.0, 0.0
         self.not_finite = Finding()
-        self.lows = np.full(size := math.prod(field.shape[is_variable_length(field) :]), np.inf)
+        self.lows = np.full(size := math.prod(field.form.item_shape), np.inf)
         self.highs = np.full(size, -np.inf)
         self._share = min(_KEPT_VALUES / max(steps * size, 1), 1)
         self._kept, self._values = [np.empty(0)], max(steps * size, 1)
-        self.lengths = Figures(Field((), "int64"), steps) if is_variable_length(field) else None
+        self.lengths = None if field.form.has_fixed_shape else Figures(Field((), "int64"), steps)
         self.texts: Counter[str] = Counter()  # The beginnings of the first that were met.
 
     def add(self, ids: Ids, rows: Array) -> None:
@@ -62,10 +62,10 @@ class Figures:
             for text in (text[: SHOWN_CHARACTERS + 1] for text in rows if isinstance(text, str)):
                 if text in self.texts or len(self.texts) < _MOST_TEXTS:
                     self.texts[text] += 1
-            if is_text(self.field) or not lengths.any():
+            if not self.field.form.is_numeric or not lengths.any():
                 return
             self._share = min(self._share, _KEPT_VALUES / (self._values * max(lengths.mean(), 1)))
-            ids, rows = ids.repeat(lengths), np.concatenate(rows.tolist())
+            ids, rows = ids.repeat(lengths), self.field.form.items(rows)
         rows = (np.abs(rows) if rows.dtype.kind == "c" else rows).reshape(len(ids), -1)
         values = rows.ravel()
         if rows.dtype.kind == "f" and not (finite := np.isfinite(rows)).all():
@@ -163,7 +163,11 @@ def _leaps(log: Steps, ids: Ids, rows: dict[Path, Array]) -> Ids:
     # A terminal step's next_obs is never used, and is often a stand-in.
     is_used = ~terminated(log.roles.read_flags(log.take, ids), len(ids), log.roles.meaning.ends)
     for path in log.roles.parts("obs").values():
-        if path not in rows or log.fields[path].dtype.kind != "f" or is_variable_length(log.fields[path]):
+        if (
+            path not in rows
+            or log.fields[path].dtype.kind != "f"
+            or not log.fields[path].form.has_fixed_shape
+        ):
             continue
         has_other = is_used if successions.get(path) in rows else before >= 0
         if successions.get(path) in rows:

@@ -13,7 +13,7 @@ import ray
 from numpy.typing import ArrayLike
 
 from mmreplay._schema import conversion
-from mmreplay._schema.encoded import encode_images
+from mmreplay._schema.encoded import encode_images, size_in_bytes
 from mmreplay._schema.jumps import AS_THE_TASK, CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
 from mmreplay._sharding import ids as cluster_ids
@@ -164,9 +164,7 @@ class ShardedWriter(Closing):
             self._ended[firsts] = False
             self._waiting.append((rows, envs, jumps))
             self._waiting_steps += len(envs)
-            self._waiting_bytes += sum(
-                sum(map(len, a.flat)) if a.dtype.hasobject else a.nbytes for a in rows.values()
-            )
+            self._waiting_bytes += sum(map(size_in_bytes, rows.values()))
 
     def _send_quietly(self) -> None:
         """What cannot be sent is kept for the next call."""

@@ -17,7 +17,7 @@ import torch
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
 from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.forms import finished
+from mmreplay._schema.forms import array_to_batch
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, nest
@@ -161,7 +161,7 @@ class _Delivery:
     def make(self, entries: list[Any], routes: list[Any]) -> Batch:
         for (path, content), own in zip(entries, routes, strict=True):
             if path:
-                self._put(path, finished(path, content) if content.dtype.hasobject else content)
+                self._put(path, array_to_batch(path, content))
             else:
                 self._book(content, own)
         for pool in self._pools.values():
@@ -199,10 +199,10 @@ class _Delivery:
             for number, path in enumerate(fields, first):
                 self._numbers[group + path] = number
         if fields := route.varied.fields:
-            cells = [np.empty(shape, object) for _ in fields]
+            cells = [field.form.empty(shape) for field in fields.values()]
             _gather(shares, [own.varied for own in routes], cells)
             for (path, field), own_cells in zip(fields.items(), cells, strict=True):
-                self._put(group + path, finished(path, own_cells, field))
+                self._put(group + path, field.form.to_batch(own_cells))
         if route.lookups:
             order = self._order(shares) if len(shares) > 1 else None
             sources = [

@@ -11,7 +11,7 @@ import torch
 
 from mmreplay._sampling.plan import FieldRows
 from mmreplay._sampling.steps import Frames, Steps
-from mmreplay._schema.fields import Field, is_variable_length
+from mmreplay._schema.fields import Field
 from mmreplay._util.trees import Path
 from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
 
@@ -47,7 +47,7 @@ def contents_of(steps: Steps, resident: Resident) -> Contents:
     else:
         named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
     fields = {
-        p: f for p, f in steps.fields.items() if p in named and not f.mutable and not is_variable_length(f)
+        p: f for p, f in steps.fields.items() if p in named and not f.mutable and f.form.has_fixed_shape
     }
     stacks = [path for path in fields if _frames(steps, path)]
     wide = [path for path in fields if path not in stacks and fields[path].row_bytes >= WIDE_BYTES]
@@ -132,9 +132,11 @@ class Route:
                 self.lookups.append(Stacking([path], origin, own.shape, own.dtype, own.stack, runs, frames))
         looked_up = {path for lookup in self.lookups for path in lookup.paths}
         self.whole = FieldRows(
-            steps, tuple(p for p, own in fields.items() if p not in looked_up and not is_variable_length(own))
+            steps, tuple(p for p, own in fields.items() if p not in looked_up and own.form.has_fixed_shape)
         )
-        self.varied = FieldRows(steps, tuple(path for path, own in fields.items() if is_variable_length(own)))
+        self.varied = FieldRows(
+            steps, tuple(path for path, own in fields.items() if not own.form.has_fixed_shape)
+        )
         self.needs_mirror = any(
             isinstance(each, Unpacking) or each.origin == "mirror" for each in self.lookups
         )
