@@ -9,7 +9,7 @@ from mmreplay._conditions.filters import ColumnName, match_name, scalar_per_row
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.fields import is_text, is_variable_length
 from mmreplay._schema.forms import finished
-from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merged_labels, move_labels
+from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merge_labels, move_labels
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
@@ -139,7 +139,7 @@ class EpisodeColumns(NamedTuple):
             for name, values in part.labels.items():
                 labels.setdefault(name, []).append(values)
         identities = np.concatenate([part.identities for part in filled])
-        return cls(own, {name: merged_labels(values) for name, values in labels.items()}, identities)
+        return cls(own, {name: merge_labels(values) for name, values in labels.items()}, identities)
 
     def name_of(self, name: ColumnName) -> str | None:
         """Return the name of the column that a filter means, or None if there is no such column."""

@@ -70,7 +70,7 @@ class TaskRecord:
         after = layout.features if layout else set()
         return replace(self, layout=layout, features=self.features | (after - before))
 
-    def with_meaning(self, meaning: Meaning) -> Self:
+    def with_semantics(self, meaning: Meaning) -> Self:
         """Return the record with another meaning and its features, which alone store `ends` and `jumps`."""
         needed = {ENDS[meaning.ends]} if meaning.ends else set()
         if meaning.given or meaning.taken:

@@ -18,7 +18,7 @@ from mmreplay._schema.labels import (
     DISCARDED,
     KIND_NAMES,
     Label,
-    merged_labels,
+    merge_labels,
     require_same_kind,
     text_values,
 )
@@ -118,7 +118,7 @@ def _decode_columns(type_name: str, columns: list[Any]) -> Label:
     values = text_values(listed) if type_name == "text" else np.array(listed, _DTYPES[type_name])
     if values.ndim != 1 or first_ids.ndim != 1 or (first_ids < 0).any():
         raise ValueError("a label does not fit its episodes")
-    return merged_labels([Label(first_ids, values)])
+    return merge_labels([Label(first_ids, values)])
 
 
 def _encode_column(name: str, label: Label, rows: slice) -> dict[str, Any]:

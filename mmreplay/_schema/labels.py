@@ -119,7 +119,7 @@ class Label:
     def updated(self, new: "Label") -> "Label":
         """Return it with later values. Whole numbers become floats beside those."""
         if self.dtype.kind + new.dtype.kind == "if":
-            return merged_labels([self, new])
+            return merge_labels([self, new])
         true_count = self.true_count + new.true_count
         if self.true_count:
             true_count -= int(np.count_nonzero(self.of(new.first_ids)))
@@ -154,7 +154,7 @@ def discards_in(labels: Mapping[str, Label]) -> Label:
     return labels.get(DISCARDED, ALL_FALSE)
 
 
-def merged_labels(parts: list[Label]) -> Label:
+def merge_labels(parts: list[Label]) -> Label:
     """The later value counts, and the ids may be in any order. Whole numbers become floats beside those."""
     return Label(*runs.merge([run for part in parts for run in part.runs]))
 

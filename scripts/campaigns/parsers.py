@@ -17,7 +17,7 @@ import mmreplay as mr
 from campaigns import workload
 from mmreplay._conditions import filter_parser
 from mmreplay._conditions.columns import EpisodeColumns
-from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.registry import KINDS
 from mmreplay._format import chunking, metadata_files, task_metadata
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import parsing, seal

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.registry import KINDS
 from mmreplay._schema.forms import object_array
 from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same, extra, flip, run_and_die

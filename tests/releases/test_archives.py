@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.registry import KINDS
 from mmreplay._format.features import _KNOWN
 from tests.helpers import assert_same, extra, flip, write_every_kind
 from tests.releases import reader

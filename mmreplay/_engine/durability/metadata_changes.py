@@ -20,7 +20,7 @@ from mmreplay._format import metadata_files
 from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.record import checked_attrs
 from mmreplay._format.task_metadata import ConsumerOffset
-from mmreplay._schema.labels import Label, merged_labels, require_compatible
+from mmreplay._schema.labels import Label, merge_labels, require_compatible
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import ArgumentError
@@ -36,7 +36,7 @@ def label_episodes(root: BufferDirectory, log: TaskLog, ids: Ids, values: Mappin
         set_labels(
             root,
             log,
-            {name: merged_labels([Label(first_ids, own[is_stored])]) for name, own in values.items()},
+            {name: merge_labels([Label(first_ids, own[is_stored])]) for name, own in values.items()},
         )
 
 

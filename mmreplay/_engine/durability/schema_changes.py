@@ -18,7 +18,7 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.boundaries import describe_moved_boundary
 from mmreplay._fields.base import NewSteps, checksummed_values
-from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.registry import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, ZARR_JSON, cursor_name, escape
@@ -42,7 +42,7 @@ def define_fields(
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
         with quiesce(root, log) as (old, record):
             meaning = meaning or with_usual_flags(fields, old.meaning)
-            _switch(root, old, record.with_layout(layout).with_meaning(meaning))
+            _switch(root, old, record.with_layout(layout).with_semantics(meaning))
 
 
 def add_fields(
@@ -85,7 +85,7 @@ def add_fields(
                     "give that the role with `mmreplay repair --role`"
                 )
 
-        _switch(root, old, record.with_layout(layout).with_meaning(meaning), given, require_same_episodes)
+        _switch(root, old, record.with_layout(layout).with_semantics(meaning), given, require_same_episodes)
 
 
 def drop_fields(root: BufferDirectory, log: TaskLog, prefix: Path) -> None:
@@ -151,7 +151,7 @@ def set_meaning(root: BufferDirectory, log: TaskLog, wished: Meaning, only_check
                 + wished.repair_command(old.buffer_path, log.name)
             )
         if not only_checks:
-            _switch(root, old, record.with_meaning(meaning))
+            _switch(root, old, record.with_semantics(meaning))
 
 
 def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from mmreplay._engine.durability.schema_changes import announce_change
 from mmreplay._engine.live import zarr_nodes as nodes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
@@ -45,7 +45,7 @@ def create_task(
     _require_room(catalog)
     layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
     record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, None).with_layout(layout)
-    record = record.with_meaning(with_usual_flags(fields or {}, Meaning().updated(meaning)))
+    record = record.with_semantics(with_usual_flags(fields or {}, Meaning().updated(meaning)))
     documents = {record.document_name: record.encode_new(), **nodes.node_documents(layout)}
     _remove_orphan(root, catalog, name)
     catalog = root.upgrade_format_for(record)

@@ -9,7 +9,7 @@ from errno import EEXIST, ENOENT
 from mmreplay._engine.live import reserved_space as ballast
 from mmreplay._engine.live import times
 from mmreplay._engine.live.locks import LOCK_FILE, Locks
-from mmreplay._fields.kinds import KINDS
+from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import FORMAT_VERSION, Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document

@@ -21,8 +21,8 @@ from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.columns import has_chunk
-from mmreplay._fields.kinds import KINDS
 from mmreplay._fields.mutable import MutableValues
+from mmreplay._fields.registry import KINDS
 from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
