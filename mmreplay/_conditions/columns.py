@@ -7,8 +7,6 @@ import numpy as np
 
 from mmreplay._conditions.filters import ColumnName, match_name, scalar_per_row
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.fields import is_text, is_variable_length
-from mmreplay._schema.forms import finished
 from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merge_labels, move_labels
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
@@ -50,9 +48,7 @@ class StepColumns(Mapping[str, Any]):
         if path != _IDS and steps.paths_under(path) != [path]:
             return StepColumns(steps, *self._range, self._id_offset, path)
         values = self._read(path)
-        if path != _IDS and is_variable_length(steps.fields[path]):
-            return finished(path, values, steps.fields[path])
-        return values
+        return values if path == _IDS else steps.fields[path].form.to_batch(values)
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
         """Return one value for each step. A field is read once, however often a filter names it."""
@@ -74,7 +70,7 @@ class StepColumns(Mapping[str, Any]):
             is_group = self._steps.paths_under(path) != [path]
         except ArgumentError as error:
             raise ArgumentError(f"{error}. For a label or a column of episodes(), pass episodes=") from None
-        if is_group or (is_variable_length(fields[path]) and not is_text(fields[path])):
+        if is_group or not fields[path].form.is_filterable:
             raise group_or_ragged_error(path)
         return path
 

@@ -188,11 +188,6 @@ def is_text(field: Field) -> bool:
     return isinstance(field.form, TextForm)
 
 
-def is_variable_length(field: Field) -> bool:
-    """Whether it is text or ragged."""
-    return not field.form.has_fixed_shape
-
-
 def image_codec(field: Field) -> ImageCodec | None:
     codec = None if field.codec is None else parse_codec(field.codec)
     return codec if isinstance(codec, ImageCodec) else None

@@ -271,7 +271,3 @@ def resize_windows(windows: Array, length: int, filler: int = 0) -> Array:
     resized.fill(windows.flat[0][:0] if windows.dtype.kind == "O" else filler)
     resized[:, : windows.shape[1]] = windows[:, :length]
     return resized
-
-
-def finished(path: Path, values: Array, field: Any) -> Any:
-    return field.form.to_batch(values)

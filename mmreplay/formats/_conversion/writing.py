@@ -14,7 +14,7 @@ from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._format.task_metadata import LABELS
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._schema.fields import Field, is_text, is_variable_length
+from mmreplay._schema.fields import Field, is_text
 from mmreplay._schema.flags import END_FLAGS, ended, terminated
 from mmreplay._schema.forms import object_array
 from mmreplay._schema.labels import DISCARDED, move_labels
@@ -174,7 +174,7 @@ class Export:
         """An array for each field. A ragged one has two: "values", its items end to end, and "lengths"."""
         for path, key in keys.items():
             field = self.fields[path]
-            if not is_variable_length(field):
+            if field.form.has_fixed_shape:
                 yield Table(key, (self.count, *field.shape), field.dtype, self._rows(path))
                 continue
             lengths = self.lengths(path)
@@ -241,7 +241,7 @@ class Export:
         wanted = [path for path in self._stored if self._paths[path] in paths or path in flags]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
         step = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
-        varied = [path for path in wanted if is_variable_length(self._stored[path])]
+        varied = [path for path in wanted if not self._stored[path].form.has_fixed_shape]
         for first, ids in self._runs(start, stop, step, varied):
             block = self._read([path for path in wanted if path not in self._mutable], ids)
             for path in self._mutable.keys() & wanted:
