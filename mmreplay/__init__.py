@@ -1,9 +1,9 @@
 """A crash-safe, memory-mapped replay buffer that is a plain Zarr directory.
 
-Fields, views and picks pickle, and later releases load those pickles.
+Begin with `open`. Fields, views and picks can be pickled, and later releases load those pickles.
 """
 
-from mmreplay import _moved, errors  # noqa: F401
+from mmreplay import errors
 from mmreplay._api.buffer import Buffer, open
 from mmreplay._api.mix import Mix
 from mmreplay._api.restore import repair, restore

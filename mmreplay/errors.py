@@ -1,4 +1,4 @@
-"""Every error of the library. Each derives from `Error` and from the built-in that fits."""
+"""The library's errors and warnings. Each error derives from `Error` and from the built-in that fits."""
 
 
 class Error(Exception):
@@ -18,7 +18,7 @@ class AmbiguityError(ArgumentError):
 
 
 class EmptyError(Error, ValueError):
-    """There is nothing to draw. `task` names the task, if it is about one."""
+    """There is nothing to draw. If the error is about one task, `task` has its name."""
 
     def __init__(self, message: str, task: str | None = None) -> None:
         super().__init__(message)
@@ -38,11 +38,11 @@ class UnknownTaskError(Error, KeyError):
 
 
 class ClosedError(Error, ValueError):
-    """The buffer or writer is closed."""
+    """The buffer, writer or consumer is closed, or the object belongs to another process."""
 
 
 class FormatError(Error, ValueError):
-    """The path does not hold what the call reads: a buffer that this version can open, or a data set."""
+    """The path holds no buffer that this version can open, or no data set that it can read."""
 
 
 class StorageError(Error, OSError):
@@ -74,12 +74,12 @@ class WaitTimeoutError(Error, TimeoutError):
 
 
 class MissingExtraError(Error, ImportError):
-    """An optional library is not installed. The message has the command."""
+    """An optional library is not installed. The message has the command that installs it."""
 
 
 class StorageWarning(UserWarning):
-    """The buffer works, but its files or their place need attention."""
+    """The buffer works, but its files or their location need attention."""
 
 
 class DataWarning(UserWarning):
-    """Steps are stored as told and come back right, but the way in which they are given needs attention."""
+    """The steps are stored and returned correctly, but the way in which they are given needs attention."""

@@ -1,4 +1,4 @@
-"""The types of what calls take and return, for annotations. None is made or subclassed by hand."""
+"""The types of what calls take and return. Use them in annotations; do not create or subclass them."""
 
 from mmreplay._api.base.sink import Sink
 from mmreplay._api.base.source import Source

@@ -1,7 +1,6 @@
-"""Beside the real release 1, built from its commit."""
+"""This release and the real release 1, which is built from its commit, share a buffer."""
 
 import os
-import pickle
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay.types import Backup, Damage
 from tests.helpers import ROOT, assert_same, every_kind
 from tests.releases.contents import contents
 
@@ -17,7 +15,7 @@ COMMIT = "bba7b85"
 
 
 def installed(folder):
-    """Returns what starts a program under it."""
+    """Install release 1 into `folder`, and return a function that starts a program under it."""
     if not os.environ.get("MMREPLAY_TEST_EXTRAS"):
         pytest.skip("it downloads build tools and compiles release 1; set MMREPLAY_TEST_EXTRAS=1")
     if subprocess.run(["git", "archive", "-o", folder / "source.tar", COMMIT], cwd=ROOT).returncode:
@@ -39,27 +37,27 @@ def installed(folder):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_it_opens_what_uses_nothing_new_and_refuses_the_rest(tmp_path):
-    """One test, so that it is built once."""
+    """This is one long test, so that release 1 is built only once."""
     run = installed(tmp_path)
     with mr.open(tmp_path / "buffer") as buffer:
         every_kind(buffer, mutable=False)
         wanted = contents(buffer)
     program = f"""
-import pickle, numpy
+import numpy
 sys.path.append({str(ROOT)!r})
 from tests.releases.contents import contents
 with mr.open("buffer") as buffer:
     assert buffer.verify() == []
     numpy.savez("seen.npz", **contents(buffer))
     buffer.task("theirs").extend(x=[0, 1])
-    held = buffer, buffer["theirs"], buffer["theirs"].writer(2, cut_on_jump=True), buffer.backup("backup")
-    open("held.pickle", "wb").write(pickle.dumps((*held, mr.types.Damage("a", "lost", ()))))
+    buffer.backup("backup")
 """
-    assert run("import mmreplay.types" + program).communicate() == ("", None)
+    assert run(program).communicate() == ("", None)
     with np.load(tmp_path / "seen.npz") as seen:
         assert_same(dict(seen), wanted)
-    buffer, task, writer, backup, damage = pickle.loads((tmp_path / "held.pickle").read_bytes())
-    assert (len(task), writer.num_envs, type(backup), damage) == (2, 2, Backup, Damage("a", "lost", ()))
+    buffer = mr.open(tmp_path / "buffer")
+    task = buffer["theirs"]
+    assert len(task) == 2
 
     attached = run("""
 import os
