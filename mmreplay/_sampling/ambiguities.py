@@ -1,7 +1,9 @@
-"""Refusing the calls that would have to guess what a task's steps mean.
+"""Raises `AmbiguityError` for the calls that would have to guess what a task's steps mean.
 
-Some doubts follow from the fields' names. Others show only in the steps, so each new step of a task that may
-have such a doubt is looked at once. Most tasks have none, and pay for a sample of their index now and then.
+Some ambiguities follow from the names of the fields alone. Others show only in the values, such as a field
+called `is_first` that is set in the middle of an episode. If a task's fields allow one of those, each new
+step is checked once. Most tasks have no such fields, and only a sample of their index is read now and then,
+to see whether most steps are jumps.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,73 +21,86 @@ from mmreplay._util.arrays import Ids, Mask, blocks, squeezed
 from mmreplay._util.trees import Path, format_path, path_as_name
 from mmreplay.errors import AmbiguityError
 
+# Jumps are counted in a sample of so many runs of so many steps.
 _SAMPLE_RUNS, _RUN_STEPS = 16, 64
-_LOOKS_A_TURNOVER = 16  # How often the jumps are counted while as many steps come as are stored.
+# They are counted this often in the time that the task takes to get as many new steps as it holds.
+_JUMP_COUNTS_PER_TURNOVER = 16
+# What only release 1.0 could have stored is looked for in so many of the oldest steps.
 _OLDEST_STEPS = 1 << 16
 
 
-class _Watch(NamedTuple):
-    """A doubt that shows in single steps."""
+class _StepCheck(NamedTuple):
+    """A check for one ambiguity that shows in the values of single steps."""
 
-    # It takes the task, some ids, and the id before each in its episode or -1. It returns the doubtful ids.
+    # It takes the task, some ids, and the id before each in its episode or -1. It returns the ambiguous ids.
     find: Callable[[Steps, Ids, Ids], Ids]
-    text: str  # With {id} for the step, and {repair} for the command that applies `remedy`.
+    message: str  # In it, {id} stands for the step, and {repair} for the command that applies `remedy`.
     remedy: Meaning
-    stop: int = MAX_ID  # Later steps cannot have it.
+    stop: int = MAX_ID  # The steps from this id on need no check.
 
 
-class Audit:
-    """What is known about the meaning of one task's steps. Safe between threads, which may both look."""
+class AmbiguityChecker:
+    """Checks that one task's episodes are well defined, and remembers how far it has come.
+
+    Threads may share it. At worst, two of them check the same steps.
+    """
 
     def __init__(self, roles: Roles) -> None:
         self._roles = roles
-        self._watches: list[_Watch] | None = None
-        self._scanned = 0  # The steps below this id have been looked at.
-        self._doubts: dict[int, int] = {}  # The newest doubtful step, by the place of its watch.
+        self._checks: list[_StepCheck] | None = None
+        self._scanned_stop = 0  # The steps below this id have been checked.
+        self._newest_found: dict[int, int] = {}  # The newest ambiguous step, by the index of its check.
         self._counts_jumps = bool(roles.cutting_successions())
-        self._next_count = 0
-        self.next_look = 0  # Nothing is in doubt until the task's `stop` reaches this.
+        self._next_count = 0  # The jumps are counted again when the task's `stop` reaches this.
+        self.next_check = 0  # No call is needed until the task's `stop` reaches this.
 
     def require_episodes(self, steps: Steps) -> None:
-        """Refuse a task if it is not known where its episodes end."""
+        """Check the new steps, and raise if a stored step leaves it unclear where the episodes end."""
         start, stop = steps.bounds()
         if not steps.fields:
             return
         for role in ("obs", "next_obs", *flags.END_FLAGS):
-            _require_present(steps, role)
-        if self._watches is None:
-            self._watches = [
-                *_unused_marks(self._roles),
-                *_unused_hints(self._roles),
-                *_agents(self._roles, start),
+            _require_role_field(steps, role)
+        if self._checks is None:
+            self._checks = [
+                *_marker_checks(self._roles),
+                *_terminal_hint_checks(self._roles),
+                *_agent_checks(self._roles, start),
             ]
-        self._scan(steps, self._watches, start, stop)
-        for place, watch in enumerate(self._watches):
-            if (id := self._doubts.get(place, -1)) >= start:
-                text = watch.text.replace("{id}", str(id)).replace("{repair}", _repair(steps, watch.remedy))
-                raise AmbiguityError(f"task {steps.name!r}: {text}")
+        self._scan(steps, self._checks, start, stop)
+        for index, check in enumerate(self._checks):
+            id = self._newest_found.get(index, -1)
+            if id >= start:
+                repair = check.remedy.repair_command(steps.buffer_path, steps.name)
+                message = check.message.replace("{id}", str(id)).replace("{repair}", repair)
+                raise AmbiguityError(f"task {steps.name!r}: {message}")
         if self._counts_jumps and stop >= self._next_count:
             _require_few_jumps(steps)
-            self._next_count = stop + (stop - start) // _LOOKS_A_TURNOVER + 1
-        if any(watch.stop > stop for watch in self._watches):
-            self.next_look = stop + 1
+            self._next_count = stop + (stop - start) // _JUMP_COUNTS_PER_TURNOVER + 1
+        if any(check.stop > stop for check in self._checks):
+            self.next_check = stop + 1
         else:
-            self.next_look = self._next_count if self._counts_jumps else MAX_ID
+            self.next_check = self._next_count if self._counts_jumps else MAX_ID
 
-    def _scan(self, steps: Steps, watches: list[_Watch], start: int, stop: int) -> None:
+    def _scan(self, steps: Steps, checks: list[_StepCheck], start: int, stop: int) -> None:
+        """Run the checks on the steps that they have not seen yet."""
         row_bytes = 64 + sum(4 * steps.fields[path].row_bytes for path in self._roles.flags.values())
-        stop = min(stop, max((watch.stop for watch in watches), default=0))
-        for first, last in blocks(max(self._scanned, start), stop, row_bytes):
+        stop = min(stop, max((check.stop for check in checks), default=0))
+        for first, last in blocks(max(self._scanned_stop, start), stop, row_bytes):
             ids = np.arange(first, last)
             before = steps.links.before(ids, 1)[:, 0].copy()
-            for place, watch in enumerate(watches):
-                if len(found := watch.find(steps, ids, before)):
-                    self._doubts[place] = max(int(found.max()), self._doubts.get(place, -1))
-            self._scanned = last
+            for index, check in enumerate(checks):
+                found = check.find(steps, ids, before)
+                if len(found):
+                    self._newest_found[index] = max(int(found.max()), self._newest_found.get(index, -1))
+            self._scanned_stop = last
 
 
 def most_steps_jump(steps: Steps) -> bool:
-    """Judge by all steps of a small task, and by runs of them that are spread evenly over a large one."""
+    """Return whether most steps were cut from the step before them because of a jump.
+
+    All steps of a small task are counted. In a large one, runs of steps that are spread evenly are.
+    """
     start, stop = steps.bounds()
     if stop - start <= _SAMPLE_RUNS * _RUN_STEPS:
         ids = np.arange(start, stop)
@@ -99,52 +114,53 @@ def most_steps_jump(steps: Steps) -> bool:
 def _require_few_jumps(steps: Steps) -> None:
     if most_steps_jump(steps):
         obs, next_obs = (format_path(steps.roles.names[role]) for role in ("obs", "next_obs"))
+        repair = Meaning(jumps="allow").repair_command(steps.buffer_path, steps.name)
         raise AmbiguityError(
             f"task {steps.name!r}: in most steps, {obs} is not the {next_obs} of the step before, so they "
             "form no episodes. If they come from several environments, add them through "
             "task.writer(num_envs=k), and give each thread a writer of its own. If they are an imported "
             "sample of transitions, import it again with --shuffled. If the observations are "
             'normalised or noised between steps, create the task with jumps="allow"; this command applies '
-            f"that to the stored steps: {_repair(steps, Meaning(jumps='allow'))}"
+            f"that to the stored steps: {repair}"
         )
 
 
 def require_rewards(steps: Steps) -> None:
-    """Refuse a task that has no rewards, but a field that may be meant as those."""
+    """Raise if the task has no rewards, but has a field whose name suggests that it holds them."""
     roles = steps.roles
-    _require_present(steps, "rewards")
+    _require_role_field(steps, "rewards")
     if roles.rewards or "rewards" in roles.meaning.given:
         return
-    if paths := [path for path in near_misses.reward_candidates(steps.fields) if not roles.has_role(path)]:
+    paths = [path for path in near_misses.reward_candidates(steps.fields) if not roles.has_role(path)]
+    if paths:
+        for_several = ". For several agents' rewards, add a group `rewards` with task.add_field"
         raise AmbiguityError(
-            f"task {steps.name!r}: {_either(paths)} may be the rewards. Say so with "
-            f"{_call(steps, 'rewards', paths[0])}, or pass None there if no field is"
-            + ". For several agents' rewards, add a group `rewards` with task.add_field"
-            * (len(paths) > 1)
+            f"task {steps.name!r}: {' or '.join(map(format_path, paths))} may be the rewards. Say so with "
+            f"{_roles_call(steps, 'rewards', paths[0])}, or pass None there if no field is"
+            f"{for_several if len(paths) > 1 else ''}"
         )
 
 
 def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
-    """Refuse chosen fields of which it is not known from which of its steps a transition takes them."""
+    """Raise if it is unclear how a transition over several steps should treat one of the chosen fields.
+
+    It takes most fields from its first step and the outcomes from its last, and it sums the rewards.
+    """
     roles, outcomes = steps.roles, steps.roles.outcomes()
     if "obs" in roles.names and "next_obs" not in roles.names and "next_obs" not in roles.meaning.given:
         for prefix in near_misses.next_obs_candidates(steps.fields, roles.names["obs"]):
             if any(path in chosen and path not in outcomes for path in steps.paths_under(prefix)):
                 raise AmbiguityError(
                     f"task {steps.name!r}: {format_path(prefix)} may be the next observation, which a "
-                    f"transition takes from its last step. Say so with {_call(steps, 'next_obs', prefix)}, "
-                    "or pass None there if no field is"
+                    f"transition takes from its last step. Say so with "
+                    f"{_roles_call(steps, 'next_obs', prefix)}, or pass None there if no field is"
                 )
     for path in chosen:
-        if (
-            len(path) > 1
-            and path[-1] == "reward"
-            and path in outcomes
-            and "rewards" not in roles.meaning.given
-        ):
+        is_nested_reward = len(path) > 1 and path[-1] == "reward" and path in outcomes
+        if is_nested_reward and "rewards" not in roles.meaning.given:
             raise AmbiguityError(
                 f"task {steps.name!r}: {format_path(path)} would not be summed over the steps. Make it the "
-                f"rewards with {_call(steps, 'rewards', path)}, or leave it out with fields="
+                f"rewards with {_roles_call(steps, 'rewards', path)}, or leave it out with fields="
             )
     has_agents = any(flags.is_agent_flag(flag) for flag in roles.flags)
     is_exported = any(path[0] == "agent_terminals" for path in steps.fields)
@@ -156,23 +172,28 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
         )
 
 
-def _require_present(steps: Steps, role: str) -> None:
+def _require_role_field(steps: Steps, role: str) -> None:
+    """Raise if the user has given the role to a field that is missing, or cannot have that role."""
     path = steps.roles.meaning.given.get(role)
     if path is not None and role not in steps.roles.names and steps.fields:
         reason = why_unfit(steps.fields, role, path)
         raise AmbiguityError(
             f"task {steps.name!r} was told that {format_path(path)} is its {role}, but {reason}. Name "
-            "another "
-            f'field, or None, with buffer.task({steps.name!r}, roles={{"{role}": ...}})'
+            f'another field, or None, with buffer.task({steps.name!r}, roles={{"{role}": ...}})'
         )
 
 
-def _unused_marks(roles: Roles) -> Iterator[_Watch]:
-    """Watch the fields that are named like flags, but have no role, unless the roles are settled."""
+def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
+    """Yield a check for each field that is named like an end flag, but has no role.
+
+    A role is settled if a field has it, or if the user has said that none does. A field is not checked if the
+    role that it suggests is settled.
+    """
     given = roles.meaning.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
     inner = [] if settled else near_misses.find_inner_markers(roles.fields)
-    usual = with_usual_flags(roles.fields, roles.meaning).taken  # An earlier release took none of them.
+    # A new task would give these fields their roles by their names. An earlier release did not.
+    usual = with_usual_flags(roles.fields, roles.meaning).taken
     usual = {role: path for role, path in usual.items() if role not in settled}
     for path, kind, _ in near_misses.find_markers(roles.fields) + inner:
         if kind in ("terminals", "not_done", "truncations"):
@@ -201,17 +222,16 @@ def _unused_marks(roles: Roles) -> Iterator[_Watch]:
                 "refused, and this command makes a copy with the right ones: {repair}"
             )
         verb = "begin" if kind == "episode_starts" else "end"
-        text = (
+        open_role = "truncations" if "terminals" in settled else role
+        message = (
             f"{format_path(path)} seems to {verb} an episode at step {{id}}, but has no role. If it says "
-            "nothing "
-            f'about episodes, pass roles={{"{"truncations" if "terminals" in settled else role}": None}} to '
-            f"buffer.task. {advice}"
+            f'nothing about episodes, pass roles={{"{open_role}": None}} to buffer.task. {advice}'
         )
-        yield _Watch(partial(_find_marked, path, kind, is_terminal), text, Meaning(remedy))
+        yield _StepCheck(partial(_find_marked, path, kind, is_terminal), message, Meaning(remedy))
 
 
 def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
-    """Return the steps at which a mark says something that the episodes do not."""
+    """Return the steps at which a marker says that an episode begins or ends, but the task does not."""
     if kind == "episode_starts":
         ids = ids[before >= 0]
     elif not is_terminal:
@@ -223,95 +243,83 @@ def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: 
     return ids[flags.ended(rows, len(ids), "any" if is_terminal else steps.roles.meaning.ends)]
 
 
-def _unused_hints(roles: Roles) -> Iterator[_Watch]:
-    """Watch the fields that tell terminals from time limits, if the task's one flag does not."""
+def _terminal_hint_checks(roles: Roles) -> Iterator[_StepCheck]:
+    """Yield a check for each field that tells terminals from time limits, if the task has only one flag."""
     named = [role for role in flags.END_FLAGS if role in roles.names]
     if len(named) != 1 or any(flags.is_agent_flag(flag) for flag in roles.flags):
         return
-    flag, lacking = roles.names[named[0]], "truncations" if named == ["terminals"] else "terminals"
+    flag = roles.names[named[0]]
+    lacking = "truncations" if named == ["terminals"] else "terminals"
     may_be_both = lacking == "terminals" or near_misses.is_done(flag)
     if not may_be_both or lacking in roles.meaning.given:
         return
     for path, is_set_at_terminals in near_misses.terminal_hints(roles.fields):
         if not roles.has_role(path):
             said = "a terminal" if lacking == "terminals" else "a time limit"
-            text = (
+            message = (
                 f"{format_path(path)} seems to say that step {{id}} is {said}, which {format_path(flag)} "
-                "does not. If it "
-                f'says no such thing, pass roles={{"{lacking}": None}} to buffer.task. Otherwise store '
-                f"{lacking} too, and give the stored steps theirs with task.add_field({lacking!r}, "
-                "mr.Field((), bool), values)"
+                f'does not. If it says no such thing, pass roles={{"{lacking}": None}} to buffer.task. '
+                f"Otherwise store {lacking} too, and give the stored steps theirs with "
+                f"task.add_field({lacking!r}, mr.Field((), bool), values)"
             )
             is_set = is_set_at_terminals == (lacking == "terminals")
-            yield _Watch(partial(_find_hinted, path, is_set), text, Meaning())
+            yield _StepCheck(partial(_find_hinted, path, is_set), message, Meaning())
 
 
 def _find_hinted(path: Path, is_set: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
+    """Return the last steps of episodes at which the hinting field has the value `is_set`."""
     ids = ids[steps.roles.ended(steps.take, ids)]
     is_hinted: Mask = flags.is_set(steps.take(path, ids)).reshape(len(ids)) == is_set
     return ids[is_hinted]
 
 
-def _agents(roles: Roles, start: int) -> Iterator[_Watch]:
-    """Watch the flags of several agents, for as long as the task has not been told their rule."""
-    has_groups = any(flags.is_agent_flag(flag) for flag in roles.flags)
-    has_arrays = any(
-        squeezed(roles.fields[path].shape)
-        for flag, path in roles.flags.items()
-        if not flags.is_agent_flag(flag)
-    )
+def _agent_checks(roles: Roles, start: int) -> Iterator[_StepCheck]:
+    """Yield the checks on the flags of several agents. Most apply only if the user has not given `ends`."""
+    shared = [path for flag, path in roles.flags.items() if not flags.is_agent_flag(flag)]
+    has_groups = len(shared) < len(roles.flags)  # Whether a flag is a dict with a field for each agent.
+    has_arrays = any(squeezed(roles.fields[path].shape) for path in shared)
     if has_groups:
-        text = (
+        message = (
             "every agent is done in step {id}, but its episode goes on, since mmreplay 1.0 ended none by a "
             "dict of flags. This command makes a copy with the right ends: {repair}"
         )
-        yield _Watch(_find_passed, text, Meaning(), start + _OLDEST_STEPS)
+        yield _StepCheck(_find_missed_ends, message, Meaning(), start + _OLDEST_STEPS)
     if has_arrays and roles.meaning.ends is None:
-        text = (
+        message = (
             "only some of the flags in step {id} are set. If that ends the episode for all agents, pass "
             'ends="any" to buffer.task. If it ends when every agent is done, create the task with '
             'ends="all"; this command applies that to the stored steps: {repair}'
         )
-        yield _Watch(_find_partly_set, text, Meaning(ends="all"))
+        yield _StepCheck(_find_partly_set, message, Meaning(ends="all"))
     if has_groups and roles.meaning.ends is None:
-        text = (
+        message = (
             "an agent that was done is no longer so in step {id}. An episode ends only at a step in which "
             "every agent's flag is set, so keep it set until then, or declare the agents' terminals with "
             'default=True. If agents do come back, pass ends="all" to buffer.task'
         )
-        yield _Watch(_find_revived, text, Meaning(ends="all"))
+        yield _StepCheck(_find_revived, message, Meaning(ends="all"))
 
 
-def _flags_at(steps: Steps, ids: Ids) -> dict[Path, Mask]:
-    return steps.roles.read_flags(steps.take, ids)
-
-
-def _find_passed(steps: Steps, ids: Ids, before: Ids) -> Ids:
+def _find_missed_ends(steps: Steps, ids: Ids, before: Ids) -> Ids:
+    """Return the steps whose flags end an episode, but which are stored as going on."""
     before = before[before >= 0]
     return before[steps.roles.ended(steps.take, before)]
 
 
 def _find_partly_set(steps: Steps, ids: Ids, before: Ids) -> Ids:
-    rows = _flags_at(steps, ids)
+    """Return the steps that end their episode, but would not under `ends="all"`."""
+    rows = steps.roles.read_flags(steps.take, ids)
     return ids[flags.ended(rows, len(ids), None) & ~flags.ended(rows, len(ids), "all")]
 
 
 def _find_revived(steps: Steps, ids: Ids, before: Ids) -> Ids:
+    """Return the steps in which fewer agents are done than in the step before."""
     ids, before = ids[before >= 0], before[before >= 0]
-    rows = _flags_at(steps, ids)
-    is_fewer = flags.count_agents_done(rows, len(ids)) < flags.count_agents_done(
-        _flags_at(steps, before), len(ids)
-    )
+    rows, rows_before = (steps.roles.read_flags(steps.take, each) for each in (ids, before))
+    is_fewer = flags.count_agents_done(rows, len(ids)) < flags.count_agents_done(rows_before, len(ids))
     return ids[is_fewer & ~flags.ended(rows, len(ids), None)]
 
 
-def _repair(steps: Steps, remedy: Meaning) -> str:
-    return remedy.repair_command(steps.buffer_path, steps.name)
-
-
-def _call(steps: Steps, role: str, path: Path) -> str:
+def _roles_call(steps: Steps, role: str, path: Path) -> str:
+    """Return the call that gives the role to the field, as text for an error."""
     return f'buffer.task({steps.name!r}, roles={{"{role}": {path_as_name(path)!r}}})'
-
-
-def _either(paths: list[Path]) -> str:
-    return " or ".join(map(format_path, paths))

@@ -1,10 +1,11 @@
-"""An endless iterator of batches that are sampled in the background.
+"""The iterator that `batches` returns, which can sample ahead on a background thread.
 
-The thread draws from copies of the random state and of the pick. The user's own move only when a batch is
-delivered, so they may be saved at any time. If they have moved in another way meanwhile, what was drawn ahead
-is dropped, and the thread starts again from where they are.
+The thread draws from copies of the random state and of the pick. The user's own objects move only when a
+batch is delivered, so they may be saved at any time. If something else has moved them meanwhile, the batches
+that were drawn ahead are dropped, and the thread starts again from the present state.
 
-The two threads share only `SimpleQueue`s and plain attributes, so `KeyboardInterrupt` cannot strand a lock.
+The two threads share only `SimpleQueue`s and plain attributes, so a `KeyboardInterrupt` cannot leave a lock
+held.
 """
 
 import copy
@@ -18,7 +19,7 @@ from typing import NamedTuple
 
 from mmreplay._remote.transfers import Cancellation, start_thread
 from mmreplay._sampling.picks.pick import Moves
-from mmreplay._sampling.random_state import Position, random_at, take_place
+from mmreplay._sampling.random_state import DrawPosition, claim_tracker, random_at
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._util import system
 from mmreplay._util.arguments import real_number, whole_number
@@ -27,57 +28,65 @@ from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ClosedError, EmptyError
 
 MOST_PREFETCHED = 1024
-_NAP_S = 0.002
+_NAP_S = 0.002  # How long a producer waits for more steps before it looks again.
 
-Sampler = Callable[[SampleRequest, int], Callable[[], Batch]]
-"""Gives the function that draws a request's batches, for a caller that draws that many ahead."""
+SamplerFactory = Callable[[SampleRequest, int], Callable[[], Batch]]
+"""Takes a request and how many batches are drawn ahead, and returns the function that draws one batch."""
 
 
-class _Ahead(NamedTuple):
-    """A batch that was drawn ahead, or the error of drawing it, and how it moves the user's state."""
+class _Prefetched(NamedTuple):
+    """A batch that was drawn ahead, or the error from drawing it, and how it moves the user's state."""
 
     result: Batch | BaseException
-    before: Position
-    after: Position
+    before: DrawPosition
+    after: DrawPosition
     moves: Moves
 
 
-class _Producer:
-    """Draws batches at the pace allowed. It has no reference to the iterator, so that can be collected."""
+class _BatchProducer:
+    """Draws batches, on a thread of its own or on the caller's, no faster than the replay ratio allows.
+
+    A batch has `rows` rows. `allowed_rows()` returns how many rows may have been drawn by now, and `drawn`
+    counts those that have. The producer has no reference to its iterator, so that the iterator can be garbage
+    collected.
+    """
 
     def __init__(
-        self, sample: Callable[[], Batch], rows: int, allowed: Callable[[], float] | None, sampled: int
+        self, sample: Callable[[], Batch], rows: int, allowed_rows: Callable[[], float] | None, sampled: int
     ) -> None:
-        self._sample, self._rows, self._allowed = sample, rows, allowed
+        self._sample, self._rows, self._allowed_rows = sample, rows, allowed_rows
         self.drawn = sampled
         self.is_stopped = False
-        self.ready: queue.SimpleQueue[_Ahead | None] = queue.SimpleQueue()
+        self.ready: queue.SimpleQueue[_Prefetched | None] = queue.SimpleQueue()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lineage = system.lineage()
         self._downloads = Cancellation(inherits=False)
 
     def next(self) -> Batch | None:
-        """Draw a batch in the calling thread. Returns None once stopped."""
+        """Draw a batch on the calling thread, waiting until that is allowed. Return None once stopped."""
         while not self.is_stopped:
             try:
-                if self._allowed is None or self.drawn + self._rows <= self._allowed():
+                if self._allowed_rows is None or self.drawn + self._rows <= self._allowed_rows():
                     batch = self._sample()
                     self.drawn += self._rows
                     return batch
             except EmptyError:
-                if self._allowed is None:
+                if self._allowed_rows is None:
                     raise
             with suppress(queue.Empty):
                 self._wakes.get(timeout=_NAP_S)
         return None
 
-    def start(self, request: SampleRequest, position: Position, prefetch: int) -> None:
-        """Keep that many batches ready. `request` is the one that it samples, and is at `position`."""
+    def start(self, request: SampleRequest, position: DrawPosition, prefetch: int) -> None:
+        """Start the thread, which keeps `prefetch` batches ready.
+
+        `request` is the copy that this producer samples with, and `position` is its present random state.
+        """
         run = partial(self._downloads.run, self._run, request, position, prefetch)
         self._thread = start_thread(run, "mmreplay-batches")
 
-    def _run(self, request: SampleRequest, position: Position, prefetch: int) -> None:
+    def _run(self, request: SampleRequest, position: DrawPosition, prefetch: int) -> None:
         try:
             while True:
                 while self.ready.qsize() >= prefetch and not self.is_stopped:
@@ -87,30 +96,30 @@ class _Producer:
                 if batch is None:
                     return
                 before, position = position, position._replace(state=request.random.state)
-                self.ready.put(_Ahead(batch, before, position, request.pick.moves_since(pick_before)))
+                self.ready.put(_Prefetched(batch, before, position, request.pick.moves_since(pick_before)))
         except BaseException as error:
-            self.ready.put(_Ahead(error, position, position, {}))
+            self.ready.put(_Prefetched(error, position, position, {}))
             self.is_stopped = True
 
     @property
     def has_thread(self) -> bool:
         return self._thread is not None
 
-    def take(self) -> _Ahead | None:
-        """Wait for the thread's next batch. Returns None if it will draw no more, or could not start."""
+    def take(self) -> _Prefetched | None:
+        """Wait for the thread's next batch. Return None if it will draw no more, or could not start."""
         if not self.has_thread or (self.is_stopped and self.ready.empty()):
             return None
         self._wake()  # The last call may have been interrupted before it could.
-        ahead = self.ready.get()
+        prefetched = self.ready.get()
         self._wake()
-        return ahead
+        return prefetched
 
     def _wake(self) -> None:
         if self._wakes.empty():
             self._wakes.put(None)
 
     def stop(self) -> None:
-        """Have the thread end, and wake whoever waits for it."""
+        """Tell the thread to end, and wake whoever waits for it. In a forked child this does nothing."""
         if self._lineage == system.lineage():
             self.is_stopped = True
             self._wakes.put(None)
@@ -118,20 +127,22 @@ class _Producer:
             self._downloads.is_set = True  # Its batch may be waiting for a server that stalls.
 
     def join(self) -> None:
-        """Wait for the batch that is being drawn."""
+        """Wait until the thread has ended, which it does after the batch that it is drawing."""
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
 
 class Batches(Closing, Iterator[Batch]):
-    """Made by `batches`. It stops when closed or collected, and after it has passed an error on.
+    """An endless iterator of batches, which `batches` returns.
 
-    One thread iterates; any may close it. `sampled` counts the rows given out, over all runs.
+    It stops when it is closed or garbage collected, and after it has raised an error. Only one thread may
+    iterate, but any may close it. `sampled` counts the rows that have been delivered, including those of the
+    runs that this one resumes.
     """
 
     def __init__(
         self,
-        sampler: Sampler,
+        sampler: SamplerFactory,
         request: SampleRequest,
         rows: int,
         steps: Callable[[], tuple[int, int]],
@@ -140,39 +151,44 @@ class Batches(Closing, Iterator[Batch]):
         tolerance: float = 0,
         sampled: int | None = None,
     ) -> None:
-        """`steps()` gives the numbers of steps evicted and ever added."""
-        slack = real_number("tolerance", tolerance, 0)
+        """`rows` is the size of a batch. `steps()` returns the numbers of steps (evicted, ever added)."""
+        margin = real_number("tolerance", tolerance, 0)
         ratio = None if replay_ratio is None else real_number("replay_ratio", replay_ratio, 1e-12, 1e12)
-        if ratio is None and slack:
+        if ratio is None and margin:
             raise ArgumentError("tolerance is a margin on replay_ratio; pass that too")
         if sampled is None:
-            # Steps that are gone give no credit, or a resumed run would not wait for a long time.
+            # Evicted steps earn no batches. Otherwise a resumed run would go unthrottled for a long time.
             sampled = 0 if ratio is None else int(ratio * steps()[0])
         self.sampled = whole_number("sampled", sampled, 0)
-        self._allowed = None if ratio is None else lambda: ratio * steps()[1] + slack
+        self._allowed_rows = None if ratio is None else lambda: ratio * steps()[1] + margin
         self._sampler, self._request, self._rows, self._prefetch = sampler, request, rows, prefetch
-        self._lineage, self._is_closed = system.lineage(), False
+        self._lineage = system.lineage()
+        self._is_closed = False
         if prefetch:
-            self._place = take_place(request.random)
-            self._release = weakref.finalize(self, self._place.release)
-            self._draw_ahead()
+            self._tracker = claim_tracker(request.random)
+            self._release = weakref.finalize(self, self._tracker.release)
+            self._start_prefetching()
         else:
             self._new_producer(request, 0)
 
-    def _new_producer(self, request: SampleRequest, prefetch: int) -> _Producer:
-        producer = _Producer(self._sampler(request, prefetch), self._rows, self._allowed, self.sampled)
+    def _new_producer(self, request: SampleRequest, prefetch: int) -> _BatchProducer:
+        """Make a producer the current one. It is stopped when the iterator is garbage collected."""
+        producer = _BatchProducer(
+            self._sampler(request, prefetch), self._rows, self._allowed_rows, self.sampled
+        )
         self._producer, self._stop = producer, weakref.finalize(self, producer.stop)
-        if self._is_closed:  # By another thread, which has stopped the producer before this one.
+        if self._is_closed:  # Another thread has closed the iterator, and stopped only the last producer.
             producer.stop()
         return producer
 
-    def _request_at(self, position: Position) -> SampleRequest:
+    def _request_at(self, position: DrawPosition) -> SampleRequest:
+        """Return a copy of the request that has a generator of its own, in that state."""
         request = copy.copy(self._request)
         request.random = random_at(position.state)
         return request
 
-    def _draw_ahead(self) -> None:
-        position = self._place.position()
+    def _start_prefetching(self) -> None:
+        position = self._tracker.position()
         request = self._request_at(position)
         request.pick = request.pick.copy()
         self._new_producer(request, self._prefetch).start(request, position, self._prefetch)
@@ -184,41 +200,43 @@ class Batches(Closing, Iterator[Batch]):
             raise StopIteration
         try:
             if not self._prefetch:
-                return self._delivered(self._producer.next())
+                return self._deliver(self._producer.next())
             if not self._producer.has_thread:
-                # Before anything is delivered, since starting a thread is a long time for an interrupt.
+                # Restart the thread before a batch is taken. Starting one is slow, and an interrupt that came
+                # after the state had moved would lose the batch.
                 self._stop_producer()
-                self._draw_ahead()
-            batch = self._take_ahead()
-            return self._draw_again() if batch is None else self._delivered(batch)
+                self._start_prefetching()
+            batch = self._take_prefetched()
+            return self._redraw() if batch is None else self._deliver(batch)
         except Exception:
             self.close()
             raise
 
-    def _take_ahead(self) -> Batch | None:
-        """Return the thread's batch, and move the user's state past it. None if it is not the next one."""
-        ahead = self._producer.take()
-        if ahead is None or ahead.before != self._place.position():
+    def _take_prefetched(self) -> Batch | None:
+        """Return the thread's batch, and move the user's state past it. Return None if it is out of date."""
+        prefetched = self._producer.take()
+        if prefetched is None or prefetched.before != self._tracker.position():
             return None
-        if isinstance(ahead.result, BaseException):
-            raise ahead.result
-        if not self._request.pick.follow(ahead.moves):
+        if isinstance(prefetched.result, BaseException):
+            raise prefetched.result
+        if not self._request.pick.follow(prefetched.moves):
             return None
-        self._place.advance(ahead.before, ahead.after)
-        return ahead.result
+        self._tracker.advance(prefetched.before, prefetched.after)
+        return prefetched.result
 
-    def _draw_again(self) -> Batch:
-        """Draw this batch with the user's own pick, which no other thread can then get ahead of."""
+    def _redraw(self) -> Batch:
+        """Draw the next batch on this thread with the user's own pick, so that it cannot be out of date."""
         self._stop_producer()
         if self._is_closed:
             raise StopIteration
-        before = self._place.position()
+        before = self._tracker.position()
         request = self._request_at(before)
-        batch = self._delivered(self._new_producer(request, 0).next())
-        self._place.advance(before, before._replace(state=request.random.state))
+        batch = self._deliver(self._new_producer(request, 0).next())
+        self._tracker.advance(before, before._replace(state=request.random.state))
         return batch
 
-    def _delivered(self, batch: Batch | None) -> Batch:
+    def _deliver(self, batch: Batch | None) -> Batch:
+        """Count the batch and return it. None means that the producer was stopped."""
         if batch is None:
             raise StopIteration
         self.sampled += self._rows
@@ -230,7 +248,7 @@ class Batches(Closing, Iterator[Batch]):
         self._producer.join()
 
     def close(self) -> None:
-        """Stop, and wait for the batch that is being drawn."""
+        """Stop sampling, and wait for the batch that is being drawn."""
         self._is_closed = True
         self._stop_producer()
         if self._prefetch:

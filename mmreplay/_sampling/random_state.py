@@ -1,11 +1,11 @@
-"""A handle's random state, as of the batches that the user has been given.
+"""Keeps a buffer's random state in step with the batches that the user has been given.
 
-A prefetching iterator draws from a copy of the state, and moves the handle's state only when it delivers a
-batch. So it gives the batches that `sample` would.
+A prefetching iterator draws ahead from a copy of the state, and moves the buffer's own state only when it
+delivers a batch. So it gives the same batches as `sample` would, and the state can be saved at any time.
 
-Another draw from the handle takes the very numbers that the iterator has drawn ahead. The iterator then
-branches off to a sequence of its own, so that it can go on drawing ahead. A saved state holds those branches
-by number, and an iterator has the lowest number that no open one has.
+Any other draw from the buffer uses up the very numbers that the iterator has drawn ahead. The iterator then
+branches off to a random sequence of its own, so that it can go on drawing ahead. A saved state holds those
+branches by the numbers of their iterators. A new iterator gets the lowest number that no open one has.
 """
 
 import itertools
@@ -17,70 +17,71 @@ from mmreplay._sampling.steps import Random
 
 State = dict[str, Any]
 
-_BRANCHES = "batches"
+_BRANCHES_KEY = "batches"
 
 
-class Position(NamedTuple):
-    """The state from which an iterator's next batch is drawn."""
+class DrawPosition(NamedTuple):
+    """The random state from which an iterator draws its next batch."""
 
     state: State
-    is_branch: bool
-    restores: int  # How often the handle's state was set. That voids what was drawn ahead.
+    is_branch: bool  # Whether the iterator has left the buffer's own sequence.
+    restores: int  # How often the state has been restored. Each time voids what was drawn ahead.
 
 
-class IteratorPosition:
-    """Holds the position of the iterator with one number, and then of the next one with that number."""
+class PositionTracker:
+    """Holds the position of the iterator that has one number. Later iterators with that number inherit it."""
 
     def __init__(self, random: Random, number: int) -> None:
         self._random, self._number = random, number
-        self._position = Position(random.state, False, 0)
-        self._taken = threading.Lock()  # Nobody ever waits for it.
+        self._position = DrawPosition(random.state, is_branch=False, restores=0)
+        self._claimed = threading.Lock()  # It serves as an atomic flag. Nobody ever waits for it.
 
-    def take(self) -> bool:
-        """Give it to a new iterator, unless an open one has it."""
-        if not self._taken.acquire(blocking=False):
+    def try_claim(self) -> bool:
+        """Claim the tracker for a new iterator. Return False if an open iterator has it."""
+        if not self._claimed.acquire(blocking=False):
             return False
         if not self._position.is_branch:
             self.restore(None)
         return True
 
     def release(self) -> None:
-        """Keep its branch, if it has one, for the next iterator."""
+        """Free the tracker. If it is on a branch, the next iterator goes on from there."""
         self._position = self.position()
-        self._taken.release()
+        self._claimed.release()
 
-    def position(self) -> Position:
-        """Return where the next batch begins. Asking changes nothing, so any thread may ask."""
+    def position(self) -> DrawPosition:
+        """Return where the next batch begins. This changes nothing, so any thread may call it."""
         last = self._position
-        if last.is_branch or not self._taken.locked() or last.state == self._random.state:
+        if last.is_branch or not self._claimed.locked() or last.state == self._random.state:
             return last
+        # Another draw has moved the buffer's state. The branch's seed is the state that was left behind.
         words = last.state["state"]
-        return Position(
-            seeded_random([words["state"], words["inc"], self._number]).state, True, last.restores
-        )
+        branch = seeded_random([words["state"], words["inc"], self._number])
+        return DrawPosition(branch.state, is_branch=True, restores=last.restores)
 
-    def advance(self, before: Position, after: Position) -> None:
-        """Note that the batch between those positions is delivered."""
+    def advance(self, before: DrawPosition, after: DrawPosition) -> None:
+        """Record that the batch between these two positions has been delivered."""
         if before.is_branch or self._random.replace_state(before.state, after.state):
             self._position = after
 
     def restore(self, branch: State | None) -> None:
-        """Go on from that branch, or else from the handle's state."""
+        """Go on from this branch. With None, go on from the buffer's own state."""
         state = self._random.state if branch is None else branch
-        self._position = Position(state, branch is not None, self._position.restores + 1)
+        self._position = DrawPosition(state, branch is not None, self._position.restores + 1)
 
 
-def take_place(random: Random) -> IteratorPosition:
-    """Return the free place with the lowest number, for a new iterator."""
-    places = (_place(random, number) for number in itertools.count())
-    return next(place for place in places if place.take())
+def claim_tracker(random: Random) -> PositionTracker:
+    """Claim the free tracker with the lowest number for a new iterator."""
+    trackers = (_tracker(random, number) for number in itertools.count())
+    return next(tracker for tracker in trackers if tracker.try_claim())
 
 
-def _place(random: Random, number: int) -> IteratorPosition:
-    place: IteratorPosition = random.places.get(number) or random.places.setdefault(
-        number, IteratorPosition(random, number)
-    )
-    return place
+def _tracker(random: Random, number: int) -> PositionTracker:
+    """Return the tracker with that number, and create it if there is none."""
+    if number not in random.places:
+        random.places.setdefault(number, PositionTracker(random, number))  # Another thread may come first.
+    tracker: PositionTracker = random.places[number]
+    return tracker
 
 
 def random_at(state: State) -> Random:
@@ -91,16 +92,18 @@ def random_at(state: State) -> Random:
 
 
 def save_state(random: Random) -> State:
-    """Return the state with its branches, as plain data."""
-    positions = {number: place.position() for number, place in random.places.copy().items()}
+    """Return the generator's state and the branches of its iterators, as plain data."""
+    positions = {number: tracker.position() for number, tracker in random.places.copy().items()}
     branches = {str(number): each.state for number, each in positions.items() if each.is_branch}
-    return {**random.state, _BRANCHES: branches} if branches else random.state
+    return {**random.state, _BRANCHES_KEY: branches} if branches else random.state
 
 
 def restore_state(random: Random, saved: State) -> None:
-    """Go back to a `save_state`. Open iterators follow. A malformed state raises, and changes nothing."""
+    """Go back to a saved state, with all open iterators. A malformed state raises, and changes nothing."""
     state = dict(saved)
-    branches = {int(number): random_at(own).state for number, own in dict(state.pop(_BRANCHES, {})).items()}
+    branches = {
+        int(number): random_at(own).state for number, own in dict(state.pop(_BRANCHES_KEY, {})).items()
+    }
     random.state = state
     for number in {*random.places, *branches}:
-        _place(random, number).restore(branches.get(number))
+        _tracker(random, number).restore(branches.get(number))

@@ -18,7 +18,7 @@ from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
 from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, TaskRecord
 from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS
 from mmreplay._kernel import core
-from mmreplay._sampling.ambiguities import Audit
+from mmreplay._sampling.ambiguities import AmbiguityChecker
 from mmreplay._sampling.steps import Frames, Gatherer, Steps, StepSet, WindowRule
 from mmreplay._schema.labels import DISCARDED
 from mmreplay._schema.roles import Roles
@@ -122,19 +122,19 @@ class TaskLog(Steps):
         return self.cursor.locks.directory.path
 
     @lazy_property
-    def _audit(self) -> Audit:
-        return Audit(self.roles)
+    def _ambiguities(self) -> AmbiguityChecker:
+        return AmbiguityChecker(self.roles)
 
     def require_episodes(self) -> int:
-        audit = self._audit
-        if self.bounds()[1] >= audit.next_look:
+        checker = self._ambiguities
+        if self.bounds()[1] >= checker.next_check:
             try:
-                audit.require_episodes(self)
+                checker.require_episodes(self)
             except StaleRead:
                 if self.cursor.stale or self.is_retired:
                     raise
-                self.with_frozen_bounds(audit.require_episodes)  # A writer evicts what it looks at.
-        return audit.next_look
+                self.with_frozen_bounds(checker.require_episodes)  # A writer evicts what it looks at.
+        return checker.next_check
 
     @property
     def revision(self) -> int:
