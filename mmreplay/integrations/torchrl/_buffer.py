@@ -1,4 +1,4 @@
-"""The buffer that TorchRL's collectors and losses are given."""
+"""`replay_buffer`, and the subclass of TorchRL's `TensorDictReplayBuffer` that it returns."""
 
 import inspect
 import threading
@@ -10,7 +10,6 @@ from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorDictReplayBuffe
 
 from mmreplay._api.base.private_access import random_of
 from mmreplay._api.base.selectable import Selectable
-from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.mix import Mix
 from mmreplay._sampling.picks.pick import Pick
@@ -20,13 +19,15 @@ from mmreplay._sampling.views.view import View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.integrations.torch._on_device import OnDevice, placed
 from mmreplay.integrations.torch._transfer import device_of, to_tensors
-from mmreplay.integrations.torchrl._keys import for_each_step
-from mmreplay.integrations.torchrl._parts import TaskStorage, TaskWriter
+from mmreplay.integrations.torchrl._keys import repeat_for_steps
 from mmreplay.integrations.torchrl._sampler import TaskSampler
 from mmreplay.integrations.torchrl._sampler_config import SamplerConfig
+from mmreplay.integrations.torchrl._storage import TaskStorage, TaskWriter
 
+# The options of TorchRL's buffers that are obeyed.
 _OPTIONS = ("sampler", "generator", "transform", "transform_factory", "prefetch", "priority_key", "shared")
 _STOCK_OPTIONS = inspect.signature(ReplayBuffer.__init__).parameters
+# What the error advises for an option that is refused.
 _INSTEAD = {
     "storage": "the task is the storage: give it a capacity",
     "writer": "a task evicts its oldest steps; to leave others out, use task.discard or task.select",
@@ -36,7 +37,7 @@ _INSTEAD = {
     "consume_after_n_samples": "use task.consumer(name)",
     "collate_fn": "use transform=",
 }
-_DECIDED = "this buffer's sampler decides that; call set_sampler(RandomSampler()) first"
+_SAMPLER_DECIDES = "this buffer's sampler decides that; call set_sampler(RandomSampler()) first"
 
 
 def replay_buffer(
@@ -50,7 +51,7 @@ def replay_buffer(
 ) -> TensorDictReplayBuffer:
     """Return a `TensorDictReplayBuffer` whose steps, cursor and priorities are a task's, so that it resumes.
 
-    TorchRL's keys are these in the task:
+    The task stores TorchRL's keys under these names:
 
     - `"observation"`, `"action"`: `obs`, `actions`
     - `"reward"`, `"terminated"`, `"truncated"` under `"next"`: `rewards`, `terminals`, `truncations`;
@@ -65,8 +66,8 @@ def replay_buffer(
 
     Args:
         task: A local or sharded task; a selection or a `Mix`, which cannot be added to; or an `OnDevice`.
-        batch_size: The rows of a batch, unless `sample` is told.
-        view, pick: As for `Task.sample`, in the place of a sampler.
+        batch_size: The number of rows in a batch, unless `sample` is given another.
+        view, pick: As for `Task.sample`. They take the place of a sampler.
         device: Where the tensors go: by default to that of an `OnDevice`, else to the CPU.
         options: Any of TorchRL's `sampler`, `generator`, `transform`, `transform_factory`, `prefetch`,
             `priority_key` and `shared`.
@@ -74,55 +75,49 @@ def replay_buffer(
     Raises:
         ArgumentError: Another option is set, or the sampler asks for what a task cannot do.
     """
-    target = device_of(device, task.device if isinstance(task, OnDevice) else "cpu")
-    source, task = task, task.source if isinstance(task, OnDevice) else task
+    source = task
+    target = device_of(device, source.device if isinstance(source, OnDevice) else "cpu")
+    task = source.source if isinstance(source, OnDevice) else source
     if not isinstance(task, (Selectable, Mix)):
         raise ArgumentTypeError(
             f'task must be a task, such as buffer.task("name"), or a selection or Mix, not {task!r:.60}'
         )
     for name in options.keys() - _OPTIONS:
-        value = options.pop(name)
-        is_unset = name in _STOCK_OPTIONS and (value is False or value is _STOCK_OPTIONS[name].default)
-        if not is_unset and name != "delayed_init":
-            instead = _INSTEAD.get(name, f"use view= and pick=, or one of {', '.join(_OPTIONS)}")
-            raise ArgumentError(f"{name}= is not supported; {instead}")
-    if (sampler := options.pop("sampler", None)) is not None and (view or pick):
+        _refuse_if_set(name, options.pop(name))
+    sampler = options.pop("sampler", None)
+    if sampler is not None and (view or pick):
         raise ArgumentError("sampler= takes the place of view= and pick=; pass one or the others")
-    SampleRequest(random_of(task), view, pick)
+    SampleRequest(random_of(task), view, pick)  # This checks the view and the pick.
     if isinstance(pick, Prioritized) and isinstance(task, BaseTask) and task.alpha is None:
         task.prioritize()
-    replay = TaskReplayBuffer(
-        task=task,
-        view=view,
-        pick=pick,
-        device=target,
-        source=placed(source, target),
-        batch_size=batch_size,
-        **options,
-    )
+    replay = TaskReplayBuffer(placed(source, target), target, view, pick, batch_size=batch_size, **options)
     if sampler is not None:
         replay.set_sampler(sampler() if callable(sampler) else sampler)
     return replay
 
 
+def _refuse_if_set(name: str, value: Any) -> None:
+    """Refuse an option that is not obeyed, unless it is one of TorchRL's and is off or at its default."""
+    is_unset = name in _STOCK_OPTIONS and (value is False or value is _STOCK_OPTIONS[name].default)
+    if not is_unset and name != "delayed_init":  # A task allocates nothing before its first step anyway.
+        instead = _INSTEAD.get(name, f"use view= and pick=, or one of {', '.join(_OPTIONS)}")
+        raise ArgumentError(f"{name}= is not supported; {instead}")
+
+
 class TaskReplayBuffer(TensorDictReplayBuffer):
-    """`view` and `pick` may be set anew, to anneal beta for instance."""
+    """A TorchRL buffer whose storage, writer and sampler all work on one task.
+
+    You may assign to `view` and `pick`, for instance to anneal beta.
+    """
 
     _on_device: OnDevice | None = None
     _sampler: TaskSampler
 
     def __init__(
-        self,
-        *,
-        task: Any,
-        view: View | None,
-        pick: Pick | None,
-        device: torch.device,
-        source: Source,
-        **options: Any,
+        self, source: Any, device: torch.device, view: View | None, pick: Pick | None, **options: Any
     ) -> None:
-        self.task = task
         self._on_device = source if isinstance(source, OnDevice) else None
+        self.task = task = source.source if isinstance(source, OnDevice) else source
         super().__init__(
             storage=TaskStorage(task, device),
             sampler=TaskSampler(task, view, pick),
@@ -134,8 +129,10 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in state.keys() & {"view", "pick"}:  # Where mmreplay 1.0 kept them.
+        for name in state.keys() & {"view", "pick"}:  # A pickle of release 1 has these on the buffer.
             setattr(self._sampler, name, state[name])
+        if hasattr(self._sampler, "habits"):  # A pickle of release 2 has the config under this name.
+            self._sampler.config = self._sampler.__dict__.pop("habits")
 
     @property
     def view(self) -> View | None:
@@ -143,8 +140,8 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
 
     @view.setter
     def view(self, view: View | None) -> None:
-        if self._sampler.habits.slices or self._sampler.habits.passes:
-            raise ArgumentError(_DECIDED)
+        if self._sampler.config.slices or self._sampler.config.passes:
+            raise ArgumentError(_SAMPLER_DECIDES)
         self._sampler.view = view
 
     @property
@@ -153,27 +150,32 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
 
     @pick.setter
     def pick(self, pick: Pick | None) -> None:
-        if self._sampler.habits.passes:
-            raise ArgumentError(_DECIDED)
+        if self._sampler.config.passes:
+            raise ArgumentError(_SAMPLER_DECIDES)
         self._sampler.pick = pick
 
     def set_sampler(self, sampler: Any) -> Any:
-        """It takes the place of the view and the pick. What it returns brings those back."""
+        """Draw as that sampler does, in the place of the view and the pick.
+
+        Returns the previous sampler. Passing that back restores its view and pick.
+        """
         if isinstance(sampler, TaskSampler):
-            ours, habits = TaskSampler(self.task, sampler.view, sampler.pick), sampler.habits
+            config = sampler.config
+            ours = TaskSampler(self.task, sampler.view, sampler.pick)
         else:
-            ours = TaskSampler(self.task, None, (habits := SamplerConfig(sampler)).pick)
-        ours.habits = habits
-        if habits.passes and isinstance(self.task, Mix):
+            config = SamplerConfig(sampler)
+            ours = TaskSampler(self.task, pick=config.pick)
+        ours.config = config
+        if config.passes and isinstance(self.task, Mix):
             raise ArgumentError("a Mix has no passes of its own; use pick=mr.Shuffled()")
-        if habits.alpha is not None and getattr(self.task, "alpha", None) != habits.alpha:
+        if config.alpha is not None and getattr(self.task, "alpha", None) != config.alpha:
             if not isinstance(self.task, BaseTask):
                 raise ArgumentError("call prioritize(alpha) on the tasks, and use pick=mr.Prioritized(beta)")
-            self.task.prioritize(habits.alpha)
+            self.task.prioritize(config.alpha)
         if isinstance(sampler, PrioritizedSampler):
             ours.follow(sampler)
         before = super().set_sampler(ours)
-        self._writer.trajectory_keys = habits.slices.trajectory_keys if habits.slices else ()
+        self._writer.trajectory_keys = config.slices.trajectory_keys if config.slices else ()
         self.set_rng(self._rng)
         return before
 
@@ -184,39 +186,48 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         raise ArgumentError(f"set_writer is not supported; {_INSTEAD['writer']}")
 
     def _sample(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """Draw and read a batch in one call, where TorchRL would ask the sampler and then the storage."""
         sampler = self._sampler
         batch = sampler.draw(self._on_device or self.task, batch_size)
-        batch = batch if self._on_device else to_tensors(batch, self.storage.device)
-        weights = batch.pop("weights") if isinstance(sampler.pick, Prioritized) else None
+        if self._on_device is None:
+            batch = to_tensors(batch, self.storage.device)
+        has_weights = sampler.pick is not None and "weights" in sampler.pick.adds
+        weights = batch.pop("weights") if has_weights else None
         if isinstance(self.task, Mix):
-            batch["sources"] = for_each_step(batch["sources"], batch["ids"])
-        data = self.storage.tensordict(batch, sampler.view)
+            batch["sources"] = repeat_for_steps(batch["sources"], batch["ids"])
+        data = self.storage.to_tensordict(batch, sampler.view)
         if weights is not None:
-            data["priority_weight"] = for_each_step(weights, data["index"])
-        if sampler.habits.slices:
-            data = sampler.habits.slices.finished(data)
+            data["priority_weight"] = repeat_for_steps(weights, data["index"])
+        if sampler.config.slices:
+            data = sampler.config.slices.mark_and_reshape(data)
         elif data.ndim > 1:
             data.names = [None, "time"]
-        info = {key: data[key] for key in ("index", "priority_weight")[: 1 + (weights is not None)]}
-        return self._transform(data) if len(self._transform) else data, info
+        info = {"index": data["index"]}
+        if weights is not None:
+            info["priority_weight"] = data["priority_weight"]
+        if len(self._transform):
+            data = self._transform(data)
+        return data, info
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """A step, or a window, gets the largest of its values under `priority_key`, or as a sampler says."""
-        priority, habits = data.get(self.priority_key, None), self._sampler.habits
-        if (
-            priority is None
-            or not data.numel()
-            or (isinstance(self.task, Mix) and not isinstance(self.pick, Prioritized))
-        ):
+        """Set the priority of each step or window in a batch from its values under `priority_key`.
+
+        It gets the largest of them, unless a `PrioritizedSampler` has named another reduction.
+        """
+        priority = data.get(self.priority_key, None)
+        if priority is None or not data.numel():
             return
+        if isinstance(self.task, Mix) and not isinstance(self.pick, Prioritized):
+            return
+        config = self._sampler.config
         index = data.get("index")
-        priority = habits.reduced(priority.reshape(*index.shape, -1))
-        if index.ndim > 1:
-            priority = habits.reduced(priority.masked_fill(index < 0, 0))
+        priority = config.reduce_priorities(priority.reshape(*index.shape, -1))
+        if index.ndim > 1:  # The batch has windows, whose padding has the index -1.
+            priority = config.reduce_priorities(priority.masked_fill(index < 0, 0))
         if isinstance(self.task, Mix):
             sources = data.get("sources").reshape(len(index), -1)[:, 0]
             self.task.update_priorities(
-                {"ids": index, "sources": sources}, priority.double() + habits.least_priority
+                {"ids": index, "sources": sources}, priority.double() + config.least_priority
             )
         else:
             self.update_priority(index, priority)
@@ -224,7 +235,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        # Given an event, TorchRL looks again every 0.1 s. Other processes add steps without telling it.
+        # Other processes add steps without notifying TorchRL. If it is given an event, it polls every 0.1 s.
         return bool(super().wait_until_sampleable(min_items, timeout, cancel_event or threading.Event()))
 
 

@@ -30,46 +30,54 @@ from mmreplay.integrations.torchrl._sampler_config import SamplerConfig
 
 
 class EmptyStorageError(EmptyError, RuntimeError):
-    """TorchRL's own buffers raise the second."""
+    """The task has no steps. It is also a `RuntimeError`, which is what TorchRL's own buffers raise."""
 
 
 class TaskSampler(Sampler):
-    """Holds how its buffer draws. The buffer draws and reads in one call, and only an ensemble asks here."""
+    """Holds the view, the pick and the `SamplerConfig` of a `TaskReplayBuffer`, and draws its batches.
 
-    habits = SamplerConfig()  # These have no state.
-    _has_plain_rewards = False
-    _given: Any = None
+    The buffer calls `draw`, which reads the steps too. Only a `ReplayBufferEnsemble` calls `sample`.
+    """
+
+    config = SamplerConfig()  # All samplers may share the default, since it has no state.
+    _has_plain_rewards = False  # Whether `require_plain_rewards` has accepted the task's fields.
+    _given: Any = None  # The user's `PrioritizedSampler`, if this one stands for it.
 
     def __init__(self, task: Any, view: View | None = None, pick: Pick | None = None) -> None:
-        self._task, self.view, self.pick = task, view, pick
+        self._task = task
+        self.view = view
+        self.pick = pick
 
     def follow(self, given: PrioritizedSampler) -> None:
-        """Its owner may go on to anneal it, and to give it priorities."""
-        self._given, self._given_beta = given, given.beta
+        """Stay in step with the user's sampler, on which they may still anneal beta and set priorities."""
+        self._given = given
+        self._given_beta = given.beta
         given.update_priority = self.update_priority
 
-    def _catch_up(self) -> None:
+    def _sync_with_given(self) -> None:
         if self._given is not None and self._given.beta != self._given_beta:
             self.beta = self._given_beta = self._given.beta
-        if self._given is not None and float(self._given.alpha) != self.habits.alpha:
-            raise ArgumentError(f"a task's alpha is fixed, at {self.habits.alpha}; anneal only beta")
+        if self._given is not None and float(self._given.alpha) != self.config.alpha:
+            raise ArgumentError(f"a task's alpha is fixed, at {self.config.alpha}; anneal only beta")
 
     def __getstate__(self) -> dict[str, Any]:
-        self._catch_up()
+        self._sync_with_given()
         return {**vars(self), "_rng": None, "_given": None}
 
     @property
     def ran_out(self) -> bool:
-        return bool(self.habits.passes and self.habits.passes.ran_out)
+        """Whether the last batch ended a pass. TorchRL reads and clears this when it loops over a buffer."""
+        return bool(self.config.passes and self.config.passes.ran_out)
 
     @ran_out.setter
     def ran_out(self, ran_out: bool) -> None:
-        if self.habits.passes:
-            self.habits.passes.ran_out = ran_out
+        if self.config.passes:
+            self.config.passes.ran_out = ran_out
 
     @property
     def _remaining_batches(self) -> int:
-        return self.habits.passes.batches_left if self.habits.passes else MAX_COUNT
+        """The number of batches that are left in the pass. TorchRL prefetches no more than that."""
+        return self.config.passes.batches_left if self.config.passes else MAX_COUNT
 
     @property
     def alpha(self) -> float | None:
@@ -89,28 +97,34 @@ class TaskSampler(Sampler):
         return self.pick
 
     def draw(self, source: Source, batch_size: int, fields: FieldNames = None) -> Batch:
-        """With the random numbers of the generator, if it was given one."""
-        self._catch_up()
-        view, habits, random = self.view, self.habits, random_of(source)
-        if (generator := getattr(self, "_rng", None)) is not None:
-            random = seeded_random(
-                int(torch.randint(1 << 62, (), generator=generator, device=generator.device))
-            )
-        if isinstance(view, NStep) and not self._has_plain_rewards:
-            each = self._task.sources if isinstance(self._task, Mix) else [self._task]
-            require_plain_rewards(fields_now := next(iter(each)).fields)
-            self._has_plain_rewards = bool(fields_now)
-        if habits.slices:
-            batch_size, view = habits.slices.request(batch_size)
+        """Return a batch from `source`, which is the task or an `OnDevice` of it.
 
-        def drawn(count: int, pick: Pick | None, fields: FieldNames) -> Batch:
+        The random numbers come from the buffer's generator if it has one, and else from the source.
+        """
+        self._sync_with_given()
+        view, config = self.view, self.config
+        generator = getattr(self, "_rng", None)
+        if generator is None:
+            random = random_of(source)
+        else:
+            seed = torch.randint(1 << 62, (), generator=generator, device=generator.device)
+            random = seeded_random(int(seed))
+        if isinstance(view, NStep) and not self._has_plain_rewards:
+            first = next(iter(self._task.sources)) if isinstance(self._task, Mix) else self._task
+            task_fields = first.fields
+            require_plain_rewards(task_fields)
+            self._has_plain_rewards = bool(task_fields)
+        if config.slices:
+            batch_size, view = config.slices.windows_for(batch_size)
+
+        def draw_rows(count: int, pick: Pick | None, fields: FieldNames) -> Batch:
             request = SampleRequest(random, view, pick, fields)
             return draw_from(source, request, request.count(count))
 
         try:
-            if habits.passes:
-                return habits.passes.draw(len(self._task), batch_size, random, drawn, fields)
-            return drawn(batch_size, self.pick, fields)
+            if config.passes:
+                return config.passes.draw(len(self._task), batch_size, random, draw_rows, fields)
+            return draw_rows(batch_size, self.pick, fields)
         except EmptyError as error:
             if isinstance(self._task, Mix) or len(self._task):
                 raise
@@ -119,13 +133,13 @@ class TaskSampler(Sampler):
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.pick, Shuffled):
             return {"shuffled": position_text(self.pick)}
-        return {"place": self.habits.passes.place} if self.habits.passes else {}
+        return {"place": self.config.passes.position} if self.config.passes else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if isinstance(self.pick, Shuffled) and "shuffled" in state_dict:
             move_to(self.pick, state_dict["shuffled"])
-        if self.habits.passes and "place" in state_dict:
-            self.habits.passes.place = state_dict["place"]
+        if self.config.passes and "place" in state_dict:
+            self.config.passes.position = state_dict["place"]
 
     def dumps(self, path: FilePath) -> None:
         if state := self.state_dict():
@@ -137,13 +151,14 @@ class TaskSampler(Sampler):
             self.load_state_dict(json.loads((path / "pass.json").read_text()))
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        if self.view is not None or self.habits.slices:
+        if self.view is not None or self.config.slices:
             raise ArgumentError(
                 "an ensemble reads single steps, and would lose the view or the slices; use "
                 "replay_buffer(mr.Mix(...)) with them"
             )
-        batch = to_tensors(self.draw(self._task, batch_size, ()))
-        return batch["ids"], {"priority_weight": batch["weights"].reshape(-1)} if "weights" in batch else {}
+        batch = to_tensors(self.draw(self._task, batch_size, fields=()))
+        info = {"priority_weight": batch["weights"].reshape(-1)} if "weights" in batch else {}
+        return batch["ids"], info
 
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         if isinstance(self._task, Mix):
@@ -152,10 +167,11 @@ class TaskSampler(Sampler):
             )
         if self._task.alpha is not None:
             ids, values = copy_to_host(index, priority)
-            values = as_array("priority", values).astype(float) + self.habits.least_priority
+            values = as_array("priority", values).astype(float) + self.config.least_priority
             self._task.update_priorities(ids, values)
 
     def _empty(self) -> None:
-        """Priorities go with their steps."""
-        if passes := self.habits.passes:
-            passes.place, passes.ran_out = [0, 0, 0], False
+        """Forget the pass. The priorities need no clearing, since they go with their steps."""
+        if passes := self.config.passes:
+            passes.position = [0, 0, 0]
+            passes.ran_out = False

@@ -1,4 +1,10 @@
-"""The storage and the writer of a TorchRL buffer. Steps and priorities are in the task."""
+"""The storage and the writer of a TorchRL buffer on a task.
+
+The steps and the priorities are in the task, so a checkpoint holds only the number of steps that were added.
+
+A nested tensordict for a group of agents has more batch axes than its parent. The fields do not show which
+of their axes those are, so the writer stores that in the task's attrs, and the storage reads it there.
+"""
 
 import json
 import math
@@ -9,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.data.replay_buffers import Storage
 from torchrl.data.replay_buffers import Writer as TorchRLWriter
 
@@ -17,6 +23,7 @@ from mmreplay._api import internal
 from mmreplay._api.base.private_access import commit, new_writer, step_counts_of
 from mmreplay._api.base.sink import BaseWriter
 from mmreplay._api.base.task import BaseTask
+from mmreplay._api.mix import Mix
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy
@@ -26,21 +33,42 @@ from mmreplay._util.arrays import Ids, as_ids
 from mmreplay._util.trees import Batch, Path, flatten, nest
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch import to_tensors
-from mmreplay.integrations.torchrl._groups import Groups, groups_of, note_groups, with_groups
-from mmreplay.integrations.torchrl._keys import field_path, to_steps, to_tensordict
-from mmreplay.integrations.torchrl._sampler import TaskSampler  # noqa: F401 (1.0's pickles look for it here)
+from mmreplay.integrations.torchrl._keys import to_field_path, to_steps, to_tensordict
 
 _TRAJECTORY = ("collector", "traj_ids")
+_GROUPS_ATTR = "torchrl_groups"
+
+_AgentGroups = list[list[Any]]
+"""For each group of agents, parents first: [its nested key, the sizes of its further batch axes]."""
 
 
-def _writable(task: Any) -> BaseTask:
+def _require_writable(task: Any) -> BaseTask:
     if not isinstance(task, BaseTask):
         raise ArgumentError("a selection or a Mix cannot be written to; write to its task")
     return task
 
 
+def _store_agent_groups(task: BaseTask, data: TensorDictBase) -> None:
+    keys = [(key,) if isinstance(key, str) else key for key in data.keys(include_nested=True)]
+    groups = []
+    for key in sorted(keys, key=len):
+        value = data.get(key)
+        if is_tensor_collection(value) and value.ndim > data.ndim:
+            groups.append([list(key), list(value.shape[data.ndim :])])
+    if groups and groups != task.attrs.get(_GROUPS_ATTR):
+        task.update_attrs(**{_GROUPS_ATTR: groups})
+
+
+def _read_agent_groups(source: Any) -> _AgentGroups:
+    source = next(iter(source.sources)) if isinstance(source, Mix) else source
+    attrs = internal.attrs_of(source) if isinstance(source, LocalSteps) else getattr(source, "attrs", {})
+    return list(attrs.get(_GROUPS_ATTR, ()))
+
+
 class TaskStorage(Storage):
-    _groups: Groups | None = None
+    """Reads the steps of a task, a selection or a `Mix` as tensordicts."""
+
+    _groups: _AgentGroups | None = None
 
     def __init__(self, task: Any, device: torch.device) -> None:
         super().__init__(getattr(task, "capacity", None) or MAX_COUNT)
@@ -50,21 +78,26 @@ class TaskStorage(Storage):
     def __len__(self) -> int:
         return len(self.task)
 
-    def ids(self, index: Any) -> Ids:
-        """A slice or a negative number counts stored steps. Any other number is an id, or below `len` a
-        place in a ring: the two agree wherever both could be meant."""
+    def _ids_for(self, index: Any) -> Ids:
+        """Return the ids of the steps that an index of TorchRL's means.
+
+        A slice or a negative number counts among the stored steps. A number below `len` is a position in a
+        ring, as in TorchRL's own storages, and any other is an id. The two agree where both could be meant.
+        """
         if isinstance(index, slice):
-            return internal.ids_at(self._local(), index)
+            return internal.ids_at(self._require_local(), index)
         numbers = as_ids(index)
         if isinstance(self.task, ShardedSource) and (numbers >= 0).all():
             return numbers
-        start, stop = step_counts_of(task := self._local())
-        if (is_from_end := numbers < 0).any():
+        task = self._require_local()
+        start, stop = step_counts_of(task)
+        is_from_end = numbers < 0
+        if is_from_end.any():
             numbers[is_from_end] = internal.ids_at(task, numbers[is_from_end])
         in_ring = start + (numbers - start) % max(stop - start, 1)
         return np.where(~is_from_end & (numbers < stop - start), in_ring, numbers)
 
-    def _local(self) -> LocalSteps:
+    def _require_local(self) -> LocalSteps:
         if isinstance(self.task, ShardedSource):
             raise ArgumentError(
                 'the steps of a sharded task have no order; use a batch\'s "index", which has ids'
@@ -73,24 +106,31 @@ class TaskStorage(Storage):
             raise ArgumentError("the steps of a Mix have no index; read them from its sources")
         return self.task
 
-    def tensordict(self, batch: Batch, view: View | None = None) -> TensorDictBase:
-        if self._groups is None and batch["ids"].numel():  # They are noted before the first step.
-            self._groups = groups_of(self.task)
-        return with_groups(to_tensordict(batch, self.device, view), self._groups or [])
+    def to_tensordict(self, batch: Batch, view: View | None = None) -> TensorDictBase:
+        """Return a batch of tensors as a tensordict, whose groups of agents have their batch axes back."""
+        if self._groups is None and batch["ids"].numel():  # The groups are stored before the first step is.
+            self._groups = _read_agent_groups(self.task)
+        data = to_tensordict(batch, self.device, view)
+        for key, axes in self._groups or ():
+            group = data.get(tuple(key), None)
+            if group is not None:
+                group.batch_size = [*data.shape, *axes]
+        return data
 
     def get(self, index: Any) -> TensorDictBase:
-        return self.tensordict(to_tensors(self.task.read(self.ids(index)), self.device))
+        return self.to_tensordict(to_tensors(self.task.read(self._ids_for(index)), self.device))
 
     def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
-        """Only mutable fields can be written to."""
-        _writable(self.task).update(self.ids(cursor), to_steps(data))
+        """Overwrite the values of stored steps. That is possible only for mutable fields."""
+        _require_writable(self.task).update(self._ids_for(cursor), to_steps(data))
 
     def contains(self, item: Any) -> Any:
-        ids, (start, stop) = torch.as_tensor(self.ids(item)), step_counts_of(self._local())
+        ids = torch.as_tensor(self._ids_for(item))
+        start, stop = step_counts_of(self._require_local())
         return (ids >= start) & (ids < stop)
 
     def _empty(self) -> None:
-        _writable(self.task).clear()
+        _require_writable(self.task).clear()
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.task, BaseTask):
@@ -98,7 +138,8 @@ class TaskStorage(Storage):
         return {"stop": step_counts_of(self.task)[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (added := step_counts_of(self.task)[1]) < state_dict["stop"]:
+        added = step_counts_of(self.task)[1]
+        if added < state_dict["stop"]:
             raise ArgumentError(
                 f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
                 f"{added}. A checkpoint does not hold the steps: bring their buffer here. To go on without "
@@ -116,23 +157,31 @@ class TaskStorage(Storage):
         return f"TaskStorage({self.task})"
 
 
-def _cutting(keys: tuple[Any, ...], paths: Collection[Path]) -> CutPolicy:
-    """A sampler's key says what a trajectory is. Without one, jumps cut, and so do the collector's ids."""
-    for path in map(field_path, keys):
+def _cut_policy(keys: tuple[Any, ...], paths: Collection[Path]) -> CutPolicy:
+    """Return where a writer cuts episodes, for steps that have fields at those `paths`.
+
+    `keys` are those by which the sampler tells trajectories apart. If the steps have one of them, only a
+    change of its value cuts. Otherwise a jump cuts, and so does a change of the collector's trajectory id.
+    """
+    for path in map(to_field_path, keys):
         if path in paths:
             return CutPolicy(CutAtJumps.NEVER, path)
     return CutPolicy(CutAtJumps.AS_THE_TASK, _TRAJECTORY if _TRAJECTORY in paths else None)
 
 
 class TaskWriter(TorchRLWriter):
-    """The last batch axis of `extend` is time; any others, and those of `add`, are environments."""
+    """Adds tensordicts to a task.
+
+    The last batch axis of `extend` is time. Any other batch axes, and all those of `add`, are environments.
+    """
 
     trajectory_keys: tuple[Any, ...] = ()
 
     def __init__(self, task: Any) -> None:
         super().__init__()
         self._task = task
-        self._streams: dict[tuple[int, int, Any], BaseWriter] = {}  # By process, environments and keys.
+        # The task's writers, by (process id, number of environments, trajectory keys).
+        self._streams: dict[tuple[int, int, Any], BaseWriter] = {}
 
     @property
     def _write_count(self) -> int:
@@ -146,11 +195,13 @@ class TaskWriter(TorchRLWriter):
         if not data.ndim:
             raise ArgumentError("extend takes a tensordict with a time axis; use add for one step")
         envs, steps = math.prod(data.shape[:-1]), data.shape[-1]
-        key, task = (os.getpid(), envs, self.trajectory_keys), _writable(self._task)
+        task = _require_writable(self._task)
+        key = (os.getpid(), envs, self.trajectory_keys)
         leaves = flatten(to_steps(data, task.fields))
         if key not in self._streams:
-            note_groups(task, data)
-            self._streams[key] = new_writer(task, envs, _cutting(self.trajectory_keys, leaves))
+            _store_agent_groups(task, data)
+            self._streams[key] = new_writer(task, envs, _cut_policy(self.trajectory_keys, leaves))
+        # The task's writer takes time first, and then the environments.
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
             for path, array in leaves.items()
@@ -164,13 +215,13 @@ class TaskWriter(TorchRLWriter):
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The task has it all."""
+        """Do nothing, since the writer has no state beside the task."""
 
     def dumps(self, path: FilePath) -> None:
-        """The task has it all."""
+        """Do nothing, since the writer has no state beside the task."""
 
     def loads(self, path: FilePath) -> None:
-        """The task has it all."""
+        """Do nothing, since the writer has no state beside the task."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_rng": None, "_streams": {}}
