@@ -13,7 +13,6 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from mmreplay._format.documents import (
@@ -26,7 +25,7 @@ from mmreplay._format.documents import (
 from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import TaskRecord
-from mmreplay._format.task_metadata import MetadataKind
+from mmreplay._format.task_metadata import MetadataKind, MetadataStates
 from mmreplay._util.arguments import whole_number
 from mmreplay.errors import ArgumentError
 
@@ -110,7 +109,7 @@ def folder_documents(task_name: str) -> dict[str, bytes]:
     }
 
 
-def files_for_copy(record: TaskRecord, states: Mapping[MetadataKind[Any], Any]) -> dict[str, bytes]:
+def files_for_copy(record: TaskRecord, states: MetadataStates) -> dict[str, bytes]:
     """Return the metadata files of a copy of a task, by name, given the state of each kind that it uses.
 
     The copy keeps only the metadata of the record's stored range. Equal states give the same bytes, so that a

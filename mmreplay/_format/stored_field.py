@@ -1,4 +1,4 @@
-"""A field as it lies on the disk. Each kind of field says here which arrays it has."""
+"""The part of a kind of field that is about the disk: which arrays it has, and what the record says of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,31 +17,42 @@ from mmreplay._util.trees import Path
 
 @dataclass(frozen=True)
 class StoredField(ABC):
-    """Commit, recovery, eviction, copying and verifying go by its arrays, and need to know no more."""
+    """One field of a task as it lies on the disk. Each kind of field is a subclass.
 
-    directory: str  # The task's.
+    Commits, recovery, eviction, copying and verifying go by the field's arrays, and need to know no more.
+
+    Attributes:
+        directory: The directory of the task, from the buffer's root.
+        path: The names of the field's groups, and then its own.
+        field: The field as the user declared it.
+        number: The field's number in its task, which is never used again.
+        chunk_rows: The rows of a chunk of `array`.
+        feature: The name of the kind in records. It is None only for the kinds that format 1 has.
+    """
+
+    directory: str
     path: Path
     field: Field
-    number: int  # Never reused in a task.
+    number: int
     chunk_rows: int
 
-    feature: ClassVar[str | None]  # The kind's name in records. None only for the kinds of format 1.
+    feature: ClassVar[str | None]
 
     @classmethod
     @abstractmethod
     def accepts(cls, field: Field) -> bool:
-        """Whether such a field is of this kind."""
+        """Return whether this kind can store such a field."""
 
     @classmethod
     def row(cls, field: Field) -> Field:
-        """A step's row in the array that bears the field's name."""
+        """Return the shape and dtype of one step's row in `array`."""
         return field
 
     @classmethod
     def plan(
         cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
     ) -> Sequence[Self]:
-        """For the fields of this kind that are added together."""
+        """Lay out the fields of this kind that are added to a task together. `numbers` has their numbers."""
         return [
             cls(directory, path, field, numbers[path], chunking.chunk_rows(cls.row(field).row_bytes))
             for path, field in fields.items()
@@ -49,10 +60,11 @@ class StoredField(ABC):
 
     @lazy_property
     def array(self) -> ArraySpec:
-        """The one that bears the field's name."""
+        """The array that bears the field's name. It holds the values, or references into `data`."""
         return self._array()
 
     def _array(self) -> ArraySpec:
+        """Build `array`. A kind overrides this to change it."""
         name = "/".join([self.directory, *map(escape, self.path)])
         return ArraySpec(name, self.row(self.field), self.chunk_rows)
 
@@ -63,18 +75,18 @@ class StoredField(ABC):
 
     @classmethod
     def can_share(cls, sharers: Sequence[Self]) -> bool:
-        """Whether these fields, which a record gives one `data`, can have it together."""
+        """Return whether these fields, to which a record gives the same `data`, can share that array."""
         return len(sharers) == 1
 
     @property
     def factor(self) -> int:
-        """Of its CRC in a step's digest."""
+        """What the CRC of a value is multiplied by in its step's digest. Digests omit mutable fields."""
         return 0 if self.field.mutable else 2 * self.number + 1
 
     def document(self) -> dict[str, Any]:
-        """Its entry in the task's record."""
+        """Return what the task's record says about the field."""
         field = self.field
-        return {
+        document = {
             "path": self.path,
             "number": self.number,
             "shape": field.shape,
@@ -86,18 +98,24 @@ class StoredField(ABC):
             "stack_axis": field.stack_axis,
             "frames": None,
             "chunk_rows": self.chunk_rows,
-        } | ({"kind": self.feature} if self.feature else {})
+        }
+        if self.feature:
+            document["kind"] = self.feature
+        return document
 
     def with_details(self, document: dict[str, Any]) -> Self:
-        """With whatever else the kind has put in its `document`, checked."""
+        """Return the field with whatever its kind has added to `document`, after checking that."""
         return self
 
 
 Kinds = Sequence[type[StoredField]]
+"""The kinds of field, in the order in which a new field is offered to them. The plain kind is the last."""
 
 
 def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
-    field, default = Field(document["shape"], document["dtype"]), None
+    """Parse what `StoredField.document` returned, for the task in `directory`."""
+    field = Field(document["shape"], document["dtype"])
+    default = None
     if document["default"] is not None:
         default = field.form.from_bytes(bytes.fromhex(document["default"]))
     options = {key: document[key] for key in ("mutable", "codec", "stack", "stack_axis")}

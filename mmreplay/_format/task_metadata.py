@@ -173,5 +173,8 @@ class _AttrsKind(MetadataKind[Any]):
         return state
 
 
+MetadataStates = dict[MetadataKind[Any], dict[str, Any]]
+"""The state of each kind of metadata that a task uses."""
+
 LABELS, CONSUMERS, ATTRS = _LabelsKind(), _ConsumersKind(), _AttrsKind()
 METADATA_KINDS: tuple[MetadataKind[Any], ...] = (LABELS, CONSUMERS, ATTRS)

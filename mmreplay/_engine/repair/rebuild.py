@@ -10,9 +10,7 @@ import numpy as np
 
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier
 from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_changes
-from mmreplay._engine.durability import schema_changes as schema
-from mmreplay._engine.durability import task_lifecycle as changes
+from mmreplay._engine.durability import metadata_changes, schema_changes, task_lifecycle
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.episodes import EpisodeRebuilder
@@ -21,7 +19,7 @@ from mmreplay._engine.repair.verify import Damage
 from mmreplay._files import staging
 from mmreplay._format.names import ZARR_JSON
 from mmreplay._format.record import UNBOUNDED, TaskRecord
-from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS, ConsumerOffset
+from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS, ConsumerOffset, MetadataStates
 from mmreplay._kernel import core
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
@@ -31,70 +29,79 @@ from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import UnknownTaskError
 
 
-def rebuild(path: str, dest: str, progress: Progress, wishes: Mapping[str, Meaning]) -> list[Damage]:
-    """The tasks that `wishes` names get that meaning, and their episodes are found anew."""
+def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Meaning]) -> list[Damage]:
+    """Build a new buffer at `dest` from the one at `path`, and return what was lost.
+
+    `requested` has new roles, `ends` or `jumps` for some tasks, by name. Their episodes are formed anew.
+    """
     staging.require_apart(path, dest)
     staging.require_absent(dest)
-    wreck = DamagedBuffer(path)
-    records = wreck.records()
-    meanings = {record.name: _semantics(record, wishes.get(record.name)) for record in records}
-    for name in wishes.keys() - meanings.keys():
-        raise UnknownTaskError(f"{path} has no task {name!r}; its tasks are {', '.join(map(repr, meanings))}")
-    done, total = 0, 2 * sum(record.stop - record.start for record in records)
+    damaged = DamagedBuffer(path)
+    records = damaged.records()
+    meanings = {record.name: _new_semantics(record, requested.get(record.name)) for record in records}
+    if unknown := requested.keys() - meanings.keys():
+        names = ", ".join(map(repr, meanings))
+        raise UnknownTaskError(f"{path} has no task {min(unknown)!r}; its tasks are {names}")
+    total = sum(record.stop - record.start for record in records)
+    done = 0
 
     def advance(steps: int) -> None:
         nonlocal done
         done += steps
-        progress(min(done, total) // 2, total // 2)
+        progress(min(done // 2, total), total)  # Each step is counted when it is checked, and when copied.
 
     with staging.stage(os.path.dirname(dest)) as staged:
-        os.mkdir(scaffold := f"{staged}.scaffold")
-        store = BufferStore(staged, "x", None)
-        try:
+        scaffold = f"{staged}.scaffold"
+        os.mkdir(scaffold)
+        with closing(BufferStore(staged, "x", sync_every_s=None)) as store:
             for record in records:
-                old = wreck.log(record, scaffold)
-                intact, notes = wreck.intact_steps(record, old, advance), wreck.notes(record)
-                new = _create(store, record, old, meanings[record.name])
-                _copy_steps(old, intact, notes.get(LABELS.name, {}), new, advance, record.name in wishes)
-                _copy_notes(notes, old.bounds()[0], intact, new)
+                old = damaged.open_log(record, scaffold)
+                intact = damaged.find_intact_steps(record, old, advance)
+                metadata = damaged.read_metadata(record)
+                new = _create_task(store, record, old, meanings[record.name])
+                labels = metadata.get(LABELS, {})
+                _copy_steps(old, intact, labels, new, advance, new_episodes=record.name in requested)
+                _copy_metadata(metadata, old.bounds()[0], intact, new)
                 old.release()
-        finally:
-            store.close()
         staging.sync_tree(staged)
         staging.publish(staged, dest)
-    return wreck.losses
+    return damaged.losses
 
 
-def _semantics(record: TaskRecord, wished: Meaning | None) -> Meaning:
-    if wished is None:
+def _new_semantics(record: TaskRecord, requested: Meaning | None) -> Meaning:
+    """Return the roles, `ends` and `jumps` of the new task. Refuse requested roles that fit no field."""
+    if requested is None:
         return record.meaning
-    meaning, fields = record.meaning.updated(wished), record.layout.fields if record.layout else {}
+    meaning = record.meaning.updated(requested)
+    fields = record.layout.fields if record.layout else {}
     if fields:
-        require_roles_fit(fields, meaning, wished.given)
+        require_roles_fit(fields, meaning, requested.given)
     return with_usual_flags(fields, meaning)
 
 
-def _create(store: BufferStore, record: TaskRecord, old: TaskLog, meaning: Meaning) -> ExclusiveDestination:
+def _create_task(
+    store: BufferStore, record: TaskRecord, old: TaskLog, meaning: Meaning
+) -> ExclusiveDestination:
+    """Create an empty task with the id, fields and settings of the old one."""
     root = store.root
 
     def create() -> int:
         # Ids are kept, since programs use them as labels.
         catalog = root.catalog()
-        root.replace(
-            {ZARR_JSON: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()}
-        )
-        changes.create_task(root, record.name, record.capacity, None, record.attrs, meaning)
+        catalog = replace(catalog, next_task_id=max(record.id, catalog.next_task_id))
+        root.replace({ZARR_JSON: catalog.encode()})
+        task_lifecycle.create_task(root, record.name, record.capacity, None, record.attrs, meaning)
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
         store.change(lambda: function(root, store.attached(record.name, task_id), *arguments))
 
     task_id = store.change(create)
-    dest = ExclusiveDestination(lambda: store.log(record.name, task_id, True), change)
+    dest = ExclusiveDestination(lambda: store.log(record.name, task_id, writing=True), change)
     if old.fields:
-        dest.change(schema.define_fields, old.fields, meaning)
+        dest.change(schema_changes.define_fields, old.fields, meaning)
     if record.alpha is not None:
-        dest.change(schema.prioritize, record.alpha)
+        dest.change(schema_changes.prioritize, record.alpha)
         dest.log().cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)
     return dest
 
@@ -105,37 +112,36 @@ def _copy_steps(
     labels: dict[str, Label],
     dest: ExclusiveDestination,
     advance: Callable[[int], None],
-    recuts: bool,
+    new_episodes: bool,
 ) -> None:
-    chosen = StepsToCopy.of_intact(old, intact)
-    recutter = EpisodeRebuilder(old, chosen, Roles(old.fields, dest.log().meaning)) if recuts else None
+    """Append the intact steps with their labels and priorities. `intact` covers the whole of `old`."""
+    steps = StepsToCopy.of_intact(old, intact)
+    rebuilder = EpisodeRebuilder(old, steps, Roles(old.fields, dest.log().meaning)) if new_episodes else None
     with closing(StepCopier(dest)) as copier:
-        for block in read_blocks(direct_access(old), chosen, old.fields):
-            first = copier.store(recutter.revise(block) if recutter else block, labels)
-            _copy_priorities(old, block.ids, dest.log(), first)
+        for block in read_blocks(direct_access(old), steps, old.fields):
+            first_id = copier.store(rebuilder.rewrite(block) if rebuilder else block, labels)
+            _copy_priorities(old, block.ids, dest.log(), first_id)
             advance(len(block.ids))
 
 
-def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first: int) -> None:
-    """They have no checksum. One that cannot be a priority stays the largest."""
+def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first_id: int) -> None:
+    """Copy the priorities of the steps `ids` to their copies, which begin at `first_id`.
+
+    Priorities have no checksum. Where the stored value cannot be a priority, the copy keeps the largest.
+    """
     if old.defined.priorities and new.defined.priorities:
         masses = old.columns.take(old.defined.priorities, ids)
-        sound = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
-        core.scatter_index_rows(
-            new.columns[new.defined.priorities], first + np.flatnonzero(sound), masses[sound]
-        )
+        # A priority of zero is stored as -0.0, so a word of zeros was never written.
+        is_valid = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
+        column = new.columns[new.defined.priorities]
+        core.scatter_index_rows(column, first_id + np.flatnonzero(is_valid), masses[is_valid])
 
 
-def _copy_notes(
-    notes: dict[str, dict[str, Any]], start: int, intact: Mask, dest: ExclusiveDestination
-) -> None:
-    """The attrs are kept, and a consumer goes on at the same step."""
-    if attrs := notes.get(ATTRS.name):
+def _copy_metadata(metadata: MetadataStates, start: int, intact: Mask, dest: ExclusiveDestination) -> None:
+    """Copy the updated attrs, and have each consumer go on at the same step. `intact` begins at `start`."""
+    if attrs := metadata.get(ATTRS):
         dest.change(metadata_changes.update_attrs, attrs)
-    for name, place in notes.get(CONSUMERS.name, {}).items():
-        next_id = int(intact[: max(place.next_id - start, 0)].sum())
-        dest.change(
-            metadata_changes.set_consumer_offset,
-            name,
-            ConsumerOffset(next_id, place.missed + max(start - place.next_id, 0)),
-        )
+    for name, offset in metadata.get(CONSUMERS, {}).items():
+        next_id = int(intact[: max(offset.next_id - start, 0)].sum())
+        missed = offset.missed + max(start - offset.next_id, 0)
+        dest.change(metadata_changes.set_consumer_offset, name, ConsumerOffset(next_id, missed))

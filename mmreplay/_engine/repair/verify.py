@@ -1,10 +1,12 @@
-"""Checking every file and step of a task."""
+"""Checking every file and every step of a task, while other processes may be writing to it."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import chunks
@@ -14,7 +16,7 @@ from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.live.zarr_nodes import node_documents
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
-from mmreplay._format.documents import MAX_DOCUMENT_BYTES
+from mmreplay._format.documents import MALFORMED
 from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._util.arrays import true_runs
 from mmreplay._util.classes import PicklesByPublicName
@@ -22,6 +24,9 @@ from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import DamagedError, FormatError, StorageError, UnknownTaskError
 
 _TORN = "mutable values do not match their checksum (one update of all mutable fields mends that) in one of"
+_BAD_DOCUMENT = "missing or altered metadata"
+# A longer run of missing chunks is one finding, since an altered cursor could claim billions of them.
+_MOST_CHUNKS_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,9 @@ class Damage(metaclass=PicklesByPublicName):
     Attributes:
         task: The task's name.
         problem: What is wrong.
-        files: From the buffer's root. A checksum covers a whole step, so these are all that hold it.
-        steps: The ids that it affects.
+        files: The files concerned, from the buffer's root. A checksum covers a whole step, so a mismatch
+            names all files that hold the step.
+        steps: The ids of the steps that it affects.
     """
 
     task: str
@@ -41,14 +47,21 @@ class Damage(metaclass=PicklesByPublicName):
     steps: range = range(0)
 
     def __str__(self) -> str:
-        count = self.steps.stop - self.steps.start
-        first, last = self.steps.start, self.steps.stop - 1
-        steps = "" if count == 0 else f"step {first}: " if count == 1 else f"steps {first} to {last}: "
-        return f"task {self.task!r}: {steps}{self.problem}{': ' * bool(self.files)}{', '.join(self.files)}"
+        parts = [f"task {self.task!r}"]
+        if self.steps:
+            first, last = self.steps.start, self.steps.stop - 1
+            parts.append(f"step {first}" if first == last else f"steps {first} to {last}")
+        parts.append(self.problem)
+        if self.files:
+            parts.append(", ".join(self.files))
+        return ": ".join(parts)
 
 
 def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[int], None]) -> list[Damage]:
-    """Runs beside writers; steps that they evict meanwhile are passed over. `advance` counts steps."""
+    """Return the damage in one task. Steps that writers evict meanwhile are passed over.
+
+    `advance` is called with the number of steps that have been checked since its last call.
+    """
     root = store.root
     for _ in attempts():
         try:
@@ -58,10 +71,11 @@ def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[
         except FormatError as error:
             return [Damage(name, f"not checked: {error}", ())]
         except StorageError as error:
-            return [Damage(name, _reason(error), (record_name(name),))]
+            return [Damage(name, _describe(error), (record_name(name),))]
         try:
             log = _log_to_check(store, record)
-            return [*_documents(root, log, record), *_notes(root, record), *_rows(root, log, advance)]
+            findings = [*_check_documents(root, log, record), *_check_metadata(root, record)]
+            return findings + _check_steps(root, log, advance)
         except (StaleRead, UnknownTaskError):
             continue
     raise StorageError(
@@ -70,135 +84,135 @@ def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[
 
 
 def _log_to_check(store: BufferStore, record: TaskRecord) -> TaskLog:
+    """Return the task's live log if its cursor can be trusted, or else one of all that the record claims."""
     stop = record.stop
-    try:
+    with suppress(DamagedError):
         log = store.log(record.name, record.id)
         if log.distrusted_cursor is None:
             return log
         stop = max(stop, log.bounds()[1])
-    except DamagedError:
-        pass
-    # Recovery works round some damage, or fails at it. Look at all that the record claims.
+    # Recovery leaves out damaged steps, or fails at them. They must be reported all the same.
     return private_log(store.root.locks.file, replace(record, capacity=None), record.start, stop)
 
 
-def _reason(error: StorageError) -> str:
+def _describe(error: StorageError) -> str:
     if isinstance(error, DamagedError):
-        return "missing or altered metadata"
+        return _BAD_DOCUMENT
     return f"unreadable ({os.strerror(error.errno or 0)})"
 
 
-def _documents(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> Iterator[Damage]:
-    """We never read these, but other Zarr readers depend on them."""
-    if log.layout is None or log.layout != record.layout:
-        return
-    for name, content in node_documents(log.layout, record.stop).items():
-        wanted = json.loads(content)
-        try:
-            found = json.loads(root.directory.read(name, MAX_DOCUMENT_BYTES) or b"")
-            # Shapes are committed before the record, so they may be ahead of it.
-            if (
-                "shape" in wanted
-                and type(found["shape"][0]) is int
-                and found["shape"][0] > wanted["shape"][0]
-            ):
-                wanted["shape"][0] = found["shape"][0]
-            intact = all(found[key] == value for key, value in wanted.items() if key != "attributes")
-            intact = intact and wanted["attributes"].items() <= found["attributes"].items()
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, StorageError):
-            intact = False
-        if not intact:
-            yield Damage(log.name, "missing or altered metadata", (name,))
+def _check_documents(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> Iterator[Damage]:
+    """Check the documents of the task's arrays and groups, on which other Zarr readers depend."""
+    if log.layout is not None and log.layout == record.layout:
+        for name, content in node_documents(log.layout, record.stop).items():
+            if not _has_document(root, name, json.loads(content)):
+                yield Damage(log.name, _BAD_DOCUMENT, (name,))
 
 
-def _notes(root: BufferDirectory, record: TaskRecord) -> Iterator[Damage]:
-    for notes in metadata_readers_of(root.directory, record):
+def _has_document(root: BufferDirectory, name: str, wanted: dict[str, Any]) -> bool:
+    """Return whether the file says all that `wanted` does. It may have further keys and attributes."""
+    try:
+        found = json.loads(root.read(name))
+        # Shapes are committed before the record, so they may be ahead of it.
+        if "shape" in wanted and type(found["shape"][0]) is int:
+            wanted["shape"][0] = max(wanted["shape"][0], found["shape"][0])
+        has_keys = all(found[key] == value for key, value in wanted.items() if key != "attributes")
+        return has_keys and wanted["attributes"].items() <= found["attributes"].items()
+    except (*MALFORMED, StorageError):
+        return False
+
+
+def _check_metadata(root: BufferDirectory, record: TaskRecord) -> Iterator[Damage]:
+    for reader in metadata_readers_of(root.directory, record):
         try:
-            reading = notes.reading()
+            snapshot = reader.reading()
         except StorageError as error:
             root.task_id(record.name, record.id)  # It is no damage if the task was dropped meanwhile.
-            yield Damage(record.name, _reason(error), (notes.file_name,))
+            yield Damage(record.name, _describe(error), (reader.file_name,))
             continue
-        if reading.header is not None and reading.offset < reading.header.committed:
-            yield Damage(record.name, "wrong size", (notes.file_name,))
+        if snapshot.header is not None and snapshot.offset < snapshot.header.committed:
+            yield Damage(record.name, "wrong size", (reader.file_name,))
 
 
-def _rows(root: BufferDirectory, log: TaskLog, advance: Callable[[int], None]) -> list[Damage]:
+def _check_steps(root: BufferDirectory, log: TaskLog, advance: Callable[[int], None]) -> list[Damage]:
+    """Find the lost chunks, and check the checksums of the steps between the gaps that those leave."""
     start, stop = log.bounds()
-    lost = [damage for array in log.arrays for damage in _lost_chunks(root, log, array, start, stop)]
+    lost = [damage for array in log.arrays for damage in _find_lost_chunks(root, log, array, start, stop)]
     lost.sort(key=lambda damage: damage.steps.start)
     altered: list[Damage] = []
     position = start
     for gap in [*(damage.steps for damage in lost), range(stop, stop)]:
         for first, last in log.blocks(position, gap.start):
-            altered += _altered_steps(log, first, last)
+            altered += _find_altered_steps(log, first, last)
             advance(last - first)
         advance(max(gap.stop - max(position, gap.start), 0))
         position = max(position, gap.stop)
-    return lost + _joined(altered)
+    return lost + _join_adjacent(altered)
 
 
-def _lost_chunks(
+def _find_lost_chunks(
     root: BufferDirectory, log: TaskLog, array: ArraySpec, start: int, stop: int
 ) -> Iterator[Damage]:
-    needed = array.chunks(array.first_needed_row(start), stop) if start < stop else range(0)
+    """Yield a finding for each needed chunk of the array that is missing, cut short or unreadable."""
+    needed = array.needed_chunks(start, stop)
     try:
         listed = [chunk for chunk in chunks.list_chunks(root.directory, array) if chunk in needed]
     except DamagedError:
         listed = []
-    spans = [
-        ("missing", range(before + 1, after))
-        for before, after in pairwise([needed.start - 1, *listed, needed.stop])
-    ]
+    problems = []  # Each is what is wrong, and the numbers of the first and the last chunk concerned.
+    for before, after in pairwise([needed.start - 1, *listed, needed.stop]):
+        missing = range(before + 1, after)
+        if len(missing) > _MOST_CHUNKS_LISTED:
+            problems.append(("missing", missing[0], missing[-1]))
+        else:
+            problems += [("missing", chunk, chunk) for chunk in missing]
     for chunk in listed:
         try:
             if not has_chunk(root.directory, array, chunk):
-                spans.append(("wrong size", range(chunk, chunk + 1)))
+                problems.append(("wrong size", chunk, chunk))
         except StorageError as error:
-            spans.append((_reason(error), range(chunk, chunk + 1)))
+            problems.append((_describe(error), chunk, chunk))
+    # A chunk is not lost if a change of fields has removed it meanwhile, or if its steps are evicted by now.
     if log.cursor.revision != log.cursor.known_revision:
         raise StaleRead
     start = log.bounds()[0]
-    for problem, span in spans:
-        # Few are named one by one; an altered cursor could claim billions.
-        for part in [span[i : i + 1] for i in range(len(span))] if len(span) <= 1000 else [span]:
-            last_row = part.stop * array.chunk_rows + array.rows_kept_behind
-            steps = range(max(part.start * array.chunk_rows, start), min(last_row, stop))
-            if steps:
-                files = (array.chunk_name(part[0]),) + (
-                    ("...", array.chunk_name(part[-1])) if part[1:] else ()
-                )
-                yield Damage(log.name, problem, files, steps)
+    for problem, first, last in problems:
+        affected_stop = (last + 1) * array.chunk_rows + array.rows_kept_behind
+        steps = range(max(first * array.chunk_rows, start), min(affected_stop, stop))
+        if steps:
+            name = array.chunk_name(first)
+            files = (name,) if first == last else (name, "...", array.chunk_name(last))
+            yield Damage(log.name, problem, files, steps)
 
 
-def _altered_steps(log: TaskLog, start: int, stop: int) -> list[Damage]:
+def _find_altered_steps(log: TaskLog, start: int, stop: int) -> list[Damage]:
+    """Return a finding for each run of steps that do not match their checksum, or their mutable checksum."""
     try:
         intact = log.check(start, stop)
-        is_whole = log.values.mutable.check(start, stop) if log.values.mutable else intact
+        mutable_intact = log.values.mutable.check(start, stop) if log.values.mutable else intact
     except StaleRead:
         evicted_below = log.bounds()[0]
         if evicted_below <= start:
             raise
-        return _altered_steps(log, evicted_below, stop) if evicted_below < stop else []
+        return _find_altered_steps(log, evicted_below, stop) if evicted_below < stop else []
     except StorageError as error:
-        return [Damage(log.name, _reason(error), _files(log.arrays, start, stop), range(start, stop))]
+        return [_finding(log, _describe(error), log.arrays, start, stop)]
     immutable = [array for array in log.arrays if not array.mutable]
     findings = [
-        Damage(log.name, problem, _files(arrays, first, last), range(first, last))
-        for problem, arrays, is_wrong in (
-            ("checksum mismatch in one of", immutable, ~intact),
-            (_TORN, log.defined.mutable_arrays, intact & ~is_whole),
-        )
-        for first, last in true_runs(is_wrong, start)
+        _finding(log, "checksum mismatch in one of", immutable, *run) for run in true_runs(~intact, start)
     ]
+    for run in true_runs(intact & ~mutable_intact, start):
+        findings.append(_finding(log, _TORN, log.defined.mutable_arrays, *run))
     return sorted(findings, key=lambda damage: damage.steps.start)
 
 
-def _files(arrays: Iterable[ArraySpec], start: int, stop: int) -> tuple[str, ...]:
-    return tuple(array.chunk_name(chunk) for array in arrays for chunk in array.chunks(start, stop))
+def _finding(log: TaskLog, problem: str, arrays: Iterable[ArraySpec], start: int, stop: int) -> Damage:
+    """Return a finding about a run of steps, which names all chunks of these arrays that hold them."""
+    files = tuple(array.chunk_name(chunk) for array in arrays for chunk in array.chunks(start, stop))
+    return Damage(log.name, problem, files, range(start, stop))
 
 
-def _joined(findings: list[Damage]) -> list[Damage]:
+def _join_adjacent(findings: list[Damage]) -> list[Damage]:
     """Join the findings that only the edge of a block had parted."""
     joined: list[Damage] = []
     for damage in findings:
