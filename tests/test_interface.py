@@ -103,7 +103,7 @@ def test_a_subclass_pickles_as_itself():
     assert type(pickle.loads(pickle.dumps(Longer(3, 0.5)))) is Longer
 
 
-@pytest.mark.parametrize("changed", [None, "gather.pxi", "system.h"])
+@pytest.mark.parametrize("changed", [None, "core.pyx", "sampling/gather.pxi", "system/system.h"])
 def test_a_kernel_that_was_built_from_other_sources_is_refused(tmp_path, changed):
     shutil.copytree(ROOT / "mmreplay", tmp_path / "mmreplay", ignore=shutil.ignore_patterns("__pycache__"))
     if changed:

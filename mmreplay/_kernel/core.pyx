@@ -27,7 +27,7 @@ from mmreplay.errors import ClosedError, DamagedError, IdError, StorageError
 cnp.import_array()
 
 
-cdef extern from "cpu.h" nogil:
+cdef extern from "system/cpu.h" nogil:
     int64_t mm_load(int64_t *word)
     void mm_store(int64_t *word, int64_t value)
     bint mm_swap_if(int64_t *word, int64_t expected, int64_t value)
@@ -45,31 +45,31 @@ cdef extern from *:
 SOURCES = MM_SOURCES  # Their checksum, as `setup.py` found it.
 
 
-include "system.pxi"
-include "files.pxi"
-include "lockfile.pxi"
-include "cursor.pxi"
-include "surveys.pxi"
-include "maps.pxi"
-include "column.pxi"
-include "checksum.pxi"
-include "random.pxi"
-include "cold.pxi"
-include "tables.pxi"
-include "spans.pxi"
-include "gather.pxi"
-include "journal.pxi"
-include "packs.pxi"
-include "varied.pxi"
-include "frames.pxi"
-include "values.pxi"
-include "updater.pxi"
-include "flags.pxi"
-include "jumps.pxi"
-include "streams.pxi"
-include "append.pxi"
-include "links.pxi"
-include "members.pxi"
-include "starts.pxi"
-include "returns.pxi"
-include "priorities.pxi"
+include "system/calls.pxi"
+include "system/directory.pxi"
+include "system/lock_file.pxi"
+include "system/maps.pxi"
+include "system/threads.pxi"
+include "arrays.pxi"
+include "storage/cursor.pxi"
+include "storage/many_cursors.pxi"
+include "storage/column.pxi"
+include "storage/index.pxi"
+include "storage/cold_reads.pxi"
+include "storage/spans.pxi"
+include "storage/rows.pxi"
+include "storage/update_journal.pxi"
+include "storage/packs.pxi"
+include "storage/variable_length.pxi"
+include "storage/frames.pxi"
+include "storage/input_fields.pxi"
+include "storage/updater.pxi"
+include "storage/episodes.pxi"
+include "storage/append.pxi"
+include "sampling/random.pxi"
+include "sampling/gather.pxi"
+include "sampling/links.pxi"
+include "sampling/id_set.pxi"
+include "sampling/windows.pxi"
+include "sampling/returns.pxi"
+include "sampling/priorities.pxi"

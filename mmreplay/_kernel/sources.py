@@ -1,17 +1,26 @@
-"""Telling which sources a kernel was built from. `setup.py` runs this file too, so it imports no other."""
+"""Tells which sources a kernel was built from. `setup.py` runs this file too, so it imports no other."""
 
 import os
 import zlib
 
 
+def list_sources(folder: str) -> list[str]:
+    """Return the paths of the Cython and C files in the kernel's folder and its subfolders, in order."""
+    paths = []
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            is_hidden = name.startswith(".")  # Editors keep such files beside those that they have open.
+            if name.endswith((".pyx", ".pxi", ".h")) and not is_hidden:
+                paths.append(os.path.join(parent, name))
+    return sorted(paths)
+
+
 def checksum(folder: str) -> int | None:
-    """Of the kernel's sources in that folder. None if it has none, as in an installed package."""
-    names = sorted(name for name in os.listdir(folder) if name.endswith((".pyx", ".pxi", ".h")))
-    if "core.pyx" not in names:
+    """Return a CRC of the kernel's sources, or None if the folder has none, as in an installed package."""
+    if not os.path.exists(os.path.join(folder, "core.pyx")):
         return None
     total = 0
-    for name in names:
-        if not name.startswith("."):  # Editors keep such files beside those that they have open.
-            with open(os.path.join(folder, name), "rb") as file:
-                total = zlib.crc32(file.read(), total)
+    for path in list_sources(folder):
+        with open(path, "rb") as file:
+            total = zlib.crc32(file.read(), total)
     return total

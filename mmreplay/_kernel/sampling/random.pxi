@@ -11,22 +11,6 @@ cdef extern from *:
     ctypedef unsigned long long uint128_t "unsigned __int128"
 
 
-cdef inline cnp.ndarray new_vector(cnp.npy_intp count, int type_number):
-    return cnp.PyArray_EMPTY(1, &count, type_number, 0)
-
-
-cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
-    cdef cnp.npy_intp sizes[32]
-    cdef Py_ssize_t axis, axes = len(leading)
-    if axes + len(shape) > 32:
-        raise ValueError("too many axes")
-    for axis in range(axes):
-        sizes[axis] = leading[axis]
-    for axis in range(len(shape)):
-        sizes[axes + axis] = shape[axis]
-    return cnp.PyArray_EMPTY(axes + len(shape), sizes, type_number, 0)
-
-
 @cython.final
 cdef class Random:
     """Safe between threads. In a forked child it moves to a sequence of its own."""

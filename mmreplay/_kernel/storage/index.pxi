@@ -1,6 +1,6 @@
 # The index row of a step, and its checksum. docs/format.md specifies both.
 
-cdef extern from "crc32c.h" nogil:
+cdef extern from "storage/crc32c.h" nogil:
     uint32_t mm_crc(const char *data, size_t bytes)
     uint32_t mm_portable_crc(const char *data, size_t bytes)
     void mm_digest(uint32_t *digests, const char *rows, size_t count, size_t row_bytes, uint32_t factor)

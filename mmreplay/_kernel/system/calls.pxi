@@ -24,7 +24,7 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
-cdef extern from "system.h" nogil:
+cdef extern from "system/system.h" nogil:
     enum:
         AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF, EPERM, MM_NO_ACCESS_TIME, MM_IS_PORTABLE
     void mm_clear_errno()

@@ -1,5 +1,6 @@
 # Finding the frames of new steps among those of their streams' last steps.
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 
 cdef struct Known:
@@ -183,3 +184,54 @@ cdef class RecentFrames:
                     recent.references[i] = last[i].reference
                     memcpy(self.kept_frame(recent, i), last[i].frame, self.frame_bytes)
         self.is_busy = False
+
+
+cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pieces, int64_t piece_bytes) noexcept nogil:
+    cdef int64_t i, j
+    for i in range(pieces):
+        for j in range(stack):
+            memcpy(out + (i * stack + j) * piece_bytes, frames[j] + i * piece_bytes, piece_bytes)
+
+
+def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
+    """Fill `out` with stacks of frames, which are buffers of one size.
+
+    Each frame is `pieces` runs of bytes, which a stack interleaves.
+    """
+    cdef int64_t i, j, held = 0, count = stacks.shape[0], stack = stacks.shape[1]
+    if not cnp.PyArray_ISCARRAY(out) or pieces < 1 or count < 1 or not 0 < stack <= 256:
+        raise ValueError("the frames do not fit the array")
+    cdef int64_t frame_bytes = cnp.PyArray_NBYTES(out) // (count * stack)
+    cdef const char *sources[256]
+    cdef char *row = <char *>cnp.PyArray_DATA(out)
+    cdef bint valid = frame_bytes % pieces == 0 and cnp.PyArray_NBYTES(out) == count * stack * frame_bytes
+    mm_expect_batches(2 * cnp.PyArray_NBYTES(out))
+    cdef tuple kept = tuple(frames)
+    cdef Py_buffer *views = <Py_buffer *>malloc((len(kept) + 1) * sizeof(Py_buffer))
+    if views == NULL:
+        raise MemoryError
+    try:
+        for frame in kept:
+            PyObject_GetBuffer(frame, &views[held], PyBUF_SIMPLE)
+            valid = valid and views[held].len == frame_bytes
+            held += 1
+        with nogil:
+            for i in range(count):
+                for j in range(stack):
+                    valid = valid and 0 <= stacks[i, j] < held
+                    sources[j] = <const char *>views[stacks[i, j]].buf if valid else NULL
+                if not valid:
+                    break
+                if pieces == frame_bytes and stack == 4:
+                    mm_weave_bytes(row, sources[0], sources[1], sources[2], sources[3], pieces)
+                elif frame_bytes == 3 * pieces:
+                    weave(row, sources, stack, pieces, 3)
+                else:
+                    weave(row, sources, stack, pieces, frame_bytes // pieces)
+                row += stack * frame_bytes
+    finally:
+        for i in range(held):
+            PyBuffer_Release(&views[i])
+        free(views)
+    if not valid:
+        raise ValueError("the frames do not fit the array")

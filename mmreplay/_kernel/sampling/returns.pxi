@@ -1,27 +1,5 @@
 # Discounted sums over the next steps of an episode.
 
-cdef inline double half_to_double(uint16_t bits) noexcept nogil:
-    cdef int exponent = (bits >> 10) & 31, fraction = bits & 1023
-    cdef double size = (NAN if fraction else INFINITY) if exponent == 31 else ldexp(
-        fraction + (1024 if exponent else 0), max(exponent, 1) - 25
-    )
-    return -size if bits >> 15 else size
-
-
-cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int64_t item_bytes) noexcept nogil:
-    cdef uint64_t whole = 0
-    if type_number == cnp.NPY_FLOAT:
-        return (<const float *>row)[i]
-    if type_number == cnp.NPY_DOUBLE:
-        return (<const double *>row)[i]
-    if cnp.PyTypeNum_ISFLOAT(type_number):
-        return half_to_double((<const uint16_t *>row)[i])
-    memcpy(&whole, row + i * item_bytes, item_bytes)
-    if cnp.PyTypeNum_ISSIGNED(type_number):
-        return <int64_t>(whole << (64 - 8 * item_bytes)) >> (64 - 8 * item_bytes)
-    return whole
-
-
 cdef enum:
     PIECE_WINDOWS = 256
 

@@ -308,14 +308,3 @@ cdef class Links:
                 k -= 1
                 windows[i, k] = step.id
         return result
-
-
-def chain_heads(const int64_t[::1] before not None):
-    """For rows that each name an earlier row, or none by a negative number: the row that each chain begins at."""
-    result = np.empty(before.shape[0], np.int64)
-    cdef int64_t[::1] heads = result
-    cdef int64_t i, earlier
-    for i in range(before.shape[0]):
-        earlier = before[i]
-        heads[i] = heads[earlier] if 0 <= earlier < i else i
-    return result

@@ -19,7 +19,7 @@ cdef enum:
 PRIORITY_BLOCK_ROWS = BLOCK
 
 
-cdef extern from "masses.h" nogil:
+cdef extern from "sampling/priority_sums.h" nogil:
     float mm_mass(const float *stored, float largest)
     void mm_quarters(const float *stored, float largest, double *ends)
     void mm_portable_quarters(const float *stored, float largest, double *ends)

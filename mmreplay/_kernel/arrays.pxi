@@ -1,0 +1,117 @@
+# Helpers for NumPy arrays, and small loops over ids that NumPy would need several calls for.
+
+cdef cnp.dtype ID_TYPE = np.dtype(np.int64)
+
+
+cdef inline cnp.ndarray new_vector(cnp.npy_intp count, int type_number):
+    return cnp.PyArray_EMPTY(1, &count, type_number, 0)
+
+
+cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
+    cdef cnp.npy_intp sizes[32]
+    cdef Py_ssize_t axis, axes = len(leading)
+    if axes + len(shape) > 32:
+        raise ValueError("too many axes")
+    for axis in range(axes):
+        sizes[axis] = leading[axis]
+    for axis in range(len(shape)):
+        sizes[axes + axis] = shape[axis]
+    return cnp.PyArray_EMPTY(axes + len(shape), sizes, type_number, 0)
+
+
+cdef int64_t *id_values(cnp.ndarray ids) except NULL:
+    if ids is None or not cnp.PyArray_ISCARRAY_RO(ids) or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64):
+        raise ValueError("ids must be a contiguous int64 array")
+    return <int64_t *>cnp.PyArray_DATA(ids)
+
+
+cdef inline double half_to_double(uint16_t bits) noexcept nogil:
+    cdef int exponent = (bits >> 10) & 31, fraction = bits & 1023
+    cdef double size = (NAN if fraction else INFINITY) if exponent == 31 else ldexp(
+        fraction + (1024 if exponent else 0), max(exponent, 1) - 25
+    )
+    return -size if bits >> 15 else size
+
+
+cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int64_t item_bytes) noexcept nogil:
+    cdef uint64_t whole = 0
+    if type_number == cnp.NPY_FLOAT:
+        return (<const float *>row)[i]
+    if type_number == cnp.NPY_DOUBLE:
+        return (<const double *>row)[i]
+    if cnp.PyTypeNum_ISFLOAT(type_number):
+        return half_to_double((<const uint16_t *>row)[i])
+    memcpy(&whole, row + i * item_bytes, item_bytes)
+    if cnp.PyTypeNum_ISSIGNED(type_number):
+        return <int64_t>(whole << (64 - 8 * item_bytes)) >> (64 - 8 * item_bytes)
+    return whole
+
+
+def first_outside(cnp.ndarray ids, int64_t start, int64_t stop):
+    """The first id that is not in the range, or None."""
+    cdef const int64_t *values = id_values(ids)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ids)):
+        if not start <= values[i] < stop:
+            return values[i]
+    return None
+
+
+def extent(cnp.ndarray ids):
+    """(the lowest id, one past the highest), leaving out padding. With no other id, the first is the greater."""
+    cdef const int64_t *values = id_values(ids)
+    cdef uint64_t lowest = ID_LIMIT
+    cdef int64_t highest = -1
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(ids)):
+        lowest = min(lowest, <uint64_t>values[i])
+        highest = max(highest, values[i])
+    return lowest, min(highest, ID_LIMIT) + 1
+
+
+def ring_places(cnp.ndarray ids, int64_t start, int64_t stop, int64_t size, cnp.ndarray out):
+    """Where each id lies in a ring of that size which holds the range: `id % size`, and `size` for padding."""
+    cdef const int64_t *values = id_values(ids)
+    cdef int64_t *places = id_values(out)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+    if (not (0 <= start <= stop < ID_LIMIT and stop - start <= size and size > 0) or cnp.PyArray_SIZE(out) != count
+            or not cnp.PyArray_ISWRITEABLE(out)):
+        raise ValueError("impossible ring")
+    cdef int64_t id, place, base = start - start % size
+    cdef bint held = True
+    for i in range(count):
+        id = values[i]
+        held &= (id == -1) | (<uint64_t>id - start < <uint64_t>(stop - start))
+        place = <int64_t>(<uint64_t>id - base)
+        place -= size & -<int64_t>(place >= size)
+        places[i] = size if id < 0 else place
+    if not held:
+        raise ValueError("an id is not in the ring")
+
+
+def unique_with_inverse(cnp.ndarray entries):
+    """`np.unique(entries, return_inverse=True)`, without its overhead."""
+    cdef const int64_t *values = id_values(entries)
+    cdef Py_ssize_t i, found = 0, count = cnp.PyArray_SIZE(entries)
+    cdef cnp.ndarray order = cnp.PyArray_ArgSort(entries.ravel(), 0, cnp.NPY_QUICKSORT)
+    cdef cnp.ndarray unique = new_vector(count, cnp.NPY_INT64), inverse = new_vector(count, cnp.NPY_INT64)
+    cdef int64_t *ranks = id_values(order)
+    cdef int64_t *uniques = id_values(unique)
+    cdef int64_t *inverses = id_values(inverse)
+    for i in range(count):
+        if found == 0 or values[ranks[i]] != uniques[found - 1]:
+            uniques[found] = values[ranks[i]]
+            found += 1
+        inverses[ranks[i]] = found - 1
+    return unique[:found], inverse
+
+
+def chain_heads(const int64_t[::1] before not None):
+    """For rows that each name an earlier row, or none by a negative number: the row that each chain begins at."""
+    result = np.empty(before.shape[0], np.int64)
+    cdef int64_t[::1] heads = result
+    cdef int64_t i, earlier
+    for i in range(before.shape[0]):
+        earlier = before[i]
+        heads[i] = heads[earlier] if 0 <= earlier < i else i
+    return result

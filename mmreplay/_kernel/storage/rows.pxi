@@ -1,0 +1,204 @@
+# Copying single rows out of the maps, and into them.
+
+cdef enum:
+    BLOCK_ROWS = 512
+    ROWS_AHEAD = 24  # Between the row that is asked for and the one that is copied.
+
+
+cdef struct Table:
+    Map **slots
+    int64_t slot_mask
+    int64_t row_mask
+    int64_t row_bytes
+    int shift
+
+
+cdef inline Table table_of(Column column) noexcept:
+    """Valid until the next map is made or the GIL is released."""
+    return Table(column.slots, column.slot_mask, column.row_mask, column.row_bytes, column.shift)
+
+
+cdef inline bint is_worth_pinning(Column column, Py_ssize_t rows) noexcept:
+    return column.slot_mask < 2 * rows
+
+
+cdef int pin_table(Column column, Table *table) except -1:
+    """The chunks that are mapped now, for use without the GIL until `unpin_table`."""
+    cdef int64_t i
+    table[0] = table_of(column)
+    table.slots = <Map **>malloc((column.slot_mask + 1) * sizeof(Map *))
+    if table.slots == NULL:
+        raise MemoryError
+    for i in range(column.slot_mask + 1):
+        table.slots[i] = column.slots[i]
+        if table.slots[i] != NULL:
+            table.slots[i].references += 1
+    return 0
+
+
+cdef void unpin_table(Table *table) noexcept:
+    """One whose slots are null was never pinned."""
+    cdef int64_t i
+    for i in range(table.slot_mask + 1 if table.slots != NULL else 0):
+        if table.slots[i] != NULL:
+            unpin(table.slots[i])
+    free(table.slots)
+
+
+cdef inline char *row_in(const Table *table, int64_t id) noexcept nogil:
+    """NULL if its chunk is not in the table, or the id is negative."""
+    cdef Map *map = table.slots[(id >> table.shift) & table.slot_mask]
+    if map == NULL or map.chunk != id >> table.shift:
+        return NULL
+    return map.base + (id & table.row_mask) * table.row_bytes
+
+
+cdef struct Target:
+    char *out
+    const int64_t *places  # The row of `out` for each id, or NULL for one after the other.
+    int64_t row_bytes
+
+
+cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offset, const int64_t *places) except NULL:
+    """One for each column, in an array that must have so many rows. The caller frees them."""
+    cdef Py_ssize_t i, width = len(columns)
+    cdef Column column
+    cdef cnp.ndarray array
+    if len(arrays) != width:
+        raise ValueError("each column needs one array")
+    cdef Target *targets = <Target *>malloc((width + 1) * sizeof(Target))
+    if targets == NULL:
+        raise MemoryError
+    try:
+        for i in range(width):
+            column, array = columns[i], arrays[i]
+            if (column is None or array is None or not cnp.PyArray_ISCARRAY(array)
+                    or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
+                    or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows):
+                raise ValueError("an array does not fit its column")
+            targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, places, column.row_bytes)
+    except BaseException:
+        free(targets)
+        raise
+    return targets
+
+
+cdef inline char *address_in(const Target *target, Py_ssize_t row) noexcept nogil:
+    return target.out + (row if target.places == NULL else target.places[row]) * target.row_bytes
+
+
+cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
+                            int64_t piece_bytes) noexcept nogil:
+    """Copy each row in pieces, of which the last may overlap the one before."""
+    cdef Py_ssize_t i
+    cdef int64_t offset
+    cdef char *base = target.out
+    cdef char *out
+    cdef const int64_t *places = target.places
+    for i in range(min(count, ROWS_AHEAD)):
+        prefetch_row(rows[i], row_bytes)
+    for i in range(count):
+        if i + ROWS_AHEAD < count:
+            prefetch_row(rows[i + ROWS_AHEAD], row_bytes)
+        out = base + (i if places == NULL else places[i]) * row_bytes
+        if rows[i] == NULL:
+            memset(out, 0, row_bytes)
+        else:
+            offset = 0
+            while offset < row_bytes - piece_bytes:
+                memcpy(out + offset, rows[i] + offset, piece_bytes)
+                offset += piece_bytes
+            memcpy(out + row_bytes - piece_bytes, rows[i] + row_bytes - piece_bytes, piece_bytes)
+
+
+cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept nogil:
+    """Copy rows to the target, and move it on. A null row is padding."""
+    cdef int64_t row_bytes = target.row_bytes
+    # A piece of constant size compiles to one move. With fewer instructions a row, the CPU looks further
+    # ahead, and waits for more rows at once.
+    if row_bytes == 1:
+        copy_sized(target, rows, count, 1, 1)
+    elif row_bytes == 4:
+        copy_sized(target, rows, count, 4, 4)
+    elif 8 <= row_bytes < 16:
+        copy_sized(target, rows, count, row_bytes, 8)
+    elif 16 <= row_bytes < 32:
+        copy_sized(target, rows, count, row_bytes, 16)
+    elif 32 <= row_bytes <= PREFETCH_BYTES:
+        copy_sized(target, rows, count, row_bytes, 32)
+    else:
+        copy_sized(target, rows, count, row_bytes, row_bytes)
+    if target.places == NULL:
+        target.out += count * row_bytes
+    else:
+        target.places += count
+
+
+cdef inline Py_ssize_t find_mapped(Table table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:
+    """The addresses of the rows, up to the first whose chunk is not mapped. Returns how many.
+
+    In a loop of its own: among the copies, these look-ups would queue behind a large task's page walks.
+    """
+    cdef Py_ssize_t i
+    for i in range(count):
+        rows[i] = row_in(&table, ids[i])
+        if rows[i] == NULL and ids[i] >= 0:
+            return i
+    return count
+
+
+cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Target *target) except -1:
+    """Holds the GIL throughout, and so pins nothing."""
+    cdef char *rows[BLOCK_ROWS]
+    cdef Py_ssize_t waiting
+    cdef Fault fault
+    while True:
+        waiting = find_mapped(table_of(column), ids, min(count, BLOCK_ROWS), rows)
+        copy_scattered(target, rows, waiting)
+        if waiting == count:
+            return 0
+        ids += waiting
+        count -= waiting
+        # Only now that the rows found so far are copied: making a map may unmap another.
+        if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
+            raise_fault(&fault)
+
+
+def scatter_index_rows(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
+    """Overwrite words of the index. Ids outside the stored range are skipped."""
+    cdef const int64_t *values = id_values(ids)
+    cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
+    cdef Bounds bounds = column.cursor.checked_bounds()
+    cdef int64_t id, lowest = INT64_MAX
+    cdef Fault fault
+    cdef char *row
+    if (not column.updatable() or column.journal is not None or not cnp.PyArray_ISCARRAY_RO(rows)
+            or cnp.PyArray_NBYTES(rows) != count * column.row_bytes):
+        raise ValueError("the rows do not fit the column")
+    if column.cursor.moved():
+        raise StaleRead
+    announce_rows(column, values, count)
+    try:
+        for i in range(count):
+            id = values[i]
+            if bounds.start <= id < bounds.stop:
+                row = column.row_to_update(id, &fault)
+                if row == NULL:
+                    raise_fault(&fault)
+                store_row(row, <char *>cnp.PyArray_DATA(rows) + i * column.row_bytes, column.row_bytes)
+                lowest = min(lowest, id)
+    finally:
+        column.cursor.touch(lowest)
+        mm_add(&column.cursor.live.counters[VALUES_UPDATED], 1)
+
+
+cdef inline void store_row(char *row, const char *value, int64_t row_bytes) noexcept nogil:
+    # A copy of constant size is a single store, which no reader can see half done.
+    if row_bytes == 2:
+        memcpy(row, value, 2)
+    elif row_bytes == 4:
+        memcpy(row, value, 4)
+    elif row_bytes == 8:
+        memcpy(row, value, 8)
+    else:
+        memcpy(row, value, row_bytes)
