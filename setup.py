@@ -2,7 +2,8 @@
 
 Without a C compiler, it asks for Zig's from PyPI. These variables are for testing and releasing:
 
-    MMREPLAY_PORTABLE=1          Use the system calls of macOS on Linux too, as far as Linux has them.
+    MMREPLAY_PORTABLE=1          Build the fallbacks: the system calls of macOS, as far as Linux has them, and
+                                 the loops for processors that lack CRC or AVX2 instructions.
     MMREPLAY_TARGET=...          Build with Zig for that target, such as aarch64-linux-musl.
     MMREPLAY_NUMPY_HEADERS=...   Use the headers in that folder, which are those of the target's NumPy.
     MMREPLAY_CFLAGS=...          Use these compiler flags in the place of -O3 -g0.

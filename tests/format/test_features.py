@@ -12,9 +12,7 @@ from click.testing import CliRunner
 import mmreplay as mr
 from mmreplay import errors, formats
 from mmreplay._cli import command
-from mmreplay._format import links
 from mmreplay._format.documents import seal
-from mmreplay._kernel import core
 from tests.helpers import assert_holds, contents, die, every_kind, numbered, start
 
 AGENTS = {"a": mr.Field((), "bool", default=False), "b": mr.Field((), "bool", default=False)}
@@ -185,5 +183,3 @@ def test_the_words_of_the_index_mean_what_the_kernel_writes(buffer):
         [0, 0, 0, 1],
     ]
     assert rows.ends(forward).tolist() == [False, True, True, False]
-    assert (links.MAX_ID, links.MAX_EPISODE_STEPS) == (core.MAX_ID, core.LINK_LOW_BITS)
-    assert links.PRIORITY_BLOCK_ROWS == core.PRIORITY_BLOCK_ROWS

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmreplay as mr
+from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID, PRIORITY_BLOCK_ROWS
 from mmreplay._kernel import core
 from mmreplay.errors import IdError
 from tests.helpers import assert_holds, numbered
@@ -15,14 +16,38 @@ from tests.helpers import assert_holds, numbered
 
 def test_crc32c_known_values():
     # The check value of the CRC catalogue, and a vector of RFC 3720.
-    for portable in (False, True):
-        assert core.crc32c(b"123456789", portable) == 0xE3069283
-        assert core.crc32c(bytes(32), portable) == 0x8A9136AA
+    assert core.crc32c(b"123456789") == 0xE3069283
+    assert core.crc32c(bytes(32)) == 0x8A9136AA
 
 
 @given(st.binary(max_size=100))
-def test_the_cpus_crc_equals_the_portable_one(data):
-    assert core.crc32c(data) == core.crc32c(data, True)
+def test_crc32c_is_as_defined(data):
+    """A build with MMREPLAY_PORTABLE=1 runs this on the table, and any other on the CPU's instruction."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
+    assert core.crc32c(data) == crc ^ 0xFFFFFFFF
+
+
+def private_cursor(directory):
+    return core.Cursor(core.LockFile(core.Directory(str(directory)), None, False), None, False)
+
+
+def test_the_kernel_has_the_limits_of_the_format(tmp_path):
+    cursor = private_cursor(tmp_path)
+    for stop, is_possible in ((MAX_ID - 1, True), (MAX_ID, False)):
+        cursor.reset(0, stop, 1)
+        assert cursor.initialised == is_possible
+
+    core.WindowChecker(MAX_EPISODE_STEPS)
+    with pytest.raises(ValueError, match="impossible rule"):
+        core.WindowChecker(MAX_EPISODE_STEPS + 1)
+
+    core.Priorities(core.Column(cursor, "p", np.dtype("f4"), (), PRIORITY_BLOCK_ROWS, 0, True, 0), 1)
+    with pytest.raises(ValueError, match="impossible priorities"):
+        core.Priorities(core.Column(cursor, "p", np.dtype("f4"), (), PRIORITY_BLOCK_ROWS // 2, 0, True, 0), 1)
 
 
 def test_the_index_is_as_specified(buffer, path):
@@ -128,7 +153,13 @@ def test_appending_checks_streams_and_counts(buffer):
     assert_holds(task, 0, 12)
 
 
-def test_every_cpu_adds_a_block_of_masses_alike():
+def test_every_cpu_adds_a_block_of_masses_alike(tmp_path):
+    """A build with MMREPLAY_PORTABLE=1 runs this on the plain loop, and any other on AVX2 if it can."""
+    cursor = private_cursor(tmp_path)
+    cursor.reset(0, 32, 32, 7)
+    cursor.known_revision = cursor.revision
+    (tmp_path / "p").mkdir()
+    column = core.Column(cursor, "p", np.dtype("f4"), (), 32, 0, True, 0)
     rng = np.random.default_rng(0)
     odd = np.array([0.0, -0.0, np.nan, np.inf, -1, 1e-45, 3.4e38], np.float32)
     for _ in range(300):
@@ -138,8 +169,15 @@ def test_every_cpu_adds_a_block_of_masses_alike():
         counted = np.where(
             block.view(np.uint32) == 0, 7, np.where(np.isfinite(block) & (block > 0), block, 0)
         )
-        assert core.block_quarters(block, 7, False) == core.block_quarters(block, 7, True)
-        np.testing.assert_allclose(core.block_quarters(block, 7, False), counted.astype(float).cumsum()[7::8])
+        column.write(0, block, create=True)
+        pairs = counted.astype(float).reshape(4, 2, 4).sum(axis=1)
+        quarters = (pairs[:, 0] + pairs[:, 2]) + (pairs[:, 1] + pairs[:, 3])
+        priorities = core.Priorities(column, 1)
+        assert priorities.total() == quarters.cumsum()[-1]  # To the last bit.
+        ids, masses, total = priorities.draw(core.Random(0), 64)
+        targets = core.Random(0).fractions(64) * total
+        assert (ids // 8).tolist() == np.searchsorted(quarters.cumsum(), targets, "right").tolist()
+        assert masses.tolist() == counted[ids].tolist()
 
 
 def test_places_in_a_ring():

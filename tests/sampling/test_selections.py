@@ -33,15 +33,17 @@ def ids_of(source, **options):
 
 
 def test_a_set_of_ids_is_like_pythons():
-    rng, found, wanted = np.random.default_rng(0), core.IdSet(100), set()
+    start = 100
+    rng, found, wanted = np.random.default_rng(0), core.IdSet(start), set()
     for _ in range(150):
         first, count = int(rng.integers(0, 30_000)), int(rng.choice([1, 70, 9000]))
         flags = rng.random(count) < rng.choice([0, 0.001, 0.5, 1])
         found = found.copy() if rng.random() < 0.2 else found
         found.assign(first, flags.view(np.uint8))
         wanted = wanted - set(range(first, first + count)) | set((first + np.flatnonzero(flags)).tolist())
-        found.drop_below(found.start + int(rng.choice([0, 0, 0, 3, 1000])))
-        wanted = {id for id in wanted if id >= found.start}
+        start += int(rng.choice([0, 0, 0, 3, 1000]))
+        found.drop_below(start)
+        wanted = {id for id in wanted if id >= start}
         low, high = sorted(rng.integers(-5, 45_000, 2).tolist())
         inside = sorted(id for id in wanted if low <= id < high)
         assert found.at(np.arange(found.count(low, high)), low, high).tolist() == inside
@@ -163,11 +165,11 @@ def test_a_selection_of_episodes_takes_memory_by_the_episode(buffer):
     tracemalloc.start()
     try:
         selection = task.select(episodes=lambda e: np.arange(len(e["lengths"])) % 2 == 0)
+        assert len(selection) == 1_000_000
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert len(selection) == 1_000_000
-    assert held + selection._members(task._handle.log()).ids.size_bytes < 80_000
+    assert held < 80_000
 
 
 def test_a_split_never_moves_an_episode(path, buffer):

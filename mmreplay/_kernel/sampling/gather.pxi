@@ -44,9 +44,8 @@ cdef class Gatherer:
 
     cdef Cursor cursor
     cdef UpdateJournal journal  # None unless a column is that of a mutable field.
-    cdef readonly tuple paths
-    cdef readonly tuple columns
-    cdef readonly int64_t row_bytes
+    cdef tuple paths, columns
+    cdef int64_t row_bytes
 
     def __cinit__(self, Cursor cursor not None, tuple paths not None, tuple columns not None):
         if len(paths) != len(columns) or not all(type(path) is tuple and path for path in paths):
@@ -112,7 +111,7 @@ cdef class Gatherer:
         cdef Column column
         return [new_rows(leading, column.shape, column.dtype.type_num) for column in self.columns]
 
-    cpdef dict nest(self, list arrays, dict batch):
+    cdef nest(self, list arrays, dict batch):
         """Put these arrays, one for each column, into a batch."""
         cdef dict level
         cdef tuple path
@@ -125,7 +124,6 @@ cdef class Gatherer:
             for depth in range(len(path) - 1):
                 level = level.setdefault(path[depth], {})
             level[path[len(path) - 1]] = arrays[i]
-        return batch
 
     cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray places=None):
         """Copy the rows into `arrays`: from row `offset` on, or to `places`. Rows count over all leading axes.

@@ -3,6 +3,9 @@
 # Ids lie in blocks. One that has all or none of its ids takes no memory beyond its count, so runs of steps cost
 # by their ends. Any other is a bitmap, with a count for each cache line.
 
+# Unlike `malloc`, these let `tracemalloc` see what a selection holds.
+from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+
 cdef enum:
     SET_SHIFT = 12
     SET_BLOCK = 1 << SET_SHIFT
@@ -70,7 +73,7 @@ cdef inline int64_t find_bit(const uint64_t *line, int64_t rank) noexcept:
 cdef class IdSet:
     """Ids below `start` are none of it, and cannot be added. Safe between threads: each call holds the GIL."""
 
-    cdef readonly int64_t start
+    cdef int64_t start
     cdef int64_t first_block, blocks, room
     cdef Bitmap **bitmaps
     cdef int64_t *counts
@@ -86,8 +89,8 @@ cdef class IdSet:
     def __dealloc__(self):
         cdef int64_t i
         for i in range(self.blocks):
-            free(self.bitmaps[i])
-        free(self.bitmaps)
+            PyMem_RawFree(self.bitmaps[i])
+        PyMem_RawFree(self.bitmaps)
 
     def copy(self):
         cdef IdSet other = IdSet(self.start)
@@ -96,7 +99,7 @@ cdef class IdSet:
         for i in range(self.blocks):
             other.counts[i] = self.counts[i]
             if self.bitmaps[i] != NULL:
-                other.bitmaps[i] = <Bitmap *>malloc(sizeof(Bitmap))
+                other.bitmaps[i] = <Bitmap *>PyMem_RawMalloc(sizeof(Bitmap))
                 if other.bitmaps[i] == NULL:
                     raise MemoryError
                 other.bitmaps[i][0] = self.bitmaps[i][0]
@@ -108,13 +111,14 @@ cdef class IdSet:
         cdef Bitmap **memory
         if blocks > self.room:
             room = 2 * blocks
-            memory = <Bitmap **>calloc(3 * room + 1, sizeof(int64_t))
+            memory = <Bitmap **>PyMem_RawMalloc((3 * room + 1) * sizeof(int64_t))
             if memory == NULL:
                 raise MemoryError
+            memset(memory, 0, (3 * room + 1) * sizeof(int64_t))
             if self.blocks:
                 memcpy(memory, self.bitmaps, self.blocks * sizeof(int64_t))
                 memcpy(memory + room, self.counts, self.blocks * sizeof(int64_t))
-            free(self.bitmaps)
+            PyMem_RawFree(self.bitmaps)
             self.bitmaps, self.counts, self.before = memory, <int64_t *>memory + room, <int64_t *>memory + 2 * room
             self.room, self.counted = room, 0
         self.blocks = max(self.blocks, blocks)
@@ -139,7 +143,7 @@ cdef class IdSet:
         if new == old:
             return 0
         if bitmap == NULL:
-            bitmap = <Bitmap *>malloc(sizeof(Bitmap))
+            bitmap = <Bitmap *>PyMem_RawMalloc(sizeof(Bitmap))
             if bitmap == NULL:
                 raise MemoryError
             memset(bitmap.words, old & 255, sizeof(bitmap.words))
@@ -151,7 +155,7 @@ cdef class IdSet:
         self.counts[block] += bits_in(new) - bits_in(old)
         self.counted = min(self.counted, block)
         if self.counts[block] == 0 or self.counts[block] == SET_BLOCK:
-            free(bitmap)
+            PyMem_RawFree(bitmap)
             self.bitmaps[block] = NULL
         return 0
 
@@ -202,7 +206,7 @@ cdef class IdSet:
         if gone:
             for i in range(self.blocks):
                 if i < gone:
-                    free(self.bitmaps[i])
+                    PyMem_RawFree(self.bitmaps[i])
                 self.bitmaps[i] = self.bitmaps[i + gone] if i + gone < self.blocks else NULL
                 self.counts[i] = self.counts[i + gone] if i + gone < self.blocks else 0
             self.blocks, self.counted = max(self.blocks - gone, 1), 0
@@ -298,7 +302,3 @@ cdef class IdSet:
         for i in range(cnp.PyArray_SIZE(ids)):
             cnp.PyArray_BYTES(result)[i] = self.has(values[i])
         return result
-
-    @property
-    def size_bytes(self):
-        return 24 * self.room + sizeof(Bitmap) * sum([self.bitmaps[i] != NULL for i in range(self.blocks)])

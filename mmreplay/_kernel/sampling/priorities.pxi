@@ -16,28 +16,12 @@ cdef enum:
     MAX_LEVELS = 16
     JOURNAL_BURST = 1024  # The most entries that an updater writes before it announces them.
 
-PRIORITY_BLOCK_ROWS = BLOCK
-
-
 cdef extern from "sampling/priority_sums.h" nogil:
     float mm_mass(const float *stored, float largest)
     void mm_quarters(const float *stored, float largest, double *ends)
-    void mm_portable_quarters(const float *stored, float largest, double *ends)
     void mm_choose_quarters()
 
 mm_choose_quarters()
-
-
-def block_quarters(const float[::1] stored not None, float largest, bint portable):
-    """The running totals that a tree takes from a block, by this CPU's way or by that of all."""
-    cdef double ends[4]
-    if stored.shape[0] != BLOCK:
-        raise ValueError("that is no block")
-    if portable:
-        mm_portable_quarters(&stored[0], largest, ends)
-    else:
-        mm_quarters(&stored[0], largest, ends)
-    return ends
 
 
 cdef inline int64_t find_share(const double *ends, int64_t count, double *rest) noexcept:

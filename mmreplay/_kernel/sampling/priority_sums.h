@@ -30,7 +30,8 @@ static void mm_portable_quarters(const float *stored, float largest, double *end
 
 static void (*mm_quarters)(const float *, float, double *) = mm_portable_quarters;
 
-#if defined(__x86_64__)
+/* MM_PORTABLE keeps to the loop above on every CPU, so that the tests can reach it. */
+#if defined(__x86_64__) && !defined(MM_PORTABLE)
 #include <immintrin.h>
 
 __attribute__((target("avx2"))) static void mm_avx2_quarters(const float *stored, float largest, double *ends) {

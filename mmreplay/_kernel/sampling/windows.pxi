@@ -17,9 +17,9 @@ EPISODE_COMPLETE = COMPLETE
 cdef class WindowChecker:
     """`length` steps must follow, less up to `after` where the episode is over. Immutable."""
 
-    cdef readonly int64_t length, after, stride, variants
-    cdef readonly bint cross
-    cdef readonly int episode
+    cdef int64_t length, after, stride, variants
+    cdef bint cross
+    cdef int episode
 
     def __cinit__(self, int64_t length=1, int64_t before=0, int64_t after=0, int64_t stride=1,
                   bint cross=False, int episode=ANY):

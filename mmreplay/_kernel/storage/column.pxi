@@ -101,7 +101,7 @@ cdef class Column:
             self.unmap_below(INT64_MAX)
             free(self.slots)
 
-    cpdef str chunk_name(self, int64_t chunk):
+    cdef str chunk_name(self, int64_t chunk):
         return os.fsdecode(self.prefix_bytes + b"%d" % chunk + self.suffix_bytes)
 
     def release(self, int64_t below_id):

@@ -42,7 +42,9 @@ static inline uint32_t mm_table_u64(uint32_t crc, uint64_t word) {
 
 MM_DEFINE_CRC(mm_portable, , mm_table_u8, mm_table_u32, mm_table_u64)
 
-#if defined(__x86_64__)
+#if defined(MM_PORTABLE)
+/* This build keeps to the table on every CPU, so that the tests can reach it. */
+#elif defined(__x86_64__)
 #include <cpuid.h>
 #include <nmmintrin.h>
 #if defined(__clang__) && __clang_major__ >= 14 /* Which counts the instruction as a feature of its own. */

@@ -52,7 +52,6 @@ cdef int64_t LIVE_MAGIC = 0x31_65_76_69_6c_2d_6d_6d  # "mm-live1"
 cdef int64_t ID_LIMIT = <int64_t>1 << 62
 
 CURSOR_BYTES = LIVE_BYTES
-MAX_ID = ID_LIMIT
 
 
 cdef struct Bounds:
@@ -77,7 +76,7 @@ cdef class Cursor:
     cdef bint writable
     cdef bint private
     cdef public bint is_final  # For a private one: the task cannot change, so it does not go stale.
-    cdef public int cold_batches  # How many more batches to announce; see cold.pxi.
+    cdef readonly int cold_batches  # How many more batches to announce; see cold.pxi.
     cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
     cdef public int64_t no_discards_at  # A `labels_version` at which no step was discarded, or -1.
     cdef bytes watched_path

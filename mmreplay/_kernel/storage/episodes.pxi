@@ -140,7 +140,7 @@ cdef class Streams:
     """Where the open episodes of some environments stand. A forked child starts them afresh."""
 
     cdef Stream *each
-    cdef readonly Py_ssize_t count
+    cdef Py_ssize_t count
     cdef uint64_t lineage
     cdef int cuts
 

@@ -21,7 +21,7 @@ cdef class RecentFrames:
     (fields, steps, stack). While one thread uses the memory, others do without it.
     """
 
-    cdef readonly int64_t lanes, frame_bytes
+    cdef int64_t lanes, frame_bytes
     cdef Recent *each
     cdef int64_t room
     cdef bint is_busy

@@ -2,7 +2,6 @@
 
 cdef extern from "storage/crc32c.h" nogil:
     uint32_t mm_crc(const char *data, size_t bytes)
-    uint32_t mm_portable_crc(const char *data, size_t bytes)
     void mm_digest(uint32_t *digests, const char *rows, size_t count, size_t row_bytes, uint32_t factor)
     void mm_choose_crc()
 
@@ -22,8 +21,6 @@ cdef uint32_t CLOSES_APPEND = 1U << 30
 cdef uint32_t MARKED_END = 1U << 31  # `end_episode` was called after this step.
 cdef uint32_t OPEN = 1U << 30  # The stream may go on; the low bits name its owner.
 
-LINK_LOW_BITS = LOW_BITS
-
 cdef packed struct Sealed:
     int64_t id
     uint32_t digest
@@ -40,8 +37,8 @@ cdef inline uint32_t checksum_of(int64_t id, uint32_t digest, const Link *link, 
     return mm_crc(<char *>&sealed, sizeof(Sealed))
 
 
-def crc32c(bytes data, bint portable=False):
-    return mm_portable_crc(data, len(data)) if portable else mm_crc(data, len(data))
+def crc32c(bytes data):
+    return mm_crc(data, len(data))
 
 
 def add_digests(uint32_t[::1] digests not None, cnp.ndarray rows not None, uint32_t factor):
