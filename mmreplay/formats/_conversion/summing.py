@@ -6,35 +6,34 @@ from typing import Any
 import numpy as np
 
 from mmreplay._util.arrays import Array
+from mmreplay._util.moments import RunningMoments
 
 _KEPT_VALUES = 1 << 20
 _QUANTILES = (1, 10, 50, 90, 99)
 
 
 class Summary:
-    """Of each element. The quantiles come from rows that are spread evenly over all steps."""
+    """The statistics of each element of one column over a known number of steps.
+
+    The quantiles come from a limited number of rows, which are spread evenly over all the steps.
+    """
 
     def __init__(self, steps: int) -> None:
-        self._steps, self._count = steps, 0
+        self._steps = steps
         self._kept: list[Array] = []
-        self._figures: Any = (0.0, 0.0, np.inf, -np.inf)  # Mean, sum of squared deviations, least, most.
+        self._moments = RunningMoments()
 
     def add(self, values: Array, has_several: bool = False) -> None:
-        """Those of some steps; with `has_several`, several for each along axis 1."""
+        """Add the values of some steps. With `has_several`, each step has several rows, along axis 1."""
         stride = math.ceil(self._steps * values[0].size / _KEPT_VALUES)
         rows = (values.reshape(-1, *values.shape[2:]) if has_several else values).astype(float)
-        self._kept.append(rows[-self._count % stride :: stride].copy())
-        mean, squares, least, most = self._figures
-        with np.errstate(all="ignore"):
-            shift, total = rows.mean(axis=0) - mean, self._count + len(rows)
-            squares = squares + rows.var(axis=0) * len(rows) + shift**2 * (self._count * len(rows) / total)
-            mean = mean + shift * (len(rows) / total)
-        self._figures = mean, squares, np.minimum(least, rows.min(axis=0)), np.maximum(most, rows.max(axis=0))
-        self._count = total
+        self._kept.append(rows[-self._moments.count % stride :: stride].copy())
+        self._moments.add(rows)
 
     def figures(self) -> dict[str, Any]:
-        mean, squares, least, most = self._figures
-        found = {"min": least, "max": most, "mean": mean, "std": np.sqrt(squares / self._count)}
+        """Return the statistics as plain data, under LeRobot's names and in its order."""
+        moments = self._moments.figures()
+        found = {name: moments[name] for name in ("min", "max", "mean", "std")}
         with np.errstate(all="ignore"):
             quantiles = np.percentile(np.concatenate(self._kept), _QUANTILES, axis=0)
         found |= {f"q{share:02}": own for share, own in zip(_QUANTILES, quantiles, strict=True)}
