@@ -168,7 +168,7 @@ class Buffer(BaseBuffer[Task]):
             )
         task = self[name]
         if fields is not None and not task.fields:
-            wish.require(task.capacity, wish.nearest_attrs(task))
+            wish.require(task.capacity, wish.attrs_to_match(task))
             declare_fields(task, fields)
         return task, task.capacity
 

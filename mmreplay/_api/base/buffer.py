@@ -1,4 +1,4 @@
-"""What a local and a sharded buffer have in common: named tasks, and draws across them."""
+"""`BaseBuffer`: what a local and a sharded buffer share, which is named tasks and draws across them."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ _Task = TypeVar("_Task", bound=BaseTask)
 
 
 class TaskSpec(NamedTuple):
-    """The arguments of `task`, checked. What is None may be anything."""
+    """The checked arguments of `Buffer.task`. One that is None matches whatever is stored."""
 
     name: str
     capacity: int | None
@@ -40,51 +40,66 @@ class TaskSpec(NamedTuple):
     attrs: dict[str, Any] | None
     meaning: Meaning
 
-    def nearest_attrs(self, task: BaseTask) -> dict[str, Any]:
-        """Either those that the task was created with will do, or its present ones."""
-        first, present = task._first_and_current_attrs()  # noqa: SLF001 (its buffer's own)
-        return first if first == self.attrs else present
+    def attrs_to_match(self, task: BaseTask) -> dict[str, Any]:
+        """Return the task's first attrs if they equal the spec's, and otherwise its current ones.
 
-    def require(self, capacity: int | None, attrs: Mapping[str, Any], more: Sequence[str] = ()) -> None:
-        """Refuse a stored task that differs in these, or in the ways that `more` tells."""
-        conflicts, wished = [], attrs if self.attrs is None else self.attrs
+        A caller may resume a task with either of the two.
+        """
+        first, current = task._first_and_current_attrs()  # noqa: SLF001 (a buffer's own task)
+        return first if first == self.attrs else current
+
+    def require(
+        self, capacity: int | None, attrs: Mapping[str, Any], field_conflicts: Sequence[str] = ()
+    ) -> None:
+        """Raise an `ArgumentError` that lists how a stored task differs from the spec, if it does.
+
+        `capacity` and `attrs` are the stored task's. `field_conflicts` describes how its fields differ.
+        """
+        conflicts = []
         if self.capacity not in (None, capacity):
             conflicts.append(
                 f"capacity is {self.capacity}, but stored as {capacity} (task.resize changes it)"
             )
-        for key in {**attrs, **wished}:
-            if (key in wished, wished.get(key)) != (key in attrs, attrs.get(key)):
+        given = attrs if self.attrs is None else self.attrs
+        for key in {**attrs, **given}:
+            if key not in given or key not in attrs or given[key] != attrs[key]:
                 conflicts.append(
-                    f"attrs[{key!r}] is {_shown(wished, key)}, but stored as {_shown(attrs, key)}"
+                    f"attrs[{key!r}] is {_format_attr(given, key)}, but stored as {_format_attr(attrs, key)}"
                 )
-        if conflicts or more:
+        conflicts += field_conflicts
+        if conflicts:
             raise ArgumentError(
-                f"task {self.name!r} exists and differs: {'; '.join([*conflicts, *more])}. "
+                f"task {self.name!r} exists and differs: {'; '.join(conflicts)}. "
                 "Leave the argument out to resume it, or use another name"
             )
 
 
 class BaseBuffer(Source, Closing, Generic[_Task]):
-    @abstractmethod
-    def _task_ids(self) -> dict[str, int]:
-        """By name, in order of creation."""
+    """A set of named tasks of the class `_Task`. Its batches have rows from several of them."""
 
     @abstractmethod
-    def _create_or_resume(self, wish: TaskSpec) -> tuple[_Task, int | None]:
-        """(the task, its capacity). It has the wished fields, unless it had others."""
+    def _task_ids(self) -> dict[str, int]:
+        """Return the id of each task by its name, in order of creation."""
+
+    @abstractmethod
+    def _create_or_resume(self, spec: TaskSpec) -> tuple[_Task, int | None]:
+        """Create the task unless it exists, and return it with its stored capacity.
+
+        A task that has no fields yet gets those of the spec. The caller compares all else with the spec.
+        """
 
     @abstractmethod
     def _draw_each(self, request: SampleRequest, names: Sequence[str], n: int) -> Batch:
-        """`n` rows from each task, along two leading axes."""
+        """Draw `n` rows from each named task. The batch's leading axes are (tasks, n)."""
 
     @abstractmethod
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
-        """For each (task id, ids, priorities)."""
+        """Set priorities in several tasks. Each part is (task id, step ids, priorities)."""
 
     @property
     @abstractmethod
     def path(self) -> str:
-        """Its directory, as an absolute path."""
+        """The absolute path of the buffer's directory."""
 
     def task(
         self,
@@ -100,21 +115,22 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         """Create a task, or resume the one of that name.
 
         Args:
-            name: Any text.
+            name: The task's name, which may be any text.
             capacity: The most steps to keep; the oldest are evicted. By default a new task keeps all.
-            fields: A dict of `Field` objects, nested like a step. By default the first write decides.
+            fields: A dict of `Field` objects, nested like a step. By default they are inferred from the
+                first write.
             attrs: JSON data to keep with the task, such as the environment's parameters.
             roles: Which of your fields is "obs", "actions", "rewards", "next_obs", "terminals" or
-                "truncations", such as `{"terminals": "is_terminal"}`. None says that no field is. By default
-                a role goes to the field of its own name, or else to the one with a usual spelling of it.
-            ends: With flags for several agents, whether an episode ends when "any" is done, or when "all"
-                are. By default a dict of flags means "all". With an array of flags, views and `episodes`
-                ask for it once the agents end at different steps.
-            jumps: By default, "cut", an episode is cut where a step's `obs` is not the `next_obs` of the
-                step before. Pass "allow" if the observations are normalised or noised between steps.
+                "truncations", such as `{"terminals": "is_terminal"}`. None says that no field has that role.
+                By default a role goes to the field of its own name, or else to one with a usual spelling.
+            ends: Whether an episode of several agents ends when "any" agent is done, or when "all" are. A
+                dict of flags means "all" by default. An array of flags has no default, so views and
+                `episodes` ask for `ends` once the agents end at different steps.
+            jumps: With "cut", the default, an episode is cut where a step's `obs` is not the `next_obs` of
+                the step before. Pass "allow" if the observations are normalised or noised between steps.
 
         Returns:
-            The task. It is the same object each time, with its open episode.
+            The task. Every call returns the same object, so its open episode goes on.
 
         Raises:
             ArgumentError: An argument is wrong, or contradicts what is stored. If `roles`, `ends` or `jumps`
@@ -125,23 +141,21 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             >>> buffer.task("walker").capacity
             1000
         """
-        escape(name)
+        escape(name)  # This refuses a name that no task can have.
         meaning = checked_semantics(roles, ends, jumps)
-        wish = TaskSpec(
+        spec = TaskSpec(
             name,
             None if capacity is None else whole_number("capacity", capacity, 1),
             None if fields is None else checked_fields(fields),
             None if attrs is None else checked_attrs(attrs),
             meaning,
         )
-        if wish.fields is not None:
-            require_roles_fit(wish.fields, meaning, meaning.given)
-        task, capacity = self._create_or_resume(wish)
-        wish.require(
-            capacity,
-            wish.nearest_attrs(task),
-            () if fields is None else describe_differences(fields, flatten(task.fields)),
-        )
+        if spec.fields is not None:
+            require_roles_fit(spec.fields, meaning, meaning.given)
+        task, stored_capacity = self._create_or_resume(spec)
+        stored_attrs = spec.attrs_to_match(task)
+        field_conflicts = () if fields is None else describe_differences(fields, flatten(task.fields))
+        spec.require(stored_capacity, stored_attrs, field_conflicts)
         if meaning != Meaning():
             set_meaning(task, meaning)
         return task
@@ -158,11 +172,11 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
 
     @property
     def tasks(self) -> list[str]:
-        """The names of all tasks in order of creation, whichever process made them."""
+        """The names of all tasks in order of creation, including those that other processes created."""
         return list(self._task_ids())
 
     def _with_all_tasks(self, function: Callable[[dict[str, int]], _T]) -> _T:
-        """`function(task ids)`, begun anew if one of the tasks is dropped meanwhile."""
+        """Return `function(task ids by name)`. Call it again if one of the tasks is dropped meanwhile."""
         for _ in attempts():
             task_ids = self._task_ids()
             try:
@@ -190,14 +204,18 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         """Draw the same number of rows from each of several tasks, as meta-learning does.
 
         Args:
-            tasks: A list of names, or a count to draw with replacement from the tasks that have data.
-            n, view, pick, fields, out: As for a task's `sample`.
+            tasks: A list of names, or a number of tasks to draw with replacement from those that have steps.
+            n: The number of rows from each task.
+            view: What to build round each picked step, as for `sample`.
+            pick: How to choose the steps, as for `sample`.
+            fields: The names of the fields or groups to return. By default all are returned.
+            out: A batch from an earlier call with the same arguments, to be filled again.
 
         Returns:
-            A batch with the leading axes (tasks, n), and "task_ids".
+            A batch whose leading axes are (tasks, n). Its "task_ids" gives each row's task.
 
         Raises:
-            EmptyError: There is nothing to draw: in any task, or in one that is named.
+            EmptyError: No task has anything to draw, or a task that is named has nothing.
             ArgumentError: The tasks differ in a chosen field.
 
         Examples:
@@ -207,13 +225,19 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         return self._draw_tasks(SampleRequest(self._random, view, pick, fields, out), tasks, n)
 
     def _draw_tasks(self, request: SampleRequest, tasks: int | Iterable[str], n: int) -> Batch:
+        """Do the work of `sample_tasks`, for a request that a wrapper may have changed."""
         n = whole_number("n", n, 0, MAX_BATCH)
-        if isinstance(chosen := mixing.check_tasks(tasks, n), int):
-            return self._with_all_tasks(lambda names: self._draw_some(request, list(names), chosen, n))
-        return self._draw_each(request, chosen, n)
+        wanted = mixing.check_tasks(tasks, n)
+        if isinstance(wanted, int):
+            return self._with_all_tasks(lambda names: self._draw_random_tasks(request, [*names], wanted, n))
+        return self._draw_each(request, wanted, n)
 
-    def _draw_some(self, request: SampleRequest, names: list[str], count: int, n: int) -> Batch:
-        # Looking at every task first would take longer than the batch, and usually all will do.
+    def _draw_random_tasks(self, request: SampleRequest, names: list[str], count: int, n: int) -> Batch:
+        """Choose `count` of the named tasks with replacement, and draw `n` rows from each.
+
+        Looking at every task first would take longer than the batch, and usually all have enough steps. So it
+        draws first, and leaves out the tasks that have nothing to draw only after a draw has failed.
+        """
         while names:
             chosen = [names[i] for i in request.random.integers(0, len(names), count).tolist()]
             try:
@@ -229,8 +253,8 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         """Set the priorities of steps from several tasks. The rows of dropped tasks are skipped.
 
         Args:
-            batch: A batch from this buffer; its "ids" and "task_ids" are enough.
-            priorities: One for each id, or one for each window of ids.
+            batch: A batch from this buffer. Only its "ids" and "task_ids" are used.
+            priorities: A priority for each id, or for each window of ids.
 
         Raises:
             ArgumentError: A priority is negative or not finite, or a task has no priorities.
@@ -238,5 +262,5 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         self._update_priorities(list(mixing.split_priorities(batch, priorities)))
 
 
-def _shown(attrs: Mapping[str, Any], key: str) -> str:
+def _format_attr(attrs: Mapping[str, Any], key: str) -> str:
     return f"{attrs[key]!r:.60}" if key in attrs else "absent"

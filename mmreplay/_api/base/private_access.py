@@ -1,6 +1,9 @@
-"""What the bridges need of any source or sink, beyond its public calls."""
+"""Functions through which the rest of the package uses the private methods of any source or sink.
 
-# These are the private members that `Source` and `Sink` declare; they stay out of users' sight.
+The methods are private so that users do not see them. These functions work for local and sharded objects
+alike. For what only a local task has, see `_api/internal.py`.
+"""
+
 # ruff: noqa: SLF001
 
 from collections.abc import Callable
@@ -20,39 +23,43 @@ _T = TypeVar("_T")
 
 
 def require_instance(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
+    """Return the argument `value` if it is a `kind`. The error says that `name` must be `what`."""
     if kind not in type(value).__mro__:
         raise ArgumentTypeError(f'{name} must be {what}, such as buffer.task("name"), not {value!r:.60}')
     return value
 
 
 def random_of(source: Source) -> Random:
+    """Return the random generator that a source draws with."""
     return source._random
 
 
 def draw_from(source: Source, request: SampleRequest, n: int) -> Batch:
-    """With the request's random numbers, which need not be the source's."""
+    """Draw `n` rows with the request's random generator, which need not be the source's."""
     return source._draw(request, n)
 
 
 def step_counts_of(source: Source) -> tuple[int, int]:
-    """The numbers of steps that were evicted, and that were ever added: a local task's stored range."""
+    """Return the numbers of steps evicted and ever added. For a local task, that is its stored range."""
     return source._step_counter(SampleRequest(source._random, None))()
 
 
 def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
-    """Give it those fields, unless it has some."""
+    """Give a task these fields, unless it has fields already."""
     if not sink.fields:
         sink._declare(fields)
 
 
 def set_meaning(task: Any, meaning: Meaning) -> None:
-    """Tell a task what `buffer.task` would with `roles`, `ends` and `jumps`."""
+    """Set a task's `roles`, `ends` and `jumps`, as `buffer.task` does."""
     task._set_semantics(meaning)
 
 
 def new_writer(sink: Sink, num_envs: int, cutting: CutPolicy) -> BaseWriter:
+    """Return a writer for `num_envs` streams, which cuts their episodes as `cutting` says."""
     return sink._new_writer(num_envs, cutting)
 
 
 def commit(sink: Sink) -> None:
+    """Return once the steps that were added to the sink are on the disk."""
     sink._commit()

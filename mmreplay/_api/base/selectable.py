@@ -1,4 +1,4 @@
-"""What tasks and their selections have in common, local or sharded."""
+"""`Selectable`: what a task and its selections share, whether they are local or sharded."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -17,40 +17,48 @@ from mmreplay._util.trees import Batch
 
 
 class Selectable(Source):
-    """Some steps of one task."""
+    """A source over some steps of one task: all that are not discarded, or those of a selection."""
 
-    _criteria: tuple[Criterion, ...] = ()
-
-    @abstractmethod
-    def _read(self, request: SampleRequest, ids: Ids | None) -> Batch: ...
+    _criteria: tuple[Criterion, ...] = ()  # A selection's conditions. A task has none.
 
     @abstractmethod
-    def _update_priorities(self, ids: Ids, priorities: Array) -> None: ...
+    def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
+        """Read the steps with these ids, or all steps if `ids` is None."""
+
+    @abstractmethod
+    def _update_priorities(self, ids: Ids, priorities: Array) -> None:
+        """Set the priorities of these steps. The two arrays have the same shape."""
 
     @abstractmethod
     def _first_ids(self, ids: Ids) -> Ids:
-        """Those of the episodes of these steps, less the evicted. It refuses an id that was never issued."""
+        """Return the id of the first step of each step's episode.
+
+        Evicted steps are left out. An id that was never given out raises an `IdError`.
+        """
 
     @abstractmethod
     def _make_selection(self, criteria: tuple[Criterion, ...]) -> Any:
-        """The selection of the task that has these criteria."""
+        """Return the selection of the whole task's steps that meet all these criteria."""
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Return the number of stored steps, without those that are discarded or not selected."""
 
     def __bool__(self) -> bool:
-        """True even when empty, so that `task or other` means what it seems to."""
+        """Return True even if there are no steps, so that `task or other` gives the task."""
         return True
 
     def read(
         self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
     ) -> Batch:
-        """Return given steps, or all of them.
+        """Return the steps with the given ids, or all steps.
 
         Args:
-            ids: The steps, in any shape. By default all but the discarded, oldest first (shard by shard).
-            view: Return the windows that start at those steps. Without `ids`, all windows that exist.
-            fields: The names of the fields or groups to return. By default all.
+            ids: The steps' ids, in any shape. By default it reads all steps that are not discarded, oldest
+                first. A sharded task returns them shard by shard.
+            view: With a view, it returns the windows that start at those steps. Without `ids`, it returns
+                all windows that exist.
+            fields: The names of the fields or groups to return. By default all are returned.
 
         Returns:
             A batch as from `sample`, whose leading axes are those of `ids`.
@@ -62,46 +70,50 @@ class Selectable(Source):
             >>> task.read([[0, 1], [5, 6]], fields="rewards")["rewards"].shape
             (2, 2)
         """
-        return self._read(
-            SampleRequest(self._random, view, None, fields), None if ids is None else as_ids(ids)
-        )
+        request = SampleRequest(self._random, view, fields=fields)
+        return self._read(request, None if ids is None else as_ids(ids))
 
     @abstractmethod
     def episodes(self) -> dict[str, Array]:
         """List the episodes that have ended, are wholly stored, and have a step in this selection.
 
         Returns:
-            Arrays with an entry for each: "first_ids", "lengths", "returns", "terminated", and each label.
+            A dict of arrays with an entry for each episode: "first_ids", "lengths", "returns", "terminated",
+            and one for each label.
         """
 
     def select(self, where: Any = None, *, episodes: Any = None) -> Any:
         """Return a live, read-only `Selection` of these steps. Nothing is copied.
 
-        It follows adds, evictions and labels from any process. It pickles if its functions do.
+        The selection follows the adds, evictions and labels of every process. It can be pickled if its
+        functions can.
 
-        - `where=` chooses the *picked* step, and a view is built round that from its whole episode. A
+        - `where=` chooses the *picked* step, and a view is built round that step from its whole episode. A
           sequence that crosses episodes never enters one that is left out. `Recent(k)` counts selected steps.
         - `where=` refuses mutable fields, since nothing tells when they change. Label the episodes instead.
         - A selection of a selection has both conditions, and the second function sees only the episodes that
           the first has left.
-        - `read(ids)` refuses a step that is not selected. `episodes()` lists those that have a selected step.
+        - `read(ids)` refuses a step that is not selected. `episodes()` lists the episodes that have a
+          selected step.
         - A filter is text such as `"version >= 47 and not terminals"`. It is parsed, and never run as code.
         - An episode that lacks a label meets no filter or dict that tests it, except that an unset bool is
           false. A label that no episode has matches nothing.
-        - A function that raises, or returns no mask, gives an `ArgumentError`, and is tried again at the next
-          call. So does one that reads a variable which has changed since the selection was made.
-        - With nothing to draw, the `EmptyError` says what each condition has left.
+        - If a function raises or returns no mask, the call raises an `ArgumentError`, and the next call tries
+          the function again. It is also an `ArgumentError` if a function reads a variable that has changed
+          since the selection was made.
+        - If there is nothing to draw, the `EmptyError` says what each condition has left.
 
         Args:
-            where: Which steps can be picked. A filter; or a function from the immutable fields of some steps
-                to a mask, which must judge each step by itself; or a dict of values to equal; or ids.
-            episodes: Which ended, wholly stored episodes. A filter; or a function from the table of
-                `episodes()` to a mask; or a dict of values to equal; or ids of any of their steps; or True
-                for all.
+            where: Which steps can be picked. Pass a filter, a dict of values to equal, ids, or a function.
+                The function gets the immutable fields of some steps, and returns a mask. It must judge each
+                step by itself.
+            episodes: Which of the ended, wholly stored episodes can be picked. Pass a filter, a dict of
+                values to equal, the ids of any of their steps, True for all, or a function. The function gets
+                the table of `episodes()`, and returns a mask.
 
         Raises:
             ArgumentError: A filter cannot be read, a function is refused, or a field is unknown or mutable.
-                A later call raises this too, if that happens on later steps.
+                A later call on the selection raises it if the problem shows only with later steps.
 
         Examples:
             >>> best = task.select(episodes=lambda e: e["returns"] >= np.quantile(e["returns"], 0.9))
@@ -110,22 +122,21 @@ class Selectable(Source):
             >>> len(task.select("ids >= 47", episodes="lengths = 10"))
             53
         """
-        len(
-            selection := self._make_selection(
-                self._criteria + selection_criteria(where, episodes, self._first_ids)
-            )
+        selection = self._make_selection(
+            self._criteria + selection_criteria(where, episodes, self._first_ids)
         )
+        len(selection)  # This evaluates the conditions, so that a wrong one raises here.
         return selection
 
     def split(self, size: float, seed: int = 0) -> tuple[Any, Any]:
         """Return the selections `(train, val)`, which share no episode and together hold every step.
 
         Args:
-            size: A float is the share of the episodes that go to `val`, by a hash of their identities. None
-                ever changes sides, not even in a copy by `extend_from`, `copy` or `repair`. An int is an
-                exact count of ended episodes: those with the lowest hashes, so they change as episodes come
-                and go.
-            seed: Another gives another split.
+            size: A float is the share of the episodes that go to `val`, chosen by a hash of their identities.
+                No episode ever changes sides, not even in a copy by `extend_from`, `copy` or `repair`. An int
+                is the exact number of ended episodes in `val`. Those with the lowest hashes are taken, so
+                they change as episodes come and go.
+            seed: The seed of the hash. Another seed gives another split.
 
         Raises:
             ArgumentError: The share is not between 0 and 1, or fewer episodes have ended than the count.
@@ -142,8 +153,8 @@ class Selectable(Source):
         """Set the priorities of stored steps.
 
         Args:
-            ids: The steps, or a batch with their "ids". Evicted ids and -1 are skipped.
-            priorities: One for each id, one for each window of ids, or one for all.
+            ids: The steps' ids, or a batch that has them. Evicted ids and -1 are skipped.
+            priorities: A priority for each id, for each window of ids, or one for all.
 
         Raises:
             ArgumentError: A priority is negative or not finite, or `prioritize` was not called.

@@ -1,4 +1,4 @@
-"""The contract of whatever can be written to."""
+"""`Sink`: the base class of everything that steps are added to, and the protocol of its writers."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -14,55 +14,62 @@ from mmreplay._util.trees import Path, nest
 
 
 class BaseWriter(Protocol):
-    """What a `Writer` and a `ShardedWriter` both do."""
+    """The calls that a `Writer` and a `ShardedWriter` both have."""
 
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
-    ) -> Any: ...
+    ) -> Any:
+        """Store one step, or one for each environment in the mask `where`."""
 
-    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids: ...
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
+        """Store consecutive steps, and return their ids."""
 
-    def end_episode(self, where: ArrayLike | None = None) -> None: ...
+    def end_episode(self, where: ArrayLike | None = None) -> None:
+        """End the open episodes of the environments in the mask `where`, or of all."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop writing, and leave the open episodes cut."""
 
 
 class Sink(metaclass=PicklesByPublicName):
-    """Whatever steps are added to: a task, local or sharded. For annotations.
+    """Anything that steps are added to: a local or a sharded task. For annotations.
 
     `add`, `extend` and `end_episode` write one stream. For several environments or threads, use `writer`.
     """
 
-    _writer: BaseWriter
+    _writer: BaseWriter  # It writes the sink's own stream.
 
     @abstractmethod
-    def _known_fields(self) -> Mapping[Path, Field]: ...
+    def _known_fields(self) -> Mapping[Path, Field]:
+        """Return the fields by path. There are none until they are declared or inferred."""
 
     @abstractmethod
     def _declare(self, fields: dict[Path, Field]) -> object:
-        """Does nothing if it has fields."""
+        """Set the fields. Do nothing if there are fields already."""
 
     @abstractmethod
-    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter: ...
+    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter:
+        """Return a writer that cuts its episodes as `cutting` says."""
 
     @abstractmethod
     def _commit(self) -> None:
-        """When it returns, the steps are on the disk."""
+        """Return once the steps that were added are on the disk."""
 
     @property
     def fields(self) -> dict[str, Any]:
-        """The `Field` objects, nested like a step. Empty until they are declared or inferred."""
+        """The `Field` objects, nested like a step. The dict is empty until they are declared or inferred."""
         return nest(self._known_fields().items())
 
     @abstractmethod
     def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> Any:
-        """Store one `step`, given as a mapping or as keyword `values`."""
+        """Store one step, which is given as a mapping or as keywords."""
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
-        """Store consecutive steps of one environment: all of them, or none. They may span episodes.
+        """Store consecutive steps of one environment, which may span episodes. It stores all or none.
 
         Args:
-            steps, values: An array for each field with the steps along axis 0, as a mapping or as keywords.
+            steps: A mapping with an array for each field. The steps lie along axis 0.
+            values: The same arrays as keywords.
 
         Returns:
             The steps' ids.
@@ -78,12 +85,12 @@ class Sink(metaclass=PicklesByPublicName):
         return self._writer.extend(steps, **values)
 
     def end_episode(self) -> None:
-        """End the open episode, if there is one, without a flag in the data."""
+        """End the open episode, if there is one, without setting a flag in the data."""
         self._writer.end_episode()
 
     @abstractmethod
     def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False) -> BaseWriter:
-        """Return a writer with its own open episode, or one for each of `num_envs` environments.
+        """Return a writer with its own open episode, or with one for each of `num_envs` environments.
 
         With `cut_on_jump`, an `obs` that differs from its stream's last `next_obs` starts a new episode.
         """

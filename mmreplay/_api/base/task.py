@@ -1,4 +1,4 @@
-"""What a local and a sharded task have in common."""
+"""`BaseTask`: what a local and a sharded task share."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -24,44 +24,50 @@ from mmreplay.errors import ArgumentError, WaitTimeoutError
 
 
 class BaseTask(Selectable, Sink):
-    """The methods check their arguments, and leave the work to those of the same name with an underscore."""
+    """A task. Its public methods check their arguments, and leave the work to the private ones."""
 
-    _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S
+    _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S  # The longest that `wait` sleeps between two looks.
 
     @abstractmethod
     def _size_and_capacity(self) -> tuple[int, int | None]:
-        """(the stored steps, the capacity if it is known)."""
+        """Return `len(self)` and the capacity. The capacity is None if it is unbounded or not known."""
 
     @abstractmethod
-    def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None: ...
+    def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
+        """Overwrite mutable fields of these steps. `leaves` has the new values by the field's path."""
 
     @abstractmethod
-    def _prioritize(self, alpha: float) -> None: ...
+    def _prioritize(self, alpha: float) -> None:
+        """Switch priorities on, or raise an `ArgumentError` if they are on with another alpha."""
 
     @abstractmethod
-    def _semantics(self) -> Meaning: ...
+    def _semantics(self) -> Meaning:
+        """Return the `roles`, `ends` and `jumps` that the task was given."""
 
     @abstractmethod
-    def _set_semantics(self, wished: Meaning) -> None: ...
+    def _set_semantics(self, given: Meaning) -> None:
+        """Store those of the given `roles`, `ends` and `jumps` that the task does not have yet."""
 
     @abstractmethod
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Copies of (those that it was created with, its present ones)."""
+        """Return copies of the attrs that the task was created with, and of its current ones."""
 
     @abstractmethod
-    def _update_attrs(self, attrs: dict[str, Any]) -> None: ...
+    def _update_attrs(self, attrs: dict[str, Any]) -> None:
+        """Set these attrs, and keep the others."""
 
     @abstractmethod
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
-        """All are flat."""
+        """Label the episodes of these steps. `ids` and the arrays of the labels have one axis."""
 
     @abstractmethod
-    def _episodes(self, with_discarded: bool) -> dict[str, Array]: ...
+    def _episodes(self, with_discarded: bool) -> dict[str, Array]:
+        """Return the table of the episodes that have ended and are wholly stored."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """Its name in its buffer."""
+        """The task's name in its buffer."""
 
     @property
     @abstractmethod
@@ -71,13 +77,14 @@ class BaseTask(Selectable, Sink):
     @property
     @abstractmethod
     def capacity(self) -> int | None:
-        """The most steps that it keeps, or None if it keeps all."""
+        """The most steps that the task keeps, or None if it keeps all."""
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """Its attrs, as a read-only dict. `update_attrs` changes them, and `copy()` gives a plain dict."""
+        """The task's attrs, as a read-only dict. `update_attrs` changes them, and `copy()` is writable."""
+        _, current = self._first_and_current_attrs()
         advice = "task.attrs is read-only; store a value with task.update_attrs(name=value)"
-        return cast(dict[str, Any], freeze(self._first_and_current_attrs()[1], advice))
+        return cast(dict[str, Any], freeze(current, advice))
 
     @property
     @abstractmethod
@@ -86,7 +93,7 @@ class BaseTask(Selectable, Sink):
 
     @property
     def roles(self) -> dict[str, str | Path | None]:
-        """The name of the field or group that has each role, or None if none has.
+        """The name of the field or group that has each role. It is None for a role that no field has.
 
         The roles are "obs", "actions", "rewards", "next_obs", "terminals" and "truncations".
         """
@@ -95,12 +102,12 @@ class BaseTask(Selectable, Sink):
 
     @property
     def ends(self) -> Ends | None:
-        """Whether "any" or "all" of the agents' flags end an episode; None if it was not told."""
+        """Whether an episode ends when "any" agent is done or when "all" are. It is None unless given."""
         return self._semantics().ends
 
     @property
     def jumps(self) -> Jumps:
-        """Whether an episode is "cut" where `obs` is not the last `next_obs`, or jumps are "allow"ed."""
+        """Whether an `obs` that is not the last `next_obs` cuts the episode ("cut") or not ("allow")."""
         return self._semantics().jumps or "cut"
 
     def __len__(self) -> int:
@@ -134,10 +141,11 @@ class BaseTask(Selectable, Sink):
         """List the episodes that have ended and are wholly stored.
 
         Args:
-            all: List the discarded ones too, with a column "discarded".
+            all: Whether to list the discarded episodes too, with a column "discarded".
 
         Returns:
-            Arrays with an entry for each: "first_ids", "lengths", "returns", "terminated", and each label.
+            A dict of arrays with an entry for each episode: "first_ids", "lengths", "returns", "terminated",
+            and one for each label.
 
         Examples:
             >>> task.episodes()["lengths"][:3]
@@ -146,16 +154,18 @@ class BaseTask(Selectable, Sink):
         return self._episodes(checked_flag("all", all))
 
     def label(self, ids: ArrayLike, /, **labels: Any) -> None:
-        """Label episodes. It outlasts a kill once the call has returned, and a power cut once committed.
+        """Label episodes. A label survives a kill once the call has returned, and a power cut once committed.
 
-        A label is a column of `episodes()`: bools, numbers or text. Its first value fixes its kind, except
-        that whole numbers become floats beside those. An episode that lacks it shows `False`, NaN or `""`.
-        An open episode can be labelled. A label goes with its episode's first step; a discard holds until
-        the last step is evicted.
+        A label is a column of `episodes()` that holds bools, numbers or text. Its first value fixes its kind,
+        except that a label of whole numbers turns into floats when it is given a float. An episode that lacks
+        the label shows `False`, NaN or `""`.
+
+        An open episode can be labelled. A label is lost when its episode's first step is evicted, but a
+        discard holds until the last step is evicted.
 
         Args:
-            ids: Any step of each episode, in any shape. Evicted ids and -1 are skipped.
-            labels: Bools, numbers or text: one for each id, or one for all.
+            ids: The id of any step of each episode, in any shape. Evicted ids and -1 are skipped.
+            labels: The values of each label, by its name. Pass a value for each id, or one for all.
 
         Raises:
             ArgumentError: A value does not fit the ids, or is of another kind than its label's.
@@ -167,16 +177,17 @@ class BaseTask(Selectable, Sink):
             ['left', 'left', '']
         """
         ids, labels = copy_to_host(ids, labels)
-        self._label((steps := as_ids(ids)).ravel(), checked_labels(labels, steps.shape))
+        steps = as_ids(ids)
+        self._label(steps.ravel(), checked_labels(labels, steps.shape))
 
     def discard(self, ids: ArrayLike) -> None:
         """Leave episodes out of `len`, `read()`, `stats`, `episodes()`, every pick and every export.
 
-        It sets the label `discarded`, and `label(ids, discarded=False)` brings them back. They keep their
-        room, and `read(ids)` still gives their steps.
+        This sets the label `discarded`, so `label(ids, discarded=False)` brings them back. They keep their
+        space, and `read(ids)` still gives their steps.
 
         Args:
-            ids: As for `label`.
+            ids: The id of any step of each episode, in any shape. Evicted ids and -1 are skipped.
 
         Examples:
             >>> task.discard(15)
@@ -186,10 +197,15 @@ class BaseTask(Selectable, Sink):
         self.label(ids, discarded=True)
 
     def update_attrs(self, /, **attrs: Any) -> None:
-        """Set some `attrs`, as durably as a step. The task resumes with its first or its present ones.
+        """Set some attrs, and keep the others. They are stored as durably as a step.
+
+        When you reopen the task, pass either the attrs that you created it with or the updated ones.
+
+        Args:
+            attrs: The new values, by name.
 
         Raises:
-            ArgumentError: They are not JSON, or too large.
+            ArgumentError: The values are not JSON data, or are too large.
 
         Examples:
             >>> task.update_attrs(stage=2)
@@ -205,8 +221,9 @@ class BaseTask(Selectable, Sink):
         Readers see all the given fields of a step change at once, and a kill leaves no step half updated.
 
         Args:
-            ids: The steps, in any shape. Evicted ids and -1 are skipped.
-            values, more: An (*ids.shape, *shape) array for each field, as a mapping or as keywords.
+            ids: The steps' ids, in any shape. Evicted ids and -1 are skipped.
+            values: A mapping with an (*ids.shape, *shape) array for each field to overwrite.
+            more: The same arrays as keywords.
 
         Raises:
             ArgumentError: A field is not mutable, or its values do not fit it.
@@ -220,7 +237,9 @@ class BaseTask(Selectable, Sink):
         self._update(as_ids(ids), flatten(values))
 
     def prioritize(self, alpha: float = 0.6) -> None:
-        """Switch priorities on, for `Prioritized`. Stored steps start at 1; calling it again does nothing.
+        """Switch priorities on, so that `Prioritized` can draw from the task.
+
+        The stored steps start with a priority of 1. Calling it again does nothing.
 
         Args:
             alpha: A step is drawn in proportion to `priority ** alpha`.

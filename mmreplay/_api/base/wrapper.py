@@ -1,6 +1,6 @@
-"""A source that stands for another, and changes only how its batches are made."""
+"""`SourceWrapper`: a source that passes its calls on to another, and changes how batches are made."""
 
-# These are the private members that `Source` and `Sink` declare, passed on.
+# A wrapper passes on the private methods that `Source` and `Sink` declare.
 # ruff: noqa: SLF001
 
 from abc import abstractmethod
@@ -27,23 +27,29 @@ from mmreplay.errors import ArgumentError
 
 
 class SourceWrapper(Source, Sink):
-    """It has the calls of both a task and a buffer, and refuses those that its source lacks."""
+    """The base class of `OnDevice`. A subclass changes each request before the draw, and each batch after it.
+
+    A wrapper has the calls of both a task and a buffer, and refuses those that its source lacks.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
 
     @abstractmethod
-    def _prepare_request(self, request: SampleRequest) -> SampleRequest: ...
+    def _prepare_request(self, request: SampleRequest) -> SampleRequest:
+        """Return the request that the source is to draw with."""
 
     @abstractmethod
-    def _finish_batch(self, batch: Batch) -> Batch: ...
+    def _finish_batch(self, batch: Batch) -> Batch:
+        """Turn a batch from the source into the one that the caller gets."""
 
     @property
     def source(self) -> Any:
-        """The task or buffer behind it, which has all other calls."""
+        """The wrapped task, buffer, selection or mix. Use it for the calls that the wrapper lacks."""
         return self._source
 
     def _task(self, call: str) -> BaseTask:
+        """Return the source if it is a task. Otherwise raise an error that names `call`."""
         if not isinstance(self._source, BaseTask):
             raise ArgumentError(
                 f"{call} is for one task, and the source is {self._source!r}; call it on a task"
@@ -51,12 +57,8 @@ class SourceWrapper(Source, Sink):
         return self._source
 
     def _selectable(self, call: str) -> Selectable:
+        """Return the source if it is a task or a selection. Otherwise raise an error that names `call`."""
         return self._source if isinstance(self._source, Selectable) else self._task(call)
-
-    def _buffer(self, call: str) -> BaseBuffer[Any]:
-        if not isinstance(self._source, BaseBuffer):
-            raise ArgumentError(f"{call} shares a batch among tasks; pass the buffer as the source")
-        return self._source
 
     # Reading
 
@@ -89,18 +91,19 @@ class SourceWrapper(Source, Sink):
         pick: Pick | None = None,
         fields: FieldNames = None,
     ) -> Batch:
-        """Draw what a buffer's `sample_tasks` would, with its `tasks`, `n`, `view`, `pick` and `fields`."""
+        """Draw `n` rows from each of several tasks, as `Buffer.sample_tasks` does."""
         request = self._prepare_request(SampleRequest(self._random, view, pick, fields))
-        return self._finish_batch(self._buffer("sample_tasks")._draw_tasks(request, tasks, n))
+        if not isinstance(self._source, BaseBuffer):
+            raise ArgumentError("sample_tasks shares a batch among tasks; pass the buffer as the source")
+        return self._finish_batch(self._source._draw_tasks(request, tasks, n))
 
     def read(
         self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
     ) -> Batch:
-        """Return the batch that a task's `read` would, with its `ids`, `view` and `fields`."""
-        request = self._prepare_request(SampleRequest(self._random, view, None, fields))
-        return self._finish_batch(
-            self._selectable("read")._read(request, None if ids is None else as_ids(ids))
-        )
+        """Return the steps with the given ids, or all steps, as `Task.read` does."""
+        request = self._prepare_request(SampleRequest(self._random, view, fields=fields))
+        batch = self._selectable("read")._read(request, None if ids is None else as_ids(ids))
+        return self._finish_batch(batch)
 
     def __len__(self) -> int:
         return len(self._selectable("len"))
@@ -111,19 +114,19 @@ class SourceWrapper(Source, Sink):
     # Writing
 
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:
-        """Set the `priorities` of the steps in a `batch`; for a task, its ids are enough."""
+        """Set the priorities of the steps in a batch. If the source is a task, the batch's ids are enough."""
         self._source.update_priorities(batch, priorities)
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Overwrite mutable fields of the steps `ids` with `values` or `more`, as a task's `update` does."""
+        """Overwrite mutable fields of stored steps, as `Task.update` does."""
         self._task("update").update(ids, values, **more)
 
     def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> Any:
-        """Store one `step`, given as a mapping or as keyword `values`, in the task's own stream."""
+        """Store one step in the task's own stream, as `Task.add` does."""
         return self._task("add").add(step, **values)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
-        """Store consecutive `steps`, given as a mapping or as keyword `values`, in the task's own stream."""
+        """Store consecutive steps in the task's own stream, as `Task.extend` does."""
         return self._task("extend").extend(steps, **values)
 
     def end_episode(self) -> None:
@@ -131,7 +134,7 @@ class SourceWrapper(Source, Sink):
         self._task("end_episode").end_episode()
 
     def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False, **options: Any) -> BaseWriter:
-        """Return the task's `writer` for that `num_envs`, `cut_on_jump` and other `options`."""
+        """Return a writer for the task. The arguments are those of the task's own `writer`."""
         return self._task("writer").writer(num_envs, cut_on_jump=cut_on_jump, **options)
 
     def _known_fields(self) -> Mapping[Path, Field]:
