@@ -178,9 +178,9 @@ def tfrecords(scratch: Path) -> Target:
 
     def parse(content: bytes) -> None:
         with refusals(), reading_as("input", "a record"):
-            tfrecord_files.example(memoryview(content))
+            tfrecord_files.parse_example(memoryview(content))
         with refusals(), reading_as("input", "records"):
-            list(tfrecord_files.records(io.BytesIO(content), len(content)))
+            list(tfrecord_files.read_records(io.BytesIO(content), len(content)))
 
     return [field(1, b"".join(entries))], parse
 

@@ -1,9 +1,12 @@
-"""Tables in Parquet and Arrow files, read a few rows at a time."""
+"""Reading the tables in Parquet and Arrow files, a few rows at a time.
+
+A *page* is a run of one column's rows as an Arrow array, together with the number of its first row.
+"""
 
 import io
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, Any
 
@@ -22,6 +25,7 @@ from mmreplay.formats._containers.columns import (
     NotAColumn,
     NullableColumn,
     object_dtype_for,
+    text_column,
 )
 from mmreplay.formats._containers.scratch import ScratchFolder
 
@@ -30,211 +34,247 @@ with needing("pyarrow", "Parquet, Arrow or a table of text"):
     from pyarrow import parquet
 
 MAX_COLUMNS = 20_000
+_MAX_PAGE_ROWS = 1 << 16
 
-_Read = Callable[[int, int], Any]
+_Pages = Iterator[tuple[int, Any]]
+_ReadRows = Callable[[int, int], Any]  # It returns a column's rows from start to stop as an Arrow array.
 
 
 class ArrowTable(DataTable):
-    """Structs nest, lists become axes, and bytes become a column of objects."""
+    """An Arrow table as a tree. Structs nest, lists become axes, and bytes become a column of objects."""
 
-    def __init__(self, columns: list[tuple[Any, _Read]], count: int, where: str, depth: int = 0) -> None:
+    def __init__(
+        self, columns: Sequence[tuple[Any, _ReadRows]], count: int, where: str, depth: int = 0
+    ) -> None:
+        """`columns` has each column's Arrow field and the function that reads it. `count` counts the rows."""
         if len(columns) > MAX_COLUMNS or depth > MAX_DEPTH:
             raise FormatError(f"{where} has over {MAX_COLUMNS} columns, or is nested over {MAX_DEPTH} deep")
-        super().__init__({field.name: _node(field, count, read, where, depth) for field, read in columns})
+        super().__init__({field.name: _as_node(field, count, read, where, depth) for field, read in columns})
         if len(self) < len(columns):
             raise FormatError(f"{where} has two columns of one name")
         self.count, self._where, self._depth = count, where, depth
         self._columns = {field.name: (field, read) for field, read in columns}
 
     def list_lengths(self, name: str) -> Ids | None:
-        """Of each row's list. None if it is no column of lists."""
+        """Return the length of the list in each row of a column, or None if it is no column of lists."""
         if name not in self._columns or not _is_list(self._columns[name][0].type):
             return None
-        pages = _pages(self._columns[name][1], self.count)
+        pages = _growing_pages(self._columns[name][1], self.count)
         return np.concatenate([[0], *(page.value_lengths().fill_null(0) for _, page in pages)])[1:]
 
     def row(self, number: int) -> DataTable:
-        """One row, whose lists are the columns."""
-        tree, where = DataTable(), f"{self._where}, row {number + 1}"
+        """Return one row as a table of its own, in which each of the row's lists is a column."""
+        table = DataTable()
+        where = f"{self._where}, row {number + 1}"
         for name, (field, read) in self._columns.items():
-            if isinstance(inner := self.get(name), ArrowTable):
-                tree[name] = inner.row(number)
+            node = self.get(name)
+            if isinstance(node, ArrowTable):
+                table[name] = node.row(number)
             elif _is_list(field.type):
                 items = read(number, number + 1).flatten()
-                tree[name] = _node(
-                    pa.field(name, items.type), len(items), partial(_sliced, items), where, self._depth + 1
-                )
+                item_field = pa.field(name, items.type)
+                table[name] = _as_node(item_field, len(items), partial(_slice, items), where, self._depth + 1)
             else:
-                tree[name] = read(number, number + 1)[0].as_py()
-        return tree
+                table[name] = read(number, number + 1)[0].as_py()
+        return table
 
     def ragged(self, name: str) -> LazyColumn:
-        """Of a column whose lists have items of one fixed size."""
+        """Return a column of lists as a ragged column. The lists' items must have a fixed size."""
         field, read = self._columns[name]
-        kind, shape = field.type.value_type, list[int]()
-        while _is_list(kind):
-            kind, shape = kind.value_type, [*shape, kind.list_size]
+        item_type = field.type.value_type
+        item_shape: tuple[int, ...] = ()
+        while _is_list(item_type):
+            item_shape += (item_type.list_size,)
+            item_type = item_type.value_type
 
-        def cells(start: int, stop: int) -> Array:
+        def read_ragged(start: int, stop: int) -> Array:
             values = read(start, stop)
-            items = _array(values.flatten(), tuple(shape))
+            items = _to_numpy(values.flatten(), item_shape)
             return object_array(np.split(items, np.cumsum(values.value_lengths())[:-1]))
 
-        return LazyColumn(
-            (self.count,), object_dtype_for(Field((None, *shape), kind.to_pandas_dtype())), cells
-        )
+        dtype = object_dtype_for(Field((None, *item_shape), item_type.to_pandas_dtype()))
+        return LazyColumn((self.count,), dtype, read_ragged)
 
 
-def open_tree(file: IO[bytes], kind: str, where: str, scratch: ScratchFolder) -> ArrowTable:
-    if kind == "Parquet":
-        return _parquet(file, where)
-    is_large = file.seek(0, os.SEEK_END) > 4 * BLOCK_BYTES
-    file.seek(0)
-    opened = pa.ipc.open_file(file) if kind == "Arrow" else pa.ipc.open_stream(file)
-    batches = map(opened.get_batch, range(opened.num_record_batches)) if kind == "Arrow" else opened
-    if not is_large:
-        whole = pa.Table.from_batches(batches, opened.schema)
-        pages = (lambda _, own=column: iter([(0, own.combine_chunks())]) for column in whole.columns)
-        return _table(whole.schema, pages, len(whole), where)
-    # Parquet can be read a column at a time. It holds no struct without parts.
-    names = [field.name for field in opened.schema if "struct<>" not in str(field.type)]
-    schema = opened.schema.empty_table().select(names).schema
-    with parquet.ParquetWriter(
-        path := scratch.path(), schema, compression="none", use_dictionary=False
-    ) as writer:
-        for batch in batches:
-            writer.write_batch(batch.select(names))
-    return _parquet(path, where)
-
-
-def _parquet(file: IO[bytes] | str, where: str) -> ArrowTable:
-    reader = parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-    groups = [reader.metadata.row_group(i) for i in range(reader.num_row_groups)]
-    edges = np.cumsum([0, *(group.num_rows for group in groups)])
-    # By their number too, since values that repeat take next to no room in the file.
-    values = sum(group.column(i).num_values for group in groups[:1] for i in range(group.num_columns))
-    row_bytes = max(8 * values, groups[0].total_byte_size) / max(edges[1], 1) if groups else 1
-    rows = int(min(max(BLOCK_BYTES // max(row_bytes, 1), 1), 1 << 16))
-
-    def pages(name: str, start: int) -> Iterator[tuple[int, Any]]:
-        for group in range(int(edges.searchsorted(start, "right")) - 1, len(groups)):
-            first = int(edges[group])
-            for batch in reader.iter_batches(rows, [group], [name], use_threads=False):
-                yield first, batch[name]
-                first += len(batch)
-
-    schema = reader.schema_arrow
-    return _table(schema, (partial(pages, field.name) for field in schema), int(edges[-1]), where)
-
-
-def _table(schema: Any, pages: Iterable[Any], count: int, where: str) -> ArrowTable:
-    table = ArrowTable(
-        [(field, _Forward(own).read) for field, own in zip(schema, pages, strict=True)], count, where
-    )
-    table.attrs = {
-        key.decode("latin-1"): text.decode("latin-1") for key, text in (schema.metadata or {}).items()
-    }
-    return table
-
-
-def unpacked_lz4(content: bytes) -> IO[bytes]:
+def open_lz4(content: bytes) -> IO[bytes]:
+    """Return a file that gives the decompressed content of an LZ4 frame."""
     return io.BufferedReader(pa.input_stream(pa.py_buffer(content), compression="lz4"))
 
 
-class _Forward:
-    """Over pages that come in order. It keeps those that were last needed, and one before them."""
+# Opening files
 
-    def __init__(self, pages_from: Callable[[int], Iterator[tuple[int, Any]]]) -> None:
+
+def open_tree(file: IO[bytes], kind: str, where: str, scratch: ScratchFolder) -> ArrowTable:
+    """Open a file of the kind "Parquet", "Arrow" or "an Arrow stream"."""
+    if kind == "Parquet":
+        return _open_parquet(file, where)
+    is_large = file.seek(0, os.SEEK_END) > 4 * BLOCK_BYTES
+    file.seek(0)
+    reader = pa.ipc.open_file(file) if kind == "Arrow" else pa.ipc.open_stream(file)
+    batches = map(reader.get_batch, range(reader.num_record_batches)) if kind == "Arrow" else reader
+    if not is_large:
+        whole = pa.Table.from_batches(batches, reader.schema)
+
+        def one_page(index: int, start: int) -> _Pages:
+            yield 0, whole.column(index).combine_chunks()
+
+        return _table_of_pages(whole.schema, one_page, len(whole), where)
+    # A large file is copied to Parquet, which can be read a column at a time but holds no empty struct.
+    names = [field.name for field in reader.schema if "struct<>" not in str(field.type)]
+    schema = reader.schema.empty_table().select(names).schema
+    path = scratch.path()
+    with parquet.ParquetWriter(path, schema, compression="none", use_dictionary=False) as writer:
+        for batch in batches:
+            writer.write_batch(batch.select(names))
+    return _open_parquet(path, where)
+
+
+def _open_parquet(file: IO[bytes] | str, where: str) -> ArrowTable:
+    reader = parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+    groups = [reader.metadata.row_group(i) for i in range(reader.num_row_groups)]
+    edges = np.cumsum([0, *(group.num_rows for group in groups)])
+    # A row's size is estimated from the number of values too, since values that repeat take next to no room.
+    value_count = sum(group.column(i).num_values for group in groups[:1] for i in range(group.num_columns))
+    row_bytes = max(8 * value_count, groups[0].total_byte_size) / max(edges[1], 1) if groups else 1
+    page_rows = int(min(max(BLOCK_BYTES // max(row_bytes, 1), 1), _MAX_PAGE_ROWS))
+    schema = reader.schema_arrow
+
+    def pages_from(index: int, start: int) -> _Pages:
+        name = schema.field(index).name
+        for group in range(int(edges.searchsorted(start, "right")) - 1, len(groups)):
+            first = int(edges[group])
+            for batch in reader.iter_batches(page_rows, [group], [name], use_threads=False):
+                yield first, batch[name]
+                first += len(batch)
+
+    return _table_of_pages(schema, pages_from, int(edges[-1]), where)
+
+
+def _table_of_pages(
+    schema: Any, pages_from: Callable[[int, int], _Pages], count: int, where: str
+) -> ArrowTable:
+    """Return a table. `pages_from(index, start)` yields a column's pages, from row `start` or earlier."""
+    columns = [(field, _PageReader(partial(pages_from, i)).read) for i, field in enumerate(schema)]
+    table = ArrowTable(columns, count, where)
+    metadata = schema.metadata or {}
+    table.attrs = {key.decode("latin-1"): text.decode("latin-1") for key, text in metadata.items()}
+    return table
+
+
+class _PageReader:
+    """Reads any rows of a column whose pages only come in order.
+
+    It caches the pages that it needed last, and one before them. For earlier rows, it has to start again.
+    """
+
+    def __init__(self, pages_from: Callable[[int], _Pages]) -> None:
         self._pages_from = pages_from
-        self._pages: Iterator[tuple[int, Any]] = iter(())
-        self._kept: list[tuple[int, Any]] = []
+        self._pages: _Pages = iter(())
+        self._cached: list[tuple[int, Any]] = []
 
     def read(self, start: int, stop: int) -> Any:
-        kept = self._kept
-        if not kept or start < kept[0][0]:
-            self._pages, kept[:] = self._pages_from(start), []
-        while not kept or kept[-1][0] + len(kept[-1][1]) < stop:
-            if (page := next(self._pages, None)) is None:
+        cached = self._cached
+        if not cached or start < cached[0][0]:
+            self._pages = self._pages_from(start)
+            cached.clear()
+        while not cached or cached[-1][0] + len(cached[-1][1]) < stop:
+            page = next(self._pages, None)
+            if page is None:
                 raise EOFError("a column ends early")
-            kept.append(page)
-            while len(kept) > 2 and kept[2][0] <= start:
-                del kept[0]
+            cached.append(page)
+            while len(cached) > 2 and cached[2][0] <= start:
+                del cached[0]
         pieces = [
-            page[max(start - first, 0) : stop - first]
-            for first, page in kept
-            if first < stop and first + len(page) > start
+            rows[max(start - first, 0) : stop - first]
+            for first, rows in cached
+            if first < stop and first + len(rows) > start
         ]
-        values = pa.concat_arrays(pieces) if pieces[1:] else pieces[0]
+        values = pa.concat_arrays(pieces) if len(pieces) > 1 else pieces[0]
         values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
-        return getattr(values, "storage", values)  # Of an extension type.
+        return getattr(values, "storage", values)  # An extension type has its values in `storage`.
 
 
-def _sliced(values: Any, start: int, stop: int) -> Any:
+def _slice(values: Any, start: int, stop: int) -> Any:
     return values[start:stop]
 
 
-def _pages(read: _Read, count: int) -> Iterator[tuple[int, Any]]:
-    """They grow, since the first row mostly tells what is wanted."""
+def _growing_pages(read: _ReadRows, count: int) -> _Pages:
+    """Yield a whole column in pages that begin small, since the first row is often all that is needed."""
     first, rows = 0, 1
     while first < count:
-        yield first, (page := read(first, min(first + rows, count)))
-        first, rows = first + rows, min(2 * rows, max(BLOCK_BYTES * rows // max(page.nbytes, 1), 1), 1 << 16)
+        page = read(first, min(first + rows, count))
+        yield first, page
+        first += rows
+        rows = min(2 * rows, max(BLOCK_BYTES * rows // max(page.nbytes, 1), 1), _MAX_PAGE_ROWS)
 
 
-def _bare(kind: Any) -> Any:
-    return kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+# From Arrow's types to columns
 
 
-def _is_list(kind: Any) -> bool:
-    return isinstance(_bare(kind), (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
+def _plain_type(arrow_type: Any) -> Any:
+    """Return the type of the values behind a dictionary type or an extension type."""
+    if pa.types.is_dictionary(arrow_type):
+        return arrow_type.value_type
+    return getattr(arrow_type, "storage_type", arrow_type)
 
 
-def _node(field: Any, count: int, read: _Read, where: str, depth: int) -> Any:
-    kind, axes = _bare(field.type), 0
+def _is_list(arrow_type: Any) -> bool:
+    return isinstance(_plain_type(arrow_type), (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
+
+
+def _as_node(field: Any, count: int, read: _ReadRows, where: str, depth: int) -> Any:
+    """Return what stands for an Arrow column in a tree: a table, a column or `NotAColumn`."""
     if not count:
         return NotAColumn("no rows")
+    kind = _plain_type(field.type)
     if pa.types.is_struct(kind):
         parts = [(part, lambda a, b, i=i: read(a, b).flatten()[i]) for i, part in enumerate(kind)]
-        return ArrowTable(parts, count, where, depth + 1)  # type: ignore[arg-type]
+        return ArrowTable(parts, count, where, depth + 1)
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return LazyColumn((count,), np.dtype(object), lambda a, b: read(a, b).to_numpy(zero_copy_only=False))
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        text = LazyColumn(
-            (count,),
-            object_dtype_for(Field((), str)),
-            lambda a, b: read(a, b).fill_null("").to_numpy(zero_copy_only=False),
-        )
+        text = text_column(count, lambda a, b: read(a, b).fill_null("").to_numpy(zero_copy_only=False))
         return NotAColumn("not numbers", text)
+    axes = 0
     while _is_list(kind):
-        kind, axes = _bare(_bare(kind).value_type), axes + 1
+        kind = _plain_type(_plain_type(kind).value_type)
+        axes += 1
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return NotAColumn("its lists hold text, or numbers in quotes")
     if not (pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return NotAColumn("it is empty" if pa.types.is_null(kind) else "not numbers")
-    if (shape := _row_shape(read, count, axes) if axes else ()) is None:
+    list_shape = _first_list_shape(read, count, axes) if axes else ()
+    if list_shape is None:
         return NotAColumn("it is empty")
-    # Minari flattens the arrays in its infos, and notes their shape.
-    noted = tuple(int(size) for size in (field.metadata or {}).get(b"shape", b"0").split(b",") if size)
-    given = noted if math.prod(noted) == math.prod(shape) else shape
-    dtype = np.dtype(kind.to_pandas_dtype())
+    return _numeric_column(field, count, read, where, list_shape, np.dtype(kind.to_pandas_dtype()))
 
-    def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
-        values, gaps = read(start, stop), np.zeros(stop - start, bool)
+
+def _numeric_column(
+    field: Any, count: int, read: _ReadRows, where: str, list_shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NullableColumn:
+    """Return a column of numbers, in each row of which the nested lists must have the shape `list_shape`."""
+    # Minari flattens the arrays in its infos, and states their shape in the field's metadata.
+    stated = tuple(int(size) for size in (field.metadata or {}).get(b"shape", b"0").split(b",") if size)
+    row_shape = stated if math.prod(stated) == math.prod(list_shape) else list_shape
+
+    def read_with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
+        values = read(start, stop)
         try:
-            return _array(values, shape).reshape(-1, *given), gaps
+            return _to_numpy(values, list_shape).reshape(-1, *row_shape), np.zeros(stop - start, bool)
         except ValueError:
-            gaps, is_uneven = _faults(values, shape)
+            gaps, is_uneven = _find_faulty_rows(values, list_shape)
         if is_uneven.any():
             raise FormatError(
                 f"the list in row {start + is_uneven.argmax() + 1} of the column {field.name!r} in {where} "
-                f"does not have the shape {shape} of the first; to leave the column out: --map {field.name}="
+                f"does not have the shape {list_shape} of the first; to leave the column out: --map "
+                f"{field.name}="
             )
-        array = np.zeros((stop - start, *given), dtype)
-        array[~gaps] = _array(values.filter(pa.array(~gaps)), shape).reshape(-1, *given)
+        array = np.zeros((stop - start, *row_shape), dtype)
+        array[~gaps] = _to_numpy(values.filter(pa.array(~gaps)), list_shape).reshape(-1, *row_shape)
         return array, gaps
 
-    def whole(start: int, stop: int) -> Array:
-        array, gaps = with_gaps(start, stop)
+    def read_without_gaps(start: int, stop: int) -> Array:
+        array, gaps = read_with_gaps(start, stop)
         if gaps.any():
             raise FormatError(
                 f"the column {field.name!r} in {where} is empty in row {start + gaps.argmax() + 1}; fill it "
@@ -242,22 +282,26 @@ def _node(field: Any, count: int, read: _Read, where: str, depth: int) -> Any:
             )
         return array
 
-    return NullableColumn((count, *given), dtype, whole, with_gaps)
+    return NullableColumn((count, *row_shape), dtype, read_without_gaps, read_with_gaps)
 
 
-def _row_shape(read: _Read, count: int, axes: int) -> tuple[int, ...] | None:
-    """That of the first row which is not empty."""
-    for _, values in _pages(read, count):
+def _first_list_shape(read: _ReadRows, count: int, axes: int) -> tuple[int, ...] | None:
+    """Return the shape of the nested lists in the first row that is not empty, or None if all rows are."""
+    for _, values in _growing_pages(read, count):
         shape: list[int] = []
-        while len(shape) < axes and (size := next(filter(None, values.value_lengths().to_pylist()), 0)):
+        for _ in range(axes):
+            size = next(filter(None, values.value_lengths().to_pylist()), 0)
+            if not size:
+                break
             shape.append(size)
             values = values.flatten()[:size]
-        if len(shape) == axes:
+        else:
             return tuple(shape)
     return None
 
 
-def _array(values: Any, shape: tuple[int, ...]) -> Array:
+def _to_numpy(values: Any, shape: tuple[int, ...]) -> Array:
+    """Convert rows of nested lists to an array. Raise `ValueError` if one is empty or of another shape."""
     for size in shape:
         if values.null_count or (values.value_lengths().to_numpy() != size).any():
             raise ValueError("the rows of a column differ in length")
@@ -268,12 +312,14 @@ def _array(values: Any, shape: tuple[int, ...]) -> Array:
     return array.reshape(-1, *shape)
 
 
-def _faults(values: Any, shape: tuple[int, ...]) -> tuple[Mask, Mask]:
-    """The rows that have something empty, and those that have a list of another length."""
-    owners, (gaps, is_uneven) = np.arange(len(values)), np.zeros((2, len(values)), bool)
+def _find_faulty_rows(values: Any, shape: tuple[int, ...]) -> tuple[Mask, Mask]:
+    """Return a mask of the rows that have something empty, and one of those with a list of another length."""
+    gaps, is_uneven = np.zeros((2, len(values)), bool)
+    owners = np.arange(len(values))  # This is the row that each of `values` belongs to.
     for size in shape:
         lengths = values.value_lengths().fill_null(0).to_numpy()
-        gaps[owners[lengths == 0]] = is_uneven[owners[(lengths != size) & (lengths != 0)]] = True
+        gaps[owners[lengths == 0]] = True
+        is_uneven[owners[(lengths != size) & (lengths != 0)]] = True
         owners, values = np.repeat(owners, lengths), values.flatten()
     gaps[owners[values.is_null().to_numpy(zero_copy_only=False)]] = True
     return gaps, is_uneven

@@ -1,4 +1,7 @@
-"""Arrays that are read a few rows at a time."""
+"""Columns: arrays that are read a few rows at a time, so that a data set need not fit in memory.
+
+Most functions here return a new column that reads from another one, and read nothing until that is sliced.
+"""
 
 import math
 import re
@@ -13,21 +16,28 @@ from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import MAX_DEPTH, Path
 
-BLOCK_BYTES = 8 << 20
-_NUMBERS = re.compile(
+BLOCK_BYTES = 8 << 20  # About this much of a column is read at a time.
+# This matches text that spells a number, a bool or a list of numbers.
+_NUMERIC_TEXT = re.compile(
     r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
 )
-_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote it only at the time limit.
+_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,[\de+-]+", re.I)
+_VALUES_IF_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote this key only at the time limit.
 
 
 class DataColumn(Protocol):
-    """An ndarray is one, and so are the arrays of h5py and zarr."""
+    """An array whose first axis is its rows. NumPy's arrays are columns, and so are h5py's and zarr's."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The number of rows, followed by the shape of one row."""
+
     @property
-    def dtype(self) -> np.dtype[Any]: ...
-    def __getitem__(self, take_rows: slice, /) -> Any: ...
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the values. See `object_dtype_for` for text, ragged values and image files."""
+
+    def __getitem__(self, rows: slice, /) -> Any:
+        """Read consecutive rows, and return them as an array."""
 
 
 DataColumns = dict[Path, DataColumn]
@@ -35,12 +45,14 @@ DataColumns = dict[Path, DataColumn]
 
 @dataclass(frozen=True)
 class LazyColumn:
+    """A column whose rows come from `read(start, stop)`, which is never called for an empty range."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
 
-    def __getitem__(self, take_rows: slice) -> Array:
-        start, stop, _ = take_rows.indices(self.shape[0])
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
         if start >= stop:
             return np.empty((0, *self.shape[1:]), self.dtype)
         return self.read(start, stop).reshape(stop - start, *self.shape[1:])
@@ -51,76 +63,95 @@ class LazyColumn:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(self[:], dtype)
 
+    def with_row_shape(self, shape: Sequence[int]) -> "LazyColumn":
+        """Return a column of the same values, in which each row has that shape."""
+        return LazyColumn((len(self), *shape), self.dtype, self.read)
+
 
 @dataclass(frozen=True)
 class NullableColumn(LazyColumn):
-    """A column of a table. `read` refuses an empty cell; `with_gaps` gives zeros, and says in which rows."""
+    """A column of a table, in which cells may be empty.
+
+    `read` refuses an empty cell. `with_gaps(start, stop)` returns the rows with zeros for the empty ones, and
+    a mask of the rows that were empty.
+    """
 
     with_gaps: Callable[[int, int], tuple[Array, Mask]]
 
 
 @dataclass(frozen=True)
 class IncompleteColumn(LazyColumn):
-    """An array that lacks parts. They may be lost, or its writer may have left out what is all zeros."""
+    """An array that lacks chunks. They may be lost, or its writer may have left out chunks of zeros."""
 
-    lack: str
+    lack: str  # This says what is missing, in words that follow the array's name in a message.
 
 
 class DataTable(dict[str, Any]):
-    """Columns by their headings."""
+    """The columns of a table by their headings. `attrs` holds the metadata of the table's file."""
 
     attrs: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class NotAColumn:
-    """Stands in a tree for what cannot be a column."""
+    """Stands in a tree for a value that cannot be read as a column of numbers, and says why."""
 
     reason: str
-    text: "DataColumn | None" = None  # If it is text, which only some formats take.
+    text: "DataColumn | None" = None  # If the value is text, which only some formats import, this reads it.
 
     def explain(self) -> str:
-        """It reads the text, to name a cell that keeps it from being numbers."""
-        for first, block in iter_blocks(self.text) if self.text is not None else ():
-            for row, cell in enumerate(block[:, 0], first + 1):
-                if cell and not _NUMBERS.fullmatch(cell):
-                    hint = "; is that a decimal comma?" * bool(
-                        re.fullmatch(r"[-+]?[\d.]+,[\de+-]+", cell, re.I)
-                    )
-                    return f"row {row} holds the text {cell[:40]!r}{hint}"
+        """Return the reason. For text, read it to name the first cell that does not spell a number."""
+        if self.text is not None:
+            for first, block in iter_blocks(self.text):
+                for row, cell in enumerate(block[:, 0], first + 1):
+                    if cell and not _NUMERIC_TEXT.fullmatch(cell):
+                        hint = "; is that a decimal comma?" if _DECIMAL_COMMA.fullmatch(cell) else ""
+                        return f"row {row} holds the text {cell[:40]!r}{hint}"
         return self.reason
 
 
 def is_numeric(value: Any) -> bool:
+    """Return whether a value is a column of numbers or bools. A scalar is not."""
     return bool(getattr(value, "shape", None)) and value.dtype.kind in "biufc"
 
 
+# Columns of text and ragged values
+
+
 def object_dtype_for(field: Field) -> np.dtype[Any]:
-    """Of a column with an object a row: text, a ragged value or an image file. It names their field."""
+    """Return the dtype of a column that has one object in each row: text, a ragged value or an image file.
+
+    The dtype carries the field that will store those objects, and `field_of` returns it.
+    """
     return np.dtype(object, metadata={"field": field})
 
 
 def field_of(column: Any) -> Field | None:
-    return (getattr(getattr(column, "dtype", None), "metadata", None) or {}).get("field")
+    """Return the field that a column's dtype carries, or None if it carries none."""
+    metadata = getattr(getattr(column, "dtype", None), "metadata", None) or {}
+    return metadata.get("field")
+
+
+def text_column(count: int, read: Callable[[int, int], Array]) -> LazyColumn:
+    """Return a column of `count` strings, which `read(start, stop)` gives as an array of objects."""
+    return LazyColumn((count,), object_dtype_for(Field((), str)), read)
 
 
 def as_text(column: Any) -> DataColumn | None:
-    """None unless it is one."""
+    """Return a library's array of strings as a column of text. Return None for anything else."""
     if len(getattr(column, "shape", ())) != 1:
         return None
-    if hasattr(column, "asstr") and (column.dtype.metadata or {}).get("vlen") in (str, bytes):  # HDF5's.
-        strings = column.asstr()
+    if hasattr(column, "asstr") and (column.dtype.metadata or {}).get("vlen") in (str, bytes):
+        strings = column.asstr()  # These are HDF5's strings.
     elif column.dtype.kind in "UT" or field_of(column) == Field((), str):
         strings = column
     else:
         return None
-    return LazyColumn(
-        column.shape, object_dtype_for(Field((), str)), lambda a, b: np.asarray(strings[a:b]).astype(object)
-    )
+    return text_column(column.shape[0], lambda start, stop: np.asarray(strings[start:stop]).astype(object))
 
 
 def as_ragged(values: DataColumn, lengths: DataColumn) -> DataColumn:
-    """From all rows' items end to end, and how many each row has."""
+    """Return a ragged column. `values` has all rows' items end to end, and `lengths` each row's number."""
     edges = np.concatenate([[0], np.cumsum(lengths[:])])
     if edges.dtype.kind != "i" or (np.diff(edges) < 0).any() or edges[-1] != values.shape[0]:
         raise ValueError("the lengths of a ragged array do not add up to its values")
@@ -129,26 +160,29 @@ def as_ragged(values: DataColumn, lengths: DataColumn) -> DataColumn:
         items = np.asarray(values[int(edges[start]) : int(edges[stop])])
         return object_array(np.split(items, edges[start + 1 : stop] - edges[start]))
 
-    return LazyColumn(
-        (len(edges) - 1,), object_dtype_for(Field((None, *values.shape[1:]), values.dtype)), read
-    )
+    field = Field((None, *values.shape[1:]), values.dtype)
+    return LazyColumn((len(edges) - 1,), object_dtype_for(field), read)
 
 
 def decode_utf8(ragged: DataColumn) -> DataColumn:
-    """The text that a column of ragged bytes holds."""
+    """Return the column of text that a ragged column of bytes holds."""
 
     def read(start: int, stop: int) -> Array:
-        return object_array([cell.tobytes().decode() for cell in ragged[start:stop]])
+        return object_array([row.tobytes().decode() for row in ragged[start:stop]])
 
-    return LazyColumn(ragged.shape, object_dtype_for(Field((), str)), read)
+    return text_column(ragged.shape[0], read)
+
+
+# Reading and rearranging rows
 
 
 def row_bytes(column: DataColumn) -> int:
+    """Return the size of one row in memory."""
     return math.prod(column.shape[1:]) * column.dtype.itemsize
 
 
 def iter_blocks(column: DataColumn, start: int = 0) -> Iterator[tuple[int, Array]]:
-    """(first row, the rows with one axis for all their elements)."""
+    """Read a column from row `start` on. Yield each block's first row, and the block with its rows flat."""
     step = max(BLOCK_BYTES // max(row_bytes(column), 1), 1)
     for first in range(start, column.shape[0], step):
         block = column[first : first + step]
@@ -156,12 +190,13 @@ def iter_blocks(column: DataColumn, start: int = 0) -> Iterator[tuple[int, Array
 
 
 def take_rows(column: DataColumn, ids: range | Ids) -> DataColumn:
-    """Those rows, in that order."""
+    """Return a column of the rows with those numbers, in that order."""
 
     def read(start: int, stop: int) -> Array:
         wanted = ids[start:stop]
         if isinstance(wanted, range):
             return np.asarray(column[wanted.start : wanted.stop])
+        # Rows that ascend with only small gaps are read as one slice.
         gaps = np.diff(wanted)
         runs = np.split(wanted, np.flatnonzero((gaps < 1) | (gaps > 4)) + 1)
         return np.concatenate([column[int(run[0]) : int(run[-1]) + 1][run - run[0]] for run in runs])
@@ -169,13 +204,23 @@ def take_rows(column: DataColumn, ids: range | Ids) -> DataColumn:
     return LazyColumn((len(ids), *column.shape[1:]), column.dtype, read)
 
 
+def take_rows_of_each(columns: DataColumns, ids: range | Ids) -> DataColumns:
+    """Apply `take_rows` to each of the columns."""
+    return {path: take_rows(column, ids) for path, column in columns.items()}
+
+
 def ring_order(oldest: int, size: int) -> Ids:
-    """The places of a full ring, oldest first."""
+    """Return the numbers of a full ring buffer's rows, from the oldest to the newest."""
     return np.roll(np.arange(size), -oldest)
 
 
+def mark_last_rows(stops: Ids, count: int) -> Mask:
+    """Return a mask of `count` rows, in which the row before each of the `stops` is set."""
+    return np.isin(np.arange(1, count + 1), stops)
+
+
 def take_index(column: DataColumn, index: int, axis: int) -> DataColumn:
-    """What lies at one index of the first or the second axis."""
+    """Return `column[index]` if `axis` is 0, or `column[:, index]` if it is 1."""
     if axis == 0:
         return LazyColumn(column.shape[1:], column.dtype, lambda a, b: column[index : index + 1][0, a:b])
     shape = (column.shape[0], *column.shape[2:])
@@ -183,6 +228,7 @@ def take_index(column: DataColumn, index: int, axis: int) -> DataColumn:
 
 
 def join_columns(head: DataColumn, tail: DataColumn) -> DataColumn:
+    """Return a column of the rows of `head`, followed by those of `tail`."""
     count = head.shape[0]
 
     def read(start: int, stop: int) -> Array:
@@ -192,71 +238,8 @@ def join_columns(head: DataColumn, tail: DataColumn) -> DataColumn:
     return LazyColumn((count + tail.shape[0], *head.shape[1:]), np.result_type(head.dtype, tail.dtype), read)
 
 
-def column_in_file(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DataColumn:
-    """A C array in a file. A compressed file seeks back by starting again, so the last rows read are kept."""
-    size = math.prod(shape[1:]) * dtype.itemsize
-    kept_from, kept = 0, b""
-
-    def read(start: int, stop: int) -> Array:
-        nonlocal kept_from, kept
-        first, wanted = offset + start * size, (stop - start) * size
-        kept = kept[first - kept_from :] if kept_from <= first else b""
-        kept_from = first
-        if len(kept) < wanted:
-            file.seek(first + len(kept))
-            kept += file.read(wanted - len(kept))
-        if len(kept) < wanted:
-            raise EOFError("an array ends early")
-        return np.frombuffer(kept, dtype, wanted // dtype.itemsize)
-
-    return LazyColumn(shape, dtype, read)
-
-
-def flatten_tree(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
-    """Like `flatten`, for what any file may hold. Lists of numbers, arrays or dicts become arrays."""
-    found: dict[Path, Any] = {}
-    for key, value in tree.items():
-        path = (*prefix, key.decode("latin-1") if isinstance(key, bytes) else str(key))
-        if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
-            value = stack_values(value.tolist() if isinstance(value, np.ndarray) else value, len(path))
-        if not isinstance(value, Mapping):
-            found[path] = value
-        elif len(path) < MAX_DEPTH - 1:
-            found |= flatten_tree(value, path)
-        else:
-            found[path] = NotAColumn("nested too deep")
-    return found
-
-
-def group_by_key(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
-    keys = {key: None for item in items for key in item}
-    return {key: [item.get(key, _ABSENT.get(key)) for item in items] for key in keys}
-
-
-def stack_values(items: Any, depth: int = 0) -> Any:
-    """One value a step as an array, or as a dict of them. Integers among floats become floats."""
-    if not isinstance(items, (list, tuple)):
-        return items
-    if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
-        return {key: stack_values(values, depth + 1) for key, values in group_by_key(items).items()}
-    if (gap := next((row for row, item in enumerate(items, 1) if item is None), None)) is not None:
-        return NotAColumn(f"it holds None in row {gap}")
-    try:
-        array = np.array(items)
-    except ValueError:
-        # A reset may give (1, n) where a step gives (n,).
-        try:
-            array = np.array([np.squeeze(item) for item in items])
-        except ValueError:
-            return NotAColumn("its shape varies")
-    if array.dtype.hasobject:
-        odd = next((item for item in array.flat if not isinstance(item, (int, float, np.generic))), None)
-        return NotAColumn(f"it holds {odd!r:.50}" if not isinstance(odd, (dict, list)) else "not numbers")
-    return array
-
-
 def merge_first_axes(column: DataColumn) -> DataColumn:
-    """With its first two axes as one."""
+    """Return the column with its first two axes reshaped into one."""
     count, width, *rest = column.shape
 
     def read(start: int, stop: int) -> Array:
@@ -264,3 +247,82 @@ def merge_first_axes(column: DataColumn) -> DataColumn:
         return block[start % width :][: stop - start]
 
     return LazyColumn((count * width, *rest), column.dtype, read)
+
+
+def column_in_file(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DataColumn:
+    """Return a column over an array in C order that begins at `offset` in an open file.
+
+    A compressed file can only seek backwards by starting again, so the rows that were read last are cached.
+    """
+    size = math.prod(shape[1:]) * dtype.itemsize
+    cached_offset, cached = 0, b""
+
+    def read(start: int, stop: int) -> Array:
+        nonlocal cached_offset, cached
+        first_byte = offset + start * size
+        wanted_bytes = (stop - start) * size
+        cached = cached[first_byte - cached_offset :] if cached_offset <= first_byte else b""
+        cached_offset = first_byte
+        if len(cached) < wanted_bytes:
+            file.seek(first_byte + len(cached))
+            cached += file.read(wanted_bytes - len(cached))
+        if len(cached) < wanted_bytes:
+            raise EOFError("an array ends early")
+        return np.frombuffer(cached, dtype, wanted_bytes // dtype.itemsize)
+
+    return LazyColumn(shape, dtype, read)
+
+
+# From Python's containers to columns
+
+
+def flatten_tree(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
+    """Return a tree's leaves by their paths. Lists of numbers, of arrays or of dicts become arrays.
+
+    Unlike `flatten`, this accepts whatever a file may hold, so a leaf need not be a column.
+    """
+    leaves: dict[Path, Any] = {}
+    for key, value in tree.items():
+        path = (*prefix, key.decode("latin-1") if isinstance(key, bytes) else str(key))
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            value = value.tolist()
+        value = stack_values(value, len(path))
+        if not isinstance(value, Mapping):
+            leaves[path] = value
+        elif len(path) < MAX_DEPTH - 1:
+            leaves |= flatten_tree(value, path)
+        else:
+            leaves[path] = NotAColumn("nested too deep")
+    return leaves
+
+
+def group_by_key(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """Turn a list of dicts into a dict of lists. Where a dict lacks a key, the list mostly has None."""
+    keys = {key: None for item in items for key in item}
+    return {key: [item.get(key, _VALUES_IF_ABSENT.get(key)) for item in items] for key in keys}
+
+
+def stack_values(items: Any, depth: int = 0) -> Any:
+    """Turn a list with a value for each step into an array, a dict of arrays, or `NotAColumn`.
+
+    Integers among floats become floats. Anything but a list or a tuple is returned as it is.
+    """
+    if not isinstance(items, (list, tuple)):
+        return items
+    if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
+        return {key: stack_values(values, depth + 1) for key, values in group_by_key(items).items()}
+    for row, item in enumerate(items, 1):
+        if item is None:
+            return NotAColumn(f"it holds None in row {row}")
+    try:
+        array = np.array(items)
+    except ValueError:
+        # A reset may give the shape (1, n) where a step gives (n,).
+        try:
+            array = np.array([np.squeeze(item) for item in items])
+        except ValueError:
+            return NotAColumn("its shape varies")
+    if array.dtype.hasobject:
+        odd = next((item for item in array.flat if not isinstance(item, (int, float, np.generic))), None)
+        return NotAColumn("not numbers" if isinstance(odd, (dict, list)) else f"it holds {odd!r:.50}")
+    return array

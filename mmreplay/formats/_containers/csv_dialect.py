@@ -1,4 +1,4 @@
-"""How a CSV file is laid out. DuckDB guesses that, and a guess that would lose rows is refused."""
+"""Finding how a CSV file is laid out. DuckDB guesses that, and a guess that would lose rows is refused."""
 
 import glob
 import re
@@ -14,7 +14,7 @@ with needing("duckdb", "a table of text"):
     import duckdb
 
 MAX_ROW_BYTES = 16 << 20
-# Nothing is a comment, or a row that begins with #N/A would be lost.
+# DuckDB may take nothing for a comment, or it would lose a row that begins with #N/A.
 OPTIONS = f"header = true, comment = '', max_line_size = {MAX_ROW_BYTES}, buffer_size = {MAX_ROW_BYTES}"
 _SEPARATORS = ",;\t|"
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 _PADDED_TITLE = re.compile(rf'("[^"]*"|[^{_SEPARATORS}]*)[{_SEPARATORS}]{{2,}} *\n|\s*')
 
 
-class Dialect(NamedTuple):
+class CsvDialect(NamedTuple):
     """The options of DuckDB's `read_csv`, under their names. `columns` has the type of each column."""
 
     delim: str
@@ -32,7 +32,9 @@ class Dialect(NamedTuple):
     columns: dict[str, str]
 
 
-class _Line(NamedTuple):
+class _CsvLine(NamedTuple):
+    """A line's number in its file, and how many cells it has."""
+
     number: int
     cells: int
     opens_quote: bool  # One of its cells begins with a quote that the line does not close.
@@ -48,30 +50,38 @@ def write_plain_copy(file: str, copy: str) -> None:
         for line in lines:
             is_title = is_above_table and _PADDED_TITLE.fullmatch(line)
             plain.write("\n" if is_title or line.isspace() else line)
-            is_above_table = bool(is_title) or (is_above_table and not any(map(line.count, _SEPARATORS)))
+            if is_above_table and not is_title and _has_separator(line):
+                is_above_table = False
 
 
-def dialect_of(database: Any, file: str, is_tsv: bool, where: str) -> Dialect:
+def _has_separator(text: str) -> bool:
+    return any(separator in text for separator in _SEPARATORS)
+
+
+def find_dialect(database: Any, file: str, is_tsv: bool, where: str) -> CsvDialect:
     """Find the layout of a file that `write_plain_copy` wrote."""
     given = {"delim": "\t"} if is_tsv else {}
     try:
-        dialect = _sniffed(database, file, given)
-        if dialect.quote == "'" and _stray_quote(file, dialect):  # It is an apostrophe, as in 'tis.
-            dialect = _sniffed(database, file, {"delim": dialect.delim, "quote": '"'})
+        dialect = _sniff(database, file, given)
+        if dialect.quote == "'" and _find_stray_quote(file, dialect):  # It is an apostrophe, as in 'tis.
+            dialect = _sniff(database, file, {"delim": dialect.delim, "quote": '"'})
     except duckdb.InvalidInputException:
         _require_even_rows(file, where)
         raise
     if len(dialect.columns) == 1:  # This is DuckDB's answer when no separator fits every row.
         _require_even_rows(file, where)
-    if number := _stray_quote(file, dialect):
+    if number := _find_stray_quote(file, dialect):
         raise _stray_quote_error(number, where)
     _check_title(file, dialect, where)
     _check_headings(file, dialect, where)
     return dialect
 
 
-def _sniffed(database: Any, file: str, given: dict[str, str]) -> Dialect:
-    """Every row is looked at: with a sample, a later 0.5 in a column of whole numbers would be rounded."""
+def _sniff(database: Any, file: str, given: dict[str, str]) -> CsvDialect:
+    """Have DuckDB guess the options that are not `given`.
+
+    It looks at every row. With only a sample, a later 0.5 in a column of whole numbers would be rounded.
+    """
     options = "".join(f", {name} = ${name}" for name in given)
     *marks, skip, columns = database.execute(
         f"SELECT Delimiter, Quote, Escape, SkipRows, Columns FROM sniff_csv($file, {OPTIONS}{options}, "
@@ -79,31 +89,31 @@ def _sniffed(database: Any, file: str, given: dict[str, str]) -> Dialect:
         {"file": glob.escape(file), **given},
     ).fetchone()
     delim, quote, escape = (mark.replace("(empty)", "") for mark in marks)
-    return Dialect(delim, quote, escape, skip, {column["name"]: column["type"] for column in columns})
+    return CsvDialect(delim, quote, escape, skip, {column["name"]: column["type"] for column in columns})
 
 
-def _texts(file: str, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, str]]:
-    """Yield each line that is not empty, with its number."""
+def _read_lines(file: str, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, str]]:
+    """Yield the number and the text of each line that is not empty. Numbers count from 1."""
     with open(file, encoding="utf-8") as opened:
         yield from (each for each in islice(enumerate(opened, 1), start, stop) if each[1] != "\n")
 
 
-def _lines(texts: Iterator[tuple[int, str]], delim: str, quote: str) -> Iterator[_Line]:
+def _measure_lines(texts: Iterator[tuple[int, str]], delim: str, quote: str) -> Iterator[_CsvLine]:
     """Measure each line as if it were a whole row."""
     begins = rf"(?<![^{delim}]) *{quote}"
     closed = re.compile(rf"{begins}[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote} *(?![^{delim}\n])")
     unclosed = re.compile(rf"{begins}(?!\[)")  # NumPy prints a long list over several lines.
     for number, text in texts:
         bare = closed.sub("", text) if quote in text else text
-        yield _Line(number, bare.count(delim) + 1, quote in bare and bool(unclosed.search(bare)))
+        yield _CsvLine(number, bare.count(delim) + 1, quote in bare and bool(unclosed.search(bare)))
 
 
-def _stray_quote(file: str, dialect: Dialect) -> int | None:
+def _find_stray_quote(file: str, dialect: CsvDialect) -> int | None:
     """Return the first line whose quote would make one cell of the rows up to the next quote."""
     quote = dialect.quote
-    if not quote or not any(text.count(quote) % 2 for _, text in _texts(file, dialect.skip)):
+    if not quote or not any(text.count(quote) % 2 for _, text in _read_lines(file, dialect.skip)):
         return None
-    for line, following in pairwise(_lines(_texts(file, dialect.skip), dialect.delim, quote)):
+    for line, following in pairwise(_measure_lines(_read_lines(file, dialect.skip), dialect.delim, quote)):
         if line.opens_quote and line.cells == following.cells == len(dialect.columns):
             return line.number
     return None
@@ -117,23 +127,22 @@ def _stray_quote_error(number: int, where: str) -> FormatError:
 
 
 def _require_even_rows(file: str, where: str) -> None:
-    """Name the first line that has another number of cells than the headings."""
+    """Raise an error that names the first line with another number of cells than the headings, if any."""
 
-    def table() -> Iterator[tuple[int, str]]:
-        return dropwhile(
-            lambda each: each[1][0] == "#" or not any(map(each[1].count, _SEPARATORS)), _texts(file)
-        )
+    def table_lines() -> Iterator[tuple[int, str]]:
+        return dropwhile(lambda line: line[1][0] == "#" or not _has_separator(line[1]), _read_lines(file))
 
-    lines = _lines(table(), max(_SEPARATORS, key=next(table(), (0, ""))[1].count), '"')
+    _, headings = next(table_lines(), (0, ""))
+    lines = _measure_lines(table_lines(), max(_SEPARATORS, key=headings.count), '"')
     first = next(lines, None)
     for line in lines:
         if line.opens_quote:
             raise _stray_quote_error(line.number, where)
         if first and line.cells != first.cells:
-            raise FormatError(_uneven(first.number, first.cells, line.number, line.cells, where))
+            raise FormatError(_describe_uneven(first.number, first.cells, line.number, line.cells, where))
 
 
-def _uneven(number: int, cells: int, other_number: int, other_cells: int, where: str) -> str:
+def _describe_uneven(number: int, cells: int, other_number: int, other_cells: int, where: str) -> str:
     return (
         f"line {number} of {where} has {cells} cells, and line {other_number} has {other_cells}. A table "
         "needs one row of headings, and as many cells in each row. If two tables were joined, split the "
@@ -141,24 +150,31 @@ def _uneven(number: int, cells: int, other_number: int, other_cells: int, where:
     )
 
 
-def _cells(text: str, dialect: Dialect) -> list[str]:
+def _split_cells(text: str, dialect: CsvDialect) -> list[str]:
     return [cell.strip("\"' \n") for cell in text.split(dialect.delim)]
 
 
-def _check_title(file: str, dialect: Dialect, where: str) -> None:
-    """DuckDB takes for a title all that comes before the rows with the most cells."""
-    for number, text in _texts(file, 0, dialect.skip):
-        cells = _cells(text, dialect)
+def _check_title(file: str, dialect: CsvDialect, where: str) -> None:
+    """Refuse a file if a line that DuckDB skips looks like headings or data.
+
+    DuckDB skips, as a title, all that comes before the rows with the most cells.
+    """
+    for number, text in _read_lines(file, 0, dialect.skip):
+        cells = _split_cells(text, dialect)
         has_headings = len(cells) > 1 and len(dialect.columns.keys() & cells) > len(cells) / 2
         has_numbers = len(cells) > 2 and any(map(_NUMBER.fullmatch, cells))
         if (has_headings or has_numbers) and not text.startswith("#"):
-            fault = _uneven(number, len(cells), dialect.skip + 1, len(dialect.columns), where)
+            fault = _describe_uneven(number, len(cells), dialect.skip + 1, len(dialect.columns), where)
             raise FormatError(f"{fault}; if line {number} is a title, begin it with #")
 
 
-def _check_headings(file: str, dialect: Dialect, where: str) -> None:
-    """DuckDB would rename a second `obs` to `obs_1`. Headings that are numbers are refused later."""
-    counts = Counter(_cells(next(_texts(file, dialect.skip), (0, ""))[1], dialect))
+def _check_headings(file: str, dialect: CsvDialect, where: str) -> None:
+    """Refuse a heading that occurs twice. DuckDB would rename a second `obs` to `obs_1`.
+
+    Headings that are numbers are refused later, with another message.
+    """
+    _, headings = next(_read_lines(file, dialect.skip), (0, ""))
+    counts = Counter(_split_cells(headings, dialect))
     for heading in dialect.columns:
         if counts[heading] > 1 and not _NUMBER.fullmatch(heading):
             raise FormatError(f"{where} has {counts[heading]} columns named {heading!r}; rename them")

@@ -1,5 +1,6 @@
-"""Pickled DataFrames of pandas, rebuilt from their inert records."""
+"""Rebuilding a pickled DataFrame of pandas from its `PickledObject`, without pandas."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,63 +12,66 @@ from mmreplay.formats._containers.unpickling import PickledObject
 
 
 def is_dataframe(node: Any) -> bool:
-    return (
-        isinstance(node, PickledObject)
-        and node.kind.startswith("pandas.")
-        and node.kind.endswith(".DataFrame")
-    )
+    kind = node.kind if isinstance(node, PickledObject) else ""
+    return kind.startswith("pandas.") and kind.endswith(".DataFrame")
 
 
 def as_table(frame: PickledObject, where: str) -> DataTable:
-    """A frame keeps its columns in blocks, one for each dtype, with the places of their headings."""
+    """Return a DataFrame's columns by their headings.
+
+    pandas keeps the columns in blocks, one for each dtype. Each block lists the positions of its columns.
+    """
     manager = frame.attributes.get("_mgr") or frame.attributes["_data"]
     if manager.arguments:
-        blocks, axes = [block.arguments[:2] for block in manager.arguments[0]], manager.arguments[1]
-    else:
+        blocks = [block.arguments[:2] for block in manager.arguments[0]]
+        axes = manager.arguments[1]
+    else:  # Older versions of pandas pickled the blocks as the manager's state.
         state = manager.state[3]["0.14.1"]
-        blocks, axes = [(block["values"], block["mgr_locs"]) for block in state["blocks"]], state["axes"]
-    about = axes[0].arguments[1]
-    if "data" not in about and "stop" not in about:
+        blocks = [(block["values"], block["mgr_locs"]) for block in state["blocks"]]
+        axes = state["axes"]
+    index = axes[0].arguments[1]
+    headings: Sequence[Any]
+    if "data" in index:
+        headings = _read_headings(index["data"])
+    elif "stop" in index:
+        headings = range(index["start"], index["stop"], index["step"])
+    else:
         raise FormatError(f"the DataFrame in {where} has several levels of headings; give it one")
-    headings = (
-        _headings(about["data"]) if "data" in about else range(about["start"], about["stop"], about["step"])
-    )
     columns: dict[int, Any] = {}
-    for values, places in blocks:
-        places = (
-            range(len(headings))[slice(*places.arguments)]
-            if isinstance(places, PickledObject)
-            else places.tolist()
-        )
-        columns |= zip(places, _columns(values, len(places)), strict=True)
-    table = DataTable({str(headings[place]): columns[place] for place in sorted(columns)})
+    for values, listed in blocks:
+        is_slice = isinstance(listed, PickledObject)
+        positions = range(len(headings))[slice(*listed.arguments)] if is_slice else listed.tolist()
+        columns |= zip(positions, _split_block(values, len(positions)), strict=True)
+    table = DataTable({str(headings[position]): columns[position] for position in sorted(columns)})
     if len(table) < len(columns):
         raise FormatError(f"{where} has two columns of one name")
     return table
 
 
-def _columns(values: Any, count: int) -> list[Any]:
+def _split_block(values: Any, count: int) -> list[Any]:
+    """Return the `count` columns of one block."""
     if isinstance(values, np.ndarray):
         return list(values.reshape(count, -1))
     parts = values.attributes if isinstance(values, PickledObject) else {}
-    if isinstance(gaps := parts.get("_mask"), np.ndarray):  # Numbers that may be missing.
-        data = parts["_data"]
-        return [np.where(gaps, None, data) if gaps.any() else data]
+    gaps = parts.get("_mask")
+    if isinstance(gaps, np.ndarray):  # This is one column of numbers, some of which may be missing.
+        return [np.where(gaps, None, parts["_data"]) if gaps.any() else parts["_data"]]
     return [NotAColumn("not numbers")] * count
 
 
-def _headings(values: Any) -> list[Any]:
-    """Text is in an array of objects, perhaps inside another object, or in the two buffers of Arrow."""
+def _read_headings(values: Any) -> list[Any]:
+    """Return an index's values, which are in an array, in an object that wraps one, or in Arrow's arrays."""
     if isinstance(values, np.ndarray):
         return list(values)
-    if (strings := values.attributes.get("_pa_array")) is None:
+    strings = values.attributes.get("_pa_array")
+    if strings is None:
         return list(next(part for part in values.state if isinstance(part, np.ndarray)))
-    if strings.kind.endswith("chunked_array"):
-        return [text for chunk in strings.arguments[0] for text in _strings(chunk)]
-    return _strings(strings)
+    chunks = strings.arguments[0] if strings.kind.endswith("chunked_array") else [strings]
+    return [text for chunk in chunks for text in _read_arrow_strings(chunk)]
 
 
-def _strings(array: PickledObject) -> list[str]:
+def _read_arrow_strings(array: PickledObject) -> list[str]:
+    """Decode a pickled Arrow array of strings, which has a buffer of offsets and a buffer of bytes."""
     kind, count, _, first, buffers, *_ = array.arguments[0]
     edges: Array = np.frombuffer(buffers[1].arguments[0], "<i8" if "large" in kind.arguments[0] else "<i4")
     content = bytes(buffers[2].arguments[0])

@@ -1,4 +1,4 @@
-"""What all readers and writers of foreign files share."""
+"""Small helpers for reading and writing files that other libraries use."""
 
 import io
 import os
@@ -13,18 +13,18 @@ from mmreplay._util.urls import redact_message
 from mmreplay.errors import Error, FormatError, NotFoundError
 
 Location = str | os.PathLike[str]
-HEAD_BYTES = 520
+HEAD_BYTES = 520  # This much of a file's beginning is enough to tell its type.
 _PIECE_BYTES = 16 << 20
 _HDF5_MAGIC = b"\x89HDF\r\n"
 
 
 def is_hdf5(head: bytes) -> bool:
-    """By a file's first `HEAD_BYTES`. A block of its writer's own may come before the mark."""
+    """Return whether a file that begins with `head` is HDF5. A user block may precede the signature."""
     return head.startswith(_HDF5_MAGIC) or head[512:].startswith(_HDF5_MAGIC)
 
 
 def read_up_to(file: IO[bytes], size_bytes: int) -> bytes:
-    """For a size that the file itself claims: memory is only taken as the bytes arrive."""
+    """Read up to a size that the file itself claims. Memory is only allocated as the bytes arrive."""
     if size_bytes <= _PIECE_BYTES:
         return file.read(size_bytes)
     content = io.BytesIO()
@@ -35,15 +35,14 @@ def read_up_to(file: IO[bytes], size_bytes: int) -> bytes:
 
 @contextmanager
 def reading_as(location: Location, kind: str) -> Iterator[None]:
-    """Whatever a library raises over a file's content means that the file is not a whole one of its kind."""
+    """Turn whatever a library raises into a `FormatError`: the file is not a whole one of that kind."""
     try:
         yield
     except Error:
         raise
     except FileNotFoundError as error:
-        raise NotFoundError(
-            ENOENT, f"there is no file {redact_message(str(error.filename or location))}"
-        ) from error
+        missing = redact_message(str(error.filename or location))
+        raise NotFoundError(ENOENT, f"there is no file {missing}") from error
     except Exception as error:
         reason = redact_message(str(error)) or type(error).__name__
         raise FormatError(f"{location} cannot be read as {kind}; is it cut short? ({reason:.200})") from error
@@ -51,7 +50,7 @@ def reading_as(location: Location, kind: str) -> Iterator[None]:
 
 @contextmanager
 def replacing_file(location: Location) -> Iterator[str]:
-    """A path to write a file to. It takes the place of `location` once it is whole and on the disk."""
+    """Yield a temporary path to write to. The file replaces `location` once it is whole and on the disk."""
     path = os.path.realpath(os.path.expanduser(location))
     with staging.stage(os.path.dirname(path)) as staged:
         yield staged

@@ -1,4 +1,4 @@
-"""HDF5 files."""
+"""Reading and writing HDF5 files, with h5py."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,11 +15,11 @@ from mmreplay.formats._containers.file_io import Location, reading_as, replacing
 with needing("h5py", "HDF5"):
     import h5py
 
-_MOST_LINKS = 200
+_MAX_LINKS = 200
 
 
-class Group(Mapping[str, Any]):
-    """Never follows a reference into another file."""
+class Hdf5Group(Mapping[str, Any]):
+    """An HDF5 group as a tree. It never follows a reference into another file."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -34,25 +34,30 @@ class Group(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if self._group.get(name, getlink=True) is None:
             raise KeyError(name)
-        node = _within_the_file(self._group, name)
+        node = _resolve_within_file(self._group, name)
         if isinstance(node, h5py.Group):
-            return Group(node)
+            return Hdf5Group(node)
         if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
             return NotAColumn("it lies in another file")
         return node if node.shape else node[()]
 
 
-def _within_the_file(node: Any, name: str) -> Any:
-    """Link by link, since a soft one may lead through an external one. None if it does, or to nothing."""
+def _resolve_within_file(node: Any, name: str) -> Any:
+    """Return the node at a path, or None if the path leads nowhere or out of the file.
+
+    The links are followed one at a time, since a soft link may lead through an external one.
+    """
     names = name.split("/")
-    for _ in range(_MOST_LINKS):
+    for _ in range(_MAX_LINKS):
         if not names:
             return node
-        if (name := names.pop(0)) in ("", "."):
+        name = names.pop(0)
+        if name in ("", "."):
             continue
         link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
         if isinstance(link, h5py.SoftLink):
-            node, names = node.file if link.path.startswith("/") else node, link.path.split("/") + names
+            node = node.file if link.path.startswith("/") else node
+            names = link.path.split("/") + names
         elif isinstance(link, h5py.HardLink):
             node = node[name]
         else:
@@ -60,27 +65,31 @@ def _within_the_file(node: Any, name: str) -> Any:
     return None
 
 
-def open_tree(file: str | IO[bytes], closing: ExitStack) -> Group:
-    # A cache of 8 MB for each array that is open, as some builds have, would add up.
-    return Group(closing.enter_context(h5py.File(file, "r", rdcc_nbytes=1 << 20)))
+def open_tree(file: str | IO[bytes], closing: ExitStack) -> Hdf5Group:
+    """Open a path or a file object for reading, until `closing` is closed."""
+    # Some builds give each open array a cache of 8 MB by default, which would add up.
+    return Hdf5Group(closing.enter_context(h5py.File(file, "r", rdcc_nbytes=1 << 20)))
 
 
 def create(path: str) -> Any:
+    """Return a new `h5py.File` to write to."""
     return h5py.File(path, "w")
 
 
 def create_array(group: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Create an array in a group. Text becomes HDF5's strings of variable length."""
     return group.create_dataset(name, shape, h5py.string_dtype() if dtype.kind == "U" else dtype)
 
 
 def load(location: Location, names: Iterable[str]) -> dict[str, Array]:
-    """Those of the named arrays that the file has."""
+    """Read the named arrays whole. A name that the file lacks is left out."""
     with reading_as(location, "HDF5"), ExitStack() as closing:
         tree = open_tree(os.path.expanduser(location), closing)
         return {name: tree[name][()] for name in names if isinstance(tree.get(name), h5py.Dataset)}
 
 
 def save(location: Location, arrays: Mapping[str, Array]) -> None:
+    """Replace a file with one that holds the arrays."""
     with replacing_file(location) as staged, create(staged) as file:
         for name, array in arrays.items():
             file.create_dataset(name, data=array, compression="lzf")

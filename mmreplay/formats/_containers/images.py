@@ -1,4 +1,4 @@
-"""Columns of JPEG or PNG files."""
+"""Columns in which each row holds the bytes of a JPEG or PNG file."""
 
 import io
 from typing import Any
@@ -11,11 +11,11 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
 from mmreplay.formats._containers.columns import DataColumn, LazyColumn, object_dtype_for
 
-KEEP = "keep"
+KEEP = "keep"  # With this as its codec, an import stores image files as they are.
 
 
 def holds_image_files(column: Any) -> bool:
-    """Whether its rows are the bytes of images: of any length, or padded to one."""
+    """Return whether the column's first row is an image file. Rows may be padded to one length."""
     if not getattr(column, "shape", None) or not column.shape[0]:
         return False
     if not (column.dtype.hasobject or (column.dtype == np.uint8 and len(column.shape) == 2)):
@@ -26,20 +26,21 @@ def holds_image_files(column: Any) -> bool:
 
 
 def as_image_column(column: DataColumn, codec: Any) -> DataColumn:
-    """The files as they are, if they are in that codec or it is "keep"; else their pixels."""
-    pixels, own = decoded(column), "png" if bytes(column[:1][0][:1]) == b"\x89" else "jpeg"
-    if codec != KEEP and not str(codec).startswith(own):
+    """Return a column of the files themselves if `codec` is their own or "keep", and else of their pixels."""
+    pixels = _decode_images(column)
+    file_codec = "png" if bytes(column[:1][0][:1]) == b"\x89" else "jpeg"
+    if codec != KEEP and not str(codec).startswith(file_codec):
         return pixels
-    field = Field(pixels.shape[1:], pixels.dtype, codec=own if codec == KEEP else codec)
+    field = Field(pixels.shape[1:], pixels.dtype, codec=file_codec if codec == KEEP else codec)
 
     def read(start: int, stop: int) -> Array:
-        # No such file ends in a zero, and rows may be padded with those.
+        # Rows may be padded with zeros. Neither JPEG nor PNG ends in one.
         return object_array([bytes(row).rstrip(b"\0") for row in column[start:stop]])
 
     return LazyColumn(column.shape[:1], object_dtype_for(field), read)
 
 
-def decoded(column: DataColumn) -> DataColumn:
+def _decode_images(column: DataColumn) -> DataColumn:
     with importing(), needing("pillow", "decoding images"):
         from PIL import Image
 

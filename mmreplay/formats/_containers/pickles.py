@@ -1,4 +1,4 @@
-"""Files that hold one Python object: pickles, compressed or not, and `.npy`."""
+"""Reading and writing files that hold one Python object: pickles, compressed or not, and `.npy`."""
 
 import bz2
 import gzip
@@ -26,46 +26,49 @@ COMPRESSED: dict[bytes, Callable[..., Any]] = {
 
 
 def load(location: Location) -> Any:
-    """The object in a file, whatever its name ends in. No code from the file runs."""
+    """Return the object in a local file, whatever its name ends in. No code from the file runs."""
     with reading_as(location, "a pickle or .npy"), open(os.path.expanduser(location), "rb") as file:
         return read(file, location)
 
 
-def read(file: IO[bytes], name: object) -> Any:
+def read(file: IO[bytes], where: object) -> Any:
+    """Return the object in an open file, which may be a pickle or `.npy`, and may be compressed."""
     file = decompressed(file)
-    if not _head(file).startswith(NPY_MAGIC):
-        return unpickle(file, name)
-    shape, fortran, dtype = npy_header(file)
+    if not _peek(file).startswith(NPY_MAGIC):
+        return unpickle(file, where)
+    shape, is_fortran, dtype = npy_header(file)
     if dtype.hasobject:
-        array = unpickle(file, name)
+        array = unpickle(file, where)
         return array.item() if isinstance(array, np.ndarray) and array.shape == () else array
     data = read_up_to(file, math.prod(shape) * dtype.itemsize)
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
 
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
-    head = _head(file)
+    """Return a file that gives the decompressed content, or the same file if it is not compressed."""
+    head = _peek(file)
     return next((opener(file) for magic, opener in COMPRESSED.items() if head.startswith(magic)), file)
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """(shape, whether in Fortran order, dtype). It leaves the file at the data."""
+    """Return an array's shape, whether it is in Fortran order, and its dtype. The data is read next."""
     if np.lib.format.read_magic(file) == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
     return np.lib.format.read_array_header_2_0(SimpleNamespace(read=partial(read_up_to, file)))
 
 
-def _head(file: IO[bytes]) -> bytes:
+def _peek(file: IO[bytes]) -> bytes:
+    """Return the first bytes of a file that is at its beginning, and rewind it."""
     head = file.read(8)
     file.seek(0)
     return head
 
 
 def save(location: Location, arrays: Mapping[str, Array], as_npy: bool) -> None:
-    """A dict of arrays, in a `.npy` or as a gzipped pickle."""
+    """Replace a file with a dict of arrays, as `.npy` or else as a gzipped pickle."""
     with replacing_file(location) as staged, open(staged, "wb") as file:
         if as_npy:
             np.save(file, np.array(dict(arrays), object))
         else:
-            with gzip.GzipFile("", "wb", 1, file) as compressed:
+            with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file) as compressed:
                 pickle.dump(dict(arrays), compressed, protocol=4)

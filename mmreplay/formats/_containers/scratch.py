@@ -1,4 +1,4 @@
-"""Temporary files, for what cannot be read in the order that is needed."""
+"""Temporary files, for data that cannot be read in the order in which it is needed."""
 
 import itertools
 import math
@@ -24,21 +24,27 @@ from mmreplay.formats._containers.columns import (
 
 
 class ScratchFolder(Closing):
-    """A folder in the system's temporary one, made when first needed. The next clears up after a kill."""
+    """A private folder in the system's temporary directory, which is created when it is first needed.
+
+    `close` deletes it. If the process is killed, the next `ScratchFolder` to be used deletes what is left.
+    """
 
     def __init__(self) -> None:
-        self._closing, self._folder, self._numbers = ExitStack(), "", itertools.count()
+        self._closing = ExitStack()
+        self._folder = ""
+        self._numbers = itertools.count()
 
     def path(self) -> str:
-        """A free one."""
+        """Return a new path in the folder, at which nothing exists yet."""
         if not self._folder:
             self._folder = self._closing.enter_context(staging.stage(tempfile.gettempdir()))
             os.mkdir(self._folder, 0o700)
         return os.path.join(self._folder, str(next(self._numbers)))
 
     def copy_of(self, file: IO[bytes]) -> str:
-        """Of the rest of it."""
-        with staging.system_calls(path := self.path()), open(path, "xb") as copy:
+        """Copy an open file from its current position on, and return the path of the copy."""
+        path = self.path()
+        with staging.system_calls(path), open(path, "xb") as copy:
             shutil.copyfileobj(file, copy, 1 << 20)
         return path
 
@@ -47,10 +53,11 @@ class ScratchFolder(Closing):
 
 
 class RowSpool:
-    """Rows in a file of their own."""
+    """A temporary file to which rows are appended, and from which they can be read in any order."""
 
-    def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._path, self.row_shape, self.dtype, self.count = path, shape, dtype, 0
+    def __init__(self, path: str, row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._path, self.row_shape, self.dtype = path, row_shape, dtype
+        self.count = 0
 
     def append(self, block: Array) -> None:
         with staging.system_calls(self._path), open(self._path, "ab") as file:
@@ -58,29 +65,33 @@ class RowSpool:
         self.count += len(block)
 
     def column(self) -> DataColumn:
+        """Return the rows that have been appended so far as a column."""
         return LazyColumn((self.count, *self.row_shape), self.dtype, lambda a, b: self.take(np.arange(a, b)))
 
     def take(self, ids: Ids) -> Array:
-        """A window of the file at a time is mapped, so that memory stays bounded."""
+        """Read the rows with those numbers. One block of the file is mapped at a time, to bound memory."""
         size = math.prod(self.row_shape) * self.dtype.itemsize
-        width, found = max(BLOCK_BYTES // size, 1), np.empty((len(ids), *self.row_shape), self.dtype)
-        order = np.argsort(ids // width, kind="stable")
-        for places in np.split(order, np.flatnonzero(np.diff(ids[order] // width)) + 1):
-            first, last = int(ids[places].min()), int(ids[places].max())
-            window = np.memmap(self._path, self.dtype, "r", first * size, (last + 1 - first, *self.row_shape))
-            found[places] = window[ids[places] - first]
-        return found
+        blocks = ids // max(BLOCK_BYTES // size, 1)
+        order = np.argsort(blocks, kind="stable")
+        result = np.empty((len(ids), *self.row_shape), self.dtype)
+        for positions in np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1):
+            first, last = int(ids[positions].min()), int(ids[positions].max())
+            mapped = np.memmap(self._path, self.dtype, "r", first * size, (last + 1 - first, *self.row_shape))
+            result[positions] = mapped[ids[positions] - first]
+        return result
 
 
 class RowReorderer:
-    """Gives a column's rows in any order, at the cost of reading it once from front to back."""
+    """Gives a column's rows in any order, at the cost of copying the column once from front to back."""
 
     def __init__(self, column: DataColumn, scratch: ScratchFolder) -> None:
         self._column, self._scratch = column, scratch
         self._copy: Array | RowSpool | None = column if isinstance(column, np.ndarray) else None
 
     def reorder(self, ids: Ids) -> DataColumn:
-        if (column := self._column).dtype.hasobject:
+        """Return a column of the rows with those numbers. The copy is made when a row is first read."""
+        column = self._column
+        if column.dtype.hasobject:  # Objects cannot be copied to a file.
             return take_rows(column, ids)
         return LazyColumn((len(ids), *column.shape[1:]), column.dtype, lambda a, b: self._take(ids[a:b]))
 

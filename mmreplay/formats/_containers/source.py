@@ -1,4 +1,4 @@
-"""A file, folder or URL to import from: what lies there, and each file as a tree."""
+"""The file, folder or URL that an import reads: listing its files, telling their kinds, and opening them."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
-from errno import EACCES, EISDIR, ENOENT, ENOTDIR
+from errno import EISDIR, ENOENT, ENOTDIR
 from functools import partial
 from typing import IO, Any
 
@@ -24,141 +24,163 @@ from mmreplay.formats._containers import npz, pickles, torch_files, web
 from mmreplay.formats._containers.file_io import HEAD_BYTES, is_hdf5, reading_as
 from mmreplay.formats._containers.scratch import ScratchFolder
 
-_KINDS = {
+# A file's kind is a phrase that messages show. Most kinds are told by the file's first bytes.
+_OLD_TORCH = "PyTorch's old format"
+_KINDS_BY_MAGIC = {
     b"PK\x03\x04": "zip",
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
     b"\xff\xff\xff\xff": "an Arrow stream",
-    torch_files.OLD_MAGIC: "PyTorch's old format",
+    torch_files.OLD_MAGIC: _OLD_TORCH,
     pickles.NPY_MAGIC: "npy",
     **dict.fromkeys([b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", *pickles.COMPRESSED], "pickle"),
 }
-_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".parquet", ".arrow", ".pkl", ".pickle", ".pt", ".pth")
-_TEXT = re.compile(r".*\.(?:(csv|txt)|(tsv|tab)|jsonl?|ndjson)(\.(gz|bz2|xz))?", re.IGNORECASE | re.DOTALL)
+# Tables of text are told by the file's name.
 _TEXT_KINDS = ("CSV", "TSV", "JSON")
+_TEXT_NAME = re.compile(
+    r".*\.(?:(?P<CSV>csv|txt)|(?P<TSV>tsv|tab)|(?P<JSON>jsonl?|ndjson))(?P<compressed>\.(gz|bz2|xz))?",
+    re.IGNORECASE | re.DOTALL,
+)
+# In a folder, a file of no known kind is an error if it has one of these suffixes, and is skipped otherwise.
+_DATA_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".parquet", ".arrow", ".pkl", ".pickle", ".pt", ".pth")
 _ZARR_ROOTS = (".zgroup", "zarr.json")
 _KNOWN = "HDF5, npz, pickle, Zarr, Parquet, Arrow, PyTorch's files, and tables named .csv, .tsv or .jsonl"
-_OPEN_AT_ONCE = 3
+_MAX_OPEN_TREES = 3
 
 
 def natural_sort_key(name: str) -> list[Any]:
-    """A key by which episode_2 comes before episode_10."""
-    return [
-        int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,30})", name, flags=re.ASCII))
-    ]
+    """Return a key for sorting by which episode_2 comes before episode_10."""
+    parts = re.split(r"(\d{1,30})", name, flags=re.ASCII)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 class ImportSource(Closing):
-    """`files` are all that it holds. A tree stays valid until a few others have been opened."""
+    """A file, folder or URL to import from. What lies on a web server is downloaded first.
+
+    Attributes:
+        name: The URL without its credentials, for messages.
+        root: The path of the file or folder in its file system.
+        basename: The last part of that path.
+        address: What identifies the location, however the user has spelled it.
+        files: The paths of all files that are not hidden, in natural order.
+        is_folder, is_download: Whether it is a folder, and whether it came from a web server.
+        notes: The messages for the user, as keys.
+        scratch: A folder for temporary files, which lasts until the source is closed.
+    """
 
     def __init__(
-        self, url: str, storage_options: Mapping[str, Any] | None, named: Collection[str] = ()
+        self, url: str, storage_options: Mapping[str, Any] | None, array_names: Collection[str] = ()
     ) -> None:
-        """`named` are arrays that the user knows it to have."""
-        self._place = place = RemoteFiles(url, storage_options)
-        self.name, self.root = place.name, place.root
-        self.address = place.root if place.is_local else url_identity(url)  # The same however it was typed.
-        self.basename = posixpath.basename(redact_url(place.root).rstrip("/"))
-        self.is_download = place.is_web
+        """`array_names` are arrays that the user has named. They help to find those on a web server."""
+        self._remote = remote = RemoteFiles(url, storage_options)
+        self.name, self.root = remote.name, remote.root
+        self.address = remote.root if remote.is_local else url_identity(url)
+        self.basename = posixpath.basename(redact_url(remote.root).rstrip("/"))
+        self.is_download = remote.is_web
         self.notes: dict[str, None] = {}
         self.scratch = ScratchFolder()
-        self._trees: dict[str, tuple[Any, ExitStack]] = {}
-        self._converted: dict[str, str] = {}
+        self._trees: dict[str, tuple[Any, ExitStack]] = {}  # The least recently used comes first.
+        self._parquet_copies: dict[str, str] = {}  # Each table of text is converted only once.
         self._data_files: list[str] = []
         self._stamp = self._digest = ""
         with ExitStack() as on_failure, reading_as(self.name, "a file or folder"):
             on_failure.enter_context(self)
-            served = self._download(named) if place.is_web else None
+            served = self._download(array_names) if self.is_download else None
             try:
-                info = self._place.info(self.root)
+                info = self._remote.info(self.root)
             except NotFoundError as error:
                 raise NotFoundError(ENOENT, f"there is no file {self.name}") from error
             self.is_folder = info["type"] == "directory"
-            self._infos = self._listing() if self.is_folder else {self.root: self._followed(info)}
-            self.files = sorted(
-                (name for name in self._infos if not self._is_hidden(name)), key=natural_sort_key
-            )
+            self._infos = self._list_files() if self.is_folder else {self.root: self._follow_link(info)}
+            visible = (file for file in self._infos if not self._is_hidden(file))
+            self.files = sorted(visible, key=natural_sort_key)
             if not self.files:
                 raise NotFoundError(ENOENT, f"{self.name} holds no file")
-            if served is not None:
-                self._stamp = _stamp({"": served}) if "ETag" in served else self.digest()
+            if served is not None:  # The copy's own times would differ at each download.
+                self._stamp = _stamp_of({"": served}) if "ETag" in served else self.digest()
             on_failure.pop_all()
 
-    def _download(self, named: Collection[str]) -> dict[str, Any]:
-        """From then on, the source is the copy. Returns what the server says of a single file."""
-        os.mkdir(folder := self.scratch.path())
-        path = os.path.join(folder, self.basename.lstrip(".") or "data")
-        refusal = None
-        with self._place as place:
-            try:
-                info = place.info(place.root)
-            except StorageError as error:
-                if error.errno not in (ENOENT, EACCES):
-                    raise
-                # A server may refuse a store's folder, and yet serve the files in it.
-                info, refusal = {"mimetype": "text/html"}, error if error.errno == EACCES else None
-            if info.get("mimetype") != "text/html":
-                place.download(place.root, path)
-            elif web.download_store(place, path, named, self.note):
-                info = {}
-            else:
-                raise refusal or NotFoundError(
-                    ENOENT, f"{self.name} is neither a file of data nor a Zarr store"
-                )
-        self._place, self.root = RemoteFiles(path, None), os.path.realpath(path)
-        return info
-
-    def _listing(self) -> dict[str, Any]:
-        if self._place.is_local:
-            return dict(self._local_files(self.root, ()))
-        return dict(self._place.files(self.root, self._is_hidden))
-
-    def _local_files(self, folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        """Through links too, which fsspec does not enter."""
-        if (real := os.path.realpath(folder)) not in above:
-            for info in self._place.listing(folder):
-                if self._is_hidden(name := info["name"]):
-                    continue
-                if os.path.isdir(name):
-                    yield from self._local_files(name, (*above, real))
-                else:
-                    yield name, self._followed(info)
-
-    def _followed(self, info: dict[str, Any]) -> Any:
-        """A link has a time of its own, which stays when its file changes."""
-        is_link = self._place.is_local and info["islink"]
-        return self._place.info(os.path.realpath(info["name"])) if is_link else info
-
-    def _is_hidden(self, name: str) -> bool:
-        parts = name.removeprefix(self.root).split("/")
-        return any(part.startswith((".", "__MACOSX")) and not part.startswith(".z") for part in parts)
+    def close(self) -> None:
+        with self.scratch, self._remote:
+            while self._trees:
+                _, (_, closing) = self._trees.popitem()
+                closing.close()
 
     def note(self, text: str) -> None:
-        """Something for the user to know. It is said once."""
+        """Record a message for the user. A message that is repeated is shown once."""
         self.notes[text] = None
 
+    def shown(self, file: str) -> str:
+        """Return a file's name for messages."""
+        return self.name.rstrip("/") + file.removeprefix(self.root) if self.is_folder else self.name
+
+    # Listing the files
+
+    def _download(self, array_names: Collection[str]) -> dict[str, Any]:
+        """Download the source, and read from the copy from now on. Return what `web.download` returns."""
+        folder = self.scratch.path()
+        os.mkdir(folder)
+        path = os.path.join(folder, self.basename.lstrip(".") or "data")
+        with self._remote as server:
+            served = web.download(server, path, array_names, self.note)
+        self._remote = RemoteFiles(path, storage_options=None)
+        self.root = os.path.realpath(path)
+        return served
+
+    def _list_files(self) -> dict[str, Any]:
+        """Return the details of each file under the root, by its path."""
+        if self._remote.is_local:
+            return dict(self._walk_local(self.root, ()))
+        return dict(self._remote.files(self.root, self._is_hidden))
+
+    def _walk_local(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        """Yield each file's path and details. Unlike fsspec, enter links to folders, but for `ancestors`."""
+        real = os.path.realpath(folder)
+        if real in ancestors:
+            return
+        for info in self._remote.listing(folder):
+            path = info["name"]
+            if self._is_hidden(path):
+                continue
+            if os.path.isdir(path):
+                yield from self._walk_local(path, (*ancestors, real))
+            else:
+                yield path, self._follow_link(info)
+
+    def _follow_link(self, info: dict[str, Any]) -> Any:
+        """For a link, return its target's details. A link's own time stays the same when its file changes."""
+        is_link = self._remote.is_local and info["islink"]
+        return self._remote.info(os.path.realpath(info["name"])) if is_link else info
+
+    def _is_hidden(self, path: str) -> bool:
+        """Return whether a path is hidden. Zarr's metadata, such as `.zarray`, is not."""
+        parts = path.removeprefix(self.root).split("/")
+        return any(part.startswith((".", "__MACOSX")) and not part.startswith(".z") for part in parts)
+
+    # Recognising a source that was imported before
+
     def stamp(self) -> str:
-        """Changes when the files do."""
-        return self._stamp or _stamp({name.removeprefix(self.root): self._infos[name] for name in self.files})
+        """Return a hash of the files' names, sizes and times, which changes when the files do."""
+        return self._stamp or _stamp_of({f.removeprefix(self.root): self._infos[f] for f in self.files})
 
     def digest(self) -> str:
-        """Of the content, so that a copy has the same. Empty where that would take a download of its own."""
-        if self._place.is_local and not self._digest:
+        """Return a hash of the content, which a copy shares. Return "" if that would take a download."""
+        if self._remote.is_local and not self._digest:
             digest = hashlib.sha256()
             for file in self.files:
                 with reading_as(self.shown(file), "a file"), open(file, "rb") as opened:
-                    sums = list(map(_sums, iter(partial(opened.read, 1 << 18), b"")))
+                    sums = [_block_sums(block) for block in iter(partial(opened.read, 1 << 18), b"")]
                 digest.update(repr((file.removeprefix(self.root), sums)).encode())
             self._digest = digest.hexdigest()[:32]
         return self._digest
 
-    def shown(self, file: str) -> str:
-        return self.name.rstrip("/") + file.removeprefix(self.root) if self.is_folder else self.name
-
     # Finding files
 
     def folder_with(self, marker: str) -> str | None:
-        """The one folder that has a file at that relative path, if any has."""
+        """Return the outermost folder that has a file at the relative path `marker`, or None if none has.
+
+        Several such folders side by side are several data sets, which is an error.
+        """
         found = [file.removesuffix(f"/{marker}") for file in self.files if file.endswith(f"/{marker}")]
         tops = [folder for folder in found if not any(folder.startswith(f"{other}/") for other in found)]
         if len(tops) > 1:
@@ -168,188 +190,218 @@ class ImportSource(Closing):
         return tops[0] if tops else None
 
     def under(self, folder: str) -> list[str]:
+        """Return the files under a folder, at any depth."""
         return [file for file in self.files if file.startswith(f"{folder}/")]
 
     def kind(self, file: str) -> str | None:
+        """Return a file's kind, such as "HDF5" or "CSV", or None if it is empty or of no known kind."""
         with reading_as(self.shown(file), "a file"), self.open(file) as opened:
             head = opened.read(HEAD_BYTES)
-        kind = next((kind for magic, kind in _KINDS.items() if head.startswith(magic)), None)
+        if not head:
+            return None
+        kind = next((kind for magic, kind in _KINDS_BY_MAGIC.items() if head.startswith(magic)), None)
         if kind is None and is_hdf5(head):
             return "HDF5"
-        if head and kind in (None, "pickle") and (text := _TEXT.fullmatch(file)) and (text[3] or not kind):
-            return "CSV" if text[1] else "TSV" if text[2] else "JSON"
-        # The oldest pickles have no mark.
-        return "pickle" if kind is None and head and file.endswith((".pkl", ".pickle")) else kind
+        # Anything that is compressed has the kind "pickle" so far, but its name may say that it is text.
+        text = _TEXT_NAME.fullmatch(file)
+        if text and (kind is None or (kind == "pickle" and text["compressed"])):
+            return next(text_kind for text_kind in _TEXT_KINDS if text[text_kind])
+        if kind is None and file.endswith((".pkl", ".pickle")):  # The oldest pickles have no signature.
+            return "pickle"
+        return kind
 
     def data_files(self) -> list[str]:
-        """The files that hold trees. A Zarr store counts as one, and so does a folder of `.npy` arrays."""
+        """Return the paths that `tree` can open. A Zarr store is one, and so is a folder of `.npy` arrays."""
         self._data_files = self._data_files or self._find_data_files()
         return self._data_files
 
     def _find_data_files(self) -> list[str]:
-        for marker in _ZARR_ROOTS:
-            if self.is_folder and (store := self.folder_with(marker)):
+        for marker in _ZARR_ROOTS if self.is_folder else ():
+            if store := self.folder_with(marker):
                 return [store]
         kinds = {file: self.kind(file) for file in self.files}
-        # Beside arrays, text is a log or a description; and beside tables, a .json or .txt is.
+        # Only the files of the lowest rank are data. Beside arrays, any text is a log or a description.
+        # Beside other tables, a .json or .txt file is.
         ranks = {
-            f: (kind in _TEXT_KINDS) + f.endswith((".json", ".txt")) for f, kind in kinds.items() if kind
+            file: int(kind in _TEXT_KINDS) + int(file.endswith((".json", ".txt")))
+            for file, kind in kinds.items()
+            if kind
         }
-        kinds |= {file: None for file, rank in ranks.items() if rank > min(ranks.values())}
-        for file in (file for file, kind in kinds.items() if kind is None):
-            if not self.is_folder or file.endswith(_SUFFIXES):
+        lowest = min(ranks.values(), default=0)
+        found = []
+        for file in self.files:
+            if ranks.get(file) == lowest:
+                found.append(file)
+            elif not self.is_folder or file.endswith(_DATA_SUFFIXES):
                 fault = "is no data set of a known kind" if self._infos[file]["size"] else "is empty"
                 raise FormatError(f"{self.shown(file)} {fault}; {_KNOWN} are read")
-            self.note(
-                f"passed over {posixpath.basename(file)}" if len(kinds) < 20 else "passed over other files"
-            )
-        found = [file for file, kind in kinds.items() if kind]
+            else:
+                self.note(f"passed over {posixpath.basename(file) if len(kinds) < 20 else 'other files'}")
         if not found:
             raise FormatError(f"{self.name} holds no data set of a known kind")
-        if self.is_folder and all(kinds[file] == "npy" for file in found) and self._is_array(found[0]):
+        if self.is_folder and all(kinds[file] == "npy" for file in found) and self._is_plain_npy(found[0]):
             return list(dict.fromkeys(map(posixpath.dirname, found)))
         return found
 
-    def _is_array(self, file: str) -> bool:
+    def _is_plain_npy(self, file: str) -> bool:
+        """Return whether a `.npy` file holds an ordinary array, and not pickled objects."""
         with reading_as(self.shown(file), "npy"), self.open(file) as opened:
-            return not pickles.npy_header(opened)[2].hasobject
+            _, _, dtype = pickles.npy_header(opened)
+            return not dtype.hasobject
 
-    # Reading them
+    # Reading files
 
     def open(self, file: str) -> IO[bytes]:
-        return open(file, "rb") if self._place.is_local else self._place.open(file)
+        return open(file, "rb") if self._remote.is_local else self._remote.open(file)
 
     def size(self, file: str) -> int:
         return int(self._infos[file]["size"])
 
     def json_lines(self, file: str) -> list[Any]:
+        """Return the value on each line of a file of JSON Lines."""
         with reading_as(self.shown(file), "JSON Lines"):
-            return [json.loads(line) for line in self._place.read(file).splitlines() if line.strip()]
+            return [json.loads(line) for line in self._remote.read(file).splitlines() if line.strip()]
 
     def json(self, file: str) -> Any:
-        """None if there is no such file."""
+        """Return the value in a JSON file, or None if there is no such file."""
         with reading_as(self.shown(file), "JSON"):
             try:
-                return json.loads(self._place.read(file))
+                return json.loads(self._remote.read(file))
             except StorageError as error:
                 if error.errno not in (ENOENT, EISDIR, ENOTDIR):
                     raise
         return None
 
     def tree(self, file: str) -> Any:
-        """Mostly nested mappings of columns, but a pickle may hold anything."""
+        """Open a file as nested mappings of columns. A pickle gives whatever it holds.
+
+        Only the few trees that were asked for last are kept open. An older one can no longer be read.
+        """
         if file not in self._trees:
-            if len(self._trees) == _OPEN_AT_ONCE:
-                self._trees.pop(next(iter(self._trees)))[1].close()
-            kind = self.kind(file) if file in self._infos else "a folder of arrays"
+            if len(self._trees) == _MAX_OPEN_TREES:
+                _, oldest = self._trees.pop(next(iter(self._trees)))
+                oldest.close()
+            is_file = file in self._infos
+            kind = self.kind(file) if is_file else "a folder of arrays"
             with reading_as(self.shown(file), kind or "data"), ExitStack() as closing:
-                self._trees[file] = (self._open_tree(file, kind, closing), closing.pop_all())
-        self._trees[file] = self._trees.pop(file)
+                tree = self._open_file(file, kind, closing) if is_file else self._open_folder(file, closing)
+                self._trees[file] = (tree, closing.pop_all())
+        self._trees[file] = self._trees.pop(file)  # This moves it to the end.
         return self._trees[file][0]
 
-    def _open_tree(self, file: str, kind: str | None, closing: ExitStack) -> Any:
-        name = self.shown(file)
-        if file not in self._infos:
-            inside = [each.removeprefix(f"{file}/") for each in self.under(file)]
-            if any(marker in inside for marker in _ZARR_ROOTS):
-                return self._zarr(self._place.read, file, inside, closing)
-            return {
-                each[:-4]: self._open_tree(f"{file}/{each}", "npy", closing)
-                for each in inside
-                if each.endswith(".npy") and "/" not in each
-            }
+    def _open_folder(self, folder: str, closing: ExitStack) -> Any:
+        """Open a Zarr store, or a folder of `.npy` arrays."""
+        names = [file.removeprefix(f"{folder}/") for file in self.under(folder)]
+        if any(marker in names for marker in _ZARR_ROOTS):
+            return self._open_zarr(self._remote.read, folder, names, closing)
+        return {
+            name.removesuffix(".npy"): self._open_file(f"{folder}/{name}", "npy", closing)
+            for name in names
+            if name.endswith(".npy") and "/" not in name
+        }
+
+    def _open_file(self, file: str, kind: str | None, closing: ExitStack) -> Any:
+        where = self.shown(file)
         opened = closing.enter_context(self.open(file))
         if kind == "HDF5":
             with importing():
                 from mmreplay.formats._containers import hdf5
 
-            return hdf5.open_tree(file if self._place.is_local else opened, closing)
+            return hdf5.open_tree(file if self._remote.is_local else opened, closing)
         if kind in _TEXT_KINDS:
-            kind, opened = "Parquet", closing.enter_context(open(self._as_parquet(file, opened, kind), "rb"))  # noqa: SIM115
+            opened = closing.enter_context(open(self._parquet_copy(file, opened, kind), "rb"))  # noqa: SIM115
+            kind = "Parquet"
         if kind in ("Parquet", "Arrow", "an Arrow stream"):
             with importing():
                 from mmreplay.formats._containers import arrow
 
-            return arrow.open_tree(opened, kind, name, self.scratch)
+            return arrow.open_tree(opened, kind, where, self.scratch)
         if kind == "npy":
-            return npz.open_array(opened, self.size(file), name, self.scratch)
-        if kind == _KINDS[torch_files.OLD_MAGIC]:
-            return torch_files.read_old(opened, self.size(file), name)
-        if kind != "zip":
-            return pickles.read(opened, name)
-        archive = closing.enter_context(zipfile.ZipFile(opened))
+            return npz.open_array(opened, self.size(file), where, self.scratch)
+        if kind == _OLD_TORCH:
+            return torch_files.read_old(opened, self.size(file), where)
+        if kind == "zip":
+            return self._open_zip(closing.enter_context(zipfile.ZipFile(opened)), where, closing)
+        return pickles.read(opened, where)
+
+    def _open_zip(self, archive: zipfile.ZipFile, where: str, closing: ExitStack) -> Any:
+        """Open a zip archive, which may be a Zarr store, a file of PyTorch or an npz."""
         members = archive.namelist()
         if roots := [member for member in members if posixpath.basename(member) in _ZARR_ROOTS]:
             root = posixpath.dirname(min(roots, key=len))
-            inside = [
-                m.removeprefix(root).lstrip("/") for m in members if m.startswith(root) and m[-1] != "/"
-            ]
-            return self._zarr(_member_reader(archive), root, inside, closing, zipped=name)
-        if member := torch_files.pickle_in(members):
-            return torch_files.read_zip(archive, member, name, self.scratch, closing)
+            files = [member for member in members if member.startswith(root) and not member.endswith("/")]
+            keys = [file.removeprefix(root).lstrip("/") for file in files]
+            return self._open_zarr(partial(_read_member, archive), root, keys, closing, zip_name=where)
+        if member := torch_files.find_pickle(members):
+            return torch_files.read_zip(archive, member, where, self.scratch, closing)
         if not any(member.endswith(".npy") for member in members):
             raise FormatError(
-                f"{name} is a zip archive with neither arrays nor a Zarr store; unpack it first"
+                f"{where} is a zip archive with neither arrays nor a Zarr store; unpack it first"
             )
-        return npz.open_tree(archive, closing, name, self.scratch)
+        return npz.open_tree(archive, closing, where, self.scratch)
 
-    def _as_parquet(self, file: str, opened: IO[bytes], kind: str) -> str:
+    def _parquet_copy(self, file: str, opened: IO[bytes], kind: str) -> str:
+        """Convert a table of text to Parquet, and return the path of the result."""
         with importing():
             from mmreplay.formats._containers import text_tables
 
-        if file not in self._converted:
-            # Under a name of our own, since DuckDB gives a meaning to suffixes, patterns and "key=value".
-            if (content := pickles.decompressed(opened)) is opened and self._place.is_local:
-                os.symlink(file, path := self.scratch.path())
+        if file not in self._parquet_copies:
+            # DuckDB gives a meaning to suffixes, patterns and "key=value" in a path, so it gets one of ours.
+            content = pickles.decompressed(opened)
+            if content is opened and self._remote.is_local:
+                text = self.scratch.path()
+                os.symlink(file, text)
             else:
-                path = self.scratch.copy_of(content)
-            text_tables.convert(path, kind, converted := self.scratch.path(), self.shown(file))
-            os.remove(path)
-            self._converted[file] = converted
-        return self._converted[file]
+                text = self.scratch.copy_of(content)
+            converted = self.scratch.path()
+            text_tables.convert_to_parquet(text, kind, converted, self.shown(file))
+            os.remove(text)
+            self._parquet_copies[file] = converted
+        return self._parquet_copies[file]
 
-    def _zarr(
-        self, read: Callable[..., bytes], root: str, files: list[str], closing: ExitStack, zipped: str = ""
+    def _open_zarr(
+        self, read: Callable[..., bytes], root: str, keys: list[str], closing: ExitStack, zip_name: str = ""
     ) -> Any:
+        """Open the Zarr store at `root`. `read` takes a path and the bounds of a slice.
+
+        `zip_name` is the archive's name for messages, if the store lies in an archive.
+        """
         with importing():
             from zarr.storage import LocalStore
 
-            from mmreplay.formats._containers import zarr_arrays as zarrs
-            from mmreplay.formats._containers import zarr_store
+            from mmreplay.formats._containers import zarr_arrays, zarr_store
 
         def read_key(key: str, start: int | None = None, end: int | None = None) -> bytes:
             return read(posixpath.join(root, key), start, end)
 
         store: Any
-        if self._place.is_local and not zipped:
+        if self._remote.is_local and not zip_name:
             store = LocalStore(root, read_only=True)
         else:
-            store = zarr_store.CallbackStore(files, 1 if zipped else self._place.threads, read_key)
+            store = zarr_store.CallbackStore(keys, 1 if zip_name else self._remote.threads, read_key)
             closing.callback(store.close)
-        return zarrs.open_tree(store, zipped or self.shown(root), files, read_key)
-
-    def close(self) -> None:
-        with self.scratch, self._place:
-            while self._trees:
-                self._trees.popitem()[1][1].close()
+        return zarr_arrays.open_tree(store, zip_name or self.shown(root), keys, read_key)
 
 
-def _sums(block: bytes) -> tuple[int, int, int]:
-    """A hash would take longer than the import. A CRC alone is the same for all data that ends in its own."""
+def _block_sums(block: bytes) -> tuple[int, int, int]:
+    """Return a block's length, its CRC, and the sum of its 64-bit words.
+
+    A cryptographic hash would take longer than the import. A CRC alone would not do, since it is the same for
+    all data that ends in its own CRC.
+    """
     return len(block), checksum(block), int(np.frombuffer(block, "<u8", len(block) // 8).sum())
 
 
-def _stamp(infos: Mapping[str, Any]) -> str:
+def _stamp_of(infos: Mapping[str, Any]) -> str:
+    """Return a hash of the files' names, and of those of their details that change with the content."""
     keys = ("size", "mtime", "ETag", "LastModified", "updated", "generation")
     facts = [[name, *(str(info.get(key)) for key in keys)] for name, info in infos.items()]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
-def _member_reader(archive: zipfile.ZipFile) -> Callable[[str, int | None, int | None], bytes]:
-    def read(name: str, start: int | None, end: int | None) -> bytes:
-        start, end, _ = slice(start, end).indices(archive.getinfo(name).file_size)
-        with archive.open(name) as member:
-            member.seek(start)
-            return member.read(max(end - start, 0))
-
-    return read
+def _read_member(archive: zipfile.ZipFile, name: str, start: int | None, end: int | None) -> bytes:
+    """Return the slice `[start:end]` of a member's content."""
+    start, end, _ = slice(start, end).indices(archive.getinfo(name).file_size)
+    with archive.open(name) as member:
+        member.seek(start)
+        return member.read(max(end - start, 0))

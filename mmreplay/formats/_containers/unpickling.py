@@ -22,7 +22,7 @@ from mmreplay._util.arrays import Array
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.file_io import read_up_to
 
-_DEEPEST_ARRAYS = 32
+_MAX_ARRAY_NESTING = 32
 _TORCH_DTYPES = {
     f"torch.{name}Storage": np.dtype(code)
     for name, code in zip("Double Float Half Long Int Short Char Byte Bool".split(), "dfeqihbB?", strict=True)  # noqa: SIM905
@@ -40,85 +40,101 @@ _HOSTILE = re.compile(
 
 @dataclass(eq=False, repr=False)
 class PickledObject:
-    """An object of a class, or the result of a call, that was not rebuilt."""
+    """Stands for an instance of a class, or the result of a call, that was not rebuilt.
 
-    kind: str  # Such as "collections.Counter".
+    Attributes:
+        kind: The full name of the class or function, such as "collections.Counter".
+        arguments: What it would have been called with.
+        state: What the object's `__setstate__` would have been given.
+        items: What would have been appended to the object, as to a list.
+        mapping: What would have been assigned to its keys, as in a dict.
+    """
+
+    kind: str
     arguments: tuple[Any, ...] = ()
     state: Any = None
     items: list[Any] = field(default_factory=list)
-    entries: dict[Any, Any] = field(default_factory=dict)
+    mapping: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def attributes(self) -> dict[Any, Any]:
-        """Its entries, and the attributes that its state would have set."""
+        """The entries of its `mapping`, and the attributes that its state would have set."""
         parts = self.state if isinstance(self.state, tuple) else (self.state,)
-        return self.entries | {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
+        return self.mapping | {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
 
     def __repr__(self) -> str:
         return f"<{self.kind}>"
 
 
 @dataclass(eq=False, frozen=True)
-class Storage:
-    """One that is too large to read whole. It makes a tensor from an offset, a shape and strides."""
+class LargeTorchStorage:
+    """A storage of PyTorch that is too large to read whole."""
 
-    tensor: Callable[[int, tuple[int, ...], tuple[int, ...]], Any]
+    # This makes a tensor from an offset, a shape and strides, all of which count elements.
+    make_tensor: Callable[[int, tuple[int, ...], tuple[int, ...]], Any]
 
 
 @dataclass(eq=False, frozen=True)
-class _Name:
+class _GlobalName:
+    """Stands for a class or function that a pickle names, in place of importing it."""
+
     text: str
 
 
-Storages = Callable[[str, np.dtype[Any], int], Any]
-"""From a key, a dtype and a count to the values that PyTorch has stored beside a pickle."""
+StorageLoader = Callable[[str, np.dtype[Any], int], Any]
+"""Takes a key, a dtype and a count, and returns the values that PyTorch has stored beside a pickle."""
 
 
-def unpickle(file: IO[bytes], name: object, storages: Storages | None = None) -> Any:
-    """The next pickle in the file. `name` is for messages."""
-    return _Reader(file, name, storages).load()
+def unpickle(file: IO[bytes], where: object, load_storage: StorageLoader | None = None) -> Any:
+    """Read the next pickle in the file, without running any of its code."""
+    return _InertUnpickler(file, where, load_storage).load()
 
 
-def _dtype(record: Any) -> np.dtype[Any] | None:
-    """None for those that hold neither numbers, text nor objects."""
-    if not isinstance(record, PickledObject) or record.kind != "numpy.dtype":
+def _build_dtype(pickled: Any) -> np.dtype[Any] | None:
+    """Return the dtype that was pickled, or None if it holds neither numbers, text nor objects."""
+    if not isinstance(pickled, PickledObject) or pickled.kind != "numpy.dtype":
         raise ValueError("an array has no dtype")
-    code, order = record.arguments[0], record.state[1]
+    code, order = pickled.arguments[0], pickled.state[1]
     if not isinstance(code, str) or not _DTYPE_CODE.fullmatch(code) or order not in ("<", ">", "|", "="):
         return None
     return np.dtype(object if code[0] == "O" else order + code)
 
 
-def _bytes(data: Any) -> bytes | bytearray:
+def _checked_bytes(data: Any) -> bytes | bytearray:
     if not isinstance(data, (str, bytes, bytearray)):
         raise ValueError("an array has no data")
     return data.encode("latin-1") if isinstance(data, str) else data  # Python 2 wrote text.
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def _checked_shape(shape: Any) -> tuple[int, ...]:
     if not isinstance(shape, tuple) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError("an array has no shape")
     return shape
 
 
-def _from_buffer(data: Any, dtype_record: Any, shape: Any, order: Any = "C", axes: Any = None) -> Any:
-    dtype = _dtype(dtype_record)
+def _build_array(data: Any, pickled_dtype: Any, shape: Any, order: Any = "C", axes: Any = None) -> Any:
+    dtype = _build_dtype(pickled_dtype)
     if dtype is None or dtype.hasobject:
         return PickledObject("numpy.ndarray")
-    array = np.frombuffer(_bytes(data), dtype).reshape(_shape(shape), order="F" if order == "F" else "C")
-    return array if axes is None else array.transpose(_shape(axes))
+    array = np.frombuffer(_checked_bytes(data), dtype).reshape(
+        _checked_shape(shape), order="F" if order == "F" else "C"
+    )
+    return array if axes is None else array.transpose(_checked_shape(axes))
 
 
-def _scalar(dtype_record: Any, data: Any = b"") -> Any:
-    if (dtype := _dtype(dtype_record)) is not None and dtype.itemsize == 0:
+def _build_scalar(pickled_dtype: Any, data: Any = b"") -> Any:
+    dtype = _build_dtype(pickled_dtype)
+    if dtype is not None and dtype.itemsize == 0:
         return ""
-    value = _from_buffer(data, dtype_record, ())
+    value = _build_array(data, pickled_dtype, ())
     return value[()] if isinstance(value, np.ndarray) else value
 
 
-def _fill(array: Array, state: Any) -> None:
-    shape, dtype_record, fortran, data = state[-4:]
-    dtype, count = _dtype(dtype_record), math.prod(_shape(shape))
+def _fill_array(array: Array, state: Any) -> None:
+    """Check a pickled state, and give it to the empty array that was built for it."""
+    shape, pickled_dtype, fortran, data = state[-4:]
+    dtype = _build_dtype(pickled_dtype)
+    count = math.prod(_checked_shape(shape))
     if array.size or array.base is not None:
         raise ValueError("an array is filled twice")
     if dtype is None:
@@ -126,99 +142,115 @@ def _fill(array: Array, state: Any) -> None:
     elif dtype.hasobject:
         if type(data) is not list or len(data) != count:
             raise ValueError("an array has the wrong number of objects")
-    elif len(data := bytes(_bytes(data))) != count * dtype.itemsize:
-        raise ValueError("an array has the wrong number of bytes")
+    else:
+        data = bytes(_checked_bytes(data))
+        if len(data) != count * dtype.itemsize:
+            raise ValueError("an array has the wrong number of bytes")
     checked: Any = (1, shape, dtype, isinstance(fortran, int) and bool(fortran), data)
     array.__setstate__(checked)
 
 
-def _torch_storage(content: Any) -> Array:
-    """Three pickles of PyTorch's own, one that describes the storage, one of keys, a count, and the data."""
-    file = io.BytesIO(_bytes(content))
-    _, kind, _, _, count, *_ = [unpickle(file, "a tensor") for _ in range(5)][3].arguments[0]
+def _build_torch_storage(content: Any) -> Array:
+    """Read a storage that lies inside a pickle, in the layout that `torch_files.read_old` describes."""
+    file = io.BytesIO(_checked_bytes(content))
+    pickles = [unpickle(file, "a tensor") for _ in range(5)]
+    _, kind, _, _, count, *_ = pickles[3].arguments[0]
     return np.frombuffer(file.read()[8:], _TORCH_DTYPES[kind.text], count)
 
 
-def _torch_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Any:
-    if isinstance(storage, Storage):
-        return storage.tensor(_shape((offset,))[0], _shape(shape), _shape(strides))
+def _build_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Any:
+    if isinstance(storage, LargeTorchStorage):
+        return storage.make_tensor(
+            _checked_shape((offset,))[0], _checked_shape(shape), _checked_shape(strides)
+        )
     if not isinstance(storage, np.ndarray) or storage.dtype.hasobject or not storage.size:
         return PickledObject("torch.Tensor")
     size = storage.itemsize
     # NumPy checks that all of it lies within the buffer.
-    steps = tuple(stride * size for stride in _shape(strides))
-    return np.ndarray(_shape(shape), storage.dtype, storage, _shape((offset,))[0] * size, steps)
+    steps = tuple(stride * size for stride in _checked_shape(strides))
+    return np.ndarray(
+        _checked_shape(shape), storage.dtype, storage, _checked_shape((offset,))[0] * size, steps
+    )
 
 
-def _listed(items: Any = (), *_: Any) -> list[Any]:
+def _build_list(items: Any = (), *_: Any) -> list[Any]:
     return list(items) if isinstance(items, (list, tuple)) else []
 
 
-def _mapping(*arguments: Any) -> dict[Any, Any]:
-    return {_key(key): value for key, value in _listed(*arguments)}
+def _build_dict(*arguments: Any) -> dict[Any, Any]:
+    return {_safe_key(key): value for key, value in _build_list(*arguments)}
 
 
-def _key(key: Any) -> Any:
-    """Hashing nested tuples recurses in C, so only flat ones stay keys."""
+def _safe_key(key: Any) -> Any:
+    """Return a key that is safe to hash. Hashing nested tuples recurses in C, so those are wrapped."""
     if isinstance(key, tuple) and any(isinstance(part, tuple) for part in key):
         return PickledObject("builtins.tuple", key)
     return key
 
 
-def _new_object(kind: Any, _base: Any = None, content: Any = None) -> PickledObject:
+def _build_object(kind: Any, _base: Any = None, content: Any = None) -> PickledObject:
     return PickledObject(kind.text, content if isinstance(content, tuple) else ())
 
 
+# When a pickle calls one of these names, our own function is called in its place.
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0, np.int8),
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy.core.numeric._frombuffer": _from_buffer,
-    "torch.storage._load_from_bytes": _torch_storage,
-    "torch._utils._rebuild_tensor_v2": _torch_tensor,
+    "numpy.core.multiarray.scalar": _build_scalar,
+    "numpy.core.numeric._frombuffer": _build_array,
+    "torch.storage._load_from_bytes": _build_torch_storage,
+    "torch._utils._rebuild_tensor_v2": _build_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "_codecs.encode": lambda text, *_: _bytes(text),
-    "builtins.bytes": lambda data=b"", *_: _bytes(data),
-    "builtins.bytearray": lambda data=b"", *_: _bytes(data),
-    "builtins.list": _listed,
-    "builtins.set": _listed,
-    "builtins.frozenset": _listed,
-    "collections.deque": _listed,
-    "collections.OrderedDict": _mapping,
+    "_codecs.encode": lambda text, *_: _checked_bytes(text),
+    "builtins.bytes": lambda data=b"", *_: _checked_bytes(data),
+    "builtins.bytearray": lambda data=b"", *_: _checked_bytes(data),
+    "builtins.list": _build_list,
+    "builtins.set": _build_list,
+    "builtins.frozenset": _build_list,
+    "collections.deque": _build_list,
+    "collections.OrderedDict": _build_dict,
     "collections.defaultdict": lambda *_: {},
-    "copyreg._reconstructor": _new_object,
+    "copyreg._reconstructor": _build_object,
 }
 _MODULES_RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
-class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no hooks for opcodes)
-    """Every opcode that could call, hash or allocate something is replaced."""
+class _InertUnpickler(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no hooks for opcodes)
+    """Python's own unpickler, with every opcode replaced that could call, hash or allocate something."""
 
     stack: list[Any]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, file: IO[bytes], name: object, storages: Storages | None) -> None:
-        careful = SimpleNamespace(read=partial(read_up_to, file), readline=file.readline)
-        super().__init__(careful, encoding="latin-1")
-        self.name, self.storages = name, storages
-        self.depths: dict[int, tuple[int, Array]] = {}  # By id; the array is kept so that it stays its own.
+    def __init__(self, file: IO[bytes], where: object, load_storage: StorageLoader | None) -> None:
+        bounded = SimpleNamespace(read=partial(read_up_to, file), readline=file.readline)
+        super().__init__(bounded, encoding="latin-1")
+        self.where, self.load_storage = where, load_storage
+        # This has each array's depth of nesting by its `id`. It holds the array, so that no id is reused.
+        self.depths: dict[int, tuple[int, Array]] = {}
 
-    def find_class(self, module: str, name: str) -> _Name:
+    def find_class(self, module: str, name: str) -> _GlobalName:
         text = f"{_MODULES_RENAMED.get(module, module).replace('numpy._core', 'numpy.core')}.{name}"
         if _HOSTILE.fullmatch(text):
-            raise FormatError(f"{self.name} is a pickle that asks to run {text:.80}; nothing was run")
-        return _Name(text)
+            raise FormatError(f"{self.where} is a pickle that asks to run {text:.80}; nothing was run")
+        return _GlobalName(text)
 
     def persistent_load(self, key: Any) -> Any:
-        if self.storages and isinstance(key, tuple) and key[0] == "storage" and key[1].text in _TORCH_DTYPES:
-            return self.storages(str(key[2]), _TORCH_DTYPES[key[1].text], _shape(key[4:5])[0])
+        """Resolve a reference to data outside the pickle. PyTorch refers to its storages in this way."""
+        if (
+            self.load_storage
+            and isinstance(key, tuple)
+            and key[0] == "storage"
+            and key[1].text in _TORCH_DTYPES
+        ):
+            return self.load_storage(str(key[2]), _TORCH_DTYPES[key[1].text], _checked_shape(key[4:5])[0])
         return PickledObject("persistent", (key,))
 
     def get_extension(self, code: int) -> None:
-        self.stack.append(_Name(f"extension {code}"))
+        self.stack.append(_GlobalName(f"extension {code}"))
 
     def _instantiate(self, kind: Any, arguments: Any) -> None:
-        text = kind.text if isinstance(kind, _Name) else "unknown"
+        """Push what stands for the result of calling `kind`."""
+        text = kind.text if isinstance(kind, _GlobalName) else "unknown"
         if not isinstance(arguments, (tuple, list)):
             raise ValueError("a call has no arguments")
         builder = _BUILDERS.get(text)
@@ -232,20 +264,20 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
         self.stack.pop()
         self._call()
 
-    def _build(self) -> None:
+    def _set_state(self) -> None:
         state, target = self.stack.pop(), self.stack[-1]
         if isinstance(target, np.ndarray):
-            _fill(target, state)
+            _fill_array(target, state)
             self._check_nesting(target)
         elif isinstance(target, PickledObject):
             target.state = state
 
     def _check_nesting(self, array: Array) -> None:
-        """Freeing arrays that hold each other recurses in C."""
+        """Refuse arrays that hold each other too deeply, since freeing them recurses in C."""
         if array.dtype.hasobject:
             inner = [item for item in array.flat if isinstance(item, np.ndarray)]
             depth = 1 + max((self.depths.setdefault(id(item), (0, item))[0] for item in inner), default=0)
-            if depth > _DEEPEST_ARRAYS or id(array) in self.depths:
+            if depth > _MAX_ARRAY_NESTING or id(array) in self.depths:
                 raise ValueError("its arrays are nested too deep")
             self.depths[id(array)] = (depth, array)
 
@@ -254,20 +286,21 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
         list.extend(target.items if isinstance(target, PickledObject) else target, items)
 
     def _update(self, parts: list[Any]) -> None:
+        """Add entries to the dict on top of the stack. In `parts`, keys and values alternate."""
         target = self.stack[-1]
-        pairs = zip(map(_key, parts[::2]), parts[1::2], strict=True)
-        dict.update(target.entries if isinstance(target, PickledObject) else target, pairs)
+        pairs = zip(map(_safe_key, parts[::2]), parts[1::2], strict=True)
+        dict.update(target.mapping if isinstance(target, PickledObject) else target, pairs)
 
-    def _dict(self) -> None:
+    def _load_dict(self) -> None:
         parts = self.pop_mark()
         self.stack.append({})
         self._update(parts)
 
-    def _list(self) -> None:
+    def _load_frozenset(self) -> None:
         items = self.pop_mark()
         self.stack.append(items)
 
-    def _bytearray(self) -> None:
+    def _load_bytearray(self) -> None:
         (size_bytes,) = struct.unpack("<Q", self.read(8))
         self.stack.append(self.read(size_bytes))
 
@@ -276,16 +309,16 @@ class _Reader(pickle._Unpickler):  # noqa: SLF001 (the public one, in C, has no 
         pickle.REDUCE[0]: _call,
         pickle.NEWOBJ[0]: _call,
         pickle.NEWOBJ_EX[0]: _call_with_keywords,
-        pickle.BUILD[0]: _build,
+        pickle.BUILD[0]: _set_state,
         pickle.APPEND[0]: lambda self: self._extend([self.stack.pop()]),
         pickle.APPENDS[0]: lambda self: self._extend(self.pop_mark()),
         pickle.SETITEM[0]: lambda self: self._update([self.stack.pop(-2), self.stack.pop()]),
         pickle.SETITEMS[0]: lambda self: self._update(self.pop_mark()),
-        pickle.DICT[0]: _dict,
+        pickle.DICT[0]: _load_dict,
         # Sets become lists.
         pickle.EMPTY_SET[0]: lambda self: self.stack.append([]),
         pickle.ADDITEMS[0]: lambda self: self._extend(self.pop_mark()),
-        pickle.FROZENSET[0]: _list,
-        pickle.BYTEARRAY8[0]: _bytearray,
+        pickle.FROZENSET[0]: _load_frozenset,
+        pickle.BYTEARRAY8[0]: _load_bytearray,
         pickle.READONLY_BUFFER[0]: lambda self: None,
     }

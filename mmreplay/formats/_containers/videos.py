@@ -1,4 +1,4 @@
-"""Video files, by PyAV. Frames are decoded and encoded as they are needed."""
+"""Reading and writing video files, with PyAV. Frames are decoded and encoded as they are needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -15,27 +15,29 @@ from mmreplay.errors import FormatError
 with needing("av", "video"):
     import av
 
-# Named, since FFmpeg would otherwise follow a playlist to other files and hosts.
+# The format is stated, since FFmpeg would otherwise follow a playlist to other files and hosts.
 _FORMAT = "mp4"
-_WORTH_A_SEEK_S = 2
+_WORTH_A_SEEK_S = 2  # For a frame that is less far ahead, the frames in between are decoded instead.
 
 
 class VideoReader(Closing):
-    """Gives the frame at a time in any of some files. It is quick while the times rise."""
+    """Decodes frames by their time, from one video file after another. It is fast while the times rise."""
 
     def __init__(
-        self, open: Callable[[str], IO[bytes]], shown: Callable[[str], str], shape: tuple[int, ...]
+        self, open_file: Callable[[str], IO[bytes]], shown: Callable[[str], str], shape: tuple[int, ...]
     ) -> None:
-        self._open, self._shown, self._shape = open, shown, shape
-        self._closing, self._file = ExitStack(), ""
+        """`shown` gives a file's name for messages. Every frame must have the height and width of `shape`."""
+        self._open, self._shown, self._shape = open_file, shown, shape
+        self._closing = ExitStack()
+        self._file = ""
         self._frames: Iterator[Any] = iter(())
         self._container: Any = None
         self._stream: Any = None
-        self._before: Any = None  # With `_after`, the two frames that were decoded last.
+        self._before: Any = None  # This and `_after` are the two frames that were decoded last.
         self._after: Any = None
 
     def frame_at(self, file: str, time_s: float, tolerance_s: float) -> Array:
-        """The nearest, as (height, width, 3)."""
+        """Return the frame that is nearest to a time, with the shape (height, width, 3)."""
         try:
             self._move_to(file, time_s)
             frames = [each for each in (self._before, self._after) if each is not None]
@@ -44,11 +46,13 @@ class VideoReader(Closing):
                 raise FormatError(
                     f"{self._shown(file)} has no frame at {time_s:.4f} s, where a row needs one"
                 )
-            return np.asarray(self._require_size(frame).to_ndarray(format="rgb24"))
+            self._require_size(frame)
+            return np.asarray(frame.to_ndarray(format="rgb24"))
         except av.FFmpegError as error:
             raise FormatError(f"{self._shown(file)} cannot be decoded: {error}") from None
 
     def _move_to(self, file: str, time_s: float) -> None:
+        """Decode until the time lies between the frames `_before` and `_after`, or the video ends."""
         if file != self._file:
             self.close()
             opened = self._closing.enter_context(self._open(file))
@@ -66,36 +70,38 @@ class VideoReader(Closing):
         while self._after is not None and self._after.time < time_s:
             self._before, self._after = self._after, next(self._frames, None)
 
-    def _require_size(self, own: Any) -> Any:
-        if (own.height, own.width) != self._shape[:2]:
+    def _require_size(self, video: Any) -> None:
+        """Refuse a stream or a frame that has another size than is expected."""
+        if (video.height, video.width) != self._shape[:2]:
             raise FormatError(
-                f"{self._shown(self._file)} has frames of {own.height} by {own.width}, and its "
+                f"{self._shown(self._file)} has frames of {video.height} by {video.width}, and its "
                 f"metadata says {self._shape}"
             )
-        return own
 
     def close(self) -> None:
-        self._file, self._before, self._after, self._frames = "", None, None, iter(())
+        self._file = ""
+        self._before = self._after = None
+        self._frames = iter(())
         self._closing.close()
 
 
 class VideoWriter(Closing):
-    """H.264, in which every other frame can be decoded alone."""
+    """Writes a video as H.264. Every other frame is a key frame, so that any frame is quick to decode."""
 
     def __init__(self, path: str, height: int, width: int, fps: float) -> None:
-        self.count = 0
+        self._count = 0
         self.pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         self._container = av.open(path, "w", format=_FORMAT)
         options = {"crf": "18", "g": "2", "preset": "veryfast"}
-        self._stream: Any = self._container.add_stream(
-            "libx264", Fraction(fps).limit_denominator(1001), options
-        )
+        rate = Fraction(fps).limit_denominator(1001)
+        self._stream: Any = self._container.add_stream("libx264", rate, options)
         self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, self.pixel_format
 
     def add(self, image: Array) -> None:
-        """(height, width, 3)."""
+        """Append a frame of the shape (height, width, 3)."""
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
-        frame.pts, self.count = self.count, self.count + 1
+        frame.pts = self._count
+        self._count += 1
         self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:

@@ -1,4 +1,7 @@
-"""Sources on a web server. It may list nothing, ignore ranges and keep no times, so they are downloaded."""
+"""Downloading a file or a Zarr store from a web server, so that it can be imported.
+
+A web server may list no folders, ignore requests for ranges and keep no times, so it is not read in place.
+"""
 
 import itertools
 import json
@@ -6,17 +9,18 @@ import math
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterator
-from errno import ENOENT
+from errno import EACCES, ENOENT
 from typing import Any
 
 from mmreplay._files.staging import system_calls
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._remote.transfers import run_in_threads
-from mmreplay.errors import FormatError, NotFoundError
+from mmreplay.errors import FormatError, NotFoundError, StorageError
 
 MAX_CHUNKS = 10_000_000
 _STEMS = "obs observation state action act reward rew terminal terminated truncation truncated timeout done"
-_USUAL = [
+# These arrays are looked for in a store that does not list its own.
+_USUAL_ARRAYS = [
     *(f"{lead}{stem}{s}" for stem in _STEMS.split() for s in ("", "s") for lead in ("", "data/")),
     *(f"next_{stem}" for stem in ("obs", "observation", "observations", "state", "states")),
     *(f"data/{name}" for name in ("img", "image", "keypoint")),
@@ -25,31 +29,60 @@ _USUAL = [
 ]
 
 
-def download_store(
-    place: RemoteFiles, dest: str, named: Collection[str], note: Callable[[str], None]
+def download(
+    server: RemoteFiles, dest: str, array_names: Collection[str], note: Callable[[str], None]
+) -> dict[str, Any]:
+    """Copy the file or Zarr store at the server's URL to `dest`.
+
+    `array_names` are arrays to look for in a store, beside the usual ones. `note` takes a message for the
+    user. Return the server's details of a single file, or an empty dict for a store.
+    """
+    refusal = None
+    try:
+        info = server.info(server.root)
+    except StorageError as error:
+        if error.errno not in (ENOENT, EACCES):
+            raise
+        # A server may refuse a store's folder, and yet serve the files in it.
+        refusal = error if error.errno == EACCES else None
+    else:
+        if info.get("mimetype") != "text/html":
+            server.download(server.root, dest)
+            return info
+    if _download_store(server, dest, array_names, note):
+        return {}
+    raise refusal or NotFoundError(ENOENT, f"{server.name} is neither a file of data nor a Zarr store")
+
+
+def _download_store(
+    server: RemoteFiles, dest: str, array_names: Collection[str], note: Callable[[str], None]
 ) -> bool:
-    """Whether the place is a Zarr store. `named` are arrays to look for, beside the usual ones."""
-    base, mark, query = place.root.partition("?")
+    """Download the metadata, and then every chunk that it implies. Return False if there is no store."""
+    base, mark, query = server.root.partition("?")
 
     def fetch(key: str) -> bytes | None:
+        """Download one file of the store and return its content, or return None if it is missing."""
         if not {"", ".", ".."}.isdisjoint(key.split("/")):
-            raise FormatError(f"{place.name} names {key!r:.60}, which is no key of a store")
+            raise FormatError(f"{server.name} names {key!r:.60}, which is no key of a store")
         try:
-            content = place.read(f"{base.rstrip('/')}/{key}{mark}{query}")
+            content = server.read(f"{base.rstrip('/')}/{key}{mark}{query}")
         except NotFoundError:
             return None
+        path = os.path.join(dest, key)
         with system_calls(dest):
-            os.makedirs(os.path.dirname(path := os.path.join(dest, key)), exist_ok=True)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(content)
         return content
 
     if root := fetch("zarr.json"):
-        document, listed = "zarr.json", (json.loads(root).get("consolidated_metadata") or {}).get("metadata")
+        document = "zarr.json"
+        listed = (json.loads(root).get("consolidated_metadata") or {}).get("metadata")
     elif fetch(".zgroup"):
         fetch(".zattrs")
+        document = ".zarray"
         keys = json.loads(fetch(".zmetadata") or "{}").get("metadata", ())
-        document, listed = ".zarray", [posixpath.dirname(key) for key in keys if key.endswith("/.zarray")]
+        listed = [posixpath.dirname(key) for key in keys if key.endswith("/.zarray")]
     else:
         return False
     if not listed:
@@ -58,24 +91,33 @@ def download_store(
             "usual names were looked for; name others with --map NAME=NAME"
         )
     chunks: list[str] = []
-    for name in dict.fromkeys(listed or [*_USUAL, *named]):
-        if (content := fetch(f"{name}/{document}")) and "shape" in (meta := json.loads(content)):
-            chunks += (f"{name}/{key}" for key in _chunk_keys(meta, MAX_CHUNKS - len(chunks), place.name))
-        elif listed and not content:
-            raise NotFoundError(ENOENT, f"{place.name} lists {name}, and lacks its {document}")
-    run_in_threads(lambda key: fetch(key) is None, chunks, lambda *_: None, place.threads)
+    for name in dict.fromkeys(listed or [*_USUAL_ARRAYS, *array_names]):
+        content = fetch(f"{name}/{document}")
+        if listed and not content:
+            raise NotFoundError(ENOENT, f"{server.name} lists {name}, and lacks its {document}")
+        metadata = json.loads(content or "{}")
+        if "shape" in metadata:
+            chunks += (
+                f"{name}/{key}" for key in _chunk_keys(metadata, MAX_CHUNKS - len(chunks), server.name)
+            )
+    # The result is a bool, so that no chunk's content is held in memory.
+    run_in_threads(lambda key: fetch(key) is None, chunks, lambda *_: None, server.threads)
     return True
 
 
-def _chunk_keys(meta: dict[str, Any], most: int, where: str) -> Iterator[str]:
-    if "chunks" in meta:
-        sizes, lead, separator = meta["chunks"], [], meta.get("dimension_separator") or "."
+def _chunk_keys(metadata: dict[str, Any], max_count: int, where: str) -> Iterator[str]:
+    """Yield the key of every chunk that an array with this metadata can have."""
+    if "chunks" in metadata:  # This is version 2 of Zarr.
+        sizes = metadata["chunks"]
+        prefix = []
+        separator = metadata.get("dimension_separator") or "."
     else:
-        sizes, encoding = meta["chunk_grid"]["configuration"]["chunk_shape"], meta["chunk_key_encoding"]
-        lead = ["c"] * (encoding["name"] == "default")
-        separator = encoding.get("configuration", {}).get("separator", "/" if lead else ".")
-    counts = [-(-whole // part) for whole, part in zip(meta["shape"], sizes, strict=True)]
-    if math.prod(max(count, 1) for count in counts) > most:
+        sizes = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        encoding = metadata["chunk_key_encoding"]
+        prefix = ["c"] if encoding["name"] == "default" else []
+        separator = encoding.get("configuration", {}).get("separator", "/" if prefix else ".")
+    counts = [-(-whole // part) for whole, part in zip(metadata["shape"], sizes, strict=True)]
+    if math.prod(max(count, 1) for count in counts) > max_count:
         raise FormatError(f"{where} has over {MAX_CHUNKS} chunks; download it, and import the folder")
-    for place in itertools.product(*map(range, counts)):
-        yield separator.join([*lead, *map(str, place)]) or "0"
+    for indices in itertools.product(*map(range, counts)):
+        yield separator.join([*prefix, *map(str, indices)]) or "0"

@@ -11,9 +11,13 @@ from mmreplay._remote.transfers import Cancellation
 
 
 class CallbackStore(Store):
-    """It holds `keys` and what is written to it, so a file that cannot be read never passes for fill values.
+    """A Zarr store that knows its keys beforehand: those that it is given, and those that are written to it.
 
-    At most `threads` calls run at once, and none after `close`. `read` takes a key and the bounds of a slice.
+    A file that cannot be read therefore raises an error. Other stores may take it for a missing chunk, which
+    reads as fill values.
+
+    `read` takes a key and the bounds of a slice. Without `write`, the store is read-only. At most `threads`
+    calls of those two run at once, and none starts after `close`.
     """
 
     supports_writes = supports_listing = True
@@ -28,16 +32,16 @@ class CallbackStore(Store):
     ) -> None:
         super().__init__(read_only=write is None)
         self._keys, self._read, self._write = set(keys), read, write
-        self._documents: dict[str, bytes] = {}  # zarr reads its own back many times.
+        self._documents: dict[str, bytes] = {}  # zarr reads the metadata that it wrote many times.
         self._pool = ThreadPoolExecutor(threads, "mmreplay-zarr")
-        self._reads = Cancellation()
+        self._read_cancellation = Cancellation()
 
     def __eq__(self, other: object) -> bool:
         return self is other
 
     def close(self) -> None:
         """Cancel the reads and wait for the writes. When one call fails, zarr leaves the others running."""
-        self._reads.is_set = True
+        self._read_cancellation.is_set = True
         self._pool.shutdown(cancel_futures=True)
         super().close()
 
@@ -46,7 +50,7 @@ class CallbackStore(Store):
             return None
         if key in self._documents and byte_range is None:
             return prototype.buffer.from_bytes(self._documents[key])
-        reading = self._pool.submit(self._reads.run, self._read, key, *_bounds(byte_range))
+        reading = self._pool.submit(self._read_cancellation.run, self._read, key, *_bounds(byte_range))
         content = await asyncio.wrap_future(reading)
         return prototype.buffer.from_bytes(content)
 
@@ -65,7 +69,7 @@ class CallbackStore(Store):
             self._documents[key] = value.to_bytes()
 
     async def set_partial_values(self, key_start_values: Any) -> None:
-        """Older releases of zarr ask for it."""
+        """Older releases of zarr require this method, but it is never called."""
         raise NotImplementedError
 
     async def delete(self, key: str) -> None:
@@ -87,6 +91,7 @@ class CallbackStore(Store):
 
 
 def _bounds(byte_range: Any) -> tuple[int | None, int | None]:
+    """Return the start and the end of the slice that one of zarr's requests asks for."""
     if isinstance(byte_range, RangeByteRequest):
         return byte_range.start, byte_range.end
     if isinstance(byte_range, OffsetByteRequest):

@@ -98,8 +98,8 @@ def _episodes(reading: Reading) -> Iterator[tuple[str, dict[str, Any], dict[str,
         raise FormatError(f"{source.name} has no feature steps, so it is not RLDS")
     for file in _files(reading, folder):
         with source.open(file) as opened:
-            for number, record in enumerate(tfrecords.records(opened, source.size(file))):
-                values, steps, labels = tfrecords.example(record), {}, {}
+            for number, record in enumerate(tfrecords.read_records(opened, source.size(file))):
+                values, steps, labels = tfrecords.parse_example(record), {}, {}
                 for path, axes, feature in features:
                     own = values.get(name := "/".join(path))
                     column: Any = (

@@ -88,10 +88,10 @@ def batches_joined(reading: Reading, table: Any, where: str) -> Mapping[Any, Any
 def _row(table: Any, number: int, where: str) -> dict[str, Any]:
     """RLlib packs observations: a pickle, compressed, as text."""
     with importing():
-        from mmreplay.formats._containers.arrow import unpacked_lz4
+        from mmreplay.formats._containers.arrow import open_lz4
 
     return {
-        name: unpickle(unpacked_lz4(base64.b64decode(value)), where)
+        name: unpickle(open_lz4(base64.b64decode(value)), where)
         if isinstance(value, str) and value.startswith(_PACKED)
         else value
         for name, value in table.row(number).items()
