@@ -10,7 +10,7 @@ from mmreplay._util.trees import flatten
 from mmreplay._util.urls import redact_url
 from mmreplay.formats import export_data, import_data
 from mmreplay.formats._exporting import WRITERS
-from mmreplay.formats._readers import READERS
+from mmreplay.formats._importing.readers import READERS
 
 
 @click.command("import")

@@ -60,11 +60,11 @@ What the check of an import does, by what the data shows:
 - Without `next_obs`, each `obs` is far more like that N rows on than like the next: Refused: `--envs`.
 """
 
+from mmreplay.formats._array_files import checked_rows, load_arrays, save_arrays
 from mmreplay.formats._exporting import Exported, export_data
-from mmreplay.formats._importing import import_data
-from mmreplay.formats._intake import Imported
+from mmreplay.formats._importing.api import import_data
+from mmreplay.formats._importing.job import Imported
 from mmreplay.formats._report.page import write_report
-from mmreplay.formats._tables import checked_rows, load_arrays, save_arrays
 
 __all__ = [
     "Exported",

@@ -19,7 +19,6 @@ from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.file_io import Location
 from mmreplay.formats._containers.scratch import ScratchFolder
-from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets import (
     d3rlpy,
     dense_zarr,
@@ -30,6 +29,7 @@ from mmreplay.formats._datasets import (
     parquet,
 )
 from mmreplay.formats._opening import only_task, opened
+from mmreplay.formats._writing.export import Export
 
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "hdf5": flat.write_hdf5,
@@ -176,7 +176,7 @@ def export_data(
             _write_here(export, write, root, replace)
         else:
             _write_there(export, place, is_taken)
-        return Exported(export.task.name, format, export.count, len(export.ends), export.notes)
+        return Exported(export.task.name, format, export.step_count, len(export.episode_stops), export.notes)
 
 
 def _check_dest(place: RemoteFiles, root: str, replace: bool) -> bool:

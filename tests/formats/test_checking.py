@@ -11,8 +11,8 @@ import mmreplay as mr
 from mmreplay.errors import AmbiguityError, FormatError
 from mmreplay.formats import import_data
 from mmreplay.formats._containers import columns, scratch, torch_files
-from mmreplay.formats._conversion import observation_index as trail
-from mmreplay.formats._conversion import storing
+from mmreplay.formats._importing import storing
+from mmreplay.formats._reading import observation_index as trail
 from tests.formats.data import imported, without
 from tests.formats.layouts import (
     SAVERS,

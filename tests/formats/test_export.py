@@ -10,7 +10,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._util.trees import flatten, nest
 from mmreplay.formats import export_data, import_data
-from mmreplay.formats._conversion import writing
+from mmreplay.formats._writing import export
 from tests.fields import robot
 from tests.formats.data import imported, steps, without
 from tests.helpers import assert_same, contents, extra
@@ -38,7 +38,7 @@ def awkward(flat):
 @pytest.fixture
 def interleaved(buffer, monkeypatch):
     """The steps that an export should hold: two streams' episodes, by their first step."""
-    monkeypatch.setattr(writing, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(export, "BLOCK_BYTES", 2000)
     flat, ids = steps(), np.arange(18).reshape(2, 9)
     both = {name: np.concatenate([a, a + 50 if "obs" in name else a]) for name, a in flat.items()}
     task = buffer.task("odd/task", attrs={"gravity": 9.8})

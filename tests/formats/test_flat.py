@@ -16,7 +16,7 @@ import zarr
 import mmreplay as mr
 from mmreplay.formats import import_data
 from mmreplay.formats._containers import columns
-from mmreplay.formats._conversion import storing
+from mmreplay.formats._importing import storing
 from tests.cli.test_commands import run
 from tests.formats.data import imported, steps, without
 from tests.formats.test_unpickling import Calls

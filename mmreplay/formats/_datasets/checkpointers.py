@@ -13,7 +13,7 @@ from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import nest
 from mmreplay.formats._containers.columns import DataColumns, flatten_tree, is_numeric, take_rows
 from mmreplay.formats._containers.source import natural_sort_key
-from mmreplay.formats._conversion.normalise import flags
+from mmreplay.formats._reading.normalize import read_flags
 
 FACTS = ("shift", "is_full", "_storage_shape")
 _OF_THE_SUCCESSOR = ("done", "terminated", "truncated", "reward")
@@ -44,7 +44,7 @@ def from_flat(tree: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         for p, c in flatten_tree({k: v for k, v in tree.items() if k not in FACTS}).items()
         if is_numeric(c)
     }
-    done = flags(arrays["done",], "done")
+    done = read_flags(arrays["done",], "done")
     size, written = _sizes(tree, total := len(done))
     done[written - 1 :: size] = True
     places = np.arange(total) + np.cumsum(done) - done

@@ -9,28 +9,28 @@ import numpy as np
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._conversion.normalise import REWARDS, TERMINALS, TRUNCATIONS
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
-from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets.lists import episode_columns
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.normalize import REWARDS, TERMINALS, TRUNCATIONS
+from mmreplay.formats._writing.export import Export
 
 _COLUMNS = ("observations", "actions", "rewards", "terminated")
 
 
-def recognises(reading: Reading) -> bool:
-    tree = attributes(reading.first())
+def recognises(context: ImportContext) -> bool:
+    tree = as_mapping(context.first_content())
     return "num_episodes" in tree and "actions_0" in tree
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    for where, content in reading.contents():
-        if "num_episodes" not in (tree := attributes(content)):
+def read(context: ImportContext) -> Iterator[Segment]:
+    for where, content in context.contents():
+        if "num_episodes" not in (tree := as_mapping(content)):
             raise FormatError(f"{where} has no num_episodes, so it is not d3rlpy's")
         names = [name.decode() for name in tree["columns"][:]] if "columns" in tree else _COLUMNS
         for number in range(int(tree["num_episodes"])):
             episode = {name: _value(tree, f"{name}_{number}", where) for name in names}
             episode["terminated"] = bool(episode["terminated"])
-            yield Part(episode_columns(reading, episode), f"{where}, episode {number}", True, True)
+            yield Segment(episode_columns(context, episode), f"{where}, episode {number}", True, True)
 
 
 def _value(tree: Any, key: str, where: str) -> Any:
@@ -70,9 +70,9 @@ def write(export: Export, path: str) -> None:
     if observed[1:]:
         export.notes.append(f"the observation is the tuple ({', '.join('/'.join(p[1:]) for p in observed)})")
     with hdf5.create(path) as file:
-        file.update(columns=list(_COLUMNS), num_episodes=len(export.ends), version="2.1")
+        file.update(columns=list(_COLUMNS), num_episodes=len(export.episode_stops), version="2.1")
         for number, (start, stop) in enumerate(
-            zip([0, *export.ends[:-1].tolist()], export.ends.tolist(), strict=True)
+            zip([0, *export.episode_stops[:-1].tolist()], export.episode_stops.tolist(), strict=True)
         ):
             keys: dict[Path, str] = {
                 p: f"observations_{number}" + f"_{i}" * (len(observed) > 1) for i, p in enumerate(observed)

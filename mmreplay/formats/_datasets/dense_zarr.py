@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 from mmreplay._util.imports import importing
-from mmreplay.formats._conversion.reading import NOTE_KEY
-from mmreplay.formats._conversion.writing import Export
+from mmreplay.formats._reading.context import DESCRIPTION_KEY
+from mmreplay.formats._writing.export import Export
 
 
 def write(export: Export, place: Any) -> None:
@@ -13,9 +13,9 @@ def write(export: Export, place: Any) -> None:
     with importing():
         import zarr
 
-    keys = export.keys({}, ".")
-    root = zarr.create_group(place, attributes={NOTE_KEY: "unfinished"})
-    for table in export.tables(keys, "."):
+    keys = export.array_names({}, ".")
+    root = zarr.create_group(place, attributes={DESCRIPTION_KEY: "unfinished"})
+    for table in export.arrays(keys, "."):
         axes = [f"{table.name}_{axis}" for axis in range(len(table.shape) - 1)]
         array = root.create_array(
             table.name,
@@ -26,7 +26,7 @@ def write(export: Export, place: Any) -> None:
             config={"write_empty_chunks": True},
         )
         table.write_to(array)
-    root.attrs[NOTE_KEY] = export.description(keys)
+    root.attrs[DESCRIPTION_KEY] = export.describe(keys)
     # xarray warns if the metadata is not consolidated, and zarr if it is.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Consolidated metadata")

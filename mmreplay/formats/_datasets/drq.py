@@ -10,9 +10,15 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumns
 from mmreplay.formats._containers.npz import NpzTree
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.normalise import TERMINALS, flags, length, unequal, with_final_rows
-from mmreplay.formats._conversion.reading import Part, Reading, keys_by_role, roles
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role, roles_in
+from mmreplay.formats._reading.normalize import (
+    TERMINALS,
+    count_steps,
+    fold_final_rows,
+    length_error,
+    read_flags,
+)
 
 _LATE = ("actions", "rewards", "terminals", "discount", "logprob")
 # What an agent keeps beside the observations.
@@ -33,10 +39,10 @@ STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 
 
 def has_its_keys(tree: Any) -> bool:
-    if not isinstance(tree, NpzTree) or "rewards" not in roles(tree):
+    if not isinstance(tree, NpzTree) or "rewards" not in roles_in(tree):
         return False
     spelled = {normalize_name(key).removesuffix("s") for key in tree}
-    if {"done", "next_obs", "truncations"} & roles(tree) or {
+    if {"done", "next_obs", "truncations"} & roles_in(tree) or {
         "terminal",
         "terminated",
         "termination",
@@ -45,8 +51,8 @@ def has_its_keys(tree: Any) -> bool:
     return not {"discount", "isfirst", "islast"}.isdisjoint(spelled)
 
 
-def recognises(reading: Reading) -> bool:
-    if not has_its_keys(tree := reading.first()):
+def recognises(context: ImportContext) -> bool:
+    if not has_its_keys(tree := context.first_content()):
         return False
     keys = keys_by_role(tree)
     if "episode_starts" in keys:
@@ -55,36 +61,36 @@ def recognises(reading: Reading) -> bool:
         fits = not tree[keys["rewards"]][:1].any()
     if not fits:
         raise FormatError(
-            f"{reading.source.name} has the keys of DrQ and Dreamer, but not one episode after a dummy row. "
+            f"{context.source.name} has the keys of DrQ and Dreamer, but not one episode after a dummy row. "
             "Which action goes with which observation depends on its writer: --format drq, dreamerv3 or flat"
         )
     return True
 
 
-def named(reading: Reading, tree: Mapping[str, Any], where: str) -> DataColumns:
+def named(context: ImportContext, tree: Mapping[str, Any], where: str) -> DataColumns:
     """Without an "observation", all that the environment gave is one."""
     fixed: dict[Path, Path] = {
         (key,): ("discount",) for key in tree if normalize_name(key) in ("discount", "discounts")
     }
-    others = [key for key in tree if (key,) not in fixed and key not in reading.chosen_names]
+    others = [key for key in tree if (key,) not in fixed and key not in context.chosen_names]
     others = [key for key in others if key.lower() not in _NOT_OBSERVED and not key.startswith("log_")]
-    observed = [key for key in others if names.standard([key]).get(key, "obs") == "obs"]
-    if not any(names.standard([key]) and normalize_name(key).startswith("obs") for key in observed):
+    observed = [key for key in others if names.standard_names([key]).get(key, "obs") == "obs"]
+    if not any(names.standard_names([key]) and normalize_name(key).startswith("obs") for key in observed):
         fixed |= {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed}
-    columns = reading.named(tree, fixed)
-    if any(column.shape[0] != length(columns, where) for column in columns.values()):
-        raise unequal(columns, where)
+    columns = context.name_columns(tree, fixed)
+    if any(column.shape[0] != count_steps(columns, where) for column in columns.values()):
+        raise length_error(columns, where)
     return columns
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    reading.note("each file's first action and reward are dummies, and are dropped; if not: --format flat")
-    for where, tree in reading.contents():
-        columns = named(reading, tree, where)
-        final = np.arange(length(columns, where)) == length(columns, where) - 1
+def read(context: ImportContext) -> Iterator[Segment]:
+    context.note("each file's first action and reward are dummies, and are dropped; if not: --format flat")
+    for where, tree in context.contents():
+        columns = named(context, tree, where)
+        final = np.arange(count_steps(columns, where)) == count_steps(columns, where) - 1
         if TERMINALS not in columns and ("discount",) in columns:
             columns[TERMINALS] = columns["discount",][:] == 0
         columns.pop(STARTS, None)
         if ENDS in columns:
-            final |= flags(columns.pop(ENDS), "is_last")
-        yield Part(with_final_rows(columns, final, _LATE), where)
+            final |= read_flags(columns.pop(ENDS), "is_last")
+        yield Segment(fold_final_rows(columns, final, _LATE), where)

@@ -6,19 +6,19 @@ import numpy as np
 
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import take_rows
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
 
 _NEEDED = {"obs", "acts", "terminal", "indices"}
 
 
-def recognises(reading: Reading) -> bool:
-    tree = attributes(reading.first())
+def recognises(context: ImportContext) -> bool:
+    tree = as_mapping(context.first_content())
     return set(tree) >= _NEEDED and np.shape(tree["terminal"]) != np.shape(tree["indices"])
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    for where, content in reading.contents():
-        if missing := _NEEDED - set(tree := dict(attributes(content))):
+def read(context: ImportContext) -> Iterator[Segment]:
+    for where, content in context.contents():
+        if missing := _NEEDED - set(tree := dict(as_mapping(content))):
             raise FormatError(f"{where} is not imitation's: it lacks {min(missing)}")
         count, is_terminal = len(tree["acts"]), tree["terminal"][:] != 0
         stops = np.append(tree.pop("indices")[:], count).astype(np.int64)
@@ -30,5 +30,5 @@ def read(reading: Reading) -> Iterator[Part]:
         places = np.arange(count) + np.repeat(np.arange(len(stops)), lengths)
         tree["terminal"] = np.isin(np.arange(1, count + 1), stops[is_terminal])
         tree |= {"obs": take_rows(tree["obs"], places), "next_obs": take_rows(tree["obs"], places + 1)}
-        columns = reading.named(tree)
-        yield Part(columns | {("episode_ends",): np.isin(np.arange(1, count + 1), stops)}, where)
+        columns = context.name_columns(tree)
+        yield Segment(columns | {("episode_ends",): np.isin(np.arange(1, count + 1), stops)}, where)

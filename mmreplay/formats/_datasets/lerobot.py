@@ -15,8 +15,8 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumn, LazyColumn, NotAColumn, object_dtype_for
 from mmreplay.formats._containers.source import ImportSource
-from mmreplay.formats._conversion.descriptions import names_in
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.descriptions import read_description
 
 _MARKER = "meta/info.json"
 DESCRIPTION = "meta/mmreplay.json"
@@ -24,12 +24,12 @@ INSTRUCTION = "instruction"
 INDEX = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
-def recognises(reading: Reading) -> bool:
-    source = reading.source
+def recognises(context: ImportContext) -> bool:
+    source = context.source
     if source.folder_with(_MARKER):
         return True
     tables = [file for file in source.files if file.endswith(".parquet")]
-    return bool(tables) and {"episode_index", "frame_index"} <= attributes(source.tree(tables[0])).keys()
+    return bool(tables) and {"episode_index", "frame_index"} <= as_mapping(source.tree(tables[0])).keys()
 
 
 def _fixed(keys: list[str]) -> dict[Path, Path]:
@@ -54,8 +54,8 @@ def _shaped(column: Any, feature: Mapping[str, Any]) -> Any:
     return column
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    source = reading.source
+def read(context: ImportContext) -> Iterator[Segment]:
+    source = context.source
     folder = source.folder_with(_MARKER)
     info = source.json(f"{folder}/{_MARKER}") if folder else {}
     features = info.get("features", {})
@@ -66,12 +66,12 @@ def read(reading: Reading) -> Iterator[Part]:
     ]
     if not files:
         raise FormatError(f"{source.name} has no Parquet files under data/")
-    exported = names_in(reading, folder and source.json(f"{folder}/{DESCRIPTION}"))
-    reading.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
-    reading.takes_text, count = True, 0
+    exported = read_description(context, folder and source.json(f"{folder}/{DESCRIPTION}"))
+    context.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
+    context.takes_text, count = True, 0
     instructions = _instructions(source, folder) if folder else {}
     with ExitStack() as closing:
-        videos = _Videos(reading, folder or "", info, closing)
+        videos = _Videos(context, folder or "", info, closing)
         for file in files:
             tree = {key: _shaped(column, features.get(key, {})) for key, column in source.tree(file).items()}
             if "episode_index" not in tree:
@@ -79,7 +79,7 @@ def read(reading: Reading) -> Iterator[Part]:
             if instructions and "task_index" in tree and INSTRUCTION not in tree:
                 tree[INSTRUCTION] = _looked_up(instructions, tree["task_index"], source.shown(file))
             elif "task_index" in tree and INSTRUCTION not in tree:
-                reading.note("meta/tasks is missing, so there is no instruction")
+                context.note("meta/tasks is missing, so there is no instruction")
             tree |= videos.columns(tree)
             if exported is not None:  # What LeRobot needs beside the task's own fields is left out.
                 tree = {
@@ -89,20 +89,20 @@ def read(reading: Reading) -> Iterator[Part]:
                 }
                 tree |= {
                     key: LazyColumn((tree[key].shape[0], 1), tree[key].dtype, tree[key].read)
-                    for key in reading.vectors
+                    for key in context.vector_arrays
                 }
-            columns = reading.named(tree, _fixed(list(tree)) if exported is None else exported)
+            columns = context.name_columns(tree, _fixed(list(tree)) if exported is None else exported)
             if exported is None and ("episode_index",) not in columns:
                 raise FormatError(f"{source.shown(file)} has no episode_index")
-            reading.lossy |= {
-                tuple(reading.mapping[key].split("/")) for key in videos.keys if key in reading.mapping
+            context.video_fields |= {
+                tuple(context.mapping[key].split("/")) for key in videos.keys if key in context.mapping
             }
             count += next(iter(columns.values())).shape[0]
-            yield Part(
+            yield Segment(
                 columns, source.shown(file), ends_episode=exported is None, continues=exported is not None
             )
     if count != info.get("total_frames", count):
-        reading.note(f"its metadata lists {info['total_frames']} steps, and {count} are there")
+        context.note(f"its metadata lists {info['total_frames']} steps, and {count} are there")
 
 
 def _instructions(source: ImportSource, folder: str) -> dict[int, str]:
@@ -130,14 +130,16 @@ def _looked_up(instructions: dict[int, str], numbers: DataColumn, where: str) ->
 class _Videos:
     """The cameras of one data set. A row's frame is the one at its timestamp, counted in its episode."""
 
-    def __init__(self, reading: Reading, folder: str, info: Mapping[str, Any], closing: ExitStack) -> None:
-        self._reading, self._folder, self._info, self._closing = reading, folder, info, closing
-        self._files = set(reading.source.files)
+    def __init__(
+        self, context: ImportContext, folder: str, info: Mapping[str, Any], closing: ExitStack
+    ) -> None:
+        self._reading, self._folder, self._info, self._closing = context, folder, info, closing
+        self._files = set(context.source.files)
         self._readers: dict[str, Any] = {}
         self.keys = [key for key, own in info.get("features", {}).items() if own.get("dtype") == "video"]
         self._places: dict[str, dict[int, tuple[int, int, float]]] = {key: {} for key in self.keys}
-        for file in reading.source.under(f"{folder}/meta/episodes") if self.keys else ():
-            tree = reading.source.tree(file) if file.endswith(".parquet") else {}
+        for file in context.source.under(f"{folder}/meta/episodes") if self.keys else ():
+            tree = context.source.tree(file) if file.endswith(".parquet") else {}
             for key in (key for key in self.keys if f"videos/{key}/chunk_index" in tree):
                 parts = (
                     tree[f"videos/{key}/{name}"][:].tolist()

@@ -18,9 +18,9 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError
-from mmreplay.formats._conversion.summing import Summary
-from mmreplay.formats._conversion.writing import Export
 from mmreplay.formats._datasets.lerobot import DESCRIPTION, INDEX, INSTRUCTION
+from mmreplay.formats._writing.export import Export
+from mmreplay.formats._writing.statistics import FeatureStatistics
 
 FILE_STEPS = 9000  # A file ends with the episode that takes it past this.
 # LeRobot adds a row's float32 time to its episode's offset in the video, and wants a frame within 1e-4 s of
@@ -92,7 +92,9 @@ def write(export: Export, path: str, fps: float | None = None, instruction: str 
     )
     with ExitStack() as closing:
         writer = _Writer(export, path, closing, _checked_fps(export, fps), _instruction(export, instruction))
-        for start, stop in zip([0, *export.ends[:-1].tolist()], export.ends.tolist(), strict=True):
+        for start, stop in zip(
+            [0, *export.episode_stops[:-1].tolist()], export.episode_stops.tolist(), strict=True
+        ):
             writer.add_episode(start, stop)
     writer.write_metadata()
 
@@ -128,7 +130,7 @@ class _Writer:
         self._episodes: list[dict[str, Any]] = []  # The rows of meta/episodes that are not written yet.
         self._episode_table: Any = None
         numeric = [key for path, key in self._keys.items() if path not in texts]
-        self._summaries = {key: Summary(export.count) for key in (*numeric, *INDEX)}
+        self._summaries = {key: FeatureStatistics(export.step_count) for key in (*numeric, *INDEX)}
         self._number, self._first_row = -1, -FILE_STEPS  # Of the open files.
         self._table: Any = None
         self._videos: dict[Path, Any] = {}
@@ -155,7 +157,7 @@ class _Writer:
         is_too_late = stop - self._first_row > _FILE_SECONDS * self._fps
         if start - self._first_row >= FILE_STEPS or (self._forms and is_too_late):
             self._begin_files(start)
-        summaries = {key: Summary(stop - start) for key in self._summaries}
+        summaries = {key: FeatureStatistics(stop - start) for key in self._summaries}
         tables, tasks = [], dict[str, None]()
         for first, block in self._export.blocks(list(self._export.fields), start, stop):
             rows = first + np.arange(len(block["terminals",]))
@@ -185,7 +187,7 @@ class _Writer:
         self._table.write_table(table)
         self._add_episode_row(self._description(start, stop, list(tasks)) | self._statistics(summaries))
 
-    def _statistics(self, summaries: dict[str, Summary]) -> dict[str, Any]:
+    def _statistics(self, summaries: dict[str, FeatureStatistics]) -> dict[str, Any]:
         """LeRobot's tools fail on those of a feature that is named like an image and has another shape."""
         videos = {self._keys[path] for path in self._forms}
         return {
@@ -198,7 +200,7 @@ class _Writer:
     def _add_episode_row(self, row: dict[str, Any]) -> None:
         self._episodes.append(row)
         self._episode_count += 1
-        if len(self._episodes) < _EPISODES_A_GROUP and self._episode_count < len(self._export.ends):
+        if len(self._episodes) < _EPISODES_A_GROUP and self._episode_count < len(self._export.episode_stops):
             return
         table = self._arrow.Table.from_pylist(self._episodes)
         if self._episode_table is None:
@@ -265,7 +267,7 @@ class _Writer:
             "codebase_version": "v3.0",
             "robot_type": export.attrs.get("robot_type"),
             "total_episodes": self._episode_count,
-            "total_frames": export.count,
+            "total_frames": export.step_count,
             "total_tasks": len(self._tasks),
             "chunks_size": _FILES_A_CHUNK,
             "fps": int(self._fps) if self._fps.is_integer() else self._fps,
@@ -277,7 +279,7 @@ class _Writer:
         documents = {
             "meta/info.json": info,
             "meta/stats.json": {key: own.figures() for key, own in self._summaries.items()},
-            DESCRIPTION: export.description(keys),
+            DESCRIPTION: export.describe(keys),
         }
         for name, content in documents.items():
             with open(self._path(name), "w") as file:

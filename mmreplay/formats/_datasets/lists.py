@@ -11,8 +11,8 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumns, flatten_tree, group_by_key, is_numeric
 from mmreplay.formats._containers.unpickling import PickledObject
-from mmreplay.formats._conversion import names, successors
-from mmreplay.formats._conversion.reading import Part, Reading, attributes, keys_by_role, roles
+from mmreplay.formats._reading import empty_cells, names
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
 
 _FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
 
@@ -47,7 +47,7 @@ def _holds_steps(items: list[Any], depth: int = 0) -> bool:
     if not items or depth > 1:
         return False
     first = _plain(items[0])
-    return _is_tuple(first) or len(roles(first)) > 1 or _holds_steps(_items(first), depth + 1)
+    return _is_tuple(first) or len(roles_in(first)) > 1 or _holds_steps(_items(first), depth + 1)
 
 
 def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[list[Any], int]]:
@@ -56,10 +56,10 @@ def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[li
         return {prefix: (items, 0)}
     if episodes := _transposed(content):
         return {prefix: (episodes, 0)}
-    if len(roles(content)) > 1 or depth == 3 or not isinstance(content, (PickledObject, dict)):
+    if len(roles_in(content)) > 1 or depth == 3 or not isinstance(content, (PickledObject, dict)):
         return {}
-    inner = attributes(content)
-    position = names.stated_number(inner, names.CURSORS, 1 << 62) or 0
+    inner = as_mapping(content)
+    position = names.find_stated_number(inner, names.CURSORS, 1 << 62) or 0
     return {
         name: (items, own or position * (name == f"{prefix}/{key}"))
         for key, value in inner.items()
@@ -69,7 +69,7 @@ def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[li
 
 def _transposed(content: Any) -> list[Any]:
     """The episodes of a dict that has a list of arrays, of several lengths, under each name."""
-    keys, tree = keys_by_role(content), attributes(content)
+    keys, tree = keys_by_role(content), as_mapping(content)
     arrays = _items(tree[keys["actions"]]) if "actions" in keys else []
     sized = (each for each in arrays[:1000] if isinstance(each, list) or is_numeric(each))
     if len(set(map(len, sized))) < 2:
@@ -78,12 +78,12 @@ def _transposed(content: Any) -> list[Any]:
     return [{key: items[number] for key, items in lists.items()} for number in range(len(arrays))]
 
 
-def recognises(reading: Reading) -> bool:
-    return bool(_found(reading.first()))
+def recognises(context: ImportContext) -> bool:
+    return bool(_found(context.first_content()))
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    for where, content in reading.contents():
+def read(context: ImportContext) -> Iterator[Segment]:
+    for where, content in context.contents():
         found = _found(content) or {"": (_items(content), 0)}
         if len(found) > 1:
             raise FormatError(
@@ -93,32 +93,32 @@ def read(reading: Reading) -> Iterator[Part]:
         if not (items := list(map(_plain, items))):
             raise FormatError(f"{where} holds no list of steps or episodes")
         if oldest := position % len(items):
-            reading.note(f"the list is taken as a ring whose oldest item is {oldest}")
+            context.note(f"the list is taken as a ring whose oldest item is {oldest}")
             items = items[oldest:] + items[:oldest]
-        if _is_tuple(items[0]) or (reading.second_axis != "steps" and _are_steps(reading, items[:100])):
-            columns = _columns(reading, items, [items], where)
+        if _is_tuple(items[0]) or (context.second_axis != "steps" and _are_steps(context, items[:100])):
+            columns = _columns(context, items, [items], where)
             marks = (
                 column[:]
                 for path, column in columns.items()
                 if path[0] in (*END_FLAGS, "done", names.LACKS_SUCCESSOR)
             )
-            is_whole = reading.has_several_files and not any(map(np.any, marks))
-            yield Part(columns, where, ends_episode=is_whole, may_hide_resets=True)
+            is_whole = context.has_several_files and not any(map(np.any, marks))
+            yield Segment(columns, where, ends_episode=is_whole, may_hide_resets=True)
             continue
         episodes = [each if isinstance(each, Mapping) else list(map(_plain, _items(each))) for each in items]
         for number, episode in enumerate(episodes):
             name = f"{where}, episode {number}"
             if isinstance(episode, Mapping):
-                yield Part(
-                    episode_columns(reading, successors.in_tree(reading, episode, name)),
+                yield Segment(
+                    episode_columns(context, empty_cells.fill_next_obs(context, episode, name)),
                     name,
                     ends_episode=True,
                 )
             elif episode:
-                yield Part(_columns(reading, episode, episodes, name), name, ends_episode=True)
+                yield Segment(_columns(context, episode, episodes, name), name, ends_episode=True)
 
 
-def _are_steps(reading: Reading, items: list[Any]) -> bool:
+def _are_steps(context: ImportContext, items: list[Any]) -> bool:
     """Of dicts: whether each has a single reward or flag, or without those the shapes of a step."""
     if not all(isinstance(item, Mapping) for item in items):
         return False
@@ -133,11 +133,11 @@ def _are_steps(reading: Reading, items: list[Any]) -> bool:
     lengths = [shape[0] if shape else 0 for shape in next(iter(shapes))]
     are_steps = min(lengths) < 2 or max(lengths) - min(lengths) > 1 or max(map(len, shapes.pop())) < 2
     if are_steps:
-        reading.note("each dict is taken as a step; if it is an episode: --second-axis steps")
+        context.note("each dict is taken as a step; if it is an episode: --second-axis steps")
     return are_steps
 
 
-def episode_columns(reading: Reading, episode: Mapping[Any, Any]) -> DataColumns:
+def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> DataColumns:
     """One flag for a whole episode belongs to its last step."""
     tree = dict(episode)
     spelled = keys_by_role(tree)
@@ -145,40 +145,40 @@ def episode_columns(reading: Reading, episode: Mapping[Any, Any]) -> DataColumns
         if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in spelled:
             count = len(next(iter(flatten_tree({"": tree[spelled["actions"]]}).values())))
             tree[key] = (np.arange(count) == count - 1) & tree[key]
-    return reading.named(tree)
+    return context.name_columns(tree)
 
 
-def _columns(reading: Reading, steps: list[Any], everything: list[Any], where: str) -> DataColumns:
+def _columns(context: ImportContext, steps: list[Any], everything: list[Any], where: str) -> DataColumns:
     if all(isinstance(step, Mapping) for step in steps):
-        return reading.named(successors.in_tree(reading, group_by_key(steps), where))
+        return context.name_columns(empty_cells.fill_next_obs(context, group_by_key(steps), where))
     if not all(isinstance(step, (tuple, list)) and len(step) == len(steps[0]) for step in steps):
         raise FormatError(f"the steps in {where} are not all tuples of one length")
     tree = {str(place): list(values) for place, values in enumerate(zip(*steps, strict=True))}
-    if set(reading.chosen_names) >= tree.keys():
-        return reading.named(successors.in_tree(reading, tree, where))
-    if len(order := reading.tuple_order) != len(tree):
+    if set(context.chosen_names) >= tree.keys():
+        return context.name_columns(empty_cells.fill_next_obs(context, tree, where))
+    if len(order := context.tuple_order) != len(tree):
         sample = [step for episode in everything[:100] for step in episode[:1000]]
-        reading.tuple_order = order = _order(
-            sample, where, reading.has_chosen("actions") or reading.has_chosen("rewards")
+        context.tuple_order = order = _order(
+            sample, where, context.has_chosen("actions") or context.has_chosen("rewards")
         )
-        for place, name in reading.chosen_names.items():
+        for place, name in context.chosen_names.items():
             if place in tree and name in order:  # The two change places.
                 order[order.index(name)], order[int(place)] = order[int(place)], name
             elif place in tree:
                 order[int(place)] = name
-        reading.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
+        context.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
     fixed: dict[Path, Path] = {(place,): (name,) for place, name in zip(tree, order, strict=True)}
     if {"obs", "next_obs"} <= set(order):
         obs, reached = str(order.index("obs")), str(order.index("next_obs"))
-        tree[reached], mark = successors.in_lists(tree[obs], tree[reached])
+        tree[reached], mark = empty_cells.fill_next_obs_in_lists(tree[obs], tree[reached])
         tree |= mark
-    return reading.named(tree, fixed)
+    return context.name_columns(tree, fixed)
 
 
 def _order(steps: list[Any], where: str, is_told: bool) -> list[str]:
     """The first is the observation, and its successor is what the following step begins with."""
     places = list(zip(*steps, strict=False))
-    values = [flatten_tree({"": successors.in_lists(places[0], own)[0]}) for own in places]
+    values = [flatten_tree({"": empty_cells.fill_next_obs_in_lists(places[0], own)[0]}) for own in places]
     shapes = [
         {p: [n for n in v.shape if n != 1] for p, v in each.items() if is_numeric(v)} for each in values
     ]

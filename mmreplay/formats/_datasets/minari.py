@@ -16,10 +16,10 @@ from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import DataColumns, LazyColumn, flatten_tree, take_rows
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
-from mmreplay.formats._conversion.descriptions import names_in
-from mmreplay.formats._conversion.normalise import LACKS, REWARDS, length
-from mmreplay.formats._conversion.reading import NOTE_KEY, Part, Reading, attributes
-from mmreplay.formats._conversion.writing import Export
+from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.descriptions import read_description
+from mmreplay.formats._reading.normalize import LACKS_NEXT_OBS, REWARDS, count_steps
+from mmreplay.formats._writing.export import Export
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
 _TABLE = re.compile(r".*/\d+/part-\d+\.(arrow|parquet)", re.ASCII)
@@ -36,17 +36,17 @@ def _folder(source: ImportSource) -> str | None:
     return source.folder_with("metadata.json") if any(map(_TABLE.fullmatch, source.files)) else None
 
 
-def recognises(reading: Reading) -> bool:
-    if reading.source.is_folder:
-        return _folder(reading.source) is not None
-    tree = attributes(reading.first())
-    if _TABLE.fullmatch(reading.source.root):
+def recognises(context: ImportContext) -> bool:
+    if context.source.is_folder:
+        return _folder(context.source) is not None
+    tree = as_mapping(context.first_content())
+    if _TABLE.fullmatch(context.source.root):
         return {"observations", "terminations"} <= tree.keys()
     first = next(iter(tree), None)
     return (
         isinstance(first, str)
         and bool(_EPISODE.fullmatch(first))
-        and "terminations" in attributes(tree[first])
+        and "terminations" in as_mapping(tree[first])
     )
 
 
@@ -72,54 +72,56 @@ def _episodes(source: ImportSource, folder: str) -> Iterator[tuple[str, Mapping[
     file = f"{folder}/main_data.hdf5" if source.is_folder else source.root
     if file in source.files and not _TABLE.fullmatch(file):
         tree = source.tree(file)
-        for name in sorted(filter(_EPISODE.fullmatch, attributes(tree)), key=natural_sort_key):
+        for name in sorted(filter(_EPISODE.fullmatch, as_mapping(tree)), key=natural_sort_key):
             yield f"{source.shown(file)}, {name}", tree[name], False
     for file in filter(_TABLE.fullmatch, source.files):
         yield source.shown(file), source.tree(file), True
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    if (folder := _folder(reading.source)) is None:
-        raise FormatError(f"{reading.source.name} has neither main_data.hdf5 nor a folder for each episode")
-    meta = reading.source.json(f"{folder}/metadata.json") or {}
-    reading.attrs |= {key: meta[key] for key in ("dataset_id", "env_spec") if key in meta}
-    reading.takes_text = '"Text"' in f"{meta.get('observation_space')} {meta.get('action_space')}"
-    fixed, count = names_in(reading, meta.get(NOTE_KEY)), 0
-    for where, episode, is_table in _episodes(reading.source, folder):
+def read(context: ImportContext) -> Iterator[Segment]:
+    if (folder := _folder(context.source)) is None:
+        raise FormatError(f"{context.source.name} has neither main_data.hdf5 nor a folder for each episode")
+    meta = context.source.json(f"{folder}/metadata.json") or {}
+    context.attrs |= {key: meta[key] for key in ("dataset_id", "env_spec") if key in meta}
+    context.takes_text = '"Text"' in f"{meta.get('observation_space')} {meta.get('action_space')}"
+    fixed, count = read_description(context, meta.get(DESCRIPTION_KEY)), 0
+    for where, episode, is_table in _episodes(context.source, folder):
         spaces = {"observations": meta.get("observation_space"), "actions": meta.get("action_space")}
-        columns = reading.named(
+        columns = context.name_columns(
             {k: _shaped(episode[k], spaces[k]) if k in spaces else episode[k] for k in episode}, fixed
         )
         if is_table:
-            steps = range(length(columns, where) - 1)  # Its last row pads all but observations and infos.
+            steps = range(
+                count_steps(columns, where) - 1
+            )  # Its last row pads all but observations and infos.
             columns = {p: c if p[0] in ("obs", "infos") else take_rows(c, steps) for p, c in columns.items()}
         count += 1
-        columns = _with_last_observations(reading, columns, where)
-        yield Part(columns, where, ends_episode=True, is_one_episode=True)
+        columns = _with_last_observations(context, columns, where)
+        yield Segment(columns, where, ends_episode=True, is_one_episode=True)
     if count != meta.get("total_episodes", count):
-        reading.note(f"its metadata lists {meta['total_episodes']} episodes, and {count} are there")
+        context.note(f"its metadata lists {meta['total_episodes']} episodes, and {count} are there")
 
 
-def _with_last_observations(reading: Reading, columns: DataColumns, where: str) -> DataColumns:
+def _with_last_observations(context: ImportContext, columns: DataColumns, where: str) -> DataColumns:
     """Some published episodes lack theirs."""
-    count = length(columns, where)
+    count = count_steps(columns, where)
     if not count or not any(
         path[0] == "obs" and column.shape[0] == count for path, column in columns.items()
     ):
         return columns
     places = np.minimum(np.arange(count + 1), count - 1)
-    has_final = reading.remembered("final rows", lambda: _longer_paths(reading))
+    has_final = context.memoize("final rows", lambda: _longer_paths(context))
     return {
         path: take_rows(c, places)
-        if c.shape[0] == count and (path[0] == "obs" or reading.theirs("/".join(path)) in has_final)
+        if c.shape[0] == count and (path[0] == "obs" or context.their_name("/".join(path)) in has_final)
         else c
         for path, c in columns.items()
-    } | {LACKS: np.arange(count) == count - 1}
+    } | {LACKS_NEXT_OBS: np.arange(count) == count - 1}
 
 
-def _longer_paths(reading: Reading) -> set[str]:
+def _longer_paths(context: ImportContext) -> set[str]:
     """The arrays that have one more row than steps, in the first episode that is whole."""
-    for _, episode, is_table in _episodes(reading.source, _folder(reading.source) or ""):
+    for _, episode, is_table in _episodes(context.source, _folder(context.source) or ""):
         sizes = {
             "/".join(path): c.shape[0]
             for path, c in flatten_tree(episode).items()
@@ -152,7 +154,7 @@ def write(export: Export, path: str) -> None:
             f"Minari has one array of rewards, and task {export.task.name!r} has a group of them; "
             "export it as hdf5, npz or zarr"
         )
-    keys = {p: key for p, key in export.keys(_NAMES, "/").items() if p not in successors.values()}
+    keys = {p: key for p, key in export.array_names(_NAMES, "/").items() if p not in successors.values()}
     if REWARDS not in fields:
         export.notes.append("the task has no rewards, so they are zero")
     ranges: dict[Path, list[int]] = {
@@ -162,7 +164,9 @@ def write(export: Export, path: str) -> None:
     os.makedirs(folder := os.path.join(path, "data"))
     jumps = False
     with hdf5.create(os.path.join(folder, "main_data.hdf5")) as file:
-        for number, (start, stop) in enumerate(zip([0, *export.ends[:-1]], export.ends, strict=True)):
+        for number, (start, stop) in enumerate(
+            zip([0, *export.episode_stops[:-1]], export.episode_stops, strict=True)
+        ):
             group, count = file.create_group(f"episode_{number}"), int(stop - start)
             group.attrs.update(id=number, total_steps=count)
             arrays = {
@@ -189,7 +193,7 @@ def write(export: Export, path: str) -> None:
                         texts[p] = texts[p][0].union(*values), max(texts[p][1], *map(len, values))
                     if p in ranges:
                         ranges[p] = [int(pick([*ranges[p], pick(values)])) for pick in (np.min, np.max)]
-            if stop == export.count and not export.is_finished:
+            if stop == export.step_count and not export.is_finished:
                 arrays["truncations",][-1] = True
     if jumps:
         export.notes.append("some next_obs differ from the following obs, and Minari keeps only the latter")
@@ -220,11 +224,11 @@ def write(export: Export, path: str) -> None:
         "minari_version": "0.5.0",
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": len(export.ends),
-        "total_steps": export.count,
+        "total_episodes": len(export.episode_stops),
+        "total_steps": export.step_count,
         "observation_space": space("obs"),
         "action_space": space("actions"),
-        NOTE_KEY: export.description(keys),
+        DESCRIPTION_KEY: export.describe(keys),
     }
     with open(os.path.join(folder, "metadata.json"), "w") as opened:
         json.dump(meta, opened)

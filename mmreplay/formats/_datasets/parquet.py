@@ -7,8 +7,8 @@ import numpy as np
 from mmreplay._schema.fields import Field, is_text
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
-from mmreplay.formats._conversion.reading import NOTE_KEY
-from mmreplay.formats._conversion.writing import Export
+from mmreplay.formats._reading.context import DESCRIPTION_KEY
+from mmreplay.formats._writing.export import Export
 
 
 def write(export: Export, path: str) -> None:
@@ -31,16 +31,16 @@ def write(export: Export, path: str) -> None:
         return pa.ListArray.from_arrays(offsets, lists(np.concatenate(values.tolist())))
 
     export.leave_out(lambda _, field: field.dtype.kind == "c", "Parquet holds no complex numbers")
-    keys, numbers, writer = export.keys({}, "."), "episode_index", None
+    keys, numbers, writer = export.array_names({}, "."), "episode_index", None
     while numbers in keys.values():
         numbers += "_"
-    description = {NOTE_KEY: export.description(keys)}
+    description = {DESCRIPTION_KEY: export.describe(keys)}
     with pa.OSFile(path, "wb") as file:
         for first, block in export.blocks(list(keys)):
             columns = {key: column(block[p], export.fields[p]) for p, key in keys.items()}
             rows = first + np.arange(len(block["terminals",]))
             table = pa.table(
-                columns | {numbers: export.ends.searchsorted(rows, "right")}, metadata=description
+                columns | {numbers: export.episode_stops.searchsorted(rows, "right")}, metadata=description
             )
             writer = writer or parquet.ParquetWriter(file, table.schema, compression="zstd")
             writer.write_table(table)

@@ -22,16 +22,16 @@ from mmreplay.formats._containers.columns import (
     is_numeric,
     object_dtype_for,
 )
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.normalise import REWARDS, length, with_final_rows
-from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.normalize import REWARDS, count_steps, fold_final_rows
 
 _MARKER = "features.json"
 _SHARD = re.compile(r".*-(?P<split>[^-/]+)\.tfrecord(-\d+-of-(?P<total>\d+))?", re.ASCII)
 
 
-def recognises(reading: Reading) -> bool:
-    return any(".tfrecord" in posixpath.basename(file) for file in reading.source.files)
+def recognises(context: ImportContext) -> bool:
+    return any(".tfrecord" in posixpath.basename(file) for file in context.source.files)
 
 
 def _features(node: Mapping[str, Any], path: Path = (), axes: int = 0) -> Iterator[tuple[Path, int, Any]]:
@@ -70,24 +70,24 @@ def _column(values: Any, feature: Mapping[str, Any]) -> Any:
     return flat.reshape(-1, *shape)
 
 
-def _files(reading: Reading, folder: str) -> list[str]:
+def _files(context: ImportContext, folder: str) -> list[str]:
     splits: dict[str, list[re.Match[str]]] = {}
-    for match in filter(None, map(_SHARD.fullmatch, reading.source.files)):
+    for match in filter(None, map(_SHARD.fullmatch, context.source.files)):
         if posixpath.dirname(match[0]) == folder:
             splits.setdefault(match["split"], []).append(match)
-    split = reading.key or ("train" if "train" in splits or len(splits) != 1 else min(splits))
+    split = context.key or ("train" if "train" in splits or len(splits) != 1 else min(splits))
     if split not in splits:
-        raise FormatError(f"{reading.source.name} has the splits {list(splits)}; choose one with --key")
-    if len(splits) > 1 and not reading.key:
-        reading.note(f"only the split train is taken, of {', '.join(splits)}; --key chooses another")
+        raise FormatError(f"{context.source.name} has the splits {list(splits)}; choose one with --key")
+    if len(splits) > 1 and not context.key:
+        context.note(f"only the split train is taken, of {', '.join(splits)}; --key chooses another")
     if len(shards := splits[split]) != (total := int(shards[0]["total"] or len(shards))):
-        reading.note(f"the split {split} has {total} files, and {len(shards)} are taken")
+        context.note(f"the split {split} has {total} files, and {len(shards)} are taken")
     return [match[0] for match in shards]
 
 
-def _episodes(reading: Reading) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+def _episodes(context: ImportContext) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
     """(where, the steps, what describes the whole episode)."""
-    source = reading.source
+    source = context.source
     folder = source.folder_with(_MARKER) if source.is_folder else posixpath.dirname(source.root)
     if not folder or (described := source.json(f"{folder}/{_MARKER}")) is None:
         raise FormatError(
@@ -96,7 +96,7 @@ def _episodes(reading: Reading) -> Iterator[tuple[str, dict[str, Any], dict[str,
     features = list(_features(described))
     if not any(path[:1] == ("steps",) for path, _, _ in features):
         raise FormatError(f"{source.name} has no feature steps, so it is not RLDS")
-    for file in _files(reading, folder):
+    for file in _files(context, folder):
         with source.open(file) as opened:
             for number, record in enumerate(tfrecords.read_records(opened, source.size(file))):
                 values, steps, labels = tfrecords.parse_example(record), {}, {}
@@ -110,7 +110,7 @@ def _episodes(reading: Reading) -> Iterator[tuple[str, dict[str, Any], dict[str,
                     elif getattr(column, "shape", None) == (1,) and _is_label(value := column[:].tolist()[0]):
                         labels[name.removeprefix("episode_metadata/")] = value
                     else:
-                        reading.skipped.setdefault(name, "not one row a step")
+                        context.skipped.setdefault(name, "not one row a step")
                 yield f"{source.shown(file)}, episode {number}", nest(steps.items()), labels
 
 
@@ -118,10 +118,10 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, (int, float)) or (isinstance(value, str) and len(value) <= MAX_CHARACTERS)
 
 
-def _acts_in_last_rows(reading: Reading) -> bool:
+def _acts_in_last_rows(context: ImportContext) -> bool:
     """By the rules of RLDS a last row has only an observation. Most robots' data has a step there."""
-    for _, steps, _ in _episodes(reading):
-        renamed = names.renamed([(key,) for key in steps], reading.chosen_names, {})
+    for _, steps, _ in _episodes(context):
+        renamed = names.rename_paths([(key,) for key in steps], context.chosen_names, {})
         acting = [key for (key,), ours in renamed.items() if ours[:1] in (("actions",), REWARDS)]
         arrays = flatten_tree({key: steps[key] for key in steps if key in acting}).values()
         if any(is_numeric(array) and array[-1:].any() for array in arrays):
@@ -129,16 +129,16 @@ def _acts_in_last_rows(reading: Reading) -> bool:
     return False
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    reading.takes_text = True
-    if keeps_last := reading.remembered("last rows", lambda: _acts_in_last_rows(reading)):
-        reading.note("the episodes' last rows have actions or rewards, so each row is a step")
+def read(context: ImportContext) -> Iterator[Segment]:
+    context.takes_text = True
+    if keeps_last := context.memoize("last rows", lambda: _acts_in_last_rows(context)):
+        context.note("the episodes' last rows have actions or rewards, so each row is a step")
     else:
-        reading.note("an episode's last row has no action or reward, so it only gives the last next_obs")
-    for where, steps, labels in _episodes(reading):
-        columns = reading.named(steps, {("is_first",): (), ("is_last",): ()})
+        context.note("an episode's last row has no action or reward, so it only gives the last next_obs")
+    for where, steps, labels in _episodes(context):
+        columns = context.name_columns(steps, {("is_first",): (), ("is_last",): ()})
         if keeps_last:
-            yield Part(columns, where, ends_episode=True, is_one_episode=True, labels=labels)
+            yield Segment(columns, where, ends_episode=True, is_one_episode=True, labels=labels)
             continue
-        final = np.arange(count := length(columns, where)) == count - 1
-        yield Part(with_final_rows(columns, final, ("terminals",)), where, labels=labels)
+        final = np.arange(count := count_steps(columns, where)) == count - 1
+        yield Segment(fold_final_rows(columns, final, ("terminals",)), where, labels=labels)

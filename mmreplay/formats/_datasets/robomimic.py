@@ -5,32 +5,34 @@ from typing import Any
 
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.source import natural_sort_key
-from mmreplay.formats._conversion.reading import Part, Reading, attributes, keys_by_role, roles
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
 
 
 def _demos(content: Any) -> Mapping[str, Any]:
     """Any groups will do, if they have actions."""
-    tree = attributes(content)
-    groups = attributes(tree["data"]) if "data" in tree else tree
+    tree = as_mapping(content)
+    groups = as_mapping(tree["data"]) if "data" in tree else tree
     first = next(iter(groups), None)
     numbered = isinstance(first, str) and first[-1:].isdigit()
-    return groups if numbered and first and "actions" in roles(groups[first]) else {}
+    return groups if numbered and first and "actions" in roles_in(groups[first]) else {}
 
 
-def recognises(reading: Reading) -> bool:
-    return bool(_demos(reading.first()))
+def recognises(context: ImportContext) -> bool:
+    return bool(_demos(context.first_content()))
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    for where, content in reading.contents():
+def read(context: ImportContext) -> Iterator[Segment]:
+    for where, content in context.contents():
         if not (demos := _demos(content)):
             raise FormatError(f"{where} has no groups such as data/demo_0")
         for name in sorted(demos, key=natural_sort_key):
-            demo = attributes(demos[name])
+            demo = as_mapping(demos[name])
             fixed: dict[tuple[str, ...], tuple[str, ...]] = {}
-            if (key := keys_by_role(demo).get("done")) and "data" in attributes(content):
-                reading.note(
+            if (key := keys_by_role(demo).get("done")) and "data" in as_mapping(content):
+                context.note(
                     "dones means success here, and is kept as it is; each group is a truncated episode"
                 )
                 fixed[key,] = ("dones",)
-            yield Part(reading.named(demo, fixed), f"{where}, {name}", ends_episode=True, is_one_episode=True)
+            yield Segment(
+                context.name_columns(demo, fixed), f"{where}, {name}", ends_episode=True, is_one_episode=True
+            )

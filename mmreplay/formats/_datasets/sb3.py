@@ -6,24 +6,24 @@ import numpy as np
 
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import ring_order, take_index, take_rows
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
 
 _NEEDED = {"buffer_size", "pos", "full", "observations", "actions", "dones"}
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
-def recognises(reading: Reading) -> bool:
-    content = reading.first()
+def recognises(context: ImportContext) -> bool:
+    content = context.first_content()
     if getattr(content, "kind", "").endswith(".DiskReplayBuffer"):
         raise FormatError(
-            f"{reading.source.name} is a handle; its steps are in {attributes(content).get('path')}"
+            f"{context.source.name} is a handle; its steps are in {as_mapping(content).get('path')}"
         )
-    return attributes(content).keys() >= _NEEDED | {"n_envs"}
+    return as_mapping(content).keys() >= _NEEDED | {"n_envs"}
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    for where, content in reading.contents():
-        state = attributes(content)
+def read(context: ImportContext) -> Iterator[Segment]:
+    for where, content in context.contents():
+        state = as_mapping(content)
         if missing := _NEEDED - state.keys():
             raise FormatError(f"{where} is no buffer of Stable-Baselines3: it lacks {min(missing)}")
         size, position = int(state["buffer_size"]), int(state["pos"])
@@ -36,10 +36,10 @@ def read(reading: Reading) -> Iterator[Part]:
         if not state.get("handle_timeout_termination"):
             arrays.pop("timeouts", None)
         if state["actions"].dtype.kind == "f":
-            reading.note("actions are as the model stored them, scaled to [-1, 1]")
-        columns = reading.named(arrays)
+            context.note("actions are as the model stored them, scaled to [-1, 1]")
+        columns = context.name_columns(arrays)
         if {column.shape[:2] for column in columns.values()} != {(size, envs := int(state.get("n_envs", 1)))}:
             raise FormatError(f"the arrays in {where} do not all begin with the axes ({size}, {envs})")
         for env in range(envs):
             steps = {path: take_rows(take_index(column, env, 1), order) for path, column in columns.items()}
-            yield Part(steps, where, may_hide_resets=True)
+            yield Segment(steps, where, may_hide_resets=True)

@@ -19,9 +19,9 @@ from mmreplay.formats._containers.columns import (
     take_rows,
 )
 from mmreplay.formats._containers.source import ImportSource
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.reading import Part, Reading
 from mmreplay.formats._datasets import checkpointers
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment
 
 _MARKER = "storage_metadata.json"
 _TRAJECTORY = ("collector", "traj_ids")
@@ -35,13 +35,13 @@ _FIXED: dict[Path, Path] = {
 }
 
 
-def recognises(reading: Reading) -> bool:
-    return reading.source.folder_with(_MARKER) is not None or _checkpoint(reading) is not None
+def recognises(context: ImportContext) -> bool:
+    return context.source.folder_with(_MARKER) is not None or _checkpoint(context) is not None
 
 
-def _checkpoint(reading: Reading) -> Any:
+def _checkpoint(context: ImportContext) -> Any:
     """The tree of one that `H5StorageCheckpointer` wrote."""
-    source = reading.source
+    source = context.source
     files = [file for file in source.files if file.endswith("/checkpoint.h5") or not source.is_folder]
     tree = source.tree(files[0]) if len(files) == 1 and source.kind(files[0]) == "HDF5" else {}
     return tree if all(key in tree for key in ("shift", "is_full", "traj_0")) else None
@@ -76,17 +76,19 @@ def _tree(
 
 def _fixed(tree: dict[str, Any]) -> dict[Path, Path]:
     following = tree.get("next", {})
-    observed = next((key for key, role in names.standard(list(tree)).items() if role == "obs"), "pixels")
+    observed = next(
+        (key for key, role in names.standard_names(list(tree)).items() if role == "obs"), "pixels"
+    )
     fixed: dict[Path, Path] = {("next", key): (f"next_{key}",) for key in following}
     # Those at the root belong to the step before.
     fixed |= {(key,): () for key in ("done", "terminated", "truncated", "reward") if key in following}
     return fixed | _FIXED | {(observed,): ("obs",), ("next", observed): ("next_obs",)}
 
 
-def read(reading: Reading) -> Iterator[Part]:
-    source = reading.source
-    if (checkpoint := _checkpoint(reading)) is not None:
-        yield from _parts(reading, checkpointers.from_groups(checkpoint))
+def read(context: ImportContext) -> Iterator[Segment]:
+    source = context.source
+    if (checkpoint := _checkpoint(context)) is not None:
+        yield from _parts(context, checkpointers.from_groups(checkpoint))
         return
     if (folder := source.folder_with(_MARKER)) is None or source.json(f"{folder}/meta.json") is None:
         raise FormatError(f"{source.name} lacks {_MARKER} or meta.json, which TorchRL writes for tensordicts")
@@ -96,7 +98,7 @@ def read(reading: Reading) -> Iterator[Part]:
                 key: (source.json(f"{folder}/{key}/meta.json") or {}).get("data")
                 for key in checkpointers.FACTS
             }
-            yield from _parts(reading, checkpointers.from_flat(_tree(source, folder, closing, True) | facts))
+            yield from _parts(context, checkpointers.from_flat(_tree(source, folder, closing, True) | facts))
         return
     size, *inner = source.json(f"{folder}/meta.json")["shape"]
     stored = source.json(f"{folder}/{_MARKER}")["len"]
@@ -111,12 +113,12 @@ def read(reading: Reading) -> Iterator[Part]:
     if count > size:
         raise FormatError(f"{source.name} claims {count} rows, and has room for {size}")
     if count == size and cursor is None:
-        reading.note("writer/metadata.json is missing, so the oldest row is taken to be the first")
+        context.note("writer/metadata.json is missing, so the oldest row is taken to be the first")
     order = ring_order(cursor or 0, size) if count == size else np.arange(count)
 
     with ExitStack() as closing:
         tree = _tree(source, folder, closing)
-        columns = reading.named(tree, _fixed(tree))
+        columns = context.name_columns(tree, _fixed(tree))
         if not inner:
             yield from _trajectories(columns, order, source.name)
         for index in range(width) if by_env else order.tolist() if inner else ():
@@ -124,13 +126,13 @@ def read(reading: Reading) -> Iterator[Part]:
             yield from _trajectories(each, order if by_env else np.arange(width), source.name)
 
 
-def _parts(reading: Reading, trees: Iterator[dict[str, Any]]) -> Iterator[Part]:
+def _parts(context: ImportContext, trees: Iterator[dict[str, Any]]) -> Iterator[Segment]:
     for tree in trees:
-        columns = reading.named(tree, _fixed(tree))
-        yield from _trajectories(columns, np.arange(columns["done",].shape[0]), reading.source.name)
+        columns = context.name_columns(tree, _fixed(tree))
+        yield from _trajectories(columns, np.arange(columns["done",].shape[0]), context.source.name)
 
 
-def _trajectories(columns: DataColumns, order: Ids, where: str) -> Iterator[Part]:
+def _trajectories(columns: DataColumns, order: Ids, where: str) -> Iterator[Segment]:
     """Flattened batches interleave the pieces of several."""
     groups = [order]
     if _TRAJECTORY in columns and len(order):
@@ -139,6 +141,6 @@ def _trajectories(columns: DataColumns, order: Ids, where: str) -> Iterator[Part
         pieces = np.split(places, np.flatnonzero(np.diff(numbers[places])) + 1)
         groups = [order[piece] for piece in sorted(pieces, key=lambda piece: piece[0])]
     for ids in groups:
-        yield Part(
+        yield Segment(
             {path: take_rows(column, ids) for path, column in columns.items()}, where, may_hide_resets=True
         )

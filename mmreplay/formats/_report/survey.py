@@ -17,7 +17,7 @@ from mmreplay._schema.flags import terminated
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import IdError
-from mmreplay.formats._conversion.leaps import LEAP, are_leaps
+from mmreplay.formats._reading.resets import LEAP, are_leaps
 
 SHOWN_CHARACTERS = 200
 _MOST_TEXTS = 1000

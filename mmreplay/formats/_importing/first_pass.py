@@ -12,9 +12,10 @@ from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import field_of
 from mmreplay.formats._containers.images import KEEP
-from mmreplay.formats._conversion import checking, names
-from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
-from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._importing import order_check
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS
 
 _MOST_SHORT = 0.9
 
@@ -27,7 +28,7 @@ class Tally:
     short: int = 0  # The episodes of one step.
     open_steps: int = 0
 
-    def add(self, part: Part) -> None:
+    def add(self, part: Segment) -> None:
         terminals = part.columns[TERMINALS][:]
         stops = np.flatnonzero(terminals | part.columns[TRUNCATIONS][:]) + 1
         before = self.open_steps * part.continues
@@ -46,24 +47,24 @@ class Survey:
     _special: dict[Path, Field | None] = field(default_factory=dict)
     _lossy: set[Path] = field(default_factory=set)
 
-    def add(self, reading: Reading, parts: Iterator[Part]) -> Tally:
+    def add(self, context: ImportContext, parts: Iterator[Segment]) -> Tally:
         tally = Tally()
         for part in parts:
-            self._add_fields(reading, part)
+            self._add_fields(context, part)
             tally.add(part)
-        self._lossy |= reading.lossy
-        if unknown := reading.chosen_names.keys() - reading.seen:
+        self._lossy |= context.video_fields
+        if unknown := context.chosen_names.keys() - context.seen:
             raise ArgumentError(
-                f"--map names {min(unknown)!r}, but {reading.source.name} has {list(reading.mapping)}"
+                f"--map names {min(unknown)!r}, but {context.source.name} has {list(context.mapping)}"
             )
         if not tally.steps:
-            raise FormatError(f"{reading.source.name} holds no steps")
-        checking.conclude(reading)
-        _require_plausible(reading, tally)
-        reading.say_figures()
+            raise FormatError(f"{context.source.name} holds no steps")
+        order_check.conclude(context)
+        _require_plausible(context, tally)
+        context.say_figures()
         return tally
 
-    def _add_fields(self, reading: Reading, part: Part) -> None:
+    def _add_fields(self, context: ImportContext, part: Segment) -> None:
         kinds = self._kinds = self._kinds or {
             path: (c.shape[1:], c.dtype) for path, c in part.columns.items()
         }
@@ -79,9 +80,9 @@ class Survey:
                 )
             else:
                 kinds.pop(path, None)
-                reading.skip(path, "not alike in all episodes or files")
+                context.skip(path, "not alike in all episodes or files")
 
-    def fields(self, reading: Reading) -> dict[Path, Field]:
+    def fields(self, context: ImportContext) -> dict[Path, Field]:
         kinds = dict(self._kinds)
         for path in [path for path in kinds if path[0] == "obs" and ("next_obs", *path[1:]) in kinds]:
             (shape, dtype), (next_shape, next_dtype) = (
@@ -91,29 +92,29 @@ class Survey:
             if squeezed(shape) == squeezed(next_shape):
                 kinds[path] = kinds[successor] = (shape, np.result_type(dtype, next_dtype))
         fields = {path: self._special.get(path) or Field(*kind) for path, kind in kinds.items()}
-        return {path: _packed(reading, path, fields, self._lossy) for path in fields}
+        return {path: _packed(context, path, fields, self._lossy) for path in fields}
 
 
-def _require_plausible(reading: Reading, tally: Tally) -> None:
-    flags = [name for name in names.FLAGS if name in reading.mapping.values()]
-    is_settled = reading.is_export or reading.is_shuffled or reading.second_axis or reading.envs
+def _require_plausible(context: ImportContext, tally: Tally) -> None:
+    flags = [name for name in names.FLAGS if name in context.mapping.values()]
+    is_settled = context.is_export or context.is_shuffled or context.second_axis or context.envs
     if (
         tally.short < max(_MOST_SHORT * tally.episodes, 3)
         or is_settled
-        or any(map(reading.has_chosen, flags))
+        or any(map(context.has_chosen, flags))
     ):
         return
-    theirs = reading.theirs(flags[0]) if flags else "NAME"
+    theirs = context.their_name(flags[0]) if flags else "NAME"
     raise FormatError(
-        f"{tally.short} of the {tally.episodes} episodes in {reading.source.name} would have one step. If "
+        f"{tally.short} of the {tally.episodes} episodes in {context.source.name} would have one step. If "
         f"{theirs} is 1 - done, pass --map {theirs}=not_done; if it ends no episode, --map {theirs}=mark; "
         "if the arrays are (episodes, steps), --second-axis steps; and if the episodes are real, --envs 1"
     )
 
 
-def _packed(reading: Reading, path: Path, fields: dict[Path, Field], lossy: set[Path]) -> Field:
+def _packed(context: ImportContext, path: Path, fields: dict[Path, Field], lossy: set[Path]) -> Field:
     """With the codec that was asked for, if it is an image."""
-    field, codec = fields[path], None if reading.codec == KEEP else reading.codec
+    field, codec = fields[path], None if context.codec == KEEP else context.codec
     is_depth = (
         str(codec).startswith(("png", "jpeg"))
         and field.dtype == np.uint16
@@ -128,5 +129,5 @@ def _packed(reading: Reading, path: Path, fields: dict[Path, Field], lossy: set[
     try:
         return replace(field, codec=field.codec or codec or ("jpeg" if is_video else None))
     except ArgumentError:
-        reading.note(f"{format_path(path)} is no image that {codec} can hold, so it has zstd")
+        context.note(f"{format_path(path)} is no image that {codec} can hold, so it has zstd")
         return replace(field, codec="zstd")

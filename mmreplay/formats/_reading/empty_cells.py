@@ -18,31 +18,30 @@ from mmreplay.formats._containers.columns import (
     row_bytes,
     take_rows,
 )
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.normalise import REWARDS, flags, has, reward_sum
-from mmreplay.formats._conversion.reading import Reading
-from mmreplay.formats._conversion.turns import episode_numbers
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext
+from mmreplay.formats._reading.normalize import REWARDS, episode_numbers, has_field, read_flags, sum_rewards
 
 
-def in_lists(obs: Sequence[Any], reached: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+def fill_next_obs_in_lists(obs: Sequence[Any], reached: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """(the successors, the mark if any was None)."""
     lacks = np.array([each is None for each in reached], bool)
     filled = [before if after is None else after for before, after in zip(obs, reached, strict=True)]
     return filled, {names.LACKS_SUCCESSOR: lacks} if lacks.any() else {}
 
 
-def in_tree(reading: Reading, tree: Mapping[Any, Any], where: str) -> Mapping[Any, Any]:
+def fill_next_obs(context: ImportContext, tree: Mapping[Any, Any], where: str) -> Mapping[Any, Any]:
     keys = [(key,) for key in tree if isinstance(key, str)]
-    ours = {new: old[0] for old, new in names.renamed(keys, reading.chosen_names, {}).items()}
+    ours = {new: old[0] for old, new in names.rename_paths(keys, context.chosen_names, {}).items()}
     if ("obs",) not in ours or ("next_obs",) not in ours:
         return tree
     obs, reached = tree[ours["obs",]], tree[key := ours["next_obs",]]
     if isinstance(reached, list) or (isinstance(reached, np.ndarray) and reached.dtype.hasobject):
         if len(obs) == len(reached) and any(each is None for each in reached):
-            filled, mark = in_lists(obs, list(reached))
+            filled, mark = fill_next_obs_in_lists(obs, list(reached))
             return {**tree, key: filled, **mark}
     elif isinstance(reached, NullableColumn) and is_numeric(obs := flatten_tree({"": obs}).get(("",))):
-        lacks = reading.remembered((where, "gaps"), lambda: _gaps(reached))
+        lacks = context.memoize((where, "gaps"), lambda: _gaps(reached))
         if lacks.any() and obs.shape == reached.shape:
             return {**tree, key: _filled(obs, reached), names.LACKS_SUCCESSOR: lacks}
     return tree
@@ -61,16 +60,20 @@ def _filled(obs: Any, reached: NullableColumn) -> LazyColumn:
     return LazyColumn(reached.shape, np.result_type(obs.dtype, reached.dtype), read)
 
 
-def from_rows_without_actions(reading: Reading, columns: DataColumns, where: str) -> DataColumns:
+def fold_rows_without_actions(context: ImportContext, columns: DataColumns, where: str) -> DataColumns:
     """In some tables, each episode ends in a row that has only the last observation."""
     actions = columns.get(("actions",))
-    if not isinstance(actions, NullableColumn) or has(columns, "next_obs") or not has(columns, "obs"):
+    if (
+        not isinstance(actions, NullableColumn)
+        or has_field(columns, "next_obs")
+        or not has_field(columns, "obs")
+    ):
         return columns
-    final = reading.remembered((where, "final"), lambda: _gaps(actions))
+    final = context.memoize((where, "final"), lambda: _gaps(actions))
     if not final.any() or final[0] or (final[1:] & final[:-1]).any():
         return columns
     lenient = {path: _with_gaps_in(column, final) for path, column in columns.items()}
-    marks = {name: flags(lenient[name,], name) for name in (*END_FLAGS, "done") if (name,) in columns}
+    marks = {name: read_flags(lenient[name,], name) for name in (*END_FLAGS, "done") if (name,) in columns}
     ends = (
         np.append(np.diff(numbers) != 0, True) if (numbers := episode_numbers(lenient)) is not None else None
     )
@@ -81,10 +84,10 @@ def from_rows_without_actions(reading: Reading, columns: DataColumns, where: str
         (flagged | np.roll(flagged, 1))[final].all() or (ends is not None and (ends == final)[:-1].all())
     ):
         return columns
-    reading.count(
+    context.add_counted_note(
         "{} rows have no action, and only give their episode's last next_obs; their rewards add up to {}",
         final.sum(),
-        reward_sum(lenient.get(REWARDS), final),
+        sum_rewards(lenient.get(REWARDS), final),
     )
     steps = np.flatnonzero(~final[:-1])
     found = {path: take_rows(column, steps) for path, column in lenient.items()}
@@ -92,7 +95,7 @@ def from_rows_without_actions(reading: Reading, columns: DataColumns, where: str
         ("next_obs", *path[1:]): take_rows(c, steps + 1) for path, c in columns.items() if path[0] == "obs"
     }
     found |= {(name,): mask[steps] | (mask & final)[steps + 1] for name, mask in marks.items()}
-    reading.count("the last step has no row after it, and is dropped", int(not final[-1]))
+    context.add_counted_note("the last step has no row after it, and is dropped", int(not final[-1]))
     return found | {("episode_ends",): final[steps + 1]}
 
 

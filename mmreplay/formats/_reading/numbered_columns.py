@@ -16,7 +16,7 @@ from mmreplay.formats._containers.columns import (
     is_numeric,
     stack_values,
 )
-from mmreplay.formats._conversion import names
+from mmreplay.formats._reading import names
 
 _NUMBERED = re.compile(r"(.*?[^\W_]'?)\]?[ _./\[-]*(?<!\d)(\d{1,6})\]?\s*", re.DOTALL)
 _INDEX = re.compile(r"column0+|Unnamed: 0|__index_level_\d__")
@@ -38,7 +38,7 @@ def gather(table: DataTable, chosen: Mapping[str, str], where: str) -> None:
             if stem not in table and (own[1:] or own[0][0] == 0) and stem != "column"
         }
         roots = {stem: re.sub(r"[\W_\d]+$", "", stem) for stem in groups}
-        meant = {stem for stem, root in roots.items() if root in chosen or names.standard([root])}
+        meant = {stem for stem, root in roots.items() if root in chosen or names.standard_names([root])}
         if not any(_is_one_number(table[groups[stem][0][1]]) or axis for stem in meant):
             return
         for stem, own in groups.items():

@@ -4,8 +4,8 @@ import numpy as np
 
 from mmreplay._util.arrays import Array, Mask
 from mmreplay.formats._containers.columns import DataColumns, iter_blocks, row_bytes
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.reading import Reading
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext
 
 LEAP = 20  # A move is a leap if it is this many times one that nine in ten stay below.
 LEAST_MOVES = 50  # With fewer, no move is known to be usual.
@@ -37,21 +37,21 @@ def moves_in(columns: DataColumns) -> Array | None:
 
 
 def at_resets(
-    reading: Reading, columns: DataColumns, terminals: Mask, truncations: Mask
+    context: ImportContext, columns: DataColumns, terminals: Mask, truncations: Mask
 ) -> tuple[Mask, Mask]:
     """Return the two flags, set right if most of them lie one row before or after a reset.
 
     If `next_obs` is to be derived, it also counts the leaps that are left inside episodes.
     """
-    is_free = not any(map(reading.has_chosen, names.FLAGS))
-    if not (reading.loses_rows or (is_free and (terminals | truncations).sum() > 1)):
+    is_free = not any(map(context.has_chosen, names.FLAGS))
+    if not (context.derive_next_obs or (is_free and (terminals | truncations).sum() > 1)):
         return terminals, truncations
     if (moves := moves_in(columns)) is None:
         return terminals, truncations
     if is_free:
-        terminals, truncations = _aligned(reading, moves, terminals, truncations)
-    if reading.loses_rows:
-        reading.count(
+        terminals, truncations = _aligned(context, moves, terminals, truncations)
+    if context.derive_next_obs:
+        context.add_counted_note(
             f"in {{}} steps, the derived next_obs is over {LEAP} times as far from obs as is usual; if the "
             "environment was reset there, name a flag with --map NAME=done",
             are_leaps(moves[~(terminals | truncations)[:-1]]).sum(),
@@ -59,7 +59,7 @@ def at_resets(
     return terminals, truncations
 
 
-def _aligned(reading: Reading, moves: Array, terminals: Mask, truncations: Mask) -> tuple[Mask, Mask]:
+def _aligned(context: ImportContext, moves: Array, terminals: Mask, truncations: Mask) -> tuple[Mask, Mask]:
     ends, found = terminals | truncations, {"terminals": terminals, "truncations": truncations}
     for name, mask in found.copy().items():
         offset, rows = _offset(moves, mask, ends)
@@ -72,11 +72,11 @@ def _aligned(reading: Reading, moves: Array, terminals: Mask, truncations: Mask)
         target = name if is_moved else "truncations"
         found[target] = found[target].copy()
         found[target][rows + offset] = True
-        theirs = reading.theirs(name if name in reading.mapping.values() else "done")
-        reading.count(
+        theirs = context.their_name(name if name in context.mapping.values() else "done")
+        context.add_counted_note(
             f"{{}} {name} lie one row {'after' if offset < 0 else 'before'} a reset, as the observations "
             f"show, so {'they are moved' if is_moved else 'the following row is marked as truncated'}; "
-            f"--map {theirs}={reading.mapping.get(theirs, name)} takes them as they are",
+            f"--map {theirs}={context.mapping.get(theirs, name)} takes them as they are",
             len(rows),
         )
     return found["terminals"], found["truncations"]

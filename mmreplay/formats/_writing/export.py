@@ -29,7 +29,7 @@ IMPORT_ATTRS = (FIRST_SOURCE_ATTR, SOURCES_ATTR)
 _CHUNK_BYTES = 2 << 20
 
 
-class Table(NamedTuple):
+class ExportedArray(NamedTuple):
     """One array of a file. The dtype of text is as wide as its longest."""
 
     name: str
@@ -69,17 +69,17 @@ class Export:
         if only_whole and not order.is_whole.all():
             order = self._whole_episodes(order)
         internal.require_no_jumps(task, order)
-        self.ids, self.ends, self.is_finished = order.ids, order.stops, order.is_finished
+        self.ids, self.episode_stops, self.is_finished = order.ids, order.stops, order.is_finished
         if not (order.is_whole if self.is_finished else order.is_whole[:-1]).all():
             self.notes.append(
-                f"{np.count_nonzero(~order.is_whole)} of the {len(self.ends)} episodes lack their beginning "
-                "or their end; one that was cut is marked as truncated"
+                f"{np.count_nonzero(~order.is_whole)} of the {len(self.episode_stops)} episodes lack their "
+                "beginning or their end; one that was cut is marked as truncated"
             )
         # By each episode's first row in the export.
-        labels = move_labels(internal.labels_of(task), order.first_ids, np.append(0, self.ends)[:-1])
+        labels = move_labels(internal.labels_of(task), order.first_ids, np.append(0, self.episode_stops)[:-1])
         self._labels = {name: own for name, own in labels.items() if len(own.first_ids) and name != DISCARDED}
-        self.count = len(self.ids)
-        if not self.count:
+        self.step_count = len(self.ids)
+        if not self.step_count:
             raise EmptyError(
                 f"task {task.name!r} is empty, or all of it is left out, so there is nothing to export",
                 task.name,
@@ -96,7 +96,7 @@ class Export:
                 )
         self._utf8: set[Path] = set()
         self._done_bytes = 0
-        self._total_bytes = self.count * sum(field.row_bytes for field in self.fields.values())
+        self._total_bytes = self.step_count * sum(field.row_bytes for field in self.fields.values())
         self._mutable = self._spooled_mutable_values(scratch)
 
     def _spooled_mutable_values(self, scratch: ScratchFolder) -> dict[Path, RowSpool]:
@@ -106,7 +106,7 @@ class Export:
             return {}
         step = _rows_within(BLOCK_BYTES, sum(field.row_bytes for field in fields.values()))
         spools = {path: RowSpool(scratch.path(), field.shape, field.dtype) for path, field in fields.items()}
-        for _, ids in self._runs(0, self.count, step, []):
+        for _, ids in self._runs(0, self.step_count, step, []):
             block = self._read([*fields], ids)
             for path, spool in spools.items():
                 spool.append(block[path])
@@ -159,7 +159,7 @@ class Export:
     def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
         if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
             self.notes.append(f"left out, since {reason}: {', '.join(map(format_path, paths))}")
-            self._total_bytes -= self.count * sum(self.fields.pop(path).row_bytes for path in paths)
+            self._total_bytes -= self.step_count * sum(self.fields.pop(path).row_bytes for path in paths)
 
     def require_no_nul(self, where: str) -> None:
         """For a format whose text ends at one."""
@@ -170,21 +170,23 @@ class Export:
 
         self.leave_out(has_one, f"text in {where} cannot hold a NUL")
 
-    def tables(self, keys: Mapping[Path, str], separator: str) -> Iterator[Table]:
+    def arrays(self, keys: Mapping[Path, str], separator: str) -> Iterator[ExportedArray]:
         """An array for each field. A ragged one has two: "values", its items end to end, and "lengths"."""
         for path, key in keys.items():
             field = self.fields[path]
             if field.form.has_fixed_shape:
-                yield Table(key, (self.count, *field.shape), field.dtype, self._rows(path))
+                yield ExportedArray(key, (self.step_count, *field.shape), field.dtype, self._rows(path))
                 continue
             lengths = self.lengths(path)
             if is_text(field):
                 dtype = np.dtype(f"U{max(lengths.max(), 1)}")
-                yield Table(key, (self.count,), dtype, self._rows(path), None, int(lengths.mean()) + 16)
+                yield ExportedArray(
+                    key, (self.step_count,), dtype, self._rows(path), None, int(lengths.mean()) + 16
+                )
             else:
-                yield Table(f"{key}{separator}lengths", lengths.shape, lengths.dtype, [lengths])
+                yield ExportedArray(f"{key}{separator}lengths", lengths.shape, lengths.dtype, [lengths])
                 items = (np.concatenate(cells.tolist()) for cells in self._rows(path))
-                yield Table(
+                yield ExportedArray(
                     f"{key}{separator}values", (int(lengths.sum()), *field.shape[1:]), field.dtype, items, key
                 )
 
@@ -204,7 +206,7 @@ class Export:
             else:
                 yield block[path]
 
-    def keys(self, renamed: Mapping[str, str], separator: str) -> dict[Path, str]:
+    def array_names(self, renamed: Mapping[str, str], separator: str) -> dict[Path, str]:
         """The name of each field in the file."""
         keys = {
             path: separator.join(map(escape, (renamed.get(path[0], path[0]), *path[1:])))
@@ -214,7 +216,7 @@ class Export:
             raise ArgumentError(f"two fields of task {self.task.name!r} would get one name in this format")
         return keys
 
-    def description(self, keys: Mapping[Path, str]) -> str:
+    def describe(self, keys: Mapping[Path, str]) -> str:
         attrs = {key: value for key, value in self.attrs.items() if key not in IMPORT_ATTRS}
         content: dict[str, Any] = {"fields": {key: path for path, key in keys.items()}, "attrs": attrs}
         if vectors := [key for p, key in keys.items() if self.fields[p].shape == (1,)]:
@@ -236,7 +238,7 @@ class Export:
         self, paths: Sequence[Path], start: int = 0, stop: int | None = None, is_counted: bool = True
     ) -> Iterator[tuple[int, dict[Path, Array]]]:
         """(first row, arrays). Text and ragged values are cells."""
-        stop = self.count if stop is None else stop
+        stop = self.step_count if stop is None else stop
         flags = self._roles.flags.values()
         wanted = [path for path in self._stored if self._paths[path] in paths or path in flags]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
@@ -248,7 +250,7 @@ class Export:
                 block[path] = self._mutable[path].take(np.arange(first, first + len(ids)))
             terminals, truncations = self._flags(block, ids)
             block = {self._paths[path]: block[path] for path in wanted}
-            ends = self.ends if self.is_finished else self.ends[:-1]
+            ends = self.episode_stops if self.is_finished else self.episode_stops[:-1]
             last = (
                 ends[ends.searchsorted(first, "right") : ends.searchsorted(first + len(ids), "right")]
                 - 1

@@ -6,37 +6,30 @@ import numpy as np
 
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumns, row_bytes
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.observation_index import ObservationIndex
-from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._containers.columns import BLOCK_BYTES, row_bytes
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.observation_index import ObservationIndex
 
 _MOST_ENVS = 1 << 16
 _PROBES = 64
 _MOST_ENVS_BY_LIKENESS = 256
 
 
-def lanes(reading: Reading, part: Part, trail: ObservationIndex, ends: Mask) -> list[Ids] | None:
+def lanes(context: ImportContext, part: Segment, trail: ObservationIndex, ends: Mask) -> list[Ids] | None:
     """The rows of each, or None if they are one environment's."""
-    if (envs := reading.envs) is None:
-        if numbered := _by_numbers(reading, part, ends):
+    if (envs := context.envs) is None:
+        if numbered := _by_numbers(context, part, ends):
             return numbered
         envs = (
             _by_successors(part.where, trail, ends) if trail.pairs else _by_likeness(part.where, trail, ends)
         )
         if envs > 1:
-            reading.note(f"{envs} environments take turns, as next_obs shows, and each gets a stream")
+            context.note(f"{envs} environments take turns, as next_obs shows, and each gets a stream")
     return [np.arange(env, len(ends), envs) for env in range(min(envs, len(ends)))] if envs > 1 else None
 
 
-def episode_numbers(columns: DataColumns) -> Array | None:
-    found = (
-        c for path, c in columns.items() if names.is_episode_number(path) and math.prod(c.shape[1:]) == 1
-    )
-    return next((np.ravel(column[:]) for column in found if not column.dtype.hasobject), None)
-
-
-def _by_numbers(reading: Reading, part: Part, ends: Mask) -> list[Ids] | None:
+def _by_numbers(context: ImportContext, part: Segment, ends: Mask) -> list[Ids] | None:
     """A column tells them, if it has another number in the middle of an episode, and then the first again."""
     for is_one in (names.is_env_number, names.is_episode_number):
         for path, column in part.columns.items():
@@ -49,7 +42,9 @@ def _by_numbers(reading: Reading, part: Part, ends: Mask) -> list[Ids] | None:
             resumed = is_same & changes[order[:-1]] & ~ends[order[:-1]]
             # Without flags, runs that were put end to end also have a number again.
             if resumed.any() and (is_one is names.is_env_number or ends.any() or changes.mean() > 0.5):
-                reading.note(f"the rows are taken apart by {reading.theirs(path[0])}, since those take turns")
+                context.note(
+                    f"the rows are taken apart by {context.their_name(path[0])}, since those take turns"
+                )
                 return sorted(np.split(order, np.flatnonzero(~is_same) + 1), key=lambda rows: int(rows[0]))
     return None
 

@@ -7,11 +7,11 @@ from typing import Any
 from mmreplay._codecs.registry import canonical_codec
 from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress, whole_number
 from mmreplay.errors import ArgumentError
-from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.file_io import Location
 from mmreplay.formats._containers.images import KEEP
-from mmreplay.formats._intake import Imported, Intake
-from mmreplay.formats._readers import ALIASES, READERS
+from mmreplay.formats._importing import sources as origins
+from mmreplay.formats._importing.job import Imported, Intake
+from mmreplay.formats._importing.readers import ALIASES, READERS
 
 
 def import_data(
@@ -105,7 +105,7 @@ def import_data(
         "codec": codec if codec is None or codec == KEEP else canonical_codec(codec),
         "envs": None if envs is None else whole_number("envs", envs, 1),
         "is_shuffled": checked_flag("shuffled", shuffled),
-        "loses_rows": checked_flag("derive_next_obs", derive_next_obs),
+        "derive_next_obs": checked_flag("derive_next_obs", derive_next_obs),
     }
     if shuffled and envs:
         raise ArgumentError(

@@ -4,8 +4,8 @@ import numpy as np
 
 from mmreplay._util.arrays import Array, Mask
 from mmreplay.errors import FormatError
-from mmreplay.formats._conversion.observation_index import ObservationIndex
-from mmreplay.formats._conversion.reading import Reading
+from mmreplay.formats._reading.context import ImportContext
+from mmreplay.formats._reading.observation_index import ObservationIndex
 
 Marks = dict[str, Mask]
 
@@ -25,23 +25,23 @@ def ending(marks: Marks, count: int) -> Mask:
     return found
 
 
-def set_right(reading: Reading, marks: Marks, goes_on: Mask, is_last: Mask) -> Marks:
+def set_right(context: ImportContext, marks: Marks, goes_on: Mask, is_last: Mask) -> Marks:
     """The flags that are the other way round, or a row late, as they should be."""
     changed = {}
-    for name in (name for name in _ENDING if name in marks and not reading.has_chosen(name)):
-        mask, theirs = marks[name], reading.theirs(name)
+    for name in (name for name in _ENDING if name in marks and not context.has_chosen(name)):
+        mask, theirs = marks[name], context.their_name(name)
         is_set, is_clear = goes_on[mask & ~is_last], goes_on[~mask & ~is_last]
         if not len(is_set) or is_set.mean() <= 0.5:
             continue
         early = np.append(mask[1:], False) & ~is_last
         if (~mask).any() and is_clear.sum() <= len(is_clear) / 20 and (len(is_clear) or len(is_set) > 1):
-            reading.note(
+            context.note(
                 f"{theirs} is taken as 1 - done, since episodes go on where it is set and nowhere else; "
                 f"--map {theirs}={name} takes it as it is"
             )
             changed[name] = ~mask
         elif early.sum() > 1 and not goes_on[early].any():
-            reading.note(
+            context.note(
                 f"{theirs} is taken as set on the row after an episode's last, since that is where next_obs "
                 f"stops following; --map {theirs}={name} takes it as it is"
             )
@@ -78,11 +78,11 @@ def is_padding(doubled: Mask, ends: Mask, begins: Array, reached: Array | None) 
 
 
 def goal_mark(
-    reading: Reading, where: str, marks: Marks, bounds: Mask, goes_on: Mask | None, is_last: Mask
+    context: ImportContext, where: str, marks: Marks, bounds: Mask, goes_on: Mask | None, is_last: Mask
 ) -> str | None:
     """The name of a flag that is set in runs while the episode goes on, if other marks have the real ends."""
-    for name in (name for name in _ENDING if name in marks and not reading.has_chosen(name)):
-        mask, theirs = marks[name], reading.theirs(name)
+    for name in (name for name in _ENDING if name in marks and not context.has_chosen(name)):
+        mask, theirs = marks[name], context.their_name(name)
         others = ending({n: m for n, m in marks.items() if n not in _ENDING}, len(mask)) | bounds
         runs = np.append(repeats(mask, is_last | others)[1:], False)
         least = 3 if goes_on is None else 1
@@ -93,7 +93,7 @@ def goal_mark(
         if goes_on is not None and goes_on[runs].mean() < 0.9:
             continue
         if goes_on is not None and others.any() and goes_on[mask & ~others & ~is_last].all():
-            reading.note(
+            context.note(
                 f"{theirs} is set while the run goes on, so it ends no episode and is kept as {GOAL_MARK}; "
                 f"--map {theirs}={name} takes it as it is"
             )

@@ -5,9 +5,6 @@ from types import ModuleType
 
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.file_io import reading_as
-from mmreplay.formats._conversion.checking import checked
-from mmreplay.formats._conversion.normalise import TERMINALS, normalised
-from mmreplay.formats._conversion.reading import Part, Reading, attributes
 from mmreplay.formats._datasets import (
     d3rlpy,
     diffusion_policy,
@@ -26,6 +23,9 @@ from mmreplay.formats._datasets import (
     tianshou,
     torchrl,
 )
+from mmreplay.formats._importing.order_check import checked
+from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.normalize import TERMINALS, normalize_segment
 
 # In the order in which they are tried.
 READERS: dict[str, ModuleType] = {
@@ -54,34 +54,34 @@ ALIASES = {
 }
 
 
-def format_of(reading: Reading, given: str | None) -> str:
-    with reading_as(reading.source.name, "a data set"):
-        if given == "d3rlpy" and d3rlpy.recognises(reading):
+def format_of(context: ImportContext, given: str | None) -> str:
+    with reading_as(context.source.name, "a data set"):
+        if given == "d3rlpy" and d3rlpy.recognises(context):
             return "d3rlpy2"
         if given:
             return ALIASES.get(given, given)
         for name, reader in READERS.items():
-            if reader.recognises(reading):
+            if reader.recognises(context):
                 return name
-        keys, source = list(attributes(reading.first())), reading.source
+        keys, source = list(as_mapping(context.first_content())), context.source
         is_text = (file := source.data_files()[0]) in source.files and source.kind(file) in ("CSV", "TSV")
     held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
     if is_text:
         held += "; a table needs one row of headings, and as many cells in each row"
     raise FormatError(
-        f"{reading.source.name} is no data set of a known format: it has {held}. If those are steps, "
+        f"{context.source.name} is no data set of a known format: it has {held}. If those are steps, "
         "name them with --map THEIRS=obs and so on"
     )
 
 
-def parts(reading: Reading, format: str) -> Iterator[Part]:
-    if format != "flat" and (reading.rows or (reading.second_axis and format != "lists")):
+def parts(context: ImportContext, format: str) -> Iterator[Segment]:
+    if format != "flat" and (context.rows or (context.second_axis and format != "lists")):
         raise ArgumentError(
-            f"--rows and --second-axis are for flat arrays, and {reading.source.name} is {format}"
+            f"--rows and --second-axis are for flat arrays, and {context.source.name} is {format}"
         )
-    with reading_as(reading.source.name, f"a data set of the format {format}"):
-        for number, given in enumerate(READERS[format].read(reading)):
-            for stream, own in enumerate(checked(reading, given, number)):
-                part = normalised(reading, own, (number, stream))
+    with reading_as(context.source.name, f"a data set of the format {format}"):
+        for number, given in enumerate(READERS[format].read(context)):
+            for stream, own in enumerate(checked(context, given, number)):
+                part = normalize_segment(context, own, (number, stream))
                 if part.columns[TERMINALS].shape[0]:
                     yield part

@@ -12,7 +12,7 @@ _KEPT_VALUES = 1 << 20
 _QUANTILES = (1, 10, 50, 90, 99)
 
 
-class Summary:
+class FeatureStatistics:
     """The statistics of each element of one column over a known number of steps.
 
     The quantiles come from a limited number of rows, which are spread evenly over all the steps.

@@ -9,12 +9,21 @@ import numpy as np
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.scratch import RowReorderer
-from mmreplay.formats._conversion import marks, names, turns
-from mmreplay.formats._conversion.marks import Marks
-from mmreplay.formats._conversion.normalise import LACKS, REWARDS, flags, length, reward_sum
-from mmreplay.formats._conversion.observation_index import ObservationIndex
-from mmreplay.formats._conversion.reading import Part, Reading
-from mmreplay.formats._conversion.relinking import relinked
+from mmreplay.formats._importing import flag_checks as marks
+from mmreplay.formats._importing import interleaving
+from mmreplay.formats._importing.flag_checks import Marks
+from mmreplay.formats._importing.relinking import relinked
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.normalize import (
+    LACKS_NEXT_OBS,
+    REWARDS,
+    count_steps,
+    episode_numbers,
+    read_flags,
+    sum_rewards,
+)
+from mmreplay.formats._reading.observation_index import ObservationIndex
 
 MOST_JUMPS = 0.4  # With more, it is not resets that part `next_obs` from the following `obs`.
 _JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
@@ -29,10 +38,10 @@ class _Verdict:
     resets: Mask | None = None
 
 
-def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
+def checked(context: ImportContext, part: Segment, number: int) -> Iterator[Segment]:
     """A part for each stream that it holds."""
-    count, columns = length(part.columns, part.where), part.columns
-    if (reading.envs or 1) > 1 and not part.may_hide_resets:
+    count, columns = count_steps(part.columns, part.where), part.columns
+    if (context.envs or 1) > 1 and not part.may_hide_resets:
         raise ArgumentError(
             f"--envs is for rows in one run, and {part.where} has its own episodes or streams"
         )
@@ -43,10 +52,10 @@ def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
         for path, column in columns.items()
         if path[0] in names.CORE
     )
-    if reading.is_export or reading.is_shuffled or not count or not is_regular:
+    if context.is_export or context.is_shuffled or not count or not is_regular:
         yield part
         return
-    verdict = reading.remembered(number, lambda: _Check(reading, part, count).verdict())
+    verdict = context.memoize(number, lambda: _Check(context, part, count).verdict())
     for name, mask in verdict.marks.items():
         columns = {p: c for p, c in columns.items() if p != (name,)} | (
             {} if mask is None else {(name,): mask}
@@ -55,8 +64,8 @@ def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
         yield replace(part, columns=columns, resets=verdict.resets)
         return
     for path in (path for path, column in columns.items() if column.shape[0] != count):
-        reading.skip(path, "not one row a step")
-    scratch = reading.source.scratch
+        context.skip(path, "not one row a step")
+    scratch = context.source.scratch
     shufflers = {
         path: RowReorderer(column, scratch) for path, column in columns.items() if column.shape[0] == count
     }
@@ -68,15 +77,15 @@ def checked(reading: Reading, part: Part, number: int) -> Iterator[Part]:
 class _Check:
     """Its arrays have the rows in the order that has been found so far."""
 
-    def __init__(self, reading: Reading, part: Part, count: int) -> None:
-        self.reading, self.part, self.trail = reading, part, ObservationIndex(part.columns, count)
+    def __init__(self, context: ImportContext, part: Segment, count: int) -> None:
+        self.context, self.part, self.trail = context, part, ObservationIndex(part.columns, count)
         self.given: Marks = {
-            name: flags(part.columns[name,], f"{name} in {part.where}")
+            name: read_flags(part.columns[name,], f"{name} in {part.where}")
             for name in names.FLAGS
             if (name,) in part.columns
         }
-        if LACKS in part.columns:
-            self.given[LACKS[0]] = flags(part.columns[LACKS], "next_obs")
+        if LACKS_NEXT_OBS in part.columns:
+            self.given[LACKS_NEXT_OBS[0]] = read_flags(part.columns[LACKS_NEXT_OBS], "next_obs")
         self.result = _Verdict()
         self.order: Ids | slice = slice(None)
         self.is_last: Mask = np.zeros(count, bool)  # Of its stream.
@@ -92,7 +101,7 @@ class _Check:
 
     @property
     def numbers(self) -> Array | None:
-        numbers = turns.episode_numbers(self.part.columns)
+        numbers = episode_numbers(self.part.columns)
         return None if numbers is None or len(numbers) != self.trail.count else numbers[self.order]
 
     @property
@@ -111,20 +120,20 @@ class _Check:
         return found & ~self.is_last
 
     def verdict(self) -> _Verdict:
-        reading, part, has_successors = self.reading, self.part, bool(self.trail.pairs)
-        if part.may_hide_resets and (lanes := turns.lanes(reading, part, self.trail, self.ends)):
+        context, part, has_successors = self.context, self.part, bool(self.trail.pairs)
+        if part.may_hide_resets and (lanes := interleaving.lanes(context, part, self.trail, self.ends)):
             self.order = np.concatenate(lanes)
             self.is_last[np.cumsum([len(lane) for lane in lanes]) - 1] = True
             if self.numbers is not None and not self.ends.any() and not self.bounds.any():
                 self._change("episode_ends", self.is_last)
         if has_successors and not part.is_one_episode:
-            for name, mask in marks.set_right(reading, self.marks, self.goes_on, self.is_last).items():
+            for name, mask in marks.set_right(context, self.marks, self.goes_on, self.is_last).items():
                 self._change(name, mask)
         if not part.is_one_episode:
             self._drop_padding()
         if part.may_hide_resets:
             self._keep_goal_mark(self.goes_on if has_successors else None)
-        if has_successors and part.may_hide_resets and reading.envs is None:
+        if has_successors and part.may_hide_resets and context.envs is None:
             self._relink()
         if has_successors:
             self._judge_jumps()
@@ -145,7 +154,7 @@ class _Check:
 
     def _drop_padding(self) -> None:
         doubled, trail = marks.repeats(ends := self.ends, self.is_last), self.trail
-        if not doubled.any() or not trail.observed or any(map(self.reading.has_chosen, self.given)):
+        if not doubled.any() or not trail.observed or any(map(self.context.has_chosen, self.given)):
             return
         begins, reached = trail.begins[self.order], trail.ends[self.order] if trail.pairs else None
         if not marks.is_padding(doubled, ends, begins, reached):
@@ -158,11 +167,11 @@ class _Check:
             earned = trail.keys([rewards])[self.order]
             if not (marks.repeated(earned) | (earned == 0))[doubled].all():
                 return
-        self.reading.count(
+        self.context.add_counted_note(
             "{} rows only repeat the end of an episode, and are dropped as padding; their rewards add up "
             "to {}",
             doubled.sum(),
-            reward_sum(rewards, self._in_source_order(doubled)),
+            sum_rewards(rewards, self._in_source_order(doubled)),
         )
         kept = np.flatnonzero(~doubled)
         stream: Ids = np.cumsum(self.is_last) - self.is_last
@@ -172,7 +181,7 @@ class _Check:
         if goes_on is not None and goes_on[:-1].all() and self.trail.is_constant:
             goes_on = None
         if name := marks.goal_mark(
-            self.reading, self.part.where, self.marks, self.bounds, goes_on, self.is_last
+            self.context, self.part.where, self.marks, self.bounds, goes_on, self.is_last
         ):
             self.result.marks |= {name: None, marks.GOAL_MARK: self.given.pop(name)}
 
@@ -187,7 +196,7 @@ class _Check:
         may_follow = ~self.marks.get("episode_starts", np.zeros(len(ends), bool))
         if (rows := relinked(begins, reached, goes_on & ~ends, loose, may_follow, trail.is_discrete)) is None:
             return
-        self.reading.note(
+        self.context.note(
             "the rows are put in the order in which next_obs leads to obs; --envs 1 leaves them as they are"
         )
         is_last = (reached[rows] != np.roll(begins[rows], -1)) & ~ends[rows] & ends.any()
@@ -196,9 +205,9 @@ class _Check:
 
     def _require_plausible_flags(self) -> None:
         """Among rows in no order, nothing shows an inverted flag, which plain `sample` would serve."""
-        for name in ("terminals", "done") if self.reading.envs is None else ():
-            if name in self.marks and self.marks[name].mean() > 0.5 and not self.reading.has_chosen(name):
-                theirs = self.reading.theirs(name)
+        for name in ("terminals", "done") if self.context.envs is None else ():
+            if name in self.marks and self.marks[name].mean() > 0.5 and not self.context.has_chosen(name):
+                theirs = self.context.their_name(name)
                 raise FormatError(
                     f"{theirs} in {self.part.where} is set on most rows, and the others do not lead to the "
                     f"following obs. If it is 1 - done, pass --map {theirs}=not_done; if it does end "
@@ -206,23 +215,23 @@ class _Check:
                 )
 
     def _judge_jumps(self) -> None:
-        reading, part, goes_on, ends = self.reading, self.part, self.goes_on, self.ends
+        context, part, goes_on, ends = self.context, self.part, self.goes_on, self.ends
         inside = ~(ends | self.bounds | self.is_last)
         jumps = inside & ~goes_on
         if not part.may_hide_resets:
-            reading.memory["inside"] = reading.memory.get("inside", 0) + np.array([jumps.sum(), inside.sum()])
+            context.memory["inside"] = context.memory.get("inside", 0) + np.array([jumps.sum(), inside.sum()])
         elif jumps.sum() <= MOST_JUMPS * (inside.sum() + 1) or goes_on.mean() > 1 - MOST_JUMPS:
-            reading.count(
+            context.add_counted_note(
                 "{} steps are marked as truncated, since the following obs is not their next_obs", jumps.sum()
             )
             self.result.resets = self._in_source_order(jumps) if jumps.any() else None
         else:
             self._require_plausible_flags()
-            _jumps_everywhere(reading, jumps.sum(), inside.sum())
+            _jumps_everywhere(context, jumps.sum(), inside.sum())
         if (cut := self.marks.get("truncations", ends & False) & ~self.is_last).sum() > 2 and goes_on[
             cut
         ].all():
-            reading.count(
+            context.add_counted_note(
                 "after {} truncated steps, next_obs is the following episode's first obs; if the "
                 "environment was "
                 "reset there, the real one is lost",
@@ -230,19 +239,21 @@ class _Check:
             )
 
 
-def conclude(reading: Reading) -> None:
+def conclude(context: ImportContext) -> None:
     """Of the parts whose format has fixed their order."""
-    jumps, inside = reading.memory.get("inside", (0, 0))
-    if jumps > MOST_JUMPS * (inside + 1) or (jumps and reading.envs):
-        _jumps_everywhere(reading, jumps, inside)
+    jumps, inside = context.memory.get("inside", (0, 0))
+    if jumps > MOST_JUMPS * (inside + 1) or (jumps and context.envs):
+        _jumps_everywhere(context, jumps, inside)
     else:
-        reading.count(f"{_JUMPS}, so those episodes are cut there; --envs 1 keeps them whole", jumps, inside)
+        context.add_counted_note(
+            f"{_JUMPS}, so those episodes are cut there; --envs 1 keeps them whole", jumps, inside
+        )
 
 
-def _jumps_everywhere(reading: Reading, jumps: int, inside: int) -> None:
+def _jumps_everywhere(context: ImportContext, jumps: int, inside: int) -> None:
     """The steps are stored all the same. Unless the user has vouched for their order, no view joins them."""
-    if reading.envs is None:
-        reading.count(
+    if context.envs is None:
+        context.add_counted_note(
             f"{_JUMPS}, and no other order fits, so no window or episode joins those. If the rows are a "
             "sample of transitions, pass --shuffled; if N environments take turns, --envs N; if they are in "
             "order, with observations that are normalised or noised, --envs 1; and if a name is wrong, --map",
@@ -250,5 +261,5 @@ def _jumps_everywhere(reading: Reading, jumps: int, inside: int) -> None:
             inside,
         )
     else:
-        reading.allows_jumps = True
-        reading.count(f"{_JUMPS}, so the task allows jumps", jumps, inside)
+        context.allows_jumps = True
+        context.add_counted_note(f"{_JUMPS}, so the task allows jumps", jumps, inside)

@@ -52,7 +52,7 @@ def is_env_number(path: Path) -> bool:
     return len(path) == 1 and normalize_name(path[0]) in _ENV_NUMBERS
 
 
-def standard(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, str]:
+def standard_names(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, str]:
     """By their name, the standard one of those that have one. Those in `chosen` are spoken for."""
     found: dict[str, str] = {}
 
@@ -84,7 +84,7 @@ def _present(names: Collection[str], ranks: list[list[str]]) -> list[list[str]]:
     return [rank for rank in ranks if any(is_spelled(name, rank) for name in names)]
 
 
-def renamed(
+def rename_paths(
     paths: Collection[Path], chosen: Mapping[str, str], fixed: Mapping[Path, Path]
 ) -> dict[Path, Path]:
     """Each path's new one: by the user's choice, else by the format's `fixed` ones, else by its spelling.
@@ -103,7 +103,7 @@ def renamed(
                 if path not in new and ours is not None and not (ours and ours[0] in taken):
                     new[path] = ours and ours + path[size:]
     taken = {path[0] for path in new.values() if path}
-    spelled = standard({path[0]: None for path in paths if path not in new}, taken)
+    spelled = standard_names({path[0]: None for path in paths if path not in new}, taken)
     for path in paths:
         if path not in new:
             is_in_the_way = path[0] == "ids" or (path[0] in taken and path[0] in CORE)
@@ -111,6 +111,6 @@ def renamed(
     return new
 
 
-def stated_number(tree: Mapping[Any, Any], spellings: tuple[str, ...], most: int) -> int | None:
+def find_stated_number(tree: Mapping[Any, Any], spellings: tuple[str, ...], most: int) -> int | None:
     values = [tree[key] for key in tree if isinstance(key, str) and normalize_name(key) in spellings]
     return next((int(v) for v in values if isinstance(v, (int, np.integer)) and 0 <= v <= most), None)

@@ -29,16 +29,16 @@ from mmreplay.formats._containers.columns import (
 )
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._containers.unpickling import PickledObject
-from mmreplay.formats._conversion import headings, names
+from mmreplay.formats._reading import names, numbered_columns
 
 _T = TypeVar("_T")
 
-NOTE_KEY = "mmreplay_export"
+DESCRIPTION_KEY = "mmreplay_export"
 """Under it, an export says which field each array is, so that importing it involves no guess."""
 
 
 @dataclass
-class Part:
+class Segment:
     """Consecutive steps of one environment, under the standard names."""
 
     columns: DataColumns
@@ -52,7 +52,7 @@ class Part:
 
 
 @dataclass
-class Reading:
+class ImportContext:
     """One import: its source and options, and what has been understood so far."""
 
     source: ImportSource
@@ -72,12 +72,14 @@ class Reading:
     attrs: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, Label] = field(default_factory=dict)  # By the first row of their episodes.
     tuple_order: list[str] = field(default_factory=list)
-    loses_rows: bool = False  # Whether its options leave out steps in the middle.
+    derive_next_obs: bool = False  # Whether its options leave out steps in the middle.
     takes_text: bool = False
-    ragged: list[str] = field(default_factory=list)  # The groups of values and lengths in an export.
-    utf8: list[str] = field(default_factory=list)  # Those of them that hold text.
-    vectors: list[str] = field(default_factory=list)  # The arrays of an export whose rows have one value.
-    lossy: set[Path] = field(default_factory=set)  # The fields whose source is video.
+    ragged_groups: list[str] = field(default_factory=list)  # The groups of values and lengths in an export.
+    utf8_groups: list[str] = field(default_factory=list)  # Those of them that hold text.
+    vector_arrays: list[str] = field(
+        default_factory=list
+    )  # The arrays of an export whose rows have one value.
+    video_fields: set[Path] = field(default_factory=set)  # The fields whose source is video.
     allows_jumps: bool = False  # Whether its steps are in order although their observations jump.
     absent_roles: list[str] = field(default_factory=list)  # Those that an exported task said no field has.
     is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
@@ -85,7 +87,7 @@ class Reading:
     def note(self, text: str) -> None:
         self.source.note(text)
 
-    def count(self, text: str, *numbers: float) -> None:
+    def add_counted_note(self, text: str, *numbers: float) -> None:
         """A note with a {} for each number. They add up over all parts; with a first of 0 it is not said."""
         if self.figures is not None and numbers[0]:
             self.figures[text] = self.figures.get(text, 0) + np.array(numbers, float)
@@ -100,7 +102,7 @@ class Reading:
         require_same_rate(self.attrs, attrs, f"one file of {self.source.name}", "another")
         self.attrs |= attrs
 
-    def remembered(self, key: Any, find: Callable[[], _T]) -> _T:
+    def memoize(self, key: Any, find: Callable[[], _T]) -> _T:
         if key not in self.memory:
             self.memory[key] = find()
         found: _T = self.memory[key]
@@ -110,7 +112,7 @@ class Reading:
         """Whether the user has said which array is that one."""
         return name in self.chosen_names.values()
 
-    def theirs(self, name: str) -> str:
+    def their_name(self, name: str) -> str:
         return next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
 
     @property
@@ -125,19 +127,19 @@ class Reading:
 
     def skip(self, path: Path, reason: str) -> None:
         """By its new name, if it has one."""
-        self.skipped.setdefault(self.theirs("/".join(path)), reason)
+        self.skipped.setdefault(self.their_name("/".join(path)), reason)
 
     def content(self, file: str) -> Any:
         """A file's tree, or the part of it that `key` names. An object counts as its attributes."""
         node = self.source.tree(file)
         for name in self.key.split("/") if self.key else ():
-            inner = attributes(node)
+            inner = as_mapping(node)
             if name not in inner:
                 raise FormatError(f"{self.source.shown(file)} has no {self.key!r}, but {list(inner)[:20]}")
             node = inner[name]
         node = frames.as_table(node, self.source.shown(file)) if frames.is_dataframe(node) else node
-        if isinstance(node, DataTable) and NOTE_KEY not in node.attrs:
-            headings.gather(node, self.chosen_names, self.source.shown(file))
+        if isinstance(node, DataTable) and DESCRIPTION_KEY not in node.attrs:
+            numbered_columns.gather(node, self.chosen_names, self.source.shown(file))
         return node
 
     def contents(self) -> Iterator[tuple[str, Any]]:
@@ -145,18 +147,18 @@ class Reading:
         for file in self.source.data_files():
             yield self.source.shown(file), self.content(file)
 
-    def first(self) -> Any:
+    def first_content(self) -> Any:
         return self.content(self.source.data_files()[0])
 
-    def named(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> DataColumns:
+    def name_columns(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> DataColumns:
         """A tree's arrays under their new names. `fixed` has those that the format decides."""
         found = flatten_tree(tree)
-        for name in (name for name in self.ragged if (name,) not in found):
+        for name in (name for name in self.ragged_groups if (name,) not in found):
             group, glue = tuple(name.split("/")), "/" if (*name.split("/"), "values") in found else "."
             found[group] = as_ragged(
                 *(found.pop(tuple(f"{name}{glue}{key}".split("/"))) for key in ("values", "lengths"))
             )
-            if name in self.utf8:
+            if name in self.utf8_groups:
                 found[group] = decode_utf8(found[group])
         self.seen |= {
             glue.join(path[:size]) for path in found for size in range(len(path) + 1) for glue in "/."
@@ -168,7 +170,7 @@ class Reading:
             else:
                 self.skipped.setdefault("/".join(path), "a single value")
         columns: DataColumns = {}
-        for path, ours in names.renamed(arrays, self.chosen_names, fixed or {}).items():
+        for path, ours in names.rename_paths(arrays, self.chosen_names, fixed or {}).items():
             value, theirs = arrays[path], "/".join(path)
             if (
                 ours
@@ -203,15 +205,15 @@ def _is_single(value: Any) -> bool:
     return not isinstance(value, NotAColumn) and not getattr(value, "shape", None)
 
 
-def attributes(node: Any) -> Mapping[Any, Any]:
+def as_mapping(node: Any) -> Mapping[Any, Any]:
     return node.attributes if isinstance(node, PickledObject) else node if isinstance(node, Mapping) else {}
 
 
 def keys_by_role(node: Any) -> dict[str, str]:
     """For each standard name that a tree's top level has, a key that spells it."""
-    keys = [key for key in attributes(node) if isinstance(key, str)]
-    return {role: key for key in keys for role in names.standard([key]).values()}
+    keys = [key for key in as_mapping(node) if isinstance(key, str)]
+    return {role: key for key in keys for role in names.standard_names([key]).values()}
 
 
-def roles(node: Any) -> set[str]:
+def roles_in(node: Any) -> set[str]:
     return set(keys_by_role(node))

@@ -13,13 +13,13 @@ from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.file_io import reading_as
-from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
-from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS
 
 _MOST_VARIED_ROWS = 128  # Their size is not known before they are read.
 
 
-def blocks_of(part: Part, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
+def blocks_of(part: Segment, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
     step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
     step = (
         min(step, _MOST_VARIED_ROWS)
@@ -40,8 +40,8 @@ def path_in_task(path: Path, roles: Roles) -> Path:
 
 
 def copy(
-    reading: Reading,
-    parts: Iterator[Part],
+    context: ImportContext,
+    parts: Iterator[Segment],
     paths: Mapping[Path, Field],
     task: Task,
     total: int,
@@ -57,8 +57,8 @@ def copy(
         for part in parts:
             if not part.continues:
                 writer.cut()
-            if not exports or exports[-1][1] is not reading.labels:
-                exports.append((task.stop, reading.labels))
+            if not exports or exports[-1][1] is not context.labels:
+                exports.append((task.stop, context.labels))
             for name, value in part.labels.items():
                 labels.setdefault(name, {})[task.stop] = value
             for flag in (flag for flag in (TERMINALS, TRUNCATIONS) if flag not in fields):
@@ -67,13 +67,13 @@ def copy(
             for block in blocks_of(part, fields):
                 count = len(next(iter(block.values())))
                 values = nest((places[path], rows) for path, rows in block.items())
-                writer.add(values, count, is_shuffled=reading.is_shuffled)
+                writer.add(values, count, is_shuffled=context.is_shuffled)
                 advance(count)
     if task.stop != total:
-        raise FormatError(f"{reading.source.name} changed while it was read")
+        raise FormatError(f"{context.source.name} changed while it was read")
     for (start, exported), stop in zip(exports, [*(first for first, _ in exports[1:]), total], strict=True):
-        if exported and reading.loses_rows:
-            reading.note("the labels are left out, since the steps are not those that were exported")
+        if exported and context.derive_next_obs:
+            context.note("the labels are left out, since the steps are not those that were exported")
             break
         for name, label in exported.items():
             is_taken = label.first_ids < stop - start  # With --rows, the later episodes are not.
@@ -83,4 +83,4 @@ def copy(
         try:
             task.label(list(own), **{name: list(own.values())})
         except ArgumentError as error:
-            reading.skipped[name] = str(error)
+            context.skipped[name] = str(error)

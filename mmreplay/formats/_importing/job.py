@@ -23,14 +23,14 @@ from mmreplay._util.arrays import squeezed
 from mmreplay._util.trees import Path, flatten, format_path, nest
 from mmreplay._util.urls import redact_url
 from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
-from mmreplay.formats import _origins as origins
 from mmreplay.formats._containers.source import ImportSource
-from mmreplay.formats._conversion import storing
-from mmreplay.formats._conversion.normalise import TERMINALS, TRUNCATIONS
-from mmreplay.formats._conversion.reading import Reading
-from mmreplay.formats._conversion.surveying import Survey, Tally
-from mmreplay.formats._origins import ALL, FIRST, Origin
-from mmreplay.formats._readers import format_of, parts
+from mmreplay.formats._importing import sources as origins
+from mmreplay.formats._importing import storing
+from mmreplay.formats._importing.first_pass import Survey, Tally
+from mmreplay.formats._importing.readers import format_of, parts
+from mmreplay.formats._importing.sources import ALL, FIRST, Origin
+from mmreplay.formats._reading.context import ImportContext
+from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Imported:
 @dataclass
 class _Surveyed:
     url: str
-    reading: Reading
+    context: ImportContext
     format: str
     origin: Origin
     first: dict[str, str]  # What the attr `imported` holds if it makes the task.
@@ -122,13 +122,13 @@ class Intake:
         rated, rated_name = attrs, f"task {self._name!r}"  # The first that has a rate.
         for url in self._urls:
             with self._opened(url) as source:
-                reading = Reading(source, is_one_of_several=self._only is None, **self._options)
-                self._format = format = format_of(reading, given_format)
+                context = ImportContext(source, is_one_of_several=self._only is None, **self._options)
+                self._format = format = format_of(context, given_format)
                 first = {
                     "from": source.basename,
                     "format": format,
                     "stamp": source.stamp(),
-                    "options": _text(reading),
+                    "options": _text(context),
                 }
                 if self._attrs is not None and not self._may_append:
                     if not origins.is_same_first(attrs.get(FIRST), first):
@@ -137,33 +137,33 @@ class Intake:
                     if (
                         source.is_download
                         and listed
-                        and not Origin.of(source, reading.key).is_among(listed, source.name)
+                        and not Origin.of(source, context.key).is_among(listed, source.name)
                     ):
                         raise self._exists
                     self._may_append = True  # It goes on with a call that was cut short.
                     continue
-                origin = Origin.of(source, reading.key)
+                origin = Origin.of(source, context.key)
                 is_first = _is_of_release_1(attrs) and origins.is_same_first(
-                    attrs.get(FIRST), first, ("from", "stamp", "options")[: 3 if reading.key else 2]
+                    attrs.get(FIRST), first, ("from", "stamp", "options")[: 3 if context.key else 2]
                 )
                 if is_first or origin.is_among(listed, source.name):
                     self._notes[f"skipped {source.name}, which the task has already"] = None
                     continue
-                tally = survey.add(reading, parts(reading, format))
-                require_same_rate(rated, reading.attrs, rated_name, source.name)
-                if rate_to_adopt(rated, reading.attrs):
-                    rated, rated_name = reading.attrs, source.name
-                self._fields = survey.fields(reading)
-                self.pending.append(_Surveyed(url, reading, format, origin, first, tally))
+                tally = survey.add(context, parts(context, format))
+                require_same_rate(rated, context.attrs, rated_name, source.name)
+                if rate_to_adopt(rated, context.attrs):
+                    rated, rated_name = context.attrs, source.name
+                self._fields = survey.fields(context)
+                self.pending.append(_Surveyed(url, context, format, origin, first, tally))
                 listed.append(origin)
         if len(listed) > origins.MAX_SOURCES:
             raise ArgumentError(
                 f"a task takes in up to {origins.MAX_SOURCES} sources; a folder counts as one"
             )
         if self.pending and self._roles:
-            _require_fit(self.pending[0].reading, self._fields, self._roles, self._name)
+            _require_fit(self.pending[0].context, self._fields, self._roles, self._name)
         for each in self.pending if self._roles and self._roles.cutting_successions() else ():
-            if each.reading.meaning.jumps == "allow":
+            if each.context.meaning.jumps == "allow":
                 raise ArgumentError(
                     f"the observations in {redact_url(each.url)} jump from step to step, and task "
                     f"{self._name!r} cuts its episodes at jumps. Choose another task with --task, or first "
@@ -175,14 +175,14 @@ class Intake:
         """Return what the task has been told, or what a new one learns from its sources."""
         if self._roles:
             return self._roles.meaning
-        return reduce(Meaning.updated, (each.reading.meaning for each in self.pending))
+        return reduce(Meaning.updated, (each.context.meaning for each in self.pending))
 
     def _each(self) -> Iterator[_Surveyed]:
         for each in self.pending:
             with self._opened(each.url) as source:
                 if source.stamp() != each.origin.stamp:
                     raise FormatError(f"{source.name} changed while it was read")
-                each.reading = replace(each.reading, source=source)
+                each.context = replace(each.context, source=source)
                 yield each
 
     def _counter(self, show: Progress) -> Any:
@@ -197,7 +197,7 @@ class Intake:
     def check_only(self, show: Progress) -> None:
         advance = self._counter(show)
         for each in self._each():
-            for part in parts(each.reading, each.format):
+            for part in parts(each.context, each.format):
                 for block in storing.blocks_of(part, self._fields):
                     advance(len(block[TERMINALS]))
 
@@ -213,8 +213,8 @@ class Intake:
             def fill(task: Task, each: _Surveyed = each) -> None:
                 set_meaning(task, self._semantics())
                 storing.copy(
-                    each.reading,
-                    parts(each.reading, each.format),
+                    each.context,
+                    parts(each.context, each.format),
                     self._fields,
                     task,
                     each.tally.steps,
@@ -225,11 +225,11 @@ class Intake:
                 listed = attrs.get(ALL, [])
                 if each.origin.is_among(listed, redact_url(each.url)):
                     return None
-                require_same_rate(attrs, each.reading.attrs, f"task {self._name!r}", redact_url(each.url))
-                return attrs | rate_to_adopt(attrs, each.reading.attrs) | {ALL: [*listed, each.origin]}
+                require_same_rate(attrs, each.context.attrs, f"task {self._name!r}", redact_url(each.url))
+                return attrs | rate_to_adopt(attrs, each.context.attrs) | {ALL: [*listed, each.origin]}
 
             if not exists:
-                attrs = {**each.reading.attrs, FIRST: each.first, ALL: [each.origin]}
+                attrs = {**each.context.attrs, FIRST: each.first, ALL: [each.origin]}
                 internal.create_task_atomically(path, self._name, self._fields, attrs, fill)
             elif not internal.append_atomically(path, self._name, noted, fill):
                 self._notes[f"skipped {redact_url(each.url)}, which another import has added meanwhile"] = (
@@ -248,8 +248,8 @@ class Intake:
             return Imported(
                 self._name, self._format, steps, len(ended), int(ended.sum()), {}, {}, notes, False, fields
             )
-        skipped = {name: why for each in self.pending for name, why in each.reading.skipped.items()}
-        mapping = {a: b for each in self.pending for a, b in each.reading.mapping.items() if a not in skipped}
+        skipped = {name: why for each in self.pending for name, why in each.context.skipped.items()}
+        mapping = {a: b for each in self.pending for a, b in each.context.mapping.items() if a not in skipped}
         steps, episodes, terminated = (
             sum(getattr(each.tally, name) for each in self.pending)
             for name in ("steps", "episodes", "terminated")
@@ -267,23 +267,23 @@ def _is_of_release_1(attrs: dict[str, Any]) -> bool:
     )
 
 
-def _text(reading: Reading) -> str:
+def _text(context: ImportContext) -> str:
     """The options that decide what the steps are, as release 1 wrote them if they are only its own."""
     options = (
-        sorted(reading.chosen_names.items()),
-        reading.loses_rows,
-        reading.key,
-        reading.rows,
-        reading.second_axis,
+        sorted(context.chosen_names.items()),
+        context.derive_next_obs,
+        context.key,
+        context.rows,
+        context.second_axis,
     )
-    return repr(options + (reading.envs, reading.is_shuffled) * bool(reading.envs or reading.is_shuffled))
+    return repr(options + (context.envs, context.is_shuffled) * bool(context.envs or context.is_shuffled))
 
 
-def _require_fit(reading: Reading, fields: dict[Path, Field], roles: Roles, name: str) -> None:
-    where, stored = reading.source.name, roles.fields
+def _require_fit(context: ImportContext, fields: dict[Path, Field], roles: Roles, name: str) -> None:
+    where, stored = context.source.name, roles.fields
     given: set[Path] = set()
     for standard, own in fields.items():
-        path, theirs = storing.path_in_task(standard, roles), reading.theirs("/".join(standard))
+        path, theirs = storing.path_in_task(standard, roles), context.their_name("/".join(standard))
         if path in given:
             role = roles.locate(path)[0]
             raise FormatError(

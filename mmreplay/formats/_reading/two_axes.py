@@ -18,29 +18,31 @@ from mmreplay.formats._containers.columns import (
     take_rows,
 )
 from mmreplay.formats._containers.scratch import RowReorderer
-from mmreplay.formats._conversion import names
-from mmreplay.formats._conversion.normalise import LACKS, TERMINALS, flags, has
-from mmreplay.formats._conversion.reading import Part, Reading
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.normalize import LACKS_NEXT_OBS, TERMINALS, has_field, read_flags
 
 _ENDS = (TERMINALS, ("truncations",), ("done",))
 
 
-def second_axis(reading: Reading, columns: DataColumns, where: str) -> str | None:
+def detect_second_axis(context: ImportContext, columns: DataColumns, where: str) -> str | None:
     """Either "envs" or "steps", or None if it is a step's own."""
-    if reading.second_axis:
-        return None if reading.second_axis == "values" else reading.second_axis
+    if context.second_axis:
+        return None if context.second_axis == "values" else context.second_axis
     marks = [column for path, column in columns.items() if path[0] in names.FLAGS]
     has_wide_marks, shape = any(math.prod(column.shape[1:]) > 1 for column in marks), _shape(columns)
     if not has_wide_marks and (shape is None or shape[1] < 2):
         return None
     axis = shape and _by_evidence(columns, shape, has_wide_marks)
-    if axis == "steps" or (axis and (has_wide_marks or (not marks and has(columns, "rewards")))):
-        reading.note(
+    if axis == "steps" or (axis and (has_wide_marks or (not marks and has_field(columns, "rewards")))):
+        context.note(
             f"the second axis is taken for {axis}, as the observations or flags show; see --second-axis"
         )
         return axis
     core = [column for path, column in columns.items() if path[0] in ("obs", "actions", "rewards")]
-    is_doubtful = has(columns, "rewards") or (has(columns, "actions") and any(c.shape[2:] for c in core))
+    is_doubtful = has_field(columns, "rewards") or (
+        has_field(columns, "actions") and any(c.shape[2:] for c in core)
+    )
     if has_wide_marks or (is_doubtful and not marks and not axis):
         raise FormatError(
             f"the arrays in {where} have two leading axes, which could be (steps, environments) or "
@@ -72,7 +74,7 @@ def _shape(columns: DataColumns) -> tuple[int, ...] | None:
 def _by_evidence(columns: DataColumns, shape: tuple[int, ...], has_wide_marks: bool) -> str | None:
     for path, obs in columns.items():
         if path[0] == "obs" and obs.shape[:2] != shape and (obs.shape[2:] or has_wide_marks):
-            is_sure = has_wide_marks or has(columns, "rewards")
+            is_sure = has_wide_marks or has_field(columns, "rewards")
             return None if not is_sure else "steps" if obs.shape[0] == shape[0] else "envs"
         reached = columns.get(("next_obs", *path[1:]))
         if (
@@ -102,14 +104,14 @@ def _by_evidence(columns: DataColumns, shape: tuple[int, ...], has_wide_marks: b
 
 def _ends(columns: DataColumns, shape: tuple[int, ...]) -> Mask:
     wide = (
-        flags(merge_first_axes(columns[p]), p[0])
+        read_flags(merge_first_axes(columns[p]), p[0])
         for p in _ENDS
         if p in columns and columns[p].shape[:2] == shape
     )
     return np.reshape(np.any([np.zeros(math.prod(shape), bool), *wide], axis=0), shape)
 
 
-def parts(reading: Reading, columns: DataColumns, axis: str, where: str) -> Iterator[Part]:
+def split_segments(context: ImportContext, columns: DataColumns, axis: str, where: str) -> Iterator[Segment]:
     if (shape := _shape(columns)) is None:
         shapes = {path[0]: column.shape for path, column in columns.items() if path[0] in names.CORE}
         raise FormatError(f"the arrays in {where} do not begin with the same two axes: {shapes}; see --map")
@@ -119,18 +121,18 @@ def parts(reading: Reading, columns: DataColumns, axis: str, where: str) -> Iter
         if column.shape[:2] in (shape, longer):
             fitting[path] = column
         elif axis == "steps" and path in _ENDS and math.prod(column.shape) == shape[0]:
-            single[path] = flags(column, path[0])
+            single[path] = read_flags(column, path[0])
         elif path[0] in names.CORE:
             raise FormatError(
                 f"{path[0]} in {where} has the shape {column.shape}, which --second-axis {axis} does not fit"
             )
         else:
-            reading.skip(path, "not one row a step")
+            context.skip(path, "not one row a step")
     ends = _ends(fitting, shape)
     # A row in which an episode ends and others follow is an environment's, and its end is no episode's.
     are_streams = axis == "envs" or bool(_goes_on_after_an_end(fitting, ends))
     merged = {path: merge_first_axes(column) for path, column in fitting.items()}
-    shufflers = {path: RowReorderer(column, reading.source.scratch) for path, column in merged.items()}
+    shufflers = {path: RowReorderer(column, context.source.scratch) for path, column in merged.items()}
     for index in range(shape[axis == "envs"]):
         if axis == "envs":
             each = {
@@ -144,15 +146,15 @@ def parts(reading: Reading, columns: DataColumns, axis: str, where: str) -> Iter
         count = full = shape[axis != "envs"]
         if axis == "steps":
             own = {path: take_rows(column, range(full)) for path, column in each.items()}
-            if (count := reading.remembered((where, index), lambda: count_written(telling(own)))) < full:  # noqa: B023
-                reading.note("the zeros at the end of an episode are taken as padding")
+            if (count := context.memoize((where, index), lambda: count_written(telling(own)))) < full:  # noqa: B023
+                context.note("the zeros at the end of an episode are taken as padding")
             if count and any(c.shape[0] > full for c in each.values()) and ends[index, : count - 1].any():
                 count = count if are_streams else int(ends[index].argmax()) + 1
         each = _with_successors(
             each, full, count, ends[:, index] if axis == "envs" else ends[index], are_streams
         )
         each |= {path: (np.arange(count) == count - 1) & flag[index] for path, flag in single.items()}
-        yield Part(each, where, ends_episode=not are_streams, may_hide_resets=are_streams)
+        yield Segment(each, where, ends_episode=not are_streams, may_hide_resets=are_streams)
 
 
 def _goes_on_after_an_end(columns: DataColumns, ends: Mask) -> bool:
@@ -175,7 +177,7 @@ def _with_successors(columns: DataColumns, full: int, count: int, ends: Mask, is
         if column.shape[0] > full and (successor := (f"next_{path[0]}", *path[1:])) not in found:
             found[successor] = take_rows(column, range(1, count + 1))
             if is_stream and path[0] == "obs":
-                found[LACKS] = ends[:count]
+                found[LACKS_NEXT_OBS] = ends[:count]
     return found
 
 
