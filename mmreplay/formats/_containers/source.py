@@ -110,7 +110,7 @@ class ImportSource(Closing):
         """Record a message for the user. A message that is repeated is shown once."""
         self.notes[text] = None
 
-    def shown(self, file: str) -> str:
+    def name_of(self, file: str) -> str:
         """Return a file's name for messages."""
         return self.name.rstrip("/") + file.removeprefix(self.root) if self.is_folder else self.name
 
@@ -168,7 +168,7 @@ class ImportSource(Closing):
         if self._remote.is_local and not self._digest:
             digest = hashlib.sha256()
             for file in self.files:
-                with reading_as(self.shown(file), "a file"), open(file, "rb") as opened:
+                with reading_as(self.name_of(file), "a file"), open(file, "rb") as opened:
                     sums = [_block_sums(block) for block in iter(partial(opened.read, 1 << 18), b"")]
                 digest.update(repr((file.removeprefix(self.root), sums)).encode())
             self._digest = digest.hexdigest()[:32]
@@ -185,17 +185,17 @@ class ImportSource(Closing):
         tops = [folder for folder in found if not any(folder.startswith(f"{other}/") for other in found)]
         if len(tops) > 1:
             raise FormatError(
-                f"{self.name} holds {len(tops)} data sets; import one, such as {self.shown(tops[0])}"
+                f"{self.name} holds {len(tops)} data sets; import one, such as {self.name_of(tops[0])}"
             )
         return tops[0] if tops else None
 
-    def under(self, folder: str) -> list[str]:
+    def files_under(self, folder: str) -> list[str]:
         """Return the files under a folder, at any depth."""
         return [file for file in self.files if file.startswith(f"{folder}/")]
 
-    def kind(self, file: str) -> str | None:
+    def kind_of(self, file: str) -> str | None:
         """Return a file's kind, such as "HDF5" or "CSV", or None if it is empty or of no known kind."""
-        with reading_as(self.shown(file), "a file"), self.open(file) as opened:
+        with reading_as(self.name_of(file), "a file"), self.open(file) as opened:
             head = opened.read(HEAD_BYTES)
         if not head:
             return None
@@ -211,7 +211,7 @@ class ImportSource(Closing):
         return kind
 
     def data_files(self) -> list[str]:
-        """Return the paths that `tree` can open. A Zarr store is one, and so is a folder of `.npy` arrays."""
+        """Return the paths to give to `open_tree`. A Zarr store is one, and so is a folder of `.npy`."""
         self._data_files = self._data_files or self._find_data_files()
         return self._data_files
 
@@ -219,7 +219,7 @@ class ImportSource(Closing):
         for marker in _ZARR_ROOTS if self.is_folder else ():
             if store := self.folder_with(marker):
                 return [store]
-        kinds = {file: self.kind(file) for file in self.files}
+        kinds = {file: self.kind_of(file) for file in self.files}
         # Only the files of the lowest rank are data. Beside arrays, any text is a log or a description.
         # Beside other tables, a .json or .txt file is.
         ranks = {
@@ -234,7 +234,7 @@ class ImportSource(Closing):
                 found.append(file)
             elif not self.is_folder or file.endswith(_DATA_SUFFIXES):
                 fault = "is no data set of a known kind" if self._infos[file]["size"] else "is empty"
-                raise FormatError(f"{self.shown(file)} {fault}; {_KNOWN} are read")
+                raise FormatError(f"{self.name_of(file)} {fault}; {_KNOWN} are read")
             else:
                 self.note(f"passed over {posixpath.basename(file) if len(kinds) < 20 else 'other files'}")
         if not found:
@@ -245,7 +245,7 @@ class ImportSource(Closing):
 
     def _is_plain_npy(self, file: str) -> bool:
         """Return whether a `.npy` file holds an ordinary array, and not pickled objects."""
-        with reading_as(self.shown(file), "npy"), self.open(file) as opened:
+        with reading_as(self.name_of(file), "npy"), self.open(file) as opened:
             _, _, dtype = pickles.npy_header(opened)
             return not dtype.hasobject
 
@@ -257,14 +257,14 @@ class ImportSource(Closing):
     def size(self, file: str) -> int:
         return int(self._infos[file]["size"])
 
-    def json_lines(self, file: str) -> list[Any]:
+    def read_json_lines(self, file: str) -> list[Any]:
         """Return the value on each line of a file of JSON Lines."""
-        with reading_as(self.shown(file), "JSON Lines"):
+        with reading_as(self.name_of(file), "JSON Lines"):
             return [json.loads(line) for line in self._remote.read(file).splitlines() if line.strip()]
 
-    def json(self, file: str) -> Any:
+    def read_json(self, file: str) -> Any:
         """Return the value in a JSON file, or None if there is no such file."""
-        with reading_as(self.shown(file), "JSON"):
+        with reading_as(self.name_of(file), "JSON"):
             try:
                 return json.loads(self._remote.read(file))
             except StorageError as error:
@@ -272,7 +272,7 @@ class ImportSource(Closing):
                     raise
         return None
 
-    def tree(self, file: str) -> Any:
+    def open_tree(self, file: str) -> Any:
         """Open a file as nested mappings of columns. A pickle gives whatever it holds.
 
         Only the few trees that were asked for last are kept open. An older one can no longer be read.
@@ -282,8 +282,8 @@ class ImportSource(Closing):
                 _, oldest = self._trees.pop(next(iter(self._trees)))
                 oldest.close()
             is_file = file in self._infos
-            kind = self.kind(file) if is_file else "a folder of arrays"
-            with reading_as(self.shown(file), kind or "data"), ExitStack() as closing:
+            kind = self.kind_of(file) if is_file else "a folder of arrays"
+            with reading_as(self.name_of(file), kind or "data"), ExitStack() as closing:
                 tree = self._open_file(file, kind, closing) if is_file else self._open_folder(file, closing)
                 self._trees[file] = (tree, closing.pop_all())
         self._trees[file] = self._trees.pop(file)  # This moves it to the end.
@@ -291,7 +291,7 @@ class ImportSource(Closing):
 
     def _open_folder(self, folder: str, closing: ExitStack) -> Any:
         """Open a Zarr store, or a folder of `.npy` arrays."""
-        names = [file.removeprefix(f"{folder}/") for file in self.under(folder)]
+        names = [file.removeprefix(f"{folder}/") for file in self.files_under(folder)]
         if any(marker in names for marker in _ZARR_ROOTS):
             return self._open_zarr(self._remote.read, folder, names, closing)
         return {
@@ -301,7 +301,7 @@ class ImportSource(Closing):
         }
 
     def _open_file(self, file: str, kind: str | None, closing: ExitStack) -> Any:
-        where = self.shown(file)
+        where = self.name_of(file)
         opened = closing.enter_context(self.open(file))
         if kind == "HDF5":
             with importing():
@@ -354,7 +354,7 @@ class ImportSource(Closing):
             else:
                 text = self.scratch.copy_of(content)
             converted = self.scratch.path()
-            text_tables.convert_to_parquet(text, kind, converted, self.shown(file))
+            text_tables.convert_to_parquet(text, kind, converted, self.name_of(file))
             os.remove(text)
             self._parquet_copies[file] = converted
         return self._parquet_copies[file]
@@ -380,7 +380,7 @@ class ImportSource(Closing):
         else:
             store = zarr_store.CallbackStore(keys, 1 if zip_name else self._remote.threads, read_key)
             closing.callback(store.close)
-        return zarr_arrays.open_tree(store, zip_name or self.shown(root), keys, read_key)
+        return zarr_arrays.open_tree(store, zip_name or self.name_of(root), keys, read_key)
 
 
 def _block_sums(block: bytes) -> tuple[int, int, int]:

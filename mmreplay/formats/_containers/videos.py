@@ -24,10 +24,10 @@ class VideoReader(Closing):
     """Decodes frames by their time, from one video file after another. It is fast while the times rise."""
 
     def __init__(
-        self, open_file: Callable[[str], IO[bytes]], shown: Callable[[str], str], shape: tuple[int, ...]
+        self, open_file: Callable[[str], IO[bytes]], name_of: Callable[[str], str], shape: tuple[int, ...]
     ) -> None:
-        """`shown` gives a file's name for messages. Every frame must have the height and width of `shape`."""
-        self._open, self._shown, self._shape = open_file, shown, shape
+        """`name_of` names a file in messages. All frames must have the height and width of `shape`."""
+        self._open, self._name_of, self._shape = open_file, name_of, shape
         self._closing = ExitStack()
         self._file = ""
         self._frames: Iterator[Any] = iter(())
@@ -44,12 +44,12 @@ class VideoReader(Closing):
             frame = min(frames, key=lambda each: abs(each.time - time_s), default=None)
             if frame is None or not abs(frame.time - time_s) <= tolerance_s:
                 raise FormatError(
-                    f"{self._shown(file)} has no frame at {time_s:.4f} s, where a row needs one"
+                    f"{self._name_of(file)} has no frame at {time_s:.4f} s, where a row needs one"
                 )
             self._require_size(frame)
             return np.asarray(frame.to_ndarray(format="rgb24"))
         except av.FFmpegError as error:
-            raise FormatError(f"{self._shown(file)} cannot be decoded: {error}") from None
+            raise FormatError(f"{self._name_of(file)} cannot be decoded: {error}") from None
 
     def _move_to(self, file: str, time_s: float) -> None:
         """Decode until the time lies between the frames `_before` and `_after`, or the video ends."""
@@ -58,7 +58,7 @@ class VideoReader(Closing):
             opened = self._closing.enter_context(self._open(file))
             self._container = self._closing.enter_context(av.open(opened, format=_FORMAT))
             if not self._container.streams.video:
-                raise FormatError(f"{self._shown(file)} holds no video")
+                raise FormatError(f"{self._name_of(file)} holds no video")
             self._stream, self._file = self._container.streams.video[0], file
             self._stream.thread_type = "AUTO"
             self._require_size(self._stream)
@@ -74,7 +74,7 @@ class VideoReader(Closing):
         """Refuse a stream or a frame that has another size than is expected."""
         if (video.height, video.width) != self._shape[:2]:
             raise FormatError(
-                f"{self._shown(self._file)} has frames of {video.height} by {video.width}, and its "
+                f"{self._name_of(self._file)} has frames of {video.height} by {video.width}, and its "
                 f"metadata says {self._shape}"
             )
 

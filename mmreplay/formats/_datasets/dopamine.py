@@ -40,7 +40,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
     context.note("obs is a single frame; sample with mr.History(3) for the stacks that the agent saw")
     before = ("", 0)
     for (folder, number), files in sorted(checkpoints.items()):
-        where = f"{source.shown(folder)}, checkpoint {number}"
+        where = f"{source.name_of(folder)}, checkpoint {number}"
         if missing := [name for name in _NEEDED if name not in files]:
             raise FormatError(f"{where} lacks the file of {missing[0]}; import the folder that has them all")
         with ExitStack() as closing:

@@ -42,7 +42,7 @@ def _chains(context: ImportContext) -> Iterator[list[str]]:
 
 
 def _columns(context: ImportContext, file: str) -> DataColumns:
-    columns = drq.named(context, context.content(file), where := context.source.shown(file))
+    columns = drq.named(context, context.content(file), where := context.source.name_of(file))
     count = count_steps(columns, where)
     if match := _NAME.fullmatch(file):
         count = min(count, int(match["length"]))  # Older versions saved the unwritten rows too.
@@ -53,7 +53,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
     for chain in _chains(context):
         goes_on = False
         for number, file in enumerate(chain):
-            columns, where = _columns(context, file), context.source.shown(file)
+            columns, where = _columns(context, file), context.source.name_of(file)
             if chain[number + 1 :]:
                 # Its last step ends in the next file.
                 following = _columns(context, chain[number + 1])

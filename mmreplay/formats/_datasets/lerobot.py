@@ -29,7 +29,7 @@ def recognises(context: ImportContext) -> bool:
     if source.folder_with(_MARKER):
         return True
     tables = [file for file in source.files if file.endswith(".parquet")]
-    return bool(tables) and {"episode_index", "frame_index"} <= as_mapping(source.tree(tables[0])).keys()
+    return bool(tables) and {"episode_index", "frame_index"} <= as_mapping(source.open_tree(tables[0])).keys()
 
 
 def _fixed(keys: list[str]) -> dict[Path, Path]:
@@ -57,27 +57,29 @@ def _shaped(column: Any, feature: Mapping[str, Any]) -> Any:
 def read(context: ImportContext) -> Iterator[Segment]:
     source = context.source
     folder = source.folder_with(_MARKER)
-    info = source.json(f"{folder}/{_MARKER}") if folder else {}
+    info = source.read_json(f"{folder}/{_MARKER}") if folder else {}
     features = info.get("features", {})
     files = [
         file
-        for file in (source.under(f"{folder}/data") if folder else source.files)
+        for file in (source.files_under(f"{folder}/data") if folder else source.files)
         if file.endswith(".parquet")
     ]
     if not files:
         raise FormatError(f"{source.name} has no Parquet files under data/")
-    exported = read_description(context, folder and source.json(f"{folder}/{DESCRIPTION}"))
+    exported = read_description(context, folder and source.read_json(f"{folder}/{DESCRIPTION}"))
     context.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
     context.takes_text, count = True, 0
     instructions = _instructions(source, folder) if folder else {}
     with ExitStack() as closing:
         videos = _Videos(context, folder or "", info, closing)
         for file in files:
-            tree = {key: _shaped(column, features.get(key, {})) for key, column in source.tree(file).items()}
+            tree = {
+                key: _shaped(column, features.get(key, {})) for key, column in source.open_tree(file).items()
+            }
             if "episode_index" not in tree:
-                raise FormatError(f"{source.shown(file)} has no episode_index")
+                raise FormatError(f"{source.name_of(file)} has no episode_index")
             if instructions and "task_index" in tree and INSTRUCTION not in tree:
-                tree[INSTRUCTION] = _looked_up(instructions, tree["task_index"], source.shown(file))
+                tree[INSTRUCTION] = _looked_up(instructions, tree["task_index"], source.name_of(file))
             elif "task_index" in tree and INSTRUCTION not in tree:
                 context.note("meta/tasks is missing, so there is no instruction")
             tree |= videos.columns(tree)
@@ -93,13 +95,13 @@ def read(context: ImportContext) -> Iterator[Segment]:
                 }
             columns = context.name_columns(tree, _fixed(list(tree)) if exported is None else exported)
             if exported is None and ("episode_index",) not in columns:
-                raise FormatError(f"{source.shown(file)} has no episode_index")
+                raise FormatError(f"{source.name_of(file)} has no episode_index")
             context.video_fields |= {
                 tuple(context.mapping[key].split("/")) for key in videos.keys if key in context.mapping
             }
             count += next(iter(columns.values())).shape[0]
             yield Segment(
-                columns, source.shown(file), ends_episode=exported is None, continues=exported is not None
+                columns, source.name_of(file), ends_episode=exported is None, continues=exported is not None
             )
     if count != info.get("total_frames", count):
         context.note(f"its metadata lists {info['total_frames']} steps, and {count} are there")
@@ -108,9 +110,9 @@ def read(context: ImportContext) -> Iterator[Segment]:
 def _instructions(source: ImportSource, folder: str) -> dict[int, str]:
     """By `task_index`."""
     if (file := f"{folder}/meta/tasks.jsonl") in source.files:
-        return {line["task_index"]: line["task"] for line in source.json_lines(file)}
+        return {line["task_index"]: line["task"] for line in source.read_json_lines(file)}
     if (file := f"{folder}/meta/tasks.parquet") in source.files:
-        tree = source.tree(file)  # The text is pandas' index, under one name or another.
+        tree = source.open_tree(file)  # The text is pandas' index, under one name or another.
         for column in tree.values():
             if isinstance(column, NotAColumn) and column.text is not None:
                 return dict(zip(tree["task_index"][:].tolist(), column.text[:], strict=True))
@@ -138,8 +140,8 @@ class _Videos:
         self._readers: dict[str, Any] = {}
         self.keys = [key for key, own in info.get("features", {}).items() if own.get("dtype") == "video"]
         self._places: dict[str, dict[int, tuple[int, int, float]]] = {key: {} for key in self.keys}
-        for file in context.source.under(f"{folder}/meta/episodes") if self.keys else ():
-            tree = context.source.tree(file) if file.endswith(".parquet") else {}
+        for file in context.source.files_under(f"{folder}/meta/episodes") if self.keys else ():
+            tree = context.source.open_tree(file) if file.endswith(".parquet") else {}
             for key in (key for key in self.keys if f"videos/{key}/chunk_index" in tree):
                 parts = (
                     tree[f"videos/{key}/{name}"][:].tolist()
@@ -162,7 +164,7 @@ class _Videos:
             if not any(re.search(rf"/{re.escape(key)}(/|_episode).*mp4$", file) for file in self._files):
                 return NotAColumn("its video is missing")
             if self._reading.chosen_names.get(key) != "":
-                shown = self._reading.source.shown(absent[0])
+                shown = self._reading.source.name_of(absent[0])
                 raise FormatError(f"{shown} is missing; to leave that camera out: --map {key}=")
         channels_first = feature["shape"][0] in (1, 3) and feature["shape"][2] not in (1, 3)
         shape = (*(feature["shape"][1:] if channels_first else feature["shape"][:2]), 3)
@@ -187,7 +189,7 @@ class _Videos:
 
         if key not in self._readers:
             source = self._reading.source
-            self._readers[key] = self._closing.enter_context(VideoReader(source.open, source.shown, shape))
+            self._readers[key] = self._closing.enter_context(VideoReader(source.open, source.name_of, shape))
         return self._readers[key]
 
     def _place(self, key: str, episode: int) -> tuple[str, float]:

@@ -71,17 +71,17 @@ def _episodes(source: ImportSource, folder: str) -> Iterator[tuple[str, Mapping[
     """(where, tree, whether it is a table)."""
     file = f"{folder}/main_data.hdf5" if source.is_folder else source.root
     if file in source.files and not _TABLE.fullmatch(file):
-        tree = source.tree(file)
+        tree = source.open_tree(file)
         for name in sorted(filter(_EPISODE.fullmatch, as_mapping(tree)), key=natural_sort_key):
-            yield f"{source.shown(file)}, {name}", tree[name], False
+            yield f"{source.name_of(file)}, {name}", tree[name], False
     for file in filter(_TABLE.fullmatch, source.files):
-        yield source.shown(file), source.tree(file), True
+        yield source.name_of(file), source.open_tree(file), True
 
 
 def read(context: ImportContext) -> Iterator[Segment]:
     if (folder := _folder(context.source)) is None:
         raise FormatError(f"{context.source.name} has neither main_data.hdf5 nor a folder for each episode")
-    meta = context.source.json(f"{folder}/metadata.json") or {}
+    meta = context.source.read_json(f"{folder}/metadata.json") or {}
     context.attrs |= {key: meta[key] for key in ("dataset_id", "env_spec") if key in meta}
     context.takes_text = '"Text"' in f"{meta.get('observation_space')} {meta.get('action_space')}"
     fixed, count = read_description(context, meta.get(DESCRIPTION_KEY)), 0

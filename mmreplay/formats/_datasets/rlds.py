@@ -89,7 +89,7 @@ def _episodes(context: ImportContext) -> Iterator[tuple[str, dict[str, Any], dic
     """(where, the steps, what describes the whole episode)."""
     source = context.source
     folder = source.folder_with(_MARKER) if source.is_folder else posixpath.dirname(source.root)
-    if not folder or (described := source.json(f"{folder}/{_MARKER}")) is None:
+    if not folder or (described := source.read_json(f"{folder}/{_MARKER}")) is None:
         raise FormatError(
             f"{source.name} has TFRecord files without their {_MARKER}; import the folder with both"
         )
@@ -111,7 +111,7 @@ def _episodes(context: ImportContext) -> Iterator[tuple[str, dict[str, Any], dic
                         labels[name.removeprefix("episode_metadata/")] = value
                     else:
                         context.skipped.setdefault(name, "not one row a step")
-                yield f"{source.shown(file)}, episode {number}", nest(steps.items()), labels
+                yield f"{source.name_of(file)}, episode {number}", nest(steps.items()), labels
 
 
 def _is_label(value: Any) -> bool:

@@ -43,7 +43,7 @@ def _checkpoint(context: ImportContext) -> Any:
     """The tree of one that `H5StorageCheckpointer` wrote."""
     source = context.source
     files = [file for file in source.files if file.endswith("/checkpoint.h5") or not source.is_folder]
-    tree = source.tree(files[0]) if len(files) == 1 and source.kind(files[0]) == "HDF5" else {}
+    tree = source.open_tree(files[0]) if len(files) == 1 and source.kind_of(files[0]) == "HDF5" else {}
     return tree if all(key in tree for key in ("shift", "is_full", "traj_0")) else None
 
 
@@ -51,7 +51,7 @@ def _tree(
     source: ImportSource, folder: str, closing: ExitStack, is_flattened: bool = False, depth: int = 0
 ) -> dict[str, Any]:
     tree: dict[str, Any] = {}
-    for key, entry in (source.json(f"{folder}/meta.json") or {}).items():
+    for key, entry in (source.read_json(f"{folder}/meta.json") or {}).items():
         if not isinstance(entry, dict) or depth > 10:
             continue
         name = entry.get("filename", key)
@@ -69,7 +69,7 @@ def _tree(
                     row = np.frombuffer(shapes.read(8 * shape[1]), "<i8").tolist()[1:]
                 shape = (source.size(file) // (math.prod(row) * dtype.itemsize), *row)
             if file not in source.files or source.size(file) < math.prod(shape) * dtype.itemsize:
-                raise FormatError(f"{source.shown(file)} is missing, or cut short")
+                raise FormatError(f"{source.name_of(file)} is missing, or cut short")
             tree[key] = column_in_file(closing.enter_context(source.open(file)), 0, shape, dtype)
     return tree
 
@@ -90,19 +90,19 @@ def read(context: ImportContext) -> Iterator[Segment]:
     if (checkpoint := _checkpoint(context)) is not None:
         yield from _parts(context, checkpointers.from_groups(checkpoint))
         return
-    if (folder := source.folder_with(_MARKER)) is None or source.json(f"{folder}/meta.json") is None:
+    if (folder := source.folder_with(_MARKER)) is None or source.read_json(f"{folder}/meta.json") is None:
         raise FormatError(f"{source.name} lacks {_MARKER} or meta.json, which TorchRL writes for tensordicts")
-    if source.json(f"{folder}/shift/meta.json"):
+    if source.read_json(f"{folder}/shift/meta.json"):
         with ExitStack() as closing:
             facts = {
-                key: (source.json(f"{folder}/{key}/meta.json") or {}).get("data")
+                key: (source.read_json(f"{folder}/{key}/meta.json") or {}).get("data")
                 for key in checkpointers.FACTS
             }
             yield from _parts(context, checkpointers.from_flat(_tree(source, folder, closing, True) | facts))
         return
-    size, *inner = source.json(f"{folder}/meta.json")["shape"]
-    stored = source.json(f"{folder}/{_MARKER}")["len"]
-    writer = source.json(f"{folder.rpartition('/')[0]}/writer/metadata.json") or {}
+    size, *inner = source.read_json(f"{folder}/meta.json")["shape"]
+    stored = source.read_json(f"{folder}/{_MARKER}")["len"]
+    writer = source.read_json(f"{folder.rpartition('/')[0]}/writer/metadata.json") or {}
     cursor, written = writer.get("cursor"), writer.get("write_count")
     if len(inner) > 1:
         raise FormatError(f"{source.name} has the batch axes {[size, *inner]}, and two at most are read")

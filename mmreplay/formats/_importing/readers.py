@@ -64,7 +64,7 @@ def format_of(context: ImportContext, given: str | None) -> str:
             if reader.recognises(context):
                 return name
         keys, source = list(as_mapping(context.first_content())), context.source
-        is_text = (file := source.data_files()[0]) in source.files and source.kind(file) in ("CSV", "TSV")
+        is_text = (file := source.data_files()[0]) in source.files and source.kind_of(file) in ("CSV", "TSV")
     held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
     if is_text:
         held += "; a table needs one row of headings, and as many cells in each row"

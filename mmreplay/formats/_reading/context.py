@@ -131,21 +131,21 @@ class ImportContext:
 
     def content(self, file: str) -> Any:
         """A file's tree, or the part of it that `key` names. An object counts as its attributes."""
-        node = self.source.tree(file)
+        node = self.source.open_tree(file)
         for name in self.key.split("/") if self.key else ():
             inner = as_mapping(node)
             if name not in inner:
-                raise FormatError(f"{self.source.shown(file)} has no {self.key!r}, but {list(inner)[:20]}")
+                raise FormatError(f"{self.source.name_of(file)} has no {self.key!r}, but {list(inner)[:20]}")
             node = inner[name]
-        node = frames.as_table(node, self.source.shown(file)) if frames.is_dataframe(node) else node
+        node = frames.as_table(node, self.source.name_of(file)) if frames.is_dataframe(node) else node
         if isinstance(node, DataTable) and DESCRIPTION_KEY not in node.attrs:
-            numbered_columns.gather(node, self.chosen_names, self.source.shown(file))
+            numbered_columns.gather(node, self.chosen_names, self.source.name_of(file))
         return node
 
     def contents(self) -> Iterator[tuple[str, Any]]:
         """(where, content) of each file."""
         for file in self.source.data_files():
-            yield self.source.shown(file), self.content(file)
+            yield self.source.name_of(file), self.content(file)
 
     def first_content(self) -> Any:
         return self.content(self.source.data_files()[0])

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,6 +152,10 @@ class Export:
         while any(other[0] == name for other in self._stored):
             name += "_"
         return (name, *rest)
+
+    def episode_bounds(self) -> Iterator[tuple[int, int]]:
+        """Yield each episode's first row in the export, and the row after its last."""
+        return pairwise([0, *self.episode_stops.tolist()])
 
     def require_known_rewards(self) -> None:
         """For a format with a place for the rewards, refuse a task in which they are in doubt."""
