@@ -318,7 +318,7 @@ def test_an_interrupt_in_a_catch_up_that_changes_nothing_leaves_the_selection_us
     members = handle_of(ended).run_read(step_set_of(ended))
 
     def interrupt(_):
-        if members.is_midway:
+        if members.is_half_updated:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -1,6 +1,9 @@
-"""A task's ended episodes, listed from its index and kept current."""
+"""Lists the episodes of a task from its index, and keeps such a list up to date.
 
-from collections.abc import Iterator
+An episode is listed once it has ended, and for as long as its first step is stored.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,8 +19,11 @@ from mmreplay._util import runs
 from mmreplay._util.arrays import Array, Ids, Mask, blocks, squeezed
 
 
-class Indexed(Steps, Protocol):
-    """What following a task's episodes needs of its log."""
+class IndexedSteps(Steps, Protocol):
+    """The parts of `TaskLog` that this module and the selector use. `TaskLog` documents them.
+
+    They cannot import that class, because a log has a selector of its own for its discards.
+    """
 
     cursor: core.Cursor
     labels: MetadataReader[Label]
@@ -37,107 +43,125 @@ class Indexed(Steps, Protocol):
 
 
 class EpisodeRows(NamedTuple):
-    """By their first ids, in order."""
+    """A table with one row for each episode, sorted by the id of its first step."""
 
     first_ids: Ids
     lengths: Ids
     returns: Array
     terminated: Mask
     last_ids: Ids
-    identities: Ids
+    identities: Ids  # See `query/identities.py`.
 
     def only(self, which: Any) -> "EpisodeRows":
+        """Return the rows that a mask, a slice or an array of indices picks."""
         return EpisodeRows(*(column[which] for column in self))
 
     def columns(self, labels: dict[str, Label], id_offset: int = 0) -> EpisodeColumns:
+        """Return the table with these labels, in the form that criteria are tested on."""
         return EpisodeColumns(dict(zip(OWN_COLUMNS, self, strict=False)), labels, self.identities, id_offset)
-
-    def undiscarded(self, labels: dict[str, Label]) -> "EpisodeRows":
-        discards = discards_in(labels)
-        return self.only(~discards.of(self.first_ids)) if discards.true_count else self
-
-
-def joined_rows(parts: list[EpisodeRows]) -> EpisodeRows:
-    return EpisodeRows(*runs.merge(parts))
 
 
 class EpisodeList(NamedTuple):
-    """The episodes that are wholly stored among the steps below `stop`. It never changes.
+    """The episodes of a task among the steps below `stop`. It is immutable, so threads can share it.
 
-    Each step's index row and rewards are read once, in blocks; memory grows with the episodes, not the steps.
+    Each step's index row and rewards are read once, in blocks. The memory that it takes grows with the number
+    of episodes, not with the number of steps.
     """
 
-    ended: runs.Runs  # Of the columns of `EpisodeRows`.
-    open: EpisodeRows  # Few, unless many were cut.
+    ended: runs.Runs  # A table with the columns of `EpisodeRows`.
+    open: EpisodeRows  # These have not ended yet. They are few, unless many were cut at jumps.
     stop: int
+    updates: int = 0  # The task's count of in-place updates when the rewards were summed.
 
     @classmethod
-    def empty(cls, log: Indexed) -> "EpisodeList":
+    def empty(cls, log: IndexedSteps, start: int = 0) -> "EpisodeList":
+        """Return a list that has no episodes, and goes on from the step `start`."""
         rewards = {rest: log.fields[path] for rest, path in log.roles.parts("rewards").items()}
-        # A group's return is the team's sum.
+        # If the rewards are a group with a field for each agent, the return is their sum.
         shape = squeezed(rewards[()].shape) if () in rewards else ()
         is_complex = any(field.dtype.kind == "c" for field in rewards.values())
         returns = np.empty((0, *shape), complex if is_complex else float)
         none = EpisodeRows(NO_IDS, NO_IDS, returns, np.empty(0, bool), NO_IDS, NO_IDS)
-        return cls((none,), none, 0)
+        return cls((none,), none, start)
 
     def all_ended(self) -> EpisodeRows:
         return EpisodeRows(*runs.flatten(self.ended))
 
     def ended_among(self, first_ids: Ids) -> EpisodeRows:
+        """Return the ended episodes that begin at one of these ids."""
         return EpisodeRows(*runs.rows_at(self.ended, first_ids))
 
-    def since(self, start: int) -> tuple["EpisodeList", EpisodeRows]:
-        """Return it without the episodes that begin before that id, and the ended ones among those."""
-        gone, ended = runs.cut(self.ended, start)
-        return EpisodeList(ended, _from(self.open, start), max(self.stop, start)), EpisodeRows(*gone)
+    def caught_up(
+        self, log: IndexedSteps, state: Sequence[int]
+    ) -> tuple["EpisodeList", EpisodeRows, EpisodeRows]:
+        """Return (the list for that state of the live cursor, newly ended episodes, evicted ended episodes).
 
-    def continued(self, log: Indexed, stop: int) -> tuple["EpisodeList", EpisodeRows]:
-        """Return it with the steps below that id, and the episodes that have ended since."""
+        If an update may have changed rewards or flags, all steps are read again, and every episode is new.
+        """
+        _, start, stop, _, _, updates = state
+        log.require_episodes()
+        require_rewards(log)
+        evicted, ended = runs.cut(self.ended, start)
+        paths = (*log.roles.rewards, *log.roles.flags.values())
+        if updates != self.updates and any(log.fields[path].mutable for path in paths):
+            known = EpisodeList.empty(log, start)
+        else:
+            first_kept = self.open.first_ids.searchsorted(start)
+            still_open = self.open.only(slice(first_kept, None)) if first_kept else self.open
+            known = EpisodeList(ended, still_open, max(self.stop, start))
+        episodes, new = known.extended(log, stop)
+        return episodes._replace(updates=updates), new, EpisodeRows(*evicted)
+
+    def extended(self, log: IndexedSteps, stop: int) -> tuple["EpisodeList", EpisodeRows]:
+        """Read the steps up to `stop`, and return (the longer list, the episodes that have newly ended)."""
         stop = max(stop, self.stop)  # Another thread may have come further.
-        parts, still_open = [self.open.only(slice(0))], self.open
-        rewards = log.roles.rewards
-        for first, last in blocks(self.stop, stop, 64 + sum(log.fields[p].row_bytes for p in rewards)):
-            still_open = _with_steps(still_open, log, log.link_rows(first, last), rewards, parts)
-        if len(still_open.last_ids):  # `end_episode` may come at any time after a step.
-            still_open = _closed(
-                still_open, is_marked_end(log.forward_words_at(still_open.last_ids)), log, parts
-            )
-        new = joined_rows(parts) if parts[1:] else parts[0]
+        ended = [self.open.only(slice(0))]
+        still_open = self.open
+        row_bytes = 64 + sum(log.fields[path].row_bytes for path in log.roles.rewards)
+        for first, last in blocks(self.stop, stop, row_bytes):
+            rows, has_ended = _add_steps(still_open, log, first, last)
+            still_open = _move_ended(rows, has_ended, log, ended)
+        if len(still_open.last_ids):  # `end_episode` may be called at any time after a step was stored.
+            is_marked = is_marked_end(log.forward_words_at(still_open.last_ids))
+            still_open = _move_ended(still_open, is_marked, log, ended)
+        new = EpisodeRows(*runs.merge(ended)) if len(ended) > 1 else ended[0]
         return EpisodeList(runs.extend(self.ended, new), still_open, stop), new
 
 
-def _from(rows: EpisodeRows, start: int) -> EpisodeRows:
-    gone = rows.first_ids.searchsorted(start)
-    return rows.only(slice(gone, None)) if gone else rows
+def _add_steps(known: EpisodeRows, log: IndexedSteps, first: int, last: int) -> tuple[EpisodeRows, Mask]:
+    """Count a block of steps into the open episodes `known`, and into those that begin in the block.
 
-
-def _with_steps(
-    known: EpisodeRows, log: Indexed, links: LinkRows, rewards: list[Any], ended: list[EpisodeRows]
-) -> EpisodeRows:
-    ids, first_ids = links.ids, links.first_ids
+    Return (new rows for all those episodes, which of them have ended).
+    """
+    links = log.link_rows(first, last)
+    ids = links.ids
     begun = ids[links.positions == 0]
     grown: list[Any] = [
-        np.concatenate([own, np.zeros((len(begun), *own.shape[1:]), own.dtype)]) for own in known[1:]
+        np.concatenate([column, np.zeros((len(begun), *column.shape[1:]), column.dtype)])
+        for column in known[1:]
     ]
     rows = EpisodeRows(np.concatenate([known.first_ids, begun]), *grown)
     rows.identities[len(known.first_ids) :] = log.identities(begun, begun)
-    episode, is_whole = find(rows.first_ids, first_ids)
-    episode = episode[is_whole]
-    arrays = {path: log.fields[path].form.empty(ids.shape) for path in rewards}
-    log.read_into(arrays, links.start, links.start + len(ids))
-    for array in arrays.values():
+    # A step's episode is not listed if its first step has been evicted.
+    row, is_listed = find(rows.first_ids, links.first_ids)
+    row = row[is_listed]
+    rewards = {path: log.fields[path].form.empty(ids.shape) for path in log.roles.rewards}
+    log.read_into(rewards, first, last)
+    for array in rewards.values():
         values = array.reshape(len(ids), -1, *rows.returns.shape[1:])
-        np.add.at(rows.returns, episode, values[is_whole].sum(axis=1, dtype=rows.returns.dtype))
-    np.maximum.at(rows.last_ids, episode, ids[is_whole])
-    np.maximum.at(rows.lengths, episode, links.positions[is_whole] + 1)
+        np.add.at(rows.returns, row, values[is_listed].sum(axis=1, dtype=rows.returns.dtype))
+    np.maximum.at(rows.last_ids, row, ids[is_listed])
+    np.maximum.at(rows.lengths, row, links.positions[is_listed] + 1)
+    is_end = links.ends(log.forward_words(first, last))
     has_ended = np.zeros(len(rows.first_ids), bool)
-    has_ended[episode[links.ends(log.forward_words(links.start, links.start + len(ids)))[is_whole]]] = True
-    return _closed(rows, has_ended, log, ended)
+    has_ended[row[is_end[is_listed]]] = True
+    return rows, has_ended
 
 
-def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[EpisodeRows]) -> EpisodeRows:
-    """Those that are left."""
+def _move_ended(
+    rows: EpisodeRows, has_ended: Mask, log: IndexedSteps, ended: list[EpisodeRows]
+) -> EpisodeRows:
+    """Append the episodes that have ended to `ended`, and return those that are still open."""
     if not has_ended.any():
         return rows
     closed = rows.only(has_ended)
@@ -145,15 +169,19 @@ def _closed(rows: EpisodeRows, has_ended: Mask, log: Indexed, ended: list[Episod
     return rows.only(~has_ended)
 
 
-def episode_columns(log: Indexed, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
+def episode_columns(log: IndexedSteps, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
+    """Scan the task, and return its ended episodes with their labels."""
     log.require_episodes()
     require_rewards(log)
     (start, stop), labels = log.labels.read_along_with(log.bounds)
-    rows = EpisodeList.empty(log).since(start)[0].continued(log, stop)[1]
+    _, rows = EpisodeList.empty(log, start).extended(log, stop)
     if with_discarded:
-        return rows.columns({DISCARDED: ALL_FALSE} | labels, id_offset)
-    return rows.undiscarded(labels).columns(labels, id_offset)
+        labels = {DISCARDED: ALL_FALSE} | labels
+    elif discards_in(labels).true_count:
+        rows = rows.only(~discards_in(labels).of(rows.first_ids))
+    return rows.columns(labels, id_offset)
 
 
-def list_episodes(log: Indexed, with_discarded: bool) -> dict[str, Array]:
+def list_episodes(log: IndexedSteps, with_discarded: bool) -> dict[str, Array]:
+    """Return the table that `Task.episodes` gives to users."""
     return episode_columns(log, with_discarded).shown()

@@ -1,4 +1,4 @@
-"""A task's log as one handle sees it: its live cursor and its columns. To sampling, it is the `Steps`."""
+"""A task as one process has it open: its live cursor, its columns and its metadata."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,47 +30,54 @@ from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
 
-_EPISODES = {"any": 0, "settled": core.EPISODE_SETTLED, "complete": core.EPISODE_COMPLETE}
+_EPISODE_RULES = {"any": 0, "settled": core.EPISODE_SETTLED, "complete": core.EPISODE_COMPLETE}
 
 
 class TaskLog(Steps):
-    """Valid while `cursor.stale` is false; the store then has a newer one. Safe between threads."""
+    """An open task, with the fields that its record gave it. Sampling sees it as `Steps`.
+
+    Threads may share it. It is valid until `cursor.stale` is true, which means that the task's record has
+    changed. The store then supplies a newer log.
+    """
 
     def __init__(self, record: TaskRecord, cursor: core.Cursor, writable: bool) -> None:
-        self._record = record
-        self.name = record.name
-        self.id = record.id
-        self.attrs = _without(record.attrs, SPLICING_ATTR)
-        self.layout = layout = record.layout
-        self.alpha, self.meaning = record.alpha, record.meaning
-        self.buffer_uid = record.buffer_uid
         self.cursor = cursor
         self.bounds = cursor.bounds
+        self.name, self.id, self.buffer_uid = record.name, record.id, record.buffer_uid
+        self.alpha = record.alpha  # The exponent of the priorities, or None if the task has none.
+        self.meaning = record.meaning
+        self.layout = layout = record.layout  # It is None until the task has fields.
         self.fields = layout.fields if layout else {}
         self.arrays = layout.arrays if layout else ()
+        self.mutable_paths = tuple(layout.mutable_fields if layout else ())
         self.columns = Columns(cursor, self.arrays)
         self.values = FieldValues(layout, self.columns, self.id)
-        self.mutable_paths = tuple(layout.mutable_fields if layout else ())
-        self.appender = None
+        self.appender = None  # Only a writable log with fields has one.
         if writable and layout:
             self.appender = appender_for(
                 self.id, layout, self.roles, self.successions, self.columns, bool(self.values.encoded)
             )
-        self.everything = self.gatherer(tuple(self.fields))
+        self.everything = self.gatherer(tuple(self.fields))  # It gathers all the fields.
         self.cache = {}
-        # For a reader that could not trust the live cursor: what its file held at the time.
-        self.distrusted_cursor: tuple[bytes | None] | None = None
-        self.has_deleted_evicted = self.is_retired = False
-        self.labels = MetadataReader(LABELS, cursor.locks.directory, record, cursor)
-        self.consumers = MetadataReader(CONSUMERS, cursor.locks.directory, record, cursor)
-        self.updated_attrs = MetadataReader(ATTRS, cursor.locks.directory, record, cursor)
+        self.is_retired = False
+        self._undiscarded = Selector(())
+
+        directory = cursor.locks.directory
+        self.labels = MetadataReader(LABELS, directory, record, cursor)
+        self.consumers = MetadataReader(CONSUMERS, directory, record, cursor)
+        self.updated_attrs = MetadataReader(ATTRS, directory, record, cursor)
         self.notes: list[MetadataReader[Any]] = [self.labels, self.consumers, self.updated_attrs]
-        self.discards_kept = 0  # Of episodes that began long ago, by the last scan for such.
-        self.selector = Selector(())
+        self.adopt_record(record)
+
+        # The code in `durability/` keeps the rest.
+        # If a reader could not trust the live cursor, this holds what the cursor's file contained then.
+        self.distrusted_cursor: tuple[bytes | None] | None = None
+        self.has_deleted_evicted = False  # Whether a commit through this log has deleted evicted chunks.
+        self.discards_kept = 0  # How many discards of old episodes the last scan found to be still needed.
 
     @property
     def defined(self) -> Layout:
-        """The layout of a task that is known to have steps."""
+        """The layout, for a caller that has seen steps. If this log has none, it is out of date."""
         if self.layout is None:
             raise StaleRead
         return self.layout
@@ -81,25 +88,30 @@ class TaskLog(Steps):
         return None if capacity >= UNBOUNDED else capacity
 
     def current_attrs(self) -> dict[str, Any]:
-        return (
-            self.attrs
-            | self.updated_attrs.now()
-            | ({SOURCES_ATTR: self.attrs[SOURCES_ATTR]} if SOURCES_ATTR in self.attrs else {})
-        )
+        """Return the record's attrs, overridden by those that `update_attrs` has stored."""
+        attrs = self.attrs | self.updated_attrs.now()
+        if SOURCES_ATTR in self.attrs:
+            attrs[SOURCES_ATTR] = self.attrs[SOURCES_ATTR]  # Only the record can change this one.
+        return attrs
 
     def metadata_in_use(self) -> list[MetadataReader[Any]]:
-        return [notes for notes in self.notes if notes.kind.name in notes.record.features]
+        """Return the readers for the kinds of metadata that the task has stored."""
+        return [reader for reader in self.notes if reader.kind.name in reader.record.features]
 
     def adopt_record(self, record: TaskRecord) -> None:
-        """Of a later record with the same fields."""
-        self.attrs = _without(record.attrs, SPLICING_ATTR)
+        """Take the attrs and the features of a newer record, which must have the same fields."""
+        self.attrs = {name: value for name, value in record.attrs.items() if name != SPLICING_ATTR}
         self._record = self.labels.record = self.consumers.record = self.updated_attrs.record = record
 
     def with_frozen_bounds(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """`function(log, *arguments)` on the present steps and labels, whatever is evicted meanwhile."""
+        """Return `function(log, *arguments)` for a log that is fixed to the present steps and labels.
+
+        All stored chunks are mapped first, so they stay readable whatever a writer evicts meanwhile.
+        """
         cursor, labels = self.labels.read_along_with(self.cursor.freeze)
-        frozen = TaskLog(self._record, cursor, False)
-        frozen.is_retired, frozen.labels.pinned = True, labels
+        frozen = TaskLog(self._record, cursor, writable=False)
+        frozen.is_retired = True
+        frozen.labels.pinned = labels
         try:
             for array in frozen.arrays:
                 frozen.columns[array].map_stored_chunks()
@@ -111,7 +123,7 @@ class TaskLog(Steps):
     def successions(self) -> JumpDetector:
         return JumpDetector(self.roles)
 
-    # As `Steps`
+    # The members of `Steps`, which documents them
 
     @lazy_property
     def roles(self) -> Roles:
@@ -133,7 +145,8 @@ class TaskLog(Steps):
             except StaleRead:
                 if self.cursor.stale or self.is_retired:
                     raise
-                self.with_frozen_bounds(checker.require_episodes)  # A writer evicts what it looks at.
+                # A writer is evicting the steps faster than they can be checked.
+                self.with_frozen_bounds(checker.require_episodes)
         return checker.next_check
 
     @property
@@ -150,10 +163,14 @@ class TaskLog(Steps):
         if self.defined.priorities is None:
             raise StaleRead
         tree = core.Priorities(self.columns[self.defined.priorities], alpha)
-        return cast("core.Priorities", _OneAtATime(tree)) if self.cursor.locks.directory.is_remote else tree
+        return (
+            cast("core.Priorities", _LockedPriorities(tree))
+            if self.cursor.locks.directory.is_remote
+            else tree
+        )
 
     def require_priorities(self) -> float:
-        """The task's alpha."""
+        """Return the task's alpha, or raise if it has no priorities."""
         if self.alpha is None:
             raise ArgumentError(f"task {self.name!r} has no priorities; call task.prioritize() first")
         return self.alpha
@@ -161,11 +178,12 @@ class TaskLog(Steps):
     def undiscarded(self) -> StepSet | None:
         if self.cursor.is_whole:
             return None
-        version, discarded = self.cursor.labels_version, self.labels.now().get(DISCARDED)
+        version = self.cursor.labels_version  # It is read first, so that no later discard is missed.
+        discarded = self.labels.now().get(DISCARDED)
         if discarded is None or not discarded.true_count:
             self.cursor.no_discards_at = version
             return None
-        return self.selector.members(self)
+        return self._undiscarded.members(self)
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer:
         return self.values.gatherer(paths)
@@ -184,19 +202,19 @@ class TaskLog(Steps):
 
     def which_valid(self, rule: WindowRule | None, slots: Ids, first: int, last: int) -> Mask | None:
         if core.first_outside(slots, first, last) is None:
-            return None if rule is None else _compiled(rule).which_valid(self.links, slots)
+            return None if rule is None else _window_checker(rule).which_valid(self.links, slots)
         inside = (slots >= first) & (slots < last)
-        return (
-            inside if rule is None else _compiled(rule).which_valid(self.links, np.where(inside, slots, -1))
-        )
+        if rule is None:
+            return inside
+        return _window_checker(rule).which_valid(self.links, np.where(inside, slots, -1))
 
     def draw_valid(
         self, rule: WindowRule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
     ) -> Ids:
-        return _compiled(rule).draw(self.links, random, first, last, count, patience, rarest)
+        return _window_checker(rule).draw(self.links, random, first, last, count, patience, rarest)
 
     def window_ends(self, rule: WindowRule, start: int, stop: int) -> Ids:
-        return _compiled(rule).window_ends(self.links, start, stop)
+        return _window_checker(rule).window_ends(self.links, start, stop)
 
     def returns(
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
@@ -217,92 +235,111 @@ class TaskLog(Steps):
 
     @lazy_property
     def _columns_for_returns(self) -> tuple[dict[Path, core.Column], core.Column | None]:
-        """Return each field's own column, and that of the terminals if any set element makes a terminal."""
+        """The column of each field, and the column of the terminals if the kernel can read those by itself.
+
+        It can if the terminals are one field, and any element that is set makes the step terminal.
+        """
         columns = {path: self.columns[stored.array] for path, stored in self.defined.stored.items()}
         terminals = self.roles.flags.get(("terminals",))
         if terminals is None or self.roles.is_done or self.meaning.ends == "all":
             return columns, None
         return columns, columns[terminals]
 
-    # The rows as they lie
+    # The rows as they are stored, for the engine
 
     def blocks(self, start: int, stop: int, step_bytes: int | None = None) -> Iterator[tuple[int, int]]:
-        """The range in pieces whose steps take little memory. `step_bytes` leaves out what varies."""
+        """Split a range of ids into blocks (first, last) whose values take little memory.
+
+        `step_bytes` is the memory that the caller needs for each step, apart from values of variable length.
+        By default it is that of all fields and the index.
+        """
         if step_bytes is None:
             step_bytes = INDEX_ROW_BYTES + sum(field.row_bytes for field in self.fields.values())
         for first, last in blocks(start, stop, step_bytes):
-            yield from blocks(
-                first, last, step_bytes + self.values.max_value_bytes(self.values.varied, first, last)
-            )
+            longest = self.values.max_value_bytes(self.values.varied, first, last)
+            yield from blocks(first, last, step_bytes + longest)
 
     def take_as_stored(self, path: Path, ids: Ids) -> Array:
-        """Like `take`, but with the entries of a field that keeps them."""
-        if not (kind := self.values.kinds[path]).stores_encoded:
+        """Like `take`, but return the encoded values of a field that stores such, as images do."""
+        kind = self.values.kinds[path]
+        if not kind.stores_encoded:
             return self.take(path, ids)
         self.gatherer(()).gather(ids, [])  # It checks the ids.
         return kind.entries(self.columns, ids)
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
+        """Read the index rows of a range of steps, which lead back to earlier steps."""
         return LinkRows(start, self.columns[self.defined.links].read(start, stop))
 
     def forward_words(self, start: int, stop: int) -> Words:
+        """Read the index words of a range of steps that lead to the next step of each stream."""
         return self.columns[self.defined.forward].read(start, stop)
 
     def forward_words_at(self, ids: Ids) -> Words:
         return self.columns.take(self.defined.forward, ids)
 
     def amends(self, start: int, stop: int) -> Words:
-        """What each row's digest lacks, or has too much, since fields were dropped or added."""
+        """Return what must be added to each step's digest, because fields were dropped or added later."""
         array = self.defined.amends
         return np.zeros(stop - start, np.uint32) if array is None else self.columns[array].read(start, stop)
 
     def identities(self, ids: Ids, first_ids: Ids) -> Ids:
-        """Return those of the episodes of some stored steps, which have those first ids."""
+        """Return the identity of each stored step's episode, which begins at `first_ids`."""
         if self.layout is None or self.layout.identities is None or not len(ids):
             return first_ids
-        # A writer may have continued a copied episode, and its steps have no row of their own.
+        # Look at the episode's first step if it is stored. A writer may have continued a copied episode, and
+        # the steps that it added store no identity.
         ids = np.where(first_ids >= self.bounds()[0], first_ids, ids)
         identities, fingerprints = self.columns.take(self.layout.identities, ids).T
         return np.where(fingerprints != 0, identities, first_ids)
 
     def check(self, start: int, stop: int) -> Mask:
-        """Whether each row matches its checksum."""
+        """Read a range of steps, and return whether each matches its checksum."""
         digests = np.zeros(stop - start, np.uint32)
         readable = self.values.add_stored_digests(digests, start, stop)
         return self.matches(start, digests) & readable
 
     def matches(self, start: int, digests: Words) -> Mask:
-        """Whether each row from `start` on matches its checksum, if its fields give that digest."""
-        before, stop = min(start, 1), start + len(digests)
-        links, digests = self.link_rows(start - before, stop), digests + self.amends(start, stop)
+        """Return whether each step from `start` on matches its checksum, given the digest of its fields."""
+        stop = start + len(digests)
+        before = min(start, 1)  # A step's checksum is chained to that of the step before it.
+        links = self.link_rows(start - before, stop)
+        digests = digests + self.amends(start, stop)
         if self.defined.identities is not None:
             rows = self.columns[self.defined.identities].read(start, stop)
             of_identities = np.zeros_like(digests)
             core.add_digests(of_identities, rows, 1)
-            digests += of_identities * ((rows[:, 0] | rows[:, 1]) != 0)
+            of_identities[(rows[:, 0] | rows[:, 1]) == 0] = 0  # Only a copied step has such a row.
+            digests += of_identities
         previous = int(links.checksums[0]) if before else 0
         return core.intact_rows(start, previous, links.words[before:], digests)
 
     def release_evicted(self) -> None:
-        """Unmap what lies behind the stored range; a deleted file takes up space until nobody maps it."""
+        """Unmap the chunks behind the stored range. A deleted file takes up space until nobody maps it."""
         if start := self.bounds()[0]:
             for array in self.arrays:
                 self.columns[array].release(array.first_needed_row(start))
 
     def release(self) -> None:
+        """Unmap all chunks. They are mapped again when they are read."""
         for array in self.arrays:
             self.columns[array].release(MAX_ID)
 
     def retire(self) -> None:
+        """Unmap all chunks, and mark the log as one that no later call will use."""
         self.is_retired = True
         self.release()
 
 
-class _OneAtATime:
-    """A sum tree counts on holding the GIL, and a download in the middle of a call lets go of that."""
+class _LockedPriorities:
+    """Lets only one thread at a time into the sum tree of a remote buffer.
+
+    The tree relies on holding the GIL, but a download in the middle of a call releases it.
+    """
 
     def __init__(self, tree: core.Priorities) -> None:
-        self._tree, self._lock = tree, threading.RLock()
+        self._tree = tree
+        self._lock = threading.RLock()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -312,20 +349,16 @@ class _OneAtATime:
         return call
 
 
-def _without(attrs: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in attrs.items() if key != name}
-
-
 def private_log(locks: core.LockFile, record: TaskRecord, start: int, stop: int) -> TaskLog:
-    """A log with a stored range of its own, which no writer moves."""
-    cursor = core.Cursor(locks, None, False)
+    """Return a read-only log whose stored range is the given one, and which no writer moves."""
+    cursor = core.Cursor(locks, name=None, writable=False)
     cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.known_revision = cursor.revision
-    return TaskLog(record, cursor, False)
+    return TaskLog(record, cursor, writable=False)
 
 
 @lru_cache(maxsize=256)
-def _compiled(rule: WindowRule) -> core.WindowChecker:
+def _window_checker(rule: WindowRule) -> core.WindowChecker:
     return core.WindowChecker(
-        rule.length, rule.before, rule.after, rule.stride, rule.cross, _EPISODES[rule.episode]
+        rule.length, rule.before, rule.after, rule.stride, rule.cross, _EPISODE_RULES[rule.episode]
     )
