@@ -1,23 +1,24 @@
-"""A buffer: a directory of tasks."""
+"""`open`, and the `Buffer` that it returns: a directory of tasks on this machine."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.base.private_access import declare_fields
 from mmreplay._api.base.source import StepCounter
+from mmreplay._api.buffer_handle import BufferHandle
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
-from mmreplay._api.task_handle import BufferHandle, TaskGroupHandle, TaskHandle, read_tasks
+from mmreplay._api.task_handle import TaskGroupHandle, TaskHandle, read_tasks, update_task_priorities
 from mmreplay._engine.copies.buffers.backup import Backup, send
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.snapshot import snapshot
 from mmreplay._engine.durability import task_lifecycle
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
@@ -54,34 +55,37 @@ def open(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int | None = None,
 ) -> "Buffer":
-    """Open the buffer in a directory. No mode wipes data.
+    """Open the buffer in a directory, or create it. No mode wipes data.
 
-    With a URL:
+    In mode "r", `path` may be the URL of a backup. Its files are then fetched into a cache as they are read:
 
-    - The cache may be deleted at any time. What was opened longest ago goes first, and a call may exceed the
-      limit by the chunks that it reads, until a second or two after its end.
-    - The handle stays with its backup, in forks and pickles too. A pickle holds the URL and
-      `storage_options`, with any password. If newer backups remove what it needs, it raises `StorageError`.
-    - It refuses `snapshot` and `backup`, and all that mode `"r"` refuses. A sharded buffer's backup opens one
+    - You may delete the cache at any time. When it is full, the files that were opened longest ago go first.
+      A call may exceed the limit by the chunks that it reads, until a second or two after it ends.
+    - The buffer stays with the backup that it opened, in forks and pickles too. If newer backups remove a
+      file that it needs, it raises `StorageError`.
+    - A pickle of it holds the URL and `storage_options`, including any password.
+    - It refuses `snapshot`, `backup`, and all that mode "r" refuses. The backup of a sharded buffer opens one
       shard at a time.
 
     Args:
-        path: A directory on a local file system. In mode "r" also the URL of a backup.
+        path: A directory on a local file system, or in mode "r" the URL of a backup.
         mode: "a" creates or resumes the buffer. With "r+" it must exist, with "x" it must not, and "r"
             writes nothing.
-        seed: Fixes this handle's draws.
-        sync_every: The seconds between commits to the disk. None is for scratch data, which outlasts a
+        seed: The seed of the random generator that all draws from this buffer object use.
+        sync_every: The seconds between commits to the disk. Pass None for scratch data, which survives a
             killed process but not a power cut.
-        storage_options: For a URL: what fsspec needs, such as credentials.
-        cache_dir: For a URL: where fetched files lie. By default $MMREPLAY_CACHE_DIR or ~/.cache/mmreplay.
-        cache_bytes: For a URL: the most that they take. By default $MMREPLAY_CACHE_BYTES, or 20 GiB.
+        storage_options: What fsspec needs to reach the URL, such as credentials.
+        cache_dir: The directory for the files that are fetched from the URL. The default is
+            $MMREPLAY_CACHE_DIR, or ~/.cache/mmreplay.
+        cache_bytes: The most bytes that the fetched files may take. The default is $MMREPLAY_CACHE_BYTES,
+            or 20 GiB.
 
     Returns:
         The buffer. Close it, or use it in a `with` statement; nothing is lost if the process dies first.
 
     Raises:
-        NotFoundError: There is no buffer, in mode "r" or "r+".
-        ExistsError: There is one, in mode "x".
+        NotFoundError: The mode is "r" or "r+", and there is no buffer.
+        ExistsError: The mode is "x", and there is a buffer.
         FormatError: The path holds something else, or a buffer of a newer format.
 
     Examples:
@@ -91,7 +95,8 @@ def open(
     """
     if mode not in ("a", "r+", "x", "r"):
         raise ArgumentError(f'mode must be "a", "r+", "x" or "r", not {mode!r}; no mode wipes a buffer')
-    seed, sync_every = checked_seed(seed), checked_sync_every(sync_every)
+    seed = checked_seed(seed)
+    sync_every = checked_sync_every(sync_every)
     if isinstance(path, str) and "://" in path:
         if mode != "r":
             raise ArgumentError(
@@ -108,24 +113,25 @@ def open(
 
 
 class Buffer(BaseBuffer[Task]):
-    """Named tasks in one directory, shared by all processes that open it. Made by `mmreplay.open`.
+    """Named tasks in one directory, which all processes that open it share. `mmreplay.open` makes it.
 
-    Safe between threads and across `fork`; it pickles as its path and mode.
+    A buffer is safe between threads and across `fork`. It is pickled as its path and mode.
+
+    A forked or unpickled copy starts new episodes and draws its own random numbers, so loader workers never
+    repeat each other. A forked copy derives them from its parent's state. An unpickled copy takes them from
+    the operating system, because many workers may load one pickle. To fix a worker's draws, open the path in
+    the worker with a seed.
 
     A fork waits while another thread is in mmreplay's first import of a library, so that the child cannot
-    hang on it. A forked or unpickled copy starts new episodes and draws its own random numbers, so loader
-    workers never repeat each other. A forked copy derives them from its parent's state. An unpickled one
-    takes them from the operating system, because many workers may load one pickle; to fix a worker's draws,
-    open the path there with a seed.
-
-    Signal handlers may call `flush` and `close`. Each open buffer has one background thread and two
-    descriptors.
+    hang on that import. Signal handlers may call `flush` and `close`. Each open buffer has one background
+    thread and two file descriptors.
     """
 
     def __init__(self, handle: BufferHandle) -> None:
         self._handle = handle
-        self._tasks: dict[str, Task] = {}
-        self._all_handles: tuple[dict[str, int] | None, TaskGroupHandle] = (None, TaskGroupHandle([]))
+        self._tasks: dict[str, Task] = {}  # Each is made once, since it holds an open episode.
+        # The handle for all tasks, with the dict of task ids that it was made for.
+        self._cached_group: tuple[dict[str, int] | None, TaskGroupHandle] = (None, TaskGroupHandle([]))
 
     @property
     def path(self) -> str:
@@ -133,7 +139,7 @@ class Buffer(BaseBuffer[Task]):
 
     @property
     def mode(self) -> str:
-        """The mode that it was opened in."""
+        """The mode that the buffer was opened in."""
         return self._handle.mode
 
     @property
@@ -143,9 +149,9 @@ class Buffer(BaseBuffer[Task]):
 
     @property
     def rng_state(self) -> dict[str, Any]:
-        """The state behind this handle's draws, as plain data. Setting it repeats them.
+        """The state of the random generator, as plain data. Set it to an earlier value to repeat the draws.
 
-        It does not count what `batches` has drawn ahead and not yet delivered.
+        It does not count the batches that `batches` has drawn ahead and not yet delivered.
         """
         return save_state(self._handle.random)
 
@@ -160,15 +166,17 @@ class Buffer(BaseBuffer[Task]):
 
     # Tasks
 
-    def _create_or_resume(self, wish: TaskSpec) -> tuple[Task, int | None]:
-        store, (name, capacity, fields, attrs, meaning) = self._handle.store, wish
+    def _create_or_resume(self, spec: TaskSpec) -> tuple[Task, int | None]:
+        store = self._handle.store
+        name, capacity, fields, attrs, meaning = spec
         if name not in self:
             store.change(
                 lambda: task_lifecycle.create_task(store.root, name, capacity, fields, attrs or {}, meaning)
             )
         task = self[name]
         if fields is not None and not task.fields:
-            wish.require(task.capacity, wish.attrs_to_match(task))
+            # A call that is refused for its capacity or attrs must not declare the fields.
+            spec.require(task.capacity, spec.attrs_to_match(task))
             declare_fields(task, fields)
         return task, task.capacity
 
@@ -176,25 +184,27 @@ class Buffer(BaseBuffer[Task]):
         task = self._tasks.get(name) if isinstance(name, str) else None
         if task is not None and not handle_of(task).last_log.cursor.stale:
             return task
-        escape(name)
-        if task is not None and task.id == self._task_ids().get(name):
-            return task
+        escape(name)  # This refuses a name that no task can have.
         if task is not None:
-            self._tasks.pop(name, None)
+            if task.id == self._task_ids().get(name):
+                return task
+            self._tasks.pop(name, None)  # It was dropped, and another task may have its name now.
         return self._tasks.setdefault(name, Task(TaskHandle(self._handle, name)))
 
     def _task_ids(self) -> dict[str, int]:
         store = self._handle.store
         store.check(writing=False)
-        task_ids = (catalog := store.root.catalog()).task_ids
-        if len(self._tasks) > len(task_ids):  # Other handles have dropped some.
-            for name in self._tasks.copy().keys() - task_ids.keys():
-                if (task := self._tasks.get(name)) and task.id < catalog.next_task_id:
+        catalog = store.root.catalog()
+        if len(self._tasks) > len(catalog.task_ids):  # Others have dropped tasks, so forget their objects.
+            for name in self._tasks.copy().keys() - catalog.task_ids.keys():
+                task = self._tasks.get(name)
+                # A task with a higher id was created by another thread after the catalog was read.
+                if task is not None and task.id < catalog.next_task_id:
                     self._tasks.pop(name, None)
-        return task_ids
+        return catalog.task_ids
 
     def drop(self, name: str) -> None:
-        """Delete a task and its files. Its handles, in any process, raise an error from then on.
+        """Delete a task and its files. From then on its `Task` objects raise an error, in every process.
 
         Args:
             name: The task's name.
@@ -213,82 +223,85 @@ class Buffer(BaseBuffer[Task]):
         return self._handle.random
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
-        if (shares := request.shares) is not None:
-            return self._reading(
-                shares,
-                lambda logs: mixing.sample_shares(
-                    [Quota([log], 0, True) for log in logs], [*shares.values()], request, n
-                ),
+        shares = request.shares
+        if shares is None:
+            return self._with_all_tasks(
+                lambda task_ids: self._group_handle(task_ids).run_read(
+                    lambda group: mixing.sample_together(group, request, n)
+                )
             )
-        return self._with_all_tasks(
-            lambda task_ids: self._all(task_ids).together(
-                lambda crowd: mixing.sample_together(crowd, request, n)
-            )
-        )
+
+        def draw_shares(logs: list[TaskLog]) -> Batch:
+            quotas = [Quota([log], size=0, alone=True) for log in logs]
+            return mixing.sample_shares(quotas, [*shares.values()], request, n)
+
+        return self._read_tasks(shares, draw_shares)
 
     def _draw_each(self, request: SampleRequest, names: Sequence[str], n: int) -> Batch:
-        return self._reading(names, lambda logs: mixing.sample_each(logs, request, n))
+        return self._read_tasks(names, lambda logs: mixing.sample_each(logs, request, n))
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
-        bounds: dict[int, tuple[int, int]] = {}  # Of dropped tasks too: their credit has been spent.
+        # The stored ranges by task id. A dropped task stays in it, since its steps have paid for draws.
+        bounds: dict[int, tuple[int, int]] = {}
 
-        def totals(logs: list[TaskLog]) -> tuple[int, int]:
+        def count_steps(logs: list[TaskLog]) -> tuple[int, int]:
             bounds.update({log.id: log.bounds() for log in logs})
             return sum(start for start, _ in bounds.values()), sum(stop for _, stop in bounds.values())
 
-        return lambda: self._reading(request.shares, totals)
+        return lambda: self._read_tasks(request.shares, count_steps)
 
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
         self._handle.store.check(writing=True)
         names = {task_id: name for name, task_id in self._task_ids().items()}
-        present = [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
-        for write in (False, True):
-            for task, ids, values in present:
-                task.run_write(updates.update_priorities, ids, values, write)
+        update_task_priorities(
+            [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
+        )
 
-    def _reading(self, names: Iterable[str] | None, function: Callable[[list[TaskLog]], _T]) -> _T:
-        """`function(logs)` for those tasks, or for all."""
+    def _read_tasks(self, names: Iterable[str] | None, function: Callable[[list[TaskLog]], _T]) -> _T:
+        """Return `function(logs)` for the named tasks, or for all if `names` is None."""
         if names is None:
-            return self._with_all_tasks(lambda task_ids: read_tasks(self._all(task_ids).each, function))
+            return self._with_all_tasks(
+                lambda task_ids: read_tasks(self._group_handle(task_ids).tasks, function)
+            )
         return read_tasks([handle_of(self[name]) for name in names], function)
 
-    def _all(self, task_ids: dict[str, int]) -> TaskGroupHandle:
-        known, handles = self._all_handles
-        if known is not task_ids:
-            self._all_handles = (
-                task_ids,
-                handles := TaskGroupHandle([handle_of(self[name]) for name in task_ids]),
-            )
-        return handles
+    def _group_handle(self, task_ids: dict[str, int]) -> TaskGroupHandle:
+        """Return the handle for all tasks. The catalog gives the same dict until its tasks change."""
+        known_ids, group = self._cached_group
+        if known_ids is not task_ids:
+            group = TaskGroupHandle([handle_of(self[name]) for name in task_ids])
+            self._cached_group = task_ids, group
+        return group
 
     # The files
 
     def disk_bytes(self) -> int:
-        """Return the disk space that the buffer takes."""
+        """Return the number of bytes that the buffer takes on the disk."""
         store = self._handle.store
         store.check(writing=False)
         return store.root.disk_bytes()
 
     def verify(self, *, progress: Progress | None = None) -> list[Damage]:
-        """Check every file and every step's checksum. Writers may go on.
+        """Check every file and every step's checksum. Writers can go on meanwhile.
 
         Args:
             progress: A function that is called with the steps checked so far and their total.
 
         Returns:
-            What is damaged: an empty list if all is well.
+            A list of what is damaged. It is empty if all is well.
 
         Examples:
             >>> buffer.verify()
             []
         """
-        store, task_ids, show = self._handle.store, self._task_ids(), checked_progress(progress)
+        store = self._handle.store
+        task_ids = self._task_ids()
+        show = checked_progress(progress)
         done = total = 0
-        for name in task_ids if progress else ():
-            try:
-                total += len(self[name])
-            except (DamagedError, FormatError, KeyError):
-                continue
+        if progress:
+            for name in task_ids:
+                with suppress(DamagedError, FormatError, KeyError):  # Such a task adds nothing to the total.
+                    total += len(self[name])
 
         def advance(steps: int) -> None:
             nonlocal done
@@ -298,13 +311,13 @@ class Buffer(BaseBuffer[Task]):
         return [found for name, id in task_ids.items() for found in verify_task(store, name, id, advance)]
 
     def snapshot(self, dest: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
-        """Commit, and copy the buffer as it is now, with its random state. Writers go on.
+        """Commit, and copy the buffer as it is now, with its random state. Writers can go on meanwhile.
 
-        The copy is complete or absent. It is mostly hard links, but neither side can change the other.
+        The copy is either complete or absent. It is mostly hard links, but neither side can change the other.
 
-        Like a backup, it needs room on the buffer's disk for the mutable columns and each array's last chunk.
-        Each task is taken at one moment, and its mutable values just after. A handle in mode "r" cannot
-        commit or hold off evictions, so it may fail beside a fast writer.
+        Like a backup, it needs space on the buffer's disk for the mutable fields and each array's last chunk.
+        Each task is copied as it was at one moment, and its mutable values as they were just after. A buffer
+        in mode "r" cannot commit or hold off evictions, so its snapshot may fail beside a fast writer.
 
         Args:
             dest: A local directory that does not exist yet.
@@ -318,9 +331,8 @@ class Buffer(BaseBuffer[Task]):
             >>> buffer.snapshot("checkpoint-1")
         """
         rng_state = json.dumps(self.rng_state)
-        snapshot(
-            self._own_files("snapshot"), checked_path("dest", dest), rng_state, checked_progress(progress)
-        )
+        store = self._local_store("snapshot")
+        snapshot(store, checked_path("dest", dest), rng_state, checked_progress(progress))
 
     def backup(
         self,
@@ -330,87 +342,85 @@ class Buffer(BaseBuffer[Task]):
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
     ) -> Backup:
-        """Send a snapshot elsewhere: only the parts that are not there yet. Writers go on.
+        """Send a snapshot to a directory or URL. Only the parts that are not there yet are sent.
 
-        An interrupted backup harms no earlier one. A new one holds nothing of evicted or cleared steps.
+        Writers can go on meanwhile. An interrupted backup harms no earlier one. A new backup holds nothing of
+        evicted or cleared steps.
 
-        - Each call makes its own SFTP or FTP connection, makes it anew if it breaks, and closes it. SFTP
+        - Each call makes its own SFTP or FTP connection, reconnects if it breaks, and closes it. SFTP
           waits for an answer to every 32 KiB, so it is slow over a long distance.
-        - Failures that may pass are tried again for about twelve seconds, and then raise `StorageError`. A
+        - A failure that may pass is retried for about twelve seconds, and then raises `StorageError`. A
           wrong password raises it at once. `NotFoundError` means that the server answered and has no such
           thing.
         - An SFTP server must be among the user's known hosts, or in the file of the option `known_hosts`.
-        - An SFTP or FTP server that is silent for 30 seconds has failed; the option `timeout` changes that.
-          With the second try, the error comes after one or two minutes.
-        - Messages leave out a URL's password. Give one that has `/`, `?`, `#` or brackets as the option
-          `password`.
+        - An SFTP or FTP server that is silent for 30 seconds counts as failed. The option `timeout` changes
+          that limit. There is a second try, so the error comes after one or two minutes.
+        - Messages leave out a URL's password. If a password has `/`, `?`, `#` or brackets, pass it as the
+          option `password`.
         - A URL to write to may not go through one of fsspec's caches, nor have `*`, `?` or `[` in its path,
           which fsspec takes for a pattern.
 
         Args:
             url: A directory, or a URL that fsspec knows, such as "s3://bucket/run".
             keep: How many of the newest backups there to keep.
-            storage_options: For fsspec, such as credentials.
+            storage_options: What fsspec needs to reach the URL, such as credentials.
             progress: A function that is called with the bytes done so far and their total.
 
         Returns:
             The backup's number and sizes.
 
         Raises:
-            StorageError: The place cannot be reached or written to.
+            StorageError: The destination cannot be reached or written to.
 
         Examples:
             >>> buffer.backup("backups").number
             1
         """
-        rng_state, keep = json.dumps(self.rng_state), whole_number("keep", keep, 1)
-        store = self._own_files("backup")
-        with BackupRepository(checked_url("url", url), storage_options) as remote:
-            return send(store, remote, rng_state, keep, checked_progress(progress))
+        rng_state = json.dumps(self.rng_state)
+        keep = whole_number("keep", keep, 1)
+        store = self._local_store("backup")
+        with BackupRepository(checked_url("url", url), storage_options) as repository:
+            return send(store, repository, rng_state, keep, checked_progress(progress))
 
-    def _own_files(self, purpose: str) -> BufferStore:
-        if (store := self._handle.store).root.directory.is_remote:
+    def _local_store(self, purpose: str) -> BufferStore:
+        """Return the store, or refuse `purpose` if the buffer is a backup that is open at a URL."""
+        store = self._handle.store
+        if store.root.directory.is_remote:
             raise ArgumentError(
                 f"{self.path} is open at a URL, and has no {purpose}; `restore` makes a local copy"
             )
         return store
 
     def flush(self) -> None:
-        """Commit now: when it returns, every stored step is on the disk, whoever wrote it."""
+        """Commit now. When it returns, every stored step is on the disk, whichever process wrote it."""
         self._handle.store.flush()
 
     def close(self) -> None:
-        """Commit, and let go of the files. Open episodes are left cut."""
+        """Commit, and release the files. Open episodes are left cut."""
         self._handle.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer, (self._handle,)
 
     def __repr__(self) -> str:
-        return f"<mmreplay.Buffer {self.path}, {'closed' if self.closed else f'mode {self.mode!r}'}>"
+        state = "closed" if self.closed else f"mode {self.mode!r}"
+        return f"<mmreplay.Buffer {self.path}, {state}>"
 
     def _repr_html_(self) -> str:
         def row(name: str) -> tuple[object, ...]:
             try:
                 task = self[name]
-                return (
-                    name,
-                    f"{len(task):,}",
-                    f"{task.capacity:,}" if task.capacity else "",
-                    ", ".join(task.fields),
-                )
+                capacity = f"{task.capacity:,}" if task.capacity else ""
+                return name, f"{len(task):,}", capacity, ", ".join(task.fields)
             except Error as error:
                 return name, "", "", error
 
         names = [] if self.closed else self.tasks
-        facts = [
-            ("mode", "closed" if self.closed else self.mode),
-            ("tasks", f"{len(names):,}" * (not self.closed)),
-        ]
-        return html_summary(
-            f"Buffer {self.path}", facts, ("task", "steps", "capacity", "fields"), map(row, names)
-        )
+        facts = [("mode", "closed")] if self.closed else [("mode", self.mode), ("tasks", f"{len(names):,}")]
+        headings = ("task", "steps", "capacity", "fields")
+        return html_summary(f"Buffer {self.path}", facts, headings, map(row, names))
 
 
 def store_of(buffer: Buffer) -> BufferStore:
-    return buffer._handle.store  # noqa: SLF001 (the one way in for the rest of the package)
+    """Return a buffer's store. The rest of the package reaches it only through this function."""
+    return buffer._handle.store  # noqa: SLF001

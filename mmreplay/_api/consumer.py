@@ -1,4 +1,4 @@
-"""Taking each step of a task once, in order."""
+"""`Consumer`: reads each step of a task once, in order, and stores how far it has got."""
 
 import threading
 import weakref
@@ -22,49 +22,55 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError, ClosedError, IdErr
 
 
 class Consumer(Closing):
-    """A durable place in a task's steps. Made by `Task.consumer`.
+    """Takes a task's steps in order, and resumes from a stored offset. `Task.consumer` makes it.
 
-    What was taken and not acknowledged comes again to the next holder of its name. It passes over discarded
-    steps. Safe between threads; it belongs to its process, and does not pickle.
+    Steps that were taken and not acknowledged are given again to the next consumer of the same name.
+    Discarded steps are skipped.
+
+    A consumer is safe between threads. It belongs to its process, and cannot be pickled.
     """
 
     def __init__(self, task: TaskHandle, name: str) -> None:
-        escape(name)
-        self._task, self._name, self._lock = task, name, threading.RLock()
-        task.refresh(writing=True)
+        escape(name)  # This refuses a name that cannot be stored.
+        self._task = task
+        self._name = name
+        self._lock = threading.RLock()
+        task.refresh(writing=True)  # This refuses a buffer that is open for reading only.
         self._claim = task.buffer.store.root.locks.claim_consumer(task.id, task.name, name)
-        self._close = weakref.finalize(self, self._claim.close)
+        self._release = weakref.finalize(self, self._claim.close)
         task.buffer.consumers.add(self)
         try:
-            self._place = task.change(metadata_changes.find_consumer_offset, name)
+            self._offset = task.change(metadata_changes.find_consumer_offset, name)
         except BaseException:
             self.close()
             raise
 
     @property
     def position(self) -> int:
-        """The id from which the next `take` goes on."""
-        return self._now(self._log()).next_id
+        """The id at which the next `take` begins."""
+        return self._current_offset(self._log()).next_id
 
     @property
     def missed(self) -> int:
-        """How many steps were evicted before they were taken, over all runs."""
-        return self._now(self._log()).missed
+        """The number of steps that were evicted before they were taken, over all runs."""
+        return self._current_offset(self._log()).missed
 
     @property
     def pending(self) -> int:
-        """How many steps are there to be taken."""
-        self._log()
-        return self._task.run_read(lambda log: _count(log, self._now(log).next_id))
+        """The number of steps that are ready to be taken."""
+        self._log()  # This refuses a closed consumer.
+        return self._task.run_read(lambda log: _count_from(log, self._current_offset(log).next_id))
 
     def _log(self) -> TaskLog:
-        if self._claim.inherited or not self._close.alive:
+        """Return the task's current log. Raise a `ClosedError` if this consumer may no longer be used."""
+        if self._claim.inherited or not self._release.alive:
             where = "belongs to the process that made it" if self._claim.inherited else "is closed"
             raise ClosedError(f"the consumer {self._name!r} {where}; call task.consumer again")
         return self._task.log()
 
-    def _now(self, log: TaskLog) -> ConsumerOffset:
-        next_id, missed = self._place
+    def _current_offset(self, log: TaskLog) -> ConsumerOffset:
+        """Return the offset, moved past the steps that were evicted. Those count as missed."""
+        next_id, missed = self._offset
         start = max(log.bounds()[0], next_id)
         return ConsumerOffset(start, missed + start - next_id)
 
@@ -72,9 +78,9 @@ class Consumer(Closing):
         """Wait for the next `n` steps, and return them in order.
 
         Args:
-            n: How many. `take(consumer.pending)` gives all that are there.
+            n: The number of steps. `take(consumer.pending)` returns all that are ready.
             timeout: The most seconds to wait. By default there is no limit.
-            fields: The names of the fields or groups to return. By default all.
+            fields: The names of the fields or groups to return. By default all are returned.
 
         Raises:
             WaitTimeoutError: The time is up. Nothing was taken.
@@ -85,59 +91,72 @@ class Consumer(Closing):
             ...     queue.take(2)["ids"].tolist(), queue.take(2)["ids"].tolist(), queue.pending
             ([0, 1], [2, 3], 96)
         """
-        n, request = whole_number("n", n, 0, MAX_BATCH), SampleRequest(self._task.random, None, None, fields)
-        if (log := self._log()).fields:
-            request.choice(log)  # A wrong name is no reason to wait.
+        n = whole_number("n", n, 0, MAX_BATCH)
+        request = SampleRequest(self._task.random, view=None, fields=fields)
+        log = self._log()
+        if log.fields:
+            request.choice(log)  # This refuses an unknown field now, and not after the wait.
         for _ in polls(timeout):
             with self._lock:
-                if (capacity := self._log().capacity) is not None and capacity < n:
+                capacity = self._log().capacity
+                if capacity is not None and capacity < n:
                     raise ArgumentError(
                         f"task {self._task.name!r} has a capacity of {capacity}, so it never holds {n} steps"
                     )
-                if (found := self._task.run_scan(self._next, request, n)) is not None:
-                    batch, self._place = found
+                if found := self._task.run_scan(self._read_next, request, n):
+                    batch, self._offset = found
                     return batch
         raise WaitTimeoutError(
             f"the consumer {self._name!r} has {self.pending} of {n} steps after {timeout} seconds"
         )
 
-    def _next(self, log: TaskLog, request: SampleRequest, n: int) -> tuple[Batch, ConsumerOffset] | None:
-        members, (first, missed) = log.undiscarded(), self._now(log)
-        if _count(log, first) < n:
+    def _read_next(self, log: TaskLog, request: SampleRequest, n: int) -> tuple[Batch, ConsumerOffset] | None:
+        """Return the next `n` steps and the offset after them, or None if there are too few."""
+        undiscarded = log.undiscarded()
+        first, missed = self._current_offset(log)
+        if _count_from(log, first) < n:
             return None
-        ids = first + np.arange(n) if members is None else members.at(np.arange(n), first, log.bounds()[1])
-        if members is not None and log.bounds()[0] > first:
-            raise StaleRead  # Steps have gone uncounted.
+        if undiscarded is None:
+            ids = first + np.arange(n)
+        else:
+            ids = undiscarded.at(np.arange(n), first, log.bounds()[1])
+            if log.bounds()[0] > first:
+                raise StaleRead  # Steps were evicted meanwhile, and `missed` does not count them.
+        next_id = int(ids[-1]) + 1 if n else first
         try:
-            return read(log, request, ids), ConsumerOffset(int(ids[-1]) + 1 if n else first, missed)
+            return read(log, request, ids), ConsumerOffset(next_id, missed)
         except IdError:
-            raise StaleRead from None
+            raise StaleRead from None  # The steps were evicted meanwhile.
 
     def ack(self) -> None:
-        """Store the place after the steps taken so far, as durably as a step."""
+        """Acknowledge the steps taken so far. The offset after them is stored as durably as a step."""
         with self._lock:
-            self._task.change(metadata_changes.set_consumer_offset, self._name, self._now(self._log()))
+            self._task.change(
+                metadata_changes.set_consumer_offset, self._name, self._current_offset(self._log())
+            )
 
     def seek(self, id: int) -> None:
-        """Have the next `take` begin at a step. Like a `take`, it lasts once it is acknowledged.
+        """Have the next `take` begin at the given step. The new offset is stored by the next `ack`.
 
         Args:
-            id: From the task's `start` to its `stop`, which passes over all that is there.
+            id: An id from the task's `start` to its `stop`. Pass `stop` to skip all stored steps.
 
         Raises:
-            IdError: It is outside those.
+            IdError: The id is outside that range.
         """
         with self._lock:
-            (start, stop), id = (log := self._log()).bounds(), whole_number("id", id, 0)
+            log = self._log()
+            start, stop = log.bounds()
+            id = whole_number("id", id, 0)
             if not start <= id <= stop:
                 raise IdError(
                     f"a consumer of task {log.name!r} can go to the ids from {start} to {stop}, not {id}"
                 )
-            self._place = ConsumerOffset(id, self._now(log).missed)
+            self._offset = ConsumerOffset(id, self._current_offset(log).missed)
 
     def close(self) -> None:
-        """Let go of the name. It acknowledges nothing."""
-        self._close()
+        """Release the name, so that another consumer can have it. This acknowledges nothing."""
+        self._release()
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError(
@@ -148,6 +167,7 @@ class Consumer(Closing):
         return f"<mmreplay Consumer {self._name!r} of task {self._task.name!r}>"
 
 
-def _count(log: TaskLog, first: int) -> int:
-    members, stop = log.undiscarded(), log.bounds()[1]
-    return max(stop - first, 0) if members is None else members.count(first, stop)
+def _count_from(log: TaskLog, first: int) -> int:
+    """Count the steps from the id `first` on that are not discarded."""
+    undiscarded, stop = log.undiscarded(), log.bounds()[1]
+    return max(stop - first, 0) if undiscarded is None else undiscarded.count(first, stop)

@@ -1,4 +1,9 @@
-"""Getting a caller's steps into a task: converting them if need be, and retrying if the task has changed."""
+"""`StreamAppender`: takes a writer's steps to the kernel.
+
+On the fast path the caller's values go straight to the kernel. It returns -1 and stores nothing if they are
+not exact arrays of plain fields, or if the log is stale. The slow path, `convert_and_add`, then gets the
+current log, converts and encodes the values, and tries again.
+"""
 
 import math
 import weakref
@@ -11,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.durability import schema_changes as schema
+from mmreplay._engine.durability import schema_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.streams import WriterStreams
@@ -29,38 +34,38 @@ from mmreplay.errors import ArgumentError, ClosedError, StorageError
 
 _T = TypeVar("_T")
 
-_CHANGING = "other handles keep changing the task under this write; nothing was stored"
+_KEEPS_CHANGING = "other handles keep changing the task under this write; nothing was stored"
 
 
 class StreamAppender:
-    """Some streams into a task. Their episodes are cut when it is closed or collected."""
+    """Appends to some streams of a task. Their open episodes are cut when it is closed or collected."""
 
     def __init__(self, task: TaskHandle, stream_count: int, cutting: CutPolicy) -> None:
         self._task = task
         self._streams = streams = WriterStreams(stream_count, cutting.at_jumps)
-        self.tails = streams.tails
-        self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, stream_count)
-        self._needs_successions = cutting.at_jumps == CutAtJumps.ALWAYS
+        self.tails = streams.tails  # The kernel's record of each stream's last step.
+        self._key_changes = None if cutting.key is None else KeyChangeDetector(cutting.key, stream_count)
+        # To cut at jumps, a task needs `obs` and `next_obs`. The first write checks that it has them.
+        self._must_check_roles = cutting.at_jumps == CutAtJumps.ALWAYS
         self._closed = False
-        # Whether values may go to the kernel as they come.
-        self._direct = self._keys is None and not self._needs_successions
+        self._has_fast_path = self._key_changes is None and not self._must_check_roles
         if task.buffer.mode != "r":
-            self._finalizer = weakref.finalize(
-                self, task.buffer.post, lambda: _end(task, streams, None, True)
-            )
+            # The finalizer must not refer to `self`, or this object would never be collected.
+            cut = partial(_end_episodes, task, streams, where=None, abandon=True)
+            self._finalizer = weakref.finalize(self, task.buffer.post, cut)
             self._finalizer.atexit = False
 
     def resume(self, ids: Ids) -> None:
-        """Go on with the open episodes of those steps, one for each stream."""
+        """Continue the open episodes whose last steps are `ids`. There is one id for each stream."""
         if len(ids) != self._streams.count:
             raise ArgumentError(f"after has {len(ids)} ids for {self._streams.count} streams; pass last_ids")
 
         def resume(log: TaskLog) -> None:
             require_issued(log, ids)
-            fingerprints = log.successions.stored_fingerprints(
-                log.take_as_stored, ids, ids >= log.bounds()[0]
-            )
-            if log.appender and (refused := log.appender.resume(self.tails, ids, fingerprints)) >= 0:
+            is_stored = ids >= log.bounds()[0]
+            fingerprints = log.successions.stored_fingerprints(log.take_as_stored, ids, is_stored)
+            refused = log.appender.resume(self.tails, ids, fingerprints) if log.appender else -1
+            if refused >= 0:
                 raise ArgumentError(
                     f"step {ids[refused]} of task {log.name!r} has a successor or a writer already; restore "
                     "the snapshot that these ids belong to, or leave `after` out"
@@ -73,42 +78,57 @@ class StreamAppender:
             raise
 
     def add_one(self, values: dict[str, Any], may_hold_tensors: bool = True) -> int:
+        """Store one step of the only stream, and return its id."""
         appender = self._task.last_log.appender
-        if appender is not None and self._direct:
+        if appender is not None and self._has_fast_path:
             try:
-                if (id := appender.append(self.tails, values)) >= 0:
+                id = appender.append(self.tails, values)
+                if id >= 0:
                     return id
             except Backlog:
-                pass
+                pass  # The slow path waits for a commit, as it does on a full disk.
             except StorageError as error:
                 if not is_disk_full(error):
                     raise
-        (arrays,) = copy_to_host(values) if may_hold_tensors else (values,)
-        return self.convert_and_add(values, (), None) if arrays is values else self.add_one(arrays, False)
+        if may_hold_tensors:
+            (arrays,) = copy_to_host(values)
+            if arrays is not values:  # The tensors have become arrays, which the fast path may take.
+                return self.add_one(arrays, may_hold_tensors=False)
+        return self.convert_and_add(values, (), envs=None)
 
     def end(self, where: NDArray[np.bool_] | None) -> None:
+        """End the open episodes of the streams in the mask `where`, or of all streams."""
         self._require_open()
-        _end(self._task, self._streams, None if where is None else where.view(np.uint8), False)
+        _end_episodes(
+            self._task, self._streams, None if where is None else where.view(np.uint8), abandon=False
+        )
 
     def cut(self) -> None:
         """Leave every stream's open episode without an end, so that its next step begins a new one."""
-        _end(self._task, self._streams, None, True)
+        _end_episodes(self._task, self._streams, where=None, abandon=True)
 
     def close(self) -> None:
-        was_open, self._closed, self._direct = not self._closed, True, False
-        if was_open and self._task.buffer.mode != "r" and not self._task.buffer.closed:
+        """Cut the open episodes, unless the buffer is closed or the task was dropped."""
+        was_open = not self._closed
+        self._closed = True
+        self._has_fast_path = False
+        buffer = self._task.buffer
+        if was_open and buffer.mode != "r" and not buffer.closed:
             self._finalizer.detach()
-            if self._task.id in self._task.buffer.store.root.catalog().task_ids.values():
-                _end(self._task, self._streams, None, True)
+            if self._task.id in buffer.store.root.catalog().task_ids.values():
+                self.cut()
 
     def _require_open(self) -> None:
         if self._closed:
             raise ClosedError(f"this writer for task {self._task.name!r} is closed; make a new one")
 
     def add_rows(self, values: dict[str, Any], count: int, envs: Ids | None) -> int:
-        """Steps of one stream, or one step of each of all `envs`. Returns the first id."""
+        """Store `count` steps, and return the first one's id.
+
+        Without `envs`, they are consecutive steps of the only stream. With it, each stream gets one step.
+        """
         appender = self._task.last_log.appender
-        if appender is not None and self._direct:
+        if appender is not None and self._has_fast_path:
             first = retry_if_disk_full(self._task, lambda: appender.append(self.tails, values, count, envs))
             if first >= 0:
                 return first
@@ -122,67 +142,80 @@ class StreamAppender:
         mask: NDArray[np.bool_] | None = None,
         jumps: NDArray[np.uint8] | None = None,
     ) -> int:
-        """`envs` is each row's stream; `mask` says which rows to store, `jumps` which start an episode."""
+        """Convert the values to the task's fields, store them, and return the first step's id.
+
+        Args:
+            values: The values, nested like a step.
+            leading: The axes that each value has before its field's shape.
+            envs: The stream of each row that is stored. With None, all rows go to the only stream.
+            mask: Which rows to store. By default all are stored.
+            jumps: Which rows begin a new episode, whatever their values are.
+        """
         self._require_open()
         leaves = flatten(values)
         count = math.prod(leading) if envs is None else len(envs)
         whole_number("the number of steps in one call", count, 0, MAX_EPISODE_STEPS)
         for _ in attempts():
             log = self._task.refresh(writing=True)
-            if log.appender is None:
+            if log.appender is None:  # The task has no fields yet.
                 if count == 0:
                     return 0
-                self._define(leaves, leading)
+                self._define_fields(leaves, leading)
                 continue
             arrays = conversion.conform(leaves, leading, log.fields, log.name)
             if count == 0:
                 return log.bounds()[1]
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
-            if self._needs_successions:
+            if self._must_check_roles:
                 require_successions(log.roles)
-                self._needs_successions, self._direct = False, self._keys is None and not self._closed
-            if self._keys:
-                jumps = self._keys.find(arrays, envs)
+                self._must_check_roles = False
+                self._has_fast_path = self._key_changes is None and not self._closed
+            if self._key_changes:
+                jumps = self._key_changes.find(arrays, envs)
             append = partial(self._streams.append, log, arrays, count, envs, jumps)
             first = retry_if_disk_full(self._task, append)
             if first >= 0:
-                if self._keys:
-                    self._keys.remember(arrays, envs)
+                if self._key_changes:
+                    self._key_changes.remember(arrays, envs)
                 return first
             if log.bounds()[1] + count >= MAX_ID:
                 raise ArgumentError(f"task {log.name!r} has run out of ids; use a new task")
-        raise StorageError(_CHANGING)
+        raise StorageError(_KEEPS_CHANGING)
 
-    def _define(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
-        """Infer the task's fields, unless the step would be refused."""
+    def _define_fields(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
+        """Infer the task's fields from its first steps. If those would be refused, define nothing."""
         task = self._task
         meaning = task.last_log.meaning
         fields = conversion.infer_fields(leaves, leading, meaning)
         conversion.conform(leaves, leading, fields, task.name)
-        if self._needs_successions:
+        if self._must_check_roles:
             require_successions(Roles(fields, meaning))
-        task.change(schema.define_fields, fields)
+        task.change(schema_changes.define_fields, fields)
 
 
 def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    """On a full disk, commit, which deletes the evicted chunks, and try once more. Leave no space taken."""
+    """Return `write()`. If the disk is full, commit, which deletes the evicted chunks, and try once more.
+
+    If that fails too, free the space that the failed write has taken.
+    """
     try:
-        return _keeping_pace(task, write)
+        return _retry_after_backlog(task, write)
     except StorageError as error:
         if not is_disk_full(error):
             raise
     task.buffer.store.flush()
     try:
-        return _keeping_pace(task, write)
+        return _retry_after_backlog(task, write)
     except StorageError:
         with suppress(StorageError):
-            task.change(schema.trim_unpublished)
+            task.change(schema_changes.trim_unpublished)
         raise
 
 
-def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    while True:  # Each round waits for a commit, which deletes what was evicted.
+def _retry_after_backlog(task: TaskHandle, write: Callable[[], _T]) -> _T:
+    """Return `write()`. While steps are evicted faster than they are deleted, wait for a commit first."""
+    while True:
         try:
             return write()
         except Backlog:
@@ -190,11 +223,16 @@ def _keeping_pace(task: TaskHandle, write: Callable[[], _T]) -> _T:
         task.buffer.store.catch_up(task.name, task.id)
 
 
-def _end(task: TaskHandle, streams: WriterStreams, where: NDArray[np.uint8] | None, abandon: bool) -> None:
-    def end(log: TaskLog) -> bool:
+def _end_episodes(
+    task: TaskHandle, streams: WriterStreams, where: NDArray[np.uint8] | None, abandon: bool
+) -> None:
+    """End the open episodes of the streams in `where`, or of all. With `abandon`, leave them cut."""
+
+    def try_to_end() -> bool:
+        log = task.refresh(writing=True)
         return log.appender is None or log.appender.end(streams.tails, where, abandon)
 
     for _ in attempts():
-        if retry_if_disk_full(task, lambda: end(task.refresh(writing=True))):
+        if retry_if_disk_full(task, try_to_end):
             return
-    raise StorageError(_CHANGING)
+    raise StorageError(_KEEPS_CHANGING)

@@ -13,7 +13,7 @@ from mmreplay._api.consumer import Consumer
 from mmreplay._api.selection import LocalSteps
 from mmreplay._api.task_handle import TaskHandle
 from mmreplay._api.transfer import transfer, transfer_missing
-from mmreplay._api.writer import Writer, appending_of
+from mmreplay._api.writer import Writer, appender_of
 from mmreplay._engine.durability import metadata_changes, schema_changes
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import list_episodes
@@ -47,7 +47,7 @@ class Task(LocalSteps, BaseTask):
     def __init__(self, handle: TaskHandle) -> None:
         self._handle = handle
         self._writer = writer = Writer(handle)
-        self._add_one = appending_of(writer).add_one
+        self._add_one = appender_of(writer).add_one
 
     # What it is
 

@@ -1,142 +1,88 @@
-"""Reopening a buffer's files after a fork, and a task's after another process has changed its fields."""
+"""Handles that give a call the current log of a task, and repeat the call if the task changes under it.
+
+A `TaskLog` is one process's open view of a task. It goes stale when any process changes the task's fields or
+drops it, and when the process forks. So the public classes hold a handle and never a log. Readers take no
+lock, so a read may also find that its steps have just been evicted. It then raises `StaleRead`, and the
+handle calls it again.
+"""
 
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, PublishedRoot
-from mmreplay._engine.durability.store import BufferStore
+from mmreplay._api.buffer_handle import BufferHandle
+from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.survey import CursorSurvey
-from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.task_group import TaskGroup, TaskGroups
-from mmreplay._util import system
-from mmreplay._util.classes import Closing
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead, StalledProcess, attempts
-from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
+from mmreplay.errors import DamagedError, StorageError
 
 _T = TypeVar("_T")
 
-_HELD_UP_NAP_S = 0.5  # Each try holds the other processes off for a moment.
-
-
-class BufferHandle:
-    """One `open`: a store for each process that uses it, and the random numbers. Safe between threads.
-
-    The store's thread has no reference to it, so the buffer is closed when its last user is collected.
-    """
-
-    def __init__(
-        self, path: str | BackupAddress, mode: str, seed: int | None, sync_every_s: float | None
-    ) -> None:
-        self._address = path if isinstance(path, BackupAddress) else None
-        self.mode = mode
-        self.sync_every_s = sync_every_s
-        self.random = seeded_random(seed)
-        self._store = self._open(path, mode)
-        self._forked_stores: dict[int, BufferStore] = {}
-        self.consumers = weakref.WeakSet[Closing]()
-
-    @property
-    def path(self) -> str:
-        """Where the buffer is now, if it is open and still exists; else where it was opened."""
-        with suppress(NotFoundError):
-            return self._store.root.location()
-        return self._store.root.path
-
-    def _open(self, path: str | BackupAddress, mode: str) -> BufferStore:
-        store = BufferStore(
-            PublishedRoot(path) if isinstance(path, BackupAddress) else path, mode, self.sync_every_s
-        )
-        weakref.finalize(self, store.close_soon).atexit = False
-        return store
-
-    @property
-    def _mode_to_reopen(self) -> str:
-        return "r" if self.mode == "r" else "r+"
-
-    @property
-    def store(self) -> BufferStore:
-        store = self._store
-        if store.inherited and not store.closed:
-            opened = self._open(self._address or self.path, self._mode_to_reopen)
-            if opened.uid != store.uid:
-                opened.close()
-                raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
-            # Two threads may have got here.
-            self._store = store = self._forked_stores.setdefault(system.lineage(), opened)
-            if store is not opened:
-                opened.close()
-        return store
-
-    def close(self) -> None:
-        try:
-            self._store.close()
-        finally:
-            for consumer in list(self.consumers):
-                consumer.close()
-
-    @property
-    def closed(self) -> bool:
-        return self._store.closed
-
-    def post(self, function: Callable[[], object]) -> None:
-        self._store.post(function)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Without the seed: many workers may load one pickle, and must not repeat each other.
-        return BufferHandle, (self._address or self.path, self._mode_to_reopen, None, self.sync_every_s)
+# The wait before a stalled change is tried again. It is long because each try holds other processes off.
+_STALLED_RETRY_S = 0.5
 
 
 class TaskHandle:
-    """The way to one task's current log. Safe between threads."""
+    """Gives access to the current log of one task. It is safe between threads."""
 
     def __init__(self, handle: BufferHandle, name: str, task_id: int | None = None) -> None:
+        """With a `task_id`, refuse a task of that name that has another id, because it has replaced ours."""
         self.buffer = handle
         self.random = handle.random
         self.name = name
         handle.store.check(writing=False)
         self.id = handle.store.root.task_id(name, task_id)
         self.last_log = handle.store.log(name, self.id)
-        """Possibly stale. The kernel refuses to act on it then."""
+        """The log as of the last refresh, for the fast paths. If it is stale, the kernel refuses it."""
 
     def log(self) -> TaskLog:
+        """Return the task's current log."""
         log = self.last_log
         return self.refresh() if log.cursor.stale else log
 
     def refresh(self, writing: bool = False) -> TaskLog:
+        """Ask the store for the current log. With `writing`, raise an error if the store cannot write."""
         self.last_log = log = self.buffer.store.log(self.name, self.id, writing)
         return log
 
     def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """`function(root, log, *arguments)`, to its end and alone among all processes."""
+        """Return `function(root, log, *arguments)`, which runs to its end under the buffer's metadata lock.
+
+        If the change must wait for a process that seems to be stopped, release the lock and try again later.
+        """
         store = self.buffer.store
         while True:
             with suppress(StalledProcess):
                 return store.change(
                     lambda: function(store.root, store.attached(self.name, self.id), *arguments)
                 )
-            time.sleep(_HELD_UP_NAP_S)
+            time.sleep(_STALLED_RETRY_S)
 
     def run_write(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Like `run_read`, for a function that updates steps, and may be run twice."""
+        """Do as `run_read` does, for a function that updates steps. It must be safe to run it twice."""
         if self.last_log.appender is None or self.last_log.cursor.stale:
             self.refresh(writing=True)
         return self.run_read(function, *arguments)
 
     def run_read(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """`function(log, *arguments)`, begun anew whenever the task moves on under it."""
+        """Return `function(log, *arguments)`. Call it again whenever the task has changed under it."""
         try:
             return function(self.log(), *arguments)
         except (StaleRead, DamagedError):
             return read_tasks([self], lambda logs: function(logs[0], *arguments))
 
     def run_scan(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Like `run_read`, for a read of all stored steps, which a fast writer would outrun each time."""
+        """Do as `run_read` does, for a function that reads all stored steps.
+
+        A fast writer would outrun such a read every time. So the later attempts get a frozen log, which keeps
+        its steps readable while they are evicted.
+        """
         try:
             return function(self.log(), *arguments)
         except (StaleRead, DamagedError):
@@ -147,37 +93,58 @@ class TaskHandle:
 
 
 class TaskGroupHandle:
-    """Those of all tasks of a buffer. Safe between threads."""
+    """Gives access to all tasks of a buffer as one `TaskGroup`. It is safe between threads."""
 
-    def __init__(self, each: list[TaskHandle]) -> None:
-        self.each = each
-        self._last: tuple[CursorSurvey, TaskGroups] | None = None
+    def __init__(self, tasks: list[TaskHandle]) -> None:
+        self.tasks = tasks
+        # Both are for the same logs. They are one tuple so that a thread replaces them in one step.
+        self._cached: tuple[CursorSurvey, TaskGroups] | None = None
 
-    def together(self, function: Callable[[TaskGroup], _T]) -> _T:
-        """Like `run_read`, but it looks at each task in Python only if one has changed."""
-        if (last := self._last) is not None and (found := last[0].bounds()) is not None:
-            with suppress(StaleRead, DamagedError):
-                return function(last[1].now(*found))
+    def run_read(self, function: Callable[[TaskGroup], _T]) -> _T:
+        """Return `function(group)`. Call it again whenever one of the tasks has changed under it.
 
-        def anew(logs: list[TaskLog]) -> _T:
-            if (last := self._last) is None or last[0].logs != logs:
-                self._last = last = CursorSurvey(logs), TaskGroups(logs)
-            starts, stops = np.array([log.bounds() for log in logs], np.int64).reshape(-1, 2).T
-            return function(last[1].now(starts, stops, np.ones(len(logs), bool)))
+        One kernel call reads the stored ranges of all tasks. Python looks at each task only if a log is
+        stale or the first attempt fails.
+        """
+        if cached := self._cached:
+            survey, groups = cached
+            bounds = survey.bounds()
+            if bounds is not None:
+                with suppress(StaleRead, DamagedError):
+                    return function(groups.now(*bounds))
+        return read_tasks(self.tasks, lambda logs: function(self._make_group(logs)))
 
-        return read_tasks(self.each, anew)
+    def _make_group(self, logs: list[TaskLog]) -> TaskGroup:
+        cached = self._cached
+        if cached is None or cached[0].logs != logs:
+            self._cached = cached = CursorSurvey(logs), TaskGroups(logs)
+        starts, stops = np.array([log.bounds() for log in logs], np.int64).reshape(-1, 2).T
+        may_have_discards = np.ones(len(logs), bool)
+        return cached[1].now(starts, stops, may_have_discards)
 
 
 def read_tasks(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], _T]) -> _T:
-    """`function(logs)`, begun anew whenever one of the tasks moves on under it."""
+    """Return `function(logs)`. Call it again whenever one of the tasks has changed under it."""
     logs = [task.log() for task in tasks]
     for _ in attempts():
         try:
             return function(logs)
         except (StaleRead, DamagedError) as error:
-            used, logs = logs, [task.refresh() for task in tasks]
-            # A private cursor knows nothing of the evictions by a writer that came later.
+            used = logs
+            logs = [task.refresh() for task in tasks]
+            # A reader's private cursor knows nothing of the evictions by a writer that came later. So a
+            # missing file is damage only if the log that missed it is still current.
             if isinstance(error, DamagedError) and used == logs:
                 raise
     names = ", ".join(repr(task.name) for task in tasks[:5])
     raise StorageError(f"task {names} turns over faster than this call can read it; read less at once")
+
+
+def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> None:
+    """Set priorities in several tasks. Each part is (task, step ids, priorities).
+
+    A first pass only checks, so that no task is changed if another refuses its part.
+    """
+    for write in (False, True):
+        for task, ids, priorities in parts:
+            task.run_write(updates.update_priorities, ids, priorities, write)

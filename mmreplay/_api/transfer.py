@@ -1,6 +1,6 @@
-"""Copying steps from one task to the end of another that is in use: `extend_from` and `mmreplay copy`."""
+"""The work of `Task.extend_from`: copying steps to the end of a task that others may be using."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -10,7 +10,7 @@ from mmreplay._api.task_handle import TaskHandle
 from mmreplay._engine.copies.pausing import append_with_labels
 from mmreplay._engine.copies.steps.copier import BlockLabels, StepCopier, WriteAttempt, adopt_settings
 from mmreplay._engine.copies.steps.resuming import end_copied_episodes, leave_out_copied
-from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, read_blocks, require_steps_fit
+from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, require_steps_fit
 from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
@@ -21,55 +21,56 @@ from mmreplay.errors import ArgumentError, StorageError
 
 
 def transfer(source: LocalSteps, target: TaskHandle) -> int:
-    """Copy the steps that the source has now, unless they are evicted first. Return how many."""
-    dest, chosen = _begin(source, target)
-    count = 0
-    with closing(StepCopier(dest)) as copier:
-        for block, labels in _labelled_blocks(source, chosen, dest):
-            copier.store(block, labels)
-            count += len(block.ids)
-    return count
+    """Copy the steps that the source has now, unless they are evicted first. Return how many were copied."""
+    dest = _SharedDestination(target)
+    return _copy_blocks(source, _begin(source, target, dest), dest, earlier=None)
 
 
 def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
-    """Copy only the steps that the target lacks. Return how many.
+    """Copy only the steps that the target lacks. Return how many were copied.
 
-    Episodes that an earlier copy left unfinished go on. Such copies into one task take turns.
+    Episodes that an earlier copy left unfinished are continued. Such copies into one task take turns.
     """
-    origin = handle_of(source)
-    target.refresh(writing=True)  # It refuses a buffer that is only open for reading.
+    dest = _SharedDestination(target)
+    target.refresh(writing=True)  # This refuses a buffer that is open for reading only.
     with target.buffer.store.root.locks.copying(target.id):
-        dest, chosen = _begin(source, target)
+        chosen = _begin(source, target, dest)
         # Older steps would be evicted at once, and would evict those that an earlier copy has left.
         chosen.keep_newest(dest.log().capacity or len(chosen))
-        had = target.run_scan(StepIndex.of)
-        count = 0
-        end_copied_episodes(dest, leave_out_copied(origin.run_read, chosen, had), _labels_of(source))
-        with closing(StepCopier(dest)) as copier:
-            for block, labels in _labelled_blocks(source, chosen, dest):
-                copier.store(block, labels, origin.run_read(had.find, block.predecessors))
-                count += len(block.ids)
+        earlier = target.run_scan(StepIndex.of)
+        ended_since = leave_out_copied(handle_of(source).run_read, chosen, earlier)
+        end_copied_episodes(dest, ended_since, _labels_of(source))
+        return _copy_blocks(source, chosen, dest, earlier)
+
+
+def _copy_blocks(
+    source: LocalSteps, chosen: StepsToCopy, dest: "_SharedDestination", earlier: StepIndex | None
+) -> int:
+    """Copy the chosen steps with their labels, and return their number.
+
+    `earlier` finds the steps that the target has from earlier copies, so that their successors follow them.
+    """
+    origin = handle_of(source)
+    count = 0
+    with closing(StepCopier(dest)) as copier:
+        # The labels are read before each block. Afterwards its steps may be evicted, and their labels gone.
+        labels = _labels_of(source)
+        for block in read_blocks(origin.run_read, chosen, dest.log().fields):
+            predecessors = None if earlier is None else origin.run_read(earlier.find, block.predecessors)
+            copier.store(block, labels, predecessors)
+            count += len(block.ids)
+            labels = _labels_of(source)
     return count
 
 
-def _labelled_blocks(
-    source: LocalSteps, chosen: StepsToCopy, dest: "_SharedDestination"
-) -> Iterator[tuple[StepBlock, dict[str, Label]]]:
-    """Read the labels before each block, since afterwards its steps may be evicted, and their labels gone."""
-    labels = _labels_of(source)
-    for block in read_blocks(handle_of(source).run_read, chosen, dest.log().fields):
-        yield block, labels
-        labels = _labels_of(source)
-
-
 def _labels_of(source: LocalSteps) -> dict[str, Label]:
-    """The chosen steps were not discarded when the copy began."""
+    """Return the source's labels, except for `discarded`: no chosen step was discarded at the start."""
     return {name: own for name, own in handle_of(source).log().labels.now().items() if name != DISCARDED}
 
 
-def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination", StepsToCopy]:
-    """Refuse a copy that cannot work, hand on the source's settings and attrs, and choose the steps."""
-    origin, dest = handle_of(source), _SharedDestination(target)
+def _begin(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -> StepsToCopy:
+    """Refuse a copy that cannot work, give the target the source's settings and attrs, and choose steps."""
+    origin = handle_of(source)
     ours, theirs = dest.log(), origin.log()
     if (origin.buffer.path, origin.id) == (target.buffer.path, target.id):
         raise ArgumentError(f"task {target.name!r} cannot be extended from itself; copy into another")
@@ -79,18 +80,17 @@ def _begin(source: LocalSteps, target: TaskHandle) -> tuple["_SharedDestination"
     adopt_settings(dest, theirs, origin.run_scan)
     chosen = origin.run_scan(lambda log: StepsToCopy.of_members(log, step_set_of(source)(log)))
     attrs = rate_to_adopt(our_attrs, their_attrs)
-    if not ours.bounds()[1]:
+    if ours.bounds()[1] == 0:  # The target has never had steps.
         attrs |= {key: value for key, value in their_attrs.items() if key not in our_attrs}
-    origin.run_read(
-        require_steps_fit, chosen, dest.log()
-    )  # A copy that is refused must leave nothing behind.
+    # This comes before the attrs are stored, since a copy that is refused must leave nothing behind.
+    origin.run_read(require_steps_fit, chosen, dest.log())
     if attrs:
         dest.change(metadata_changes.update_attrs, attrs)
-    return dest, chosen
+    return chosen
 
 
 class _SharedDestination:
-    """A task that other threads and processes may be writing to, and changing."""
+    """A `Destination` that other threads and processes may write to and change during the copy."""
 
     def __init__(self, task: TaskHandle) -> None:
         self._task = task
@@ -102,13 +102,13 @@ class _SharedDestination:
         self._task.change(function, *arguments)
 
     def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
-        def once() -> int:
+        def write_once() -> int:
             if labels is None:
                 return attempt(self.log())
             return self._task.change(append_with_labels, attempt, labels)
 
         for _ in attempts():
-            result = retry_if_disk_full(self._task, once)
+            result = retry_if_disk_full(self._task, write_once)
             if result >= 0:
                 return result
         raise StorageError(f"other handles keep changing task {self._task.name!r} under this copy; try again")

@@ -1,4 +1,4 @@
-"""Streams of steps into a task."""
+"""`Writer`: adds the steps of one or several environments to a task."""
 
 import math
 from collections.abc import Mapping
@@ -17,9 +17,9 @@ from mmreplay._util.tensors import copy_to_host
 
 
 class Writer(Closing):
-    """A stream of steps with its own open episode, or one stream for each of `num_envs` environments.
+    """Writes a stream of steps with its own open episode, or one stream for each of `num_envs` environments.
 
-    Made by `Task.writer`. Give each thread its own, since the steps that one writer gets form one
+    `Task.writer` makes it. Give each thread its own writer, since the steps that one writer gets form one
     stream. A forked or unpickled copy starts new episodes.
     """
 
@@ -30,36 +30,41 @@ class Writer(Closing):
         cutting: CutPolicy | None = None,
         after: ArrayLike | None = None,
     ) -> None:
-        self._task, self._cutting = task, cutting or AS_THE_TASK
+        self._task = task
+        self._cutting = cutting or AS_THE_TASK
         self._num_envs = checked_num_envs(num_envs)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
-        self._appending = StreamAppender(task, self._num_envs or 1, self._cutting)
+        self._appender = StreamAppender(task, self._num_envs or 1, self._cutting)
         if after is not None:
-            self._appending.resume(as_ids(after).reshape(-1))
+            self._appender.resume(as_ids(after).reshape(-1))
 
     @property
     def num_envs(self) -> int | None:
-        """The number of environments, or None for one whose values have no axis for it."""
+        """The number of environments. It is None for a single one whose values have no axis for it."""
         return self._num_envs
 
     @property
     def last_ids(self) -> Any:
-        """The id of the stream's newest step, or -1; with `num_envs`, an array. For `after=`."""
-        ids = self._appending.tails.last_ids()
+        """The id of the stream's newest step, or -1 if it has none. With `num_envs`, it is an array of ids.
+
+        Pass it to `Task.writer` as `after=` to continue the open episodes with another writer.
+        """
+        ids = self._appender.tails.last_ids()
         return int(ids[0]) if self._num_envs is None else ids
 
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
     ) -> Any:
-        """Store one step, or one of each environment.
+        """Store one step, or with `num_envs` one step of each environment.
 
         Args:
-            step, values: A value for each field, as a mapping or as keywords. With `num_envs`, each has a
-                leading axis of that length.
+            step: A mapping with a value for each field. With `num_envs`, each value has a leading axis of
+                that length.
             where: A mask of the environments to store. The episodes of the others stay open.
+            values: The same values as keywords.
 
         Returns:
-            The step's id. With `num_envs`, an array, with -1 for those that `where` leaves out.
+            The step's id. With `num_envs` it is an array, which has -1 where `where` is false.
 
         Raises:
             ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
@@ -75,47 +80,52 @@ class Writer(Closing):
             values, where = copy_to_host(values, where)
         mask = None if where is None else checked_mask(where, self._num_envs)
         if self._all_envs is None:
-            return self._appending.add_one(values)
+            return self._appender.add_one(values)
         count = len(self._all_envs)
         if mask is None:
-            first = self._appending.add_rows(values, count, self._all_envs)
+            first = self._appender.add_rows(values, count, self._all_envs)
             return np.arange(first, first + count)
-        first = self._appending.convert_and_add(values, (count,), np.flatnonzero(mask), mask)
+        first = self._appender.convert_and_add(values, (count,), np.flatnonzero(mask), mask)
         return np.where(mask, first + np.cumsum(mask) - 1, -1)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
-        """Store consecutive steps: all of them, or none. They may span episodes.
+        """Store consecutive steps, which may span episodes. It stores all or none.
 
         Args:
-            steps, values: An array for each field with the steps along axis 0, as a mapping or as keywords.
-                With `num_envs`, the leading axes are (steps, num_envs).
+            steps: A mapping with an array for each field. The steps lie along axis 0. With `num_envs`, the
+                leading axes are (steps, num_envs).
+            values: The same arrays as keywords.
 
         Returns:
-            The ids, with the same leading axes.
+            The steps' ids, with the same leading axes.
 
         Raises:
-            ArgumentError, StorageError: As `add` does.
+            ArgumentError: A field is missing or unknown, or its values do not fit its shape or dtype.
+            StorageError: The disk is full.
         """
         (values,) = copy_to_host(merge_keywords(steps, values))
         count = count_steps(values)
         if self._all_envs is None:
-            first = self._appending.add_rows(values, count, None)
+            first = self._appender.add_rows(values, count, envs=None)
             return np.arange(first, first + count)
         leading = (count, len(self._all_envs))
-        first = self._appending.convert_and_add(values, leading, np.tile(self._all_envs, count))
+        first = self._appender.convert_and_add(values, leading, np.tile(self._all_envs, count))
         return np.arange(first, first + math.prod(leading)).reshape(leading)
 
     def end_episode(self, where: ArrayLike | None = None) -> None:
-        """End the open episodes without a flag in the data.
+        """End the open episodes without setting a flag in the data.
 
         Args:
-            where: A mask of the environments whose episodes end. By default all.
+            where: A mask of the environments whose episodes end. By default they all do.
         """
-        self._appending.end(checked_mask(where, self._num_envs))
+        self._appender.end(checked_mask(where, self._num_envs))
 
     def close(self) -> None:
-        """Leave the open episodes cut. A writer that is collected, or whose process dies, does the same."""
-        self._appending.close()
+        """Stop writing, and leave the open episodes cut.
+
+        The same happens when a writer is collected, or when its process dies.
+        """
+        self._appender.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, (self._task, self._num_envs, self._cutting)
@@ -125,5 +135,6 @@ class Writer(Closing):
         return f"<mmreplay.Writer for task {self._task.name!r}{envs}>"
 
 
-def appending_of(writer: Writer) -> StreamAppender:
-    return writer._appending  # noqa: SLF001 (for the task that owns the writer)
+def appender_of(writer: Writer) -> StreamAppender:
+    """Return a writer's appender, so that `Task.add` can call it directly."""
+    return writer._appender  # noqa: SLF001 (for the task that owns the writer)
