@@ -1,7 +1,4 @@
-"""The base class of the presets.
-
-A pickled preset names its module, its class and its attributes, so none of these may be renamed.
-"""
+"""The base class of the presets."""
 
 import os
 from typing import Any, Self

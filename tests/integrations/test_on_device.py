@@ -43,8 +43,7 @@ from tests.sampling.expected import shares_priorities
 
 # isort: split
 from mmreplay.integrations.torch import OnDevice, ReplayDataset, _rings, to_tensors
-from mmreplay.integrations.torch._cuts import DTYPES
-from mmreplay.integrations.torch._transfer import mapped
+from mmreplay.integrations.torch._transfer import TORCH_DTYPES, map_values
 
 VIEWS = [
     *conformance.VIEWS,
@@ -68,7 +67,7 @@ def bus():
 
 
 def arrays_of(batch):
-    return mapped(batch, lambda tensor: tensor.cpu().numpy())
+    return map_values(batch, lambda tensor: tensor.cpu().numpy())
 
 
 def pixels(buffer, name="pixels", count=60, capacity=None, length=10, **options):
@@ -211,7 +210,7 @@ def test_hindsight(buffer, device, resident):
 @pytest.mark.parametrize("resident", [False, True])
 def test_every_dtype_keeps_every_bit(buffer, device, resident):
     rng, steps = np.random.default_rng(0), {}
-    for dtype, shape in itertools.product(DTYPES, [(), (3, 1), (1031,)]):
+    for dtype, shape in itertools.product(TORCH_DTYPES, [(), (3, 1), (1031,)]):
         noise = rng.integers(
             0, 2 if dtype.kind == "b" else 256, 9 * np.prod(shape, dtype=int) * dtype.itemsize, np.uint8
         )

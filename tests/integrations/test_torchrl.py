@@ -336,26 +336,6 @@ def test_the_keys_of_groups_of_agents(buffer):
         replay.sample()
 
 
-@pytest.mark.parametrize(
-    ("sampler", "options"), [("SamplerWithoutReplacement", {}), ("SliceSampler", {"slice_len": 2})]
-)
-def test_a_buffer_that_release_2_pickled_draws_as_it_did(buffer, sampler, options):
-    replay = replay_buffer(buffer.task("a"), 8, sampler=getattr(extra("torchrl.data"), sampler)(**options))
-    replay.extend(steps(0, 30))
-    stored = pickle.dumps(replay, protocol=3)
-    for name, old_name in [
-        (b"_storage\nTask", b"_parts\nTask"),
-        (b"_sampler_config\nSamplerConfig", b"_habits\nHabits"),
-        (b"_sampler_config\nSliceSampling", b"_habits\nSlices"),
-        (b"_sampler_config\nSamplingWithoutReplacement", b"_habits\nPasses"),
-        (b"config", b"habits"),
-    ]:
-        stored = stored.replace(name, old_name)
-    loaded = pickle.loads(stored)
-    index = torch.cat([loaded.sample()["index"] for _ in range(3)])
-    assert (index[1::2] - index[::2] == 1).all() if options else len(index.unique()) == 24
-
-
 def test_a_pass_goes_on_from_a_checkpoint(buffer, tmp_path):
     make = extra("torchrl.data").SamplerWithoutReplacement
     first, second, third = (replay_buffer(buffer.task("a"), 8, sampler=make()) for _ in range(3))

@@ -1,14 +1,12 @@
-"""Carrying plans out on a device.
+"""Executes a batch's plans on a device.
 
-All that the device lacks goes there in one cargo: values, frames, and the numbers of rows in a mirror.
-
-Each field of a plan takes a route: whole, as frames, or from a mirror. A mirror is a ring in which step `id`
-lies in row `id % size`. Since steps never change, it only has to catch up, and does so when a plan names a
-step that it lacks. Narrow fields share one table, so that one gather serves them all.
+Everything that the device lacks goes there in one `TransferBatch`: whole values, frames, and the indices of
+rows in a mirror. `_routes.py` decides which of these each field needs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,237 +19,276 @@ from mmreplay._schema.forms import array_to_batch
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, nest
-from mmreplay.integrations.torch._cuts import Shape, word_for
-from mmreplay.integrations.torch._mirror import Mirror, Mirrors
-from mmreplay.integrations.torch._routes import Resident, Route, Stacking, Unpacking, route_of
-from mmreplay.integrations.torch._transfer import TransferBatch
+from mmreplay.integrations.torch._mirror import Mirror, MirrorCache
+from mmreplay.integrations.torch._routes import FieldRoutes, FrameLookup, Resident, TableLookup, routes_for
+from mmreplay.integrations.torch._transfer import Shape, TransferBatch, widest_word
 
-# Each task costs calls to the device. Among many, those with fewer bytes than this are sent faster.
+# Lookups cost calls to the device for each task. So if a batch is from more than a few tasks, and has fewer
+# bytes than this for each, sending its values whole is faster.
 _FEW_TASKS = 16
-_BYTES_A_TASK = 64 << 10
+_BYTES_PER_TASK = 64 << 10
 
-_Share = tuple[FieldRows, Ids, int | Ids]
-"""One task's rows of some arrays of a batch, and their places."""
-_Entry = tuple[Path, Array] | tuple[None, list[_Share]]
-"""An array that was computed, or some that are to be copied."""
+_INDEX_DTYPE = np.dtype(np.int64)
+
+_TaskRows = tuple[FieldRows, Ids, int | Ids]
+"""What one task gives to some arrays of a batch: (the fields, the steps' ids, their rows in the batch).
+
+As in a `PlacedPlan`, the rows are either listed or given by the first of a run.
+"""
+_Output = tuple[Path, Array] | tuple[None, list[_TaskRows]]
+"""Either (path, an array that the host has computed), or (None, the tasks' rows of some stored fields)."""
 
 
 class DeviceExecutor:
-    """Safe between threads and across `fork`."""
+    """An `Executor` whose batches are tensors on a device. It is safe between threads and across `fork`."""
 
     def __init__(self, device: torch.device, resident: Resident) -> None:
-        self._device, self._resident = device, resident
-        self._mirrors: dict[int, Mirrors] = {}  # By process.
+        self._device = device
+        self._resident = resident
+        self._mirrors: dict[int, MirrorCache] = {}  # By process.
 
     def prepare(self, steps: Steps) -> None:
-        """Make room for a task's mirror now."""
+        """Allocate a task's mirror now, so that one which does not fit is refused before the first batch."""
         if self._resident and steps.fields:
-            (mirrors := self._own_mirrors()).use(mirrors.of, steps)
+            mirrors = self._own_mirrors()
+            mirrors.use(mirrors.mirror_of, steps)
 
     def execute(self, plan: Plan) -> Batch:
-        entries: list[Any] = [
+        outputs: list[Any] = [
             (None, [(target, array, 0)]) if isinstance(target, FieldRows) else (target, array)
             for target, array in plan
         ]
-        return self._deliver(entries, None)
+        return self._make_batch(outputs, leading=None)
 
     def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
-        found: dict[Any, list[_Share]] = {}  # Without shares: the path of a computed array.
+        # In the batch's order. A computed array is listed by its path, and has no rows.
+        stored: dict[Any, list[_TaskRows]] = {}
         computed: list[PlacedPlan] = []
-        for plan, places in parts:
-            computed.append(([], places))
+        for plan, batch_rows in parts:
+            computed.append(([], batch_rows))
             for target, array in plan:
                 if isinstance(target, FieldRows):
-                    found.setdefault(target.key, []).append((target, array, places))
+                    stored.setdefault(target.key, []).append((target, array, batch_rows))
                 else:
-                    found.setdefault(target, [])
+                    stored.setdefault(target, [])
                     computed[-1][0].append((target, array))
         arrays = flatten_batch(assemble(computed, leading, finish=False))
-        return self._deliver(
-            [(None, shares) if shares else (key, arrays[key]) for key, shares in found.items()], leading
-        )
+        outputs: list[_Output] = [
+            (None, tasks) if tasks else (key, arrays[key]) for key, tasks in stored.items()
+        ]
+        return self._make_batch(outputs, leading)
 
-    def _own_mirrors(self) -> Mirrors:
+    def _own_mirrors(self) -> MirrorCache:
+        """Return this process's mirrors. A forked child makes its own."""
         lineage = system.lineage()
         return self._mirrors.get(lineage) or self._mirrors.setdefault(
-            lineage, Mirrors(self._device, self._resident)
+            lineage, MirrorCache(self._device, self._resident)
         )
 
-    def _deliver(self, entries: list[_Entry], leading: Shape | None) -> Batch:
+    def _make_batch(self, outputs: list[_Output], leading: Shape | None) -> Batch:
+        """Make a batch from the mirrors if it can, and else send all of it.
+
+        `leading` is the batch's leading axes. It is None for a single plan, whose ids have them already.
+        """
         if self._resident:
             mirrors = self._own_mirrors()
-            if (batch := mirrors.use(self._from_mirrors, entries, leading, mirrors)) is not None:
+            batch = mirrors.use(self._make_from_mirrors, outputs, leading, mirrors)
+            if batch is not None:
                 return batch
-        routes = [None if path else _routes(content, False) for path, content in entries]
-        return _Delivery(self._device, leading, {}).make(entries, routes)
+        routes = [None if path else _choose_routes(tasks, resident=False) for path, tasks in outputs]
+        return _DeviceBatchBuilder(self._device, leading, {}).build(outputs, routes)
 
-    def _from_mirrors(self, entries: list[_Entry], leading: Shape | None, mirrors: Mirrors) -> Batch | None:
-        """None if a writer has outrun the plan."""
-        routes = [None if path else _routes(content, self._resident) for path, content in entries]
-        ranges: dict[Steps, tuple[int, int]] = {}
-        for (_, shares), own in zip(entries, routes, strict=True):
-            for rows, ids, _ in shares if own and own[0].needs_mirror else ():
-                lowest, highest = extent(ids)
-                known = ranges.get(steps := rows.steps, (lowest, highest))
-                ranges[steps] = min(lowest, known[0]), max(highest, known[1])
-        if any(steps.is_retired for steps in ranges):
+    def _make_from_mirrors(
+        self, outputs: list[_Output], leading: Shape | None, mirrors: MirrorCache
+    ) -> Batch | None:
+        """Return the batch, or None if a mirror cannot hold its steps, as after a writer has evicted them."""
+        routes = [None if path else _choose_routes(tasks, self._resident) for path, tasks in outputs]
+        needed: dict[Steps, tuple[int, int]] = {}  # The range of ids that each task's mirror must hold.
+        for (_, tasks), task_routes in zip(outputs, routes, strict=True):
+            if task_routes and task_routes[0].needs_mirror:
+                for rows, ids, _ in tasks:
+                    steps = rows.steps
+                    lowest, highest = extent(ids)
+                    known = needed.get(steps, (lowest, highest))
+                    needed[steps] = min(lowest, known[0]), max(highest, known[1])
+        if any(steps.is_retired for steps in needed):
             return None
-        used = {steps: mirrors.of(steps) for steps in ranges}
-        for steps, (lowest, highest) in ranges.items():
+        used = {steps: mirrors.mirror_of(steps) for steps in needed}
+        for steps, (lowest, highest) in needed.items():
             if not (lowest < highest and used[steps].cover(steps, lowest, highest)):
                 return None
-        return _Delivery(self._device, leading, used).make(entries, routes)
+        return _DeviceBatchBuilder(self._device, leading, used).build(outputs, routes)
 
 
-def _routes(shares: Any, resident: Resident) -> list[Route]:
-    """One for each share, all alike."""
-    if len(shares) == 1:
-        return [route_of(shares[0][0], resident)]
-    size_bytes = sum(ids.size for _, ids, _ in shares) * sum(
-        f.row_bytes for f in shares[0][0].fields.values()
-    )
-    is_alike = all(rows.dtypes == shares[0][0].dtypes for rows, _, _ in shares)
-    if is_alike and len(shares) <= max(_FEW_TASKS, size_bytes // _BYTES_A_TASK):
-        routes = [route_of(rows, resident) for rows, _, _ in shares]
-        if all(route.lookups == routes[0].lookups for route in routes):
+def _choose_routes(tasks: Any, resident: Resident) -> list[FieldRoutes]:
+    """Return the routes for each of the `_TaskRows`. They all have the same lookups, or else none has any."""
+    first = tasks[0][0]
+    if len(tasks) == 1:
+        return [routes_for(first, resident)]
+    step_count = sum(ids.size for _, ids, _ in tasks)
+    size_bytes = step_count * sum(field.row_bytes for field in first.fields.values())
+    has_same_dtypes = all(rows.dtypes == first.dtypes for rows, _, _ in tasks)
+    if has_same_dtypes and len(tasks) <= max(_FEW_TASKS, size_bytes // _BYTES_PER_TASK):
+        routes = [routes_for(rows, resident) for rows, _, _ in tasks]
+        if all(each.lookups == routes[0].lookups for each in routes):
             return routes
-    return [route_of(rows, None) for rows, _, _ in shares]
+    return [routes_for(rows, resident=None) for rows, _, _ in tasks]
 
 
-class _Pool:
-    """The frames that a batch needs from one array. Each travels once."""
+class _SentFrames:
+    """The frames that a batch needs from one pool that is not mirrored. Each distinct frame is sent once."""
 
-    def __init__(self, stacking: Stacking) -> None:
-        self._stacking = stacking
+    number: int  # The number in the transfer of the table of frames, once that is reserved.
+
+    def __init__(self, lookup: FrameLookup) -> None:
+        self._lookup = lookup
         self._references: list[Ids] = []
 
-    def want(self, cargo: TransferBatch, references: Ids) -> int:
-        """Returns the number in the cargo of their rows in the pool."""
+    def request(self, transfer: TransferBatch, references: Ids) -> int:
+        """Ask for some frames. Return the number in the transfer of their indices into the table."""
         first = sum(map(len, self._references))
         self._references.append(references)
-        return _book_index(
-            cargo, len(references), lambda out: np.copyto(out, self._rows[first : first + len(out)])
+        return _reserve_index(
+            transfer, len(references), lambda out: np.copyto(out, self._rows[first : first + len(out)])
         )
 
-    def book(self, cargo: TransferBatch) -> None:
-        numbers, self._rows = np.unique(np.concatenate(self._references), return_inverse=True)
-        word = word_for(frame_bytes := self._stacking.frame_bytes)
-        form = (len(numbers), frame_bytes // word.itemsize), word
-        gather = self._stacking.frames.gather
-        self.number = cargo.book([form], lambda arrays: gather(numbers, arrays[0]), False)
+    def reserve_table(self, transfer: TransferBatch) -> None:
+        """Have the distinct frames sent. Call it after the last `request`."""
+        lookup = self._lookup
+        distinct, self._rows = np.unique(np.concatenate(self._references), return_inverse=True)
+        frame_bytes = prod(lookup.shape) * lookup.dtype.itemsize // lookup.stack
+        word = widest_word(frame_bytes)
+        spec = (len(distinct), frame_bytes // word.itemsize), word
+        gather = lookup.frames.gather
+        self.number = transfer.reserve([spec], lambda arrays: gather(distinct, arrays[0]), for_user=False)
 
 
-def _book_index(cargo: TransferBatch, count: int, fill: Callable[[Ids], object]) -> int:
-    return cargo.book([((count,), _INDEX)], lambda arrays: fill(arrays[0]), False)
+def _reserve_index(transfer: TransferBatch, count: int, fill: Callable[[Ids], object]) -> int:
+    return transfer.reserve([((count,), _INDEX_DTYPE)], lambda arrays: fill(arrays[0]), for_user=False)
 
 
-_INDEX = np.dtype(np.int64)
-
-
-class _Delivery:
-    """One batch."""
+class _DeviceBatchBuilder:
+    """Makes one batch. It collects what must be sent, sends it, and does the lookups on the device."""
 
     def __init__(self, device: torch.device, leading: Shape | None, mirrors: dict[Steps, Mirror]) -> None:
-        self._leading, self._mirrors = leading, mirrors
-        self._cargo = TransferBatch(device)
-        self._numbers: dict[Path, Any] = {}  # In the batch's order. None for what is looked up.
-        self._pools: dict[tuple[Steps, str], _Pool] = {}
-        self._lookups: list[tuple[Any, ...]] = []
+        self._leading = leading
+        self._mirrors = mirrors
+        self._transfer = TransferBatch(device)
+        # For each path, in the batch's order: its number in the transfer, a dict of those for a ragged field,
+        # the array itself for text, or None for a field that is looked up.
+        self._numbers: dict[Path, Any] = {}
+        self._sent_frames: dict[tuple[Steps, str], _SentFrames] = {}  # By task and pool.
+        self._lookups: list[tuple[Any, ...]] = []  # See `_add_fields`.
 
-    def make(self, entries: list[Any], routes: list[Any]) -> Batch:
-        for (path, content), own in zip(entries, routes, strict=True):
+    def build(self, outputs: list[Any], routes: list[Any]) -> Batch:
+        """Return the batch. For each output that is not a computed array, `routes` has its tasks' routes."""
+        for (path, content), task_routes in zip(outputs, routes, strict=True):
             if path:
-                self._put(path, array_to_batch(path, content))
+                self._add_values(path, array_to_batch(path, content))
             else:
-                self._book(content, own)
-        for pool in self._pools.values():
-            pool.book(self._cargo)
-        sent = self._cargo.send()
-        tensors = {path: _arrived(number, sent) for path, number in self._numbers.items()}
-        for lookup, group, shape, sources, order in self._lookups:
+                self._add_fields(content, task_routes)
+        for frames in self._sent_frames.values():
+            frames.reserve_table(self._transfer)
+        sent = self._transfer.send()
+        tensors = {path: _resolve_number(number, sent) for path, number in self._numbers.items()}
+        for lookup, group, shape, tables, order in self._lookups:
             parts = [
-                (sent[table.number] if type(table) is _Pool else table).index_select(0, sent[index])
-                for table, index in sources
+                (sent[table.number] if type(table) is _SentFrames else table).index_select(0, sent[index])
+                for table, index in tables
             ]
             rows = torch.cat(parts) if len(parts) > 1 else parts[0]
             if order is not None:
                 rows = rows.view(len(sent[order]), -1).index_select(0, sent[order]).view(rows.shape)
-            for path, tensor in zip(lookup.paths, lookup.cut(rows, shape), strict=True):
+            for path, tensor in zip(lookup.paths, lookup.unpack(rows, shape), strict=True):
                 tensors[group + path] = tensor
         return nest(tensors.items())
 
-    def _put(self, path: Path, values: Any) -> None:
-        """Text stays on the host."""
+    def _add_values(self, path: Path, values: Any) -> None:
+        """Have values sent that the host has already: an array, or the dict of a padded ragged field."""
         if isinstance(values, dict):
-            self._numbers[path] = {key: self._cargo.put(array) for key, array in values.items()}
-        else:
-            self._numbers[path] = values if values.dtype.kind == "T" else self._cargo.put(values)
+            self._numbers[path] = {key: self._transfer.add(array) for key, array in values.items()}
+        else:  # Text stays on the host.
+            self._numbers[path] = values if values.dtype.kind == "T" else self._transfer.add(values)
 
-    def _book(self, shares: list[_Share], routes: list[Route]) -> None:
-        (rows, ids, _), route = shares[0], routes[0]
+    def _add_fields(self, tasks: list[_TaskRows], routes: list[FieldRoutes]) -> None:
+        """Have some stored fields sent, or note their lookups. The first task's routes stand for all."""
+        rows, ids, _ = tasks[0]
+        first_routes = routes[0]
         shape = ids.shape if self._leading is None else self._leading + ids.shape[1:]
         group = () if rows.under is None else (rows.under,)
         for path in rows.fields:
             self._numbers[group + path] = None
-        if fields := route.whole.fields:
-            forms = [(shape + field.shape, field.dtype) for field in fields.values()]
-            first = self._cargo.book(forms, partial(_gather, shares, [own.whole for own in routes]))
+        if fields := first_routes.whole.fields:
+            specs = [(shape + field.shape, field.dtype) for field in fields.values()]
+            first = self._transfer.reserve(specs, partial(_gather, tasks, [each.whole for each in routes]))
             for number, path in enumerate(fields, first):
                 self._numbers[group + path] = number
-        if fields := route.varied.fields:
-            cells = [field.form.empty(shape) for field in fields.values()]
-            _gather(shares, [own.varied for own in routes], cells)
-            for (path, field), own_cells in zip(fields.items(), cells, strict=True):
-                self._put(group + path, field.form.to_batch(own_cells))
-        if route.lookups:
-            order = self._order(shares) if len(shares) > 1 else None
-            sources = [
-                self._sources(rows.steps, ids, own)
-                for (rows, ids, _), own in zip(shares, routes, strict=True)
+        if fields := first_routes.variable_length.fields:
+            unpadded = [field.form.empty(shape) for field in fields.values()]
+            _gather(tasks, [each.variable_length for each in routes], unpadded)
+            for (path, field), values in zip(fields.items(), unpadded, strict=True):
+                self._add_values(group + path, field.form.to_batch(values))
+        if first_routes.lookups:
+            order = self._add_row_order(tasks) if len(tasks) > 1 else None
+            tables_by_task = [
+                self._add_indices(rows.steps, ids, each)
+                for (rows, ids, _), each in zip(tasks, routes, strict=True)
             ]
-            for lookup, own_sources in zip(route.lookups, zip(*sources, strict=True), strict=True):
-                self._lookups.append((lookup, group, shape, own_sources, order))
+            for lookup, tables in zip(first_routes.lookups, zip(*tables_by_task, strict=True), strict=True):
+                self._lookups.append((lookup, group, shape, tables, order))
 
-    def _order(self, shares: list[_Share]) -> int | None:
-        """In the cargo: which of the shares' rows each of the batch's is. None if they are in order."""
-        places = np.concatenate(
-            [np.arange(at, at + len(ids)) if isinstance(at, int) else at for _, ids, at in shares]
+    def _add_row_order(self, tasks: list[_TaskRows]) -> int | None:
+        """Have the permutation sent that takes the tasks' rows, laid end to end, to the batch's order.
+
+        Returns its number in the transfer, or None if the rows are in that order already.
+        """
+        batch_rows = np.concatenate(
+            [np.arange(at, at + len(ids)) if isinstance(at, int) else at for _, ids, at in tasks]
         )
-        order = np.empty_like(places)
-        order[places] = counted = np.arange(len(places))
-        return None if (order == counted).all() else self._cargo.put(order, False)
+        in_order = np.arange(len(batch_rows))
+        order = np.empty_like(batch_rows)
+        order[batch_rows] = in_order
+        return None if (order == in_order).all() else self._transfer.add(order, for_user=False)
 
-    def _sources(self, steps: Steps, ids: Ids, route: Route) -> list[tuple[Any, int]]:
-        """For each lookup: (a table, the number in the cargo of the rows to take from it)."""
-        sources: list[tuple[Any, int]] = []
-        index = None
-        for lookup in route.lookups:
-            if isinstance(lookup, Stacking) and lookup.origin == "cargo":
-                pool = self._pools.setdefault((steps, lookup.frames.pool), _Pool(lookup))
-                sources.append((pool, pool.want(self._cargo, lookup.frames.references(ids).ravel())))
+    def _add_indices(self, steps: Steps, ids: Ids, routes: FieldRoutes) -> list[tuple[Any, int]]:
+        """Have the indices sent that one task's lookups need.
+
+        Returns, for each lookup, (its table, the number in the transfer of the indices into that). The table
+        is a tensor of the mirror, or a `_SentFrames`.
+        """
+        tables: list[tuple[Any, int]] = []
+        step_index = None  # All tables that have a row for each step share one index.
+        for lookup in routes.lookups:
+            if isinstance(lookup, FrameLookup) and not lookup.in_mirror:
+                frames = self._sent_frames.setdefault((steps, lookup.frames.pool), _SentFrames(lookup))
+                tables.append((frames, frames.request(self._transfer, lookup.frames.references(ids).ravel())))
                 continue
             mirror = self._mirrors[steps]
-            place = partial(ring_places, ids, mirror.start, mirror.stop, mirror.size)
-            if isinstance(lookup, Unpacking):
-                index = _book_index(self._cargo, ids.size, place) if index is None else index
-                sources.append((mirror.rows[lookup.table].table, index))
+            write_step_rows = partial(ring_places, ids, mirror.start, mirror.stop, mirror.size)
+            if isinstance(lookup, TableLookup):
+                if step_index is None:
+                    step_index = _reserve_index(self._transfer, ids.size, write_step_rows)
+                tables.append((mirror.rows[lookup.table].table, step_index))
             else:
-                place(places := np.empty(ids.size, np.int64))
+                step_rows = np.empty(ids.size, np.int64)
+                write_step_rows(step_rows)
                 ring = mirror.frames[lookup.frames.pool]
-                sources.append((ring.table, self._cargo.put(ring.rows_for(lookup.paths[0], places), False)))
-        return sources
+                frame_rows = ring.rows_for(lookup.paths[0], step_rows)
+                tables.append((ring.table, self._transfer.add(frame_rows, for_user=False)))
+        return tables
 
 
-def _arrived(number: Any, sent: Sequence[torch.Tensor]) -> Any:
+def _resolve_number(number: Any, sent: Sequence[torch.Tensor]) -> Any:
+    """Return the tensor for a number in the transfer, or tensors for a dict of them. Other values stay."""
     if type(number) is int:
         return sent[number]
     return {key: sent[own] for key, own in number.items()} if isinstance(number, dict) else number
 
 
-def _gather(shares: Sequence[_Share], each: Sequence[FieldRows], arrays: list[Array]) -> None:
-    """`each` is some of each share's fields."""
-    for (_, ids, places), rows in zip(shares, each, strict=True):
-        if rows.dtypes == each[0].dtypes:
-            copy_rows(rows.gatherer, ids, arrays, places)
+def _gather(tasks: Sequence[_TaskRows], fields: Sequence[FieldRows], arrays: list[Array]) -> None:
+    """Copy each task's steps into its rows of the arrays. `fields` says, for each task, which to copy."""
+    for (_, ids, batch_rows), rows in zip(tasks, fields, strict=True):
+        if rows.dtypes == fields[0].dtypes:
+            copy_rows(rows.gatherer, ids, arrays, batch_rows)
         else:
-            copy_converted(rows, ids, arrays, places, each[0])
+            copy_converted(rows, ids, arrays, batch_rows, fields[0])

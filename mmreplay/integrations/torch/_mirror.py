@@ -1,4 +1,9 @@
-"""A copy of tasks' stored steps on a device. The disk stays the truth."""
+"""Mirrors, which are copies of tasks' stored steps on a device.
+
+A mirror is a ring in which the step `id` lies in row `id % size`. The values that it holds never change, so
+it only has to catch up with new steps. It does so when a batch needs a step that it lacks. A mirror is only a
+cache, and can always be filled again from the disk.
+"""
 
 import threading
 from collections.abc import Callable
@@ -14,41 +19,45 @@ from mmreplay._util.arrays import blocks
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._rings import FrameRing, Outgrown, RowRing
-from mmreplay.integrations.torch._routes import Resident, contents_of
-from mmreplay.integrations.torch._streams import Turns
+from mmreplay.integrations.torch._cuda_streams import CudaStreamOrder
+from mmreplay.integrations.torch._rings import FrameRing, FrameRingFull, RowRing
+from mmreplay.integrations.torch._routes import Resident, mirror_layout
 from mmreplay.integrations.torch._transfer import TransferBatch
 
 _T = TypeVar("_T")
 
-_FRAMES_A_STEP = 1.125  # Until a task turns out to have more. An episode begins with a few extra.
-_LEAST_ROWS = 1024  # For a task without a capacity.
+# The room for frames, until a task turns out to need more. An episode's first step has a few extra frames.
+_FRAMES_PER_STEP = 1.125
+_LEAST_ROWS = 1024  # The mirror of a task without a capacity has at least this many rows to spare.
 
 
 class Mirror:
-    """Of one task with its present fields: the steps from `start` to `stop`."""
+    """The steps from `start` to before `stop` of one task, with the fields that the task has at present."""
 
     start: int
     stop: int
     size: int  # The most steps that it has room for.
     _step_bytes: int
-    _revision: int | None  # The task's, if the tables can be trusted.
+    _revision: int | None  # The task's revision that the tables are of. It is None while they are invalid.
 
     def __init__(self, steps: Steps, device: torch.device, resident: Resident) -> None:
         self._device = device
-        self._contents = contents_of(steps, resident)
+        self._layout = mirror_layout(steps, resident)
         self._pools: dict[str, dict[Path, Frames]] = {}
-        for path in self._contents.stacks:
+        for path in self._layout.framed:
             frames: Any = steps.frames(path)
             self._pools.setdefault(frames.pool, {})[path] = frames
-        self._frames_a_step = dict.fromkeys(self._pools, _FRAMES_A_STEP)
+        self._frames_per_step = dict.fromkeys(self._pools, _FRAMES_PER_STEP)
         self._allocate(steps)
 
     def tensors(self) -> list[torch.Tensor]:
         return [ring.table for ring in [*self.rows, *self.frames.values()]]
 
     def cover(self, steps: Steps, lowest: int, highest: int) -> bool:
-        """Have it hold the steps from `lowest` to before `highest`. False if evictions are in the way."""
+        """Load what is needed for the mirror to hold the steps from `lowest` to before `highest`.
+
+        Returns False if that is impossible, because some of them have been evicted.
+        """
         if self._revision == steps.revision and self.start <= lowest and highest <= self.stop:
             return True
         while True:
@@ -59,47 +68,53 @@ class Mirror:
                 or steps.capacity not in (None, self.size)
             ):
                 self._allocate(steps)
-            if self.stop < (first := min(start, lowest)):
+            first = min(start, lowest)
+            if self.stop < first:  # All that it holds is evicted.
                 self.start = self.stop = first
-            # Newer steps than these would take the place of the batch's oldest.
-            if lowest < self.start or (stop := min(stop, lowest + self.size)) < highest:
+            stop = min(stop, lowest + self.size)  # Newer steps would take the rows of the batch's oldest.
+            if lowest < self.start or stop < highest:
                 return False
             try:
                 for block in blocks(self.stop, stop, self._step_bytes):
                     self._load(*block)
             except StaleRead:
                 return False
-            except Outgrown as reason:  # A step has few frames, so this soon ends.
-                self._frames_a_step[reason.pool] = reason.frames_a_step
+            except FrameRingFull as reason:
+                # The next round allocates a larger ring. A step has few frames, so this soon ends.
+                self._frames_per_step[reason.pool] = reason.frames_per_step
             else:
                 return True
 
     def _load(self, first: int, last: int) -> None:
-        revision, self._revision = self._revision, None  # One that is cut short leaves nothing to be trusted.
-        first, self.start = max(first, last - self.size), max(self.start, last - self.size)
-        ids, cargo = np.arange(first, last), TransferBatch(self._device)
-        arrivals = [ring.load(cargo, ids) for ring in self.rows]
-        arrivals += [ring.load(cargo, ids, self.start) for ring in self.frames.values()]
-        sent = cargo.send()
-        for arrive in arrivals:
-            arrive(sent)
-        self.stop, self._revision = last, revision
+        """Copy the steps from `first` to before `last` to the device, over the oldest that are there."""
+        # If the load is interrupted, the mirror stays invalid, and is filled anew at its next use.
+        revision, self._revision = self._revision, None
+        self.start = max(self.start, last - self.size)
+        ids = np.arange(max(first, last - self.size), last)
+        transfer = TransferBatch(self._device)
+        stores = [ring.load(transfer, ids) for ring in self.rows]
+        stores += [ring.load(transfer, ids, self.start) for ring in self.frames.values()]
+        sent = transfer.send()
+        for store in stores:
+            store(sent)
+        self.stop = last
+        self._revision = revision
 
     def _allocate(self, steps: Steps) -> None:
-        """Empty, and in the memory that the old tables had."""
+        """Replace the tables with empty ones. The old ones are freed first, so their memory can be reused."""
         self._revision = None
         self.rows: list[RowRing] = []
         self.frames: dict[str, FrameRing] = {}
         self.start = self.stop = 0
         start, stop = steps.bounds()
         self.size = size = steps.capacity or (stop - start) * 3 // 2 + _LEAST_ROWS
-        rows = [RowRing(steps, packing, size) for packing in self._contents.tables]
-        frames = {p: FrameRing(steps, own, size, self._frames_a_step[p]) for p, own in self._pools.items()}
+        rows = [RowRing(steps, table, size) for table in self._layout.tables]
+        frames = {p: FrameRing(steps, own, size, self._frames_per_step[p]) for p, own in self._pools.items()}
         rings = [*rows, *frames.values()]
         self._step_bytes = sum(ring.row_bytes for ring in rings)
         needed = sum((ring.size + 1) * ring.row_bytes for ring in rings)
         try:
-            # The host hands out memory that it does not have.
+            # On the CPU a huge allocation may succeed, since the system promises more memory than it has.
             if needed > (system.memory_bytes() if self._device.type == "cpu" else 2**62):
                 raise MemoryError
             with torch.inference_mode(False):
@@ -108,48 +123,59 @@ class Mirror:
         except (RuntimeError, MemoryError) as error:
             for ring in rings:
                 vars(ring).pop("table", None)  # The traceback would keep them.
+            cause = f" ({error!s:.200})" if error.args else ""
             raise ArgumentError(
                 f"a mirror of {size:,} steps of task {steps.name!r} needs {needed:,} bytes, and "
                 f"{self._device} has no such room; name fewer fields in resident=, pass resident=False, or "
-                "give the task a smaller capacity with resize" + f" ({error!s:.200})" * bool(error.args)
+                f"give the task a smaller capacity with resize{cause}"
             ) from error
-        self.rows, self.frames, self._revision = rows, frames, steps.revision
+        self.rows, self.frames = rows, frames
+        self._revision = steps.revision
 
 
-class Mirrors:
-    """Those of one `OnDevice` in one process. Safe between threads, which take turns."""
+class MirrorCache:
+    """The mirrors of one `OnDevice` in one process, by task. Threads use them one at a time."""
 
     def __init__(self, device: torch.device, resident: Resident) -> None:
-        self._device, self.resident = device, resident
-        self._each: WeakKeyDictionary[Steps, Mirror] = WeakKeyDictionary()
-        self._lock, self._is_busy = threading.RLock(), False
-        self._turns, self._uses = Turns(device), 0
+        self._device = device
+        self._resident = resident
+        self._mirrors: WeakKeyDictionary[Steps, Mirror] = WeakKeyDictionary()
+        self._lock = threading.RLock()
+        self._is_busy = False
+        self._stream_order = CudaStreamOrder(device)
+        self._uses = 0  # Since the last call of `_drop_retired`.
 
     def use(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
-        """`function(*arguments)`, which may call `of`. None in a signal handler that interrupts one."""
+        """Return `function(*arguments)`, which has the mirrors to itself and may call `mirror_of`.
+
+        In a signal handler that has interrupted such a call, it calls nothing and returns None.
+        """
         with self._lock:
             if self._is_busy:
                 return None
             try:
                 self._is_busy = True
                 self._uses += 1
-                if self._uses > 8 * len(self._each):  # So seldom that it costs a use next to nothing.
+                if self._uses > 8 * len(self._mirrors):  # This is so seldom that it costs next to nothing.
                     self._drop_retired()
-                self._turns.take(self._tensors)
+                self._stream_order.follow_previous(self._tensors)
                 return function(*arguments)
             finally:
                 self._is_busy = False
 
-    def of(self, steps: Steps) -> Mirror:
-        if (mirror := self._each.get(steps)) is None:
+    def mirror_of(self, steps: Steps) -> Mirror:
+        """Return the task's mirror. The first call allocates it."""
+        mirror = self._mirrors.get(steps)
+        if mirror is None:
             self._drop_retired()
-            mirror = self._each[steps] = Mirror(steps, self._device, self.resident)
+            mirror = self._mirrors[steps] = Mirror(steps, self._device, self._resident)
         return mirror
 
     def _drop_retired(self) -> None:
+        """Free the mirrors that no later batch will use, such as one from before a change of fields."""
         self._uses = 0
-        for retired in [steps for steps in self._each if steps.is_retired]:
-            del self._each[retired]
+        for retired in [steps for steps in self._mirrors if steps.is_retired]:
+            del self._mirrors[retired]
 
     def _tensors(self) -> list[torch.Tensor]:
-        return [tensor for mirror in self._each.values() for tensor in mirror.tensors()]
+        return [tensor for mirror in self._mirrors.values() for tensor in mirror.tensors()]

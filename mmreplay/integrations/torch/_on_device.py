@@ -1,4 +1,4 @@
-"""A task or a buffer whose batches arrive on a device."""
+"""`OnDevice`, which wraps a source so that its batches arrive as tensors on a device."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,17 +15,21 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.source import ShardedSource
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError
+from mmreplay.integrations.torch._cuda_streams import DeviceBatches, allows_threads, on_own_stream
 from mmreplay.integrations.torch._executor import DeviceExecutor
 from mmreplay.integrations.torch._routes import Resident
-from mmreplay.integrations.torch._streams import DeviceBatches, on_own_stream, takes_threads
 from mmreplay.integrations.torch._transfer import to_tensors
 
 
 class OnDevice(SourceWrapper):
     """Gives the batches that its source would, bit for bit, as tensors on a device.
 
-    The host chooses the steps, from the source's random state. What is added goes to the disk, as ever. A
-    batch belongs to the caller, and is ready for work on the current stream. Safe between threads.
+    The host chooses the steps, from the source's random state. Steps that you add go to the disk as usual. A
+    batch belongs to the caller, and is ready for work on the current CUDA stream. Threads may share the
+    object.
+
+    By default each batch is streamed: the host gathers it, and sends it in one copy. With `resident`, the
+    device keeps a mirror, which is a copy of the stored steps.
 
     - A mirror takes the task's capacity times a step's size, decoded. Deduplicated fields take about one
       frame a step, and more with short episodes. Without a capacity it takes up to one and a half times the
@@ -42,9 +46,10 @@ class OnDevice(SourceWrapper):
     - A task must have the fields that `resident` names; a buffer's tasks are checked when they are first
       drawn from. A mirror's memory is freed with its `OnDevice`, not by `close`.
     - A sharded source can only be streamed.
-    - `batches` draws ahead only for the CPU and CUDA. Others, such as MPS, are used from the caller's thread.
+    - `batches` draws ahead only for the CPU and CUDA. Other devices, such as MPS, are used only from the
+      caller's thread.
 
-    Its calls depend on the source:
+    Which calls it has depends on the source:
 
     - any: `sample` (without `out=`), `batches`, `update_priorities`, `source`, `device`
     - a task: `read`, `add`, `extend`, `end_episode`, `writer`, `update`, `fields`, `len`
@@ -87,7 +92,7 @@ class OnDevice(SourceWrapper):
         if mirrored and isinstance(source, ShardedSource):
             raise ArgumentError("resident= mirrors a local task or buffer; for a sharded one, leave it out")
         try:
-            # With its index: which device "cuda" means differs between threads.
+            # This finds the device's index, since plain "cuda" may mean another device in each thread.
             device = torch.empty(0, device=torch.device(device)).device
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
             raise ArgumentError(
@@ -101,7 +106,7 @@ class OnDevice(SourceWrapper):
         return self._source, self._device, self._resident
 
     def __setstate__(self, state: tuple[Source, torch.device, Resident]) -> None:
-        """It leaves the device alone, since many copies go to workers that only add steps."""
+        """Take the state without touching the device, since many copies go to workers that only add steps."""
         source, self._device, self._resident = state
         super().__init__(source)
         self._is_sharded = isinstance(source, ShardedSource)
@@ -127,16 +132,15 @@ class OnDevice(SourceWrapper):
 
     def _check_prefetch(self, prefetch: int | None) -> int:
         prefetch = super()._check_prefetch(prefetch)
-        return prefetch if takes_threads(self._device) else 0
+        return prefetch if allows_threads(self._device) else 0
 
     def __repr__(self) -> str:
-        return (
-            f"<mmreplay.OnDevice of {self._source!r} on {self._device}{', resident' * bool(self._resident)}>"
-        )
+        resident = ", resident" if self._resident else ""
+        return f"<mmreplay.OnDevice of {self._source!r} on {self._device}{resident}>"
 
 
-def placed(source: Source, device: torch.device) -> Source:
-    """The source whose batches are on that device; on the CPU they may be arrays."""
+def source_on_device(source: Source, device: torch.device) -> Source:
+    """Return a source whose batches are on that device. For the CPU, they may be NumPy arrays."""
     if isinstance(source, OnDevice):
         is_there = source.device.type == device.type and device.index in (None, source.device.index)
         return source if is_there else OnDevice(source, device)

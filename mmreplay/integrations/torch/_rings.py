@@ -1,4 +1,8 @@
-"""The tables of a mirror: rings of rows on the device, each with a row of zeros after it for padding."""
+"""The tables of a mirror. Each is a ring of rows on the device, followed by a row of zeros for padding.
+
+A ring is filled in two stages, so that all rings of a mirror share one transfer. Its `load` reserves the new
+rows in a `TransferBatch`, and returns a function that copies them into the table once they are sent.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,122 +12,149 @@ import torch
 from mmreplay._sampling.steps import Frames, Steps
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path
-from mmreplay.integrations.torch._cuts import DTYPES, word_for
-from mmreplay.integrations.torch._routes import Packing
-from mmreplay.integrations.torch._transfer import TransferBatch
+from mmreplay.integrations.torch._routes import TableLayout
+from mmreplay.integrations.torch._transfer import TORCH_DTYPES, TransferBatch, widest_word
 
-Arrival = Callable[[Sequence[torch.Tensor]], None]
-"""To be called with the cargo, once that is sent."""
+StoreSent = Callable[[Sequence[torch.Tensor]], None]
+"""Copies new rows into a ring's table. It takes what `TransferBatch.send` has returned."""
 
 
-class _Ring:
+class _DeviceRing:
+    """A ring of `size` rows. It takes no memory on the device until `allocate` is called."""
+
     table: torch.Tensor
 
     def __init__(self, size: int, row_bytes: int) -> None:
-        self.size, self.row_bytes = size, row_bytes
-        self._word = word_for(row_bytes)
+        self.size = size
+        self.row_bytes = row_bytes
+        self._word = widest_word(row_bytes)
 
     def allocate(self, device: torch.device) -> None:
         shape = (self.size + 1, self.row_bytes // self._word.itemsize)
-        self.table = torch.empty(shape, dtype=DTYPES[self._word], device=device)
+        self.table = torch.empty(shape, dtype=TORCH_DTYPES[self._word], device=device)
         self.table[self.size].zero_()
 
-    def _book(self, cargo: TransferBatch, first: int, count: int, fill: Callable[[Array], None]) -> Arrival:
-        form = (count, self.table.shape[1]), self._word
-        number = cargo.book([form], lambda arrays: fill(arrays[0]), False)
+    def _reserve_rows(
+        self, transfer: TransferBatch, first: int, count: int, fill: Callable[[Array], None]
+    ) -> StoreSent:
+        """Have `count` rows sent, which `fill` writes. They go into the ring from row `first % size` on."""
+        spec = (count, self.table.shape[1]), self._word
+        number = transfer.reserve([spec], lambda arrays: fill(arrays[0]), for_user=False)
 
-        def arrive(sent: Sequence[torch.Tensor]) -> None:
-            place = first % self.size
-            part = min(count, self.size - place)
-            self.table[place : place + part] = sent[number][:part]
-            if part < count:
-                self.table[: count - part] = sent[number][part:]
+        def store(sent: Sequence[torch.Tensor]) -> None:
+            row = first % self.size
+            before_end = min(count, self.size - row)
+            self.table[row : row + before_end] = sent[number][:before_end]
+            if before_end < count:
+                self.table[: count - before_end] = sent[number][before_end:]
 
-        return arrive
+        return store
 
 
-class RowRing(_Ring):
-    """Step `id` lies in row `id % size`."""
+class RowRing(_DeviceRing):
+    """Holds some fields of a task side by side. The step `id` lies in row `id % size`."""
 
-    def __init__(self, steps: Steps, packing: Packing, size: int) -> None:
-        super().__init__(size, packing.row_bytes)
-        self._places = [(offset, steps.fields[path]) for path, offset in packing.offsets.items()]
-        self._gatherer = steps.gatherer(tuple(packing.offsets))
+    def __init__(self, steps: Steps, layout: TableLayout, size: int) -> None:
+        super().__init__(size, layout.row_bytes)
+        self._columns = [(offset, steps.fields[path]) for path, offset in layout.offsets.items()]
+        self._gatherer = steps.gatherer(tuple(layout.offsets))
 
-    def load(self, cargo: TransferBatch, ids: Ids) -> Arrival:
+    def load(self, transfer: TransferBatch, ids: Ids) -> StoreSent:
+        """Have the steps with those consecutive ids sent."""
+
         def fill(rows: Array) -> None:
-            arrays = [np.empty((len(ids), *field.shape), field.dtype) for _, field in self._places]
+            arrays = [np.empty((len(ids), *field.shape), field.dtype) for _, field in self._columns]
             self._gatherer.gather(ids, arrays)
-            for (offset, field), array in zip(self._places, arrays, strict=True):
-                whole = np.dtype((np.void, field.row_bytes))
-                np.ndarray(len(ids), whole, rows, offset, (self.row_bytes,))[:] = np.frombuffer(array, whole)
+            for (offset, field), array in zip(self._columns, arrays, strict=True):
+                one_value = np.dtype((np.void, field.row_bytes))
+                column: Array = np.ndarray(len(ids), one_value, rows, offset, strides=(self.row_bytes,))
+                column[:] = np.frombuffer(array, one_value)
 
-        return self._book(cargo, int(ids[0]), len(ids), fill)
-
-
-class Outgrown(Exception):
-    """The steps have more frames than their ring was made for."""
-
-    def __init__(self, pool: str, frames_a_step: float) -> None:
-        self.pool, self.frames_a_step = pool, frames_a_step
+        return self._reserve_rows(transfer, int(ids[0]), len(ids), fill)
 
 
-class FrameRing(_Ring):
-    """The frames of the fields that share them, each once. They get serial numbers as they are loaded."""
+class FrameRingFull(Exception):
+    """The steps have more frames than their ring was made for. It says how many to allow for each step."""
+
+    def __init__(self, pool: str, frames_per_step: float) -> None:
+        self.pool = pool
+        self.frames_per_step = frames_per_step
+
+
+class FrameRing(_DeviceRing):
+    """Holds each frame once, for all the deduplicated fields that share one pool of frames.
+
+    The numbers that a task gives its frames have gaps. So the ring numbers the frames anew as it loads them,
+    and the frame with the serial number `s` lies in row `s % size`. The host remembers which serial numbers
+    each of the mirror's `step_count` steps needs.
+    """
 
     def __init__(
-        self, steps: Steps, fields: dict[Path, Frames], step_count: int, frames_a_step: float
+        self, steps: Steps, fields: dict[Path, Frames], step_count: int, frames_per_step: float
     ) -> None:
-        self._fields, self._step_count = fields, step_count
-        self._frames = next(iter(fields.values()))
-        field = steps.fields[next(iter(fields))]
+        self._fields = fields
+        self._step_count = step_count
+        first_path, self._frames = next(iter(fields.items()))
+        field = steps.fields[first_path]
         self._stack = field.stack
-        super().__init__(
-            int(step_count * frames_a_step) + 2 * self._frames.lanes, field.row_bytes // field.stack
-        )
-        self._loaded = self._needed_from = 0  # No step in the mirror needs a lower serial number.
-        self._recent: Ids = np.empty(
-            (2, 0), np.int64
-        )  # Frames within reach: their numbers in order, and serials.
+        size = int(step_count * frames_per_step) + 2 * self._frames.lanes
+        super().__init__(size, field.row_bytes // field.stack)
+        self._next_serial = 0
+        self._needed_from = 0  # No step in the mirror needs a lower serial number.
+        # The loaded frames that later steps may use too: their sorted numbers, above their serial numbers.
+        self._recent: Ids = np.empty((2, 0), np.int64)
 
     def allocate(self, device: torch.device) -> None:
         super().allocate(device)
-        # By the step's row in the mirror.
+        # The serial numbers, by a step's row in the mirror, the field, and the position in the stack.
         self._serials = np.zeros((self._step_count + 1, len(self._fields), self._stack), np.int64)
 
-    def rows_for(self, path: Path, places: Ids) -> Ids:
-        """Those that hold the frames of the steps in these rows of the mirror."""
-        rows: Ids = self._serials[places, [*self._fields].index(path)] % self.size
-        rows[places == self._step_count] = self.size
+    def rows_for(self, path: Path, step_rows: Ids) -> Ids:
+        """Return the rows that hold a field's frames, for the steps that are in those rows of the mirror."""
+        rows: Ids = self._serials[step_rows, [*self._fields].index(path)] % self.size
+        rows[step_rows == self._step_count] = self.size  # Padding gets the row of zeros.
         return rows.ravel()
 
-    def load(self, cargo: TransferBatch, ids: Ids, start: int) -> Arrival:
-        """The mirror will hold the steps from `start` to the last of these."""
+    def load(self, transfer: TransferBatch, ids: Ids, start: int) -> StoreSent:
+        """Have the frames sent that the steps with those consecutive ids need, and that the ring lacks.
+
+        Afterwards the mirror will hold the steps from `start` to the last of the ids.
+        """
         references = np.stack([frames.references(ids) for frames in self._fields.values()], axis=1)
         numbers, inverse = np.unique(references.ravel(), return_inverse=True)
         in_reach = self._recent[0] >= (ids[0] - self._frames.reach) * self._frames.lanes
-        recent = self._recent[:, in_reach & (self._recent[1] >= self._loaded - self.size)]
+        in_ring = self._recent[1] >= self._next_serial - self.size
+        recent = self._recent[:, in_reach & in_ring]
+        # A search may end past the last of the recent frames, so a value is appended for it to find.
         found = recent[0].searchsorted(numbers)
         is_new = np.append(recent[0], -1)[found] != numbers
-        serials = np.where(is_new, self._loaded + is_new.cumsum() - 1, np.append(recent[1], 0)[found])
-        first, new = self._loaded, numbers[is_new]
-        self._loaded += len(new)
+        new_numbers = numbers[is_new]
+        first_serial = self._next_serial
+        serials = np.where(is_new, first_serial + is_new.cumsum() - 1, np.append(recent[1], 0)[found])
+        self._next_serial += len(new_numbers)
         self._require_room(int(serials.min()), start, int(ids[0]), int(ids[-1]) + 1)
-        self._recent = np.insert(recent, found[is_new], [new, serials[is_new]], axis=1)
+        self._recent = np.insert(recent, found[is_new], [new_numbers, serials[is_new]], axis=1)
         self._serials[ids % self._step_count] = serials[inverse].reshape(references.shape)
-        return self._book(cargo, first, len(new), lambda rows: self._frames.gather(new, rows))
-
-    def _require_room(self, lowest: int, start: int, first: int, stop: int) -> None:
-        self._needed_from = min(self._needed_from, lowest)
-        if self._loaded - self._needed_from <= self.size:
-            return
-        place = start % self._step_count
-        end = place + max(first - start, 0)
-        kept = (
-            self._serials[place : min(end, self._step_count)],
-            self._serials[: max(end - self._step_count, 0)],
+        return self._reserve_rows(
+            transfer, first_serial, len(new_numbers), lambda rows: self._frames.gather(new_numbers, rows)
         )
-        self._needed_from = min(int(serials.min(initial=lowest)) for serials in kept)
+
+    def _require_room(self, lowest_serial: int, start: int, first: int, stop: int) -> None:
+        """Raise `FrameRingFull` if the new frames would overwrite some that are still needed, or nearly so.
+
+        The mirror keeps its steps from `start` to before `first`, and is loading those from there to before
+        `stop`. Those need no frame below `lowest_serial`.
+        """
+        self._needed_from = min(self._needed_from, lowest_serial)
+        if self._next_serial - self._needed_from <= self.size:
+            return
+        # The bound may be out of date, so look at the steps that are kept. They may wrap round the ring.
+        row = start % self._step_count
+        end = row + max(first - start, 0)
+        before_wrap = self._serials[row : min(end, self._step_count)]
+        after_wrap = self._serials[: max(end - self._step_count, 0)]
+        self._needed_from = min(int(kept.min(initial=lowest_serial)) for kept in (before_wrap, after_wrap))
+        used = self._next_serial - self._needed_from
         # Some room must be left, or every load would look at all steps again.
-        if (used := self._loaded - self._needed_from) > self.size - self.size // 16:
-            raise Outgrown(self._frames.pool, 1.25 * used / (stop - start))
+        if used > self.size - self.size // 16:
+            raise FrameRingFull(self._frames.pool, 1.25 * used / (stop - start))

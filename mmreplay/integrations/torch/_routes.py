@@ -1,10 +1,17 @@
-"""By which way each field reaches the device: whole, as frames that are stacked there, or from a mirror."""
+"""Decides by which route each field of a batch reaches the device.
+
+- Whole: The host gathers the values, and sends them. Mutable fields always go this way.
+- Variable length: The host gathers and pads ragged values, and sends them. Text stays on the host.
+- `TableLookup`: The device takes rows from a table of the task's mirror. Only their indices are sent.
+- `FrameLookup`: The device stacks a deduplicated field from its frames. The frames are in the mirror, or else
+  each distinct one is sent once.
+"""
 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,139 +20,155 @@ from mmreplay._sampling.plan import FieldRows
 from mmreplay._sampling.steps import Frames, Steps
 from mmreplay._schema.fields import Field
 from mmreplay._util.trees import Path
-from mmreplay.integrations.torch._cuts import DTYPES, Cutter, Piece, Shape, strides_of
+from mmreplay.integrations.torch._transfer import (
+    TORCH_DTYPES,
+    ArrayInBlock,
+    BlockSplitter,
+    Shape,
+    contiguous_strides,
+)
 
-# From this size on, a field has a table to itself, and a frame is worth finding again in a batch.
+# A field whose values have at least this size gets a table to itself. If it is deduplicated, it is
+# sent and mirrored as frames.
 WIDE_BYTES = 1024
 _ROW_ALIGNMENT = 16
 
 Resident = bool | tuple[Path, ...]
-"""All fields, none, or those under some names."""
+"""Which fields are mirrored: all, none, or those under some paths."""
 
 
-class Packing(NamedTuple):
-    """Fields side by side in the rows of one table."""
+class TableLayout(NamedTuple):
+    """How some fields lie side by side in the rows of one table of a mirror."""
 
-    offsets: dict[Path, int]
+    offsets: dict[Path, int]  # In bytes, from the start of a row.
     row_bytes: int
 
 
-class Contents(NamedTuple):
-    """Those of a task's mirror."""
+class MirrorLayout(NamedTuple):
+    """What a task's mirror holds: tables with a row for each step, and fields that it keeps as frames."""
 
-    tables: list[Packing]
-    stacks: list[Path]
+    tables: list[TableLayout]
+    framed: list[Path]
 
 
-def contents_of(steps: Steps, resident: Resident) -> Contents:
-    """A mutable field is in no mirror: nothing tells which of its rows another process has changed.
+def mirror_layout(steps: Steps, resident: Resident) -> MirrorLayout:
+    """Lay out the mirror for those fields of a task.
 
-    Nor is text, or a ragged one.
+    Mutable fields are left out, since nothing tells which of their rows another process has changed. Text and
+    ragged fields are left out too. All narrow fields share one table, so that one lookup serves them all.
     """
     if isinstance(resident, bool):
         named = set(steps.fields if resident else ())
     else:
         named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
-    fields = {
-        p: f for p, f in steps.fields.items() if p in named and not f.mutable and f.form.has_fixed_shape
-    }
-    stacks = [path for path in fields if _frames(steps, path)]
-    wide = [path for path in fields if path not in stacks and fields[path].row_bytes >= WIDE_BYTES]
-    tables = [Packing({path: 0}, fields[path].row_bytes) for path in wide]
+    layout = MirrorLayout([], [])
+    narrow = []
+    for path, own in steps.fields.items():
+        if path not in named or own.mutable or not own.form.has_fixed_shape:
+            continue
+        if own.row_bytes < WIDE_BYTES:
+            narrow.append(path)
+        elif steps.frames(path):
+            layout.framed.append(path)
+        else:
+            layout.tables.append(TableLayout({path: 0}, own.row_bytes))
     offsets, size = {}, 0
-    for path in sorted(
-        fields.keys() - {*stacks, *wide}, key=lambda path: (-fields[path].dtype.itemsize, path)
-    ):
-        offsets[path], size = size, size + fields[path].row_bytes
+    # The widest dtypes come first, so that each field is aligned.
+    for path in sorted(narrow, key=lambda path: (-steps.fields[path].dtype.itemsize, path)):
+        offsets[path] = size
+        size += steps.fields[path].row_bytes
     if offsets:
-        tables.append(Packing(offsets, -(-size // _ROW_ALIGNMENT) * _ROW_ALIGNMENT))
-    return Contents(tables, stacks)
-
-
-def _frames(steps: Steps, path: Path) -> Frames | None:
-    return steps.frames(path) if steps.fields[path].row_bytes >= WIDE_BYTES else None
+        layout.tables.append(TableLayout(offsets, size + -size % _ROW_ALIGNMENT))
+    return layout
 
 
 @dataclass
-class Unpacking:
-    """Some fields out of rows of a mirror's table."""
+class TableLookup:
+    """Gets some fields from the rows of one table of a mirror."""
 
-    table: int
+    table: int  # Its index in `MirrorLayout.tables`.
     row_bytes: int
     paths: list[Path]
-    places: list[tuple[int, Shape, np.dtype[Any]]]
-    _last: tuple[Shape, Cutter] | None = field(default=None, compare=False)
+    columns: list[tuple[int, Shape, np.dtype[Any]]]  # (offset in bytes, shape, dtype), for each path.
+    _last: tuple[Shape, BlockSplitter] | None = field(default=None, compare=False)
 
-    def cut(self, rows: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
-        if (last := self._last) is None or last[0] != leading:
-            pieces = (
-                Piece(
-                    dtype,
-                    leading + shape,
-                    strides_of(leading, self.row_bytes // dtype.itemsize) + strides_of(shape),
-                    offset // dtype.itemsize,
-                )
-                for offset, shape, dtype in self.places
-            )
-            self._last = last = leading, Cutter(pieces)
-        return last[1].cut(rows)
+    def unpack(self, rows: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
+        """Split rows that were taken from the table into a tensor for each path, with those leading axes."""
+        last = self._last  # Most batches have the shape of the previous one, and can use its splitter.
+        if last is None or last[0] != leading:
+            arrays = []
+            for offset, shape, dtype in self.columns:
+                row_strides = contiguous_strides(leading, self.row_bytes // dtype.itemsize)
+                strides = row_strides + contiguous_strides(shape)
+                arrays.append(ArrayInBlock(dtype, leading + shape, strides, offset // dtype.itemsize))
+            self._last = last = leading, BlockSplitter(arrays)
+        return last[1].split(rows)
 
 
 @dataclass
-class Stacking:
-    """One field out of its frames, which lie one after the other."""
+class FrameLookup:
+    """Gets one deduplicated field by stacking its frames."""
 
-    paths: list[Path]
-    origin: Literal["mirror", "cargo"]
+    paths: list[Path]  # It has one path, in a list like that of a `TableLookup`.
+    in_mirror: bool  # If the frames are not in the mirror, they are sent with the batch.
     shape: Shape
     dtype: np.dtype[Any]
     stack: int
-    runs: int  # Of elements, in which a frame lies in its stack.
+    runs: int  # In a stack, a frame lies in this many runs of elements, interleaved with the other frames.
     frames: Frames = field(compare=False)
 
-    @property
-    def frame_bytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize // self.stack
-
-    def cut(self, frames: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
-        values = frames.view(DTYPES[self.dtype])
+    def unpack(self, frames: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
+        """Turn rows that hold one frame each into the field's tensor, with those leading axes."""
+        values = frames.view(TORCH_DTYPES[self.dtype])
         if self.runs > 1:
             run = values.shape[1] // self.runs
             values = values.view(prod(leading), self.stack, self.runs, run).transpose(1, 2).contiguous()
         return [values.view(leading + self.shape)]
 
 
-class Route:
-    """For some rows of one task. With `resident` None, every field is sent whole."""
+class FieldRoutes:
+    """Sorts some fields of one task by their routes: into `lookups`, `whole` and `variable_length`.
+
+    With `resident=None` there are no lookups at all, so even deduplicated fields are sent whole.
+    """
 
     def __init__(self, steps: Steps, fields: dict[Path, Field], resident: Resident | None) -> None:
-        self.lookups: list[Unpacking | Stacking] = []
-        contents = contents_of(steps, resident or False)
-        for number, packing in enumerate(contents.tables):
-            if paths := [path for path in fields if path in packing.offsets]:
-                places = [(packing.offsets[p], fields[p].shape, fields[p].dtype) for p in paths]
-                self.lookups.append(Unpacking(number, packing.row_bytes, paths, places))
-        for path, own in fields.items() if resident is not None else ():
-            if frames := _frames(steps, path):
-                origin: Any = "mirror" if path in contents.stacks else "cargo"
-                runs = prod(own.shape[: own.stack_axis])
-                self.lookups.append(Stacking([path], origin, own.shape, own.dtype, own.stack, runs, frames))
+        self.lookups = (
+            [] if resident is None else _plan_lookups(steps, fields, mirror_layout(steps, resident))
+        )
+        self.needs_mirror = any(isinstance(each, TableLookup) or each.in_mirror for each in self.lookups)
         looked_up = {path for lookup in self.lookups for path in lookup.paths}
-        self.whole = FieldRows(
-            steps, tuple(p for p, own in fields.items() if p not in looked_up and own.form.has_fixed_shape)
-        )
-        self.varied = FieldRows(
-            steps, tuple(path for path, own in fields.items() if not own.form.has_fixed_shape)
-        )
-        self.needs_mirror = any(
-            isinstance(each, Unpacking) or each.origin == "mirror" for each in self.lookups
+        sent = {path: own.form.has_fixed_shape for path, own in fields.items() if path not in looked_up}
+        self.whole = FieldRows(steps, tuple(path for path, is_fixed in sent.items() if is_fixed))
+        self.variable_length = FieldRows(
+            steps, tuple(path for path, is_fixed in sent.items() if not is_fixed)
         )
 
 
-def route_of(rows: FieldRows, resident: Resident | None) -> Route:
-    if (route := rows.derived.get((Route, resident))) is None:
-        route = rows.derived[Route, resident] = Route(rows.steps, rows.fields, resident)
-    if rows.gatherer_for is not None:  # Mutable fields are always sent whole.
-        route = copy.copy(route)
-        route.whole = route.whole.through(rows.gatherer_for)
-    return route
+def _plan_lookups(
+    steps: Steps, fields: dict[Path, Field], layout: MirrorLayout
+) -> list[TableLookup | FrameLookup]:
+    lookups: list[TableLookup | FrameLookup] = []
+    for number, table in enumerate(layout.tables):
+        if paths := [path for path in fields if path in table.offsets]:
+            columns = [(table.offsets[path], fields[path].shape, fields[path].dtype) for path in paths]
+            lookups.append(TableLookup(number, table.row_bytes, paths, columns))
+    for path, own in fields.items():
+        frames = steps.frames(path) if own.row_bytes >= WIDE_BYTES else None
+        if frames:
+            runs = prod(own.shape[: own.stack_axis])
+            lookups.append(
+                FrameLookup([path], path in layout.framed, own.shape, own.dtype, own.stack, runs, frames)
+            )
+    return lookups
+
+
+def routes_for(rows: FieldRows, resident: Resident | None) -> FieldRoutes:
+    """Return the routes of those fields. They are worked out once, and then cached on `rows`."""
+    routes: FieldRoutes | None = rows.derived.get((FieldRoutes, resident))
+    if routes is None:
+        routes = rows.derived[FieldRoutes, resident] = FieldRoutes(rows.steps, rows.fields, resident)
+    if rows.gatherer_for is not None:  # This batch's mutable values were read when it was planned.
+        routes = copy.copy(routes)
+        routes.whole = routes.whole.through(rows.gatherer_for)
+    return routes

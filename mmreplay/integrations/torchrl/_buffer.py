@@ -17,8 +17,8 @@ from mmreplay._sampling.picks.prioritized import Prioritized
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
-from mmreplay.integrations.torch._on_device import OnDevice, placed
-from mmreplay.integrations.torch._transfer import device_of, to_tensors
+from mmreplay.integrations.torch._on_device import OnDevice, source_on_device
+from mmreplay.integrations.torch._transfer import as_device, to_tensors
 from mmreplay.integrations.torchrl._keys import repeat_for_steps
 from mmreplay.integrations.torchrl._sampler import TaskSampler
 from mmreplay.integrations.torchrl._sampler_config import SamplerConfig
@@ -76,7 +76,7 @@ def replay_buffer(
         ArgumentError: Another option is set, or the sampler asks for what a task cannot do.
     """
     source = task
-    target = device_of(device, source.device if isinstance(source, OnDevice) else "cpu")
+    target = as_device(device, source.device if isinstance(source, OnDevice) else "cpu")
     task = source.source if isinstance(source, OnDevice) else source
     if not isinstance(task, (Selectable, Mix)):
         raise ArgumentTypeError(
@@ -90,7 +90,9 @@ def replay_buffer(
     SampleRequest(random_of(task), view, pick)  # This checks the view and the pick.
     if isinstance(pick, Prioritized) and isinstance(task, BaseTask) and task.alpha is None:
         task.prioritize()
-    replay = TaskReplayBuffer(placed(source, target), target, view, pick, batch_size=batch_size, **options)
+    replay = TaskReplayBuffer(
+        source_on_device(source, target), target, view, pick, batch_size=batch_size, **options
+    )
     if sampler is not None:
         replay.set_sampler(sampler() if callable(sampler) else sampler)
     return replay
@@ -120,19 +122,12 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         self.task = task = source.source if isinstance(source, OnDevice) else source
         super().__init__(
             storage=TaskStorage(task, device),
-            sampler=TaskSampler(task, view, pick),
+            sampler=TaskSampler(task, view, pick, SamplerConfig()),
             writer=TaskWriter(task),
             collate_fn=_unchanged,
             delayed_init=False,
             **options,
         )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name in state.keys() & {"view", "pick"}:  # A pickle of release 1 has these on the buffer.
-            setattr(self._sampler, name, state[name])
-        if hasattr(self._sampler, "habits"):  # A pickle of release 2 has the config under this name.
-            self._sampler.config = self._sampler.__dict__.pop("habits")
 
     @property
     def view(self) -> View | None:
@@ -161,11 +156,10 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         """
         if isinstance(sampler, TaskSampler):
             config = sampler.config
-            ours = TaskSampler(self.task, sampler.view, sampler.pick)
+            ours = TaskSampler(self.task, sampler.view, sampler.pick, config)
         else:
             config = SamplerConfig(sampler)
-            ours = TaskSampler(self.task, pick=config.pick)
-        ours.config = config
+            ours = TaskSampler(self.task, view=None, pick=config.pick, config=config)
         if config.passes and isinstance(self.task, Mix):
             raise ArgumentError("a Mix has no passes of its own; use pick=mr.Shuffled()")
         if config.alpha is not None and getattr(self.task, "alpha", None) != config.alpha:

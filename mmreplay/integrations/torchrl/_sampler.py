@@ -39,14 +39,13 @@ class TaskSampler(Sampler):
     The buffer calls `draw`, which reads the steps too. Only a `ReplayBufferEnsemble` calls `sample`.
     """
 
-    config = SamplerConfig()  # All samplers may share the default, since it has no state.
-    _has_plain_rewards = False  # Whether `require_plain_rewards` has accepted the task's fields.
-    _given: Any = None  # The user's `PrioritizedSampler`, if this one stands for it.
-
-    def __init__(self, task: Any, view: View | None = None, pick: Pick | None = None) -> None:
+    def __init__(self, task: Any, view: View | None, pick: Pick | None, config: SamplerConfig) -> None:
         self._task = task
         self.view = view
         self.pick = pick
+        self.config = config
+        self._has_plain_rewards = False  # Whether `require_plain_rewards` has accepted the task's fields.
+        self._given: Any = None  # The user's `PrioritizedSampler`, if this one stands for it.
 
     def follow(self, given: PrioritizedSampler) -> None:
         """Stay in step with the user's sampler, on which they may still anneal beta and set priorities."""

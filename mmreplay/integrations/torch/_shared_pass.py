@@ -1,10 +1,10 @@
-"""One pass of a `Shuffled`, shared by the workers of a `DataLoader`.
+"""Lets the workers of a `DataLoader` share one pass of a `Shuffled`.
 
-Workers that each walked the pass would disagree as soon as a step is added, evicted or discarded. So the pass
-lies in a ledger, a file that all of them have open. Whichever worker gets to a batch first picks the steps of
-all batches up to that one, in order, and reserves them there. Each batch is then read by its own worker, with
-the ledger unlocked. No worker waits for another to reach a batch, and while the steps stay the same, a batch
-does not depend on which worker picked it.
+If each worker walked the pass by itself, they would disagree as soon as a step is added, evicted or
+discarded. So the pass is kept in a temporary file that all of them have open. Whichever worker gets to a
+batch first picks the steps of all batches up to that one, in order, and reserves them in the file. Each batch
+is then read by its own worker, with the file unlocked. No worker waits for another to reach a batch. While
+the steps stay the same, a batch does not depend on which worker picked it.
 """
 
 import os
@@ -29,23 +29,28 @@ from mmreplay.errors import ArgumentError
 
 _MOST_EPOCHS = 16  # Nothing tells when a loader is done with an epoch, so the least recently used one goes.
 
-Reserved = dict[PassName, Ids]
-"""A batch's picks from each pass: a row of task ids above a row of slots."""
+_ReservedSteps = dict[PassName, Ids]
+"""The steps that were picked for a batch from each pass, as a row of task ids above a row of slots."""
+
+_NO_PICKS: Ids = np.empty((2, 0), np.int64)
 
 
 @dataclass
-class _Epoch:
+class _LoaderEpoch:
     """What the workers of one iteration over a loader share."""
 
     name: tuple[int, ...]
     pick: Shuffled
-    workers: set[int] = field(default_factory=set)
-    picked: int = 0  # So many batches have their steps.
-    reserved: dict[int, Reserved] = field(default_factory=dict)  # By batch, until its worker takes it.
+    workers: set[int] = field(default_factory=set)  # The ids of those that have joined it.
+    picked: int = 0  # The number of batches whose steps have been picked.
+    reserved: dict[int, _ReservedSteps] = field(default_factory=dict)  # By batch, until it is read.
 
 
-class Ledger:
-    """The epochs of one dataset. Its workers inherit the file, and any other copy has a file of its own."""
+class SharedEpochs:
+    """The epochs that the workers of one dataset are in, pickled in a file that they lock.
+
+    The workers inherit the file, whether they are forked or spawned. Any other copy has a file of its own.
+    """
 
     def __init__(self, inherited: Any = None) -> None:
         if inherited is None:
@@ -56,11 +61,15 @@ class Ledger:
         weakref.finalize(self, os.close, self._fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ledger, (() if get_spawning_popen() is None else (DupFd(self._fd),))
+        is_for_worker = get_spawning_popen() is not None
+        return SharedEpochs, ((DupFd(self._fd),) if is_for_worker else ())
 
     @contextmanager
     def _locked(self) -> Iterator[dict[int, bytes]]:
-        """Give the pickled epochs by serial number, the most recently used last, and store the changes."""
+        """Lock the file, yield its pickled epochs by serial number, and then store the changes to them.
+
+        The most recently used epoch comes last.
+        """
         system.lock_for_process(self._fd)  # The system lets go of it if the worker dies.
         try:
             stored = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
@@ -73,13 +82,16 @@ class Ledger:
             system.unlock_for_process(self._fd)
 
     def join(self, name: tuple[int, ...], worker: int, pick: Shuffled) -> int:
-        """Return the serial number of that name's newest epoch, or of a new one if the worker is in it."""
+        """Enter a worker in the newest epoch of that name, and return the epoch's serial number.
+
+        If there is no such epoch, or if the worker has joined it before, a new one begins with that `pick`.
+        """
         with self._locked() as epochs:
             known = {serial: pickle.loads(epochs[serial]) for serial in sorted(epochs)}
             serial = max((serial for serial, epoch in known.items() if epoch.name == name), default=None)
             if serial is None or worker in known[serial].workers:
                 serial = max(known, default=0) + 1
-                known[serial] = _Epoch(name, pick)
+                known[serial] = _LoaderEpoch(name, pick)
             known[serial].workers.add(worker)
             epochs[serial] = pickle.dumps(known[serial])
             if len(epochs) > _MOST_EPOCHS:
@@ -87,8 +99,8 @@ class Ledger:
         return serial
 
     @contextmanager
-    def epoch(self, serial: int) -> Iterator[_Epoch]:
-        """Give that epoch to this process alone. Its changes are stored unless the block raises."""
+    def epoch(self, serial: int) -> Iterator[_LoaderEpoch]:
+        """Lend that epoch to this process alone. Its changes are stored unless the block raises."""
         with self._locked() as epochs:
             if serial not in epochs:
                 raise ArgumentError(
@@ -99,30 +111,30 @@ class Ledger:
             yield epoch
             epochs[serial] = pickle.dumps(epoch)
 
+    def pick_for_batch(
+        self, serial: int, number: int, done: int, rehearse: Callable[[int, Shuffled], object]
+    ) -> Shuffled:
+        """Return a pick that draws the steps of an epoch's batch of that `number`.
 
-def pick_for_batch(
-    ledger: Ledger, serial: int, number: int, done: int, rehearse: Callable[[int, Shuffled], object]
-) -> Shuffled:
-    """Return the pick for an epoch's batch of that `number`. No worker reads those before `done`.
-
-    `rehearse(number, pick)` draws that batch without its fields.
-    """
-    with ledger.epoch(serial) as epoch:
-        while epoch.picked <= number:
-            reserving = _Reserving(epoch.pick)
-            rehearse(epoch.picked, reserving)
-            if epoch.picked >= done:
-                epoch.reserved[epoch.picked] = reserving.reserved
-            epoch.picked += 1
-        return _Redeeming(ledger, serial, epoch.reserved.pop(number))
+        `rehearse(number, pick)` must draw a batch without reading its fields. The first `done` batches are
+        rehearsed too, but no worker reads them, so their steps are not reserved.
+        """
+        with self.epoch(serial) as epoch:
+            while epoch.picked <= number:
+                reserving = _ReservingPick(epoch.pick)
+                rehearse(epoch.picked, reserving)
+                if epoch.picked >= done:
+                    epoch.reserved[epoch.picked] = reserving.reserved
+                epoch.picked += 1
+            return _ReservedStepsPick(self, serial, epoch.reserved.pop(number))
 
 
-class _Reserving(Shuffled):
-    """Draws one batch with a pick, and notes what that has picked."""
+class _ReservingPick(Shuffled):
+    """Draws one batch with another pick, and keeps the steps that it has picked in `reserved`."""
 
     def __init__(self, pick: Shuffled) -> None:
         self._pick = pick
-        self.reserved: Reserved = {}
+        self.reserved: _ReservedSteps = {}
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -136,12 +148,14 @@ class _Reserving(Shuffled):
         return drawn
 
 
-class _Redeeming(Shuffled):
+class _ReservedStepsPick(Shuffled):
     """Draws a batch's reserved steps. The next steps of the shared pass replace those that are gone."""
 
-    def __init__(self, ledger: Ledger, serial: int, reserved: Reserved) -> None:
-        self._ledger, self._serial, self._reserved = ledger, serial, reserved
-        self._used: dict[PassName, int] = {}
+    def __init__(self, epochs: SharedEpochs, serial: int, reserved: _ReservedSteps) -> None:
+        self._epochs = epochs
+        self._serial = serial
+        self._reserved = reserved
+        self._used: dict[PassName, int] = {}  # How many of the reserved steps this batch has gone through.
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -152,37 +166,35 @@ class _Redeeming(Shuffled):
         name = pass_name(sources)
         picks = self._reserved.get(name, _NO_PICKS)
         first = self._used.get(name, 0)
-        drawn, places = _still_valid(sources, picks[:, first:])
-        if len(places) > count:
-            self._used[name] = first + int(places[count])
+        drawn, indices = _still_valid(sources, picks[:, first:])
+        if len(indices) > count:
+            self._used[name] = first + int(indices[count])
             return drawn.select(slice(count))
-        if len(places) < count:
-            with self._ledger.epoch(self._serial) as epoch, epoch.pick.turn():
-                more = epoch.pick.draw(sources, random, count - len(places))
-            _reserve(self._reserved, sources, more)  # The batch may be begun anew.
+        if len(indices) < count:
+            with self._epochs.epoch(self._serial) as epoch, epoch.pick.turn():
+                more = epoch.pick.draw(sources, random, count - len(indices))
+            _reserve(self._reserved, sources, more)  # They are needed again if the batch is begun anew.
             drawn = joined([drawn, more])
         self._used[name] = self._reserved.get(name, _NO_PICKS).shape[1]
         return drawn
-
-
-_NO_PICKS: Ids = np.empty((2, 0), np.int64)
 
 
 def _task_ids(sources: Sequence[Slots]) -> Ids:
     return np.array([source.steps.id for source in sources])
 
 
-def _reserve(reserved: Reserved, sources: Sequence[Slots], drawn: Draws) -> None:
+def _reserve(reserved: _ReservedSteps, sources: Sequence[Slots], drawn: Draws) -> None:
+    """Append the steps that were drawn to those that are reserved for their pass."""
     numbers = np.zeros_like(drawn.slots) if drawn.sources is None else drawn.sources
     name, picks = pass_name(sources), np.stack([_task_ids(sources)[numbers], drawn.slots])
     reserved[name] = np.concatenate([reserved.get(name, _NO_PICKS), picks], axis=1)
 
 
 def _still_valid(sources: Sequence[Slots], picks: Ids) -> tuple[Draws, Ids]:
-    """Return those of the picks that can still be drawn, and their places among the picks."""
+    """Return those of the picks that can still be drawn, and their indices among the picks."""
     by_id = {task_id: number for number, task_id in enumerate(_task_ids(sources).tolist())}
     numbers = np.array([by_id.get(task_id, -1) for task_id in picks[0].tolist()], np.int64)
-    places = np.flatnonzero(numbers >= 0)
-    drawn = Draws(picks[1], numbers if len(sources) > 1 else None).select(places)
+    indices = np.flatnonzero(numbers >= 0)
+    drawn = Draws(picks[1], numbers if len(sources) > 1 else None).select(indices)
     valid = which_valid(sources, drawn)
-    return (drawn, places) if valid is None else (drawn.select(valid), places[valid])
+    return (drawn, indices) if valid is None else (drawn.select(valid), indices[valid])
