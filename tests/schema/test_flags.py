@@ -145,7 +145,7 @@ def test_a_flag_cannot_be_updated(buffer):
 
 def test_steps_whose_flags_ended_nothing_are_refused_and_repaired(buffer, path, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(appender, "paired", lambda paths, ends: [])  # As release 1 appended them.
+        patch.setattr(appender, "pair_flags", lambda paths, ends: [])  # As release 1 appended them.
         task = two_agents(buffer.task("a"))
     with pytest.raises(AmbiguityError, match=r"every agent is done in step 3.*mmreplay repair.*--task a"):
         task.sample(4, view=mr.NStep(2, 1))

@@ -1,14 +1,18 @@
-"""What a process holds open: the directory, its locks, and each task's cursor and columns.
+"""What a process holds open: a buffer's directory, its locks, and each task's log. Start with `log.py`.
 
-Each writing handle holds a lock on one random byte of `_runtime/lock`: its token. The append lock is a word
-in the live cursor that holds its owner's token, so taking it needs no system call. A waiter spins, yields,
-and then asks whether that byte is still locked, and takes the lock from a dead owner. The byte locks belong
-to a descriptor, which a forked child closes at once, and they work across containers, unlike process ids. One
-file serves all tasks, so a thousand tasks cost no more descriptors than one.
+**The append lock.** Each writing handle holds a lock on one random byte of `_runtime/lock`. That byte's
+offset is the handle's token. A task's append lock is a word in its live cursor that holds the owner's token,
+so taking it needs no system call. A waiter spins, then yields, and then asks whether the owner's byte is
+still locked. If it is not, the owner has died, and the waiter takes the lock over.
 
-Metadata changes under one more byte lock, and only on the handle's background thread. So Ctrl-C cannot part a
-change, and a signal handler cannot meet a lock that its own thread holds.
+Byte locks belong to a file descriptor, which a forked child closes at once. Unlike process ids, they work
+across containers. One lock file serves all tasks, so a thousand tasks need no more descriptors than one.
 
-A change of a task's fields or existence makes the cursor's `revision` odd, and then even again. Every call
-compares the revision with the one that it knows, and on a difference reads the record again.
+**The metadata lock** is another byte of that file. Documents and metadata change only under it, and only on
+the handle's background thread. So Ctrl-C cannot stop a change halfway, and a signal handler cannot wait for a
+lock that its own thread holds.
+
+**Revisions.** When a task's fields change or the task is dropped, the `revision` in its live cursor becomes
+odd, and then even again. Every call compares it with the revision that its log was opened at. If they differ,
+the call reads the task's record again.
 """

@@ -1,12 +1,12 @@
-"""Setting up the kernel's appender for a task.
+"""Sets up the kernel's appender, which writes a task's new steps.
 
-Small appends go through a map, into blocks that were allocated beforehand, up to a 2 MiB boundary (more with
-pages above 4 KiB) because a write fault claims a whole large folio. A steady writer takes the page faults
-ahead of it before it takes the lock. Large appends, and those to small tasks in a buffer of many, use
-`pwrite`.
+A small append stores through a memory map, into disk blocks that were allocated beforehand. They are
+allocated up to a 2 MiB boundary, or further if pages are larger than 4 KiB, because a write fault claims a
+whole large folio. A steady writer takes its page faults ahead of time, before it takes the append lock. Large
+appends use `pwrite`, and so do appends to small tasks in a buffer that has many.
 
-The kernel also reads the flags, and cuts episodes at jumps. It hands a value that would be rounded by a whole
-unit to the Python conversion, which refuses it.
+The appender also reads the flags that end episodes, and cuts episodes at jumps. If converting a value would
+round it by a whole unit, the appender leaves it to the conversion in Python, which refuses it.
 """
 
 from typing import Any
@@ -23,45 +23,51 @@ from mmreplay._schema.near_misses import is_measurement
 from mmreplay._schema.roles import Roles
 from mmreplay._util.trees import Path, nest
 
-# Appending through a map reserves up to 2 MiB a field. That is nothing for a few tasks, but a buffer may
-# have thousands that stay small, so later ones append by system calls until they have grown.
+# Appending through a map reserves up to 2 MiB for each field. That is nothing for a few tasks, but a buffer
+# may have thousands that stay small. So all but its first tasks append by system calls until they have grown.
 _TASKS_MAPPED_AT_ONCE = 16
-# A writer that outruns the commits would make each longer than the last, until the disk is full. So it waits
-# once the evicted rows on the disk outweigh the stored range, or these limits.
+# A writer that outruns the commits would make each commit longer than the last, until the disk is full. So it
+# waits once the evicted rows that are still on the disk outweigh the stored ones, within these limits.
 _LEAST_BACKLOG_BYTES = 64 << 20
 _MOST_BACKLOG_BYTES = 2 << 30
 
 
 def appender_for(
-    task_id: int, layout: Layout, roles: Roles, successions: JumpDetector, columns: Columns, is_encoded: bool
+    task_id: int, layout: Layout, roles: Roles, jumps: JumpDetector, columns: Columns, is_encoded: bool
 ) -> core.Appender:
-    def entry(path: Path, node: dict[str, Any] | ArraySpec) -> core.InputField:
+    """Return the task's appender. `is_encoded` says whether some field's values must be encoded first."""
+
+    def input_field(path: Path, node: dict[str, Any] | ArraySpec) -> core.InputField:
         if isinstance(node, dict):
-            return core.InputField(path[-1], tuple(entry((*path, key), child) for key, child in node.items()))
-        default = (
-            None if node.field.default is None else np.broadcast_to(node.field.default, node.field.shape)
-        )
+            return core.InputField(
+                path[-1], tuple(input_field((*path, key), child) for key, child in node.items())
+            )
+        field = node.field
+        default = None if field.default is None else np.broadcast_to(field.default, field.shape)
         return core.InputField(path[-1], columns[node], default, is_measurement(path))
 
-    own = {path: stored.array for path, stored in layout.stored.items()}
-    flags = {flag: columns[own[path]] for flag, path in roles.flags.items()}
-    tree = nest((path, array) for path, array in own.items() if not array.lanes)
+    arrays = {path: stored.array for path, stored in layout.stored.items()}
+    flags = {flag: columns[arrays[path]] for flag, path in roles.flags.items()}
+    flag_pairs = pair_flags(flags, roles.meaning.ends)
+    # The fields whose chunks are packs do not come as arrays, but as finished writes to those packs.
+    tree = nest((path, array) for path, array in arrays.items() if not array.lanes)
     reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in layout.arrays)
-    is_small = task_id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
+    starts_unmapped = task_id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
+    row_bytes = layout.row_bytes
     return core.Appender(
-        tuple(entry((key,), node) for key, node in tree.items()),
-        columns[layout.links],
-        columns[layout.forward],
-        columns[layout.amends] if layout.amends else None,
-        columns[layout.identities] if layout.identities else None,
-        columns[layout.priorities] if layout.priorities else None,
-        [(flags[one], flags[other], role) for one, other, role in pair_flags(flags, roles.meaning.ends)],
-        [(columns[own[obs]], columns[own[next_obs]]) for obs, next_obs in successions.plain],
-        successions.compared_parts,
-        bool(roles.cutting_successions()),
-        reserved_bytes // 4 // layout.row_bytes if is_small else 0,
-        sum(array.lanes > 0 for array in layout.arrays),
-        is_encoded,
-        (_LEAST_BACKLOG_BYTES // layout.row_bytes + 1, _MOST_BACKLOG_BYTES // layout.row_bytes + 1),
-        columns[layout.mutable_checksums] if layout.mutable_checksums else None,
+        entries=tuple(input_field((key,), node) for key, node in tree.items()),
+        links=columns[layout.links],
+        forward=columns[layout.forward],
+        amends=columns[layout.amends] if layout.amends else None,
+        identities=columns[layout.identities] if layout.identities else None,
+        priorities=columns[layout.priorities] if layout.priorities else None,
+        mutable_checksums=columns[layout.mutable_checksums] if layout.mutable_checksums else None,
+        flags=[(flags[one], flags[other], role) for one, other, role in flag_pairs],
+        successions=[(columns[arrays[obs]], columns[arrays[next_obs]]) for obs, next_obs in jumps.plain],
+        compared_parts=jumps.compared_parts,
+        cuts_at_jumps=bool(roles.cutting_successions()),
+        mapped_from=reserved_bytes // 4 // row_bytes if starts_unmapped else 0,
+        pack_count=sum(array.lanes > 0 for array in layout.arrays),
+        is_encoded=is_encoded,
+        backlog_rows=(_LEAST_BACKLOG_BYTES // row_bytes + 1, _MOST_BACKLOG_BYTES // row_bytes + 1),
     )

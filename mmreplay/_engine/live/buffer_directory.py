@@ -1,4 +1,4 @@
-"""A buffer's directory: opening or creating it, and reading and replacing its documents."""
+"""Opens or creates a buffer's directory, and reads and replaces the documents in it."""
 
 import dataclasses
 import os
@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 
-from mmreplay._engine.live import reserved_space as ballast
-from mmreplay._engine.live import times
+from mmreplay._engine.live import reserved_space, times
 from mmreplay._engine.live.locks import LOCK_FILE, Locks
 from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
@@ -27,24 +26,31 @@ from mmreplay.errors import (
     UnknownTaskError,
 )
 
-# What a directory may hold before it is a buffer: a creation that was cut short, and a mount point's own.
-_HARMLESS = {RUNTIME, "lost+found"}
+# A directory that holds only these may become a buffer. An interrupted creation leaves the first, and a mount
+# point has the second.
+_HARMLESS_NAMES = {RUNTIME, "lost+found"}
 _DOCUMENTS_AT_ONCE = 256
-# It is an empty array to Zarr, which does not look at the files beside an array's document.
+# This makes the runtime folder an empty array to Zarr, which then ignores the other files in it.
 RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 
 
 class BufferDirectory:
-    """Reading is safe between threads. Whoever writes holds the metadata lock."""
+    """An open buffer directory, with its locks. Elsewhere a variable of this class is called `root`.
+
+    Files are reached through a descriptor of the directory, so it may be renamed while it is open. Any thread
+    may read. A caller that writes must hold the metadata lock.
+    """
 
     directory: core.Directory
 
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
         self.writable = mode != "r"
-        self.let_go: Callable[[], None] = lambda: None  # Its store's way to unmap all chunks.
-        self._known: tuple[bytes, Catalog] | None = None  # The last catalog, and its document.
-        # A restore may put another directory in this one's place, until the lock is held.
+        self.let_go: Callable[[], None] = lambda: (
+            None
+        )  # The store sets this to a function that unmaps all chunks.
+        self._cached_catalog: tuple[bytes, Catalog] | None = None  # (its document, the catalog)
+        # Until the lock file is held, a restore may put another directory in this one's place.
         for _ in attempts():
             if self._open(mode):
                 return
@@ -52,6 +58,7 @@ class BufferDirectory:
         raise StorageError(f"{path} leads to another directory each time that it is opened")
 
     def _open(self, mode: str) -> bool:
+        """Open the directory and its lock file. Return whether `path` still leads to that directory."""
         path = self.path
         if mode in ("a", "x"):
             staging.make_directories(path)
@@ -70,9 +77,9 @@ class BufferDirectory:
         return NotFoundError(ENOENT, f'there is no buffer at {self.path}; mode "a" would create one')
 
     def _check_content(self, mode: str) -> bool:
-        """Whether the buffer exists. Refuses the directories that `mode` must not touch."""
-        # Listed first: if another process is creating the buffer, its tasks come after its document.
-        others = set(self.directory.names(".")) - _HARMLESS
+        """Return whether the directory holds a buffer. Raise if `mode` forbids using it as it is."""
+        # List before reading: a process that is creating the buffer writes the catalog before any task.
+        others = set(self.directory.names(".")) - _HARMLESS_NAMES
         if self.directory.read(ZARR_JSON, MAX_DOCUMENT_BYTES) is not None:
             self.catalog()
             if mode == "x":
@@ -90,16 +97,16 @@ class BufferDirectory:
         return False
 
     def prepare(self, mode: str) -> None:
-        """Finish opening for writing: create the buffer if need be, and whatever disposable file it lacks."""
+        """Finish opening for writing: create the buffer if it is new, and any missing runtime file."""
         if self.directory.read(f"{RUNTIME}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) is None:
             self.replace({f"{RUNTIME}/{ZARR_JSON}": RUNTIME_DOCUMENT})
             self.directory.sync([LOCK_FILE, "."])
         if not self._check_content(mode):
             self.replace({ZARR_JSON: Catalog().encode()})
-        ballast.fill(self.directory)
+        reserved_space.fill(self.directory)
 
     def location(self) -> str:
-        """Where the directory is now. It may have been renamed, and `path` may lead to another buffer."""
+        """Return the directory's present path. After a rename, `path` may lead to another buffer."""
         if system.is_at(self.directory, self.path):
             return self.path
         moved = system.path_of(self.directory)
@@ -108,7 +115,7 @@ class BufferDirectory:
         raise NotFoundError(ENOENT, f"the buffer that was opened at {self.path} is no longer there")
 
     def attend(self) -> None:
-        """It is called about once a second, in the background."""
+        """Do periodic upkeep. The background thread calls this about once a second; subclasses use it."""
 
     def close(self) -> None:
         self.locks.file.close()
@@ -117,20 +124,22 @@ class BufferDirectory:
     # Reading
 
     def read(self, name: str) -> bytes:
+        """Return the content of a document that must exist."""
         content = self.directory.read(name, MAX_DOCUMENT_BYTES)
         if content is None:
             raise self.directory.failure(ENOENT, name)
         return content
 
     def catalog(self) -> Catalog:
-        """The same object for as long as its document is the same."""
-        content, known = self.read(ZARR_JSON), self._known
+        """Read the catalog. For as long as its bytes are the same, the same object is returned."""
+        content = self.read(ZARR_JSON)
+        known = self._cached_catalog
         if known is None or known[0] != content:
-            self._known = known = content, Catalog.decode(content, self.path)
+            self._cached_catalog = known = content, Catalog.decode(content, self.path)
         return known[1]
 
     def task_id(self, name: str, expected_id: int | None = None) -> int:
-        """The id of the task of that name. With `expected_id`, a later task of the same name will not do."""
+        """Return a task's id. With `expected_id`, a later task of the same name counts as missing."""
         task_ids = self.catalog().task_ids
         if expected_id is not None and task_ids.get(name) != expected_id:
             raise UnknownTaskError(f"task {name!r} was dropped from {self.path}; ask the buffer for it anew")
@@ -140,13 +149,14 @@ class BufferDirectory:
         return task_ids[name]
 
     def record(self, name: str, task_id: int) -> TaskRecord:
+        """Read a task's record, and check that it belongs to that task of this buffer."""
         path = os.path.join(self.path, record_name(name))
         try:
             record = TaskRecord.decode(self.read(record_name(name)), path, KINDS)
             if (record.buffer_uid, record.name, record.id) != (self.catalog().uid, name, task_id):
                 raise DamagedError(f"{path} belongs to another task or buffer; restore it from a copy")
         except DamagedError:
-            self.task_id(name, task_id)  # It is no damage if the task was dropped meanwhile.
+            self.task_id(name, task_id)  # It raises another error if the task was only dropped meanwhile.
             raise
         return record
 
@@ -157,32 +167,40 @@ class BufferDirectory:
     # Writing
 
     def replace(self, documents: Mapping[str, bytes], *, urgent: bool = False, later: bool = True) -> None:
-        """Replace each file atomically and durably. An `urgent` replacement may spend the ballast.
+        """Replace or create each of these files atomically and durably.
 
-        With `later`, each new file has a later second than the old, for the sake of copying tools.
+        If the disk is full, an `urgent` replacement may spend the reserved space. With `later`, each file's
+        modification time is put in a later second than the old file's, so that copying tools notice the
+        change.
         """
         names = list(documents)
         for offset in range(0, len(names), _DOCUMENTS_AT_ONCE):
-            some = {name: documents[name] for name in names[offset : offset + _DOCUMENTS_AT_ONCE]}
+            group = {name: documents[name] for name in names[offset : offset + _DOCUMENTS_AT_ONCE]}
             try:
-                self._replace(some, later)
+                self._replace(group, later)
             except StorageError as error:
-                if not (urgent and ballast.is_disk_full(error)):
+                if not (urgent and reserved_space.is_disk_full(error)):
                     raise
-                self._replace_on_ballast(some, later)
+                self._replace_on_full_disk(group, later)
 
     def add_to_catalog(self, catalog: Catalog, record: TaskRecord) -> None:
+        """Store the catalog with one more task. It is cached too, which saves parsing it again."""
         catalog = catalog.with_task(record.name, record.id)
-        self.replace({ZARR_JSON: (content := catalog.encode())})
-        self._known = content, catalog
+        content = catalog.encode()
+        self.replace({ZARR_JSON: content})
+        self._cached_catalog = content, catalog
 
     def upgrade_format_for(self, record: TaskRecord) -> Catalog:
-        """Take the buffer to format 2 if the record needs that, before it is written. Returns the catalog."""
+        """Raise the buffer's format version if a record that is about to be written needs that.
+
+        Return the catalog.
+        """
         if record.features and self.catalog().format < FORMAT_VERSION:
             self.replace({ZARR_JSON: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})
         return self.catalog()
 
     def _replace(self, documents: Mapping[str, bytes], later: bool) -> None:
+        """Write the files under other names, sync them, rename them, and sync their directories."""
         staged = [f"{RUNTIME}/staged-{number}" for number in range(len(documents))]
         try:
             self.directory.write(staged, list(documents.values()))
@@ -195,17 +213,20 @@ class BufferDirectory:
             raise
         self.directory.sync(sorted({os.path.dirname(name) or "." for name in documents}))
 
-    def _replace_on_ballast(self, documents: Mapping[str, bytes], later: bool) -> None:
-        # One at a time: each replacement frees the room that the next one needs.
+    def _replace_on_full_disk(self, documents: Mapping[str, bytes], later: bool) -> None:
+        """Replace the files, and free a slice of the reserved space whenever the disk is full.
+
+        They are replaced one at a time, since each replacement frees the room that the next one needs.
+        """
         for name, content in documents.items():
             while True:
                 try:
                     self._replace({name: content}, later)
                     break
                 except StorageError as error:
-                    if not (ballast.is_disk_full(error) and ballast.spend(self.directory)):
+                    if not (reserved_space.is_disk_full(error) and reserved_space.spend(self.directory)):
                         raise
-        ballast.fill(self.directory)
+        reserved_space.fill(self.directory)
 
     def make_directory(self, name: str) -> None:
         with self.system_calls(), suppress(FileExistsError):
@@ -216,4 +237,5 @@ class BufferDirectory:
             system.rmtree_in(self.directory, name)
 
     def system_calls(self) -> AbstractContextManager[None]:
+        """Return a context that turns the errors of `os` functions into `StorageError`s."""
         return staging.system_calls(self.path)

@@ -1,4 +1,4 @@
-"""The chunk files at the two ends of a task's stored range."""
+"""Lists an array's chunk files, and puts those at the two ends of the stored range in order."""
 
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.columns import has_chunk
@@ -7,26 +7,30 @@ from mmreplay._kernel import core
 
 
 def list_chunks(directory: core.Directory, array: ArraySpec) -> list[int]:
-    """The numbers of the array's chunk files, in order."""
+    """Return the sorted numbers of the chunk files that the array has on the disk."""
     return chunk_numbers(directory.names(array.directory))
 
 
 def create_blank_chunks(directory: core.Directory, log: TaskLog, array: ArraySpec) -> None:
-    """Make the missing chunks that hold no stored step but are expected: those kept behind `start`, and for
-    an empty stored range the one that the next append continues."""
+    """Create the chunks that hold no stored step, but that readers and writers expect to exist.
+
+    These are the chunks that are kept behind `start` and, if the task is empty, the one that the next append
+    continues.
+    """
     start = log.bounds()[0]
-    for chunk in range(
-        array.first_needed_row(start) // array.chunk_rows, (start - 1) // array.chunk_rows + 1
-    ):
+    first_chunk = array.first_needed_row(start) // array.chunk_rows
+    for chunk in range(first_chunk, (start - 1) // array.chunk_rows + 1):
         if not has_chunk(directory, array, chunk):
             log.columns.write_blank(array, min((chunk + 1) * array.chunk_rows, start) - 1)
 
 
 def remove_unpublished(directory: core.Directory, log: TaskLog) -> None:
-    """Free the space past `stop`. No append may run, and every writer must map its tails anew."""
+    """Free the disk space of the rows from `stop` on, which no append has published.
+
+    No append may run meanwhile, and afterwards every writer must map its last chunks anew.
+    """
     stop = log.bounds()[1]
     for array in log.arrays:
-        directory.remove(
-            [array.chunk_name(c) for c in list_chunks(directory, array) if c * array.chunk_rows >= stop]
-        )
+        unpublished = [chunk for chunk in list_chunks(directory, array) if chunk * array.chunk_rows >= stop]
+        directory.remove([array.chunk_name(chunk) for chunk in unpublished])
         log.columns[array].punch_from(stop)

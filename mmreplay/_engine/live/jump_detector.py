@@ -1,10 +1,11 @@
-"""Comparing a step's `obs` with the `next_obs` of the step before it, whatever the kinds of their fields.
+"""Finds jumps: steps whose `obs` is not the `next_obs` of the step before them in their stream.
 
-The kernel compares plain fields as it appends. For the others it compares fingerprints, which are made here.
-Images that are encoded alike are compared by their files, so lossy codecs make no difference.
+The kernel compares plain fields by itself as it appends. For fields of other kinds it compares fingerprints,
+which are checksums that are computed here. Images that have the same codec are compared in their encoded
+form, so a lossy codec makes no difference.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,64 +21,76 @@ from mmreplay._util.trees import Path
 
 
 class JumpDetector:
-    """The pairs of a part of `obs` and that part of `next_obs`, by how they are compared."""
+    """Knows how to compare each field of `obs` with the matching field of `next_obs`, for one task."""
 
     def __init__(self, roles: Roles) -> None:
-        self.roles, fields = roles, roles.fields
-        self.plain: list[tuple[Path, Path]] = []
-        self._encoded: list[tuple[Path, Path]] = []  # What is stored of them can be compared.
-        self._unlike: list[tuple[Path, Path]] = []  # Only the pixels that a caller gives can.
+        self.roles = roles
+        # Each list has pairs (path in `obs`, path in `next_obs`).
+        self.plain: list[tuple[Path, Path]] = []  # The kernel compares these by itself.
+        self._by_stored: list[tuple[Path, Path]] = []  # Their stored values can be compared.
+        self._by_given: list[tuple[Path, Path]] = []  # Their codecs differ, so only given pixels can be.
         for pair in roles.successions().items():
-            one, other = (fields[path] for path in pair)
+            one, other = (roles.fields[path] for path in pair)
             if is_plain(one) and is_plain(other):
                 self.plain.append(pair)
             elif have_same_encoding(one, other) or not (is_stored_encoded(one) or is_stored_encoded(other)):
-                self._encoded.append(pair)
+                self._by_stored.append(pair)
             else:
-                self._unlike.append(pair)
-        # A number for the fields that are compared, since fields can be added under a writer.
-        self.compared_parts = core.crc32c(repr((self.plain, self._encoded, self._unlike)).encode())
+                self._by_given.append(pair)
+        # It tells a writer that other fields are compared now, which makes its last fingerprints useless.
+        self.compared_parts = core.crc32c(repr((self.plain, self._by_stored, self._by_given)).encode())
 
     def fingerprints(
         self, given: Mapping[Path, Array], stored: Mapping[Path, Array], crcs: Mapping[Path, Words]
     ) -> Words | None:
-        """Return (rows, 2) fingerprints of `obs` and `next_obs`. `crcs` are those known of `stored`."""
-        sides = [self._crcs(pair, stored, crcs) for pair in self._encoded]
-        for pair in self._unlike:
+        """Return a row (fingerprint of `obs`, of `next_obs`) for each new step, or None if none is needed.
+
+        `given` has the values as the caller passed them, and `stored` has them as they are checksummed.
+        `crcs` has the checksums of `stored` that have been computed already.
+        """
+        pairs = [self._crcs(pair, stored, crcs) for pair in self._by_stored]
+        for pair in self._by_given:
             if not any(given[path].dtype.hasobject for path in pair):
-                sides.append(self._crcs(pair, given, {}))
-        if not sides:
+                pairs.append(self._crcs(pair, given, {}))
+        if not pairs:
             return None
-        found = np.empty((len(sides[0][0]), 2), np.uint32)
-        found[:, 0], found[:, 1] = sides[0]
-        for number, pair_crcs in enumerate(sides[1:], 1):
+        found = np.empty((len(pairs[0][0]), 2), np.uint32)
+        found[:, 0], found[:, 1] = pairs[0]
+        for number, pair_crcs in enumerate(pairs[1:], 1):
             found += np.stack(pair_crcs, axis=1) * np.uint32(2 * number + 1)
         return found
 
     def stored_fingerprints(self, take_as_stored: Take, ids: Ids, is_stored: Mask) -> Words | None:
-        """Return those of some steps, or None if they cannot be told from what is stored."""
-        if self._unlike or not self._encoded or not is_stored.any():
+        """Return the fingerprints of the steps, with zeros where `is_stored` is false.
+
+        Return None if none are needed, or if they cannot be computed from what is stored.
+        """
+        if self._by_given or not self._by_stored or not is_stored.any():
             return None
-        stored = {path: take_as_stored(path, ids[is_stored]) for pair in self._encoded for path in pair}
+        stored = {path: take_as_stored(path, ids[is_stored]) for pair in self._by_stored for path in pair}
         found: Array = np.zeros((len(ids), 2), np.uint32)
         found[is_stored] = self.fingerprints(stored, stored, {})
         return found
 
-    def stored_jumps(self, take_as_stored: Callable[[Path, Ids], Array], before: Ids, ids: Ids) -> Mask:
-        """Return whether each stored step does not go on from the one `before` it, as an append judges."""
+    def stored_jumps(self, take_as_stored: Take, before: Ids, ids: Ids) -> Mask:
+        """Return whether each stored step is a jump from the step `before` it, as an append would decide."""
         found = np.zeros(len(ids), bool)
-        for obs, next_obs in (*self.plain, *self._encoded) if len(ids) else ():
+        if not len(ids):
+            return found
+        for obs, next_obs in (*self.plain, *self._by_stored):
             these, those = _comparable(take_as_stored(obs, ids), take_as_stored(next_obs, before))
             found |= (these != those).any(axis=1) if these.dtype.hasobject else differing_rows(these, those)
-        for is_set in self.roles.read_flags(take_as_stored, before).values() if found.any() else ():
+        if found.any():
             # An agent that is done need not go on from its last observation.
-            found &= ~is_set.reshape(len(ids), -1).any(axis=1)
+            for is_set in self.roles.read_flags(take_as_stored, before).values():
+                found &= ~is_set.reshape(len(ids), -1).any(axis=1)
         return found
 
     @staticmethod
     def _crcs(
         pair: tuple[Path, Path], values: Mapping[Path, Array], known: Mapping[Path, Words]
     ) -> list[Words]:
+        """Return the checksum of each row for both fields of a pair. Those that are `known` are reused."""
         arrays = _comparable(*(values[path] for path in pair))
         return [
             known[path] if array is values[path] and path in known else row_crcs(array)
@@ -86,7 +99,10 @@ class JumpDetector:
 
 
 def _comparable(one: Array, other: Array) -> tuple[Array, Array]:
-    """Return both so that equal numbers have equal bytes. Floats get the narrower dtype, and lose -0.0."""
+    """Convert two arrays so that equal numbers have equal bytes.
+
+    Floats get the narrower of their dtypes, and adding zero turns -0.0 into 0.0.
+    """
     floats = [array.dtype for array in (one, other) if array.dtype.kind == "f"]
     if floats:
         dtype = min(floats, key=lambda each: each.itemsize)

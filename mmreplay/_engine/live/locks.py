@@ -1,15 +1,15 @@
-"""What the bytes of a buffer's lock file mean.
+"""The locks on a buffer. Each is a lock on one byte of its lock file, and ends when its process dies.
 
-| byte | held | by |
+| byte | mode | held by |
 | --- | --- | --- |
-| 0 | alone | whoever reads and then changes metadata |
+| 0 | exclusive | whoever reads metadata in order to change it |
 | 1 | shared | each writing handle that has been promised safety from power cuts |
-| 2 | alone | whoever is publishing a backup, and pruning the older ones |
+| 2 | exclusive | whoever is publishing a backup, and pruning the older ones |
 | _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
 | _HOSTS + host number | shared | each open handle; a restore that replaces the buffer takes them all |
-| _COPIES + task id | alone | whoever copies into the task what it lacks of another |
-| _CONSUMERS + a hash | alone | the holder of a consumer's name |
-| from 2**61 | shared | each writing handle: its token (see the kernel) |
+| _COPIES + task id | exclusive | whoever is copying into the task the steps that it lacks of another |
+| _CONSUMERS + a hash | exclusive | whoever has the consumer of that name open |
+| from 2**61 | shared | each writing handle, as its token for the append lock |
 """
 
 import hashlib
@@ -36,12 +36,12 @@ _CONSUMERS = 1 << 60
 
 
 class Locks:
-    """One handle's locks. Threads share them, so only one thread may take the metadata lock."""
+    """The locks of one handle. Its threads share them, so only one of those may take the metadata lock."""
 
     def __init__(self, directory: core.Directory, writable: bool) -> None:
         self._directory = directory
         self._vouched: set[int] = set()
-        # A reader cannot create the file. Until a writer has, there is nobody to hear from.
+        # A reader cannot create the lock file. Until a writer has done so, there are no locks to look at.
         self.absent = not writable and not directory.has(LOCK_FILE, 0)
         self.file = core.LockFile(directory, None if self.absent else LOCK_FILE, writable)
         if not self.absent:
@@ -63,7 +63,10 @@ class Locks:
             )
 
     def _claim_host(self) -> None:
-        """Hosts do not share a page cache, so the maps of two would drift apart."""
+        """Mark the buffer as open on this host, and raise if it is open on another.
+
+        Hosts do not share a page cache, so their memory maps of one file would drift apart.
+        """
         own = _HOSTS + system.host_number()
         self.file.hold(own)
         others = ((_HOSTS, own - _HOSTS), (own + 1, _HOSTS + _HOST_COUNT - own - 1))
@@ -75,6 +78,7 @@ class Locks:
 
     @contextmanager
     def metadata(self) -> Iterator[None]:
+        """Hold the metadata lock, after waiting for any other handle that has it."""
         self.file.lock_exclusive(_METADATA)
         try:
             yield
@@ -82,29 +86,34 @@ class Locks:
             self.file.release(_METADATA)
 
     def ask_for_durability(self) -> None:
+        """Tell other handles that their commits must sync, for as long as this one is open."""
         self.file.hold(_DURABLE)
 
     def another_needs_durability(self) -> bool:
         return self.file.held_by_another(_DURABLE)
 
     def vouch(self, task_id: int) -> None:
+        """Tell other handles that the task's live cursor is right, for as long as this one is open."""
         self.file.hold(_VOUCHERS + task_id)
         self._vouched.add(task_id)
 
     def is_vouched_for(self, task_id: int) -> bool:
-        """Whether a living writer knows that no power cut or copy lies behind the task's live cursor."""
+        """Return whether a living writer knows that no power cut or copy has made the live cursor wrong."""
         if task_id in self._vouched:
             return True
         if self.absent and self._directory.has(LOCK_FILE, 0):
-            self.file.open(LOCK_FILE, False)
+            self.file.open(LOCK_FILE, writable=False)
             self.absent = False
             self._claim_host()
         return self.file.held_by_another(_VOUCHERS + task_id)
 
     def claim_consumer(self, task_id: int, task_name: str, name: str) -> core.LockFile:
-        """Until the result is closed. It has a descriptor of its own, so it keeps out this process too."""
+        """Lock a consumer's name until the file that is returned is closed.
+
+        That file has a descriptor of its own, so the lock also keeps out the other threads of this process.
+        """
         digest = hashlib.blake2b(ascii((task_id, name)).encode(), digest_size=7).digest()
-        file = core.LockFile(self._directory, LOCK_FILE, True)
+        file = core.LockFile(self._directory, LOCK_FILE, writable=True)
         if not file.try_lock_exclusive(_CONSUMERS + int.from_bytes(digest, "little"), 1):
             file.close()
             raise StorageError(
@@ -115,13 +124,13 @@ class Locks:
 
     @contextmanager
     def copying(self, task_id: int) -> Iterator[None]:
-        """Wait for other copies into the task. It has a descriptor of its own, so threads take turns too."""
-        with closing(core.LockFile(self._directory, LOCK_FILE, True)) as file:
+        """Wait for other copies into the task. The lock has its own descriptor, so threads take turns too."""
+        with closing(core.LockFile(self._directory, LOCK_FILE, writable=True)) as file:
             file.lock_exclusive(_COPIES + task_id)
             yield
 
     def home(self) -> int:
-        """A number that stays while the buffer stays in place, and differs in any copy."""
+        """Return a number that stays the same while the buffer stays in place, and differs in any copy."""
         if self.absent:
             return 0
         status = system.stat_open(self.file)
@@ -130,16 +139,16 @@ class Locks:
 
 @contextmanager
 def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
-    """In the named file, if any. It has a descriptor of its own, so it keeps threads apart too."""
-    file = core.LockFile(directory, name, name is not None)
-    try:
+    """Hold the backup lock in the file `name`. With None, there is no such file and nothing is locked.
+
+    The lock has its own descriptor, so threads take turns too.
+    """
+    with closing(core.LockFile(directory, name, writable=name is not None)) as file:
         if name is not None:
             file.lock_exclusive(_BACKUP)
         yield
-    finally:
-        file.close()
 
 
 def try_lock_out_handles(file: core.LockFile) -> bool:
-    """Whether no handle is open. If so, none opens until the file is closed."""
+    """Return whether no handle is open. If none is, none can open until this file is closed."""
     return file.try_lock_exclusive(_HOSTS, _HOST_COUNT)

@@ -1,11 +1,12 @@
-"""Reading a task's notes, at a cost that follows what has changed. It takes no lock.
+"""Reads a task's metadata (labels, consumer offsets, updated attrs) without taking a lock.
 
-A change is appended to its kind's journal under the metadata lock, and counted in the live cursor. Readers
-see the count, and read on from where they were. Once a journal has doubled, it is replaced by one that has
-only the state, and readers read that from its start. A consumer's name is a byte lock.
+Each kind of metadata has a journal. A writer appends a change to it under the metadata lock, and counts the
+change in the live cursor. A reader sees the count, and reads on from where it was, so it pays only for what
+has changed. Once a journal has doubled in size, it is replaced by one that holds only the present state, and
+readers read that from its start.
 
-The live cursor has two counters for each kind. The second rises with each entry. The first is odd while the
-journal is being synced or replaced, and stays odd if that fails.
+The live cursor has two counters for each kind. The first is odd while the journal is being synced or
+replaced, and stays odd if that fails. The second rises with each entry.
 """
 
 import io
@@ -31,25 +32,28 @@ from mmreplay.errors import StorageError
 _S = TypeVar("_S")
 _T = TypeVar("_T")
 
-_TRIES_FOR_A_LULL = 4
+# `read_along_with` tries this often for a moment at which no entry is appended.
+_TRIES_FOR_NO_CHANGE = 4
 
 
 class MetadataSnapshot(NamedTuple, Generic[_S]):
+    """One kind of metadata at one moment, and how far its journal has been read. It is immutable."""
+
     state: dict[str, _S]
-    header: JournalHeader | None = None  # None if there is no file.
-    offset: int = 0  # Where the whole entries end.
-    size: int = 0  # Of the file, which is more if a death or a full disk has left part of an entry.
-    counters: tuple[int, int] = (0, 0)
-    is_old: bool = False  # Whether it is stored as by release 2. The sizes are then of the later entries.
+    header: JournalHeader | None = None  # It is None if there is no file.
+    offset: int = 0  # Where the last whole entry ends.
+    size: int = 0  # The file's size. It exceeds `offset` if a crash or a full disk has left part of an entry.
+    counters: tuple[int, int] = (0, 0)  # The live cursor's counters from just before it was read.
+    is_old: bool = False  # Whether it is from legacy files. The sizes are then those of the file of entries.
 
     @property
     def uid(self) -> bytes | None:
-        """It changes when the journal is replaced."""
+        """The journal's random id, which changes when the journal is replaced."""
         return None if self.header is None else self.header.uid
 
 
 class MetadataReader(Generic[_S]):
-    """Of one kind. Safe between threads: each reading is made from an earlier one, and none changes."""
+    """Reads one kind of metadata. Threads may share it, since it only ever swaps immutable snapshots."""
 
     def __init__(
         self, kind: MetadataKind[_S], directory: core.Directory, record: TaskRecord, cursor: core.Cursor
@@ -57,10 +61,13 @@ class MetadataReader(Generic[_S]):
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
         self.last: MetadataSnapshot[_S] | None = None
-        self.pinned: dict[str, _S] | None = None  # The state that goes with a frozen cursor.
+        self.pinned: dict[str, _S] | None = (
+            None  # In a frozen log, this is the state, whatever the files say.
+        )
 
     @property
     def has_journals(self) -> bool:
+        """Whether the task stores its metadata in journals, and not in the legacy files of release 2."""
         return METADATA_JOURNALS in self.record.features
 
     @property
@@ -69,57 +76,70 @@ class MetadataReader(Generic[_S]):
         return name_of(self.record.name, self.kind)
 
     def now(self) -> dict[str, _S]:
+        """Return the present state, which the caller must not change."""
         return self.reading().state if self.pinned is None else self.pinned
 
     def read_along_with(self, look: Callable[[], _T]) -> tuple[_T, dict[str, _S]]:
-        """Return what `look` finds of the stored range, and the state of the same moment.
+        """Call `look`, which reads the stored range, and return (its result, the state of the same moment).
 
-        A state that is merely read afterwards may be far newer, and a new journal leaves out what has been
-        evicted. If every attempt meets a change, it may have some later entries, but it never lacks one.
+        A state that was simply read afterwards could be far newer, and a new journal leaves out the metadata
+        of evicted steps. If every attempt meets a change, the state may include some later entries, but it
+        never lacks an earlier one.
         """
         if self.pinned is not None:
             return look(), self.pinned
         after = self.reading()
-        for made, _ in enumerate(attempts(), 1):
-            before, found, after = after, look(), self.reading()
-            if before.uid == after.uid and (before.counters == after.counters or made >= _TRIES_FOR_A_LULL):
+        for tries, _ in enumerate(attempts(), 1):
+            before = after
+            found = look()
+            after = self.reading()
+            if before.uid == after.uid and (
+                before.counters == after.counters or tries >= _TRIES_FOR_NO_CHANGE
+            ):
                 return found, after.state
         raise StaleRead
 
     def reading(self, look: bool = False) -> MetadataSnapshot[_S]:
-        """With `look`, the journal is read even if no counter has moved: a writer may have died too soon."""
-        counters, last = self._cursor.metadata_counters(self.kind.number), self.last
+        """Return the present snapshot. The files are read only if a counter in the live cursor has moved.
+
+        With `look` they are read in any case, since a writer may have died between appending an entry and
+        counting it.
+        """
+        counters = self._cursor.metadata_counters(self.kind.number)
+        last = self.last
         if last is not None and last.is_old and self.has_journals:
             last = None
         if last is not None and last.counters == counters and not look:
             return last
         if self.kind.name not in self.record.features and counters == (0, 0):
             return MetadataSnapshot({})
-        # The record may be older than the files.
-        found = None if self.has_journals else self._from_old_files()
-        found = found or self._from_journal(last)
+        # The record may be out of date, so look for a journal even if it says that there is none.
+        found = None if self.has_journals else self._read_legacy_files()
+        found = found or self._read_journal(last)
         if found is None and self.kind.name in self.record.features:
             raise self._directory.failure(ENOENT, self.file_name)
         self.last = found = (found or MetadataSnapshot({}))._replace(counters=counters)
         return found
 
-    def _from_journal(self, last: MetadataSnapshot[_S] | None) -> MetadataSnapshot[_S] | None:
+    def _read_journal(self, last: MetadataSnapshot[_S] | None) -> MetadataSnapshot[_S] | None:
+        """Read on from `last`, or from the start if the journal was replaced. Return None if it is absent."""
         name = metadata_files.journal_name(self.record.name, self.kind)
         with system_calls(self._directory.path):
-            file = self._opened(name)
+            file = self._open(name)
             if file is None:
                 return None
             with file, parsing(os.path.join(self._directory.path, name)):
-                header = _header_of(file)
+                header = _read_header(file)
                 if last is None or last.is_old or last.header is None or last.header.uid != header.uid:
                     last = MetadataSnapshot({}, header, HEADER_BYTES)
-                found = self._continued(last._replace(header=header), file)
+                found = self._read_new_entries(last._replace(header=header), file)
                 # A copy of a running buffer may end at an earlier entry than its header says.
                 if found.offset < header.base or found.offset < min(header.committed, found.size):
                     raise ValueError(f"it has no whole entry at byte {found.offset}")
                 return found
 
-    def _from_old_files(self) -> MetadataSnapshot[_S] | None:
+    def _read_legacy_files(self) -> MetadataSnapshot[_S] | None:
+        """Read release 2's document and the entries that followed it. Return None if there is no document."""
         name = metadata_files.legacy_document_name(self.record.name, self.kind)
         for _ in attempts():
             replacements = self._cursor.metadata_counters(self.kind.number)[0]
@@ -128,20 +148,20 @@ class MetadataReader(Generic[_S]):
                 return None
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
                 entry, uid, offset = metadata_files.decode_legacy_document(content)
-                found = MetadataSnapshot(
-                    self.kind.apply_entries({}, [entry]), JournalHeader(uid, 0, offset), offset, is_old=True
-                )
-                file = self._opened(metadata_files.legacy_entries_name(self.record.id, self.kind, uid))
+                state = self.kind.apply_entries({}, [entry])
+                found = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_old=True)
+                file = self._open(metadata_files.legacy_entries_name(self.record.id, self.kind, uid))
                 if file is not None:
                     with file:
-                        found = self._continued(found, file)
+                        found = self._read_new_entries(found, file)
             if replacements == self._cursor.metadata_counters(self.kind.number)[0]:
                 return found
         raise StorageError(
             f"the {self.kind.name} of task {self.record.name!r} change faster than they can be read"
         )
 
-    def _opened(self, name: str) -> BinaryIO | None:
+    def _open(self, name: str) -> BinaryIO | None:
+        """Open a file for reading, or return None if it does not exist."""
         if self._directory.is_remote:
             content = self._directory.read(name, MAX_COUNT)
             return None if content is None else io.BytesIO(content)
@@ -150,7 +170,8 @@ class MetadataReader(Generic[_S]):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _continued(self, reading: MetadataSnapshot[_S], file: BinaryIO) -> MetadataSnapshot[_S]:
+    def _read_new_entries(self, reading: MetadataSnapshot[_S], file: BinaryIO) -> MetadataSnapshot[_S]:
+        """Return the snapshot with all whole entries after its offset applied."""
         start = file.seek(min(reading.offset, file.seek(0, os.SEEK_END)))
         content = file.read()
         entries, size = decode_entries(content)
@@ -158,8 +179,8 @@ class MetadataReader(Generic[_S]):
         return reading._replace(state=state, offset=reading.offset + size, size=start + len(content))
 
 
-def _header_of(file: BinaryIO) -> JournalHeader:
-    """A commit may be overwriting it, so it is damaged only if it reads the same again."""
+def _read_header(file: BinaryIO) -> JournalHeader:
+    """Read a journal's header. A commit may be overwriting it, so it is damaged only if it stays wrong."""
     content = file.read(HEADER_BYTES)
     while True:
         try:
@@ -172,10 +193,7 @@ def _header_of(file: BinaryIO) -> JournalHeader:
 
 
 def metadata_readers_of(directory: core.Directory, record: TaskRecord) -> list[MetadataReader[Any]]:
-    """Those that the record lists, to be read from the files whatever the live cursor says."""
-    cursor = core.Cursor(core.LockFile(directory, None, False), None, False)
-    return [
-        MetadataReader(kind, directory, record, cursor)
-        for kind in METADATA_KINDS
-        if kind.name in record.features
-    ]
+    """Return a reader for each kind that the record lists. They ignore the task's live cursor."""
+    cursor = core.Cursor(core.LockFile(directory, name=None, writable=False), name=None, writable=False)
+    kinds = [kind for kind in METADATA_KINDS if kind.name in record.features]
+    return [MetadataReader(kind, directory, record, cursor) for kind in kinds]

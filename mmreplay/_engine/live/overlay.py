@@ -1,8 +1,9 @@
-"""Buffers in a lower layer of an overlay file system, as in a container's image.
+"""Supports buffers in a lower layer of an overlay file system, such as those in a container's image.
 
-Opening a lower file for writing copies it to the upper layer. A map that was made before goes on showing the
-lower file. So a task's first writer copies up all that may change, and the live cursor last. A reader that no
-writer vouches to watches the cursor's file, and maps everything anew once that has changed.
+Opening a lower file for writing copies it to the upper layer, but a map that was made before goes on showing
+the lower file. So a task's first writer copies up all files that may change, and the live cursor last. A
+reader for which no writer vouches watches the cursor's file, and maps everything anew once that file has
+changed.
 """
 
 import os
@@ -20,7 +21,10 @@ def is_overlay(root: BufferDirectory) -> bool:
 
 
 def copy_up(root: BufferDirectory, record: TaskRecord, stop: int) -> None:
-    """The chunks of mutable arrays, those that hold rows from `stop` on, and the update journal."""
+    """Copy the task's files that may change to the upper layer, if the buffer is on an overlay.
+
+    These are the chunks of mutable arrays, the chunks that hold rows from `stop` on, and the update journal.
+    """
     if record.layout is None or not is_overlay(root):
         return
     for array in record.layout.arrays:

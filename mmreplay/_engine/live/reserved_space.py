@@ -1,4 +1,7 @@
-"""Space that is set aside, so that a full disk can still commit, and so delete."""
+"""A file that holds disk space in reserve, so that a commit is possible even on a full disk.
+
+Evicted chunks are deleted only after a commit, so without the reserve a full disk could never be freed.
+"""
 
 from contextlib import suppress
 from errno import EDQUOT, ENOSPC
@@ -10,7 +13,7 @@ from mmreplay.errors import StorageError
 
 _FILE = f"{RUNTIME}/ballast"
 _BYTES = 2 << 20  # XFS wants some hundred kilobytes free before it creates a file.
-# Spent a slice at a time, since another program may take whatever is set free.
+# The reserve is spent one slice at a time, since another program may take whatever is freed.
 _SLICE_BYTES = 64 << 10
 
 
@@ -19,7 +22,7 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 
 def fill(directory: core.Directory) -> None:
-    """Take as much of the ballast as there is room for."""
+    """Reserve the full amount, or as much of it as there is room for."""
     if directory.has(_FILE, _BYTES) and _held_bytes(directory) == _BYTES:
         return
     with suppress(StorageError):
@@ -28,7 +31,7 @@ def fill(directory: core.Directory) -> None:
 
 
 def spend(directory: core.Directory) -> bool:
-    """Set a slice free. False if none is left."""
+    """Free one slice of the reserve. Return False if there was none left."""
     held_bytes = _held_bytes(directory)
     if held_bytes > _SLICE_BYTES:
         directory.allocate(_FILE, held_bytes - _SLICE_BYTES)
@@ -38,7 +41,11 @@ def spend(directory: core.Directory) -> bool:
 
 
 def _held_bytes(directory: core.Directory) -> int:
-    # By its blocks: a failed allocation or a sparse copy leaves a size that nothing backs.
+    """Return how much is reserved, in whole slices.
+
+    The file's blocks are counted, since a failed allocation or a sparse copy leaves a size with no space
+    behind it.
+    """
     try:
         status = system.stat_in(directory, _FILE)
     except OSError:

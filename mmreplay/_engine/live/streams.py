@@ -1,4 +1,4 @@
-"""One writer's streams, and appending their steps whatever the kinds of their fields."""
+"""Appends the steps of one writer, after encoding the fields that are not plain."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +18,17 @@ from mmreplay._util.trees import Path, nest
 
 
 class WriterStreams:
-    """Safe between threads, and against Ctrl-C: the kinds remember steps only after they are published."""
+    """What one writer remembers of its streams: the last step of each, and the state of the encoders.
+
+    It is safe between threads and against Ctrl-C, because the encoders remember steps only after those have
+    been published.
+    """
 
     def __init__(self, count: int, cuts: CutAtJumps = CutAtJumps.AS_THE_TASK) -> None:
         self.count = count
-        self.tails = core.Streams(count, cuts)  # For the log's appender.
-        self._memory: dict[int, dict[str, Any]] = {}  # Of this process alone.
+        self.tails = core.Streams(count, cuts)  # The last step of each stream, which the kernel keeps.
+        # What the encoders remember, such as recent frames. Its key keeps a forked child from using it.
+        self._memory: dict[int, dict[str, Any]] = {}
 
     def append(
         self,
@@ -35,39 +40,36 @@ class WriterStreams:
         places: Words | None = None,
         identities: Ids | None = None,
     ) -> int:
-        """The first step's id, or -1 if the caller should look at the task again and retry.
+        """Append `count` steps, and return the first one's id, or -1 if the caller must try again.
 
-        Only a copy gives `places` and `identities`, which say what the steps were in their source.
+        `envs` has the stream of each step, and is None if all are of the first. `jumps` marks the steps that
+        must begin an episode. Only a copy passes `places` and `identities`, which hold the steps' positions
+        in their episodes and their identities in the task that they come from.
         """
         if log.appender is None:
             return -1
-        if not (paths := log.values.encoded):
+        paths = log.values.encoded
+        if not paths:
             return log.appender.append(
                 self.tails, nest(values.items()), count, envs, jumps, (), None, places, identities
             )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
-        encoded = log.values.encode(paths, new, self._memory.get(lineage := system.lineage(), {}))
-        stored, digests = checksummed_values(values, encoded.values()), np.zeros(count, np.uint32)
+        lineage = system.lineage()
+        encoded = log.values.encode(paths, new, self._memory.get(lineage, {}))
+        stored = checksummed_values(values, encoded.values())
+        digests = np.zeros(count, np.uint32)
         crcs = {path: row_crcs(stored[path]) for path in paths}
-        for path, own in crcs.items():
-            digests += own * np.uint32(log.values.kinds[path].factor)
+        for path, crc in crcs.items():
+            digests += crc * np.uint32(log.values.kinds[path].factor)
         fingerprints = log.successions.fingerprints(values, stored, crcs)
         rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
         for each in encoded.values():
             rows |= each.rows
         packs = tuple(each.pack for each in encoded.values() if each.pack is not None)
+        nested = nest(rows.items())
         first = log.appender.append(
-            self.tails,
-            nest(rows.items()),
-            count,
-            envs,
-            jumps,
-            packs,
-            digests,
-            places,
-            identities,
-            fingerprints,
+            self.tails, nested, count, envs, jumps, packs, digests, places, identities, fingerprints
         )
-        # After a failure it starts afresh, in case other writers had pushed a frame out of reach.
+        # After a failure the encoders start afresh, in case other writers have pushed a frame out of reach.
         self._memory = {lineage: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}
         return first

@@ -1,9 +1,11 @@
-"""The modification times by which copying tools tell that a file has changed.
+"""Chooses the modification times by which copying tools, such as rsync, tell that a file has changed.
 
-A store through a map does not reliably move a file's time, and a chunk's size never changes. rsync, moreover,
-compares whole seconds. So a commit gives its files a second that they have not had: one after the present,
-and after the last commit's. Commits that come faster than that would run ever further ahead of the clock.
-They stop at `_LONGEST_LEAD_S`, and then only a full chunk is sure of a new second.
+A store through a memory map does not reliably move a file's time, and a chunk's size never changes. Moreover,
+rsync compares whole seconds. So a commit gives its files a time in a second that they have not had before:
+later than the present, and later than the last commit's.
+
+If commits come more often than once a second, those times would run ever further ahead of the clock. They
+stop at `_LONGEST_LEAD_S`. From then on, only a chunk that has become full is sure to get a new second.
 """
 
 import time
@@ -16,7 +18,7 @@ _LONGEST_LEAD_S = 60
 
 
 def next_after(directory: core.Directory, name: str) -> int:
-    """A time in a later second than the present and than that file's, in nanoseconds."""
+    """Return a time in a later second than both the present and that file's time, in nanoseconds."""
     now_s, fraction_ns = divmod(int(time.time_ns()), SECOND_NS)
     try:
         last_s = system.stat_in(directory, name).st_mtime_ns // SECOND_NS

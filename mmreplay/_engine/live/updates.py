@@ -1,11 +1,11 @@
-"""Writing to stored steps: mutable fields and priorities.
+"""Overwrites the mutable fields and the priorities of stored steps.
 
-`_fields/mutable.py` has the invariants of mutable fields.
+The invariants of mutable fields are in `_fields/mutable.py`.
 
-Priorities are shared; the sum tree over them is private to each process. Updaters note the blocks that they
-change in a ring in the live cursor, and a sampler recomputes those blocks and their ancestors before it
-draws, or everything if it has fallen behind the ring. So drawing takes no lock, mode `"r"` needs no other
-path, and no death can leave a tree wrong.
+All processes share the priorities, but each has its own sum tree over them. An updater records the blocks
+that it changes in a ring in the live cursor. Before a sampler draws, it recomputes those blocks and their
+ancestors, or the whole tree if it has fallen behind the ring. So drawing takes no lock, it works the same in
+mode `"r"`, and no process that dies can leave a tree wrong.
 """
 
 from collections.abc import Mapping
@@ -24,7 +24,10 @@ from mmreplay.errors import ArgumentError, IdError
 
 
 def update_fields(log: TaskLog, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
-    """Return False, having only checked the arguments, if `schema.prepare_updates` must come first."""
+    """Write new values into mutable fields, and return True. Evicted steps are skipped.
+
+    Return False, with nothing written, if the caller must run `prepare_updates` first and then try again.
+    """
     for path in leaves:
         if path in log.roles.flags.values():
             raise ArgumentError(
@@ -44,7 +47,9 @@ def update_fields(log: TaskLog, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
 
 
 def _why_immutable(log: TaskLog, path: Path) -> str:
-    what, inside = f"{format_path(path)} of task {log.name!r}", log.paths_under(path)
+    """Return the error message for an attempt to update something that is not a mutable field."""
+    what = f"{format_path(path)} of task {log.name!r}"
+    inside = log.paths_under(path)
     if inside != [path]:
         return f"{what} is a group; pass a dict with values for its fields, such as {format_path(inside[0])}"
     field = log.fields[path]
@@ -61,7 +66,7 @@ def _why_immutable(log: TaskLog, path: Path) -> str:
 
 
 def update_priorities(log: TaskLog, ids: Ids, priorities: NDArray[np.float64], write: bool = True) -> None:
-    """Without `write`, it only checks."""
+    """Set the priorities of the steps that are not evicted. Without `write`, only check the arguments."""
     log.require_priorities()
     require_issued(log, ids)
     refused = log.priorities.update(ids, priorities, write) if log.layout else -1
@@ -73,14 +78,15 @@ def update_priorities(log: TaskLog, ids: Ids, priorities: NDArray[np.float64], w
 
 
 def require_issued(log: TaskLog, ids: Ids) -> None:
-    """An evicted id is late, and is skipped. One that was never issued is a mistake."""
+    """Raise if an id has never been given to a step. An evicted id passes, since it is only late."""
     stop = log.bounds()[1]
-    if (id := core.first_outside(ids, -1, stop)) is not None:
+    id = core.first_outside(ids, -1, stop)
+    if id is not None:
         raise IdError(f"step {id} does not exist; task {log.name!r} has issued the ids below {stop}")
 
 
 def first_ids_of(log: TaskLog, ids: Ids) -> Ids:
-    """Those of the episodes of the steps that are not evicted."""
+    """Return the first id of each step's episode. Evicted steps are left out."""
     require_issued(log, ids)
     stored = ids[ids >= log.bounds()[0]]
     return log.links.first_ids(stored) if len(stored) else stored

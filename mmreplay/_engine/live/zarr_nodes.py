@@ -1,4 +1,7 @@
-"""Putting Zarr nodes in place and taking them away, each in one step. The caller holds the metadata lock."""
+"""Creates and removes Zarr nodes, each in one atomic step. The caller holds the metadata lock.
+
+A node is a group or an array: a directory with a `zarr.json` in it.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,7 +19,7 @@ STAGE = f"{RUNTIME}/stage"
 
 
 def node_documents(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
-    """The documents of a task's groups and arrays, by file name."""
+    """Return the documents of a task's groups and arrays by file name, for arrays of `rows` steps."""
     if layout is None:
         return {}
     groups = {f"{group}/{ZARR_JSON}": group_document() for group in layout.groups}
@@ -24,7 +27,7 @@ def node_documents(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
 
 
 def missing_nodes(root: BufferDirectory, documents: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Those whose directories are not there."""
+    """Return those of the documents whose directories do not exist."""
     return {
         name: content
         for name, content in documents.items()
@@ -33,32 +36,36 @@ def missing_nodes(root: BufferDirectory, documents: Mapping[str, bytes]) -> dict
 
 
 def install(root: BufferDirectory, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:
-    """Build new nodes aside and move them in, so that no reader meets half of one."""
-    staged: dict[str, str] = {}
-    tops = []
+    """Create the nodes of these documents, so that no reader can meet half of one.
+
+    They are built and synced in a staging folder, and then the outermost ones are moved into place. The files
+    in `also_sync` are synced before that move.
+    """
+    staged: dict[str, str] = {}  # Where each directory is built.
+    outermost = []
     for directory in sorted(map(os.path.dirname, documents)):
         parent, name = os.path.split(directory)
         if parent not in staged:
-            tops.append(directory)
-        staged[directory] = f"{staged[parent]}/{name}" if parent in staged else f"{STAGE}/{len(tops)}"
+            outermost.append(directory)
+        staged[directory] = f"{staged[parent]}/{name}" if parent in staged else f"{STAGE}/{len(outermost)}"
     files = [f"{staged[os.path.dirname(name)]}/{ZARR_JSON}" for name in documents]
     root.remove_tree(STAGE)
     try:
-        # An existing one is an error: two names that a file system takes for one must not share it.
+        # `mkdir` fails if the directory exists. That catches two names that the file system takes for one.
         for directory in (STAGE, *staged.values()):
             with root.system_calls():
                 system.mkdir_in(root.directory, directory)
         root.directory.write(files, list(documents.values()))
         root.directory.sync([*files, *staged.values(), *also_sync])
-        root.directory.rename([staged[top] for top in tops], tops)
-        root.directory.sync(sorted({os.path.dirname(top) or "." for top in tops}))
+        root.directory.rename([staged[node] for node in outermost], outermost)
+        root.directory.sync(sorted({os.path.dirname(node) or "." for node in outermost}))
     finally:
         with suppress(StorageError):
             root.remove_tree(STAGE)
 
 
 def discard(root: BufferDirectory, directory: str) -> None:
-    """Move a directory out of sight, then delete it."""
+    """Move a directory out of sight, and then delete it. Do nothing if it does not exist."""
     root.remove_tree(STAGE)
     try:
         root.directory.rename([directory], [STAGE])
@@ -72,7 +79,10 @@ def discard(root: BufferDirectory, directory: str) -> None:
 
 
 def _delete_in_place(root: BufferDirectory, directory: str) -> None:
-    """An overlay cannot move a lower directory. The document goes last, as it tells whose the remains are."""
+    """Delete a directory that cannot be moved, as one in the lower layer of an overlay cannot.
+
+    Its document goes last, because that marks whatever a crash leaves behind as ours to delete.
+    """
     with root.system_calls():
         for name in sorted(root.directory.names(directory), key=lambda name: name == ZARR_JSON):
             try:
@@ -83,14 +93,15 @@ def _delete_in_place(root: BufferDirectory, directory: str) -> None:
 
 
 def prune(root: BufferDirectory, task_directory: str, layout: Layout | None) -> None:
-    """Discard the nodes of ours that the layout has no use for. What somebody else put there stays."""
+    """Discard the task's nodes that the layout does not have. Nodes that other programs have made stay."""
     wanted = set(map(os.path.dirname, node_documents(layout)))
-    index = f"{task_directory}/{INDEX}"  # It stays, since it may hold notes before there is any field.
-    wanted.add(index)
-    groups = [
-        task_directory,
-        *(layout.groups if layout else [index] * (INDEX in root.directory.names(task_directory))),
-    ]
+    index = f"{task_directory}/{INDEX}"
+    wanted.add(index)  # It may hold metadata before the task has any field.
+    groups = [task_directory]
+    if layout:
+        groups += layout.groups
+    elif INDEX in root.directory.names(task_directory):
+        groups.append(index)
     for directory in [f"{group}/{name}" for group in groups for name in root.directory.names(group)]:
         if directory not in wanted:
             document = root.directory.read(f"{directory}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) or b""
