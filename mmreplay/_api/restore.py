@@ -1,8 +1,9 @@
-"""Making a buffer from another: from a snapshot, from a backup, or from what is left of a damaged one."""
+"""`restore` and `repair`: making a buffer from a snapshot, a backup, or what is left of a damaged one."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from mmreplay._api.buffer import Buffer, open, store_of
@@ -40,28 +41,30 @@ def restore(
     sync_every: float | None = 5.0,
     progress: Progress | None = None,
 ) -> Buffer:
-    """Make the buffer at `path` what it was in a snapshot or backup. A crash leaves the old or the new.
+    """Make the buffer at `path` what it was in a snapshot or backup.
 
-    - `replace=True` is refused while any process, this one too, has the buffer open, and for a directory that
-      holds something else. It needs a file system that can swap
-      two directories (ext4, XFS, tmpfs; not NFS), and a `path` that is not itself a mount point.
+    A crash during the call leaves either what was there before, or the whole restored buffer.
+
+    `replace=True` is refused while any process has the buffer open, including this one. It is also refused
+    for a directory that holds something else. It needs a file system that can swap two directories (ext4, XFS
+    or tmpfs, but not NFS), and a `path` that is not itself a mount point.
 
     Args:
         source: The snapshot's directory, or the directory or URL of the backups.
-        path: Where the buffer is to be. It must not exist, unless `replace`.
-        replace: Put it in the place of the buffer there, which must be closed in every process.
-        number: Which backup to take. By default the newest.
-        storage_options: For fsspec, such as credentials.
-        sync_every: As for `open`.
+        path: The directory of the restored buffer. It must not exist, unless you pass `replace`.
+        replace: Whether to replace the buffer at `path`, which must be closed in every process.
+        number: Which backup to restore. By default it is the newest.
+        storage_options: What fsspec needs to reach the URL, such as credentials.
+        sync_every: The seconds between commits to the disk, as for `open`.
         progress: A function that is called with the bytes done so far and their total.
 
     Returns:
-        The buffer, open, with the random state that it had.
+        The open buffer, with the random state that it had when the copy was made.
 
     Raises:
         NotFoundError: There is no such snapshot or backup.
         ExistsError: `path` exists.
-        DamagedError: The source is not whole.
+        DamagedError: The snapshot or backup is damaged or incomplete.
 
     Examples:
         >>> buffer.snapshot("checkpoint")
@@ -69,45 +72,50 @@ def restore(
         ...     len(again["demo"])
         100
     """
-    path, replace, show = (
-        checked_path("path", path),
-        checked_flag("replace", replace),
-        checked_progress(progress),
-    )
+    path = checked_path("path", path)
+    replace = checked_flag("replace", replace)
+    show = checked_progress(progress)
     number = None if number is None else whole_number("number", number, 1)
     sync_every = checked_sync_every(sync_every)
-    remote = BackupRepository(checked_url("source", source), storage_options)
-    local, parent = remote.local_path, os.path.dirname(path)
-    is_snapshot = local and any(os.path.lexists(os.path.join(local, name)) for name in (ZARR_JSON, RUNTIME))
-    if local and (is_snapshot or staging.is_within(local, path)):
+    repository = BackupRepository(checked_url("source", source), storage_options)
+    local = repository.local_path
+    if local and any(os.path.lexists(os.path.join(local, name)) for name in (ZARR_JSON, RUNTIME)):
         staging.require_apart(local, path)
-    if local and is_snapshot:
         if number is not None:
             raise ArgumentError(f"{local} is a snapshot, and only backups have a number")
-        store = BufferStore(local, "r", None)
-        try:
-            snapshot.check_target(path, replace)
-            snapshot.check_source(store)
-            with capture(store, store.root.catalog().rng_state, parent, show) as captured:
-                snapshot.install(captured.path, path, replace)
-        finally:
-            store.close()
+        _restore_snapshot(local, path, replace, show)
     else:
-        with remote:
-            number, manifest = find(remote, number)
-            snapshot.check_target(path, replace)
-            with staging.stage(parent) as staged:
-                fetch(remote, number, manifest, staged, show)
-                snapshot.install(staged, path, replace)
-
+        if local and staging.is_within(local, path):
+            staging.require_apart(local, path)
+        with repository:
+            _restore_backup(repository, number, path, replace, show)
     buffer = open(path, "r+", sync_every=sync_every)
     adopt_saved_rng_state(buffer)
     return buffer
 
 
+def _restore_snapshot(source: str, path: str, replace: bool, show: Progress) -> None:
+    with closing(BufferStore(source, "r", None)) as store:
+        snapshot.check_target(path, replace)
+        snapshot.check_source(store)
+        with capture(store, store.root.catalog().rng_state, os.path.dirname(path), show) as captured:
+            snapshot.install(captured.path, path, replace)
+
+
+def _restore_backup(
+    repository: BackupRepository, number: int | None, path: str, replace: bool, show: Progress
+) -> None:
+    number, manifest = find(repository, number)
+    snapshot.check_target(path, replace)
+    with staging.stage(os.path.dirname(path)) as staged:
+        fetch(repository, number, manifest, staged, show)
+        snapshot.install(staged, path, replace)
+
+
 def adopt_saved_rng_state(buffer: Buffer) -> None:
-    """That of whoever made this snapshot, if it is one."""
-    if (rng_state := store_of(buffer).root.catalog().rng_state) is not None:
+    """If the buffer is a snapshot or was restored, give it the random state that was saved with it."""
+    rng_state = store_of(buffer).root.catalog().rng_state
+    if rng_state is not None:
         with parsing(os.path.join(buffer.path, ZARR_JSON)):
             buffer.rng_state = json.loads(rng_state)
 
@@ -124,37 +132,40 @@ def repair(
 ) -> list[Damage]:
     """Copy every intact step of a damaged buffer into a new one. The original is left alone.
 
-    - Steps keep their order, streams, priorities and labels, and get new ids from 0. Consumers go on at the
-      same step. Tasks keep their ids. It is a new buffer, so back it up to a new URL.
+    - The steps keep their order, streams, priorities and labels, and get new ids from 0. Consumers go on at
+      the same step, and tasks keep their ids. The result is a new buffer, so back it up to a new URL.
     - An episode is cut at each gap. The steps that follow a gap, or whose episode's beginning was evicted,
       can be sampled, but `episodes()` does not list them. Episodes keep their sides of a split.
-    - With `task`, that task's episodes are formed anew from its stored steps, under `roles`, `ends` and
-      `jumps`. A label goes to the episode that begins with its own episode's first step.
-    - A step whose only damage is in its mutable values is kept, and they become their fields' defaults or
-      zero. Priorities in a lost file become the largest. It says which steps.
-    - Labels, updated attrs or consumers whose own file is damaged are lost, and it says so. Discarded steps
-      are then back.
-    - A lost catalog or task record costs nothing, as the other metadata says enough. A step whose checksum
-      was altered takes the next one with it.
+    - With `task`, that task's episodes are formed again from its stored steps, under `roles`, `ends` and
+      `jumps`. A label goes to the new episode that begins with the first step of its old one.
+    - A step whose only damage is in its mutable values is kept, and those values become their fields'
+      defaults or zero. Steps whose priorities were in a lost file get the largest priority. The result names
+      these steps.
+    - Labels, updated attrs and consumer offsets are lost if their own file is damaged, and the result says
+      so. Without the labels, discarded steps are back.
+    - Nothing is lost with a catalog or a task record, since the other metadata says enough to rebuild them.
+    - If a step's checksum was altered, the next step is lost too.
 
     Args:
-        path: The damaged buffer.
-        dest: A directory that does not exist yet.
-        task: The name of a task whose episodes are formed anew, or several names.
-        roles: For that task, as in `buffer.task`.
-        ends: For that task, as in `buffer.task`.
-        jumps: For that task, as in `buffer.task`.
+        path: The directory of the damaged buffer.
+        dest: The directory of the new buffer. It must not exist yet.
+        task: The name of a task whose episodes are to be formed again, or several names.
+        roles: The roles of that task's fields, as for `Buffer.task`.
+        ends: Which agents' flags end that task's episodes, as for `Buffer.task`.
+        jumps: Whether a jump cuts that task's episodes, as for `Buffer.task`.
         progress: A function that is called with the steps done so far and their total.
 
     Returns:
-        What was lost.
+        A list of what was lost. It is empty if nothing was.
 
     Raises:
         FormatError: Nothing at `path` can be repaired, or a task needs a newer mmreplay.
         ExistsError: `dest` exists.
     """
     meaning = checked_semantics(roles, ends, jumps)
-    wishes = dict.fromkeys([task] if isinstance(task, str) else task or (), meaning)
-    if not wishes and meaning != Meaning():
+    names = [task] if isinstance(task, str) else task or ()
+    by_task = dict.fromkeys(names, meaning)
+    if not by_task and meaning != Meaning():
         raise ArgumentError("roles, ends and jumps apply to a task; name it too")
-    return rebuild(checked_path("path", path), checked_path("dest", dest), checked_progress(progress), wishes)
+    path = checked_path("path", path)
+    return rebuild(path, checked_path("dest", dest), checked_progress(progress), by_task)

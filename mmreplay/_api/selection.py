@@ -1,4 +1,4 @@
-"""Reading some steps of a local task: all that are not discarded, or a selection."""
+"""`Selection`, and `LocalSteps`, which has the reading calls that it shares with `Task`."""
 
 import numbers
 from collections.abc import Callable, Iterable
@@ -28,15 +28,19 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdEr
 
 
 class LocalSteps(Selectable):
-    """What a `Task` and a `Selection` share."""
+    """Some steps of one local task: all that are not discarded, or those of a selection."""
 
     _handle: TaskHandle
 
-    def _members(self, log: TaskLog) -> StepSet | None:
+    def _step_set(self, log: TaskLog) -> StepSet | None:
+        """Return the steps that can be picked, or None if that is all of the stored range."""
         return log.undiscarded()
 
-    def _own(self, log: TaskLog) -> StepSet | None:
-        """A selection's members. Those of a task are for the callee to find."""
+    def _selected_steps(self, log: TaskLog) -> StepSet | None:
+        """Return a selection's steps, or None for a task.
+
+        `read(ids)` refuses the ids outside this set. A task has none, because it reads discarded steps too.
+        """
         return None
 
     @property
@@ -53,8 +57,9 @@ class LocalSteps(Selectable):
         return self._handle.run_read(self._count)
 
     def _count(self, log: TaskLog) -> int:
-        members, (start, stop) = self._members(log), log.bounds()
-        return stop - start if members is None else members.step_count.included
+        step_set = self._step_set(log)
+        start, stop = log.bounds()
+        return stop - start if step_set is None else step_set.step_count.included
 
     @property
     def _random(self) -> Random:
@@ -64,8 +69,8 @@ class LocalSteps(Selectable):
         return lambda: self._handle.log().bounds()
 
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
-        way = self._handle.run_scan if ids is None else self._handle.run_read
-        return way(lambda log: read(log, request, ids, self._own(log)))
+        run = self._handle.run_scan if ids is None else self._handle.run_read
+        return run(lambda log: read(log, request, ids, self._selected_steps(log)))
 
     def _update_priorities(self, ids: Ids, priorities: Array) -> None:
         self._handle.run_write(updates.update_priorities, ids, priorities)
@@ -77,40 +82,29 @@ class LocalSteps(Selectable):
         return Selection(self._handle, criteria)
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Batch:
-        """The steps at an `index` or a slice of positions among those that `len` counts, oldest first."""
+        """Return the steps at some positions. Position 0 is the oldest of the steps that `len` counts."""
         return self._handle.run_scan(self._read_at, index)
 
     def _read_at(self, log: TaskLog, index: Any) -> Batch:
         ids = self._ids_at(log, index)
         try:
-            return read(log, SampleRequest(self._random, None), ids)
+            return read(log, SampleRequest(self._random, view=None), ids)
         except IdError:
-            raise StaleRead from None  # They have been evicted since.
+            raise StaleRead from None  # The steps were evicted meanwhile.
 
     def _ids_at(self, log: TaskLog, index: Any) -> Ids:
-        members, start, stop = steps_at_one_moment(log, self._members(log))
-        count = count_in_range(members, start, stop)
-        if isinstance(index, slice):
-            try:
-                positions = np.arange(*index.indices(count))
-            except (TypeError, ValueError) as error:
-                raise ArgumentTypeError(f"{index!r:.60} is no slice of positions: {error}") from None
-        elif isinstance(index, str):
-            raise ArgumentTypeError(
-                f"steps are indexed by position; for a field, use read(fields={index!r:.60})"
-            )
-        else:
-            positions = as_ids(max(min(index, 2**62), -(2**62)) if type(index) is int else index)
-            if (is_odd := (positions < -count) | (positions >= count)).any():
-                raise IdError(f"position {positions[is_odd].flat[0]} is out of range for {count} steps")
-            positions[positions < 0] += count
-        return np.asarray(start + positions) if members is None else members.at(positions, start, stop)
+        """Return the ids of the steps that `self[index]` reads."""
+        step_set, start, stop = steps_at_one_moment(log, self._step_set(log))
+        positions = _positions(index, count_in_range(step_set, start, stop))
+        return np.asarray(start + positions) if step_set is None else step_set.at(positions, start, stop)
 
     def priorities(self, ids: ArrayLike | None = None) -> Array:
-        """Read priorities back, to about six digits. With an alpha of 0, all but zeros are stored as 1.
+        """Return the priorities of stored steps, to about six digits.
+
+        With an alpha of 0, every priority that is not zero is stored as 1.
 
         Args:
-            ids: The steps, in any shape. By default those of `read()`.
+            ids: The steps' ids, in any shape. By default they are the steps that `read()` returns.
 
         Raises:
             ArgumentError: `prioritize` was not called.
@@ -124,30 +118,38 @@ class LocalSteps(Selectable):
         """
         given = None if ids is None else as_ids(ids)
 
-        def of(log: TaskLog) -> Array:
-            alpha, own = log.require_priorities(), self._ids_at(log, slice(None)) if given is None else given
-            masses = log.priorities.masses(own).reshape(own.shape) if log.fields else np.empty(own.shape)
-            require_stored(log, own)  # Afterwards, since an evicted step has no mass.
+        def read_priorities(log: TaskLog) -> Array:
+            alpha = log.require_priorities()
+            steps = self._ids_at(log, slice(None)) if given is None else given
+            # What is stored is each step's mass, which is `priority ** alpha`.
+            masses = (
+                log.priorities.masses(steps).reshape(steps.shape) if log.fields else np.empty(steps.shape)
+            )
+            require_stored(log, steps)  # This comes second, since a step that was just evicted has no mass.
             return np.asarray(masses ** (1 / alpha) if alpha else masses)
 
-        if given is not None:
-            return self._handle.run_read(of)
-        return self._handle.run_read(lambda log: log.with_frozen_bounds(of) if log.capacity else of(log))
+        def read_all(log: TaskLog) -> Array:
+            # With a capacity, a writer could evict the oldest steps while they are read.
+            return log.with_frozen_bounds(read_priorities) if log.capacity else read_priorities(log)
+
+        return self._handle.run_read(read_all if given is None else read_priorities)
 
     def stats(self, name: str | Path, quantiles: float | Iterable[float] | None = None) -> dict[str, Any]:
         """Compute a field's statistics over all these steps, in bounded memory.
 
-        Quantiles are NumPy's own up to 2^20 steps or 128 MiB of the field. Beyond that they come from an
-        evenly spread sample of that size. `"quantile_error"` then says how far the share of the steps below
-        each may be off, with a chance of 0.1% that it is more: 0.0019 for 2^20 rows.
+        Up to 2^20 steps or 128 MiB of the field, the quantiles are those that NumPy gives. Beyond that they
+        come from an evenly spread sample of that size. `"quantile_error"` then says how far the share of the
+        steps below each quantile may be off. The chance that it is off by more is 0.1%. For a sample of 2^20
+        rows, the error is 0.0019.
 
         Args:
-            name: A field or a group. One inside a group is named as in "obs/top", or by a tuple.
-            quantiles: Some shares from 0 to 1, such as (0.01, 0.99).
+            name: The name of a field or a group. Inside a group, write it as "obs/top", or as a tuple.
+            quantiles: The quantiles to compute, as shares from 0 to 1, such as (0.01, 0.99).
 
         Returns:
-            "mean", "std", "min" and "max", each in the field's shape. If asked for, "quantiles" with one
-            more axis before that, and "quantile_error". For a group, those of each field.
+            A dict with "mean", "std", "min" and "max", each in the field's shape. With `quantiles`, it also
+            has "quantiles", with one more axis in front, and "quantile_error". For a group, the result has
+            such a dict for each field.
 
         Raises:
             EmptyError: There are no steps.
@@ -158,28 +160,44 @@ class LocalSteps(Selectable):
             >>> low.shape
             (3,)
         """
-        path, shares = field_path(name), None if quantiles is None else _checked_shares(quantiles)
-        return self._handle.run_scan(lambda log: field_statistics(log, self._members(log), path, shares))
+        path = field_path(name)
+        shares = None if quantiles is None else _checked_quantiles(quantiles)
+        return self._handle.run_scan(lambda log: field_statistics(log, self._step_set(log), path, shares))
 
-    def _summary(self, title: str, more: list[tuple[str, object]]) -> str:
+    def _html_summary(self, title: str, facts: dict[str, str]) -> str:
+        """Return what a notebook shows: these facts, the labels and attrs, and a table of the fields."""
         log = self._handle.log()
         rows = ((format_path(path), field.shape, field.dtype.name) for path, field in log.fields.items())
-        facts = [*more, ("labels", ", ".join(log.labels.now())), ("attrs", log.current_attrs())]
-        return html_summary(
-            title, [("buffer", self._handle.buffer.path), *facts], ("field", "shape", "dtype"), rows
-        )
+        labels = ", ".join(log.labels.now())
+        shown = {"buffer": self._handle.buffer.path, **facts, "labels": labels, "attrs": log.current_attrs()}
+        return html_summary(title, shown.items(), ("field", "shape", "dtype"), rows)
 
 
-def _checked_shares(quantiles: Any) -> Array:
-    shares = as_array(
-        "quantiles", quantiles if isinstance(quantiles, (numbers.Real, np.ndarray, str)) else list(quantiles)
-    )
-    if (
-        shares.dtype.kind not in "iuf"
-        or shares.ndim > 1
-        or not 0 < shares.size <= 1001
-        or not ((shares >= 0) & (shares <= 1)).all()
-    ):
+def _positions(index: Any, count: int) -> Ids:
+    """Turn an index into positions from 0 to before `count`. A negative one counts from the end."""
+    if isinstance(index, slice):
+        try:
+            return np.arange(*index.indices(count))
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"{index!r:.60} is no slice of positions: {error}") from None
+    if isinstance(index, str):
+        raise ArgumentTypeError(f"steps are indexed by position; for a field, use read(fields={index!r:.60})")
+    if type(index) is int:
+        index = max(min(index, 2**62), -(2**62))  # So that a huge one fits in an array, and is out of range.
+    positions = as_ids(index)
+    is_outside = (positions < -count) | (positions >= count)
+    if is_outside.any():
+        raise IdError(f"position {positions[is_outside].flat[0]} is out of range for {count} steps")
+    positions[positions < 0] += count
+    return positions
+
+
+def _checked_quantiles(quantiles: Any) -> Array:
+    """Return the argument `quantiles` of `stats` as an array of floats."""
+    is_array_like = isinstance(quantiles, (numbers.Real, np.ndarray, str))
+    shares = as_array("quantiles", quantiles if is_array_like else list(quantiles))
+    has_right_form = shares.dtype.kind in "iuf" and shares.ndim <= 1 and 0 < shares.size <= 1001
+    if not has_right_form or not ((shares >= 0) & (shares <= 1)).all():
         raise ArgumentError(
             f"quantiles must be up to 1,001 shares from 0 to 1, such as (0.01, 0.99), not {quantiles!r:.60}"
         )
@@ -187,34 +205,36 @@ def _checked_shares(quantiles: Any) -> Array:
 
 
 class Selection(LocalSteps):
-    """A live, read-only part of a task. Made by `select` and `split`.
+    """A live, read-only part of a task. `select` and `split` make it.
 
-    Safe between threads and across `fork`; it pickles if its functions do.
-
-    Two selections of one task are equal if their conditions are the same, and none is a function.
+    A selection is safe between threads and across `fork`. It can be pickled if its functions can. Two
+    selections of one task are equal if their conditions are the same and none of them is a function.
 
     Making one reads the index, and the fields that its condition names. After that, each call looks only at
     new steps, and at episodes that have ended or were labelled since. A function of the episodes, or a split
-    by a count, gets their whole table again whenever that has changed. Mutable rewards are summed anew after
-    each `update`. Memory is some dozens of bytes an episode, and a bit a step within each run of 4,096 ids
-    that is only partly selected.
+    by a count, gets the whole table of episodes again whenever it has changed. Mutable rewards are summed
+    again after each `update`.
+
+    A selection takes some dozens of bytes of memory for each episode. It also takes a bit for each step in a
+    run of 4,096 ids that is only partly selected.
     """
 
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:
-        self._handle, self._criteria = handle, criteria
+        self._handle = handle
+        self._criteria = criteria
         self._selector = Selector(criteria)
-        self._semantics = handle.buffer.path, handle.id, equality_key(criteria)
+        self._equality_key = handle.buffer.path, handle.id, equality_key(criteria)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Selection) and self._semantics == other._semantics
+        return isinstance(other, Selection) and self._equality_key == other._equality_key
 
     def __hash__(self) -> int:
-        return hash(self._semantics)
+        return hash(self._equality_key)
 
-    def _members(self, log: TaskLog) -> SelectedSteps:
+    def _step_set(self, log: TaskLog) -> SelectedSteps:
         return self._selector.members(log)
 
-    _own = _members
+    _selected_steps = _step_set
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -222,19 +242,20 @@ class Selection(LocalSteps):
         return nest(self._handle.log().fields.items())
 
     def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
+        log = self._handle.last_log
         try:
-            if out is not None or (log := self._handle.last_log).cursor.stale:
+            if out is not None or log.cursor.stale:
                 return None
-            members = self._selector.members(log)
-            return execute_drawn(log.everything, members.draw(self._handle.random, *log.bounds(), n))
+            step_set = self._selector.members(log)
+            return execute_drawn(log.everything, step_set.draw(self._handle.random, *log.bounds(), n))
         except (StaleRead, DamagedError):
             return None
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
-        return self._handle.run_read(lambda log: sample_task(log, request, n, self._members(log)))
+        return self._handle.run_read(lambda log: sample_task(log, request, n, self._step_set(log)))
 
     def episodes(self) -> dict[str, Array]:
-        return self._handle.run_scan(lambda log: self._members(log).episodes(log).shown())
+        return self._handle.run_scan(lambda log: self._step_set(log).episodes(log).shown())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Selection, (self._handle, self._criteria)
@@ -245,16 +266,15 @@ class Selection(LocalSteps):
 
     def _repr_html_(self) -> str:
         start, stop = self._handle.log().bounds()
-        facts: list[tuple[str, object]] = [
-            ("steps", f"{len(self):,} of {stop - start:,}"),
-            ("by", ", ".join(map(str, self._criteria))),
-        ]
-        return self._summary(f"Selection of task {self.name!r}", facts)
+        facts = {"steps": f"{len(self):,} of {stop - start:,}", "by": ", ".join(map(str, self._criteria))}
+        return self._html_summary(f"Selection of task {self.name!r}", facts)
 
 
 def handle_of(steps: LocalSteps) -> TaskHandle:
-    return steps._handle  # noqa: SLF001 (with `step_set_of`, the way in for the rest of the package)
+    """Return the handle of a task, or of a selection's task."""
+    return steps._handle  # noqa: SLF001
 
 
 def step_set_of(steps: LocalSteps) -> Callable[[TaskLog], StepSet | None]:
-    return steps._members  # noqa: SLF001
+    """Return a function from the task's log to the steps that can be picked, or to None for all."""
+    return steps._step_set  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""A task: one log of steps with its own fields and capacity."""
+"""`Task`: one log of steps in a local buffer, with its own fields and capacity."""
 
 import copy
 import warnings
@@ -35,21 +35,22 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, Stor
 
 
 class Task(LocalSteps, BaseTask):
-    """The steps with ids from `start` to `stop`, whichever process wrote them. Made by `Buffer.task`.
+    """The steps with ids from `start` to `stop`, whichever process wrote them. `Buffer.task` makes it.
 
-    Safe between threads and across `fork`; it pickles as its buffer's path and mode. `add`, `extend` and
-    `end_episode` write one stream: for several environments or threads, see `writer`.
+    A task is safe between threads and across `fork`. It is pickled as its name and its buffer's path and
+    mode. `add`, `extend` and `end_episode` write one stream. For several environments or threads, use
+    `writer`.
 
     Every call raises a `ClosedError` once the buffer is closed, and an `UnknownTaskError` once the task is
-    dropped. Those that write raise a `ReadOnlyError` in mode "r".
+    dropped. The calls that write raise a `ReadOnlyError` in mode "r".
     """
 
     def __init__(self, handle: TaskHandle) -> None:
         self._handle = handle
         self._writer = writer = Writer(handle)
-        self._add_one = appender_of(writer).add_one
+        self._add_one = appender_of(writer).add_one  # `add` calls it directly, which is faster.
 
-    # What it is
+    # Properties
 
     @property
     def id(self) -> int:
@@ -62,7 +63,7 @@ class Task(LocalSteps, BaseTask):
 
     @property
     def stop(self) -> int:
-        """The id that the next step will get: the number of steps ever added."""
+        """The id that the next step will get, which is also the number of steps ever added."""
         return self._handle.log().bounds()[1]
 
     @property
@@ -72,21 +73,22 @@ class Task(LocalSteps, BaseTask):
     def _semantics(self) -> Meaning:
         return self._handle.log().meaning
 
-    def _set_semantics(self, wished: Meaning) -> None:
+    def _set_semantics(self, meaning: Meaning) -> None:
         log = self._handle.log()
-        if self._handle.buffer.mode == "r":  # A reader may name the roles that the task has by itself.
-            given = {role: path for role, path in wished.given.items() if log.roles.names.get(role) != path}
-            wished = replace(wished, given=given)
-        if log.meaning.lacks(wished):
-            self._handle.change(schema_changes.set_meaning, wished)
+        if self._handle.buffer.mode == "r":
+            # A reader cannot store roles, but it may name those that the task has by default.
+            new = {role: path for role, path in meaning.given.items() if log.roles.names.get(role) != path}
+            meaning = replace(meaning, given=new)
+        if log.meaning.lacks(meaning):
+            self._handle.change(schema_changes.set_meaning, meaning)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()
         return copy.deepcopy(log.attrs), copy.deepcopy(log.current_attrs())
 
     def disk_bytes(self) -> int:
-        """Return the disk space that the task's files take."""
-        self._handle.log()
+        """Return the number of bytes that the task takes on the disk."""
+        self._handle.log()  # This raises if the buffer is closed or the task was dropped.
         return self._handle.buffer.store.root.disk_bytes(escape(self.name))
 
     def _known_fields(self) -> dict[Path, Field]:
@@ -98,27 +100,34 @@ class Task(LocalSteps, BaseTask):
     # Writing
 
     def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> int:
-        """Store one step. It outlasts a kill once the call has returned.
+        """Store one step. It survives a kill once the call has returned.
 
-        A set `terminals` or `truncations`, or the field with that role, ends the episode. An `obs` that is
-        not the last step's `next_obs` begins a new one. The first write to a task without fields sets them.
+        If `terminals` or `truncations` is set, the step ends its episode. So it does if the field with one of
+        those roles is set. An `obs` that is not the last step's `next_obs` begins a new episode.
 
-        Inference keeps an array's dtype, and makes a `str` text, a Python float `float32` and a Python int
-        `int64`. Integer rewards become `float32`, since a first reward of `0` says nothing about the next.
-        A Python float becomes `float64` if its field is named like a clock, such as `t` or `wall_time`, or if
-        it is 2^16 or more (2^24 for observations, actions and rewards). bfloat16 and 8-bit floats, from
-        PyTorch or JAX, become `float32`. Declare the fields if another field's first value may be a Python
-        int and a later one a float.
+        If the task has no fields yet, they are inferred from the first step:
 
-        Later values are cast into a float field unless they would overflow, and into any other only if they
-        survive exactly. A value that a float field would round by 1 or more is refused, except in
-        observations, actions and rewards. Axes of size 1 may differ; nothing else is broadcast. Lists,
-        anything with `__array__`, tensors on any device and TensorDicts are accepted. A step with a missing,
-        unknown or misshapen field is refused, and nothing of it is stored. Values are copied during the call;
-        no other thread or process may change them until it returns.
+        - An array keeps its dtype. A `str` becomes text, a Python float `float32`, and a Python int `int64`.
+        - Integer rewards become `float32`, since a first reward of `0` says nothing about the next.
+        - A Python float becomes `float64` if its field is named like a clock, such as `t` or `wall_time`, or
+          if it is 2^16 or more. For observations, actions and rewards that limit is 2^24.
+        - bfloat16 and 8-bit floats from PyTorch or JAX become `float32`.
+        - Declare the fields yourself if a field's first value may be a Python int and a later one a float.
+
+        Later values are converted to their fields:
+
+        - A float field takes any value that does not overflow it. It refuses a value that it would round by
+          1 or more, except in observations, actions and rewards.
+        - Any other field takes only values that it holds exactly.
+        - Axes of size 1 may be added or missing. Nothing else is broadcast.
+        - Lists, anything with `__array__`, tensors on any device and TensorDicts are accepted.
+
+        A step with a missing, unknown or misshapen field is refused, and nothing of it is stored. The values
+        are copied during the call, so no other thread or process may change them until it returns.
 
         Args:
-            step, values: A value for each field, as a mapping or as keywords. Dicts may be nested.
+            step: A mapping with a value for each field. It may be nested.
+            values: The same values as keywords.
 
         Returns:
             The step's id.
@@ -140,10 +149,10 @@ class Task(LocalSteps, BaseTask):
 
         Args:
             num_envs: The number of environments. Each value then has a leading axis of that length.
-            cut_on_jump: Cut the episode where an `obs` differs from its stream's last `next_obs`, even if
-                the task allows jumps. Steps that lack either field are then refused.
-            after: The `last_ids` of a writer that is gone, whose open episodes then go on. That is right
-                only if the environments, too, go on from where they were.
+            cut_on_jump: Whether to cut the episode where an `obs` differs from its stream's last `next_obs`,
+                even if the task allows jumps. Steps that lack either field are then refused.
+            after: The `last_ids` of a writer that is gone, so that its open episodes go on. Pass it
+                only if the environments also go on from where they were.
 
         Raises:
             ArgumentError: A step in `after` has a successor or a writer already.
@@ -169,18 +178,17 @@ class Task(LocalSteps, BaseTask):
     def extend_from(self, source: Any, *, only_new: bool = False) -> int:
         """Copy the steps of a task or selection, with their episodes, streams and labels.
 
-        Each step is checked against its checksum. An episode keeps its side of every split. One that lacks
-        its beginning, or any step in between, is not a whole episode in the copy either.
+        Each step is checked against its checksum. An episode keeps its side of every split. If an episode
+        lacks its beginning or any step in between, it is not a whole episode in the copy either.
 
-        A task without fields takes the source's, and its roles, `ends` and `jumps`.
-        A task that has never had steps takes the
-        source's attrs, but keeps its own values. The steps are stored block by block, with their labels, so a
-        call that fails or is killed leaves the first blocks.
+        If this task has no fields, it takes the source's fields, `roles`, `ends` and `jumps`. If it has never
+        had steps, it takes those of the source's attrs that it lacks. The steps are stored block by block,
+        with their labels, so a call that fails or is killed leaves the first blocks.
 
         Args:
             source: Another local task or selection, of any buffer.
-            only_new: Leave out the steps that this task has already. That finishes a copy that was cut short,
-                or follows a source that has grown. It takes memory for each step of this task.
+            only_new: Whether to leave out the steps that this task has already. Use it to finish a copy that
+                was cut short, or to follow a source that grows. It takes memory for each step of this task.
 
         Returns:
             The number of steps that were copied.
@@ -215,6 +223,7 @@ class Task(LocalSteps, BaseTask):
     # Changing what is stored
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
+        # A task from an earlier release must be prepared for updates first.
         while not self._handle.run_write(updates.update_fields, ids, leaves):
             self._handle.change(schema_changes.prepare_updates)
 
@@ -237,7 +246,7 @@ class Task(LocalSteps, BaseTask):
         """Change the capacity. Evicted steps do not come back.
 
         Args:
-            capacity: How many of the newest steps to keep from now on; None keeps all.
+            capacity: How many of the newest steps to keep from now on. With None, all are kept.
         """
         capacity = None if capacity is None else whole_number("capacity", capacity, 1)
         self._handle.buffer.store.resize(self.name, self.id, capacity)
@@ -258,10 +267,10 @@ class Task(LocalSteps, BaseTask):
         Writers wait during the call, and must then pass the new field unless it has a default.
 
         Args:
-            name: The field's name, or inside a group a tuple of names.
+            name: The field's name. For a field inside a group, pass a tuple of names.
             field: A `Field`, or a dict of them.
-            values: One for each stored step, discarded or not, oldest first.
-                Without them, the steps get the default.
+            values: A value for each stored step, discarded or not, oldest first. Without them, the steps get
+                the field's default.
             start: The id that the first value belongs to. Pass it if others may be writing.
 
         Raises:
@@ -276,13 +285,13 @@ class Task(LocalSteps, BaseTask):
         fields = checked_fields(nest([(path, field)]))
         leaves = {} if values is None else flatten(nest([(path, values)]))
         leaves = dict(unpad_ragged(leaves, fields))
-        given = {
-            path: field
-            for path, field in fields.items()
-            if path in leaves or not leaves.keys() <= fields.keys()
-        }
+        if leaves.keys() <= fields.keys():
+            given = {path: field for path, field in fields.items() if path in leaves}
+        else:
+            given = fields  # Some value has no field. `conform` refuses it, and lists all the fields.
 
         def rows_for(oldest: int, stop: int) -> dict[Path, Array]:
+            """Return the values for the stored range that the task has once its writers are held off."""
             if leaves and oldest != first:
                 raise ArgumentError(
                     f"the values begin at step {first}, but task {self.name!r} now begins at step "
@@ -301,7 +310,7 @@ class Task(LocalSteps, BaseTask):
         """Delete a field, or a group of them. Writers wait meanwhile, and must then leave it out.
 
         Args:
-            name: The field's name, or inside a group a tuple of names.
+            name: The field's name. For a field inside a group, pass a tuple of names.
 
         Raises:
             ArgumentError: There is no such field, or it is the only one.
@@ -323,13 +332,13 @@ class Task(LocalSteps, BaseTask):
         return self._handle.run_scan(list_episodes, with_discarded)
 
     def consumer(self, name: str) -> Consumer:
-        """Return the `Consumer` of that name, which takes the steps in order, and resumes after a kill.
+        """Return the `Consumer` of that name, which takes the steps in order and resumes after a kill.
 
         Args:
-            name: Any text. A new one begins at the oldest stored step.
+            name: The consumer's name, which may be any text. A new consumer begins at the oldest stored step.
 
         Raises:
-            StorageError: Somebody holds that name, in this process or another.
+            StorageError: An open consumer has that name, in this process or another.
 
         Examples:
             >>> with task.consumer("learner") as queue:
@@ -345,16 +354,16 @@ class Task(LocalSteps, BaseTask):
         return f"<mmreplay.Task {self.name!r} in {self._handle.buffer.path}>"
 
     def _repr_html_(self) -> str:
-        log, count = self._handle.log(), len(self)
+        log = self._handle.log()
+        count = len(self)
         start, stop = log.bounds()
-        facts: list[tuple[str, object]] = [
-            ("steps", f"{count:,}, of {stop:,} ever added"),
-            ("capacity", f"{log.capacity:,}" if log.capacity else "unbounded"),
-            ("discarded steps", f"{stop - start - count:,}" * (count < stop - start)),
-            ("priorities", f"alpha {log.alpha}" * (log.alpha is not None)),
-            (
-                "consumers",
-                ", ".join(f"{name} at {place.next_id:,}" for name, place in log.consumers.now().items()),
-            ),
-        ]
-        return self._summary(f"Task {self.name!r}", facts)
+        discarded = stop - start - count
+        consumers = [f"{name} at {offset.next_id:,}" for name, offset in log.consumers.now().items()]
+        facts = {
+            "steps": f"{count:,}, of {stop:,} ever added",
+            "capacity": f"{log.capacity:,}" if log.capacity else "unbounded",
+            "discarded steps": f"{discarded:,}" if discarded > 0 else "",
+            "priorities": "" if log.alpha is None else f"alpha {log.alpha}",
+            "consumers": ", ".join(consumers),
+        }
+        return self._html_summary(f"Task {self.name!r}", facts)
