@@ -247,7 +247,7 @@ class Selection(LocalSteps):
             if out is not None or log.cursor.stale:
                 return None
             step_set = self._selector.members(log)
-            return execute_drawn(log.everything, step_set.draw(self._handle.random, *log.bounds(), n))
+            return execute_drawn(log.full_gatherer, step_set.draw(self._handle.random, *log.bounds(), n))
         except (StaleRead, DamagedError):
             return None
 

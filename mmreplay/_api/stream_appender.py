@@ -63,7 +63,7 @@ class StreamAppender:
         def resume(log: TaskLog) -> None:
             require_issued(log, ids)
             is_stored = ids >= log.bounds()[0]
-            fingerprints = log.successions.stored_fingerprints(log.take_as_stored, ids, is_stored)
+            fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, ids, is_stored)
             refused = log.appender.resume(self.tails, ids, fingerprints) if log.appender else -1
             if refused >= 0:
                 raise ArgumentError(

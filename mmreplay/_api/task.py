@@ -321,7 +321,7 @@ class Task(LocalSteps, BaseTask):
 
     def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
         try:
-            return draw_and_execute(self._handle.last_log.everything, self._handle.random, n, out)
+            return draw_and_execute(self._handle.last_log.full_gatherer, self._handle.random, n, out)
         except (StaleRead, DamagedError):
             return None
 

@@ -73,7 +73,7 @@ def test_the_index_is_as_specified(buffer, path):
 def test_gathering_checks_ids_and_arrays(buffer):
     task = buffer.task("a")
     task.extend(numbered(0, 10))
-    selection, ids = task._handle.log().everything, np.arange(4)
+    selection, ids = task._handle.log().full_gatherer, np.arange(4)
     rows = selection.allocate
     for arguments, error, message in [
         ((np.array([10]), rows((1,))), IdError, "step 10 is not stored"),
@@ -217,7 +217,7 @@ def test_a_memory_of_frames_checks_its_sizes():
 def test_a_gather_across_tasks_checks_its_sources(buffer):
     for name, width in (("a", 3), ("b", 3), ("c", 4)):
         buffer.task(name).extend(numbered(0, 10, width))
-    gatherers = tuple(buffer[name]._handle.log().everything for name in "abc")
+    gatherers = tuple(buffer[name]._handle.log().full_gatherer for name in "abc")
     for sources, ids in (
         ([0, 3], [1, 2]),
         ([0, -1], [1, 2]),

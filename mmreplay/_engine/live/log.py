@@ -55,9 +55,9 @@ class TaskLog(Steps):
         self.appender = None  # Only a writable log with fields has one.
         if writable and layout:
             self.appender = appender_for(
-                self.id, layout, self.roles, self.successions, self.columns, bool(self.values.encoded)
+                self.id, layout, self.roles, self.jump_detector, self.columns, bool(self.values.encoded)
             )
-        self.everything = self.gatherer(tuple(self.fields))  # It gathers all the fields.
+        self.full_gatherer = self.gatherer(tuple(self.fields))  # It gathers all the fields.
         self.cache = {}
         self.is_retired = False
         self._undiscarded = Selector(())
@@ -66,7 +66,7 @@ class TaskLog(Steps):
         self.labels = MetadataReader(LABELS, directory, record, cursor)
         self.consumers = MetadataReader(CONSUMERS, directory, record, cursor)
         self.updated_attrs = MetadataReader(ATTRS, directory, record, cursor)
-        self.notes: list[MetadataReader[Any]] = [self.labels, self.consumers, self.updated_attrs]
+        self.metadata_readers: list[MetadataReader[Any]] = [self.labels, self.consumers, self.updated_attrs]
         self.adopt_record(record)
 
         # The code in `durability/` keeps the rest.
@@ -96,7 +96,7 @@ class TaskLog(Steps):
 
     def metadata_in_use(self) -> list[MetadataReader[Any]]:
         """Return the readers for the kinds of metadata that the task has stored."""
-        return [reader for reader in self.notes if reader.kind.name in reader.record.features]
+        return [reader for reader in self.metadata_readers if reader.kind.name in reader.record.features]
 
     def adopt_record(self, record: TaskRecord) -> None:
         """Take the attrs and the features of a newer record, which must have the same fields."""
@@ -120,7 +120,7 @@ class TaskLog(Steps):
             frozen.release()
 
     @lazy_property
-    def successions(self) -> JumpDetector:
+    def jump_detector(self) -> JumpDetector:
         return JumpDetector(self.roles)
 
     # The members of `Steps`, which documents them

@@ -61,7 +61,7 @@ class WriterStreams:
         crcs = {path: row_crcs(stored[path]) for path in paths}
         for path, crc in crcs.items():
             digests += crc * np.uint32(log.values.kinds[path].factor)
-        fingerprints = log.successions.fingerprints(values, stored, crcs)
+        fingerprints = log.jump_detector.fingerprints(values, stored, crcs)
         rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
         for each in encoded.values():
             rows |= each.rows

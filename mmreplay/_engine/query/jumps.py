@@ -40,7 +40,7 @@ def _check_next_block(log: TaskLog, ids: Ids, done: int) -> int:
         return done
     _, block_stop = next(log.blocks(int(ids[done]), int(ids[-1]) + 1))
     stop = int(ids.searchsorted(block_stop))
-    if phrase := describe_uncut_jump(log, log.successions, ids[done:stop]):
+    if phrase := describe_uncut_jump(log, log.jump_detector, ids[done:stop]):
         raise AmbiguityError(
             f"task {log.name!r}: {phrase}. If they are one, call buffer.task({log.name!r}, "
             'jumps="allow"). This command makes a copy that is cut at every jump: '
@@ -63,5 +63,5 @@ def unflagged_jumps(log: TaskLog, ids: Ids) -> Ids:
     ids, before = ids[is_stored], before[is_stored]
     goes_on = ~stored_ends(log, before)
     ids, before = ids[goes_on], before[goes_on]
-    found: Ids = ids[log.successions.stored_jumps(log.take_as_stored, before, ids)]
+    found: Ids = ids[log.jump_detector.stored_jumps(log.take_as_stored, before, ids)]
     return found

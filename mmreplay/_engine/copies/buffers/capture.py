@@ -136,7 +136,7 @@ _PinnedTask = tuple[TaskLog, TaskRecord, list[_Chunk], dict[str, bytes]]
 
 
 def _note_states(log: TaskLog, record: TaskRecord) -> dict[Any, Any]:
-    return {notes.kind: notes.now() for notes in log.notes if notes.kind.name in record.features}
+    return {notes.kind: notes.now() for notes in log.metadata_readers if notes.kind.name in record.features}
 
 
 def _pin_committed(store: BufferStore, path: str) -> _Pinned:
