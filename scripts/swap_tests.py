@@ -57,14 +57,15 @@ def download(library: str, folder: Path) -> Path:
 
 
 def run(library: str, source: Path, scratch: Path, arguments: list[str], is_swapped: bool) -> dict[str, list]:
-    """Each test's [outcome, reason]."""
-    (results := scratch / "results.jsonl").write_text("")
+    """Run pytest with those arguments, and return [outcome, reason] for each test."""
+    results = scratch / "results.jsonl"
+    results.write_text("")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(
             filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
         ),
         "PYTHONSAFEPATH": "1",  # The installed library is tested, not the one beside the tests.
-        "SWAP_LIBRARY": library * is_swapped,
+        "SWAP_LIBRARY": library if is_swapped else "",
         "SWAP_SCRATCH": str(scratch),
         "OMP_NUM_THREADS": "1",
         "SB3_LOGDIR": str(scratch / "logs"),
@@ -106,11 +107,18 @@ def main() -> None:
             if re.search(USES_A_BUFFER[library], file.read_text())
         ]
         ours = run(
-            library, source, Path(name), [*files, "-k", f"{OFF_THE_NETWORK} and ({arguments.k})"], True
+            library,
+            source,
+            Path(name),
+            [*files, "-k", f"{OFF_THE_NETWORK} and ({arguments.k})"],
+            is_swapped=True,
         )
         doubtful = [test for test, (outcome, _) in ours.items() if outcome != "passed"]
-        (listed := Path(name) / "doubtful.json").write_text(json.dumps(doubtful))
-        theirs = run(library, source, Path(name), [*files, f"--only={listed}"], False) if doubtful else {}
+        listed = Path(name) / "doubtful.json"
+        listed.write_text(json.dumps(doubtful))
+        theirs = {}
+        if doubtful:
+            theirs = run(library, source, Path(name), [*files, f"--only={listed}"], is_swapped=False)
     counted = {test: found for test, found in ours.items() if theirs.get(test, ["passed"])[0] == "passed"}
     faults = collections.Counter(
         (outcome, test.partition("[")[0], reason) for test, (outcome, reason) in counted.items()

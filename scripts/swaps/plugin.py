@@ -1,4 +1,7 @@
-"""The pytest plugin: it has the library swapped, and notes how each test that uses a buffer ends."""
+"""A pytest plugin that swaps a library's buffers for mmreplay's, and logs how each test that uses one ends.
+
+If SWAP_LIBRARY is empty, it swaps nothing, and logs every test.
+"""
 
 import importlib
 import inspect
@@ -15,13 +18,15 @@ import mmreplay as mr
 SCRATCH = Path(os.environ["SWAP_SCRATCH"])
 LIBRARY = os.environ["SWAP_LIBRARY"]
 
-paths: list[str] = []  # Those of the running test.
+# The running test's folders and open buffers, which its teardown cleans up.
+folders: list[str] = []
 opened: list[mr.Buffer] = []
 
 
 def new_path() -> str:
-    paths.append(tempfile.mkdtemp(dir=SCRATCH))
-    return os.path.join(paths[-1], "replay.zarr")
+    """Return a path for a new buffer. A test that asks for one counts as using a buffer."""
+    folders.append(tempfile.mkdtemp(dir=SCRATCH))
+    return os.path.join(folders[-1], "replay.zarr")
 
 
 def pytest_addoption(parser):
@@ -40,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    """Many of the others take long."""
+    """Skip the tests that cannot be using a buffer, since many of them take long."""
     given = repr(getattr(getattr(item, "callspec", None), "params", ""))
     source = inspect.getsource(item.function).partition("def ")[2]
     if LIBRARY and not importlib.import_module(f"swaps.{LIBRARY}").may_use_a_buffer(given, source):
@@ -50,14 +55,15 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if (call.when == "call" or report.failed) and not report.skipped and (paths or not LIBRARY):
+    if (call.when == "call" or report.failed) and not report.skipped and (folders or not LIBRARY):
         error = call.excinfo.value if report.failed and call.excinfo else None
         outcome = "refused" if isinstance(error, mr.errors.Error) else report.outcome
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:200] if error else ""
         with open(SCRATCH / "results.jsonl", "a") as results:
             print(json.dumps([item.nodeid, outcome, reason]), file=results)
-    while call.when == "teardown" and opened:
-        opened.pop().close()
-    while call.when == "teardown" and paths:
-        shutil.rmtree(paths.pop(), ignore_errors=True)
+    if call.when == "teardown":
+        while opened:
+            opened.pop().close()
+        while folders:
+            shutil.rmtree(folders.pop(), ignore_errors=True)
     return report

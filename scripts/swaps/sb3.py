@@ -1,4 +1,4 @@
-"""Stable-Baselines3 with buffers on the disk."""
+"""Replaces Stable-Baselines3's replay buffers with buffers on the disk."""
 
 import re
 
@@ -10,22 +10,23 @@ from mmreplay.integrations import sb3
 from swaps.plugin import new_path
 
 
-class Buffer(sb3.DiskReplayBuffer):
+class ScratchBuffer(sb3.DiskReplayBuffer):
+    """Takes the arguments of a stock buffer, and chooses its own path."""
+
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options, path=new_path())
         self.reset()  # The tests expect a loaded model to go on with an empty buffer.
 
 
-class HerBuffer(sb3.DiskHerReplayBuffer, Buffer):
-    pass
+class ScratchHerBuffer(sb3.DiskHerReplayBuffer, ScratchBuffer):
+    """Takes the arguments of `HerReplayBuffer`, and chooses its own path."""
 
 
 def swap():
     for module in (buffers, off_policy_algorithm):
-        module.DictReplayBuffer = module.NStepReplayBuffer = module.ReplayBuffer = Buffer
-    stable_baselines3.HerReplayBuffer = her.HerReplayBuffer = her.her_replay_buffer.HerReplayBuffer = (
-        HerBuffer
-    )
+        module.DictReplayBuffer = module.NStepReplayBuffer = module.ReplayBuffer = ScratchBuffer
+    for module in (stable_baselines3, her, her.her_replay_buffer):
+        module.HerReplayBuffer = ScratchHerBuffer
 
 
 def may_use_a_buffer(parameters, source):

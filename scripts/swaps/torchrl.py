@@ -1,4 +1,4 @@
-"""TorchRL with tasks in the place of its two tensordict buffers."""
+"""Replaces TorchRL's two tensordict buffers with buffers on tasks."""
 
 import re
 
@@ -10,12 +10,13 @@ from swaps.plugin import new_path, opened
 
 
 def on_a_task(*, storage=None, writer=None, alpha=None, beta=None, **options):
-    """The line that a user would write."""
+    """Take the arguments of a stock buffer, and call `replay_buffer` as a user would in their place."""
     path = new_path()
     storage, writer = (each() if callable(each) else each for each in (storage, writer))
     capacity = getattr(options.get("sampler") if storage is None else storage, "max_size", 0)
-    opened.append(mr.open(path, sync_every=None))
-    task = opened[-1].task("replay", capacity=capacity if 0 < capacity < 1e9 else None)
+    buffer = mr.open(path, sync_every=None)
+    opened.append(buffer)
+    task = buffer.task("replay", capacity=capacity if 0 < capacity < 1e9 else None)
     if alpha is not None:
         task.prioritize(float(alpha))
         options["pick"] = mr.Prioritized(float(beta))
@@ -28,7 +29,7 @@ def on_a_task(*, storage=None, writer=None, alpha=None, beta=None, **options):
 
 
 class StandIn(type):
-    """Calling the class gives a buffer on a task. To `isinstance` it is the stock one."""
+    """A metaclass. Calling its class gives a buffer on a task, and `isinstance` sees the stock class."""
 
     def __call__(cls, **options):
         return on_a_task(**options)
@@ -40,7 +41,8 @@ class StandIn(type):
 def swap():
     for name in ("TensorDictReplayBuffer", "TensorDictPrioritizedReplayBuffer"):
         stock = getattr(torchrl.data, name)
-        stand_in = type("StandIn", (StandIn, type(stock)), {})(name, (stock,), {})
+        metaclass = type("StandIn", (StandIn, type(stock)), {})
+        stand_in = metaclass(name, (stock,), {})
         setattr(torchrl.data, name, stand_in)
         setattr(torchrl.data.replay_buffers, name, stand_in)
 

@@ -1,4 +1,4 @@
-"""TorchRL's own DQN example, with one statement changed, is killed and started again."""
+"""Runs TorchRL's own DQN example with its buffer swapped, kills it, and checks that it resumes."""
 
 import re
 import shutil
@@ -18,21 +18,19 @@ FRAMES = 6000
 
 
 def kill_and_resume(source: Path, scratch: Path) -> str:
+    """Run the example from TorchRL's `source` in the folder `scratch`. Return the result as text."""
     script = Path(shutil.copytree(source / "sota-implementations/dqn", scratch / "dqn")) / "dqn_cartpole.py"
     path, checkpoint = scratch / "trainer.zarr", scratch / "checkpoint"
     text, count = STOCK.subn(OURS.format(path=str(path)), script.read_text())
     if count != 1:
         raise SystemExit(f"{script.name} makes its buffer in another way now")
     script.write_text(text)
-    # Its default logger would send to a service.
     command = [
         sys.executable,
         script,
-        "logger.backend=",
+        "logger.backend=",  # Its default logger would send to a service.
         f"checkpoint.path={checkpoint}",
         "checkpoint.interval=1000",
-    ]
-    command += [
         f"collector.total_frames={FRAMES}",
         "collector.init_random_frames=2000",
         "loss.num_updates=20",
@@ -47,10 +45,8 @@ def kill_and_resume(source: Path, scratch: Path) -> str:
     subprocess.run([*command, "checkpoint.resume=true"], cwd=scratch, check=True)
     with mr.open(path, "r") as buffer:
         after = buffer["dqn"].read(fields="obs")["obs"]
-    if (
-        not 0 < len(before) < FRAMES <= len(after) < FRAMES + len(before)
-        or (after[: len(before)] != before).any()
-    ):
+    has_resumed = 0 < len(before) < FRAMES <= len(after) < FRAMES + len(before)
+    if not has_resumed or (after[: len(before)] != before).any():
         raise SystemExit(f"the trainer did not resume: it had {len(before)} steps, and has {len(after)}")
     return (
         f"TorchRL's DQN example was killed with {len(before)} steps, kept them, and ended with {len(after)}."
