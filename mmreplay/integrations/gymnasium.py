@@ -231,12 +231,13 @@ def _has_changed_outside(mask: Any, before: Any, after: Any) -> bool:
         return True
     others = ~np.asarray(mask, bool)
     pairs = zip(flatten({"obs": before}).values(), flatten({"obs": after}).values(), strict=True)
-    return any(
-        differing_rows(old[others], new[others]).any()
-        if old.dtype.hasobject
-        else not np.array_equal(old[others], new[others], equal_nan=True)
-        for old, new in pairs
-    )
+    return any(_differ(old[others], new[others]) for old, new in pairs)
+
+
+def _differ(old: Array, new: Array) -> bool:
+    if old.dtype.hasobject:  # Text, or ragged values.
+        return bool(differing_rows(old, new).any())
+    return not np.array_equal(old, new, equal_nan=True)
 
 
 def _declare_env_fields(task: Sink, env: Any) -> None:

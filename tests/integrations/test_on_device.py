@@ -42,7 +42,7 @@ from tests.integrations.devices import (
 from tests.sampling.expected import shares_priorities
 
 # isort: split
-from mmreplay.integrations.torch import OnDevice, ReplayDataset, _rings, to_tensors
+from mmreplay.integrations.torch import OnDevice, ReplayDataset, _mirror, to_tensors
 from mmreplay.integrations.torch._transfer import TORCH_DTYPES, map_values
 
 VIEWS = [
@@ -441,7 +441,7 @@ def test_a_load_that_is_interrupted(buffer, monkeypatch, interruption):
     task, steps = pixels(buffer, capacity=60)
     (on_device := OnDevice(task, "cpu", resident=True)).read()
     task.extend({name: array[::-1][:25] for name, array in steps.items()})
-    load = _rings.FrameRing.load
+    load = _mirror.FrameRing.load
 
     def interrupted(*arguments):
         arrival = load(*arguments)
@@ -451,12 +451,12 @@ def test_a_load_that_is_interrupted(buffer, monkeypatch, interruption):
         assert_identical(on_device.read(), task.read())
         return arrival
 
-    monkeypatch.setattr(_rings.FrameRing, "load", interrupted)
+    monkeypatch.setattr(_mirror.FrameRing, "load", interrupted)
     if interruption == "Ctrl-C":
         with pytest.raises(KeyboardInterrupt):
             on_device.read()
     assert_identical(on_device.read(), task.read())
-    assert _rings.FrameRing.load is load
+    assert _mirror.FrameRing.load is load
 
 
 def test_it_forks_and_pickles(buffer):

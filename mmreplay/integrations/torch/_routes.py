@@ -48,7 +48,7 @@ class MirrorLayout(NamedTuple):
     """What a task's mirror holds: tables with a row for each step, and fields that it keeps as frames."""
 
     tables: list[TableLayout]
-    framed: list[Path]
+    pools: dict[str, dict[Path, Frames]]  # The fields that share their frames, by the name of their pool.
 
 
 def mirror_layout(steps: Steps, resident: Resident) -> MirrorLayout:
@@ -61,15 +61,15 @@ def mirror_layout(steps: Steps, resident: Resident) -> MirrorLayout:
         named = set(steps.fields if resident else ())
     else:
         named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
-    layout = MirrorLayout([], [])
+    layout = MirrorLayout(tables=[], pools={})
     narrow = []
     for path, own in steps.fields.items():
         if path not in named or own.mutable or not own.form.has_fixed_shape:
             continue
         if own.row_bytes < WIDE_BYTES:
             narrow.append(path)
-        elif steps.frames(path):
-            layout.framed.append(path)
+        elif frames := steps.frames(path):
+            layout.pools.setdefault(frames.pool, {})[path] = frames
         else:
             layout.tables.append(TableLayout({path: 0}, own.row_bytes))
     offsets, size = {}, 0
@@ -157,9 +157,8 @@ def _plan_lookups(
         frames = steps.frames(path) if own.row_bytes >= WIDE_BYTES else None
         if frames:
             runs = prod(own.shape[: own.stack_axis])
-            lookups.append(
-                FrameLookup([path], path in layout.framed, own.shape, own.dtype, own.stack, runs, frames)
-            )
+            in_mirror = path in layout.pools.get(frames.pool, ())
+            lookups.append(FrameLookup([path], in_mirror, own.shape, own.dtype, own.stack, runs, frames))
     return lookups
 
 
