@@ -23,7 +23,7 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.verify import Damage, verify_task
 from mmreplay._format.names import escape
 from mmreplay._sampling import mixing
-from mmreplay._sampling.batches import Quota
+from mmreplay._sampling.batches import Quota, sample_task_group
 from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
@@ -227,12 +227,12 @@ class Buffer(BaseBuffer[Task]):
         if shares is None:
             return self._with_all_tasks(
                 lambda task_ids: self._group_handle(task_ids).run_read(
-                    lambda group: mixing.sample_together(group, request, n)
+                    lambda group: sample_task_group(group, request, n)
                 )
             )
 
         def draw_shares(logs: list[TaskLog]) -> Batch:
-            quotas = [Quota([log], size=0, alone=True) for log in logs]
+            quotas = [Quota([log]) for log in logs]
             return mixing.sample_shares(quotas, [*shares.values()], request, n)
 
         return self._read_tasks(shares, draw_shares)

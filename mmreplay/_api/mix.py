@@ -80,7 +80,7 @@ class Mix(Source):
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         def draw(logs: list[TaskLog]) -> Batch:
             groups = [
-                Quota([log], 0, True, step_set_of(source)(log), None, number)
+                Quota([log], step_set=step_set_of(source)(log), source_number=number)
                 for log, (number, source, _) in zip(logs, self._used, strict=True)
             ]
             return mixing.sample_shares(groups, [share for _, _, share in self._used], request, n)

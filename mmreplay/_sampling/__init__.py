@@ -1,10 +1,15 @@
-"""Making batches: a pick proposes slots, a view turns them into a plan, and the executor carries that out.
+"""Making batches. A pick draws slots, a view turns them into a plan, and the executor carries that out.
 
-All that they know of storage is in `steps.py`.
+| file | job |
+| --- | --- |
+| `steps` | It has all that this package knows of a task. |
+| `slots`, `task_group` | They say what a pick draws from, in one task and in many. |
+| `picks/`, `views/` | Each has a contract, and a file for each pick or view. |
+| `choice`, `plan`, `held_values` | They have the fields that a call chose, and the plan that copies them. |
+| `request`, `batches`, `mixing`, `reading` | They check a call's options, and run the pick and the view. |
+| `executor` | It copies the rows. |
+| `prefetch`, `random_state` | They draw batches ahead, and save where that stands. |
+| `ambiguities` | It refuses the calls that would have to guess what the steps mean. |
 
-A step's successor is the row that links back to it. The kernel guesses it from the stream's last stride, and
-reads the forward word only if that fails; far steps of an episode are reached by leaps that the index
-confirms. A pick proposes steps, and the view's rule rejects those that start no window. Where few do,
-proposals come from a list of *witnesses*, the last steps that windows need. That list depends only on the
-stored steps, so a batch depends only on them and on the random state, never on earlier calls.
+A batch depends only on the stored steps and on the random state, and never on what earlier calls have cached.
 """

@@ -1,211 +1,235 @@
-"""Making a batch: a pick chooses slots from some tasks, and a view plans the rows round them."""
+"""Making a batch from one task or from several: the pick draws, the view plans and the executor copies."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from mmreplay._sampling.choice import FieldChoice, choice_like, choice_of
-from mmreplay._sampling.executor import (
-    HOST,
-    alike_gatherers,
-    execute_across,
-)
-from mmreplay._sampling.held_values import plan_whole, quiet_sequence
-from mmreplay._sampling.picks.pick import UNIFORM
-from mmreplay._sampling.picks.prioritized import Prioritized
-from mmreplay._sampling.plan import PlacedPlan
+from mmreplay._sampling.executor import HOST, alike_gatherers, execute_across
+from mmreplay._sampling.held_values import plan_with_held_values, quiet_sequence
+from mmreplay._sampling.picks.independent import UNIFORM
+from mmreplay._sampling.plan import PlacedPlan, Plan
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.slots import Draws, by_source
+from mmreplay._sampling.slots import indices_by_task
 from mmreplay._sampling.steps import Reals, Steps, StepSet
 from mmreplay._sampling.task_group import TaskGroup
-from mmreplay._sampling.views.view import IDS, STEP, weight_axes
-from mmreplay._util.arrays import Array, Ids
+from mmreplay._sampling.views.view import IDS, STEP, require_same_meanings, weight_axes
+from mmreplay._util.arrays import Ids
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import Batch, Path
+from mmreplay._util.trees import Batch
+from mmreplay.errors import EmptyError
 
-
-class Quota(NamedTuple):
-    """So many rows from all steps of some tasks together."""
-
-    tasks: Sequence[Steps]
-    size: int
-    alone: bool  # Whether it is one named task.
-    members: StepSet | None = None  # If that is a selection of it.
-    places: Ids | None = None  # Of its rows in the batch, unless they follow those of the group before.
-    source: int | None = None  # Its number in a `Mix`.
-
+EMPTY_BUFFER = "the buffer is empty; add steps first, or wait for them with task.wait(n)"
 
 _TASK_IDS, _SOURCES = frozenset({"task_ids"}), frozenset({"sources"})
 
 
-def sample_task(steps: Steps, request: SampleRequest, count: int, members: StepSet | None = None) -> Batch:
-    """From one task, or a selection of it. The same as `sample_quotas` less "task_ids", with less to do."""
+class Quota(NamedTuple):
+    """A number of a batch's rows, and what they are drawn from."""
+
+    tasks: Sequence[Steps]  # A `TaskGroup`, or a sequence of one task.
+    size: int = 0
+    step_set: StepSet | None = None  # The steps of a selection of that one task.
+    source_number: int | None = None  # The task's place among the sources of a `Mix`.
+    rows: Ids | None = None  # Where the rows go in the batch. By default they follow the previous quota's.
+
+
+def sample_task(steps: Steps, request: SampleRequest, count: int, step_set: StepSet | None = None) -> Batch:
+    """Sample one task, or a selection of it.
+
+    The result is that of `sample_quotas` without "task_ids", and takes less work.
+    """
     if request.pick.is_stateless:
-        return _sample_task(steps, request, count, members)
-    with request.pick.turn():
-        return _sample_task(steps, request, count, members)
+        return _sample_task(steps, request, count, step_set)
+    with request.pick.lock():
+        return _sample_task(steps, request, count, step_set)
 
 
-def _sample_task(steps: Steps, request: SampleRequest, count: int, members: StepSet | None) -> Batch:
+def _sample_task(steps: Steps, request: SampleRequest, count: int, step_set: StepSet | None) -> Batch:
     if not steps.fields:
-        steps.nonempty_bounds()
-    choice, plan, weights = request.choice(steps), None, None
-    # Holding mutable values is slow, so transitions are first tried in the hope that no update comes between.
-    began = quiet_sequence(request.view, steps) if steps.mutable_paths and request.executor is HOST else None
-    if request.pick is UNIFORM and (request.view.keeps_its_rule or request.view is STEP):
-        members, (start, stop) = members or steps.undiscarded(), steps.nonempty_bounds()
-        slots = None
+        steps.nonempty_bounds()  # It raises the right error.
+    view, choice = request.view, request.choice(steps)
+    # Holding mutable values is slow. So, if the view allows it, a batch is first made without, and is made
+    # again if an update has come in between.
+    sequence = quiet_sequence(view, steps) if steps.mutable_paths and request.executor is HOST else None
+    plan = slots = None
+    weights: Plan = []
+    if request.pick is UNIFORM and view.checks_rule_in_plan:
+        step_set, (start, stop) = step_set or steps.undiscarded(), steps.nonempty_bounds()
         try:
-            random = request.random
-            slots = (
-                random.integers(start, stop, count)
-                if members is None
-                else members.draw(random, start, stop, count)
-            )
-            plan = plan_whole(request.view, steps, choice, slots, random, began is None)
-        except StaleRead:
+            if step_set is None:
+                slots = request.random.integers(start, stop, count)
+            else:
+                slots = step_set.draw(request.random, start, stop, count)
+            plan = request.plan(steps, choice, slots, sequence is None)
+        except StaleRead:  # A slot was not valid. The pick draws again, from the same random numbers.
             if slots is not None:
                 request.random.take_back(slots)
-    if plan is None:
-        drawn = request.draw((steps,), count, True, members)
-        plan = request.plan(steps, choice, slots := drawn.slots, began is None)
-        if drawn.masses is not None:
-            plan.append(weights := request.weights(drawn.masses, weight_axes(steps, request.view, choice)))
+    if plan is None or slots is None:
+        draws = request.draw((steps,), count, step_set)
+        slots = draws.slots
+        plan = request.plan(steps, choice, slots, sequence is None)
+        if "weights" in request.pick.adds:
+            weights = [request.weights_entry(draws.mass_of_each(), weight_axes(steps, view, choice))]
+            plan += weights
     if request.out is None and request.leading is None:
         batch = request.executor.execute(plan)
     else:
         batch = request.assemble([(plan, 0)], (count,))
-    if began is None or began == steps.update_sequence():
+    if sequence is None or sequence == steps.update_sequence():
         return batch
-    plan = request.plan(steps, choice, cast(Ids, slots))
-    return request.assemble([([*plan, weights] if weights else plan, 0)], (count,))
+    return request.assemble([(request.plan(steps, choice, slots) + weights, 0)], (count,))
 
 
-def sample_quotas(groups: Sequence[Quota], request: SampleRequest, leading: tuple[int, ...]) -> Batch:
-    """The rows of each group in turn, with "task_ids"; or for a `Mix` with "sources"."""
-    with request.pick.turn():
-        return request.assemble(_plan_groups(groups, request), leading)
+def sample_quotas(quotas: Sequence[Quota], request: SampleRequest, leading: tuple[int, ...]) -> Batch:
+    """Sample each quota's rows into one batch. It has "task_ids", or "sources" if they are a `Mix`'s."""
+    with request.pick.lock():
+        return request.assemble(_plan_quotas(quotas, request), leading)
 
 
-def sample_task_group(crowd: TaskGroup, request: SampleRequest, count: int) -> Batch:
-    """`sample_quotas` for that one group. Single steps need no plan for each task."""
-    group = Quota(crowd, count, False)
+def sample_task_group(group: TaskGroup, request: SampleRequest, count: int) -> Batch:
+    """Sample all steps of a buffer's tasks together.
+
+    The result is that of `sample_quotas` for one quota. Single steps of plain fields take a quicker way, with
+    one kernel call for all tasks and no plan for each.
+    """
+    if not group:
+        raise EmptyError(EMPTY_BUFFER)
+    quotas = [Quota(group, count)]
     is_plain = request.view is STEP and request.out is None and request.executor is HOST
-    if is_plain and request.leading is None and count and len(crowd) > 1:
-        if (known := crowd.recall(options := (request.prefixes, request.pick.adds))) is None:
-            choices = _choices([group], request)
-            known = (
-                alike_gatherers(choice.rows for choice in choices.values()),
-                np.array([steps.id for steps in crowd]),
-            )
-            crowd.remember(options, known)
-        if known[0] is not None:
-            with request.pick.turn():
-                drawn = request.draw(crowd, count, False)
-                batch = execute_across(known[0], cast(Ids, drawn.sources), drawn.slots)
-            batch["task_ids"] = known[1][drawn.sources]
-            if drawn.masses is not None:
-                axes = weight_axes(crowd[0], STEP, choice_of(crowd[0], request.prefixes))
-                batch["weights"] = request.weights(against_its_group(drawn), axes)[1]
-            return batch
-    return sample_quotas([group], request, (count,))
+    if not (is_plain and request.leading is None and count and len(group) > 1):
+        return sample_quotas(quotas, request, (count,))
+    options = (request.prefixes, request.pick.adds)
+    known = group.recall(options)
+    if known is None:
+        gatherers = alike_gatherers(choice.rows for choice in _field_choices(quotas, request).values())
+        known = gatherers, np.array([steps.id for steps in group])
+        group.remember(options, known)
+    gatherers, task_ids = known
+    if gatherers is None:
+        return sample_quotas(quotas, request, (count,))
+    with request.pick.lock():
+        draws = request.draw(group, count)
+        task_numbers = draws.task_of_each()
+        batch = execute_across(gatherers, task_numbers, draws.slots)
+    batch["task_ids"] = task_ids[task_numbers]
+    if "weights" in request.pick.adds:
+        axes = weight_axes(group[0], STEP, choice_of(group[0], request.prefixes))
+        _, batch["weights"] = request.weights_entry(draws.relative_masses(), axes)
+    return batch
 
 
-def _plan_groups(groups: Sequence[Quota], request: SampleRequest) -> Iterator[PlacedPlan]:
-    first, choices = groups[0].tasks[0], _choices(groups, request)
-    is_plain = request.view.rule is None and request.pick is UNIFORM
+def _plan_quotas(quotas: Sequence[Quota], request: SampleRequest) -> Iterator[PlacedPlan]:
+    """Yield a plan for each task that rows are drawn from, and then those for the entries that span all."""
+    choices = _field_choices(quotas, request)
+    picked, places, masses = _draw_quotas(quotas, request)
+    view = request.view.sized_for(picked)
+    if len(picked) > 1 and view.field_meanings(picked[0][0]):
+        require_same_meanings([(steps.name, view.field_meanings(steps)) for steps, _ in picked])
+    for (steps, slots), place in zip(picked, places, strict=True):
+        choice = choices[id(steps)]
+        if view is STEP:  # The ids of single steps follow below, in one array for all tasks.
+            yield [(choice.rows, slots)], place
+        else:
+            yield plan_with_held_values(view, steps, choice, slots, request.random), place
+
+    sizes = [len(slots) for _, slots in picked]
+    shared: Plan = [(IDS, np.concatenate([slots for _, slots in picked]))] if view is STEP else []
+    if quotas[0].source_number is None:
+        shared.append((("task_ids",), np.array([steps.id for steps, _ in picked]).repeat(sizes)))
+    else:
+        shared.append((("sources",), np.array([quota.source_number for quota in quotas]).repeat(sizes)))
+    yield shared, _all_places(places, sizes)
+    if masses is not None:
+        first = quotas[0].tasks[0]
+        yield [request.weights_entry(masses, weight_axes(first, view, choices[id(first)]))], 0
+
+
+def _draw_quotas(
+    quotas: Sequence[Quota], request: SampleRequest
+) -> tuple[list[tuple[Steps, Ids]], list[int | Ids], Reals | None]:
+    """Draw the slots of all quotas.
+
+    Return each task with its slots; where those go in the batch, as a `PlacedPlan` has it; and the relative
+    mass of each row of the batch, if the pick gives weights.
+    """
     picked: list[tuple[Steps, Ids]] = []
     places: list[int | Ids] = []
-    owners: list[int] = []
-    masses = np.empty(sum(group.size for group in groups)) if isinstance(request.pick, Prioritized) else None
+    masses = np.empty(sum(quota.size for quota in quotas)) if "weights" in request.pick.adds else None
+    is_plain = (
+        request.view.rule is None and request.pick is UNIFORM and type(quotas[0].tasks) is not TaskGroup
+    )
     offset = 0
-    for tasks, count, alone, members, own_places, source in groups:
-        where = offset if own_places is None else own_places
-        # What the pick would draw; there may be thousands of such groups.
-        if is_plain and alone and members is None and tasks[0].undiscarded() is None:
+    for tasks, count, step_set, source_number, rows in quotas:
+        place = offset if rows is None else rows
+        if is_plain and step_set is None and tasks[0].undiscarded() is None:
+            # This is what the pick would draw, with less work. There may be thousands of such quotas.
             picked.append((tasks[0], request.random.integers(*tasks[0].nonempty_bounds(), count)))
-            places.append(where)
+            places.append(place)
         else:
-            drawn = request.draw(tasks, count, alone, members, source)
-            for i, rows in by_source(drawn.sources) if drawn.sources is not None and count else [(0, None)]:
-                picked.append((tasks[i], drawn.slots if rows is None else drawn.slots[rows]))
-                places.append(where if rows is None else rows + offset)
+            draws = request.draw(tasks, count, step_set, source_number)
+            if draws.task_numbers is None or not count:
+                picked.append((tasks[0], draws.slots))
+                places.append(place)
+            else:
+                for number, indices in indices_by_task(draws.task_numbers):
+                    picked.append((tasks[number], draws.slots[indices]))
+                    places.append(indices + offset)
             if masses is not None:
-                masses[slice(offset, offset + count) if own_places is None else own_places] = (
-                    against_its_group(drawn)
-                )
-        if source is not None:
-            owners.append(source)
+                masses[slice(offset, offset + count) if rows is None else rows] = draws.relative_masses()
         offset += count
-
-    view, sizes = request.view.sized(picked), [len(slots) for _, slots in picked]
-    joint: dict[Path, Array] = {IDS: np.concatenate([slots for _, slots in picked])} if view is STEP else {}
-    joint["sources" if owners else "task_ids",] = np.array(
-        owners or [steps.id for steps, _ in picked]
-    ).repeat(sizes)
-    for (steps, slots), where in zip(picked, places, strict=True):
-        choice = choices[id(steps)]
-        # The plans of single steps have their ids in one array.
-        yield (
-            [(choice.rows, slots)]
-            if view is STEP
-            else plan_whole(view, steps, choice, slots, request.random),
-            where,
-        )
-    everywhere: int | Ids = 0
-    if not all(isinstance(where, int) for where in places):
-        runs = (
-            np.arange(at, at + n) if isinstance(at, int) else at for at, n in zip(places, sizes, strict=True)
-        )
-        everywhere = np.concatenate(list(runs))
-    yield [*joint.items()], everywhere
-    if masses is not None:
-        yield [request.weights(masses, weight_axes(first, view, choices[id(first)]))], 0
+    return picked, places, masses
 
 
-def _choices(groups: Sequence[Quota], request: SampleRequest) -> dict[int, FieldChoice]:
-    """By the `id` of each task's object."""
-    if not isinstance(crowd := groups[0].tasks, TaskGroup):
-        return _checked_choices(groups, request)
+def _all_places(places: list[int | Ids], sizes: list[int]) -> int | Ids:
+    """Return where the rows of all tasks go, if they are laid end to end."""
+    if all(isinstance(place, int) for place in places):
+        return 0
+    pairs = zip(places, sizes, strict=True)
+    return np.concatenate([np.arange(at, at + size) if isinstance(at, int) else at for at, size in pairs])
+
+
+def _field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dict[int, FieldChoice]:
+    """Return the chosen fields of each task, by the `id` of its object.
+
+    A `TaskGroup` remembers them, so that a call need not look at each of its tasks.
+    """
+    group = quotas[0].tasks
+    if not isinstance(group, TaskGroup):
+        return _check_field_choices(quotas, request)
     options = (request.prefixes, request.view, request.pick.adds)
-    known: tuple[dict[int, FieldChoice], Ids] | None = crowd.recall(options)
+    known: tuple[dict[int, FieldChoice], Ids] | None = group.recall(options)
     if known is None:
-        known = _checked_choices(groups, request), np.zeros(len(crowd), np.int64)
-        crowd.remember(options, known)
-    choices, next_looks = known
+        known = _check_field_choices(quotas, request), np.zeros(len(group), np.int64)
+        group.remember(options, known)
+    choices, next_checks = known  # For each task, the `stop` at which its episodes must be checked again.
     if request.view is not STEP:
-        for i in np.flatnonzero(crowd.stops >= next_looks).tolist():
-            next_looks[i] = crowd[i].require_episodes()
+        for number in np.flatnonzero(group.stops >= next_checks).tolist():
+            next_checks[number] = group[number].require_episodes()
     return choices
 
 
-def _checked_choices(groups: Sequence[Quota], request: SampleRequest) -> dict[int, FieldChoice]:
-    first, is_mix = groups[0].tasks[0], groups[0].source is not None
+def _check_field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dict[int, FieldChoice]:
+    """Return the chosen fields of each task, in the first one's order. Refuse tasks whose fields differ."""
+    first, is_mix = quotas[0].tasks[0], quotas[0].source_number is not None
     first.nonempty_bounds()
     model = choice_of(first, request.prefixes)
     choices: dict[int, FieldChoice] = {}
-    for group in groups:
-        for steps in group.tasks:
-            if id(steps) not in choices:
-                steps.nonempty_bounds()
-                like = choice_of(steps, request.prefixes)
-                if like.signature != model.signature:
-                    names = _called(first, groups[0]), _called(steps, group)
-                    like = choice_like(steps, request.prefixes, model, *names, is_mix)
-                choices[id(steps)] = request.choice(steps, like, _SOURCES if is_mix else _TASK_IDS)
+    for quota in quotas:
+        for steps in quota.tasks:
+            if id(steps) in choices:
+                continue
+            steps.nonempty_bounds()
+            choice = choice_of(steps, request.prefixes)
+            if choice.signature != model.signature:
+                names = _describe(first, quotas[0]), _describe(steps, quota)
+                choice = choice_like(steps, request.prefixes, model, *names, any_dtype=is_mix)
+            choices[id(steps)] = request.choice(steps, choice, _SOURCES if is_mix else _TASK_IDS)
     return choices
 
 
-def _called(steps: Steps, group: Quota) -> str:
-    """The sources of a `Mix` may be tasks of one name in several buffers."""
+def _describe(steps: Steps, quota: Quota) -> str:
+    """Name a task in an error. The sources of a `Mix` may be tasks of one name in several buffers."""
     task = f"task {steps.name!r}"
-    return task if group.source is None else f"the Mix's source {group.source} ({task})"
-
-
-def against_its_group(drawn: Draws) -> Reals:
-    """A group's share is given, so what needs correcting is each row's chance against its group's mean."""
-    if drawn.masses is None or not drawn.is_thinned or not len(drawn.masses):
-        return np.ones(len(drawn.slots)) if drawn.masses is None else drawn.masses / drawn.mean_mass
-    # The tree's mean takes in steps that cannot be picked. The draws' harmonic mean estimates the right one.
-    return drawn.masses * float((1 / drawn.masses).mean())
+    return task if quota.source_number is None else f"the Mix's source {quota.source_number} ({task})"

@@ -1,4 +1,4 @@
-"""Which of a task's fields a batch holds."""
+"""Which of a task's fields a batch holds, as the argument `fields=` chooses them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,26 +13,33 @@ Prefixes = tuple[Path, ...] | None
 
 
 def check_field_names(fields: Any) -> tuple[Path, ...]:
-    """`fields=` as paths. A name selects a field or a whole group; a tuple of names, one inside a group."""
-    return tuple(
-        map(field_path, [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else fields)
-    )
+    """Return `fields=` as paths. A name chooses a field or a whole group; a tuple, one inside a group."""
+    is_one_name = isinstance(fields, str) or not isinstance(fields, Iterable)
+    return tuple(map(field_path, [fields] if is_one_name else fields))
 
 
 class FieldChoice:
-    """Some fields of one task. Safe between threads."""
+    """The chosen fields of one task. The task caches it from call to call, and threads can share it."""
 
     def __init__(self, steps: Steps, paths: tuple[Path, ...]) -> None:
         self.paths = paths
         self.rows = FieldRows(steps, paths)
         self.names = frozenset(path[0] for path in paths)
-        self.forms = {path: f"{field.dtype.name} {field.shape}" for path, field in self.rows.fields.items()}
-        self.signature = repr(self.forms)
-        self.last_checked: object = None
-        self.derived: dict[object, Any] = {}  # For what views work out once.
+        self.descriptions = {path: f"{f.dtype.name} {f.shape}" for path, f in self.rows.fields.items()}
+        self.signature = repr(self.descriptions)  # Tasks with the same one can share a batch as they are.
+        self.last_checked: object = None  # The options that were last found to suit these fields.
+        self.cache: dict[object, Any] = {}  # Views keep here what they work out only once.
+
+    def rows_under(self, group: str) -> FieldRows:
+        """Return the same fields as `rows`, but for copying into that group of the batch."""
+        if group not in self.cache:
+            self.cache[group] = FieldRows(self.rows.steps, self.paths, group)
+        rows: FieldRows = self.cache[group]
+        return rows
 
 
 def choice_of(steps: Steps, prefixes: Prefixes) -> FieldChoice:
+    """Return the task's fields at or under those paths, in their order; or all of them for None."""
     choice: FieldChoice | None = steps.cache.get(prefixes)
     if choice is None:
         paths = steps.fields
@@ -46,14 +53,17 @@ def choice_of(steps: Steps, prefixes: Prefixes) -> FieldChoice:
 def choice_like(
     steps: Steps, prefixes: Prefixes, first: FieldChoice, first_name: str, name: str, any_dtype: bool = False
 ) -> FieldChoice:
-    """The same fields as another task's, in the same order. The names are what an error calls the tasks."""
+    """Return the fields that the `first` task of a batch has, in its order, or say how they differ.
+
+    The two names are what the error calls the tasks. With `any_dtype`, numbers may differ in their dtypes.
+    """
     choice = choice_of(steps, prefixes)
-    for path in first.forms | choice.forms:
+    for path in first.descriptions | choice.descriptions:
         one, other = first.rows.fields.get(path), choice.rows.fields.get(path)
         if one is None or other is None or not one.form.can_share_batch(other.form, may_cast=any_dtype):
             raise ArgumentError(
-                f"{format_path(path)} is {first.forms.get(path, 'absent')} in {first_name}, but "
-                f"{choice.forms.get(path, 'absent')} in {name}; name the fields that they share "
+                f"{format_path(path)} is {first.descriptions.get(path, 'absent')} in {first_name}, but "
+                f"{choice.descriptions.get(path, 'absent')} in {name}; name the fields that they share "
                 "in fields=, or sample them apart"
             )
     return choice_of(steps, first.paths)

@@ -1,7 +1,7 @@
 """Carrying plans out. Every batch is assembled here, and nothing else in sampling calls the kernel."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -16,14 +16,16 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
 class Executor(Protocol):
-    """Carries plans out, with the same result as `execute` and `assemble`, in arrays of its own kind."""
+    """This carries plans out into arrays of its own kind, such as NumPy's or a device's."""
 
-    def execute(self, plan: Plan) -> Batch: ...
+    def execute(self, plan: Plan) -> Batch:
+        """Return the values that the function `execute` would."""
 
-    def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch: ...
+    def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
+        """Return the values that the function `assemble` would."""
 
 
-# For executors that keep rows in a ring.
+# These are for executors that keep rows in a ring, and may not import the kernel themselves.
 extent, ring_places = core.extent, core.ring_places
 
 
@@ -33,12 +35,12 @@ def seeded_random(seed: int | Sequence[int] | None) -> Random:
 
 
 def importance_weights(masses: Reals, beta: float) -> Array:
-    """Each is `mass ** -beta`, divided by the largest."""
+    """Return `mass ** -beta` for each mass, divided by the largest of those numbers."""
     return core.importance_weights(masses, beta)
 
 
 def execute(plan: Plan) -> Batch:
-    """A batch of new arrays from one plan, whose computed arrays become the batch's."""
+    """Return the batch of one plan. The plan's computed arrays become the batch's, and are not copied."""
     batch: Batch = {}
     for target, array in plan:
         if isinstance(target, FieldRows):
@@ -53,12 +55,12 @@ def execute(plan: Plan) -> Batch:
 
 
 def draw_and_execute(gatherer: Gatherer, random: Any, count: int, out: Batch | None) -> Batch | None:
-    """The batch that a plan for uniform steps would give, in one kernel call; None if that cannot be."""
+    """Draw and copy uniform steps in one kernel call. Return None if the call needs the general way."""
     return gatherer.sample(random, count, out) if type(gatherer) is core.Gatherer else None
 
 
 def execute_drawn(gatherer: Gatherer, ids: Ids) -> Batch:
-    """The batch that a plan for those single steps would give."""
+    """Return the batch of those single steps, without making a plan."""
     batch: Batch = {}
     gatherer.fill(batch, ids)
     batch["ids"] = ids
@@ -66,38 +68,38 @@ def execute_drawn(gatherer: Gatherer, ids: Ids) -> Batch:
 
 
 def alike_gatherers(each: Iterable[FieldRows]) -> Any:
-    """For `execute_across`, from rows with the same fields; None if it cannot copy those."""
+    """Return the gatherers of tasks with the same fields, or None if `execute_across` cannot use them."""
     gatherers = tuple(rows.gatherer for rows in each)
     return gatherers if all(type(gatherer) is core.Gatherer for gatherer in gatherers) else None
 
 
-def execute_across(gatherers: Any, sources: Ids, ids: Ids) -> Batch:
-    """The batch that plans for single steps of several tasks would give, in one kernel call."""
+def execute_across(gatherers: Any, task_numbers: Ids, ids: Ids) -> Batch:
+    """Return the batch of single steps of several tasks, with one kernel call and no plans."""
     batch: Batch = {}
-    core.gather_across(gatherers, sources, ids, batch)
+    core.gather_across(gatherers, task_numbers, ids, batch)
     batch["ids"] = ids
     return batch
 
 
 def execute_range(steps: Steps, rows: FieldRows, start: int, stop: int) -> Batch:
-    """The batch that a plan for this run of steps would give, read as suits a long run."""
+    """Return the batch of a range of single steps, which is read in blocks and needs no list of ids."""
     arrays = {path: field.form.empty((stop - start,)) for path, field in rows.fields.items()}
-    # Oldest first in all fields, to stay ahead of the evictions.
+    # The oldest steps are read first in all fields, to stay ahead of the evictions.
     for first, last in blocks(start, stop, sum(field.row_bytes for field in rows.fields.values())):
-        steps.read_into(
-            {path: own[first - start : last - start] for path, own in arrays.items()}, first, last
-        )
+        block = {path: array[first - start : last - start] for path, array in arrays.items()}
+        steps.read_into(block, first, last)
     for path, field in rows.fields.items():
         arrays[path] = field.form.to_batch(arrays[path])
     return nest([*arrays.items(), (("ids",), np.arange(start, stop))])
 
 
 def assemble(
-    parts: Iterable[PlacedPlan], leading: tuple[int, ...], out: Batch | None = None, finish: bool = True
+    parts: Iterable[PlacedPlan], leading: tuple[int, ...], out: Batch | None = None, pad: bool = True
 ) -> Batch:
-    """A batch with those leading axes from plans that fill its rows; in the arrays of `out`, if given.
+    """Return a batch with those leading axes, whose rows the plans fill.
 
-    Text and ragged values get new arrays even so. Without `finish`, they stay unpadded.
+    It uses the arrays of `out` if that is given, but text and ragged values always get new ones. Without
+    `pad`, they stay unpadded.
     """
     assembly = _Assembly(leading, out)
     for plan, places in parts:
@@ -106,15 +108,20 @@ def assemble(
                 assembly.copy(target, array, places)
             else:
                 assembly.put(target, array, places)
-    return assembly.batch(finish)
+    return assembly.batch(pad)
 
 
-class _Host:
+class _HostExecutor:
+    """The default executor, which gives NumPy's arrays."""
+
     execute, assemble = staticmethod(execute), staticmethod(assemble)
 
 
-class _Unfinished:
-    """For pieces of a batch, which are padded once they are together. An empty one is finished."""
+class _UnpaddedExecutor:
+    """This makes pieces of a batch, whose text and ragged values are padded only once they are together.
+
+    A piece without rows is the exception, since only its fields tell the form of its values.
+    """
 
     @staticmethod
     def execute(plan: Plan) -> Batch:
@@ -123,20 +130,20 @@ class _Unfinished:
             if isinstance(target, FieldRows):
                 dtypes += [field.form.unpadded_dtype for field in target.fields.values()]
         if any(dtype.hasobject for dtype in dtypes):
-            return _Unfinished.assemble([(plan, 0)], (len(plan[0][1]),))
+            return _UnpaddedExecutor.assemble([(plan, 0)], (len(plan[0][1]),))
         return execute(plan)
 
     @staticmethod
     def assemble(parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
-        return assemble(parts, leading, None, 0 in leading)
+        return assemble(parts, leading, pad=0 in leading)
 
 
-HOST: Executor = _Host()
-UNPADDED: Executor = _Unfinished()
+HOST: Executor = _HostExecutor()
+UNPADDED: Executor = _UnpaddedExecutor()
 
 
 def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | Ids) -> None:
-    """Into those rows of a batch's arrays."""
+    """Copy steps into a batch's arrays. `places` says into which rows, as in a `PlacedPlan`."""
     width = ids.shape[1] if ids.ndim > 1 else 1
     if isinstance(places, int):
         gatherer.gather(ids, arrays, places * width)
@@ -147,8 +154,9 @@ def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | I
 def copy_converted(
     rows: FieldRows, ids: Ids, arrays: list[Array], places: int | Ids, like: FieldRows
 ) -> None:
-    """Likewise, into arrays of other rows' dtypes. Floats may be rounded; any other change is refused."""
-    rows.gatherer.gather(ids, own := [field.form.empty(ids.shape) for field in rows.fields.values()])
+    """Do as `copy_rows` does, into arrays of the dtypes of `like`. Only floats may change, by rounding."""
+    own = [field.form.empty(ids.shape) for field in rows.fields.values()]
+    rows.gatherer.gather(ids, own)
     for path, values, array, field in zip(rows.fields, own, arrays, like.fields.values(), strict=True):
         converted = field.form.cast(f"{format_path(path)} of task {rows.steps.name!r}", values)
         at = slice(places, places + len(ids)) if isinstance(places, int) else places
@@ -156,6 +164,8 @@ def copy_converted(
 
 
 class _Assembly:
+    """A batch that several plans are filling. The first plan with an entry decides its shape and dtype."""
+
     def __init__(self, leading: tuple[int, ...], out: Batch | None) -> None:
         if out is not None and not isinstance(out, Mapping):
             raise ArgumentTypeError(f"out must be a batch from an earlier call, not {out!r:.60}")
@@ -165,28 +175,31 @@ class _Assembly:
         if self._given and len(set(map(id, self._given.values()))) < len(self._given):
             raise ArgumentError("out holds one array under two names; give each its own")
         self._arrays: dict[Path, Array] = {}
-        self._copied: dict[
-            str, tuple[list[Array], FieldRows]
-        ] = {}  # By the key of the first rows that went in.
-        self._unpadded: dict[Path, ValueForm | None] = {}  # With their forms, where those are known.
-        self._computed: dict[Path, Array] = {}  # With the leading axes merged.
+        # By the key of some fields, this has their arrays and the first `FieldRows` that went into those.
+        self._copied: dict[str, tuple[list[Array], FieldRows]] = {}
+        self._unpadded: dict[Path, ValueForm | None] = {}  # The entries to pad, with their forms if known.
+        self._computed: dict[Path, Array] = {}  # These are views of `_arrays` with one leading axis.
 
     def copy(self, rows: FieldRows, ids: Ids, places: int | Ids) -> None:
-        if (known := self._copied.get(rows.key)) is None:
+        """Copy the fields of those steps into the batch."""
+        if rows.key not in self._copied:
             group = () if rows.under is None else (rows.under,)
             arrays = []
             for path, field in rows.fields.items():
                 form = field.form
                 shape = ids.shape[1:] + form.unpadded_shape
                 arrays.append(self._array(group + path, shape, form.unpadded_dtype, form))
-            known = self._copied[rows.key] = arrays, rows
-        if rows.dtypes == known[1].dtypes:
-            copy_rows(rows.gatherer, ids, known[0], places)
+            self._copied[rows.key] = arrays, rows
+        arrays, first_rows = self._copied[rows.key]
+        if rows.dtypes == first_rows.dtypes:
+            copy_rows(rows.gatherer, ids, arrays, places)
         else:
-            copy_converted(rows, ids, known[0], places, known[1])
+            copy_converted(rows, ids, arrays, places, first_rows)
 
     def put(self, path: Path, values: Array, places: int | Ids) -> None:
-        if (array := self._computed.get(path)) is None:
+        """Copy values that a view has computed into the batch."""
+        array = self._computed.get(path)
+        if array is None:
             array = self._array(path, values.shape[1:], values.dtype)
             array = self._computed[path] = array.reshape(-1, *values.shape[1:])
         elif array.shape[1:] != values.shape[1:]:
@@ -202,14 +215,15 @@ class _Assembly:
         else:
             array[places] = values
 
-    def batch(self, finish: bool) -> Batch:
-        for path, form in self._unpadded.items() if finish else ():
+    def batch(self, pad: bool) -> Batch:
+        """Return the filled batch."""
+        for path, form in self._unpadded.items() if pad else ():
             values = self._arrays[path]
             self._arrays[path] = array_to_batch(path, values) if form is None else form.to_batch(values)
         if self._out is None or self._given is None:
             return nest(self._arrays.items())
         for path in self._given.keys() - self._arrays.keys():
-            if path[:-1] in self._unpadded:
+            if path[:-1] in self._unpadded:  # These are a ragged field's "values" and "lengths".
                 continue
             raise ArgumentError(
                 f"out holds {format_path(path)}, which this call does not fill, so it would belong to other "
@@ -224,28 +238,25 @@ class _Assembly:
     def _array(
         self, path: Path, row_shape: tuple[int, ...], dtype: np.dtype[Any], form: ValueForm | None = None
     ) -> Array:
+        """Return the array for one entry of the batch: that of `out`, or a new one."""
         shape = self._leading + row_shape
         if dtype.hasobject:
             self._unpadded[path] = form
         if self._given is None or dtype.hasobject or (path == ("ids",) and path not in self._given):
             array = np.empty(shape, dtype)
         else:
-            given = self._given.get(path)
-            if not (
-                isinstance(given, np.ndarray)
-                and (given.shape, given.dtype) == (shape, dtype)
-                and given.flags.carray
-            ):
+            array = cast(Array, self._given.get(path))
+            fits = isinstance(array, np.ndarray) and array.shape == shape and array.dtype == dtype
+            if not (fits and array.flags.carray):
                 raise ArgumentError(
                     f"out must hold {format_path(path)} as a writable, contiguous {dtype} array of shape "
                     f"{shape}; pass a batch from an earlier call with the same arguments"
                 )
-            array = given
         self._arrays[path] = array
         return array
 
 
 def _whole_rows(array: Array) -> Array:
-    """With one element a row, which NumPy moves several times as fast."""
+    """Return a view with each row as one opaque element, which NumPy moves several times as fast."""
     flat = array.reshape(len(array), -1)
     return flat.view(np.dtype((np.void, flat.shape[1] * flat.itemsize)))[:, 0]

@@ -1,4 +1,4 @@
-"""Planning a view so that each row of its batch has a step's update wholly or not at all.
+"""Planning a view so that a row of its batch has each update of a step wholly or not at all.
 
 One gather reads each step's mutable values together. But a view may read a step more than once: `NStep` sums
 its reward, and copies its other fields later. So in a task with mutable fields, a view plans on `_HeldSteps`.
@@ -13,24 +13,21 @@ import numpy as np
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Steps
-from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.view import STEP, View
 from mmreplay._schema.labels import NO_IDS, find
 from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.trees import Batch, Path, set_leaf
 
 
-def plan_whole(
-    view: View, steps: Steps, choice: FieldChoice, slots: Ids, random: Random, holds: bool = True
-) -> Plan:
-    """Return the view's plan for those slots. A caller that has a `quiet_sequence` needs no values held."""
-    if not (holds and steps.mutable_paths) or view is STEP:
+def plan_with_held_values(view: View, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
+    """Return the view's plan for those slots, in which no update can come between two reads of a step."""
+    if not steps.mutable_paths or view is STEP:
         return view.plan(steps, choice, slots, random)
     held = _HeldSteps(steps, [path for path in steps.mutable_paths if path in choice.paths])
     plan = view.plan(cast(Steps, held), choice, slots, random)
     gathers = {target.mutable_paths for target, _ in plan if isinstance(target, FieldRows)} - {()}
     if not held.has_read and len(gathers) <= 1:
-        return plan
+        return plan  # One gather reads all the mutable values, so nothing needs to be held.
     return [
         (target.through(held.gatherer_for) if isinstance(target, FieldRows) else target, array)
         for target, array in plan
@@ -40,9 +37,9 @@ def plan_whole(
 def quiet_sequence(view: View, steps: Steps) -> int | None:
     """Return the task's `update_sequence`, if no update is under way and the view can be planned twice.
 
-    A batch is whole if the number is the same after it has been made.
+    If the number is the same after the batch has been made, no values needed to be held.
     """
-    if type(view) is not NStep:
+    if not view.can_plan_twice:
         return None
     sequence = steps.update_sequence()
     return None if sequence % 2 else sequence
@@ -53,7 +50,7 @@ class _HeldSteps:
 
     def __init__(self, steps: Steps, paths: list[Path]) -> None:
         self._steps, self._paths = steps, paths
-        self._ids = self._places = NO_IDS  # The steps that were read, in order, and their rows in `_values`.
+        self._ids = self._places = NO_IDS  # The sorted ids that were read, and their rows in `_values`.
         self._values: dict[Path, Array] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -73,11 +70,12 @@ class _HeldSteps:
         return self.values([path], ids)[0]
 
     def values(self, paths: Sequence[Path], ids: Ids) -> list[Array]:
+        """Return the held values of those fields at those steps."""
         places = self.places_of(ids)
         return [self._values[path][places] for path in paths]
 
     def places_of(self, ids: Ids) -> Ids:
-        """The rows of those steps in `_values`. It reads the steps that are not there yet."""
+        """Return the rows of those steps in `_values`, after reading the steps that are not there yet."""
         new = ids.ravel()
         if len(self._ids):
             at, is_known = find(self._ids, ids)
@@ -101,7 +99,10 @@ class _HeldSteps:
     def returns(
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
     ) -> tuple[Ids, list[Array], Array]:
-        """The kernel sums the chunks as they lie, so a sum of mutable rewards may have to be made again."""
+        """Do as `Steps.returns` does.
+
+        If an update came while the kernel summed, sum the held values instead.
+        """
         mutable = [path for path in rewards if path in self._paths]
         if not mutable:
             return self._steps.returns(ids, n, gamma, rewards)
@@ -117,7 +118,7 @@ class _HeldSteps:
         powers = np.cumprod(np.r_[1.0, np.full(width - 1, gamma)])
         step_bytes = 32 + sum(16 * int(np.prod(self._steps.fields[path].shape)) for path in mutable)
         for first, last in blocks(0, len(ids), width * step_bytes):
-            windows = links.after(ids[first:last], width, False)[0]
+            windows = links.after(ids[first:last], width, cross=False)[0]
             windows = np.where(np.arange(width) < lengths[first:last, None], windows, -1)
             for path, values in zip(mutable, self.values(mutable, windows), strict=True):
                 sums[rewards.index(path)][first:last] = _discounted_sums(values, powers)
@@ -128,14 +129,14 @@ class _HeldSteps:
 
 
 def _discounted_sums(rewards: Array, powers: Array) -> Array:
-    """Along axis 1, and in the kernel's order, so that they are equal to its own."""
+    """Sum along axis 1 in the kernel's order, so that the result is exactly what the kernel's would be."""
     with np.errstate(invalid="ignore", over="ignore"):
         terms = rewards * powers.reshape(-1, *[1] * (rewards.ndim - 2))
         return np.asarray(terms.cumsum(axis=1)[:, -1] + 0.0)
 
 
 class _HeldGatherer:
-    """It takes the mutable fields from `_HeldSteps`, and the others from the task."""
+    """A `Gatherer` that takes the mutable fields from `_HeldSteps`, and the others from the task."""
 
     def __init__(self, held: _HeldSteps, steps: Steps, paths: tuple[Path, ...]) -> None:
         self._held, self._steps, self._paths = held, steps, paths

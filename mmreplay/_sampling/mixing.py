@@ -1,4 +1,4 @@
-"""How a batch is shared out among tasks."""
+"""Sharing a batch out among tasks, for `mix=`, `sample_tasks` and `Mix`, and sorting its priorities back."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,22 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._sampling.batches import Quota, sample_quotas, sample_task_group
+from mmreplay._sampling.batches import Quota, sample_quotas
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.steps import Random, Steps
-from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._schema.conversion import conform_priorities
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Batch
-from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
-
-EMPTY_BUFFER = "the buffer is empty; add steps first, or wait for them with task.wait(n)"
+from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
 def check_mix(mix: Any) -> dict[str, float] | None:
-    """The shares that are not zero."""
+    """Check the argument `mix=`, and return the shares that are not zero."""
     if mix is None:
         return None
     if not isinstance(mix, Mapping):
@@ -35,47 +32,60 @@ def check_mix(mix: Any) -> dict[str, float] | None:
 
 
 def check_tasks(tasks: Any, n: int) -> int | list[str]:
-    """What `sample_tasks` is to draw `n` rows from: a count of tasks, or their names."""
+    """Check the first argument of `sample_tasks`, and return a count of tasks or their names."""
     if not isinstance(tasks, Iterable):
         return whole_number("tasks", tasks, 1, MAX_BATCH // max(n, 1))
-    if isinstance(tasks, str) or not (names := list(tasks)):
+    names = [] if isinstance(tasks, str) else list(tasks)
+    if not names:
         raise ArgumentError(f"tasks must be a count, or a list of at least one name, not {tasks!r:.60}")
     return names
 
 
 def sample_shares(
-    groups: Sequence[Quota], shares: Sequence[float], request: SampleRequest, count: int
+    quotas: Sequence[Quota], shares: Sequence[float], request: SampleRequest, count: int
 ) -> Batch:
-    """From a task or selection for each share. Those hold along the batch's last axis."""
+    """Size each quota by its share of `count` rows, and sample them.
+
+    If the request has several leading axes, the shares hold within each run along the last one.
+    """
     width = request.leading[-1] if request.leading else count
-    counts = apportion(width, shares, request.random, count // width if count else 1) * bool(count)
+    counts = apportion(width, shares, request.random, count // width if count else 1)
+    if not count:
+        counts[:] = 0
+    sizes = counts.sum(axis=0).tolist()
+    rows = rows_of_quotas(counts) if len(counts) > 1 else [None] * len(quotas)
     sized = [
-        group._replace(size=size) for group, size in zip(groups, counts.sum(axis=0).tolist(), strict=True)
+        quota._replace(size=size, rows=own) for quota, size, own in zip(quotas, sizes, rows, strict=True)
     ]
-    if len(counts) > 1:
-        sized = [group._replace(places=own) for group, own in zip(sized, places_of(counts), strict=True)]
     return sample_quotas(sized, request, (count,))
 
 
-def places_of(counts: Ids) -> list[Ids]:
-    """For each group, where its rows lie in batches that each have their counts of the groups in turn."""
+def sample_each(tasks: Sequence[Steps], request: SampleRequest, count: int) -> Batch:
+    """Sample `count` rows from each task, into a batch with the leading axes (tasks, count)."""
+    return sample_quotas([Quota([steps], count) for steps in tasks], request, (len(tasks), count))
+
+
+def apportion(count: int, shares: Sequence[float], random: Random, batches: int) -> Ids:
+    """Return how many of `count` rows each share gets in each batch, in an array of (batches, shares).
+
+    Each share is rounded down or up at random and without bias, so that a batch's numbers add up to `count`.
+    """
+    edges = np.cumsum(shares) / math.fsum(shares) * count
+    # An edge that is whole but for rounding must not move.
+    edges = np.where(np.abs(edges - edges.round()) < 1e-9 * max(count, 1), edges.round(), edges)
+    ends = np.minimum(np.floor(edges + random.fractions(batches)[:, None]), np.ceil(edges)).astype(np.int64)
+    ends[:, -1] = count
+    return np.asarray(np.diff(ends, prepend=0))
+
+
+def rows_of_quotas(counts: Ids) -> list[Ids]:
+    """Return each quota's rows, when batches with those counts of (batches, quotas) are laid end to end."""
     owners = np.repeat(np.tile(np.arange(counts.shape[1]), len(counts)), counts.ravel())
     return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=0).cumsum()[:-1])
 
 
-def sample_together(crowd: TaskGroup, request: SampleRequest, count: int) -> Batch:
-    """From all their steps together."""
-    if not crowd:
-        raise EmptyError(EMPTY_BUFFER)
-    return sample_task_group(crowd, request, count)
-
-
-def sample_each(tasks: Sequence[Steps], request: SampleRequest, count: int) -> Batch:
-    return sample_quotas([Quota([steps], count, True) for steps in tasks], request, (len(tasks), count))
-
-
 def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iterator[tuple[int, Ids, Array]]:
-    """(task id, ids, priorities) for each task in a batch; or the like for each of its sources."""
+    """Yield each task id in a batch, with its rows' ids and priorities. For a `Mix`, `key` is "sources"."""
     if not isinstance(batch, Mapping) or not {"ids", key} <= batch.keys():
         raise ArgumentError(
             f'the batch must have "ids" and "{key}"; for one task, use task.update_priorities'
@@ -89,13 +99,3 @@ def split_priorities(batch: Any, priorities: Any, key: str = "task_ids") -> Iter
         )
     for task_id in sorted(set(task_ids.ravel().tolist())):
         yield task_id, ids[task_ids == task_id], values[task_ids == task_id]
-
-
-def apportion(count: int, shares: Sequence[float], random: Random, batches: int) -> Ids:
-    """For each batch: each share rounded down or up, at random and without bias, to add up to `count`."""
-    edges = np.cumsum(shares) / math.fsum(shares) * count
-    # An edge that is whole but for rounding must not move.
-    edges = np.where(np.abs(edges - edges.round()) < 1e-9 * max(count, 1), edges.round(), edges)
-    ends = np.minimum(np.floor(edges + random.fractions(batches)[:, None]), np.ceil(edges)).astype(np.int64)
-    ends[:, -1] = count
-    return np.asarray(np.diff(ends, prepend=0))

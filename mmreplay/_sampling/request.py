@@ -1,4 +1,4 @@
-"""Planning a batch: a pick chooses slots from some tasks, and a view plans the rows round them."""
+"""The checked options of one call that samples or reads, and the parts of a batch that follow from them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,17 +7,12 @@ from typing import Any
 import numpy as np
 
 from mmreplay._sampling.choice import FieldChoice, FieldNames, check_field_names, choice_of
-from mmreplay._sampling.executor import (
-    HOST,
-    Executor,
-    assemble,
-    importance_weights,
-)
-from mmreplay._sampling.held_values import plan_whole
-from mmreplay._sampling.picks.pick import UNIFORM, NothingToDraw, Pick, ZeroPriorities
-from mmreplay._sampling.picks.prioritized import Prioritized
+from mmreplay._sampling.executor import HOST, Executor, assemble
+from mmreplay._sampling.held_values import plan_with_held_values
+from mmreplay._sampling.picks.independent import UNIFORM
+from mmreplay._sampling.picks.pick import NothingToDraw, Pick, ZeroMasses
 from mmreplay._sampling.plan import PlacedPlan, Plan
-from mmreplay._sampling.slots import Draws, GroupSlots, Slots, is_thinned
+from mmreplay._sampling.slots import Draws, GroupSlots, TaskSlots, any_may_be_invalid
 from mmreplay._sampling.steps import Random, Reals, Steps, StepSet
 from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._sampling.views.view import STEP, View
@@ -28,14 +23,13 @@ from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError, ArgumentTypeError, EmptyError
 
 MAX_BATCH = 2**40
-
 _MOST_AXES = 8
 
 Size = int | tuple[int, ...]
 
 
 class SampleRequest:
-    """The options of one call, checked."""
+    """What one call asks for: its view, its pick and its fields, and where the batch is to go."""
 
     __slots__ = ("executor", "leading", "out", "pick", "prefixes", "random", "shares", "view")
 
@@ -53,19 +47,19 @@ class SampleRequest:
             raise ArgumentTypeError(f"view must be one view, such as mr.NStep(3, 0.99), not {view!r:.60}")
         if pick is not None and Pick not in type(pick).__mro__:
             raise ArgumentTypeError(f"pick must be one pick, such as mr.Recent(1000), not {pick!r:.60}")
-        if view is not None and type(pick) is Prioritized:
-            _require_own_priorities(view)
         self.random = random
         self.view: View = view or STEP
         self.pick: Pick = pick or UNIFORM
-        self.prefixes = None if fields is None else check_field_names(fields)
+        if pick is not None:
+            pick.check(self.view)
+        self.prefixes = None if fields is None else check_field_names(fields)  # The paths in `fields=`.
         self.out = out
-        self.shares = shares  # By task, for a draw from a buffer.
+        self.shares = shares  # A buffer's `mix=`: each task's share of the batch, by the task's name.
         self.executor: Executor = HOST
-        self.leading: tuple[int, ...] | None = None  # The batch's axes, if they are not one.
+        self.leading: tuple[int, ...] | None = None  # The batch's leading axes, if `n` was a shape.
 
     def count(self, n: Any) -> int:
-        """The rows of a batch for the argument `n`, which may be a shape."""
+        """Check the argument `n`, and return the number of rows. If it is a shape, it becomes `leading`."""
         if not isinstance(n, (tuple, list)):
             return whole_number("n", n, 0, MAX_BATCH)
         whole_number("the number of axes in n", len(n), 0, _MOST_AXES)
@@ -73,16 +67,13 @@ class SampleRequest:
         whole_number("the product of n", math.prod(max(size, 1) for size in self.leading), 0, MAX_BATCH)
         return math.prod(self.leading)
 
-    def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
-        leading = leading if self.leading is None else self.leading
-        return (
-            self.executor.assemble(parts, leading) if self.out is None else assemble(parts, leading, self.out)
-        )
-
     def choice(
         self, steps: Steps, choice: FieldChoice | None = None, added: frozenset[str] = frozenset()
     ) -> FieldChoice:
-        """The chosen fields of a task, once the options are known to suit it."""
+        """Return the chosen fields of a task, after checking that the view and the pick suit them.
+
+        A caller that has the `choice` already passes it. `added` has the names that the caller will add.
+        """
         choice = choice or choice_of(steps, self.prefixes)
         if self.view is not STEP:
             steps.require_episodes()
@@ -103,66 +94,76 @@ class SampleRequest:
         self,
         tasks: Sequence[Steps],
         count: int,
-        alone: bool,
-        members: StepSet | None = None,
-        source: int | None = None,
+        step_set: StepSet | None = None,
+        source_number: int | None = None,
     ) -> Draws:
+        """Have the pick draw `count` slots from a `TaskGroup`, or from a sequence of one task.
+
+        For one task, `step_set` holds a selection's steps, and `source_number` is its place in a `Mix`.
+        """
         rule, newest = self.view.rule, self.pick.newest
-        sources: Sequence[Slots]
+        slots: Sequence[TaskSlots]
         if type(tasks) is TaskGroup:
-            sources = GroupSlots(tasks, rule, newest)
+            slots = GroupSlots(tasks, rule, newest)
         else:
-            sources = [Slots(steps, rule, newest, alone, None, members) for steps in tasks]
-            if source is not None:  # A buffer and its snapshot are alike in all else.
-                sources[0].key += f" as source {source}"
+            slots = [TaskSlots(tasks[0], rule, step_set, newest=newest)]
+            if source_number is not None:  # A buffer and its snapshot are alike in all else.
+                slots[0].key += f" as source {source_number}"
         try:
-            drawn = self.pick.draw(sources, self.random, count)
-        except NothingToDraw as reason:
-            if any(each.has_any(isinstance(reason, ZeroPriorities)) for each in sources):
+            draws = self.pick.draw(slots, self.random, count)
+        except NothingToDraw as failure:
+            if any(self.pick.can_draw(task, failure) for task in slots):
                 raise StaleRead from None
-            error = self.emptiness([steps.name for steps in tasks], reason)
-            if members is not None and members.key:
-                error.args = (f"the selection of {error}",)
-            if thinned := next((each.members for each in sources if each.members), None):
-                error.args = (
-                    f"{error}. {thinned.exclusions() if len(tasks) == 1 else 'Some steps are discarded'}",
-                )
-            raise error from None
-        if drawn.masses is not None:
-            drawn.is_thinned = is_thinned(sources)
-        return drawn
+            raise self._explain(failure, slots) from None
+        if draws.masses is not None:
+            draws.may_be_invalid = any_may_be_invalid(slots)
+        return draws
 
-    def emptiness(self, names: Sequence[str], reason: NothingToDraw) -> EmptyError:
-        shown = ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
-        tasks = f"tasks {shown} have" if len(names) > 1 else f"task {shown} has"
-        among = "" if self.pick.newest is None else f" among the newest {self.pick.newest} steps"
-        lack = f"{self.view.lack()}{among}, so nothing can be drawn"
-        if isinstance(reason, ZeroPriorities):
-            lack = "a priority of zero on all that could be drawn; add a small constant to the priorities"
-        return EmptyError(f"{tasks} {lack}", names[0] if len(names) == 1 else None)
+    def _explain(self, failure: NothingToDraw, slots: Sequence[TaskSlots]) -> EmptyError:
+        """Return the error for a failed draw, with what selections and discards have left out."""
+        error = self.empty_error([task.steps.name for task in slots], failure)
+        step_set = next((task.step_set for task in slots if task.step_set), None)
+        if step_set is not None:
+            subject = "the selection of " if step_set.key else ""
+            left_out = step_set.exclusions() if len(slots) == 1 else "Some steps are discarded"
+            error.args = (f"{subject}{error}. {left_out}",)
+        return error
 
-    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, holds: bool = True) -> Plan:
-        """For a batch that has only these slots."""
-        return plan_whole(self.view.sized([(steps, slots)]), steps, choice, slots, self.random, holds)
-
-    def weights(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
-        """The entry of a plan, for a pick that gives masses."""
-        beta = getattr(self.pick, "beta", 0)
-        if self.leading and len(masses):  # Each batch along the last axis has its own largest.
-            weights = np.concatenate(
-                [importance_weights(own, beta) for own in masses.reshape(-1, self.leading[-1])]
-            )
+    def empty_error(self, names: Sequence[str], failure: NothingToDraw) -> EmptyError:
+        """Return an error that says what the named tasks lack for this view and pick."""
+        if isinstance(failure, ZeroMasses):
+            lack = self.pick.zero_masses_reason
         else:
-            weights = importance_weights(masses, beta)
+            among = "" if self.pick.newest is None else f" among the newest {self.pick.newest} steps"
+            lack = f"{self.view.lack()}{among}, so nothing can be drawn"
+        if len(names) == 1:
+            return EmptyError(f"task {names[0]!r} has {lack}", names[0])
+        more = ", ..." if len(names) > 5 else ""
+        return EmptyError(f"tasks {', '.join(map(repr, names[:5]))}{more} have {lack}")
+
+    def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, holds_values: bool = True) -> Plan:
+        """Return the view's plan for a batch that has only these slots.
+
+        A caller that has a `quiet_sequence` to check afterwards needs no mutable values held.
+        """
+        view = self.view.sized_for([(steps, slots)]) if self.view.pads_to_batch else self.view
+        if holds_values and steps.mutable_paths:
+            return plan_with_held_values(view, steps, choice, slots, self.random)
+        return view.plan(steps, choice, slots, self.random)
+
+    def weights_entry(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
+        """Return a plan's entry for the pick's "weights", with those further axes of size 1."""
+        if self.leading and len(
+            masses
+        ):  # Each run along the last axis is a batch, and is weighted by itself.
+            weights = np.concatenate([self.pick.weights(own) for own in masses.reshape(-1, self.leading[-1])])
+        else:
+            weights = self.pick.weights(masses)
         return ("weights",), weights.reshape(len(weights), *axes) if axes else weights
 
-
-def _require_own_priorities(view: View) -> None:
-    """A window has the priority of its first stored step, so no two windows may have the same one."""
-    rule = view.rule
-    if rule is not None and rule.before >= rule.stride:
-        raise ArgumentError(
-            f"Prioritized cannot draw {view}: {rule.before // rule.stride + 1} windows begin with each "
-            "episode's first step, which has only one priority. Make the padding before less than the "
-            f"stride, as in pad=({rule.stride - 1}, {rule.after}), or use another pick"
-        )
+    def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
+        """Carry the plans out into one batch. It has the axes `leading`, unless the call gave a shape."""
+        leading = leading if self.leading is None else self.leading
+        if self.out is None:
+            return self.executor.assemble(parts, leading)
+        return assemble(parts, leading, self.out)

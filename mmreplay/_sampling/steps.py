@@ -1,8 +1,12 @@
-"""All that picks, views and the executor know of a task. The engine's `TaskLog` provides it; so could a list.
+"""`Steps` is all that picks, views and the executor know of a task. The other protocols here are its parts.
 
-Any call may raise `StaleRead` if another process has evicted the steps or changed the fields meanwhile.
-Whoever began the batch then begins it anew. An id of -1 is padding. Text and ragged values are unpadded (see
-`_schema/forms.py`), except in a batch that `Gatherer.fill` has filled.
+The engine's `TaskLog` implements it on the disk, and `tests/sampling/listed.py` on a list.
+
+- Any call may raise `StaleRead`, if another process has evicted the steps or changed the fields meanwhile.
+  Whoever began the batch then begins it anew.
+- An id of -1 is padding.
+- Every range includes its beginning (`start`, `first`) and excludes its end (`stop`, `last`).
+- Text and ragged values are unpadded (see `_schema/forms.py`), except in a batch that `Gatherer.fill` filled.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._format.links import MAX_ID
+from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
 from mmreplay._schema.roles import Roles
@@ -26,77 +30,92 @@ _CACHE_ENTRIES = 256
 
 
 class Random(Protocol):
-    """Safe between threads."""
+    """A buffer's random number generator. Threads can share it."""
 
     state: dict[str, Any]
 
     @property
     def places(self) -> dict[int, Any]:
-        """Where this process's prefetching iterators stand. See `random_state.py`."""
+        """Where this process's prefetching iterators stand. `random_state.py` explains it."""
 
     def replace_state(self, old: dict[str, Any], new: dict[str, Any]) -> bool:
-        """Move to the state `new` if the state is `old`, and say whether it was."""
+        """Move to the state `new` if the state is `old`, and return whether it was."""
 
-    def integers(self, start: int, stop: int, count: int) -> Ids: ...
+    def integers(self, start: int, stop: int, count: int) -> Ids:
+        """Draw `count` whole numbers uniformly from the range."""
 
     def fractions(self, count: int) -> Reals:
-        """Uniform in [0, 1)."""
+        """Draw `count` numbers uniformly from [0, 1)."""
 
     def take_back(self, result: Ids) -> None:
         """Undo the call that gave `result`, unless another thread has drawn since."""
 
     def permute(self, indices: Ids, size: int, key: int, inverse: bool = False) -> Ids:
-        """Where the permutation of `range(size)` that `key` stands for sends each index."""
+        """Return where each index is sent by the permutation of `range(size)` that `key` stands for."""
 
 
 class WindowRule(NamedTuple):
-    """Which steps may start a view's window."""
+    """Which steps can start a view's window. With the defaults, every step can."""
 
-    length: int = 1  # So many steps must follow, the first included,
-    before: int = 0  # less up to this many at the episode's first step,
-    after: int = 0  # and less up to this many if the episode is over.
-    stride: int = 1  # The position in the episode must be a multiple of it.
-    cross: bool = False  # Whether the steps of the stream's next episodes count.
-    # Whether the episode must be over; or must have ended, and begin with this step.
+    length: int = 1  # The window needs this many stored steps of the episode, from its first on.
+    before: int = 0  # It may also begin up to this many places before the episode's first step.
+    after: int = 0  # If the episode is over, the window may lack up to this many steps at its end.
+    stride: int = 1  # The window's position in the episode must be a multiple of this.
+    cross: bool = False  # Whether the window may go on into its stream's next episodes.
+    # With "settled", the episode must have ended or be cut. With "complete", it must have ended, and the
+    # window must begin at its first step.
     episode: Literal["any", "settled", "complete"] = "any"
-    span: int = 0  # With `cross`: the most steps that a window holds.
+    span: int = 0  # With `cross`, this is the most steps that a window holds.
 
 
 class Links(Protocol):
-    """The ways from stored steps to the others of their episodes."""
+    """The ways from stored steps to the other steps of their episodes. They follow the task's index."""
 
     def positions(self, ids: Ids) -> Ids:
-        """Each step's position in its episode."""
+        """Return each step's position in its episode, counted from 0."""
 
     def first_ids(self, ids: Ids) -> Ids:
-        """The id of the first step of each one's episode."""
+        """Return the id of the first step of each step's episode."""
 
     def seek(self, ids: Ids, positions: Ids) -> tuple[Ids, Ids]:
-        """(ids, positions) of the stored steps nearest to those positions in the same episodes."""
+        """In each step's episode, find the stored step nearest to a position.
+
+        Return their ids and positions.
+        """
 
     def after(self, ids: Ids, length: int, cross: bool) -> tuple[Ids, Ids]:
-        """(up to `length` ids from each step on, padded; how many). With `cross`, over episode ends."""
+        """Return a row of `length` ids from each step on, padded on the right, and each row's real length.
+
+        With `cross`, a row goes on over the ends of episodes.
+        """
 
     def before(self, ids: Ids, length: int) -> Ids:
-        """The `length` ids before each step in its episode, oldest first, padded on the left."""
+        """Return the `length` ids before each step in its episode, oldest first and padded on the left."""
 
     def count_cuts(self, ids: Ids) -> tuple[int, int]:
-        """Of the steps whose predecessor ended no episode, count (those that begin one, those that go on)."""
+        """Of those steps whose predecessor ended no episode, count how many begin one, and how many go on."""
+
+
+def episode_ends(links: Links, ids: Ids) -> tuple[Ids, Ids]:
+    """Return the id and the position of the last stored step of each step's episode."""
+    return links.seek(ids, np.full(len(ids), MAX_EPISODE_STEPS))
 
 
 class Priorities(Protocol):
-    """A step's mass is its priority raised to alpha."""
+    """A task's sum tree. A step's mass is its priority raised to the task's alpha."""
 
-    def total(self) -> float: ...
+    def total(self) -> float:
+        """Return the sum of the masses of all stored steps."""
 
-    def masses(self, ids: Ids) -> Reals: ...
+    def masses(self, ids: Ids) -> Reals:
+        """Return each step's mass, which is zero for an evicted step."""
 
     def draw(self, random: Any, count: int) -> tuple[Ids, Reals, float]:
-        """(ids in proportion to their masses, those masses, the total). A few ids may be -1."""
+        """Draw ids by their masses, and return them, their masses and the total. A few ids may be -1."""
 
 
 class StepCount(NamedTuple):
-    """How many members there were at one moment, and the range that was stored then."""
+    """How many steps a `StepSet` included at one moment, and the range that was stored then."""
 
     included: int
     start: int
@@ -108,94 +127,105 @@ class StepCount(NamedTuple):
 
 
 class StepSet(Protocol):
-    """The steps of a task that can be picked, where those are not all. Ranges go to before their `last`."""
+    """The steps of a task that can be picked, where those are not all: a selection's, or the undiscarded."""
 
     @property
     def key(self) -> str:
-        """Tells it from the task's other selections, in any process. Empty if it leaves out only discards."""
+        """This tells it from the task's other selections, in any process.
+
+        It is empty if it is no selection.
+        """
 
     @property
     def step_count(self) -> StepCount:
-        """Of when it was last brought up to date. It lacks the steps that have come since."""
+        """The count when the set was last brought up to date. The set lacks the steps that came since."""
 
     def settled(self) -> "StepSet":
-        """Return the present members, in an object that no other thread changes."""
+        """Return the present set, in an object that no other thread changes."""
 
-    def count(self, first: int, last: int) -> int: ...
+    def count(self, first: int, last: int) -> int:
+        """Count the set's steps in a range of ids."""
 
-    def contains(self, ids: Ids) -> Mask: ...
+    def contains(self, ids: Ids) -> Mask:
+        """Return which of those steps are in the set."""
 
     def at(self, positions: Ids, first: int, last: int) -> Ids:
-        """The members at those positions among the ones in the range."""
+        """Number the set's steps in the range from 0, and return the ids of those at the positions."""
 
     def draw(self, random: Any, first: int, last: int, count: int) -> Ids:
-        """Uniformly."""
+        """Draw `count` of the set's steps in the range, uniformly and with replacement."""
 
     def has_episodes(self, ids: Ids) -> Mask:
-        """Return whether the episode of each of these stored steps is not left out as a whole."""
+        """Return, for each of these stored steps, whether its episode is not left out as a whole."""
 
     def exclusions(self) -> str:
-        """What it has left out, for the error if that is all."""
+        """Describe what the set leaves out, for the error if that is everything."""
 
 
-def count_in_range(members: StepSet | None, first: int, last: int) -> int:
-    """None stands for all steps."""
-    return last - first if members is None else members.count(first, last)
+def count_in_range(step_set: StepSet | None, first: int, last: int) -> int:
+    """Count a set's steps in a range of ids. None stands for the set of all steps."""
+    return last - first if step_set is None else step_set.count(first, last)
 
 
-def steps_at_one_moment(steps: "Steps", members: StepSet | None) -> tuple[StepSet | None, int, int]:
-    """Return the present members, which then stay as they are, and the stored range that goes with them.
+def steps_at_one_moment(steps: "Steps", step_set: StepSet | None) -> tuple[StepSet | None, int, int]:
+    """Return the set as it is now, which then stays so, and the `start` and `stop` that go with it.
 
-    A range that is read later would lack the members that are evicted by then, and those that came instead.
+    A range that was read later would lack the steps that are evicted by then, and the set those that came.
     """
-    if members is None:
+    if step_set is None:
         return None, *steps.bounds()
-    members = members.settled()
-    return members, members.step_count.start, members.step_count.stop
+    step_set = step_set.settled()
+    return step_set, step_set.step_count.start, step_set.step_count.stop
 
 
 class Gatherer(Protocol):
-    """Copies the values of some fields, each step's mutable ones from one moment. Padding gives zeros."""
+    """This copies the values of some fields.
+
+    A step's mutable values are of one moment. Padding gives zeros.
+    """
 
     def fill(self, batch: Batch, ids: Ids) -> None:
-        """Add new arrays to the batch."""
+        """Add a new array for each field to the batch."""
 
     def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
-        """Into an array for each field: from row `offset` on, or to the rows `places`."""
+        """Copy into the given array of each field: to the rows from `offset` on, or to the rows `places`."""
 
 
 class Frames(Protocol):
-    """The values of a field as stacks of frames, each of which may be in many."""
+    """A field's values as stacks of frames, each of which may be in many stacks.
+
+    A device stacks them itself.
+    """
 
     @property
     def pool(self) -> str:
-        """The same for the fields of a task that have the same frames."""
+        """This is the same for those fields of a task that share their frames."""
 
     @property
     def reach(self) -> int:
-        """The most steps back that a frame may have been stored."""
+        """A step's frames were stored at most this many steps before it."""
 
     @property
     def lanes(self) -> int:
         """A frame's number, divided by this, is the id of the step that stored it."""
 
     def references(self, ids: Ids) -> Ids:
-        """The numbers of each step's frames, along a new last axis. -1 for padding."""
+        """Return the numbers of each step's frames, along a new last axis. They are -1 for padding."""
 
     def gather(self, numbers: Ids, out: Array) -> None:
-        """The bytes of each of those frames into a row of `out`; zeros for -1."""
+        """Copy the bytes of each of those frames into a row of `out`, and zeros for -1."""
 
 
 class Steps(Protocol):
-    """One task, with the fields that it has now. Safe between threads."""
+    """One task, with the fields that it has now. Threads can share it."""
 
     name: str
     id: int
     buffer_uid: str
     fields: dict[Path, Field]
-    cache: dict[object, Any]  # For whatever is derived from the fields.
-    bounds: Callable[[], tuple[int, int]]  # Gives the stored range.
-    mutable_paths: tuple[Path, ...] = ()  # Those of the fields that an update can change at any moment.
+    cache: dict[object, Any]  # This holds whatever is derived from the fields. Add to it with `remember`.
+    bounds: Callable[[], tuple[int, int]]  # It returns the `start` and `stop` of the stored range.
+    mutable_paths: tuple[Path, ...] = ()  # An update can change these fields at any moment.
     is_retired: bool = False  # Whether no later call will come with this object.
 
     @property
@@ -205,44 +235,48 @@ class Steps(Protocol):
 
     @property
     def capacity(self) -> int | None:
+        """The most steps that the task holds, or None if it has no limit."""
         return None
 
     @property
     def revision(self) -> int:
-        """While it is the same, an id stands for the same immutable values."""
+        """While this number is the same, an id stands for the same immutable values."""
         return 0
 
     @property
-    def roles(self) -> Roles: ...
+    def roles(self) -> Roles:
+        """Which fields are the observations, the actions, the rewards and the flags."""
 
     @property
     def buffer_path(self) -> str:
-        """The directory, for the commands that errors suggest."""
+        """The buffer's directory, for the commands that errors suggest."""
         return "."
 
     def require_episodes(self) -> int:
-        """Refuse the task if it is not known where its episodes end. Return the `stop` for the next look."""
+        """Raise an error if it is not known where episodes end. Return the `stop` at which to ask again."""
         return MAX_ID
 
     @property
-    def links(self) -> Links: ...
+    def links(self) -> Links:
+        """The ways through the task's episodes."""
 
     @property
     def priorities(self) -> Priorities:
-        """Raises an ArgumentError if the task has none."""
+        """The task's priorities. Asking for them raises an `ArgumentError` if it has none."""
 
     def undiscarded(self) -> StepSet | None:
-        """The steps that are not discarded, as of now; None if that is all."""
+        """Return the steps that are not discarded, as of now, or None if none is discarded."""
         return None
 
-    def gatherer(self, paths: tuple[Path, ...]) -> Gatherer: ...
+    def gatherer(self, paths: tuple[Path, ...]) -> Gatherer:
+        """Return what copies the values of those fields."""
 
     def frames(self, path: Path) -> Frames | None:
-        """None unless the field's values are made of them."""
+        """Return the frames of a field, or None if its values are not made of shared frames."""
         return None
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
-        """One field's values for a run of steps, by a way that suits long runs."""
+        """Return one field's values for a range of steps, by a way that suits long ranges."""
 
     def read_into(self, outs: Mapping[Path, Array], start: int, stop: int) -> None:
         """Like `read`, for several fields. A step's mutable values are all from the same moment."""
@@ -250,43 +284,52 @@ class Steps(Protocol):
             self.read(path, start, stop, out)
 
     def update_sequence(self) -> int:
-        """No update has come between two calls that give the same even number."""
+        """Return the updates' counter.
+
+        No update has come between two calls that give the same even number.
+        """
         return 0
 
     def which_valid(self, rule: WindowRule | None, slots: Ids, first: int, last: int) -> Mask | None:
-        """Which slots lie in the range from `first` to before `last` and meet the rule; None if all do."""
+        """Return a mask of the slots that lie in the range and meet the rule, or None if all do."""
 
     def draw_valid(
         self, rule: WindowRule, random: Any, first: int, last: int, count: int, patience: int, rarest: int
     ) -> Ids:
-        """Uniformly. Fewer than `count` if, after `patience` tries, under one in `rarest` meets the rule."""
+        """Draw `count` slots uniformly from those in the range that meet the rule.
+
+        It gives up, and returns fewer, if after `patience` tries under one in `rarest` has met the rule.
+        """
 
     def window_ends(self, rule: WindowRule, start: int, stop: int) -> Ids:
-        """(ids, slots): each step in the range that is the last which some slot needs, and that slot."""
+        """Find the windows whose last needed step lies in the range.
+
+        Row 0 has that step, and row 1 the slot.
+        """
 
     def returns(
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
     ) -> tuple[Ids, list[Array], Array]:
-        """Over up to `n` steps from each: (the last ids, each field's discounted sums, the discounts).
+        """Go up to `n` steps from each id. Return the last ids, the rewards' sums and the discounts.
 
-        Raises `StaleRead` if a window is still being written.
+        It raises `StaleRead` if a window is still being written.
         """
 
-    # What follows from the above
+    # These follow from the members above.
 
     def nonempty_bounds(self) -> tuple[int, int]:
-        """The stored range of a task that must have steps."""
+        """Return the stored range, or raise an `EmptyError` if the task has no steps."""
         start, stop = bounds = self.bounds()
         if start == stop:
             raise EmptyError(
                 f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)", self.name
             )
         if not self.fields:
-            raise StaleRead
+            raise StaleRead  # The first steps have come since this object was made.
         return bounds
 
     def paths_under(self, prefix: Path) -> list[Path]:
-        """The field at that path, or those of the group there."""
+        """Return the path of the field that is named so, or the paths of the fields in that group."""
         paths = [path for path in self.fields if path[: len(prefix)] == prefix]
         if not paths:
             known = ", ".join(map(format_path, self.fields)) or "not known yet"
@@ -296,20 +339,18 @@ class Steps(Protocol):
         return paths
 
     def take(self, path: Path, ids: Ids) -> Array:
-        """One field's values."""
-        self.gatherer((path,)).gather(ids, [values := self.fields[path].form.empty(ids.shape)])
+        """Return one field's values at those steps."""
+        values = self.fields[path].form.empty(ids.shape)
+        self.gatherer((path,)).gather(ids, [values])
         return values
 
     def terminated(self, ids: Ids, by: Sequence[Path] = ()) -> Mask:
-        """Whether each step is a terminal one: by those flags, under their standard names, or by all."""
-        roles = self.roles
-        rows = roles.read_flags(
-            self.take, ids, by or [flag for flag in roles.flags if flag[0] == "terminals"]
-        )
-        return terminated(rows, len(ids), roles.meaning.ends)
+        """Return which steps are terminal, by all terminal flags or by those with the standard names `by`."""
+        flags = by or [flag for flag in self.roles.flags if flag[0] == "terminals"]
+        return terminated(self.roles.read_flags(self.take, ids, flags), len(ids), self.roles.meaning.ends)
 
     def remember(self, key: object, value: Any) -> Any:
-        """Put it in the cache, and return it."""
+        """Put a value in the cache, which is emptied when it is full, and return the value."""
         if len(self.cache) >= _CACHE_ENTRIES:
             self.cache.clear()
         self.cache[key] = value

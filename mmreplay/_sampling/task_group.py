@@ -1,8 +1,7 @@
-"""Many tasks that are drawn from as one, at a cost that follows the batch and hardly their number."""
+"""Many tasks that are drawn from as one, at a cost that follows the batch's size and hardly their number."""
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any, overload
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,60 +11,66 @@ from mmreplay._util.retries import StaleRead
 
 _OPTIONS_KEPT = 8
 
+_Memory = list[tuple[Any, Any]]
+"""Pairs of a call's options and what that call found out about some tasks, newest first."""
+
 
 class TaskGroup(Sequence[Steps]):
-    """Some tasks with steps, and their stored ranges as one call has found them."""
+    """The tasks of a buffer that have steps, and their stored ranges as one call has found them."""
 
-    def __init__(
-        self, tasks: Sequence[Steps], starts: Ids, stops: Ids, checked: list[tuple[Any, Any]]
-    ) -> None:
+    def __init__(self, tasks: Sequence[Steps], starts: Ids, stops: Ids, memory: _Memory) -> None:
         self._tasks, self.starts, self.stops = tasks, starts, stops
-        self._checked = checked
+        self._memory = memory  # All groups of the same tasks share it.
+        self.step_sets: dict[int, StepSet] = {}  # By its index, what is left of each task that has discards.
 
-    partial: Mapping[int, StepSet] = MappingProxyType({})  # Of those that have discards, by their indices.
+    def find_discards(self, indices: list[int]) -> None:
+        """Fill in `step_sets` for the tasks that may have discards.
 
-    def find_discards(self, doubtful: list[int]) -> None:
-        """Their ranges are read again afterwards, since a discard goes once its steps are evicted."""
-        self.partial = {i: members for i in doubtful if (members := self[i].undiscarded()) is not None}
+        Their ranges are read again afterwards, since a discard is forgotten once its steps are evicted.
+        """
         self.starts, self.stops = self.starts.copy(), self.stops.copy()
-        for i in doubtful:
-            self.starts[i], self.stops[i] = start, stop = self[i].bounds()
+        for index in indices:
+            step_set = self[index].undiscarded()
+            if step_set is not None:
+                self.step_sets[index] = step_set
+        for index in indices:
+            start, stop = self[index].bounds()
             if start == stop:
                 raise StaleRead
+            self.starts[index], self.stops[index] = start, stop
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    @overload
-    def __getitem__(self, index: int) -> Steps: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Steps]: ...
-    def __getitem__(self, index: int | slice) -> Steps | Sequence[Steps]:
+    def __getitem__(self, index: Any) -> Any:
         return self._tasks[index]
 
     def recall(self, options: object) -> Any:
-        """What an earlier call with these options has found out about the same tasks, or None."""
-        return next((found for known, found in self._checked if known == options), None)
+        """Return what an earlier call with these options has found out about the same tasks, or None."""
+        return next((found for known, found in self._memory if known == options), None)
 
     def remember(self, options: object, found: Any) -> None:
-        self._checked[:] = [(options, found), *self._checked[: _OPTIONS_KEPT - 1]]
+        self._memory[:] = [(options, found), *self._memory[: _OPTIONS_KEPT - 1]]
 
 
 class TaskGroups:
-    """Gives the `TaskGroup` among the same tasks, call after call. Safe between threads."""
+    """This makes a buffer's `TaskGroup` for each call, and reuses what it can. Threads can share it."""
 
     def __init__(self, tasks: Sequence[Steps]) -> None:
         self._tasks = tasks
-        self._last: tuple[bytes, list[Steps], list[tuple[Any, Any]]] = b"", [], []
+        # Which tasks had steps at the last call, as the bytes of a mask; those tasks; and their memory.
+        self._last: tuple[bytes, list[Steps], _Memory] = b"", [], []
 
     def now(self, starts: Ids, stops: Ids, may_have_discards: Mask | None) -> TaskGroup:
-        has_steps, last = starts < stops, self._last
-        if last[0] != has_steps.tobytes():
-            filled = [self._tasks[i] for i in np.flatnonzero(has_steps).tolist()]
-            self._last = last = has_steps.tobytes(), filled, []
-        if len(last[1]) < len(starts):
+        """Return the group of the tasks that have steps, given the stored range of every task."""
+        has_steps = starts < stops
+        mask, tasks, memory = self._last
+        if mask != has_steps.tobytes():
+            tasks, memory = [self._tasks[index] for index in np.flatnonzero(has_steps).tolist()], []
+            self._last = has_steps.tobytes(), tasks, memory
+        if len(tasks) < len(starts):
             starts, stops = starts[has_steps], stops[has_steps]
-        crowd = TaskGroup(last[1], starts, stops, last[2])
+        group = TaskGroup(tasks, starts, stops, memory)
         if may_have_discards is not None:
-            crowd.find_discards(np.flatnonzero(may_have_discards[has_steps]).tolist())
-        return crowd
+            group.find_discards(np.flatnonzero(may_have_discards[has_steps]).tolist())
+        return group

@@ -1,4 +1,12 @@
-"""One draw from tasks that lie in other processes, the shards. It knows no way to reach them but `Shards`.
+"""A buffer whose steps lie on several shards, each of which is an ordinary buffer in another process.
 
-`offers.py` is a shard's side, and `drawer.py` a client's.
+Nothing here knows how a shard is reached. That is the job of a `Cluster`: `integrations/ray` has the real
+one, and the tests have one that keeps its shards in their own process.
+
+| files | side | job |
+| --- | --- | --- |
+| `buffer`, `task`, `selection`, `writer`, `source` | client | They are what users hold. |
+| `cluster`, `ids` | both | They say how shards are called, and how an id names its shard. |
+| `sampler`, `pieces` | client | They draw exactly over all shards, and join the shards' rows. |
+| `shard`, `offers`, `receipts` | shard | They answer calls, propose rows, and store each write once. |
 """

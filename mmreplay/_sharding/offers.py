@@ -1,152 +1,106 @@
 """A shard's side of a draw.
 
-It proposes from a set of slots that holds all the valid ones, and says how much that set weighs. A client
-that shares the proposals out by those weights, and keeps the valid ones, draws exactly as from one buffer.
+For an `IndependentPick`, the shard proposes from a set of slots that holds all the valid ones, and says what
+that set's total mass is. A client that shares the proposals out by those totals, and keeps the valid ones,
+draws exactly as it would from one buffer. For any other pick, the client chooses the slots itself.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import cast
 
-import numpy as np
-
-from mmreplay._conditions.criteria import Criterion
 from mmreplay._sampling.executor import UNPADDED, seeded_random
-from mmreplay._sampling.picks.pick import Proposer, ZeroPriorities
-from mmreplay._sampling.picks.prioritized import Prioritized, by_priority
+from mmreplay._sampling.picks.independent import IndependentPick, Proposer
+from mmreplay._sampling.picks.pick import NothingToDraw
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.slots import Draws, Slots, is_thinned
-from mmreplay._sampling.steps import Random, Steps, StepSet, WindowRule
+from mmreplay._sampling.slots import TaskSlots
+from mmreplay._sampling.steps import Steps, StepSet
 from mmreplay._sampling.views.view import weight_axes
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch
-from mmreplay.errors import EmptyError, UnknownTaskError
 
+# If fewer than `_LEAST_VALID_PROBES` of `_PROBES` trial proposals are valid, a shard lists the valid slots.
 _PROBES = 64
 _LEAST_VALID_PROBES = 16
 
 
 @dataclass(frozen=True)
 class Offer:
-    weight: float = 0
-    slot_count: int = 0
-    valid: Array | None = None  # Which proposals are; None if all.
-    batch: Batch | None = None  # Of those.
-    masses: Array | None = None
+    """The rows that one shard offers from one task. The default is the offer of a shard that has nothing."""
+
+    valid: Mask | None = None  # Which of the proposed slots are valid. None if all are.
+    batch: Batch = field(default_factory=dict)  # It has a row for each valid slot, or is empty if none is.
+    masses: Array | None = None  # The mass of each of those rows.
     weight_axes: tuple[int, ...] = ()
-    is_thinned: bool = False  # Whether the weight takes in slots that are not valid.
-    largest_mass: float = 1
+    field_meanings: Mapping[object, object] = field(default_factory=dict)
+    total_mass: float = 0  # This and the next two describe the set of slots that the shard proposes from.
+    slot_count: int = 0
+    may_be_invalid: bool = False
+    largest_mass: float = 1  # The largest that the shard knows of, from which new steps get their priority.
 
 
-class Selecting(str):
-    """A task's name that stands for a selection of it. Shards keep its steps under `uid`.
-
-    A function of the episodes' table must see all shards' together, so the client puts ids in its place.
-    Each time that those change, `version` does.
-    """
-
-    uid: str
-    version: str
-    key: str
-    criteria: tuple[Criterion, ...]
-
-
-class Offering(ABC):
-    """The calls that a `Drawer` makes. `options` are a request's view, pick and fields."""
-
-    @abstractmethod
-    def reading(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(steps, members, *arguments)`. `members` is None unless the name is a selection's."""
-
-    @abstractmethod
-    def share_largest_mass(self, task: str, mass: float) -> float:
-        """Learn of the largest among all shards, which new steps get. Returns the largest known now."""
-
-    @abstractmethod
-    def outward(self, batch: Batch, request: SampleRequest) -> Batch:
-        """As the client is to see it."""
-
-    def offers(
-        self, cells: Sequence[tuple[str, int, int | None, float]], options: Any, seed: int
-    ) -> list[Offer]:
-        """For each (task, number of proposals, limit to the newest steps, largest mass among all shards)."""
-        request, offers = SampleRequest(seeded_random(seed), *options), []
-        for task, count, newest, mass in cells:
-            try:
-                mass = self.share_largest_mass(task, mass)
-                offer = Offer() if newest == 0 else self.reading(task, _propose, request, count, newest)
-                batch = offer.batch and self.outward(offer.batch, request)
-                offers.append(replace(offer, batch=batch, largest_mass=mass))
-            except (EmptyError, UnknownTaskError):
-                offers.append(Offer())
-        return offers
-
-    def which_valid(self, task: str, rule: WindowRule | None, slots: Ids) -> Any:
-        return self.reading(
-            task, lambda steps, members: Slots(steps, rule, None, True, None, members).which_valid(slots)
-        )
-
-    def shortlist(self, task: str, rule: WindowRule | None) -> Any:
-        return self.reading(
-            task, lambda steps, members: Slots(steps, rule, None, True, None, members).shortlist()
-        )
-
-    def rows(self, task: str, slots: Ids, options: Any, seed: int) -> tuple[Mask, Batch | None]:
-        """(which have not been evicted since they were drawn, their batch)."""
-        request = SampleRequest(seeded_random(seed), *options)
-        valid = self.which_valid(task, request.view.rule, slots)
-        if not (valid := np.ones(len(slots), bool) if valid is None else valid).any():
-            return valid, None
-        return valid, self.outward(self.reading(task, _build, request, slots[valid]), request)
-
-
-def _propose(
-    steps: Steps, members: StepSet | None, request: SampleRequest, count: int, newest: int | None
+def offer_proposals(
+    steps: Steps, step_set: StepSet | None, request: SampleRequest, count: int, newest: int | None
 ) -> Offer:
-    source = Slots(steps, request.view.rule, newest, True, None, members)
-    request.choice(steps)
-    if source.is_behind:
+    """Have an `IndependentPick` propose `count` slots, and offer the rows of the valid ones."""
+    pick = cast(IndependentPick, request.pick)
+    task = TaskSlots(steps, request.view.rule, step_set, newest=newest)
+    request.choice(steps, added=pick.adds)
+    if task.is_mostly_evicted:
         raise StaleRead
-    if not source.size:
-        return _no_offer(source)
-
-    def among_all(count: int, random: Random = request.random) -> Draws:
-        if isinstance(request.pick, Prioritized):
-            return by_priority(source, random, count)
-        return Draws(source.propose(random, count))
-
-    proposer: Proposer = among_all
-    slot_count = source.size
     try:
-        # The same probes each time: a weight that changed between rounds by chance would be a bias.
-        probes = (
-            source.which_valid(among_all(_PROBES, seeded_random(0)).slots) if is_thinned([source]) else None
-        )
-        if probes is not None and probes.sum() < _LEAST_VALID_PROBES:
-            slots = source.shortlist()
-            slots = slots if (valid := source.which_valid(slots)) is None else slots[valid]
-            if not (slot_count := len(slots)):
-                return _no_offer(source)
-            proposer = request.pick.among([source], [slots], request.random, exact=True)
-        drawn = proposer(count)
-    except ZeroPriorities:
-        return _no_offer(source, by_priority=True)
-    if (valid := source.which_valid(drawn.slots)) is not None:
-        drawn = drawn.select(valid)
-    batch = _build(steps, members, request, drawn.slots) if len(drawn.slots) else None
-    axes = weight_axes(steps, request.view, request.choice(steps)) if request.pick.adds else ()
-    return Offer(
-        drawn.mean_mass * slot_count, slot_count, valid, batch, drawn.masses, axes, is_thinned([source])
+        propose, slot_count = _choose_proposer(pick, task, request)
+        draws = propose(count)
+    except NothingToDraw as failure:
+        if pick.can_draw(task, failure):
+            raise StaleRead from None
+        return Offer()
+    valid = task.which_valid(draws.slots)
+    if valid is not None:
+        draws = draws.select(valid)
+    return replace(
+        _offer_rows(steps, request, draws.slots, valid, pick.adds),
+        masses=draws.masses,
+        total_mass=draws.mean_mass * slot_count,
+        slot_count=slot_count,
+        may_be_invalid=task.may_be_invalid,
     )
 
 
-def _no_offer(source: Slots, by_priority: bool = False) -> Offer:
-    if source.has_any(by_priority):
-        raise StaleRead
-    return Offer()
+def offer_slots(
+    steps: Steps, step_set: StepSet | None, request: SampleRequest, slots: Ids, added: frozenset[str]
+) -> Offer:
+    """Offer the rows of the slots that a client has drawn, except for those that are no longer valid.
+
+    `added` has the names that the client's pick adds to the batch.
+    """
+    valid = TaskSlots(steps, request.view.rule, step_set).which_valid(slots)
+    return _offer_rows(steps, request, slots if valid is None else slots[valid], valid, added)
 
 
-def _build(steps: Steps, members: StepSet | None, request: SampleRequest, slots: Ids) -> Batch:
-    return UNPADDED.execute(request.plan(steps, request.choice(steps), slots))
+def _choose_proposer(pick: IndependentPick, task: TaskSlots, request: SampleRequest) -> tuple[Proposer, int]:
+    """Return what proposes slots, and the number of slots that it proposes from."""
+    if not task.size:
+        raise NothingToDraw
+    if task.may_be_invalid:
+        # The probes are the same each time: a total that changed between rounds by chance would be a bias.
+        valid = task.which_valid(pick.propose(task, seeded_random(0), _PROBES).slots)
+        if valid is not None and valid.sum() < _LEAST_VALID_PROBES:
+            slots = task.valid_among(task.shortlist())
+            if not len(slots):
+                raise NothingToDraw
+            return pick.list_proposer([task], [slots], request.random, is_exact=True), len(slots)
+    return partial(pick.propose, task, request.random), task.size
+
+
+def _offer_rows(
+    steps: Steps, request: SampleRequest, slots: Ids, valid: Mask | None, added: frozenset[str]
+) -> Offer:
+    if not len(slots):
+        return Offer(valid)
+    view, choice = request.view, request.choice(steps, added=added)
+    batch = UNPADDED.execute(request.plan(steps, choice, slots))
+    axes = weight_axes(steps, view, choice) if "weights" in added else ()
+    return Offer(valid, batch, weight_axes=axes, field_meanings=view.field_meanings(steps))

@@ -6,7 +6,7 @@ import pytest
 import mmreplay as mr
 from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import seeded_random
-from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.picks.independent import Uniform
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.trees import flatten
@@ -61,6 +61,6 @@ def test_the_quick_ways_equal_the_general_one(buffer, view, stored):
         state = buffer.rng_state
         quick, after = task.sample(n, view=view), buffer.rng_state
         buffer.rng_state = state
-        general = task.sample(n, view=view, pick=Pick())  # As uniform, but the planner cannot know.
+        general = task.sample(n, view=view, pick=Uniform())  # As uniform, but the planner cannot know.
         assert_same(quick, general)
         assert list(quick) == list(general) and buffer.rng_state == after

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._sampling.picks import pick as picks
-from mmreplay._sampling.picks import shuffled
+from mmreplay._sampling.picks import independent
 from tests.helpers import FORK, assert_frequencies, assert_same, die, finish, start
 from tests.model import Model
 from tests.sampling.expected import assert_rows_among, check_view, keys, rows_of, shares_priorities, views
@@ -61,9 +60,8 @@ def play(task, model, script):
 def test_each_view_equals_the_model_under_each_pick(path, tiny_chunks, monkeypatch, impatient):
     if impatient:
         # Straight on to the shortlists, which small tasks would never need.
-        for module in (picks, shuffled):
-            monkeypatch.setattr(module, "PATIENCE", 1)
-            monkeypatch.setattr(module, "RAREST", 1)
+        monkeypatch.setattr(independent, "PATIENCE", 1)
+        monkeypatch.setattr(independent, "RAREST", 1)
     names = map(str, itertools.count())
     scripts = st.lists(st.tuples(events, st.integers(0, 2)), min_size=3, max_size=25)
 

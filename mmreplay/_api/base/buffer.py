@@ -12,6 +12,7 @@ from mmreplay._api.base.task import BaseTask
 from mmreplay._format.names import escape
 from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
+from mmreplay._sampling.batches import EMPTY_BUFFER
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
@@ -247,7 +248,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
                 names = [name for name in with_steps if name != error.task]
                 if error.task is None or (with_steps and not names):
                     raise
-        raise EmptyError(mixing.EMPTY_BUFFER)
+        raise EmptyError(EMPTY_BUFFER)
 
     def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
         """Set the priorities of steps from several tasks. The rows of dropped tasks are skipped.

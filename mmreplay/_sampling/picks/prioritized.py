@@ -1,36 +1,28 @@
 """The pick of prioritized experience replay."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
-from mmreplay._sampling.picks.pick import (
-    NothingToDraw,
-    Pick,
-    Proposer,
-    ZeroPriorities,
-    by_weight,
-    flattened,
-    valid_proposals,
-)
-from mmreplay._sampling.slots import Draws, Slots, by_source
-from mmreplay._sampling.steps import Random
+from mmreplay._sampling.executor import importance_weights
+from mmreplay._sampling.picks.independent import IndependentPick
+from mmreplay._sampling.picks.pick import ZeroMasses
+from mmreplay._sampling.slots import Draws, TaskSlots
+from mmreplay._sampling.steps import Random, Reals, Steps
+from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import real_number
-from mmreplay._util.arrays import Ids
+from mmreplay._util.arrays import Array, Ids
+from mmreplay.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Prioritized(Pick):
-    """A pick in proportion to `priority ** alpha`, once `task.prioritize(alpha)` has been called.
+class Prioritized(IndependentPick):
+    """A pick that draws steps in proportion to `priority ** alpha`. Call `task.prioritize(alpha)` first.
 
-    It adds "weights": the importance weights, divided by the batch's largest. A window or episode has the
-    priority of its first step.
+    It adds "weights" to the batch: the importance weights, divided by the batch's largest. A window or an
+    episode has the priority of its first step.
 
     Args:
-        beta: The exponent of the weights: 0 corrects nothing, and 1 all.
+        beta: The exponent of the weights. With 0 they correct nothing, and with 1 they correct fully.
 
     Examples:
         >>> task.prioritize()
@@ -39,51 +31,40 @@ class Prioritized(Pick):
     """
 
     beta: float = 0.4
+
     adds: ClassVar[frozenset[str]] = frozenset({"weights"})
+    zero_masses_reason: ClassVar[str] = (
+        "a priority of zero on all that could be drawn; add a small constant to the priorities"
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "beta", real_number("beta", self.beta, 0, 100))
 
-    def _draw_common(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
-        if len(sources) == 1:
-            if not sources[0].size:
-                raise NothingToDraw
-            return valid_proposals(sources, partial(by_priority, sources[0], random), count)
-        totals = np.cumsum([source.steps.priorities.total() for source in sources])
-        if totals[-1] == 0:
-            raise ZeroPriorities
+    def check(self, view: View) -> None:
+        """Refuse a view in which several windows begin with one stored step, and would share its priority."""
+        rule = view.rule
+        if rule is not None and rule.before >= rule.stride:
+            raise ArgumentError(
+                f"Prioritized cannot draw {view}: {rule.before // rule.stride + 1} windows begin with each "
+                "episode's first step, which has only one priority. Make the padding before less than the "
+                f"stride, as in pad=({rule.stride - 1}, {rule.after}), or use another pick"
+            )
 
-        def propose(count: int) -> Draws:
-            which = by_weight(totals, random.fractions(count))
-            drawn = Draws(np.empty(count, np.int64), which, masses := np.empty(count))
-            for source, indices in by_source(which):
-                part = by_priority(sources[source], random, len(indices))
-                drawn.slots[indices], masses[indices] = part.slots, part.masses
-            return drawn
+    def masses(self, steps: Steps, ids: Ids) -> Reals:
+        return steps.priorities.masses(ids)
 
-        return valid_proposals(sources, propose, count)
+    def total_mass(self, task: TaskSlots) -> float:
+        return task.steps.priorities.total()
 
-    def among(
-        self, sources: Sequence[Slots], lists: list[Ids], random: Random, exact: bool = False
-    ) -> Proposer:
-        pairs = zip(sources, lists, strict=True)
-        masses = np.concatenate(
-            [s.steps.priorities.masses(slots // s.variants) * (slots >= s.first) for s, slots in pairs]
-        )
-        totals = np.cumsum(masses)
-        if totals[-1] == 0:
-            if exact:
-                raise ZeroPriorities
-            return lambda count: replace(flattened(lists), masses=masses).select(slice(0))
-        listed = replace(flattened(lists), masses=masses, mean_mass=float(totals[-1]) / len(masses))
-        return lambda count: listed.select(by_weight(totals, random.fractions(count)))
+    def propose(self, task: TaskSlots, random: Random, count: int) -> Draws:
+        """Propose from the task's sum tree, which also holds the steps that are discarded or not selected."""
+        slots, masses, total = task.steps.priorities.draw(random, count)
+        if total == 0:
+            task.steps.nonempty_bounds()  # If the task has been cleared meanwhile, the error says that.
+            raise ZeroMasses
+        if task.slots_per_step > 1:
+            slots = slots * task.slots_per_step + random.integers(0, task.slots_per_step, count)
+        return Draws(slots, None, masses, total * task.slots_per_step / max(task.size, 1))
 
-
-def by_priority(source: Slots, random: Random, count: int) -> Draws:
-    ids, masses, total = source.steps.priorities.draw(random, count)
-    if total == 0:
-        source.steps.nonempty_bounds()  # It may have been cleared meanwhile.
-        raise ZeroPriorities
-    if source.variants > 1:
-        ids = ids * source.variants + random.integers(0, source.variants, count)
-    return Draws(ids, None, masses, total * source.variants / max(source.size, 1))
+    def weights(self, masses: Reals) -> Array:
+        return importance_weights(masses, self.beta)

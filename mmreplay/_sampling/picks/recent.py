@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.picks.independent import Uniform
 from mmreplay._util.arguments import whole_number
 
 
 @dataclass(frozen=True)
-class Recent(Pick):
-    """A pick that is uniform over each task's newest steps. A window or episode counts by its first step.
+class Recent(Uniform):
+    """A pick that draws uniformly from each task's newest steps.
+
+    A window or an episode is among them if its first step is.
 
     Args:
-        k: How many of the newest steps.
+        k: The number of newest steps to draw from.
 
     Examples:
         >>> task.sample(3, pick=mr.Recent(1))["ids"].tolist()

@@ -1,22 +1,23 @@
 """The view of whole episodes."""
 
-from collections.abc import Sequence as SequenceOf
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import Plan
-from mmreplay._sampling.steps import Random, Steps, WindowRule
-from mmreplay._sampling.views.view import IDS, View
+from mmreplay._sampling.steps import Random, Steps, WindowRule, episode_ends
+from mmreplay._sampling.views.view import IDS, LENGTHS, View
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Ids
 
 
 @dataclass(frozen=True)
 class Episode(View):
-    """A view of ended, wholly stored episodes, along axis 1, each equally likely. Adds "mask" and "lengths".
+    """A view of episodes that have ended and are wholly stored. Each is equally likely.
+
+    The steps lie along axis 1. The view adds a "mask" of the real steps, and the episodes' "lengths".
 
     Args:
         max_length: Pad with zeros, or cut, to exactly this length. By default, pad to the batch's longest.
@@ -28,26 +29,29 @@ class Episode(View):
 
     max_length: int | None = None
 
+    rule = WindowRule(episode="complete")
+    adds = frozenset({"mask", "lengths"})
+    time_axes = 1
+
     def __post_init__(self) -> None:
         if self.max_length is not None:
             self._set(max_length=whole_number("max_length", self.max_length, 1, MAX_EPISODE_STEPS))
-        self._set(rule=WindowRule(episode="complete"), adds=frozenset({"mask", "lengths"}), time_axes=1)
 
-    def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> View:
-        if self.max_length is not None:
-            return self
-        spans = (
-            (steps.links.seek(ids, np.full(len(ids), MAX_EPISODE_STEPS)), ids)
-            for steps, ids in picked
-            if len(ids)
-        )
+    @property
+    def pads_to_batch(self) -> bool:
+        return self.max_length is None
+
+    def row_lengths(self, steps: Steps, slots: Ids) -> Ids:
+        last_ids, last_positions = episode_ends(steps.links, slots)
         # An episode has no more steps than ids, whatever a damaged index says.
-        longest = max((int(np.minimum(ends, last - ids).max()) for (last, ends), ids in spans), default=0)
-        return replace(self, max_length=longest + 1)
+        return np.asarray(np.minimum(last_positions, last_ids - slots) + 1)
+
+    def padded_to(self, length: int) -> View:
+        return Episode(length)
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
-        ids, lengths = steps.links.after(slots, self.max_length or 1, False)
-        return [(choice.rows, ids), (("mask",), ids >= 0), (("lengths",), lengths), (IDS, ids)]
+        ids, lengths = steps.links.after(slots, self.max_length or 1, cross=False)
+        return [(choice.rows, ids), (("mask",), ids >= 0), (LENGTHS, lengths), (IDS, ids)]
 
     def lack(self) -> str:
         return "no episode that has ended and is wholly stored"

@@ -6,11 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
-from mmreplay._sampling.steps import Links, Random, Steps, WindowRule
+from mmreplay._sampling.steps import Links, Random, Steps, WindowRule, episode_ends
 from mmreplay._sampling.views.view import IDS, View
 from mmreplay._schema.conversion import conform_value
 from mmreplay._util.arguments import real_number
@@ -29,14 +28,15 @@ class _Goals(NamedTuple):
 
 @dataclass(frozen=True)
 class Hindsight(View):
-    """A view of steps of which some get another desired goal, in `obs` and `next_obs`, and its reward.
+    """A view of steps in which some rows get another desired goal, and the reward for that goal.
 
-    The goal is one that a step of the same episode achieved. The flags stay as they are stored.
+    The new goal is one that a step of the same episode achieved. It replaces the desired goal in `obs` and
+    `next_obs`. The flags stay as they are stored.
 
     Args:
-        reward_fn: Takes `(achieved, desired)` arrays of shape (rows, *goal), and gives a reward for each row.
-        strategy: Whose goal: this step's or a later one's ("future"), any step's ("episode"), or the last
-            step's ("final", which picks only from episodes that are over).
+        reward_fn: A function of `(achieved, desired)` arrays of shape (rows, *goal) that returns the rewards.
+        strategy: Which step's goal is taken: this one's or a later one's ("future"), any one's ("episode"),
+            or the last one's ("final"). With "final", steps are picked only from episodes that are over.
         ratio: The share of the rows that get another goal.
         achieved_key, desired_key: The goals' names in `obs` and `next_obs`.
 
@@ -68,9 +68,8 @@ class Hindsight(View):
         self._set(ratio=real_number("ratio", self.ratio, 0, 1), rule=rule)
 
     def _goals(self, steps: Steps) -> _Goals:
-        obs, next_obs, rewards = (
-            steps.roles.names.get(role, (role,)) for role in ("obs", "next_obs", "rewards")
-        )
+        names = steps.roles.names
+        obs, next_obs, rewards = (names.get(role, (role,)) for role in ("obs", "next_obs", "rewards"))
         desired = (*obs, self.desired_key), (*next_obs, self.desired_key)
         return _Goals((*next_obs, self.achieved_key), desired, rewards)
 
@@ -98,39 +97,40 @@ class Hindsight(View):
             return first + (random.fractions(len(first)) * (stop - first)).astype(np.int64)
 
         achieved, desired, rewards = self._goals(steps)
-        chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)
+        chosen = np.flatnonzero(random.fractions(len(slots)) < self.ratio)  # These rows get another goal.
         goals = steps.take(achieved, goal_steps(steps.links, slots[chosen], self.strategy, between))
         replaced = dict.fromkeys(desired, goals)
         if rewards in choice.paths and len(chosen):
-            given = steps.take(achieved, slots[chosen]), goals.copy()
-            replaced[rewards] = self.reward_fn(*map(steps.fields[achieved].form.to_batch, given))
+            arguments = steps.take(achieved, slots[chosen]), goals.copy()
+            replaced[rewards] = self.reward_fn(*map(steps.fields[achieved].form.to_batch, arguments))
         plan: Plan = []
-        for path in (*desired, rewards):
-            if path in choice.paths and not len(slots):
+        changed = [path for path in (*desired, rewards) if path in choice.paths]
+        for path in changed:
+            if not len(slots):  # Only the field can tell the form of no values.
                 plan.append((FieldRows(steps, (path,)), slots))
-            elif path in choice.paths:
-                values = steps.take(path, slots)
-                stored = steps.fields[path]
-                if not stored.form.has_fixed_shape:
-                    values[chosen] = goals
-                elif path in replaced:
-                    new = conform_value(path, replaced[path], chosen.shape, stored, steps.name)
-                    values[chosen] = new.reshape(len(chosen), *stored.shape)
-                plan.append((path, values))
+                continue
+            values, stored = steps.take(path, slots), steps.fields[path]
+            if not stored.form.has_fixed_shape:
+                values[chosen] = goals
+            elif path in replaced:
+                new = conform_value(path, replaced[path], chosen.shape, stored, steps.name)
+                values[chosen] = new.reshape(len(chosen), *stored.shape)
+            plan.append((path, values))
         key = (Hindsight, self.desired_key)
-        if key not in choice.derived:
-            choice.derived[key] = FieldRows(
-                steps, tuple(p for p in choice.paths if p not in (*desired, rewards))
-            )
-        return [*plan, (choice.derived[key], slots), (IDS, slots)]
+        if key not in choice.cache:
+            choice.cache[key] = FieldRows(steps, tuple(path for path in choice.paths if path not in changed))
+        return [*plan, (choice.cache[key], slots), (IDS, slots)]
 
     def lack(self) -> str:
         return "no episode that is over"
 
 
 def goal_steps(links: Links, ids: Ids, strategy: str, between: Callable[[Ids, Ids], Ids]) -> Ids:
-    """For each step, the one whose achieved goal it gets. `between(a, b)` draws from a to before b."""
-    last_ids, last = links.seek(ids, np.full(len(ids), MAX_EPISODE_STEPS))
+    """Return, for each step, the step whose achieved goal it gets.
+
+    `between(first, stop)` draws a number uniformly from each range.
+    """
+    last_ids, last = episode_ends(links, ids)
     if strategy == "final":
         return last_ids
     first = links.positions(ids) if strategy == "future" else links.seek(ids, np.zeros_like(ids))[1]

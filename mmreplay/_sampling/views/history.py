@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.plan import Plan
 from mmreplay._sampling.steps import Random, Steps
-from mmreplay._sampling.views.view import View
+from mmreplay._sampling.views.view import IDS, View
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Ids
 
@@ -15,10 +15,11 @@ from mmreplay._util.arrays import Ids
 class History(View):
     """A view of the step, and under "history" the steps before it in its episode.
 
-    Those lie along axis 1, oldest first, padded with zeros on the left. They have their own "mask" and "ids".
+    The earlier steps lie along axis 1, oldest first, and are padded with zeros on the left. They have their
+    own "mask" and "ids".
 
     Args:
-        k: How many earlier steps.
+        k: The number of earlier steps.
 
     Examples:
         >>> task.read([12], view=mr.History(3))["history"]["ids"].tolist()
@@ -27,20 +28,18 @@ class History(View):
 
     k: int
 
+    adds = frozenset({"history", "mask"})
+    groups = ("history",)
+
     def __post_init__(self) -> None:
-        self._set(
-            k=whole_number("k", self.k, 1, MAX_EPISODE_STEPS),
-            adds=frozenset({"history", "mask"}),
-            groups=("history",),
-        )
+        self._set(k=whole_number("k", self.k, 1, MAX_EPISODE_STEPS))
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
-        if History not in choice.derived:
-            choice.derived[History] = FieldRows(steps, choice.paths, "history")
         earlier = steps.links.before(slots, self.k)
         return [
-            *super().plan(steps, choice, slots, random),
-            (choice.derived[History], earlier),
+            (choice.rows, slots),
+            (IDS, slots),
+            (choice.rows_under("history"), earlier),
             (("history", "mask"), earlier >= 0),
             (("history", "ids"), earlier),
         ]

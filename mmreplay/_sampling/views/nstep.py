@@ -1,36 +1,44 @@
-"""The view of transitions over several steps."""
+"""The view of transitions over several steps. `agents.py` has what it does for flags by agent."""
 
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.ambiguities import require_rewards, require_transitions
 from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
-from mmreplay._sampling.views.agents import plan_teams, require_alike, team_entries, teams_of
-from mmreplay._sampling.views.view import (
-    IDS,
-    View,
-    shaping_rewards,
-)
+from mmreplay._sampling.views.agents import Team, find_agent_ends, plan_team, teams_of
+from mmreplay._sampling.views.view import IDS, View, shaping_rewards
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Ids
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
+
+
+class _TransitionFields(NamedTuple):
+    """Which of a transition's steps each of the chosen fields comes from."""
+
+    of_first_step: FieldRows
+    of_last_step: FieldRows
+    summed: list[Path]  # If no rewards are chosen, this has one all the same, which shapes the discounts.
+    has_rewards: bool
+    of_teams: dict[Team, FieldRows]  # These come from each agent's own last step.
 
 
 @dataclass(frozen=True)
 class NStep(View):
     """A view of transitions over several steps, with their rewards summed.
 
-    In the batch, `rewards` is the discounted sum over `k` steps: `n`, or those that were left before the
-    episode ended or was cut. The next observation, `next_*` and the flags are the last step's.
-    It adds "discounts": `gamma ** k`,
-    or 0 after a terminal (of every agent, if they have a flag each). A step whose window is still being
-    written is not picked.
+    A transition has `k` steps: `n`, or fewer if its episode ended or was cut. In the batch, `rewards` is the
+    discounted sum over those steps. The next observation, `next_*` and the flags are the last step's. The
+    view adds "discounts", which is `gamma ** k`, or 0 after a terminal step. A step whose window is still
+    being written is not picked.
 
-    With flags by agent, an agent's rewards are summed up to its own end, its `next_*` and flags are those of
-    that step, and "agent_discounts", nested like the flags, has its own discount.
+    If each agent has its own flags, an agent's rewards are summed up to its own end, and its `next_*` and
+    flags are those of that step. Its discount is in "agent_discounts", which is nested like the flags.
+    "discounts" is then 0 only after every agent has terminated.
 
     Args:
         n: The most steps in a transition.
@@ -45,16 +53,16 @@ class NStep(View):
     n: int
     gamma: float
 
+    adds = frozenset({"discounts"})
+    checks_rule_in_plan = True
+    can_plan_twice = True
+
     def __post_init__(self) -> None:
-        self._set(
-            n=whole_number("n", self.n, 1, MAX_EPISODE_STEPS), gamma=real_number("gamma", self.gamma, 0, 1)
-        )
-        self._set(
-            rule=WindowRule(self.n, after=self.n - 1), adds=frozenset({"discounts"}), keeps_its_rule=True
-        )
+        n = whole_number("n", self.n, 1, MAX_EPISODE_STEPS)
+        self._set(n=n, gamma=real_number("gamma", self.gamma, 0, 1), rule=WindowRule(n, after=n - 1))
 
     def check(self, steps: Steps, choice: FieldChoice) -> None:
-        if NStep in choice.derived:
+        if NStep in choice.cache:
             return
         require_rewards(steps)
         rewards = steps.roles.rewards
@@ -65,40 +73,36 @@ class NStep(View):
             )
         require_transitions(steps, choice.paths)
         summed, outcomes = shaping_rewards(steps, choice), steps.roles.outcomes()
-        last = tuple(p for p in choice.paths if p in outcomes)
-        first = tuple(p for p in choice.paths if p not in last and p not in rewards)
         teams = {team: FieldRows(steps, team.outcomes) for team in teams_of(steps, choice.paths)}
-        shared = tuple(p for p in last if not any(p in team.outcomes for team in teams))
-        choice.derived[NStep] = (
-            FieldRows(steps, first),
-            FieldRows(steps, shared),
-            summed,
-            summed[0] not in choice.paths,
-            teams,
+        of_teams = {path for team in teams for path in team.outcomes}
+        first = tuple(path for path in choice.paths if path not in outcomes and path not in rewards)
+        last = tuple(path for path in choice.paths if path in outcomes and path not in of_teams)
+        choice.cache[NStep] = _TransitionFields(
+            FieldRows(steps, first), FieldRows(steps, last), summed, summed[0] in choice.paths, teams
         )
 
-    def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> View:
-        if len(picked) > 1:
-            require_alike([steps for steps, _ in picked])
-        return self
+    def field_meanings(self, steps: Steps) -> Mapping[object, object]:
+        """Return the task's teams, and which of a transition's steps each field comes from."""
+        meanings: dict[object, object] | None = steps.cache.get(NStep)
+        if meanings is None:
+            meanings = dict.fromkeys(steps.fields, "first")
+            meanings.update(dict.fromkeys(steps.roles.outcomes(), "last"))
+            meanings.update(dict.fromkeys(steps.roles.rewards, "all"))
+            meanings["teams"] = [(team.owner, team.shape) for team in teams_of(steps, ())]
+            steps.remember(NStep, meanings)
+        return meanings
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
-        first, last, summed, omits_first, teams = choice.derived[NStep]
+        first, last, summed, has_rewards, teams = choice.cache[NStep]
         last_ids, sums, discounts = steps.returns(slots, self.n, self.gamma, summed)
-        plan: Plan = [
-            *zip(summed, sums, strict=True),
-            (("discounts",), discounts),
-            (IDS, slots),
-            (first, slots),
-            (last, last_ids),
-        ]
+        plan: Plan = list(zip(summed, sums, strict=True)) if has_rewards else []
+        plan += (("discounts",), discounts), (IDS, slots), (first, slots), (last, last_ids)
         if teams:
-            found = plan_teams(
-                steps, [*teams], slots, last_ids, self.gamma, dict(zip(summed, sums, strict=True))
-            )
-            for (team, rows), (ids, own) in zip(teams.items(), found, strict=True):
-                plan += team_entries(steps, team, rows, last_ids, ids, own.astype(discounts.dtype))
-        return plan[1:] if omits_first else plan
+            sums_by_path = dict(zip(summed, sums, strict=True))
+            ends = find_agent_ends(steps, list(teams), slots, last_ids, self.gamma, sums_by_path)
+            for (team, rows), (own_ids, own_discounts) in zip(teams.items(), ends, strict=True):
+                plan += plan_team(steps, team, rows, last_ids, own_ids, own_discounts.astype(discounts.dtype))
+        return plan
 
     def lack(self) -> str:
         return f"no step whose {self.n}-step window is complete yet"

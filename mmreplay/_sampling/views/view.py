@@ -1,23 +1,6 @@
-"""What is built round each picked step.
+"""The contract of a view: how it plans a batch, and what it declares to the code that makes batches."""
 
-A view never joins two streams, never reads outside the stored range, and crosses an episode's end only when
-told to. Views are immutable, and safe between threads.
-
-To add a view, write a frozen dataclass that derives from `View` in a new file of `_sampling/`, and export it
-from `mmreplay/__init__.py`. Its members are:
-
-- `plan(steps, choice, slots, random)`: A list: `(rows, ids)` copies steps, and `(path, array)` adds what you
-  computed. `choice.rows` is the chosen fields, and `Rows(steps, paths, "group")` puts some under a name. It
-  must have `(("ids",), ids)`.
-- `rule`: A `WindowRule`, if not every step can be picked; and then `lack()`, for the error if none can.
-- `adds`, `time_axes`: The names that it adds to a batch; how many axes it puts before a field's own.
-- `check(steps, choice)`: Refuses a task whose fields do not suit it.
-
-`steps.links` leads through episodes, and `_sampling/steps.py` has the rest. Every pick, mix, bridge and shard
-then takes the view. `tests/sampling/listed.py` is a task in a list, to try it on.
-"""
-
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -28,71 +11,134 @@ from mmreplay._sampling.steps import Random, Steps, WindowRule
 from mmreplay._util.arrays import Ids
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Path, format_path
-from mmreplay.errors import AmbiguityError
+from mmreplay.errors import AmbiguityError, ArgumentError
 
-IDS = ("ids",)
+IDS, LENGTHS = ("ids",), ("lengths",)
 
 
 class View(metaclass=PicklesByPublicName):
     """The base of all views, for annotations. Its members are the library's own, and may change."""
 
-    rule: WindowRule | None = None  # Which steps can be picked; None for all.
-    adds: frozenset[str] = frozenset()  # The names that it gives a batch, beside "ids".
-    groups: tuple[str, ...] = ()  # Those of them that are like a batch, with fields and "ids".
-    time_axes = 0  # Between the batch's leading axes and a field's own.
-    # Whether `plan` raises `StaleRead` at a step that breaks the rule, and few do. Then nobody asks
-    # beforehand.
-    keeps_its_rule = False
+    rule: WindowRule | None = None
+    """Which steps can start a window. With None, every step can."""
+
+    adds: frozenset[str] = frozenset()
+    """The names that the view adds to a batch, beside "ids". A field of such a name is refused."""
+
+    groups: tuple[str, ...] = ()
+    """Those of the added names that hold a batch of their own, with fields and "ids"."""
+
+    time_axes = 0
+    """How many axes the view puts between the batch's leading axes and a field's own."""
+
+    checks_rule_in_plan = False
+    """Whether `plan` raises `StaleRead` for a slot that is not valid, and few are.
+
+    Uniform draws from one task are then planned at once, and checked only if that fails.
+    """
+
+    can_plan_twice = False
+    """Whether `plan` takes no random numbers, and gains from not holding mutable values.
+
+    Such a view is first planned on the task itself, and planned again if an update has come in between.
+    """
 
     @property
     def read_rule(self) -> WindowRule | None:
         """The rule for the steps that a user names in `read(ids)`."""
         return self.rule
 
+    @property
+    def pads_to_batch(self) -> bool:
+        """Whether the view pads its time axis to the batch's longest row, on the right.
+
+        Such a view writes `row_lengths` and `padded_to`, and adds each row's length as "lengths". Shards send
+        rows of several widths, and the client pads every entry to which `time_axes_of` gives an axis.
+        """
+        return False
+
     def check(self, steps: Steps, choice: FieldChoice) -> None:
-        """Refuse a task whose fields give the view no meaning."""
+        """Raise an error if the task or its chosen fields do not suit the view.
 
-    def time_axes_of(self, path: Path) -> int:
-        """Return how many axes it puts before that field's own."""
-        return self.time_axes
-
-    def sized(self, picked: SequenceOf[tuple[Steps, Ids]]) -> "View":
-        """The view that plans for these slots: itself, unless its shape depends on them."""
-        return self
+        It is called before `plan`.
+        """
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
-        """The batch for slots that meet the rule. Here: the steps themselves."""
+        """Return the plan of a batch with a row for each of those valid slots. It must have an entry `IDS`.
+
+        This default plans the steps themselves.
+        """
         return [(choice.rows, slots), (IDS, slots)]
 
     def lack(self) -> str:
-        """What a task lacks if nothing can be picked."""
+        """Return what a task lacks if no step meets the rule. It completes "the task has ..."."""
         return "no step"
 
+    def time_axes_of(self, path: Path) -> int:
+        """Return the `time_axes` of one entry of the batch, for a view whose entries differ in that."""
+        return self.time_axes
+
+    def field_meanings(self, steps: Steps) -> Mapping[object, object]:
+        """Return what the view makes of a task's fields, if that can differ between tasks that look alike.
+
+        Tasks can share a batch only if they have equal values for the keys that they have in common.
+        """
+        return {}
+
+    def row_lengths(self, steps: Steps, slots: Ids) -> Ids:
+        """Return the length that the row of each slot needs. Only a view that `pads_to_batch` is asked."""
+        raise NotImplementedError
+
+    def padded_to(self, length: int) -> "View":
+        """Return the view that plans rows of exactly that length. Only one that `pads_to_batch` is asked."""
+        raise NotImplementedError
+
+    def sized_for(self, picked: Sequence[tuple[Steps, Ids]]) -> "View":
+        """Return the view that plans a batch of these slots of these tasks. Subclasses leave it as it is."""
+        if not self.pads_to_batch:
+            return self
+        longest = (int(self.row_lengths(steps, slots).max()) for steps, slots in picked if len(slots))
+        return self.padded_to(max(longest, default=1))
+
     def _set(self, **values: Any) -> None:
+        """Set attributes of a frozen dataclass, from its `__post_init__`."""
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
     def __reduce__(self) -> Any:
-        arguments: dict[str, Any] = (
-            {each.name: getattr(self, each.name) for each in fields(self)} if is_dataclass(self) else {}
-        )
-        return partial(type(self), **arguments), ()
+        """Pickle only the arguments, so that a later release can declare other things."""
+        names: list[str] = [each.name for each in fields(self)] if is_dataclass(self) else []
+        return partial(type(self), **{name: getattr(self, name) for name in names}), ()
 
 
-class _Step(View):
-    """Single steps, which mean the same wherever their episodes end."""
+class _SingleStep(View):
+    """The default view. Single steps mean the same wherever their episodes end."""
+
+    checks_rule_in_plan = True  # It has no rule.
 
     def __reduce__(self) -> str:
         return "STEP"
 
 
-STEP = _Step()
+STEP = _SingleStep()
+
+
+def require_same_meanings(tasks: Sequence[tuple[str, Mapping[object, object]]]) -> None:
+    """Refuse to put tasks into one batch if their `field_meanings` disagree. Each comes with its name."""
+    first_name, first = tasks[0]
+    for name, meanings in tasks:
+        if meanings != first and any(first.get(key, own) != own for key, own in meanings.items()):
+            raise ArgumentError(
+                f"tasks {first_name!r} and {name!r} differ in their agents, roles or `ends`, so their "
+                "transitions mean different things; sample them apart"
+            )
 
 
 def weight_axes(steps: Steps, view: View, choice: FieldChoice) -> tuple[int, ...]:
-    """The axes of size 1 that make one value a row broadcast against the batch's rewards."""
-    if (rewards := choice.derived.get(weight_axes)) is None:
-        rewards = choice.derived[weight_axes] = shaping_rewards(steps, choice)
+    """Return the axes of size 1 that make one value for each row broadcast against the batch's rewards."""
+    rewards = choice.cache.get(weight_axes)
+    if rewards is None:
+        rewards = choice.cache[weight_axes] = shaping_rewards(steps, choice)
     if not rewards:
         return (1,) * view.time_axes_of(())
     return (1,) * (view.time_axes_of(rewards[0]) + len(steps.fields[rewards[0]].shape))

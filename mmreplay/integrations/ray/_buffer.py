@@ -1,4 +1,4 @@
-"""The sharded buffer: its tasks, draws across them, and backups."""
+"""The sharded buffer on a Ray cluster: opening it, and its backups."""
 
 import os
 import posixpath
@@ -9,34 +9,25 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import ray
-from numpy.typing import ArrayLike
 
-from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
-from mmreplay._api.base.private_access import declare_fields
 from mmreplay._api.buffer import open
 from mmreplay._api.restore import restore
-from mmreplay._engine.copies.buffers.backup import Backup
 from mmreplay._remote.files import RemoteFiles
-from mmreplay._sampling import mixing
-from mmreplay._sampling.request import SampleRequest
-from mmreplay._sharding import ids as cluster_ids
-from mmreplay._sharding.drawer import Drawer
-from mmreplay._sharding.pieces import draw_batches
-from mmreplay._sharding.source import Bounds, ShardedSource
-from mmreplay._util.arguments import checked_seed, checked_sync_every, real_number, whole_number
-from mmreplay._util.arrays import Array, Ids, as_ids
-from mmreplay._util.trees import Batch
+from mmreplay._sharding.buffer import ClusterBuffer
+from mmreplay._sharding.cluster import shard_name
+from mmreplay._sharding.ids import MAX_SHARDS
+from mmreplay._util.arguments import checked_sync_every, real_number, whole_number
 from mmreplay._util.urls import checked_url, redact_url
-from mmreplay.errors import ArgumentError, NotFoundError, UnknownTaskError
-from mmreplay.integrations.ray._cluster import SHARD_NAME, Cluster, living_nodes, on_nodes, place, shard_name
-from mmreplay.integrations.ray._parts import Parts
-from mmreplay.integrations.ray._task import ShardedTask, each
+from mmreplay.errors import ArgumentError, NotFoundError
+from mmreplay.integrations.ray._cluster import RayCluster
+from mmreplay.integrations.ray._nodes import SHARD_NAME, find_homes, living_nodes, run_on_nodes
+from mmreplay.types import Backup
 
 
-class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
+class ShardedBuffer(ClusterBuffer):
     """Like `Buffer`, with a shard on each node's disk. It creates the shards, or finds and resumes them.
 
-    Safe between threads; it can be passed to Ray's tasks. Any call may raise a `ShardError`.
+    Threads can share it, and it can be passed to Ray's tasks. Any call may raise a `ShardError`.
 
     Shards that are running already keep their `sync_every`. If they commit less often than you ask, the
     constructor raises `ArgumentError`.
@@ -61,14 +52,14 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
     steps. Each shard is backed up at its own moment.
 
     Args:
-        path: A directory, the same on every node.
-        mode: "a", or "r+" to raise a `NotFoundError` rather than create the buffer.
-        shards: Their number; by default one for each node.
-        nodes: The ids of the Ray nodes to use; by default all.
+        path: The buffer's directory, which is the same on every node.
+        mode: With "a" the buffer is created if it does not exist. With "r+" that raises a `NotFoundError`.
+        shards: The number of shards. By default there is one for each node.
+        nodes: The ids of the Ray nodes to use. By default all are used.
         if_missing: With "warn", sampling and writing go on with the shards that answer. With "fail", they
             raise a `ShardError`.
-        timeout: The seconds after which a shard that has not answered is missing.
-        seed, sync_every: As for `mmreplay.open`.
+        timeout: The seconds after which a shard that has not answered counts as missing.
+        seed, sync_every: These mean what they do for `mmreplay.open`.
     """
 
     def __init__(
@@ -87,154 +78,21 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
             raise ArgumentError(f'if_missing must be "warn" or "fail", not {if_missing!r}')
         if mode not in ("a", "r+"):
             raise ArgumentError(f'mode must be "a" or "r+", not {mode!r}')
-        count = None if shards is None else whole_number("shards", shards, 1, cluster_ids.MAX_SHARDS)
-        settings = (
-            checked_sync_every(sync_every),
-            if_missing == "fail",
-            real_number("timeout", timeout, 0.1, 1e6),
-        )
-        homes, is_used = place(self_path := _checked_path(path), count, _checked_nodes(nodes))
-        if mode == "r+" and not is_used:
-            raise NotFoundError(ENOENT, f"no living node has a shard of {self_path} that holds a task")
-        self._cluster = cluster = Cluster(self_path, homes, *settings)
-        self._drawer = Drawer(cluster, checked_seed(seed))
-        self._tasks: dict[str, ShardedTask] = {}
-        self._is_owner = True
-        for number, node in cluster.ask(("node" if is_used else "create",), patient=True).items():
-            cluster.homes[number] = node  # It may have been running already.
-        running = cluster.call(dict.fromkeys(range(cluster.count), ("sync_every",)))
-        for found in running.values():
-            if cluster.sync_every is not None and (found is None or found > cluster.sync_every):
-                raise ArgumentError(
-                    f"shards of {self_path} are running already with sync_every={found}, so they would not "
-                    f"commit every {cluster.sync_every} s. Pass sync_every={found}; to change it, close that "
-                    "buffer and open it again"
-                )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tasks": {}, "_is_owner": False}
-
-    @property
-    def path(self) -> str:
-        return self._cluster.path
-
-    @property
-    def nodes(self) -> list[str | None]:
-        """The id of each shard's node; None for a shard that was found missing."""
-        present = self._cluster.present()
-        return [node if number in present else None for number, node in enumerate(self._cluster.homes)]
-
-    @staticmethod
-    def locate(ids: ArrayLike) -> tuple[Ids, Ids]:
-        """Return the shard of each of the `ids`, and its id in that shard's own buffer."""
-        return cluster_ids.split(as_ids(ids))
-
-    # Tasks
-
-    def _create_or_resume(self, wish: TaskSpec) -> tuple[ShardedTask, int | None]:
-        """Creating needs all shards. The capacity is split evenly among them."""
-        (name, capacity, fields, attrs, _), cluster, count = wish, self._cluster, self._cluster.count
-        capacity = capacity and whole_number("capacity, for a step a shard,", capacity, count)
-        parts = [capacity and capacity // count + (number < capacity % count) for number in range(count)]
-        if not all((found := cluster.ask(("facts", name))).values()):
-            if missing := sorted(set(range(count)) - found.keys()):
-                raise cluster.error(missing, ", and a new task needs all")
-            first = cluster.ask({0: ("create_task", name, parts[0], attrs or {}, None)}, of_all=True)[0]
-            wish._replace(capacity=parts[0]).require(
-                first.capacity, first.first_attrs if first.first_attrs == attrs else first.attrs
-            )
-            if capacity is None:
-                parts = [first.capacity] * count  # Another client is creating it, or died in that.
-            calls = {n: ("create_task", name, parts[n], first.first_attrs, first.id) for n in range(count)}
-            found = cluster.ask(calls, of_all=True, patient=True)
-        if name in self._tasks and self._tasks[name].id != found[min(found)].id:
-            del self._tasks[name]  # Another client dropped it.
-            self._drawer.forget(name)
-        if fields:
-            declare_fields(self[name], fields)
-        return self[name], sum(
-            found[n].capacity or 0 if n in found else parts[n] or 0 for n in range(count)
-        ) or None
-
-    def _task_ids(self) -> dict[str, int]:
-        answers = self._cluster.ask(("task_ids",))
-        return dict(answers[min(answers)])
-
-    def __getitem__(self, name: str) -> ShardedTask:
-        if name not in self._tasks:
-            if name not in (task_ids := self._task_ids()):
-                raise UnknownTaskError(
-                    f"{self.path} has no task {name!r}; its tasks are {list(task_ids)[:10]}"
-                )
-            self._tasks.setdefault(
-                name, ShardedTask(self._drawer, Parts(self._cluster, name, task_ids[name]))
-            )
-        return self._tasks[name]
-
-    def drop(self, name: str) -> None:
-        """Delete the task of that `name` from all shards. Stop its writers first."""
-        self[name].flush()
-        self._cluster.ask(("drop", name), of_all=True, patient=True)
-        self._drawer.forget(name)
-        del self._tasks[name]
-
-    # Across tasks
-
-    def _send_own_steps(self) -> None:
-        for task in list(self._tasks.values()):
-            task._send_own_steps()  # noqa: SLF001 (both are a `ShardedSource`)
-
-    def _bounds_for(self, request: SampleRequest) -> Bounds:
-        tasks = (Parts(self._cluster, name, self[name].id) for name in request.shares or self.tasks)
-        return {key: bounds for task in tasks for key, bounds in task.bounds().items()}
-
-    def _draw_several(self, request: SampleRequest, n: int, batches: int) -> list[Batch]:
-        if (shares := request.shares) is None:
-            task_ids = self._task_ids()
-            return draw_batches(self._drawer, request, [list(task_ids)], lambda: [n], (n,), batches, task_ids)
-        counts = lambda: mixing.apportion(n, [*shares.values()], request.random, 1)[0].tolist()  # noqa: E731
-        task_ids = {name: self[name].id for name in shares}
-        return draw_batches(self._drawer, request, [[t] for t in shares], counts, (n,), batches, task_ids)
-
-    def _draw_each(self, request: SampleRequest, names: Sequence[str], n: int) -> Batch:
-        self._send_own_steps()
-        task_ids, counts = {name: self[name].id for name in names}, [n] * len(names)
-        tasks = [[name] for name in names]
-        return draw_batches(self._drawer, request, tasks, lambda: counts, (len(names), n), 1, task_ids)[0]
-
-    def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
-        names = {task.id: name for name, task in self._tasks.items()}
-        if any(task_id not in names for task_id, _, _ in parts):
-            names = {task_id: name for name, task_id in self._task_ids().items()}
-        for task_id, ids, values in parts:
-            if task_id in names:
-                self[names[task_id]].update_priorities(ids, values)
-
-    # The files
-
-    def flush(self) -> None:
-        """Have this handle's steps acknowledged, and every shard commit to its disk."""
-        each([task.flush for task in list(self._tasks.values())])
-        self._cluster.ask(("on_buffer", "flush"), patient=True)
-
-    def close(self) -> None:
-        """Flush. The handle that was not passed on from another also stops the shards, for all clients."""
-        if not (cluster := self._cluster).closed:
-            closing = dict.fromkeys(range(cluster.count) if self._is_owner else (), ("on_buffer", "close"))
-            flushes = [task.flush for task in list(self._tasks.values())]
-            try:
-                each([*flushes, lambda: cluster.call(closing, patient=True)])
-            finally:
-                cluster.closed = True
-                if self._is_owner:
-                    cluster.stop()
+        count = None if shards is None else whole_number("shards", shards, 1, MAX_SHARDS)
+        sync_every, timeout = checked_sync_every(sync_every), real_number("timeout", timeout, 0.1, 1e6)
+        path = _checked_path(path)
+        homes, has_tasks = find_homes(path, count, _checked_nodes(nodes))
+        if mode == "r+" and not has_tasks:
+            raise NotFoundError(ENOENT, f"no living node has a shard of {path} that holds a task")
+        cluster = RayCluster(path, homes, sync_every, strict=if_missing == "fail", timeout_s=timeout)
+        super().__init__(cluster, seed, is_new=not has_tasks)
 
     def backup(
         self, url: str | os.PathLike[str], *, keep: int = 2, storage_options: Mapping[str, Any] | None = None
     ) -> list[Backup]:
-        """Like `Buffer.backup`, with `keep` and `storage_options`; it returns a `Backup` for each shard.
+        """Back each shard up as `Buffer.backup` does, and return a `Backup` for each.
 
-        Each node sends its shard to a folder under `url`, and goes on serving. All must be there.
+        Each node sends its shard to a folder under `url`, and goes on serving. All shards must be there.
         """
         url, cluster = _absolute(checked_url("url", url)), self._cluster
         self.flush()
@@ -248,7 +106,7 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
             with open(directory, "r+", sync_every=None) as buffer:
                 return buffer.backup(url, keep=keep, storage_options=storage_options)
 
-        return on_nodes(back_up, calls)
+        return run_on_nodes(back_up, calls)
 
     @classmethod
     def restore(
@@ -261,10 +119,10 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
         storage_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Like `mmreplay.restore`, with `source`, `path`, `replace` and `storage_options`.
+        """Restore each shard's newest backup as `mmreplay.restore` does, and return the opened buffer.
 
-        It spreads the newest backup of each shard over `nodes`, which may be fewer or more than before, and
-        returns the buffer, opened with `options`.
+        The shards are spread over `nodes`, which may be fewer or more than before. The `options` go to the
+        constructor.
         """
         url, path, able = _absolute(checked_url("source", source)), _checked_path(path), _checked_nodes(nodes)
         names = []
@@ -275,7 +133,7 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
             raise NotFoundError(
                 ENOENT, f"{redact_url(url)} has no backup of all shards, but {sorted(names)[:10]}"
             )
-        homes = place(path, len(found), able)[0]
+        homes = find_homes(path, len(found), able)[0]
         for number, home in enumerate(homes):
             homes[number] = home or min(able, key=homes.count)
 
@@ -284,20 +142,20 @@ class ShardedBuffer(BaseBuffer[ShardedTask], ShardedSource):
                 f"{url}/{name}", f"{path}/{name}", replace=replace, storage_options=storage_options
             ).close()
 
-        on_nodes(restore_one, [(node, shard_name(number, len(found))) for number, node in enumerate(homes)])
+        run_on_nodes(
+            restore_one, [(node, shard_name(number, len(found))) for number, node in enumerate(homes)]
+        )
         return cls(path, nodes=nodes, **options)
-
-    def __repr__(self) -> str:
-        return f"<mmreplay ShardedBuffer {self.path}, {self._cluster.count} shards>"
 
 
 def _absolute(url: str) -> str:
-    """Other nodes have other working directories."""
+    """Make a local path absolute, since other nodes have other working directories."""
     return url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
 
 
 def _checked_path(path: Any) -> str:
-    if "://" in (text := checked_url("path", path)):
+    text = checked_url("path", path)
+    if "://" in text:
         raise ArgumentError(f"{redact_url(text)!r} is not a path; shards lie on their nodes' own disks")
     return _absolute(text)
 

@@ -72,7 +72,7 @@ class DeviceExecutor:
                 else:
                     stored.setdefault(target, [])
                     computed[-1][0].append((target, array))
-        arrays = flatten_batch(assemble(computed, leading, finish=False))
+        arrays = flatten_batch(assemble(computed, leading, pad=False))
         outputs: list[_Output] = [
             (None, tasks) if tasks else (key, arrays[key]) for key, tasks in stored.items()
         ]

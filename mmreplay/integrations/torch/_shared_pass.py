@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._sampling.picks.shuffled import PassName, Shuffled, pass_name
-from mmreplay._sampling.slots import Draws, Slots, joined, which_valid
+from mmreplay._sampling.slots import Draws, Slots, which_valid
 from mmreplay._sampling.steps import Random
 from mmreplay._util import system
 from mmreplay._util.arrays import Ids
@@ -137,14 +137,14 @@ class _ReservingPick(Shuffled):
         self.reserved: _ReservedSteps = {}
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         self.reserved = {}
-        with self._pick.turn():
+        with self._pick.lock():
             yield
 
-    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
-        drawn = self._pick.draw(sources, random, count)
-        _reserve(self.reserved, sources, drawn)
+    def draw(self, tasks: Sequence[Slots], random: Random, count: int) -> Draws:
+        drawn = self._pick.draw(tasks, random, count)
+        _reserve(self.reserved, tasks, drawn)
         return drawn
 
 
@@ -158,43 +158,43 @@ class _ReservedStepsPick(Shuffled):
         self._used: dict[PassName, int] = {}  # How many of the reserved steps this batch has gone through.
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         self._used = {}
         yield
 
-    def draw(self, sources: Sequence[Slots], random: Random, count: int) -> Draws:
-        name = pass_name(sources)
+    def draw(self, tasks: Sequence[Slots], random: Random, count: int) -> Draws:
+        name = pass_name(tasks)
         picks = self._reserved.get(name, _NO_PICKS)
         first = self._used.get(name, 0)
-        drawn, indices = _still_valid(sources, picks[:, first:])
+        drawn, indices = _still_valid(tasks, picks[:, first:])
         if len(indices) > count:
             self._used[name] = first + int(indices[count])
             return drawn.select(slice(count))
         if len(indices) < count:
-            with self._epochs.epoch(self._serial) as epoch, epoch.pick.turn():
-                more = epoch.pick.draw(sources, random, count - len(indices))
-            _reserve(self._reserved, sources, more)  # They are needed again if the batch is begun anew.
-            drawn = joined([drawn, more])
+            with self._epochs.epoch(self._serial) as epoch, epoch.pick.lock():
+                more = epoch.pick.draw(tasks, random, count - len(indices))
+            _reserve(self._reserved, tasks, more)  # They are needed again if the batch is begun anew.
+            drawn = Draws.concatenate([drawn, more])
         self._used[name] = self._reserved.get(name, _NO_PICKS).shape[1]
         return drawn
 
 
-def _task_ids(sources: Sequence[Slots]) -> Ids:
-    return np.array([source.steps.id for source in sources])
+def _task_ids(tasks: Sequence[Slots]) -> Ids:
+    return np.array([task.task_id for task in tasks])
 
 
-def _reserve(reserved: _ReservedSteps, sources: Sequence[Slots], drawn: Draws) -> None:
+def _reserve(reserved: _ReservedSteps, tasks: Sequence[Slots], drawn: Draws) -> None:
     """Append the steps that were drawn to those that are reserved for their pass."""
-    numbers = np.zeros_like(drawn.slots) if drawn.sources is None else drawn.sources
-    name, picks = pass_name(sources), np.stack([_task_ids(sources)[numbers], drawn.slots])
+    numbers = drawn.task_of_each()
+    name, picks = pass_name(tasks), np.stack([_task_ids(tasks)[numbers], drawn.slots])
     reserved[name] = np.concatenate([reserved.get(name, _NO_PICKS), picks], axis=1)
 
 
-def _still_valid(sources: Sequence[Slots], picks: Ids) -> tuple[Draws, Ids]:
+def _still_valid(tasks: Sequence[Slots], picks: Ids) -> tuple[Draws, Ids]:
     """Return those of the picks that can still be drawn, and their indices among the picks."""
-    by_id = {task_id: number for number, task_id in enumerate(_task_ids(sources).tolist())}
+    by_id = {task_id: number for number, task_id in enumerate(_task_ids(tasks).tolist())}
     numbers = np.array([by_id.get(task_id, -1) for task_id in picks[0].tolist()], np.int64)
     indices = np.flatnonzero(numbers >= 0)
-    drawn = Draws(picks[1], numbers if len(sources) > 1 else None).select(indices)
-    valid = which_valid(sources, drawn)
+    drawn = Draws(picks[1], numbers if len(tasks) > 1 else None).select(indices)
+    valid = which_valid(tasks, drawn)
     return (drawn, indices) if valid is None else (drawn.select(valid), indices[valid])

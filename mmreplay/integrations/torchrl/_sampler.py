@@ -15,7 +15,7 @@ from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.picks.prioritized import Prioritized
-from mmreplay._sampling.picks.shuffled import Shuffled, move_to, position_text
+from mmreplay._sampling.picks.shuffled import Shuffled
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.view import View
@@ -131,12 +131,12 @@ class TaskSampler(Sampler):
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.pick, Shuffled):
-            return {"shuffled": position_text(self.pick)}
+            return {"shuffled": self.pick.position_text()}
         return {"place": self.config.passes.position} if self.config.passes else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if isinstance(self.pick, Shuffled) and "shuffled" in state_dict:
-            move_to(self.pick, state_dict["shuffled"])
+            self.pick.move_to(state_dict["shuffled"])
         if self.config.passes and "place" in state_dict:
             self.config.passes.position = state_dict["place"]
 

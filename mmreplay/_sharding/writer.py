@@ -1,4 +1,9 @@
-"""A client's streams. Steps are checked at once, and sent in batches that are each stored once."""
+"""A client's streams into a sharded task. Steps are checked at once, and sent in writes of many steps.
+
+At most one write is unanswered. It is kept until its shard answers, and is sent again before anything else.
+`receipts.py` explains how the shard stores it only once. If its shard is given up, the write is *lost*: it
+may or may not be stored, the next call that would acknowledge steps raises an error, and new streams begin.
+"""
 
 import math
 import os
@@ -6,10 +11,9 @@ import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import ray
 from numpy.typing import ArrayLike
 
 from mmreplay._schema import conversion
@@ -17,30 +21,38 @@ from mmreplay._schema.encoded import encode_images, size_in_bytes
 from mmreplay._schema.jumps import AS_THE_TASK, CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
 from mmreplay._sharding import ids as cluster_ids
-from mmreplay._sharding.receipts import SERIAL_BITS, Write
+from mmreplay._sharding.parts import TaskParts
+from mmreplay._sharding.receipts import SERIAL_BITS, ShardWrite
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
 from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, ClosedError, Error, ShardError, StorageWarning
-from mmreplay.integrations.ray._parts import Parts
 
 _BATCH_STEPS = 512
 _BATCH_BYTES = 4 << 20
 _DELAY_S = 0.2
 
 
+class _WaitingSteps(NamedTuple):
+    """The steps of one call, checked and not yet sent. The members are as in `ShardWrite`."""
+
+    rows: dict[Path, Array]
+    envs: Ids
+    jumps: Array
+
+
 class ShardedWriter(Closing):
     """Like `Writer`, on one shard, and made by `ShardedTask.writer`. An unpickled copy starts new episodes.
 
     A step is acknowledged once `extend`, `end_episode`, `flush` or `close` has returned after it was given.
-    A call that raises a `ShardError` has still taken its steps: do not give them again. Safe between threads.
+    A call that raises a `ShardError` has still taken its steps: do not give them again. Threads can share it.
     """
 
     def __init__(
         self,
-        task: Parts,
+        task: TaskParts,
         num_envs: int | None = None,
         cutting: CutPolicy = AS_THE_TASK,
         shard: int | None = None,
@@ -53,18 +65,21 @@ class ShardedWriter(Closing):
         self._cutting, self._needs_successions = cutting, cutting.at_jumps == CutAtJumps.ALWAYS
         self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, self.num_envs or 1)
         self._lock = threading.RLock()
-        self._waiting: list[tuple[dict[Path, Array], Ids, Array]] = []
+        self._waiting: list[_WaitingSteps] = []
         self._waiting_steps = self._waiting_bytes = 0
         self._timer: threading.Timer | None = None
-        self._unanswered: Write | None = None
-        self._loss: Error | None = None  # For the next call that would acknowledge something.
-        self._loss_told: Error | None = None
-        self._ended = np.zeros(self.num_envs or 1, bool)  # In case the shard never hears of it.
+        self._unanswered: ShardWrite | None = None
+        self._loss: Error | None = None  # The next call that would acknowledge something raises this.
+        self._loss_told: Error | None = (
+            None  # The task's or the buffer's `flush` has raised this one already.
+        )
+        # The next step of these streams must begin an episode, even if the shard never heard of their ends.
+        self._ended = np.zeros(self.num_envs or 1, bool)
         self._closed = False
-        self._number = self._serial = 0
+        self._number = self._serial = 0  # A receipt is made of these two.
         self._last_ids: Ids = np.empty(0, np.int64)
         self.shard: int | None = None
-        """Where its streams are, once it has sent steps."""
+        """The number of the shard that has its streams, once it has sent steps."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedWriter, (self._task, self.num_envs, self._cutting, self._wanted_shard)
@@ -72,7 +87,7 @@ class ShardedWriter(Closing):
     def add(
         self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
     ) -> None:
-        """Like `Writer.add`, with `step` or `values`, and `where`. It has no id, and is sent in 0.2 s.
+        """Add a step as `Writer.add` does, but return no ids. The step is sent to the shard within 0.2 s.
 
         If the shard has refused earlier steps, as on a full disk, it raises that error and takes no step.
         """
@@ -91,9 +106,10 @@ class ShardedWriter(Closing):
                 self._timer.start()
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
-        """Like `Writer.extend`, with `steps` or `values`. It waits for the shard, and returns the ids."""
+        """Add steps as `Writer.extend` does. It waits for the shard, and returns their ids."""
         (values,) = copy_to_host(conversion.merge_keywords(steps, values))
-        leading = (conversion.count_steps(values), *([] if self.num_envs is None else [self.num_envs]))
+        count = conversion.count_steps(values)
+        leading = (count,) if self.num_envs is None else (count, self.num_envs)
         with self._lock:
             self._take(values, leading, None)
             ids = self._send()
@@ -105,7 +121,8 @@ class ShardedWriter(Closing):
         mask = conversion.checked_mask(where, self.num_envs)
         with self._lock:
             self._require_open()
-            self._ended |= (ends := np.ones(self.num_envs or 1, bool) if mask is None else mask)
+            ends = np.ones(self.num_envs or 1, bool) if mask is None else mask
+            self._ended |= ends
             self._send(ends=ends)
             self._raise_loss()
 
@@ -116,7 +133,10 @@ class ShardedWriter(Closing):
             self._raise_loss()
 
     def _flush_for_another(self) -> None:
-        """Whoever gave the steps must still hear of a loss."""
+        """Flush for the task or the buffer.
+
+        A loss stays, since whoever gave the steps must hear of it too.
+        """
         with self._lock:
             self._send()
             if self._loss is not None and self._loss is not self._loss_told:
@@ -141,9 +161,10 @@ class ShardedWriter(Closing):
             raise loss
 
     def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> None:
+        """Check a call's steps, and put a copy of them among the waiting ones."""
         self._require_open()
-        leaves, name = flatten(values), self._task.name
-        if not (fields := self._task.fields()):
+        leaves, name, fields = flatten(values), self._task.name, self._task.fields()
+        if not fields:
             fields = conversion.infer_fields(leaves, leading, self._task.meaning())
             conversion.conform(leaves, leading, fields, name)
             fields = self._task.define(fields)
@@ -162,24 +183,27 @@ class ShardedWriter(Closing):
             firsts = envs[: len(self._ended)]
             jumps[: len(firsts)] |= self._ended[firsts]
             self._ended[firsts] = False
-            self._waiting.append((rows, envs, jumps))
+            self._waiting.append(_WaitingSteps(rows, envs, jumps))
             self._waiting_steps += len(envs)
             self._waiting_bytes += sum(map(size_in_bytes, rows.values()))
 
     def _send_quietly(self) -> None:
-        """What cannot be sent is kept for the next call."""
+        """Send the waiting steps without raising an error. What cannot be sent is kept for the next call."""
         with self._lock, suppress(Error):
             self._send_and_warn()
 
     def _send_and_warn(self) -> None:
-        """A collector that only adds would not hear of a loss otherwise."""
+        """Send the waiting steps. Warn of a loss, since a collector that only adds would not hear of it."""
         known = self._loss
         self._send()
         if self._loss is not known:
             warnings.warn(str(self._loss), StorageWarning, stacklevel=3)
 
     def _send(self, ends: Array | None = None, closes: bool = False) -> Ids:
-        """It raises if steps are kept for another try, and notes it if they are lost."""
+        """Send the waiting steps as one write, and return their ids.
+
+        If the steps are kept for another try, it raises an error. If they are lost, it sets `_loss`.
+        """
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -188,51 +212,50 @@ class ShardedWriter(Closing):
         if not self._waiting and (self.shard is None or (ends is None and not closes)):
             return np.empty(0, np.int64)
         if self.shard is None or (self.shard not in self._cluster.present() and not self._cluster.strict):
-            self._settle()
-        parts = self._waiting
-        paths = parts[0][0] if parts else {}
-        rows = {
-            path: np.concatenate([part[0][path] for part in parts]) if parts[1:] else paths[path]
-            for path in paths
-        }
-        envs = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts)])
-        jumps = np.concatenate([np.empty(0, np.uint8), *(part[2] for part in parts)])
+            self._choose_shard()
+        waiting, task = self._waiting, self._task
+        rows = waiting[0].rows if waiting else {}
+        if len(waiting) > 1:
+            rows = {path: np.concatenate([each.rows[path] for each in waiting]) for path in rows}
         self._serial = (self._serial + 1) % (1 << SERIAL_BITS)
-        receipt, task = self._number << SERIAL_BITS | self._serial, self._task
-        write = Write(
-            task.name,
-            task.id,
-            receipt,
-            task.fields(),
-            rows,
-            envs,
-            jumps,
-            self._last_ids,
-            ends,
-            closes,
-            self._cutting.at_jumps,
+        write = ShardWrite(
+            task=task.name,
+            task_id=task.id,
+            receipt=(self._number << SERIAL_BITS) | self._serial,
+            fields=task.fields(),
+            rows=rows,
+            envs=np.concatenate([np.empty(0, np.int64), *(each.envs for each in waiting)]),
+            jumps=np.concatenate([np.empty(0, np.uint8), *(each.jumps for each in waiting)]),
+            last_ids=self._last_ids,
+            ends=ends,
+            closes=closes,
+            cuts=self._cutting.at_jumps,
         )
-        # It is kept until it is answered, also through a Ctrl-C.
+        # One statement moves the steps into the write, so that a Ctrl-C neither loses nor doubles them.
         self._unanswered, self._waiting, self._waiting_steps, self._waiting_bytes = write, [], 0, 0
         return self._deliver(write)
 
-    def _settle(self) -> None:
-        """Begin new streams: on this node's shard if it has one."""
+    def _choose_shard(self) -> None:
+        """Begin new streams: on the shard that was asked for, or else on this node's, or else on any."""
         cluster, luck = self._cluster, int.from_bytes(os.urandom(8), "little")
-        if not (present := cluster.present()):
+        present = cluster.present()
+        if not present:
             raise cluster.error(range(cluster.count))
-        node = ray.get_runtime_context().get_node_id()
-        near = [n for n in present if n == self._wanted_shard] or [
-            n for n in present if cluster.homes[n] == node
-        ]
-        if cluster.strict and self._wanted_shard not in (None, *present):
-            raise cluster.error([self._wanted_shard or 0])
-        self.shard = (near or present)[luck % len(near or present)]
+        if self._wanted_shard in present:
+            choices = [self._wanted_shard]
+        elif self._wanted_shard is not None and cluster.strict:
+            raise cluster.error([self._wanted_shard])
+        else:
+            node = cluster.own_node()
+            choices = [shard for shard in present if cluster.homes[shard] == node] or present
+        self.shard = choices[luck % len(choices)]
         self._number, self._serial = luck >> (SERIAL_BITS + 1), 0
         self._last_ids = np.full(self.num_envs or 1, -1)
 
-    def _deliver(self, write: Write) -> Ids:
-        if (shard := self.shard) is None:
+    def _deliver(self, write: ShardWrite) -> Ids:
+        """Send a write to the shard, and return the ids of its steps."""
+        shard = self.shard
+        if shard is None:
             raise ArgumentError("the writer has no shard")
 
         def retry() -> None:
@@ -245,22 +268,23 @@ class ShardedWriter(Closing):
         except Error as refusal:
             return self._give_up(refusal)
         finally:
-            retry()
+            retry()  # If it is ever sent again, the shard may have stored it.
         if shard not in answers:
             count = len(write.envs)
             if self._cluster.strict:
                 raise self._cluster.error([shard], f"; its {count} steps are kept for the next call")
             # It may be stored there, so it must not go anywhere else.
             return self._give_up(self._cluster.error([shard], f"; {count} steps sent to it may be lost"))
-        self._unanswered, self._last_ids = None, write.last_ids_after(first := answers[shard])
-        return cluster_ids.joined(shard, first + np.arange(len(write.envs)))
+        first = answers[shard]
+        self._unanswered, self._last_ids = None, write.last_ids_after(first)
+        return cluster_ids.join(shard, first + np.arange(len(write.envs)))
 
     def _give_up(self, loss: Error) -> Ids:
-        """What follows starts new streams, so that no window spans the gap."""
+        """Count the unanswered write as lost. Later steps begin new streams, so no window spans the gap."""
         self._loss, self._unanswered, self.shard = loss, None, None
         return np.empty(0, np.int64)
 
 
-# For the task and the buffer that a writer belongs to.
+# These are for the task and the buffer that a writer belongs to, and not for users.
 send_quietly = ShardedWriter._send_quietly  # noqa: SLF001
 flush_for_another = ShardedWriter._flush_for_another  # noqa: SLF001

@@ -1,0 +1,290 @@
+"""A client's side of a draw, which is exact over all shards and mostly takes one round of calls.
+
+A *part* is one shard's part of one task. For an `IndependentPick`, each proposal first gets a uniform number.
+The numbers are shared out among the parts by the total masses last heard, to know how many proposals to ask
+each part for. They are then shared out again by the totals that come with the answers. So a stale guess costs
+another round, and never a bias.
+
+Any other pick draws in the client, from `_RemoteSlots`, and the rows of its slots are fetched afterwards.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmreplay._format.links import MAX_ID
+from mmreplay._sampling.executor import seeded_random
+from mmreplay._sampling.picks.independent import choose_by_weight
+from mmreplay._sampling.picks.pick import NothingToDraw
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.slots import Slots, indices_by_task
+from mmreplay._sampling.steps import WindowRule
+from mmreplay._sharding.cluster import Cluster
+from mmreplay._sharding.offers import Offer
+from mmreplay._sharding.shard import PartInfo, ProposalRequest
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.retries import StaleRead, attempts
+from mmreplay.errors import EmptyError, StorageError
+
+_Limits = dict[tuple[int, str], int]
+"""By shard and task, how many of its newest steps a part draws from. It is empty if the pick has no limit."""
+
+_MOST_GUESSES = 4096
+
+
+class BatchPiece(NamedTuple):
+    """The first rows of a shard's offer, as many as there are `places` for them in their quota."""
+
+    task: str
+    offer: Offer
+    places: Ids
+    masses: Array | None
+
+
+@dataclass
+class ShardedQuota:
+    """A number of rows from all steps of some tasks together, and the pieces that have come so far."""
+
+    tasks: Sequence[str]
+    size: int
+    pieces: list[BatchPiece] = field(default_factory=list)
+    filled: int = 0
+    mean_mass: float = 1  # This and the next are as in `Draws`.
+    may_be_invalid: bool = False
+    numbers: Array = field(default_factory=lambda: np.empty(0))  # The uniform numbers that are not used yet.
+
+
+class ShardSampler:
+    """This fills quotas from a cluster's shards. Threads can share it. What it remembers only saves calls."""
+
+    def __init__(self, cluster: Cluster, seed: int | None) -> None:
+        self._cluster = cluster
+        self.random = seeded_random(seed)
+        # By `_guess_key`, each part's total mass and the share of valid proposals, as they were last time.
+        self._total_masses: dict[Any, Array] = {}
+        self._valid_shares: dict[Any, float] = {}
+        self._largest_masses: dict[str, float] = {}  # By task. The client carries these between the shards.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardSampler, (self._cluster, None)
+
+    def forget(self, task: str) -> None:
+        """Forget a task that was dropped, so that a new one of its name begins afresh."""
+        self._largest_masses.pop(task, None)
+
+    def fill(self, quotas: Sequence[ShardedQuota], request: SampleRequest) -> None:
+        """Add pieces to the quotas until each has all its rows."""
+        if not all(quota.tasks for quota in quotas):
+            raise EmptyError("the buffer has no tasks; add steps first")
+        limits = self._share_out_newest(quotas, request.pick.newest)
+        if request.pick.is_independent:
+            _repeat_until_full(quotas, lambda unfilled: self._draw_on_shards(unfilled, request, limits))
+            return
+        with request.pick.lock():
+            for quota in quotas:
+                _repeat_until_full([quota], lambda unfilled: self._draw_here(unfilled[0], request, limits))
+
+    def _share_out_newest(self, quotas: Sequence[ShardedQuota], newest: int | None) -> _Limits:
+        """Give each part a share of the newest steps in proportion to its size. Shards share no clock."""
+        limits: _Limits = {}
+        if newest is None:
+            return limits
+        for task in {task for quota in quotas for task in quota.tasks}:
+            sizes = {shard: info.count for shard, info in self._cluster.ask(("info", task)).items() if info}
+            fraction = min(newest / max(sum(sizes.values()), 1), 1)
+            edges = np.round(np.cumsum([0, *sizes.values()]) * fraction)
+            limits |= {(shard, task): int(size) for shard, size in zip(sizes, np.diff(edges), strict=True)}
+        return limits
+
+    # Independent picks
+
+    def _parts(self, quota: ShardedQuota) -> list[tuple[int, str]]:
+        return [(shard, task) for task in quota.tasks for shard in range(self._cluster.count)]
+
+    def _draw_on_shards(
+        self, quotas: Sequence[ShardedQuota], request: SampleRequest, limits: _Limits
+    ) -> None:
+        """Make one round of calls, which asks each shard for the proposals of all quotas at once."""
+        keys = [_guess_key(quota, request) for quota in quotas]
+        counts = [self._guess_counts(quota, key, request) for quota, key in zip(quotas, keys, strict=True)]
+        by_shard: dict[int, list[ProposalRequest]] = {shard: [] for shard in range(self._cluster.count)}
+        for quota, own_counts in zip(quotas, counts, strict=True):
+            for (shard, task), count in zip(self._parts(quota), own_counts.tolist(), strict=True):
+                newest = limits.get((shard, task), 0) if request.pick.newest else None
+                by_shard[shard].append(
+                    ProposalRequest(task, count, newest, self._largest_masses.get(task, 1))
+                )
+        options = (request.view, request.pick, request.prefixes)
+        calls = {shard: ("propose", own, options, _new_seed(request)) for shard, own in by_shard.items()}
+        answers = {shard: iter(offers) for shard, offers in self._cluster.ask(calls).items()}
+        for quota, key, own_counts in zip(quotas, keys, counts, strict=True):
+            offers = [
+                next(answers[shard]) if shard in answers else Offer() for shard, _ in self._parts(quota)
+            ]
+            self._accept(quota, key, own_counts, offers, request)
+
+    def _guess_counts(self, quota: ShardedQuota, key: Any, request: SampleRequest) -> Ids:
+        """Give the quota enough uniform numbers, and return how many proposals to ask each part for."""
+        wanted, valid_share = quota.size - quota.filled, self._valid_shares.get(key, 1)
+        if valid_share < 1:  # Three standard deviations to spare make a second round rare.
+            wanted = math.ceil((wanted + 3 * math.sqrt(wanted * (1 - valid_share))) / valid_share) + 1
+        quota.numbers = np.append(
+            quota.numbers, request.random.fractions(max(wanted - len(quota.numbers), 0))
+        )
+        totals = self._total_masses.get(key)
+        if totals is None:
+            return np.zeros(len(self._parts(quota)), np.int64)
+        counts = np.bincount(choose_by_weight(np.cumsum(totals), quota.numbers), minlength=len(totals))
+        return np.where(counts > 0, counts + 1 + counts // 200, 0)  # The totals may have moved a little.
+
+    def _accept(
+        self, quota: ShardedQuota, key: Any, counts: Ids, offers: list[Offer], request: SampleRequest
+    ) -> None:
+        """Add to the quota those offered rows that its uniform numbers choose, and remember the totals."""
+        totals = np.array([offer.total_mass for offer in offers], float)
+        if not totals.any():
+            self._total_masses.pop(key, None)
+            raise _empty_error(quota, request)
+        if len(self._total_masses) > _MOST_GUESSES:
+            self._total_masses.clear()
+            self._valid_shares.clear()
+        self._total_masses[key] = totals
+        quota.may_be_invalid = any(offer.may_be_invalid for offer in offers)
+        quota.mean_mass = totals.sum() / sum(offer.slot_count for offer in offers)
+        # The numbers are used in their order, up to the first whose part has sent too few proposals.
+        by_part = list(indices_by_task(choose_by_weight(np.cumsum(totals), quota.numbers)))
+        unserved = (int(own[counts[part]]) for part, own in by_part if len(own) > counts[part])
+        used = min(unserved, default=len(quota.numbers))
+        is_valid = np.zeros(len(quota.numbers), bool)
+        for part, own in by_part:
+            own, valid = own[own < used], offers[part].valid
+            is_valid[own] = True if valid is None else valid[: len(own)]
+        if used >= 16:
+            self._valid_shares[key] = max(float(is_valid.sum() / used), 0.1)
+        places, parts = quota.filled + np.cumsum(is_valid) - 1, self._parts(quota)
+        for part, own in by_part:
+            own, offer = own[is_valid[own] & (places[own] < quota.size)], offers[part]
+            if len(own):
+                masses = None if offer.masses is None else offer.masses[: len(own)]
+                quota.pieces.append(BatchPiece(parts[part][1], offer, places[own], masses))
+        for (_, task), offer in zip(parts, offers, strict=True):
+            self._largest_masses[task] = max(self._largest_masses.get(task, 1), offer.largest_mass)
+        quota.filled = min(quota.filled + int(is_valid.sum()), quota.size)
+        quota.numbers = quota.numbers[used:]
+
+    # Other picks
+
+    def _draw_here(self, quota: ShardedQuota, request: SampleRequest, limits: _Limits) -> None:
+        """Have the pick draw in this process, and fetch the rows.
+
+        What is evicted meanwhile is passed over.
+        """
+        rule = request.view.rule
+        try:
+            parts = [
+                _RemoteSlots(self._cluster, shard, task, info, rule, limits.get((shard, task)), quota.tasks)
+                for task in quota.tasks
+                for shard, info in self._cluster.ask(("info", task)).items()
+                if info and info.count and limits.get((shard, task)) != 0
+            ]
+            if not parts:
+                raise NothingToDraw
+            draws = request.pick.draw(parts, request.random, quota.size - quota.filled)
+        except NothingToDraw:
+            raise _empty_error(quota, request) from None
+        except StaleRead:
+            return
+        options = (request.view, None, request.prefixes)  # The pick stays here, with its position.
+        is_kept, found = np.zeros(len(draws.slots), bool), []
+        for number, own in indices_by_task(draws.task_of_each()):
+            with suppress(StaleRead):
+                offer = parts[number].ask(
+                    "rows", draws.slots[own], options, request.pick.adds, _new_seed(request)
+                )
+                is_kept[own] = True if offer.valid is None else offer.valid
+                found.append((parts[number].task, offer, own[is_kept[own]]))
+        places, masses = quota.filled + np.cumsum(is_kept) - 1, draws.mass_of_each()
+        quota.pieces += [
+            BatchPiece(task, offer, places[own], masses[own]) for task, offer, own in found if len(own)
+        ]
+        quota.mean_mass, quota.may_be_invalid = draws.mean_mass, any(part.may_be_invalid for part in parts)
+        quota.filled += int(is_kept.sum())
+
+
+class _RemoteSlots(Slots):
+    """The slots of one shard's part of a task, for a pick that draws in the client."""
+
+    is_named = False
+    key = ""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        shard: int,
+        task: str,
+        info: PartInfo,
+        rule: WindowRule | None,
+        newest: int | None,
+        all_tasks: Sequence[str],
+    ) -> None:
+        self._cluster, self._shard, self.task, self._rule, self._newest = cluster, shard, task, rule, newest
+        # Pickles of `Shuffled` hold these two, so they never change.
+        self.buffer_uid = repr((cluster.path, *all_tasks)) + getattr(task, "key", "")
+        self.task_id = info.id * cluster.count + shard
+        self.slots_per_step = per_step = 1 if rule is None else rule.before + 1
+        self.first, self.last, self.size = info.start * per_step, info.stop * per_step, info.count * per_step
+        self.may_be_invalid = rule is not None or info.count < info.stop - info.start
+        if newest is not None:
+            self.first, self.last, self.size = self.ask("slot_range", rule, newest)
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Shard` for this task. A shard that does not answer counts as a stale read."""
+        answers = self._cluster.ask({self._shard: (method, self.task, *arguments)})
+        if self._shard not in answers:
+            raise StaleRead
+        return answers[self._shard]
+
+    def which_valid(self, slots: Ids) -> Mask | None:
+        is_inside = (slots >= self.first) & (slots < self.last)
+        valid = self.ask("which_valid", self._rule, slots) if self.may_be_invalid and len(slots) else None
+        return is_inside if valid is None else is_inside & valid
+
+    def shortlist(self) -> Ids:
+        return np.asarray(self.ask("shortlist", self._rule, self._newest))
+
+
+def _guess_key(quota: ShardedQuota, request: SampleRequest) -> Any:
+    """Return a key for the draws that are likely to find the same total masses as this one."""
+    tasks = tuple(getattr(task, "uid", task) for task in quota.tasks)
+    return tasks, request.view.rule, type(request.pick), request.pick.newest
+
+
+def _new_seed(request: SampleRequest) -> int:
+    return int(request.random.integers(0, MAX_ID, 1)[0])
+
+
+def _repeat_until_full(quotas: Sequence[ShardedQuota], draw: Callable[[list[ShardedQuota]], None]) -> None:
+    """Call `draw` on the quotas that lack rows, for as long as that makes progress."""
+    while unfilled := [quota for quota in quotas if quota.filled < quota.size]:
+        filled = sum(quota.filled for quota in unfilled)
+        for _ in attempts():
+            draw(unfilled)
+            if sum(quota.filled for quota in unfilled) > filled:
+                break
+        else:
+            raise StorageError("the shards' tasks turn over faster than a batch can be drawn from them")
+
+
+def _empty_error(quota: ShardedQuota, request: SampleRequest) -> EmptyError:
+    task = quota.tasks[0] if len(quota.tasks) == 1 else None
+    text = f"the shards that answer have {request.view.lack()} in {', '.join(map(repr, quota.tasks[:5]))}"
+    if key := getattr(task, "key", ""):
+        text += f" among those selected by {key}"
+    text += ", so nothing can be drawn"
+    if request.pick.zero_masses_reason:
+        text += f". Or they have {request.pick.zero_masses_reason}"
+    return EmptyError(text, task and str(task))

@@ -1,0 +1,276 @@
+"""A shard, which owns one ordinary buffer and answers the clients' calls, one at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mmreplay._api.base.private_access import declare_fields, random_of
+from mmreplay._api.buffer import Mode, open, store_of
+from mmreplay._api.selection import handle_of
+from mmreplay._conditions.criteria import Criterion
+from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.live.episodes import episode_columns
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.selector import Selector
+from mmreplay._engine.live.updates import first_ids_of
+from mmreplay._sampling.executor import UNPADDED, seeded_random
+from mmreplay._sampling.reading import read
+from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.slots import TaskSlots
+from mmreplay._sampling.steps import StepSet, WindowRule, count_in_range, steps_at_one_moment
+from mmreplay._sampling.views.view import View
+from mmreplay._schema.fields import Field
+from mmreplay._schema.labels import Label
+from mmreplay._schema.meaning import Meaning
+from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.offers import Offer, offer_proposals, offer_slots
+from mmreplay._sharding.receipts import RECEIPT, ShardWrite, WriteReceiver
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.system import is_at
+from mmreplay._util.trees import Batch, Path
+from mmreplay.errors import EmptyError, Error, UnknownTaskError
+
+_MOST_SELECTIONS = 64  # A selection that is forgotten is found again, by a scan.
+_TASK_ID = "_cluster_task_id"  # This attr has the id that the first shard gave the task.
+
+
+@dataclass(frozen=True)
+class PartInfo:
+    """What a shard tells of its part of a task, or of a selection."""
+
+    id: int
+    start: int
+    stop: int
+    count: int  # The number of steps that are selected and not discarded.
+    capacity: int | None
+    alpha: float | None
+    meaning: Meaning
+    attrs: dict[str, Any]
+    first_attrs: dict[str, Any]  # The task was created with these.
+    fields: dict[Path, Field]
+    labels: dict[str, Label]  # They have no values, and only tell their dtypes.
+    state: tuple[int, ...]  # It changes whenever something does that a selection depends on.
+
+
+class ProposalRequest(NamedTuple):
+    """A client's request for `size` proposals from one task."""
+
+    task: str
+    size: int
+    newest: int | None  # They must come from this many of the part's newest steps.
+    largest_mass: float  # This is the largest that the client has heard of from any shard.
+
+
+class SelectionName(str):
+    """A task's name that stands for a selection of that task. A shard takes it wherever it takes a name.
+
+    A function of the episodes' table must see all shards' episodes together, so the client runs it and puts
+    the chosen ids in its place in `criteria`.
+    """
+
+    uid: str  # The shard keeps the selection's steps under this.
+    version: str  # It changes whenever the criteria do.
+    key: str  # It describes the selection, as `StepSet.key` does.
+    criteria: tuple[Criterion, ...]
+
+
+class Shard:
+    """The buffer in one shard's directory. Clients name its public methods in a `Call`.
+
+    Where a method takes `options`, those are the view, the pick and the fields of a `SampleRequest`.
+    """
+
+    def __init__(self, path: str, number: int, sync_every: float | None, node: str) -> None:
+        self._path, self._number, self._sync_every, self._node = path, number, sync_every, node
+        self._id_offset = number << cluster_ids.STEP_BITS
+        self._buffer: Any = None
+        self._receiver = WriteReceiver()
+        self._selectors: dict[str, tuple[str, Selector]] = {}  # The least recently used comes first.
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Run a method. The library's own errors are returned, so that the client raises them unchanged."""
+        try:
+            if self._buffer is not None and method in ("node", "create") and not self._is_open():
+                self._buffer, self._receiver = None, WriteReceiver()
+            if self._buffer is None:
+                # A restarted shard never creates its buffer: one whose directory is gone must not seem empty.
+                mode: Mode = "a" if method == "create" else "r+"
+                self._buffer = open(self._path, mode, sync_every=self._sync_every)
+            return getattr(self, method)(*arguments)
+        except Error as error:
+            return error
+
+    def _is_open(self) -> bool:
+        """A shard outlives its clients, and the next one may find its buffer closed or deleted."""
+        return not self._buffer.closed and is_at(store_of(self._buffer).root.directory, self._path)
+
+    # The buffer and its tasks
+
+    def node(self) -> str:
+        return self._node
+
+    create = node  # `call` has created the buffer.
+
+    def sync_every(self) -> float | None:
+        return self._sync_every
+
+    def on_buffer(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._buffer, method)(*arguments)
+
+    def on_task(self, name: str, method: str, *arguments: Any) -> Any:
+        """Call a public method of a task. It does nothing if this shard lacks the task."""
+        return getattr(self._buffer[name], method)(*arguments) if name in self._buffer else None
+
+    def task_ids(self) -> dict[str, int]:
+        infos = {name: self.info(name) for name in self._buffer.tasks}
+        return {name: info.id for name, info in infos.items() if info}
+
+    def info(self, name: str) -> PartInfo | None:
+        return self._run_read(name, _describe_part) if name in self._buffer else None
+
+    def create_task(self, name: str, capacity: int | None, attrs: dict[str, Any], task_id: int | None) -> Any:
+        """Create a task unless it exists.
+
+        The first shard gets no `task_id`, and so gives the task its own.
+        """
+        if name not in self._buffer:
+            attrs = attrs if task_id is None else attrs | {_TASK_ID: task_id}
+            self._buffer.task(name, capacity=capacity, attrs=attrs)
+        return self.info(name)
+
+    def define(self, name: str, fields: Mapping[Path, Field]) -> Any:
+        """Give a task its fields, unless it has some."""
+        declare_fields(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
+        return self.info(name)
+
+    def set_meaning(self, name: str, meaning: Meaning, only_checks: bool) -> None:
+        handle_of(self._buffer[name]).change(schema_changes.set_meaning, meaning, only_checks)
+
+    def drop(self, name: str) -> None:
+        if name in self._buffer:
+            self._buffer.drop(name)
+
+    # Writing
+
+    def write(self, write: ShardWrite) -> int:
+        """Store a writer's steps once, and return the first one's id."""
+        task = self._buffer[write.task]
+        if handle_of(task).log().attrs.get(_TASK_ID, task.id) != write.task_id:
+            raise UnknownTaskError(f"task {write.task!r} was dropped; ask the buffer for it anew")
+        if not task.fields:
+            self.define(write.task, write.fields)
+        return self._receiver.store(task, write)
+
+    def label(self, name: str, ids: Ids, labels: dict[str, Array]) -> None:
+        self._buffer[name].label(ids, **labels)
+
+    def update_attrs(self, name: str, attrs: dict[str, Any]) -> None:
+        self._buffer[name].update_attrs(**attrs)
+
+    # Reading
+
+    def episodes(self, task: str, with_discarded: bool) -> Any:
+        if task not in self._buffer:
+            return None
+        if isinstance(task, SelectionName):
+            return self._run_read(task, lambda log, step_set: step_set.episodes(log)).for_cluster()
+        columns = handle_of(self._buffer[task]).run_scan(episode_columns, with_discarded, self._id_offset)
+        return columns.for_cluster()
+
+    def first_ids(self, name: str, ids: Ids) -> Ids:
+        return cluster_ids.join(self._number, handle_of(self._buffer[name]).run_read(first_ids_of, ids))
+
+    def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
+        request = SampleRequest(random_of(self._buffer[str(name)]), view, fields=fields)
+        request.executor = UNPADDED
+        if isinstance(name, SelectionName):
+            batch: Batch = self._run_read(name, lambda log, step_set: read(log, request, ids, step_set))
+        else:
+            batch = handle_of(self._buffer[name]).run_scan(read, request, ids)
+        self._prepare_for_client(batch, request.view)
+        return batch
+
+    # Drawing. `sampler.py` has the client's side.
+
+    def propose(self, wanted: list[ProposalRequest], options: Any, seed: int) -> list[Offer]:
+        """Make an offer for each request of an independent pick."""
+        request, offers = SampleRequest(seeded_random(seed), *options), []
+        for task, size, newest, largest_mass in wanted:
+            try:
+                # New steps get the largest priority of all shards.
+                cursor = handle_of(self._buffer[str(task)]).log().cursor
+                cursor.raise_largest_mass(largest_mass)
+                largest_mass = cursor.largest_mass
+                offer = (
+                    Offer() if newest == 0 else self._run_read(task, offer_proposals, request, size, newest)
+                )
+                self._prepare_for_client(offer.batch, request.view)
+                offers.append(replace(offer, largest_mass=largest_mass))
+            except (EmptyError, UnknownTaskError):
+                offers.append(Offer())
+        return offers
+
+    def rows(self, task: str, slots: Ids, options: Any, added: frozenset[str], seed: int) -> Offer:
+        """Offer the rows of the slots that a client's pick has drawn."""
+        request = SampleRequest(seeded_random(seed), *options)
+        offer: Offer = self._run_read(task, offer_slots, request, slots, added)
+        self._prepare_for_client(offer.batch, request.view)
+        return offer
+
+    def slot_range(self, task: str, rule: WindowRule | None, newest: int) -> Any:
+        return self._on_slots(task, rule, newest, lambda slots: (slots.first, slots.last, slots.size))
+
+    def which_valid(self, task: str, rule: WindowRule | None, slots: Ids) -> Any:
+        return self._on_slots(task, rule, None, lambda own: own.which_valid(slots))
+
+    def shortlist(self, task: str, rule: WindowRule | None, newest: int | None) -> Any:
+        return self._on_slots(task, rule, newest, TaskSlots.shortlist)
+
+    def _on_slots(
+        self, task: str, rule: WindowRule | None, newest: int | None, function: Callable[[TaskSlots], Any]
+    ) -> Any:
+        return self._run_read(task, lambda log, chosen: function(TaskSlots(log, rule, chosen, newest=newest)))
+
+    def _run_read(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(log, step_set, *arguments)`. The set is None unless the name is a selection's."""
+        selector = self._selector(task) if isinstance(task, SelectionName) else None
+        handle = handle_of(self._buffer[str(task)])
+        return handle.run_read(lambda log: function(log, selector and selector.members(log), *arguments))
+
+    def _selector(self, task: SelectionName) -> Selector:
+        if task.uid in self._selectors:
+            version, selector = self._selectors.pop(task.uid)
+            if version != task.version:
+                selector.revise(task.criteria)
+        else:
+            selector = Selector(task.criteria, self._id_offset)
+        self._selectors[task.uid] = task.version, selector
+        if len(self._selectors) > _MOST_SELECTIONS:
+            del self._selectors[next(iter(self._selectors))]
+        return selector
+
+    def _prepare_for_client(self, batch: Batch, view: View) -> None:
+        """Take the receipts out of a batch, and turn its ids into the cluster's."""
+        if batch:
+            for level in (batch, *(batch[name] for name in view.groups if name in batch)):
+                level.pop(RECEIPT[0], None)
+                level["ids"] = cluster_ids.join(self._number, level["ids"])
+
+
+def _describe_part(log: TaskLog, step_set: StepSet | None) -> PartInfo:
+    state = log.cursor.state()  # It is read first, so that a later change is noticed.
+    step_set, start, stop = steps_at_one_moment(log, step_set or log.undiscarded())
+    return PartInfo(
+        id=log.attrs.get(_TASK_ID, log.id),
+        start=start,
+        stop=stop,
+        count=count_in_range(step_set, start, stop),
+        capacity=log.capacity,
+        alpha=log.alpha,
+        meaning=log.meaning,
+        attrs={key: value for key, value in log.current_attrs().items() if key != _TASK_ID},
+        first_attrs={key: value for key, value in log.attrs.items() if key != _TASK_ID},
+        fields={path: field for path, field in log.fields.items() if path != RECEIPT},
+        labels={name: Label.empty(label.dtype) for name, label in log.labels.now().items()},
+        state=state,
+    )
