@@ -135,14 +135,14 @@ def legacy_document_name(task_name: str, kind: MetadataKind[Any]) -> str:
     return f"{escape(task_name)}/{INDEX}/{kind.name}/{ZARR_JSON}"
 
 
-def legacy_entries_prefix(task_id: int) -> str:
-    """Return how the names of a task's files of later entries begin, inside the runtime directory."""
-    return f"notes-{task_id}-"
+def legacy_entries_prefix(task_id: int, kind: MetadataKind[Any] | None) -> str:
+    """Return how the names of a task's runtime files of later entries begin, for one kind or for all."""
+    return f"notes-{task_id}-" if kind is None else f"notes-{task_id}-{kind.name}-"
 
 
 def legacy_entries_name(task_id: int, kind: MetadataKind[Any], uid: bytes) -> str:
     """Return the name of the file with the entries that are later than the document with that uid."""
-    return f"{RUNTIME}/{legacy_entries_prefix(task_id)}{kind.name}-{uid.hex()}"
+    return f"{RUNTIME}/{legacy_entries_prefix(task_id, kind)}{uid.hex()}"
 
 
 def encode_legacy_document(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes) -> bytes:

@@ -1,13 +1,22 @@
-"""All that changes metadata: commits, recovery, changes of tasks, and the thread that makes them.
+"""Everything that makes steps durable or changes a buffer's documents, and the thread that does it.
 
-The rows' files get new times and are synced, then the arrays' shapes, then the record; only then are evicted
-chunks deleted. The background thread commits all due tasks stage by stage, and each stage is one kernel call
-without the GIL: a thread that released the GIL for each system call would wait 5 ms each time beside a busy
-training loop. An append that finds too many evicted rows undeleted waits for a commit; otherwise each commit
-on a slow disk would leave more to the next.
+| file | job |
+| --- | --- |
+| `store.py` | One process's open buffer: its logs, and when they are committed. Start here. |
+| `worker.py` | The background thread, on which every commit and change runs. |
+| `attach.py`, `recovery.py` | Opening a task, and finding its intact steps after a crash or in a copy. |
+| `commit.py`, `metadata_commit.py` | Making a task's steps durable; making its metadata durable. |
+| `task_lifecycle.py` | Creating and dropping tasks. |
+| `schema_changes.py`, `metadata_changes.py` | Changing a task's fields and settings; changing its metadata. |
 
-A writer that has found a task's live cursor right *vouches* for it, by a byte lock. Whoever opens a task that
-nobody vouches for checks the rows past the commit: a writer then mends the cursor, and a reader keeps a
-private one. The cursor holds a stamp of the lock file's inode and change time, by which a copy is told from
-the original.
+**Commits.** A commit syncs the rows, then the arrays' shapes, then the record. Only then does it delete
+evicted chunks. The background thread commits all tasks that are due stage by stage, and each stage is one
+kernel call without the GIL. A thread that released the GIL for each system call would wait 5 ms each time
+beside a busy training loop. An append that finds too many evicted rows undeleted waits for a commit.
+Otherwise each commit on a slow disk would leave more work to the next.
+
+**Recovery.** A live cursor may be wrong after a power cut, or in a copy of the buffer. A writer that has
+found it right *vouches* for it, by holding a byte lock. Whoever opens a task that nobody vouches for checks
+the rows past the last commit. A writer then corrects the live cursor, and a reader keeps a private one. The
+cursor holds a stamp of the lock file's inode and change time, by which a copy is told from the original.
 """

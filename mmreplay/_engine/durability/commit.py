@@ -1,19 +1,20 @@
-"""The commit, which makes what is live durable and then deletes what is evicted.
+"""The commit, which makes the live state of tasks durable and then deletes what is evicted.
 
 Each stage is durable before the next begins:
-1. the rows, whoever wrote them, the update journal, and their files' new times;
+1. the rows, whoever wrote them, the update journal, and their files' new modification times;
 2. the arrays' shapes, and with them the directory entries of new chunks;
 3. the task's record, which is the commit itself;
-4. only then, the deletion of chunks behind `start`;
-5. the notes.
+4. the deletion of the chunks behind `start`;
+5. the task's metadata.
+
+Whoever commits holds the metadata lock.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mmreplay._engine.durability import metadata_commit
-from mmreplay._engine.live import chunks, times
-from mmreplay._engine.live import reserved_space as ballast
+from mmreplay._engine.live import chunks, reserved_space, times
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.columns import has_chunk
@@ -24,41 +25,44 @@ from mmreplay.errors import DamagedError, StorageError
 
 
 @dataclass
-class _Commit:
+class _TaskCommit:
+    """The plan of one task's commit, which replaces the record `old` by `new`."""
+
     log: TaskLog
     old: TaskRecord
     new: TaskRecord
-    unsynced: dict[str, bool]  # Whether each of these chunks is full.
-
-
-def mark_at_rest(root: BufferDirectory, log: TaskLog) -> None:
-    """Leave word that a copy taken from now on is whole."""
-    if log.cursor.closed_stop != (stop := log.cursor.committed[1]):
-        log.cursor.closed_stop = stop
-        root.directory.set_times(
-            [cursor_name(log.id)], [times.next_after(root.directory, record_name(log.name))]
-        )
+    unsynced: dict[str, bool]  # The files to sync, and for each whether it is a chunk that is full.
 
 
 def is_committed(log: TaskLog) -> bool:
-    return log.has_deleted_evicted and not _is_ahead(log.cursor)
+    """Return whether a commit of the task would have nothing to do."""
+    return log.has_deleted_evicted and not _is_ahead_of_commit(log.cursor)
 
 
 def has_uncommitted_steps(root: BufferDirectory, task_id: int) -> bool:
-    """A cheap look at a task that is not attached."""
-    return _is_ahead(core.Cursor(root.locks.file, cursor_name(task_id), False))
+    """Return whether a task has changed since its last commit. This is cheap, and does not attach to it."""
+    return _is_ahead_of_commit(core.Cursor(root.locks.file, cursor_name(task_id), writable=False))
 
 
-def _is_ahead(cursor: core.Cursor) -> bool:
+def _is_ahead_of_commit(cursor: core.Cursor) -> bool:
     return cursor.bounds() != cursor.committed or cursor.touched
 
 
-def commit(root: BufferDirectory, logs: Sequence[TaskLog], *, durable: bool = True) -> None:
-    """Commit several tasks stage by stage, so that they share the waits. Needs the metadata lock.
+def mark_at_rest(root: BufferDirectory, log: TaskLog) -> None:
+    """Note in the live cursor of a committed task that a copy which is taken from now on is whole."""
+    stop = log.cursor.committed[1]
+    if log.cursor.closed_stop != stop:
+        log.cursor.closed_stop = stop
+        time_ns = times.next_after(root.directory, record_name(log.name))
+        root.directory.set_times([cursor_name(log.id)], [time_ns])
 
-    Unless `durable`, the rows are left to the page cache, and the record says so.
+
+def commit(root: BufferDirectory, logs: Sequence[TaskLog], *, durable: bool = True) -> None:
+    """Commit several tasks stage by stage, so that they share the waits for the disk.
+
+    Unless `durable`, the rows are left to the page cache, and the record's `synced` says so.
     """
-    commits = []
+    plans = []
     for log in logs:
         old = root.record(log.name, log.id)
         start, stop = log.bounds()
@@ -68,53 +72,44 @@ def commit(root: BufferDirectory, logs: Sequence[TaskLog], *, durable: bool = Tr
                 "close the buffer in every process and open it again"
             )
         if durable and log.cursor.sync_failed:
-            _write_again(root, log, old.synced, start, stop)
+            _rewrite_unsynced_rows(root, log, old.synced, start, stop)
         if log.values.mutable:
             log.values.mutable.finish_update()
-        commits.append(_plan(log, old, old.synced, durable))
-    for each in commits:
-        _move_times(root, each)
-    _carry_out(root, commits, durable)
+        plans.append(_plan(log, old, old.synced, durable))
+    for plan in plans:
+        _advance_file_times(root, plan)
+    _carry_out(root, plans, durable, is_recovery=False)
 
 
-def _move_times(root: BufferDirectory, each: _Commit) -> None:
-    """The record's time is that of the last commit. If the record is replaced, it gets a later one still."""
-    if each.unsynced:
-        time_ns = times.next_after(root.directory, record := each.new.document_name)
-        files = each.unsynced | ({record: False} if each.new == each.old else {})
-        root.directory.set_times(
-            list(files), [time_ns + is_full * times.SECOND_NS for is_full in files.values()]
-        )
+def commit_unpublished(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> None:
+    """Commit rows that were appended through a private cursor. The live one is behind, so evict nothing."""
+    plan = _plan(log, record, record.synced, durable=True)
+    plan.new = replace(plan.new, capacity=record.capacity)
+    _advance_file_times(root, plan)
+    root.directory.sync(list(plan.unsynced))
+    root.replace({array.document_name: array.document(plan.new.stop) for array in log.arrays})
+    root.replace(plan.new.documents())
 
 
-def commit_ahead(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> None:
-    """Commit the rows of a log whose cursor is its own. The live one is behind, so nothing is evicted yet."""
-    planned = _plan(log, record, record.synced, True)
-    planned.new = replace(planned.new, capacity=record.capacity)
-    _move_times(root, planned)
-    root.directory.sync(list(planned.unsynced))
-    root.replace({array.document_name: array.document(planned.new.stop) for array in log.arrays})
-    root.replace(planned.new.documents())
+def commit_recovered(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> None:
+    """Sync and commit the whole stored range that recovery found, whatever the record claimed.
 
-
-def commit_anew(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> None:
-    """Commit the whole stored range that recovery found, whatever the record claimed.
-
-    No time moves ahead: in a copy, it could meet the one that the original's next commit gives.
+    No file's time is moved ahead: in a copy, it could meet the time that the original's next commit gives.
     """
-    planned = _plan(log, old, 0, True)
-    # A lost chunk is an error for whoever reads it. It need not shut everyone out.
+    plan = _plan(log, old, synced=0, durable=True)
     start, stop = log.bounds()
-    planned.unsynced = {
+    plan.unsynced = {
         array.chunk_name(chunk): False
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
+        # A lost chunk is an error for whoever reads it. It need not shut everyone out.
         if has_chunk(root.directory, array, chunk)
-    } | _update_journal(log)
-    _carry_out(root, [planned], True, anew=True)
+    } | _update_journal_to_sync(log)
+    _carry_out(root, [plan], durable=True, is_recovery=True)
 
 
-def _plan(log: TaskLog, old: TaskRecord, synced: int, durable: bool) -> _Commit:
+def _plan(log: TaskLog, old: TaskRecord, synced: int, durable: bool) -> _TaskCommit:
+    """Plan to commit the present stored range, given that the rows below `synced` are on the disk."""
     start, stop = log.bounds()
     touched_from = log.cursor.begin_sync(synced)
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
@@ -123,66 +118,104 @@ def _plan(log: TaskLog, old: TaskRecord, synced: int, durable: bool) -> _Commit:
     if durable:
         for array in log.arrays:
             first = max(array.first_needed_row(start), touched_from if array.mutable else synced)
-            unsynced |= {array.chunk_name(c): c < stop // array.chunk_rows for c in array.chunks(first, stop)}
-        unsynced |= _update_journal(log)
-    return _Commit(log, old, new, unsynced)
+            for chunk in array.chunks(first, stop):
+                unsynced[array.chunk_name(chunk)] = chunk < stop // array.chunk_rows
+        unsynced |= _update_journal_to_sync(log)
+    return _TaskCommit(log, old, new, unsynced)
 
 
-def _update_journal(log: TaskLog) -> dict[str, bool]:
-    """An older state of it, on the disk or in a copy, would have recovery write old values over new ones."""
+def _update_journal_to_sync(log: TaskLog) -> dict[str, bool]:
+    """Return the update journal as an item of `unsynced`, if it has ever been used.
+
+    An older state of it, on the disk or in a copy, would have recovery write old values over new ones.
+    """
     journal = log.values.mutable.journal if log.values.mutable else None
     return {journal.name: False} if journal and journal.sequence() else {}
 
 
-def _carry_out(root: BufferDirectory, commits: list[_Commit], durable: bool, anew: bool = False) -> None:
-    try:
-        root.directory.sync([name for each in commits for name in each.unsynced])
-    except StorageError as error:
-        for each in commits:
-            each.log.cursor.sync_failed |= not isinstance(error, DamagedError)
-        raise
-    shapes = {
-        array.document_name: array.document(each.new.stop)
-        for each in commits
-        if each.new.stop != each.old.stop or anew
-        for array in each.log.arrays
+def _advance_file_times(root: BufferDirectory, plan: _TaskCommit) -> None:
+    """Give the files that are about to be synced a time after the last commit's, for copying tools to see.
+
+    The record's own time is that of the last commit, so it moves too if the record is not replaced. A chunk
+    that is full gets one second more.
+    """
+    if not plan.unsynced:
+        return
+    time_ns = times.next_after(root.directory, plan.new.document_name)
+    files = {
+        name: time_ns + times.SECOND_NS if is_full else time_ns for name, is_full in plan.unsynced.items()
     }
-    root.replace(shapes, urgent=True, later=not anew)
-    records: dict[str, bytes] = {}
-    for each in commits:
-        cleared = each.new.start > each.new.oldest_id(each.new.stop, each.old.start)
-        if cleared or each.old.synced == 0 < each.new.stop or each.old.capacity != each.new.capacity:
-            records |= each.new.documents()
-        elif each.new != each.old:
-            records[each.new.document_name] = each.new.encode()
-    root.replace(records, urgent=True, later=not anew)
-    evicted = [name for each in commits for name in _evicted_chunks(root, each)]
-    for each in commits:
-        each.log.release_evicted()
+    if plan.new == plan.old:
+        files[plan.new.document_name] = time_ns
+    root.directory.set_times(list(files), list(files.values()))
+
+
+def _carry_out(root: BufferDirectory, plans: list[_TaskCommit], durable: bool, is_recovery: bool) -> None:
+    """Run the five stages of a commit, each for all of the tasks."""
+    try:
+        root.directory.sync([name for plan in plans for name in plan.unsynced])
+    except StorageError as error:
+        if not isinstance(error, DamagedError):
+            for plan in plans:
+                plan.log.cursor.sync_failed = True
+        raise
+
+    shapes = {
+        array.document_name: array.document(plan.new.stop)
+        for plan in plans
+        if plan.new.stop != plan.old.stop or is_recovery
+        for array in plan.log.arrays
+    }
+    root.replace(shapes, urgent=True, later=not is_recovery)
+
+    records = {name: content for plan in plans for name, content in _changed_records(plan).items()}
+    root.replace(records, urgent=True, later=not is_recovery)
+
+    evicted = [name for plan in plans for name in _evicted_chunks(root, plan)]
+    for plan in plans:
+        plan.log.release_evicted()
     root.directory.remove(evicted)
-    for each in commits:
-        each.log.has_deleted_evicted = True
-        each.log.cursor.committed = (each.new.start, each.new.stop)
-    for each in commits if durable else ():
-        each.log.cursor.sync_failed = False
-        each.log.adopt_record(each.new)
-        metadata_commit.commit_metadata(root, each.log)
-        each.log.cursor.end_sync()
-    ballast.fill(root.directory)
+    for plan in plans:
+        plan.log.has_deleted_evicted = True
+        plan.log.cursor.committed = (plan.new.start, plan.new.stop)
+
+    if durable:
+        for plan in plans:
+            plan.log.cursor.sync_failed = False
+            plan.log.adopt_record(plan.new)
+            metadata_commit.commit_metadata(root, plan.log)
+            plan.log.cursor.end_sync()
+    reserved_space.fill(root.directory)
 
 
-def _evicted_chunks(root: BufferDirectory, each: _Commit) -> list[str]:
+def _changed_records(plan: _TaskCommit) -> dict[str, bytes]:
+    """Return the record if it has changed, with its spare if `repair` could not work the change out."""
+    old, new = plan.old, plan.new
+    was_cleared = new.start > new.oldest_id(new.stop, old.start)
+    has_first_steps = old.synced == 0 and new.stop > 0
+    if was_cleared or has_first_steps or old.capacity != new.capacity:
+        return new.documents()
+    return {} if new == old else {new.document_name: new.encode()}
+
+
+def _evicted_chunks(root: BufferDirectory, plan: _TaskCommit) -> list[str]:
+    """Return the names of the chunk files that the new record no longer needs."""
     names = []
-    for array in each.log.arrays:
-        old_first, first = (array.first_needed_row(r.start) // array.chunk_rows for r in (each.old, each.new))
+    for array in plan.log.arrays:
+        first_kept = array.first_needed_row(plan.new.start) // array.chunk_rows
+        first_kept_before = array.first_needed_row(plan.old.start) // array.chunk_rows
         # A handle's first commit also clears up after a process that died at this stage.
-        if first > (old_first if each.log.has_deleted_evicted else 0):
-            names += [array.chunk_name(c) for c in chunks.list_chunks(root.directory, array) if c < first]
+        if first_kept > (first_kept_before if plan.log.has_deleted_evicted else 0):
+            listed = chunks.list_chunks(root.directory, array)
+            names += [array.chunk_name(chunk) for chunk in listed if chunk < first_kept]
     return names
 
 
-def _write_again(root: BufferDirectory, log: TaskLog, synced: int, start: int, stop: int) -> None:
-    """After a failed sync, Linux calls the pages clean, and a second sync would succeed without them."""
+def _rewrite_unsynced_rows(root: BufferDirectory, log: TaskLog, synced: int, start: int, stop: int) -> None:
+    """Check the rows from `synced` on, and write them again so that the next sync covers them.
+
+    After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
+    """
     for first, last in log.blocks(max(start, synced), stop):
         intact = log.check(first, last)
         if not intact.all():
@@ -190,7 +223,7 @@ def _write_again(root: BufferDirectory, log: TaskLog, synced: int, start: int, s
                 f"step {first + int(intact.argmin())} of task {log.name!r} was lost when the disk failed to "
                 "write it; close the buffer in every process and open it again to keep the steps before it"
             )
-    # Mutable values may change under the copy, which would undo an update.
+    # Mutable values are left out: they may change while they are written again, which would undo an update.
     for array in (array for array in log.arrays if not array.mutable):
         for first, last in log.blocks(max(array.first_needed_row(start), synced), stop):
             with root.system_calls():

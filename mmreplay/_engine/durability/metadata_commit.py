@@ -1,14 +1,16 @@
-"""Making a task's notes durable, and keeping their journals short. Needs the metadata lock.
+"""Making a task's metadata durable, and keeping its journals short. The caller holds the metadata lock.
 
 A commit syncs what was appended to a journal, and nothing more. Once the appended entries outweigh the base,
-they are folded into a new one. So each change pays for rewriting no more than a few times its own size.
+the journal is rewritten with the present state as its base. So each change pays for rewriting no more than a
+few times its own size.
+
+Damaged metadata is an error for whoever reads it. It stops neither a commit nor a recovery.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,162 +20,188 @@ from mmreplay._engine.live.metadata_reader import MetadataReader, MetadataSnapsh
 from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._format import metadata_files
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.task_metadata import LABELS
+from mmreplay._format.task_metadata import LABELS, MetadataKind
 from mmreplay._schema.labels import DISCARDED, Label
 from mmreplay._util import system
 from mmreplay._util.arrays import blocks
 from mmreplay._util.runs import find
 from mmreplay.errors import DamagedError, StorageError
 
-# So many bytes can be appended to a journal however short its base is.
+# So many bytes can be appended to a journal before it is rewritten, however short its base is.
 LONGEST_JOURNAL_BYTES = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
+_Reader = MetadataReader[Any]
+_Snapshot = MetadataSnapshot[Any]
+
 
 def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
-    """At the end of a commit. Damaged notes are an error for whoever reads them, and stop no commit."""
-    for notes in log.metadata_in_use():
-        is_synced = log.cursor.is_metadata_committed(notes.kind.number)
-        if is_synced and (notes.kind is not LABELS or notes.last is None):
-            continue  # A process that only adds need not read them.
+    """Sync or rewrite each journal that needs it. This is the last stage of a commit."""
+    for reader in log.metadata_in_use():
+        is_synced = log.cursor.is_metadata_committed(reader.kind.number)
+        # Labels may need a rewrite because of evictions alone, but a process that only adds need not read
+        # them.
+        if is_synced and (reader.kind is not LABELS or reader.last is None):
+            continue
         try:
-            reading = notes.reading(look=not is_synced)
+            snapshot = reader.reading(look=not is_synced)
         except DamagedError:
             continue
         if (
-            needs_replacing(reading)
-            or (reading.is_old and not is_synced)
-            or (notes.kind is LABELS and _is_half_evicted(log, reading.state))
+            needs_rewriting(snapshot)
+            or (snapshot.is_old and not is_synced)
+            or (reader.kind is LABELS and _is_half_evicted(log, snapshot.state))
         ):
-            _replace_if_room(root, log, notes, reading)
+            _rewrite_if_room(root, log, reader, snapshot)
         elif not is_synced:
-            _sync(root, log, notes, reading)
+            _sync_journal(root, log, reader, snapshot)
 
 
 def recover_metadata(root: BufferDirectory, log: TaskLog) -> None:
-    """In a recovery, before any id is issued again: no note names a lost step, and no journal has a hole."""
-    for notes in log.metadata_in_use():
+    """Make sure that no metadata names a lost step, and that no journal has a hole.
+
+    This must run before any of the lost steps' ids is given out again.
+    """
+    for reader in log.metadata_in_use():
         try:
-            reading = notes.reading(look=True)
+            snapshot = reader.reading(look=True)
         except DamagedError:
             continue
-        if reading.header is None:
+        if snapshot.header is None:
             continue
-        state = notes.kind.without_steps_from(reading.state, log.bounds()[1])
-        if state is not reading.state:
-            rewrite_journal(root, log, notes, state)
-        elif reading.size != reading.header.committed or needs_replacing(reading):
-            _replace_if_room(root, log, notes, reading)
+        state = reader.kind.without_steps_from(snapshot.state, log.bounds()[1])
+        if state is not snapshot.state:
+            rewrite_journal(root, log, reader, state)
+        elif snapshot.size != snapshot.header.committed or needs_rewriting(snapshot):
+            _rewrite_if_room(root, log, reader, snapshot)
 
 
-def needs_replacing(reading: MetadataSnapshot[Any]) -> bool:
-    """Whether the journal is long, or is not to be trusted.
-
-    After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
-    """
-    if reading.header is None:
+def needs_rewriting(snapshot: _Snapshot) -> bool:
+    """Return whether the journal is long, is cut short, or cannot be trusted to reach the disk."""
+    header = snapshot.header
+    if header is None:
         return False
-    is_long = reading.offset - reading.header.base > max(LONGEST_JOURNAL_BYTES, reading.header.base)
-    return is_long or reading.counters[0] % 2 == 1 or reading.offset < reading.header.committed
+    is_long = snapshot.offset - header.base > max(LONGEST_JOURNAL_BYTES, header.base)
+    # After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
+    has_failed_sync = snapshot.counters[0] % 2 == 1
+    return is_long or has_failed_sync or snapshot.offset < header.committed
 
 
-def rewrite_journal(
-    root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], state: dict[str, Any]
-) -> None:
-    """Replace the journal by one that has this state as its base, less what is evicted."""
-    kind, uid = notes.kind, metadata_files.new_uid()
-    state = _unevicted(log, state) if kind is LABELS else state
-    if notes.reading().is_old:
-        files = {
-            metadata_files.legacy_document_name(log.name, kind): metadata_files.encode_legacy_document(
-                kind, state, uid
-            )
-        }
+def rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state: dict[str, Any]) -> None:
+    """Replace the journal by one that has this state as its base, less the labels of evicted episodes."""
+    kind = reader.kind
+    if kind is LABELS:
+        state = _without_evicted_labels(log, state)
+    if reader.reading().is_old:
+        name = metadata_files.legacy_document_name(log.name, kind)
+        content = metadata_files.encode_legacy_document(kind, state, metadata_files.new_uid())
     else:
-        files = {metadata_files.journal_name(log.name, kind): metadata_files.encode_journal(kind, state, uid)}
-    with _in_doubt(log, notes):
-        root.replace(files, urgent=True)
-    if not notes.has_journals:
-        remove_old_entries(root, log, notes)
+        name = metadata_files.journal_name(log.name, kind)
+        content = metadata_files.encode_journal(kind, state, metadata_files.new_uid())
+    with _mark_syncing(log, kind):
+        root.replace({name: content}, urgent=True)
+    if not reader.has_journals:
+        root.directory.remove(legacy_entry_files(root, log.id, kind))
 
 
-def remove_old_entries(root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any]) -> None:
-    prefix = os.path.basename(metadata_files.legacy_entries_name(log.id, notes.kind, b""))
-    root.directory.remove(
-        [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
-    )
+def legacy_entry_files(
+    root: BufferDirectory, task_id: int, kind: MetadataKind[Any] | None = None
+) -> list[str]:
+    """Return the names of a task's runtime files with legacy entries, for one kind or for all."""
+    prefix = metadata_files.legacy_entries_prefix(task_id, kind)
+    return [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
 
 
-def _replace_if_room(
-    root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], reading: MetadataSnapshot[Any]
-) -> None:
-    """The new journal may be larger than the ballast. Syncing the present one keeps the promise too."""
+def _rewrite_if_room(root: BufferDirectory, log: TaskLog, reader: _Reader, snapshot: _Snapshot) -> None:
+    """Rewrite the journal. If the disk is full, sync the present one, which makes its state as durable.
+
+    The reserved space does not always help, since the new journal may be larger than that.
+    """
     try:
-        rewrite_journal(root, log, notes, reading.state)
+        rewrite_journal(root, log, reader, snapshot.state)
     except StorageError as error:
         if not is_disk_full(error):
             raise
-        if not reading.is_old:
-            _sync(root, log, notes, reading)
-        elif reading.header is not None and reading.size:
-            root.directory.sync(
-                [metadata_files.legacy_entries_name(log.id, notes.kind, reading.header.uid), RUNTIME]
-            )
+        if not snapshot.is_old:
+            _sync_journal(root, log, reader, snapshot)
+        elif snapshot.header is not None and snapshot.size:
+            name = metadata_files.legacy_entries_name(log.id, reader.kind, snapshot.header.uid)
+            root.directory.sync([name, RUNTIME])
 
 
-def _sync(
-    root: BufferDirectory, log: TaskLog, notes: MetadataReader[Any], reading: MetadataSnapshot[Any]
-) -> None:
-    """The header follows the entries, and needs no sync of its own: an older one is right too."""
-    if reading.header is None:
+def _sync_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, snapshot: _Snapshot) -> None:
+    """Sync the entries, and then say so in the header.
+
+    That needs no sync, since an older one is right too.
+    """
+    if snapshot.header is None:
         return
-    name = metadata_files.journal_name(log.name, notes.kind)
-    with _in_doubt(log, notes):
+    name = metadata_files.journal_name(log.name, reader.kind)
+    with _mark_syncing(log, reader.kind):
         root.directory.sync([name])
-        with root.system_calls(), open(name, "r+b", opener=partial(system.open_in, root.directory)) as file:
-            file.write(reading.header._replace(committed=reading.offset).encode())
+        with open_journal(root, name) as file:
+            file.write(snapshot.header._replace(committed=snapshot.offset).encode())
 
 
 @contextmanager
-def _in_doubt(log: TaskLog, notes: MetadataReader[Any]) -> Iterator[None]:
-    """Keep the kind's first counter odd, unless the journal has been made durable."""
-    number, cursor = notes.kind.number, log.cursor
-    cursor.add_to_metadata_counters(number, 1 + cursor.metadata_counters(number)[0] % 2, 0)
+def open_journal(root: BufferDirectory, name: str) -> Iterator[BinaryIO]:
+    """Open a journal to write into it."""
+    with root.system_calls(), open(name, "r+b", opener=partial(system.open_in, root.directory)) as file:
+        yield file
+
+
+@contextmanager
+def _mark_syncing(log: TaskLog, kind: MetadataKind[Any]) -> Iterator[None]:
+    """Make the kind's counter of journals odd, and make it even again only if the block succeeds."""
+    is_odd = log.cursor.metadata_counters(kind.number)[0] % 2
+    log.cursor.add_to_metadata_counters(kind.number, journals=2 if is_odd else 1, entries=0)
     yield
-    cursor.add_to_metadata_counters(number, 1, 0)
-    cursor.mark_metadata_committed(number)
+    log.cursor.add_to_metadata_counters(kind.number, journals=1, entries=0)
+    log.cursor.mark_metadata_committed(kind.number)
 
 
-def _lasting_bounds(log: TaskLog) -> tuple[int, int]:
-    """Steps that were evicted since the last commit are in its snapshots, and come back after a power cut."""
+# Forgetting the labels of evicted episodes
+
+
+def _labelled_range(log: TaskLog) -> tuple[int, int]:
+    """Return the start and stop of the steps whose labels must be kept.
+
+    Steps that were evicted since the last commit count: its snapshots have them, and a power cut brings them
+    back.
+    """
     start, stop = log.bounds()
     return min(start, log.cursor.committed[0]), stop
 
 
 def _is_half_evicted(log: TaskLog, labels: dict[str, Label]) -> bool:
-    start, stop = _lasting_bounds(log)
-    own = [label for name, label in labels.items() if name != DISCARDED]
-    evicted = sum(label.count_below(start) for label in own)
-    return 2 * evicted > sum(label.count_below(stop) for label in own) or _has_old_discards(log, labels)
+    """Return whether most labels are of evicted episodes, or many discards may be."""
+    start, stop = _labelled_range(log)
+    ordinary = [label for name, label in labels.items() if name != DISCARDED]
+    evicted = sum(label.count_below(start) for label in ordinary)
+    return 2 * evicted > sum(label.count_below(stop) for label in ordinary) or _has_old_discards(log, labels)
 
 
 def _has_old_discards(log: TaskLog, labels: dict[str, Label]) -> bool:
-    """An episode stays discarded while any of its steps is stored, and only a scan of the index tells."""
-    start, stop = _lasting_bounds(log)
-    old = labels[DISCARDED].count_below(2 * start - stop) if DISCARDED in labels else 0
-    # Right after `clear`, a writer may still be in one.
+    """Return whether enough discards have become old since the last scan of the index to be worth another.
+
+    An episode stays discarded while any of its steps is stored, and only such a scan tells whether one is. A
+    discard is old if its episode began more than the length of the stored range before `start`.
+    """
+    start, stop = _labelled_range(log)
+    old = labels[DISCARDED].count_below(start - (stop - start)) if DISCARDED in labels else 0
+    # Right after `clear` no step is stored, but a writer may still be inside a discarded episode.
     return old >= log.discards_kept + _DISCARDS_WORTH_A_SCAN and start < stop
 
 
-def _unevicted(log: TaskLog, labels: dict[str, Label]) -> dict[str, Label]:
-    start, stop = _lasting_bounds(log)
+def _without_evicted_labels(log: TaskLog, labels: dict[str, Label]) -> dict[str, Label]:
+    start, stop = _labelled_range(log)
     kept = LABELS.without_steps_below(labels, start)
     if _has_old_discards(log, labels):
         first_ids = kept[DISCARDED].first_ids
         is_stored = first_ids >= start
-        for block in blocks(start, stop, 64):
-            places, is_discarded = find(first_ids, log.link_rows(*block).first_ids)
-            is_stored[places[is_discarded]] = True
+        for block in blocks(start, stop, row_bytes=64):
+            rows, is_discarded = find(first_ids, log.link_rows(*block).first_ids)
+            is_stored[rows[is_discarded]] = True
         kept[DISCARDED] = kept[DISCARDED].only(is_stored)
-        log.discards_kept = int(np.count_nonzero(is_stored & (first_ids < 2 * start - stop)))
+        log.discards_kept = int(np.count_nonzero(is_stored & (first_ids < start - (stop - start))))
     return kept

@@ -13,14 +13,14 @@ from errno import ENOENT
 
 import numpy as np
 
-from mmreplay._engine.durability import metadata_commit
-from mmreplay._engine.durability.commit import commit_anew
+from mmreplay._engine.durability.commit import commit_recovered
+from mmreplay._engine.durability.metadata_commit import recover_metadata
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.overlay import copy_up
 from mmreplay._fields.columns import has_chunk
-from mmreplay._format.documents import MAX_DOCUMENT_BYTES
+from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, forward_words_to
 from mmreplay._format.names import RUNTIME, cursor_name
 from mmreplay._format.record import SPLICING_ATTR, UNBOUNDED, TaskRecord
@@ -32,97 +32,95 @@ from mmreplay.errors import DamagedError, StorageWarning
 
 @dataclass(frozen=True)
 class IntactRange:
+    """The stored range that recovery has found."""
+
     start: int
     stop: int
-    checked_from: int  # Rows from here on were not known to be durable.
-    copied: bool
+    checked_from: int  # The rows from this id on were not known to be durable, and had to be checked.
+    is_copy: bool  # Whether the buffer was copied here, or has lost its live cursor.
 
 
 def find_intact_range(root: BufferDirectory, record: TaskRecord, live: core.Cursor | None) -> IntactRange:
-    """The longest stored range that is intact. Writes nothing."""
+    """Return the longest stored range that is intact, and warn if steps are lost. Write nothing.
+
+    `live` is the task's live cursor, if its file exists.
+    """
     if live is not None and not live.initialised:
         live = None
-    copied = live is None or live.home != root.locks.home()
+    is_copy = live is None or live.home != root.locks.home()
     if record.layout is None:
-        return IntactRange(0, 0, 0, copied)
+        return IntactRange(start=0, stop=0, checked_from=0, is_copy=is_copy)
     log = private_log(root.locks.file, record, 0, 0)
-    limit = max(record.stop, live.bounds()[1]) if live else MAX_ID - 1
-    if not live and record.attrs.get(SPLICING_ATTR) == record.stop:
-        limit = record.stop
-    start, trusted = record.start, max(record.start, record.synced)
-    if copied and not _was_at_rest(root, log, record, live):
-        start, trusted = _salvage(root, log, record, live.bounds()[0] if live else 0, limit)
+    # The rows below `trusted` need no check, and no row from `limit` on can count.
+    if live:
+        limit = max(record.stop, live.bounds()[1])
+    else:
+        limit = record.stop if record.attrs.get(SPLICING_ATTR) == record.stop else MAX_ID - 1
+    start = record.start
+    trusted = max(record.start, record.synced)
+    if is_copy and not _was_at_rest(root, log, record, live):
+        start, trusted = _trusted_range_of_copy(root, log, record, live.bounds()[0] if live else 0, limit)
     stop = _intact_stop(root, log, start, trusted, limit)
-    where = f"task {record.name!r} in {root.path}"
+    task = f"task {record.name!r} in {root.path}"
     if stop < record.stop or start > record.oldest_id(stop):
-        cause = "it was copied while in use" if copied else "its rows were not synced before a power cut"
+        cause = "it was copied while in use" if is_copy else "its rows were not synced before a power cut"
         warnings.warn(
-            f"{where} had committed steps {record.start} to {record.stop}, but {cause}, and only steps "
+            f"{task} had committed steps {record.start} to {record.stop}, but {cause}, and only steps "
             f"{start} to {stop} are whole",
             StorageWarning,
             stacklevel=2,
         )
     elif live and stop < limit:
-        # To be expected after a power cut or in a copy, so it is no warning that could be made an error.
-        logging.getLogger("mmreplay").warning("%s: uncommitted steps %d to %d are lost", where, stop, limit)
-    return IntactRange(record.oldest_id(stop, start), stop, trusted, copied)
+        # This is to be expected after a power cut or in a copy. So it is logged, since a program may have
+        # turned warnings into errors.
+        logging.getLogger("mmreplay").warning("%s: uncommitted steps %d to %d are lost", task, stop, limit)
+    return IntactRange(record.oldest_id(stop, start), stop, trusted, is_copy)
 
 
 def recover(root: BufferDirectory, record: TaskRecord) -> None:
-    """Make the live cursor right. Needs the metadata lock. A death at any point leaves it to the next."""
-    name = cursor_name(record.id)
+    """Set the live cursor to the intact range, and bring the task's files in line with it.
+
+    It needs the metadata lock. If the process dies at any point, the next writer recovers the task again.
+    """
+    cursor_file = cursor_name(record.id)
     copy_up(root, record, record.stop)
-    root.directory.allocate(name, core.CURSOR_BYTES)
-    cursor = core.Cursor(root.locks.file, name, True)
-    found = find_intact_range(root, record, cursor)
-    if found.stop < record.stop:
-        copy_up(root, record, found.stop)
-    changed = found.copied or cursor.bounds() != (found.start, found.stop)
+    root.directory.allocate(cursor_file, core.CURSOR_BYTES)
+    cursor = core.Cursor(root.locks.file, cursor_file, writable=True)
+    intact = find_intact_range(root, record, cursor)
+    lost_committed_steps = intact.stop < record.stop
+    if lost_committed_steps:
+        copy_up(root, record, intact.stop)
+    cursor_was_wrong = intact.is_copy or cursor.bounds() != (intact.start, intact.stop)
     largest_mass = max(record.largest_mass, cursor.largest_mass if cursor.initialised else 1)
-    cursor.reset(found.start, found.stop, record.capacity or UNBOUNDED, largest_mass)
+    cursor.reset(intact.start, intact.stop, record.capacity or UNBOUNDED, largest_mass)
     cursor.known_revision = cursor.revision
     cursor.committed = (record.start, record.synced)
     log = TaskLog(record, cursor, writable=False)
-    for array in log.arrays if found.stop < record.stop else ():
-        _unshare(root, array.chunk_name(found.stop // array.chunk_rows))
-    for array in log.arrays if found.start == found.stop > 0 else ():
-        chunks.create_blank_chunks(root.directory, log, array)
-    if any(
-        system.exists_in(root.directory, array.chunk_name(-(-found.stop // array.chunk_rows)))
-        for array in log.arrays
-    ):
-        chunks.remove_unpublished(root.directory, log)
+    _prepare_last_chunks(root, log, intact, lost_committed_steps)
     if log.values.mutable:
         log.values.mutable.recover()
-    _restore_forward_words(log, found)
-    _restore_priorities(log, found)
-    metadata_commit.recover_metadata(root, log)
-    if found.copied or found.stop < record.stop:
-        # Nobody has synced the files of a copy.
-        commit_anew(root, log, record)
-    if changed:
+    _restore_forward_words(log, intact)
+    _restore_priorities(log, intact)
+    recover_metadata(root, log)
+    if intact.is_copy or lost_committed_steps:
+        commit_recovered(root, log, record)  # Nobody has synced the files of a copy.
+    if cursor_was_wrong:
         cursor.home = root.locks.home()
-        root.directory.sync([name, RUNTIME])
+        root.directory.sync([cursor_file, RUNTIME])
 
 
-def _unshare(root: BufferDirectory, name: str) -> None:
-    """Committed steps were lost, so a chunk that a snapshot may link to will be written to again."""
-    with root.system_calls(), suppress(FileNotFoundError):
-        if system.stat_in(root.directory, name).st_nlink > 1:
-            root.replace({name: root.directory.read(name, 1 << 40) or b""})
+# Finding the intact range
 
 
 def _was_at_rest(root: BufferDirectory, log: TaskLog, record: TaskRecord, live: core.Cursor | None) -> bool:
-    """Whether the files of a copy, each taken at its own time, all show the same closed buffer."""
+    """Return whether the files of a copy, each taken at its own time, all show the same closed buffer."""
     if live is not None and not live.closed_stop == live.bounds()[1] == record.stop:
         return False
     for array in log.arrays:
-        try:
-            rows = json.loads(root.directory.read(array.document_name, MAX_DOCUMENT_BYTES) or b"")["shape"][0]
-        except (ValueError, TypeError, LookupError, RecursionError):
-            continue
-        if rows != array.length(record.stop):
-            return False
+        with suppress(*MALFORMED):
+            document = json.loads(root.directory.read(array.document_name, MAX_DOCUMENT_BYTES) or b"")
+            if document["shape"][0] != array.length(record.stop):
+                return False
     try:
         # The writer may have closed between the copying of a chunk and that of the documents.
         return record.start == record.stop or bool(log.check(record.stop - 1, record.stop)[0])
@@ -130,30 +128,35 @@ def _was_at_rest(root: BufferDirectory, log: TaskLog, record: TaskRecord, live: 
         return True  # Then it is damage, and an error for whoever reads there.
 
 
-def _salvage(
+def _trusted_range_of_copy(
     root: BufferDirectory, log: TaskLog, record: TaskRecord, live_start: int, limit: int
 ) -> tuple[int, int]:
-    """(start, trusted) of a copy that may have been taken under a writer."""
-    start, trusted, doubtful_from = record.start, record.stop, record.stop
+    """Return the start and stop of the committed rows that are whole in a copy that was taken under a writer.
+
+    Such a copy may lack old chunks, which were evicted before it got to them. It may also lack new chunks, or
+    the last rows in them.
+    """
+    start = record.start
+    trusted = doubtful_from = record.stop
     for array in log.arrays:
         first = array.first_needed_row(record.start) // array.chunk_rows
-        present = {
-            c
-            for c in chunks.list_chunks(root.directory, array)
-            if c >= first and c * array.chunk_rows < limit
-        }
-        present = {chunk for chunk in present if has_chunk(root.directory, array, chunk)}
-        end = gap = max(present, default=first - 1) + 1
-        while gap - 1 in present:
-            gap -= 1
-        trusted = min(trusted, end * array.chunk_rows)
+        listed = chunks.list_chunks(root.directory, array)
+        wanted = [chunk for chunk in listed if chunk >= first and chunk * array.chunk_rows < limit]
+        present = {chunk for chunk in wanted if has_chunk(root.directory, array, chunk)}
+        # Only the last unbroken run of chunks can be used.
+        run_start = run_stop = max(present, default=first - 1) + 1
+        while run_start - 1 in present:
+            run_start -= 1
+        trusted = min(trusted, run_stop * array.chunk_rows)
         # Only the chunks that were newest when the copy listed them can have been written to afterwards.
-        doubtful_from = min(doubtful_from, (end - 2) * array.chunk_rows)
-        evicts = record.capacity is not None or live_start > record.start or min(present, default=gap) == gap
-        if gap > first and evicts:
-            start = max(start, gap * array.chunk_rows + array.rows_kept_behind)
-        elif gap > first and (gap - 1) * array.chunk_rows < record.stop:
-            raise root.directory.failure(ENOENT, array.chunk_name(gap - 1))
+        doubtful_from = min(doubtful_from, (run_stop - 2) * array.chunk_rows)
+        if run_start > first:
+            is_only_run = min(present, default=run_start) == run_start
+            may_be_evicted = record.capacity is not None or live_start > record.start or is_only_run
+            if may_be_evicted:
+                start = max(start, run_start * array.chunk_rows + array.rows_kept_behind)
+            elif (run_start - 1) * array.chunk_rows < record.stop:
+                raise root.directory.failure(ENOENT, array.chunk_name(run_start - 1))
     for first, last in log.blocks(max(start, min(doubtful_from, record.synced)), trusted):
         intact = log.check(first, last)
         if not intact.all():
@@ -162,8 +165,11 @@ def _salvage(
 
 
 def _intact_stop(root: BufferDirectory, log: TaskLog, start: int, trusted: int, limit: int) -> int:
-    """The end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
-    for array in log.arrays if trusted < limit else ():
+    """Return the end of the last whole append in the unbroken run of good rows from `trusted` to `limit`."""
+    if trusted >= limit:
+        return trusted
+    # The first missing chunk of any array ends the run. It is damage if it held trusted rows.
+    for array in log.arrays:
         for chunk in array.chunks(array.first_needed_row(trusted), limit):
             if not has_chunk(root.directory, array, chunk):
                 if max(chunk * array.chunk_rows, start) < trusted:
@@ -175,31 +181,57 @@ def _intact_stop(root: BufferDirectory, log: TaskLog, start: int, trusted: int, 
         intact = log.check(first, last)
         if log.values.mutable:
             intact &= log.values.mutable.check(first, last)
-        good = len(intact) if intact.all() else int(intact.argmin())
-        closing = np.flatnonzero(log.link_rows(first, last).closes_append[:good])
-        if len(closing):
-            stop = first + int(closing[-1]) + 1
-        if good < len(intact):
+        good_rows = len(intact) if intact.all() else int(intact.argmin())
+        closing_rows = np.flatnonzero(log.link_rows(first, last).closes_append[:good_rows])
+        if len(closing_rows):
+            stop = first + int(closing_rows[-1]) + 1
+        if good_rows < len(intact):
             break
     return stop
 
 
-def _restore_forward_words(log: TaskLog, found: IntactRange) -> None:
-    """They have no checksum, so a power cut may have spared a row and lost the word that leads to it."""
-    for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=64):
+# Bringing the files in line
+
+
+def _prepare_last_chunks(
+    root: BufferDirectory, log: TaskLog, intact: IntactRange, lost_committed: bool
+) -> None:
+    """Make the chunks at the end of the intact range ready for the next append."""
+    if lost_committed:
+        # A chunk that was full will be written to again, and a snapshot may share it by a hard link.
+        for array in log.arrays:
+            name = array.chunk_name(intact.stop // array.chunk_rows)
+            with root.system_calls(), suppress(FileNotFoundError):
+                if system.stat_in(root.directory, name).st_nlink > 1:
+                    root.replace({name: root.directory.read(name, 1 << 40) or b""})
+    if intact.start == intact.stop > 0:
+        for array in log.arrays:
+            chunks.create_blank_chunks(root.directory, log, array)
+    first_unused = (array.chunk_name(-(-intact.stop // array.chunk_rows)) for array in log.arrays)
+    if any(system.exists_in(root.directory, name) for name in first_unused):
+        chunks.remove_unpublished(root.directory, log)
+
+
+def _restore_forward_words(log: TaskLog, intact: IntactRange) -> None:
+    """Make each checked step's predecessor point to it.
+
+    Forward words have no checksum, so a power cut may have spared a row and lost the word that leads to it.
+    """
+    for first, last in blocks(max(intact.checked_from, intact.start), intact.stop, row_bytes=64):
         links = log.link_rows(first, last)
-        linked = (before := links.predecessors) >= found.start
-        words = log.columns.take(log.defined.forward, before[linked])
-        right = forward_words_to(words, (links.ids - before)[linked])
-        wrong = words != right
-        core.scatter_index_rows(log.columns[log.defined.forward], before[linked][wrong], right[wrong])
+        is_linked = links.predecessors >= intact.start
+        predecessors = links.predecessors[is_linked]
+        stored = log.columns.take(log.defined.forward, predecessors)
+        right = forward_words_to(stored, links.ids[is_linked] - predecessors)
+        is_wrong = stored != right
+        core.scatter_index_rows(log.columns[log.defined.forward], predecessors[is_wrong], right[is_wrong])
 
 
-def _restore_priorities(log: TaskLog, found: IntactRange) -> None:
-    """A new step whose priority never reached the disk gets the largest."""
+def _restore_priorities(log: TaskLog, intact: IntactRange) -> None:
+    """Give the largest priority to each checked step whose own never reached the disk."""
     if log.layout is None or log.layout.priorities is None:
         return
     column = log.columns[log.layout.priorities]
-    for first, last in blocks(max(found.checked_from, found.start), found.stop, row_bytes=16):
+    for first, last in blocks(max(intact.checked_from, intact.start), intact.stop, row_bytes=16):
         lost = first + np.flatnonzero(column.read(first, last).view(np.uint32) == 0)
         core.scatter_index_rows(column, lost, np.full(len(lost), log.cursor.largest_mass, np.float32))

@@ -1,4 +1,8 @@
-"""One process's attachment to a buffer: its logs, and the thread that commits them."""
+"""One process's attachment to a buffer: the logs of its tasks, and the decision when to commit them.
+
+Every commit, and every change of a document, runs on the store's worker thread under the metadata lock.
+Between such jobs the worker commits what is due, and unmaps what is evicted.
+"""
 
 import atexit
 import sys
@@ -10,14 +14,13 @@ from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._engine.durability import schema_changes as schema
-from mmreplay._engine.durability import task_lifecycle as changes
+from mmreplay._engine.durability import schema_changes, task_lifecycle
 from mmreplay._engine.durability.attach import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.worker import BackgroundWorker
-from mmreplay._engine.live import reserved_space as ballast
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.survey import CursorFileSurvey, CursorSurvey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
@@ -29,138 +32,157 @@ _T = TypeVar("_T")
 
 _TICK_S = 0.05
 _RELEASE_EVERY_S = 1.0
-# While nothing is written, a look for large writes comes this much later for each task.
-_IDLE_S_A_TASK = 50e-6
+# While nothing is written, the next look for large writes comes this much later for each attached task.
+_IDLE_S_PER_TASK = 50e-6
 _RETRY_AFTER_S = 1.0
-# Uncommitted rows bound the time that recovery takes, and the disk that evicted chunks hold.
+# The uncommitted rows determine how long a recovery takes, and how much disk the evicted chunks hold.
 _MOST_UNCOMMITTED_BYTES = 256 << 20
 _LEAST_COMMIT_BYTES = 1 << 20
 
 _open_stores: set["BufferStore"] = set()
-# Says whether this thread holds a metadata lock. Only a finalizer, run by the garbage collector in the
-# middle of a change, can call in then. It must not wait for a worker, nor start a change inside that one.
+# Its attribute `changing` says whether this thread holds a metadata lock. Only a finalizer, which the garbage
+# collector runs in the middle of a change, can call a store then. It must neither wait for a worker, nor
+# start a change inside the one under way.
 _thread = threading.local()
 
 
 class BufferStore:
-    """Safe between threads. A forked child makes its own."""
+    """An open buffer below the public interface. It is safe between threads; a forked child opens its own.
+
+    Attributes:
+        root: The buffer's directory.
+        uid: The buffer's uid.
+    """
 
     def __init__(self, path: str | BufferDirectory, mode: str, sync_every_s: float | None) -> None:
         self.root = root = path if isinstance(path, BufferDirectory) else BufferDirectory(path, mode)
-        self._locks = root.locks.file
-        self._logs: dict[int, TaskLog] = {}
+        self._lock_file = root.locks.file
+        self._logs: dict[int, TaskLog] = {}  # By task id.
         root.let_go = self._unmap_all
-        self._changes_of_logs = 0
-        self._surveyed = (0, CursorSurvey(()))
-        self._elsewhere: CursorFileSurvey | None = None
-        self._failure: Exception | None = None
+        self._logs_version = 0  # It rises whenever `_logs` changes.
+        self._last_survey = (0, CursorSurvey(()))  # A version of `_logs`, and its survey.
+        self._unattached_survey: CursorFileSurvey | None = None
+        self._failure: Exception | None = None  # What a background commit raised, until a call reports it.
         self._sync_every_s = sync_every_s
         self._synced_at = self._released_at = time.monotonic()
         self._retry_at = self._look_at = 0.0
-        self._prepared = False
+        self._can_commit = False
         tick_s = min(_TICK_S, (sync_every_s or _TICK_S) / 2) if root.writable else _RELEASE_EVERY_S
         self._worker = BackgroundWorker(self._tick, tick_s)
         _open_stores.add(self)
         _arrange_commit_at_exit(system.lineage())
         try:
             if root.writable:
-                self.change(lambda: self._prepare(mode))
+                self.change(lambda: self._prepare_for_writing(mode))
             self.uid = root.catalog().uid
         except BaseException:
             self.close_soon()
             raise
 
-    def _prepare(self, mode: str) -> None:
+    def _prepare_for_writing(self, mode: str) -> None:
         if self._sync_every_s is not None:
             self.root.locks.ask_for_durability()
         self.root.prepare(mode)
-        changes.remove_leftovers(self.root)
-        self._prepared = True
+        task_lifecycle.remove_leftovers(self.root)
+        self._can_commit = True
 
     @property
     def inherited(self) -> bool:
-        return self._locks.inherited
+        """Whether this process is a forked child of the one that opened the store."""
+        return self._lock_file.inherited
 
     @property
     def closed(self) -> bool:
-        return self._locks.closing
+        return self._lock_file.closing
 
     def check(self, writing: bool) -> None:
-        """Raise what stands in the way of a call, or what went wrong in the background since the last."""
+        """Raise an error if the store is closed or read-only, or if a background commit has failed.
+
+        A background failure is raised once. A full disk is raised only for a call that is `writing`.
+        """
         if self.closed:
             raise ClosedError(f"the buffer at {self.root.path} is closed; open it again")
         if writing and not self.root.writable:
             raise ReadOnlyError(EROFS, f'{self.root.path} is open in mode "r"; open it in mode "r+" to write')
         failure = self._failure
-        # A full disk does not stand in the way of reading.
         if (
             failure is not None
-            and not self._worker.is_calling
-            and (writing or not ballast.is_disk_full(failure))
+            and not self._worker.is_current_thread
+            and (writing or not is_disk_full(failure))
         ):
-            self._failure = None
-            self._locks.alarm = False
+            self._set_failure(None)
             raise failure
+
+    def _set_failure(self, failure: Exception | None) -> None:
+        self._failure = failure
+        # The alarm makes every cursor stale, so that the kernel's fast paths come back to `check`.
+        self._lock_file.alarm = failure is not None
 
     # Logs
 
     def log(self, name: str, task_id: int, writing: bool = False) -> TaskLog:
-        """The task's current log."""
+        """Return the task's current log, and attach to the task if need be."""
         self.check(writing)
         log = self._logs.get(task_id)
         if log is not None and _is_current(log):
             return log
         if self.root.writable:
-            return self._locked(lambda: self.attached(name, task_id))
+            return self._run_locked(lambda: self.attached(name, task_id))
         return self.attached(name, task_id)
 
     def attached(self, name: str, task_id: int) -> TaskLog:
-        """The task's current log. A writing handle calls it under the metadata lock."""
+        """Do what `log` does, for a caller that holds the metadata lock or whose store only reads."""
         previous = self._logs.get(task_id)
         if previous is not None and _is_current(previous):
             return previous
+        attach = attach_writer if self.root.writable else attach_reader
         try:
-            log = (attach_writer if self.root.writable else attach_reader)(self.root, name, task_id, previous)
-        except (UnknownTaskError, FormatError):  # A newer release may have given it a feature.
+            log = attach(self.root, name, task_id, previous)
+        except (UnknownTaskError, FormatError):  # It was dropped, or a newer release has given it a feature.
             if self._logs.pop(task_id, None) is not None and previous is not None:
-                self._changes_of_logs += 1
+                self._logs_version += 1
                 previous.retire()
                 previous.cursor.detach()
             raise
         self._logs[task_id] = log
-        self._changes_of_logs += previous is not log
-        if previous is not None and previous is not log:
-            previous.retire()
+        if log is not previous:
+            self._logs_version += 1
+            if previous is not None:
+                previous.retire()
         return log
 
-    def _unmap_all(self) -> None:
-        for log in list(self._logs.values()):
-            log.release()
-
-    def _survey(self) -> CursorSurvey:
-        """Of the attached logs. For the worker alone."""
-        if self._surveyed[0] != (changes := self._changes_of_logs):
-            self._surveyed = changes, CursorSurvey(self._logs.values())
-        return self._surveyed[1]
-
-    def _attached_logs(self) -> list[TaskLog]:
+    def _refresh_logs(self) -> list[TaskLog]:
+        """Return the current logs of all attached tasks, and forget the tasks that are gone."""
         logs = []
         for log in list(self._logs.values()):
             with suppress(UnknownTaskError, FormatError):
                 logs.append(self.attached(log.name, log.id))
         return logs
 
+    def _unmap_all(self) -> None:
+        for log in list(self._logs.values()):
+            log.release()
+
+    def _survey(self) -> CursorSurvey:
+        """Return the survey of the attached logs. Only the worker may call this."""
+        version = self._logs_version
+        if self._last_survey[0] != version:
+            self._last_survey = version, CursorSurvey(self._logs.values())
+        return self._last_survey[1]
+
     # Changes
 
     def change(self, function: Callable[[], _T], *, frees_space: bool = False) -> _T:
-        """Run a change of metadata to its end, alone among all processes."""
-        if frees_space and ballast.is_disk_full(self._failure):
-            self._failure = None
-            self._locks.alarm = False
-        self.check(writing=True)
-        return self._locked(function)
+        """Run a function under the metadata lock, and return its result. Ctrl-C does not stop it half way.
 
-    def _locked(self, function: Callable[[], _T]) -> _T:
+        A change that `frees_space` runs even if a background commit has just found the disk full.
+        """
+        if frees_space and is_disk_full(self._failure):
+            self._set_failure(None)
+        self.check(writing=True)
+        return self._run_locked(function)
+
+    def _run_locked(self, function: Callable[[], _T]) -> _T:
         def run() -> _T:
             with self.root.locks.metadata():
                 _thread.changing = True
@@ -169,65 +191,93 @@ class BufferStore:
                 finally:
                     _thread.changing = False
 
-        if _in_a_change():
+        if _is_in_a_change():
             raise Error("a finalizer called this in the middle of a commit; only close and flush may be")
         return self._worker.call(run)
 
-    @property
-    def _durable(self) -> bool:
-        # A scratch commit deletes synced rows without syncing their successors.
-        return self._sync_every_s is not None or self.root.locks.another_needs_durability()
-
     def post(self, function: Callable[[], object]) -> None:
-        """Run it in the background, and ignore how it ends. Safe in a finalizer."""
+        """Run a function in the background, and ignore how it ends. This is safe in a finalizer."""
         if not self.inherited:
             self._worker.post(function)
 
     def resize(self, name: str, task_id: int, capacity: int | None) -> None:
-        self._move_bounds(name, task_id, lambda cursor: cursor.resize(capacity or UNBOUNDED, False))
+        self._move_start(name, task_id, lambda cursor: cursor.resize(capacity or UNBOUNDED, clear=False))
 
     def clear(self, name: str, task_id: int) -> None:
-        self._move_bounds(name, task_id, lambda cursor: cursor.resize(cursor.capacity, True))
+        self._move_start(name, task_id, lambda cursor: cursor.resize(cursor.capacity, clear=True))
 
-    def _move_bounds(self, name: str, task_id: int, move: Callable[[core.Cursor], None]) -> None:
+    def _move_start(self, name: str, task_id: int, move: Callable[[core.Cursor], None]) -> None:
+        """Apply `move` to the task's live cursor, commit that, and free the space that it leaves unused."""
+
         def run() -> None:
             log = self.attached(name, task_id)
             move(log.cursor)
-            commit(self.root, [log], durable=self._durable)
-            schema.trim_unpublished(self.root, log)
+            commit(self.root, [log], durable=self._must_sync)
+            schema_changes.trim_unpublished(self.root, log)
 
         self.change(run, frees_space=True)
 
     def drop(self, name: str) -> None:
         def run() -> None:
-            changes.drop_task(self.root, name)
-            self._attached_logs()
+            task_lifecycle.drop_task(self.root, name)
+            self._refresh_logs()  # This unmaps the task's files, which frees their space.
 
         self.change(run, frees_space=True)
 
+    # Commits
+
+    @property
+    def _must_sync(self) -> bool:
+        """Whether this handle, or any other, has been promised safety from power cuts.
+
+        Another handle counts, since a commit that does not sync would delete its synced rows without syncing
+        those that follow them.
+        """
+        return self._sync_every_s is not None or self.root.locks.another_needs_durability()
+
     def flush(self) -> None:
+        """Commit all tasks durably. A finalizer that has interrupted a change only schedules that."""
         self.check(writing=self.root.writable)
-        if self.root.writable and _in_a_change():
+        if self.root.writable and _is_in_a_change():
             self.post(self.flush)
         elif self.root.writable:
-            self._locked(self.commit_all)
+            self._run_locked(self.commit_all)
 
     def catch_up(self, name: str, task_id: int) -> None:
         """Wait for the commit under way, and make another if the task still has much to delete."""
 
         def run() -> None:
             log = self.attached(name, task_id)
-            if _is_heavy(log, durable=False):
-                commit(self.root, [log], durable=self._durable)
+            if _needs_early_commit(log, counts_new_rows=False):
+                commit(self.root, [log], durable=self._must_sync)
 
         self.change(run)
 
+    def commit_all(self) -> None:
+        """Commit all tasks durably, also those that only other processes use. Needs the metadata lock."""
+        self._synced_at = time.monotonic()
+        self._attach_uncommitted()
+        self._commit([log for log in self._refresh_logs() if not is_committed(log)], durable=True)
+
+    def _commit(self, logs: list[TaskLog], durable: bool) -> None:
+        try:
+            commit(self.root, logs, durable=durable)
+        except Error:
+            # One damaged task must not keep the others from their commit. The failure is reported anyway.
+            if len(logs) > 1:
+                for log in logs:
+                    with suppress(Error):
+                        commit(self.root, [log], durable=durable)
+            raise
+
     def _uncommitted_elsewhere(self) -> list[tuple[str, int]]:
-        """The tasks with uncommitted steps that only other processes have used."""
-        tasks = []
-        task_ids, attached, survey = self.root.catalog().task_ids, self._survey(), self._elsewhere
+        """Return the name and id of each task that has uncommitted steps and is not attached here."""
+        task_ids = self.root.catalog().task_ids
+        attached = self._survey()
+        survey = self._unattached_survey
         if survey is None or survey.task_ids is not task_ids or survey.attached is not attached:
-            survey = self._elsewhere = CursorFileSurvey(task_ids, attached)
+            survey = self._unattached_survey = CursorFileSurvey(task_ids, attached)
+        tasks = []
         for name, task_id in survey.unsettled(self.root.directory):
             # The damage of a task that this handle has never used is not its concern.
             with suppress(DamagedError):
@@ -236,100 +286,94 @@ class BufferStore:
         return tasks
 
     def _attach_uncommitted(self) -> None:
-        for task in self._uncommitted_elsewhere():
+        for name, task_id in self._uncommitted_elsewhere():
             # A handle that is closing cannot recover a task. That is then left to whoever opens it next.
             with suppress(DamagedError, FormatError, StaleRead):
-                self.attached(*task)
+                self.attached(name, task_id)
 
-    def commit_all(self) -> None:
-        """Needs the metadata lock."""
-        self._synced_at = time.monotonic()
-        self._attach_uncommitted()
-        self._commit([log for log in self._attached_logs() if not is_committed(log)], durable=True)
-
-    def _commit(self, logs: list[TaskLog], durable: bool) -> None:
-        try:
-            commit(self.root, logs, durable=durable)
-        except Error:
-            # One damaged task must not keep the others from their commit. The failure is reported anyway.
-            for log in logs if len(logs) > 1 else ():
-                with suppress(Error):
-                    commit(self.root, [log], durable=durable)
-            raise
-
-    # The background
+    # What the worker does between jobs
 
     def _tick(self) -> None:
         now = time.monotonic()
         if now - self._released_at >= _RELEASE_EVERY_S:
             self._released_at = now
             self.root.attend()
-            for log in self._survey().recently_evicting():
-                # Whatever is wrong, the next call on the task will meet it too.
-                with suppress(Exception):
-                    log.release_evicted()
-                    if not _is_current(log):
-                        self.log(log.name, log.id) if self._failure is None else log.release()
-        if self._prepared and now >= self._retry_at:
+            self._release_evicted()
+        if self._can_commit and now >= self._retry_at:
             try:
                 self._commit_if_due(now)
             except Exception as error:
                 error.add_note("It was raised by a commit in the background; this call did nothing.")
-                self._failure = error
-                self._locks.alarm = True
+                self._set_failure(error)
                 self._retry_at = time.monotonic() + _RETRY_AFTER_S
 
+    def _release_evicted(self) -> None:
+        """Unmap the chunks that were evicted or dropped. A deleted file takes up space while it is mapped."""
+        for log in self._survey().recently_evicting():
+            # Whatever is wrong, the next call on the task will meet it too.
+            with suppress(Exception):
+                log.release_evicted()
+                if _is_current(log):
+                    continue
+                if self._failure is None:
+                    self.log(log.name, log.id)
+                else:
+                    log.release()
+
     def _commit_if_due(self, now: float) -> None:
-        durable = self._sync_every_s is not None
+        """Commit everything if `sync_every` has passed, and otherwise the tasks that cannot wait for that."""
+        syncs = self._sync_every_s is not None
+
+        def commit_early() -> None:
+            logs = [log for log in self._refresh_logs() if _needs_early_commit(log, syncs)]
+            self._commit(logs, self._must_sync)
+
         if self._sync_every_s is not None and now - self._synced_at >= self._sync_every_s:
             self._synced_at = now
             survey = self._survey()
-            is_settled = all(log.has_deleted_evicted for log in survey.logs) and all(
-                map(is_committed, survey.unsettled())
-            )
+            is_settled = all(log.has_deleted_evicted for log in survey.logs)
+            is_settled = is_settled and all(map(is_committed, survey.unsettled()))
             if not is_settled or self._uncommitted_elsewhere():
-                self._locked(self.commit_all)
+                self._run_locked(self.commit_all)
         elif now >= self._look_at:
-            if not (unsettled := self._survey().unsettled()):
-                self._look_at = now + len(self._logs) * _IDLE_S_A_TASK
-            elif any(_is_heavy(log, durable) for log in unsettled):
-                self._locked(
-                    lambda: self._commit(
-                        [log for log in self._attached_logs() if _is_heavy(log, durable)], self._durable
-                    )
-                )
+            unsettled = self._survey().unsettled()
+            if not unsettled:
+                self._look_at = now + len(self._logs) * _IDLE_S_PER_TASK
+            elif any(_needs_early_commit(log, syncs) for log in unsettled):
+                self._run_locked(commit_early)
 
-    # The end
+    # Closing
 
     def close(self) -> None:
-        """Commit and let go. Closing twice is harmless."""
+        """Commit, and let go of all files. Closing twice is harmless."""
         if self.inherited:
-            self._locks.closing = True
+            self._lock_file.closing = True
             self.root.directory.close()
-            return
-        if _in_a_change():
+        elif _is_in_a_change():
             self.close_soon()
         elif self in _open_stores:
             with suppress(ClosedError):
                 self._worker.call(self._close)
 
     def close_soon(self) -> None:
+        """Close in the background. This is safe in a finalizer."""
         self.post(self._close)
 
     def _close(self) -> None:
         # What a dead writer left must be recovered while reading still works. The commit reports any failure.
         with suppress(Error):
-            if self._prepared and self._uncommitted_elsewhere():
-                self._locked(self._attach_uncommitted)
-        self._locks.closing = True
+            if self._can_commit and self._uncommitted_elsewhere():
+                self._run_locked(self._attach_uncommitted)
+        self._lock_file.closing = True
         try:
-            self._rest()
+            self._come_to_rest()
         finally:
             for log in self._logs.values():
                 log.cursor.detach()
                 log.retire()
             self._logs.clear()
-            self._surveyed, self._elsewhere = (self._changes_of_logs, CursorSurvey(())), None
+            self._last_survey = (self._logs_version, CursorSurvey(()))
+            self._unattached_survey = None
             self.root.close()
             self._worker.stop()
             _open_stores.discard(self)
@@ -337,52 +381,57 @@ class BufferStore:
             raise self._failure
 
     def rest(self) -> None:
-        self._worker.call(self._rest)
+        """Commit as `close` would, but stay open."""
+        self._worker.call(self._come_to_rest)
 
-    def _rest(self) -> None:
-        """Commit, and leave word that a copy taken from now on is whole."""
+    def _come_to_rest(self) -> None:
+        """Commit, and note in the live cursors that a copy which is taken from now on is whole."""
 
         def run() -> None:
             self.commit_all()
             for log in self._logs.values():
                 mark_at_rest(self.root, log)
 
-        if self._prepared and (self._logs or self._uncommitted_elsewhere()):
-            self._locked(run)
+        if self._can_commit and (self._logs or self._uncommitted_elsewhere()):
+            self._run_locked(run)
 
 
-def _in_a_change() -> bool:
+def _is_in_a_change() -> bool:
     return getattr(_thread, "changing", False)
 
 
 def _is_current(log: TaskLog) -> bool:
+    """Return whether the log still shows its task. If not, the store must attach to the task again."""
     revision = log.cursor.revision
     is_unchanged = revision == log.cursor.known_revision and not revision & 1
     return is_unchanged and log.distrusted_cursor is None and not log.cursor.superseded
 
 
-def _is_heavy(log: TaskLog, durable: bool) -> bool:
-    """Whether so much is uncommitted that a commit should not wait for its time."""
+def _needs_early_commit(log: TaskLog, counts_new_rows: bool) -> bool:
+    """Return whether so many rows are evicted, or new, that a commit should not wait for `sync_every`."""
     if log.layout is None:
         return False
-    (start, stop), (committed_start, committed_stop) = log.bounds(), log.cursor.committed
+    start, stop = log.bounds()
+    committed_start, committed_stop = log.cursor.committed
     row_bytes = log.layout.row_bytes
-    eviction_bytes = min(max((stop - start) * row_bytes // 8, _LEAST_COMMIT_BYTES), _MOST_UNCOMMITTED_BYTES)
-    return (start - committed_start) * row_bytes >= eviction_bytes or (
-        durable and (stop - committed_stop) * row_bytes >= _MOST_UNCOMMITTED_BYTES
-    )
+    # Evicted rows may take an eighth of what the stored ones do, within limits.
+    evicted_limit = min(max((stop - start) * row_bytes // 8, _LEAST_COMMIT_BYTES), _MOST_UNCOMMITTED_BYTES)
+    if (start - committed_start) * row_bytes >= evicted_limit:
+        return True
+    return counts_new_rows and (stop - committed_stop) * row_bytes >= _MOST_UNCOMMITTED_BYTES
 
 
 @cache
 def _arrange_commit_at_exit(lineage: int) -> None:
-    """Once in each process. The children that multiprocessing forks run its finalizers, and no others."""
+    """Register the exit handler. The cache on `lineage` makes that happen once in each process."""
     atexit.register(_commit_at_exit)
+    # The children that multiprocessing forks run its finalizers, and not those of `atexit`.
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(None, _commit_at_exit, exitpriority=-100)
 
 
 def _commit_at_exit() -> None:
-    # The stores stay open, for exit handlers that run later.
+    """Commit all of this process's stores. They stay open, for exit handlers that run later."""
     failures = []
     for store in list(_open_stores):
         try:
@@ -396,6 +445,6 @@ def _commit_at_exit() -> None:
         raise failures[0]
 
 
-# Most of the process's maps are left to its other users.
+# Most of the memory maps that the system allows a process are left to its other users.
 if most_maps := system.most_maps():
     core.set_map_budget(min(most_maps // 3, 1 << 18))

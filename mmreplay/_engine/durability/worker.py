@@ -1,7 +1,8 @@
-"""The one thread of a handle that changes metadata.
+"""The background thread of a store, which is the only one that commits or changes documents.
 
-Signal handlers run in the main thread, so Ctrl-C cannot stop a change half way, and a handler may call
-`flush` or `close` whatever it has interrupted. The worker also needs no mutex beside the metadata lock.
+Signal handlers run in the main thread. So Ctrl-C cannot stop a change half way, and a handler may call
+`flush` or `close` whatever it has interrupted. With a single thread, the store needs no mutex beside the
+metadata lock.
 """
 
 import queue
@@ -16,7 +17,9 @@ from mmreplay.errors import ClosedError
 _T = TypeVar("_T")
 
 
-class _Job(Generic[_T]):
+class _PendingCall(Generic[_T]):
+    """A function that the worker is to run. The lock `running` is held until it has a result or an error."""
+
     result: _T
 
     def __init__(self, function: Callable[[], _T]) -> None:
@@ -34,11 +37,14 @@ class _Job(Generic[_T]):
 
 
 class BackgroundWorker:
-    """Runs jobs in order, and `tick` between them every `period_s`. Safe between threads."""
+    """A thread that runs jobs in order, and `tick` between them every `period_s`.
+
+    It is safe between threads.
+    """
 
     def __init__(self, tick: Callable[[], None], period_s: float) -> None:
         # SimpleQueue.put may be entered again by a finalizer or a signal handler.
-        self._jobs: queue.SimpleQueue[_Job[Any]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_PendingCall[Any]] = queue.SimpleQueue()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, args=(tick, period_s), name="mmreplay", daemon=True)
         try:
@@ -48,20 +54,23 @@ class BackgroundWorker:
             raise
 
     @property
-    def is_calling(self) -> bool:
+    def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def post(self, function: Callable[[], _T]) -> _Job[_T]:
-        """Have it run, without waiting. Safe in a finalizer."""
-        job = _Job(function)
+    def post(self, function: Callable[[], _T]) -> _PendingCall[_T]:
+        """Have the worker run a function, and do not wait for it. This is safe in a finalizer."""
+        job = _PendingCall(function)
         self._jobs.put(job)
         if self._stopped:
             self._forget_jobs()
         return job
 
     def call(self, function: Callable[[], _T]) -> _T:
-        """Have it run, and wait. If the wait is interrupted, it still runs to its end."""
-        if self.is_calling:
+        """Have the worker run a function, and return its result.
+
+        It runs to its end even if the wait is interrupted.
+        """
+        if self.is_current_thread:
             return function()
         job = self.post(function)
         while not job.running.acquire(timeout=0.1):
@@ -75,14 +84,15 @@ class BackgroundWorker:
         return job.result
 
     def stop(self) -> None:
-        """For a job to call: it is the last."""
+        """End the thread once the running job is done. Only a job may call this."""
         self._stopped = True
         self._forget_jobs()
 
     def _forget_jobs(self) -> None:
-        """A job that will never run must not stay in the queue.
+        """Empty the queue of jobs that will never run.
 
-        It may refer to the handle, whose finalizer refers to this worker, so neither would ever be collected.
+        A job may refer to the handle, whose finalizer refers to this worker, so neither would ever be
+        collected.
         """
         with suppress(queue.Empty):
             while True:

@@ -14,7 +14,7 @@ from typing import Any
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier, declare_labels
 from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
 from mmreplay._engine.durability import metadata_commit
-from mmreplay._engine.durability.commit import commit_ahead
+from mmreplay._engine.durability.commit import commit_unpublished
 from mmreplay._engine.durability.schema_changes import quiesce
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -67,7 +67,7 @@ def splice(
                 ):
                     copier.store(block, source.labels.now())
             metadata_commit.commit_metadata(root, log)
-            commit_ahead(root, ahead, record)
+            commit_unpublished(root, ahead, record)
         finally:
             ahead.release()
             # By the record, since a commit that fails may have got as far as that.
