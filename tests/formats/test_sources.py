@@ -159,7 +159,7 @@ def test_a_kill_leaves_each_source_whole_or_absent(tmp_path, path, tiny_chunks, 
     company = mr.open(path)["runs"] if has_company else None
 
     def victim():
-        commit, replace = splice.commit_ahead, BufferDirectory.replace
+        commit, replace = splice.commit_unpublished, BufferDirectory.replace
 
         def dying(*arguments):
             BufferDirectory.replace = lambda *given: (
@@ -169,7 +169,7 @@ def test_a_kill_leaves_each_source_whole_or_absent(tmp_path, path, tiny_chunks, 
             moment == "before the commit" or commit(*arguments)
             die()
 
-        splice.commit_ahead = dying
+        splice.commit_unpublished = dying
         import_data(files, path, append=True)
 
     finish(start(victim), -signal.SIGKILL)
