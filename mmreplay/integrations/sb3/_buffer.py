@@ -69,7 +69,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         sync_every: As for `mmreplay.open`.
     """
 
-    _was_reset = False
+    _was_reset = False  # The default is on the class, since pickles of releases 1 and 2 lack the attribute.
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         self.path = os.path.abspath(os.path.expanduser(path))
         self._task_name = task
         self._sync_every = sync_every
-        self._steps_when_saved = 0
+        self._steps_when_saved = 0  # How many steps the task had when this buffer was pickled.
         self._opened: tuple[Buffer, Task] | None = None
         self._writer: Writer | None = None
 
@@ -209,7 +209,10 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     def pos(self) -> int:
         """The row that the stock buffer would write next."""
         rows = self.size()
-        return rows if rows < self.buffer_size else self._stored_range()[1] // self.n_envs % rows
+        if rows < self.buffer_size:
+            return rows
+        _, stop = self._stored_range()
+        return stop // self.n_envs % rows
 
     @pos.setter
     def pos(self, pos: int) -> None:

@@ -94,5 +94,6 @@ def _begins_with_positions(key: tuple[Any, ...]) -> bool:
     lead = [np.asarray(part) for part in key[:2] if not isinstance(part, slice)]
     if any(part.dtype.kind not in "iub" or (part.dtype == bool and part.ndim != 1) for part in lead):
         return False
+    # After an index array, NumPy treats an integer as one too, and that may reorder the axes.
     basic = (slice,) if any(part.ndim for part in lead) else (slice, int, np.integer)
     return all(part is Ellipsis or isinstance(part, basic) for part in key[2:])

@@ -112,7 +112,6 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     You may assign to `view` and `pick`, for instance to anneal beta.
     """
 
-    _on_device: OnDevice | None = None
     _sampler: TaskSampler
 
     def __init__(

@@ -39,9 +39,8 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
     given = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
     for path, value in given.items():
         _require_storable(path, value)
-    leaves = {
-        path: _to_array(path, value, tuple(data.shape)) for path, value in copy_to_host(given)[0].items()
-    }
+    (on_host,) = copy_to_host(given)
+    leaves = {path: _to_array(path, value, tuple(data.shape)) for path, value in on_host.items()}
     # Flags at the root tell how the step itself has ended only if there are no flags under "next".
     may_end = fields is not None and (not fields or "terminals" in fields)
     if may_end and not any(key[0] == "next" and key[-1] in _FLAGS for key in leaves):
@@ -109,9 +108,8 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     leaves["index",] = ids
     _add_done(leaves)
     if isinstance(view, NStep):
-        leaves["steps_to_next_obs",] = _steps_from_discounts(batch["discounts"], view).reshape(len(ids), -1)[
-            :, :1
-        ]
+        step_counts = _steps_from_discounts(batch["discounts"], view)
+        leaves["steps_to_next_obs",] = step_counts.reshape(len(ids), -1)[:, :1]
     if view is not None and "lengths" in view.adds:
         leaves["lengths",] = repeat_for_steps(batch["lengths"], ids)
     result = TensorDict(nest(leaves.items()), ids.shape, device)

@@ -65,9 +65,8 @@ class SamplerConfig:
         self.reduction = "max"
         if isinstance(sampler, PrioritizedSampler):
             private = vars(sampler)  # Two of its settings have no public attribute.
-            _refuse(
-                sampler, max_priority_within_buffer=(private["_max_priority_within_buffer"], "its default")
-            )
+            within_buffer = private["_max_priority_within_buffer"]
+            _refuse(sampler, max_priority_within_buffer=(within_buffer, "its default"))
             self.pick = Prioritized(float(sampler.beta))
             self.alpha = float(sampler.alpha)
             self.least_priority = private["_eps"]
@@ -85,6 +84,7 @@ class SliceSampling:
 
     def __init__(self, sampler: Any) -> None:
         keys = (sampler.end_key, *(sampler.end_keys or ()))
+        # A sampler that was given `ends=` or `trajectories=` shows that only in this way.
         is_static = (
             sampler.cache_values and sampler.end_key is None and not (sampler.end_keys or sampler.traj_key)
         )
@@ -104,7 +104,8 @@ class SliceSampling:
             self.trajectory_keys = (sampler.traj_key,)
         self._is_flat = sampler.output_layout == "flat"
         self._end_key = sampler.truncated_key if self._is_flat else sampler.slice_end_key
-        self._init_key, self._time_name = sampler.init_key, sampler.time_dim_name
+        self._init_key = sampler.init_key
+        self._time_name = sampler.time_dim_name
 
     def windows_for(self, batch_size: int) -> tuple[int, Sequence]:
         """Return how many windows make a batch of that many steps, and the view that gives them."""
