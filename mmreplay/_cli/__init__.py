@@ -1,4 +1,4 @@
-"""The `mmreplay` command."""
+"""The `mmreplay` command. Its subcommands parse their arguments, call the library and print the result."""
 
 import os
 import sys
@@ -9,43 +9,29 @@ from typing import NoReturn
 import click
 
 import mmreplay
-from mmreplay._cli.copies import backup, repair, restore, snapshot
 from mmreplay._cli.episodes import copy, discard, episodes, label
-from mmreplay._cli.exchange import export, import_
+from mmreplay._cli.exchange import export, import_, report
 from mmreplay._cli.info import info
+from mmreplay._cli.maintenance import backup, repair, restore, snapshot, verify
 from mmreplay._cli.output import printable
 from mmreplay._cli.record import record
-from mmreplay._cli.report import report
-from mmreplay._cli.verify import verify
 from mmreplay._util.urls import redact_message
 
+_FOR_STEPS = [record, info, episodes, label, discard, copy, import_, export, report]
+_FOR_MAINTENANCE = [verify, snapshot, backup, restore, repair]
 
-@click.group(
-    commands=[
-        record,
-        info,
-        episodes,
-        label,
-        discard,
-        copy,
-        report,
-        verify,
-        snapshot,
-        backup,
-        restore,
-        repair,
-        import_,
-        export,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+
+@click.group(commands=_FOR_STEPS + _FOR_MAINTENANCE, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(mmreplay.__version__, prog_name="mmreplay")
 def command() -> None:
     """Record, inspect, copy and check replay buffers."""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit status: 0, 1 for a failure or damage, 2 for bad usage, 130 after Ctrl-C."""
+    """Run the command, and exit.
+
+    The exit status is 0 for success, 1 for a failure or damage, 2 for bad usage, and 130 after Ctrl-C.
+    """
     warnings.showwarning = lambda message, *_, **__: _say("warning", message)
     try:
         status = command.main(arguments, prog_name="mmreplay", standalone_mode=False)
@@ -60,15 +46,18 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         click.echo("mmreplay: interrupted", err=True)
         status = 130
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain when it flushes the output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     except (mmreplay.Error, OSError, ImportError, MemoryError) as error:
-        _say("error", getattr(error, "strerror", None) if isinstance(error, mmreplay.Error) else None, error)
+        # A `StorageError` has its whole message in `strerror`, without the "[Errno 2]" in front.
+        message = getattr(error, "strerror", None) if isinstance(error, mmreplay.Error) else None
+        _say("error", error if message is None else message)
         status = 1
     sys.exit(status or 0)
 
 
-def _say(kind: str, *messages: object) -> None:
-    """One line, from the first message that there is."""
-    text = str(next(message for message in messages if message is not None))
-    click.echo(f"mmreplay: {kind}: {printable(' '.join(click.unstyle(text).split()))}", err=True)
+def _say(kind: str, message: object) -> None:
+    """Print an error or a warning as one line on stderr."""
+    line = " ".join(click.unstyle(str(message)).split())
+    click.echo(f"mmreplay: {kind}: {printable(line)}", err=True)

@@ -1,4 +1,4 @@
-"""`mmreplay episodes`, `label`, `discard` and `copy`."""
+"""The commands that work on a task's episodes: `episodes`, `label`, `discard` and `copy`."""
 
 import json
 import math
@@ -11,8 +11,8 @@ import numpy as np
 
 import mmreplay
 from mmreplay._api import internal
-from mmreplay._cli.options import pairs
-from mmreplay._cli.output import printable, say
+from mmreplay._cli.options import json_option, pairs_option, task_option
+from mmreplay._cli.output import counted, printable, say
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._conditions.filter_parser import parse_filter
 from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_number
@@ -24,23 +24,23 @@ from mmreplay.formats._opening import only_task
 
 @contextmanager
 def _as_usage_error() -> Iterator[None]:
+    """Turn an `ArgumentError` into click's error for bad usage, which has the exit status 2."""
     try:
         yield
     except ArgumentError as error:
         raise click.UsageError(str(error)) from None
 
 
-def _filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter | None:
+def _parse_filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter | None:
     with _as_usage_error():
         return None if text is None else parse_filter(text)
 
 
-def _columns(task: mmreplay.Task, with_discarded: bool) -> EpisodeColumns:
-    return internal.episode_table(task, with_discarded)
-
-
 def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
-    """A command runs once, so it cannot be waiting for a label that is yet to come."""
+    """Return the name if the table has that column, and raise a usage error otherwise.
+
+    A selection accepts an unknown label, which may be set later. A command runs once, so it refuses one.
+    """
     if columns.name_of(name) is None:
         raise click.UsageError(
             f"the episodes have no column {'/'.join(name.path)!r:.60}; they have {', '.join(columns.names)}"
@@ -48,39 +48,40 @@ def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
     return name
 
 
-def _meeting(columns: EpisodeColumns, where: Filter) -> Mask:
+def _filter_mask(columns: EpisodeColumns, where: Filter) -> Mask:
+    """Return the mask of the episodes that meet the filter."""
     with _as_usage_error():
         return where.truth(lambda name: columns.for_filter(_require_known(columns, name))).true
 
 
 def _first_ids_meeting(task: mmreplay.Task, where: Filter, with_discarded: bool) -> Ids:
-    columns = _columns(task, with_discarded)
-    return np.asarray(columns.own["first_ids"][_meeting(columns, where)])
+    """Return the first ids of the task's episodes that meet the filter."""
+    columns = internal.episode_table(task, with_discarded)
+    return np.asarray(columns.own["first_ids"][_filter_mask(columns, where)])
 
 
-_task = click.option("--task", help="Which one, if there are several.")
-_where = click.option(
+_where_option = click.option(
     "--where",
     metavar="FILTER",
-    callback=_filter,
+    callback=_parse_filter,
     help="Only the episodes that meet it, such as 'returns > 10 and operator = left'.",
 )
-_ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1))
+_ids_argument = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1))
 
 
 @click.command()
 @click.argument("path")
-@_task
-@_where
-@click.option("--sort", metavar="COLUMN", help="Lowest first. By default in the order of their first steps.")
-@click.option("--reverse", is_flag=True, help="Highest, or newest, first.")
+@task_option
+@_where_option
+@click.option("--sort", metavar="COLUMN", help="The column to sort by, lowest first. By default first_ids.")
+@click.option("--reverse", is_flag=True, help="List the highest, or the newest, first.")
 @click.option("--limit", type=click.IntRange(0), help="Show only this many.")
 @click.option("--all", "with_discarded", is_flag=True, help="List the discarded ones too.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+@json_option
 def episodes(
     path: str,
     task: str | None,
-    where: Any,
+    where: Filter | None,
     sort: str | None,
     reverse: bool,
     limit: int | None,
@@ -89,24 +90,32 @@ def episodes(
 ) -> None:
     """List the ended episodes, with their labels."""
     with mmreplay.open(path, "r") as buffer:
-        table = _columns(only_task(buffer, task), with_discarded)
-    keys, is_set = table.for_filter(_require_known(table, ColumnName((sort or "first_ids",))))
-    order = np.argsort(keys, kind="stable")
-    order = order[::-1] if reverse else order
-    is_missing = ~is_set | (keys != keys)
-    order = order[np.argsort(is_missing[order], kind="stable")]  # Those without a value come last.
-    order = (order if where is None else order[_meeting(table, where)[order]])[:limit]
-    columns = {name: _listed(table, name, order) for name in table.names}
+        table = internal.episode_table(only_task(buffer, task), with_discarded)
+    order = _sort_order(table, sort or "first_ids", reverse)
+    if where is not None:
+        order = order[_filter_mask(table, where)[order]]
+    order = order[:limit]
+    columns = {name: _column_values(table, name, order) for name in table.names}
     if as_json:
         rows = zip(*columns.values(), strict=True)
-        click.echo(json.dumps([dict(zip(columns, map(_finite, row), strict=True)) for row in rows]))
+        click.echo(json.dumps([dict(zip(columns, map(_finite_or_none, row), strict=True)) for row in rows]))
         return
-    cells = [[printable(name), *map(_cell, values)] for name, values in columns.items()]
+    cells = [[printable(name), *map(_format_cell, values)] for name, values in columns.items()]
     widths = [min(max(map(len, column)), 40) for column in cells]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)))
 
 
-def _listed(table: EpisodeColumns, name: str, order: Ids) -> list[Any]:
+def _sort_order(table: EpisodeColumns, column: str, reverse: bool) -> Ids:
+    """Return the table's row numbers, sorted by a column. The rows without a value come last."""
+    keys, is_set = table.for_filter(_require_known(table, ColumnName((column,))))
+    order = np.argsort(keys, kind="stable")
+    if reverse:
+        order = order[::-1]
+    is_missing = ~is_set | (keys != keys)  # Only NaN differs from itself.
+    return order[np.argsort(is_missing[order], kind="stable")]
+
+
+def _column_values(table: EpisodeColumns, name: str, order: Ids) -> list[Any]:
     """Return a column's values in that order, with None for a missing number."""
     values, is_set = table.column(name)
     listed = (values.real if name == "returns" else values)[order].tolist()
@@ -115,23 +124,24 @@ def _listed(table: EpisodeColumns, name: str, order: Ids) -> list[Any]:
     return [value if has_it else None for value, has_it in zip(listed, is_set[order], strict=True)]
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _finite_or_none(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, list):
-        return list(map(_finite, value))
+        return list(map(_finite_or_none, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _cell(value: Any) -> str:
+def _format_cell(value: Any) -> str:
+    """Format a value for the table that is printed."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_cell, value))}]"
+        return f"[{', '.join(map(_format_cell, value))}]"
     if value is None:
         return "nan"
     return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
 
 
-def _named(task: mmreplay.Task, ids: tuple[int, ...], where: Any) -> Ids:
-    """A step of each episode that the command is for."""
+def _chosen_ids(task: mmreplay.Task, ids: tuple[int, ...], where: Filter | None) -> Ids:
+    """Return the id of a step of each episode that the command line names, by ids or by a filter."""
     if bool(ids) == (where is not None):
         raise click.UsageError("name the episodes either by the ids of steps, or with --where")
     if where is None:
@@ -141,75 +151,72 @@ def _named(task: mmreplay.Task, ids: tuple[int, ...], where: Any) -> Ids:
     return _first_ids_meeting(task, where, with_discarded=True)
 
 
-def _label(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], done: str) -> None:
+def _label_and_report(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], verb: str) -> None:
+    """Set the labels, and print how many episodes got them. `verb` begins that line."""
     task.label(ids, **labels)
     count = len(np.unique(internal.episode_first_ids(task, ids)))
-    say(f"{done} {count} episode{'s' * (count != 1)} of task {task.name!r}")
+    say(f"{verb} {counted(count, 'episode')} of task {task.name!r}")
 
 
 @click.command()
 @click.argument("path")
-@_ids
-@click.option(
-    "--set",
-    "labels",
-    metavar="NAME=VALUE",
-    multiple=True,
-    required=True,
-    callback=pairs,
-    help="May be repeated.",
-)
-@_task
-@_where
-def label(path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | None, where: Any) -> None:
+@_ids_argument
+@pairs_option("--set", "labels", metavar="NAME=VALUE", required=True, help="A label. May be repeated.")
+@task_option
+@_where_option
+def label(
+    path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | None, where: Filter | None
+) -> None:
     """Label the episodes of the steps IDS, or those that meet a filter."""
     with mmreplay.open(path, "r+") as buffer:
         chosen = only_task(buffer, task)
         known = {DISCARDED: ALL_FALSE, **internal.labels_of(chosen)}
-        values = {
-            name.strip(): _label_value(name.strip(), text.strip(), known.get(name.strip()))
-            for name, text in labels.items()
-        }
-        _label(chosen, _named(chosen, ids, where), values, "labelled")
+        texts = {name.strip(): text.strip() for name, text in labels.items()}
+        values = {name: _parse_label_value(name, text, known.get(name)) for name, text in texts.items()}
+        _label_and_report(chosen, _chosen_ids(chosen, ids, where), values, "labelled")
 
 
-def _label_value(name: str, text: str, known: Label | None) -> Any:
-    """Of its label's kind; for a new label, what it looks like. Quotes make it text."""
+def _parse_label_value(name: str, text: str, known: Label | None) -> Any:
+    """Parse the text as a value of the label's kind. Text in quotes always stays text.
+
+    `known` is the task's label of that name. A new label is a bool or a number if the text looks like one.
+    """
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         return text[1:-1]
-    readings = {"b": parse_bool(text), "f": parse_number(text), "O": text}
+    number = parse_number(text)
+    by_dtype_kind = {"b": parse_bool(text), "i": number, "f": number, "O": text}
     if known is None:
-        return next(value for value in readings.values() if value is not None)
-    if (value := readings[known.dtype.kind.replace("i", "f")]) is None:
-        raise click.UsageError(
-            f"the label {name!r} is {KIND_NAMES[known.dtype.kind]}, and {text!r:.60} is not"
-        )
-    return value
+        return next(value for value in by_dtype_kind.values() if value is not None)
+    kind = known.dtype.kind
+    if by_dtype_kind[kind] is None:
+        raise click.UsageError(f"the label {name!r} is {KIND_NAMES[kind]}, and {text!r:.60} is not")
+    return by_dtype_kind[kind]
 
 
 @click.command()
 @click.argument("path")
-@_ids
-@_task
-@_where
-@click.option("--undo", is_flag=True, help="Bring them back.")
-def discard(path: str, ids: tuple[int, ...], task: str | None, where: Any, undo: bool) -> None:
+@_ids_argument
+@task_option
+@_where_option
+@click.option("--undo", is_flag=True, help="Bring the episodes back.")
+def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | None, undo: bool) -> None:
     """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
     with mmreplay.open(path, "r+") as buffer:
         chosen = only_task(buffer, task)
-        _label(
-            chosen, _named(chosen, ids, where), {DISCARDED: not undo}, "brought back" if undo else "discarded"
-        )
+        verb = "brought back" if undo else "discarded"
+        _label_and_report(chosen, _chosen_ids(chosen, ids, where), {DISCARDED: not undo}, verb)
 
 
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-@_task
-@_where
+@task_option
+@_where_option
 @click.option("--as", "name", help="The task's name in DEST. By default the same.")
 @click.option("--append", is_flag=True, help="Add the steps that it lacks to a task that has some.")
-def copy(path: str, dest: str, task: str | None, where: Any, name: str | None, append: bool) -> None:
+def copy(
+    path: str, dest: str, task: str | None, where: Filter | None, name: str | None, append: bool
+) -> None:
     """Copy a task, or the episodes that meet a filter, into a task of the buffer DEST."""
     with mmreplay.open(path, "r") as buffer:
         source = chosen = only_task(buffer, task)

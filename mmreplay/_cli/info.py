@@ -1,32 +1,40 @@
-"""`mmreplay info`."""
+"""The command `info`, with its option `--watch`."""
 
 import json
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import click
 import numpy as np
 from rich.console import Console
 from rich.filesize import decimal
+from rich.live import Live
 from rich.padding import Padding
+from rich.progress_bar import ProgressBar
 from rich.table import Table
+from rich.text import Text
 
 import mmreplay
 from mmreplay._api import internal
-from mmreplay._cli.options import storage_options
-from mmreplay._cli.output import printable, progress_bar
-from mmreplay._cli.watch import watch
+from mmreplay._cli.options import json_option, storage_option
+from mmreplay._cli.output import counted, printable, progress_bar, say
 from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
-from mmreplay._util.trees import field_path, flatten
+from mmreplay._util.trees import Path, field_path, flatten
+
+_RATE_OVER_LOOKS = 5  # `--watch` averages the steps per second over so many intervals.
 
 
 @click.command()
 @click.argument("path")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+@json_option
 @click.option("--watch", "watching", is_flag=True, help="Keep showing the fill and the steps per second.")
 @click.option("--interval", type=click.FloatRange(0.01, 1e6), default=1.0, help="Seconds between looks.")
-@storage_options
+@storage_option
 def info(path: str, as_json: bool, watching: bool, interval: float, storage_options: dict[str, Any]) -> None:
     """Show tasks, fields, steps, episodes, returns and disk use.
 
@@ -35,8 +43,9 @@ def info(path: str, as_json: bool, watching: bool, interval: float, storage_opti
     if watching and "://" in path:
         raise click.UsageError("--watch is for a local buffer; a backup does not change")
     if watching:
-        watch(path, interval, as_json)
-    tasks, unread = [], []
+        _watch(path, interval, as_json)  # It never returns.
+    tasks = []
+    format_errors = []  # A task that needs a newer mmreplay must not hide the others.
     with (
         mmreplay.open(path, "r", storage_options=storage_options or None) as buffer,
         progress_bar("reading tasks") as show,
@@ -45,28 +54,30 @@ def info(path: str, as_json: bool, watching: bool, interval: float, storage_opti
         for done, name in enumerate(names):
             show(done, len(names))
             try:
-                tasks.append(_describe(buffer[name], "://" not in path))
+                tasks.append(_describe(buffer[name], reads_steps="://" not in path))
             except mmreplay.errors.UnknownTaskError:
-                continue  # Dropped meanwhile.
+                continue  # It was dropped meanwhile.
             except mmreplay.errors.FormatError as error:
-                unread.append(error)
+                format_errors.append(error)
         summary = {"path": buffer.path, "disk_bytes": buffer.disk_bytes(), "tasks": tasks}
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
         _show(summary)
-    if unread:
-        raise unread[0]
+    if format_errors:
+        raise format_errors[0]
 
 
 def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
+    """Return a task's entry in the JSON output. Without `reads_steps`, only metadata is read."""
+    episodes, ambiguity = {}, None
     try:
-        episodes, ambiguity = task.episodes() if reads_steps else {}, None
+        if reads_steps:
+            episodes = task.episodes()
     except mmreplay.errors.AmbiguityError as error:
-        episodes, ambiguity = {}, str(error)
+        ambiguity = str(error)
     roles = {role: name and "/".join(field_path(name)) for role, name in task.roles.items()}
     start, stop = task.start, task.stop
-    fields = flatten(task.fields)
     return {
         "name": task.name,
         "id": task.id,
@@ -83,16 +94,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
         "roles": roles,
         "disk_bytes": task.disk_bytes(),
         "attrs": task.attrs,
-        "fields": [
-            {
-                "name": "/".join(path),
-                "path": path,
-                "shape": field.shape,
-                "dtype": field.dtype.name,
-                **_options(field),
-            }
-            for path, field in fields.items()
-        ],
+        "fields": [_describe_field(path, field) for path, field in flatten(task.fields).items()],
     }
 
 
@@ -101,74 +103,76 @@ def _discarded_steps(task: mmreplay.Task) -> int:
     return 0 if kept is None else kept.step_count.excluded
 
 
-def _options(field: mmreplay.Field) -> dict[str, Any]:
-    """Those that are set."""
-    options = {
-        "mutable": field.mutable,
-        "codec": field.codec and (field.codec if image_codec(field) else parse_codec(field.codec).id),
-        "dedupe": field.dedupe,
-    }
+def _describe_field(path: Path, field: mmreplay.Field) -> dict[str, Any]:
+    """Return a field's name, path, shape and dtype, followed by those of its options that are set."""
+    facts = {"name": "/".join(path), "path": path, "shape": field.shape, "dtype": field.dtype.name}
+    codec = field.codec
+    if codec and not image_codec(field):
+        codec = parse_codec(codec).id
+    options = {"mutable": field.mutable, "codec": codec, "dedupe": field.dedupe}
     stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}
-    return {name: value for name, value in options.items() if value} | stack
+    return facts | {name: value for name, value in options.items() if value} | stack
 
 
 def _statistics(values: Any) -> dict[str, float | None] | None:
+    """Return the mean, least and greatest value, or None if there are no values."""
     if not values.size:
         return None
     with np.errstate(all="ignore"):
         figures = {"mean": values.mean(), "min": values.min(), "max": values.max()}
-    # JSON has no NaN.
+    # JSON has no NaN or infinity, so those become None.
     return {name: value.item() if np.isfinite(value) else None for name, value in figures.items()}
 
 
 def _show(summary: dict[str, Any]) -> None:
+    """Print the summary for people."""
     console = Console(markup=False, highlight=False, emoji=False)
-    count = len(summary["tasks"])
-    title = f"{summary['path']}: {count} task{'s' * (count != 1)}, {decimal(summary['disk_bytes'])} on disk"
-    console.print(printable(title), soft_wrap=True)
+    size = f"{counted(len(summary['tasks']), 'task')}, {decimal(summary['disk_bytes'])} on disk"
+    console.print(printable(f"{summary['path']}: {size}"), soft_wrap=True)
     for task in summary["tasks"]:
-        capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
-        attrs = {
-            name: len(own) if name == SOURCES_ATTR and isinstance(own, list) else own
-            for name, own in task["attrs"].items()
-        }
-        roles = [f"{role}={name}" for role, name in task["roles"].items() if name not in (None, role)]
-        rows = [
-            ("steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"),
-            *(
-                [("discarded", f"{task['discarded_steps']:,} of those steps")]
-                if task["discarded_steps"]
-                else []
-            ),
-            (
-                "episodes",
-                ("not counted; see below" if task["ambiguity"] else "not counted at a URL")
-                if task["episodes"] is None
-                else f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated",
-            ),
-            *((name, _spread(task[name])) for name in ("lengths", "returns") if task[name]),
-            *([("roles", " ".join(roles))] if roles else []),
-            ("disk", decimal(task["disk_bytes"])),
-            *([("attrs", json.dumps(attrs, ensure_ascii=False))] if attrs else []),
-        ]
-        fields = [
-            (
-                f["name"],
-                str(f["shape"]),
-                f["dtype"],
-                " ".join(k if v is True else f"{k}={v}" for k, v in list(f.items())[4:]),
-            )
-            for f in task["fields"]
-        ] or [("not known yet", "", "", "")]
         console.print(f"\n{printable(task['name'])}", style="bold", soft_wrap=True)
-        table = _grid(rows)
-        table.add_row("fields", _grid(fields))
+        table = _grid(list(_task_rows(task)))
+        table.add_row("fields", _grid([*map(_field_row, task["fields"])] or [("not known yet", "", "", "")]))
         console.print(Padding(table, (0, 0, 0, 2), expand=False))
         if task["ambiguity"]:
             console.print(printable(task["ambiguity"]), soft_wrap=True)
 
 
+def _task_rows(task: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the (heading, text) rows that are printed for the description of a task."""
+    capacity = "unbounded" if task["capacity"] is None else f"capacity {task['capacity']:,}"
+    yield "steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"
+    if task["discarded_steps"]:
+        yield "discarded", f"{task['discarded_steps']:,} of those steps"
+    if task["episodes"] is None:
+        yield "episodes", "not counted; see below" if task["ambiguity"] else "not counted at a URL"
+    else:
+        yield "episodes", f"{task['episodes']:,} whole, {task['terminated']:,} of them terminated"
+    for heading in ("lengths", "returns"):
+        if task[heading]:
+            yield heading, ", ".join(f"{name} {_format_figure(x)}" for name, x in task[heading].items())
+    if roles := [f"{role}={name}" for role, name in task["roles"].items() if name not in (None, role)]:
+        yield "roles", " ".join(roles)
+    yield "disk", decimal(task["disk_bytes"])
+    if attrs := dict(task["attrs"]):
+        if isinstance(attrs.get(SOURCES_ATTR), list):  # The list of imported sources may be long.
+            attrs[SOURCES_ATTR] = len(attrs[SOURCES_ATTR])
+        yield "attrs", json.dumps(attrs, ensure_ascii=False)
+
+
+def _format_figure(figure: float | None) -> str:
+    return "not finite" if figure is None else f"{figure:.6g}"
+
+
+def _field_row(field: dict[str, Any]) -> tuple[str, ...]:
+    """Return the cells that are printed for the description of a field."""
+    options = {name: value for name, value in field.items() if name not in ("name", "path", "shape", "dtype")}
+    words = [name if value is True else f"{name}={value}" for name, value in options.items()]
+    return field["name"], str(field["shape"]), field["dtype"], " ".join(words)
+
+
 def _grid(rows: list[Any]) -> Table:
+    """Return a table without borders. Long cells are wrapped."""
     table = Table.grid(padding=(0, 2))
     for _ in rows[0]:
         table.add_column(overflow="fold")
@@ -177,7 +181,53 @@ def _grid(rows: list[Any]) -> Table:
     return table
 
 
-def _spread(figures: dict[str, float | None]) -> str:
-    return ", ".join(
-        f"{name} {'not finite' if x is None else format(x, '.6g')}" for name, x in figures.items()
-    )
+def _watch(path: str, interval_s: float, as_json: bool) -> None:
+    """Show each task's fill and rate until Ctrl-C. On a terminal it redraws a table, else it prints lines.
+
+    It reads no steps, so it costs a running experiment nothing.
+    """
+    console = Console()
+    with mmreplay.open(path, "r") as buffer:
+        if console.is_terminal and not as_json:
+            with Live(console=console, auto_refresh=False) as live:
+                for tasks in _poll_tasks(buffer, interval_s):
+                    live.update(_watch_table(tasks), refresh=True)
+        for tasks in _poll_tasks(buffer, interval_s):
+            if as_json:
+                click.echo(json.dumps({"time": time.time(), "tasks": tasks}))
+            else:
+                line = "; ".join(f"{task['name']}: {', '.join(_watch_cells(task))}" for task in tasks)
+                say(line or "no tasks yet")
+
+
+def _poll_tasks(buffer: mmreplay.Buffer, interval_s: float) -> Iterator[list[dict[str, Any]]]:
+    """Yield the fill and the rate of every task once in each interval, without end."""
+    looks: dict[int, deque[tuple[float, int]]] = {}  # The newest (time, stop) pairs, by task id.
+    while True:
+        tasks = []
+        for name in buffer.tasks:
+            with suppress(mmreplay.errors.UnknownTaskError):
+                task = buffer[name]
+                now, stop = time.monotonic(), task.stop
+                recent = looks.setdefault(task.id, deque(maxlen=_RATE_OVER_LOOKS + 1))
+                recent.append((now, stop))
+                then, stop_then = recent[0]
+                rate = (stop - stop_then) / (now - then) if now > then else None
+                fill = {"steps": len(task), "stop": stop, "capacity": task.capacity}
+                tasks.append({"name": name, **fill, "steps_per_second": rate})
+        yield tasks
+        time.sleep(interval_s)
+
+
+def _watch_cells(task: dict[str, Any]) -> list[str]:
+    steps, capacity, rate = task["steps"], task["capacity"], task["steps_per_second"]
+    fill = f"{steps:,} steps" if capacity is None else f"{steps:,} of {capacity:,} ({steps / capacity:.0%})"
+    return [fill, f"{task['stop']:,} ever added", f"{'?' if rate is None else format(rate, ',.0f')} steps/s"]
+
+
+def _watch_table(tasks: list[dict[str, Any]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for task in tasks:
+        bar = ProgressBar(task["capacity"], task["steps"], width=16) if task["capacity"] else ""
+        table.add_row(Text(printable(task["name"]), "bold"), bar, *_watch_cells(task))
+    return table

@@ -1,4 +1,4 @@
-"""Options that several commands take."""
+"""The options that several commands take."""
 
 import json
 from collections.abc import Callable
@@ -12,16 +12,19 @@ from mmreplay.errors import ArgumentError
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    """A callback for a repeated KEY=VALUE option."""
+def _parse_pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    """Turn the values of a repeated KEY=VALUE option into a dict."""
     if not all("=" in value.lstrip("=") for value in values):
         raise click.BadParameter(f"write it as {parameter.metavar}")
     return {key: value for key, _, value in (pair.partition("=") for pair in values)}
 
 
-def _decoded(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+def _parse_json_pairs(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> dict[str, Any]:
+    """Do as `_parse_pairs` does, and decode each value that is valid JSON."""
     options: dict[str, Any] = {}
-    for key, text in pairs(context, parameter, values).items():
+    for key, text in _parse_pairs(context, parameter, values).items():
         try:
             options[key] = json.loads(text)
         except ValueError:
@@ -29,24 +32,34 @@ def _decoded(context: click.Context, parameter: click.Parameter, values: tuple[s
     return options
 
 
-storage_options = click.option(
+task_option = click.option("--task", help="The task's name. It is needed if the buffer has several.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+storage_option = click.option(
     "--storage-option",
     "storage_options",
     metavar="KEY=VALUE",
     multiple=True,
-    callback=_decoded,
-    help="For fsspec, such as endpoint_url=...; VALUE is JSON or text. May be repeated.",
+    callback=_parse_json_pairs,
+    help="An option for fsspec, such as endpoint_url=... VALUE is JSON or text. May be repeated.",
 )
 
 
-def codec(help: str, *more: str) -> Callable[[_F], _F]:
-    def checked(_: click.Context, __: click.Parameter, text: str | None) -> Any:
-        try:
-            return text if text is None or text in more else canonical_codec(text)
-        except ArgumentError:
-            raise click.BadParameter(
-                f"{text!r:.60} is none of {names}, with a quality from 1 to 100"
-            ) from None
+def pairs_option(*names: str, metavar: str, help: str, required: bool = False) -> Callable[[_F], _F]:
+    """Return an option that is given as KEY=VALUE, any number of times. The command gets a dict of text."""
+    return click.option(
+        *names, metavar=metavar, multiple=True, required=required, callback=_parse_pairs, help=help
+    )
 
-    names = ", ".join(["zstd", "lz4", "png", "jpeg", "jpeg:QUALITY", *more])
-    return click.option("--codec", metavar="CODEC", callback=checked, help=f"{help} One of {names}.")
+
+def codec_option(help: str, *keywords: str) -> Callable[[_F], _F]:
+    """Return the option `--codec`. Besides the codecs it takes the `keywords`, which it passes on as text."""
+    names = ", ".join(["zstd", "lz4", "png", "jpeg", "jpeg:QUALITY", *keywords])
+
+    def parse(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+        try:
+            return text if text is None or text in keywords else canonical_codec(text)
+        except ArgumentError:
+            message = f"{text!r:.60} is none of {names}, with a quality from 1 to 100"
+            raise click.BadParameter(message) from None
+
+    return click.option("--codec", metavar="CODEC", callback=parse, help=f"{help} One of {names}.")

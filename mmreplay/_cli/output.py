@@ -1,46 +1,49 @@
-"""What the commands share in showing things."""
+"""How the commands print text and show their progress."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
 
 import mmreplay
 
 
 @contextmanager
-def progress_bar(description: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of (done, total). The bar shows on a terminal only, and is gone afterwards."""
+def progress_bar(description: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Show a progress bar, and yield the function of (done, total) that moves it.
+
+    The bar shows only on a terminal, and is gone afterwards.
+    """
     console = Console(stderr=True)
     columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn() if in_bytes else MofNCompleteColumn(),
-        TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
     )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task(printable(description), total=None)
-        yield lambda done, total: progress.update(bar, completed=done, total=total)
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        row = bar.add_task(printable(description), total=None)
+        yield lambda done, total: bar.update(row, completed=done, total=total)
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
+    """Escape the control characters in a text. Names come from files, and must not steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str) -> None:
+    """Print one line, with its control characters escaped."""
     click.echo(printable(text))
 
 
+def counted(count: int, noun: str) -> str:
+    """Return text such as "1 task" or "2 tasks"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def steps_in_tasks(buffer: mmreplay.Buffer) -> str:
+    """Return text such as "500 steps in 2 tasks"."""
     sizes = [len(buffer[name]) for name in buffer.tasks]
-    return f"{sum(sizes)} steps in {len(sizes)} task{'s' * (len(sizes) != 1)}"
+    return f"{sum(sizes)} steps in {counted(len(sizes), 'task')}"

@@ -1,4 +1,4 @@
-"""`mmreplay record`."""
+"""The command `record`."""
 
 import importlib.util
 from contextlib import closing
@@ -8,8 +8,8 @@ import click
 import numpy as np
 
 import mmreplay
-from mmreplay._cli import options
-from mmreplay._cli.output import printable, progress_bar
+from mmreplay._cli.options import codec_option
+from mmreplay._cli.output import progress_bar, say
 
 
 @click.command()
@@ -22,7 +22,7 @@ from mmreplay._cli.output import printable, progress_bar
 @click.option("--capacity", type=click.IntRange(min=1), help="Keep only this many steps.  [default: all]")
 @click.option("--task", "task_name", help="The task to record into.  [default: ENV_ID]")
 @click.option("--seed", type=click.IntRange(min=0), help="Seed of the environments and the actions.")
-@options.codec("For images.")
+@codec_option("The codec for images.")
 @click.option("--atari-preprocessing", is_flag=True, help="Record Atari as stacks of four 84x84 grey frames.")
 def record(
     env_id: str,
@@ -41,14 +41,14 @@ def record(
     """
     from mmreplay.integrations.gymnasium import VectorRecord, env_fields
 
-    with closing(_make(env_id, num_envs, atari_preprocessing)) as envs:
+    with closing(_make_envs(env_id, num_envs, atari_preprocessing)) as envs:
         fields = env_fields(envs, codec=codec)
         with mmreplay.open(path) as buffer:
             name = env_id if task_name is None else task_name
             task = buffer.task(name, capacity=capacity, fields=fields, attrs={"env_id": env_id})
-            found = task.stop
+            start = task.stop
             # A resumed run must not play the first one's episodes again.
-            env_seed, action_seed = np.random.SeedSequence(seed, spawn_key=[found]).generate_state(2).tolist()
+            env_seed, action_seed = np.random.SeedSequence(seed, spawn_key=[start]).generate_state(2).tolist()
             recorder = VectorRecord(envs, task, until=steps)
             recorder.action_space.seed(action_seed)
             recorder.reset(seed=env_seed >> 1)
@@ -56,11 +56,12 @@ def record(
                 while (stop := task.stop) < steps:
                     show(stop, steps)
                     recorder.step(recorder.action_space.sample())
-            summary = f"{stop - found} steps recorded, {stop} in all, {len(task)} stored"
-    click.echo(printable(f"{name}: {summary} in {path}"))
+            summary = f"{stop - start} steps recorded, {stop} in all, {len(task)} stored"
+    say(f"{name}: {summary} in {path}")
 
 
-def _make(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
+def _make_envs(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
+    """Make the vector environment. If that fails, raise an error that click prints as one line."""
     import gymnasium
     from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 

@@ -1,4 +1,4 @@
-"""`mmreplay snapshot`, `backup`, `restore` and `repair`."""
+"""The commands that check and protect a buffer: `verify`, `snapshot`, `backup`, `restore` and `repair`."""
 
 import os
 from typing import Any
@@ -8,15 +8,16 @@ from rich.filesize import decimal
 
 import mmreplay
 from mmreplay._api.restore import adopt_saved_rng_state
-from mmreplay._cli.options import pairs, storage_options
-from mmreplay._cli.output import progress_bar, say, steps_in_tasks
-from mmreplay._schema.flags import Ends
-from mmreplay._schema.meaning import Jumps
+from mmreplay._cli.options import pairs_option, storage_option
+from mmreplay._cli.output import counted, progress_bar, say, steps_in_tasks
 from mmreplay._util.urls import redact_url
 
 
-def _open(path: str) -> mmreplay.Buffer:
-    """Only a handle that may write can commit, and hold off evictions."""
+def _open_to_copy(path: str) -> mmreplay.Buffer:
+    """Open a buffer for writing if it may be written, since only a writer can commit and hold off evictions.
+
+    A copy of a snapshot gets the snapshot's random state.
+    """
     buffer = mmreplay.open(path, "r+" if os.access(path, os.W_OK) else "r", sync_every=None)
     adopt_saved_rng_state(buffer)
     return buffer
@@ -24,10 +25,27 @@ def _open(path: str) -> mmreplay.Buffer:
 
 @click.command()
 @click.argument("path")
+def verify(path: str) -> None:
+    """Check every file and step, and name the damaged ones.
+
+    It writes nothing, and runs beside writers. The exit status is 1 if there is damage.
+    """
+    with mmreplay.open(path, "r") as buffer:
+        with progress_bar("checking steps") as show:
+            findings = buffer.verify(progress=show)
+        for damage in findings:
+            say(str(damage))
+        if findings:
+            raise click.ClickException(f"{redact_url(path)} is damaged in {counted(len(findings), 'place')}")
+        say(f"{redact_url(path)} is intact: {steps_in_tasks(buffer)}")
+
+
+@click.command()
+@click.argument("path")
 @click.argument("dest")
 def snapshot(path: str, dest: str) -> None:
     """Make the new directory DEST a buffer as PATH is now. Writers go on."""
-    with _open(path) as buffer, progress_bar("copying", in_bytes=True) as show:
+    with _open_to_copy(path) as buffer, progress_bar("copying", in_bytes=True) as show:
         buffer.snapshot(dest, progress=show)
     with mmreplay.open(dest, "r") as copy:
         say(f"{dest}: {steps_in_tasks(copy)}")
@@ -36,11 +54,13 @@ def snapshot(path: str, dest: str) -> None:
 @click.command()
 @click.argument("path")
 @click.argument("url")
-@click.option("--keep", type=click.IntRange(1), default=2, show_default=True, help="Backups to keep there.")
-@storage_options
+@click.option(
+    "--keep", type=click.IntRange(1), default=2, show_default=True, help="How many backups to keep."
+)
+@storage_option
 def backup(path: str, url: str, keep: int, storage_options: dict[str, Any]) -> None:
     """Send what is new to a directory or an fsspec URL. Writers go on."""
-    with _open(path) as buffer, progress_bar("backing up", in_bytes=True) as show:
+    with _open_to_copy(path) as buffer, progress_bar("backing up", in_bytes=True) as show:
         done = buffer.backup(url, keep=keep, storage_options=storage_options, progress=show)
     total, sent = decimal(done.total_bytes), decimal(done.sent_bytes)
     say(f"{redact_url(url)}: backup {done.number} holds {total}, of which {sent} was sent")
@@ -50,16 +70,12 @@ def backup(path: str, url: str, keep: int, storage_options: dict[str, Any]) -> N
 @click.argument("source")
 @click.argument("path")
 @click.option("--replace", is_flag=True, help="Replace the buffer at PATH, if nobody has it open.")
-@click.option("--number", type=click.IntRange(1), help="Which backup; by default the newest.")
-@storage_options
-def restore(
-    source: str, path: str, replace: bool, number: int | None, storage_options: dict[str, Any]
-) -> None:
+@click.option("--number", type=click.IntRange(1), help="The backup to restore. By default the newest.")
+@storage_option
+def restore(source: str, path: str, **options: Any) -> None:
     """Make PATH a buffer as it was in a snapshot or backup."""
     with progress_bar("restoring", in_bytes=True) as show:
-        buffer = mmreplay.restore(
-            source, path, replace=replace, number=number, storage_options=storage_options, progress=show
-        )
+        buffer = mmreplay.restore(source, path, progress=show, **options)
     with buffer:
         say(f"{path}: {steps_in_tasks(buffer)}")
 
@@ -70,30 +86,27 @@ def restore(
 @click.option(
     "--task", metavar="NAME", multiple=True, help="Form this task's episodes anew. It may be repeated."
 )
-@click.option(
+@pairs_option(
     "--role",
     "roles",
     metavar="ROLE=FIELD",
-    multiple=True,
-    callback=pairs,
     help="Give a field a role, as in terminals=is_last. With no field, none has the role.",
 )
 @click.option("--ends", type=click.Choice(["any", "all"]), help="Which agents' flags end an episode.")
 @click.option("--jumps", type=click.Choice(["cut", "allow"]), help="Whether a jump in obs cuts an episode.")
-def repair(
-    path: str, dest: str, task: tuple[str, ...], roles: dict[str, str], ends: Ends | None, jumps: Jumps | None
-) -> None:
+def repair(path: str, dest: str, roles: dict[str, str], **options: Any) -> None:
     """Copy every intact step into the new buffer DEST, and say what was lost.
 
     PATH is left alone. Episodes are cut at the gaps, and the steps get new ids.
     """
     given = {role: name or None for role, name in roles.items()}
     with progress_bar("copying steps") as show:
-        losses = mmreplay.repair(path, dest, task=task, roles=given, ends=ends, jumps=jumps, progress=show)
+        losses = mmreplay.repair(path, dest, roles=given, progress=show, **options)
     for loss in losses:
         say(str(loss))
-    steps = sum(len(loss.steps) for loss in losses if not loss.files)
+    lost_steps = sum(len(loss.steps) for loss in losses if not loss.files)
+    outcome = f"lost: {lost_steps} steps" if losses else "nothing was lost"
     with mmreplay.open(dest, "r") as copy:
-        tasks = len({loss.task for loss in losses} - set(copy.tasks))
-        lost = f"lost: {steps} steps" + f", and {tasks} whole task{'s' * (tasks > 1)}" * bool(tasks)
-        say(f"{dest}: {steps_in_tasks(copy)}; {lost if losses else 'nothing was lost'}")
+        if lost_tasks := {loss.task for loss in losses} - set(copy.tasks):
+            outcome += f", and {counted(len(lost_tasks), 'whole task')}"
+        say(f"{dest}: {steps_in_tasks(copy)}; {outcome}")
