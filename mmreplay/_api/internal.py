@@ -26,7 +26,7 @@ from mmreplay._engine.durability import task_lifecycle
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.updates import first_ids_of
-from mmreplay._engine.query import jumps
+from mmreplay._engine.query import boundaries
 from mmreplay._engine.query.ordering import EpisodeOrder as EpisodeOrder  # `order_episodes` returns one.
 from mmreplay._engine.query.ordering import order_by_episode
 from mmreplay._files import staging
@@ -173,12 +173,12 @@ def order_episodes(source: LocalSteps) -> EpisodeOrder:
 
 def require_no_jumps(source: LocalSteps, order: EpisodeOrder) -> None:
     """Raise an `AmbiguityError` if one of the episodes has a jump inside, unless the task allows jumps."""
-    jumps.require_no_jumps(handle_of(source).run_read, order)
+    boundaries.require_no_jumps(handle_of(source).run_read, order)
 
 
 def unflagged_jumps(source: LocalSteps, ids: Ids) -> Ids:
     """Return those of some ascending ids that jump, although the step before them ended no episode."""
-    return handle_of(source).run_read(jumps.unflagged_jumps, ids)
+    return handle_of(source).run_read(boundaries.unflagged_jumps, ids)
 
 
 # Adding steps all at once or not at all

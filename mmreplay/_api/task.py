@@ -16,7 +16,7 @@ from mmreplay._api.transfer import transfer, transfer_missing
 from mmreplay._api.writer import Writer, appender_of
 from mmreplay._engine.durability import metadata_changes, schema_changes
 from mmreplay._engine.live import updates
-from mmreplay._engine.live.episodes import list_episodes
+from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
 from mmreplay._sampling.batches import sample_task
@@ -329,7 +329,7 @@ class Task(LocalSteps, BaseTask):
         return self._handle.run_read(sample_task, request, n)
 
     def _episodes(self, with_discarded: bool) -> dict[str, Array]:
-        return self._handle.run_scan(list_episodes, with_discarded)
+        return self._handle.run_scan(episode_columns, with_discarded).shown()
 
     def consumer(self, name: str) -> Consumer:
         """Return the `Consumer` of that name, which takes the steps in order and resumes after a kill.

@@ -180,8 +180,3 @@ def episode_columns(log: IndexedSteps, with_discarded: bool, id_offset: int = 0)
     elif discards_in(labels).true_count:
         rows = rows.only(~discards_in(labels).of(rows.first_ids))
     return rows.columns(labels, id_offset)
-
-
-def list_episodes(log: IndexedSteps, with_discarded: bool) -> dict[str, Array]:
-    """Return the table that `Task.episodes` gives to users."""
-    return episode_columns(log, with_discarded).shown()
