@@ -41,7 +41,7 @@ def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
 
     A selection accepts an unknown label, which may be set later. A command runs once, so it refuses one.
     """
-    if columns.name_of(name) is None:
+    if columns.resolve_name(name) is None:
         raise click.UsageError(
             f"the episodes have no column {'/'.join(name.path)!r:.60}; they have {', '.join(columns.names)}"
         )
@@ -51,13 +51,13 @@ def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
 def _filter_mask(columns: EpisodeColumns, where: Filter) -> Mask:
     """Return the mask of the episodes that meet the filter."""
     with _as_usage_error():
-        return where.truth(lambda name: columns.for_filter(_require_known(columns, name))).true
+        return where.evaluate(lambda name: columns.for_filter(_require_known(columns, name))).true
 
 
 def _first_ids_meeting(task: mmreplay.Task, where: Filter, with_discarded: bool) -> Ids:
     """Return the first ids of the task's episodes that meet the filter."""
     columns = internal.episode_table(task, with_discarded)
-    return np.asarray(columns.own["first_ids"][_filter_mask(columns, where)])
+    return np.asarray(columns.builtin["first_ids"][_filter_mask(columns, where)])
 
 
 _where_option = click.option(

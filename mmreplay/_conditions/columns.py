@@ -93,26 +93,26 @@ def group_or_ragged_error(path: Path) -> ArgumentError:
 class EpisodeColumns(NamedTuple):
     """A table with one row for each episode. A label's values are looked up when they are asked for."""
 
-    own: Mapping[str, Array]  # The columns that every episode has, such as `first_ids` and `returns`.
+    builtin: Mapping[str, Array]  # The columns that every episode has, such as `first_ids` and `returns`.
     labels: Mapping[str, Label]  # They may hold values of other episodes too.
     identities: Ids = NO_IDS  # What a split hashes. See `_engine/query/identities.py`.
     id_offset: int = 0  # It is added to a shard's ids to give those of its cluster.
 
     @property
     def size(self) -> int:
-        return len(self.own["first_ids"])
+        return len(self.builtin["first_ids"])
 
     @property
     def names(self) -> list[str]:
-        return [*self.own, *self.labels]
+        return [*self.builtin, *self.labels]
 
     def column(self, name: str) -> LabelColumn:
         """Return the column in new arrays. If there is none of that name, all its values are missing."""
         if name in self.labels:
-            return self.labels[name].column(self.own["first_ids"])
-        if name not in self.own:
+            return self.labels[name].column(self.builtin["first_ids"])
+        if name not in self.builtin:
             return LabelColumn.missing(self.size)
-        values = self.own[name] + self.id_offset if name == "first_ids" else self.own[name].copy()
+        values = self.builtin[name] + self.id_offset if name == "first_ids" else self.builtin[name].copy()
         return LabelColumn(values, np.ones(self.size, bool))
 
     def shown(self) -> dict[str, Array]:
@@ -122,28 +122,30 @@ class EpisodeColumns(NamedTuple):
     def for_cluster(self) -> "EpisodeColumns":
         """Return the table as a shard sends it: with the cluster's ids, and no other episode's labels."""
         first_ids = self.column("first_ids").values
-        labels = move_labels(self.labels, self.own["first_ids"], first_ids)
-        return EpisodeColumns({**self.own, "first_ids": first_ids}, labels, self.identities + self.id_offset)
+        labels = move_labels(self.labels, self.builtin["first_ids"], first_ids)
+        return EpisodeColumns(
+            {**self.builtin, "first_ids": first_ids}, labels, self.identities + self.id_offset
+        )
 
     @classmethod
-    def joined(cls, parts: Sequence["EpisodeColumns"]) -> "EpisodeColumns":
+    def concatenate(cls, parts: Sequence["EpisodeColumns"]) -> "EpisodeColumns":
         """Concatenate the tables that several shards have sent. Each has only its own episodes' labels."""
         filled = [part for part in parts if part.size] or parts[:1]
-        own = {name: np.concatenate([part.own[name] for part in filled]) for name in parts[0].own}
+        builtin = {name: np.concatenate([part.builtin[name] for part in filled]) for name in parts[0].builtin}
         labels: dict[str, list[Label]] = {}
         for part in parts:
             for name, values in part.labels.items():
                 labels.setdefault(name, []).append(values)
         identities = np.concatenate([part.identities for part in filled])
-        return cls(own, {name: merge_labels(values) for name, values in labels.items()}, identities)
+        return cls(builtin, {name: merge_labels(values) for name, values in labels.items()}, identities)
 
-    def name_of(self, name: ColumnName) -> str | None:
+    def resolve_name(self, name: ColumnName) -> str | None:
         """Return the name of the column that a filter means, or None if there is no such column."""
         return match_name("/".join(name.path), self.names)
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
         """Return one value for each episode. Several agents' returns are summed, unless one is named."""
-        known = self.name_of(name)
+        known = self.resolve_name(name)
         if known is None:
             return LabelColumn.missing(self.size)
         values, is_set = self.column(known)

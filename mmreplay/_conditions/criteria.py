@@ -36,7 +36,7 @@ class StepCriterion:
     def mask(self, columns: StepColumns) -> Mask:
         """Return which of the steps meet the condition."""
         if isinstance(self.condition, Filter):
-            return self.condition.truth(columns.for_filter).true
+            return self.condition.evaluate(columns.for_filter).true
         if isinstance(self.condition, UserFunction):
             return _call_for_mask("where=", self.condition, columns, columns.size, "step")
         if isinstance(self.condition, np.ndarray):
@@ -74,7 +74,7 @@ class EpisodeCriterion:
         """Return which of the episodes meet the condition. The caller applies `is_complement`."""
         condition, columns = self.condition, self._with_other_labels(columns)
         if isinstance(condition, Filter):
-            return condition.truth(columns.for_filter).true
+            return condition.evaluate(columns.for_filter).true
         if isinstance(condition, np.ndarray):
             return find(condition, columns.column("first_ids").values)[1]
         if isinstance(condition, LowestHashes):
@@ -88,12 +88,14 @@ class EpisodeCriterion:
             mask &= _episodes_with_value(columns, name, value)
         return mask
 
-    def lack(self, columns: EpisodeColumns) -> str:
+    def describe_unknown_label(self, columns: EpisodeColumns) -> str:
         """Return a phrase on the first label that the condition names but no episode has, or else ""."""
         columns = self._with_other_labels(columns)
         unknown = []
         if isinstance(self.condition, Filter):
-            unknown = ["/".join(name.path) for name in self.condition.names() if not columns.name_of(name)]
+            unknown = [
+                "/".join(name.path) for name in self.condition.names() if not columns.resolve_name(name)
+            ]
         elif isinstance(self.condition, dict):
             unknown = [name for name in self.condition if name not in columns.names]
         if not unknown:

@@ -60,7 +60,7 @@ class Filter(ABC):
     """A node of a filter's tree."""
 
     @abstractmethod
-    def truth(self, columns: ColumnLookup) -> FilterResult:
+    def evaluate(self, columns: ColumnLookup) -> FilterResult:
         """Test all rows of the columns."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class _ValueTest(Filter):
     def names(self) -> Iterator[ColumnName]:
         yield self.name
 
-    def truth(self, columns: ColumnLookup) -> FilterResult:
+    def evaluate(self, columns: ColumnLookup) -> FilterResult:
         column = columns(self.name)
         is_set = _has_value(column)
         if column.values.dtype == UNKNOWN:
@@ -114,12 +114,12 @@ class Comparison(_ValueTest):
     sign: str
     value: str  # It stays text, since the column's dtype decides how to read it.
 
-    def truth(self, columns: ColumnLookup) -> FilterResult:
+    def evaluate(self, columns: ColumnLookup) -> FilterResult:
         is_nan = self.value.lower() == "nan" and columns(self.name).values.dtype.kind in "iuf"
         if is_nan and self.sign in ("=", "!="):
             missing = IsMissing(self.name)
-            return (missing if self.sign == "=" else Negation(missing)).truth(columns)
-        return super().truth(columns)
+            return (missing if self.sign == "=" else Negation(missing)).evaluate(columns)
+        return super().evaluate(columns)
 
     def _holds(self, values: Array) -> Mask:
         operand = self._parse_operand(values, self.value)
@@ -175,7 +175,7 @@ class IsMissing(Filter):
     def names(self) -> Iterator[ColumnName]:
         yield self.name
 
-    def truth(self, columns: ColumnLookup) -> FilterResult:
+    def evaluate(self, columns: ColumnLookup) -> FilterResult:
         column = columns(self.name)
         if column.values.dtype == bool:
             raise ArgumentError(f"{self.name} is never missing, since a bool that is not set is false")
@@ -195,8 +195,8 @@ class Negation(Filter):
     def names(self) -> Iterator[ColumnName]:
         return self.inner.names()
 
-    def truth(self, columns: ColumnLookup) -> FilterResult:
-        inner = self.inner.truth(columns)
+    def evaluate(self, columns: ColumnLookup) -> FilterResult:
+        inner = self.inner.evaluate(columns)
         return FilterResult(inner.false, inner.true)
 
     def __str__(self) -> str:
@@ -214,8 +214,8 @@ class Combination(Filter):
         for part in self.parts:
             yield from part.names()
 
-    def truth(self, columns: ColumnLookup) -> FilterResult:
-        return reduce(self._combine, (part.truth(columns) for part in self.parts))
+    def evaluate(self, columns: ColumnLookup) -> FilterResult:
+        return reduce(self._combine, (part.evaluate(columns) for part in self.parts))
 
     def _combine(self, one: FilterResult, other: FilterResult) -> FilterResult:
         if self.conjunction == "and":

@@ -121,7 +121,7 @@ class ShardedSteps(ShardedSource, Selectable):
 
     def _episode_table(self, target: str, with_discarded: bool = False) -> EpisodeColumns:
         answers = self._parts.cluster.ask(("episodes", target, with_discarded), of_all=True, patient=True)
-        return EpisodeColumns.joined(
+        return EpisodeColumns.concatenate(
             [columns for _, columns in sorted(answers.items()) if columns is not None]
         )
 
@@ -159,7 +159,7 @@ class ShardedSelection(ShardedSteps):
         needs_all = any(each.needs_all for each in on_episodes.values())
         known = EpisodeColumns(dict.fromkeys(OWN_COLUMNS, NO_IDS), self._labels)
         infos = {}
-        if needs_all or any(each.lack(known) for each in on_episodes.values()):
+        if needs_all or any(each.describe_unknown_label(known) for each in on_episodes.values()):
             infos = self._parts.infos()
             self._labels = self._labels | {k: v for info in infos.values() for k, v in info.labels.items()}
         state = self._version(), {shard: info.state for shard, info in infos.items() if needs_all}
@@ -169,7 +169,7 @@ class ShardedSelection(ShardedSteps):
             for index, each in on_episodes.items():
                 if each.needs_all:
                     table = self._episode_table(self._named(criteria[:index]))
-                    criteria[index] = replace(each, condition=table.own["first_ids"][each.mask(table)])
+                    criteria[index] = replace(each, condition=table.builtin["first_ids"][each.mask(table)])
                 else:
                     criteria[index] = replace(each, other_labels=self._labels)
             self._resolved = resolved = state, self._named(criteria)

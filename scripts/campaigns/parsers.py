@@ -197,7 +197,7 @@ def filters(scratch: Path) -> Target:
         with suppress(mr.errors.ArgumentError):
             mask = (
                 filter_parser.parse_filter(content.decode(errors="surrogateescape"))
-                .truth(table.for_filter)
+                .evaluate(table.for_filter)
                 .true
             )
             assert (mask.dtype, mask.shape) == (bool, (3,))

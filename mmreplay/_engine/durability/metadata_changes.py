@@ -42,7 +42,7 @@ def label_episodes(root: BufferDirectory, log: TaskLog, ids: Ids, values: Mappin
 
 def set_labels(root: BufferDirectory, log: TaskLog, labels: dict[str, Label]) -> None:
     """Store labels that name their episodes by first ids. Refuse one that has another type in the task."""
-    require_compatible(log.labels.reading(look=True).state, labels)
+    require_compatible(log.labels.snapshot(reread=True).state, labels)
     _append_entry(root, log, log.labels, labels)
 
 
@@ -53,7 +53,7 @@ def update_attrs(root: BufferDirectory, log: TaskLog, attrs: dict[str, Any]) -> 
 
 def find_consumer_offset(root: BufferDirectory, log: TaskLog, name: str) -> ConsumerOffset:
     """Return the offset of a consumer. If the name is new, first store it with that of the oldest step."""
-    offsets = log.consumers.reading(look=True).state
+    offsets = log.consumers.snapshot(reread=True).state
     if name not in offsets:
         if len(offsets) >= _MOST_CONSUMERS:
             raise ArgumentError(f"a task has up to {_MOST_CONSUMERS} consumers; use one of their names again")
@@ -70,10 +70,10 @@ def _append_entry(root: BufferDirectory, log: TaskLog, reader: MetadataReader[An
     kind = reader.kind
     entry = metadata_files.encode_entry(kind.to_entry(changes))
     create_journal(root, log, reader)
-    snapshot = reader.reading(look=True)
+    snapshot = reader.snapshot(reread=True)
     if metadata_commit.needs_rewriting(snapshot):
         metadata_commit.rewrite_journal(root, log, reader, snapshot.state)
-        snapshot = reader.reading()
+        snapshot = reader.snapshot()
     # The first count has the next commit sync the entry even if this process dies right after writing it.
     # The second has the readers that looked in between look again.
     log.cursor.add_to_metadata_counters(kind.number, journals=0, entries=1)
@@ -98,7 +98,7 @@ def create_journal(root: BufferDirectory, log: TaskLog, reader: MetadataReader[A
     record = root.record(log.name, log.id)
     log.adopt_record(record)
     legacy = [] if reader.has_journals else log.metadata_in_use()
-    states = {each.kind: each.reading(look=True).state for each in legacy}
+    states = {each.kind: each.snapshot(reread=True).state for each in legacy}
     if reader.kind.name not in record.features:
         states[reader.kind] = {}
     if not states:

@@ -44,12 +44,12 @@ def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
         if is_synced and (reader.kind is not LABELS or reader.last is None):
             continue
         try:
-            snapshot = reader.reading(look=not is_synced)
+            snapshot = reader.snapshot(reread=not is_synced)
         except DamagedError:
             continue
         if (
             needs_rewriting(snapshot)
-            or (snapshot.is_old and not is_synced)
+            or (snapshot.is_legacy and not is_synced)
             or (reader.kind is LABELS and _is_half_evicted(log, snapshot.state))
         ):
             _rewrite_if_room(root, log, reader, snapshot)
@@ -64,7 +64,7 @@ def recover_metadata(root: BufferDirectory, log: TaskLog) -> None:
     """
     for reader in log.metadata_in_use():
         try:
-            snapshot = reader.reading(look=True)
+            snapshot = reader.snapshot(reread=True)
         except DamagedError:
             continue
         if snapshot.header is None:
@@ -92,7 +92,7 @@ def rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state:
     kind = reader.kind
     if kind is LABELS:
         state = _without_evicted_labels(log, state)
-    if reader.reading().is_old:
+    if reader.snapshot().is_legacy:
         name = metadata_files.legacy_document_name(log.name, kind)
         content = metadata_files.encode_legacy_document(kind, state, metadata_files.new_uid())
     else:
@@ -122,7 +122,7 @@ def _rewrite_if_room(root: BufferDirectory, log: TaskLog, reader: _Reader, snaps
     except StorageError as error:
         if not is_disk_full(error):
             raise
-        if not snapshot.is_old:
+        if not snapshot.is_legacy:
             _sync_journal(root, log, reader, snapshot)
         elif snapshot.header is not None and snapshot.size:
             name = metadata_files.legacy_entries_name(log.id, reader.kind, snapshot.header.uid)

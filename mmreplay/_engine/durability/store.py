@@ -58,7 +58,7 @@ class BufferStore:
         self.root = root = path if isinstance(path, BufferDirectory) else BufferDirectory(path, mode)
         self._lock_file = root.locks.file
         self._logs: dict[int, TaskLog] = {}  # By task id.
-        root.let_go = self._unmap_all
+        root.unmap_chunks = self._unmap_all
         self._logs_version = 0  # It rises whenever `_logs` changes.
         self._last_survey = (0, CursorSurvey(()))  # A version of `_logs`, and its survey.
         self._unattached_survey: CursorFileSurvey | None = None
@@ -297,7 +297,7 @@ class BufferStore:
         now = time.monotonic()
         if now - self._released_at >= _RELEASE_EVERY_S:
             self._released_at = now
-            self.root.attend()
+            self.root.run_upkeep()
             self._release_evicted()
         if self._can_commit and now >= self._retry_at:
             try:

@@ -46,9 +46,8 @@ class BufferDirectory:
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
         self.writable = mode != "r"
-        self.let_go: Callable[[], None] = lambda: (
-            None
-        )  # The store sets this to a function that unmaps all chunks.
+        # The store replaces this by a function that unmaps all chunks.
+        self.unmap_chunks: Callable[[], None] = lambda: None
         self._cached_catalog: tuple[bytes, Catalog] | None = None  # (its document, the catalog)
         # Until the lock file is held, a restore may put another directory in this one's place.
         for _ in attempts():
@@ -114,7 +113,7 @@ class BufferDirectory:
             return moved
         raise NotFoundError(ENOENT, f"the buffer that was opened at {self.path} is no longer there")
 
-    def attend(self) -> None:
+    def run_upkeep(self) -> None:
         """Do periodic upkeep. The background thread calls this about once a second; subclasses use it."""
 
     def close(self) -> None:

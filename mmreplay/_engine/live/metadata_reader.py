@@ -44,7 +44,7 @@ class MetadataSnapshot(NamedTuple, Generic[_S]):
     offset: int = 0  # Where the last whole entry ends.
     size: int = 0  # The file's size. It exceeds `offset` if a crash or a full disk has left part of an entry.
     counters: tuple[int, int] = (0, 0)  # The live cursor's counters from just before it was read.
-    is_old: bool = False  # Whether it is from legacy files. The sizes are then those of the file of entries.
+    is_legacy: bool = False  # Whether it is from legacy files. The sizes then describe the file of entries.
 
     @property
     def uid(self) -> bytes | None:
@@ -61,9 +61,7 @@ class MetadataReader(Generic[_S]):
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
         self.last: MetadataSnapshot[_S] | None = None
-        self.pinned: dict[str, _S] | None = (
-            None  # In a frozen log, this is the state, whatever the files say.
-        )
+        self.pinned: dict[str, _S] | None = None  # A frozen log has this state, whatever the files say.
 
     @property
     def has_journals(self) -> bool:
@@ -77,7 +75,7 @@ class MetadataReader(Generic[_S]):
 
     def now(self) -> dict[str, _S]:
         """Return the present state, which the caller must not change."""
-        return self.reading().state if self.pinned is None else self.pinned
+        return self.snapshot().state if self.pinned is None else self.pinned
 
     def read_along_with(self, look: Callable[[], _T]) -> tuple[_T, dict[str, _S]]:
         """Call `look`, which reads the stored range, and return (its result, the state of the same moment).
@@ -88,28 +86,28 @@ class MetadataReader(Generic[_S]):
         """
         if self.pinned is not None:
             return look(), self.pinned
-        after = self.reading()
+        after = self.snapshot()
         for tries, _ in enumerate(attempts(), 1):
             before = after
             found = look()
-            after = self.reading()
+            after = self.snapshot()
             if before.uid == after.uid and (
                 before.counters == after.counters or tries >= _TRIES_FOR_NO_CHANGE
             ):
                 return found, after.state
         raise StaleRead
 
-    def reading(self, look: bool = False) -> MetadataSnapshot[_S]:
+    def snapshot(self, reread: bool = False) -> MetadataSnapshot[_S]:
         """Return the present snapshot. The files are read only if a counter in the live cursor has moved.
 
-        With `look` they are read in any case, since a writer may have died between appending an entry and
+        With `reread` they are read in any case, since a writer may have died between appending an entry and
         counting it.
         """
         counters = self._cursor.metadata_counters(self.kind.number)
         last = self.last
-        if last is not None and last.is_old and self.has_journals:
+        if last is not None and last.is_legacy and self.has_journals:
             last = None
-        if last is not None and last.counters == counters and not look:
+        if last is not None and last.counters == counters and not reread:
             return last
         if self.kind.name not in self.record.features and counters == (0, 0):
             return MetadataSnapshot({})
@@ -130,7 +128,7 @@ class MetadataReader(Generic[_S]):
                 return None
             with file, parsing(os.path.join(self._directory.path, name)):
                 header = _read_header(file)
-                if last is None or last.is_old or last.header is None or last.header.uid != header.uid:
+                if last is None or last.is_legacy or last.header is None or last.header.uid != header.uid:
                     last = MetadataSnapshot({}, header, HEADER_BYTES)
                 found = self._read_new_entries(last._replace(header=header), file)
                 # A copy of a running buffer may end at an earlier entry than its header says.
@@ -149,7 +147,7 @@ class MetadataReader(Generic[_S]):
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
                 entry, uid, offset = metadata_files.decode_legacy_document(content)
                 state = self.kind.apply_entries({}, [entry])
-                found = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_old=True)
+                found = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_legacy=True)
                 file = self._open(metadata_files.legacy_entries_name(self.record.id, self.kind, uid))
                 if file is not None:
                     with file:
@@ -170,13 +168,13 @@ class MetadataReader(Generic[_S]):
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _read_new_entries(self, reading: MetadataSnapshot[_S], file: BinaryIO) -> MetadataSnapshot[_S]:
+    def _read_new_entries(self, snapshot: MetadataSnapshot[_S], file: BinaryIO) -> MetadataSnapshot[_S]:
         """Return the snapshot with all whole entries after its offset applied."""
-        start = file.seek(min(reading.offset, file.seek(0, os.SEEK_END)))
+        start = file.seek(min(snapshot.offset, file.seek(0, os.SEEK_END)))
         content = file.read()
         entries, size = decode_entries(content)
-        state = self.kind.apply_entries(reading.state, entries) if entries else reading.state
-        return reading._replace(state=state, offset=reading.offset + size, size=start + len(content))
+        state = self.kind.apply_entries(snapshot.state, entries) if entries else snapshot.state
+        return snapshot._replace(state=state, offset=snapshot.offset + size, size=start + len(content))
 
 
 def _read_header(file: BinaryIO) -> JournalHeader:

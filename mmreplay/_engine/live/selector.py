@@ -202,10 +202,10 @@ class SelectedSteps:
     def _test_changed_episodes(
         self, log: IndexedSteps, state: Sequence[int], labels: dict[str, Label]
     ) -> tuple[_EpisodeResults, Ids]:
-        """Test the episodes whose result may have changed.
+        """Test the episodes whose result may have changed, and return (the new results, some last ids).
 
-        Return the new results, and the last ids of the episodes whose flag has changed or was evicted with
-        them.
+        The ids are those of the episodes whose flag has changed, and of flagged episodes that have lost their
+        first step.
         """
         before = self._results
         episodes, new, gone = before.episodes.caught_up(log, state)
@@ -364,6 +364,6 @@ def _relabelled_episodes(before: dict[str, Label], after: dict[str, Label]) -> I
 
 def _summarise(criterion: EpisodeCriterion, columns: EpisodeColumns, mask: Mask) -> str:
     """Say how many episodes a criterion has kept, for the error about an empty selection."""
-    account = f"{criterion} keeps {np.count_nonzero(mask)} of {len(mask)} ended episodes"
-    lack = criterion.lack(columns)
-    return f"{account} ({lack})" if lack else account
+    summary = f"{criterion} keeps {np.count_nonzero(mask)} of {len(mask)} ended episodes"
+    unknown = criterion.describe_unknown_label(columns)
+    return f"{summary} ({unknown})" if unknown else summary

@@ -125,7 +125,7 @@ def _has_document(root: BufferDirectory, name: str, wanted: dict[str, Any]) -> b
 def _check_metadata(root: BufferDirectory, record: TaskRecord) -> Iterator[Damage]:
     for reader in metadata_readers_of(root.directory, record):
         try:
-            snapshot = reader.reading()
+            snapshot = reader.snapshot()
         except StorageError as error:
             root.task_id(record.name, record.id)  # It is no damage if the task was dropped meanwhile.
             yield Damage(record.name, _describe(error), (reader.file_name,))

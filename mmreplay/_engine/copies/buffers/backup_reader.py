@@ -39,19 +39,19 @@ class BackupAddress:
     cache_bytes: int | None
     number: int | None = None
 
-    def cache(self, let_go: Callable[[], None]) -> DownloadCache:
+    def cache(self, unmap_chunks: Callable[[], None]) -> DownloadCache:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         path = self.cache_dir or os.environ.get("MMREPLAY_CACHE_DIR") or os.path.join(home, "mmreplay")
         text = os.environ.get("MMREPLAY_CACHE_BYTES") or str(DEFAULT_CACHE_BYTES)
         if not self.cache_bytes and not (text.isascii() and text.isdigit()):
             raise ArgumentError(f"MMREPLAY_CACHE_BYTES must be a whole number of bytes, not {text!r:.60}")
         most_bytes = self.cache_bytes or whole_number("MMREPLAY_CACHE_BYTES", int(text), 1)
-        return DownloadCache(checked_path("cache_dir", path), most_bytes, let_go)
+        return DownloadCache(checked_path("cache_dir", path), most_bytes, unmap_chunks)
 
 
 class PublishedRoot(BufferDirectory):
     def __init__(self, address: BackupAddress) -> None:
-        self._lineage, self._cache = system.lineage(), address.cache(lambda: self.let_go())
+        self._lineage, self._cache = system.lineage(), address.cache(lambda: self.unmap_chunks())
         with ExitStack() as on_failure:
             self._remote = remote = on_failure.enter_context(
                 BackupRepository(address.url, address.storage_options)
@@ -68,8 +68,8 @@ class PublishedRoot(BufferDirectory):
     def location(self) -> str:
         return self.path
 
-    def attend(self) -> None:
-        self._cache.attend()
+    def run_upkeep(self) -> None:
+        self._cache.run_upkeep()
 
     def disk_bytes(self, name: str = ".") -> int:
         prefix = "" if name == "." else f"{name}/"

@@ -27,12 +27,12 @@ _ROOM = 0  # The lock file's byte for making room. Each file has another, for it
 
 
 class DownloadCache:
-    """Safe between threads. `let_go` unmaps what this handle has mapped."""
+    """Safe between threads. `unmap_chunks` unmaps what this handle has mapped."""
 
-    def __init__(self, path: str, most_bytes: int, let_go: Callable[[], None]) -> None:
+    def __init__(self, path: str, most_bytes: int, unmap_chunks: Callable[[], None]) -> None:
         """The files lie in a private folder inside `path`, which may itself be open to others."""
         self.path = os.path.join(path, f"user-{os.geteuid()}")
-        self._most_bytes, self._let_go = most_bytes, let_go
+        self._most_bytes, self._unmap_chunks = most_bytes, unmap_chunks
         with staging.system_calls(path):
             if self._make_folder():
                 self._take_in(path)
@@ -51,13 +51,13 @@ class DownloadCache:
                     self._add(path, size_bytes, sum(size for _, size in pieces), fill) if fd is None else fd
                 )
 
-    def attend(self) -> None:
+    def run_upkeep(self) -> None:
         """Heed the others, and delete what was too much once its call has ended."""
         if (crowded_ns := self._time_of_crowding()) != self._crowded_ns:
             self._crowded_ns = crowded_ns
-            self._let_go()
+            self._unmap_chunks()
         if self._is_over:
-            self._let_go()
+            self._unmap_chunks()
             with suppress(OSError), self._turn(_ROOM):
                 self._is_over = not self._make_room(0)
 
@@ -106,7 +106,7 @@ class DownloadCache:
         try:
             with self._turn(_ROOM):
                 if not self._make_room(used_bytes):
-                    self._let_go()
+                    self._unmap_chunks()
                     if not self._make_room(used_bytes):
                         Path(self.path, _CROWDED).touch()
                         self._is_over = True
