@@ -131,9 +131,8 @@ class Consumer(Closing):
     def ack(self) -> None:
         """Acknowledge the steps taken so far. The offset after them is stored as durably as a step."""
         with self._lock:
-            self._task.change(
-                metadata_changes.set_consumer_offset, self._name, self._current_offset(self._log())
-            )
+            offset = self._current_offset(self._log())
+            self._task.change(metadata_changes.set_consumer_offset, self._name, offset)
 
     def seek(self, id: int) -> None:
         """Have the next `take` begin at the given step. The new offset is stored by the next `ack`.
@@ -169,5 +168,6 @@ class Consumer(Closing):
 
 def _count_from(log: TaskLog, first: int) -> int:
     """Count the steps from the id `first` on that are not discarded."""
-    undiscarded, stop = log.undiscarded(), log.bounds()[1]
+    undiscarded = log.undiscarded()
+    stop = log.bounds()[1]
     return max(stop - first, 0) if undiscarded is None else undiscarded.count(first, stop)

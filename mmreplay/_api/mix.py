@@ -1,14 +1,13 @@
-"""A source over tasks and selections of any buffers."""
+"""`Mix`: a source that shares each batch among tasks and selections of any local buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
-from mmreplay._api.task_handle import read_tasks
-from mmreplay._engine.live import updates
+from mmreplay._api.task_handle import read_tasks, update_task_priorities
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota
@@ -22,17 +21,19 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 class Mix(Source):
     """Draws exact shares of each batch from tasks or selections, which may lie in different buffers.
 
-    The rows are grouped in the sources' order, and a fractional remainder is drawn at random. A batch adds
-    "sources": each row's place in that order. It has the dtypes, and uses the random state, of the first
-    source that has a share. It pickles if its sources do.
+    The rows are grouped in the order of the sources, and a fractional remainder is drawn at random. A batch
+    has an entry "sources", which gives the position of each row's source in that order.
 
-    The other sources' floats are rounded to those dtypes; any other change of a value is refused.
+    The first source that has a share decides the batch's dtypes, and its buffer's random generator is used.
+    The floats of the other sources are rounded to those dtypes. Any other change of a value is refused.
+
+    A mix can be pickled if its sources can.
 
     Args:
         sources: The share of each local task or selection, such as `{demos: 1, online: 1}`.
 
     Raises:
-        ArgumentError: A source is sharded or no task, or no share is above zero.
+        ArgumentError: A source is not a local task or selection, or no share is above zero.
 
     Examples:
         >>> good = task.select(episodes=lambda e: e["returns"] > 1000)
@@ -55,6 +56,7 @@ class Mix(Source):
             source: real_number(f"the share of {source!r}", share, 0, 1e300)
             for source, share in sources.items()
         }
+        # The (position, source, share) of each source whose share is above zero.
         self._used = [
             (number, source, share) for number, (source, share) in enumerate(self._sources.items()) if share
         ]
@@ -64,7 +66,7 @@ class Mix(Source):
 
     @property
     def sources(self) -> dict[Any, float]:
-        """A copy of the shares, by source."""
+        """A copy of the dict that gives each source's share."""
         return dict(self._sources)
 
     def __len__(self) -> int:
@@ -79,40 +81,39 @@ class Mix(Source):
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         def draw(logs: list[TaskLog]) -> Batch:
-            groups = [
+            quotas = [
                 Quota([log], step_set=step_set_of(source)(log), source_number=number)
                 for log, (number, source, _) in zip(logs, self._used, strict=True)
             ]
-            return mixing.sample_shares(groups, [share for _, _, share in self._used], request, n)
+            return mixing.sample_shares(quotas, [share for _, _, share in self._used], request, n)
 
         return read_tasks(self._handles, draw)
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
-        def totals() -> tuple[int, int]:
-            # Several selections of one task earn its credit once.
+        def count_steps() -> tuple[int, int]:
+            # A task's steps count once, even if several selections of it are in the mix.
             bounds = {(each.buffer.path, each.id): each.log().bounds() for each in self._handles}.values()
             return sum(start for start, _ in bounds), sum(stop for _, stop in bounds)
 
-        return totals
+        return count_steps
 
     def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
         """Set the priorities of steps from several sources.
 
         Args:
-            batch: A batch from this mix; its "ids" and "sources" are enough.
-            priorities: One for each id, or one for each window of ids.
+            batch: A batch from this mix. Only its "ids" and "sources" are used.
+            priorities: A priority for each id, or for each window of ids.
 
         Raises:
             ArgumentError: A priority is negative or not finite, or a task has no priorities.
         """
-        sources, parts = list(self._sources), list(mixing.split_priorities(batch, priorities, "sources"))
+        sources = list(self._sources)
+        parts = list(mixing.split_priorities(batch, priorities, "sources"))
         if any(not 0 <= number < len(sources) for number, _, _ in parts):
             raise ArgumentError(f"the batch is not from this mix, which has {len(sources)} sources")
-        for write in (False, True):
-            for number, ids, values in parts:
-                handle_of(sources[number]).run_write(updates.update_priorities, ids, values, write)
+        update_task_priorities([(handle_of(sources[number]), ids, values) for number, ids, values in parts])
 
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (self._sources,)
 
     def __repr__(self) -> str:

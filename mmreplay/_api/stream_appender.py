@@ -99,9 +99,8 @@ class StreamAppender:
     def end(self, where: NDArray[np.bool_] | None) -> None:
         """End the open episodes of the streams in the mask `where`, or of all streams."""
         self._require_open()
-        _end_episodes(
-            self._task, self._streams, None if where is None else where.view(np.uint8), abandon=False
-        )
+        flags = None if where is None else where.view(np.uint8)
+        _end_episodes(self._task, self._streams, flags, abandon=False)
 
     def cut(self) -> None:
         """Leave every stream's open episode without an end, so that its next step begins a new one."""

@@ -1,4 +1,4 @@
-"""All that a buffer shows its users, as flat arrays."""
+"""Collect all that a buffer shows its users as flat arrays, so that releases can be compared."""
 
 import json
 
@@ -9,12 +9,14 @@ from tests.helpers import nested_items
 
 
 def described(field):
+    """Return a field's settings as JSON data."""
     options = ("shape", "mutable", "codec", "dedupe", "stack", "stack_axis")
     default = None if field.default is None else repr(field.default.tolist())
     return [field.dtype.name, default, *(getattr(field, name) for name in options)]
 
 
 def contents(buffer):
+    """Return the facts, steps, episodes, windows and weights of every task, by a path of names."""
     found = {"tasks": np.array(buffer.tasks)}
     for name in buffer.tasks:
         task = buffer[name]
@@ -40,5 +42,5 @@ def contents(buffer):
 
 
 def narrowest(values):
-    """Text has the width of its longest value."""
+    """Give an array of text the fixed width of its longest value. Other arrays stay as they are."""
     return np.array(values.tolist(), str) if values.dtype.kind in "TUO" else values

@@ -55,7 +55,7 @@ def members(kind):
         return {}  # Their methods are private.
     ours = {name for base in kind.__mro__ if is_ours(base) for name in vars(base)}
     theirs = {name for base in kind.__mro__ if not is_ours(base) for name in vars(base)}
-    found = {name: getattr(kind, name) for name in sorted(ours - theirs) if not name.startswith("_")}
+    found = {name: getattr(kind, name, None) for name in sorted(ours - theirs) if not name.startswith("_")}
     return {name: value for name, value in found.items() if callable(value) or isinstance(value, property)}
 
 

@@ -33,7 +33,7 @@ PICKLED_SINCE_2 = [
 
 
 def more_kinds(buffer):
-    """Every dtype and codec, a stack with its channels last, awkward names, and a dropped field."""
+    """Add a task with every dtype and codec, a stack with channels last, odd names and a dropped field."""
     rng = np.random.default_rng(0)
     fields = {
         "dtypes": {np.dtype(dtype).name: mr.Field(2, dtype) for dtype in DTYPES},
@@ -58,7 +58,7 @@ def more_kinds(buffer):
 
 
 def features(buffer):
-    """Every feature of format 2."""
+    """Add tasks that use every feature of format 2."""
     arm = buffer.task(
         "arm", capacity=30, fields=robot.fields() | {"wrist": mr.Field((3, 8, 8), "uint8", codec="jpeg:75")}
     )
@@ -76,6 +76,7 @@ def features(buffer):
 
 
 def make(folder, version=FORMAT_VERSION):
+    """Write a closed buffer, a killed one, a snapshot, a backup and pickles, with what they must show."""
     with mr.open(folder / "closed", seed=0) as buffer:
         every_kind(buffer)
         more_kinds(buffer)

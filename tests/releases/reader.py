@@ -16,6 +16,8 @@ LOW = 2**30 - 1
 
 
 def escaped(name):
+    """Return the folder name that a task's or a field's name is stored under."""
+
     def quoted(match):
         return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
@@ -26,6 +28,7 @@ def escaped(name):
 
 
 def unsealed(document, *keys):
+    """Return those keys of a document, after checking them against its checksum."""
     ours = {key: document[key] for key in keys}
     assert (
         zlib.crc32(json.dumps(ours, sort_keys=True, separators=(",", ":")).encode()) == document["checksum"]
@@ -43,7 +46,7 @@ def crc32c(data):
 
 
 def backed_up_files(folder):
-    """The function that reads a file of the newest backup."""
+    """Return a function that reads a file of the newest backup in `folder`, by its name."""
     newest = json.loads(max((folder / "manifests").glob("*.json")).read_text())
     manifest = unsealed(newest, "format", "buffer", "taken", "files")
 
@@ -59,6 +62,7 @@ def backed_up_files(folder):
 
 
 def decoded(entry, shape, field):
+    """Decode a stored text, ragged value or image."""
     if field["kind"] == "text":
         return np.array(entry[8:].decode())
     if field["kind"] == "ragged":
@@ -68,7 +72,7 @@ def decoded(entry, shape, field):
 
 
 def tasks(read):
-    """`read(name)` gives a file's bytes."""
+    """Return a buffer's tasks by name. `read(name)` returns the bytes of one of its files."""
     attributes = json.loads(read("zarr.json"))["attributes"]
     catalog = unsealed(attributes["mmreplay"], "format", "uid", "tasks", "next_task_id", "rng_state")
     assert catalog["format"] in (1, 2)
@@ -76,6 +80,8 @@ def tasks(read):
 
 
 class Task:
+    """Reads the files of one task."""
+
     def __init__(self, read, folder):
         self.read = lambda name: read(f"{folder}/{name}")
         keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
@@ -88,10 +94,12 @@ class Task:
         return self.read(f"{array}/c.{row // chunk_rows}{'.0' * len(shape)}")
 
     def plain(self, array, row, chunk_rows, shape, dtype):
+        """Return one row of an uncompressed array."""
         rows = np.frombuffer(self.chunk(array, row, chunk_rows, shape), np.dtype(dtype).newbyteorder("<"))
         return rows.reshape(chunk_rows, *shape)[row % chunk_rows]
 
     def entry(self, array, row, chunk_rows, shape, field):
+        """Return one decoded row of an array of packs, and note the bytes that the checksum covers."""
         shard = self.chunk(array, row, chunk_rows, shape)
         offset, size = struct.unpack_from("<QQ", shard, 16 * (row % chunk_rows))
         data = shard[offset : offset + size]
@@ -105,6 +113,7 @@ class Task:
         return self.plain(f"_index/{name}", id, self.layout["index_chunk_rows"], shape, "uint32").tolist()
 
     def value(self, field, id):
+        """Return one field's value in a step."""
         array, shape, frames = "/".join(map(escaped, field["path"])), list(field["shape"]), field["frames"]
         if field.get("kind") in ("text", "ragged"):
             return self.entry(array, id, field["chunk_rows"], (), field)
@@ -123,7 +132,7 @@ class Task:
         return np.concatenate(stack, field["stack_axis"]) if shape else stack[0]
 
     def step(self, id):
-        """By path."""
+        """Return a step's values by their paths, after checking its checksums."""
         amends = self.layout["amends"]
         values, digest = {}, 0 if amends is None else self.index(f"amends-{amends}", id)
         for field in self.layout["fields"]:
@@ -144,13 +153,13 @@ class Task:
         return values
 
     def copied(self, id):
-        """(identity, fingerprint), or zeros."""
+        """Return the (identity, fingerprint) of a copied step, or zeros for any other."""
         if "identities" not in self.record.get("features", ()):
             return [0, 0]
         return self.plain("_index/identities", id, self.layout["index_chunk_rows"], [2], "int64").tolist()
 
     def episodes(self):
-        """(first id, length) of those that have ended and are wholly stored."""
+        """Return the (first id, length) of each episode that has ended and is wholly stored."""
         found = []
         for id in self.ids:
             _, _, first, place = self.index("links", id, [4])
@@ -160,7 +169,7 @@ class Task:
         return sorted(found)
 
     def notes(self, feature):
-        """The entries, of which a later one overrides what it names."""
+        """Return the entries of one kind of the task's metadata. A later entry overrides an earlier one."""
         if "note-journals" not in self.record["features"]:
             ours = json.loads(self.read(f"_index/{feature}/zarr.json"))["attributes"]["mmreplay"]
             return [unsealed(ours, "values", "journal", "offset")["values"]]
@@ -175,5 +184,6 @@ class Task:
         return entries
 
     def mass(self, id):
+        """Return a step's `priority ** alpha`."""
         mass = self.plain("_index/priorities", id, max(self.layout["index_chunk_rows"], 32), (), "float32")
         return self.record["priorities"]["largest"] if mass.tobytes() == bytes(4) else float(mass)

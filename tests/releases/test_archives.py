@@ -1,4 +1,4 @@
-"""What each format version stored opens, whole, in this release. An archive is never made again."""
+"""Everything that an earlier format version stored opens in this release. An archive is never made again."""
 
 import json
 import pickle
@@ -29,6 +29,7 @@ def version(request):
 
 @pytest.fixture
 def stored(tmp_path, version):
+    """The folder into which the version's archive was unpacked."""
     with tarfile.open(Path(__file__).with_name(f"version-{version}.tar.xz")) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none.
         archive.extractall(tmp_path)
@@ -36,6 +37,7 @@ def stored(tmp_path, version):
 
 
 def expected(folder, name="closed"):
+    """Return what the release that made the archive saw in one of its buffers."""
     with np.load(folder / f"{name}.npz") as arrays:
         found = {key: narrowest(values) for key, values in arrays.items()}
     if (tries := "arm/all episodes/tries") in found:  # Release 2 showed 0 for a missing whole number.
