@@ -32,7 +32,7 @@ _MOST_EPOCHS = 16  # Nothing tells when a loader is done with an epoch, so the l
 _ReservedSteps = dict[PassName, Ids]
 """The steps that were picked for a batch from each pass, as a row of task ids above a row of slots."""
 
-_NO_PICKS: Ids = np.empty((2, 0), np.int64)
+_NO_STEPS: Ids = np.empty((2, 0), np.int64)
 
 
 @dataclass
@@ -164,9 +164,9 @@ class _ReservedStepsPick(Shuffled):
 
     def draw(self, tasks: Sequence[Slots], random: Random, count: int) -> Draws:
         name = pass_name(tasks)
-        picks = self._reserved.get(name, _NO_PICKS)
+        picked = self._reserved.get(name, _NO_STEPS)
         first = self._used.get(name, 0)
-        drawn, indices = _still_valid(tasks, picks[:, first:])
+        drawn, indices = _still_valid(tasks, picked[:, first:])
         if len(indices) > count:
             self._used[name] = first + int(indices[count])
             return drawn.select(slice(count))
@@ -175,7 +175,7 @@ class _ReservedStepsPick(Shuffled):
                 more = epoch.pick.draw(tasks, random, count - len(indices))
             _reserve(self._reserved, tasks, more)  # They are needed again if the batch is begun anew.
             drawn = Draws.concatenate([drawn, more])
-        self._used[name] = self._reserved.get(name, _NO_PICKS).shape[1]
+        self._used[name] = self._reserved.get(name, _NO_STEPS).shape[1]
         return drawn
 
 
@@ -185,16 +185,16 @@ def _task_ids(tasks: Sequence[Slots]) -> Ids:
 
 def _reserve(reserved: _ReservedSteps, tasks: Sequence[Slots], drawn: Draws) -> None:
     """Append the steps that were drawn to those that are reserved for their pass."""
-    numbers = drawn.task_of_each()
-    name, picks = pass_name(tasks), np.stack([_task_ids(tasks)[numbers], drawn.slots])
-    reserved[name] = np.concatenate([reserved.get(name, _NO_PICKS), picks], axis=1)
+    name = pass_name(tasks)
+    picked = np.stack([_task_ids(tasks)[drawn.task_of_each()], drawn.slots])
+    reserved[name] = np.concatenate([reserved.get(name, _NO_STEPS), picked], axis=1)
 
 
-def _still_valid(tasks: Sequence[Slots], picks: Ids) -> tuple[Draws, Ids]:
-    """Return those of the picks that can still be drawn, and their indices among the picks."""
+def _still_valid(tasks: Sequence[Slots], picked: Ids) -> tuple[Draws, Ids]:
+    """Return those of the `picked` steps that can still be drawn, and their indices among them."""
     by_id = {task_id: number for number, task_id in enumerate(_task_ids(tasks).tolist())}
-    numbers = np.array([by_id.get(task_id, -1) for task_id in picks[0].tolist()], np.int64)
+    numbers = np.array([by_id.get(task_id, -1) for task_id in picked[0].tolist()], np.int64)
     indices = np.flatnonzero(numbers >= 0)
-    drawn = Draws(picks[1], numbers if len(tasks) > 1 else None).select(indices)
+    drawn = Draws(picked[1], numbers if len(tasks) > 1 else None).select(indices)
     valid = which_valid(tasks, drawn)
     return (drawn, indices) if valid is None else (drawn.select(valid), indices[valid])
