@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mmreplay._engine.durability import metadata_commit
-from mmreplay._engine.live import chunks, reserved_space, times
-from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live import chunks, reserved_space
+from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.names import cursor_name
@@ -53,7 +53,7 @@ def mark_at_rest(root: BufferDirectory, log: TaskLog) -> None:
     stop = log.cursor.committed[1]
     if log.cursor.closed_stop != stop:
         log.cursor.closed_stop = stop
-        time_ns = times.next_after(root.directory, record_name(log.name))
+        time_ns = root.next_mtime_ns(record_name(log.name))
         root.directory.set_times([cursor_name(log.id)], [time_ns])
 
 
@@ -141,10 +141,8 @@ def _advance_file_times(root: BufferDirectory, plan: _TaskCommit) -> None:
     """
     if not plan.unsynced:
         return
-    time_ns = times.next_after(root.directory, plan.new.document_name)
-    files = {
-        name: time_ns + times.SECOND_NS if is_full else time_ns for name, is_full in plan.unsynced.items()
-    }
+    time_ns = root.next_mtime_ns(plan.new.document_name)
+    files = {name: time_ns + SECOND_NS if is_full else time_ns for name, is_full in plan.unsynced.items()}
     if plan.new == plan.old:
         files[plan.new.document_name] = time_ns
     root.directory.set_times(list(files), list(files.values()))

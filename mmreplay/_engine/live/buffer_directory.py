@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from errno import EEXIST, ENOENT
 
-from mmreplay._engine.live import reserved_space, times
+from mmreplay._engine.live import reserved_space
 from mmreplay._engine.live.locks import LOCK_FILE, Locks
 from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
@@ -30,6 +31,8 @@ from mmreplay.errors import (
 # point has the second.
 _HARMLESS_NAMES = {RUNTIME, "lost+found"}
 _DOCUMENTS_AT_ONCE = 256
+SECOND_NS = 10**9
+_LONGEST_LEAD_S = 60  # How far ahead of the clock a modification time may lie.
 # This makes the runtime folder an empty array to Zarr, which then ignores the other files in it.
 RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 
@@ -182,6 +185,23 @@ class BufferDirectory:
                     raise
                 self._replace_on_full_disk(group, later)
 
+    def next_mtime_ns(self, name: str) -> int:
+        """Return a modification time in a later second than both the present and that file's time.
+
+        Copying tools tell by a file's time that it has changed, and rsync compares whole seconds. A store
+        through a memory map does not reliably move the time, and a chunk's size never changes. So a commit
+        gives its files a second that they have not had before.
+
+        If commits come more often than once a second, those times would run ever further ahead of the clock.
+        They stop at `_LONGEST_LEAD_S`. From then on, only a chunk that has become full is sure of a new one.
+        """
+        now_s, fraction_ns = divmod(int(time.time_ns()), SECOND_NS)
+        try:
+            last_s = system.stat_in(self.directory, name).st_mtime_ns // SECOND_NS
+        except OSError:
+            last_s = now_s
+        return min(max(now_s, last_s) + 1, now_s + _LONGEST_LEAD_S) * SECOND_NS + fraction_ns
+
     def add_to_catalog(self, catalog: Catalog, record: TaskRecord) -> None:
         """Store the catalog with one more task. It is cached too, which saves parsing it again."""
         catalog = catalog.with_task(record.name, record.id)
@@ -204,7 +224,7 @@ class BufferDirectory:
         try:
             self.directory.write(staged, list(documents.values()))
             if later:
-                self.directory.set_times(staged, [times.next_after(self.directory, n) for n in documents])
+                self.directory.set_times(staged, [self.next_mtime_ns(name) for name in documents])
             self.directory.sync(staged)
             self.directory.rename(staged, list(documents))
         except StorageError:
