@@ -19,26 +19,18 @@ from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.file_io import Location
 from mmreplay.formats._containers.scratch import ScratchFolder
-from mmreplay.formats._datasets import (
-    d3rlpy,
-    dense_zarr,
-    diffusion_policy,
-    flat,
-    lerobot_writing,
-    minari,
-    parquet,
-)
+from mmreplay.formats._datasets import d3rlpy, diffusion_policy, flat_writing, lerobot_writing, minari
 from mmreplay.formats._opening import only_task, opened
 from mmreplay.formats._writing.export import Export
 
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
-    "hdf5": flat.write_hdf5,
-    "npz": flat.write_npz,
+    "hdf5": flat_writing.write_hdf5,
+    "npz": flat_writing.write_npz,
     "minari": minari.write,
     "diffusion-policy": diffusion_policy.write,
-    "zarr": dense_zarr.write,
+    "zarr": flat_writing.write_zarr,
     "lerobot": lerobot_writing.write,
-    "parquet": parquet.write,
+    "parquet": flat_writing.write_parquet,
     "d3rlpy": d3rlpy.write,
 }
 # These have no mark for an episode that stops early, so their readers take each for a whole demonstration.
@@ -226,7 +218,7 @@ def _write_there(export: Export, place: RemoteFiles, is_taken: bool) -> None:
         place.remove_tree(place.root)
     try:
         with closing(CallbackStore((), place.threads, read, write)) as store:
-            dense_zarr.write(export, store)
+            flat_writing.write_zarr(export, store)
     except BaseException:
         with suppress(Exception):
             place.remove_tree(place.root)

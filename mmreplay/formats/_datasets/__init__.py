@@ -1,8 +1,13 @@
-"""One module for each format: `recognises` and `read` to import it, `write` to export it.
+"""The layouts of other libraries' data sets, with one module for each format.
 
-To import one, add a module to `formats/_datasets/` that recognises a tree of columns and yields its parts,
-and name it in `READERS` in `formats/_importing/readers.py`. To export one, give the module a function that
-takes an
-`Export`, and name it in `WRITERS` in `formats/_exporting.py`. `ogbench.py` is the shortest example. A new
-type of file goes into `formats/_containers/`.
+To import a new format, add a module with two functions, and list it in `READERS` in
+`formats/_importing/readers.py`. `ogbench.py` is a short example.
+
+- `recognises(context)` returns whether the source is in this format. It raises a `FormatError` if the source
+  resembles the format, but reading it would be a guess.
+- `read(context)` yields `Segment`s: consecutive steps, in columns with our standard names. It is called once
+  for each pass over the source, and must yield the same segments each time.
+
+To export a new format, add a function `write(export, path)`, and list it in `WRITERS` in
+`formats/_exporting.py`. A new type of file, as opposed to a new layout, goes into `formats/_containers/`.
 """

@@ -1,8 +1,12 @@
-"""Dopamine: a gzipped array for each column of a ring. Frames are single, and zeros precede each episode."""
+"""Dopamine: checkpoints of a ring buffer, with a gzipped array for each column.
+
+An observation is a single frame, not a stack. Rows of zeros precede each episode as padding.
+"""
 
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +19,7 @@ from mmreplay.formats._containers.columns import (
     column_in_file,
     iter_blocks,
     ring_order,
-    take_rows,
+    take_rows_of_each,
 )
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS, read_flags
@@ -31,14 +35,15 @@ def recognises(context: ImportContext) -> bool:
 
 
 def read(context: ImportContext) -> Iterator[Segment]:
-    source, checkpoints = context.source, dict[tuple[str, int], dict[str, str]]()
+    source = context.source
+    checkpoints: dict[tuple[str, int], dict[str, str]] = {}  # It has the files of each folder and number.
     for match in filter(None, map(_FILE.fullmatch, source.files)):
         if match["store"] or match["name"] == "add_count":
             checkpoints.setdefault((match["folder"], int(match["number"])), {})[match["name"]] = match[0]
     if not checkpoints:
         raise FormatError(f"{source.name} has no file such as $store$_observation_ckpt.0.gz")
     context.note("obs is a single frame; sample with mr.History(3) for the stacks that the agent saw")
-    before = ("", 0)
+    added_before: dict[str, int] = {}  # It has the `add_count` of each folder's previous checkpoint.
     for (folder, number), files in sorted(checkpoints.items()):
         where = f"{source.name_of(folder)}, checkpoint {number}"
         if missing := [name for name in _NEEDED if name not in files]:
@@ -46,39 +51,44 @@ def read(context: ImportContext) -> Iterator[Segment]:
         with ExitStack() as closing:
             opened = {name: closing.enter_context(source.open(file)) for name, file in files.items()}
             added = int(pickles.read(opened.pop("add_count"), where))
-            columns = context.name_columns(
-                {name: _column(pickles.decompressed(file)) for name, file in opened.items()}
-            )
-            if len(sizes := {column.shape[0] for column in columns.values()}) > 1:
+            columns = context.name_columns({name: _open_column(file) for name, file in opened.items()})
+            sizes = {column.shape[0] for column in columns.values()}
+            if len(sizes) > 1:
                 raise FormatError(f"the arrays in {where} differ in length")
-            order = ring_order(added % size, size) if added >= (size := sizes.pop()) else np.arange(added)
-            if folder == before[0] and 0 < added - before[1] < len(order):
+            size = sizes.pop()
+            order = ring_order(added % size, size) if added >= size else np.arange(added)
+            new = added - added_before.get(folder, added)
+            if 0 < new < len(order):
                 context.add_counted_note(
-                    "{} rows are in two checkpoints, and are taken once", len(order) - added + before[1]
+                    "{} rows are in two checkpoints, and are taken once", len(order) - new
                 )
-                order = order[before[1] - added :]
-            before = folder, added
-            kept, ends = context.memoize(where, lambda: _steps(context, columns, order))  # noqa: B023
-            steps = {path: take_rows(column, kept) for path, column in columns.items()}
+                order = order[-new:]
+            added_before[folder] = added
+            kept, ends = context.memoize(where, partial(_drop_padding, context, columns, order))
+            steps = take_rows_of_each(columns, kept)
             yield Segment(steps | {TRUNCATIONS: ends & ~read_flags(steps[TERMINALS], "terminal")}, where)
 
 
-def _column(file: Any) -> Any:
+def _open_column(compressed: Any) -> Any:
+    file = pickles.decompressed(compressed)
     shape, is_fortran, dtype = pickles.npy_header(file)
     if is_fortran or dtype.hasobject or not shape:
         raise ValueError("an array is not as Dopamine writes them")
     return column_in_file(file, file.tell(), shape, dtype)
 
 
-def _steps(context: ImportContext, columns: DataColumns, order: Ids) -> tuple[Ids, Mask]:
-    """(the rows that are no padding, whether padding follows each)."""
+def _drop_padding(context: ImportContext, columns: DataColumns, order: Ids) -> tuple[Ids, Mask]:
+    """Return the rows of `order` that are not padding, and for each of them whether padding follows it."""
     is_zero = np.ones(columns[TERMINALS].shape[0], bool)
     for column in columns.values():
         for first, block in iter_blocks(column):
             is_zero[first : first + len(block)] &= ~block.any(axis=1)
-    is_zero, terminals = is_zero[order], read_flags(columns[TERMINALS], "terminal")[order]
+    is_zero = is_zero[order]
+    terminals = read_flags(columns[TERMINALS], "terminal")[order]
+    # Zeros are padding only if they follow every terminal step or, where there is none, begin the buffer.
     after_ends = is_zero[np.flatnonzero(terminals[:-1]) + 1]
-    if not (after_ends.all() if len(after_ends) else is_zero[:1].any()):
+    is_padded = after_ends.all() if len(after_ends) else is_zero[:1].any()
+    if not is_padded:
         return order, np.zeros(len(order), bool)
     context.add_counted_note("{} rows of zeros before episodes are dropped as padding", is_zero.sum())
     return order[~is_zero], np.append(is_zero[1:], False)[~is_zero]

@@ -1,38 +1,64 @@
-"""DreamerV3: chains of npz files, one for each worker. A row's action follows its observation."""
+"""DreamerV3: a chain of npz files for each worker, in which each file's name has the uuid of the next.
+
+A row's action follows its observation. The reward and the flags of that step are in the next row.
+"""
 
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumns, join_columns, take_rows
+from mmreplay.formats._containers.columns import DataColumns, join_columns, take_rows_of_each
 from mmreplay.formats._datasets import drq
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.normalize import count_steps, fold_final_rows, read_flags
 
 _NAME = re.compile(r"(?:.*/)?\d{8}T\w+-(?P<uuid>\w{22})-(?P<successor>\w{22})-(?P<length>\d+)\.npz", re.ASCII)
+_IN_NEXT_ROW = ("rewards", "terminals", "discount")
 
 
 def recognises(context: ImportContext) -> bool:
     tree = context.first_content()
-    return drq.has_its_keys(tree) and (
-        "stepid" in tree or bool(_NAME.fullmatch(context.source.data_files()[0]))
-    )
+    if not drq.has_dreamer_keys(tree):
+        return False
+    return "stepid" in tree or bool(_NAME.fullmatch(context.source.data_files()[0]))
 
 
-def _chains(context: ImportContext) -> Iterator[list[str]]:
-    """A file that is saved again while it fills keeps its uuid."""
+def read(context: ImportContext) -> Iterator[Segment]:
+    for chain in _find_chains(context):
+        continues = False
+        for file, next_file in zip_longest(chain, chain[1:]):
+            where = context.source.name_of(file)
+            columns = _read_columns(context, file)
+            if next_file:  # The file's last step ends in the first row of the next file.
+                following = take_rows_of_each(_read_columns(context, next_file), range(1))
+                if following.keys() != columns.keys():
+                    raise FormatError(f"{where} and its successor hold different arrays")
+                columns = {path: join_columns(column, following[path]) for path, column in columns.items()}
+            if drq.STARTS not in columns:
+                raise FormatError(f"{where} has no is_first, so it is not DreamerV3's")
+            before_reset = np.append(read_flags(columns.pop(drq.STARTS), "is_first")[1:], False)
+            final = read_flags(columns.pop(drq.ENDS), "is_last") if drq.ENDS in columns else before_reset
+            steps = fold_final_rows(columns, final, _IN_NEXT_ROW, before_reset)
+            yield Segment(steps, where, continues=continues)
+            continues = not before_reset[-2:-1].any()
+
+
+def _find_chains(context: ImportContext) -> Iterator[list[str]]:
+    """Yield the files of each chain in their order."""
+    # A file that is saved again while it fills keeps its uuid. Only its longest version is used.
     files: dict[str, tuple[int, str, str]] = {}
     for file in context.source.data_files():
         if match := _NAME.fullmatch(file):
-            entry = (int(match["length"]), match["successor"], file)
-            files[match["uuid"]] = max(entry, files.get(match["uuid"], entry))
+            version = (int(match["length"]), match["successor"], file)
+            files[match["uuid"]] = max(version, files.get(match["uuid"], version))
         else:
             context.note("some files do not name their successor, so episodes are cut at their ends")
             yield [file]
     successors = {successor for _, successor, _ in files.values()}
-    for uuid in sorted(files, key=lambda uuid: uuid in successors):
+    for uuid in sorted(files, key=lambda uuid: uuid in successors):  # The heads of the chains come first.
         chain = []
         while uuid in files:
             _, uuid, file = files.pop(uuid)
@@ -41,32 +67,10 @@ def _chains(context: ImportContext) -> Iterator[list[str]]:
             yield chain
 
 
-def _columns(context: ImportContext, file: str) -> DataColumns:
-    columns = drq.named(context, context.content(file), where := context.source.name_of(file))
+def _read_columns(context: ImportContext, file: str) -> DataColumns:
+    where = context.source.name_of(file)
+    columns = drq.name_dreamer_columns(context, context.content(file), where)
     count = count_steps(columns, where)
     if match := _NAME.fullmatch(file):
         count = min(count, int(match["length"]))  # Older versions saved the unwritten rows too.
-    return {path: take_rows(column, range(count)) for path, column in columns.items()}
-
-
-def read(context: ImportContext) -> Iterator[Segment]:
-    for chain in _chains(context):
-        goes_on = False
-        for number, file in enumerate(chain):
-            columns, where = _columns(context, file), context.source.name_of(file)
-            if chain[number + 1 :]:
-                # Its last step ends in the next file.
-                following = _columns(context, chain[number + 1])
-                if following.keys() != columns.keys():
-                    raise FormatError(f"{where} and its successor hold different arrays")
-                columns = {
-                    path: join_columns(column, take_rows(following[path], range(1)))
-                    for path, column in columns.items()
-                }
-            if drq.STARTS not in columns:
-                raise FormatError(f"{where} has no is_first, so it is not DreamerV3's")
-            cut = np.append(read_flags(columns.pop(drq.STARTS), "is_first")[1:], False)
-            final = read_flags(columns.pop(drq.ENDS), "is_last") if drq.ENDS in columns else cut
-            steps = fold_final_rows(columns, final, ("rewards", "terminals", "discount"), cut)
-            yield Segment(steps, where, continues=goes_on)
-            goes_on = not cut[-2:-1].any()
+    return take_rows_of_each(columns, range(count))

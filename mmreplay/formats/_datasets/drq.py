@@ -1,5 +1,9 @@
-"""DrQ-v2, ExORL and DreamerV2: an npz for each episode. A row's action and reward led to its observation."""
+"""DrQ-v2, ExORL and DreamerV2: an npz file for each episode.
 
+A row's action and reward are those that led to its observation, so the first row has dummies for them.
+"""
+
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,39 +24,15 @@ from mmreplay.formats._reading.normalize import (
     read_flags,
 )
 
-_LATE = ("actions", "rewards", "terminals", "discount", "logprob")
-# What an agent keeps beside the observations.
-_NOT_OBSERVED = (
-    "discount",
-    "logprob",
-    "reset",
-    "stepid",
-    "id",
-    "dyn",
-    "enc",
-    "dec",
-    "consec",
-    "log",
-    "physics",
-)
 STARTS, ENDS = ("episode_starts",), ("episode_ends",)
-
-
-def has_its_keys(tree: Any) -> bool:
-    if not isinstance(tree, NpzTree) or "rewards" not in roles_in(tree):
-        return False
-    spelled = {normalize_name(key).removesuffix("s") for key in tree}
-    if {"done", "next_obs", "truncations"} & roles_in(tree) or {
-        "terminal",
-        "terminated",
-        "termination",
-    } & spelled:
-        return False
-    return not {"discount", "isfirst", "islast"}.isdisjoint(spelled)
+_IN_NEXT_ROW = ("actions", "rewards", "terminals", "discount", "logprob")
+# An agent stores these arrays beside the observations.
+_NOT_OBSERVED = re.compile("discount|logprob|reset|stepid|id|dyn|enc|dec|consec|log|physics")
 
 
 def recognises(context: ImportContext) -> bool:
-    if not has_its_keys(tree := context.first_content()):
+    tree = context.first_content()
+    if not has_dreamer_keys(tree):
         return False
     keys = keys_by_role(tree)
     if "episode_starts" in keys:
@@ -67,30 +47,44 @@ def recognises(context: ImportContext) -> bool:
     return True
 
 
-def named(context: ImportContext, tree: Mapping[str, Any], where: str) -> DataColumns:
-    """Without an "observation", all that the environment gave is one."""
-    fixed: dict[Path, Path] = {
-        (key,): ("discount",) for key in tree if normalize_name(key) in ("discount", "discounts")
-    }
-    others = [key for key in tree if (key,) not in fixed and key not in context.chosen_names]
-    others = [key for key in others if key.lower() not in _NOT_OBSERVED and not key.startswith("log_")]
-    observed = [key for key in others if names.standard_names([key]).get(key, "obs") == "obs"]
-    if not any(names.standard_names([key]) and normalize_name(key).startswith("obs") for key in observed):
-        fixed |= {(key,): ("obs", key) if observed[1:] else ("obs",) for key in observed}
-    columns = context.name_columns(tree, fixed)
-    if any(column.shape[0] != count_steps(columns, where) for column in columns.values()):
-        raise length_error(columns, where)
-    return columns
-
-
 def read(context: ImportContext) -> Iterator[Segment]:
     context.note("each file's first action and reward are dummies, and are dropped; if not: --format flat")
     for where, tree in context.contents():
-        columns = named(context, tree, where)
-        final = np.arange(count_steps(columns, where)) == count_steps(columns, where) - 1
+        columns = name_dreamer_columns(context, tree, where)
+        count = count_steps(columns, where)
+        final = np.arange(count) == count - 1
         if TERMINALS not in columns and ("discount",) in columns:
             columns[TERMINALS] = columns["discount",][:] == 0
         columns.pop(STARTS, None)
         if ENDS in columns:
             final |= read_flags(columns.pop(ENDS), "is_last")
-        yield Segment(fold_final_rows(columns, final, _LATE), where)
+        yield Segment(fold_final_rows(columns, final, _IN_NEXT_ROW), where)
+
+
+def has_dreamer_keys(tree: Any) -> bool:
+    """Return whether an npz has the keys of DrQ and Dreamer, and none that is typical of flat arrays."""
+    if not isinstance(tree, NpzTree) or "rewards" not in roles_in(tree):
+        return False
+    keys = {normalize_name(key).removesuffix("s") for key in tree}
+    has_flat_roles = roles_in(tree) & {"done", "next_obs", "truncations"}
+    has_flat_keys = keys & {"terminal", "terminated", "termination"}
+    return not has_flat_roles and not has_flat_keys and bool(keys & {"discount", "isfirst", "islast"})
+
+
+def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where: str) -> DataColumns:
+    """Give a file's arrays our names. If none is named like "obs", all that the environment gave is `obs`."""
+    fixed: dict[Path, Path] = {}
+    observed = []
+    for key in tree:
+        is_from_agent = _NOT_OBSERVED.fullmatch(key.lower()) or key.startswith("log_")
+        has_other_role = names.standard_names([key]).get(key, "obs") != "obs"
+        if normalize_name(key) in ("discount", "discounts"):
+            fixed[key,] = ("discount",)
+        elif not (is_from_agent or has_other_role or key in context.chosen_names):
+            observed.append(key)
+    if not any(names.standard_names([key]) and normalize_name(key).startswith("obs") for key in observed):
+        fixed |= {(key,): ("obs", key) if len(observed) > 1 else ("obs",) for key in observed}
+    columns = context.name_columns(tree, fixed)
+    if len({column.shape[0] for column in columns.values()}) > 1:
+        raise length_error(columns, where)
+    return columns

@@ -1,4 +1,8 @@
-"""Pickled lists: of episodes, or of steps, as dicts or as tuples, and perhaps inside some object."""
+"""Pickled lists of episodes or of steps, as home-made replay buffers and Decision Transformer save them.
+
+A step is a dict or a tuple. An episode is a list of steps, or a dict of arrays. The list may lie inside
+other dicts or objects.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,11 +18,90 @@ from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._reading import empty_cells, names
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
 
-_FLAGS = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
+# For each length that a step's tuple may have, these come beside obs, actions, rewards and next_obs.
+_OTHER_NAMES = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
 
 
-def _items(value: Any) -> list[Any]:
-    """Of a list, or of what stands for one. A list that was made at its full size ends in None."""
+def recognises(context: ImportContext) -> bool:
+    return bool(_find_lists(context.first_content()))
+
+
+def read(context: ImportContext) -> Iterator[Segment]:
+    for where, content in context.contents():
+        found = _find_lists(content) or {"": (_list_items(content), 0)}
+        if len(found) > 1:
+            keys = [key.removeprefix("/") for key in found]
+            raise FormatError(f"{where} has lists of steps under {keys[:9]}; choose with --key")
+        ((items, cursor),) = found.values()
+        items = list(map(_unwrap, items))
+        if not items:
+            raise FormatError(f"{where} holds no list of steps or episodes")
+        if oldest := cursor % len(items):
+            context.note(f"the list is taken as a ring whose oldest item is {oldest}")
+            items = items[oldest:] + items[:oldest]
+        if _is_step_tuple(items[0]) or (context.second_axis != "steps" and _are_steps(context, items[:100])):
+            columns = _step_columns(context, items, [items], where)
+            mark_names = (*END_FLAGS, "done", names.LACKS_SUCCESSOR)
+            marks = (column[:] for path, column in columns.items() if path[0] in mark_names)
+            is_episode_file = context.has_several_files and not any(map(np.any, marks))
+            yield Segment(columns, where, ends_episode=is_episode_file, may_hide_resets=True)
+        else:
+            yield from _read_episodes(context, items, where)
+
+
+def _read_episodes(context: ImportContext, items: list[Any], where: str) -> Iterator[Segment]:
+    episodes = [
+        item if isinstance(item, Mapping) else list(map(_unwrap, _list_items(item))) for item in items
+    ]
+    for number, episode in enumerate(episodes):
+        name = f"{where}, episode {number}"
+        if isinstance(episode, Mapping):
+            columns = episode_columns(context, empty_cells.fill_next_obs(context, episode, name))
+            yield Segment(columns, name, ends_episode=True)
+        elif episode:
+            yield Segment(_step_columns(context, episode, episodes, name), name, ends_episode=True)
+
+
+def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> DataColumns:
+    """Give an episode's arrays our names. A single flag for the whole episode goes to its last step."""
+    tree = dict(episode)
+    keys = keys_by_role(tree)
+    for key in (keys.get(role) for role in ("terminals", "truncations", "done")):
+        if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in keys:
+            count = len(next(iter(flatten_tree({"": tree[keys["actions"]]}).values())))
+            tree[key] = (np.arange(count) == count - 1) & tree[key]
+    return context.name_columns(tree)
+
+
+# Finding the list, and telling steps from episodes
+
+
+def _find_lists(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[list[Any], int]]:
+    """Return each list of steps or episodes in the content, by a key such as "/agent/memory".
+
+    With each list comes the cursor of a ring that is stored directly beside it, or 0 if there is none.
+    """
+    items = _list_items(content)
+    if _holds_steps(items):
+        return {prefix: (items, 0)}
+    if episodes := _transpose_episodes(content):
+        return {prefix: (episodes, 0)}
+    if len(roles_in(content)) > 1 or depth == 3 or not isinstance(content, (PickledObject, dict)):
+        return {}
+    attributes = as_mapping(content)
+    cursor = names.find_stated_number(attributes, names.CURSORS, 1 << 62) or 0
+    found: dict[str, tuple[list[Any], int]] = {}
+    for key, value in attributes.items():
+        name = f"{prefix}/{key}"
+        inner = _find_lists(value, name, depth + 1)
+        if name in inner:  # The value is itself a list, so the cursor at this level belongs to it.
+            inner[name] = (inner[name][0], cursor)
+        found |= inner
+    return found
+
+
+def _list_items(value: Any) -> list[Any]:
+    """Return the items of anything like a list. None is left out, since it fills a preallocated list."""
     if isinstance(value, PickledObject):
         value = value.items
     if isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim:
@@ -26,17 +109,17 @@ def _items(value: Any) -> list[Any]:
     return [item for item in value if item is not None] if isinstance(value, (list, tuple)) else []
 
 
-def _plain(item: Any) -> Any:
-    """A named tuple is its values, and another object its attributes."""
+def _unwrap(item: Any) -> Any:
+    """Return a pickled object's content: a list's items, an object's attributes or a named tuple's values."""
     if isinstance(item, PickledObject):
         return item.items or item.attributes or item.arguments
     return item
 
 
-def _is_tuple(item: Any) -> bool:
-    """Whether it is one step, and not a short episode."""
-    item = _plain(item)
-    return isinstance(item, (tuple, list)) and len(item) in _FLAGS and any(map(_is_number, item))
+def _is_step_tuple(item: Any) -> bool:
+    """Return whether an item is the tuple of one step. Unlike a short episode, that has a single number."""
+    item = _unwrap(item)
+    return isinstance(item, (tuple, list)) and len(item) in _OTHER_NAMES and any(map(_is_number, item))
 
 
 def _is_number(value: Any) -> bool:
@@ -44,82 +127,32 @@ def _is_number(value: Any) -> bool:
 
 
 def _holds_steps(items: list[Any], depth: int = 0) -> bool:
+    """Return whether a list's first item is a step or an episode."""
     if not items or depth > 1:
         return False
-    first = _plain(items[0])
-    return _is_tuple(first) or len(roles_in(first)) > 1 or _holds_steps(_items(first), depth + 1)
+    first = _unwrap(items[0])
+    return _is_step_tuple(first) or len(roles_in(first)) > 1 or _holds_steps(_list_items(first), depth + 1)
 
 
-def _found(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tuple[list[Any], int]]:
-    """The lists of steps in a file, by the key that leads to each, with any position that is beside it."""
-    if _holds_steps(items := _items(content)):
-        return {prefix: (items, 0)}
-    if episodes := _transposed(content):
-        return {prefix: (episodes, 0)}
-    if len(roles_in(content)) > 1 or depth == 3 or not isinstance(content, (PickledObject, dict)):
-        return {}
-    inner = as_mapping(content)
-    position = names.find_stated_number(inner, names.CURSORS, 1 << 62) or 0
-    return {
-        name: (items, own or position * (name == f"{prefix}/{key}"))
-        for key, value in inner.items()
-        for name, (items, own) in _found(value, f"{prefix}/{key}", depth + 1).items()
-    }
+def _transpose_episodes(content: Any) -> list[Any]:
+    """Turn a dict that has, under each name, an array for each episode into a list of episodes.
 
-
-def _transposed(content: Any) -> list[Any]:
-    """The episodes of a dict that has a list of arrays, of several lengths, under each name."""
+    Return an empty list unless the episodes differ in length. Otherwise they are arrays with two axes.
+    """
     keys, tree = keys_by_role(content), as_mapping(content)
-    arrays = _items(tree[keys["actions"]]) if "actions" in keys else []
-    sized = (each for each in arrays[:1000] if isinstance(each, list) or is_numeric(each))
-    if len(set(map(len, sized))) < 2:
+    actions = _list_items(tree[keys["actions"]]) if "actions" in keys else []
+    if len({len(each) for each in actions[:1000] if isinstance(each, list) or is_numeric(each)}) < 2:
         return []
-    lists = {key: items for key in tree if len(items := _items(tree[key])) == len(arrays)}
-    return [{key: items[number] for key, items in lists.items()} for number in range(len(arrays))]
-
-
-def recognises(context: ImportContext) -> bool:
-    return bool(_found(context.first_content()))
-
-
-def read(context: ImportContext) -> Iterator[Segment]:
-    for where, content in context.contents():
-        found = _found(content) or {"": (_items(content), 0)}
-        if len(found) > 1:
-            raise FormatError(
-                f"{where} has lists of steps under {[k[1:] for k in found][:9]}; choose with --key"
-            )
-        ((items, position),) = found.values()
-        if not (items := list(map(_plain, items))):
-            raise FormatError(f"{where} holds no list of steps or episodes")
-        if oldest := position % len(items):
-            context.note(f"the list is taken as a ring whose oldest item is {oldest}")
-            items = items[oldest:] + items[:oldest]
-        if _is_tuple(items[0]) or (context.second_axis != "steps" and _are_steps(context, items[:100])):
-            columns = _columns(context, items, [items], where)
-            marks = (
-                column[:]
-                for path, column in columns.items()
-                if path[0] in (*END_FLAGS, "done", names.LACKS_SUCCESSOR)
-            )
-            is_whole = context.has_several_files and not any(map(np.any, marks))
-            yield Segment(columns, where, ends_episode=is_whole, may_hide_resets=True)
-            continue
-        episodes = [each if isinstance(each, Mapping) else list(map(_plain, _items(each))) for each in items]
-        for number, episode in enumerate(episodes):
-            name = f"{where}, episode {number}"
-            if isinstance(episode, Mapping):
-                yield Segment(
-                    episode_columns(context, empty_cells.fill_next_obs(context, episode, name)),
-                    name,
-                    ends_episode=True,
-                )
-            elif episode:
-                yield Segment(_columns(context, episode, episodes, name), name, ends_episode=True)
+    lists = {key: _list_items(tree[key]) for key in tree}
+    lists = {key: items for key, items in lists.items() if len(items) == len(actions)}
+    return [{key: items[number] for key, items in lists.items()} for number in range(len(actions))]
 
 
 def _are_steps(context: ImportContext, items: list[Any]) -> bool:
-    """Of dicts: whether each has a single reward or flag, or without those the shapes of a step."""
+    """Return whether the items are dicts of steps, as opposed to episodes.
+
+    A step has a single reward or flag. If the dicts have neither, the shapes of their values decide.
+    """
     if not all(isinstance(item, Mapping) for item in items):
         return False
     keys = keys_by_role(items[0])
@@ -127,93 +160,100 @@ def _are_steps(context: ImportContext, items: list[Any]) -> bool:
         values = [item.get(key) for item in items]
         return all(map(_is_number, values)) and (len(items) > 1 or not getattr(values[0], "ndim", 0))
     trees = [flatten_tree({key: item.get(key) for key in keys.values()}) for item in items]
-    shapes = {tuple(getattr(value, "shape", ()) for value in tree.values()) for tree in trees}
-    if len(shapes) > 1:
+    layouts = {tuple(getattr(value, "shape", ()) for value in tree.values()) for tree in trees}
+    if len(layouts) > 1:
         return False
-    lengths = [shape[0] if shape else 0 for shape in next(iter(shapes))]
-    are_steps = min(lengths) < 2 or max(lengths) - min(lengths) > 1 or max(map(len, shapes.pop())) < 2
+    # An episode's arrays have about the same number of rows, at least two, and one of them has a second axis.
+    shapes = layouts.pop()
+    lengths = [shape[0] if shape else 0 for shape in shapes]
+    are_steps = min(lengths) < 2 or max(lengths) - min(lengths) > 1 or max(map(len, shapes)) < 2
     if are_steps:
         context.note("each dict is taken as a step; if it is an episode: --second-axis steps")
     return are_steps
 
 
-def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> DataColumns:
-    """One flag for a whole episode belongs to its last step."""
-    tree = dict(episode)
-    spelled = keys_by_role(tree)
-    for key in (spelled.get(role) for role in ("terminals", "truncations", "done")):
-        if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in spelled:
-            count = len(next(iter(flatten_tree({"": tree[spelled["actions"]]}).values())))
-            tree[key] = (np.arange(count) == count - 1) & tree[key]
-    return context.name_columns(tree)
+# From a list of steps to columns
 
 
-def _columns(context: ImportContext, steps: list[Any], everything: list[Any], where: str) -> DataColumns:
+def _step_columns(context: ImportContext, steps: list[Any], episodes: list[Any], where: str) -> DataColumns:
+    """Turn dicts or tuples into columns. A tuple's order is guessed from all of the file's `episodes`."""
     if all(isinstance(step, Mapping) for step in steps):
         return context.name_columns(empty_cells.fill_next_obs(context, group_by_key(steps), where))
     if not all(isinstance(step, (tuple, list)) and len(step) == len(steps[0]) for step in steps):
         raise FormatError(f"the steps in {where} are not all tuples of one length")
-    tree = {str(place): list(values) for place, values in enumerate(zip(*steps, strict=True))}
+    tree = {str(index): list(values) for index, values in enumerate(zip(*steps, strict=True))}
     if set(context.chosen_names) >= tree.keys():
         return context.name_columns(empty_cells.fill_next_obs(context, tree, where))
-    if len(order := context.tuple_order) != len(tree):
-        sample = [step for episode in everything[:100] for step in episode[:1000]]
-        context.tuple_order = order = _order(
-            sample, where, context.has_chosen("actions") or context.has_chosen("rewards")
-        )
-        for place, name in context.chosen_names.items():
-            if place in tree and name in order:  # The two change places.
-                order[order.index(name)], order[int(place)] = order[int(place)], name
-            elif place in tree:
-                order[int(place)] = name
+    order = context.tuple_order
+    if len(order) != len(tree):
+        sample = [step for episode in episodes[:100] for step in episode[:1000]]
+        is_told = context.has_chosen("actions") or context.has_chosen("rewards")
+        context.tuple_order = order = _guess_tuple_order(sample, where, is_told)
+        for key, name in context.chosen_names.items():
+            if key in tree:
+                if name in order:  # The name that the user has displaced goes to where this one was.
+                    order[order.index(name)] = order[int(key)]
+                order[int(key)] = name
         context.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
-    fixed: dict[Path, Path] = {(place,): (name,) for place, name in zip(tree, order, strict=True)}
+    fixed: dict[Path, Path] = {(key,): (name,) for key, name in zip(tree, order, strict=True)}
     if {"obs", "next_obs"} <= set(order):
-        obs, reached = str(order.index("obs")), str(order.index("next_obs"))
-        tree[reached], mark = empty_cells.fill_next_obs_in_lists(tree[obs], tree[reached])
+        obs, next_obs = str(order.index("obs")), str(order.index("next_obs"))
+        tree[next_obs], mark = empty_cells.fill_next_obs_in_lists(tree[obs], tree[next_obs])
         tree |= mark
     return context.name_columns(tree, fixed)
 
 
-def _order(steps: list[Any], where: str, is_told: bool) -> list[str]:
-    """The first is the observation, and its successor is what the following step begins with."""
-    places = list(zip(*steps, strict=False))
-    values = [flatten_tree({"": empty_cells.fill_next_obs_in_lists(places[0], own)[0]}) for own in places]
+def _guess_tuple_order(steps: list[Any], where: str, is_told: bool) -> list[str]:
+    """Return the standard name of each value in the steps' tuples.
+
+    The first value is `obs`. `next_obs` has the same shapes, and mostly equals the following step's `obs`.
+    The first two of the other values are the action and the reward. `is_told` says that the user has named
+    one of those two, so that doubt about them is no error.
+    """
+    lists = list(zip(*steps, strict=False))
+    # For each index in the tuple, `values` has a flat tree. A value that is not nested has the path ("",).
+    values = [flatten_tree({"": empty_cells.fill_next_obs_in_lists(lists[0], each)[0]}) for each in lists]
     shapes = [
-        {p: [n for n in v.shape if n != 1] for p, v in each.items() if is_numeric(v)} for each in values
+        {path: [size for size in leaf.shape if size != 1] for path, leaf in tree.items() if is_numeric(leaf)}
+        for tree in values
     ]
 
-    def follows(place: int) -> float:
-        pairs = ((obs[1:], values[place][path][:-1]) for path, obs in values[0].items() if is_numeric(obs))
-        return min((np.isclose(a.ravel(), b.ravel()).mean() for a, b in pairs if a.size), default=0)
+    def share_followed(index: int) -> float:
+        """Return how much of that value equals the following step's `obs`, or 0 if it is not over half."""
+        pairs = ((obs[1:], values[index][path][:-1]) for path, obs in values[0].items() if is_numeric(obs))
+        share = min((np.isclose(a.ravel(), b.ravel()).mean() for a, b in pairs if a.size), default=0)
+        return share if share > 0.5 else 0
 
-    alike = [place for place in (3, 2, 1, 4) if len(values) > place and shapes[place] == shapes[0]]
-    if len(values) not in _FLAGS or not shapes[0] or not alike:
+    # The usual index of next_obs comes first, and wins a tie.
+    like_obs = [index for index in (3, 2, 1, 4) if len(values) > index and shapes[index] == shapes[0]]
+    if len(values) not in _OTHER_NAMES or not shapes[0] or not like_obs:
         raise FormatError(
             f"the tuples in {where} are not like (s, a, r, s', done), with numbers throughout; name each "
             "place with --map 0=obs, --map 1=actions and so on"
         )
-    successor = max(alike, key=lambda place: follows(place) > 0.5 and follows(place))
-    action, reward, *rest = (place for place in range(1, len(values)) if place != successor)
+    next_obs = max(like_obs, key=share_followed)
+    action, reward, *rest = (index for index in range(1, len(values)) if index != next_obs)
 
-    # Only a shape tells: a reward may be an integer, and an action a fraction.
-    first, second = (values[place].get(("",), np.zeros(0)) for place in (action, reward))
+    # Only a shape can swap those two, since a reward may be an integer and an action a fraction.
+    first, second = (values[index].get(("",), np.zeros(0)) for index in (action, reward))
     if len(shapes[reward].get(("",), [0])) > len(shapes[action].get(("",), [0])):
         action, reward = reward, action
     elif is_numeric(first) and is_numeric(second) and first.size == second.size == len(steps):
         if first.ndim < second.ndim:
             action, reward = reward, action
-        elif not is_told and first.ndim == second.ndim and _is_like_reward_and_action(first, second):
+        elif not is_told and first.ndim == second.ndim and _could_be_reward_and_action(first, second):
             raise FormatError(
                 f"the tuples in {where} have a float and then a whole number, and either could be the "
                 f"action; say which, with --map {action}=actions or --map {reward}=actions"
             )
-    last = _FLAGS[len(values)] if len(values) != 6 or ("",) in shapes[5] else ["done", "infos"]
-    order = {0: "obs", successor: "next_obs", action: "actions", reward: "rewards"}
-    return [(order | dict(zip(rest, last, strict=True)))[place] for place in range(len(values))]
+    ends_in_infos = len(values) == 6 and ("",) not in shapes[5]
+    order = {0: "obs", next_obs: "next_obs", action: "actions", reward: "rewards"}
+    order |= zip(rest, ["done", "infos"] if ends_in_infos else _OTHER_NAMES[len(values)], strict=True)
+    return [order[index] for index in range(len(values))]
 
 
-def _is_like_reward_and_action(first: Array, second: Array) -> bool:
+def _could_be_reward_and_action(first: Array, second: Array) -> bool:
+    """Return whether two columns of single numbers look like float rewards and discrete actions."""
     if first.dtype.kind != "f" or second.dtype.kind not in "iu" or second.min() < 0:
         return False
     return bool((first == np.round(first)).all()) or len(np.unique(second)) > 2

@@ -1,4 +1,7 @@
-"""OGBench: D4RL's names without rewards. `terminals` marks the row of an episode's last observation."""
+"""OGBench: an npz file with D4RL's names and without rewards.
+
+A row that `terminals` marks is not a step. It holds only the episode's last observation.
+"""
 
 from collections.abc import Iterator
 
@@ -11,10 +14,12 @@ from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment, roles_in
 from mmreplay.formats._reading.normalize import TERMINALS, fold_final_rows, length_error, read_flags
 
+_NEEDED = {"observations", "actions", "terminals"}
+
 
 def recognises(context: ImportContext) -> bool:
-    tree, wanted = context.first_content(), {"observations", "actions", "terminals"}
-    if not isinstance(tree, NpzTree) or not wanted <= set(map(normalize_name, tree)):
+    tree = context.first_content()
+    if not isinstance(tree, NpzTree) or not set(map(normalize_name, tree)) >= _NEEDED:
         return False
     chosen = set(context.chosen_names.values()) & set(names.CORE)
     if roles_in(tree) | chosen != {"obs", "actions", "terminals"}:

@@ -1,11 +1,11 @@
-"""Stable-Baselines3: a pickled replay buffer, whose arrays are (size, environments, ...)."""
+"""Stable-Baselines3: a pickled ring buffer, whose arrays have the shape (size, environments, ...)."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import ring_order, take_index, take_rows
+from mmreplay.formats._containers.columns import ring_order, take_index, take_rows_of_each
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
 
 _NEEDED = {"buffer_size", "pos", "full", "observations", "actions", "dones"}
@@ -14,11 +14,10 @@ _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "
 
 def recognises(context: ImportContext) -> bool:
     content = context.first_content()
-    if getattr(content, "kind", "").endswith(".DiskReplayBuffer"):
-        raise FormatError(
-            f"{context.source.name} is a handle; its steps are in {as_mapping(content).get('path')}"
-        )
-    return as_mapping(content).keys() >= _NEEDED | {"n_envs"}
+    state = as_mapping(content)
+    if getattr(content, "kind", "").endswith(".DiskReplayBuffer"):  # It is our own buffer for that library.
+        raise FormatError(f"{context.source.name} is a handle; its steps are in {state.get('path')}")
+    return state.keys() >= _NEEDED | {"n_envs"}
 
 
 def read(context: ImportContext) -> Iterator[Segment]:
@@ -30,7 +29,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         order = ring_order(position, size) if state["full"] else np.arange(position)
         arrays = {name: state[name] for name in _ARRAYS if state.get(name) is not None}
         if state.get("optimize_memory_usage"):
-            # The oldest observation has been overwritten by the newest one's successor.
+            # The oldest observation has been overwritten by the newest step's next observation.
             order = order[1:] if state["full"] else order
             arrays.pop("next_observations", None)
         if not state.get("handle_timeout_termination"):
@@ -38,8 +37,9 @@ def read(context: ImportContext) -> Iterator[Segment]:
         if state["actions"].dtype.kind == "f":
             context.note("actions are as the model stored them, scaled to [-1, 1]")
         columns = context.name_columns(arrays)
-        if {column.shape[:2] for column in columns.values()} != {(size, envs := int(state.get("n_envs", 1)))}:
+        envs = int(state.get("n_envs", 1))
+        if {column.shape[:2] for column in columns.values()} != {(size, envs)}:
             raise FormatError(f"the arrays in {where} do not all begin with the axes ({size}, {envs})")
         for env in range(envs):
-            steps = {path: take_rows(take_index(column, env, 1), order) for path, column in columns.items()}
-            yield Segment(steps, where, may_hide_resets=True)
+            steps = {path: take_index(column, env, axis=1) for path, column in columns.items()}
+            yield Segment(take_rows_of_each(steps, order), where, may_hide_resets=True)
