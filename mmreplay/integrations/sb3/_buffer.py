@@ -183,9 +183,13 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         self._converter.device = device
 
     @property
-    def handle_timeout_termination(self) -> bool:  # type: ignore[override]
+    def handle_timeout_termination(self) -> bool:
         """Whether a timeout is sampled as no ending."""
         return self._converter.handle_timeout_termination
+
+    @handle_timeout_termination.setter
+    def handle_timeout_termination(self, handle: bool) -> None:
+        self._converter.handle_timeout_termination = handle
 
     @property
     def buffer_size(self) -> int:  # type: ignore[override]
