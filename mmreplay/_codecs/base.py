@@ -1,72 +1,38 @@
-"""What every codec does."""
+"""The interface that every codec has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mmreplay._util.arrays import Array, Ids
-
-Bytes = NDArray[np.uint8]
+from mmreplay._util.arrays import Array
 
 RAW = {"name": "bytes", "configuration": {"endian": "little"}}
-
-
-class Undecodable(Exception):
-    """The entry at `index` is damaged, or holds a value of another size."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
+"""How a Zarr document describes values that are stored as a plain C array."""
 
 
 class Codec(ABC):
-    """Compresses single values. Safe between threads."""
+    """Compresses one value at a time. It is safe to use from several threads."""
 
-    id: ClassVar[str]  # As numcodecs and Zarr call it.
+    id: ClassVar[str]  # The name by which numcodecs and Zarr know the codec.
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.settings = self.checked(config)
+        self.settings = self._checked_settings(config)
 
-    @staticmethod
     @abstractmethod
-    def checked(config: Mapping[str, Any]) -> dict[str, Any]:
-        """All settings, from a numcodecs configuration."""
+    def _checked_settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """Check a numcodecs configuration, and return all of the codec's settings, defaults included."""
 
     @property
     def config(self) -> dict[str, Any]:
+        """The whole configuration, as numcodecs writes it."""
         return {"id": self.id, **self.settings}
 
     @abstractmethod
     def documents(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, Any]]:
-        """The codecs of a Zarr v3 chunk that holds one value."""
+        """Return the `codecs` that a Zarr v3 document lists for a chunk that holds one such value."""
 
     @abstractmethod
     def encode(self, value: Array) -> bytes:
-        """Of a contiguous array."""
-
-
-class Compressor(Codec):
-    """One that sees a value as bytes, and gives the same bytes back."""
-
-    def document(self, dtype: np.dtype[Any]) -> dict[str, Any]:
-        return {"name": self.id, "configuration": self.settings}
-
-    def documents(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[dict[str, Any]]:
-        return [RAW, self.document(dtype)]
-
-    @abstractmethod
-    def decode_one(self, entry: memoryview, size_bytes: int) -> bytes | None:
-        """None if the entry is damaged. It never takes much more memory than the value should have."""
-
-    def decode(self, data: Bytes, edges: Ids, size_bytes: int) -> list[Any]:
-        """A buffer of exactly `size_bytes` for each entry `data[edges[i]:edges[i + 1]]`."""
-        values = []
-        for index, (start, stop) in enumerate(pairwise(edges.tolist())):
-            value = self.decode_one(data[start:stop].data, size_bytes)
-            if value is None or len(value) != size_bytes:
-                raise Undecodable(index)
-            values.append(value)
-        return values
+        """Compress a contiguous array."""

@@ -1,4 +1,4 @@
-"""The codecs that a field may have.
+"""The list of the codecs that a field may have, and the ways in which users name them.
 
 The list is closed, since a stored name must never choose code to run (numcodecs has a pickle codec).
 """
@@ -7,11 +7,8 @@ import re
 from typing import Any
 
 from mmreplay._codecs.base import Codec
-from mmreplay._codecs.blosc import Blosc
-from mmreplay._codecs.gzip import Gzip
-from mmreplay._codecs.jpeg import Jpeg
-from mmreplay._codecs.png import Png
-from mmreplay._codecs.zstd import Zstd
+from mmreplay._codecs.compressors import Blosc, Gzip, Zstd
+from mmreplay._codecs.image import Jpeg, Png
 from mmreplay.errors import ArgumentError
 
 _CODECS: tuple[type[Codec], ...] = (Zstd, Blosc, Gzip, Jpeg, Png)
@@ -24,15 +21,15 @@ _SHORTHANDS: dict[str, dict[str, Any]] = {
 
 
 def parse_codec(given: Any) -> Codec:
-    """From a shorthand, a numcodecs codec or its configuration."""
-    config: Any = given
+    """Return the codec for a shorthand, a codec object of numcodecs, or such an object's configuration."""
+    config = given.get_config() if hasattr(given, "get_config") else given
     if isinstance(given, str):
-        quality = re.fullmatch(r"jpeg:(\d{1,9})", name := given.lower().replace("jpg", "jpeg"), re.ASCII)
+        name = given.lower().replace("jpg", "jpeg")
+        quality = re.fullmatch(r"jpeg:(\d{1,9})", name, re.ASCII)
         config = {"id": Jpeg.id, "level": int(quality[1])} if quality else _SHORTHANDS.get(name)
-    config = config.get_config() if hasattr(config, "get_config") else config
-    for kind in _CODECS:
-        if isinstance(config, dict) and config.get("id") == kind.id:
-            return kind(config)
+    for codec_class in _CODECS:
+        if isinstance(config, dict) and config.get("id") == codec_class.id:
+            return codec_class(config)
     raise ArgumentError(
         'codec must be "zstd", "lz4", "jpeg", "jpeg:<quality>", "png", or a Zstd, Blosc or GZip of '
         f"numcodecs, which Zarr v3 knows; not {given!r:.60}"
@@ -40,7 +37,9 @@ def parse_codec(given: Any) -> Codec:
 
 
 def canonical_codec(given: Any) -> str | dict[str, Any]:
-    """The one way in which a `Field` holds each codec: its shorthand, or else its whole configuration."""
+    """Return what `Field.codec` holds for a codec: its shorthand if it has one, or else its configuration."""
     config = parse_codec(given).config
-    otherwise = f"jpeg:{config['level']}" if config["id"] == Jpeg.id else config
-    return next((name for name in _SHORTHANDS if parse_codec(name).config == config), otherwise)
+    for name in _SHORTHANDS:
+        if parse_codec(name).config == config:
+            return name
+    return f"jpeg:{config['level']}" if config["id"] == Jpeg.id else config

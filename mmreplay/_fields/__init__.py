@@ -1,11 +1,11 @@
-"""The kinds of field: how each is laid out, encoded and read. `kinds.py` lists them.
+"""The kinds of field: how the values of each lie on the disk, and how they are encoded and read.
 
-Values are deduplicated and compressed before the append takes its lock, and written by system calls. Frames
-are numbered by the step that stored them, so they need no cursor of their own: they are published, committed,
-evicted and recovered with that step. A step's checksum covers its values as they are read, and so all the
-frames that it refers to.
+`base.py` has the interface, and `registry.py` lists the kinds. The engine uses them through `values.py`.
 
-Steps of a text or ragged field share an entry only within one pack, which is evicted whole. Their parts of a
-batch stay cells until all are together, also from shards, so each batch is padded to its own longest. A batch
-from one plan skips that: one kernel call pads it.
+A writer deduplicates and compresses its values before the append takes its lock. The append then writes them
+with system calls, into *packs*: chunks that begin with an index, and hold encoded values of any size. Each
+place in that index is an *entry*. Entries are numbered by the step that stored them, so they need no cursor
+of their own: they are published, committed, evicted and recovered with that step.
+
+A step's checksum covers its values as they are read, and so covers all the frames that the step refers to.
 """

@@ -1,11 +1,11 @@
-"""What a kind of field does: its arrays (see `StoredField`), and how values get into and out of them."""
+"""The interface of a kind of field. `StoredField` says which arrays it has; this adds writing and reading."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from mmreplay._fields.columns import Columns
+from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.stored_field import StoredField
 from mmreplay._kernel import core
 from mmreplay._util.arrays import Array, Ids
@@ -14,73 +14,102 @@ from mmreplay._util.trees import Path
 
 @dataclass(frozen=True)
 class NewSteps:
-    values: Mapping[Path, Array]  # Contiguous, along axis 0, in the fields' shapes and dtypes; or entries.
-    streams: Ids  # Each step's.
-    first_id: int  # The id that the first step is expected to get. Another writer may come between.
+    """Steps that are about to be appended.
+
+    Attributes:
+        values: Each field's values along axis 0, as `conform` returns them: a contiguous array in the field's
+            shape and dtype, or encoded values (see `_schema/encoded.py`).
+        streams: The stream of each step.
+        first_id: The id that the first step is expected to get. Another writer may append before it.
+    """
+
+    values: Mapping[Path, Array]
+    streams: Ids
+    first_id: int
 
 
 @dataclass(frozen=True)
 class EncodedSteps:
-    """What some steps add to the arrays of fields that share their data."""
+    """What new steps add to the arrays of one field, or of the fields that share a `data` array.
 
-    rows: Mapping[Path, Array] = field(
-        default_factory=dict
-    )  # For each field's own array, if that is no pack.
+    Attributes:
+        rows: The rows for each field's own array, if that array does not consist of packs.
+        pack: What is to be written to the packs, if the fields have any.
+        remember: Is called once the steps are stored. The writer's next `encode` gets the result as `memory`.
+        encoded_values: Each field's encoded values, if the kind has `stores_encoded`.
+    """
+
+    rows: Mapping[Path, Array] = field(default_factory=dict)
     pack: core.PackWrite | None = None
-    # Called once the steps are stored. It gives what the writer's next `encode` gets as its memory.
     remember: Callable[[], Any] = lambda: None
-    entries: Mapping[Path, Array] = field(default_factory=dict)  # Of a kind that keeps them.
+    encoded_values: Mapping[Path, Array] = field(default_factory=dict)
 
 
 class FieldKind(StoredField):
-    """Safe between threads. A step's checksum covers its values as `read` gives them, or else its entries."""
+    """One stored field, which can encode and read its values. It is safe to use from several threads.
 
-    is_raw: ClassVar[bool] = False  # Whether the rows are the values, which the kernel then handles alone.
-    stores_encoded: ClassVar[bool] = False  # Whether it stores, and takes, what `_schema/encoded.py` makes.
+    The class methods take `sharers`: the fields that have the same `data` array, and so are encoded and
+    gathered together. That is one field, except for a deduplicated `<name>` and its `next_<name>`.
+    """
+
+    # Whether the array's rows are the values themselves. The kernel then appends and gathers them alone.
+    is_raw: ClassVar[bool] = False
+    # Whether the kind takes and stores encoded values (see `_schema/encoded.py`). A step's checksum then
+    # covers those. Otherwise it covers the values that `read` gives, which must be exactly those written.
+    stores_encoded: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
-        """Runs before the append takes its lock, and writes nothing. `memory` may be None at any time."""
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
+        """Prepare what the steps add to the arrays. This runs before the append locks, and writes nothing.
 
-    @classmethod
-    @abstractmethod
-    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        """Fill an array for each field with the values of stored steps; with zeros for an id of -1.
-
-        Text and ragged values are cells, here and in `read`.
+        `memory` comes from this writer's last `EncodedSteps.remember`, but may be None at any time.
         """
 
+    @classmethod
     @abstractmethod
-    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
-        """Fill `out` with a run of rows, published or not. What cannot be decoded is a `DamagedError`."""
+    def gather(cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, outs: Sequence[Array]) -> None:
+        """Fill an array for each field with the unpadded values of stored steps. An id of -1 gives zeros."""
 
-    def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
-        """If it keeps them. With `stop`, the ids are a run up to there, published or not."""
+    @abstractmethod
+    def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
+        """Fill `out` with the unpadded values of a run of steps, which need not be published yet.
+
+        Raise a `DamagedError` if a value cannot be decoded.
+        """
+
+    def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
+        """Return the encoded values of stored steps. Only a kind that has `stores_encoded` needs this.
+
+        If `stop` is given, the ids are a run that ends there, and need not be published yet.
+        """
         raise NotImplementedError
 
-    def batch(self, columns: Columns, ids: Ids) -> Any:
-        """The finished values of stored steps, if they are text or ragged."""
+    def take_batch(self, columns: ColumnSet, ids: Ids) -> Any:
+        """Return stored steps' values as a batch has them. Only values of variable length need this."""
         raise NotImplementedError
 
-    def sizes(self, columns: Columns, ids: Ids) -> Ids:
-        """The bytes of each of those steps' text or ragged value, roughly."""
+    def sizes(self, columns: ColumnSet, ids: Ids) -> Ids:
+        """Return roughly how many bytes each step's value has. Only values of variable length need this."""
         raise NotImplementedError
 
-    def max_value_bytes(self, columns: Columns, start: int, stop: int) -> int:
-        """The most memory that a step's value takes in that range, roughly."""
+    def max_value_bytes(self, columns: ColumnSet, start: int, stop: int) -> int:
+        """Return roughly how much memory the largest value in a run of steps takes."""
         return self.field.row_bytes
 
-    def shared_frames(self, columns: Columns) -> Any:
-        """If values are stacks of shared frames: what `Frames` in `_sampling/steps.py` asks for."""
+    def shared_frames(self, columns: ColumnSet) -> Any:
+        """Return the field's frames if its values are stacks of shared frames, and otherwise None.
+
+        A device then gets each frame only once. `_sampling/steps.py` has the protocol of the result.
+        """
         return None
 
     @property
     def max_streams(self) -> int | None:
-        """How many environments may write in turn before the field takes more disk; None for any number."""
+        """How many environments can write in turn before the field takes more disk. None means any number."""
         return None
 
 
 def checksummed_values(values: Mapping[Path, Array], encoded: Iterable[EncodedSteps]) -> dict[Path, Array]:
-    """What the steps' checksums cover."""
-    return {**values, **{path: entries for each in encoded for path, entries in each.entries.items()}}
+    """Return what new steps' checksums cover: their values, encoded in the kinds that store them so."""
+    return {**values, **{path: own for each in encoded for path, own in each.encoded_values.items()}}

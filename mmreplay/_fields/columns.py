@@ -1,17 +1,19 @@
-"""A task's arrays, open. Their chunks are plain rows or packs, and here the two are told apart.
+"""A task's open arrays. The kernel calls an open array a column. Its chunks are either raw rows or packs.
 
-Chunks are mapped on first use, within a third of `vm.max_map_count` for the whole process, and within any
-limit on its address space. A batch is copied with software prefetch, and a large one without the GIL, on
-pinned maps. A call that finds a chunk evicted starts again. One that reads the whole task does so on a
-*frozen* stored range, whose chunks are all mapped first, since a map outlasts its file's deletion.
+How the kernel reads a column:
 
-Maps for reading are marked `MADV_RANDOM`, except those of immutable rows up to 128 bytes, whose neighbours
-are worth reading; appends go through a map of their own, which is not. A task is *cold* from a slow batch
-with major faults until a few batches have read next to nothing. Meanwhile each batch is announced with
-`MADV_WILLNEED`, in one `process_madvise` call where the system allows it. On macOS no task turns cold.
-
-glibc gives large freed blocks back to the system, so that every page of the next batch would fault. The
-kernel frees one block of a few batches' size, up to 31 MiB, after which glibc keeps such memory.
+- It maps each chunk on first use. The whole process stays within a third of `vm.max_map_count`, and within
+  any limit on its address space.
+- It copies a batch with software prefetch. For a large batch it pins the maps, and releases the GIL.
+- A call that finds a chunk evicted starts again. A call that reads the whole task therefore *freezes* the
+  stored range: it maps all the chunks first, since a map outlasts the deletion of its file.
+- Maps for reading are marked `MADV_RANDOM`, except those of immutable rows of up to 128 bytes, whose
+  neighbours are worth reading too. Appends go through a map of their own, which is not marked.
+- A task turns *cold* with a slow batch that has major faults, and stays so until a few batches have read next
+  to nothing from the disk. While it is cold, each batch is announced with `MADV_WILLNEED`, in one
+  `process_madvise` call where the system allows it. On macOS no task turns cold.
+- glibc gives large freed blocks back to the system, so every page of the next batch would fault. To prevent
+  that, the kernel frees one block the size of a few batches, up to 31 MiB. glibc then keeps such memory.
 """
 
 import os
@@ -26,34 +28,39 @@ from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 
 
-class Columns:
-    """The kernel's column for each array. Safe between threads."""
+class ColumnSet:
+    """Holds the kernel's column for each of a task's arrays. It is safe to use from several threads."""
 
     def __init__(self, cursor: core.Cursor, arrays: Iterable[ArraySpec]) -> None:
         self.cursor = cursor
-        self.by_directory = {array.directory: _opened(cursor, array) for array in arrays}
+        self.by_directory = {array.directory: _open_column(cursor, array) for array in arrays}
 
     def __getitem__(self, array: ArraySpec) -> core.Column:
         return self.by_directory[array.directory]
 
     def take(self, array: ArraySpec, ids: Ids) -> Array:
-        """Some rows of an array, or of its packs' indexes."""
+        """Return stored steps' rows of an array. For packs, those are the rows of their indexes."""
         gatherer = core.Gatherer(self.cursor, (("rows",),), (self[array],))
-        gatherer.gather(ids, rows := gatherer.allocate(ids.shape))
+        rows = gatherer.allocate(ids.shape)
+        gatherer.gather(ids, rows)
         return rows[0]
 
     def write_blank(self, array: ArraySpec, id: int) -> None:
-        """Create the chunk that holds a row which no stored step needs."""
+        """Write a blank row for a step whose row nothing needs, in order to create its chunk."""
         if array.lanes:
-            nothing = np.full((1, array.lanes), -1), np.empty((0, 1, 1), np.int64)
-            core.PackWrite(self[array], b"", *nothing).write_at(id, False)
+            no_sizes, no_references = np.full((1, array.lanes), -1), np.empty((0, 1, 1), np.int64)
+            core.PackWrite(self[array], b"", no_sizes, no_references).write_at(id, continues=False)
         else:
             self[array].write(id, np.zeros((1, *array.field.shape), array.field.dtype), create=True)
 
     def write_again(self, directory: core.Directory, array: ArraySpec, start: int, stop: int) -> None:
-        """Write some rows as they are, so that their pages count as changed."""
-        self[array].write(start, rows := self[array].read(start, stop))
-        for id, extents in enumerate(rows.view(np.int64).tolist(), start) if array.lanes else ():
+        """Write a run of rows over themselves, so that the system counts their pages as changed."""
+        rows = self[array].read(start, stop)
+        self[array].write(start, rows)
+        if not array.lanes:
+            return
+        # Those rows were only the packs' indexes. The encoded values that they point to follow.
+        for id, extents in enumerate(rows.view(np.int64).tolist(), start):
             fd = system.open_in(directory, array.chunk_name(id // array.chunk_rows), os.O_RDWR)
             try:
                 for offset, size_bytes in extents:
@@ -66,11 +73,12 @@ class Columns:
 
 
 def has_chunk(directory: core.Directory, array: ArraySpec, chunk: int) -> bool:
-    """Whether its file is there, and of the right size."""
+    """Whether a chunk's file exists and has the right size. A pack must be at least as large as its index."""
     return directory.has(array.chunk_name(chunk), array.chunk_bytes, array.lanes > 0)
 
 
-def _opened(cursor: core.Cursor, array: ArraySpec) -> core.Column:
+def _open_column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
+    # To the kernel, the rows of a pack are those of its index: an offset and a size for each lane.
     row = Field((array.lanes, 2), "uint64") if array.lanes else array.field
     return core.Column(
         cursor,

@@ -1,4 +1,4 @@
-"""A field with a codec: its array has packs, with one entry for each step."""
+"""The kind of field that has a codec, and is not deduplicated."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
-from mmreplay._fields.columns import Columns
-from mmreplay._fields.packs import encode_entry, entry_bytes, pack_write, unpack
+from mmreplay._fields.columns import ColumnSet
+from mmreplay._fields.packs import decode_values, encode_frame, guess_frame_bytes, prepare_pack_write
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._schema.fields import Field
@@ -16,7 +16,9 @@ from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path
 
 
-class Compressed(FieldKind):
+class CompressedField(FieldKind):
+    """A field whose array consists of packs, with one compressed value for each step."""
+
     feature: ClassVar[str | None] = None
 
     @classmethod
@@ -28,21 +30,22 @@ class Compressed(FieldKind):
         cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
     ) -> Sequence[Self]:
         return [
-            cls(directory, p, f, numbers[p], chunking.pack_rows(entry_bytes(f))) for p, f in fields.items()
+            cls(directory, path, field, numbers[path], chunking.pack_rows(guess_frame_bytes(field)))
+            for path, field in fields.items()
         ]
 
     def _array(self) -> ArraySpec:
         return replace(super()._array(), lanes=1)
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
         array, values = sharers[0].array, new.values[sharers[0].path]
-        entries = [encode_entry(array, values[step, ...]) for step in range(len(values))]
-        return EncodedSteps(pack=pack_write(columns[array], entries))
+        encoded = [encode_frame(array, values[step, ...]) for step in range(len(values))]
+        return EncodedSteps(pack=prepare_pack_write(columns[array], encoded))
 
     @classmethod
-    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        unpack(columns, sharers[0].array, sharers[0].field, [(ids[:, None], outs[0])])
+    def gather(cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, outs: Sequence[Array]) -> None:
+        decode_values(columns, sharers[0].array, sharers[0].field, [(ids[:, None], outs[0])])
 
-    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
-        unpack(columns, self.array, self.field, [(np.arange(start, stop)[:, None], out)], stop)
+    def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
+        decode_values(columns, self.array, self.field, [(np.arange(start, stop)[:, None], out)], stop)

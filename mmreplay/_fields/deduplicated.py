@@ -1,7 +1,10 @@
-"""A field whose frames are stored once: its array holds references into an array of packs in the index.
+"""The kind of field that stores each frame once.
 
-`<name>` and `next_<name>` share that array. Any stored frame within reach may be referred to, so a frame
-that a writer has forgotten costs only space.
+The field's own array holds references, one for each frame of a step's value. A reference is an entry in a
+second array, which consists of packs and lies in the task's index. `<name>` and `next_<name>` share that one.
+
+A step may refer to any stored frame within its reach, but need not. So a writer that has forgotten a frame
+stores it again, which costs only space.
 """
 
 import math
@@ -12,8 +15,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
-from mmreplay._fields.columns import Columns
-from mmreplay._fields.packs import encode_entry, entry_bytes, unpack
+from mmreplay._fields.columns import ColumnSet
+from mmreplay._fields.packs import decode_values, encode_frame, guess_frame_bytes
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.links import MAX_ID
@@ -27,18 +30,20 @@ from mmreplay._util.trees import Path
 
 
 @dataclass(frozen=True)
-class Frames:
-    """Where the frames of one or two fields lie."""
+class FrameLayout:
+    """Describes the array in which the frames of one or two fields lie."""
 
-    number: int = 0
+    number: int = 0  # That of the field which owns the frames. It names the array.
     chunk_rows: int = 1
     lanes: int = 1  # The most frames that one step can add.
     reach: int = 0  # The most steps back that a reference may point.
 
 
 @dataclass(frozen=True)
-class Deduplicated(FieldKind):
-    frames: Frames = Frames()
+class DeduplicatedField(FieldKind):
+    """A field whose values are stacks of frames, which its steps share."""
+
+    frames: FrameLayout = FrameLayout()
 
     feature: ClassVar[str | None] = None
 
@@ -54,15 +59,18 @@ class Deduplicated(FieldKind):
     def plan(
         cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
     ) -> Sequence[Self]:
-        owners = {path: frame_owner(path, fields) for path in fields}
-        # One that is older than its owner has kept its own options, and so needs its own frames.
-        owners = {p: owner if _form(fields[p]) == _form(fields[owner]) else p for p, owner in owners.items()}
+        owners = {}
+        for path, field in fields.items():
+            owner = frame_owner(path, fields)
+            # A `next_<name>` that is older than its `<name>` has kept its own options, and so its own frames.
+            owners[path] = owner if _frame_options(field) == _frame_options(fields[owner]) else path
         planned = []
         for stored in super().plan(directory, fields, numbers, chunking):
             owner, stack = owners[stored.path], stored.field.stack
-            rows = chunking.pack_rows(entry_bytes(stored.field))
+            rows = chunking.pack_rows(guess_frame_bytes(stored.field))
             lanes = list(owners.values()).count(owner) * stack
-            planned.append(replace(stored, frames=Frames(numbers[owner], rows, lanes, chunking.reach(stack))))
+            frames = FrameLayout(numbers[owner], rows, lanes, chunking.reach(stack))
+            planned.append(replace(stored, frames=frames))
         return planned
 
     def document(self) -> dict[str, Any]:
@@ -73,9 +81,8 @@ class Deduplicated(FieldKind):
         lanes = whole_number("lanes", stored["lanes"], stack, 2 * stack)
         number = whole_number("the frames' number", stored["number"], 0, 2**30)
         rows = checked_chunk_rows(stored["chunk_rows"], lanes * EXTENT_BYTES)
-        return replace(
-            self, frames=Frames(number, rows, lanes, whole_number("reach", stored["reach"], 0, 2**30))
-        )
+        reach = whole_number("reach", stored["reach"], 0, 2**30)
+        return replace(self, frames=FrameLayout(number, rows, lanes, reach))
 
     def _array(self) -> ArraySpec:
         attributes = ("frames", f"{INDEX}/frames-{self.frames.number}"), ("stack_axis", self.field.stack_axis)
@@ -94,7 +101,7 @@ class Deduplicated(FieldKind):
     @classmethod
     def can_share(cls, sharers: Sequence[Self]) -> bool:
         first = sharers[0]
-        is_alike = all(_form(other.field) == _form(first.field) for other in sharers)
+        is_alike = all(_frame_options(other.field) == _frame_options(first.field) for other in sharers)
         return is_alike and len(sharers) * first.field.stack <= first.frames.lanes
 
     @property
@@ -102,25 +109,28 @@ class Deduplicated(FieldKind):
         return self.frames.reach // self.field.stack
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
-        """A frame is reused only if its bytes equal one of its stream's last step.
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
+        """Reuse each frame whose bytes equal those of a frame of its stream's last step, and encode the rest.
 
-        A new frame's reference is negative until the append, which also checks the reach again.
+        A new frame's reference is negative until the append gives the steps their ids. The append also checks
+        the reach again. The writer's memory is the kernel's copy of each stream's last frames.
         """
         array, field, count = sharers[0].data, sharers[0].field, len(new.streams)
-        frame_bytes, pieces = array.field.row_bytes, math.prod(field.shape[: field.stack_axis])
+        frame_bytes = array.field.row_bytes
         memory = memory or core.RecentFrames(array.lanes, frame_bytes)
+        # Bring the frames to axis 1, so that each is contiguous.
+        split_shape = (count, math.prod(field.shape[: field.stack_axis]), field.stack, -1)
         stacks = tuple(
-            np.ascontiguousarray(new.values[each.path].reshape(count, pieces, field.stack, -1).swapaxes(1, 2))
+            np.ascontiguousarray(new.values[each.path].reshape(split_shape).swapaxes(1, 2))
             for each in sharers
         )
         references = np.empty((len(sharers), count, field.stack), np.int64)
         data, sizes = memory.match(stacks, new.streams, new.first_id, array.rows_kept_behind, references)
         if array.codec is not None:
-            entries = [
-                encode_entry(array, frame) for frame in np.frombuffer(data, np.uint8).reshape(-1, frame_bytes)
-            ]
-            data, sizes[sizes >= 0] = b"".join(entries), [len(entry) for entry in entries]
+            new_frames = np.frombuffer(data, np.uint8).reshape(-1, frame_bytes)
+            encoded = [encode_frame(array, frame) for frame in new_frames]
+            data = b"".join(encoded)
+            sizes[sizes >= 0] = [len(frame) for frame in encoded]
 
         def remember() -> Any:
             memory.remember(stacks, new.streams, references)
@@ -130,43 +140,49 @@ class Deduplicated(FieldKind):
         return EncodedSteps(rows, core.PackWrite(columns[array], data, sizes, references), remember)
 
     @classmethod
-    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        references = [references_of(columns, stored.array, ids) for stored in sharers]
-        unpack(columns, sharers[0].data, sharers[0].field, list(zip(references, outs, strict=True)))
+    def gather(cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, outs: Sequence[Array]) -> None:
+        references = [sharer.take_references(columns, ids) for sharer in sharers]
+        decode_values(columns, sharers[0].data, sharers[0].field, list(zip(references, outs, strict=True)))
 
-    def shared_frames(self, columns: Columns) -> Any:
-        return _SharedFrames(self, columns)
+    def shared_frames(self, columns: ColumnSet) -> Any:
+        return _StoredFrames(self, columns)
 
-    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
-        unpack(columns, self.data, self.field, [(self._run_of_references(columns, start, stop), out)], stop)
+    def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
+        decode_values(
+            columns, self.data, self.field, [(self._read_references(columns, start, stop), out)], stop
+        )
 
-    def _run_of_references(self, columns: Columns, start: int, stop: int) -> Ids:
+    def take_references(self, columns: ColumnSet, ids: Ids) -> Ids:
+        """Return the references of stored steps, along a new last axis. Padding has -1."""
+        references = columns.take(self.array, ids)
+        references[references < 0] = MAX_ID  # A damaged reference must not pass for padding.
+        references[ids < 0] = -1
+        return references
+
+    def _read_references(self, columns: ColumnSet, start: int, stop: int) -> Ids:
+        """Return the references of a run of steps, which need not be published yet."""
         references: Ids = columns[self.array].read(start, stop)
-        # An altered reference must not pass for padding, nor for one to an evicted frame.
+        # A damaged reference must not pass for padding, nor for a reference to an evicted frame.
         oldest = np.maximum(np.arange(start, stop)[:, None] - self.frames.reach, 0)
         references[references < oldest * self.frames.lanes] = MAX_ID
         return references
 
 
-class _SharedFrames:
-    def __init__(self, stored: Deduplicated, columns: Columns) -> None:
+class _StoredFrames:
+    """Gives sampling a deduplicated field's references and frames apart from each other."""
+
+    def __init__(self, stored: DeduplicatedField, columns: ColumnSet) -> None:
         self._stored, self._columns = stored, columns
         self.pool, self.reach, self.lanes = stored.data.directory, stored.frames.reach, stored.frames.lanes
 
     def references(self, ids: Ids) -> Ids:
-        return references_of(self._columns, self._stored.array, ids)
+        return self._stored.take_references(self._columns, ids)
 
     def gather(self, numbers: Ids, out: Array) -> None:
         data = self._stored.data
-        unpack(self._columns, data, data.field, [(numbers[:, None], out)])
+        decode_values(self._columns, data, data.field, [(numbers[:, None], out)])
 
 
-def references_of(columns: Columns, array: ArraySpec, ids: Ids) -> Ids:
-    references = columns.take(array, ids)
-    references[references < 0] = MAX_ID  # Damage must not pass for padding.
-    references[ids < 0] = -1
-    return references
-
-
-def _form(field: Field) -> tuple[object, ...]:
+def _frame_options(field: Field) -> tuple[object, ...]:
+    """Return what must be equal for two fields to share their frames."""
     return field.shape, field.dtype, field.codec, field.stack, field.stack_axis

@@ -1,20 +1,21 @@
-"""Fields whose entries are JPEG or PNG files. They lie as compressed and deduplicated ones do.
+"""The kinds of field whose frames are JPEG or PNG files. They lie as compressed and deduplicated fields do.
 
-A step's checksum covers the files, so nothing but a batch needs them decoded, and no copy encodes them again.
+A step's checksum covers the files, not the pixels. So only a batch needs them decoded, and no copy of a task
+encodes them again. A writer may give either pixels or files.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from mmreplay._fields import threads
 from mmreplay._fields.base import EncodedSteps, NewSteps
-from mmreplay._fields.columns import Columns
-from mmreplay._fields.compressed import Compressed
-from mmreplay._fields.deduplicated import Deduplicated, references_of
-from mmreplay._fields.packs import encode_entry, pack_write, read_entries
+from mmreplay._fields.columns import ColumnSet
+from mmreplay._fields.compressed import CompressedField
+from mmreplay._fields.deduplicated import DeduplicatedField
+from mmreplay._fields.packs import encode_frame, prepare_pack_write, read_encoded
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
 from mmreplay._schema.encoded import split_frames
@@ -22,124 +23,137 @@ from mmreplay._schema.fields import Field, image_codec
 from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids
 
-_FEATURE = "images"
 
-
-def _files(array: ArraySpec, frames: list[Any], are_files: list[bool]) -> list[bytes]:
-    """Of frames that are each the bytes of the pixels, or a file already."""
-    files, wanted = list(frames), [number for number, is_file in enumerate(are_files) if not is_file]
+def _encode_files(array: ArraySpec, frames: Sequence[Any]) -> list[bytes]:
+    """Return the image file for each buffer of pixels. Many or large ones are encoded on several threads."""
+    files = [b""] * len(frames)
 
     def work(start: int, stop: int) -> None:
-        for number in wanted[start:stop]:
-            files[number] = encode_entry(array, frames[number])
+        files[start:stop] = [encode_frame(array, frame) for frame in frames[start:stop]]
 
-    threads.share(work, len(wanted), len(wanted) * array.field.row_bytes)
+    threads.share(work, len(frames), len(frames) * array.field.row_bytes)
     return files
 
 
-class Images(Compressed):
-    feature, stores_encoded = _FEATURE, True
+class ImageField(CompressedField):
+    """A field with one image file for each step."""
+
+    feature = "images"
+    stores_encoded = True
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
         return not field.dedupe and image_codec(field) is not None
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
-        array, values = sharers[0].array, new.values[sharers[0].path]
-        files = (
-            values[:, 0].tolist()
-            if values.dtype.hasobject
-            else _files(array, list(values), [False] * len(values))
-        )
-        return EncodedSteps(
-            pack=pack_write(columns[array], files), entries={sharers[0].path: object_array(files)[:, None]}
-        )
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
+        array, path = sharers[0].array, sharers[0].path
+        values = new.values[path]
+        files = values[:, 0].tolist() if values.dtype.hasobject else _encode_files(array, list(values))
+        pack = prepare_pack_write(columns[array], files)
+        return EncodedSteps(pack=pack, encoded_values={path: object_array(files)[:, None]})
 
-    def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
-        return object_array(read_entries(columns, self.array, ids, stop))[:, None]
+    def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
+        return object_array(read_encoded(columns, self.array, ids, stop))[:, None]
 
 
-class _Known(NamedTuple):
-    """A frame of a stream's last step."""
+@dataclass(eq=False, slots=True)
+class _ImageFrame:
+    """A frame that a writer has stored, or is about to store."""
 
-    given: bytes  # Its pixels, or its file if it came as one.
+    given: bytes  # What the writer was given: the pixels, or the file if `is_file`.
     is_file: bool
-    number: int  # Among the frames of the call under way.
-    reference: int  # As `PackWrite` has it.
+    reference: int  # The frame's entry if it is stored. Otherwise it is `-1 - n` for entry n of this write.
+    file: bytes  # For new pixels, this is set once they are encoded.
+
+    def entry(self, first_entry: int) -> int:
+        """Return the frame's entry, given the first entry of the write that is under way."""
+        return self.reference if self.reference >= 0 else first_entry - 1 - self.reference
 
 
 @dataclass(frozen=True)
-class DeduplicatedImages(Deduplicated):
-    feature, stores_encoded = _FEATURE, True
+class DeduplicatedImageField(DeduplicatedField):
+    """A field whose frames are image files. A frame of the stream's last step is not encoded or stored again.
+
+    The writer's memory is a dict with a list for each stream, of the `_ImageFrame`s of its last step.
+    """
+
+    feature = "images"
+    stores_encoded = True
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
         return field.dedupe and image_codec(field) is not None
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
-        """A frame that equals one of its stream's last step is neither encoded nor stored again.
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
+        array, memory = sharers[0].data, memory or {}
+        frames, fresh, last_frames = cls._match_frames(sharers, new, memory)
+        pixels = [frame for frame in fresh if not frame.is_file]
+        for frame, file in zip(pixels, _encode_files(array, [own.given for own in pixels]), strict=True):
+            frame.file = file
+        sizes = np.full((len(new.streams), array.lanes), -1)
+        sizes.flat[[frame.entry(0) for frame in fresh]] = [len(frame.file) for frame in fresh]
 
-        The memory is, by stream, (given, is_file, file, reference) for each of those.
-        """
-        array, field, count = sharers[0].data, sharers[0].field, len(new.streams)
-        lanes, memory = array.lanes, memory or {}
-        frames: list[tuple[bytes, bool]] = []  # The files of earlier calls, and what is new.
-        fresh: list[int] = []  # The numbers of the latter.
-        references, numbers = np.empty((2, len(sharers), count, field.stack), np.int64)
-        sizes, last = np.full((count, lanes), -1), dict[int, list[_Known]]()
-        for step, stream in enumerate(new.streams.tolist()):
-            if stream not in last:
-                kept = memory.get(stream, ())
-                last[stream] = [_Known(own[0], own[1], len(frames) + i, own[3]) for i, own in enumerate(kept)]
-                frames += [(own[2], True) for own in kept]
-            oldest = (step - array.rows_kept_behind) * lanes
-            known = [k for k in last[stream] if _place(k.reference, new.first_id * lanes) >= oldest]
-            used, lane = dict[int, _Known](), 0
-            for sharer, stored in enumerate(sharers):
-                is_file = (value := new.values[stored.path][step]).dtype.hasobject
-                for position, frame in enumerate(value if is_file else split_frames(field, value)):
-                    given: Any = frame if is_file else frame.tobytes()
-                    found = next((k for k in known if k.given == given and k.is_file == is_file), None)
-                    if found is None:
-                        known.append(found := _Known(given, is_file, len(frames), -1 - (step * lanes + lane)))
-                        fresh.append(len(frames))
-                        frames.append((given, is_file))
-                        sizes[step, lane], lane = 0, lane + 1
-                    used[found.number] = found
-                    references[sharer, step, position], numbers[sharer, step, position] = (
-                        found.reference,
-                        found.number,
-                    )
-            last[stream] = list(used.values())
-        files = object_array(_files(array, *map(list, zip(*frames, strict=True))))
-        sizes[sizes == 0] = [len(file) for file in files[fresh]]
-        pack = core.PackWrite(columns[array], b"".join(files[fresh]), sizes, references)
+        def by_field(items: Array) -> Array:
+            return np.ascontiguousarray(items.reshape(len(new.streams), len(sharers), -1).swapaxes(0, 1))
+
+        references = by_field(np.array([frame.reference for frame in frames], np.int64))
+        files = by_field(object_array([frame.file for frame in frames]))
+        pack = core.PackWrite(columns[array], b"".join(frame.file for frame in fresh), sizes, references)
 
         def remember() -> Any:
-            first = pack.start * lanes
+            first_entry = pack.start * array.lanes
             return memory | {
                 stream: [
-                    (k.given, k.is_file, files[k.number], first + _place(k.reference, first)) for k in own
+                    _ImageFrame(own.given, own.is_file, own.entry(first_entry), own.file) for own in last
                 ]
-                for stream, own in last.items()
+                for stream, last in last_frames.items()
             }
 
-        rows = {stored.path: own for stored, own in zip(sharers, references, strict=True)}
-        entries = {stored.path: files[own] for stored, own in zip(sharers, numbers, strict=True)}
-        return EncodedSteps(rows, pack, remember, entries)
+        paths = [sharer.path for sharer in sharers]
+        rows = dict(zip(paths, references, strict=True))
+        return EncodedSteps(rows, pack, remember, dict(zip(paths, files, strict=True)))
 
-    def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
+    @classmethod
+    def _match_frames(
+        cls, sharers: Sequence[Self], new: NewSteps, memory: dict[int, list[_ImageFrame]]
+    ) -> tuple[list[_ImageFrame], list[_ImageFrame], dict[int, list[_ImageFrame]]]:
+        """Find out which frames of the new steps repeat a frame of their stream.
+
+        Return all frames, step by step and field by field; those that must be stored, in the order of their
+        entries; and the frames of the last step of each stream that has new steps.
+        """
+        array, field = sharers[0].data, sharers[0].field
+        first_entry = new.first_id * array.lanes
+        frames: list[_ImageFrame] = []
+        fresh: list[_ImageFrame] = []
+        last_frames: dict[int, list[_ImageFrame]] = {}
+        for step, stream in enumerate(new.streams.tolist()):
+            oldest_entry = first_entry + (step - array.rows_kept_behind) * array.lanes
+            before = last_frames.get(stream) or memory.get(stream, [])
+            known = [frame for frame in before if frame.entry(first_entry) >= oldest_entry]
+            next_entry = step * array.lanes  # Counted from the start of this write.
+            for sharer in sharers:
+                value = new.values[sharer.path][step]
+                is_file = value.dtype.hasobject
+                for given in value if is_file else [own.tobytes() for own in split_frames(field, value)]:
+                    frame = next(
+                        (own for own in known if own.given == given and own.is_file == is_file), None
+                    )
+                    if frame is None:
+                        frame = _ImageFrame(given, is_file, -1 - next_entry, file=given)
+                        next_entry += 1
+                        known.append(frame)
+                        fresh.append(frame)
+                    frames.append(frame)
+            last_frames[stream] = list(dict.fromkeys(frames[-len(sharers) * field.stack :]))
+        return frames, fresh, last_frames
+
+    def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
         if stop < 0:
-            references = references_of(columns, self.array, ids)
+            references = self.take_references(columns, ids)
         else:
-            references = self._run_of_references(columns, stop - len(ids), stop)
-        return object_array(read_entries(columns, self.data, references.ravel(), stop)).reshape(
-            references.shape
-        )
-
-
-def _place(reference: int, first: int) -> int:
-    """Counted from the first entry of a write, which is `first`."""
-    return reference - first if reference >= 0 else -1 - reference
+            references = self._read_references(columns, stop - len(ids), stop)
+        files = read_encoded(columns, self.data, references.ravel(), stop)
+        return object_array(files).reshape(references.shape)

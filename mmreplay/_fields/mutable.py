@@ -1,10 +1,10 @@
 """A task's mutable fields, which are read and written a whole step at a time.
 
 Invariants:
-- Every read of a mutable value goes through the update journal (`_kernel/journal.pxi`). Values that are read
-  in one call are, for each step, all from before an update or all from after it.
-- Each step's mutable values have one checksum, which is updated with them. Only a power cut, a copy of a
-  running buffer or damage can part it from them.
+- Every read of a mutable value goes through the update journal, which the kernel implements. The values that
+  one call reads for a step are either all from before an update or all from after it.
+- Each step's mutable values have one checksum, which is updated with them. It can disagree with them only
+  after a power cut, in a copy that was made of a running buffer, or through damage.
 - A task from release 1 or 2 has no such checksums until its first update, or a change of its mutable fields.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmreplay._fields.columns import Columns
+from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
@@ -27,13 +27,13 @@ _UPDATER_PATIENCE_S = 0.05
 
 
 class MutableValues:
-    """For a layout that has mutable fields. Safe between threads."""
+    """Reads, checks and updates a task's mutable fields. It is safe to use from several threads."""
 
-    def __init__(self, layout: Layout, columns: Columns, task_id: int) -> None:
+    def __init__(self, layout: Layout, columns: ColumnSet, task_id: int) -> None:
         self._layout, self._columns = layout, columns
         self.arrays = {path: stored.array for path, stored in layout.mutable_fields.items()}
         self.journal = core.UpdateJournal(columns.cursor, layout.update_journal(task_id))
-        self.is_prepared = False  # Whether this process may update them.
+        self.is_prepared = False  # Whether `prepare` has run, so that this process may update.
         for path, array in self.arrays.items():
             self.journal.cover(columns[array], layout.stored[path].number)
         if layout.mutable_checksums is not None and layout.mutable_number is not None:
@@ -42,19 +42,17 @@ class MutableValues:
     # Reading
 
     def read(self, outs: Mapping[ArraySpec, Array], start: int, stop: int) -> None:
-        """Fill an array for each of some of the layout's `mutable_arrays` with a run of rows."""
+        """Read a run of rows from some of the layout's `mutable_arrays`, each into its array in `outs`."""
         columns = tuple(self._columns[array] for array in outs)
         began = self.journal.sequence()
         for column, out in zip(columns, outs.values(), strict=True):
             column.read(start, stop, out)
+        # If an update has come in between, this copies its steps again.
         self.journal.mend(began, columns, np.arange(start, stop), list(outs.values()))
 
     def read_all(self, start: int, stop: int) -> dict[ArraySpec, Array]:
-        """A run of rows of all the layout's `mutable_arrays`."""
-        rows = {
-            array: np.empty((stop - start, *array.field.shape), array.field.dtype)
-            for array in self._layout.mutable_arrays
-        }
+        """Return a run of rows from each of the layout's `mutable_arrays`."""
+        rows = {array: array.field.form.empty((stop - start,)) for array in self._layout.mutable_arrays}
         self.read(rows, start, stop)
         return rows
 
@@ -73,7 +71,7 @@ class MutableValues:
         return self.are_intact(self.read_checked(start, stop)[1])
 
     def are_intact(self, differences: Words) -> Mask:
-        """Judge what `read_checked` has just given."""
+        """Return which steps are intact, from the differences that `read_checked` has just returned."""
         cursor = self._columns.cursor
         if differences.any() and cursor.revision != cursor.known_revision:
             raise StaleRead  # A change of fields may have put other checksums in their place.
@@ -81,7 +79,7 @@ class MutableValues:
         return intact
 
     def checksums(self, values: Mapping[Path, Array], start: int, stop: int) -> Words:
-        """Return those that a run of steps should have, if these are the values of all its mutable fields."""
+        """Compute the checksums for a run of steps. `values` must have all their mutable fields."""
         checksums: Words = self._columns[self._layout.links].read(start, stop)[:, 0].copy()
         for path in self.arrays:
             core.add_digests(checksums, values[path], 2 * self._layout.stored[path].number + 1)
@@ -100,7 +98,10 @@ class MutableValues:
         )
 
     def prepare(self) -> None:
-        """Give the journal the room that these fields need. Needs the metadata lock, and the checksums."""
+        """Give the journal the room that an update of these fields needs.
+
+        The caller holds the metadata lock, and the task must have checksums for its mutable values.
+        """
         directory, name, size_bytes = self.journal.directory, self.journal.name, self._updater.journal_bytes
         if directory.has(name, size_bytes, True):  # It must not shrink, since others have it mapped.
             size_bytes = system.stat_in(directory, name).st_size
@@ -109,7 +110,7 @@ class MutableValues:
         self.is_prepared = True
 
     def update(self, ids: Ids, values: Mapping[Path, Array]) -> None:
-        """Ids outside the stored range are skipped."""
+        """Overwrite some fields of these steps. Ids outside the stored range are skipped."""
         columns = tuple([self._columns[self.arrays[path]] for path in values])
         self._updater.update(ids, columns, tuple(values.values()))
 
@@ -120,9 +121,9 @@ class MutableValues:
 
     def await_updaters(self) -> None:
         """Let the update that is under way end, or finish it. Raise `StalledProcess` if it is stuck."""
-        if self._layout.mutable_checksums is not None and not any(
-            self._updater.finish() for _ in polls(_UPDATER_PATIENCE_S)
-        ):
+        if self._layout.mutable_checksums is None:
+            return
+        if not any(self._updater.finish() for _ in polls(_UPDATER_PATIENCE_S)):
             raise StalledProcess
 
     def recover(self) -> None:

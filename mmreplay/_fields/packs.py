@@ -1,4 +1,9 @@
-"""The entries of packs: encoding one, and making values from stacks of them."""
+"""Writing encoded values to packs, and decoding a pack's entries into arrays.
+
+The entry `step * array.lanes + lane` is the encoded value that a step has stored in that lane. The entry -1
+stands for padding. The functions that take `stop` read the entries of steps up to there, published or not. By
+default they read up to the end of the stored range.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.base import Compressor, Undecodable
+from mmreplay._codecs.compressors import Compressor, Undecodable
 from mmreplay._codecs.image import ImageCodec
 from mmreplay._fields import threads
-from mmreplay._fields.columns import Columns
+from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
 from mmreplay._schema.encoded import split_frames
@@ -18,57 +23,65 @@ from mmreplay._schema.fields import Field, image_codec
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import DamagedError
 
-_BLOCK_BYTES = 32 << 20
-_IMAGE_EFFORT = 4  # How much longer a byte of an image takes than one of the other codecs.
+_BLOCK_BYTES = 32 << 20  # A thread decodes about so much at a time.
+_IMAGE_EFFORT = 4  # How many times as long a byte takes to decode with an image codec as with the others.
+
+DecodeJob = tuple[Ids, Array]
+"""The entries that make up some values, in the shape (steps, stack), and the array to fill with them."""
 
 
-def encode_entry(array: ArraySpec, value: Array) -> bytes:
+def encode_frame(array: ArraySpec, frame: Any) -> bytes:
+    """Encode one row of the array with its codec. `frame` is any contiguous buffer with the row's bytes."""
     if array.codec is None:
-        return bytes(value)
-    return array.codec.encode(np.ndarray(array.field.shape, array.field.dtype, value))
+        return bytes(frame)
+    return array.codec.encode(np.ndarray(array.field.shape, array.field.dtype, frame))
 
 
-def entry_bytes(field: Field) -> int:
-    """A guess, by which packs get their size."""
+def guess_frame_bytes(field: Field) -> int:
+    """Guess the size of one encoded frame. The number of steps in a pack is chosen by it."""
     codec = image_codec(field)
     return max(field.row_bytes // field.stack // (codec.usual_ratio if codec else 1), 1)
 
 
-def pack_write(column: core.Column, entries: list[bytes]) -> core.PackWrite:
-    """With one for each step."""
-    sizes = np.array([[len(entry)] for entry in entries])
-    return core.PackWrite(column, b"".join(entries), sizes, np.empty((0, len(entries), 1), np.int64))
+def prepare_pack_write(column: core.Column, encoded: list[bytes]) -> core.PackWrite:
+    """Prepare a write of one encoded value for each step."""
+    sizes = np.array([[len(value)] for value in encoded])
+    no_references = np.empty((0, len(encoded), 1), np.int64)
+    return core.PackWrite(column, b"".join(encoded), sizes, no_references)
 
 
-def read_entries(columns: Columns, array: ArraySpec, entries: Ids, stop: int = -1) -> list[bytes]:
-    """As they are stored. Those of -1 are empty."""
-    wanted, places = core.unique_with_inverse(np.ascontiguousarray(entries))
-    found = [b""] * int(wanted[:1].tolist() == [-1])
-    for first in range(len(found), len(wanted), core.MAX_ENTRIES):
-        data, edges = core.read_entries(columns[array], wanted[first : first + core.MAX_ENTRIES], stop)
+def read_encoded(columns: ColumnSet, array: ArraySpec, entries: Ids, stop: int = -1) -> list[bytes]:
+    """Return the stored bytes of each entry. Padding has none."""
+    distinct, positions = core.unique_with_inverse(np.ascontiguousarray(entries))
+    found = [b""] if len(distinct) and distinct[0] == -1 else []
+    for first in range(len(found), len(distinct), core.MAX_ENTRIES):
+        data, edges = core.read_entries(columns[array], distinct[first : first + core.MAX_ENTRIES], stop)
         found += [data[start:end].tobytes() for start, end in pairwise(edges.tolist())]
-    return [found[place] for place in places.tolist()]
+    return [found[position] for position in positions.tolist()]
 
 
-def undecodable(array: ArraySpec, entry: int, reason: object = "") -> DamagedError:
-    name = array.chunk_name((step := entry // array.lanes) // array.chunk_rows)
+def undecodable_error(array: ArraySpec, entry: int, reason: object = "") -> DamagedError:
+    """Return the error for a damaged entry. It names the step and the file."""
+    step = entry // array.lanes
+    name = array.chunk_name(step // array.chunk_rows)
     why = f" ({reason!s:.200})" if reason else ""
     return DamagedError(f"step {step} in {name} cannot be decoded{why}; `mmreplay verify` lists all damage")
 
 
-def unpack(
-    columns: Columns, array: ArraySpec, field: Field, jobs: Sequence[tuple[Ids, Array]], stop: int = -1
+def decode_values(
+    columns: ColumnSet, array: ArraySpec, field: Field, jobs: Sequence[DecodeJob], stop: int = -1
 ) -> None:
-    """Each job is the (steps, stack) entries that make up values of `field`, and an array to fill.
+    """Fill each job's array with values of `field`, from the frames in `array`. Padding gives zeros.
 
-    An entry of -1 is padding. Entries are read up to the step `stop`, by default the task's.
+    There are several jobs if fields share their frames. A frame that several of them need is decoded once.
     """
     column, frame_bytes = columns[array], array.field.row_bytes
     if isinstance(array.codec, ImageCodec):
-        _unpack_images(column, array, array.codec, field, jobs, stop)
+        _decode_images(column, array, array.codec, field, jobs, stop)
         return
-    pieces = math.prod(field.shape[: field.stack_axis])  # In so many runs of bytes a frame lies in its stack.
-    if array.codec is None and pieces == 1:
+    # Unless frames are stacked along the first axis, each lies in its stack in several runs of bytes.
+    runs_per_frame = math.prod(field.shape[: field.stack_axis])
+    if array.codec is None and runs_per_frame == 1:
         for entries, out in jobs:
             core.copy_entries(column, entries, out, frame_bytes, stop)
         return
@@ -77,61 +90,64 @@ def unpack(
     def work(start: int, end: int) -> None:
         for row in range(start, end, block_rows):
             rows = slice(row, min(row + block_rows, end))
-            # Fields that share frames mostly share the same ones, and each is decoded once.
-            wanted, stacks = core.unique_with_inverse(np.concatenate([entries[rows] for entries, _ in jobs]))
-            frames = _frames(column, array, wanted, stop)
-            for (_, out), own in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
-                core.assemble_stacks(frames, own, out[rows], pieces)
+            distinct, stacks = core.unique_with_inverse(
+                np.concatenate([entries[rows] for entries, _ in jobs])
+            )
+            frames = _decode_frames(column, array, distinct, stop)
+            for (_, out), own_stacks in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
+                core.assemble_stacks(frames, own_stacks, out[rows], runs_per_frame)
 
     count = len(jobs[0][0])
     threads.share(work, count, count * len(jobs) * field.row_bytes if array.codec else 0)
 
 
-def _unpack_images(
-    column: core.Column,
-    array: ArraySpec,
-    codec: ImageCodec,
-    field: Field,
-    jobs: Sequence[tuple[Ids, Array]],
-    stop: int,
-) -> None:
-    """Each image is decoded straight into the first place that it has, and copied to any others."""
-    places: dict[int, list[Array]] = {}
-    for entries, out in jobs:
-        values = out.view(field.dtype).reshape(len(entries), *field.shape)
-        for numbers, value in zip(entries.tolist(), values, strict=True):
-            for number, frame in zip(numbers, split_frames(field, value), strict=True):
-                places.setdefault(number, []).append(frame)
-    for frame in places.pop(-1, ()):
-        frame[...] = 0
-    wanted, frame_bytes = np.array(sorted(places), np.int64), array.field.row_bytes
-    block_rows = max(min(core.MAX_ENTRIES, _BLOCK_BYTES // frame_bytes), 1)
-
-    def work(start: int, end: int) -> None:
-        for row in range(start, end, block_rows):
-            data, edges = core.read_entries(column, own := wanted[row : min(row + block_rows, end)], stop)
-            for number, (first, last) in zip(own.tolist(), pairwise(edges.tolist()), strict=True):
-                frame, *others = places[number]
-                try:
-                    codec.decode_into(data[first:last], frame)
-                except ValueError as error:
-                    raise undecodable(array, number, error) from None
-                for other in others:
-                    other[...] = frame
-
-    threads.share(work, len(wanted), len(wanted) * frame_bytes * _IMAGE_EFFORT)
-
-
-def _frames(column: core.Column, array: ArraySpec, entries: Ids, stop: int) -> list[Any]:
-    """A buffer with the bytes of each of some sorted entries."""
+def _decode_frames(column: core.Column, array: ArraySpec, entries: Ids, stop: int) -> list[Any]:
+    """Return a buffer with the decoded bytes of each entry. The entries are distinct and sorted."""
     frame_bytes = array.field.row_bytes
     if not isinstance(array.codec, Compressor):
         frames = np.empty((len(entries), frame_bytes), np.uint8)
         core.copy_entries(column, entries, frames, frame_bytes, stop)
         return list(frames)
     padding = [bytes(frame_bytes)] if entries[0] == -1 else []
-    data, edges = core.read_entries(column, stored := entries[len(padding) :], stop)
+    stored = entries[len(padding) :]
+    data, edges = core.read_entries(column, stored, stop)
     try:
         return padding + array.codec.decode(data, edges, frame_bytes)
     except Undecodable as error:
-        raise undecodable(array, int(stored[error.index])) from None
+        raise undecodable_error(array, int(stored[error.index])) from None
+
+
+def _decode_images(
+    column: core.Column,
+    array: ArraySpec,
+    codec: ImageCodec,
+    field: Field,
+    jobs: Sequence[DecodeJob],
+    stop: int,
+) -> None:
+    """Decode each image straight into the first frame that needs it, and copy it to any others."""
+    targets: dict[int, list[Array]] = {}  # For each entry, views of the frames that it fills.
+    for entries, out in jobs:
+        values = out.view(field.dtype).reshape(len(entries), *field.shape)
+        for stack, value in zip(entries.tolist(), values, strict=True):
+            for entry, frame in zip(stack, split_frames(field, value), strict=True):
+                targets.setdefault(entry, []).append(frame)
+    for frame in targets.pop(-1, ()):
+        frame[...] = 0
+    distinct, frame_bytes = np.array(sorted(targets), np.int64), array.field.row_bytes
+    block_rows = max(min(core.MAX_ENTRIES, _BLOCK_BYTES // frame_bytes), 1)
+
+    def work(start: int, end: int) -> None:
+        for row in range(start, end, block_rows):
+            block = distinct[row : min(row + block_rows, end)]
+            data, edges = core.read_entries(column, block, stop)
+            for entry, (first, last) in zip(block.tolist(), pairwise(edges.tolist()), strict=True):
+                frame, *others = targets[entry]
+                try:
+                    codec.decode_into(data[first:last], frame)
+                except ValueError as error:
+                    raise undecodable_error(array, entry, error) from None
+                for other in others:
+                    other[...] = frame
+
+    threads.share(work, len(distinct), len(distinct) * frame_bytes * _IMAGE_EFFORT)

@@ -1,17 +1,19 @@
-"""A field whose values lie in its array as they are."""
+"""The kind of field that most are: numbers without a codec or deduplication."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
-from mmreplay._fields.columns import Columns
+from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._schema.fields import Field, is_plain
 from mmreplay._util.arrays import Array, Ids
 
 
-class Plain(FieldKind):
+class PlainField(FieldKind):
+    """A field whose values lie in its array as they are."""
+
     feature = None
     is_raw = True
 
@@ -23,12 +25,12 @@ class Plain(FieldKind):
         return replace(super()._array(), factor=self.factor)  # The kernel takes the CRC as it appends.
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
-        return EncodedSteps({stored.path: new.values[stored.path] for stored in sharers})
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
+        return EncodedSteps({sharer.path: new.values[sharer.path] for sharer in sharers})
 
     @classmethod
-    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
+    def gather(cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, outs: Sequence[Array]) -> None:
         outs[0][...] = columns.take(sharers[0].array, ids)
 
-    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
+    def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
         columns[self.array].read(start, stop, out)

@@ -1,13 +1,12 @@
-"""Sharing the rows of a large batch among the cores.
+"""Sharing the rows of a large batch among the cores, for the codecs, which need Python threads.
 
-`_kernel/helpers.h` has a pool of threads that never touch Python. The caller pins a copy of each column's
-table of maps, releases the GIL, and takes pieces of the batch from one counter, as its helpers do. What a
-piece cannot do from those maps (an unmapped chunk, a window that changes its stride) it leaves to the caller,
-who does it afterwards in the usual way. A second caller works alone. Codecs need Python, and have a pool of
-their own.
+This pool must survive Ctrl-C at any instruction. An executor, an event or a condition would not: Python code
+takes their locks, and an interrupt can leave one taken. So the pool uses only calls that are one step in C.
 
-That pool must outlast Ctrl-C at any instruction. An executor, an event or a condition would not: Python code
-takes their locks, and an interrupt can leave one taken. So it uses only calls that are one step in C.
+Plain fields do not come here. The kernel has a pool of its own, whose threads never touch Python. There the
+caller pins a copy of each column's table of maps and releases the GIL. Then the caller and its helpers take
+pieces of the batch from one counter. What a piece cannot do from those maps (an unmapped chunk, a window that
+changes its stride) is left to the caller, who does it afterwards. A second caller meanwhile works alone.
 """
 
 from collections import deque
@@ -25,9 +24,10 @@ _BYTES_A_THREAD = 512 << 10
 
 
 def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None:
-    """Call `work(first, last)` for parts of the rows. It must spend its time without the GIL.
+    """Call `work(start, stop)` for parts of the rows, on as many threads as `total_bytes` is worth.
 
-    However the call ends, no thread is in `work` afterwards.
+    `work` must spend its time without the GIL. However the call ends, no thread is in `work`
+    afterwards.
     """
     threads = min(total_bytes // _BYTES_A_THREAD, rows)
     if threads > 1:
@@ -35,7 +35,7 @@ def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None
     if threads < 2:
         work(0, rows)
         return
-    job = _Job(work, deque(pairwise(rows * part // threads for part in range(threads + 1))))
+    job = _SharedWork(work, deque(pairwise(rows * part // threads for part in range(threads + 1))))
     try:
         _pool().offer(job, threads - 1)
         left_to_helpers = threads
@@ -53,23 +53,30 @@ def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None
         core.wait_until_empty(job.running)
 
 
-class _Job:
-    """The caller and its helpers take parts from one queue, so a helper that never comes delays nothing."""
+class _SharedWork:
+    """The work of one call to `share`.
+
+    The caller and its helpers take parts from one queue, so a helper that never comes delays nothing.
+    """
 
     def __init__(self, work: Callable[[int, int], None], parts: deque[tuple[int, int]]) -> None:
         self._work, self._parts = work, parts
         self.cancellation = Cancellation()
         self.running: set[int] = set()  # The helpers that may be in `work`.
-        self.outcomes: SimpleQueue[BaseException | None] = SimpleQueue()  # One for each part of a helper.
+        # For each part that a helper has taken, this gets None or the error that it raised.
+        self.outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
     def next_part(self) -> tuple[int, int] | None:
+        """Take a part, or return None if none is left or the caller has given up."""
         try:
             return None if self.cancellation.is_set else self._parts.popleft()
         except IndexError:
             return None
 
     def help(self) -> None:
-        # It enters the set before it looks at the cancellation, and the caller does the reverse.
+        """Do parts in a helper thread until none is left."""
+        # A helper enters the set before it looks at the cancellation, and the caller does the reverse. So
+        # either the helper sees that it must not start, or the caller sees that it must wait.
         self.running.add(get_ident())
         try:
             for part in iter(self.next_part, None):
@@ -81,12 +88,15 @@ class _Job:
             self.running.remove(get_ident())
 
 
-class _Pool:
+class _HelperPool:
+    """Helper threads, which are started as they are needed and never end."""
+
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._jobs: SimpleQueue[_SharedWork] = SimpleQueue()
         self._size = 0
 
-    def offer(self, job: _Job, helpers: int) -> None:
+    def offer(self, job: _SharedWork, helpers: int) -> None:
+        """Wake that many helpers for the work, or as many as can be started."""
         while self._size < helpers and start_thread(self._serve, "mmreplay-decode"):
             self._size += 1
         for _ in range(min(helpers, self._size)):
@@ -97,10 +107,10 @@ class _Pool:
             self._jobs.get().help()
 
 
-_pools: dict[int, _Pool] = {}
+_pools: dict[int, _HelperPool] = {}
 
 
-def _pool() -> _Pool:
-    """One for each process: a forked child has none of its parent's threads."""
+def _pool() -> _HelperPool:
+    """Return this process's pool. A forked child needs its own, since it has none of its parent's threads."""
     lineage = system.lineage()
-    return _pools.get(lineage) or _pools.setdefault(lineage, _Pool())
+    return _pools.get(lineage) or _pools.setdefault(lineage, _HelperPool())

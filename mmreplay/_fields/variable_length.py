@@ -1,6 +1,7 @@
-"""Text and ragged fields: packs whose entries are Zarr's values of any length.
+"""The kinds for text and ragged fields, whose packs hold Zarr's values of variable length.
 
-A value that its stream's last step had is not written again: the pack's index points to the same bytes.
+A value that its stream's last step had is not written again: the pack's index points to the same bytes. Steps
+share bytes only within one pack, which is evicted as a whole.
 """
 
 import math
@@ -13,8 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
-from mmreplay._fields.columns import Columns
-from mmreplay._fields.packs import read_entries, undecodable
+from mmreplay._fields.columns import ColumnSet
+from mmreplay._fields.packs import read_encoded, undecodable_error
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._kernel import core
@@ -25,12 +26,20 @@ from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path
 from mmreplay.errors import StorageError
 
-_HEADER = struct.Struct("<II")  # The number of values, which is 1, and the size of that.
-_PLANNED_BYTES = 32 << 10  # Of a value. Each new one has the whole index of its pack checked.
+# Zarr puts this before a chunk's values: their number, which here is 1, and the size of that one value.
+_HEADER = struct.Struct("<II")
+# Packs are planned for values of this size. That keeps them short, which matters since the whole index of a
+# pack is checked for each new value.
+_PLANNED_BYTES = 32 << 10
 _ROW = Field((), str)
 
 
-class _Varied(FieldKind):
+class _VariableLengthField(FieldKind):
+    """A field that stores for each step the bytes that its form makes of the value.
+
+    The writer's memory is the field's number, and a dict with each stream's last encoded value and step id.
+    """
+
     stores_encoded = True
 
     @classmethod
@@ -45,65 +54,79 @@ class _Varied(FieldKind):
         return [cls(directory, path, field, numbers[path], rows) for path, field in fields.items()]
 
     @classmethod
-    def encode(cls, sharers: Sequence[Self], columns: Columns, new: NewSteps, memory: Any) -> EncodedSteps:
-        """The memory is the field's number, and by stream its last entry and step."""
-        stored, entries = sharers[0], new.values[sharers[0].path]
-        last = memory[1] if memory and memory[0] == stored.number else {}
-        own, streams, distinct = entries[:, 0].tolist(), new.streams.tolist(), dict[bytes, int]()
-        choices = np.array([distinct.setdefault(entry, len(distinct)) for entry in own])
-        origins = np.full(len(distinct), -1)
-        for entry, id in filter(None, map(last.get, set(streams))):
-            if (number := distinct.get(entry)) is not None:
-                origins[number] = max(origins[number], id)
-        data = b"".join(part for entry in distinct for part in (_HEADER.pack(1, len(entry)), entry))
-        sizes = np.array([[_HEADER.size + len(entry)] for entry in distinct])
+    def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
+        stored = sharers[0]
+        # The memory may be that of a field which was dropped, and had the same name.
+        last_of_stream = memory[1] if memory and memory[0] == stored.number else {}
+        values, streams = new.values[stored.path][:, 0].tolist(), new.streams.tolist()
+        distinct: dict[bytes, int] = {}  # The distinct values, numbered.
+        choices = np.array([distinct.setdefault(value, len(distinct)) for value in values])
+        origins = np.full(len(distinct), -1)  # For each of those, the newest stored step that has it.
+        for value, id in filter(None, map(last_of_stream.get, set(streams))):
+            if value in distinct:
+                origins[distinct[value]] = max(origins[distinct[value]], id)
+        data = b"".join(part for value in distinct for part in (_HEADER.pack(1, len(value)), value))
+        sizes = np.array([[_HEADER.size + len(value)] for value in distinct])
         no_references = np.empty((0, len(distinct), 1), np.int64)
         pack = core.VariableLengthWrite(columns[stored.array], data, sizes, no_references, choices, origins)
 
         def remember() -> Any:
-            last.update((stream, (own[step], pack.start + step)) for step, stream in enumerate(streams))
-            return stored.number, last
+            for step, stream in enumerate(streams):
+                last_of_stream[stream] = values[step], pack.start + step
+            return stored.number, last_of_stream
 
-        return EncodedSteps(pack=pack, remember=remember, entries={stored.path: entries})
+        return EncodedSteps({}, pack, remember, {stored.path: new.values[stored.path]})
 
-    def entries(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
-        found = read_entries(columns, self.array, ids, stop)
-        values = {b"": b""}  # Of padding. Equal ones become one object.
-        for id, entry in zip(ids.tolist(), found, strict=True):
-            if id != -1 and (not entry or entry not in values):
-                if entry[: _HEADER.size] != _HEADER.pack(1, max(len(entry) - _HEADER.size, 0)):
-                    raise undecodable(self.array, id, "its two lengths differ")
-                values[entry] = entry[_HEADER.size :]
-        return object_array([values[entry] for entry in found])[:, None]
+    def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
+        contents = read_encoded(columns, self.array, ids, stop)
+        # Each distinct content is checked once, and its steps share one object. Only padding may be empty.
+        without_header = {b"": b""}
+        for id, content in zip(ids.tolist(), contents, strict=True):
+            if id != -1 and (not content or content not in without_header):
+                if content[: _HEADER.size] != _HEADER.pack(1, max(len(content) - _HEADER.size, 0)):
+                    raise undecodable_error(self.array, id, "its two lengths differ")
+                without_header[content] = content[_HEADER.size :]
+        return object_array([without_header[content] for content in contents])[:, None]
 
-    def _cells(self, columns: Columns, ids: Ids, stop: int = -1) -> Array:
-        entries, values = self.entries(columns, ids, stop)[:, 0].tolist(), dict[bytes, Any]()
-        for id, entry in zip(ids.tolist(), entries, strict=True):
-            if entry not in values:
+    def take_unpadded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
+        """Decode what `take_encoded` returns. Steps with equal values share one object."""
+        encoded = self.take_encoded(columns, ids, stop)[:, 0].tolist()
+        decoded: dict[bytes, Any] = {}
+        for id, content in zip(ids.tolist(), encoded, strict=True):
+            if content not in decoded:
                 try:
-                    values[entry] = self.field.form.from_bytes(entry)
+                    decoded[content] = self.field.form.from_bytes(content)
                 except ValueError as error:
-                    raise undecodable(self.array, id, error) from None
-        return object_array([values[entry] for entry in entries])
+                    raise undecodable_error(self.array, id, error) from None
+        return object_array([decoded[content] for content in encoded])
+
+    def take_batch(self, columns: ColumnSet, ids: Ids) -> Any:
+        return self.field.form.to_batch(self.take_unpadded(columns, ids.ravel()).reshape(ids.shape))
 
     @classmethod
-    def gather(cls, sharers: Sequence[Self], columns: Columns, ids: Ids, outs: Sequence[Array]) -> None:
-        outs[0][...] = sharers[0]._cells(columns, ids)  # noqa: SLF001 (of its own class)
+    def gather(cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, outs: Sequence[Array]) -> None:
+        outs[0][...] = sharers[0].take_unpadded(columns, ids)
 
-    def read(self, columns: Columns, start: int, stop: int, out: Array) -> None:
-        out[...] = self._cells(columns, np.arange(start, stop), stop)
+    def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
+        out[...] = self.take_unpadded(columns, np.arange(start, stop), stop)
 
-    def sizes(self, columns: Columns, ids: Ids) -> Ids:
-        return columns.take(self.array, ids).view(np.int64)[:, 0, 1].clip(0, MAX_ROW_BYTES)
+    def sizes(self, columns: ColumnSet, ids: Ids) -> Ids:
+        return _sizes_in(columns.take(self.array, ids))
 
-    def max_value_bytes(self, columns: Columns, start: int, stop: int) -> int:
-        with suppress(StaleRead, StorageError):  # Whoever goes on to read the values meets that too.
-            sizes = columns[self.array].read(start, stop).view(np.int64)[:, 0, 1]
-            return min(int(sizes.max(initial=self.field.row_bytes)), MAX_ROW_BYTES)
+    def max_value_bytes(self, columns: ColumnSet, start: int, stop: int) -> int:
+        with suppress(StaleRead, StorageError):  # Whoever goes on to read the values meets the error too.
+            return int(_sizes_in(columns[self.array].read(start, stop)).max(initial=self.field.row_bytes))
         return _PLANNED_BYTES
 
 
-class Text(_Varied):
+def _sizes_in(index_rows: Array) -> Ids:
+    """Return the sizes from rows of a pack's index, kept within what a value can have in case of damage."""
+    return index_rows.view(np.int64)[:, 0, 1].clip(0, MAX_ROW_BYTES)
+
+
+class TextField(_VariableLengthField):
+    """A text field, which Zarr sees as an array of strings."""
+
     feature = "text"
 
     @classmethod
@@ -113,11 +136,10 @@ class Text(_Varied):
     def _array(self) -> ArraySpec:
         return replace(super()._array(), lanes=1, data_type="string")
 
-    def batch(self, columns: Columns, ids: Ids) -> Any:
-        return self.field.form.to_batch(self._cells(columns, ids.ravel()).reshape(ids.shape))
 
+class RaggedField(_VariableLengthField):
+    """A ragged field, which Zarr sees as an array of bytes. Its attributes tell other readers the rest."""
 
-class Ragged(_Varied):
     feature = "ragged"
 
     @classmethod
@@ -125,12 +147,13 @@ class Ragged(_Varied):
         return isinstance(field.form, RaggedForm)
 
     def _array(self) -> ArraySpec:
-        attributes = ("dtype", self.field.dtype.name), ("item_shape", self.field.shape[1:])
+        attributes = ("dtype", self.field.dtype.name), ("item_shape", self.field.form.item_shape)
         return replace(super()._array(), lanes=1, data_type="bytes", attributes=attributes)
 
-    def batch(self, columns: Columns, ids: Ids) -> Any:
-        dtype, shape = self.field.dtype, self.field.shape[1:]
-        item_bytes = math.prod(shape) * dtype.itemsize
+    def take_batch(self, columns: ColumnSet, ids: Ids) -> Any:
+        """Read and pad the values in one kernel call, without making an object for each."""
+        dtype, item_shape = self.field.dtype, self.field.form.item_shape
+        item_bytes = math.prod(item_shape) * dtype.itemsize
         rows, lengths = core.pad_entries(columns[self.array], ids, item_bytes)
-        values = rows.reshape(-1).view(dtype).reshape(*ids.shape, rows.shape[1] // item_bytes, *shape)
+        values = rows.reshape(-1).view(dtype).reshape(*ids.shape, rows.shape[1] // item_bytes, *item_shape)
         return {"values": values, "lengths": lengths.reshape(ids.shape)}

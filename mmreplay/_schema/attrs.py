@@ -1,4 +1,4 @@
-"""The attr that says what steps mean: their rate."""
+"""The attr `fps`, which gives the rate of a task's steps, and so must agree when steps are merged."""
 
 import math
 from collections.abc import Mapping

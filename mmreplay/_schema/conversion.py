@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay._schema import encoded as entries
+from mmreplay._schema import encoded
 from mmreplay._schema.fields import Field, checked_fields, image_codec
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.near_misses import is_clock, is_measurement
@@ -26,7 +26,7 @@ Leading = tuple[int, ...]
 
 
 def merge_keywords(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The one step that a mapping and keywords make up."""
+    """Return the values that a call gave as a mapping, as keywords, or as both."""
     if step is None:
         return keywords
     if not isinstance(step, Mapping):
@@ -38,7 +38,7 @@ def merge_keywords(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> 
 
 
 def count_steps(values: Mapping[str, Any]) -> int:
-    """The length of the first value's first axis. The other values are held to it later."""
+    """Return the length of the first value's first axis. `conform` later holds the other values to it."""
     path: list[str] = []
     value: Any = values
     while isinstance(value, Mapping) and not is_empty(value) and len(path) < 100:
@@ -46,43 +46,43 @@ def count_steps(values: Mapping[str, Any]) -> int:
         path.append(key)
     if not path:
         raise ArgumentError("no values were given; pass an array for each field")
-    if isinstance(value, (list, tuple)) or getattr(value, "is_nested", False):
-        return len(value if isinstance(value, (list, tuple)) else value.unbind())
-    is_as_it_is = isinstance(value, (np.ndarray, str, *entries.FILES))
-    shape = (
-        getattr(value, "shape", ())
-        if is_as_it_is
-        else as_array(format_path(tuple(map(str, path))), value).shape
-    )
+    if isinstance(value, (list, tuple)):
+        return len(value)
+    if getattr(value, "is_nested", False):
+        return len(value.unbind())
+    name = format_path(tuple(map(str, path)))
+    if not isinstance(value, (np.ndarray, str, *encoded.FILE_TYPES)):
+        value = as_array(name, value)
+    shape = getattr(value, "shape", ())
     if not shape:
-        raise ArgumentError(
-            f"{format_path(tuple(map(str, path)))} is a scalar, but extend takes steps along axis 0; "
-            "use add for one step"
-        )
+        raise ArgumentError(f"{name} is a scalar, but extend takes steps along axis 0; use add for one step")
     return int(shape[0])
 
 
 def infer_fields(values: Mapping[Path, Any], leading: Leading, meaning: Meaning) -> dict[Path, Field]:
-    """The fields that a task's first write implies."""
+    """Return the fields that a task's first write implies."""
     fields, arrays = {}, {}
     for path, value in values.items():
-        if isinstance(first := entries.first_leaf(value), str):
+        first = encoded.first_leaf(value)
+        if isinstance(first, str):
             fields[path] = Field((), str)
             continue
-        arrays[path] = array = _numbers(path, value, first)
+        arrays[path] = array = _as_numbers(path, value, first)
         _require_leading(path, array, leading)
         try:
             fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
         except ArgumentError as error:
             raise type(error)(f"{format_path(path)}: {error}") from None
     for path in Roles(fields, meaning).rewards:
-        if fields[path].dtype.kind in "biu":  # A first reward of 0 says nothing about the next.
+        if fields[path].dtype.kind in "biu":  # A first reward of 0 does not mean that all are whole numbers.
             fields[path] = replace(fields[path], dtype=float_dtype_for(arrays[path]))
     return checked_fields(nest(fields.items()))
 
 
-def _numbers(path: Path, value: Any, first: Any) -> Array:
-    if isinstance(first, (bytes, bytearray)) and (isinstance(first, bytes) or first is not value):
+def _as_numbers(path: Path, value: Any, first: Any) -> Array:
+    """Convert a value to an array of numbers, with advice if that fails. `first` is its `first_leaf`."""
+    # A bytearray by itself is a buffer of numbers, but a list of them is taken for files.
+    if isinstance(first, bytes) or (isinstance(first, bytearray) and first is not value):
         raise ArgumentTypeError(
             f'{format_path(path)} is bytes; for encoded images, declare the field with codec="jpeg" or "png"'
         )
@@ -95,6 +95,7 @@ def _numbers(path: Path, value: Any, first: Any) -> Array:
 
 
 def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
+    """Return the array's dtype, unless it was made of Python floats, which usually need only float32."""
     while isinstance(value, (list, tuple)) and value:
         value = value[0]
     if type(value) in (bool, int, float, complex) and array.dtype.kind in "fc":
@@ -106,21 +107,24 @@ def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
 
 
 def float_dtype_for(array: Array, limit: float = 2**24) -> np.dtype[Any]:
-    """Return single precision, unless a number reaches the limit. From 2^24 on, it skips whole numbers."""
-    sizes = np.abs(array.astype(complex if array.dtype.kind == "c" else float))
+    """Return single precision, unless a number reaches `limit`. From 2^24 on, float32 skips integers."""
+    is_complex = array.dtype.kind == "c"
+    sizes = np.abs(array.astype(complex if is_complex else float))
     is_large = ((sizes >= limit) & np.isfinite(sizes)).any()
-    return np.dtype(f"c{16 if is_large else 8}" if array.dtype.kind == "c" else f"f{8 if is_large else 4}")
+    single, double = ("complex64", "complex128") if is_complex else ("float32", "float64")
+    return np.dtype(double if is_large else single)
 
 
 def conform(
     values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], task_name: str
 ) -> dict[Path, Array]:
-    """An array of shape (rows, *field.shape) for every field, where rows is the product of `leading`.
+    """Check and convert some steps, and return an array for every field, with defaults where needed.
 
-    For text, ragged values and images that come encoded, it is their entries instead.
+    Each array has the shape (rows, *field.shape), where rows is the product of `leading`. For text, ragged
+    values and images that are given as files, it holds encoded values instead (see `encoded.py`).
     """
     if not values.keys() <= fields.keys():
-        values = entries.unpad_ragged(values, fields)
+        values = encoded.unpad_ragged(values, fields)
     for path in values:
         if path not in fields:
             raise ArgumentError(
@@ -130,9 +134,9 @@ def conform(
     arrays = {}
     for path, field in fields.items():
         if path in values:
-            arrays[path] = _rows(path, values[path], leading, field, task_name)
+            arrays[path] = _conform_field(path, values[path], leading, field, task_name)
         elif field.default is not None:
-            arrays[path] = entries.default_rows(field, math.prod(leading))
+            arrays[path] = encoded.default_rows(field, math.prod(leading))
         else:
             raise ArgumentError(
                 f"{format_path(path)} is missing, and task {task_name!r} has no default for it; pass it, "
@@ -141,26 +145,39 @@ def conform(
     return arrays
 
 
-def _rows(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
-    if type(value) is entries.PreEncoded:
-        return value.entries
-    is_encoded = field.codec and isinstance(entries.first_leaf(value), entries.FILES) and image_codec(field)
-    if is_encoded or not field.form.has_fixed_shape:
-        found = entries.entries_of(path, value, leading, field)
-        if field.dtype.kind in "fc" and not is_measurement(path):
-            for item, entry in zip(entries.items_of(path, value, leading), found.flat, strict=True):
-                if (given := as_array(format_path(path), item)).dtype != field.dtype:
-                    _refuse_rounding(path, given.ravel(), np.frombuffer(entry, field.dtype))
-        return found
+def _conform_field(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
+    """Return one field's array for `conform`."""
+    if type(value) is encoded.PreEncoded:
+        return value.values
+    are_files = (
+        field.codec and isinstance(encoded.first_leaf(value), encoded.FILE_TYPES) and image_codec(field)
+    )
+    if are_files or not field.form.has_fixed_shape:
+        return _encoded_rows(path, value, leading, field)
     return conform_value(path, value, leading, field, task_name).reshape(math.prod(leading), *field.shape)
 
 
+def _encoded_rows(path: Path, value: Any, leading: Leading, field: Field) -> Array:
+    name = format_path(path)
+    values = encoded.split_steps(name, value, leading)
+    rows = encoded.encode_values(name, values, field)
+    if field.dtype.kind in "fc" and not is_measurement(path):
+        for own, content in zip(values, rows.flat, strict=True):
+            given = as_array(name, own)
+            if given.dtype != field.dtype:
+                _refuse_rounding(path, given.ravel(), np.frombuffer(content, field.dtype))
+    return rows
+
+
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
-    """Ids and float64 priorities of one shape. One priority for a whole window goes to its first step."""
+    """Return new arrays of ids and of float64 priorities, in one shape.
+
+    If there is one priority for each window of ids, it goes to the window's first step.
+    """
     if type(ids) is not np.ndarray or type(priorities) is not np.ndarray:
         ids, priorities = copy_to_host(ids, priorities)
     elif ids.dtype == np.int64 and priorities.dtype.char in "fd" and ids.shape == priorities.shape:
-        return ids.copy(), priorities.astype(np.float64, order="C")  # As a learner passes them.
+        return ids.copy(), priorities.astype(np.float64, order="C")  # This is how a learner passes them.
     steps, values = as_ids(ids), as_array("priorities", priorities)
     if values.dtype.kind == "c":
         raise ArgumentTypeError("priorities must be real numbers")
@@ -173,28 +190,24 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
                     f"priorities have shape {values.shape} and ids {steps.shape}; give one for each id, "
                     "or one for each window"
                 )
-            steps = np.take_along_axis(steps, (steps != -1).argmax(axis=-1)[..., None], axis=-1)[
-                ..., 0
-            ].copy()
+            first_unpadded = (steps != -1).argmax(axis=-1, keepdims=True)
+            steps = np.take_along_axis(steps, first_unpadded, axis=-1)[..., 0].copy()
     return steps, values.astype(np.float64, order="C").reshape(steps.shape)
 
 
 def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
-    """One field's values, contiguous and in its dtype."""
-    array = (
-        value
-        if type(value) is np.ndarray and value.dtype == field.dtype
-        else _numbers(path, value, entries.first_leaf(value))
-    )
+    """Check the values for a field of a fixed shape, and return a contiguous array in its dtype."""
+    is_exact = type(value) is np.ndarray and value.dtype == field.dtype
+    array = value if is_exact else _as_numbers(path, value, encoded.first_leaf(value))
     _require_leading(path, array, leading)
     own_shape = array.shape[len(leading) :]
     if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
         each = " for each step" if leading else ""
+        may_be_file = len(own_shape) < 2 and image_codec(field) is not None
+        hint = ". Give an encoded image as bytes" if may_be_file else ""
         raise ArgumentError(
             f"{format_path(path)} has shape {own_shape}{each}, but task {task_name!r} stores "
-            f"{field.shape}; use a new task for another shape, or for a ragged one"
-            + ". Give an encoded image as bytes"
-            * (len(own_shape) < 2 and image_codec(field) is not None)
+            f"{field.shape}; use a new task for another shape, or for a ragged one{hint}"
         )
     stored = cast_exactly(format_path(path), array, field.dtype)
     if field.dtype.kind in "fc" and field.dtype != array.dtype and not is_measurement(path):
@@ -205,11 +218,11 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_n
 def _refuse_rounding(path: Path, given: Array, stored: Array) -> None:
     """Refuse a value that loses whole units, as a time stamp, a seed or a count does in `float32`."""
     with np.errstate(all="ignore"):
-        # Subtracting would first round a large integer in the same way.
+        # Integers are compared, since subtracting would first round a large one in just the same way.
         is_whole = given.dtype.kind in "biu"
         lost = stored.real.astype(given.dtype) != given if is_whole else np.abs(stored - given) >= 1
     if lost.any():
-        wider = "int64" if is_whole else "complex128" if stored.dtype.kind == "c" else "float64"
+        wider = "int64" if is_whole else np.result_type(stored.dtype, np.float64).name
         raise ArgumentError(
             f"{format_path(path)} is {stored.dtype}, so {given[lost].flat[0]} would be stored as "
             f"{stored[lost].flat[0].item()}. Declare the field as {wider} in a new task; if the rounding "
@@ -226,7 +239,7 @@ def _require_leading(path: Path, array: Array, leading: Leading) -> None:
 
 
 def checked_mask(where: ArrayLike | None, num_envs: int | None) -> Mask | None:
-    """None stands for all."""
+    """Return the mask of the environments that `where=` chooses, or None if it chooses all."""
     if where is None:
         return None
     if num_envs is None:

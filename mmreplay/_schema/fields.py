@@ -1,4 +1,4 @@
-"""What a task stores for each step."""
+"""`Field`, which declares one value of a step, and the rules that a task's fields must meet together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,53 +25,52 @@ MAX_STACK = 256
 # Below this, a frame is hardly larger than the references and index entries that would stand for it.
 _SMALLEST_IMAGE_BYTES = 1024
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype
-    for dtype in map(
-        np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
-    )
-}
+_DTYPE_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+_DTYPES: dict[str, np.dtype[Any]] = {np.dtype(code).name: np.dtype(code) for code in _DTYPE_CODES}
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Field(metaclass=PicklesByPublicName):
     """The shape and dtype of one value of a step. Each argument is an attribute.
 
-    A `str` in a first write makes a text field. It holds any Unicode text, and `extend` takes a list or an
-    array. A batch has an array of NumPy's `StringDType`, with `""` for padding.
+    **Text.** A `str` in a first write makes a text field. It holds any Unicode text, and `extend` takes a
+    list or an array. A batch has an array of NumPy's `StringDType`, with `""` for padding. On a device, text
+    stays an array on the host; in a TensorDict it is non-tensor data. You can select steps by their text, as
+    in `select({"instruction": "stack the cups"})`.
 
-    A value that is the same as its stream's last takes only 16 bytes of index, but for once in each file of
-    64 to 2,048 steps. `select({"instruction": "stack the cups"})` chooses by it. On a device, text stays an
-    array on the host; in a TensorDict it is non-tensor data.
+    **Ragged values.** If the shape begins with `None`, the first axis may have any length, 0 too. You must
+    declare such a field. A write takes one array for each step, so `extend` takes a list of arrays, or the
+    dict that a batch has. That dict holds `"values"`, padded with zeros to the batch's longest, and
+    `"lengths"`. A view's padding has the length 0. Functions for `where=` and `Hindsight` get such a dict
+    too. `stats` covers all items of all steps, and has no quantiles.
 
-    A shape that begins with `None` may have any length there, 0 too. Such a field must be declared. A write
-    takes one array a step, so `extend` takes a list of them, or the form that a batch has.
+    Text and ragged fields have these things in common:
 
-    A batch has a dict under the field's name: `"values"`, padded with zeros to the batch's longest, and
-    `"lengths"`. A view's padding has the length 0. Functions for `where=` and `Hindsight` get that form too.
+    - A value that repeats its stream's last one takes only 16 bytes of index. It is stored again once in each
+      file, which holds 64 to 2,048 steps.
+    - They take neither a `codec` nor `dedupe`.
+    - `out=` gets new arrays for them, and `OnDevice` does not mirror them.
 
-    - Values that repeat are stored once, as text is. Neither kind takes a `codec` or `dedupe`.
-    - `out=` gets new arrays for both kinds, and `OnDevice` mirrors neither.
-    - `stats` is over all items of all steps, and has no quantiles.
+    **Deduplication.** A step may refer to a frame up to `reach` steps back, so that many steps' frames are
+    kept behind the oldest stored step. The reach is a fiftieth of the capacity, within 64 and 4,096 times
+    `stack + 1`. With more interleaved environments than `reach / stack`, frames are stored again, and
+    `task.writer` warns.
 
-    A step may refer to a frame up to `reach` steps back, and that many steps' frames are kept behind the
-    oldest stored step. The reach is a fiftieth of the capacity, within 64 and 4,096 times `stack + 1`. With
-    more interleaved environments than `reach / stack`, frames are stored again, and `task.writer` warns.
-
-    The options of `<name>` cover a `next_<name>` of the same shape and dtype also inside groups. One that is
-    added later by `add_field` gets the options, but frames of its own; one that is older than its `<name>`
-    keeps its own options. The Gymnasium fields switch `dedupe` on for images; fields that are inferred from a
-    first write are plain.
+    The options of a deduplicated `<name>` also apply to a `next_<name>` of the same shape and dtype, inside
+    groups too. If `add_field` adds the `next_<name>` later, it gets those options, but frames of its own. If
+    it is older than `<name>`, it keeps its own options. The Gymnasium fields switch `dedupe` on for images.
+    Fields that are inferred from a first write are plain.
 
     Args:
-        shape: Of one value: a tuple, a length, or () for a scalar. A first size of None makes it ragged.
+        shape: The shape of one value: a tuple, a length, or () for a scalar. A first size of None makes the
+            field ragged.
         dtype: bool, an integer, float16 to float64, complex64 or complex128; or str, with the shape ().
         default: A scalar, or an array of the field's shape. A step may then leave the field out.
-        mutable: Whether `Task.update` may change it.
+        mutable: Whether `Task.update` may change the values.
         codec: Compresses each value: "zstd", "lz4", or a Zstd, Blosc or GZip of numcodecs. For images,
             "png", or the lossy "jpeg" or "jpeg:<quality>".
-        dedupe: A frame that its stream has just stored is not stored again. On `<name>`, that covers
-            `next_<name>` too.
+        dedupe: Whether to avoid storing a frame again that its stream has just stored. On `<name>`, that
+            covers `next_<name>` too.
         stack, stack_axis: For `dedupe`: a value is that many frames, along that axis.
 
     Raises:
@@ -103,9 +102,10 @@ class Field(metaclass=PicklesByPublicName):
         stack: int = 1,
         stack_axis: int = 0,
     ) -> None:
-        object.__setattr__(self, "mutable", checked_flag("mutable", mutable))
-        object.__setattr__(self, "shape", _checked_shape(shape))
-        object.__setattr__(self, "dtype", _checked_dtype(dtype))
+        assign = partial(object.__setattr__, self)  # The class is frozen.
+        assign("mutable", checked_flag("mutable", mutable))
+        assign("shape", _checked_shape(shape))
+        assign("dtype", _checked_dtype(dtype))
         if self.dtype == TEXT_DTYPE and self.shape:
             raise ArgumentError(f"a text field has the shape (), not {self.shape}; for several, use a group")
         if not self.form.has_fixed_shape and (mutable or codec is not None or dedupe):
@@ -115,15 +115,19 @@ class Field(metaclass=PicklesByPublicName):
                 f"a value of shape {self.shape} takes {self.row_bytes} bytes, over the limit of "
                 f"{MAX_ROW_BYTES}; split it into several steps or fields"
             )
-        object.__setattr__(self, "default", None if default is None else self.form.checked_default(default))
+        assign("default", None if default is None else self.form.checked_default(default))
         if self.default is not None:
             self.default.flags.writeable = False
-        object.__setattr__(self, "codec", None if codec is None else canonical_codec(codec))
-        object.__setattr__(self, "dedupe", checked_flag("dedupe", dedupe))
-        object.__setattr__(self, "stack", whole_number("stack", stack, 1, MAX_STACK))
+        assign("codec", None if codec is None else canonical_codec(codec))
+        assign("dedupe", checked_flag("dedupe", dedupe))
+        assign("stack", whole_number("stack", stack, 1, MAX_STACK))
         axes = max(len(self.shape), 1)
         axis = whole_number(f"stack_axis for shape {self.shape}", stack_axis, -axes, axes - 1) % axes
-        object.__setattr__(self, "stack_axis", axis if self.stack > 1 else 0)
+        assign("stack_axis", axis if self.stack > 1 else 0)
+        self._require_consistent_options()
+
+    def _require_consistent_options(self) -> None:
+        axis = self.stack_axis
         if self.stack > 1 and not self.dedupe:
             raise ArgumentError("stack tells dedupe where the frames are; pass dedupe=True too")
         if self.stack > 1 and (self.shape or (1,))[axis] % self.stack:
@@ -142,23 +146,16 @@ class Field(metaclass=PicklesByPublicName):
         """The size of one value. For text and ragged values it is only a guess."""
         return self.form.row_bytes
 
-    # What the package does with the values. This is no part of the public interface.
+    # The package handles the values through this. It is not public: a docstring would put it in the manual.
     @lazy_property
     def form(self) -> ValueForm:
         return form_for(self.shape, self.dtype)
 
     def _identity(self) -> tuple[object, ...]:
+        """Return what is equal for equal fields."""
         default = None if self.default is None else self.default.tobytes()
-        return (
-            self.shape,
-            self.dtype.name,
-            default,
-            self.mutable,
-            repr(self.codec),
-            self.dedupe,
-            self.stack,
-            self.stack_axis,
-        )
+        storage = self.mutable, repr(self.codec), self.dedupe, self.stack, self.stack_axis
+        return self.shape, self.dtype.name, default, storage
 
     def __eq__(self, other: object) -> bool:
         return self._identity() == other._identity() if isinstance(other, Field) else NotImplemented
@@ -172,14 +169,16 @@ class Field(metaclass=PicklesByPublicName):
 
     def __repr__(self) -> str:
         options = "" if self.default is None else f", default={self.default.tolist()!r:.60}"
-        options += ", mutable=True" * self.mutable
-        options += f", codec={self.codec!r}" * (self.codec is not None) + ", dedupe=True" * self.dedupe
-        options += f", stack={self.stack}, stack_axis={self.stack_axis}" * (self.stack > 1)
+        for name in ("mutable", "codec", "dedupe"):
+            if getattr(self, name):
+                options += f", {name}={getattr(self, name)!r}"
+        if self.stack > 1:
+            options += f", stack={self.stack}, stack_axis={self.stack_axis}"
         return f"Field({self.shape}, {self.dtype.name!r}{options})"
 
 
 def is_plain(field: Field) -> bool:
-    """Whether its values are stored as they are."""
+    """Whether a field's values are stored as they are, in a raw array."""
     return not field.dedupe and field.codec is None and field.form.has_fixed_shape
 
 
@@ -189,22 +188,27 @@ def is_text(field: Field) -> bool:
 
 
 def image_codec(field: Field) -> ImageCodec | None:
+    """Return the field's codec if that is JPEG or PNG, and otherwise None."""
     codec = None if field.codec is None else parse_codec(field.codec)
     return codec if isinstance(codec, ImageCodec) else None
 
 
 def must_be_plain(path: Path, field: Field) -> bool:
-    """The kernel reads rewards and flags step by step, and overwrites mutable values in place."""
+    """Whether a field must be plain.
+
+    The kernel reads rewards and flags step by step, and overwrites mutable values in place.
+    """
     return field.mutable or path[0] in ("rewards", *END_FLAGS)
 
 
 def is_image(field: Field) -> bool:
-    """Whether it is bytes along several axes, and large enough to be worth deduplicating."""
+    """Whether a field holds bytes along several axes, and enough of them to be worth deduplicating."""
     is_large = field.row_bytes >= _SMALLEST_IMAGE_BYTES and field.form.has_fixed_shape
     return field.dtype == np.uint8 and len(field.shape) > 1 and is_large
 
 
 def frame_shape(field: Field) -> tuple[int, ...]:
+    """Return the shape of one frame. That is the field's own shape, unless its values are stacks."""
     return tuple(n // field.stack if axis == field.stack_axis else n for axis, n in enumerate(field.shape))
 
 
@@ -214,21 +218,20 @@ def _checked_shape(shape: Any) -> tuple[Any, ...]:
         raise ArgumentError(f"a field may have {MAX_AXES} axes, not {len(sizes)}; merge some")
     if any(size is None for size in sizes[1:]):
         raise ArgumentError(f"only the first axis can be ragged, not as in {sizes}; flatten the value")
-    ragged = [None] if sizes and sizes[0] is None and shape is not None else []
-    return (*ragged, *(whole_number(f"each size in shape {shape!r}", n, 1) for n in sizes[len(ragged) :]))
+    ragged_axis = (None,) if shape is not None and sizes and sizes[0] is None else ()
+    fixed_sizes = sizes[len(ragged_axis) :]
+    return (*ragged_axis, *(whole_number(f"each size in shape {shape!r}", size, 1) for size in fixed_sizes))
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
-    is_torch = type(dtype).__module__ == "torch"
+    for_numpy = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     try:
-        name = (
-            None if dtype is None else np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype).name
-        )
+        name = "" if dtype is None else np.dtype(for_numpy).name  # NumPy would take None for float64.
     except (TypeError, ValueError, SyntaxError):
-        name = None
-    if name is not None and (name == "str" or name.startswith("StringDType")):
+        name = ""
+    if name == "str" or name.startswith("StringDType"):
         return TEXT_DTYPE
-    if name is None or name not in _DTYPES:
+    if name not in _DTYPES:
         raise ArgumentTypeError(
             f"dtype {dtype!r} cannot be stored; use bool, an integer, float16 to float64, "
             "complex64, complex128 or str"
@@ -237,7 +240,7 @@ def _checked_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def checked_fields(fields: Any) -> dict[Path, Field]:
-    """A task's fields by path, from the nested mapping that users write."""
+    """Check the nested mapping of fields that a user declares, and return the task's fields by path."""
     if not isinstance(fields, Mapping):
         raise ArgumentTypeError(f"fields must be a dict of Field objects, not {fields!r:.60}")
     leaves = flatten(fields)
@@ -255,29 +258,29 @@ def checked_fields(fields: Any) -> dict[Path, Field]:
                 f"{format_path(path)} is read step by step by the views, so it must be plain numbers: "
                 "no codec or dedupe, no text, and not ragged"
             )
-    return {path: _covered(path, leaves) for path in leaves}
+    return {path: _with_owners_options(path, leaves) for path in leaves}
 
 
 def frame_owner(path: Path, fields: Mapping[Path, Field]) -> Path:
-    """The field whose frames this one shares: `<name>` for a `next_<name>` like it, else itself."""
+    """Return the field whose frames this one uses.
+
+    That is `<name>` for a `next_<name>` with the shape and dtype of a deduplicated `<name>`. Any other field
+    owns its frames.
+    """
     owner = (path[0].removeprefix("next_"), *path[1:])
     field, other = fields[path], fields.get(owner)
-    if (
-        owner == path
-        or other is None
-        or not other.dedupe
-        or field.mutable
-        or frame_owner(owner, fields) != owner
-    ):
+    if owner == path or other is None or not other.dedupe or field.mutable:
         return path
-    return owner if (other.shape, other.dtype) == (field.shape, field.dtype) else path
+    is_alike = (other.shape, other.dtype) == (field.shape, field.dtype)
+    # At most two fields share frames, so `next_next_obs` does not join `obs` and `next_obs`.
+    return owner if is_alike and frame_owner(owner, fields) == owner else path
 
 
-def _covered(path: Path, fields: Mapping[Path, Field]) -> Field:
+def _with_owners_options(path: Path, fields: Mapping[Path, Field]) -> Field:
+    """Return a field with the codec and the deduplication of the field whose frames it uses."""
     field, owner = fields[path], fields[frame_owner(path, fields)]
-    if field.codec not in (None, owner.codec) or (
-        field.stack > 1 and frame_shape(field) != frame_shape(owner)
-    ):
+    has_other_stack = field.stack > 1 and frame_shape(field) != frame_shape(owner)
+    if has_other_stack or field.codec not in (None, owner.codec):
         raise ArgumentError(
             f"{format_path(path)} shares its frames with its predecessor, and so must not differ in codec "
             "or stack"
@@ -288,9 +291,9 @@ def _covered(path: Path, fields: Mapping[Path, Field]) -> Field:
 
 
 def describe_differences(declared: Mapping[str, Any], stored: Mapping[Path, Field]) -> list[str]:
-    """One phrase for each field on which the nested fields that a user declares disagree with a task's."""
+    """Return a phrase for each field on which a user's nested declaration disagrees with a task's fields."""
     given, as_written = checked_fields(declared), flatten(declared)
-    # A `next_<name>` that is older than its `<name>` has kept its own options.
+    # A field may also be stored as written: a `next_<name>` older than its `<name>` has kept its own options.
     return [
         f"{format_path(path)} is {given.get(path, 'absent')}, but stored as {stored.get(path, 'absent')}"
         for path in {**stored, **given}

@@ -1,11 +1,16 @@
-"""What `terminals` and `truncations` say about a step's episode. `roles.py` maps users' names to these.
+"""The rule by which a step's flags, `terminals` and `truncations`, end its episode.
 
-A flag is set if it is a number other than zero. NaN is not set.
-Either may be one flag, an array, or a group with a flag for each agent. An episode ends at a step in which
-- any element of a flag that is no group is set, or of a group's `__all__`, as RLlib has it; or
-- every agent in the groups is terminated or truncated. Each element of an array there is an agent.
-A task with `ends="any"` has the first rule for all flags. With "all", an array too needs every element.
-The kernel applies this rule as it appends. The functions here apply it to rows that were read.
+The paths here begin with those two standard names; `roles.py` maps a user's own names to them. A flag is set
+if it is a number other than zero. NaN is not set.
+
+`terminals` and `truncations` may each be one flag, an array, or a group with a flag for each agent. By
+default, a step ends its episode in two cases:
+
+- Any element is set in a flag that is no group, or in a group's `__all__` (which RLlib has).
+- Every agent in the groups is terminated or truncated. Each element of an array in a group is one agent.
+
+With `ends="any"`, the first case covers all flags. With `ends="all"`, a flag that is no group needs every
+element set. The kernel applies this rule as it appends. The functions here apply it to rows that were read.
 """
 
 import math
@@ -24,22 +29,23 @@ Ends = Literal["any", "all"]
 
 
 class FlagRule(IntEnum):
-    """How a pair of flags ends the episode."""
+    """What a pair of flags needs to end the episode. The kernel has the same numbers."""
 
     ANY_ELEMENT = 0
-    AGENTS = 1  # Together with all other pairs of this role.
+    AGENTS = 1  # It needs every element set, in this pair and in all other pairs that have this rule.
     EVERY_ELEMENT = 2
 
 
 class FlagPair(NamedTuple):
-    """The fields of one agent, or of the whole episode. If there is only one, both are that."""
+    """The two flags of one agent, or of the whole episode. If only one exists, both paths name that one."""
 
     terminals: Path
     truncations: Path
-    role: FlagRule
+    rule: FlagRule
 
 
 def flag_paths(paths: Iterable[Path]) -> list[Path]:
+    """Return the paths that lie under `terminals` or `truncations`."""
     return [path for path in paths if path[0] in END_FLAGS]
 
 
@@ -48,47 +54,52 @@ def is_agent_flag(path: Path) -> bool:
     return path[1:] not in ((), ("__all__",))
 
 
-def rule_of(path: Path, ends: Ends | None) -> FlagRule:
+def _rule_of(path: Path, ends: Ends | None) -> FlagRule:
     if is_agent_flag(path) and ends != "any":
         return FlagRule.AGENTS
     return FlagRule.EVERY_ELEMENT if ends == "all" and len(path) == 1 else FlagRule.ANY_ELEMENT
 
 
 def is_set(flags: Array) -> Mask:
+    """Return which elements are neither zero nor NaN."""
     return np.asarray((flags != 0) & (flags == flags) if flags.dtype.kind in "fc" else flags != 0)
 
 
 def pair_flags(paths: Iterable[Path], ends: Ends | None) -> list[FlagPair]:
+    """Pair the terminal flag and the truncation flag of each owner. Other paths are ignored."""
     by_owner: dict[Path, list[Path]] = {}
     for path in sorted(flag_paths(paths)):
         by_owner.setdefault(path[1:], []).append(path)
-    return [FlagPair(own[0], own[-1], rule_of(own[0], ends)) for own in by_owner.values()]
+    return [FlagPair(own[0], own[-1], _rule_of(own[0], ends)) for own in by_owner.values()]
 
 
 def ended(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
-    """Whether each of `count` steps ends its episode, by the flags among its fields."""
-    whole, agents = np.zeros(count, bool), []
-    for flag in pair_flags(rows, ends):
-        one, other = _both(rows, flag, count)
-        is_any, is_every = one.any(axis=1) | other.any(axis=1), _done(one, other).all(axis=1)
-        if flag.role == FlagRule.AGENTS:
+    """Return whether each of `count` steps ends its episode, judging by the flags among `rows`."""
+    has_ended = np.zeros(count, bool)
+    agents = []
+    for pair in pair_flags(rows, ends):
+        terminals, truncations = _read_pair(rows, pair, count)
+        is_any = terminals.any(axis=1) | truncations.any(axis=1)
+        is_every = _done(terminals, truncations).all(axis=1)
+        if pair.rule == FlagRule.AGENTS:
             agents.append(is_every)
         else:
-            whole |= is_any if flag.role == FlagRule.ANY_ELEMENT else is_any & is_every
-    return whole | np.all(agents, axis=0) if agents else whole
+            has_ended |= is_any if pair.rule == FlagRule.ANY_ELEMENT else is_any & is_every
+    return has_ended | np.all(agents, axis=0) if agents else has_ended
 
 
 def count_agents_done(rows: Mapping[Path, Array], count: int) -> Array:
     """Count the agents of the groups that are terminated or truncated in each step."""
     counts = np.zeros(count, np.int64)
-    for flag in pair_flags(rows, None):
-        if flag.role == FlagRule.AGENTS:
-            counts += _done(*_both(rows, flag, count)).sum(axis=1)
+    for pair in pair_flags(rows, ends=None):
+        if pair.rule == FlagRule.AGENTS:
+            counts += _done(*_read_pair(rows, pair, count)).sum(axis=1)
     return counts
 
 
-def _both(rows: Mapping[Path, Array], flag: FlagPair, count: int) -> list[Mask]:
-    return [is_set(rows[path]).reshape(count, math.prod(rows[path].shape[1:])) for path in flag[:2]]
+def _read_pair(rows: Mapping[Path, Array], pair: FlagPair, count: int) -> list[Mask]:
+    """Return which elements of both flags are set, each in the shape (count, elements)."""
+    return [is_set(rows[path]).reshape(count, math.prod(rows[path].shape[1:])) for path in pair[:2]]
 
 
 def _done(one: Mask, other: Mask) -> Mask:
@@ -99,5 +110,5 @@ def _done(one: Mask, other: Mask) -> Mask:
 
 
 def terminated(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
-    """Whether `terminals` alone would end the episode."""
+    """Return whether `terminals` alone would end each step's episode."""
     return ended({path: array for path, array in rows.items() if path[0] == "terminals"}, count, ends)

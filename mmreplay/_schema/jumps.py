@@ -1,7 +1,7 @@
 """Where a writer cuts an episode although no flag has ended it.
 
-A *jump* is a step whose `obs` is not the `next_obs` of the step before it in its stream.
-The append finds those.
+A *jump* is a step whose `obs` is not the `next_obs` of the step before it in its stream. The kernel
+finds jumps as it appends. A writer may also cut where a field that numbers the trajectories changes.
 """
 
 from collections.abc import Mapping
@@ -18,9 +18,9 @@ from mmreplay.errors import ArgumentError
 
 
 class CutAtJumps(IntEnum):
-    """Whether a writer cuts its episodes at jumps."""
+    """Whether a writer cuts its episodes at jumps. The kernel has the same numbers."""
 
-    AS_THE_TASK = 0
+    AS_THE_TASK = 0  # It cuts unless the task has `jumps="allow"`.
     ALWAYS = 1
     NEVER = 2
 
@@ -33,13 +33,11 @@ class CutPolicy(NamedTuple):
 
     @classmethod
     def of_writer(cls, cut_on_jump: bool) -> "CutPolicy":
+        """Return the policy for the argument `cut_on_jump` of `task.writer`."""
         return cls(CutAtJumps.ALWAYS if cut_on_jump else CutAtJumps.AS_THE_TASK)
 
 
 AS_THE_TASK = CutPolicy()
-JumpDetector = CutPolicy(
-    CutAtJumps.ALWAYS
-)  # The writers that releases 1 and 2 pickled hold this name, or None.
 
 
 def require_successions(roles: Roles) -> None:
@@ -56,9 +54,10 @@ def require_successions(roles: Roles) -> None:
 
 
 class KeyChangeDetector:
-    """Finds the rows in which one field has another value than in the step before in their stream.
+    """Finds the steps at which one field's value differs from that in the step before in their stream.
 
-    Rows come as a writer appends them: some streams once, or every stream once for each step in turn.
+    Rows must come as a writer appends them: either one step of some streams, or several steps of all streams,
+    step by step. `envs` has each row's stream, or is None if there is only one.
     """
 
     def __init__(self, key: Path, stream_count: int) -> None:
@@ -66,26 +65,34 @@ class KeyChangeDetector:
         self._last: Array | None = None
 
     def find(self, rows: Mapping[Path, Array], envs: Ids | None) -> NDArray[np.uint8]:
+        """Return 1 for each row whose key has changed, and 0 for the others."""
         keys, streams = rows[self._key], self._streams(envs)
-        before = np.concatenate([self._last_like(keys)[streams], keys[: len(keys) - len(streams)]])
-        differs: Array = (keys != before) & ((keys == keys) | (before == before))  # NaN follows NaN.
+        # The first rows follow the remembered keys, and each later row follows one of this call.
+        before = np.concatenate([self._last_keys(keys)[streams], keys[: len(keys) - len(streams)]])
+        differs: Array = (keys != before) & ((keys == keys) | (before == before))  # NaN equals NaN here.
         return np.asarray(differs.reshape(len(keys), -1).any(axis=1), np.uint8)
 
     def remember(self, rows: Mapping[Path, Array], envs: Ids | None) -> None:
+        """Keep each stream's last key. Call this once the rows are stored."""
         keys, streams = rows[self._key], self._streams(envs)
-        self._last_like(keys)[streams] = keys[-len(streams) :]
+        self._last_keys(keys)[streams] = keys[-len(streams) :]
 
     def _streams(self, envs: Ids | None) -> Ids:
+        """Return the streams that a call has rows for, each once."""
         return np.zeros(1, np.int64) if envs is None else envs[: self._stream_count]
 
-    def _last_like(self, keys: Array) -> Array:
+    def _last_keys(self, keys: Array) -> Array:
+        """Return each stream's last key. All start at zero, and again if the key's shape or dtype changes."""
         if self._last is None or (self._last.shape[1:], self._last.dtype) != (keys.shape[1:], keys.dtype):
             self._last = np.zeros((self._stream_count, *keys.shape[1:]), keys.dtype)
         return self._last
 
 
 def differing_rows(these: Array, those: Array) -> NDArray[np.bool_]:
-    """For stored data or cells, where rounding and NaN are no difference."""
+    """Return which rows of two unpadded arrays differ. NaN equals NaN.
+
+    In arrays of a fixed shape, a difference as small as the rounding of float32 does not count.
+    """
     found = np.zeros(len(these), bool)
     if these.dtype.kind == "O" or those.dtype.kind == "O":
         pairs = zip(these, those, strict=True)

@@ -16,16 +16,23 @@ Jumps = Literal["cut", "allow"]
 
 @dataclass(frozen=True)
 class Meaning:
-    """The arguments `roles`, `ends` and `jumps` of `buffer.task`. What is absent or None was not said."""
+    """The arguments `roles`, `ends` and `jumps` of `buffer.task`, and what the task has concluded by itself.
+
+    Attributes:
+        given: The field or group that the user gave each role. None says that no field has that role. A role
+            that is absent was not mentioned.
+        ends, jumps: As the user gave them, or None.
+        taken: The flags that the task chose by their usual spellings. The choice is stored, since those flags
+            have already ended episodes.
+    """
 
     given: Mapping[str, Path | None] = field(default_factory=dict)
     ends: Ends | None = None
     jumps: Jumps | None = None
-    # The flags that the task took by their usual spellings. They are stored, since they have ended episodes.
     taken: Mapping[str, Path] = field(default_factory=dict)
 
     def updated(self, other: "Meaning") -> "Meaning":
-        """Return this meaning with all that `other` says."""
+        """Return a copy in which all that `other` says overrides what this says."""
         return replace(
             self,
             given={**self.given, **other.given},
@@ -34,11 +41,11 @@ class Meaning:
         )
 
     def lacks(self, other: "Meaning") -> bool:
-        """Whether `other` says anything that this meaning does not."""
+        """Whether `other` says anything that this does not."""
         return self.updated(other) != self
 
     def contradictions(self, other: "Meaning", open_roles: Collection[str] = ()) -> list[str]:
-        """Return a phrase for each thing that `other` says differently, but for the open roles."""
+        """Return a phrase for each thing that `other` says differently. `open_roles` may differ."""
         found = [
             f"roles[{role!r}] is {path_as_name(path)!r}, but stored as {path_as_name(self.given[role])!r}"
             for role, path in other.given.items()
@@ -50,7 +57,7 @@ class Meaning:
         return found
 
     def without(self, is_gone: Callable[[Path], bool]) -> "Meaning":
-        """Return this meaning without the roles of the fields that are gone."""
+        """Return a copy without the roles of the fields that are gone."""
         return replace(
             self,
             given={role: path for role, path in self.given.items() if path is None or not is_gone(path)},
@@ -58,7 +65,7 @@ class Meaning:
         )
 
     def repair_command(self, buffer_path: str, task_name: str) -> str:
-        """Return the command that copies a buffer, and applies this meaning to one task's stored steps."""
+        """Return the command that copies a buffer, and applies these settings to one task's stored steps."""
         dest = buffer_path.removesuffix(".zarr") + "-repaired.zarr"
         words = ["mmreplay", "repair", buffer_path, dest, "--task", task_name]
         for role, path in self.given.items():
@@ -71,6 +78,7 @@ class Meaning:
 
 
 def checked_semantics(roles: Any, ends: Any, jumps: Any) -> Meaning:
+    """Check the arguments `roles`, `ends` and `jumps`, and return what they say."""
     if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
         raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
     if jumps is not None and not (isinstance(jumps, str) and jumps in ("cut", "allow")):

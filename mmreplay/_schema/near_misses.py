@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mmreplay._schema.fields import Field
@@ -10,9 +10,10 @@ from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled
 from mmreplay._util.arrays import squeezed
 from mmreplay._util.trees import Path
 
-_MARKS = ("terminals", "truncations", "done", "not_done", "episode_starts", "episode_ends")
-_COMMON_WORDS = ("first", "last", "start", "term")  # Only as bools do they count as marks.
+_MARKER_KINDS = ("terminals", "truncations", "done", "not_done", "episode_starts", "episode_ends")
+_COMMON_WORDS = ("first", "last", "start", "term")  # These count as markers only if the field is a bool.
 _HOLDERS = ("next", "info", "infos", "extras")  # The groups in which other libraries keep a step's outcome.
+# Fields that tell terminals from time limits. The key says whether such a field is set at a terminal.
 _TERMINAL_HINTS = {
     True: ("donenomax", "donenotimeout", "donebool"),
     False: ("mask", "discount", "timelimit", "timelimitreached", "timedout", "badtransition"),
@@ -20,7 +21,7 @@ _TERMINAL_HINTS = {
 _CLOCK_WORDS = ("time", "times", "timestamp", "timestamps", "stamp", "clock", "walltime", "elapsed")
 _OBS_WORDS = [word for rank in SPELLINGS["obs"] for word in rank]
 _SURE_PATTERNS = [pattern for pattern in SUCCESSOR_PATTERNS if pattern != "{}2"]  # obs2 may be a camera.
-_PATTERNS_OF_ANY_FIELD = ("next{}", "{}next", "{}tp1")  # new_goal is a field in its own right.
+_GENERAL_PATTERNS = ("next{}", "{}next", "{}tp1")  # But new_goal may be a field in its own right.
 
 
 class EpisodeMarker(NamedTuple):
@@ -32,35 +33,39 @@ class EpisodeMarker(NamedTuple):
 
 
 def find_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
-    found, candidates = [], _candidates(fields)
+    """Return the fields and groups that seem to mark where episodes begin or end."""
+    found = []
+    candidates = _candidates(fields)
     for path, members in candidates.items():
         if len(path) == 1 and (("next", *path) in candidates or (f"next_{path[0]}",) in candidates):
-            continue  # As in TorchRL, it tells of the state before the action.
+            continue  # It has a successor, so it describes the state before the action, as in TorchRL.
         name = path[-1].removeprefix("next_")
-        kind = next((kind for kind in _MARKS if _spells(name, kind)), None)
+        kind = next((kind for kind in _MARKER_KINDS if _spells(name, kind)), None)
         if kind is None or not all(field.form.has_fixed_shape for field in members):
             continue
         are_bools = all(field.dtype.kind == "b" for field in members)
         is_wide = any(math.prod(field.shape) > 1 for field in members)
-        is_common, is_letter = is_spelled(name, _COMMON_WORDS), is_spelled(name, ["d"])
-        if are_bools or not (is_common or (is_wide and is_letter)):
-            is_sure = not (is_common or is_letter) and (are_bools or normalize_name(name) != "timeout")
-            found.append(EpisodeMarker(path, kind, is_sure))
+        is_common_word = is_spelled(name, _COMMON_WORDS)
+        is_letter = is_spelled(name, ["d"])
+        if not are_bools and (is_common_word or (is_wide and is_letter)):
+            continue
+        may_be_seconds = not are_bools and normalize_name(name) == "timeout"
+        found.append(EpisodeMarker(path, kind, is_sure=not (is_common_word or is_letter or may_be_seconds)))
     return found
 
 
 def find_inner_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
-    """Return the sure marks that lie deeper, as `agent_0/done` does. They may concern only their group."""
+    """Return the sure markers that lie deeper, as `agent_0/done` does. They may concern only their group."""
     return [
-        mark._replace(path=path)
+        marker._replace(path=path)
         for path in _inner(fields)
-        for mark in find_markers({path[-1:]: fields[path]})
-        if mark.is_sure
+        for marker in find_markers({path[-1:]: fields[path]})
+        if marker.is_sure
     ]
 
 
 def terminal_hints(fields: Mapping[Path, Field]) -> list[tuple[Path, bool]]:
-    """Return the numbers that tell terminals from time limits, each with whether a terminal sets it."""
+    """Return the fields that tell terminals from time limits, each with whether it is set at a terminal."""
     return [
         (path, is_set)
         for path, field in fields.items()
@@ -70,6 +75,7 @@ def terminal_hints(fields: Mapping[Path, Field]) -> list[tuple[Path, bool]]:
 
 
 def is_of_next_step(name: str) -> bool:
+    """Whether a top-level name says that the field or group describes the step that follows."""
     return name == "next" or name.startswith(("next_", "real_next_", "true_next_"))
 
 
@@ -79,7 +85,10 @@ def is_done(path: Path) -> bool:
 
 
 def usual_spellings(fields: Mapping[Path, Field], role: str, obs: Path | None) -> list[Path]:
-    """Return the fields and groups whose names are sure to stand for a role that is no flag."""
+    """Return the fields and groups whose names surely stand for a role, which must not be a flag.
+
+    `obs` is the field or group that has the role `obs`, if there is one.
+    """
     if role == "next_obs":
         return [] if obs is None else next_obs_candidates(fields, obs, _SURE_PATTERNS)
     spelled = [path for path in _candidates(fields) if is_spelled(path[-1], SPELLINGS[role][0])]
@@ -100,9 +109,9 @@ def reward_candidates(fields: Mapping[Path, Field]) -> list[Path]:
 
 
 def next_obs_candidates(
-    fields: Mapping[Path, Field], obs: Path, patterns: list[str] | tuple[str, ...] = SUCCESSOR_PATTERNS
+    fields: Mapping[Path, Field], obs: Path, patterns: Sequence[str] = SUCCESSOR_PATTERNS
 ) -> list[Path]:
-    """Return those that are shaped like `obs`, and named like its successor and no other field's."""
+    """Return the fields and groups shaped like `obs`, and named like its successor and no other field's."""
     words = [normalize_name(obs[-1]), *_OBS_WORDS]
     spellings = [pattern.format(word) for word in words for pattern in patterns]
     owners = successors(fields)
@@ -118,11 +127,15 @@ def next_obs_candidates(
 
 
 def spells_next_obs(name: str) -> bool:
+    """Whether a name is a usual spelling of `next_obs`."""
     return is_spelled(name, [pattern.format(word) for word in _OBS_WORDS for pattern in SUCCESSOR_PATTERNS])
 
 
 def is_measurement(path: Path) -> bool:
-    """Whether a field is named like observations, actions or rewards, whose size says little of their use."""
+    """Whether a field is named like observations, actions or rewards.
+
+    Rounding such values to float32 does no harm even if they are large, as it would to a clock or a count.
+    """
     is_named = any(_spells(path[0], role) for role in ("obs", "actions", "rewards"))
     return (is_named or spells_next_obs(path[0]) or path[0] == "next") and not is_clock(path)
 
@@ -134,16 +147,19 @@ def is_clock(path: Path) -> bool:
 
 
 def successors(fields: Mapping[Path, Field]) -> dict[str, str]:
-    """Return, for names such as `goal_next`, the name of the field that they follow."""
-    names = dict.fromkeys(path[0] for path in fields)
+    """Map each top-level name such as `goal_next` to the name of the field that it follows."""
+    normalized = {path[0]: normalize_name(path[0]) for path in fields}
     owners = {
-        pattern.format(normalize_name(name)): name for name in names for pattern in _PATTERNS_OF_ANY_FIELD
+        pattern.format(word): name for name, word in normalized.items() for pattern in _GENERAL_PATTERNS
     }
-    return {name: owners[normalize_name(name)] for name in names if normalize_name(name) in owners}
+    return {name: owners[word] for name, word in normalized.items() if word in owners}
 
 
 def _candidates(fields: Mapping[Path, Field]) -> dict[Path, list[Field]]:
-    """Return the members of each field or group at the top level, and inside the usual holders."""
+    """Return the fields and groups that may have a role, each with the fields in it.
+
+    They are those at the top level, and those directly inside one of the `_HOLDERS`.
+    """
     found: dict[Path, list[Field]] = {}
     for path, field in fields.items():
         found.setdefault(path[:1], []).append(field)
@@ -153,14 +169,16 @@ def _candidates(fields: Mapping[Path, Field]) -> dict[Path, list[Field]]:
 
 
 def _inner(fields: Mapping[Path, Field]) -> list[Path]:
-    """Return the fields in groups, but for those that are candidates themselves."""
+    """Return the fields that lie too deep in groups to be candidates."""
     return [path for path in fields if len(path) > (2 if path[0] in _HOLDERS else 1)]
 
 
 def _shapes(fields: Mapping[Path, Field], prefix: Path) -> dict[Path, tuple[int, ...]]:
+    """Return the shapes of the fields under `prefix`, without axes of size 1, keyed by their paths there."""
     size = len(prefix)
     return {path[size:]: squeezed(field.shape) for path, field in fields.items() if path[:size] == prefix}
 
 
-def _spells(name: str, role: str) -> bool:
-    return any(is_spelled(name, rank) for rank in SPELLINGS[role])
+def _spells(name: str, standard_name: str) -> bool:
+    """Whether a name is a spelling of a standard name, in any rank."""
+    return any(is_spelled(name, rank) for rank in SPELLINGS[standard_name])

@@ -1,8 +1,10 @@
 """Which of a task's fields are its observations, actions, rewards and flags.
 
-A role goes to the field that the user gave it, or else to the field with the role's own name, or else to the
-one field with a usual spelling of that name. Flags decide where episodes end as steps are appended, so a task
-takes those once, with its fields, and stores the choice. The other roles follow from the fields at any time.
+A role goes to the field that the user named for it. Failing that, it goes to the field that has the role's
+own name, and failing that, to the only field whose name is a usual spelling of the role.
+
+Flags decide where episodes end as steps are appended. So a task chooses its flags once, when it gets its
+fields, and stores the choice. The other roles are worked out from the fields whenever they are needed.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -19,39 +21,44 @@ from mmreplay._util.trees import Path, format_path, path_as_name, resolve_path
 from mmreplay.errors import ArgumentError
 
 Take = Callable[[Path, Ids], Array]
+"""A function that returns one field's values for some steps."""
 
 
 class Roles:
-    """The roles of some fields under a meaning. It never changes."""
+    """Says which of a task's fields have which role. It never changes.
+
+    Attributes:
+        names: For each role that is filled, the path of the field or group that has it.
+        flags: The path of each flag's field, keyed by the path that it would have under the standard names.
+        rewards: The paths of the fields that hold rewards.
+        is_done: Whether the terminals are a `done` flag beside truncations. Such a flag is set at a time
+            limit too, where it does not count as a terminal.
+    """
 
     def __init__(self, fields: Mapping[Path, Field], meaning: Meaning) -> None:
         self.fields, self.meaning = fields, meaning
-        self.names = _resolve(fields, meaning)  # The field or group that has each role, if one has.
-        # Each flag's field, by the path that it would have under the standard names.
+        self.names = _assign_roles(fields, meaning)
         self.flags = {(role, *rest): path for role in END_FLAGS for rest, path in self.parts(role).items()}
         self.rewards = list(self.parts("rewards").values())
-        terminals = self.names.get("terminals")
-        # A `done` is set at a time limit too, and is no terminal there.
-        self.is_done = (
-            terminals is not None and "truncations" in self.names and near_misses.is_done(terminals)
-        )
+        has_both_flags = all(role in self.names for role in END_FLAGS)
+        self.is_done = has_both_flags and near_misses.is_done(self.names["terminals"])
 
     def parts(self, role: str) -> dict[Path, Path]:
-        """Return the fields that have a role, by their paths inside its group."""
+        """Return the paths of the fields that have a role, keyed by their paths inside the role's group."""
         prefix = self.names.get(role)
         if prefix is None:
             return {}
         return {path[len(prefix) :]: path for path in fields_under(self.fields, prefix)}
 
     def shown(self) -> dict[str, str | Path | None]:
-        """Return each role's name as users write it, or None."""
+        """Return what `task.roles` shows: for each role, its field's name as users write it, or None."""
         found = {role: self.names.get(role) for role in ROLES}
         if not self.fields:
             found.update(self.meaning.given)
         return {role: path_as_name(path) for role, path in found.items()}
 
     def locate(self, path: Path) -> tuple[str | None, Path]:
-        """Return a field's role, if it has one, and its path inside its group."""
+        """Return a field's role or None, and the field's path inside its group."""
         for role, prefix in self.names.items():
             if path[: len(prefix)] == prefix:
                 return role, path[len(prefix) :]
@@ -62,7 +69,7 @@ class Roles:
         return any(_overlap(prefix, own) for own in self.names.values())
 
     def successions(self) -> dict[Path, Path]:
-        """Return the part of `next_obs` that each part of `obs` must go on from."""
+        """Map each field of `obs` to the field of `next_obs` that it continues, if that has its shape."""
         following = self.parts("next_obs")
         return {
             path: following[rest]
@@ -72,40 +79,37 @@ class Roles:
         }
 
     def cutting_successions(self) -> dict[Path, Path]:
-        """Return the successions at whose jumps the task cuts its episodes."""
+        """Return the successions in which a jump cuts the episode: all, unless the task allows jumps."""
         return {} if self.meaning.jumps == "allow" else self.successions()
 
     def outcomes(self) -> set[Path]:
-        """Return the fields that a transition over several steps takes from its last one."""
+        """Return the fields that a transition over several steps takes from its last step."""
         prefixes: list[Path] = [(name,) for name in near_misses.successors(self.fields)]
         if "next_obs" in self.meaning.given:
             prefixes = [path for path in prefixes if not near_misses.spells_next_obs(path[0])]
-        if self.meaning.given.get("terminals", True):
-            marks = near_misses.find_markers(self.fields)
-            prefixes += [mark.path for mark in marks if mark.is_sure and mark.kind != "episode_starts"]
+        if self.meaning.given.get("terminals", True):  # Unless the user said that there are no terminals.
+            markers = near_misses.find_markers(self.fields)
+            prefixes += [each.path for each in markers if each.is_sure and each.kind != "episode_starts"]
         found = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
         found |= {path for path in self.fields if near_misses.is_of_next_step(path[0])}
         found -= {path for role in ("obs", "actions", "rewards") for path in self.parts(role).values()}
         return found | {*self.parts("next_obs").values(), *self.flags.values()}
 
     def ending_rule(self) -> set[tuple[Path, Path, flags.FlagRule | None]]:
-        """Return what is equal for two sets of roles which end the same episodes, whatever the steps are."""
-        rule = set()
-        for one, other, role in flags.pair_flags(self.flags, self.meaning.ends):
-            paths = self.flags[one], self.flags[other]
-            is_single = not flags.is_agent_flag(one) and not any(
-                squeezed(self.fields[p].shape) for p in paths
-            )
-            rule.add((min(paths), max(paths), None if is_single else role))
-        return rule
+        """Return a value that is equal for two `Roles` if they end the same episodes, whatever the steps."""
+        pairs = set()
+        for terminals, truncations, rule in flags.pair_flags(self.flags, self.meaning.ends):
+            paths = self.flags[terminals], self.flags[truncations]
+            has_several_elements = any(squeezed(self.fields[path].shape) for path in paths)
+            does_rule_matter = has_several_elements or flags.is_agent_flag(terminals)
+            pairs.add((min(paths), max(paths), rule if does_rule_matter else None))
+        return pairs
 
     def read_flags(self, take: Take, ids: Ids, only: Collection[Path] | None = None) -> dict[Path, Mask]:
-        """Return which flags are set in those steps, by their paths under the standard names."""
+        """Return which flags are set in those steps, keyed as `flags` is. `only` chooses some of them."""
         wanted = self.flags if only is None else only
-        rows = {
-            flag: flags.is_set(take(self.flags[flag], ids))
-            for flag in (self.flags if self.is_done else wanted)
-        }
+        needed = self.flags if self.is_done else wanted
+        rows = {flag: flags.is_set(take(self.flags[flag], ids)) for flag in needed}
         if self.is_done:
             for flag in [flag for flag in rows if flag[0] == "terminals"]:
                 rows[flag] &= ~_time_limits(rows, flag, ids.ndim)
@@ -117,7 +121,10 @@ class Roles:
 
 
 def _time_limits(rows: Mapping[Path, Mask], flag: Path, leading: int) -> Mask:
-    """Return where a time limit is set for the owner of a flag, in a shape that broadcasts against it."""
+    """Return where the owner of a terminal flag is truncated, in a shape that broadcasts against the flag.
+
+    `leading` is the number of axes that count steps.
+    """
     shape = rows[flag].shape
     for other in (("truncations", *flag[1:]), ("truncations",), ("truncations", "__all__")):
         if other in rows and rows[other].size == rows[flag].size:
@@ -129,20 +136,21 @@ def _time_limits(rows: Mapping[Path, Mask], flag: Path, leading: int) -> Mask:
 
 
 def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
-    """Return the meaning with the flags that a new task with those fields takes by their spellings."""
+    """Return a copy whose `taken` has the flags that a new task with these fields finds by their names."""
     roles = Roles(fields, replace(meaning, taken={}))
-    found: dict[str, list[Path]] = {}
-    for mark in near_misses.find_markers(fields):
-        if mark.is_sure and not roles.has_role(mark.path) and not unfit(fields, "terminals", mark.path):
-            found.setdefault(mark.kind, []).append(mark.path)
+    found: dict[str, list[Path]] = {}  # The fields that could be flags, by what their names say.
+    for path, kind, is_sure in near_misses.find_markers(fields):
+        if is_sure and not roles.has_role(path) and not _obstacle(fields, "terminals", path):
+            found.setdefault(kind, []).append(path)
     taken = {}
     free = [role for role in END_FLAGS if role not in roles.names and role not in meaning.given]
-    terminals = found.get("terminals") or found.pop("done", []) if "terminals" in free else []
-    if len(terminals) == 1:
-        taken["terminals"] = terminals[0]
+    if "terminals" in free:
+        terminals = found.get("terminals") or found.pop("done", [])
+        if len(terminals) == 1:
+            taken["terminals"] = terminals[0]
     truncations = found.get("truncations", [])
     if not truncations and ("terminals" in taken or "terminals" in roles.names):
-        # Beside the terminals, a mark of every end adds the time limits.
+        # A field that marks every end can serve: the ends that are no terminals are then the time limits.
         truncations = found.get("done", []) + found.get("episode_ends", [])
     if len(truncations) == 1 and "truncations" in free:
         taken["truncations"] = truncations[0]
@@ -150,7 +158,7 @@ def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
 
 
 def require_roles_fit(fields: Mapping[Path, Field], meaning: Meaning, roles: Collection[str]) -> None:
-    """Refuse a meaning if one of those roles is given to a field that cannot have it."""
+    """Raise an error if one of those roles is given to a field that cannot have it."""
     names = Roles(fields, meaning).names
     for role in roles:
         path = meaning.given[role]
@@ -162,45 +170,47 @@ def require_roles_fit(fields: Mapping[Path, Field], meaning: Meaning, roles: Col
 
 def why_unfit(fields: Mapping[Path, Field], role: str, prefix: Path) -> str:
     """Return why a field or group that was given a role does not have it."""
-    return unfit(fields, role, prefix) or "it overlaps a field that has another role"
+    return _obstacle(fields, role, prefix) or "it overlaps a field that has another role"
 
 
-def unfit(fields: Mapping[Path, Field], role: str, prefix: Path) -> str | None:
+def _obstacle(fields: Mapping[Path, Field], role: str, prefix: Path) -> str | None:
     """Return why a field or group cannot have a role, or None if it can."""
     paths = fields_under(fields, prefix)
+    name = format_path(prefix)
     if not paths:
-        return (
-            f"there is no field {format_path(prefix)}; the fields are {', '.join(map(format_path, fields))}"
-        )
+        return f"there is no field {name}; the fields are {', '.join(map(format_path, fields))}"
     if role in ("rewards", *END_FLAGS) and not all(is_plain(fields[path]) for path in paths):
-        name = format_path(prefix)
         return f"{name} must be plain numbers for that: no codec or dedupe, no text, and not ragged"
     if role in END_FLAGS and prefix in fields and fields[prefix].mutable:
-        return f"{format_path(prefix)} is mutable, and the ends of episodes cannot move"
+        return f"{name} is mutable, and the ends of episodes cannot move"
     return None
 
 
-def _resolve(fields: Mapping[Path, Field], meaning: Meaning) -> dict[str, Path]:
+def _assign_roles(fields: Mapping[Path, Field], meaning: Meaning) -> dict[str, Path]:
+    """Return the field or group that has each role, in the order of preference that the module states."""
     names: dict[str, Path] = {}
 
     def offer(role: str, candidates: list[Path]) -> None:
+        """Fill the role if it is still open, and exactly one candidate is free and able to have it."""
         free = [path for path in candidates if not any(_overlap(path, own) for own in names.values())]
-        if role not in names and len(free) == 1 and not unfit(fields, role, free[0]):
+        if role not in names and len(free) == 1 and not _obstacle(fields, role, free[0]):
             names[role] = free[0]
 
     for role, path in meaning.given.items():
         offer(role, [resolve_path(fields, path)] if path else [])
-    left = [role for role in ROLES if role not in meaning.given]
-    for role in left:
+    unmentioned = [role for role in ROLES if role not in meaning.given]
+    for role in unmentioned:
         offer(role, [meaning.taken.get(role, (role,))])
-    for role in [role for role in left if role not in END_FLAGS and role not in names]:
+    for role in [role for role in unmentioned if role not in END_FLAGS and role not in names]:
         offer(role, near_misses.usual_spellings(fields, role, names.get("obs")))
     return names
 
 
 def fields_under(fields: Mapping[Path, Field], prefix: Path) -> list[Path]:
+    """Return the field at `prefix`, or the fields of the group there."""
     return [path for path in fields if path[: len(prefix)] == prefix]
 
 
 def _overlap(one: Path, other: Path) -> bool:
+    """Whether two paths are equal, or one lies inside the other."""
     return one[: len(other)] == other[: len(one)]

@@ -11,7 +11,7 @@ from PIL import Image
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._codecs.jpeg import Jpeg
+from mmreplay._codecs.image import Jpeg
 from tests.helpers import ROOT, assert_same, extra
 
 
@@ -33,7 +33,7 @@ def file_of(image, format="JPEG", **options):
 
 
 def stored_files(task, name="x"):
-    return task._handle.log().values.as_stored((name,), task.start, task.stop).ravel().tolist()
+    return task._handle.log().values.read_as_stored((name,), task.start, task.stop).ravel().tolist()
 
 
 LAYOUTS = {

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._fields import packs as entries
+from mmreplay._fields import packs
 from mmreplay._format.documents import seal
 from tests.engine.durability.test_commit import Spy, record
 from tests.helpers import assert_same, extra, finish, flip, run_and_die, start
@@ -169,8 +169,8 @@ def test_stock_readers(buffer, path, codec):
 @pytest.mark.parametrize("codec", ["zstd", "lz4", "zstd row by row"])
 def test_large_batches_decode_on_several_threads(buffer, monkeypatch, codec):
     threads = set()
-    real = entries._frames
-    monkeypatch.setattr(entries, "_frames", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
+    real = packs._decode_frames
+    monkeypatch.setattr(packs, "_decode_frames", lambda *a: (threads.add(threading.get_ident()), real(*a))[1])
     monkeypatch.setenv("MMREPLAY_NUM_THREADS", "3")
     if " " in codec:
         monkeypatch.setattr("zstandard.backend_features", set())

@@ -108,7 +108,9 @@ def test_encoded_images_can_stay_as_they_are(tmp_path, codec, stored):
         assert (task.fields["obs"]["top"].codec, task.fields["next_obs"]["top"].dedupe) == (stored, True)
         assert (task[2]["next_obs"]["top"] == np.asarray(Image.open(io.BytesIO(files[3])))).all()
         if str(stored).startswith("jpeg"):
-            assert task._handle.log().values.as_stored(("obs", "top"), 0, 3).ravel().tolist() == files[:3]
+            assert (
+                task._handle.log().values.read_as_stored(("obs", "top"), 0, 3).ravel().tolist() == files[:3]
+            )
 
 
 def test_a_codec_is_used_where_it_can_be(tmp_path):

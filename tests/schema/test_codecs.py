@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from mmreplay._codecs.base import Undecodable
+from mmreplay._codecs.compressors import Undecodable
 from mmreplay._codecs.registry import parse_codec
 
 

@@ -250,7 +250,9 @@ def _fill(root: BufferDirectory, old: TaskLog, new: TaskLog, given: Mapping[Path
             added, NewSteps(values, np.zeros(last - first, np.int64), first), memory
         )
         digests = old.amends(first, last)
-        old.values.add_digests(digests, {p: old.values.as_stored(p, first, last) for p in dropped}, dropped)
+        old.values.add_digests(
+            digests, {p: old.values.read_as_stored(p, first, last) for p in dropped}, dropped
+        )
         new.values.add_digests(digests, checksummed_values(values, encodings.values()), added, -1)
         rows: dict[ArraySpec, Array] = {}
         for name, encoded in encodings.items():

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.live.jump_detector import JumpDetector
-from mmreplay._fields.columns import Columns
+from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._kernel import core
@@ -33,7 +33,7 @@ _MOST_BACKLOG_BYTES = 2 << 30
 
 
 def appender_for(
-    task_id: int, layout: Layout, roles: Roles, jumps: JumpDetector, columns: Columns, is_encoded: bool
+    task_id: int, layout: Layout, roles: Roles, jumps: JumpDetector, columns: ColumnSet, is_encoded: bool
 ) -> core.Appender:
     """Return the task's appender. `is_encoded` says whether some field's values must be encoded first."""
 

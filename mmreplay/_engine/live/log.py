@@ -11,7 +11,7 @@ from mmreplay._engine.live.appender import appender_for
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._engine.live.selector import Selector
-from mmreplay._fields.columns import Columns
+from mmreplay._fields.columns import ColumnSet
 from mmreplay._fields.values import FieldValues
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
@@ -50,7 +50,7 @@ class TaskLog(Steps):
         self.fields = layout.fields if layout else {}
         self.arrays = layout.arrays if layout else ()
         self.mutable_paths = tuple(layout.mutable_fields if layout else ())
-        self.columns = Columns(cursor, self.arrays)
+        self.columns = ColumnSet(cursor, self.arrays)
         self.values = FieldValues(layout, self.columns, self.id)
         self.appender = None  # Only a writable log with fields has one.
         if writable and layout:
@@ -256,7 +256,7 @@ class TaskLog(Steps):
         if step_bytes is None:
             step_bytes = INDEX_ROW_BYTES + sum(field.row_bytes for field in self.fields.values())
         for first, last in blocks(start, stop, step_bytes):
-            longest = self.values.max_value_bytes(self.values.varied, first, last)
+            longest = self.values.max_value_bytes(self.values.variable_length, first, last)
             yield from blocks(first, last, step_bytes + longest)
 
     def take_as_stored(self, path: Path, ids: Ids) -> Array:
@@ -265,7 +265,7 @@ class TaskLog(Steps):
         if not kind.stores_encoded:
             return self.take(path, ids)
         self.gatherer(()).gather(ids, [])  # It checks the ids.
-        return kind.entries(self.columns, ids)
+        return kind.take_encoded(self.columns, ids)
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
         """Read the index rows of a range of steps, which lead back to earlier steps."""

@@ -78,7 +78,7 @@ class StepsToCopy:
         mask = self.ids.contains(np.arange(first, min(first + most_rows, self.stop)))
         if self._has_unreadable_gaps and not mask.all():
             mask = mask[: mask.argmin()]
-        if log.values.varied:
+        if log.values.variable_length:
             mask = mask[: next(log.blocks(first, first + len(mask)))[1] - first]
         return first + np.flatnonzero(mask)
 
@@ -168,7 +168,7 @@ def read_checked(log: TaskLog, ids: Ids) -> dict[Path, Array]:
     paths = [path for path in log.fields if path not in log.mutable_paths]
     try:
         if len(ids) == last - first:
-            values = {path: log.values.as_stored(path, first, last) for path in paths}
+            values = {path: log.values.read_as_stored(path, first, last) for path in paths}
         else:
             values = {path: log.take_as_stored(path, ids) for path in paths}
     except DamagedError:
