@@ -1,12 +1,15 @@
-"""The compiled part: what Python cannot do, or does too slowly. It holds no policy."""
+"""The compiled part of mmreplay, for what Python cannot do or does too slowly. It holds no policy.
+
+`core.pyx` is the place to start reading. This module only loads it, and refuses a build that is out of date.
+"""
 
 import os
 import sys
 
 from mmreplay._kernel import sources
 
-# Run from a checkout after `pip install .`, this folder has only the sources and stands before the
-# installed package on the path. The built module is then found in the installed one.
+# When Python runs in a checkout after `pip install .`, it finds this folder before the installed one, but
+# only the installed one has the built module. So that folder is searched too.
 for _entry in sys.path:
     _installed = os.path.join(_entry, "mmreplay", "_kernel")
     if os.path.isdir(_installed) and os.path.abspath(_installed) not in __path__:

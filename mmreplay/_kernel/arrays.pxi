@@ -8,6 +8,7 @@ cdef inline cnp.ndarray new_vector(cnp.npy_intp count, int type_number):
 
 
 cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
+    """Return an uninitialised array of the shape `leading + shape`."""
     cdef cnp.npy_intp sizes[32]
     cdef Py_ssize_t axis, axes = len(leading)
     if axes + len(shape) > 32:
@@ -20,20 +21,25 @@ cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
 
 
 cdef int64_t *id_values(cnp.ndarray ids) except NULL:
-    if ids is None or not cnp.PyArray_ISCARRAY_RO(ids) or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64):
+    """Return the address of an array's values, after checking that it is a contiguous int64 array."""
+    if (ids is None or not cnp.PyArray_ISCARRAY_RO(ids)
+            or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64)):
         raise ValueError("ids must be a contiguous int64 array")
     return <int64_t *>cnp.PyArray_DATA(ids)
 
 
 cdef inline double half_to_double(uint16_t bits) noexcept nogil:
     cdef int exponent = (bits >> 10) & 31, fraction = bits & 1023
-    cdef double size = (NAN if fraction else INFINITY) if exponent == 31 else ldexp(
-        fraction + (1024 if exponent else 0), max(exponent, 1) - 25
-    )
+    cdef double size
+    if exponent == 31:
+        size = NAN if fraction else INFINITY
+    else:
+        size = ldexp(fraction + (1024 if exponent else 0), max(exponent, 1) - 25)
     return -size if bits >> 15 else size
 
 
 cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int64_t item_bytes) noexcept nogil:
+    """Return element `i` of a row of any real dtype, as a double."""
     cdef uint64_t whole = 0
     if type_number == cnp.NPY_FLOAT:
         return (<const float *>row)[i]
@@ -48,7 +54,7 @@ cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int
 
 
 def first_outside(cnp.ndarray ids, int64_t start, int64_t stop):
-    """The first id that is not in the range, or None."""
+    """Return the first id that is not in the range from `start` to before `stop`, or None."""
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i
     for i in range(cnp.PyArray_SIZE(ids)):
@@ -58,7 +64,10 @@ def first_outside(cnp.ndarray ids, int64_t start, int64_t stop):
 
 
 def extent(cnp.ndarray ids):
-    """(the lowest id, one past the highest), leaving out padding. With no other id, the first is the greater."""
+    """Return the lowest id, and one more than the highest. Padding is left out.
+
+    If there is nothing but padding, the first number is greater than the second.
+    """
     cdef const int64_t *values = id_values(ids)
     cdef uint64_t lowest = ID_LIMIT
     cdef int64_t highest = -1
@@ -70,13 +79,17 @@ def extent(cnp.ndarray ids):
 
 
 def ring_places(cnp.ndarray ids, int64_t start, int64_t stop, int64_t size, cnp.ndarray out):
-    """Where each id lies in a ring of that size which holds the range: `id % size`, and `size` for padding."""
+    """Write into `out` the row of each id in a ring of `size` rows that holds the steps from `start` to `stop`.
+
+    The row is `id % size`. Padding gets the row `size`.
+    """
     cdef const int64_t *values = id_values(ids)
     cdef int64_t *places = id_values(out)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
     if (not (0 <= start <= stop < ID_LIMIT and stop - start <= size and size > 0) or cnp.PyArray_SIZE(out) != count
             or not cnp.PyArray_ISWRITEABLE(out)):
         raise ValueError("impossible ring")
+    # The loop has no division and no branch. Each id lies less than two turns of the ring above `base`.
     cdef int64_t id, place, base = start - start % size
     cdef bint held = True
     for i in range(count):
@@ -90,7 +103,7 @@ def ring_places(cnp.ndarray ids, int64_t start, int64_t stop, int64_t size, cnp.
 
 
 def unique_with_inverse(cnp.ndarray entries):
-    """`np.unique(entries, return_inverse=True)`, without its overhead."""
+    """Do what `np.unique(entries, return_inverse=True)` does, without its overhead."""
     cdef const int64_t *values = id_values(entries)
     cdef Py_ssize_t i, found = 0, count = cnp.PyArray_SIZE(entries)
     cdef cnp.ndarray order = cnp.PyArray_ArgSort(entries.ravel(), 0, cnp.NPY_QUICKSORT)
@@ -107,7 +120,10 @@ def unique_with_inverse(cnp.ndarray entries):
 
 
 def chain_heads(const int64_t[::1] before not None):
-    """For rows that each name an earlier row, or none by a negative number: the row that each chain begins at."""
+    """Follow chains of rows back, and return for each row the one that its chain begins at.
+
+    `before[i]` is the earlier row that row `i` follows, or a negative number if it follows none.
+    """
     result = np.empty(before.shape[0], np.int64)
     cdef int64_t[::1] heads = result
     cdef int64_t i, earlier

@@ -1,5 +1,10 @@
+"""The types of the compiled kernel. Each call is documented in its source. Start at `core.pyx`.
+
+An attribute that is `Final` cannot be set from Python, although its value may change.
+"""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,18 +19,20 @@ MAX_ENTRIES: int
 RESERVATION_BYTES: int
 EPISODE_SETTLED: int
 EPISODE_COMPLETE: int
-IS_PORTABLE: bool
+IS_PORTABLE: bool  # Whether this build makes the system calls of macOS, and not those of Linux.
 SURVEY_STALE: int
 
 class Directory:
-    fd: int
+    """The open root directory of a buffer. See system/directory.pxi."""
+
+    fd: Final[int]
     path: str
     is_remote: bool
+    @property
+    def file_system(self) -> int: ...
     def __init__(self, path: str) -> None: ...
     def close(self) -> None: ...
     def failure(self, code: int, name: str) -> BaseException: ...
-    @property
-    def file_system(self) -> int: ...
     def read(self, name: str, limit_bytes: int) -> bytes | None: ...
     def cursors_ahead(self, paths: tuple[bytes, ...]) -> NDArray[np.bool_]: ...
     def has(self, name: str, size_bytes: int, or_more: bool = False) -> bool: ...
@@ -40,16 +47,16 @@ class Directory:
 def rename_or_exchange(source: str, target: str, exchange: bool) -> int: ...
 
 class LockFile:
+    """The byte locks that one handle holds. See system/lock_file.pxi."""
+
     closing: bool
     alarm: bool
-    directory: Directory
+    directory: Final[Directory]
+    inherited: Final[bool]
+    fd: Final[int]
     def __init__(self, directory: Directory, name: str | None, writable: bool) -> None: ...
     def open(self, name: str, writable: bool) -> None: ...
     def close(self) -> None: ...
-    @property
-    def inherited(self) -> bool: ...
-    @property
-    def fd(self) -> int: ...
     def hold(self, offset: int) -> None: ...
     def lock_exclusive(self, offset: int) -> None: ...
     def try_lock_exclusive(self, offset: int, bytes: int) -> bool: ...
@@ -57,37 +64,30 @@ class LockFile:
     def held_by_another(self, offset: int, bytes: int = 1) -> bool: ...
 
 class Cursor:
+    """A map of a task's live cursor: its stored range, locks and counters. See storage/cursor.pxi."""
+
     is_final: bool
     known_revision: int
-    cold_batches: int
+    cold_batches: Final[int]
     no_discards_at: int
-    locks: LockFile
+    locks: Final[LockFile]
     committed: tuple[int, int]
     closed_stop: int
     home: int
     sync_failed: bool
+    superseded: Final[bool]
+    stale: Final[bool]
+    initialised: Final[bool]
+    revision: Final[int]
+    capacity: Final[int]
+    touched: Final[bool]
+    largest_mass: Final[float]
+    labels_version: Final[int]
+    is_whole: Final[bool]
     def __init__(self, locks: LockFile, name: str | None, writable: bool, watched: bool = False) -> None: ...
     def freeze(self) -> Cursor: ...
-    @property
-    def superseded(self) -> bool: ...
     def detach(self) -> None: ...
     def bounds(self) -> tuple[int, int]: ...
-    @property
-    def stale(self) -> bool: ...
-    @property
-    def initialised(self) -> bool: ...
-    @property
-    def revision(self) -> int: ...
-    @property
-    def capacity(self) -> int: ...
-    @property
-    def touched(self) -> bool: ...
-    @property
-    def largest_mass(self) -> float: ...
-    @property
-    def labels_version(self) -> int: ...
-    @property
-    def is_whole(self) -> bool: ...
     def metadata_counters(self, kind: int) -> tuple[int, int]: ...
     def add_to_metadata_counters(self, kind: int, journals: int, entries: int) -> None: ...
     def is_metadata_committed(self, kind: int) -> bool: ...
@@ -110,6 +110,8 @@ def set_map_budget(count: int) -> int: ...
 def wait_until_empty(running: set[int]) -> None: ...
 
 class Column:
+    """An open array of a task. See storage/column.pxi."""
+
     def __init__(
         self,
         cursor: Cursor,
@@ -136,8 +138,10 @@ def intact_rows(
 ) -> NDArray[np.bool_]: ...
 
 class UpdateJournal:
+    """What lets readers see each step's update wholly or not at all. See storage/update_journal.pxi."""
+
     directory: Directory
-    name: str
+    name: Final[str]
     def __init__(self, cursor: Cursor, name: str) -> None: ...
     def cover(self, column: Column, number: int) -> None: ...
     def sequence(self) -> int: ...
@@ -145,7 +149,9 @@ class UpdateJournal:
     def mend(self, began: int, columns: tuple[Column, ...], ids: _Ids, arrays: list[_Array]) -> None: ...
 
 class Updater:
-    journal_bytes: int
+    """Overwrites the mutable values of a task's steps. See storage/updater.pxi."""
+
+    journal_bytes: Final[int]
     def __init__(self, links: Column, checksums: Column, fields: tuple[Column, ...]) -> None: ...
     def open(self) -> None: ...
     def update(self, ids: _Ids, fields: tuple[Column, ...], arrays: tuple[_Array, ...]) -> None: ...
@@ -153,10 +159,11 @@ class Updater:
     def recover(self) -> None: ...
 
 class Random:
+    """A handle's random generator. See sampling/random.pxi."""
+
     state: dict[str, Any]
+    places: Final[dict[int, Any]]
     def __init__(self, seed: int | Sequence[int] | None) -> None: ...
-    @property
-    def places(self) -> dict[int, Any]: ...
     def replace_state(self, old: dict[str, Any], new: dict[str, Any]) -> bool: ...
     def integers(self, start: int, stop: int, count: int) -> _Ids: ...
     def take_back(self, result: _Ids) -> None: ...
@@ -164,6 +171,8 @@ class Random:
     def permute(self, indices: _Ids, size: int, key: int, inverse: bool = False) -> _Ids: ...
 
 class Gatherer:
+    """Copies steps out of some columns of a task. See sampling/gather.pxi."""
+
     def __init__(
         self, cursor: Cursor, paths: tuple[tuple[str, ...], ...], columns: tuple[Column, ...]
     ) -> None: ...
@@ -171,7 +180,7 @@ class Gatherer:
     def allocate(self, leading: tuple[int, ...]) -> list[_Array]: ...
     def fill(self, batch: dict[str, Any], ids: _Ids) -> None: ...
     def gather(
-        self, ids: _Ids, arrays: list[_Array], offset: int = 0, places: _Ids | None = None
+        self, ids: _Ids, arrays: list[_Array], offset: int = 0, out_rows: _Ids | None = None
     ) -> None: ...
 
 def gather_across(
@@ -183,11 +192,15 @@ def extent(ids: _Ids) -> tuple[int, int]: ...
 def ring_places(ids: _Ids, start: int, stop: int, size: int, out: _Ids) -> None: ...
 
 class PackWrite:
-    start: int
+    """The entries of some new steps, which are written once those have ids. See storage/packs.pxi."""
+
+    start: Final[int]
     def __init__(self, column: Column, data: bytes, sizes: _Ids, references: _Ids) -> None: ...
     def write_at(self, start: int, continues: bool) -> None: ...
 
 class VariableLengthWrite(PackWrite):
+    """A `PackWrite` for text and ragged values, which steps may share. See storage/variable_length.pxi."""
+
     def __init__(
         self, column: Column, data: bytes, sizes: _Ids, references: _Ids, choices: _Ids, origins: _Ids
     ) -> None: ...
@@ -199,6 +212,8 @@ def unique_with_inverse(entries: _Ids) -> tuple[_Ids, _Ids]: ...
 def assemble_stacks(frames: list[Any], stacks: _Ids, out: _Array, pieces: int) -> None: ...
 
 class RecentFrames:
+    """The frames of each stream's last step, for deduplication. See storage/frames.pxi."""
+
     def __init__(self, lanes: int, frame_bytes: int) -> None: ...
     def match(
         self, stacks: tuple[_Array, ...], streams: _Ids, first_id: int, reach: int, references: _Ids
@@ -206,6 +221,8 @@ class RecentFrames:
     def remember(self, stacks: tuple[_Array, ...], streams: _Ids, references: _Ids) -> None: ...
 
 class InputField:
+    """A key in the dict of a step's values, and its column. See storage/input_fields.pxi."""
+
     def __init__(
         self,
         key: str,
@@ -215,13 +232,17 @@ class InputField:
     ) -> None: ...
 
 class Streams:
+    """Where each of a writer's streams stands. See storage/episodes.pxi."""
+
     def __init__(self, count: int, cuts: int = 0) -> None: ...
     def last_ids(self) -> _Ids: ...
 
 class Appender:
+    """Appends steps to a task. See storage/append.pxi."""
+
     def __init__(
         self,
-        entries: tuple[InputField, ...],
+        inputs: tuple[InputField, ...],
         links: Column,
         forward: Column,
         amends: Column | None,
@@ -246,7 +267,7 @@ class Appender:
         jumps: NDArray[np.uint8] | None = None,
         pack_writes: tuple[PackWrite, ...] = (),
         digests: NDArray[np.uint32] | None = None,
-        places: NDArray[np.uint32] | None = None,
+        source_positions: NDArray[np.uint32] | None = None,
         identities: _Ids | None = None,
         fingerprints: NDArray[np.uint32] | None = None,
     ) -> int: ...
@@ -254,6 +275,8 @@ class Appender:
     def resume(self, streams: Streams, ids: _Ids, fingerprints: NDArray[np.uint32] | None = None) -> int: ...
 
 class Links:
+    """Walks along streams and episodes in a task's index. See sampling/links.pxi."""
+
     def __init__(self, links: Column, forward: Column) -> None: ...
     def positions(self, ids: _Ids) -> _Ids: ...
     def count_cuts(self, ids: _Ids) -> tuple[int, int]: ...
@@ -265,6 +288,8 @@ class Links:
 def chain_heads(before: _Ids) -> _Ids: ...
 
 class IdSet:
+    """A set of ids that can be counted and drawn from. See sampling/id_set.pxi."""
+
     def __init__(self, start: int) -> None: ...
     def copy(self) -> IdSet: ...
     def assign(self, first: int, flags: NDArray[np.uint8]) -> None: ...
@@ -277,6 +302,8 @@ class IdSet:
     def contains(self, ids: _Ids) -> NDArray[np.bool_]: ...
 
 class WindowChecker:
+    """Tells which steps may start a view's window. See sampling/windows.pxi."""
+
     def __init__(
         self,
         length: int = 1,
@@ -297,6 +324,8 @@ def n_step_returns(
 ) -> tuple[_Ids, _Array, _Array] | None: ...
 
 class Priorities:
+    """A task's priorities, and a sum tree to draw by them. See sampling/priorities.pxi."""
+
     def __init__(self, column: Column, alpha: float) -> None: ...
     def update(self, ids: _Ids, priorities: _Reals, write: bool) -> int: ...
     def total(self) -> float: ...

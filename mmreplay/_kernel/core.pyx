@@ -1,8 +1,18 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""The kernel. It is one module, so that its parts inline into each other; each part has its own file.
+"""The kernel: the compiled part of mmreplay. It is one module, so that its parts inline into each other.
 
-All state that is private to the process (map tables, streams) is guarded by the GIL. Code that runs
-without the GIL touches only what it has pinned, and shared memory.
+    system/     System calls, the open directory, file locks, memory maps and the pool of threads.
+    storage/    A task's files: its live cursor, its columns and index, and how steps are appended and updated.
+    sampling/   Random numbers, batches, windows, sets of steps and priorities.
+
+These rules hold in every file:
+- The GIL guards all state that is private to the process, such as the tables of maps. Code that runs without
+  the GIL touches only the maps that it has pinned, and memory that processes share.
+- Any Python code may run a signal handler or switch threads, and so may creating a Python object, since that can
+  start a garbage collection. So neither happens while a lock in the live cursor is held.
+- An id of -1 is padding.
+- `StaleRead` means that another process has evicted the rows or changed the task. The caller starts again.
+- `ValueError` means that the package has passed a wrong argument. These checks keep a mistake from corrupting memory.
 """
 
 cimport cython
@@ -42,7 +52,7 @@ cdef extern from "system/cpu.h" nogil:
 cdef extern from *:
     const uint32_t MM_SOURCES
 
-SOURCES = MM_SOURCES  # Their checksum, as `setup.py` found it.
+SOURCES = MM_SOURCES  # The checksum of the sources, as `setup.py` computed it.
 
 
 include "system/calls.pxi"

@@ -1,4 +1,11 @@
-# Copying the rows of a batch out of the maps, and into them.
+# Gathering a batch: copying the rows of some steps, in several columns, into arrays.
+#
+# `Gatherer.gather` chooses among three ways:
+# - A small batch of scattered steps is copied with the GIL, one column after the other (`gather_column`).
+# - A large one is copied in pieces without the GIL, perhaps on several threads, from pinned tables of maps.
+# - Runs of consecutive steps, wide rows, and the batches of a cold task are copied as spans (see spans.pxi).
+#
+# After any of them, the steps that an update may have torn are copied again (see update_journal.pxi).
 
 from cpython.tuple cimport PyTuple_GET_ITEM
 
@@ -7,26 +14,20 @@ cdef enum:
     RUN_ROWS = 4
 
 
-cdef struct Gather:
+# A batch that threads share.
+cdef struct GatherJob:
     const int64_t *ids
     Py_ssize_t count
-    Py_ssize_t width
+    Py_ssize_t width  # How many columns there are. Each has a target and a table.
     Py_ssize_t piece_rows
     const Target *targets
-    Table *tables
+    MapTable *tables
     uint8_t *missed  # For each piece: whether it met a chunk that was not mapped, and is still to be done.
 
 
-cdef inline Target target_from(Target target, Py_ssize_t row) noexcept nogil:
-    if target.places == NULL:
-        target.out += row * target.row_bytes
-    else:
-        target.places += row
-    return target
-
-
 cdef void gather_piece(void *shared, int64_t piece) noexcept nogil:
-    cdef Gather *job = <Gather *>shared
+    """Copy one piece of a batch, in all its columns. Several threads may run this at once."""
+    cdef GatherJob *job = <GatherJob *>shared
     cdef char *rows[BLOCK_ROWS]
     cdef Py_ssize_t c, first = piece * job.piece_rows, count = min(job.piece_rows, job.count - first)
     cdef Target target
@@ -40,10 +41,13 @@ cdef void gather_piece(void *shared, int64_t piece) noexcept nogil:
 
 @cython.final
 cdef class Gatherer:
-    """Some columns of a task, each with its path in a nested batch. Safe between threads."""
+    """Copies steps out of some columns of a task. It is safe between threads.
+
+    `paths` gives each column's keys in a nested batch.
+    """
 
     cdef Cursor cursor
-    cdef UpdateJournal journal  # None unless a column is that of a mutable field.
+    cdef UpdateJournal journal  # It is None unless a column belongs to a mutable field.
     cdef tuple paths, columns
     cdef int64_t row_bytes
 
@@ -59,12 +63,17 @@ cdef class Gatherer:
                 self.journal = (<Column>column).journal
 
     def sample(self, Random random not None, Py_ssize_t count, out=None):
-        """A uniform batch in one call. None if the task is empty, stale or has discards, or `out` is odd."""
+        """Draw a uniform batch and gather it, all in one call. The batch goes into `out`, if that is given.
+
+        Return None if the general way is needed: the task is empty, stale or may have discards, or `out` does not fit.
+        """
         cdef list arrays = None
-        if out is not None and (arrays := self.arrays_in(out, count)) is None:
-            return None
+        if out is not None:
+            arrays = self.arrays_in(out, count)
+            if arrays is None:
+                return None
         cdef Bounds bounds = self.cursor.checked_bounds()
-        if bounds.start == bounds.stop or self.cursor.is_stale() or not self.cursor.is_whole_now():
+        if bounds.start == bounds.stop or self.cursor.is_stale() or not self.cursor.has_no_discards_now():
             return None
         cdef cnp.ndarray ids = random.integers(bounds.start, bounds.stop, count)
         if arrays is None:
@@ -78,7 +87,10 @@ cdef class Gatherer:
         return out
 
     cdef list arrays_in(self, batch, Py_ssize_t count):
-        """The array for each column and then that for the ids, if the batch has those and nothing else."""
+        """Return the batch's array for each column, and then its array of ids.
+
+        Return None unless the batch has exactly those, each with `count` rows of the right shape and dtype.
+        """
         cdef list arrays = []
         cdef Py_ssize_t i, j, width = len(self.paths)
         cdef Column column
@@ -107,12 +119,12 @@ cdef class Gatherer:
         self.nest(arrays, batch)
 
     cpdef list allocate(self, tuple leading):
-        """One uninitialised array for each column."""
+        """Return an uninitialised array for each column, with these leading axes."""
         cdef Column column
         return [new_rows(leading, column.shape, column.dtype.type_num) for column in self.columns]
 
     cdef nest(self, list arrays, dict batch):
-        """Put these arrays, one for each column, into a batch."""
+        """Put these arrays, one for each column, into a batch under their paths."""
         cdef dict level
         cdef tuple path
         cdef Py_ssize_t i, depth
@@ -125,11 +137,11 @@ cdef class Gatherer:
                 level = level.setdefault(path[depth], {})
             level[path[len(path) - 1]] = arrays[i]
 
-    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray places=None):
-        """Copy the rows into `arrays`: from row `offset` on, or to `places`. Rows count over all leading axes.
+    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray out_rows=None):
+        """Copy the steps into `arrays`, one for each column. They go to the rows from `offset` on, or to `out_rows`.
 
-        An id of -1 gives zeros. An evicted row is either read, whole, or raises StaleRead. A step's mutable values
-        are all from before an update, or all from after it.
+        Rows are counted over all leading axes. An id of -1 gives zeros. An evicted step is either read whole, or raises
+        `StaleRead`. A step's mutable values are all from before an update, or all from after it.
         """
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, runs = 1, count = cnp.PyArray_SIZE(ids), width = len(self.columns)
@@ -137,11 +149,11 @@ cdef class Gatherer:
         cdef int threads = threads_for(count * (self.row_bytes + width * MISS_BYTES))
         mm_expect_batches(count * self.row_bytes)
         cdef int64_t stop = self.cursor.checked_bounds().stop
-        if self.cursor.moved():
+        if self.cursor.has_changed():
             raise StaleRead
         cdef bint stored = True
         for i in range(count):
-            stored &= <uint64_t>(values[i] + 1) <= <uint64_t>stop
+            stored &= <uint64_t>(values[i] + 1) <= <uint64_t>stop  # That is, -1 <= id < stop.
         if not stored:
             raise IdError(f"step {first_outside(ids, -1, stop)} is not stored")
         for i in range(1, count):
@@ -150,12 +162,12 @@ cdef class Gatherer:
             raise ValueError("impossible offset")
         cdef const int64_t *rows = NULL
         cdef int64_t began, sequence, rows_needed = offset + count
-        if places is not None:
-            places = places.copy()  # Checked once, used later: nobody else may reach it.
-            rows = id_values(places)
-            if cnp.PyArray_SIZE(places) != count or offset or (count and places.min() < 0):
+        if out_rows is not None:
+            out_rows = out_rows.copy()  # It is checked once and used later, so no other thread may change it.
+            rows = id_values(out_rows)
+            if cnp.PyArray_SIZE(out_rows) != count or offset or (count and out_rows.min() < 0):
                 raise ValueError("each id needs one place")
-            rows_needed = places.max() + 1 if count else 0
+            rows_needed = out_rows.max() + 1 if count else 0
         cdef Target *targets = new_targets(self.columns, arrays, rows_needed, offset, rows)
         try:
             sequence = 0 if self.journal is None else self.journal.sequence()
@@ -176,7 +188,10 @@ cdef class Gatherer:
             free(targets)
 
     cdef int gather_pinned(self, const int64_t *ids, Py_ssize_t count, Target *targets, int threads) except -1:
-        """Without the GIL. False, with nothing done, if the rows are few beside the chunks, or wide."""
+        """Copy the steps without the GIL, through pinned tables.
+
+        Return False, with nothing done, if the rows are wide, or too few to pay for pinning every chunk.
+        """
         cdef Py_ssize_t c, first, width = len(self.columns)
         cdef Py_ssize_t rows = min(2 * PIECE_BYTES // (self.row_bytes + width * MISS_BYTES + 1), BLOCK_ROWS)
         cdef Target target
@@ -185,10 +200,10 @@ cdef class Gatherer:
                 return False
         rows = min(max(rows, count // (16 * threads)), BLOCK_ROWS)  # Each piece begins with nothing prefetched.
         cdef int64_t piece, pieces = (count + rows - 1) // rows
-        cdef Table *tables = <Table *>calloc(1, width * sizeof(Table) + pieces + 1)
+        cdef MapTable *tables = <MapTable *>calloc(1, width * sizeof(MapTable) + pieces + 1)
         if tables == NULL:
             raise MemoryError
-        cdef Gather job = Gather(ids, count, width, rows, targets, tables, <uint8_t *>(tables + width))
+        cdef GatherJob job = GatherJob(ids, count, width, rows, targets, tables, <uint8_t *>(tables + width))
         try:
             try:
                 for c in range(width):
@@ -199,8 +214,10 @@ cdef class Gatherer:
                 for c in range(width):
                     unpin_table(&tables[c])
             for piece in range(pieces):
+                if not job.missed[piece]:
+                    continue
                 first = piece * rows
-                for c in range(width if job.missed[piece] else 0):
+                for c in range(width):
                     target = target_from(targets[c], first)
                     gather_column(<Column>self.columns[c], ids + first, min(rows, count - first), &target)
         finally:
@@ -209,14 +226,15 @@ cdef class Gatherer:
 
     cdef int gather_spans(self, const int64_t *ids, Py_ssize_t count, Target *targets, bint cold,
                           int threads) except -1:
+        """Copy the steps as spans, one for each run of consecutive steps in each column."""
         cdef Py_ssize_t c, first = 0, last, width = len(self.columns)
-        cdef const int64_t *places = targets[0].places if width else NULL
+        cdef const int64_t *out_rows = targets[0].out_rows if width else NULL
         cdef Spans spans
         open_spans(&spans, cold, threads)
         try:
             while first < count:
                 last = first + 1
-                while last < count and continues(ids, last) and (places == NULL or continues(places, last)):
+                while last < count and continues(ids, last) and (out_rows == NULL or continues(out_rows, last)):
                     last += 1
                 for c in range(width):
                     add_rows(&spans, <Column>self.columns[c], ids[first], last - first,
@@ -229,7 +247,10 @@ cdef class Gatherer:
 
 
 def gather_across(tuple gatherers not None, const int64_t[::1] sources not None, cnp.ndarray ids, dict batch not None):
-    """Add rows to a batch, each from the gatherer that its source names. Their columns must be alike."""
+    """Add to a batch steps from several tasks. Step `ids[i]` comes from `gatherers[sources[i]]`.
+
+    The gatherers' columns must be alike.
+    """
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, c, count = cnp.PyArray_SIZE(ids)
     cdef list chosen = [gatherers[sources[i]] for i in range(sources.shape[0]) if 0 <= sources[i] < len(gatherers)]
@@ -245,18 +266,18 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
     cdef int64_t id, began
     cdef Column column
     cdef Spans spans
-    cdef int64_t[::1] sequences = None  # Of each row's journal, if any row has one.
+    cdef int64_t[::1] sequences = None  # For each row, the sequence number of its task's update journal.
     mm_expect_batches(count * first.row_bytes)
-    # The last of all stands for the others in being cold: they are drawn from alike, and share one cache.
+    # The last task decides for all whether they are cold, since they are drawn from alike and share one page cache.
     cdef Cursor leader = (<Gatherer>gatherers[len(gatherers) - 1]).cursor
     began = begin_batch(leader)
     open_spans(&spans, began < 0, threads)
     try:
         for i in range(count):
             if i + 8 < count:
-                prefetch_ways(chosen, i)
+                prefetch_pointers(chosen, i)
             gatherer, id = <Gatherer>chosen[i], values[i]
-            if gatherer.cursor.moved():
+            if gatherer.cursor.has_changed():
                 raise StaleRead
             if not 0 <= id < gatherer.cursor.checked_bounds().stop:
                 raise IdError(f"step {id} is not stored")
@@ -279,7 +300,7 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
 
 
 cdef int mend_across(list gatherers, const int64_t *ids, const int64_t *sequences, list arrays) except -1:
-    """Make each row whole, by the journal of the gatherer that it came from."""
+    """Copy again the rows that an update may have torn. Each row has its own gatherer and sequence number."""
     cdef Gatherer gatherer = <Gatherer>gatherers[0]
     cdef Target *targets = new_targets(gatherer.columns, arrays, len(gatherers), 0, NULL)
     cdef Py_ssize_t i, c
@@ -295,8 +316,12 @@ cdef int mend_across(list gatherers, const int64_t *ids, const int64_t *sequence
     return 0
 
 
-cdef inline void prefetch_ways(list gatherers, Py_ssize_t i) noexcept:
-    """Among thousands of tasks, not even the way to a row is in a cache. Each later row's goes a step on."""
+cdef inline void prefetch_pointers(list gatherers, Py_ssize_t i) noexcept:
+    """Prefetch the objects that lead to the rows after row `i`.
+
+    Among thousands of tasks, not even the pointers to a row are in a cache. Each of the four stages follows a pointer
+    that the stage before it prefetched two rows earlier.
+    """
     cdef Gatherer gatherer = <Gatherer>gatherers[i + 8]
     cdef Py_ssize_t c
     prefetch_row(<char *><void *>gatherer.columns, 96)
@@ -306,14 +331,14 @@ cdef inline void prefetch_ways(list gatherers, Py_ssize_t i) noexcept:
         prefetch_row(<char *><void *>PyTuple_GET_ITEM(gatherer.columns, c), 192)
     gatherer = <Gatherer>gatherers[i + 4]
     for c in range(len(gatherer.columns)):
-        mm_prefetch((<Column>PyTuple_GET_ITEM(gatherer.columns, c)).slots)
+        mm_prefetch((<Column>PyTuple_GET_ITEM(gatherer.columns, c)).buckets)
     gatherer = <Gatherer>gatherers[i + 2]
     for c in range(len(gatherer.columns)):
-        prefetch_row(<char *>(<Column>PyTuple_GET_ITEM(gatherer.columns, c)).slots[0], 40)
+        prefetch_row(<char *>(<Column>PyTuple_GET_ITEM(gatherer.columns, c)).buckets[0], 40)
 
 
 cdef Py_ssize_t count_leaves(tree, int depth) noexcept:
-    """An empty dict is one, as is whatever lies deeper than fields can."""
+    """Count the leaves of nested dicts. An empty dict is one leaf, and so is whatever lies deeper than a field can."""
     cdef Py_ssize_t count = 0
     if type(tree) is not dict or depth > 16:
         return 1
@@ -325,6 +350,7 @@ cdef Py_ssize_t count_leaves(tree, int depth) noexcept:
 
 
 cdef bint has_rows(array, Py_ssize_t count, tuple shape, cnp.dtype dtype) except -1:
+    """Return whether `array` is a writable, contiguous array of `count` rows with that shape and dtype."""
     cdef Py_ssize_t axis
     if (type(array) is not cnp.ndarray or not cnp.PyArray_ISCARRAY(array) or cnp.PyArray_NDIM(array) != len(shape) + 1
             or cnp.PyArray_DIM(array, 0) != count or not cnp.PyArray_EquivTypes((<cnp.ndarray>array).descr, dtype)):
@@ -336,5 +362,5 @@ cdef bint has_rows(array, Py_ssize_t count, tuple shape, cnp.dtype dtype) except
 
 
 cdef inline bint continues(const int64_t *ids, Py_ssize_t i) noexcept:
-    """Whether id `i` is the next in a run of steps, or of padding."""
+    """Return whether `ids[i]` continues a run of consecutive steps, or of padding."""
     return ids[i] == ids[i - 1] + (ids[i - 1] >= 0)

@@ -1,7 +1,11 @@
-# A set of ids that can be counted, and drawn from uniformly.
+# A set of ids that can be counted and drawn from uniformly. A selection keeps its steps in one.
 #
-# Ids lie in blocks. One that has all or none of its ids takes no memory beyond its count, so runs of steps cost
-# by their ends. Any other is a bitmap, with a count for each cache line.
+# The ids are divided into blocks of 4,096. A block that has all or none of its ids takes no memory beyond its count,
+# so a long run of steps costs only as much as its two ends. Any other block is a bitmap, with a count for each *line*
+# of 512 bits, which is one cache line.
+#
+# The *rank* of an id is the number of members below it. A draw picks a rank, and finds the block, the line, the word
+# and the bit that have it.
 
 # Unlike `malloc`, these let `tracemalloc` see what a selection holds.
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
@@ -18,10 +22,10 @@ cdef struct Bitmap:
     uint64_t words[SET_WORDS]
 
 cdef uint64_t EACH_BYTE = 0x0101010101010101ULL
-cdef uint8_t BIT_OF_BYTE[256][8]  # Where a byte has its set bit of that number.
+cdef uint8_t BIT_OF_BYTE[256][8]  # BIT_OF_BYTE[byte][n] is the position of the byte's nth set bit, counting from 0.
 
 
-cdef void list_bits() noexcept:
+cdef void fill_bit_of_byte() noexcept:
     cdef int byte, bit, count
     for byte in range(256):
         count = 0
@@ -31,11 +35,11 @@ cdef void list_bits() noexcept:
                 count += 1
 
 
-list_bits()
+fill_bit_of_byte()
 
 
 cdef inline uint64_t running_bits(uint64_t word) noexcept:
-    """In each byte, the set bits up to its end."""
+    """Return a word in which each byte counts the set bits of `word` up to the end of that byte."""
     word -= (word >> 1) & 0x55 * EACH_BYTE
     word = (word & 0x33 * EACH_BYTE) + ((word >> 2) & 0x33 * EACH_BYTE)
     return ((word + (word >> 4)) & 0x0f * EACH_BYTE) * EACH_BYTE
@@ -46,7 +50,7 @@ cdef inline int64_t bits_in(uint64_t word) noexcept:
 
 
 cdef inline int64_t find_line(const Bitmap *bitmap, int64_t *rank) noexcept:
-    """The line with the set bit of that rank, which becomes its rank in the line. Without a branch."""
+    """Return the line that has the set bit of that rank, and make `rank` relative to the line. It has no branch."""
     cdef int64_t i, total = 0, line = 0, before = 0
     for i in range(SET_LINES - 1):
         total += bitmap.counts[i]
@@ -57,6 +61,7 @@ cdef inline int64_t find_line(const Bitmap *bitmap, int64_t *rank) noexcept:
 
 
 cdef inline int64_t find_bit(const uint64_t *line, int64_t rank) noexcept:
+    """Return the position, within a line, of the set bit of that rank."""
     cdef int64_t i, bits, total = 0, word = 0, before = 0
     for i in range(7):
         bits = bits_in(line[i])
@@ -65,26 +70,29 @@ cdef inline int64_t find_bit(const uint64_t *line, int64_t rank) noexcept:
         before += bits & -<int64_t>(total <= rank)
     rank -= before
     cdef uint64_t running = running_bits(line[word])
+    # The subtraction compares the rank with all eight running counts at once, and the product adds up the results.
     cdef int shift = 8 * (((((rank * EACH_BYTE | 0x80 * EACH_BYTE) - running) >> 7 & EACH_BYTE) * EACH_BYTE) >> 56)
     return 64 * word + shift + BIT_OF_BYTE[line[word] >> shift & 255][(rank - (running << 8 >> shift & 255)) & 7]
 
 
 @cython.final
 cdef class IdSet:
-    """Ids below `start` are none of it, and cannot be added. Safe between threads: each call holds the GIL."""
+    """A set of ids from `start` on. Lower ids are never members. It is safe between threads: each call holds the GIL.
+    """
 
     cdef int64_t start
     cdef int64_t first_block, blocks, room
-    cdef Bitmap **bitmaps
+    # These three arrays lie in one allocation. Each has `room` values, and index 0 is the block `first_block`.
+    cdef Bitmap **bitmaps  # A block that is full or empty has NULL.
     cdef int64_t *counts
-    cdef int64_t *before  # The members of earlier blocks, right up to the block `counted`.
-    cdef int64_t counted
+    cdef int64_t *before  # How many members the earlier blocks have.
+    cdef int64_t counted  # `before` is up to date as far as this index.
 
     def __cinit__(self, int64_t start):
         if not 0 <= start < ID_LIMIT:
             raise ValueError("impossible id")
         self.start, self.first_block = start, start >> SET_SHIFT
-        self.reach(start)
+        self.grow_to(start)
 
     def __dealloc__(self):
         cdef int64_t i
@@ -95,7 +103,7 @@ cdef class IdSet:
     def copy(self):
         cdef IdSet other = IdSet(self.start)
         cdef int64_t i
-        other.reach((self.first_block + self.blocks - 1) << SET_SHIFT)
+        other.grow_to((self.first_block + self.blocks - 1) << SET_SHIFT)
         for i in range(self.blocks):
             other.counts[i] = self.counts[i]
             if self.bitmaps[i] != NULL:
@@ -105,8 +113,8 @@ cdef class IdSet:
                 other.bitmaps[i][0] = self.bitmaps[i][0]
         return other
 
-    cdef int reach(self, int64_t id) except -1:
-        """Have a block for it."""
+    cdef int grow_to(self, int64_t id) except -1:
+        """Add empty blocks until one covers the id."""
         cdef int64_t room, blocks = (id >> SET_SHIFT) - self.first_block + 1
         cdef Bitmap **memory
         if blocks > self.room:
@@ -120,7 +128,8 @@ cdef class IdSet:
                 memcpy(memory + room, self.counts, self.blocks * sizeof(int64_t))
             PyMem_RawFree(self.bitmaps)
             self.bitmaps, self.counts, self.before = memory, <int64_t *>memory + room, <int64_t *>memory + 2 * room
-            self.room, self.counted = room, 0
+            self.room = room
+            self.counted = 0
         self.blocks = max(self.blocks, blocks)
         return 0
 
@@ -133,12 +142,12 @@ cdef class IdSet:
         return self.bitmaps[block].words[(id & (SET_BLOCK - 1)) >> 6] >> (id & 63) & 1
 
     cdef int put_word(self, int64_t id, uint64_t mask, uint64_t bits) except -1:
-        """Replace the bits under the mask, in the word that holds an id from `start` on."""
-        cdef int64_t i, block = (id >> SET_SHIFT) - self.first_block, place = (id & (SET_BLOCK - 1)) >> 6
+        """In the word that holds `id`, replace the bits under `mask` by those of `bits`. The id is at least `start`."""
+        cdef int64_t i, block = (id >> SET_SHIFT) - self.first_block, offset = (id & (SET_BLOCK - 1)) >> 6
         if block >= self.blocks:
-            self.reach(id)
+            self.grow_to(id)
         cdef Bitmap *bitmap = self.bitmaps[block]
-        cdef uint64_t old = bitmap.words[place] if bitmap != NULL else -<uint64_t>(self.counts[block] != 0)
+        cdef uint64_t old = bitmap.words[offset] if bitmap != NULL else -<uint64_t>(self.counts[block] != 0)
         cdef uint64_t new = (old & ~mask) | (bits & mask)
         if new == old:
             return 0
@@ -146,12 +155,13 @@ cdef class IdSet:
             bitmap = <Bitmap *>PyMem_RawMalloc(sizeof(Bitmap))
             if bitmap == NULL:
                 raise MemoryError
+            # The block was full or empty, so `old` is all ones or all zeros.
             memset(bitmap.words, old & 255, sizeof(bitmap.words))
             for i in range(SET_LINES):
                 bitmap.counts[i] = old & 512
             self.bitmaps[block] = bitmap
-        bitmap.words[place] = new
-        bitmap.counts[place >> 3] += bits_in(new) - bits_in(old)
+        bitmap.words[offset] = new
+        bitmap.counts[offset >> 3] += bits_in(new) - bits_in(old)
         self.counts[block] += bits_in(new) - bits_in(old)
         self.counted = min(self.counted, block)
         if self.counts[block] == 0 or self.counts[block] == SET_BLOCK:
@@ -160,7 +170,7 @@ cdef class IdSet:
         return 0
 
     def assign(self, int64_t first, const uint8_t[::1] flags not None):
-        """Say of each id from `first` on whether it is a member."""
+        """Make each id from `first` on a member or not, as its flag says."""
         if not 0 <= first < ID_LIMIT:
             raise ValueError("impossible id")
         cdef int64_t id = max(first, self.start), stop = first + flags.shape[0], each, end
@@ -175,9 +185,10 @@ cdef class IdSet:
             id = end
 
     def assign_episodes(self, Links index not None, const int64_t[::1] last_ids not None, bint is_member, IdSet among):
-        """Say the same of all stored steps of episodes, up to these. Only those `among` others become members.
+        """Add or remove all stored steps of some episodes, up to and including `last_ids`.
 
-        A step counts as stored from the set's `start` on, though a writer may have evicted it since.
+        If `among` is given, only its members are added, and the other steps are removed. A step counts as stored from
+        the set's `start` on, although a writer may have evicted it since.
         """
         cdef Py_ssize_t i
         cdef Step step
@@ -200,6 +211,7 @@ cdef class IdSet:
                 self.put_word(ids[i], <uint64_t>1 << (ids[i] & 63), -<uint64_t>1)
 
     def drop_below(self, int64_t start):
+        """Raise `start`, which removes the members below it."""
         cdef int64_t i, gone = min((start >> SET_SHIFT) - self.first_block, self.blocks)
         if not self.start < start < ID_LIMIT:
             return
@@ -209,13 +221,14 @@ cdef class IdSet:
                     PyMem_RawFree(self.bitmaps[i])
                 self.bitmaps[i] = self.bitmaps[i + gone] if i + gone < self.blocks else NULL
                 self.counts[i] = self.counts[i + gone] if i + gone < self.blocks else 0
-            self.blocks, self.counted = max(self.blocks - gone, 1), 0
+            self.blocks = max(self.blocks - gone, 1)
+            self.counted = 0
         self.start, self.first_block = start, start >> SET_SHIFT
 
     cdef int64_t rank_of(self, int64_t id) noexcept:
-        """The set bits below it. Some may lie below `start`, so only differences count."""
+        """Return how many bits are set below the id. Some of them may lie below `start`, so only differences count."""
         cdef int64_t i, block = (max(id, self.start) >> SET_SHIFT) - self.first_block
-        cdef int64_t place = max(id, self.start) & (SET_BLOCK - 1)
+        cdef int64_t offset = max(id, self.start) & (SET_BLOCK - 1)
         for i in range(self.counted, self.blocks):
             self.before[i + 1] = self.before[i] + self.counts[i]
         self.counted = self.blocks
@@ -223,20 +236,20 @@ cdef class IdSet:
             return self.before[self.blocks]
         cdef Bitmap *bitmap = self.bitmaps[block]
         if bitmap == NULL:
-            return self.before[block] + (place if self.counts[block] else 0)
+            return self.before[block] + (offset if self.counts[block] else 0)
         cdef int64_t rank = self.before[block]
-        for i in range(place >> 9):
+        for i in range(offset >> 9):
             rank += bitmap.counts[i]
-        for i in range(place >> 9 << 3, place >> 6):
+        for i in range(offset >> 9 << 3, offset >> 6):
             rank += bits_in(bitmap.words[i])
-        return rank + bits_in(bitmap.words[place >> 6] & ((<uint64_t>1 << (place & 63)) - 1))
+        return rank + bits_in(bitmap.words[offset >> 6] & ((<uint64_t>1 << (offset & 63)) - 1))
 
     def count(self, int64_t first, int64_t last):
-        """The members from `first` to before `last`."""
+        """Return how many members lie from `first` to before `last`."""
         return max(self.rank_of(last) - self.rank_of(first), 0)
 
     cdef void find_some(self, int64_t *ranks, Py_ssize_t count) noexcept:
-        """Turn ranks into ids, side by side: no search then waits for its own memory."""
+        """Turn up to DRAWN_AT_ONCE ranks into ids. The searches go side by side, so none waits for its own memory."""
         cdef int64_t blocks[DRAWN_AT_ONCE]
         cdef int64_t lines[DRAWN_AT_ONCE]
         cdef int64_t half, span = self.blocks
@@ -263,12 +276,14 @@ cdef class IdSet:
             ranks[i] += (self.first_block + blocks[i]) << SET_SHIFT
 
     cdef void find(self, int64_t *ranks, Py_ssize_t count) noexcept:
+        """Turn ranks into ids, in place."""
         cdef Py_ssize_t i
         for i in range(0, count, DRAWN_AT_ONCE):
             self.find_some(ranks + i, min(count - i, DRAWN_AT_ONCE))
 
     def at(self, cnp.ndarray positions, int64_t first, int64_t last):
-        """The members at those positions among the ones in the range. Raises StaleRead if there are fewer."""
+        """Return the members at those positions among the members in the range. Raise `StaleRead` if there are too few.
+        """
         cdef cnp.ndarray ids = positions.copy()
         cdef int64_t *ranks = id_values(ids)
         cdef int64_t lowest = self.rank_of(first), count = self.rank_of(last) - lowest
@@ -281,10 +296,10 @@ cdef class IdSet:
         return ids
 
     def draw(self, Random random not None, int64_t first, int64_t last, Py_ssize_t count):
-        """Members of the range, uniformly. Raises StaleRead if it has none."""
+        """Draw `count` members of the range uniformly. Raise `StaleRead` if it has none."""
         cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64)
         cdef int64_t *ranks = id_values(ids)
-        random.ready()
+        random.begin_call()
         cdef int64_t lowest = self.rank_of(first), size = self.rank_of(last) - lowest
         cdef Py_ssize_t i
         if size <= 0:

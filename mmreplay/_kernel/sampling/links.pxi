@@ -1,24 +1,26 @@
-# Following streams and episodes through the index.
+# Following streams and episodes through a task's index. storage/index.pxi describes its rows.
 #
-# The successor of a step is the row that links back to it. Its id is first guessed from the stream's last
-# stride, which is nearly always right and costs no look at the forward word.
+# The successor of a step is the row that links back to it. Its id is first guessed from the stream's *stride*, which
+# is the distance from the step before. That guess is nearly always right, and saves a look at the forward word.
 
-cdef enum Tail:
+# What comes after a step.
+cdef enum Outcome:
     GOES_ON  # There is a next step.
-    ENDED  # By a flag or by `end_episode`.
-    CUT  # Nothing will ever follow.
-    WRITING  # Its writer lives, and may add more.
+    ENDED  # A flag or `end_episode` has ended the episode.
+    CUT  # The episode has not ended, but nothing will ever follow.
+    WRITING  # The writer lives, and may add more.
 
 cdef enum:
     REMEMBERED_ENDS = 8192
 
+# A step at which a walk through the index stands.
 cdef struct Step:
     int64_t id
     Link link
 
 
 cdef inline int64_t position_of(const Step *step) noexcept:
-    return step.link.place & LOW_BITS
+    return step.link.position_word & LOW_BITS
 
 
 cdef inline bint same_episode(const Step *one, const Step *other) noexcept:
@@ -27,15 +29,16 @@ cdef inline bint same_episode(const Step *one, const Step *other) noexcept:
 
 @cython.final
 cdef class Links:
-    """A task's index. Safe between threads: every call holds the GIL, and calls no Python code."""
+    """Walks through a task's index. It is safe between threads: every call holds the GIL, and runs no Python code."""
 
     cdef Cursor cursor
     cdef Column links, forward
-    cdef Bounds bounds  # As the running call found it.
-    cdef int64_t known_owner  # The last writer that the running call asked after, or -1.
+    # `begin` resets the rest for each call.
+    cdef Bounds bounds
+    cdef int64_t known_owner  # The owner number of the last writer that the call asked after, or -1.
     cdef bint known_owner_lives
-    cdef int64_t *known_ends  # A hash table of (episode's first id + 1) * 4 + Tail, for the running call.
-    cdef bint knows_ends
+    cdef int64_t *known_ends  # A hash table. Each value is (an episode's first id + 1) * 4 + its outcome.
+    cdef bint knows_ends  # Whether this call has cleared that table yet.
 
     def __cinit__(self, Column links not None, Column forward not None):
         if links.row_bytes != sizeof(Link) or forward.row_bytes != 4:
@@ -48,11 +51,11 @@ cdef class Links:
         free(self.known_ends)
 
     cdef int begin(self) except -1:
-        """Call once the results are allocated: a garbage collection could let another thread in."""
+        """Begin a call. Allocate the results first, since a garbage collection could let another thread in."""
         self.bounds = self.cursor.checked_bounds()
         self.known_owner = -1
         self.knows_ends = False
-        if self.cursor.moved():
+        if self.cursor.has_changed():
             raise StaleRead
         return 0
 
@@ -66,15 +69,17 @@ cdef class Links:
         return 0
 
     cdef inline int load_stored(self, int64_t id, Step *step) except -1:
-        """For ids from outside. One that was evicted since its drawing is still whole, unless its chunk is gone."""
+        """Load a step whose id comes from the caller. One that was evicted since is still whole, unless its chunk is
+        gone.
+        """
         if not 0 <= id < self.bounds.stop:
             raise IdError(f"step {id} is not stored")
         return self.load(id, step)
 
     cdef inline int64_t run(self, Step *step, int64_t most, bint cross) noexcept:
-        """Move on by up to `most` steps, for as long as the stream keeps its stride and its chunk.
+        """Move on by up to `most` steps, for as long as the stream keeps its stride and its chunk. Return how many.
 
-        Returns how many. These loads do not wait for each other, as those of `advance` do.
+        These loads do not wait for each other, as those of `advance` do.
         """
         cdef int64_t moved = 0, id = step.id, stride = max(step.link.back, 1)
         cdef int64_t end = min((id | self.links.row_mask) + 1, self.bounds.stop)
@@ -91,25 +96,26 @@ cdef class Links:
         return moved
 
     cdef inline int advance(self, Step *step, bint cross) except -1:
-        """Move on to the next step of the episode, or with `cross` of the stream. Returns a Tail."""
+        """Move on to the next step of the episode, or with `cross` of the stream. Return an `Outcome`."""
         cdef Step following
         cdef int64_t distance = max(step.link.back, 1)
-        cdef int tail
-        if step.link.place & ENDS and not cross:
+        cdef int outcome
+        if step.link.position_word & ENDS and not cross:
             return ENDED
         following.link.back = 0
         if step.id + distance < self.bounds.stop:
             self.load(step.id + distance, &following)
         if following.link.back != distance:
-            tail = self.follow_hint(step, cross, &following)
-            if tail != GOES_ON:
-                return tail
+            outcome = self.follow_hint(step, cross, &following)
+            if outcome != GOES_ON:
+                return outcome
         if position_of(&following) == 0 and not cross:
             return ENDED if self.forward_word(step.id) & MARKED_END else CUT
         step[0] = following
         return GOES_ON
 
     cdef int follow_hint(self, const Step *step, bint cross, Step *following) except -1:
+        """Load the successor that the step's forward word names into `following`. Return an `Outcome`."""
         cdef int64_t word = self.forward_word(step.id)
         cdef int64_t distance = word & LOW_BITS
         if word & MARKED_END and not cross:
@@ -134,21 +140,23 @@ cdef class Links:
         return word[0]
 
     cdef inline int retreat(self, Step *step) except -1:
-        """Move back to the episode's previous step, if that is stored."""
+        """Move back to the episode's previous step, if that is stored. Return whether it is."""
         if position_of(step) == 0 or step.link.back == 0 or step.id - step.link.back < self.bounds.start:
             return False
         self.load(step.id - step.link.back, step)
         return True
 
     cdef int seek_position(self, Step *step, int64_t target) except -1:
-        """Move as near to a position of the episode as its stored steps allow. Returns the Tail in the way.
+        """Move as near to the position `target` of the episode as its stored steps allow.
 
-        It leaps by multiples of the stride, and keeps a leap that lands in the same episode.
+        Return GOES_ON if the position was reached, and else the `Outcome` that was in the way. A `target` of LOW_BITS
+        finds the episode's last step. The search leaps by multiples of the stride, and keeps a leap that lands in the
+        same episode.
         """
         cdef Step landing
         cdef int64_t id, missing, direction = 1 if target > position_of(step) else -1
         cdef int64_t leap = 16 if target == LOW_BITS else LOW_BITS
-        cdef int tail
+        cdef int outcome
         while True:
             missing = (target - position_of(step)) * direction
             if missing <= 0:
@@ -164,16 +172,23 @@ cdef class Links:
                         continue
                 leap //= 4
                 continue
-            tail = self.advance(step, False) if direction > 0 else GOES_ON if self.retreat(step) else CUT
-            if tail != GOES_ON:
-                return tail
+            if direction > 0:
+                outcome = self.advance(step, False)
+            else:
+                outcome = GOES_ON if self.retreat(step) else CUT
+            if outcome != GOES_ON:
+                return outcome
             leap = 2
 
-    cdef int episode_tail(self, Step *step) except -1:
-        """How a step's episode ends. Remembered, or asking for each step of a long one would be quadratic."""
+    cdef int episode_outcome(self, Step *step) except -1:
+        """Return the `Outcome` after the last step of this step's episode.
+
+        The answer is remembered during the call. Otherwise, asking for each step of a long episode would take quadratic
+        time.
+        """
         cdef int64_t key = max(step.id - step.link.first, 0) + 1
-        cdef int64_t *place
-        cdef int tail, probe
+        cdef int64_t *entry
+        cdef int outcome, probe
         if self.known_ends == NULL:
             self.known_ends = <int64_t *>malloc(REMEMBERED_ENDS * sizeof(int64_t))
             if self.known_ends == NULL:
@@ -182,34 +197,41 @@ cdef class Links:
             memset(self.known_ends, 0, REMEMBERED_ENDS * sizeof(int64_t))
             self.knows_ends = True
         for probe in range(8):
-            place = self.known_ends + (scramble(key) + probe) % REMEMBERED_ENDS
-            if place[0] >> 2 == key:
-                return place[0] & 3
-            if place[0] == 0:
+            entry = self.known_ends + (scramble(key) + probe) % REMEMBERED_ENDS
+            if entry[0] >> 2 == key:
+                return entry[0] & 3
+            if entry[0] == 0:
                 break
-        tail = self.seek_position(step, LOW_BITS)
-        place[0] = key * 4 + tail
-        return tail
+        outcome = self.seek_position(step, LOW_BITS)
+        entry[0] = key * 4 + outcome
+        return outcome
 
     def positions(self, cnp.ndarray ids):
-        """Each step's position in its episode; -1 for padding."""
+        """Return each step's position in its episode, and -1 for padding."""
+        return self.read_links(ids, True)
+
+    def first_ids(self, cnp.ndarray ids):
+        """Return the id of the first step of each step's episode, and -1 for padding."""
+        return self.read_links(ids, False)
+
+    cdef inline cnp.ndarray read_links(self, cnp.ndarray ids, bint wants_positions):
         cdef const int64_t *values = id_values(ids)
         cdef cnp.ndarray result = np.empty_like(ids)
-        cdef int64_t *positions = id_values(result)
+        cdef int64_t *found = id_values(result)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
         cdef Step step
         self.begin()
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.links.prefetch(values[i + PREFETCH_ROWS])
-            positions[i] = -1
+            found[i] = -1
             if values[i] != -1:
                 self.load_stored(values[i], &step)
-                positions[i] = position_of(&step)
+                found[i] = position_of(&step) if wants_positions else step.id - step.link.first
         return result
 
     def count_cuts(self, const int64_t[::1] ids not None):
-        """Count the steps whose predecessor ended no episode: (those that begin one, those that go on)."""
+        """Among the steps whose predecessor ended no episode, count (those that begin one, those that go on)."""
         cdef Py_ssize_t i, cut = 0, joined = 0
         cdef Step step
         self.begin()
@@ -221,28 +243,11 @@ cdef class Links:
                 joined += 1
                 continue
             self.load(step.id - step.link.back, &step)
-            cut += not (step.link.place & ENDS or self.forward_word(step.id) & MARKED_END)
+            cut += not (step.link.position_word & ENDS or self.forward_word(step.id) & MARKED_END)
         return cut, joined
 
-    def first_ids(self, cnp.ndarray ids):
-        """The id of the first step of each one's episode; -1 for padding."""
-        cdef const int64_t *values = id_values(ids)
-        cdef cnp.ndarray result = np.empty_like(ids)
-        cdef int64_t *firsts = id_values(result)
-        cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
-        cdef Step step
-        self.begin()
-        for i in range(count):
-            if i + PREFETCH_ROWS < count:
-                self.links.prefetch(values[i + PREFETCH_ROWS])
-            firsts[i] = -1
-            if values[i] != -1:
-                self.load_stored(values[i], &step)
-                firsts[i] = step.id - step.link.first
-        return result
-
     def seek(self, const int64_t[::1] ids not None, const int64_t[::1] positions not None):
-        """(ids, positions) of the stored steps nearest to those positions in the same episodes."""
+        """Return the (ids, positions) of the stored steps that are nearest to those positions in the same episodes."""
         cdef Py_ssize_t i, count = ids.shape[0]
         if positions.shape[0] != count:
             raise ValueError("each id needs one position")
@@ -260,7 +265,10 @@ cdef class Links:
         return result[0], result[1]
 
     def after(self, cnp.ndarray ids, Py_ssize_t length, bint cross):
-        """(windows, counts): up to `length` ids from each step on, padded with -1, and how many there are."""
+        """Return (windows, counts). Each window has up to `length` ids from a step on, and is padded with -1.
+
+        With `cross`, a window goes on into the stream's next episodes.
+        """
         cdef const int64_t *starts = id_values(ids)
         cdef Py_ssize_t i, j, k, count = cnp.PyArray_SIZE(ids)
         cdef int64_t stride
@@ -268,32 +276,32 @@ cdef class Links:
             raise ValueError("a window needs a step")
         cdef cnp.ndarray windows = new_rows((count,), (length,), cnp.NPY_INT64)
         cdef cnp.ndarray counts = new_vector(count, cnp.NPY_INT64)
-        cdef int64_t *bounds
+        cdef int64_t *window
         cdef Step step
         self.begin()
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.links.prefetch(starts[i + PREFETCH_ROWS])
             self.load_stored(starts[i], &step)
-            bounds = <int64_t *>cnp.PyArray_DATA(windows) + i * length
-            bounds[0] = step.id
+            window = <int64_t *>cnp.PyArray_DATA(windows) + i * length
+            window[0] = step.id
             k = 1
             while True:
                 stride = max(step.link.back, 1)
                 for j in range(self.run(&step, length - k, cross)):
-                    bounds[k] = bounds[k - 1] + stride
+                    window[k] = window[k - 1] + stride
                     k += 1
                 if k == length or self.advance(&step, cross) != GOES_ON:
                     break
-                bounds[k] = step.id
+                window[k] = step.id
                 k += 1
             (<int64_t *>cnp.PyArray_DATA(counts))[i] = k
             for k in range(k, length):
-                bounds[k] = -1
+                window[k] = -1
         return windows, counts
 
     def before(self, const int64_t[::1] ids not None, Py_ssize_t length):
-        """The `length` ids before each step in its episode, oldest first, padded with -1 on the left."""
+        """Return the `length` ids before each step in its episode, oldest first, padded with -1 on the left."""
         cdef Py_ssize_t i, k, count = ids.shape[0]
         result = np.full((count, length), -1, np.int64)
         cdef int64_t[:, ::1] windows = result

@@ -1,20 +1,22 @@
-# Priorities: a mutable column of masses (priority ** alpha), and a sum tree over it.
+# Priorities: a mutable column of *masses*, which are `priority ** alpha`, and a sum tree to draw from it.
 #
-# The column is the truth, and is shared. Each process that samples keeps a tree of its own, whose leaves
-# are blocks of rows. Before a draw it recomputes the blocks that were appended, evicted or named in the
-# cursor's journal of updates; if it has fallen behind the journal, all of them. A node is always recomputed
-# from its children, so the tree depends on the column alone. No death can leave it wrong, and drawing
-# takes no lock.
+# The column is the truth, and all processes share it. Each process that samples keeps a tree of its own, whose leaves
+# are blocks of 32 rows. An update notes the blocks that it changes in a ring in the live cursor, `changed_blocks`.
+# Before a draw, a process recomputes the blocks that were appended, evicted or noted there since its last draw. If the
+# ring has overtaken it, it recomputes all blocks.
+#
+# Invariant: a node is always recomputed from its children, so the tree depends on the column alone. No death can leave
+# it wrong, and drawing takes no lock.
 
 cdef enum:
     BLOCK_SHIFT = 5
     BLOCK = 1 << BLOCK_SHIFT
     QUARTER = 1 << (BLOCK_SHIFT - 2)
     FAN_SHIFT = 4
-    FAN = 1 << FAN_SHIFT
-    TOP = FAN + 4
+    FAN = 1 << FAN_SHIFT  # How many children a node has.
+    TOP = FAN + 4  # The top level has up to this many nodes, and no parent.
     MAX_LEVELS = 16
-    JOURNAL_BURST = 1024  # The most entries that an updater writes before it announces them.
+    BLOCKS_AT_ONCE = 1024  # An updater puts at most so many blocks into the ring before it counts them.
 
 cdef extern from "sampling/priority_sums.h" nogil:
     float mm_mass(const float *stored, float largest)
@@ -25,15 +27,20 @@ mm_choose_quarters()
 
 
 cdef inline int64_t find_share(const double *ends, int64_t count, double *rest) noexcept:
-    """The share in which `rest` falls, or `count`, a multiple of 4. `rest` becomes the part inside that share."""
+    """Return the index of the share in which `rest` falls, and make `rest` the part that lies inside that share.
+
+    `ends` has the running totals of `count` shares, and `count` is a multiple of 4. If `rest` lies beyond them all, the
+    result is `count`.
+    """
     cdef double target = rest[0]
     cdef int64_t i, passed = 0
-    # Counted by fours and then by ones, not searched: a branch would be mispredicted on nearly every draw.
+    # The shares are counted by fours and then by ones. A search would mispredict a branch on nearly every draw.
     for i in range(1, count >> 2):
         passed += ends[4 * i - 1] <= target
     passed *= 4
     passed += ((ends[passed] <= target) + (ends[passed + 1] <= target)
                + (ends[passed + 2] <= target) + (ends[passed + 3] <= target))
+    # Without a branch: before = ends[passed - 1] if passed else 0.
     cdef uint64_t bits
     cdef double before
     memcpy(&bits, &ends[passed - (passed > 0)], 8)
@@ -45,22 +52,26 @@ cdef inline int64_t find_share(const double *ends, int64_t count, double *rest) 
 
 @cython.final
 cdef class Priorities:
-    """Safe between threads: every call holds the GIL, and calls no Python code while it uses the tree."""
+    """A task's priorities, and this process's sum tree over them.
+
+    It is safe between threads: every call holds the GIL, and runs no Python code while it uses the tree.
+    """
 
     cdef Cursor cursor
     cdef Column column
     cdef double alpha
     cdef double *memory
-    cdef double *sums[MAX_LEVELS]  # Each level is a ring: node k lies at k & masks[level].
-    cdef double *ends[MAX_LEVELS]  # Beside each sum: the total of it and its earlier siblings.
+    # Level 0 has a node for each block. Each level is a ring, in which node k lies at `k & masks[level]`.
+    cdef double *sums[MAX_LEVELS]
+    cdef double *ends[MAX_LEVELS]  # For each node, the total of its sum and those of its earlier siblings.
     cdef int64_t masks[MAX_LEVELS]
-    cdef double top_ends[TOP]  # The top level has no parent, and up to this many nodes.
+    cdef double top_ends[TOP]  # The same running totals for the top level.
     cdef int levels
-    cdef int64_t room  # The most rows that the rings hold.
-    cdef Bounds bounds  # What the tree covers.
-    cdef Bounds built  # The same, as of the last refresh that ran to its end.
-    cdef int64_t journal_seen
-    cdef float largest
+    cdef int64_t room  # The most rows that the rings can cover.
+    cdef Bounds bounds  # The rows that the tree covers, or is being made to cover.
+    cdef Bounds built  # The rows that it covered after the last refresh that ran to its end.
+    cdef int64_t changes_seen  # How many of the changed blocks the tree has taken in.
+    cdef float largest  # The mass of a row that was never written.
 
     def __cinit__(self, Column column not None, double alpha):
         if column.dtype.type_num != cnp.NPY_FLOAT or column.row_bytes != 4 or column.shift < BLOCK_SHIFT:
@@ -75,7 +86,10 @@ cdef class Priorities:
     # Updating
 
     def update(self, cnp.ndarray ids, cnp.ndarray priorities not None, bint write):
-        """Ids outside the stored range are skipped. Returns the index of a priority that is refused, or -1."""
+        """Check the priorities, and with `write` store them. Ids outside the stored range are skipped.
+
+        Return the index of the first priority that is refused, with nothing stored, or -1 if all are good.
+        """
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
         if (cnp.PyArray_TYPE(priorities) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY_RO(priorities)
@@ -93,28 +107,31 @@ cdef class Priorities:
             if not (given[i] >= 0 and isfinite(given[i]) and mass <= FLT_MAX):
                 return i
             masses[i] = -0.0 if given[i] == 0 else max(mass, FLT_MIN)
-        for i in range(0, count if write else 0, JOURNAL_BURST):
+        if not write:
+            return -1
+        for i in range(0, count, BLOCKS_AT_ONCE):
             self.cursor.acquire(&self.cursor.live.update_lock)
-            self.write_burst(values + i, masses + i, min(count - i, JOURNAL_BURST), &fault)
+            self.write_burst(values + i, masses + i, min(count - i, BLOCKS_AT_ONCE), &fault)
             mm_store(&self.cursor.live.update_lock, 0)
             if fault.code:
                 raise_fault(&fault)
         return -1
 
     cdef void write_burst(self, const int64_t *ids, const float *masses, Py_ssize_t count, Fault *fault) noexcept:
-        cdef Live *live = self.cursor.live
-        cdef int64_t begun = live.journal_begun, lowest = INT64_MAX
+        """Store some masses, and note their blocks in the ring. The caller holds the update lock."""
+        cdef CursorState *live = self.cursor.live
+        cdef int64_t begun = live.changes_begun, lowest = INT64_MAX
         cdef float largest = self.cursor.largest_mass_now()
         cdef float *stored
         cdef Py_ssize_t i
         cdef Bounds bounds
-        if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
-            fault.code = MOVED
+        if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds):
+            fault.code = STALE
             return
-        # Announced before the writes, so that those of an updater that dies are still seen.
+        # The blocks are noted before the writes, so that the writes of an updater that dies are still seen.
         for i in range(count):
-            live.journal[(begun + i) & (JOURNAL_ENTRIES - 1)] = <uint32_t>(ids[i] >> BLOCK_SHIFT)
-        mm_store(&live.journal_begun, begun + count)
+            live.changed_blocks[(begun + i) & (CHANGED_BLOCKS - 1)] = <uint32_t>(ids[i] >> BLOCK_SHIFT)
+        mm_store(&live.changes_begun, begun + count)
         mm_fence()
         for i in range(count):
             if i + PREFETCH_ROWS < count:
@@ -128,7 +145,7 @@ cdef class Priorities:
                 stored[0] = masses[i]
                 lowest = min(lowest, ids[i])
         self.cursor.touch(lowest)
-        mm_store(&live.journal_ended, begun + count)
+        mm_store(&live.changes_ended, begun + count)
 
     # The tree
 
@@ -139,7 +156,10 @@ cdef class Priorities:
         return (self.bounds.stop - 1) >> (BLOCK_SHIFT + level * FAN_SHIFT)
 
     cdef inline const float *stored_block(self, int64_t block, float *spare, int64_t *first) except NULL:
-        """A block's rows in the stored range. Those of a short one are in `spare`, with nothing after them."""
+        """Return the masses of a block's stored rows, and give the id of the first in `first`.
+
+        A block that is only partly stored is copied to `spare`, and filled up with masses that count for nothing.
+        """
         cdef Fault fault
         cdef Py_ssize_t i
         first[0] = max(block << BLOCK_SHIFT, self.bounds.start)
@@ -154,6 +174,7 @@ cdef class Priorities:
         return spare
 
     cdef inline int recompute(self, int level, int64_t node) except -1:
+        """Recompute a node from its children, or on level 0 from the column."""
         cdef float spare[BLOCK]
         cdef double quarters[4]
         cdef double total = 0
@@ -177,6 +198,7 @@ cdef class Priorities:
         return 0
 
     cdef int recompute_rows(self, int64_t start, int64_t stop) except -1:
+        """Recompute every node above the rows from `start` to before `stop`."""
         cdef int level, shift
         cdef int64_t node
         for level in range(self.levels):
@@ -186,7 +208,7 @@ cdef class Priorities:
         return 0
 
     cdef void announce_bounds(self) noexcept:
-        """The first scan must not fault the column in page by page."""
+        """Announce all stored rows, so that the first scan does not fault the column in page by page."""
         cdef Announcement pending
         cdef Fault fault
         cdef int64_t part, id = self.bounds.start
@@ -198,38 +220,40 @@ cdef class Priorities:
             if row != NULL:
                 announce(&pending, row, 4 * part)
             id += part
-        send(&pending)
+        send_announcement(&pending)
 
-    cdef int replay_journal(self, int64_t begun) except -1:
-        cdef int64_t entry, block, first = self.first_node(0), count = begun - self.journal_seen
-        cdef uint32_t *journal = self.cursor.live.journal
+    cdef int replay_changes(self, int64_t begun) except -1:
+        """Recompute every node above the changed blocks from `changes_seen` to before `begun`."""
+        cdef int64_t entry, block, first = self.first_node(0), count = begun - self.changes_seen
+        cdef uint32_t *ring = self.cursor.live.changed_blocks
         cdef int level
         for level in range(self.levels):
-            if self.last_node(level) - self.first_node(level) < count:
+            if self.last_node(level) - self.first_node(level) < count:  # It is cheaper to recompute the whole level.
                 for block in range(self.first_node(level), self.last_node(level) + 1):
                     self.recompute(level, block)
                 continue
-            for entry in range(self.journal_seen, begun):
+            for entry in range(self.changes_seen, begun):
                 if entry + PREFETCH_ROWS < begun:
-                    block = first + <uint32_t>(journal[(entry + PREFETCH_ROWS) & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
+                    block = first + <uint32_t>(ring[(entry + PREFETCH_ROWS) & (CHANGED_BLOCKS - 1)] - <uint32_t>first)
                     self.prefetch_children(level, block >> (level * FAN_SHIFT))
-                # An entry holds a block's low 32 bits, which tell apart all blocks of a stored range.
-                block = first + <uint32_t>(journal[entry & (JOURNAL_ENTRIES - 1)] - <uint32_t>first)
+                # An entry of the ring holds a block's low 32 bits, which tell apart all blocks of a stored range.
+                block = first + <uint32_t>(ring[entry & (CHANGED_BLOCKS - 1)] - <uint32_t>first)
                 if block <= self.last_node(0):
                     self.recompute(level, block >> (level * FAN_SHIFT))
         return 0
 
-    cdef inline bint journal_holds(self, int64_t begun) noexcept:
-        return 0 <= self.journal_seen <= begun and begun - self.journal_seen <= JOURNAL_ENTRIES - JOURNAL_BURST
+    cdef inline bint ring_holds(self, int64_t begun) noexcept:
+        """Return whether the ring still has all the changed blocks that the tree has not taken in."""
+        return 0 <= self.changes_seen <= begun and begun - self.changes_seen <= CHANGED_BLOCKS - BLOCKS_AT_ONCE
 
     cdef int make_room(self, int64_t rows) except -1:
-        """Rings for a stored range of that size. Returns whether they are new, and so empty."""
+        """Size the levels for a stored range of `rows` rows. If they have to change, the tree is empty afterwards."""
         cdef int level, levels = 1
         cdef int64_t size, total = 0
         while rows >> (BLOCK_SHIFT + (levels - 1) * FAN_SHIFT) > FAN:
             levels += 1
         if rows <= self.room and levels == self.levels:
-            return False
+            return 0
         self.room = 0
         self.built = Bounds(0, 0)
         for level in range(levels):
@@ -248,37 +272,37 @@ cdef class Priorities:
             self.sums[level] = self.sums[level - 1] + self.masks[level - 1] + 1 if level else self.memory
             self.ends[level] = self.sums[level] + total
             self.room = min(self.room, (self.masks[level] + 1 - 2 * FAN) << (BLOCK_SHIFT + level * FAN_SHIFT))
-        return True
+        return 0
 
     cdef double refresh(self) except -1:
         """Bring the tree up to date, and return its total."""
-        cdef Live *live = self.cursor.live
-        cdef int64_t node, ended = mm_load(&live.journal_ended), begun = mm_load(&live.journal_begun)
+        cdef CursorState *live = self.cursor.live
+        cdef int64_t node, ended = mm_load(&live.changes_ended), begun = mm_load(&live.changes_begun)
         cdef double total = 0
         cdef Bounds built
         self.bounds = self.cursor.checked_bounds()
         self.largest = self.cursor.largest_mass_now()
-        if self.cursor.moved():
+        if self.cursor.has_changed():
             raise StaleRead
         if self.bounds.start == self.bounds.stop:
             return 0
         self.make_room(self.bounds.stop - self.bounds.start)
         built = self.built
         self.built = Bounds(0, 0)  # Should this be cut short, the next one starts afresh.
-        cdef bint patched = built.start <= self.bounds.start < built.stop <= self.bounds.stop and self.journal_holds(begun)
+        cdef bint patched = built.start <= self.bounds.start < built.stop <= self.bounds.stop and self.ring_holds(begun)
         if patched:
             if built.stop < self.bounds.stop:
                 self.recompute_rows(built.stop, self.bounds.stop)
             if built.start < self.bounds.start:
                 self.recompute_rows(self.bounds.start, self.bounds.start + 1)
-            self.replay_journal(begun)
+            self.replay_changes(begun)
             mm_fence()
-        if not patched or not self.journal_holds(mm_load(&live.journal_begun)):
+        if not patched or not self.ring_holds(mm_load(&live.changes_begun)):
             if built.stop == 0:
                 self.announce_bounds()
             self.recompute_rows(self.bounds.start, self.bounds.stop)
         self.built = self.bounds
-        self.journal_seen = ended
+        self.changes_seen = ended
         cdef int top = self.levels - 1
         for node in range(TOP):
             if self.first_node(top) + node <= self.last_node(top):
@@ -289,17 +313,21 @@ cdef class Priorities:
     # Drawing
 
     def total(self):
+        """Return the sum of all stored steps' masses."""
         return self.refresh()
 
     def draw(self, Random random not None, Py_ssize_t count):
-        """(ids, masses, total). An id is -1 where rounding or an update made the draw miss: draw again."""
+        """Draw `count` steps in proportion to their masses. Return (their ids, their masses, the total).
+
+        An id is -1 where rounding or a concurrent update made the draw miss. The caller draws those again.
+        """
         cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64), found = new_vector(count, cnp.NPY_DOUBLE)
         cdef int64_t *nodes = <int64_t *>cnp.PyArray_DATA(ids)
         cdef double *rests = <double *>cnp.PyArray_DATA(found)
         cdef Py_ssize_t i
         cdef int level
         cdef int64_t passed
-        random.ready()
+        random.begin_call()
         cdef double total = self.refresh()
         for i in range(count):
             rests[i] = random.fraction() * total
@@ -321,10 +349,11 @@ cdef class Priorities:
         return ids, found, total
 
     cdef inline double *children(self, int level, int64_t parent) noexcept:
+        """Return the running totals of a node's children, which are on `level`."""
         return self.ends[level] + ((parent * FAN) & self.masks[level])
 
     cdef inline void prefetch_children(self, int level, int64_t node) noexcept:
-        """What recomputing a node reads and writes."""
+        """Prefetch what `recompute` will read and write for a node."""
         mm_prefetch(self.sums[level] + (node & self.masks[level]))
         if level == 0:
             self.prefetch_block(node)
@@ -337,7 +366,7 @@ cdef class Priorities:
         self.column.prefetch(block * BLOCK + BLOCK // 2)
 
     cdef inline int pick_row(self, int64_t *node, double *rest) except -1:
-        """Turn a block into one of its rows, and `rest` into that row's mass."""
+        """Finish a draw. Turn `node` from a block into the id of one of its rows, and `rest` into that row's mass."""
         cdef float spare[BLOCK]
         cdef float masses[QUARTER]
         cdef double ends[QUARTER]
@@ -358,7 +387,7 @@ cdef class Priorities:
         return 0
 
     def masses(self, cnp.ndarray ids):
-        """Each step's mass; 0 outside the stored range."""
+        """Return each step's mass, and 0 for a step outside the stored range."""
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
         cdef cnp.ndarray result = np.zeros(count)
@@ -367,7 +396,7 @@ cdef class Priorities:
         cdef float largest = self.cursor.largest_mass_now()
         cdef const float *stored
         cdef Fault fault
-        if self.cursor.moved():
+        if self.cursor.has_changed():
             raise StaleRead
         for i in range(count):
             if i + PREFETCH_ROWS < count:
@@ -381,7 +410,7 @@ cdef class Priorities:
 
 
 def importance_weights(cnp.ndarray masses not None, double beta):
-    """(smallest mass / mass) ** beta, as float32."""
+    """Return `(the smallest mass / mass) ** beta` for each mass, as float32."""
     if cnp.PyArray_TYPE(masses) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY_RO(masses):
         raise ValueError("the masses must be float64")
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(masses)

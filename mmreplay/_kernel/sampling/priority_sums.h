@@ -1,23 +1,25 @@
-/* Adding up a block of 32 masses: by AVX2 where the CPU has it, and in the same order otherwise. */
-#ifndef MM_MASSES_H
-#define MM_MASSES_H
+/* Adding up a block of 32 masses (see priorities.pxi). It uses AVX2 where the CPU has it. The plain loop adds in
+ * the same order, so a seeded draw gives the same steps on every CPU. */
+#ifndef MM_PRIORITY_SUMS_H
+#define MM_PRIORITY_SUMS_H
 
 #include <stdint.h>
 #include <string.h>
 
-/* +0.0 is what a power cut leaves of a new step's mass; a priority of zero is stored as -0.0. */
+/* Return the mass that a stored value stands for. +0.0 is what a power cut leaves of a new step's mass, so it
+ * stands for `largest`. A priority of zero is stored as -0.0. */
 static inline float mm_mass(const float *stored, float largest) {
     uint32_t bits, largest_bits;
     float mass;
     memcpy(&bits, stored, 4);
     memcpy(&largest_bits, &largest, 4);
-    /* Without a branch. Whatever is not a finite number above zero counts for nothing. */
+    /* This has no branch. Any other value that is not a finite number above zero counts for nothing. */
     bits = (bits & -(uint32_t)(bits < 0x7f800000u)) | (largest_bits & -(uint32_t)(bits == 0));
     memcpy(&mass, &bits, 4);
     return mass;
 }
 
-/* The block's running total after each quarter. Four short sums are faster than one long one. */
+/* Give the block's running total after each quarter in `ends`. Four short sums are faster than one long one. */
 static void mm_portable_quarters(const float *stored, float largest, double *ends) {
     float masses[32];
     double pairs[4], total = 0;

@@ -1,4 +1,5 @@
-# A handle's random numbers: NumPy's PCG64, drawn from under the GIL without NumPy's overhead per call.
+# A handle's random numbers. They come from NumPy's PCG64, but are drawn directly and under the GIL, which avoids
+# NumPy's overhead for each call.
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
@@ -13,13 +14,13 @@ cdef extern from *:
 
 @cython.final
 cdef class Random:
-    """Safe between threads. In a forked child it moves to a sequence of its own."""
+    """A random generator that is safe between threads. In a forked child, it moves to a sequence of its own."""
 
     cdef object generator
     cdef bitgen_t *bits
     cdef uint64_t lineage
-    cdef object last_result  # Of the last call, if that can be taken back.
-    cdef uint64_t last_draws
+    cdef object last_result  # What the last call returned, if that call can be taken back.
+    cdef uint64_t last_draws  # How many numbers that call has drawn.
     cdef dict own_places
 
     def __cinit__(self, seed):
@@ -32,7 +33,8 @@ cdef class Random:
         self.lineage = process_lineage
         self.last_result = None
 
-    cdef inline int ready(self) except -1:
+    cdef inline int begin_call(self) except -1:
+        """Begin a call that draws. After a fork, this first derives a new generator from the parent's."""
         if self.lineage != process_lineage:
             self.adopt(np.random.PCG64([self.next(), self.next(), process_lineage]))
             self.own_places = {}
@@ -41,14 +43,14 @@ cdef class Random:
         return 0
 
     def take_back(self, result not None):
-        """Undo the call that gave these ids, unless another thread has drawn since."""
+        """Undo the call that returned these ids, unless another thread has drawn since."""
         if result is self.last_result:
             self.last_result = None
             self.generator.advance(2**128 - <object>self.last_draws)
 
     @property
     def state(self):
-        self.ready()
+        self.begin_call()
         return self.generator.state
 
     @state.setter
@@ -60,8 +62,8 @@ cdef class Random:
         self.adopt(generator)
 
     def replace_state(self, old, new):
-        """Move to the state `new` if the state is `old`, and say whether it was. No thread draws in between."""
-        self.ready()
+        """Move to the state `new` if the state is `old`, and return whether it was. No thread draws in between."""
+        self.begin_call()
         if self.generator.state != old:
             return False
         self.generator.state = new
@@ -70,7 +72,7 @@ cdef class Random:
     @property
     def places(self):
         """Where the prefetching iterators of this process stand. See `_sampling/random_state.py`."""
-        self.ready()
+        self.begin_call()
         return self.own_places
 
     cdef inline uint64_t next(self) noexcept:
@@ -78,7 +80,7 @@ cdef class Random:
         return self.bits.next_uint64(self.bits.state)
 
     cdef inline uint64_t below(self, uint64_t bound) noexcept:
-        """Exactly uniform, by Lemire's multiply-and-reject method."""
+        """Draw an integer below `bound`. Lemire's multiply-and-reject method makes it exactly uniform."""
         cdef uint128_t product = <uint128_t>self.next() * bound
         if <uint64_t>product < bound:
             while <uint64_t>product < (0 - bound) % bound:
@@ -89,8 +91,8 @@ cdef class Random:
         return (self.next() >> 11) * (1.0 / 9007199254740992.0)
 
     def fractions(self, Py_ssize_t count):
-        """Uniform in [0, 1)."""
-        self.ready()
+        """Draw `count` numbers uniformly from [0, 1)."""
+        self.begin_call()
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_DOUBLE)
         cdef Py_ssize_t i
         for i in range(count):
@@ -98,10 +100,11 @@ cdef class Random:
         return result
 
     cpdef cnp.ndarray integers(self, int64_t start, int64_t stop, Py_ssize_t count):
+        """Draw `count` integers uniformly from `start` to before `stop`."""
         if not 0 <= start < stop:
             raise ValueError("the range is empty")
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
-        self.ready()
+        self.begin_call()
         cdef int64_t *values = <int64_t *>cnp.PyArray_DATA(result)
         cdef Py_ssize_t i
         for i in range(count):
@@ -110,9 +113,9 @@ cdef class Random:
         return result
 
     def permute(self, cnp.ndarray indices, uint64_t size, uint64_t key, bint inverse=False):
-        """Where the permutation of range(size) that `key` stands for sends each index. It draws nothing.
+        """Return where each index is sent by the permutation of `range(size)` that `key` stands for. Nothing is drawn.
 
-        A Feistel network permutes the next power of four, and is applied until the result is in range.
+        A Feistel network permutes the numbers below the next power of four. It is applied until the result is in range.
         """
         cdef const int64_t *values = id_values(indices)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(indices)

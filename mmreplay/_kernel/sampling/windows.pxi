@@ -1,7 +1,8 @@
-# Which steps may start a view's window.
+# Which steps may start a view's window, and drawing from those.
 #
-# A window that may overhang its episode's beginning has `variants` forms at the first step. So a start
-# is named by a slot: its step's id times `variants`, plus the overhang.
+# A window may *overhang* the beginning of its episode, and is then padded on the left. So at an episode's first step,
+# a window has `variants` forms, one for each overhang from 0 to `before`. A *slot* names a start and its form: it is
+# the step's id times `variants`, plus the overhang.
 
 cdef enum:
     # What a rule asks of the whole episode.
@@ -15,7 +16,12 @@ EPISODE_COMPLETE = COMPLETE
 
 @cython.final
 cdef class WindowChecker:
-    """`length` steps must follow, less up to `after` where the episode is over. Immutable."""
+    """Applies a `WindowRule` (see `_sampling/steps.py`) to a task's index. It is immutable.
+
+    A window needs `length` steps. It may lack up to `before` of them at the beginning of an episode, and up to `after`
+    at the end of one that is over. Its start must be at a multiple of `stride`. With `cross`, the steps of the stream's
+    next episodes count too.
+    """
 
     cdef int64_t length, after, stride, variants
     cdef bint cross
@@ -33,14 +39,16 @@ cdef class WindowChecker:
         self.episode = episode
 
     cdef inline int64_t steps_needed(self, int64_t overhang) noexcept:
+        """Return the fewest stored steps that a window with that overhang can have."""
         return max(self.length - overhang - self.after, 1)
 
     cdef inline bint on_stride(self, int64_t position) noexcept:
         return self.stride == 1 or position == 0 or (self.episode != COMPLETE and position % self.stride == 0)
 
     cdef inline int allows(self, Links index, int64_t id, int64_t overhang) except -1:
+        """Return whether a window with that overhang may start at the step."""
         cdef Step step
-        cdef int tail = GOES_ON
+        cdef int outcome = GOES_ON
         cdef int64_t found = 1
         if not 0 <= id < index.bounds.stop:
             return False
@@ -50,18 +58,18 @@ cdef class WindowChecker:
         if self.episode == COMPLETE:
             return index.seek_position(&step, LOW_BITS) == ENDED
         if self.episode == SETTLED:
-            return index.episode_tail(&step) in (ENDED, CUT)
+            return index.episode_outcome(&step) in (ENDED, CUT)
         while True:
             found += index.run(&step, self.length - overhang - found, self.cross)
             if found == self.length - overhang:
                 return True
-            tail = index.advance(&step, self.cross)
-            if tail != GOES_ON:
-                return tail != WRITING and found >= self.steps_needed(overhang)
+            outcome = index.advance(&step, self.cross)
+            if outcome != GOES_ON:
+                return outcome != WRITING and found >= self.steps_needed(overhang)
             found += 1
 
     cdef inline int allows_at(self, Links index, const int64_t *slots, Py_ssize_t i, Py_ssize_t count) except -1:
-        """Judge slot `i`, and prepare for those after it."""
+        """Return whether `slots[i]` is valid, and prefetch for the slots after it."""
         cdef int64_t id
         if i + PREFETCH_ROWS < count:
             id = slots[i + PREFETCH_ROWS] if self.variants == 1 else slots[i + PREFETCH_ROWS] // self.variants
@@ -73,7 +81,7 @@ cdef class WindowChecker:
         return slots[i] >= 0 and self.allows(index, slots[i] // self.variants, slots[i] % self.variants)
 
     def which_valid(self, Links index not None, cnp.ndarray slots):
-        """Whether each slot starts a window; None if all do. Slots must be -1 or recently stored."""
+        """Return whether each slot starts a window, or None if all do. Each must be -1 or of a recently stored step."""
         cdef const int64_t *values = id_values(slots)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(slots), allowed = 0
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
@@ -87,7 +95,10 @@ cdef class WindowChecker:
 
     def draw(self, Links index not None, Random random not None, int64_t first, int64_t last, Py_ssize_t count,
              int64_t patience, int64_t rarest):
-        """Valid slots, uniformly. Fewer than `count` if, after `patience` tries, under one in `rarest` is valid."""
+        """Draw `count` valid slots uniformly from `first` to before `last`, by rejection.
+
+        Give up, and return fewer, if after `patience` tries less than one slot in `rarest` has been valid.
+        """
         cdef cnp.ndarray result = random.integers(first, last, count)
         cdef int64_t *slots = <int64_t *>cnp.PyArray_DATA(result)
         cdef int64_t spare[64]
@@ -102,7 +113,7 @@ cdef class WindowChecker:
                 slots[kept] = slots[i]
                 kept += 1
         while kept < count and (tried < patience or kept * rarest >= tried):
-            # Where most are refused, many at a time, so that their index rows are fetched side by side.
+            # If most slots are refused, many are tried at a time, so that their index rows are fetched side by side.
             spares = 64 if tried > 2 * kept else 1
             tried += spares
             for i in range(spares):
@@ -114,10 +125,10 @@ cdef class WindowChecker:
         return result if kept == count else result[:kept]
 
     def window_ends(self, Links index not None, int64_t start, int64_t stop):
-        """(ids, slots): each step in the range that is the last that some slot needs, and that slot.
+        """Return two rows: the steps in the range that are the last which some slot needs, and those slots.
 
-        Every window has one. Being one depends on nothing but the step's position, so a list of them
-        never has to be revised. The slot is -1 if its step is evicted.
+        Every valid window has such an end. Whether a step is one depends only on its position, so a list of them never
+        has to be revised. The slot is -1 if its own step has been evicted.
         """
         cdef int64_t id, overhang, position, needed, count = 0
         cdef int64_t room = max(stop - start, 0) * self.variants
@@ -128,7 +139,7 @@ cdef class WindowChecker:
         for id in range(max(start, index.bounds.start), min(stop, index.bounds.stop)):
             index.load(id, &step)
             for overhang in range(self.variants if position_of(&step) < self.length else 1):
-                # A position says nothing of the episodes before, so across them a start is its own witness.
+                # A position says nothing about earlier episodes. So a window that may cross them ends at its start.
                 needed = 1 if self.cross else self.steps_needed(overhang)
                 position = position_of(&step) - (needed - 1)
                 if position < 0 or (overhang and position) or not self.on_stride(position - overhang):

@@ -1,8 +1,12 @@
-# The append: lock, write the rows and their index, publish `stop`, move the streams on, unlock.
+# Appending steps to a task.
 #
-# No Python code runs between the lock and the unlock, so no signal handler or exception can part them.
-# A failure or a death before the publication leaves only bytes past `stop`, and forward words that point
-# there. Readers trust a forward word only when the row that it names links back.
+# An append first finds the values' bytes and computes their digests, without any lock. It then takes the append lock,
+# makes the index rows, writes all rows, publishes `stop`, moves the streams on, and unlocks.
+#
+# Invariants:
+# - No Python code runs between the lock and the unlock, so no signal handler or exception can come between them.
+# - A failure or a death before `stop` is published leaves only bytes past `stop`, and forward words that point there.
+#   Readers trust a forward word only if the row that it names links back.
 
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
@@ -11,74 +15,84 @@ cdef enum:
     BULK_BYTES = 128 << 10
     IDENTITY_BYTES = 16
 
-cdef struct Append:
-    int64_t start  # The task's `stop` when the lock was taken.
+# One call of `append`. Unless a comment says otherwise, each pointer leads to one value for each new row.
+cdef struct AppendJob:
+    int64_t start  # The id of the first row, which is the task's `stop` when the lock was taken.
     int64_t count
-    const int64_t *envs  # The stream of each row, or NULL for stream 0.
-    const uint8_t *jumps  # Whether each row must start an episode, or NULL.
-    const uint32_t *places  # Of steps that are copied: each one's position and ENDS in its source. Or NULL.
-    const char *identities  # Of steps that are copied, or NULL.
+    bint cuts_at_jumps
+    # These are arguments of `append`. Each is NULL if it was not given.
+    const int64_t *envs
+    const uint8_t *jumps
+    const uint32_t *source_positions
+    const char *identities
+    const Fingerprints *encoded
+    const uint32_t *given_digests
+    void **pack_writes  # There are `pack_count` of them.
+    Py_ssize_t pack_count
+    # These have one value for each column: first the `width` fields, then links, forward, and the rest of the index.
     Py_ssize_t width
-    void **columns  # The fields' columns, then links, forward, and those of the index that the task has.
-    Source *sources
+    void **columns
+    RowSource *sources
+    # These are computed.
     uint32_t *digests
     Link *links
     uint32_t *forward
     float *masses
-    uint32_t *mutable_checksums  # NULL if the task has none.
+    uint32_t *mutable_checksums  # It is NULL if the task has none.
     uint32_t *has_done_agents
-    bint cuts_at_jumps
     Fingerprints *plain
-    const Fingerprints *encoded  # Or NULL.
-    const uint32_t *given_digests  # Of the fields that were encoded beforehand, or NULL.
-    void **pack_writes
-    Py_ssize_t pack_count
 
 
 @cython.final
 cdef class Appender:
-    """Writes steps to a task. Safe between threads.
+    """Appends steps to a task. It is safe between threads.
 
-    `flags` has (the column of terminals, that of truncations, their role). `successions` has (the column of a plain
-    part of obs, that of next_obs). The fingerprints of the other parts come with the steps, and
-    `compared_parts` is a number for which parts there are of either kind.
+    inputs: The fields whose rows are appended as they are given.
+    links, forward, amends, identities, priorities, mutable_checksums: The index. The last four may be None.
+    flags: For each pair of flags, (the column of terminals, the column of truncations, their `FlagRule`).
+    successions: For each plain part of `obs`, (its column, the column of that part of `next_obs`).
+    compared_parts: A number that tells which parts of `obs` are compared, plain or encoded.
+    cuts_at_jumps: Whether a jump begins a new episode, for writers that do not decide that themselves.
+    mapped_from: Rows below this id are written by system calls, which reserve no disk space ahead.
+    pack_count: How many of the task's arrays consist of packs.
+    is_encoded: Whether some field's values must be encoded first. They then come with their digests.
+    backlog_rows: As many evicted rows may await their deletion as are stored, but within these (least, most) limits.
     """
 
     cdef Cursor cursor
     cdef InputField root
     cdef Column links, forward
-    cdef tuple columns  # Keeps alive what `column_table` points to.
+    cdef tuple columns  # It keeps alive what `column_table` points to.
     cdef void **column_table
-    cdef Py_ssize_t width, column_count, pack_count
-    cdef bint is_encoded  # Some field's values must be encoded first, and then come with their digests.
+    cdef Py_ssize_t width, column_count, pack_count  # `width` counts the columns of fields, without the index.
+    cdef bint is_encoded
     cdef Column amends, identities, mutable_checksums, priorities
-    cdef Flag *flags
+    cdef FlagColumns *flags
     cdef Py_ssize_t flag_count
     cdef bint has_agents
-    cdef Succession *successions
+    cdef ObsColumns *successions
     cdef Py_ssize_t succession_count
-    cdef Fingerprints *weights  # Of each field's CRC in a row's fingerprints.
+    cdef Fingerprints *weights  # For each field: the factors of its CRC in a row's fingerprints.
     cdef uint32_t compared_parts
     cdef bint cuts_at_jumps
     cdef int64_t row_bytes
-    cdef int64_t mapped_from  # Rows below this id are written by system calls, which reserve no space.
-    # As many evicted rows may await their deletion as the stored range holds, within these limits.
+    cdef int64_t mapped_from
     cdef int64_t least_backlog, most_backlog
-    cdef int64_t prepared_stop, own_rows  # How far `prepare` has come, and the rows stored since.
+    cdef int64_t prepared_stop  # The id up to which `prepare` has taken the page faults.
+    cdef int64_t own_rows  # How many rows this process has appended since then.
 
-    def __cinit__(self, tuple entries, Column links not None, Column forward not None, Column amends,
+    def __cinit__(self, tuple inputs, Column links not None, Column forward not None, Column amends,
                   Column identities, Column priorities, list flags not None, list successions not None,
                   uint32_t compared_parts, bint cuts_at_jumps, int64_t mapped_from,
                   Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None):
-        cdef InputField entry
+        cdef InputField field
         cdef Py_ssize_t i
-        words = [column for column in (forward, amends, mutable_checksums, priorities) if column is not None]
-        if (links.row_bytes != sizeof(Link) or any([column.row_bytes != 4 for column in words])
-                or not forward.mutable or (identities is not None and identities.row_bytes != IDENTITY_BYTES)):
+        index = [each for each in (forward, amends, identities, mutable_checksums, priorities) if each is not None]
+        if (links.row_bytes != sizeof(Link) or not forward.mutable
+                or any([each.row_bytes != (IDENTITY_BYTES if each is identities else 4) for each in index])):
             raise ValueError("impossible index")
-        index = [column for column in (forward, amends, identities, mutable_checksums, priorities) if column is not None]
         self.cursor = links.cursor
-        self.root = InputField(None, entries)
+        self.root = InputField(None, inputs)
         self.links = links
         self.forward = forward
         self.pack_count = pack_count
@@ -98,26 +112,27 @@ cdef class Appender:
             raise MemoryError
         for i in range(self.column_count):
             self.column_table[i] = <void *>self.columns[i]
-        for i, entry in enumerate(leaves):
-            entry.index = i
-            self.row_bytes += entry.column.row_bytes
-        self.flags = <Flag *>calloc(len(flags) + 1, sizeof(Flag))
+        for i, field in enumerate(leaves):
+            field.index = i
+            self.row_bytes += field.column.row_bytes
+        self.flags = <FlagColumns *>calloc(len(flags) + 1, sizeof(FlagColumns))
         if self.flags == NULL:
             raise MemoryError
         fields = self.columns[:self.width]
-        for terminals, truncations, role in flags:
-            self.flags[self.flag_count] = Flag(fields.index(terminals), fields.index(truncations), role)
+        for terminals, truncations, rule in flags:
+            self.flags[self.flag_count] = FlagColumns(fields.index(terminals), fields.index(truncations), rule)
             self.flag_count += 1
-            self.has_agents |= role != ANY_ELEMENT
-        self.compared_parts, self.cuts_at_jumps = compared_parts, cuts_at_jumps
-        self.successions = <Succession *>calloc(len(successions) + 1, sizeof(Succession))
+            self.has_agents |= rule != ANY_ELEMENT
+        self.compared_parts = compared_parts
+        self.cuts_at_jumps = cuts_at_jumps
+        self.successions = <ObsColumns *>calloc(len(successions) + 1, sizeof(ObsColumns))
         self.weights = <Fingerprints *>calloc(self.width + 1, sizeof(Fingerprints))
         if self.successions == NULL or self.weights == NULL:
             raise MemoryError
         for i, (obs, next_obs) in enumerate(successions):
             if obs.row_bytes // obs.dtype.itemsize != next_obs.row_bytes // next_obs.dtype.itemsize:
                 raise ValueError("obs and next_obs differ in size")
-            self.successions[i] = Succession(fields.index(obs), fields.index(next_obs))
+            self.successions[i] = ObsColumns(fields.index(obs), fields.index(next_obs))
             self.weights[self.successions[i].obs].obs = 2 * i + 1
             self.weights[self.successions[i].next_obs].next_obs = 2 * i + 1
         self.succession_count = len(successions)
@@ -130,25 +145,32 @@ cdef class Appender:
 
     def append(self, Streams streams not None, dict values not None, int64_t count=-1,
                cnp.ndarray envs=None, const uint8_t[::1] jumps=None, tuple pack_writes=(),
-               cnp.ndarray digests=None, const uint32_t[::1] places=None, const int64_t[:, ::1] identities=None,
-               cnp.ndarray fingerprints=None):
-        """Store one step, or `count` along a leading axis. Returns the first id.
+               cnp.ndarray digests=None, const uint32_t[::1] source_positions=None,
+               const int64_t[:, ::1] identities=None, cnp.ndarray fingerprints=None):
+        """Store one step, or `count` steps along a leading axis. Return the id of the first.
 
-        A copy gives `places`: a row without a predecessor keeps that position, and a row with ENDS ends its episode.
+        envs: The stream of each row. By default, all rows belong to stream 0.
+        jumps: Whether each row must begin an episode.
+        pack_writes, digests, fingerprints: What the encoded fields contribute.
+        source_positions: For copied steps, each one's position in its episode, with the bit ENDS. A row without a
+            predecessor keeps that position, and a row with ENDS ends its episode.
+        identities: For copied steps, which original each one is a copy of.
 
-        Returns -1, with nothing stored, if the values need converting or encoding, if the cursor is stale,
-        or if a reference to a frame is out of reach.
+        Return -1, with nothing stored, if the values need converting or encoding, if the cursor is stale, or if a
+        reference to a frame is out of reach.
         """
-        cdef Append job
+        cdef AppendJob job
         cdef int64_t i, rows = 1 if count < 0 else count
         cdef list keep = []
-        cdef char *zeros = NULL
         if self.cursor.is_stale() or not 0 < rows <= LOW_BITS or len(pack_writes) != self.pack_count:
             return -1
         if self.is_encoded and digests is None:
             return -1
+        memset(&job, 0, sizeof(job))
+        job.count = rows
+        job.width = self.width
+        job.columns = self.column_table
         job.pack_count = self.pack_count
-        job.given_digests = NULL
         if self.is_encoded:
             if digests.dtype != np.uint32 or cnp.PyArray_SIZE(digests) != rows or not cnp.PyArray_ISCARRAY_RO(digests):
                 raise ValueError("each row needs one digest")
@@ -157,13 +179,8 @@ cdef class Appender:
                     raise ValueError("each row needs its entries")
             job.given_digests = <uint32_t *>cnp.PyArray_DATA(digests)
             job.pack_writes = <void **>PySequence_Fast_ITEMS(pack_writes)
-        job.count = rows
-        job.width = self.width
-        job.columns = self.column_table
-        job.envs = NULL
-        job.jumps = NULL
         if envs is not None:
-            envs = envs.copy()  # Checked once, used later: nobody else may reach it.
+            envs = envs.copy()  # It is checked once and used later, so no other thread may change it.
             job.envs = id_values(envs)
             if cnp.PyArray_SIZE(envs) != rows:
                 raise ValueError("each row needs one stream")
@@ -174,51 +191,24 @@ cdef class Appender:
             if jumps.shape[0] != rows:
                 raise ValueError("each row needs one flag")
             job.jumps = &jumps[0]
-        job.places = NULL
-        job.identities = NULL
-        if places is not None:
-            if places.shape[0] != rows:
-                raise ValueError("each row needs one place")
-            job.places = &places[0]
+        if source_positions is not None:
+            if source_positions.shape[0] != rows:
+                raise ValueError("each row needs one position")
+            job.source_positions = &source_positions[0]
         if identities is not None:
             if self.identities is None or identities.shape[0] != rows or 8 * identities.shape[1] != IDENTITY_BYTES:
                 raise ValueError("each row needs one identity, and the task an array for them")
             job.identities = <const char *>&identities[0, 0]
-        job.encoded = NULL
         if fingerprints is not None:
             if (fingerprints.dtype != np.uint32 or cnp.PyArray_SIZE(fingerprints) != 2 * rows
                     or not cnp.PyArray_ISCARRAY_RO(fingerprints)):
                 raise ValueError("each row needs two fingerprints")
             job.encoded = <const Fingerprints *>cnp.PyArray_DATA(fingerprints)
-        # A copy keeps its source's episodes.
+        # Copied steps keep the episodes of their source, so the task's rule does not cut them.
         job.cuts_at_jumps = streams.cuts == CUTS_ALWAYS or (
-            streams.cuts == CUTS_AS_THE_TASK and self.cuts_at_jumps and job.places == NULL)
-        job.sources = <Source *>malloc(
-            self.column_count * sizeof(Source) + rows * (sizeof(Link) + 20 + sizeof(Fingerprints) + IDENTITY_BYTES))
-        if job.sources == NULL:
-            raise MemoryError
+            streams.cuts == CUTS_AS_THE_TASK and self.cuts_at_jumps and job.source_positions == NULL)
+        self.allocate_job(&job)
         try:
-            job.links = <Link *>(job.sources + self.column_count)
-            job.digests = <uint32_t *>(job.links + rows)
-            job.forward = job.digests + rows
-            job.sources[self.width].data = <char *>job.links
-            job.sources[self.width + 1].data = <char *>job.forward
-            job.mutable_checksums = NULL
-            if self.mutable_checksums is not None:
-                job.mutable_checksums = job.forward + rows
-                job.sources[self.column_count - 1 - (self.priorities is not None)].data = <char *>job.mutable_checksums
-            job.masses = <float *>(job.forward + 2 * rows)
-            job.has_done_agents = <uint32_t *>(job.masses + rows)
-            job.plain = <Fingerprints *>(job.has_done_agents + rows)
-            if self.amends is not None or self.identities is not None:
-                zeros = <char *>memset(job.plain + rows, 0, IDENTITY_BYTES * rows)
-            if self.amends is not None:
-                job.sources[self.width + 2].data = zeros
-            if self.identities is not None:
-                job.sources[self.width + 2 + (self.amends is not None)].data = (
-                    zeros if job.identities == NULL else <char *>job.identities)
-            if self.priorities is not None:
-                job.sources[self.column_count - 1].data = <char *>job.masses
             if not self.root.collect(values, count, job.sources, keep):
                 return -1
             if rows * self.row_bytes < BULK_BYTES:
@@ -226,7 +216,7 @@ cdef class Appender:
             else:
                 with nogil:
                     self.digest(&job)
-            streams.ready()
+            streams.forget_if_forked()
             self.prepare(rows)
             self.store(&job, streams)
             return job.start
@@ -235,8 +225,47 @@ cdef class Appender:
         finally:
             free(job.sources)
 
+    cdef inline int allocate_job(self, AppendJob *job) except -1:
+        """Allocate the job's arrays in one block, which begins at `job.sources`. Point the index's sources at them."""
+        cdef int64_t rows = job.count
+        cdef int64_t row_bytes = sizeof(Link) + 5 * sizeof(uint32_t) + sizeof(Fingerprints) + IDENTITY_BYTES
+        job.sources = <RowSource *>malloc(self.column_count * sizeof(RowSource) + rows * row_bytes)
+        if job.sources == NULL:
+            raise MemoryError
+        job.links = <Link *>(job.sources + self.column_count)
+        job.digests = <uint32_t *>(job.links + rows)
+        job.forward = job.digests + rows
+        job.mutable_checksums = NULL if self.mutable_checksums is None else job.forward + rows
+        job.masses = <float *>(job.forward + 2 * rows)
+        job.has_done_agents = <uint32_t *>(job.masses + rows)
+        job.plain = <Fingerprints *>(job.has_done_agents + rows)
+        cdef char *zeros = <char *>(job.plain + rows)
+        if self.amends is not None or self.identities is not None:
+            memset(zeros, 0, IDENTITY_BYTES * rows)
+
+        # The order is that of `self.columns`.
+        cdef RowSource *source = job.sources + self.width
+        source[0].data = <char *>job.links
+        source[1].data = <char *>job.forward
+        source += 2
+        if self.amends is not None:
+            source.data = zeros
+            source += 1
+        if self.identities is not None:
+            source.data = zeros if job.identities == NULL else <char *>job.identities
+            source += 1
+        if self.mutable_checksums is not None:
+            source.data = <char *>job.mutable_checksums
+            source += 1
+        if self.priorities is not None:
+            source.data = <char *>job.masses
+        return 0
+
     cdef inline void prepare(self, int64_t rows) noexcept:
-        """Each process takes its own page faults. Under the lock, every other writer would wait for them."""
+        """Take the page faults of the next rows before taking the lock, where every other writer would wait for them.
+
+        Each process has its own maps, and so must take its own faults.
+        """
         cdef int64_t stop = mm_load(&self.cursor.live.stop)
         cdef int64_t count
         cdef Py_ssize_t c
@@ -244,14 +273,15 @@ cdef class Appender:
         if stop < self.prepared_stop or not 0 <= stop < ID_LIMIT:
             return
         count = PREPARED_BYTES // (self.row_bytes + sizeof(Link))
-        # One that stores few of the task's steps would not meet most of these pages.
+        # A writer that stores few of the task's steps would not meet most of these pages.
         if self.own_rows >= 8 and rows < count:
             for c in range(self.column_count):
                 (<Column>self.column_table[c]).prepare_rows(stop, count)
-        self.prepared_stop, self.own_rows = stop + count, 0
+        self.prepared_stop = stop + count
+        self.own_rows = 0
 
-    cdef void digest(self, Append *job) noexcept nogil:
-        """All that can be worked out before the ids are known."""
+    cdef void digest(self, AppendJob *job) noexcept nogil:
+        """Compute all that does not depend on the ids: the digests, the fingerprints, and which rows end an episode."""
         cdef Py_ssize_t c
         cdef int64_t i, row_bytes
         cdef uint32_t crc, factor
@@ -279,35 +309,37 @@ cdef class Appender:
             mm_digest(job.digests, job.identities, job.count, IDENTITY_BYTES, 1)
         for i in range(job.count):
             if ends_episode(self.flags, self.flag_count, job.columns, job.sources, i, &job.has_done_agents[i]):
-                job.links[i].place = ENDS
-            if job.places != NULL:
-                job.links[i].place |= job.places[i] & ENDS
+                job.links[i].position_word = ENDS
+            if job.source_positions != NULL:
+                job.links[i].position_word |= job.source_positions[i] & ENDS
 
-    cdef inline int is_jump(self, Append *job, const Stream *stream, int64_t row, int64_t bounds_start,
+    cdef inline int is_jump(self, AppendJob *job, const Stream *stream, int64_t row, int64_t bounds_start,
                             Fault *fault) noexcept:
-        """1 if a row does not go on from its stream's last step, 0 if it does, -1 for a fault."""
+        """Return 1 if a row does not go on from its stream's last step, 0 if it does, and -1 for a fault."""
         cdef int64_t last = stream.pending
         if last >= 0:
-            if job.links[last].place & ENDS or job.has_done_agents[last]:
+            if job.links[last].position_word & ENDS or job.has_done_agents[last]:
                 return 0
             if job.encoded != NULL and job.encoded[row].obs != job.encoded[last].next_obs:
                 return 1
             if job.plain[row].obs == job.plain[last].next_obs:
                 return 0
         else:
-            if stream.over or stream.last_id < 0 or stream.has_done_agents or stream.compared_parts != self.compared_parts:
+            if (stream.over or stream.last_id < 0 or stream.has_done_agents
+                    or stream.compared_parts != self.compared_parts):
                 return 0
             if job.encoded != NULL and stream.has_encoded_next_obs and job.encoded[row].obs != stream.encoded_next_obs:
                 return 1
-            # Nothing joins an evicted step, and its episode is not whole any more.
+            # An evicted step cannot be compared. Nothing joins it, and its episode is not whole any more.
             if job.plain[row].obs == stream.plain_next_obs or not bounds_start <= stream.last_id < job.start:
                 return 0
-        return self.numbers_jump(job, stream, row, fault)
+        return self.is_jump_by_values(job, stream, row, fault)
 
-    cdef int numbers_jump(self, Append *job, const Stream *stream, int64_t row, Fault *fault) noexcept:
-        """Like `is_jump`, by the values of the plain fields."""
+    cdef int is_jump_by_values(self, AppendJob *job, const Stream *stream, int64_t row, Fault *fault) noexcept:
+        """Answer as `is_jump` does, by comparing the values of the plain fields."""
         cdef Py_ssize_t i, a, b
         cdef const char *expected
+        cdef const char *given
         for i in range(self.succession_count):
             a, b = self.successions[i].obs, self.successions[i].next_obs
             if stream.pending >= 0:
@@ -316,27 +348,30 @@ cdef class Appender:
                 expected = (<Column>job.columns[b]).recent_row(stream.last_id, fault)
                 if expected == NULL:
                     return -1
-            if not same_numbers(<Column>job.columns[a], job.sources[a].data + row * (<Column>job.columns[a]).row_bytes,
-                                <Column>job.columns[b], expected):
+            given = job.sources[a].data + row * (<Column>job.columns[a]).row_bytes
+            if not have_same_numbers(<Column>job.columns[a], given, <Column>job.columns[b], expected):
                 return 1
         return 0
 
-    cdef inline bint is_bulk(self, Append *job, Py_ssize_t c) noexcept nogil:
+    cdef inline bint is_bulk(self, AppendJob *job, Py_ssize_t c) noexcept nogil:
+        """Return whether the rows of column `c` are written by system calls, and not through a map."""
         return job.start < self.mapped_from or job.count * (<Column>job.columns[c]).row_bytes >= BULK_BYTES
 
-    cdef int store(self, Append *job, Streams streams) except -1:
+    cdef int store(self, AppendJob *job, Streams streams) except -1:
+        """Do the part of an append that holds the lock. Raise `Backlog` if too many evicted rows await their deletion.
+        """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
         cdef Py_ssize_t c
         cdef bint bulk = job.pack_count > 0
         cdef int root
         self.cursor.acquire(&self.cursor.live.append_lock)
-        if self.cursor.moved() or not self.cursor.read_bounds(&bounds) or bounds.stop + job.count >= ID_LIMIT:
+        if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds) or bounds.stop + job.count >= ID_LIMIT:
             self.cursor.unlock()
-            self.cursor.checked_bounds()
+            self.cursor.checked_bounds()  # This raises if the cursor is damaged.
             raise StaleRead
-        if mm_load(&self.cursor.live.committed_start) < bounds.start - min(
-                max(bounds.stop - bounds.start, self.least_backlog), self.most_backlog):
+        cdef int64_t allowed_backlog = min(max(bounds.stop - bounds.start, self.least_backlog), self.most_backlog)
+        if mm_load(&self.cursor.live.committed_start) < bounds.start - allowed_backlog:
             self.cursor.unlock()
             raise Backlog
         job.start = bounds.stop
@@ -366,9 +401,9 @@ cdef class Appender:
             self.finish(job, streams.each, fault.code == 0)
         return raise_fault(&fault) if fault.code else 0
 
-    cdef int link(self, Append *job, Stream *streams, int64_t bounds_start, Fault *fault) noexcept:
-        """Make the index rows, and point the streams' last steps at their successors."""
-        cdef uint32_t previous = 0, ends, open_word = OPEN | self.cursor.locks.owner()
+    cdef int link(self, AppendJob *job, Stream *streams, int64_t bounds_start, Fault *fault) noexcept:
+        """Make the new steps' index rows, and point the streams' last steps at their successors."""
+        cdef uint32_t previous = 0, ends, word, open_word = OPEN | self.cursor.locks.owner()
         cdef int64_t i, id, touched = INT64_MAX
         cdef Stream *stream
         cdef Link *link
@@ -388,19 +423,20 @@ cdef class Appender:
                 if jump < 0:
                     return -1
             link = &job.links[i]
-            ends = link.place
+            ends = link.position_word
             if stream.pending >= 0:
                 link[0] = link_after(&job.links[stream.pending], i - stream.pending, jump)
                 job.forward[stream.pending] = link.back
             elif 0 <= stream.last_id < id:
                 link[0] = link_after(&stream.last, id - stream.last_id, jump or stream.over)
                 if stream.last_id >= bounds_start:
-                    if self.point(stream.last_id, link.back | (MARKED_END if stream.marked else 0), fault) < 0:
+                    word = link.back | (MARKED_END if stream.marked else 0)
+                    if self.set_forward_word(stream.last_id, word, fault) < 0:
                         return -1
                     touched = min(touched, stream.last_id)
             else:
-                link[0] = Link(0, 0, 0, 0 if job.places == NULL else job.places[i] & LOW_BITS)
-            link.place |= ends | (CLOSES_APPEND if i == job.count - 1 else 0)
+                link[0] = Link(0, 0, 0, 0 if job.source_positions == NULL else job.source_positions[i] & LOW_BITS)
+            link.position_word |= ends | (CLOSES_APPEND if i == job.count - 1 else 0)
             previous = link.checksum = checksum_of(id, job.digests[i], link, previous)
             if job.mutable_checksums != NULL:
                 job.mutable_checksums[i] += link.checksum
@@ -410,7 +446,7 @@ cdef class Appender:
         self.cursor.touch(touched)
         return 0
 
-    cdef inline int point(self, int64_t id, uint32_t word, Fault *fault) noexcept:
+    cdef inline int set_forward_word(self, int64_t id, uint32_t word, Fault *fault) noexcept:
         """Set the forward word of a published step."""
         if id < self.mapped_from:
             return self.forward.copy_rows(self.forward.directory.fd, id, 1, <char *>&word, True, INT64_MAX, fault)
@@ -420,25 +456,31 @@ cdef class Appender:
         address[0] = word
         return 0
 
-    cdef void finish(self, Append *job, Stream *streams, bint written) noexcept nogil:
+    cdef void finish(self, AppendJob *job, Stream *streams, bint written) noexcept nogil:
+        """If the rows were `written`, publish them and move the streams on. In any case, release the lock."""
         cdef int64_t i
         cdef Stream *stream
         if written:
             mm_store(&self.cursor.live.stop, job.start + job.count)
+        # With a single stream, only the last row matters.
         for i in range(0 if job.envs != NULL else job.count - 1, job.count):
             stream = &streams[job.envs[i] if job.envs != NULL else 0]
             if written:
-                stream[0] = Stream(job.start + i, job.links[i], job.links[i].place & ENDS != 0, False, -1,
-                                   job.has_done_agents[i], job.plain[i].next_obs, 0, False, self.compared_parts)
+                stream[0] = Stream(
+                    last_id=job.start + i, last=job.links[i], over=job.links[i].position_word & ENDS != 0, marked=False,
+                    pending=-1, has_done_agents=job.has_done_agents[i], plain_next_obs=job.plain[i].next_obs,
+                    encoded_next_obs=0, has_encoded_next_obs=False, compared_parts=self.compared_parts)
                 if job.encoded != NULL:
-                    stream.encoded_next_obs, stream.has_encoded_next_obs = job.encoded[i].next_obs, True
+                    stream.encoded_next_obs = job.encoded[i].next_obs
+                    stream.has_encoded_next_obs = True
             stream.pending = -1
         self.cursor.unlock()
 
     def end(self, Streams streams not None, const uint8_t[::1] where, bint abandon):
-        """End the open episodes of the streams in `where` (None: all), or abandon them, leaving them cut.
+        """End the open episodes of the streams that `where` selects, or of all streams if it is None.
 
-        Returns False, with nothing changed, if the cursor is stale.
+        With `abandon`, close the streams instead, which leaves their open episodes cut. Return False, with nothing
+        changed, if the cursor is stale.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
@@ -449,22 +491,25 @@ cdef class Appender:
             raise ValueError("each stream needs one flag")
         if self.cursor.is_stale():
             return False
-        streams.ready()
+        streams.forget_if_forked()
         try:
             self.cursor.acquire(&self.cursor.live.append_lock)
         except StaleRead:
             return False
-        if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
+        if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
-            self.cursor.checked_bounds()
+            self.cursor.checked_bounds()  # This raises if the cursor is damaged.
             return False
         for i in range(streams.count):
             stream = &streams.each[i]
             if (where is not None and not where[i]) or (stream.over and not abandon):
                 continue
             if bounds.start <= stream.last_id < bounds.stop:
-                word = (MARKED_END if stream.marked else 0) if abandon else MARKED_END | OPEN | self.cursor.locks.owner()
-                if self.point(stream.last_id, word, &fault) < 0:
+                if abandon:
+                    word = MARKED_END if stream.marked else 0
+                else:
+                    word = MARKED_END | OPEN | self.cursor.locks.owner()
+                if self.set_forward_word(stream.last_id, word, &fault) < 0:
                     break
                 self.cursor.touch(stream.last_id)
             stream.over = stream.marked = True
@@ -478,9 +523,10 @@ cdef class Appender:
 
     def resume(self, Streams streams not None, const int64_t[::1] ids not None,
                const uint32_t[:, ::1] fingerprints=None):
-        """Have new streams go on from stored steps; an id that is not in the stored range is skipped.
+        """Have each stream that has no step yet go on from a stored one. Ids outside the stored range are skipped.
 
-        Returns the index of a step that has a successor or a living writer, or -1. Raises StaleRead if stale.
+        Stop at a step that has a successor or a living writer, and return its index in `ids`. Return -1 if there is
+        none.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
@@ -493,9 +539,9 @@ cdef class Appender:
             raise ValueError("each stream needs two fingerprints")
         if self.cursor.is_stale():
             raise StaleRead
-        streams.ready()
+        streams.forget_if_forked()
         self.cursor.acquire(&self.cursor.live.append_lock)
-        if self.cursor.moved() or not self.cursor.read_bounds(&bounds):
+        if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
             raise StaleRead
         for i in range(streams.count):
@@ -507,12 +553,14 @@ cdef class Appender:
             link = <Link *>self.links.row(ids[i], &fault)
             if link == NULL:
                 break
-            streams.each[i] = Stream(ids[i], link[0], (link.place & ENDS | word & MARKED_END) != 0,
-                                     word & MARKED_END != 0, -1, self.has_agents, 0, 0, False, self.compared_parts)
+            streams.each[i] = Stream(
+                last_id=ids[i], last=link[0], over=(link.position_word & ENDS | word & MARKED_END) != 0,
+                marked=word & MARKED_END != 0, pending=-1, has_done_agents=self.has_agents, plain_next_obs=0,
+                encoded_next_obs=0, has_encoded_next_obs=False, compared_parts=self.compared_parts)
             if fingerprints is not None:
                 streams.each[i].encoded_next_obs = fingerprints[i, 1]
                 streams.each[i].has_encoded_next_obs = True
-            if self.point(ids[i], word & MARKED_END | OPEN | self.cursor.locks.owner(), &fault) < 0:
+            if self.set_forward_word(ids[i], word & MARKED_END | OPEN | self.cursor.locks.owner(), &fault) < 0:
                 break
             self.cursor.touch(ids[i])
         self.cursor.unlock()
@@ -521,7 +569,10 @@ cdef class Appender:
         return refused
 
     cdef int is_continued(self, int64_t id, int64_t stop, uint32_t *word, Fault *fault) noexcept:
-        """1 if the step's stream goes on or may, 0 if not, -1 for a fault. It gives the step's forward word."""
+        """Return 1 if the step has a successor or a living writer, 0 if not, and -1 for a fault.
+
+        The step's forward word is put into `word`.
+        """
         cdef char *row = self.forward.row(id, fault)
         if row == NULL:
             return -1

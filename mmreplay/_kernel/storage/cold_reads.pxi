@@ -1,9 +1,9 @@
-# Reading what is not in memory.
+# Reading batches whose rows are not in memory.
 #
-# A page fault reads too much and waits alone. So maps are marked MADV_RANDOM, and a batch from a *cold* task
-# is announced first, which queues all its reads at once. That costs as much as a batch from memory takes, so
-# it is done only while the disk is seen to work: a task turns cold when a slow batch has had major faults,
-# and warm again after a few batches that read next to nothing.
+# A page fault reads more than a row needs, and waits for the disk alone. So maps are marked MADV_RANDOM, and a batch
+# from a *cold* task is first *announced* with MADV_WILLNEED, which queues all its reads at once. An announcement
+# takes as long as a whole batch from memory, so it is made only while the disk is seen to work. A task turns cold
+# when a slow batch has had major faults. It turns warm again after a few batches that read next to nothing.
 
 cdef enum:
     SLOW_BATCH_NS = 60_000
@@ -12,18 +12,20 @@ cdef enum:
     ANNOUNCE_BYTES = 128 << 10
     RANGES_AT_ONCE = 1024
 
+# Ranges that have been collected, and not yet sent to the system.
 cdef struct Announcement:
     iovec ranges[RANGES_AT_ONCE]
     int count
 
-cdef int64_t known_major_faults = 0
+cdef int64_t known_major_faults = 0  # The process's count when it was last looked at.
 
 
 cdef inline void announce(Announcement *pending, const char *start, int64_t bytes) noexcept nogil:
+    """Add a range of a map to the announcement."""
     cdef int64_t part
     while bytes > 0:
         if pending.count == RANGES_AT_ONCE:
-            send(pending)
+            send_announcement(pending)
         part = min(bytes, ANNOUNCE_BYTES)
         pending.ranges[pending.count] = iovec(<void *>start, part)
         pending.count += 1
@@ -31,13 +33,13 @@ cdef inline void announce(Announcement *pending, const char *start, int64_t byte
         bytes -= part
 
 
-cdef inline void send(Announcement *pending) noexcept nogil:
+cdef inline void send_announcement(Announcement *pending) noexcept nogil:
     mm_will_need(pending.ranges, pending.count)
     pending.count = 0
 
 
 cdef void announce_rows(Column column, const int64_t *ids, Py_ssize_t count, int64_t divisor=1) noexcept:
-    """If the task is cold: the rows `id // divisor`. Ids that are not stored are passed over."""
+    """If the task is cold, announce the rows `id // divisor`. Those that are not stored are skipped."""
     cdef Announcement pending
     cdef Bounds bounds
     cdef Fault fault
@@ -52,16 +54,20 @@ cdef void announce_rows(Column column, const int64_t *ids, Py_ssize_t count, int
             row = column.row(ids[i] // divisor, &fault)
             if row != NULL:
                 announce(&pending, row, column.row_bytes)
-    send(&pending)
+    send_announcement(&pending)
 
 
 cdef inline int64_t begin_batch(Cursor cursor) noexcept:
-    """Pass the result to `end_batch`. It is negative if the batch is to be announced."""
+    """Return a value to pass to `end_batch`. It is negative if the task is cold, and the batch is to be announced.
+
+    For a cold task it encodes the blocks that the process has read so far. For a warm one it is the time.
+    """
     cdef int64_t faults
     return -1 - mm_blocks_read(&faults) if cursor.cold_batches else mm_now_ns()
 
 
 cdef inline void end_batch(Cursor cursor, int64_t began, int64_t pieces) noexcept:
+    """Decide whether the task is cold now. `pieces` is how many separate ranges the batch has read."""
     global known_major_faults
     cdef int64_t faults, blocks
     if began < 0:

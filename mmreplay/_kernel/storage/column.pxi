@@ -1,28 +1,29 @@
-# One Zarr array, seen as a log of fixed-size rows in chunk files.
+# A column: one Zarr array of a task, seen as a log of rows of one size that lie in chunk files.
 #
 # Invariants:
 # - A chunk file has its full size before any of its rows is published, and is never replaced.
-# - Only an append, under the append lock, creates one.
-# - Nothing is stored through a map before its blocks are allocated.
+# - Only an append, under the append lock, creates a chunk file.
+# - Nothing is stored through a map before its disk blocks are allocated. A full disk would otherwise kill the process.
 #
-# The cdef methods run under the append lock, so they create no Python object (which could start a garbage
-# collection, and so run any code). They report through a Fault, which is raised after the unlock.
+# The methods that take a `Fault` may run under the append lock. So they create no Python object, which could start a
+# garbage collection and so run any code. They describe a failure in the `Fault`, and return -1 or NULL. The caller
+# raises it with `raise_fault` after the unlock.
 
 cdef enum:
     PATH_BYTES = 4096
-    MAX_SLOTS = 1 << 16
-    PREPARED_BYTES = 128 << 10  # Of all columns together, ahead of a steady writer.
-    # Up to this size, rows keep the system's way with a page fault: the neighbours that it reads and maps
-    # are soon drawn too, and the index is also scanned. Other maps are marked MADV_RANDOM.
+    MAX_BUCKETS = 1 << 16
+    PREPARED_BYTES = 128 << 10  # How far ahead a steady writer takes page faults, in all columns together.
+    # Maps of rows up to this size keep the system's read-ahead. The neighbours that it reads and maps are soon drawn
+    # too, and the index is also scanned. Other maps are marked MADV_RANDOM.
     NARROW_BYTES = 128
-    # A fault's code when the file went away for a good reason.
-    MOVED = -2
+    # An error code that becomes StaleRead: the chunk has been evicted, or the task has been changed.
+    STALE = -2
 
 cdef int64_t ALLOCATION_BYTES = mm_allocation_bytes()
 RESERVATION_BYTES = ALLOCATION_BYTES
 
 cdef struct Fault:
-    int code
+    int code  # An errno value, WRONG_SIZE or STALE.
     void *column
     int64_t chunk
 
@@ -32,7 +33,7 @@ cdef inline int64_t round_up(int64_t offset) noexcept:
 
 
 cdef int raise_fault(Fault *fault) except -1:
-    if fault.code == MOVED:
+    if fault.code == STALE:
         raise StaleRead
     cdef Column column = <Column>fault.column
     raise column.directory.failure(fault.code, column.chunk_name(fault.chunk))
@@ -40,27 +41,32 @@ cdef int raise_fault(Fault *fault) except -1:
 
 @cython.final
 cdef class Column:
-    """Safe between threads."""
+    """An open array of a task, whose chunks lie in the directory `path`. It is safe between threads.
+
+    `shape` is that of one row, and `chunk_rows` is a power of two. A row's CRC is multiplied by `factor` in its step's
+    digest, so 0 leaves the column out of that. `rows_kept_behind` is how many evicted rows stay on the disk because
+    stored steps may need them. If the chunks are packs, `pack_axes` is how many axes an entry has.
+    """
 
     cdef Cursor cursor
     cdef Directory directory
-    cdef bytes prefix_bytes, suffix_bytes
+    cdef bytes prefix_bytes, suffix_bytes  # A chunk's name is its number between these.
     cdef const char *prefix
     cdef const char *suffix
     cdef readonly cnp.dtype dtype
     cdef readonly tuple shape
     cdef readonly int64_t row_bytes
     cdef int64_t item_bytes, chunk_bytes, row_mask
-    cdef int shift
-    cdef int sign_every  # For floats: the bytes from one sign bit to the next.
+    cdef int shift  # Step `id` is row `id & row_mask` of chunk `id >> shift`.
+    cdef int float_bytes  # The size of a float, or of one part of a complex number. It is 0 for other dtypes.
     cdef bint mutable
-    cdef bint is_pack  # See packs.pxi. Its maps' `allocated_bytes` is the file's size, as last seen.
-    cdef uint32_t factor  # Of this column's CRC in a row's digest; 0 if it has no part in it.
-    cdef UpdateJournal journal  # For a mutable field and the checksums of such: see journal.pxi. Otherwise None.
-    cdef int64_t number  # Its name in that journal.
+    cdef bint is_pack  # See packs.pxi. In a map of a pack, `allocated_bytes` is the file's size as last seen.
+    cdef uint32_t factor
+    cdef UpdateJournal journal  # It is None but for mutable fields and their checksums. See update_journal.pxi.
+    cdef int64_t number  # The column's number in that journal.
     cdef int64_t rows_kept_behind
-    cdef Map **slots  # Maps for reading and updating; chunk k lives in slot k & slot_mask.
-    cdef int64_t slot_mask
+    cdef Map **buckets  # The maps for reading and updating. Chunk k lives in the bucket `k & bucket_mask`.
+    cdef int64_t bucket_mask
     cdef Map *tail  # The map that appends go through.
 
     def __cinit__(self, Cursor cursor not None, str path, cnp.dtype dtype not None, tuple shape,
@@ -88,45 +94,45 @@ cdef class Column:
         self.chunk_bytes = row_bytes * chunk_rows
         self.row_mask = chunk_rows - 1
         self.shift = (<object>chunk_rows).bit_length() - 1
-        self.sign_every = {"f": dtype.itemsize, "c": dtype.itemsize // 2}.get((<object>dtype).kind, 0)
+        self.float_bytes = {"f": dtype.itemsize, "c": dtype.itemsize // 2}.get((<object>dtype).kind, 0)
         self.factor = factor
         self.mutable = mutable
         self.rows_kept_behind = rows_kept_behind
-        self.slots = <Map **>calloc(1, sizeof(Map *))
-        if self.slots == NULL:
+        self.buckets = <Map **>calloc(1, sizeof(Map *))
+        if self.buckets == NULL:
             raise MemoryError
 
     def __dealloc__(self):
-        if self.slots != NULL:
+        if self.buckets != NULL:
             self.unmap_below(INT64_MAX)
-            free(self.slots)
+            free(self.buckets)
 
     cdef str chunk_name(self, int64_t chunk):
         return os.fsdecode(self.prefix_bytes + b"%d" % chunk + self.suffix_bytes)
 
     def release(self, int64_t below_id):
-        """Unmap the chunks that lie wholly below an id. With `MAX_ID`, unmap the journal too."""
+        """Unmap the chunks that lie wholly below an id. With the format's `MAX_ID`, unmap the update journal too."""
         self.unmap_below(below_id >> self.shift)
         if below_id >= ID_LIMIT and self.journal is not None:
             self.journal.unmap()
 
     def map_stored_chunks(self):
-        """Map the chunks of all stored steps. A chunk can be read through its map after it is deleted."""
+        """Map the chunks of all stored steps. A chunk can still be read through its map after it is deleted."""
         cdef Bounds bounds = self.cursor.checked_bounds()
         cdef int64_t chunk, first = max(bounds.start - self.rows_kept_behind, 0) >> self.shift
         cdef Fault fault
         if self.directory.is_remote:
             return
-        for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_SLOTS)):
+        for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_BUCKETS)):
             # Damage is left to whoever needs those rows.
-            if self.map_chunk(chunk, &fault) == NULL and fault.code == MOVED:
+            if self.map_chunk(chunk, &fault) == NULL and fault.code == STALE:
                 raise StaleRead
 
     def release_tail(self):
         vacate(&self.tail)
 
     def punch_from(self, int64_t id):
-        """Give back the blocks of the chunk that holds row `id`, from the next allocation boundary on."""
+        """Free the disk blocks of the chunk that holds row `id`, from the next allocation boundary on."""
         cdef Fault fault
         if self.is_pack:
             return
@@ -139,9 +145,9 @@ cdef class Column:
 
     cdef void unmap_below(self, int64_t chunk) noexcept:
         cdef int64_t i
-        for i in range(self.slot_mask + 1):
-            if self.slots[i] != NULL and self.slots[i].chunk < chunk:
-                vacate(&self.slots[i])
+        for i in range(self.bucket_mask + 1):
+            if self.buckets[i] != NULL and self.buckets[i].chunk < chunk:
+                vacate(&self.buckets[i])
         if self.tail != NULL and self.tail.chunk < chunk:
             vacate(&self.tail)
 
@@ -152,36 +158,39 @@ cdef class Column:
         return -1
 
     cdef int open_chunk(self, int root, int64_t chunk, int flags, Fault *fault) noexcept nogil:
+        """Open a chunk's file, and return its descriptor. `root` is the descriptor of the buffer's directory."""
         cdef char path[PATH_BYTES]
         cdef int code = 0
         cdef Bounds bounds
         snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
         cdef int fd
         if self.directory.is_remote:
-            fd = self.directory.open_elsewhere(path, self.chunk_bytes, self.is_pack)
+            fd = self.directory.open_remote(path, self.chunk_bytes, self.is_pack)
             return fd if fd >= 0 else self.fail(WRONG_SIZE, chunk, fault)
         fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
-        # Looked at after the open: the name may belong to another task or field by now.
+        # The revision is checked after the open, since the name may belong to another task or field by now.
         if mm_load(&self.cursor.live.revision) != self.cursor.known_revision:
             if fd >= 0:
                 close(fd)
-            return self.fail(MOVED, chunk, fault)
+            return self.fail(STALE, chunk, fault)
         if fd >= 0:
             return fd
         if self.cursor.read_live_bounds(&bounds) and chunk < (bounds.start - self.rows_kept_behind) >> self.shift:
-            code = MOVED
+            code = STALE
         return self.fail(code, chunk, fault)
 
     cdef int copy_rows(self, int root, int64_t id, int64_t count, char *rows, bint writing,
                        int64_t published, Fault *fault) noexcept nogil:
-        """Read or write rows by system calls. A write creates the chunks with no row below `published`."""
+        """Read or write rows by system calls. A write may create only the chunks that have no row below `published`."""
         cdef int64_t chunk, part, offset
         cdef int fd, code, flags
         while count > 0:
             chunk = id >> self.shift
             part = min(count, ((chunk + 1) << self.shift) - id)
             offset = (id & self.row_mask) * self.row_bytes
-            flags = O_RDWR | (O_CREAT if chunk << self.shift >= published else 0) if writing else O_RDONLY
+            flags = O_RDWR if writing else O_RDONLY
+            if writing and chunk << self.shift >= published:
+                flags |= O_CREAT
             fd = self.open_chunk(root, chunk, flags, fault)
             if fd < 0:
                 return -1
@@ -195,6 +204,7 @@ cdef class Column:
         return 0
 
     cdef copy_array(self, int64_t id, cnp.ndarray rows, bint writing, int64_t published):
+        """Check an array, and then do `copy_rows` without the GIL."""
         cdef Fault fault
         cdef int result
         if (id < 0 or id >= ID_LIMIT or rows.dtype != self.dtype or (<object>rows).shape[1:] != self.shape
@@ -213,7 +223,7 @@ cdef class Column:
             raise_fault(&fault)
 
     def read(self, int64_t start, int64_t stop, cnp.ndarray out=None):
-        """Rows `start` to `stop`, published or not. They are read without a map, unless the cursor is frozen."""
+        """Return the rows from `start` to `stop`, published or not. Only a frozen cursor reads them through maps."""
         if out is None:
             out = np.empty((stop - start, *self.shape), self.dtype)
         elif len(out) != stop - start:
@@ -222,42 +232,44 @@ cdef class Column:
         return out
 
     def write(self, int64_t start, cnp.ndarray rows not None, bint create=False):
-        """Write rows without a map, outside any append."""
+        """Write rows by system calls, outside any append. With `create`, missing chunks are created."""
         self.cursor.require_writable()
         self.copy_array(start, rows, True, 0 if create else INT64_MAX)
 
     # Maps
 
     cdef inline Map *mapped(self, int64_t chunk) noexcept:
-        cdef Map *map = self.slots[chunk & self.slot_mask]
+        """Return the chunk's map, or NULL if it has none now."""
+        cdef Map *map = self.buckets[chunk & self.bucket_mask]
         return map if map != NULL and map.chunk == chunk else NULL
 
     cdef void make_room(self, int64_t chunk) noexcept:
-        """Grow the table until the chunk's slot is free or holds an evicted chunk, if it may grow."""
+        """Grow the table of buckets, up to MAX_BUCKETS, until this chunk would displace no other that is stored."""
         cdef Bounds bounds
-        cdef Map **slots
+        cdef Map **buckets
         cdef Map *map
         cdef int64_t i
-        while self.slot_mask + 1 < MAX_SLOTS and self.cursor.read_bounds(&bounds):
-            map = self.slots[chunk & self.slot_mask]
+        while self.bucket_mask + 1 < MAX_BUCKETS and self.cursor.read_bounds(&bounds):
+            map = self.buckets[chunk & self.bucket_mask]
             if map == NULL or map.chunk == chunk or map.chunk < (bounds.start - self.rows_kept_behind) >> self.shift:
                 return
-            slots = <Map **>calloc(2 * (self.slot_mask + 1), sizeof(Map *))
-            if slots == NULL:
+            buckets = <Map **>calloc(2 * (self.bucket_mask + 1), sizeof(Map *))
+            if buckets == NULL:
                 return
-            for i in range(self.slot_mask + 1):
-                map = self.slots[i]
+            for i in range(self.bucket_mask + 1):
+                map = self.buckets[i]
                 if map != NULL:
-                    map.slot = &slots[map.chunk & (2 * self.slot_mask + 1)]
-                    map.slot[0] = map
-            free(self.slots)
-            self.slots = slots
-            self.slot_mask = 2 * self.slot_mask + 1
+                    map.bucket = &buckets[map.chunk & (2 * self.bucket_mask + 1)]
+                    map.bucket[0] = map
+            free(self.buckets)
+            self.buckets = buckets
+            self.bucket_mask = 2 * self.bucket_mask + 1
 
     cdef inline bint updatable(self) noexcept:
         return self.mutable and self.cursor.writable and not self.cursor.private
 
     cdef Map *map_chunk(self, int64_t chunk, Fault *fault) noexcept:
+        """Map a chunk into its bucket. That may unmap any chunk of any column that is not pinned."""
         cdef int code = 0
         cdef bint writable = self.updatable()
         cdef int fd = self.open_chunk(self.directory.fd, chunk, O_RDWR if writable else O_RDONLY, fault)
@@ -269,8 +281,8 @@ cdef class Column:
         if self.is_pack and (fstat(fd, &status) != 0 or status.st_size < self.chunk_bytes):
             status.st_size = self.chunk_bytes
         # A pack may grow, so its map has room to spare.
-        cdef Map *map = map_into(&self.slots[chunk & self.slot_mask], fd, chunk,
-                                 status.st_size * (1 + self.is_pack), writable, &code)
+        cdef Map *map = map_into(&self.buckets[chunk & self.bucket_mask], fd, chunk,
+                                 2 * status.st_size if self.is_pack else status.st_size, writable, &code)
         close(fd)
         if map == NULL:
             self.fail(code, chunk, fault)
@@ -281,7 +293,7 @@ cdef class Column:
         return map
 
     cdef Map *map_grown(self, Map *map, Fault *fault) noexcept:
-        """A map of all that a pack holds now."""
+        """Return a map that covers all that a pack holds now. It may be the given one."""
         cdef struct_stat status
         if self.directory.is_remote:
             return self.map_chunk(map.chunk, fault)
@@ -299,24 +311,27 @@ cdef class Column:
         return map.base + (id & self.row_mask) * self.row_bytes
 
     cdef inline char *row(self, int64_t id, Fault *fault) noexcept:
-        """The address of a published row, for reading."""
+        """Return the address of a published row, for reading. Its chunk is mapped if need be."""
         cdef Map *map = self.mapped(id >> self.shift)
         if map == NULL:
             map = self.map_chunk(id >> self.shift, fault)
         return self.address(map, id) if map != NULL else NULL
 
     cdef inline void prefetch(self, int64_t id) noexcept:
-        """Any id will do."""
+        """Prefetch a row if its chunk is mapped. The id need not be that of a stored step."""
         cdef Map *map = self.mapped(id >> self.shift)
         if map != NULL:
             mm_prefetch(self.address(map, id))
 
     cdef inline char *recent_row(self, int64_t id, Fault *fault) noexcept:
+        """Do as `row` does, but use the tail's map if that has the row."""
         if self.tail != NULL and self.tail.chunk == id >> self.shift:
             return self.address(self.tail, id)
         return self.row(id, fault)
 
     cdef int allocate(self, Map *map, int64_t end_bytes, int64_t unused, Fault *fault) noexcept:
+        """Give a map's file disk blocks up to `end_bytes`, rounded up. The bytes from `unused` on may be overwritten.
+        """
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDWR, fault)
         if fd < 0:
             return -1
@@ -329,7 +344,7 @@ cdef class Column:
         return 0
 
     cdef inline char *row_to_update(self, int64_t id, Fault *fault) noexcept:
-        """The address of a published row of a mutable column, for writing."""
+        """Return the address of a published row of a mutable column, for writing."""
         cdef int64_t chunk = id >> self.shift
         cdef int64_t end_bytes = ((id & self.row_mask) + 1) * self.row_bytes
         cdef Map *map = self.tail if self.tail != NULL and self.tail.chunk == chunk else self.mapped(chunk)
@@ -340,7 +355,7 @@ cdef class Column:
         return self.address(map, id)
 
     cdef inline void prepare_rows(self, int64_t id, int64_t count) noexcept:
-        """Take the faults of rows that appends will store soon, as far as the tail has blocks for them."""
+        """Take the page faults of rows that appends will store soon, as far as the tail has disk blocks for them."""
         if self.tail == NULL or self.tail.chunk != id >> self.shift:
             return
         cdef int64_t offset = (id & self.row_mask) * self.row_bytes
@@ -349,14 +364,15 @@ cdef class Column:
             mm_will_write(self.tail.base + offset, bytes)
 
     cdef int append_mapped(self, int64_t id, int64_t count, const char *rows, Fault *fault) noexcept:
-        """Store rows from `id`, the task's `stop`, on."""
-        cdef int64_t chunk, part, end_bytes
+        """Store rows through the tail's map, from `id` on, which is the task's `stop`."""
+        cdef int64_t chunk, part, offset, end_bytes
         cdef int fd, code = 0
         while count > 0:
             chunk = id >> self.shift
             part = min(count, ((chunk + 1) << self.shift) - id)
+            offset = (id & self.row_mask) * self.row_bytes
             if self.tail == NULL or self.tail.chunk != chunk:
-                fd = self.open_chunk(self.directory.fd, chunk, O_RDWR | (0 if id & self.row_mask else O_CREAT), fault)
+                fd = self.open_chunk(self.directory.fd, chunk, O_RDWR if offset else O_RDWR | O_CREAT, fault)
                 if fd < 0:
                     return -1
                 map_into(&self.tail, fd, chunk, self.chunk_bytes, True, &code)
@@ -365,10 +381,9 @@ cdef class Column:
                     return self.fail(code, chunk, fault)
                 if not self.mutable:
                     # Nothing is ever stored before here, and XFS wants free room even for blocks that it has.
-                    self.tail.allocated_bytes = (id & self.row_mask) * self.row_bytes // ALLOCATION_BYTES * ALLOCATION_BYTES
-            end_bytes = ((id & self.row_mask) + part) * self.row_bytes
-            if end_bytes > self.tail.allocated_bytes and self.allocate(
-                    self.tail, end_bytes, (id & self.row_mask) * self.row_bytes, fault) < 0:
+                    self.tail.allocated_bytes = offset // ALLOCATION_BYTES * ALLOCATION_BYTES
+            end_bytes = offset + part * self.row_bytes
+            if end_bytes > self.tail.allocated_bytes and self.allocate(self.tail, end_bytes, offset, fault) < 0:
                 return -1
             memcpy(self.address(self.tail, id), rows, part * self.row_bytes)
             id += part

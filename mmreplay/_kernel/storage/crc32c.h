@@ -1,4 +1,4 @@
-/* CRC-32C (Castagnoli), by the CPU's instruction where it has one and by table otherwise. */
+/* CRC-32C (Castagnoli). It uses the CPU's instruction where there is one, and a table otherwise. */
 #ifndef MM_CRC32C_H
 #define MM_CRC32C_H
 
@@ -24,7 +24,8 @@ static inline uint32_t mm_table_u64(uint32_t crc, uint64_t word) {
     return mm_table_u32(mm_table_u32(crc, (uint32_t)word), (uint32_t)(word >> 32));
 }
 
-/* NAME_crc is the CRC of some bytes. NAME_digest adds `factor` times each row's CRC to its digest. */
+/* Define two functions from the steps U8, U32 and U64, which each take in so many bits. NAME_crc returns the CRC of
+ * some bytes. NAME_digest adds `factor` times each row's CRC to that row's digest. */
 #define MM_DEFINE_CRC(NAME, TARGET, U8, U32, U64)                                                    \
     TARGET static inline uint32_t NAME##_crc(const char *data, size_t bytes) {                       \
         uint64_t crc = 0xffffffffu, wide;                                                            \
@@ -47,7 +48,7 @@ MM_DEFINE_CRC(mm_portable, , mm_table_u8, mm_table_u32, mm_table_u64)
 #elif defined(__x86_64__)
 #include <cpuid.h>
 #include <nmmintrin.h>
-#if defined(__clang__) && __clang_major__ >= 14 /* Which counts the instruction as a feature of its own. */
+#if defined(__clang__) && __clang_major__ >= 14 /* That version counts the instruction as a feature of its own. */
 #define MM_CRC_FEATURES "sse4.2,crc32"
 #else
 #define MM_CRC_FEATURES "sse4.2"
@@ -77,6 +78,7 @@ MM_DEFINE_CRC(mm_native, __attribute__((target("+crc"))), __crc32cb, __crc32cw, 
 static mm_crc_function mm_crc = mm_portable_crc;
 static mm_digest_function mm_digest = mm_portable_digest;
 
+/* Fill the table, and point mm_crc and mm_digest at the fastest functions that this CPU can run. */
 static void mm_choose_crc(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;

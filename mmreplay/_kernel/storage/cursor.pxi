@@ -1,48 +1,52 @@
-# The live state of a task: a small file that every process maps.
+# The live cursor: a small file with a task's stored range and counters, which every process maps.
 #
 # Invariants:
-# - Rows below `stop` are complete. `stop` is published last, with a release store.
-# - start = max(floor, stop - capacity), and never falls.
+# - Rows below `stop` are complete. An append publishes `stop` last, with a release store.
+# - start = max(floor, stop - capacity), and it never falls.
 # - `stop`, `floor` and `capacity` change only under the append lock, or while `revision` is odd.
 # - `revision` is odd while the task's fields or existence are being changed. No append runs then.
 #
-# The append lock is a word that holds its owner's token. Taking it costs no system call. A waiter asks
-# the lock file whether the owner lives, and takes the lock from a dead one: whatever that one left
-# unfinished lies past `stop`.
+# The append lock and the update lock are words that hold their owner's token (see lock_file.pxi). Taking one costs
+# no system call. A waiter asks the lock file whether the owner lives, and takes the lock from an owner that has
+# died. For the append lock that needs no repair, since whatever the dead writer left unfinished lies past `stop`.
 
 cdef enum:
-    JOURNAL_ENTRIES = 8192
-    # Counters that tell other processes to look again: two for each kind of note, the labels' first, and then these.
-    ENDS_MARKED = 6
-    VALUES_UPDATED = 7
-    FOLDED = 8  # For each kind of note: its count of entries when its document last had them all.
+    CHANGED_BLOCKS = 8192
+    # Indexes into `counters`, which tell other processes that something has changed. The first six counters are two
+    # for each kind of metadata, beginning with the labels. `_engine/live/metadata_reader.py` explains those.
+    ENDS_MARKED = 6  # It rises when a writer ends or abandons episodes.
+    VALUES_UPDATED = 7  # It rises when values change in place.
+    METADATA_COMMITTED = 8  # From here on, for each kind of metadata: its count of entries when it was last committed.
     COUNTERS = 11
 
-cdef struct Live:
+# The layout of the file.
+cdef struct CursorState:
     int64_t magic
     int64_t stop
-    int64_t floor
+    int64_t floor  # No id below it is stored, whatever the capacity.
     int64_t capacity
     int64_t revision
     int64_t append_lock
-    int64_t touched_from  # The lowest id whose mutable values changed since a commit last looked.
-    int64_t syncing_from  # The same, for the commit under way; it outlasts a committer that is killed.
+    int64_t touched_from  # The lowest id whose mutable values have changed since a commit last looked.
+    int64_t syncing_from  # The same for the commit under way. It outlasts a committer that is killed.
     int64_t committed_start
     int64_t committed_stop
     int64_t closed_stop
     int64_t home
     int64_t sync_failed
-    float largest_mass  # What new steps get in the column of priorities.
-    int64_t[2] apart  # Appends, counters and updates keep out of each other's cache lines.
+    float largest_mass  # New steps get this value in the column of priorities.
+    int64_t[2] padding  # Appends, counters and updates keep out of each other's cache lines.
     int64_t[COUNTERS] counters
-    int64_t[5] further_apart
+    int64_t[5] more_padding
     int64_t update_lock
-    int64_t journal_begun  # Counts of entries: those announced, and those whose writes are done.
-    int64_t journal_ended
-    uint32_t[JOURNAL_ENTRIES] journal  # A ring of the blocks whose priorities were updated.
+    # A ring of the blocks whose priorities were updated. See priorities.pxi.
+    int64_t changes_begun  # How many blocks have been put into the ring.
+    int64_t changes_ended  # How many of those have their new priorities written.
+    uint32_t[CHANGED_BLOCKS] changed_blocks
 
 cdef enum:
-    LIVE_BYTES = 4096 + 4 * JOURNAL_ENTRIES
+    LIVE_BYTES = 4096 + 4 * CHANGED_BLOCKS
+    # A waiter for a lock first spins, then yields its core, and then sleeps.
     SPINS = 64
     PAUSES_A_SPIN = 4  # Each look takes the word's cache line from the owner.
     YIELDS = 4  # The owner may be waiting for this very core.
@@ -59,7 +63,8 @@ cdef struct Bounds:
     int64_t stop
 
 
-cdef inline void lower(int64_t *word, int64_t value) noexcept nogil:
+cdef inline void lower_to(int64_t *word, int64_t value) noexcept nogil:
+    """Lower a shared word to `value`, atomically, unless it is as low already."""
     cdef int64_t seen = mm_load(word)
     while value < seen and not mm_swap_if(word, seen, value):
         seen = mm_load(word)
@@ -68,26 +73,29 @@ cdef inline void lower(int64_t *word, int64_t value) noexcept nogil:
 @cython.final
 @cython.no_gc_clear
 cdef class Cursor:
-    """A view of a task's live state; without `name`, a private one. Safe between threads."""
+    """One process's map of a task's live cursor. It is safe between threads.
 
-    cdef Live *live
+    Without a `name`, the cursor is *private*: its state lies in this process's memory alone. A cursor that is `watched`
+    asks the file system at each call whether it is `superseded`.
+    """
+
+    cdef CursorState *live
     cdef readonly LockFile locks
     cdef str name
     cdef bint writable
     cdef bint private
-    cdef public bint is_final  # For a private one: the task cannot change, so it does not go stale.
-    cdef readonly int cold_batches  # How many more batches to announce; see cold.pxi.
-    cdef public int64_t known_revision  # The revision that the caller's idea of the task belongs to.
+    cdef public bint is_final  # A private cursor is always stale, unless this says that its task cannot change.
+    cdef readonly int cold_batches  # How many more batches to announce. See cold_reads.pxi.
+    cdef public int64_t known_revision  # The revision at which the caller read the task's record.
     cdef public int64_t no_discards_at  # A `labels_version` at which no step was discarded, or -1.
     cdef bytes watched_path
-    cdef int64_t watched_ns
-    cdef Cursor source  # For a frozen one: the cursor whose map it shares.
+    cdef int64_t watched_ns  # The file's change time when it was mapped.
+    cdef bint is_pausing  # Whether this cursor holds off the appends of all others. It may still append itself.
     cdef bint frozen
-    cdef bint is_pausing  # It holds off the appends of all others, and may append itself.
+    cdef Cursor source  # A frozen cursor shares the map of this one.
     cdef Bounds frozen_bounds
 
     def __init__(self, LockFile locks not None, str name, bint writable, bint watched=False):
-        """One that is `watched` asks the file system at each call whether it is `superseded`."""
         cdef int code = 0, fd
         cdef void *address = MAP_FAILED
         cdef bytes path
@@ -114,7 +122,7 @@ cdef class Cursor:
                 close(fd)
         if address == MAP_FAILED:
             raise locks.directory.failure(code, name)
-        self.live = <Live *>address
+        self.live = <CursorState *>address
         self.known_revision = mm_load(&self.live.revision)
 
     def __dealloc__(self):
@@ -122,22 +130,24 @@ cdef class Cursor:
             munmap(self.live, LIVE_BYTES)
 
     def freeze(self):
-        """A read-only cursor whose stored range stays as it is now."""
+        """Return a read-only cursor whose stored range stays as it is now."""
         cdef Cursor frozen = Cursor.__new__(Cursor)
-        frozen.frozen, frozen.no_discards_at = True, -1
-        frozen.source, frozen.live, frozen.locks, frozen.name = self, self.live, self.locks, self.name
+        frozen.frozen = True
+        frozen.no_discards_at = -1
+        frozen.source = self
+        frozen.live, frozen.locks, frozen.name = self.live, self.locks, self.name
         frozen.private, frozen.cold_batches = self.private, self.cold_batches
         frozen.known_revision = self.known_revision
         frozen.frozen_bounds = self.checked_bounds()
         return frozen
 
     def detach(self):
-        """Wait for this handle's last append, then let go of the file. No append may begin any more."""
-        cdef Live last
+        """Wait for this handle's last append, and then unmap the file. The caller lets no further append begin."""
+        cdef CursorState last
         while self.locks.token and mm_load(&self.live.append_lock) == self.locks.token:
             with nogil:
                 usleep(100)
-        # Other threads may still hold the address, so it stays valid.
+        # Other threads may still hold the address. So a private copy of the state takes the place of the map.
         last = self.live[0]
         if mmap(self.live, LIVE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_FIXED, -1, 0) != MAP_FAILED:
             self.live[0] = last
@@ -145,16 +155,18 @@ cdef class Cursor:
     # Reading
 
     cdef inline bint read_bounds(self, Bounds *bounds) noexcept nogil:
-        """False if the state is impossible."""
+        """Read the stored range, or a frozen cursor's own. Return False if the state is impossible."""
         if self.frozen:
             bounds[0] = self.frozen_bounds
             return True
         return self.read_live_bounds(bounds)
 
     cdef inline bint read_live_bounds(self, Bounds *bounds) noexcept nogil:
+        """Read the present stored range, even through a frozen cursor. Return False if the state is impossible."""
         cdef int64_t capacity, floor
         cdef int attempt
-        # The floor is read last, since `resize` raises it first. It can pass a `stop` read before a `clear`.
+        # The floor is read last, since `resize` raises it first. After a `clear`, it can lie above the `stop` that
+        # was read just before. The loop then reads again.
         for attempt in range(1000):
             bounds.stop = mm_load(&self.live.stop)
             capacity = mm_load(&self.live.capacity)
@@ -174,16 +186,17 @@ cdef class Cursor:
         return bounds
 
     def bounds(self):
-        """(start, stop)."""
+        """Return the stored range as (start, stop)."""
         cdef Bounds bounds = self.checked_bounds()
         return bounds.start, bounds.stop
 
-    cdef inline bint moved(self) noexcept:
-        return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.ended()
+    cdef inline bint has_changed(self) noexcept:
+        """Return whether the task has been changed since `known_revision`, or the handle has ended."""
+        return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.has_ended()
 
     cdef inline bint is_stale(self) noexcept:
-        return self.moved() or (self.known_revision & 1 and not self.is_pausing) \
-            or (self.private and not self.is_final) or self.locks.alarm or self.is_superseded()
+        return (self.has_changed() or (self.known_revision & 1 and not self.is_pausing)
+                or (self.private and not self.is_final) or self.locks.alarm or self.is_superseded())
 
     cdef inline bint is_superseded(self) noexcept:
         return (self.watched_path is not None
@@ -191,16 +204,17 @@ cdef class Cursor:
 
     @property
     def superseded(self):
-        """Whether the file has changed since it was mapped, which on an overlay leaves the map behind."""
+        """Whether a watched file has changed since it was mapped. On an overlay, the map then shows the old file."""
         return self.is_superseded()
 
     @property
     def stale(self):
-        """Whether the caller must look at the task's files again before it goes on."""
+        """Whether the caller must read the task's files again before it goes on."""
         return self.is_stale()
 
     @property
     def initialised(self):
+        """Whether the file has been through `reset`, and holds a possible state."""
         cdef Bounds bounds
         return self.live.magic == LIVE_MAGIC and self.read_bounds(&bounds)
 
@@ -213,43 +227,48 @@ cdef class Cursor:
 
     @property
     def labels_version(self):
+        """A number that changes whenever the task's labels do, which include its discards."""
         return self.labels_version_now()
 
-    cdef inline bint is_whole_now(self) noexcept:
+    cdef inline bint has_no_discards_now(self) noexcept:
         return self.no_discards_at == self.labels_version_now()
 
     @property
     def is_whole(self):
         """Whether it is known that no step is discarded."""
-        return self.is_whole_now()
+        return self.has_no_discards_now()
 
     def metadata_counters(self, int kind):
-        """Those of a kind of note: of its journals, and of their entries."""
+        """Return the two counters of a kind of metadata: that of its journals, and that of their entries."""
         if not 0 <= kind < ENDS_MARKED // 2:
             raise ValueError("no such kind")
         return mm_load(&self.live.counters[2 * kind]), mm_load(&self.live.counters[2 * kind + 1])
 
     def add_to_metadata_counters(self, int kind, int journals, int entries):
         self.require_writable()
-        self.metadata_counters(kind)
+        self.metadata_counters(kind)  # This checks `kind`.
         mm_add(&self.live.counters[2 * kind], journals)
         mm_add(&self.live.counters[2 * kind + 1], entries)
 
     def is_metadata_committed(self, int kind):
-        return self.metadata_counters(kind)[1] == mm_load(&self.live.counters[FOLDED + kind])
+        """Return whether that kind of metadata has had no new entry since it was last committed."""
+        return self.metadata_counters(kind)[1] == mm_load(&self.live.counters[METADATA_COMMITTED + kind])
 
     def mark_metadata_committed(self, int kind):
-        """It counts an entry too, for the sake of one whose writer died before it could."""
+        """Note a commit of that kind. It counts one more entry too, in case a writer died before it counted its own."""
         self.add_to_metadata_counters(kind, 0, 1)
-        mm_store(&self.live.counters[FOLDED + kind], self.metadata_counters(kind)[1])
+        mm_store(&self.live.counters[METADATA_COMMITTED + kind], self.metadata_counters(kind)[1])
 
     def request_commit(self):
-        """Have the next commit take the task in, though no step has changed."""
+        """Have the next commit include the task, although no step has changed."""
         self.require_writable()
         self.touch(self.checked_bounds().stop)
 
     def state(self):
-        """All that a selection depends on: (revision, start, stop, labels, ends marked, values updated)."""
+        """Return all that a selection depends on.
+
+        That is the revision, `start`, `stop`, `labels_version`, and the counters of marked ends and of updates.
+        """
         cdef Bounds bounds = self.checked_bounds()
         return (self.known_revision, bounds.start, bounds.stop, self.labels_version_now(),
                 mm_load(&self.live.counters[ENDS_MARKED]), mm_load(&self.live.counters[VALUES_UPDATED]))
@@ -260,7 +279,7 @@ cdef class Cursor:
 
     @property
     def touched(self):
-        """Whether values that changed in place, or that a commit left unsynced, await a sync."""
+        """Whether some values await a sync, because they changed in place or a commit left them unsynced."""
         return min(mm_load(&self.live.touched_from), mm_load(&self.live.syncing_from)) != INT64_MAX
 
     cdef inline float largest_mass_now(self) noexcept:
@@ -269,18 +288,22 @@ cdef class Cursor:
 
     @property
     def largest_mass(self):
+        """The largest `priority ** alpha` that a step has had, and at least 1."""
         return self.largest_mass_now()
 
     def raise_largest_mass(self, float mass):
-        """For a task that is part of a larger one. An update that races with this may lose its raise."""
+        """Raise `largest_mass` to that of another shard. An update that races with this may lose its own raise."""
         self.require_writable()
         if self.largest_mass_now() < mass <= FLT_MAX:
             self.live.largest_mass = mass
 
-    # The append lock
+    # The locks
 
     cdef int acquire(self, int64_t *word, bint even_if_closing=False) except -1:
-        """Take a lock word: 1 if from a dead owner, else 0. The GIL is never awaited with the lock held."""
+        """Take the append lock or the update lock. Return 1 if it was taken from a dead owner, and else 0.
+
+        The wait releases the GIL, but never while it has the lock.
+        """
         cdef int64_t owner, token = self.locks.token
         cdef int spin, _, yields = YIELDS, nap_us = 20
         self.require_writable()
@@ -306,6 +329,7 @@ cdef class Cursor:
             PyErr_CheckSignals()
 
     cdef inline void unlock(self) noexcept nogil:
+        """Release the append lock."""
         mm_store(&self.live.append_lock, 0)
 
     cdef inline int require_writable(self) except -1:
@@ -314,11 +338,11 @@ cdef class Cursor:
         return 0
 
     cdef inline void touch(self, int64_t id) noexcept nogil:
-        """Call after changing a mutable value."""
+        """Tell the next commit to sync the mutable values from `id` on. Call it after changing such a value."""
         mm_fence()
-        lower(&self.live.touched_from, id)
+        lower_to(&self.live.touched_from, id)
 
-    # Changes; the caller holds the buffer's metadata lock.
+    # Changes. The caller holds the buffer's metadata lock.
 
     def reset(self, int64_t start, int64_t stop, int64_t capacity, float largest_mass=1):
         """Set the state that recovery found. No writer may be attached."""
@@ -331,9 +355,9 @@ cdef class Cursor:
         mm_store(&self.live.capacity, capacity)
         self.live.append_lock = self.live.update_lock = 0
         self.live.largest_mass = largest_mass
-        # Far enough on that every sum tree is built anew.
-        self.live.journal_begun = (self.live.journal_begun & (ID_LIMIT - 1)) + 2 * JOURNAL_ENTRIES
-        self.live.journal_ended = self.live.journal_begun
+        # The count jumps so far that every process builds its sum tree anew.
+        self.live.changes_begun = (self.live.changes_begun & (ID_LIMIT - 1)) + 2 * CHANGED_BLOCKS
+        self.live.changes_ended = self.live.changes_begun
         if self.live.magic != LIVE_MAGIC or min(self.live.touched_from, self.live.syncing_from) < 0:
             self.live.touched_from = self.live.syncing_from = INT64_MAX
             self.live.closed_stop = -1
@@ -342,6 +366,7 @@ cdef class Cursor:
         mm_store(&self.live.magic, LIVE_MAGIC)
 
     def resize(self, int64_t capacity, bint clear):
+        """Set the capacity, and with `clear` evict every step. Evicted steps do not come back."""
         cdef Bounds bounds
         self.acquire(&self.live.append_lock, True)
         if self.read_bounds(&bounds):
@@ -360,30 +385,34 @@ cdef class Cursor:
         mm_store(&self.live.revision, (self.live.revision | 1) + 1)
 
     def begin_pause(self):
-        """Like `begin_change`, but this cursor may go on appending."""
+        """Hold off appends as `begin_change` does, but for those through this cursor."""
         self.begin_change()
-        self.known_revision, self.is_pausing = mm_load(&self.live.revision), True
+        self.known_revision = mm_load(&self.live.revision)
+        self.is_pausing = True
 
     def end_pause(self):
-        """The revision is again what it was, so that nobody has to rebuild what it knows of the task."""
+        """Put the revision back to what it was, so that nobody has to rebuild what it knows of the task."""
         if self.is_pausing:
             self.is_pausing = False
             mm_store(&self.live.revision, self.known_revision - 1)
 
     def follow(self, int64_t stop):
-        """During a change: publish the rows that a commit has taken in already."""
+        """Raise `stop`, to publish rows that the task's record has already. Call it only during a change."""
         self.require_writable()
         if mm_load(&self.live.stop) < stop < ID_LIMIT:
             mm_store(&self.live.stop, stop)
 
     def begin_sync(self, int64_t synced):
-        """The lowest id with unsynced values, given that no row from `synced` on has been synced."""
+        """Begin a commit, and return the lowest id whose values it must sync.
+
+        The rows from `synced` on have never been synced. Earlier ones count if they have changed in place.
+        """
         self.require_writable()
         cdef int64_t seen
-        lower(&self.live.syncing_from, synced)
+        lower_to(&self.live.syncing_from, synced)
         while True:
             seen = mm_load(&self.live.touched_from)
-            lower(&self.live.syncing_from, seen)
+            lower_to(&self.live.syncing_from, seen)
             if mm_swap_if(&self.live.touched_from, seen, INT64_MAX):
                 return self.live.syncing_from
 
@@ -393,7 +422,7 @@ cdef class Cursor:
 
     @property
     def committed(self):
-        """(start, stop) of the last commit: a hint that saves reading the record."""
+        """The (start, stop) of the last commit. It is a hint that saves reading the record."""
         return mm_load(&self.live.committed_start), mm_load(&self.live.committed_stop)
 
     @committed.setter
@@ -403,7 +432,7 @@ cdef class Cursor:
 
     @property
     def closed_stop(self):
-        """`stop` when a writer last closed the buffer."""
+        """The value of `stop` when a writer last closed the buffer, or -1."""
         return self.live.closed_stop
 
     @closed_stop.setter
@@ -413,7 +442,7 @@ cdef class Cursor:
 
     @property
     def home(self):
-        """A stamp of the directory in which this state was written. A copy has another."""
+        """A stamp of the directory in which this state was written. A copy of the buffer has another stamp."""
         return self.live.home
 
     @home.setter

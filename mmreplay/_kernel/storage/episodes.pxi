@@ -1,23 +1,31 @@
-# Reading a step's flags: whether they end its episode. `_schema/flags.py` has the rule.
+# Where an append ends one episode and begins the next: the flags, jumps, and the state of a writer's streams.
+
+# Flags. `_schema/flags.py` has the rule by which `terminals` and `truncations` end an episode.
 
 cdef enum:
-    # What a pair of flags stands for: `Role` in `_schema/flags.py`.
+    # How a pair of flags ends the episode. These are the values of `FlagRule` in `_schema/flags.py`.
     ANY_ELEMENT, AGENTS, EVERY_ELEMENT
 
-cdef struct Flag:
-    # The columns of its `terminals` and its `truncations`. If there is only one, both are that.
+cdef struct FlagColumns:
+    # The positions of the two columns among the appender's. If there is only one flag, both are its column.
     Py_ssize_t terminals
     Py_ssize_t truncations
-    int role
+    int rule
 
-cdef struct Tally:
+cdef struct AgentCount:
     int64_t done
     int64_t count
 
 
+cdef inline int float_type_of(int64_t size) noexcept nogil:
+    if size == 4:
+        return cnp.NPY_FLOAT
+    return cnp.NPY_DOUBLE if size == 8 else cnp.NPY_FLOAT16
+
+
 cdef bint is_set(Column column, const char *row, int64_t bytes) noexcept nogil:
-    """Whether any element in those bytes is a number other than zero. NaN is not."""
-    cdef int64_t i, size = column.sign_every
+    """Return whether any element in those bytes of a flag is a number other than zero. NaN does not count."""
+    cdef int64_t i, size = column.float_bytes
     cdef double value
     if size == 0:
         for i in range(bytes):
@@ -25,7 +33,7 @@ cdef bint is_set(Column column, const char *row, int64_t bytes) noexcept nogil:
                 return True
         return False
     for i in range(bytes // size):
-        value = number_at(row, i, cnp.NPY_FLOAT if size == 4 else cnp.NPY_DOUBLE if size == 8 else cnp.NPY_FLOAT16, size)
+        value = number_at(row, i, float_type_of(size), size)
         if value < 0 or value > 0:
             return True
     return False
@@ -38,14 +46,15 @@ cdef inline int64_t count_set(Column column, const char *row) noexcept nogil:
     return count
 
 
-cdef void tally(Column one, const char *ones, Column other, const char *others, Tally *agents) noexcept nogil:
-    """Add the agents that a pair of flags stands for, and those of them that are done."""
+cdef void count_agents(Column one, const char *ones, Column other, const char *others,
+                       AgentCount *agents) noexcept nogil:
+    """Count the agents that a pair of flags stands for, and those of them that are done, into `agents`."""
     cdef int64_t i, count = one.row_bytes // one.item_bytes, other_count = other.row_bytes // other.item_bytes
     if count < other_count:
-        tally(other, others, one, ones, agents)
+        count_agents(other, others, one, ones, agents)
         return
     agents.count += count
-    if count > other_count:  # The shorter one speaks for all.
+    if count > other_count:  # The shorter flag holds for all agents, if all of it is set.
         agents.done += count if count_set(other, others) == other_count else count_set(one, ones)
         return
     for i in range(count):
@@ -53,10 +62,10 @@ cdef void tally(Column one, const char *ones, Column other, const char *others, 
                         or is_set(other, others + i * other.item_bytes, other.item_bytes))
 
 
-cdef inline bint ends_episode(const Flag *flags, Py_ssize_t flag_count, void **columns, const Source *sources,
+cdef inline bint ends_episode(const FlagColumns *flags, Py_ssize_t flag_count, void **columns, const RowSource *sources,
                               int64_t row, uint32_t *has_done_agents) noexcept nogil:
-    """It also tells whether some agents are done, if not all."""
-    cdef Tally agents = Tally(0, 0), whole
+    """Return whether the flags of a new row end its episode. Set `has_done_agents` if any agent is done."""
+    cdef AgentCount agents = AgentCount(0, 0), whole
     cdef Py_ssize_t i, a, b
     cdef const char *ones
     cdef const char *others
@@ -66,50 +75,50 @@ cdef inline bint ends_episode(const Flag *flags, Py_ssize_t flag_count, void **c
         a, b = flags[i].terminals, flags[i].truncations
         ones = sources[a].data + row * (<Column>columns[a]).row_bytes
         others = sources[b].data + row * (<Column>columns[b]).row_bytes
-        if flags[i].role == AGENTS:
-            tally(<Column>columns[a], ones, <Column>columns[b], others, &agents)
+        if flags[i].rule == AGENTS:
+            count_agents(<Column>columns[a], ones, <Column>columns[b], others, &agents)
         elif (is_set(<Column>columns[a], ones, (<Column>columns[a]).row_bytes)
               or is_set(<Column>columns[b], others, (<Column>columns[b]).row_bytes)):
-            whole = Tally(0, 0)
-            tally(<Column>columns[a], ones, <Column>columns[b], others, &whole)
-            ends |= whole.done == whole.count or flags[i].role == ANY_ELEMENT
+            whole = AgentCount(0, 0)
+            count_agents(<Column>columns[a], ones, <Column>columns[b], others, &whole)
+            ends |= whole.done == whole.count or flags[i].rule == ANY_ELEMENT
             has_done_agents[0] = True
     has_done_agents[0] |= agents.done > 0
     return ends or 0 < agents.count == agents.done
 
 
-# Noticing a step whose observation is not the one that its stream's last step led to.
+# Jumps. A jump is a step whose `obs` is not the `next_obs` of the step before it in its stream.
 #
 # Each row has a fingerprint of its `obs` and one of its `next_obs`, made of the CRCs that its digest needs
 # anyway. Equal fingerprints mean that there is no jump. Where they differ, plain fields are compared number by
 # number, since the same numbers can have other bytes: in another dtype, as -0.0, or as another NaN.
 
 cdef enum:
-    # Whether some streams' episodes are cut at jumps: `Cuts` in `_schema/jumps.py`.
+    # Whether a writer cuts its episodes at jumps. These are the values of `CutAtJumps` in `_schema/jumps.py`.
     CUTS_AS_THE_TASK, CUTS_ALWAYS, CUTS_NEVER
 
 cdef struct Fingerprints:
     uint32_t obs
     uint32_t next_obs
 
-cdef struct Succession:
-    # The columns of one part of `obs`, and of that part of `next_obs`.
+cdef struct ObsColumns:
+    # The positions, among the appender's columns, of one part of `obs` and of the same part of `next_obs`.
     Py_ssize_t obs
     Py_ssize_t next_obs
 
 
-cdef bint same_numbers(Column one, const char *ones, Column other, const char *others) noexcept nogil:
-    """Where two dtypes differ, the numbers may differ by the rounding of the narrower one."""
+cdef bint have_same_numbers(Column one, const char *ones, Column other, const char *others) noexcept nogil:
+    """Return whether two rows hold the same numbers. If their dtypes differ, allow for the narrower one's rounding."""
     cdef Py_ssize_t i
     cdef double a, b, tolerance = 0
     if one.dtype.type_num == other.dtype.type_num:
         if memcmp(ones, others, one.row_bytes) == 0:
             return True
-        if one.sign_every != one.item_bytes:  # Only real floats have two forms of a number.
+        if one.float_bytes != one.item_bytes:  # Only real floats have two forms of a number.
             return False
-    elif one.sign_every == 2 or other.sign_every == 2:
+    elif one.float_bytes == 2 or other.float_bytes == 2:
         tolerance = 1.0 / (1 << 10)
-    elif one.sign_every == 4 or other.sign_every == 4:
+    elif one.float_bytes == 4 or other.float_bytes == 4:
         tolerance = 1.0 / (1 << 23)
     for i in range(one.row_bytes // one.item_bytes):
         a = number_at(ones, i, one.dtype.type_num, one.item_bytes)
@@ -120,24 +129,24 @@ cdef bint same_numbers(Column one, const char *ones, Column other, const char *o
     return True
 
 
-# What a writer remembers of its streams between appends, and how a step is linked to the one before it.
+# Streams. A writer remembers the last step of each of its streams, to link the next one to it.
 
 cdef struct Stream:
-    int64_t last_id  # -1 before its first step.
+    int64_t last_id  # It is -1 before the first step.
     Link last
-    bint over  # Its next step starts an episode.
-    bint marked  # By `end_episode`.
-    int64_t pending  # Its newest row in the append under way, or -1.
-    # Of its last step:
-    bint has_done_agents  # Their observations need not go on.
-    uint32_t plain_next_obs, encoded_next_obs  # The fingerprints of these parts.
-    bint has_encoded_next_obs  # Whether the latter is known.
-    uint32_t compared_parts  # Which parts the task had then. A field that was added later has a placeholder.
+    bint over  # Whether the next step starts an episode.
+    bint marked  # Whether `end_episode` was called after the last step.
+    int64_t pending  # The stream's newest row in the append under way, or -1.
+    # The rest describes the last step.
+    bint has_done_agents  # If some agents were done, the next observation may differ without being a jump.
+    uint32_t plain_next_obs, encoded_next_obs  # The fingerprints of the plain and the encoded parts of `next_obs`.
+    bint has_encoded_next_obs  # Whether the second fingerprint is known.
+    uint32_t compared_parts  # Which parts the task had then. A field that was added later has only a placeholder.
 
 
 @cython.final
 cdef class Streams:
-    """Where the open episodes of some environments stand. A forked child starts them afresh."""
+    """The state of a writer's `count` streams, one for each environment. A forked child starts them afresh."""
 
     cdef Stream *each
     cdef Py_ssize_t count
@@ -159,22 +168,29 @@ cdef class Streams:
         cdef Py_ssize_t i
         self.lineage = process_lineage
         for i in range(self.count):
-            self.each[i] = Stream(-1, Link(0, 0, 0, 0), True, False, -1, False, 0, 0, False, 0)
+            memset(&self.each[i], 0, sizeof(Stream))
+            self.each[i].last_id = self.each[i].pending = -1
+            self.each[i].over = True
 
     def last_ids(self):
-        """Each stream's newest step, or -1."""
-        self.ready()
+        """Return the id of each stream's newest step, or -1 where it has none."""
+        self.forget_if_forked()
         return np.array([self.each[i].last_id for i in range(self.count)], np.int64)
 
-    cdef inline void ready(self) noexcept:
+    cdef inline void forget_if_forked(self) noexcept:
+        """Forget the streams if this process was forked since they were last used."""
         if self.lineage != process_lineage:
             self.forget()
 
 
 cdef inline Link link_after(const Link *last, int64_t distance, bint over) noexcept nogil:
-    """The link of a step that comes `distance` ids after its stream's last. Overflow cuts the episode."""
+    """Return the link of a step that comes `distance` ids after its stream's last, without its checksum and flags.
+
+    With `over`, the step begins an episode. So it does if a number would not fit into the link.
+    """
     if distance > LOW_BITS:
         return Link(0, 0, 0, 0)
-    if over or last.place & ENDS or last.place & LOW_BITS == LOW_BITS or last.first + distance > UINT32_MAX:
+    cdef uint32_t position = last.position_word & LOW_BITS
+    if over or last.position_word & ENDS or position == LOW_BITS or last.first + distance > UINT32_MAX:
         return Link(0, distance, 0, 0)
-    return Link(0, distance, last.first + distance, (last.place & LOW_BITS) + 1)
+    return Link(0, distance, last.first + distance, position + 1)

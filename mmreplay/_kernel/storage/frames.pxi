@@ -1,29 +1,36 @@
-# Finding the frames of new steps among those of their streams' last steps.
+# Deduplicated fields, whose values are stacks of frames that consecutive steps share.
+#
+# On the way in, `RecentFrames` finds each frame of a new step among those of its stream's last step, so that only new
+# frames are stored. A step then holds *references*, which are the numbers of its frames' entries (see packs.pxi). On
+# the way out, `assemble_stacks` puts the frames together again.
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
 
-cdef struct Known:
+cdef struct KnownFrame:
     const char *frame
     int64_t reference
 
-cdef struct Recent:
-    int64_t count  # Of the distinct frames of the stream's last step.
-    int64_t *references  # Room for `lanes`, and after them as many frames; NULL before its first step.
-    int64_t pending  # One more than its newest step in the call under way, or 0.
+# What is remembered of one stream.
+cdef struct StreamFrames:
+    int64_t count  # How many distinct frames its last step has.
+    int64_t *references  # Room for `lanes` references, and then for as many frames. It is NULL before the first step.
+    int64_t pending  # One more than the row of its newest step in the call under way, or 0.
 
 
 @cython.final
 cdef class RecentFrames:
-    """A copy of each stream's last frames, with their references. Safe between threads.
+    """A copy of the frames of each stream's last step, with their references.
 
-    Steps come as `stacks`: for each field, its (steps, stack, frame's bytes) values. Their `references` are
-    (fields, steps, stack). While one thread uses the memory, others do without it.
+    Steps come as `stacks`, which has an array of the shape (steps, stack, bytes of a frame) for each field. `streams`
+    gives each step's stream. `references` has the shape (fields, steps, stack).
+
+    It is safe between threads. While one thread uses it, the others work as if it remembered nothing.
     """
 
     cdef int64_t lanes, frame_bytes
-    cdef Recent *each
-    cdef int64_t room
+    cdef StreamFrames *each
+    cdef int64_t room  # How many streams `each` holds.
     cdef bint is_busy
 
     def __cinit__(self, int64_t lanes, int64_t frame_bytes):
@@ -38,8 +45,9 @@ cdef class RecentFrames:
             free(self.each[i].references)
         free(self.each)
 
-    cdef int take(self, tuple stacks, cnp.ndarray streams, cnp.ndarray references, const char **values) except -1:
-        """Check a call's arguments, make room for its streams, and become busy."""
+    cdef int begin(self, tuple stacks, cnp.ndarray streams, cnp.ndarray references, const char **values) except -1:
+        """Check a call's arguments, put each field's address into `values`, make room for the streams, and become busy.
+        """
         cdef const int64_t *numbers = id_values(streams)
         cdef int64_t i, needed = 0, steps = cnp.PyArray_SIZE(streams)
         id_values(references)
@@ -55,22 +63,22 @@ cdef class RecentFrames:
             if not 0 <= numbers[i] < 1 << 30:
                 raise ValueError("no such stream")
             needed = max(needed, numbers[i] + 1)
-        cdef Recent *grown
+        cdef StreamFrames *grown
         if needed > self.room:
-            grown = <Recent *>realloc(self.each, needed * sizeof(Recent))
+            grown = <StreamFrames *>realloc(self.each, needed * sizeof(StreamFrames))
             if grown == NULL:
                 raise MemoryError
-            memset(grown + self.room, 0, (needed - self.room) * sizeof(Recent))
+            memset(grown + self.room, 0, (needed - self.room) * sizeof(StreamFrames))
             self.each, self.room = grown, needed
         self.is_busy = True
         return 0
 
-    cdef inline char *kept_frame(self, Recent *recent, int64_t i) noexcept nogil:
+    cdef inline char *kept_frame(self, StreamFrames *recent, int64_t i) noexcept nogil:
         return <char *>(recent.references + self.lanes) + i * self.frame_bytes
 
     cdef int64_t frames_of(self, int64_t step, const char **values, const int64_t *references,
-                           const cnp.npy_intp *shape, Known *found) noexcept nogil:
-        """A step's unique_with_inverse frames, in order. Returns how many."""
+                           const cnp.npy_intp *shape, KnownFrame *found) noexcept nogil:
+        """List a step's distinct frames in `found`, in order. Return how many there are."""
         cdef int64_t field, position, i, reference, count = 0, steps = shape[1], stack = shape[2]
         for field in range(shape[0]):
             for position in range(stack):
@@ -79,18 +87,19 @@ cdef class RecentFrames:
                 while i < count and found[i].reference != reference:
                     i += 1
                 if i == count:
-                    found[count] = Known(values[field] + (step * stack + position) * self.frame_bytes, reference)
+                    found[count] = KnownFrame(values[field] + (step * stack + position) * self.frame_bytes, reference)
                     count += 1
         return count
 
     def match(self, tuple stacks not None, cnp.ndarray streams not None, int64_t first_id, int64_t reach,
               cnp.ndarray references not None):
-        """Fill in the references. Returns (the new frames side by side, the sizes of the steps' entries).
+        """Fill in the references. Return the new frames end to end, and the sizes of the steps' entries.
 
-        A new frame's reference is negative, as `PackWrite` has it. `first_id` is a guess at the first step's.
+        A new frame gets a negative reference, as `PackWrite` expects. `first_id` is a guess at the first step's id. A
+        frame that was stored more than `reach` steps back is stored again.
         """
         cdef const char *values[512]
-        streams = streams.copy()  # Checked once, used later: nobody else may reach it.
+        streams = streams.copy()  # It is checked once and used later, so no other thread may change it.
         cdef int64_t i, fresh = 0, steps = cnp.PyArray_SIZE(streams)
         cdef cnp.ndarray sizes = new_rows((steps,), (self.lanes,), cnp.NPY_INT64)
         cdef int64_t *entries = id_values(sizes)
@@ -100,7 +109,7 @@ cdef class RecentFrames:
             raise ValueError("impossible reach")
         if self.is_busy:
             return RecentFrames(self.lanes, self.frame_bytes).match(stacks, streams, first_id, reach, references)
-        self.take(stacks, streams, references, values)
+        self.begin(stacks, streams, references, values)
         cdef bint is_large = steps * self.lanes * self.frame_bytes >= 4 * RELEASE_GIL_BYTES
         if is_large:
             with nogil:
@@ -118,26 +127,28 @@ cdef class RecentFrames:
 
     cdef int64_t match_steps(self, const char **values, const int64_t *streams, int64_t first_id, int64_t reach,
                              int64_t *references, const cnp.npy_intp *shape, int64_t *entries) noexcept nogil:
-        """Each entry becomes its frame's address, or 0. Returns how many are used."""
-        cdef Known last[512]
-        cdef Known known[1024]
-        cdef int64_t step, field, position, i, count, lane, fresh = 0, steps = shape[1], stack = shape[2]
-        cdef int64_t reference
+        """Do the work of `match`. Set each entry to its new frame's address, or 0, and return how many are new."""
+        cdef KnownFrame last[512]
+        cdef KnownFrame known[1024]
+        cdef int64_t step, field, position, i, last_count, count, lane, fresh = 0, steps = shape[1], stack = shape[2]
+        cdef int64_t reference, entry  # `entry` counts from the first entry of these steps.
         cdef const char *frame
-        cdef Recent *recent
+        cdef StreamFrames *recent
         memset(entries, 0, steps * self.lanes * sizeof(int64_t))
         for step in range(steps):
             recent = &self.each[streams[step]]
             if recent.pending:
-                i = self.frames_of(recent.pending - 1, values, references, shape, last)
+                last_count = self.frames_of(recent.pending - 1, values, references, shape, last)
             else:
                 for i in range(recent.count):
-                    last[i] = Known(self.kept_frame(recent, i), recent.references[i])
-                i = recent.count
+                    last[i] = KnownFrame(self.kept_frame(recent, i), recent.references[i])
+                last_count = recent.count
             count = lane = 0
-            for i in reversed(range(i)):
+            # The candidates are the last step's frames that are still within reach, the newest first.
+            for i in reversed(range(last_count)):
                 reference = last[i].reference
-                if (reference - first_id * self.lanes if reference >= 0 else -1 - reference) >= (step - reach) * self.lanes:
+                entry = reference - first_id * self.lanes if reference >= 0 else -1 - reference
+                if entry >= (step - reach) * self.lanes:
                     known[count] = last[i]
                     count += 1
             for field in range(shape[0]):
@@ -147,7 +158,7 @@ cdef class RecentFrames:
                     while i < count and memcmp(known[i].frame, frame, self.frame_bytes) != 0:
                         i += 1
                     if i == count:
-                        known[count] = Known(frame, -1 - (step * self.lanes + lane))
+                        known[count] = KnownFrame(frame, -1 - (step * self.lanes + lane))
                         entries[step * self.lanes + lane] = <int64_t>frame
                         count += 1
                         lane += 1
@@ -159,18 +170,18 @@ cdef class RecentFrames:
         return fresh
 
     def remember(self, tuple stacks not None, cnp.ndarray streams not None, cnp.ndarray references not None):
-        """Of steps that have been stored, whose references the append has made absolute."""
+        """Keep the frames of each stream's last step. Call it after the append, which makes the references final."""
         cdef const char *values[512]
-        cdef Known last[512]
+        cdef KnownFrame last[512]
         cdef const int64_t *numbers = id_values(streams)
         cdef const int64_t *found = id_values(references)
         cdef int64_t step, i, steps = cnp.PyArray_SIZE(streams)
-        cdef Recent *recent
+        cdef StreamFrames *recent
         if first_outside(references, 0, INT64_MAX) is not None:
             raise ValueError("the steps have not been stored")
         if self.is_busy:
             return
-        self.take(stacks, streams, references, values)
+        self.begin(stacks, streams, references, values)
         for step in range(steps):
             self.each[numbers[step]].pending = step + 1
         for step in range(steps):
@@ -186,7 +197,9 @@ cdef class RecentFrames:
         self.is_busy = False
 
 
-cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pieces, int64_t piece_bytes) noexcept nogil:
+cdef inline void interleave(char *out, const char **frames, int64_t stack, int64_t pieces,
+                            int64_t piece_bytes) noexcept nogil:
+    """Interleave frames: write the first piece of each, then the second piece of each, and so on."""
     cdef int64_t i, j
     for i in range(pieces):
         for j in range(stack):
@@ -194,9 +207,10 @@ cdef inline void weave(char *out, const char **frames, int64_t stack, int64_t pi
 
 
 def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
-    """Fill `out` with stacks of frames, which are buffers of one size.
+    """Fill `out` with stacks of frames. Each row of `stacks` lists indexes into `frames`, which are buffers of one
+    size.
 
-    Each frame is `pieces` runs of bytes, which a stack interleaves.
+    Each frame consists of `pieces` runs of bytes, which a stack interleaves. With one piece, its frames lie end to end.
     """
     cdef int64_t i, j, held = 0, count = stacks.shape[0], stack = stacks.shape[1]
     if not cnp.PyArray_ISCARRAY(out) or pieces < 1 or count < 1 or not 0 < stack <= 256:
@@ -225,9 +239,9 @@ def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndar
                 if pieces == frame_bytes and stack == 4:
                     mm_weave_bytes(row, sources[0], sources[1], sources[2], sources[3], pieces)
                 elif frame_bytes == 3 * pieces:
-                    weave(row, sources, stack, pieces, 3)
+                    interleave(row, sources, stack, pieces, 3)
                 else:
-                    weave(row, sources, stack, pieces, frame_bytes // pieces)
+                    interleave(row, sources, stack, pieces, frame_bytes // pieces)
                 row += stack * frame_bytes
     finally:
         for i in range(held):

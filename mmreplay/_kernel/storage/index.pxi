@@ -1,4 +1,8 @@
-# The index row of a step, and its checksum. docs/format.md specifies both.
+# The index of a task, and the checksums of its steps. "The index" in docs/format.md specifies both.
+#
+# Each step has a *link*, which never changes, and a *forward word*, which does. The link leads back to earlier steps
+# of its stream. The forward word is a hint at the next one. A step's *digest* is a weighted sum of the CRCs of its
+# immutable values, and its checksum covers the digest and the link.
 
 cdef extern from "storage/crc32c.h" nogil:
     uint32_t mm_crc(const char *data, size_t bytes)
@@ -9,32 +13,33 @@ mm_choose_crc()
 
 cdef struct Link:
     uint32_t checksum
-    uint32_t back  # Ids back to the stream's previous step; 0 if it has none.
-    uint32_t first  # Ids back to the episode's first step.
-    uint32_t place  # The position in the episode, and two flags.
+    uint32_t back  # How many ids back the stream's previous step lies, or 0 if there is none.
+    uint32_t first  # How many ids back the episode's first step lies.
+    uint32_t position_word  # The low bits are the step's position in its episode. The two high bits are flags.
 
 cdef uint32_t LOW_BITS = (1U << 30) - 1
-# In `place`:
-cdef uint32_t ENDS = 1U << 31  # `terminals` or `truncations` is set.
-cdef uint32_t CLOSES_APPEND = 1U << 30
-# In a forward word, whose low bits are otherwise the distance to the stream's next step, or 0:
+# The flags in `position_word`:
+cdef uint32_t ENDS = 1U << 31  # The step's `terminals` or `truncations` end its episode.
+cdef uint32_t CLOSES_APPEND = 1U << 30  # The step is the last of its append.
+# The flags in a forward word. Without OPEN, its low bits are the distance to the stream's next step, or 0.
 cdef uint32_t MARKED_END = 1U << 31  # `end_episode` was called after this step.
-cdef uint32_t OPEN = 1U << 30  # The stream may go on; the low bits name its owner.
+cdef uint32_t OPEN = 1U << 30  # The stream may go on. The low bits are its writer's owner number.
 
-cdef packed struct Sealed:
+# The bytes whose CRC is a step's checksum.
+cdef packed struct ChecksumInput:
     int64_t id
     uint32_t digest
     uint32_t back
     uint32_t first
-    uint32_t place
-    uint32_t previous
+    uint32_t position_word
+    uint32_t previous  # The checksum of the step with the id before.
 
 
 cdef inline uint32_t checksum_of(int64_t id, uint32_t digest, const Link *link, uint32_t previous) noexcept nogil:
-    # The id ties a row to its place. The previous checksum ties it to its history, so that rows
+    # The id ties a row to its position in the log. The previous checksum ties it to its history, so that rows
     # which a dead writer left past `stop` cannot be taken for the successors of newer ones.
-    cdef Sealed sealed = Sealed(id, digest, link.back, link.first, link.place, previous)
-    return mm_crc(<char *>&sealed, sizeof(Sealed))
+    cdef ChecksumInput covered = ChecksumInput(id, digest, link.back, link.first, link.position_word, previous)
+    return mm_crc(<char *>&covered, sizeof(ChecksumInput))
 
 
 def crc32c(bytes data):
@@ -42,7 +47,7 @@ def crc32c(bytes data):
 
 
 def add_digests(uint32_t[::1] digests not None, cnp.ndarray rows not None, uint32_t factor):
-    """Add one column's part to the digests of its rows."""
+    """Add `factor` times the CRC of each row to that row's digest."""
     if rows.ndim == 0 or rows.shape[0] != digests.shape[0] or not cnp.PyArray_IS_C_CONTIGUOUS(rows):
         raise ValueError("each digest needs one contiguous row")
     cdef size_t count = digests.shape[0]
@@ -56,7 +61,7 @@ def add_digests(uint32_t[::1] digests not None, cnp.ndarray rows not None, uint3
 
 def intact_rows(int64_t start, uint32_t previous, const uint32_t[:, ::1] links not None,
                 const uint32_t[::1] digests not None):
-    """Whether each row from `start` on matches its checksum; `previous` is that of the row before."""
+    """Return whether each row from `start` on matches its checksum. `previous` is the checksum of the row before."""
     if links.shape[0] != digests.shape[0] or links.shape[1] != 4:
         raise ValueError("each digest needs one link")
     result = np.empty(links.shape[0], np.uint8)

@@ -1,6 +1,7 @@
-# Finding the bytes of a step's values, for the kinds of value that training loops pass.
+# Finding the bytes of the values that a user passes to `add`, without running Python code for the usual types.
 #
-# Whatever is not plainly right is declined. `_schema/conversion.py` then converts it, or says what is wrong.
+# A value that is not plainly right for its field is *declined*. `_schema/conversion.py` then converts it, or says
+# what is wrong with it. A method that declines returns False.
 
 from cpython.dict cimport PyDict_GetItem
 from cpython.long cimport PyLong_AsLongLongAndOverflow
@@ -11,27 +12,29 @@ cdef extern from "numpy/arrayobject.h":
 
 cdef object as_numpy = np.asarray
 
-cdef struct Source:
+# Where an append finds the new rows of one column.
+cdef struct RowSource:
     const char *data
-    double scalar  # Room for a Python number, once converted.
+    double scalar  # A Python number is converted into this, and `data` then points here.
 
 
 @cython.final
 cdef class InputField:
-    """A field, or a group of them: `target` is a Column, or a tuple of entries.
+    """A key in the dict of a step's values. Its `target` is a `Column`, or for a group a tuple of input fields.
 
-    A value that its float field would round by a whole unit is declined, unless it `may_round`.
+    `default` stands in for a value that a single step lacks. A value that a float field would round by a whole unit is
+    declined, unless the field `may_round`.
     """
 
     cdef object key
     cdef tuple children
     cdef Column column
-    cdef Py_ssize_t index
+    cdef Py_ssize_t index  # The position of its column among the appender's.
     cdef object default
     cdef bint may_round
     cdef int type_number
     cdef int axes
-    cdef int64_t sizes[32]  # The shape, less its axes of size 1.
+    cdef int64_t sizes[32]  # The field's shape without its axes of size 1. It has `axes` numbers.
 
     def __cinit__(self, key, target, default=None, bint may_round=False):
         self.key = key
@@ -52,8 +55,11 @@ cdef class InputField:
             return [self]
         return [leaf for child in self.children for leaf in (<InputField>child).leaves()]
 
-    cdef int collect(self, dict values, int64_t count, Source *sources, list keep) except -1:
-        """Fill in a group's sources; `count` is the length of the leading axis, or -1 for none."""
+    cdef int collect(self, dict values, int64_t count, RowSource *sources, list keep) except -1:
+        """Fill in the sources of a group's fields. `count` is the length of the leading axis, or -1 if there is none.
+
+        The arrays that the sources point into are added to `keep`, which keeps them alive.
+        """
         cdef InputField child
         cdef PyObject *found
         cdef Py_ssize_t used = 0
@@ -73,7 +79,8 @@ cdef class InputField:
                 return False
         return used == len(values)
 
-    cdef int take(self, object value, int64_t count, Source *source, list keep) except -1:
+    cdef int take(self, object value, int64_t count, RowSource *source, list keep) except -1:
+        """Point `source` at the bytes of one field's value."""
         cdef cnp.ndarray array
         if type(value) is cnp.ndarray:
             array = <cnp.ndarray>value
@@ -98,7 +105,8 @@ cdef class InputField:
         source.data = <char *>cnp.PyArray_DATA(array)
         return self.type_number != cnp.NPY_BOOL or are_plain_bools(source.data, cnp.PyArray_SIZE(array))
 
-    cdef int take_number(self, object value, Source *source) except -1:
+    cdef int take_number(self, object value, RowSource *source) except -1:
+        """Convert a Python float, int or bool into `source.scalar`."""
         cdef double real
         cdef long long whole
         cdef int overflow = 0
@@ -126,9 +134,11 @@ cdef class InputField:
         return self.type_number == cnp.NPY_FLOAT and self.accepts(single, real)
 
     cdef inline int accepts(self, float single, double real) except -1:
+        """Return whether `single`, the float32 nearest to `real`, may be stored in its place."""
         return fabs(single - real) < 1 or not isfinite(real) or (isfinite(single) and self.may_round)
 
     cdef inline bint holds(self, long long whole) noexcept:
+        """Return whether the field is of bools or integers, and can hold this number."""
         cdef int64_t bits = 8 * self.column.item_bytes
         if self.type_number == cnp.NPY_BOOL:
             return whole == 0 or whole == 1
@@ -137,15 +147,17 @@ cdef class InputField:
         return cnp.PyTypeNum_ISSIGNED(self.type_number) and (whole >> (bits - 1) == 0 or whole >> (bits - 1) == -1)
 
     cdef bint holds_all(self, cnp.ndarray array) noexcept:
-        """Whether the field holds these int64 values exactly."""
+        """Return whether the field can hold these int64 values exactly."""
         cdef const int64_t *values = <int64_t *>cnp.PyArray_DATA(array)
         cdef Py_ssize_t i
+        cdef bint is_float = self.type_number == cnp.NPY_FLOAT
         for i in range(cnp.PyArray_SIZE(array)):
-            if not (-(1 << 24) <= values[i] <= 1 << 24 if self.type_number == cnp.NPY_FLOAT else self.holds(values[i])):
+            if not (-(1 << 24) <= values[i] <= 1 << 24 if is_float else self.holds(values[i])):
                 return False
         return True
 
     cdef inline bint fits(self, cnp.ndarray array, int64_t count) noexcept:
+        """Return whether the array has the right shape. Axes of size 1 make no difference."""
         cdef int axis, matched = 0, axes = cnp.PyArray_NDIM(array)
         cdef cnp.npy_intp *sizes = cnp.PyArray_DIMS(array)
         if count >= 0 and (axes == 0 or sizes[0] != count):
@@ -158,11 +170,12 @@ cdef class InputField:
         return matched == self.axes
 
     cdef cnp.ndarray cast(self, cnp.ndarray array):
+        """Return the array's values contiguous and in the field's dtype, or None to decline them."""
         cdef int type_number = cnp.PyArray_TYPE(array)
         if cnp.PyTypeNum_ISNUMBER(type_number) and cnp.PyArray_CanCastSafely(type_number, self.type_number):
-            # NumPy calls the cast from 64-bit integers to float64 safe.
+            # NumPy calls the cast from 64-bit integers to float64 safe, although it may round.
             if (cnp.PyTypeNum_ISINTEGER(type_number) and cnp.PyArray_ITEMSIZE(array) == 8
-                    and self.column.sign_every and not are_exact_doubles(array) and not self.may_round):
+                    and self.column.float_bytes and not are_exact_doubles(array) and not self.may_round):
                 return None
             return cnp.PyArray_FROM_OTF(array, self.type_number, cnp.NPY_ARRAY_IN_ARRAY)
         if type_number == cnp.NPY_INT64 and cnp.PyArray_ISCARRAY_RO(array) and self.holds_all(array):
@@ -185,7 +198,7 @@ cdef inline bint is_exact_double(int64_t whole) noexcept:
 
 
 cdef int are_exact_doubles(cnp.ndarray array) except -1:
-    """Of 64-bit integers."""
+    """Return whether float64 can hold all of these 64-bit integers exactly."""
     cdef bint is_signed = cnp.PyTypeNum_ISSIGNED(cnp.PyArray_TYPE(array))
     array = cnp.PyArray_FROM_OTF(array, cnp.PyArray_TYPE(array), cnp.NPY_ARRAY_IN_ARRAY)
     cdef const int64_t *values = <int64_t *>cnp.PyArray_DATA(array)
@@ -197,7 +210,7 @@ cdef int are_exact_doubles(cnp.ndarray array) except -1:
 
 
 cdef inline bint are_plain_bools(const char *data, Py_ssize_t count) noexcept:
-    """NumPy takes any byte for a bool, and Zarr only 0 and 1."""
+    """Return whether every byte is 0 or 1. NumPy takes any byte for a bool, but Zarr takes only those."""
     cdef uint8_t seen = 0
     cdef Py_ssize_t i
     for i in range(count):

@@ -1,15 +1,18 @@
-# Looking at the cursors of thousands of tasks in one call.
+# Looking at the live cursors of thousands of tasks in one call.
 
 cdef enum:
-    IS_STALE = 1  # Or impossible; its bounds then mean nothing.
-    IS_AHEAD = 2  # Of its last commit.
+    # The bits of a cursor's state.
+    IS_STALE = 1  # The cursor is stale or impossible, so its bounds mean nothing.
+    IS_AHEAD = 2  # The cursor is ahead of its last commit.
     MAY_HAVE_DISCARDS = 4
-    CURSORS_AHEAD = 24
+
+    CURSORS_AHEAD = 24  # How far ahead cursors are prefetched.
 
 SURVEY_STALE = IS_STALE
 
 
-cdef inline bint is_ahead(Live *live) noexcept nogil:
+cdef inline bint is_ahead(CursorState *live) noexcept nogil:
+    """Return whether the task has changed since its last commit."""
     cdef int64_t stop = mm_load(&live.stop), capacity = max(mm_load(&live.capacity), 0)
     return (stop != mm_load(&live.committed_stop) or stop < 0
             or max(mm_load(&live.floor), stop - capacity) != mm_load(&live.committed_start)
@@ -17,7 +20,10 @@ cdef inline bint is_ahead(Live *live) noexcept nogil:
 
 
 def survey_cursors(tuple cursors not None, bint with_commits):
-    """(starts, stops, states), as one array. A state can have IS_AHEAD `with_commits`, and MAY_HAVE_DISCARDS without."""
+    """Return an array of three rows: the cursors' starts, their stops and their states.
+
+    A state can have IS_STALE. It can also have IS_AHEAD if `with_commits`, and MAY_HAVE_DISCARDS if not.
+    """
     cdef Py_ssize_t i, count = len(cursors)
     cdef cnp.ndarray result = new_rows((3,), (count,), cnp.NPY_INT64)
     cdef int64_t *found = id_values(result)
@@ -34,19 +40,21 @@ def survey_cursors(tuple cursors not None, bint with_commits):
         bounds = Bounds(0, 0)
         found[2 * count + i] = ((0 if cursor.read_bounds(&bounds) and not cursor.is_stale() else IS_STALE)
                                 | (IS_AHEAD if with_commits and is_ahead(cursor.live) else 0)
-                                | (0 if with_commits or cursor.is_whole_now() else MAY_HAVE_DISCARDS))
+                                | (0 if with_commits or cursor.has_no_discards_now() else MAY_HAVE_DISCARDS))
         found[i], found[count + i] = bounds.start, bounds.stop
     return result
 
 
 cdef cnp.ndarray survey_files(Directory directory, tuple paths):
+    """Do the work of `Directory.cursors_ahead`. The files are read, not mapped."""
     cdef Py_ssize_t i, count = len(paths)
     cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
     cdef uint8_t *found = <uint8_t *>cnp.PyArray_DATA(result)
     cdef cnp.ndarray addresses = new_vector(count, cnp.NPY_INTP)
     cdef const char **names = <const char **>cnp.PyArray_DATA(addresses)
-    cdef Live live
-    cdef int fd, quietly = MM_NO_ACCESS_TIME
+    cdef CursorState live
+    cdef int64_t head_bytes = <char *>&live.padding - <char *>&live
+    cdef int fd, no_access_time = MM_NO_ACCESS_TIME
     cdef bytes path
     for i in range(count):
         path = paths[i]  # The tuple keeps it alive.
@@ -54,14 +62,14 @@ cdef cnp.ndarray survey_files(Directory directory, tuple paths):
     cdef int root = directory.enter()
     with nogil:
         for i in range(count):
-            fd = open_at(root, names[i], O_RDONLY | quietly)
-            if fd < 0 and errno == EPERM:  # That flag is for a file's owner.
-                quietly = 0
+            fd = open_at(root, names[i], O_RDONLY | no_access_time)
+            if fd < 0 and errno == EPERM:  # Only a file's owner may use that flag.
+                no_access_time = 0
                 fd = open_at(root, names[i], O_RDONLY)
-            # Out of descriptors, say: the caller's closer look will tell.
+            # A file that cannot be opened, for lack of descriptors say, counts as ahead. The caller looks closer.
             found[i] = fd < 0 and errno != ENOENT
             if fd >= 0:
-                found[i] = transfer(fd, <char *>&live, <char *>&live.apart - <char *>&live, 0, False) or is_ahead(&live)
+                found[i] = transfer(fd, <char *>&live, head_bytes, 0, False) or is_ahead(&live)
                 close(fd)
     directory.leave()
     return result

@@ -1,18 +1,26 @@
-# Columns whose chunks are packs, which Zarr calls shards: an index of (offset, bytes) entries, then the entries' data.
+# Columns whose chunks are packs, which Zarr calls shards. They hold values that vary in size, such as encoded frames.
 #
-# A step has `lanes` entries, of which any may be absent; entry e belongs to step e // lanes. To the Column,
-# a step's entries are its row, and the index is the chunk. The data is only ever added at the file's end, by
-# system calls, and is never read before the file is known to be long enough.
+# A pack begins with an index, which has an extent (offset, bytes) for each *entry*. The entries' data follows. A step
+# has `lanes` entries, of which any may be absent, so entry e belongs to step e // lanes. To the `Column`, a step's
+# extents are its row, and the index is the chunk.
+#
+# Invariants:
+# - Data is only ever added at the end of the file, by system calls, and before the extents that point to it.
+# - Data is never read through a map before the file is known to be long enough.
 
 cdef struct Extent:
     uint64_t offset
     uint64_t bytes
 
-cdef uint64_t ABSENT = <uint64_t>-1
+cdef uint64_t ABSENT = <uint64_t>-1  # Both numbers of an absent entry's extent.
 
 
 cdef int check_length(int fd, int64_t entries, uint64_t file_bytes, bint is_in_order) noexcept nogil:
-    """Writing on at the end of a file that was cut short would put new data under old entries."""
+    """Return WRONG_SIZE if the pack is too short for its first `entries` entries, and else 0 or an errno value.
+
+    Writing on at the end of a file that was cut short would put new data under old entries. If the data `is_in_order`,
+    it is enough to check the last entry that is present.
+    """
     cdef Extent extents[256]
     cdef int64_t i, part
     cdef int code
@@ -32,16 +40,18 @@ cdef int check_length(int fd, int64_t entries, uint64_t file_bytes, bint is_in_o
 
 
 cdef class PackWrite:
-    """The entries of some steps, and the references to them that wait for the steps' ids.
+    """The entries of some new steps, which are written once the steps have their ids.
 
-    A reference below zero stands for entry `-1 - reference` of this write.
+    `data` holds the entries end to end. `sizes` has the shape (steps, lanes). `references` has the shape (fields,
+    steps, references a step), and names the entries that make up each step's values. A negative reference stands for
+    the entry `-1 - reference` of this write. It is replaced in place by that entry's number in the task.
     """
 
     cdef Column column
     cdef bytes data_bytes
     cdef const char *data
     cdef cnp.ndarray size_array, reference_array
-    cdef const int64_t *sizes  # -1 for an absent entry.
+    cdef const int64_t *sizes  # The size of an absent entry is -1.
     cdef int64_t *references
     cdef int64_t steps, lanes, references_a_step
     cdef readonly int64_t start  # The first step's id, once they are written.
@@ -63,7 +73,8 @@ cdef class PackWrite:
         self.references_a_step = references.shape[2]
 
     cdef bint resolve(self, int64_t start) noexcept:
-        """Make the references absolute. False if one would reach further back than rows are kept."""
+        """Turn the negative references into entry numbers. Return False if any leads further back than rows are kept.
+        """
         cdef int64_t step, field, position
         cdef int64_t *reference = self.references
         for field in range(self.reference_array.shape[0]):
@@ -77,7 +88,10 @@ cdef class PackWrite:
         return True
 
     def write_at(self, int64_t start, bint continues):
-        """Outside any append, into a new array. Unless it `continues` one, the first pack is made anew."""
+        """Write the steps from the id `start` on, outside any append, into an array that is being built.
+
+        Unless they continue earlier steps, the first pack is created anew.
+        """
         cdef Fault fault
         self.column.cursor.require_writable()
         if not 0 <= start < ID_LIMIT // self.lanes - self.steps or not self.resolve(start):
@@ -86,6 +100,7 @@ cdef class PackWrite:
             raise_fault(&fault)
 
     cdef int write(self, int root, int64_t id, bint fresh, Fault *fault) noexcept nogil:
+        """Write the steps from `id` on. With `fresh`, create the first pack anew even if `id` is not its first row."""
         cdef int64_t chunk, part, done = 0
         cdef const char *data = self.data
         cdef int fd, code
@@ -107,40 +122,49 @@ cdef class PackWrite:
         return 0
 
     cdef int write_part(self, int fd, int64_t done, int64_t steps, const char **data, bint fresh) noexcept nogil:
-        """The steps from `done` on that lie in one pack."""
+        """Write the `steps` steps after the first `done`, which lie in one pack. Return 0 or an error code."""
         cdef struct_stat status
         cdef int64_t row = (self.start + done) & self.column.row_mask
-        cdef const int64_t *sizes = self.sizes + done * self.lanes
-        cdef int64_t i, entries = steps * self.lanes, index_bytes = self.column.chunk_bytes
-        cdef int64_t row_bytes = self.column.row_bytes
+        cdef int64_t index_bytes = self.column.chunk_bytes, row_bytes = self.column.row_bytes
         if fstat(fd, &status) != 0:
             return errno
-        cdef uint64_t end = status.st_size
-        cdef Extent *extents = <Extent *>malloc(index_bytes if fresh else entries * sizeof(Extent))
+        cdef Extent *extents = <Extent *>malloc(index_bytes if fresh else steps * row_bytes)
         cdef int code = 0
         if extents == NULL:
             return ENOMEM
-        if fresh:
+        if fresh:  # Every entry of a new pack is absent.
             code = transfer(fd, <char *>memset(extents, 0xff, index_bytes), index_bytes, 0, True)
-        else:
-            code = check_length(fd, row * self.lanes, end, True)
-        for i in range(entries):
-            extents[i] = Extent(ABSENT, ABSENT) if sizes[i] < 0 else Extent(end, sizes[i])
-            end += max(sizes[i], 0)
         if code == 0:
-            code = transfer(fd, <char *>data[0], end - status.st_size, status.st_size, True)
-            if code and ftruncate(fd, status.st_size) != 0:
-                code = errno
+            code = self.write_data(fd, done, steps, data, fresh, status.st_size, extents)
         if code == 0:
-            code = transfer(fd, <char *>extents, entries * sizeof(Extent), row * row_bytes, True)
-        data[0] += end - status.st_size
+            code = transfer(fd, <char *>extents, steps * row_bytes, row * row_bytes, True)
         free(extents)
         return code
 
+    cdef int write_data(self, int fd, int64_t done, int64_t steps, const char **data, bint fresh, uint64_t file_bytes,
+                        Extent *extents) noexcept nogil:
+        """Add the data of those steps to the pack, fill in their `extents`, and move `data` past them.
+
+        If the write fails, the file is cut back to its `file_bytes`.
+        """
+        cdef int64_t i, row = (self.start + done) & self.column.row_mask
+        cdef const int64_t *sizes = self.sizes + done * self.lanes
+        cdef uint64_t end = file_bytes
+        cdef int code = 0 if fresh else check_length(fd, row * self.lanes, file_bytes, True)
+        if code:
+            return code
+        for i in range(steps * self.lanes):
+            extents[i] = Extent(ABSENT, ABSENT) if sizes[i] < 0 else Extent(end, sizes[i])
+            end += max(sizes[i], 0)
+        code = transfer(fd, <char *>data[0], end - file_bytes, file_bytes, True)
+        data[0] += end - file_bytes
+        return errno if code and ftruncate(fd, file_bytes) != 0 else code
+
 
 cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) except NULL:
-    """The map that holds an entry's data, and where in it."""
-    cdef int64_t lanes = column.row_bytes // sizeof(Extent), step = entry // lanes, chunk = step >> column.shift
+    """Return the map that holds an entry's data, and give the entry's checked extent in `found`."""
+    cdef int64_t lanes = column.row_bytes // sizeof(Extent)
+    cdef int64_t step = entry // lanes, chunk = step >> column.shift
     cdef Fault fault
     if entry < 0 or step >= stop:
         raise DamagedError(f"{column.directory.path}/{column.chunk_name(0)}: a step refers to frame {entry}, which "
@@ -163,7 +187,7 @@ cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) exce
 
 
 cdef int add_entry(Spans *spans, Column column, int64_t entry, int64_t stop, char *out, int64_t bytes) except -1:
-    """Have an entry of that size copied to `out`; zeros for -1."""
+    """Add a span that copies an entry to `out`, or zeros if the entry is -1. The entry must have `bytes` bytes."""
     cdef int64_t chunk = entry // <int64_t>(column.row_bytes // sizeof(Extent)) >> column.shift
     cdef Extent extent
     cdef Map *map = NULL
@@ -183,12 +207,12 @@ cdef int add_entry(Spans *spans, Column column, int64_t entry, int64_t stop, cha
 
 
 cdef int64_t begin_entries(Column column, const int64_t *entries, Py_ssize_t count, int64_t stop) except -1:
-    """Returns the step below which entries may be read: `stop`, or the task's if that is negative."""
+    """Prepare to read entries. Return the id below which steps may be read: `stop`, or the task's if that is -1."""
     if not column.is_pack:
         raise ValueError("the column has no packs")
     if stop < 0:
         stop = column.cursor.checked_bounds().stop
-        if column.cursor.moved():
+        if column.cursor.has_changed():
             raise StaleRead
     announce_rows(column, entries, count, column.row_bytes // sizeof(Extent))
     return stop
@@ -196,7 +220,7 @@ cdef int64_t begin_entries(Column column, const int64_t *entries, Py_ssize_t cou
 
 def copy_entries(Column column not None, cnp.ndarray entries, cnp.ndarray out not None, int64_t entry_bytes,
                  int64_t stop=-1):
-    """Copy entries of one size side by side into `out`; -1 gives zeros."""
+    """Copy entries that all have one size into `out`, end to end. The entry -1 gives zeros."""
     cdef const int64_t *values = id_values(entries)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(entries)
     if not cnp.PyArray_ISCARRAY(out) or entry_bytes < 1 or cnp.PyArray_NBYTES(out) // entry_bytes != count:
@@ -217,7 +241,7 @@ def copy_entries(Column column not None, cnp.ndarray entries, cnp.ndarray out no
 
 
 def read_entries(Column column not None, cnp.ndarray entries, int64_t stop=-1):
-    """(data, edges) of up to MAX_ENTRIES entries: entry i is data[edges[i]:edges[i + 1]]."""
+    """Return (data, edges) for up to MAX_ENTRIES entries of any size. Entry i is `data[edges[i]:edges[i + 1]]`."""
     cdef const int64_t *values = id_values(entries)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(entries)
     if count > MAX_SPANS:

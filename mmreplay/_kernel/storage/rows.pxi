@@ -1,53 +1,60 @@
-# Copying single rows out of the maps, and into them.
+# Copying single rows out of the maps, and into them. These are the inner loops of a batch of scattered steps.
+#
+# A `MapTable` says where a column's rows lie, in a form that can be used without the GIL. A `Target` says where the
+# copies go.
 
 cdef enum:
-    BLOCK_ROWS = 512
-    ROWS_AHEAD = 24  # Between the row that is asked for and the one that is copied.
+    BLOCK_ROWS = 512  # So many rows are looked up at a time, and then copied.
+    ROWS_AHEAD = 24  # The distance between the row that is prefetched and the one that is copied.
 
 
-cdef struct Table:
-    Map **slots
-    int64_t slot_mask
+# These members are as in `Column`.
+cdef struct MapTable:
+    Map **buckets
+    int64_t bucket_mask
     int64_t row_mask
     int64_t row_bytes
     int shift
 
 
-cdef inline Table table_of(Column column) noexcept:
-    """Valid until the next map is made or the GIL is released."""
-    return Table(column.slots, column.slot_mask, column.row_mask, column.row_bytes, column.shift)
+cdef inline MapTable table_of(Column column) noexcept:
+    """Return the column's own table. It is valid until the next map is made or the GIL is released."""
+    return MapTable(column.buckets, column.bucket_mask, column.row_mask, column.row_bytes, column.shift)
 
 
 cdef inline bint is_worth_pinning(Column column, Py_ssize_t rows) noexcept:
-    return column.slot_mask < 2 * rows
+    """Return whether a call reads enough rows to pay for pinning all of the column's maps."""
+    return column.bucket_mask < 2 * rows
 
 
-cdef int pin_table(Column column, Table *table) except -1:
-    """The chunks that are mapped now, for use without the GIL until `unpin_table`."""
+cdef int pin_table(Column column, MapTable *table) except -1:
+    """Copy the column's table and pin its maps, for use without the GIL until `unpin_table`."""
     cdef int64_t i
     table[0] = table_of(column)
-    table.slots = <Map **>malloc((column.slot_mask + 1) * sizeof(Map *))
-    if table.slots == NULL:
+    table.buckets = <Map **>malloc((column.bucket_mask + 1) * sizeof(Map *))
+    if table.buckets == NULL:
         raise MemoryError
-    for i in range(column.slot_mask + 1):
-        table.slots[i] = column.slots[i]
-        if table.slots[i] != NULL:
-            table.slots[i].references += 1
+    for i in range(column.bucket_mask + 1):
+        table.buckets[i] = column.buckets[i]
+        if table.buckets[i] != NULL:
+            table.buckets[i].references += 1
     return 0
 
 
-cdef void unpin_table(Table *table) noexcept:
-    """One whose slots are null was never pinned."""
+cdef void unpin_table(MapTable *table) noexcept:
+    """Undo `pin_table`. A table whose `buckets` is NULL was never pinned, and is left alone."""
     cdef int64_t i
-    for i in range(table.slot_mask + 1 if table.slots != NULL else 0):
-        if table.slots[i] != NULL:
-            unpin(table.slots[i])
-    free(table.slots)
+    if table.buckets == NULL:
+        return
+    for i in range(table.bucket_mask + 1):
+        if table.buckets[i] != NULL:
+            unpin(table.buckets[i])
+    free(table.buckets)
 
 
-cdef inline char *row_in(const Table *table, int64_t id) noexcept nogil:
-    """NULL if its chunk is not in the table, or the id is negative."""
-    cdef Map *map = table.slots[(id >> table.shift) & table.slot_mask]
+cdef inline char *row_in(const MapTable *table, int64_t id) noexcept nogil:
+    """Return a row's address, or NULL if the id is negative or its chunk is not in the table."""
+    cdef Map *map = table.buckets[(id >> table.shift) & table.bucket_mask]
     if map == NULL or map.chunk != id >> table.shift:
         return NULL
     return map.base + (id & table.row_mask) * table.row_bytes
@@ -55,12 +62,15 @@ cdef inline char *row_in(const Table *table, int64_t id) noexcept nogil:
 
 cdef struct Target:
     char *out
-    const int64_t *places  # The row of `out` for each id, or NULL for one after the other.
+    const int64_t *out_rows  # The row of `out` for each id. If it is NULL, the rows follow each other.
     int64_t row_bytes
 
 
-cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offset, const int64_t *places) except NULL:
-    """One for each column, in an array that must have so many rows. The caller frees them."""
+cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offset, const int64_t *out_rows) except NULL:
+    """Return a target for each column, which the caller frees.
+
+    Each array must have at least `rows` rows. The copies go to its rows from `offset` on, or to `out_rows`.
+    """
     cdef Py_ssize_t i, width = len(columns)
     cdef Column column
     cdef cnp.ndarray array
@@ -76,7 +86,7 @@ cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offse
                     or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
                     or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows):
                 raise ValueError("an array does not fit its column")
-            targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, places, column.row_bytes)
+            targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, out_rows, column.row_bytes)
     except BaseException:
         free(targets)
         raise
@@ -84,7 +94,16 @@ cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offse
 
 
 cdef inline char *address_in(const Target *target, Py_ssize_t row) noexcept nogil:
-    return target.out + (row if target.places == NULL else target.places[row]) * target.row_bytes
+    return target.out + (row if target.out_rows == NULL else target.out_rows[row]) * target.row_bytes
+
+
+cdef inline Target target_from(Target target, Py_ssize_t row) noexcept nogil:
+    """Return the target without its first `row` rows."""
+    if target.out_rows == NULL:
+        target.out += row * target.row_bytes
+    else:
+        target.out_rows += row
+    return target
 
 
 cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
@@ -94,13 +113,13 @@ cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64
     cdef int64_t offset
     cdef char *base = target.out
     cdef char *out
-    cdef const int64_t *places = target.places
+    cdef const int64_t *out_rows = target.out_rows
     for i in range(min(count, ROWS_AHEAD)):
         prefetch_row(rows[i], row_bytes)
     for i in range(count):
         if i + ROWS_AHEAD < count:
             prefetch_row(rows[i + ROWS_AHEAD], row_bytes)
-        out = base + (i if places == NULL else places[i]) * row_bytes
+        out = base + (i if out_rows == NULL else out_rows[i]) * row_bytes
         if rows[i] == NULL:
             memset(out, 0, row_bytes)
         else:
@@ -112,7 +131,7 @@ cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64
 
 
 cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept nogil:
-    """Copy rows to the target, and move it on. A null row is padding."""
+    """Copy rows to the target, and move the target past them. A row that is NULL is padding, and gives zeros."""
     cdef int64_t row_bytes = target.row_bytes
     # A piece of constant size compiles to one move. With fewer instructions a row, the CPU looks further
     # ahead, and waits for more rows at once.
@@ -128,16 +147,16 @@ cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept
         copy_sized(target, rows, count, row_bytes, 32)
     else:
         copy_sized(target, rows, count, row_bytes, row_bytes)
-    if target.places == NULL:
+    if target.out_rows == NULL:
         target.out += count * row_bytes
     else:
-        target.places += count
+        target.out_rows += count
 
 
-cdef inline Py_ssize_t find_mapped(Table table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:
-    """The addresses of the rows, up to the first whose chunk is not mapped. Returns how many.
+cdef inline Py_ssize_t find_mapped(MapTable table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:
+    """Find the addresses of the rows, up to the first whose chunk is not mapped. Return how many were found.
 
-    In a loop of its own: among the copies, these look-ups would queue behind a large task's page walks.
+    This is a loop of its own because, among the copies, the look-ups would queue behind a large task's page walks.
     """
     cdef Py_ssize_t i
     for i in range(count):
@@ -148,7 +167,7 @@ cdef inline Py_ssize_t find_mapped(Table table, const int64_t *ids, Py_ssize_t c
 
 
 cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Target *target) except -1:
-    """Holds the GIL throughout, and so pins nothing."""
+    """Copy rows of one column to the target. It holds the GIL throughout, and so pins nothing."""
     cdef char *rows[BLOCK_ROWS]
     cdef Py_ssize_t waiting
     cdef Fault fault
@@ -159,13 +178,13 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
             return 0
         ids += waiting
         count -= waiting
-        # Only now that the rows found so far are copied: making a map may unmap another.
+        # The next chunk is mapped only now that the rows found so far are copied, since that may unmap another.
         if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
             raise_fault(&fault)
 
 
 def scatter_index_rows(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):
-    """Overwrite words of the index. Ids outside the stored range are skipped."""
+    """Overwrite rows of a mutable column that no update journal covers. Ids outside the stored range are skipped."""
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
     cdef Bounds bounds = column.cursor.checked_bounds()
@@ -175,7 +194,7 @@ def scatter_index_rows(Column column not None, cnp.ndarray ids not None, cnp.nda
     if (not column.updatable() or column.journal is not None or not cnp.PyArray_ISCARRAY_RO(rows)
             or cnp.PyArray_NBYTES(rows) != count * column.row_bytes):
         raise ValueError("the rows do not fit the column")
-    if column.cursor.moved():
+    if column.cursor.has_changed():
         raise StaleRead
     announce_rows(column, values, count)
     try:

@@ -1,14 +1,18 @@
-# Copying pieces of chunks, gathered beforehand and pinned, so that the GIL can be released once for all.
+# Copying runs of bytes out of the maps.
+#
+# A call first collects the *spans* that it wants copied, with the GIL, and pins their maps. It then copies them all
+# at once. So it releases the GIL only once, can announce all its reads first, and can share the work among threads.
+# The order of calls is `open_spans`, `add_rows` any number of times, `copy_spans`, and `close_spans` in a `finally`.
 
 cdef enum:
     MAX_SPANS = 4096
-    PREFETCH_ROWS = 12
-    PREFETCH_BYTES = 256  # Of each row or span; the hardware follows on from there.
+    PREFETCH_ROWS = 12  # How far ahead loops over ids prefetch.
+    PREFETCH_BYTES = 256  # So much of each row or span is prefetched. The hardware follows on from there.
     # Below this, a batch takes less time than getting the GIL back from a busy thread would.
     RELEASE_GIL_BYTES = 256 << 10
 
 cdef struct Span:
-    const char *source  # NULL for zeros.
+    const char *source  # If it is NULL, zeros are written.
     char *out
     int64_t bytes
     Map *pinned
@@ -17,9 +21,9 @@ cdef struct Spans:
     Span *each
     Py_ssize_t count
     int64_t bytes
-    bint cold
+    bint cold  # Whether to announce the spans before copying them.
     int threads
-    Py_ssize_t piece_spans
+    Py_ssize_t piece_spans  # How many spans a thread takes at a time.
 
 
 cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil:
@@ -41,6 +45,7 @@ cdef int open_spans(Spans *spans, bint cold, int threads) except -1:
 
 
 cdef void drop_spans(Spans *spans) noexcept:
+    """Unpin the spans' maps, and empty the list."""
     cdef Py_ssize_t i
     for i in range(spans.count):
         if spans.each[i].pinned != NULL:
@@ -54,7 +59,10 @@ cdef void close_spans(Spans *spans) noexcept:
 
 
 cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count, char *out) except -1:
-    """Have `count` rows from `id` on copied to `out`; zeros if `id` is negative."""
+    """Add spans that copy `count` rows from `id` on to `out`, or zeros if `id` is negative.
+
+    The earlier spans are copied first if the list is full, or if their pins are in the way of a new map.
+    """
     cdef int64_t part
     cdef Map *map = NULL
     cdef const char *source = NULL
@@ -85,6 +93,7 @@ cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count,
 
 
 cdef void copy_spans(Spans *spans) noexcept:
+    """Copy all the spans, and empty the list. This may release the GIL."""
     cdef Announcement pending
     cdef Py_ssize_t i
     cdef int64_t work_bytes = spans.bytes + spans.count * MISS_BYTES
@@ -93,11 +102,12 @@ cdef void copy_spans(Spans *spans) noexcept:
     else:
         with nogil:
             pending.count = 0
-            for i in range(spans.count if spans.cold else 0):
-                if spans.each[i].source != NULL:
-                    announce(&pending, spans.each[i].source, spans.each[i].bytes)
+            if spans.cold:
+                for i in range(spans.count):
+                    if spans.each[i].source != NULL:
+                        announce(&pending, spans.each[i].source, spans.each[i].bytes)
             if pending.count:
-                send(&pending)
+                send_announcement(&pending)
             spans.piece_spans = max(spans.count * PIECE_BYTES // (work_bytes + 1), 4)
             mm_share(copy_piece_of_spans, spans, (spans.count + spans.piece_spans - 1) // spans.piece_spans,
                      min(spans.threads, work_bytes // THREAD_BYTES))
@@ -127,6 +137,7 @@ cdef void copy_each(const Span *spans, Py_ssize_t count) noexcept nogil:
 
 
 cdef copy_mapped(Column column, int64_t id, int64_t count, char *out):
+    """Copy a run of rows to `out` through the maps."""
     cdef Spans spans
     open_spans(&spans, True, 1)
     try:

@@ -1,8 +1,8 @@
-# The update journal of a task, by which readers see each step's update wholly or not at all.
+# The update journal of a task, and how readers use it to see each step's update wholly or not at all.
 #
-# It is a file that every process maps. An update is cut into *bursts* of whole steps. Under the update lock,
-# an updater copies a burst into the journal, marks its steps, makes `sequence` odd, copies the burst into
-# the columns, and makes `sequence` even again (see updater.pxi).
+# The journal is a file that every process maps. An update is cut into *bursts* of whole steps. Under the update
+# lock, an updater copies a burst into the journal, marks its steps, makes `sequence` odd, copies the burst
+# into the columns, and makes `sequence` even again (see updater.pxi).
 #
 # Invariants:
 # - A burst has happened from the moment that `sequence` is odd. Until it is even again, the burst's values
@@ -24,45 +24,46 @@ cdef enum:
     MARKS = 4096
     COLUMN_MARKS = 64
     BURST_STEPS = 256
-    BURST_BYTES = 64 << 10  # Of values, unless one step has more.
+    BURST_BYTES = 64 << 10  # A burst holds at most so many bytes of values, unless one step has more.
 
 cdef struct JournalHead:
     int64_t sequence
     int64_t abandoned_below  # Evicted steps below this id may be half updated for good.
-    int64_t[6] apart
+    int64_t[6] padding
     int64_t[COLUMN_MARKS] column_marks
     int64_t[MARKS] marks
 
-# It follows the head. After it come `width` parts, `count` ids, and then the rows of each part in turn. The first
-# part is the steps' checksums.
+# A burst follows the head. After this struct come a `BurstColumn` for each of `width` columns, then `count` ids, and
+# then the rows of each column in turn. The first column is that of the steps' mutable checksums.
 cdef struct Burst:
-    int64_t checksum  # Of all that follows. After a power cut, it tells a burst from a mixture of several.
+    int64_t checksum  # It covers all that follows. After a power cut, it tells a burst from a mixture of several.
     int64_t sequence
     int64_t bytes
     int64_t count
     int64_t width
 
-cdef struct Part:
-    int64_t number  # Of a column.
+cdef struct BurstColumn:
+    int64_t number
     int64_t row_bytes
 
 
-cdef inline Part *parts_of(Burst *burst) noexcept:
-    return <Part *>(burst + 1)
+cdef inline BurstColumn *columns_of(Burst *burst) noexcept:
+    return <BurstColumn *>(burst + 1)
 
 
 cdef inline int64_t *ids_of(Burst *burst) noexcept:
-    return <int64_t *>(parts_of(burst) + burst.width)
+    return <int64_t *>(columns_of(burst) + burst.width)
 
 
 cdef inline int64_t burst_bytes(int64_t width, int64_t count, int64_t step_bytes) noexcept:
-    return sizeof(Burst) + width * sizeof(Part) + count * (sizeof(int64_t) + step_bytes)
+    """Return the size of a burst. With a `step_bytes` of 4, that is its size up to the end of the checksums."""
+    return sizeof(Burst) + width * sizeof(BurstColumn) + count * (sizeof(int64_t) + step_bytes)
 
 
 cdef void digest_burst(Burst *burst, uint32_t *digests) noexcept:
-    """For each step, what the burst's values add to its checksum."""
+    """Compute, for each step, what the burst's values add to its mutable checksum."""
     cdef const char *rows = <char *>burst + burst_bytes(burst.width, burst.count, 4)
-    cdef Part *parts = parts_of(burst)
+    cdef BurstColumn *parts = columns_of(burst)
     cdef int64_t i
     memset(digests, 0, 4 * burst.count)
     for i in range(1, burst.width):
@@ -71,22 +72,22 @@ cdef void digest_burst(Burst *burst, uint32_t *digests) noexcept:
 
 
 cdef inline uint32_t burst_checksum(Burst *burst, const uint32_t *digests) noexcept:
-    """It covers the values by way of their digests, so that they are read only once."""
+    """Return the burst's own checksum. It covers the values through their digests, so they are read only once."""
     return (mm_crc(<char *>&burst.sequence, burst_bytes(burst.width, burst.count, 4) - sizeof(burst.checksum))
             + mm_crc(<const char *>digests, 4 * burst.count))
 
 
 cdef bint is_sound(Burst *burst, int64_t bytes) noexcept:
-    """Whether those bytes hold exactly one burst."""
+    """Return whether the `bytes` bytes at that address hold exactly one burst that matches its checksum."""
     cdef int64_t i, step_bytes = 0
     cdef uint32_t digests[BURST_STEPS]
     if not (0 < burst.count <= BURST_STEPS and 0 < burst.width < bytes
-            and burst_bytes(burst.width, burst.count, 4) <= bytes and parts_of(burst)[0].row_bytes == 4):
+            and burst_bytes(burst.width, burst.count, 4) <= bytes and columns_of(burst)[0].row_bytes == 4):
         return False
     for i in range(burst.width):
-        if not 0 < parts_of(burst)[i].row_bytes <= bytes - step_bytes:
+        if not 0 < columns_of(burst)[i].row_bytes <= bytes - step_bytes:
             return False
-        step_bytes += parts_of(burst)[i].row_bytes
+        step_bytes += columns_of(burst)[i].row_bytes
     if burst_bytes(burst.width, burst.count, step_bytes) != bytes:
         return False
     digest_burst(burst, digests)
@@ -94,9 +95,9 @@ cdef bint is_sound(Burst *burst, int64_t bytes) noexcept:
 
 
 cdef char *rows_for(Burst *burst, Column column) noexcept:
-    """The burst's rows for that column, or NULL if it has none."""
+    """Return the burst's rows for that column, or NULL if it has none."""
     cdef char *rows = <char *>(ids_of(burst) + burst.count)
-    cdef Part *parts = parts_of(burst)
+    cdef BurstColumn *parts = columns_of(burst)
     cdef int64_t i
     for i in range(burst.width):
         if parts[i].number == column.number and parts[i].row_bytes == column.row_bytes:
@@ -105,27 +106,30 @@ cdef char *rows_for(Burst *burst, Column column) noexcept:
     return NULL
 
 
-cdef inline int64_t place_in(Burst *burst, int64_t id) noexcept:
-    """The step's row in the burst, or -1. Of several, the last counts."""
-    cdef int64_t place = burst.count - 1
+cdef inline int64_t row_in_burst(Burst *burst, int64_t id) noexcept:
+    """Return the step's row in the burst, or -1. If the step has several, the last one counts."""
+    cdef int64_t burst_row = burst.count - 1
     cdef const int64_t *ids = ids_of(burst)
-    while place >= 0 and ids[place] != id:
-        place -= 1
-    return place
+    while burst_row >= 0 and ids[burst_row] != id:
+        burst_row -= 1
+    return burst_row
 
 
 @cython.final
 cdef class UpdateJournal:
-    """Safe between threads: `head` is used only with the GIL, and may change whenever that is released."""
+    """One process's view of a task's update journal.
+
+    It is safe between threads. `head` is used only with the GIL, and may change whenever the GIL is released.
+    """
 
     cdef Cursor cursor
-    cdef public Directory directory  # The buffer's, even if the columns are links to its chunks elsewhere.
+    cdef public Directory directory  # It is the buffer's, even if the columns read links to its chunks elsewhere.
     cdef readonly str name
     cdef bytes path
-    cdef JournalHead *head  # NULL unless the file is mapped.
+    cdef JournalHead *head  # It is NULL unless the file is mapped.
     cdef int64_t bytes
     cdef int64_t absent_at  # The cursor's count of updates when the file was last found absent, or -1.
-    cdef Burst *burst  # A private copy of the burst `burst_sequence`, or NULL if that is unsound.
+    cdef Burst *burst  # A private copy of the burst `burst_sequence`, or NULL if that burst is damaged.
     cdef int64_t burst_sequence
 
     def __cinit__(self, Cursor cursor not None, str name not None):
@@ -139,7 +143,7 @@ cdef class UpdateJournal:
         self.unmap()
 
     def cover(self, Column column not None, int64_t number):
-        """From now on, gatherers read the column through this journal, in which it has that number."""
+        """Have gatherers read the column through this journal from now on. `number` names the column in bursts."""
         column.journal, column.number = self, number
 
     # The file
@@ -148,10 +152,12 @@ cdef class UpdateJournal:
         if self.head != NULL:
             munmap(self.head, self.bytes)
         free(self.burst)
-        self.head, self.burst, self.bytes, self.burst_sequence, self.absent_at = NULL, NULL, 0, 0, -1
+        self.head, self.bytes = NULL, 0
+        self.burst, self.burst_sequence = NULL, 0
+        self.absent_at = -1
 
     cdef int map(self) noexcept:
-        """Map all that the file holds now. Returns 0, an errno value or WRONG_SIZE."""
+        """Map all that the file holds now. Return 0, an errno value or WRONG_SIZE."""
         cdef bint writable = self.cursor.writable and not self.cursor.private
         cdef struct_stat status
         cdef void *address = MAP_FAILED
@@ -171,7 +177,11 @@ cdef class UpdateJournal:
         return 0
 
     cdef int exists(self) except -1:
-        """Map the file if it is there. Whoever makes it counts an update in the live cursor before any burst."""
+        """Return whether the file exists, and map it if it does.
+
+        Whoever creates the file counts an update in the live cursor before its first burst. So a file that was absent
+        is looked for again only when that count has changed.
+        """
         if self.head != NULL:
             return True
         cdef int64_t updates = mm_load(&self.cursor.live.counters[VALUES_UPDATED])
@@ -184,7 +194,7 @@ cdef class UpdateJournal:
         return code == 0
 
     cdef int copy_burst(self, int64_t sequence) noexcept:
-        """Make `burst` that of an odd `sequence`. Returns 0, an errno value, or MOVED if it is over."""
+        """Copy the burst of an odd `sequence` into `self.burst`. Return 0, an error code, or STALE if it is over."""
         if self.burst_sequence == sequence:
             return 0
         cdef int64_t bytes = mm_load(&(<Burst *>(self.head + 1)).bytes)
@@ -200,7 +210,7 @@ cdef class UpdateJournal:
         mm_acquire_fence()
         if mm_load(&self.head.sequence) != sequence:
             free(burst)
-            return MOVED
+            return STALE
         if burst != NULL and not (burst.sequence == sequence and is_sound(burst, bytes)):
             free(burst)
             burst = NULL
@@ -211,36 +221,41 @@ cdef class UpdateJournal:
     # Reading
 
     cpdef int64_t sequence(self) except -1:
-        """Rows that were read between two calls are whole if both gave the same even number."""
+        """Return the sequence number. Rows read between two calls are whole if both gave the same even number."""
         mm_acquire_fence()
         return mm_load(&self.head.sequence) & INT64_MAX if self.exists() else 0
 
     def abandoned_below(self):
-        """The id below which evicted steps may be half updated for good."""
+        """Return the id below which evicted steps may be half updated for good."""
         return mm_load(&self.head.abandoned_below) if self.exists() else 0
 
     cdef int mend_rows(self, int64_t began, tuple columns, const int64_t *ids, Py_ssize_t count,
                        const Target *targets) except -1:
-        """Make the steps whole that were copied to the targets since `sequence` gave `began`."""
+        """Copy again those steps in the targets that an update may have torn.
+
+        `began` is what `sequence` returned before the steps were first copied.
+        """
         cdef int64_t now = self.sequence()
         cdef Py_ssize_t i
         # A task that was dropped has taken its journal along, and on an overlay a writer has its own.
-        if (self.head == NULL and (began or self.cursor.moved())) or self.cursor.is_superseded():
+        if (self.head == NULL and (began or self.cursor.has_changed())) or self.cursor.is_superseded():
             raise StaleRead
         if self.head == NULL:
             return 0
-        for i in range(count if now != began or now & 1 else 0):
-            if ids[i] >= 0 and self.mark_of(ids[i]) > began & ~1:
-                self.copy_step(began, columns, ids[i], targets, i)
+        if now != began or now & 1:
+            for i in range(count):
+                if ids[i] >= 0 and self.mark_of(ids[i]) > began & ~1:
+                    self.copy_step(began, columns, ids[i], targets, i)
         cdef int64_t abandoned_below = mm_load(&self.head.abandoned_below)
         cdef Bounds live
-        for i in range(count if abandoned_below and self.cursor.read_live_bounds(&live) else 0):
-            if 0 <= ids[i] < min(abandoned_below, live.start):
-                raise StaleRead
+        if abandoned_below and self.cursor.read_live_bounds(&live):
+            for i in range(count):
+                if 0 <= ids[i] < min(abandoned_below, live.start):
+                    raise StaleRead
         return 0
 
     def mend(self, int64_t began, tuple columns not None, cnp.ndarray ids, list arrays not None):
-        """Make the steps whole that were read into an array for each column since `sequence` gave `began`."""
+        """Do as `mend_rows` does, for steps that were read into one array for each column."""
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t count = cnp.PyArray_SIZE(ids)
         cdef Target *targets = new_targets(columns, arrays, count, 0, NULL)
@@ -257,35 +272,41 @@ cdef class UpdateJournal:
 
     cdef int copy_step(self, int64_t began, tuple columns, int64_t id, const Target *targets,
                        Py_ssize_t row) except -1:
-        """Copy a step's values anew until no burst has come between.
+        """Copy a step's values again and again, until no burst has come in between.
 
-        An attempt fails only if an updater has got further meanwhile, so a stopped one costs no time. Each copies
-        only the columns that have changed since the last, so quick updates of a narrow field cannot keep a
+        An attempt fails only if an updater has got further meanwhile, so a stopped updater costs no time. Each attempt
+        copies only the columns that have changed since the last one. So quick updates of a narrow field cannot keep a
         reader from finishing a wide one.
         """
-        cdef int64_t sequence, place
+        cdef int64_t sequence, burst_row
         cdef int code
         while True:
-            sequence, place, code = mm_load(&self.head.sequence), -1, 0
+            sequence = mm_load(&self.head.sequence)
+            burst_row = -1
+            code = 0
             if sequence & 1 and self.mark_of(id) >= sequence:
                 code = self.copy_burst(sequence)
                 if code == 0 and self.burst != NULL:
-                    place = place_in(self.burst, id)
+                    burst_row = row_in_burst(self.burst, id)
             if code == 0:
-                self.copy_values(began, columns, id, place, targets, row)
+                self.copy_values(began, columns, id, burst_row, targets, row)
                 began = sequence
                 mm_acquire_fence()
                 if self.mark_of(id) <= sequence or mm_load(&self.head.sequence) == sequence:
                     return 0
-            elif code != MOVED:
+            elif code != STALE:
                 raise self.directory.failure(code, self.name)
             PyErr_CheckSignals()
             if not self.exists():
                 raise StaleRead
 
-    cdef int copy_values(self, int64_t began, tuple columns, int64_t id, int64_t place, const Target *targets,
+    cdef int copy_values(self, int64_t began, tuple columns, int64_t id, int64_t burst_row, const Target *targets,
                          Py_ssize_t row) except -1:
-        """Take each value from row `place` of the burst if that has the column, or else from the column."""
+        """Copy a step's values in the columns that have changed since `began`.
+
+        A value comes from the row `burst_row` of the burst, if that is not -1 and the burst has the column. Otherwise
+        it comes from the column.
+        """
         cdef Column column
         cdef char *source
         cdef Fault fault
@@ -294,8 +315,8 @@ cdef class UpdateJournal:
             column = <Column>columns[c]
             if column.journal is not self or mm_load(self.column_mark(column)) <= began & ~1:
                 continue
-            source = rows_for(self.burst, column) if place >= 0 else NULL
-            source = column.row(id, &fault) if source == NULL else source + place * column.row_bytes
+            source = rows_for(self.burst, column) if burst_row >= 0 else NULL
+            source = column.row(id, &fault) if source == NULL else source + burst_row * column.row_bytes
             if source == NULL:
                 raise_fault(&fault)
             store_row(address_in(&targets[c], row), source, column.row_bytes)

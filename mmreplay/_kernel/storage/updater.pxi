@@ -1,4 +1,4 @@
-# Updating mutable fields, by way of the journal. journal.pxi has the protocol and its invariants.
+# Updating mutable fields through the update journal. update_journal.pxi has the protocol and its invariants.
 #
 # Further invariants:
 # - Only the holder of the update lock changes the journal or a stored step's mutable values. No Python code
@@ -8,12 +8,13 @@
 #   mutable field. It is part of each burst, so it matches the values unless a power cut has parted them.
 
 cdef inline uint32_t factor_of(Column column) noexcept nogil:
+    """Return the factor of a mutable field's CRC in a step's mutable checksum."""
     return 2 * column.number + 1
 
 
-cdef void digest_mutable(uint32_t *checksums, int64_t count, void **columns, const Source *sources,
+cdef void digest_mutable(uint32_t *checksums, int64_t count, void **columns, const RowSource *sources,
                          Py_ssize_t width) noexcept nogil:
-    """For an append: the fields' part of the new steps' mutable checksums."""
+    """Compute, for an append, what the mutable fields add to the new steps' mutable checksums."""
     cdef Py_ssize_t c
     memset(checksums, 0, 4 * count)
     for c in range(width):
@@ -23,17 +24,18 @@ cdef void digest_mutable(uint32_t *checksums, int64_t count, void **columns, con
 
 @cython.final
 cdef class Updater:
-    """Writes to the mutable columns of a task. Safe between threads."""
+    """Overwrites the mutable values of a task's steps. It is safe between threads."""
 
     cdef Cursor cursor
     cdef UpdateJournal journal
     cdef Column links, checksums
-    cdef tuple columns  # That of the checksums, and then those of all mutable fields.
+    cdef tuple columns  # The column of the checksums comes first, and then those of all mutable fields.
     cdef readonly int64_t journal_bytes  # The size that the journal's file needs.
 
     def __cinit__(self, Column links not None, Column checksums not None, tuple fields not None):
         cdef Column column
-        self.cursor, self.journal = links.cursor, checksums.journal
+        self.cursor = links.cursor
+        self.journal = checksums.journal
         self.links, self.checksums = links, checksums
         self.columns = (checksums, *fields)
         for column in self.columns:
@@ -45,14 +47,14 @@ cdef class Updater:
                               + max(step_bytes_of(self.columns), BURST_BYTES))
 
     def open(self):
-        """Call once the journal's file has its size, and before the first `update`."""
+        """Map the journal. Call this once the journal's file has its size, and before the first `update`."""
         cdef int code = self.journal.map()
         if code:
             raise self.journal.directory.failure(code, self.journal.name)
         mm_add(&self.cursor.live.counters[VALUES_UPDATED], 1)
 
     def update(self, cnp.ndarray ids, tuple fields not None, tuple arrays not None):
-        """Overwrite rows of some of the fields' columns. Ids outside the stored range are skipped."""
+        """Overwrite rows of the columns `fields` with those of `arrays`. Ids outside the stored range are skipped."""
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t c, first = 0, count = cnp.PyArray_SIZE(ids)
         cdef Fault fault = Fault(0, NULL, 0)
@@ -75,8 +77,8 @@ cdef class Updater:
             if not self.journal.exists() or self.journal.bytes < self.journal_bytes:
                 raise self.journal.directory.failure(WRONG_SIZE, self.journal.name)
             self.cursor.acquire(&self.cursor.live.update_lock)
-            if self.cursor.moved() or self.journal.bytes < self.journal_bytes:
-                fault.code = MOVED
+            if self.cursor.has_changed() or self.journal.bytes < self.journal_bytes:
+                fault.code = STALE
             elif self.finish_burst(&fault) == 0:
                 self.run_burst(columns, arrays, values, first, min(first + steps, count), &fault)
             mm_store(&self.cursor.live.update_lock, 0)
@@ -86,7 +88,7 @@ cdef class Updater:
         end_batch(self.cursor, began, count * len(needed))
 
     def finish(self):
-        """Finish the burst of an updater that died. Returns False if a living one has the lock."""
+        """Finish the burst of an updater that has died. Return False if a living one has the lock."""
         cdef Fault fault = Fault(0, NULL, 0)
         self.cursor.require_writable()
         if not self.try_lock():
@@ -106,7 +108,7 @@ cdef class Updater:
             mm_store(&self.journal.head.sequence, 0)
 
     cdef bint try_lock(self) noexcept:
-        """Take the update lock unless a living process has it."""
+        """Take the update lock, unless a living process has it. Return whether it was taken."""
         cdef int64_t *word = &self.cursor.live.update_lock
         cdef int64_t owner = mm_load(word)
         cdef LockFile locks = self.cursor.locks
@@ -115,6 +117,7 @@ cdef class Updater:
     # Under the update lock
 
     cdef int finish_burst(self, Fault *fault) noexcept:
+        """If another updater has left a burst unfinished, copy it into the columns."""
         cdef int64_t sequence = mm_load(&self.journal.head.sequence)
         if not sequence & 1:
             return 0
@@ -127,12 +130,16 @@ cdef class Updater:
         return 0
 
     cdef inline void advance(self) noexcept:
+        """Add one to `sequence`, which begins or ends a burst."""
         mm_store(&self.journal.head.sequence, <uint64_t>self.journal.head.sequence + 1)
         mm_fence()
         mm_add(&self.cursor.live.counters[VALUES_UPDATED], 1)
 
     cdef int run_burst(self, tuple columns, tuple arrays, const int64_t *ids, Py_ssize_t first, Py_ssize_t last,
                        Fault *fault) noexcept:
+        """Update the steps `ids[first:last]` in one burst. `columns` has the checksums' column before those of
+        `arrays`.
+        """
         cdef Burst *burst = <Burst *>(self.journal.head + 1)
         cdef int64_t i, lowest = INT64_MAX
         mm_fence()  # An updater may have died between its last change of `sequence` and its own fence.
@@ -147,7 +154,7 @@ cdef class Updater:
             lowest = min(lowest, ids_of(burst)[i])
         for i in range(len(columns)):
             mm_store(self.journal.column_mark(<Column>columns[i]), burst.sequence)
-        self.cursor.touch(lowest)  # So that a commit looks at the task, should this updater die.
+        self.cursor.touch(lowest)  # This makes a commit look at the task, even if this updater dies.
         self.advance()
         if self.apply(burst, fault) < 0:
             return -1
@@ -156,15 +163,16 @@ cdef class Updater:
 
     cdef int fill(self, Burst *burst, tuple columns, tuple arrays, const int64_t *ids, Py_ssize_t first,
                   Py_ssize_t last, Fault *fault) noexcept:
-        """Copy those of the steps into the journal that are stored, and make sure that their rows can be written."""
-        cdef Py_ssize_t kept[BURST_STEPS]
+        """Copy the new values of the steps that are stored into the journal, and make sure their rows can be written.
+        """
+        cdef Py_ssize_t kept[BURST_STEPS]  # The row in `arrays` of each step of the burst.
         cdef Py_ssize_t c, i, count = 0
         cdef Bounds bounds
         cdef Column column
         cdef const char *given
         cdef char *rows
         if not self.cursor.read_bounds(&bounds):
-            return self.links.fail(MOVED, 0, fault)
+            return self.links.fail(STALE, 0, fault)
         burst.width = len(columns)
         cdef int64_t *steps = ids_of(burst)
         for i in range(first, last):
@@ -175,25 +183,28 @@ cdef class Updater:
         burst.bytes = burst_bytes(burst.width, count, step_bytes_of(columns))
         for c in range(len(columns)):
             column = <Column>columns[c]
-            parts_of(burst)[c] = Part(column.number, column.row_bytes)
+            columns_of(burst)[c] = BurstColumn(column.number, column.row_bytes)
             for i in range(count):
                 rows = column.row_to_update(steps[i], fault)
                 if rows == NULL:
                     return -1
                 prefetch_row(rows, column.row_bytes)
-        for i in range(count if len(columns) == len(self.columns) else 0):
-            self.links.prefetch(steps[i])
+        if len(columns) == len(self.columns):  # `seal` will read the links.
+            for i in range(count):
+                self.links.prefetch(steps[i])
         for c in range(1, len(columns)):
-            column, given = <Column>columns[c], cnp.PyArray_BYTES(<cnp.ndarray>arrays[c - 1])
+            column = <Column>columns[c]
+            given = cnp.PyArray_BYTES(<cnp.ndarray>arrays[c - 1])
             rows = rows_for(burst, column)
             for i in range(count):
                 store_row(rows + i * column.row_bytes, given + kept[i] * column.row_bytes, column.row_bytes)
         return 0
 
     cdef int seal(self, Burst *burst, tuple columns, Fault *fault) noexcept:
-        """Work out the steps' new checksums.
+        """Compute the steps' new mutable checksums, and the burst's own checksum.
 
-        If only some fields change, each checksum changes by as much, so that it goes on showing damage to the rest.
+        If only some fields change, each old checksum is adjusted by the difference. So it goes on showing any damage to
+        the other fields.
         """
         cdef uint32_t *checksums = <uint32_t *>rows_for(burst, self.checksums)
         cdef const int64_t *ids = ids_of(burst)
@@ -208,13 +219,14 @@ cdef class Updater:
             if row == NULL:
                 return -1
             checksums[i] = (<const uint32_t *>row)[0] + digests[i]  # A link begins with its checksum.
-        for c in range(1, 0 if has_all else len(columns)):
-            column = <Column>columns[c]
-            for i in range(burst.count):
-                row = column.row(ids[i], fault)
-                if row == NULL:
-                    return -1
-                checksums[i] -= factor_of(column) * mm_crc(row, column.row_bytes)
+        if not has_all:
+            for c in range(1, len(columns)):
+                column = <Column>columns[c]
+                for i in range(burst.count):
+                    row = column.row(ids[i], fault)
+                    if row == NULL:
+                        return -1
+                    checksums[i] -= factor_of(column) * mm_crc(row, column.row_bytes)
         burst.checksum = burst_checksum(burst, digests)
         return 0
 
@@ -229,7 +241,9 @@ cdef class Updater:
         for c in range(len(self.columns)):
             column = <Column>self.columns[c]
             rows = rows_for(burst, column)
-            for i in range(burst.count if rows != NULL else 0):
+            if rows == NULL:
+                continue
+            for i in range(burst.count):
                 # A power cut may have taken the step, or its mark, without which no reader sees the burst.
                 if not 0 <= ids[i] < stop or self.journal.mark_of(ids[i]) < burst.sequence:
                     continue
@@ -243,9 +257,9 @@ cdef class Updater:
         return 0
 
     cdef bint can_pass_over(self, int64_t id, Fault *fault) noexcept:
-        """Whether the fault means that the step's chunk is gone, by eviction or damage. If so, it is cleared."""
+        """Return whether the fault means that the step's chunk is gone, by eviction or damage. If so, clear it."""
         cdef Bounds live
-        if (fault.code == MOVED and mm_load(&self.cursor.live.revision) == self.cursor.known_revision
+        if (fault.code == STALE and mm_load(&self.cursor.live.revision) == self.cursor.known_revision
                 and self.cursor.read_live_bounds(&live) and id < live.start):
             mm_store(&self.journal.head.abandoned_below, max(self.journal.head.abandoned_below, id + 1))
         elif fault.code not in (ENOENT, ENOTDIR, WRONG_SIZE):

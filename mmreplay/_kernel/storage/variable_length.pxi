@@ -1,22 +1,26 @@
-# Packs of text and ragged values. An entry is a header and one value's bytes, and steps may share one.
+# Packs of variable-length values: text and ragged arrays.
+#
+# Each step has one entry, which is a header and then the value's bytes. Steps of one pack that have equal values may
+# share their entry's data.
 
-cdef struct Header:  # As Zarr's vlen codecs begin a chunk.
-    uint32_t values
+# Zarr's vlen codecs begin a chunk with this.
+cdef struct ValueHeader:
+    uint32_t values  # It is always 1.
     uint32_t bytes
 
 
 @cython.final
 cdef class VariableLengthWrite(PackWrite):
-    """Steps that each have one of some unique_with_inverse entries. Within a pack, each of those is written once.
+    """New steps that each have one of some distinct entries. Within a pack, each entry is written once.
 
-    `sizes` are the entries'. `choices` is each step's entry, and `origins` for each entry a stored step that
-    has it already, or -1.
+    `data` and `sizes` are those of the distinct entries. `choices` gives each step's entry. `origins` gives, for each
+    entry, the id of a stored step that has it already, or -1.
     """
 
     cdef cnp.ndarray choice_array, origin_array, edge_array
     cdef const int64_t *choices
     cdef const int64_t *origins
-    cdef const int64_t *edges
+    cdef const int64_t *edges  # Where each distinct entry begins in the data.
     cdef int64_t entries
 
     def __cinit__(self, column, data, sizes, references, cnp.ndarray choices not None, cnp.ndarray origins not None):
@@ -31,32 +35,26 @@ cdef class VariableLengthWrite(PackWrite):
                 or first_outside(self.choice_array, 0, self.entries) is not None):
             raise ValueError("the entries do not fit the steps")
 
-    cdef int write_part(self, int fd, int64_t done, int64_t steps, const char **unused, bint fresh) noexcept nogil:
-        cdef struct_stat status
-        if fstat(fd, &status) != 0:
-            return errno
-        cdef int64_t index_bytes = self.column.chunk_bytes
-        cdef Extent *extents = <Extent *>malloc(index_bytes if fresh else steps * sizeof(Extent))
+    cdef int write_data(self, int fd, int64_t done, int64_t steps, const char **unused, bint fresh, uint64_t file_bytes,
+                        Extent *extents) noexcept nogil:
         cdef Extent *placed = <Extent *>calloc(self.entries, sizeof(Extent))
-        cdef int code = ENOMEM if extents == NULL or placed == NULL else 0
-        if code == 0 and fresh:
-            code = transfer(fd, <char *>memset(extents, 0xff, index_bytes), index_bytes, 0, True)
-        if code == 0:
-            code = self.place(fd, done, steps, extents, placed, status.st_size, fresh)
-            if code and code != WRONG_SIZE and ftruncate(fd, status.st_size) != 0:
-                code = errno
-        if code == 0:
-            code = transfer(fd, <char *>extents, steps * sizeof(Extent),
-                            ((self.start + done) & self.column.row_mask) * sizeof(Extent), True)
-        free(extents)
+        if placed == NULL:
+            return ENOMEM
+        cdef int code = self.place_entries(fd, done, steps, extents, placed, file_bytes, fresh)
+        if code and code != WRONG_SIZE and ftruncate(fd, file_bytes) != 0:
+            code = errno
         free(placed)
         return code
 
-    cdef int place(self, int fd, int64_t done, int64_t steps, Extent *extents, Extent *placed, uint64_t file_bytes,
-                   bint fresh) noexcept nogil:
-        """Give each step an extent, and write the entries that the pack lacks. Neighbours go in one call."""
+    cdef int place_entries(self, int fd, int64_t done, int64_t steps, Extent *extents, Extent *placed,
+                           uint64_t file_bytes, bint fresh) noexcept nogil:
+        """Give each step an extent, and write the entries that the pack lacks. Neighbours go in one system call.
+
+        `placed` has each distinct entry's extent in this pack. An offset of 0 means that it has none yet.
+        """
         cdef int64_t i, entry, first = self.start + done, row = first & self.column.row_mask
-        cdef int64_t run_start = 0, run_bytes = 0  # In the data; it ends at `end` in the file.
+        # This run of the data is still to be written. In the file, it will end at `end`.
+        cdef int64_t run_start = 0, run_bytes = 0
         cdef uint64_t end = file_bytes
         cdef Extent *extent
         cdef int code = 0
@@ -64,7 +62,9 @@ cdef class VariableLengthWrite(PackWrite):
             entry = self.choices[done + i]
             extent = &placed[entry]
             if extent.offset == 0 and not fresh and first - row <= self.origins[entry] < first:
-                code = transfer(fd, <char *>extent, sizeof(Extent), (self.origins[entry] - first + row) * sizeof(Extent), False)
+                # An earlier step of this pack has the entry. Share its extent, if that is sound.
+                code = transfer(fd, <char *>extent, sizeof(Extent),
+                                (self.origins[entry] - first + row) * sizeof(Extent), False)
                 if (extent.bytes != <uint64_t>self.sizes[entry] or extent.offset + extent.bytes > file_bytes
                         or not <uint64_t>self.column.chunk_bytes <= extent.offset <= file_bytes):
                     extent.offset = 0
@@ -83,39 +83,44 @@ cdef class VariableLengthWrite(PackWrite):
         return transfer(fd, <char *>self.data + run_start, run_bytes, end - run_bytes, True)
 
 
-cdef inline bint heads(const Header *header, int64_t bytes) noexcept:
+cdef inline bint header_matches(const ValueHeader *header, int64_t bytes) noexcept:
     return header.values == 1 and header.bytes == bytes
 
 
 def pad_entries(Column column not None, cnp.ndarray ids, int64_t item_bytes):
-    """(the steps' values as rows of bytes, zero-padded to the longest; their lengths in items). -1 has none."""
+    """Return the steps' values as rows of bytes, padded with zeros to the longest, and their lengths in items.
+
+    An id of -1 has the length 0.
+    """
     cdef const int64_t *values = id_values(ids)
     cdef Py_ssize_t i, longest = -1, count = cnp.PyArray_SIZE(ids)
     cdef cnp.ndarray lengths = new_vector(count, cnp.NPY_INT64), headers = new_vector(count, cnp.NPY_INT64)
     cdef int64_t *sizes = id_values(lengths)
-    cdef Header *found = <Header *>cnp.PyArray_DATA(headers)
+    cdef ValueHeader *found = <ValueHeader *>cnp.PyArray_DATA(headers)
     if item_bytes < 1 or column.row_bytes != sizeof(Extent):
         raise ValueError("the column has no such entries")
-    cdef int64_t began = begin_batch(column.cursor), width = 0, stop = begin_entries(column, values, count, -1)
+    cdef int64_t width = 0, began = begin_batch(column.cursor)
+    cdef int64_t stop = begin_entries(column, values, count, -1)
     cdef Extent extent
     cdef Map *map
     for i in range(count):
         sizes[i] = 0
         if values[i] != -1:
             locate(column, values[i], stop, &extent)
-            sizes[i] = <int64_t>extent.bytes - <int64_t>sizeof(Header)
+            sizes[i] = <int64_t>extent.bytes - <int64_t>sizeof(ValueHeader)
             if sizes[i] < 0 or sizes[i] % item_bytes:
                 raise column.directory.failure(WRONG_SIZE, column.chunk_name(values[i] >> column.shift))
             if sizes[i] > width:
                 longest, width = i, sizes[i]
-    if longest >= 0:  # Its size decides the memory, so that must be right first.
+    if longest >= 0:  # The longest size decides how much is allocated, so it is checked first.
         map = locate(column, values[longest], stop, &extent)
-        memcpy(found, map.base + extent.offset, min(sizeof(Header), extent.bytes))
-        if not heads(found, width):
+        memcpy(found, map.base + extent.offset, min(sizeof(ValueHeader), extent.bytes))
+        if not header_matches(found, width):
             raise column.directory.failure(WRONG_SIZE, column.chunk_name(values[longest] >> column.shift))
     mm_expect_batches(count * width)
     cdef cnp.ndarray rows = np.empty((count, width), np.uint8)
     cdef char *row
+    cdef Span *entry
     cdef Spans spans
     open_spans(&spans, began < 0, threads_for(count * width))
     try:
@@ -124,10 +129,11 @@ def pad_entries(Column column not None, cnp.ndarray ids, int64_t item_bytes):
             if spans.count > MAX_SPANS - 3:
                 copy_spans(&spans)
             if values[i] != -1:
-                # The whole entry is added, and then parted into its header and the rest.
-                add_entry(&spans, column, values[i], stop, <char *>&found[i], sizes[i] + sizeof(Header))
-                spans.each[spans.count - 1].bytes = sizeof(Header)
-                spans.each[spans.count] = Span(spans.each[spans.count - 1].source + sizeof(Header), row, sizes[i], NULL)
+                # The whole entry is added, and its span is then split into the header and the value.
+                add_entry(&spans, column, values[i], stop, <char *>&found[i], sizes[i] + sizeof(ValueHeader))
+                entry = &spans.each[spans.count - 1]
+                entry.bytes = sizeof(ValueHeader)
+                spans.each[spans.count] = Span(entry.source + sizeof(ValueHeader), row, sizes[i], NULL)
                 spans.count += 1
             spans.each[spans.count] = Span(NULL, row + sizes[i], width - sizes[i], NULL)
             spans.count += 1
@@ -136,7 +142,7 @@ def pad_entries(Column column not None, cnp.ndarray ids, int64_t item_bytes):
     finally:
         close_spans(&spans)
     for i in range(count):
-        if values[i] != -1 and not heads(&found[i], sizes[i]):
+        if values[i] != -1 and not header_matches(&found[i], sizes[i]):
             raise column.directory.failure(WRONG_SIZE, column.chunk_name(values[i] >> column.shift))
         sizes[i] //= item_bytes
     end_batch(column.cursor, began, count)

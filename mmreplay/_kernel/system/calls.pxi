@@ -1,4 +1,4 @@
-# Every system call that the kernel makes: those of POSIX, and those of `system.h`.
+# Declares the system calls that the kernel makes: those of POSIX, and the wrappers in `system.h`.
 
 from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC
 from posix.mman cimport (
@@ -43,7 +43,7 @@ cdef extern from "system/system.h" nogil:
     int mm_sync(int fd, bint is_last)
     int mm_lock_byte(int fd, int type, int64_t offset)
     int mm_try_range(int fd, int64_t offset, int64_t bytes)
-    int mm_rename_exactly(const char *source, const char *target, bint exchange)
+    int mm_rename_or_exchange(const char *source, const char *target, bint exchange)
     int mm_range_is_held(int fd, int64_t offset, int64_t bytes)
     uint32_t mm_file_system(int fd)
     int openat(int directory, const char *path, int flags, int mode)

@@ -1,4 +1,4 @@
-/* What differs between processors and compilers. */
+/* What differs between processors and compilers: atomic operations, fences, and hints to the processor. */
 #ifndef MM_CPU_H
 #define MM_CPU_H
 
@@ -8,6 +8,7 @@
 #error "mmreplay needs a 64-bit little-endian machine"
 #endif
 
+/* These work on words that processes share. mm_add returns the old value, and mm_swap_if whether it stored. */
 #define mm_load(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define mm_store(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
 #define mm_add(word, value) __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL)
@@ -17,6 +18,7 @@
 /* Without the empty statement, GCC takes a function that only prefetches for a pure one, and drops its calls. */
 #define mm_prefetch(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
 
+/* Tell the processor that this is a spin loop. */
 #if defined(__x86_64__)
 #define mm_pause() __builtin_ia32_pause()
 #elif defined(__aarch64__)
@@ -25,7 +27,8 @@
 #define mm_pause() ((void)0)
 #endif
 
-/* Four grey frames into one with channels last. In C for `restrict`, which lets it be vectorised. */
+/* Interleave four grey frames into one whose channels come last. It is in C because only `restrict` lets the
+ * compiler vectorise it. */
 static void mm_weave_bytes(char *restrict out, const char *restrict a, const char *restrict b,
                            const char *restrict c, const char *restrict d, int64_t count) {
     for (int64_t i = 0; i < count; i++)

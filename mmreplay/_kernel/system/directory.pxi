@@ -1,11 +1,14 @@
-# File operations, relative to an open directory, so that a handle never reaches into another buffer
-# that has taken its path.
+# A buffer's open directory, and the file operations inside it.
 #
-# They work on lists: a background thread waits up to 5 ms for the GIL after each call that released it,
-# so a commit made of single system calls would crawl beside a busy training loop.
+# Files are named relative to the directory's descriptor, so a handle never reaches into another buffer that has
+# taken its path.
+#
+# The operations that a commit needs take lists of files, and release the GIL once for the whole list. A background
+# thread waits up to 5 ms for the GIL after each call that released it. So a commit that made its system calls one
+# by one would crawl beside a busy training loop.
 
 cdef enum:
-    # Stands beside the errno values: the file is not a regular one of the expected size.
+    # An error code that is used along with the errno values: the file is not a regular one of the expected size.
     WRONG_SIZE = -1
 
 cdef enum Action:
@@ -13,12 +16,12 @@ cdef enum Action:
 
 cdef struct Operation:
     const char *path
-    const char *argument
-    int64_t bytes
+    const char *argument  # The content to write, the new name, or the time.
+    int64_t bytes  # The size of the content.
 
 
 cdef inline int open_at(int directory, const char *path, int flags) noexcept nogil:
-    # O_NONBLOCK: a FIFO in a file's place must not hang. O_NOFOLLOW: a link must not redirect a write.
+    """Open a file as `openat` does. A FIFO cannot hang the call, and a symbolic link cannot redirect a write."""
     flags |= O_CLOEXEC | O_NONBLOCK | (O_NOFOLLOW if flags & O_RDWR else 0)
     cdef int fd = openat(directory, path, flags, 0o666)
     while fd < 0 and errno == EINTR:
@@ -28,7 +31,10 @@ cdef inline int open_at(int directory, const char *path, int flags) noexcept nog
 
 cdef int open_sized(int directory, const char *path, int flags, int64_t bytes, int *code,
                     bint or_more=False) noexcept nogil:
-    """Open a file that has exactly `bytes`; with O_CREAT, make it so. Returns -1 and sets `code` if not."""
+    """Open a regular file that has exactly `bytes` bytes, or with `or_more` at least that many.
+
+    With O_CREAT, a file of another size is resized. On failure, set `code` and return -1.
+    """
     cdef struct_stat status
     cdef int fd = open_at(directory, path, flags)
     if fd < 0 or fstat(fd, &status) != 0:
@@ -47,7 +53,7 @@ cdef int open_sized(int directory, const char *path, int flags, int64_t bytes, i
 
 
 cdef int transfer(int fd, char *data, int64_t bytes, int64_t offset, bint writing) noexcept nogil:
-    """Read or write the whole range."""
+    """Read or write the whole range. Return 0, an errno value, or WRONG_SIZE if the file ends too soon."""
     cdef int64_t done
     while bytes > 0:
         done = pwrite(fd, data, bytes, offset) if writing else pread(fd, data, bytes, offset)
@@ -62,6 +68,7 @@ cdef int transfer(int fd, char *data, int64_t bytes, int64_t offset, bint writin
 
 
 cdef int perform(int directory, Action action, Operation *operation, bint is_last) noexcept nogil:
+    """Do one operation of a list. Return 0 or an error code."""
     cdef int code = 0
     if action == RENAME:
         return errno if renameat(directory, operation.path, directory, operation.argument) != 0 else 0
@@ -84,22 +91,22 @@ cdef int perform(int directory, Action action, Operation *operation, bint is_las
 
 
 def rename_or_exchange(str source not None, str target not None, bint exchange):
-    """Swap two paths, or rename to one that must be free. Returns 0 or an errno value."""
+    """Swap two paths, or without `exchange` rename to a path that must be free. Return 0 or an errno value."""
     cdef bytes source_bytes = os.fsencode(source), target_bytes = os.fsencode(target)
-    return mm_rename_exactly(source_bytes, target_bytes, exchange)
+    return mm_rename_or_exchange(source_bytes, target_bytes, exchange)
 
 
 cdef class Directory:
-    """The open root of a buffer. Safe between threads.
+    """The open root directory of a buffer. It is safe between threads.
 
-    In a subclass that sets `is_remote`, chunks come from its method `open_chunk`. That returns a descriptor
-    or -1, and in that case `failure` gives the error.
+    A subclass that sets `is_remote` supplies the chunks through a method `open_chunk(name, size, or_more)`. That method
+    returns a descriptor, or -1. After -1, the subclass's `failure` returns the error to raise.
     """
 
     cdef readonly int fd
     cdef public str path
     cdef public bint is_remote
-    cdef int users  # Calls running without the GIL; the descriptor stays open for them.
+    cdef int users  # How many calls are using the descriptor without the GIL. It stays open until they end.
     cdef bint closed
 
     def __cinit__(self, str path, *_):
@@ -116,9 +123,10 @@ cdef class Directory:
     def close(self):
         self.closed = True
         self.enter()
-        self.leave()
+        self.leave()  # This closes the descriptor, unless a call is still using it.
 
     cdef inline int enter(self) noexcept:
+        """Return the descriptor, and keep it open until `leave`. Call both with the GIL."""
         self.users += 1
         return self.fd
 
@@ -128,15 +136,15 @@ cdef class Directory:
             close(self.fd)
             self.fd = -1
 
-    cdef int open_elsewhere(self, const char *path, int64_t size, bint or_more) noexcept with gil:
-        """It lets go of the GIL, so nobody may hold a pointer into a map."""
+    cdef int open_remote(self, const char *path, int64_t size, bint or_more) noexcept with gil:
+        """Have the subclass fetch a chunk. That releases the GIL, so the caller may hold no pointer into a map."""
         try:
             return self.open_chunk(os.fsdecode(<bytes>path), size, or_more)
         except BaseException:
             return -1
 
     cpdef object failure(self, int code, str name):
-        """The error for a failed operation on a file that ought to be there."""
+        """Return the error to raise for a failed operation on a file that ought to exist."""
         path = os.path.join(self.path, name) if name else self.path
         if self.closed and code == EBADF:
             return ClosedError(f"the buffer at {self.path} is closed; open it again")
@@ -150,11 +158,11 @@ cdef class Directory:
 
     @property
     def file_system(self):
-        """The file system's magic number."""
+        """The magic number of the file system, as statfs(2) reports it."""
         return mm_file_system(self.fd)
 
     def read(self, str name, int64_t limit_bytes):
-        """The content of a small file, or None if there is no such file."""
+        """Return the content of a file of at most `limit_bytes`, or None if there is no such file."""
         cdef struct_stat status
         cdef bytes path = os.fsencode(name)
         cdef int code = WRONG_SIZE
@@ -174,11 +182,11 @@ cdef class Directory:
         raise self.failure(code, name)
 
     def cursors_ahead(self, tuple paths not None):
-        """Whether the cursor in each of these files may be ahead of its last commit. A missing one is not."""
+        """Return, for each live cursor's file, whether it may be ahead of its last commit. A missing one is not."""
         return survey_files(self, paths)
 
     def has(self, str name, int64_t size_bytes, bint or_more=False):
-        """Whether a regular file of that size is there."""
+        """Return whether there is a regular file of that size, or with `or_more` of at least that size."""
         cdef int code = 0
         cdef bytes path = os.fsencode(name)
         cdef int fd = open_sized(self.fd, path, O_RDONLY, size_bytes, &code, or_more)
@@ -189,7 +197,7 @@ cdef class Directory:
         return fd >= 0
 
     def names(self, str name):
-        """What a directory holds."""
+        """Return the names in a subdirectory."""
         cdef bytes path = os.fsencode(name)
         cdef int fd = open_at(self.fd, path, O_RDONLY | O_DIRECTORY)
         cdef DIR *listing = fdopendir(fd) if fd >= 0 else NULL
@@ -202,7 +210,7 @@ cdef class Directory:
         cdef dirent *entry
         try:
             while True:
-                mm_clear_errno()  # Only it tells a failure from the end.
+                mm_clear_errno()  # Only errno tells a failure from the end of the listing.
                 entry = readdir(listing)
                 code = errno
                 if entry == NULL:
@@ -215,7 +223,7 @@ cdef class Directory:
         return [os.fsdecode(each) for each in found if each not in (b".", b"..")]
 
     def sync(self, list names):
-        """Make files and directories durable."""
+        """Make files and directories durable. All writes are started first, so that they overlap."""
         self.apply(START_SYNC, names, None)
         self.apply(SYNC, names, None)
 
@@ -231,13 +239,13 @@ cdef class Directory:
         self.apply(REMOVE, names, None)
 
     def set_times(self, list names, list times_ns):
-        """Set modification times, where that is possible."""
+        """Set the files' modification times. A failure is ignored."""
         self.apply(SET_TIME, names, [time_ns.to_bytes(8, "little") for time_ns in times_ns])
 
     def allocate(self, str name, int64_t size_bytes, int64_t backed_bytes=0, bint is_blank=False):
-        """Make a file have exactly that size, all backed by blocks; the first `backed_bytes` are already.
+        """Give a file exactly that size, with disk blocks for all of it. The file is created if need be.
 
-        With `is_blank`, what it holds may be overwritten.
+        The first `backed_bytes` are known to have their blocks. With `is_blank`, the file's content may be overwritten.
         """
         cdef int code = 0
         cdef struct_stat status
@@ -249,7 +257,8 @@ cdef class Directory:
             raise self.failure(errno, name)
         cdef int fd = open_sized(self.fd, path, O_RDWR | O_CREAT, size_bytes, &code)
         if fd >= 0:
-            # Even if it has its blocks: a reflinked copy shares them. But a full XFS refuses then too.
+            # A file that has its blocks is allocated too, since a reflinked copy may share them. A full XFS refuses
+            # that even if nothing is shared, which is no error.
             code = mm_allocate(fd, backed_bytes, size_bytes - backed_bytes, used_bytes)
             if code in (ENOSPC, EDQUOT) and fstat(fd, &status) == 0 and status.st_blocks * 512 >= size_bytes:
                 code = 0
@@ -258,8 +267,9 @@ cdef class Directory:
             raise self.failure(code, name)
 
     cdef apply(self, Action action, list names, list arguments):
+        """Do one action on each file in turn, without the GIL. Stop at the first failure, and raise it."""
         cdef Py_ssize_t i, count = len(names)
-        cdef int code = 0, fd
+        cdef int fd, code = 0
         cdef bytes argument
         cdef list paths = [os.fsencode(name) for name in names]
         if count == 0:

@@ -1,25 +1,28 @@
-# Byte locks on one file per buffer, which is never mapped. The operating system drops them when their
-# holder dies, so a held byte is the proof that somebody lives.
+# Locks on single bytes of a buffer's lock file, and noticing a fork.
 #
-# A forked child would share its parent's locks and keep them after the parent's death. So the child
-# closes every lock file at once, in a handler that also runs for forks that Python never hears of.
+# The operating system drops these locks when their holder dies, so a locked byte proves that its holder lives.
+# `_engine/live/locks.py` lists what the bytes mean. The file is never mapped.
+#
+# A forked child would share its parent's locks, and keep them after the parent's death. So the child closes every
+# lock file at once. It does so in a `pthread_atfork` handler, which also runs for forks that Python never hears of.
 
 cdef struct Descriptor:
     int fd
     Descriptor *next
 
-cdef Descriptor *lock_descriptors = NULL
+cdef Descriptor *lock_descriptors = NULL  # A linked list of the descriptors that a forked child must close.
 cdef uint64_t forks_made = 0
-cdef uint64_t process_lineage = 0
+cdef uint64_t process_lineage = 0  # It differs between a process and each of its forked descendants.
 
-# Tokens are the offsets from here up: a flag, 30 bits that name the owner of a stream, and 31 more.
+# Each writing handle locks one random byte from TOKEN_BASE up, for as long as it is open. That byte's offset is the
+# handle's *token*. Bits 31 to 60 of the token are its *owner number*, which is short enough for a forward word.
 cdef int64_t TOKEN_BASE = <int64_t>1 << 61
 cdef enum:
     OWNER_SHIFT = 31
 
 
 cdef inline uint64_t scramble(uint64_t value) noexcept nogil:
-    """The SplitMix64 output function: a bijection in which each input bit affects all output bits."""
+    """Apply SplitMix64's output function, a bijection in which each input bit affects all output bits."""
     value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9ULL
     value = (value ^ (value >> 27)) * 0x94d049bb133111ebULL
     return value ^ (value >> 31)
@@ -46,15 +49,15 @@ pthread_atfork(before_fork, NULL, after_fork_in_child)
 
 @cython.final
 cdef class LockFile:
-    """One handle's locks. Without `name` it holds none, and only tells when the handle has ended."""
+    """The locks of one handle. Without a `name`, it holds none, and only tells when the handle has ended."""
 
     cdef Descriptor descriptor
     cdef readonly Directory directory
     cdef str name
     cdef uint64_t lineage
-    cdef int64_t token  # Held while a writing handle is open.
-    cdef public bint closing  # No call may begin any more.
-    cdef public bint alarm  # Sends every call on its slow path, where it learns why.
+    cdef int64_t token  # It is 0 for a handle that only reads.
+    cdef public bint closing  # Once it is set, no call may begin.
+    cdef public bint alarm  # It makes every cursor stale, so the next call notices a failure in the background.
 
     def __cinit__(self, Directory directory not None, str name, bint writable):
         global lock_descriptors
@@ -66,9 +69,9 @@ cdef class LockFile:
             self.open(name, writable)
 
     def open(self, str name not None, bint writable):
-        """For one that was made without a name. Does nothing otherwise."""
+        """Open the file, if this object was made without a name and has not ended. Otherwise do nothing."""
         cdef bytes path = os.fsencode(name)
-        if self.name is not None or self.ended():
+        if self.name is not None or self.has_ended():
             return
         self.descriptor.fd = open_at(self.directory.fd, path, O_RDWR | O_CREAT if writable else O_RDONLY)
         if self.descriptor.fd < 0:
@@ -96,17 +99,18 @@ cdef class LockFile:
 
     @property
     def inherited(self):
-        """Whether this is a forked child's dead copy of its parent's object."""
+        """Whether this object is a forked child's copy of its parent's. Such a copy holds no locks."""
         return self.lineage != process_lineage
 
     @property
     def fd(self):
         return self.descriptor.fd
 
-    cdef inline bint ended(self) noexcept:
+    cdef inline bint has_ended(self) noexcept:
+        """Return whether the handle is being closed, or belongs to the parent of this process."""
         return self.closing or self.lineage != process_lineage
 
-    cdef set(self, int kind, int64_t offset):
+    cdef set_lock(self, int kind, int64_t offset):
         cdef int code, fd = self.descriptor.fd
         with nogil:
             code = mm_lock_byte(fd, kind, offset)
@@ -114,24 +118,25 @@ cdef class LockFile:
             raise self.directory.failure(code, self.name)
 
     def hold(self, int64_t offset):
-        """Take a byte, shared with others."""
-        self.set(F_RDLCK, offset)
+        """Take a shared lock on a byte, waiting if another holds it exclusively."""
+        self.set_lock(F_RDLCK, offset)
 
     def lock_exclusive(self, int64_t offset):
-        """Take a byte alone, waiting for its holders."""
-        self.set(F_WRLCK, offset)
+        """Take an exclusive lock on a byte, waiting for its holders."""
+        self.set_lock(F_WRLCK, offset)
 
     def try_lock_exclusive(self, int64_t offset, int64_t bytes):
-        """Take a range alone, unless another holds part of it."""
+        """Take an exclusive lock on a range, unless another holds part of it. Return whether it was taken."""
         cdef int code = mm_try_range(self.descriptor.fd, offset, bytes)
         if code not in (0, EAGAIN):
             raise self.directory.failure(code, self.name)
         return code == 0
 
     def release(self, int64_t offset):
-        self.set(F_UNLCK, offset)
+        self.set_lock(F_UNLCK, offset)
 
     def held_by_another(self, int64_t offset, int64_t bytes=1):
+        """Return whether another descriptor has a lock on any byte of the range."""
         if self.name is None or bytes <= 0:
             return False
         cdef int held = mm_range_is_held(self.descriptor.fd, offset, bytes)
@@ -140,15 +145,18 @@ cdef class LockFile:
         return held == 1
 
     cdef bint token_lives(self, int64_t token) noexcept:
+        """Return whether the writing handle with that token is still open."""
         if token == self.token:
             return True
-        # When the system cannot tell, it lives: waiting is safe, and taking its lock is not.
+        # If the system cannot tell, the holder counts as alive: waiting is safe, and taking its lock is not.
         return token >> 61 == 1 and mm_range_is_held(self.descriptor.fd, token, 1) != 0
 
     cdef inline uint32_t owner(self) noexcept:
+        """Return this handle's owner number."""
         return (self.token - TOKEN_BASE) >> OWNER_SHIFT
 
     cdef bint owner_lives(self, int64_t owner) noexcept:
+        """Return whether a writing handle with that owner number is still open."""
         if self.token and owner == self.owner():
             return True
         return mm_range_is_held(self.descriptor.fd, TOKEN_BASE + (owner << OWNER_SHIFT), <int64_t>1 << OWNER_SHIFT) == 1

@@ -1,9 +1,9 @@
-/* All that the kernel asks of the operating system. Functions return 0 or an errno value.
+/* The seam between the kernel and the operating system. Unless its comment says otherwise, a function that returns
+ * an int returns 0 or an errno value.
  *
- * This file has what all systems share. `system_linux.h` or `system_posix.h` has the rest:
- *   mm_allocate, mm_punch, mm_start_sync, mm_sync, mm_will_need, mm_blocks_read, mm_will_write, mm_mapped_bytes,
- *   and the cores.
- * MM_PORTABLE chooses the second on Linux too, so that it can be tested there. */
+ * This file has what Linux and macOS share. `system_linux.h` and `system_posix.h` each have the rest: mm_allocate,
+ * mm_punch, mm_start_sync, mm_sync, mm_will_need, mm_blocks_read, mm_will_write, mm_mapped_bytes, and the calls that
+ * name threads and bind them to cores. MM_PORTABLE chooses `system_posix.h` on Linux too, so that it can be tested. */
 #ifndef MM_SYSTEM_H
 #define MM_SYSTEM_H
 
@@ -30,7 +30,7 @@
 #include <sys/mount.h>
 #define MM_NO_ACCESS_TIME 0
 #define st_ctim st_ctimespec
-#ifndef F_OFD_SETLK /* The system has had them since 10.11; its headers, since 14. */
+#ifndef F_OFD_SETLK /* macOS has had these locks since 10.11, but its headers name them only since 14. */
 #define F_OFD_SETLK 90
 #define F_OFD_SETLKW 91
 #define F_OFD_GETLK 92
@@ -58,7 +58,7 @@ static int mm_fsync(int fd) {
 #include "system_posix.h"
 #endif
 
-/* Blocks are allocated up to a multiple of this. On Linux a write fault claims a whole large folio, and the
+/* Return the unit in which disk blocks are allocated. On Linux a write fault claims a whole large folio, and the
  * largest is what one page of a page table maps, but at most 2,048 pages: 2 MiB with pages of 4 KiB. */
 static int64_t mm_allocation_bytes(void) {
     int64_t page = sysconf(_SC_PAGESIZE);
@@ -69,14 +69,14 @@ static int64_t mm_allocation_bytes(void) {
 #endif
 }
 
-/* How much more the process may map under its limit on address space, or INT64_MAX if it has none. */
+/* Return how much more the process may map under its limit on address space, or INT64_MAX if it has none. */
 static int64_t mm_address_room(int64_t known_bytes) {
     struct rlimit limit;
     if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur >= INT64_MAX) return INT64_MAX;
     return (int64_t)limit.rlim_cur - mm_mapped_bytes(known_bytes);
 }
 
-/* When a file's content or inode last changed, in nanoseconds; -1 if it cannot be found. */
+/* Return when a file's content or inode last changed, in nanoseconds, or -1 if the file cannot be found. */
 static int64_t mm_change_time(int directory, const char *path) {
     struct stat status;
     if (fstatat(directory, path, &status, 0) != 0) return -1;
@@ -128,30 +128,31 @@ static int mm_lock_byte(int fd, int type, int64_t offset) {
     return 0;
 }
 
-/* Lock a range alone, without waiting. */
+/* Lock a range exclusively, without waiting. Return EAGAIN if another holds part of it. */
 static int mm_try_range(int fd, int64_t offset, int64_t bytes) {
     struct flock range = mm_range(F_WRLCK, offset, bytes);
-    return fcntl(fd, F_OFD_SETLK, &range) == 0 ? 0 : errno == EACCES ? EAGAIN : errno;
+    if (fcntl(fd, F_OFD_SETLK, &range) == 0) return 0;
+    return errno == EACCES ? EAGAIN : errno;
 }
 
 /* Swap two paths, or rename to one that must be free. */
-static int mm_rename_exactly(const char *from, const char *to, int exchange) {
+static int mm_rename_or_exchange(const char *from, const char *to, int exchange) {
 #ifdef __linux__
-    /* RENAME_EXCHANGE or RENAME_NOREPLACE, by number: not every C library has the call. */
+    /* The flags are RENAME_EXCHANGE and RENAME_NOREPLACE. Not every C library has them, or the call. */
     return syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, exchange ? 2 : 1) == 0 ? 0 : errno;
 #else
     return renamex_np(from, to, exchange ? RENAME_SWAP : RENAME_EXCL) == 0 ? 0 : errno;
 #endif
 }
 
-/* 1 if another descriptor locks a byte of the range, 0 if none does, else minus the errno value. */
+/* Return 1 if another descriptor locks a byte of the range, 0 if none does, or minus the errno value. */
 static int mm_range_is_held(int fd, int64_t offset, int64_t bytes) {
     struct flock range = mm_range(F_WRLCK, offset, bytes);
     if (fcntl(fd, F_OFD_GETLK, &range) != 0) return -errno;
     return range.l_type != F_UNLCK;
 }
 
-/* Linux's magic number for the file system (see statfs(2)), or 0. On macOS, 1 for any that is not local. */
+/* Return Linux's magic number for the file system (see statfs(2)), or 0. On macOS, return 1 if it is not local. */
 static uint32_t mm_file_system(int fd) {
     struct statfs status;
     if (fstatfs(fd, &status) != 0) return 0;

@@ -1,8 +1,9 @@
-/* Linux's own ways. `system.h` includes this. */
+/* The part of `system.h` that uses calls which only Linux has. */
 
 #define MM_IS_PORTABLE 0
 
-/* A wheel is built with older headers than the kernel that it runs on. New calls have one number everywhere. */
+/* A wheel is built with older headers than those of the Linux that it runs on. New calls have the same number
+ * on every architecture. */
 #ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434
 #endif
@@ -10,15 +11,15 @@
 #define SYS_process_madvise 440
 #endif
 
-/* Give the range blocks of its own, so that a store through a map cannot fail for lack of space. What lies
- * from `unused` on is nobody's, and may be overwritten. */
+/* Give the range blocks of its own, so that a store through a map cannot fail for lack of space. The bytes
+ * from the offset `unused` on hold nothing yet, and may be overwritten. */
 static int mm_allocate(int fd, int64_t offset, int64_t bytes, int64_t unused) {
     /* A reflinked copy shares its blocks; plain allocation leaves them shared. */
     int mode = 0x40; /* FALLOC_FL_UNSHARE_RANGE */
     while (fallocate(fd, mode, offset, bytes) != 0) {
         if (errno == EINTR) continue;
         if (errno != EOPNOTSUPP && errno != EINVAL && errno != ENOSYS) return errno;
-        /* Not posix_fallocate: its emulation writes to the file, racing with the other writers. */
+        /* Give up. posix_fallocate would emulate the call by writing to the file, and race with other writers. */
         if (mode == 0) return 0;
         mode = 0;
     }
@@ -33,10 +34,11 @@ static void mm_punch(int fd, int64_t offset, int64_t bytes) {
 /* Start writing the file out without waiting, so that many files are written side by side. */
 static void mm_start_sync(int fd) { sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE); }
 
-/* Make one of some files on one disk durable, with what was stored through maps; at the latest with the last. */
+/* Sync one file of a list, with what was stored through its maps. The files lie on one disk. All of them are
+ * durable once the call with `is_last` has returned. */
 static int mm_sync(int fd, int is_last) { return mm_fsync(fd); }
 
-/* Announce the first of these ranges, and return how many. One call for all lets the disk be handed many
+/* Announce as many of these ranges as one call can, and return how many. One call lets the disk be handed many
  * requests at once. Before Linux 6.13 it needs a privilege. */
 static int mm_advise(const struct iovec *ranges, int count) {
     static int refused;
@@ -62,7 +64,7 @@ static void mm_will_need(struct iovec *ranges, int count) {
         madvise(ranges[i].iov_base, ranges[i].iov_len, MADV_WILLNEED);
 }
 
-/* The 512-byte blocks that this process has had read, and its major faults. */
+/* Return how many 512-byte blocks this process has read from disks, and give its count of major page faults. */
 static int64_t mm_blocks_read(int64_t *major_faults) {
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
@@ -76,7 +78,7 @@ static void mm_will_write(char *start, int64_t bytes) {
     madvise(start - ahead, bytes + ahead, 23); /* MADV_POPULATE_WRITE */
 }
 
-/* The address space that the process has taken, which is at least `known_bytes`. */
+/* Return the address space that the process has taken, or `known_bytes` if the system does not tell. */
 static int64_t mm_mapped_bytes(int64_t known_bytes) {
     char text[32] = "";
     int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);

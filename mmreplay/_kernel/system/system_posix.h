@@ -1,4 +1,4 @@
-/* The same as `system_linux.h`, by the calls of POSIX, for macOS. `system.h` includes this. */
+/* The part of `system.h` for macOS, in the calls of POSIX. `system_linux.h` says what each function does. */
 
 #define MM_IS_PORTABLE 1
 
@@ -17,7 +17,7 @@ static int mm_allocate(int fd, int64_t offset, int64_t bytes, int64_t unused) {
 
 static void mm_punch(int fd, int64_t offset, int64_t bytes) {
 #ifdef F_PUNCHHOLE
-    /* It takes only whole blocks. The offset is at one. */
+    /* The call takes only whole blocks. The offset is at the start of one already. */
     struct fpunchhole hole = {0, 0, offset, bytes - bytes % sysconf(_SC_PAGESIZE)};
     fcntl(fd, F_PUNCHHOLE, &hole);
 #elif defined(FALLOC_FL_PUNCH_HOLE)
@@ -64,7 +64,7 @@ static int mm_sync(int fd, int is_last) {
 static void mm_will_need(struct iovec *ranges, int count) {}
 static int64_t mm_blocks_read(int64_t *major_faults) { return *major_faults = 0; }
 
-/* What follows is advice, which POSIX has no call for. */
+/* The rest only makes things faster or easier to inspect, and POSIX has no calls for it. */
 static void mm_will_write(char *start, int64_t bytes) {}
 static int64_t mm_mapped_bytes(int64_t known_bytes) { return known_bytes; }
 typedef char mm_cores;

@@ -1,9 +1,10 @@
-/* A few threads that help with one job at a time. They never touch Python.
+/* A pool of helper threads that share one job at a time with its caller. They never touch Python.
  *
- * The caller works too, and all take the next piece from one counter. So a helper that wakes late or not at
- * all delays nothing, and the caller waits only for the pieces that others have begun. */
-#ifndef MM_HELPERS_H
-#define MM_HELPERS_H
+ * A job is cut into pieces. The caller works too, and all threads take the next piece from one counter. So a helper
+ * that wakes late, or not at all, delays nothing: the caller waits only for the pieces that others have begun.
+ * A second caller that finds the pool taken does its job alone. */
+#ifndef MM_THREAD_POOL_H
+#define MM_THREAD_POOL_H
 
 #include <pthread.h>
 #include <signal.h>
@@ -11,22 +12,24 @@
 #include "cpu.h"
 #include "system.h"
 
-/* A call's next job often follows at once, and waking a thread takes about this long. */
+/* A thread spins this long before it sleeps. The next job often follows at once, and waking takes about as long. */
 #define MM_SPIN_NS 50000
 
 typedef void (*mm_work)(void *job, int64_t piece);
 
 static struct {
-    pthread_mutex_t mutex; /* Guards the rest. The counters are also read without it. */
+    pthread_mutex_t mutex; /* It guards the other members. The counters are also read without it. */
     pthread_cond_t offered, finished;
+    /* The jobs so far, the helpers that are at work on this one, and its progress. */
     int64_t offers, working, next_piece, pieces;
+    /* Whether a job has the pool, how many helpers exist, and how many more may join the job. */
     int is_taken, started, wanted;
     mm_work work;
     void *job;
-    mm_cores cores; /* Where the caller may run. */
+    mm_cores cores; /* The cores that the caller may run on. The helpers keep to the same. */
 } mm_pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
-/* For a forked child, which has none of the threads. */
+/* Reset the pool in a forked child, which has none of the threads. */
 static void mm_forget_helpers(void) {
     memset(&mm_pool, 0, sizeof mm_pool);
     pthread_mutex_init(&mm_pool.mutex, NULL);
@@ -39,12 +42,13 @@ static void mm_take_pieces(void) {
     while ((piece = mm_add(&mm_pool.next_piece, 1)) < mm_pool.pieces) mm_pool.work(mm_pool.job, piece);
 }
 
-/* Wait a little without sleeping, for as long as the word is that value, or is not. */
-static void mm_spin_while(int64_t *word, int is, int64_t value) {
+/* Spin for up to MM_SPIN_NS, while the word equals the value (if `equals` is 1) or differs from it (if 0). */
+static void mm_spin_while(int64_t *word, int equals, int64_t value) {
     int64_t until = mm_now_ns() + MM_SPIN_NS;
-    while ((mm_load(word) == value) == is && mm_now_ns() < until) mm_pause();
+    while ((mm_load(word) == value) == equals && mm_now_ns() < until) mm_pause();
 }
 
+/* The main loop of a helper. */
 static void *mm_help(void *unused) {
     mm_cores own;
     memset(&own, 0, sizeof own);
@@ -66,7 +70,8 @@ static void *mm_help(void *unused) {
     return unused;
 }
 
-/* Signals are left to the threads that expect them. If no thread can be had, the caller does more. */
+/* Start helpers until there are `count`. They block all signals, which are left to the threads that expect them.
+ * If no thread can be started, the caller does more of the work. */
 static void mm_start_helpers(int count) {
     sigset_t all, before;
     pthread_t thread;
@@ -79,6 +84,7 @@ static void mm_start_helpers(int count) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+/* Offer a job to that many helpers. Return 0 if another job has the pool. */
 static int mm_offer(mm_work work, void *job, int64_t pieces, int helpers) {
     pthread_mutex_lock(&mm_pool.mutex);
     int is_free = !mm_pool.is_taken;
@@ -94,7 +100,7 @@ static int mm_offer(mm_work work, void *job, int64_t pieces, int helpers) {
     return is_free;
 }
 
-/* Call `work(job, piece)` for each piece, on up to that many threads. */
+/* Call `work(job, piece)` for each piece, on up to that many threads. Return when all are done. */
 static void mm_share(mm_work work, void *job, int64_t pieces, int threads) {
     if (threads > pieces) threads = (int)pieces;
     if (threads < 2 || !mm_offer(work, job, pieces, threads - 1)) {
