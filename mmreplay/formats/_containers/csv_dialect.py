@@ -100,10 +100,11 @@ def _read_lines(file: str, start: int = 0, stop: int | None = None) -> Iterator[
 
 def _measure_lines(texts: Iterator[tuple[int, str]], delim: str, quote: str) -> Iterator[_CsvLine]:
     """Measure each line as if it were a whole row."""
-    begins = rf"(?<![^{delim}]) *{quote}"
+    begins = rf"(?<![^{delim}]) *{quote}"  # This matches a quote at the beginning of a cell.
     closed = re.compile(rf"{begins}[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote} *(?![^{delim}\n])")
     unclosed = re.compile(rf"{begins}(?!\[)")  # NumPy prints a long list over several lines.
     for number, text in texts:
+        # Cells in closed quotes are emptied, so that the separators inside them do not count.
         bare = closed.sub("", text) if quote in text else text
         yield _CsvLine(number, bare.count(delim) + 1, quote in bare and bool(unclosed.search(bare)))
 

@@ -107,6 +107,7 @@ def _checked_bytes(data: Any) -> bytes | bytearray:
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
+    """Return a tuple of sizes, strides or offsets, if it is short and holds only integers from 0 up."""
     if not isinstance(shape, tuple) or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError("an array has no shape")
     return shape
@@ -116,9 +117,8 @@ def _build_array(data: Any, pickled_dtype: Any, shape: Any, order: Any = "C", ax
     dtype = _build_dtype(pickled_dtype)
     if dtype is None or dtype.hasobject:
         return PickledObject("numpy.ndarray")
-    array = np.frombuffer(_checked_bytes(data), dtype).reshape(
-        _checked_shape(shape), order="F" if order == "F" else "C"
-    )
+    flat = np.frombuffer(_checked_bytes(data), dtype)
+    array = flat.reshape(_checked_shape(shape), order="F" if order == "F" else "C")
     return array if axes is None else array.transpose(_checked_shape(axes))
 
 
@@ -159,18 +159,17 @@ def _build_torch_storage(content: Any) -> Array:
 
 
 def _build_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Any:
-    if isinstance(storage, LargeTorchStorage):
-        return storage.make_tensor(
-            _checked_shape((offset,))[0], _checked_shape(shape), _checked_shape(strides)
-        )
-    if not isinstance(storage, np.ndarray) or storage.dtype.hasobject or not storage.size:
+    """Return a view of a storage. `offset` and `strides` count elements."""
+    is_array = isinstance(storage, np.ndarray) and not storage.dtype.hasobject and storage.size
+    if not is_array and not isinstance(storage, LargeTorchStorage):
         return PickledObject("torch.Tensor")
+    (offset,) = _checked_shape((offset,))
+    shape, strides = _checked_shape(shape), _checked_shape(strides)
+    if isinstance(storage, LargeTorchStorage):
+        return storage.make_tensor(offset, shape, strides)
     size = storage.itemsize
     # NumPy checks that all of it lies within the buffer.
-    steps = tuple(stride * size for stride in _checked_shape(strides))
-    return np.ndarray(
-        _checked_shape(shape), storage.dtype, storage, _checked_shape((offset,))[0] * size, steps
-    )
+    return np.ndarray(shape, storage.dtype, storage, offset * size, tuple(step * size for step in strides))
 
 
 def _build_list(items: Any = (), *_: Any) -> list[Any]:
@@ -189,6 +188,7 @@ def _safe_key(key: Any) -> Any:
 
 
 def _build_object(kind: Any, _base: Any = None, content: Any = None) -> PickledObject:
+    """Stand in for an instance that an old protocol pickled. For a named tuple, `content` has its values."""
     return PickledObject(kind.text, content if isinstance(content, tuple) else ())
 
 
@@ -236,13 +236,9 @@ class _InertUnpickler(pickle._Unpickler):  # noqa: SLF001 (the public one, in C,
 
     def persistent_load(self, key: Any) -> Any:
         """Resolve a reference to data outside the pickle. PyTorch refers to its storages in this way."""
-        if (
-            self.load_storage
-            and isinstance(key, tuple)
-            and key[0] == "storage"
-            and key[1].text in _TORCH_DTYPES
-        ):
-            return self.load_storage(str(key[2]), _TORCH_DTYPES[key[1].text], _checked_shape(key[4:5])[0])
+        load = self.load_storage
+        if load and isinstance(key, tuple) and key[0] == "storage" and key[1].text in _TORCH_DTYPES:
+            return load(str(key[2]), _TORCH_DTYPES[key[1].text], _checked_shape(key[4:5])[0])
         return PickledObject("persistent", (key,))
 
     def get_extension(self, code: int) -> None:

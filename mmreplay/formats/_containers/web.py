@@ -97,9 +97,8 @@ def _download_store(
             raise NotFoundError(ENOENT, f"{server.name} lists {name}, and lacks its {document}")
         metadata = json.loads(content or "{}")
         if "shape" in metadata:
-            chunks += (
-                f"{name}/{key}" for key in _chunk_keys(metadata, MAX_CHUNKS - len(chunks), server.name)
-            )
+            chunk_keys = _chunk_keys(metadata, MAX_CHUNKS - len(chunks), server.name)
+            chunks += (f"{name}/{key}" for key in chunk_keys)
     # The result is a bool, so that no chunk's content is held in memory.
     run_in_threads(lambda key: fetch(key) is None, chunks, lambda *_: None, server.threads)
     return True

@@ -24,6 +24,7 @@ def recognises(context: ImportContext) -> bool:
     chosen = set(context.chosen_names.values()) & set(names.CORE)
     if roles_in(tree) | chosen != {"obs", "actions", "terminals"}:
         return False
+    # Flat arrays may have the same keys. But OGBench's episodes all have one length, and the last is whole.
     marks = tree[next(key for key in tree if normalize_name(key) == "terminals")]
     stops = np.flatnonzero(read_flags(marks, "terminals")) + 1
     if len(np.unique(np.diff(stops, prepend=0))) != 1 or stops[-1] != marks.shape[0]:
