@@ -13,10 +13,10 @@ from mmreplay._api.buffer_handle import BufferHandle
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
 from mmreplay._api.task_handle import TaskGroupHandle, TaskHandle, read_tasks, update_task_priorities
-from mmreplay._engine.copies.buffers.backup import Backup, send
+from mmreplay._engine.copies.buffers.backup import Backup, make_backup
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import snapshot
+from mmreplay._engine.copies.buffers.snapshot import make_snapshot
 from mmreplay._engine.durability import task_lifecycle
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
@@ -332,7 +332,7 @@ class Buffer(BaseBuffer[Task]):
         """
         rng_state = json.dumps(self.rng_state)
         store = self._local_store("snapshot")
-        snapshot(store, checked_path("dest", dest), rng_state, checked_progress(progress))
+        make_snapshot(store, checked_path("dest", dest), rng_state, checked_progress(progress))
 
     def backup(
         self,
@@ -380,7 +380,7 @@ class Buffer(BaseBuffer[Task]):
         keep = whole_number("keep", keep, 1)
         store = self._local_store("backup")
         with BackupRepository(checked_url("url", url), storage_options) as repository:
-            return send(store, repository, rng_state, keep, checked_progress(progress))
+            return make_backup(store, repository, rng_state, keep, checked_progress(progress))
 
     def _local_store(self, purpose: str) -> BufferStore:
         """Return the store, or refuse `purpose` if the buffer is a backup that is open at a URL."""

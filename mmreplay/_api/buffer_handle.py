@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, PublishedRoot
+from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, BackupDirectory
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._util import system
@@ -39,7 +39,7 @@ class BufferHandle:
         return self._store.root.path
 
     def _open(self, path: str | BackupAddress, mode: str) -> BufferStore:
-        root = PublishedRoot(path) if isinstance(path, BackupAddress) else path
+        root = BackupDirectory(path) if isinstance(path, BackupAddress) else path
         store = BufferStore(root, mode, self.sync_every_s)
         weakref.finalize(self, store.close_soon).atexit = False
         return store

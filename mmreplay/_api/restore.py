@@ -3,15 +3,11 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 from mmreplay._api.buffer import Buffer, open, store_of
-from mmreplay._engine.copies.buffers import snapshot
-from mmreplay._engine.copies.buffers.capture import capture
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.copies.buffers.restore import fetch, find
-from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.copies.buffers.restore import restore_backup, restore_snapshot
 from mmreplay._engine.repair.rebuild import rebuild
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._files import staging
@@ -83,33 +79,15 @@ def restore(
         staging.require_apart(local, path)
         if number is not None:
             raise ArgumentError(f"{local} is a snapshot, and only backups have a number")
-        _restore_snapshot(local, path, replace, show)
+        restore_snapshot(local, path, replace, show)
     else:
         if local and staging.is_within(local, path):
             staging.require_apart(local, path)
         with repository:
-            _restore_backup(repository, number, path, replace, show)
+            restore_backup(repository, number, path, replace, show)
     buffer = open(path, "r+", sync_every=sync_every)
     adopt_saved_rng_state(buffer)
     return buffer
-
-
-def _restore_snapshot(source: str, path: str, replace: bool, show: Progress) -> None:
-    with closing(BufferStore(source, "r", None)) as store:
-        snapshot.check_target(path, replace)
-        snapshot.check_source(store)
-        with capture(store, store.root.catalog().rng_state, os.path.dirname(path), show) as captured:
-            snapshot.install(captured.path, path, replace)
-
-
-def _restore_backup(
-    repository: BackupRepository, number: int | None, path: str, replace: bool, show: Progress
-) -> None:
-    number, manifest = find(repository, number)
-    snapshot.check_target(path, replace)
-    with staging.stage(os.path.dirname(path)) as staged:
-        fetch(repository, number, manifest, staged, show)
-        snapshot.install(staged, path, replace)
 
 
 def adopt_saved_rng_state(buffer: Buffer) -> None:

@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mmreplay._codecs.base import RAW, Codec
 from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.documents import array_document
@@ -103,18 +101,6 @@ class ArraySpec:
     def needed_chunks(self, start: int, stop: int) -> range:
         """Return the numbers of the chunks that must exist for the steps from `start` to before `stop`."""
         return self.chunks(self.first_needed_row(start), stop) if start < stop else range(0)
-
-    def head_bytes(self, rows: int) -> int:
-        """How much of a chunk's beginning `cut` needs to see."""
-        return rows * self.lanes * EXTENT_BYTES
-
-    def cut(self, head: bytes, rows: int) -> tuple[bytes, int, int]:
-        """For a copy of a chunk's first rows: (its new beginning, how far the old bytes count, its size)."""
-        if not self.lanes:
-            return b"", rows * self.field.row_bytes, self.chunk_bytes
-        offsets, sizes = np.frombuffer(head, np.int64).reshape(-1, 2).T
-        size_bytes = int((offsets + sizes)[offsets != -1].max(initial=self.chunk_bytes))
-        return head.ljust(self.chunk_bytes, b"\xff"), size_bytes, size_bytes
 
     def first_needed_row(self, start: int) -> int:
         """Return the first row that must stay on the disk while the stored range begins at `start`."""

@@ -5,7 +5,9 @@ Each piece is stored as an object that is named by its SHA-256, so backups share
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Self
 
 from mmreplay._format.documents import parsing, seal, unseal
@@ -57,6 +59,11 @@ class Manifest:
             taken_ns = whole_number("taken", ours["taken"], 0)
             files = {_checked_file_name(name): _decode_file(file) for name, file in ours["files"].items()}
             return cls(str(ours["buffer"]), taken_ns, files)
+
+
+def with_offsets(pieces: list[Piece]) -> Iterator[tuple[int, Piece]]:
+    """Return the pieces of a file, each with the offset at which it begins."""
+    return zip(accumulate((size for _, size in pieces), initial=0), pieces, strict=False)
 
 
 def _checked_file_name(name: str) -> str:

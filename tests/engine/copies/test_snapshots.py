@@ -265,14 +265,14 @@ def test_a_writer_goes_on_only_from_a_stream_that_nobody_else_has(buffer):
 def test_one_whose_stage_was_swept_away_is_absent(buffer, tmp_path, monkeypatch):
     """As by another host, on a file system whose locks do not reach that far."""
     buffer.task("a").extend(numbered(0, 10))
-    settle = snapshots.settle
+    settle = snapshots.finish_buffer
 
     def sweep_and_settle(staged):
         settle(staged)
         staging._delete(os.path.dirname(staged), core.LockFile(core.Directory(staged), None, False))
         os.makedirs(staged)  # As the copying of the next file would.
 
-    monkeypatch.setattr(snapshots, "settle", sweep_and_settle)
+    monkeypatch.setattr(snapshots, "finish_buffer", sweep_and_settle)
     with pytest.raises(OSError, match="has deleted"):
         buffer.snapshot(tmp_path / "snapshot")
     assert not (tmp_path / "snapshot").exists()

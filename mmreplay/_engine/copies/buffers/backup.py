@@ -1,4 +1,11 @@
-"""Making a backup: send what is missing, then the manifest, then remove what is no longer needed."""
+"""Making a backup: send the pieces that are missing, then the manifest, then remove what is no longer needed.
+
+A piece's size is a sixteenth to a thirty-second of its offset in its array. So the pieces are few, and the
+last one, which is sent again when it has grown, is a small share of the whole. The digests of chunks that
+will not change are remembered in the buffer, so that the next backup need not read those chunks.
+
+Backups of one buffer may overlap. They send their pieces side by side, and take turns to finish.
+"""
 
 import hashlib
 import json
@@ -8,14 +15,18 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from errno import EIO
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
-from mmreplay._engine.copies.buffers.capture import CapturedBuffer, CapturedFile, capture
+from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture
+from mmreplay._engine.copies.buffers.chunk_copies import CapturedFile, wrong_size
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._files import staging
-from mmreplay._format.documents import seal, unseal
+from mmreplay._format.documents import MALFORMED, seal, unseal
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
@@ -27,18 +38,15 @@ from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageE
 _SMALLEST_PIECE_BYTES = 8 << 10
 _DIGESTS = f"{RUNTIME}/digests"
 
-_Span = tuple[str, int, int]
-"""A file's name, and the offset and size of one of its pieces."""
-
 
 @dataclass(frozen=True)
 class Backup(metaclass=PicklesByPublicName):
-    """Made by `Buffer.backup`.
+    """What `Buffer.backup` reports about the backup that it has made.
 
     Attributes:
         number: What `restore` takes to choose this backup, for as long as it is kept.
-        total_bytes: Its size.
-        sent_bytes: How much of that was not there yet.
+        total_bytes: The size of the backup.
+        sent_bytes: How many bytes had to be sent, because earlier backups did not have them.
     """
 
     number: int
@@ -46,165 +54,196 @@ class Backup(metaclass=PicklesByPublicName):
     sent_bytes: int
 
 
-def send(
-    store: BufferStore, remote: BackupRepository, rng_state: str, keep: int, progress: Progress
+class _PieceLocation(NamedTuple):
+    """Where a piece lies among the files of a capture."""
+
+    file_name: str
+    offset: int
+    size_bytes: int
+
+
+def make_backup(
+    store: BufferStore, repository: BackupRepository, rng_state: str, keep: int, progress: Progress
 ) -> Backup:
+    """Back the buffer up, and remove all but the newest `keep` backups. `rng_state` goes into the catalog."""
     root = store.root
     store.check(writing=False)
     path = root.location()
-    if remote.local_path and staging.is_within(remote.local_path, path):
-        staging.require_apart(path, remote.local_path)
-    if remote.local_path and os.path.lexists(os.path.join(remote.local_path, ZARR_JSON)):
-        raise ArgumentError(f"{remote.name} is a Zarr store or a snapshot; give backups a place of their own")
-    newest_before = _claim(remote, root.catalog().uid)
+    local = repository.local_path
+    if local and staging.is_within(local, path):
+        staging.require_apart(path, local)
+    if local and os.path.lexists(os.path.join(local, ZARR_JSON)):
+        raise ArgumentError(
+            f"{repository.name} is a Zarr store or a snapshot; give backups a place of their own"
+        )
+    newest_before = _claim(repository, root.catalog().uid)
     parent = os.path.dirname(path)
     beside = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
     with capture(store, rng_state, beside, lambda *_: None) as captured:
-        upload = _Upload(root, captured, remote)
+        upload = _Upload(root, captured, repository)
         upload.send_missing(progress)
         results: list[Backup] = []
-        # In a thread, so that a signal handler which backs up never waits for a lock that it interrupted.
-        run_in_threads(
-            lambda keep: upload.finish(keep, newest_before), [keep], lambda _, result: results.append(result)
-        )
+        # This runs in a thread, so that a signal handler which backs up never waits for a lock that it
+        # interrupted.
+        finish = partial(upload.finish, keep)
+        run_in_threads(finish, [newest_before], lambda _, result: results.append(result))
         return results[0]
 
 
-def _claim(remote: BackupRepository, buffer_uid: str) -> int:
-    """Refuse a place whose content pruning would destroy. Returns the number of its newest backup, or 0."""
-    numbers, owner = remote.numbers(), remote.owner()
-    uid = next((manifest.buffer_uid for manifest in _newest(remote, numbers, 1).values()), owner)
-    # What a first backup that never ended has left may be taken over.
-    if uid != buffer_uid and (numbers or (owner is None and remote.objects())):
+def _claim(repository: BackupRepository, buffer_uid: str) -> int:
+    """Make the repository this buffer's, and return the number of its newest backup, or 0.
+
+    Refuse one that holds another buffer's backups, since removing old backups would destroy those.
+    """
+    numbers = repository.numbers()
+    owner = repository.owner()
+    last_uid = next((manifest.buffer_uid for manifest in _newest(repository, numbers, 1).values()), owner)
+    # What another buffer's first backup has left, if it never ended, may be taken over.
+    if last_uid != buffer_uid and (numbers or (owner is None and repository.objects())):
         raise ArgumentError(
-            f"{remote.name} holds the backups of another buffer, which this one would displace; restore "
+            f"{repository.name} holds the backups of another buffer, which this one would displace; restore "
             "from it, or use another URL"
         )
-    remote.prepare()
+    repository.make_folders()
     if owner != buffer_uid:
-        remote.claim(buffer_uid)
+        repository.set_owner(buffer_uid)
     return max(numbers, default=0)
 
 
-def _newest(remote: BackupRepository, numbers: list[int], count: int) -> dict[int, Manifest]:
-    """Of the manifests that can be read."""
-    found: dict[int, Manifest] = {}
+def _newest(repository: BackupRepository, numbers: list[int], count: int) -> dict[int, Manifest]:
+    """Return the newest `count` of those manifests that can be read, by number."""
+    manifests: dict[int, Manifest] = {}
     for number in reversed(numbers):
-        if len(found) < count:
+        if len(manifests) < count:
             with suppress(DamagedError, NotFoundError):
-                found[number] = remote.manifest(number)
-    return found
+                manifests[number] = repository.manifest(number)
+    return manifests
 
 
-def _spans(file: CapturedFile) -> Iterator[_Span]:
-    """Pieces grow with their array. So they are few, and a last one that is sent again is a small part."""
+def _cut_into_pieces(file: CapturedFile) -> Iterator[_PieceLocation]:
     offset = 0
     while offset < file.used_bytes:
         share = min(max((file.earlier_bytes + offset) // 16, _SMALLEST_PIECE_BYTES), LARGEST_PIECE_BYTES)
         size_bytes = min(1 << (share.bit_length() - 1), file.used_bytes - offset)
-        yield file.name, offset, size_bytes
+        yield _PieceLocation(file.name, offset, size_bytes)
         offset += size_bytes
 
 
 class _Upload:
-    def __init__(self, root: BufferDirectory, captured: CapturedBuffer, remote: BackupRepository) -> None:
-        self.root, self.captured, self.remote = root, captured, remote
-        self.taken_ns = captured.taken_ns
-        self.spans = {file.name: list(_spans(file)) for file in captured.files}
-        self.total_bytes = sum(file.used_bytes for file in captured.files)
-        self.sent: dict[Piece, _Span] = {}
-        # A file that is shared with the buffer is final, so its digests hold for as long as it is the same.
-        statuses = {name: os.stat(os.path.join(captured.path, name)) for name in self.spans}
-        self.stamps = {
-            name: f"{name} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
-            for name, status in statuses.items()
-            if status.st_nlink > 1
-        }
-        known = self._remembered()
-        self.digests: dict[_Span, str] = {}
-        for name, stamp in self.stamps.items():
-            if len(digests := known.get(stamp, [])) == len(self.spans[name]):
-                self.digests.update(zip(self.spans[name], digests, strict=True))
+    """The sending of one capture to a repository."""
 
-    def _remembered(self) -> dict[str, list[str]]:
+    def __init__(self, root: BufferDirectory, captured: CapturedBuffer, repository: BackupRepository) -> None:
+        self._root = root
+        self._captured = captured
+        self._repository = repository
+        self._locations = {file.name: list(_cut_into_pieces(file)) for file in captured.files}
+        self._total_bytes = sum(file.used_bytes for file in captured.files)
+        self._sent: set[Piece] = set()
+        self._digests: dict[_PieceLocation, str] = {}
+        # A file that is shared with the buffer is final. Its digests hold for as long as its stamp is the
+        # same.
+        self._stamps: dict[str, str] = {}
+        remembered = self._load_digests()
+        for name, locations in self._locations.items():
+            status = os.stat(os.path.join(captured.path, name))
+            if status.st_nlink > 1:
+                self._stamps[name] = f"{name} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
+                digests = remembered.get(self._stamps[name], [])
+                if len(digests) == len(locations):
+                    self._digests.update(zip(locations, digests, strict=True))
+
+    def _load_digests(self) -> dict[str, list[str]]:
+        """Return the digests that the last backup has remembered, by the stamp of their file."""
         try:
-            return dict(unseal(json.loads(self.root.read(_DIGESTS)), ("files",))["files"])
-        except (StorageError, ValueError, TypeError, LookupError, RecursionError):
+            return dict(unseal(json.loads(self._root.read(_DIGESTS)), ("files",))["files"])
+        except (StorageError, *MALFORMED):
             return {}
 
-    def _remember(self) -> None:
-        files = {
-            stamp: [self.digests[span] for span in self.spans[name]] for name, stamp in self.stamps.items()
-        }
+    def _save_digests(self) -> None:
+        files = {stamp: [digest for digest, _ in self._pieces(name)] for name, stamp in self._stamps.items()}
         with suppress(StorageError):
-            self.root.directory.write([_DIGESTS], [json.dumps(seal({"files": files})).encode()])
+            self._root.directory.write([_DIGESTS], [json.dumps(seal({"files": files})).encode()])
+
+    def _pieces(self, file_name: str) -> list[Piece]:
+        """Return the pieces of a file, once all have been sent."""
+        return [(self._digests[location], location.size_bytes) for location in self._locations[file_name]]
 
     def send_missing(self, progress: Progress) -> set[Piece]:
-        """Returns the objects that were there before."""
-        present = self.remote.objects()
-        claims: dict[Piece, _Span] = {}
+        """Send the pieces that the repository lacks, and return those that it had before."""
+        present = self._repository.objects()
+        senders: dict[Piece, _PieceLocation] = {}  # Of equal pieces, only the first to get in here is sent.
 
-        def send(span: _Span) -> None:
-            name, offset, size_bytes = span
-            with open(os.path.join(self.captured.path, name), "rb") as file:
-                content = os.pread(file.fileno(), size_bytes, offset)
-            if len(content) != size_bytes:
-                raise DamagedError(f"{name} has the wrong size; `mmreplay verify` lists all damage")
-            self.digests[span] = digest = hashlib.sha256(content).hexdigest()
-            if (piece := (digest, size_bytes)) not in present and claims.setdefault(piece, span) is span:
-                self.remote.put(digest, content)
+        def send(location: _PieceLocation) -> None:
+            with open(os.path.join(self._captured.path, location.file_name), "rb") as file:
+                content = os.pread(file.fileno(), location.size_bytes, location.offset)
+            if len(content) != location.size_bytes:
+                raise wrong_size(location.file_name)
+            digest = self._digests[location] = hashlib.sha256(content).hexdigest()
+            piece = (digest, location.size_bytes)
+            if piece not in present and senders.setdefault(piece, location) is location:
+                self._repository.put(digest, content)
 
-        spans = [span for spans in self.spans.values() for span in spans]
-        missing = [span for span in spans if (self.digests.get(span), span[2]) not in present]
-        done = self.total_bytes - sum(span[2] for span in missing)
+        locations = chain.from_iterable(self._locations.values())
+        missing = [each for each in locations if (self._digests.get(each), each.size_bytes) not in present]
+        done_bytes = self._total_bytes - sum(location.size_bytes for location in missing)
 
-        def advance(span: _Span, _: None) -> None:
-            nonlocal done
-            progress(done := done + span[2], self.total_bytes)
+        def advance(location: _PieceLocation, _: None) -> None:
+            nonlocal done_bytes
+            done_bytes += location.size_bytes
+            progress(done_bytes, self._total_bytes)
 
-        progress(done, self.total_bytes)
-        run_in_threads(send, missing, advance, self.remote.threads)
-        self.sent |= claims
+        progress(done_bytes, self._total_bytes)
+        run_in_threads(send, missing, advance, self._repository.threads)
+        self._sent.update(senders)
         return present
 
     def finish(self, keep: int, newest_before: int) -> Backup:
-        remote = self.remote
-        with self._turn():
-            numbers = remote.numbers()
-            earlier = _newest(remote, numbers, max(keep - 1, 1))
+        """Publish the manifest, and remove old backups.
+
+        `newest_before` was the newest when this one began.
+        """
+        repository = self._repository
+        with self._take_turn():
+            numbers = repository.numbers()
+            earlier = _newest(repository, numbers, max(keep - 1, 1))
             for number, other in earlier.items():
-                if number > newest_before and other.taken_ns > self.taken_ns:
-                    return self._result(number, 0)  # It was overtaken, by one that holds more.
-            # Another backup may have removed some meanwhile, as no manifest named them yet.
+                if number > newest_before and other.taken_ns > self._captured.taken_ns:
+                    # A backup that holds more has overtaken this one.
+                    return self._result(number, manifest_bytes=0)
+            # Another backup may have removed some of the pieces meanwhile, since no manifest named them yet.
             present = self.send_missing(lambda *_: None)
-            files = {
-                file.name: (
-                    file.size_bytes,
-                    [(self.digests[span], span[2]) for span in self.spans[file.name]],
-                )
-                for file in self.captured.files
-            }
-            manifest = Manifest(self.captured.catalog.uid, self.taken_ns, files)
-            remote.publish(number := max(remote.numbers(), default=0) + 1, manifest)
-            if not manifest.pieces <= remote.objects():
-                remote.remove([number], [])
-                raise StorageError(
-                    EIO, f"{remote.name} lacks some of what was sent; is another backup running?"
-                )
-            remote.name_newest(number)
+            number, manifest = self._publish()
             kept = earlier if keep > 1 else {}
-            others = _newest(remote, [n for n in remote.numbers() if n not in (*numbers, number)], keep)
-            needed = {digest for each in (manifest, *(kept | others).values()) for digest, _ in each.pieces}
-            remote.remove(set(numbers) - kept.keys(), {digest for digest, _ in present} - needed)
-            if self.root.writable:
-                self._remember()
+            # Where backups cannot take turns, others may have been published just now. They need their
+            # pieces.
+            later = [other for other in repository.numbers() if other not in (*numbers, number)]
+            kept |= _newest(repository, later, keep)
+            needed = {digest for each in (manifest, *kept.values()) for digest, _ in each.pieces}
+            repository.remove(set(numbers) - kept.keys(), {digest for digest, _ in present} - needed)
+            if self._root.writable:
+                self._save_digests()
         return self._result(number, len(manifest.encode()))
 
-    def _turn(self) -> AbstractContextManager[None]:
-        """A directory has a lock of its own. For other places, the buffer's has to do."""
-        if self.remote.local_path:
-            return locks.backing_up(core.Directory(self.remote.local_path), OWNER)
-        return locks.backing_up(self.root.directory, locks.LOCK_FILE if self.root.writable else None)
+    def _publish(self) -> tuple[int, Manifest]:
+        """Store the manifest under the next number, and return both. Take it back if a piece is missing."""
+        repository, captured = self._repository, self._captured
+        files = {file.name: (file.size_bytes, self._pieces(file.name)) for file in captured.files}
+        manifest = Manifest(captured.catalog.uid, captured.taken_ns, files)
+        number = max(repository.numbers(), default=0) + 1
+        repository.publish(number, manifest)
+        if not manifest.pieces <= repository.objects():
+            repository.remove([number], [])
+            raise StorageError(
+                EIO, f"{repository.name} lacks some of what was sent; is another backup running?"
+            )
+        repository.set_newest(number)
+        return number, manifest
+
+    def _take_turn(self) -> AbstractContextManager[None]:
+        """Keep other backups from finishing. A local repository has its own lock; others use the buffer's."""
+        if self._repository.local_path:
+            return locks.backing_up(core.Directory(self._repository.local_path), OWNER)
+        return locks.backing_up(self._root.directory, locks.LOCK_FILE if self._root.writable else None)
 
     def _result(self, number: int, manifest_bytes: int) -> Backup:
-        return Backup(number, self.total_bytes, sum(size for _, size in self.sent) + manifest_bytes)
+        return Backup(number, self._total_bytes, sum(size for _, size in self._sent) + manifest_bytes)

@@ -1,7 +1,8 @@
-"""A backup, read where it lies. Its manifest stands in for the directory, and a cache has its files.
+"""Opening a backup where it lies, without restoring it.
 
-A backup at a URL is a `BufferDirectory` whose directory answers from the manifest. The kernel asks it for a
-chunk's descriptor where it would open a file, and maps that as ever.
+The backup's manifest stands in for the buffer's directory. Where the kernel would open a chunk's file, it
+asks this directory for a descriptor instead. The file is then downloaded into a local cache, and is mapped
+from there like any other.
 """
 
 import os
@@ -11,15 +12,14 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from errno import ENOENT, ESTALE
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 from mmreplay._engine.copies.buffers.download_cache import DownloadCache
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.copies.buffers.restore import find
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.locks import Locks
-from mmreplay._format.manifest import Manifest, Piece
+from mmreplay._format.manifest import Manifest, Piece, with_offsets
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util import system
@@ -31,15 +31,19 @@ DEFAULT_CACHE_BYTES = 20 << 30
 
 @dataclass
 class BackupAddress:
-    """All that another process needs to open the same backup."""
+    """All that another process needs to open the same backup.
+
+    Where `cache_dir` or `cache_bytes` is None, each process takes it from its own environment. `number` is
+    None for the newest backup, and is filled in when that is first opened.
+    """
 
     url: str = field(repr=False)
     storage_options: Mapping[str, Any] | None = field(repr=False)
-    cache_dir: str | None  # By default, that of the process's own environment.
+    cache_dir: str | None
     cache_bytes: int | None
     number: int | None = None
 
-    def cache(self, unmap_chunks: Callable[[], None]) -> DownloadCache:
+    def open_cache(self, unmap_chunks: Callable[[], None]) -> DownloadCache:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         path = self.cache_dir or os.environ.get("MMREPLAY_CACHE_DIR") or os.path.join(home, "mmreplay")
         text = os.environ.get("MMREPLAY_CACHE_BYTES") or str(DEFAULT_CACHE_BYTES)
@@ -49,27 +53,30 @@ class BackupAddress:
         return DownloadCache(checked_path("cache_dir", path), most_bytes, unmap_chunks)
 
 
-class PublishedRoot(BufferDirectory):
+class BackupDirectory(BufferDirectory):
+    """The read-only directory of a buffer whose files are those of a backup."""
+
     def __init__(self, address: BackupAddress) -> None:
-        self._lineage, self._cache = system.lineage(), address.cache(lambda: self.unmap_chunks())
+        self._lineage = system.lineage()
+        self._cache = address.open_cache(lambda: self.unmap_chunks())  # The store sets it later.
         with ExitStack() as on_failure:
-            self._remote = remote = on_failure.enter_context(
-                BackupRepository(address.url, address.storage_options)
-            )
-            address.number, self._manifest = find(remote, address.number)
-            self.directory = _Files(self._cache.path, remote, address.number, self._manifest, self._cache)
-            super().__init__(remote.name, "r")
+            repository = on_failure.enter_context(BackupRepository(address.url, address.storage_options))
+            self._repository = repository
+            number, self._manifest = repository.find_manifest(address.number)
+            address.number = number
+            self.directory = _BackupFiles(self._cache.path, repository, number, self._manifest, self._cache)
+            super().__init__(repository.name, "r")
             on_failure.pop_all()
 
     def _open(self, mode: str) -> bool:
-        self.locks = Locks(self.directory, False)
+        self.locks = Locks(self.directory, writable=False)
         return True
 
     def location(self) -> str:
         return self.path
 
     def run_upkeep(self) -> None:
-        self._cache.run_upkeep()
+        self._cache.free_space()
 
     def disk_bytes(self, name: str = ".") -> int:
         prefix = "" if name == "." else f"{name}/"
@@ -78,19 +85,28 @@ class PublishedRoot(BufferDirectory):
 
     def close(self) -> None:
         super().close()
-        if self._lineage == system.lineage():
-            self._remote.close()
+        if self._lineage == system.lineage():  # A forked child leaves the connections to its parent.
+            self._repository.close()
 
 
-class _Files(core.Directory):
+class _BackupFiles(core.Directory):
+    """Answers the kernel's questions about files from a manifest, and downloads the files that are read."""
+
     def __init__(
-        self, _: str, remote: BackupRepository, number: int, manifest: Manifest, cache: DownloadCache
+        self, _path: str, repository: BackupRepository, number: int, manifest: Manifest, cache: DownloadCache
     ) -> None:
-        self.path, self.is_remote, self._is_closed = remote.name, True, False
-        self._remote, self._number, self._files, self._cache = remote, number, manifest.files, cache
-        # The kernel passes over a failure while it looks ahead. It waits here for the call's next try.
+        """The kernel's own constructor has opened `_path`, which can be any local directory."""
+        self.path = repository.name
+        self.is_remote = True
+        self._is_closed = False
+        self._repository = repository
+        self._number = number
+        self._files = manifest.files
+        self._cache = cache
+        # Its attribute `failure` is what `open_chunk` has met in this thread. The kernel passes over a
+        # failure while it looks ahead, so the error is kept here until the kernel asks for it.
         self._thread = threading.local()
-        self._folders: dict[str, set[str]] = {}
+        self._folders: dict[str, set[str]] = {}  # The names in each folder.
         for name in self._files:
             while name:
                 name, last = posixpath.split(name)
@@ -106,7 +122,9 @@ class _Files(core.Directory):
         return list(self._folders[name])
 
     def has(self, name: str, size_bytes: int, or_more: bool = False) -> bool:
-        size = self._files.get(name, (-1,))[0]
+        if name not in self._files:
+            return False
+        size = self._files[name][0]
         return size == size_bytes or (or_more and size > size_bytes)
 
     def read(self, name: str, limit_bytes: int) -> bytes | None:
@@ -114,17 +132,18 @@ class _Files(core.Directory):
             return None
         if self._files[name][0] > limit_bytes:
             raise DamagedError(f"{self.path}/{name} has the wrong size")
-        with open(self._opened(name), "rb") as file:
+        with open(self._open_cached(name), "rb") as file:
             return file.read()
 
     def open_chunk(self, name: str, size_bytes: int, or_more: bool) -> int:
+        """Return a descriptor for the kernel to map. After an error return -1, and keep it for `failure`."""
         try:
             if getattr(self._thread, "failure", None) is None:
                 if not self.has(name, size_bytes, or_more):
                     raise DamagedError(
                         f"{name} is missing from the backup at {self.path}, or has the wrong size"
                     )
-                return self._opened(name)
+                return self._open_cached(name)
         except BaseException as error:
             self._thread.failure = error
         return -1
@@ -133,26 +152,16 @@ class _Files(core.Directory):
         failure: BaseException | None = vars(self._thread).pop("failure", None)
         return failure or super().failure(code, name)
 
-    def _opened(self, name: str) -> int:
+    def _open_cached(self, name: str) -> int:
+        """Return a descriptor of a file in the cache, and download the file first if need be."""
         size_bytes, pieces = self._files[name]
-
-        def fill(fd: int) -> None:
-            def store(place: tuple[int, Piece], received: bytes) -> None:
-                """In the calling thread: after a Ctrl-C the others may outlive the descriptor."""
-                content, offset = memoryview(received), place[0]
-                while content:
-                    written = os.pwrite(fd, content, offset)
-                    content, offset = content[written:], offset + written
-
-            places = zip(accumulate((size for _, size in pieces), initial=0), pieces, strict=False)
-            run_in_threads(lambda place: self._remote.get(place[1]), places, store, self._remote.threads)
-
         try:
             self._require_open()
-            return self._cache.open(size_bytes, pieces, fill)
+            return self._cache.open(size_bytes, pieces, partial(self._download, pieces))
         except DamagedError:
+            # It is no damage if the whole backup has been removed meanwhile.
             try:
-                self._remote.manifest(self._number)
+                self._repository.manifest(self._number)
             except NotFoundError:
                 raise StorageError(
                     ESTALE, f"newer backups have displaced the one that is open at {self.path}; open it again"
@@ -161,6 +170,18 @@ class _Files(core.Directory):
         except StorageError:
             self._require_open()
             raise
+
+    def _download(self, pieces: list[Piece], fd: int) -> None:
+        # Only the calling thread writes. After a Ctrl-C, the other threads may outlive the descriptor.
+        def write(located: tuple[int, Piece], received: bytes) -> None:
+            offset, content = located[0], memoryview(received)
+            while content:
+                written = os.pwrite(fd, content, offset)
+                offset += written
+                content = content[written:]
+
+        get, threads = self._repository.get, self._repository.threads
+        run_in_threads(lambda located: get(located[1]), with_offsets(pieces), write, threads)
 
     def close(self) -> None:
         self._is_closed = True

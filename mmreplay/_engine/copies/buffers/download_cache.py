@@ -1,11 +1,12 @@
-"""A local folder of files from backups, shared by all processes of one user, and kept within a size.
+"""A local folder of files from backups. All processes of one user share it, and keep it within a size.
 
-A file is named by its content, and is whole. Whoever opens one takes a shared `flock`, which lasts as long as
-any map of it. Only files that nobody holds are deleted, since the others' space would not be freed. So a
-process that finds no room lets go of its own maps, and by touching a file asks the others to do the same.
+A file is named by its content, and gets that name only once it is whole. Whoever opens a file takes a shared
+`flock`, which lasts as long as any map of it. Only files that nobody holds are deleted, since deleting the
+others would free no space. So a process that finds no room unmaps its own files, and asks the others to do
+the same by touching the file `crowded`.
 
 Where a map does not keep its lock, as on macOS, a deleted file may still be mapped. There, every deletion
-asks all processes to let go, which frees its space.
+asks all processes to unmap their files, which frees its space.
 """
 
 import hashlib
@@ -23,43 +24,56 @@ from mmreplay._util import system
 from mmreplay.errors import StorageError
 
 _LOCK, _CROWDED = "lock", "crowded"
-_ROOM = 0  # The lock file's byte for making room. Each file has another, for its download.
+_ROOM_BYTE = 0  # This byte of the lock file is for making room. Each file has another, for its download.
 
 
 class DownloadCache:
-    """Safe between threads. `unmap_chunks` unmaps what this handle has mapped."""
+    """One handle's access to the cache. It is safe between threads."""
 
     def __init__(self, path: str, most_bytes: int, unmap_chunks: Callable[[], None]) -> None:
-        """The files lie in a private folder inside `path`, which may itself be open to others."""
+        """Open the user's private folder inside `path`, which may itself be open to others.
+
+        `unmap_chunks` unmaps the files that this handle has mapped.
+        """
         self.path = os.path.join(path, f"user-{os.geteuid()}")
-        self._most_bytes, self._unmap_chunks = most_bytes, unmap_chunks
+        self._most_bytes = most_bytes
+        self._unmap_chunks = unmap_chunks
         with staging.system_calls(path):
             if self._make_folder():
-                self._take_in(path)
-        self._crowded_ns, self._is_over = self._time_of_crowding(), False
+                self._adopt_legacy_files(path)
+        self._crowded_ns = self._read_crowded_ns()
+        self._is_over_size = False
 
-    def open(self, size_bytes: int, pieces: Sequence[Piece], fill: Callable[[int], None]) -> int:
-        """A descriptor of the file. If it is not there, `fill` writes the pieces to one."""
+    def open(self, size_bytes: int, pieces: Sequence[Piece], download: Callable[[int], None]) -> int:
+        """Return a descriptor of the file with that content.
+
+        If the cache lacks the file, `download` gets the descriptor of a new one, and writes the pieces to it.
+        """
         name = hashlib.sha256(repr((size_bytes, list(pieces))).encode()).hexdigest()
         path = os.path.join(self.path, name)
         with staging.system_calls(self.path):
-            if (fd := _held(path, size_bytes)) is not None:
+            fd = _open_and_hold(path, size_bytes)
+            if fd is not None:
                 return fd
-            with self._turn(1 + int(name[:14], 16)):
-                fd = _held(path, size_bytes)
-                return (
-                    self._add(path, size_bytes, sum(size for _, size in pieces), fill) if fd is None else fd
-                )
+            with self._lock(1 + int(name[:14], 16)):
+                fd = _open_and_hold(path, size_bytes)  # Another process may have downloaded it meanwhile.
+                if fd is not None:
+                    return fd
+                return self._add(path, size_bytes, sum(size for _, size in pieces), download)
 
-    def run_upkeep(self) -> None:
-        """Heed the others, and delete what was too much once its call has ended."""
-        if (crowded_ns := self._time_of_crowding()) != self._crowded_ns:
+    def free_space(self) -> None:
+        """Unmap this handle's files if another has asked for that.
+
+        Shrink the cache if a call overfilled it.
+        """
+        crowded_ns = self._read_crowded_ns()
+        if crowded_ns != self._crowded_ns:
             self._crowded_ns = crowded_ns
             self._unmap_chunks()
-        if self._is_over:
+        if self._is_over_size:
             self._unmap_chunks()
-            with suppress(OSError), self._turn(_ROOM):
-                self._is_over = not self._make_room(0)
+            with suppress(OSError), self._lock(_ROOM_BYTE):
+                self._is_over_size = not self._make_room(0)
 
     def _make_folder(self) -> bool:
         """Make sure of a folder that only this user can enter, and return whether it is new."""
@@ -77,22 +91,23 @@ class DownloadCache:
             os.chmod(self.path, 0o700)
         return is_new
 
-    def _take_in(self, folder: str) -> None:
-        """Move in the user's files from where release 2 kept them, readable by all."""
+    def _adopt_legacy_files(self, folder: str) -> None:
+        """Move the user's files in from the folder where release 2 kept them, which others could read."""
         for entry in list(os.scandir(folder)):
             with suppress(FileNotFoundError):
                 if _is_cached(entry) and entry.stat().st_uid == os.geteuid():
                     os.rename(entry.path, os.path.join(self.path, entry.name))
 
-    def _time_of_crowding(self) -> int:
+    def _read_crowded_ns(self) -> int:
+        """Return when a process last asked the others to unmap their files."""
         with suppress(OSError):
             return os.stat(os.path.join(self.path, _CROWDED)).st_mtime_ns
         return 0
 
     @contextmanager
-    def _turn(self, byte: int) -> Iterator[None]:
-        self._make_folder()  # Its user may delete it at any time.
-        lock = core.LockFile(core.Directory(self.path), _LOCK, True)
+    def _lock(self, byte: int) -> Iterator[None]:
+        self._make_folder()  # The user may delete the folder at any time.
+        lock = core.LockFile(core.Directory(self.path), _LOCK, writable=True)
         try:
             while not lock.try_lock_exclusive(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
                 cancellable_sleep(0.002)
@@ -100,21 +115,24 @@ class DownloadCache:
         finally:
             lock.close()
 
-    def _add(self, path: str, size_bytes: int, used_bytes: int, fill: Callable[[int], None]) -> int:
-        # A name of its own, since the lock keeps nobody out once the folder has been deleted.
-        fd, partial = -1, f"{path}.{os.urandom(8).hex()}"
+    def _add(self, path: str, size_bytes: int, used_bytes: int, download: Callable[[int], None]) -> int:
+        """Download a file under a temporary name, rename it to `path`, and return its descriptor."""
+        # The name is random, since the lock keeps nobody out once the folder has been deleted.
+        partial = f"{path}.{os.urandom(8).hex()}"
+        fd = -1
         try:
-            with self._turn(_ROOM):
+            with self._lock(_ROOM_BYTE):
                 if not self._make_room(used_bytes):
                     self._unmap_chunks()
                     if not self._make_room(used_bytes):
+                        # The call needs the file now, so the cache stays too large until `free_space`.
                         Path(self.path, _CROWDED).touch()
-                        self._is_over = True
+                        self._is_over_size = True
                 fd = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
                 system.lock_shared(fd)
                 core.Directory(self.path).allocate(partial, max(used_bytes, 1))
             os.ftruncate(fd, size_bytes)
-            fill(fd)
+            download(fd)
             system.sync_file(fd)
             with suppress(FileNotFoundError):
                 os.rename(partial, path)
@@ -126,7 +144,7 @@ class DownloadCache:
         return fd
 
     def _make_room(self, needed_bytes: int) -> bool:
-        """What was opened longest ago goes first."""
+        """Delete files that nobody holds, least recently opened first. Return whether there is room now."""
         files = []
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):
@@ -143,18 +161,20 @@ class DownloadCache:
                     os.remove(path)
                 finally:
                     system.unlock(file.fileno())  # A child that was forked just now would keep it.
-                excess, has_deleted = excess - size, True
+                excess -= size
+                has_deleted = True
         if has_deleted and not system.MAPS_KEEP_LOCKS:
             Path(self.path, _CROWDED).touch()
         return excess <= 0
 
 
 def _is_cached(entry: os.DirEntry[str]) -> bool:
-    """Return whether it is a cached file, whole or on its way."""
+    """Return whether it is a cached file, whole or still being downloaded."""
     return bool(DIGEST.fullmatch(entry.name.partition(".")[0])) and entry.is_file(follow_symlinks=False)
 
 
-def _held(path: str, size_bytes: int) -> int | None:
+def _open_and_hold(path: str, size_bytes: int) -> int | None:
+    """Return a descriptor that keeps the file from deletion, or None if there is no file of that size."""
     try:
         fd = os.open(path, os.O_RDONLY)
     except FileNotFoundError:

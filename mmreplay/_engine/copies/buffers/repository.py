@@ -1,12 +1,16 @@
-"""The place of a backup, through fsspec."""
+"""The directory or URL that holds one buffer's backups.
+
+It has a numbered manifest for each backup, and an object for each piece that any manifest names. A backup
+exists once its manifest does. `docs/format.md` lists the files.
+"""
 
 import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from errno import EACCES
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from errno import EACCES, ENOENT
 from typing import Any
 
 from mmreplay._files import staging
@@ -26,132 +30,161 @@ _UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")
 
 
 class BackupRepository(Closing):
-    """Safe between threads, of which `threads` can work at once."""
+    """Reads and writes the files of a buffer's backups. It is safe between threads.
+
+    Attributes:
+        name: The URL, as messages show it.
+        threads: How many transfers can run at once.
+        local_path: The real path if it is a local directory, and otherwise None.
+    """
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        self._place = place = open_for_writing(url, storage_options)
-        self.name, self.threads = place.name, place.threads
-        self.local_path = os.path.realpath(place.root) if place.is_local else None
-        # Here writing begins by emptying the file, which an overlapping backup may have finished and named.
-        self._writes_in_place = place.is_local or place.is_server
+        self._files = files = open_for_writing(url, storage_options)
+        self.name = files.name
+        self.threads = files.threads
+        self.local_path = os.path.realpath(files.root) if files.is_local else None
+        # There, a write begins by emptying the file, which an overlapping backup may have finished and named.
+        self._writes_in_place = files.is_local or files.is_server
 
     def close(self) -> None:
-        self._place.close()
+        self._files.close()
 
-    def prepare(self) -> None:
+    def make_folders(self) -> None:
         for folder in ("objects", "manifests"):
             if self.local_path:
                 staging.make_directories(os.path.join(self.local_path, folder))
             else:
-                self._place.make_folders(self._place.path(folder))
+                self._files.make_folders(self._files.path(folder))
 
     def owner(self) -> str | None:
-        """The uid of the buffer that last set out to back up here."""
+        """Return the uid of the buffer that last set out to back up here, if any has."""
         try:
             return self._read(OWNER).decode("latin-1").strip()
         except NotFoundError:
             return None
 
-    def claim(self, buffer_uid: str) -> None:
+    def set_owner(self, buffer_uid: str) -> None:
         self._write(OWNER, f"{buffer_uid}\n".encode())
 
     # Objects
 
     def objects(self) -> set[Piece]:
-        return {(name, size) for name, size in self._listing("objects").items() if DIGEST.fullmatch(name)}
+        """Return the digest and size of each object that is here."""
+        return {(name, size) for name, size in self._list("objects").items() if DIGEST.fullmatch(name)}
 
     def put(self, digest: str, content: bytes) -> None:
-        # One that is cut short does no harm: an object counts only with its size.
-        (self._write_whole if self._writes_in_place else self._write)(f"objects/{digest}", content)
+        """Store an object. One that is cut short does no harm, since an object counts only with its size."""
+        write = self._write_atomically if self._writes_in_place else self._write
+        write(f"objects/{digest}", content)
 
     def get(self, piece: Piece) -> bytes:
+        """Return the content of an object.
+
+        Raise `DamagedError` if it is missing, or is wrong twice in a row.
+        """
+        name = f"objects/{piece[0]}"
         for _ in range(2):
             try:
-                content = self._read(f"objects/{piece[0]}")
+                content = self._read(name)
             except NotFoundError:
-                raise DamagedError(f"{self.name}/objects/{piece[0]} is missing from the backup") from None
+                raise DamagedError(f"{self.name}/{name} is missing from the backup") from None
             if (hashlib.sha256(content).hexdigest(), len(content)) == piece:
                 return content
         raise DamagedError(
-            f"{self.name}/objects/{piece[0]} does not match its digest. If you have the buffer, delete the "
-            "object and back up again"
+            f"{self.name}/{name} does not match its digest. If you have the buffer, delete the object and "
+            "back up again"
         )
 
     # Manifests
 
     def numbers(self) -> list[int]:
-        """Of the manifests, oldest first."""
-        return sorted(
-            int(match[1]) for match in map(_MANIFEST.fullmatch, self._listing("manifests")) if match
-        )
+        """Return the numbers of the backups, oldest first."""
+        return sorted(int(match[1]) for match in map(_MANIFEST.fullmatch, self._list("manifests")) if match)
 
     def numbers_to_read(self) -> list[int]:
-        """The same, or where nothing may be listed, as on a web server, at least the newest."""
-        try:
-            if (numbers := self.numbers()) or self.local_path:
+        """Return `numbers()`. Where nothing can be listed, as on a web server, return at least the newest."""
+        with _ignore_access_denied():
+            numbers = self.numbers()
+            if numbers or self.local_path:
                 return numbers
-        except StorageError as error:
-            if error.errno != EACCES:
-                raise
         try:
-            tried = [int(self._read(_NEWEST))]
+            guesses = [int(self._read(_NEWEST))]
         except (NotFoundError, ValueError):
-            tried = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
-        found = [number for number in tried if self._place.kind(self._place.path(_manifest_name(number)))]
-        while found and self._seems_to_have(found[-1] + 1):
-            found.append(found[-1] + 1)
-        return found
+            guesses = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
+        numbers = [number for number in guesses if self._has_manifest(number)]
+        # The file `newest` may be behind. A bucket that cannot be listed denies access to a file that it
+        # lacks.
+        with _ignore_access_denied():
+            while numbers and self._has_manifest(numbers[-1] + 1):
+                numbers.append(numbers[-1] + 1)
+        return numbers
 
-    def _seems_to_have(self, number: int) -> bool:
-        """Look for a manifest that nothing names. A bucket that may not be listed refuses what it lacks."""
-        try:
-            return self._place.kind(self._place.path(_manifest_name(number))) is not None
-        except StorageError as error:
-            if error.errno != EACCES:
-                raise
-        return False
-
-    def name_newest(self, number: int) -> None:
-        (self._write if self._place.is_object_store else self._write_whole)(_NEWEST, f"{number}\n".encode())
+    def _has_manifest(self, number: int) -> bool:
+        return self._files.kind(self._files.path(_manifest_name(number))) is not None
 
     def manifest(self, number: int) -> Manifest:
-        return Manifest.decode(self._read(name := _manifest_name(number)), f"{self.name}/{name}")
+        name = _manifest_name(number)
+        return Manifest.decode(self._read(name), f"{self.name}/{name}")
+
+    def find_manifest(self, number: int | None) -> tuple[int, Manifest]:
+        """Return the number and the manifest of that backup, or with None of the newest.
+
+        An older backup never stands in for a damaged one.
+        """
+        if number is not None:
+            with suppress(NotFoundError):
+                return number, self.manifest(number)
+        numbers = self.numbers_to_read()
+        if not numbers:
+            raise NotFoundError(ENOENT, f"there is no backup or snapshot at {self.name}")
+        if number is None:
+            number = numbers[-1]
+        elif number not in numbers:
+            raise NotFoundError(ENOENT, f"{self.name} has no backup {number}; it keeps {numbers[-20:]}")
+        return number, self.manifest(number)
 
     def publish(self, number: int, manifest: Manifest) -> None:
+        """Make the objects durable, and then store the manifest that names them."""
         self._sync("objects")
-        write = self._write if self._place.is_object_store else self._write_whole
-        write(_manifest_name(number), manifest.encode())
+        self._write_atomically(_manifest_name(number), manifest.encode())
         self._sync("manifests")
-        self.manifest(number)  # Older ones go next, so this one must be readable.
+        self.manifest(number)  # Older backups are removed next, so this one must be readable.
+
+    def set_newest(self, number: int) -> None:
+        """Name the newest backup, for readers that cannot list the manifests."""
+        self._write_atomically(_NEWEST, f"{number}\n".encode())
 
     def remove(self, numbers: Iterable[int], digests: Iterable[str]) -> None:
-        """Those manifests, then those objects, and what interrupted writes have left."""
-        self._remove(list(map(_manifest_name, numbers)))
+        """Remove those manifests, then those objects, and then whatever interrupted writes have left."""
+        self._remove(map(_manifest_name, numbers))
         self._sync("manifests")
-        self._remove([f"objects/{digest}" for digest in digests])
+        self._remove(f"objects/{digest}" for digest in digests)
         for folder in ("objects", "manifests") if self._writes_in_place else ("manifests",):
-            self._remove(
-                [f"{folder}/{name}" for name in self._listing(folder) if _UNFINISHED.fullmatch(name)]
-            )
+            self._remove(f"{folder}/{name}" for name in self._list(folder) if _UNFINISHED.fullmatch(name))
 
     # Files
 
-    def _listing(self, folder: str) -> dict[str, int]:
-        # The local listing gives up if a file goes away under it.
-        for _ in range(10 if self.local_path and os.path.isdir(self._place.path(folder)) else 1):
+    def _list(self, folder: str) -> dict[str, int]:
+        """Return the size of each file in a folder, by its name."""
+        path = self._files.path(folder)
+        # A local listing fails if a file goes away under it, so it is tried again.
+        tries = 10 if self.local_path and os.path.isdir(path) else 1
+        for _ in range(tries):
             with suppress(NotFoundError):
-                entries = self._place.listing(self._place.path(folder))
-                return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
+                return {posixpath.basename(file["name"]): file["size"] for file in self._files.listing(path)}
         return {}
 
     def _read(self, name: str) -> bytes:
-        return self._place.read(self._place.path(name))
+        return self._files.read(self._files.path(name))
 
     def _write(self, name: str, content: bytes) -> None:
-        self._place.write(self._place.path(name), content)
+        self._files.write(self._files.path(name), content)
 
-    def _write_whole(self, name: str, content: bytes) -> None:
-        # Another backup that ends meanwhile takes the unfinished file for a leftover.
+    def _write_atomically(self, name: str, content: bytes) -> None:
+        """Write a file so that it appears whole. An object store does that by itself."""
+        if self._files.is_object_store:
+            return self._write(name, content)
+        # Another backup that ends meanwhile takes the unfinished file for a leftover, and removes it.
         for _ in range(3):
             with suppress(FileNotFoundError):
                 return self._write_aside_and_move(name, content)
@@ -159,15 +192,24 @@ class BackupRepository(Closing):
 
     def _write_aside_and_move(self, name: str, content: bytes) -> None:
         unfinished = f"{posixpath.dirname(name) or 'manifests'}/{os.urandom(16).hex()}.partial"
-        self._place.write_atomically(self._place.path(unfinished), self._place.path(name), content)
+        self._files.write_atomically(self._files.path(unfinished), self._files.path(name), content)
 
     def _sync(self, folder: str) -> None:
         if self.local_path:
             core.Directory(self.local_path).sync([folder])
 
-    def _remove(self, names: list[str]) -> None:
-        run_in_threads(self._place.remove, map(self._place.path, names), lambda *_: None, self.threads)
+    def _remove(self, names: Iterable[str]) -> None:
+        run_in_threads(self._files.remove, map(self._files.path, names), lambda *_: None, self.threads)
 
 
 def _manifest_name(number: int) -> str:
     return f"manifests/{number:012}.json"
+
+
+@contextmanager
+def _ignore_access_denied() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        if error.errno != EACCES:
+            raise

@@ -1,64 +1,169 @@
-"""Getting the files of a backup back."""
+"""Restoring a buffer from a snapshot or a backup.
+
+The new buffer is built in a hidden folder beside its place, and is moved there in one step. With `replace`,
+that step swaps it for the buffer that is there, so a crash leaves the old buffer or the new one.
+"""
 
 import os
 import shutil
-from contextlib import suppress
-from errno import EAGAIN, ENOENT, ENOSPC
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from errno import EAGAIN, EBUSY, ENOSPC
 
+from mmreplay._engine.copies.buffers.capture import capture
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._format.manifest import Manifest, Piece
+from mmreplay._engine.copies.buffers.snapshot import finish_buffer
+from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.live import locks
+from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._files import staging
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES
+from mmreplay._format.manifest import Manifest, Piece, with_offsets
+from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
+from mmreplay._format.record import decode_owner
+from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
+from mmreplay._util import system
 from mmreplay._util.arguments import Progress
-from mmreplay.errors import DamagedError, NotFoundError, StorageError
+from mmreplay.errors import DamagedError, FormatError, NotFoundError, StorageError, StorageWarning
+
+# A handle that was collected, or whose process was killed, takes a moment to let go of the buffer.
+_WAIT_FOR_CLOSING_S = 0.5
 
 
-def find(remote: BackupRepository, number: int | None) -> tuple[int, Manifest]:
-    """The manifest of that number, or the newest. An older one never stands in for a damaged one."""
-    if number is not None:
-        with suppress(NotFoundError):
-            return number, remote.manifest(number)
-    numbers = remote.numbers_to_read()
-    if not numbers:
-        raise NotFoundError(ENOENT, f"there is no backup or snapshot at {remote.name}")
-    if number is not None and number not in numbers:
-        raise NotFoundError(ENOENT, f"{remote.name} has no backup {number}; it keeps {numbers[-20:]}")
-    return (number := number or numbers[-1]), remote.manifest(number)
+def restore_snapshot(source: str, path: str, replace: bool, progress: Progress) -> None:
+    """Make the buffer at `path` a copy of the snapshot at `source`."""
+    with closing(BufferStore(source, "r", sync_every_s=None)) as store:
+        _check_target(path, replace)
+        _require_whole(store)
+        with capture(store, store.root.catalog().rng_state, os.path.dirname(path), progress) as captured:
+            _install(captured.path, path, replace)
 
 
-def fetch(remote: BackupRepository, number: int, manifest: Manifest, path: str, progress: Progress) -> None:
-    """Into a new directory. Each object is checked against its digest."""
-    places: dict[Piece, list[tuple[str, int]]] = {}
-    done, total_bytes = 0, sum(size for _, pieces in manifest.files.values() for _, size in pieces)
+def restore_backup(
+    repository: BackupRepository, number: int | None, path: str, replace: bool, progress: Progress
+) -> None:
+    """Make the buffer at `path` a copy of the backup with that number, or of the newest."""
+    number, manifest = repository.find_manifest(number)
+    _check_target(path, replace)
+    with staging.stage(os.path.dirname(path)) as staged:
+        try:
+            _download(repository, manifest, staged, progress)
+        except DamagedError:
+            if number not in repository.numbers_to_read():
+                raise StorageError(
+                    EAGAIN, f"newer backups displaced number {number} meanwhile; try again"
+                ) from None
+            raise
+        _install(staged, path, replace)
+
+
+def _require_whole(store: BufferStore) -> None:
+    """Refuse a snapshot that has lost steps or metadata. Merely opening it would work round the loss."""
+    for name, task_id in store.root.catalog().task_ids.items():
+        record = store.root.record(name, task_id)
+        with warnings.catch_warnings(action="ignore", category=StorageWarning):
+            log = store.log(name, task_id)
+        for reader in log.metadata_in_use():
+            reader.now()
+        start, stop = log.bounds()
+        if log.distrusted_cursor is not None and (stop < record.stop or start > record.oldest_id(stop)):
+            raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
+
+
+def _download(repository: BackupRepository, manifest: Manifest, path: str, progress: Progress) -> None:
+    """Write the files of a backup into a new directory. A piece that occurs several times is fetched once."""
+    total_bytes = sum(size for _, pieces in manifest.files.values() for _, size in pieces)
     os.mkdir(path)
-    if total_bytes > (free_bytes := shutil.disk_usage(path).free):
+    free_bytes = shutil.disk_usage(path).free
+    if total_bytes > free_bytes:
         raise StorageError(
             ENOSPC, f"the backup holds {total_bytes} bytes, and the disk has {free_bytes} free"
         )
+    targets: dict[Piece, list[tuple[str, int]]] = {}  # The files and offsets at which each piece occurs.
     for name, (size_bytes, pieces) in manifest.files.items():
-        os.makedirs(os.path.dirname(file := os.path.join(path, name)), exist_ok=True)
+        file = os.path.join(path, name)
+        os.makedirs(os.path.dirname(file), exist_ok=True)
         with open(file, "xb") as opened:
             opened.truncate(size_bytes)
-        offset = 0
-        for piece in pieces:
-            places.setdefault(piece, []).append((file, offset))
-            offset += piece[1]
+        for offset, piece in with_offsets(pieces):
+            targets.setdefault(piece, []).append((file, offset))
+    done_bytes = 0
 
     def receive(piece: Piece) -> None:
-        content = remote.get(piece)
-        for file, offset in places[piece]:
+        content = repository.get(piece)
+        for file, offset in targets[piece]:
             with open(file, "r+b") as opened:
                 opened.seek(offset)
                 opened.write(content)
 
     def advance(piece: Piece, _: None) -> None:
-        nonlocal done
-        progress(done := done + piece[1] * len(places[piece]), total_bytes)
+        nonlocal done_bytes
+        done_bytes += piece[1] * len(targets[piece])
+        progress(done_bytes, total_bytes)
 
+    run_in_threads(receive, targets, advance, repository.threads)
+
+
+def _check_target(path: str, replace: bool) -> None:
+    """Refuse now what `_install` would refuse after all the copying."""
+    if not replace:
+        staging.require_absent(path, "pass replace=True (--replace) to put the restored buffer in its place")
+    elif os.path.lexists(path):
+        with _lock_out_handles(path):
+            pass
+
+
+def _install(staged: str, path: str, replace: bool) -> None:
+    """Move the staged buffer to `path`. A buffer that it replaces ends up at `staged`."""
+    finish_buffer(staged)
+    if replace and os.path.lexists(path):
+        with _lock_out_handles(path):
+            shutil.copymode(path, staged)
+            staging.publish(staged, path, exchange=True)
+    else:
+        staging.publish(staged, path)
+
+
+@contextmanager
+def _lock_out_handles(path: str) -> Iterator[None]:
+    """Keep every process from opening the buffer. Raise an error if one has it open."""
+    _require_only_a_buffer(path)
+    directory = core.Directory(path)
+    with staging.system_calls(path):
+        os.makedirs(os.path.join(path, RUNTIME), exist_ok=True)
+    with closing(core.LockFile(directory, locks.LOCK_FILE, writable=True)) as file:
+        deadline = time.monotonic() + _WAIT_FOR_CLOSING_S
+        while not (locks.try_lock_out_handles(file) and system.is_at(directory, path)):
+            if time.monotonic() > deadline:
+                raise StorageError(EBUSY, f"{path} is open, in this process or another; close it first")
+            time.sleep(0.01)
+        yield
+
+
+def _require_only_a_buffer(path: str) -> None:
+    """Refuse to replace a directory that holds anything but a buffer. That buffer may be damaged."""
     try:
-        run_in_threads(receive, places, advance, remote.threads)
+        root = BufferDirectory(path, "r")
+    except NotFoundError:
+        return  # The directory is empty.
     except DamagedError:
-        if number not in remote.numbers_to_read():
-            raise StorageError(
-                EAGAIN, f"newer backups displaced number {number} meanwhile; try again"
-            ) from None
-        raise
+        ours = {RUNTIME, ZARR_JSON} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
+    else:
+        with closing(root):
+            ours = {RUNTIME, ZARR_JSON, *map(escape, root.catalog().task_ids)}
+    directory = core.Directory(path)
+    for name in set(directory.names(".")) - ours - {"lost+found"}:
+        document = directory.read(f"{name}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) or b""
+        is_task = os.path.isdir(os.path.join(path, name, INDEX)) or _is_record(document)
+        if not (ours and is_task):
+            raise FormatError(f"{path} holds {name!r}, which is no part of a buffer; move that away first")
+
+
+def _is_record(content: bytes) -> bool:
+    try:
+        return bool(decode_owner(content, ""))
+    except DamagedError:
+        return False
