@@ -55,7 +55,7 @@ def appender_for(
     starts_unmapped = task_id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
     row_bytes = layout.row_bytes
     return core.Appender(
-        entries=tuple(input_field((key,), node) for key, node in tree.items()),
+        inputs=tuple(input_field((key,), node) for key, node in tree.items()),
         links=columns[layout.links],
         forward=columns[layout.forward],
         amends=columns[layout.amends] if layout.amends else None,
