@@ -16,10 +16,11 @@ from mmreplay._conditions.filter_parser import parse_filter
 from mmreplay._conditions.filters import TEXT_KINDS, Filter
 from mmreplay._conditions.fingerprints import fingerprint
 from mmreplay._conditions.functions import UserFunction
-from mmreplay._schema.labels import DISCARDED, UNKNOWN, Label, find
+from mmreplay._schema.labels import DISCARDED, UNKNOWN, Label
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, splitmix64, squeezed
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.runs import find
 from mmreplay._util.trees import Path, field_path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError, Error
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema import flags, near_misses
+from mmreplay._schema import flags, spellings
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, why_unfit, with_usual_flags
 from mmreplay._util.arrays import Ids, Mask, blocks, squeezed
@@ -131,7 +131,7 @@ def require_rewards(steps: Steps) -> None:
     _require_role_field(steps, "rewards")
     if roles.rewards or "rewards" in roles.meaning.given:
         return
-    paths = [path for path in near_misses.reward_candidates(steps.fields) if not roles.has_role(path)]
+    paths = [path for path in spellings.reward_candidates(steps.fields) if not roles.has_role(path)]
     if paths:
         for_several = ". For several agents' rewards, add a group `rewards` with task.add_field"
         raise AmbiguityError(
@@ -148,7 +148,7 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
     """
     roles, outcomes = steps.roles, steps.roles.outcomes()
     if "obs" in roles.names and "next_obs" not in roles.names and "next_obs" not in roles.meaning.given:
-        for prefix in near_misses.next_obs_candidates(steps.fields, roles.names["obs"]):
+        for prefix in spellings.next_obs_candidates(steps.fields, roles.names["obs"]):
             if any(path in chosen and path not in outcomes for path in steps.paths_under(prefix)):
                 raise AmbiguityError(
                     f"task {steps.name!r}: {format_path(prefix)} may be the next observation, which a "
@@ -191,11 +191,11 @@ def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
     """
     given = roles.meaning.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
-    inner = [] if settled else near_misses.find_inner_markers(roles.fields)
+    inner = [] if settled else spellings.find_inner_markers(roles.fields)
     # A new task would give these fields their roles by their names. An earlier release did not.
     usual = with_usual_flags(roles.fields, roles.meaning).taken
     usual = {role: path for role, path in usual.items() if role not in settled}
-    for path, kind, _ in near_misses.find_markers(roles.fields) + inner:
+    for path, kind, _ in spellings.find_markers(roles.fields) + inner:
         if kind in ("terminals", "not_done", "truncations"):
             is_settled = ("truncations" if kind == "truncations" else "terminals") in settled
         else:
@@ -250,10 +250,10 @@ def _terminal_hint_checks(roles: Roles) -> Iterator[_StepCheck]:
         return
     flag = roles.names[named[0]]
     lacking = "truncations" if named == ["terminals"] else "terminals"
-    may_be_both = lacking == "terminals" or near_misses.is_done(flag)
+    may_be_both = lacking == "terminals" or spellings.is_done(flag)
     if not may_be_both or lacking in roles.meaning.given:
         return
-    for path, is_set_at_terminals in near_misses.terminal_hints(roles.fields):
+    for path, is_set_at_terminals in spellings.terminal_hints(roles.fields):
         if not roles.has_role(path):
             said = "a terminal" if lacking == "terminals" else "a time limit"
             message = (

@@ -14,8 +14,9 @@ from mmreplay._sampling.choice import FieldChoice
 from mmreplay._sampling.plan import FieldRows, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Steps
 from mmreplay._sampling.views.view import STEP, View
-from mmreplay._schema.labels import NO_IDS, find
+from mmreplay._schema.labels import NO_IDS
 from mmreplay._util.arrays import Array, Ids, blocks
+from mmreplay._util.runs import find
 from mmreplay._util.trees import Batch, Path, set_leaf
 
 

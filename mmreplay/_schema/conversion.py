@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from mmreplay._schema import encoded
 from mmreplay._schema.fields import Field, checked_fields, image_codec
 from mmreplay._schema.meaning import Meaning
-from mmreplay._schema.near_misses import is_clock, is_measurement
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.spellings import is_clock, is_measurement
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, cast_exactly, squeezed
 from mmreplay._util.tensors import copy_to_host

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +14,7 @@ from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.forms import MAX_ROW_BYTES, TEXT_DTYPE, TextForm, ValueForm, form_for
 from mmreplay._util.arguments import checked_flag, whole_number
 from mmreplay._util.arrays import Array
-from mmreplay._util.classes import PicklesByPublicName, lazy_property
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
@@ -90,6 +90,10 @@ class Field(metaclass=PicklesByPublicName):
     stack: int
     stack_axis: int
 
+    if TYPE_CHECKING:
+        # The package handles the values through this. It is not public, and so no field of the dataclass.
+        form: ValueForm
+
     def __init__(
         self,
         shape: int | Sequence[int | None],
@@ -106,6 +110,7 @@ class Field(metaclass=PicklesByPublicName):
         assign("mutable", checked_flag("mutable", mutable))
         assign("shape", _checked_shape(shape))
         assign("dtype", _checked_dtype(dtype))
+        assign("form", form_for(self.shape, self.dtype))
         if self.dtype == TEXT_DTYPE and self.shape:
             raise ArgumentError(f"a text field has the shape (), not {self.shape}; for several, use a group")
         if not self.form.has_fixed_shape and (mutable or codec is not None or dedupe):
@@ -145,11 +150,6 @@ class Field(metaclass=PicklesByPublicName):
     def row_bytes(self) -> int:
         """The size of one value. For text and ragged values it is only a guess."""
         return self.form.row_bytes
-
-    # The package handles the values through this. It is not public: a docstring would put it in the manual.
-    @lazy_property
-    def form(self) -> ValueForm:
-        return form_for(self.shape, self.dtype)
 
     def _identity(self) -> tuple[object, ...]:
         """Return what is equal for equal fields."""

@@ -13,7 +13,6 @@ from mmreplay._util import runs
 from mmreplay._util.arrays import Array, Ids, Mask, as_array, cast_exactly
 from mmreplay._util.classes import lazy_property
 from mmreplay._util.runs import Run, Runs
-from mmreplay._util.runs import find as find
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 DISCARDED = "discarded"
@@ -104,7 +103,7 @@ class Label:
         """Return the values of those episodes. A bool that was never set counts as false."""
         values, is_set = LabelColumn.missing(first_ids.shape, self.dtype)
         for own_ids, own_values in self.runs:
-            positions, is_there = find(own_ids, first_ids)
+            positions, is_there = runs.find(own_ids, first_ids)
             values[is_there] = own_values[positions[is_there]]
             is_set |= is_there
         return LabelColumn(values, is_set)
@@ -174,7 +173,7 @@ def move_labels(labels: Mapping[str, Label], old_ids: Ids, new_ids: Ids) -> dict
     moved = {}
     for name, label in labels.items():
         first_ids, values = runs.rows_at(label.runs, old_ids)
-        positions, has_it = find(first_ids, old_ids)
+        positions, has_it = runs.find(first_ids, old_ids)
         moved[name] = Label(new_ids[has_it], values[positions[has_it]])
     return moved
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmreplay._schema import flags, near_misses
+from mmreplay._schema import flags, spellings
 from mmreplay._schema.fields import Field, is_plain
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.meaning import ROLES, Meaning
@@ -41,7 +41,7 @@ class Roles:
         self.flags = {(role, *rest): path for role in END_FLAGS for rest, path in self.parts(role).items()}
         self.rewards = list(self.parts("rewards").values())
         has_both_flags = all(role in self.names for role in END_FLAGS)
-        self.is_done = has_both_flags and near_misses.is_done(self.names["terminals"])
+        self.is_done = has_both_flags and spellings.is_done(self.names["terminals"])
 
     def parts(self, role: str) -> dict[Path, Path]:
         """Return the paths of the fields that have a role, keyed by their paths inside the role's group."""
@@ -84,14 +84,14 @@ class Roles:
 
     def outcomes(self) -> set[Path]:
         """Return the fields that a transition over several steps takes from its last step."""
-        prefixes: list[Path] = [(name,) for name in near_misses.successors(self.fields)]
+        prefixes: list[Path] = [(name,) for name in spellings.successors(self.fields)]
         if "next_obs" in self.meaning.given:
-            prefixes = [path for path in prefixes if not near_misses.spells_next_obs(path[0])]
+            prefixes = [path for path in prefixes if not spellings.spells_next_obs(path[0])]
         if self.meaning.given.get("terminals", True):  # Unless the user said that there are no terminals.
-            markers = near_misses.find_markers(self.fields)
+            markers = spellings.find_markers(self.fields)
             prefixes += [each.path for each in markers if each.is_sure and each.kind != "episode_starts"]
         found = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
-        found |= {path for path in self.fields if near_misses.is_of_next_step(path[0])}
+        found |= {path for path in self.fields if spellings.is_of_next_step(path[0])}
         found -= {path for role in ("obs", "actions", "rewards") for path in self.parts(role).values()}
         return found | {*self.parts("next_obs").values(), *self.flags.values()}
 
@@ -139,7 +139,7 @@ def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
     """Return a copy whose `taken` has the flags that a new task with these fields finds by their names."""
     roles = Roles(fields, replace(meaning, taken={}))
     found: dict[str, list[Path]] = {}  # The fields that could be flags, by what their names say.
-    for path, kind, is_sure in near_misses.find_markers(fields):
+    for path, kind, is_sure in spellings.find_markers(fields):
         if is_sure and not roles.has_role(path) and not _obstacle(fields, "terminals", path):
             found.setdefault(kind, []).append(path)
     taken = {}
@@ -202,7 +202,7 @@ def _assign_roles(fields: Mapping[Path, Field], meaning: Meaning) -> dict[str, P
     for role in unmentioned:
         offer(role, [meaning.taken.get(role, (role,))])
     for role in [role for role in unmentioned if role not in END_FLAGS and role not in names]:
-        offer(role, near_misses.usual_spellings(fields, role, names.get("obs")))
+        offer(role, spellings.usual_spellings(fields, role, names.get("obs")))
     return names
 
 

@@ -1,11 +1,14 @@
-"""What every kind of field in the table must do. A new kind needs a field in `FIELDS`."""
+"""The contract that every kind of field must meet. A new kind, or a new form, needs a field in `FIELDS`."""
+
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import mmreplay as mr
 from mmreplay._fields.registry import KINDS
-from mmreplay._schema.forms import object_array
+from mmreplay._schema.forms import ValueForm, object_array
 from mmreplay._util.trees import flatten, nest
 from tests.helpers import assert_same, extra, flip, run_and_die
 
@@ -28,14 +31,57 @@ def field(request):
     return field
 
 
+def unpadded(field, first, last):
+    """Return the values that the steps with those ids get in these tests."""
+    ids = range(first, last)
+    if field.dtype.kind == "U":
+        return object_array([f"né {id // 3}" for id in ids])
+    if None in field.shape:
+        return object_array([np.full((id % 4, *field.shape[1:]), id, field.dtype) for id in ids])
+    return np.array([np.random.default_rng(id).integers(0, 3, field.shape) for id in ids]).astype(field.dtype)
+
+
 def values(field, first, last):
-    """As a batch has them."""
-    if not field.form.has_fixed_shape:
-        text = field.dtype.kind == "U"
-        cells = [f"né {id // 3}" if text else np.full((id % 4, 2), id, "int16") for id in range(first, last)]
-        return field.form.to_batch(object_array(cells))
-    rows = [np.random.default_rng(id).integers(0, 3, field.shape) for id in range(first, last)]
-    return np.array(rows).astype(field.dtype)
+    """Return the same values as a batch has them."""
+    return field.form.to_batch(unpadded(field, first, last))
+
+
+def test_every_form_is_tried():
+    assert {type(field.form) for field in FIELDS} == set(ValueForm.__subclasses__())
+
+
+def test_its_form_agrees_with_its_values(field):
+    form, rows = field.form, unpadded(field, 0, 9)
+    assert (form.empty((9,)).shape, form.empty((9,)).dtype) == (rows.shape, rows.dtype)
+    for value in (*rows, form.zero()):
+        np.testing.assert_array_equal(form.from_bytes(form.to_bytes("x", value)), value, strict=True)
+    assert form.can_share_batch(pickle.loads(pickle.dumps(field)).form)
+    assert not form.can_share_batch(mr.Field(7, "int8").form, may_cast=True)
+    assert_same(form.to_batch(form.cast("x", rows)), form.to_batch(rows))
+    if form.is_numeric:
+        for some in (rows, rows[:0]):
+            assert (form.items(some).shape[1:], form.items(some).dtype) == (form.item_shape, field.dtype)
+
+
+def test_its_default_is_stored(path, field):
+    rows = unpadded(field, 1, 2)
+    field = replace(field, default=rows[0])
+    with mr.open(path) as buffer:
+        buffer.task("a", fields={"x": field, "n": mr.Field((), int)})
+    with mr.open(path) as buffer:
+        assert buffer["a"].fields["x"] == field
+        buffer["a"].add(n=0)
+        assert_same(buffer["a"].read()["x"], field.form.to_batch(rows))
+
+
+def test_it_shares_a_batch_with_another_task(buffer, field):
+    for name, first in (("a", 0), ("b", 9)):
+        buffer.task(name, fields={"x": field, "n": mr.Field((), int)}).extend(
+            x=values(field, first, first + 9), n=range(first, first + 9)
+        )
+    out = buffer.sample(40)
+    for batch in (buffer.sample(40), buffer.sample(40, out=out)):
+        assert_same(batch["x"], field.form.to_batch(unpadded(field, 0, 18)[batch["n"]]))
 
 
 def test_it_is_kept_through_evictions_a_kill_and_copies(path, tmp_path, tiny_chunks, field):

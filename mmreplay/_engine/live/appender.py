@@ -19,8 +19,8 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._kernel import core
 from mmreplay._schema.flags import pair_flags
-from mmreplay._schema.near_misses import is_measurement
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.spellings import is_measurement
 from mmreplay._util.trees import Path, nest
 
 # Appending through a map reserves up to 2 MiB for each field. That is nothing for a few tasks, but a buffer

@@ -14,9 +14,10 @@ from mmreplay._format.links import LinkRows, Words, is_marked_end
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in, find
+from mmreplay._schema.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in
 from mmreplay._util import runs
 from mmreplay._util.arrays import Array, Ids, Mask, blocks, squeezed
+from mmreplay._util.runs import find
 
 
 class IndexedSteps(Steps, Protocol):

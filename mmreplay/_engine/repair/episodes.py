@@ -11,9 +11,10 @@ from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._kernel import core
-from mmreplay._schema.labels import NO_IDS, find
+from mmreplay._schema.labels import NO_IDS
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Ids, Mask
+from mmreplay._util.runs import find
 
 
 class EpisodeRebuilder:

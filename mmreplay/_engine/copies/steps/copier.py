@@ -22,11 +22,12 @@ from mmreplay._engine.query.boundaries import describe_moved_boundary
 from mmreplay._format.links import position_words
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
-from mmreplay._schema.labels import NO_IDS, Label, find, move_labels
+from mmreplay._schema.labels import NO_IDS, Label, move_labels
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.retries import StaleRead, attempts
+from mmreplay._util.runs import find
 from mmreplay.errors import ArgumentError, StorageError
 
 WriteAttempt = Callable[[TaskLog], int]
