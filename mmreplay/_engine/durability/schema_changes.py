@@ -1,19 +1,20 @@
-"""Changing what a task stores. The caller holds the metadata lock.
+"""Changing what a task stores: its fields, index arrays and roles. The caller holds the metadata lock.
 
-Appends are held off, new arrays are made whole and durable, and the replacement of the record switches
-to them. What a death leaves before or after that belongs to no field, and the next change removes it.
+Appends are held off, the new arrays are made whole and durable, and then the replacement of the record
+switches to them. What a death leaves before or after that belongs to no field, and the next change removes
+it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from mmreplay._engine.durability.commit import commit
-from mmreplay._engine.live import chunks
-from mmreplay._engine.live import zarr_nodes as nodes
+from mmreplay._engine.live import chunks, zarr_nodes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.boundaries import describe_moved_boundary
@@ -29,20 +30,26 @@ from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, fields_under, require_roles_fit, with_usual_flags
+from mmreplay._util import system
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, format_path, nest, resolve_path
 from mmreplay.errors import ArgumentError, StorageError
+
+_NEW_INDEX_BYTES = 24  # What a step's amends, identity and priority take together.
 
 
 def define_fields(
     root: BufferDirectory, log: TaskLog, fields: Mapping[Path, Field], meaning: Meaning | None = None
 ) -> None:
-    """Give a task its fields. Does nothing if it has some. Only a copy gives the `meaning`, to keep it."""
+    """Give a task its first fields. Do nothing if it has some.
+
+    A copy passes its source's `meaning`. Otherwise the task takes the flags that have their usual names.
+    """
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
         with quiesce(root, log) as (old, record):
             meaning = meaning or with_usual_flags(fields, old.meaning)
-            _switch(root, old, record.with_layout(layout).with_semantics(meaning))
+            _switch_record(root, old, record.with_layout(layout).with_semantics(meaning))
 
 
 def add_fields(
@@ -51,29 +58,31 @@ def add_fields(
     fields: Mapping[Path, Field],
     rows_for: Callable[[int, int], Mapping[Path, Array]],
 ) -> None:
-    """`rows_for(start, stop)` gives the new fields' values for the stored steps, if the caller has any."""
-    for path in fields:
-        for other in log.fields:
-            if path[: len(other)] == other[: len(path)]:
-                raise ArgumentError(
-                    f"task {log.name!r} has {format_path(other)} already; drop it, or use another name"
-                )
+    """Add fields to a task, and fill them for its stored steps.
+
+    `rows_for(start, stop)` returns the values that the user gave for those steps. A field without such values
+    is filled with its default.
+    """
+    for path, other in product(fields, log.fields):
+        if path[: len(other)] == other[: len(path)]:
+            raise ArgumentError(
+                f"task {log.name!r} has {format_path(other)} already; drop it, or use another name"
+            )
     if log.layout is None:
-        rows_for(0, 0)
+        rows_for(0, 0)  # It refuses values, since there is no step for them.
         define_fields(root, log, fields)
         return
-    checksummed_values = checked_fields(nest({**log.fields, **fields}.items()))
-    fields = {path: checksummed_values[path] for path in fields}
+    all_fields = checked_fields(nest({**log.fields, **fields}.items()))
+    fields = {path: all_fields[path] for path in fields}
     with quiesce(root, log) as (old, record):
         layout = old.defined.with_fields(fields, log.capacity, KINDS)
         given = rows_for(record.start, record.stop)
+        has_steps = record.start < record.stop
         for path, field in fields.items():
-            if record.start == record.stop:
-                continue
-            if path not in given and field.default is None:
+            if has_steps and path not in given and field.default is None:
                 raise ArgumentError(f"{format_path(path)} needs a default, or values for the stored steps")
         meaning = old.meaning
-        if record.start == record.stop or (meaning.taken and any(path[0] in END_FLAGS for path in fields)):
+        if not has_steps or (meaning.taken and any(path[0] in END_FLAGS for path in fields)):
             meaning = with_usual_flags(layout.fields, meaning)
 
         def require_same_episodes(new: TaskLog) -> None:
@@ -85,10 +94,12 @@ def add_fields(
                     "give that the role with `mmreplay repair --role`"
                 )
 
-        _switch(root, old, record.with_layout(layout).with_semantics(meaning), given, require_same_episodes)
+        record = record.with_layout(layout).with_semantics(meaning)
+        _switch_record(root, old, record, given, require_same_episodes)
 
 
 def drop_fields(root: BufferDirectory, log: TaskLog, prefix: Path) -> None:
+    """Drop a field, or all fields of a group, together with the roles that they had."""
     paths = log.paths_under(prefix)
     if len(paths) == len(log.fields):
         raise ArgumentError(
@@ -96,73 +107,78 @@ def drop_fields(root: BufferDirectory, log: TaskLog, prefix: Path) -> None:
         )
     with quiesce(root, log) as (old, record):
         layout = old.defined.without_fields(paths)
-        meaning = old.meaning.without(
-            lambda own: not fields_under(layout.fields, resolve_path(layout.fields, own))
-        )
-        _switch(root, old, replace(record, meaning=meaning).with_layout(layout))
+        kept = layout.fields
+        meaning = old.meaning.without(lambda path: not fields_under(kept, resolve_path(kept, path)))
+        _switch_record(root, old, replace(record, meaning=meaning).with_layout(layout))
 
 
 def prioritize(root: BufferDirectory, log: TaskLog, alpha: float) -> None:
-    """Does nothing if the task has priorities."""
+    """Give the task priorities with that exponent. Do nothing if it has some."""
     if log.alpha is None:
         with quiesce(root, log) as (old, record):
             layout = record.layout and replace(record.layout, alpha=alpha)
-            _switch(root, old, replace(record, layout=layout, alpha=alpha))
+            _switch_record(root, old, replace(record, layout=layout, alpha=alpha))
 
 
 def enable_identities(root: BufferDirectory, log: TaskLog) -> None:
-    """Prepare a task that has its fields for copied steps. Does nothing if it is prepared."""
+    """Give a task that has its fields the array `identities`, which copied steps need, unless it has that."""
     if not log.defined.has_identities:
         with quiesce(root, log) as (old, record):
-            _switch(root, old, record.with_layout(replace(old.defined, has_identities=True)))
-
-
-def checksum_mutable_values(root: BufferDirectory, log: TaskLog) -> None:
-    """Give a task from release 1 or 2 the checksums of its mutable values. Does nothing if it has them."""
-    if log.values.mutable and log.defined.mutable_checksums is None:
-        with quiesce(root, log) as (old, record):
-            _switch(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
+            _switch_record(root, old, record.with_layout(replace(old.defined, has_identities=True)))
 
 
 def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
-    """Take the next step towards letting this process update the task."""
-    if log.values.mutable and log.defined.mutable_checksums:
+    """Take the next step towards letting this process update the task. The caller then tries again.
+
+    A task from release 1 or 2 first gets checksums for its mutable values. Then the update journal is opened.
+    """
+    if not log.values.mutable:
+        return
+    if log.defined.mutable_checksums:
         log.values.mutable.prepare()
     else:
-        checksum_mutable_values(root, log)
+        with quiesce(root, log) as (old, record):
+            _switch_record(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
 
 
-def set_meaning(root: BufferDirectory, log: TaskLog, wished: Meaning, only_checks: bool = False) -> None:
-    """Add to what the task was told. It refuses to contradict that, or to move the stored episodes' ends."""
+def set_meaning(root: BufferDirectory, log: TaskLog, requested: Meaning, only_checks: bool = False) -> None:
+    """Add roles, `ends` or `jumps` to those that the task has. With `only_checks`, store nothing.
+
+    Raise `ArgumentError` if they contradict those, or would move the ends of the stored episodes.
+    """
     with quiesce(root, log) as (old, record):
-        meaning = old.meaning.updated(wished)
+        meaning = old.meaning.updated(requested)
+        unmet = []
         if old.fields:
-            require_roles_fit(old.fields, meaning, wished.given)
+            require_roles_fit(old.fields, meaning, requested.given)
+            # A role that names no fitting field was a mistake, which may be put right.
+            unmet = [role for role, path in old.meaning.given.items() if path and role not in old.roles.names]
         if record.start == record.stop:
             meaning = with_usual_flags(old.fields, meaning)
-        # A role that names no fit field was a mistake, which can be put right.
-        unmet = [role for role, path in old.meaning.given.items() if path and role not in old.roles.names]
-        reason = "; ".join(old.meaning.contradictions(wished, unmet if old.fields else ()))
-        reason = reason or describe_moved_boundary(old, old.roles, Roles(old.fields, meaning)) or ""
+        contradictions = "; ".join(old.meaning.contradictions(requested, unmet))
+        reason = contradictions or describe_moved_boundary(old, old.roles, Roles(old.fields, meaning))
         if reason:
             raise ArgumentError(
                 f"task {log.name!r} exists and differs: {reason}. Leave the argument out to resume it, or "
                 "use another name. This command makes a copy in which it applies to the stored steps: "
-                + wished.repair_command(old.buffer_path, log.name)
+                + requested.repair_command(old.buffer_path, log.name)
             )
         if not only_checks:
-            _switch(root, old, record.with_semantics(meaning))
+            _switch_record(root, old, record.with_semantics(meaning))
 
 
 def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
-    with quiesce(root, log, committed=False) as (held, _):
+    with quiesce(root, log, commits=False) as (held, _):
         chunks.remove_unpublished(root.directory, held)
+
+
+# How a change is made
 
 
 @contextmanager
 def announce_change(cursor: core.Cursor) -> Iterator[None]:
-    """Hold off the appends of all processes, and have every handle look at the task anew afterwards."""
+    """Hold off the appends of all processes, and have every handle read the record again afterwards."""
     cursor.begin_change()
     try:
         yield
@@ -172,14 +188,14 @@ def announce_change(cursor: core.Cursor) -> Iterator[None]:
 
 @contextmanager
 def quiesce(
-    root: BufferDirectory, log: TaskLog, committed: bool = True
+    root: BufferDirectory, log: TaskLog, commits: bool = True
 ) -> Iterator[tuple[TaskLog, TaskRecord]]:
-    """The task with no append running."""
+    """Hold off all appends and commit the task. Yield a log that can be read meanwhile, and the record."""
     with announce_change(log.cursor):
-        # On a cursor of its own, to which this change is no news.
-        cursor = core.Cursor(root.locks.file, cursor_name(log.id), True)
+        # `log` is stale from here on. A cursor that is opened now takes the odd revision for the current one.
+        cursor = core.Cursor(root.locks.file, cursor_name(log.id), writable=True)
         held = TaskLog(root.record(log.name, log.id), cursor, writable=False)
-        if committed:
+        if commits:
             commit(root, [held])
         try:
             yield held, root.record(log.name, log.id)
@@ -187,83 +203,90 @@ def quiesce(
             held.release()
 
 
-def _switch(
+def _switch_record(
     root: BufferDirectory,
     old: TaskLog,
     record: TaskRecord,
     given: Mapping[Path, Array] | None = None,
     check: Callable[[TaskLog], None] | None = None,
 ) -> None:
-    """Make the arrays that `record` has and `old` lacks, commit it, and remove the arrays that it drops.
+    """Make the arrays that `record` has and `old` lacks, store the record, and remove those that it drops.
 
-    `check` sees the new arrays before the commit, and may refuse them.
+    `given` has values of the new fields for the stored steps. `check` sees the new arrays before the record
+    is stored, and may raise an error to refuse them.
     """
     if record.layout and old.layout and record.start < record.stop:
         changed = set(record.layout.stored_fields) ^ set(old.layout.stored_fields)
-        if any(stored.factor for stored in changed):
+        if any(stored.factor for stored in changed):  # The steps' digests cover such a field.
             record = replace(record, layout=record.layout.with_new_amends())
-    record.encode_new()  # Refuses one that is too large.
+    record.encode_new()  # This refuses a record that is too large.
     if old.values.mutable and record.layout and record.layout.mutable_arrays != old.defined.mutable_arrays:
         old.values.mutable.await_updaters()
-    directory, new = escape(record.name), TaskLog(record, old.cursor, writable=False)
-    existing = nodes.node_documents(old.layout)
+    directory = escape(record.name)
+    new = TaskLog(record, old.cursor, writable=False)
     try:
-        nodes.prune(root, directory, old.layout)
-        documents = nodes.node_documents(record.layout, record.stop)
-        index = (
-            {name: documents.pop(name)} if (name := f"{directory}/{INDEX}/{ZARR_JSON}") in documents else {}
-        )
-        documents = nodes.missing_nodes(root, index) | documents
-        nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
+        zarr_nodes.prune(root, directory, old.layout)
+        _create_nodes(root, old.layout, record)
         if record.stop:
-            _fill(root, old, new, given or {})
+            _fill_new_arrays(root, old, new, given or {})
         if check is not None:
             check(new)
         root.upgrade_format_for(record)
         root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
     finally:
+        # Keep what the stored record names: the new arrays after a success, and the old ones after a failure.
         with suppress(StorageError):
-            nodes.prune(root, directory, root.record(record.name, record.id).layout)
+            zarr_nodes.prune(root, directory, root.record(record.name, record.id).layout)
 
 
-def _fill(root: BufferDirectory, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -> None:
-    """Write the new arrays. The checksums stay as they are: the amends make up for the change."""
+def _create_nodes(root: BufferDirectory, old_layout: Layout | None, record: TaskRecord) -> None:
+    """Create the empty arrays and groups that the record has and the old layout lacks."""
+    existing = set(zarr_nodes.node_documents(old_layout))
+    index = f"{escape(record.name)}/{INDEX}"
+    if system.exists_in(root.directory, index):  # It may hold metadata before the task has any field.
+        existing.add(f"{index}/{ZARR_JSON}")
+    documents = zarr_nodes.node_documents(record.layout, record.stop)
+    zarr_nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
+
+
+def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -> None:
+    """Write the stored steps' rows of the arrays that `old` lacks, and sync them.
+
+    The steps' checksums stay as they are. The amends make up for the fields that are added or dropped.
+    """
     start, stop = new.bounds()
     layout = new.defined
     arrays = [array for array in new.arrays if array.directory not in old.columns.by_directory]
     added = {path: field for path, field in new.fields.items() if path not in old.fields}
     dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
-    memory: dict[str, Any] = {}
     for array in arrays:
         chunks.create_blank_chunks(root.directory, new, array)
-    touched = added | dropped
+    in_memory = added | dropped
     if layout.mutable_checksums in arrays:
-        touched |= {path: old.fields[path] for path in old.mutable_paths}
-    for first, last in old.blocks(start, stop, sum(f.row_bytes for f in touched.values()) + 24):
+        in_memory |= {path: old.fields[path] for path in old.mutable_paths}
+    step_bytes = sum(field.row_bytes for field in in_memory.values()) + _NEW_INDEX_BYTES
+    memory: dict[str, Any] = {}  # What each kind of field keeps from one block to the next.
+    for first, last in old.blocks(start, stop, step_bytes):
+        count = last - first
         values = {
-            path: given[path][first - start : last - start]
-            if path in given
-            else default_rows(field, last - first)
+            path: given[path][first - start : last - start] if path in given else default_rows(field, count)
             for path, field in added.items()
         }
-        encodings = new.values.encode(
-            added, NewSteps(values, np.zeros(last - first, np.int64), first), memory
-        )
-        digests = old.amends(first, last)
-        old.values.add_digests(
-            digests, {p: old.values.read_as_stored(p, first, last) for p in dropped}, dropped
-        )
-        new.values.add_digests(digests, checksummed_values(values, encodings.values()), added, -1)
+        encodings = new.values.encode(added, NewSteps(values, np.zeros(count, np.int64), first), memory)
+        amends = old.amends(first, last)
+        dropped_values = {path: old.values.read_as_stored(path, first, last) for path in dropped}
+        old.values.add_digests(amends, dropped_values, dropped)
+        new.values.add_digests(amends, checksummed_values(values, encodings.values()), added, sign=-1)
         rows: dict[ArraySpec, Array] = {}
         for name, encoded in encodings.items():
             if encoded.pack is not None:
                 encoded.pack.write_at(first, True)
             memory[name] = encoded.remember()
-            rows |= {layout.stored[path].array: own for path, own in encoded.rows.items()}
+            rows |= {layout.stored[path].array: content for path, content in encoded.rows.items()}
         for index, content in (
-            (layout.amends, digests),
-            (layout.identities, np.zeros((last - first, 2), np.int64)),
-            (layout.priorities, np.ones(last - first, np.float32)),
+            (layout.amends, amends),
+            (layout.identities, np.zeros((count, 2), np.int64)),
+            (layout.priorities, np.ones(count, np.float32)),
         ):
             if index is not None and index in arrays:
                 rows[index] = content
@@ -271,18 +294,18 @@ def _fill(root: BufferDirectory, old: TaskLog, new: TaskLog, given: Mapping[Path
             rows[layout.mutable_checksums] = _mutable_checksums(old, new, values, first, last)
         for array, content in rows.items():
             new.columns[array].write(first, content, create=True)
-    files = [
-        f"{array.directory}/{name}" for array in arrays for name in root.directory.names(array.directory)
-    ]
-    root.directory.sync([*files, *(array.directory for array in arrays)])
+    directories = [array.directory for array in arrays]
+    files = [f"{directory}/{name}" for directory in directories for name in root.directory.names(directory)]
+    root.directory.sync(files + directories)
 
 
 def _mutable_checksums(
     old: TaskLog, new: TaskLog, added: Mapping[Path, Array], first: int, last: int
 ) -> Array:
-    """A step whose values did not match their checksum does not match the new one either.
+    """Return the new mutable checksums of a block of steps, given the values of the added fields.
 
-    That is unless none of those values is kept.
+    Damage is not hidden: if a step's values did not match their old checksum, they do not match the new one
+    either, unless none of those values is kept.
     """
     assert new.values.mutable is not None
     if old.values.mutable is None or set(old.mutable_paths).isdisjoint(new.mutable_paths):
