@@ -77,8 +77,6 @@ class ImageCodec(Codec):
                 return (sizes[1], sizes[2], sizes[0]), sizes[0] > 1
         return None
 
-    form = find_layout
-
     def _layout(self, shape: tuple[int, ...]) -> Any:
         """Like `find_layout`, for a shape that has passed `require_fit` and so has one."""
         return self.find_layout(shape)

@@ -33,7 +33,7 @@ from mmreplay._util.trees import Path
 class FrameLayout:
     """Describes the array in which the frames of one or two fields lie."""
 
-    number: int = 0  # That of the field which owns the frames. It names the array.
+    number: int = 0  # The number of the field that owns the frames. It is part of the array's name.
     chunk_rows: int = 1
     lanes: int = 1  # The most frames that one step can add.
     reach: int = 0  # The most steps back that a reference may point.
@@ -148,9 +148,8 @@ class DeduplicatedField(FieldKind):
         return _StoredFrames(self, columns)
 
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
-        decode_values(
-            columns, self.data, self.field, [(self._read_references(columns, start, stop), out)], stop
-        )
+        references = self._read_references(columns, start, stop)
+        decode_values(columns, self.data, self.field, [(references, out)], stop)
 
     def take_references(self, columns: ColumnSet, ids: Ids) -> Ids:
         """Return the references of stored steps, along a new last axis. Padding has -1."""

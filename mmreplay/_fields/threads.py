@@ -20,16 +20,15 @@ from mmreplay._remote.transfers import Cancellation, start_thread
 from mmreplay._util import system
 
 # A thread is worth waking for this much output.
-_BYTES_A_THREAD = 512 << 10
+_BYTES_PER_THREAD = 512 << 10
 
 
 def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None:
     """Call `work(start, stop)` for parts of the rows, on as many threads as `total_bytes` is worth.
 
-    `work` must spend its time without the GIL. However the call ends, no thread is in `work`
-    afterwards.
+    `work` must spend its time without the GIL. However the call ends, no thread is in `work` afterwards.
     """
-    threads = min(total_bytes // _BYTES_A_THREAD, rows)
+    threads = min(total_bytes // _BYTES_PER_THREAD, rows)
     if threads > 1:
         threads = min(threads, system.thread_limit())
     if threads < 2:

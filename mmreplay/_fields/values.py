@@ -77,7 +77,10 @@ class FieldValues:
     def encode(
         self, paths: Iterable[Path], new: NewSteps, memory: Mapping[str, Any]
     ) -> dict[str, EncodedSteps]:
-        """Encode these fields of new steps. The result and `memory` go by `data` arrays' directories."""
+        """Encode these fields of new steps.
+
+        The result and `memory` have an item for each array that holds values, keyed by its directory.
+        """
         return {
             name: sharers[0].encode(sharers, self._columns, new, memory.get(name))
             for name, sharers in _group_sharers(self.kinds[path] for path in paths).items()

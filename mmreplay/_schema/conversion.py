@@ -43,18 +43,18 @@ def count_steps(values: Mapping[str, Any]) -> int:
     value: Any = values
     while isinstance(value, Mapping) and not is_empty(value) and len(path) < 100:
         key, value = next(iter(value.items()))
-        path.append(key)
+        path.append(str(key))
     if not path:
         raise ArgumentError("no values were given; pass an array for each field")
     if isinstance(value, (list, tuple)):
         return len(value)
     if getattr(value, "is_nested", False):
         return len(value.unbind())
-    name = format_path(tuple(map(str, path)))
     if not isinstance(value, (np.ndarray, str, *encoded.FILE_TYPES)):
-        value = as_array(name, value)
+        value = as_array(format_path(tuple(path)), value)
     shape = getattr(value, "shape", ())
     if not shape:
+        name = format_path(tuple(path))
         raise ArgumentError(f"{name} is a scalar, but extend takes steps along axis 0; use add for one step")
     return int(shape[0])
 
@@ -149,15 +149,14 @@ def _conform_field(path: Path, value: Any, leading: Leading, field: Field, task_
     """Return one field's array for `conform`."""
     if type(value) is encoded.PreEncoded:
         return value.values
-    are_files = (
-        field.codec and isinstance(encoded.first_leaf(value), encoded.FILE_TYPES) and image_codec(field)
-    )
-    if are_files or not field.form.has_fixed_shape:
+    is_bytes = field.codec and isinstance(encoded.first_leaf(value), encoded.FILE_TYPES)
+    if not field.form.has_fixed_shape or (is_bytes and image_codec(field)):
         return _encoded_rows(path, value, leading, field)
     return conform_value(path, value, leading, field, task_name).reshape(math.prod(leading), *field.shape)
 
 
 def _encoded_rows(path: Path, value: Any, leading: Leading, field: Field) -> Array:
+    """Encode text, ragged values or image files. Ragged floats may be rounded no more than others."""
     name = format_path(path)
     values = encoded.split_steps(name, value, leading)
     rows = encoded.encode_values(name, values, field)

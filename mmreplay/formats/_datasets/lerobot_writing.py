@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.jpeg import Jpeg
+from mmreplay._codecs.image import Jpeg
 from mmreplay._format.names import escape
 from mmreplay._schema.attrs import RATE
 from mmreplay._schema.fields import Field, is_image, is_text
@@ -95,7 +95,7 @@ def _choose_instruction(export: Export, given: str | None) -> Path | None:
 def _find_cameras(fields: Mapping[Path, Field]) -> dict[Path, tuple[tuple[int, ...], bool]]:
     """For each field of colour images, return (height, width, 3), and whether its channels come first."""
     images = {path: field for path, field in fields.items() if is_image(field) and field.stack == 1}
-    forms = {path: Jpeg({}).form(field.shape) for path, field in images.items()}
+    forms = {path: Jpeg({}).find_layout(field.shape) for path, field in images.items()}
     return {path: form for path, form in forms.items() if form and form[0][2] == 3}
 
 

@@ -1,3 +1,0 @@
-"""JPEG."""
-
-from mmreplay._codecs.image import Jpeg as Jpeg
