@@ -7,8 +7,13 @@ from typing import Any
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import retry_if_disk_full
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.copies.pausing import append_with_labels
-from mmreplay._engine.copies.steps.copier import BlockLabels, StepCopier, WriteAttempt, adopt_settings
+from mmreplay._engine.copies.steps.copier import StepCopier
+from mmreplay._engine.copies.steps.destination import (
+    BlockLabels,
+    WriteAttempt,
+    adopt_settings,
+    append_with_labels,
+)
 from mmreplay._engine.copies.steps.resuming import end_copied_episodes, leave_out_copied
 from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, require_steps_fit
 from mmreplay._engine.durability import metadata_changes
@@ -78,7 +83,7 @@ def _begin(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
     require_compatible(ours.labels.now(), theirs.labels.now())
     adopt_settings(dest, theirs, origin.run_scan)
-    chosen = origin.run_scan(lambda log: StepsToCopy.of_members(log, step_set_of(source)(log)))
+    chosen = origin.run_scan(lambda log: StepsToCopy.of_step_set(log, step_set_of(source)(log)))
     attrs = rate_to_adopt(our_attrs, their_attrs)
     if ours.bounds()[1] == 0:  # The target has never had steps.
         attrs |= {key: value for key, value in their_attrs.items() if key not in our_attrs}

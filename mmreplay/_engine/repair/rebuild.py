@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier
+from mmreplay._engine.copies.steps.copier import StepCopier
+from mmreplay._engine.copies.steps.destination import ExclusiveDestination
 from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
 from mmreplay._engine.durability import metadata_changes, schema_changes, task_lifecycle
 from mmreplay._engine.durability.store import BufferStore

@@ -1,1 +1,8 @@
-"""Copies of steps from one task to the end of another."""
+"""Copies of steps from one task to the end of another.
+
+`extend_from`, `copy`, `repair`, and imports that append all work this way.
+
+`source.py` chooses the steps and reads them in blocks. `copier.py` appends the blocks to a destination, which
+`destination.py` defines. `resuming.py` leaves out what an earlier copy has brought already. `splice.py` makes
+a whole copy appear at once.
+"""
