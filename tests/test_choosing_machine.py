@@ -162,7 +162,7 @@ class Machine(test_machine.Machine):
 
 
 def test_choosing_behaves_like_the_model(tiny_chunks, monkeypatch):
-    monkeypatch.setattr(metadata_commit, "LONGEST_JOURNAL_BYTES", 200)
+    monkeypatch.setattr(metadata_commit, "LEAST_BYTES_TO_REWRITE", 200)
     monkeypatch.setattr(runs, "SHORTEST_RUN", 1)
     # The model keeps an open episode discarded even when all its steps are evicted.
     monkeypatch.setattr(metadata_commit, "_has_old_discards", lambda log, labels: False)

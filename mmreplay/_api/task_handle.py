@@ -60,7 +60,7 @@ class TaskHandle:
         while True:
             with suppress(StalledProcess):
                 return store.change(
-                    lambda: function(store.root, store.attached(self.name, self.id), *arguments)
+                    lambda: function(store.root, store.attach(self.name, self.id), *arguments)
                 )
             time.sleep(_STALLED_RETRY_S)
 

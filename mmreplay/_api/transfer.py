@@ -7,14 +7,13 @@ from typing import Any
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import retry_if_disk_full
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.copies.steps.copier import StepCopier
+from mmreplay._engine.copies.steps.copier import StepCopier, end_copied_episodes, leave_out_copied
 from mmreplay._engine.copies.steps.destination import (
     BlockLabels,
     WriteAttempt,
     adopt_settings,
     append_with_labels,
 )
-from mmreplay._engine.copies.steps.resuming import end_copied_episodes, leave_out_copied
 from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, require_steps_fit
 from mmreplay._engine.durability import metadata_changes
 from mmreplay._engine.live.log import TaskLog

@@ -37,7 +37,7 @@ def use_small_chunks() -> None:
     """So that every round creates and evicts some."""
     chunking._SMALLEST_CHUNK_BYTES = 1024
     chunking._LEAST_REACH_ENVS = 4
-    metadata_commit.LONGEST_JOURNAL_BYTES = 1000
+    metadata_commit.LEAST_BYTES_TO_REWRITE = 1000
 
 
 IMPORTED, IMPORTED_FIELDS, SOURCE_STEPS = "imported", ("obs", "next_obs", "writer", "count", "is_over"), 90

@@ -28,7 +28,7 @@ from mmreplay._util.runs import find
 from mmreplay.errors import DamagedError, StorageError
 
 # So many bytes can be appended to a journal before it is rewritten, however short its base is.
-LONGEST_JOURNAL_BYTES = 1 << 16
+LEAST_BYTES_TO_REWRITE = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
 _Reader = MetadataReader[Any]
@@ -39,8 +39,7 @@ def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
     """Sync or rewrite each journal that needs it. This is the last stage of a commit."""
     for reader in log.metadata_in_use():
         is_synced = log.cursor.is_metadata_committed(reader.kind.number)
-        # Labels may need a rewrite because of evictions alone, but a process that only adds need not read
-        # them.
+        # Labels may need a rewrite because of evictions alone, but a process that only adds skips them.
         if is_synced and (reader.kind is not LABELS or reader.last is None):
             continue
         try:
@@ -81,7 +80,7 @@ def needs_rewriting(snapshot: _Snapshot) -> bool:
     header = snapshot.header
     if header is None:
         return False
-    is_long = snapshot.offset - header.base > max(LONGEST_JOURNAL_BYTES, header.base)
+    is_long = snapshot.offset - header.base > max(LEAST_BYTES_TO_REWRITE, header.base)
     # After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
     has_failed_sync = snapshot.counters[0] % 2 == 1
     return is_long or has_failed_sync or snapshot.offset < header.committed

@@ -280,7 +280,7 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
         rows: dict[ArraySpec, Array] = {}
         for name, encoded in encodings.items():
             if encoded.pack is not None:
-                encoded.pack.write_at(first, True)
+                encoded.pack.write_at(first, continues=True)
             memory[name] = encoded.remember()
             rows |= {layout.stored[path].array: content for path, content in encoded.rows.items()}
         for index, content in (

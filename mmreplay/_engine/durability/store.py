@@ -127,17 +127,17 @@ class BufferStore:
         if log is not None and _is_current(log):
             return log
         if self.root.writable:
-            return self._run_locked(lambda: self.attached(name, task_id))
-        return self.attached(name, task_id)
+            return self._run_locked(lambda: self.attach(name, task_id))
+        return self.attach(name, task_id)
 
-    def attached(self, name: str, task_id: int) -> TaskLog:
+    def attach(self, name: str, task_id: int) -> TaskLog:
         """Do what `log` does, for a caller that holds the metadata lock or whose store only reads."""
         previous = self._logs.get(task_id)
         if previous is not None and _is_current(previous):
             return previous
-        attach = attach_writer if self.root.writable else attach_reader
+        attach_task = attach_writer if self.root.writable else attach_reader
         try:
-            log = attach(self.root, name, task_id, previous)
+            log = attach_task(self.root, name, task_id, previous)
         except (UnknownTaskError, FormatError):  # It was dropped, or a newer release has given it a feature.
             if self._logs.pop(task_id, None) is not None and previous is not None:
                 self._logs_version += 1
@@ -156,7 +156,7 @@ class BufferStore:
         logs = []
         for log in list(self._logs.values()):
             with suppress(UnknownTaskError, FormatError):
-                logs.append(self.attached(log.name, log.id))
+                logs.append(self.attach(log.name, log.id))
         return logs
 
     def _unmap_all(self) -> None:
@@ -183,6 +183,8 @@ class BufferStore:
         return self._run_locked(function)
 
     def _run_locked(self, function: Callable[[], _T]) -> _T:
+        """Have the worker run a function under the metadata lock, and return its result."""
+
         def run() -> _T:
             with self.root.locks.metadata():
                 _thread.changing = True
@@ -210,7 +212,7 @@ class BufferStore:
         """Apply `move` to the task's live cursor, commit that, and free the space that it leaves unused."""
 
         def run() -> None:
-            log = self.attached(name, task_id)
+            log = self.attach(name, task_id)
             move(log.cursor)
             commit(self.root, [log], durable=self._must_sync)
             schema_changes.trim_unpublished(self.root, log)
@@ -247,7 +249,7 @@ class BufferStore:
         """Wait for the commit under way, and make another if the task still has much to delete."""
 
         def run() -> None:
-            log = self.attached(name, task_id)
+            log = self.attach(name, task_id)
             if _needs_early_commit(log, counts_new_rows=False):
                 commit(self.root, [log], durable=self._must_sync)
 
@@ -286,14 +288,16 @@ class BufferStore:
         return tasks
 
     def _attach_uncommitted(self) -> None:
+        """Attach to the tasks that only other processes have written to, so that a commit includes them."""
         for name, task_id in self._uncommitted_elsewhere():
             # A handle that is closing cannot recover a task. That is then left to whoever opens it next.
             with suppress(DamagedError, FormatError, StaleRead):
-                self.attached(name, task_id)
+                self.attach(name, task_id)
 
     # What the worker does between jobs
 
     def _tick(self) -> None:
+        """Do the upkeep and the commits that are due. The next call on the store reports a failed commit."""
         now = time.monotonic()
         if now - self._released_at >= _RELEASE_EVERY_S:
             self._released_at = now
@@ -380,7 +384,7 @@ class BufferStore:
         if self._failure is not None:
             raise self._failure
 
-    def rest(self) -> None:
+    def commit_for_exit(self) -> None:
         """Commit as `close` would, but stay open."""
         self._worker.call(self._come_to_rest)
 
@@ -436,7 +440,7 @@ def _commit_at_exit() -> None:
     for store in list(_open_stores):
         try:
             if not store.inherited:
-                store.rest()
+                store.commit_for_exit()
         except ClosedError:
             continue
         except Error as error:

@@ -95,7 +95,7 @@ def _create_task(
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
-        store.change(lambda: function(root, store.attached(record.name, task_id), *arguments))
+        store.change(lambda: function(root, store.attach(record.name, task_id), *arguments))
 
     task_id = store.change(create)
     dest = ExclusiveDestination(lambda: store.log(record.name, task_id, writing=True), change)

@@ -74,6 +74,10 @@ class DamagedBuffer:
             return folders
 
     def _record_or_spare(self, folder: str) -> TaskRecord | None:
+        """Return a task's record.
+
+        If that is damaged, return its spare, brought up to date as far as can be.
+        """
         if record := self._record(f"{folder}/{ZARR_JSON}"):
             return record
         spare = self._record(f"{folder}/{SPARE_RECORD}")
@@ -123,7 +127,7 @@ class DamagedBuffer:
             for chunk in array.needed_chunks(start, stop):
                 lost = self._add_to_scaffold(array, chunk, scaffold)
                 if lost is not None and array.mutable:
-                    self._note_lost_values(record, array, chunk, lost)
+                    self._report_lost_values(record, array, chunk, lost)
                     if record.layout and array in record.layout.mutable_arrays:
                         unchecked.append(lost)
         locks = core.LockFile(core.Directory(scaffold), None, writable=False)
@@ -182,7 +186,7 @@ class DamagedBuffer:
             file.truncate(array.chunk_bytes)
         return range(chunk * array.chunk_rows + whole_rows, (chunk + 1) * array.chunk_rows)
 
-    def _note_lost_values(self, record: TaskRecord, array: ArraySpec, chunk: int, rows: range) -> None:
+    def _report_lost_values(self, record: TaskRecord, array: ArraySpec, chunk: int, rows: range) -> None:
         """Report the committed steps among those that have lost their rows of a mutable array."""
         if steps := range(max(rows.start, record.start), min(rows.stop, record.stop)):
             is_checksums = record.layout and array == record.layout.mutable_checksums
@@ -193,7 +197,7 @@ class DamagedBuffer:
     def find_intact_steps(self, record: TaskRecord, log: TaskLog, advance: Callable[[int], None]) -> Mask:
         """Return which rows to keep of a log from `open_log`.
 
-        `advance` gets the count of each batch checked.
+        After each block, `advance` is called with the number of steps that were checked.
         """
         start, stop = log.bounds()
         intact = np.zeros(stop - start, bool)
@@ -209,14 +213,7 @@ class DamagedBuffer:
         edges = [oldest, *chain.from_iterable(true_runs(intact, start)), expected_stop]
         gaps = map(range, edges[::2], edges[1::2])
         self.losses += [Damage(record.name, "lost", (), gap) for gap in gaps if gap]
-        if isinstance(log.values.mutable, _SalvagedValues):
-            is_reset = np.zeros_like(intact)
-            for run in true_runs(intact, start):
-                for first, last in log.blocks(*run):
-                    is_reset[first - start : last - start] = log.values.mutable.read_damaged(first, last)[1]
-            self.losses += [
-                Damage(record.name, _RESET, (), range(*run)) for run in true_runs(is_reset, start)
-            ]
+        self.losses += [Damage(record.name, _RESET, (), range(*run)) for run in _reset_runs(log, intact)]
         return intact
 
 
@@ -251,6 +248,17 @@ def _check_rows(log: TaskLog, start: int, stop: int) -> Mask:
             return np.zeros(1, bool)
     middle = (start + stop) // 2
     return np.concatenate([_check_rows(log, start, middle), _check_rows(log, middle, stop)])
+
+
+def _reset_runs(log: TaskLog, intact: Mask) -> list[tuple[int, int]]:
+    """Return the start and stop of each run of intact steps whose mutable values will be reset."""
+    start = log.bounds()[0]
+    is_reset = np.zeros_like(intact)
+    if isinstance(log.values.mutable, _SalvagedValues):
+        for run in true_runs(intact, start):
+            for first, last in log.blocks(*run):
+                is_reset[first - start : last - start] = log.values.mutable.read_damaged(first, last)[1]
+    return true_runs(is_reset, start)
 
 
 def _rows_of_whole_appends(log: TaskLog, intact: Mask, committed_stop: int) -> int:

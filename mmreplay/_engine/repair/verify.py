@@ -96,6 +96,7 @@ def _log_to_check(store: BufferStore, record: TaskRecord) -> TaskLog:
 
 
 def _describe(error: StorageError) -> str:
+    """Return the problem that an error in reading a file stands for."""
     if isinstance(error, DamagedError):
         return _BAD_DOCUMENT
     return f"unreadable ({os.strerror(error.errno or 0)})"

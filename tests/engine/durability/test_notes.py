@@ -219,7 +219,7 @@ def test_an_entry_that_was_cut_short_is_passed_over(path, task):
 
 
 def test_processes_label_side_by_side_through_new_journals(path, task, monkeypatch):
-    monkeypatch.setattr(metadata_commit, "LONGEST_JOURNAL_BYTES", 300)
+    monkeypatch.setattr(metadata_commit, "LEAST_BYTES_TO_REWRITE", 300)
 
     def work(name):
         with mr.open(path, sync_every=0.02) as own:

@@ -83,8 +83,8 @@ def make_backup(
         upload = _Upload(root, captured, repository)
         upload.send_missing(progress)
         results: list[Backup] = []
-        # This runs in a thread, so that a signal handler which backs up never waits for a lock that it
-        # interrupted.
+        # It finishes in another thread. A signal handler that backs up then never waits for a lock which the
+        # code that it has interrupted holds.
         finish = partial(upload.finish, keep)
         run_in_threads(finish, [newest_before], lambda _, result: results.append(result))
         return results[0]
@@ -121,6 +121,7 @@ def _newest(repository: BackupRepository, numbers: list[int], count: int) -> dic
 
 
 def _cut_into_pieces(file: CapturedFile) -> Iterator[_PieceLocation]:
+    """Yield the pieces of a file. Their sizes are powers of two that grow with the offset in the array."""
     offset = 0
     while offset < file.used_bytes:
         share = min(max((file.earlier_bytes + offset) // 16, _SMALLEST_PIECE_BYTES), LARGEST_PIECE_BYTES)
@@ -140,8 +141,7 @@ class _Upload:
         self._total_bytes = sum(file.used_bytes for file in captured.files)
         self._sent: set[Piece] = set()
         self._digests: dict[_PieceLocation, str] = {}
-        # A file that is shared with the buffer is final. Its digests hold for as long as its stamp is the
-        # same.
+        # A file that is shared with the buffer is final. Its digests hold while its stamp is the same.
         self._stamps: dict[str, str] = {}
         remembered = self._load_digests()
         for name, locations in self._locations.items():
@@ -214,8 +214,7 @@ class _Upload:
             present = self.send_missing(lambda *_: None)
             number, manifest = self._publish()
             kept = earlier if keep > 1 else {}
-            # Where backups cannot take turns, others may have been published just now. They need their
-            # pieces.
+            # Where backups cannot take turns, others may have appeared by now. They are kept.
             later = [other for other in repository.numbers() if other not in (*numbers, number)]
             kept |= _newest(repository, later, keep)
             needed = {digest for each in (manifest, *kept.values()) for digest, _ in each.pieces}

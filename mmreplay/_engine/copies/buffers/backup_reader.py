@@ -44,6 +44,7 @@ class BackupAddress:
     number: int | None = None
 
     def open_cache(self, unmap_chunks: Callable[[], None]) -> DownloadCache:
+        """Open the cache. It calls `unmap_chunks` when it needs this handle to let go of its files."""
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         path = self.cache_dir or os.environ.get("MMREPLAY_CACHE_DIR") or os.path.join(home, "mmreplay")
         text = os.environ.get("MMREPLAY_CACHE_BYTES") or str(DEFAULT_CACHE_BYTES)

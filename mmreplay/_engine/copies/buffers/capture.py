@@ -16,14 +16,8 @@ from errno import EMLINK, ENOENT, ENOSYS, ENOTSUP, EOPNOTSUPP, EPERM, EROFS, EXD
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from mmreplay._engine.copies.buffers.chunk_copies import (
-    CapturedFile,
-    PinnedChunk,
-    copy_mutable_values,
-    copy_ranges,
-    detach_chunk,
-    find_frames_in_use,
-)
+from mmreplay._engine.copies.buffers import chunk_copies
+from mmreplay._engine.copies.buffers.chunk_copies import CapturedFile, PinnedChunk
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
@@ -97,7 +91,7 @@ def _pin_committed(store: BufferStore, path: str) -> tuple[Catalog, list[_Pinned
     The caller holds the metadata lock, so nothing is deleted or changed meanwhile.
     """
     catalog = store.root.catalog()
-    logs = [store.attached(name, task_id) for name, task_id in catalog.task_ids.items()]
+    logs = [store.attach(name, task_id) for name, task_id in catalog.task_ids.items()]
     store.commit_all()
     tasks = []
     for log in logs:
@@ -182,7 +176,7 @@ def _pin_chunks(
             raise source.failure(ENOENT, chunk.name) from None
     if any(chunk.has_mutable_values and not chunk.is_linked for chunk in chunks):
         # This cannot wait, since no link keeps those chunks from eviction.
-        copy_mutable_values(root, record, source, path)
+        chunk_copies.copy_mutable_values(root, record, source, path)
     return chunks
 
 
@@ -198,7 +192,7 @@ def _link_or_copy(source: core.Directory, chunk: PinnedChunk, target: str) -> No
             size_bytes = system.stat_in(source, chunk.name).st_size
             used_bytes = size_bytes if chunk.array.lanes else chunk.data_bytes
             with open(chunk.name, "rb", opener=partial(system.open_in, source)) as file:
-                copy_ranges(file, target, size_bytes, [(0, used_bytes)])
+                chunk_copies.copy_ranges(file, target, size_bytes, [(0, used_bytes)])
 
 
 def _detach_chunks(
@@ -207,16 +201,17 @@ def _detach_chunks(
     """Replace the pinned chunks that cannot be shared with the buffer by copies, and describe all chunks."""
     frames_in_use: dict[ArraySpec, Ids] = {}
     for task in tasks:
-        frames_in_use |= find_frames_in_use(path, task.record)
+        frames_in_use |= chunk_copies.find_frames_in_use(path, task.record)
         mutable = [chunk for chunk in task.chunks if chunk.has_mutable_values]
         if mutable and all(chunk.is_linked for chunk in mutable):
-            copy_mutable_values(root, task.record, core.Directory(path), path)
+            chunk_copies.copy_mutable_values(root, task.record, core.Directory(path), path)
     chunks = [chunk for task in tasks for chunk in task.chunks]
     reported = with_progress(chunks, lambda chunk: chunk.data_bytes, progress)
-    return [detach_chunk(path, chunk, frames_in_use.get(chunk.array)) for chunk in reported]
+    return [chunk_copies.detach_chunk(path, chunk, frames_in_use.get(chunk.array)) for chunk in reported]
 
 
 def _write_documents(catalog: Catalog, tasks: list[_PinnedTask], path: str) -> list[CapturedFile]:
+    """Write the catalog, and each task's record, Zarr documents and metadata, into the capture."""
     documents = {ZARR_JSON: catalog.encode()}
     for task in tasks:
         # The largest mass is read last, so that it is at least every priority that was copied.

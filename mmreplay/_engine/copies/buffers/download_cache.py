@@ -12,7 +12,7 @@ asks all processes to unmap their files, which frees its space.
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from errno import EACCES
 from pathlib import Path
 
@@ -106,14 +106,12 @@ class DownloadCache:
 
     @contextmanager
     def _lock(self, byte: int) -> Iterator[None]:
+        """Hold one byte of the cache's lock file, against all other threads and processes."""
         self._make_folder()  # The user may delete the folder at any time.
-        lock = core.LockFile(core.Directory(self.path), _LOCK, writable=True)
-        try:
+        with closing(core.LockFile(core.Directory(self.path), _LOCK, writable=True)) as lock:
             while not lock.try_lock_exclusive(byte, 1):  # A wait in the kernel would not heed Ctrl-C.
                 cancellable_sleep(0.002)
             yield
-        finally:
-            lock.close()
 
     def _add(self, path: str, size_bytes: int, used_bytes: int, download: Callable[[int], None]) -> int:
         """Download a file under a temporary name, rename it to `path`, and return its descriptor."""

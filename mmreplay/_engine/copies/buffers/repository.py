@@ -112,8 +112,7 @@ class BackupRepository(Closing):
         except (NotFoundError, ValueError):
             guesses = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
         numbers = [number for number in guesses if self._has_manifest(number)]
-        # The file `newest` may be behind. A bucket that cannot be listed denies access to a file that it
-        # lacks.
+        # The file `newest` may be behind. A bucket that cannot be listed denies access to missing files.
         with _ignore_access_denied():
             while numbers and self._has_manifest(numbers[-1] + 1):
                 numbers.append(numbers[-1] + 1)

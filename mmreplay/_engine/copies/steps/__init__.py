@@ -3,6 +3,5 @@
 `extend_from`, `copy`, `repair`, and imports that append all work this way.
 
 `source.py` chooses the steps and reads them in blocks. `copier.py` appends the blocks to a destination, which
-`destination.py` defines. `resuming.py` leaves out what an earlier copy has brought already. `splice.py` makes
-a whole copy appear at once.
+`destination.py` defines, and can go on with an earlier copy. `splice.py` makes a whole copy appear at once.
 """

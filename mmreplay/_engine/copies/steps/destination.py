@@ -55,8 +55,7 @@ class ExclusiveDestination:
     def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
         if labels is not None:
             self.change(metadata_changes.set_labels, labels(self.log().bounds()[1]))
-        # An append fails if it refers to a frame that is out of the task's reach. A second try stores the
-        # frame.
+        # An append fails if it refers to a frame beyond the task's reach. A second try stores it anew.
         for _ in attempts():
             result = attempt(self.log())
             if result >= 0:

@@ -176,8 +176,7 @@ def _read_block(log: TaskLog, ids: Ids, steps: StepsToCopy, dest_fields: Mapping
     values: dict[Path, Any] = _read_checked(log, ids)
     for path, field in log.fields.items():
         if is_stored_encoded(field):
-            # A value is decoded only where it must be, since an image that is encoded again loses quality
-            # again.
+            # A value is decoded only where it must be, since encoding an image again loses quality.
             can_stay_encoded = path in dest_fields and have_same_encoding(field, dest_fields[path])
             values[path] = PreEncoded(values[path]) if can_stay_encoded else log.take(path, ids)
     first, last = int(ids[0]), int(ids[-1]) + 1
