@@ -35,9 +35,9 @@ class MutableValues:
         self.journal = core.UpdateJournal(columns.cursor, layout.update_journal(task_id))
         self.is_prepared = False  # Whether `prepare` has run, so that this process may update.
         for path, array in self.arrays.items():
-            self.journal.cover(columns[array], layout.stored[path].number)
+            self.journal.add_column(columns[array], layout.stored[path].number)
         if layout.mutable_checksums is not None and layout.mutable_number is not None:
-            self.journal.cover(columns[layout.mutable_checksums], layout.mutable_number)
+            self.journal.add_column(columns[layout.mutable_checksums], layout.mutable_number)
 
     # Reading
 

@@ -63,7 +63,7 @@ def first_outside(cnp.ndarray ids, int64_t start, int64_t stop):
     return None
 
 
-def extent(cnp.ndarray ids):
+def id_range(cnp.ndarray ids):
     """Return the lowest id, and one more than the highest. Padding is left out.
 
     If there is nothing but padding, the first number is greater than the second.
@@ -78,26 +78,26 @@ def extent(cnp.ndarray ids):
     return lowest, min(highest, ID_LIMIT) + 1
 
 
-def ring_places(cnp.ndarray ids, int64_t start, int64_t stop, int64_t size, cnp.ndarray out):
+def ring_rows(cnp.ndarray ids, int64_t start, int64_t stop, int64_t size, cnp.ndarray out):
     """Write into `out` the row of each id in a ring of `size` rows that holds the steps from `start` to `stop`.
 
     The row is `id % size`. Padding gets the row `size`.
     """
     cdef const int64_t *values = id_values(ids)
-    cdef int64_t *places = id_values(out)
+    cdef int64_t *rows = id_values(out)
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
     if (not (0 <= start <= stop < ID_LIMIT and stop - start <= size and size > 0) or cnp.PyArray_SIZE(out) != count
             or not cnp.PyArray_ISWRITEABLE(out)):
         raise ValueError("impossible ring")
     # The loop has no division and no branch. Each id lies less than two turns of the ring above `base`.
-    cdef int64_t id, place, base = start - start % size
+    cdef int64_t id, row, base = start - start % size
     cdef bint held = True
     for i in range(count):
         id = values[i]
         held &= (id == -1) | (<uint64_t>id - start < <uint64_t>(stop - start))
-        place = <int64_t>(<uint64_t>id - base)
-        place -= size & -<int64_t>(place >= size)
-        places[i] = size if id < 0 else place
+        row = <int64_t>(<uint64_t>id - base)
+        row -= size & -<int64_t>(row >= size)
+        rows[i] = size if id < 0 else row
     if not held:
         raise ValueError("an id is not in the ring")
 

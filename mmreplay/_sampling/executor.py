@@ -26,7 +26,7 @@ class Executor(Protocol):
 
 
 # These are for executors that keep rows in a ring, and may not import the kernel themselves.
-extent, ring_places = core.extent, core.ring_places
+id_range, ring_rows = core.id_range, core.ring_rows
 
 
 def seeded_random(seed: int | Sequence[int] | None) -> Random:

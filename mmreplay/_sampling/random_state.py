@@ -78,9 +78,11 @@ def claim_tracker(random: Random) -> PositionTracker:
 
 def _tracker(random: Random, number: int) -> PositionTracker:
     """Return the tracker with that number, and create it if there is none."""
-    if number not in random.places:
-        random.places.setdefault(number, PositionTracker(random, number))  # Another thread may come first.
-    tracker: PositionTracker = random.places[number]
+    if number not in random.position_trackers:
+        random.position_trackers.setdefault(
+            number, PositionTracker(random, number)
+        )  # Another thread may come first.
+    tracker: PositionTracker = random.position_trackers[number]
     return tracker
 
 
@@ -93,7 +95,7 @@ def random_at(state: State) -> Random:
 
 def save_state(random: Random) -> State:
     """Return the generator's state and the branches of its iterators, as plain data."""
-    positions = {number: tracker.position() for number, tracker in random.places.copy().items()}
+    positions = {number: tracker.position() for number, tracker in random.position_trackers.copy().items()}
     branches = {str(number): each.state for number, each in positions.items() if each.is_branch}
     return {**random.state, _BRANCHES_KEY: branches} if branches else random.state
 
@@ -105,5 +107,5 @@ def restore_state(random: Random, saved: State) -> None:
         int(number): random_at(own).state for number, own in dict(state.pop(_BRANCHES_KEY, {})).items()
     }
     random.state = state
-    for number in {*random.places, *branches}:
+    for number in {*random.position_trackers, *branches}:
         _tracker(random, number).restore(branches.get(number))

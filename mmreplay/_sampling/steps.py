@@ -35,7 +35,7 @@ class Random(Protocol):
     state: dict[str, Any]
 
     @property
-    def places(self) -> dict[int, Any]:
+    def position_trackers(self) -> dict[int, Any]:
         """Where this process's prefetching iterators stand. `random_state.py` explains it."""
 
     def replace_state(self, old: dict[str, Any], new: dict[str, Any]) -> bool:

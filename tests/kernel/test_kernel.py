@@ -182,8 +182,8 @@ def test_every_cpu_adds_a_block_of_masses_alike(tmp_path):
 
 def test_places_in_a_ring():
     ids, out = np.array([17, -1, 26, 20, 19]), np.empty(5, np.int64)
-    assert core.extent(ids) == (17, 27) and core.extent(ids[1:2])[0] > core.extent(ids[1:2])[1]
-    core.ring_places(ids, 17, 27, 10, out)
+    assert core.id_range(ids) == (17, 27) and core.id_range(ids[1:2])[0] > core.id_range(ids[1:2])[1]
+    core.ring_rows(ids, 17, 27, 10, out)
     assert out.tolist() == [7, 10, 6, 0, 9]
     for arguments in (
         (ids, 18, 27, 10, out),
@@ -193,7 +193,7 @@ def test_places_in_a_ring():
         (ids * 0 - 2, 17, 27, 10, out),
     ):
         with pytest.raises(ValueError, match="ring"):
-            core.ring_places(*arguments)
+            core.ring_rows(*arguments)
 
 
 def test_a_memory_of_frames_checks_its_sizes():

@@ -29,7 +29,7 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
         # record tells how far it got. If it was a copy, it may have written the labels of steps that never
         # came.
         record = root.record(name, task_id)
-        cursor.follow(record.stop)
+        cursor.raise_stop(record.stop)
         recover_metadata(root, TaskLog(record, cursor, writable=False))
         cursor.end_change()
     return _live_log(root, name, task_id, previous, cursor)

@@ -51,7 +51,7 @@ def appender_for(
     flag_pairs = pair_flags(flags, roles.meaning.ends)
     # The fields whose chunks are packs do not come as arrays, but as finished writes to those packs.
     tree = nest((path, array) for path, array in arrays.items() if not array.lanes)
-    reserved_bytes = sum(min(array.chunk_bytes, core.RESERVATION_BYTES) for array in layout.arrays)
+    reserved_bytes = sum(min(array.chunk_bytes, core.ALLOCATION_BYTES) for array in layout.arrays)
     starts_unmapped = task_id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
     row_bytes = layout.row_bytes
     return core.Appender(

@@ -68,7 +68,7 @@ class Locks:
         Hosts do not share a page cache, so their memory maps of one file would drift apart.
         """
         own = _HOSTS + system.host_number()
-        self.file.hold(own)
+        self.file.lock_shared(own)
         others = ((_HOSTS, own - _HOSTS), (own + 1, _HOSTS + _HOST_COUNT - own - 1))
         if any(self.file.held_by_another(*span) for span in others):
             self.file.close()
@@ -87,14 +87,14 @@ class Locks:
 
     def ask_for_durability(self) -> None:
         """Tell other handles that their commits must sync, for as long as this one is open."""
-        self.file.hold(_DURABLE)
+        self.file.lock_shared(_DURABLE)
 
     def another_needs_durability(self) -> bool:
         return self.file.held_by_another(_DURABLE)
 
     def vouch(self, task_id: int) -> None:
         """Tell other handles that the task's live cursor is right, for as long as this one is open."""
-        self.file.hold(_VOUCHERS + task_id)
+        self.file.lock_shared(_VOUCHERS + task_id)
         self._vouched.add(task_id)
 
     def is_vouched_for(self, task_id: int) -> bool:

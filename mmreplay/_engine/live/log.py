@@ -176,7 +176,7 @@ class TaskLog(Steps):
         return self.alpha
 
     def undiscarded(self) -> StepSet | None:
-        if self.cursor.is_whole:
+        if self.cursor.has_no_discards:
             return None
         version = self.cursor.labels_version  # It is read first, so that no later discard is missed.
         discarded = self.labels.now().get(DISCARDED)

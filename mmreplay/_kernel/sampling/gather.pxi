@@ -137,8 +137,8 @@ cdef class Gatherer:
                 level = level.setdefault(path[depth], {})
             level[path[len(path) - 1]] = arrays[i]
 
-    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray out_rows=None):
-        """Copy the steps into `arrays`, one for each column. They go to the rows from `offset` on, or to `out_rows`.
+    cpdef gather(self, cnp.ndarray ids, list arrays, Py_ssize_t offset=0, cnp.ndarray places=None):
+        """Copy the steps into `arrays`, one for each column. They go to the rows from `offset` on, or to `places`.
 
         Rows are counted over all leading axes. An id of -1 gives zeros. An evicted step is either read whole, or raises
         `StaleRead`. A step's mutable values are all from before an update, or all from after it.
@@ -162,12 +162,12 @@ cdef class Gatherer:
             raise ValueError("impossible offset")
         cdef const int64_t *rows = NULL
         cdef int64_t began, sequence, rows_needed = offset + count
-        if out_rows is not None:
-            out_rows = out_rows.copy()  # It is checked once and used later, so no other thread may change it.
-            rows = id_values(out_rows)
-            if cnp.PyArray_SIZE(out_rows) != count or offset or (count and out_rows.min() < 0):
+        if places is not None:
+            places = places.copy()  # It is checked once and used later, so no other thread may change it.
+            rows = id_values(places)
+            if cnp.PyArray_SIZE(places) != count or offset or (count and places.min() < 0):
                 raise ValueError("each id needs one place")
-            rows_needed = out_rows.max() + 1 if count else 0
+            rows_needed = places.max() + 1 if count else 0
         cdef Target *targets = new_targets(self.columns, arrays, rows_needed, offset, rows)
         try:
             sequence = 0 if self.journal is None else self.journal.sequence()
@@ -228,13 +228,13 @@ cdef class Gatherer:
                           int threads) except -1:
         """Copy the steps as spans, one for each run of consecutive steps in each column."""
         cdef Py_ssize_t c, first = 0, last, width = len(self.columns)
-        cdef const int64_t *out_rows = targets[0].out_rows if width else NULL
+        cdef const int64_t *places = targets[0].places if width else NULL
         cdef Spans spans
         open_spans(&spans, cold, threads)
         try:
             while first < count:
                 last = first + 1
-                while last < count and continues(ids, last) and (out_rows == NULL or continues(out_rows, last)):
+                while last < count and continues(ids, last) and (places == NULL or continues(places, last)):
                     last += 1
                 for c in range(width):
                     add_rows(&spans, <Column>self.columns[c], ids[first], last - first,

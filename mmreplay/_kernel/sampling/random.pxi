@@ -21,10 +21,10 @@ cdef class Random:
     cdef uint64_t lineage
     cdef object last_result  # What the last call returned, if that call can be taken back.
     cdef uint64_t last_draws  # How many numbers that call has drawn.
-    cdef dict own_places
+    cdef dict trackers
 
     def __cinit__(self, seed):
-        self.own_places = {}
+        self.trackers = {}
         self.adopt(np.random.PCG64(seed))
 
     cdef adopt(self, generator):
@@ -37,7 +37,7 @@ cdef class Random:
         """Begin a call that draws. After a fork, this first derives a new generator from the parent's."""
         if self.lineage != process_lineage:
             self.adopt(np.random.PCG64([self.next(), self.next(), process_lineage]))
-            self.own_places = {}
+            self.trackers = {}
         self.last_result = None
         self.last_draws = 0
         return 0
@@ -58,7 +58,7 @@ cdef class Random:
         generator = np.random.PCG64(0)
         generator.state = state
         if self.lineage != process_lineage:
-            self.own_places = {}
+            self.trackers = {}
         self.adopt(generator)
 
     def replace_state(self, old, new):
@@ -70,10 +70,10 @@ cdef class Random:
         return True
 
     @property
-    def places(self):
-        """Where the prefetching iterators of this process stand. See `_sampling/random_state.py`."""
+    def position_trackers(self):
+        """What tracks the positions of this process's prefetching iterators. See `_sampling/random_state.py`."""
         self.begin_call()
-        return self.own_places
+        return self.trackers
 
     cdef inline uint64_t next(self) noexcept:
         self.last_draws += 1

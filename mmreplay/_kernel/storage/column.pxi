@@ -19,8 +19,8 @@ cdef enum:
     # An error code that becomes StaleRead: the chunk has been evicted, or the task has been changed.
     STALE = -2
 
-cdef int64_t ALLOCATION_BYTES = mm_allocation_bytes()
-RESERVATION_BYTES = ALLOCATION_BYTES
+cdef int64_t ALLOCATION_UNIT = mm_allocation_bytes()
+ALLOCATION_BYTES = ALLOCATION_UNIT
 
 cdef struct Fault:
     int code  # An errno value, WRONG_SIZE or STALE.
@@ -29,7 +29,7 @@ cdef struct Fault:
 
 
 cdef inline int64_t round_up(int64_t offset) noexcept:
-    return (offset + ALLOCATION_BYTES - 1) // ALLOCATION_BYTES * ALLOCATION_BYTES
+    return (offset + ALLOCATION_UNIT - 1) // ALLOCATION_UNIT * ALLOCATION_UNIT
 
 
 cdef int raise_fault(Fault *fault) except -1:
@@ -381,7 +381,7 @@ cdef class Column:
                     return self.fail(code, chunk, fault)
                 if not self.mutable:
                     # Nothing is ever stored before here, and XFS wants free room even for blocks that it has.
-                    self.tail.allocated_bytes = offset // ALLOCATION_BYTES * ALLOCATION_BYTES
+                    self.tail.allocated_bytes = offset // ALLOCATION_UNIT * ALLOCATION_UNIT
             end_bytes = offset + part * self.row_bytes
             if end_bytes > self.tail.allocated_bytes and self.allocate(self.tail, end_bytes, offset, fault) < 0:
                 return -1

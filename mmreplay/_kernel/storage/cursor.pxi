@@ -234,7 +234,7 @@ cdef class Cursor:
         return self.no_discards_at == self.labels_version_now()
 
     @property
-    def is_whole(self):
+    def has_no_discards(self):
         """Whether it is known that no step is discarded."""
         return self.has_no_discards_now()
 
@@ -396,7 +396,7 @@ cdef class Cursor:
             self.is_pausing = False
             mm_store(&self.live.revision, self.known_revision - 1)
 
-    def follow(self, int64_t stop):
+    def raise_stop(self, int64_t stop):
         """Raise `stop`, to publish rows that the task's record has already. Call it only during a change."""
         self.require_writable()
         if mm_load(&self.live.stop) < stop < ID_LIMIT:

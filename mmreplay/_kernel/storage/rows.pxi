@@ -62,14 +62,14 @@ cdef inline char *row_in(const MapTable *table, int64_t id) noexcept nogil:
 
 cdef struct Target:
     char *out
-    const int64_t *out_rows  # The row of `out` for each id. If it is NULL, the rows follow each other.
+    const int64_t *places  # The row of `out` for each id. If it is NULL, the rows follow each other.
     int64_t row_bytes
 
 
-cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offset, const int64_t *out_rows) except NULL:
+cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offset, const int64_t *places) except NULL:
     """Return a target for each column, which the caller frees.
 
-    Each array must have at least `rows` rows. The copies go to its rows from `offset` on, or to `out_rows`.
+    Each array must have at least `rows` rows. The copies go to its rows from `offset` on, or to `places`.
     """
     cdef Py_ssize_t i, width = len(columns)
     cdef Column column
@@ -86,7 +86,7 @@ cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offse
                     or not cnp.PyArray_EquivTypes(array.descr, column.dtype)
                     or <uint64_t>(cnp.PyArray_NBYTES(array) // column.row_bytes) < <uint64_t>rows):
                 raise ValueError("an array does not fit its column")
-            targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, out_rows, column.row_bytes)
+            targets[i] = Target(<char *>cnp.PyArray_DATA(array) + offset * column.row_bytes, places, column.row_bytes)
     except BaseException:
         free(targets)
         raise
@@ -94,15 +94,15 @@ cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offse
 
 
 cdef inline char *address_in(const Target *target, Py_ssize_t row) noexcept nogil:
-    return target.out + (row if target.out_rows == NULL else target.out_rows[row]) * target.row_bytes
+    return target.out + (row if target.places == NULL else target.places[row]) * target.row_bytes
 
 
 cdef inline Target target_from(Target target, Py_ssize_t row) noexcept nogil:
     """Return the target without its first `row` rows."""
-    if target.out_rows == NULL:
+    if target.places == NULL:
         target.out += row * target.row_bytes
     else:
-        target.out_rows += row
+        target.places += row
     return target
 
 
@@ -113,13 +113,13 @@ cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64
     cdef int64_t offset
     cdef char *base = target.out
     cdef char *out
-    cdef const int64_t *out_rows = target.out_rows
+    cdef const int64_t *places = target.places
     for i in range(min(count, ROWS_AHEAD)):
         prefetch_row(rows[i], row_bytes)
     for i in range(count):
         if i + ROWS_AHEAD < count:
             prefetch_row(rows[i + ROWS_AHEAD], row_bytes)
-        out = base + (i if out_rows == NULL else out_rows[i]) * row_bytes
+        out = base + (i if places == NULL else places[i]) * row_bytes
         if rows[i] == NULL:
             memset(out, 0, row_bytes)
         else:
@@ -147,10 +147,10 @@ cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept
         copy_sized(target, rows, count, row_bytes, 32)
     else:
         copy_sized(target, rows, count, row_bytes, row_bytes)
-    if target.out_rows == NULL:
+    if target.places == NULL:
         target.out += count * row_bytes
     else:
-        target.out_rows += count
+        target.places += count
 
 
 cdef inline Py_ssize_t find_mapped(MapTable table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:

@@ -142,7 +142,7 @@ cdef class UpdateJournal:
     def __dealloc__(self):
         self.unmap()
 
-    def cover(self, Column column not None, int64_t number):
+    def add_column(self, Column column not None, int64_t number):
         """Have gatherers read the column through this journal from now on. `number` names the column in bursts."""
         column.journal, column.number = self, number
 

@@ -79,7 +79,7 @@ cdef class LockFile:
         self.name = name
         if writable:
             self.token = TOKEN_BASE | int.from_bytes(os.urandom(8), "little") >> 3
-            self.hold(self.token)
+            self.lock_shared(self.token)
 
     def __dealloc__(self):
         cdef Descriptor **link = &lock_descriptors
@@ -117,7 +117,7 @@ cdef class LockFile:
         if code:
             raise self.directory.failure(code, self.name)
 
-    def hold(self, int64_t offset):
+    def lock_shared(self, int64_t offset):
         """Take a shared lock on a byte, waiting if another holds it exclusively."""
         self.set_lock(F_RDLCK, offset)
 

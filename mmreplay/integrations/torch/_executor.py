@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, extent, ring_places
+from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, id_range, ring_rows
 from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.forms import array_to_batch
@@ -108,7 +108,7 @@ class DeviceExecutor:
             if task_routes and task_routes[0].needs_mirror:
                 for rows, ids, _ in tasks:
                     steps = rows.steps
-                    lowest, highest = extent(ids)
+                    lowest, highest = id_range(ids)
                     known = needed.get(steps, (lowest, highest))
                     needed[steps] = min(lowest, known[0]), max(highest, known[1])
         if any(steps.is_retired for steps in needed):
@@ -264,7 +264,7 @@ class _DeviceBatchBuilder:
                 tables.append((frames, frames.request(self._transfer, lookup.frames.references(ids).ravel())))
                 continue
             mirror = self._mirrors[steps]
-            write_step_rows = partial(ring_places, ids, mirror.start, mirror.stop, mirror.size)
+            write_step_rows = partial(ring_rows, ids, mirror.start, mirror.stop, mirror.size)
             if isinstance(lookup, TableLookup):
                 if step_index is None:
                     step_index = _reserve_index(self._transfer, ids.size, write_step_rows)

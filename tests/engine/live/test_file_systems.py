@@ -178,7 +178,7 @@ def test_an_extend_that_does_not_fit_leaves_no_space_taken(tmp_path, kind):
         other["a"].add(one(1, WIDTH))
         with pytest.raises(OSError, match="No space"):
             task.extend(numbered(2, 50_000, WIDTH))
-        assert task.disk_bytes() < 5 * core.RESERVATION_BYTES
+        assert task.disk_bytes() < 5 * core.ALLOCATION_BYTES
         for number in range(2, 3000):
             other["a"].add(one(number, WIDTH))
         assert_holds(task, 0, 3000)

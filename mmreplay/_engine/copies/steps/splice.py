@@ -70,7 +70,7 @@ def splice(
         finally:
             hidden.release()
             # The stored record decides, since a commit that fails may have got as far as replacing it.
-            held.cursor.follow(root.record(log.name, log.id).stop)
+            held.cursor.raise_stop(root.record(log.name, log.id).stop)
             if held.bounds()[1] == marked.stop:
                 metadata_commit.recover_metadata(root, log)
             with suppress(Error):
