@@ -65,7 +65,7 @@ def test_the_first_update_gives_its_mutable_values_checksums(stored, name):
         wanted["value"][-1] = -5
         assert_same(early["all"].read(ids), wanted)
         assert buffer.verify() == []
-        rows = buffer["all"]._handle.log().defined.stored["value",].array.chunk_rows
+        rows = buffer["all"]._handle.log().known_layout.stored["value",].array.chunk_rows
     flip(stored / name / f"all/value/c.{ids[5] // rows}", 4 * (ids[5] % rows))
     with mr.open(stored / name, "r") as buffer:
         assert [damage.steps for damage in buffer.verify()] == [range(ids[5], ids[5] + 1)]

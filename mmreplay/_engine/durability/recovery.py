@@ -221,10 +221,12 @@ def _restore_forward_words(log: TaskLog, intact: IntactRange) -> None:
         links = log.link_rows(first, last)
         is_linked = links.predecessors >= intact.start
         predecessors = links.predecessors[is_linked]
-        stored = log.columns.take(log.defined.forward, predecessors)
+        stored = log.columns.take(log.known_layout.forward, predecessors)
         right = forward_words_to(stored, links.ids[is_linked] - predecessors)
         is_wrong = stored != right
-        core.scatter_index_rows(log.columns[log.defined.forward], predecessors[is_wrong], right[is_wrong])
+        core.scatter_index_rows(
+            log.columns[log.known_layout.forward], predecessors[is_wrong], right[is_wrong]
+        )
 
 
 def _restore_priorities(log: TaskLog, intact: IntactRange) -> None:

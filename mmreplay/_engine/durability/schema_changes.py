@@ -75,7 +75,7 @@ def add_fields(
     all_fields = checked_fields(nest({**log.fields, **fields}.items()))
     fields = {path: all_fields[path] for path in fields}
     with quiesce(root, log) as (old, record):
-        layout = old.defined.with_fields(fields, log.capacity, KINDS)
+        layout = old.known_layout.with_fields(fields, log.capacity, KINDS)
         given = rows_for(record.start, record.stop)
         has_steps = record.start < record.stop
         for path, field in fields.items():
@@ -106,7 +106,7 @@ def drop_fields(root: BufferDirectory, log: TaskLog, prefix: Path) -> None:
             f"{format_path(prefix)} is all that task {log.name!r} stores; drop the task instead"
         )
     with quiesce(root, log) as (old, record):
-        layout = old.defined.without_fields(paths)
+        layout = old.known_layout.without_fields(paths)
         kept = layout.fields
         meaning = old.meaning.without(lambda path: not fields_under(kept, resolve_path(kept, path)))
         _switch_record(root, old, replace(record, meaning=meaning).with_layout(layout))
@@ -122,9 +122,9 @@ def prioritize(root: BufferDirectory, log: TaskLog, alpha: float) -> None:
 
 def enable_identities(root: BufferDirectory, log: TaskLog) -> None:
     """Give a task that has its fields the array `identities`, which copied steps need, unless it has that."""
-    if not log.defined.has_identities:
+    if not log.known_layout.has_identities:
         with quiesce(root, log) as (old, record):
-            _switch_record(root, old, record.with_layout(replace(old.defined, has_identities=True)))
+            _switch_record(root, old, record.with_layout(replace(old.known_layout, has_identities=True)))
 
 
 def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
@@ -134,11 +134,11 @@ def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
     """
     if not log.values.mutable:
         return
-    if log.defined.mutable_checksums:
+    if log.known_layout.mutable_checksums:
         log.values.mutable.prepare()
     else:
         with quiesce(root, log) as (old, record):
-            _switch_record(root, old, record.with_layout(old.defined.with_new_mutable_checksums()))
+            _switch_record(root, old, record.with_layout(old.known_layout.with_new_mutable_checksums()))
 
 
 def set_meaning(root: BufferDirectory, log: TaskLog, requested: Meaning, only_checks: bool = False) -> None:
@@ -220,7 +220,11 @@ def _switch_record(
         if any(stored.factor for stored in changed):  # The steps' digests cover such a field.
             record = replace(record, layout=record.layout.with_new_amends())
     record.encode_new()  # This refuses a record that is too large.
-    if old.values.mutable and record.layout and record.layout.mutable_arrays != old.defined.mutable_arrays:
+    if (
+        old.values.mutable
+        and record.layout
+        and record.layout.mutable_arrays != old.known_layout.mutable_arrays
+    ):
         old.values.mutable.await_updaters()
     directory = escape(record.name)
     new = TaskLog(record, old.cursor, writable=False)
@@ -255,7 +259,7 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
     The steps' checksums stay as they are. The amends make up for the fields that are added or dropped.
     """
     start, stop = new.bounds()
-    layout = new.defined
+    layout = new.known_layout
     arrays = [array for array in new.arrays if array.directory not in old.columns.by_directory]
     added = {path: field for path, field in new.fields.items() if path not in old.fields}
     dropped = {path: field for path, field in old.fields.items() if path not in new.fields}

@@ -76,7 +76,7 @@ class TaskLog(Steps):
         self.discards_kept = 0  # How many discards of old episodes the last scan found to be still needed.
 
     @property
-    def defined(self) -> Layout:
+    def known_layout(self) -> Layout:
         """The layout, for a caller that has seen steps. If this log has none, it is out of date."""
         if self.layout is None:
             raise StaleRead
@@ -155,14 +155,14 @@ class TaskLog(Steps):
 
     @lazy_property
     def links(self) -> core.Links:
-        return core.Links(self.columns[self.defined.links], self.columns[self.defined.forward])
+        return core.Links(self.columns[self.known_layout.links], self.columns[self.known_layout.forward])
 
     @lazy_property
     def priorities(self) -> core.Priorities:
         alpha = self.require_priorities()
-        if self.defined.priorities is None:
+        if self.known_layout.priorities is None:
             raise StaleRead
-        tree = core.Priorities(self.columns[self.defined.priorities], alpha)
+        tree = core.Priorities(self.columns[self.known_layout.priorities], alpha)
         return (
             cast("core.Priorities", _LockedPriorities(tree))
             if self.cursor.locks.directory.is_remote
@@ -239,7 +239,7 @@ class TaskLog(Steps):
 
         It can if the terminals are one field, and any element that is set makes the step terminal.
         """
-        columns = {path: self.columns[stored.array] for path, stored in self.defined.stored.items()}
+        columns = {path: self.columns[stored.array] for path, stored in self.known_layout.stored.items()}
         terminals = self.roles.flags.get(("terminals",))
         if terminals is None or self.roles.is_done or self.meaning.ends == "all":
             return columns, None
@@ -269,18 +269,18 @@ class TaskLog(Steps):
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
         """Read the index rows of a range of steps, which lead back to earlier steps."""
-        return LinkRows(start, self.columns[self.defined.links].read(start, stop))
+        return LinkRows(start, self.columns[self.known_layout.links].read(start, stop))
 
     def forward_words(self, start: int, stop: int) -> Words:
         """Read the index words of a range of steps that lead to the next step of each stream."""
-        return self.columns[self.defined.forward].read(start, stop)
+        return self.columns[self.known_layout.forward].read(start, stop)
 
     def forward_words_at(self, ids: Ids) -> Words:
-        return self.columns.take(self.defined.forward, ids)
+        return self.columns.take(self.known_layout.forward, ids)
 
     def amends(self, start: int, stop: int) -> Words:
         """Return what must be added to each step's digest, because fields were dropped or added later."""
-        array = self.defined.amends
+        array = self.known_layout.amends
         return np.zeros(stop - start, np.uint32) if array is None else self.columns[array].read(start, stop)
 
     def identities(self, ids: Ids, first_ids: Ids) -> Ids:
@@ -305,8 +305,8 @@ class TaskLog(Steps):
         before = min(start, 1)  # A step's checksum is chained to that of the step before it.
         links = self.link_rows(start - before, stop)
         digests = digests + self.amends(start, stop)
-        if self.defined.identities is not None:
-            rows = self.columns[self.defined.identities].read(start, stop)
+        if self.known_layout.identities is not None:
+            rows = self.columns[self.known_layout.identities].read(start, stop)
             of_identities = np.zeros_like(digests)
             core.add_digests(of_identities, rows, 1)
             of_identities[(rows[:, 0] | rows[:, 1]) == 0] = 0  # Only a copied step has such a row.

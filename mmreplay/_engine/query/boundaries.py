@@ -57,7 +57,7 @@ def describe_moved_boundary(
 
 def stored_ends(log: TaskLog, ids: Ids) -> Mask:
     """Return whether each step has ended its episode, by a flag or by `end_episode`."""
-    return LinkRows(0, log.columns.take(log.defined.links, ids)).ends(log.forward_words_at(ids))
+    return LinkRows(0, log.columns.take(log.known_layout.links, ids)).ends(log.forward_words_at(ids))
 
 
 def describe_uncut_jump(log: TaskLog, detector: JumpDetector, ids: Ids) -> str | None:

@@ -22,15 +22,15 @@ from mmreplay._util.arrays import Ids, splitmix64
 
 def identity_rows(log: TaskLog, ids: Ids) -> Ids:
     """Return a row (identity, fingerprint) for each stored step, as a copy of it must store them."""
-    links = LinkRows(0, log.columns.take(log.defined.links, ids))
+    links = LinkRows(0, log.columns.take(log.known_layout.links, ids))
     first_ids = ids - (links.ids - links.first_ids)
     task_hash = hashlib.sha256(f"{log.buffer_uid}/{log.id}".encode()).digest()
     hashes = splitmix64(
         splitmix64(np.frombuffer(task_hash, "<u8", 1) + ids.astype(np.uint64)) ^ links.checksums
     )
     rows = np.stack([log.identities(ids, first_ids), np.maximum(hashes, 1).view(np.int64)], axis=1)
-    if log.defined.identities is not None:
-        stored = log.columns.take(log.defined.identities, ids)
+    if log.known_layout.identities is not None:
+        stored = log.columns.take(log.known_layout.identities, ids)
         rows = np.where(stored[:, 1:] != 0, stored, rows)
     return rows
 

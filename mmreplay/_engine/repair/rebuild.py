@@ -130,11 +130,11 @@ def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first_id: int) -> Non
 
     Priorities have no checksum. Where the stored value cannot be a priority, the copy keeps the largest.
     """
-    if old.defined.priorities and new.defined.priorities:
-        masses = old.columns.take(old.defined.priorities, ids)
+    if old.known_layout.priorities and new.known_layout.priorities:
+        masses = old.columns.take(old.known_layout.priorities, ids)
         # A priority of zero is stored as -0.0, so a word of zeros was never written.
         is_valid = (masses >= 0) & np.isfinite(masses) & (masses.view(np.uint32) != 0)
-        column = new.columns[new.defined.priorities]
+        column = new.columns[new.known_layout.priorities]
         core.scatter_index_rows(column, first_id + np.flatnonzero(is_valid), masses[is_valid])
 
 

@@ -222,7 +222,7 @@ class _SalvagedValues(MutableValues):
 
     def __init__(self, log: TaskLog, unchecked: list[range]) -> None:
         """`unchecked` has the steps that have lost a chunk of a mutable array, and so cannot be checked."""
-        super().__init__(log.defined, log.columns, log.id)
+        super().__init__(log.known_layout, log.columns, log.id)
         self._unchecked = unchecked
 
     def read_damaged(self, start: int, stop: int) -> tuple[dict[Path, Array], Mask]:

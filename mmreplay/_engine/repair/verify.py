@@ -203,7 +203,7 @@ def _find_altered_steps(log: TaskLog, start: int, stop: int) -> list[Damage]:
         _finding(log, "checksum mismatch in one of", immutable, *run) for run in true_runs(~intact, start)
     ]
     for run in true_runs(intact & ~mutable_intact, start):
-        findings.append(_finding(log, _TORN, log.defined.mutable_arrays, *run))
+        findings.append(_finding(log, _TORN, log.known_layout.mutable_arrays, *run))
     return sorted(findings, key=lambda damage: damage.steps.start)
 
 

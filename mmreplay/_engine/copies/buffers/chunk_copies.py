@@ -233,7 +233,7 @@ def _log_in(directory: core.Directory, record: TaskRecord) -> TaskLog:
 
 def _copy_mutable_rows(root: BufferDirectory, old: TaskLog, new: TaskLog, renews_checksums: bool) -> None:
     """Copy all mutable rows. With `renews_checksums`, compute their checksums instead of copying those."""
-    mutable, layout = old.values.mutable, old.defined
+    mutable, layout = old.values.mutable, old.known_layout
     assert mutable is not None
     mutable.journal.directory = root.directory  # Updaters go on writing to the journal in the buffer itself.
     step_bytes = LINKS.row_bytes + sum(array.field.row_bytes for array in layout.mutable_arrays)

@@ -53,7 +53,7 @@ class StepCopier:
         `labels` are all that the source has. `copied_before` has the id that each step's predecessor got in
         an earlier copy, or -1.
         """
-        if self._keeps_identities and not self._dest.log().defined.has_identities:
+        if self._keeps_identities and not self._dest.log().known_layout.has_identities:
             self._dest.change(schema_changes.enable_identities)
         declare_labels(self._dest, labels)
 
