@@ -1,10 +1,15 @@
-"""What all data sets share on their way into a task, and out of it.
+"""Bringing other people's data sets into a task.
 
-`formats/_containers` opens any file as a tree of columns that are read a few rows at a time. Each format's
-module turns trees into *parts*: consecutive steps of one environment, under the standard names. `checking`
-tests each against what its observations say (`trail`), and may reorder or split it. `normalise` gives all of
-them one length and two flags. One pass over the parts settles the fields, and a second fills a staged buffer,
-whose task is then moved into place. To append, `_engine/copies/steps/splice.py` copies that task past the
-other's
-`stop`, and commits its steps and its source's entry with one replacement of the record.
+An import goes through these stages:
+
+1. `formats/_containers` opens each file as a tree of columns, which are read a few rows at a time.
+2. The format's module in `formats/_datasets` turns the trees into *segments*: consecutive steps of one
+   environment, under the standard names.
+3. `order_check` tests each segment against its own observations, and may correct its flags, reorder it or
+   split it into streams.
+4. `formats/_reading/normalize.py` gives each segment columns of one length and the two flags.
+
+`job` runs these stages twice. The first pass (`first_pass`) settles the fields and writes nothing. The second
+(`storing`) fills a task in a staged buffer. That task is then moved into place, or its steps are appended to
+an existing task in one commit. `sources` keeps a task from taking in the same source twice.
 """

@@ -1,7 +1,6 @@
-"""Bringing a data set into a task."""
+"""The public call for importing, which checks its arguments and runs an `ImportJob`."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from mmreplay._codecs.registry import canonical_codec
@@ -9,9 +8,10 @@ from mmreplay._util.arguments import Progress, checked_flag, checked_path, check
 from mmreplay.errors import ArgumentError
 from mmreplay.formats._containers.file_io import Location
 from mmreplay.formats._containers.images import KEEP
-from mmreplay.formats._importing import sources as origins
-from mmreplay.formats._importing.job import Imported, Intake
+from mmreplay.formats._importing.job import Imported, ImportJob
 from mmreplay.formats._importing.readers import ALIASES, READERS
+from mmreplay.formats._importing.sources import expand_patterns
+from mmreplay.formats._reading.context import ImportOptions
 
 
 def import_data(
@@ -92,29 +92,30 @@ def import_data(
         >>> import_data("old.npz", "new.zarr").steps
         3
     """
-    path, show = checked_path("path", path), checked_progress(progress)
+    path = checked_path("path", path)
+    progress = checked_progress(progress)
     if format and format not in READERS | ALIASES:
         raise ArgumentError(f"format must be one of {', '.join(READERS)}, not {format!r}")
     if second_axis not in (None, "envs", "steps", "values"):
         raise ArgumentError(f'second_axis must be "envs", "steps" or "values", not {second_axis!r}')
-    options: dict[str, Any] = {
-        "chosen_names": dict(map or {}),
-        "key": key,
-        "rows": None if rows is None else whole_number("rows", rows, 1),
-        "second_axis": second_axis,
-        "codec": codec if codec is None or codec == KEEP else canonical_codec(codec),
-        "envs": None if envs is None else whole_number("envs", envs, 1),
-        "is_shuffled": checked_flag("shuffled", shuffled),
-        "derive_next_obs": checked_flag("derive_next_obs", derive_next_obs),
-    }
+    options = ImportOptions(
+        chosen_names=dict(map or {}),
+        key=key,
+        rows=None if rows is None else whole_number("rows", rows, 1),
+        second_axis=second_axis,
+        codec=codec if codec is None or codec == KEEP else canonical_codec(codec),
+        envs=None if envs is None else whole_number("envs", envs, 1),
+        is_shuffled=checked_flag("shuffled", shuffled),
+        derive_next_obs=checked_flag("derive_next_obs", derive_next_obs),
+    )
     if shuffled and envs:
         raise ArgumentError(
             "rows that are shuffled have no environments that take turns; give only one of the two"
         )
-    with ExitStack() as closing:
-        job = Intake(origins.expanded(source, storage_options), options, storage_options, closing)
-        job.find_task(path, task, checked_flag("append", append))
-        job.survey(format)
+    with ImportJob(expand_patterns(source, storage_options), path, options, storage_options) as job:
+        job.find_task(task, checked_flag("append", append))
+        job.check_sources(format)
         if job.pending:
-            job.check_only(show) if checked_flag("dry_run", dry_run) else job.store(path, show)
-        return job.result(path)
+            second_pass = job.dry_run if checked_flag("dry_run", dry_run) else job.store
+            second_pass(progress)
+        return job.result()

@@ -1,108 +1,132 @@
-"""Testing what the flags say against the observations. The rows here are in their streams' order."""
+"""Testing what a source's flags say against its observations.
+
+All arrays here have the rows stream by stream, in order. `is_last` is set at the last row of each stream, and
+`goes_on` where a row's `next_obs` is the following row's `obs`.
+"""
 
 import numpy as np
 
 from mmreplay._util.arrays import Array, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.observation_index import ObservationIndex
+from mmreplay.formats._reading.normalize import in_next_row
+from mmreplay.formats._reading.observation_index import distinct_share
 
-Marks = dict[str, Mask]
+FlagMasks = dict[str, Mask]
+"""A segment's flags and marks, by their standard names."""
 
-GOAL_MARK = "at_goal"
-_ENDING = ("terminals", "done")
-_MOST_REPEATS = 0.4
+GOAL_FIELD = "at_goal"
+_DOUBTED = ("terminals", "done")  # People use these names for other things too.
+_SUSPICIOUS_SHARE = 0.4  # So many episodes of one step are taken for a sign that something else is meant.
 
 
-def ending(marks: Marks, count: int) -> Mask:
-    """Where the marks say that an episode ends."""
-    found = np.zeros(count, bool)
-    for name, mask in marks.items():
+def episode_ends(flags: FlagMasks, count: int) -> Mask:
+    """Return where the flags say that an episode ends."""
+    ends = np.zeros(count, bool)
+    for name, mask in flags.items():
         if name == "episode_starts":
-            found[:-1] |= mask[1:]
-        elif name != GOAL_MARK and not (name == "terminals" and "episode_ends" in marks):
-            found |= ~mask if name == "not_done" else mask
-    return found
+            ends[:-1] |= mask[1:]
+        elif name == "not_done":
+            ends |= ~mask
+        elif not (name == "terminals" and "episode_ends" in flags):
+            ends |= mask
+    return ends
 
 
-def set_right(context: ImportContext, marks: Marks, goes_on: Mask, is_last: Mask) -> Marks:
-    """The flags that are the other way round, or a row late, as they should be."""
-    changed = {}
-    for name in (name for name in _ENDING if name in marks and not context.has_chosen(name)):
-        mask, theirs = marks[name], context.their_name(name)
-        is_set, is_clear = goes_on[mask & ~is_last], goes_on[~mask & ~is_last]
-        if not len(is_set) or is_set.mean() <= 0.5:
+def doubted_names(context: ImportContext, flags: FlagMasks) -> list[str]:
+    """Return the names of the flags whose meaning is only a guess, since the user has not named them."""
+    return [name for name in _DOUBTED if name in flags and not context.has_chosen(name)]
+
+
+def correct_flags(context: ImportContext, flags: FlagMasks, goes_on: Mask, is_last: Mask) -> FlagMasks:
+    """Return the corrected masks of those flags that are inverted, or are set one row late."""
+    corrected = {}
+    for name in doubted_names(context, flags):
+        mask, theirs = flags[name], context.their_name(name)
+        on_where_set, on_where_clear = goes_on[mask & ~is_last], goes_on[~mask & ~is_last]
+        if not len(on_where_set) or on_where_set.mean() <= 0.5:
             continue
-        early = np.append(mask[1:], False) & ~is_last
-        if (~mask).any() and is_clear.sum() <= len(is_clear) / 20 and (len(is_clear) or len(is_set) > 1):
+        has_evidence = (~mask).any() and (len(on_where_clear) or len(on_where_set) > 1)
+        row_before = in_next_row(mask) & ~is_last
+        if has_evidence and on_where_clear.sum() <= len(on_where_clear) / 20:
             context.note(
                 f"{theirs} is taken as 1 - done, since episodes go on where it is set and nowhere else; "
                 f"--map {theirs}={name} takes it as it is"
             )
-            changed[name] = ~mask
-        elif early.sum() > 1 and not goes_on[early].any():
+            corrected[name] = ~mask
+        elif row_before.sum() > 1 and not goes_on[row_before].any():
             context.note(
                 f"{theirs} is taken as set on the row after an episode's last, since that is where next_obs "
                 f"stops following; --map {theirs}={name} takes it as it is"
             )
-            changed[name] = early
-    return changed
+            corrected[name] = row_before
+    return corrected
 
 
-def repeats(ends: Mask, is_last: Mask) -> Mask:
-    """The rows that would be episodes of one step, after another episode."""
+def repeated_ends(ends: Mask, is_last: Mask) -> Mask:
+    """Return the ends that come right after another in their stream. Each would be an episode of one step."""
     found: Mask = np.append(False, (ends & ~is_last)[:-1]) & ends
     return found
 
 
-def repeated(keys: Array) -> Mask:
-    """Return which rows have the same key as the row before."""
-    return np.append(False, keys[1:] == keys[:-1])
+def same_as_before(hashes: Array) -> Mask:
+    """Return which rows have the same hash as the row before."""
+    return np.append(False, hashes[1:] == hashes[:-1])
 
 
-def is_padding(doubled: Mask, ends: Mask, begins: Array, reached: Array | None) -> bool:
-    """Whether the rows of `doubled` all only repeat an episode's last row or observation, or are zeros."""
-    is_idle = repeated(begins)
-    if reached is not None:
-        stays = (begins == reached) & (is_idle | (begins == np.roll(reached, 1)))
-        is_idle = (is_idle & repeated(reached)) | stays
-    if not (is_idle | (begins == 0))[doubled].all():
+def is_padding(repeated: Mask, ends: Mask, obs: Array, next_obs: Array | None) -> bool:
+    """Return whether the `repeated` ends are padding. `obs` and `next_obs` are the hashes of the rows.
+
+    Each must be zeros, or repeat the episode's last row or last observation. They must also fill all episodes
+    up to one length, or be common where observations otherwise hardly recur.
+    """
+    is_idle = same_as_before(obs)
+    if next_obs is not None:
+        stands_still = (obs == next_obs) & (is_idle | (obs == np.roll(next_obs, 1)))
+        is_idle = (is_idle & same_as_before(next_obs)) | stands_still
+    if not (is_idle | (obs == 0))[repeated].all():
         return False
-    stops = np.flatnonzero(ends & ~np.append(doubled[1:], False))
-    is_even = len(stops) > 1 and len(np.unique(np.diff(stops, prepend=-1))) == 1
-    is_common = (
-        doubled.sum() >= _MOST_REPEATS * ends.sum()
-        and ObservationIndex.share_distinct(begins[~doubled]) > 0.8
-    )
-    return bool(is_even or is_common)
+    padded_lengths = np.diff(np.flatnonzero(ends & ~in_next_row(repeated)), prepend=-1)
+    if len(padded_lengths) > 1 and len(np.unique(padded_lengths)) == 1:
+        return True
+    return bool(repeated.sum() >= _SUSPICIOUS_SHARE * ends.sum() and distinct_share(obs[~repeated]) > 0.8)
 
 
-def goal_mark(
-    context: ImportContext, where: str, marks: Marks, bounds: Mask, goes_on: Mask | None, is_last: Mask
+def find_goal_flag(
+    context: ImportContext,
+    where: str,
+    flags: FlagMasks,
+    number_ends: Mask,
+    goes_on: Mask | None,
+    is_last: Mask,
 ) -> str | None:
-    """The name of a flag that is set in runs while the episode goes on, if other marks have the real ends."""
-    for name in (name for name in _ENDING if name in marks and not context.has_chosen(name)):
-        mask, theirs = marks[name], context.their_name(name)
-        others = ending({n: m for n, m in marks.items() if n not in _ENDING}, len(mask)) | bounds
-        runs = np.append(repeats(mask, is_last | others)[1:], False)
-        least = 3 if goes_on is None else 1
-        if "episode_ends" in marks or runs.sum() < max(
-            least, _MOST_REPEATS * mask.sum() * (not others.any())
-        ):
-            continue
-        if goes_on is not None and goes_on[runs].mean() < 0.9:
-            continue
-        if goes_on is not None and others.any() and goes_on[mask & ~others & ~is_last].all():
-            context.note(
-                f"{theirs} is set while the run goes on, so it ends no episode and is kept as {GOAL_MARK}; "
-                f"--map {theirs}={name} takes it as it is"
-            )
-            return name
-        if runs.sum() >= max(3, _MOST_REPEATS * mask.sum()):
+    """Return the name of a flag that is set in runs while the episode goes on, as at a goal in AntMaze.
+
+    Other flags, or the changes of the episode's number in `number_ends`, must then hold the real ends. A flag
+    that is set in runs without such proof is refused. `goes_on` is None if the observations tell nothing.
+    """
+    if "episode_ends" in flags:
+        return None
+    other_flags = {name: mask for name, mask in flags.items() if name not in _DOUBTED}
+    other_ends = episode_ends(other_flags, len(is_last)) | number_ends
+    for name in doubted_names(context, flags):
+        mask, theirs = flags[name], context.their_name(name)
+        in_runs = in_next_row(repeated_ends(mask, is_last | other_ends))  # The next row has the flag too.
+        is_common = in_runs.sum() >= _SUSPICIOUS_SHARE * mask.sum()
+        if goes_on is not None:
+            if not in_runs.any() or goes_on[in_runs].mean() < 0.9:
+                continue
+            if other_ends.any() and goes_on[mask & ~other_ends & ~is_last].all():
+                context.note(
+                    f"{theirs} is set while the run goes on, so it ends no episode and is kept as "
+                    f"{GOAL_FIELD}; --map {theirs}={name} takes it as it is"
+                )
+                return name
+        if is_common and in_runs.sum() >= 3:
             raise FormatError(
                 f"{theirs} in {where} is set on {mask.sum()} of {len(mask)} rows, and would make "
-                f"{runs.sum()} episodes of one step. If it marks a goal while the run goes on, keep it as a "
-                f"field with --map {theirs}={GOAL_MARK}; if it is 1 - done, pass --map {theirs}=not_done; "
+                f"{in_runs.sum()} episodes of one step. If it marks a goal while the run goes on, keep it as "
+                f"a field with --map {theirs}={GOAL_FIELD}; if it is 1 - done, pass --map {theirs}=not_done; "
                 "if the arrays are (episodes, steps), --second-axis steps; and if those episodes are real, "
                 f"--map {theirs}={name}"
             )

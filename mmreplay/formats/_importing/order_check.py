@@ -1,4 +1,7 @@
-"""The check that every format's reading gets: its order, streams and flags, against the data itself."""
+"""Checking a segment's order, streams and flags against its own observations, whatever its format.
+
+The docstring of `mmreplay.formats` lists for users what the check does in each case.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,10 +12,8 @@ import numpy as np
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.scratch import RowReorderer
-from mmreplay.formats._importing import flag_checks as marks
-from mmreplay.formats._importing import interleaving
-from mmreplay.formats._importing.flag_checks import Marks
-from mmreplay.formats._importing.relinking import relinked
+from mmreplay.formats._importing import flag_checks, reordering
+from mmreplay.formats._importing.flag_checks import FlagMasks
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.normalize import (
@@ -20,246 +21,285 @@ from mmreplay.formats._reading.normalize import (
     REWARDS,
     count_steps,
     episode_numbers,
+    read_all_flags,
     read_flags,
+    select_columns,
     sum_rewards,
 )
-from mmreplay.formats._reading.observation_index import ObservationIndex
+from mmreplay.formats._reading.observation_index import DISTINCT_SHARE, ObservationIndex, distinct_share
 
-MOST_JUMPS = 0.4  # With more, it is not resets that part `next_obs` from the following `obs`.
-_JUMPS = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
+_MOST_JUMPS = 0.4  # If a larger share of the steps jumps, the cause is not resets.
+_JUMPS_NOTE = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
 
 
 @dataclass
-class _Verdict:
-    """Its masks have the rows in the source's order."""
+class _Corrections:
+    """What the check has found. Its masks have the rows in the source's order."""
 
-    marks: dict[str, Mask | None] = field(default_factory=dict)  # Those that change, or go.
-    streams: list[Ids] | None = None
-    resets: Mask | None = None
+    flags: dict[str, Mask | None] = field(default_factory=dict)  # New masks by name. None drops the column.
+    streams: list[Ids] | None = None  # The rows of each stream, unless all rows stay as they are.
+    resets: Mask | None = None  # The steps after which a reset had no mark.
 
 
-def checked(context: ImportContext, part: Segment, number: int) -> Iterator[Segment]:
-    """A part for each stream that it holds."""
-    count, columns = count_steps(part.columns, part.where), part.columns
-    if (context.envs or 1) > 1 and not part.may_hide_resets:
+def check_segment(context: ImportContext, segment: Segment, number: int) -> Iterator[Segment]:
+    """Yield a corrected segment for each stream in the given one, which has that `number` in its source."""
+    count = count_steps(segment.columns, segment.where)
+    if (context.envs or 1) > 1 and not segment.may_hide_resets:
         raise ArgumentError(
-            f"--envs is for rows in one run, and {part.where} has its own episodes or streams"
+            f"--envs is for rows in one run, and {segment.where} has its own episodes or streams"
         )
-    # What is wrong with the shapes is said when the part is normalised.
-    is_regular = all(
-        column.shape[0] == count
-        and (path[0] not in names.FLAGS or (math.prod(column.shape) == count and not path[1:]))
-        for path, column in columns.items()
-        if path[0] in names.CORE
+    if context.is_export or context.is_shuffled or not count or not _has_regular_shapes(segment, count):
+        yield segment
+        return
+    found = context.memoize(number, lambda: _OrderCheck(context, segment, count).run())
+    columns = dict(segment.columns)
+    for name, mask in found.flags.items():
+        columns.pop((name,), None)
+        if mask is not None:
+            columns[name,] = mask
+    if found.streams is None:
+        yield replace(segment, columns=columns, resets=found.resets)
+        return
+    reorderers = {}
+    for path, column in columns.items():
+        if column.shape[0] == count:
+            reorderers[path] = RowReorderer(column, context.source.scratch)
+        else:
+            context.skip(path, "not one row a step")
+    for rows in found.streams:
+        stream = {path: reorderer.reorder(rows) for path, reorderer in reorderers.items()}
+        yield replace(segment, columns=stream, resets=None if found.resets is None else found.resets[rows])
+
+
+def _has_regular_shapes(segment: Segment, count: int) -> bool:
+    """Return whether there is one row and one of each flag a step. Normalising deals with the rest."""
+    core = select_columns(segment.columns, names.CORE)
+    flags = select_columns(core, names.FLAGS)
+    return all(column.shape[0] == count for column in core.values()) and all(
+        len(path) == 1 and math.prod(column.shape) == count for path, column in flags.items()
     )
-    if context.is_export or context.is_shuffled or not count or not is_regular:
-        yield part
-        return
-    verdict = context.memoize(number, lambda: _Check(context, part, count).verdict())
-    for name, mask in verdict.marks.items():
-        columns = {p: c for p, c in columns.items() if p != (name,)} | (
-            {} if mask is None else {(name,): mask}
-        )
-    if verdict.streams is None:
-        yield replace(part, columns=columns, resets=verdict.resets)
-        return
-    for path in (path for path, column in columns.items() if column.shape[0] != count):
-        context.skip(path, "not one row a step")
-    scratch = context.source.scratch
-    shufflers = {
-        path: RowReorderer(column, scratch) for path, column in columns.items() if column.shape[0] == count
-    }
-    for ids in verdict.streams:
-        own = {path: shuffler.reorder(ids) for path, shuffler in shufflers.items()}
-        yield replace(part, columns=own, resets=None if verdict.resets is None else verdict.resets[ids])
 
 
-class _Check:
-    """Its arrays have the rows in the order that has been found so far."""
+class _OrderCheck:
+    """The check of one segment. It keeps a current order of the rows, which its steps improve in turn.
 
-    def __init__(self, context: ImportContext, part: Segment, count: int) -> None:
-        self.context, self.part, self.trail = context, part, ObservationIndex(part.columns, count)
-        self.given: Marks = {
-            name: read_flags(part.columns[name,], f"{name} in {part.where}")
-            for name in names.FLAGS
-            if (name,) in part.columns
-        }
-        if LACKS_NEXT_OBS in part.columns:
-            self.given[LACKS_NEXT_OBS[0]] = read_flags(part.columns[LACKS_NEXT_OBS], "next_obs")
-        self.result = _Verdict()
-        self.order: Ids | slice = slice(None)
-        self.is_last: Mask = np.zeros(count, bool)  # Of its stream.
-        self.is_last[-1] = True
+    The properties give the rows in that order.
+    """
 
-    @property
-    def marks(self) -> Marks:
-        return {name: mask[self.order] for name, mask in self.given.items()}
+    def __init__(self, context: ImportContext, segment: Segment, count: int) -> None:
+        self._context, self._segment = context, segment
+        self._index = ObservationIndex(segment.columns, count)
+        self._source_flags = read_all_flags(segment.columns, segment.where)  # In the source's order.
+        if LACKS_NEXT_OBS in segment.columns:
+            self._source_flags[names.LACKS_SUCCESSOR] = read_flags(
+                segment.columns[LACKS_NEXT_OBS], "next_obs"
+            )
+        self._found = _Corrections()
+        self._order: Ids | slice = slice(None)  # It is a slice for as long as no row has moved or gone.
+        self._is_last: Mask = np.zeros(count, bool)  # Whether each row is the last of its stream.
+        self._is_last[-1] = True
 
-    @property
-    def ends(self) -> Mask:
-        return marks.ending(self.marks, len(self.is_last))
-
-    @property
-    def numbers(self) -> Array | None:
-        numbers = episode_numbers(self.part.columns)
-        return None if numbers is None or len(numbers) != self.trail.count else numbers[self.order]
-
-    @property
-    def bounds(self) -> Mask:
-        """Where the episode's number changes."""
-        if (numbers := self.numbers) is None:
-            return np.zeros(len(self.is_last), bool)
-        found: Mask = np.append(numbers[1:] != numbers[:-1], False) & ~self.is_last
-        return found
-
-    @property
-    def goes_on(self) -> Mask:
-        if isinstance(self.order, slice):
-            return self.trail.goes_on & ~self.is_last
-        found: Mask = self.trail.ends[self.order] == np.roll(self.trail.begins[self.order], -1)
-        return found & ~self.is_last
-
-    def verdict(self) -> _Verdict:
-        context, part, has_successors = self.context, self.part, bool(self.trail.pairs)
-        if part.may_hide_resets and (lanes := interleaving.lanes(context, part, self.trail, self.ends)):
-            self.order = np.concatenate(lanes)
-            self.is_last[np.cumsum([len(lane) for lane in lanes]) - 1] = True
-            if self.numbers is not None and not self.ends.any() and not self.bounds.any():
-                self._change("episode_ends", self.is_last)
-        if has_successors and not part.is_one_episode:
-            for name, mask in marks.set_right(context, self.marks, self.goes_on, self.is_last).items():
-                self._change(name, mask)
-        if not part.is_one_episode:
+    def run(self) -> _Corrections:
+        context, segment = self._context, self._segment
+        has_next_obs = bool(self._index.pairs)
+        if segment.may_hide_resets:
+            self._separate_streams()
+        if has_next_obs and not segment.is_one_episode:
+            corrected = flag_checks.correct_flags(context, self._flags, self._goes_on, self._is_last)
+            for name, mask in corrected.items():
+                self._set_flag(name, mask)
+        if not segment.is_one_episode:
             self._drop_padding()
-        if part.may_hide_resets:
-            self._keep_goal_mark(self.goes_on if has_successors else None)
-        if has_successors and part.may_hide_resets and context.envs is None:
+        if segment.may_hide_resets:
+            self._keep_goal_flag_as_field()
+        if has_next_obs and segment.may_hide_resets and context.envs is None:
             self._relink()
-        if has_successors:
+        if has_next_obs:
             self._judge_jumps()
-        if not isinstance(self.order, slice):
-            self.result.streams = np.split(self.order, np.flatnonzero(self.is_last[:-1]) + 1)
-        return self.result
+            self._note_lost_last_observations()
+        if not isinstance(self._order, slice):
+            self._found.streams = np.split(self._order, np.flatnonzero(self._is_last[:-1]) + 1)
+        return self._found
+
+    @property
+    def _flags(self) -> FlagMasks:
+        return {name: mask[self._order] for name, mask in self._source_flags.items()}
+
+    @property
+    def _ends(self) -> Mask:
+        """Where the flags end an episode."""
+        return flag_checks.episode_ends(self._flags, len(self._is_last))
+
+    @property
+    def _episode_numbers(self) -> Array | None:
+        numbers = episode_numbers(self._segment.columns)
+        return None if numbers is None or len(numbers) != self._index.count else numbers[self._order]
+
+    @property
+    def _number_ends(self) -> Mask:
+        """Where the following row of the stream has another episode number."""
+        numbers = self._episode_numbers
+        if numbers is None:
+            return np.zeros(len(self._is_last), bool)
+        changes: Mask = np.append(numbers[1:] != numbers[:-1], False)
+        return changes & ~self._is_last
+
+    @property
+    def _goes_on(self) -> Mask:
+        """Where a row's `next_obs` is the `obs` of the following row of its stream."""
+        index, order = self._index, self._order
+        if isinstance(order, slice):
+            return index.goes_on & ~self._is_last
+        matches: Mask = index.next_obs_hashes[order] == np.roll(index.obs_hashes[order], -1)
+        return matches & ~self._is_last
 
     def _in_source_order(self, mask: Mask) -> Mask:
-        found = np.zeros(self.trail.count, bool)
-        found[self.order] = mask
+        found = np.zeros(self._index.count, bool)
+        found[self._order] = mask
         return found
 
-    def _change(self, name: str, mask: Mask) -> None:
-        self.given[name] = self.result.marks[name] = self._in_source_order(mask)
+    def _set_flag(self, name: str, mask: Mask) -> None:
+        self._source_flags[name] = self._found.flags[name] = self._in_source_order(mask)
 
-    def _take(self, rows: Ids, is_last: Mask) -> None:
-        self.order, self.is_last = np.arange(self.trail.count)[self.order][rows], is_last
+    def _reorder(self, rows: Ids, is_last: Mask) -> None:
+        """Go on with those `rows` of the current order."""
+        self._order = np.arange(self._index.count)[self._order][rows]
+        self._is_last = is_last
+
+    def _separate_streams(self) -> None:
+        streams = reordering.find_streams(self._context, self._segment, self._index, self._ends)
+        if not streams:
+            return
+        self._order = np.concatenate(streams)
+        self._is_last[np.cumsum([len(rows) for rows in streams]) - 1] = True
+        if self._episode_numbers is not None and not self._ends.any() and not self._number_ends.any():
+            self._set_flag("episode_ends", self._is_last)  # Each stream is one numbered episode.
 
     def _drop_padding(self) -> None:
-        doubled, trail = marks.repeats(ends := self.ends, self.is_last), self.trail
-        if not doubled.any() or not trail.observed or any(map(self.context.has_chosen, self.given)):
+        """Drop the rows that only repeat the end of an episode."""
+        index, ends = self._index, self._ends
+        repeated = flag_checks.repeated_ends(ends, self._is_last)
+        if (
+            not repeated.any()
+            or not index.obs_columns
+            or any(map(self._context.has_chosen, self._source_flags))
+        ):
             return
-        begins, reached = trail.begins[self.order], trail.ends[self.order] if trail.pairs else None
-        if not marks.is_padding(doubled, ends, begins, reached):
+        obs = index.obs_hashes[self._order]
+        next_obs = index.next_obs_hashes[self._order] if index.pairs else None
+        if not flag_checks.is_padding(repeated, ends, obs, next_obs):
             return
         # Where nothing moves in the other rows either, these are as real as those: a bandit's, perhaps.
-        if self.part.may_hide_resets and len(np.unique(begins[~doubled])) == 1:
+        if self._segment.may_hide_resets and len(np.unique(obs[~repeated])) == 1:
             return
-        rewards = self.part.columns.get(REWARDS)
-        if rewards is not None:
-            earned = trail.keys([rewards])[self.order]
-            if not (marks.repeated(earned) | (earned == 0))[doubled].all():
-                return
-        self.context.add_counted_note(
+        if REWARDS in self._segment.columns:
+            rewards = index.hash_rows([self._segment.columns[REWARDS]])[self._order]
+            if not (flag_checks.same_as_before(rewards) | (rewards == 0))[repeated].all():
+                return  # A row with a reward of its own is a step.
+        self._context.add_counted_note(
             "{} rows only repeat the end of an episode, and are dropped as padding; their rewards add up "
             "to {}",
-            doubled.sum(),
-            sum_rewards(rewards, self._in_source_order(doubled)),
+            repeated.sum(),
+            sum_rewards(self._segment.columns, self._in_source_order(repeated)),
         )
-        kept = np.flatnonzero(~doubled)
-        stream: Ids = np.cumsum(self.is_last) - self.is_last
-        self._take(kept, np.diff(stream[kept], append=-1) != 0)
+        kept = np.flatnonzero(~repeated)
+        stream_numbers: Ids = np.cumsum(self._is_last) - self._is_last
+        self._reorder(kept, np.diff(stream_numbers[kept], append=-1) != 0)
 
-    def _keep_goal_mark(self, goes_on: Mask | None) -> None:
-        if goes_on is not None and goes_on[:-1].all() and self.trail.is_constant:
+    def _keep_goal_flag_as_field(self) -> None:
+        goes_on = self._goes_on if self._index.pairs else None
+        if goes_on is not None and goes_on[:-1].all() and self._index.is_constant:
             goes_on = None
-        if name := marks.goal_mark(
-            self.context, self.part.where, self.marks, self.bounds, goes_on, self.is_last
-        ):
-            self.result.marks |= {name: None, marks.GOAL_MARK: self.given.pop(name)}
+        name = flag_checks.find_goal_flag(
+            self._context, self._segment.where, self._flags, self._number_ends, goes_on, self._is_last
+        )
+        if name:
+            self._found.flags |= {name: None, flag_checks.GOAL_FIELD: self._source_flags.pop(name)}
 
     def _relink(self) -> None:
-        trail, ends, goes_on = self.trail, self.ends, self.goes_on
+        """Join runs of rows whose successors lie elsewhere, if observations are distinct enough to tell."""
+        index, ends, goes_on = self._index, self._ends, self._goes_on
         loose = ~ends & ~goes_on
-        if isinstance(self.order, slice) and not loose[:-1].any() and not (loose[-1] and trail.goes_on[-1]):
+        if not loose.any():
             return
-        begins, reached = trail.begins[self.order], trail.ends[self.order]
-        if not loose.any() or trail.share_distinct(begins) < (1 if trail.is_discrete else 0.9):
+        # The last row of any unfinished run is loose. That matters only if it leads to the first row.
+        if isinstance(self._order, slice) and not loose[:-1].any() and not index.goes_on[-1]:
             return
-        may_follow = ~self.marks.get("episode_starts", np.zeros(len(ends), bool))
-        if (rows := relinked(begins, reached, goes_on & ~ends, loose, may_follow, trail.is_discrete)) is None:
+        obs, next_obs = index.obs_hashes[self._order], index.next_obs_hashes[self._order]
+        if distinct_share(obs) < (1 if index.is_discrete else DISTINCT_SHARE):
             return
-        self.context.note(
+        may_follow = ~self._flags.get("episode_starts", np.zeros_like(ends))
+        rows = reordering.relink_runs(obs, next_obs, goes_on & ~ends, loose, may_follow, index.is_discrete)
+        if rows is None:
+            return
+        self._context.note(
             "the rows are put in the order in which next_obs leads to obs; --envs 1 leaves them as they are"
         )
-        is_last = (reached[rows] != np.roll(begins[rows], -1)) & ~ends[rows] & ends.any()
+        # If the source has flags, a run that stops without one is the end of a stream.
+        is_last = (next_obs[rows] != np.roll(obs[rows], -1)) & ~ends[rows] & ends.any()
         is_last[-1] = True
-        self._take(rows, is_last)
+        self._reorder(rows, is_last)
 
-    def _require_plausible_flags(self) -> None:
-        """Among rows in no order, nothing shows an inverted flag, which plain `sample` would serve."""
-        for name in ("terminals", "done") if self.context.envs is None else ():
-            if name in self.marks and self.marks[name].mean() > 0.5 and not self.context.has_chosen(name):
-                theirs = self.context.their_name(name)
+    def _judge_jumps(self) -> None:
+        """Take a few jumps for resets that had no mark, and many for rows that are in no known order."""
+        context, goes_on = self._context, self._goes_on
+        is_inner = ~(self._ends | self._number_ends | self._is_last)
+        jumps = is_inner & ~goes_on
+        jump_count, inner_count = int(jumps.sum()), int(is_inner.sum())
+        if not self._segment.may_hide_resets:
+            context.inner_jumps += jump_count
+            context.inner_steps += inner_count
+        elif jump_count <= _MOST_JUMPS * (inner_count + 1) or goes_on.mean() > 1 - _MOST_JUMPS:
+            context.add_counted_note(
+                "{} steps are marked as truncated, since the following obs is not their next_obs", jump_count
+            )
+            self._found.resets = self._in_source_order(jumps) if jump_count else None
+        else:
+            if context.envs is None:
+                self._refuse_flag_on_most_rows()
+            _note_frequent_jumps(context, jump_count, inner_count)
+
+    def _refuse_flag_on_most_rows(self) -> None:
+        """Among rows in no order, nothing else shows an inverted flag, and plain `sample` would serve it."""
+        flags = self._flags
+        for name in flag_checks.doubted_names(self._context, flags):
+            if flags[name].mean() > 0.5:
+                theirs = self._context.their_name(name)
                 raise FormatError(
-                    f"{theirs} in {self.part.where} is set on most rows, and the others do not lead to the "
-                    f"following obs. If it is 1 - done, pass --map {theirs}=not_done; if it does end "
+                    f"{theirs} in {self._segment.where} is set on most rows, and the others do not lead to "
+                    f"the following obs. If it is 1 - done, pass --map {theirs}=not_done; if it does end "
                     f"episodes, --map {theirs}={name}"
                 )
 
-    def _judge_jumps(self) -> None:
-        context, part, goes_on, ends = self.context, self.part, self.goes_on, self.ends
-        inside = ~(ends | self.bounds | self.is_last)
-        jumps = inside & ~goes_on
-        if not part.may_hide_resets:
-            context.memory["inside"] = context.memory.get("inside", 0) + np.array([jumps.sum(), inside.sum()])
-        elif jumps.sum() <= MOST_JUMPS * (inside.sum() + 1) or goes_on.mean() > 1 - MOST_JUMPS:
-            context.add_counted_note(
-                "{} steps are marked as truncated, since the following obs is not their next_obs", jumps.sum()
-            )
-            self.result.resets = self._in_source_order(jumps) if jumps.any() else None
-        else:
-            self._require_plausible_flags()
-            _jumps_everywhere(context, jumps.sum(), inside.sum())
-        if (cut := self.marks.get("truncations", ends & False) & ~self.is_last).sum() > 2 and goes_on[
-            cut
-        ].all():
-            context.add_counted_note(
+    def _note_lost_last_observations(self) -> None:
+        truncated = self._flags.get("truncations", np.zeros_like(self._is_last)) & ~self._is_last
+        if truncated.sum() > 2 and self._goes_on[truncated].all():
+            self._context.add_counted_note(
                 "after {} truncated steps, next_obs is the following episode's first obs; if the "
-                "environment was "
-                "reset there, the real one is lost",
-                cut.sum(),
+                "environment was reset there, the real one is lost",
+                truncated.sum(),
             )
 
 
-def conclude(context: ImportContext) -> None:
-    """Of the parts whose format has fixed their order."""
-    jumps, inside = context.memory.get("inside", (0, 0))
-    if jumps > MOST_JUMPS * (inside + 1) or (jumps and context.envs):
-        _jumps_everywhere(context, jumps, inside)
+def judge_jumps_in_fixed_order(context: ImportContext) -> None:
+    """After the first pass, judge the jumps in all the segments whose order is fixed by their format."""
+    jumps, inner_steps = context.inner_jumps, context.inner_steps
+    if jumps > _MOST_JUMPS * (inner_steps + 1) or (jumps and context.envs):
+        _note_frequent_jumps(context, jumps, inner_steps)
     else:
-        context.add_counted_note(
-            f"{_JUMPS}, so those episodes are cut there; --envs 1 keeps them whole", jumps, inside
-        )
+        note = f"{_JUMPS_NOTE}, so those episodes are cut there; --envs 1 keeps them whole"
+        context.add_counted_note(note, jumps, inner_steps)
 
 
-def _jumps_everywhere(context: ImportContext, jumps: int, inside: int) -> None:
+def _note_frequent_jumps(context: ImportContext, jumps: int, inner_steps: int) -> None:
     """The steps are stored all the same. Unless the user has vouched for their order, no view joins them."""
     if context.envs is None:
-        context.add_counted_note(
-            f"{_JUMPS}, and no other order fits, so no window or episode joins those. If the rows are a "
-            "sample of transitions, pass --shuffled; if N environments take turns, --envs N; if they are in "
-            "order, with observations that are normalised or noised, --envs 1; and if a name is wrong, --map",
-            jumps,
-            inside,
+        outcome = (
+            "and no other order fits, so no window or episode joins those. If the rows are a sample of "
+            "transitions, pass --shuffled; if N environments take turns, --envs N; if they are in order, "
+            "with observations that are normalised or noised, --envs 1; and if a name is wrong, --map"
         )
     else:
         context.allows_jumps = True
-        context.add_counted_note(f"{_JUMPS}, so the task allows jumps", jumps, inside)
+        outcome = "so the task allows jumps"
+    context.add_counted_note(f"{_JUMPS_NOTE}, {outcome}", jumps, inner_steps)

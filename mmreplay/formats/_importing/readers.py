@@ -1,4 +1,4 @@
-"""The formats that are read, and the way of a source's steps from its reader to checked parts."""
+"""The formats that can be imported, and running a format's reader."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -23,11 +23,11 @@ from mmreplay.formats._datasets import (
     tianshou,
     torchrl,
 )
-from mmreplay.formats._importing.order_check import checked
+from mmreplay.formats._importing.order_check import check_segment
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
 from mmreplay.formats._reading.normalize import TERMINALS, normalize_segment
 
-# In the order in which they are tried.
+# Each has `recognises(context)` and `read(context)`. They are tried in this order.
 READERS: dict[str, ModuleType] = {
     "rlds": rlds,
     "dopamine": dopamine,
@@ -46,6 +46,7 @@ READERS: dict[str, ModuleType] = {
     "lists": lists,
     "flat": flat,
 }
+# Other names that `format` accepts.
 ALIASES = {
     **dict.fromkeys(["d4rl", "d3rlpy", "hdf5", "npz", "zarr", "csv", "jsonl", "parquet", "rllib"], "flat"),
     **dict.fromkeys(["drqv2", "exorl", "dreamerv2"], "drq"),
@@ -54,34 +55,37 @@ ALIASES = {
 }
 
 
-def format_of(context: ImportContext, given: str | None) -> str:
-    with reading_as(context.source.name, "a data set"):
+def detect_format(context: ImportContext, given: str | None) -> str:
+    """Return the name in `READERS` of the given format, or else of the first that fits the source."""
+    source = context.source
+    with reading_as(source.name, "a data set"):
         if given == "d3rlpy" and d3rlpy.recognises(context):
-            return "d3rlpy2"
+            return "d3rlpy2"  # The files of d3rlpy 1 are flat arrays.
         if given:
             return ALIASES.get(given, given)
         for name, reader in READERS.items():
             if reader.recognises(context):
                 return name
-        keys, source = list(as_mapping(context.first_content())), context.source
-        is_text = (file := source.data_files()[0]) in source.files and source.kind_of(file) in ("CSV", "TSV")
-    held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
-    if is_text:
-        held += "; a table needs one row of headings, and as many cells in each row"
+        keys = list(as_mapping(context.first_content()))
+        held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
+        file = source.data_files()[0]
+        if file in source.files and source.kind_of(file) in ("CSV", "TSV"):
+            held += "; a table needs one row of headings, and as many cells in each row"
     raise FormatError(
-        f"{context.source.name} is no data set of a known format: it has {held}. If those are steps, "
+        f"{source.name} is no data set of a known format: it has {held}. If those are steps, "
         "name them with --map THEIRS=obs and so on"
     )
 
 
-def parts(context: ImportContext, format: str) -> Iterator[Segment]:
+def read_segments(context: ImportContext, format: str) -> Iterator[Segment]:
+    """Yield the source's segments, checked and normalised. Those without steps are left out."""
     if format != "flat" and (context.rows or (context.second_axis and format != "lists")):
         raise ArgumentError(
             f"--rows and --second-axis are for flat arrays, and {context.source.name} is {format}"
         )
     with reading_as(context.source.name, f"a data set of the format {format}"):
-        for number, given in enumerate(READERS[format].read(context)):
-            for stream, own in enumerate(checked(context, given, number)):
-                part = normalize_segment(context, own, (number, stream))
-                if part.columns[TERMINALS].shape[0]:
-                    yield part
+        for number, as_read in enumerate(READERS[format].read(context)):
+            for stream, checked in enumerate(check_segment(context, as_read, number)):
+                segment = normalize_segment(context, checked, (number, stream))
+                if segment.columns[TERMINALS].shape[0]:
+                    yield segment

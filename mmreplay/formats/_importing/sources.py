@@ -1,4 +1,8 @@
-"""Which sources an import has, and which of them a task has taken in already."""
+"""Which sources an import has, and which of them a task has taken in already.
+
+A task lists the `SourceFingerprint` of each source in the attr `SOURCES_ATTR`. It also describes the source
+that created it in `FIRST_SOURCE_ATTR`, with the options, which is all that release 1 stored.
+"""
 
 import glob
 import hashlib
@@ -14,77 +18,79 @@ from mmreplay._remote.files import RemoteFiles
 from mmreplay._util.urls import checked_url, protocols, redact_url
 from mmreplay.errors import ArgumentError, ExistsError, NotFoundError
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
+from mmreplay.formats._reading.context import ImportContext
 
-FIRST, ALL = FIRST_SOURCE_ATTR, SOURCES_ATTR
 MAX_SOURCES = 8000
+_WILDCARD = re.compile(r"[*?\[]")
 _SUFFIXES = re.compile(
     r"(\.(gz|bz2|xz|zip|pkl|pickle|npy|npz|h5|hdf5|zarr|parquet|arrow|pt|pth|csv|tsv|txt|jsonl?|ndjson))+$"
 )
 
 
-def expanded(sources: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """Each pattern gives its matches, in their natural order."""
-    found: list[str] = []
+def expand_patterns(sources: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """Return the URLs of one source or a list of them. A pattern gives its matches, in natural order."""
+    urls: list[str] = []
     for source in sources if isinstance(sources, (list, tuple)) else [sources]:
         url = checked_url("source", source)
-        found += _matches(url, storage_options) if re.search(r"[*?\[]", url) else [url]
-    if not 0 < len(found) <= MAX_SOURCES:
+        urls += _find_matches(url, storage_options) if _WILDCARD.search(url) else [url]
+    if not 0 < len(urls) <= MAX_SOURCES:
         raise ArgumentError(
-            f"an import takes 1 to {MAX_SOURCES} sources, not {len(found)}; a folder counts as one"
+            f"an import takes 1 to {MAX_SOURCES} sources, not {len(urls)}; a folder counts as one"
         )
-    return found
+    return urls
 
 
-def _matches(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    if len(chain := protocols(url)) > 1 or chain[0] in ("http", "https"):
+def _find_matches(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """A chained URL, a web address and the name of a file that exists are no patterns, whatever they hold."""
+    chain = protocols(url)
+    if len(chain) > 1 or chain[0] in ("http", "https"):
         return [url]
-    with RemoteFiles(url, storage_options) as place:
-        if place.kind(place.root) or not re.search(r"[*?\[]", place.root):
+    with RemoteFiles(url, storage_options) as files:
+        if files.kind(files.root) or not _WILDCARD.search(files.root):
             return [url]
-        if "://" not in url:
-            matches = glob.glob(os.path.expanduser(url), recursive=True)
+        if "://" in url:
+            prefix = url.removesuffix(files.root.lstrip("/"))
+            matches = [prefix + match.lstrip("/") for match in files.matches()]
         else:
-            matches = [
-                url.removesuffix(place.root.lstrip("/")) + each.lstrip("/") for each in place.matches()
-            ]
+            matches = glob.glob(os.path.expanduser(url), recursive=True)
     if not matches:
         raise NotFoundError(ENOENT, f"there is no file {redact_url(url)}")
     return sorted(matches, key=natural_sort_key)
 
 
-def address(url: str) -> str:
+def path_of(url: str) -> str:
+    """Return a URL without its protocol and credentials, or the real path of a local file."""
     return redact_url(url).partition("://")[2] if "://" in url else os.path.realpath(os.path.expanduser(url))
 
 
-def default_name(roots: Sequence[str]) -> str:
-    """Of several sources, that of the folder which they share."""
-    root = posixpath.commonpath([f"/{redact_url(root)}" for root in roots])
-    parts = [part for part in root.split("/") if part not in ("", "data", "main_data.hdf5", "storage")]
-    return _SUFFIXES.sub("", parts[-1] if parts else "") or "data"
+def default_task_name(paths: Sequence[str]) -> str:
+    """Name a task after its source's file or folder, or after the folder that several sources share."""
+    common = posixpath.commonpath([f"/{redact_url(path)}" for path in paths])
+    names = [name for name in common.split("/") if name not in ("", "data", "main_data.hdf5", "storage")]
+    return _SUFFIXES.sub("", names[-1] if names else "") or "data"
 
 
-class Origin(NamedTuple):
-    """As a task's attrs list it. Only digests, so that no path or signature is stored."""
+class SourceFingerprint(NamedTuple):
+    """How a task's attrs identify a source. It holds only digests, so that no path or signature is stored."""
 
-    address: str
-    stamp: str
-    content: str
+    address: str  # A digest of where the source is.
+    stamp: str  # A digest of its files' names, sizes and times.
+    content: str  # A digest of its content, or "" if that would take a download.
 
     @classmethod
-    def of(cls, source: ImportSource, key: str | None) -> "Origin":
-        """Each key of a file is a source of its own."""
+    def of(cls, source: ImportSource, key: str | None) -> "SourceFingerprint":
+        """Each `key` of a file counts as a source of its own."""
 
-        def keyed(text: str) -> str:
+        def with_key(text: str) -> str:
             return text and hashlib.sha256(ascii((text, key)).encode()).hexdigest()[:24]
 
-        return cls(keyed(source.address), source.stamp(), keyed(source.digest()))
+        return cls(with_key(source.address), source.stamp(), with_key(source.digest()))
 
     def is_among(self, listed: Sequence[Sequence[str]], name: str) -> bool:
-        """A copy counts too. One that has changed in its place is refused."""
-        others = [Origin(*each) for each in listed]
-        for other in others:
-            if self.content == other.content if self.content and other.content else self[:2] == other[:2]:
-                return True
+        """Return whether this source or a copy is listed. Refuse it, by `name`, if it has changed since."""
+        others = [SourceFingerprint(*entry) for entry in listed]
+        if any(map(self._is_same, others)):
+            return True
         if any(other.address == self.address for other in others):
             raise ExistsError(
                 EEXIST,
@@ -93,13 +99,46 @@ class Origin(NamedTuple):
             )
         return False
 
+    def _is_same(self, other: "SourceFingerprint") -> bool:
+        if self.content and other.content:
+            return self.content == other.content
+        return self.address == other.address and self.stamp == other.stamp
 
-def is_same_first(
-    stored: Any, given: Mapping[str, str], keys: Sequence[str] = ("from", "format", "stamp", "options")
-) -> bool:
-    """Release 1 kept a URL's query in the name."""
-    return isinstance(stored, dict) and all(
-        stored.get(key) == given[key]
-        or (key == "from" and str(stored.get(key)).partition("?")[0] == given[key])
-        for key in keys
+
+def describe_source(context: ImportContext, format: str) -> dict[str, str]:
+    """Return what `FIRST_SOURCE_ATTR` holds if this source creates the task."""
+    names = sorted(context.chosen_names.items())
+    options: tuple[Any, ...] = (
+        names,
+        context.derive_next_obs,
+        context.key,
+        context.rows,
+        context.second_axis,
     )
+    if context.envs or context.is_shuffled:  # Without them, the text is the one that release 1 wrote.
+        options += (context.envs, context.is_shuffled)
+    source = context.source
+    return {"from": source.basename, "format": format, "stamp": source.stamp(), "options": repr(options)}
+
+
+def is_first_source(attrs: Mapping[str, Any], description: Mapping[str, str]) -> bool:
+    """Return whether the task's first source has all the entries of that description."""
+    stored = attrs.get(FIRST_SOURCE_ATTR)
+    if not isinstance(stored, dict):
+        return False
+    without_query = str(stored.get("from")).partition("?")[0]  # Release 1 kept a URL's query in the name.
+    return all(
+        stored.get(key) == value or (key == "from" and without_query == value)
+        for key, value in description.items()
+    )
+
+
+def is_unlisted_first_source(
+    attrs: Mapping[str, Any], description: Mapping[str, str], key: str | None
+) -> bool:
+    """Return whether release 1 created the task from this source, which is then known by name and stamp."""
+    compared = ("from", "stamp", "options") if key else ("from", "stamp")  # The options hold the key.
+    is_listed = any(
+        SourceFingerprint(*entry).stamp == description["stamp"] for entry in attrs.get(SOURCES_ATTR, ())
+    )
+    return not is_listed and is_first_source(attrs, {name: description[name] for name in compared})

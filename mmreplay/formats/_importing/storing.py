@@ -1,6 +1,6 @@
-"""Storing normalised parts in a task. They are gathered aside, and so are there wholly or not at all."""
+"""The second pass over a source: copying its normalised segments into a task, with their labels."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mmreplay._api import internal
@@ -8,79 +8,118 @@ from mmreplay._api.task import Task
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arrays import Array
-from mmreplay._util.trees import Path, nest
+from mmreplay._util.arrays import Array, squeezed
+from mmreplay._util.trees import Path, format_path, nest
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS
 
-_MOST_VARIED_ROWS = 128  # Their size is not known before they are read.
+_MOST_VARIABLE_ROWS = 128  # The size of variable-length values is not known before they are read.
 
 
-def blocks_of(part: Segment, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
-    step = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
-    step = (
-        min(step, _MOST_VARIED_ROWS)
-        if not all(field.form.has_fixed_shape for field in fields.values())
-        else step
-    )
-    for start in range(0, part.columns[TERMINALS].shape[0], step):
-        with reading_as(part.where, "a data set"):
-            block = {
-                path: part.columns[path][start : start + step] for path in fields if path in part.columns
-            }
+def read_segment(segment: Segment, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
+    """Yield a segment's values for those fields, in blocks that take little memory."""
+    rows = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
+    if not all(field.form.has_fixed_shape for field in fields.values()):
+        rows = min(rows, _MOST_VARIABLE_ROWS)
+    columns = segment.columns
+    for start in range(0, columns[TERMINALS].shape[0], rows):
+        with reading_as(segment.where, "a data set"):
+            block = {path: columns[path][start : start + rows] for path in fields if path in columns}
         yield block
 
 
-def path_in_task(path: Path, roles: Roles) -> Path:
-    """Return the field that takes one of a source's, which has the standard name of its role."""
+def _path_in_task(path: Path, roles: Roles) -> Path:
+    """Return the task's field for one of a source's. A task may have its own name for each role."""
     return (*roles.names.get(path[0], path[:1]), *path[1:])
 
 
-def copy(
+def require_fields_fit(
+    context: ImportContext, fields: Mapping[Path, Field], roles: Roles, task_name: str
+) -> None:
+    """Refuse a source's fields unless they match those of an existing task. The task may lack the flags."""
+    where, stored = context.source.name, roles.fields
+    filled: set[Path] = set()
+    for source_path, field in fields.items():
+        path = _path_in_task(source_path, roles)
+        name = format_path(path)
+        if path in filled:
+            role = roles.locate(path)[0]
+            remedy = f"if {path[0]} is its {role}, pass --map {path[0]}={role}" if role else "see --map"
+            raise FormatError(f"two arrays in {where} would both be {name} in task {task_name!r}; {remedy}")
+        filled.add(path)
+        if path not in stored and path not in (TERMINALS, TRUNCATIONS):
+            theirs = context.their_name("/".join(source_path))
+            raise FormatError(
+                f"task {task_name!r} has no {name}, which {where} has; to leave it out: --map {theirs}="
+            )
+        if path in stored and squeezed(field.shape) != squeezed(stored[path].shape):
+            raise FormatError(
+                f"{name} has the shape {field.shape} in {where}, and {stored[path].shape} in task "
+                f"{task_name!r}"
+            )
+    for path, field in stored.items():
+        if path not in filled and field.default is None:
+            raise FormatError(f"{where} lacks {format_path(path)}, which task {task_name!r} has; see --map")
+
+
+def store_segments(
     context: ImportContext,
-    parts: Iterator[Segment],
-    paths: Mapping[Path, Field],
+    segments: Iterable[Segment],
+    paths: Iterable[Path],
     task: Task,
-    total: int,
+    expected_steps: int,
     advance: Callable[[int], None],
 ) -> None:
-    """Of the source's `paths`, those that the task has."""
+    """Add one source's segments to an empty task.
+
+    Of the source's `paths`, those that the task has are stored. `expected_steps` is what the first pass has
+    counted. `advance` is called with the number of steps in each block.
+    """
     roles = internal.steps_of(task).roles
-    places = {path: path_in_task(path, roles) for path in paths}
-    fields = {path: roles.fields[place] for path, place in places.items() if place in roles.fields}
-    labels: dict[str, dict[int, Any]] = {}
-    exports: list[tuple[int, dict[str, Label]]] = []  # Each file's first id, and the labels that it has.
+    targets = {path: _path_in_task(path, roles) for path in paths}
+    fields = {path: roles.fields[target] for path, target in targets.items() if target in roles.fields}
+    segment_labels: dict[str, dict[int, Any]] = {}  # By name, and then by the first id of the episode.
+    file_labels: list[tuple[int, dict[str, Label]]] = []  # Each exported file's first id, and its labels.
     with internal.BulkWriter(task) as writer:
-        for part in parts:
-            if not part.continues:
+        for segment in segments:
+            if not segment.continues:
                 writer.cut()
-            if not exports or exports[-1][1] is not context.labels:
-                exports.append((task.stop, context.labels))
-            for name, value in part.labels.items():
-                labels.setdefault(name, {})[task.stop] = value
-            for flag in (flag for flag in (TERMINALS, TRUNCATIONS) if flag not in fields):
-                if part.columns[flag][:].any():
-                    raise FormatError(f"{part.where} has {flag[0]}, and task {task.name!r} lacks that field")
-            for block in blocks_of(part, fields):
+            if not file_labels or file_labels[-1][1] is not context.labels:
+                file_labels.append((task.stop, context.labels))
+            for name, value in segment.labels.items():
+                segment_labels.setdefault(name, {})[task.stop] = value
+            for flag in (TERMINALS, TRUNCATIONS):
+                if flag not in fields and segment.columns[flag][:].any():
+                    raise FormatError(
+                        f"{segment.where} has {flag[0]}, and task {task.name!r} lacks that field"
+                    )
+            for block in read_segment(segment, fields):
                 count = len(next(iter(block.values())))
-                values = nest((places[path], rows) for path, rows in block.items())
+                values = nest((targets[path], rows) for path, rows in block.items())
                 writer.add(values, count, is_shuffled=context.is_shuffled)
                 advance(count)
-    if task.stop != total:
+    if task.stop != expected_steps:
         raise FormatError(f"{context.source.name} changed while it was read")
-    for (start, exported), stop in zip(exports, [*(first for first, _ in exports[1:]), total], strict=True):
-        if exported and context.derive_next_obs:
-            context.note("the labels are left out, since the steps are not those that were exported")
-            break
-        for name, label in exported.items():
-            is_taken = label.first_ids < stop - start  # With --rows, the later episodes are not.
-            if is_taken.any():
-                task.label(start + label.first_ids[is_taken], **{name: label.values[is_taken]})
-    for name, own in labels.items():
+    _restore_exported_labels(context, task, file_labels)
+    for name, by_first_id in segment_labels.items():
         try:
-            task.label(list(own), **{name: list(own.values())})
+            task.label(list(by_first_id), **{name: list(by_first_id.values())})
         except ArgumentError as error:
             context.skipped[name] = str(error)
+
+
+def _restore_exported_labels(
+    context: ImportContext, task: Task, file_labels: list[tuple[int, dict[str, Label]]]
+) -> None:
+    stops = [*(start for start, _ in file_labels[1:]), task.stop]
+    for (start, labels), stop in zip(file_labels, stops, strict=True):
+        if labels and context.derive_next_obs:
+            context.note("the labels are left out, since the steps are not those that were exported")
+            return
+        for name, label in labels.items():
+            is_stored = label.first_ids < stop - start  # With --rows, the later episodes are not.
+            if is_stored.any():
+                task.label(start + label.first_ids[is_stored], **{name: label.values[is_stored]})

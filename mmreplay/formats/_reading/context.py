@@ -1,4 +1,4 @@
-"""What a format's reader is given, and what it gives back."""
+"""What a format's reader is given, which is an `ImportContext`, and what it yields, which is segments."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,8 +13,7 @@ from mmreplay._schema.meaning import Meaning
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers import dataframes as frames
-from mmreplay.formats._containers import images
+from mmreplay.formats._containers import dataframes, images
 from mmreplay.formats._containers.columns import (
     DataColumns,
     DataTable,
@@ -29,191 +28,246 @@ from mmreplay.formats._containers.columns import (
 )
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._containers.unpickling import PickledObject
-from mmreplay.formats._reading import names, numbered_columns
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.numbered_columns import join_numbered_columns
 
 _T = TypeVar("_T")
 
 DESCRIPTION_KEY = "mmreplay_export"
-"""Under it, an export says which field each array is, so that importing it involves no guess."""
+"""Under this key, an export says which field each array is, so that importing it involves no guess."""
 
 
 @dataclass
 class Segment:
-    """Consecutive steps of one environment, under the standard names."""
+    """Consecutive steps of one environment, under the standard names.
+
+    Attributes:
+        where: The file or group that they come from, for messages.
+        ends_episode: The last step ends its episode, whatever its flags say.
+        is_one_episode: No earlier step ends an episode, whatever its flags say.
+        continues: The first step follows the last step of the segment before.
+        may_hide_resets: The format promises neither that the rows are in order nor a mark at each reset.
+        resets: The steps after which the check of the order has found a reset that had no mark.
+        labels: The labels of the first episode.
+    """
 
     columns: DataColumns
-    where: str  # For messages.
-    ends_episode: bool = False  # Its last step does, whatever its flags say.
-    is_one_episode: bool = False  # No flag before its last step ends it.
-    continues: bool = False  # The part before it.
-    may_hide_resets: bool = False  # Its format says nothing of its rows' order, nor has a mark at each reset.
-    resets: Mask | None = None  # The steps after which the check has found one.
-    labels: dict[str, Any] = field(default_factory=dict)  # Of its first episode.
+    where: str
+    ends_episode: bool = False
+    is_one_episode: bool = False
+    continues: bool = False
+    may_hide_resets: bool = False
+    resets: Mask | None = None
+    labels: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
-class ImportContext:
-    """One import: its source and options, and what has been understood so far."""
+class ImportOptions:
+    """The arguments of `import_data` that say how to read a source. `chosen_names` is its `map`."""
 
-    source: ImportSource
     chosen_names: Mapping[str, str]
     key: str | None
     rows: int | None
     second_axis: str | None
-    codec: Any = None
-    envs: int | None = None
-    is_shuffled: bool = False
-    is_one_of_several: bool = False
-    memory: dict[Any, Any] = field(default_factory=dict)  # What it has cost a pass over the data to find.
-    figures: dict[str, Array] | None = field(default_factory=dict)  # By their notes. None once they are said.
-    mapping: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-    seen: set[str] = field(default_factory=set)
+    codec: Any
+    envs: int | None
+    is_shuffled: bool
+    derive_next_obs: bool
+
+
+@dataclass
+class ImportContext(ImportOptions):
+    """The import of one source: its options, and what has been found out about it so far.
+
+    A reader runs twice with the same context: once to check the source, and once to store its steps.
+    """
+
+    source: ImportSource
+    is_one_of_several: bool  # Whether the import has other sources too.
+    is_first_pass: bool = True
+
+    mapping: dict[str, str] = field(default_factory=dict)  # Our name for each array that is stored.
+    skipped: dict[str, str] = field(default_factory=dict)  # The reason for each array that is left out.
+    seen_names: set[str] = field(default_factory=set)  # All that `--map` could name.
     attrs: dict[str, Any] = field(default_factory=dict)
-    labels: dict[str, Label] = field(default_factory=dict)  # By the first row of their episodes.
-    tuple_order: list[str] = field(default_factory=list)
-    derive_next_obs: bool = False  # Whether its options leave out steps in the middle.
-    takes_text: bool = False
-    ragged_groups: list[str] = field(default_factory=list)  # The groups of values and lengths in an export.
+    takes_text: bool = False  # Whether columns of text are stored. Otherwise they are left out.
+    video_fields: set[Path] = field(default_factory=set)  # The fields that were decoded from video.
+    tuple_order: list[str] = field(default_factory=list)  # The standard names, if steps are tuples.
+    allows_jumps: bool = False  # Whether the steps are in order although their observations jump.
+    # In the segments whose order the format fixes: the steps that end no episode, and those that jump.
+    inner_steps: int = 0
+    inner_jumps: int = 0
+
+    # What one of our own exports says about itself. There, only the two flags say where episodes end.
+    is_export: bool = False
+    labels: dict[str, Label] = field(default_factory=dict)  # By the episodes' first rows in the current file.
+    ragged_groups: list[str] = field(default_factory=list)  # The groups that hold `values` and `lengths`.
     utf8_groups: list[str] = field(default_factory=list)  # Those of them that hold text.
-    vector_arrays: list[str] = field(
-        default_factory=list
-    )  # The arrays of an export whose rows have one value.
-    video_fields: set[Path] = field(default_factory=set)  # The fields whose source is video.
-    allows_jumps: bool = False  # Whether its steps are in order although their observations jump.
-    absent_roles: list[str] = field(default_factory=list)  # Those that an exported task said no field has.
-    is_export: bool = False  # Of our own: then only the two flags say anything of episodes.
+    vector_arrays: list[str] = field(default_factory=list)  # The arrays whose rows have the shape (1,).
+    absent_roles: list[str] = field(default_factory=list)  # The roles that the task said no field has.
+
+    _memoized: dict[Any, Any] = field(default_factory=dict)
+    _counted_notes: dict[str, Array] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
+        """Record a message for the user. A message that is repeated is shown once."""
         self.source.note(text)
 
     def add_counted_note(self, text: str, *numbers: float) -> None:
-        """A note with a {} for each number. They add up over all parts; with a first of 0 it is not said."""
-        if self.figures is not None and numbers[0]:
-            self.figures[text] = self.figures.get(text, 0) + np.array(numbers, float)
+        """Record a message with a {} for each number. The numbers of one text add up over the first pass.
 
-    def say_figures(self) -> None:
-        for text, numbers in (self.figures or {}).items():
+        A call whose first number is 0 does nothing.
+        """
+        if self.is_first_pass and numbers[0]:
+            self._counted_notes[text] = self._counted_notes.get(text, 0) + np.array(numbers, float)
+
+    def end_first_pass(self) -> None:
+        """Turn the counted notes, whose totals are known now, into messages."""
+        for text, numbers in self._counted_notes.items():
             self.note(text.format(*(f"{number:.12g}" for number in numbers)))
-        self.figures = None
+        self.is_first_pass = False
+
+    def skip(self, path: Path, reason: str) -> None:
+        """Record that the column which has that new name is left out."""
+        self.skipped.setdefault(self.their_name("/".join(path)), reason)
 
     def add_attrs(self, attrs: Mapping[str, Any]) -> None:
-        """Take those of one of the source's files, which must all have one rate."""
+        """Add the attrs of one of the source's files. All the files must have the same rate."""
         require_same_rate(self.attrs, attrs, f"one file of {self.source.name}", "another")
         self.attrs |= attrs
 
     def memoize(self, key: Any, find: Callable[[], _T]) -> _T:
-        if key not in self.memory:
-            self.memory[key] = find()
-        found: _T = self.memory[key]
+        """Return `find()`, and keep the result under `key`, so that the second pass need not find it anew."""
+        if key not in self._memoized:
+            self._memoized[key] = find()
+        found: _T = self._memoized[key]
         return found
 
     def has_chosen(self, name: str) -> bool:
-        """Whether the user has said which array is that one."""
+        """Return whether the user has said which array gets that standard name."""
         return name in self.chosen_names.values()
 
     def their_name(self, name: str) -> str:
+        """Return what the source calls the array that has that name here."""
         return next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
 
     @property
     def meaning(self) -> Meaning:
-        """What its task is told. Shuffled rows are kept apart one by one, so their jumps are no surprise."""
+        """The roles and jumps to give the task. Shuffled rows are stored unlinked, so they may jump."""
         allows_jumps = self.allows_jumps or self.is_shuffled
         return Meaning(dict.fromkeys(self.absent_roles), jumps="allow" if allows_jumps else None)
 
     @property
     def has_several_files(self) -> bool:
+        """Whether the whole import, over all its sources, has more than one file of data."""
         return self.is_one_of_several or len(self.source.data_files()) > 1
 
-    def skip(self, path: Path, reason: str) -> None:
-        """By its new name, if it has one."""
-        self.skipped.setdefault(self.their_name("/".join(path)), reason)
-
     def content(self, file: str) -> Any:
-        """A file's tree, or the part of it that `key` names. An object counts as its attributes."""
+        """Return a file's tree, or the part of it that `key` names. A pickled DataFrame becomes a table."""
+        where = self.source.name_of(file)
         node = self.source.open_tree(file)
         for name in self.key.split("/") if self.key else ():
-            inner = as_mapping(node)
-            if name not in inner:
-                raise FormatError(f"{self.source.name_of(file)} has no {self.key!r}, but {list(inner)[:20]}")
-            node = inner[name]
-        node = frames.as_table(node, self.source.name_of(file)) if frames.is_dataframe(node) else node
+            children = as_mapping(node)
+            if name not in children:
+                raise FormatError(f"{where} has no {self.key!r}, but {list(children)[:20]}")
+            node = children[name]
+        if dataframes.is_dataframe(node):
+            node = dataframes.as_table(node, where)
         if isinstance(node, DataTable) and DESCRIPTION_KEY not in node.attrs:
-            numbered_columns.gather(node, self.chosen_names, self.source.name_of(file))
+            join_numbered_columns(node, self.chosen_names, where)
         return node
 
     def contents(self) -> Iterator[tuple[str, Any]]:
-        """(where, content) of each file."""
+        """Yield the name for messages and the content of each file of data."""
         for file in self.source.data_files():
             yield self.source.name_of(file), self.content(file)
 
     def first_content(self) -> Any:
+        """Return the content of the first file of data, by which a format is recognised."""
         return self.content(self.source.data_files()[0])
 
     def name_columns(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> DataColumns:
-        """A tree's arrays under their new names. `fixed` has those that the format decides."""
-        found = flatten_tree(tree)
-        for name in (name for name in self.ragged_groups if (name,) not in found):
-            group, glue = tuple(name.split("/")), "/" if (*name.split("/"), "values") in found else "."
-            found[group] = as_ragged(
-                *(found.pop(tuple(f"{name}{glue}{key}".split("/"))) for key in ("values", "lengths"))
-            )
-            if name in self.utf8_groups:
-                found[group] = decode_utf8(found[group])
-        self.seen |= {
-            glue.join(path[:size]) for path in found for size in range(len(path) + 1) for glue in "/."
-        }
-        arrays = {path: value for path, value in found.items() if not _is_single(value)}
-        for path in found.keys() - arrays.keys():
-            if path == (RATE,) and isinstance(found[path], Real) and 0 < found[path] < np.inf:
-                self.add_attrs({RATE: np.asarray(found[path]).item()})
-            else:
-                self.skipped.setdefault("/".join(path), "a single value")
+        """Return the arrays of a tree that can be stored, under their new names, and record the others.
+
+        `fixed` holds the new names that the format decides.
+        """
+        arrays = self._find_arrays(tree)
         columns: DataColumns = {}
         for path, ours in names.rename_paths(arrays, self.chosen_names, fixed or {}).items():
-            value, theirs = arrays[path], "/".join(path)
-            if (
-                ours
-                and isinstance(value, IncompleteColumn)
-                and not (self.rows or theirs in self.chosen_names)
-            ):
-                raise FormatError(
-                    f"{theirs} in {self.source.name} {value.lack}. If the copy is incomplete, fetch it "
-                    f"again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
-                    "first rows were written, --rows"
-                )
-            if self.takes_text:
-                text = value.text if isinstance(value, NotAColumn) else as_text(value)
-                value = value if text is None else text
-            if ours and not field_of(value) and images.holds_image_files(value):
-                value = images.as_image_column(value, self.codec)
+            theirs = "/".join(path)
+            if not ours:
+                self.skipped.setdefault(theirs, "left out")
+                continue
+            value = self._as_column(arrays[path], theirs, ours)
             if ours in columns:
                 raise FormatError(f"{theirs} and another array would both be {'/'.join(ours)}; see --map")
-            if ours and (field_of(value) or (is_numeric(value) and all(value.shape[1:]))):
+            if field_of(value) or (is_numeric(value) and all(value.shape[1:])):
                 columns[ours] = value
-                self.mapping |= {theirs: "/".join(ours)} if theirs != names.LACKS_SUCCESSOR else {}
-                continue
-            reason = value.reason if isinstance(value, NotAColumn) else "not numbers"
-            if len(ours) == 1 and ours[0] in names.CORE:
-                reason = value.explain() if isinstance(value, NotAColumn) else reason
+                if theirs != names.LACKS_SUCCESSOR:
+                    self.mapping[theirs] = "/".join(ours)
+            elif len(ours) == 1 and ours[0] in names.CORE:
+                reason = value.explain() if isinstance(value, NotAColumn) else "not numbers"
                 raise FormatError(f"{theirs} cannot be stored: {reason}. To leave it out: --map {theirs}=")
-            self.skipped.setdefault(theirs, reason if ours else "left out")
+            else:
+                reason = value.reason if isinstance(value, NotAColumn) else "not numbers"
+                self.skipped.setdefault(theirs, reason)
         return columns
 
+    def _find_arrays(self, tree: Mapping[Any, Any]) -> dict[Path, Any]:
+        """Return the leaves of a tree that are no single values. A single value may be the rate."""
+        leaves = flatten_tree(tree)
+        for name in self.ragged_groups:
+            if (name,) not in leaves:
+                self._join_ragged_group(leaves, name)
+        arrays = {}
+        for path, value in leaves.items():
+            self.seen_names |= {joint.join(path[:size]) for size in range(len(path) + 1) for joint in "/."}
+            if isinstance(value, NotAColumn) or getattr(value, "shape", None):
+                arrays[path] = value
+            elif path == (RATE,) and isinstance(value, Real) and 0 < float(value) < np.inf:
+                self.add_attrs({RATE: np.asarray(value).item()})
+            else:
+                self.skipped.setdefault("/".join(path), "a single value")
+        return arrays
 
-def _is_single(value: Any) -> bool:
-    return not isinstance(value, NotAColumn) and not getattr(value, "shape", None)
+    def _join_ragged_group(self, leaves: dict[Path, Any], name: str) -> None:
+        """Replace an export's arrays `name/values` and `name/lengths`, or those with a dot, by one column."""
+        group = tuple(name.split("/"))
+        joint = "/" if (*group, "values") in leaves else "."
+        values = leaves.pop(tuple(f"{name}{joint}values".split("/")))
+        lengths = leaves.pop(tuple(f"{name}{joint}lengths".split("/")))
+        ragged = as_ragged(values, lengths)
+        leaves[group] = decode_utf8(ragged) if name in self.utf8_groups else ragged
+
+    def _as_column(self, value: Any, theirs: str, ours: Path) -> Any:
+        """Return text or image files as a column that names its field, and anything else as it is."""
+        if isinstance(value, IncompleteColumn) and not (self.rows or theirs in self.chosen_names):
+            raise FormatError(
+                f"{theirs} in {self.source.name} {value.lack}. If the copy is incomplete, fetch it "
+                f"again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
+                "first rows were written, --rows"
+            )
+        if self.takes_text:
+            text = value.text if isinstance(value, NotAColumn) else as_text(value)
+            value = value if text is None else text
+        if not field_of(value) and images.holds_image_files(value):
+            return images.as_image_column(value, self.codec)
+        return value
 
 
 def as_mapping(node: Any) -> Mapping[Any, Any]:
-    return node.attributes if isinstance(node, PickledObject) else node if isinstance(node, Mapping) else {}
+    """Return a node's children: a mapping's items, or a pickled object's attributes. A leaf has none."""
+    if isinstance(node, PickledObject):
+        return node.attributes
+    return node if isinstance(node, Mapping) else {}
 
 
 def keys_by_role(node: Any) -> dict[str, str]:
-    """For each standard name that a tree's top level has, a key that spells it."""
+    """Return a key that spells it for each standard name that the top level of a tree has."""
     keys = [key for key in as_mapping(node) if isinstance(key, str)]
     return {role: key for key in keys for role in names.standard_names([key]).values()}
 
 
 def roles_in(node: Any) -> set[str]:
+    """Return the standard names that the top level of a tree has, in any spelling."""
     return set(keys_by_role(node))

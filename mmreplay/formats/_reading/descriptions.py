@@ -1,4 +1,4 @@
-"""Reading what one of our own exports says about itself."""
+"""Reading what one of our own exports says about itself. `Export.describe` writes that description."""
 
 import json
 from typing import Any
@@ -11,13 +11,16 @@ from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext
 
 
 def read_description_of(context: ImportContext, tree: Any) -> dict[Path, Path] | None:
-    """For one of our own exports, the field that each array is."""
-    return read_description(
-        context, getattr(tree, "attrs", {}).get(DESCRIPTION_KEY) or getattr(tree, "comment", None)
-    )
+    """Call `read_description` on what a file's tree has in its attrs, or in the comment of its npz."""
+    description = getattr(tree, "attrs", {}).get(DESCRIPTION_KEY) or getattr(tree, "comment", None)
+    return read_description(context, description)
 
 
 def read_description(context: ImportContext, description: Any) -> dict[Path, Path] | None:
+    """Return the field that each array of an export is, or None if this is no description of ours.
+
+    The rest of the description goes into the context.
+    """
     if description == "unfinished":
         raise FormatError(f"{context.source.name} is an export that did not finish")
     if not isinstance(description, str) or not description.startswith('{"fields": '):

@@ -1,4 +1,8 @@
-"""Sources with empty cells where an episode ends. For an empty `next_obs`, `obs` stands in, with a mark."""
+"""Sources that have empty cells, or None, where an episode ends: in `next_obs`, or in the actions.
+
+Where `next_obs` is empty, `obs` stands in for it, and a mask under `names.LACKS_SUCCESSOR` says where.
+`normalize_segment` later decides which of those steps can stay.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,51 +21,67 @@ from mmreplay.formats._containers.columns import (
     is_numeric,
     row_bytes,
     take_rows,
+    take_rows_of_each,
 )
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.normalize import REWARDS, episode_numbers, has_field, read_flags, sum_rewards
+from mmreplay.formats._reading.normalize import (
+    episode_numbers,
+    has_field,
+    read_flags,
+    select_columns,
+    sum_rewards,
+)
 
 
-def fill_next_obs_in_lists(obs: Sequence[Any], reached: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """(the successors, the mark if any was None)."""
-    lacks = np.array([each is None for each in reached], bool)
-    filled = [before if after is None else after for before, after in zip(obs, reached, strict=True)]
+def fill_next_obs_in_lists(obs: Sequence[Any], next_obs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return `next_obs` with `obs` in the place of each None, and a tree with the mask if there was one."""
+    lacks = np.array([after is None for after in next_obs], bool)
+    filled = [before if after is None else after for before, after in zip(obs, next_obs, strict=True)]
     return filled, {names.LACKS_SUCCESSOR: lacks} if lacks.any() else {}
 
 
 def fill_next_obs(context: ImportContext, tree: Mapping[Any, Any], where: str) -> Mapping[Any, Any]:
-    keys = [(key,) for key in tree if isinstance(key, str)]
-    ours = {new: old[0] for old, new in names.rename_paths(keys, context.chosen_names, {}).items()}
-    if ("obs",) not in ours or ("next_obs",) not in ours:
+    """Return the tree with `obs` in the empty cells of `next_obs`, and with the mask if there were any."""
+    paths = [(key,) for key in tree if isinstance(key, str)]
+    keys = {new: old[0] for old, new in names.rename_paths(paths, context.chosen_names, {}).items()}
+    if ("obs",) not in keys or ("next_obs",) not in keys:
         return tree
-    obs, reached = tree[ours["obs",]], tree[key := ours["next_obs",]]
-    if isinstance(reached, list) or (isinstance(reached, np.ndarray) and reached.dtype.hasobject):
-        if len(obs) == len(reached) and any(each is None for each in reached):
-            filled, mark = fill_next_obs_in_lists(obs, list(reached))
-            return {**tree, key: filled, **mark}
-    elif isinstance(reached, NullableColumn) and is_numeric(obs := flatten_tree({"": obs}).get(("",))):
-        lacks = context.memoize((where, "gaps"), lambda: _gaps(reached))
-        if lacks.any() and obs.shape == reached.shape:
-            return {**tree, key: _filled(obs, reached), names.LACKS_SUCCESSOR: lacks}
+    next_key = keys["next_obs",]
+    obs, next_obs = tree[keys["obs",]], tree[next_key]
+    if isinstance(next_obs, list) or (isinstance(next_obs, np.ndarray) and next_obs.dtype.hasobject):
+        if len(obs) == len(next_obs) and any(after is None for after in next_obs):
+            filled, mask = fill_next_obs_in_lists(obs, list(next_obs))
+            return {**tree, next_key: filled, **mask}
+    elif isinstance(next_obs, NullableColumn):
+        obs = flatten_tree({"": obs}).get(("",))  # A list becomes an array, and a group becomes None.
+        if obs is not None and is_numeric(obs):
+            lacks = context.memoize((where, "gaps"), lambda: _find_gaps(next_obs))
+            if lacks.any() and obs.shape == next_obs.shape:
+                return {**tree, next_key: _fill_gaps(next_obs, obs), names.LACKS_SUCCESSOR: lacks}
     return tree
 
 
-def _gaps(column: NullableColumn) -> Array:
-    count, step = column.shape[0], max(BLOCK_BYTES // row_bytes(column), 1)
-    return np.concatenate([column.with_gaps(at, min(at + step, count))[1] for at in range(0, count, step)])
+def _find_gaps(column: NullableColumn) -> Mask:
+    """Return which rows have an empty cell."""
+    count = column.shape[0]
+    rows = max(BLOCK_BYTES // row_bytes(column), 1)
+    return np.concatenate([column.with_gaps(at, min(at + rows, count))[1] for at in range(0, count, rows)])
 
 
-def _filled(obs: Any, reached: NullableColumn) -> LazyColumn:
+def _fill_gaps(column: NullableColumn, stand_in: DataColumn) -> DataColumn:
     def read(start: int, stop: int) -> Array:
-        values, gaps = reached.with_gaps(start, stop)
-        return np.where(gaps.reshape(-1, *[1] * (values.ndim - 1)), obs[start:stop], values)
+        values, gaps = column.with_gaps(start, stop)
+        return np.where(np.expand_dims(gaps, tuple(range(1, values.ndim))), stand_in[start:stop], values)
 
-    return LazyColumn(reached.shape, np.result_type(obs.dtype, reached.dtype), read)
+    return LazyColumn(column.shape, np.result_type(stand_in.dtype, column.dtype), read)
 
 
 def fold_rows_without_actions(context: ImportContext, columns: DataColumns, where: str) -> DataColumns:
-    """In some tables, each episode ends in a row that has only the last observation."""
+    """Make `next_obs` for a table in which each episode ends in a row that has only the last observation.
+
+    Such a row has no action, and the flags or episode numbers must agree. Other tables are returned as given.
+    """
     actions = columns.get(("actions",))
     if (
         not isinstance(actions, NullableColumn)
@@ -69,44 +89,44 @@ def fold_rows_without_actions(context: ImportContext, columns: DataColumns, wher
         or not has_field(columns, "obs")
     ):
         return columns
-    final = context.memoize((where, "final"), lambda: _gaps(actions))
+    final = context.memoize((where, "final"), lambda: _find_gaps(actions))
     if not final.any() or final[0] or (final[1:] & final[:-1]).any():
         return columns
-    lenient = {path: _with_gaps_in(column, final) for path, column in columns.items()}
-    marks = {name: read_flags(lenient[name,], name) for name in (*END_FLAGS, "done") if (name,) in columns}
-    ends = (
-        np.append(np.diff(numbers) != 0, True) if (numbers := episode_numbers(lenient)) is not None else None
-    )
-    if not marks and ends is None:
-        return columns
-    flagged = np.any([final & False, *marks.values()], axis=0)
-    if not (
-        (flagged | np.roll(flagged, 1))[final].all() or (ends is not None and (ends == final)[:-1].all())
-    ):
+    lenient = {path: _allow_gaps(column, final) for path, column in columns.items()}
+    flags = {name: read_flags(lenient[name,], name) for name in (*END_FLAGS, "done") if (name,) in columns}
+    flagged = np.any([np.zeros_like(final), *flags.values()], axis=0)
+    # The flag may be in the final row, or in the step before it.
+    flags_agree = (flagged | np.roll(flagged, 1))[final].all()
+    numbers = episode_numbers(lenient)
+    numbers_agree = numbers is not None and ((np.diff(numbers) != 0) == final[:-1]).all()
+    if not (flags_agree or numbers_agree):
         return columns
     context.add_counted_note(
         "{} rows have no action, and only give their episode's last next_obs; their rewards add up to {}",
         final.sum(),
-        sum_rewards(lenient.get(REWARDS), final),
+        sum_rewards(lenient, final),
     )
-    steps = np.flatnonzero(~final[:-1])
-    found = {path: take_rows(column, steps) for path, column in lenient.items()}
-    found |= {
-        ("next_obs", *path[1:]): take_rows(c, steps + 1) for path, c in columns.items() if path[0] == "obs"
-    }
-    found |= {(name,): mask[steps] | (mask & final)[steps + 1] for name, mask in marks.items()}
     context.add_counted_note("the last step has no row after it, and is dropped", int(not final[-1]))
+    steps = np.flatnonzero(~final[:-1])
+    found = take_rows_of_each(lenient, steps)
+    for path, obs in select_columns(columns, ["obs"]).items():
+        found[names.next_path(path)] = take_rows(obs, steps + 1)
+    for name, mask in flags.items():
+        found[name,] = mask[steps] | (mask & final)[steps + 1]
     return found | {("episode_ends",): final[steps + 1]}
 
 
-def _with_gaps_in(column: DataColumn, allowed: Mask) -> DataColumn:
+def _allow_gaps(column: DataColumn, allowed: Mask) -> DataColumn:
+    """Return a column that gives zeros for empty cells in the `allowed` rows, and still refuses others."""
     if not isinstance(column, NullableColumn):
         return column
 
     def read(start: int, stop: int) -> Array:
         values, gaps = column.with_gaps(start, stop)
-        for row in (start + np.flatnonzero(gaps & ~allowed[start:stop])[:1]).tolist():
-            column.read(row, row + 1)  # It names the cell.
+        refused = gaps & ~allowed[start:stop]
+        if refused.any():
+            row = start + int(refused.argmax())
+            column.read(row, row + 1)  # It raises the error that names the cell.
         return values
 
     return LazyColumn(column.shape, column.dtype, read)

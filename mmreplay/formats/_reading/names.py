@@ -1,4 +1,4 @@
-"""From the names that people use to the standard ones."""
+"""Finding the standard names of a source's arrays, from the names that people use."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,107 +10,113 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")
+"""These say where episodes end. An import turns them into the two flags, and does not store them."""
 FLAGS = ("terminals", "truncations", *MARKS)
-LACKS_SUCCESSOR = "\0"  # A mark of the rows in which `next_obs` holds only a stand-in.
-CORE = ("obs", "actions", "rewards", "next_obs", "terminals", "truncations", *MARKS)
-CURSORS = (
-    "ptr",
-    "pos",
-    "position",
-    "idx",
-    "index",
-    "cursor",
-    "top",
-    "ctr",
-    "pointer",
-    "insertindex",
-    "nextidx",
-)
-_EPISODE_NUMBERS = (
-    "episodeindex",
-    "episodeid",
-    "episodeidx",
-    "episode",
-    "trajid",
-    "trajectoryid",
-    "epid",
-    "epsid",
-)
+"""The two flags and the marks."""
+CORE = ("obs", "actions", "rewards", "next_obs", *FLAGS)
+"""All standard names. Such an array is never left out silently: if it does not fit, the import fails."""
+CORE_BUT_OBS = CORE[1:]
+"""These have exactly one row a step, while `obs` may have one more."""
+LACKS_SUCCESSOR = "\0"
+"""The name of a mask of the rows in which `next_obs` is only a stand-in. No source's array has this name."""
+
+# Spellings, as `normalize_name` gives them.
+CURSORS = "ptr pos position idx index cursor top ctr pointer insertindex nextidx".split()  # noqa: SIM905
+_EPISODE_NUMBERS = "episodeindex episodeid episodeidx episode trajid trajectoryid epid epsid".split()  # noqa: SIM905
 _ENV_NUMBERS = ("env", "envid", "envidx", "envindex", "environmentid")
+_LAST_OBSERVATIONS = [word + obs for word in ("last", "final", "terminal") for obs in ("obs", "observation")]
 
 
 def is_episode_number(path: Path) -> bool:
     return len(path) == 1 and is_spelled(path[0], _EPISODE_NUMBERS)
 
 
-def is_last_observation(path: Path) -> bool:
-    spellings = [f"{word}{obs}" for word in ("last", "final", "terminal") for obs in ("obs", "observation")]
-    return len(path) == 1 and is_spelled(path[0], spellings)
-
-
 def is_env_number(path: Path) -> bool:
     return len(path) == 1 and normalize_name(path[0]) in _ENV_NUMBERS
 
 
-def standard_names(names: Collection[str], chosen: Collection[str] = ()) -> dict[str, str]:
-    """By their name, the standard one of those that have one. Those in `chosen` are spoken for."""
+def is_last_observation(path: Path) -> bool:
+    return len(path) == 1 and is_spelled(path[0], _LAST_OBSERVATIONS)
+
+
+def next_path(path: Path) -> Path:
+    """Return the path of a field's value after the step, such as `next_obs["image"]` for `obs["image"]`."""
+    return (f"next_{path[0]}", *path[1:])
+
+
+def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[str, str]:
+    """Return the standard name for each of the names that spells one. Those in `taken` are not given out."""
     found: dict[str, str] = {}
 
-    def take(role: str, ranks: list[list[str]]) -> None:
-        matches = _present(names, ranks)
-        if matches and role not in chosen:
-            if len(spelled := [name for name in names if is_spelled(name, matches[0])]) > 1:
-                raise FormatError(
-                    f"both {spelled[0]!r} and {spelled[1]!r} could be {role}; say which, with --map "
-                    f"{spelled[0]}={role}"
-                )
-            found[spelled[0]] = role
+    def assign(role: str, ranks: list[list[str]]) -> None:
+        present = _present_ranks(names, ranks)
+        if not present or role in taken:
+            return
+        name, *rivals = [name for name in names if is_spelled(name, present[0])]
+        if rivals:
+            raise FormatError(
+                f"both {name!r} and {rivals[0]!r} could be {role}; say which, with --map {name}={role}"
+            )
+        found[name] = role
 
     for role, ranks in SPELLINGS.items():
-        take(role, ranks)
-    # Beside "observations", "next_states" follows "states".
-    states = _present(names, SPELLINGS["obs"])
-    states = states[:1] if states[1:] else SPELLINGS["obs"]
-    take(
-        "next_obs",
-        [[pattern.format(word) for word in rank for pattern in SUCCESSOR_PATTERNS] for rank in states],
-    )
+        assign(role, ranks)
+    # If there are both "observations" and "states", "next_states" belongs to "states" and is not `next_obs`.
+    present = _present_ranks(names, SPELLINGS["obs"])
+    obs_ranks = present[:1] if len(present) > 1 else SPELLINGS["obs"]
+    next_obs_ranks = [[form.format(obs) for obs in rank for form in SUCCESSOR_PATTERNS] for rank in obs_ranks]
+    assign("next_obs", next_obs_ranks)
     if any(normalize_name(name) == "donesfloat" for name in found):
-        take("not_done", [["mask"]])  # As in jaxrl.
+        assign("not_done", [["mask"]])  # As in jaxrl.
     return found
 
 
-def _present(names: Collection[str], ranks: list[list[str]]) -> list[list[str]]:
+def _present_ranks(names: Collection[str], ranks: list[list[str]]) -> list[list[str]]:
+    """Return the ranks of spellings in which one of the names is found, best first."""
     return [rank for rank in ranks if any(is_spelled(name, rank) for name in names)]
 
 
 def rename_paths(
     paths: Collection[Path], chosen: Mapping[str, str], fixed: Mapping[Path, Path]
 ) -> dict[Path, Path]:
-    """Each path's new one: by the user's choice, else by the format's `fixed` ones, else by its spelling.
+    """Return each path's new one: by the user's choice, else by the format's `fixed` ones, else by spelling.
 
-    A choice names a field or a group, with "/" between the levels. To map it to nothing leaves it out.
+    A choice names a field or a group, with "/" between the levels. An empty new path leaves the array out.
     """
-    new: dict[Path, Path] = {}
-    for rules in (
-        {tuple(theirs.split("/")): tuple(filter(None, ours.split("/"))) for theirs, ours in chosen.items()},
-        fixed,
-    ):
-        taken = {path[0] for path in new.values() if path} & set(CORE)
-        for path in paths:
-            for size in range(len(path), 0, -1):
-                ours = rules.get(path[:size], rules.get((".".join(path[:size]),)))
-                if path not in new and ours is not None and not (ours and ours[0] in taken):
-                    new[path] = ours and ours + path[size:]
-    taken = {path[0] for path in new.values() if path}
-    spelled = standard_names({path[0]: None for path in paths if path not in new}, taken)
+    choices = {tuple(old.split("/")): tuple(filter(None, new.split("/"))) for old, new in chosen.items()}
+    renamed = _apply_rules(paths, choices, set())
+    rest = [path for path in paths if path not in renamed]
+    renamed |= _apply_rules(rest, fixed, _core_names_in(renamed.values()))
+    rest = [path for path in paths if path not in renamed]
+    taken = _core_names_in(renamed.values())
+    standard = standard_names(dict.fromkeys(path[0] for path in rest), taken)
+    for name, *inner in rest:
+        # Every batch has the key "ids", so no field may have it.
+        own = f"source_{name}" if name == "ids" or name in taken else name
+        renamed[name, *inner] = (standard.get(name, own), *inner)
+    return renamed
+
+
+def _core_names_in(paths: Collection[Path]) -> set[str]:
+    return {path[0] for path in paths if path and path[0] in CORE}
+
+
+def _apply_rules(paths: Collection[Path], rules: Mapping[Path, Path], taken: set[str]) -> dict[Path, Path]:
+    """Rename each path by the rule for its longest prefix, but give out none of the names that are `taken`.
+
+    A rule may also spell the prefix as one name with dots.
+    """
+    renamed = {}
     for path in paths:
-        if path not in new:
-            is_in_the_way = path[0] == "ids" or (path[0] in taken and path[0] in CORE)
-            new[path] = (spelled.get(path[0]) or "source_" * is_in_the_way + path[0], *path[1:])
-    return new
+        for size in range(len(path), 0, -1):
+            new = rules.get(path[:size], rules.get((".".join(path[:size]),)))
+            if new is not None and not (new and new[0] in taken):
+                renamed[path] = new + path[size:] if new else ()
+                break
+    return renamed
 
 
-def find_stated_number(tree: Mapping[Any, Any], spellings: tuple[str, ...], most: int) -> int | None:
+def find_stated_number(tree: Mapping[Any, Any], spellings: Collection[str], most: int) -> int | None:
+    """Return the first integer from 0 to `most` that the tree's top level has under one of the spellings."""
     values = [tree[key] for key in tree if isinstance(key, str) and normalize_name(key) in spellings]
     return next((int(v) for v in values if isinstance(v, (int, np.integer)) and 0 <= v <= most), None)

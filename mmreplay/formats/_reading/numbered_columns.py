@@ -1,4 +1,4 @@
-"""Tables that have a column for each number of a field: obs_0, obs_1 and so on."""
+"""Tables that have a column for each element of a field: obs_0, obs_1 and so on. "obs" is their *stem*."""
 
 import re
 from collections.abc import Mapping
@@ -19,76 +19,97 @@ from mmreplay.formats._containers.columns import (
 from mmreplay.formats._reading import names
 
 _NUMBERED = re.compile(r"(.*?[^\W_]'?)\]?[ _./\[-]*(?<!\d)(\d{1,6})\]?\s*", re.DOTALL)
+# The headings that pandas and others give to a column of row numbers.
 _INDEX = re.compile(r"column0+|Unnamed: 0|__index_level_\d__")
+_MOST_AXES = 3
+
+# The number and the heading of each column that has one stem, in order.
+_Group = list[tuple[int, str]]
 
 
-def gather(table: DataTable, chosen: Mapping[str, str], where: str) -> None:
-    """In place. A table whose observations and actions have no such columns is left as it is."""
+def join_numbered_columns(table: DataTable, chosen: Mapping[str, str], where: str) -> None:
+    """Replace each group of numbered columns in the table by one column, under their stem.
+
+    Nothing is joined unless some group has a standard name, or one that the user has `chosen`.
+    """
     indices = [name for name in table if _INDEX.fullmatch(name) and name not in chosen]
     if len(indices) == 1 and not any(re.fullmatch(r"column0*1", name) for name in table):
         table[indices[0]] = NotAColumn("it numbers the rows")
-    for axis in range(3):
-        groups: dict[str, list[tuple[int, str]]] = {}
-        for name in table:
-            if (match := _NUMBERED.fullmatch(name)) and name not in chosen and not _INDEX.fullmatch(name):
-                groups.setdefault(match[1], []).append((int(match[2]), name))
-        groups = {
-            stem: sorted(own)
-            for stem, own in groups.items()
-            if stem not in table and (own[1:] or own[0][0] == 0) and stem != "column"
-        }
+    for axis in range(_MOST_AXES):  # Each round joins the last number: obs_0_0 becomes obs_0, and then obs.
+        groups = _find_groups(table, chosen)
         roots = {stem: re.sub(r"[\W_\d]+$", "", stem) for stem in groups}
-        meant = {stem for stem, root in roots.items() if root in chosen or names.standard_names([root])}
-        if not any(_is_one_number(table[groups[stem][0][1]]) or axis for stem in meant):
+        needed = {stem for stem, root in roots.items() if root in chosen or names.standard_names([root])}
+        first_columns = [table[groups[stem][0][1]] for stem in needed]
+        if not needed or (axis == 0 and not any(map(_has_one_number_a_row, first_columns))):
             return
-        for stem, own in groups.items():
-            if (column := _joined(table, stem, own, where, stem in meant)) is not None:
-                for _, name in own:
+        for stem, group in groups.items():
+            columns = [_stack_objects(table[name]) for _, name in group]
+            fault = _find_fault(group, columns)
+            if fault is None:
+                for _, name in group:
                     del table[name]
-                table[stem] = column
+                table[stem] = _stack_columns(columns)
+            elif stem in needed:
+                raise FormatError(
+                    f"the columns {group[0][1]} to {group[-1][1]} in {where} make no field {stem}: {fault}"
+                )
 
 
-def _is_one_number(column: Any) -> bool:
+def _find_groups(table: DataTable, chosen: Mapping[str, str]) -> dict[str, _Group]:
+    """Return the groups by their stems. A single column makes a group only if its number is 0."""
+    groups: dict[str, _Group] = {}
+    for name in table:
+        match = _NUMBERED.fullmatch(name)
+        if match and name not in chosen and not _INDEX.fullmatch(name):
+            groups.setdefault(match[1], []).append((int(match[2]), name))
+    return {
+        stem: sorted(group)
+        for stem, group in groups.items()
+        if stem not in table and stem != "column" and (len(group) > 1 or group[0][0] == 0)
+    }
+
+
+def _has_one_number_a_row(column: Any) -> bool:
     return len(getattr(column, "shape", (0,))) == 1
 
 
-def _joined(
-    table: DataTable, stem: str, own: list[tuple[int, str]], where: str, is_meant: bool
-) -> DataColumn | None:
-    numbers, columns = [number for number, _ in own], [table[name] for _, name in own]
-    columns = [stack_values(each.tolist()) if _holds_objects(each) else each for each in columns]
-    fault = None
-    if numbers != list(range(first := min(numbers[0], 1), first + len(own))):
-        fault = f"their numbers are {str(numbers[:30])[1:-1]}, with one missing or twice"
-    for (_, name), column in zip(own, columns, strict=True):
+def _stack_objects(column: Any) -> Any:
+    holds_objects = isinstance(column, np.ndarray) and column.dtype.hasobject
+    return stack_values(column.tolist()) if holds_objects else column
+
+
+def _find_fault(group: _Group, columns: list[Any]) -> str | None:
+    """Say why a group's columns make no field, or return None if they make one."""
+    numbers = [number for number, _ in group]
+    first = min(numbers[0], 1)  # They may count from 0 or from 1.
+    are_consecutive = numbers == list(range(first, first + len(group)))
+    for (_, name), column in zip(group, columns, strict=True):
         if not is_numeric(column):
-            fault = (
-                f"in {name}, {column.explain() if isinstance(column, NotAColumn) else 'not all is numbers'}"
-            )
-        elif not fault and column.shape != columns[0].shape:
-            fault = f"{name} has another shape"
-        if fault and is_meant:
-            raise FormatError(
-                f"the columns {own[0][1]} to {own[-1][1]} in {where} make no field {stem}: {fault}"
-            )
-        if fault:
-            return None
+            reason = column.explain() if isinstance(column, NotAColumn) else "not all is numbers"
+            return f"in {name}, {reason}"
+        if not are_consecutive:
+            return f"their numbers are {str(numbers[:30])[1:-1]}, with one missing or twice"
+        if column.shape != columns[0].shape:
+            return f"{name} has another shape"
+    return None
+
+
+def _stack_columns(columns: list[Any]) -> DataColumn:
+    """Return one column that has those along its second axis. A row has a gap if any of its cells is one."""
 
     def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
         none = np.zeros(stop - start, bool)
         parts = [
-            c.with_gaps(start, stop) if isinstance(c, NullableColumn) else (c[start:stop], none)
-            for c in columns
+            column.with_gaps(start, stop)
+            if isinstance(column, NullableColumn)
+            else (column[start:stop], none)
+            for column in columns
         ]
         return np.stack([values for values, _ in parts], 1), np.any([gaps for _, gaps in parts], axis=0)
 
     return NullableColumn(
-        (columns[0].shape[0], len(own), *columns[0].shape[1:]),
+        (columns[0].shape[0], len(columns), *columns[0].shape[1:]),
         np.result_type(*{column.dtype for column in columns}),
         lambda start, stop: np.stack([column[start:stop] for column in columns], 1),
         with_gaps,
     )
-
-
-def _holds_objects(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.dtype.hasobject

@@ -17,7 +17,7 @@ from mmreplay._schema.flags import terminated
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import IdError
-from mmreplay.formats._reading.resets import LEAP, are_leaps
+from mmreplay.formats._reading.resets import LEAP_FACTOR, are_leaps
 
 SHOWN_CHARACTERS = 200
 _MOST_TEXTS = 1000
@@ -118,7 +118,7 @@ class Survey:
             found.append(f"obs jumps away from the next_obs before it, with no flag, in {self.jumps}.")
         if self.leaps.count:
             found.append(
-                f"obs jumps inside an episode, by over {LEAP} times its usual move, in {self.leaps}."
+                f"obs jumps inside an episode, by over {LEAP_FACTOR} times its usual move, in {self.leaps}."
             )
         return found
 
