@@ -19,7 +19,7 @@ MAX_COUNT = 2**62 - 1
 
 
 def whole_number(name: str, value: Any, least: int, most: int = MAX_COUNT) -> int:
-    """`value` as an int. A float that is whole will do, since people write capacities as 1e6."""
+    """Return `value` as an int in that range. A float that is whole will do, since people write 1e6."""
     if type(value) is not int:
         if isinstance(value, (float, np.floating)) and float(value).is_integer():
             value = int(value)
@@ -33,6 +33,7 @@ def whole_number(name: str, value: Any, least: int, most: int = MAX_COUNT) -> in
 
 
 def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    """Return `value` as a float in that range."""
     if isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name} must be a number, not {value!r}")
     if not least <= float(value) <= most:
@@ -56,6 +57,7 @@ def checked_sync_every(sync_every: Any) -> float | None:
 
 
 def checked_path(name: str, path: Any) -> str:
+    """Return the real path of a local file or directory. Refuse a URL."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise ArgumentTypeError(f"{name} must be the path of a directory, not {redact_url(repr(path)):.60}")
     text = os.fsdecode(path)
@@ -68,6 +70,19 @@ def checked_path(name: str, path: Any) -> str:
 
 
 def checked_progress(progress: Progress | None) -> Progress:
+    """Return the user's callback, or one that does nothing."""
     if progress is not None and not callable(progress):
         raise ArgumentTypeError(f"progress must be a function of (done, total), not {progress!r:.60}")
     return progress or (lambda done, total: None)
+
+
+def progress_counter(progress: Progress, total: int) -> Callable[[int], None]:
+    """Return a function that takes the amount of work just done, and reports the sum so far."""
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+        progress(done, max(done, total))
+
+    return advance

@@ -19,7 +19,8 @@ BLOCK_BYTES = 8 << 20
 
 
 def as_array(name: str, value: Any) -> Array:
-    """`value` as a numeric or bool array."""
+    """Return a user's value as an array of numbers or bools. `name` is for messages."""
+    # An `isbuiltin` of 2 marks a dtype that a library has added to NumPy.
     if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isbuiltin != 2:
         return value
     if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.is_masked(value):
@@ -35,7 +36,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def _numpy_array(value: Any, depth: int = 0) -> Array:
-    """The floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly."""
+    """Convert a value or a tensor. Floats that NumPy lacks, such as bfloat16, become float32 without loss."""
     if is_tensor(value):
         return tensor_as_array(value)
     try:
@@ -44,13 +45,13 @@ def _numpy_array(value: Any, depth: int = 0) -> Array:
         if not isinstance(value, (list, tuple)) or depth > MAX_DEPTH:
             raise
         return np.asarray([_numpy_array(item, depth + 1) for item in value])
-    # JAX has them as dtypes that it has added to NumPy.
+    # JAX has such floats as dtypes that it has added to NumPy.
     is_added = array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32)
     return array.astype(np.float32) if is_added else array
 
 
 def as_ids(ids: Any) -> Ids:
-    """A private copy of the caller's ids."""
+    """Return a private copy of the user's ids, as int64."""
     array = as_array("ids", ids)
     if array.dtype.kind not in "iu" and array.size:
         raise ArgumentTypeError(f"ids must be integers, not {array.dtype}")
@@ -60,7 +61,7 @@ def as_ids(ids: Any) -> Ids:
 
 
 def cast_exactly(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """`array` in `dtype`. Floats may be rounded; any other change of value is refused."""
+    """Return `array` in `dtype`. Floats may be rounded; any other change of a value is refused."""
     if array.dtype == dtype:
         # NumPy takes any byte for a bool, and Zarr only 0 and 1.
         return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
@@ -82,24 +83,28 @@ def cast_exactly(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)
 
 
 def blocks(start: int, stop: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """The range in pieces of about `BLOCK_BYTES`."""
+    """Split a range of rows into (start, stop) ranges of about `BLOCK_BYTES` each."""
     rows = max(BLOCK_BYTES // max(row_bytes, 1), 1)
     for first in range(start, stop, rows):
         yield first, min(first + rows, stop)
 
 
 def true_runs(mask: Mask, first_id: int) -> list[tuple[int, int]]:
-    """(start, stop) of each run of true values, where the mask's first value is that of `first_id`."""
+    """Return the (start, stop) ids of each run of true values. The mask begins at `first_id`."""
     edges = (first_id + np.flatnonzero(np.diff(mask, prepend=False, append=False))).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def splitmix64(values: Array) -> Array:
-    """Apply SplitMix64's output function to an array of `uint64`."""
+    """Mix the bits of each `uint64` by SplitMix64's output function.
+
+    Stored data and people's splits depend on the results, so they must never change.
+    """
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return np.asarray(values ^ values >> np.uint64(31))

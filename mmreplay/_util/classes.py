@@ -5,26 +5,27 @@ from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable
 from importlib import import_module
 from pkgutil import resolve_name
-from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 _T = TypeVar("_T")
 
 
 class Closing(ABC):
+    """Gives the `with` statement to a class that has a `close`."""
+
     @abstractmethod
     def close(self) -> None: ...
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
 
 class lazy_property(Generic[_T]):
+    """Like `functools.cached_property`, but without its lock, which a fork can leave held in Python 3.11."""
+
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute
 
@@ -34,15 +35,21 @@ class lazy_property(Generic[_T]):
 
 
 class PicklesByPublicName(ABCMeta):
-    """The metaclass of the exported classes that checkpoints hold."""
+    """A metaclass for public classes that checkpoints hold. Pickles name them by their public address.
+
+    Their private modules are then free to move. Rewriting `__module__` would do that too, but `inspect` and
+    `typing` look for a class's source there.
+    """
 
 
-def _reduced(kind: type) -> Any:
-    own = kind.__module__.partition("._")[0]
-    for package in (own, "mmreplay.types") if own.partition(".")[0] == "mmreplay" else ():
-        if getattr(import_module(package), kind.__name__, None) is kind:
-            return resolve_name, (f"{package}:{kind.__name__}",)
+def _reduce_class(kind: type) -> Any:
+    """Tell pickle how to find a class. A user's subclass, or a private one, goes by its own module."""
+    public_module = kind.__module__.partition("._")[0]
+    if public_module.partition(".")[0] == "mmreplay":
+        for module in (public_module, "mmreplay.types"):
+            if getattr(import_module(module), kind.__name__, None) is kind:
+                return resolve_name, (f"{module}:{kind.__name__}",)
     return kind.__qualname__
 
 
-copyreg.pickle(PicklesByPublicName, _reduced)
+copyreg.pickle(PicklesByPublicName, _reduce_class)

@@ -6,7 +6,10 @@ from mmreplay.errors import ArgumentTypeError
 
 
 def freeze(value: Any, advice: str) -> Any:
-    """Return nested dicts and lists that raise with that advice when changed. Their copies are plain."""
+    """Copy nested dicts and lists into ones that raise with that advice when changed.
+
+    A copy or a pickle of the result is plain again.
+    """
     if isinstance(value, dict):
         return _FrozenDict({key: freeze(item, advice) for key, item in value.items()}, advice)
     if isinstance(value, list):
@@ -19,7 +22,7 @@ def is_frozen(value: Any) -> bool:
 
 
 def thaw(value: Any) -> Any:
-    """Return the same as plain dicts and lists."""
+    """Copy nested dicts and lists, frozen or not, into plain ones."""
     if isinstance(value, dict):
         return {key: thaw(item) for key, item in value.items()}
     return [thaw(item) for item in value] if isinstance(value, list) else value

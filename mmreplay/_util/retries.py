@@ -12,7 +12,7 @@ LONGEST_NAP_S = 0.02
 
 
 class StaleRead(Exception):
-    """The task changed under a call (its fields, or a chunk was evicted): look again and retry."""
+    """A task's fields changed, or its steps were evicted, during a call. Look at the task again and retry."""
 
 
 class Backlog(Exception):
@@ -20,11 +20,11 @@ class Backlog(Exception):
 
 
 class StalledProcess(Exception):
-    """A change must wait for a process that seems to be stopped. Nothing was changed: let go, and retry."""
+    """A change must wait for a process that seems stopped. Nothing was changed: unlock, and retry."""
 
 
 def attempts() -> Iterator[None]:
-    """To loop over: it allows many quick attempts, or a few slow ones."""
+    """Yield once for each attempt that a retry loop may make: many quick ones, or a few slow ones."""
     deadline = time.monotonic() + _PATIENCE_S
     for made in range(_MOST_ATTEMPTS):
         if made >= _LEAST_ATTEMPTS and time.monotonic() > deadline:
@@ -33,7 +33,7 @@ def attempts() -> Iterator[None]:
 
 
 def polls(timeout: float | None, longest_nap_s: float = LONGEST_NAP_S) -> Iterator[None]:
-    """To loop over: at once, and then after ever longer naps, until the caller's timeout has passed."""
+    """Yield at once, and then after ever longer naps, until the user's timeout has passed."""
     deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
     nap_s = 1e-4
     while True:

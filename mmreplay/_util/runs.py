@@ -20,9 +20,10 @@ SHORTEST_RUN = 256
 
 
 def find(ordered: Ids, ids: Ids) -> tuple[Ids, Mask]:
-    """Return where each id is or would be among some in order, and whether it is there."""
-    places = ordered.searchsorted(ids)
-    return places, (ordered.take(places, mode="clip") == ids if len(ordered) else np.zeros(ids.shape, bool))
+    """Return where each id is, or would be, in an ascending array, and whether it is there."""
+    positions = ordered.searchsorted(ids)
+    is_there = ordered.take(positions, mode="clip") == ids if len(ordered) else np.zeros(ids.shape, bool)
+    return positions, is_there
 
 
 def merge(parts: Sequence[Run]) -> Run:
@@ -37,9 +38,10 @@ def merge(parts: Sequence[Run]) -> Run:
 
 def extend(runs: Runs, new: Run) -> Runs:
     """Return the table with the rows of one more run."""
-    kept, size = len(runs), len(new[0])
+    size = len(new[0])
     if not size:
         return runs
+    kept = len(runs)  # The runs from this one on are merged with the new one.
     while kept and len(runs[kept - 1][0]) < max(2 * size, SHORTEST_RUN):
         kept -= 1
         size += len(runs[kept][0])
@@ -47,6 +49,7 @@ def extend(runs: Runs, new: Run) -> Runs:
 
 
 def flatten(runs: Runs) -> Run:
+    """Return the whole table as one run."""
     return runs[0] if len(runs) == 1 else merge(runs)
 
 
@@ -54,18 +57,20 @@ def rows_at(runs: Runs, ids: Ids) -> Run:
     """Return the rows of those ids that the table has, in order."""
     parts = []
     for run in runs:
-        places, is_there = find(run[0], ids)
-        parts.append(tuple(column[places[is_there]] for column in run))
+        positions, is_there = find(run[0], ids)
+        parts.append(tuple(column[positions[is_there]] for column in run))
     return merge(parts)
 
 
 def cut(runs: Runs, start: int) -> tuple[Run, Runs]:
-    """Return the rows below an id, and the table of the rest. That is the same object if there are none."""
+    """Return the rows below an id, and the table of the rest. If no row is below, that is the given table."""
     if all(not len(run[0]) or run[0][0] >= start for run in runs):
         return tuple(column[:0] for column in runs[0]), runs
-    places = [int(run[0].searchsorted(start)) for run in runs]
-    below = [tuple(column[:place] for column in run) for run, place in zip(runs, places, strict=True)]
-    rest = [tuple(column[place:] for column in run) for run, place in zip(runs, places, strict=True)]
+    below, rest = [], []
+    for run in runs:
+        position = int(run[0].searchsorted(start))
+        below.append(tuple(column[:position] for column in run))
+        rest.append(tuple(column[position:] for column in run))
     return merge(below), tuple(run for run in rest if len(run[0])) or (rest[0],)
 
 

@@ -1,4 +1,7 @@
-"""PyTorch's tensors, on any device, as arrays. Only a caller who has imported PyTorch can have any."""
+"""Converting PyTorch's tensors, on any device, to arrays.
+
+This module never imports PyTorch: only a caller who has imported it can have a tensor.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -9,12 +12,13 @@ from numpy.typing import NDArray
 
 from mmreplay.errors import ArgumentError
 
-_MOST_JOINED_BYTES = 64 << 20  # Joining takes as much again on the device, and saves such a copy nothing.
-_DEEPEST = 64  # Past all that is stored: fields nest less, and arrays have fewer axes.
+# Joining tensors takes as much memory again on the device, and saves nothing for a copy of this size.
+_MOST_JOINED_BYTES = 64 << 20
+_DEEPEST = 64  # Nothing that can be stored nests this deep: fields nest less, and arrays have fewer axes.
 
 
 class _TooDeep(Exception):
-    pass
+    """The values nest too deep, and perhaps hold themselves. The conversion that follows refuses them."""
 
 
 def is_tensor(value: Any) -> bool:
@@ -22,7 +26,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def tensor_as_array(tensor: Any) -> NDArray[Any]:
-    """The floats that NumPy lacks, such as bfloat16, become float32, which holds them exactly."""
+    """Return a tensor as an array. Floats that NumPy lacks, such as bfloat16, become float32 without loss."""
     try:
         return np.asarray(tensor.cpu().numpy(force=True))
     except TypeError:
@@ -32,14 +36,16 @@ def tensor_as_array(tensor: Any) -> NDArray[Any]:
 
 
 def copy_to_host(*values: Any) -> tuple[Any, ...]:
-    """The values, with arrays in the place of the tensors in them. Those of one device cross in one copy."""
-    if (kind := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
+    """Return nested values with their tensors as arrays. Those of one device cross in one copy."""
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)
+    if kind is None:
         return values
-    found: dict[int, Any] = {}
+    found: dict[int, Any] = {}  # The tensors by their `id`, and later their copies.
     try:
         # A mapping may make its tensors anew each time, so it is read once.
         copies = [
-            _mapped(value, kind, lambda tensor: found.setdefault(id(tensor), tensor), 0) for value in values
+            _map_tensors(value, kind, lambda tensor: found.setdefault(id(tensor), tensor), 0)
+            for value in values
         ]
     except _TooDeep:
         return values
@@ -48,17 +54,20 @@ def copy_to_host(*values: Any) -> tuple[Any, ...]:
     by_device: dict[Any, list[Any]] = {}
     for tensor in found.values():
         if not tensor.is_cpu and tensor.layout == sys.modules["torch"].strided and not tensor.is_nested:
-            alone = id(tensor) if tensor.nbytes > _MOST_JOINED_BYTES else None
-            by_device.setdefault((tensor.device, alone), []).append(tensor)
+            own_group = id(tensor) if tensor.nbytes > _MOST_JOINED_BYTES else None
+            by_device.setdefault((tensor.device, own_group), []).append(tensor)
     for (device, _), tensors in by_device.items():
         try:
-            found |= _fetched(tensors)
+            found |= _copy_together(tensors)
         except RuntimeError as error:
             raise ArgumentError(f"the tensors on {device} cannot be read: {error}") from error
-    return tuple(_mapped(value, kind, lambda tensor: _or_itself(found[id(tensor)]), 0) for value in copies)
+    return tuple(
+        _map_tensors(value, kind, lambda tensor: _try_as_array(found[id(tensor)]), 0) for value in copies
+    )
 
 
-def _mapped(value: Any, kind: type, function: Callable[[Any], Any], depth: int) -> Any:
+def _map_tensors(value: Any, kind: type, function: Callable[[Any], Any], depth: int) -> Any:
+    """Return nested lists and mappings with `function` applied to each tensor, whose class is `kind`."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, kind):
@@ -68,29 +77,28 @@ def _mapped(value: Any, kind: type, function: Callable[[Any], Any], depth: int) 
     if isinstance(value, (list, tuple)):
         # Lists of numbers may be long. A tensor among those is still read, in a copy of its own.
         is_plain = not value or not isinstance(value[0], (kind, list, tuple))
-        return value if is_plain else [_mapped(item, kind, function, depth + 1) for item in value]
+        return value if is_plain else [_map_tensors(item, kind, function, depth + 1) for item in value]
     if isinstance(value, Mapping):
-        return {key: _mapped(item, kind, function, depth + 1) for key, item in value.items()}
+        return {key: _map_tensors(item, kind, function, depth + 1) for key, item in value.items()}
     return value
 
 
-def _or_itself(tensor: Any) -> Any:
-    """One that cannot be an array is refused later, by its field's name."""
+def _try_as_array(tensor: Any) -> Any:
+    """Return a tensor that cannot be an array as it is. It is refused later, under its field's name."""
     try:
         return tensor_as_array(tensor)
     except (TypeError, RuntimeError):
         return tensor
 
 
-def _fetched(tensors: list[Any]) -> dict[int, Any]:
-    """Copies in the host's memory, by the originals' `id`."""
+def _copy_together(tensors: list[Any]) -> dict[int, Any]:
+    """Copy tensors of one device to the host in one transfer. Return the copies by the originals' `id`."""
     torch = sys.modules["torch"]
     if len(tensors) == 1:
         return {id(tensors[0]): tensors[0].detach().cpu()}
     tensors = sorted(tensors, key=lambda tensor: -tensor.element_size())  # So that each stays aligned.
     plain = [tensor.detach().resolve_conj().resolve_neg().contiguous() for tensor in tensors]
-    block = torch.cat(
-        [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in plain]
-    ).cpu()
+    as_bytes = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in plain]
+    block = torch.cat(as_bytes).cpu()
     pieces = block.split([tensor.nbytes for tensor in tensors])
     return {id(t): piece.view(t.dtype).view(t.shape) for t, piece in zip(tensors, pieces, strict=True)}

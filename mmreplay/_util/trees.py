@@ -8,6 +8,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 Path = tuple[str, ...]
 """The keys that lead to a field in a nested step."""
 Batch = dict[str, Any]
+"""Arrays by the names of their fields, nested like a step."""
 
 MAX_DEPTH = 12
 
@@ -15,7 +16,7 @@ _T = TypeVar("_T")
 
 
 def field_path(name: Any) -> Path:
-    """A field or group is named by its name, or inside a group by a tuple of names."""
+    """Return the path for a name that a user gave: a string, or a tuple of them for a field in a group."""
     path = name if isinstance(name, tuple) else (name,)
     if not path or not all(isinstance(key, str) for key in path):
         raise ArgumentTypeError(
@@ -25,7 +26,7 @@ def field_path(name: Any) -> Path:
 
 
 def format_path(path: Path) -> str:
-    """A field's path as it is written in messages."""
+    """Return a field's path as it is written in messages, such as `obs['image']`."""
     return path[0] + "".join(f"[{key!r}]" for key in path[1:])
 
 
@@ -48,7 +49,7 @@ def resolve_path(fields: Collection[Path], name: Path) -> Path:
 
 
 def flatten(tree: Mapping[str, Any], prefix: Path = (), deepest: int = MAX_DEPTH) -> dict[Path, Any]:
-    """The leaves of a nested mapping, by path."""
+    """Return the leaves of a nested mapping by their paths, which may have up to `deepest` keys."""
     leaves: dict[Path, Any] = {}
     for key, value in tree.items():
         if not isinstance(key, str):
@@ -66,17 +67,17 @@ def flatten(tree: Mapping[str, Any], prefix: Path = (), deepest: int = MAX_DEPTH
 
 
 def flatten_batch(batch: Mapping[str, Any]) -> dict[Path, Any]:
-    """A batch lies deeper than a step: a view may add a group, and a ragged field is one."""
+    """Flatten a batch. It may lie deeper than a step: a view may add a group, and a ragged field is one."""
     return flatten(batch, (), MAX_DEPTH + 2)
 
 
 def is_empty(tree: Mapping[str, Any]) -> bool:
-    """A TensorDict has no truth value, and its length is that of its first axis."""
+    """Return whether a mapping has no keys. A TensorDict has no truth value, and its `len` counts rows."""
     return not any(True for _ in tree.items())
 
 
 def nest(leaves: Iterable[tuple[Path, _T]]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Build a nested dict from (path, value) pairs. This is the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for path, value in leaves:
         set_leaf(tree, path, value)
@@ -84,6 +85,7 @@ def nest(leaves: Iterable[tuple[Path, _T]]) -> dict[str, Any]:
 
 
 def set_leaf(tree: dict[str, Any], path: Path, value: Any) -> None:
+    """Store a value at a path in a nested dict, and create the groups on the way."""
     for key in path[:-1]:
         tree = tree.setdefault(key, {})
     tree[path[-1]] = value

@@ -1,4 +1,4 @@
-"""The text of fsspec's URLs."""
+"""Checking fsspec's URLs, and keeping their secrets out of messages and stored data."""
 
 import os
 import re
@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
-# Up to the last @ before the path or, if a colon is followed by no port, up to the last of all.
+# A login goes up to the last @ before the path. If a colon is followed by no port, it begins a password,
+# which may hold slashes, and the login goes up to the last @ of all.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/:\[]*:(?!:|\d*/).*@|[^/]*@)", re.DOTALL)
 # The parameters by which S3, Google, Azure, CloudFront and others grant access. They name no file.
 _GRANT = re.compile(
@@ -15,11 +16,12 @@ _GRANT = re.compile(
     r"|expires|policy|key-pair-id|googleaccessid|sig|s[eprstv]|sip|spr|srt|sk([estv]|[ot]id)",
     re.IGNORECASE,
 )
-# pathlib makes one slash of the two.
+# A URL that has been a pathlib.Path has one slash in the place of two.
 _COLLAPSED = re.compile(r"(?:\w+::)*(s3a?|gs|gcs|az|abfs|hf|https?|s?ftp|ssh|file|memory):/(?!/)")
 
 
 def checked_url(name: str, url: Any) -> str:
+    """Return a user's path or URL as text. `name` is the argument's name, for the message."""
     if not isinstance(url, (str, os.PathLike)):
         raise ArgumentTypeError(f"{name} must be a path or a URL, not {redact_url(repr(url)):.60}")
     text = os.fsdecode(url)
@@ -40,7 +42,7 @@ def refuse_collapsed_url(name: str, text: str) -> None:
 
 
 def protocols(url: str) -> list[str]:
-    """Of a chained URL, the outermost first."""
+    """Return a URL's protocols, the outermost first: a chained URL has several. A local path has "file"."""
     if "://" not in url or url.startswith("file://"):
         return ["file"]
     links = (re.match(r"([\w+.-]+)://|([a-z]+)$", link) for link in redact_url(url).split("::"))
@@ -48,7 +50,7 @@ def protocols(url: str) -> list[str]:
 
 
 def redact_url(url: str) -> str:
-    """Without a password or a signature."""
+    """Return a URL without its login and its query, which may hold a signature."""
     return _CREDENTIALS.sub("", url).partition("?")[0] if "://" in url else url
 
 
@@ -70,5 +72,5 @@ def redact_message(message: str, url: str = "") -> str:
 
 
 def hides_separator(url: str) -> bool:
-    """Whether its password has a character by which a URL is split."""
+    """Return whether a URL's password holds one of the characters by which a URL is split."""
     return any(re.search(r"[/?#\[\]]|::", part) for part in _CREDENTIALS.findall(url))

@@ -26,12 +26,15 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
     """
     with reading_as(source, "a file"), open(os.path.expanduser(source), "rb") as file:
         head = file.read(HEAD_BYTES)
+    names = list(names)
     if is_hdf5(head):
         with importing():
             from mmreplay.formats._containers import hdf5
 
-        content = hdf5.load(source, names := list(names))
-    elif not isinstance(content := pickles.load(source), Mapping):
+        content = hdf5.load(source, names)
+    else:
+        content = pickles.load(source)
+    if not isinstance(content, Mapping):
         raise FormatError(f"{source} holds a {type(content).__name__}, not a dict of arrays")
     return {name: as_array(f"{name} in {source}", content[name]) for name in names if name in content}
 
@@ -74,7 +77,8 @@ def checked_rows(
         raise FormatError(f"{source} lacks {', '.join(missing)}; it must hold {', '.join(fields)}")
     rows: dict[str, Array] = {}
     for name, field in fields.items():
-        array = as_array(where := f"{name} in {source}", arrays[name])
+        where = f"{name} in {source}"
+        array = as_array(where, arrays[name])
         if not array.ndim or squeezed(array.shape[1:]) != squeezed(field.shape):
             raise FormatError(f"{where} has shape {array.shape}, but must hold rows of shape {field.shape}")
         rows[name] = cast_exactly(where, array, field.dtype).reshape(len(array), *field.shape)

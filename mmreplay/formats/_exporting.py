@@ -1,4 +1,4 @@
-"""Writing a task in somebody else's format."""
+"""The public call for exporting, and putting the result in its place. `_datasets` has the writers."""
 
 import os
 import posixpath
@@ -20,9 +20,10 @@ from mmreplay.errors import ArgumentError, ExistsError
 from mmreplay.formats._containers.file_io import Location
 from mmreplay.formats._containers.scratch import ScratchFolder
 from mmreplay.formats._datasets import d3rlpy, diffusion_policy, flat_writing, lerobot_writing, minari
-from mmreplay.formats._opening import only_task, opened
+from mmreplay.formats._opening import only_task, open_steps
 from mmreplay.formats._writing.export import Export
 
+# Each takes the export, and the path or Zarr store to write it to.
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "hdf5": flat_writing.write_hdf5,
     "npz": flat_writing.write_npz,
@@ -36,6 +37,7 @@ WRITERS: dict[str, Callable[[Export, Any], None]] = {
 # These have no mark for an episode that stops early, so their readers take each for a whole demonstration.
 _WHOLE_EPISODES = ("diffusion-policy", "lerobot")
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr", ".parquet": "parquet"}
+# A folder is taken for an earlier export, and may be replaced, only if it has one of these.
 _FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json", "meta/info.json")
 
 
@@ -137,7 +139,8 @@ def export_data(
         >>> export_data("demo.zarr", "demo.npz").episodes
         10
     """
-    url, replace = checked_url("dest", dest).rstrip("/"), checked_flag("replace", replace)
+    url = checked_url("dest", dest).rstrip("/")
+    replace = checked_flag("replace", replace)
     format = format or _SUFFIXES.get(os.path.splitext(url)[1].lower())
     if format is None or format not in WRITERS:
         raise ArgumentError(f"format must be one of {', '.join(WRITERS)}, not {format!r}")
@@ -149,44 +152,47 @@ def export_data(
     if protocols(url)[0] not in ("file", "local") and format != "zarr":
         raise ArgumentError(f"only zarr is written to a URL; export {format} to a local path")
     with (
-        open_for_writing(url, storage_options) as place,
-        opened(path, task is not None) as (buffer, given),
+        open_for_writing(url, storage_options) as files,
+        open_steps(path, has_task_name=task is not None) as (buffer, given),
         ScratchFolder() as scratch,
     ):
-        root = place.root
-        if place.is_local:
-            staging.require_apart(buffer.path, root := checked_path("dest", root))
-        is_taken = _check_dest(place, root, replace)
+        root = files.root
+        if files.is_local:
+            root = checked_path("dest", root)
+            staging.require_apart(buffer.path, root)
+        is_taken = _check_dest(files, root, replace)
         export = Export(
             given or only_task(buffer, task),
-            root if place.is_local else redact_url(url),
+            root if files.is_local else redact_url(url),
             checked_progress(progress),
             scratch,
             only_whole=format in _WHOLE_EPISODES,
         )
-        if place.is_local:
-            _write_here(export, write, root, replace)
+        if files.is_local:
+            _write_locally(export, write, root, replace)
         else:
-            _write_there(export, place, is_taken)
+            _write_zarr_to_url(export, files, is_taken)
         return Exported(export.task.name, format, export.step_count, len(export.episode_stops), export.notes)
 
 
-def _check_dest(place: RemoteFiles, root: str, replace: bool) -> bool:
-    """Whether something is there, which may be replaced."""
-    if (kind := place.kind(root)) is None:
+def _check_dest(files: RemoteFiles, root: str, replace: bool) -> bool:
+    """Return whether something is at `root` already. Refuse it unless it may be replaced."""
+    kind = files.kind(root)
+    if kind is None:
         return False
     if not replace:
-        raise ExistsError(EEXIST, f"{place.name} exists already; choose another, or pass --replace")
-    if kind == "directory" and place.listing(root):
-        is_export = any(place.kind(posixpath.join(root, mark)) for mark in _FOLDER_MARKS)
-        if not is_export or place.kind(posixpath.join(root, RUNTIME)):
+        raise ExistsError(EEXIST, f"{files.name} exists already; choose another, or pass --replace")
+    if kind == "directory" and files.listing(root):
+        is_export = any(files.kind(posixpath.join(root, mark)) for mark in _FOLDER_MARKS)
+        if not is_export or files.kind(posixpath.join(root, RUNTIME)):
             raise ExistsError(
-                EEXIST, f"{place.name} is a buffer, or a folder of other things; it is not replaced"
+                EEXIST, f"{files.name} is a buffer, or a folder of other things; it is not replaced"
             )
     return True
 
 
-def _write_here(export: Export, write: Callable[[Export, Any], None], path: str, replace: bool) -> None:
+def _write_locally(export: Export, write: Callable[[Export, Any], None], path: str, replace: bool) -> None:
+    """Write beside the path, and move the result there. If that move fails, an earlier export is put back."""
     with staging.stage(os.path.dirname(path)) as staged:
         write(export, staged)
         staging.sync_tree(staged)
@@ -201,25 +207,27 @@ def _write_here(export: Export, write: Callable[[Export, Any], None], path: str,
             raise
 
 
-def _write_there(export: Export, place: RemoteFiles, is_taken: bool) -> None:
+def _write_zarr_to_url(export: Export, files: RemoteFiles, is_taken: bool) -> None:
+    """Write in place, since a URL cannot be renamed in one step. A failure removes what was written."""
     with importing():
         from mmreplay.formats._containers.zarr_store import CallbackStore
 
-    make_folders = cache(place.make_folders)
+    make_folders = cache(files.make_folders)
 
     def read(key: str, start: int | None, end: int | None) -> bytes:
-        return place.read(posixpath.join(place.root, key), start, end)
+        return files.read(posixpath.join(files.root, key), start, end)
 
     def write(key: str, content: bytes) -> None:
-        make_folders(posixpath.dirname(file := posixpath.join(place.root, key)))
-        place.write(file, content)
+        file = posixpath.join(files.root, key)
+        make_folders(posixpath.dirname(file))
+        files.write(file, content)
 
     if is_taken:
-        place.remove_tree(place.root)
+        files.remove_tree(files.root)
     try:
-        with closing(CallbackStore((), place.threads, read, write)) as store:
+        with closing(CallbackStore((), files.threads, read, write)) as store:
             flat_writing.write_zarr(export, store)
     except BaseException:
         with suppress(Exception):
-            place.remove_tree(place.root)
+            files.remove_tree(files.root)
         raise

@@ -1,7 +1,7 @@
-"""What an export or a report is made of."""
+"""Opening what an export or a report reads: a path, or a buffer, task or selection in its place."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from mmreplay._api import internal
@@ -13,26 +13,26 @@ from mmreplay.errors import ArgumentError
 
 
 @contextmanager
-def opened(path: Any, names_a_task: bool) -> Iterator[tuple[Buffer, LocalSteps | None]]:
-    """(the buffer, the task or selection if one is given in the place of its path)."""
-    if isinstance(path, Source) and not isinstance(path, (LocalSteps, Buffer)):
-        raise ArgumentError(f"this takes a path, or a local buffer, task or selection, not {path!r:.60}")
-    if not isinstance(path, LocalSteps):
-        is_at_url = isinstance(path, Buffer) and "://" in path.path
-        with (
-            nullcontext(path)
-            if is_at_url
-            else open(path.path if isinstance(path, Buffer) else path, "r") as buffer
-        ):
-            yield buffer, None
-    elif names_a_task:
-        raise ArgumentError("a task or selection is given already; leave the task's name out")
-    else:
+def open_steps(path: Any, *, has_task_name: bool) -> Iterator[tuple[Buffer, LocalSteps | None]]:
+    """Give the buffer, and the task or selection if `path` is one. The user must then have named no task."""
+    if isinstance(path, LocalSteps):
+        if has_task_name:
+            raise ArgumentError("a task or selection is given already; leave the task's name out")
         yield internal.buffer_of(path), path
+    elif isinstance(path, Source) and not isinstance(path, Buffer):
+        raise ArgumentError(f"this takes a path, or a local buffer, task or selection, not {path!r:.60}")
+    elif isinstance(path, Buffer) and "://" in path.path:
+        yield path, None  # Opening it again would need its credentials.
+    else:
+        with open(path.path if isinstance(path, Buffer) else path, "r") as buffer:
+            yield buffer, None
 
 
 def only_task(buffer: Buffer, name: str | None) -> Task:
-    """The one of that name, which may be left out if there is no other."""
-    if name is None and len(names := buffer.tasks) != 1:
+    """Return the task of that name. The name may be None if the buffer has exactly one task."""
+    if name is not None:
+        return buffer[name]
+    names = buffer.tasks
+    if len(names) != 1:
         raise ArgumentError(f"{buffer.path} has the tasks {names[:20]}; choose one with --task")
-    return buffer[buffer.tasks[0] if name is None else name]
+    return buffer[names[0]]

@@ -26,7 +26,7 @@ def write_hdf5(export: Export, dest: str) -> None:
     with importing():
         from mmreplay.formats._containers import hdf5
 
-    export.require_no_nul("HDF5")
+    export.leave_out_text_with_nul("HDF5")
     keys = export.array_names(_D4RL_NAMES, "/")
     with hdf5.create(dest) as file:
         file.attrs[DESCRIPTION_KEY] = export.describe(keys)
@@ -35,7 +35,7 @@ def write_hdf5(export: Export, dest: str) -> None:
 
 
 def write_npz(export: Export, dest: str) -> None:
-    export.require_no_nul("npz")
+    export.leave_out_text_with_nul("npz")
     keys = export.array_names(_D4RL_NAMES, "/")
     for path, key in keys.items():
         if is_text(export.fields[path]) and _is_too_uneven(export.lengths(path)):

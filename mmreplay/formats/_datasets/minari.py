@@ -145,7 +145,7 @@ def _arrays_with_final_row(source: ImportSource, folder: str) -> set[str]:
 def write(export: Export, dest: str) -> None:
     export.require_known_rewards()
     export.leave_out(lambda _, field: None in field.shape, "Minari holds no ragged values")
-    export.require_no_nul("HDF5")
+    export.leave_out_text_with_nul("HDF5")
     next_paths = _find_next_paths(export)
     keys = export.array_names(_MINARI_NAMES, "/")
     keys = {path: key for path, key in keys.items() if path not in next_paths.values()}

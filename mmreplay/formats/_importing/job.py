@@ -17,7 +17,7 @@ from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
 from mmreplay._schema.fields import Field
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arguments import Progress
+from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay._util.classes import Closing
 from mmreplay._util.trees import Path, flatten, nest
 from mmreplay._util.urls import redact_url
@@ -199,15 +199,7 @@ class ImportJob(Closing):
                 yield pending
 
     def _step_counter(self, progress: Progress) -> Callable[[int], None]:
-        """Return a function that takes the number of steps just done, and reports the progress."""
-        done, total = 0, sum(pending.counts.steps for pending in self.pending)
-
-        def advance(steps: int) -> None:
-            nonlocal done
-            done += steps
-            progress(done, total)
-
-        return advance
+        return progress_counter(progress, sum(pending.counts.steps for pending in self.pending))
 
     def dry_run(self, progress: Progress) -> None:
         """Run the second pass for a dry run: read every value, and store none."""
