@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import unquote
 
-from mmreplay._remote.connection import Connection, LocalConnection
+from mmreplay._remote.connection import AsyncConnection, Connection, LocalConnection
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import hides_separator, protocols, redact_message, redact_url
 from mmreplay.errors import ArgumentError, MissingExtraError
@@ -71,7 +71,6 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Con
         import fsspec.asyn
 
         from mmreplay._remote import ftp
-        from mmreplay._remote.async_connection import AsyncConnection
 
     chain = protocols(url)
     connection_class: type[Connection] = Connection

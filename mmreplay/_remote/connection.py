@@ -8,8 +8,10 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import IO, Any
 
+from mmreplay._remote.transfers import POLL_S, check_cancellation
 from mmreplay._util.system import sync_file
 
 FileInfo = dict[str, Any]
@@ -75,6 +77,47 @@ class LocalConnection(Connection):
         with open(source, "rb") as file:
             sync_file(file.fileno())
         os.rename(source, target)
+
+
+class AsyncConnection(Connection):
+    """A connection to S3, a web server or the like, whose reads end as soon as their caller gives up.
+
+    fsspec's own blocking calls leave a request running on its event loop after Ctrl-C, and another thread
+    that waits in one cannot be told to stop. So this calls the coroutine `_name` behind each method `name`.
+    """
+
+    def call_read_only(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Run the coroutine on fsspec's event loop, and cancel it if the wait for it is interrupted."""
+        loop = self.fs.loop
+        function = getattr(self.fs, f"_{method}")
+        tasks: list[Any] = []  # It gets asyncio's task, once the loop has started that.
+        # Unlike a future, this has no lock that Ctrl-C could leave held.
+        outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+        async def run() -> None:
+            try:
+                outcomes.put((await function(*arguments, **keywords), None))
+            except BaseException as error:
+                outcomes.put((None, error))
+
+        def cancel() -> None:
+            for task in tasks:
+                task.cancel()
+
+        outcome = None
+        try:
+            loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(run())))
+            while outcome is None:
+                check_cancellation()
+                with suppress(Empty):
+                    outcome = outcomes.get(timeout=POLL_S)
+        except BaseException:
+            loop.call_soon_threadsafe(cancel)
+            raise
+        result, error = outcome
+        if error is not None:
+            raise error
+        return result
 
 
 class RefusedError(OSError):

@@ -10,7 +10,7 @@ import pytest
 import mmreplay as mr
 from mmreplay.errors import AmbiguityError, FormatError
 from mmreplay.formats import import_data
-from mmreplay.formats._containers import columns, scratch, torch_files
+from mmreplay.formats._containers import columns, pickles, scratch
 from mmreplay.formats._importing import storing
 from mmreplay.formats._reading import observation_index as trail
 from tests.formats.data import imported, without
@@ -29,7 +29,7 @@ from tests.formats.layouts import (
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    for module in (columns, scratch, storing, torch_files, trail):
+    for module in (columns, scratch, storing, pickles, trail):
         monkeypatch.setattr(module, "BLOCK_BYTES", 200)
     if importlib.util.find_spec("pyarrow"):
         monkeypatch.setattr("mmreplay.formats._containers.arrow.BLOCK_BYTES", 200)

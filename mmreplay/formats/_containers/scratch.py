@@ -13,14 +13,7 @@ import numpy as np
 from mmreplay._files import staging
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
-from mmreplay.formats._containers.columns import (
-    BLOCK_BYTES,
-    DataColumn,
-    LazyColumn,
-    iter_blocks,
-    row_bytes,
-    take_rows,
-)
+from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumn, LazyColumn, iter_blocks, take_rows
 
 
 class ScratchFolder(Closing):
@@ -97,7 +90,7 @@ class RowReorderer:
 
     def _take(self, ids: Ids) -> Array:
         column = self._column
-        if self._copy is None and column.shape[0] * row_bytes(column) <= BLOCK_BYTES:
+        if self._copy is None and math.prod(column.shape) * column.dtype.itemsize <= BLOCK_BYTES:
             self._copy = np.array(column[:])
         elif self._copy is None:
             spool = RowSpool(self._scratch.path(), column.shape[1:], column.dtype)

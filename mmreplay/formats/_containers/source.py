@@ -20,7 +20,7 @@ from mmreplay._util.classes import Closing
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import redact_url, url_identity
 from mmreplay.errors import FormatError, NotFoundError, StorageError
-from mmreplay.formats._containers import npz, pickles, torch_files, web
+from mmreplay.formats._containers import npz, pickles, web
 from mmreplay.formats._containers.file_io import HEAD_BYTES, is_hdf5, reading_as
 from mmreplay.formats._containers.scratch import ScratchFolder
 
@@ -31,7 +31,7 @@ _KINDS_BY_MAGIC = {
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
     b"\xff\xff\xff\xff": "an Arrow stream",
-    torch_files.OLD_MAGIC: _OLD_TORCH,
+    pickles.OLD_TORCH_MAGIC: _OLD_TORCH,
     pickles.NPY_MAGIC: "npy",
     **dict.fromkeys([b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", *pickles.COMPRESSED], "pickle"),
 }
@@ -319,7 +319,7 @@ class ImportSource(Closing):
         if kind == "npy":
             return npz.open_array(opened, self.size(file), where, self.scratch)
         if kind == _OLD_TORCH:
-            return torch_files.read_old(opened, self.size(file), where)
+            return pickles.read_old_torch(opened, self.size(file), where)
         if kind == "zip":
             return self._open_zip(closing.enter_context(zipfile.ZipFile(opened)), where, closing)
         return pickles.read(opened, where)
@@ -332,8 +332,8 @@ class ImportSource(Closing):
             files = [member for member in members if member.startswith(root) and not member.endswith("/")]
             keys = [file.removeprefix(root).lstrip("/") for file in files]
             return self._open_zarr(partial(_read_member, archive), root, keys, closing, zip_name=where)
-        if member := torch_files.find_pickle(members):
-            return torch_files.read_zip(archive, member, where, self.scratch, closing)
+        if pickled := [member for member in members if re.fullmatch("[^/]*/data[.]pkl", member)]:
+            return pickles.read_torch_zip(archive, pickled[0], where, self.scratch, closing)
         if not any(member.endswith(".npy") for member in members):
             raise FormatError(
                 f"{where} is a zip archive with neither arrays nor a Zarr store; unpack it first"
@@ -367,20 +367,16 @@ class ImportSource(Closing):
         `zip_name` is the archive's name for messages, if the store lies in an archive.
         """
         with importing():
-            from zarr.storage import LocalStore
-
-            from mmreplay.formats._containers import zarr_arrays, zarr_store
+            from mmreplay.formats._containers import zarr_store
 
         def read_key(key: str, start: int | None = None, end: int | None = None) -> bytes:
             return read(posixpath.join(root, key), start, end)
 
-        store: Any
-        if self._remote.is_local and not zip_name:
-            store = LocalStore(root, read_only=True)
-        else:
+        store: Any = root  # zarr-python reads a local folder by itself.
+        if zip_name or not self._remote.is_local:
             store = zarr_store.CallbackStore(keys, 1 if zip_name else self._remote.threads, read_key)
             closing.callback(store.close)
-        return zarr_arrays.open_tree(store, zip_name or self.name_of(root), keys, read_key)
+        return zarr_store.open_tree(store, zip_name or self.name_of(root), keys, read_key)
 
 
 def _block_sums(block: bytes) -> tuple[int, int, int]:

@@ -151,7 +151,7 @@ def _fill_array(array: Array, state: Any) -> None:
 
 
 def _build_torch_storage(content: Any) -> Array:
-    """Read a storage that lies inside a pickle, in the layout that `torch_files.read_old` describes."""
+    """Read a storage that lies inside a pickle, in the layout that `pickles.read_old_torch` describes."""
     file = io.BytesIO(_checked_bytes(content))
     pickles = [unpickle(file, "a tensor") for _ in range(5)]
     _, kind, _, _, count, *_ = pickles[3].arguments[0]
@@ -176,10 +176,6 @@ def _build_list(items: Any = (), *_: Any) -> list[Any]:
     return list(items) if isinstance(items, (list, tuple)) else []
 
 
-def _build_dict(*arguments: Any) -> dict[Any, Any]:
-    return {_safe_key(key): value for key, value in _build_list(*arguments)}
-
-
 def _safe_key(key: Any) -> Any:
     """Return a key that is safe to hash. Hashing nested tuples recurses in C, so those are wrapped."""
     if isinstance(key, tuple) and any(isinstance(part, tuple) for part in key):
@@ -201,13 +197,10 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": _build_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "_codecs.encode": lambda text, *_: _checked_bytes(text),
-    "builtins.bytes": lambda data=b"", *_: _checked_bytes(data),
-    "builtins.bytearray": lambda data=b"", *_: _checked_bytes(data),
-    "builtins.list": _build_list,
-    "builtins.set": _build_list,
-    "builtins.frozenset": _build_list,
+    **dict.fromkeys(["builtins.bytes", "builtins.bytearray"], lambda data=b"", *_: _checked_bytes(data)),
+    **dict.fromkeys(["builtins.list", "builtins.set", "builtins.frozenset"], _build_list),
     "collections.deque": _build_list,
-    "collections.OrderedDict": _build_dict,
+    "collections.OrderedDict": lambda *parts: {_safe_key(key): value for key, value in _build_list(*parts)},
     "collections.defaultdict": lambda *_: {},
     "copyreg._reconstructor": _build_object,
 }
@@ -292,10 +285,6 @@ class _InertUnpickler(pickle._Unpickler):  # noqa: SLF001 (the public one, in C,
         self.stack.append({})
         self._update(parts)
 
-    def _load_frozenset(self) -> None:
-        items = self.pop_mark()
-        self.stack.append(items)
-
     def _load_bytearray(self) -> None:
         (size_bytes,) = struct.unpack("<Q", self.read(8))
         self.stack.append(self.read(size_bytes))
@@ -314,7 +303,7 @@ class _InertUnpickler(pickle._Unpickler):  # noqa: SLF001 (the public one, in C,
         # Sets become lists.
         pickle.EMPTY_SET[0]: lambda self: self.stack.append([]),
         pickle.ADDITEMS[0]: lambda self: self._extend(self.pop_mark()),
-        pickle.FROZENSET[0]: _load_frozenset,
+        pickle.FROZENSET[0]: pickle._Unpickler.dispatch[pickle.LIST[0]],  # noqa: SLF001 (as above)
         pickle.BYTEARRAY8[0]: _load_bytearray,
         pickle.READONLY_BUFFER[0]: lambda self: None,
     }

@@ -4,16 +4,27 @@ This reader is tried last, so it also takes home-made data sets, and has to work
 It reads what `flat_writing.py` exports, too.
 """
 
+import base64
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmreplay._schema.spellings import normalize_name
-from mmreplay._util.trees import Path
+from mmreplay._util.imports import importing
+from mmreplay._util.trees import Path, nest
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumns, DataTable, mark_last_rows, take_rows
-from mmreplay.formats._datasets import list_tables
+from mmreplay.formats._containers.columns import (
+    DataColumns,
+    flatten_tree,
+    is_numeric,
+    mark_last_rows,
+    take_rows,
+)
+from mmreplay.formats._containers.scratch import RowSpool
+from mmreplay.formats._containers.unpickling import unpickle
+from mmreplay.formats._datasets.lists import episode_columns
 from mmreplay.formats._reading import empty_cells, names, preallocated, two_axes
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
 from mmreplay.formats._reading.descriptions import read_description_of
@@ -26,6 +37,7 @@ from mmreplay.formats._reading.normalize import (
 )
 
 _EPISODE_LENGTH_NAMES = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
+_PACKED_PREFIX = "BCJNG"  # An LZ4 frame begins with this in base 64.
 
 
 def recognises(context: ImportContext) -> bool:
@@ -40,10 +52,12 @@ def read(context: ImportContext) -> Iterator[Segment]:
         exported_names = read_description_of(context, content)
         if exported_names is not None:
             yield _read_export(context, tree, exported_names, where)
-        elif list_tables.has_episodes_as_rows(context, tree, where):
-            yield from list_tables.read_episodes(context, tree, where)
+            continue
+        row_kind = context.memoize((where, "row kind"), partial(_find_row_kind, context, tree, where))
+        if row_kind == "episodes":
+            yield from _read_episodes(context, tree, where)
         else:
-            tree = list_tables.join_batches(context, tree, where) or tree
+            tree = _join_batches(context, tree, where) if row_kind == "batches" else tree
             yield from _read_arrays(context, empty_cells.fill_next_obs(context, tree, where), where)
 
 
@@ -65,10 +79,9 @@ def _find_steps(context: ImportContext, content: Any) -> Mapping[Any, Any]:
 def _read_export(context: ImportContext, tree: Any, exported: Mapping[Path, Path], where: str) -> Segment:
     """Read one of our own exports. `exported` says which field each array is."""
     arrays = tree
-    if isinstance(tree, DataTable):  # This is Parquet. Its column of episode numbers is left out.
-        table: Any = tree
-        kept = [key for key in table if (key,) in exported]
-        arrays = {key: table.ragged(key) if key in context.ragged_groups else table[key] for key in kept}
+    if hasattr(tree, "ragged"):  # This is Parquet. Its column of episode numbers is left out.
+        kept = [key for key in tree if (key,) in exported]
+        arrays = {key: tree.ragged(key) if key in context.ragged_groups else tree[key] for key in kept}
     columns = context.name_columns(arrays, exported)
     if context.rows:
         columns = preallocated.take_written_rows(context, tree, columns, where)
@@ -171,3 +184,71 @@ def _bounds_as_marks(columns: DataColumns, where: str) -> DataColumns:
                 rest = {other: columns[other] for other in columns if other != path}
                 return rest | {("episode_ends",): mark_last_rows(stops, count)}
     return columns
+
+
+# Tables whose cells are lists
+
+
+def _find_row_kind(context: ImportContext, tree: Any, where: str) -> str:
+    """Return what a tree's rows are: "steps", "episodes", or "batches" of steps as in RLlib's JSON.
+
+    The rows are batches if there is only one, or if each has a list of episode numbers. Lists that all have
+    one length count as steps here, since they are read as arrays with two axes.
+    """
+    lengths = _list_lengths(context, tree, where)
+    if lengths is None:
+        return "steps"
+    numbers = (tree.list_lengths(name) for name in tree if names.is_episode_number((name,)))
+    if not context.second_axis and (len(lengths) == 1 or any(each is not None for each in numbers)):
+        return "batches"
+    return "episodes" if len(np.unique(lengths[lengths > 0])) > 1 else "steps"
+
+
+def _read_episodes(context: ImportContext, table: Any, where: str) -> Iterator[Segment]:
+    """Yield an episode for each row whose lists are not empty."""
+    context.note("each row is taken as an episode")
+    for number in np.flatnonzero(_list_lengths(context, table, where)).tolist():
+        name = f"{where}, row {number + 1}"
+        episode = empty_cells.fill_next_obs(context, _read_row(table, number, where), name)
+        yield Segment(episode_columns(context, episode), name, ends_episode=True)
+
+
+def _join_batches(context: ImportContext, table: Any, where: str) -> Mapping[Any, Any]:
+    """Return a tree with the steps of all rows end to end."""
+    if table.count == 1:
+        return _read_row(table, 0, where)
+    spools: dict[Path, RowSpool] = {}
+    others: dict[Path, Any] = {}
+    for number in range(table.count):
+        for path, value in flatten_tree(_read_row(table, number, where)).items():
+            if not is_numeric(value):
+                others[path] = value
+                continue
+            if path not in spools:
+                spools[path] = RowSpool(context.source.scratch.path(), value.shape[1:], value.dtype)
+            if value.shape[1:] != spools[path].row_shape or not np.can_cast(value.dtype, spools[path].dtype):
+                name = "/".join(path)
+                raise FormatError(f"{name} has another shape or dtype in row {number + 1} of {where}")
+            spools[path].append(value[:])
+    return nest((others | {path: spool.column() for path, spool in spools.items()}).items())
+
+
+def _list_lengths(context: ImportContext, tree: Any, where: str) -> Any:
+    """Return the length of each row's list of rewards, or else of actions. Return None without such lists."""
+    keys = keys_by_role(tree) | {ours: theirs for theirs, ours in context.chosen_names.items()}
+    key = keys.get("rewards") or keys.get("actions")
+    if not key or not hasattr(tree, "list_lengths"):
+        return None
+    return context.memoize((where, "lengths"), lambda: tree.list_lengths(key))
+
+
+def _read_row(table: Any, number: int, where: str) -> dict[str, Any]:
+    """Return one row's lists as columns. RLlib packs observations as a compressed pickle in base 64."""
+    with importing():
+        from mmreplay.formats._containers.arrow import open_lz4
+
+    row = dict(table.row(number))
+    for name, value in row.items():
+        if isinstance(value, str) and value.startswith(_PACKED_PREFIX):
+            row[name] = unpickle(open_lz4(base64.b64decode(value)), where)
+    return row
