@@ -10,11 +10,10 @@ import click
 
 import mmreplay
 from mmreplay._cli.episodes import copy, discard, episodes, label
-from mmreplay._cli.exchange import export, import_, report
+from mmreplay._cli.exchange import export, import_, record, report
 from mmreplay._cli.info import info
 from mmreplay._cli.maintenance import backup, repair, restore, snapshot, verify
 from mmreplay._cli.output import printable
-from mmreplay._cli.record import record
 from mmreplay._util.urls import redact_message
 
 _FOR_STEPS = [record, info, episodes, label, discard, copy, import_, export, report]

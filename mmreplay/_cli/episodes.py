@@ -11,12 +11,12 @@ import numpy as np
 
 import mmreplay
 from mmreplay._api import internal
-from mmreplay._cli.options import json_option, pairs_option, task_option
+from mmreplay._cli.options import flag_option, json_option, pairs_option, task_option
 from mmreplay._cli.output import counted, printable, say
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._conditions.filter_parser import parse_filter
 from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_number
-from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
+from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label, LabelColumn
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import ArgumentError, EmptyError, IdError
 from mmreplay.formats._opening import only_task
@@ -36,8 +36,8 @@ def _parse_filter(_: click.Context, __: click.Parameter, text: str | None) -> Fi
         return None if text is None else parse_filter(text)
 
 
-def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
-    """Return the name if the table has that column, and raise a usage error otherwise.
+def _known_column(columns: EpisodeColumns, name: ColumnName) -> LabelColumn:
+    """Return a column's values, and the mask of those that are set. An unknown column is a usage error.
 
     A selection accepts an unknown label, which may be set later. A command runs once, so it refuses one.
     """
@@ -45,13 +45,13 @@ def _require_known(columns: EpisodeColumns, name: ColumnName) -> ColumnName:
         raise click.UsageError(
             f"the episodes have no column {'/'.join(name.path)!r:.60}; they have {', '.join(columns.names)}"
         )
-    return name
+    return columns.for_filter(name)
 
 
 def _filter_mask(columns: EpisodeColumns, where: Filter) -> Mask:
     """Return the mask of the episodes that meet the filter."""
     with _as_usage_error():
-        return where.evaluate(lambda name: columns.for_filter(_require_known(columns, name))).true
+        return where.evaluate(lambda name: _known_column(columns, name)).true
 
 
 def _first_ids_meeting(task: mmreplay.Task, where: Filter, with_discarded: bool) -> Ids:
@@ -74,9 +74,9 @@ _ids_argument = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1
 @task_option
 @_where_option
 @click.option("--sort", metavar="COLUMN", help="The column to sort by, lowest first. By default first_ids.")
-@click.option("--reverse", is_flag=True, help="List the highest, or the newest, first.")
+@flag_option("--reverse", help="List the highest, or the newest, first.")
 @click.option("--limit", type=click.IntRange(0), help="Show only this many.")
-@click.option("--all", "with_discarded", is_flag=True, help="List the discarded ones too.")
+@flag_option("--all", "with_discarded", help="List the discarded ones too.")
 @json_option
 def episodes(
     path: str,
@@ -107,7 +107,7 @@ def episodes(
 
 def _sort_order(table: EpisodeColumns, column: str, reverse: bool) -> Ids:
     """Return the table's row numbers, sorted by a column. The rows without a value come last."""
-    keys, is_set = table.for_filter(_require_known(table, ColumnName((column,))))
+    keys, is_set = _known_column(table, ColumnName((column,)))
     order = np.argsort(keys, kind="stable")
     if reverse:
         order = order[::-1]
@@ -198,7 +198,7 @@ def _parse_label_value(name: str, text: str, known: Label | None) -> Any:
 @_ids_argument
 @task_option
 @_where_option
-@click.option("--undo", is_flag=True, help="Bring the episodes back.")
+@flag_option("--undo", help="Bring the episodes back.")
 def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | None, undo: bool) -> None:
     """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
     with mmreplay.open(path, "r+") as buffer:
@@ -213,7 +213,7 @@ def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | N
 @task_option
 @_where_option
 @click.option("--as", "name", help="The task's name in DEST. By default the same.")
-@click.option("--append", is_flag=True, help="Add the steps that it lacks to a task that has some.")
+@flag_option("--append", help="Add the steps that it lacks to a task that has some.")
 def copy(
     path: str, dest: str, task: str | None, where: Filter | None, name: str | None, append: bool
 ) -> None:

@@ -1,10 +1,14 @@
-"""The commands that read and write other formats: `import`, `export` and `report`."""
+"""The commands that bring steps into a buffer or out of it: `record`, `import`, `export` and `report`."""
 
+import importlib.util
+from contextlib import closing
 from typing import Any
 
 import click
+import numpy as np
 
-from mmreplay._cli.options import codec_option, pairs_option, storage_option, task_option
+import mmreplay
+from mmreplay._cli.options import codec_option, flag_option, pairs_option, storage_option, task_option
 from mmreplay._cli.output import progress_bar, say
 from mmreplay._util.trees import flatten
 from mmreplay._util.urls import redact_url
@@ -13,21 +17,85 @@ from mmreplay.formats._exporting import WRITERS
 from mmreplay.formats._importing.readers import READERS
 
 
+@click.command()
+@click.argument("env_id")
+@click.argument("path")
+@click.option("--steps", type=click.IntRange(1), required=True, help="Steps in all, over every run.")
+@click.option(
+    "--num-envs", type=click.IntRange(1, 65536), default=1, help="Environments to step side by side."
+)
+@click.option("--capacity", type=click.IntRange(1), help="Keep only this many steps.  [default: all]")
+@click.option("--task", "task_name", help="The task to record into.  [default: ENV_ID]")
+@click.option("--seed", type=click.IntRange(min=0), help="Seed of the environments and the actions.")
+@codec_option("The codec for images.")
+@flag_option("--atari-preprocessing", help="Record Atari as stacks of four 84x84 grey frames.")
+def record(
+    env_id: str,
+    path: str,
+    steps: int,
+    num_envs: int,
+    capacity: int | None,
+    task_name: str | None,
+    seed: int | None,
+    codec: str | None,
+    atari_preprocessing: bool,
+) -> None:
+    """Record a Gymnasium environment under random actions.
+
+    The buffer at PATH is created or resumed: after a crash, the same command finishes the job.
+    """
+    from mmreplay.integrations.gymnasium import VectorRecord, env_fields
+
+    with closing(_make_envs(env_id, num_envs, atari_preprocessing)) as envs:
+        fields = env_fields(envs, codec=codec)
+        with mmreplay.open(path) as buffer:
+            name = env_id if task_name is None else task_name
+            task = buffer.task(name, capacity=capacity, fields=fields, attrs={"env_id": env_id})
+            start = task.stop
+            # A resumed run must not play the first one's episodes again.
+            env_seed, action_seed = np.random.SeedSequence(seed, spawn_key=[start]).generate_state(2).tolist()
+            recorder = VectorRecord(envs, task, until=steps)
+            recorder.action_space.seed(action_seed)
+            recorder.reset(seed=env_seed >> 1)
+            with progress_bar(name) as show:
+                while (stop := task.stop) < steps:
+                    show(stop, steps)
+                    recorder.step(recorder.action_space.sample())
+            summary = f"{stop - start} steps recorded, {stop} in all, {len(task)} stored"
+    say(f"{name}: {summary} in {path}")
+
+
+def _make_envs(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
+    """Make the vector environment. If that fails, raise an error that click prints as one line."""
+    import gymnasium
+    from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+    try:
+        if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+            # Importing it registers its games. Its greeting would get in the way of one-line errors.
+            ale = importlib.import_module("ale_py")
+            ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+        elif env_id.startswith("ALE/") and env_id not in gymnasium.registry:
+            raise ImportError("Atari games need `pip install ale-py`")
+        if not atari_preprocessing:
+            return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync")
+        wrappers = [lambda env: FrameStackObservation(AtariPreprocessing(env), 4)]
+        return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync", wrappers=wrappers, frameskip=1)
+    except (gymnasium.error.Error, ImportError, ValueError, TypeError) as error:
+        raise click.ClickException(f"cannot make the environment {env_id!r}: {error}") from error
+
+
 @click.command("import")
 @click.argument("source", nargs=-1, required=True)
 @click.argument("path")
 @click.option("--task", help="The task's name; by default the source's.")
-@click.option("--append", is_flag=True, help="Add to the task; skip the sources that it has already.")
-@click.option(
-    "--dry-run", is_flag=True, help="Read and check everything, say what was understood, write nothing."
-)
+@flag_option("--append", help="Add to the task; skip the sources that it has already.")
+@flag_option("--dry-run", help="Read and check everything, say what was understood, write nothing.")
 @click.option("--format", metavar="FORMAT", help=f"By default it is recognised: {', '.join(READERS)}.")
 @pairs_option(
     "--map", metavar="THEIRS=OURS", help="Rename an array or group; THEIRS= leaves it out. May be repeated."
 )
-@click.option(
-    "--derive-next-obs", is_flag=True, help="Take next_obs from the next step; drop steps without one."
-)
+@flag_option("--derive-next-obs", help="Take next_obs from the next step; drop steps without one.")
 @click.option("--key", help="The group or attribute that holds the steps, such as agent/memory.")
 @click.option("--rows", type=click.IntRange(1), help="How many rows of flat arrays are written.")
 @click.option(
@@ -38,7 +106,7 @@ from mmreplay.formats._importing.readers import READERS
 @click.option(
     "--envs", type=click.IntRange(1), help="How many environments take turns in the rows; 1 keeps the order."
 )
-@click.option("--shuffled", is_flag=True, help="The rows are transitions in no order.")
+@flag_option("--shuffled", help="The rows are transitions in no order.")
 @codec_option("For images; encoded ones stay as they are under their own codec, or under keep.", "keep")
 @storage_option
 def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
@@ -68,7 +136,7 @@ def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
 @click.argument("dest")
 @click.option("--format", type=click.Choice(list(WRITERS)), help="By default, DEST's suffix decides.")
 @task_option
-@click.option("--replace", is_flag=True, help="Replace a file, or an earlier export, at DEST.")
+@flag_option("--replace", help="Replace a file, or an earlier export, at DEST.")
 @click.option("--fps", type=float, help="For LeRobot: the steps a second; by default the attr fps.")
 @click.option("--instruction", metavar="FIELD", help="For LeRobot: the text field that holds the tasks.")
 @storage_option
@@ -90,6 +158,4 @@ def report(path: str, output: str, tasks: tuple[str, ...], newest: int | None) -
     """Write one self-contained page of charts, figures and warnings. Writers go on."""
     with progress_bar("reading steps") as show:
         warnings = write_report(path, output, tasks=tasks, newest=newest, progress=show)
-    for warning in warnings:
-        say(warning)
-    say(f"wrote {output}")
+    say(*warnings, f"wrote {output}")

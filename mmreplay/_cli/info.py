@@ -19,7 +19,7 @@ from rich.text import Text
 
 import mmreplay
 from mmreplay._api import internal
-from mmreplay._cli.options import json_option, storage_option
+from mmreplay._cli.options import flag_option, json_option, storage_option
 from mmreplay._cli.output import counted, printable, progress_bar, say
 from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.record import SOURCES_ATTR
@@ -32,7 +32,7 @@ _RATE_OVER_LOOKS = 5  # `--watch` averages the steps per second over so many int
 @click.command()
 @click.argument("path")
 @json_option
-@click.option("--watch", "watching", is_flag=True, help="Keep showing the fill and the steps per second.")
+@flag_option("--watch", "watching", help="Keep showing the fill and the steps per second.")
 @click.option("--interval", type=click.FloatRange(0.01, 1e6), default=1.0, help="Seconds between looks.")
 @storage_option
 def info(path: str, as_json: bool, watching: bool, interval: float, storage_options: dict[str, Any]) -> None:

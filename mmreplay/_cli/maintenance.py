@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 import mmreplay
 from mmreplay._api.restore import adopt_saved_rng_state
-from mmreplay._cli.options import pairs_option, storage_option
+from mmreplay._cli.options import flag_option, pairs_option, storage_option
 from mmreplay._cli.output import counted, progress_bar, say, steps_in_tasks
 from mmreplay._util.urls import redact_url
 
@@ -33,8 +33,7 @@ def verify(path: str) -> None:
     with mmreplay.open(path, "r") as buffer:
         with progress_bar("checking steps") as show:
             findings = buffer.verify(progress=show)
-        for damage in findings:
-            say(str(damage))
+        say(*findings)
         if findings:
             raise click.ClickException(f"{redact_url(path)} is damaged in {counted(len(findings), 'place')}")
         say(f"{redact_url(path)} is intact: {steps_in_tasks(buffer)}")
@@ -69,7 +68,7 @@ def backup(path: str, url: str, keep: int, storage_options: dict[str, Any]) -> N
 @click.command()
 @click.argument("source")
 @click.argument("path")
-@click.option("--replace", is_flag=True, help="Replace the buffer at PATH, if nobody has it open.")
+@flag_option("--replace", help="Replace the buffer at PATH, if nobody has it open.")
 @click.option("--number", type=click.IntRange(1), help="The backup to restore. By default the newest.")
 @storage_option
 def restore(source: str, path: str, **options: Any) -> None:
@@ -102,8 +101,7 @@ def repair(path: str, dest: str, roles: dict[str, str], **options: Any) -> None:
     given = {role: name or None for role, name in roles.items()}
     with progress_bar("copying steps") as show:
         losses = mmreplay.repair(path, dest, roles=given, progress=show, **options)
-    for loss in losses:
-        say(str(loss))
+    say(*losses)
     lost_steps = sum(len(loss.steps) for loss in losses if not loss.files)
     outcome = f"lost: {lost_steps} steps" if losses else "nothing was lost"
     with mmreplay.open(dest, "r") as copy:

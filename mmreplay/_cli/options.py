@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -32,23 +33,19 @@ def _parse_json_pairs(
     return options
 
 
+flag_option = partial(click.option, is_flag=True)
+pairs_option = partial(click.option, multiple=True, callback=_parse_pairs)
+"""Makes an option that is given as KEY=VALUE, any number of times. The command gets a dict of text."""
+
 task_option = click.option("--task", help="The task's name. It is needed if the buffer has several.")
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-storage_option = click.option(
+json_option = flag_option("--json", "as_json", help="Print JSON, for programs.")
+storage_option = pairs_option(
     "--storage-option",
     "storage_options",
     metavar="KEY=VALUE",
-    multiple=True,
     callback=_parse_json_pairs,
     help="An option for fsspec, such as endpoint_url=... VALUE is JSON or text. May be repeated.",
 )
-
-
-def pairs_option(*names: str, metavar: str, help: str, required: bool = False) -> Callable[[_F], _F]:
-    """Return an option that is given as KEY=VALUE, any number of times. The command gets a dict of text."""
-    return click.option(
-        *names, metavar=metavar, multiple=True, required=required, callback=_parse_pairs, help=help
-    )
 
 
 def codec_option(help: str, *keywords: str) -> Callable[[_F], _F]:

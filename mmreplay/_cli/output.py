@@ -33,9 +33,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def say(text: str) -> None:
-    """Print one line, with its control characters escaped."""
-    click.echo(printable(text))
+def say(*lines: object) -> None:
+    """Print each argument as one line, with its control characters escaped."""
+    for line in lines:
+        click.echo(printable(str(line)))
 
 
 def counted(count: int, noun: str) -> str:

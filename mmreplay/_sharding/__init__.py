@@ -5,8 +5,9 @@ one, and the tests have one that keeps its shards in their own process.
 
 | files | side | job |
 | --- | --- | --- |
-| `buffer`, `task`, `selection`, `writer`, `source` | client | They are what users hold. |
-| `cluster`, `ids` | both | They say how shards are called, and how an id names its shard. |
-| `sampler`, `pieces` | client | They draw exactly over all shards, and join the shards' rows. |
+| `buffer`, `task`, `writer` | client | They are what users hold. |
+| `parts` | client | It asks the shards about one task. |
+| `sampler`, `source` | client | They draw exactly over all shards, and join the shards' rows into batches. |
+| `cluster` | both | It says how shards are called, and how an id names its shard. |
 | `shard`, `offers`, `receipts` | shard | They answer calls, propose rows, and store each write once. |
 """

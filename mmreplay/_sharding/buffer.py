@@ -11,12 +11,10 @@ from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.base.private_access import declare_fields
 from mmreplay._sampling.mixing import apportion
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sharding import ids as cluster_ids
-from mmreplay._sharding.cluster import Cluster
+from mmreplay._sharding.cluster import Cluster, split_ids
 from mmreplay._sharding.parts import Bounds, TaskParts
-from mmreplay._sharding.pieces import sample_batches
 from mmreplay._sharding.sampler import ShardSampler
-from mmreplay._sharding.source import ShardedSource
+from mmreplay._sharding.source import ShardedSource, sample_batches
 from mmreplay._sharding.task import ShardedTask, call_all
 from mmreplay._util.arguments import checked_seed, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
@@ -62,7 +60,7 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
     @staticmethod
     def locate(ids: ArrayLike) -> tuple[Ids, Ids]:
         """Return the shard of each of the `ids`, and its id in that shard's own buffer."""
-        return cluster_ids.split(as_ids(ids))
+        return split_ids(as_ids(ids))
 
     # Tasks
 

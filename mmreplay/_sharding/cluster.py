@@ -1,4 +1,7 @@
-"""The contract of a cluster, which carries a client's calls to the shards."""
+"""The contract of a cluster, which carries a client's calls to the shards, and the ids of its steps.
+
+The id of a step in a sharded task has the shard's number above the 48 bits of the step's id in that shard.
+"""
 
 import os
 import warnings
@@ -7,7 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from errno import EHOSTUNREACH
 from typing import Any
 
-from mmreplay.errors import ShardError, StorageWarning
+import numpy as np
+
+from mmreplay._util.arrays import Ids
+from mmreplay.errors import IdError, ShardError, StorageWarning
+
+STEP_BITS = 48
+MAX_SHARDS = 4096
 
 Call = tuple[Any, ...]
 """The name of a method of `Shard`, followed by its arguments."""
@@ -58,6 +67,15 @@ class Cluster(ABC):
     def directory(self, number: int) -> str:
         return os.path.join(self.path, shard_name(number, self.count))
 
+    def ids_by_shard(self, ids: Ids, *, allow_padding: bool = True) -> dict[int, tuple[Ids, Ids]]:
+        """For each shard that has some of the ids, return their indices in `ids` and their ids there."""
+        shards, local_ids = split_ids(ids)
+        is_wrong = (ids < (-1 if allow_padding else 0)) | (shards >= self.count)
+        if is_wrong.any():
+            raise IdError(f"step {ids[is_wrong][0]} does not exist; the buffer has {self.count} shards")
+        indices = {shard: np.flatnonzero(shards == shard) for shard in set(shards[shards >= 0].tolist())}
+        return {shard: (own, local_ids[own]) for shard, own in indices.items()}
+
     def ask(
         self, calls: Mapping[int, Call] | Call, *, of_all: bool = False, patient: bool = False
     ) -> dict[int, Any]:
@@ -82,3 +100,13 @@ class Cluster(ABC):
         numbers = sorted(missing)
         which = f"shard {numbers[0]}" if len(numbers) == 1 else f"shards {', '.join(map(str, numbers))}"
         return ShardError(EHOSTUNREACH, f"{which} of {self.path} cannot be reached{consequence}")
+
+
+def join_ids(shard: int, local_ids: Ids) -> Ids:
+    """Turn the ids of a shard's own buffer into the cluster's. Padding stays -1."""
+    return np.where(local_ids < 0, -1, local_ids | (shard << STEP_BITS))
+
+
+def split_ids(ids: Ids) -> tuple[Ids, Ids]:
+    """Return the shard of each id, and its id in that shard. Both are -1 for padding."""
+    return ids >> STEP_BITS, np.where(ids < 0, -1, ids & ((1 << STEP_BITS) - 1))

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,16 +116,14 @@ class ShardSampler:
         for quota, own_counts in zip(quotas, counts, strict=True):
             for (shard, task), count in zip(self._parts(quota), own_counts.tolist(), strict=True):
                 newest = limits.get((shard, task), 0) if request.pick.newest else None
-                by_shard[shard].append(
-                    ProposalRequest(task, count, newest, self._largest_masses.get(task, 1))
-                )
+                largest_mass = self._largest_masses.get(task, 1)
+                by_shard[shard].append(ProposalRequest(task, count, newest, largest_mass))
         options = (request.view, request.pick, request.prefixes)
         calls = {shard: ("propose", own, options, _new_seed(request)) for shard, own in by_shard.items()}
-        answers = {shard: iter(offers) for shard, offers in self._cluster.ask(calls).items()}
+        heard = self._cluster.ask(calls)
+        answers = {shard: iter(heard.get(shard, ())) for shard in calls}  # A missing shard offers nothing.
         for quota, key, own_counts in zip(quotas, keys, counts, strict=True):
-            offers = [
-                next(answers[shard]) if shard in answers else Offer() for shard, _ in self._parts(quota)
-            ]
+            offers = [next(answers[shard], Offer()) for shard, _ in self._parts(quota)]
             self._accept(quota, key, own_counts, offers, request)
 
     def _guess_counts(self, quota: ShardedQuota, key: Any, request: SampleRequest) -> Ids:
@@ -132,9 +131,8 @@ class ShardSampler:
         wanted, valid_share = quota.size - quota.filled, self._valid_shares.get(key, 1)
         if valid_share < 1:  # Three standard deviations to spare make a second round rare.
             wanted = math.ceil((wanted + 3 * math.sqrt(wanted * (1 - valid_share))) / valid_share) + 1
-        quota.numbers = np.append(
-            quota.numbers, request.random.fractions(max(wanted - len(quota.numbers), 0))
-        )
+        lacking = max(wanted - len(quota.numbers), 0)
+        quota.numbers = np.append(quota.numbers, request.random.fractions(lacking))
         totals = self._total_masses.get(key)
         if totals is None:
             return np.zeros(len(self._parts(quota)), np.int64)
@@ -202,9 +200,8 @@ class ShardSampler:
         is_kept, found = np.zeros(len(draws.slots), bool), []
         for number, own in indices_by_task(draws.task_of_each()):
             with suppress(StaleRead):
-                offer = parts[number].ask(
-                    "rows", draws.slots[own], options, request.pick.adds, _new_seed(request)
-                )
+                seed = _new_seed(request)
+                offer = parts[number].ask("rows", draws.slots[own], options, request.pick.adds, seed)
                 is_kept[own] = True if offer.valid is None else offer.valid
                 found.append((parts[number].task, offer, own[is_kept[own]]))
         places, masses = quota.filled + np.cumsum(is_kept) - 1, draws.mass_of_each()
@@ -239,7 +236,9 @@ class _RemoteSlots(Slots):
         self.first, self.last, self.size = info.start * per_step, info.stop * per_step, info.count * per_step
         self.may_be_invalid = rule is not None or info.count < info.stop - info.start
         if newest is not None:
-            self.first, self.last, self.size = self.ask("slot_range", rule, newest)
+            self.first, self.last, self.size = self.ask(
+                "on_slots", rule, newest, attrgetter("first", "last", "size")
+            )
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of the `Shard` for this task. A shard that does not answer counts as a stale read."""
@@ -250,11 +249,13 @@ class _RemoteSlots(Slots):
 
     def which_valid(self, slots: Ids) -> Mask | None:
         is_inside = (slots >= self.first) & (slots < self.last)
-        valid = self.ask("which_valid", self._rule, slots) if self.may_be_invalid and len(slots) else None
+        if not self.may_be_invalid or not len(slots):
+            return is_inside
+        valid = self.ask("on_slots", self._rule, None, methodcaller("which_valid", slots))
         return is_inside if valid is None else is_inside & valid
 
     def shortlist(self) -> Ids:
-        return np.asarray(self.ask("shortlist", self._rule, self._newest))
+        return np.asarray(self.ask("on_slots", self._rule, self._newest, methodcaller("shortlist")))
 
 
 def _guess_key(quota: ShardedQuota, request: SampleRequest) -> Any:

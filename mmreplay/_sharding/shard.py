@@ -22,13 +22,15 @@ from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
-from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.cluster import STEP_BITS, join_ids
 from mmreplay._sharding.offers import Offer, offer_proposals, offer_slots
 from mmreplay._sharding.receipts import RECEIPT, ShardWrite, WriteReceiver
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.system import is_at
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import EmptyError, Error, UnknownTaskError
+
+SlotsQuery = Callable[[TaskSlots], Any]
 
 _MOST_SELECTIONS = 64  # A selection that is forgotten is found again, by a scan.
 _TASK_ID = "_cluster_task_id"  # This attr has the id that the first shard gave the task.
@@ -82,7 +84,7 @@ class Shard:
 
     def __init__(self, path: str, number: int, sync_every: float | None, node: str) -> None:
         self._path, self._number, self._sync_every, self._node = path, number, sync_every, node
-        self._id_offset = number << cluster_ids.STEP_BITS
+        self._id_offset = number << STEP_BITS
         self._buffer: Any = None
         self._receiver = WriteReceiver()
         self._selectors: dict[str, tuple[str, Selector]] = {}  # The least recently used comes first.
@@ -114,8 +116,9 @@ class Shard:
     def sync_every(self) -> float | None:
         return self._sync_every
 
-    def on_buffer(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._buffer, method)(*arguments)
+    def on_buffer(self, method: str) -> None:
+        """Call the buffer's `flush` or `close`."""
+        getattr(self._buffer, method)()
 
     def on_task(self, name: str, method: str, *arguments: Any) -> Any:
         """Call a public method of a task. It does nothing if this shard lacks the task."""
@@ -178,7 +181,7 @@ class Shard:
         return columns.for_cluster()
 
     def first_ids(self, name: str, ids: Ids) -> Ids:
-        return cluster_ids.join(self._number, handle_of(self._buffer[name]).run_read(first_ids_of, ids))
+        return join_ids(self._number, handle_of(self._buffer[name]).run_read(first_ids_of, ids))
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
         request = SampleRequest(random_of(self._buffer[str(name)]), view, fields=fields)
@@ -217,19 +220,9 @@ class Shard:
         self._prepare_for_client(offer.batch, request.view)
         return offer
 
-    def slot_range(self, task: str, rule: WindowRule | None, newest: int) -> Any:
-        return self._on_slots(task, rule, newest, lambda slots: (slots.first, slots.last, slots.size))
-
-    def which_valid(self, task: str, rule: WindowRule | None, slots: Ids) -> Any:
-        return self._on_slots(task, rule, None, lambda own: own.which_valid(slots))
-
-    def shortlist(self, task: str, rule: WindowRule | None, newest: int | None) -> Any:
-        return self._on_slots(task, rule, newest, TaskSlots.shortlist)
-
-    def _on_slots(
-        self, task: str, rule: WindowRule | None, newest: int | None, function: Callable[[TaskSlots], Any]
-    ) -> Any:
-        return self._run_read(task, lambda log, chosen: function(TaskSlots(log, rule, chosen, newest=newest)))
+    def on_slots(self, task: str, rule: WindowRule | None, newest: int | None, query: SlotsQuery) -> Any:
+        """Return `query(slots)` for this shard's slots of a task. A pick that draws in the client asks it."""
+        return self._run_read(task, lambda log, chosen: query(TaskSlots(log, rule, chosen, newest=newest)))
 
     def _run_read(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(log, step_set, *arguments)`. The set is None unless the name is a selection's."""
@@ -254,7 +247,7 @@ class Shard:
         if batch:
             for level in (batch, *(batch[name] for name in view.groups if name in batch)):
                 level.pop(RECEIPT[0], None)
-                level["ids"] = cluster_ids.join(self._number, level["ids"])
+                level["ids"] = join_ids(self._number, level["ids"])
 
 
 def _describe_part(log: TaskLog, step_set: StepSet | None) -> PartInfo:

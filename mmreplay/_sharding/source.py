@@ -1,16 +1,29 @@
-"""What all sharded sources share: a buffer, a task and a selection."""
+"""`ShardedSource`: drawing batches from a sharded buffer, task or selection.
+
+`sampler.py` gets rows from the shards in pieces. This module joins the pieces into whole batches.
+"""
 
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from mmreplay._api.base.source import Source, StepCounter
+from mmreplay._sampling.executor import assemble
+from mmreplay._sampling.mixing import rows_of_quotas
+from mmreplay._sampling.plan import PlacedPlan
 from mmreplay._sampling.request import SampleRequest
+from mmreplay._sampling.slots import Draws
 from mmreplay._sampling.steps import Random
+from mmreplay._sampling.views.view import IDS, LENGTHS, View, require_same_meanings
+from mmreplay._schema.forms import arrays_to_batch, resize_windows
 from mmreplay._sharding.parts import Bounds
-from mmreplay._sharding.sampler import ShardSampler
-from mmreplay._util.trees import Batch
+from mmreplay._sharding.sampler import ShardedQuota, ShardSampler
+from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Batch, Path, flatten_batch, format_path, nest
+from mmreplay.errors import ArgumentError
 
 POLL_S = 0.05
 """Whoever waits for the shards' steps asks them no more often than this."""
@@ -74,3 +87,82 @@ class ShardedSource(Source):
             return sum(start for start, _ in bounds.values()), sum(stop for _, stop in bounds.values())
 
         return count_steps
+
+
+def sample_batches(
+    sampler: ShardSampler,
+    request: SampleRequest,
+    tasks: Sequence[Sequence[str]],
+    counts: Ids,
+    leading: tuple[int, ...],
+    task_ids: Mapping[str, int] | None = None,
+) -> list[Batch]:
+    """Sample several batches with the same calls of the shards.
+
+    Batch `b` has `counts[b, q]` rows from all steps of `tasks[q]` together, and the axes `leading`. If the
+    request has leading axes of its own, all of them make up one batch. With `task_ids`, batches get those.
+    """
+    if not counts.any():
+        raise ArgumentError("n must be at least 1 for a sharded buffer, not 0")
+    quotas = [ShardedQuota(*pair) for pair in zip(tasks, counts.sum(axis=0).tolist(), strict=True)]
+    sampler.fill(quotas, request)
+    quota_rows = list(zip(quotas, rows_of_quotas(counts), strict=True))
+    pieces = [
+        piece._replace(places=rows[piece.places]) for quota, rows in quota_rows for piece in quota.pieces
+    ]
+    require_same_meanings([(str(piece.task), piece.offer.field_meanings) for piece in pieces])
+    plans = plan_pieces([(piece.offer.batch, piece.places) for piece in pieces], request.view)
+    if task_ids is not None:
+        if "task_ids" in pieces[0].offer.batch:
+            raise ArgumentError("this call adds 'task_ids', which is a field too; leave it out with fields=")
+        for piece in pieces:
+            plans.append(([(("task_ids",), np.full(len(piece.places), task_ids[piece.task]))], piece.places))
+    if "weights" in request.pick.adds:
+        masses, axes = np.empty(counts.sum()), max(piece.offer.weight_axes for piece in pieces)
+        for quota, rows in quota_rows:
+            masses[rows] = _relative_masses(quota)
+        for number, own in enumerate(masses.reshape(len(counts), -1)):
+            plans.append(([request.weights_entry(own, axes)], number * len(own)))
+    if len(counts) == 1 or request.leading is not None:
+        return [assemble(plans, leading if request.leading is None else request.leading, request.out)]
+    arrays = flatten_batch(assemble(plans, (len(counts), *leading), pad=False))
+    batches = [{path: array[number] for path, array in arrays.items()} for number in range(len(counts))]
+    if request.view.pads_to_batch:
+        batches = [_resize(batch, request.view, int(batch[LENGTHS].max())) for batch in batches]
+    return [arrays_to_batch(nest(batch.items())) for batch in batches]
+
+
+def plan_pieces(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[PlacedPlan]:
+    """Return plans that put the first rows of each shard's batch at the places that come with it."""
+    batches = [
+        {path: rows[: len(places)] for path, rows in flatten_batch(batch).items()} for batch, places in pieces
+    ]
+    if view.pads_to_batch:
+        longest = max(int(batch[LENGTHS].max()) for batch in batches)
+        batches = [_resize(batch, view, longest) for batch in batches]
+    for path in dict.fromkeys(path for batch in batches for path in batch):
+        forms = {(batch[path].dtype, batch[path].shape[1:]) if path in batch else None for batch in batches}
+        if len(forms) > 1:
+            raise ArgumentError(
+                f"{format_path(path)} differs between the tasks; name those that they share in fields="
+            )
+    return [([*batch.items()], places) for batch, (_, places) in zip(batches, pieces, strict=True)]
+
+
+def _relative_masses(quota: ShardedQuota) -> Array:
+    masses = np.ones(quota.size)
+    for piece in quota.pieces:
+        if piece.masses is not None:
+            masses[piece.places] = piece.masses
+    draws = Draws(np.empty(quota.size, np.int64), None, masses, quota.mean_mass, quota.may_be_invalid)
+    return draws.relative_masses()
+
+
+def _resize(batch: dict[Path, Array], view: View, length: int) -> dict[Path, Array]:
+    """Pad or cut the time axis of a view that `pads_to_batch` to that length."""
+    ids = {IDS, *((group, *IDS) for group in view.groups)}
+    resized = dict(batch)
+    for path, array in batch.items():
+        if path not in (LENGTHS, ("task_ids",), ("weights",)) and view.time_axes_of(path):
+            resized[path] = resize_windows(array, length, filler=-1 if path in ids else 0)
+    return resized

@@ -1,25 +1,201 @@
-"""A task whose steps lie on all shards."""
+"""`ShardedTask`, whose steps lie on all shards, and its selections."""
 
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet
 
+import numpy as np
+
+from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.task import BaseTask
+from mmreplay._conditions.columns import EpisodeColumns
+from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, StepCriterion, equality_key
+from mmreplay._conditions.functions import UserFunction
+from mmreplay._sampling.executor import assemble
+from mmreplay._sampling.request import SampleRequest
 from mmreplay._schema.conversion import conform, merge_keywords
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import CutPolicy
-from mmreplay._schema.labels import require_same_kind
+from mmreplay._schema.labels import NO_IDS, OWN_COLUMNS, Label, require_same_kind
 from mmreplay._schema.meaning import Meaning
-from mmreplay._sharding import ids as cluster_ids
-from mmreplay._sharding.parts import TaskParts
+from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
-from mmreplay._sharding.selection import ShardedSteps, refuse
-from mmreplay._sharding.source import POLL_S
+from mmreplay._sharding.shard import SelectionName
+from mmreplay._sharding.source import POLL_S, ShardedSource, plan_pieces, sample_batches
 from mmreplay._sharding.writer import ShardedWriter, flush_for_another, send_quietly
 from mmreplay._util.arrays import Array, Ids
-from mmreplay._util.trees import Path, nest
-from mmreplay.errors import Error
+from mmreplay._util.trees import Batch, Path, nest
+from mmreplay.errors import ArgumentError, Error
+
+
+def _refuse(call: str, remedy: str) -> NoReturn:
+    raise ArgumentError(f"{call} cannot be sharded; {remedy}")
+
+
+class ShardedSteps(ShardedSource, Selectable):
+    """What a `ShardedTask` and its selections share."""
+
+    def __init__(self, sampler: ShardSampler, parts: TaskParts) -> None:
+        self._sampler = sampler
+        self._parts = parts
+        self._cluster = parts.cluster
+
+    def _target(self) -> str:
+        """Return the name by which the shards know these steps."""
+        return self.name
+
+    @property
+    def name(self) -> str:
+        """The task's name in its buffer."""
+        return self._parts.name
+
+    @property
+    def alpha(self) -> float | None:
+        """The exponent of the priorities, or None if the task has none."""
+        return self._parts.first_info().alpha
+
+    def __len__(self) -> int:
+        self._send_own_steps()
+        return sum(info.count for info in self._parts.infos(target=self._target()).values())
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        _refuse("indexing by position", "shards share no order, so use read(ids)")
+
+    def stats(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Raise an `ArgumentError`, since a sharded task has no statistics."""
+        _refuse("stats", "compute them from a large sample")
+
+    def priorities(self, ids: Any = None) -> NoReturn:
+        """Raise an `ArgumentError`, since a sharded task's priorities cannot be read back."""
+        _refuse("priorities", "read them from a shard's own buffer")
+
+    def _first_ids(self, ids: Ids) -> Ids:
+        self._send_own_steps()
+        calls = {n: ("first_ids", self.name, own) for n, (_, own) in self._cluster.ids_by_shard(ids).items()}
+        return np.concatenate([NO_IDS, *self._cluster.ask(calls, of_all=True).values()])
+
+    def _update_priorities(self, ids: Ids, priorities: Array) -> None:
+        if not (np.isfinite(priorities) & (priorities >= 0))[ids >= 0].all():
+            raise ArgumentError(
+                "priorities must be finite and at least 0; pass abs(error) plus a small constant"
+            )
+        # A step that keeps its old priority is still weighted rightly, so a missing shard does no harm.
+        self._on_steps("update_priorities", ids, priorities.ravel().take, of_all=False)
+
+    def _on_steps(self, method: str, ids: Ids, values_at: Callable[[Ids], Any], of_all: bool) -> None:
+        """Have each shard call `task.method(ids, values)` for its own ids, whose indices give the values."""
+        calls = {
+            shard: ("on_task", self.name, method, local_ids, values_at(indices))
+            for shard, (indices, local_ids) in self._cluster.ids_by_shard(ids.ravel()).items()
+        }
+        self._cluster.ask(calls, of_all=of_all)
+
+    def _bounds_for(self, request: SampleRequest) -> Bounds:
+        return self._parts.bounds()
+
+    def _draw_several(self, request: SampleRequest, n: int, batches: int) -> list[Batch]:
+        return sample_batches(self._sampler, request, [[self._target()]], np.full((batches, 1), n), (n,))
+
+    def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
+        self._send_own_steps()
+        shares = {} if ids is None else self._cluster.ids_by_shard(ids.ravel(), allow_padding=False)
+        wanted: dict[int, Ids | None] = {shard: local_ids for shard, (_, local_ids) in shares.items()}
+        if not wanted:  # All steps are wanted, or none. Even then some shard must tell the fields.
+            wanted = dict.fromkeys(range(self._cluster.count), None if ids is None else NO_IDS)
+        target = self._target()
+        calls = {n: ("read", target, own, request.view, request.prefixes) for n, own in wanted.items()}
+        answers = self._cluster.ask(calls, of_all=True, patient=True)
+        pieces, count = [], 0
+        for shard, batch in sorted(answers.items()):
+            if size := len(batch["ids"]):
+                pieces.append((batch, shares[shard][0] if shares else np.arange(count, count + size)))
+                count += size
+        if not pieces:
+            return dict(max(answers.values(), key=len))  # The longest is from a shard that knows the fields.
+        return assemble(plan_pieces(pieces, request.view), (count,) if ids is None else ids.shape)
+
+    def _episode_table(self, target: str, with_discarded: bool = False) -> EpisodeColumns:
+        """Return the episodes of all shards, in the shards' order."""
+        answers = self._cluster.ask(("episodes", target, with_discarded), of_all=True, patient=True)
+        return EpisodeColumns.concatenate([own for _, own in sorted(answers.items()) if own is not None])
+
+
+class ShardedSelection(ShardedSteps):
+    """Like a `Selection`, but of a sharded task. It is made by `select` and `split`."""
+
+    def __init__(self, task: ShardedSteps, criteria: tuple[Criterion, ...]) -> None:
+        super().__init__(task._sampler, task._parts)  # noqa: SLF001 (both are `ShardedSteps`)
+        self._whole = task
+        self._criteria = criteria
+        self._uid = os.urandom(8).hex()
+        self._resolved: tuple[Any, SelectionName] | None = None  # The last target, after the state it is for.
+        self._labels: dict[str, Label] = {}  # These are known to exist on some shard. They have no values.
+        self._identity = self._cluster.path, self.name, equality_key(criteria)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardedSelection) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def _make_selection(self, criteria: tuple[Criterion, ...]) -> "ShardedSelection":
+        return ShardedSelection(self._whole, criteria)
+
+    def _send_own_steps(self) -> None:
+        self._whole._send_own_steps()  # noqa: SLF001 (both are `ShardedSteps`)
+
+    def _target(self) -> str:
+        """Return the name, with criteria that each shard can apply by itself.
+
+        A criterion that needs all episodes is replaced by the ids that it chooses. The others are told of the
+        labels that only other shards have.
+        """
+        on_episodes = {i: each for i, each in enumerate(self._criteria) if isinstance(each, EpisodeCriterion)}
+        needs_all = any(each.needs_all for each in on_episodes.values())
+        known = EpisodeColumns(dict.fromkeys(OWN_COLUMNS, NO_IDS), self._labels)
+        infos = {}
+        if needs_all or any(each.describe_unknown_label(known) for each in on_episodes.values()):
+            infos = self._parts.infos()
+            self._labels = self._labels | {k: v for info in infos.values() for k, v in info.labels.items()}
+        state = self._version(), {shard: info.state for shard, info in infos.items() if needs_all}
+        resolved = self._resolved
+        if resolved is None or resolved[0] != state:
+            criteria = list(self._criteria)
+            for index, each in on_episodes.items():
+                if each.needs_all:
+                    table = self._episode_table(self._named(criteria[:index]))
+                    criteria[index] = replace(each, condition=table.builtin["first_ids"][each.mask(table)])
+                else:
+                    criteria[index] = replace(each, other_labels=self._labels)
+            self._resolved = resolved = state, self._named(criteria)
+        return resolved[1]
+
+    def _version(self) -> str:
+        """Return text that changes when there is a new label, or when a function's variable has changed."""
+        conditions = [each.condition for each in self._criteria if isinstance(each, StepCriterion)]
+        changes = [each.change() for each in conditions if isinstance(each, UserFunction)]
+        return str([*self._labels, *(change.name for change in changes if change is not None)])
+
+    def _named(self, criteria: list[Criterion]) -> SelectionName:
+        target = SelectionName(self.name)
+        target.uid, target.criteria = f"{self._uid}-{len(criteria)}", tuple(criteria)
+        target.version = str(list(map(str, criteria))) + self._version()
+        target.key = ", ".join(map(str, self._criteria))
+        return target
+
+    def episodes(self) -> dict[str, Array]:
+        self._send_own_steps()
+        return self._episode_table(self._target()).shown()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardedSelection, (self._whole, self._criteria)
+
+    def __repr__(self) -> str:
+        criteria = ", ".join(map(str, self._criteria)) or "all steps"
+        return f"<mmreplay selection of {self._whole!r}: {criteria}>"
 
 
 class ShardedTask(ShardedSteps, BaseTask):
@@ -37,7 +213,7 @@ class ShardedTask(ShardedSteps, BaseTask):
     _writer: ShardedWriter
 
     def __init__(self, sampler: ShardSampler, parts: TaskParts) -> None:
-        self._sampler, self._parts, self._cluster = sampler, parts, parts.cluster
+        super().__init__(sampler, parts)
         self._writer = ShardedWriter(parts)
         self._writers = WeakSet[ShardedWriter]()
 
@@ -58,10 +234,10 @@ class ShardedTask(ShardedSteps, BaseTask):
     def _semantics(self) -> Meaning:
         return self._parts.meaning()
 
-    def _set_semantics(self, wished: Meaning) -> None:
-        if any(info.meaning.lacks(wished) for info in self._parts.infos().values()):
+    def _set_semantics(self, meaning: Meaning) -> None:
+        if any(info.meaning.lacks(meaning) for info in self._parts.infos().values()):
             for only_checks in (True, False):  # No shard takes what another refuses.
-                self._cluster.ask(("set_meaning", self.name, wished, only_checks), of_all=True, patient=True)
+                self._cluster.ask(("set_meaning", self.name, meaning, only_checks), of_all=True, patient=True)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         info = self._parts.first_info()
@@ -77,6 +253,9 @@ class ShardedTask(ShardedSteps, BaseTask):
         infos = self._parts.infos().values()
         capacity = sum(info.capacity or 0 for info in infos) if len(infos) == self._cluster.count else 0
         return sum(info.count for info in infos), capacity or None
+
+    def _make_selection(self, criteria: tuple[Criterion, ...]) -> ShardedSelection:
+        return ShardedSelection(self, criteria)
 
     def _known_fields(self) -> dict[Path, Field]:
         return self._parts.fields()
@@ -137,7 +316,7 @@ class ShardedTask(ShardedSteps, BaseTask):
         self._first_ids(ids)  # A wrong id must stop the call before any shard has changed.
         calls = {
             shard: ("label", self.name, local_ids, {name: values[rows] for name, values in labels.items()})
-            for shard, (rows, local_ids) in cluster_ids.by_shard(ids, self._cluster.count).items()
+            for shard, (rows, local_ids) in self._cluster.ids_by_shard(ids).items()
         }
         self._cluster.ask(calls, of_all=True, patient=True)
 
@@ -147,11 +326,11 @@ class ShardedTask(ShardedSteps, BaseTask):
 
     def consumer(self, name: str) -> NoReturn:
         """Raise an `ArgumentError`, since a sharded task has no consumers."""
-        refuse("consumer", "shards share no order, so record into a local task")
+        _refuse("consumer", "shards share no order, so record into a local task")
 
     def extend_from(self, source: Any) -> NoReturn:
         """Raise an `ArgumentError`, since a sharded task cannot be copied into."""
-        refuse("extend_from", "write the source's batches with extend")
+        _refuse("extend_from", "write the source's batches with extend")
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         fields = {path: field for path, field in self._parts.fields().items() if path in leaves}

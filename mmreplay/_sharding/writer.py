@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +20,7 @@ from mmreplay._schema import conversion
 from mmreplay._schema.encoded import encode_images, size_in_bytes
 from mmreplay._schema.jumps import AS_THE_TASK, CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
-from mmreplay._sharding import ids as cluster_ids
+from mmreplay._sharding.cluster import join_ids
 from mmreplay._sharding.parts import TaskParts
 from mmreplay._sharding.receipts import SERIAL_BITS, ShardWrite
 from mmreplay._util.arguments import whole_number
@@ -28,7 +28,7 @@ from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
 from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Path, flatten
-from mmreplay.errors import ArgumentError, ClosedError, Error, ShardError, StorageWarning
+from mmreplay.errors import ClosedError, Error, ShardError, StorageWarning
 
 _BATCH_STEPS = 512
 _BATCH_BYTES = 4 << 20
@@ -59,9 +59,8 @@ class ShardedWriter(Closing):
     ) -> None:
         self._task, self._cluster = task, task.cluster
         self.num_envs = conversion.checked_num_envs(num_envs)
-        self._wanted_shard = (
-            None if shard is None else whole_number("shard", shard, 0, self._cluster.count - 1)
-        )
+        last_shard = self._cluster.count - 1
+        self._wanted_shard = None if shard is None else whole_number("shard", shard, 0, last_shard)
         self._cutting, self._needs_successions = cutting, cutting.at_jumps == CutAtJumps.ALWAYS
         self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, self.num_envs or 1)
         self._lock = threading.RLock()
@@ -70,9 +69,8 @@ class ShardedWriter(Closing):
         self._timer: threading.Timer | None = None
         self._unanswered: ShardWrite | None = None
         self._loss: Error | None = None  # The next call that would acknowledge something raises this.
-        self._loss_told: Error | None = (
-            None  # The task's or the buffer's `flush` has raised this one already.
-        )
+        # The task's or the buffer's `flush` has raised this one already.
+        self._loss_told: Error | None = None
         # The next step of these streams must begin an episode, even if the shard never heard of their ends.
         self._ended = np.zeros(self.num_envs or 1, bool)
         self._closed = False
@@ -254,9 +252,7 @@ class ShardedWriter(Closing):
 
     def _deliver(self, write: ShardWrite) -> Ids:
         """Send a write to the shard, and return the ids of its steps."""
-        shard = self.shard
-        if shard is None:
-            raise ArgumentError("the writer has no shard")
+        shard = cast(int, self.shard)  # `_send` has chosen one, and `_give_up` forgets the write with it.
 
         def retry() -> None:
             write.is_retry = True
@@ -277,7 +273,7 @@ class ShardedWriter(Closing):
             return self._give_up(self._cluster.error([shard], f"; {count} steps sent to it may be lost"))
         first = answers[shard]
         self._unanswered, self._last_ids = None, write.last_ids_after(first)
-        return cluster_ids.join(shard, first + np.arange(len(write.envs)))
+        return join_ids(shard, first + np.arange(len(write.envs)))
 
     def _give_up(self, loss: Error) -> Ids:
         """Count the unanswered write as lost. Later steps begin new streams, so no window spans the gap."""

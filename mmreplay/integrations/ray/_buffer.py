@@ -14,13 +14,11 @@ from mmreplay._api.buffer import open
 from mmreplay._api.restore import restore
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._sharding.buffer import ClusterBuffer
-from mmreplay._sharding.cluster import shard_name
-from mmreplay._sharding.ids import MAX_SHARDS
+from mmreplay._sharding.cluster import MAX_SHARDS, shard_name
 from mmreplay._util.arguments import checked_sync_every, real_number, whole_number
 from mmreplay._util.urls import checked_url, redact_url
 from mmreplay.errors import ArgumentError, NotFoundError
-from mmreplay.integrations.ray._cluster import RayCluster
-from mmreplay.integrations.ray._nodes import SHARD_NAME, find_homes, living_nodes, run_on_nodes
+from mmreplay.integrations.ray._cluster import SHARD_NAME, RayCluster, find_homes, living_nodes, run_on_nodes
 from mmreplay.types import Backup
 
 
@@ -97,14 +95,11 @@ class ShardedBuffer(ClusterBuffer):
         url, cluster = _absolute(checked_url("url", url)), self._cluster
         self.flush()
         nodes = cluster.ask(("node",), of_all=True)
-        calls = [
-            (nodes[n], cluster.directory(n), f"{url}/{shard_name(n, cluster.count)}")
-            for n in range(cluster.count)
-        ]
+        calls = [(nodes[n], cluster.directory(n), shard_name(n, cluster.count)) for n in range(cluster.count)]
 
-        def back_up(directory: str, url: str) -> Backup:
+        def back_up(directory: str, name: str) -> Backup:
             with open(directory, "r+", sync_every=None) as buffer:
-                return buffer.backup(url, keep=keep, storage_options=storage_options)
+                return buffer.backup(f"{url}/{name}", keep=keep, storage_options=storage_options)
 
         return run_on_nodes(back_up, calls)
 
@@ -130,21 +125,17 @@ class ShardedBuffer(ClusterBuffer):
             names = [posixpath.basename(entry["name"].rstrip("/")) for entry in saved.listing(saved.root)]
         found = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
         if not found or sorted(found) != [(number, len(found)) for number in range(len(found))]:
-            raise NotFoundError(
-                ENOENT, f"{redact_url(url)} has no backup of all shards, but {sorted(names)[:10]}"
-            )
+            message = f"{redact_url(url)} has no backup of all shards, but {sorted(names)[:10]}"
+            raise NotFoundError(ENOENT, message)
         homes = find_homes(path, len(found), able)[0]
         for number, home in enumerate(homes):
             homes[number] = home or min(able, key=homes.count)
 
         def restore_one(name: str) -> None:
-            restore(
-                f"{url}/{name}", f"{path}/{name}", replace=replace, storage_options=storage_options
-            ).close()
+            backups = f"{url}/{name}"
+            restore(backups, f"{path}/{name}", replace=replace, storage_options=storage_options).close()
 
-        run_on_nodes(
-            restore_one, [(node, shard_name(number, len(found))) for number, node in enumerate(homes)]
-        )
+        run_on_nodes(restore_one, [(node, shard_name(n, len(found))) for n, node in enumerate(homes)])
         return cls(path, nodes=nodes, **options)
 
 

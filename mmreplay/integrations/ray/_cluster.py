@@ -1,22 +1,27 @@
-"""The cluster whose shards are Ray's actors. It calls them through restarts and the loss of nodes."""
+"""The cluster whose shards are Ray's actors: finding them, and calling them despite restarts and losses."""
 
 import hashlib
 import math
 import os
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from errno import EIO
+from errno import EHOSTUNREACH, EIO
 from typing import Any
 
 import ray
 from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from mmreplay._format.catalog import Catalog
+from mmreplay._format.names import ZARR_JSON
 from mmreplay._sharding.cluster import Call, Cluster, shard_name
 from mmreplay._sharding.shard import Shard
-from mmreplay.errors import ClosedError, ShardError
-from mmreplay.integrations.ray._nodes import living_nodes, on_node, raise_if_error, run_on_nodes, shards_here
+from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError
+
+SHARD_NAME = re.compile(r"shard-(\d{1,4})-of-(\d{1,4})", re.ASCII)
 
 _NAMESPACE = "mmreplay"
 _LOOK_EVERY_S = 2.0
@@ -68,7 +73,7 @@ class RayCluster(Cluster):
             namespace=_NAMESPACE,
             lifetime="detached",
             get_if_exists=True,
-            scheduling_strategy=on_node(node),
+            scheduling_strategy=_on_node(node),
         )
         return configured.remote(self.directory(number), number, self.sync_every, node)
 
@@ -121,8 +126,7 @@ class RayCluster(Cluster):
             return
         new = [node for node in nodes if node not in self._known_nodes]
         with suppress(ShardError):
-            shards = run_on_nodes(shards_here, [(node, self.path) for node in new])
-            for node, found in zip(new, shards, strict=True):
+            for node, found in _shards_by_node(new, self.path).items():
                 if (number, self.count) in found:
                     self._actors[number] = self._actor(number, node)
                     return
@@ -143,7 +147,7 @@ class RayCluster(Cluster):
         refs = {n: self._actors[n].call.remote(*call) for n, call in calls.items() if n in present}
         with suppress(*_UNREACHABLE):
             results = ray.get(list(refs.values()), timeout=min(self.timeout_s, _LOOK_EVERY_S))
-            return dict(zip(refs, map(raise_if_error, results), strict=True))
+            return dict(zip(refs, map(_raise_if_error, results), strict=True))
         answers = {}  # Some shard is slow or gone, so each is now waited for by itself.
         for number, ref in refs.items():
             failing_since = None
@@ -162,4 +166,89 @@ class RayCluster(Cluster):
                         time.sleep(0.05)
                         retry()
                         ref = self._actors[number].call.remote(*calls[number])
-        return {number: raise_if_error(answer) for number, answer in answers.items()}
+        return {number: _raise_if_error(answer) for number, answer in answers.items()}
+
+
+# Running functions on the nodes, and finding the node whose disk has each shard
+
+
+def _on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def living_nodes() -> list[str]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return sorted(node["NodeID"] for node in nodes if node["Alive"])
+
+
+def run_on_nodes(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """For each call `(node, *arguments)`, run `function(*arguments)` on that node. All run at once."""
+
+    def run(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Error as error:
+            return error
+
+    remote = ray.remote(num_cpus=0)(run)
+    try:
+        refs = [remote.options(scheduling_strategy=_on_node(node)).remote(*rest) for node, *rest in calls]
+        results = ray.get(refs)
+    except exceptions.RayError as error:
+        raise ShardError(EHOSTUNREACH, f"a node could not do its part: {error}") from error
+    return list(map(_raise_if_error, results))
+
+
+def _raise_if_error(result: Any) -> Any:
+    """Raise an error of the library that came back as a result. Ray would have wrapped a raised one."""
+    if isinstance(result, Error):
+        raise result
+    return result
+
+
+def _shards_by_node(nodes: Sequence[str], path: str) -> dict[str, dict[tuple[int, int], str]]:
+    """Return what `_shards_here` finds on each of the nodes."""
+    return dict(zip(nodes, run_on_nodes(_shards_here, [(node, path) for node in nodes]), strict=True))
+
+
+def _shards_here(path: str) -> dict[tuple[int, int], str]:
+    """Find the shards on this node's disk. Return a mark for each, by its number and the count of shards.
+
+    Different copies of a shard have different marks. The mark of a shard that never had a task is empty.
+    """
+    found = {}
+    for match in filter(None, map(SHARD_NAME.fullmatch, os.listdir(path) if os.path.isdir(path) else ())):
+        with suppress(FileNotFoundError), open(os.path.join(path, match[0], ZARR_JSON), "rb") as file:
+            catalog = Catalog.decode(file.read(), os.path.join(path, match[0]))
+            mark = f"{catalog.uid} {os.fstat(file.fileno()).st_mtime_ns}"
+            found[int(match[1]), int(match[2])] = mark if catalog.next_task_id else ""
+    return found
+
+
+def find_homes(path: str, count: int | None, nodes: Sequence[str]) -> tuple[list[str | None], bool]:
+    """Return each shard's node, and whether any shard has ever had a task.
+
+    New shards are spread over `nodes`. But if any has had a task, one that is not found gets None.
+    """
+    seen = _shards_by_node(living_nodes(), path)
+    used = {stored for found in seen.values() for (_, stored), mark in found.items() if mark}
+    counts = used or {stored for found in seen.values() for _, stored in found}
+    if len(counts | ({count} if count else set())) > 1:
+        stored = " and ".join(map(str, counts))
+        raise ArgumentError(f"{path} has {stored} shards, and cannot have {count or 'both'}")
+    count = count or max(counts, default=len(nodes))
+    homes: list[str | None] = []
+    for number in range(count):
+        # Nodes that share a disk all see the shard.
+        marks = {node: found[number, count] for node, found in seen.items() if (number, count) in found}
+        able = [node for node, mark in marks.items() if mark] or list(marks)
+        if not able and not used:
+            able = list(nodes)
+        if len({marks.get(node) for node in able}) > 1:
+            raise FormatError(
+                f"several nodes have different copies of {path}/{shard_name(number, count)}; move the "
+                f"stale ones away. The nodes are {', '.join(able)}"
+            )
+        able = [node for node in nodes if node in able] or able
+        homes.append(min(able, key=homes.count) if able else None)
+    return homes, bool(used)
