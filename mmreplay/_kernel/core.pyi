@@ -17,6 +17,7 @@ SOURCES: int
 CURSOR_BYTES: int
 MAX_ENTRIES: int
 ALLOCATION_BYTES: int
+EPISODE_ANY: int
 EPISODE_SETTLED: int
 EPISODE_COMPLETE: int
 IS_PORTABLE: bool  # Whether this build makes the system calls of macOS, and not those of Linux.
@@ -228,7 +229,7 @@ class InputField:
         key: str,
         target: Column | tuple[InputField, ...],
         default: _Array | None = None,
-        may_round: bool = ...,
+        may_round: bool = False,
     ) -> None: ...
 
 class Streams:
@@ -305,13 +306,7 @@ class WindowChecker:
     """Tells which steps may start a view's window. See sampling/windows.pxi."""
 
     def __init__(
-        self,
-        length: int = 1,
-        before: int = 0,
-        after: int = 0,
-        stride: int = 1,
-        cross: bool = False,
-        episode: int = 0,
+        self, length: int, before: int, after: int, stride: int, cross: bool, episode: int
     ) -> None: ...
     def which_valid(self, index: Links, slots: _Ids) -> NDArray[np.bool_] | None: ...
     def draw(

@@ -55,6 +55,13 @@ cdef extern from *:
 SOURCES = MM_SOURCES  # The checksum of the sources, as `setup.py` computed it.
 
 
+cdef inline void *allocated(void *memory) except NULL:
+    """Return the result of an allocation, or raise `MemoryError` if it has failed."""
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
 include "system/calls.pxi"
 include "system/directory.pxi"
 include "system/lock_file.pxi"

@@ -41,9 +41,9 @@ def test_the_kernel_has_the_limits_of_the_format(tmp_path):
         cursor.reset(0, stop, 1)
         assert cursor.initialised == is_possible
 
-    core.WindowChecker(MAX_EPISODE_STEPS)
+    core.WindowChecker(MAX_EPISODE_STEPS, 0, 0, 1, False, core.EPISODE_ANY)
     with pytest.raises(ValueError, match="impossible rule"):
-        core.WindowChecker(MAX_EPISODE_STEPS + 1)
+        core.WindowChecker(MAX_EPISODE_STEPS + 1, 0, 0, 1, False, core.EPISODE_ANY)
 
     core.Priorities(core.Column(cursor, "p", np.dtype("f4"), (), PRIORITY_BLOCK_ROWS, 0, True, 0), 1)
     with pytest.raises(ValueError, match="impossible priorities"):

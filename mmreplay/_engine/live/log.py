@@ -30,7 +30,7 @@ from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
 
-_EPISODE_RULES = {"any": 0, "settled": core.EPISODE_SETTLED, "complete": core.EPISODE_COMPLETE}
+_EPISODE_RULES = {"any": core.EPISODE_ANY, "settled": core.EPISODE_SETTLED, "complete": core.EPISODE_COMPLETE}
 
 
 class TaskLog(Steps):

@@ -200,9 +200,7 @@ cdef class Gatherer:
                 return False
         rows = min(max(rows, count // (16 * threads)), BLOCK_ROWS)  # Each piece begins with nothing prefetched.
         cdef int64_t piece, pieces = (count + rows - 1) // rows
-        cdef MapTable *tables = <MapTable *>calloc(1, width * sizeof(MapTable) + pieces + 1)
-        if tables == NULL:
-            raise MemoryError
+        cdef MapTable *tables = <MapTable *>allocated(calloc(1, width * sizeof(MapTable) + pieces + 1))
         cdef GatherJob job = GatherJob(ids, count, width, rows, targets, tables, <uint8_t *>(tables + width))
         try:
             try:

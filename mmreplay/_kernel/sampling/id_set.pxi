@@ -107,9 +107,7 @@ cdef class IdSet:
         for i in range(self.blocks):
             other.counts[i] = self.counts[i]
             if self.bitmaps[i] != NULL:
-                other.bitmaps[i] = <Bitmap *>PyMem_RawMalloc(sizeof(Bitmap))
-                if other.bitmaps[i] == NULL:
-                    raise MemoryError
+                other.bitmaps[i] = <Bitmap *>allocated(PyMem_RawMalloc(sizeof(Bitmap)))
                 other.bitmaps[i][0] = self.bitmaps[i][0]
         return other
 
@@ -119,9 +117,7 @@ cdef class IdSet:
         cdef Bitmap **memory
         if blocks > self.room:
             room = 2 * blocks
-            memory = <Bitmap **>PyMem_RawMalloc((3 * room + 1) * sizeof(int64_t))
-            if memory == NULL:
-                raise MemoryError
+            memory = <Bitmap **>allocated(PyMem_RawMalloc((3 * room + 1) * sizeof(int64_t)))
             memset(memory, 0, (3 * room + 1) * sizeof(int64_t))
             if self.blocks:
                 memcpy(memory, self.bitmaps, self.blocks * sizeof(int64_t))
@@ -152,9 +148,7 @@ cdef class IdSet:
         if new == old:
             return 0
         if bitmap == NULL:
-            bitmap = <Bitmap *>PyMem_RawMalloc(sizeof(Bitmap))
-            if bitmap == NULL:
-                raise MemoryError
+            bitmap = <Bitmap *>allocated(PyMem_RawMalloc(sizeof(Bitmap)))
             # The block was full or empty, so `old` is all ones or all zeros.
             memset(bitmap.words, old & 255, sizeof(bitmap.words))
             for i in range(SET_LINES):

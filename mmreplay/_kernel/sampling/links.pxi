@@ -60,10 +60,7 @@ cdef class Links:
         return 0
 
     cdef inline int load(self, int64_t id, Step *step) except -1:
-        cdef Fault fault
-        cdef Link *link = <Link *>self.links.row(id, &fault)
-        if link == NULL:
-            raise_fault(&fault)
+        cdef Link *link = <Link *>self.links.row_or_raise(id)
         step.id = id
         step.link = link[0]
         return 0
@@ -133,11 +130,7 @@ cdef class Links:
         return GOES_ON if following.link.back == distance else CUT
 
     cdef int64_t forward_word(self, int64_t id) except -1:
-        cdef Fault fault
-        cdef uint32_t *word = <uint32_t *>self.forward.row(id, &fault)
-        if word == NULL:
-            raise_fault(&fault)
-        return word[0]
+        return (<uint32_t *>self.forward.row_or_raise(id))[0]
 
     cdef inline int retreat(self, Step *step) except -1:
         """Move back to the episode's previous step, if that is stored. Return whether it is."""
@@ -190,9 +183,7 @@ cdef class Links:
         cdef int64_t *entry
         cdef int outcome, probe
         if self.known_ends == NULL:
-            self.known_ends = <int64_t *>malloc(REMEMBERED_ENDS * sizeof(int64_t))
-            if self.known_ends == NULL:
-                raise MemoryError
+            self.known_ends = <int64_t *>allocated(malloc(REMEMBERED_ENDS * sizeof(int64_t)))
         if not self.knows_ends:
             memset(self.known_ends, 0, REMEMBERED_ENDS * sizeof(int64_t))
             self.knows_ends = True

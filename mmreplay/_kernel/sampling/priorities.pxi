@@ -160,13 +160,10 @@ cdef class Priorities:
 
         A block that is only partly stored is copied to `spare`, and filled up with masses that count for nothing.
         """
-        cdef Fault fault
         cdef Py_ssize_t i
         first[0] = max(block << BLOCK_SHIFT, self.bounds.start)
         cdef Py_ssize_t count = min((block + 1) << BLOCK_SHIFT, self.bounds.stop) - first[0]
-        cdef const float *stored = <float *>self.column.row(first[0], &fault)
-        if stored == NULL:
-            raise_fault(&fault)
+        cdef const float *stored = <float *>self.column.row_or_raise(first[0])
         if count == BLOCK:
             return stored
         for i in range(BLOCK):
@@ -263,9 +260,8 @@ cdef class Priorities:
             self.masks[level] = size - 1
             total += size
         free(self.memory)
-        self.memory = <double *>calloc(2 * total, sizeof(double))
-        if self.memory == NULL:
-            raise MemoryError
+        self.memory = NULL  # The allocation may fail.
+        self.memory = <double *>allocated(calloc(2 * total, sizeof(double)))
         self.levels = levels
         self.room = INT64_MAX
         for level in range(levels):
@@ -394,18 +390,13 @@ cdef class Priorities:
         cdef double *masses = <double *>cnp.PyArray_DATA(result)
         cdef Bounds bounds = self.cursor.checked_bounds()
         cdef float largest = self.cursor.largest_mass_now()
-        cdef const float *stored
-        cdef Fault fault
         if self.cursor.has_changed():
             raise StaleRead
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.column.prefetch(values[i + PREFETCH_ROWS])
             if bounds.start <= values[i] < bounds.stop:
-                stored = <float *>self.column.row(values[i], &fault)
-                if stored == NULL:
-                    raise_fault(&fault)
-                masses[i] = mm_mass(stored, largest)
+                masses[i] = mm_mass(<float *>self.column.row_or_raise(values[i]), largest)
         return result
 
 

@@ -113,16 +113,13 @@ cdef int follow_return(ReturnsJob *job, Py_ssize_t i, Links index, Column reward
     cdef const char *row
     cdef int outcome = GOES_ON
     cdef Step step
-    cdef Fault fault
     index.load_stored(job.ids[i], &step)
     memset(totals, 0, width * sizeof(double))
     while outcome == GOES_ON:
         # Add up this step, and those that follow it at its stride.
         id, stride = step.id, max(step.link.back, 1)
         for _ in range(1 + index.run(&step, job.n - k - 1, False)):
-            row = rewards.row(id, &fault)
-            if row == NULL:
-                raise_fault(&fault)
+            row = rewards.row_or_raise(id)
             for j in range(width):
                 totals[j] += weight * number_at(row, j, job.type_number, job.item_bytes)
             weight *= job.gamma
@@ -130,9 +127,7 @@ cdef int follow_return(ReturnsJob *job, Py_ssize_t i, Links index, Column reward
             k += 1
         outcome = ENDED if k >= job.n else index.advance(&step, False)
     if job.terminals_column != NULL and step.link.position_word & ENDS:
-        row = (<Column>job.terminals_column).row(step.id, &fault)
-        if row == NULL:
-            raise_fault(&fault)
+        row = (<Column>job.terminals_column).row_or_raise(step.id)
         if is_set(<Column>job.terminals_column, row, (<Column>job.terminals_column).row_bytes):
             weight = 0
     job.last[i] = step.id

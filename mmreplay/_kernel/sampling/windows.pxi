@@ -4,14 +4,11 @@
 # a window has `variants` forms, one for each overhang from 0 to `before`. A *slot* names a start and its form: it is
 # the step's id times `variants`, plus the overhang.
 
-cdef enum:
+cpdef enum:
     # What a rule asks of the whole episode.
-    ANY = 0
-    SETTLED = 1  # Nothing more will be added to it.
-    COMPLETE = 2  # It has ended, and the window starts at its first step.
-
-EPISODE_SETTLED = SETTLED
-EPISODE_COMPLETE = COMPLETE
+    EPISODE_ANY = 0
+    EPISODE_SETTLED = 1  # Nothing more will be added to it.
+    EPISODE_COMPLETE = 2  # It has ended, and the window starts at its first step.
 
 
 @cython.final
@@ -27,14 +24,13 @@ cdef class WindowChecker:
     cdef bint cross
     cdef int episode
 
-    def __cinit__(self, int64_t length=1, int64_t before=0, int64_t after=0, int64_t stride=1,
-                  bint cross=False, int episode=ANY):
+    def __cinit__(self, int64_t length, int64_t before, int64_t after, int64_t stride, bint cross, int episode):
         if not (0 <= before < length <= LOW_BITS and 0 <= after < length and 0 < stride <= LOW_BITS):
             raise ValueError("impossible rule")
         self.length = length
         self.variants = before + 1
         self.after = after
-        self.stride = <int64_t>LOW_BITS + 1 if episode == COMPLETE else stride
+        self.stride = <int64_t>LOW_BITS + 1 if episode == EPISODE_COMPLETE else stride
         self.cross = cross
         self.episode = episode
 
@@ -43,7 +39,7 @@ cdef class WindowChecker:
         return max(self.length - overhang - self.after, 1)
 
     cdef inline bint on_stride(self, int64_t position) noexcept:
-        return self.stride == 1 or position == 0 or (self.episode != COMPLETE and position % self.stride == 0)
+        return self.stride == 1 or position == 0 or (self.episode != EPISODE_COMPLETE and position % self.stride == 0)
 
     cdef inline int allows(self, Links index, int64_t id, int64_t overhang) except -1:
         """Return whether a window with that overhang may start at the step."""
@@ -55,9 +51,9 @@ cdef class WindowChecker:
         index.load(id, &step)
         if (overhang and position_of(&step)) or not self.on_stride(position_of(&step) - overhang):
             return False
-        if self.episode == COMPLETE:
+        if self.episode == EPISODE_COMPLETE:
             return index.seek_position(&step, LOW_BITS) == ENDED
-        if self.episode == SETTLED:
+        if self.episode == EPISODE_SETTLED:
             return index.episode_outcome(&step) in (ENDED, CUT)
         while True:
             found += index.run(&step, self.length - overhang - found, self.cross)

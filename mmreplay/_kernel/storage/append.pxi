@@ -27,12 +27,8 @@ cdef struct AppendJob:
     const char *identities
     const Fingerprints *encoded
     const uint32_t *given_digests
-    void **pack_writes  # There are `pack_count` of them.
-    Py_ssize_t pack_count
-    # These have one value for each column: first the `width` fields, then links, forward, and the rest of the index.
-    Py_ssize_t width
-    void **columns
-    RowSource *sources
+    void **pack_writes  # It has one value for each array of packs.
+    RowSource *sources  # It has one value for each of the appender's columns.
     # These are computed.
     uint32_t *digests
     Link *links
@@ -62,8 +58,8 @@ cdef class Appender:
     cdef Cursor cursor
     cdef InputField root
     cdef Column links, forward
-    cdef tuple columns  # It keeps alive what `column_table` points to.
-    cdef void **column_table
+    cdef tuple kept_columns  # It keeps alive what `columns` points to.
+    cdef void **columns  # The fields come first, then links, forward, and the rest of the index.
     cdef Py_ssize_t width, column_count, pack_count  # `width` counts the columns of fields, without the index.
     cdef bint is_encoded
     cdef Column amends, identities, mutable_checksums, priorities
@@ -105,30 +101,24 @@ cdef class Appender:
         self.least_backlog, self.most_backlog = backlog_rows
         leaves = self.root.leaves()
         self.width = len(leaves)
-        self.columns = tuple([(<InputField>leaf).column for leaf in leaves]) + (links, *index)
-        self.column_count = len(self.columns)
-        self.column_table = <void **>calloc(self.column_count, sizeof(void *))
-        if self.column_table == NULL:
-            raise MemoryError
+        self.kept_columns = tuple([(<InputField>leaf).column for leaf in leaves]) + (links, *index)
+        self.column_count = len(self.kept_columns)
+        self.columns = <void **>allocated(calloc(self.column_count, sizeof(void *)))
         for i in range(self.column_count):
-            self.column_table[i] = <void *>self.columns[i]
+            self.columns[i] = <void *>self.kept_columns[i]
         for i, field in enumerate(leaves):
             field.index = i
             self.row_bytes += field.column.row_bytes
-        self.flags = <FlagColumns *>calloc(len(flags) + 1, sizeof(FlagColumns))
-        if self.flags == NULL:
-            raise MemoryError
-        fields = self.columns[:self.width]
+        self.flags = <FlagColumns *>allocated(calloc(len(flags) + 1, sizeof(FlagColumns)))
+        fields = self.kept_columns[:self.width]
         for terminals, truncations, rule in flags:
             self.flags[self.flag_count] = FlagColumns(fields.index(terminals), fields.index(truncations), rule)
             self.flag_count += 1
             self.has_agents |= rule != ANY_ELEMENT
         self.compared_parts = compared_parts
         self.cuts_at_jumps = cuts_at_jumps
-        self.successions = <ObsColumns *>calloc(len(successions) + 1, sizeof(ObsColumns))
-        self.weights = <Fingerprints *>calloc(self.width + 1, sizeof(Fingerprints))
-        if self.successions == NULL or self.weights == NULL:
-            raise MemoryError
+        self.successions = <ObsColumns *>allocated(calloc(len(successions) + 1, sizeof(ObsColumns)))
+        self.weights = <Fingerprints *>allocated(calloc(self.width + 1, sizeof(Fingerprints)))
         for i, (obs, next_obs) in enumerate(successions):
             if obs.row_bytes // obs.dtype.itemsize != next_obs.row_bytes // next_obs.dtype.itemsize:
                 raise ValueError("obs and next_obs differ in size")
@@ -138,7 +128,7 @@ cdef class Appender:
         self.succession_count = len(successions)
 
     def __dealloc__(self):
-        free(self.column_table)
+        free(self.columns)
         free(self.flags)
         free(self.successions)
         free(self.weights)
@@ -168,9 +158,6 @@ cdef class Appender:
             return -1
         memset(&job, 0, sizeof(job))
         job.count = rows
-        job.width = self.width
-        job.columns = self.column_table
-        job.pack_count = self.pack_count
         if self.is_encoded:
             if digests.dtype != np.uint32 or cnp.PyArray_SIZE(digests) != rows or not cnp.PyArray_ISCARRAY_RO(digests):
                 raise ValueError("each row needs one digest")
@@ -229,9 +216,7 @@ cdef class Appender:
         """Allocate the job's arrays in one block, which begins at `job.sources`. Point the index's sources at them."""
         cdef int64_t rows = job.count
         cdef int64_t row_bytes = sizeof(Link) + 5 * sizeof(uint32_t) + sizeof(Fingerprints) + IDENTITY_BYTES
-        job.sources = <RowSource *>malloc(self.column_count * sizeof(RowSource) + rows * row_bytes)
-        if job.sources == NULL:
-            raise MemoryError
+        job.sources = <RowSource *>allocated(malloc(self.column_count * sizeof(RowSource) + rows * row_bytes))
         job.links = <Link *>(job.sources + self.column_count)
         job.digests = <uint32_t *>(job.links + rows)
         job.forward = job.digests + rows
@@ -243,7 +228,7 @@ cdef class Appender:
         if self.amends is not None or self.identities is not None:
             memset(zeros, 0, IDENTITY_BYTES * rows)
 
-        # The order is that of `self.columns`.
+        # The order is that of `self.kept_columns`.
         cdef RowSource *source = job.sources + self.width
         source[0].data = <char *>job.links
         source[1].data = <char *>job.forward
@@ -276,7 +261,7 @@ cdef class Appender:
         # A writer that stores few of the task's steps would not meet most of these pages.
         if self.own_rows >= 8 and rows < count:
             for c in range(self.column_count):
-                (<Column>self.column_table[c]).prepare_rows(stop, count)
+                (<Column>self.columns[c]).prepare_rows(stop, count)
         self.prepared_stop = stop + count
         self.own_rows = 0
 
@@ -292,8 +277,8 @@ cdef class Appender:
             memcpy(job.digests, job.given_digests, 4 * job.count)
         memset(job.links, 0, sizeof(Link) * job.count)
         memset(job.plain, 0, sizeof(Fingerprints) * job.count)
-        for c in range(job.width):
-            factor, row_bytes = (<Column>job.columns[c]).factor, (<Column>job.columns[c]).row_bytes
+        for c in range(self.width):
+            factor, row_bytes = (<Column>self.columns[c]).factor, (<Column>self.columns[c]).row_bytes
             weights = self.weights[c]
             if weights.obs or weights.next_obs:
                 for i in range(job.count):
@@ -304,11 +289,11 @@ cdef class Appender:
             elif factor:
                 mm_digest(job.digests, job.sources[c].data, job.count, row_bytes, factor)
         if job.mutable_checksums != NULL:
-            digest_mutable(job.mutable_checksums, job.count, job.columns, job.sources, job.width)
+            digest_mutable(job.mutable_checksums, job.count, self.columns, job.sources, self.width)
         if job.identities != NULL:
             mm_digest(job.digests, job.identities, job.count, IDENTITY_BYTES, 1)
         for i in range(job.count):
-            if ends_episode(self.flags, self.flag_count, job.columns, job.sources, i, &job.has_done_agents[i]):
+            if ends_episode(self.flags, self.flag_count, self.columns, job.sources, i, &job.has_done_agents[i]):
                 job.links[i].position_word = ENDS
             if job.source_positions != NULL:
                 job.links[i].position_word |= job.source_positions[i] & ENDS
@@ -343,19 +328,19 @@ cdef class Appender:
         for i in range(self.succession_count):
             a, b = self.successions[i].obs, self.successions[i].next_obs
             if stream.pending >= 0:
-                expected = job.sources[b].data + stream.pending * (<Column>job.columns[b]).row_bytes
+                expected = job.sources[b].data + stream.pending * (<Column>self.columns[b]).row_bytes
             else:
-                expected = (<Column>job.columns[b]).recent_row(stream.last_id, fault)
+                expected = (<Column>self.columns[b]).recent_row(stream.last_id, fault)
                 if expected == NULL:
                     return -1
-            given = job.sources[a].data + row * (<Column>job.columns[a]).row_bytes
-            if not have_same_numbers(<Column>job.columns[a], given, <Column>job.columns[b], expected):
+            given = job.sources[a].data + row * (<Column>self.columns[a]).row_bytes
+            if not have_same_numbers(<Column>self.columns[a], given, <Column>self.columns[b], expected):
                 return 1
         return 0
 
     cdef inline bint is_bulk(self, AppendJob *job, Py_ssize_t c) noexcept nogil:
         """Return whether the rows of column `c` are written by system calls, and not through a map."""
-        return job.start < self.mapped_from or job.count * (<Column>job.columns[c]).row_bytes >= BULK_BYTES
+        return job.start < self.mapped_from or job.count * (<Column>self.columns[c]).row_bytes >= BULK_BYTES
 
     cdef int store(self, AppendJob *job, Streams streams) except -1:
         """Do the part of an append that holds the lock. Raise `Backlog` if too many evicted rows await their deletion.
@@ -363,7 +348,7 @@ cdef class Appender:
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
         cdef Py_ssize_t c
-        cdef bint bulk = job.pack_count > 0
+        cdef bint bulk = self.pack_count > 0
         cdef int root
         self.cursor.acquire(&self.cursor.live.append_lock)
         if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds) or bounds.stop + job.count >= ID_LIMIT:
@@ -375,7 +360,7 @@ cdef class Appender:
             self.cursor.unlock()
             raise Backlog
         job.start = bounds.stop
-        for c in range(job.pack_count):
+        for c in range(self.pack_count):
             if not (<PackWrite>job.pack_writes[c]).resolve(job.start):
                 self.cursor.unlock()
                 raise StaleRead
@@ -383,16 +368,16 @@ cdef class Appender:
             for c in range(self.column_count):
                 if self.is_bulk(job, c):
                     bulk = True
-                elif (<Column>job.columns[c]).append_mapped(job.start, job.count, job.sources[c].data, &fault) < 0:
+                elif (<Column>self.columns[c]).append_mapped(job.start, job.count, job.sources[c].data, &fault) < 0:
                     break
         if bulk and fault.code == 0:
             root = self.cursor.locks.directory.enter()
             with nogil:
                 for c in range(self.column_count):
-                    if self.is_bulk(job, c) and (<Column>job.columns[c]).copy_rows(
+                    if self.is_bulk(job, c) and (<Column>self.columns[c]).copy_rows(
                             root, job.start, job.count, <char *>job.sources[c].data, True, job.start, &fault) < 0:
                         break
-                for c in range(job.pack_count):
+                for c in range(self.pack_count):
                     if fault.code == 0:
                         (<PackWrite>job.pack_writes[c]).write(root, job.start, False, &fault)
                 self.finish(job, streams.each, fault.code == 0)

@@ -98,9 +98,7 @@ cdef class Column:
         self.factor = factor
         self.mutable = mutable
         self.rows_kept_behind = rows_kept_behind
-        self.buckets = <Map **>calloc(1, sizeof(Map *))
-        if self.buckets == NULL:
-            raise MemoryError
+        self.buckets = <Map **>allocated(calloc(1, sizeof(Map *)))
 
     def __dealloc__(self):
         if self.buckets != NULL:
@@ -316,6 +314,14 @@ cdef class Column:
         if map == NULL:
             map = self.map_chunk(id >> self.shift, fault)
         return self.address(map, id) if map != NULL else NULL
+
+    cdef inline char *row_or_raise(self, int64_t id) except NULL:
+        """Do as `row` does, but raise a fault at once. It is for callers that hold no lock."""
+        cdef Fault fault
+        cdef char *row = self.row(id, &fault)
+        if row == NULL:
+            raise_fault(&fault)
+        return row
 
     cdef inline void prefetch(self, int64_t id) noexcept:
         """Prefetch a row if its chunk is mapped. The id need not be that of a stored step."""

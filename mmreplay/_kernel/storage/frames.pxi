@@ -65,9 +65,7 @@ cdef class RecentFrames:
             needed = max(needed, numbers[i] + 1)
         cdef StreamFrames *grown
         if needed > self.room:
-            grown = <StreamFrames *>realloc(self.each, needed * sizeof(StreamFrames))
-            if grown == NULL:
-                raise MemoryError
+            grown = <StreamFrames *>allocated(realloc(self.each, needed * sizeof(StreamFrames)))
             memset(grown + self.room, 0, (needed - self.room) * sizeof(StreamFrames))
             self.each, self.room = grown, needed
         self.is_busy = True
@@ -221,9 +219,7 @@ def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndar
     cdef bint valid = frame_bytes % pieces == 0 and cnp.PyArray_NBYTES(out) == count * stack * frame_bytes
     mm_expect_batches(2 * cnp.PyArray_NBYTES(out))
     cdef tuple kept = tuple(frames)
-    cdef Py_buffer *views = <Py_buffer *>malloc((len(kept) + 1) * sizeof(Py_buffer))
-    if views == NULL:
-        raise MemoryError
+    cdef Py_buffer *views = <Py_buffer *>allocated(malloc((len(kept) + 1) * sizeof(Py_buffer)))
     try:
         for frame in kept:
             PyObject_GetBuffer(frame, &views[held], PyBUF_SIMPLE)

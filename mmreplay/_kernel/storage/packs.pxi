@@ -73,8 +73,7 @@ cdef class PackWrite:
         self.references_a_step = references.shape[2]
 
     cdef bint resolve(self, int64_t start) noexcept:
-        """Turn the negative references into entry numbers. Return False if any leads further back than rows are kept.
-        """
+        """Turn the negative references into entry numbers. Return False if any leads to a row that is not kept."""
         cdef int64_t step, field, position
         cdef int64_t *reference = self.references
         for field in range(self.reference_array.shape[0]):
@@ -169,10 +168,7 @@ cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) exce
     if entry < 0 or step >= stop:
         raise DamagedError(f"{column.directory.path}/{column.chunk_name(0)}: a step refers to frame {entry}, which "
                            "is not stored; `mmreplay verify` lists all damage")
-    cdef Extent *extents = <Extent *>column.row(step, &fault)
-    if extents == NULL:
-        raise_fault(&fault)
-    cdef Extent extent = extents[entry % lanes]
+    cdef Extent extent = (<Extent *>column.row_or_raise(step))[entry % lanes]
     cdef Map *map = column.mapped(chunk)
     if extent.offset >> 48 or extent.bytes >> 32 or extent.offset < <uint64_t>column.chunk_bytes:
         raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))

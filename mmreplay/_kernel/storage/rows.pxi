@@ -30,10 +30,9 @@ cdef inline bint is_worth_pinning(Column column, Py_ssize_t rows) noexcept:
 cdef int pin_table(Column column, MapTable *table) except -1:
     """Copy the column's table and pin its maps, for use without the GIL until `unpin_table`."""
     cdef int64_t i
+    cdef Map **buckets = <Map **>allocated(malloc((column.bucket_mask + 1) * sizeof(Map *)))
     table[0] = table_of(column)
-    table.buckets = <Map **>malloc((column.bucket_mask + 1) * sizeof(Map *))
-    if table.buckets == NULL:
-        raise MemoryError
+    table.buckets = buckets
     for i in range(column.bucket_mask + 1):
         table.buckets[i] = column.buckets[i]
         if table.buckets[i] != NULL:
@@ -76,9 +75,7 @@ cdef Target *new_targets(tuple columns, list arrays, int64_t rows, int64_t offse
     cdef cnp.ndarray array
     if len(arrays) != width:
         raise ValueError("each column needs one array")
-    cdef Target *targets = <Target *>malloc((width + 1) * sizeof(Target))
-    if targets == NULL:
-        raise MemoryError
+    cdef Target *targets = <Target *>allocated(malloc((width + 1) * sizeof(Target)))
     try:
         for i in range(width):
             column, array = columns[i], arrays[i]
@@ -147,10 +144,7 @@ cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept
         copy_sized(target, rows, count, row_bytes, 32)
     else:
         copy_sized(target, rows, count, row_bytes, row_bytes)
-    if target.places == NULL:
-        target.out += count * row_bytes
-    else:
-        target.places += count
+    target[0] = target_from(target[0], count)
 
 
 cdef inline Py_ssize_t find_mapped(MapTable table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:
@@ -170,7 +164,6 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
     """Copy rows of one column to the target. It holds the GIL throughout, and so pins nothing."""
     cdef char *rows[BLOCK_ROWS]
     cdef Py_ssize_t waiting
-    cdef Fault fault
     while True:
         waiting = find_mapped(table_of(column), ids, min(count, BLOCK_ROWS), rows)
         copy_scattered(target, rows, waiting)
@@ -179,8 +172,8 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
         ids += waiting
         count -= waiting
         # The next chunk is mapped only now that the rows found so far are copied, since that may unmap another.
-        if ids[0] >= 0 and column.row(ids[0], &fault) == NULL:
-            raise_fault(&fault)
+        if ids[0] >= 0:
+            column.row_or_raise(ids[0])
 
 
 def scatter_index_rows(Column column not None, cnp.ndarray ids not None, cnp.ndarray rows not None):

@@ -38,9 +38,7 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
 
 
 cdef int open_spans(Spans *spans, bint cold, int threads) except -1:
-    spans[0] = Spans(<Span *>malloc(MAX_SPANS * sizeof(Span)), 0, 0, cold, threads, 0)
-    if spans.each == NULL:
-        raise MemoryError
+    spans[0] = Spans(<Span *>allocated(malloc(MAX_SPANS * sizeof(Span))), 0, 0, cold, threads, 0)
     return 0
 
 

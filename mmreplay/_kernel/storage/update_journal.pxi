@@ -309,15 +309,12 @@ cdef class UpdateJournal:
         """
         cdef Column column
         cdef char *source
-        cdef Fault fault
         cdef Py_ssize_t c
         for c in range(len(columns)):
             column = <Column>columns[c]
             if column.journal is not self or mm_load(self.column_mark(column)) <= began & ~1:
                 continue
             source = rows_for(self.burst, column) if burst_row >= 0 else NULL
-            source = column.row(id, &fault) if source == NULL else source + burst_row * column.row_bytes
-            if source == NULL:
-                raise_fault(&fault)
+            source = column.row_or_raise(id) if source == NULL else source + burst_row * column.row_bytes
             store_row(address_in(&targets[c], row), source, column.row_bytes)
         return 0

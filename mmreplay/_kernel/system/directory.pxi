@@ -276,9 +276,7 @@ cdef class Directory:
             return
         if arguments is not None and len(arguments) != count:
             raise ValueError("each name needs one argument")
-        cdef Operation *operations = <Operation *>calloc(count, sizeof(Operation))
-        if operations == NULL:
-            raise MemoryError
+        cdef Operation *operations = <Operation *>allocated(calloc(count, sizeof(Operation)))
         try:
             for i in range(count):
                 operations[i].path = <bytes>paths[i]
