@@ -37,15 +37,15 @@ MAX_COLUMNS = 20_000
 _MAX_PAGE_ROWS = 1 << 16
 
 _Pages = Iterator[tuple[int, Any]]
+_PagesFrom = Callable[[int, int], _Pages]
 _ReadRows = Callable[[int, int], Any]  # It returns a column's rows from start to stop as an Arrow array.
+_Columns = Sequence[tuple[Any, _ReadRows]]
 
 
 class ArrowTable(DataTable):
     """An Arrow table as a tree. Structs nest, lists become axes, and bytes become a column of objects."""
 
-    def __init__(
-        self, columns: Sequence[tuple[Any, _ReadRows]], count: int, where: str, depth: int = 0
-    ) -> None:
+    def __init__(self, columns: _Columns, count: int, where: str, depth: int = 0) -> None:
         """`columns` has each column's Arrow field and the function that reads it. `count` counts the rows."""
         if len(columns) > MAX_COLUMNS or depth > MAX_DEPTH:
             raise FormatError(f"{where} has over {MAX_COLUMNS} columns, or is nested over {MAX_DEPTH} deep")
@@ -71,9 +71,7 @@ class ArrowTable(DataTable):
             if isinstance(node, ArrowTable):
                 table[name] = node.row(number)
             elif _is_list(field.type):
-                items = read(number, number + 1).flatten()
-                item_field = pa.field(name, items.type)
-                table[name] = _as_node(item_field, len(items), partial(_slice, items), where, self._depth + 1)
+                table[name] = _array_as_node(name, read(number, number + 1).flatten(), where, self._depth + 1)
             else:
                 table[name] = read(number, number + 1)[0].as_py()
         return table
@@ -150,9 +148,7 @@ def _open_parquet(file: IO[bytes] | str, where: str) -> ArrowTable:
     return _table_of_pages(schema, pages_from, int(edges[-1]), where)
 
 
-def _table_of_pages(
-    schema: Any, pages_from: Callable[[int, int], _Pages], count: int, where: str
-) -> ArrowTable:
+def _table_of_pages(schema: Any, pages_from: _PagesFrom, count: int, where: str) -> ArrowTable:
     """Return a table. `pages_from(index, start)` yields a column's pages, from row `start` or earlier."""
     columns = [(field, _PageReader(partial(pages_from, i)).read) for i, field in enumerate(schema)]
     table = ArrowTable(columns, count, where)
@@ -192,10 +188,6 @@ class _PageReader:
         values = pa.concat_arrays(pieces) if len(pieces) > 1 else pieces[0]
         values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
         return getattr(values, "storage", values)  # An extension type has its values in `storage`.
-
-
-def _slice(values: Any, start: int, stop: int) -> Any:
-    return values[start:stop]
 
 
 def _growing_pages(read: _ReadRows, count: int) -> _Pages:
@@ -247,6 +239,11 @@ def _as_node(field: Any, count: int, read: _ReadRows, where: str, depth: int) ->
     if list_shape is None:
         return NotAColumn("it is empty")
     return _numeric_column(field, count, read, where, list_shape, np.dtype(kind.to_pandas_dtype()))
+
+
+def _array_as_node(name: str, values: Any, where: str, depth: int) -> Any:
+    """Call `_as_node` for an Arrow array that is in memory."""
+    return _as_node(pa.field(name, values.type), len(values), lambda a, b: values[a:b], where, depth)
 
 
 def _numeric_column(

@@ -91,7 +91,7 @@ class ImportSource(Closing):
             except NotFoundError as error:
                 raise NotFoundError(ENOENT, f"there is no file {self.name}") from error
             self.is_folder = info["type"] == "directory"
-            self._infos = self._list_files() if self.is_folder else {self.root: self._follow_link(info)}
+            self._infos = dict(self._list_files(self.root, info))
             visible = (file for file in self._infos if not self._is_hidden(file))
             self.files = sorted(visible, key=natural_sort_key)
             if not self.files:
@@ -127,30 +127,19 @@ class ImportSource(Closing):
         self.root = os.path.realpath(path)
         return served
 
-    def _list_files(self) -> dict[str, Any]:
-        """Return the details of each file under the root, by its path."""
-        if self._remote.is_local:
-            return dict(self._walk_local(self.root, ()))
-        return dict(self._remote.files(self.root, self._is_hidden))
+    def _list_files(self, path: str, info: Any, ancestors: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+        """Yield the path and details of each file at or under `path`, whose own details are `info`.
 
-    def _walk_local(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        """Yield each file's path and details. Unlike fsspec, enter links to folders, but for `ancestors`."""
-        real = os.path.realpath(folder)
-        if real in ancestors:
-            return
-        for info in self._remote.listing(folder):
-            path = info["name"]
-            if self._is_hidden(path):
-                continue
-            if os.path.isdir(path):
-                yield from self._walk_local(path, (*ancestors, real))
-            else:
-                yield path, self._follow_link(info)
-
-    def _follow_link(self, info: dict[str, Any]) -> Any:
-        """For a link, return its target's details. A link's own time stays the same when its file changes."""
-        is_link = self._remote.is_local and info["islink"]
-        return self._remote.info(os.path.realpath(info["name"])) if is_link else info
+        Unlike fsspec, this follows local links, except those that lead back to the folders in `ancestors`.
+        """
+        if not self._remote.is_local:
+            yield from self._remote.files(path, self._is_hidden) if self.is_folder else [(path, info)]
+        elif not os.path.isdir(path):  # A link's own time stays the same when its file changes.
+            yield path, self._remote.info(os.path.realpath(path)) if info["islink"] else info
+        elif os.path.realpath(path) not in ancestors:
+            for entry in self._remote.listing(path):
+                if not self._is_hidden(entry["name"]):
+                    yield from self._list_files(entry["name"], entry, (*ancestors, os.path.realpath(path)))
 
     def _is_hidden(self, path: str) -> bool:
         """Return whether a path is hidden. Zarr's metadata, such as `.zarray`, is not."""
@@ -239,15 +228,12 @@ class ImportSource(Closing):
                 self.note(f"passed over {posixpath.basename(file) if len(kinds) < 20 else 'other files'}")
         if not found:
             raise FormatError(f"{self.name} holds no data set of a known kind")
-        if self.is_folder and all(kinds[file] == "npy" for file in found) and self._is_plain_npy(found[0]):
-            return list(dict.fromkeys(map(posixpath.dirname, found)))
+        if self.is_folder and all(kinds[file] == "npy" for file in found):
+            with reading_as(self.name_of(found[0]), "npy"), self.open(found[0]) as opened:
+                _, _, dtype = pickles.npy_header(opened)
+            if not dtype.hasobject:  # Otherwise each file holds a pickled data set of its own.
+                return list(dict.fromkeys(map(posixpath.dirname, found)))
         return found
-
-    def _is_plain_npy(self, file: str) -> bool:
-        """Return whether a `.npy` file holds an ordinary array, and not pickled objects."""
-        with reading_as(self.name_of(file), "npy"), self.open(file) as opened:
-            _, _, dtype = pickles.npy_header(opened)
-            return not dtype.hasobject
 
     # Reading files
 

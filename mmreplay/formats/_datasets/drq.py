@@ -14,15 +14,9 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumns
 from mmreplay.formats._containers.npz import NpzTree
-from mmreplay.formats._reading import names
+from mmreplay.formats._reading import names, normalize
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role, roles_in
-from mmreplay.formats._reading.normalize import (
-    TERMINALS,
-    count_steps,
-    fold_final_rows,
-    length_error,
-    read_flags,
-)
+from mmreplay.formats._reading.normalize import TERMINALS
 
 STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 _IN_NEXT_ROW = ("actions", "rewards", "terminals", "discount", "logprob")
@@ -51,14 +45,14 @@ def read(context: ImportContext) -> Iterator[Segment]:
     context.note("each file's first action and reward are dummies, and are dropped; if not: --format flat")
     for where, tree in context.contents():
         columns = name_dreamer_columns(context, tree, where)
-        count = count_steps(columns, where)
+        count = normalize.count_steps(columns, where)
         final = np.arange(count) == count - 1
         if TERMINALS not in columns and ("discount",) in columns:
             columns[TERMINALS] = columns["discount",][:] == 0
         columns.pop(STARTS, None)
         if ENDS in columns:
-            final |= read_flags(columns.pop(ENDS), "is_last")
-        yield Segment(fold_final_rows(columns, final, _IN_NEXT_ROW), where)
+            final |= normalize.read_flags(columns.pop(ENDS), "is_last")
+        yield Segment(normalize.fold_final_rows(columns, final, _IN_NEXT_ROW), where)
 
 
 def has_dreamer_keys(tree: Any) -> bool:
@@ -86,5 +80,5 @@ def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where:
         fixed |= {(key,): ("obs", key) if len(observed) > 1 else ("obs",) for key in observed}
     columns = context.name_columns(tree, fixed)
     if len({column.shape[0] for column in columns.values()}) > 1:
-        raise length_error(columns, where)
+        raise normalize.length_error(columns, where)
     return columns

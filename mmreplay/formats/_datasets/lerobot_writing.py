@@ -148,12 +148,11 @@ class _LeRobotWriter:
 
         self._episode_count = 0
         self._pending_episodes: list[dict[str, Any]] = []  # These rows of meta/episodes are not written yet.
-        self._episode_table: Any = None
+        self._tables: dict[str, Any] = {}  # It has the writer of each open Parquet file, by the file's name.
 
         self._open_files = closing.enter_context(ExitStack())  # It closes the table of steps and its videos.
         self._file_number = -1
         self._file_first_row = -FILE_STEPS  # With this value, the first episode begins a file.
-        self._step_table: Any = None
         self._videos: dict[Path, Any] = {}
 
     def add_episode(self, start: int, stop: int) -> None:
@@ -180,12 +179,21 @@ class _LeRobotWriter:
                 pixels = self._add_frames(path, block[path])
                 self._statistics[self._keys[path]].add(pixels, has_several=True)
                 statistics[self._keys[path]].add(pixels, has_several=True)
-        table = self._arrow.concat_tables(tables)
-        if self._step_table is None:
-            file = self._make_path(_PATHS["data_path"].format(**self._file_indices()))
-            self._step_table = self._open_files.enter_context(self._parquet.ParquetWriter(file, table.schema))
-        self._step_table.write_table(table)
-        self._add_episode_row(self._describe_episode(start, stop, list(tasks), statistics))
+        name = _PATHS["data_path"].format(**self._file_indices())
+        self._append_rows(name, self._arrow.concat_tables(tables), self._open_files)
+        self._pending_episodes.append(self._describe_episode(start, stop, list(tasks), statistics))
+        self._episode_count += 1
+        if len(self._pending_episodes) == _EPISODES_A_GROUP or stop == self._export.step_count:
+            name = f"meta/episodes/{_FILE}.parquet".format(chunk_index=0, file_index=0)
+            self._append_rows(name, self._arrow.Table.from_pylist(self._pending_episodes), self._closing)
+            self._pending_episodes.clear()
+
+    def _append_rows(self, name: str, rows: Any, closing: ExitStack) -> None:
+        """Append a table to a Parquet file. The first rows open it, until `closing` is closed."""
+        if name not in self._tables:
+            self._tables[name] = self._parquet.ParquetWriter(self._make_path(name), rows.schema)
+            closing.callback(lambda: self._tables.pop(name).close())
+        self._tables[name].write_table(rows)
 
     def _file_indices(self) -> dict[str, int]:
         """Return the two numbers by which LeRobot locates the open files."""
@@ -203,7 +211,6 @@ class _LeRobotWriter:
         self._open_files.close()
         self._file_number += 1
         self._file_first_row = first_row
-        self._step_table = None  # It is opened with its first rows, which give its schema.
         for path, ((height, width, _), _) in self._cameras.items():
             with importing():
                 from mmreplay.formats._containers.videos import VideoWriter
@@ -262,20 +269,6 @@ class _LeRobotWriter:
             if key in video_keys or "image" not in key:
                 row |= {f"stats/{key}/{name}": figure for name, figure in gathered.figures().items()}
         return row
-
-    def _add_episode_row(self, row: dict[str, Any]) -> None:
-        """Queue a row of meta/episodes, and write the queue if it is full or this is the last episode."""
-        self._pending_episodes.append(row)
-        self._episode_count += 1
-        is_last = self._episode_count == len(self._export.episode_stops)
-        if len(self._pending_episodes) < _EPISODES_A_GROUP and not is_last:
-            return
-        table = self._arrow.Table.from_pylist(self._pending_episodes)
-        if self._episode_table is None:
-            file = self._make_path(f"meta/episodes/{_FILE}.parquet".format(chunk_index=0, file_index=0))
-            self._episode_table = self._closing.enter_context(self._parquet.ParquetWriter(file, table.schema))
-        self._episode_table.write_table(table)
-        self._pending_episodes.clear()
 
     def _describe_feature(self, path: Path) -> dict[str, Any]:
         """Return a field's entry under "features" in meta/info.json."""
