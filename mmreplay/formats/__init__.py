@@ -34,36 +34,39 @@ How each format is read, by its name for `format=`:
   that two checkpoints share are taken once.
 - `lerobot` (LeRobot v2 and v3): Each episode is truncated.
 
-What the check of an import does, by what the data shows:
+An import checks its reading against the data. This is what it does in each case:
 
-- `next_obs` is the `obs` N rows on, or a column of environment or episode numbers alternates: A stream for
-  each.
-- It lies elsewhere, in one place: a ring, batches of several environments, shuffled rows: The rows are put in
-  order. This needs observations that hardly ever recur.
-- Now and then it lies nowhere: A reset went unmarked, and the step is marked as truncated. A ring that has no
-  position and wraps between two episodes looks the same.
-- Over 40% of the time it lies nowhere: Every step is stored, and the task is cut at each jump. If most steps
-  jump, views and exports raise an `AmbiguityError`. `--shuffled`, `--envs` or `--map` says what the rows are.
-  If the flag is set on most rows too, it is refused, until `--map` says whether that is inverted.
-- It is N rows on, and an episode's last rows share it: Refused, as those may be N-step transitions: `--envs`.
-- Episodes go on just where `done` is set; or they stop one row before it: The flag is inverted; or moved.
-- Without `next_obs`, the observation leaps one row before or after most flags: The flags are moved there, and
-  counted. A terminal that comes early stays, and the row after it is marked as truncated.
-- `terminals` is set in runs while the episode goes on, and other marks have the ends, as in AntMaze: It is
+- If `next_obs` is the `obs` N rows on, or a column of environment or episode numbers alternates, each
+  environment gets a stream.
+- If `next_obs` is found in exactly one other place, the rows are put in order. That covers a ring, batches of
+  several environments, and shuffled rows. It needs observations that hardly ever recur.
+- If `next_obs` is found nowhere now and then, a reset went unmarked, and the step is marked as truncated. A
+  ring that has no position and wraps between two episodes looks the same.
+- If it is found nowhere for over 40% of the steps, every step is stored, and the task is cut at each jump. If
+  most steps jump, views and exports raise an `AmbiguityError`. Say what the rows are with `--shuffled`,
+  `--envs` or `--map`. If the flag is set on most rows too, the source is refused until `--map` says whether
+  that flag is inverted.
+- If `next_obs` is N rows on, and an episode's last rows share theirs, the rows may be N-step transitions. The
+  source is refused until `--envs` decides.
+- If episodes go on exactly where `done` is set, the flag is inverted. If they stop one row before it, the
+  flag is moved.
+- If there is no `next_obs`, and the observation leaps one row before or after most flags, the flags are moved
+  there and counted. A terminal that comes early stays, and the row after it is marked as truncated.
+- If `terminals` is set in runs while the episode goes on, and other marks have the ends, as in AntMaze, it is
   kept as the field `at_goal`.
-- An episode's last row repeats with no reward of its own, to one length or in most episodes: The repeats are
-  dropped as padding, unless the observation never changes.
-- Two leading axes: `next_obs`, one more observation, or a flag at each row's end tells which is which. Else
-  refused: `--second-axis`.
-- Nine episodes in ten have one step; without `next_obs`, four in ten: Refused: `--map`, `--second-axis` or
-  `--envs 1`.
-- Without `next_obs`, each `obs` is far more like that N rows on than like the next: Refused: `--envs`.
+- If an episode's last row repeats with no reward of its own, up to one length or in most episodes, the
+  repeats are dropped as padding. They stay if the observation never changes.
+- If the arrays have two leading axes, then `next_obs`, one more observation, or a flag at each row's end
+  tells which axis is which. Without such a sign, the source is refused until `--second-axis` decides.
+- If nine episodes in ten have one step, or four in ten where there is no `next_obs`, the source is refused.
+  Pass `--map`, `--second-axis` or `--envs 1`.
+- If there is no `next_obs`, and each `obs` is far more like that N rows on than like the next, the source is
+  refused until `--envs` decides.
 """
 
 from mmreplay.formats._array_files import checked_rows, load_arrays, save_arrays
 from mmreplay.formats._exporting import Exported, export_data
-from mmreplay.formats._importing.api import import_data
-from mmreplay.formats._importing.job import Imported
+from mmreplay.formats._importing.api import Imported, import_data
 from mmreplay.formats._report.page import write_report
 
 __all__ = [

@@ -11,8 +11,8 @@ import mmreplay as mr
 from mmreplay.errors import AmbiguityError, FormatError
 from mmreplay.formats import import_data
 from mmreplay.formats._containers import columns, pickles, scratch
-from mmreplay.formats._importing import storing
-from mmreplay.formats._reading import observation_index as trail
+from mmreplay.formats._importing import passes
+from mmreplay.formats._reading import observations
 from tests.formats.data import imported, without
 from tests.formats.layouts import (
     SAVERS,
@@ -29,7 +29,7 @@ from tests.formats.layouts import (
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    for module in (columns, scratch, storing, pickles, trail):
+    for module in (columns, scratch, passes, pickles, observations):
         monkeypatch.setattr(module, "BLOCK_BYTES", 200)
     if importlib.util.find_spec("pyarrow"):
         monkeypatch.setattr("mmreplay.formats._containers.arrow.BLOCK_BYTES", 200)

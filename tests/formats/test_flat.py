@@ -16,7 +16,7 @@ import zarr
 import mmreplay as mr
 from mmreplay.formats import import_data
 from mmreplay.formats._containers import columns
-from mmreplay.formats._importing import storing
+from mmreplay.formats._importing import passes
 from tests.cli.test_commands import run
 from tests.formats.data import imported, steps, without
 from tests.formats.test_unpickling import Calls
@@ -27,7 +27,7 @@ h5py = extra("h5py")
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    for module in (columns, storing):
+    for module in (columns, passes):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100)
 
 

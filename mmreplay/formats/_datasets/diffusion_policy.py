@@ -13,7 +13,6 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import mark_last_rows
 from mmreplay.formats._datasets.flat_writing import write_zarr_array
 from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.descriptions import read_description_of
 from mmreplay.formats._writing.export import Export, ExportedArray
 
 
@@ -29,7 +28,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
     for where, tree in context.contents():
         if not _has_layout(tree):
             raise FormatError(f"{where} lacks data or meta/episode_ends")
-        exported_names = read_description_of(context, tree)
+        exported_names = context.read_description_of(tree)
         columns = context.name_columns(tree["data"], exported_names)
         ends = np.asarray(tree["meta"]["episode_ends"][:])
         lengths = sorted({column.shape[0] for column in columns.values()})

@@ -25,9 +25,8 @@ from mmreplay.formats._containers.columns import (
 from mmreplay.formats._containers.scratch import RowSpool
 from mmreplay.formats._containers.unpickling import unpickle
 from mmreplay.formats._datasets.lists import episode_columns
-from mmreplay.formats._reading import empty_cells, names, preallocated, two_axes
+from mmreplay.formats._reading import array_layouts, empty_cells, names
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
-from mmreplay.formats._reading.descriptions import read_description_of
 from mmreplay.formats._reading.normalize import (
     LACKS_NEXT_OBS,
     count_steps,
@@ -49,7 +48,7 @@ def recognises(context: ImportContext) -> bool:
 def read(context: ImportContext) -> Iterator[Segment]:
     for where, content in context.contents():
         tree = _find_steps(context, content)
-        exported_names = read_description_of(context, content)
+        exported_names = context.read_description_of(content)
         if exported_names is not None:
             yield _read_export(context, tree, exported_names, where)
             continue
@@ -66,7 +65,7 @@ def _find_steps(context: ImportContext, content: Any) -> Mapping[Any, Any]:
     tree = as_mapping(content)
     for _ in range(3):
         inner = [key for key in tree if len(roles_in(tree[key])) > 1]
-        if len(roles_in(tree)) > 1 or not inner or read_description_of(context, content) is not None:
+        if len(roles_in(tree)) > 1 or not inner or context.read_description_of(content) is not None:
             break
         if len(inner) > 1:
             raise FormatError(f"{context.source.name} has steps under {inner[:9]}; choose one with --key")
@@ -84,7 +83,7 @@ def _read_export(context: ImportContext, tree: Any, exported: Mapping[Path, Path
         arrays = {key: tree.ragged(key) if key in context.ragged_groups else tree[key] for key in kept}
     columns = context.name_columns(arrays, exported)
     if context.rows:
-        columns = preallocated.take_written_rows(context, tree, columns, where)
+        columns = array_layouts.take_written_rows(context, tree, columns, where)
     return Segment(columns, where)
 
 
@@ -95,10 +94,10 @@ def _read_arrays(context: ImportContext, tree: Mapping[Any, Any], where: str) ->
         raise FormatError(
             f"{where} has neither observations nor actions, but {list(tree)[:20]}; name them with --map"
         )
-    if axis := two_axes.detect_second_axis(context, columns, where):
+    if axis := array_layouts.detect_second_axis(context, columns, where):
         if len({column.shape[0] for path, column in columns.items() if path[0] in names.CORE}) == 1:
-            columns = preallocated.take_written_rows(context, tree, columns, where)
-        yield from two_axes.split_segments(context, columns, axis, where)
+            columns = array_layouts.take_written_rows(context, tree, columns, where)
+        yield from array_layouts.split_segments(context, columns, axis, where)
     else:
         columns = empty_cells.fold_rows_without_actions(context, columns, where)
         yield _read_one_axis(context, tree, columns, where)
@@ -110,11 +109,11 @@ def _read_one_axis(context: ImportContext, tree: Any, columns: DataColumns, wher
     is_marked = is_marked or any(map(names.is_episode_number, columns))
     is_episode_file = context.has_several_files and not is_marked
     capacity = count_steps(columns, where)
-    last_obs = None if is_marked else preallocated.find_last_observations(columns, capacity)
+    last_obs = None if is_marked else array_layouts.find_last_observations(columns, capacity)
     if last_obs or (not context.rows and (_has_one_more_obs(columns, where) or is_episode_file)):
-        columns = preallocated.drop_spare_rows(context, tree, columns, where)
+        columns = array_layouts.drop_spare_rows(context, tree, columns, where)
     if last_obs:
-        columns = preallocated.apply_last_observations(context, columns, last_obs, capacity, where)
+        columns = array_layouts.apply_last_observations(context, columns, last_obs, capacity, where)
         return Segment(columns, where)
     if not is_marked:
         taken = "each file is one episode" if is_episode_file else "all steps are one unfinished episode"
@@ -125,7 +124,7 @@ def _read_one_axis(context: ImportContext, tree: Any, columns: DataColumns, wher
     elif not context.rows:
         columns = _split_final_values(context, columns, where)
     if context.rows or not is_episode_file:
-        columns = preallocated.take_written_rows(context, tree, columns, where)
+        columns = array_layouts.take_written_rows(context, tree, columns, where)
     return Segment(columns, where, ends_episode=is_episode_file, may_hide_resets=True)
 
 

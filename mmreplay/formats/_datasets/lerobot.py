@@ -19,7 +19,6 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumn, DataColumns, LazyColumn, NotAColumn, text_column
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.descriptions import read_description
 
 _MARKER = "meta/info.json"
 DESCRIPTION_FILE = "meta/mmreplay.json"  # Only our own exports have it.
@@ -44,7 +43,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
     files = [file for file in candidates if file.endswith(".parquet")]
     if not files:
         raise FormatError(f"{source.name} has no Parquet files under data/")
-    exported_names = read_description(context, folder and source.read_json(f"{folder}/{DESCRIPTION_FILE}"))
+    exported_names = context.read_description(folder and source.read_json(f"{folder}/{DESCRIPTION_FILE}"))
     is_export = exported_names is not None
     context.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
     context.takes_text = True

@@ -21,7 +21,6 @@ from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.columns import DataColumns, LazyColumn, flatten_tree, take_rows_of_each
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.descriptions import read_description
 from mmreplay.formats._reading.normalize import LACKS_NEXT_OBS, REWARDS, count_steps, has_field
 from mmreplay.formats._writing.export import Export
 
@@ -55,7 +54,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
     spaces = {"observations": metadata.get("observation_space"), "actions": metadata.get("action_space")}
     context.attrs |= {key: metadata[key] for key in ("dataset_id", "env_spec") if key in metadata}
     context.takes_text = any('"Text"' in str(space) for space in spaces.values())
-    exported_names = read_description(context, metadata.get(DESCRIPTION_KEY))
+    exported_names = context.read_description(metadata.get(DESCRIPTION_KEY))
     count = 0
     for where, episode, is_table in _open_episodes(context.source, folder):
         tree = {key: episode[key] for key in episode}

@@ -9,7 +9,7 @@ An import goes through these stages:
    split it into streams.
 4. `formats/_reading/normalize.py` gives each segment columns of one length and the two flags.
 
-`job` runs these stages twice. The first pass (`first_pass`) settles the fields and writes nothing. The second
-(`storing`) fills a task in a staged buffer. That task is then moved into place, or its steps are appended to
-an existing task in one commit. `sources` keeps a task from taking in the same source twice.
+`api` runs these stages twice, with the help of `passes`. The first pass settles the fields and writes
+nothing. The second fills a task in a staged buffer. That task is then moved into place, or its steps are
+appended to an existing task in one commit. `sources` keeps a task from taking in the same source twice.
 """

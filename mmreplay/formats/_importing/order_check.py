@@ -1,6 +1,8 @@
 """Checking a segment's order, streams and flags against its own observations, whatever its format.
 
-The docstring of `mmreplay.formats` lists for users what the check does in each case.
+The docstring of `mmreplay.formats` lists for users what the check does in each case. In the arrays here,
+`is_last` is set at the last row of each stream, and `goes_on` where a row's `next_obs` is the following row's
+`obs`.
 """
 
 import math
@@ -12,8 +14,7 @@ import numpy as np
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers.scratch import RowReorderer
-from mmreplay.formats._importing import flag_checks, reordering
-from mmreplay.formats._importing.flag_checks import FlagMasks
+from mmreplay.formats._importing import reordering
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.normalize import (
@@ -21,15 +22,21 @@ from mmreplay.formats._reading.normalize import (
     REWARDS,
     count_steps,
     episode_numbers,
+    in_next_row,
     read_all_flags,
     read_flags,
     select_columns,
     sum_rewards,
 )
-from mmreplay.formats._reading.observation_index import DISTINCT_SHARE, ObservationIndex, distinct_share
+from mmreplay.formats._reading.observations import DISTINCT_SHARE, ObservationIndex, distinct_share
 
 _MOST_JUMPS = 0.4  # If a larger share of the steps jumps, the cause is not resets.
 _JUMPS_NOTE = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
+_DOUBTED = ("terminals", "done")  # People use these names for other things too.
+_SUSPICIOUS_SHARE = 0.4  # So many episodes of one step are taken for a sign that something else is meant.
+
+FlagMasks = dict[str, Mask]
+"""A segment's flags and marks, by their standard names."""
 
 
 @dataclass
@@ -75,9 +82,8 @@ def _has_regular_shapes(segment: Segment, count: int) -> bool:
     """Return whether there is one row and one of each flag a step. Normalising deals with the rest."""
     core = select_columns(segment.columns, names.CORE)
     flags = select_columns(core, names.FLAGS)
-    return all(column.shape[0] == count for column in core.values()) and all(
-        len(path) == 1 and math.prod(column.shape) == count for path, column in flags.items()
-    )
+    are_single = all(len(path) == 1 and math.prod(flag.shape) == count for path, flag in flags.items())
+    return are_single and all(column.shape[0] == count for column in core.values())
 
 
 class _OrderCheck:
@@ -91,28 +97,25 @@ class _OrderCheck:
         self._index = ObservationIndex(segment.columns, count)
         self._source_flags = read_all_flags(segment.columns, segment.where)  # In the source's order.
         if LACKS_NEXT_OBS in segment.columns:
-            self._source_flags[names.LACKS_SUCCESSOR] = read_flags(
-                segment.columns[LACKS_NEXT_OBS], "next_obs"
-            )
+            lacks = read_flags(segment.columns[LACKS_NEXT_OBS], "next_obs")
+            self._source_flags[names.LACKS_SUCCESSOR] = lacks
         self._found = _Corrections()
         self._order: Ids | slice = slice(None)  # It is a slice for as long as no row has moved or gone.
         self._is_last: Mask = np.zeros(count, bool)  # Whether each row is the last of its stream.
         self._is_last[-1] = True
 
     def run(self) -> _Corrections:
-        context, segment = self._context, self._segment
+        segment = self._segment
         has_next_obs = bool(self._index.pairs)
         if segment.may_hide_resets:
             self._separate_streams()
         if has_next_obs and not segment.is_one_episode:
-            corrected = flag_checks.correct_flags(context, self._flags, self._goes_on, self._is_last)
-            for name, mask in corrected.items():
-                self._set_flag(name, mask)
+            self._correct_flags()
         if not segment.is_one_episode:
             self._drop_padding()
-        if segment.may_hide_resets:
+        if segment.may_hide_resets and "episode_ends" not in self._source_flags:
             self._keep_goal_flag_as_field()
-        if has_next_obs and segment.may_hide_resets and context.envs is None:
+        if has_next_obs and segment.may_hide_resets and self._context.envs is None:
             self._relink()
         if has_next_obs:
             self._judge_jumps()
@@ -128,7 +131,7 @@ class _OrderCheck:
     @property
     def _ends(self) -> Mask:
         """Where the flags end an episode."""
-        return flag_checks.episode_ends(self._flags, len(self._is_last))
+        return _episode_ends(self._flags, len(self._is_last))
 
     @property
     def _episode_numbers(self) -> Array | None:
@@ -153,6 +156,12 @@ class _OrderCheck:
         matches: Mask = index.next_obs_hashes[order] == np.roll(index.obs_hashes[order], -1)
         return matches & ~self._is_last
 
+    def _doubted_flags(self) -> Iterator[tuple[str, str, Mask]]:
+        """Yield the name, the source's name and the mask of each flag whose meaning is only a guess."""
+        for name, mask in self._flags.items():
+            if name in _DOUBTED and not self._context.has_chosen(name):
+                yield name, self._context.their_name(name), mask
+
     def _in_source_order(self, mask: Mask) -> Mask:
         found = np.zeros(self._index.count, bool)
         found[self._order] = mask
@@ -175,26 +184,44 @@ class _OrderCheck:
         if self._episode_numbers is not None and not self._ends.any() and not self._number_ends.any():
             self._set_flag("episode_ends", self._is_last)  # Each stream is one numbered episode.
 
+    def _correct_flags(self) -> None:
+        """Correct the flags that are inverted, or are set one row late."""
+        goes_on, has_successor = self._goes_on, ~self._is_last
+        for name, theirs, mask in self._doubted_flags():
+            on_where_set, on_where_clear = goes_on[mask & has_successor], goes_on[~mask & has_successor]
+            if not len(on_where_set) or on_where_set.mean() <= 0.5:
+                continue
+            has_evidence = (~mask).any() and (len(on_where_clear) or len(on_where_set) > 1)
+            row_before = in_next_row(mask) & has_successor
+            if has_evidence and on_where_clear.sum() <= len(on_where_clear) / 20:
+                self._set_flag(name, ~mask)
+                taken_as = "1 - done, since episodes go on where it is set and nowhere else"
+            elif row_before.sum() > 1 and not goes_on[row_before].any():
+                self._set_flag(name, row_before)
+                taken_as = (
+                    "set on the row after an episode's last, since that is where next_obs stops following"
+                )
+            else:
+                continue
+            self._context.note(f"{theirs} is taken as {taken_as}; --map {theirs}={name} takes it as it is")
+
     def _drop_padding(self) -> None:
         """Drop the rows that only repeat the end of an episode."""
         index, ends = self._index, self._ends
-        repeated = flag_checks.repeated_ends(ends, self._is_last)
-        if (
-            not repeated.any()
-            or not index.obs_columns
-            or any(map(self._context.has_chosen, self._source_flags))
-        ):
+        repeated = _repeated_ends(ends, self._is_last)
+        is_vouched_for = any(map(self._context.has_chosen, self._source_flags))
+        if not repeated.any() or not index.obs_columns or is_vouched_for:
             return
         obs = index.obs_hashes[self._order]
         next_obs = index.next_obs_hashes[self._order] if index.pairs else None
-        if not flag_checks.is_padding(repeated, ends, obs, next_obs):
+        if not _is_padding(repeated, ends, obs, next_obs):
             return
         # Where nothing moves in the other rows either, these are as real as those: a bandit's, perhaps.
         if self._segment.may_hide_resets and len(np.unique(obs[~repeated])) == 1:
             return
         if REWARDS in self._segment.columns:
             rewards = index.hash_rows([self._segment.columns[REWARDS]])[self._order]
-            if not (flag_checks.same_as_before(rewards) | (rewards == 0))[repeated].all():
+            if not (_same_as_before(rewards) | (rewards == 0))[repeated].all():
                 return  # A row with a reward of its own is a step.
         self._context.add_counted_note(
             "{} rows only repeat the end of an episode, and are dropped as padding; their rewards add up "
@@ -207,14 +234,37 @@ class _OrderCheck:
         self._reorder(kept, np.diff(stream_numbers[kept], append=-1) != 0)
 
     def _keep_goal_flag_as_field(self) -> None:
-        goes_on = self._goes_on if self._index.pairs else None
-        if goes_on is not None and goes_on[:-1].all() and self._index.is_constant:
-            goes_on = None
-        name = flag_checks.find_goal_flag(
-            self._context, self._segment.where, self._flags, self._number_ends, goes_on, self._is_last
-        )
-        if name:
-            self._found.flags |= {name: None, flag_checks.GOAL_FIELD: self._source_flags.pop(name)}
+        """Find a flag that is set in runs while the episode goes on, as at a goal in AntMaze.
+
+        `next_obs` must show that, and other flags or the episode numbers must hold the real ends. A flag that
+        is set in runs without such proof is refused.
+        """
+        index, is_last = self._index, self._is_last
+        goes_on = self._goes_on if index.pairs else None
+        if goes_on is not None and goes_on[:-1].all() and index.is_constant:
+            goes_on = None  # The observations tell nothing.
+        other_flags = {name: mask for name, mask in self._flags.items() if name not in _DOUBTED}
+        other_ends = _episode_ends(other_flags, len(is_last)) | self._number_ends
+        for name, theirs, mask in self._doubted_flags():
+            in_runs = in_next_row(_repeated_ends(mask, is_last | other_ends))  # The next row has it too.
+            if goes_on is not None:
+                if not in_runs.any() or goes_on[in_runs].mean() < 0.9:
+                    continue
+                if other_ends.any() and goes_on[mask & ~other_ends & ~is_last].all():
+                    self._context.note(
+                        f"{theirs} is set while the run goes on, so it ends no episode and is kept as "
+                        f"at_goal; --map {theirs}={name} takes it as it is"
+                    )
+                    self._found.flags |= {name: None, "at_goal": self._source_flags.pop(name)}
+                    return
+            if in_runs.sum() >= max(3, _SUSPICIOUS_SHARE * mask.sum()):
+                raise FormatError(
+                    f"{theirs} in {self._segment.where} is set on {mask.sum()} of {len(mask)} rows, and "
+                    f"would make {in_runs.sum()} episodes of one step. If it marks a goal while the run "
+                    f"goes on, keep it as a field with --map {theirs}=at_goal; if it is 1 - done, pass --map "
+                    f"{theirs}=not_done; if the arrays are (episodes, steps), --second-axis steps; and if "
+                    f"those episodes are real, --map {theirs}={name}"
+                )
 
     def _relink(self) -> None:
         """Join runs of rows whose successors lie elsewhere, if observations are distinct enough to tell."""
@@ -261,10 +311,8 @@ class _OrderCheck:
 
     def _refuse_flag_on_most_rows(self) -> None:
         """Among rows in no order, nothing else shows an inverted flag, and plain `sample` would serve it."""
-        flags = self._flags
-        for name in flag_checks.doubted_names(self._context, flags):
-            if flags[name].mean() > 0.5:
-                theirs = self._context.their_name(name)
+        for name, theirs, mask in self._doubted_flags():
+            if mask.mean() > 0.5:
                 raise FormatError(
                     f"{theirs} in {self._segment.where} is set on most rows, and the others do not lead to "
                     f"the following obs. If it is 1 - done, pass --map {theirs}=not_done; if it does end "
@@ -292,7 +340,10 @@ def judge_jumps_in_fixed_order(context: ImportContext) -> None:
 
 
 def _note_frequent_jumps(context: ImportContext, jumps: int, inner_steps: int) -> None:
-    """The steps are stored all the same. Unless the user has vouched for their order, no view joins them."""
+    """Say that many steps jump. They are stored all the same.
+
+    Unless the user has vouched for their order, no view joins them.
+    """
     if context.envs is None:
         outcome = (
             "and no other order fits, so no window or episode joins those. If the rows are a sample of "
@@ -303,3 +354,48 @@ def _note_frequent_jumps(context: ImportContext, jumps: int, inner_steps: int) -
         context.allows_jumps = True
         outcome = "so the task allows jumps"
     context.add_counted_note(f"{_JUMPS_NOTE}, {outcome}", jumps, inner_steps)
+
+
+# These functions get the rows stream by stream, in order.
+
+
+def _episode_ends(flags: FlagMasks, count: int) -> Mask:
+    """Return where the flags say that an episode ends."""
+    ends = np.zeros(count, bool)
+    for name, mask in flags.items():
+        if name == "episode_starts":
+            ends[:-1] |= mask[1:]
+        elif name == "not_done":
+            ends |= ~mask
+        elif not (name == "terminals" and "episode_ends" in flags):
+            ends |= mask
+    return ends
+
+
+def _repeated_ends(ends: Mask, is_last: Mask) -> Mask:
+    """Return the ends that come right after another in their stream. Each would be an episode of one step."""
+    found: Mask = np.append(False, (ends & ~is_last)[:-1]) & ends
+    return found
+
+
+def _same_as_before(hashes: Array) -> Mask:
+    """Return which rows have the same hash as the row before."""
+    return np.append(False, hashes[1:] == hashes[:-1])
+
+
+def _is_padding(repeated: Mask, ends: Mask, obs: Array, next_obs: Array | None) -> bool:
+    """Return whether the `repeated` ends are padding. `obs` and `next_obs` are the hashes of the rows.
+
+    Each must be zeros, or repeat the episode's last row or last observation. They must also fill all episodes
+    up to one length, or be common where observations otherwise hardly recur.
+    """
+    is_idle = _same_as_before(obs)
+    if next_obs is not None:
+        stands_still = (obs == next_obs) & (is_idle | (obs == np.roll(next_obs, 1)))
+        is_idle = (is_idle & _same_as_before(next_obs)) | stands_still
+    if not (is_idle | (obs == 0))[repeated].all():
+        return False
+    padded_lengths = np.diff(np.flatnonzero(ends & ~in_next_row(repeated)), prepend=-1)
+    if len(padded_lengths) > 1 and len(np.unique(padded_lengths)) == 1:
+        return True
+    return bool(repeated.sum() >= _SUSPICIOUS_SHARE * ends.sum() and distinct_share(obs[~repeated]) > 0.8)

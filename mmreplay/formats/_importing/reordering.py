@@ -9,8 +9,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import BLOCK_BYTES, row_bytes
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.observation_index import ObservationIndex
-from mmreplay.formats._reading.resets import is_float_vector
+from mmreplay.formats._reading.observations import ObservationIndex, is_float_vector
 
 _MOST_ENVS = 1 << 16
 _PROBED_ROWS = 64
@@ -97,11 +96,9 @@ def _refuse_if_alike_at_a_lag(where: str, index: ObservationIndex, ends: Mask) -
     obs = next(filter(is_float_vector, index.obs_columns), None)
     if obs is None:
         return
-    head = np.asarray(
-        obs[: min(BLOCK_BYTES // row_bytes(obs), _LEAST_ROUNDS * _MOST_ENVS_BY_LIKENESS)], float
-    )
-    head = head.reshape(len(head), -1)
-    if len(head) < 2 * _LEAST_ROUNDS:
+    count = min(BLOCK_BYTES // row_bytes(obs), _LEAST_ROUNDS * _MOST_ENVS_BY_LIKENESS, obs.shape[0])
+    head = np.asarray(obs[:count], float).reshape(count, -1)
+    if count < 2 * _LEAST_ROUNDS:
         return
 
     def distances(others: Array) -> Array:
@@ -114,8 +111,8 @@ def _refuse_if_alike_at_a_lag(where: str, index: ObservationIndex, ends: Mask) -
     # A single environment may swing to and fro, but some element of its observation moves slowly.
     if (adjacent < distances(np.random.default_rng(0).permutation(head)) / 5).any():
         return
-    lengths = np.diff(np.flatnonzero(ends[: len(head)]), prepend=-1)
-    for lag in range(2, len(head) // _LEAST_ROUNDS + 1):
+    lengths = np.diff(np.flatnonzero(ends[:count]), prepend=-1)
+    for lag in range(2, count // _LEAST_ROUNDS + 1):
         # Episodes of one length may be alike too, at every multiple of that length.
         spans_episodes = len(lengths) and lengths.max() > 1 and not (lag % lengths).any()
         if not spans_episodes and 0 < distances(head[lag:]).sum() < adjacent.sum() / 3:
@@ -150,9 +147,8 @@ def relink_runs(
     if not len(tails) or (is_discrete and len(tails) < loose.sum() / 2):
         return None
     if tails.tolist() == [count - 1] and heads.tolist() == [0] and loose.sum() == 2:
-        return np.roll(
-            np.arange(count), -1 - int(loose.argmax())
-        )  # A ring: the other tail is its newest row.
+        # It is a ring, and the other loose row is its newest.
+        return np.roll(np.arange(count), -1 - int(loose.argmax()))
     starts, run_of_row = np.flatnonzero(is_head), np.cumsum(is_head) - 1
     next_run = np.full(len(starts), -1)
     next_run[run_of_row[tails]] = run_of_row[heads]

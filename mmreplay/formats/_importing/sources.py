@@ -41,7 +41,7 @@ def expand_patterns(sources: Any, storage_options: Mapping[str, Any] | None) -> 
 
 
 def _find_matches(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """A chained URL, a web address and the name of a file that exists are no patterns, whatever they hold."""
+    """Return a pattern's matches. A chained URL, a web address or an existing file is no pattern."""
     chain = protocols(url)
     if len(chain) > 1 or chain[0] in ("http", "https"):
         return [url]
@@ -107,18 +107,12 @@ class SourceFingerprint(NamedTuple):
 
 def describe_source(context: ImportContext, format: str) -> dict[str, str]:
     """Return what `FIRST_SOURCE_ATTR` holds if this source creates the task."""
-    names = sorted(context.chosen_names.items())
-    options: tuple[Any, ...] = (
-        names,
-        context.derive_next_obs,
-        context.key,
-        context.rows,
-        context.second_axis,
-    )
+    chosen_names = sorted(context.chosen_names.items())
+    options = [chosen_names, context.derive_next_obs, context.key, context.rows, context.second_axis]
     if context.envs or context.is_shuffled:  # Without them, the text is the one that release 1 wrote.
-        options += (context.envs, context.is_shuffled)
-    source = context.source
-    return {"from": source.basename, "format": format, "stamp": source.stamp(), "options": repr(options)}
+        options += [context.envs, context.is_shuffled]
+    name, stamp = context.source.basename, context.source.stamp()
+    return {"from": name, "format": format, "stamp": stamp, "options": repr(tuple(options))}
 
 
 def is_first_source(attrs: Mapping[str, Any], description: Mapping[str, str]) -> bool:
@@ -138,7 +132,6 @@ def is_unlisted_first_source(
 ) -> bool:
     """Return whether release 1 created the task from this source, which is then known by name and stamp."""
     compared = ("from", "stamp", "options") if key else ("from", "stamp")  # The options hold the key.
-    is_listed = any(
-        SourceFingerprint(*entry).stamp == description["stamp"] for entry in attrs.get(SOURCES_ATTR, ())
-    )
-    return not is_listed and is_first_source(attrs, {name: description[name] for name in compared})
+    stamps = {SourceFingerprint(*entry).stamp for entry in attrs.get(SOURCES_ATTR, ())}
+    is_first = is_first_source(attrs, {name: description[name] for name in compared})
+    return is_first and description["stamp"] not in stamps

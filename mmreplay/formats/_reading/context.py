@@ -1,5 +1,6 @@
 """What a format's reader is given, which is an `ImportContext`, and what it yields, which is segments."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -7,9 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.attrs import RATE, require_same_rate
 from mmreplay._schema.labels import Label
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.meaning import ROLES, Meaning
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
@@ -83,7 +85,7 @@ class ImportContext(ImportOptions):
     """
 
     source: ImportSource
-    is_one_of_several: bool  # Whether the import has other sources too.
+    source_count: int  # The number of sources in the whole import.
     is_first_pass: bool = True
 
     mapping: dict[str, str] = field(default_factory=dict)  # Our name for each array that is stored.
@@ -160,7 +162,7 @@ class ImportContext(ImportOptions):
     @property
     def has_several_files(self) -> bool:
         """Whether the whole import, over all its sources, has more than one file of data."""
-        return self.is_one_of_several or len(self.source.data_files()) > 1
+        return self.source_count > 1 or len(self.source.data_files()) > 1
 
     def content(self, file: str) -> Any:
         """Return a file's tree, or the part of it that `key` names. A pickled DataFrame becomes a table."""
@@ -185,6 +187,31 @@ class ImportContext(ImportOptions):
     def first_content(self) -> Any:
         """Return the content of the first file of data, by which a format is recognised."""
         return self.content(self.source.data_files()[0])
+
+    def read_description_of(self, tree: Any) -> dict[Path, Path] | None:
+        """Call `read_description` on what a file's tree has in its attrs, or in the comment of its npz."""
+        description = getattr(tree, "attrs", {}).get(DESCRIPTION_KEY) or getattr(tree, "comment", None)
+        return self.read_description(description)
+
+    def read_description(self, description: Any) -> dict[Path, Path] | None:
+        """Return the field that each array of an export is, or None if this is no description of ours.
+
+        The rest of the description, which `Export.describe` has written, goes into this context.
+        """
+        if description == "unfinished":
+            raise FormatError(f"{self.source.name} is an export that did not finish")
+        if not isinstance(description, str) or not description.startswith('{"fields": '):
+            return None
+        content = json.loads(description)
+        self.add_attrs(content["attrs"])
+        self.is_export = self.takes_text = True
+        self.allows_jumps |= content.get("jumps") == "allow"
+        self.absent_roles = [role for role in ROLES if role in content.get("absent_roles", ())]
+        self.ragged_groups = content.get("ragged", [])
+        self.utf8_groups = content.get("utf8", [])
+        self.vector_arrays = content.get("vectors", [])
+        self.labels = LABELS.apply_entries({}, [content.get("labels", [])])
+        return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}
 
     def name_columns(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> DataColumns:
         """Return the arrays of a tree that can be stored, under their new names, and record the others.

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._util.arrays import Array, Mask
+from mmreplay._util.arrays import Array, Mask, blocks
 from mmreplay.formats._containers.columns import (
-    BLOCK_BYTES,
     DataColumn,
     DataColumns,
     LazyColumn,
@@ -25,13 +24,7 @@ from mmreplay.formats._containers.columns import (
 )
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.normalize import (
-    episode_numbers,
-    has_field,
-    read_flags,
-    select_columns,
-    sum_rewards,
-)
+from mmreplay.formats._reading.normalize import episode_numbers, has_field, read_flags, sum_rewards
 
 
 def fill_next_obs_in_lists(obs: Sequence[Any], next_obs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -64,9 +57,8 @@ def fill_next_obs(context: ImportContext, tree: Mapping[Any, Any], where: str) -
 
 def _find_gaps(column: NullableColumn) -> Mask:
     """Return which rows have an empty cell."""
-    count = column.shape[0]
-    rows = max(BLOCK_BYTES // row_bytes(column), 1)
-    return np.concatenate([column.with_gaps(at, min(at + rows, count))[1] for at in range(0, count, rows)])
+    ranges = blocks(0, column.shape[0], row_bytes(column))
+    return np.concatenate([column.with_gaps(start, stop)[1] for start, stop in ranges])
 
 
 def _fill_gaps(column: NullableColumn, stand_in: DataColumn) -> DataColumn:
@@ -83,11 +75,8 @@ def fold_rows_without_actions(context: ImportContext, columns: DataColumns, wher
     Such a row has no action, and the flags or episode numbers must agree. Other tables are returned as given.
     """
     actions = columns.get(("actions",))
-    if (
-        not isinstance(actions, NullableColumn)
-        or has_field(columns, "next_obs")
-        or not has_field(columns, "obs")
-    ):
+    lacks_next_obs = has_field(columns, "obs") and not has_field(columns, "next_obs")
+    if not isinstance(actions, NullableColumn) or not lacks_next_obs:
         return columns
     final = context.memoize((where, "final"), lambda: _find_gaps(actions))
     if not final.any() or final[0] or (final[1:] & final[:-1]).any():
@@ -109,8 +98,9 @@ def fold_rows_without_actions(context: ImportContext, columns: DataColumns, wher
     context.add_counted_note("the last step has no row after it, and is dropped", int(not final[-1]))
     steps = np.flatnonzero(~final[:-1])
     found = take_rows_of_each(lenient, steps)
-    for path, obs in select_columns(columns, ["obs"]).items():
-        found[names.next_path(path)] = take_rows(obs, steps + 1)
+    for path, column in columns.items():
+        if path[0] == "obs":
+            found[names.next_path(path)] = take_rows(column, steps + 1)
     for name, mask in flags.items():
         found[name,] = mask[steps] | (mask & final)[steps + 1]
     return found | {("episode_ends",): final[steps + 1]}

@@ -19,7 +19,7 @@ from mmreplay.formats._containers.columns import (
     take_rows,
     take_rows_of_each,
 )
-from mmreplay.formats._reading import names, resets
+from mmreplay.formats._reading import names, observations
 from mmreplay.formats._reading.context import ImportContext, Segment
 
 TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
@@ -52,7 +52,7 @@ def normalize_segment(context: ImportContext, segment: Segment, key: Hashable) -
     needs_check = context.derive_next_obs or (segment.may_hide_resets and not context.is_export)
     if needs_check and not has_field(columns, "next_obs") and not context.is_shuffled:
         terminals, truncations = context.memoize(
-            ("resets", key), lambda: resets.align_flags(context, columns, terminals, truncations)
+            ("resets", key), lambda: observations.align_flags(context, columns, terminals, truncations)
         )
     columns |= {TERMINALS: terminals, TRUNCATIONS: truncations}
     if REWARDS in columns:

@@ -94,18 +94,18 @@ def _find_fault(group: _Group, columns: list[Any]) -> str | None:
     return None
 
 
+def _read_with_gaps(column: DataColumn, start: int, stop: int) -> tuple[Array, Mask]:
+    if isinstance(column, NullableColumn):
+        return column.with_gaps(start, stop)
+    return column[start:stop], np.zeros(stop - start, bool)
+
+
 def _stack_columns(columns: list[Any]) -> DataColumn:
     """Return one column that has those along its second axis. A row has a gap if any of its cells is one."""
 
     def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
-        none = np.zeros(stop - start, bool)
-        parts = [
-            column.with_gaps(start, stop)
-            if isinstance(column, NullableColumn)
-            else (column[start:stop], none)
-            for column in columns
-        ]
-        return np.stack([values for values, _ in parts], 1), np.any([gaps for _, gaps in parts], axis=0)
+        values, gaps = zip(*(_read_with_gaps(column, start, stop) for column in columns), strict=True)
+        return np.stack(values, 1), np.any(gaps, axis=0)
 
     return NullableColumn(
         (columns[0].shape[0], len(columns), *columns[0].shape[1:]),

@@ -18,7 +18,7 @@ from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.moments import RunningMoments
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import IdError
-from mmreplay.formats._reading.resets import LEAP_FACTOR, are_leaps
+from mmreplay.formats._reading.observations import LEAP_FACTOR, are_leaps
 
 SHOWN_CHARACTERS = 200
 _MOST_TEXTS = 1000
@@ -54,22 +54,20 @@ class FieldFigures:
         texts: How often each text occurs, by its beginning. Only those that were met first are counted.
     """
 
-    def __init__(self, field: Field, expected_steps: int) -> None:
+    def __init__(self, field: Field, step_count: int) -> None:
         size = math.prod(field.form.item_shape)
         self.field = field
         self.moments = RunningMoments()
         self.lows, self.highs = np.full(size, np.inf), np.full(size, -np.inf)
         self.not_finite = Finding()
-        self.lengths = (
-            None if field.form.has_fixed_shape else FieldFigures(Field((), "int64"), expected_steps)
-        )
+        self.lengths = None if field.form.has_fixed_shape else FieldFigures(Field((), "int64"), step_count)
         self.texts: Counter[str] = Counter()
-        self._expected_values = max(expected_steps * size, 1)  # If each step has one item.
+        self._expected_values = max(step_count * size, 1)  # If each step has one item.
         self._sampled_share = min(_SAMPLE_SIZE / self._expected_values, 1)
         self._samples = [np.empty(0)]
 
     def add(self, ids: Ids, rows: Array) -> None:
-        """Add the values of some steps, which must not be none."""
+        """Add the values of one or more steps."""
         if self.lengths is None:
             self._add_items(ids, rows)
             return
@@ -84,7 +82,7 @@ class FieldFigures:
             self._add_items(ids.repeat(lengths), self.field.form.items(rows))
 
     def _add_items(self, ids: Ids, items: Array) -> None:
-        """`ids` has the step of each item."""
+        """Add rows of numbers. `ids` has the step that each row belongs to."""
         items = (np.abs(items) if items.dtype.kind == "c" else items).reshape(len(ids), -1)
         values = items.ravel()
         if items.dtype.kind == "f" and not np.isfinite(items).all():
@@ -108,7 +106,10 @@ class FieldFigures:
 
 
 class TaskScan:
-    """Making one reads up to `most_steps` of the newest steps, and calls `advance` after each block."""
+    """The figures and warnings for up to `most_steps` of a task's newest steps.
+
+    The constructor reads the steps, and calls `advance` with the number in each block.
+    """
 
     def __init__(self, task: LocalSteps, most_steps: int, advance: Callable[[int], None]) -> None:
         steps, count = internal.steps_of(task), len(task)
@@ -139,9 +140,7 @@ class TaskScan:
             ids = ids[step_set.contains(ids)]
         if not len(ids):
             return ids, {}, ids
-        unchanged = [
-            path for path, figures in self.figures.items() if steps.fields.get(path) == figures.field
-        ]
+        unchanged = [path for path, known in self.figures.items() if steps.fields.get(path) == known.field]
         rows = {path: steps.take(path, ids) for path in unchanged}
         return ids, rows, _find_leaps(steps, ids, rows)
 

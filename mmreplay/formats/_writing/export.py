@@ -38,9 +38,7 @@ class ExportedArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     blocks: Iterable[Array]
-    items_of: str | None = (
-        None  # If its rows are the items of a ragged field and not steps, that field's name.
-    )
+    items_of: str | None = None  # A ragged field's name, if the rows are its items and not steps.
     row_bytes: int = 0  # The average size of a row, if the dtype does not tell it.
 
     @property
@@ -58,7 +56,7 @@ class ExportedArray(NamedTuple):
 
 
 class Export:
-    """The steps of a task or selection, as rows that go episode by episode. Making it checks every step.
+    """The steps of a task or selection, as rows that go episode by episode. Every step is checked first.
 
     Fields that have a role appear under its standard name. There are always both flags, as one bool a step,
     and an episode that ended without a flag, or was cut, is truncated. Flags by agent keep other names.
@@ -278,9 +276,8 @@ class Export:
         flags = self._roles.flags.values()
         needed = [path for path in self._stored if self._exported_paths[path] in paths or path in flags]
         row_bytes = sum(self.fields[path].row_bytes for path in paths)
-        for first, ids in self._split_rows(
-            start, self.step_count if stop is None else stop, row_bytes, needed
-        ):
+        stop = self.step_count if stop is None else stop
+        for first, ids in self._split_rows(start, stop, row_bytes, needed):
             stored = self._read([path for path in needed if path not in self._mutable_copies], ids)
             for path in self._mutable_copies.keys() & needed:
                 stored[path] = self._mutable_copies[path].take(np.arange(first, first + len(ids)))
@@ -315,10 +312,8 @@ class Export:
         flags = self._roles.read_flags(lambda path, _: stored[path], ids)
         count, rule = len(ids), self._roles.meaning.ends
         terminals = terminated(flags, count, rule)
-        truncations = ended(
-            {path: rows for path, rows in flags.items() if path[0] == "truncations"}, count, rule
-        )
-        truncations = truncations | (ended(flags, count, rule) & ~terminals)
+        timeouts = {path: rows for path, rows in flags.items() if path[0] == "truncations"}
+        truncations = ended(timeouts, count, rule) | (ended(flags, count, rule) & ~terminals)
         stops = self.episode_stops if self.is_finished else self.episode_stops[:-1]
         low, high = stops.searchsorted([first, first + count], "right")
         last_rows = stops[low:high] - 1 - first

@@ -1,16 +1,24 @@
-"""The first pass over an import's sources: it settles the fields, counts the episodes, and checks both."""
+"""The two passes over a source's segments.
 
-from collections.abc import Iterable
+The first settles the fields, counts the episodes and checks both. The second copies the steps into a task.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmreplay._api import internal
+from mmreplay._api.task import Task
 from mmreplay._schema.fields import Field, is_image
-from mmreplay._util.arrays import squeezed
-from mmreplay._util.trees import Path, format_path
+from mmreplay._schema.labels import Label
+from mmreplay._schema.roles import Roles
+from mmreplay._util.arrays import Array, squeezed
+from mmreplay._util.trees import Path, format_path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import field_of
+from mmreplay.formats._containers.columns import BLOCK_BYTES, field_of
+from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._containers.images import KEEP
 from mmreplay.formats._importing.order_check import judge_jumps_in_fixed_order
 from mmreplay.formats._reading import names
@@ -18,6 +26,7 @@ from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS
 
 _MOST_ONE_STEP_SHARE = 0.9
+_MOST_VARIABLE_ROWS = 128  # The size of variable-length values is not known before they are read.
 
 
 @dataclass
@@ -81,7 +90,8 @@ class FirstPass:
             old, new = known.get(path), given.get(path)
             declared = field_of(segment.columns.get(path))
             is_declared_alike = self._declared.setdefault(path, declared) == declared
-            if old and new and is_declared_alike and (merged := _merge(old, new)):
+            merged = _merge(old, new) if is_declared_alike else None
+            if merged:
                 known[path] = merged
             elif path[0] in names.CORE and not any(other[0] == path[0] and other != path for other in known):
                 raise FormatError(
@@ -96,8 +106,8 @@ class FirstPass:
         """Return the fields for the sources so far. `obs` and `next_obs` get the same one where they can."""
         types = dict(self._row_types)
         for path, obs_type in self._row_types.items():
-            next_type = types.get(names.next_path(path)) if path[0] == "obs" else None
-            if next_type and (merged := _merge(obs_type, next_type)):
+            merged = _merge(obs_type, types.get(names.next_path(path))) if path[0] == "obs" else None
+            if merged:
                 types[path] = types[names.next_path(path)] = merged
         fields = {path: self._declared.get(path) or Field(*row_type) for path, row_type in types.items()}
         return {path: self._with_codec(context, path, fields) for path in fields}
@@ -121,9 +131,9 @@ class FirstPass:
             return replace(field, codec="zstd")
 
 
-def _merge(first: _RowType, other: _RowType) -> _RowType | None:
-    """Return a type that holds both, or None if their shapes differ by more than axes of size 1."""
-    if squeezed(first.shape) != squeezed(other.shape):
+def _merge(first: _RowType | None, other: _RowType | None) -> _RowType | None:
+    """Return a type that holds both, or None if one is missing or their squeezed shapes differ."""
+    if first is None or other is None or squeezed(first.shape) != squeezed(other.shape):
         return None
     return _RowType(first.shape, np.result_type(first.dtype, other.dtype))
 
@@ -143,3 +153,112 @@ def _refuse_one_step_episodes(context: ImportContext, counts: SourceCounts) -> N
         f"{theirs}=mark; if the arrays are (episodes, steps), --second-axis steps; and if the episodes are "
         "real, --envs 1"
     )
+
+
+# The second pass
+
+
+def read_segment(segment: Segment, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
+    """Yield a segment's values for those fields, in blocks that take little memory."""
+    rows = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
+    if not all(field.form.has_fixed_shape for field in fields.values()):
+        rows = min(rows, _MOST_VARIABLE_ROWS)
+    columns = segment.columns
+    for start in range(0, columns[TERMINALS].shape[0], rows):
+        with reading_as(segment.where, "a data set"):
+            block = {path: columns[path][start : start + rows] for path in fields if path in columns}
+        yield block
+
+
+def _path_in_task(path: Path, roles: Roles) -> Path:
+    """Return the task's field for one of a source's. A task may have its own name for each role."""
+    return (*roles.names.get(path[0], path[:1]), *path[1:])
+
+
+def require_fields_fit(
+    context: ImportContext, fields: Mapping[Path, Field], roles: Roles, task_name: str
+) -> None:
+    """Refuse a source's fields unless they match those of an existing task. The task may lack the flags."""
+    where, stored = context.source.name, roles.fields
+    filled: set[Path] = set()
+    for source_path, field in fields.items():
+        path = _path_in_task(source_path, roles)
+        name = format_path(path)
+        if path in filled:
+            role = roles.locate(path)[0]
+            remedy = f"if {path[0]} is its {role}, pass --map {path[0]}={role}" if role else "see --map"
+            raise FormatError(f"two arrays in {where} would both be {name} in task {task_name!r}; {remedy}")
+        filled.add(path)
+        if path not in stored and path not in (TERMINALS, TRUNCATIONS):
+            theirs = context.their_name("/".join(source_path))
+            raise FormatError(
+                f"task {task_name!r} has no {name}, which {where} has; to leave it out: --map {theirs}="
+            )
+        if path in stored and squeezed(field.shape) != squeezed(stored[path].shape):
+            raise FormatError(
+                f"{name} has the shape {field.shape} in {where}, and {stored[path].shape} in task "
+                f"{task_name!r}"
+            )
+    for path, field in stored.items():
+        if path not in filled and field.default is None:
+            raise FormatError(f"{where} lacks {format_path(path)}, which task {task_name!r} has; see --map")
+
+
+def store_segments(
+    context: ImportContext,
+    segments: Iterable[Segment],
+    paths: Iterable[Path],
+    task: Task,
+    expected: SourceCounts,
+    advance: Callable[[int], None],
+) -> None:
+    """Add one source's segments to an empty task.
+
+    Of the source's `paths`, those that the task has are stored. `expected` is what the first pass has
+    counted. `advance` is called with the number of steps in each block.
+    """
+    roles = internal.steps_of(task).roles
+    targets = {path: _path_in_task(path, roles) for path in paths}
+    fields = {path: roles.fields[target] for path, target in targets.items() if target in roles.fields}
+    segment_labels: dict[str, dict[int, Any]] = {}  # By name, and then by the first id of the episode.
+    file_labels: list[tuple[int, dict[str, Label]]] = []  # Each exported file's first id, and its labels.
+    with internal.BulkWriter(task) as writer:
+        for segment in segments:
+            if not segment.continues:
+                writer.cut()
+            if not file_labels or file_labels[-1][1] is not context.labels:
+                file_labels.append((task.stop, context.labels))
+            for name, value in segment.labels.items():
+                segment_labels.setdefault(name, {})[task.stop] = value
+            for flag in (TERMINALS, TRUNCATIONS):
+                if flag not in fields and segment.columns[flag][:].any():
+                    raise FormatError(
+                        f"{segment.where} has {flag[0]}, and task {task.name!r} lacks that field"
+                    )
+            for block in read_segment(segment, fields):
+                count = len(next(iter(block.values())))
+                values = nest((targets[path], rows) for path, rows in block.items())
+                writer.add(values, count, is_shuffled=context.is_shuffled)
+                advance(count)
+    if task.stop != expected.steps:
+        raise FormatError(f"{context.source.name} changed while it was read")
+    _restore_exported_labels(context, task, file_labels)
+    for name, by_first_id in segment_labels.items():
+        try:
+            task.label(list(by_first_id), **{name: list(by_first_id.values())})
+        except ArgumentError as error:
+            context.skipped[name] = str(error)
+
+
+def _restore_exported_labels(
+    context: ImportContext, task: Task, file_labels: list[tuple[int, dict[str, Label]]]
+) -> None:
+    stops = [*(start for start, _ in file_labels[1:]), task.stop]
+    for (start, labels), stop in zip(file_labels, stops, strict=True):
+        if labels and context.derive_next_obs:
+            context.note("the labels are left out, since the steps are not those that were exported")
+            return
+        for name, label in labels.items():
+            is_stored = label.first_ids < stop - start  # With --rows, the later episodes are not.
+            if is_stored.any():
+                task.label(start + label.first_ids[is_stored], **{name: label.values[is_stored]})
