@@ -35,10 +35,8 @@ def space_fields(
         ArgumentError: The space is of another kind.
     """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return {
-            name: space_fields(part, stack=stack, stack_axis=stack_axis, codec=codec)
-            for name, _, part in _parts(space)
-        }
+        options = {"stack": stack, "stack_axis": stack_axis, "codec": codec}
+        return {name: space_fields(part, **options) for name, _, part in _parts(space)}
     if isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)):
         field = Field(space.shape or (), np.dtype(space.dtype))
         if isinstance(space, spaces.Box) and is_image(field):

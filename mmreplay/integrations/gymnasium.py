@@ -4,12 +4,11 @@ A recorded step has `obs`, `actions`, `rewards`, `next_obs`, `terminals` and `tr
 always the observation that the action led to, never that of a reset.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmreplay._api.base.private_access import declare_fields, require_instance
 from mmreplay._api.base.sink import Sink
@@ -17,9 +16,9 @@ from mmreplay._api.task import Task
 from mmreplay._schema.fields import MAX_STACK, checked_fields
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._util.arguments import whole_number
-from mmreplay._util.arrays import Array, as_array
+from mmreplay._util.arrays import Array, Mask, as_array
 from mmreplay._util.imports import needing
-from mmreplay._util.trees import Path, flatten, nest
+from mmreplay._util.trees import flatten
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations._spaces import copy_value, space_fields, transition_fields
 
@@ -29,13 +28,11 @@ with needing("gymnasium>=1.1"):
 
 __all__ = ["Record", "VectorRecord", "env_fields", "space_fields"]
 
+_AnyEnv = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]
+
 
 def env_fields(
-    env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
-    *,
-    stack: int | None = None,
-    stack_axis: int = 0,
-    codec: Any = None,
+    env: _AnyEnv, *, stack: int | None = None, stack_axis: int = 0, codec: Any = None
 ) -> dict[str, Any]:
     """Return the `fields` of a task that records an environment.
 
@@ -230,7 +227,7 @@ def _has_changed_outside(mask: Any, before: Any, after: Any) -> bool:
     if before is None:
         return True
     others = ~np.asarray(mask, bool)
-    pairs = zip(flatten({"obs": before}).values(), flatten({"obs": after}).values(), strict=True)
+    pairs = zip(_leaves(before), _leaves(after), strict=True)
     return any(_differ(old[others], new[others]) for old, new in pairs)
 
 
@@ -259,7 +256,7 @@ def _stack_size(env: Any, space: gymnasium.Space[Any]) -> int:
             size = env.unwrapped.call("stack_size")[0]
     elif isinstance(env, gymnasium.Wrapper) and env.has_wrapper_attr("stack_size"):
         size = env.get_wrapper_attr("stack_size")
-    leading = {field.shape[:1] for field in flatten({"obs": space_fields(space)}).values()}
+    leading = {field.shape[:1] for field in _leaves(space_fields(space))}
     return int(size) if leading == {(size,)} and size <= MAX_STACK else 1
 
 
@@ -297,22 +294,25 @@ def _autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | 
         ) from None
 
 
-def _with_final_observations(
-    space: gymnasium.Space[Any], obs: Any, ended: NDArray[np.bool_], info: Mapping[str, Any]
-) -> Any:
+def _with_final_observations(space: gymnasium.Space[Any], obs: Any, ended: Mask, info: dict[str, Any]) -> Any:
     """Return a copy of `obs` with the last observation of each episode that has `ended`."""
     if "final_obs" not in info:
         raise ArgumentError('an episode ended in same-step mode, but info has no "final_obs"')
     final = info["final_obs"]
     path = ("next_obs",)
-    result: dict[Path, Array] = {key: array.copy() for key, array in flatten({path[0]: obs}).items()}
+    result = deepcopy(obs)
+    arrays = _leaves(result)
     if isinstance(final, np.ndarray) and final.dtype == object:
         for env in np.flatnonzero(ended):
-            for key, value in flatten({path[0]: copy_value(space, final[env], path)}).items():
-                is_unpadded = result[key].dtype.hasobject
-                result[key][env] = value if is_unpadded else value.reshape(result[key].shape[1:])
+            for array, value in zip(arrays, _leaves(copy_value(space, final[env], path)), strict=True):
+                array[env] = value if array.dtype.hasobject else value.reshape(array.shape[1:])
     else:
         # ALE's vector environment gives a whole batch, valid where an episode ended.
-        for key, values in flatten({path[0]: copy_value(space, final, path, is_batch=True)}).items():
-            result[key][ended] = values[ended]
-    return nest(result.items())[path[0]]
+        for array, values in zip(arrays, _leaves(copy_value(space, final, path, is_batch=True)), strict=True):
+            array[ended] = values[ended]
+    return result
+
+
+def _leaves(obs: Any) -> list[Any]:
+    """Return the arrays or the fields of an observation, which may be nested or just one."""
+    return list(flatten({"obs": obs}).values())

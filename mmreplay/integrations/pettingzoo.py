@@ -6,7 +6,6 @@ are zeros. While an agent is absent from the episode, one of its two end flags i
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from mmreplay._api.base.private_access import declare_fields, require_instance, set_meaning
@@ -51,23 +50,18 @@ class _MoveRecorder:
         self._state_space = getattr(env, "state_space", None) if state else None
         state_fields = {}
         if self._state_space is not None:
-            state_fields = dict.fromkeys(
-                ("state", "next_state"), space_fields(self._state_space, codec=codec)
-            )
+            state_fields["state"] = state_fields["next_state"] = space_fields(self._state_space, codec=codec)
         fields: dict[str, Any] = {} if in_turns else dict(state_fields)
         self._blank_moves: dict[Any, _Move] = {}
         for agent, name in self._names.items():
             obs = space_fields(env.observation_space(agent), codec=codec)
-            move = transition_fields(obs, space_fields(env.action_space(agent))) | {
-                "active": Field((), "bool")
-            }
+            move = transition_fields(obs, space_fields(env.action_space(agent)))
+            move["active"] = Field((), "bool")
             if in_turns:
                 move |= {"turns": Field((), "int64"), **state_fields}
             for key, field in move.items():
                 fields.setdefault(key, {})[name] = field
-            self._blank_moves[agent] = nest(
-                (path, field.form.zero()) for path, field in flatten(move).items()
-            )
+            self._blank_moves[agent] = nest((path, own.form.zero()) for path, own in flatten(move).items())
         # An agent that joins clears its flag, and its observations begin in the middle of the episode.
         set_meaning(task, Meaning(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
@@ -174,14 +168,6 @@ class ParallelRecord(BaseParallelWrapper):
         self.env.close()
 
 
-@dataclass
-class _PendingMove:
-    """A move that still lacks its outcome, which comes with the agent's next turn."""
-
-    row: int  # The position in the episode of the step that it belongs to.
-    move: _Move
-
-
 class TurnRecord(BaseWrapper):
     """A wrapper that stores a turn-based (AEC) environment, with each agent's k-th move in the k-th step.
 
@@ -204,9 +190,10 @@ class TurnRecord(BaseWrapper):
 
     def _forget_episode(self) -> None:
         self._turn = self._rows_written = 0
-        # A row is a step that is not yet stored. It holds the moves that have their outcomes, by agent.
+        # A row is a step that is not yet stored. It holds the moves by agent.
         self._rows: dict[int, dict[Any, _Move]] = {}
-        self._pending: dict[Any, _PendingMove] = {}
+        # The row of each agent's move that still lacks its outcome, which comes with the agent's next turn.
+        self._pending: dict[Any, int] = {}
         # What the agents have observed since the last move. Observing again might give other noise.
         self._observed: dict[Any, Any] = {}
 
@@ -243,12 +230,13 @@ class TurnRecord(BaseWrapper):
         self._needs_reset = True  # It stays so if anything below fails.
         row = self._complete_move(agent, is_last=False)
         if move is not None:
-            self._pending[agent] = _PendingMove(row, move)
+            self._rows.setdefault(row, {})[agent] = move
+            self._pending[agent] = row
             self._turn += 1
         env.step(action)
         self._observed = {}
-        for other, pending in self._pending.items():
-            pending.move["rewards"] += env.rewards.get(other, 0)
+        for other, row in self._pending.items():
+            self._rows[row][other]["rewards"] += env.rewards.get(other, 0)
         self._write_complete_rows()
         self._needs_reset = False
 
@@ -257,11 +245,11 @@ class TurnRecord(BaseWrapper):
 
         `is_last` says that the agent will not move again, so the move is truncated unless it is terminal.
         """
-        pending = self._pending.pop(agent, None)
-        if pending is None:
+        if agent not in self._pending:
             following = (row + 1 for row, moves in self._rows.items() if agent in moves)
             return max(following, default=self._rows_written)
-        env, move = self.env, pending.move
+        row = self._pending.pop(agent)
+        env, move = self.env, self._rows[row][agent]
         if agent in env.agents:
             self._observe_once(agent)
             if agent in self._observed:
@@ -269,8 +257,7 @@ class TurnRecord(BaseWrapper):
             move |= self._recorder.copy_state("next_state")
         move["terminals"] = bool(env.terminations.get(agent, True))
         move["truncations"] = bool(env.truncations.get(agent)) or (is_last and not move["terminals"])
-        self._rows.setdefault(pending.row, {})[agent] = move
-        return pending.row + 1
+        return row + 1
 
     def _write_complete_rows(self) -> None:
         """Store the rows that can get no further move."""
@@ -278,7 +265,7 @@ class TurnRecord(BaseWrapper):
             self._complete_move(agent, is_last=True)
         # An agent that has yet to move will do so in the first row that is not written.
         if all(agent in self._pending for agent in self.env.agents):
-            self._write_rows(stop=min((pending.row for pending in self._pending.values()), default=None))
+            self._write_rows(stop=min(self._pending.values(), default=None))
 
     def _write_rows(self, stop: int | None = None) -> None:
         """Store the rows before `stop`, or else all of them."""

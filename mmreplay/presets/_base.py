@@ -1,4 +1,4 @@
-"""The base class of the presets."""
+"""The base class of the presets, and what else they share."""
 
 import os
 from typing import Any, Self
@@ -9,6 +9,11 @@ import mmreplay as mr
 
 Array = NDArray[Any]
 Location = str | os.PathLike[str]
+
+
+def float_fields(**shapes: int | tuple[int, ...]) -> dict[str, mr.Field]:
+    """Return a float32 field for each name, of the given size or shape."""
+    return {name: mr.Field(shape, "float32") for name, shape in shapes.items()}
 
 
 class Preset:

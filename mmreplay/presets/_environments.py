@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import mmreplay as mr
-from mmreplay.presets._base import Array, Location, Preset
+from mmreplay.presets._base import Array, Location, Preset, float_fields
 
 
 class Episode:
@@ -65,9 +65,7 @@ class EnvironmentsReplayBuffer(Preset):
             )
         self._labels = np.array(np.eye(len(keys)) if encoding else keys, np.float32)
 
-        obs = mr.Field(obs_dim, "float32")
-        fields = {"obs": obs, "actions": mr.Field(act_dim, "float32"), "next_obs": obs}
-        fields |= {"rewards": mr.Field(1, "float32"), "terminals": mr.Field((), "float32")}
+        fields = float_fields(obs=obs_dim, actions=act_dim, next_obs=obs_dim, rewards=1, terminals=())
         super().__init__(path, seed)
         self._random = np.random.default_rng(seed)
         self._tasks = [

@@ -41,15 +41,12 @@ class Experience(Preset):
         sizes = _state_dims_by_id(state_dims, list(task_ids))
         self._trajectory = mr.Episode(seq_len + 1)
         super().__init__(path, seed)
-        self._tasks = {
-            task_id: self.buffer.task(
-                f"task-{task_id}",
-                capacity=mem_size,
-                fields=_fields(size, embed_dim),
-                roles={"terminals": None},
+        self._tasks: dict[int, mr.Task] = {}
+        for task_id, size in sizes.items():
+            fields = _fields(size, embed_dim)
+            self._tasks[task_id] = self.buffer.task(
+                f"task-{task_id}", capacity=mem_size, fields=fields, roles={"terminals": None}
             )
-            for task_id, size in sizes.items()
-        }
 
     def store(
         self,

@@ -4,7 +4,7 @@ from numpy.typing import ArrayLike
 
 import mmreplay as mr
 from mmreplay.formats import checked_rows, load_arrays, save_arrays
-from mmreplay.presets._base import Array, Location, Preset
+from mmreplay.presets._base import Array, Location, Preset, float_fields
 
 
 class LatentReplayBuffer(Preset):
@@ -35,14 +35,7 @@ class LatentReplayBuffer(Preset):
         silent: bool = False,
         seed: int | None = 0,
     ) -> None:
-        obs, actions, number = (mr.Field(size, "float32") for size in (obs_dim, action_dim, 1))
-        self._fields = {
-            "obs": obs,
-            "actions": actions,
-            "next_obs": obs,
-            "rewards": number,
-            "terminals": number,
-        }
+        self._fields = float_fields(obs=obs_dim, actions=action_dim, next_obs=obs_dim, rewards=1, terminals=1)
         super().__init__(path, seed)
         self.immutable = immutable
         self.silent = silent

@@ -30,9 +30,9 @@ from mmreplay._util.trees import flatten, nest
 from mmreplay.formats import import_data
 
 try:
-    from mmreplay.integrations.torch import OnDevice, _routes
+    from mmreplay.integrations.torch import OnDevice, _mirror
 
-    _routes.WIDE_BYTES = 64  # So that these small frames are mirrored as frames.
+    _mirror.WIDE_BYTES = 64  # So that these small frames are mirrored as frames.
 except ImportError:
     OnDevice = None
 

@@ -11,7 +11,7 @@ from tests.integrations.devices import DEVICES, assert_draws_alike, assert_ident
 from tests.sampling.expected import views
 
 # isort: split
-from mmreplay.integrations.torch import OnDevice, _executor, _mirror, _routes
+from mmreplay.integrations.torch import OnDevice, _executor, _mirror
 
 picks = st.sampled_from([lambda: None, lambda: mr.Recent(5), mr.Shuffled, mr.Prioritized])
 names = st.sampled_from([None, None, "obs", ["next_obs", "rewards"], ()])
@@ -58,7 +58,7 @@ def machine_for(base, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("base", [test_machine.Machine, test_machine.PackedMachine])
 def test_a_device_behaves_like_the_host(tiny_chunks, monkeypatch, base, device):
-    monkeypatch.setattr(_routes, "WIDE_BYTES", 4 if base is test_machine.PackedMachine else 12)
+    monkeypatch.setattr(_mirror, "WIDE_BYTES", 4 if base is test_machine.PackedMachine else 12)
     monkeypatch.setattr(_mirror, "_LEAST_ROWS", 1)
     cover, verdicts = _mirror.Mirror.cover, []
     monkeypatch.setattr(_executor.Mirror, "cover", lambda *a: verdicts.append(cover(*a)) or verdicts[-1])

@@ -36,10 +36,6 @@ from mmreplay.errors import ArgumentError, EmptyError, IdError, NotFoundError, S
 from mmreplay.integrations.sb3._converter import Converter
 from mmreplay.integrations.sb3._ring_array import RingArray
 
-# Which step of its window gives a field to an n-step sample.
-_FROM_FIRST_STEP = ("obs", "actions")
-_FROM_LAST_STEP = ("next_obs", "terminals", "truncations")
-
 
 class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     """A replay buffer for Stable-Baselines3 that keeps its steps on the disk.
@@ -213,10 +209,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     def pos(self) -> int:
         """The row that the stock buffer would write next."""
         rows = self.size()
-        if rows < self.buffer_size:
-            return rows
         _, stop = self._stored_range()
-        return stop // self.n_envs % rows
+        return rows if rows < self.buffer_size else stop // self.n_envs % rows
 
     @pos.setter
     def pos(self, pos: int) -> None:
@@ -369,10 +363,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         Stable-Baselines3 passes those two only to its own buffers.
         """
         lacks_steps = model.n_steps > 1 and self.n_steps == 1
-        lacks_gamma = (
-            self.n_steps > 1 and self.gamma != model.gamma and "gamma" not in model.replay_buffer_kwargs
-        )
-        if lacks_steps or lacks_gamma:
+        has_gamma = self.gamma == model.gamma or "gamma" in model.replay_buffer_kwargs
+        if lacks_steps or (self.n_steps > 1 and not has_gamma):
             wanted = {"n_steps": model.n_steps if lacks_steps else self.n_steps, "gamma": model.gamma}
             raise ArgumentError(
                 f"the model has n_steps={model.n_steps} and gamma={model.gamma}, which do not reach its "
@@ -441,8 +433,9 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         if env is not None:
             rewards = env.normalize_reward(rewards)
         returns = (rewards * self.gamma ** np.arange(self.n_steps, dtype=np.float32) * mask).sum(axis=1)
-        batch = task.read(ids, fields=_FROM_FIRST_STEP)
-        batch |= task.read(windows["ids"].max(axis=1), fields=_FROM_LAST_STEP)
+        # The outcome comes from a window's last step, and all else from its first.
+        batch = task.read(ids, fields=("obs", "actions"))
+        batch |= task.read(windows["ids"].max(axis=1), fields=("next_obs", "terminals", "truncations"))
         discounts = self.gamma ** mask.sum(axis=1, keepdims=True).astype(np.float32)
         return converter.samples(batch, env, rewards=returns, discounts=discounts)
 

@@ -71,18 +71,15 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
     def _on_training_start(self) -> None:
         self._require_right_spelling()
         if not self._is_url:
-            self._require_own_snapshots()
+            uid = internal.uid_of(self._buffer())
+            for number in self._snapshot_numbers():
+                with open(self._snapshot_path(number), "r") as earlier:
+                    if internal.uid_of(earlier) != uid:
+                        raise ArgumentError(
+                            f"{self._dest} holds the checkpoints of another run, which this one would "
+                            "displace; restore from it, or use another place"
+                        )
         self._saved_at = self.model.num_timesteps
-
-    def _require_own_snapshots(self) -> None:
-        uid = internal.uid_of(self._buffer())
-        for number in self._snapshot_numbers():
-            with open(self._snapshot_path(number), "r") as earlier:
-                if internal.uid_of(earlier) != uid:
-                    raise ArgumentError(
-                        f"{self._dest} holds the checkpoints of another run, which this one would "
-                        "displace; restore from it, or use another place"
-                    )
 
     def _require_right_spelling(self) -> None:
         """Refuse a folder of backups that is given as a path, and one of snapshots that is given as a URL.
@@ -120,9 +117,8 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         model = io.BytesIO()
         self.model.save(model)
         normalizer = self.model.get_vec_normalize_env()
-        statistics = {
-            name: getattr(normalizer, name) for name in ("obs_rms", "ret_rms") if hasattr(normalizer, name)
-        }
+        names = ("obs_rms", "ret_rms")
+        statistics = {name: getattr(normalizer, name) for name in names if hasattr(normalizer, name)}
         content = pickle.dumps((model.getvalue(), statistics))
         rows = np.frombuffer(content + bytes(-len(content) % _ROW_BYTES), np.uint8).reshape(-1, _ROW_BYTES)
         if _TASK in buffer:  # A process was killed during its checkpoint.

@@ -58,11 +58,9 @@ class Converter(metaclass=PicklesByPublicName):
             codec: Compresses the images.
         """
         space = self.observation_space
-        obs: Field | dict[str, Field]
-        if isinstance(space, spaces.Dict):
-            obs = {key: _obs_field(part, dedupe, codec) for key, part in space.spaces.items()}
-        else:
-            obs = _obs_field(space, dedupe, codec)
+        if not isinstance(space, spaces.Dict):
+            return transition_fields(_obs_field(space, dedupe, codec), self._actions)
+        obs = {key: _obs_field(part, dedupe, codec) for key, part in space.spaces.items()}
         return transition_fields(obs, self._actions)
 
     def task(self, buffer: Buffer, name: str, capacity: int, fields: Mapping[str, Any]) -> Task:

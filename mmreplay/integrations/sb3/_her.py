@@ -1,6 +1,13 @@
-"""The replay buffer for hindsight experience replay."""
+"""The replay buffer for hindsight experience replay.
 
+It stores an environment's `info` as JSON text, since a buffer holds no pickles. JSON would turn a tuple into
+a list and a dict's keys into text, and it has no arrays. So each of these is written as an object with one
+key, "tuple", "dict" or "array", which says what the value was.
+"""
+
+import json
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,15 +29,21 @@ from mmreplay._schema.fields import Field
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch
-from mmreplay.errors import ArgumentError, DataWarning, EmptyError, IdError
+from mmreplay.errors import ArgumentError, ArgumentTypeError, DataWarning, EmptyError, IdError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
-from mmreplay.integrations.sb3._infos import decode_info, encode_info
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
+_MAX_INFO_DEPTH = 32
 
 
 class _NoEpisodeError(EmptyError, RuntimeError):
     """No episode has ended yet. It is also a `RuntimeError`, which is what the stock buffer raises."""
+
+
+_NO_EPISODE = (
+    "Unable to sample before the end of the first episode; choose a learning_starts above the length of an "
+    "episode times the number of environments"
+)
 
 
 class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[override]
@@ -102,7 +115,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         steps = self._converter.steps(obs, next_obs, action, reward, done, infos)
         if self.copy_info_dict:
-            steps["infos"] = [encode_info(info) for info in infos]
+            steps["infos"] = [_encode_info(info) for info in infos]
         self._store(steps)
 
     def _new_writer(self, count: int) -> Writer:
@@ -129,22 +142,20 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         if self.env is None:
             raise ArgumentError("the rewards for other goals come from an environment; call set_env first")
         if not self.size():
-            raise self._no_episode_error()
+            raise _NoEpisodeError(_NO_EPISODE)
         real = batch_size - int(self.her_ratio * batch_size)  # The first rows, which keep their goals.
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
         batch, goals = internal.run_on_steps(self._ended, partial(self._draw_with_goals, batch_size, real))
         if len(goals):
             texts = batch["infos"][real:] if self.copy_info_dict else [""] * len(goals)
-            infos = [decode_info(text) for text in texts]
+            infos: Any = [json.loads(text, object_hook=_from_json) if text else {} for text in texts]
             batch["obs"][_DESIRED][real:] = batch["next_obs"][_DESIRED][real:] = goals
-            (batch["rewards"][real:],) = self.env.env_method(
-                "compute_reward",
-                batch["next_obs"][_ACHIEVED][real:].copy(),
-                batch["obs"][_DESIRED][real:].copy(),
-                np.array(infos) if self.copy_info_dict else infos,
-                indices=[0],
-            )
+            achieved = batch["next_obs"][_ACHIEVED][real:].copy()
+            desired = batch["obs"][_DESIRED][real:].copy()
+            infos = np.array(infos) if self.copy_info_dict else infos
+            (rewards,) = self.env.env_method("compute_reward", achieved, desired, infos, indices=[0])
+            batch["rewards"][real:] = rewards
         return self._converter.samples(batch, env)
 
     def _draw_with_goals(
@@ -153,7 +164,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         """Return `count` steps from the set `ended`, and new goals for all but the first `real`."""
         step_set, start, stop = steps_at_one_moment(steps, ended)
         if step_set is None or not step_set.step_count.included:
-            raise self._no_episode_error()
+            raise _NoEpisodeError(_NO_EPISODE)
         size = step_set.step_count.included
         # Draw as the stock buffer does. It counts the steps from row 0 of its ring, which has the id `top`.
         # It gives new goals to the steps that it draws first, and puts those at the end of the batch.
@@ -166,8 +177,36 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         request = SampleRequest(random_of(self.task), view=None, fields=list(self._fields))
         return request.executor.execute(request.plan(steps, request.choice(steps), ids)), goals
 
-    def _no_episode_error(self) -> EmptyError:
-        return _NoEpisodeError(
-            "Unable to sample before the end of the first episode; choose a learning_starts above the length "
-            "of an episode times the number of environments"
-        )
+
+def _encode_info(info: Mapping[str, Any]) -> str:
+    # Stable-Baselines3 adds "terminal_observation", which is stored as next_obs already.
+    kept = {key: value for key, value in info.items() if key != "terminal_observation"}
+    return json.dumps(_to_json(kept, "info", 0))
+
+
+def _to_json(value: Any, name: str, depth: int) -> Any:
+    """Return the value as data that JSON keeps as it is. `name` names the value in the error."""
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufU":
+        return {"array": [value.dtype.str, value.shape, value.ravel().tolist()]}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, Mapping) and depth < _MAX_INFO_DEPTH:
+        pairs = [
+            [_to_json(each, f"{name}[{item[0]!r}]", depth + 1) for each in item] for item in value.items()
+        ]
+        return {"dict": pairs}
+    if isinstance(value, (list, tuple)) and depth < _MAX_INFO_DEPTH:
+        items = [_to_json(item, name, depth + 1) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    raise ArgumentTypeError(
+        f"{name:.200} is a {type(value).__name__}, and copy_info_dict stores only numbers, text and arrays, "
+        f"in lists and dicts up to {_MAX_INFO_DEPTH} deep; have the environment leave it out"
+    )
+
+
+def _from_json(tagged: dict[str, Any]) -> Any:
+    ((kind, content),) = tagged.items()
+    if kind == "array":
+        dtype, shape, values = content
+        return np.array(values, dtype).reshape(shape)[()]  # Without axes, it becomes a scalar.
+    return dict(content) if kind == "dict" else tuple(content)

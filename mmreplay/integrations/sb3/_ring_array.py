@@ -1,4 +1,4 @@
-"""A stand-in for an array of Stable-Baselines3's buffers, and reads only the rows that are indexed."""
+"""A stand-in for an array of Stable-Baselines3's buffers. It reads only the rows that are indexed."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache

@@ -23,7 +23,7 @@ from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._on_device import OnDevice, source_on_device
+from mmreplay.integrations.torch._on_device import OnDevice, source_on_device, unwrap
 from mmreplay.integrations.torch._shared_pass import SharedEpochs
 from mmreplay.integrations.torch._transfer import as_device, to_tensors
 
@@ -79,8 +79,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
         device: torch.device | str | None = None,
     ) -> None:
         require_instance("source", source, Source, "a task or a buffer")
-        unwrapped = source.source if isinstance(source, OnDevice) else source
-        if mix is not None and not isinstance(unwrapped, BaseBuffer):
+        if mix is not None and not isinstance(unwrap(source), BaseBuffer):
             raise ArgumentError("mix shares a batch among tasks; pass the buffer as the source")
         self._source = source
         request = SampleRequest(random_of(self._source), view, pick, fields)
@@ -138,14 +137,12 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._rank = _current_rank(self._rank)
         worker = get_worker_info()
-        worker_id, worker_count = 0, 1
         if worker is not None:
-            worker_id, worker_count = worker.id, worker.num_workers
             self._become_worker(worker.seed)
+        worker_id, worker_count = (0, 1) if worker is None else (worker.id, worker.num_workers)
         source = source_on_device(self._source, self._device)
         pick = self._options["pick"]
         numbers = self._batch_numbers(worker_id, worker_count)
-        batches: Iterator[Batch]
         if self._next_epochs is not None:
             epoch, done = _begin_epoch(self._next_epochs, worker_id, worker_count)
             # Ranks that share out one pass need the same seed. Other ranks each make a pass of their own.

@@ -1,10 +1,18 @@
 """Executes a batch's plans on a device.
 
 Everything that the device lacks goes there in one `TransferBatch`: whole values, frames, and the indices of
-rows in a mirror. `_routes.py` decides which of these each field needs.
+rows in a mirror. Each stored field takes one of these routes:
+
+- Whole: The host gathers the values, and sends them. Mutable fields always go this way.
+- Variable length: The host gathers and pads ragged values, and sends them. Text stays on the host.
+- `TableLookup`: The device takes rows from a table of the task's mirror. Only their indices are sent.
+- `FrameLookup`: The device stacks a deduplicated field from its frames. The frames are in the mirror, or else
+  each distinct one is sent once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from typing import Any
@@ -14,14 +22,22 @@ import torch
 
 from mmreplay._sampling.executor import assemble, copy_converted, copy_rows, id_range, ring_rows
 from mmreplay._sampling.plan import FieldRows, PlacedPlan, Plan
-from mmreplay._sampling.steps import Steps
+from mmreplay._sampling.steps import Frames, Steps
 from mmreplay._schema.forms import array_to_batch
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, nest
-from mmreplay.integrations.torch._mirror import Mirror, MirrorCache
-from mmreplay.integrations.torch._routes import FieldRoutes, FrameLookup, Resident, TableLookup, routes_for
-from mmreplay.integrations.torch._transfer import Shape, TransferBatch, widest_word
+from mmreplay.integrations.torch._mirror import Mirror, MirrorCache, Resident, mirror_layout, wide_frames
+from mmreplay.integrations.torch._transfer import (
+    TORCH_DTYPES,
+    ArrayInBlock,
+    BlockSplitter,
+    Dtype,
+    Shape,
+    TransferBatch,
+    contiguous_strides,
+    widest_word,
+)
 
 # Lookups cost calls to the device for each task. So if a batch is from more than a few tasks, and has fewer
 # bytes than this for each, sending its values whole is faster.
@@ -37,6 +53,93 @@ As in a `PlacedPlan`, the rows are either listed or given by the first of a run.
 """
 _Output = tuple[Path, Array] | tuple[None, list[_TaskRows]]
 """Either (path, an array that the host has computed), or (None, the tasks' rows of some stored fields)."""
+
+
+@dataclass
+class TableLookup:
+    """Gets some fields from the rows of one table of a mirror."""
+
+    table: int  # Its index in `MirrorLayout.tables`.
+    row_bytes: int
+    paths: list[Path]
+    columns: list[tuple[int, Shape, Dtype]]  # (offset in bytes, shape, dtype), for each path.
+    _last: tuple[Shape, BlockSplitter] | None = field(default=None, compare=False)
+
+    def unpack(self, rows: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
+        """Split rows that were taken from the table into a tensor for each path, with those leading axes."""
+        last = self._last  # Most batches have the shape of the previous one, and can use its splitter.
+        if last is None or last[0] != leading:
+            arrays = []
+            for offset, shape, dtype in self.columns:
+                row_strides = contiguous_strides(leading, self.row_bytes // dtype.itemsize)
+                strides = row_strides + contiguous_strides(shape)
+                arrays.append(ArrayInBlock(dtype, leading + shape, strides, offset // dtype.itemsize))
+            self._last = last = leading, BlockSplitter(arrays)
+        return last[1].split(rows)
+
+
+@dataclass
+class FrameLookup:
+    """Gets one deduplicated field by stacking its frames."""
+
+    paths: list[Path]  # It has one path, in a list like that of a `TableLookup`.
+    in_mirror: bool  # If the frames are not in the mirror, they are sent with the batch.
+    shape: Shape
+    dtype: Dtype
+    stack: int
+    runs: int  # In a stack, a frame lies in this many runs of elements, interleaved with the other frames.
+    frames: Frames = field(compare=False)
+
+    def unpack(self, frames: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
+        """Turn rows that hold one frame each into the field's tensor, with those leading axes."""
+        values = frames.view(TORCH_DTYPES[self.dtype])
+        if self.runs > 1:
+            run = values.shape[1] // self.runs
+            values = values.view(prod(leading), self.stack, self.runs, run).transpose(1, 2).contiguous()
+        return [values.view(leading + self.shape)]
+
+
+class FieldRoutes:
+    """Sorts some fields of one task by their routes: into `lookups`, `whole` and `variable_length`.
+
+    With `resident=None` there are no lookups at all, so even deduplicated fields are sent whole.
+    """
+
+    def __init__(self, rows: FieldRows, resident: Resident | None) -> None:
+        self.lookups = [] if resident is None else _plan_lookups(rows, resident)
+        self.needs_mirror = any(isinstance(each, TableLookup) or each.in_mirror for each in self.lookups)
+        looked_up = {path for lookup in self.lookups for path in lookup.paths}
+        sent = [path for path in rows.fields if path not in looked_up]
+        whole = tuple(path for path in sent if rows.fields[path].form.has_fixed_shape)
+        self.whole = FieldRows(rows.steps, whole)
+        self.variable_length = FieldRows(rows.steps, tuple(path for path in sent if path not in whole))
+
+
+def _plan_lookups(rows: FieldRows, resident: Resident) -> list[TableLookup | FrameLookup]:
+    steps, fields = rows.steps, rows.fields
+    layout = mirror_layout(steps, resident)
+    lookups: list[TableLookup | FrameLookup] = []
+    for number, table in enumerate(layout.tables):
+        if paths := [path for path in fields if path in table.offsets]:
+            columns = [(table.offsets[path], fields[path].shape, fields[path].dtype) for path in paths]
+            lookups.append(TableLookup(number, table.row_bytes, paths, columns))
+    for path, own in fields.items():
+        if frames := wide_frames(steps, path):
+            runs = prod(own.shape[: own.stack_axis])
+            in_mirror = path in layout.pools.get(frames.pool, ())
+            lookups.append(FrameLookup([path], in_mirror, own.shape, own.dtype, own.stack, runs, frames))
+    return lookups
+
+
+def _routes_for(rows: FieldRows, resident: Resident | None) -> FieldRoutes:
+    """Return the routes of those fields. They are worked out once, and then cached on `rows`."""
+    routes: FieldRoutes | None = rows.derived.get((FieldRoutes, resident))
+    if routes is None:
+        routes = rows.derived[FieldRoutes, resident] = FieldRoutes(rows, resident)
+    if rows.gatherer_for is not None:  # This batch's mutable values were read when it was planned.
+        routes = copy.copy(routes)
+        routes.whole = routes.whole.through(rows.gatherer_for)
+    return routes
 
 
 class DeviceExecutor:
@@ -74,16 +177,15 @@ class DeviceExecutor:
                     computed[-1][0].append((target, array))
         arrays = flatten_batch(assemble(computed, leading, pad=False))
         outputs: list[_Output] = [
-            (None, tasks) if tasks else (key, arrays[key]) for key, tasks in stored.items()
+            (None, rows) if rows else (key, arrays[key]) for key, rows in stored.items()
         ]
         return self._make_batch(outputs, leading)
 
     def _own_mirrors(self) -> MirrorCache:
         """Return this process's mirrors. A forked child makes its own."""
         lineage = system.lineage()
-        return self._mirrors.get(lineage) or self._mirrors.setdefault(
-            lineage, MirrorCache(self._device, self._resident)
-        )
+        mirrors = self._mirrors.get(lineage)
+        return mirrors or self._mirrors.setdefault(lineage, MirrorCache(self._device, self._resident))
 
     def _make_batch(self, outputs: list[_Output], leading: Shape | None) -> Batch:
         """Make a batch from the mirrors if it can, and else send all of it.
@@ -124,15 +226,15 @@ def _choose_routes(tasks: Any, resident: Resident) -> list[FieldRoutes]:
     """Return the routes for each of the `_TaskRows`. They all have the same lookups, or else none has any."""
     first = tasks[0][0]
     if len(tasks) == 1:
-        return [routes_for(first, resident)]
+        return [_routes_for(first, resident)]
     step_count = sum(ids.size for _, ids, _ in tasks)
-    size_bytes = step_count * sum(field.row_bytes for field in first.fields.values())
+    size_bytes = step_count * sum(own.row_bytes for own in first.fields.values())
     has_same_dtypes = all(rows.dtypes == first.dtypes for rows, _, _ in tasks)
     if has_same_dtypes and len(tasks) <= max(_FEW_TASKS, size_bytes // _BYTES_PER_TASK):
-        routes = [routes_for(rows, resident) for rows, _, _ in tasks]
+        routes = [_routes_for(rows, resident) for rows, _, _ in tasks]
         if all(each.lookups == routes[0].lookups for each in routes):
             return routes
-    return [routes_for(rows, resident=None) for rows, _, _ in tasks]
+    return [_routes_for(rows, resident=None) for rows, _, _ in tasks]
 
 
 class _SentFrames:
@@ -148,9 +250,11 @@ class _SentFrames:
         """Ask for some frames. Return the number in the transfer of their indices into the table."""
         first = sum(map(len, self._references))
         self._references.append(references)
-        return _reserve_index(
-            transfer, len(references), lambda out: np.copyto(out, self._rows[first : first + len(out)])
-        )
+
+        def fill(out: Ids) -> None:
+            out[:] = self._rows[first : first + len(out)]
+
+        return transfer.reserve_internal((len(references),), _INDEX_DTYPE, fill)
 
     def reserve_table(self, transfer: TransferBatch) -> None:
         """Have the distinct frames sent. Call it after the last `request`."""
@@ -158,13 +262,8 @@ class _SentFrames:
         distinct, self._rows = np.unique(np.concatenate(self._references), return_inverse=True)
         frame_bytes = prod(lookup.shape) * lookup.dtype.itemsize // lookup.stack
         word = widest_word(frame_bytes)
-        spec = (len(distinct), frame_bytes // word.itemsize), word
-        gather = lookup.frames.gather
-        self.number = transfer.reserve([spec], lambda arrays: gather(distinct, arrays[0]), for_user=False)
-
-
-def _reserve_index(transfer: TransferBatch, count: int, fill: Callable[[Ids], object]) -> int:
-    return transfer.reserve([((count,), _INDEX_DTYPE)], lambda arrays: fill(arrays[0]), for_user=False)
+        shape = len(distinct), frame_bytes // word.itemsize
+        self.number = transfer.reserve_internal(shape, word, partial(lookup.frames.gather, distinct))
 
 
 class _DeviceBatchBuilder:
@@ -219,15 +318,15 @@ class _DeviceBatchBuilder:
         for path in rows.fields:
             self._numbers[group + path] = None
         if fields := first_routes.whole.fields:
-            specs = [(shape + field.shape, field.dtype) for field in fields.values()]
+            specs = [(shape + own.shape, own.dtype) for own in fields.values()]
             first = self._transfer.reserve(specs, partial(_gather, tasks, [each.whole for each in routes]))
             for number, path in enumerate(fields, first):
                 self._numbers[group + path] = number
         if fields := first_routes.variable_length.fields:
-            unpadded = [field.form.empty(shape) for field in fields.values()]
+            unpadded = [own.form.empty(shape) for own in fields.values()]
             _gather(tasks, [each.variable_length for each in routes], unpadded)
-            for (path, field), values in zip(fields.items(), unpadded, strict=True):
-                self._add_values(group + path, field.form.to_batch(values))
+            for (path, own), values in zip(fields.items(), unpadded, strict=True):
+                self._add_values(group + path, own.form.to_batch(values))
         if first_routes.lookups:
             order = self._add_row_order(tasks) if len(tasks) > 1 else None
             tables_by_task = [
@@ -267,7 +366,7 @@ class _DeviceBatchBuilder:
             write_step_rows = partial(ring_rows, ids, mirror.start, mirror.stop, mirror.size)
             if isinstance(lookup, TableLookup):
                 if step_index is None:
-                    step_index = _reserve_index(self._transfer, ids.size, write_step_rows)
+                    step_index = self._transfer.reserve_internal((ids.size,), _INDEX_DTYPE, write_step_rows)
                 tables.append((mirror.rows[lookup.table].table, step_index))
             else:
                 step_rows = np.empty(ids.size, np.int64)

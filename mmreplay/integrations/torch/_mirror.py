@@ -11,7 +11,8 @@ reserves its new rows in a `TransferBatch`, and returns a function that stores t
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,18 +24,72 @@ from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cuda_streams import CudaStreamOrder
-from mmreplay.integrations.torch._routes import Resident, TableLayout, mirror_layout
 from mmreplay.integrations.torch._transfer import TORCH_DTYPES, TransferBatch, widest_word
 
 _T = TypeVar("_T")
 
+# A field whose values have at least this size gets a table to itself. If it is deduplicated, it is
+# sent and mirrored as frames.
+WIDE_BYTES = 1024
+_ROW_ALIGNMENT = 16
 # The room for frames, until a task turns out to need more. An episode's first step has a few extra frames.
 _FRAMES_PER_STEP = 1.125
 _LEAST_ROWS = 1024  # The mirror of a task without a capacity has at least this many rows to spare.
 
+Resident = bool | tuple[Path, ...]
+"""Which fields are mirrored: all, none, or those under some paths."""
 StoreSent = Callable[[Sequence[torch.Tensor]], None]
 """Copies new rows into a ring's table. It takes what `TransferBatch.send` has returned."""
+
+
+class TableLayout(NamedTuple):
+    """How some fields lie side by side in the rows of one table of a mirror."""
+
+    offsets: dict[Path, int]  # In bytes, from the start of a row.
+    row_bytes: int
+
+
+class MirrorLayout(NamedTuple):
+    """What a task's mirror holds: tables with a row for each step, and fields that it keeps as frames."""
+
+    tables: list[TableLayout]
+    pools: dict[str, dict[Path, Frames]]  # The fields that share their frames, by the name of their pool.
+
+
+def wide_frames(steps: Steps, path: Path) -> Frames | None:
+    """Return a field's frames if it is sent and mirrored as frames, and else None."""
+    return steps.frames(path) if steps.fields[path].row_bytes >= WIDE_BYTES else None
+
+
+def mirror_layout(steps: Steps, resident: Resident) -> MirrorLayout:
+    """Lay out the mirror for those fields of a task.
+
+    Mutable fields are left out, since nothing tells which of their rows another process has changed. Text and
+    ragged fields are left out too. All narrow fields share one table, so that one lookup serves them all.
+    """
+    if isinstance(resident, bool):
+        named = set(steps.fields if resident else ())
+    else:
+        named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
+    layout = MirrorLayout(tables=[], pools={})
+    narrow = []
+    for path, own in steps.fields.items():
+        if path not in named or own.mutable or not own.form.has_fixed_shape:
+            continue
+        if own.row_bytes < WIDE_BYTES:
+            narrow.append(path)
+        elif frames := steps.frames(path):
+            layout.pools.setdefault(frames.pool, {})[path] = frames
+        else:
+            layout.tables.append(TableLayout({path: 0}, own.row_bytes))
+    offsets, size = {}, 0
+    # The widest dtypes come first, so that each field is aligned.
+    for path in sorted(narrow, key=lambda path: (-steps.fields[path].dtype.itemsize, path)):
+        offsets[path] = size
+        size += steps.fields[path].row_bytes
+    if offsets:
+        layout.tables.append(TableLayout(offsets, size + -size % _ROW_ALIGNMENT))
+    return layout
 
 
 class _DeviceRing:
@@ -56,8 +111,7 @@ class _DeviceRing:
         self, transfer: TransferBatch, first: int, count: int, fill: Callable[[Array], None]
     ) -> StoreSent:
         """Have `count` rows sent, which `fill` writes. They go into the ring from row `first % size` on."""
-        spec = (count, self.table.shape[1]), self._word
-        number = transfer.reserve([spec], lambda arrays: fill(arrays[0]), for_user=False)
+        number = transfer.reserve_internal((count, self.table.shape[1]), self._word, fill)
 
         def store(sent: Sequence[torch.Tensor]) -> None:
             row = first % self.size
@@ -153,9 +207,8 @@ class FrameRing(_DeviceRing):
         self._require_room(int(serials.min()), start, int(ids[0]), int(ids[-1]) + 1)
         self._recent = np.insert(recent, found[is_new], [new_numbers, serials[is_new]], axis=1)
         self._serials[ids % self._step_count] = serials[inverse].reshape(references.shape)
-        return self._reserve_rows(
-            transfer, first_serial, len(new_numbers), lambda rows: self._frames.gather(new_numbers, rows)
-        )
+        fill = partial(self._frames.gather, new_numbers)
+        return self._reserve_rows(transfer, first_serial, len(new_numbers), fill)
 
     def _require_room(self, lowest_serial: int, start: int, first: int, stop: int) -> None:
         """Raise `FrameRingFull` if the new frames would overwrite some that are still needed, or nearly so.
@@ -224,9 +277,6 @@ class Mirror:
         self.rows, self.frames = rows, frames
         self._revision = steps.revision
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [ring.table for ring in [*self.rows, *self.frames.values()]]
-
     def cover(self, steps: Steps, lowest: int, highest: int) -> bool:
         """Load what is needed for the mirror to hold the steps from `lowest` to before `highest`.
 
@@ -236,11 +286,8 @@ class Mirror:
             return True
         while True:
             start, stop = steps.bounds()
-            if (
-                self._revision != steps.revision
-                or self.size < stop - start
-                or steps.capacity not in (None, self.size)
-            ):
+            fits = stop - start <= self.size and steps.capacity in (None, self.size)
+            if self._revision != steps.revision or not fits:
                 self._allocate(steps)
             first = min(start, lowest)
             if self.stop < first:  # All that it holds is evicted.
@@ -284,7 +331,8 @@ class MirrorCache:
         self._mirrors: WeakKeyDictionary[Steps, Mirror] = WeakKeyDictionary()
         self._lock = threading.RLock()
         self._is_busy = False
-        self._stream_order = CudaStreamOrder(device)
+        self._is_cuda = device.type == "cuda"
+        self._last_stream: Any = None  # The CUDA stream of the previous caller.
         self._uses = 0  # Since the last call of `_drop_retired`.
 
     def use(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
@@ -300,10 +348,20 @@ class MirrorCache:
                 self._uses += 1
                 if self._uses > 8 * len(self._mirrors):  # This is so seldom that it costs next to nothing.
                     self._drop_retired()
-                self._stream_order.follow_previous(self._tensors)
+                if self._is_cuda:
+                    self._follow_last_stream()
                 return function(*arguments)
             finally:
                 self._is_busy = False
+
+    def _follow_last_stream(self) -> None:
+        """Have the current CUDA stream wait for the previous caller's, before it works on the mirrors."""
+        stream = torch.cuda.current_stream(self._device)
+        if self._last_stream is not None and stream != self._last_stream:
+            stream.wait_stream(self._last_stream)
+            for tensor in self._tensors():
+                tensor.record_stream(stream)  # Or PyTorch could reuse its memory while this stream reads it.
+        self._last_stream = stream
 
     def mirror_of(self, steps: Steps) -> Mirror:
         """Return the task's mirror. The first call allocates it."""
@@ -320,4 +378,4 @@ class MirrorCache:
             del self._mirrors[retired]
 
     def _tensors(self) -> list[torch.Tensor]:
-        return [tensor for mirror in self._mirrors.values() for tensor in mirror.tensors()]
+        return [ring.table for each in self._mirrors.values() for ring in [*each.rows, *each.frames.values()]]

@@ -1,6 +1,12 @@
-"""`OnDevice`, which wraps a source so that its batches arrive as tensors on a device."""
+"""`OnDevice`, which wraps a source so that its batches arrive as tensors on a device.
+
+For CUDA, batches are prefetched on a stream of their own. Work on two streams runs in no fixed order unless
+one waits for the other. And PyTorch reuses a freed tensor's memory without regard to other streams than the
+one that made it, unless `record_stream` has named them. On any other device, calls take effect in order.
+"""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +17,36 @@ from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.choice import check_field_names
+from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.source import ShardedSource
-from mmreplay._util.trees import Batch, Path
+from mmreplay._util.trees import Batch, Path, flatten_batch
 from mmreplay.errors import ArgumentError
-from mmreplay.integrations.torch._cuda_streams import DeviceBatches, allows_threads, on_own_stream
 from mmreplay.integrations.torch._executor import DeviceExecutor
-from mmreplay.integrations.torch._routes import Resident
+from mmreplay.integrations.torch._mirror import Resident
 from mmreplay.integrations.torch._transfer import to_tensors
+
+
+class _InFlightBatch(dict[str, Any]):
+    """A batch that another stream is still making."""
+
+    device: torch.device
+    done: Any  # The CUDA event that marks the end of that stream's work on it.
+
+
+class DeviceBatches(Batches):
+    """The iterator of `OnDevice.batches`. It hands each prefetched batch over to the caller's stream."""
+
+    def __next__(self) -> Batch:
+        batch = super().__next__()
+        if not isinstance(batch, _InFlightBatch):
+            return batch
+        stream = torch.cuda.current_stream(batch.device)
+        stream.wait_event(batch.done)
+        for tensor in flatten_batch(batch).values():
+            if isinstance(tensor, torch.Tensor):  # Text stays on the host.
+                tensor.record_stream(stream)  # Or the next batch could get its memory while it is read.
+        return dict(batch)
 
 
 class OnDevice(SourceWrapper):
@@ -87,7 +115,7 @@ class OnDevice(SourceWrapper):
         resident: bool | str | Iterable[str | Path] = False,
     ) -> None:
         require_instance("source", source, Source, "a task or a buffer")
-        source = source.source if isinstance(source, OnDevice) else source
+        source = unwrap(source)
         mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else check_field_names(resident)
         if mirrored and isinstance(source, ShardedSource):
             raise ArgumentError("resident= mirrors a local task or buffer; for a sharded one, leave it out")
@@ -128,15 +156,34 @@ class OnDevice(SourceWrapper):
 
     def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
         sample = super()._make_sampler(request, n, prefetch)
-        return on_own_stream(sample, self._device) if prefetch else sample
+        device = self._device
+        if not prefetch or device.type != "cuda":
+            return sample
+        # The prefetching thread has a stream of its own, so that its copies run beside the learner's work.
+        stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+        def draw() -> Batch:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                batch = _InFlightBatch(sample())
+                batch.device = device
+                batch.done = stream.record_event()
+            return batch
+
+        return draw
 
     def _check_prefetch(self, prefetch: int | None) -> int:
         prefetch = super()._check_prefetch(prefetch)
-        return prefetch if allows_threads(self._device) else 0
+        # On MPS, a second thread can crash the process.
+        return prefetch if self._device.type in ("cpu", "cuda") else 0
 
     def __repr__(self) -> str:
         resident = ", resident" if self._resident else ""
         return f"<mmreplay.OnDevice of {self._source!r} on {self._device}{resident}>"
+
+
+def unwrap(source: Any) -> Any:
+    """Return the source of an `OnDevice`, or any other source as it is."""
+    return source.source if isinstance(source, OnDevice) else source
 
 
 def source_on_device(source: Source, device: torch.device) -> Source:

@@ -23,6 +23,8 @@ _MOST_PINNED_BYTES = 1 << 30  # PyTorch keeps pinned memory for good, and a read
 _CPU = torch.device("cpu")
 
 Shape = tuple[int, ...]
+Dtype = np.dtype[Any]
+_Fill = Callable[[list[Array]], object]
 
 
 def contiguous_strides(shape: Shape, step: int = 1) -> Shape:
@@ -30,7 +32,7 @@ def contiguous_strides(shape: Shape, step: int = 1) -> Shape:
     return tuple(step * prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def widest_word(row_bytes: int) -> np.dtype[Any]:
+def widest_word(row_bytes: int) -> Dtype:
     """Return the widest integer dtype whose size divides `row_bytes`.
 
     Devices move rows element by element, so the same bytes move faster as wider elements.
@@ -41,7 +43,7 @@ def widest_word(row_bytes: int) -> np.dtype[Any]:
 class ArrayInBlock(NamedTuple):
     """Where an array lies in a block of memory. Its strides and its offset count elements, not bytes."""
 
-    dtype: np.dtype[Any]
+    dtype: Dtype
     shape: Shape
     strides: Shape
     offset: int
@@ -56,7 +58,7 @@ class BlockSplitter:
     """
 
     def __init__(self, arrays: Sequence[ArrayInBlock]) -> None:
-        user_bytes = Counter[np.dtype[Any]]()
+        user_bytes = Counter[Dtype]()
         for array in arrays:
             user_bytes[array.dtype] += prod(array.shape) * array.dtype.itemsize if array.for_user else 0
         dtypes = list(user_bytes)
@@ -92,9 +94,9 @@ class TransferBatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._specs: list[tuple[Shape, np.dtype[Any], bool]] = []  # (shape, dtype, for_user), by number.
+        self._specs: list[tuple[Shape, Dtype, bool]] = []  # (shape, dtype, for_user), by number.
         self._added: list[tuple[int, Array]] = []
-        self._fills: list[tuple[int, int, Callable[[list[Array]], object]]] = []
+        self._fills: list[tuple[int, int, _Fill]] = []
 
     def add(self, array: Array, *, for_user: bool = True) -> int:
         """Have an existing array sent, and return its number."""
@@ -103,13 +105,7 @@ class TransferBatch:
         self._specs.append((array.shape, array.dtype, for_user))
         return number
 
-    def reserve(
-        self,
-        specs: Sequence[tuple[Shape, np.dtype[Any]]],
-        fill: Callable[[list[Array]], object],
-        *,
-        for_user: bool = True,
-    ) -> int:
+    def reserve(self, specs: Sequence[tuple[Shape, Dtype]], fill: _Fill, *, for_user: bool = True) -> int:
         """Make room for arrays of those (shape, dtype), and return the number of the first.
 
         `send` calls `fill` with the arrays. It writes straight into the block, which saves a copy.
@@ -118,6 +114,10 @@ class TransferBatch:
         self._specs += [(shape, dtype, for_user) for shape, dtype in specs]
         self._fills.append((first, len(self._specs), fill))
         return first
+
+    def reserve_internal(self, shape: Shape, dtype: Dtype, fill: Callable[[Array], object]) -> int:
+        """Do as `reserve` does, for one array that does not go into the user's batch."""
+        return self.reserve([(shape, dtype)], lambda arrays: fill(arrays[0]), for_user=False)
 
     def send(self) -> Sequence[torch.Tensor]:
         """Return the arrays as tensors. For CUDA the copy runs in the background, on the current stream."""
@@ -135,17 +135,14 @@ class TransferBatch:
 
 
 @lru_cache(maxsize=256)
-def _lay_out_block(
-    specs: tuple[tuple[Shape, np.dtype[Any], bool], ...],
-) -> tuple[int, list[Any], BlockSplitter]:
+def _lay_out_block(specs: tuple[tuple[Shape, Dtype, bool], ...]) -> tuple[int, list[Any], BlockSplitter]:
     """Return the block's size in bytes, each array's (shape, dtype, offset in bytes), and the splitter."""
     offset = 0
     layout, arrays = [], []
     for shape, dtype, for_user in specs:
         layout.append((shape, dtype, offset))
-        arrays.append(
-            ArrayInBlock(dtype, shape, contiguous_strides(shape), offset // dtype.itemsize, for_user)
-        )
+        strides = contiguous_strides(shape)
+        arrays.append(ArrayInBlock(dtype, shape, strides, offset // dtype.itemsize, for_user))
         offset += prod(shape) * dtype.itemsize
         offset += -offset % _ALIGNMENT
     return max(offset, _ALIGNMENT), layout, BlockSplitter(arrays)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import PrioritizedSampler, ReplayBuffer, TensorDictReplayBuffer
+from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
 from mmreplay._api.base.private_access import random_of
 from mmreplay._api.base.selectable import Selectable
@@ -17,11 +17,10 @@ from mmreplay._sampling.picks.prioritized import Prioritized
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
-from mmreplay.integrations.torch._on_device import OnDevice, source_on_device
+from mmreplay.integrations.torch._on_device import OnDevice, source_on_device, unwrap
 from mmreplay.integrations.torch._transfer import as_device, to_tensors
 from mmreplay.integrations.torchrl._keys import repeat_for_steps
-from mmreplay.integrations.torchrl._sampler import TaskSampler
-from mmreplay.integrations.torchrl._sampler_config import SamplerConfig
+from mmreplay.integrations.torchrl._sampler import TaskSampler, WithoutReplacementSampler, as_task_sampler
 from mmreplay.integrations.torchrl._storage import TaskStorage, TaskWriter
 
 # The options of TorchRL's buffers that are obeyed.
@@ -75,9 +74,8 @@ def replay_buffer(
     Raises:
         ArgumentError: Another option is set, or the sampler asks for what a task cannot do.
     """
-    source = task
-    target = as_device(device, source.device if isinstance(source, OnDevice) else "cpu")
-    task = source.source if isinstance(source, OnDevice) else source
+    target = as_device(device, task.device if isinstance(task, OnDevice) else "cpu")
+    source, task = task, unwrap(task)
     if not isinstance(task, (Selectable, Mix)):
         raise ArgumentTypeError(
             f'task must be a task, such as buffer.task("name"), or a selection or Mix, not {task!r:.60}'
@@ -90,9 +88,8 @@ def replay_buffer(
     SampleRequest(random_of(task), view, pick)  # This checks the view and the pick.
     if isinstance(pick, Prioritized) and isinstance(task, BaseTask) and task.alpha is None:
         task.prioritize()
-    replay = TaskReplayBuffer(
-        source_on_device(source, target), target, view, pick, batch_size=batch_size, **options
-    )
+    source = source_on_device(source, target)
+    replay = TaskReplayBuffer(source, target, view, pick, batch_size=batch_size, **options)
     if sampler is not None:
         replay.set_sampler(sampler() if callable(sampler) else sampler)
     return replay
@@ -118,10 +115,10 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         self, source: Any, device: torch.device, view: View | None, pick: Pick | None, **options: Any
     ) -> None:
         self._on_device = source if isinstance(source, OnDevice) else None
-        self.task = task = source.source if isinstance(source, OnDevice) else source
+        self.task = task = unwrap(source)
         super().__init__(
             storage=TaskStorage(task, device),
-            sampler=TaskSampler(task, view, pick, SamplerConfig()),
+            sampler=TaskSampler(task, view, pick),
             writer=TaskWriter(task),
             collate_fn=_unchanged,
             delayed_init=False,
@@ -134,7 +131,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
 
     @view.setter
     def view(self, view: View | None) -> None:
-        if self._sampler.config.slices or self._sampler.config.passes:
+        if self._sampler.slices or isinstance(self._sampler, WithoutReplacementSampler):
             raise ArgumentError(_SAMPLER_DECIDES)
         self._sampler.view = view
 
@@ -144,7 +141,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
 
     @pick.setter
     def pick(self, pick: Pick | None) -> None:
-        if self._sampler.config.passes:
+        if isinstance(self._sampler, WithoutReplacementSampler):
             raise ArgumentError(_SAMPLER_DECIDES)
         self._sampler.pick = pick
 
@@ -153,22 +150,9 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
 
         Returns the previous sampler. Passing that back restores its view and pick.
         """
-        if isinstance(sampler, TaskSampler):
-            config = sampler.config
-            ours = TaskSampler(self.task, sampler.view, sampler.pick, config)
-        else:
-            config = SamplerConfig(sampler)
-            ours = TaskSampler(self.task, view=None, pick=config.pick, config=config)
-        if config.passes and isinstance(self.task, Mix):
-            raise ArgumentError("a Mix has no passes of its own; use pick=mr.Shuffled()")
-        if config.alpha is not None and getattr(self.task, "alpha", None) != config.alpha:
-            if not isinstance(self.task, BaseTask):
-                raise ArgumentError("call prioritize(alpha) on the tasks, and use pick=mr.Prioritized(beta)")
-            self.task.prioritize(config.alpha)
-        if isinstance(sampler, PrioritizedSampler):
-            ours.follow(sampler)
+        ours = as_task_sampler(self.task, sampler)
         before = super().set_sampler(ours)
-        self._writer.trajectory_keys = config.slices.trajectory_keys if config.slices else ()
+        self._writer.trajectory_keys = ours.slices.trajectory_keys if ours.slices else ()
         self.set_rng(self._rng)
         return before
 
@@ -191,8 +175,8 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         data = self.storage.to_tensordict(batch, sampler.view)
         if weights is not None:
             data["priority_weight"] = repeat_for_steps(weights, data["index"])
-        if sampler.config.slices:
-            data = sampler.config.slices.mark_and_reshape(data)
+        if sampler.slices:
+            data = sampler.slices.mark_and_reshape(data)
         elif data.ndim > 1:
             data.names = [None, "time"]
         info = {"index": data["index"]}
@@ -212,16 +196,13 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
             return
         if isinstance(self.task, Mix) and not isinstance(self.pick, Prioritized):
             return
-        config = self._sampler.config
         index = data.get("index")
-        priority = config.reduce_priorities(priority.reshape(*index.shape, -1))
+        priority = self._sampler.reduce_priorities(priority.reshape(*index.shape, -1))
         if index.ndim > 1:  # The batch has windows, whose padding has the index -1.
-            priority = config.reduce_priorities(priority.masked_fill(index < 0, 0))
+            priority = self._sampler.reduce_priorities(priority.masked_fill(index < 0, 0))
         if isinstance(self.task, Mix):
-            sources = data.get("sources").reshape(len(index), -1)[:, 0]
-            self.task.update_priorities(
-                {"ids": index, "sources": sources}, priority.double() + config.least_priority
-            )
+            batch = {"ids": index, "sources": data.get("sources").reshape(len(index), -1)[:, 0]}
+            self.task.update_priorities(batch, priority.double() + self._sampler.least_priority)
         else:
             self.update_priority(index, priority)
 

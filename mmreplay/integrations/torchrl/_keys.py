@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
+from mmreplay._api.mix import Mix
 from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.encoded import first_leaf
@@ -18,10 +19,11 @@ from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Batch, Path, flatten, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
+FLAGS = ("done", "terminated", "truncated")
+TRAJECTORY = ("collector", "traj_ids")  # The key under which a collector numbers its trajectories.
 # The fields for TorchRL's standard keys: for those at the root, and for the outcomes under "next".
 _FIELD_NAMES = {"observation": "obs", "action": "actions"}
 _OUTCOME_NAMES = {"reward": "rewards", "terminated": "terminals", "truncated": "truncations"}
-_FLAGS = ("done", "terminated", "truncated")
 _KEYS = {name: key for key, name in _FIELD_NAMES.items()}
 _OUTCOME_KEYS = {name: key for key, name in _OUTCOME_NAMES.items()}
 # A key that would mean something else as a field's name is stored behind this prefix.
@@ -38,13 +40,17 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
     """
     given = {path: value for path, value in flatten(data.to_dict()).items() if path not in _NOT_DATA}
     for path, value in given.items():
-        _require_storable(path, value)
+        if not isinstance(value, torch.Tensor) and not isinstance(first_leaf(value), (str, bytes)):
+            kind = getattr(value, "dtype", type(value).__name__)
+            raise ArgumentTypeError(
+                f"{format_path(path)} is {kind}, which cannot be stored; exclude or convert it"
+            )
     (on_host,) = copy_to_host(given)
     leaves = {path: _to_array(path, value, tuple(data.shape)) for path, value in on_host.items()}
     # Flags at the root tell how the step itself has ended only if there are no flags under "next".
     may_end = fields is not None and (not fields or "terminals" in fields)
-    if may_end and not any(key[0] == "next" and key[-1] in _FLAGS for key in leaves):
-        leaves |= {("next", flag): leaves[flag,] != 0 for flag in _FLAGS if (flag,) in leaves}
+    if may_end and not any(key[0] == "next" and key[-1] in FLAGS for key in leaves):
+        leaves |= {("next", flag): leaves[flag,] != 0 for flag in FLAGS if (flag,) in leaves}
     # "done" is not stored, since it follows from the two flags.
     if ("next", "done") in leaves:
         done = leaves.pop(("next", "done")) != 0
@@ -52,14 +58,6 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
         terminated = leaves.setdefault(("next", "terminated"), done & ~truncated) != 0
         leaves["next", "truncated"] = truncated | (done & ~terminated)
     return nest((to_field_path(path), array) for path, array in leaves.items())
-
-
-def _require_storable(path: Path, value: Any) -> None:
-    if not isinstance(value, torch.Tensor) and not isinstance(first_leaf(value), (str, bytes)):
-        kind = getattr(value, "dtype", type(value).__name__)
-        raise ArgumentTypeError(
-            f"{format_path(path)} is {kind}, which cannot be stored; exclude or convert it"
-        )
 
 
 def _to_array(path: Path, value: Any, leading: tuple[int, ...]) -> Array:
@@ -116,6 +114,11 @@ def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) 
     for name, group in groups.items():
         result[name] = to_tensordict(group, device)
     return result
+
+
+def first_source(task: Any) -> Any:
+    """Return the task itself, or the first source of a `Mix`, whose fields stand for those of all."""
+    return next(iter(task.sources)) if isinstance(task, Mix) else task
 
 
 def require_plain_rewards(fields: Mapping[str, Any]) -> None:

@@ -16,14 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
-from torchrl.data.replay_buffers import Storage
-from torchrl.data.replay_buffers import Writer as TorchRLWriter
+from torchrl.data import replay_buffers as stock
 
 from mmreplay._api import internal
 from mmreplay._api.base.private_access import commit, new_writer, step_counts_of
 from mmreplay._api.base.sink import BaseWriter
 from mmreplay._api.base.task import BaseTask
-from mmreplay._api.mix import Mix
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy
@@ -33,13 +31,16 @@ from mmreplay._util.arrays import Ids, as_ids
 from mmreplay._util.trees import Batch, Path, flatten, nest
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch import to_tensors
-from mmreplay.integrations.torchrl._keys import to_field_path, to_steps, to_tensordict
+from mmreplay.integrations.torchrl._keys import (
+    TRAJECTORY,
+    first_source,
+    to_field_path,
+    to_steps,
+    to_tensordict,
+)
 
-_TRAJECTORY = ("collector", "traj_ids")
+# This lists each group of agents, parents first, as [its nested key, the sizes of its further batch axes].
 _GROUPS_ATTR = "torchrl_groups"
-
-_AgentGroups = list[list[Any]]
-"""For each group of agents, parents first: [its nested key, the sizes of its further batch axes]."""
 
 
 def _require_writable(task: Any) -> BaseTask:
@@ -59,16 +60,10 @@ def _store_agent_groups(task: BaseTask, data: TensorDictBase) -> None:
         task.update_attrs(**{_GROUPS_ATTR: groups})
 
 
-def _read_agent_groups(source: Any) -> _AgentGroups:
-    source = next(iter(source.sources)) if isinstance(source, Mix) else source
-    attrs = internal.attrs_of(source) if isinstance(source, LocalSteps) else getattr(source, "attrs", {})
-    return list(attrs.get(_GROUPS_ATTR, ()))
-
-
-class TaskStorage(Storage):
+class TaskStorage(stock.Storage):
     """Reads the steps of a task, a selection or a `Mix` as tensordicts."""
 
-    _groups: _AgentGroups | None = None
+    _groups: list[list[Any]] | None = None  # The attr `_GROUPS_ATTR`, once it has been read.
 
     def __init__(self, task: Any, device: torch.device) -> None:
         super().__init__(getattr(task, "capacity", None) or MAX_COUNT)
@@ -109,7 +104,9 @@ class TaskStorage(Storage):
     def to_tensordict(self, batch: Batch, view: View | None = None) -> TensorDictBase:
         """Return a batch of tensors as a tensordict, whose groups of agents have their batch axes back."""
         if self._groups is None and batch["ids"].numel():  # The groups are stored before the first step is.
-            self._groups = _read_agent_groups(self.task)
+            task = first_source(self.task)
+            attrs = internal.attrs_of(task) if isinstance(task, LocalSteps) else getattr(task, "attrs", {})
+            self._groups = list(attrs.get(_GROUPS_ATTR, ()))
         data = to_tensordict(batch, self.device, view)
         for key, axes in self._groups or ():
             group = data.get(tuple(key), None)
@@ -166,10 +163,10 @@ def _cut_policy(keys: tuple[Any, ...], paths: Collection[Path]) -> CutPolicy:
     for path in map(to_field_path, keys):
         if path in paths:
             return CutPolicy(CutAtJumps.NEVER, path)
-    return CutPolicy(CutAtJumps.AS_THE_TASK, _TRAJECTORY if _TRAJECTORY in paths else None)
+    return CutPolicy(CutAtJumps.AS_THE_TASK, TRAJECTORY if TRAJECTORY in paths else None)
 
 
-class TaskWriter(TorchRLWriter):
+class TaskWriter(stock.Writer):
     """Adds tensordicts to a task.
 
     The last batch axis of `extend` is time. Any other batch axes, and all those of `add`, are environments.
