@@ -8,7 +8,7 @@ from hypothesis.stateful import invariant, precondition, rule, run_state_machine
 
 import mmreplay as mr
 from mmreplay._conditions.criteria import split_hashes
-from mmreplay._engine.durability import metadata_commit
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._util import runs
 from tests import test_machine
 from tests.helpers import assert_same
@@ -162,8 +162,8 @@ class Machine(test_machine.Machine):
 
 
 def test_choosing_behaves_like_the_model(tiny_chunks, monkeypatch):
-    monkeypatch.setattr(metadata_commit, "LEAST_BYTES_TO_REWRITE", 200)
+    monkeypatch.setattr(metadata_writer, "LEAST_BYTES_TO_REWRITE", 200)
     monkeypatch.setattr(runs, "SHORTEST_RUN", 1)
     # The model keeps an open episode discarded even when all its steps are evicted.
-    monkeypatch.setattr(metadata_commit, "_has_old_discards", lambda log, labels: False)
+    monkeypatch.setattr(metadata_writer, "_has_old_discards", lambda log, labels: False)
     run_state_machine_as_test(Machine, settings=settings(max_examples=40, stateful_step_count=50))

@@ -33,6 +33,7 @@ from mmreplay._util.arguments import (
     checked_progress,
     checked_seed,
     checked_sync_every,
+    progress_counter,
     whole_number,
 )
 from mmreplay._util.arrays import Array, Ids
@@ -297,17 +298,12 @@ class Buffer(BaseBuffer[Task]):
         store = self._handle.store
         task_ids = self._task_ids()
         show = checked_progress(progress)
-        done = total = 0
+        total = 0
         if progress:
             for name in task_ids:
                 with suppress(DamagedError, FormatError, KeyError):  # Such a task adds nothing to the total.
                     total += len(self[name])
-
-        def advance(steps: int) -> None:
-            nonlocal done
-            done += steps
-            show(done, max(done, total))
-
+        advance = progress_counter(show, total)
         return [found for name, id in task_ids.items() for found in verify_task(store, name, id, advance)]
 
     def snapshot(self, dest: str | os.PathLike[str], *, progress: Progress | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.durability import metadata_changes
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
 from mmreplay._format.task_metadata import ConsumerOffset
@@ -40,7 +40,7 @@ class Consumer(Closing):
         self._release = weakref.finalize(self, self._claim.close)
         task.buffer.consumers.add(self)
         try:
-            self._offset = task.change(metadata_changes.find_consumer_offset, name)
+            self._offset = task.change(metadata_writer.find_consumer_offset, name)
         except BaseException:
             self.close()
             raise
@@ -132,7 +132,7 @@ class Consumer(Closing):
         """Acknowledge the steps taken so far. The offset after them is stored as durably as a step."""
         with self._lock:
             offset = self._current_offset(self._log())
-            self._task.change(metadata_changes.set_consumer_offset, self._name, offset)
+            self._task.change(metadata_writer.set_consumer_offset, self._name, offset)
 
     def seek(self, id: int) -> None:
         """Have the next `take` begin at the given step. The new offset is stored by the next `ack`.

@@ -14,7 +14,7 @@ from mmreplay._api.selection import LocalSteps
 from mmreplay._api.task_handle import TaskHandle
 from mmreplay._api.transfer import transfer, transfer_missing
 from mmreplay._api.writer import Writer, appender_of
-from mmreplay._engine.durability import metadata_changes, schema_changes
+from mmreplay._engine.durability import metadata_writer, schema_changes
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
@@ -237,10 +237,10 @@ class Task(LocalSteps, BaseTask):
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
         self._handle.run_read(TaskLog.require_episodes)
-        self._handle.change(metadata_changes.label_episodes, ids, labels)
+        self._handle.change(metadata_writer.label_episodes, ids, labels)
 
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
-        self._handle.change(metadata_changes.update_attrs, attrs)
+        self._handle.change(metadata_writer.update_attrs, attrs)
 
     def resize(self, capacity: int | None) -> None:
         """Change the capacity. Evicted steps do not come back.

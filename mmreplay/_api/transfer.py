@@ -7,15 +7,17 @@ from typing import Any
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import retry_if_disk_full
 from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.copies.steps.copier import StepCopier, end_copied_episodes, leave_out_copied
-from mmreplay._engine.copies.steps.destination import (
+from mmreplay._engine.copies.steps.copier import (
     BlockLabels,
+    StepCopier,
     WriteAttempt,
     adopt_settings,
     append_with_labels,
+    end_copied_episodes,
+    leave_out_copied,
 )
 from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, require_steps_fit
-from mmreplay._engine.durability import metadata_changes
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
@@ -89,7 +91,7 @@ def _begin(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -
     # This comes before the attrs are stored, since a copy that is refused must leave nothing behind.
     origin.run_read(require_steps_fit, chosen, dest.log())
     if attrs:
-        dest.change(metadata_changes.update_attrs, attrs)
+        dest.change(metadata_writer.update_attrs, attrs)
     return chosen
 
 

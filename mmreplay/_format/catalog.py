@@ -15,6 +15,7 @@ FORMAT_VERSION = 2
 """The newest version. A buffer stays at version 1 until one of its tasks needs a feature."""
 MAX_TASKS = 20_000  # A process keeps one map for each task that it uses.
 MAX_TASK_ID = 2**40
+_PLAIN_KEYS = ("format", "uid", "next_task_id", "rng_state")  # They are named as in the class.
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,7 @@ class Catalog:
         return longer
 
     def encode(self) -> bytes:
-        attributes = {
-            "format": self.format,
-            "uid": self.uid,
-            "next_task_id": self.next_task_id,
-            "rng_state": self.rng_state,
-        }
+        attributes = {key: getattr(self, key) for key in _PLAIN_KEYS}
         return sealed_group_document(attributes, "tasks", self._tasks_json)
 
     @classmethod
@@ -73,7 +69,7 @@ class Catalog:
                 f"{FORMAT_VERSION}; upgrade mmreplay"
             )
         with parsing(path):
-            ours = unseal(attributes["mmreplay"], ("format", "uid", "tasks", "next_task_id", "rng_state"))
+            ours = unseal(attributes["mmreplay"], (*_PLAIN_KEYS, "tasks"))
             next_id = whole_number("next_task_id", ours["next_task_id"], 0, MAX_TASK_ID)
             task_ids = {name: whole_number("a task's id", id, 0, next_id - 1) for name, id in ours["tasks"]}
             if len({escape(name) for name in task_ids}) != len(set(task_ids.values())):

@@ -1,27 +1,146 @@
-"""The layout of a task: which Zarr arrays it consists of.
+"""The layout of a task: which Zarr arrays it consists of, and what its record says about them.
 
 Each field has an array under its own name. The group `_index` holds the arrays that mmreplay adds.
 """
 
-from collections.abc import Collection, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+from mmreplay._codecs.registry import parse_codec
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.features import AGENT_FLAGS, IDENTITIES, WHOLE_UPDATES
 from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
-from mmreplay._format.stored_field import Kinds, StoredField, decode_field
 from mmreplay._schema.fields import Field, checked_fields, must_be_plain
 from mmreplay._schema.flags import flag_paths
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.classes import lazy_property
 from mmreplay._util.trees import Path, flatten, nest
 
-AMENDS = Field((), "uint32")
-MUTABLE_CHECKSUMS = Field((), "uint32", mutable=True)
-PRIORITIES = Field((), "float32", mutable=True)
+MUTABLE_CHECKSUM = Field((), "uint32", mutable=True)
+PRIORITY = Field((), "float32", mutable=True)
+
+
+# One field
+
+
+@dataclass(frozen=True)
+class StoredField(ABC):
+    """One field of a task as it lies on the disk. Each kind of field is a subclass.
+
+    Commits, recovery, eviction, copying and verifying go by the field's arrays, and need to know no more.
+
+    Attributes:
+        directory: The directory of the task, from the buffer's root.
+        path: The names of the field's groups, and then its own.
+        field: The field as the user declared it.
+        number: The field's number in its task, which is never used again.
+        chunk_rows: The rows of a chunk of `array`.
+        feature: The name of the kind in records. It is None only for the kinds that format 1 has.
+    """
+
+    directory: str
+    path: Path
+    field: Field
+    number: int
+    chunk_rows: int
+
+    feature: ClassVar[str | None]
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, field: Field) -> bool:
+        """Return whether this kind can store such a field."""
+
+    @classmethod
+    def row(cls, field: Field) -> Field:
+        """Return the shape and dtype of one step's row in `array`."""
+        return field
+
+    @classmethod
+    def plan(
+        cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
+    ) -> Sequence[Self]:
+        """Lay out the fields of this kind that are added to a task together. `numbers` has their numbers."""
+        return [
+            cls(directory, path, field, numbers[path], chunking.chunk_rows(cls.row(field).row_bytes))
+            for path, field in fields.items()
+        ]
+
+    @lazy_property
+    def array(self) -> ArraySpec:
+        """The array that bears the field's name. It holds the values, or references into `data`."""
+        return self._array()
+
+    def _array(self) -> ArraySpec:
+        """Build `array`. A kind overrides this to change it."""
+        name = "/".join([self.directory, *map(escape, self.path)])
+        return ArraySpec(name, self.row(self.field), self.chunk_rows)
+
+    @property
+    def data(self) -> ArraySpec:
+        """The array that holds the values. Fields that share one are encoded and read together."""
+        return self.array
+
+    @classmethod
+    def can_share(cls, sharers: Sequence[Self]) -> bool:
+        """Return whether these fields, to which a record gives the same `data`, can share that array."""
+        return len(sharers) == 1
+
+    @property
+    def factor(self) -> int:
+        """What the CRC of a value is multiplied by in its step's digest. Digests omit mutable fields."""
+        return 0 if self.field.mutable else 2 * self.number + 1
+
+    def document(self) -> dict[str, Any]:
+        """Return what the task's record says about the field."""
+        field = self.field
+        document = {
+            "path": self.path,
+            "number": self.number,
+            "shape": field.shape,
+            "dtype": field.dtype.name,
+            "default": None if field.default is None else field.form.to_bytes("default", field.default).hex(),
+            "mutable": field.mutable,
+            "codec": field.codec and parse_codec(field.codec).config,
+            "stack": field.stack,
+            "stack_axis": field.stack_axis,
+            "frames": None,
+            "chunk_rows": self.chunk_rows,
+        }
+        if self.feature:
+            document["kind"] = self.feature
+        return document
+
+    def with_details(self, document: dict[str, Any]) -> Self:
+        """Return the field with whatever its kind has added to `document`, after checking that."""
+        return self
+
+
+Kinds = Sequence[type[StoredField]]
+"""The kinds of field, in the order in which a new field is offered to them. The plain kind is the last."""
+
+
+def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
+    """Parse what `StoredField.document` returned, for the task in `directory`."""
+    field = Field(document["shape"], document["dtype"])
+    default = None
+    if document["default"] is not None:
+        default = field.form.from_bytes(bytes.fromhex(document["default"]))
+    options = {key: document[key] for key in ("mutable", "codec", "stack", "stack_axis")}
+    field = replace(field, default=default, dedupe=document["frames"] is not None, **options)
+    for kind in kinds:
+        if kind.feature == document.get("kind") and kind.accepts(field):
+            number = whole_number("a field's number", document["number"], 0, 2**30)
+            rows = checked_chunk_rows(document["chunk_rows"], kind.row(field).row_bytes)
+            return kind(directory, tuple(document["path"]), field, number, rows).with_details(document)
+    raise ValueError("a field is of no known kind")
+
+
+# A whole task
 
 
 @dataclass(frozen=True)
@@ -196,7 +315,7 @@ class Layout:
         """What is added to each step's digest so that it stays the same when fields are added or dropped."""
         if self.amends_number is None:
             return None
-        return self._index_array(f"amends-{self.amends_number}", AMENDS)
+        return self._index_array(f"amends-{self.amends_number}", Field((), "uint32"))
 
     @lazy_property
     def identities(self) -> ArraySpec | None:
@@ -208,7 +327,7 @@ class Layout:
         """The checksum of each step's mutable values."""
         if self.mutable_number is None:
             return None
-        return self._index_array(f"mutable-checksums-{self.mutable_number}", MUTABLE_CHECKSUMS)
+        return self._index_array(f"mutable-checksums-{self.mutable_number}", MUTABLE_CHECKSUM)
 
     @lazy_property
     def priorities(self) -> ArraySpec | None:
@@ -216,7 +335,7 @@ class Layout:
         if self.alpha is None:
             return None
         rows = max(self.index_chunk_rows, PRIORITY_BLOCK_ROWS)
-        return replace(self._index_array("priorities", PRIORITIES), chunk_rows=rows)
+        return replace(self._index_array("priorities", PRIORITY), chunk_rows=rows)
 
     def update_journal(self, task_id: int) -> str:
         """Return the name of the update journal's file. It lies inside an array, where Zarr ignores it."""

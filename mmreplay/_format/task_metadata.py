@@ -1,11 +1,22 @@
 """The metadata that a task stores beside its steps: labels, consumer offsets and updated attrs.
 
-The *state* of a kind is a dict by name: of the label, the consumer or the attr. It is built from a list of
-*entries*. An entry is JSON, and overrides what it names in earlier entries. `metadata_files.py` says how the
-entries are stored.
+The *state* of each of these three kinds is a dict by name: of the label, the consumer or the attr. It is
+built from a list of *entries*. An entry is JSON, and overrides what it names in earlier entries.
+
+Each kind has one journal. A journal is a header, then the entries that made up the state when the file was
+written (its *base*), then the entries that were appended since. It is a single file, so that a copy of it is
+whole whenever it is taken. Only the header's `committed` is ever overwritten.
+
+A task without the feature `note-journals` has its metadata in the *legacy* form, as release 2 stored it. Each
+kind then has a document with the state at the last commit, which names a runtime file with the later entries.
 """
 
+import json
 import math
+import os
+import re
+import struct
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -13,21 +24,27 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from mmreplay._format import features
-from mmreplay._schema.labels import (
-    DISCARDED,
-    KIND_NAMES,
-    Label,
-    merge_labels,
-    require_same_kind,
-    text_values,
-)
+from mmreplay._format import documents, features
+from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
+from mmreplay._format.record import TaskRecord
+from mmreplay._schema import labels
+from mmreplay._schema.labels import DISCARDED, Label
 from mmreplay._util.arguments import whole_number
+from mmreplay.errors import ArgumentError
 
 _S = TypeVar("_S")
 
 _DTYPES = {"bool": bool, "int": np.int64, "float": np.float64}
 _VALUES_PER_ENTRY = 1 << 16
+
+_HEADER = struct.Struct("<8sQQ")
+_CHECKSUM = struct.Struct("<I")
+_ENTRY_HEAD = struct.Struct("<II")  # The size and the CRC-32 of the JSON that follows.
+HEADER_BYTES = _HEADER.size + _CHECKSUM.size
+MAX_ENTRY_BYTES = 2**32 - 1
+
+
+# States and entries
 
 
 class MetadataKind(ABC, Generic[_S]):
@@ -81,9 +98,9 @@ class _LabelsKind(MetadataKind[Label]):
                 new = _decode_columns(type_name, list(same_type))
                 known = state.get(name)
                 if name == DISCARDED:
-                    require_same_kind(name, np.dtype(bool), new.dtype)
+                    labels.require_same_kind(name, np.dtype(bool), new.dtype)
                 elif known is not None:
-                    require_same_kind(name, known.dtype, new.dtype)
+                    labels.require_same_kind(name, known.dtype, new.dtype)
                 state[name] = new if known is None else known.updated(new)
         return state
 
@@ -115,10 +132,10 @@ def _decode_columns(type_name: str, columns: list[Any]) -> Label:
         raise ValueError("a label does not fit its episodes")
     first_ids = np.array([id for column in columns for id in column["first_ids"]], np.int64)
     listed = [value for column in columns for value in column["values"]]
-    values = text_values(listed) if type_name == "text" else np.array(listed, _DTYPES[type_name])
+    values = labels.text_values(listed) if type_name == "text" else np.array(listed, _DTYPES[type_name])
     if values.ndim != 1 or first_ids.ndim != 1 or (first_ids < 0).any():
         raise ValueError("a label does not fit its episodes")
-    return merge_labels([Label(first_ids, values)])
+    return labels.merge_labels([Label(first_ids, values)])
 
 
 def _encode_column(name: str, label: Label, rows: slice) -> dict[str, Any]:
@@ -126,8 +143,8 @@ def _encode_column(name: str, label: Label, rows: slice) -> dict[str, Any]:
     values = label.values[rows].tolist()
     if label.dtype.kind == "f" and not np.isfinite(label.values[rows]).all():
         values = [value if math.isfinite(value) else repr(value) for value in values]
-    first_ids = label.first_ids[rows].tolist()
-    return {"name": name, "type": KIND_NAMES[label.dtype.kind], "first_ids": first_ids, "values": values}
+    type_name = labels.KIND_NAMES[label.dtype.kind]
+    return {"name": name, "type": type_name, "first_ids": label.first_ids[rows].tolist(), "values": values}
 
 
 class ConsumerOffset(NamedTuple):
@@ -178,3 +195,126 @@ MetadataStates = dict[MetadataKind[Any], dict[str, Any]]
 
 LABELS, CONSUMERS, ATTRS = _LabelsKind(), _ConsumersKind(), _AttrsKind()
 METADATA_KINDS: tuple[MetadataKind[Any], ...] = (LABELS, CONSUMERS, ATTRS)
+
+
+# Journals
+
+
+class JournalHeader(NamedTuple):
+    """The first bytes of a metadata journal. Its offsets count from the start of the file."""
+
+    uid: bytes  # It tells this file from those that it has replaced.
+    base: int  # The offset at which the entries end that the file was written with.
+    committed: int  # The offset at which the entries end that are known to be durable.
+
+    def encode(self) -> bytes:
+        content = _HEADER.pack(*self)
+        return content + _CHECKSUM.pack(zlib.crc32(content))
+
+    @classmethod
+    def decode(cls, content: bytes) -> "JournalHeader":
+        """Parse a header. Raise `ValueError` if it is damaged."""
+        if len(content) != HEADER_BYTES:
+            raise ValueError("it is cut short")
+        header = cls(*_HEADER.unpack_from(content))
+        if header.encode() != content:
+            raise ValueError("its header does not match its checksum")
+        return header
+
+
+def encode_entry(entry: Any) -> bytes:
+    """Return an entry as it lies in a journal: its size, its checksum and its JSON."""
+    content = documents.canonical_json(entry)
+    if len(content) > MAX_ENTRY_BYTES:
+        raise ArgumentError(f"one call can store up to {MAX_ENTRY_BYTES} bytes of labels; make several")
+    return _ENTRY_HEAD.pack(len(content), zlib.crc32(content)) + content
+
+
+def decode_entries(content: bytes) -> tuple[list[Any], int]:
+    """Return the whole entries with which `content` begins, and how many bytes they take."""
+    entries, offset = [], 0
+    while offset + _ENTRY_HEAD.size < len(content):
+        size, checksum = _ENTRY_HEAD.unpack_from(content, offset)
+        entry = content[offset + _ENTRY_HEAD.size : offset + _ENTRY_HEAD.size + size]
+        if not size or len(entry) < size or zlib.crc32(entry) != checksum:
+            break
+        entries.append(json.loads(entry))
+        offset += _ENTRY_HEAD.size + size
+    return entries, offset
+
+
+def journal_name(task_name: str, kind: MetadataKind[Any]) -> str:
+    return f"{escape(task_name)}/{INDEX}/notes/{kind.name}"
+
+
+def encode_journal(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes) -> bytes:
+    """Return the content of a journal that has this state as its base."""
+    base = b"".join(map(encode_entry, kind.base_entries(state)))
+    size = HEADER_BYTES + len(base)
+    return JournalHeader(uid, base=size, committed=size).encode() + base
+
+
+def new_uid() -> bytes:
+    """Return the uid for a new journal."""
+    return os.urandom(8)
+
+
+def folder_documents(task_name: str) -> dict[str, bytes]:
+    """Return the documents of the journals' folder and of its parent, by file name.
+
+    To Zarr the folder is an empty array, so Zarr passes over the files in it.
+    """
+    index = f"{escape(task_name)}/{INDEX}"
+    return {
+        f"{index}/{ZARR_JSON}": documents.group_document(),
+        f"{index}/notes/{ZARR_JSON}": documents.array_document(["none"], [0], "uint8", 1),
+    }
+
+
+def files_for_copy(record: TaskRecord, states: MetadataStates) -> dict[str, bytes]:
+    """Return the metadata files of a copy of a task, by name, given the state of each kind that it uses.
+
+    The copy keeps only the metadata of the record's stored range. Equal states give the same bytes, so that a
+    backup need not send them again.
+    """
+    files: dict[str, bytes] = {}
+    uid = bytes(8)
+    for kind, state in states.items():
+        state = kind.without_steps_below(kind.without_steps_from(state, record.stop), record.start)
+        if features.METADATA_JOURNALS in record.features:
+            files |= folder_documents(record.name)
+            files[journal_name(record.name, kind)] = encode_journal(kind, state, uid)
+        else:
+            files[f"{escape(record.name)}/{INDEX}/{ZARR_JSON}"] = documents.group_document()
+            files[legacy_document_name(record.name, kind)] = encode_legacy_document(kind, state, uid)
+    return files
+
+
+# The legacy form
+
+
+def legacy_document_name(task_name: str, kind: MetadataKind[Any]) -> str:
+    return f"{escape(task_name)}/{INDEX}/{kind.name}/{ZARR_JSON}"
+
+
+def legacy_entries_prefix(task_id: int, kind: MetadataKind[Any] | None) -> str:
+    """Return how the names of a task's runtime files of later entries begin, for one kind or for all."""
+    return f"notes-{task_id}-" if kind is None else f"notes-{task_id}-{kind.name}-"
+
+
+def legacy_entries_name(task_id: int, kind: MetadataKind[Any], uid: bytes) -> str:
+    """Return the name of the file with the entries that are later than the document with that uid."""
+    return f"{RUNTIME}/{legacy_entries_prefix(task_id, kind)}{uid.hex()}"
+
+
+def encode_legacy_document(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes) -> bytes:
+    position = {"journal": uid.hex(), "offset": 0}
+    return documents.sealed_group_document(position, "values", documents.canonical_json(kind.to_entry(state)))
+
+
+def decode_legacy_document(content: bytes) -> tuple[Any, bytes, int]:
+    """Return the document's one entry, the uid of the file of later entries, and where in it those begin."""
+    ours = documents.unseal(json.loads(content)["attributes"]["mmreplay"], ("journal", "offset", "values"))
+    if not re.fullmatch("[0-9a-f]{16}", ours["journal"]):
+        raise ValueError("its journal has no such name")
+    return ours["values"], bytes.fromhex(ours["journal"]), whole_number("offset", ours["offset"], 0)

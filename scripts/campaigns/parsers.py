@@ -18,7 +18,7 @@ from campaigns import workload
 from mmreplay._conditions import filter_parser
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._fields.registry import KINDS
-from mmreplay._format import chunking, metadata_files, task_metadata
+from mmreplay._format import chunking, task_metadata
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import parsing, seal
 from mmreplay._format.manifest import Manifest
@@ -141,29 +141,27 @@ def notes(scratch: Path) -> Target:
     """The documents of release 2, and the headers and entries of journals."""
     kinds = task_metadata.METADATA_KINDS
     path = _buffer(scratch)
-    journals = [(path / metadata_files.journal_name("plain", kind)).read_bytes() for kind in kinds]
-    entries = [
-        metadata_files.decode_entries(journal[metadata_files.HEADER_BYTES :])[0] for journal in journals
-    ]
+    journals = [(path / task_metadata.journal_name("plain", kind)).read_bytes() for kind in kinds]
+    entries = [task_metadata.decode_entries(journal[task_metadata.HEADER_BYTES :])[0] for journal in journals]
     states = [kind.apply_entries({}, own) for kind, own in zip(kinds, entries, strict=True)]
-    seeds = [journal[: metadata_files.HEADER_BYTES] for journal in journals]
+    seeds = [journal[: task_metadata.HEADER_BYTES] for journal in journals]
     for kind, state in zip(kinds, states, strict=True):
         seeds += [
-            metadata_files.encode_legacy_document(kind, state, bytes(8)),
+            task_metadata.encode_legacy_document(kind, state, bytes(8)),
             json.dumps(kind.to_entry(state)).encode(),
         ]
 
     def parse(content: bytes) -> None:
         journal = struct.pack("<II", len(content), zlib.crc32(content)) + content + content
         with refusals(), parsing("input"):
-            metadata_files.JournalHeader.decode(content)
+            task_metadata.JournalHeader.decode(content)
         for kind, state in zip(kinds, states, strict=True):
             with refusals(), parsing("input"):
-                entry = metadata_files.decode_legacy_document(_resealed(content, "attributes", "mmreplay"))[0]
+                entry = task_metadata.decode_legacy_document(_resealed(content, "attributes", "mmreplay"))[0]
                 kind.to_entry(kind.apply_entries({}, [entry]))
             with refusals(), parsing("input"):
                 kind.without_steps_from(
-                    kind.apply_entries(state, metadata_files.decode_entries(journal)[0]), 5
+                    kind.apply_entries(state, task_metadata.decode_entries(journal)[0]), 5
                 )
 
     return seeds, parse

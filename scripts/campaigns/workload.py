@@ -9,7 +9,7 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns.system import require
-from mmreplay._engine.durability import metadata_commit
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._format import chunking
 from mmreplay._util.trees import flatten, nest
 from mmreplay.types import Consumer
@@ -37,7 +37,7 @@ def use_small_chunks() -> None:
     """So that every round creates and evicts some."""
     chunking._SMALLEST_CHUNK_BYTES = 1024
     chunking._LEAST_REACH_ENVS = 4
-    metadata_commit.LEAST_BYTES_TO_REWRITE = 1000
+    metadata_writer.LEAST_BYTES_TO_REWRITE = 1000
 
 
 IMPORTED, IMPORTED_FIELDS, SOURCE_STEPS = "imported", ("obs", "next_obs", "writer", "count", "is_over"), 90

@@ -4,10 +4,11 @@
 | --- | --- |
 | `store.py` | One process's open buffer: its logs, and when they are committed. Start here. |
 | `worker.py` | The background thread, on which every commit and change runs. |
-| `attach.py`, `recovery.py` | Opening a task, and finding its intact steps after a crash or in a copy. |
-| `commit.py`, `metadata_commit.py` | Making a task's steps durable; making its metadata durable. |
+| `recovery.py` | Attaching to a task, and finding its intact steps after a crash or in a copy. |
+| `commit.py` | Making a task's steps durable, and deleting the evicted ones. |
+| `metadata_writer.py` | Changing a task's labels, consumer offsets and attrs, and making them durable. |
 | `task_lifecycle.py` | Creating and dropping tasks. |
-| `schema_changes.py`, `metadata_changes.py` | Changing a task's fields and settings; changing its metadata. |
+| `schema_changes.py` | Changing a task's fields and settings. |
 
 **Commits.** A commit syncs the rows, then the arrays' shapes, then the record. Only then does it delete
 evicted chunks. The background thread commits all tasks that are due stage by stage, and each stage is one

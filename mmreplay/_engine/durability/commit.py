@@ -13,7 +13,7 @@ Whoever commits holds the metadata lock.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mmreplay._engine.durability import metadata_commit
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live import chunks, reserved_space
 from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
 from mmreplay._engine.live.log import TaskLog
@@ -181,7 +181,7 @@ def _carry_out(root: BufferDirectory, plans: list[_TaskCommit], durable: bool, i
         for plan in plans:
             plan.log.cursor.sync_failed = False
             plan.log.adopt_record(plan.new)
-            metadata_commit.commit_metadata(root, plan.log)
+            metadata_writer.commit_metadata(root, plan.log)
             plan.log.cursor.end_sync()
     reserved_space.fill(root.directory)
 

@@ -1,7 +1,10 @@
-"""Finding the stored range that a task really has, when no living writer vouches for its live cursor.
+"""Attaching to a task, and recovering it if no living writer vouches for its live cursor.
 
 After a kill, the live cursor is right. After a power cut it may be ahead of the data, and the record is
 right. In a copy of a running buffer, even the record may be ahead of the data, or behind the evictions.
+
+Throughout, `previous` is the log that this handle had before, if any. It is used again where it can be, so
+that its chunks stay mapped.
 """
 
 import json
@@ -14,11 +17,11 @@ from errno import ENOENT
 import numpy as np
 
 from mmreplay._engine.durability.commit import commit_recovered
-from mmreplay._engine.durability.metadata_commit import recover_metadata
+from mmreplay._engine.durability.metadata_writer import recover_metadata
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
-from mmreplay._engine.live.overlay import copy_up
+from mmreplay._engine.live.overlay import copy_up, is_overlay
 from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, forward_words_to
@@ -28,6 +31,110 @@ from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arrays import blocks
 from mmreplay.errors import DamagedError, StorageWarning
+
+_ATTEMPTS = 100
+
+
+# Attaching
+
+
+def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
+    """Recover the task unless a writer vouches for it, and vouch for it. Needs the metadata lock."""
+    root.task_id(name, task_id)  # This raises an error if the task was dropped.
+    if not root.locks.is_vouched_for(task_id):
+        recover(root, root.record(name, task_id))
+    root.locks.vouch(task_id)
+    cursor = core.Cursor(root.locks.file, cursor_name(task_id), writable=True)
+    if cursor.revision & 1:
+        # A change is unfinished. Its author would hold the metadata lock, so it has died or failed. The
+        # record tells how far it got. If it was a copy, it may have written the labels of steps that never
+        # came.
+        record = root.record(name, task_id)
+        cursor.raise_stop(record.stop)
+        recover_metadata(root, TaskLog(record, cursor, writable=False))
+        cursor.end_change()
+    return _live_log(root, name, task_id, previous, cursor)
+
+
+def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
+    """Use the live cursor if it can be trusted, and otherwise a private one.
+
+    Take no lock and write nothing.
+    """
+    if root.directory.is_remote:
+        record = root.record(name, task_id)
+        log = private_log(root.locks.file, record, record.oldest_id(record.stop), record.stop)
+        log.cursor.is_final = True
+        return log
+    if previous is not None and previous.distrusted_cursor is None and not previous.cursor.superseded:
+        # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
+        return _live_log(root, name, task_id, previous)
+    file = cursor_name(task_id)
+    for _ in range(_ATTEMPTS):
+        if root.locks.is_vouched_for(task_id):
+            return _live_log(root, name, task_id, previous=None)
+        content = _read_cursor_file(root, file)
+        root.task_id(name, task_id)
+        if previous is not None and previous.distrusted_cursor == (content,):
+            return previous
+        # A writer that comes meanwhile may change what is being checked. So a result, or an error, counts
+        # only if the cursor's file is the same afterwards.
+        try:
+            log = _checked_log(root, name, task_id, content)
+        except DamagedError:
+            if content == _read_cursor_file(root, file):
+                raise
+            continue
+        if content == _read_cursor_file(root, file):
+            return log
+    raise DamagedError(f"{root.path}/{file} keeps changing, but no writer holds the buffer's lock file")
+
+
+def _read_cursor_file(root: BufferDirectory, file: str) -> bytes | None:
+    if not root.directory.has(file, core.CURSOR_BYTES):
+        return None
+    return root.directory.read(file, core.CURSOR_BYTES)
+
+
+def _checked_log(root: BufferDirectory, name: str, task_id: int, cursor_content: bytes | None) -> TaskLog:
+    """Return a reader's log of the intact steps. It is on the live cursor only if that has just those."""
+    live = None
+    if cursor_content is not None:
+        live = core.Cursor(root.locks.file, cursor_name(task_id), writable=False, watched=is_overlay(root))
+    record = root.record(name, task_id)
+    intact = find_intact_range(root, record, live)
+    expected = (intact.start, intact.stop, record.capacity or UNBOUNDED)
+    if live is not None and live.initialised and (*live.bounds(), live.capacity) == expected:
+        return TaskLog(record, live, writable=False)
+    log = private_log(root.locks.file, record, intact.start, intact.stop)
+    log.distrusted_cursor = (cursor_content,)
+    return log
+
+
+def _live_log(
+    root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None, live: core.Cursor | None = None
+) -> TaskLog:
+    """Return a log on the live cursor, which is opened for reading unless it is given."""
+    try:
+        cursor = live or core.Cursor(root.locks.file, cursor_name(task_id), writable=False)
+    except DamagedError:
+        root.task_id(name, task_id)  # It is no damage if the task was dropped.
+        raise
+    # The revision is read before the documents, so that any later change makes the log stale again.
+    cursor.known_revision = cursor.revision
+    root.task_id(name, task_id)
+    record = root.record(name, task_id)
+    schema = (record.layout, record.alpha, record.meaning)
+    if previous is None or (previous.layout, previous.alpha, previous.meaning) != schema:
+        return TaskLog(record, cursor, root.writable)
+    for array in previous.arrays:
+        previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
+    previous.adopt_record(record)
+    previous.cursor.known_revision = cursor.known_revision
+    return previous
+
+
+# Recovering
 
 
 @dataclass(frozen=True)
@@ -96,7 +203,7 @@ def recover(root: BufferDirectory, record: TaskRecord) -> None:
     cursor.known_revision = cursor.revision
     cursor.committed = (record.start, record.synced)
     log = TaskLog(record, cursor, writable=False)
-    _prepare_last_chunks(root, log, intact, lost_committed_steps)
+    _prepare_last_chunks(root, log, lost_committed_steps)
     if log.values.mutable:
         log.values.mutable.recover()
     _restore_forward_words(log, intact)
@@ -193,21 +300,20 @@ def _intact_stop(root: BufferDirectory, log: TaskLog, start: int, trusted: int, 
 # Bringing the files in line
 
 
-def _prepare_last_chunks(
-    root: BufferDirectory, log: TaskLog, intact: IntactRange, lost_committed: bool
-) -> None:
-    """Make the chunks at the end of the intact range ready for the next append."""
-    if lost_committed:
+def _prepare_last_chunks(root: BufferDirectory, log: TaskLog, lost_committed_steps: bool) -> None:
+    """Make the chunks at the end of the recovered range ready for the next append."""
+    start, stop = log.bounds()
+    if lost_committed_steps:
         # A chunk that was full will be written to again, and a snapshot may share it by a hard link.
         for array in log.arrays:
-            name = array.chunk_name(intact.stop // array.chunk_rows)
+            name = array.chunk_name(stop // array.chunk_rows)
             with root.system_calls(), suppress(FileNotFoundError):
                 if system.stat_in(root.directory, name).st_nlink > 1:
                     root.replace({name: root.directory.read(name, 1 << 40) or b""})
-    if intact.start == intact.stop > 0:
+    if start == stop > 0:
         for array in log.arrays:
             chunks.create_blank_chunks(root.directory, log, array)
-    first_unused = (array.chunk_name(-(-intact.stop // array.chunk_rows)) for array in log.arrays)
+    first_unused = (array.chunk_name(-(-stop // array.chunk_rows)) for array in log.arrays)
     if any(system.exists_in(root.directory, name) for name in first_unused):
         chunks.remove_unpublished(root.directory, log)
 
@@ -218,15 +324,14 @@ def _restore_forward_words(log: TaskLog, intact: IntactRange) -> None:
     Forward words have no checksum, so a power cut may have spared a row and lost the word that leads to it.
     """
     for first, last in blocks(max(intact.checked_from, intact.start), intact.stop, row_bytes=64):
+        forward = log.known_layout.forward
         links = log.link_rows(first, last)
         is_linked = links.predecessors >= intact.start
         predecessors = links.predecessors[is_linked]
-        stored = log.columns.take(log.known_layout.forward, predecessors)
+        stored = log.columns.take(forward, predecessors)
         right = forward_words_to(stored, links.ids[is_linked] - predecessors)
         is_wrong = stored != right
-        core.scatter_index_rows(
-            log.columns[log.known_layout.forward], predecessors[is_wrong], right[is_wrong]
-        )
+        core.scatter_index_rows(log.columns[forward], predecessors[is_wrong], right[is_wrong])
 
 
 def _restore_priorities(log: TaskLog, intact: IntactRange) -> None:

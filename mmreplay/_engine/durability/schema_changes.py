@@ -16,7 +16,7 @@ import numpy as np
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.live import chunks, zarr_nodes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.log import TaskLog, announce_change
 from mmreplay._engine.query.boundaries import describe_moved_boundary
 from mmreplay._fields.base import NewSteps, checksummed_values
 from mmreplay._fields.registry import KINDS
@@ -177,16 +177,6 @@ def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:
 
 
 @contextmanager
-def announce_change(cursor: core.Cursor) -> Iterator[None]:
-    """Hold off the appends of all processes, and have every handle read the record again afterwards."""
-    cursor.begin_change()
-    try:
-        yield
-    finally:
-        cursor.end_change()
-
-
-@contextmanager
 def quiesce(
     root: BufferDirectory, log: TaskLog, commits: bool = True
 ) -> Iterator[tuple[TaskLog, TaskRecord]]:
@@ -220,11 +210,8 @@ def _switch_record(
         if any(stored.factor for stored in changed):  # The steps' digests cover such a field.
             record = replace(record, layout=record.layout.with_new_amends())
     record.encode_new()  # This refuses a record that is too large.
-    if (
-        old.values.mutable
-        and record.layout
-        and record.layout.mutable_arrays != old.known_layout.mutable_arrays
-    ):
+    mutable_arrays = record.layout.mutable_arrays if record.layout else ()
+    if old.values.mutable and mutable_arrays != old.known_layout.mutable_arrays:
         old.values.mutable.await_updaters()
     directory = escape(record.name)
     new = TaskLog(record, old.cursor, writable=False)
@@ -287,14 +274,13 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
                 encoded.pack.write_at(first, continues=True)
             memory[name] = encoded.remember()
             rows |= {layout.stored[path].array: content for path, content in encoded.rows.items()}
-        for index, content in (
-            (layout.amends, amends),
-            (layout.identities, np.zeros((count, 2), np.int64)),
-            (layout.priorities, np.ones(count, np.float32)),
-        ):
-            if index is not None and index in arrays:
-                rows[index] = content
-        if layout.mutable_checksums is not None and layout.mutable_checksums in arrays:
+        if layout.amends and layout.amends in arrays:
+            rows[layout.amends] = amends
+        if layout.identities and layout.identities in arrays:
+            rows[layout.identities] = np.zeros((count, 2), np.int64)
+        if layout.priorities and layout.priorities in arrays:
+            rows[layout.priorities] = np.ones(count, np.float32)
+        if layout.mutable_checksums and layout.mutable_checksums in arrays:
             rows[layout.mutable_checksums] = _mutable_checksums(old, new, values, first, last)
         for array, content in rows.items():
             new.columns[array].write(first, content, create=True)

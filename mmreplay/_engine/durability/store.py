@@ -15,8 +15,8 @@ from functools import cache
 from typing import TypeVar
 
 from mmreplay._engine.durability import schema_changes, task_lifecycle
-from mmreplay._engine.durability.attach import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
+from mmreplay._engine.durability.recovery import attach_reader, attach_writer
 from mmreplay._engine.durability.worker import BackgroundWorker
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog

@@ -12,10 +12,10 @@ from dataclasses import replace
 from errno import EEXIST
 from typing import Any
 
-from mmreplay._engine.durability.metadata_commit import legacy_entry_files
-from mmreplay._engine.durability.schema_changes import announce_change
+from mmreplay._engine.durability.metadata_writer import legacy_entry_files
 from mmreplay._engine.live import zarr_nodes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live.log import announce_change
 from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import MAX_TASKS, Catalog
@@ -108,7 +108,7 @@ def drop_task(root: BufferDirectory, name: str) -> None:
     has_cursor = root.directory.has(cursor_file, core.CURSOR_BYTES)
     with announce_change(core.Cursor(root.locks.file, cursor_file if has_cursor else None, writable=True)):
         root.replace({ZARR_JSON: replace(catalog, task_ids=remaining).encode()}, urgent=True)
-    root.directory.remove([cursor_file, *legacy_entry_files(root, task_id)])
+    root.directory.remove([cursor_file, *legacy_entry_files(root, task_id, kind=None)])
     zarr_nodes.discard(root, escape(name))
 
 

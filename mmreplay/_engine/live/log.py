@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -347,6 +348,16 @@ class _LockedPriorities:
                 return getattr(self._tree, name)(*arguments)
 
         return call
+
+
+@contextmanager
+def announce_change(cursor: core.Cursor) -> Iterator[None]:
+    """Hold off the appends of all processes, and have every handle read the record again afterwards."""
+    cursor.begin_change()
+    try:
+        yield
+    finally:
+        cursor.end_change()
 
 
 def private_log(locks: core.LockFile, record: TaskRecord, start: int, stop: int) -> TaskLog:

@@ -17,12 +17,17 @@ from functools import partial
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from mmreplay._files.staging import system_calls
-from mmreplay._format import metadata_files
+from mmreplay._format import task_metadata
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
 from mmreplay._format.features import METADATA_JOURNALS
-from mmreplay._format.metadata_files import HEADER_BYTES, JournalHeader, decode_entries
 from mmreplay._format.record import TaskRecord
-from mmreplay._format.task_metadata import METADATA_KINDS, MetadataKind
+from mmreplay._format.task_metadata import (
+    HEADER_BYTES,
+    METADATA_KINDS,
+    JournalHeader,
+    MetadataKind,
+    decode_entries,
+)
 from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arguments import MAX_COUNT
@@ -70,7 +75,7 @@ class MetadataReader(Generic[_S]):
 
     @property
     def file_name(self) -> str:
-        name_of = metadata_files.journal_name if self.has_journals else metadata_files.legacy_document_name
+        name_of = task_metadata.journal_name if self.has_journals else task_metadata.legacy_document_name
         return name_of(self.record.name, self.kind)
 
     def now(self) -> dict[str, _S]:
@@ -121,7 +126,7 @@ class MetadataReader(Generic[_S]):
 
     def _read_journal(self, last: MetadataSnapshot[_S] | None) -> MetadataSnapshot[_S] | None:
         """Read on from `last`, or from the start if the journal was replaced. Return None if it is absent."""
-        name = metadata_files.journal_name(self.record.name, self.kind)
+        name = task_metadata.journal_name(self.record.name, self.kind)
         with system_calls(self._directory.path):
             file = self._open(name)
             if file is None:
@@ -138,17 +143,17 @@ class MetadataReader(Generic[_S]):
 
     def _read_legacy_files(self) -> MetadataSnapshot[_S] | None:
         """Read release 2's document and the entries that followed it. Return None if there is no document."""
-        name = metadata_files.legacy_document_name(self.record.name, self.kind)
+        name = task_metadata.legacy_document_name(self.record.name, self.kind)
         for _ in attempts():
             replacements = self._cursor.metadata_counters(self.kind.number)[0]
             content = self._directory.read(name, MAX_DOCUMENT_BYTES)
             if content is None:
                 return None
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
-                entry, uid, offset = metadata_files.decode_legacy_document(content)
+                entry, uid, offset = task_metadata.decode_legacy_document(content)
                 state = self.kind.apply_entries({}, [entry])
                 found = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_legacy=True)
-                file = self._open(metadata_files.legacy_entries_name(self.record.id, self.kind, uid))
+                file = self._open(task_metadata.legacy_entries_name(self.record.id, self.kind, uid))
                 if file is not None:
                     with file:
                         found = self._read_new_entries(found, file)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._engine.copies.steps.copier import StepCopier
-from mmreplay._engine.copies.steps.destination import ExclusiveDestination
-from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_changes, schema_changes, task_lifecycle
+from mmreplay._engine.copies.steps.copier import ExclusiveDestination, OpenChains, StepCopier
+from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, direct_access, read_blocks
+from mmreplay._engine.durability import metadata_writer, schema_changes, task_lifecycle
 from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.repair.episodes import EpisodeRebuilder
+from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._engine.repair.salvage import DamagedBuffer
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._files import staging
@@ -25,8 +25,9 @@ from mmreplay._kernel import core
 from mmreplay._schema.labels import Label
 from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, require_roles_fit, with_usual_flags
-from mmreplay._util.arguments import Progress
+from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay._util.arrays import Ids, Mask
+from mmreplay._util.runs import find
 from mmreplay.errors import UnknownTaskError
 
 
@@ -44,12 +45,8 @@ def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Me
         names = ", ".join(map(repr, meanings))
         raise UnknownTaskError(f"{path} has no task {min(unknown)!r}; its tasks are {names}")
     total = sum(record.stop - record.start for record in records)
-    done = 0
-
-    def advance(steps: int) -> None:
-        nonlocal done
-        done += steps
-        progress(min(done // 2, total), total)  # Each step is counted when it is checked, and when copied.
+    # Each step is counted twice: when it is checked, and when it is copied.
+    advance = progress_counter(lambda done, _: progress(min(done // 2, total), total), 2 * total)
 
     with staging.stage(os.path.dirname(dest)) as staged:
         scaffold = f"{staged}.scaffold"
@@ -89,8 +86,9 @@ def _create_task(
     def create() -> int:
         # Ids are kept, since programs use them as labels.
         catalog = root.catalog()
-        catalog = replace(catalog, next_task_id=max(record.id, catalog.next_task_id))
-        root.replace({ZARR_JSON: catalog.encode()})
+        root.replace(
+            {ZARR_JSON: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()}
+        )
         task_lifecycle.create_task(root, record.name, record.capacity, None, record.attrs, meaning)
         return root.task_id(record.name)
 
@@ -141,8 +139,66 @@ def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first_id: int) -> Non
 def _copy_metadata(metadata: MetadataStates, start: int, intact: Mask, dest: ExclusiveDestination) -> None:
     """Copy the updated attrs, and have each consumer go on at the same step. `intact` begins at `start`."""
     if attrs := metadata.get(ATTRS):
-        dest.change(metadata_changes.update_attrs, attrs)
+        dest.change(metadata_writer.update_attrs, attrs)
     for name, offset in metadata.get(CONSUMERS, {}).items():
         next_id = int(intact[: max(offset.next_id - start, 0)].sum())
         missed = offset.missed + max(start - offset.next_id, 0)
-        dest.change(metadata_changes.set_consumer_offset, name, ConsumerOffset(next_id, missed))
+        dest.change(metadata_writer.set_consumer_offset, name, ConsumerOffset(next_id, missed))
+
+
+class EpisodeRebuilder:
+    """Gives copied steps the episodes that they would have had under other roles, `ends` or `jumps`.
+
+    An episode that begins where one of the source's did keeps that one's identity, and so its side of a
+    split. Each episode gets the labels that its first step had. Nobody may change the log, and its blocks
+    must come in their order.
+    """
+
+    def __init__(self, log: TaskLog, steps: StepsToCopy, new_roles: Roles) -> None:
+        self._log = log
+        self._steps = steps
+        self._new_roles = new_roles
+        cutting = new_roles.cutting_successions()
+        self._jump_detector = JumpDetector(new_roles) if cutting else None
+        # A cut in the source may have had another cause than a jump. So cuts stay, unless the new roles allow
+        # a kind of jump at which the source was cut.
+        self._keeps_cuts = log.roles.cutting_successions().items() <= cutting.items()
+        self._open = OpenChains()  # The value of each is the identity of its episode.
+
+    def rewrite(self, block: StepBlock) -> StepBlock:
+        """Return the block with the positions, ends and identities of the new episodes."""
+        # A step is linked if its predecessor is copied too. All other steps keep their positions.
+        is_linked = self._steps.ids.contains(block.predecessors)
+        predecessors = block.predecessors[is_linked]
+        begins = self._ends(predecessors)
+        if self._keeps_cuts:
+            begins |= (block.positions[is_linked] == 0) & ~stored_ends(self._log, predecessors)
+        if self._jump_detector is not None:
+            ids = block.ids[is_linked]
+            begins |= self._jump_detector.stored_jumps(self._log.take_as_stored, predecessors, ids)
+        positions = block.positions.copy()
+        # Any position but 0 will do for a step that continues an episode, since the append counts those.
+        positions[is_linked] = ~begins
+        identities = block.identities.copy()
+        identities[:, 0] = self._identities(block, is_linked & (positions == 0), is_linked & (positions > 0))
+        return block._replace(positions=positions, ends=self._ends(block.ids), identities=identities)
+
+    def _ends(self, ids: Ids) -> Mask:
+        """Return whether each step ends its episode, by `end_episode` or by its flags under the new roles."""
+        log = self._log
+        is_marked = stored_ends(log, ids) & ~log.roles.ended(log.take, ids)
+        return is_marked | self._new_roles.ended(log.take, ids)
+
+    def _identities(self, block: StepBlock, begins: Mask, continues: Mask) -> Ids:
+        """Return the identity of each step's new episode, and remember those that a later block continues.
+
+        `begins` and `continues` say which linked steps begin an episode, and which continue one.
+        """
+        # An episode that begins inside an old one is identified by its first step's id.
+        identities = np.where(begins & (block.positions > 0), block.ids, block.identities[:, 0])
+        open_rows, follows_open = find(self._open.last_ids, block.predecessors)
+        identities[follows_open & continues] = self._open.values[open_rows[follows_open & continues]]
+        previous_rows, follows_row = find(block.ids, block.predecessors)
+        identities = identities[core.chain_heads(np.where(follows_row & continues, previous_rows, -1))]
+        self._open.carry_over(block, identities)
+        return identities

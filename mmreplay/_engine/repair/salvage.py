@@ -139,10 +139,9 @@ class DamagedBuffer:
 
     def _indexed_range(self, record: TaskRecord) -> tuple[int, int]:
         """Return the start and stop of the rows that the index has chunks for, uncommitted ones included."""
-        chunks = []
-        if record.layout:
-            with suppress(StorageError):
-                chunks = list_chunks(self._directory, record.layout.links)
+        chunks: list[int] = []
+        with suppress(StorageError):
+            chunks = list_chunks(self._directory, record.layout.links) if record.layout else []
         if not (record.layout and chunks):
             return record.start, record.start
         chunk_rows = record.layout.links.chunk_rows

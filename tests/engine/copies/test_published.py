@@ -16,7 +16,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.copies.buffers.download_cache import DownloadCache
+from mmreplay._engine.copies.buffers.backup_reader import DownloadCache
 from mmreplay._util import system
 from mmreplay.formats import export_data
 from tests.cli.test_commands import run

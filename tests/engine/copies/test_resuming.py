@@ -8,7 +8,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay._engine.copies.steps import source as reading
-from mmreplay._engine.durability import metadata_changes
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.streams import WriterStreams
 from tests.api.test_transfer import pairs, table, write_streams
 from tests.helpers import assert_same, die, finish, start
@@ -31,7 +31,7 @@ def assert_is_copy(copy, source):
 
 
 @pytest.mark.parametrize(
-    "point", [(metadata_changes, "set_labels"), (WriterStreams, "append")], ids=["labels", "steps"]
+    "point", [(metadata_writer, "set_labels"), (WriterStreams, "append")], ids=["labels", "steps"]
 )
 @pytest.mark.parametrize("is_watched", [False, True])
 def test_the_same_call_finishes_a_killed_copy(buffer, path, tmp_path, source, point, is_watched):

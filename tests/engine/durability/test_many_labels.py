@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._engine.durability import metadata_changes, metadata_commit
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from tests.helpers import ROOT, assert_same, die, extra, finish, start
 
@@ -152,9 +152,9 @@ def test_a_snapshot_has_the_labels_of_steps_that_are_evicted_during_its_commit(p
     with mr.open(path, sync_every=3600) as buffer:
         (task := buffer.task("a", capacity=100)).extend(terminals=np.ones(100, bool))
         task.label(np.arange(100), good=True)
-        fold = metadata_commit.commit_metadata
+        fold = metadata_writer.commit_metadata
         with monkeypatch.context() as patch:
-            patch.setattr(metadata_commit, "commit_metadata", append_and_fold)
+            patch.setattr(metadata_writer, "commit_metadata", append_and_fold)
             buffer.snapshot(tmp_path / "snapshot")
     with mr.open(tmp_path / "snapshot", "r") as snapshot:
         assert snapshot["a"].episodes()["good"].tolist() == [True] * 100
@@ -166,13 +166,13 @@ def test_the_first_labels_of_a_release_2_task_do_not_end_a_copys_pause(tmp_path,
     with tarfile.open(ROOT / "tests/releases/version-2.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tmp_path)
-    set_labels, is_paused = metadata_changes.set_labels, []
+    set_labels, is_paused = metadata_writer.set_labels, []
 
     def set_and_look(root, log, labels):
         set_labels(root, log, labels)
         is_paused.append(log.cursor.revision % 2 == 1)
 
-    monkeypatch.setattr(metadata_changes, "set_labels", set_and_look)
+    monkeypatch.setattr(metadata_writer, "set_labels", set_and_look)
     with mr.open(tmp_path / "closed") as target, mr.open(tmp_path / "snapshot", "r") as source:
         target["arm"].extend_from(source["arm"])
     assert is_paused and all(is_paused)

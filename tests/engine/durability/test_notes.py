@@ -12,9 +12,8 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.durability import metadata_commit
-from mmreplay._format.metadata_files import HEADER_BYTES, JournalHeader, decode_entries
-from mmreplay._format.task_metadata import LABELS
+from mmreplay._engine.durability import metadata_writer
+from mmreplay._format.task_metadata import HEADER_BYTES, LABELS, JournalHeader, decode_entries
 from tests.helpers import (
     FORK,
     assert_numbered,
@@ -189,7 +188,7 @@ def test_nothing_points_at_an_id_that_is_issued_again(path, is_committed):
         (consumer := task.consumer("c")).take(30), consumer.ack()
         if is_committed:  # As a long journal is, ahead of the steps.
             store = buffer._handle.store
-            store.change(lambda: metadata_commit.commit_metadata(store.root, task._handle.log()))
+            store.change(lambda: metadata_writer.commit_metadata(store.root, task._handle.log()))
 
     run_and_die(path, work)
     assert (
@@ -219,7 +218,7 @@ def test_an_entry_that_was_cut_short_is_passed_over(path, task):
 
 
 def test_processes_label_side_by_side_through_new_journals(path, task, monkeypatch):
-    monkeypatch.setattr(metadata_commit, "LEAST_BYTES_TO_REWRITE", 300)
+    monkeypatch.setattr(metadata_writer, "LEAST_BYTES_TO_REWRITE", 300)
 
     def work(name):
         with mr.open(path, sync_every=0.02) as own:

@@ -19,9 +19,9 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture
 from mmreplay._engine.copies.buffers.chunk_copies import CapturedFile, wrong_size
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
+from mmreplay._engine.copies.buffers.snapshot import CapturedBuffer, capture
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -31,7 +31,7 @@ from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
-from mmreplay._util.arguments import Progress
+from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 
@@ -185,15 +185,9 @@ class _Upload:
 
         locations = chain.from_iterable(self._locations.values())
         missing = [each for each in locations if (self._digests.get(each), each.size_bytes) not in present]
-        done_bytes = self._total_bytes - sum(location.size_bytes for location in missing)
-
-        def advance(location: _PieceLocation, _: None) -> None:
-            nonlocal done_bytes
-            done_bytes += location.size_bytes
-            progress(done_bytes, self._total_bytes)
-
-        progress(done_bytes, self._total_bytes)
-        run_in_threads(send, missing, advance, self._repository.threads)
+        advance = progress_counter(progress, self._total_bytes)
+        advance(self._total_bytes - sum(location.size_bytes for location in missing))
+        run_in_threads(send, missing, lambda each, _: advance(each.size_bytes), self._repository.threads)
         self._sent.update(senders)
         return present
 

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from errno import EAGAIN, EBUSY, ENOSPC
 
-from mmreplay._engine.copies.buffers.capture import capture
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import finish_buffer
+from mmreplay._engine.copies.buffers.snapshot import capture, finish_buffer
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -26,7 +25,7 @@ from mmreplay._format.record import decode_owner
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util import system
-from mmreplay._util.arguments import Progress
+from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay.errors import DamagedError, FormatError, NotFoundError, StorageError, StorageWarning
 
 # A handle that was collected, or whose process was killed, takes a moment to let go of the buffer.
@@ -90,21 +89,18 @@ def _download(repository: BackupRepository, manifest: Manifest, path: str, progr
             opened.truncate(size_bytes)
         for offset, piece in with_offsets(pieces):
             targets.setdefault(piece, []).append((file, offset))
-    done_bytes = 0
 
-    def receive(piece: Piece) -> None:
+    def receive(piece: Piece) -> int:
+        """Write a piece wherever it occurs, and return how many bytes that makes."""
         content = repository.get(piece)
         for file, offset in targets[piece]:
             with open(file, "r+b") as opened:
                 opened.seek(offset)
                 opened.write(content)
+        return len(content) * len(targets[piece])
 
-    def advance(piece: Piece, _: None) -> None:
-        nonlocal done_bytes
-        done_bytes += piece[1] * len(targets[piece])
-        progress(done_bytes, total_bytes)
-
-    run_in_threads(receive, targets, advance, repository.threads)
+    advance = progress_counter(progress, total_bytes)
+    run_in_threads(receive, targets, lambda _, size: advance(size), repository.threads)
 
 
 def _check_target(path: str, replace: bool) -> None:

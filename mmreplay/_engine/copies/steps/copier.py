@@ -7,36 +7,172 @@ Where the step before was left out, a step begins a new stream but keeps its pos
 therefore the remnant of an episode, as after an eviction, and never a whole one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmreplay._engine.copies.steps.destination import Destination, declare_labels, label_copies
 from mmreplay._engine.copies.steps.source import LogAccess, StepBlock, StepsToCopy
-from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.durability import metadata_writer, schema_changes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.streams import WriterStreams
-from mmreplay._engine.query.boundaries import stored_ends
+from mmreplay._engine.query.boundaries import describe_moved_boundary, stored_ends
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._format.links import is_marked_end, position_words
+from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.labels import NO_IDS, Label, move_labels
+from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Ids, Mask
-from mmreplay._util.retries import StaleRead
+from mmreplay._util.retries import StaleRead, attempts
 from mmreplay._util.runs import find
+from mmreplay.errors import ArgumentError, StorageError
+
+WriteAttempt = Callable[[TaskLog], int]
+"""One try at a write to the destination's log.
+
+A negative result says that it did nothing, and needs another.
+"""
+BlockLabels = Callable[[int], dict[str, Label]]
+"""Returns the labels of a block of steps, given the id that its first step will get."""
+
 
 _ROWS_AT_ONCE = 1 << 16
+
+
+# The destination, and how it gets the source's settings and labels
+
+
+class Destination(Protocol):
+    """The task that steps are copied into."""
+
+    def log(self) -> TaskLog:
+        """Return the task's current log."""
+
+    def change(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call `function(root, log, *arguments)` under the metadata lock."""
+
+    def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
+        """Call `attempt` until it succeeds, and return its result.
+
+        If it appends steps, `labels` gives their labels, which must be stored if the steps are.
+        """
+
+
+class ExclusiveDestination:
+    """A `Destination` that nobody else writes to, and that is thrown away or mended if the copy fails."""
+
+    def __init__(self, log: Callable[[], TaskLog], change: Callable[..., None]) -> None:
+        self.log = log
+        self.change = change
+
+    def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
+        if labels is not None:
+            self.change(metadata_writer.set_labels, labels(self.log().bounds()[1]))
+        # An append fails if it refers to a frame beyond the task's reach. A second try stores it anew.
+        for _ in attempts():
+            result = attempt(self.log())
+            if result >= 0:
+                return result
+        raise StorageError(f"task {self.log().name!r} does not take the steps that are copied into it")
+
+
+def append_with_labels(root: BufferDirectory, log: TaskLog, append: WriteAttempt, labels: BlockLabels) -> int:
+    """Store steps and their labels in a task that others write to, and return what `append` does.
+
+    It needs the metadata lock. The other writers are paused, so the ids that the steps will get are known,
+    and the labels are written first. After a failure or a death, the task's revision stays odd. Whoever
+    attaches next then forgets the labels of the steps that did not come, before any of their ids is given
+    out.
+    """
+    # Creating the journal is a change of the task, which would end the pause. So it comes first.
+    metadata_writer.create_journal(root, log, log.labels)
+    cursor = core.Cursor(root.locks.file, cursor_name(log.id), writable=True)
+    pausing_log = TaskLog(root.record(log.name, log.id), cursor, writable=True)
+    cursor.begin_pause()
+    try:
+        metadata_writer.set_labels(root, log, labels(pausing_log.bounds()[1]))
+        first_id = append(pausing_log)
+    finally:
+        pausing_log.release()
+    if first_id >= 0:
+        cursor.end_pause()
+    return first_id
+
+
+def adopt_settings(dest: Destination, source: TaskLog, scan_source: LogAccess) -> None:
+    """Give a new task the source's fields, roles, `ends` and `jumps`.
+
+    Refuse one that would form other episodes.
+    """
+
+    def require_same_episodes(log: TaskLog, meaning: Meaning) -> None:
+        if reason := describe_moved_boundary(log, log.roles, Roles(log.fields, meaning)):
+            suggested = replace(meaning, jumps=meaning.jumps or "cut")
+            raise ArgumentError(
+                f"task {dest.log().name!r} and the source differ in roles, ends or jumps, so that in the "
+                f"source {reason}. Copy into a new task, or first give a copy of the source this task's "
+                f"meaning: {suggested.repair_command(log.buffer_path, log.name)}"
+            )
+
+    if source.fields and not dest.log().fields:
+        meaning = source.meaning.updated(dest.log().meaning)
+        scan_source(require_same_episodes, meaning)
+        dest.change(schema_changes.define_fields, source.fields, meaning)
+        if dest.log().meaning == meaning:  # Otherwise another writer has defined the fields first.
+            return
+    scan_source(require_same_episodes, dest.log().meaning)
+
+
+def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
+    """Make the source's labels known, even those that no copied episode has.
+
+    An unset bool then stays false.
+    """
+    known = dest.log().labels.now()
+    new = {name: Label.empty(label.dtype) for name, label in labels.items() if name not in known}
+    if new:
+        dest.change(metadata_writer.set_labels, new)
+
+
+def label_copies(dest: Destination, labels: Mapping[str, Label], first_ids: Ids, copies: Ids) -> None:
+    """Give the labels of the source's episodes `first_ids` to the episodes of the new steps `copies`."""
+    for name, by_row in move_labels(labels, first_ids, np.arange(len(copies))).items():
+        if len(by_row.first_ids):
+            dest.change(metadata_writer.label_episodes, copies[by_row.first_ids], {name: by_row.values})
+
+
+# The copier
+
+
+class OpenChains:
+    """The chains that a later block is to continue, with one value for each.
+
+    A *chain* is a run of a block's steps that follow each other in one of the source's streams, and its first
+    step is its *head*. `last_ids` has the source's id of each open chain's last step, in ascending order.
+    """
+
+    def __init__(self) -> None:
+        self.last_ids = self.values = NO_IDS
+
+    def carry_over(self, block: StepBlock, values: Ids) -> None:
+        """Forget the chains that the block continues, and add those it leaves open, with these values."""
+        ids = np.concatenate([self.last_ids, block.ids[block.is_continued]])
+        values = np.concatenate([self.values, values[block.is_continued]])
+        rows, is_found = find(ids, block.predecessors)
+        self.last_ids, self.values = np.delete(ids, rows[is_found]), np.delete(values, rows[is_found])
 
 
 class StepCopier:
     """Appends blocks to a task, in their order. Closing it cuts the episodes that are still open.
 
-    A *chain* is a run of a block's steps that follow each other in one of the source's streams, and its first
-    step is its *head*. Each chain goes to one of the copier's own streams. That stream stays taken while a
-    later block is to continue the chain, and is free again afterwards.
+    Each chain of a block goes to one of the copier's own streams. That stream stays taken while the chain is
+    open, and is free again afterwards.
     """
 
     def __init__(self, dest: Destination, keeps_identities: bool = True) -> None:
@@ -44,8 +180,7 @@ class StepCopier:
         self._dest = dest
         self._keeps_identities = keeps_identities
         self._streams = WriterStreams(1)
-        # For each chain that a later block continues: its last step's id in the source, and its stream.
-        self._open_ids = self._open_streams = NO_IDS
+        self._open = OpenChains()  # The value of each is its stream.
 
     def store(self, block: StepBlock, labels: Mapping[str, Label], copied_before: Ids | None = None) -> int:
         """Append the block, and return the id that its first step gets.
@@ -60,9 +195,9 @@ class StepCopier:
         # Give each head the stream of the open chain that it continues, or else a free one.
         previous_rows, follows_row = find(block.ids, block.predecessors)
         heads = np.flatnonzero(~follows_row)
-        open_rows, follows_open = find(self._open_ids, block.predecessors[heads])
+        open_rows, follows_open = find(self._open.last_ids, block.predecessors[heads])
         streams = np.empty(len(block.ids), np.int64)
-        streams[heads[follows_open]] = self._open_streams[open_rows[follows_open]]
+        streams[heads[follows_open]] = self._open.values[open_rows[follows_open]]
         new_heads = heads[~follows_open]
         streams[new_heads] = self._free_streams(len(new_heads))
         streams = streams[core.chain_heads(np.where(follows_row, previous_rows, -1))]
@@ -80,14 +215,10 @@ class StepCopier:
         first_id = self._append(block, streams, move_labels(labels, block.first_ids[first_rows], first_rows))
 
         # Free the streams of the chains that end here, and remember the others for the next block.
-        is_tail = np.ones(len(block.ids), bool)
-        is_tail[previous_rows[follows_row]] = False
-        self._end_streams(streams[is_tail & ~block.is_continued], abandon=True)
-        stays_open = np.ones(len(self._open_ids), bool)
-        stays_open[open_rows[follows_open]] = False
-        is_open = is_tail & block.is_continued
-        self._open_ids = np.concatenate([self._open_ids[stays_open], block.ids[is_open]])
-        self._open_streams = np.concatenate([self._open_streams[stays_open], streams[is_open]])
+        is_last = ~block.is_continued
+        is_last[previous_rows[follows_row]] = False
+        self._end_streams(streams[is_last], abandon=True)
+        self._open.carry_over(block, streams)
         return first_id
 
     def end_after(self, ids: Ids) -> None:
@@ -120,13 +251,13 @@ class StepCopier:
 
     def _free_streams(self, count: int) -> Ids:
         """Return that many streams that no open chain has. Add streams if there are too few."""
-        needed = len(self._open_streams) + count
+        needed = len(self._open.values) + count
         if needed > self._streams.count:
-            last_ids = self._streams.tails.last_ids()[self._open_streams]
+            last_ids = self._streams.tails.last_ids()[self._open.values]
             self.close()
             self._streams = WriterStreams(2 * needed)
-            self._resume_streams(self._open_streams, last_ids)
-        return np.flatnonzero(~self._mask(self._open_streams))[:count]
+            self._resume_streams(self._open.values, last_ids)
+        return np.flatnonzero(~self._mask(self._open.values))[:count]
 
     def _resume_streams(self, streams: Ids, last_ids: Ids) -> Mask:
         """Have free streams go on from steps of the destination, and return which of them do.

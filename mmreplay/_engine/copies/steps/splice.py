@@ -11,10 +11,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from mmreplay._engine.copies.steps.copier import StepCopier
-from mmreplay._engine.copies.steps.destination import ExclusiveDestination, declare_labels
+from mmreplay._engine.copies.steps.copier import ExclusiveDestination, StepCopier, declare_labels
 from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_commit
+from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.durability.commit import commit_unpublished
 from mmreplay._engine.durability.schema_changes import quiesce
 from mmreplay._engine.live import chunks
@@ -65,14 +64,14 @@ def splice(
                 steps = StepsToCopy.of_step_set(source, None)
                 for block in read_blocks(direct_access(source), steps, hidden.fields):
                     copier.store(block, source.labels.now())
-            metadata_commit.commit_metadata(root, log)
+            metadata_writer.commit_metadata(root, log)
             commit_unpublished(root, hidden, record)
         finally:
             hidden.release()
             # The stored record decides, since a commit that fails may have got as far as replacing it.
             held.cursor.raise_stop(root.record(log.name, log.id).stop)
             if held.bounds()[1] == marked.stop:
-                metadata_commit.recover_metadata(root, log)
+                metadata_writer.recover_metadata(root, log)
             with suppress(Error):
                 chunks.remove_unpublished(root.directory, held)
     return True

@@ -1,38 +1,144 @@
-"""Making a task's metadata durable, and keeping its journals short. The caller holds the metadata lock.
+"""Writing a task's labels, consumer offsets and attrs to their journals. The caller holds the metadata lock.
 
-A commit syncs what was appended to a journal, and nothing more. Once the appended entries outweigh the base,
-the journal is rewritten with the present state as its base. So each change pays for rewriting no more than a
-few times its own size.
+Each change appends one entry to the journal of its kind, where it outlasts a kill at once. The next commit
+syncs what was appended, and nothing more. Once the appended entries outweigh the base, the journal is
+rewritten with the present state as its base. So each change pays for rewriting no more than a few times its
+own size.
 
 Damaged metadata is an error for whoever reads it. It stops neither a commit nor a recovery.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from mmreplay._engine.live import zarr_nodes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.log import TaskLog, announce_change
 from mmreplay._engine.live.metadata_reader import MetadataReader, MetadataSnapshot
 from mmreplay._engine.live.reserved_space import is_disk_full
-from mmreplay._format import metadata_files
+from mmreplay._engine.live.updates import require_issued
+from mmreplay._format import task_metadata
+from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.names import RUNTIME
-from mmreplay._format.task_metadata import LABELS, MetadataKind
-from mmreplay._schema.labels import DISCARDED, Label
+from mmreplay._format.record import checked_attrs
+from mmreplay._format.task_metadata import LABELS, ConsumerOffset, MetadataKind
+from mmreplay._schema.labels import DISCARDED, Label, merge_labels, require_compatible
 from mmreplay._util import system
-from mmreplay._util.arrays import blocks
+from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.runs import find
-from mmreplay.errors import DamagedError, StorageError
+from mmreplay.errors import ArgumentError, DamagedError, StorageError
 
+_MOST_CONSUMERS = 10_000
 # So many bytes can be appended to a journal before it is rewritten, however short its base is.
 LEAST_BYTES_TO_REWRITE = 1 << 16
 _DISCARDS_WORTH_A_SCAN = 64
 
 _Reader = MetadataReader[Any]
 _Snapshot = MetadataSnapshot[Any]
+
+
+# Changes
+
+
+def label_episodes(root: BufferDirectory, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
+    """Give the episodes of these steps one value of each label.
+
+    `ids` is flat; -1 and evicted ids are skipped.
+    """
+    require_issued(log, ids)
+    is_stored = ids >= log.bounds()[0]
+    if is_stored.any():
+        first_ids = log.links.first_ids(ids[is_stored])
+        labels = {name: merge_labels([Label(first_ids, each[is_stored])]) for name, each in values.items()}
+        set_labels(root, log, labels)
+
+
+def set_labels(root: BufferDirectory, log: TaskLog, labels: dict[str, Label]) -> None:
+    """Store labels that name their episodes by first ids. Refuse one that has another type in the task."""
+    require_compatible(log.labels.snapshot(reread=True).state, labels)
+    _append_entry(root, log, log.labels, labels)
+
+
+def update_attrs(root: BufferDirectory, log: TaskLog, attrs: dict[str, Any]) -> None:
+    checked_attrs(log.current_attrs() | attrs)  # The limit on the size holds for all attrs together.
+    _append_entry(root, log, log.updated_attrs, attrs)
+
+
+def find_consumer_offset(root: BufferDirectory, log: TaskLog, name: str) -> ConsumerOffset:
+    """Return the offset of a consumer. If the name is new, first store it with that of the oldest step."""
+    offsets = log.consumers.snapshot(reread=True).state
+    if name not in offsets:
+        if len(offsets) >= _MOST_CONSUMERS:
+            raise ArgumentError(f"a task has up to {_MOST_CONSUMERS} consumers; use one of their names again")
+        set_consumer_offset(root, log, name, ConsumerOffset(next_id=log.bounds()[0], missed=0))
+    return log.consumers.now()[name]
+
+
+def set_consumer_offset(root: BufferDirectory, log: TaskLog, name: str, offset: ConsumerOffset) -> None:
+    _append_entry(root, log, log.consumers, {name: offset})
+
+
+def _append_entry(root: BufferDirectory, log: TaskLog, reader: _Reader, changes: Any) -> None:
+    """Append the changes to the journal of the reader's kind. They have the form of that kind's state."""
+    kind = reader.kind
+    entry = task_metadata.encode_entry(kind.to_entry(changes))
+    create_journal(root, log, reader)
+    snapshot = reader.snapshot(reread=True)
+    if _needs_rewriting(snapshot):
+        _rewrite_journal(root, log, reader, snapshot.state)
+        snapshot = reader.snapshot()
+    # The first count has the next commit sync the entry even if this process dies right after writing it.
+    # The second has the readers that looked in between look again.
+    log.cursor.add_to_metadata_counters(kind.number, journals=0, entries=1)
+    log.cursor.request_commit()
+    with _open_journal(root, reader.file_name) as file:
+        if snapshot.size > snapshot.offset:
+            file.truncate(snapshot.offset)  # A death or a full disk has left part of an entry.
+        file.seek(snapshot.offset)
+        file.write(entry)
+    log.cursor.add_to_metadata_counters(kind.number, journals=0, entries=1)
+
+
+def create_journal(root: BufferDirectory, log: TaskLog, reader: _Reader) -> None:
+    """Give the reader's kind a journal, unless it has one, and convert all legacy metadata to journals.
+
+    The journals are written first, then the record lists their features, and then the legacy files are
+    deleted.
+    """
+    features = {reader.kind.name, METADATA_JOURNALS}
+    if features <= reader.record.features:
+        return
+    record = root.record(log.name, log.id)
+    log.adopt_record(record)
+    legacy = [] if reader.has_journals else log.metadata_in_use()
+    states = {each.kind: each.snapshot(reread=True).state for each in legacy}
+    if reader.kind.name not in record.features:
+        states[reader.kind] = {}
+    if not states:
+        return
+    zarr_nodes.install(root, zarr_nodes.missing_nodes(root, task_metadata.folder_documents(log.name)))
+    for kind, state in states.items():
+        content = task_metadata.encode_journal(kind, state, task_metadata.new_uid())
+        root.replace({task_metadata.journal_name(log.name, kind): content})
+    record = replace(record, features=record.features | features)
+    root.upgrade_format_for(record)
+    with announce_change(log.cursor):
+        root.replace(record.documents())
+    log.adopt_record(record)
+    for kind in states:
+        log.cursor.add_to_metadata_counters(kind.number, journals=2, entries=0)
+    for each in legacy:
+        zarr_nodes.discard(root, os.path.dirname(task_metadata.legacy_document_name(log.name, each.kind)))
+        root.directory.remove(legacy_entry_files(root, log.id, each.kind))
+
+
+# Commits and recovery
 
 
 def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
@@ -47,7 +153,7 @@ def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
         except DamagedError:
             continue
         if (
-            needs_rewriting(snapshot)
+            _needs_rewriting(snapshot)
             or (snapshot.is_legacy and not is_synced)
             or (reader.kind is LABELS and _is_half_evicted(log, snapshot.state))
         ):
@@ -70,12 +176,12 @@ def recover_metadata(root: BufferDirectory, log: TaskLog) -> None:
             continue
         state = reader.kind.without_steps_from(snapshot.state, log.bounds()[1])
         if state is not snapshot.state:
-            rewrite_journal(root, log, reader, state)
-        elif snapshot.size != snapshot.header.committed or needs_rewriting(snapshot):
+            _rewrite_journal(root, log, reader, state)
+        elif snapshot.size != snapshot.header.committed or _needs_rewriting(snapshot):
             _rewrite_if_room(root, log, reader, snapshot)
 
 
-def needs_rewriting(snapshot: _Snapshot) -> bool:
+def _needs_rewriting(snapshot: _Snapshot) -> bool:
     """Return whether the journal is long, is cut short, or cannot be trusted to reach the disk."""
     header = snapshot.header
     if header is None:
@@ -86,28 +192,26 @@ def needs_rewriting(snapshot: _Snapshot) -> bool:
     return is_long or has_failed_sync or snapshot.offset < header.committed
 
 
-def rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state: dict[str, Any]) -> None:
+def _rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state: dict[str, Any]) -> None:
     """Replace the journal by one that has this state as its base, less the labels of evicted episodes."""
     kind = reader.kind
     if kind is LABELS:
         state = _without_evicted_labels(log, state)
     if reader.snapshot().is_legacy:
-        name = metadata_files.legacy_document_name(log.name, kind)
-        content = metadata_files.encode_legacy_document(kind, state, metadata_files.new_uid())
+        name = task_metadata.legacy_document_name(log.name, kind)
+        content = task_metadata.encode_legacy_document(kind, state, task_metadata.new_uid())
     else:
-        name = metadata_files.journal_name(log.name, kind)
-        content = metadata_files.encode_journal(kind, state, metadata_files.new_uid())
+        name = task_metadata.journal_name(log.name, kind)
+        content = task_metadata.encode_journal(kind, state, task_metadata.new_uid())
     with _mark_syncing(log, kind):
         root.replace({name: content}, urgent=True)
     if not reader.has_journals:
         root.directory.remove(legacy_entry_files(root, log.id, kind))
 
 
-def legacy_entry_files(
-    root: BufferDirectory, task_id: int, kind: MetadataKind[Any] | None = None
-) -> list[str]:
+def legacy_entry_files(root: BufferDirectory, task_id: int, kind: MetadataKind[Any] | None) -> list[str]:
     """Return the names of a task's runtime files with legacy entries, for one kind or for all."""
-    prefix = metadata_files.legacy_entries_prefix(task_id, kind)
+    prefix = task_metadata.legacy_entries_prefix(task_id, kind)
     return [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
 
 
@@ -117,14 +221,14 @@ def _rewrite_if_room(root: BufferDirectory, log: TaskLog, reader: _Reader, snaps
     The reserved space does not always help, since the new journal may be larger than that.
     """
     try:
-        rewrite_journal(root, log, reader, snapshot.state)
+        _rewrite_journal(root, log, reader, snapshot.state)
     except StorageError as error:
         if not is_disk_full(error):
             raise
         if not snapshot.is_legacy:
             _sync_journal(root, log, reader, snapshot)
         elif snapshot.header is not None and snapshot.size:
-            name = metadata_files.legacy_entries_name(log.id, reader.kind, snapshot.header.uid)
+            name = task_metadata.legacy_entries_name(log.id, reader.kind, snapshot.header.uid)
             root.directory.sync([name, RUNTIME])
 
 
@@ -135,15 +239,15 @@ def _sync_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, snapshot
     """
     if snapshot.header is None:
         return
-    name = metadata_files.journal_name(log.name, reader.kind)
+    name = task_metadata.journal_name(log.name, reader.kind)
     with _mark_syncing(log, reader.kind):
         root.directory.sync([name])
-        with open_journal(root, name) as file:
+        with _open_journal(root, name) as file:
             file.write(snapshot.header._replace(committed=snapshot.offset).encode())
 
 
 @contextmanager
-def open_journal(root: BufferDirectory, name: str) -> Iterator[BinaryIO]:
+def _open_journal(root: BufferDirectory, name: str) -> Iterator[BinaryIO]:
     """Open a journal to write into it."""
     with root.system_calls(), open(name, "r+b", opener=partial(system.open_in, root.directory)) as file:
         yield file
