@@ -47,8 +47,7 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
     cursor = core.Cursor(root.locks.file, cursor_name(task_id), writable=True)
     if cursor.revision & 1:
         # A change is unfinished. Its author would hold the metadata lock, so it has died or failed. The
-        # record tells how far it got. If it was a copy, it may have written the labels of steps that never
-        # came.
+        # record tells how far it got. A copy of steps may have written labels for steps that never came.
         record = root.record(name, task_id)
         cursor.raise_stop(record.stop)
         recover_metadata(root, TaskLog(record, cursor, writable=False))
