@@ -3,6 +3,7 @@
 Most functions here return a new column that reads from another one, and read nothing until that is sliced.
 """
 
+import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.imports import importing, needing
 from mmreplay._util.trees import MAX_DEPTH, Path
 
 BLOCK_BYTES = 8 << 20  # About this much of a column is read at a time.
@@ -23,6 +25,7 @@ _NUMERIC_TEXT = re.compile(
 )
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,[\de+-]+", re.I)
 _VALUES_IF_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote this key only at the time limit.
+KEEP = "keep"  # With this as its codec, an import stores image files as they are.
 
 
 class DataColumn(Protocol):
@@ -326,3 +329,38 @@ def stack_values(items: Any, depth: int = 0) -> Any:
         odd = next((item for item in array.flat if not isinstance(item, (int, float, np.generic))), None)
         return NotAColumn("not numbers" if isinstance(odd, (dict, list)) else f"it holds {odd!r:.50}")
     return array
+
+
+# Columns in which each row holds the bytes of a JPEG or PNG file
+
+
+def holds_image_files(column: Any) -> bool:
+    """Return whether the column's first row is an image file. Rows may be padded to one length."""
+    if not getattr(column, "shape", None) or not column.shape[0]:
+        return False
+    if not (column.dtype.hasobject or (column.dtype == np.uint8 and len(column.shape) == 2)):
+        return False
+    first = column[:1][0]
+    head = bytes(first[:10]) if isinstance(first, bytes) or getattr(first, "dtype", None) == np.uint8 else b""
+    return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
+
+
+def as_image_column(column: DataColumn, codec: Any) -> DataColumn:
+    """Return a column of the files themselves if `codec` is their own or "keep", and else of their pixels."""
+    with importing(), needing("pillow", "decoding images"):
+        from PIL import Image
+
+    def read_pixels(start: int, stop: int) -> Array:
+        files = (io.BytesIO(bytes(row)) for row in column[start:stop])
+        return np.stack([np.asarray(Image.open(file, formats=["JPEG", "PNG"])) for file in files])
+
+    def read_files(start: int, stop: int) -> Array:
+        # Rows may be padded with zeros. Neither JPEG nor PNG ends in one.
+        return object_array([bytes(row).rstrip(b"\0") for row in column[start:stop]])
+
+    first = read_pixels(0, 1)[0]
+    file_codec = "png" if bytes(column[:1][0][:1]) == b"\x89" else "jpeg"
+    if codec != KEEP and not str(codec).startswith(file_codec):
+        return LazyColumn((column.shape[0], *first.shape), first.dtype, read_pixels)
+    field = Field(first.shape, first.dtype, codec=file_codec if codec == KEEP else codec)
+    return LazyColumn(column.shape[:1], object_dtype_for(field), read_files)

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmreplay._files.checksum import checksum
 from mmreplay._remote.files import RemoteFiles
-from mmreplay._util.classes import Closing
+from mmreplay._util.classes import Closing, lazy_property
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import redact_url, url_identity
 from mmreplay.errors import FormatError, NotFoundError, StorageError
@@ -81,7 +81,6 @@ class ImportSource(Closing):
         self.scratch = ScratchFolder()
         self._trees: dict[str, tuple[Any, ExitStack]] = {}  # The least recently used comes first.
         self._parquet_copies: dict[str, str] = {}  # Each table of text is converted only once.
-        self._data_files: list[str] = []
         self._stamp = self._digest = ""
         with ExitStack() as on_failure, reading_as(self.name, "a file or folder"):
             on_failure.enter_context(self)
@@ -199,12 +198,9 @@ class ImportSource(Closing):
             return "pickle"
         return kind
 
+    @lazy_property
     def data_files(self) -> list[str]:
-        """Return the paths to give to `open_tree`. A Zarr store is one, and so is a folder of `.npy`."""
-        self._data_files = self._data_files or self._find_data_files()
-        return self._data_files
-
-    def _find_data_files(self) -> list[str]:
+        """The paths to give to `open_tree`. A Zarr store is one, and so is a folder of `.npy`."""
         for marker in _ZARR_ROOTS if self.is_folder else ():
             if store := self.folder_with(marker):
                 return [store]

@@ -23,7 +23,7 @@ def recognises(context: ImportContext) -> bool:
     tree = context.first_content()
     if not drq.has_dreamer_keys(tree):
         return False
-    return "stepid" in tree or bool(_NAME.fullmatch(context.source.data_files()[0]))
+    return "stepid" in tree or bool(_NAME.fullmatch(context.source.data_files[0]))
 
 
 def read(context: ImportContext) -> Iterator[Segment]:
@@ -50,7 +50,7 @@ def _find_chains(context: ImportContext) -> Iterator[list[str]]:
     """Yield the files of each chain in their order."""
     # A file that is saved again while it fills keeps its uuid. Only its longest version is used.
     files: dict[str, tuple[int, str, str]] = {}
-    for file in context.source.data_files():
+    for file in context.source.data_files:
         if match := _NAME.fullmatch(file):
             version = (int(match["length"]), match["successor"], file)
             files[match["uuid"]] = max(version, files.get(match["uuid"], version))

@@ -25,15 +25,9 @@ from mmreplay.formats._containers.columns import (
 from mmreplay.formats._containers.scratch import RowSpool
 from mmreplay.formats._containers.unpickling import unpickle
 from mmreplay.formats._datasets.lists import episode_columns
-from mmreplay.formats._reading import array_layouts, empty_cells, names
+from mmreplay.formats._reading import array_layouts, empty_cells, names, normalize
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
-from mmreplay.formats._reading.normalize import (
-    LACKS_NEXT_OBS,
-    count_steps,
-    derive_end_flags,
-    has_field,
-    read_flags,
-)
+from mmreplay.formats._reading.normalize import count_steps, has_field
 
 _EPISODE_LENGTH_NAMES = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
 _PACKED_PREFIX = "BCJNG"  # An LZ4 frame begins with this in base 64.
@@ -139,7 +133,7 @@ def _has_one_more_obs(columns: DataColumns, where: str) -> bool:
 def _ends_before_last_step(columns: DataColumns) -> bool:
     """Return whether a flag ends an episode anywhere but at the last step."""
     given = [name for name in ("terminals", "truncations", "done") if (name,) in columns]
-    flags = [read_flags(columns[name,], name) for name in given]
+    flags = [normalize.read_flags(columns[name,], name) for name in given]
     return any(flag[:-1].any() for flag in flags)
 
 
@@ -154,7 +148,7 @@ def _split_final_values(context: ImportContext, columns: DataColumns, where: str
     has_misfit = any(path[0] in names.CORE for path in columns.keys() - longer.keys() - even.keys())
     if not longer or not count or has_misfit:
         return columns
-    terminals, truncations = derive_end_flags(context, even, count, Segment(even, where))
+    terminals, truncations = normalize.derive_end_flags(context, even, count, Segment(even, where))
     inner_ends = (terminals | truncations)[:-1]
     episode_numbers = np.append(0, np.cumsum(inner_ends))
     for path, column in longer.items():
@@ -162,7 +156,8 @@ def _split_final_values(context: ImportContext, columns: DataColumns, where: str
             rows = np.arange(count) + episode_numbers
         elif column.shape[0] == count + 1 and path[0] == "obs":
             rows = np.arange(count)
-            even[LACKS_NEXT_OBS] = np.append(inner_ends, False)  # The row after an end is a new episode's.
+            # The row after an end is a new episode's.
+            even[normalize.LACKS_NEXT_OBS] = np.append(inner_ends, False)
         else:
             continue
         name = context.their_name("/".join(path))

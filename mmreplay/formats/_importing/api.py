@@ -30,8 +30,8 @@ from mmreplay._util.classes import Closing
 from mmreplay._util.trees import Path, flatten, nest
 from mmreplay._util.urls import redact_url
 from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
+from mmreplay.formats._containers.columns import KEEP
 from mmreplay.formats._containers.file_io import Location
-from mmreplay.formats._containers.images import KEEP
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._importing import passes, sources
 from mmreplay.formats._importing.passes import FirstPass, SourceCounts

@@ -17,9 +17,8 @@ from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array, squeezed
 from mmreplay._util.trees import Path, format_path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, field_of
+from mmreplay.formats._containers.columns import BLOCK_BYTES, KEEP, field_of
 from mmreplay.formats._containers.file_io import reading_as
-from mmreplay.formats._containers.images import KEEP
 from mmreplay.formats._importing.order_check import judge_jumps_in_fixed_order
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment

@@ -68,7 +68,7 @@ def detect_format(context: ImportContext, given: str | None) -> str:
                 return name
         keys = list(as_mapping(context.first_content()))
         held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
-        file = source.data_files()[0]
+        file = source.data_files[0]
         if file in source.files and source.kind_of(file) in ("CSV", "TSV"):
             held += "; a table needs one row of headings, and as many cells in each row"
     raise FormatError(

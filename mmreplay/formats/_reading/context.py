@@ -15,17 +15,19 @@ from mmreplay._schema.meaning import ROLES, Meaning
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers import dataframes, images
+from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import (
     DataColumns,
     DataTable,
     IncompleteColumn,
     NotAColumn,
+    as_image_column,
     as_ragged,
     as_text,
     decode_utf8,
     field_of,
     flatten_tree,
+    holds_image_files,
     is_numeric,
 )
 from mmreplay.formats._containers.source import ImportSource
@@ -162,7 +164,7 @@ class ImportContext(ImportOptions):
     @property
     def has_several_files(self) -> bool:
         """Whether the whole import, over all its sources, has more than one file of data."""
-        return self.source_count > 1 or len(self.source.data_files()) > 1
+        return self.source_count > 1 or len(self.source.data_files) > 1
 
     def content(self, file: str) -> Any:
         """Return a file's tree, or the part of it that `key` names. A pickled DataFrame becomes a table."""
@@ -173,20 +175,20 @@ class ImportContext(ImportOptions):
             if name not in children:
                 raise FormatError(f"{where} has no {self.key!r}, but {list(children)[:20]}")
             node = children[name]
-        if dataframes.is_dataframe(node):
-            node = dataframes.as_table(node, where)
+        if pickles.is_dataframe(node):
+            node = pickles.dataframe_as_table(node, where)
         if isinstance(node, DataTable) and DESCRIPTION_KEY not in node.attrs:
             join_numbered_columns(node, self.chosen_names, where)
         return node
 
     def contents(self) -> Iterator[tuple[str, Any]]:
         """Yield the name for messages and the content of each file of data."""
-        for file in self.source.data_files():
+        for file in self.source.data_files:
             yield self.source.name_of(file), self.content(file)
 
     def first_content(self) -> Any:
         """Return the content of the first file of data, by which a format is recognised."""
-        return self.content(self.source.data_files()[0])
+        return self.content(self.source.data_files[0])
 
     def read_description_of(self, tree: Any) -> dict[Path, Path] | None:
         """Call `read_description` on what a file's tree has in its attrs, or in the comment of its npz."""
@@ -277,8 +279,8 @@ class ImportContext(ImportOptions):
         if self.takes_text:
             text = value.text if isinstance(value, NotAColumn) else as_text(value)
             value = value if text is None else text
-        if not field_of(value) and images.holds_image_files(value):
-            return images.as_image_column(value, self.codec)
+        if not field_of(value) and holds_image_files(value):
+            return as_image_column(value, self.codec)
         return value
 
 
