@@ -1,11 +1,12 @@
 """The data that criteria are tested on: the columns of a run of steps, or of a table of episodes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmreplay._conditions.filters import ColumnName, match_name, scalar_per_row
+from mmreplay._conditions.filters import ColumnName
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema.labels import NO_IDS, Label, LabelColumn, merge_labels, move_labels
 from mmreplay._util.arrays import Array, Ids
@@ -55,7 +56,7 @@ class StepColumns(Mapping[str, Any]):
         path = self._resolve_name(name)
         if path not in self._read_for_filters:
             self._read_for_filters[path] = self._read(path)
-        return LabelColumn(scalar_per_row(name, self._read_for_filters[path]), np.ones(self.size, bool))
+        return LabelColumn(_scalar_per_row(name, self._read_for_filters[path]), np.ones(self.size, bool))
 
     def _resolve_name(self, name: ColumnName) -> Path:
         """Return the path of the field that a filter means. Raise if a filter cannot test it."""
@@ -63,7 +64,7 @@ class StepColumns(Mapping[str, Any]):
         path = resolve_path(fields, name.path)
         if path not in fields:
             paths = {"/".join(each): each for each in (*fields, _IDS)}
-            path = paths.get(match_name("/".join(path), paths) or "", path)
+            path = paths.get(_match_name("/".join(path), paths) or "", path)
         if path == _IDS:
             return path
         try:
@@ -123,9 +124,8 @@ class EpisodeColumns(NamedTuple):
         """Return the table as a shard sends it: with the cluster's ids, and no other episode's labels."""
         first_ids = self.column("first_ids").values
         labels = move_labels(self.labels, self.builtin["first_ids"], first_ids)
-        return EpisodeColumns(
-            {**self.builtin, "first_ids": first_ids}, labels, self.identities + self.id_offset
-        )
+        builtin = {**self.builtin, "first_ids": first_ids}
+        return EpisodeColumns(builtin, labels, self.identities + self.id_offset)
 
     @classmethod
     def concatenate(cls, parts: Sequence["EpisodeColumns"]) -> "EpisodeColumns":
@@ -141,7 +141,7 @@ class EpisodeColumns(NamedTuple):
 
     def resolve_name(self, name: ColumnName) -> str | None:
         """Return the name of the column that a filter means, or None if there is no such column."""
-        return match_name("/".join(name.path), self.names)
+        return _match_name("/".join(name.path), self.names)
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
         """Return one value for each episode. Several agents' returns are summed, unless one is named."""
@@ -151,4 +151,32 @@ class EpisodeColumns(NamedTuple):
         values, is_set = self.column(known)
         if known == "returns":
             values = values.real if name.element else values.real.sum(axis=tuple(range(1, values.ndim)))
-        return LabelColumn(scalar_per_row(name, values), is_set)
+        return LabelColumn(_scalar_per_row(name, values), is_set)
+
+
+def _match_name(name: str, names: Iterable[str]) -> str | None:
+    """Return which of `names` the user means. Letter case matters only if two of them differ by it alone."""
+    alike = [each for each in names if each.lower() == name.lower()]
+    if name in alike:
+        return name
+    return alike[0] if len(alike) == 1 else None
+
+
+def _scalar_per_row(name: ColumnName, values: Array) -> Array:
+    """Return the element of each row that the name stands for. Raise unless that is one real value."""
+    shape = values.shape[1:]
+    if name.element:
+        sizes = zip(name.element, shape, strict=False)
+        if len(name.element) > len(shape) or not all(-size <= index < size for index, size in sizes):
+            raise ArgumentError(f"there is no {name}, since {ColumnName(name.path)} has the shape {shape}")
+        index: Any = (slice(None), *name.element)
+        values = values[index]
+    if math.prod(values.shape[1:]) != 1:
+        example = ColumnName(name.path, name.element + (0,) * (values.ndim - 1))
+        raise ArgumentError(
+            f"{name} has the shape {values.shape[1:]}; name one element, such as {example}, "
+            "or pass a function"
+        )
+    if values.dtype.kind == "c":
+        raise ArgumentError(f"{name} is complex, and a filter compares real numbers; pass a function")
+    return values.reshape(len(values))

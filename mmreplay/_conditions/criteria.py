@@ -12,17 +12,15 @@ from typing import Any
 import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns, group_or_ragged_error
-from mmreplay._conditions.filter_parser import parse_filter
-from mmreplay._conditions.filters import TEXT_KINDS, Filter
+from mmreplay._conditions.filters import TEXT_KINDS, Filter, parse_filter
 from mmreplay._conditions.fingerprints import fingerprint
 from mmreplay._conditions.functions import UserFunction
 from mmreplay._schema.labels import DISCARDED, UNKNOWN, Label
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, splitmix64, squeezed
-from mmreplay._util.retries import StaleRead
 from mmreplay._util.runs import find
 from mmreplay._util.trees import Path, field_path, flatten, format_path
-from mmreplay.errors import ArgumentError, ArgumentTypeError, Error
+from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _SHOWN_CHARACTERS = 200
 
@@ -39,7 +37,7 @@ class StepCriterion:
         if isinstance(self.condition, Filter):
             return self.condition.evaluate(columns.for_filter).true
         if isinstance(self.condition, UserFunction):
-            return _call_for_mask("where=", self.condition, columns, columns.size, "step")
+            return self.condition.mask("where=", columns, columns.size, "step")
         if isinstance(self.condition, np.ndarray):
             return find(self.condition, columns["ids"])[1]
         mask = np.ones(columns.size, bool)
@@ -84,21 +82,19 @@ class EpisodeCriterion:
         if not columns.size or condition is True:
             return mask
         if isinstance(condition, UserFunction):
-            return _call_for_mask("episodes=", condition, columns.shown(), columns.size, "episode")
+            return condition.mask("episodes=", columns.shown(), columns.size, "episode")
         for name, value in condition.items():
             mask &= _episodes_with_value(columns, name, value)
         return mask
 
     def describe_unknown_label(self, columns: EpisodeColumns) -> str:
         """Return a phrase on the first label that the condition names but no episode has, or else ""."""
-        columns = self._with_other_labels(columns)
+        condition, columns = self.condition, self._with_other_labels(columns)
         unknown = []
-        if isinstance(self.condition, Filter):
-            unknown = [
-                "/".join(name.path) for name in self.condition.names() if not columns.resolve_name(name)
-            ]
-        elif isinstance(self.condition, dict):
-            unknown = [name for name in self.condition if name not in columns.names]
+        if isinstance(condition, Filter):
+            unknown = ["/".join(name.path) for name in condition.names() if not columns.resolve_name(name)]
+        elif isinstance(condition, dict):
+            unknown = [name for name in condition if name not in columns.names]
         if not unknown:
             return ""
         return f"no episode has the label {unknown[0]!r:.60}; the columns are {', '.join(columns.names)}"
@@ -263,28 +259,6 @@ def _checked_ids(what: str, value: Any) -> Ids:
         raise ArgumentTypeError(
             f"{what} must be a filter, a function, a dict of values or ids, not {value!r:.60}"
         ) from error
-
-
-def _call_for_mask(what: str, user: UserFunction, columns: Mapping[str, Any], count: int, row: str) -> Mask:
-    """Call the user's function, and check that it returns `count` bools. `row` is "step" or "episode"."""
-
-    def call() -> Mask:
-        try:
-            result = user.function(columns)
-        except (Error, StaleRead):
-            raise
-        except Exception as error:
-            known = f"; the columns are {', '.join(columns)}" if isinstance(error, KeyError) else ""
-            raise ArgumentError(f"the function of {what} raised {error!r:.200}{known}") from error
-        mask = as_array(f"what the function of {what} returned", result)
-        if mask.dtype != bool or mask.shape[:1] != (count,) or mask.size != count:
-            raise ArgumentError(
-                f"the function of {what} must return a bool for each {row}, of shape ({count},), not "
-                f"{mask.dtype} of shape {mask.shape}"
-            )
-        return np.asarray(mask.reshape(count) != 0)
-
-    return user.guarded(call)
 
 
 def _episodes_with_value(columns: EpisodeColumns, name: str, value: Array) -> Mask:

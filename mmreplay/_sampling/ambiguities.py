@@ -62,11 +62,8 @@ class AmbiguityChecker:
         for role in ("obs", "next_obs", *flags.END_FLAGS):
             _require_role_field(steps, role)
         if self._checks is None:
-            self._checks = [
-                *_marker_checks(self._roles),
-                *_terminal_hint_checks(self._roles),
-                *_agent_checks(self._roles, start),
-            ]
+            roles = self._roles
+            self._checks = [*_marker_checks(roles), *_hint_checks(roles), *_agent_checks(roles, start)]
         self._scan(steps, self._checks, start, stop)
         for index, check in enumerate(self._checks):
             id = self._newest_found.get(index, -1)
@@ -243,7 +240,7 @@ def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: 
     return ids[flags.ended(rows, len(ids), "any" if is_terminal else steps.roles.meaning.ends)]
 
 
-def _terminal_hint_checks(roles: Roles) -> Iterator[_StepCheck]:
+def _hint_checks(roles: Roles) -> Iterator[_StepCheck]:
     """Yield a check for each field that tells terminals from time limits, if the task has only one flag."""
     named = [role for role in flags.END_FLAGS if role in roles.names]
     if len(named) != 1 or any(flags.is_agent_flag(flag) for flag in roles.flags):

@@ -173,9 +173,8 @@ class Batches(Closing, Iterator[Batch]):
 
     def _new_producer(self, request: SampleRequest, prefetch: int) -> _BatchProducer:
         """Make a producer the current one. It is stopped when the iterator is garbage collected."""
-        producer = _BatchProducer(
-            self._sampler(request, prefetch), self._rows, self._allowed_rows, self.sampled
-        )
+        sample = self._sampler(request, prefetch)
+        producer = _BatchProducer(sample, self._rows, self._allowed_rows, self.sampled)
         self._producer, self._stop = producer, weakref.finalize(self, producer.stop)
         if self._is_closed:  # Another thread has closed the iterator, and stopped only the last producer.
             producer.stop()

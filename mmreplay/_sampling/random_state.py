@@ -78,12 +78,9 @@ def claim_tracker(random: Random) -> PositionTracker:
 
 def _tracker(random: Random, number: int) -> PositionTracker:
     """Return the tracker with that number, and create it if there is none."""
-    if number not in random.position_trackers:
-        random.position_trackers.setdefault(
-            number, PositionTracker(random, number)
-        )  # Another thread may come first.
-    tracker: PositionTracker = random.position_trackers[number]
-    return tracker
+    trackers: dict[int, PositionTracker] = random.position_trackers
+    # It uses `setdefault` because another thread may create the tracker first.
+    return trackers.get(number) or trackers.setdefault(number, PositionTracker(random, number))
 
 
 def random_at(state: State) -> Random:
@@ -103,9 +100,8 @@ def save_state(random: Random) -> State:
 def restore_state(random: Random, saved: State) -> None:
     """Go back to a saved state, with all open iterators. A malformed state raises, and changes nothing."""
     state = dict(saved)
-    branches = {
-        int(number): random_at(own).state for number, own in dict(state.pop(_BRANCHES_KEY, {})).items()
-    }
+    saved_branches = dict(state.pop(_BRANCHES_KEY, {}))
+    branches = {int(number): random_at(branch).state for number, branch in saved_branches.items()}
     random.state = state
     for number in {*random.position_trackers, *branches}:
         _tracker(random, number).restore(branches.get(number))

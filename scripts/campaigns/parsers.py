@@ -15,8 +15,8 @@ import numpy as np
 
 import mmreplay as mr
 from campaigns import workload
-from mmreplay._conditions import filter_parser
 from mmreplay._conditions.columns import EpisodeColumns
+from mmreplay._conditions.filters import parse_filter
 from mmreplay._fields.registry import KINDS
 from mmreplay._format import chunking, task_metadata
 from mmreplay._format.catalog import Catalog
@@ -193,11 +193,7 @@ def filters(scratch: Path) -> Target:
 
     def parse(content: bytes) -> None:
         with suppress(mr.errors.ArgumentError):
-            mask = (
-                filter_parser.parse_filter(content.decode(errors="surrogateescape"))
-                .evaluate(table.for_filter)
-                .true
-            )
+            mask = parse_filter(content.decode(errors="surrogateescape")).evaluate(table.for_filter).true
             assert (mask.dtype, mask.shape) == (bool, (3,))
 
     return [

@@ -39,9 +39,8 @@ def appender_for(
 
     def input_field(path: Path, node: dict[str, Any] | ArraySpec) -> core.InputField:
         if isinstance(node, dict):
-            return core.InputField(
-                path[-1], tuple(input_field((*path, key), child) for key, child in node.items())
-            )
+            children = tuple(input_field((*path, key), child) for key, child in node.items())
+            return core.InputField(path[-1], children)
         field = node.field
         default = None if field.default is None else np.broadcast_to(field.default, field.shape)
         return core.InputField(path[-1], columns[node], default, is_measurement(path))

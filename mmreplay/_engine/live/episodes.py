@@ -137,11 +137,9 @@ def _add_steps(known: EpisodeRows, log: IndexedSteps, first: int, last: int) -> 
     links = log.link_rows(first, last)
     ids = links.ids
     begun = ids[links.positions == 0]
-    grown: list[Any] = [
-        np.concatenate([column, np.zeros((len(begun), *column.shape[1:]), column.dtype)])
-        for column in known[1:]
-    ]
-    rows = EpisodeRows(np.concatenate([known.first_ids, begun]), *grown)
+    # Each episode that begins here gets a row with its first id and zeros.
+    zeros = [np.zeros((len(begun), *column.shape[1:]), column.dtype) for column in known[1:]]
+    rows = EpisodeRows._make(map(np.concatenate, zip(known, (begun, *zeros), strict=True)))
     rows.identities[len(known.first_ids) :] = log.identities(begun, begun)
     # A step's episode is not listed if its first step has been evicted.
     row, is_listed = find(rows.first_ids, links.first_ids)

@@ -28,11 +28,8 @@ def node_documents(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
 
 def missing_nodes(root: BufferDirectory, documents: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return those of the documents whose directories do not exist."""
-    return {
-        name: content
-        for name, content in documents.items()
-        if not system.exists_in(root.directory, os.path.dirname(name))
-    }
+    missing = [name for name in documents if not system.exists_in(root.directory, os.path.dirname(name))]
+    return {name: documents[name] for name in missing}
 
 
 def install(root: BufferDirectory, documents: Mapping[str, bytes], also_sync: Sequence[str] = ()) -> None:

@@ -68,10 +68,8 @@ def describe_uncut_jump(log: TaskLog, detector: JumpDetector, ids: Ids) -> str |
     if not len(jumps):
         return None
     obs, next_obs = (format_path(detector.roles.names[role]) for role in ("obs", "next_obs"))
-    return (
-        f"{obs} of step {jumps[0]} is not the {next_obs} of the step before, but they are stored as one "
-        "episode"
-    )
+    jump = f"{obs} of step {jumps[0]} is not the {next_obs} of the step before"
+    return f"{jump}, but they are stored as one episode"
 
 
 def require_no_jumps(run_read: Callable[..., Any], order: EpisodeOrder) -> None:
@@ -116,8 +114,7 @@ def unflagged_jumps(log: TaskLog, ids: Ids) -> Ids:
     if not len(ids) or not log.roles.cutting_successions():
         return ids[:0]
     before = log.link_rows(int(ids[0]), int(ids[-1]) + 1).predecessors[ids - ids[0]]
-    is_stored = before >= start
-    ids, before = ids[is_stored], before[is_stored]
+    ids, before = ids[before >= start], before[before >= start]
     goes_on = ~stored_ends(log, before)
     ids, before = ids[goes_on], before[goes_on]
     found: Ids = ids[log.jump_detector.stored_jumps(log.take_as_stored, before, ids)]

@@ -25,9 +25,8 @@ def identity_rows(log: TaskLog, ids: Ids) -> Ids:
     links = LinkRows(0, log.columns.take(log.known_layout.links, ids))
     first_ids = ids - (links.ids - links.first_ids)
     task_hash = hashlib.sha256(f"{log.buffer_uid}/{log.id}".encode()).digest()
-    hashes = splitmix64(
-        splitmix64(np.frombuffer(task_hash, "<u8", 1) + ids.astype(np.uint64)) ^ links.checksums
-    )
+    id_hashes = splitmix64(np.frombuffer(task_hash, "<u8", 1) + ids.astype(np.uint64))
+    hashes = splitmix64(id_hashes ^ links.checksums)
     rows = np.stack([log.identities(ids, first_ids), np.maximum(hashes, 1).view(np.int64)], axis=1)
     if log.known_layout.identities is not None:
         stored = log.columns.take(log.known_layout.identities, ids)

@@ -50,9 +50,8 @@ def order_by_episode(log: TaskLog, step_set: StepSet | None) -> EpisodeOrder:
         kept = slice(None) if mask is None else mask
         links = log.link_rows(first, last)
         ends = links.ends(log.forward_words(first, last))
-        parts.append(
-            (links.ids[kept], links.first_ids[kept], links.positions[kept].astype(np.int32), ends[kept])
-        )
+        columns = links.ids, links.first_ids, links.positions.astype(np.int32), ends
+        parts.append([column[kept] for column in columns])
     if not parts:
         return EpisodeOrder(NO_IDS, NO_IDS, NO_IDS, is_finished=False, is_whole=np.zeros(0, bool))
     ids, first_ids, positions, ends = map(np.concatenate, zip(*parts, strict=True))

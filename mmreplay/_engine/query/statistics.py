@@ -1,7 +1,6 @@
 """Computes statistics of a field over the steps of a task or a selection, in bounded memory."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -64,23 +63,23 @@ def _quantiles(
         positions = np.minimum(drawn, count - 1).astype(np.int64)
     rows = log.take(path, start + positions if step_set is None else step_set.at(positions, start, stop))
     columns = rows.reshape(size, -1)
+    found = np.empty((*quantiles.shape, columns.shape[1]))
     with np.errstate(invalid="ignore", over="ignore"):
-        found = [
-            np.quantile(columns[:, a:b].astype(float), quantiles, axis=0)
-            for a, b in blocks(0, columns.shape[1], 8 * size)
-        ]
+        for first, last in blocks(0, columns.shape[1], 8 * size):
+            found[..., first:last] = np.quantile(columns[:, first:last].astype(float), quantiles, axis=0)
     error = 0.0 if size == count else math.sqrt(math.log(2 / _RISK) / (2 * size)) + 1 / size
-    return {
-        "quantiles": np.concatenate(found, axis=-1).reshape(quantiles.shape + field.shape),
-        "quantile_error": error,
-    }
+    return {"quantiles": found.reshape(quantiles.shape + field.shape), "quantile_error": error}
 
 
-def _value_blocks(
-    log: TaskLog, step_set: StepSet | None, path: Path, start: int, stop: int
-) -> Iterator[Array]:
-    """Yield the field's values in blocks that are not empty. For a ragged field, yield the values' items."""
+def _moments(log: TaskLog, step_set: StepSet | None, path: Path, start: int, stop: int) -> dict[str, Any]:
+    """Return the mean, the standard deviation, the minimum and the maximum of each element.
+
+    For a ragged field, they are taken over the items of all its values.
+    """
     field = log.fields[path]
+    if field.dtype.kind == "c":
+        raise ArgumentError(f"{format_path(path)} is complex, and has no minimum or maximum")
+    moments = RunningMoments()
     float_row_bytes = field.row_bytes * 8 // field.dtype.itemsize
     for first, last, mask in step_set_blocks(step_set, start, stop, float_row_bytes):
         parts = [(first, last)] if field.form.has_fixed_shape else log.blocks(first, last, 1)
@@ -88,17 +87,7 @@ def _value_blocks(
             rows = log.read(path, low, high)
             items = field.form.items(rows if mask is None else rows[mask[low - first : high - first]])
             if len(items):
-                yield items
-
-
-def _moments(log: TaskLog, step_set: StepSet | None, path: Path, start: int, stop: int) -> dict[str, Any]:
-    """Return the mean, the standard deviation, the minimum and the maximum of each element."""
-    field = log.fields[path]
-    if field.dtype.kind == "c":
-        raise ArgumentError(f"{format_path(path)} is complex, and has no minimum or maximum")
-    moments = RunningMoments()
-    for rows in _value_blocks(log, step_set, path, start, stop):
-        moments.add(rows)
+                moments.add(items)
     if moments.count:
         return moments.figures()
     if not field.form.has_fixed_shape and log.bounds()[0] == start:
