@@ -164,11 +164,8 @@ class TaskLog(Steps):
         if self.known_layout.priorities is None:
             raise StaleRead
         tree = core.Priorities(self.columns[self.known_layout.priorities], alpha)
-        return (
-            cast("core.Priorities", _LockedPriorities(tree))
-            if self.cursor.locks.directory.is_remote
-            else tree
-        )
+        is_remote = self.cursor.locks.directory.is_remote
+        return cast("core.Priorities", _LockedPriorities(tree)) if is_remote else tree
 
     def require_priorities(self) -> float:
         """Return the task's alpha, or raise if it has no priorities."""
