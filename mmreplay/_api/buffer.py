@@ -7,12 +7,16 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
-from mmreplay._api.base.private_access import declare_fields
 from mmreplay._api.base.source import StepCounter
-from mmreplay._api.buffer_handle import BufferHandle
+from mmreplay._api.handles import (
+    BufferHandle,
+    TaskGroupHandle,
+    TaskHandle,
+    read_tasks,
+    update_task_priorities,
+)
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
-from mmreplay._api.task_handle import TaskGroupHandle, TaskHandle, read_tasks, update_task_priorities
 from mmreplay._engine.copies.buffers.backup import Backup, make_backup
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
 from mmreplay._engine.copies.buffers.repository import BackupRepository
@@ -26,7 +30,6 @@ from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota, sample_task_group
 from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.steps import Random
 from mmreplay._util.arguments import (
     Progress,
     checked_path,
@@ -130,6 +133,7 @@ class Buffer(BaseBuffer[Task]):
 
     def __init__(self, handle: BufferHandle) -> None:
         self._handle = handle
+        self._random = handle.random
         self._tasks: dict[str, Task] = {}  # Each is made once, since it holds an open episode.
         # The handle for all tasks, with the dict of task ids that it was made for.
         self._cached_group: tuple[dict[str, int] | None, TaskGroupHandle] = (None, TaskGroupHandle([]))
@@ -154,16 +158,15 @@ class Buffer(BaseBuffer[Task]):
 
         It does not count the batches that `batches` has drawn ahead and not yet delivered.
         """
-        return save_state(self._handle.random)
+        return save_state(self._random)
 
     @rng_state.setter
     def rng_state(self, state: dict[str, Any]) -> None:
         try:
-            restore_state(self._handle.random, state)
+            restore_state(self._random, state)
         except (TypeError, ValueError, KeyError, OverflowError) as error:
-            raise ArgumentError(
-                f"rng_state must be a value read from rng_state, not {state!r:.60}"
-            ) from error
+            message = f"rng_state must be a value read from rng_state, not {state!r:.60}"
+            raise ArgumentError(message) from error
 
     # Tasks
 
@@ -177,8 +180,8 @@ class Buffer(BaseBuffer[Task]):
         task = self[name]
         if fields is not None and not task.fields:
             # A call that is refused for its capacity or attrs must not declare the fields.
-            spec.require(task.capacity, spec.attrs_to_match(task))
-            declare_fields(task, fields)
+            spec.require(task.capacity, task._first_and_current_attrs())  # noqa: SLF001 (its own task)
+            task._declare(fields)  # noqa: SLF001
         return task, task.capacity
 
     def __getitem__(self, name: str) -> Task:
@@ -219,22 +222,15 @@ class Buffer(BaseBuffer[Task]):
 
     # Across tasks
 
-    @property
-    def _random(self) -> Random:
-        return self._handle.random
-
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         shares = request.shares
         if shares is None:
             return self._with_all_tasks(
-                lambda task_ids: self._group_handle(task_ids).run_read(
-                    lambda group: sample_task_group(group, request, n)
-                )
+                lambda task_ids: self._group_handle(task_ids).run_read(sample_task_group, request, n)
             )
 
         def draw_shares(logs: list[TaskLog]) -> Batch:
-            quotas = [Quota([log]) for log in logs]
-            return mixing.sample_shares(quotas, [*shares.values()], request, n)
+            return mixing.sample_shares([Quota([log]) for log in logs], [*shares.values()], request, n)
 
         return self._read_tasks(shares, draw_shares)
 
@@ -254,9 +250,8 @@ class Buffer(BaseBuffer[Task]):
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
         self._handle.store.check(writing=True)
         names = {task_id: name for name, task_id in self._task_ids().items()}
-        update_task_priorities(
-            [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
-        )
+        by_task = [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
+        update_task_priorities(by_task)
 
     def _read_tasks(self, names: Iterable[str] | None, function: Callable[[list[TaskLog]], _T]) -> _T:
         """Return `function(logs)` for the named tasks, or for all if `names` is None."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._api.task_handle import TaskHandle
+from mmreplay._api.handles import TaskHandle
 from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape

@@ -6,13 +6,12 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.source import Source, StepCounter
+from mmreplay._api.handles import read_tasks, update_task_priorities
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
-from mmreplay._api.task_handle import read_tasks, update_task_priorities
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.steps import Random
 from mmreplay._util.arguments import real_number
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError
@@ -57,12 +56,12 @@ class Mix(Source):
             for source, share in sources.items()
         }
         # The (position, source, share) of each source whose share is above zero.
-        self._used = [
-            (number, source, share) for number, (source, share) in enumerate(self._sources.items()) if share
-        ]
+        numbered = enumerate(self._sources.items())
+        self._used = [(number, source, share) for number, (source, share) in numbered if share]
         if not self._used:
             raise ArgumentError("a Mix must give some source a share above zero")
         self._handles = [handle_of(source) for _, source, _ in self._used]
+        self._random = self._handles[0].random
 
     @property
     def sources(self) -> dict[Any, float]:
@@ -71,13 +70,6 @@ class Mix(Source):
 
     def __len__(self) -> int:
         return sum(len(source) for _, source, _ in self._used)
-
-    def __bool__(self) -> bool:
-        return True
-
-    @property
-    def _random(self) -> Random:
-        return self._handles[0].random
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         def draw(logs: list[TaskLog]) -> Batch:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.base.selectable import Selectable
 from mmreplay._api.base.source import StepCounter
-from mmreplay._api.task_handle import TaskHandle
+from mmreplay._api.handles import TaskHandle
 from mmreplay._conditions.criteria import Criterion, equality_key
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
@@ -19,7 +19,7 @@ from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.steps import Random, StepSet, count_in_range, steps_at_one_moment
+from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
 from mmreplay._util.arrays import Array, Ids, as_array, as_ids
 from mmreplay._util.notebook import html_summary
 from mmreplay._util.retries import StaleRead
@@ -30,7 +30,9 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError, DamagedError, IdEr
 class LocalSteps(Selectable):
     """Some steps of one local task: all that are not discarded, or those of a selection."""
 
-    _handle: TaskHandle
+    def __init__(self, handle: TaskHandle) -> None:
+        self._handle = handle
+        self._random = handle.random
 
     def _step_set(self, log: TaskLog) -> StepSet | None:
         """Return the steps that can be picked, or None if that is all of the stored range."""
@@ -60,10 +62,6 @@ class LocalSteps(Selectable):
         step_set = self._step_set(log)
         start, stop = log.bounds()
         return stop - start if step_set is None else step_set.step_count.included
-
-    @property
-    def _random(self) -> Random:
-        return self._handle.random
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         return lambda: self._handle.log().bounds()
@@ -122,11 +120,9 @@ class LocalSteps(Selectable):
             alpha = log.require_priorities()
             steps = self._ids_at(log, slice(None)) if given is None else given
             # What is stored is each step's mass, which is `priority ** alpha`.
-            masses = (
-                log.priorities.masses(steps).reshape(steps.shape) if log.fields else np.empty(steps.shape)
-            )
+            masses = log.priorities.masses(steps) if log.fields else np.empty(steps.shape)
             require_stored(log, steps)  # This comes second, since a step that was just evicted has no mass.
-            return np.asarray(masses ** (1 / alpha) if alpha else masses)
+            return np.reshape(masses ** (1 / alpha) if alpha else masses, steps.shape)
 
         def read_all(log: TaskLog) -> Array:
             # With a capacity, a writer could evict the oldest steps while they are read.
@@ -220,7 +216,7 @@ class Selection(LocalSteps):
     """
 
     def __init__(self, handle: TaskHandle, criteria: tuple[Criterion, ...]) -> None:
-        self._handle = handle
+        super().__init__(handle)
         self._criteria = criteria
         self._selector = Selector(criteria)
         self._equality_key = handle.buffer.path, handle.id, equality_key(criteria)
@@ -247,7 +243,7 @@ class Selection(LocalSteps):
             if out is not None or log.cursor.stale:
                 return None
             step_set = self._selector.members(log)
-            return execute_drawn(log.full_gatherer, step_set.draw(self._handle.random, *log.bounds(), n))
+            return execute_drawn(log.full_gatherer, step_set.draw(self._random, *log.bounds(), n))
         except (StaleRead, DamagedError):
             return None
 

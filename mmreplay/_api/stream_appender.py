@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mmreplay._api.task_handle import TaskHandle
+from mmreplay._api.handles import TaskHandle
 from mmreplay._engine.durability import schema_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.reserved_space import is_disk_full

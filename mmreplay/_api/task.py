@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.consumer import Consumer
+from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps
-from mmreplay._api.task_handle import TaskHandle
-from mmreplay._api.transfer import transfer, transfer_missing
-from mmreplay._api.writer import Writer, appender_of
+from mmreplay._api.transfer import transfer
+from mmreplay._api.writer import Writer
 from mmreplay._engine.durability import metadata_writer, schema_changes
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.episodes import episode_columns
@@ -46,9 +46,9 @@ class Task(LocalSteps, BaseTask):
     """
 
     def __init__(self, handle: TaskHandle) -> None:
-        self._handle = handle
+        super().__init__(handle)
         self._writer = writer = Writer(handle)
-        self._add_one = appender_of(writer).add_one  # `add` calls it directly, which is faster.
+        self._add_one = writer._appender.add_one  # noqa: SLF001 (`add` calls it directly, which is faster)
 
     # Properties
 
@@ -70,10 +70,10 @@ class Task(LocalSteps, BaseTask):
     def capacity(self) -> int | None:
         return self._handle.log().capacity
 
-    def _semantics(self) -> Meaning:
+    def _meaning(self) -> Meaning:
         return self._handle.log().meaning
 
-    def _set_semantics(self, meaning: Meaning) -> None:
+    def _set_meaning(self, meaning: Meaning) -> None:
         log = self._handle.log()
         if self._handle.buffer.mode == "r":
             # A reader cannot store roles, but it may name those that the task has by default.
@@ -93,9 +93,6 @@ class Task(LocalSteps, BaseTask):
 
     def _known_fields(self) -> dict[Path, Field]:
         return self._handle.log().fields
-
-    def _size_and_capacity(self) -> tuple[int, int | None]:
-        return len(self), self.capacity
 
     # Writing
 
@@ -207,9 +204,7 @@ class Task(LocalSteps, BaseTask):
         """
         if not isinstance(source, LocalSteps):
             raise ArgumentTypeError(f"extend_from copies a local task or selection, not {source!r:.60}")
-        if checked_flag("only_new", only_new):
-            return transfer_missing(source, self._handle)
-        return transfer(source, self._handle)
+        return transfer(source, self._handle, checked_flag("only_new", only_new))
 
     def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> Writer:
         return Writer(self._handle, num_envs, cutting)
@@ -321,7 +316,7 @@ class Task(LocalSteps, BaseTask):
 
     def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
         try:
-            return draw_and_execute(self._handle.last_log.full_gatherer, self._handle.random, n, out)
+            return draw_and_execute(self._handle.last_log.full_gatherer, self._random, n, out)
         except (StaleRead, DamagedError):
             return None
 

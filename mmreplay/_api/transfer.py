@@ -4,18 +4,11 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import retry_if_disk_full
-from mmreplay._api.task_handle import TaskHandle
-from mmreplay._engine.copies.steps.copier import (
-    BlockLabels,
-    StepCopier,
-    WriteAttempt,
-    adopt_settings,
-    append_with_labels,
-    end_copied_episodes,
-    leave_out_copied,
-)
+from mmreplay._engine.copies.steps import copier
+from mmreplay._engine.copies.steps.copier import BlockLabels, StepCopier, WriteAttempt
 from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, require_steps_fit
 from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.log import TaskLog
@@ -26,26 +19,23 @@ from mmreplay._util.retries import attempts
 from mmreplay.errors import ArgumentError, StorageError
 
 
-def transfer(source: LocalSteps, target: TaskHandle) -> int:
-    """Copy the steps that the source has now, unless they are evicted first. Return how many were copied."""
-    dest = _SharedDestination(target)
-    return _copy_blocks(source, _begin(source, target, dest), dest, earlier=None)
+def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
+    """Copy the steps that the source has now, unless they are evicted first. Return how many were copied.
 
-
-def transfer_missing(source: LocalSteps, target: TaskHandle) -> int:
-    """Copy only the steps that the target lacks. Return how many were copied.
-
-    Episodes that an earlier copy left unfinished are continued. Such copies into one task take turns.
+    With `only_new`, copy only the steps that the target lacks, and continue the episodes that an earlier copy
+    left unfinished. Such copies into one task take turns.
     """
     dest = _SharedDestination(target)
+    if not only_new:
+        return _copy_blocks(source, _begin(source, target, dest), dest, earlier=None)
     target.refresh(writing=True)  # This refuses a buffer that is open for reading only.
     with target.buffer.store.root.locks.copying(target.id):
         chosen = _begin(source, target, dest)
         # Older steps would be evicted at once, and would evict those that an earlier copy has left.
         chosen.keep_newest(dest.log().capacity or len(chosen))
         earlier = target.run_scan(StepIndex.of)
-        ended_since = leave_out_copied(handle_of(source).run_read, chosen, earlier)
-        end_copied_episodes(dest, ended_since, _labels_of(source))
+        ended_since = copier.leave_out_copied(handle_of(source).run_read, chosen, earlier)
+        copier.end_copied_episodes(dest, ended_since, _labels_of(source))
         return _copy_blocks(source, chosen, dest, earlier)
 
 
@@ -58,12 +48,12 @@ def _copy_blocks(
     """
     origin = handle_of(source)
     count = 0
-    with closing(StepCopier(dest)) as copier:
+    with closing(StepCopier(dest)) as step_copier:
         # The labels are read before each block. Afterwards its steps may be evicted, and their labels gone.
         labels = _labels_of(source)
         for block in read_blocks(origin.run_read, chosen, dest.log().fields):
             predecessors = None if earlier is None else origin.run_read(earlier.find, block.predecessors)
-            copier.store(block, labels, predecessors)
+            step_copier.store(block, labels, predecessors)
             count += len(block.ids)
             labels = _labels_of(source)
     return count
@@ -83,7 +73,7 @@ def _begin(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -
     our_attrs, their_attrs = ours.current_attrs(), theirs.current_attrs()
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
     require_compatible(ours.labels.now(), theirs.labels.now())
-    adopt_settings(dest, theirs, origin.run_scan)
+    copier.adopt_settings(dest, theirs, origin.run_scan)
     chosen = origin.run_scan(lambda log: StepsToCopy.of_step_set(log, step_set_of(source)(log)))
     attrs = rate_to_adopt(our_attrs, their_attrs)
     if ours.bounds()[1] == 0:  # The target has never had steps.
@@ -111,7 +101,7 @@ class _SharedDestination:
         def write_once() -> int:
             if labels is None:
                 return attempt(self.log())
-            return self._task.change(append_with_labels, attempt, labels)
+            return self._task.change(copier.append_with_labels, attempt, labels)
 
         for _ in attempts():
             result = retry_if_disk_full(self._task, write_once)

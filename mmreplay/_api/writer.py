@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmreplay._api.handles import TaskHandle
 from mmreplay._api.stream_appender import StreamAppender
-from mmreplay._api.task_handle import TaskHandle
 from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merge_keywords
 from mmreplay._schema.jumps import AS_THE_TASK, CutPolicy
 from mmreplay._util.arrays import Ids, as_ids
@@ -133,8 +133,3 @@ class Writer(Closing):
     def __repr__(self) -> str:
         envs = "" if self._num_envs is None else f", num_envs={self._num_envs}"
         return f"<mmreplay.Writer for task {self._task.name!r}{envs}>"
-
-
-def appender_of(writer: Writer) -> StreamAppender:
-    """Return a writer's appender, so that `Task.add` can call it directly."""
-    return writer._appender  # noqa: SLF001 (for the task that owns the writer)

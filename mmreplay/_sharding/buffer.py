@@ -88,8 +88,7 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
         """Create a task on each shard that lacks it. Shard 0 decides between clients that try at once."""
         call = ("create_task", spec.name, capacities[0], spec.attrs or {}, None)
         first = self._cluster.ask({0: call}, of_all=True)[0]
-        attrs = first.first_attrs if first.first_attrs == spec.attrs else first.attrs
-        spec._replace(capacity=capacities[0]).require(first.capacity, attrs)
+        spec._replace(capacity=capacities[0]).require(first.capacity, (first.first_attrs, first.attrs))
         if spec.capacity is None:  # Another client may be creating it with a capacity, or have died in that.
             capacities = [first.capacity] * len(capacities)
         calls = {

@@ -48,7 +48,8 @@ class ShardedSource(Source):
         """Return the stored ranges of the tasks that the request draws from, on the shards that answer."""
 
     @property
-    def _random(self) -> Random:
+    def _random(self) -> Random:  # type: ignore[override]
+        """It is not an attribute, because a pickled copy must take the generator of its new sampler."""
         return self._sampler.random
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:

@@ -231,10 +231,10 @@ class ShardedTask(ShardedSteps, BaseTask):
     def capacity(self) -> int | None:
         return sum(info.capacity or 0 for info in self._parts.infos(of_all=True).values()) or None
 
-    def _semantics(self) -> Meaning:
+    def _meaning(self) -> Meaning:
         return self._parts.meaning()
 
-    def _set_semantics(self, meaning: Meaning) -> None:
+    def _set_meaning(self, meaning: Meaning) -> None:
         if any(info.meaning.lacks(meaning) for info in self._parts.infos().values()):
             for only_checks in (True, False):  # No shard takes what another refuses.
                 self._cluster.ask(("set_meaning", self.name, meaning, only_checks), of_all=True, patient=True)

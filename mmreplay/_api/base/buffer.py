@@ -1,12 +1,14 @@
 """`BaseBuffer`: what a local and a sharded buffer share, which is named tasks and draws across them."""
 
+# A buffer uses the private methods of its own tasks.
+# ruff: noqa: SLF001
+
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from mmreplay._api.base.private_access import set_meaning
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask
 from mmreplay._format.names import escape
@@ -41,32 +43,25 @@ class TaskSpec(NamedTuple):
     attrs: dict[str, Any] | None
     meaning: Meaning
 
-    def attrs_to_match(self, task: BaseTask) -> dict[str, Any]:
-        """Return the task's first attrs if they equal the spec's, and otherwise its current ones.
-
-        A caller may resume a task with either of the two.
-        """
-        first, current = task._first_and_current_attrs()  # noqa: SLF001 (a buffer's own task)
-        return first if first == self.attrs else current
-
     def require(
-        self, capacity: int | None, attrs: Mapping[str, Any], field_conflicts: Sequence[str] = ()
+        self, capacity: int | None, both_attrs: Sequence[dict[str, Any]], field_conflicts: Sequence[str] = ()
     ) -> None:
         """Raise an `ArgumentError` that lists how a stored task differs from the spec, if it does.
 
-        `capacity` and `attrs` are the stored task's. `field_conflicts` describes how its fields differ.
+        `both_attrs` has the task's first and its current attrs; the spec may have either of the two.
+        `field_conflicts` describes how the task's fields differ.
         """
         conflicts = []
         if self.capacity not in (None, capacity):
-            conflicts.append(
-                f"capacity is {self.capacity}, but stored as {capacity} (task.resize changes it)"
-            )
+            remedy = "task.resize changes it"
+            conflicts.append(f"capacity is {self.capacity}, but stored as {capacity} ({remedy})")
+        first, current = both_attrs
+        attrs = first if first == self.attrs else current
         given = attrs if self.attrs is None else self.attrs
         for key in {**attrs, **given}:
             if key not in given or key not in attrs or given[key] != attrs[key]:
-                conflicts.append(
-                    f"attrs[{key!r}] is {_format_attr(given, key)}, but stored as {_format_attr(attrs, key)}"
-                )
+                wanted, stored = _format_attr(given, key), _format_attr(attrs, key)
+                conflicts.append(f"attrs[{key!r}] is {wanted}, but stored as {stored}")
         conflicts += field_conflicts
         if conflicts:
             raise ArgumentError(
@@ -154,11 +149,10 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         if spec.fields is not None:
             require_roles_fit(spec.fields, meaning, meaning.given)
         task, stored_capacity = self._create_or_resume(spec)
-        stored_attrs = spec.attrs_to_match(task)
         field_conflicts = () if fields is None else describe_differences(fields, flatten(task.fields))
-        spec.require(stored_capacity, stored_attrs, field_conflicts)
+        spec.require(stored_capacity, task._first_and_current_attrs(), field_conflicts)
         if meaning != Meaning():
-            set_meaning(task, meaning)
+            task._set_meaning(meaning)
         return task
 
     @abstractmethod

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from mmreplay._api.base.sink import BaseWriter, Sink
 from mmreplay._api.base.source import Source
+from mmreplay._api.base.task import BaseTask
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._schema.fields import Field
@@ -50,16 +51,16 @@ def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
         sink._declare(fields)
 
 
-def set_meaning(task: Any, meaning: Meaning) -> None:
+def set_meaning(task: BaseTask, meaning: Meaning) -> None:
     """Set a task's `roles`, `ends` and `jumps`, as `buffer.task` does."""
-    task._set_semantics(meaning)
+    task._set_meaning(meaning)
 
 
-def new_writer(sink: Sink, num_envs: int, cutting: CutPolicy) -> BaseWriter:
+def new_writer(task: BaseTask, num_envs: int, cutting: CutPolicy) -> BaseWriter:
     """Return a writer for `num_envs` streams, which cuts their episodes as `cutting` says."""
-    return sink._new_writer(num_envs, cutting)
+    return task._new_writer(num_envs, cutting)
 
 
-def commit(sink: Sink) -> None:
-    """Return once the steps that were added to the sink are on the disk."""
-    sink._commit()
+def commit(task: BaseTask) -> None:
+    """Return once the steps that were added to the task are on the disk."""
+    task._commit()

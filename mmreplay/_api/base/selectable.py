@@ -44,10 +44,6 @@ class Selectable(Source):
     def __len__(self) -> int:
         """Return the number of stored steps, without those that are discarded or not selected."""
 
-    def __bool__(self) -> bool:
-        """Return True even if there are no steps, so that `task or other` gives the task."""
-        return True
-
     def read(
         self, ids: ArrayLike | None = None, *, view: View | None = None, fields: FieldNames = None
     ) -> Batch:
@@ -122,9 +118,8 @@ class Selectable(Source):
             >>> len(task.select("ids >= 47", episodes="lengths = 10"))
             53
         """
-        selection = self._make_selection(
-            self._criteria + selection_criteria(where, episodes, self._first_ids)
-        )
+        added = selection_criteria(where, episodes, self._first_ids)
+        selection = self._make_selection(self._criteria + added)
         len(selection)  # This evaluates the conditions, so that a wrong one raises here.
         return selection
 

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from numpy.typing import ArrayLike
 
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import CutPolicy
 from mmreplay._util.arrays import Ids
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Path, nest
@@ -46,14 +45,6 @@ class Sink(metaclass=PicklesByPublicName):
     @abstractmethod
     def _declare(self, fields: dict[Path, Field]) -> object:
         """Set the fields. Do nothing if there are fields already."""
-
-    @abstractmethod
-    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter:
-        """Return a writer that cuts its episodes as `cutting` says."""
-
-    @abstractmethod
-    def _commit(self) -> None:
-        """Return once the steps that were added are on the disk."""
 
     @property
     def fields(self) -> dict[str, Any]:

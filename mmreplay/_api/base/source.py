@@ -30,11 +30,11 @@ class Source(metaclass=PicklesByPublicName):
 
     _PREFETCH = 2  # How many batches `batches` draws ahead by default.
     _ITERATOR = Batches  # The class that `batches` returns.
+    _random: Random  # The random generator that this source draws with.
 
-    @property
-    @abstractmethod
-    def _random(self) -> Random:
-        """The random generator that this source draws with."""
+    def __bool__(self) -> bool:
+        """Return True even if there are no steps, so that `task or other` gives the task."""
+        return True
 
     @abstractmethod
     def _draw(self, request: SampleRequest, n: int) -> Batch:

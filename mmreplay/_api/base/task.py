@@ -7,10 +7,11 @@ from typing import Any, ClassVar, cast
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.selectable import Selectable
-from mmreplay._api.base.sink import Sink
+from mmreplay._api.base.sink import BaseWriter, Sink
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
 from mmreplay._schema.conversion import merge_keywords
 from mmreplay._schema.flags import Ends
+from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.labels import checked_labels
 from mmreplay._schema.meaning import Jumps, Meaning
 from mmreplay._schema.roles import Roles
@@ -28,9 +29,17 @@ class BaseTask(Selectable, Sink):
 
     _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S  # The longest that `wait` sleeps between two looks.
 
-    @abstractmethod
     def _size_and_capacity(self) -> tuple[int, int | None]:
         """Return `len(self)` and the capacity. The capacity is None if it is unbounded or not known."""
+        return len(self), self.capacity
+
+    @abstractmethod
+    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter:
+        """Return a writer that cuts its episodes as `cutting` says."""
+
+    @abstractmethod
+    def _commit(self) -> None:
+        """Return once the steps that were added are on the disk."""
 
     @abstractmethod
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
@@ -41,11 +50,11 @@ class BaseTask(Selectable, Sink):
         """Switch priorities on, or raise an `ArgumentError` if they are on with another alpha."""
 
     @abstractmethod
-    def _semantics(self) -> Meaning:
+    def _meaning(self) -> Meaning:
         """Return the `roles`, `ends` and `jumps` that the task was given."""
 
     @abstractmethod
-    def _set_semantics(self, given: Meaning) -> None:
+    def _set_meaning(self, given: Meaning) -> None:
         """Store those of the given `roles`, `ends` and `jumps` that the task does not have yet."""
 
     @abstractmethod
@@ -98,20 +107,17 @@ class BaseTask(Selectable, Sink):
         The roles are "obs", "actions", "rewards", "next_obs", "terminals" and "truncations".
         """
         advice = "task.roles is read-only; pass roles= to buffer.task"
-        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._semantics()).shown(), advice))
+        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._meaning()).shown(), advice))
 
     @property
     def ends(self) -> Ends | None:
         """Whether an episode ends when "any" agent is done or when "all" are. It is None unless given."""
-        return self._semantics().ends
+        return self._meaning().ends
 
     @property
     def jumps(self) -> Jumps:
         """Whether an `obs` that is not the last `next_obs` cuts the episode ("cut") or not ("allow")."""
-        return self._semantics().jumps or "cut"
-
-    def __len__(self) -> int:
-        return self._size_and_capacity()[0]
+        return self._meaning().jumps or "cut"
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
         """Block until writers in any process have stored enough steps.
@@ -133,9 +139,8 @@ class BaseTask(Selectable, Sink):
                 raise ArgumentError(
                     f"task {self.name!r} has a capacity of {capacity}, so it never holds {min_steps} steps"
                 )
-        raise WaitTimeoutError(
-            f"task {self.name!r} has {stored} of {min_steps} steps after {timeout} seconds"
-        )
+        shortfall = f"{stored} of {min_steps} steps"
+        raise WaitTimeoutError(f"task {self.name!r} has {shortfall} after {timeout} seconds")
 
     def episodes(self, *, all: bool = False) -> dict[str, Array]:
         """List the episodes that have ended and are wholly stored.

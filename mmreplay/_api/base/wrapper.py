@@ -17,10 +17,8 @@ from mmreplay._api.base.task import BaseTask
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import CutPolicy
 from mmreplay._util.arrays import Ids, as_ids
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentError
@@ -34,6 +32,7 @@ class SourceWrapper(Source, Sink):
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._random = source._random
 
     @abstractmethod
     def _prepare_request(self, request: SampleRequest) -> SampleRequest:
@@ -61,10 +60,6 @@ class SourceWrapper(Source, Sink):
         return self._source if isinstance(self._source, Selectable) else self._task(call)
 
     # Reading
-
-    @property
-    def _random(self) -> Random:
-        return self._source._random
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         return self._finish_batch(self._source._draw(self._prepare_request(request), n))
@@ -108,9 +103,6 @@ class SourceWrapper(Source, Sink):
     def __len__(self) -> int:
         return len(self._selectable("len"))
 
-    def __bool__(self) -> bool:
-        return True
-
     # Writing
 
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:
@@ -142,9 +134,3 @@ class SourceWrapper(Source, Sink):
 
     def _declare(self, fields: dict[Path, Field]) -> object:
         return self._task("writing")._declare(fields)
-
-    def _new_writer(self, num_envs: int | None, cutting: CutPolicy) -> BaseWriter:
-        return self._task("writing")._new_writer(num_envs, cutting)
-
-    def _commit(self) -> None:
-        self._task("writing")._commit()

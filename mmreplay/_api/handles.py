@@ -1,31 +1,106 @@
-"""Handles that give a call the current log of a task, and repeat the call if the task changes under it.
+"""The handles through which the public classes reach the engine. They outlast forks and changes of a task.
 
-A `TaskLog` is one process's open view of a task. It goes stale when any process changes the task's fields or
-drops it, and when the process forks. So the public classes hold a handle and never a log. Readers take no
-lock, so a read may also find that its steps have just been evicted. It then raises `StaleRead`, and the
-handle calls it again.
+A `BufferHandle` keeps a buffer's store open, and opens it again after a fork or an unpickling.
+
+A `TaskHandle` gives a call the task's current `TaskLog`, which is one process's open view of the task. A log
+goes stale when any process changes the task's fields or drops it, and when the process forks. So the public
+classes hold a handle and never a log. Readers take no lock, so a read may also find that its steps have just
+been evicted. It then raises `StaleRead`, and the handle calls it again.
 """
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._api.buffer_handle import BufferHandle
+from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, BackupDirectory
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import updates
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.survey import CursorSurvey
+from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.task_group import TaskGroup, TaskGroups
+from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead, StalledProcess, attempts
-from mmreplay.errors import DamagedError, StorageError
+from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
 
 _T = TypeVar("_T")
 
 # The wait before a stalled change is tried again. It is long because each try holds other processes off.
 _STALLED_RETRY_S = 0.5
+
+
+class BufferHandle:
+    """The state that one call of `open` creates: the open store and the random generator.
+
+    A buffer and all its tasks and writers share one handle. It is safe between threads. The store's thread
+    has no reference to the handle, so the buffer is closed when its last user is collected.
+    """
+
+    def __init__(
+        self, path: str | BackupAddress, mode: str, seed: int | None, sync_every_s: float | None
+    ) -> None:
+        self._address = path if isinstance(path, BackupAddress) else None
+        self.mode = mode
+        self._mode_to_reopen = "r" if mode == "r" else "r+"
+        self.sync_every_s = sync_every_s
+        self.random = seeded_random(seed)
+        self._store = self._open(path, mode)
+        self._forked_stores: dict[int, BufferStore] = {}  # By the `lineage` of the process.
+        self.consumers = weakref.WeakSet[Closing]()
+
+    @property
+    def path(self) -> str:
+        """Where the buffer is now, if it is open and still exists. Otherwise, where it was opened."""
+        with suppress(NotFoundError):
+            return self._store.root.location()
+        return self._store.root.path
+
+    def _open(self, path: str | BackupAddress, mode: str) -> BufferStore:
+        root = BackupDirectory(path) if isinstance(path, BackupAddress) else path
+        store = BufferStore(root, mode, self.sync_every_s)
+        weakref.finalize(self, store.close_soon).atexit = False
+        return store
+
+    @property
+    def store(self) -> BufferStore:
+        """This process's store. A forked child opens the buffer again when it first asks for it."""
+        store = self._store
+        if store.inherited and not store.closed:
+            opened = self._open(self._address or self.path, self._mode_to_reopen)
+            if opened.uid != store.uid:
+                opened.close()
+                raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
+            # Two threads may have got here at once. Both use the store of the first.
+            self._store = store = self._forked_stores.setdefault(system.lineage(), opened)
+            if store is not opened:
+                opened.close()
+        return store
+
+    def close(self) -> None:
+        """Close the store, and then the consumers, even if the last commit fails."""
+        try:
+            self._store.close()
+        finally:
+            for consumer in list(self.consumers):
+                consumer.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._store.closed
+
+    def post(self, function: Callable[[], object]) -> None:
+        """Run `function` in the store's background thread. A finalizer may call this."""
+        self._store.post(function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The seed is left out, since many workers may load one pickle and must not repeat each other's draws.
+        return BufferHandle, (self._address or self.path, self._mode_to_reopen, None, self.sync_every_s)
 
 
 class TaskHandle:
@@ -100,8 +175,8 @@ class TaskGroupHandle:
         # Both are for the same logs. They are one tuple so that a thread replaces them in one step.
         self._cached: tuple[CursorSurvey, TaskGroups] | None = None
 
-    def run_read(self, function: Callable[[TaskGroup], _T]) -> _T:
-        """Return `function(group)`. Call it again whenever one of the tasks has changed under it.
+    def run_read(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Return `function(group, *arguments)`. Call it again whenever one of the tasks has changed under it.
 
         One kernel call reads the stored ranges of all tasks. Python looks at each task only if a log is
         stale or the first attempt fails.
@@ -111,8 +186,8 @@ class TaskGroupHandle:
             bounds = survey.bounds()
             if bounds is not None:
                 with suppress(StaleRead, DamagedError):
-                    return function(groups.now(*bounds))
-        return read_tasks(self.tasks, lambda logs: function(self._make_group(logs)))
+                    return function(groups.now(*bounds), *arguments)
+        return read_tasks(self.tasks, lambda logs: function(self._make_group(logs), *arguments))
 
     def _make_group(self, logs: list[TaskLog]) -> TaskGroup:
         cached = self._cached
