@@ -172,10 +172,10 @@ class Buffer(BaseBuffer[Task]):
 
     def _create_or_resume(self, spec: TaskSpec) -> tuple[Task, int | None]:
         store = self._handle.store
-        name, capacity, fields, attrs, meaning = spec
+        name, capacity, fields, attrs, semantics = spec
         if name not in self:
             store.change(
-                lambda: task_lifecycle.create_task(store.root, name, capacity, fields, attrs or {}, meaning)
+                lambda: task_lifecycle.create_task(store.root, name, capacity, fields, attrs or {}, semantics)
             )
         task = self[name]
         if fields is not None and not task.fields:

@@ -14,7 +14,7 @@ from mmreplay._files import staging
 from mmreplay._format.documents import parsing
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._schema.flags import Ends
-from mmreplay._schema.meaning import Jumps, Meaning, checked_semantics
+from mmreplay._schema.semantics import Jumps, TaskSemantics, checked_semantics
 from mmreplay._util.arguments import (
     Progress,
     checked_flag,
@@ -140,10 +140,10 @@ def repair(
         FormatError: Nothing at `path` can be repaired, or a task needs a newer mmreplay.
         ExistsError: `dest` exists.
     """
-    meaning = checked_semantics(roles, ends, jumps)
+    semantics = checked_semantics(roles, ends, jumps)
     names = [task] if isinstance(task, str) else task or ()
-    by_task = dict.fromkeys(names, meaning)
-    if not by_task and meaning != Meaning():
+    by_task = dict.fromkeys(names, semantics)
+    if not by_task and semantics != TaskSemantics():
         raise ArgumentError("roles, ends and jumps apply to a task; name it too")
     path = checked_path("path", path)
     return rebuild(path, checked_path("dest", dest), checked_progress(progress), by_task)

@@ -185,11 +185,11 @@ class StreamAppender:
     def _define_fields(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
         """Infer the task's fields from its first steps. If those would be refused, define nothing."""
         task = self._task
-        meaning = task.last_log.meaning
-        fields = conversion.infer_fields(leaves, leading, meaning)
+        semantics = task.last_log.semantics
+        fields = conversion.infer_fields(leaves, leading, semantics)
         conversion.conform(leaves, leading, fields, task.name)
         if self._must_check_roles:
-            require_successions(Roles(fields, meaning))
+            require_successions(Roles(fields, semantics))
         task.change(schema_changes.define_fields, fields)
 
 

@@ -26,7 +26,7 @@ from mmreplay._schema.conversion import conform, merge_keywords
 from mmreplay._schema.encoded import unpad_ragged
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.jumps import CutPolicy
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import checked_flag, whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
@@ -70,17 +70,17 @@ class Task(LocalSteps, BaseTask):
     def capacity(self) -> int | None:
         return self._handle.log().capacity
 
-    def _meaning(self) -> Meaning:
-        return self._handle.log().meaning
+    def _meaning(self) -> TaskSemantics:
+        return self._handle.log().semantics
 
-    def _set_meaning(self, meaning: Meaning) -> None:
+    def _set_meaning(self, semantics: TaskSemantics) -> None:
         log = self._handle.log()
         if self._handle.buffer.mode == "r":
             # A reader cannot store roles, but it may name those that the task has by default.
-            new = {role: path for role, path in meaning.given.items() if log.roles.names.get(role) != path}
-            meaning = replace(meaning, given=new)
-        if log.meaning.lacks(meaning):
-            self._handle.change(schema_changes.set_meaning, meaning)
+            new = {role: path for role, path in semantics.given.items() if log.roles.names.get(role) != path}
+            semantics = replace(semantics, given=new)
+        if log.semantics.lacks(semantics):
+            self._handle.change(schema_changes.set_meaning, semantics)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()

@@ -12,7 +12,7 @@ from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsi
 from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
 from mmreplay._format.layout import Kinds, Layout
 from mmreplay._format.names import SPARE_RECORD, ZARR_JSON, escape
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay._util.trees import field_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
@@ -61,7 +61,7 @@ class TaskRecord:
     alpha: float | None = None
     largest_mass: float = 1.0
     features: frozenset[str] = frozenset()
-    meaning: Meaning = field(default_factory=Meaning)
+    semantics: TaskSemantics = field(default_factory=TaskSemantics)
 
     def with_layout(self, layout: Layout | None) -> Self:
         """Return the record with another layout, and with the features that are new in that."""
@@ -69,14 +69,14 @@ class TaskRecord:
         after = layout.features if layout else set()
         return replace(self, layout=layout, features=self.features | (after - before))
 
-    def with_semantics(self, meaning: Meaning) -> Self:
+    def with_semantics(self, semantics: TaskSemantics) -> Self:
         """Return the record with another meaning and its features, which alone store `ends` and `jumps`."""
-        needed = {ENDS[meaning.ends]} if meaning.ends else set()
-        if meaning.given or meaning.taken:
+        needed = {ENDS[semantics.ends]} if semantics.ends else set()
+        if semantics.given or semantics.taken:
             needed.add(ROLES)
-        if meaning.jumps == "allow":
+        if semantics.jumps == "allow":
             needed.add(JUMPS_ALLOWED)
-        return replace(self, meaning=meaning, features=self.features | needed)
+        return replace(self, semantics=semantics, features=self.features | needed)
 
     @property
     def arrays(self) -> tuple[ArraySpec, ...]:
@@ -107,7 +107,7 @@ class TaskRecord:
     def encode(self) -> bytes:
         task: dict[str, Any] = {"buffer": self.buffer_uid, "name": self.name, "id": self.id}
         if ROLES in self.features:
-            task["roles"] = {"given": dict(self.meaning.given), "taken": dict(self.meaning.taken)}
+            task["roles"] = {"given": dict(self.semantics.given), "taken": dict(self.semantics.taken)}
         attributes = {
             "cursor": {"start": self.start, "stop": self.stop},
             "synced": self.synced,
@@ -158,7 +158,7 @@ class TaskRecord:
                 alpha=alpha,
                 largest_mass=largest_mass,
                 features=features,
-                meaning=_decode_semantics(task, features, ours["attrs"]),
+                semantics=_decode_semantics(task, features, ours["attrs"]),
             )
 
 
@@ -170,10 +170,10 @@ def _decode_priorities(priorities: dict[str, Any] | None) -> tuple[float | None,
     return alpha, real_number("largest", priorities["largest"], 1, 2.0**128)
 
 
-def _decode_semantics(task: dict[str, Any], features: frozenset[str], attrs: dict[str, Any]) -> Meaning:
+def _decode_semantics(task: dict[str, Any], features: frozenset[str], attrs: dict[str, Any]) -> TaskSemantics:
     roles = task["roles"] if ROLES in features else {"given": {}, "taken": {}}
     given, taken = dict(roles["given"]), dict(roles["taken"])
-    return Meaning(
+    return TaskSemantics(
         given={role: None if path is None else field_path(tuple(path)) for role, path in given.items()},
         ends=next((ends for ends, feature in ENDS.items() if feature in features), None),
         jumps="allow" if JUMPS_ALLOWED in features or _was_imported_shuffled(attrs) else None,

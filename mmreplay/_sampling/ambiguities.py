@@ -15,8 +15,8 @@ import numpy as np
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.steps import Steps
 from mmreplay._schema import flags, spellings
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, why_unfit, with_usual_flags
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Ids, Mask, blocks, squeezed
 from mmreplay._util.trees import Path, format_path, path_as_name
 from mmreplay.errors import AmbiguityError
@@ -35,7 +35,7 @@ class _StepCheck(NamedTuple):
     # It takes the task, some ids, and the id before each in its episode or -1. It returns the ambiguous ids.
     find: Callable[[Steps, Ids, Ids], Ids]
     message: str  # In it, {id} stands for the step, and {repair} for the command that applies `remedy`.
-    remedy: Meaning
+    remedy: TaskSemantics
     stop: int = MAX_ID  # The steps from this id on need no check.
 
 
@@ -111,7 +111,7 @@ def most_steps_jump(steps: Steps) -> bool:
 def _require_few_jumps(steps: Steps) -> None:
     if most_steps_jump(steps):
         obs, next_obs = (format_path(steps.roles.names[role]) for role in ("obs", "next_obs"))
-        repair = Meaning(jumps="allow").repair_command(steps.buffer_path, steps.name)
+        repair = TaskSemantics(jumps="allow").repair_command(steps.buffer_path, steps.name)
         raise AmbiguityError(
             f"task {steps.name!r}: in most steps, {obs} is not the {next_obs} of the step before, so they "
             "form no episodes. If they come from several environments, add them through "
@@ -126,7 +126,7 @@ def require_rewards(steps: Steps) -> None:
     """Raise if the task has no rewards, but has a field whose name suggests that it holds them."""
     roles = steps.roles
     _require_role_field(steps, "rewards")
-    if roles.rewards or "rewards" in roles.meaning.given:
+    if roles.rewards or "rewards" in roles.semantics.given:
         return
     paths = [path for path in spellings.reward_candidates(steps.fields) if not roles.has_role(path)]
     if paths:
@@ -144,7 +144,7 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
     It takes most fields from its first step and the outcomes from its last, and it sums the rewards.
     """
     roles, outcomes = steps.roles, steps.roles.outcomes()
-    if "obs" in roles.names and "next_obs" not in roles.names and "next_obs" not in roles.meaning.given:
+    if "obs" in roles.names and "next_obs" not in roles.names and "next_obs" not in roles.semantics.given:
         for prefix in spellings.next_obs_candidates(steps.fields, roles.names["obs"]):
             if any(path in chosen and path not in outcomes for path in steps.paths_under(prefix)):
                 raise AmbiguityError(
@@ -154,14 +154,14 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
                 )
     for path in chosen:
         is_nested_reward = len(path) > 1 and path[-1] == "reward" and path in outcomes
-        if is_nested_reward and "rewards" not in roles.meaning.given:
+        if is_nested_reward and "rewards" not in roles.semantics.given:
             raise AmbiguityError(
                 f"task {steps.name!r}: {format_path(path)} would not be summed over the steps. Make it the "
                 f"rewards with {_roles_call(steps, 'rewards', path)}, or leave it out with fields="
             )
     has_agents = any(flags.is_agent_flag(flag) for flag in roles.flags)
     is_exported = any(path[0] == "agent_terminals" for path in steps.fields)
-    if is_exported and not has_agents and "terminals" not in roles.meaning.given:
+    if is_exported and not has_agents and "terminals" not in roles.semantics.given:
         raise AmbiguityError(
             f"task {steps.name!r}: agent_terminals, as exports call the agents' flags, would stop no agent's "
             f'sum. Make them its flags with buffer.task({steps.name!r}, roles={{"terminals": '
@@ -171,7 +171,7 @@ def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
 
 def _require_role_field(steps: Steps, role: str) -> None:
     """Raise if the user has given the role to a field that is missing, or cannot have that role."""
-    path = steps.roles.meaning.given.get(role)
+    path = steps.roles.semantics.given.get(role)
     if path is not None and role not in steps.roles.names and steps.fields:
         reason = why_unfit(steps.fields, role, path)
         raise AmbiguityError(
@@ -186,11 +186,11 @@ def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
     A role is settled if a field has it, or if the user has said that none does. A field is not checked if the
     role that it suggests is settled.
     """
-    given = roles.meaning.given
+    given = roles.semantics.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
     inner = [] if settled else spellings.find_inner_markers(roles.fields)
     # A new task would give these fields their roles by their names. An earlier release did not.
-    usual = with_usual_flags(roles.fields, roles.meaning).taken
+    usual = with_usual_flags(roles.fields, roles.semantics).taken
     usual = {role: path for role, path in usual.items() if role not in settled}
     for path, kind, _ in spellings.find_markers(roles.fields) + inner:
         if kind in ("terminals", "not_done", "truncations"):
@@ -224,7 +224,7 @@ def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
             f"{format_path(path)} seems to {verb} an episode at step {{id}}, but has no role. If it says "
             f'nothing about episodes, pass roles={{"{open_role}": None}} to buffer.task. {advice}'
         )
-        yield _StepCheck(partial(_find_marked, path, kind, is_terminal), message, Meaning(remedy))
+        yield _StepCheck(partial(_find_marked, path, kind, is_terminal), message, TaskSemantics(remedy))
 
 
 def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
@@ -237,7 +237,7 @@ def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: 
     for path in steps.paths_under(prefix):
         is_set = flags.is_set(steps.take(path, ids))
         rows["terminals", *path[len(prefix) :]] = ~is_set if kind == "not_done" else is_set
-    return ids[flags.ended(rows, len(ids), "any" if is_terminal else steps.roles.meaning.ends)]
+    return ids[flags.ended(rows, len(ids), "any" if is_terminal else steps.roles.semantics.ends)]
 
 
 def _hint_checks(roles: Roles) -> Iterator[_StepCheck]:
@@ -248,7 +248,7 @@ def _hint_checks(roles: Roles) -> Iterator[_StepCheck]:
     flag = roles.names[named[0]]
     lacking = "truncations" if named == ["terminals"] else "terminals"
     may_be_both = lacking == "terminals" or spellings.is_done(flag)
-    if not may_be_both or lacking in roles.meaning.given:
+    if not may_be_both or lacking in roles.semantics.given:
         return
     for path, is_set_at_terminals in spellings.terminal_hints(roles.fields):
         if not roles.has_role(path):
@@ -260,7 +260,7 @@ def _hint_checks(roles: Roles) -> Iterator[_StepCheck]:
                 f"task.add_field({lacking!r}, mr.Field((), bool), values)"
             )
             is_set = is_set_at_terminals == (lacking == "terminals")
-            yield _StepCheck(partial(_find_hinted, path, is_set), message, Meaning())
+            yield _StepCheck(partial(_find_hinted, path, is_set), message, TaskSemantics())
 
 
 def _find_hinted(path: Path, is_set: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
@@ -280,21 +280,21 @@ def _agent_checks(roles: Roles, start: int) -> Iterator[_StepCheck]:
             "every agent is done in step {id}, but its episode goes on, since mmreplay 1.0 ended none by a "
             "dict of flags. This command makes a copy with the right ends: {repair}"
         )
-        yield _StepCheck(_find_missed_ends, message, Meaning(), start + _OLDEST_STEPS)
-    if has_arrays and roles.meaning.ends is None:
+        yield _StepCheck(_find_missed_ends, message, TaskSemantics(), start + _OLDEST_STEPS)
+    if has_arrays and roles.semantics.ends is None:
         message = (
             "only some of the flags in step {id} are set. If that ends the episode for all agents, pass "
             'ends="any" to buffer.task. If it ends when every agent is done, create the task with '
             'ends="all"; this command applies that to the stored steps: {repair}'
         )
-        yield _StepCheck(_find_partly_set, message, Meaning(ends="all"))
-    if has_groups and roles.meaning.ends is None:
+        yield _StepCheck(_find_partly_set, message, TaskSemantics(ends="all"))
+    if has_groups and roles.semantics.ends is None:
         message = (
             "an agent that was done is no longer so in step {id}. An episode ends only at a step in which "
             "every agent's flag is set, so keep it set until then, or declare the agents' terminals with "
             'default=True. If agents do come back, pass ends="all" to buffer.task'
         )
-        yield _StepCheck(_find_revived, message, Meaning(ends="all"))
+        yield _StepCheck(_find_revived, message, TaskSemantics(ends="all"))
 
 
 def _find_missed_ends(steps: Steps, ids: Ids, before: Ids) -> Ids:

@@ -347,7 +347,7 @@ class Steps(Protocol):
     def terminated(self, ids: Ids, by: Sequence[Path] = ()) -> Mask:
         """Return which steps are terminal, by all terminal flags or by those with the standard names `by`."""
         flags = by or [flag for flag in self.roles.flags if flag[0] == "terminals"]
-        return terminated(self.roles.read_flags(self.take, ids, flags), len(ids), self.roles.meaning.ends)
+        return terminated(self.roles.read_flags(self.take, ids, flags), len(ids), self.roles.semantics.ends)
 
     def remember(self, key: object, value: Any) -> Any:
         """Put a value in the cache, which is emptied when it is full, and return the value."""

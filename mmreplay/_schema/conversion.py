@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from mmreplay._schema import encoded
 from mmreplay._schema.fields import Field, checked_fields, image_codec
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._schema.spellings import is_clock, is_measurement
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, cast_exactly, squeezed
@@ -59,7 +59,7 @@ def count_steps(values: Mapping[str, Any]) -> int:
     return int(shape[0])
 
 
-def infer_fields(values: Mapping[Path, Any], leading: Leading, meaning: Meaning) -> dict[Path, Field]:
+def infer_fields(values: Mapping[Path, Any], leading: Leading, semantics: TaskSemantics) -> dict[Path, Field]:
     """Return the fields that a task's first write implies."""
     fields, arrays = {}, {}
     for path, value in values.items():
@@ -73,7 +73,7 @@ def infer_fields(values: Mapping[Path, Any], leading: Leading, meaning: Meaning)
             fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
         except ArgumentError as error:
             raise type(error)(f"{format_path(path)}: {error}") from None
-    for path in Roles(fields, meaning).rewards:
+    for path in Roles(fields, semantics).rewards:
         if fields[path].dtype.kind in "biu":  # A first reward of 0 does not mean that all are whole numbers.
             fields[path] = replace(fields[path], dtype=float_dtype_for(arrays[path]))
     return checked_fields(nest(fields.items()))

@@ -15,7 +15,7 @@ import numpy as np
 from mmreplay._schema import flags, spellings
 from mmreplay._schema.fields import Field, is_plain
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._schema.meaning import ROLES, Meaning
+from mmreplay._schema.semantics import ROLES, TaskSemantics
 from mmreplay._util.arrays import Array, Ids, Mask, squeezed
 from mmreplay._util.trees import Path, format_path, path_as_name, resolve_path
 from mmreplay.errors import ArgumentError
@@ -35,9 +35,9 @@ class Roles:
             limit too, where it does not count as a terminal.
     """
 
-    def __init__(self, fields: Mapping[Path, Field], meaning: Meaning) -> None:
-        self.fields, self.meaning = fields, meaning
-        self.names = _assign_roles(fields, meaning)
+    def __init__(self, fields: Mapping[Path, Field], semantics: TaskSemantics) -> None:
+        self.fields, self.semantics = fields, semantics
+        self.names = _assign_roles(fields, semantics)
         self.flags = {(role, *rest): path for role in END_FLAGS for rest, path in self.parts(role).items()}
         self.rewards = list(self.parts("rewards").values())
         has_both_flags = all(role in self.names for role in END_FLAGS)
@@ -54,7 +54,7 @@ class Roles:
         """Return what `task.roles` shows: for each role, its field's name as users write it, or None."""
         found = {role: self.names.get(role) for role in ROLES}
         if not self.fields:
-            found.update(self.meaning.given)
+            found.update(self.semantics.given)
         return {role: path_as_name(path) for role, path in found.items()}
 
     def locate(self, path: Path) -> tuple[str | None, Path]:
@@ -80,14 +80,14 @@ class Roles:
 
     def cutting_successions(self) -> dict[Path, Path]:
         """Return the successions in which a jump cuts the episode: all, unless the task allows jumps."""
-        return {} if self.meaning.jumps == "allow" else self.successions()
+        return {} if self.semantics.jumps == "allow" else self.successions()
 
     def outcomes(self) -> set[Path]:
         """Return the fields that a transition over several steps takes from its last step."""
         prefixes: list[Path] = [(name,) for name in spellings.successors(self.fields)]
-        if "next_obs" in self.meaning.given:
+        if "next_obs" in self.semantics.given:
             prefixes = [path for path in prefixes if not spellings.spells_next_obs(path[0])]
-        if self.meaning.given.get("terminals", True):  # Unless the user said that there are no terminals.
+        if self.semantics.given.get("terminals", True):  # Unless the user said that there are no terminals.
             markers = spellings.find_markers(self.fields)
             prefixes += [each.path for each in markers if each.is_sure and each.kind != "episode_starts"]
         found = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
@@ -98,7 +98,7 @@ class Roles:
     def ending_rule(self) -> set[tuple[Path, Path, flags.FlagRule | None]]:
         """Return a value that is equal for two `Roles` if they end the same episodes, whatever the steps."""
         pairs = set()
-        for terminals, truncations, rule in flags.pair_flags(self.flags, self.meaning.ends):
+        for terminals, truncations, rule in flags.pair_flags(self.flags, self.semantics.ends):
             paths = self.flags[terminals], self.flags[truncations]
             has_several_elements = any(squeezed(self.fields[path].shape) for path in paths)
             does_rule_matter = has_several_elements or flags.is_agent_flag(terminals)
@@ -117,7 +117,7 @@ class Roles:
 
     def ended(self, take: Take, ids: Ids) -> Mask:
         """Return whether the flags of each of those steps end its episode."""
-        return flags.ended(self.read_flags(take, ids), len(ids), self.meaning.ends)
+        return flags.ended(self.read_flags(take, ids), len(ids), self.semantics.ends)
 
 
 def _time_limits(rows: Mapping[Path, Mask], flag: Path, leading: int) -> Mask:
@@ -135,15 +135,15 @@ def _time_limits(rows: Mapping[Path, Mask], flag: Path, leading: int) -> Mask:
     return np.zeros(shape, bool)
 
 
-def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
+def with_usual_flags(fields: Mapping[Path, Field], semantics: TaskSemantics) -> TaskSemantics:
     """Return a copy whose `taken` has the flags that a new task with these fields finds by their names."""
-    roles = Roles(fields, replace(meaning, taken={}))
+    roles = Roles(fields, replace(semantics, taken={}))
     found: dict[str, list[Path]] = {}  # The fields that could be flags, by what their names say.
     for path, kind, is_sure in spellings.find_markers(fields):
         if is_sure and not roles.has_role(path) and not _obstacle(fields, "terminals", path):
             found.setdefault(kind, []).append(path)
     taken = {}
-    free = [role for role in END_FLAGS if role not in roles.names and role not in meaning.given]
+    free = [role for role in END_FLAGS if role not in roles.names and role not in semantics.given]
     if "terminals" in free:
         terminals = found.get("terminals") or found.pop("done", [])
         if len(terminals) == 1:
@@ -154,14 +154,14 @@ def with_usual_flags(fields: Mapping[Path, Field], meaning: Meaning) -> Meaning:
         truncations = found.get("done", []) + found.get("episode_ends", [])
     if len(truncations) == 1 and "truncations" in free:
         taken["truncations"] = truncations[0]
-    return replace(meaning, taken=taken)
+    return replace(semantics, taken=taken)
 
 
-def require_roles_fit(fields: Mapping[Path, Field], meaning: Meaning, roles: Collection[str]) -> None:
+def require_roles_fit(fields: Mapping[Path, Field], semantics: TaskSemantics, roles: Collection[str]) -> None:
     """Raise an error if one of those roles is given to a field that cannot have it."""
-    names = Roles(fields, meaning).names
+    names = Roles(fields, semantics).names
     for role in roles:
-        path = meaning.given[role]
+        path = semantics.given[role]
         if path is not None and role not in names:
             raise ArgumentError(
                 f"roles names {format_path(path)} as {role}, but {why_unfit(fields, role, path)}"
@@ -186,7 +186,7 @@ def _obstacle(fields: Mapping[Path, Field], role: str, prefix: Path) -> str | No
     return None
 
 
-def _assign_roles(fields: Mapping[Path, Field], meaning: Meaning) -> dict[str, Path]:
+def _assign_roles(fields: Mapping[Path, Field], semantics: TaskSemantics) -> dict[str, Path]:
     """Return the field or group that has each role, in the order of preference that the module states."""
     names: dict[str, Path] = {}
 
@@ -196,11 +196,11 @@ def _assign_roles(fields: Mapping[Path, Field], meaning: Meaning) -> dict[str, P
         if role not in names and len(free) == 1 and not _obstacle(fields, role, free[0]):
             names[role] = free[0]
 
-    for role, path in meaning.given.items():
+    for role, path in semantics.given.items():
         offer(role, [resolve_path(fields, path)] if path else [])
-    unmentioned = [role for role in ROLES if role not in meaning.given]
+    unmentioned = [role for role in ROLES if role not in semantics.given]
     for role in unmentioned:
-        offer(role, [meaning.taken.get(role, (role,))])
+        offer(role, [semantics.taken.get(role, (role,))])
     for role in [role for role in unmentioned if role not in END_FLAGS and role not in names]:
         offer(role, spellings.usual_spellings(fields, role, names.get("obs")))
     return names

@@ -1,7 +1,7 @@
 """A client's way to the parts of one task. Each shard has one part."""
 
 from mmreplay._schema.fields import Field
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._sharding.cluster import Cluster
 from mmreplay._sharding.shard import PartInfo
 from mmreplay._util.trees import Path
@@ -37,10 +37,10 @@ class TaskParts:
             self._fields = next((info.fields for info in self.infos().values() if info.fields), {})
         return self._fields
 
-    def meaning(self) -> Meaning:
+    def semantics(self) -> TaskSemantics:
         """Return the meaning on the first shard that has fields. Only such a shard has found the roles."""
         infos = list(self.infos().values())
-        return next((info for info in infos if info.fields), infos[0]).meaning
+        return next((info for info in infos if info.fields), infos[0]).semantics
 
     def define(self, fields: dict[Path, Field]) -> dict[Path, Field]:
         """Give the task its fields, unless it has some, and return those that it has now.

@@ -21,7 +21,7 @@ from mmreplay._sampling.steps import StepSet, WindowRule, count_in_range, steps_
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._sharding.cluster import STEP_BITS, join_ids
 from mmreplay._sharding.offers import Offer, offer_proposals, offer_slots
 from mmreplay._sharding.receipts import RECEIPT, ShardWrite, WriteReceiver
@@ -46,7 +46,7 @@ class PartInfo:
     count: int  # The number of steps that are selected and not discarded.
     capacity: int | None
     alpha: float | None
-    meaning: Meaning
+    semantics: TaskSemantics
     attrs: dict[str, Any]
     first_attrs: dict[str, Any]  # The task was created with these.
     fields: dict[Path, Field]
@@ -146,8 +146,8 @@ class Shard:
         declare_fields(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.info(name)
 
-    def set_meaning(self, name: str, meaning: Meaning, only_checks: bool) -> None:
-        handle_of(self._buffer[name]).change(schema_changes.set_meaning, meaning, only_checks)
+    def set_meaning(self, name: str, semantics: TaskSemantics, only_checks: bool) -> None:
+        handle_of(self._buffer[name]).change(schema_changes.set_meaning, semantics, only_checks)
 
     def drop(self, name: str) -> None:
         if name in self._buffer:
@@ -260,7 +260,7 @@ def _describe_part(log: TaskLog, step_set: StepSet | None) -> PartInfo:
         count=count_in_range(step_set, start, stop),
         capacity=log.capacity,
         alpha=log.alpha,
-        meaning=log.meaning,
+        semantics=log.semantics,
         attrs={key: value for key, value in log.current_attrs().items() if key != _TASK_ID},
         first_attrs={key: value for key, value in log.attrs.items() if key != _TASK_ID},
         fields={path: field for path, field in log.fields.items() if path != RECEIPT},

@@ -20,7 +20,7 @@ from mmreplay._schema.conversion import conform, merge_keywords
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.labels import NO_IDS, OWN_COLUMNS, Label, require_same_kind
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.shard import SelectionName
@@ -231,13 +231,15 @@ class ShardedTask(ShardedSteps, BaseTask):
     def capacity(self) -> int | None:
         return sum(info.capacity or 0 for info in self._parts.infos(of_all=True).values()) or None
 
-    def _meaning(self) -> Meaning:
-        return self._parts.meaning()
+    def _meaning(self) -> TaskSemantics:
+        return self._parts.semantics()
 
-    def _set_meaning(self, meaning: Meaning) -> None:
-        if any(info.meaning.lacks(meaning) for info in self._parts.infos().values()):
+    def _set_meaning(self, semantics: TaskSemantics) -> None:
+        if any(info.semantics.lacks(semantics) for info in self._parts.infos().values()):
             for only_checks in (True, False):  # No shard takes what another refuses.
-                self._cluster.ask(("set_meaning", self.name, meaning, only_checks), of_all=True, patient=True)
+                self._cluster.ask(
+                    ("set_meaning", self.name, semantics, only_checks), of_all=True, patient=True
+                )
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         info = self._parts.first_info()

@@ -163,11 +163,11 @@ class ShardedWriter(Closing):
         self._require_open()
         leaves, name, fields = flatten(values), self._task.name, self._task.fields()
         if not fields:
-            fields = conversion.infer_fields(leaves, leading, self._task.meaning())
+            fields = conversion.infer_fields(leaves, leading, self._task.semantics())
             conversion.conform(leaves, leading, fields, name)
             fields = self._task.define(fields)
         if self._needs_successions:
-            require_successions(Roles(fields, self._task.meaning()))
+            require_successions(Roles(fields, self._task.semantics()))
             self._needs_successions = False
         rows = conversion.conform(leaves, leading, fields, name)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}

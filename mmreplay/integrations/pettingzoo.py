@@ -11,7 +11,7 @@ from typing import Any
 from mmreplay._api.base.private_access import declare_fields, require_instance, set_meaning
 from mmreplay._api.base.task import BaseTask
 from mmreplay._schema.fields import Field, checked_fields
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import flatten, nest
 from mmreplay.errors import ArgumentError
@@ -63,7 +63,7 @@ class _MoveRecorder:
                 fields.setdefault(key, {})[name] = field
             self._blank_moves[agent] = nest((path, own.form.zero()) for path, own in flatten(move).items())
         # An agent that joins clears its flag, and its observations begin in the middle of the episode.
-        set_meaning(task, Meaning(ends="all", jumps="allow"))
+        set_meaning(task, TaskSemantics(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
         self.writer = task.writer()
         self.begin_episode()

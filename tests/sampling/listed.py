@@ -4,8 +4,8 @@ import numpy as np
 
 import mmreplay as mr
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.trees import set_leaf
 
 
@@ -23,7 +23,7 @@ class Listed(Steps):
     def bounds(self):
         return 0, len(self.steps)
 
-    roles = property(lambda self: Roles(self.fields, Meaning()))
+    roles = property(lambda self: Roles(self.fields, TaskSemantics()))
     links = priorities = property(lambda self: self)
 
     def positions(self, ids):

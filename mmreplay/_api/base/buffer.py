@@ -21,8 +21,8 @@ from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field, checked_fields, describe_differences
 from mmreplay._schema.flags import Ends
-from mmreplay._schema.meaning import Jumps, Meaning, checked_semantics
 from mmreplay._schema.roles import require_roles_fit
+from mmreplay._schema.semantics import Jumps, TaskSemantics, checked_semantics
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
@@ -41,7 +41,7 @@ class TaskSpec(NamedTuple):
     capacity: int | None
     fields: dict[Path, Field] | None
     attrs: dict[str, Any] | None
-    meaning: Meaning
+    semantics: TaskSemantics
 
     def require(
         self, capacity: int | None, both_attrs: Sequence[dict[str, Any]], field_conflicts: Sequence[str] = ()
@@ -138,21 +138,21 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             1000
         """
         escape(name)  # This refuses a name that no task can have.
-        meaning = checked_semantics(roles, ends, jumps)
+        semantics = checked_semantics(roles, ends, jumps)
         spec = TaskSpec(
             name,
             None if capacity is None else whole_number("capacity", capacity, 1),
             None if fields is None else checked_fields(fields),
             None if attrs is None else checked_attrs(attrs),
-            meaning,
+            semantics,
         )
         if spec.fields is not None:
-            require_roles_fit(spec.fields, meaning, meaning.given)
+            require_roles_fit(spec.fields, semantics, semantics.given)
         task, stored_capacity = self._create_or_resume(spec)
         field_conflicts = () if fields is None else describe_differences(fields, flatten(task.fields))
         spec.require(stored_capacity, task._first_and_current_attrs(), field_conflicts)
-        if meaning != Meaning():
-            task._set_meaning(meaning)
+        if semantics != TaskSemantics():
+            task._set_meaning(semantics)
         return task
 
     @abstractmethod

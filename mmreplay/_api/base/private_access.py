@@ -16,7 +16,7 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import CutPolicy
-from mmreplay._schema.meaning import Meaning
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import ArgumentTypeError
 
@@ -51,9 +51,9 @@ def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
         sink._declare(fields)
 
 
-def set_meaning(task: BaseTask, meaning: Meaning) -> None:
+def set_meaning(task: BaseTask, semantics: TaskSemantics) -> None:
     """Set a task's `roles`, `ends` and `jumps`, as `buffer.task` does."""
-    task._set_meaning(meaning)
+    task._set_meaning(semantics)
 
 
 def new_writer(task: BaseTask, num_envs: int, cutting: CutPolicy) -> BaseWriter:

@@ -13,8 +13,8 @@ from mmreplay._schema.conversion import merge_keywords
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.labels import checked_labels
-from mmreplay._schema.meaning import Jumps, Meaning
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.semantics import Jumps, TaskSemantics
 from mmreplay._util.arguments import checked_flag, real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.frozen import freeze
@@ -50,11 +50,11 @@ class BaseTask(Selectable, Sink):
         """Switch priorities on, or raise an `ArgumentError` if they are on with another alpha."""
 
     @abstractmethod
-    def _meaning(self) -> Meaning:
+    def _meaning(self) -> TaskSemantics:
         """Return the `roles`, `ends` and `jumps` that the task was given."""
 
     @abstractmethod
-    def _set_meaning(self, given: Meaning) -> None:
+    def _set_meaning(self, given: TaskSemantics) -> None:
         """Store those of the given `roles`, `ends` and `jumps` that the task does not have yet."""
 
     @abstractmethod

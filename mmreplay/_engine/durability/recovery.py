@@ -123,8 +123,8 @@ def _live_log(
     cursor.known_revision = cursor.revision
     root.task_id(name, task_id)
     record = root.record(name, task_id)
-    schema = (record.layout, record.alpha, record.meaning)
-    if previous is None or (previous.layout, previous.alpha, previous.meaning) != schema:
+    schema = (record.layout, record.alpha, record.semantics)
+    if previous is None or (previous.layout, previous.alpha, previous.semantics) != schema:
         return TaskLog(record, cursor, root.writable)
     for array in previous.arrays:
         previous.columns[array].release_tail()  # What lay past `stop` may have been removed.

@@ -28,8 +28,8 @@ from mmreplay._kernel import core
 from mmreplay._schema.encoded import default_rows
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.flags import END_FLAGS
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, fields_under, require_roles_fit, with_usual_flags
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util import system
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, format_path, nest, resolve_path
@@ -39,17 +39,17 @@ _NEW_INDEX_BYTES = 24  # What a step's amends, identity and priority take togeth
 
 
 def define_fields(
-    root: BufferDirectory, log: TaskLog, fields: Mapping[Path, Field], meaning: Meaning | None = None
+    root: BufferDirectory, log: TaskLog, fields: Mapping[Path, Field], semantics: TaskSemantics | None = None
 ) -> None:
     """Give a task its first fields. Do nothing if it has some.
 
-    A copy passes its source's `meaning`. Otherwise the task takes the flags that have their usual names.
+    A copy passes its source's `semantics`. Otherwise the task takes the flags that have their usual names.
     """
     if log.layout is None:
         layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
         with quiesce(root, log) as (old, record):
-            meaning = meaning or with_usual_flags(fields, old.meaning)
-            _switch_record(root, old, record.with_layout(layout).with_semantics(meaning))
+            semantics = semantics or with_usual_flags(fields, old.semantics)
+            _switch_record(root, old, record.with_layout(layout).with_semantics(semantics))
 
 
 def add_fields(
@@ -81,9 +81,9 @@ def add_fields(
         for path, field in fields.items():
             if has_steps and path not in given and field.default is None:
                 raise ArgumentError(f"{format_path(path)} needs a default, or values for the stored steps")
-        meaning = old.meaning
-        if not has_steps or (meaning.taken and any(path[0] in END_FLAGS for path in fields)):
-            meaning = with_usual_flags(layout.fields, meaning)
+        semantics = old.semantics
+        if not has_steps or (semantics.taken and any(path[0] in END_FLAGS for path in fields)):
+            semantics = with_usual_flags(layout.fields, semantics)
 
         def require_same_episodes(new: TaskLog) -> None:
             # A default is a placeholder, which says nothing about jumps.
@@ -94,7 +94,7 @@ def add_fields(
                     "give that the role with `mmreplay repair --role`"
                 )
 
-        record = record.with_layout(layout).with_semantics(meaning)
+        record = record.with_layout(layout).with_semantics(semantics)
         _switch_record(root, old, record, given, require_same_episodes)
 
 
@@ -108,8 +108,8 @@ def drop_fields(root: BufferDirectory, log: TaskLog, prefix: Path) -> None:
     with quiesce(root, log) as (old, record):
         layout = old.known_layout.without_fields(paths)
         kept = layout.fields
-        meaning = old.meaning.without(lambda path: not fields_under(kept, resolve_path(kept, path)))
-        _switch_record(root, old, replace(record, meaning=meaning).with_layout(layout))
+        semantics = old.semantics.without(lambda path: not fields_under(kept, resolve_path(kept, path)))
+        _switch_record(root, old, replace(record, semantics=semantics).with_layout(layout))
 
 
 def prioritize(root: BufferDirectory, log: TaskLog, alpha: float) -> None:
@@ -141,22 +141,26 @@ def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
             _switch_record(root, old, record.with_layout(old.known_layout.with_new_mutable_checksums()))
 
 
-def set_meaning(root: BufferDirectory, log: TaskLog, requested: Meaning, only_checks: bool = False) -> None:
+def set_meaning(
+    root: BufferDirectory, log: TaskLog, requested: TaskSemantics, only_checks: bool = False
+) -> None:
     """Add roles, `ends` or `jumps` to those that the task has. With `only_checks`, store nothing.
 
     Raise `ArgumentError` if they contradict those, or would move the ends of the stored episodes.
     """
     with quiesce(root, log) as (old, record):
-        meaning = old.meaning.updated(requested)
+        semantics = old.semantics.updated(requested)
         unmet = []
         if old.fields:
-            require_roles_fit(old.fields, meaning, requested.given)
+            require_roles_fit(old.fields, semantics, requested.given)
             # A role that names no fitting field was a mistake, which may be put right.
-            unmet = [role for role, path in old.meaning.given.items() if path and role not in old.roles.names]
+            unmet = [
+                role for role, path in old.semantics.given.items() if path and role not in old.roles.names
+            ]
         if record.start == record.stop:
-            meaning = with_usual_flags(old.fields, meaning)
-        contradictions = "; ".join(old.meaning.contradictions(requested, unmet))
-        reason = contradictions or describe_moved_boundary(old, old.roles, Roles(old.fields, meaning))
+            semantics = with_usual_flags(old.fields, semantics)
+        contradictions = "; ".join(old.semantics.contradictions(requested, unmet))
+        reason = contradictions or describe_moved_boundary(old, old.roles, Roles(old.fields, semantics))
         if reason:
             raise ArgumentError(
                 f"task {log.name!r} exists and differs: {reason}. Leave the argument out to resume it, or "
@@ -164,7 +168,7 @@ def set_meaning(root: BufferDirectory, log: TaskLog, requested: Meaning, only_ch
                 + requested.repair_command(old.buffer_path, log.name)
             )
         if not only_checks:
-            _switch_record(root, old, record.with_semantics(meaning))
+            _switch_record(root, old, record.with_semantics(semantics))
 
 
 def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:

@@ -24,8 +24,8 @@ from mmreplay._format.names import RUNTIME, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import UNBOUNDED, TaskRecord, decode_owner, record_name
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import with_usual_flags
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util import system
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
@@ -37,7 +37,7 @@ def create_task(
     capacity: int | None,
     fields: Mapping[Path, Field] | None,
     attrs: dict[str, Any],
-    meaning: Meaning,
+    semantics: TaskSemantics,
 ) -> None:
     """Create an empty task, unless one of that name exists. Its fields can be left for later."""
     catalog = root.catalog()
@@ -45,9 +45,9 @@ def create_task(
         return
     _require_room(catalog)
     layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
-    meaning = with_usual_flags(fields or {}, Meaning().updated(meaning))
+    semantics = with_usual_flags(fields or {}, TaskSemantics().updated(semantics))
     record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout=None)
-    record = record.with_layout(layout).with_semantics(meaning)
+    record = record.with_layout(layout).with_semantics(semantics)
     documents = {record.document_name: record.encode_new(), **zarr_nodes.node_documents(layout)}
     _remove_orphan(root, catalog, name)
     catalog = root.upgrade_format_for(record)

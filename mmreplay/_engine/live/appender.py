@@ -47,7 +47,7 @@ def appender_for(
 
     arrays = {path: stored.array for path, stored in layout.stored.items()}
     flags = {flag: columns[arrays[path]] for flag, path in roles.flags.items()}
-    flag_pairs = pair_flags(flags, roles.meaning.ends)
+    flag_pairs = pair_flags(flags, roles.semantics.ends)
     # The fields whose chunks are packs do not come as arrays, but as finished writes to those packs.
     tree = nest((path, array) for path, array in arrays.items() if not array.lanes)
     reserved_bytes = sum(min(array.chunk_bytes, core.ALLOCATION_BYTES) for array in layout.arrays)

@@ -46,7 +46,7 @@ class TaskLog(Steps):
         self.bounds = cursor.bounds
         self.name, self.id, self.buffer_uid = record.name, record.id, record.buffer_uid
         self.alpha = record.alpha  # The exponent of the priorities, or None if the task has none.
-        self.meaning = record.meaning
+        self.semantics = record.semantics
         self.layout = layout = record.layout  # It is None until the task has fields.
         self.fields = layout.fields if layout else {}
         self.arrays = layout.arrays if layout else ()
@@ -128,7 +128,7 @@ class TaskLog(Steps):
 
     @lazy_property
     def roles(self) -> Roles:
-        return Roles(self.fields, self.meaning)
+        return Roles(self.fields, self.semantics)
 
     @property
     def buffer_path(self) -> str:
@@ -239,7 +239,7 @@ class TaskLog(Steps):
         """
         columns = {path: self.columns[stored.array] for path, stored in self.known_layout.stored.items()}
         terminals = self.roles.flags.get(("terminals",))
-        if terminals is None or self.roles.is_done or self.meaning.ends == "all":
+        if terminals is None or self.roles.is_done or self.semantics.ends == "all":
             return columns, None
         return columns, columns[terminals]
 

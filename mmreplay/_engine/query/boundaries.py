@@ -18,8 +18,8 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.ordering import EpisodeOrder
 from mmreplay._format.links import LinkRows
 from mmreplay._sampling.ambiguities import most_steps_jump
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.trees import format_path
 from mmreplay.errors import AmbiguityError
@@ -99,7 +99,7 @@ def _check_next_block(log: TaskLog, ids: Ids, done: int) -> int:
         raise AmbiguityError(
             f"task {log.name!r}: {phrase}. If they are one, call buffer.task({log.name!r}, "
             'jumps="allow"). This command makes a copy that is cut at every jump: '
-            f"{Meaning(jumps='cut').repair_command(log.buffer_path, log.name)}"
+            f"{TaskSemantics(jumps='cut').repair_command(log.buffer_path, log.name)}"
         )
     return stop
 

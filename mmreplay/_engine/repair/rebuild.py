@@ -23,15 +23,15 @@ from mmreplay._format.record import UNBOUNDED, TaskRecord
 from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS, ConsumerOffset, MetadataStates
 from mmreplay._kernel import core
 from mmreplay._schema.labels import Label
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles, require_roles_fit, with_usual_flags
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.runs import find
 from mmreplay.errors import UnknownTaskError
 
 
-def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Meaning]) -> list[Damage]:
+def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, TaskSemantics]) -> list[Damage]:
     """Build a new buffer at `dest` from the one at `path`, and return what was lost.
 
     `requested` has new roles, `ends` or `jumps` for some tasks, by name. Their episodes are formed anew.
@@ -66,19 +66,19 @@ def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Me
     return damaged.losses
 
 
-def _new_semantics(record: TaskRecord, requested: Meaning | None) -> Meaning:
+def _new_semantics(record: TaskRecord, requested: TaskSemantics | None) -> TaskSemantics:
     """Return the roles, `ends` and `jumps` of the new task. Refuse requested roles that fit no field."""
     if requested is None:
-        return record.meaning
-    meaning = record.meaning.updated(requested)
+        return record.semantics
+    semantics = record.semantics.updated(requested)
     fields = record.layout.fields if record.layout else {}
     if fields:
-        require_roles_fit(fields, meaning, requested.given)
-    return with_usual_flags(fields, meaning)
+        require_roles_fit(fields, semantics, requested.given)
+    return with_usual_flags(fields, semantics)
 
 
 def _create_task(
-    store: BufferStore, record: TaskRecord, old: TaskLog, meaning: Meaning
+    store: BufferStore, record: TaskRecord, old: TaskLog, semantics: TaskSemantics
 ) -> ExclusiveDestination:
     """Create an empty task with the id, fields and settings of the old one."""
     root = store.root
@@ -89,7 +89,7 @@ def _create_task(
         root.replace(
             {ZARR_JSON: replace(catalog, next_task_id=max(record.id, catalog.next_task_id)).encode()}
         )
-        task_lifecycle.create_task(root, record.name, record.capacity, None, record.attrs, meaning)
+        task_lifecycle.create_task(root, record.name, record.capacity, None, record.attrs, semantics)
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
@@ -98,7 +98,7 @@ def _create_task(
     task_id = store.change(create)
     dest = ExclusiveDestination(lambda: store.log(record.name, task_id, writing=True), change)
     if old.fields:
-        dest.change(schema_changes.define_fields, old.fields, meaning)
+        dest.change(schema_changes.define_fields, old.fields, semantics)
     if record.alpha is not None:
         dest.change(schema_changes.prioritize, record.alpha)
         dest.log().cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)
@@ -115,7 +115,9 @@ def _copy_steps(
 ) -> None:
     """Append the intact steps with their labels and priorities. `intact` covers the whole of `old`."""
     steps = StepsToCopy.of_intact(old, intact)
-    rebuilder = EpisodeRebuilder(old, steps, Roles(old.fields, dest.log().meaning)) if new_episodes else None
+    rebuilder = (
+        EpisodeRebuilder(old, steps, Roles(old.fields, dest.log().semantics)) if new_episodes else None
+    )
     with closing(StepCopier(dest)) as copier:
         for block in read_blocks(direct_access(old), steps, old.fields):
             first_id = copier.store(rebuilder.rewrite(block) if rebuilder else block, labels)

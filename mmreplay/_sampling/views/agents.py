@@ -34,7 +34,7 @@ def teams_of(steps: Steps, chosen: Collection[Path]) -> list[Team]:
     """Return a task's teams, with their chosen fields. There are none unless it has flags by agent."""
     teams, roles = [], steps.roles
     from_last = roles.outcomes().intersection(chosen)
-    for one, other, rule in pair_flags(roles.flags, roles.meaning.ends):
+    for one, other, rule in pair_flags(roles.flags, roles.semantics.ends):
         owner, flags = one[1:], tuple(dict.fromkeys((one, other)))
         shapes = [steps.fields[roles.flags[flag]].shape for flag in flags]
         shape: tuple[int, ...] = max(shapes, key=lambda each: (np.prod(each), len(each)))

@@ -16,8 +16,8 @@ from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
 from mmreplay._schema.fields import Field
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import (
     Progress,
     checked_flag,
@@ -185,7 +185,7 @@ class ImportJob(Closing):
         name = self._task_name
         passes.require_fields_fit(self.pending[0].context, self._source_fields, roles, name)
         for pending in self.pending:
-            if pending.context.meaning.jumps == "allow" and roles.cutting_successions():
+            if pending.context.semantics.jumps == "allow" and roles.cutting_successions():
                 raise ArgumentError(
                     f"the observations in {redact_url(pending.url)} jump from step to step, and task "
                     f"{name!r} cuts its episodes at jumps. Choose another task with --task, or first call "
@@ -229,11 +229,11 @@ class ImportJob(Closing):
                 self._notes[note] = None
                 pending.counts = SourceCounts()
 
-    def _meaning(self) -> Meaning:
+    def _meaning(self) -> TaskSemantics:
         """Return the roles and jumps that the task has, or that a new one takes from its sources."""
         if self._task_roles:
-            return self._task_roles.meaning
-        return reduce(Meaning.updated, (pending.context.meaning for pending in self.pending))
+            return self._task_roles.semantics
+        return reduce(TaskSemantics.updated, (pending.context.semantics for pending in self.pending))
 
     def _fill(self, pending: _PendingSource, advance: Callable[[int], None], staged: Task) -> None:
         set_meaning(staged, self._meaning())

@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.attrs import RATE, require_same_rate
 from mmreplay._schema.labels import Label
-from mmreplay._schema.meaning import ROLES, Meaning
+from mmreplay._schema.semantics import ROLES, TaskSemantics
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
@@ -156,10 +156,10 @@ class ImportContext(ImportOptions):
         return next((theirs for theirs, ours in self.mapping.items() if ours == name), name)
 
     @property
-    def meaning(self) -> Meaning:
+    def semantics(self) -> TaskSemantics:
         """The roles and jumps to give the task. Shuffled rows are stored unlinked, so they may jump."""
         allows_jumps = self.allows_jumps or self.is_shuffled
-        return Meaning(dict.fromkeys(self.absent_roles), jumps="allow" if allows_jumps else None)
+        return TaskSemantics(dict.fromkeys(self.absent_roles), jumps="allow" if allows_jumps else None)
 
     @property
     def has_several_files(self) -> bool:

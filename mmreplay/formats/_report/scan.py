@@ -180,7 +180,7 @@ def _find_leaps(steps: Steps, ids: Ids, rows: dict[Path, Array]) -> Ids:
     leaps = np.zeros(len(ids), bool)
     before = steps.links.before(ids, 1)[:, 0]
     # A terminal step's next_obs is never used, and is often a stand-in.
-    uses_next_obs = ~terminated(roles.read_flags(steps.take, ids), len(ids), roles.meaning.ends)
+    uses_next_obs = ~terminated(roles.read_flags(steps.take, ids), len(ids), roles.semantics.ends)
     for path in roles.parts("obs").values():
         if path not in rows or rows[path].dtype.kind != "f":  # Variable-length values are objects.
             continue

@@ -140,7 +140,7 @@ class Export:
         """Return a field's name in the export, in which every role has its standard name."""
         role, rest = self._roles.locate(path)
         if role is None:
-            if path[0] not in {*self._roles.names, *self._roles.meaning.given, *END_FLAGS}:
+            if path[0] not in {*self._roles.names, *self._roles.semantics.given, *END_FLAGS}:
                 return path
             name, rest = f"{path[0]}_", path[1:]  # It has a role's name without having that role.
         elif role in END_FLAGS and (rest or squeezed(self._stored[path].shape)):
@@ -211,7 +211,7 @@ class Export:
 
     def describe(self, names: Mapping[Path, str]) -> str:
         """Return JSON from which an import restores the fields of those arrays, the attrs and the labels."""
-        meaning = self._roles.meaning
+        semantics = self._roles.semantics
         content = {
             "fields": {name: path for path, name in names.items()},  # An import expects this key first.
             "attrs": {key: value for key, value in self.attrs.items() if key not in _IMPORT_ATTRS},
@@ -219,9 +219,9 @@ class Export:
         optional = {
             "vectors": [name for path, name in names.items() if self.fields[path].shape == (1,)],
             "ragged": [name for path, name in names.items() if self.fields[path].shape[:1] == (None,)],
-            "jumps": "allow" if meaning.jumps == "allow" else None,
+            "jumps": "allow" if semantics.jumps == "allow" else None,
             "absent_roles": [
-                role for role, path in meaning.given.items() if path is None and role not in END_FLAGS
+                role for role, path in semantics.given.items() if path is None and role not in END_FLAGS
             ],
             "utf8": [name for path, name in names.items() if path in self._utf8_paths],
             "labels": LABELS.to_entry(self._labels) if self._labels else None,
@@ -310,7 +310,7 @@ class Export:
     def _end_flags(self, stored: Mapping[Path, Array], first: int, ids: Ids) -> dict[Path, Array]:
         """Return the two flags of the block that begins at the row `first`, from its stored values."""
         flags = self._roles.read_flags(lambda path, _: stored[path], ids)
-        count, rule = len(ids), self._roles.meaning.ends
+        count, rule = len(ids), self._roles.semantics.ends
         terminals = terminated(flags, count, rule)
         timeouts = {path: rows for path, rows in flags.items() if path[0] == "truncations"}
         truncations = ended(timeouts, count, rule) | (ended(flags, count, rule) & ~terminals)

@@ -26,8 +26,8 @@ from mmreplay._format.names import cursor_name
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.labels import NO_IDS, Label, move_labels
-from mmreplay._schema.meaning import Meaning
 from mmreplay._schema.roles import Roles
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay._util.runs import find
@@ -111,9 +111,9 @@ def adopt_settings(dest: Destination, source: TaskLog, scan_source: LogAccess) -
     Refuse one that would form other episodes.
     """
 
-    def require_same_episodes(log: TaskLog, meaning: Meaning) -> None:
-        if reason := describe_moved_boundary(log, log.roles, Roles(log.fields, meaning)):
-            suggested = replace(meaning, jumps=meaning.jumps or "cut")
+    def require_same_episodes(log: TaskLog, semantics: TaskSemantics) -> None:
+        if reason := describe_moved_boundary(log, log.roles, Roles(log.fields, semantics)):
+            suggested = replace(semantics, jumps=semantics.jumps or "cut")
             raise ArgumentError(
                 f"task {dest.log().name!r} and the source differ in roles, ends or jumps, so that in the "
                 f"source {reason}. Copy into a new task, or first give a copy of the source this task's "
@@ -121,12 +121,12 @@ def adopt_settings(dest: Destination, source: TaskLog, scan_source: LogAccess) -
             )
 
     if source.fields and not dest.log().fields:
-        meaning = source.meaning.updated(dest.log().meaning)
-        scan_source(require_same_episodes, meaning)
-        dest.change(schema_changes.define_fields, source.fields, meaning)
-        if dest.log().meaning == meaning:  # Otherwise another writer has defined the fields first.
+        semantics = source.semantics.updated(dest.log().semantics)
+        scan_source(require_same_episodes, semantics)
+        dest.change(schema_changes.define_fields, source.fields, semantics)
+        if dest.log().semantics == semantics:  # Otherwise another writer has defined the fields first.
             return
-    scan_source(require_same_episodes, dest.log().meaning)
+    scan_source(require_same_episodes, dest.log().semantics)
 
 
 def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:

@@ -15,7 +15,7 @@ Jumps = Literal["cut", "allow"]
 
 
 @dataclass(frozen=True)
-class Meaning:
+class TaskSemantics:
     """The arguments `roles`, `ends` and `jumps` of `buffer.task`, and what the task has concluded by itself.
 
     Attributes:
@@ -31,7 +31,7 @@ class Meaning:
     jumps: Jumps | None = None
     taken: Mapping[str, Path] = field(default_factory=dict)
 
-    def updated(self, other: "Meaning") -> "Meaning":
+    def updated(self, other: "TaskSemantics") -> "TaskSemantics":
         """Return a copy in which all that `other` says overrides what this says."""
         return replace(
             self,
@@ -40,11 +40,11 @@ class Meaning:
             jumps="allow" if (other.jumps or self.jumps) == "allow" else None,  # To cut is the default.
         )
 
-    def lacks(self, other: "Meaning") -> bool:
+    def lacks(self, other: "TaskSemantics") -> bool:
         """Whether `other` says anything that this does not."""
         return self.updated(other) != self
 
-    def contradictions(self, other: "Meaning", open_roles: Collection[str] = ()) -> list[str]:
+    def contradictions(self, other: "TaskSemantics", open_roles: Collection[str] = ()) -> list[str]:
         """Return a phrase for each thing that `other` says differently. `open_roles` may differ."""
         found = [
             f"roles[{role!r}] is {path_as_name(path)!r}, but stored as {path_as_name(self.given[role])!r}"
@@ -56,7 +56,7 @@ class Meaning:
                 found.append(f"{name} is {theirs!r}, but stored as {ours!r}")
         return found
 
-    def without(self, is_gone: Callable[[Path], bool]) -> "Meaning":
+    def without(self, is_gone: Callable[[Path], bool]) -> "TaskSemantics":
         """Return a copy without the roles of the fields that are gone."""
         return replace(
             self,
@@ -77,13 +77,13 @@ class Meaning:
         return shlex.join(words)
 
 
-def checked_semantics(roles: Any, ends: Any, jumps: Any) -> Meaning:
+def checked_semantics(roles: Any, ends: Any, jumps: Any) -> TaskSemantics:
     """Check the arguments `roles`, `ends` and `jumps`, and return what they say."""
     if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
         raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
     if jumps is not None and not (isinstance(jumps, str) and jumps in ("cut", "allow")):
         raise ArgumentError(f'jumps must be "cut" or "allow", not {jumps!r:.60}')
-    return Meaning(_checked_roles({} if roles is None else roles), cast(Any, ends), cast(Any, jumps))
+    return TaskSemantics(_checked_roles({} if roles is None else roles), cast(Any, ends), cast(Any, jumps))
 
 
 def _checked_roles(roles: Any) -> dict[str, Path | None]:
