@@ -1,7 +1,7 @@
 """The types of what calls take and return. Use them in annotations; do not create or subclass them."""
 
-from mmreplay._api.base.sink import Sink
 from mmreplay._api.base.source import Source
+from mmreplay._api.base.task import Sink
 from mmreplay._api.consumer import Consumer
 from mmreplay._api.selection import Selection
 from mmreplay._api.writer import Writer

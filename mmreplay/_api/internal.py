@@ -1,10 +1,12 @@
-"""What the formats, the bridges and the commands may ask of a local buffer, beyond its public calls.
+"""What the formats, the bridges and the commands may ask of a buffer, beyond its public calls.
 
 Those layers do not import the engine, and never hold a `TaskLog`. They name a task or a selection, and get
 plain values or the `Steps` protocol back. A function here that reads steps begins again if another process
-evicts them or changes the fields meanwhile. For the calls that sharded tasks have too, see
-`base/private_access.py`.
+evicts them or changes the fields meanwhile.
 """
+
+# The methods that are used here are private so that users do not see them.
+# ruff: noqa: SLF001
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +15,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmreplay._api.base.private_access import random_of
+from mmreplay._api.base.source import Source
+from mmreplay._api.base.task import BaseTask, BaseWriter, Sink
 from mmreplay._api.buffer import Buffer, open, store_of
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import StreamAppender
@@ -25,7 +28,6 @@ from mmreplay._engine.copies.steps.splice import splice
 from mmreplay._engine.durability import task_lifecycle
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._engine.query import boundaries
 from mmreplay._engine.query.ordering import EpisodeOrder as EpisodeOrder  # `order_episodes` returns one.
 from mmreplay._engine.query.ordering import order_by_episode
@@ -35,22 +37,69 @@ from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._sampling.executor import UNPADDED
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._sampling.steps import Steps, StepSet
+from mmreplay._sampling.steps import Random, Steps, StepSet
 from mmreplay._schema.fields import Field
-from mmreplay._schema.jumps import AS_THE_TASK
+from mmreplay._schema.jumps import AS_THE_TASK, CutPolicy
 from mmreplay._schema.labels import Label
+from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import Path, flatten, nest
-from mmreplay.errors import ExistsError, FormatError
+from mmreplay._util.trees import Batch, Path, flatten, nest
+from mmreplay.errors import ArgumentTypeError, ExistsError, FormatError
 
 _T = TypeVar("_T")
 
 Attrs = dict[str, Any]
 
 
-# Buffers
+# Any source or task, local or sharded
+
+
+def require_instance(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
+    """Return the argument `value` if it is a `kind`. The error says that `name` must be `what`."""
+    if kind not in type(value).__mro__:
+        raise ArgumentTypeError(f'{name} must be {what}, such as buffer.task("name"), not {value!r:.60}')
+    return value
+
+
+def random_of(source: Source) -> Random:
+    """Return the random generator that a source draws with."""
+    return source._random
+
+
+def draw_from(source: Source, request: SampleRequest, n: int) -> Batch:
+    """Draw `n` rows with the request's random generator, which need not be the source's."""
+    return source._draw(request, n)
+
+
+def step_counts_of(source: Source) -> tuple[int, int]:
+    """Return the numbers of steps evicted and ever added. For a local task, that is its stored range."""
+    return source._step_counter(SampleRequest(source._random, None))()
+
+
+def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
+    """Give a task these fields, unless it has fields already."""
+    if not sink.fields:
+        sink._declare(fields)
+
+
+def set_meaning(task: BaseTask, semantics: TaskSemantics) -> None:
+    """Set a task's `roles`, `ends` and `jumps`, as `buffer.task` does."""
+    task._set_semantics(semantics)
+
+
+def new_writer(task: BaseTask, num_envs: int, cutting: CutPolicy) -> BaseWriter:
+    """Return a writer for `num_envs` streams, which cuts their episodes as `cutting` says."""
+    return task._new_writer(num_envs, cutting)
+
+
+def commit(task: BaseTask) -> None:
+    """Return once the steps that were added to the task are on the disk."""
+    task._commit()
+
+
+# Local buffers. All that follows is for those only.
 
 
 def buffer_of(source: LocalSteps) -> Buffer:
@@ -116,7 +165,7 @@ def current_step_set(source: LocalSteps) -> StepSet | None:
 
 def ids_at(source: LocalSteps, index: Any) -> Ids:
     """Return the ids of the steps that `source[index]` would read."""
-    return handle_of(source).run_read(source._ids_at, index)  # noqa: SLF001
+    return handle_of(source).run_read(source._ids_at, index)
 
 
 def read_values(source: LocalSteps, paths: Sequence[Path], ids: Ids) -> dict[Path, Array]:
@@ -154,7 +203,7 @@ def episode_table(task: Task, with_discarded: bool) -> EpisodeColumns:
 
 def episode_first_ids(task: Task, ids: Ids) -> Ids:
     """Return the id of the first step of each step's episode. Evicted steps are left out."""
-    return handle_of(task).run_read(first_ids_of, ids)
+    return task._first_ids(ids)
 
 
 def ended_by_call(task: Task, ids: Ids) -> Mask:

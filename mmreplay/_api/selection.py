@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay._api.base.selectable import Selectable
-from mmreplay._api.base.source import StepCounter
+from mmreplay._api.base.source import Selectable, StepCounter
 from mmreplay._api.handles import TaskHandle
 from mmreplay._conditions.criteria import Criterion, equality_key
 from mmreplay._engine.live import updates

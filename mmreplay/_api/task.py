@@ -70,10 +70,10 @@ class Task(LocalSteps, BaseTask):
     def capacity(self) -> int | None:
         return self._handle.log().capacity
 
-    def _meaning(self) -> TaskSemantics:
+    def _semantics(self) -> TaskSemantics:
         return self._handle.log().semantics
 
-    def _set_meaning(self, semantics: TaskSemantics) -> None:
+    def _set_semantics(self, semantics: TaskSemantics) -> None:
         log = self._handle.log()
         if self._handle.buffer.mode == "r":
             # A reader cannot store roles, but it may name those that the task has by default.

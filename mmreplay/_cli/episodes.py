@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -139,22 +139,18 @@ def _format_cell(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
 
 
-def _chosen_ids(task: mmreplay.Task, ids: tuple[int, ...], where: Filter | None) -> Ids:
-    """Return the id of a step of each episode that the command line names, by ids or by a filter."""
+def _label_episodes(
+    task: mmreplay.Task, ids: Sequence[int], where: Filter | None, labels: dict[str, Any]
+) -> str:
+    """Label the episodes that are named by ids or by a filter. Return text that says how many they were."""
     if bool(ids) == (where is not None):
         raise click.UsageError("name the episodes either by the ids of steps, or with --where")
-    if where is None:
-        if gone := [id for id in ids if id < task.start]:
-            raise IdError(f"step {gone[0]} was evicted; task {task.name!r} begins at step {task.start}")
-        return np.array(ids)
-    return _first_ids_meeting(task, where, with_discarded=True)
-
-
-def _label_and_report(task: mmreplay.Task, ids: Ids, labels: Mapping[str, Any], verb: str) -> None:
-    """Set the labels, and print how many episodes got them. `verb` begins that line."""
-    task.label(ids, **labels)
-    count = len(np.unique(internal.episode_first_ids(task, ids)))
-    say(f"{verb} {counted(count, 'episode')} of task {task.name!r}")
+    if gone := [id for id in ids if id < task.start]:
+        raise IdError(f"step {gone[0]} was evicted; task {task.name!r} begins at step {task.start}")
+    steps = np.array(ids) if where is None else _first_ids_meeting(task, where, with_discarded=True)
+    task.label(steps, **labels)
+    count = len(np.unique(internal.episode_first_ids(task, steps)))
+    return f"{counted(count, 'episode')} of task {task.name!r}"
 
 
 @click.command()
@@ -172,7 +168,7 @@ def label(
         known = {DISCARDED: ALL_FALSE, **internal.labels_of(chosen)}
         texts = {name.strip(): text.strip() for name, text in labels.items()}
         values = {name: _parse_label_value(name, text, known.get(name)) for name, text in texts.items()}
-        _label_and_report(chosen, _chosen_ids(chosen, ids, where), values, "labelled")
+        say(f"labelled {_label_episodes(chosen, ids, where, values)}")
 
 
 def _parse_label_value(name: str, text: str, known: Label | None) -> Any:
@@ -201,9 +197,8 @@ def _parse_label_value(name: str, text: str, known: Label | None) -> Any:
 def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | None, undo: bool) -> None:
     """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
     with mmreplay.open(path, "r+") as buffer:
-        chosen = only_task(buffer, task)
-        verb = "brought back" if undo else "discarded"
-        _label_and_report(chosen, _chosen_ids(chosen, ids, where), {DISCARDED: not undo}, verb)
+        changed = _label_episodes(only_task(buffer, task), ids, where, {DISCARDED: not undo})
+        say(f"brought back {changed}" if undo else f"discarded {changed}")
 
 
 @click.command()

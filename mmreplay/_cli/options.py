@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,12 +25,10 @@ def _parse_json_pairs(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
 ) -> dict[str, Any]:
     """Do as `_parse_pairs` does, and decode each value that is valid JSON."""
-    options: dict[str, Any] = {}
-    for key, text in _parse_pairs(context, parameter, values).items():
-        try:
+    options = _parse_pairs(context, parameter, values)
+    for key, text in options.items():
+        with suppress(ValueError):
             options[key] = json.loads(text)
-        except ValueError:
-            options[key] = text
     return options
 
 

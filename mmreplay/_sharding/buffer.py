@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
-from mmreplay._api.base.private_access import declare_fields
+from mmreplay._api.internal import declare_fields
 from mmreplay._sampling.mixing import apportion
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.cluster import Cluster, split_ids

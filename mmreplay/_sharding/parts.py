@@ -38,7 +38,7 @@ class TaskParts:
         return self._fields
 
     def semantics(self) -> TaskSemantics:
-        """Return the meaning on the first shard that has fields. Only such a shard has found the roles."""
+        """Return the semantics on the first shard that has fields. Only such a shard has found the roles."""
         infos = list(self.infos().values())
         return next((info for info in infos if info.fields), infos[0]).semantics
 

@@ -116,8 +116,7 @@ class ShardSampler:
         for quota, own_counts in zip(quotas, counts, strict=True):
             for (shard, task), count in zip(self._parts(quota), own_counts.tolist(), strict=True):
                 newest = limits.get((shard, task), 0) if request.pick.newest else None
-                largest_mass = self._largest_masses.get(task, 1)
-                by_shard[shard].append(ProposalRequest(task, count, newest, largest_mass))
+                by_shard[shard].append((task, count, newest, self._largest_masses.get(task, 1)))
         options = (request.view, request.pick, request.prefixes)
         calls = {shard: ("propose", own, options, _new_seed(request)) for shard, own in by_shard.items()}
         heard = self._cluster.ask(calls)

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from mmreplay._api.base.private_access import declare_fields, random_of
 from mmreplay._api.buffer import Mode, open, store_of
+from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
 from mmreplay._conditions.criteria import Criterion
 from mmreplay._engine.durability import schema_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector
-from mmreplay._engine.live.updates import first_ids_of
 from mmreplay._sampling.executor import UNPADDED, seeded_random
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest
@@ -31,6 +30,12 @@ from mmreplay._util.trees import Batch, Path
 from mmreplay.errors import EmptyError, Error, UnknownTaskError
 
 SlotsQuery = Callable[[TaskSlots], Any]
+ProposalRequest = tuple[str, int, int | None, float]
+"""A client's request for `size` proposals from one task, as (task, size, newest, largest_mass).
+
+The proposals must come from the `newest` steps of the part, unless that is None. `largest_mass` is the
+largest that the client has heard of from any shard.
+"""
 
 _MOST_SELECTIONS = 64  # A selection that is forgotten is found again, by a scan.
 _TASK_ID = "_cluster_task_id"  # This attr has the id that the first shard gave the task.
@@ -52,15 +57,6 @@ class PartInfo:
     fields: dict[Path, Field]
     labels: dict[str, Label]  # They have no values, and only tell their dtypes.
     state: tuple[int, ...]  # It changes whenever something does that a selection depends on.
-
-
-class ProposalRequest(NamedTuple):
-    """A client's request for `size` proposals from one task."""
-
-    task: str
-    size: int
-    newest: int | None  # They must come from this many of the part's newest steps.
-    largest_mass: float  # This is the largest that the client has heard of from any shard.
 
 
 class SelectionName(str):
@@ -181,7 +177,7 @@ class Shard:
         return columns.for_cluster()
 
     def first_ids(self, name: str, ids: Ids) -> Ids:
-        return join_ids(self._number, handle_of(self._buffer[name]).run_read(first_ids_of, ids))
+        return join_ids(self._number, episode_first_ids(self._buffer[name], ids))
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
         request = SampleRequest(random_of(self._buffer[str(name)]), view, fields=fields)

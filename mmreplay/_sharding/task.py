@@ -1,15 +1,17 @@
 """`ShardedTask`, whose steps lie on all shards, and its selections."""
 
+# A task uses the private methods of its writers, and a selection those of its task.
+# ruff: noqa: SLF001
+
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 import numpy as np
 
-from mmreplay._api.base.selectable import Selectable
+from mmreplay._api.base.source import Selectable
 from mmreplay._api.base.task import BaseTask
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, StepCriterion, equality_key
@@ -25,7 +27,7 @@ from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.shard import SelectionName
 from mmreplay._sharding.source import POLL_S, ShardedSource, plan_pieces, sample_batches
-from mmreplay._sharding.writer import ShardedWriter, flush_for_another, send_quietly
+from mmreplay._sharding.writer import ShardedWriter
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, nest
 from mmreplay.errors import ArgumentError, Error
@@ -127,7 +129,7 @@ class ShardedSelection(ShardedSteps):
     """Like a `Selection`, but of a sharded task. It is made by `select` and `split`."""
 
     def __init__(self, task: ShardedSteps, criteria: tuple[Criterion, ...]) -> None:
-        super().__init__(task._sampler, task._parts)  # noqa: SLF001 (both are `ShardedSteps`)
+        super().__init__(task._sampler, task._parts)
         self._whole = task
         self._criteria = criteria
         self._uid = os.urandom(8).hex()
@@ -145,7 +147,7 @@ class ShardedSelection(ShardedSteps):
         return ShardedSelection(self._whole, criteria)
 
     def _send_own_steps(self) -> None:
-        self._whole._send_own_steps()  # noqa: SLF001 (both are `ShardedSteps`)
+        self._whole._send_own_steps()
 
     def _target(self) -> str:
         """Return the name, with criteria that each shard can apply by itself.
@@ -231,15 +233,14 @@ class ShardedTask(ShardedSteps, BaseTask):
     def capacity(self) -> int | None:
         return sum(info.capacity or 0 for info in self._parts.infos(of_all=True).values()) or None
 
-    def _meaning(self) -> TaskSemantics:
+    def _semantics(self) -> TaskSemantics:
         return self._parts.semantics()
 
-    def _set_meaning(self, semantics: TaskSemantics) -> None:
+    def _set_semantics(self, semantics: TaskSemantics) -> None:
         if any(info.semantics.lacks(semantics) for info in self._parts.infos().values()):
             for only_checks in (True, False):  # No shard takes what another refuses.
-                self._cluster.ask(
-                    ("set_meaning", self.name, semantics, only_checks), of_all=True, patient=True
-                )
+                call = ("set_meaning", self.name, semantics, only_checks)
+                self._cluster.ask(call, of_all=True, patient=True)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         info = self._parts.first_info()
@@ -270,7 +271,7 @@ class ShardedTask(ShardedSteps, BaseTask):
 
     def flush(self) -> None:
         """Have the steps of this object and of its writers acknowledged."""
-        call_all([self._writer.flush, *(partial(flush_for_another, each) for each in list(self._writers))])
+        call_all([self._writer.flush, *(each._flush_for_another for each in list(self._writers))])
 
     def writer(
         self, num_envs: int | None = None, *, cut_on_jump: bool = False, shard: int | None = None
@@ -297,7 +298,7 @@ class ShardedTask(ShardedSteps, BaseTask):
         self._cluster.ask(("on_buffer", "flush"), patient=True)
 
     def _send_own_steps(self) -> None:
-        send_quietly(self._writer)
+        self._writer._send_quietly()
 
     def clear(self) -> None:
         self.flush()
@@ -337,9 +338,11 @@ class ShardedTask(ShardedSteps, BaseTask):
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         fields = {path: field for path, field in self._parts.fields().items() if path in leaves}
         rows = conform(leaves, ids.shape, fields, self.name)
-        self._on_steps(
-            "update", ids, lambda places: nest((path, a[places]) for path, a in rows.items()), of_all=True
-        )
+
+        def values_at(indices: Ids) -> Batch:
+            return nest((path, array[indices]) for path, array in rows.items())
+
+        self._on_steps("update", ids, values_at, of_all=True)
 
 
 def call_all(calls: list[Callable[[], object]]) -> None:

@@ -279,8 +279,3 @@ class ShardedWriter(Closing):
         """Count the unanswered write as lost. Later steps begin new streams, so no window spans the gap."""
         self._loss, self._unanswered, self.shard = loss, None, None
         return np.empty(0, np.int64)
-
-
-# These are for the task and the buffer that a writer belongs to, and not for users.
-send_quietly = ShardedWriter._send_quietly  # noqa: SLF001
-flush_for_another = ShardedWriter._flush_for_another  # noqa: SLF001

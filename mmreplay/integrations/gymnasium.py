@@ -10,8 +10,8 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
-from mmreplay._api.base.private_access import declare_fields, require_instance
-from mmreplay._api.base.sink import Sink
+from mmreplay._api.base.task import Sink
+from mmreplay._api.internal import declare_fields, require_instance
 from mmreplay._api.task import Task
 from mmreplay._schema.fields import MAX_STACK, checked_fields
 from mmreplay._schema.jumps import differing_rows

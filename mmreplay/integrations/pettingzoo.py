@@ -8,8 +8,8 @@ are zeros. While an agent is absent from the episode, one of its two end flags i
 from collections.abc import Mapping
 from typing import Any
 
-from mmreplay._api.base.private_access import declare_fields, require_instance, set_meaning
 from mmreplay._api.base.task import BaseTask
+from mmreplay._api.internal import declare_fields, require_instance, set_meaning
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.imports import needing

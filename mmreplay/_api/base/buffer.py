@@ -152,7 +152,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         field_conflicts = () if fields is None else describe_differences(fields, flatten(task.fields))
         spec.require(stored_capacity, task._first_and_current_attrs(), field_conflicts)
         if semantics != TaskSemantics():
-            task._set_meaning(semantics)
+            task._set_semantics(semantics)
         return task
 
     @abstractmethod

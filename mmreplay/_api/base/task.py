@@ -1,15 +1,15 @@
-"""`BaseTask`: what a local and a sharded task share."""
+"""`Sink`, which steps are added to, and `BaseTask`, which has all that a local and a sharded task share."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Protocol, cast
 
 from numpy.typing import ArrayLike
 
-from mmreplay._api.base.selectable import Selectable
-from mmreplay._api.base.sink import BaseWriter, Sink
+from mmreplay._api.base.source import Selectable
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
 from mmreplay._schema.conversion import merge_keywords
+from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.labels import checked_labels
@@ -17,11 +17,87 @@ from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import Jumps, TaskSemantics
 from mmreplay._util.arguments import checked_flag, real_number, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.frozen import freeze
 from mmreplay._util.retries import LONGEST_NAP_S, polls
 from mmreplay._util.tensors import copy_to_host
-from mmreplay._util.trees import Path, flatten
+from mmreplay._util.trees import Path, flatten, nest
 from mmreplay.errors import ArgumentError, WaitTimeoutError
+
+
+class BaseWriter(Protocol):
+    """The calls that a `Writer` and a `ShardedWriter` both have."""
+
+    def add(
+        self, step: Mapping[str, Any] | None = None, /, *, where: ArrayLike | None = None, **values: Any
+    ) -> Any:
+        """Store one step, or one for each environment in the mask `where`."""
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
+        """Store consecutive steps, and return their ids."""
+
+    def end_episode(self, where: ArrayLike | None = None) -> None:
+        """End the open episodes of the environments in the mask `where`, or of all."""
+
+    def close(self) -> None:
+        """Stop writing, and leave the open episodes cut."""
+
+
+class Sink(metaclass=PicklesByPublicName):
+    """Anything that steps are added to: a local or a sharded task. For annotations.
+
+    `add`, `extend` and `end_episode` write one stream. For several environments or threads, use `writer`.
+    """
+
+    _writer: BaseWriter  # It writes the sink's own stream.
+
+    @abstractmethod
+    def _known_fields(self) -> Mapping[Path, Field]:
+        """Return the fields by path. There are none until they are declared or inferred."""
+
+    @abstractmethod
+    def _declare(self, fields: dict[Path, Field]) -> object:
+        """Set the fields. Do nothing if there are fields already."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The `Field` objects, nested like a step. The dict is empty until they are declared or inferred."""
+        return nest(self._known_fields().items())
+
+    @abstractmethod
+    def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> Any:
+        """Store one step, which is given as a mapping or as keywords."""
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
+        """Store consecutive steps of one environment, which may span episodes. It stores all or none.
+
+        Args:
+            steps: A mapping with an array for each field. The steps lie along axis 0.
+            values: The same arrays as keywords.
+
+        Returns:
+            The steps' ids.
+
+        Raises:
+            ArgumentError: A field is missing or unknown, or its values do not fit its shape or dtype.
+            StorageError: The disk is full, or the buffer is open for reading only.
+
+        Examples:
+            >>> buffer.task("counts").extend(obs=np.zeros((3, 4)), terminals=[False, False, True])
+            array([0, 1, 2])
+        """
+        return self._writer.extend(steps, **values)
+
+    def end_episode(self) -> None:
+        """End the open episode, if there is one, without setting a flag in the data."""
+        self._writer.end_episode()
+
+    @abstractmethod
+    def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False) -> BaseWriter:
+        """Return a writer with its own open episode, or with one for each of `num_envs` environments.
+
+        With `cut_on_jump`, an `obs` that differs from its stream's last `next_obs` starts a new episode.
+        """
 
 
 class BaseTask(Selectable, Sink):
@@ -50,11 +126,11 @@ class BaseTask(Selectable, Sink):
         """Switch priorities on, or raise an `ArgumentError` if they are on with another alpha."""
 
     @abstractmethod
-    def _meaning(self) -> TaskSemantics:
+    def _semantics(self) -> TaskSemantics:
         """Return the `roles`, `ends` and `jumps` that the task was given."""
 
     @abstractmethod
-    def _set_meaning(self, given: TaskSemantics) -> None:
+    def _set_semantics(self, given: TaskSemantics) -> None:
         """Store those of the given `roles`, `ends` and `jumps` that the task does not have yet."""
 
     @abstractmethod
@@ -107,17 +183,17 @@ class BaseTask(Selectable, Sink):
         The roles are "obs", "actions", "rewards", "next_obs", "terminals" and "truncations".
         """
         advice = "task.roles is read-only; pass roles= to buffer.task"
-        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._meaning()).shown(), advice))
+        return cast(dict[str, Any], freeze(Roles(self._known_fields(), self._semantics()).shown(), advice))
 
     @property
     def ends(self) -> Ends | None:
         """Whether an episode ends when "any" agent is done or when "all" are. It is None unless given."""
-        return self._meaning().ends
+        return self._semantics().ends
 
     @property
     def jumps(self) -> Jumps:
         """Whether an `obs` that is not the last `next_obs` cuts the episode ("cut") or not ("allow")."""
-        return self._meaning().jumps or "cut"
+        return self._semantics().jumps or "cut"
 
     def wait(self, min_steps: int, timeout: float | None = None) -> None:
         """Block until writers in any process have stored enough steps.

@@ -10,10 +10,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.buffer import BaseBuffer
-from mmreplay._api.base.selectable import Selectable
-from mmreplay._api.base.sink import BaseWriter, Sink
-from mmreplay._api.base.source import Source, StepCounter
-from mmreplay._api.base.task import BaseTask
+from mmreplay._api.base.source import Selectable, Source, StepCounter
+from mmreplay._api.base.task import BaseTask, BaseWriter, Sink
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.request import SampleRequest

@@ -8,7 +8,6 @@ from functools import partial, reduce
 from typing import Any
 
 from mmreplay._api import internal
-from mmreplay._api.base.private_access import declare_fields, set_meaning
 from mmreplay._api.buffer import open
 from mmreplay._api.task import Task
 from mmreplay._codecs.registry import canonical_codec
@@ -214,8 +213,8 @@ class ImportJob(Closing):
         exists = self._task_attrs is not None
         if exists and not self._task_fields:
             with open(path, "r+") as buffer:
-                set_meaning(buffer[name], self._meaning())
-                declare_fields(buffer[name], self._source_fields)
+                internal.set_meaning(buffer[name], self._meaning())
+                internal.declare_fields(buffer[name], self._source_fields)
                 self._task_roles = internal.steps_of(buffer[name]).roles
         for pending in self._reopen_pending():
             fill = partial(self._fill, pending, advance)
@@ -236,7 +235,7 @@ class ImportJob(Closing):
         return reduce(TaskSemantics.updated, (pending.context.semantics for pending in self.pending))
 
     def _fill(self, pending: _PendingSource, advance: Callable[[int], None], staged: Task) -> None:
-        set_meaning(staged, self._meaning())
+        internal.set_meaning(staged, self._meaning())
         segments = read_segments(pending.context, pending.format)
         passes.store_segments(pending.context, segments, self._source_fields, staged, pending.counts, advance)
 

@@ -21,7 +21,6 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay._api import internal
-from mmreplay._api.base.private_access import step_counts_of
 from mmreplay._api.buffer import Buffer, open
 from mmreplay._api.task import Task
 from mmreplay._api.writer import Writer
@@ -158,7 +157,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
                 buffer.close()
                 return 0, 0
             self._open(buffer)
-        return step_counts_of(self.task)
+        return internal.step_counts_of(self.task)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "_opened": None, "_writer": None, "_was_reset": False}

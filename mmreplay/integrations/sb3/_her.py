@@ -19,7 +19,6 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
 from mmreplay._api import internal
-from mmreplay._api.base.private_access import random_of
 from mmreplay._api.selection import Selection
 from mmreplay._api.writer import Writer
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
@@ -174,7 +173,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         strategy = self.goal_selection_strategy.name.lower()
         goal_ids = goal_steps(steps.links, ids[real:], strategy, np.random.randint)
         goals = steps.take(("next_obs", _ACHIEVED), goal_ids)
-        request = SampleRequest(random_of(self.task), view=None, fields=list(self._fields))
+        request = SampleRequest(internal.random_of(self.task), view=None, fields=list(self._fields))
         return request.executor.execute(request.plan(steps, request.choice(steps), ids)), goals
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from stable_baselines3 import DQN
 
-from mmreplay._api.base.private_access import draw_from
+from mmreplay._api.internal import draw_from
 from mmreplay._format.record import MAX_ALPHA
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.picks.prioritized import Prioritized

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from mmreplay._api.base.buffer import BaseBuffer
-from mmreplay._api.base.private_access import draw_from, random_of, require_instance
 from mmreplay._api.base.source import Source
+from mmreplay._api.internal import draw_from, random_of, require_instance
 from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded_random

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from mmreplay._api import internal
-from mmreplay._api.base.private_access import require_instance
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
 from mmreplay._api.selection import LocalSteps
@@ -114,7 +113,7 @@ class OnDevice(SourceWrapper):
         *,
         resident: bool | str | Iterable[str | Path] = False,
     ) -> None:
-        require_instance("source", source, Source, "a task or a buffer")
+        internal.require_instance("source", source, Source, "a task or a buffer")
         source = unwrap(source)
         mirrored = bool(resident) if isinstance(resident, (bool, np.bool_)) else check_field_names(resident)
         if mirrored and isinstance(source, ShardedSource):

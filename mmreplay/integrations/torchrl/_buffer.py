@@ -8,9 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer, TensorDictReplayBuffer
 
-from mmreplay._api.base.private_access import random_of
-from mmreplay._api.base.selectable import Selectable
+from mmreplay._api.base.source import Selectable
 from mmreplay._api.base.task import BaseTask
+from mmreplay._api.internal import random_of
 from mmreplay._api.mix import Mix
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.picks.prioritized import Prioritized

@@ -16,9 +16,9 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import replay_buffers as stock
 
-from mmreplay._api.base.private_access import draw_from, random_of
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask
+from mmreplay._api.internal import draw_from, random_of
 from mmreplay._api.mix import Mix
 from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded_random

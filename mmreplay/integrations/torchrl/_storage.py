@@ -19,9 +19,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.data import replay_buffers as stock
 
 from mmreplay._api import internal
-from mmreplay._api.base.private_access import commit, new_writer, step_counts_of
-from mmreplay._api.base.sink import BaseWriter
-from mmreplay._api.base.task import BaseTask
+from mmreplay._api.base.task import BaseTask, BaseWriter
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy
@@ -85,7 +83,7 @@ class TaskStorage(stock.Storage):
         if isinstance(self.task, ShardedSource) and (numbers >= 0).all():
             return numbers
         task = self._require_local()
-        start, stop = step_counts_of(task)
+        start, stop = internal.step_counts_of(task)
         is_from_end = numbers < 0
         if is_from_end.any():
             numbers[is_from_end] = internal.ids_at(task, numbers[is_from_end])
@@ -123,7 +121,7 @@ class TaskStorage(stock.Storage):
 
     def contains(self, item: Any) -> Any:
         ids = torch.as_tensor(self._ids_for(item))
-        start, stop = step_counts_of(self._require_local())
+        start, stop = internal.step_counts_of(self._require_local())
         return (ids >= start) & (ids < stop)
 
     def _empty(self) -> None:
@@ -131,11 +129,11 @@ class TaskStorage(stock.Storage):
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.task, BaseTask):
-            commit(self.task)
-        return {"stop": step_counts_of(self.task)[1]}
+            internal.commit(self.task)
+        return {"stop": internal.step_counts_of(self.task)[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        added = step_counts_of(self.task)[1]
+        added = internal.step_counts_of(self.task)[1]
         if added < state_dict["stop"]:
             raise ArgumentError(
                 f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
@@ -182,7 +180,7 @@ class TaskWriter(stock.Writer):
 
     @property
     def _write_count(self) -> int:
-        return step_counts_of(self._task)[1]
+        return internal.step_counts_of(self._task)[1]
 
     def add(self, data: TensorDictBase) -> Any:
         ids = self.extend(data.unsqueeze(-1))[..., 0]
@@ -197,7 +195,7 @@ class TaskWriter(stock.Writer):
         leaves = flatten(to_steps(data, task.fields))
         if key not in self._streams:
             _store_agent_groups(task, data)
-            self._streams[key] = new_writer(task, envs, _cut_policy(self.trajectory_keys, leaves))
+            self._streams[key] = internal.new_writer(task, envs, _cut_policy(self.trajectory_keys, leaves))
         # The task's writer takes time first, and then the environments.
         values = nest(
             (path, array.reshape(envs, steps, *array.shape[data.ndim :]).swapaxes(0, 1))
