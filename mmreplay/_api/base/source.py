@@ -1,4 +1,4 @@
-"""`Source`, the base class of everything that batches are drawn from, and `Selectable`, one over one task.
+"""`Source`, which batches are drawn from, and `Selectable`, which is a source over the steps of one task.
 
 `sample` and `batches` are declared here and nowhere else. They check their arguments and put them into a
 `SampleRequest`. A subclass supplies the private methods that draw the batch.
