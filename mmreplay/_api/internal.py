@@ -84,7 +84,7 @@ def declare_fields(sink: Sink, fields: dict[Path, Field]) -> None:
         sink._declare(fields)
 
 
-def set_meaning(task: BaseTask, semantics: TaskSemantics) -> None:
+def set_semantics(task: BaseTask, semantics: TaskSemantics) -> None:
     """Set a task's `roles`, `ends` and `jumps`, as `buffer.task` does."""
     task._set_semantics(semantics)
 

@@ -80,7 +80,7 @@ class Task(LocalSteps, BaseTask):
             new = {role: path for role, path in semantics.given.items() if log.roles.names.get(role) != path}
             semantics = replace(semantics, given=new)
         if log.semantics.lacks(semantics):
-            self._handle.change(schema_changes.set_meaning, semantics)
+            self._handle.change(schema_changes.set_semantics, semantics)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()

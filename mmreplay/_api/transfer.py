@@ -13,8 +13,8 @@ from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, requi
 from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
-from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
 from mmreplay._schema.labels import DISCARDED, Label, require_compatible
+from mmreplay._schema.semantics import rate_to_adopt, require_same_rate
 from mmreplay._util.retries import attempts
 from mmreplay.errors import ArgumentError, StorageError
 

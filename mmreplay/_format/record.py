@@ -46,7 +46,7 @@ class TaskRecord:
             switched on before there is a layout.
         largest_mass: The largest `priority ** alpha` so far, which is what a new step gets.
         features: What a reader must know beyond format 1. A record never loses a feature.
-        meaning: The roles, `ends` and `jumps` that the task was given.
+        semantics: The roles, `ends` and `jumps` that the task was given.
     """
 
     buffer_uid: str
@@ -70,7 +70,7 @@ class TaskRecord:
         return replace(self, layout=layout, features=self.features | (after - before))
 
     def with_semantics(self, semantics: TaskSemantics) -> Self:
-        """Return the record with another meaning and its features, which alone store `ends` and `jumps`."""
+        """Return the record with other semantics and their features, which alone store `ends` and `jumps`."""
         needed = {ENDS[semantics.ends]} if semantics.ends else set()
         if semantics.given or semantics.taken:
             needed.add(ROLES)

@@ -142,8 +142,8 @@ class Shard:
         declare_fields(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.info(name)
 
-    def set_meaning(self, name: str, semantics: TaskSemantics, only_checks: bool) -> None:
-        handle_of(self._buffer[name]).change(schema_changes.set_meaning, semantics, only_checks)
+    def set_semantics(self, name: str, semantics: TaskSemantics, only_checks: bool) -> None:
+        handle_of(self._buffer[name]).change(schema_changes.set_semantics, semantics, only_checks)
 
     def drop(self, name: str) -> None:
         if name in self._buffer:

@@ -239,7 +239,7 @@ class ShardedTask(ShardedSteps, BaseTask):
     def _set_semantics(self, semantics: TaskSemantics) -> None:
         if any(info.semantics.lacks(semantics) for info in self._parts.infos().values()):
             for only_checks in (True, False):  # No shard takes what another refuses.
-                call = ("set_meaning", self.name, semantics, only_checks)
+                call = ("set_semantics", self.name, semantics, only_checks)
                 self._cluster.ask(call, of_all=True, patient=True)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:

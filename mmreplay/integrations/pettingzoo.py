@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmreplay._api.base.task import BaseTask
-from mmreplay._api.internal import declare_fields, require_instance, set_meaning
+from mmreplay._api.internal import declare_fields, require_instance, set_semantics
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.imports import needing
@@ -63,7 +63,7 @@ class _MoveRecorder:
                 fields.setdefault(key, {})[name] = field
             self._blank_moves[agent] = nest((path, own.form.zero()) for path, own in flatten(move).items())
         # An agent that joins clears its flag, and its observations begin in the middle of the episode.
-        set_meaning(task, TaskSemantics(ends="all", jumps="allow"))
+        set_semantics(task, TaskSemantics(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
         self.writer = task.writer()
         self.begin_episode()

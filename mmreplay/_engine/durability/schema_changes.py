@@ -141,7 +141,7 @@ def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
             _switch_record(root, old, record.with_layout(old.known_layout.with_new_mutable_checksums()))
 
 
-def set_meaning(
+def set_semantics(
     root: BufferDirectory, log: TaskLog, requested: TaskSemantics, only_checks: bool = False
 ) -> None:
     """Add roles, `ends` or `jumps` to those that the task has. With `only_checks`, store nothing.

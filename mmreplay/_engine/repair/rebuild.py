@@ -40,9 +40,9 @@ def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Ta
     staging.require_absent(dest)
     damaged = DamagedBuffer(path)
     records = damaged.records()
-    meanings = {record.name: _new_semantics(record, requested.get(record.name)) for record in records}
-    if unknown := requested.keys() - meanings.keys():
-        names = ", ".join(map(repr, meanings))
+    semantics_of = {record.name: _new_semantics(record, requested.get(record.name)) for record in records}
+    if unknown := requested.keys() - semantics_of.keys():
+        names = ", ".join(map(repr, semantics_of))
         raise UnknownTaskError(f"{path} has no task {min(unknown)!r}; its tasks are {names}")
     total = sum(record.stop - record.start for record in records)
     # Each step is counted twice: when it is checked, and when it is copied.
@@ -56,7 +56,7 @@ def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Ta
                 old = damaged.open_log(record, scaffold)
                 intact = damaged.find_intact_steps(record, old, advance)
                 metadata = damaged.read_metadata(record)
-                new = _create_task(store, record, old, meanings[record.name])
+                new = _create_task(store, record, old, semantics_of[record.name])
                 labels = metadata.get(LABELS, {})
                 _copy_steps(old, intact, labels, new, advance, new_episodes=record.name in requested)
                 _copy_metadata(metadata, old.bounds()[0], intact, new)

@@ -14,8 +14,8 @@ import numpy as np
 
 from mmreplay._codecs.image import Jpeg
 from mmreplay._format.names import escape
-from mmreplay._schema.attrs import RATE
 from mmreplay._schema.fields import Field, is_image, is_text
+from mmreplay._schema.semantics import RATE
 from mmreplay._util.arguments import real_number
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing

@@ -13,10 +13,9 @@ from mmreplay._api.task import Task
 from mmreplay._codecs.registry import canonical_codec
 from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
-from mmreplay._schema.attrs import rate_to_adopt, require_same_rate
 from mmreplay._schema.fields import Field
 from mmreplay._schema.roles import Roles
-from mmreplay._schema.semantics import TaskSemantics
+from mmreplay._schema.semantics import TaskSemantics, rate_to_adopt, require_same_rate
 from mmreplay._util.arguments import (
     Progress,
     checked_flag,
@@ -213,7 +212,7 @@ class ImportJob(Closing):
         exists = self._task_attrs is not None
         if exists and not self._task_fields:
             with open(path, "r+") as buffer:
-                internal.set_meaning(buffer[name], self._meaning())
+                internal.set_semantics(buffer[name], self._semantics())
                 internal.declare_fields(buffer[name], self._source_fields)
                 self._task_roles = internal.steps_of(buffer[name]).roles
         for pending in self._reopen_pending():
@@ -228,14 +227,14 @@ class ImportJob(Closing):
                 self._notes[note] = None
                 pending.counts = SourceCounts()
 
-    def _meaning(self) -> TaskSemantics:
+    def _semantics(self) -> TaskSemantics:
         """Return the roles and jumps that the task has, or that a new one takes from its sources."""
         if self._task_roles:
             return self._task_roles.semantics
         return reduce(TaskSemantics.updated, (pending.context.semantics for pending in self.pending))
 
     def _fill(self, pending: _PendingSource, advance: Callable[[int], None], staged: Task) -> None:
-        internal.set_meaning(staged, self._meaning())
+        internal.set_semantics(staged, self._semantics())
         segments = read_segments(pending.context, pending.format)
         passes.store_segments(pending.context, segments, self._source_fields, staged, pending.counts, advance)
 

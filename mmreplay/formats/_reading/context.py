@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay._format.task_metadata import LABELS
-from mmreplay._schema.attrs import RATE, require_same_rate
 from mmreplay._schema.labels import Label
-from mmreplay._schema.semantics import ROLES, TaskSemantics
+from mmreplay._schema.semantics import RATE, ROLES, TaskSemantics, require_same_rate
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
