@@ -258,10 +258,14 @@ def test_an_independent_pick_declares_the_masses_that_it_draws_by(spread_as, cas
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
-def test_masses_that_are_all_zero_are_named(path, is_sharded):
+@pytest.mark.parametrize(
+    ("scores", "message"),
+    [([0, 0], "a chance of zero on all"), ([1, np.nan], "or NaN mass"), ([2, -1], "a negative")],
+)
+def test_masses_that_give_no_chances_are_refused(path, is_sharded, scores, message):
     with open_sharded(path) if is_sharded else mr.open(path) as buffer:
-        buffer.task("a").extend(score=[0, 0])
-        with pytest.raises(errors.EmptyError, match="a chance of zero on all that could be drawn"):
+        buffer.task("a").extend(score=scores)
+        with pytest.raises(errors.Error, match=message):
             buffer["a"].sample(1, pick=ByField("score"))
 
 

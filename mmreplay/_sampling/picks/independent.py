@@ -26,6 +26,7 @@ from mmreplay._sampling.slots import (
 )
 from mmreplay._sampling.steps import Random, Reals, Steps
 from mmreplay._util.arrays import Array, Ids
+from mmreplay.errors import ArgumentError
 
 Proposer = Callable[[int], Draws]
 """A function that proposes that many slots, valid or not."""
@@ -129,6 +130,8 @@ class IndependentPick(Pick):
         """Return the masses of some slots. A shortlist may hold evicted ones, whose mass is zero."""
         masses, is_stored = np.zeros(len(slots)), slots >= task.first
         masses[is_stored] = self.masses(task.steps, slots[is_stored] // task.slots_per_step)
+        if not (np.isfinite(masses) & (masses >= 0)).all():
+            raise ArgumentError(f"{self!r} gives task {task.steps.name!r} a negative, infinite or NaN mass")
         return masses
 
 
