@@ -5,11 +5,11 @@ before each of its lines in turn, and lets the other party act.
 """
 
 import itertools
-import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -21,9 +21,13 @@ from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import SelectedSteps, Selector
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
-TRACED = re.compile(
-    r"/(_handles|_selection|selector|episodes|log|notes|ordering|statistics|batches|crowd|picks|slots|reading)\.py$"
-)
+TRACED = [
+    *("_api/handles", "_api/selection", "_engine/query/ordering", "_engine/query/statistics"),
+    *(f"_engine/live/{name}" for name in ("selector", "episodes", "log", "metadata_reader")),
+    *(f"_sampling/{name}" for name in ("batches", "request", "task_group", "slots", "reading")),
+    *(f"_sampling/picks/{name}" for name in ("pick", "independent", "prioritized")),
+]
+TRACED_FILES = {import_module(f"mmreplay.{name.replace('/', '.')}").__file__ for name in TRACED}
 
 
 def is_oldest(episodes):
@@ -101,7 +105,7 @@ def traced(call, act):
     def trace(frame, event, _):
         if event == "line":
             act(frame)
-        return trace if TRACED.search(frame.f_code.co_filename) else None
+        return trace if frame.f_code.co_filename in TRACED_FILES else None
 
     earlier = sys.gettrace()
     sys.settrace(trace)
