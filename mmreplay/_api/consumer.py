@@ -11,7 +11,7 @@ from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
 from mmreplay._format.task_metadata import ConsumerOffset
-from mmreplay._sampling.choice import FieldNames
+from mmreplay._sampling.plan import FieldNames
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._util.arguments import whole_number

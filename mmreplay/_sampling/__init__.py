@@ -5,7 +5,7 @@
 | `steps` | It has all that this package knows of a task. |
 | `slots`, `task_group` | They say what a pick draws from, in one task and in many. |
 | `picks/`, `views/` | Each has a contract, and a file for each pick or view. |
-| `choice`, `plan`, `held_values` | They have the fields that a call chose, and the plan that copies them. |
+| `plan`, `held_values` | They have the fields that a call chose, and the plan that copies them. |
 | `request`, `batches`, `mixing`, `reading` | They check a call's options, and run the pick and the view. |
 | `executor` | It copies the rows. |
 | `prefetch`, `random_state` | They draw batches ahead, and save where that stands. |

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._sampling.choice import FieldChoice, choice_like, choice_of
 from mmreplay._sampling.executor import HOST, alike_gatherers, execute_across
 from mmreplay._sampling.held_values import plan_with_held_values, quiet_sequence
 from mmreplay._sampling.picks.independent import UNIFORM
-from mmreplay._sampling.plan import PlacedPlan, Plan
+from mmreplay._sampling.plan import FieldChoice, PlacedPlan, Plan, choice_like, choice_of
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import indices_by_task
 from mmreplay._sampling.steps import Reals, Steps, StepSet

@@ -10,8 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.plan import FieldChoice, FieldRows, Plan
 from mmreplay._sampling.steps import Gatherer, Random, Steps
 from mmreplay._sampling.views.view import STEP, View
 from mmreplay._schema.labels import NO_IDS

@@ -1,17 +1,18 @@
-"""A plan says which rows of which fields make up a batch. A view makes it, and an executor carries it out.
+"""What goes into a batch: the fields that a call has chosen, and the plan of which rows to copy.
 
-Views plan and do not copy, so that the same plan can fill new arrays, the arrays of `out=`, a part of a batch
-of several tasks, or tensors on a device.
+A view makes the plan, and an executor carries it out. Views do not copy, so that the same plan can fill new
+arrays, the arrays of `out=`, a part of a batch of several tasks, or tensors on a device.
 """
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mmreplay._sampling.steps import Gatherer, Steps
 from mmreplay._util.arrays import Array, Ids
-from mmreplay._util.trees import Path
+from mmreplay._util.trees import Path, field_path, format_path, resolve_path
+from mmreplay.errors import ArgumentError
 
 GathererFor = Callable[[tuple[Path, ...]], Gatherer]
 
@@ -58,3 +59,66 @@ PlacedPlan = tuple[Plan, int | Ids]
 
 Rows are counted over all leading axes.
 """
+
+
+FieldNames = str | Iterable[str | Path] | None
+
+
+Prefixes = tuple[Path, ...] | None
+
+
+def check_field_names(fields: Any) -> tuple[Path, ...]:
+    """Return `fields=` as paths. A name chooses a field or a whole group; a tuple, one inside a group."""
+    is_one_name = isinstance(fields, str) or not isinstance(fields, Iterable)
+    return tuple(map(field_path, [fields] if is_one_name else fields))
+
+
+class FieldChoice:
+    """The chosen fields of one task. The task caches it from call to call, and threads can share it."""
+
+    def __init__(self, steps: Steps, paths: tuple[Path, ...]) -> None:
+        self.paths = paths
+        self.rows = FieldRows(steps, paths)
+        self.names = frozenset(path[0] for path in paths)
+        self.descriptions = {path: f"{f.dtype.name} {f.shape}" for path, f in self.rows.fields.items()}
+        self.signature = repr(self.descriptions)  # Tasks with the same one can share a batch as they are.
+        self.last_checked: object = None  # The options that were last found to suit these fields.
+        self.cache: dict[object, Any] = {}  # Views keep here what they work out only once.
+
+    def rows_under(self, group: str) -> FieldRows:
+        """Return the same fields as `rows`, but for copying into that group of the batch."""
+        if group not in self.cache:
+            self.cache[group] = FieldRows(self.rows.steps, self.paths, group)
+        rows: FieldRows = self.cache[group]
+        return rows
+
+
+def choice_of(steps: Steps, prefixes: Prefixes) -> FieldChoice:
+    """Return the task's fields at or under those paths, in their order; or all of them for None."""
+    choice: FieldChoice | None = steps.cache.get(prefixes)
+    if choice is None:
+        paths = steps.fields
+        if prefixes is not None:
+            named = [resolve_path(steps.fields, prefix) for prefix in prefixes if prefix != ("ids",)]
+            paths = {path: paths[path] for prefix in named for path in steps.paths_under(prefix)}
+        choice = steps.remember(prefixes, FieldChoice(steps, tuple(paths)))
+    return choice
+
+
+def choice_like(
+    steps: Steps, prefixes: Prefixes, first: FieldChoice, first_name: str, name: str, any_dtype: bool = False
+) -> FieldChoice:
+    """Return the fields that the `first` task of a batch has, in its order, or say how they differ.
+
+    The two names are what the error calls the tasks. With `any_dtype`, numbers may differ in their dtypes.
+    """
+    choice = choice_of(steps, prefixes)
+    for path in first.descriptions | choice.descriptions:
+        one, other = first.rows.fields.get(path), choice.rows.fields.get(path)
+        if one is None or other is None or not one.form.can_share_batch(other.form, may_cast=any_dtype):
+            raise ArgumentError(
+                f"{format_path(path)} is {first.descriptions.get(path, 'absent')} in {first_name}, but "
+                f"{choice.descriptions.get(path, 'absent')} in {name}; name the fields that they share "
+                "in fields=, or sample them apart"
+            )
+    return choice_of(steps, first.paths)

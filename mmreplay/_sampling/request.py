@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._sampling.choice import FieldChoice, FieldNames, check_field_names, choice_of
 from mmreplay._sampling.executor import HOST, Executor, assemble
 from mmreplay._sampling.held_values import plan_with_held_values
 from mmreplay._sampling.picks.independent import UNIFORM
 from mmreplay._sampling.picks.pick import NothingToDraw, Pick, ZeroMasses
-from mmreplay._sampling.plan import PlacedPlan, Plan
+from mmreplay._sampling.plan import FieldChoice, FieldNames, PlacedPlan, Plan, check_field_names, choice_of
 from mmreplay._sampling.slots import Draws, GroupSlots, TaskSlots, any_may_be_invalid
 from mmreplay._sampling.steps import Random, Reals, Steps, StepSet
 from mmreplay._sampling.task_group import TaskGroup

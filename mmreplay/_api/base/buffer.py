@@ -15,8 +15,8 @@ from mmreplay._format.names import escape
 from mmreplay._format.record import checked_attrs
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import EMPTY_BUFFER
-from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.plan import FieldNames
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field, checked_fields, describe_differences

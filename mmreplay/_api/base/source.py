@@ -11,8 +11,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from mmreplay._conditions.criteria import Criterion, selection_criteria, split_criteria
-from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.plan import FieldNames
 from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.steps import Random

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from mmreplay._api.base.buffer import BaseBuffer
 from mmreplay._api.base.source import Selectable, Source, StepCounter
 from mmreplay._api.base.task import BaseTask, BaseWriter, Sink
-from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.picks.pick import Pick
+from mmreplay._sampling.plan import FieldNames
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field

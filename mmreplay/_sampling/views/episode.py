@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan
+from mmreplay._sampling.plan import FieldChoice, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule, episode_ends
 from mmreplay._sampling.views.view import IDS, LENGTHS, View
 from mmreplay._util.arguments import whole_number

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan
+from mmreplay._sampling.plan import FieldChoice, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule, episode_ends
 from mmreplay._sampling.views.view import IDS, View
 from mmreplay._util.arguments import real_number

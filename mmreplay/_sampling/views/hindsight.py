@@ -7,8 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mmreplay._sampling.ambiguities import require_rewards
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.plan import FieldChoice, FieldRows, Plan
 from mmreplay._sampling.steps import Links, Random, Steps, WindowRule, episode_ends
 from mmreplay._sampling.views.view import IDS, View
 from mmreplay._schema.conversion import conform_value

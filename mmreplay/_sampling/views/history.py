@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan
+from mmreplay._sampling.plan import FieldChoice, Plan
 from mmreplay._sampling.steps import Random, Steps
 from mmreplay._sampling.views.view import IDS, View
 from mmreplay._util.arguments import whole_number

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._sampling.ambiguities import require_rewards, require_transitions
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.plan import FieldChoice, FieldRows, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
 from mmreplay._sampling.views.agents import Team, find_agent_ends, plan_team, teams_of
 from mmreplay._sampling.views.view import IDS, View, shaping_rewards

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._format.links import MAX_EPISODE_STEPS
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import FieldRows, Plan
+from mmreplay._sampling.plan import FieldChoice, FieldRows, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
 from mmreplay._sampling.views.view import IDS, View
 from mmreplay._util.arguments import whole_number

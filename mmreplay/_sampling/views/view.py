@@ -5,8 +5,7 @@ from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
-from mmreplay._sampling.choice import FieldChoice
-from mmreplay._sampling.plan import Plan
+from mmreplay._sampling.plan import FieldChoice, Plan
 from mmreplay._sampling.steps import Random, Steps, WindowRule
 from mmreplay._util.arrays import Ids
 from mmreplay._util.classes import PicklesByPublicName

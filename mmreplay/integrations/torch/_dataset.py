@@ -11,11 +11,11 @@ from mmreplay._api.base.buffer import BaseBuffer
 from mmreplay._api.base.source import Source
 from mmreplay._api.internal import draw_from, random_of, require_instance
 from mmreplay._format.links import MAX_ID
-from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.mixing import check_mix
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.picks.shuffled import Shuffled
+from mmreplay._sampling.plan import FieldNames
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.view import View

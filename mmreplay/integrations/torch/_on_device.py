@@ -15,7 +15,7 @@ from mmreplay._api import internal
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.wrapper import SourceWrapper
 from mmreplay._api.selection import LocalSteps
-from mmreplay._sampling.choice import check_field_names
+from mmreplay._sampling.plan import check_field_names
 from mmreplay._sampling.prefetch import Batches
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.source import ShardedSource

@@ -20,11 +20,11 @@ from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.internal import draw_from, random_of
 from mmreplay._api.mix import Mix
-from mmreplay._sampling.choice import FieldNames
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.picks.prioritized import Prioritized
 from mmreplay._sampling.picks.shuffled import Shuffled
+from mmreplay._sampling.plan import FieldNames
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.nstep import NStep
