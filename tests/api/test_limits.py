@@ -60,6 +60,21 @@ def test_the_number_of_tasks(buffer, monkeypatch):
         buffer.task("c")
 
 
+@pytest.mark.parametrize(("name", "message"), [("a", "has a task 'a' already"), ("b", "up to 1 tasks")])
+def test_a_task_that_is_not_adopted_leaves_its_buffer_closed(buffer, tmp_path, monkeypatch, name, message):
+    monkeypatch.setattr(changes, "MAX_TASKS", 1)
+    buffer.task("a")
+    with mr.open(tmp_path / "source") as source:
+        source.task(name)
+        source.snapshot(tmp_path / "snapshot")
+    store = buffer._handle.store
+    # `refusal` keeps the traceback, so garbage collection cannot close what was left open.
+    with pytest.raises(mr.errors.Error) as refusal:
+        store.change(lambda: changes.adopt_task(store.root, source.path, name))
+    mr.restore(tmp_path / "snapshot", source.path, replace=True).close()  # It refuses an open buffer.
+    assert message in str(refusal.value)
+
+
 def test_a_huge_document_is_not_read(buffer, path):
     buffer.task("a")
     with open(path / "a/zarr.json", "r+b") as file:
