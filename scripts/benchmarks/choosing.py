@@ -66,7 +66,7 @@ def batches(report: Report, task: mr.Task) -> None:
         first_s = seconds(lambda: made.append(select()) or len(made[0]))  # noqa: B023
         tracemalloc.start()
         len(other := select())
-        size_bytes = tracemalloc.get_traced_memory()[0] + other._step_set(task._handle.log()).ids.size_bytes
+        size_bytes = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         times = race(
             {
