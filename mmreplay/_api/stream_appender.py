@@ -26,9 +26,8 @@ from mmreplay._schema import conversion
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arguments import whole_number
-from mmreplay._util.arrays import Ids
+from mmreplay._util.arrays import Ids, copy_to_host
 from mmreplay._util.retries import Backlog, attempts
-from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, ClosedError, StorageError
 

@@ -22,8 +22,7 @@ from mmreplay._format.names import escape
 from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import draw_and_execute
 from mmreplay._sampling.request import SampleRequest
-from mmreplay._schema.conversion import conform, merge_keywords
-from mmreplay._schema.encoded import unpad_ragged
+from mmreplay._schema.conversion import conform, merge_keywords, unpad_ragged
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.semantics import TaskSemantics

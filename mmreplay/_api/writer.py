@@ -11,9 +11,8 @@ from mmreplay._api.handles import TaskHandle
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merge_keywords
 from mmreplay._schema.jumps import AS_THE_TASK, CutPolicy
-from mmreplay._util.arrays import Ids, as_ids
+from mmreplay._util.arrays import Ids, as_ids, copy_to_host
 from mmreplay._util.classes import Closing
-from mmreplay._util.tensors import copy_to_host
 
 
 class Writer(Closing):

@@ -21,7 +21,7 @@ import mmreplay
 from mmreplay._api import internal
 from mmreplay._cli.options import flag_option, json_option, storage_option
 from mmreplay._cli.output import counted, printable, progress_bar, say
-from mmreplay._codecs.registry import parse_codec
+from mmreplay._codecs import parse_codec
 from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
 from mmreplay._util.trees import Path, field_path, flatten

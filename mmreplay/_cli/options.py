@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mmreplay._codecs.registry import canonical_codec
+from mmreplay._codecs import canonical_codec
 from mmreplay.errors import ArgumentError
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._util.tensors import is_tensor, tensor_as_array
+from mmreplay._util.arrays import is_tensor, tensor_as_array
 
 _BY_REPR = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 

@@ -18,7 +18,7 @@ class NewSteps:
 
     Attributes:
         values: Each field's values along axis 0, as `conform` returns them: a contiguous array in the field's
-            shape and dtype, or encoded values (see `_schema/encoded.py`).
+            shape and dtype, or encoded values (see `_schema/conversion.py`).
         streams: The stream of each step.
         first_id: The id that the first step is expected to get. Another writer may append before it.
     """
@@ -54,7 +54,7 @@ class FieldKind(StoredField):
 
     # Whether the array's rows are the values themselves. The kernel then appends and gathers them alone.
     is_raw: ClassVar[bool] = False
-    # Whether the kind takes and stores encoded values (see `_schema/encoded.py`). A step's checksum then
+    # Whether the kind takes and stores encoded values (see `_schema/conversion.py`). A step's checksum then
     # covers those. Otherwise it covers the values that `read` gives, which must be exactly those written.
     stores_encoded: ClassVar[bool] = False
 

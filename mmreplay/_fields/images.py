@@ -18,8 +18,7 @@ from mmreplay._fields.deduplicated import DeduplicatedField
 from mmreplay._fields.packs import encode_frame, prepare_pack_write, read_encoded
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
-from mmreplay._schema.encoded import split_frames
-from mmreplay._schema.fields import Field, image_codec
+from mmreplay._schema.fields import Field, image_codec, split_frames
 from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids
 

@@ -12,14 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.compressors import Compressor, Undecodable
-from mmreplay._codecs.image import ImageCodec
+from mmreplay._codecs import Compressor, ImageCodec, Undecodable
 from mmreplay._fields import threads
 from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
-from mmreplay._schema.encoded import split_frames
-from mmreplay._schema.fields import Field, image_codec
+from mmreplay._schema.fields import Field, image_codec, split_frames
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import DamagedError
 

@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from mmreplay._codecs.base import RAW, Codec
-from mmreplay._codecs.registry import parse_codec
+from mmreplay._codecs import RAW, Codec, parse_codec
 from mmreplay._format.documents import array_document
 from mmreplay._format.names import ZARR_JSON
 from mmreplay._schema.fields import Field

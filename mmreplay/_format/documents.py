@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from mmreplay._codecs.base import RAW
+from mmreplay._codecs import RAW
 from mmreplay.errors import DamagedError
 
 MAX_DOCUMENT_BYTES = 64 << 20

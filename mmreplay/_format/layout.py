@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from mmreplay._codecs.registry import parse_codec
+from mmreplay._codecs import parse_codec
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.features import AGENT_FLAGS, IDENTITIES, WHOLE_UPDATES

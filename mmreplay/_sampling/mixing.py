@@ -11,8 +11,7 @@ from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.steps import Random, Steps
 from mmreplay._schema.conversion import conform_priorities
 from mmreplay._util.arguments import real_number, whole_number
-from mmreplay._util.arrays import Array, Ids, as_ids
-from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.arrays import Array, Ids, as_ids, copy_to_host
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 

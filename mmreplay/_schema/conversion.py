@@ -1,28 +1,52 @@
-"""Turning what a caller passes as steps into exact arrays, or saying what is wrong with it."""
+"""Turning what a caller passes as steps into exact arrays, or saying what is wrong with it.
+
+Text, ragged values and image files become *encoded values*, which are the bytes that are stored. A field's
+encoded values for some steps are an object array of `bytes`, in the shape (steps, frames). Only a stack of
+images has more than one frame. A step's checksum covers these bytes.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmreplay._schema import encoded
-from mmreplay._schema.fields import Field, checked_fields, image_codec
+from mmreplay._codecs import ImageCodec
+from mmreplay._schema.fields import Field, checked_fields, frame_shape, image_codec, split_frames
+from mmreplay._schema.forms import object_array
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._schema.spellings import is_clock, is_measurement
 from mmreplay._util.arguments import whole_number
-from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, cast_exactly, squeezed
-from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.arrays import Array, Ids, Mask, as_array, as_ids, cast_exactly, copy_to_host, squeezed
 from mmreplay._util.trees import Path, format_path, is_empty, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 MAX_ENVS = 1 << 24
+_FILE_TYPES = (bytes, bytearray, memoryview)  # The types in which a user may give an image file.
 
 Leading = tuple[int, ...]
 """The axes that come before a field's own: (), (steps,), (envs,) or (steps, envs)."""
+
+
+class PreEncoded(NamedTuple):
+    """Wraps values that were encoded for a field with the same encoding. `conform` lets them through."""
+
+    values: Array
+
+
+def first_leaf(value: Any) -> Any:
+    """Return the first item inside nested lists, or inside an array of text or objects."""
+    for _ in range(64):  # A list may contain itself.
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OUT" and value.size:
+            value = value.item(0)
+        elif isinstance(value, (list, tuple)) and value:
+            value = value[0]
+        else:
+            break
+    return value
 
 
 def merge_keywords(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +74,7 @@ def count_steps(values: Mapping[str, Any]) -> int:
         return len(value)
     if getattr(value, "is_nested", False):
         return len(value.unbind())
-    if not isinstance(value, (np.ndarray, str, *encoded.FILE_TYPES)):
+    if not isinstance(value, (np.ndarray, str, *_FILE_TYPES)):
         value = as_array(format_path(tuple(path)), value)
     shape = getattr(value, "shape", ())
     if not shape:
@@ -63,14 +87,14 @@ def infer_fields(values: Mapping[Path, Any], leading: Leading, semantics: TaskSe
     """Return the fields that a task's first write implies."""
     fields, arrays = {}, {}
     for path, value in values.items():
-        first = encoded.first_leaf(value)
+        first = first_leaf(value)
         if isinstance(first, str):
             fields[path] = Field((), str)
             continue
         arrays[path] = array = _as_numbers(path, value, first)
         _require_leading(path, array, leading)
         try:
-            fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, value, array))
+            fields[path] = Field(array.shape[len(leading) :], _inferred_dtype(path, first, array))
         except ArgumentError as error:
             raise type(error)(f"{format_path(path)}: {error}") from None
     for path in Roles(fields, semantics).rewards:
@@ -94,11 +118,12 @@ def _as_numbers(path: Path, value: Any, first: Any) -> Array:
         raise
 
 
-def _inferred_dtype(path: Path, value: Any, array: Array) -> np.dtype[Any]:
-    """Return the array's dtype, unless it was made of Python floats, which usually need only float32."""
-    while isinstance(value, (list, tuple)) and value:
-        value = value[0]
-    if type(value) in (bool, int, float, complex) and array.dtype.kind in "fc":
+def _inferred_dtype(path: Path, first: Any, array: Array) -> np.dtype[Any]:
+    """Return the array's dtype, unless it was made of Python floats, which usually need only float32.
+
+    `first` is the `first_leaf` of the value from which the array was made.
+    """
+    if type(first) in (bool, int, float, complex) and array.dtype.kind in "fc":
         if is_clock(path):
             return np.result_type(array.dtype, np.float64)
         # From 2^16 on, float32 cannot tell the frames of a camera apart, so the field may be a clock.
@@ -121,10 +146,10 @@ def conform(
     """Check and convert some steps, and return an array for every field, with defaults where needed.
 
     Each array has the shape (rows, *field.shape), where rows is the product of `leading`. For text, ragged
-    values and images that are given as files, it holds encoded values instead (see `encoded.py`).
+    values and images that are given as files, it holds encoded values instead.
     """
     if not values.keys() <= fields.keys():
-        values = encoded.unpad_ragged(values, fields)
+        values = unpad_ragged(values, fields)
     for path in values:
         if path not in fields:
             raise ArgumentError(
@@ -136,7 +161,7 @@ def conform(
         if path in values:
             arrays[path] = _conform_field(path, values[path], leading, field, task_name)
         elif field.default is not None:
-            arrays[path] = encoded.default_rows(field, math.prod(leading))
+            arrays[path] = field.form.default_rows(field.default, math.prod(leading))
         else:
             raise ArgumentError(
                 f"{format_path(path)} is missing, and task {task_name!r} has no default for it; pass it, "
@@ -147,9 +172,9 @@ def conform(
 
 def _conform_field(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
     """Return one field's array for `conform`."""
-    if type(value) is encoded.PreEncoded:
+    if type(value) is PreEncoded:
         return value.values
-    is_bytes = field.codec and isinstance(encoded.first_leaf(value), encoded.FILE_TYPES)
+    is_bytes = field.codec and isinstance(first_leaf(value), _FILE_TYPES)
     if not field.form.has_fixed_shape or (is_bytes and image_codec(field)):
         return _encoded_rows(path, value, leading, field)
     return conform_value(path, value, leading, field, task_name).reshape(math.prod(leading), *field.shape)
@@ -157,15 +182,71 @@ def _conform_field(path: Path, value: Any, leading: Leading, field: Field, task_
 
 def _encoded_rows(path: Path, value: Any, leading: Leading, field: Field) -> Array:
     """Encode text, ragged values or image files. Ragged floats may be rounded no more than others."""
-    name = format_path(path)
-    values = encoded.split_steps(name, value, leading)
-    rows = encoded.encode_values(name, values, field)
+    name, codec = format_path(path), image_codec(field)
+    values = [value]
+    for size in leading:
+        values = _split_lists(name, values, size, f"the leading axes {leading}")
+    if field.stack > 1:
+        values = _split_lists(name, values, field.stack, f"{field.stack} frames")
+    if codec is None:
+        contents = [field.form.to_bytes(name, own) for own in values]
+    else:
+        contents = [_checked_file(name, own, field, codec) for own in values]
     if field.dtype.kind in "fc" and not is_measurement(path):
-        for own, content in zip(values, rows.flat, strict=True):
+        for own, content in zip(values, contents, strict=True):
             given = as_array(name, own)
             if given.dtype != field.dtype:
                 _refuse_rounding(path, given.ravel(), np.frombuffer(content, field.dtype))
-    return rows
+    return object_array(contents).reshape(-1, field.stack)
+
+
+def _split_lists(name: str, values: list[Any], size: int, expected: str) -> list[Any]:
+    """Return the items of all these lists, arrays or tensors, each of which must have `size` of them."""
+    found: list[Any] = []
+    for value in values:
+        is_array = not isinstance(value, _FILE_TYPES) and getattr(value, "ndim", 0) > 0
+        if not (is_array or isinstance(value, (list, tuple))):
+            raise ArgumentError(f"{name} is {value!r:.60}, but must be a list with {expected}")
+        items = value.unbind() if getattr(value, "is_nested", False) else value
+        if len(items) != size:
+            raise ArgumentError(f"{name} has {len(items)} values, but must be a list with {expected}")
+        found.extend(items)
+    return found
+
+
+def _checked_file(name: str, value: Any, field: Field, codec: ImageCodec) -> bytes:
+    if not isinstance(value, _FILE_TYPES):
+        raise ArgumentTypeError(f"{name} mixes encoded images with {value!r:.60}")
+    file = bytes(value)
+    try:
+        codec.check(file, frame_shape(field), field.dtype)
+    except ValueError as error:
+        raise ArgumentError(f"{name} is no whole {codec.name} image of the field's size: {error}") from None
+    return file
+
+
+def unpad_ragged(values: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Mapping[Path, Any]:
+    """Replace the `"values"` and `"lengths"` of each ragged field that is given as a batch has it.
+
+    In their place comes an object array with each step's array, or for a single step that array itself.
+    """
+    for path in [path[:-1] for path in values if path[-1] == "lengths" and path[:-1] in fields]:
+        if None in fields[path].shape and (*path, "values") in values:
+            values = dict(values)
+            padded, lengths = values.pop((*path, "values")), values.pop((*path, "lengths"))
+            values[path] = _unpad(format_path(path), padded, lengths)
+    return values
+
+
+def _unpad(name: str, padded: Any, lengths: Any) -> Any:
+    padded, lengths = as_array(name, padded), as_array(name, lengths)
+    axis = lengths.ndim  # The ragged axis follows the leading ones.
+    do_fit = padded.ndim > axis and padded.shape[:axis] == lengths.shape and lengths.dtype.kind in "iu"
+    if not do_fit or ((lengths < 0) | (lengths > padded.shape[axis])).any():
+        raise ArgumentError(f"{name} needs a length for each step, within its values")
+    rows = padded.reshape(lengths.size, *padded.shape[axis:])
+    unpadded = object_array([row[:length] for row, length in zip(rows, lengths.flat, strict=True)])
+    return unpadded.reshape(lengths.shape)[()]
 
 
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
@@ -197,7 +278,7 @@ def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
 def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_name: str) -> Array:
     """Check the values for a field of a fixed shape, and return a contiguous array in its dtype."""
     is_exact = type(value) is np.ndarray and value.dtype == field.dtype
-    array = value if is_exact else _as_numbers(path, value, encoded.first_leaf(value))
+    array = value if is_exact else _as_numbers(path, value, first_leaf(value))
     _require_leading(path, array, leading)
     own_shape = array.shape[len(leading) :]
     if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
@@ -252,3 +333,28 @@ def checked_mask(where: ArrayLike | None, num_envs: int | None) -> Mask | None:
 
 def checked_num_envs(num_envs: Any) -> int | None:
     return None if num_envs is None else whole_number("num_envs", num_envs, 1, MAX_ENVS)
+
+
+# Rows from `conform` that are sent to a shard
+
+
+def encode_images(rows: Mapping[Path, Array], fields: Mapping[Path, Field]) -> dict[Path, Array]:
+    """Encode the pixels of image fields, so that rows are alike whether a user gave pixels or files."""
+    encoded = dict(rows)
+    for path, values in rows.items():
+        field = fields[path]
+        codec = None if values.dtype.kind == "O" else image_codec(field)
+        if codec is not None:
+            files = [codec.encode(frame) for value in values for frame in split_frames(field, value)]
+            encoded[path] = object_array(files).reshape(-1, field.stack)
+    return encoded
+
+
+def size_in_bytes(rows: Array) -> int:
+    """Return the size of one field's rows from `conform`, which may be encoded values."""
+    return sum(map(len, rows.flat)) if rows.dtype.hasobject else rows.nbytes
+
+
+def mark_pre_encoded(rows: Mapping[Path, Array]) -> list[tuple[Path, Any]]:
+    """Wrap the encoded values among rows from `conform`, so that they can be given to it again."""
+    return [(path, PreEncoded(array) if array.dtype.kind == "O" else array) for path, array in rows.items()]

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mmreplay._codecs.image import ImageCodec
-from mmreplay._codecs.registry import canonical_codec, parse_codec
+from mmreplay._codecs import ImageCodec, canonical_codec, parse_codec
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.forms import MAX_ROW_BYTES, TEXT_DTYPE, TextForm, ValueForm, form_for
 from mmreplay._util.arguments import checked_flag, whole_number
@@ -193,6 +192,17 @@ def image_codec(field: Field) -> ImageCodec | None:
     return codec if isinstance(codec, ImageCodec) else None
 
 
+def is_stored_encoded(field: Field) -> bool:
+    """Whether a field stores encoded values: whether it is text or ragged, or has an image codec."""
+    return not field.form.has_fixed_shape or image_codec(field) is not None
+
+
+def have_same_encoding(one: Field, other: Field) -> bool:
+    """Whether the encoded values of one field can be stored in the other as they are."""
+    encodings = [(f.shape, f.dtype, f.stack, f.stack_axis, type(image_codec(f))) for f in (one, other)]
+    return is_stored_encoded(one) and encodings[0] == encodings[1]
+
+
 def must_be_plain(path: Path, field: Field) -> bool:
     """Whether a field must be plain.
 
@@ -210,6 +220,11 @@ def is_image(field: Field) -> bool:
 def frame_shape(field: Field) -> tuple[int, ...]:
     """Return the shape of one frame. That is the field's own shape, unless its values are stacks."""
     return tuple(n // field.stack if axis == field.stack_axis else n for axis, n in enumerate(field.shape))
+
+
+def split_frames(field: Field, value: Array) -> list[Array]:
+    """Return a view of each frame in one step's value."""
+    return np.split(value, field.stack, field.stack_axis) if field.stack > 1 else [value]
 
 
 def _checked_shape(shape: Any) -> tuple[Any, ...]:

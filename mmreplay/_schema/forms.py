@@ -59,6 +59,10 @@ class ValueForm(ABC):
         """
         return values
 
+    def default_rows(self, default: Any, count: int) -> Array:
+        """Return a field's default for `count` steps as `conform` would, which by default is encoded."""
+        return object_array([self.to_bytes("default", default)] * count).reshape(-1, 1)
+
     def can_share_batch(self, other: "ValueForm", may_cast: bool = False) -> bool:
         """Whether values of both forms can go into one array, either as they are or by way of `cast`."""
         is_castable = may_cast and self.is_numeric and other.is_numeric
@@ -101,6 +105,9 @@ class FixedForm(ValueForm):
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(shape, dtype)
         self.unpadded_shape, self.unpadded_dtype = shape, dtype
+
+    def default_rows(self, default: Any, count: int) -> Array:
+        return np.full((count, *self.shape), default, self.dtype)
 
     def cast(self, name: str, values: Array) -> Array:
         return cast_exactly(name, values, self.dtype)
@@ -186,9 +193,8 @@ class RaggedForm(ValueForm):
         return np.concatenate(values.tolist()) if len(values) else self.zero()
 
     def cast(self, name: str, values: Array) -> Array:
-        return object_array([cast_exactly(name, own, self.dtype) for own in values.flat]).reshape(
-            values.shape
-        )
+        arrays = [cast_exactly(name, own, self.dtype) for own in values.flat]
+        return object_array(arrays).reshape(values.shape)
 
     def to_batch(self, values: Array) -> dict[str, Array]:
         arrays = values.ravel().tolist()
@@ -196,10 +202,8 @@ class RaggedForm(ValueForm):
         padded = np.zeros((len(arrays), lengths.max(initial=0), *self.item_shape), self.dtype)
         for row, array in zip(padded, arrays, strict=True):
             row[: len(array)] = array
-        return {
-            "values": padded.reshape(values.shape + padded.shape[1:]),
-            "lengths": lengths.reshape(values.shape),
-        }
+        padded = padded.reshape(values.shape + padded.shape[1:])
+        return {"values": padded, "lengths": lengths.reshape(values.shape)}
 
     def zero(self) -> Array:
         return np.zeros((0, *self.item_shape), self.dtype)
@@ -244,9 +248,8 @@ def array_to_batch(path: Path, values: Array) -> Any:
         for value in values.ravel().tolist()
     }
     if len(found) > 1:
-        raise ArgumentError(
-            f"{format_path(path)} differs between the tasks; name those that they share in fields="
-        )
+        name = format_path(path)
+        raise ArgumentError(f"{name} differs between the tasks; name those that they share in fields=")
     return form_for(*found.pop()).to_batch(values)
 
 

@@ -14,7 +14,7 @@ from mmreplay._api.selection import handle_of
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._schema.encoded import mark_pre_encoded
+from mmreplay._schema.conversion import mark_pre_encoded
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy
 from mmreplay._util.arrays import Array, Ids, blocks

@@ -17,16 +17,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay._schema import conversion
-from mmreplay._schema.encoded import encode_images, size_in_bytes
+from mmreplay._schema.conversion import encode_images, size_in_bytes
 from mmreplay._schema.jumps import AS_THE_TASK, CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
 from mmreplay._sharding.cluster import join_ids
 from mmreplay._sharding.parts import TaskParts
 from mmreplay._sharding.receipts import SERIAL_BITS, ShardWrite
 from mmreplay._util.arguments import whole_number
-from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.arrays import Array, Ids, copy_to_host
 from mmreplay._util.classes import Closing
-from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ClosedError, Error, ShardError, StorageWarning
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._codecs.image import Jpeg
+from mmreplay._codecs import Jpeg
 from tests.helpers import ROOT, assert_same, extra
 
 

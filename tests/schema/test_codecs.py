@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from mmreplay._codecs.compressors import Undecodable
-from mmreplay._codecs.registry import parse_codec
+from mmreplay._codecs import Undecodable, parse_codec
 
 
 @pytest.mark.parametrize("together", [True, False])

@@ -12,7 +12,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._codecs.registry import parse_codec
+from mmreplay._codecs import parse_codec
 from tests.api.conformance import Sinks, Sources, steps
 from tests.api.test_conformance import is_small
 from tests.engine.live import test_updates as updates

@@ -16,11 +16,10 @@ from mmreplay._schema.labels import checked_labels
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import Jumps, TaskSemantics
 from mmreplay._util.arguments import checked_flag, real_number, whole_number
-from mmreplay._util.arrays import Array, Ids, as_ids
+from mmreplay._util.arrays import Array, Ids, as_ids, copy_to_host
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.frozen import freeze
 from mmreplay._util.retries import LONGEST_NAP_S, polls
-from mmreplay._util.tensors import copy_to_host
 from mmreplay._util.trees import Path, flatten, nest
 from mmreplay.errors import ArgumentError, WaitTimeoutError
 

@@ -25,7 +25,6 @@ from mmreplay._format.layout import Layout
 from mmreplay._format.names import INDEX, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
-from mmreplay._schema.encoded import default_rows
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.roles import Roles, fields_under, require_roles_fit, with_usual_flags
@@ -263,10 +262,9 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
     memory: dict[str, Any] = {}  # What each kind of field keeps from one block to the next.
     for first, last in old.blocks(start, stop, step_bytes):
         count = last - first
-        values = {
-            path: given[path][first - start : last - start] if path in given else default_rows(field, count)
-            for path, field in added.items()
-        }
+        values = {path: array[first - start : last - start] for path, array in given.items()}
+        for path in added.keys() - given.keys():
+            values[path] = added[path].form.default_rows(added[path].default, count)
         encodings = new.values.encode(added, NewSteps(values, np.zeros(count, np.int64), first), memory)
         amends = old.amends(first, last)
         dropped_values = {path: old.values.read_as_stored(path, first, last) for path in dropped}

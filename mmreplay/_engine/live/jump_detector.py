@@ -12,8 +12,7 @@ import numpy as np
 from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
-from mmreplay._schema.encoded import have_same_encoding, is_stored_encoded
-from mmreplay._schema.fields import is_plain
+from mmreplay._schema.fields import have_same_encoding, is_plain, is_stored_encoded
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._schema.roles import Roles, Take
 from mmreplay._util.arrays import Array, Ids, Mask

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._codecs.image import Jpeg
+from mmreplay._codecs import Jpeg
 from mmreplay._format.names import escape
 from mmreplay._schema.fields import Field, is_image, is_text
 from mmreplay._schema.semantics import RATE

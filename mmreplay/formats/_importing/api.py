@@ -10,7 +10,7 @@ from typing import Any
 from mmreplay._api import internal
 from mmreplay._api.buffer import open
 from mmreplay._api.task import Task
-from mmreplay._codecs.registry import canonical_codec
+from mmreplay._codecs import canonical_codec
 from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._schema.fields import Field

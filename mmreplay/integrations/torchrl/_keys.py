@@ -11,11 +11,10 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 from mmreplay._api.mix import Mix
 from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.view import View
-from mmreplay._schema.encoded import first_leaf
+from mmreplay._schema.conversion import first_leaf
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.forms import object_array
-from mmreplay._util.arrays import Array, as_array
-from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.arrays import Array, as_array, copy_to_host
 from mmreplay._util.trees import Batch, Path, flatten, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 

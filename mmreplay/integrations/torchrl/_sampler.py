@@ -30,8 +30,7 @@ from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._sampling.views.view import View
-from mmreplay._util.arrays import as_array, blocks
-from mmreplay._util.tensors import copy_to_host
+from mmreplay._util.arrays import as_array, blocks, copy_to_host
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.integrations.torch import to_tensors

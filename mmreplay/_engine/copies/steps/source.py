@@ -14,9 +14,8 @@ from mmreplay._engine.query.identities import identity_rows
 from mmreplay._engine.query.ordering import step_set_blocks
 from mmreplay._kernel import core
 from mmreplay._sampling.steps import StepSet, steps_at_one_moment
-from mmreplay._schema.conversion import conform
-from mmreplay._schema.encoded import PreEncoded, have_same_encoding, is_stored_encoded
-from mmreplay._schema.fields import Field
+from mmreplay._schema.conversion import PreEncoded, conform
+from mmreplay._schema.fields import Field, have_same_encoding, is_stored_encoded
 from mmreplay._schema.labels import NO_IDS
 from mmreplay._util.arrays import Array, Ids, Mask, blocks, true_runs
 from mmreplay._util.retries import StaleRead
