@@ -254,6 +254,11 @@ def test_checkpoints_keep_model_and_buffer_together(path, tmp_path, scheme):
     with pytest.raises(ValueError, match="which this one would displace"):
         make_model(sb3.SAC, env(), tmp_path / "afresh").learn(1, checkpoints)
 
+    stock = sb3.SAC("MlpPolicy", env(), buffer_size=50, device="cpu")
+    with pytest.raises(ValueError, match="needs a model with replay_buffer_class"):
+        stock.learn(20, checkpoints)
+    assert stock.num_timesteps == 0
+
     resumed = checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere", device="cpu")
     replay = resumed.replay_buffer
     assert (resumed.num_timesteps, resumed._n_updates, replay.task.stop) == (30, 20, 30)

@@ -230,6 +230,9 @@ def test_what_is_accepted_is_obeyed(buffer):
             first.set_sampler(sampler)
     before = first.set_sampler(data.RandomSampler())
     assert first.pick is None and first.set_sampler(before) and first.pick == mr.Recent(2)
+    saved = first.set_sampler(first.sampler)
+    first.pick = mr.Recent(3)
+    assert first.set_sampler(saved).pick == mr.Recent(3) and first.pick == mr.Recent(2)
     first.set_sampler(data.RandomSampler())
     draws = []
     for seed in (1, 1, 2):

@@ -70,8 +70,8 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
 
     def _on_training_start(self) -> None:
         self._require_right_spelling()
+        uid = internal.uid_of(self._buffer())  # This also refuses a model that has a stock buffer.
         if not self._is_url:
-            uid = internal.uid_of(self._buffer())
             for number in self._snapshot_numbers():
                 with open(self._snapshot_path(number), "r") as earlier:
                     if internal.uid_of(earlier) != uid:

@@ -329,7 +329,7 @@ def as_task_sampler(task: Any, given: Any) -> TaskSampler:
     if isinstance(task, Mix) and type(given) in (stock.SamplerWithoutReplacement, WithoutReplacementSampler):
         raise ArgumentError("a Mix has no passes of its own; use pick=mr.Shuffled()")
     if isinstance(given, TaskSampler):
-        sampler = given if given.task is task else copy.copy(given)
+        sampler = copy.copy(given)  # The buffer that has the given one may change its view or pick.
         sampler.task = task
         sampler.prioritize_task()
         return sampler
