@@ -172,19 +172,25 @@ class TaskSlots(Slots):
         """Draw from `all_slots`, without making that list."""
         if self.step_set is None:
             return random.integers(self.first, self.last, count)
-        ids = self.step_set.draw(random, self.start, self.stop, count)
+        return self.random_slots_of(self.step_set.draw(random, self.start, self.stop, count), random)
+
+    def random_slots_of(self, ids: Ids, random: Random) -> Ids:
+        """Choose one of the slots of each of those steps, uniformly."""
         if self.slots_per_step == 1:
             return ids
-        return ids * self.slots_per_step + random.integers(0, self.slots_per_step, count)
+        return ids * self.slots_per_step + random.integers(0, self.slots_per_step, len(ids))
+
+    def all_ids(self) -> Ids:
+        """Return, in order, the steps that are selected and not discarded. They need not meet the rule."""
+        if self.step_set is None:
+            return np.arange(self.start, self.stop)
+        return self.step_set.at(np.arange(self.step_set.count(self.start, self.stop)), self.start, self.stop)
 
     def all_slots(self) -> Ids:
-        """Return, in order, the slots that `size` counts. They need not meet the rule."""
-        if self.step_set is None:
-            return np.arange(self.first, self.last)
-        ids = self.step_set.at(np.arange(self.step_set.count(self.start, self.stop)), self.start, self.stop)
+        """Return the slots of `all_ids`."""
         if self.slots_per_step == 1:
-            return ids
-        return (ids[:, None] * self.slots_per_step + np.arange(self.slots_per_step)).ravel()
+            return self.all_ids()
+        return (self.all_ids()[:, None] * self.slots_per_step + np.arange(self.slots_per_step)).ravel()
 
     def which_valid(self, slots: Ids) -> Mask | None:
         if self.step_set is None:

@@ -86,13 +86,13 @@ def _choose_proposer(pick: IndependentPick, task: TaskSlots, request: SampleRequ
         raise NothingToDraw
     if task.may_be_invalid:
         # The probes are the same each time: a total that changed between rounds by chance would be a bias.
-        valid = task.which_valid(pick.propose(task, seeded_random(0), _PROBES).slots)
+        valid = task.which_valid(pick.propose_slots(task, seeded_random(0), _PROBES).slots)
         if valid is not None and valid.sum() < _LEAST_VALID_PROBES:
             slots = task.valid_among(task.shortlist())
             if not len(slots):
                 raise NothingToDraw
             return pick.list_proposer([task], [slots], request.random, is_exact=True), len(slots)
-    return partial(pick.propose, task, request.random), task.size
+    return partial(pick.propose_slots, task, request.random), task.size
 
 
 def _offer_rows(

@@ -65,7 +65,8 @@ def batches(report: Report, task: mr.Task) -> None:
         made = []
         first_s = seconds(lambda: made.append(select()) or len(made[0]))  # noqa: B023
         tracemalloc.start()
-        len(other := select())
+        made.append(select())
+        len(made[1])
         size_bytes = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         times = race(

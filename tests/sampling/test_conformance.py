@@ -18,7 +18,7 @@ from mmreplay._api.internal import steps_of
 from mmreplay._util.trees import flatten_batch
 from mmreplay.types import Pick, View
 from tests.helpers import assert_frequencies, extra
-from tests.sampling.examples import ByField, EvenIds, SoFar
+from tests.sampling.examples import ByField, ByParity, EvenIds, SoFar
 from tests.sharding.local_cluster import open_sharded
 
 
@@ -33,6 +33,7 @@ PICKS = {
     "prioritized": PickCase(lambda: mr.Prioritized(0.5), lambda x: x % 3),
     "shuffled": PickCase(mr.Shuffled, np.ones_like),
     "by field": PickCase(lambda: ByField("score"), lambda x: x % 4),
+    "by parity": PickCase(ByParity, lambda x: 1 + 2 * (x % 2)),
     "even ids": PickCase(EvenIds, lambda x: 1 - x % 2),
 }
 VIEWS = [
@@ -267,6 +268,11 @@ def test_masses_that_give_no_chances_are_refused(path, is_sharded, scores, messa
         buffer.task("a").extend(score=scores)
         with pytest.raises(errors.Error, match=message):
             buffer["a"].sample(1, pick=ByField("score"))
+
+
+def test_an_independent_pick_cannot_have_a_position():
+    with pytest.raises(TypeError, match="must derive from Pick"):
+        type("Counting", (ByParity,), {"is_stateless": False})
 
 
 def test_the_view_of_the_tests_is_right(spread_as):

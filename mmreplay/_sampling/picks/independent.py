@@ -41,11 +41,16 @@ class IndependentPick(Pick):
     """The base of the picks that draw each row by itself. A subclass needs to write only `masses`.
 
     The defaults of `total_mass` and `propose` ask for the masses of all steps in every call. A pick that
-    knows a quicker way overrides both, as `Prioritized` does with its sum tree.
+    knows a quicker way overrides both, as `Prioritized` does with its sum tree. Such a pick has no position,
+    since shards draw with copies of it.
     """
 
     is_independent: ClassVar[bool] = True
     zero_masses_reason: ClassVar[str] = "a chance of zero on all that could be drawn"
+
+    def __init_subclass__(cls) -> None:
+        if not cls.is_stateless:
+            raise TypeError(f"{cls.__name__} has a position, so it must derive from Pick and write `draw`")
 
     @abstractmethod
     def masses(self, steps: Steps, ids: Ids) -> Reals:
@@ -57,13 +62,31 @@ class IndependentPick(Pick):
 
     def total_mass(self, task: TaskSlots) -> float:
         """Return the sum of the masses of the steps that `propose` draws from."""
-        return float(self._slot_masses(task, task.all_slots()).sum()) / task.slots_per_step
+        return float(self._checked_masses(task.steps, task.all_ids()).sum())
 
-    def propose(self, task: TaskSlots, random: Random, count: int) -> Draws:
-        """Propose slots of one task by their masses. They need not be valid, but each valid one must be able
-        to come. Raise `ZeroMasses` if the total mass is zero.
+    def propose(self, task: TaskSlots, random: Random, count: int) -> tuple[Ids, Reals, float]:
+        """Draw `count` ids of one task by their masses. Return the ids, their masses and the total mass.
+
+        The steps need not be valid, but every valid step must have its chance. If the total is zero, the rest
+        of the result is ignored.
         """
-        return self.list_proposer([task], [task.all_slots()], random, is_exact=True)(count)
+        ids = task.all_ids()
+        masses = self._checked_masses(task.steps, ids)
+        if not masses.any():
+            return ids, masses, 0
+        chosen = choose_by_weight(np.cumsum(masses), random.fractions(count))
+        return ids[chosen], masses[chosen], float(masses.sum())
+
+    # Subclasses leave the rest as it is.
+
+    def propose_slots(self, task: TaskSlots, random: Random, count: int) -> Draws:
+        """Propose steps of one task, and choose one slot of each."""
+        ids, masses, total = self.propose(task, random, count)
+        if total == 0:
+            task.steps.nonempty_bounds()  # If the task has been cleared meanwhile, the error says that.
+            raise ZeroMasses
+        mean_mass = total * task.slots_per_step / max(task.size, 1)
+        return Draws(task.random_slots_of(ids, random), None, masses, mean_mass)
 
     def list_proposer(
         self, tasks: Sequence[TaskSlots], lists: list[Ids], random: Random, *, is_exact: bool
@@ -84,7 +107,7 @@ class IndependentPick(Pick):
 
     @final
     def draw(self, tasks: Sequence[Slots], random: Random, count: int) -> Draws:
-        local = cast(Sequence[TaskSlots], tasks)  # Shards run `propose` themselves, and never call this.
+        local = cast(Sequence[TaskSlots], tasks)  # Shards run `propose_slots`, and never call this.
         draws = self._draw_by_rejection(local, random, count)
         missing = count - len(draws.slots)
         if not missing:
@@ -111,7 +134,7 @@ class IndependentPick(Pick):
         if len(tasks) == 1:
             if not tasks[0].size:
                 raise NothingToDraw
-            return keep_valid(tasks, partial(self.propose, tasks[0], random), count)
+            return keep_valid(tasks, partial(self.propose_slots, tasks[0], random), count)
         running_sums = np.cumsum([self.total_mass(task) for task in tasks])
         if running_sums[-1] == 0:
             raise ZeroMasses
@@ -120,7 +143,7 @@ class IndependentPick(Pick):
             task_numbers = choose_by_weight(running_sums, random.fractions(count))
             slots, masses = np.empty(count, np.int64), np.empty(count)
             for number, rows in indices_by_task(task_numbers):
-                part = self.propose(tasks[number], random, len(rows))
+                part = self.propose_slots(tasks[number], random, len(rows))
                 slots[rows], masses[rows] = part.slots, part.masses
             return Draws(slots, task_numbers, masses)
 
@@ -129,9 +152,13 @@ class IndependentPick(Pick):
     def _slot_masses(self, task: TaskSlots, slots: Ids) -> Reals:
         """Return the masses of some slots. A shortlist may hold evicted ones, whose mass is zero."""
         masses, is_stored = np.zeros(len(slots)), slots >= task.first
-        masses[is_stored] = self.masses(task.steps, slots[is_stored] // task.slots_per_step)
+        masses[is_stored] = self._checked_masses(task.steps, slots[is_stored] // task.slots_per_step)
+        return masses
+
+    def _checked_masses(self, steps: Steps, ids: Ids) -> Reals:
+        masses = self.masses(steps, ids)
         if not (np.isfinite(masses) & (masses >= 0)).all():
-            raise ArgumentError(f"{self!r} gives task {task.steps.name!r} a negative, infinite or NaN mass")
+            raise ArgumentError(f"{self!r} gives task {steps.name!r} a negative, infinite or NaN mass")
         return masses
 
 
@@ -140,10 +167,11 @@ class Uniform(IndependentPick):
 
     zero_masses_reason: ClassVar[str] = ""
 
+    @final
     def masses(self, steps: Steps, ids: Ids) -> Reals:
         return np.ones(len(ids))
 
-    def propose(self, task: TaskSlots, random: Random, count: int) -> Draws:
+    def propose_slots(self, task: TaskSlots, random: Random, count: int) -> Draws:
         return Draws(task.draw_uniformly(random, count))
 
     def list_proposer(
@@ -167,7 +195,7 @@ class Uniform(IndependentPick):
         if task.rule is None:
             return Draws(task.draw_uniformly(random, count))
         if task.step_set is not None:
-            return keep_valid(tasks, partial(self.propose, task, random), count)
+            return keep_valid(tasks, partial(self.propose_slots, task, random), count)
         # The kernel has the loop of `keep_valid` for this most common case.
         return Draws(task.steps.draw_valid(task.rule, random, task.first, task.last, count, PATIENCE, RAREST))
 

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from mmreplay._sampling.executor import importance_weights
 from mmreplay._sampling.picks.independent import IndependentPick
-from mmreplay._sampling.picks.pick import ZeroMasses
-from mmreplay._sampling.slots import Draws, TaskSlots
+from mmreplay._sampling.slots import TaskSlots
 from mmreplay._sampling.steps import Random, Reals, Steps
 from mmreplay._sampling.views.view import View
 from mmreplay._util.arguments import real_number
@@ -56,15 +55,9 @@ class Prioritized(IndependentPick):
     def total_mass(self, task: TaskSlots) -> float:
         return task.steps.priorities.total()
 
-    def propose(self, task: TaskSlots, random: Random, count: int) -> Draws:
+    def propose(self, task: TaskSlots, random: Random, count: int) -> tuple[Ids, Reals, float]:
         """Propose from the task's sum tree, which also holds the steps that are discarded or not selected."""
-        slots, masses, total = task.steps.priorities.draw(random, count)
-        if total == 0:
-            task.steps.nonempty_bounds()  # If the task has been cleared meanwhile, the error says that.
-            raise ZeroMasses
-        if task.slots_per_step > 1:
-            slots = slots * task.slots_per_step + random.integers(0, task.slots_per_step, count)
-        return Draws(slots, None, masses, total * task.slots_per_step / max(task.size, 1))
+        return task.steps.priorities.draw(random, count)
 
     def weights(self, masses: Reals) -> Array:
         return importance_weights(masses, self.beta)

@@ -1,7 +1,7 @@
 """The contract of a view: how it plans a batch, and what it declares to the code that makes batches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,8 @@ IDS, LENGTHS = ("ids",), ("lengths",)
 class View(metaclass=PicklesByPublicName):
     """The base of all views, for annotations. Its members are the library's own, and may change."""
 
+    # A subclass must be a frozen dataclass, whose fields are its arguments.
+
     rule: WindowRule | None = None
     """Which steps can start a window. With None, every step can."""
 
@@ -25,7 +27,10 @@ class View(metaclass=PicklesByPublicName):
     """The names that the view adds to a batch, beside "ids". A field of such a name is refused."""
 
     groups: tuple[str, ...] = ()
-    """Those of the added names that hold a batch of their own, with fields and "ids"."""
+    """Those of the added names that hold a batch of their own, with fields and "ids".
+
+    Put ids only into "ids", of the batch or of such a group. Only those become the cluster's ids on shards.
+    """
 
     time_axes = 0
     """How many axes the view puts between the batch's leading axes and a field's own."""
@@ -49,7 +54,7 @@ class View(metaclass=PicklesByPublicName):
 
     @property
     def pads_to_batch(self) -> bool:
-        """Whether the view pads its time axis to the batch's longest row, on the right.
+        """Whether the view pads its time axis on the right to the batch's longest row: with 0, or -1 for ids.
 
         Such a view writes `row_lengths` and `padded_to`, and adds each row's length as "lengths". Shards send
         rows of several widths, and the client pads every entry to which `time_axes_of` gives an axis.
@@ -65,7 +70,7 @@ class View(metaclass=PicklesByPublicName):
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
         """Return the plan of a batch with a row for each of those valid slots. It must have an entry `IDS`.
 
-        This default plans the steps themselves.
+        This default plans the steps themselves, and so needs slots that are ids.
         """
         return [(choice.rows, slots), (IDS, slots)]
 
@@ -80,7 +85,7 @@ class View(metaclass=PicklesByPublicName):
     def field_meanings(self, steps: Steps) -> Mapping[object, object]:
         """Return what the view makes of a task's fields, if that can differ between tasks that look alike.
 
-        Tasks can share a batch only if they have equal values for the keys that they have in common.
+        A task can join a batch only if it agrees with the first task on the keys that both have.
         """
         return {}
 
@@ -106,8 +111,8 @@ class View(metaclass=PicklesByPublicName):
 
     def __reduce__(self) -> Any:
         """Pickle only the arguments, so that a later release can declare other things."""
-        names: list[str] = [each.name for each in fields(self)] if is_dataclass(self) else []
-        return partial(type(self), **{name: getattr(self, name) for name in names}), ()
+        arguments = {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+        return partial(type(self), **arguments), ()
 
 
 class _SingleStep(View):
