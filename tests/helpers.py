@@ -107,7 +107,8 @@ def assert_frequencies(drawn, expected):
     for outcome, weight in expected.items():
         share = weight / total
         spread = (counts.sum() * share * (1 - share)) ** 0.5
-        assert abs(found.get(outcome, 0) - counts.sum() * share) <= 5 * spread + 1, outcome
+        count, mean = found.get(outcome, 0), counts.sum() * share
+        assert abs(count - mean) <= 5 * spread + 1, f"{outcome!r} came {count} times, not about {mean:.0f}"
 
 
 def contents(path, runtime=False):

@@ -108,7 +108,7 @@ def describe(module_name):
         if inspect.isclass(value) and is_ours(value):
             yield from describe_class(f"{module_name}:{name}", value)
     if module_name == mr.__name__:
-        yield from describe_commands()
+        yield from sorted(describe_commands())
 
 
 if __name__ == "__main__":

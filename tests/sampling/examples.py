@@ -25,22 +25,22 @@ class ByField(IndependentPick):
         return np.sqrt(masses / masses.max())
 
 
-class ByParity(IndependentPick):
-    """This gives odd ids three times the chance of even ones, and has its own way to propose them."""
+class ByAge(IndependentPick):
+    """This prefers newer steps, and has its own way to propose them."""
 
     adds = frozenset({"weights"})
 
     def masses(self, steps, ids):
-        return 1.0 + 2 * (ids % 2)
+        return 1 / (steps.bounds()[1] - ids)
 
     def total_mass(self, task):
         return self.masses(task.steps, np.arange(task.start, task.stop)).sum()
 
     def propose(self, task, random, count):
         stored = np.arange(task.start, task.stop)  # It takes no notice of selections and discards.
-        urn = stored.repeat(self.masses(task.steps, stored).astype(int))
-        ids = urn[random.integers(0, len(urn), count)]
-        return ids, self.masses(task.steps, ids), len(urn)
+        sums = self.masses(task.steps, stored).cumsum()
+        ids = stored[sums.searchsorted(random.fractions(count) * sums[-1])]
+        return ids, self.masses(task.steps, ids), sums[-1]
 
 
 class EvenIds(Pick):

@@ -18,23 +18,28 @@ from mmreplay._api.internal import steps_of
 from mmreplay._util.trees import flatten_batch
 from mmreplay.types import Pick, View
 from tests.helpers import assert_frequencies, extra
-from tests.sampling.examples import ByField, ByParity, EvenIds, SoFar
+from tests.sampling.examples import ByAge, ByField, EvenIds, SoFar
 from tests.sharding.local_cluster import open_sharded
 
 
 class PickCase(NamedTuple):
-    make: Callable  # It returns a new pick.
-    chance: Callable  # Given an array of `x`, it returns numbers in proportion to those steps' chances.
+    """`make()` returns a new pick. `chance(x, age)` returns numbers in proportion to some steps' chances.
+
+    A step's `age` is the number of later steps in its task, or in its shard's part of the task.
+    """
+
+    make: Callable
+    chance: Callable = lambda x, age: np.ones(len(x))
 
 
 PICKS = {
-    "default": PickCase(lambda: None, np.ones_like),
-    "recent": PickCase(lambda: mr.Recent(10), np.ones_like),
-    "prioritized": PickCase(lambda: mr.Prioritized(0.5), lambda x: x % 3),
-    "shuffled": PickCase(mr.Shuffled, np.ones_like),
-    "by field": PickCase(lambda: ByField("score"), lambda x: x % 4),
-    "by parity": PickCase(ByParity, lambda x: 1 + 2 * (x % 2)),
-    "even ids": PickCase(EvenIds, lambda x: 1 - x % 2),
+    "default": PickCase(lambda: None),
+    "recent": PickCase(lambda: mr.Recent(10)),  # The tests apply a pick's `newest` themselves.
+    "prioritized": PickCase(lambda: mr.Prioritized(0.5), lambda x, age: x % 3),
+    "shuffled": PickCase(mr.Shuffled),
+    "by field": PickCase(lambda: ByField("score"), lambda x, age: x % 4),
+    "by age": PickCase(ByAge, lambda x, age: 1 / (1 + age)),
+    "even ids": PickCase(EvenIds, lambda x, age: 1 - x % 2),
 }
 VIEWS = [
     mr.NStep(3, 0.5),
@@ -105,13 +110,18 @@ class Spread:
                 task.discard(unwanted)
         return task.select("x < 100") if left_out == "selected" else task
 
+    def masses(self, case, x):
+        ages = {x: part[-1] - x for parts in self.tasks.values() for part in parts for x in part}
+        return case.chance(x, np.array([ages[each] for each in x.tolist()])).astype(float)
+
     def chances(self, case, starts):
         """Return the chance of each `x`, if only those in `starts` begin a window."""
         newest, chances = getattr(case.make(), "newest", None), {}
         for parts in self.tasks.values():
             fraction = 1 if newest is None else newest / sum(map(len, parts))
             x = np.array([x for part in parts for x in part[-round(len(part) * fraction) :] if x in starts])
-            own = case.chance(x) / (case.chance(x).sum() if self.has_equal_shares else 1)
+            own = self.masses(case, x)
+            own /= own.sum() if self.has_equal_shares else 1
             chances |= dict(zip(x.tolist(), own.tolist(), strict=True))
         return chances
 
@@ -230,7 +240,7 @@ def test_a_pick_draws_by_its_chances_and_gives_its_weights(spread, case, length)
     assert (("weights",) in arrays) == (pick is not None and "weights" in pick.adds)
     if ("weights",) in arrays:
         assert arrays["weights",].shape == ((count, 1) if length else (count,))
-        ratios = arrays["weights",].ravel() / pick.weights(case.chance(x).astype(float))
+        ratios = arrays["weights",].ravel() / pick.weights(spread.masses(case, x))
         # Where the shares are given, each task's weights have a scale of their own.
         scales = pop_task_numbers(arrays, count) * spread.has_equal_shares
         for scale in set(scales.tolist()):
@@ -252,10 +262,10 @@ def test_a_pick_works_with_prefetching_and_padding_and_says_when_nothing_can_be_
 
 @pytest.mark.parametrize("case", PICKS.values(), ids=PICKS)
 def test_an_independent_pick_declares_the_masses_that_it_draws_by(spread_as, case):
-    pick, x = case.make(), np.array(ALL)
+    pick, x, plain = case.make(), np.array(ALL), spread_as("task")
     if pick is not None and pick.is_independent:
-        masses = pick.masses(steps_of(spread_as("task").source), x)
-        np.testing.assert_allclose(masses / masses.sum(), case.chance(x) / case.chance(x).sum(), rtol=1e-6)
+        masses, expected = pick.masses(steps_of(plain.source), x), plain.masses(case, x)
+        np.testing.assert_allclose(masses / masses.sum(), expected / expected.sum(), rtol=1e-6)
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])
@@ -272,7 +282,7 @@ def test_masses_that_give_no_chances_are_refused(path, is_sharded, scores, messa
 
 def test_an_independent_pick_cannot_have_a_position():
     with pytest.raises(TypeError, match="must derive from Pick"):
-        type("Counting", (ByParity,), {"is_stateless": False})
+        type("Counting", (ByAge,), {"is_stateless": False})
 
 
 def test_the_view_of_the_tests_is_right(spread_as):
