@@ -1,6 +1,6 @@
 """The kind of field that has a codec, and is not deduplicated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -13,7 +13,6 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._schema.fields import Field
 from mmreplay._util.arrays import Array, Ids
-from mmreplay._util.trees import Path
 
 
 class CompressedField(FieldKind):
@@ -26,13 +25,8 @@ class CompressedField(FieldKind):
         return field.codec is not None and not field.dedupe
 
     @classmethod
-    def plan(
-        cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
-    ) -> Sequence[Self]:
-        return [
-            cls(directory, path, field, numbers[path], chunking.pack_rows(guess_frame_bytes(field)))
-            for path, field in fields.items()
-        ]
+    def plan_chunk_rows(cls, field: Field, chunking: Chunking) -> int:
+        return chunking.pack_rows(guess_frame_bytes(field))
 
     def _array(self) -> ArraySpec:
         return replace(super()._array(), lanes=1)

@@ -120,10 +120,8 @@ class DeduplicatedField(FieldKind):
         memory = memory or core.RecentFrames(array.lanes, frame_bytes)
         # Bring the frames to axis 1, so that each is contiguous.
         split_shape = (count, math.prod(field.shape[: field.stack_axis]), field.stack, -1)
-        stacks = tuple(
-            np.ascontiguousarray(new.values[each.path].reshape(split_shape).swapaxes(1, 2))
-            for each in sharers
-        )
+        split = [new.values[sharer.path].reshape(split_shape) for sharer in sharers]
+        stacks = tuple(np.ascontiguousarray(values.swapaxes(1, 2)) for values in split)
         references = np.empty((len(sharers), count, field.stack), np.int64)
         data, sizes = memory.match(stacks, new.streams, new.first_id, array.rows_kept_behind, references)
         if array.codec is not None:
@@ -148,22 +146,23 @@ class DeduplicatedField(FieldKind):
         return _StoredFrames(self, columns)
 
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
-        references = self._read_references(columns, start, stop)
+        references = self.take_references(columns, np.arange(start, stop), stop)
         decode_values(columns, self.data, self.field, [(references, out)], stop)
 
-    def take_references(self, columns: ColumnSet, ids: Ids) -> Ids:
-        """Return the references of stored steps, along a new last axis. Padding has -1."""
-        references = columns.take(self.array, ids)
-        references[references < 0] = MAX_ID  # A damaged reference must not pass for padding.
-        references[ids < 0] = -1
-        return references
+    def take_references(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Ids:
+        """Return the references of stored steps, along a new last axis. Padding has -1.
 
-    def _read_references(self, columns: ColumnSet, start: int, stop: int) -> Ids:
-        """Return the references of a run of steps, which need not be published yet."""
-        references: Ids = columns[self.array].read(start, stop)
-        # A damaged reference must not pass for padding, nor for a reference to an evicted frame.
-        oldest = np.maximum(np.arange(start, stop)[:, None] - self.frames.reach, 0)
-        references[references < oldest * self.frames.lanes] = MAX_ID
+        If `stop` is given, the ids are a run that ends there, and need not be published yet.
+        """
+        if stop < 0:
+            references = columns.take(self.array, ids)
+            references[references < 0] = MAX_ID  # A damaged reference must not pass for padding.
+            references[ids < 0] = -1
+        else:
+            references = columns[self.array].read(stop - len(ids), stop)
+            # A damaged reference must not pass for padding, nor for a reference to an evicted frame.
+            oldest = np.maximum(ids[:, None] - self.frames.reach, 0)
+            references[references < oldest * self.frames.lanes] = MAX_ID
         return references
 
 

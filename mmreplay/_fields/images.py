@@ -137,9 +137,8 @@ class DeduplicatedImageField(DeduplicatedField):
                 value = new.values[sharer.path][step]
                 is_file = value.dtype.hasobject
                 for given in value if is_file else [own.tobytes() for own in split_frames(field, value)]:
-                    frame = next(
-                        (own for own in known if own.given == given and own.is_file == is_file), None
-                    )
+                    repeated = (own for own in known if own.given == given and own.is_file == is_file)
+                    frame = next(repeated, None)
                     if frame is None:
                         frame = _ImageFrame(given, is_file, -1 - next_entry, file=given)
                         next_entry += 1
@@ -150,9 +149,6 @@ class DeduplicatedImageField(DeduplicatedField):
         return frames, fresh, last_frames
 
     def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
-        if stop < 0:
-            references = self.take_references(columns, ids)
-        else:
-            references = self._read_references(columns, stop - len(ids), stop)
+        references = self.take_references(columns, ids, stop)
         files = read_encoded(columns, self.data, references.ravel(), stop)
         return object_array(files).reshape(references.shape)

@@ -24,8 +24,8 @@ from mmreplay.errors import DamagedError
 _BLOCK_BYTES = 32 << 20  # A thread decodes about so much at a time.
 _IMAGE_EFFORT = 4  # How many times as long a byte takes to decode with an image codec as with the others.
 
-DecodeJob = tuple[Ids, Array]
-"""The entries that make up some values, in the shape (steps, stack), and the array to fill with them."""
+DecodeJobs = Sequence[tuple[Ids, Array]]
+"""Each job has the entries that make up some values, in the shape (steps, stack), and the array to fill."""
 
 
 def encode_frame(array: ArraySpec, frame: Any) -> bytes:
@@ -67,7 +67,7 @@ def undecodable_error(array: ArraySpec, entry: int, reason: object = "") -> Dama
 
 
 def decode_values(
-    columns: ColumnSet, array: ArraySpec, field: Field, jobs: Sequence[DecodeJob], stop: int = -1
+    columns: ColumnSet, array: ArraySpec, field: Field, jobs: DecodeJobs, stop: int = -1
 ) -> None:
     """Fill each job's array with values of `field`, from the frames in `array`. Padding gives zeros.
 
@@ -88,9 +88,8 @@ def decode_values(
     def work(start: int, end: int) -> None:
         for row in range(start, end, block_rows):
             rows = slice(row, min(row + block_rows, end))
-            distinct, stacks = core.unique_with_inverse(
-                np.concatenate([entries[rows] for entries, _ in jobs])
-            )
+            wanted = np.concatenate([entries[rows] for entries, _ in jobs])
+            distinct, stacks = core.unique_with_inverse(wanted)
             frames = _decode_frames(column, array, distinct, stop)
             for (_, out), own_stacks in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
                 core.assemble_stacks(frames, own_stacks, out[rows], runs_per_frame)
@@ -116,12 +115,7 @@ def _decode_frames(column: core.Column, array: ArraySpec, entries: Ids, stop: in
 
 
 def _decode_images(
-    column: core.Column,
-    array: ArraySpec,
-    codec: ImageCodec,
-    field: Field,
-    jobs: Sequence[DecodeJob],
-    stop: int,
+    column: core.Column, array: ArraySpec, codec: ImageCodec, field: Field, jobs: DecodeJobs, stop: int
 ) -> None:
     """Decode each image straight into the first frame that needs it, and copy it to any others."""
     targets: dict[int, list[Array]] = {}  # For each entry, views of the frames that it fills.

@@ -29,9 +29,8 @@ class FieldValues:
     def __init__(self, layout: Layout | None, columns: ColumnSet, task_id: int) -> None:
         self.kinds = cast(dict[Path, FieldKind], layout.stored if layout else {})
         self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
-        self.variable_length = [
-            path for path, kind in self.kinds.items() if not kind.field.form.has_fixed_shape
-        ]
+        fields = layout.fields if layout else {}
+        self.variable_length = [path for path, field in fields.items() if not field.form.has_fixed_shape]
         self.mutable = MutableValues(layout, columns, task_id) if layout and layout.mutable_fields else None
         self._columns = columns
 
@@ -121,9 +120,8 @@ class FieldValues:
                     return np.full((1, field.stack), b"", object)
                 return np.zeros((1, *field.shape), field.dtype)
         half = len(readable) // 2
-        return np.concatenate(
-            [self._salvage(path, start, readable[:half]), self._salvage(path, start + half, readable[half:])]
-        )
+        earlier = self._salvage(path, start, readable[:half])
+        return np.concatenate([earlier, self._salvage(path, start + half, readable[half:])])
 
 
 def row_crcs(values: Array) -> Words:

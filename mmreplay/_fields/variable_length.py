@@ -4,9 +4,8 @@ A value that its stream's last step had is not written again: the pack's index p
 share bytes only within one pack, which is evicted as a whole.
 """
 
-import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -23,7 +22,6 @@ from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import MAX_ROW_BYTES, RaggedForm, TextForm, object_array
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import Path
 from mmreplay.errors import StorageError
 
 # Zarr puts this before a chunk's values: their number, which here is 1, and the size of that one value.
@@ -31,7 +29,6 @@ _HEADER = struct.Struct("<II")
 # Packs are planned for values of this size. That keeps them short, which matters since the whole index of a
 # pack is checked for each new value.
 _PLANNED_BYTES = 32 << 10
-_ROW = Field((), str)
 
 
 class _VariableLengthField(FieldKind):
@@ -44,14 +41,11 @@ class _VariableLengthField(FieldKind):
 
     @classmethod
     def row(cls, field: Field) -> Field:
-        return _ROW
+        return Field((), str)
 
     @classmethod
-    def plan(
-        cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
-    ) -> Sequence[Self]:
-        rows = chunking.pack_rows(_PLANNED_BYTES)
-        return [cls(directory, path, field, numbers[path], rows) for path, field in fields.items()]
+    def plan_chunk_rows(cls, field: Field, chunking: Chunking) -> int:
+        return chunking.pack_rows(_PLANNED_BYTES)
 
     @classmethod
     def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
@@ -152,8 +146,8 @@ class RaggedField(_VariableLengthField):
 
     def take_batch(self, columns: ColumnSet, ids: Ids) -> Any:
         """Read and pad the values in one kernel call, without making an object for each."""
-        dtype, item_shape = self.field.dtype, self.field.form.item_shape
-        item_bytes = math.prod(item_shape) * dtype.itemsize
-        rows, lengths = core.pad_entries(columns[self.array], ids, item_bytes)
-        values = rows.reshape(-1).view(dtype).reshape(*ids.shape, rows.shape[1] // item_bytes, *item_shape)
+        form = self.field.form
+        rows, lengths = core.pad_entries(columns[self.array], ids, form.item_bytes)
+        longest = rows.shape[1] // form.item_bytes
+        values = rows.reshape(-1).view(form.dtype).reshape(*ids.shape, longest, *form.item_shape)
         return {"values": values, "lengths": lengths.reshape(ids.shape)}

@@ -61,12 +61,17 @@ class StoredField(ABC):
         return field
 
     @classmethod
+    def plan_chunk_rows(cls, field: Field, chunking: Chunking) -> int:
+        """Choose `chunk_rows` for a new field."""
+        return chunking.chunk_rows(cls.row(field).row_bytes)
+
+    @classmethod
     def plan(
         cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
     ) -> Sequence[Self]:
         """Lay out the fields of this kind that are added to a task together. `numbers` has their numbers."""
         return [
-            cls(directory, path, field, numbers[path], chunking.chunk_rows(cls.row(field).row_bytes))
+            cls(directory, path, field, numbers[path], cls.plan_chunk_rows(field, chunking))
             for path, field in fields.items()
         ]
 

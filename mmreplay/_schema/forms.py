@@ -41,7 +41,8 @@ class ValueForm(ABC):
     def __init__(self, shape: tuple[Any, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
         self.item_shape = tuple(size for size in shape if size is not None)  # See `items`.
-        self.row_bytes = math.prod(self.item_shape) * dtype.itemsize
+        self.item_bytes = math.prod(self.item_shape) * dtype.itemsize
+        self.row_bytes = self.item_bytes if self.has_fixed_shape else max(self.item_bytes, _GUESSED_BYTES)
 
     @property
     def dtype_name(self) -> str:
@@ -141,10 +142,6 @@ class TextForm(ValueForm):
     has_fixed_shape = False
     is_numeric = False
 
-    def __init__(self) -> None:
-        super().__init__((), TEXT_DTYPE)
-        self.row_bytes = _GUESSED_BYTES
-
     def cast(self, name: str, values: Array) -> Array:
         return values
 
@@ -185,10 +182,6 @@ class RaggedForm(ValueForm):
     has_fixed_shape = False
     is_filterable = False
 
-    def __init__(self, shape: tuple[Any, ...], dtype: np.dtype[Any]) -> None:
-        super().__init__(shape, dtype)
-        self.row_bytes = max(self.row_bytes, _GUESSED_BYTES)
-
     def items(self, values: Array) -> Array:
         return np.concatenate(values.tolist()) if len(values) else self.zero()
 
@@ -227,7 +220,7 @@ class RaggedForm(ValueForm):
 def form_for(shape: tuple[Any, ...], dtype: np.dtype[Any]) -> ValueForm:
     """Return the form of a field that has this shape and dtype."""
     if dtype.kind == "U":
-        return TextForm()
+        return TextForm(shape, dtype)
     return RaggedForm(shape, dtype) if None in shape else FixedForm(shape, dtype)
 
 

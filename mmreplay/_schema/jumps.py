@@ -47,10 +47,8 @@ def require_successions(roles: Roles) -> None:
         raise ArgumentError("cut_on_jump compares obs with next_obs, but the steps have no obs")
     for rest, path in parts.items():
         if path not in successions:
-            successor = (*roles.names.get("next_obs", ("next_obs",)), *rest)
-            raise ArgumentError(
-                f"cut_on_jump needs a field {format_path(successor)} shaped like {format_path(path)}"
-            )
+            successor = format_path((*roles.names.get("next_obs", ("next_obs",)), *rest))
+            raise ArgumentError(f"cut_on_jump needs a field {successor} shaped like {format_path(path)}")
 
 
 class KeyChangeDetector:

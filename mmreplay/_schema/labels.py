@@ -234,9 +234,8 @@ def text_values(items: Iterable[str]) -> Array:
 def require_same_kind(name: str, known: np.dtype[Any], new: np.dtype[Any]) -> None:
     """Refuse values of another kind than a label has. Only integers and floats may be mixed."""
     if known.kind != new.kind and {known.kind, new.kind} != {"i", "f"}:
-        raise ArgumentTypeError(
-            f"the label {name!r} is {KIND_NAMES[known.kind]}, not {KIND_NAMES[new.kind]}; use another name"
-        )
+        old_kind, new_kind = KIND_NAMES[known.kind], KIND_NAMES[new.kind]
+        raise ArgumentTypeError(f"the label {name!r} is {old_kind}, not {new_kind}; use another name")
 
 
 def require_compatible(known: Mapping[str, Label], new: Mapping[str, Label]) -> None:

@@ -163,9 +163,8 @@ def require_roles_fit(fields: Mapping[Path, Field], semantics: TaskSemantics, ro
     for role in roles:
         path = semantics.given[role]
         if path is not None and role not in names:
-            raise ArgumentError(
-                f"roles names {format_path(path)} as {role}, but {why_unfit(fields, role, path)}"
-            )
+            reason = why_unfit(fields, role, path)
+            raise ArgumentError(f"roles names {format_path(path)} as {role}, but {reason}")
 
 
 def why_unfit(fields: Mapping[Path, Field], role: str, prefix: Path) -> str:

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, get_args
 
 from mmreplay._schema.flags import Ends
 from mmreplay._util.trees import Path, field_path, path_as_name
@@ -35,12 +35,9 @@ class TaskSemantics:
 
     def updated(self, other: "TaskSemantics") -> "TaskSemantics":
         """Return a copy in which all that `other` says overrides what this says."""
-        return replace(
-            self,
-            given={**self.given, **other.given},
-            ends=other.ends or self.ends,
-            jumps="allow" if (other.jumps or self.jumps) == "allow" else None,  # To cut is the default.
-        )
+        # To cut is the default, so "cut" is not stored.
+        jumps: Jumps | None = "allow" if (other.jumps or self.jumps) == "allow" else None
+        return replace(self, given={**self.given, **other.given}, ends=other.ends or self.ends, jumps=jumps)
 
     def lacks(self, other: "TaskSemantics") -> bool:
         """Whether `other` says anything that this does not."""
@@ -60,11 +57,9 @@ class TaskSemantics:
 
     def without(self, is_gone: Callable[[Path], bool]) -> "TaskSemantics":
         """Return a copy without the roles of the fields that are gone."""
-        return replace(
-            self,
-            given={role: path for role, path in self.given.items() if path is None or not is_gone(path)},
-            taken={role: path for role, path in self.taken.items() if not is_gone(path)},
-        )
+        given = {role: path for role, path in self.given.items() if path is None or not is_gone(path)}
+        taken = {role: path for role, path in self.taken.items() if not is_gone(path)}
+        return replace(self, given=given, taken=taken)
 
     def repair_command(self, buffer_path: str, task_name: str) -> str:
         """Return the command that copies a buffer, and applies these settings to one task's stored steps."""
@@ -81,11 +76,10 @@ class TaskSemantics:
 
 def checked_semantics(roles: Any, ends: Any, jumps: Any) -> TaskSemantics:
     """Check the arguments `roles`, `ends` and `jumps`, and return what they say."""
-    if ends is not None and not (isinstance(ends, str) and ends in ("any", "all")):
-        raise ArgumentError(f'ends must be "any" or "all", not {ends!r:.60}')
-    if jumps is not None and not (isinstance(jumps, str) and jumps in ("cut", "allow")):
-        raise ArgumentError(f'jumps must be "cut" or "allow", not {jumps!r:.60}')
-    return TaskSemantics(_checked_roles({} if roles is None else roles), cast(Any, ends), cast(Any, jumps))
+    for name, value, choices in (("ends", ends, get_args(Ends)), ("jumps", jumps, get_args(Jumps))):
+        if value is not None and not (isinstance(value, str) and value in choices):
+            raise ArgumentError(f'{name} must be "{choices[0]}" or "{choices[1]}", not {value!r:.60}')
+    return TaskSemantics(_checked_roles({} if roles is None else roles), ends, jumps)
 
 
 def _checked_roles(roles: Any) -> dict[str, Path | None]:

@@ -33,6 +33,8 @@ def _refuse(self: Any, *arguments: Any, **keywords: Any) -> NoReturn:
 
 
 class _FrozenDict(dict[Any, Any]):
+    """A dict that refuses every change with its `advice`."""
+
     def __init__(self, items: Any = (), advice: str = "this dict is read-only") -> None:
         super().__init__(items)
         self.advice = advice
@@ -45,6 +47,8 @@ class _FrozenDict(dict[Any, Any]):
 
 
 class _FrozenList(list[Any]):
+    """A list that refuses every change with its `advice`."""
+
     def __init__(self, items: Any = (), advice: str = "this list is read-only") -> None:
         super().__init__(items)
         self.advice = advice

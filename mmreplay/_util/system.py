@@ -202,9 +202,8 @@ def _macos_boot_session() -> bytes:
 
     value = ctypes.create_string_buffer(64)
     size = ctypes.c_size_t(64)
-    ctypes.CDLL(None).sysctlbyname(
-        b"kern.bootsessionuuid", value, ctypes.byref(size), None, ctypes.c_size_t(0)
-    )
+    sysctl = ctypes.CDLL(None).sysctlbyname
+    sysctl(b"kern.bootsessionuuid", value, ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.value
 
 

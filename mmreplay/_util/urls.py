@@ -33,8 +33,7 @@ def checked_url(name: str, url: Any) -> str:
 
 def refuse_collapsed_url(name: str, text: str) -> None:
     """Refuse a URL that has lost a slash. It would name a local folder, with any password in the name."""
-    collapsed = _COLLAPSED.match(text)
-    if collapsed:
+    if collapsed := _COLLAPSED.match(text):
         raise ArgumentError(
             f"{name} begins with {collapsed[0]!r}, as a URL does once it has been a pathlib.Path; give a URL "
             f"as a str with {collapsed[1]}://, or a local folder of that name by its absolute path"
