@@ -72,11 +72,6 @@ class ColumnSet:
                 os.close(fd)
 
 
-def has_chunk(directory: core.Directory, array: ArraySpec, chunk: int) -> bool:
-    """Whether a chunk's file exists and has the right size. A pack must be at least as large as its index."""
-    return directory.has(array.chunk_name(chunk), array.chunk_bytes, array.lanes > 0)
-
-
 def _open_column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
     # To the kernel, the rows of a pack are those of its index: an offset and a size for each lane.
     row = Field((array.lanes, 2), "uint64") if array.lanes else array.field

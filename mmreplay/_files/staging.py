@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import EEXIST, EINVAL, ENOENT, ENOLCK, ENOSYS, ENOTEMPTY, ENOTSUP, EOPNOTSUPP, EXDEV
+from pathlib import PurePath
 
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
@@ -31,9 +32,10 @@ def system_calls(directory: str) -> Iterator[None]:
 
 
 def make_directories(path: str) -> None:
-    """With its parents, durably."""
+    """Create a directory and its missing parents, and sync the entry of each."""
     if not os.path.lexists(path):
-        make_directories(parent := os.path.dirname(path))
+        parent = os.path.dirname(path)
+        make_directories(parent)
         with system_calls(parent), suppress(FileExistsError):
             os.mkdir(path)
         core.Directory(parent).sync(["."])
@@ -41,7 +43,7 @@ def make_directories(path: str) -> None:
 
 @contextmanager
 def stage(directory: str) -> Iterator[str]:
-    """A free path in a hidden folder of `directory`. What lies there in the end is deleted.
+    """Yield a free path in a hidden folder of `directory`, and afterwards delete whatever still lies there.
 
     The folder is locked while it is in use, so the next stage there deletes those of dead processes. Only
     its owner can enter it, unless it lies in a buffer, whose own permissions guard it.
@@ -51,7 +53,8 @@ def stage(directory: str) -> Iterator[str]:
     sweep(directory)
     with system_calls(directory):
         for _ in attempts():
-            os.mkdir(folder := _new_folder(directory), mode)
+            folder = _new_folder(directory)
+            os.mkdir(folder, mode)
             try:
                 lock = _claim(folder, if_no_locks=True)
             except OSError:
@@ -67,6 +70,7 @@ def stage(directory: str) -> Iterator[str]:
 
 
 def sweep(directory: str) -> None:
+    """Delete the hidden folders that dead processes have left in the directory."""
     with suppress(OSError):
         for name in filter(_STAGE_NAME.fullmatch, os.listdir(directory)):
             folder = os.path.join(directory, name)
@@ -77,33 +81,36 @@ def sweep(directory: str) -> None:
 
 
 def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
-    """The folder's lock, or None if another process has it or has swept it away.
+    """Take and return the folder's lock, or None if another process has it or has swept the folder away.
 
-    It is on a file, since NFS keeps the locks of a directory to one host.
+    The lock is on a file, since NFS keeps the locks of a directory to one host. Where the file system has no
+    locks, `if_no_locks` returns one that holds nothing, instead of raising an error.
     """
     try:
         if os.path.islink(folder):
             return None
-        lock = core.LockFile(directory := core.Directory(folder), _STAGE_LOCK, True)
+        directory = core.Directory(folder)
+        lock = core.LockFile(directory, _STAGE_LOCK, writable=True)
     except DamagedError:
         return None
     except StorageError as error:
         if not if_no_locks or error.errno not in (ENOLCK, ENOSYS, ENOTSUP, EOPNOTSUPP, EINVAL):
             raise
-        return core.LockFile(directory, None, False)
+        return core.LockFile(directory, name=None, writable=False)
     with suppress(FileNotFoundError):
-        if lock.try_lock_exclusive(0, 1) and os.path.samestat(
-            system.stat_open(lock), os.stat(f"{folder}/{_STAGE_LOCK}")
-        ):
+        is_locked = lock.try_lock_exclusive(0, 1)
+        if is_locked and os.path.samestat(system.stat_open(lock), os.stat(f"{folder}/{_STAGE_LOCK}")):
             return lock
     lock.close()
     return None
 
 
 def _delete(folder: str, lock: core.LockFile) -> None:
-    # Moved away first, so that an owner whom the lock has not protected finds it gone, and not half gone.
+    """Delete a hidden folder, and close its lock."""
+    # It is moved first, so that an owner whom the lock has not protected finds it gone, and not half gone.
     with suppress(OSError):
-        os.rename(folder, aside := _new_folder(os.path.dirname(folder)))
+        aside = _new_folder(os.path.dirname(folder))
+        os.rename(folder, aside)
         folder = aside
     shutil.rmtree(folder, ignore_errors=True)
     lock.close()
@@ -121,6 +128,8 @@ def require_absent(path: str, remedy: str = "choose a new path") -> None:
 
 
 def sync_tree(path: str) -> None:
+    """Sync a file, or a directory with everything in it."""
+
     def fail(error: OSError) -> None:
         raise error
 
@@ -160,12 +169,8 @@ def publish(staged: str, path: str, *, exchange: bool = False) -> None:
 
 
 def is_within(path: str, directory: str) -> bool:
-    """Of two real paths. A URL is apart from all."""
-    return (
-        os.path.isabs(path)
-        and os.path.isabs(directory)
-        and os.path.commonpath([path, directory]) == directory
-    )
+    """Return whether `path` is `directory` or lies below it. Both are real paths; a URL gives False."""
+    return os.path.isabs(path) and PurePath(path).is_relative_to(directory)
 
 
 def require_apart(one: str, other: str) -> None:

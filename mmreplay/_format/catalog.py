@@ -45,9 +45,8 @@ class Catalog:
         longer = replace(self, task_ids=self.task_ids | {name: task_id}, next_task_id=task_id + 1)
         # Extend the JSON that is there, and store it as the value of the new catalog's lazy property.
         separator = b"," if self.task_ids else b""
-        vars(longer)["_tasks_json"] = (
-            self._tasks_json[:-1] + separator + canonical_json([name, task_id]) + b"]"
-        )
+        last_item = canonical_json([name, task_id])
+        vars(longer)["_tasks_json"] = self._tasks_json[:-1] + separator + last_item + b"]"
         return longer
 
     def encode(self) -> bytes:

@@ -247,16 +247,11 @@ def journal_name(task_name: str, kind: MetadataKind[Any]) -> str:
     return f"{escape(task_name)}/{INDEX}/notes/{kind.name}"
 
 
-def encode_journal(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes) -> bytes:
-    """Return the content of a journal that has this state as its base."""
+def encode_journal(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes | None = None) -> bytes:
+    """Return the content of a journal that has this state as its base. By default it gets a random uid."""
     base = b"".join(map(encode_entry, kind.base_entries(state)))
     size = HEADER_BYTES + len(base)
-    return JournalHeader(uid, base=size, committed=size).encode() + base
-
-
-def new_uid() -> bytes:
-    """Return the uid for a new journal."""
-    return os.urandom(8)
+    return JournalHeader(uid or os.urandom(8), base=size, committed=size).encode() + base
 
 
 def folder_documents(task_name: str) -> dict[str, bytes]:
@@ -307,8 +302,9 @@ def legacy_entries_name(task_id: int, kind: MetadataKind[Any], uid: bytes) -> st
     return f"{RUNTIME}/{legacy_entries_prefix(task_id, kind)}{uid.hex()}"
 
 
-def encode_legacy_document(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes) -> bytes:
-    position = {"journal": uid.hex(), "offset": 0}
+def encode_legacy_document(kind: MetadataKind[_S], state: dict[str, _S], uid: bytes | None = None) -> bytes:
+    """Return the content of a document that has this state. By default it names a random uid."""
+    position = {"journal": (uid or os.urandom(8)).hex(), "offset": 0}
     return documents.sealed_group_document(position, "values", documents.canonical_json(kind.to_entry(state)))
 
 

@@ -17,7 +17,6 @@ from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live import chunks, reserved_space
 from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._fields.columns import has_chunk
 from mmreplay._format.names import cursor_name
 from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._kernel import core
@@ -53,8 +52,7 @@ def mark_at_rest(root: BufferDirectory, log: TaskLog) -> None:
     stop = log.cursor.committed[1]
     if log.cursor.closed_stop != stop:
         log.cursor.closed_stop = stop
-        time_ns = root.next_mtime_ns(record_name(log.name))
-        root.directory.set_times([cursor_name(log.id)], [time_ns])
+        root.directory.set_times([cursor_name(log.id)], [root.next_mtime_ns(record_name(log.name))])
 
 
 def commit(root: BufferDirectory, logs: Sequence[TaskLog], *, durable: bool = True) -> None:
@@ -103,7 +101,7 @@ def commit_recovered(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> No
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
         # A lost chunk is an error for whoever reads it. It need not shut everyone out.
-        if has_chunk(root.directory, array, chunk)
+        if chunks.has_chunk(root.directory, array, chunk)
     } | _update_journal_to_sync(log)
     _carry_out(root, [plan], durable=True, is_recovery=True)
 

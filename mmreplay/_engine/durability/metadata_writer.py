@@ -124,8 +124,7 @@ def create_journal(root: BufferDirectory, log: TaskLog, reader: _Reader) -> None
         return
     zarr_nodes.install(root, zarr_nodes.missing_nodes(root, task_metadata.folder_documents(log.name)))
     for kind, state in states.items():
-        content = task_metadata.encode_journal(kind, state, task_metadata.new_uid())
-        root.replace({task_metadata.journal_name(log.name, kind): content})
+        root.replace({task_metadata.journal_name(log.name, kind): task_metadata.encode_journal(kind, state)})
     record = replace(record, features=record.features | features)
     root.upgrade_format_for(record)
     with announce_change(log.cursor):
@@ -152,11 +151,8 @@ def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
             snapshot = reader.snapshot(reread=not is_synced)
         except DamagedError:
             continue
-        if (
-            _needs_rewriting(snapshot)
-            or (snapshot.is_legacy and not is_synced)
-            or (reader.kind is LABELS and _is_half_evicted(log, snapshot.state))
-        ):
+        must_rewrite = _needs_rewriting(snapshot) or (snapshot.is_legacy and not is_synced)
+        if must_rewrite or (reader.kind is LABELS and _is_half_evicted(log, snapshot.state)):
             _rewrite_if_room(root, log, reader, snapshot)
         elif not is_synced:
             _sync_journal(root, log, reader, snapshot)
@@ -199,10 +195,10 @@ def _rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state
         state = _without_evicted_labels(log, state)
     if reader.snapshot().is_legacy:
         name = task_metadata.legacy_document_name(log.name, kind)
-        content = task_metadata.encode_legacy_document(kind, state, task_metadata.new_uid())
+        content = task_metadata.encode_legacy_document(kind, state)
     else:
         name = task_metadata.journal_name(log.name, kind)
-        content = task_metadata.encode_journal(kind, state, task_metadata.new_uid())
+        content = task_metadata.encode_journal(kind, state)
     with _mark_syncing(log, kind):
         root.replace({name: content}, urgent=True)
     if not reader.has_journals:
@@ -235,7 +231,7 @@ def _rewrite_if_room(root: BufferDirectory, log: TaskLog, reader: _Reader, snaps
 def _sync_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, snapshot: _Snapshot) -> None:
     """Sync the entries, and then say so in the header.
 
-    That needs no sync, since an older one is right too.
+    The header itself needs no sync, since an older header is right too.
     """
     if snapshot.header is None:
         return

@@ -20,9 +20,8 @@ from mmreplay._engine.durability.commit import commit_recovered
 from mmreplay._engine.durability.metadata_writer import recover_metadata
 from mmreplay._engine.live import chunks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._engine.live.chunks import copy_up, is_overlay
+from mmreplay._engine.live.chunks import copy_up, has_chunk, is_overlay
 from mmreplay._engine.live.log import TaskLog, private_log
-from mmreplay._fields.columns import has_chunk
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, forward_words_to
 from mmreplay._format.names import RUNTIME, cursor_name

@@ -105,11 +105,9 @@ class BufferStore:
         if writing and not self.root.writable:
             raise ReadOnlyError(EROFS, f'{self.root.path} is open in mode "r"; open it in mode "r+" to write')
         failure = self._failure
-        if (
-            failure is not None
-            and not self._worker.is_current_thread
-            and (writing or not is_disk_full(failure))
-        ):
+        if failure is None or self._worker.is_current_thread:
+            return
+        if writing or not is_disk_full(failure):
             self._set_failure(None)
             raise failure
 

@@ -102,11 +102,9 @@ class BackgroundWorker:
         due = time.monotonic() + period_s
         while not self._stopped:
             wait_s = due - time.monotonic()
-            if wait_s <= 0:
+            if wait_s > 0:
+                with suppress(queue.Empty):
+                    self._jobs.get(timeout=wait_s).run()
+            else:
                 tick()
                 due = time.monotonic() + period_s
-                continue
-            try:
-                self._jobs.get(timeout=wait_s).run()
-            except queue.Empty:
-                continue

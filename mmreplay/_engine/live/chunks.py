@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
@@ -16,6 +15,11 @@ from mmreplay.errors import DamagedError
 def list_chunks(directory: core.Directory, array: ArraySpec) -> list[int]:
     """Return the sorted numbers of the chunk files that the array has on the disk."""
     return chunk_numbers(directory.names(array.directory))
+
+
+def has_chunk(directory: core.Directory, array: ArraySpec, chunk: int) -> bool:
+    """Return whether a chunk's file exists and has the right size. A pack must at least hold its index."""
+    return directory.has(array.chunk_name(chunk), array.chunk_bytes, or_more=array.lanes > 0)
 
 
 def create_blank_chunks(directory: core.Directory, log: TaskLog, array: ArraySpec) -> None:

@@ -1,6 +1,6 @@
 """Finding damage in a buffer, and saving what is intact.
 
 `verify.py` checks a buffer in place and lists its damage. `rebuild.py` is `mmreplay repair`: it reads what is
-left through `salvage.py`, and copies that into a new buffer. It forms a task's episodes anew on
-the way, if the user gives other roles, `ends` or `jumps`.
+left, and copies that into a new buffer. It forms a task's episodes anew on the way, if the user gives other
+roles, `ends` or `jumps`.
 """

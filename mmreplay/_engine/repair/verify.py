@@ -14,7 +14,6 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.live.zarr_nodes import node_documents
-from mmreplay._fields.columns import has_chunk
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MALFORMED
 from mmreplay._format.record import TaskRecord, record_name
@@ -169,7 +168,7 @@ def _find_lost_chunks(
             problems += [("missing", chunk, chunk) for chunk in missing]
     for chunk in listed:
         try:
-            if not has_chunk(root.directory, array, chunk):
+            if not chunks.has_chunk(root.directory, array, chunk):
                 problems.append(("wrong size", chunk, chunk))
         except StorageError as error:
             problems.append((_describe(error), chunk, chunk))
@@ -199,9 +198,8 @@ def _find_altered_steps(log: TaskLog, start: int, stop: int) -> list[Damage]:
     except StorageError as error:
         return [_finding(log, _describe(error), log.arrays, start, stop)]
     immutable = [array for array in log.arrays if not array.mutable]
-    findings = [
-        _finding(log, "checksum mismatch in one of", immutable, *run) for run in true_runs(~intact, start)
-    ]
+    mismatches = true_runs(~intact, start)
+    findings = [_finding(log, "checksum mismatch in one of", immutable, *run) for run in mismatches]
     for run in true_runs(intact & ~mutable_intact, start):
         findings.append(_finding(log, _TORN, log.known_layout.mutable_arrays, *run))
     return sorted(findings, key=lambda damage: damage.steps.start)

@@ -3,8 +3,8 @@
 Every copy begins as a *capture* (`snapshot.py`), which is a hidden folder that holds the buffer as it stood
 at one moment. Under the metadata lock, the buffer is committed and every needed chunk is hard-linked into the
 folder, so that none can be evicted. After the lock is released, the links to chunks that may still change are
-replaced by copies (`chunk_copies.py`). The folder is locked while it is in use, and the next capture in the
-same place deletes the folders of dead processes.
+replaced by copies. The folder is locked while it is in use, and the next capture in the same place deletes
+the folders of dead processes.
 
 A snapshot is a capture that is synced and then renamed.
 

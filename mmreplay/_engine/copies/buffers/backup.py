@@ -14,14 +14,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from errno import EIO
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from mmreplay._engine.copies.buffers.chunk_copies import CapturedFile, wrong_size
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import CapturedBuffer, capture
+from mmreplay._engine.copies.buffers.snapshot import CapturedBuffer, CapturedFile, capture, wrong_size
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -194,7 +192,7 @@ class _Upload:
     def finish(self, keep: int, newest_before: int) -> Backup:
         """Publish the manifest, and remove old backups.
 
-        `newest_before` was the newest when this one began.
+        `newest_before` is the number of the backup that was the newest when this one began.
         """
         repository = self._repository
         with self._take_turn():
@@ -206,7 +204,9 @@ class _Upload:
                     return self._result(number, manifest_bytes=0)
             # Another backup may have removed some of the pieces meanwhile, since no manifest named them yet.
             present = self.send_missing(lambda *_: None)
-            number, manifest = self._publish()
+            files = {file.name: (file.size_bytes, self._pieces(file.name)) for file in self._captured.files}
+            manifest = Manifest(self._captured.catalog.uid, self._captured.taken_ns, files)
+            number = repository.publish(manifest)
             kept = earlier if keep > 1 else {}
             # Where backups cannot take turns, others may have appeared by now. They are kept.
             later = [other for other in repository.numbers() if other not in (*numbers, number)]
@@ -216,21 +216,6 @@ class _Upload:
             if self._root.writable:
                 self._save_digests()
         return self._result(number, len(manifest.encode()))
-
-    def _publish(self) -> tuple[int, Manifest]:
-        """Store the manifest under the next number, and return both. Take it back if a piece is missing."""
-        repository, captured = self._repository, self._captured
-        files = {file.name: (file.size_bytes, self._pieces(file.name)) for file in captured.files}
-        manifest = Manifest(captured.catalog.uid, captured.taken_ns, files)
-        number = max(repository.numbers(), default=0) + 1
-        repository.publish(number, manifest)
-        if not manifest.pieces <= repository.objects():
-            repository.remove([number], [])
-            raise StorageError(
-                EIO, f"{repository.name} lacks some of what was sent; is another backup running?"
-            )
-        repository.set_newest(number)
-        return number, manifest
 
     def _take_turn(self) -> AbstractContextManager[None]:
         """Keep other backups from finishing. A local repository has its own lock; others use the buffer's."""

@@ -272,6 +272,8 @@ class BackupDirectory(BufferDirectory):
 class _BackupFiles(core.Directory):
     """Answers the kernel's questions about files from a manifest, and downloads the files that are read."""
 
+    file_system = 0  # It is on no local file system.
+
     def __init__(
         self, _path: str, repository: BackupRepository, number: int, manifest: Manifest, cache: DownloadCache
     ) -> None:
@@ -291,10 +293,6 @@ class _BackupFiles(core.Directory):
             while name:
                 name, last = posixpath.split(name)
                 self._folders.setdefault(name or ".", set()).add(last)
-
-    @property
-    def file_system(self) -> int:
-        return 0
 
     def names(self, name: str) -> list[str]:
         if name not in self._folders:

@@ -10,7 +10,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from errno import EACCES, ENOENT
+from errno import EACCES, EIO, ENOENT
 from typing import Any
 
 from mmreplay._files import staging
@@ -142,16 +142,21 @@ class BackupRepository(Closing):
             raise NotFoundError(ENOENT, f"{self.name} has no backup {number}; it keeps {numbers[-20:]}")
         return number, self.manifest(number)
 
-    def publish(self, number: int, manifest: Manifest) -> None:
-        """Make the objects durable, and then store the manifest that names them."""
+    def publish(self, manifest: Manifest) -> int:
+        """Make the objects durable, and then store the manifest under the next number. Return that number.
+
+        The manifest is taken back if one of its pieces is missing.
+        """
+        number = max(self.numbers(), default=0) + 1
         self._sync("objects")
         self._write_atomically(_manifest_name(number), manifest.encode())
         self._sync("manifests")
         self.manifest(number)  # Older backups are removed next, so this one must be readable.
-
-    def set_newest(self, number: int) -> None:
-        """Name the newest backup, for readers that cannot list the manifests."""
-        self._write_atomically(_NEWEST, f"{number}\n".encode())
+        if not manifest.pieces <= self.objects():
+            self.remove([number], [])
+            raise StorageError(EIO, f"{self.name} lacks some of what was sent; is another backup running?")
+        self._write_atomically(_NEWEST, f"{number}\n".encode())  # It is for readers that cannot list files.
+        return number
 
     def remove(self, numbers: Iterable[int], digests: Iterable[str]) -> None:
         """Remove those manifests, then those objects, and then whatever interrupted writes have left."""
