@@ -18,7 +18,7 @@ import numpy as np
 
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, BackupDirectory
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import updates
+from mmreplay._engine.live import writes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.survey import CursorSurvey
 from mmreplay._sampling.executor import seeded_random
@@ -222,4 +222,4 @@ def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> No
     """
     for write in (False, True):
         for task, ids, priorities in parts:
-            task.run_write(updates.update_priorities, ids, priorities, write)
+            task.run_write(writes.update_priorities, ids, priorities, write)

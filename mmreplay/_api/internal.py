@@ -29,8 +29,8 @@ from mmreplay._engine.durability import task_lifecycle
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query import boundaries
-from mmreplay._engine.query.ordering import EpisodeOrder as EpisodeOrder  # `order_episodes` returns one.
-from mmreplay._engine.query.ordering import order_by_episode
+from mmreplay._engine.query.boundaries import EpisodeOrder as EpisodeOrder  # `order_episodes` returns one.
+from mmreplay._engine.query.boundaries import order_by_episode
 from mmreplay._files import staging
 from mmreplay._format.links import is_marked_end
 from mmreplay._format.names import RUNTIME, ZARR_JSON

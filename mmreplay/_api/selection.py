@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from mmreplay._api.base.source import Selectable, StepCounter
 from mmreplay._api.handles import TaskHandle
 from mmreplay._conditions.criteria import Criterion, equality_key
-from mmreplay._engine.live import updates
+from mmreplay._engine.live import writes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import SelectedSteps, Selector
 from mmreplay._engine.query.statistics import field_statistics
@@ -70,10 +70,10 @@ class LocalSteps(Selectable):
         return run(lambda log: read(log, request, ids, self._selected_steps(log)))
 
     def _update_priorities(self, ids: Ids, priorities: Array) -> None:
-        self._handle.run_write(updates.update_priorities, ids, priorities)
+        self._handle.run_write(writes.update_priorities, ids, priorities)
 
     def _first_ids(self, ids: Ids) -> Ids:
-        return self._handle.run_read(updates.first_ids_of, ids)
+        return self._handle.run_read(writes.first_ids_of, ids)
 
     def _make_selection(self, criteria: tuple[Criterion, ...]) -> "Selection":
         return Selection(self._handle, criteria)

@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 
 from mmreplay._api.handles import TaskHandle
 from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.live.buffer_directory import is_disk_full
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.reserved_space import is_disk_full
-from mmreplay._engine.live.streams import WriterStreams
-from mmreplay._engine.live.updates import require_issued
+from mmreplay._engine.live.writes import WriterStreams, require_issued
 from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema import conversion
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy, KeyChangeDetector, require_successions

@@ -15,7 +15,7 @@ from mmreplay._api.selection import LocalSteps
 from mmreplay._api.transfer import transfer
 from mmreplay._api.writer import Writer
 from mmreplay._engine.durability import metadata_writer, schema_changes
-from mmreplay._engine.live import updates
+from mmreplay._engine.live import writes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
@@ -218,7 +218,7 @@ class Task(LocalSteps, BaseTask):
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         # A task from an earlier release must be prepared for updates first.
-        while not self._handle.run_write(updates.update_fields, ids, leaves):
+        while not self._handle.run_write(writes.update_fields, ids, leaves):
             self._handle.change(schema_changes.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:

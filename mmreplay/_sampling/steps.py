@@ -9,7 +9,7 @@ The engine's `TaskLog` implements it on the disk, and `tests/sampling/listed.py`
 - Text and ragged values are unpadded (see `_schema/forms.py`), except in a batch that `Gatherer.fill` filled.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -19,7 +19,7 @@ from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask, blocks
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch, Path, format_path
 from mmreplay.errors import ArgumentError, EmptyError
@@ -165,6 +165,24 @@ class StepSet(Protocol):
 def count_in_range(step_set: StepSet | None, first: int, last: int) -> int:
     """Count a set's steps in a range of ids. None stands for the set of all steps."""
     return last - first if step_set is None else step_set.count(first, last)
+
+
+def step_set_blocks(
+    step_set: StepSet | None, start: int, stop: int, row_bytes: int
+) -> Iterator[tuple[int, int, Mask | None]]:
+    """Yield (first, last, mask) for each block of the range that has a step of the set.
+
+    A block goes from `first` to before `last`. The mask says which of its steps are in the set, and is None
+    if all are. `step_set` is None for all steps of the task.
+    """
+    for first, last in blocks(start, stop, row_bytes):
+        count = count_in_range(step_set, first, last)
+        if step_set is None or count == last - first:
+            yield first, last, None
+        elif count:
+            mask = step_set.contains(np.arange(first, last))
+            if mask.any():
+                yield first, last, mask
 
 
 def steps_at_one_moment(steps: "Steps", step_set: StepSet | None) -> tuple[StepSet | None, int, int]:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mmreplay._engine.durability import metadata_writer
-from mmreplay._engine.live import chunks, reserved_space
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import cursor_name
@@ -101,7 +101,7 @@ def commit_recovered(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> No
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
         # A lost chunk is an error for whoever reads it. It need not shut everyone out.
-        if chunks.has_chunk(root.directory, array, chunk)
+        if task_files.has_chunk(root.directory, array, chunk)
     } | _update_journal_to_sync(log)
     _carry_out(root, [plan], durable=True, is_recovery=True)
 
@@ -181,7 +181,7 @@ def _carry_out(root: BufferDirectory, plans: list[_TaskCommit], durable: bool, i
             plan.log.adopt_record(plan.new)
             metadata_writer.commit_metadata(root, plan.log)
             plan.log.cursor.end_sync()
-    reserved_space.fill(root.directory)
+    root.fill_reserve()
 
 
 def _changed_records(plan: _TaskCommit) -> dict[str, bytes]:
@@ -202,7 +202,7 @@ def _evicted_chunks(root: BufferDirectory, plan: _TaskCommit) -> list[str]:
         first_kept_before = array.first_needed_row(plan.old.start) // array.chunk_rows
         # A handle's first commit also clears up after a process that died at this stage.
         if first_kept > (first_kept_before if plan.log.has_deleted_evicted else 0):
-            listed = chunks.list_chunks(root.directory, array)
+            listed = task_files.list_chunks(root.directory, array)
             names += [array.chunk_name(chunk) for chunk in listed if chunk < first_kept]
     return names
 

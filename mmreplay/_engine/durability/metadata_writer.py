@@ -17,12 +17,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from mmreplay._engine.live import zarr_nodes
-from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live import task_files
+from mmreplay._engine.live.buffer_directory import BufferDirectory, is_disk_full
 from mmreplay._engine.live.log import TaskLog, announce_change
 from mmreplay._engine.live.metadata_reader import MetadataReader, MetadataSnapshot
-from mmreplay._engine.live.reserved_space import is_disk_full
-from mmreplay._engine.live.updates import require_issued
+from mmreplay._engine.live.writes import require_issued
 from mmreplay._format import task_metadata
 from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.names import RUNTIME
@@ -122,7 +121,7 @@ def create_journal(root: BufferDirectory, log: TaskLog, reader: _Reader) -> None
         states[reader.kind] = {}
     if not states:
         return
-    zarr_nodes.install(root, zarr_nodes.missing_nodes(root, task_metadata.folder_documents(log.name)))
+    task_files.install(root, task_files.missing_nodes(root, task_metadata.folder_documents(log.name)))
     for kind, state in states.items():
         root.replace({task_metadata.journal_name(log.name, kind): task_metadata.encode_journal(kind, state)})
     record = replace(record, features=record.features | features)
@@ -133,7 +132,7 @@ def create_journal(root: BufferDirectory, log: TaskLog, reader: _Reader) -> None
     for kind in states:
         log.cursor.add_to_metadata_counters(kind.number, journals=2, entries=0)
     for each in legacy:
-        zarr_nodes.discard(root, os.path.dirname(task_metadata.legacy_document_name(log.name, each.kind)))
+        task_files.discard(root, os.path.dirname(task_metadata.legacy_document_name(log.name, each.kind)))
         root.directory.remove(legacy_entry_files(root, log.id, each.kind))
 
 

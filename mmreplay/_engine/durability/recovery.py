@@ -18,10 +18,10 @@ import numpy as np
 
 from mmreplay._engine.durability.commit import commit_recovered
 from mmreplay._engine.durability.metadata_writer import recover_metadata
-from mmreplay._engine.live import chunks
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._engine.live.chunks import copy_up, has_chunk, is_overlay
 from mmreplay._engine.live.log import TaskLog, private_log
+from mmreplay._engine.live.task_files import copy_up, has_chunk, is_overlay
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, forward_words_to
 from mmreplay._format.names import RUNTIME, cursor_name
@@ -245,7 +245,7 @@ def _trusted_range_of_copy(
     trusted = doubtful_from = record.stop
     for array in log.arrays:
         first = array.first_needed_row(record.start) // array.chunk_rows
-        listed = chunks.list_chunks(root.directory, array)
+        listed = task_files.list_chunks(root.directory, array)
         wanted = [chunk for chunk in listed if chunk >= first and chunk * array.chunk_rows < limit]
         present = {chunk for chunk in wanted if has_chunk(root.directory, array, chunk)}
         # Only the last unbroken run of chunks can be used.
@@ -310,10 +310,10 @@ def _prepare_last_chunks(root: BufferDirectory, log: TaskLog, lost_committed_ste
                     root.replace({name: root.directory.read(name, 1 << 40) or b""})
     if start == stop > 0:
         for array in log.arrays:
-            chunks.create_blank_chunks(root.directory, log, array)
+            task_files.create_blank_chunks(root.directory, log, array)
     first_unused = (array.chunk_name(-(-stop // array.chunk_rows)) for array in log.arrays)
     if any(system.exists_in(root.directory, name) for name in first_unused):
-        chunks.remove_unpublished(root.directory, log)
+        task_files.remove_unpublished(root.directory, log)
 
 
 def _restore_forward_words(log: TaskLog, intact: IntactRange) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.durability.commit import commit
-from mmreplay._engine.live import chunks, zarr_nodes
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, announce_change
 from mmreplay._engine.query.boundaries import describe_moved_boundary
@@ -173,7 +173,7 @@ def set_semantics(
 def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:
     """Free the space that failed or killed appends have taken past `stop`."""
     with quiesce(root, log, commits=False) as (held, _):
-        chunks.remove_unpublished(root.directory, held)
+        task_files.remove_unpublished(root.directory, held)
 
 
 # How a change is made
@@ -219,7 +219,7 @@ def _switch_record(
     directory = escape(record.name)
     new = TaskLog(record, old.cursor, writable=False)
     try:
-        zarr_nodes.prune(root, directory, old.layout)
+        task_files.prune(root, directory, old.layout)
         _create_nodes(root, old.layout, record)
         if record.stop:
             _fill_new_arrays(root, old, new, given or {})
@@ -230,17 +230,17 @@ def _switch_record(
     finally:
         # Keep what the stored record names: the new arrays after a success, and the old ones after a failure.
         with suppress(StorageError):
-            zarr_nodes.prune(root, directory, root.record(record.name, record.id).layout)
+            task_files.prune(root, directory, root.record(record.name, record.id).layout)
 
 
 def _create_nodes(root: BufferDirectory, old_layout: Layout | None, record: TaskRecord) -> None:
     """Create the empty arrays and groups that the record has and the old layout lacks."""
-    existing = set(zarr_nodes.node_documents(old_layout))
+    existing = set(task_files.node_documents(old_layout))
     index = f"{escape(record.name)}/{INDEX}"
     if system.exists_in(root.directory, index):  # It may hold metadata before the task has any field.
         existing.add(f"{index}/{ZARR_JSON}")
-    documents = zarr_nodes.node_documents(record.layout, record.stop)
-    zarr_nodes.install(root, {name: document for name, document in documents.items() if name not in existing})
+    documents = task_files.node_documents(record.layout, record.stop)
+    task_files.install(root, {name: document for name, document in documents.items() if name not in existing})
 
 
 def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: Mapping[Path, Array]) -> None:
@@ -254,7 +254,7 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
     added = {path: field for path, field in new.fields.items() if path not in old.fields}
     dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
     for array in arrays:
-        chunks.create_blank_chunks(root.directory, new, array)
+        task_files.create_blank_chunks(root.directory, new, array)
     in_memory = added | dropped
     if layout.mutable_checksums in arrays:
         in_memory |= {path: old.fields[path] for path in old.mutable_paths}

@@ -18,9 +18,8 @@ from mmreplay._engine.durability import schema_changes, task_lifecycle
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.recovery import attach_reader, attach_writer
 from mmreplay._engine.durability.worker import BackgroundWorker
-from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live.buffer_directory import BufferDirectory, is_disk_full
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.reserved_space import is_disk_full
 from mmreplay._engine.live.survey import CursorFileSurvey, CursorSurvey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core

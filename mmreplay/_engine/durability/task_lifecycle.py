@@ -13,7 +13,7 @@ from errno import EEXIST
 from typing import Any
 
 from mmreplay._engine.durability.metadata_writer import legacy_entry_files
-from mmreplay._engine.live import zarr_nodes
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import announce_change
 from mmreplay._fields.registry import KINDS
@@ -48,11 +48,11 @@ def create_task(
     semantics = with_usual_flags(fields or {}, TaskSemantics().updated(semantics))
     record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout=None)
     record = record.with_layout(layout).with_semantics(semantics)
-    documents = {record.document_name: record.encode_new(), **zarr_nodes.node_documents(layout)}
+    documents = {record.document_name: record.encode_new(), **task_files.node_documents(layout)}
     _remove_orphan(root, catalog, name)
     catalog = root.upgrade_format_for(record)
     cursor_file = _replace_cursor(root, record)
-    zarr_nodes.install(root, documents, also_sync=[cursor_file, RUNTIME])
+    task_files.install(root, documents, also_sync=[cursor_file, RUNTIME])
     root.add_to_catalog(catalog, record)
 
 
@@ -109,17 +109,17 @@ def drop_task(root: BufferDirectory, name: str) -> None:
     with announce_change(core.Cursor(root.locks.file, cursor_file if has_cursor else None, writable=True)):
         root.replace({ZARR_JSON: replace(catalog, task_ids=remaining).encode()}, urgent=True)
     root.directory.remove([cursor_file, *legacy_entry_files(root, task_id, kind=None)])
-    zarr_nodes.discard(root, escape(name))
+    task_files.discard(root, escape(name))
 
 
 def remove_leftovers(root: BufferDirectory) -> None:
     """Delete the orphans and staged files that interrupted changes and snapshots have left."""
     staging.sweep(os.path.join(root.path, RUNTIME))
-    root.remove_tree(zarr_nodes.STAGE)
+    root.remove_tree(task_files.STAGE)
     catalog = root.catalog()
     for directory in set(root.directory.names(".")) - {RUNTIME, ZARR_JSON, *map(escape, catalog.task_ids)}:
         if _is_orphan(root, catalog, directory):
-            zarr_nodes.discard(root, directory)
+            task_files.discard(root, directory)
 
 
 def _remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
@@ -136,7 +136,7 @@ def _remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
             f"{os.path.join(root.path, directory)} is in the way of task {name!r}, and is not this "
             "buffer's to delete; move it away, or choose another name"
         )
-    zarr_nodes.discard(root, directory)
+    task_files.discard(root, directory)
 
 
 def _is_orphan(root: BufferDirectory, catalog: Catalog, directory: str) -> bool:

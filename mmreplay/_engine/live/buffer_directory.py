@@ -1,13 +1,16 @@
-"""Opens or creates a buffer's directory, and reads and replaces the documents in it."""
+"""Opens or creates a buffer's directory, and reads and replaces the documents in it.
+
+One file in the directory holds *reserved space*, so that a commit is possible even on a full disk. Evicted
+chunks are deleted only after a commit, so without the reserve a full disk could never be freed.
+"""
 
 import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from errno import EEXIST, ENOENT
+from errno import EDQUOT, EEXIST, ENOENT, ENOSPC
 
-from mmreplay._engine.live import reserved_space
 from mmreplay._engine.live.locks import LOCK_FILE, Locks
 from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
@@ -35,6 +38,11 @@ SECOND_NS = 10**9
 _LONGEST_LEAD_S = 60  # How far ahead of the clock a modification time may lie.
 # This makes the runtime folder an empty array to Zarr, which then ignores the other files in it.
 RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
+
+_RESERVE_FILE = f"{RUNTIME}/ballast"
+_RESERVE_BYTES = 2 << 20  # XFS wants some hundred kilobytes free before it creates a file.
+# The reserve is spent one slice at a time, since another program may take whatever is freed.
+_SLICE_BYTES = 64 << 10
 
 
 class BufferDirectory:
@@ -105,7 +113,7 @@ class BufferDirectory:
             self.directory.sync([LOCK_FILE, "."])
         if not self._check_content(mode):
             self.replace({ZARR_JSON: Catalog().encode()})
-        reserved_space.fill(self.directory)
+        self.fill_reserve()
 
     def location(self) -> str:
         """Return the directory's present path. After a rename, `path` may lead to another buffer."""
@@ -181,7 +189,7 @@ class BufferDirectory:
             try:
                 self._replace(group, later)
             except StorageError as error:
-                if not (urgent and reserved_space.is_disk_full(error)):
+                if not (urgent and is_disk_full(error)):
                     raise
                 self._replace_on_full_disk(group, later)
 
@@ -243,9 +251,9 @@ class BufferDirectory:
                     self._replace({name: content}, later)
                     break
                 except StorageError as error:
-                    if not (reserved_space.is_disk_full(error) and reserved_space.spend(self.directory)):
+                    if not (is_disk_full(error) and self._spend_reserve()):
                         raise
-        reserved_space.fill(self.directory)
+        self.fill_reserve()
 
     def make_directory(self, name: str) -> None:
         with self.system_calls(), suppress(FileExistsError):
@@ -258,3 +266,38 @@ class BufferDirectory:
     def system_calls(self) -> AbstractContextManager[None]:
         """Return a context that turns the errors of `os` functions into `StorageError`s."""
         return staging.system_calls(self.path)
+
+    # The reserved space
+
+    def fill_reserve(self) -> None:
+        """Reserve the full amount, or as much of it as there is room for."""
+        if self.directory.has(_RESERVE_FILE, _RESERVE_BYTES) and self._reserved_bytes() == _RESERVE_BYTES:
+            return
+        with suppress(StorageError):
+            for offset in range(self._reserved_bytes(), _RESERVE_BYTES, _SLICE_BYTES):
+                self.directory.allocate(_RESERVE_FILE, offset + _SLICE_BYTES, offset, is_blank=True)
+
+    def _spend_reserve(self) -> bool:
+        """Free one slice of the reserve. Return False if there was none left."""
+        held_bytes = self._reserved_bytes()
+        if held_bytes > _SLICE_BYTES:
+            self.directory.allocate(_RESERVE_FILE, held_bytes - _SLICE_BYTES)
+        else:
+            self.directory.remove([_RESERVE_FILE])
+        return held_bytes > 0
+
+    def _reserved_bytes(self) -> int:
+        """Return how much is reserved, in whole slices.
+
+        The file's blocks are counted, since a failed allocation or a sparse copy leaves a size with no space
+        behind it.
+        """
+        try:
+            status = system.stat_in(self.directory, _RESERVE_FILE)
+        except OSError:
+            return 0
+        return min(status.st_blocks * 512, status.st_size, _RESERVE_BYTES) // _SLICE_BYTES * _SLICE_BYTES
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (ENOSPC, EDQUOT)

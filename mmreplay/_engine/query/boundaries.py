@@ -1,4 +1,4 @@
-"""Compares the episode boundaries that are stored with what the steps' flags and observations say.
+"""Sorts steps by their stored episodes, and checks the boundaries against flags and observations.
 
 Where episodes begin and end is decided when steps are appended, and the checksums cover it. So a task can
 take new roles or rules only if no boundary would move. Otherwise `repair` must make a copy, which
@@ -9,20 +9,59 @@ update.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.ordering import EpisodeOrder
 from mmreplay._format.links import LinkRows
 from mmreplay._sampling.ambiguities import most_steps_jump
+from mmreplay._sampling.steps import StepSet, step_set_blocks, steps_at_one_moment
+from mmreplay._schema.labels import NO_IDS
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.trees import format_path
 from mmreplay.errors import AmbiguityError
+
+
+class EpisodeOrder(NamedTuple):
+    """Steps that are sorted by episode.
+
+    If steps are missing from the middle of an episode, each run of consecutive steps counts as an episode.
+    """
+
+    ids: Ids
+    stops: Ids  # For each episode, the index in `ids` after its last step.
+    first_ids: Ids  # The id of each episode's first step, even if that is evicted or not in the set.
+    is_finished: bool  # Whether the last episode has ended, or goes on with a step that is not in the set.
+    is_whole: Mask  # Whether each episode is complete, from its first step to its end.
+
+
+def order_by_episode(log: TaskLog, step_set: StepSet | None) -> EpisodeOrder:
+    """Sort the steps of the set, or with None all stored steps, so that each episode's are together."""
+    step_set, start, stop = steps_at_one_moment(log, step_set)
+    parts = []
+    for first, last, mask in step_set_blocks(step_set, start, stop, 64):
+        kept = slice(None) if mask is None else mask
+        links = log.link_rows(first, last)
+        ends = links.ends(log.forward_words(first, last))
+        columns = links.ids, links.first_ids, links.positions.astype(np.int32), ends
+        parts.append([column[kept] for column in columns])
+    if not parts:
+        return EpisodeOrder(NO_IDS, NO_IDS, NO_IDS, is_finished=False, is_whole=np.zeros(0, bool))
+    ids, first_ids, positions, ends = map(np.concatenate, zip(*parts, strict=True))
+    del parts
+    order = np.argsort(first_ids, kind="stable")
+    first_ids = first_ids[order]
+    stops = np.flatnonzero((np.diff(first_ids) != 0) | (np.diff(positions[order]) != 1)) + 1
+    stops = np.append(stops, len(order))
+    has_ended = ends[order[stops - 1]]
+    is_whole = has_ended & (positions[order[np.append(0, stops[:-1])]] == 0)
+    _, steps_from_last = log.links.after(ids[order[-1:]], 2, cross=False)
+    is_finished = bool(has_ended[-1] or (step_set is not None and steps_from_last[0] > 1))
+    return EpisodeOrder(ids[order], stops, first_ids[stops - 1], is_finished, is_whole)
 
 
 def describe_moved_boundary(

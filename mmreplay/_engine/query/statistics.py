@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.query.ordering import step_set_blocks
 from mmreplay._sampling.executor import seeded_random
-from mmreplay._sampling.steps import StepSet, count_in_range, steps_at_one_moment
+from mmreplay._sampling.steps import StepSet, count_in_range, step_set_blocks, steps_at_one_moment
 from mmreplay._util.arrays import Array, blocks
 from mmreplay._util.moments import RunningMoments
 from mmreplay._util.retries import StaleRead

@@ -21,10 +21,10 @@ from mmreplay._engine.copies.steps.copier import ExclusiveDestination, OpenChain
 from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, direct_access, read_blocks
 from mmreplay._engine.durability import metadata_writer, schema_changes, task_lifecycle
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live.chunks import has_chunk, list_chunks
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
+from mmreplay._engine.live.task_files import has_chunk, list_chunks
 from mmreplay._engine.query.boundaries import stored_ends
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.mutable import MutableValues

@@ -9,11 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.live import chunks
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
-from mmreplay._engine.live.zarr_nodes import node_documents
+from mmreplay._engine.live.task_files import node_documents
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MALFORMED
 from mmreplay._format.record import TaskRecord, record_name
@@ -156,7 +156,7 @@ def _find_lost_chunks(
     """Yield a finding for each needed chunk of the array that is missing, cut short or unreadable."""
     needed = array.needed_chunks(start, stop)
     try:
-        listed = [chunk for chunk in chunks.list_chunks(root.directory, array) if chunk in needed]
+        listed = [chunk for chunk in task_files.list_chunks(root.directory, array) if chunk in needed]
     except DamagedError:
         listed = []
     problems = []  # Each is what is wrong, and the numbers of the first and the last chunk concerned.
@@ -168,7 +168,7 @@ def _find_lost_chunks(
             problems += [("missing", chunk, chunk) for chunk in missing]
     for chunk in listed:
         try:
-            if not chunks.has_chunk(root.directory, array, chunk):
+            if not task_files.has_chunk(root.directory, array, chunk):
                 problems.append(("wrong size", chunk, chunk))
         except StorageError as error:
             problems.append((_describe(error), chunk, chunk))

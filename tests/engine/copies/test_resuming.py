@@ -9,7 +9,7 @@ import pytest
 import mmreplay as mr
 from mmreplay._engine.copies.steps import source as reading
 from mmreplay._engine.durability import metadata_writer
-from mmreplay._engine.live.streams import WriterStreams
+from mmreplay._engine.live.writes import WriterStreams
 from tests.api.test_transfer import pairs, table, write_streams
 from tests.helpers import assert_same, die, finish, start
 

@@ -29,9 +29,8 @@ from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.durability.task_lifecycle import create_cursor
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import RUNTIME_DOCUMENT, BufferDirectory
-from mmreplay._engine.live.chunks import has_chunk
 from mmreplay._engine.live.log import TaskLog, private_log
-from mmreplay._engine.live.zarr_nodes import node_documents
+from mmreplay._engine.live.task_files import has_chunk, node_documents
 from mmreplay._files import staging
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.catalog import Catalog

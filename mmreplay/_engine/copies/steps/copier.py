@@ -18,7 +18,7 @@ from mmreplay._engine.copies.steps.source import LogAccess, StepBlock, StepsToCo
 from mmreplay._engine.durability import metadata_writer, schema_changes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.streams import WriterStreams
+from mmreplay._engine.live.writes import WriterStreams
 from mmreplay._engine.query.boundaries import describe_moved_boundary, stored_ends
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._format.links import is_marked_end, position_words

@@ -11,9 +11,8 @@ import numpy as np
 
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import identity_rows
-from mmreplay._engine.query.ordering import step_set_blocks
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import StepSet, steps_at_one_moment
+from mmreplay._sampling.steps import StepSet, step_set_blocks, steps_at_one_moment
 from mmreplay._schema.conversion import PreEncoded, conform
 from mmreplay._schema.fields import Field, have_same_encoding, is_stored_encoded
 from mmreplay._schema.labels import NO_IDS

@@ -16,7 +16,7 @@ from mmreplay._engine.copies.steps.source import StepsToCopy, direct_access, rea
 from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.durability.commit import commit_unpublished
 from mmreplay._engine.durability.schema_changes import quiesce
-from mmreplay._engine.live import chunks
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import RUNTIME
@@ -73,7 +73,7 @@ def splice(
             if held.bounds()[1] == marked.stop:
                 metadata_writer.recover_metadata(root, log)
             with suppress(Error):
-                chunks.remove_unpublished(root.directory, held)
+                task_files.remove_unpublished(root.directory, held)
     return True
 
 
