@@ -132,12 +132,10 @@ class EpisodeColumns(NamedTuple):
         """Concatenate the tables that several shards have sent. Each has only its own episodes' labels."""
         filled = [part for part in parts if part.size] or parts[:1]
         builtin = {name: np.concatenate([part.builtin[name] for part in filled]) for name in parts[0].builtin}
-        labels: dict[str, list[Label]] = {}
-        for part in parts:
-            for name, values in part.labels.items():
-                labels.setdefault(name, []).append(values)
-        identities = np.concatenate([part.identities for part in filled])
-        return cls(builtin, {name: merge_labels(values) for name, values in labels.items()}, identities)
+        names = dict.fromkeys(name for part in parts for name in part.labels)
+        labels = {name: [part.labels[name] for part in parts if name in part.labels] for name in names}
+        merged = {name: merge_labels(values) for name, values in labels.items()}
+        return cls(builtin, merged, np.concatenate([part.identities for part in filled]))
 
     def resolve_name(self, name: ColumnName) -> str | None:
         """Return the name of the column that a filter means, or None if there is no such column."""

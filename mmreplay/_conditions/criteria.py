@@ -24,6 +24,9 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 _SHOWN_CHARACTERS = 200
 
+_FirstIdsOf = Callable[[Ids], Ids]
+"""Returns the first ids of some steps' episodes, and refuses ids that do not exist."""
+
 
 @dataclass(frozen=True, eq=False)
 class StepCriterion:
@@ -156,13 +159,10 @@ def split_hashes(identities: Ids, seed: int) -> Array:
     return splitmix64(splitmix64(np.array([seed], np.uint64)) + increments)
 
 
-def selection_criteria(
-    where: Any, episodes: Any, first_ids_of: Callable[[Ids], Ids]
-) -> tuple[Criterion, ...]:
+def selection_criteria(where: Any, episodes: Any, first_ids_of: _FirstIdsOf) -> tuple[Criterion, ...]:
     """Check the arguments of `select`, and return them as criteria.
 
-    `episodes=` comes first, so that it sees the episodes before `where=` has removed any. `first_ids_of`
-    returns the first ids of some steps' episodes, and refuses ids that do not exist.
+    `episodes=` comes first, so that it sees the episodes before `where=` has removed any.
     """
     criteria: list[Criterion] = []
     if episodes is not None:
@@ -172,13 +172,11 @@ def selection_criteria(
     return tuple(criteria)
 
 
-def _episode_condition(episodes: Any, first_ids_of: Callable[[Ids], Ids]) -> Any:
+def _episode_condition(episodes: Any, first_ids_of: _FirstIdsOf) -> Any:
     if isinstance(episodes, Mapping):
-        values = {}
-        for name, value in episodes.items():
+        for name in episodes:
             _check_column_name(name)
-            values[name] = _value_to_equal(f"episodes= for {name!r}", value)
-        return values
+        return {name: _value_to_equal(f"episodes= for {name!r}", value) for name, value in episodes.items()}
     if isinstance(episodes, str):
         condition = parse_filter(episodes)
         for name in condition.names():
@@ -189,7 +187,7 @@ def _episode_condition(episodes: Any, first_ids_of: Callable[[Ids], Ids]) -> Any
     return True if episodes is True else np.unique(first_ids_of(_checked_ids("episodes", episodes)))
 
 
-def _step_condition(where: Any, first_ids_of: Callable[[Ids], Ids]) -> Any:
+def _step_condition(where: Any, first_ids_of: _FirstIdsOf) -> Any:
     if isinstance(where, Mapping):
         leaves: dict[Path, Any] = {}
         for key, nested in where.items():

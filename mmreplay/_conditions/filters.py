@@ -8,13 +8,13 @@ the whole filter is true. NaN counts as missing. Every test of a label that no e
 false, so a misspelt name matches nothing.
 """
 
-import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple, NoReturn
+from operator import eq, ge, gt, le, lt, ne
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -23,14 +23,9 @@ from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
 
-_COMPARISONS = {
-    "=": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_T = TypeVar("_T")
+
+_COMPARISONS = {"=": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 _BOOLS = {"true": True, "yes": True, "false": False, "no": False}
 TEXT_KINDS = "OTU"  # The values of `dtype.kind` that a column of text may have.
 
@@ -328,17 +323,18 @@ class _FilterParser:
         word = self.tokens.pop()
         return word[1:-1] if word[0] in _QUOTES else word
 
+    def parse_list(self, parse_item: Callable[[], _T], *separators: str) -> list[_T]:
+        """Parse one or more items, with one of these separators between each two."""
+        items = [parse_item()]
+        while self.accept(*separators):
+            items.append(parse_item())
+        return items
+
     def parse_or(self, depth: int) -> Filter:
-        parts = [self.parse_and(depth)]
-        while self.accept("or", "|", "||"):
-            parts.append(self.parse_and(depth))
-        return _combine("or", parts)
+        return _combine("or", self.parse_list(lambda: self.parse_and(depth), "or", "|", "||"))
 
     def parse_and(self, depth: int) -> Filter:
-        parts = [self.parse_term(depth)]
-        while self.accept("and", "&", "&&"):
-            parts.append(self.parse_term(depth))
-        return _combine("and", parts)
+        return _combine("and", self.parse_list(lambda: self.parse_term(depth), "and", "&", "&&"))
 
     def parse_term(self, depth: int) -> Filter:
         """Parse a negation, a filter in brackets, or a test of one column."""
@@ -376,9 +372,7 @@ class _FilterParser:
             if not element and self.peek().startswith(tuple(_QUOTES)):
                 path.append(self.take_word())
             else:
-                element.append(self.parse_index())
-                while self.accept(","):
-                    element.append(self.parse_index())
+                element += self.parse_list(self.parse_index, ",")
             self.expect("]")
         return ColumnName(tuple(path), tuple(element))
 

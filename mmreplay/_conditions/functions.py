@@ -15,7 +15,7 @@ import inspect
 import os
 import site
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType
@@ -207,13 +207,11 @@ def _is_constant(value: Any) -> bool:
 
 def _captured_values(function: Callable[..., Any]) -> _CapturedValues:
     """Return the values in the order of the code. Those that the function itself assigns are left out."""
-    found: _CapturedValues = {}
-    _collect(function, (), found, set())
-    return found
+    return dict(_walk(function, (), set()))
 
 
-def _collect(callee: Any, reached_by: tuple[str, ...], found: _CapturedValues, seen: set[Any]) -> None:
-    """Add to `found` what `callee` reads, and what the functions among those values read in turn."""
+def _walk(callee: Any, reached_by: tuple[str, ...], seen: set[Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield (names, value) for what `callee` reads, and for what the functions among those values read."""
     function, instance = _python_function(callee)
     if isinstance(callee, partial):
         arguments = {f"args[{i}]": argument for i, argument in enumerate(callee.args)}
@@ -224,8 +222,8 @@ def _collect(callee: Any, reached_by: tuple[str, ...], found: _CapturedValues, s
         seen.add((function, id(instance)))
         reads = _values_read_by(function, instance, is_outermost=not reached_by)
     for name, value in reads:
-        found[*reached_by, name] = value
-        _collect(value, (*reached_by, name), found, seen)
+        yield (*reached_by, name), value
+        yield from _walk(value, (*reached_by, name), seen)
 
 
 def _python_function(callee: Any) -> tuple[FunctionType | None, Any]:

@@ -21,26 +21,32 @@ from mmreplay._util.runs import find
 
 
 class IndexedSteps(Steps, Protocol):
-    """The parts of `TaskLog` that this module and the selector use. `TaskLog` documents them.
+    """The parts of `TaskLog` that this module and the selector need, beyond those that sampling does.
 
     They cannot import that class, because a log has a selector of its own for its discards.
     """
 
-    cursor: core.Cursor
+    cursor: core.Cursor  # The task's live cursor.
     labels: MetadataReader[Label]
 
     @property
-    def links(self) -> core.Links: ...
+    def links(self) -> core.Links:
+        """The ways through the task's episodes, as the kernel's own class, which `core.IdSet` needs."""
 
-    def blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]: ...
+    def blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Split a range of ids into blocks (first, last) whose values take little memory."""
 
-    def link_rows(self, start: int, stop: int) -> LinkRows: ...
+    def link_rows(self, start: int, stop: int) -> LinkRows:
+        """Read the index rows of a range of steps, which lead back to earlier steps."""
 
-    def identities(self, ids: Ids, first_ids: Ids) -> Ids: ...
+    def identities(self, ids: Ids, first_ids: Ids) -> Ids:
+        """Return the identity of each stored step's episode, which begins at `first_ids`."""
 
-    def forward_words(self, start: int, stop: int) -> Words: ...
+    def forward_words(self, start: int, stop: int) -> Words:
+        """Read the index words of a range of steps that lead to the next step of each stream."""
 
-    def forward_words_at(self, ids: Ids) -> Words: ...
+    def forward_words_at(self, ids: Ids) -> Words:
+        """Like `forward_words`, for any stored steps."""
 
 
 class EpisodeRows(NamedTuple):
@@ -88,10 +94,6 @@ class EpisodeList(NamedTuple):
     def all_ended(self) -> EpisodeRows:
         return EpisodeRows(*runs.flatten(self.ended))
 
-    def ended_among(self, first_ids: Ids) -> EpisodeRows:
-        """Return the ended episodes that begin at one of these ids."""
-        return EpisodeRows(*runs.rows_at(self.ended, first_ids))
-
     def caught_up(
         self, log: IndexedSteps, state: Sequence[int]
     ) -> tuple["EpisodeList", EpisodeRows, EpisodeRows]:
@@ -110,10 +112,9 @@ class EpisodeList(NamedTuple):
             first_kept = self.open.first_ids.searchsorted(start)
             still_open = self.open.only(slice(first_kept, None)) if first_kept else self.open
             known = EpisodeList(ended, still_open, max(self.stop, start))
-        episodes, new = known.extended(log, stop)
-        return episodes._replace(updates=updates), new, EpisodeRows(*evicted)
+        return *known._extended(log, stop, updates), EpisodeRows(*evicted)
 
-    def extended(self, log: IndexedSteps, stop: int) -> tuple["EpisodeList", EpisodeRows]:
+    def _extended(self, log: IndexedSteps, stop: int, updates: int) -> tuple["EpisodeList", EpisodeRows]:
         """Read the steps up to `stop`, and return (the longer list, the episodes that have newly ended)."""
         stop = max(stop, self.stop)  # Another thread may have come further.
         ended = [self.open.only(slice(0))]
@@ -126,7 +127,7 @@ class EpisodeList(NamedTuple):
             is_marked = is_marked_end(log.forward_words_at(still_open.last_ids))
             still_open = _move_ended(still_open, is_marked, log, ended)
         new = EpisodeRows(*runs.merge(ended)) if len(ended) > 1 else ended[0]
-        return EpisodeList(runs.extend(self.ended, new), still_open, stop), new
+        return EpisodeList(runs.extend(self.ended, new), still_open, stop, updates), new
 
 
 def _add_steps(known: EpisodeRows, log: IndexedSteps, first: int, last: int) -> tuple[EpisodeRows, Mask]:
@@ -170,10 +171,8 @@ def _move_ended(
 
 def episode_columns(log: IndexedSteps, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
     """Scan the task, and return its ended episodes with their labels."""
-    log.require_episodes()
-    require_rewards(log)
-    (start, stop), labels = log.labels.read_along_with(log.bounds)
-    _, rows = EpisodeList.empty(log, start).extended(log, stop)
+    state, labels = log.labels.read_along_with(log.cursor.state)
+    _, rows, _ = EpisodeList.empty(log).caught_up(log, state)
     if with_discarded:
         labels = {DISCARDED: ALL_FALSE} | labels
     elif discards_in(labels).true_count:

@@ -47,10 +47,10 @@ class JumpDetector:
         `given` has the values as the caller passed them, and `stored` has them as they are checksummed.
         `crcs` has the checksums of `stored` that have been computed already.
         """
-        pairs = [self._crcs(pair, stored, crcs) for pair in self._by_stored]
+        pairs = [_crcs(pair, stored, crcs) for pair in self._by_stored]
         for pair in self._by_given:
             if not any(given[path].dtype.hasobject for path in pair):
-                pairs.append(self._crcs(pair, given, {}))
+                pairs.append(_crcs(pair, given, {}))
         if not pairs:
             return None
         found = np.empty((len(pairs[0][0]), 2), np.uint32)
@@ -78,6 +78,7 @@ class JumpDetector:
             return found
         for obs, next_obs in (*self.plain, *self._by_stored):
             these, those = _comparable(take_as_stored(obs, ids), take_as_stored(next_obs, before))
+            # Encoded values are `bytes` objects, which must be exactly equal.
             found |= (these != those).any(axis=1) if these.dtype.hasobject else differing_rows(these, those)
         if found.any():
             # An agent that is done need not go on from its last observation.
@@ -85,16 +86,14 @@ class JumpDetector:
                 found &= ~is_set.reshape(len(ids), -1).any(axis=1)
         return found
 
-    @staticmethod
-    def _crcs(
-        pair: tuple[Path, Path], values: Mapping[Path, Array], known: Mapping[Path, Words]
-    ) -> list[Words]:
-        """Return the checksum of each row for both fields of a pair. Those that are `known` are reused."""
-        arrays = _comparable(*(values[path] for path in pair))
-        return [
-            known[path] if array is values[path] and path in known else row_crcs(array)
-            for path, array in zip(pair, arrays, strict=True)
-        ]
+
+def _crcs(pair: tuple[Path, Path], values: Mapping[Path, Array], known: Mapping[Path, Words]) -> list[Words]:
+    """Return the checksum of each row for both fields of a pair. Those that are `known` are reused."""
+    arrays = _comparable(*(values[path] for path in pair))
+    return [
+        known[path] if array is values[path] and path in known else row_crcs(array)
+        for path, array in zip(pair, arrays, strict=True)
+    ]
 
 
 def _comparable(one: Array, other: Array) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@
 import hashlib
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from errno import EBUSY, EMLINK
 
 from mmreplay._format.names import RUNTIME
@@ -122,12 +122,9 @@ class Locks:
             )
         return file
 
-    @contextmanager
-    def copying(self, task_id: int) -> Iterator[None]:
-        """Wait for other copies into the task. The lock has its own descriptor, so threads take turns too."""
-        with closing(core.LockFile(self._directory, LOCK_FILE, writable=True)) as file:
-            file.lock_exclusive(_COPIES + task_id)
-            yield
+    def copying(self, task_id: int) -> AbstractContextManager[None]:
+        """Return a context that waits for other copies into the task, and keeps them out."""
+        return _take_turn(self._directory, LOCK_FILE, _COPIES + task_id)
 
     def home(self) -> int:
         """Return a number that stays the same while the buffer stays in place, and differs in any copy."""
@@ -137,15 +134,16 @@ class Locks:
         return (status.st_ino * 1_000_003 + status.st_ctime_ns) % 2**62 + 1
 
 
-@contextmanager
-def backing_up(directory: core.Directory, name: str | None) -> Iterator[None]:
-    """Hold the backup lock in the file `name`. With None, there is no such file and nothing is locked.
+def backing_up(directory: core.Directory, name: str | None) -> AbstractContextManager[None]:
+    """Return a context that holds the backup lock in the file `name`. With None, it locks nothing."""
+    return nullcontext() if name is None else _take_turn(directory, name, _BACKUP)
 
-    The lock has its own descriptor, so threads take turns too.
-    """
-    with closing(core.LockFile(directory, name, writable=name is not None)) as file:
-        if name is not None:
-            file.lock_exclusive(_BACKUP)
+
+@contextmanager
+def _take_turn(directory: core.Directory, name: str, byte: int) -> Iterator[None]:
+    """Hold an exclusive lock through a descriptor of its own, so that threads take turns too."""
+    with closing(core.LockFile(directory, name, writable=True)) as file:
+        file.lock_exclusive(byte)
         yield
 
 

@@ -21,13 +21,7 @@ from mmreplay._format import task_metadata
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing
 from mmreplay._format.features import METADATA_JOURNALS
 from mmreplay._format.record import TaskRecord
-from mmreplay._format.task_metadata import (
-    HEADER_BYTES,
-    METADATA_KINDS,
-    JournalHeader,
-    MetadataKind,
-    decode_entries,
-)
+from mmreplay._format.task_metadata import HEADER_BYTES, METADATA_KINDS, JournalHeader, MetadataKind
 from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arguments import MAX_COUNT
@@ -96,9 +90,8 @@ class MetadataReader(Generic[_S]):
             before = after
             found = look()
             after = self.snapshot()
-            if before.uid == after.uid and (
-                before.counters == after.counters or tries >= _TRIES_FOR_NO_CHANGE
-            ):
+            is_unchanged = before.counters == after.counters
+            if before.uid == after.uid and (is_unchanged or tries >= _TRIES_FOR_NO_CHANGE):
                 return found, after.state
         raise StaleRead
 
@@ -153,8 +146,7 @@ class MetadataReader(Generic[_S]):
                 entry, uid, offset = task_metadata.decode_legacy_document(content)
                 state = self.kind.apply_entries({}, [entry])
                 found = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_legacy=True)
-                file = self._open(task_metadata.legacy_entries_name(self.record.id, self.kind, uid))
-                if file is not None:
+                if file := self._open(task_metadata.legacy_entries_name(self.record.id, self.kind, uid)):
                     with file:
                         found = self._read_new_entries(found, file)
             if replacements == self._cursor.metadata_counters(self.kind.number)[0]:
@@ -177,7 +169,7 @@ class MetadataReader(Generic[_S]):
         """Return the snapshot with all whole entries after its offset applied."""
         start = file.seek(min(snapshot.offset, file.seek(0, os.SEEK_END)))
         content = file.read()
-        entries, size = decode_entries(content)
+        entries, size = task_metadata.decode_entries(content)
         state = self.kind.apply_entries(snapshot.state, entries) if entries else snapshot.state
         return snapshot._replace(state=state, offset=snapshot.offset + size, size=start + len(content))
 

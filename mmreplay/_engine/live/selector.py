@@ -20,16 +20,15 @@ import copy
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns
 from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, SplitSide, StepCriterion
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, IndexedSteps
-from mmreplay._format.links import MAX_EPISODE_STEPS
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import StepCount
+from mmreplay._sampling.steps import StepCount, episode_ends
 from mmreplay._schema.labels import ALL_FALSE, NO_IDS, Label, discards_in
 from mmreplay._util import runs, system
 from mmreplay._util.arrays import Ids, Mask, blocks
@@ -193,8 +192,7 @@ class SelectedSteps:
             first_ids = log.link_rows(first, last).first_ids
             mask = np.ones(last - first, bool)
             for index, episodes_passed in self._episodes_passed.items():
-                where: Any = self._criteria[index]
-                mask &= where.mask(columns)
+                mask &= cast(StepCriterion, self._criteria[index]).mask(columns)
                 episodes_passed.add(first_ids[mask])
             steps_passed.assign(first, mask.view(np.uint8))
             self._tested_stop = last
@@ -218,7 +216,7 @@ class SelectedSteps:
         elif self._needs_all:
             rows, is_all = episodes.all_ended(), True
         else:
-            rows, is_all = EpisodeRows(*runs.merge([new, episodes.ended_among(relabelled)])), False
+            rows, is_all = EpisodeRows(*runs.merge([new, runs.rows_at(episodes.ended, relabelled)])), False
         is_flagged, summaries = self._test_episodes(rows, labels)
         differs = is_flagged != before.flagged.of(rows.first_ids)
         _, start, *_ = state
@@ -258,8 +256,7 @@ class SelectedSteps:
             return True
         if changed[0] < start:
             return False  # The episode's first step is evicted, so no link leads to its other steps.
-        changed = changed[changed < stop]
-        last_ids, _ = log.links.seek(changed, np.full(len(changed), MAX_EPISODE_STEPS))
+        last_ids, _ = episode_ends(log.links, changed[changed < stop])
         self._assign_episodes(log, last_ids, start)
         return True
 

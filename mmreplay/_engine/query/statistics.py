@@ -35,11 +35,12 @@ def field_statistics(
     prefix = resolve_path(log.fields, prefix)
     paths = log.paths_under(prefix)
     numeric_paths = [path for path in paths if log.fields[path].form.is_numeric]
+    if not numeric_paths:
+        form = log.fields[paths[0]].form
+        raise ArgumentError(f"{format_path(paths[0])} is {form.name}, and has no statistics")
     found = {}
-    for path in numeric_paths or paths:
+    for path in numeric_paths:
         form = log.fields[path].form
-        if not form.is_numeric:
-            raise ArgumentError(f"{format_path(path)} is {form.name}, and has no statistics")
         if quantiles is not None and not form.has_fixed_shape:
             raise ArgumentError(f"{format_path(path)} is {form.name}, and has no quantiles")
         found[path] = _moments(log, step_set, path, start, stop)
@@ -81,14 +82,14 @@ def _moments(log: TaskLog, step_set: StepSet | None, path: Path, start: int, sto
     moments = RunningMoments()
     float_row_bytes = field.row_bytes * 8 // field.dtype.itemsize
     for first, last, mask in step_set_blocks(step_set, start, stop, float_row_bytes):
-        parts = [(first, last)] if field.form.has_fixed_shape else log.blocks(first, last, 1)
-        for low, high in parts:
+        # For values of variable length, `row_bytes` is only a guess, so the block may need splitting.
+        for low, high in blocks(first, last, log.values.max_value_bytes([path], first, last)):
             rows = log.read(path, low, high)
             items = field.form.items(rows if mask is None else rows[mask[low - first : high - first]])
             if len(items):
                 moments.add(items)
     if moments.count:
         return moments.figures()
-    if not field.form.has_fixed_shape and log.bounds()[0] == start:
+    if log.bounds()[0] == start < stop:
         raise EmptyError(f"every value of {format_path(path)} is empty", log.name)
     raise StaleRead  # The selected steps have been evicted meanwhile.
