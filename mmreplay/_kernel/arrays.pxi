@@ -20,12 +20,19 @@ cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
     return cnp.PyArray_EMPTY(axes + len(shape), sizes, type_number, 0)
 
 
+cdef inline void *values_of(cnp.ndarray array, int type_number, Py_ssize_t count, str complaint) except NULL:
+    """Return the address of a contiguous array's `count` values of that type. A `count` of -1 allows any size.
+
+    Raise `ValueError(complaint)` for any other array.
+    """
+    if (array is None or not cnp.PyArray_ISCARRAY_RO(array) or (count >= 0 and cnp.PyArray_SIZE(array) != count)
+            or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(array), type_number)):
+        raise ValueError(complaint)
+    return cnp.PyArray_DATA(array)
+
+
 cdef int64_t *id_values(cnp.ndarray ids) except NULL:
-    """Return the address of an array's values, after checking that it is a contiguous int64 array."""
-    if (ids is None or not cnp.PyArray_ISCARRAY_RO(ids)
-            or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(ids), cnp.NPY_INT64)):
-        raise ValueError("ids must be a contiguous int64 array")
-    return <int64_t *>cnp.PyArray_DATA(ids)
+    return <int64_t *>values_of(ids, cnp.NPY_INT64, -1, "ids must be a contiguous int64 array")
 
 
 cdef inline double half_to_double(uint16_t bits) noexcept nogil:

@@ -1,6 +1,7 @@
 """The types of the compiled kernel. Each call is documented in its source. Start at `core.pyx`.
 
-An attribute that is `Final` cannot be set from Python, although its value may change.
+An attribute that is `Final` cannot be set from Python, although its value may change. What only the tests
+use is left out.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 _Array = NDArray[Any]
 _Ids = NDArray[np.int64]
 _Reals = NDArray[np.float64]
+_Uint32s = NDArray[np.uint32]
+_Columns = tuple[Column, ...]
+_Inputs = tuple[InputField, ...]
 
 SOURCES: int
 CURSOR_BYTES: int
@@ -20,7 +24,6 @@ ALLOCATION_BYTES: int
 EPISODE_ANY: int
 EPISODE_SETTLED: int
 EPISODE_COMPLETE: int
-IS_PORTABLE: bool  # Whether this build makes the system calls of macOS, and not those of Linux.
 SURVEY_STALE: int
 
 class Directory:
@@ -69,7 +72,6 @@ class Cursor:
 
     is_final: bool
     known_revision: int
-    cold_batches: Final[int]
     no_discards_at: int
     locks: Final[LockFile]
     committed: tuple[int, int]
@@ -133,10 +135,8 @@ class Column:
     def write(self, start: int, rows: _Array, create: bool = False) -> None: ...
 
 def crc32c(data: bytes) -> int: ...
-def add_digests(digests: NDArray[np.uint32], rows: _Array, factor: int) -> None: ...
-def intact_rows(
-    start: int, previous: int, links: NDArray[np.uint32], digests: NDArray[np.uint32]
-) -> NDArray[np.bool_]: ...
+def add_digests(digests: _Uint32s, rows: _Array, factor: int) -> None: ...
+def intact_rows(start: int, previous: int, links: _Uint32s, digests: _Uint32s) -> NDArray[np.bool_]: ...
 
 class UpdateJournal:
     """What lets readers see each step's update wholly or not at all. See storage/update_journal.pxi."""
@@ -147,15 +147,15 @@ class UpdateJournal:
     def add_column(self, column: Column, number: int) -> None: ...
     def sequence(self) -> int: ...
     def abandoned_below(self) -> int: ...
-    def mend(self, began: int, columns: tuple[Column, ...], ids: _Ids, arrays: list[_Array]) -> None: ...
+    def mend(self, began: int, columns: _Columns, ids: _Ids, arrays: list[_Array]) -> None: ...
 
 class Updater:
     """Overwrites the mutable values of a task's steps. See storage/updater.pxi."""
 
     journal_bytes: Final[int]
-    def __init__(self, links: Column, checksums: Column, fields: tuple[Column, ...]) -> None: ...
+    def __init__(self, links: Column, checksums: Column, fields: _Columns) -> None: ...
     def open(self) -> None: ...
-    def update(self, ids: _Ids, fields: tuple[Column, ...], arrays: tuple[_Array, ...]) -> None: ...
+    def update(self, ids: _Ids, fields: _Columns, arrays: tuple[_Array, ...]) -> None: ...
     def finish(self) -> bool: ...
     def recover(self) -> None: ...
 
@@ -174,9 +174,7 @@ class Random:
 class Gatherer:
     """Copies steps out of some columns of a task. See sampling/gather.pxi."""
 
-    def __init__(
-        self, cursor: Cursor, paths: tuple[tuple[str, ...], ...], columns: tuple[Column, ...]
-    ) -> None: ...
+    def __init__(self, cursor: Cursor, paths: tuple[tuple[str, ...], ...], columns: _Columns) -> None: ...
     def sample(self, random: Random, count: int, out: object = None) -> dict[str, Any] | None: ...
     def allocate(self, leading: tuple[int, ...]) -> list[_Array]: ...
     def fill(self, batch: dict[str, Any], ids: _Ids) -> None: ...
@@ -225,11 +223,7 @@ class InputField:
     """A key in the dict of a step's values, and its column. See storage/input_fields.pxi."""
 
     def __init__(
-        self,
-        key: str,
-        target: Column | tuple[InputField, ...],
-        default: _Array | None = None,
-        may_round: bool = False,
+        self, key: str, target: Column | _Inputs, default: _Array | None = None, may_round: bool = False
     ) -> None: ...
 
 class Streams:
@@ -243,7 +237,7 @@ class Appender:
 
     def __init__(
         self,
-        inputs: tuple[InputField, ...],
+        inputs: _Inputs,
         links: Column,
         forward: Column,
         amends: Column | None,
@@ -267,13 +261,13 @@ class Appender:
         envs: _Ids | None = None,
         jumps: NDArray[np.uint8] | None = None,
         pack_writes: tuple[PackWrite, ...] = (),
-        digests: NDArray[np.uint32] | None = None,
-        source_positions: NDArray[np.uint32] | None = None,
+        digests: _Uint32s | None = None,
+        source_positions: _Uint32s | None = None,
         identities: _Ids | None = None,
-        fingerprints: NDArray[np.uint32] | None = None,
+        fingerprints: _Uint32s | None = None,
     ) -> int: ...
     def end(self, streams: Streams, where: NDArray[np.uint8] | None, abandon: bool) -> bool: ...
-    def resume(self, streams: Streams, ids: _Ids, fingerprints: NDArray[np.uint32] | None = None) -> int: ...
+    def resume(self, streams: Streams, ids: _Ids, fingerprints: _Uint32s | None = None) -> int: ...
 
 class Links:
     """Walks along streams and episodes in a task's index. See sampling/links.pxi."""

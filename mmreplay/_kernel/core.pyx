@@ -13,12 +13,13 @@ These rules hold in every file:
 - An id of -1 is padding.
 - `StaleRead` means that another process has evicted the rows or changed the task. The caller starts again.
 - `ValueError` means that the package has passed a wrong argument. These checks keep a mistake from corrupting memory.
+- A `cdef int` function with `except -1` and no `return` has no result. Its `int` is Cython's cheapest way to raise.
 """
 
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.errno cimport EAGAIN, EINTR, ENOENT, ENOMEM, ENOSPC, ENOTDIR, errno
+from libc.errno cimport EAGAIN, EBADF, EDQUOT, EINTR, ENOENT, ENOMEM, ENOSPC, ENOTDIR, EPERM, errno
 from libc.float cimport FLT_MAX, FLT_MIN
 from libc.math cimport INFINITY, NAN, fabs, isfinite, ldexp, pow, powf
 from libc.stdint cimport INT64_MAX, UINT32_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
@@ -50,6 +51,7 @@ cdef extern from "system/cpu.h" nogil:
 
 
 cdef extern from *:
+    ctypedef unsigned long long uint128_t "unsigned __int128"
     const uint32_t MM_SOURCES
 
 SOURCES = MM_SOURCES  # The checksum of the sources, as `setup.py` computed it.

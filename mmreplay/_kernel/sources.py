@@ -1,18 +1,17 @@
 """Tells which sources a kernel was built from. `setup.py` runs this file too, so it imports no other."""
 
+import glob
 import os
 import zlib
 
 
 def list_sources(folder: str) -> list[str]:
-    """Return the paths of the Cython and C files in the kernel's folder and its subfolders, in order."""
-    paths = []
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            is_hidden = name.startswith(".")  # Editors keep such files beside those that they have open.
-            if name.endswith((".pyx", ".pxi", ".h")) and not is_hidden:
-                paths.append(os.path.join(parent, name))
-    return sorted(paths)
+    """Return the paths of the Cython and C files in the kernel's folder and its subfolders, in order.
+
+    Hidden files are left out, since editors keep such files beside those that they have open.
+    """
+    names = glob.glob("**", root_dir=folder, recursive=True)
+    return sorted(os.path.join(folder, name) for name in names if name.endswith((".pyx", ".pxi", ".h")))
 
 
 def checksum(folder: str) -> int | None:

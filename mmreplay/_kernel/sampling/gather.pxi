@@ -124,12 +124,10 @@ cdef class Gatherer:
         return [new_rows(leading, column.shape, column.dtype.type_num) for column in self.columns]
 
     cdef nest(self, list arrays, dict batch):
-        """Put these arrays, one for each column, into a batch under their paths."""
+        """Put the arrays that `allocate` has made into a batch under their paths."""
         cdef dict level
         cdef tuple path
         cdef Py_ssize_t i, depth
-        if len(arrays) != len(self.paths):
-            raise ValueError("each column needs one array")
         for i in range(len(self.paths)):
             path = <tuple>self.paths[i]
             level = batch
@@ -149,8 +147,7 @@ cdef class Gatherer:
         cdef int threads = threads_for(count * (self.row_bytes + width * MISS_BYTES))
         mm_expect_batches(count * self.row_bytes)
         cdef int64_t stop = self.cursor.checked_bounds().stop
-        if self.cursor.has_changed():
-            raise StaleRead
+        self.cursor.require_unchanged()
         cdef bint stored = True
         for i in range(count):
             stored &= <uint64_t>(values[i] + 1) <= <uint64_t>stop  # That is, -1 <= id < stop.
@@ -241,7 +238,6 @@ cdef class Gatherer:
             copy_spans(&spans)
         finally:
             close_spans(&spans)
-        return 0
 
 
 def gather_across(tuple gatherers not None, const int64_t[::1] sources not None, cnp.ndarray ids, dict batch not None):
@@ -261,22 +257,21 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
     cdef Py_ssize_t width = len(first.columns)
     cdef list arrays = first.allocate((count,))
     cdef int threads = threads_for(count * (first.row_bytes + width * MISS_BYTES))
-    cdef int64_t id, began
+    cdef int64_t id
     cdef Column column
     cdef Spans spans
     cdef int64_t[::1] sequences = None  # For each row, the sequence number of its task's update journal.
     mm_expect_batches(count * first.row_bytes)
     # The last task decides for all whether they are cold, since they are drawn from alike and share one page cache.
     cdef Cursor leader = (<Gatherer>gatherers[len(gatherers) - 1]).cursor
-    began = begin_batch(leader)
+    cdef int64_t began = begin_batch(leader)
     open_spans(&spans, began < 0, threads)
     try:
         for i in range(count):
             if i + 8 < count:
                 prefetch_pointers(chosen, i)
             gatherer, id = <Gatherer>chosen[i], values[i]
-            if gatherer.cursor.has_changed():
-                raise StaleRead
+            gatherer.cursor.require_unchanged()
             if not 0 <= id < gatherer.cursor.checked_bounds().stop:
                 raise IdError(f"step {id} is not stored")
             if gatherer.journal is not None:
@@ -311,7 +306,6 @@ cdef int mend_across(list gatherers, const int64_t *ids, const int64_t *sequence
                 targets[c].out += targets[c].row_bytes
     finally:
         free(targets)
-    return 0
 
 
 cdef inline void prefetch_pointers(list gatherers, Py_ssize_t i) noexcept:

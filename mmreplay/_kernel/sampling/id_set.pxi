@@ -8,7 +8,7 @@
 # and the bit that have it.
 
 # Unlike `malloc`, these let `tracemalloc` see what a selection holds.
-from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
+from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree, PyMem_RawMalloc
 
 cdef enum:
     SET_SHIFT = 12
@@ -26,13 +26,9 @@ cdef uint8_t BIT_OF_BYTE[256][8]  # BIT_OF_BYTE[byte][n] is the position of the 
 
 
 cdef void fill_bit_of_byte() noexcept:
-    cdef int byte, bit, count
     for byte in range(256):
-        count = 0
-        for bit in range(8):
-            if byte >> bit & 1:
-                BIT_OF_BYTE[byte][count] = bit
-                count += 1
+        for n, position in enumerate([bit for bit in range(8) if byte >> bit & 1]):
+            BIT_OF_BYTE[byte][n] = position
 
 
 fill_bit_of_byte()
@@ -117,8 +113,7 @@ cdef class IdSet:
         cdef Bitmap **memory
         if blocks > self.room:
             room = 2 * blocks
-            memory = <Bitmap **>allocated(PyMem_RawMalloc((3 * room + 1) * sizeof(int64_t)))
-            memset(memory, 0, (3 * room + 1) * sizeof(int64_t))
+            memory = <Bitmap **>allocated(PyMem_RawCalloc(3 * room + 1, sizeof(int64_t)))
             if self.blocks:
                 memcpy(memory, self.bitmaps, self.blocks * sizeof(int64_t))
                 memcpy(memory + room, self.counts, self.blocks * sizeof(int64_t))
@@ -127,7 +122,6 @@ cdef class IdSet:
             self.room = room
             self.counted = 0
         self.blocks = max(self.blocks, blocks)
-        return 0
 
     cdef inline bint has(self, int64_t id) noexcept:
         cdef int64_t block = (id >> SET_SHIFT) - self.first_block

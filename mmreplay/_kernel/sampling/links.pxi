@@ -55,15 +55,12 @@ cdef class Links:
         self.bounds = self.cursor.checked_bounds()
         self.known_owner = -1
         self.knows_ends = False
-        if self.cursor.has_changed():
-            raise StaleRead
-        return 0
+        self.cursor.require_unchanged()
 
     cdef inline int load(self, int64_t id, Step *step) except -1:
         cdef Link *link = <Link *>self.links.row_or_raise(id)
         step.id = id
         step.link = link[0]
-        return 0
 
     cdef inline int load_stored(self, int64_t id, Step *step) except -1:
         """Load a step whose id comes from the caller. One that was evicted since is still whole, unless its chunk is

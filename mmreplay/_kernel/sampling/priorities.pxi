@@ -192,7 +192,6 @@ cdef class Priorities:
                     total += sums[i]
                 ends[i] = total
         self.sums[level][node & self.masks[level]] = total
-        return 0
 
     cdef int recompute_rows(self, int64_t start, int64_t stop) except -1:
         """Recompute every node above the rows from `start` to before `stop`."""
@@ -202,7 +201,6 @@ cdef class Priorities:
             shift = BLOCK_SHIFT + level * FAN_SHIFT
             for node in range(start >> shift, ((stop - 1) >> shift) + 1):
                 self.recompute(level, node)
-        return 0
 
     cdef void announce_bounds(self) noexcept:
         """Announce all stored rows, so that the first scan does not fault the column in page by page."""
@@ -237,7 +235,6 @@ cdef class Priorities:
                 block = first + <uint32_t>(ring[entry & (CHANGED_BLOCKS - 1)] - <uint32_t>first)
                 if block <= self.last_node(0):
                     self.recompute(level, block >> (level * FAN_SHIFT))
-        return 0
 
     cdef inline bint ring_holds(self, int64_t begun) noexcept:
         """Return whether the ring still has all the changed blocks that the tree has not taken in."""
@@ -278,8 +275,7 @@ cdef class Priorities:
         cdef Bounds built
         self.bounds = self.cursor.checked_bounds()
         self.largest = self.cursor.largest_mass_now()
-        if self.cursor.has_changed():
-            raise StaleRead
+        self.cursor.require_unchanged()
         if self.bounds.start == self.bounds.stop:
             return 0
         self.make_room(self.bounds.stop - self.bounds.start)
@@ -380,7 +376,6 @@ cdef class Priorities:
             i = find_share(ends, QUARTER, rest)
         node[0] = first + row + i if i < QUARTER else -1
         rest[0] = masses[i] if i < QUARTER else 0
-        return 0
 
     def masses(self, cnp.ndarray ids):
         """Return each step's mass, and 0 for a step outside the stored range."""
@@ -390,8 +385,7 @@ cdef class Priorities:
         cdef double *masses = <double *>cnp.PyArray_DATA(result)
         cdef Bounds bounds = self.cursor.checked_bounds()
         cdef float largest = self.cursor.largest_mass_now()
-        if self.cursor.has_changed():
-            raise StaleRead
+        self.cursor.require_unchanged()
         for i in range(count):
             if i + PREFETCH_ROWS < count:
                 self.column.prefetch(values[i + PREFETCH_ROWS])
@@ -402,10 +396,8 @@ cdef class Priorities:
 
 def importance_weights(cnp.ndarray masses not None, double beta):
     """Return `(the smallest mass / mass) ** beta` for each mass, as float32."""
-    if cnp.PyArray_TYPE(masses) != cnp.NPY_DOUBLE or not cnp.PyArray_ISCARRAY_RO(masses):
-        raise ValueError("the masses must be float64")
     cdef Py_ssize_t i, count = cnp.PyArray_SIZE(masses)
-    cdef const double *values = <double *>cnp.PyArray_DATA(masses)
+    cdef const double *values = <double *>values_of(masses, cnp.NPY_DOUBLE, -1, "the masses must be float64")
     cdef cnp.ndarray result = new_vector(count, cnp.NPY_FLOAT)
     cdef double smallest = INFINITY
     for i in range(count):

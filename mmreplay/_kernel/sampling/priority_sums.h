@@ -1,7 +1,6 @@
 /* Adding up a block of 32 masses (see priorities.pxi). It uses AVX2 where the CPU has it. The plain loop adds in
  * the same order, so a seeded draw gives the same steps on every CPU. */
-#ifndef MM_PRIORITY_SUMS_H
-#define MM_PRIORITY_SUMS_H
+#pragma once
 
 #include <stdint.h>
 #include <string.h>
@@ -54,6 +53,4 @@ __attribute__((target("avx2"))) static void mm_avx2_quarters(const float *stored
 #define mm_choose_quarters() (mm_quarters = __builtin_cpu_supports("avx2") ? mm_avx2_quarters : mm_quarters)
 #else
 #define mm_choose_quarters() ((void)0)
-#endif
-
 #endif

@@ -8,9 +8,6 @@ cdef extern from "numpy/random/bitgen.h":
         void *state
         uint64_t (*next_uint64)(void *state) noexcept nogil
 
-cdef extern from *:
-    ctypedef unsigned long long uint128_t "unsigned __int128"
-
 
 @cython.final
 cdef class Random:
@@ -40,7 +37,6 @@ cdef class Random:
             self.trackers = {}
         self.last_result = None
         self.last_draws = 0
-        return 0
 
     def take_back(self, result not None):
         """Undo the call that returned these ids, unless another thread has drawn since."""

@@ -58,8 +58,8 @@ cdef class Appender:
     cdef Cursor cursor
     cdef InputField root
     cdef Column links, forward
-    cdef tuple kept_columns  # It keeps alive what `columns` points to.
-    cdef void **columns  # The fields come first, then links, forward, and the rest of the index.
+    cdef tuple kept_columns  # The fields come first, then links, forward, and the rest of the index.
+    cdef void **columns  # The items of that tuple, for use without the GIL.
     cdef Py_ssize_t width, column_count, pack_count  # `width` counts the columns of fields, without the index.
     cdef bint is_encoded
     cdef Column amends, identities, mutable_checksums, priorities
@@ -103,9 +103,7 @@ cdef class Appender:
         self.width = len(leaves)
         self.kept_columns = tuple([(<InputField>leaf).column for leaf in leaves]) + (links, *index)
         self.column_count = len(self.kept_columns)
-        self.columns = <void **>allocated(calloc(self.column_count, sizeof(void *)))
-        for i in range(self.column_count):
-            self.columns[i] = <void *>self.kept_columns[i]
+        self.columns = <void **>PySequence_Fast_ITEMS(self.kept_columns)
         for i, field in enumerate(leaves):
             field.index = i
             self.row_bytes += field.column.row_bytes
@@ -128,7 +126,6 @@ cdef class Appender:
         self.succession_count = len(successions)
 
     def __dealloc__(self):
-        free(self.columns)
         free(self.flags)
         free(self.successions)
         free(self.weights)
@@ -159,18 +156,14 @@ cdef class Appender:
         memset(&job, 0, sizeof(job))
         job.count = rows
         if self.is_encoded:
-            if digests.dtype != np.uint32 or cnp.PyArray_SIZE(digests) != rows or not cnp.PyArray_ISCARRAY_RO(digests):
-                raise ValueError("each row needs one digest")
+            job.given_digests = <uint32_t *>values_of(digests, cnp.NPY_UINT32, rows, "each row needs one digest")
             for write in pack_writes:
                 if write is None or (<PackWrite?>write).steps != rows:
                     raise ValueError("each row needs its entries")
-            job.given_digests = <uint32_t *>cnp.PyArray_DATA(digests)
             job.pack_writes = <void **>PySequence_Fast_ITEMS(pack_writes)
         if envs is not None:
             envs = envs.copy()  # It is checked once and used later, so no other thread may change it.
-            job.envs = id_values(envs)
-            if cnp.PyArray_SIZE(envs) != rows:
-                raise ValueError("each row needs one stream")
+            job.envs = <int64_t *>values_of(envs, cnp.NPY_INT64, rows, "each row needs one stream")
             for i in range(rows):
                 if not 0 <= job.envs[i] < streams.count:
                     raise ValueError("no such stream")
@@ -187,10 +180,8 @@ cdef class Appender:
                 raise ValueError("each row needs one identity, and the task an array for them")
             job.identities = <const char *>&identities[0, 0]
         if fingerprints is not None:
-            if (fingerprints.dtype != np.uint32 or cnp.PyArray_SIZE(fingerprints) != 2 * rows
-                    or not cnp.PyArray_ISCARRAY_RO(fingerprints)):
-                raise ValueError("each row needs two fingerprints")
-            job.encoded = <const Fingerprints *>cnp.PyArray_DATA(fingerprints)
+            job.encoded = <Fingerprints *>values_of(fingerprints, cnp.NPY_UINT32, 2 * rows,
+                                                    "each row needs two fingerprints")
         # Copied steps keep the episodes of their source, so the task's rule does not cut them.
         job.cuts_at_jumps = streams.cuts == CUTS_ALWAYS or (
             streams.cuts == CUTS_AS_THE_TASK and self.cuts_at_jumps and job.source_positions == NULL)
@@ -244,7 +235,6 @@ cdef class Appender:
             source += 1
         if self.priorities is not None:
             source.data = <char *>job.masses
-        return 0
 
     cdef inline void prepare(self, int64_t rows) noexcept:
         """Take the page faults of the next rows before taking the lock, where every other writer would wait for them.

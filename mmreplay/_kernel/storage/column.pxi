@@ -158,10 +158,9 @@ cdef class Column:
     cdef int open_chunk(self, int root, int64_t chunk, int flags, Fault *fault) noexcept nogil:
         """Open a chunk's file, and return its descriptor. `root` is the descriptor of the buffer's directory."""
         cdef char path[PATH_BYTES]
-        cdef int code = 0
+        cdef int fd, code = 0
         cdef Bounds bounds
         snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
-        cdef int fd
         if self.directory.is_remote:
             fd = self.directory.open_remote(path, self.chunk_bytes, self.is_pack)
             return fd if fd >= 0 else self.fail(WRONG_SIZE, chunk, fault)
@@ -203,8 +202,7 @@ cdef class Column:
 
     cdef copy_array(self, int64_t id, cnp.ndarray rows, bint writing, int64_t published):
         """Check an array, and then do `copy_rows` without the GIL."""
-        cdef Fault fault
-        cdef int result
+        cdef Fault fault = Fault(0, NULL, 0)
         if (id < 0 or id >= ID_LIMIT or rows.dtype != self.dtype or (<object>rows).shape[1:] != self.shape
                 or rows.ndim == 0 or not cnp.PyArray_IS_C_CONTIGUOUS(rows)
                 or not (writing or cnp.PyArray_ISWRITEABLE(rows))):
@@ -215,9 +213,9 @@ cdef class Column:
             return copy_mapped(self, id, count, data)
         cdef int root = self.directory.enter()
         with nogil:
-            result = self.copy_rows(root, id, count, data, writing, published, &fault)
+            self.copy_rows(root, id, count, data, writing, published, &fault)
         self.directory.leave()
-        if result < 0:
+        if fault.code:
             raise_fault(&fault)
 
     def read(self, int64_t start, int64_t stop, cnp.ndarray out=None):
@@ -275,8 +273,7 @@ cdef class Column:
             return NULL
         self.make_room(chunk)
         cdef struct_stat status
-        status.st_size = self.chunk_bytes
-        if self.is_pack and (fstat(fd, &status) != 0 or status.st_size < self.chunk_bytes):
+        if not self.is_pack or fstat(fd, &status) != 0 or status.st_size < self.chunk_bytes:
             status.st_size = self.chunk_bytes
         # A pack may grow, so its map has room to spare.
         cdef Map *map = map_into(&self.buckets[chunk & self.bucket_mask], fd, chunk,

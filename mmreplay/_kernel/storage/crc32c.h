@@ -1,13 +1,8 @@
 /* CRC-32C (Castagnoli). It uses the CPU's instruction where there is one, and a table otherwise. */
-#ifndef MM_CRC32C_H
-#define MM_CRC32C_H
+#pragma once
 
-#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
-
-typedef uint32_t (*mm_crc_function)(const char *, size_t);
-typedef void (*mm_digest_function)(uint32_t *, const char *, size_t, size_t, uint32_t);
 
 static uint32_t mm_crc_table[256];
 
@@ -46,7 +41,6 @@ MM_DEFINE_CRC(mm_portable, , mm_table_u8, mm_table_u32, mm_table_u64)
 #if defined(MM_PORTABLE)
 /* This build keeps to the table on every CPU, so that the tests can reach it. */
 #elif defined(__x86_64__)
-#include <cpuid.h>
 #include <nmmintrin.h>
 #if defined(__clang__) && __clang_major__ >= 14 /* That version counts the instruction as a feature of its own. */
 #define MM_CRC_FEATURES "sse4.2,crc32"
@@ -54,11 +48,7 @@ MM_DEFINE_CRC(mm_portable, , mm_table_u8, mm_table_u32, mm_table_u64)
 #define MM_CRC_FEATURES "sse4.2"
 #endif
 MM_DEFINE_CRC(mm_native, __attribute__((target(MM_CRC_FEATURES))), _mm_crc32_u8, _mm_crc32_u32, _mm_crc32_u64)
-static int mm_has_sse42(void) {
-    unsigned a, b, c, d;
-    return __get_cpuid(1, &a, &b, &c, &d) && c & bit_SSE4_2;
-}
-#define MM_HAS_NATIVE_CRC() mm_has_sse42()
+#define MM_HAS_NATIVE_CRC() __builtin_cpu_supports("sse4.2")
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32)
 #include <arm_acle.h>
 MM_DEFINE_CRC(mm_native, , __crc32cb, __crc32cw, __crc32cd)
@@ -75,8 +65,8 @@ MM_DEFINE_CRC(mm_native, __attribute__((target("+crc"))), __crc32cb, __crc32cw, 
 #define MM_HAS_NATIVE_CRC() (getauxval(AT_HWCAP) & (1 << 7))
 #endif
 
-static mm_crc_function mm_crc = mm_portable_crc;
-static mm_digest_function mm_digest = mm_portable_digest;
+static uint32_t (*mm_crc)(const char *, size_t) = mm_portable_crc;
+static void (*mm_digest)(uint32_t *, const char *, size_t, size_t, uint32_t) = mm_portable_digest;
 
 /* Fill the table, and point mm_crc and mm_digest at the fastest functions that this CPU can run. */
 static void mm_choose_crc(void) {
@@ -89,5 +79,3 @@ static void mm_choose_crc(void) {
     if (MM_HAS_NATIVE_CRC()) mm_crc = mm_native_crc, mm_digest = mm_native_digest;
 #endif
 }
-
-#endif

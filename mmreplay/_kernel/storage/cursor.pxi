@@ -194,6 +194,10 @@ cdef class Cursor:
         """Return whether the task has been changed since `known_revision`, or the handle has ended."""
         return (mm_load(&self.live.revision) != self.known_revision and not self.frozen) or self.locks.has_ended()
 
+    cdef inline int require_unchanged(self) except -1:
+        if self.has_changed():
+            raise StaleRead
+
     cdef inline bint is_stale(self) noexcept:
         return (self.has_changed() or (self.known_revision & 1 and not self.is_pausing)
                 or (self.private and not self.is_final) or self.locks.alarm or self.is_superseded())
@@ -335,7 +339,6 @@ cdef class Cursor:
     cdef inline int require_writable(self) except -1:
         if not self.writable:
             raise RuntimeError("the cursor is mapped read-only")
-        return 0
 
     cdef inline void touch(self, int64_t id) noexcept nogil:
         """Tell the next commit to sync the mutable values from `id` on. Call it after changing such a value."""

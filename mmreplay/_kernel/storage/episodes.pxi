@@ -154,9 +154,7 @@ cdef class Streams:
     cdef int cuts
 
     def __cinit__(self, Py_ssize_t count, int cuts=CUTS_AS_THE_TASK):
-        self.each = <Stream *>calloc(count, sizeof(Stream)) if count > 0 else NULL
-        if self.each == NULL:
-            raise MemoryError
+        self.each = <Stream *>allocated(calloc(count, sizeof(Stream)) if count > 0 else NULL)
         self.count = count
         self.cuts = cuts
         self.forget()

@@ -50,7 +50,6 @@ cdef class RecentFrames:
         """
         cdef const int64_t *numbers = id_values(streams)
         cdef int64_t i, needed = 0, steps = cnp.PyArray_SIZE(streams)
-        id_values(references)
         if (references.ndim != 3 or references.shape[0] != len(stacks) or references.shape[1] != steps
                 or not 0 < len(stacks) * references.shape[2] <= self.lanes or not cnp.PyArray_ISWRITEABLE(references)):
             raise ValueError("the references do not fit the steps")
@@ -69,7 +68,6 @@ cdef class RecentFrames:
             memset(grown + self.room, 0, (needed - self.room) * sizeof(StreamFrames))
             self.each, self.room = grown, needed
         self.is_busy = True
-        return 0
 
     cdef inline char *kept_frame(self, StreamFrames *recent, int64_t i) noexcept nogil:
         return <char *>(recent.references + self.lanes) + i * self.frame_bytes
@@ -108,8 +106,7 @@ cdef class RecentFrames:
         if self.is_busy:
             return RecentFrames(self.lanes, self.frame_bytes).match(stacks, streams, first_id, reach, references)
         self.begin(stacks, streams, references, values)
-        cdef bint is_large = steps * self.lanes * self.frame_bytes >= 4 * RELEASE_GIL_BYTES
-        if is_large:
+        if steps * self.lanes * self.frame_bytes >= 4 * RELEASE_GIL_BYTES:
             with nogil:
                 fresh = self.match_steps(values, numbers, first_id, reach, found, references.shape, entries)
         else:

@@ -199,7 +199,6 @@ cdef int add_entry(Spans *spans, Column column, int64_t entry, int64_t stop, cha
     spans.each[spans.count] = Span(source, out, bytes, map)
     spans.count += 1
     spans.bytes += bytes
-    return 0
 
 
 cdef int64_t begin_entries(Column column, const int64_t *entries, Py_ssize_t count, int64_t stop) except -1:
@@ -208,8 +207,7 @@ cdef int64_t begin_entries(Column column, const int64_t *entries, Py_ssize_t cou
         raise ValueError("the column has no packs")
     if stop < 0:
         stop = column.cursor.checked_bounds().stop
-        if column.cursor.has_changed():
-            raise StaleRead
+        column.cursor.require_unchanged()
     announce_rows(column, entries, count, column.row_bytes // sizeof(Extent))
     return stop
 

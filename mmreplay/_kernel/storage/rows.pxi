@@ -37,7 +37,6 @@ cdef int pin_table(Column column, MapTable *table) except -1:
         table.buckets[i] = column.buckets[i]
         if table.buckets[i] != NULL:
             table.buckets[i].references += 1
-    return 0
 
 
 cdef void unpin_table(MapTable *table) noexcept:
@@ -187,8 +186,7 @@ def scatter_index_rows(Column column not None, cnp.ndarray ids not None, cnp.nda
     if (not column.updatable() or column.journal is not None or not cnp.PyArray_ISCARRAY_RO(rows)
             or cnp.PyArray_NBYTES(rows) != count * column.row_bytes):
         raise ValueError("the rows do not fit the column")
-    if column.cursor.has_changed():
-        raise StaleRead
+    column.cursor.require_unchanged()
     announce_rows(column, values, count)
     try:
         for i in range(count):

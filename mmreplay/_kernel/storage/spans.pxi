@@ -39,7 +39,6 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
 
 cdef int open_spans(Spans *spans, bint cold, int threads) except -1:
     spans[0] = Spans(<Span *>allocated(malloc(MAX_SPANS * sizeof(Span))), 0, 0, cold, threads, 0)
-    return 0
 
 
 cdef void drop_spans(Spans *spans) noexcept:
@@ -87,7 +86,6 @@ cdef inline int add_rows(Spans *spans, Column column, int64_t id, int64_t count,
         spans.bytes += part * column.row_bytes
         out += part * column.row_bytes
         count -= part
-    return 0
 
 
 cdef void copy_spans(Spans *spans) noexcept:

@@ -317,4 +317,3 @@ cdef class UpdateJournal:
             source = rows_for(self.burst, column) if burst_row >= 0 else NULL
             source = column.row_or_raise(id) if source == NULL else source + burst_row * column.row_bytes
             store_row(address_in(&targets[c], row), source, column.row_bytes)
-        return 0

@@ -1,11 +1,10 @@
 # Declares the system calls that the kernel makes: those of POSIX, and the wrappers in `system.h`.
 
-from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC
-from posix.mman cimport (
-    MADV_RANDOM, MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE,
-    madvise, mmap, munmap,
-)
-from posix.stat cimport S_ISREG, fstat, struct_stat
+from posix.fcntl cimport AT_FDCWD, F_RDLCK, F_UNLCK, F_WRLCK, openat
+from posix.fcntl cimport O_CLOEXEC, O_CREAT, O_DIRECTORY, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC
+from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE
+from posix.mman cimport MADV_RANDOM, madvise, mmap, munmap
+from posix.stat cimport S_ISREG, fstat, fstatat, struct_stat
 from posix.uio cimport iovec
 from posix.unistd cimport close, ftruncate, pread, pwrite, usleep
 
@@ -17,16 +16,9 @@ cdef extern from "<dirent.h>" nogil:
     dirent *readdir(DIR *listing)
     int closedir(DIR *listing)
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
-                       void (*child)() noexcept nogil)
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
-
 cdef extern from "system/system.h" nogil:
     enum:
-        AT_FDCWD, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW, EDQUOT, EBADF, EPERM, MM_NO_ACCESS_TIME, MM_IS_PORTABLE
+        O_NOFOLLOW, MM_NO_ACCESS_TIME, MM_IS_PORTABLE
     void mm_clear_errno()
     int mm_allocate(int fd, int64_t offset, int64_t bytes, int64_t unused)
     int64_t mm_allocation_bytes()
@@ -46,9 +38,10 @@ cdef extern from "system/system.h" nogil:
     int mm_rename_or_exchange(const char *source, const char *target, bint exchange)
     int mm_range_is_held(int fd, int64_t offset, int64_t bytes)
     uint32_t mm_file_system(int fd)
-    int openat(int directory, const char *path, int flags, int mode)
-    int fstatat(int directory, const char *path, struct_stat *status, int flags)
+    # Cython's `posix` package lacks these.
+    int pthread_atfork(void (*before)() noexcept nogil, void (*parent)() noexcept nogil, void (*child)() noexcept nogil)
+    int sched_yield()
     int unlinkat(int directory, const char *path, int flags)
     int renameat(int old_directory, const char *old, int new_directory, const char *new)
 
-IS_PORTABLE = bool(MM_IS_PORTABLE)
+IS_PORTABLE = bool(MM_IS_PORTABLE)  # Whether this build makes the system calls of macOS, and not those of Linux.

@@ -1,6 +1,5 @@
 /* What differs between processors and compilers: atomic operations, fences, and hints to the processor. */
-#ifndef MM_CPU_H
-#define MM_CPU_H
+#pragma once
 
 #include <stdint.h>
 
@@ -34,5 +33,3 @@ static void mm_weave_bytes(char *restrict out, const char *restrict a, const cha
     for (int64_t i = 0; i < count; i++)
         out[4 * i] = a[i], out[4 * i + 1] = b[i], out[4 * i + 2] = c[i], out[4 * i + 3] = d[i];
 }
-
-#endif

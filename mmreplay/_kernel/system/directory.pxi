@@ -92,8 +92,7 @@ cdef int perform(int directory, Action action, Operation *operation, bint is_las
 
 def rename_or_exchange(str source not None, str target not None, bint exchange):
     """Swap two paths, or without `exchange` rename to a path that must be free. Return 0 or an errno value."""
-    cdef bytes source_bytes = os.fsencode(source), target_bytes = os.fsencode(target)
-    return mm_rename_or_exchange(source_bytes, target_bytes, exchange)
+    return mm_rename_or_exchange(os.fsencode(source), os.fsencode(target), exchange)
 
 
 cdef class Directory:
@@ -197,7 +196,7 @@ cdef class Directory:
         return fd >= 0
 
     def names(self, str name):
-        """Return the names in a subdirectory."""
+        """Return the names in a subdirectory. `os.listdir` would release the GIL for each one."""
         cdef bytes path = os.fsencode(name)
         cdef int fd = open_at(self.fd, path, O_RDONLY | O_DIRECTORY)
         cdef DIR *listing = fdopendir(fd) if fd >= 0 else NULL
@@ -276,22 +275,20 @@ cdef class Directory:
             return
         if arguments is not None and len(arguments) != count:
             raise ValueError("each name needs one argument")
-        cdef Operation *operations = <Operation *>allocated(calloc(count, sizeof(Operation)))
-        try:
+        cdef bytearray memory = bytearray(count * sizeof(Operation))
+        cdef Operation *operations = <Operation *><char *>memory
+        for i in range(count):
+            operations[i].path = <bytes>paths[i]
+            if arguments is not None:
+                argument = arguments[i]
+                operations[i].argument = argument
+                operations[i].bytes = len(argument)
+        fd = self.enter()
+        with nogil:
             for i in range(count):
-                operations[i].path = <bytes>paths[i]
-                if arguments is not None:
-                    argument = arguments[i]
-                    operations[i].argument = argument
-                    operations[i].bytes = len(argument)
-            fd = self.enter()
-            with nogil:
-                for i in range(count):
-                    code = perform(fd, action, &operations[i], i == count - 1)
-                    if code:
-                        break
-            self.leave()
-        finally:
-            free(operations)
+                code = perform(fd, action, &operations[i], i == count - 1)
+                if code:
+                    break
+        self.leave()
         if code:
             raise self.failure(code, names[i])

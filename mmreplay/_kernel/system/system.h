@@ -4,8 +4,7 @@
  * This file has what Linux and macOS share. `system_linux.h` and `system_posix.h` each have the rest: mm_allocate,
  * mm_punch, mm_start_sync, mm_sync, mm_will_need, mm_blocks_read, mm_will_write, mm_mapped_bytes, and the calls that
  * name threads and bind them to cores. MM_PORTABLE chooses `system_posix.h` on Linux too, so that it can be tested. */
-#ifndef MM_SYSTEM_H
-#define MM_SYSTEM_H
+#pragma once
 
 #include <errno.h>
 #include <fcntl.h>
@@ -111,13 +110,7 @@ static inline void mm_expect_batches(int64_t bytes) {
 }
 
 static struct flock mm_range(int type, int64_t offset, int64_t bytes) {
-    struct flock range;
-    memset(&range, 0, sizeof range);
-    range.l_type = type;
-    range.l_whence = SEEK_SET;
-    range.l_start = offset;
-    range.l_len = bytes;
-    return range;
+    return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = offset, .l_len = bytes};
 }
 
 /* Lock or unlock one byte, waiting if need be. The lock belongs to the descriptor, not the process. */
@@ -162,5 +155,3 @@ static uint32_t mm_file_system(int fd) {
     return !(status.f_flags & MNT_LOCAL);
 #endif
 }
-
-#endif

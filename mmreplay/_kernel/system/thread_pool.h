@@ -3,10 +3,8 @@
  * A job is cut into pieces. The caller works too, and all threads take the next piece from one counter. So a helper
  * that wakes late, or not at all, delays nothing: the caller waits only for the pieces that others have begun.
  * A second caller that finds the pool taken does its job alone. */
-#ifndef MM_THREAD_POOL_H
-#define MM_THREAD_POOL_H
+#pragma once
 
-#include <pthread.h>
 #include <signal.h>
 
 #include "cpu.h"
@@ -115,5 +113,3 @@ static void mm_share(mm_work work, void *job, int64_t pieces, int threads) {
     mm_pool.is_taken = 0;
     pthread_mutex_unlock(&mm_pool.mutex);
 }
-
-#endif
