@@ -192,11 +192,9 @@ class Layout:
             candidates = kinds[-1:] if must_be_plain(path, field) else kinds
             kind = next(kind for kind in candidates if kind.accepts(field))
             by_kind.setdefault(kind, {})[path] = field
-        added = {
-            stored.path: stored
-            for kind, fields_of_kind in by_kind.items()
-            for stored in kind.plan(self.directory, fields_of_kind, numbers, chunking)
-        }
+        added: dict[Path, StoredField] = {}
+        for kind, of_kind in by_kind.items():
+            added |= {stored.path: stored for stored in kind.plan(self.directory, of_kind, numbers, chunking)}
         by_path = self.stored | {path: added[path] for path in fields}
         # Nesting and flattening brings the fields of each group together.
         ordered = tuple(flatten(nest(by_path.items())).values())

@@ -83,6 +83,11 @@ class TaskRecord:
         """The task's arrays. It has none until its fields are known."""
         return self.layout.arrays if self.layout else ()
 
+    @property
+    def mutable_arrays(self) -> tuple[ArraySpec, ...]:
+        """The arrays that `update` writes to."""
+        return self.layout.mutable_arrays if self.layout else ()
+
     def oldest_id(self, stop: int, start: int | None = None) -> int:
         """Return the first id that the capacity keeps when the steps end at `stop`.
 

@@ -12,7 +12,7 @@ import zarr
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.copies.steps import splice
+from mmreplay._engine.copies.steps import copier
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay.formats import export_data, import_data
 from tests.cli.test_commands import run
@@ -159,7 +159,7 @@ def test_a_kill_leaves_each_source_whole_or_absent(tmp_path, path, tiny_chunks, 
     company = mr.open(path)["runs"] if has_company else None
 
     def victim():
-        commit, replace = splice.commit_unpublished, BufferDirectory.replace
+        commit, replace = copier.commit_unpublished, BufferDirectory.replace
 
         def dying(*arguments):
             BufferDirectory.replace = lambda *given: (
@@ -169,7 +169,7 @@ def test_a_kill_leaves_each_source_whole_or_absent(tmp_path, path, tiny_chunks, 
             moment == "before the commit" or commit(*arguments)
             die()
 
-        splice.commit_unpublished = dying
+        copier.commit_unpublished = dying
         import_data(files, path, append=True)
 
     finish(start(victim), -signal.SIGKILL)

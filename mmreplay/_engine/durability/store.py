@@ -14,7 +14,7 @@ from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._engine.durability import schema_changes, task_lifecycle
+from mmreplay._engine.durability import schema_changes
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.recovery import attach_reader, attach_writer
 from mmreplay._engine.durability.worker import BackgroundWorker
@@ -82,7 +82,7 @@ class BufferStore:
         if self._sync_every_s is not None:
             self.root.locks.ask_for_durability()
         self.root.prepare(mode)
-        task_lifecycle.remove_leftovers(self.root)
+        schema_changes.remove_leftovers(self.root)
         self._can_commit = True
 
     @property
@@ -218,7 +218,7 @@ class BufferStore:
 
     def drop(self, name: str) -> None:
         def run() -> None:
-            task_lifecycle.drop_task(self.root, name)
+            schema_changes.drop_task(self.root, name)
             self._refresh_logs()  # This unmaps the task's files, which frees their space.
 
         self.change(run, frees_space=True)

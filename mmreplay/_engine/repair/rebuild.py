@@ -19,7 +19,7 @@ import numpy as np
 
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, OpenChains, StepCopier
 from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_writer, schema_changes, task_lifecycle
+from mmreplay._engine.durability import metadata_writer, schema_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog, private_log
@@ -185,7 +185,7 @@ class DamagedBuffer:
                 lost = self._add_to_scaffold(array, chunk, scaffold)
                 if lost is not None and array.mutable:
                     self._report_lost_values(record, array, chunk, lost)
-                    if record.layout and array in record.layout.mutable_arrays:
+                    if array in record.mutable_arrays:
                         unchecked.append(lost)
         locks = core.LockFile(core.Directory(scaffold), None, writable=False)
         log = private_log(locks, replace(record, capacity=None), start, stop)
@@ -355,7 +355,7 @@ def _create_task(
         catalog = root.catalog()
         catalog = replace(catalog, next_task_id=max(record.id, catalog.next_task_id))
         root.replace({ZARR_JSON: catalog.encode()})
-        task_lifecycle.create_task(root, record.name, record.capacity, None, record.attrs, semantics)
+        schema_changes.create_task(root, record.name, record.capacity, None, record.attrs, semantics)
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:

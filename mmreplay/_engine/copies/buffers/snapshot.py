@@ -25,8 +25,8 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
+from mmreplay._engine.durability.schema_changes import create_cursor
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.durability.task_lifecycle import create_cursor
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import RUNTIME_DOCUMENT, BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log
@@ -99,9 +99,7 @@ class _PinnedChunk:
     @property
     def has_mutable_values(self) -> bool:
         """Whether `update` writes to the chunk, so that it is for `_copy_mutable_values` to copy."""
-        layout = self.record.layout
-        has_steps = self.record.start < self.record.stop
-        return has_steps and layout is not None and self.array in layout.mutable_arrays
+        return self.record.start < self.record.stop and self.array in self.record.mutable_arrays
 
 
 @dataclass(frozen=True)
@@ -428,9 +426,8 @@ def _copy_mutable_values(
 
     `source` has the task's chunks, or hard links to them.
     """
-    arrays = record.layout.mutable_arrays if record.layout else ()
     scratch = f"{path}.mutable"
-    for array in arrays:
+    for array in record.mutable_arrays:
         os.makedirs(os.path.join(scratch, array.directory), exist_ok=True)
     old, new = _log_in(source, record), _log_in(core.Directory(scratch), record)
     try:
@@ -439,7 +436,7 @@ def _copy_mutable_values(
             _copy_mutable_rows(root, old, new, renews_checksums=True)
     finally:
         old.release()
-    for array in arrays:
+    for array in record.mutable_arrays:
         for name in map(array.chunk_name, array.chunks(record.start, record.stop)):
             os.rename(os.path.join(scratch, name), os.path.join(path, name))
 

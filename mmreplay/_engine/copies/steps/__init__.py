@@ -2,6 +2,6 @@
 
 `extend_from`, `copy`, `repair`, and imports that append all work this way.
 
-`source.py` chooses the steps and reads them in blocks. `copier.py` appends the blocks to a destination, and
-can go on with an earlier copy. `splice.py` makes a whole copy appear at once.
+`source.py` chooses the steps and reads them in blocks. `copier.py` appends the blocks to a destination. It
+can also go on with an earlier copy, or make a whole copy appear at once.
 """

@@ -14,24 +14,27 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmreplay._engine.copies.steps.source import LogAccess, StepBlock, StepsToCopy
+from mmreplay._engine.copies.steps.source import LogAccess, StepBlock, StepsToCopy, direct_access, read_blocks
 from mmreplay._engine.durability import metadata_writer, schema_changes
+from mmreplay._engine.durability.commit import commit_unpublished
+from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.writes import WriterStreams
 from mmreplay._engine.query.boundaries import describe_moved_boundary, stored_ends
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._format.links import is_marked_end, position_words
-from mmreplay._format.names import cursor_name
+from mmreplay._format.names import RUNTIME, cursor_name
+from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, TaskRecord, checked_attrs
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
-from mmreplay._schema.labels import NO_IDS, Label, move_labels
+from mmreplay._schema.labels import NO_IDS, Label, move_labels, require_compatible
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay._util.runs import find
-from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.errors import ArgumentError, Error, StorageError
 
 WriteAttempt = Callable[[TaskLog], int]
 """One try at a write to the destination's log.
@@ -42,7 +45,10 @@ BlockLabels = Callable[[int], dict[str, Label]]
 """Returns the labels of a block of steps, given the id that its first step will get."""
 
 
+_Attrs = dict[str, Any]
+
 _ROWS_AT_ONCE = 1 << 16
+_HIDDEN_CURSOR = f"{RUNTIME}/splicing"
 
 
 # The destination, and how it gets the source's settings and labels
@@ -335,3 +341,70 @@ def end_copied_episodes(dest: Destination, ends: MarkedEnds, labels: Mapping[str
         label_copies(dest, labels, first_ids[is_open], copies[is_open])
         with closing(StepCopier(dest)) as copier:
             copier.end_after(copies[is_open])
+
+
+# Making a whole copy appear at once
+
+
+def splice(
+    root: BufferDirectory, log: TaskLog, source: TaskLog, new_attrs: Callable[[_Attrs], _Attrs | None]
+) -> bool:
+    """Append all steps of `source` to the task, and return whether that was done. Needs the metadata lock.
+
+    A death at any point leaves all of the steps there or none. They are written past `stop`, through a cursor
+    that no other handle knows, and are synced. The replacement of the record commits them together with the
+    new attrs. The live cursor is then moved up to the record; if the process dies before that, the next
+    writer moves it. The labels are durable before the steps, and are forgotten if those do not come.
+
+    `new_attrs` gets the record's attrs, and returns those to commit with the steps, or None to append
+    nothing.
+    """
+
+    def change(function: Callable[..., None], *arguments: Any) -> None:
+        function(root, log, *arguments)
+
+    require_compatible(log.labels.now(), source.labels.now())
+    declare_labels(ExclusiveDestination(lambda: log, change), source.labels.now())
+    with schema_changes.quiesce(root, log) as (held, record):
+        # A task that `extend_from` has filled has its list of sources among the updated attrs.
+        inherited = {key: value for key, value in log.current_attrs().items() if key == SOURCES_ATTR}
+        attrs = new_attrs(inherited | held.attrs)
+        if attrs is None:
+            return False
+        if held.fields != source.fields:
+            raise StorageError(f"the fields of task {log.name!r} have changed meanwhile; try again")
+        marked = replace(record, attrs=checked_attrs(record.attrs | {SPLICING_ATTR: record.stop}))
+        record = replace(record, attrs=checked_attrs(attrs))
+        # The mark tells a recovery that has no live cursor to go by that later rows do not count.
+        root.replace(marked.documents())
+        hidden = TaskLog(record, _hidden_cursor(root, record), writable=True)
+        try:
+            hidden.labels = log.labels
+            dest = ExclusiveDestination(lambda: hidden, change)
+            with closing(StepCopier(dest, keeps_identities=False)) as copier:
+                steps = StepsToCopy.of_step_set(source, None)
+                for block in read_blocks(direct_access(source), steps, hidden.fields):
+                    copier.store(block, source.labels.now())
+            metadata_writer.commit_metadata(root, log)
+            commit_unpublished(root, hidden, record)
+        finally:
+            hidden.release()
+            # The stored record decides, since a commit that fails may have got as far as replacing it.
+            held.cursor.raise_stop(root.record(log.name, log.id).stop)
+            if held.bounds()[1] == marked.stop:
+                metadata_writer.recover_metadata(root, log)
+            with suppress(Error):
+                task_files.remove_unpublished(root.directory, held)
+    return True
+
+
+def _hidden_cursor(root: BufferDirectory, record: TaskRecord) -> core.Cursor:
+    """Return a cursor at the record's range that evicts nothing, and has no file that others can open."""
+    root.directory.remove([_HIDDEN_CURSOR])
+    root.directory.allocate(_HIDDEN_CURSOR, core.CURSOR_BYTES)
+    cursor = core.Cursor(root.locks.file, _HIDDEN_CURSOR, writable=True)
+    root.directory.remove([_HIDDEN_CURSOR])
+    cursor.reset(record.start, record.stop, UNBOUNDED, record.largest_mass)
+    cursor.known_revision = cursor.revision
+    cursor.committed = (record.start, record.stop)
+    return cursor
