@@ -14,12 +14,11 @@ import numpy as np
 
 from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import object_array
-from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import MAX_DEPTH
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import (
-    BLOCK_BYTES,
     DataTable,
     LazyColumn,
     NotAColumn,

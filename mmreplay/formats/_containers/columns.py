@@ -14,11 +14,10 @@ import numpy as np
 
 from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import object_array
-from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask, blocks
 from mmreplay._util.imports import importing, needing
 from mmreplay._util.trees import MAX_DEPTH, Path
 
-BLOCK_BYTES = 8 << 20  # About this much of a column is read at a time.
 # This matches text that spells a number, a bool or a list of numbers.
 _NUMERIC_TEXT = re.compile(
     r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
@@ -41,9 +40,6 @@ class DataColumn(Protocol):
 
     def __getitem__(self, rows: slice, /) -> Any:
         """Read consecutive rows, and return them as an array."""
-
-
-DataColumns = dict[Path, DataColumn]
 
 
 @dataclass(frozen=True)
@@ -80,6 +76,23 @@ class NullableColumn(LazyColumn):
     """
 
     with_gaps: Callable[[int, int], tuple[Array, Mask]]
+
+    def find_gaps(self) -> Mask:
+        """Return which rows have an empty cell."""
+        return np.concatenate([self.with_gaps(*rows)[1] for rows in blocks(0, len(self), row_bytes(self))])
+
+    def allow_gaps(self, allowed: Mask) -> DataColumn:
+        """Return a column that gives zeros for empty cells in the `allowed` rows, and refuses others."""
+
+        def read(start: int, stop: int) -> Array:
+            values, gaps = self.with_gaps(start, stop)
+            refused = gaps & ~allowed[start:stop]
+            if refused.any():
+                row = start + int(refused.argmax())
+                self.read(row, row + 1)  # It raises the error that names the cell.
+            return values
+
+        return LazyColumn(self.shape, self.dtype, read)
 
 
 @dataclass(frozen=True)
@@ -153,27 +166,22 @@ def as_text(column: Any) -> DataColumn | None:
     return text_column(column.shape[0], lambda start, stop: np.asarray(strings[start:stop]).astype(object))
 
 
-def as_ragged(values: DataColumn, lengths: DataColumn) -> DataColumn:
-    """Return a ragged column. `values` has all rows' items end to end, and `lengths` each row's number."""
+def as_ragged(values: DataColumn, lengths: DataColumn, *, is_utf8: bool) -> DataColumn:
+    """Return a ragged column. `values` has all rows' items end to end, and `lengths` each row's number.
+
+    With `is_utf8`, the items are bytes, and the result is a column of the text that they spell.
+    """
     edges = np.concatenate([[0], np.cumsum(lengths[:])])
     if edges.dtype.kind != "i" or (np.diff(edges) < 0).any() or edges[-1] != values.shape[0]:
         raise ValueError("the lengths of a ragged array do not add up to its values")
 
     def read(start: int, stop: int) -> Array:
         items = np.asarray(values[int(edges[start]) : int(edges[stop])])
-        return object_array(np.split(items, edges[start + 1 : stop] - edges[start]))
+        rows = np.split(items, edges[start + 1 : stop] - edges[start])
+        return object_array([row.tobytes().decode() for row in rows] if is_utf8 else rows)
 
     field = Field((None, *values.shape[1:]), values.dtype)
-    return LazyColumn((len(edges) - 1,), object_dtype_for(field), read)
-
-
-def decode_utf8(ragged: DataColumn) -> DataColumn:
-    """Return the column of text that a ragged column of bytes holds."""
-
-    def read(start: int, stop: int) -> Array:
-        return object_array([row.tobytes().decode() for row in ragged[start:stop]])
-
-    return text_column(ragged.shape[0], read)
+    return LazyColumn((len(edges) - 1,), object_dtype_for(Field((), str) if is_utf8 else field), read)
 
 
 # Reading and rearranging rows
@@ -207,27 +215,11 @@ def take_rows(column: DataColumn, ids: range | Ids) -> DataColumn:
     return LazyColumn((len(ids), *column.shape[1:]), column.dtype, read)
 
 
-def take_rows_of_each(columns: DataColumns, ids: range | Ids) -> DataColumns:
-    """Apply `take_rows` to each of the columns."""
-    return {path: take_rows(column, ids) for path, column in columns.items()}
-
-
-def ring_order(oldest: int, size: int) -> Ids:
-    """Return the numbers of a full ring buffer's rows, from the oldest to the newest."""
-    return np.roll(np.arange(size), -oldest)
-
-
-def mark_last_rows(stops: Ids, count: int) -> Mask:
-    """Return a mask of `count` rows, in which the row before each of the `stops` is set."""
-    return np.isin(np.arange(1, count + 1), stops)
-
-
-def take_index(column: DataColumn, index: int, axis: int) -> DataColumn:
-    """Return `column[index]` if `axis` is 0, or `column[:, index]` if it is 1."""
-    if axis == 0:
-        return LazyColumn(column.shape[1:], column.dtype, lambda a, b: column[index : index + 1][0, a:b])
-    shape = (column.shape[0], *column.shape[2:])
-    return LazyColumn(shape, column.dtype, lambda a, b: column[a:b][:, index])
+def choose_rows(mask: Mask, chosen: DataColumn, others: DataColumn) -> DataColumn:
+    """Return a column with the rows of `chosen` where the mask is set, and elsewhere those of `others`."""
+    condition = np.expand_dims(mask, tuple(range(1, len(others.shape))))
+    dtype = np.result_type(chosen.dtype, others.dtype)
+    return LazyColumn(others.shape, dtype, lambda a, b: np.where(condition[a:b], chosen[a:b], others[a:b]))
 
 
 def join_columns(head: DataColumn, tail: DataColumn) -> DataColumn:
@@ -239,6 +231,24 @@ def join_columns(head: DataColumn, tail: DataColumn) -> DataColumn:
         return np.concatenate([*parts, tail[max(start - count, 0) : max(stop - count, 0)]])
 
     return LazyColumn((count + tail.shape[0], *head.shape[1:]), np.result_type(head.dtype, tail.dtype), read)
+
+
+def stack_columns(columns: Sequence[DataColumn]) -> DataColumn:
+    """Return one column that has those along its second axis. A row has a gap if any of its cells is one."""
+
+    def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
+        values, gaps = zip(*(_read_with_gaps(column, start, stop) for column in columns), strict=True)
+        return np.stack(values, 1), np.any(gaps, axis=0)
+
+    shape = (columns[0].shape[0], len(columns), *columns[0].shape[1:])
+    dtype = np.result_type(*{column.dtype for column in columns})
+    return NullableColumn(shape, dtype, lambda a, b: np.stack([each[a:b] for each in columns], 1), with_gaps)
+
+
+def _read_with_gaps(column: DataColumn, start: int, stop: int) -> tuple[Array, Mask]:
+    if isinstance(column, NullableColumn):
+        return column.with_gaps(start, stop)
+    return column[start:stop], np.zeros(stop - start, bool)
 
 
 def merge_first_axes(column: DataColumn) -> DataColumn:
@@ -287,8 +297,6 @@ def flatten_tree(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
     leaves: dict[Path, Any] = {}
     for key, value in tree.items():
         path = (*prefix, key.decode("latin-1") if isinstance(key, bytes) else str(key))
-        if isinstance(value, np.ndarray) and value.dtype.hasobject:
-            value = value.tolist()
         value = stack_values(value, len(path))
         if not isinstance(value, Mapping):
             leaves[path] = value
@@ -308,8 +316,11 @@ def group_by_key(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
 def stack_values(items: Any, depth: int = 0) -> Any:
     """Turn a list with a value for each step into an array, a dict of arrays, or `NotAColumn`.
 
-    Integers among floats become floats. Anything but a list or a tuple is returned as it is.
+    Integers among floats become floats. Anything but a list, a tuple or an array of objects is returned as
+    it is.
     """
+    if isinstance(items, np.ndarray) and items.dtype.hasobject:
+        items = items.tolist()
     if not isinstance(items, (list, tuple)):
         return items
     if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
@@ -334,7 +345,7 @@ def stack_values(items: Any, depth: int = 0) -> Any:
 # Columns in which each row holds the bytes of a JPEG or PNG file
 
 
-def holds_image_files(column: Any) -> bool:
+def _holds_image_files(column: Any) -> bool:
     """Return whether the column's first row is an image file. Rows may be padded to one length."""
     if not getattr(column, "shape", None) or not column.shape[0]:
         return False
@@ -345,8 +356,13 @@ def holds_image_files(column: Any) -> bool:
     return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
 
 
-def as_image_column(column: DataColumn, codec: Any) -> DataColumn:
-    """Return a column of the files themselves if `codec` is their own or "keep", and else of their pixels."""
+def as_images(column: Any, codec: Any) -> Any:
+    """Return a column of image files as their pixels, or as the files if `codec` is their own or "keep".
+
+    Anything else is returned as it is.
+    """
+    if field_of(column) or not _holds_image_files(column):
+        return column
     with importing(), needing("pillow", "decoding images"):
         from PIL import Image
 

@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arrays import Array
+from mmreplay._util.arrays import BLOCK_BYTES, Array
 from mmreplay._util.trees import nest
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumn, LazyColumn, column_in_file
+from mmreplay.formats._containers.columns import DataColumn, LazyColumn, column_in_file
 from mmreplay.formats._containers.scratch import ScratchFolder
 
 _LONG_COMMENT = "mmreplay_export.json"  # This member holds a comment that is too long for zip's own.

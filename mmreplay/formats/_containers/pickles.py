@@ -20,9 +20,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmreplay._util.arrays import Array
+from mmreplay._util.arrays import BLOCK_BYTES, Array
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, DataTable, NotAColumn, column_in_file
+from mmreplay.formats._containers.columns import DataTable, NotAColumn, column_in_file
 from mmreplay.formats._containers.file_io import Location, read_up_to, reading_as, replacing_file
 from mmreplay.formats._containers.scratch import ScratchFolder
 from mmreplay.formats._containers.unpickling import LargeTorchStorage, PickledObject, unpickle

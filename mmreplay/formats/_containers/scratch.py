@@ -11,9 +11,9 @@ from typing import IO, Any
 import numpy as np
 
 from mmreplay._files import staging
-from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids
 from mmreplay._util.classes import Closing
-from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumn, LazyColumn, iter_blocks, take_rows
+from mmreplay.formats._containers.columns import DataColumn, LazyColumn, iter_blocks, take_rows
 
 
 class ScratchFolder(Closing):

@@ -14,7 +14,7 @@ from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._datasets.lists import episode_columns
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.normalize import REWARDS, TERMINALS, TRUNCATIONS
+from mmreplay.formats._reading.names import REWARDS, TERMINALS, TRUNCATIONS
 from mmreplay.formats._writing.export import Export
 
 _COLUMNS = ("observations", "actions", "rewards", "terminated")

@@ -10,9 +10,9 @@ import numpy as np
 
 from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import mark_last_rows
 from mmreplay.formats._datasets.flat_writing import write_zarr_array
 from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.step_columns import mark_last_rows
 from mmreplay.formats._writing.export import Export, ExportedArray
 
 
@@ -31,7 +31,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         exported_names = context.read_description_of(tree)
         columns = context.name_columns(tree["data"], exported_names)
         ends = np.asarray(tree["meta"]["episode_ends"][:])
-        lengths = sorted({column.shape[0] for column in columns.values()})
+        lengths = sorted(columns.lengths)
         if ends.ndim != 1 or not len(ends) or (np.diff(ends, prepend=0) < 0).any() or lengths != [ends[-1]]:
             raise FormatError(f"episode_ends in {where} does not rise to its arrays' length, {lengths}")
         for name in tree["meta"].keys() - {"episode_ends"}:

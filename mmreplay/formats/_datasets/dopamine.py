@@ -14,15 +14,10 @@ import numpy as np
 from mmreplay._util.arrays import Ids, Mask
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import pickles
-from mmreplay.formats._containers.columns import (
-    DataColumns,
-    column_in_file,
-    iter_blocks,
-    ring_order,
-    take_rows_of_each,
-)
+from mmreplay.formats._containers.columns import column_in_file, iter_blocks
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS, read_flags
+from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
+from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, read_flags, ring_order
 
 _FILE = re.compile(
     r"(?P<folder>.*)/(?P<store>\$store\$_)?(?P<name>[^/]+)_ckpt\.(?P<number>\d{1,9})\.gz", re.ASCII
@@ -52,10 +47,9 @@ def read(context: ImportContext) -> Iterator[Segment]:
             opened = {name: closing.enter_context(source.open(file)) for name, file in files.items()}
             added = int(pickles.read(opened.pop("add_count"), where))
             columns = context.name_columns({name: _open_column(file) for name, file in opened.items()})
-            sizes = {column.shape[0] for column in columns.values()}
-            if len(sizes) > 1:
+            if len(columns.lengths) > 1:
                 raise FormatError(f"the arrays in {where} differ in length")
-            size = sizes.pop()
+            size = columns.lengths.pop()
             order = ring_order(added % size, size) if added >= size else np.arange(added)
             new = added - added_before.get(folder, added)
             if 0 < new < len(order):
@@ -65,7 +59,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
                 order = order[-new:]
             added_before[folder] = added
             kept, ends = context.memoize(where, partial(_drop_padding, context, columns, order))
-            steps = take_rows_of_each(columns, kept)
+            steps = columns.take(kept)
             yield Segment(steps | {TRUNCATIONS: ends & ~read_flags(steps[TERMINALS], "terminal")}, where)
 
 
@@ -77,7 +71,7 @@ def _open_column(compressed: Any) -> Any:
     return column_in_file(file, file.tell(), shape, dtype)
 
 
-def _drop_padding(context: ImportContext, columns: DataColumns, order: Ids) -> tuple[Ids, Mask]:
+def _drop_padding(context: ImportContext, columns: StepColumns, order: Ids) -> tuple[Ids, Mask]:
     """Return the rows of `order` that are not padding, and for each of them whether padding follows it."""
     is_zero = np.ones(columns[TERMINALS].shape[0], bool)
     for column in columns.values():
@@ -91,4 +85,4 @@ def _drop_padding(context: ImportContext, columns: DataColumns, order: Ids) -> t
     if not is_padded:
         return order, np.zeros(len(order), bool)
     context.add_counted_note("{} rows of zeros before episodes are dropped as padding", is_zero.sum())
-    return order[~is_zero], np.append(is_zero[1:], False)[~is_zero]
+    return order[~is_zero], in_next_row(is_zero)[~is_zero]

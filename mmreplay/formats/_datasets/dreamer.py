@@ -7,13 +7,11 @@ import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
-import numpy as np
-
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumns, join_columns, take_rows_of_each
+from mmreplay.formats._containers.columns import join_columns
 from mmreplay.formats._datasets import drq
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import count_steps, fold_final_rows, read_flags
+from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, read_flags
 
 _NAME = re.compile(r"(?:.*/)?\d{8}T\w+-(?P<uuid>\w{22})-(?P<successor>\w{22})-(?P<length>\d+)\.npz", re.ASCII)
 _IN_NEXT_ROW = ("rewards", "terminals", "discount")
@@ -33,15 +31,15 @@ def read(context: ImportContext) -> Iterator[Segment]:
             where = context.source.name_of(file)
             columns = _read_columns(context, file)
             if next_file:  # The file's last step ends in the first row of the next file.
-                following = take_rows_of_each(_read_columns(context, next_file), range(1))
+                following = _read_columns(context, next_file).take(range(1))
                 if following.keys() != columns.keys():
                     raise FormatError(f"{where} and its successor hold different arrays")
-                columns = {path: join_columns(column, following[path]) for path, column in columns.items()}
+                columns |= {path: join_columns(column, following[path]) for path, column in columns.items()}
             if drq.STARTS not in columns:
                 raise FormatError(f"{where} has no is_first, so it is not DreamerV3's")
-            before_reset = np.append(read_flags(columns.pop(drq.STARTS), "is_first")[1:], False)
+            before_reset = in_next_row(read_flags(columns.pop(drq.STARTS), "is_first"))
             final = read_flags(columns.pop(drq.ENDS), "is_last") if drq.ENDS in columns else before_reset
-            steps = fold_final_rows(columns, final, _IN_NEXT_ROW, before_reset)
+            steps = columns.fold_final_rows(final, _IN_NEXT_ROW, before_reset)
             yield Segment(steps, where, continues=continues)
             continues = not before_reset[-2:-1].any()
 
@@ -67,10 +65,10 @@ def _find_chains(context: ImportContext) -> Iterator[list[str]]:
             yield chain
 
 
-def _read_columns(context: ImportContext, file: str) -> DataColumns:
+def _read_columns(context: ImportContext, file: str) -> StepColumns:
     where = context.source.name_of(file)
     columns = drq.name_dreamer_columns(context, context.content(file), where)
-    count = count_steps(columns, where)
+    count = columns.count_steps(where)
     if match := _NAME.fullmatch(file):
         count = min(count, int(match["length"]))  # Older versions saved the unwritten rows too.
-    return take_rows_of_each(columns, range(count))
+    return columns.take(range(count))

@@ -12,11 +12,10 @@ import numpy as np
 from mmreplay._schema.spellings import normalize_name
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumns
 from mmreplay.formats._containers.npz import NpzTree
-from mmreplay.formats._reading import names, normalize
+from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role, roles_in
-from mmreplay.formats._reading.normalize import TERMINALS
+from mmreplay.formats._reading.step_columns import StepColumns, read_flags
 
 STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 _IN_NEXT_ROW = ("actions", "rewards", "terminals", "discount", "logprob")
@@ -45,14 +44,14 @@ def read(context: ImportContext) -> Iterator[Segment]:
     context.note("each file's first action and reward are dummies, and are dropped; if not: --format flat")
     for where, tree in context.contents():
         columns = name_dreamer_columns(context, tree, where)
-        count = normalize.count_steps(columns, where)
+        count = columns.count_steps(where)
         final = np.arange(count) == count - 1
-        if TERMINALS not in columns and ("discount",) in columns:
-            columns[TERMINALS] = columns["discount",][:] == 0
+        if names.TERMINALS not in columns and ("discount",) in columns:
+            columns[names.TERMINALS] = columns["discount",][:] == 0
         columns.pop(STARTS, None)
         if ENDS in columns:
-            final |= normalize.read_flags(columns.pop(ENDS), "is_last")
-        yield Segment(normalize.fold_final_rows(columns, final, _IN_NEXT_ROW), where)
+            final |= read_flags(columns.pop(ENDS), "is_last")
+        yield Segment(columns.fold_final_rows(final, _IN_NEXT_ROW), where)
 
 
 def has_dreamer_keys(tree: Any) -> bool:
@@ -65,7 +64,7 @@ def has_dreamer_keys(tree: Any) -> bool:
     return not has_flat_roles and not has_flat_keys and bool(keys & {"discount", "isfirst", "islast"})
 
 
-def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where: str) -> DataColumns:
+def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where: str) -> StepColumns:
     """Give a file's arrays our names. If none is named like "obs", all that the environment gave is `obs`."""
     fixed: dict[Path, Path] = {}
     observed = []
@@ -79,6 +78,6 @@ def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where:
     if not any(names.standard_names([key]) and normalize_name(key).startswith("obs") for key in observed):
         fixed |= {(key,): ("obs", key) if len(observed) > 1 else ("obs",) for key in observed}
     columns = context.name_columns(tree, fixed)
-    if len({column.shape[0] for column in columns.values()}) > 1:
-        raise normalize.length_error(columns, where)
+    if len(columns.lengths) > 1:
+        raise columns.length_error(where)
     return columns

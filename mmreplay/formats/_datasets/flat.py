@@ -15,19 +15,13 @@ from mmreplay._schema.spellings import normalize_name
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import (
-    DataColumns,
-    flatten_tree,
-    is_numeric,
-    mark_last_rows,
-    take_rows,
-)
+from mmreplay.formats._containers.columns import flatten_tree, is_numeric, take_rows
 from mmreplay.formats._containers.scratch import RowSpool
 from mmreplay.formats._containers.unpickling import unpickle
 from mmreplay.formats._datasets.lists import episode_columns
 from mmreplay.formats._reading import array_layouts, empty_cells, names, normalize
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
-from mmreplay.formats._reading.normalize import count_steps, has_field
+from mmreplay.formats._reading.step_columns import StepColumns, mark_last_rows
 
 _EPISODE_LENGTH_NAMES = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
 _PACKED_PREFIX = "BCJNG"  # An LZ4 frame begins with this in base 64.
@@ -84,12 +78,12 @@ def _read_export(context: ImportContext, tree: Any, exported: Mapping[Path, Path
 def _read_arrays(context: ImportContext, tree: Mapping[Any, Any], where: str) -> Iterator[Segment]:
     """Read arrays that have one leading axis, or two such as (steps, environments)."""
     columns = _bounds_as_marks(context.name_columns(tree, {("metadata",): (), ("meta",): ()}), where)
-    if not (has_field(columns, "obs") or has_field(columns, "actions")):
+    if not columns.has("obs", "actions"):
         raise FormatError(
             f"{where} has neither observations nor actions, but {list(tree)[:20]}; name them with --map"
         )
     if axis := array_layouts.detect_second_axis(context, columns, where):
-        if len({column.shape[0] for path, column in columns.items() if path[0] in names.CORE}) == 1:
+        if len(columns.select(*names.CORE).lengths) == 1:
             columns = array_layouts.take_written_rows(context, tree, columns, where)
         yield from array_layouts.split_segments(context, columns, axis, where)
     else:
@@ -97,12 +91,11 @@ def _read_arrays(context: ImportContext, tree: Mapping[Any, Any], where: str) ->
         yield _read_one_axis(context, tree, columns, where)
 
 
-def _read_one_axis(context: ImportContext, tree: Any, columns: DataColumns, where: str) -> Segment:
+def _read_one_axis(context: ImportContext, tree: Any, columns: StepColumns, where: str) -> Segment:
     """Find where the episodes end, and which rows of the arrays were written."""
-    is_marked = any(has_field(columns, name) for name in (*names.FLAGS, names.LACKS_SUCCESSOR))
-    is_marked = is_marked or any(map(names.is_episode_number, columns))
+    is_marked = columns.has(*names.FLAGS, names.LACKS_SUCCESSOR) or any(map(names.is_episode_number, columns))
     is_episode_file = context.has_several_files and not is_marked
-    capacity = count_steps(columns, where)
+    capacity = columns.count_steps(where)
     last_obs = None if is_marked else array_layouts.find_last_observations(columns, capacity)
     if last_obs or (not context.rows and (_has_one_more_obs(columns, where) or is_episode_file)):
         columns = array_layouts.drop_spare_rows(context, tree, columns, where)
@@ -122,29 +115,26 @@ def _read_one_axis(context: ImportContext, tree: Any, columns: DataColumns, wher
     return Segment(columns, where, ends_episode=is_episode_file, may_hide_resets=True)
 
 
-def _has_one_more_obs(columns: DataColumns, where: str) -> bool:
+def _has_one_more_obs(columns: StepColumns, where: str) -> bool:
     """Return whether the observations, and no other standard array, have one row more than steps."""
-    count = count_steps(columns, where)
-    core = [(path[0], column.shape[0]) for path, column in columns.items() if path[0] in names.CORE]
-    fits = all(rows == (count + 1 if name == "obs" else count) for name, rows in core)
-    return fits and has_field(columns, "obs")
+    count = columns.count_steps(where)
+    others_fit = columns.select(*names.CORE_BUT_OBS).lengths <= {count}
+    return others_fit and columns.select("obs").lengths == {count + 1}
 
 
-def _ends_before_last_step(columns: DataColumns) -> bool:
+def _ends_before_last_step(columns: StepColumns) -> bool:
     """Return whether a flag ends an episode anywhere but at the last step."""
-    given = [name for name in ("terminals", "truncations", "done") if (name,) in columns]
-    flags = [normalize.read_flags(columns[name,], name) for name in given]
-    return any(flag[:-1].any() for flag in flags)
+    return any(flag[:-1].any() for flag in columns.read_masks(names.END_NAMES).values())
 
 
-def _split_final_values(context: ImportContext, columns: DataColumns, where: str) -> DataColumns:
+def _split_final_values(context: ImportContext, columns: StepColumns, where: str) -> StepColumns:
     """Split each array that also has the values after episodes' last steps into itself and its `next_` array.
 
     Such an array has one more row for each episode. The observations may instead have one more row in all.
     """
-    count = count_steps(columns, where)
-    longer = {p: c for p, c in columns.items() if c.shape[0] > count and p[0] not in names.CORE[1:]}
-    even = {path: column for path, column in columns.items() if column.shape[0] == count}
+    count = columns.count_steps(where)
+    longer = {p: c for p, c in columns.items() if c.shape[0] > count and p[0] not in names.CORE_BUT_OBS}
+    even = columns.with_length(count)
     has_misfit = any(path[0] in names.CORE for path in columns.keys() - longer.keys() - even.keys())
     if not longer or not count or has_misfit:
         return columns
@@ -157,26 +147,26 @@ def _split_final_values(context: ImportContext, columns: DataColumns, where: str
         elif column.shape[0] == count + 1 and path[0] == "obs":
             rows = np.arange(count)
             # The row after an end is a new episode's.
-            even[normalize.LACKS_NEXT_OBS] = np.append(inner_ends, False)
+            even[names.LACKS_NEXT_OBS] = np.append(inner_ends, False)
         else:
             continue
         name = context.their_name("/".join(path))
         context.note(f"{name} has the values after last steps too, and gives next_{path[0]}")
         even[path] = take_rows(column, rows)
-        even.setdefault((f"next_{path[0]}", *path[1:]), take_rows(column, rows + 1))
+        even.setdefault(names.next_path(path), take_rows(column, rows + 1))
     return columns | even
 
 
-def _bounds_as_marks(columns: DataColumns, where: str) -> DataColumns:
+def _bounds_as_marks(columns: StepColumns, where: str) -> StepColumns:
     """Replace an array that lists where the episodes stop, or how long they are, with a column of marks."""
-    count = count_steps(columns, where)
+    count = columns.count_steps(where)
     for path, column in columns.items():
         is_lengths = normalize_name(path[0]) in _EPISODE_LENGTH_NAMES
         if len(path) == 1 and (is_lengths or path == ("episode_ends",)) and column.shape[0] < count:
             stops = np.cumsum(column[:]) if is_lengths else np.ravel(column[:])
             if stops[-1:].tolist() == [count]:
-                rest = {other: columns[other] for other in columns if other != path}
-                return rest | {("episode_ends",): mark_last_rows(stops, count)}
+                del columns[path]
+                return columns | {("episode_ends",): mark_last_rows(stops, count)}
     return columns
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import mark_last_rows, take_rows
+from mmreplay.formats._containers.columns import take_rows
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.step_columns import mark_last_rows
 
 _NEEDED = {"obs", "acts", "terminal", "indices"}
 

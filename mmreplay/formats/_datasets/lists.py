@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.flags import END_FLAGS
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumns, flatten_tree, group_by_key, is_numeric
+from mmreplay.formats._containers.columns import flatten_tree, group_by_key, is_numeric
 from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._reading import empty_cells, names
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
+from mmreplay.formats._reading.step_columns import StepColumns
 
 # For each length that a step's tuple may have, these come beside obs, actions, rewards and next_obs.
 _OTHER_NAMES = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
@@ -41,8 +41,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
             items = items[oldest:] + items[:oldest]
         if _is_step_tuple(items[0]) or (context.second_axis != "steps" and _are_steps(context, items[:100])):
             columns = _step_columns(context, items, [items], where)
-            mark_names = (*END_FLAGS, "done", names.LACKS_SUCCESSOR)
-            marks = (column[:] for path, column in columns.items() if path[0] in mark_names)
+            marks = (mark[:] for mark in columns.select(*names.END_NAMES, names.LACKS_SUCCESSOR).values())
             is_episode_file = context.has_several_files and not any(map(np.any, marks))
             yield Segment(columns, where, ends_episode=is_episode_file, may_hide_resets=True)
         else:
@@ -62,11 +61,11 @@ def _read_episodes(context: ImportContext, items: list[Any], where: str) -> Iter
             yield Segment(_step_columns(context, episode, episodes, name), name, ends_episode=True)
 
 
-def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> DataColumns:
+def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> StepColumns:
     """Give an episode's arrays our names. A single flag for the whole episode goes to its last step."""
     tree = dict(episode)
     keys = keys_by_role(tree)
-    for key in (keys.get(role) for role in ("terminals", "truncations", "done")):
+    for key in map(keys.get, names.END_NAMES):
         if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in keys:
             count = len(next(iter(flatten_tree({"": tree[keys["actions"]]}).values())))
             tree[key] = (np.arange(count) == count - 1) & tree[key]
@@ -175,7 +174,7 @@ def _are_steps(context: ImportContext, items: list[Any]) -> bool:
 # From a list of steps to columns
 
 
-def _step_columns(context: ImportContext, steps: list[Any], episodes: list[Any], where: str) -> DataColumns:
+def _step_columns(context: ImportContext, steps: list[Any], episodes: list[Any], where: str) -> StepColumns:
     """Turn dicts or tuples into columns. A tuple's order is guessed from all of the file's `episodes`."""
     if all(isinstance(step, Mapping) for step in steps):
         return context.name_columns(empty_cells.fill_next_obs(context, group_by_key(steps), where))

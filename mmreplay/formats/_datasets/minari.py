@@ -18,10 +18,11 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import DataColumns, LazyColumn, flatten_tree, take_rows_of_each
+from mmreplay.formats._containers.columns import LazyColumn, flatten_tree
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.normalize import LACKS_NEXT_OBS, REWARDS, count_steps, has_field
+from mmreplay.formats._reading.names import LACKS_NEXT_OBS, REWARDS, next_path
+from mmreplay.formats._reading.step_columns import StepColumns
 from mmreplay.formats._writing.export import Export
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
@@ -61,8 +62,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         tree |= {key: _apply_space(tree[key], space) for key, space in spaces.items() if key in tree}
         columns = context.name_columns(tree, exported_names)
         if is_table:  # A table's last row is padding, in all columns but the observations and the infos.
-            padded = {path: column for path, column in columns.items() if path[0] not in _HAVE_FINAL_ROW}
-            columns |= take_rows_of_each(padded, range(count_steps(columns, where) - 1))
+            columns |= columns.without(*_HAVE_FINAL_ROW).take(range(columns.count_steps(where) - 1))
         count += 1
         columns = _fill_final_rows(context, columns, folder, where)
         yield Segment(columns, where, ends_episode=True, is_one_episode=True)
@@ -112,18 +112,18 @@ def _apply_space(node: Any, space: Any) -> Any:
     return node
 
 
-def _fill_final_rows(context: ImportContext, columns: DataColumns, folder: str, where: str) -> DataColumns:
+def _fill_final_rows(context: ImportContext, columns: StepColumns, folder: str, where: str) -> StepColumns:
     """Repeat the last row in an episode that lacks its final observation, as some published ones do.
 
     The episode's last step is then marked as having no `next_obs` of its own.
     """
-    count = count_steps(columns, where)
-    short = {path: column for path, column in columns.items() if column.shape[0] == count}
-    if not count or not has_field(short, "obs"):
+    count = columns.count_steps(where)
+    short = columns.with_length(count)
+    if not count or not short.has("obs"):
         return columns
     longer = context.memoize("final rows", lambda: _arrays_with_final_row(context.source, folder))
-    short = {p: c for p, c in short.items() if p[0] == "obs" or context.their_name("/".join(p)) in longer}
-    filled = take_rows_of_each(short, np.minimum(np.arange(count + 1), count - 1))
+    kept = {p: c for p, c in short.items() if p[0] == "obs" or context.their_name("/".join(p)) in longer}
+    filled = StepColumns(kept).take(np.minimum(np.arange(count + 1), count - 1))
     return columns | filled | {LACKS_NEXT_OBS: np.arange(count) == count - 1}
 
 
@@ -180,8 +180,7 @@ def write(export: Export, dest: str) -> None:
 def _find_next_paths(export: Export) -> dict[Path, Path]:
     """Return the `next_` field of each observation or info that has one. Refuse what Minari cannot hold."""
     fields = export.fields
-    candidates = {path: (f"next_{path[0]}", *path[1:]) for path in fields if path[0] in _HAVE_FINAL_ROW}
-    next_paths = {path: next_path for path, next_path in candidates.items() if next_path in fields}
+    next_paths = {p: next_path(p) for p in fields if p[0] in _HAVE_FINAL_ROW and next_path(p) in fields}
     observed = {path for path in fields if path[0] == "obs"}
     if not observed or observed - next_paths.keys() or not any(path[0] == "actions" for path in fields):
         raise ArgumentError(

@@ -12,7 +12,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment, roles_in
-from mmreplay.formats._reading.normalize import TERMINALS, fold_final_rows, length_error, read_flags
+from mmreplay.formats._reading.step_columns import read_flags
 
 _NEEDED = {"observations", "actions", "terminals"}
 
@@ -40,8 +40,8 @@ def read(context: ImportContext) -> Iterator[Segment]:
     context.note("as in OGBench, terminals marks each episode's last observation; if not: --format flat")
     for where, tree in context.contents():
         columns = context.name_columns(tree)
-        if TERMINALS not in columns:
+        if names.TERMINALS not in columns:
             raise FormatError(f"{where} has no terminals, so it is not OGBench's")
-        if len({column.shape[0] for column in columns.values()}) > 1:
-            raise length_error(columns, where)
-        yield Segment(fold_final_rows(columns, read_flags(columns.pop(TERMINALS), "terminals")), where)
+        if len(columns.lengths) > 1:
+            raise columns.length_error(where)
+        yield Segment(columns.fold_final_rows(read_flags(columns.pop(names.TERMINALS), "terminals")), where)

@@ -21,8 +21,8 @@ from mmreplay.formats._containers import tfrecords
 from mmreplay.formats._containers.columns import LazyColumn, NotAColumn, flatten_tree, is_numeric, text_column
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import REWARDS, count_steps, fold_final_rows
 
+_ACTING = (("actions",), names.REWARDS)
 _MARKER = "features.json"
 _SHARD = re.compile(r".*-(?P<split>[^-/]+)\.tfrecord(-\d+-of-(?P<total>\d+))?", re.ASCII)
 
@@ -45,9 +45,9 @@ def read(context: ImportContext) -> Iterator[Segment]:
         if keeps_last:
             yield Segment(columns, where, ends_episode=True, is_one_episode=True, labels=labels)
         else:
-            count = count_steps(columns, where)
+            count = columns.count_steps(where)
             final = np.arange(count) == count - 1
-            yield Segment(fold_final_rows(columns, final, ("terminals",)), where, labels=labels)
+            yield Segment(columns.fold_final_rows(final, ("terminals",)), where, labels=labels)
 
 
 def _has_steps_in_last_rows(context: ImportContext) -> bool:
@@ -57,7 +57,7 @@ def _has_steps_in_last_rows(context: ImportContext) -> bool:
     """
     for _, steps, _ in _read_episodes(context):
         renamed = names.rename_paths([(key,) for key in steps], context.chosen_names, {})
-        acting = {key: steps[key] for (key,), ours in renamed.items() if ours[:1] in (("actions",), REWARDS)}
+        acting = {key: steps[key] for (key,), ours in renamed.items() if ours[:1] in _ACTING}
         if any(is_numeric(array) and array[-1:].any() for array in flatten_tree(acting).values()):
             return True
     return False

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import ring_order, take_index, take_rows_of_each
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.step_columns import ring_order
 
 _NEEDED = {"buffer_size", "pos", "full", "observations", "actions", "dones"}
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
@@ -41,5 +41,4 @@ def read(context: ImportContext) -> Iterator[Segment]:
         if {column.shape[:2] for column in columns.values()} != {(size, envs)}:
             raise FormatError(f"the arrays in {where} do not all begin with the axes ({size}, {envs})")
         for env in range(envs):
-            steps = {path: take_index(column, env, axis=1) for path, column in columns.items()}
-            yield Segment(take_rows_of_each(steps, order), where, may_hide_resets=True)
+            yield Segment(columns.take_index(env, axis=1).take(order), where, may_hide_resets=True)

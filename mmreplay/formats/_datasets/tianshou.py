@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import NotAColumn, ring_order, take_rows_of_each
+from mmreplay.formats._containers.columns import NotAColumn
 from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.step_columns import ring_order
 
 _NEEDED = {"_meta", "maxsize", "last_index"}
 
@@ -37,7 +38,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         for offset, count, first in zip(offsets, lengths, oldest, strict=True):
             if count:
                 order = offset + ring_order((first - offset) % count, count)
-                yield Segment(take_rows_of_each(columns, order), where, may_hide_resets=True)
+                yield Segment(columns.take(order), where, may_hide_resets=True)
 
 
 def _buffer_state(content: Any) -> dict[str, Any]:

@@ -20,21 +20,11 @@ import numpy as np
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import (
-    DataColumns,
-    NotAColumn,
-    column_in_file,
-    flatten_tree,
-    is_numeric,
-    ring_order,
-    take_index,
-    take_rows,
-    take_rows_of_each,
-)
+from mmreplay.formats._containers.columns import NotAColumn, column_in_file, flatten_tree, is_numeric
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import read_flags
+from mmreplay.formats._reading.step_columns import StepColumns, read_flags, ring_order
 
 _MARKER = "storage_metadata.json"
 _TRAJECTORY_IDS = ("collector", "traj_ids")
@@ -100,15 +90,13 @@ def _read_storage(context: ImportContext, folder: str, closing: ExitStack) -> It
         yield from _split_trajectories(columns, order, source.name)
     elif by_env:
         for env in range(width):
-            steps = {path: take_index(column, env, axis=1) for path, column in columns.items()}
-            yield from _split_trajectories(steps, order, source.name)
+            yield from _split_trajectories(columns.take_index(env, axis=1), order, source.name)
     else:
         for row in order.tolist():
-            steps = {path: take_index(column, row, axis=0) for path, column in columns.items()}
-            yield from _split_trajectories(steps, np.arange(width), source.name)
+            yield from _split_trajectories(columns.take_index(row, axis=0), np.arange(width), source.name)
 
 
-def _name_columns(context: ImportContext, tree: dict[str, Any]) -> DataColumns:
+def _name_columns(context: ImportContext, tree: dict[str, Any]) -> StepColumns:
     """Give a tensordict's arrays our names."""
     following = tree.get("next", {})
     roles = names.standard_names(list(tree))
@@ -120,16 +108,16 @@ def _name_columns(context: ImportContext, tree: dict[str, Any]) -> DataColumns:
     return context.name_columns(tree, fixed)
 
 
-def _split_trajectories(columns: DataColumns, order: Ids, where: str) -> Iterator[Segment]:
+def _split_trajectories(columns: StepColumns, order: Ids, where: str) -> Iterator[Segment]:
     """Yield the rows in `order`, with a segment for each trajectory. Flattened batches interleave them."""
     groups = [order]
     if _TRAJECTORY_IDS in columns and len(order):
-        numbers = np.ravel(take_rows(columns[_TRAJECTORY_IDS], order)[:])
+        numbers = np.ravel(columns.take(order)[_TRAJECTORY_IDS][:])
         by_number = np.argsort(numbers, kind="stable")
         pieces = np.split(by_number, np.flatnonzero(np.diff(numbers[by_number])) + 1)
         groups = [order[piece] for piece in sorted(pieces, key=lambda piece: piece[0])]
     for rows in groups:
-        yield Segment(take_rows_of_each(columns, rows), where, may_hide_resets=True)
+        yield Segment(columns.take(rows), where, may_hide_resets=True)
 
 
 # Opening the files
@@ -184,7 +172,7 @@ def _expand_flat(tree: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterat
     size, written = _rows_per_env(metadata, total)
     done[written - 1 :: size] = True
     long_rows = np.arange(total) + np.cumsum(done) - done
-    if {column.shape[0] for column in arrays.values()} - {total, total + done.sum()}:
+    if arrays.lengths - {total, total + done.sum()}:
         raise ValueError("its arrays do not have a row for each step, or one more for each trajectory")
     for first in range(0, total, size):
         rows = np.arange(first, first + written)
@@ -201,8 +189,8 @@ def _expand_groups(tree: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             yield _restore_next(_numeric_leaves(tree[key]), count, np.arange(count), np.arange(count))
 
 
-def _numeric_leaves(tree: Mapping[str, Any]) -> DataColumns:
-    return {path: column for path, column in flatten_tree(tree).items() if is_numeric(column)}
+def _numeric_leaves(tree: Mapping[str, Any]) -> StepColumns:
+    return StepColumns({path: column for path, column in flatten_tree(tree).items() if is_numeric(column)})
 
 
 def _rows_per_env(metadata: Mapping[str, Any], total: int) -> tuple[int, int]:
@@ -213,18 +201,19 @@ def _rows_per_env(metadata: Mapping[str, Any], total: int) -> tuple[int, int]:
     return size, written
 
 
-def _restore_next(arrays: DataColumns, total: int, rows: Ids, long_rows: Ids) -> dict[str, Any]:
+def _restore_next(arrays: StepColumns, total: int, rows: Ids, long_rows: Ids) -> dict[str, Any]:
     """Return some steps as a tensordict with its group `next`.
 
     The steps are at `rows` in the arrays that have `total` rows, and at `long_rows` in the longer arrays.
     """
-    columns: DataColumns = {}
+    at_rows, before, after = arrays.take(rows), arrays.take(long_rows), arrays.take(long_rows + 1)
+    columns = StepColumns()
     for path, column in arrays.items():
         if path[-1] in _STEP_OUTCOMES:
-            columns["next", *path] = take_rows(column, rows)
+            columns["next", *path] = at_rows[path]
         elif column.shape[0] == total:
-            columns[path] = take_rows(column, rows)
+            columns[path] = at_rows[path]
         else:
-            columns[path] = take_rows(column, long_rows)
-            columns["next", *path] = take_rows(column, long_rows + 1)
+            columns[path] = before[path]
+            columns["next", *path] = after[path]
     return nest(columns.items())

@@ -36,7 +36,7 @@ from mmreplay.formats._importing.passes import FirstPass, SourceCounts
 from mmreplay.formats._importing.readers import ALIASES, READERS, detect_format, read_segments
 from mmreplay.formats._importing.sources import MAX_SOURCES, SourceFingerprint, expand_patterns
 from mmreplay.formats._reading.context import ImportContext, ImportOptions
-from mmreplay.formats._reading.normalize import TERMINALS
+from mmreplay.formats._reading.names import TERMINALS
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,6 @@ class _PendingSource:
 
     url: str
     context: ImportContext
-    format: str
     fingerprint: SourceFingerprint
     description: dict[str, str]  # It goes into the attrs if this source creates the task.
     counts: SourceCounts
@@ -142,8 +141,8 @@ class ImportJob(Closing):
         for url in self._urls:
             with self._using(url) as source:
                 context = ImportContext(**vars(self._options), source=source, source_count=len(self._urls))
-                format = self._format = detect_format(context, given_format)
-                description = sources.describe_source(context, format)
+                context.format = self._format = detect_format(context, given_format)
+                description = sources.describe_source(context)
                 if self._task_attrs is not None and not self._may_append:
                     self._require_same_import(context, description)
                     self._may_append = True  # It goes on with a call that may have been cut short.
@@ -153,12 +152,12 @@ class ImportJob(Closing):
                 if is_first or fingerprint.is_among(listed, source.name):
                     self._notes[f"skipped {source.name}, which the task has already"] = None
                     continue
-                counts = first_pass.add_source(context, read_segments(context, format))
+                counts = first_pass.add_source(context)
                 require_same_rate(rate_attrs, context.attrs, rate_owner, source.name)
                 if rate_to_adopt(rate_attrs, context.attrs):
                     rate_attrs, rate_owner = context.attrs, source.name
                 self._source_fields = first_pass.fields(context)
-                self.pending.append(_PendingSource(url, context, format, fingerprint, description, counts))
+                self.pending.append(_PendingSource(url, context, fingerprint, description, counts))
                 listed.append(fingerprint)
         if len(listed) > MAX_SOURCES:
             raise ArgumentError(f"a task takes in up to {MAX_SOURCES} sources; a folder counts as one")
@@ -202,8 +201,8 @@ class ImportJob(Closing):
     def dry_run(self, advance: Callable[[int], None]) -> None:
         """Run the second pass for a dry run: read every value, and store none."""
         for pending in self._reopen_pending():
-            for segment in read_segments(pending.context, pending.format):
-                for block in passes.read_segment(segment, self._source_fields):
+            for segment in read_segments(pending.context):
+                for block in passes.read_blocks(segment, self._source_fields):
                     advance(len(block[TERMINALS]))
 
     def store(self, advance: Callable[[int], None]) -> None:
@@ -235,8 +234,7 @@ class ImportJob(Closing):
 
     def _fill(self, pending: _PendingSource, advance: Callable[[int], None], staged: Task) -> None:
         internal.set_semantics(staged, self._semantics())
-        segments = read_segments(pending.context, pending.format)
-        passes.store_segments(pending.context, segments, self._source_fields, staged, pending.counts, advance)
+        passes.store_segments(pending.context, self._source_fields, staged, pending.counts, advance)
 
     def _attrs_with(self, pending: _PendingSource, attrs: dict[str, Any]) -> dict[str, Any] | None:
         """Return the task's attrs with this source listed, or None if another import has added it by now."""

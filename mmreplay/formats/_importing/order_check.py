@@ -17,18 +17,8 @@ from mmreplay.formats._containers.scratch import RowReorderer
 from mmreplay.formats._importing import reordering
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import (
-    LACKS_NEXT_OBS,
-    REWARDS,
-    count_steps,
-    episode_numbers,
-    in_next_row,
-    read_all_flags,
-    read_flags,
-    select_columns,
-    sum_rewards,
-)
 from mmreplay.formats._reading.observations import DISTINCT_SHARE, ObservationIndex, distinct_share
+from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, read_flags
 
 _MOST_JUMPS = 0.4  # If a larger share of the steps jumps, the cause is not resets.
 _JUMPS_NOTE = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
@@ -50,7 +40,7 @@ class _Corrections:
 
 def check_segment(context: ImportContext, segment: Segment, number: int) -> Iterator[Segment]:
     """Yield a corrected segment for each stream in the given one, which has that `number` in its source."""
-    count = count_steps(segment.columns, segment.where)
+    count = segment.columns.count_steps(segment.where)
     if (context.envs or 1) > 1 and not segment.may_hide_resets:
         raise ArgumentError(
             f"--envs is for rows in one run, and {segment.where} has its own episodes or streams"
@@ -59,7 +49,7 @@ def check_segment(context: ImportContext, segment: Segment, number: int) -> Iter
         yield segment
         return
     found = context.memoize(number, lambda: _OrderCheck(context, segment, count).run())
-    columns = dict(segment.columns)
+    columns = StepColumns(segment.columns)
     for name, mask in found.flags.items():
         columns.pop((name,), None)
         if mask is not None:
@@ -74,16 +64,15 @@ def check_segment(context: ImportContext, segment: Segment, number: int) -> Iter
         else:
             context.skip(path, "not one row a step")
     for rows in found.streams:
-        stream = {path: reorderer.reorder(rows) for path, reorderer in reorderers.items()}
+        stream = StepColumns({path: reorderer.reorder(rows) for path, reorderer in reorderers.items()})
         yield replace(segment, columns=stream, resets=None if found.resets is None else found.resets[rows])
 
 
 def _has_regular_shapes(segment: Segment, count: int) -> bool:
     """Return whether there is one row and one of each flag a step. Normalising deals with the rest."""
-    core = select_columns(segment.columns, names.CORE)
-    flags = select_columns(core, names.FLAGS)
+    flags = segment.columns.select(*names.FLAGS)
     are_single = all(len(path) == 1 and math.prod(flag.shape) == count for path, flag in flags.items())
-    return are_single and all(column.shape[0] == count for column in core.values())
+    return are_single and segment.columns.select(*names.CORE).lengths <= {count}
 
 
 class _OrderCheck:
@@ -95,9 +84,9 @@ class _OrderCheck:
     def __init__(self, context: ImportContext, segment: Segment, count: int) -> None:
         self._context, self._segment = context, segment
         self._index = ObservationIndex(segment.columns, count)
-        self._source_flags = read_all_flags(segment.columns, segment.where)  # In the source's order.
-        if LACKS_NEXT_OBS in segment.columns:
-            lacks = read_flags(segment.columns[LACKS_NEXT_OBS], "next_obs")
+        self._source_flags = segment.columns.read_masks(names.FLAGS, segment.where)  # In the source's order.
+        if names.LACKS_NEXT_OBS in segment.columns:
+            lacks = read_flags(segment.columns[names.LACKS_NEXT_OBS], "next_obs")
             self._source_flags[names.LACKS_SUCCESSOR] = lacks
         self._found = _Corrections()
         self._order: Ids | slice = slice(None)  # It is a slice for as long as no row has moved or gone.
@@ -135,7 +124,7 @@ class _OrderCheck:
 
     @property
     def _episode_numbers(self) -> Array | None:
-        numbers = episode_numbers(self._segment.columns)
+        numbers = self._segment.columns.episode_numbers()
         return None if numbers is None or len(numbers) != self._index.count else numbers[self._order]
 
     @property
@@ -219,15 +208,15 @@ class _OrderCheck:
         # Where nothing moves in the other rows either, these are as real as those: a bandit's, perhaps.
         if self._segment.may_hide_resets and len(np.unique(obs[~repeated])) == 1:
             return
-        if REWARDS in self._segment.columns:
-            rewards = index.hash_rows([self._segment.columns[REWARDS]])[self._order]
+        if names.REWARDS in self._segment.columns:
+            rewards = index.hash_rows([self._segment.columns[names.REWARDS]])[self._order]
             if not (_same_as_before(rewards) | (rewards == 0))[repeated].all():
                 return  # A row with a reward of its own is a step.
         self._context.add_counted_note(
             "{} rows only repeat the end of an episode, and are dropped as padding; their rewards add up "
             "to {}",
             repeated.sum(),
-            sum_rewards(self._segment.columns, self._in_source_order(repeated)),
+            self._segment.columns.sum_rewards(self._in_source_order(repeated)),
         )
         kept = np.flatnonzero(~repeated)
         stream_numbers: Ids = np.cumsum(self._is_last) - self._is_last

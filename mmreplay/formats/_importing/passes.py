@@ -14,15 +14,16 @@ from mmreplay._api.task import Task
 from mmreplay._schema.fields import Field, is_image
 from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arrays import Array, squeezed
+from mmreplay._util.arrays import BLOCK_BYTES, Array, squeezed
 from mmreplay._util.trees import Path, format_path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, KEEP, field_of
+from mmreplay.formats._containers.columns import KEEP, field_of
 from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._importing.order_check import judge_jumps_in_fixed_order
+from mmreplay.formats._importing.readers import read_segments
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import TERMINALS, TRUNCATIONS
+from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
 
 _MOST_ONE_STEP_SHARE = 0.9
 _MOST_VARIABLE_ROWS = 128  # The size of variable-length values is not known before they are read.
@@ -63,10 +64,10 @@ class FirstPass:
         self._declared: dict[Path, Field | None] = {}
         self._video_fields: set[Path] = set()
 
-    def add_source(self, context: ImportContext, segments: Iterable[Segment]) -> SourceCounts:
+    def add_source(self, context: ImportContext) -> SourceCounts:
         """Go through one source's segments, and refuse the source if its episodes are implausible."""
         counts = SourceCounts()
-        for segment in segments:
+        for segment in read_segments(context):
             self._merge_row_types(context, segment)
             counts.add(segment)
         self._video_fields |= context.video_fields
@@ -157,7 +158,7 @@ def _refuse_one_step_episodes(context: ImportContext, counts: SourceCounts) -> N
 # The second pass
 
 
-def read_segment(segment: Segment, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
+def read_blocks(segment: Segment, fields: Mapping[Path, Field]) -> Iterator[dict[Path, Array]]:
     """Yield a segment's values for those fields, in blocks that take little memory."""
     rows = max(BLOCK_BYTES // sum(field.row_bytes for field in fields.values()), 1)
     if not all(field.form.has_fixed_shape for field in fields.values()):
@@ -205,7 +206,6 @@ def require_fields_fit(
 
 def store_segments(
     context: ImportContext,
-    segments: Iterable[Segment],
     paths: Iterable[Path],
     task: Task,
     expected: SourceCounts,
@@ -222,7 +222,7 @@ def store_segments(
     segment_labels: dict[str, dict[int, Any]] = {}  # By name, and then by the first id of the episode.
     file_labels: list[tuple[int, dict[str, Label]]] = []  # Each exported file's first id, and its labels.
     with internal.BulkWriter(task) as writer:
-        for segment in segments:
+        for segment in read_segments(context):
             if not segment.continues:
                 writer.cut()
             if not file_labels or file_labels[-1][1] is not context.labels:
@@ -234,7 +234,7 @@ def store_segments(
                     raise FormatError(
                         f"{segment.where} has {flag[0]}, and task {task.name!r} lacks that field"
                     )
-            for block in read_segment(segment, fields):
+            for block in read_blocks(segment, fields):
                 count = len(next(iter(block.values())))
                 values = nest((targets[path], rows) for path, rows in block.items())
                 writer.add(values, count, is_shuffled=context.is_shuffled)

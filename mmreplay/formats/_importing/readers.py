@@ -25,7 +25,7 @@ from mmreplay.formats._datasets import (
 )
 from mmreplay.formats._importing.order_check import check_segment
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.normalize import TERMINALS, normalize_segment
+from mmreplay.formats._reading.normalize import normalize_segment
 
 # Each has `recognises(context)` and `read(context)`. They are tried in this order.
 READERS: dict[str, ModuleType] = {
@@ -77,8 +77,9 @@ def detect_format(context: ImportContext, given: str | None) -> str:
     )
 
 
-def read_segments(context: ImportContext, format: str) -> Iterator[Segment]:
+def read_segments(context: ImportContext) -> Iterator[Segment]:
     """Yield the source's segments, checked and normalised. Those without steps are left out."""
+    format = context.format
     if format != "flat" and (context.rows or (context.second_axis and format != "lists")):
         raise ArgumentError(
             f"--rows and --second-axis are for flat arrays, and {context.source.name} is {format}"
@@ -87,5 +88,5 @@ def read_segments(context: ImportContext, format: str) -> Iterator[Segment]:
         for number, as_read in enumerate(READERS[format].read(context)):
             for stream, checked in enumerate(check_segment(context, as_read, number)):
                 segment = normalize_segment(context, checked, (number, stream))
-                if segment.columns[TERMINALS].shape[0]:
+                if any(segment.columns.lengths):
                     yield segment

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import BLOCK_BYTES, row_bytes
+from mmreplay.formats._containers.columns import row_bytes
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.observations import ObservationIndex, is_float_vector

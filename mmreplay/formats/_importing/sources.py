@@ -105,14 +105,14 @@ class SourceFingerprint(NamedTuple):
         return self.address == other.address and self.stamp == other.stamp
 
 
-def describe_source(context: ImportContext, format: str) -> dict[str, str]:
+def describe_source(context: ImportContext) -> dict[str, str]:
     """Return what `FIRST_SOURCE_ATTR` holds if this source creates the task."""
     chosen_names = sorted(context.chosen_names.items())
     options = [chosen_names, context.derive_next_obs, context.key, context.rows, context.second_axis]
     if context.envs or context.is_shuffled:  # Without them, the text is the one that release 1 wrote.
         options += [context.envs, context.is_shuffled]
     name, stamp = context.source.basename, context.source.stamp()
-    return {"from": name, "format": format, "stamp": stamp, "options": repr(tuple(options))}
+    return {"from": name, "format": context.format, "stamp": stamp, "options": repr(tuple(options))}
 
 
 def is_first_source(attrs: Mapping[str, Any], description: Mapping[str, str]) -> bool:

@@ -1,7 +1,8 @@
 """What the readers of all formats share. `formats/_importing` describes the whole course of an import.
 
-`context` holds what a reader is given and what it yields. `names` finds the standard names, and `normalize`
-gives every segment the same form. Each of the other modules deals with one way to lay out steps in arrays.
+`context` holds what a reader is given and what it yields, and `step_columns` the columns that it works on.
+`names` finds the standard names, and `normalize` gives every segment the same form. Each of the other modules
+deals with one way to lay out steps in arrays.
 
 Comments here speak of *flags*, which are `terminals` and `truncations`, and of *marks*, which are the other
 arrays that tell where episodes end, such as `done`. An import turns marks into flags. The argument `where`

@@ -7,47 +7,25 @@ or (episodes, steps). Those layouts are called by their second axis, "envs" and 
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._schema.spellings import normalize_name
-from mmreplay._util.arrays import Array, Ids, Mask, true_runs
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask, true_runs
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import (
-    BLOCK_BYTES,
-    DataColumn,
-    DataColumns,
-    LazyColumn,
-    iter_blocks,
-    merge_first_axes,
-    ring_order,
-    row_bytes,
-    take_rows,
-    take_rows_of_each,
-)
+from mmreplay.formats._containers.columns import choose_rows, merge_first_axes, row_bytes, take_rows
 from mmreplay.formats._containers.scratch import RowReorderer
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.normalize import (
-    LACKS_NEXT_OBS,
-    TERMINALS,
-    TRUNCATIONS,
-    count_steps,
-    has_field,
-    is_wide,
-    length_error,
-    read_flags,
-    select_columns,
-)
 from mmreplay.formats._reading.observations import ObservationIndex
+from mmreplay.formats._reading.step_columns import StepColumns, is_wide, is_written, read_flags, ring_order
 
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _FULL = ("full", "isfull")
-_ENDING_PATHS = (TERMINALS, TRUNCATIONS, ("done",))
+_ENDING_PATHS = [(name,) for name in names.END_NAMES]
 _MOST_COMPARED_ROWS = 256
 _MOST_PROBED_ROWS = 20
 
@@ -56,10 +34,10 @@ _MOST_PROBED_ROWS = 20
 
 
 def take_written_rows(
-    context: ImportContext, tree: Mapping[Any, Any], columns: DataColumns, where: str
-) -> DataColumns:
+    context: ImportContext, tree: Mapping[Any, Any], columns: StepColumns, where: str
+) -> StepColumns:
     """Return the rows that hold steps, oldest first: a file may have room for more, or be a ring."""
-    lengths = {column.shape[0] for column in select_columns(columns, names.CORE).values()}
+    lengths = columns.select(*names.CORE).lengths
     room = min(lengths)
     cursor = names.find_stated_number(tree, names.CURSORS, room)
     if context.rows is not None:
@@ -67,62 +45,52 @@ def take_written_rows(
         if count > room:
             raise FormatError(f"--rows is {count}, but an array in {where} has only {room}")
     else:
-        if _says_not_full(tree) and cursor is not None:
-            stated: int | None = cursor
-        else:
-            stated = names.find_stated_number(tree, _SIZES, room)
+        is_cursor_size = _says_not_full(tree) and cursor is not None
+        stated = cursor if is_cursor_size else names.find_stated_number(tree, _SIZES, room)
         if stated is not None and stated < room:
             count = stated
         else:
             count = max(_count_steps_before_zeros(columns, room, cursor), cursor or 0) or room
         if len(lengths) > 1 and count >= room:
-            raise length_error(columns, where)
+            raise columns.length_error(where)
         _note_unwritten(context, room - count, is_stated=count == stated)
     order: range | Ids = range(count)
     if cursor and cursor < count == room:
         order = ring_order(cursor, count)
         context.note(f"the arrays are taken as a ring whose oldest row is {cursor}")
-
-    def has_a_row_a_step(column: DataColumn) -> bool:
-        """A longer array does too, unless the others are full and it has values beyond them."""
-        is_longer = column.shape[0] > room and (count < room or not _count_written_rows([column], room))
-        return is_longer or column.shape[0] in lengths
-
-    return {
-        path: take_rows(column, order) if has_a_row_a_step(column) else column
-        for path, column in columns.items()
-    }
+    written = StepColumns(columns)
+    for path, column in columns.items():
+        # A longer array has a row a step too, unless the others are full and it has values beyond them.
+        is_longer = column.shape[0] > room
+        has_more = is_longer and count >= room and StepColumns({path: column}).count_written_rows(room)
+        if (is_longer and not has_more) or column.shape[0] in lengths:
+            written[path] = take_rows(column, order)
+    return written
 
 
 def drop_spare_rows(
-    context: ImportContext, tree: Mapping[Any, Any], columns: DataColumns, where: str
-) -> DataColumns:
+    context: ImportContext, tree: Mapping[Any, Any], columns: StepColumns, where: str
+) -> StepColumns:
     """Return the written rows of arrays that are no ring. `obs` may have one more, which stays if written."""
-    room = count_steps(columns, where)
+    room = columns.count_steps(where)
     cursor = names.find_stated_number(tree, names.CURSORS, room)
-    longer_obs = {path: c for path, c in columns.items() if path[0] == "obs" and c.shape[0] == room + 1}
-    written_obs = _count_written_rows(list(longer_obs.values()))
+    longer_obs = columns.select("obs").with_length(room + 1)
+    written_obs = longer_obs.count_written_rows()
     is_stated = cursor is not None and _says_not_full(tree)
     if is_stated:
         count = cursor or 0
     else:
         stated = names.find_stated_number(tree, _SIZES, room) if cursor is None else cursor
         # A step is judged by the observation that it led to.
-        next_obs = {path: take_rows(column, range(1, room + 1)) for path, column in longer_obs.items()}
-        count = _count_steps_before_zeros(columns | next_obs, room, stated) or room
+        count = _count_steps_before_zeros(columns | longer_obs.take(range(1, room + 1)), room, stated) or room
     if context.rows is None:
         _note_unwritten(context, room - count, is_stated=is_stated)
     else:
         count = context.rows
     if count >= room:
         return columns
-    new_lengths = {room: count, room + 1: count + 1 if written_obs > count else count}
-    return {
-        path: take_rows(column, range(new_lengths[column.shape[0]]))
-        if column.shape[0] in new_lengths
-        else column
-        for path, column in columns.items()
-    }
+    longer = columns.with_length(room + 1).take(range(count + 1 if written_obs > count else count))
+    return columns | columns.with_length(room).take(range(count)) | longer
 
 
 def _says_not_full(tree: Mapping[Any, Any]) -> bool:
@@ -138,49 +106,32 @@ def _note_unwritten(context: ImportContext, count: int, *, is_stated: bool) -> N
     )
 
 
-def _count_steps_before_zeros(columns: DataColumns, room: int, stated: int | None) -> int:
+def _count_steps_before_zeros(columns: StepColumns, room: int, stated: int | None) -> int:
     """Count the rows before the zeros at the end.
 
     With discrete observations a real step can be all zeros. So the zeros at the end count as steps if their
     run is not much longer than the longest one before, unless the file has `stated` where the steps stop.
     """
     telling = _zero_if_unwritten(columns)
-    count = _count_written_rows(telling)
-    if count >= room or count == stated or not has_field(columns, "obs"):
+    count = telling.count_written_rows()
+    if count >= room or count == stated or not columns.has("obs"):
         return count
     if not ObservationIndex(columns, room).is_discrete:
         return count
-    is_zero = ObservationIndex(columns, count).hash_rows(telling) == 0
+    is_zero = ObservationIndex(columns, count).hash_rows(list(telling.values())) == 0
     longest_run = max((stop - start for start, stop in true_runs(is_zero, 0)), default=0)
-    have_one_length = all(column.shape[0] == room for column in telling)
-    return room if have_one_length and room - count <= 2 * longest_run + 1 else count
+    return room if telling.lengths == {room} and room - count <= 2 * longest_run + 1 else count
 
 
-def _zero_if_unwritten(columns: DataColumns) -> list[DataColumn]:
+def _zero_if_unwritten(columns: StepColumns) -> StepColumns:
     """Return the columns that are zero where nothing was written. `not_done` may be allocated as ones."""
-    return [column for path, column in columns.items() if path[0] in names.CORE and path[0] != "not_done"]
+    return columns.select(*names.CORE).without("not_done")
 
 
-def _count_written_rows(columns: list[DataColumn], start: int = 0) -> int:
-    """Count the rows up to the last one that is not all zeros or NaN. Return 0 if none from `start` on is."""
-    count = 0
-    for column in sorted(columns, key=row_bytes):  # The small ones spare us most of the large ones.
-        for first, block in iter_blocks(column, max(count, start)):
-            written = np.flatnonzero(_is_written(block).any(axis=1))
-            if len(written):
-                count = first + int(written[-1]) + 1
-    return count
-
-
-def _is_written(values: Array) -> Array:
-    """Return which elements are neither zero nor NaN."""
-    return np.asarray((values != 0) & (values == values))
-
-
-def find_last_observations(columns: DataColumns, room: int) -> Path | None:
+def find_last_observations(columns: StepColumns, room: int) -> Path | None:
     """Find an array that has a row for each episode, with the observation that it ended in."""
     obs = columns.get(("obs",))
-    if obs is None or has_field(columns, "next_obs"):
+    if obs is None or columns.has("next_obs"):
         return None
     for path, column in columns.items():
         if names.is_last_observation(path) and column.shape[0] < room and column.shape[1:] == obs.shape[1:]:
@@ -189,18 +140,18 @@ def find_last_observations(columns: DataColumns, room: int) -> Path | None:
 
 
 def apply_last_observations(
-    context: ImportContext, columns: DataColumns, last_path: Path, room: int, where: str
-) -> DataColumns:
+    context: ImportContext, columns: StepColumns, last_path: Path, room: int, where: str
+) -> StepColumns:
     """Make `next_obs` and the episodes' ends from the array that `find_last_observations` has found.
 
     Such a buffer has no flags. It has room for a whole number of episodes of one length, and that array has a
     row for each of them.
     """
     obs, last_obs = columns["obs",], columns[last_path]
-    count = count_steps(columns, where)
+    count = columns.count_steps(where)
     theirs = context.their_name(last_path[0])
     length = room // max(last_obs.shape[0], 1)
-    episodes = _count_written_rows([last_obs])
+    episodes = StepColumns({last_path: last_obs}).count_written_rows()
     if length * last_obs.shape[0] != room or length * episodes != count:
         raise FormatError(
             f"{theirs} in {where} has the last observations of {episodes} episodes, but nothing says where "
@@ -211,31 +162,22 @@ def apply_last_observations(
     rows = np.arange(count)
     ends = rows % length == length - 1
     following = take_rows(obs, np.minimum(rows + 1, count - 1))
-    final = take_rows(last_obs, rows // length)
-
-    def read_next_obs(start: int, stop: int) -> Array:
-        is_last = np.expand_dims(ends[start:stop], tuple(range(1, len(obs.shape))))
-        return np.asarray(np.where(is_last, final[start:stop], following[start:stop]))
-
-    others = {
-        path: take_rows(column, range(count)) if column.shape[0] == count + 1 else column
-        for path, column in columns.items()
-        if path != last_path
-    }
-    next_obs = LazyColumn((count, *obs.shape[1:]), np.result_type(obs.dtype, last_obs.dtype), read_next_obs)
+    next_obs = choose_rows(ends, take_rows(last_obs, rows // length), following)
+    others = columns | columns.with_length(count + 1).take(range(count))
+    del others[last_path]
     return others | {("next_obs",): next_obs, ("episode_ends",): ends}
 
 
 # Two leading axes. `shape` is their two sizes.
 
 
-def detect_second_axis(context: ImportContext, columns: DataColumns, where: str) -> str | None:
+def detect_second_axis(context: ImportContext, columns: StepColumns, where: str) -> str | None:
     """Return "envs" or "steps", or None if the second axis belongs to a step's own values."""
     if context.second_axis:
         return None if context.second_axis == "values" else context.second_axis
-    flags = select_columns(columns, names.FLAGS)
+    flags = columns.select(*names.FLAGS)
     has_wide_flags = any(map(is_wide, flags.values()))
-    has_rewards = has_field(columns, "rewards")
+    has_rewards = columns.has("rewards")
     shape = _leading_shape(columns)
     if not has_wide_flags and (shape is None or shape[1] < 2):
         return None
@@ -246,8 +188,8 @@ def detect_second_axis(context: ImportContext, columns: DataColumns, where: str)
             f"the second axis is taken for {axis}, as the observations or flags show; see --second-axis"
         )
         return axis
-    has_third_axis = any(c.shape[2:] for c in select_columns(columns, ("obs", "actions", "rewards")).values())
-    is_doubtful = has_rewards or (has_field(columns, "actions") and has_third_axis)
+    has_third_axis = any(c.shape[2:] for c in columns.select("obs", "actions", "rewards").values())
+    is_doubtful = has_rewards or (columns.has("actions") and has_third_axis)
     if has_wide_flags or (is_doubtful and not flags and not axis):
         raise FormatError(
             f"the arrays in {where} have two leading axes, which could be (steps, environments) or "
@@ -257,31 +199,28 @@ def detect_second_axis(context: ImportContext, columns: DataColumns, where: str)
     return None
 
 
-def _leading_shape(columns: DataColumns) -> tuple[int, ...] | None:
+def _leading_shape(columns: StepColumns) -> tuple[int, ...] | None:
     """Return the two sizes that all arrays begin with, or None. `obs` may have one more along either."""
-    obs_columns = select_columns(columns, ["obs"]).values()
+    obs_columns = columns.select("obs").values()
     obs_shapes = {column.shape[:2] for column in obs_columns}
-    other_shapes = {
-        column.shape[:2]
-        for path, column in select_columns(columns, names.CORE_BUT_OBS).items()
-        if path[0] not in names.FLAGS or is_wide(column)
-    }
+    others = columns.select(*names.CORE_BUT_OBS).items()
+    other_shapes = {c.shape[:2] for path, c in others if path[0] not in names.FLAGS or is_wide(c)}
     shape, *rivals = other_shapes or obs_shapes or [()]
     if rivals or len(shape) < 2:
         return None
     # An `obs` vector that is one longer than the actions' vector is too common to mean anything by itself.
-    scalars = select_columns(columns, ("rewards", *names.FLAGS)).values()
+    scalars = columns.select("rewards", *names.FLAGS).values()
     allowed = {shape}
     if any(column.shape[:2] == shape for column in scalars) or all(obs.shape[2:] for obs in obs_columns):
         allowed |= {(shape[0] + 1, shape[1]), (shape[0], shape[1] + 1)}
     return shape if obs_shapes <= allowed else None
 
 
-def _infer_axis(columns: DataColumns, shape: tuple[int, ...], has_wide_flags: bool) -> str | None:
+def _infer_axis(columns: StepColumns, shape: tuple[int, ...], has_wide_flags: bool) -> str | None:
     """Tell the layout by where `obs` has one more entry, by `next_obs`, or by a flag at each row's end."""
-    for path, obs in select_columns(columns, ["obs"]).items():
+    for path, obs in columns.select("obs").items():
         if obs.shape[:2] != shape and (obs.shape[2:] or has_wide_flags):
-            if not (has_wide_flags or has_field(columns, "rewards")):
+            if not (has_wide_flags or columns.has("rewards")):
                 return None
             return "steps" if obs.shape[0] == shape[0] else "envs"
         next_obs = columns.get(names.next_path(path))
@@ -307,7 +246,7 @@ def _equal_share(one: Array, other: Array) -> float:
     return float(1 - differing_rows(one.reshape(shape), other.reshape(shape)).mean())
 
 
-def _read_ends(columns: DataColumns, shape: tuple[int, ...]) -> Mask:
+def _read_ends(columns: StepColumns, shape: tuple[int, ...]) -> Mask:
     """Return a mask of that shape, which is set where any flag of that shape is."""
     ends = np.zeros(shape, bool)
     for path in _ENDING_PATHS:
@@ -316,14 +255,14 @@ def _read_ends(columns: DataColumns, shape: tuple[int, ...]) -> Mask:
     return ends
 
 
-def split_segments(context: ImportContext, columns: DataColumns, axis: str, where: str) -> Iterator[Segment]:
+def split_segments(context: ImportContext, columns: StepColumns, axis: str, where: str) -> Iterator[Segment]:
     """Yield a segment for each environment if `axis` is "envs", or for each row if it is "steps"."""
     shape = _leading_shape(columns)
     if shape is None:
-        shapes = {path[0]: column.shape for path, column in select_columns(columns, names.CORE).items()}
+        shapes = {path[0]: column.shape for path, column in columns.select(*names.CORE).items()}
         raise FormatError(f"the arrays in {where} do not begin with the same two axes: {shapes}; see --map")
     longer = (shape[0] + 1, shape[1]) if axis == "envs" else (shape[0], shape[1] + 1)
-    fitting: DataColumns = {}
+    fitting = StepColumns()
     episode_flags: dict[Path, Mask] = {}  # These have one flag for each episode.
     for path, column in columns.items():
         if column.shape[:2] in (shape, longer):
@@ -343,30 +282,29 @@ def split_segments(context: ImportContext, columns: DataColumns, axis: str, wher
 
 
 def _split_environments(
-    context: ImportContext, columns: DataColumns, ends: Mask, where: str
+    context: ImportContext, columns: StepColumns, ends: Mask, where: str
 ) -> Iterator[Segment]:
     count, envs = ends.shape
     merged = {path: RowReorderer(merge_first_axes(c), context.source.scratch) for path, c in columns.items()}
     for env in range(envs):
-        stream = {
-            path: merged[path].reorder(np.arange(c.shape[0]) * envs + env) for path, c in columns.items()
-        }
+        rows = {path: np.arange(column.shape[0]) * envs + env for path, column in columns.items()}
+        stream = StepColumns({path: merged[path].reorder(rows[path]) for path in columns})
         yield Segment(_take_steps(stream, count, count, ends[:, env]), where, may_hide_resets=True)
 
 
 def _split_rows(
-    context: ImportContext, columns: DataColumns, episode_flags: dict[Path, Mask], ends: Mask, where: str
+    context: ImportContext, columns: StepColumns, episode_flags: dict[Path, Mask], ends: Mask, where: str
 ) -> Iterator[Segment]:
     """Yield each row without its padding. The rows are episodes, or streams if some go on after an end."""
     width = ends.shape[1]
     are_streams = _goes_on_after_an_end(columns, ends)
     for index, row_ends in enumerate(ends):
-        row = {path: _take_row(column, index) for path, column in columns.items()}
-        telling = _zero_if_unwritten(take_rows_of_each(row, range(width)))
-        count = context.memoize((where, index), partial(_count_written_rows, telling))
+        row = columns.take_index(index, axis=0)
+        telling = _zero_if_unwritten(row.take(range(width)))
+        count = context.memoize((where, index), telling.count_written_rows)
         if count < width:
             context.note("the zeros at the end of an episode are taken as padding")
-        has_last_values = any(column.shape[0] > width for column in row.values())
+        has_last_values = any(length > width for length in row.lengths)
         if count and has_last_values and not are_streams and row_ends[: count - 1].any():
             count = int(row_ends.argmax()) + 1  # What follows the flag is the last observation, and no step.
         steps = _take_steps(row, width, count, row_ends if are_streams else None)
@@ -375,32 +313,27 @@ def _split_rows(
         yield Segment(steps, where, ends_episode=not are_streams, may_hide_resets=are_streams)
 
 
-def _take_row(column: DataColumn, index: int) -> DataColumn:
-    width = column.shape[1]
-    return take_rows(merge_first_axes(column), range(index * width, (index + 1) * width))
-
-
-def _goes_on_after_an_end(columns: DataColumns, ends: Mask) -> bool:
+def _goes_on_after_an_end(columns: StepColumns, ends: Mask) -> bool:
     """Return whether some row has actions or rewards after a flag, so that it holds several episodes."""
     is_last_flag = ends[:, :-1] & ~ends[:, 1:]  # It is the last of a run of flags, and the row has more room.
     for index in np.flatnonzero(is_last_flag.any(axis=1))[:_MOST_PROBED_ROWS].tolist():
         after = int(is_last_flag[index].argmax()) + 1
-        for column in select_columns(columns, ("actions", "rewards")).values():
-            if _is_written(column[index : index + 1][0, after : ends.shape[1]]).any():
+        for column in columns.select("actions", "rewards").values():
+            if is_written(column[index : index + 1][0, after : ends.shape[1]]).any():
                 return True
     return False
 
 
-def _take_steps(columns: DataColumns, room: int, count: int, stream_ends: Mask | None) -> DataColumns:
+def _take_steps(columns: StepColumns, room: int, count: int, stream_ends: Mask | None) -> StepColumns:
     """Return the first `count` steps. A column that has more than `room` rows also gives `next_NAME`.
 
     In a stream, the observation after an end is the next episode's, so the steps at `stream_ends` are marked
     as lacking `next_obs`.
     """
-    steps = take_rows_of_each(columns, range(count))
+    steps = columns.take(range(count))
     for path, column in columns.items():
         if column.shape[0] > room and names.next_path(path) not in steps:
             steps[names.next_path(path)] = take_rows(column, range(1, count + 1))
             if stream_ends is not None and path[0] == "obs":
-                steps[LACKS_NEXT_OBS] = stream_ends[:count]
+                steps[names.LACKS_NEXT_OBS] = stream_ends[:count]
     return steps

@@ -16,23 +16,21 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import (
-    DataColumns,
     DataTable,
     IncompleteColumn,
     NotAColumn,
-    as_image_column,
+    as_images,
     as_ragged,
     as_text,
-    decode_utf8,
     field_of,
     flatten_tree,
-    holds_image_files,
     is_numeric,
 )
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.numbered_columns import join_numbered_columns
+from mmreplay.formats._reading.step_columns import StepColumns
 
 _T = TypeVar("_T")
 
@@ -54,7 +52,7 @@ class Segment:
         labels: The labels of the first episode.
     """
 
-    columns: DataColumns
+    columns: StepColumns
     where: str
     ends_episode: bool = False
     is_one_episode: bool = False
@@ -87,6 +85,7 @@ class ImportContext(ImportOptions):
 
     source: ImportSource
     source_count: int  # The number of sources in the whole import.
+    format: str = ""  # The name of the source's format, once that is known.
     is_first_pass: bool = True
 
     mapping: dict[str, str] = field(default_factory=dict)  # Our name for each array that is stored.
@@ -214,13 +213,13 @@ class ImportContext(ImportOptions):
         self.labels = LABELS.apply_entries({}, [content.get("labels", [])])
         return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}
 
-    def name_columns(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> DataColumns:
+    def name_columns(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> StepColumns:
         """Return the arrays of a tree that can be stored, under their new names, and record the others.
 
         `fixed` holds the new names that the format decides.
         """
         arrays = self._find_arrays(tree)
-        columns: DataColumns = {}
+        columns = StepColumns()
         for path, ours in names.rename_paths(arrays, self.chosen_names, fixed or {}).items():
             theirs = "/".join(path)
             if not ours:
@@ -264,8 +263,7 @@ class ImportContext(ImportOptions):
         joint = "/" if (*group, "values") in leaves else "."
         values = leaves.pop(tuple(f"{name}{joint}values".split("/")))
         lengths = leaves.pop(tuple(f"{name}{joint}lengths".split("/")))
-        ragged = as_ragged(values, lengths)
-        leaves[group] = decode_utf8(ragged) if name in self.utf8_groups else ragged
+        leaves[group] = as_ragged(values, lengths, is_utf8=name in self.utf8_groups)
 
     def _as_column(self, value: Any, theirs: str, ours: Path) -> Any:
         """Return text or image files as a column that names its field, and anything else as it is."""
@@ -278,9 +276,7 @@ class ImportContext(ImportOptions):
         if self.takes_text:
             text = value.text if isinstance(value, NotAColumn) else as_text(value)
             value = value if text is None else text
-        if not field_of(value) and holds_image_files(value):
-            return as_image_column(value, self.codec)
-        return value
+        return as_images(value, self.codec)
 
 
 def as_mapping(node: Any) -> Mapping[Any, Any]:

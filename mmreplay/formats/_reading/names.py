@@ -13,12 +13,18 @@ MARKS = ("done", "not_done", "episode_starts", "episode_ends")
 """These say where episodes end. An import turns them into the two flags, and does not store them."""
 FLAGS = ("terminals", "truncations", *MARKS)
 """The two flags and the marks."""
+END_NAMES = ("terminals", "truncations", "done")
+"""These are set at an episode's last step, and are what sources usually have."""
 CORE = ("obs", "actions", "rewards", "next_obs", *FLAGS)
 """All standard names. Such an array is never left out silently: if it does not fit, the import fails."""
 CORE_BUT_OBS = CORE[1:]
 """These have exactly one row a step, while `obs` may have one more."""
 LACKS_SUCCESSOR = "\0"
 """The name of a mask of the rows in which `next_obs` is only a stand-in. No source's array has this name."""
+
+# The paths of the columns that are used most.
+TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
+LACKS_NEXT_OBS = (LACKS_SUCCESSOR,)
 
 # Spellings, as `normalize_name` gives them.
 CURSORS = "ptr pos position idx index cursor top ctr pointer insertindex nextidx".split()  # noqa: SIM905

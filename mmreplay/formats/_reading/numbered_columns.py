@@ -4,18 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from mmreplay._util.arrays import Array, Mask
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import (
-    DataColumn,
-    DataTable,
-    NotAColumn,
-    NullableColumn,
-    is_numeric,
-    stack_values,
-)
+from mmreplay.formats._containers.columns import NotAColumn, is_numeric, stack_columns, stack_values
 from mmreplay.formats._reading import names
 
 _NUMBERED = re.compile(r"(.*?[^\W_]'?)\]?[ _./\[-]*(?<!\d)(\d{1,6})\]?\s*", re.DOTALL)
@@ -27,7 +17,7 @@ _MOST_AXES = 3
 _Group = list[tuple[int, str]]
 
 
-def join_numbered_columns(table: DataTable, chosen: Mapping[str, str], where: str) -> None:
+def join_numbered_columns(table: dict[str, Any], chosen: Mapping[str, str], where: str) -> None:
     """Replace each group of numbered columns in the table by one column, under their stem.
 
     Nothing is joined unless some group has a standard name, or one that the user has `chosen`.
@@ -39,23 +29,23 @@ def join_numbered_columns(table: DataTable, chosen: Mapping[str, str], where: st
         groups = _find_groups(table, chosen)
         roots = {stem: re.sub(r"[\W_\d]+$", "", stem) for stem in groups}
         needed = {stem for stem, root in roots.items() if root in chosen or names.standard_names([root])}
-        first_columns = [table[groups[stem][0][1]] for stem in needed]
-        if not needed or (axis == 0 and not any(map(_has_one_number_a_row, first_columns))):
+        first_shapes = [getattr(table[groups[stem][0][1]], "shape", (0,)) for stem in needed]
+        if not needed or (axis == 0 and all(len(shape) != 1 for shape in first_shapes)):
             return
         for stem, group in groups.items():
-            columns = [_stack_objects(table[name]) for _, name in group]
+            columns = [stack_values(table[name]) for _, name in group]
             fault = _find_fault(group, columns)
             if fault is None:
                 for _, name in group:
                     del table[name]
-                table[stem] = _stack_columns(columns)
+                table[stem] = stack_columns(columns)
             elif stem in needed:
                 raise FormatError(
                     f"the columns {group[0][1]} to {group[-1][1]} in {where} make no field {stem}: {fault}"
                 )
 
 
-def _find_groups(table: DataTable, chosen: Mapping[str, str]) -> dict[str, _Group]:
+def _find_groups(table: dict[str, Any], chosen: Mapping[str, str]) -> dict[str, _Group]:
     """Return the groups by their stems. A single column makes a group only if its number is 0."""
     groups: dict[str, _Group] = {}
     for name in table:
@@ -67,15 +57,6 @@ def _find_groups(table: DataTable, chosen: Mapping[str, str]) -> dict[str, _Grou
         for stem, group in groups.items()
         if stem not in table and stem != "column" and (len(group) > 1 or group[0][0] == 0)
     }
-
-
-def _has_one_number_a_row(column: Any) -> bool:
-    return len(getattr(column, "shape", (0,))) == 1
-
-
-def _stack_objects(column: Any) -> Any:
-    holds_objects = isinstance(column, np.ndarray) and column.dtype.hasobject
-    return stack_values(column.tolist()) if holds_objects else column
 
 
 def _find_fault(group: _Group, columns: list[Any]) -> str | None:
@@ -92,24 +73,3 @@ def _find_fault(group: _Group, columns: list[Any]) -> str | None:
         if column.shape != columns[0].shape:
             return f"{name} has another shape"
     return None
-
-
-def _read_with_gaps(column: DataColumn, start: int, stop: int) -> tuple[Array, Mask]:
-    if isinstance(column, NullableColumn):
-        return column.with_gaps(start, stop)
-    return column[start:stop], np.zeros(stop - start, bool)
-
-
-def _stack_columns(columns: list[Any]) -> DataColumn:
-    """Return one column that has those along its second axis. A row has a gap if any of its cells is one."""
-
-    def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
-        values, gaps = zip(*(_read_with_gaps(column, start, stop) for column in columns), strict=True)
-        return np.stack(values, 1), np.any(gaps, axis=0)
-
-    return NullableColumn(
-        (columns[0].shape[0], len(columns), *columns[0].shape[1:]),
-        np.result_type(*{column.dtype for column in columns}),
-        lambda start, stop: np.stack([column[start:stop] for column in columns], 1),
-        with_gaps,
-    )

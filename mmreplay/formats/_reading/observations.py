@@ -10,12 +10,12 @@ from functools import lru_cache
 import numpy as np
 
 from mmreplay._schema.jumps import differing_rows
-from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
 from mmreplay._util.classes import lazy_property
-from mmreplay.formats._containers.columns import BLOCK_BYTES, DataColumn, DataColumns, iter_blocks, row_bytes
+from mmreplay.formats._containers.columns import DataColumn, iter_blocks, row_bytes
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.names import next_path
+from mmreplay.formats._reading.step_columns import StepColumns
 
 DISTINCT_SHARE = 0.9
 _MOST_OBJECT_ROWS = 128  # The size of text, ragged values and image files is not known before they are read.
@@ -35,12 +35,12 @@ class ObservationIndex:
         obs_columns: The columns of `obs` in those pairs, or all columns of `obs` if there is no pair.
     """
 
-    def __init__(self, columns: DataColumns, count: int) -> None:
+    def __init__(self, columns: StepColumns, count: int) -> None:
         self.count = count
-        all_obs = {path: column for path, column in columns.items() if path[0] == "obs"}
+        all_obs = columns.select("obs")
         self.pairs = []
         for path, obs in all_obs.items():
-            next_obs = columns.get(next_path(path))
+            next_obs = columns.get(names.next_path(path))
             if next_obs is not None and math.prod(next_obs.shape) == math.prod(obs.shape):
                 self.pairs.append((obs, next_obs))
         self.obs_columns = [obs for obs, _ in self.pairs] or list(all_obs.values())
@@ -146,7 +146,7 @@ def is_float_vector(obs: DataColumn) -> bool:
 
 
 def align_flags(
-    context: ImportContext, columns: DataColumns, terminals: Mask, truncations: Mask
+    context: ImportContext, columns: StepColumns, terminals: Mask, truncations: Mask
 ) -> tuple[Mask, Mask]:
     """Return the terminals and the truncations, corrected if most lie one row before or after a reset.
 
@@ -155,7 +155,7 @@ def align_flags(
     may_move = not any(map(context.has_chosen, names.FLAGS))
     if not (context.derive_next_obs or (may_move and (terminals | truncations).sum() > 1)):
         return terminals, truncations
-    vectors = [obs for path, obs in columns.items() if path[0] == "obs" and is_float_vector(obs)]
+    vectors = list(filter(is_float_vector, columns.select("obs").values()))
     if not vectors or len(terminals) < 2:
         return terminals, truncations
     moves = np.sqrt(sum(map(_squared_moves, vectors)))

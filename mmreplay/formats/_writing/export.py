@@ -21,10 +21,9 @@ from mmreplay._schema.flags import END_FLAGS, ended, terminated
 from mmreplay._schema.forms import object_array
 from mmreplay._schema.labels import DISCARDED, move_labels
 from mmreplay._util.arguments import Progress
-from mmreplay._util.arrays import Array, Ids, squeezed
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, squeezed
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError, EmptyError, IdError, StorageError
-from mmreplay.formats._containers.columns import BLOCK_BYTES
 from mmreplay.formats._containers.scratch import RowSpool, ScratchFolder
 
 _IMPORT_ATTRS = (FIRST_SOURCE_ATTR, SOURCES_ATTR)  # They are about this task alone, and are not exported.

@@ -1,0 +1,179 @@
+"""The columns of some steps under the standard names, and the questions that readers ask of them."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from mmreplay._util.arrays import Array, Ids, Mask
+from mmreplay._util.trees import Path
+from mmreplay.errors import FormatError
+from mmreplay.formats._containers.columns import DataColumn, LazyColumn, iter_blocks, row_bytes, take_rows
+from mmreplay.formats._reading import names
+from mmreplay.formats._reading.names import REWARDS, TERMINALS, TRUNCATIONS
+
+
+class StepColumns(dict[Path, DataColumn]):
+    """Columns by their paths. Until they are normalised, they may differ in length.
+
+    A method that takes names matches them against the first part of each path, so "obs" also stands for all
+    the columns in a group of that name. A method that returns columns leaves these as they are.
+    """
+
+    def __or__(self, other: Mapping[Path, DataColumn]) -> "StepColumns":  # type: ignore[override]
+        return StepColumns({**self, **other})
+
+    @property
+    def lengths(self) -> set[int]:
+        """The different numbers of rows that the columns have."""
+        return {column.shape[0] for column in self.values()}
+
+    def has(self, *wanted: str) -> bool:
+        """Return whether there is a column of one of those names."""
+        return any(path[0] in wanted for path in self)
+
+    def select(self, *wanted: str) -> "StepColumns":
+        """Return the columns that have one of those names."""
+        return StepColumns({path: column for path, column in self.items() if path[0] in wanted})
+
+    def without(self, *unwanted: str) -> "StepColumns":
+        """Return the columns that have none of those names."""
+        return StepColumns({path: column for path, column in self.items() if path[0] not in unwanted})
+
+    def with_length(self, length: int) -> "StepColumns":
+        """Return the columns that have exactly that many rows."""
+        return StepColumns({path: column for path, column in self.items() if column.shape[0] == length})
+
+    def take(self, ids: range | Ids) -> "StepColumns":
+        """Return the rows with those numbers of each column."""
+        return StepColumns({path: take_rows(column, ids) for path, column in self.items()})
+
+    def take_index(self, index: int, axis: int) -> "StepColumns":
+        """Return `column[index]` of each column if `axis` is 0, or `column[:, index]` if it is 1."""
+        return StepColumns({path: _take_index(column, index, axis) for path, column in self.items()})
+
+    def count_steps(self, where: str) -> int:
+        """Return the number of steps. That is the number of actions, or else of what is most like them."""
+        for name in ("actions", "rewards", "terminals", "done", "obs"):
+            for column in self.select(name).values():
+                return column.shape[0]
+        if not self:
+            raise FormatError(f"{where} holds no arrays of steps")
+        return Counter(column.shape[0] for column in self.values()).most_common(1)[0][0]
+
+    def length_error(self, where: str) -> FormatError:
+        """Return the error for arrays with standard names whose lengths do not fit together."""
+        lengths = {path[0]: column.shape[0] for path, column in self.select(*names.CORE).items()}
+        listed = ", ".join(f"{name} {length}" for name, length in lengths.items())
+        return FormatError(f"the arrays in {where} differ in length ({listed}); see --rows and --map")
+
+    def read_masks(self, wanted: Collection[str], where: str | None = None) -> dict[str, Mask]:
+        """Read those of the wanted flags and marks that are among the columns, and return them by name."""
+        suffix = "" if where is None else f" in {where}"
+        return {name: read_flags(self[name,], name + suffix) for name in wanted if (name,) in self}
+
+    def episode_numbers(self) -> Array | None:
+        """Read the first column that gives each row's episode a number, or return None if there is none."""
+        for path, column in self.items():
+            if names.is_episode_number(path) and not is_wide(column) and not column.dtype.hasobject:
+                return np.ravel(column[:])
+        return None
+
+    def sum_rewards(self, rows: Mask | None = None) -> float:
+        """Return the sum of the rewards in those rows, or in all. It is 0 if no rewards are numbers."""
+        rewards = self.get(REWARDS)
+        if rewards is None or rewards.dtype.hasobject:
+            return 0.0
+        total = 0.0
+        with np.errstate(all="ignore"):
+            for first, block in iter_blocks(rewards):
+                chosen = block if rows is None else block[rows[first : first + len(block)]]
+                total += float(chosen.real.sum(dtype=float))
+        return total
+
+    def count_written_rows(self, start: int = 0) -> int:
+        """Count the rows up to the last one that is not all zeros or NaN.
+
+        Only the rows from `start` on are read. Return 0 if none of those was written.
+        """
+        count = 0
+        for column in sorted(self.values(), key=row_bytes):  # The small ones spare us most of the large ones.
+            for first, block in iter_blocks(column, max(count, start)):
+                written = np.flatnonzero(is_written(block).any(axis=1))
+                if len(written):
+                    count = first + int(written[-1]) + 1
+        return count
+
+    def fold_final_rows(
+        self, final: Mask, late: Collection[str] = (), cut: Mask | None = None
+    ) -> "StepColumns":
+        """Return the steps, with `next_obs`, of a table in which some rows hold only a last observation.
+
+        The table's last row is never a step.
+
+        Args:
+            final: The rows that hold an episode's last observation, and are no steps.
+            late: The names of the fields whose value for a step lies in the following row.
+            cut: The rows whose following row is missing. They are no steps either.
+        """
+        is_no_step = final if cut is None else final | cut
+        steps = np.flatnonzero(~is_no_step[:-1])
+        result = StepColumns()
+        for path, column in self.items():
+            result[path] = take_rows(column, steps + 1 if path[0] in late else steps)
+            if path[0] == "obs":
+                result[names.next_path(path)] = take_rows(column, steps + 1)
+        ends = is_no_step[steps + 1]
+        terminals = np.zeros(len(steps), bool)
+        if "terminals" in late and TERMINALS in result:
+            terminals = read_flags(result[TERMINALS], "terminals") & ends
+        return result | {TERMINALS: terminals, TRUNCATIONS: ends & ~terminals}
+
+
+def _take_index(column: DataColumn, index: int, axis: int) -> DataColumn:
+    if axis == 0:
+        return LazyColumn(column.shape[1:], column.dtype, lambda a, b: column[index : index + 1][0, a:b])
+    shape = (column.shape[0], *column.shape[2:])
+    return LazyColumn(shape, column.dtype, lambda a, b: column[a:b][:, index])
+
+
+def is_wide(column: DataColumn) -> bool:
+    """Return whether a column has more than one value a row."""
+    return math.prod(column.shape[1:]) > 1
+
+
+def is_written(values: Array) -> Array:
+    """Return which elements are neither zero nor NaN."""
+    return np.asarray((values != 0) & (values == values))
+
+
+def in_next_row(mask: Mask) -> Mask:
+    """Return whether the mask is set in the row after each row."""
+    return np.append(mask[1:], False)
+
+
+def read_flags(column: DataColumn, name: str) -> Mask:
+    """Read a whole column of zeros and ones as a mask. `name` is for messages."""
+    if is_wide(column):
+        raise FormatError(
+            f"{name} has shape {column.shape}, not one flag a step; see --second-axis and --map"
+        )
+    found = np.zeros(column.shape[0], bool)
+    for first, block in iter_blocks(column):
+        if block.dtype != bool and ((block != 0) & (block != 1)).any():
+            raise FormatError(
+                f"{name} holds values other than 0 and 1; if it is no flag, rename it with --map"
+            )
+        found[first : first + len(block)] = block[:, 0]
+    return found
+
+
+def ring_order(oldest: int, size: int) -> Ids:
+    """Return the numbers of a full ring buffer's rows, from the oldest to the newest."""
+    return np.roll(np.arange(size), -oldest)
+
+
+def mark_last_rows(stops: Ids, count: int) -> Mask:
+    """Return a mask of `count` rows, in which the row before each of the `stops` is set."""
+    return np.isin(np.arange(1, count + 1), stops)
