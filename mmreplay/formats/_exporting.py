@@ -161,13 +161,10 @@ def export_data(
             root = checked_path("dest", root)
             staging.require_apart(buffer.path, root)
         is_taken = _check_dest(files, root, replace)
-        export = Export(
-            given or only_task(buffer, task),
-            root if files.is_local else redact_url(url),
-            checked_progress(progress),
-            scratch,
-            only_whole=format in _WHOLE_EPISODES,
-        )
+        steps = given or only_task(buffer, task)
+        shown = root if files.is_local else redact_url(url)
+        only_whole = format in _WHOLE_EPISODES
+        export = Export(steps, shown, checked_progress(progress), scratch, only_whole=only_whole)
         if files.is_local:
             _write_locally(export, write, root, replace)
         else:

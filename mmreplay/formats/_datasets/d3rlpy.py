@@ -54,12 +54,10 @@ def write(export: Export, dest: str) -> None:
         from mmreplay.formats._containers import hdf5
 
     export.require_known_rewards()
-    others = (_ACTIONS, REWARDS, TERMINALS, TRUNCATIONS)
-    export.leave_out(
-        lambda path, field: not field.form.has_fixed_shape or (path[0] != "obs" and path not in others),
-        "d3rlpy holds only observations, actions and rewards of a fixed shape",
-    )
     fields = export.fields
+    others = [p for p in fields if p[0] != "obs" and p not in (_ACTIONS, REWARDS, TERMINALS, TRUNCATIONS)]
+    reason = "d3rlpy holds only observations, actions and rewards of a fixed shape"
+    export.leave_out(others + export.text_paths + export.ragged_paths, reason)
     observed = [path for path in fields if path[0] == "obs"]
     if not observed or _ACTIONS not in fields or REWARDS not in fields or np.prod(fields[REWARDS].shape) > 1:
         raise ArgumentError(

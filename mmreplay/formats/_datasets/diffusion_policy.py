@@ -47,7 +47,7 @@ def write(export: Export, dest: str) -> None:
         import numcodecs
         import zarr
 
-    export.leave_out(lambda _, field: None in field.shape, "this format holds no ragged values")
+    export.leave_out(export.ragged_paths, "this format holds no ragged values")
     keys = export.array_names({"actions": "action"}, ".")
     root = zarr.create_group(dest, zarr_format=2, attributes={DESCRIPTION_KEY: export.describe(keys)})
     stops = export.episode_stops

@@ -124,7 +124,7 @@ def _has_one_more_obs(columns: StepColumns, where: str) -> bool:
 
 def _ends_before_last_step(columns: StepColumns) -> bool:
     """Return whether a flag ends an episode anywhere but at the last step."""
-    return any(flag[:-1].any() for flag in columns.read_masks(names.END_NAMES).values())
+    return any(flag[:-1].any() for flag in columns.read_masks(names.ENDING).values())
 
 
 def _split_final_values(context: ImportContext, columns: StepColumns, where: str) -> StepColumns:

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mmreplay._schema.fields import Field, is_text
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.imports import importing, needing
-from mmreplay._util.trees import format_path
+from mmreplay._util.trees import Path, format_path
 from mmreplay.formats._containers import npz
 from mmreplay.formats._reading.context import DESCRIPTION_KEY
-from mmreplay.formats._writing.export import Export, ExportedArray
+from mmreplay.formats._writing.export import Export, ExportedArray, unused_name
 
 _D4RL_NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
 # In npz, text is padded if it then has no more than these characters, plus this many times its own.
@@ -37,12 +36,12 @@ def write_hdf5(export: Export, dest: str) -> None:
 def write_npz(export: Export, dest: str) -> None:
     export.leave_out_text_with_nul("npz")
     keys = export.array_names(_D4RL_NAMES, "/")
-    for path, key in keys.items():
-        if is_text(export.fields[path]) and _is_too_uneven(export.lengths(path)):
+    for path in export.text_paths:
+        if _is_too_uneven(export.lengths(path)):
             export.store_as_utf8(path)
             export.notes.append(
-                f"{format_path(path)} is too uneven to pad, so it is stored as UTF-8 in {key}/values, with "
-                f"each step's number of bytes in {key}/lengths"
+                f"{format_path(path)} is too uneven to pad, so it is stored as UTF-8 in {keys[path]}/values, "
+                f"with each step's number of bytes in {keys[path]}/lengths"
             )
     with zipfile.ZipFile(dest, "w") as archive:
         npz.write_comment(archive, export.describe(keys))
@@ -93,24 +92,24 @@ def write_parquet(export: Export, dest: str) -> None:
             array = pa.FixedSizeListArray.from_arrays(array, size)
         return array
 
-    def as_column(values: Array, field: Field) -> Any:
-        if is_text(field):
+    def as_column(values: Array, path: Path) -> Any:
+        if path in text_paths:
             return pa.array(values.tolist(), pa.string())
-        if field.form.has_fixed_shape:
+        if path not in ragged_paths:
             return as_nested_lists(values)
         offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, as_nested_lists(np.concatenate(values.tolist())))
 
-    export.leave_out(lambda _, field: field.dtype.kind == "c", "Parquet holds no complex numbers")
+    complex_paths = [path for path, field in export.fields.items() if field.dtype.kind == "c"]
+    export.leave_out(complex_paths, "Parquet holds no complex numbers")
+    text_paths, ragged_paths = export.text_paths, export.ragged_paths
     keys = export.array_names({}, ".")
-    episode_key = "episode_index"
-    while episode_key in keys.values():
-        episode_key += "_"
+    episode_key = unused_name("episode_index", keys.values())
     description = {DESCRIPTION_KEY: export.describe(keys)}
     writer = None  # It needs the schema, which the first block gives.
     with pa.OSFile(dest, "wb") as file:
         for first, block in export.blocks(list(keys)):
-            columns = {key: as_column(block[path], export.fields[path]) for path, key in keys.items()}
+            columns = {key: as_column(block[path], path) for path, key in keys.items()}
             rows = first + np.arange(len(block["terminals",]))
             columns[episode_key] = export.episode_stops.searchsorted(rows, "right")
             table = pa.table(columns, metadata=description)

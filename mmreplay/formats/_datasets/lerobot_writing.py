@@ -4,6 +4,7 @@ LeRobot calls a field a *feature*, and an instruction a *task*.
 """
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,16 +15,16 @@ import numpy as np
 
 from mmreplay._codecs import Jpeg
 from mmreplay._format.names import escape
-from mmreplay._schema.fields import Field, is_image, is_text
+from mmreplay._schema.fields import Field, is_image
 from mmreplay._schema.semantics import RATE
 from mmreplay._util.arguments import real_number
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing, needing
+from mmreplay._util.moments import RunningMoments
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError
 from mmreplay.formats._datasets.lerobot import DESCRIPTION_FILE, INDEX_COLUMNS, INSTRUCTION
-from mmreplay.formats._writing.export import Export
-from mmreplay.formats._writing.statistics import FeatureStatistics
+from mmreplay.formats._writing.export import Export, unused_name
 
 FILE_STEPS = 9000  # A table and its videos end with the episode that takes them past this many steps.
 # LeRobot adds a row's float32 time to its episode's offset in the video, and wants a frame within 1e-4 s of
@@ -35,6 +36,8 @@ _FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 _PATHS = {"data_path": f"data/{_FILE}.parquet", "video_path": f"videos/{{video_key}}/{_FILE}.mp4"}
 _LEROBOT_NAMES = {"obs": "observation", "actions": "action", "rewards": "next.reward"}
 _MAX_AXES = 5
+_KEPT_VALUES = 1 << 20  # About this many of a feature's values are kept for its quantiles.
+_QUANTILES = (1, 10, 50, 90, 99)
 # LeRobot reads the table of tasks with pandas, and expects their text in the index.
 _TASK_COLUMNS = [
     {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
@@ -46,15 +49,14 @@ _TASKS_FOR_PANDAS = json.dumps({"index_columns": ["task"], "column_indexes": [],
 def write(export: Export, dest: str, fps: float | None = None, instruction: str | None = None) -> None:
     """`fps` and `instruction` are the options of `export_data`."""
     export.require_known_rewards()
-    export.leave_out(lambda p, _: p[0] == "next_obs", "LeRobot has none (--derive-next-obs makes it again)")
-    export.leave_out(
-        lambda _, field: None in field.shape or field.dtype.kind == "c" or len(field.shape) > _MAX_AXES,
-        f"LeRobot holds no ragged or complex values, and at most {_MAX_AXES} axes",
-    )
-    export.leave_out(
-        lambda p, _: len(p) == 1 and p[0] in INDEX_COLUMNS,
-        "LeRobot has its own, which count from this export",
-    )
+    fields = export.fields
+    next_obs = [path for path in fields if path[0] == "next_obs"]
+    export.leave_out(next_obs, "LeRobot has none (--derive-next-obs makes it again)")
+    unfit = [p for p, field in fields.items() if field.dtype.kind == "c" or len(field.shape) > _MAX_AXES]
+    reason = f"LeRobot holds no ragged or complex values, and at most {_MAX_AXES} axes"
+    export.leave_out(unfit + export.ragged_paths, reason)
+    indices = [(name,) for name in INDEX_COLUMNS if (name,) in fields]
+    export.leave_out(indices, "LeRobot has its own, which count from this export")
     fps = _choose_fps(export, fps)
     with ExitStack() as closing:
         writer = _LeRobotWriter(export, dest, closing, fps, _choose_instruction(export, instruction))
@@ -78,7 +80,7 @@ def _choose_fps(export: Export, given: float | None) -> float:
 
 def _choose_instruction(export: Export, given: str | None) -> Path | None:
     """Return the text field that holds LeRobot's tasks, or None if there is no text field."""
-    texts = [path for path, field in export.fields.items() if is_text(field)]
+    texts = export.text_paths
     if given is not None:
         found = [path for path in texts if "/".join(path) == given]
     else:
@@ -113,6 +115,34 @@ def _feature_name(path: Path, is_video: bool) -> str:
     return escape(".".join([head, *rest]))
 
 
+class FeatureStatistics:
+    """The statistics of each element of one column over a known number of steps.
+
+    The quantiles come from a limited number of rows, which are spread evenly over all the steps.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._kept: list[Array] = []
+        self._moments = RunningMoments()
+
+    def add(self, values: Array, has_several: bool = False) -> None:
+        """Add the values of some steps. With `has_several`, each step has several rows, along axis 1."""
+        stride = math.ceil(self._steps * values[0].size / _KEPT_VALUES)
+        rows = (values.reshape(-1, *values.shape[2:]) if has_several else values).astype(float)
+        self._kept.append(rows[-self._moments.count % stride :: stride].copy())
+        self._moments.add(rows)
+
+    def figures(self) -> dict[str, Any]:
+        """Return the statistics as plain data, under LeRobot's names and in its order."""
+        moments = self._moments.figures()
+        found = {name: moments[name] for name in ("min", "max", "mean", "std")}
+        with np.errstate(all="ignore"):
+            quantiles = np.percentile(np.concatenate(self._kept), _QUANTILES, axis=0)
+        found |= {f"q{share:02}": own for share, own in zip(_QUANTILES, quantiles, strict=True)}
+        return {name: own.tolist() for name, own in found.items()} | {"count": [self._steps]}
+
+
 class _LeRobotWriter:
     """Writes a data set episode by episode. Close `closing` after the last, and then write the metadata.
 
@@ -133,16 +163,13 @@ class _LeRobotWriter:
         self._cameras = _find_cameras(export.fields)
         if self._cameras:
             export.notes.append(f"video is lossy: {', '.join(map(format_path, self._cameras))}")
-        texts = [path for path, field in export.fields.items() if is_text(field)]
-        if instruction and (len(texts) > 1 or instruction[-1] != INSTRUCTION):
+        if instruction and (len(export.text_paths) > 1 or instruction[-1] != INSTRUCTION):
             export.notes.append(f"the tasks are from {format_path(instruction)}")
         self._keys: dict[Path, str] = {}  # It has each field's name as a feature.
         for path in (path for path in export.fields if path != instruction):
             key = _feature_name(path, is_video=path in self._cameras)
-            while key in ("task", INSTRUCTION, *self._keys.values()):
-                key += "_"
-            self._keys[path] = key
-        numeric = [key for path, key in self._keys.items() if path not in texts]
+            self._keys[path] = unused_name(key, ("task", INSTRUCTION, *self._keys.values()))
+        numeric = [key for path, key in self._keys.items() if path not in export.text_paths]
         self._statistics = {key: FeatureStatistics(export.step_count) for key in (*numeric, *INDEX_COLUMNS)}
         self._task_numbers: dict[str, int] = {}
 
@@ -274,7 +301,7 @@ class _LeRobotWriter:
         """Return a field's entry under "features" in meta/info.json."""
         if path not in self._cameras:
             field = self._export.fields[path]
-            dtype = "string" if is_text(field) else field.dtype.name
+            dtype = "string" if path in self._export.text_paths else field.dtype.name
             return {"dtype": dtype, "shape": field.shape or [1], "names": None}
         shape, _ = self._cameras[path]
         about = {"height": shape[0], "width": shape[1], "channels": 3, "fps": self._fps, "codec": "h264"}

@@ -41,7 +41,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
             items = items[oldest:] + items[:oldest]
         if _is_step_tuple(items[0]) or (context.second_axis != "steps" and _are_steps(context, items[:100])):
             columns = _step_columns(context, items, [items], where)
-            marks = (mark[:] for mark in columns.select(*names.END_NAMES, names.LACKS_SUCCESSOR).values())
+            marks = (mark[:] for mark in columns.select(*names.ENDING, names.LACKS_SUCCESSOR).values())
             is_episode_file = context.has_several_files and not any(map(np.any, marks))
             yield Segment(columns, where, ends_episode=is_episode_file, may_hide_resets=True)
         else:
@@ -65,7 +65,7 @@ def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> StepC
     """Give an episode's arrays our names. A single flag for the whole episode goes to its last step."""
     tree = dict(episode)
     keys = keys_by_role(tree)
-    for key in map(keys.get, names.END_NAMES):
+    for key in map(keys.get, names.ENDING):
         if isinstance(tree.get(key), (bool, np.bool_)) and "actions" in keys:
             count = len(next(iter(flatten_tree({"": tree[keys["actions"]]}).values())))
             tree[key] = (np.arange(count) == count - 1) & tree[key]

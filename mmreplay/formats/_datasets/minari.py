@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmreplay._files import staging
-from mmreplay._schema.fields import Field, is_text
+from mmreplay._schema.fields import Field
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path, nest
@@ -143,7 +143,7 @@ def _arrays_with_final_row(source: ImportSource, folder: str) -> set[str]:
 
 def write(export: Export, dest: str) -> None:
     export.require_known_rewards()
-    export.leave_out(lambda _, field: None in field.shape, "Minari holds no ragged values")
+    export.leave_out(export.ragged_paths, "Minari holds no ragged values")
     export.leave_out_text_with_nul("HDF5")
     next_paths = _find_next_paths(export)
     keys = export.array_names(_MINARI_NAMES, "/")
@@ -156,7 +156,7 @@ def write(export: Export, dest: str) -> None:
     spaces = _write_episodes(export, main_file, keys, next_paths)
 
     def describe_space(name: str) -> str:
-        paths = sorted((path for path in keys if path[0] == name), key=lambda p: is_text(export.fields[p]))
+        paths = sorted((path for path in keys if path[0] == name), key=lambda p: p in export.text_paths)
         (root,) = nest((tuple(keys[path].split("/")), spaces[path]) for path in paths).values()
         return json.dumps(_describe_space(root))
 
@@ -198,14 +198,14 @@ def _find_next_paths(export: Export) -> dict[Path, Path]:
 class _InferredSpace:
     """Infers a field's Gymnasium space from its values, since a task stores no bounds."""
 
-    def __init__(self, field: Field) -> None:
-        self._field = field
+    def __init__(self, field: Field, *, is_text: bool) -> None:
+        self._field, self._is_text = field, is_text
         self._characters: set[str] = set()
         self._max_length = 1
         self._extremes: list[int] = []  # For single integers, it has the lowest and the highest so far.
 
     def add(self, values: Array) -> None:
-        if is_text(self._field):
+        if self._is_text:
             self._characters.update(*values)
             self._max_length = max(self._max_length, *map(len, values))
         elif not self._field.shape and self._field.dtype.kind in "iu":
@@ -215,7 +215,7 @@ class _InferredSpace:
     def describe(self) -> dict[str, Any]:
         """Return the space as Minari serializes it: a `Text`, a `Discrete`, or a `Box` of the whole dtype."""
         shape, dtype = self._field.shape, self._field.dtype
-        if is_text(self._field):
+        if self._is_text:
             charset = "".join(sorted(self._characters))
             return {"type": "Text", "max_length": self._max_length, "min_length": 0, "charset": charset}
         if self._extremes:
@@ -243,7 +243,7 @@ def _write_episodes(
         from mmreplay.formats._containers import hdf5
 
     fields = export.fields
-    spaces = {path: _InferredSpace(fields[path]) for path in keys}
+    spaces = {path: _InferredSpace(fields[path], is_text=path in export.text_paths) for path in keys}
     has_jumps = False
     with hdf5.create(dest) as file:
         for number, (start, stop) in enumerate(export.episode_bounds()):
@@ -284,7 +284,7 @@ def _dataset_id(export: Export) -> str:
                 f"{name!r} is no id of Minari, whose list it would break; use one like my/data-v0"
             )
         return name
-    name = re.sub(r"[^-\w]", "-", export.name, flags=re.ASCII)
+    name = re.sub(r"[^-\w]", "-", os.path.basename(export.dest), flags=re.ASCII)
     name = name if re.search(r"-v\d+$", name) else f"{name}-v0"
     export.notes.append(f"for minari.load_dataset to find it, export to {home}/{name}, or move it there")
     return name

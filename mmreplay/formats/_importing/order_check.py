@@ -18,7 +18,7 @@ from mmreplay.formats._importing import reordering
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.observations import DISTINCT_SHARE, ObservationIndex, distinct_share
-from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, read_flags
+from mmreplay.formats._reading.step_columns import StepColumns, in_next_row
 
 _MOST_JUMPS = 0.4  # If a larger share of the steps jumps, the cause is not resets.
 _JUMPS_NOTE = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
@@ -84,10 +84,8 @@ class _OrderCheck:
     def __init__(self, context: ImportContext, segment: Segment, count: int) -> None:
         self._context, self._segment = context, segment
         self._index = ObservationIndex(segment.columns, count)
-        self._source_flags = segment.columns.read_masks(names.FLAGS, segment.where)  # In the source's order.
-        if names.LACKS_NEXT_OBS in segment.columns:
-            lacks = read_flags(segment.columns[names.LACKS_NEXT_OBS], "next_obs")
-            self._source_flags[names.LACKS_SUCCESSOR] = lacks
+        # These masks have the rows in the source's order.
+        self._source_flags = segment.columns.read_masks((*names.FLAGS, names.LACKS_SUCCESSOR), segment.where)
         self._found = _Corrections()
         self._order: Ids | slice = slice(None)  # It is a slice for as long as no row has moved or gone.
         self._is_last: Mask = np.zeros(count, bool)  # Whether each row is the last of its stream.

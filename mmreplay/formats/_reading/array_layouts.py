@@ -25,7 +25,7 @@ from mmreplay.formats._reading.step_columns import StepColumns, is_wide, is_writ
 
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _FULL = ("full", "isfull")
-_ENDING_PATHS = [(name,) for name in names.END_NAMES]
+_ENDING_PATHS = [(name,) for name in names.ENDING]
 _MOST_COMPARED_ROWS = 256
 _MOST_PROBED_ROWS = 20
 
@@ -45,8 +45,8 @@ def take_written_rows(
         if count > room:
             raise FormatError(f"--rows is {count}, but an array in {where} has only {room}")
     else:
-        is_cursor_size = _says_not_full(tree) and cursor is not None
-        stated = cursor if is_cursor_size else names.find_stated_number(tree, _SIZES, room)
+        cursor_is_size = _says_not_full(tree) and cursor is not None
+        stated = cursor if cursor_is_size else names.find_stated_number(tree, _SIZES, room)
         if stated is not None and stated < room:
             count = stated
         else:
@@ -118,7 +118,7 @@ def _count_steps_before_zeros(columns: StepColumns, room: int, stated: int | Non
         return count
     if not ObservationIndex(columns, room).is_discrete:
         return count
-    is_zero = ObservationIndex(columns, count).hash_rows(list(telling.values())) == 0
+    is_zero = ObservationIndex(columns, count).hash_rows(telling.values()) == 0
     longest_run = max((stop - start for start, stop in true_runs(is_zero, 0)), default=0)
     return room if telling.lengths == {room} and room - count <= 2 * longest_run + 1 else count
 
@@ -276,19 +276,14 @@ def split_segments(context: ImportContext, columns: StepColumns, axis: str, wher
         else:
             context.skip(path, "not one row a step")
     ends = _read_ends(fitting, shape)
-    if axis == "envs":
-        return _split_environments(context, fitting, ends, where)
-    return _split_rows(context, fitting, episode_flags, ends, where)
-
-
-def _split_environments(
-    context: ImportContext, columns: StepColumns, ends: Mask, where: str
-) -> Iterator[Segment]:
-    count, envs = ends.shape
-    merged = {path: RowReorderer(merge_first_axes(c), context.source.scratch) for path, c in columns.items()}
+    if axis == "steps":
+        yield from _split_rows(context, fitting, episode_flags, ends, where)
+        return
+    count, envs = shape
+    merged = {path: RowReorderer(merge_first_axes(c), context.source.scratch) for path, c in fitting.items()}
     for env in range(envs):
-        rows = {path: np.arange(column.shape[0]) * envs + env for path, column in columns.items()}
-        stream = StepColumns({path: merged[path].reorder(rows[path]) for path in columns})
+        rows = {path: np.arange(column.shape[0]) * envs + env for path, column in fitting.items()}
+        stream = StepColumns({path: merged[path].reorder(rows[path]) for path in fitting})
         yield Segment(_take_steps(stream, count, count, ends[:, env]), where, may_hide_resets=True)
 
 

@@ -56,7 +56,7 @@ def fold_rows_without_actions(context: ImportContext, columns: StepColumns, wher
     if not final.any() or final[0] or (final[1:] & final[:-1]).any():
         return columns
     lenient = columns | {p: c.allow_gaps(final) for p, c in columns.items() if isinstance(c, NullableColumn)}
-    flags = lenient.read_masks(names.END_NAMES)
+    flags = lenient.read_masks(names.ENDING)
     flagged = np.any([np.zeros_like(final), *flags.values()], axis=0)
     # The flag may be in the final row, or in the step before it.
     flags_agree = (flagged | np.roll(flagged, 1))[final].all()

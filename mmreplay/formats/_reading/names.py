@@ -13,8 +13,8 @@ MARKS = ("done", "not_done", "episode_starts", "episode_ends")
 """These say where episodes end. An import turns them into the two flags, and does not store them."""
 FLAGS = ("terminals", "truncations", *MARKS)
 """The two flags and the marks."""
-END_NAMES = ("terminals", "truncations", "done")
-"""These are set at an episode's last step, and are what sources usually have."""
+ENDING = ("terminals", "truncations", "done")
+"""The two flags and the most usual mark. Each is set at an episode's last step."""
 CORE = ("obs", "actions", "rewards", "next_obs", *FLAGS)
 """All standard names. Such an array is never left out silently: if it does not fit, the import fails."""
 CORE_BUT_OBS = CORE[1:]

@@ -5,6 +5,7 @@ reset.
 """
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -90,7 +91,7 @@ class ObservationIndex:
         samples = (np.asarray(obs[:_SAMPLE_ROWS]) for obs in self.obs_columns if obs.dtype.kind in "fc")
         return all((sample == np.round(sample)).all() for sample in samples)
 
-    def hash_rows(self, columns: list[DataColumn]) -> Array:
+    def hash_rows(self, columns: Iterable[DataColumn]) -> Array:
         """Return a hash of each row's values in those columns. A row of zeros has the hash 0."""
         hashes = np.zeros(self.count, np.uint64)
         for number, column in enumerate(columns):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -116,11 +117,8 @@ def write_report(
             except (DamagedError, UnknownTaskError) as error:
                 sections.append((name, TaskSection([str(error)])))
         page = _render_page(os.path.basename(buffer.path), buffer.disk_bytes(), sections)
-    with (
-        replacing_file(output) as staged,
-        open(staged, "w", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        file.write(page)
+    with replacing_file(output) as staged:
+        pathlib.Path(staged).write_text(page, encoding="utf-8", errors="backslashreplace")
     return [f"task {name!r}: {warning}" for name, section in sections for warning in section.warnings]
 
 
@@ -224,7 +222,8 @@ def _field_rows(path: Path, figures: FieldFigures) -> str:
         moments = figures.moments.figures()
         low, high = figures.lows.min(), figures.highs.max()
         cells = [format_number(float(value)) for value in (low, moments["mean"], moments["std"], high)]
-        cells.append(pictures.histogram(figures.sample, low, high, are_integers=field.dtype.kind in "biu"))
+        sample = np.concatenate(figures.samples)
+        cells.append(pictures.histogram(sample, low, high, are_integers=field.dtype.kind in "biu"))
     row = _table_row(format_path(path), [f"{field.dtype.name} {field.shape or ''}", *cells])
     return row if figures.lengths is None else row + _field_rows((*path, "lengths"), figures.lengths)
 

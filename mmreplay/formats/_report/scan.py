@@ -49,6 +49,7 @@ class FieldFigures:
     Attributes:
         moments: The statistics of all elements together.
         lows, highs: The extremes of each element.
+        samples: Some of the values, drawn evenly from all steps, in an array for each block.
         not_finite: The steps that have NaN or infinity.
         lengths: For text and ragged values, the statistics of their lengths.
         texts: How often each text occurs, by its beginning. Only those that were met first are counted.
@@ -64,7 +65,7 @@ class FieldFigures:
         self.texts: Counter[str] = Counter()
         self._expected_values = max(step_count * size, 1)  # If each step has one item.
         self._sampled_share = min(_SAMPLE_SIZE / self._expected_values, 1)
-        self._samples = [np.empty(0)]
+        self.samples = [np.empty(0)]
 
     def add(self, ids: Ids, rows: Array) -> None:
         """Add the values of one or more steps."""
@@ -97,12 +98,7 @@ class FieldFigures:
         if self._sampled_share < 1:
             size = math.ceil(len(values) * self._sampled_share)
             values = values[np.random.default_rng(ids[0]).integers(0, len(values), size)]
-        self._samples.append(values.astype(float))
-
-    @property
-    def sample(self) -> Array:
-        """Some of the values, drawn evenly from all steps."""
-        return np.concatenate(self._samples)
+        self.samples.append(values.astype(float))
 
 
 class TaskScan:

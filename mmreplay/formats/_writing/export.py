@@ -2,8 +2,7 @@
 
 import json
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -61,7 +60,7 @@ class Export:
     and an episode that ended without a flag, or was cut, is truncated. Flags by agent keep other names.
 
     Attributes:
-        dest, name: The path or URL that is written, and its last part.
+        dest: The path or URL that is written.
         fields: What is left to write, by the names in the export.
         step_count: The number of rows.
         episode_stops: The row after each episode's last.
@@ -74,7 +73,6 @@ class Export:
     ) -> None:
         """With `only_whole`, the episodes that lack their beginning or their end are left out."""
         self.task, self.dest = task, dest
-        self.name = os.path.basename(dest)
         self.notes: list[str] = []
         order = self._order_steps(only_whole)
         self._ids, self.episode_stops, self.is_finished = order.ids, order.stops, order.is_finished
@@ -146,9 +144,7 @@ class Export:
             name = f"agent_{role}"
         else:
             return (role, *rest)
-        while any(other[0] == name for other in self._stored):
-            name += "_"
-        return (name, *rest)
+        return (unused_name(name, {other[0] for other in self._stored}), *rest)
 
     def _copy_mutable_values(self, scratch: ScratchFolder) -> dict[Path, RowSpool]:
         """Copy the mutable fields aside together, if there are several.
@@ -168,13 +164,23 @@ class Export:
 
     # What a writer settles before it writes
 
+    @property
+    def text_paths(self) -> list[Path]:
+        """The paths of those of `fields` that hold text."""
+        return [path for path, field in self.fields.items() if is_text(field)]
+
+    @property
+    def ragged_paths(self) -> list[Path]:
+        """The paths of those of `fields` whose first axis has any length."""
+        return [path for path, field in self.fields.items() if None in field.shape]
+
     def require_known_rewards(self) -> None:
         """For a format with a place for the rewards, refuse a task in which they are in doubt."""
         internal.run_on_steps(self.task, lambda steps, _: require_rewards(steps))
 
-    def leave_out(self, is_left_out: Callable[[Path, Field], object], reason: str) -> None:
-        """Remove those of `fields` for which the function is true, and tell the user why."""
-        if paths := [path for path, field in self.fields.items() if is_left_out(path, field)]:
+    def leave_out(self, unwanted: Iterable[Path], reason: str) -> None:
+        """Remove those paths from `fields`, and tell the user why. The note keeps the fields' order."""
+        if paths := sorted(set(unwanted), key=list(self.fields).index):
             self.notes.append(f"left out, since {reason}: {', '.join(map(format_path, paths))}")
             for path in paths:
                 self._total_bytes -= self.step_count * self.fields.pop(path).row_bytes
@@ -182,11 +188,11 @@ class Export:
     def leave_out_text_with_nul(self, container: str) -> None:
         """For a `container` whose text ends at a NUL, leave out each text field that has one."""
 
-        def has_nul(path: Path, field: Field) -> bool:
+        def has_nul(path: Path) -> bool:
             blocks = self._field_blocks(path, counts_as_progress=False)
-            return is_text(field) and any("\0" in text for block in blocks for text in block)
+            return any("\0" in text for block in blocks for text in block)
 
-        self.leave_out(has_nul, f"text in {container} cannot hold a NUL")
+        self.leave_out(filter(has_nul, self.text_paths), f"text in {container} cannot hold a NUL")
 
     def store_as_utf8(self, path: Path) -> None:
         """Have `arrays` give a text field as ragged bytes."""
@@ -215,13 +221,12 @@ class Export:
             "fields": {name: path for path, name in names.items()},  # An import expects this key first.
             "attrs": {key: value for key, value in self.attrs.items() if key not in _IMPORT_ATTRS},
         }
+        absent = (role for role, path in semantics.given.items() if path is None)
         optional = {
             "vectors": [name for path, name in names.items() if self.fields[path].shape == (1,)],
-            "ragged": [name for path, name in names.items() if self.fields[path].shape[:1] == (None,)],
+            "ragged": [names[path] for path in self.ragged_paths if path in names],
             "jumps": "allow" if semantics.jumps == "allow" else None,
-            "absent_roles": [
-                role for role, path in semantics.given.items() if path is None and role not in END_FLAGS
-            ],
+            "absent_roles": [role for role in absent if role not in END_FLAGS],
             "utf8": [name for path, name in names.items() if path in self._utf8_paths],
             "labels": LABELS.to_entry(self._labels) if self._labels else None,
         }
@@ -261,12 +266,7 @@ class Export:
                 yield block[path]
 
     def blocks(
-        self,
-        paths: Sequence[Path],
-        start: int = 0,
-        stop: int | None = None,
-        *,
-        counts_as_progress: bool = True,
+        self, paths: list[Path], start: int = 0, stop: int | None = None, *, counts_as_progress: bool = True
     ) -> Iterator[tuple[int, dict[Path, Array]]]:
         """Yield the rows from `start` to `stop` in blocks: each block's first row, and its arrays.
 
@@ -318,6 +318,13 @@ class Export:
         last_rows = stops[low:high] - 1 - first
         truncations[last_rows] |= ~terminals[last_rows]
         return {("terminals",): terminals, ("truncations",): truncations}
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Return the name, with as many "_" after it as it takes to differ from those that are taken."""
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _rows_within(size_bytes: int, row_bytes: int) -> int:
