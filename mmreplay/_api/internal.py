@@ -25,7 +25,7 @@ from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.steps.copier import splice
 from mmreplay._engine.copies.steps.source import require_intact
-from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query import boundaries
@@ -253,7 +253,7 @@ def create_task_atomically(
                 return
         with open(path) as buffer:
             store = store_of(buffer)
-            store.change(lambda: schema_changes.adopt_task(store.root, staged, name))
+            store.change(lambda: task_changes.adopt_task(store.root, staged, name))
 
 
 def append_atomically(

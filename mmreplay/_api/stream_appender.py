@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._api.handles import TaskHandle
-from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.live.buffer_directory import is_disk_full
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.writes import WriterStreams, require_issued
@@ -188,7 +188,7 @@ class StreamAppender:
         conversion.conform(leaves, leading, fields, task.name)
         if self._must_check_roles:
             require_successions(Roles(fields, semantics))
-        task.change(schema_changes.define_fields, fields)
+        task.change(task_changes.define_fields, fields)
 
 
 def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
@@ -206,7 +206,7 @@ def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
         return _retry_after_backlog(task, write)
     except StorageError:
         with suppress(StorageError):
-            task.change(schema_changes.trim_unpublished)
+            task.change(task_changes.trim_unpublished)
         raise
 
 

@@ -14,7 +14,8 @@ from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps
 from mmreplay._api.transfer import transfer
 from mmreplay._api.writer import Writer
-from mmreplay._engine.durability import metadata_writer, schema_changes
+from mmreplay._engine.durability import metadata_writer
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
@@ -79,7 +80,7 @@ class Task(LocalSteps, BaseTask):
             new = {role: path for role, path in semantics.given.items() if log.roles.names.get(role) != path}
             semantics = replace(semantics, given=new)
         if log.semantics.lacks(semantics):
-            self._handle.change(schema_changes.set_semantics, semantics)
+            self._handle.change(task_changes.set_semantics, semantics)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         log = self._handle.log()
@@ -209,7 +210,7 @@ class Task(LocalSteps, BaseTask):
         return Writer(self._handle, num_envs, cutting)
 
     def _declare(self, fields: dict[Path, Field]) -> None:
-        self._handle.change(schema_changes.define_fields, fields)
+        self._handle.change(task_changes.define_fields, fields)
 
     def _commit(self) -> None:
         self._handle.buffer.store.flush()
@@ -219,11 +220,11 @@ class Task(LocalSteps, BaseTask):
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         # A task from an earlier release must be prepared for updates first.
         while not self._handle.run_write(writes.update_fields, ids, leaves):
-            self._handle.change(schema_changes.prepare_updates)
+            self._handle.change(task_changes.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:
         if self.alpha is None:
-            self._handle.change(schema_changes.prioritize, alpha)
+            self._handle.change(task_changes.prioritize, alpha)
         if self.alpha != alpha:
             raise ArgumentError(
                 f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {self.alpha}"
@@ -298,7 +299,7 @@ class Task(LocalSteps, BaseTask):
                     error.args = (f"{error}: one for each id from start to stop, discarded steps too",)
                 raise
 
-        self._handle.change(schema_changes.add_fields, fields, rows_for)
+        self._handle.change(task_changes.add_fields, fields, rows_for)
 
     def drop_field(self, name: str | Path) -> None:
         """Delete a field, or a group of them. Writers wait meanwhile, and must then leave it out.
@@ -309,7 +310,7 @@ class Task(LocalSteps, BaseTask):
         Raises:
             ArgumentError: There is no such field, or it is the only one.
         """
-        self._handle.change(schema_changes.drop_fields, field_path(name))
+        self._handle.change(task_changes.drop_fields, field_path(name))
 
     # Reading
 

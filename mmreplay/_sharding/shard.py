@@ -8,7 +8,7 @@ from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
 from mmreplay._conditions.criteria import Criterion
-from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector
@@ -143,7 +143,7 @@ class Shard:
         return self.info(name)
 
     def set_semantics(self, name: str, semantics: TaskSemantics, only_checks: bool) -> None:
-        handle_of(self._buffer[name]).change(schema_changes.set_semantics, semantics, only_checks)
+        handle_of(self._buffer[name]).change(task_changes.set_semantics, semantics, only_checks)
 
     def drop(self, name: str) -> None:
         if name in self._buffer:

@@ -7,7 +7,7 @@
 | `recovery.py` | Attaching to a task, and finding its intact steps after a crash or in a copy. |
 | `commit.py` | Making a task's steps durable, and deleting the evicted ones. |
 | `metadata_writer.py` | Changing a task's labels, consumer offsets and attrs, and making them durable. |
-| `schema_changes.py` | Creating and dropping tasks, and changing their fields and settings. |
+| `task_changes.py` | Creating and dropping tasks, and changing their fields and settings. |
 
 **Commits.** A commit syncs the rows, then the arrays' shapes, then the record. Only then does it delete
 evicted chunks. The background thread commits all tasks that are due stage by stage, and each stage is one

@@ -14,7 +14,7 @@ from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._engine.durability import schema_changes
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.recovery import attach_reader, attach_writer
 from mmreplay._engine.durability.worker import BackgroundWorker
@@ -82,7 +82,7 @@ class BufferStore:
         if self._sync_every_s is not None:
             self.root.locks.ask_for_durability()
         self.root.prepare(mode)
-        schema_changes.remove_leftovers(self.root)
+        task_changes.remove_leftovers(self.root)
         self._can_commit = True
 
     @property
@@ -212,13 +212,13 @@ class BufferStore:
             log = self.attach(name, task_id)
             move(log.cursor)
             commit(self.root, [log], durable=self._must_sync)
-            schema_changes.trim_unpublished(self.root, log)
+            task_changes.trim_unpublished(self.root, log)
 
         self.change(run, frees_space=True)
 
     def drop(self, name: str) -> None:
         def run() -> None:
-            schema_changes.drop_task(self.root, name)
+            task_changes.drop_task(self.root, name)
             self._refresh_logs()  # This unmaps the task's files, which frees their space.
 
         self.change(run, frees_space=True)

@@ -19,7 +19,8 @@ import numpy as np
 
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, OpenChains, StepCopier
 from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_writer, schema_changes
+from mmreplay._engine.durability import metadata_writer
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog, private_log
@@ -355,7 +356,7 @@ def _create_task(
         catalog = root.catalog()
         catalog = replace(catalog, next_task_id=max(record.id, catalog.next_task_id))
         root.replace({ZARR_JSON: catalog.encode()})
-        schema_changes.create_task(root, record.name, record.capacity, None, record.attrs, semantics)
+        task_changes.create_task(root, record.name, record.capacity, None, record.attrs, semantics)
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:
@@ -364,9 +365,9 @@ def _create_task(
     task_id = store.change(create)
     dest = ExclusiveDestination(lambda: store.log(record.name, task_id, writing=True), change)
     if old.fields:
-        dest.change(schema_changes.define_fields, old.fields, semantics)
+        dest.change(task_changes.define_fields, old.fields, semantics)
     if record.alpha is not None:
-        dest.change(schema_changes.prioritize, record.alpha)
+        dest.change(task_changes.prioritize, record.alpha)
         dest.log().cursor.reset(0, 0, record.capacity or UNBOUNDED, record.largest_mass)
     return dest
 

@@ -25,8 +25,8 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from mmreplay._engine.durability.schema_changes import create_cursor
 from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.durability.task_changes import create_cursor
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import RUNTIME_DOCUMENT, BufferDirectory
 from mmreplay._engine.live.log import TaskLog, private_log

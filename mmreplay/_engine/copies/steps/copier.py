@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mmreplay._engine.copies.steps.source import LogAccess, StepBlock, StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_writer, schema_changes
+from mmreplay._engine.durability import metadata_writer
+from mmreplay._engine.durability import task_changes as task_changes
 from mmreplay._engine.durability.commit import commit_unpublished
 from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -129,7 +130,7 @@ def adopt_settings(dest: Destination, source: TaskLog, scan_source: LogAccess) -
     if source.fields and not dest.log().fields:
         semantics = source.semantics.updated(dest.log().semantics)
         scan_source(require_same_episodes, semantics)
-        dest.change(schema_changes.define_fields, source.fields, semantics)
+        dest.change(task_changes.define_fields, source.fields, semantics)
         if dest.log().semantics == semantics:  # Otherwise another writer has defined the fields first.
             return
     scan_source(require_same_episodes, dest.log().semantics)
@@ -195,7 +196,7 @@ class StepCopier:
         an earlier copy, or -1.
         """
         if self._keeps_identities and not self._dest.log().known_layout.has_identities:
-            self._dest.change(schema_changes.enable_identities)
+            self._dest.change(task_changes.enable_identities)
         declare_labels(self._dest, labels)
 
         # Give each head the stream of the open chain that it continues, or else a free one.
@@ -365,7 +366,7 @@ def splice(
 
     require_compatible(log.labels.now(), source.labels.now())
     declare_labels(ExclusiveDestination(lambda: log, change), source.labels.now())
-    with schema_changes.quiesce(root, log) as (held, record):
+    with task_changes.quiesce(root, log) as (held, record):
         # A task that `extend_from` has filled has its list of sources among the updated attrs.
         inherited = {key: value for key, value in log.current_attrs().items() if key == SOURCES_ATTR}
         attrs = new_attrs(inherited | held.attrs)
