@@ -21,7 +21,7 @@ from mmreplay._engine.copies.buffers.backup import Backup, make_backup
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.snapshot import make_snapshot
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import task_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.repair.verify import Damage, verify_task

@@ -25,7 +25,7 @@ from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.steps.copier import splice
 from mmreplay._engine.copies.steps.source import require_intact
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import task_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query import boundaries

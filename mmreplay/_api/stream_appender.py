@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmreplay._api.handles import TaskHandle
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import task_changes
 from mmreplay._engine.live.buffer_directory import is_disk_full
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.writes import WriterStreams, require_issued

@@ -14,8 +14,7 @@ from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps
 from mmreplay._api.transfer import transfer
 from mmreplay._api.writer import Writer
-from mmreplay._engine.durability import metadata_writer
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import metadata_writer, task_changes
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog

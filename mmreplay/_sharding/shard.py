@@ -8,7 +8,7 @@ from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
 from mmreplay._conditions.criteria import Criterion
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import task_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import Selector

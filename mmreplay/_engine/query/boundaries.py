@@ -2,7 +2,7 @@
 
 Where episodes begin and end is decided when steps are appended, and the checksums cover it. So a task can
 take new roles or rules only if no boundary would move. Otherwise `repair` must make a copy, which
-`repair/episodes.py` cuts anew.
+`repair/rebuild.py` cuts anew.
 
 An append cuts the episode at a jump. A jump inside an episode was stored by an earlier release, or made by an
 update.

@@ -19,8 +19,7 @@ import numpy as np
 
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, OpenChains, StepCopier
 from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_writer
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import metadata_writer, task_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog, private_log

@@ -51,6 +51,8 @@ class SourceCounts:
 
 
 class _RowType(NamedTuple):
+    """The shape and dtype that hold every value of one array in a source."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mmreplay._engine.copies.steps.source import LogAccess, StepBlock, StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_writer
-from mmreplay._engine.durability import task_changes as task_changes
+from mmreplay._engine.durability import metadata_writer, task_changes
 from mmreplay._engine.durability.commit import commit_unpublished
 from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
