@@ -12,7 +12,7 @@ from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._datasets.flat_writing import write_zarr_array
 from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.step_columns import mark_last_rows
+from mmreplay.formats._reading.segment_columns import mark_last_rows
 from mmreplay.formats._writing.export import Export, ExportedArray
 
 

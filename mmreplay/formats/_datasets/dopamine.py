@@ -17,7 +17,7 @@ from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import column_in_file, iter_blocks
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
-from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, read_flags, ring_order
+from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row, read_flags, ring_order
 
 _FILE = re.compile(
     r"(?P<folder>.*)/(?P<store>\$store\$_)?(?P<name>[^/]+)_ckpt\.(?P<number>\d{1,9})\.gz", re.ASCII
@@ -71,7 +71,7 @@ def _open_column(compressed: Any) -> Any:
     return column_in_file(file, file.tell(), shape, dtype)
 
 
-def _drop_padding(context: ImportContext, columns: StepColumns, order: Ids) -> tuple[Ids, Mask]:
+def _drop_padding(context: ImportContext, columns: SegmentColumns, order: Ids) -> tuple[Ids, Mask]:
     """Return the rows of `order` that are not padding, and for each of them whether padding follows it."""
     is_zero = np.ones(columns[TERMINALS].shape[0], bool)
     for column in columns.values():

@@ -11,7 +11,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import join_columns
 from mmreplay.formats._datasets import drq
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, read_flags
+from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row, read_flags
 
 _NAME = re.compile(r"(?:.*/)?\d{8}T\w+-(?P<uuid>\w{22})-(?P<successor>\w{22})-(?P<length>\d+)\.npz", re.ASCII)
 _IN_NEXT_ROW = ("rewards", "terminals", "discount")
@@ -65,7 +65,7 @@ def _find_chains(context: ImportContext) -> Iterator[list[str]]:
             yield chain
 
 
-def _read_columns(context: ImportContext, file: str) -> StepColumns:
+def _read_columns(context: ImportContext, file: str) -> SegmentColumns:
     where = context.source.name_of(file)
     columns = drq.name_dreamer_columns(context, context.content(file), where)
     count = columns.count_steps(where)

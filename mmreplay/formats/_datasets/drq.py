@@ -15,7 +15,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role, roles_in
-from mmreplay.formats._reading.step_columns import StepColumns, read_flags
+from mmreplay.formats._reading.segment_columns import SegmentColumns, read_flags
 
 STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 _IN_NEXT_ROW = ("actions", "rewards", "terminals", "discount", "logprob")
@@ -64,7 +64,7 @@ def has_dreamer_keys(tree: Any) -> bool:
     return not has_flat_roles and not has_flat_keys and bool(keys & {"discount", "isfirst", "islast"})
 
 
-def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where: str) -> StepColumns:
+def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where: str) -> SegmentColumns:
     """Give a file's arrays our names. If none is named like "obs", all that the environment gave is `obs`."""
     fixed: dict[Path, Path] = {}
     observed = []

@@ -21,7 +21,7 @@ from mmreplay.formats._containers.unpickling import unpickle
 from mmreplay.formats._datasets.lists import episode_columns
 from mmreplay.formats._reading import array_layouts, empty_cells, names, normalize
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
-from mmreplay.formats._reading.step_columns import StepColumns, mark_last_rows
+from mmreplay.formats._reading.segment_columns import SegmentColumns, mark_last_rows
 
 _EPISODE_LENGTH_NAMES = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
 _PACKED_PREFIX = "BCJNG"  # An LZ4 frame begins with this in base 64.
@@ -91,7 +91,7 @@ def _read_arrays(context: ImportContext, tree: Mapping[Any, Any], where: str) ->
         yield _read_one_axis(context, tree, columns, where)
 
 
-def _read_one_axis(context: ImportContext, tree: Any, columns: StepColumns, where: str) -> Segment:
+def _read_one_axis(context: ImportContext, tree: Any, columns: SegmentColumns, where: str) -> Segment:
     """Find where the episodes end, and which rows of the arrays were written."""
     is_marked = columns.has(*names.FLAGS, names.LACKS_SUCCESSOR) or any(map(names.is_episode_number, columns))
     is_episode_file = context.has_several_files and not is_marked
@@ -115,19 +115,19 @@ def _read_one_axis(context: ImportContext, tree: Any, columns: StepColumns, wher
     return Segment(columns, where, ends_episode=is_episode_file, may_hide_resets=True)
 
 
-def _has_one_more_obs(columns: StepColumns, where: str) -> bool:
+def _has_one_more_obs(columns: SegmentColumns, where: str) -> bool:
     """Return whether the observations, and no other standard array, have one row more than steps."""
     count = columns.count_steps(where)
     others_fit = columns.select(*names.CORE_BUT_OBS).lengths <= {count}
     return others_fit and columns.select("obs").lengths == {count + 1}
 
 
-def _ends_before_last_step(columns: StepColumns) -> bool:
+def _ends_before_last_step(columns: SegmentColumns) -> bool:
     """Return whether a flag ends an episode anywhere but at the last step."""
     return any(flag[:-1].any() for flag in columns.read_masks(names.ENDING).values())
 
 
-def _split_final_values(context: ImportContext, columns: StepColumns, where: str) -> StepColumns:
+def _split_final_values(context: ImportContext, columns: SegmentColumns, where: str) -> SegmentColumns:
     """Split each array that also has the values after episodes' last steps into itself and its `next_` array.
 
     Such an array has one more row for each episode. The observations may instead have one more row in all.
@@ -157,7 +157,7 @@ def _split_final_values(context: ImportContext, columns: StepColumns, where: str
     return columns | even
 
 
-def _bounds_as_marks(columns: StepColumns, where: str) -> StepColumns:
+def _bounds_as_marks(columns: SegmentColumns, where: str) -> SegmentColumns:
     """Replace an array that lists where the episodes stop, or how long they are, with a column of marks."""
     count = columns.count_steps(where)
     for path, column in columns.items():

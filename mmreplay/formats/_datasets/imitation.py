@@ -11,7 +11,7 @@ import numpy as np
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import take_rows
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.step_columns import mark_last_rows
+from mmreplay.formats._reading.segment_columns import mark_last_rows
 
 _NEEDED = {"obs", "acts", "terminal", "indices"}
 

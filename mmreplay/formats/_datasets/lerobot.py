@@ -19,7 +19,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumn, LazyColumn, NotAColumn, text_column
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.step_columns import StepColumns
+from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 _MARKER = "meta/info.json"
 DESCRIPTION_FILE = "meta/mmreplay.json"  # Only our own exports have it.
@@ -84,7 +84,7 @@ def _apply_feature(column: Any, feature: Mapping[str, Any]) -> Any:
 
 def _name_columns(
     context: ImportContext, tree: dict[str, Any], exported_names: Mapping[Path, Path] | None, where: str
-) -> StepColumns:
+) -> SegmentColumns:
     """Give a table's columns our names. For an export of ours, `exported_names` has them."""
     if exported_names is not None:
         # The columns that only LeRobot needed are left out. It stores the shape (1,) as a single value.

@@ -16,7 +16,7 @@ from mmreplay.formats._containers.columns import flatten_tree, group_by_key, is_
 from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._reading import empty_cells, names
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
-from mmreplay.formats._reading.step_columns import StepColumns
+from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 # For each length that a step's tuple may have, these come beside obs, actions, rewards and next_obs.
 _OTHER_NAMES = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
@@ -61,7 +61,7 @@ def _read_episodes(context: ImportContext, items: list[Any], where: str) -> Iter
             yield Segment(_step_columns(context, episode, episodes, name), name, ends_episode=True)
 
 
-def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> StepColumns:
+def episode_columns(context: ImportContext, episode: Mapping[Any, Any]) -> SegmentColumns:
     """Give an episode's arrays our names. A single flag for the whole episode goes to its last step."""
     tree = dict(episode)
     keys = keys_by_role(tree)
@@ -174,7 +174,9 @@ def _are_steps(context: ImportContext, items: list[Any]) -> bool:
 # From a list of steps to columns
 
 
-def _step_columns(context: ImportContext, steps: list[Any], episodes: list[Any], where: str) -> StepColumns:
+def _step_columns(
+    context: ImportContext, steps: list[Any], episodes: list[Any], where: str
+) -> SegmentColumns:
     """Turn dicts or tuples into columns. A tuple's order is guessed from all of the file's `episodes`."""
     if all(isinstance(step, Mapping) for step in steps):
         return context.name_columns(empty_cells.fill_next_obs(context, group_by_key(steps), where))

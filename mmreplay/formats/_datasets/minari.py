@@ -22,7 +22,7 @@ from mmreplay.formats._containers.columns import LazyColumn, flatten_tree
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
 from mmreplay.formats._reading.names import LACKS_NEXT_OBS, REWARDS, next_path
-from mmreplay.formats._reading.step_columns import StepColumns
+from mmreplay.formats._reading.segment_columns import SegmentColumns
 from mmreplay.formats._writing.export import Export
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
@@ -112,7 +112,9 @@ def _apply_space(node: Any, space: Any) -> Any:
     return node
 
 
-def _fill_final_rows(context: ImportContext, columns: StepColumns, folder: str, where: str) -> StepColumns:
+def _fill_final_rows(
+    context: ImportContext, columns: SegmentColumns, folder: str, where: str
+) -> SegmentColumns:
     """Repeat the last row in an episode that lacks its final observation, as some published ones do.
 
     The episode's last step is then marked as having no `next_obs` of its own.
@@ -123,7 +125,7 @@ def _fill_final_rows(context: ImportContext, columns: StepColumns, folder: str, 
         return columns
     longer = context.memoize("final rows", lambda: _arrays_with_final_row(context.source, folder))
     kept = {p: c for p, c in short.items() if p[0] == "obs" or context.their_name("/".join(p)) in longer}
-    filled = StepColumns(kept).take(np.minimum(np.arange(count + 1), count - 1))
+    filled = SegmentColumns(kept).take(np.minimum(np.arange(count + 1), count - 1))
     return columns | filled | {LACKS_NEXT_OBS: np.arange(count) == count - 1}
 
 

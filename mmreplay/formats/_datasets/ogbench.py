@@ -12,7 +12,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment, roles_in
-from mmreplay.formats._reading.step_columns import read_flags
+from mmreplay.formats._reading.segment_columns import read_flags
 
 _NEEDED = {"observations", "actions", "terminals"}
 

@@ -24,7 +24,7 @@ from mmreplay.formats._containers.columns import NotAColumn, column_in_file, fla
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.step_columns import StepColumns, read_flags, ring_order
+from mmreplay.formats._reading.segment_columns import SegmentColumns, read_flags, ring_order
 
 _MARKER = "storage_metadata.json"
 _TRAJECTORY_IDS = ("collector", "traj_ids")
@@ -96,7 +96,7 @@ def _read_storage(context: ImportContext, folder: str, closing: ExitStack) -> It
             yield from _split_trajectories(columns.take_index(row, axis=0), np.arange(width), source.name)
 
 
-def _name_columns(context: ImportContext, tree: dict[str, Any]) -> StepColumns:
+def _name_columns(context: ImportContext, tree: dict[str, Any]) -> SegmentColumns:
     """Give a tensordict's arrays our names."""
     following = tree.get("next", {})
     roles = names.standard_names(list(tree))
@@ -108,7 +108,7 @@ def _name_columns(context: ImportContext, tree: dict[str, Any]) -> StepColumns:
     return context.name_columns(tree, fixed)
 
 
-def _split_trajectories(columns: StepColumns, order: Ids, where: str) -> Iterator[Segment]:
+def _split_trajectories(columns: SegmentColumns, order: Ids, where: str) -> Iterator[Segment]:
     """Yield the rows in `order`, with a segment for each trajectory. Flattened batches interleave them."""
     groups = [order]
     if _TRAJECTORY_IDS in columns and len(order):
@@ -189,8 +189,8 @@ def _expand_groups(tree: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             yield _restore_next(_numeric_leaves(tree[key]), count, np.arange(count), np.arange(count))
 
 
-def _numeric_leaves(tree: Mapping[str, Any]) -> StepColumns:
-    return StepColumns({path: column for path, column in flatten_tree(tree).items() if is_numeric(column)})
+def _numeric_leaves(tree: Mapping[str, Any]) -> SegmentColumns:
+    return SegmentColumns({path: column for path, column in flatten_tree(tree).items() if is_numeric(column)})
 
 
 def _rows_per_env(metadata: Mapping[str, Any], total: int) -> tuple[int, int]:
@@ -201,13 +201,13 @@ def _rows_per_env(metadata: Mapping[str, Any], total: int) -> tuple[int, int]:
     return size, written
 
 
-def _restore_next(arrays: StepColumns, total: int, rows: Ids, long_rows: Ids) -> dict[str, Any]:
+def _restore_next(arrays: SegmentColumns, total: int, rows: Ids, long_rows: Ids) -> dict[str, Any]:
     """Return some steps as a tensordict with its group `next`.
 
     The steps are at `rows` in the arrays that have `total` rows, and at `long_rows` in the longer arrays.
     """
     at_rows, before, after = arrays.take(rows), arrays.take(long_rows), arrays.take(long_rows + 1)
-    columns = StepColumns()
+    columns = SegmentColumns()
     for path, column in arrays.items():
         if path[-1] in _STEP_OUTCOMES:
             columns["next", *path] = at_rows[path]

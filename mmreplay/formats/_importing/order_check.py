@@ -18,7 +18,7 @@ from mmreplay.formats._importing import reordering
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.observations import DISTINCT_SHARE, ObservationIndex, distinct_share
-from mmreplay.formats._reading.step_columns import StepColumns, in_next_row
+from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row
 
 _MOST_JUMPS = 0.4  # If a larger share of the steps jumps, the cause is not resets.
 _JUMPS_NOTE = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
@@ -49,7 +49,7 @@ def check_segment(context: ImportContext, segment: Segment, number: int) -> Iter
         yield segment
         return
     found = context.memoize(number, lambda: _OrderCheck(context, segment, count).run())
-    columns = StepColumns(segment.columns)
+    columns = SegmentColumns(segment.columns)
     for name, mask in found.flags.items():
         columns.pop((name,), None)
         if mask is not None:
@@ -64,7 +64,7 @@ def check_segment(context: ImportContext, segment: Segment, number: int) -> Iter
         else:
             context.skip(path, "not one row a step")
     for rows in found.streams:
-        stream = StepColumns({path: reorderer.reorder(rows) for path, reorderer in reorderers.items()})
+        stream = SegmentColumns({path: reorderer.reorder(rows) for path, reorderer in reorderers.items()})
         yield replace(segment, columns=stream, resets=None if found.resets is None else found.resets[rows])
 
 

@@ -21,7 +21,13 @@ from mmreplay.formats._containers.scratch import RowReorderer
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.observations import ObservationIndex
-from mmreplay.formats._reading.step_columns import StepColumns, is_wide, is_written, read_flags, ring_order
+from mmreplay.formats._reading.segment_columns import (
+    SegmentColumns,
+    is_wide,
+    is_written,
+    read_flags,
+    ring_order,
+)
 
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _FULL = ("full", "isfull")
@@ -34,8 +40,8 @@ _MOST_PROBED_ROWS = 20
 
 
 def take_written_rows(
-    context: ImportContext, tree: Mapping[Any, Any], columns: StepColumns, where: str
-) -> StepColumns:
+    context: ImportContext, tree: Mapping[Any, Any], columns: SegmentColumns, where: str
+) -> SegmentColumns:
     """Return the rows that hold steps, oldest first: a file may have room for more, or be a ring."""
     lengths = columns.select(*names.CORE).lengths
     room = min(lengths)
@@ -58,19 +64,19 @@ def take_written_rows(
     if cursor and cursor < count == room:
         order = ring_order(cursor, count)
         context.note(f"the arrays are taken as a ring whose oldest row is {cursor}")
-    written = StepColumns(columns)
+    written = SegmentColumns(columns)
     for path, column in columns.items():
         # A longer array has a row a step too, unless the others are full and it has values beyond them.
         is_longer = column.shape[0] > room
-        has_more = is_longer and count >= room and StepColumns({path: column}).count_written_rows(room)
+        has_more = is_longer and count >= room and SegmentColumns({path: column}).count_written_rows(room)
         if (is_longer and not has_more) or column.shape[0] in lengths:
             written[path] = take_rows(column, order)
     return written
 
 
 def drop_spare_rows(
-    context: ImportContext, tree: Mapping[Any, Any], columns: StepColumns, where: str
-) -> StepColumns:
+    context: ImportContext, tree: Mapping[Any, Any], columns: SegmentColumns, where: str
+) -> SegmentColumns:
     """Return the written rows of arrays that are no ring. `obs` may have one more, which stays if written."""
     room = columns.count_steps(where)
     cursor = names.find_stated_number(tree, names.CURSORS, room)
@@ -106,7 +112,7 @@ def _note_unwritten(context: ImportContext, count: int, *, is_stated: bool) -> N
     )
 
 
-def _count_steps_before_zeros(columns: StepColumns, room: int, stated: int | None) -> int:
+def _count_steps_before_zeros(columns: SegmentColumns, room: int, stated: int | None) -> int:
     """Count the rows before the zeros at the end.
 
     With discrete observations a real step can be all zeros. So the zeros at the end count as steps if their
@@ -123,12 +129,12 @@ def _count_steps_before_zeros(columns: StepColumns, room: int, stated: int | Non
     return room if telling.lengths == {room} and room - count <= 2 * longest_run + 1 else count
 
 
-def _zero_if_unwritten(columns: StepColumns) -> StepColumns:
+def _zero_if_unwritten(columns: SegmentColumns) -> SegmentColumns:
     """Return the columns that are zero where nothing was written. `not_done` may be allocated as ones."""
     return columns.select(*names.CORE).without("not_done")
 
 
-def find_last_observations(columns: StepColumns, room: int) -> Path | None:
+def find_last_observations(columns: SegmentColumns, room: int) -> Path | None:
     """Find an array that has a row for each episode, with the observation that it ended in."""
     obs = columns.get(("obs",))
     if obs is None or columns.has("next_obs"):
@@ -140,8 +146,8 @@ def find_last_observations(columns: StepColumns, room: int) -> Path | None:
 
 
 def apply_last_observations(
-    context: ImportContext, columns: StepColumns, last_path: Path, room: int, where: str
-) -> StepColumns:
+    context: ImportContext, columns: SegmentColumns, last_path: Path, room: int, where: str
+) -> SegmentColumns:
     """Make `next_obs` and the episodes' ends from the array that `find_last_observations` has found.
 
     Such a buffer has no flags. It has room for a whole number of episodes of one length, and that array has a
@@ -151,7 +157,7 @@ def apply_last_observations(
     count = columns.count_steps(where)
     theirs = context.their_name(last_path[0])
     length = room // max(last_obs.shape[0], 1)
-    episodes = StepColumns({last_path: last_obs}).count_written_rows()
+    episodes = SegmentColumns({last_path: last_obs}).count_written_rows()
     if length * last_obs.shape[0] != room or length * episodes != count:
         raise FormatError(
             f"{theirs} in {where} has the last observations of {episodes} episodes, but nothing says where "
@@ -171,7 +177,7 @@ def apply_last_observations(
 # Two leading axes. `shape` is their two sizes.
 
 
-def detect_second_axis(context: ImportContext, columns: StepColumns, where: str) -> str | None:
+def detect_second_axis(context: ImportContext, columns: SegmentColumns, where: str) -> str | None:
     """Return "envs" or "steps", or None if the second axis belongs to a step's own values."""
     if context.second_axis:
         return None if context.second_axis == "values" else context.second_axis
@@ -199,7 +205,7 @@ def detect_second_axis(context: ImportContext, columns: StepColumns, where: str)
     return None
 
 
-def _leading_shape(columns: StepColumns) -> tuple[int, ...] | None:
+def _leading_shape(columns: SegmentColumns) -> tuple[int, ...] | None:
     """Return the two sizes that all arrays begin with, or None. `obs` may have one more along either."""
     obs_columns = columns.select("obs").values()
     obs_shapes = {column.shape[:2] for column in obs_columns}
@@ -216,7 +222,7 @@ def _leading_shape(columns: StepColumns) -> tuple[int, ...] | None:
     return shape if obs_shapes <= allowed else None
 
 
-def _infer_axis(columns: StepColumns, shape: tuple[int, ...], has_wide_flags: bool) -> str | None:
+def _infer_axis(columns: SegmentColumns, shape: tuple[int, ...], has_wide_flags: bool) -> str | None:
     """Tell the layout by where `obs` has one more entry, by `next_obs`, or by a flag at each row's end."""
     for path, obs in columns.select("obs").items():
         if obs.shape[:2] != shape and (obs.shape[2:] or has_wide_flags):
@@ -246,7 +252,7 @@ def _equal_share(one: Array, other: Array) -> float:
     return float(1 - differing_rows(one.reshape(shape), other.reshape(shape)).mean())
 
 
-def _read_ends(columns: StepColumns, shape: tuple[int, ...]) -> Mask:
+def _read_ends(columns: SegmentColumns, shape: tuple[int, ...]) -> Mask:
     """Return a mask of that shape, which is set where any flag of that shape is."""
     ends = np.zeros(shape, bool)
     for path in _ENDING_PATHS:
@@ -255,14 +261,16 @@ def _read_ends(columns: StepColumns, shape: tuple[int, ...]) -> Mask:
     return ends
 
 
-def split_segments(context: ImportContext, columns: StepColumns, axis: str, where: str) -> Iterator[Segment]:
+def split_segments(
+    context: ImportContext, columns: SegmentColumns, axis: str, where: str
+) -> Iterator[Segment]:
     """Yield a segment for each environment if `axis` is "envs", or for each row if it is "steps"."""
     shape = _leading_shape(columns)
     if shape is None:
         shapes = {path[0]: column.shape for path, column in columns.select(*names.CORE).items()}
         raise FormatError(f"the arrays in {where} do not begin with the same two axes: {shapes}; see --map")
     longer = (shape[0] + 1, shape[1]) if axis == "envs" else (shape[0], shape[1] + 1)
-    fitting = StepColumns()
+    fitting = SegmentColumns()
     episode_flags: dict[Path, Mask] = {}  # These have one flag for each episode.
     for path, column in columns.items():
         if column.shape[:2] in (shape, longer):
@@ -283,12 +291,12 @@ def split_segments(context: ImportContext, columns: StepColumns, axis: str, wher
     merged = {path: RowReorderer(merge_first_axes(c), context.source.scratch) for path, c in fitting.items()}
     for env in range(envs):
         rows = {path: np.arange(column.shape[0]) * envs + env for path, column in fitting.items()}
-        stream = StepColumns({path: merged[path].reorder(rows[path]) for path in fitting})
+        stream = SegmentColumns({path: merged[path].reorder(rows[path]) for path in fitting})
         yield Segment(_take_steps(stream, count, count, ends[:, env]), where, may_hide_resets=True)
 
 
 def _split_rows(
-    context: ImportContext, columns: StepColumns, episode_flags: dict[Path, Mask], ends: Mask, where: str
+    context: ImportContext, columns: SegmentColumns, episode_flags: dict[Path, Mask], ends: Mask, where: str
 ) -> Iterator[Segment]:
     """Yield each row without its padding. The rows are episodes, or streams if some go on after an end."""
     width = ends.shape[1]
@@ -308,7 +316,7 @@ def _split_rows(
         yield Segment(steps, where, ends_episode=not are_streams, may_hide_resets=are_streams)
 
 
-def _goes_on_after_an_end(columns: StepColumns, ends: Mask) -> bool:
+def _goes_on_after_an_end(columns: SegmentColumns, ends: Mask) -> bool:
     """Return whether some row has actions or rewards after a flag, so that it holds several episodes."""
     is_last_flag = ends[:, :-1] & ~ends[:, 1:]  # It is the last of a run of flags, and the row has more room.
     for index in np.flatnonzero(is_last_flag.any(axis=1))[:_MOST_PROBED_ROWS].tolist():
@@ -319,7 +327,7 @@ def _goes_on_after_an_end(columns: StepColumns, ends: Mask) -> bool:
     return False
 
 
-def _take_steps(columns: StepColumns, room: int, count: int, stream_ends: Mask | None) -> StepColumns:
+def _take_steps(columns: SegmentColumns, room: int, count: int, stream_ends: Mask | None) -> SegmentColumns:
     """Return the first `count` steps. A column that has more than `room` rows also gives `next_NAME`.
 
     In a stream, the observation after an end is the next episode's, so the steps at `stream_ends` are marked

@@ -30,7 +30,7 @@ from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._containers.unpickling import PickledObject
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.numbered_columns import join_numbered_columns
-from mmreplay.formats._reading.step_columns import StepColumns
+from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 _T = TypeVar("_T")
 
@@ -52,7 +52,7 @@ class Segment:
         labels: The labels of the first episode.
     """
 
-    columns: StepColumns
+    columns: SegmentColumns
     where: str
     ends_episode: bool = False
     is_one_episode: bool = False
@@ -213,13 +213,15 @@ class ImportContext(ImportOptions):
         self.labels = LABELS.apply_entries({}, [content.get("labels", [])])
         return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}
 
-    def name_columns(self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None) -> StepColumns:
+    def name_columns(
+        self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None
+    ) -> SegmentColumns:
         """Return the arrays of a tree that can be stored, under their new names, and record the others.
 
         `fixed` holds the new names that the format decides.
         """
         arrays = self._find_arrays(tree)
-        columns = StepColumns()
+        columns = SegmentColumns()
         for path, ours in names.rename_paths(arrays, self.chosen_names, fixed or {}).items():
             theirs = "/".join(path)
             if not ours:

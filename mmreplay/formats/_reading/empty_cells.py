@@ -12,7 +12,7 @@ import numpy as np
 from mmreplay.formats._containers.columns import NullableColumn, choose_rows, flatten_tree, is_numeric
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.step_columns import StepColumns
+from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 
 def fill_next_obs_in_lists(obs: Sequence[Any], next_obs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -44,7 +44,7 @@ def fill_next_obs(context: ImportContext, tree: Mapping[Any, Any], where: str) -
     return tree
 
 
-def fold_rows_without_actions(context: ImportContext, columns: StepColumns, where: str) -> StepColumns:
+def fold_rows_without_actions(context: ImportContext, columns: SegmentColumns, where: str) -> SegmentColumns:
     """Make `next_obs` for a table in which each episode ends in a row that has only the last observation.
 
     Such a row has no action, and the flags or episode numbers must agree. Other tables are returned as given.

@@ -13,7 +13,7 @@ from mmreplay.formats._containers.columns import DataColumn, LazyColumn, iter_bl
 from mmreplay.formats._reading import names, observations
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.names import LACKS_NEXT_OBS, REWARDS, TERMINALS, TRUNCATIONS
-from mmreplay.formats._reading.step_columns import StepColumns, in_next_row, is_wide, read_flags
+from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row, is_wide, read_flags
 
 
 def normalize_segment(context: ImportContext, segment: Segment, key: Hashable) -> Segment:
@@ -50,9 +50,9 @@ def normalize_segment(context: ImportContext, segment: Segment, key: Hashable) -
     return replace(segment, columns=_settle_next_obs(context, columns, segment.where))
 
 
-def _fit_lengths(context: ImportContext, segment: Segment, count: int) -> StepColumns:
+def _fit_lengths(context: ImportContext, segment: Segment, count: int) -> SegmentColumns:
     """Return the columns that have `count` rows. In a whole episode, one more row also gives `next_NAME`."""
-    columns = StepColumns()
+    columns = SegmentColumns()
     for path, column in segment.columns.items():
         if column.shape[0] == count:
             columns[path] = column
@@ -78,7 +78,7 @@ def _as_float_rewards(rewards: DataColumn, where: str) -> DataColumn:
     return LazyColumn(shape, dtype, lambda start, stop: rewards[start:stop].astype(dtype, copy=False))
 
 
-def _settle_next_obs(context: ImportContext, columns: StepColumns, where: str) -> StepColumns:
+def _settle_next_obs(context: ImportContext, columns: SegmentColumns, where: str) -> SegmentColumns:
     """Deal with a `next_obs` that is missing in some rows or all: derive it, drop steps, or only say so."""
     if LACKS_NEXT_OBS in columns:
         return _drop_steps_without_next_obs(context, columns, where)
@@ -93,7 +93,7 @@ def _settle_next_obs(context: ImportContext, columns: StepColumns, where: str) -
     return columns
 
 
-def _derive_next_obs(context: ImportContext, columns: StepColumns) -> StepColumns:
+def _derive_next_obs(context: ImportContext, columns: SegmentColumns) -> SegmentColumns:
     """Take each step's `next_obs` from the following row, and drop the last step of each episode."""
     if context.is_shuffled:
         raise FormatError("next_obs cannot be derived from rows that are shuffled")
@@ -113,7 +113,9 @@ def _derive_next_obs(context: ImportContext, columns: StepColumns) -> StepColumn
     return columns.fold_final_rows(ends)
 
 
-def _drop_steps_without_next_obs(context: ImportContext, columns: StepColumns, where: str) -> StepColumns:
+def _drop_steps_without_next_obs(
+    context: ImportContext, columns: SegmentColumns, where: str
+) -> SegmentColumns:
     """Keep a terminal step that lacks `next_obs`, since it needs none, and drop another last step that does.
 
     A step in the middle of an episode that lacks it is an error.
@@ -144,7 +146,7 @@ def _drop_steps_without_next_obs(context: ImportContext, columns: StepColumns, w
 
 
 def derive_end_flags(
-    context: ImportContext, columns: StepColumns, count: int, segment: Segment
+    context: ImportContext, columns: SegmentColumns, count: int, segment: Segment
 ) -> tuple[Mask, Mask]:
     """Return the terminals and the truncations, from all the flags, marks and episode numbers there are."""
     given = columns.read_masks(names.FLAGS, segment.where)

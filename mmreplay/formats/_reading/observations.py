@@ -16,7 +16,7 @@ from mmreplay._util.classes import lazy_property
 from mmreplay.formats._containers.columns import DataColumn, iter_blocks, row_bytes
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.step_columns import StepColumns
+from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 DISTINCT_SHARE = 0.9
 _MOST_OBJECT_ROWS = 128  # The size of text, ragged values and image files is not known before they are read.
@@ -36,7 +36,7 @@ class ObservationIndex:
         obs_columns: The columns of `obs` in those pairs, or all columns of `obs` if there is no pair.
     """
 
-    def __init__(self, columns: StepColumns, count: int) -> None:
+    def __init__(self, columns: SegmentColumns, count: int) -> None:
         self.count = count
         all_obs = columns.select("obs")
         self.pairs = []
@@ -147,7 +147,7 @@ def is_float_vector(obs: DataColumn) -> bool:
 
 
 def align_flags(
-    context: ImportContext, columns: StepColumns, terminals: Mask, truncations: Mask
+    context: ImportContext, columns: SegmentColumns, terminals: Mask, truncations: Mask
 ) -> tuple[Mask, Mask]:
     """Return the terminals and the truncations, corrected if most lie one row before or after a reset.
 

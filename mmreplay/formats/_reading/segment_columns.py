@@ -14,15 +14,15 @@ from mmreplay.formats._reading import names
 from mmreplay.formats._reading.names import REWARDS, TERMINALS, TRUNCATIONS
 
 
-class StepColumns(dict[Path, DataColumn]):
+class SegmentColumns(dict[Path, DataColumn]):
     """Columns by their paths. Until they are normalised, they may differ in length.
 
     A method that takes names matches them against the first part of each path, so "obs" also stands for all
     the columns in a group of that name. A method that returns columns leaves these as they are.
     """
 
-    def __or__(self, other: Mapping[Path, DataColumn]) -> "StepColumns":  # type: ignore[override]
-        return StepColumns({**self, **other})
+    def __or__(self, other: Mapping[Path, DataColumn]) -> "SegmentColumns":  # type: ignore[override]
+        return SegmentColumns({**self, **other})
 
     @property
     def lengths(self) -> set[int]:
@@ -33,25 +33,25 @@ class StepColumns(dict[Path, DataColumn]):
         """Return whether there is a column of one of those names."""
         return any(path[0] in wanted for path in self)
 
-    def select(self, *wanted: str) -> "StepColumns":
+    def select(self, *wanted: str) -> "SegmentColumns":
         """Return the columns that have one of those names."""
-        return StepColumns({path: column for path, column in self.items() if path[0] in wanted})
+        return SegmentColumns({path: column for path, column in self.items() if path[0] in wanted})
 
-    def without(self, *unwanted: str) -> "StepColumns":
+    def without(self, *unwanted: str) -> "SegmentColumns":
         """Return the columns that have none of those names."""
-        return StepColumns({path: column for path, column in self.items() if path[0] not in unwanted})
+        return SegmentColumns({path: column for path, column in self.items() if path[0] not in unwanted})
 
-    def with_length(self, length: int) -> "StepColumns":
+    def with_length(self, length: int) -> "SegmentColumns":
         """Return the columns that have exactly that many rows."""
-        return StepColumns({path: column for path, column in self.items() if column.shape[0] == length})
+        return SegmentColumns({path: column for path, column in self.items() if column.shape[0] == length})
 
-    def take(self, ids: range | Ids) -> "StepColumns":
+    def take(self, ids: range | Ids) -> "SegmentColumns":
         """Return the rows with those numbers of each column."""
-        return StepColumns({path: take_rows(column, ids) for path, column in self.items()})
+        return SegmentColumns({path: take_rows(column, ids) for path, column in self.items()})
 
-    def take_index(self, index: int, axis: int) -> "StepColumns":
+    def take_index(self, index: int, axis: int) -> "SegmentColumns":
         """Return `column[index]` of each column if `axis` is 0, or `column[:, index]` if it is 1."""
-        return StepColumns({path: _take_index(column, index, axis) for path, column in self.items()})
+        return SegmentColumns({path: _take_index(column, index, axis) for path, column in self.items()})
 
     def count_steps(self, where: str) -> int:
         """Return the number of steps. That is the number of actions, or else of what is most like them."""
@@ -107,7 +107,7 @@ class StepColumns(dict[Path, DataColumn]):
 
     def fold_final_rows(
         self, final: Mask, late: Collection[str] = (), cut: Mask | None = None
-    ) -> "StepColumns":
+    ) -> "SegmentColumns":
         """Return the steps, with `next_obs`, of a table in which some rows hold only a last observation.
 
         The table's last row is never a step.
@@ -119,7 +119,7 @@ class StepColumns(dict[Path, DataColumn]):
         """
         is_no_step = final if cut is None else final | cut
         steps = np.flatnonzero(~is_no_step[:-1])
-        result = StepColumns()
+        result = SegmentColumns()
         for path, column in self.items():
             result[path] = take_rows(column, steps + 1 if path[0] in late else steps)
             if path[0] == "obs":
