@@ -1,12 +1,14 @@
-"""The calls of the groups `states` and `views`, beside another release. `releases.py` has the method."""
+"""The calls of the groups `states`, `views` and `pixels`, beside another release. See `releases.py`."""
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import mmreplay as mr
+from benchmarks.atari import play
 from benchmarks.harness import STEPS, require_free, states
 from benchmarks.releases import compare
 from benchmarks.report import Report
@@ -37,6 +39,9 @@ def calls(buffer: mr.Buffer, count: int) -> dict[str, Callable[[], object]]:
             obs=obs, actions=actions, rewards=1.0, next_obs=next_obs, terminals=False, truncations=False
         )
 
+    vector = buffer.task("vector", capacity=count).writer(4096)
+    rows = {name: np.resize(values, (4096, *values.shape[1:])) for name, values in steps.items()}
+    rows["next_obs"] = rows["obs"]
     return {
         "`sample(256)`": lambda: task.sample(256),
         "`add`": add,
@@ -46,4 +51,18 @@ def calls(buffer: mr.Buffer, count: int) -> dict[str, Callable[[], object]]:
         "16 sequences of 64": lambda: task.sample(16, view=sequence),
         "`sample(256)` with `NStep(3)`": lambda: task.sample(256, view=n_step),
         "`sample_tasks`: 64 steps of each of 16": lambda: buffer.sample_tasks(names, 64),
+        "vector `add` of 4,096": lambda: vector.add(rows),
+        **pixel_calls(buffer, count // 500),
     }
+
+
+def pixel_calls(buffer: mr.Buffer, count: int) -> dict[str, Callable[[], object]]:
+    steps, found = play("Pong", count), {}
+    fields = {name: mr.Field(array.shape[1:], array.dtype) for name, array in steps.items()}
+    for name, codec in (("deduplicated", None), ("with zstd", "zstd")):
+        obs = mr.Field((4, 84, 84), "uint8", dedupe=True, stack=4, codec=codec)
+        task = buffer.task(name, fields={**fields, "obs": obs})
+        for _ in range(10):
+            task.extend(steps)
+        found[f"`sample(32)` of Atari frames, {name}"] = partial(task.sample, 32)
+    return found
