@@ -60,9 +60,9 @@ class Codec(ABC):
 
 # The lossless codecs that work on any bytes: Zstandard, Blosc and gzip
 
-_CNAMES = ("lz4", "lz4hc", "blosclz", "zstd", "zlib")  # Blosc calls its inner compressors so.
+_CNAMES = ("lz4", "lz4hc", "blosclz", "zstd", "zlib")  # Blosc's inner compressors, which it calls cnames.
 _BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-_BLOSC_MAX_BLOCK = 715_827_542
+_BLOSC_MAX_BLOCK = 715_827_542  # This is c-blosc's `BLOSC_MAX_BLOCKSIZE`.
 _GZIP_WBITS = 31  # This tells zlib to use its largest window, and gzip's header.
 
 _zstd_compressors = threading.local()  # A compressor can serve only one thread at a time.
@@ -178,11 +178,11 @@ def _numcodecs_blosc(**settings: Any) -> Any:
 
         import numcodecs
 
-        # With threads of its own, Blosc takes a lock that Ctrl-C can leave held. zarr-python does this too.
+        # Switch Blosc's own threads off, as zarr-python does. They need a lock that Ctrl-C can leave held.
         numcodecs.blosc.use_threads = False
         codec = numcodecs.Blosc(**settings)
-        # The first call creates that lock all the same, which settles the program's start method for
-        # multiprocessing. Make that call here, and leave the method open again if it was open.
+        # The first call creates that lock all the same, which fixes the program's start method for
+        # multiprocessing. Make that call here, and unset the method again if the program had not chosen one.
         method = multiprocessing.get_start_method(allow_none=True)
         codec.encode(b"\0")
         if method is None:
@@ -217,7 +217,7 @@ class Gzip(Compressor):
 MAX_SIDE = 65_500  # This is JPEG's limit.
 _MAX_EXTRA_BYTES = 1 << 20  # What a file may have for headers and comments.
 _JPEG_CHANNELS = {"Gray": 1, "RGB": 3, "YCbCr": 3}  # The other colour spaces have 4.
-_PNG_END_MARK = b"IEND\xaeB`\x82"
+_PNG_END_MARK = b"IEND\xaeB`\x82"  # The type and the CRC of the chunk that ends every PNG file.
 _PNG_TAIL_BYTES = 4096  # The end mark must lie within so many bytes of the file's end.
 
 
@@ -249,7 +249,7 @@ class ImageCodec(Codec):
         self._decode(file, np.empty(image_shape, dtype))
 
     def _level_in(self, config: Mapping[str, Any], default: int) -> Any:
-        """Return the level, which is the only option that a configuration may set."""
+        """Return a configuration's level, or the default. Refuse any other option."""
         for key, value in config.items():
             if value is not None and key not in ("id", "level"):
                 raise ArgumentError(f"the codec {self.name} has no option {key!r:.60}")
@@ -319,6 +319,7 @@ class ImageCodec(Codec):
 
 
 def _require_plausible_size(file: Any, frame_bytes: int) -> None:
+    """Raise `ValueError` if a file is empty, or far larger than its pixels."""
     max_bytes = 2 * frame_bytes + _MAX_EXTRA_BYTES
     if not 0 < len(file) <= max_bytes:
         raise ValueError(f"it has {len(file)} bytes, and may have from 1 to {max_bytes}")
@@ -352,13 +353,14 @@ class Jpeg(ImageCodec):
 
 
 def _require_jpeg_shape(file: Any, image_shape: tuple[int, ...]) -> None:
+    """Raise `ValueError` unless the file's header gives that height, width and number of channels."""
     try:
         height, width, colours, _ = _simplejpeg().decode_jpeg_header(file)
     except KeyError:
         raise ValueError("its colours or their sampling are of no usual kind") from None
-    found = (height, width, _JPEG_CHANNELS.get(colours, 4))
-    if found != image_shape:
-        raise ValueError(f"its height, width and channels are {found}, not {image_shape}")
+    file_shape = (height, width, _JPEG_CHANNELS.get(colours, 4))
+    if file_shape != image_shape:
+        raise ValueError(f"its height, width and channels are {file_shape}, not {image_shape}")
 
 
 @cache
@@ -387,11 +389,11 @@ class Png(ImageCodec):
             raise ValueError("it is cut off")
         out = _without_single_channel(image)
         try:
-            found = _imagecodecs("png_decode")(file, out=out)
+            decoded = _imagecodecs("png_decode")(file, out=out)
         except (RuntimeError, ValueError) as error:
             raise ValueError(f"it is damaged, or not {image.dtype} {out.shape} ({error})") from None
-        if (found.shape, found.dtype) != (out.shape, out.dtype):
-            raise ValueError(f"it is {found.dtype} {found.shape}, not {image.dtype} {out.shape}")
+        if (decoded.shape, decoded.dtype) != (out.shape, out.dtype):
+            raise ValueError(f"it is {decoded.dtype} {decoded.shape}, not {image.dtype} {out.shape}")
 
 
 def _without_single_channel(image: Array) -> Array:

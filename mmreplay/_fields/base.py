@@ -1,4 +1,4 @@
-"""The interface of a kind of field. `StoredField` says which arrays it has; this adds writing and reading."""
+"""The interface of a kind of field. `StoredField` describes its arrays, and `FieldKind` writes and reads."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,7 +35,8 @@ class EncodedSteps:
     Attributes:
         rows: The rows for each field's own array, if that array does not consist of packs.
         pack: What is to be written to the packs, if the fields have any.
-        remember: Is called once the steps are stored. The writer's next `encode` gets the result as `memory`.
+        remember: A function that the writer calls once the steps are stored. The writer's next `encode` gets
+            the result as `memory`.
         encoded_values: Each field's encoded values, if the kind has `stores_encoded`.
     """
 
@@ -63,7 +64,9 @@ class FieldKind(StoredField):
     def encode(cls, sharers: Sequence[Self], columns: ColumnSet, new: NewSteps, memory: Any) -> EncodedSteps:
         """Prepare what the steps add to the arrays. This runs before the append locks, and writes nothing.
 
-        `memory` comes from this writer's last `EncodedSteps.remember`, but may be None at any time.
+        `memory` is what the kind keeps between one writer's appends, such as each stream's last frames, so
+        that it need not store them again. It comes from that writer's last `EncodedSteps.remember`, but may
+        be None at any time.
         """
 
     @classmethod
@@ -111,5 +114,5 @@ class FieldKind(StoredField):
 
 
 def checksummed_values(values: Mapping[Path, Array], encoded: Iterable[EncodedSteps]) -> dict[Path, Array]:
-    """Return what new steps' checksums cover: their values, encoded in the kinds that store them so."""
-    return {**values, **{path: own for each in encoded for path, own in each.encoded_values.items()}}
+    """Return what new steps' checksums cover: their values, but the encoded ones where `stores_encoded`."""
+    return {**values, **{path: rows for steps in encoded for path, rows in steps.encoded_values.items()}}

@@ -1,4 +1,4 @@
-"""A task's open arrays. The kernel calls an open array a column. Its chunks are either raw rows or packs.
+"""A task's open arrays. The kernel calls an open array a column. Its chunks are plain rows or packs.
 
 How the kernel reads a column:
 
@@ -9,8 +9,8 @@ How the kernel reads a column:
   stored range: it maps all the chunks first, since a map outlasts the deletion of its file.
 - Maps for reading are marked `MADV_RANDOM`, except those of immutable rows of up to 128 bytes, whose
   neighbours are worth reading too. Appends go through a map of their own, which is not marked.
-- A task turns *cold* with a slow batch that has major faults, and stays so until a few batches have read next
-  to nothing from the disk. While it is cold, each batch is announced with `MADV_WILLNEED`, in one
+- A task turns *cold* when a batch is slow and has major page faults. It stays so until a few batches have
+  read next to nothing from the disk. While it is cold, each batch is announced with `MADV_WILLNEED`, in one
   `process_madvise` call where the system allows it. On macOS no task turns cold.
 - glibc gives large freed blocks back to the system, so every page of the next batch would fault. To prevent
   that, the kernel frees one block the size of a few batches, up to 31 MiB. glibc then keeps such memory.
@@ -54,7 +54,10 @@ class ColumnSet:
             self[array].write(id, np.zeros((1, *array.field.shape), array.field.dtype), create=True)
 
     def write_again(self, directory: core.Directory, array: ArraySpec, start: int, stop: int) -> None:
-        """Write a run of rows over themselves, so that the system counts their pages as changed."""
+        """Write a run of rows over themselves, so that the system counts their pages as changed.
+
+        That is needed after a failed sync, which can leave pages marked as clean that never reached the disk.
+        """
         rows = self[array].read(start, stop)
         self[array].write(start, rows)
         if not array.lanes:
@@ -84,5 +87,5 @@ def _open_column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
         array.factor,
         array.mutable,
         array.rows_kept_behind,
-        len(array.field.shape) if array.lanes else -1,
+        len(array.field.shape) if array.lanes else -1,  # The axes of a pack's values. -1 means no packs.
     )

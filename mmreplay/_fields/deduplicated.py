@@ -1,10 +1,11 @@
 """The kind of field that stores each frame once.
 
-The field's own array holds references, one for each frame of a step's value. A reference is an entry in a
-second array, which consists of packs and lies in the task's index. `<name>` and `next_<name>` share that one.
+The field's own array holds references, one for each frame of a step's value. A reference is the number of an
+entry in a second array, which consists of packs and lies in the group `_index`. `<name>` and `next_<name>`
+share that second array.
 
-A step may refer to any stored frame within its reach, but need not. So a writer that has forgotten a frame
-stores it again, which costs only space.
+A step may refer to any frame that was stored up to `reach` steps before it, but need not. So a writer that
+has forgotten a frame stores it again, which costs only space.
 """
 
 import math
@@ -59,7 +60,7 @@ class DeduplicatedField(FieldKind):
     def plan(
         cls, directory: str, fields: Mapping[Path, Field], numbers: Mapping[Path, int], chunking: Chunking
     ) -> Sequence[Self]:
-        owners = {}
+        owners = {}  # For each field, the field whose array of frames it uses.
         for path, field in fields.items():
             owner = frame_owner(path, fields)
             # A `next_<name>` that is older than its `<name>` has kept its own options, and so its own frames.
@@ -113,7 +114,7 @@ class DeduplicatedField(FieldKind):
         """Reuse each frame whose bytes equal those of a frame of its stream's last step, and encode the rest.
 
         A new frame's reference is negative until the append gives the steps their ids. The append also checks
-        the reach again. The writer's memory is the kernel's copy of each stream's last frames.
+        the reach again. `memory` is the kernel's copy of each stream's last frames.
         """
         array, field, count = sharers[0].data, sharers[0].field, len(new.streams)
         frame_bytes = array.field.row_bytes
@@ -128,13 +129,13 @@ class DeduplicatedField(FieldKind):
             new_frames = np.frombuffer(data, np.uint8).reshape(-1, frame_bytes)
             encoded = [encode_frame(array, frame) for frame in new_frames]
             data = b"".join(encoded)
-            sizes[sizes >= 0] = [len(frame) for frame in encoded]
+            sizes[sizes >= 0] = [len(frame) for frame in encoded]  # An empty lane has the size -1.
 
         def remember() -> Any:
             memory.remember(stacks, new.streams, references)
             return memory
 
-        rows = {stored.path: own for stored, own in zip(sharers, references, strict=True)}
+        rows = {sharer.path: field_rows for sharer, field_rows in zip(sharers, references, strict=True)}
         return EncodedSteps(rows, core.PackWrite(columns[array], data, sizes, references), remember)
 
     @classmethod
@@ -154,6 +155,7 @@ class DeduplicatedField(FieldKind):
 
         If `stop` is given, the ids are a run that ends there, and need not be published yet.
         """
+        # A damaged reference becomes `MAX_ID`. No such entry exists, so reading it raises an error.
         if stop < 0:
             references = columns.take(self.array, ids)
             references[references < 0] = MAX_ID  # A damaged reference must not pass for padding.
@@ -167,7 +169,7 @@ class DeduplicatedField(FieldKind):
 
 
 class _StoredFrames:
-    """Gives sampling a deduplicated field's references and frames apart from each other."""
+    """Lets sampling read a field's references and its frames separately. See `FieldKind.shared_frames`."""
 
     def __init__(self, stored: DeduplicatedField, columns: ColumnSet) -> None:
         self._stored, self._columns = stored, columns

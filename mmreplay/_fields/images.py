@@ -1,4 +1,6 @@
-"""The kinds of field whose frames are JPEG or PNG files. They lie as compressed and deduplicated fields do.
+"""The kinds of field whose frames are JPEG or PNG files.
+
+On the disk they are laid out like compressed and deduplicated fields.
 
 A step's checksum covers the files, not the pixels. So only a batch needs them decoded, and no copy of a task
 encodes them again. A writer may give either pixels or files.
@@ -74,7 +76,7 @@ class _ImageFrame:
 class DeduplicatedImageField(DeduplicatedField):
     """A field whose frames are image files. A frame of the stream's last step is not encoded or stored again.
 
-    The writer's memory is a dict with a list for each stream, of the `_ImageFrame`s of its last step.
+    The `memory` of `encode` maps each stream to the `_ImageFrame`s of its last step.
     """
 
     feature = "images"
@@ -89,12 +91,13 @@ class DeduplicatedImageField(DeduplicatedField):
         array, memory = sharers[0].data, memory or {}
         frames, fresh, last_frames = cls._match_frames(sharers, new, memory)
         pixels = [frame for frame in fresh if not frame.is_file]
-        for frame, file in zip(pixels, _encode_files(array, [own.given for own in pixels]), strict=True):
+        for frame, file in zip(pixels, _encode_files(array, [item.given for item in pixels]), strict=True):
             frame.file = file
         sizes = np.full((len(new.streams), array.lanes), -1)
         sizes.flat[[frame.entry(0) for frame in fresh]] = [len(frame.file) for frame in fresh]
 
         def by_field(items: Array) -> Array:
+            """Rearrange one item for each of `frames` into the shape (fields, steps, stack)."""
             return np.ascontiguousarray(items.reshape(len(new.streams), len(sharers), -1).swapaxes(0, 1))
 
         references = by_field(np.array([frame.reference for frame in frames], np.int64))
@@ -105,7 +108,7 @@ class DeduplicatedImageField(DeduplicatedField):
             first_entry = pack.start * array.lanes
             return memory | {
                 stream: [
-                    _ImageFrame(own.given, own.is_file, own.entry(first_entry), own.file) for own in last
+                    _ImageFrame(old.given, old.is_file, old.entry(first_entry), old.file) for old in last
                 ]
                 for stream, last in last_frames.items()
             }
@@ -120,8 +123,11 @@ class DeduplicatedImageField(DeduplicatedField):
     ) -> tuple[list[_ImageFrame], list[_ImageFrame], dict[int, list[_ImageFrame]]]:
         """Find out which frames of the new steps repeat a frame of their stream.
 
-        Return all frames, step by step and field by field; those that must be stored, in the order of their
-        entries; and the frames of the last step of each stream that has new steps.
+        Return three things:
+
+        - all frames of the new steps, step by step and field by field;
+        - the frames that must be stored, in the order of their entries;
+        - for each stream that has new steps, the distinct frames of its last one.
         """
         array, field = sharers[0].data, sharers[0].field
         first_entry = new.first_id * array.lanes
@@ -131,18 +137,18 @@ class DeduplicatedImageField(DeduplicatedField):
         for step, stream in enumerate(new.streams.tolist()):
             oldest_entry = first_entry + (step - array.rows_kept_behind) * array.lanes
             before = last_frames.get(stream) or memory.get(stream, [])
-            known = [frame for frame in before if frame.entry(first_entry) >= oldest_entry]
+            reusable = [frame for frame in before if frame.entry(first_entry) >= oldest_entry]
             next_entry = step * array.lanes  # Counted from the start of this write.
             for sharer in sharers:
                 value = new.values[sharer.path][step]
                 is_file = value.dtype.hasobject
-                for given in value if is_file else [own.tobytes() for own in split_frames(field, value)]:
-                    repeated = (own for own in known if own.given == given and own.is_file == is_file)
+                for given in value if is_file else [part.tobytes() for part in split_frames(field, value)]:
+                    repeated = (old for old in reusable if old.given == given and old.is_file == is_file)
                     frame = next(repeated, None)
                     if frame is None:
                         frame = _ImageFrame(given, is_file, -1 - next_entry, file=given)
                         next_entry += 1
-                        known.append(frame)
+                        reusable.append(frame)
                         fresh.append(frame)
                     frames.append(frame)
             last_frames[stream] = list(dict.fromkeys(frames[-len(sharers) * field.stack :]))

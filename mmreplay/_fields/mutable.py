@@ -5,7 +5,7 @@ Invariants:
   one call reads for a step are either all from before an update or all from after it.
 - Each step's mutable values have one checksum, which is updated with them. It can disagree with them only
   after a power cut, in a copy that was made of a running buffer, or through damage.
-- A task from release 1 or 2 has no such checksums until its first update, or a change of its mutable fields.
+- A task from release 1 or 2 has no such checksums until it is first updated, or its mutable fields change.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from mmreplay._util.classes import lazy_property
 from mmreplay._util.retries import StaleRead, StalledProcess, polls
 from mmreplay._util.trees import Path
 
-_UPDATER_PATIENCE_S = 0.05
+_UPDATER_PATIENCE_S = 0.05  # An updater that keeps its lock for longer is taken to be stopped.
 
 
 class MutableValues:
@@ -57,7 +57,7 @@ class MutableValues:
         return rows
 
     def read_checked(self, start: int, stop: int) -> tuple[dict[Path, Array], Words]:
-        """Return the values of a run of steps, and by how much each step's checksum is off."""
+        """Return the values of a run of steps, and each step's stored checksum minus its computed one."""
         rows = self.read_all(start, stop)
         values = {path: rows[array] for path, array in self.arrays.items()}
         if self._layout.mutable_checksums is None:
@@ -71,7 +71,10 @@ class MutableValues:
         return self.are_intact(self.read_checked(start, stop)[1])
 
     def are_intact(self, differences: Words) -> Mask:
-        """Return which steps are intact, from the differences that `read_checked` has just returned."""
+        """Return which steps are intact, from the differences that `read_checked` has just returned.
+
+        Raise `StaleRead` if there is a difference and the task has changed, since that may explain it.
+        """
         cursor = self._columns.cursor
         if differences.any() and cursor.revision != cursor.known_revision:
             raise StaleRead  # A change of fields may have put other checksums in their place.
@@ -79,7 +82,10 @@ class MutableValues:
         return intact
 
     def checksums(self, values: Mapping[Path, Array], start: int, stop: int) -> Words:
-        """Compute the checksums for a run of steps. `values` must have all their mutable fields."""
+        """Compute the checksums for a run of steps. `values` must have all their mutable fields.
+
+        Each is the step's own checksum, plus the CRC of each mutable value times an odd number for its field.
+        """
         checksums: Words = self._columns[self._layout.links].read(start, stop)[:, 0].copy()
         for path in self.arrays:
             core.add_digests(checksums, values[path], 2 * self._layout.stored[path].number + 1)
@@ -89,6 +95,7 @@ class MutableValues:
 
     @lazy_property
     def _updater(self) -> core.Updater:
+        """The kernel's updater. Raise `StaleRead` if this layout has no checksums for mutable values yet."""
         if self._layout.mutable_checksums is None:
             raise StaleRead
         return core.Updater(
@@ -103,7 +110,8 @@ class MutableValues:
         The caller holds the metadata lock, and the task must have checksums for its mutable values.
         """
         directory, name, size_bytes = self.journal.directory, self.journal.name, self._updater.journal_bytes
-        if directory.has(name, size_bytes, True):  # It must not shrink, since others have it mapped.
+        # A journal that is larger already must not shrink, since other processes have it mapped.
+        if directory.has(name, size_bytes, True):  # True allows a larger size.
             size_bytes = system.stat_in(directory, name).st_size
         directory.allocate(name, size_bytes)
         self._updater.open()
@@ -116,17 +124,18 @@ class MutableValues:
 
     def finish_update(self) -> None:
         """Copy to the chunks what a dead updater has left in the journal."""
+        # The sequence number is odd while an update is unfinished.
         if self._layout.mutable_checksums is not None and self.journal.sequence() % 2:
             self._updater.finish()
 
     def await_updaters(self) -> None:
-        """Let the update that is under way end, or finish it. Raise `StalledProcess` if it is stuck."""
+        """Wait for a running update, or finish a dead updater's. Raise `StalledProcess` if it is stuck."""
         if self._layout.mutable_checksums is None:
             return
         if not any(self._updater.finish() for _ in polls(_UPDATER_PATIENCE_S)):
             raise StalledProcess
 
     def recover(self) -> None:
-        """Make the journal right after a kill or a power cut. No writer may be attached."""
+        """Repair the journal after a kill or a power cut. No writer may be attached."""
         if self._layout.mutable_checksums is not None:
             self._updater.recover()

@@ -1,8 +1,8 @@
 """Writing encoded values to packs, and decoding a pack's entries into arrays.
 
 The entry `step * array.lanes + lane` is the encoded value that a step has stored in that lane. The entry -1
-stands for padding. The functions that take `stop` read the entries of steps up to there, published or not. By
-default they read up to the end of the stored range.
+stands for padding. A function that takes `stop` may read the entries of any step below that id, published or
+not. By default it may read only up to the end of the stored range.
 """
 
 import math
@@ -49,13 +49,13 @@ def prepare_pack_write(column: core.Column, encoded: list[bytes]) -> core.PackWr
 
 
 def read_encoded(columns: ColumnSet, array: ArraySpec, entries: Ids, stop: int = -1) -> list[bytes]:
-    """Return the stored bytes of each entry. Padding has none."""
+    """Return the stored bytes of each entry. Padding gives empty bytes."""
     distinct, positions = core.unique_with_inverse(np.ascontiguousarray(entries))
-    found = [b""] if len(distinct) and distinct[0] == -1 else []
-    for first in range(len(found), len(distinct), core.MAX_ENTRIES):
+    contents = [b""] if len(distinct) and distinct[0] == -1 else []
+    for first in range(len(contents), len(distinct), core.MAX_ENTRIES):
         data, edges = core.read_entries(columns[array], distinct[first : first + core.MAX_ENTRIES], stop)
-        found += [data[start:end].tobytes() for start, end in pairwise(edges.tolist())]
-    return [found[position] for position in positions.tolist()]
+        contents += [data[start:end].tobytes() for start, end in pairwise(edges.tolist())]
+    return [contents[position] for position in positions.tolist()]
 
 
 def undecodable_error(array: ArraySpec, entry: int, reason: object = "") -> DamagedError:
@@ -91,10 +91,11 @@ def decode_values(
             wanted = np.concatenate([entries[rows] for entries, _ in jobs])
             distinct, stacks = core.unique_with_inverse(wanted)
             frames = _decode_frames(column, array, distinct, stop)
-            for (_, out), own_stacks in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
-                core.assemble_stacks(frames, own_stacks, out[rows], runs_per_frame)
+            for (_, out), job_stacks in zip(jobs, stacks.reshape(len(jobs), -1, field.stack), strict=True):
+                core.assemble_stacks(frames, job_stacks, out[rows], runs_per_frame)
 
     count = len(jobs[0][0])
+    # Without a codec the work is only copying, and a size of 0 keeps it in this thread.
     threads.share(work, count, count * len(jobs) * field.row_bytes if array.codec else 0)
 
 

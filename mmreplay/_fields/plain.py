@@ -1,4 +1,4 @@
-"""The kind of field that most are: numbers without a codec or deduplication."""
+"""The most common kind of field: numbers without a codec or deduplication."""
 
 from collections.abc import Sequence
 from dataclasses import replace

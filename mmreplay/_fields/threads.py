@@ -1,12 +1,13 @@
 """Sharing the rows of a large batch among the cores, for the codecs, which need Python threads.
 
 This pool must survive Ctrl-C at any instruction. An executor, an event or a condition would not: Python code
-takes their locks, and an interrupt can leave one taken. So the pool uses only calls that are one step in C.
+takes their locks, and an interrupt can leave one taken. So the pool uses only calls that are atomic in C.
 
-Plain fields do not come here. The kernel has a pool of its own, whose threads never touch Python. There the
-caller pins a copy of each column's table of maps and releases the GIL. Then the caller and its helpers take
-pieces of the batch from one counter. What a piece cannot do from those maps (an unmapped chunk, a window that
-changes its stride) is left to the caller, who does it afterwards. A second caller meanwhile works alone.
+Plain fields do not use this pool. The kernel has one of its own, whose threads never touch Python. There the
+caller pins a copy of each column's table of maps and releases the GIL. Then the caller and its helper threads
+take pieces of the batch from one counter. Rows that cannot be copied from those maps (their chunk is not
+mapped, or their window's ids are unevenly spaced) are left to the caller, who copies them afterwards. While
+one caller uses the kernel's pool, a second one works alone.
 """
 
 from collections import deque
@@ -24,7 +25,7 @@ _BYTES_PER_THREAD = 512 << 10
 
 
 def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None:
-    """Call `work(start, stop)` for parts of the rows, on as many threads as `total_bytes` is worth.
+    """Call `work(start, stop)` for parts of the rows, on more threads the larger `total_bytes` is.
 
     `work` must spend its time without the GIL. However the call ends, no thread is in `work` afterwards.
     """
@@ -55,7 +56,7 @@ def share(work: Callable[[int, int], None], rows: int, total_bytes: int) -> None
 class _SharedWork:
     """The work of one call to `share`.
 
-    The caller and its helpers take parts from one queue, so a helper that never comes delays nothing.
+    The caller and its helpers take parts from one queue, so a helper that never starts delays nothing.
     """
 
     def __init__(self, work: Callable[[int, int], None], parts: deque[tuple[int, int]]) -> None:

@@ -1,4 +1,17 @@
-"""Encoding, reading and checksumming the values of all a task's fields, whatever their kinds are."""
+"""Encoding, reading and checksumming the values of all a task's fields, whatever their kinds are.
+
+A step's checksum is made in three stages:
+
+1. Each of its values has a *CRC*.
+2. The step's *digest* is the sum of those CRCs, each multiplied by its field's *factor*. A factor is an odd
+   number that differs between fields, so that swapped values change the sum. A mutable field has the factor
+   0, since its values change after the append. `mutable.py` checks those.
+3. The *checksum*, which alone is stored, is a CRC of the digest, the step's id and links, and the checksum
+   of the step before. The kernel computes it.
+
+*Sharers* are the fields whose values lie in one array, and which are therefore encoded and gathered together.
+That is a single field, except for a deduplicated `<name>` and its `next_<name>`.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
@@ -17,7 +30,7 @@ from mmreplay.errors import DamagedError
 
 
 class FieldValues:
-    """The engine's way to the values of a task's fields. It is safe to use from several threads.
+    """Encodes and reads a task's values for the engine. It is safe to use from several threads.
 
     Attributes:
         kinds: Each field, as an instance of its kind.
@@ -38,7 +51,7 @@ class FieldValues:
         """Return an object that copies these fields' values into batches."""
         kinds = [self.kinds[path] for path in paths]
         if all(kind.is_raw for kind in kinds):
-            return _raw_gatherer(self._columns, kinds)
+            return _plain_gatherer(self._columns, kinds)
         return _MixedGatherer(self._columns, kinds)
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
@@ -78,7 +91,8 @@ class FieldValues:
     ) -> dict[str, EncodedSteps]:
         """Encode these fields of new steps.
 
-        The result and `memory` have an item for each array that holds values, keyed by its directory.
+        `memory` is what the kinds have kept from this writer's last append, such as the frames that they need
+        not store again. It and the result are keyed by the directory of each array that holds values.
         """
         return {
             name: sharers[0].encode(sharers, self._columns, new, memory.get(name))
@@ -100,7 +114,7 @@ class FieldValues:
         """Add the stored values of all fields to the digests. Return which steps could be decoded."""
         readable = np.ones(stop - start, bool)
         for path, kind in self.kinds.items():
-            if kind.factor:
+            if kind.factor:  # Mutable fields have the factor 0.
                 values = self.read(path, start, stop) if kind.is_raw else self._salvage(path, start, readable)
                 self.add_digests(digests, {path: values}, [path])
         return readable
@@ -108,7 +122,7 @@ class FieldValues:
     def _salvage(self, path: Path, start: int, readable: Mask) -> Array:
         """Like `read_as_stored`, but give a damaged step a blank value, and clear its item in `readable`.
 
-        The damaged steps are found by halving the run.
+        The run begins at `start`, and is as long as `readable`. Damaged steps are found by halving it.
         """
         try:
             return self.read_as_stored(path, start, start + len(readable))
@@ -144,13 +158,13 @@ class _MixedGatherer:
         self._columns, self._kinds = columns, kinds
         self._forms = [kind.field.form for kind in kinds]
         self._indices = {kind.path: index for index, kind in enumerate(kinds)}
-        self._raw_indices = [index for index, kind in enumerate(kinds) if kind.is_raw]
-        self._raw = _raw_gatherer(columns, [kinds[index] for index in self._raw_indices])
-        self._encoded = list(_group_sharers(kind for kind in kinds if not kind.is_raw).values())
-        self._fixed_shape = [sharers for sharers in self._encoded if sharers[0].field.form.has_fixed_shape]
+        self._plain_indices = [index for index, kind in enumerate(kinds) if kind.is_raw]
+        self._plain = _plain_gatherer(columns, [kinds[index] for index in self._plain_indices])
+        self._not_plain = list(_group_sharers(kind for kind in kinds if not kind.is_raw).values())
+        self._fixed_shape = [sharers for sharers in self._not_plain if sharers[0].field.form.has_fixed_shape]
 
     def fill(self, batch: Batch, ids: Ids) -> None:
-        """Add new arrays to the batch. Values of variable length come padded straight from their kind."""
+        """Add new arrays to the batch. Text and ragged fields make their own, with `take_batch`."""
         arrays = [np.empty(ids.shape + f.shape, f.dtype) if f.has_fixed_shape else None for f in self._forms]
         self._gather(self._fixed_shape, ids, arrays, 0, None)
         for kind, array in zip(self._kinds, arrays, strict=True):
@@ -158,15 +172,16 @@ class _MixedGatherer:
 
     def gather(self, ids: Ids, arrays: list[Array], offset: int = 0, places: Ids | None = None) -> None:
         """Copy unpadded values into each field's array: from row `offset` on, or to the rows `places`."""
-        self._gather(self._encoded, ids, arrays, offset, places)
+        self._gather(self._not_plain, ids, arrays, offset, places)
 
     def _gather(
-        self, encoded: list[list[FieldKind]], ids: Ids, arrays: list[Any], offset: int, places: Ids | None
+        self, groups: list[list[FieldKind]], ids: Ids, arrays: list[Any], offset: int, places: Ids | None
     ) -> None:
-        # This also checks the ids, even if no field is raw.
-        self._raw.gather(ids, [arrays[index] for index in self._raw_indices], offset, places)
+        """Copy all plain fields, and those of the others that are in `groups`, which lists sharers."""
+        # This also checks the ids, even if no field is plain.
+        self._plain.gather(ids, [arrays[index] for index in self._plain_indices], offset, places)
         ids = ids.ravel()
-        for sharers in encoded:
+        for sharers in groups:
             shape = sharers[0].field.form.unpadded_shape
             targets = [arrays[self._indices[kind.path]].reshape(-1, *shape) for kind in sharers]
             if places is None:
@@ -179,14 +194,14 @@ class _MixedGatherer:
                     target[places.ravel()] = out
 
 
-def _raw_gatherer(columns: ColumnSet, kinds: list[FieldKind]) -> core.Gatherer:
+def _plain_gatherer(columns: ColumnSet, kinds: list[FieldKind]) -> core.Gatherer:
     paths = tuple(kind.path for kind in kinds)
     return core.Gatherer(columns.cursor, paths, tuple(columns[kind.array] for kind in kinds))
 
 
 def _group_sharers(kinds: Iterable[FieldKind]) -> dict[str, list[FieldKind]]:
     """Group fields by the directory of the array that holds their values."""
-    found: dict[str, list[FieldKind]] = {}
+    by_array: dict[str, list[FieldKind]] = {}
     for kind in kinds:
-        found.setdefault(kind.data.directory, []).append(kind)
-    return found
+        by_array.setdefault(kind.data.directory, []).append(kind)
+    return by_array

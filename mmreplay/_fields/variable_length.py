@@ -34,7 +34,8 @@ _PLANNED_BYTES = 32 << 10
 class _VariableLengthField(FieldKind):
     """A field that stores for each step the bytes that its form makes of the value.
 
-    The writer's memory is the field's number, and a dict with each stream's last encoded value and step id.
+    The `memory` of `encode` is a pair: the field's number, and a dict that maps each stream to the encoded
+    value and the id of its last step.
     """
 
     stores_encoded = True
@@ -54,8 +55,9 @@ class _VariableLengthField(FieldKind):
         last_of_stream = memory[1] if memory and memory[0] == stored.number else {}
         values, streams = new.values[stored.path][:, 0].tolist(), new.streams.tolist()
         distinct: dict[bytes, int] = {}  # The distinct values, numbered.
+        # For each step, the number of its value.
         choices = np.array([distinct.setdefault(value, len(distinct)) for value in values])
-        origins = np.full(len(distinct), -1)  # For each of those, the newest stored step that has it.
+        origins = np.full(len(distinct), -1)  # For each value, the newest step known to have it, or -1.
         for value, id in filter(None, map(last_of_stream.get, set(streams))):
             if value in distinct:
                 origins[distinct[value]] = max(origins[distinct[value]], id)
@@ -72,6 +74,7 @@ class _VariableLengthField(FieldKind):
         return EncodedSteps({}, pack, remember, {stored.path: new.values[stored.path]})
 
     def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
+        """Return the values without Zarr's header. Raise `DamagedError` if a header does not fit."""
         contents = read_encoded(columns, self.array, ids, stop)
         # Each distinct content is checked once, and its steps share one object. Only padding may be empty.
         without_header = {b"": b""}
@@ -114,7 +117,7 @@ class _VariableLengthField(FieldKind):
 
 
 def _sizes_in(index_rows: Array) -> Ids:
-    """Return the sizes from rows of a pack's index, kept within what a value can have in case of damage."""
+    """Return the sizes in rows of a pack's index. They are clipped, since a damaged one may be anything."""
     return index_rows.view(np.int64)[:, 0, 1].clip(0, MAX_ROW_BYTES)
 
 

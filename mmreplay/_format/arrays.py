@@ -13,7 +13,7 @@ from mmreplay._util.classes import lazy_property
 EXTENT_BYTES = 16
 """The size of one item of a pack's index: the offset and the size of an encoded value."""
 
-_CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)
+_CHUNK_NAME = re.compile(r"c\.(\d+)(?:\.0)*", re.ASCII)  # The chunk's number, and ".0" for each other axis.
 _VARIABLE_LENGTH_CODECS = {"string": "vlen-utf8", "bytes": "vlen-bytes"}
 
 
@@ -28,10 +28,10 @@ class ArraySpec:
         directory: The array's directory, from the buffer's root.
         field: The shape, dtype and codec of one row.
         chunk_rows: How many steps one chunk holds.
-        factor: What the CRC of a row is multiplied by in its step's digest. It is 0 unless the rows are the
-            values of a plain field.
-        rows_kept_behind: How many evicted steps before `start` keep their rows, since stored steps need them.
-        lanes: If the chunks are packs, how many encoded values one step can own. It is 0 for raw chunks.
+        factor: What the CRC of a row is multiplied by in its step's digest. It is 0, which leaves the array
+            out, unless the rows are the values of a plain, immutable field. See `_fields/values.py`.
+        rows_kept_behind: How many of the newest evicted steps keep their rows, since stored steps need them.
+        lanes: If the chunks are packs, how many encoded values one step can own. Otherwise it is 0.
         attributes: The array's Zarr attributes, which are there for other readers.
         data_type: Zarr's name for the data type, if the values are of variable length.
     """
@@ -56,7 +56,7 @@ class ArraySpec:
 
     @property
     def chunk_bytes(self) -> int:
-        """The size of a raw chunk, or of the index with which a pack begins."""
+        """The size of a plain chunk, or of the index with which a pack begins."""
         return self.chunk_rows * (self.lanes * EXTENT_BYTES or self.field.row_bytes)
 
     @property

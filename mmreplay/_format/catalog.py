@@ -13,9 +13,9 @@ from mmreplay.errors import FormatError
 
 FORMAT_VERSION = 2
 """The newest version. A buffer stays at version 1 until one of its tasks needs a feature."""
-MAX_TASKS = 20_000  # A process keeps one map for each task that it uses.
+MAX_TASKS = 20_000  # A process keeps one memory map for each task that it uses.
 MAX_TASK_ID = 2**40
-_PLAIN_KEYS = ("format", "uid", "next_task_id", "rng_state")  # They are named as in the class.
+_PLAIN_KEYS = ("format", "uid", "next_task_id", "rng_state")  # These are stored as the attributes are named.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Catalog:
         return canonical_json(list(self.task_ids.items()))
 
     def with_task(self, name: str, task_id: int) -> Self:
-        """Return the catalog with one more task. This and its `encode` are fast with many tasks too."""
+        """Return the catalog with one more task. The tasks that it has are not encoded again."""
         longer = replace(self, task_ids=self.task_ids | {name: task_id}, next_task_id=task_id + 1)
         # Extend the JSON that is there, and store it as the value of the new catalog's lazy property.
         separator = b"," if self.task_ids else b""

@@ -31,18 +31,20 @@ class Chunking:
     step_bytes: int
 
     def chunk_rows(self, row_bytes: int) -> int:
-        """Return the rows of a raw chunk.
+        """Return the rows of a plain chunk.
 
         Large chunks need few files and maps. Small ones keep the disk use near the size of the stored steps.
         """
         if self.capacity is None:
             rows = _UNBOUNDED_CHUNK_ROWS
         else:
-            # The aim is to take at most 1.25 times the size of the data. A stored range spans up to two
-            # chunks more than its rows fill, and those get the share that the index leaves, within limits.
+            # The aim is to take at most 1.25 times the size of the data. What the index leaves of that margin
+            # is spare. A stored range spans up to two chunks more than its rows fill, so each chunk gets a
+            # little less than half of the spare share, but from 1/128 to 1/24 of the capacity.
             spare_share = 1.25 * self.step_bytes / (self.step_bytes + INDEX_ROW_BYTES) - 1
             rows = int(self.capacity * min(max(spare_share / 2.5, 1 / 128), 1 / 24))
         rows = max(rows, math.ceil(_SMALLEST_CHUNK_BYTES / row_bytes))
+        # The index arrays all get one number of rows, so it must suit `links` too.
         return _floor_power_of_two(min(rows, _LARGEST_CHUNK_BYTES // max(row_bytes, LINKS.row_bytes)))
 
     def pack_rows(self, row_bytes: int) -> int:

@@ -35,7 +35,7 @@ def array_document(
 ) -> bytes:
     """Return the document of a Zarr array.
 
-    Its chunks are raw C arrays. With `value_codecs` they are packs, in which those codecs encode each row.
+    Its chunks are plain C arrays. With `value_codecs` they are packs, in which those codecs encode each row.
     """
     codecs: list[dict[str, Any]] = [RAW]
     if value_codecs is not None:
@@ -65,6 +65,7 @@ def is_our_node(content: bytes) -> bool:
         document = json.loads(content)
         if document["node_type"] == "group":
             return bool(document == json.loads(group_document()))
+        # `ArraySpec.document` gives the first axis one of these names.
         return bool(re.fullmatch(r"step(_lane_\d+)?", document["dimension_names"][0]))
     return False
 

@@ -32,7 +32,7 @@ IDENTITIES = "identities"
 """Steps were copied into the task. An older reader would split them differently from their source."""
 
 WHOLE_UPDATES = "whole-updates"
-"""Mutable values have checksums and an update journal. An older writer would update the values alone."""
+"""Mutable values have checksums and an update journal. An older writer would bypass both."""
 
 _KNOWN = frozenset(
     {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, WHOLE_UPDATES, *ENDS.values()}
@@ -41,9 +41,9 @@ _KNOWN = frozenset(
 
 
 def require_known(features: Collection[str], of_kinds: Iterable[str | None], task: str, path: str) -> None:
-    """Raise `FormatError` if a record lists an unknown feature.
+    """Raise `FormatError` if a task record lists an unknown feature.
 
-    `of_kinds` has those of the kinds of field.
+    `of_kinds` has the features that the kinds of field bring. `task` and `path` are for the message.
     """
     if unknown := sorted(set(features) - _KNOWN - set(of_kinds)):
         raise FormatError(

@@ -39,7 +39,7 @@ class StoredField(ABC):
         field: The field as the user declared it.
         number: The field's number in its task, which is never used again.
         chunk_rows: The rows of a chunk of `array`.
-        feature: The name of the kind in records. It is None only for the kinds that format 1 has.
+        feature: The name of the kind in task records. It is None only for the kinds that format 1 has.
     """
 
     directory: str
@@ -97,7 +97,10 @@ class StoredField(ABC):
 
     @property
     def factor(self) -> int:
-        """What the CRC of a value is multiplied by in its step's digest. Digests omit mutable fields."""
+        """What the CRC of a value is multiplied by in its step's digest, which the step's checksum covers.
+
+        It is odd, so that multiplying loses no bit. It is 0 for a mutable field, which the digest leaves out.
+        """
         return 0 if self.field.mutable else 2 * self.number + 1
 
     def document(self) -> dict[str, Any]:
@@ -121,7 +124,7 @@ class StoredField(ABC):
         return document
 
     def with_details(self, document: dict[str, Any]) -> Self:
-        """Return the field with whatever its kind has added to `document`, after checking that."""
+        """Return the field with the settings that only its kind stores in `document`. Check them first."""
         return self
 
 
@@ -130,7 +133,7 @@ Kinds = Sequence[type[StoredField]]
 
 
 def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
-    """Parse what `StoredField.document` returned, for the task in `directory`."""
+    """Parse what `StoredField.document` returned, for the task in `directory`. Raise if it is damaged."""
     field = Field(document["shape"], document["dtype"])
     default = None
     if document["default"] is not None:
@@ -159,7 +162,8 @@ class Layout:
         stored_fields: The fields, in the order of a walk through their groups.
         index_chunk_rows: The rows of a chunk of the index arrays.
         next_number: The number that the next field or index array gets.
-        amends_number: The number of `amends`, once a change of fields has altered what old checksums cover.
+        amends_number: The number of the array `amends`. It exists once fields were added or dropped in a way
+            that would have changed the checksums of stored steps.
         alpha: The exponent of the priorities, if the task has any.
         has_identities: Whether `identities` exists. It is made before the first step is copied into the task.
         mutable_number: The number of `mutable_checksums`. Releases 1 and 2 stored no such array.
@@ -205,6 +209,7 @@ class Layout:
         return self._with_stored(kept, self.next_number)
 
     def _with_stored(self, stored_fields: tuple[StoredField, ...], next_number: int) -> Self:
+        """Return this layout with other fields, and with new mutable checksums if the mutable ones differ."""
         layout = replace(self, stored_fields=stored_fields, next_number=next_number)
         if layout.mutable_fields != self.mutable_fields:
             layout = layout.with_new_mutable_checksums()
@@ -253,7 +258,7 @@ class Layout:
         """Parse what `encode` returned. The record holds `alpha` and `features` under other keys."""
         return cls(
             directory=escape(task_name),
-            stored_fields=tuple(decode_field(escape(task_name), each, kinds) for each in document["fields"]),
+            stored_fields=tuple(decode_field(escape(task_name), item, kinds) for item in document["fields"]),
             index_chunk_rows=checked_chunk_rows(document["index_chunk_rows"], LINKS.row_bytes),
             next_number=whole_number("next_number", document["next_number"], 1, 2**30),
             amends_number=_optional_number("amends", document["amends"]),
@@ -322,7 +327,7 @@ class Layout:
 
     @lazy_property
     def identities(self) -> ArraySpec | None:
-        """What each copied step and its episode were in the task that recorded them."""
+        """For each copied step, what identifies it and its episode in the task that first recorded them."""
         return self._index_array(IDENTITIES, IDENTITY) if self.has_identities else None
 
     @lazy_property

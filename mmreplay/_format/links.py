@@ -1,13 +1,13 @@
 """What the words of a task's index mean. The kernel writes them, and all other code reads them through here.
 
-Each step has four words in the array `links`, which never change:
+A word is a `uint32`. Each step has four words in the array `links`, which never change:
 
 | word | meaning |
 | --- | --- |
 | 0 | The step's checksum. |
 | 1 | How many ids back the previous step of its stream lies, or 0 if it has none. |
 | 2 | How many ids back the first step of its episode lies. |
-| 3 | Its position in its episode. Bit 30 is set if it closes an append, and bit 31 if it ends the episode. |
+| 3 | Its position in its episode. Bit 30 marks an append's last step, and bit 31 an end by the flags. |
 
 Each step also has one word in the array `forward`, which does change. Its low bits say how many ids ahead the
 next step of the stream lies. While there is no next step, bit 30 is set and the low bits name the writer.
@@ -25,12 +25,16 @@ from mmreplay._util.arrays import Ids, Mask
 MAX_ID = 2**62
 MAX_EPISODE_STEPS = 2**30 - 1
 """The most steps that an episode or one append can have. It is also the farthest that a link can reach."""
-PRIORITY_BLOCK_ROWS = 32
+PRIORITY_BLOCK_ROWS = 32  # The kernel sums priorities in blocks of this size, which must lie in one chunk.
 
 LINKS = Field(4, "uint32")
 FORWARD = Field((), "uint32", mutable=True)
 IDENTITY = Field(2, "int64")
-"""A copied step has its episode's identity and its own fingerprint, which is never 0. Others have zeros."""
+"""A row of the array `identities`. It is all zeros unless the step was copied from another task.
+
+It then holds the id that the episode's first step had where it was recorded, and the step's *fingerprint*:
+a hash that is never 0, by which a later copy knows that the task has the step already.
+"""
 INDEX_ROW_BYTES = LINKS.row_bytes + FORWARD.row_bytes
 
 Words = NDArray[np.uint32]
@@ -77,7 +81,7 @@ class LinkRows(NamedTuple):
     def ends(self, forward: Words) -> Mask:
         """Return whether each step ends its episode, by a flag or by `end_episode`.
 
-        `forward` has their words.
+        `forward` has the same steps' rows of the array `forward`.
         """
         return np.asarray(((self.words[:, 3] & _ENDS_EPISODE) != 0) | is_marked_end(forward))
 
@@ -103,7 +107,7 @@ def cut_forward_words(forward: Words, start: int, stop: int) -> Words:
     A word that points to `stop` or beyond is cleared, and so is one that names a writer. Marked ends stay.
     """
     words = forward.copy()
-    # A word below this bound names no writer, and stays below `stop` even from the last row. Most words do.
+    # Most words are below this bound. Those name no writer, and point below `stop` even from the last row.
     harmless_below = max(min(stop - start, MAX_EPISODE_STEPS + 1) - len(words), 0)
     rows = np.flatnonzero(words >= harmless_below)
     distances = (words[rows] & ~_MARKED_END).astype(np.int64)

@@ -48,7 +48,7 @@ class Manifest:
 
     @classmethod
     def decode(cls, content: bytes, path: str) -> Self:
-        """Parse a manifest. `path` names it in errors."""
+        """Parse the manifest at `path`. Raise `FormatError` if it is newer, and `DamagedError` for damage."""
         with parsing(path):
             document = json.loads(content)
             version = whole_number("format", document["format"], 1)
@@ -75,6 +75,7 @@ def _checked_file_name(name: str) -> str:
 
 
 def _decode_file(file: dict[str, Any]) -> tuple[int, list[Piece]]:
+    """Check a file's item in a manifest, and return its size and its pieces."""
     pieces = [
         (digest, whole_number("a piece", size, 1, LARGEST_PIECE_BYTES)) for digest, size in file["pieces"]
     ]

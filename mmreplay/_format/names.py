@@ -19,7 +19,10 @@ _SPECIAL = re.compile(r'[\x00-\x1f\x7f/\\%:*?"<>|\ud800-\udfff]|\A(?:[.\s]|_(?=_
 
 
 def escape(name: Any) -> str:
-    """Return the directory name for a task or field. `urllib.parse.unquote` reverses it."""
+    """Return the directory name for a task or field. `urllib.parse.unquote` reverses it.
+
+    Refuse a name that is not text, or is empty or too long.
+    """
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a name must be text, not {name!r}")
     if not name:

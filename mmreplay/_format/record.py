@@ -27,7 +27,7 @@ FIRST_SOURCE_ATTR = "imported"
 SOURCES_ATTR = "imported_sources"
 """The attr that lists what was imported. Only the record can hold it, since it must change with `stop`."""
 SPLICING_ATTR = "_splicing_from"
-"""An attr that users never see. It says that the rows from that id on may be only part of an import."""
+"""An attr that users never see. It holds an id, from which on the rows may be an unfinished import."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ class TaskRecord:
     semantics: TaskSemantics = field(default_factory=TaskSemantics)
 
     def with_layout(self, layout: Layout | None) -> Self:
-        """Return the record with another layout, and with the features that are new in that."""
+        """Return the record with another layout, and with the features that the change brings."""
         before = self.layout.features if self.layout else set()
         after = layout.features if layout else set()
         return replace(self, layout=layout, features=self.features | (after - before))
 
     def with_semantics(self, semantics: TaskSemantics) -> Self:
-        """Return the record with other semantics and their features, which alone store `ends` and `jumps`."""
+        """Return the record with other semantics. `ends` and `jumps` are stored only as features."""
         needed = {ENDS[semantics.ends]} if semantics.ends else set()
         if semantics.given or semantics.taken:
             needed.add(ROLES)
@@ -100,9 +100,9 @@ class TaskRecord:
         return record_name(self.name)
 
     def documents(self) -> dict[str, bytes]:
-        """Return the record's files by name.
+        """Return the content of the record's files, by name.
 
-        They include the spare that `repair` reads if this one is lost.
+        Once the task has fields, there is a spare copy, which `repair` reads if the `zarr.json` is lost.
         """
         names = [self.document_name]
         if self.layout is not None:
@@ -189,15 +189,17 @@ def _decode_semantics(task: dict[str, Any], features: frozenset[str], attrs: dic
 def _was_imported_shuffled(attrs: dict[str, Any]) -> bool:
     """Return whether the steps are transitions in no order. Release 2 said so only in an import's options."""
     imported = attrs.get(FIRST_SOURCE_ATTR)
+    # The options are the `repr` of a tuple, whose last two items are `envs` and `shuffled`.
     return isinstance(imported, dict) and str(imported.get("options")).endswith(", None, True)")
 
 
 def _unseal_record(content: bytes) -> dict[str, Any]:
-    """Return the attributes of a record that its checksum covers."""
+    """Return the attributes of a record that its checksum covers. Raise `ValueError` on a mismatch."""
     attributes = json.loads(content)["attributes"]
     keys = ("cursor", "synced", "capacity", "attrs", "task", "priorities", "layout")
     try:
-        return unseal(attributes, keys)  # In format 1, another program may have added a key "features".
+        # Try first without "features", since another program may have added that key to a record of format 1.
+        return unseal(attributes, keys)
     except ValueError:
         if "features" not in attributes:
             raise

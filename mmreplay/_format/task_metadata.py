@@ -1,7 +1,7 @@
 """The metadata that a task stores beside its steps: labels, consumer offsets and updated attrs.
 
-The *state* of each of these three kinds is a dict by name: of the label, the consumer or the attr. It is
-built from a list of *entries*. An entry is JSON, and overrides what it names in earlier entries.
+The *state* of each of these three kinds is a dict, keyed by the name of a label, a consumer or an attr. It
+is built from a list of *entries*. An entry is JSON, and overrides what it names in earlier entries.
 
 Each kind has one journal. A journal is a header, then the entries that made up the state when the file was
 written (its *base*), then the entries that were appended since. It is a single file, so that a copy of it is
@@ -37,7 +37,7 @@ _S = TypeVar("_S")
 _DTYPES = {"bool": bool, "int": np.int64, "float": np.float64}
 _VALUES_PER_ENTRY = 1 << 16
 
-_HEADER = struct.Struct("<8sQQ")
+_HEADER = struct.Struct("<8sQQ")  # The fields of `JournalHeader`. Their checksum follows.
 _CHECKSUM = struct.Struct("<I")
 _ENTRY_HEAD = struct.Struct("<II")  # The size and the CRC-32 of the JSON that follows.
 HEADER_BYTES = _HEADER.size + _CHECKSUM.size
@@ -52,7 +52,7 @@ class MetadataKind(ABC, Generic[_S]):
 
     Attributes:
         name: The name of the kind's feature, and of its file.
-        number: Which of the live cursor's pairs of counters is this kind's.
+        number: The kind's index in the live cursor, which has a pair of counters for each kind.
     """
 
     name: ClassVar[str]
@@ -119,7 +119,10 @@ class _LabelsKind(MetadataKind[Label]):
         return {name: label.only(label.first_ids < stop) for name, label in state.items()}
 
     def without_steps_below(self, state: dict[str, Label], start: int) -> dict[str, Label]:
-        """Keep every discard, since a discarded episode may have stored steps after its first is evicted."""
+        """Drop the labels of episodes that begin below `start`, but keep every episode's discard.
+
+        A discarded episode may still have stored steps after its first one is evicted.
+        """
         return {
             name: label.only(label.values if name == DISCARDED else label.first_ids >= start)
             for name, label in state.items()
@@ -204,8 +207,8 @@ class JournalHeader(NamedTuple):
     """The first bytes of a metadata journal. Its offsets count from the start of the file."""
 
     uid: bytes  # It tells this file from those that it has replaced.
-    base: int  # The offset at which the entries end that the file was written with.
-    committed: int  # The offset at which the entries end that are known to be durable.
+    base: int  # The end of the entries that the file was created with.
+    committed: int  # The end of the entries that are known to be durable.
 
     def encode(self) -> bytes:
         content = _HEADER.pack(*self)

@@ -1,5 +1,7 @@
 """Turning what a caller passes as steps into exact arrays, or saying what is wrong with it.
 
+An array is *exact* if it has its field's dtype and shape. To *conform* values is to make such arrays of them.
+
 Text, ragged values and image files become *encoded values*, which are the bytes that are stored. A field's
 encoded values for some steps are an object array of `bytes`, in the shape (steps, frames). Only a stack of
 images has more than one frame. A step's checksum covers these bytes.
@@ -62,17 +64,17 @@ def merge_keywords(step: Mapping[str, Any] | None, keywords: dict[str, Any]) -> 
 
 
 def count_steps(values: Mapping[str, Any]) -> int:
-    """Return the length of the first value's first axis. `conform` later holds the other values to it."""
+    """Return the length of the first value's first axis. `conform` later checks the others against it."""
     path: list[str] = []
     value: Any = values
-    while isinstance(value, Mapping) and not is_empty(value) and len(path) < 100:
+    while isinstance(value, Mapping) and not is_empty(value) and len(path) < 100:  # It may contain itself.
         key, value = next(iter(value.items()))
         path.append(str(key))
     if not path:
         raise ArgumentError("no values were given; pass an array for each field")
     if isinstance(value, (list, tuple)):
         return len(value)
-    if getattr(value, "is_nested", False):
+    if getattr(value, "is_nested", False):  # PyTorch's nested tensors hold rows of different lengths.
         return len(value.unbind())
     if not isinstance(value, (np.ndarray, str, *_FILE_TYPES)):
         value = as_array(format_path(tuple(path)), value)
@@ -126,7 +128,8 @@ def _inferred_dtype(path: Path, first: Any, array: Array) -> np.dtype[Any]:
     if type(first) in (bool, int, float, complex) and array.dtype.kind in "fc":
         if is_clock(path):
             return np.result_type(array.dtype, np.float64)
-        # From 2^16 on, float32 cannot tell the frames of a camera apart, so the field may be a clock.
+        # A field with another name may be a clock all the same. From 2^16 seconds on, float32 is too coarse
+        # for the times of a camera's frames.
         return float_dtype_for(array, 2**24 if is_measurement(path) else 2**16)
     return array.dtype
 
@@ -181,7 +184,10 @@ def _conform_field(path: Path, value: Any, leading: Leading, field: Field, task_
 
 
 def _encoded_rows(path: Path, value: Any, leading: Leading, field: Field) -> Array:
-    """Encode text, ragged values or image files. Ragged floats may be rounded no more than others."""
+    """Check text, ragged values or image files, and return them as encoded values.
+
+    Ragged floats are refused if they would lose whole units, as floats of a fixed shape are.
+    """
     name, codec = format_path(path), image_codec(field)
     values = [value]
     for size in leading:
@@ -189,12 +195,12 @@ def _encoded_rows(path: Path, value: Any, leading: Leading, field: Field) -> Arr
     if field.stack > 1:
         values = _split_lists(name, values, field.stack, f"{field.stack} frames")
     if codec is None:
-        contents = [field.form.to_bytes(name, own) for own in values]
+        contents = [field.form.to_bytes(name, item) for item in values]
     else:
-        contents = [_checked_file(name, own, field, codec) for own in values]
+        contents = [_checked_file(name, item, field, codec) for item in values]
     if field.dtype.kind in "fc" and not is_measurement(path):
-        for own, content in zip(values, contents, strict=True):
-            given = as_array(name, own)
+        for item, content in zip(values, contents, strict=True):
+            given = as_array(name, item)
             if given.dtype != field.dtype:
                 _refuse_rounding(path, given.ravel(), np.frombuffer(content, field.dtype))
     return object_array(contents).reshape(-1, field.stack)
@@ -202,7 +208,7 @@ def _encoded_rows(path: Path, value: Any, leading: Leading, field: Field) -> Arr
 
 def _split_lists(name: str, values: list[Any], size: int, expected: str) -> list[Any]:
     """Return the items of all these lists, arrays or tensors, each of which must have `size` of them."""
-    found: list[Any] = []
+    all_items: list[Any] = []
     for value in values:
         is_array = not isinstance(value, _FILE_TYPES) and getattr(value, "ndim", 0) > 0
         if not (is_array or isinstance(value, (list, tuple))):
@@ -210,11 +216,12 @@ def _split_lists(name: str, values: list[Any], size: int, expected: str) -> list
         items = value.unbind() if getattr(value, "is_nested", False) else value
         if len(items) != size:
             raise ArgumentError(f"{name} has {len(items)} values, but must be a list with {expected}")
-        found.extend(items)
-    return found
+        all_items.extend(items)
+    return all_items
 
 
 def _checked_file(name: str, value: Any, field: Field, codec: ImageCodec) -> bytes:
+    """Return an image file as bytes. Refuse it unless it decodes to one frame of the field."""
     if not isinstance(value, _FILE_TYPES):
         raise ArgumentTypeError(f"{name} mixes encoded images with {value!r:.60}")
     file = bytes(value)
@@ -226,9 +233,9 @@ def _checked_file(name: str, value: Any, field: Field, codec: ImageCodec) -> byt
 
 
 def unpad_ragged(values: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Mapping[Path, Any]:
-    """Replace the `"values"` and `"lengths"` of each ragged field that is given as a batch has it.
+    """Remove the padding from each ragged field that is given as `"values"` and `"lengths"`, as in a batch.
 
-    In their place comes an object array with each step's array, or for a single step that array itself.
+    The two are replaced by an object array with each step's array, or for a single step by that array itself.
     """
     for path in [path[:-1] for path in values if path[-1] == "lengths" and path[:-1] in fields]:
         if None in fields[path].shape and (*path, "values") in values:
@@ -239,6 +246,7 @@ def unpad_ragged(values: Mapping[Path, Any], fields: Mapping[Path, Field]) -> Ma
 
 
 def _unpad(name: str, padded: Any, lengths: Any) -> Any:
+    """Cut each step's row to its length. Refuse lengths that do not fit the rows."""
     padded, lengths = as_array(name, padded), as_array(name, lengths)
     axis = lengths.ndim  # The ragged axis follows the leading ones.
     do_fit = padded.ndim > axis and padded.shape[:axis] == lengths.shape and lengths.dtype.kind in "iu"
@@ -280,13 +288,13 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_n
     is_exact = type(value) is np.ndarray and value.dtype == field.dtype
     array = value if is_exact else _as_numbers(path, value, first_leaf(value))
     _require_leading(path, array, leading)
-    own_shape = array.shape[len(leading) :]
-    if squeezed(own_shape) != squeezed(field.shape) and 0 not in leading:
-        each = " for each step" if leading else ""
-        may_be_file = len(own_shape) < 2 and image_codec(field) is not None
+    value_shape = array.shape[len(leading) :]
+    if squeezed(value_shape) != squeezed(field.shape) and 0 not in leading:
+        per_step = " for each step" if leading else ""
+        may_be_file = len(value_shape) < 2 and image_codec(field) is not None
         hint = ". Give an encoded image as bytes" if may_be_file else ""
         raise ArgumentError(
-            f"{format_path(path)} has shape {own_shape}{each}, but task {task_name!r} stores "
+            f"{format_path(path)} has shape {value_shape}{per_step}, but task {task_name!r} stores "
             f"{field.shape}; use a new task for another shape, or for a ragged one{hint}"
         )
     stored = cast_exactly(format_path(path), array, field.dtype)
@@ -298,7 +306,7 @@ def conform_value(path: Path, value: Any, leading: Leading, field: Field, task_n
 def _refuse_rounding(path: Path, given: Array, stored: Array) -> None:
     """Refuse a value that loses whole units, as a time stamp, a seed or a count does in `float32`."""
     with np.errstate(all="ignore"):
-        # Integers are compared, since subtracting would first round a large one in just the same way.
+        # Integers are cast back and compared. Subtracting would round a large one first, and hide the loss.
         is_whole = given.dtype.kind in "biu"
         lost = stored.real.astype(given.dtype) != given if is_whole else np.abs(stored - given) >= 1
     if lost.any():
@@ -356,5 +364,5 @@ def size_in_bytes(rows: Array) -> int:
 
 
 def mark_pre_encoded(rows: Mapping[Path, Array]) -> list[tuple[Path, Any]]:
-    """Wrap the encoded values among rows from `conform`, so that they can be given to it again."""
+    """Wrap the encoded values among rows from `conform`, so that `conform` accepts them again."""
     return [(path, PreEncoded(array) if array.dtype.kind == "O" else array) for path, array in rows.items()]

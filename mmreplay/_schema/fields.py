@@ -50,9 +50,9 @@ class Field(metaclass=PicklesByPublicName):
     - They take neither a `codec` nor `dedupe`.
     - `out=` gets new arrays for them, and `OnDevice` does not mirror them.
 
-    **Deduplication.** A step may refer to a frame up to `reach` steps back, so that many steps' frames are
-    kept behind the oldest stored step. The reach is a fiftieth of the capacity, within 64 and 4,096 times
-    `stack + 1`. With more interleaved environments than `reach / stack`, frames are stored again, and
+    **Deduplication.** A step may refer to a frame up to `reach` steps back, so the frames of that many
+    evicted steps stay on the disk. The reach is a fiftieth of the capacity, but at least 64 and at most 4,096
+    times `stack + 1`. With more interleaved environments than `reach / stack`, frames are stored again, and
     `task.writer` warns.
 
     The options of a deduplicated `<name>` also apply to a `next_<name>` of the same shape and dtype, inside
@@ -177,12 +177,12 @@ class Field(metaclass=PicklesByPublicName):
 
 
 def is_plain(field: Field) -> bool:
-    """Whether a field's values are stored as they are, in a raw array."""
+    """Whether a field's values are stored as they are: with a fixed shape, no codec and no dedupe."""
     return not field.dedupe and field.codec is None and field.form.has_fixed_shape
 
 
 def is_text(field: Field) -> bool:
-    """Whether a field holds text. Only writers of formats that store text in a way of its own ask this."""
+    """Whether a field holds text. Only code that writes another file format should need to ask."""
     return isinstance(field.form, TextForm)
 
 
@@ -228,6 +228,7 @@ def split_frames(field: Field, value: Array) -> list[Array]:
 
 
 def _checked_shape(shape: Any) -> tuple[Any, ...]:
+    """Check a user's shape, and return it as a tuple of ints, of which the first may be None."""
     sizes = tuple(shape) if isinstance(shape, (Sequence, np.ndarray)) else (shape,)
     if len(sizes) > MAX_AXES:
         raise ArgumentError(f"a field may have {MAX_AXES} axes, not {len(sizes)}; merge some")
@@ -239,6 +240,7 @@ def _checked_shape(shape: Any) -> tuple[Any, ...]:
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:
+    """Check a dtype of NumPy or PyTorch, and return NumPy's, in the native byte order."""
     for_numpy = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     try:
         name = "" if dtype is None else np.dtype(for_numpy).name  # NumPy would take None for float64.
@@ -292,7 +294,7 @@ def frame_owner(path: Path, fields: Mapping[Path, Field]) -> Path:
 
 
 def _with_owners_options(path: Path, fields: Mapping[Path, Field]) -> Field:
-    """Return a field with the codec and the deduplication of the field whose frames it uses."""
+    """Return a field with the codec and the deduplication of its `frame_owner`. Refuse a conflict."""
     field, owner = fields[path], fields[frame_owner(path, fields)]
     has_other_stack = field.stack > 1 and frame_shape(field) != frame_shape(owner)
     if has_other_stack or field.codec not in (None, owner.codec):

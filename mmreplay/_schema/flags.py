@@ -6,11 +6,11 @@ if it is a number other than zero. NaN is not set.
 `terminals` and `truncations` may each be one flag, an array, or a group with a flag for each agent. By
 default, a step ends its episode in two cases:
 
-- Any element is set in a flag that is no group, or in a group's `__all__` (which RLlib has).
+- Any element is set in a flag that is not a group, or in a group's `__all__` (as RLlib writes it).
 - Every agent in the groups is terminated or truncated. Each element of an array in a group is one agent.
 
-With `ends="any"`, the first case covers all flags. With `ends="all"`, a flag that is no group needs every
-element set. The kernel applies this rule as it appends. The functions here apply it to rows that were read.
+With `ends="any"`, the first case covers all flags. With `ends="all"`, a flag that is not a group needs
+every element set. The kernel applies this rule as it appends. The functions here apply it to stored rows.
 """
 
 import math
@@ -66,17 +66,20 @@ def is_set(flags: Array) -> Mask:
 
 
 def pair_flags(paths: Iterable[Path], ends: Ends | None) -> list[FlagPair]:
-    """Pair the terminal flag and the truncation flag of each owner. Other paths are ignored."""
+    """Pair the terminal flag and the truncation flag of each agent, and of the episode as a whole.
+
+    Paths that are not flags are ignored.
+    """
     by_owner: dict[Path, list[Path]] = {}
     for path in sorted(flag_paths(paths)):
         by_owner.setdefault(path[1:], []).append(path)
-    return [FlagPair(own[0], own[-1], _rule_of(own[0], ends)) for own in by_owner.values()]
+    return [FlagPair(pair[0], pair[-1], _rule_of(pair[0], ends)) for pair in by_owner.values()]
 
 
 def ended(rows: Mapping[Path, Array], count: int, ends: Ends | None) -> Mask:
     """Return whether each of `count` steps ends its episode, judging by the flags among `rows`."""
     has_ended = np.zeros(count, bool)
-    agents = []
+    agents = []  # For each pair with the rule `AGENTS`, the steps in which all its agents are done.
     for pair in pair_flags(rows, ends):
         terminals, truncations = _read_pair(rows, pair, count)
         is_any = terminals.any(axis=1) | truncations.any(axis=1)
@@ -103,7 +106,7 @@ def _read_pair(rows: Mapping[Path, Array], pair: FlagPair, count: int) -> list[M
 
 
 def _done(one: Mask, other: Mask) -> Mask:
-    """Return which agents have either flag set. Flags of different sizes count as one agent."""
+    """Return which agents have either flag set. Two flags that differ in size count as a single agent."""
     if one.shape == other.shape:
         return one | other
     return np.asarray(one.all(axis=1, keepdims=True) | other.all(axis=1, keepdims=True))

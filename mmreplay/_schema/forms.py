@@ -23,7 +23,7 @@ MAX_ROW_BYTES = 1 << 30
 MAX_TEXT_BYTES = 16 << 20
 TEXT_DTYPE: np.dtype[Any] = np.dtype(str)
 
-_GUESSED_BYTES = 256  # The least that a text or ragged value is taken to need.
+_GUESSED_BYTES = 256  # The size that is assumed for a text or ragged value, unless one item is larger.
 
 
 class ValueForm(ABC):
@@ -61,7 +61,7 @@ class ValueForm(ABC):
         return values
 
     def default_rows(self, default: Any, count: int) -> Array:
-        """Return a field's default for `count` steps as `conform` would, which by default is encoded."""
+        """Return a default for `count` steps as `conform` would: encoded, unless the shape is fixed."""
         return object_array([self.to_bytes("default", default)] * count).reshape(-1, 1)
 
     def can_share_batch(self, other: "ValueForm", may_cast: bool = False) -> bool:
@@ -186,7 +186,7 @@ class RaggedForm(ValueForm):
         return np.concatenate(values.tolist()) if len(values) else self.zero()
 
     def cast(self, name: str, values: Array) -> Array:
-        arrays = [cast_exactly(name, own, self.dtype) for own in values.flat]
+        arrays = [cast_exactly(name, value, self.dtype) for value in values.flat]
         return object_array(arrays).reshape(values.shape)
 
     def to_batch(self, values: Array) -> dict[str, Array]:
@@ -233,17 +233,17 @@ def object_array(items: list[Any]) -> Array:
 
 
 def array_to_batch(path: Path, values: Array) -> Any:
-    """Do as `ValueForm.to_batch` does, with the form that the values themselves show."""
+    """Like `ValueForm.to_batch`, but infer the form from the values. Refuse values of several forms."""
     if not values.dtype.hasobject or not values.size:
         return values
-    found = {
+    shapes_and_dtypes = {
         ((), TEXT_DTYPE) if isinstance(value, str) else ((None, *value.shape[1:]), value.dtype)
         for value in values.ravel().tolist()
     }
-    if len(found) > 1:
+    if len(shapes_and_dtypes) > 1:
         name = format_path(path)
         raise ArgumentError(f"{name} differs between the tasks; name those that they share in fields=")
-    return form_for(*found.pop()).to_batch(values)
+    return form_for(*shapes_and_dtypes.pop()).to_batch(values)
 
 
 def arrays_to_batch(arrays: Batch, prefix: Path = ()) -> Batch:
@@ -264,6 +264,7 @@ def resize_windows(windows: Array, length: int, filler: int = 0) -> Array:
     if windows.shape[1] == length:
         return windows
     resized = np.empty((len(windows), length, *windows.shape[2:]), windows.dtype)
+    # The slice [:0] of a string or an array is an empty one of the same type.
     resized.fill(windows.flat[0][:0] if windows.dtype.kind == "O" else filler)
     resized[:, : windows.shape[1]] = windows[:, :length]
     return resized

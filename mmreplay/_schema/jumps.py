@@ -41,7 +41,7 @@ AS_THE_TASK = CutPolicy()
 
 
 def require_successions(roles: Roles) -> None:
-    """Refuse to cut at jumps unless every part of `obs` can be compared."""
+    """Refuse to cut at jumps unless each field of `obs` has a counterpart of its shape in `next_obs`."""
     parts, successions = roles.parts("obs"), roles.successions()
     if not parts:
         raise ArgumentError("cut_on_jump compares obs with next_obs, but the steps have no obs")
@@ -52,7 +52,7 @@ def require_successions(roles: Roles) -> None:
 
 
 class KeyChangeDetector:
-    """Finds the steps at which one field's value differs from that in the step before in their stream.
+    """Finds the steps at which one field, the *key*, has another value than in the stream's step before.
 
     Rows must come as a writer appends them: either one step of some streams, or several steps of all streams,
     step by step. `envs` has each row's stream, or is None if there is only one.
@@ -80,7 +80,7 @@ class KeyChangeDetector:
         return np.zeros(1, np.int64) if envs is None else envs[: self._stream_count]
 
     def _last_keys(self, keys: Array) -> Array:
-        """Return each stream's last key. All start at zero, and again if the key's shape or dtype changes."""
+        """Return each stream's last key. All are zero at first, and after a change of shape or dtype."""
         if self._last is None or (self._last.shape[1:], self._last.dtype) != (keys.shape[1:], keys.dtype):
             self._last = np.zeros((self._stream_count, *keys.shape[1:]), keys.dtype)
         return self._last
@@ -91,12 +91,12 @@ def differing_rows(these: Array, those: Array) -> NDArray[np.bool_]:
 
     In arrays of a fixed shape, a difference as small as the rounding of float32 does not count.
     """
-    found = np.zeros(len(these), bool)
+    differs = np.zeros(len(these), bool)
     if these.dtype.kind == "O" or those.dtype.kind == "O":
         pairs = zip(these, those, strict=True)
-        found[:] = [not np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind in "fc") for a, b in pairs]
+        differs[:] = [not np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind in "fc") for a, b in pairs]
     elif these.size:
         these, those = these.reshape(len(these), -1), those.reshape(len(these), -1)
         rows = np.flatnonzero((these != those).any(axis=1))
-        found[rows] = ~np.isclose(these[rows], those[rows], rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
-    return found
+        differs[rows] = ~np.isclose(these[rows], those[rows], rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
+    return differs

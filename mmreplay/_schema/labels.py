@@ -35,7 +35,7 @@ class LabelColumn(NamedTuple):
 
     @classmethod
     def missing(cls, shape: int | tuple[int, ...], dtype: np.dtype[Any] = UNKNOWN) -> "LabelColumn":
-        """Return a column in which no row has the label. A bool then counts as set, and as false."""
+        """Return a column in which no row has the label. A missing bool counts as set to False."""
         if dtype == UNKNOWN:
             return cls(np.zeros(shape, dtype), np.zeros(shape, bool))
         return cls(np.full(shape, _FILLERS[dtype.kind], dtype), np.full(shape, dtype.kind == "b"))
@@ -47,13 +47,14 @@ class LabelColumn(NamedTuple):
             return _as_text(values)
         if values.dtype.kind != "i" or self.is_set.all():
             return values
+        # Integers have no NaN, so they become floats, or objects if floats would round them.
         values = values.astype(float if _fit_floats(values) else object)
         values[~self.is_set] = np.nan
         return values
 
 
 def _as_text(values: Array) -> Array:
-    """Convert to `StringDType` if possible. NumPy 1 lacks that dtype, and it holds no lone surrogate."""
+    """Convert to `StringDType` if possible. NumPy 1 lacks that dtype, and it cannot hold a lone surrogate."""
     try:
         return values.astype(getattr(np.dtypes, "StringDType", np.dtypes.ObjectDType)())
     except (UnicodeError, TypeError):
@@ -102,9 +103,9 @@ class Label:
     def column(self, first_ids: Ids) -> LabelColumn:
         """Return the values of those episodes. A bool that was never set counts as false."""
         values, is_set = LabelColumn.missing(first_ids.shape, self.dtype)
-        for own_ids, own_values in self.runs:
-            positions, is_there = runs.find(own_ids, first_ids)
-            values[is_there] = own_values[positions[is_there]]
+        for run_ids, run_values in self.runs:
+            positions, is_there = runs.find(run_ids, first_ids)
+            values[is_there] = run_values[positions[is_there]]
             is_set |= is_there
         return LabelColumn(values, is_set)
 
@@ -117,12 +118,12 @@ class Label:
         return Label(self.first_ids[kept], self.values[kept])
 
     def since(self, first_id: int) -> "Label":
-        """Return the label without the episodes before `first_id`. The cost grows only with their number."""
+        """Return the label without the episodes before `first_id`. It costs time only for those."""
         below, rest = runs.cut(self.runs, first_id)
         if rest is self.runs:
             return self
-        gone = int(np.count_nonzero(below[1])) if self.true_count else 0
-        return self._with_runs(rest, self.true_count - gone)
+        true_below = int(np.count_nonzero(below[1])) if self.true_count else 0
+        return self._with_runs(rest, self.true_count - true_below)
 
     def updated(self, new: "Label") -> "Label":
         """Return the label with the values of `new` on top. If those are floats, integers become floats."""
@@ -151,7 +152,7 @@ class Label:
         return np.unique(first_ids[~is_same])
 
     def count_below(self, first_id: int) -> int:
-        """Count the values held for episodes before `first_id`. Some overridden values count too."""
+        """Count the values held for episodes before `first_id`. Overridden ones count until runs merge."""
         return sum(int(ids.searchsorted(first_id)) for ids, _ in self.runs)
 
 
@@ -227,19 +228,20 @@ def _checked_numbers(what: str, value: Any) -> Array:
 
 def text_values(items: Iterable[str]) -> Array:
     """Return strings in an array as a label holds them. Equal strings share their memory."""
-    known: dict[str, str] = {}
-    return np.array([known.setdefault(item, str.__str__(item)) for item in items], object)
+    shared: dict[str, str] = {}
+    # `str.__str__` makes a plain string of a subclass, such as NumPy's or an enum's.
+    return np.array([shared.setdefault(item, str.__str__(item)) for item in items], object)
 
 
 def require_same_kind(name: str, known: np.dtype[Any], new: np.dtype[Any]) -> None:
-    """Refuse values of another kind than a label has. Only integers and floats may be mixed."""
+    """Refuse `new` values of another kind than a label's `known` dtype. Integers and floats may mix."""
     if known.kind != new.kind and {known.kind, new.kind} != {"i", "f"}:
         old_kind, new_kind = KIND_NAMES[known.kind], KIND_NAMES[new.kind]
         raise ArgumentTypeError(f"the label {name!r} is {old_kind}, not {new_kind}; use another name")
 
 
 def require_compatible(known: Mapping[str, Label], new: Mapping[str, Label]) -> None:
-    """Refuse new labels that cannot be merged into a task's known ones."""
+    """Refuse `new` labels that cannot be merged into the `known` ones, which the task has already."""
     if len((known.keys() | new.keys()) - {DISCARDED}) > MAX_LABELS:
         raise ArgumentError(f"a task has up to {MAX_LABELS} kinds of label; use one label with many values")
     for name in known.keys() & new.keys():

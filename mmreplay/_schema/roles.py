@@ -52,10 +52,10 @@ class Roles:
 
     def shown(self) -> dict[str, str | Path | None]:
         """Return what `task.roles` shows: for each role, its field's name as users write it, or None."""
-        found = {role: self.names.get(role) for role in ROLES}
+        paths = {role: self.names.get(role) for role in ROLES}
         if not self.fields:
-            found.update(self.semantics.given)
-        return {role: path_as_name(path) for role, path in found.items()}
+            paths.update(self.semantics.given)
+        return {role: path_as_name(path) for role, path in paths.items()}
 
     def locate(self, path: Path) -> tuple[str | None, Path]:
         """Return a field's role or None, and the field's path inside its group."""
@@ -66,10 +66,13 @@ class Roles:
 
     def has_role(self, prefix: Path) -> bool:
         """Whether a field or group has a role, lies in a group that has one, or holds a field that has."""
-        return any(_overlap(prefix, own) for own in self.names.values())
+        return any(_overlap(prefix, holder) for holder in self.names.values())
 
     def successions(self) -> dict[Path, Path]:
-        """Map each field of `obs` to the field of `next_obs` that it continues, if that has its shape."""
+        """Map each field of `obs` to its counterpart in `next_obs`, if the two have the same shape.
+
+        Such a pair is a *succession*: unless there is a jump, a step's `obs` repeats the last `next_obs`.
+        """
         following = self.parts("next_obs")
         return {
             path: following[rest]
@@ -83,17 +86,20 @@ class Roles:
         return {} if self.semantics.jumps == "allow" else self.successions()
 
     def outcomes(self) -> set[Path]:
-        """Return the fields that a transition over several steps takes from its last step."""
+        """Return the fields that a transition over several steps takes from its last step.
+
+        Those are `next_obs`, the flags, and other fields whose names say that they describe what followed.
+        """
         prefixes: list[Path] = [(name,) for name in spellings.successors(self.fields)]
         if "next_obs" in self.semantics.given:
             prefixes = [path for path in prefixes if not spellings.spells_next_obs(path[0])]
         if self.semantics.given.get("terminals", True):  # Unless the user said that there are no terminals.
             markers = spellings.find_markers(self.fields)
-            prefixes += [each.path for each in markers if each.is_sure and each.kind != "episode_starts"]
-        found = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
-        found |= {path for path in self.fields if spellings.is_of_next_step(path[0])}
-        found -= {path for role in ("obs", "actions", "rewards") for path in self.parts(role).values()}
-        return found | {*self.parts("next_obs").values(), *self.flags.values()}
+            prefixes += [mark.path for mark in markers if mark.is_sure and mark.kind != "episode_starts"]
+        paths = {path for prefix in prefixes for path in fields_under(self.fields, prefix)}
+        paths |= {path for path in self.fields if spellings.is_of_next_step(path[0])}
+        paths -= {path for role in ("obs", "actions", "rewards") for path in self.parts(role).values()}
+        return paths | {*self.parts("next_obs").values(), *self.flags.values()}
 
     def ending_rule(self) -> set[tuple[Path, Path, flags.FlagRule | None]]:
         """Return a value that is equal for two `Roles` if they end the same episodes, whatever the steps."""
@@ -106,7 +112,10 @@ class Roles:
         return pairs
 
     def read_flags(self, take: Take, ids: Ids, only: Collection[Path] | None = None) -> dict[Path, Mask]:
-        """Return which flags are set in those steps, keyed as `flags` is. `only` chooses some of them."""
+        """Return which flags are set in those steps, keyed as `self.flags` is.
+
+        `only` chooses some of those keys. With `is_done`, a terminal flag is cleared at a time limit.
+        """
         wanted = self.flags if only is None else only
         needed = self.flags if self.is_done else wanted
         rows = {flag: flags.is_set(take(self.flags[flag], ids)) for flag in needed}
@@ -121,8 +130,9 @@ class Roles:
 
 
 def _time_limits(rows: Mapping[Path, Mask], flag: Path, leading: int) -> Mask:
-    """Return where the owner of a terminal flag is truncated, in a shape that broadcasts against the flag.
+    """Return where a terminal flag's agent is truncated, in a shape that broadcasts against the flag.
 
+    That goes by the agent's own truncation flag, or else by that of the whole episode.
     `leading` is the number of axes that count steps.
     """
     shape = rows[flag].shape
@@ -136,23 +146,23 @@ def _time_limits(rows: Mapping[Path, Mask], flag: Path, leading: int) -> Mask:
 
 
 def with_usual_flags(fields: Mapping[Path, Field], semantics: TaskSemantics) -> TaskSemantics:
-    """Return a copy whose `taken` has the flags that a new task with these fields finds by their names."""
+    """Choose a new task's flags by their names, and return `semantics` with that choice as `taken`."""
     roles = Roles(fields, replace(semantics, taken={}))
-    found: dict[str, list[Path]] = {}  # The fields that could be flags, by what their names say.
+    by_kind: dict[str, list[Path]] = {}  # The fields that could be flags, by what their names say.
     for path, kind, is_sure in spellings.find_markers(fields):
         if is_sure and not roles.has_role(path) and not _obstacle(fields, "terminals", path):
-            found.setdefault(kind, []).append(path)
+            by_kind.setdefault(kind, []).append(path)
     taken = {}
-    free = [role for role in END_FLAGS if role not in roles.names and role not in semantics.given]
-    if "terminals" in free:
-        terminals = found.get("terminals") or found.pop("done", [])
+    open_roles = [role for role in END_FLAGS if role not in roles.names and role not in semantics.given]
+    if "terminals" in open_roles:
+        terminals = by_kind.get("terminals") or by_kind.pop("done", [])
         if len(terminals) == 1:
             taken["terminals"] = terminals[0]
-    truncations = found.get("truncations", [])
+    truncations = by_kind.get("truncations", [])
     if not truncations and ("terminals" in taken or "terminals" in roles.names):
-        # A field that marks every end can serve: the ends that are no terminals are then the time limits.
-        truncations = found.get("done", []) + found.get("episode_ends", [])
-    if len(truncations) == 1 and "truncations" in free:
+        # A field that marks every end can serve: each end without a terminal is then a time limit.
+        truncations = by_kind.get("done", []) + by_kind.get("episode_ends", [])
+    if len(truncations) == 1 and "truncations" in open_roles:
         taken["truncations"] = truncations[0]
     return replace(semantics, taken=taken)
 
@@ -186,12 +196,12 @@ def _obstacle(fields: Mapping[Path, Field], role: str, prefix: Path) -> str | No
 
 
 def _assign_roles(fields: Mapping[Path, Field], semantics: TaskSemantics) -> dict[str, Path]:
-    """Return the field or group that has each role, in the order of preference that the module states."""
+    """Return the field or group that has each role, by the preferences in the module's docstring."""
     names: dict[str, Path] = {}
 
     def offer(role: str, candidates: list[Path]) -> None:
         """Fill the role if it is still open, and exactly one candidate is free and able to have it."""
-        free = [path for path in candidates if not any(_overlap(path, own) for own in names.values())]
+        free = [path for path in candidates if not any(_overlap(path, held) for held in names.values())]
         if role not in names and len(free) == 1 and not _obstacle(fields, role, free[0]):
             names[role] = free[0]
 

@@ -34,26 +34,29 @@ class TaskSemantics:
     taken: Mapping[str, Path] = field(default_factory=dict)
 
     def updated(self, other: "TaskSemantics") -> "TaskSemantics":
-        """Return a copy in which all that `other` says overrides what this says."""
+        """Return a copy with the settings that `other` has in the place of these."""
         # To cut is the default, so "cut" is not stored.
         jumps: Jumps | None = "allow" if (other.jumps or self.jumps) == "allow" else None
         return replace(self, given={**self.given, **other.given}, ends=other.ends or self.ends, jumps=jumps)
 
     def lacks(self, other: "TaskSemantics") -> bool:
-        """Whether `other` says anything that this does not."""
+        """Whether `other` has a setting that is missing or different here."""
         return self.updated(other) != self
 
     def contradictions(self, other: "TaskSemantics", open_roles: Collection[str] = ()) -> list[str]:
-        """Return a phrase for each thing that `other` says differently. `open_roles` may differ."""
-        found = [
+        """Return a phrase for each setting that both have, with different values.
+
+        The roles in `open_roles` may still be changed, and so are not compared.
+        """
+        phrases = [
             f"roles[{role!r}] is {path_as_name(path)!r}, but stored as {path_as_name(self.given[role])!r}"
             for role, path in other.given.items()
             if role not in open_roles and self.given.get(role, path) != path
         ]
         for name, ours, theirs in (("ends", self.ends, other.ends), ("jumps", self.jumps, other.jumps)):
             if ours and theirs and ours != theirs:
-                found.append(f"{name} is {theirs!r}, but stored as {ours!r}")
-        return found
+                phrases.append(f"{name} is {theirs!r}, but stored as {ours!r}")
+        return phrases
 
     def without(self, is_gone: Callable[[Path], bool]) -> "TaskSemantics":
         """Return a copy without the roles of the fields that are gone."""
@@ -118,5 +121,5 @@ def _are_alike(one: Any, other: Any) -> bool:
 
 
 def rate_to_adopt(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the source's rate as attrs if the task has none, so that later sources are held to it."""
+    """Return the source's rate as attrs if the task has none, so that later sources must match it."""
     return {RATE: theirs[RATE]} if ours.get(RATE) is None and theirs.get(RATE) is not None else {}

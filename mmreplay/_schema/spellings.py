@@ -22,28 +22,30 @@ _RANKS = {
     "rewards": ["reward rew", "r"],
     "terminals": ["terminal terminated termination term isterminal isterminated"],
     "truncations": ["truncation truncated trunc timeout timelimittruncated istruncated istimeout"],
-    # The rest are no roles. They mark where episodes begin or end, and an import does not store them.
+    # The rest are not roles. They mark where episodes begin or end, and an import does not store them.
     "done": ["done isdone", "donesfloat", "d"],
     "not_done": ["notdone nonterminal notterminal"],
     "episode_starts": ["episodestart isfirst first start newepisode epstart isstart"],
     "episode_ends": ["episodeterminal episodeend islast last"],
 }
 SPELLINGS = {role: [rank.split() for rank in ranks] for role, ranks in _RANKS.items()}
-# How a field is named that holds the next value of the field `{}`.
+# The names for the *successor* of the field `{}`, which is the field that holds its next value.
 SUCCESSOR_PATTERNS = ("next{}", "{}next", "{}snext", "new{}", "{}2", "{}tp1", "{}prime", "{}sprime")
 
 _MARKER_KINDS = ("terminals", "truncations", "done", "not_done", "episode_starts", "episode_ends")
 _COMMON_WORDS = ("first", "last", "start", "term")  # These count as markers only if the field is a bool.
 _HOLDERS = ("next", "info", "infos", "extras")  # The groups in which other libraries keep a step's outcome.
-# Fields that tell terminals from time limits. The key says whether such a field is set at a terminal.
+# The names of fields that tell terminals from time limits. The key is whether they are set at a terminal.
 _TERMINAL_HINTS = {
     True: ("donenomax", "donenotimeout", "donebool"),
     False: ("mask", "discount", "timelimit", "timelimitreached", "timedout", "badtransition"),
 }
 _CLOCK_WORDS = ("time", "times", "timestamp", "timestamps", "stamp", "clock", "walltime", "elapsed")
 _OBS_WORDS = [word for rank in SPELLINGS["obs"] for word in rank]
-_SURE_PATTERNS = [pattern for pattern in SUCCESSOR_PATTERNS if pattern != "{}2"]  # obs2 may be a camera.
-_GENERAL_PATTERNS = ("next{}", "{}next", "{}tp1")  # But new_goal may be a field in its own right.
+# The patterns that surely name the successor of the observation. `obs2` may be a second camera.
+_SURE_PATTERNS = [pattern for pattern in SUCCESSOR_PATTERNS if pattern != "{}2"]
+# The patterns that name the successor of any field. `new_goal` may be a field in its own right.
+_GENERAL_PATTERNS = ("next{}", "{}next", "{}tp1")
 
 
 @lru_cache(1024)
@@ -68,7 +70,7 @@ class EpisodeMarker(NamedTuple):
 
 def find_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
     """Return the fields and groups that seem to mark where episodes begin or end."""
-    found = []
+    markers = []
     candidates = _candidates(fields)
     for path, members in candidates.items():
         if len(path) == 1 and (("next", *path) in candidates or (f"next_{path[0]}",) in candidates):
@@ -84,12 +86,12 @@ def find_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
         if not are_bools and (is_common_word or (is_wide and is_letter)):
             continue
         may_be_seconds = not are_bools and normalize_name(name) == "timeout"
-        found.append(EpisodeMarker(path, kind, is_sure=not (is_common_word or is_letter or may_be_seconds)))
-    return found
+        markers.append(EpisodeMarker(path, kind, is_sure=not (is_common_word or is_letter or may_be_seconds)))
+    return markers
 
 
 def find_inner_markers(fields: Mapping[Path, Field]) -> list[EpisodeMarker]:
-    """Return the sure markers that lie deeper, as `agent_0/done` does. They may concern only their group."""
+    """Return the sure markers inside other groups, such as `agent_0/done`. They may concern only those."""
     return [
         marker._replace(path=path)
         for path in _inner(fields)
@@ -119,7 +121,7 @@ def is_done(path: Path) -> bool:
 
 
 def usual_spellings(fields: Mapping[Path, Field], role: str, obs: Path | None) -> list[Path]:
-    """Return the fields and groups whose names surely stand for a role, which must not be a flag.
+    """Return the fields and groups whose names surely stand for `role`. It must not be a flag's role.
 
     `obs` is the field or group that has the role `obs`, if there is one.
     """
@@ -145,7 +147,10 @@ def reward_candidates(fields: Mapping[Path, Field]) -> list[Path]:
 def next_obs_candidates(
     fields: Mapping[Path, Field], obs: Path, patterns: Sequence[str] = SUCCESSOR_PATTERNS
 ) -> list[Path]:
-    """Return the fields and groups shaped like `obs`, and named like its successor and no other field's."""
+    """Return the fields and groups that have the shape of `obs`, and are named like its successor.
+
+    A name is left out if it is the successor of another field, as `next_state` is beside a field `state`.
+    """
     words = [normalize_name(obs[-1]), *_OBS_WORDS]
     spellings = [pattern.format(word) for word in words for pattern in patterns]
     owners = successors(fields)
@@ -168,7 +173,7 @@ def spells_next_obs(name: str) -> bool:
 def is_measurement(path: Path) -> bool:
     """Whether a field is named like observations, actions or rewards.
 
-    Rounding such values to float32 does no harm even if they are large, as it would to a clock or a count.
+    Rounding such values to float32 does no harm, even if they are large. It would harm a clock or a count.
     """
     is_named = any(_spells(path[0], role) for role in ("obs", "actions", "rewards"))
     return (is_named or spells_next_obs(path[0]) or path[0] == "next") and not is_clock(path)
@@ -176,6 +181,7 @@ def is_measurement(path: Path) -> bool:
 
 def is_clock(path: Path) -> bool:
     """Whether a field is named like a time, whose small differences matter however large it grows."""
+    # This splits both snake_case and camelCase.
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", path[-1])
     return normalize_name(path[-1]) in ("t", "ts") or any(word.lower() in _CLOCK_WORDS for word in words)
 
@@ -194,12 +200,12 @@ def _candidates(fields: Mapping[Path, Field]) -> dict[Path, list[Field]]:
 
     They are those at the top level, and those directly inside one of the `_HOLDERS`.
     """
-    found: dict[Path, list[Field]] = {}
+    members: dict[Path, list[Field]] = {}
     for path, field in fields.items():
-        found.setdefault(path[:1], []).append(field)
+        members.setdefault(path[:1], []).append(field)
         if path[0] in _HOLDERS and len(path) > 1:
-            found.setdefault(path[:2], []).append(field)
-    return found
+            members.setdefault(path[:2], []).append(field)
+    return members
 
 
 def _inner(fields: Mapping[Path, Field]) -> list[Path]:

@@ -19,7 +19,7 @@ Array = NDArray[Any]
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 8 << 20  # A long run of rows is read in blocks of about this size, to bound the memory.
 
 
 # Converting values
@@ -70,7 +70,7 @@ def as_ids(ids: Any) -> Ids:
 def cast_exactly(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     """Return `array` in `dtype`. Floats may be rounded; any other change of a value is refused."""
     if array.dtype == dtype:
-        # NumPy takes any byte for a bool, and Zarr only 0 and 1.
+        # A bool of NumPy may hold any byte, but Zarr allows only 0 and 1.
         return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
     source = array.real if array.dtype.kind == "c" and dtype.kind != "c" else array
     with np.errstate(all="ignore"):
@@ -91,7 +91,8 @@ def cast_exactly(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
 
 # Converting tensors
 
-# Joining tensors takes as much memory again on the device, and saves nothing for a copy of this size.
+# Small tensors are joined on their device, so that one transfer copies them all. A larger one than this goes
+# alone: joining would take as much memory again, and save no time.
 _MOST_JOINED_BYTES = 64 << 20
 _DEEPEST = 64  # Nothing that can be stored nests this deep: fields nest less, and arrays have fewer axes.
 
@@ -115,29 +116,29 @@ def tensor_as_array(tensor: Any) -> Array:
 
 
 def copy_to_host(*values: Any) -> tuple[Any, ...]:
-    """Return nested values with their tensors as arrays. Those of one device cross in one copy."""
+    """Return nested values with their tensors as arrays. Each device's tensors are copied together."""
     kind = getattr(sys.modules.get("torch"), "Tensor", None)
     if kind is None:
         return values
-    found: dict[int, Any] = {}  # The tensors by their `id`, and later their copies.
+    by_id: dict[int, Any] = {}  # The tensors by their `id`, and later their copies.
     try:
         # A mapping may make its tensors anew each time, so it is read once.
-        copies = [_map_tensors(value, kind, lambda own: found.setdefault(id(own), own)) for value in values]
+        copies = [_map_tensors(value, kind, lambda t: by_id.setdefault(id(t), t)) for value in values]
     except _TooDeep:
         return values
-    if not found:
+    if not by_id:
         return values
     by_device: dict[Any, list[Any]] = {}
-    for tensor in found.values():
+    for tensor in by_id.values():
         if not tensor.is_cpu and tensor.layout == sys.modules["torch"].strided and not tensor.is_nested:
             own_group = id(tensor) if tensor.nbytes > _MOST_JOINED_BYTES else None
             by_device.setdefault((tensor.device, own_group), []).append(tensor)
     for (device, _), tensors in by_device.items():
         try:
-            found |= _copy_together(tensors)
+            by_id |= _copy_together(tensors)
         except RuntimeError as error:
             raise ArgumentError(f"the tensors on {device} cannot be read: {error}") from error
-    return tuple(_map_tensors(value, kind, lambda own: _try_as_array(found[id(own)])) for value in copies)
+    return tuple(_map_tensors(value, kind, lambda t: _try_as_array(by_id[id(t)])) for value in copies)
 
 
 def _map_tensors(value: Any, kind: type, function: Callable[[Any], Any], depth: int = 0) -> Any:
@@ -149,16 +150,17 @@ def _map_tensors(value: Any, kind: type, function: Callable[[Any], Any], depth: 
     if depth > _DEEPEST:
         raise _TooDeep
     if isinstance(value, (list, tuple)):
-        # Lists of numbers may be long. A tensor among those is still read, in a copy of its own.
-        is_plain = not value or not isinstance(value[0], (kind, list, tuple))
-        return value if is_plain else [_map_tensors(item, kind, function, depth + 1) for item in value]
+        # Only the first item is looked at, since lists of numbers may be long.
+        # A tensor further on in one is converted later, by itself.
+        is_flat = not value or not isinstance(value[0], (kind, list, tuple))
+        return value if is_flat else [_map_tensors(item, kind, function, depth + 1) for item in value]
     if isinstance(value, Mapping):
         return {key: _map_tensors(item, kind, function, depth + 1) for key, item in value.items()}
     return value
 
 
 def _try_as_array(tensor: Any) -> Any:
-    """Return a tensor that cannot be an array as it is. It is refused later, under its field's name."""
+    """Return a tensor as an array, or unchanged if that fails. A later error then names its field."""
     try:
         return tensor_as_array(tensor)
     except (TypeError, RuntimeError):
@@ -171,8 +173,8 @@ def _copy_together(tensors: list[Any]) -> dict[int, Any]:
     if len(tensors) == 1:
         return {id(tensors[0]): tensors[0].detach().cpu()}
     tensors = sorted(tensors, key=lambda tensor: -tensor.element_size())  # So that each stays aligned.
-    plain = [tensor.detach().resolve_conj().resolve_neg().contiguous() for tensor in tensors]
-    as_bytes = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in plain]
+    dense = [tensor.detach().resolve_conj().resolve_neg().contiguous() for tensor in tensors]
+    as_bytes = [tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in dense]
     block = torch.cat(as_bytes).cpu()
     pieces = block.split([tensor.nbytes for tensor in tensors])
     return {id(t): piece.view(t.dtype).view(t.shape) for t, piece in zip(tensors, pieces, strict=True)}

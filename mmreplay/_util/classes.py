@@ -35,7 +35,7 @@ class lazy_property(Generic[_T]):
 
 
 class PicklesByPublicName(ABCMeta):
-    """A metaclass for public classes that checkpoints hold. Pickles name them by their public address.
+    """A metaclass for public classes that checkpoints hold. Pickles name them by their public module.
 
     Their private modules are then free to move. Rewriting `__module__` would do that too, but `inspect` and
     `typing` look for a class's source there.
@@ -44,6 +44,7 @@ class PicklesByPublicName(ABCMeta):
 
 def _reduce_class(kind: type) -> Any:
     """Tell pickle how to find a class. A user's subclass, or a private one, goes by its own module."""
+    # The public module is what precedes the first private part: `mmreplay` for `mmreplay._schema.fields`.
     public_module = kind.__module__.partition("._")[0]
     if public_module.partition(".")[0] == "mmreplay":
         for module in (public_module, "mmreplay.types"):

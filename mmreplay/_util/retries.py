@@ -1,4 +1,4 @@
-"""Beginning a call again when another process has got in its way, or has yet to do its part."""
+"""Retrying a call that another process has disturbed, and polling for what another process must do."""
 
 import time
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def attempts() -> Iterator[None]:
 
 
 def polls(timeout: float | None, longest_nap_s: float = LONGEST_NAP_S) -> Iterator[None]:
-    """Yield at once, and then after ever longer naps, until the user's timeout has passed."""
+    """Yield at once, and then after ever longer naps, until `timeout` has passed. None means forever."""
     deadline = None if timeout is None else time.monotonic() + real_number("timeout", timeout, 0)
     nap_s = 1e-4
     while True:

@@ -1,9 +1,9 @@
-"""Tables that are ordered by id and never change, but can be extended at a cost that follows the new rows.
+"""Immutable tables that are ordered by id. Extending one takes time mostly for the new rows, not the old.
 
 A table is a tuple of one or more runs, oldest first, as in a log-structured merge tree. A run is a tuple of
 arrays of one length, of which the first holds ids in ascending order. A row overrides the rows of older runs
-that have its id. Each run is at least twice as long as the next when that is added, so there are few, and
-each row is merged only a few times.
+that have its id. A new run is merged with those before it until the one before is at least twice as long. So
+there are few runs, and each row is merged only a few times.
 """
 
 from collections.abc import Sequence
@@ -63,7 +63,10 @@ def rows_at(runs: Runs, ids: Ids) -> Run:
 
 
 def cut(runs: Runs, start: int) -> tuple[Run, Runs]:
-    """Return the rows below an id, and the table of the rest. If no row is below, that is the given table."""
+    """Return the rows whose ids are below `start`, and the table of the rest.
+
+    If no row is below `start`, the table that is returned is the very object `runs`.
+    """
     if all(not len(run[0]) or run[0][0] >= start for run in runs):
         return tuple(column[:0] for column in runs[0]), runs
     below, rest = [], []
@@ -75,6 +78,6 @@ def cut(runs: Runs, start: int) -> tuple[Run, Runs]:
 
 
 def unshared(runs: Runs, others: Runs) -> list[Run]:
-    """Return the runs that only one of two tables has. The tables agree on every id that is in none."""
+    """Return the runs that only one of two tables has. The tables can differ only at the ids in those."""
     shared = {id(run) for run in runs} & {id(run) for run in others}
     return [run for run in (*runs, *others) if id(run) not in shared]

@@ -151,7 +151,7 @@ def lock_shared(fd: int) -> None:
 
 
 def lock_exclusive_now(fd: int) -> None:
-    """Take an exclusive lock on the open file, or raise `BlockingIOError` if another has a lock on it."""
+    """Take an exclusive lock on the open file, or raise `BlockingIOError` if it is locked elsewhere."""
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
@@ -161,7 +161,7 @@ def unlock(fd: int) -> None:
 
 
 def lock_for_process(fd: int) -> None:
-    """Wait for an exclusive lock that belongs to this process. It keeps out those that share `fd` too."""
+    """Wait for an exclusive lock that belongs to this process. It also excludes forks that share `fd`."""
     fcntl.lockf(fd, fcntl.LOCK_EX)
 
 
@@ -189,7 +189,10 @@ on_fork(after_in_child=_count_fork)
 
 
 def lineage() -> int:
-    """Return a number that differs between a process and each of its forked descendants."""
+    """Return a number that differs between a process and each of its forked descendants.
+
+    The pid alone would not do, since a descendant can get the pid of an ancestor that has ended.
+    """
     return _forks << 32 | os.getpid()
 
 
@@ -237,7 +240,8 @@ def usable_cores() -> int:
 def thread_limit() -> int:
     """Return how many threads one call may use, counting the caller's own.
 
-    The environment is read at each call, since launchers change it late.
+    The environment is read at each call, since a launcher may set it after this module is imported. Raise
+    `ArgumentError` if `MMREPLAY_NUM_THREADS` has a wrong value.
     """
     if setting := os.environ.get("MMREPLAY_NUM_THREADS", "").strip():
         if not 1 <= _count_or_zero(setting) <= MOST_THREADS:
@@ -249,4 +253,5 @@ def thread_limit() -> int:
 
 
 def _count_or_zero(text: str) -> int:
+    """Return the number in the text, or 0 if it is none or is absurdly long."""
     return int(text) if text.isdecimal() and len(text) < 9 else 0

@@ -44,8 +44,8 @@ def resolve_path(fields: Collection[Path], name: Path) -> Path:
     if any(path[: len(name)] == name for path in fields):
         return name
     prefixes = {path[:depth] for path in fields for depth in range(2, len(path) + 1)}
-    found = [prefix for prefix in prefixes if "/".join(name) in ("/".join(prefix), format_path(prefix))]
-    return found[0] if len(found) == 1 else name
+    matches = [prefix for prefix in prefixes if "/".join(name) in ("/".join(prefix), format_path(prefix))]
+    return matches[0] if len(matches) == 1 else name
 
 
 def flatten(tree: Mapping[str, Any], prefix: Path = (), deepest: int = MAX_DEPTH) -> dict[Path, Any]:
@@ -67,7 +67,7 @@ def flatten(tree: Mapping[str, Any], prefix: Path = (), deepest: int = MAX_DEPTH
 
 
 def flatten_batch(batch: Mapping[str, Any]) -> dict[Path, Any]:
-    """Flatten a batch. It may lie deeper than a step: a view may add a group, and a ragged field is one."""
+    """Flatten a batch. It may nest two levels deeper than a step: a view and a ragged field each add one."""
     return flatten(batch, (), MAX_DEPTH + 2)
 
 

@@ -7,10 +7,11 @@ from urllib.parse import unquote
 
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
-# A login goes up to the last @ before the path. If a colon is followed by no port, it begins a password,
-# which may hold slashes, and the login goes up to the last @ of all.
+# This matches the login in a URL, such as `user:password@`. A login usually ends at the last @ before the
+# path. But a colon that no port follows begins a password, which may hold slashes. The login then ends at the
+# last @ in the whole URL.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/:\[]*:(?!:|\d*/).*@|[^/]*@)", re.DOTALL)
-# The parameters by which S3, Google, Azure, CloudFront and others grant access. They name no file.
+# The query parameters by which S3, Google, Azure, CloudFront and others grant access. They name no file.
 _GRANT = re.compile(
     r"x-(amz|goog|oss)-.*|.*(token|signature|secret|password|credential|accesskeyid|api[-_]?key).*|auth|jwt"
     r"|expires|policy|key-pair-id|googleaccessid|sig|s[eprstv]|sip|spr|srt|sk([estv]|[ot]id)",
@@ -44,6 +45,7 @@ def protocols(url: str) -> list[str]:
     """Return a URL's protocols, the outermost first: a chained URL has several. A local path has "file"."""
     if "://" not in url or url.startswith("file://"):
         return ["file"]
+    # The links of a chain are joined by "::". Each is a URL, or a bare protocol such as `simplecache`.
     links = (re.match(r"([\w+.-]+)://|([a-z]+)$", link) for link in redact_url(url).split("::"))
     return [(link[1] or link[2]) if link else "file" for link in links]
 
@@ -56,10 +58,10 @@ def redact_url(url: str) -> str:
 def url_identity(url: str) -> str:
     """Return the URL without its login or signature, but with the parameters that may choose a file.
 
-    One of those may be a secret of an unknown kind, so the result is only for digests.
+    One of those may be a secret of an unknown kind, so the result may be hashed, but never shown or stored.
     """
     parameters = _CREDENTIALS.sub("", url).partition("?")[2].split("&")
-    kept = sorted(each for each in parameters if each and not _GRANT.fullmatch(each.partition("=")[0]))
+    kept = sorted(pair for pair in parameters if pair and not _GRANT.fullmatch(pair.partition("=")[0]))
     return f"{redact_url(url)}?{'&'.join(kept)}" if kept else redact_url(url)
 
 
@@ -67,7 +69,8 @@ def redact_message(message: str, url: str = "") -> str:
     """Return the message with each URL redacted, and without the login of `url` wherever that is quoted."""
     for login in _CREDENTIALS.findall(url):
         message = message.replace(login, "").replace(unquote(login), "")
-    return re.sub(r"\w+://\S*[^\s'\")>,]", lambda found: redact_url(found[0]), message)
+    # A URL in a message ends at white space, without any closing quote, bracket or comma before that.
+    return re.sub(r"\w+://\S*[^\s'\")>,]", lambda match: redact_url(match[0]), message)
 
 
 def hides_separator(url: str) -> bool:
