@@ -96,7 +96,7 @@ class EpisodeColumns(NamedTuple):
 
     builtin: Mapping[str, Array]  # The columns that every episode has, such as `first_ids` and `returns`.
     labels: Mapping[str, Label]  # They may hold values of other episodes too.
-    identities: Ids = NO_IDS  # What a split hashes. See `_engine/query/identities.py`.
+    identities: Ids = NO_IDS  # The numbers that a split hashes. See `_engine/query/identities.py`.
     id_offset: int = 0  # It is added to a shard's ids to give those of its cluster.
 
     @property
@@ -143,17 +143,20 @@ class EpisodeColumns(NamedTuple):
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
         """Return one value for each episode. Several agents' returns are summed, unless one is named."""
-        known = self.resolve_name(name)
-        if known is None:
+        resolved = self.resolve_name(name)
+        if resolved is None:
             return LabelColumn.missing(self.size)
-        values, is_set = self.column(known)
-        if known == "returns":
+        values, is_set = self.column(resolved)
+        if resolved == "returns":
             values = values.real if name.element else values.real.sum(axis=tuple(range(1, values.ndim)))
         return LabelColumn(_scalar_per_row(name, values), is_set)
 
 
 def _match_name(name: str, names: Iterable[str]) -> str | None:
-    """Return which of `names` the user means. Letter case matters only if two of them differ by it alone."""
+    """Return which of `names` the user means, or None.
+
+    Letter case matters only if two of the names differ by it alone.
+    """
     alike = [each for each in names if each.lower() == name.lower()]
     if name in alike:
         return name

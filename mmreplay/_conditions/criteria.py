@@ -22,7 +22,7 @@ from mmreplay._util.runs import find
 from mmreplay._util.trees import Path, field_path, flatten, format_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
-_SHOWN_CHARACTERS = 200
+_SHOWN_CHARACTERS = 200  # A longer text of a condition is cut here, and gets a fingerprint of the whole.
 
 _FirstIdsOf = Callable[[Ids], Ids]
 """Returns the first ids of some steps' episodes, and refuses ids that do not exist."""
@@ -135,7 +135,10 @@ class LowestHashes:
 
 @dataclass(frozen=True)
 class SplitSide:
-    """One side of a split by a share. It needs only an episode's identity, so it takes open episodes too."""
+    """One side of a split by a share.
+
+    Only an episode's identity decides its side, so episodes that have not ended yet get a side too.
+    """
 
     share: float  # The share of the episodes that go to the validation side.
     seed: int
@@ -173,6 +176,7 @@ def selection_criteria(where: Any, episodes: Any, first_ids_of: _FirstIdsOf) -> 
 
 
 def _episode_condition(episodes: Any, first_ids_of: _FirstIdsOf) -> Any:
+    """Check the argument `episodes=`, and return it as the condition of an `EpisodeCriterion`."""
     if isinstance(episodes, Mapping):
         for name in episodes:
             _check_column_name(name)
@@ -188,6 +192,7 @@ def _episode_condition(episodes: Any, first_ids_of: _FirstIdsOf) -> Any:
 
 
 def _step_condition(where: Any, first_ids_of: _FirstIdsOf) -> Any:
+    """Check the argument `where=`, and return it as the condition of a `StepCriterion`."""
     if isinstance(where, Mapping):
         leaves: dict[Path, Any] = {}
         for key, nested in where.items():
@@ -198,7 +203,7 @@ def _step_condition(where: Any, first_ids_of: _FirstIdsOf) -> Any:
     if callable(where):
         return UserFunction(where)
     ids = _checked_ids("where", where)
-    first_ids_of(ids)  # It refuses those that do not exist.
+    first_ids_of(ids)  # This raises an error for ids that do not exist.
     return np.unique(ids)
 
 
@@ -207,8 +212,9 @@ def split_criteria(
 ) -> tuple[Criterion, Criterion]:
     """Check the arguments of `split`, and return the criteria (train, val).
 
-    `earlier` has the criteria of the selection that is being split. Each split among them changes the seed,
-    since the same hashes would not divide one of its sides again.
+    `size` is val's share if it is a float, and otherwise its number of episodes. `earlier` has the criteria
+    of the selection that is being split. Each split among them changes the seed, since the same hashes would
+    not divide one of its sides again.
     """
     splits = sum(isinstance(each, SplitSide) or isinstance(each.condition, LowestHashes) for each in earlier)
     seed = (whole_number("seed", seed, 0, 2**64 - 1) + (splits << 32)) % 2**64
@@ -235,6 +241,7 @@ def equality_key(criteria: tuple[Criterion, ...]) -> Hashable:
 
 
 def _check_column_name(name: Any) -> None:
+    """Raise an error unless `episodes=` may test a column of that name."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a column of the episodes is named by text, not {name!r:.60}")
     if name == DISCARDED:
@@ -247,6 +254,7 @@ def _value_to_equal(what: str, value: Any) -> Array:
         raise ArgumentError(
             f"{what} must be one value; for one of several, pass a filter such as 'x in (a, b)'"
         )
+    # `str.__str__` gives the plain text of a subclass of `str`, such as an enum's member.
     return np.array(str.__str__(value), object) if isinstance(value, str) else as_array(what, value).copy()
 
 
@@ -260,10 +268,13 @@ def _checked_ids(what: str, value: Any) -> Ids:
 
 
 def _episodes_with_value(columns: EpisodeColumns, name: str, value: Array) -> Mask:
-    """An episode that lacks the label matches only NaN, which is what `episodes()` shows for it."""
+    """Return which episodes have that value in the column `name`.
+
+    An episode that lacks the label matches only NaN, which is what `episodes()` shows for it.
+    """
     values, is_set = columns.column(name)
     if values.dtype == UNKNOWN:
-        return is_set  # It is false in every row.
+        return is_set  # No episode has the label, so this is false in every row.
     mask = _rows_equal(f"episodes= for {name!r}", values, value) & is_set
     return mask | ~is_set if value.dtype.kind == "f" and np.isnan(value).all() else mask
 

@@ -102,7 +102,10 @@ class _ValueTest(Filter):
         """Test each value, without regard to which of them are missing."""
 
     def _parse_operand(self, values: Array, text: str) -> Any:
-        """Convert a value from the filter's text into one that can be compared with the column."""
+        """Convert a value from the filter's text into one that can be compared with the column.
+
+        Raise an `ArgumentError` if the text does not suit the column's dtype.
+        """
         kind = values.dtype.kind
         if kind in TEXT_KINDS:
             return text
@@ -112,7 +115,7 @@ class _ValueTest(Filter):
             raise ArgumentError(f"{self.name} is {wanted}, and {text!r:.60} is not")
         if kind == "f" and abs(value) <= float(np.finfo(values.dtype).max):
             return values.dtype.type(value)  # Round it as the column's values were rounded.
-        if abs(value) >= 2**64:
+        if abs(value) >= 2**64:  # No integer dtype holds it. Unlike a huge int, text converts to inf.
             return np.float64(text.replace("\N{MINUS SIGN}", "-"))
         if kind in "iu" and isinstance(value, float) and value.is_integer():
             return int(value)
@@ -192,6 +195,7 @@ class IsMissing(Filter):
         if column.values.dtype == bool:
             raise ArgumentError(f"{self.name} is never missing, since a bool that is not set is false")
         is_set = _has_value(column)
+        # For a label that no episode has, the test is neither true nor false.
         return FilterResult(~is_set & (column.values.dtype != UNKNOWN), is_set)
 
     def __str__(self) -> str:
@@ -296,6 +300,7 @@ class _FilterParser:
         self.tokens = tokens[::-1]  # A stack: the next token is the last item.
 
     def fail(self, wanted: str) -> NoReturn:
+        """Raise the error that the next token is not what the grammar needs, which `wanted` describes."""
         found = f"{self.tokens[-1]!r:.60}" if self.tokens else "nothing"
         raise ArgumentError(
             f"the filter has {found} where it needs {wanted}; one is like 'returns > 10 and not success'"
@@ -408,6 +413,7 @@ class _FilterParser:
         return Comparison(name, "=", self.take_word().lower())
 
     def parse_in_or_between(self, name: ColumnName) -> Filter:
+        """Parse `in (a, b)` or `between a and b`, after a column's name."""
         if self.accept("between"):
             lowest = Comparison(name, ">=", self.take_word())
             self.expect("and")
@@ -423,7 +429,7 @@ class _FilterParser:
 
 
 def _is_number(token: str) -> bool:
-    """`inf` and `nan` do not count as numbers here, since a column may have such a name."""
+    """Return whether the token is a number. `inf` and `nan` are not, since a column may have such a name."""
     return parse_number(token) is not None and not token.isalpha()
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from mmreplay._util.arrays import is_tensor, tensor_as_array
 
+# A value of one of these types is wholly described by its `repr`.
 _BY_REPR = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 
 
@@ -27,6 +28,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _digest(tokens: Iterable[Any]) -> bytes:
+    """Hash a sequence of byte strings. Their lengths are hashed too, so that their boundaries count."""
     digest = hashlib.blake2b(digest_size=16)
     for token in tokens:
         digest.update(len(token).to_bytes(8, "little"))
@@ -48,7 +50,7 @@ class _ContentHasher:
         if type(value) in _BY_REPR:
             return repr(value).encode()
         if id(value) not in self._known:
-            self._known[id(value)] = value, b"cycle"
+            self._known[id(value)] = value, b"cycle"  # This is its token if it turns up inside itself.
             try:
                 token = _digest([type(value).__qualname__.encode(), *self._tokens_inside(value)])
             except Exception:
@@ -103,6 +105,6 @@ def _pickled_components(value: Any) -> Iterable[Any]:
 
 
 def _module_of(value: Any) -> str | None:
-    """Return the module's name. A process that multiprocessing has spawned calls `__main__` otherwise."""
+    """Return the name of the value's module. A spawned process's `__mp_main__` counts as `__main__`."""
     name = getattr(value, "__module__", None)
     return "__main__" if name == "__mp_main__" else name

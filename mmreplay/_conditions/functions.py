@@ -1,10 +1,10 @@
-"""Holds a user's function to one meaning for as long as its selection lives.
+"""Makes sure that a user's function keeps its meaning for as long as its selection lives.
 
 A selection tests each step only once. If the function read other values from outside itself later on, the
 selection would hold steps that were chosen by different rules. So such a change raises an error.
 
-Those values are closure variables, globals and default arguments. They are found in the bytecode, without
-running the function. Where the code goes on from a variable to attributes or constant keys, as in
+Those *captured* values are closure variables, globals and default arguments. They are found in the bytecode,
+without running the function. Where the code goes on from a variable to attributes or constant keys, as in
 `args.version` or `config["goal"]`, the search follows it to that part. It also goes into the user's own
 functions that this one refers to, but not into installed libraries.
 """
@@ -30,6 +30,7 @@ from mmreplay._util.retries import StaleRead
 from mmreplay.errors import ArgumentError, Error
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, np.number, np.bool_)
+# Code whose file name begins with one of these belongs to Python or to an installed library.
 _LIBRARIES = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 _ASSIGNING_OPCODES = {"STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "DELETE_DEREF", "DELETE_GLOBAL"}
 
@@ -58,8 +59,8 @@ class UserFunction:
         self.function = function
         self._name = str(getattr(function, "__name__", type(function).__name__))
         self.fingerprint = _fingerprint_with_captured(function)
-        self._originals = _captured_values(function)
-        self._contents = _copy_contents(self._originals)
+        self._originals = _captured_values(function)  # These show whether a name has been rebound.
+        self._contents = _copy_contents(self._originals)  # These show changes in place.
         # A change that the process which pickled this object had seen.
         self._change_before_pickling: _VariableChange | None = None
 
@@ -77,14 +78,14 @@ class UserFunction:
         """
         captured = _captured_values(self.function)
         rebinding = self._find_rebinding(captured)
-        if rebinding is not None and rebinding.name.isidentifier():
+        if rebinding is not None and rebinding.name.isidentifier():  # A variable, and not `a.b` or `a[0]`.
             raise self._change_error(rebinding)
-        altered = _with_other_contents(captured, self._contents)
+        altered = _changed_in_place(captured, self._contents)
         before_call = self._contents | _copy_contents(altered)
         try:
             result = self._checked_call(what, columns, count, row)
         finally:
-            written = _with_other_contents(captured, before_call)
+            written = _changed_in_place(captured, before_call)
             self._contents = {key: content for key, content in self._contents.items() if key not in written}
         change = rebinding or _first_change({key: altered[key] for key in altered if key not in written})
         if change is not None:
@@ -92,13 +93,14 @@ class UserFunction:
         return result
 
     def _checked_call(self, what: str, columns: Mapping[str, Any], count: int, row: str) -> Mask:
+        """Call the function. Raise an `ArgumentError` if it fails, or does not return a bool per row."""
         try:
             result = self.function(columns)
         except (Error, StaleRead):
             raise
         except Exception as error:
-            known = f"; the columns are {', '.join(columns)}" if isinstance(error, KeyError) else ""
-            raise ArgumentError(f"the function of {what} raised {error!r:.200}{known}") from error
+            hint = f"; the columns are {', '.join(columns)}" if isinstance(error, KeyError) else ""
+            raise ArgumentError(f"the function of {what} raised {error!r:.200}{hint}") from error
         mask = as_array(f"what the function of {what} returned", result)
         if mask.dtype != bool or mask.shape[:1] != (count,) or mask.size != count:
             raise ArgumentError(
@@ -110,10 +112,14 @@ class UserFunction:
     def change(self) -> _VariableChange | None:
         """Return the first change that the function would meet if it ran now."""
         captured = _captured_values(self.function)
-        return self._find_rebinding(captured) or _first_change(_with_other_contents(captured, self._contents))
+        return self._find_rebinding(captured) or _first_change(_changed_in_place(captured, self._contents))
 
     def _find_rebinding(self, captured: _CapturedValues) -> _VariableChange | None:
-        """Return the first name that now stands for another object with another content."""
+        """Return the first name that now stands for an object with another content, or None.
+
+        A new object with the same content becomes the name's original. A change that was seen before this
+        object was pickled counts too.
+        """
         for key, value in captured.items():
             original = self._originals.setdefault(key, value)
             if original is value or (isinstance(original, MethodType) and original == value):
@@ -170,7 +176,7 @@ def _copy_contents(captured: _CapturedValues) -> _CapturedValues:
     return contents
 
 
-def _with_other_contents(captured: _CapturedValues, contents: _CapturedValues) -> _CapturedValues:
+def _changed_in_place(captured: _CapturedValues, contents: _CapturedValues) -> _CapturedValues:
     """Return the values that differ from the copies which `_copy_contents` has made of them."""
     watched = [key for key in captured if key in contents]
     return {key: captured[key] for key in watched if not _has_content(captured[key], contents[key])}
@@ -206,7 +212,10 @@ def _is_constant(value: Any) -> bool:
 
 
 def _captured_values(function: Callable[..., Any]) -> _CapturedValues:
-    """Return the values in the order of the code. Those that the function itself assigns are left out."""
+    """Return the values that the function reads from outside itself, in the order of its code.
+
+    Those that the function itself assigns are left out.
+    """
     return dict(_walk(function, (), set()))
 
 
@@ -302,6 +311,7 @@ def _scan_code(code: CodeType, outer: set[str], reads: list[_VariableRead], assi
             # From Python 3.13 on, one instruction may load two variables.
             *first, last = argument if isinstance(argument, tuple) else (argument,)
             reads += [_VariableRead(name, is_global=False) for name in first if name in outer]
+            # A `LOAD_FAST` of a cell only hands the variable to an inner function, which is scanned below.
             only_builds_closure = opname != "LOAD_DEREF" and last in (*code.co_cellvars, *code.co_freevars)
             if last in outer and not only_builds_closure:
                 reads.append(_VariableRead(last, is_global=False, accessors=_accessors(instructions, index)))

@@ -66,7 +66,11 @@ def _redact_log_record(record: logging.LogRecord) -> bool:
 
 
 def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Connection, str]:
-    """Adjust the options for each protocol in the URL's chain, and have fsspec create the file system."""
+    """Adjust the options for each protocol in the URL's chain, and have fsspec create the file system.
+
+    A chained URL, such as `zip://data::s3://bucket/file.zip`, has several protocols, the outermost first.
+    Return what `open_connection` does.
+    """
     with importing():
         import fsspec.asyn
 
@@ -76,10 +80,12 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Con
     connection_class: type[Connection] = Connection
     with ExitStack() as logging_in:
         for protocol in chain:
+            # These are the user's options for this protocol, from fsspec's configuration and from the call.
             given = fsspec.config.conf.get(protocol, {}) | options.get(protocol, {})
             if protocol == chain[0]:  # The options at the top level are for the outermost protocol.
                 given |= options
             with importing():
+                # The modules of all its base classes tell the kind of file system, even for a subclass.
                 modules = {base.__module__ for base in fsspec.get_filesystem_class(protocol).__mro__}
             defaults: dict[str, Any] = {}
             if "fsspec.implementations.sftp" in modules:
@@ -111,12 +117,13 @@ def _connect(url: str, options: dict[str, Any], closing: ExitStack) -> tuple[Con
         return LocalConnection(fs), path
     if len(chain) > 1 or connection_class is Connection:
         return Connection(fs), path
+    # Only SFTP and FTP servers are left here.
     closing.callback(fs.ftp.close if connection_class is ftp.FtpConnection else fs.client.close)
     return connection_class(fs), path
 
 
 def _http_client_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options for aiohttp by which a request fails when the server falls silent, and only then.
+    """Return aiohttp's options, with a timeout that applies only while the server is silent.
 
     By default, aiohttp ends each request after five minutes in all. A user's own `ClientTimeout` is kept.
     """

@@ -19,7 +19,7 @@ FileInfo = dict[str, Any]
 
 
 class Connection:
-    """Wraps one instance of an fsspec file system, and never answers from its cache of listings."""
+    """Wraps one instance of an fsspec file system, and bypasses that instance's cache of listings."""
 
     def __init__(self, fs: Any) -> None:
         self.fs = fs
@@ -90,7 +90,7 @@ class AsyncConnection(Connection):
         """Run the coroutine on fsspec's event loop, and cancel it if the wait for it is interrupted."""
         loop = self.fs.loop
         function = getattr(self.fs, f"_{method}")
-        tasks: list[Any] = []  # It gets asyncio's task, once the loop has started that.
+        tasks: list[Any] = []  # The loop puts its task here, so that `cancel` can find it.
         # Unlike a future, this has no lock that Ctrl-C could leave held.
         outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
@@ -127,8 +127,8 @@ class RefusedError(OSError):
 class ServerConnection(Connection, ABC):
     """The base of the connections to SFTP and FTP servers.
 
-    It builds the operations of several steps from single requests. fsspec's own versions of them rely on
-    `exists`, which takes any failure for a missing file.
+    This class builds `make_folders`, `move` and `remove_tree` from single requests. fsspec's own versions
+    rely on `exists`, which takes any failure for a missing file.
     """
 
     @abstractmethod
@@ -165,6 +165,7 @@ class ServerConnection(Connection, ABC):
                 self.make_folder(path)
 
     def move(self, source: str, target: str) -> None:
+        """Rename a file. If the server will not rename onto an existing target, delete that target first."""
         with self._ignoring_refusal_if(target, "file"):  # Some servers never rename onto a file.
             return self.rename(source, target)
         self.info(source)  # This raises if the source is missing, before the target is deleted.

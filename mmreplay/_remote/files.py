@@ -25,7 +25,7 @@ _RETRY_DELAYS_S = (0.1, 0.4, 1, 3, 8)
 # No retry begins later than this after the first failure. It matters when each attempt ends in a timeout.
 _RETRY_PERIOD_S = 20
 _TRANSIENT_STATUSES = (408, 425, 429)  # These are the only HTTP statuses below 500 that are worth a retry.
-_THREADS = 8
+_THREADS = 8  # So many calls run at once on a file system that is thread-safe.
 # These file systems have no directories, and an object appears in them whole or not at all.
 _OBJECT_STORES = {"memory", "s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
 
@@ -76,7 +76,7 @@ class RemoteFiles(Closing):
                 self._lock.release()
 
     def path(self, name: str) -> str:
-        """Return the path of a file under `root`. On a web server, the query with its token stays last."""
+        """Return the path of a file under `root`. A web address keeps its query, such as a token, last."""
         folder, mark, query = self.root.partition("?") if self.is_web else (self.root, "", "")
         return posixpath.join(folder, name) + mark + query
 
@@ -135,7 +135,8 @@ class RemoteFiles(Closing):
             return io.BufferedReader(RangeReader(partial(self.read, path), self.info(path)["size"]))
         if self._is_on_this_machine or not (self.is_object_store and self._is_thread_safe):
             return self._call(lambda connection: connection.open(path))
-        # s3fs would read 50 MiB ahead at each seek. Its file is still used, as it notices a replaced object.
+        # s3fs would read 50 MiB ahead at each seek, so `RangeReader` does the caching. It still reads through
+        # s3fs's file object, which notices if the object is replaced.
         file = self._call(lambda connection: connection.fs.open(path, "rb", cache_type="none"))
 
         def read(start: int, end: int, _: Connection) -> bytes:
@@ -158,7 +159,8 @@ class RemoteFiles(Closing):
         """Write to the path `temporary` and rename it, so that the file appears whole or not at all."""
 
         def write(connection: Connection) -> None:
-            # Both steps are retried together, since a second sync would not report what the first has lost.
+            # Both steps are retried together. After a failed sync, a second one may succeed although the
+            # data is lost, so the file must be written again.
             connection.write(temporary, content)
             connection.move(temporary, path)
 
@@ -186,6 +188,10 @@ class RemoteFiles(Closing):
                 self.close()
 
     def _call_with_retries(self, request: Callable[[Connection], _T]) -> _T:
+        """Run the request until it succeeds, fails for good, or has used up its retries.
+
+        A file system on this machine gets only one retry.
+        """
         if self._final_error:
             raise StorageError(*self._final_error.args)
         delays_s = iter(_RETRY_DELAYS_S[:1] if self._is_on_this_machine else _RETRY_DELAYS_S)
@@ -217,8 +223,8 @@ class RemoteFiles(Closing):
                 self._connection, self.root = open_connection(self._url, self._options, self._closing)
             return request(self._connection)
         except BaseException as error:
-            # After anything but a clear answer, a reply may still be on its way, and would be taken for
-            # the reply to the next request.
+            # Drop a connection that is half open. Also drop one that serves a single thread, unless the
+            # server has clearly answered: a late reply would be taken for the reply to the next request.
             if self._connection is None or not (self._is_thread_safe or _is_permanent(error)):
                 self._disconnect()
             raise
@@ -256,7 +262,7 @@ class RemoteFiles(Closing):
 
 
 def open_for_writing(url: str, storage_options: Mapping[str, Any] | None) -> RemoteFiles:
-    """Open a URL, unless it is one at which fsspec might touch other files than the ones that are meant."""
+    """Open a URL for writing. Refuse one that goes through a cache, or that fsspec takes for a pattern."""
     if "://" in url and re.search(r"(^|::)(\w+cache|cached)::", url):
         raise ArgumentError(f"{redact_url(url)} goes through a cache, which may be stale; give the plain URL")
     files = RemoteFiles(url, storage_options)
@@ -280,6 +286,6 @@ def _is_permanent(error: BaseException) -> bool:
         isinstance(error, (FileNotFoundError, TypeError, NotImplementedError))
         or getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, ENOTDIR, EISDIR)
         or _is_refusal(error)
-        or "Credentials" in type(error).__name__
+        or "Credentials" in type(error).__name__  # Such as botocore's `NoCredentialsError`.
         or type(error).__name__ == "FileExpired"  # The object on S3 was replaced while it was read.
     )

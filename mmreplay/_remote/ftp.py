@@ -25,7 +25,7 @@ def logging_in() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # Only these frames hold the half-made file system, which closes its socket when it is freed.
+        # Only the traceback's frames hold the half-made file system. Freeing it closes its socket.
         traceback.clear_frames(error.__traceback__)
         if isinstance(error, ftplib.error_perm):
             raise PermissionError(EACCES, f"{error} (check the user and the password)") from error
@@ -93,7 +93,7 @@ class FtpConnection(ServerConnection):
             start, end, _ = slice(start, end).indices(self.info(path)["size"])
         count = max(end - (start or 0), 0)
         with self._translating_errors(path) as ftp:
-            ftp.voidcmd("TYPE I")
+            ftp.voidcmd("TYPE I")  # This selects binary mode.
             with ftp.transfercmd(f"RETR {path}", start or None) as data, data.makefile("rb") as stream:
                 content: bytes = stream.read(count)
             try:

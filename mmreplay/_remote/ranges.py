@@ -25,7 +25,7 @@ class RangeReader(io.RawIOBase):
         self._read, self._size = read, size
         self._offset = 0
         self._blocks: dict[int, bytes] = {}  # The least recently used block comes first.
-        self._run = range(0)  # These consecutive blocks were the last to be fetched.
+        self._run = range(0)  # The blocks that were last fetched in sequence. Its length sets the read-ahead.
 
     def readable(self) -> bool:
         return True
@@ -55,7 +55,7 @@ class RangeReader(io.RawIOBase):
         while offset < end:
             number, skipped = divmod(offset, _BLOCK_BYTES)
             if number not in self._blocks:
-                self._fetch(number, -(-end // _BLOCK_BYTES))
+                self._fetch(number, -(-end // _BLOCK_BYTES))  # The division rounds up.
             block = self._blocks[number] = self._blocks.pop(number)  # This moves it to the end.
             parts.append(block[skipped : skipped + end - offset])
             offset += len(parts[-1])

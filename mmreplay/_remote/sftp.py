@@ -24,10 +24,10 @@ _USUAL_PORT = 22
 
 
 def default_options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, Any]:
-    """Return the options by which only a known server is trusted, and no wait is endless.
+    """Return paramiko's options that make it trust only a known server, and limit every wait.
 
-    `given` has the user's options, with the host and port. `closing` ends the connection, even if logging
-    in fails.
+    `given` has the user's options, with the host and port. Closing `closing` ends the connection, even if
+    logging in has failed.
     """
     timeout_s = given.get("timeout") or _TIMEOUT_S
     known = KnownHost(given.get("host", ""), given.get("port"), given.get("known_hosts"))
@@ -40,9 +40,10 @@ def default_options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, A
             closing.callback(self.close)
 
         def start_client(self, *arguments: Any, **keywords: Any) -> None:
-            """Check the server's key, which comes before any login. fsspec's client would take any."""
+            """Check the server's key before any login is sent. fsspec's client would accept any key."""
             security = self.get_security_options()
-            # Ask first for the types of key that are on file for this server.
+            # Ask first for the types of key that are on file for this server. An RSA key is on file as
+            # "ssh-rsa", whichever hash its signatures use.
             security.key_types = sorted(
                 security.key_types,
                 key=lambda name: re.sub(r"rsa-sha2-\d+", "ssh-rsa", name) not in known.key_types,
@@ -68,7 +69,10 @@ def default_options(given: Mapping[str, Any], closing: ExitStack) -> dict[str, A
 
 @contextmanager
 def logging_in() -> Iterator[None]:
-    """Turn a refused login into a `PermissionError`. paramiko raises the same errors for a bad network."""
+    """Turn a refused login into a `PermissionError`, so that it is not retried.
+
+    paramiko raises the same classes of error for a bad network, so only their messages tell the two apart.
+    """
     try:
         yield
     except FileNotFoundError as error:
@@ -96,7 +100,7 @@ def _translating_errors() -> Iterator[None]:
 
 
 class SftpConnection(ServerConnection):
-    """A connection to an SFTP server."""
+    """A connection to an SFTP server. `fs.ftp` is fsspec's name for paramiko's SFTP client."""
 
     def listing(self, path: str) -> list[FileInfo]:
         return super().listing(path or ".")
@@ -189,7 +193,7 @@ def _read_lines(file: str) -> Iterator[_HostKeyLine]:
         for text in opened:
             words = text.split()
             if words and not words[0].startswith("@"):
-                words.insert(0, "")
+                words.insert(0, "")  # The line has no marker.
             if len(words) >= 4 and not words[1].startswith("#"):
                 yield _HostKeyLine(*words[:4])
 

@@ -21,16 +21,16 @@ _T = TypeVar("_T")
 _U = TypeVar("_U")
 
 POLL_S = 0.05  # A long wait checks this often whether it has been cancelled.
-_LONGEST_JOIN_S = 0.6
+_LONGEST_JOIN_S = 0.6  # `run_in_threads` waits at most this long for the work that it has cancelled.
 
 _current = local()  # Its attribute `cancellation` is the one that applies to this thread's work.
 
 
 class Cancellation:
-    """A caller sets `is_set` to tell other threads that it no longer wants what they do for it.
+    """A flag by which a caller tells other threads that it no longer wants the work they do for it.
 
-    The caller assigns to it directly, without a method, because a signal handler may run at the start of any
-    Python call.
+    The caller assigns to `is_set` directly, without a method, because a signal handler may run at the start
+    of any Python call.
     """
 
     def __init__(self, *, inherits: bool = True) -> None:
@@ -72,7 +72,7 @@ def start_thread(target: Callable[[], None], name: str) -> Thread | None:
     try:
         thread.start()
     except RuntimeError as error:
-        if str(error).startswith("can't"):
+        if str(error).startswith("can't"):  # Such as "can't start new thread".
             return None
         # Ctrl-C has hit `start` between two operations on its lock, and the lock's error hides the interrupt.
         raise (error.__context__ or error) from None

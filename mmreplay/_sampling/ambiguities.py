@@ -4,6 +4,9 @@ Some ambiguities follow from the names of the fields alone. Others show only in 
 called `is_first` that is set in the middle of an episode. If a task's fields allow one of those, each new
 step is checked once. Most tasks have no such fields, and only a sample of their index is read now and then,
 to see whether most steps are jumps.
+
+A *marker* is a field that is named as if it marked the ends or beginnings of episodes. A *hint* is a field
+that is named as if it told terminals from time limits. `_schema/spellings.py` finds both.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,16 +26,17 @@ from mmreplay.errors import AmbiguityError
 
 # Jumps are counted in a sample of so many runs of so many steps.
 _SAMPLE_RUNS, _RUN_STEPS = 16, 64
-# They are counted this often in the time that the task takes to get as many new steps as it holds.
+# Jumps are counted this many times while the task receives as many new steps as it holds.
 _JUMP_COUNTS_PER_TURNOVER = 16
-# What only release 1.0 could have stored is looked for in so many of the oldest steps.
+# Only release 1.0 could have stored a missed end of an episode, so only this many oldest steps are checked.
 _OLDEST_STEPS = 1 << 16
 
 
 class _StepCheck(NamedTuple):
     """A check for one ambiguity that shows in the values of single steps."""
 
-    # It takes the task, some ids, and the id before each in its episode or -1. It returns the ambiguous ids.
+    # `find(steps, ids, before)` returns the ambiguous ids. `before` has the id of the step before each one in
+    # its episode, or -1.
     find: Callable[[Steps, Ids, Ids], Ids]
     message: str  # In it, {id} stands for the step, and {repair} for the command that applies `remedy`.
     remedy: TaskSemantics
@@ -52,7 +56,7 @@ class AmbiguityChecker:
         self._newest_found: dict[int, int] = {}  # The newest ambiguous step, by the index of its check.
         self._counts_jumps = bool(roles.cutting_successions())
         self._next_count = 0  # The jumps are counted again when the task's `stop` reaches this.
-        self.next_check = 0  # No call is needed until the task's `stop` reaches this.
+        self.next_check = 0  # `require_episodes` need not be called until the task's `stop` reaches this.
 
     def require_episodes(self, steps: Steps) -> None:
         """Check the new steps, and raise if a stored step leaves it unclear where the episodes end."""
@@ -87,16 +91,16 @@ class AmbiguityChecker:
             ids = np.arange(first, last)
             before = steps.links.before(ids, 1)[:, 0].copy()
             for index, check in enumerate(checks):
-                found = check.find(steps, ids, before)
-                if len(found):
-                    self._newest_found[index] = max(int(found.max()), self._newest_found.get(index, -1))
+                ambiguous = check.find(steps, ids, before)
+                if len(ambiguous):
+                    self._newest_found[index] = max(int(ambiguous.max()), self._newest_found.get(index, -1))
             self._scanned_stop = last
 
 
 def most_steps_jump(steps: Steps) -> bool:
     """Return whether most steps were cut from the step before them because of a jump.
 
-    All steps of a small task are counted. In a large one, runs of steps that are spread evenly are.
+    A small task is counted in full. In a large one, only some evenly spread runs of steps are counted.
     """
     start, stop = steps.bounds()
     if stop - start <= _SAMPLE_RUNS * _RUN_STEPS:
@@ -141,7 +145,8 @@ def require_rewards(steps: Steps) -> None:
 def require_transitions(steps: Steps, chosen: tuple[Path, ...]) -> None:
     """Raise if it is unclear how a transition over several steps should treat one of the chosen fields.
 
-    It takes most fields from its first step and the outcomes from its last, and it sums the rewards.
+    A transition takes most fields from its first step, and sums the rewards. It takes the *outcomes*, such as
+    `next_obs` and the flags, from its last step.
     """
     roles, outcomes = steps.roles, steps.roles.outcomes()
     if "obs" in roles.names and "next_obs" not in roles.names and "next_obs" not in roles.semantics.given:
@@ -181,15 +186,16 @@ def _require_role_field(steps: Steps, role: str) -> None:
 
 
 def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
-    """Yield a check for each field that is named like an end flag, but has no role.
+    """Yield a check for each marker that has no role.
 
-    A role is settled if a field has it, or if the user has said that none does. A field is not checked if the
-    role that it suggests is settled.
+    A role is *settled* if a field has it, or if the user has said that none does. A marker is not checked if
+    the role that it suggests is settled.
     """
     given = roles.semantics.given
     settled = {role for role in flags.END_FLAGS if role in given or role in roles.names}
+    # Inner markers lie deeper in a group, as `agent_0/done` does.
     inner = [] if settled else spellings.find_inner_markers(roles.fields)
-    # A new task would give these fields their roles by their names. An earlier release did not.
+    # These are the flags that a new task would find by their names. A task from an older release lacks them.
     usual = with_usual_flags(roles.fields, roles.semantics).taken
     usual = {role: path for role, path in usual.items() if role not in settled}
     for path, kind, _ in spellings.find_markers(roles.fields) + inner:
@@ -202,7 +208,7 @@ def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
         is_terminal = kind in ("terminals", "done", "not_done") and "terminals" not in settled
         role = "terminals" if is_terminal or kind == "episode_starts" else "truncations"
         remedy = usual or {role: path}
-        if len(inner) > 1 and any(mark.path == path for mark in inner):
+        if len(inner) > 1 and any(marker.path == path for marker in inner):
             advice = (
                 "If each group is an agent, store the terminals as a dict by agent. For the stored steps, "
                 "add such a group under another name with task.add_field, and give it that role"
@@ -213,22 +219,26 @@ def _marker_checks(roles: Roles) -> Iterator[_StepCheck]:
                 "a field under another name with task.add_field, and give it that role"
             )
         else:
-            written = ", ".join(f'"{each}": {path_as_name(field)!r}' for each, field in remedy.items())
+            roles_text = ", ".join(f'"{each}": {path_as_name(field)!r}' for each, field in remedy.items())
             advice = (
-                f"Otherwise pass roles={{{written}}}. If that would change the stored episodes, it is "
+                f"Otherwise pass roles={{{roles_text}}}. If that would change the stored episodes, it is "
                 "refused, and this command makes a copy with the right ones: {repair}"
             )
         verb = "begin" if kind == "episode_starts" else "end"
-        open_role = "truncations" if "terminals" in settled else role
+        unset_role = "truncations" if "terminals" in settled else role
         message = (
             f"{format_path(path)} seems to {verb} an episode at step {{id}}, but has no role. If it says "
-            f'nothing about episodes, pass roles={{"{open_role}": None}} to buffer.task. {advice}'
+            f'nothing about episodes, pass roles={{"{unset_role}": None}} to buffer.task. {advice}'
         )
         yield _StepCheck(partial(_find_marked, path, kind, is_terminal), message, TaskSemantics(remedy))
 
 
 def _find_marked(prefix: Path, kind: str, is_terminal: bool, steps: Steps, ids: Ids, before: Ids) -> Ids:
-    """Return the steps at which a marker says that an episode begins or ends, but the task does not."""
+    """Return the steps at which the marker `prefix` says something that the task's own flags do not.
+
+    `is_terminal` means that the marker suggests terminals and the task has none, so every step where it is
+    set counts. Any other marker counts only where it begins or ends an episode in the middle of a stored one.
+    """
     if kind == "episode_starts":
         ids = ids[before >= 0]
     elif not is_terminal:
@@ -247,6 +257,7 @@ def _hint_checks(roles: Roles) -> Iterator[_StepCheck]:
         return
     flag = roles.names[named[0]]
     lacking = "truncations" if named == ["terminals"] else "terminals"
+    # Only truncations, or a flag named like `done`, may be set at terminals and at time limits alike.
     may_be_both = lacking == "terminals" or spellings.is_done(flag)
     if not may_be_both or lacking in roles.semantics.given:
         return
@@ -271,7 +282,10 @@ def _find_hinted(path: Path, is_set: bool, steps: Steps, ids: Ids, before: Ids) 
 
 
 def _agent_checks(roles: Roles, start: int) -> Iterator[_StepCheck]:
-    """Yield the checks on the flags of several agents. Most apply only if the user has not given `ends`."""
+    """Yield the checks on the flags of several agents. Most apply only if the user has not given `ends`.
+
+    `start` is the id of the oldest stored step.
+    """
     shared = [path for flag, path in roles.flags.items() if not flags.is_agent_flag(flag)]
     has_groups = len(shared) < len(roles.flags)  # Whether a flag is a dict with a field for each agent.
     has_arrays = any(squeezed(roles.fields[path].shape) for path in shared)

@@ -47,14 +47,15 @@ def sample_task(steps: Steps, request: SampleRequest, count: int, step_set: Step
 
 def _sample_task(steps: Steps, request: SampleRequest, count: int, step_set: StepSet | None) -> Batch:
     if not steps.fields:
-        steps.nonempty_bounds()  # It raises the right error.
+        steps.nonempty_bounds()  # This raises `EmptyError`, or `StaleRead` if steps have just come.
     view, choice = request.view, request.choice(steps)
-    # Holding mutable values is slow. So, if the view allows it, a batch is first made without, and is made
-    # again if an update has come in between.
+    # Holding mutable values (see `held_values.py`) is slow. So, if the view allows it, the batch is first
+    # made without holding them, and is made again if an update has come in between.
     sequence = quiet_sequence(view, steps) if steps.mutable_paths and request.executor is HOST else None
     plan = slots = None
     weights: Plan = []
     if request.pick is UNIFORM and view.checks_rule_in_plan:
+        # Few slots are invalid for such a view, so draw without checking them, and let `plan` check.
         step_set, (start, stop) = step_set or steps.undiscarded(), steps.nonempty_bounds()
         try:
             if step_set is None:
@@ -82,7 +83,7 @@ def _sample_task(steps: Steps, request: SampleRequest, count: int, step_set: Ste
 
 
 def sample_quotas(quotas: Sequence[Quota], request: SampleRequest, leading: tuple[int, ...]) -> Batch:
-    """Sample each quota's rows into one batch. It has "task_ids", or "sources" if they are a `Mix`'s."""
+    """Sample each quota's rows into one batch. The batch gets "task_ids", or "sources" for a `Mix`."""
     with request.pick.lock():
         return request.assemble(_plan_quotas(quotas, request), leading)
 
@@ -96,16 +97,16 @@ def sample_task_group(group: TaskGroup, request: SampleRequest, count: int) -> B
     if not group:
         raise EmptyError(EMPTY_BUFFER)
     quotas = [Quota(group, count)]
-    is_plain = request.view is STEP and request.out is None and request.executor is HOST
-    if not (is_plain and request.leading is None and count and len(group) > 1):
+    is_simple = request.view is STEP and request.out is None and request.executor is HOST
+    if not (is_simple and request.leading is None and count and len(group) > 1):
         return sample_quotas(quotas, request, (count,))
     options = (request.prefixes, request.pick.adds)
-    known = group.recall(options)
-    if known is None:
+    cached = group.recall(options)
+    if cached is None:
         gatherers = alike_gatherers(choice.rows for choice in _field_choices(quotas, request).values())
-        known = gatherers, np.array([steps.id for steps in group])
-        group.remember(options, known)
-    gatherers, task_ids = known
+        cached = gatherers, np.array([steps.id for steps in group])
+        group.remember(options, cached)
+    gatherers, task_ids = cached
     if gatherers is None:
         return sample_quotas(quotas, request, (count,))
     with request.pick.lock():
@@ -120,7 +121,7 @@ def sample_task_group(group: TaskGroup, request: SampleRequest, count: int) -> B
 
 
 def _plan_quotas(quotas: Sequence[Quota], request: SampleRequest) -> Iterator[PlacedPlan]:
-    """Yield a plan for each task that rows are drawn from, and then those for the entries that span all."""
+    """Yield a plan for each task that rows are drawn from, and then for the entries that span all tasks."""
     choices = _field_choices(quotas, request)
     picked, places, masses = _draw_quotas(quotas, request)
     view = request.view.sized_for(picked)
@@ -150,19 +151,19 @@ def _draw_quotas(
 ) -> tuple[list[tuple[Steps, Ids]], list[int | Ids], Reals | None]:
     """Draw the slots of all quotas.
 
-    Return each task with its slots; where those go in the batch, as a `PlacedPlan` has it; and the relative
-    mass of each row of the batch, if the pick gives weights.
+    Return three things: a list of (task, its slots); the places of each such pair's rows in the batch, as in
+    a `PlacedPlan`; and the relative mass of each row of the batch, or None if the pick adds no weights.
     """
     picked: list[tuple[Steps, Ids]] = []
     places: list[int | Ids] = []
     masses = np.empty(sum(quota.size for quota in quotas)) if "weights" in request.pick.adds else None
-    is_plain = (
+    is_uniform = (
         request.view.rule is None and request.pick is UNIFORM and type(quotas[0].tasks) is not TaskGroup
     )
     offset = 0
     for tasks, count, step_set, source_number, rows in quotas:
         place = offset if rows is None else rows
-        if is_plain and step_set is None and tasks[0].undiscarded() is None:
+        if is_uniform and step_set is None and tasks[0].undiscarded() is None:
             # This is what the pick would draw, with less work. There may be thousands of such quotas.
             picked.append((tasks[0], request.random.integers(*tasks[0].nonempty_bounds(), count)))
             places.append(place)
@@ -182,7 +183,7 @@ def _draw_quotas(
 
 
 def _all_places(places: list[int | Ids], sizes: list[int]) -> int | Ids:
-    """Return where the rows of all tasks go, if they are laid end to end."""
+    """Join the places of all tasks' rows into the places for one plan that has those rows end to end."""
     if all(isinstance(place, int) for place in places):
         return 0
     pairs = zip(places, sizes, strict=True)
@@ -198,11 +199,11 @@ def _field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dict[int,
     if not isinstance(group, TaskGroup):
         return _check_field_choices(quotas, request)
     options = (request.prefixes, request.view, request.pick.adds)
-    known: tuple[dict[int, FieldChoice], Ids] | None = group.recall(options)
-    if known is None:
-        known = _check_field_choices(quotas, request), np.zeros(len(group), np.int64)
-        group.remember(options, known)
-    choices, next_checks = known  # For each task, the `stop` at which its episodes must be checked again.
+    cached: tuple[dict[int, FieldChoice], Ids] | None = group.recall(options)
+    if cached is None:
+        cached = _check_field_choices(quotas, request), np.zeros(len(group), np.int64)
+        group.remember(options, cached)
+    choices, next_checks = cached  # For each task, the `stop` at which its episodes must be checked again.
     if request.view is not STEP:
         for number in np.flatnonzero(group.stops >= next_checks).tolist():
             next_checks[number] = group[number].require_episodes()
@@ -213,7 +214,7 @@ def _check_field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dic
     """Return the chosen fields of each task, in the first one's order. Refuse tasks whose fields differ."""
     first, is_mix = quotas[0].tasks[0], quotas[0].source_number is not None
     first.nonempty_bounds()
-    model = choice_of(first, request.prefixes)
+    reference = choice_of(first, request.prefixes)
     choices: dict[int, FieldChoice] = {}
     for quota in quotas:
         for steps in quota.tasks:
@@ -221,9 +222,9 @@ def _check_field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dic
                 continue
             steps.nonempty_bounds()
             choice = choice_of(steps, request.prefixes)
-            if choice.signature != model.signature:
+            if choice.signature != reference.signature:
                 names = _describe(first, quotas[0]), _describe(steps, quota)
-                choice = choice_like(steps, request.prefixes, model, *names, any_dtype=is_mix)
+                choice = choice_like(steps, request.prefixes, reference, *names, any_dtype=is_mix)
             choices[id(steps)] = request.choice(steps, choice, _SOURCES if is_mix else _TASK_IDS)
     return choices
 

@@ -16,7 +16,7 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
 class Executor(Protocol):
-    """This carries plans out into arrays of its own kind, such as NumPy's or a device's."""
+    """Carries plans out into arrays of its own kind, such as NumPy's or a device's."""
 
     def execute(self, plan: Plan) -> Batch:
         """Return the values that the function `execute` would."""
@@ -25,7 +25,7 @@ class Executor(Protocol):
         """Return the values that the function `assemble` would."""
 
 
-# These are for executors that keep rows in a ring, and may not import the kernel themselves.
+# These are for the executors that keep rows in a ring on a device, which may not import the kernel.
 id_range, ring_rows = core.id_range, core.ring_rows
 
 
@@ -67,9 +67,9 @@ def execute_drawn(gatherer: Gatherer, ids: Ids) -> Batch:
     return batch
 
 
-def alike_gatherers(each: Iterable[FieldRows]) -> Any:
+def alike_gatherers(rows_of_tasks: Iterable[FieldRows]) -> Any:
     """Return the gatherers of tasks with the same fields, or None if `execute_across` cannot use them."""
-    gatherers = tuple(rows.gatherer for rows in each)
+    gatherers = tuple(rows.gatherer for rows in rows_of_tasks)
     return gatherers if all(type(gatherer) is core.Gatherer for gatherer in gatherers) else None
 
 
@@ -118,9 +118,9 @@ class _HostExecutor:
 
 
 class _UnpaddedExecutor:
-    """This makes pieces of a batch, whose text and ragged values are padded only once they are together.
+    """Makes pieces of a batch, whose text and ragged values are padded only once the pieces are joined.
 
-    A piece without rows is the exception, since only its fields tell the form of its values.
+    A piece without rows is padded at once, since it has no values from which to tell their form later.
     """
 
     @staticmethod
@@ -154,10 +154,13 @@ def copy_rows(gatherer: Gatherer, ids: Ids, arrays: list[Array], places: int | I
 def copy_converted(
     rows: FieldRows, ids: Ids, arrays: list[Array], places: int | Ids, like: FieldRows
 ) -> None:
-    """Do as `copy_rows` does, into arrays of the dtypes of `like`. Only floats may change, by rounding."""
-    own = [field.form.empty(ids.shape) for field in rows.fields.values()]
-    rows.gatherer.gather(ids, own)
-    for path, values, array, field in zip(rows.fields, own, arrays, like.fields.values(), strict=True):
+    """Do as `copy_rows` does, but into arrays that have the dtypes of the fields `like`.
+
+    Floats may be rounded. Any other value that would change raises an error.
+    """
+    as_stored = [field.form.empty(ids.shape) for field in rows.fields.values()]
+    rows.gatherer.gather(ids, as_stored)
+    for path, values, array, field in zip(rows.fields, as_stored, arrays, like.fields.values(), strict=True):
         converted = field.form.cast(f"{format_path(path)} of task {rows.steps.name!r}", values)
         at = slice(places, places + len(ids)) if isinstance(places, int) else places
         array.reshape(-1, *values.shape[1:])[at] = converted
@@ -175,7 +178,7 @@ class _Assembly:
         if self._given and len(set(map(id, self._given.values()))) < len(self._given):
             raise ArgumentError("out holds one array under two names; give each its own")
         self._arrays: dict[Path, Array] = {}
-        # By the key of some fields, this has their arrays and the first `FieldRows` that went into those.
+        # For each `FieldRows.key`, this has the batch's arrays and the first `FieldRows` copied into them.
         self._copied: dict[str, tuple[list[Array], FieldRows]] = {}
         self._unpadded: dict[Path, ValueForm | None] = {}  # The entries to pad, with their forms if known.
         self._computed: dict[Path, Array] = {}  # These are views of `_arrays` with one leading axis.
@@ -216,7 +219,7 @@ class _Assembly:
             array[places] = values
 
     def batch(self, pad: bool) -> Batch:
-        """Return the filled batch."""
+        """Return the filled batch. Raise an error if `out` has an array that no plan has filled."""
         for path, form in self._unpadded.items() if pad else ():
             values = self._arrays[path]
             self._arrays[path] = array_to_batch(path, values) if form is None else form.to_batch(values)

@@ -1,8 +1,9 @@
-"""Planning a view so that a row of its batch has each update of a step wholly or not at all.
+"""Planning a view so that a row never mixes a step's values from before and after an update.
 
 One gather reads each step's mutable values together. But a view may read a step more than once: `NStep` sums
 its reward, and copies its other fields later. So in a task with mutable fields, a view plans on `_HeldSteps`.
-That reads each step's mutable values once, and gives the same ones to the view and then to the executor.
+That wrapper reads each step's mutable values once and *holds* them: it gives the same ones to the view, and
+then to the executor.
 """
 
 from collections.abc import Sequence
@@ -61,6 +62,10 @@ class _HeldSteps:
         return bool(self._values)
 
     def take(self, path: Path, ids: Ids) -> Array:
+        """Do as `Steps.take` does, but give the held values of a mutable field.
+
+        A field that is not in the batch is held too, but only if it is asked for before any step is read.
+        """
         if path not in self._steps.mutable_paths:
             return self._steps.take(path, ids)
         if path not in self._paths:  # The batch does not have this field, but depends on it.
@@ -106,11 +111,12 @@ class _HeldSteps:
         mutable = [path for path in rewards if path in self._paths]
         if not mutable:
             return self._steps.returns(ids, n, gamma, rewards)
-        began = self._steps.update_sequence()
+        sequence = self._steps.update_sequence()
         last_ids, sums, discounts = self._steps.returns(ids, n, gamma, rewards)
         if len(mutable) < len(self._paths):
+            # Read the other mutable fields now, so that the check below covers them as well as the sums.
             self.places_of(np.concatenate([ids, last_ids]))
-        if began % 2 == 0 and began == self._steps.update_sequence():
+        if sequence % 2 == 0 and sequence == self._steps.update_sequence():
             return last_ids, sums, discounts
         links = self._steps.links
         lengths = links.positions(last_ids) - links.positions(ids) + 1
@@ -132,6 +138,7 @@ def _discounted_sums(rewards: Array, powers: Array) -> Array:
     """Sum along axis 1 in the kernel's order, so that the result is exactly what the kernel's would be."""
     with np.errstate(invalid="ignore", over="ignore"):
         terms = rewards * powers.reshape(-1, *[1] * (rewards.ndim - 2))
+        # Adding 0.0 turns -0.0 into 0.0, as in a sum that begins at zero.
         return np.asarray(terms.cumsum(axis=1)[:, -1] + 0.0)
 
 

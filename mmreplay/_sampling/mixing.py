@@ -1,4 +1,7 @@
-"""Sharing a batch out among tasks, for `mix=`, `sample_tasks` and `Mix`, and sorting its priorities back."""
+"""Sharing a batch's rows out among tasks, for `mix=`, `sample_tasks` and `Mix`.
+
+`split_priorities` goes the other way: it sorts the new priorities of such a batch by their tasks.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -53,9 +56,7 @@ def sample_shares(
         counts[:] = 0
     sizes = counts.sum(axis=0).tolist()
     rows = rows_of_quotas(counts) if len(counts) > 1 else [None] * len(quotas)
-    sized = [
-        quota._replace(size=size, rows=own) for quota, size, own in zip(quotas, sizes, rows, strict=True)
-    ]
+    sized = [quota._replace(size=size, rows=at) for quota, size, at in zip(quotas, sizes, rows, strict=True)]
     return sample_quotas(sized, request, (count,))
 
 
@@ -69,8 +70,10 @@ def apportion(count: int, shares: Sequence[float], random: Random, batches: int)
 
     Each share is rounded down or up at random and without bias, so that a batch's numbers add up to `count`.
     """
+    # This is systematic sampling: the edges between the shares all move by one random fraction, and are then
+    # rounded down.
     edges = np.cumsum(shares) / math.fsum(shares) * count
-    # An edge that is whole but for rounding must not move.
+    # An edge that misses a whole number only by a rounding error must stay at that number.
     edges = np.where(np.abs(edges - edges.round()) < 1e-9 * max(count, 1), edges.round(), edges)
     ends = np.minimum(np.floor(edges + random.fractions(batches)[:, None]), np.ceil(edges)).astype(np.int64)
     ends[:, -1] = count
@@ -78,7 +81,10 @@ def apportion(count: int, shares: Sequence[float], random: Random, batches: int)
 
 
 def rows_of_quotas(counts: Ids) -> list[Ids]:
-    """Return each quota's rows, when batches with those counts of (batches, quotas) are laid end to end."""
+    """Return the rows that each quota fills, when several batches are laid end to end.
+
+    `counts[batch, quota]` is the number of rows that the quota has in that batch.
+    """
     owners = np.repeat(np.tile(np.arange(counts.shape[1]), len(counts)), counts.ravel())
     return np.split(np.argsort(owners, kind="stable"), counts.sum(axis=0).cumsum()[:-1])
 

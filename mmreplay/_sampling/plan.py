@@ -26,7 +26,7 @@ class FieldRows:
         self.mutable_paths = tuple(path for path, field in self.fields.items() if field.mutable)
         self.under = under
         self.gatherer = steps.gatherer(paths)
-        self.gatherer_for: GathererFor | None = None  # `through` sets it.
+        self.gatherer_for: GathererFor | None = None  # Only a copy that `through` has made has one.
         self.key = repr((under, paths))  # Other tasks' rows with the same key go into the same arrays.
         # The reference is weak because the task's cache holds this object.
         self._steps: Callable[[], Any] = weakref.ref(steps.underlying)
@@ -55,16 +55,19 @@ Plan = list[tuple[FieldRows | Path, Array]]
 """
 
 PlacedPlan = tuple[Plan, int | Ids]
-"""A plan for some of a batch's rows, and where they go: the first row of a run, or each row.
+"""A plan for some of a batch's rows, and the places of those rows in the batch.
 
-Rows are counted over all leading axes.
+A number is the first of consecutive rows, and an array has the place of each row. Rows are counted over
+all leading axes.
 """
 
 
 FieldNames = str | Iterable[str | Path] | None
+"""The argument `fields=`, as the user gives it."""
 
 
 Prefixes = tuple[Path, ...] | None
+"""The paths of the fields and groups that `fields=` names. None chooses all fields."""
 
 
 def check_field_names(fields: Any) -> tuple[Path, ...]:
@@ -81,7 +84,7 @@ class FieldChoice:
         self.rows = FieldRows(steps, paths)
         self.names = frozenset(path[0] for path in paths)
         self.descriptions = {path: f"{f.dtype.name} {f.shape}" for path, f in self.rows.fields.items()}
-        self.signature = repr(self.descriptions)  # Tasks with the same one can share a batch as they are.
+        self.signature = repr(self.descriptions)  # Tasks with equal signatures can share a batch.
         self.last_checked: object = None  # The options that were last found to suit these fields.
         self.cache: dict[object, Any] = {}  # Views keep here what they work out only once.
 
@@ -108,9 +111,10 @@ def choice_of(steps: Steps, prefixes: Prefixes) -> FieldChoice:
 def choice_like(
     steps: Steps, prefixes: Prefixes, first: FieldChoice, first_name: str, name: str, any_dtype: bool = False
 ) -> FieldChoice:
-    """Return the fields that the `first` task of a batch has, in its order, or say how they differ.
+    """Return the task's chosen fields in the order of `first`, which is the choice of a batch's first task.
 
-    The two names are what the error calls the tasks. With `any_dtype`, numbers may differ in their dtypes.
+    Raise an `ArgumentError` if the two tasks' fields differ. The error calls them `first_name` and `name`.
+    With `any_dtype`, numbers may differ in their dtypes.
     """
     choice = choice_of(steps, prefixes)
     for path in first.descriptions | choice.descriptions:

@@ -64,7 +64,10 @@ class _BatchProducer:
         self._downloads = Cancellation(inherits=False)
 
     def next(self) -> Batch | None:
-        """Draw a batch on the calling thread, waiting until that is allowed. Return None once stopped."""
+        """Draw a batch on the calling thread, waiting until that is allowed. Return None once stopped.
+
+        With a replay ratio, a source that has nothing to draw is waited for too. Without one, it raises.
+        """
         while not self.is_stopped:
             try:
                 if self._allowed_rows is None or self.drawn + self._rows <= self._allowed_rows():
@@ -109,7 +112,7 @@ class _BatchProducer:
         """Wait for the thread's next batch. Return None if it will draw no more, or could not start."""
         if not self.has_thread or (self.is_stopped and self.ready.empty()):
             return None
-        self._wake()  # The last call may have been interrupted before it could.
+        self._wake()  # The last call may have been interrupted before it woke the thread.
         prefetched = self.ready.get()
         self._wake()
         return prefetched
@@ -124,7 +127,7 @@ class _BatchProducer:
             self.is_stopped = True
             self._wakes.put(None)
             self.ready.put(None)
-            self._downloads.is_set = True  # Its batch may be waiting for a server that stalls.
+            self._downloads.is_set = True  # The thread may be waiting for a server that stalls.
 
     def join(self) -> None:
         """Wait until the thread has ended, which it does after the batch that it is drawing."""
@@ -151,7 +154,11 @@ class Batches(Closing, Iterator[Batch]):
         tolerance: float = 0,
         sampled: int | None = None,
     ) -> None:
-        """`rows` is the size of a batch. `steps()` returns the numbers of steps (evicted, ever added)."""
+        """Start the iterator.
+
+        `rows` is the size of a batch. `steps()` returns how many steps the source has evicted, and how many
+        it has ever been given. The arguments from `prefetch` on are those of `batches`.
+        """
         margin = real_number("tolerance", tolerance, 0)
         ratio = None if replay_ratio is None else real_number("replay_ratio", replay_ratio, 1e-12, 1e12)
         if ratio is None and margin:

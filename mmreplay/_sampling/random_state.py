@@ -17,7 +17,7 @@ from mmreplay._sampling.steps import Random
 
 State = dict[str, Any]
 
-_BRANCHES_KEY = "batches"
+_BRANCHES_KEY = "batches"  # A saved state has its branches under this key.
 
 
 class DrawPosition(NamedTuple):
@@ -29,7 +29,7 @@ class DrawPosition(NamedTuple):
 
 
 class PositionTracker:
-    """Holds the position of the iterator that has one number. Later iterators with that number inherit it."""
+    """Holds the position of one numbered iterator. A later iterator with the same number inherits it."""
 
     def __init__(self, random: Random, number: int) -> None:
         self._random, self._number = random, number
@@ -55,8 +55,8 @@ class PositionTracker:
         if last.is_branch or not self._claimed.locked() or last.state == self._random.state:
             return last
         # Another draw has moved the buffer's state. The branch's seed is the state that was left behind.
-        words = last.state["state"]
-        branch = seeded_random([words["state"], words["inc"], self._number])
+        integers = last.state["state"]
+        branch = seeded_random([integers["state"], integers["inc"], self._number])
         return DrawPosition(branch.state, is_branch=True, restores=last.restores)
 
     def advance(self, before: DrawPosition, after: DrawPosition) -> None:

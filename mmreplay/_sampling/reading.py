@@ -36,7 +36,7 @@ def require_stored(steps: Steps, ids: Ids, step_set: StepSet | None = None) -> N
     """Raise an `IdError` unless all those steps are stored, and are in the selection if one is given."""
     start, stop = steps.bounds()
     is_stored = steps.which_valid(None, ids, start, stop)
-    if is_stored is not None:
+    if is_stored is not None:  # None means that all are stored.
         id = int(ids.flat[is_stored.argmin()])
         held = f"holds steps {start} to {stop - 1}" if start < stop else "is empty"
         if id == -1:
@@ -66,7 +66,7 @@ def _slots_at(steps: Steps, request: SampleRequest, ids: Ids, step_set: StepSet 
     else:
         valid = TaskSlots(steps, rule, step_set, bounds=(start, stop)).which_valid(slots)
     if valid is not None:
-        require_stored(steps, ids)
+        require_stored(steps, ids)  # If a step has been evicted meanwhile, the error should say that.
         id = int(ids.flat[valid.argmin()])
         raise IdError(
             f"step {id} of task {steps.name!r} cannot start {request.view}: {_why_invalid(steps, rule, id)}. "
@@ -86,13 +86,13 @@ def _why_invalid(steps: Steps, rule: WindowRule, id: int) -> str:
     if position % rule.stride:
         return f"its position in its episode, {position}, is not a multiple of {rule.stride}"
     if rule.cross:
-        run, found = "stream", steps.links.after(ids, rule.length, cross=True)[1].item()
+        run, count = "stream", steps.links.after(ids, rule.length, cross=True)[1].item()
     else:
-        run, found = "episode", episode_ends(steps.links, ids)[1].item() - position + 1
-    if found < rule.length - rule.after:
-        return f"its {run} has {found} of the {rule.length - rule.after} steps that the window needs"
-    if found < rule.length:
-        return f"its {run} is still being written, and has {found} of the window's {rule.length} steps"
+        run, count = "episode", episode_ends(steps.links, ids)[1].item() - position + 1
+    if count < rule.length - rule.after:
+        return f"its {run} has {count} of the {rule.length - rule.after} steps that the window needs"
+    if count < rule.length:
+        return f"its {run} is still being written, and has {count} of the window's {rule.length} steps"
     if rule.cross:
         return "its window runs on into an episode that is not in this selection"
     return "its window was still being written"

@@ -41,7 +41,7 @@ class SampleRequest:
         out: Batch | None = None,
         shares: dict[str, float] | None = None,
     ) -> None:
-        # `isinstance` is slow on a class that has a metaclass.
+        # These tests use `__mro__` because `isinstance` is slow on a class that has a metaclass.
         if view is not None and View not in type(view).__mro__:
             raise ArgumentTypeError(f"view must be one view, such as mr.NStep(3, 0.99), not {view!r:.60}")
         if pick is not None and Pick not in type(pick).__mro__:
@@ -98,7 +98,8 @@ class SampleRequest:
     ) -> Draws:
         """Have the pick draw `count` slots from a `TaskGroup`, or from a sequence of one task.
 
-        For one task, `step_set` holds a selection's steps, and `source_number` is its place in a `Mix`.
+        For one task, `step_set` holds a selection's steps, and `source_number` is its place in a `Mix`. If
+        nothing can be drawn, raise an `EmptyError`, or `StaleRead` if a second try may succeed.
         """
         rule, newest = self.view.rule, self.pick.newest
         slots: Sequence[TaskSlots]
@@ -106,7 +107,8 @@ class SampleRequest:
             slots = GroupSlots(tasks, rule, newest)
         else:
             slots = [TaskSlots(tasks[0], rule, step_set, newest=newest)]
-            if source_number is not None:  # A buffer and its snapshot are alike in all else.
+            if source_number is not None:
+                # A `Mix` may hold a task and its snapshot, which a pick could not tell apart otherwise.
                 slots[0].key += f" as source {source_number}"
         try:
             draws = self.pick.draw(slots, self.random, count)
@@ -143,7 +145,8 @@ class SampleRequest:
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, holds_values: bool = True) -> Plan:
         """Return the view's plan for a batch that has only these slots.
 
-        A caller that has a `quiet_sequence` to check afterwards needs no mutable values held.
+        With `holds_values`, no update can come between two reads of a step (see `held_values.py`). A caller
+        may do without that if it checks a `quiet_sequence` afterwards.
         """
         view = self.view.sized_for([(steps, slots)]) if self.view.pads_to_batch else self.view
         if holds_values and steps.mutable_paths:
@@ -152,10 +155,9 @@ class SampleRequest:
 
     def weights_entry(self, masses: Reals, axes: tuple[int, ...]) -> tuple[Path, Array]:
         """Return a plan's entry for the pick's "weights", with those further axes of size 1."""
-        if self.leading and len(
-            masses
-        ):  # Each run along the last axis is a batch, and is weighted by itself.
-            weights = np.concatenate([self.pick.weights(own) for own in masses.reshape(-1, self.leading[-1])])
+        if self.leading and len(masses):
+            # Each run along the last axis is a batch, and is weighted by itself.
+            weights = np.concatenate([self.pick.weights(run) for run in masses.reshape(-1, self.leading[-1])])
         else:
             weights = self.pick.weights(masses)
         return ("weights",), weights.reshape(len(weights), *axes) if axes else weights

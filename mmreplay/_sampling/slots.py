@@ -29,8 +29,8 @@ from mmreplay._sampling.task_group import TaskGroup
 from mmreplay._util.arrays import Ids, Mask, blocks
 from mmreplay.errors import ArgumentError
 
-_SLOTS_PER_SCAN = 1 << 18
-_SPARSE = 32  # A selection of fewer than one step in this many is its own shortlist.
+_SLOTS_PER_SCAN = 1 << 18  # The index is searched for windows in blocks of this many slots.
+_SPARSE = 32  # If a set holds fewer than one step in this many, all its slots serve as the shortlist.
 
 
 @dataclass(slots=True)
@@ -38,10 +38,10 @@ class Draws:
     """Slots that a pick has drawn or proposed from a sequence of tasks, in the order of their drawing."""
 
     slots: Ids
-    task_numbers: Ids | None = None  # Each slot's task, as an index into the sequence. None if it has one.
+    task_numbers: Ids | None = None  # Each slot's task, as an index into the sequence. None for one task.
     masses: Reals | None = None  # These are in proportion to the slots' chances. None if those are equal.
     mean_mass: float = 1.0  # The mean over all slots that could have been proposed.
-    may_be_invalid: bool = False  # Whether that mean takes in slots that are not valid.
+    may_be_invalid: bool = False  # Whether that mean includes slots that are not valid.
 
     @staticmethod
     def from_lists(lists: list[Ids]) -> "Draws":
@@ -72,6 +72,7 @@ class Draws:
         return joined
 
     def select(self, which: Mask | Ids | slice) -> "Draws":
+        """Return those of the draws that the mask, the indices or the slice chooses."""
         task_numbers = None if self.task_numbers is None else self.task_numbers[which]
         masses = None if self.masses is None else self.masses[which]
         return Draws(self.slots[which], task_numbers, masses, self.mean_mass)
@@ -89,7 +90,7 @@ class Draws:
         """
         if self.masses is None or not self.may_be_invalid or not len(self.masses):
             return self.mass_of_each() / self.mean_mass
-        # `mean_mass` takes in slots that cannot be drawn. The draws' harmonic mean estimates the right one.
+        # `mean_mass` includes slots that cannot be drawn. The draws' harmonic mean estimates the right one.
         return self.masses * float((1 / self.masses).mean())
 
 
@@ -123,7 +124,10 @@ class Slots:
 
     @abstractmethod
     def shortlist(self) -> Ids:
-        """Return all valid slots, and usually few others. The list depends on the stored steps alone."""
+        """Return a list of slots that has all valid ones, and usually few others.
+
+        The list depends only on the stored steps, and not on what earlier calls have cached.
+        """
 
     def valid_among(self, slots: Ids) -> Ids:
         valid = self.which_valid(slots)
@@ -158,6 +162,7 @@ class TaskSlots(Slots):
         if stop * per_step >= MAX_ID:
             raise ArgumentError(f"task {steps.name!r} has too many steps for windows with that much padding")
         count = count_in_range(step_set, start, stop)
+        # Whether over half of the set's steps were evicted since it was last brought up to date.
         self.is_mostly_evicted = step_set is not None and 2 * count < step_set.step_count.included
         if newest is not None and newest < count:
             if step_set is None:
@@ -165,7 +170,7 @@ class TaskSlots(Slots):
             else:
                 start = step_set.at(np.array([count - newest]), start, stop).item()
             count = newest
-        self.start, self.stop = start, stop  # The range of the steps, as `first` and `last` are of the slots.
+        self.start, self.stop = start, stop  # These are ids, while `first` and `last` are slots.
         self.first, self.last, self.size = start * per_step, stop * per_step, count * per_step
 
     def draw_uniformly(self, random: Random, count: int) -> Ids:
@@ -213,14 +218,14 @@ class TaskSlots(Slots):
         if self.rule is None or self.size * _SPARSE < self.last - self.first:
             return self.all_slots()
         key = (_WindowEnds, self.rule)
-        known: _WindowEnds | None = self.steps.cache.pop(key, None)  # No other thread can use it meanwhile.
-        if known is None or not known.start <= self.start <= known.stop <= self.stop:
-            known = _WindowEnds(self.start)
-        known.move_to(self.steps, self.rule, self.start, self.stop)
-        slots = known.slots()
-        # A dense list is needed only in rare corners, and would take much memory to keep.
+        ends: _WindowEnds | None = self.steps.cache.pop(key, None)  # No other thread can use it meanwhile.
+        if ends is None or not ends.start <= self.start <= ends.stop <= self.stop:
+            ends = _WindowEnds(self.start)
+        ends.move_to(self.steps, self.rule, self.start, self.stop)
+        slots = ends.slots()
+        # Only a short list is cached. A long one is seldom needed, and would take much memory.
         if len(slots) <= max((self.last - self.first) // 8, _SLOTS_PER_SCAN):
-            self.steps.remember(key, known)
+            self.steps.remember(key, ends)
         return slots
 
     def has_valid_slot(self, masses: Callable[[Steps, Ids], Reals] | None = None) -> bool:
@@ -236,8 +241,9 @@ class TaskSlots(Slots):
         valid = now.valid_among(now.shortlist())
         if len(valid) and (masses is None or masses(steps, valid // self.slots_per_step).any()):
             return True
-        # What has been evicted since is on no shortlist, and has no mass. Were one such slot enough to doubt
-        # that all masses are zero, a call beside a busy writer could never say so.
+        # Slots that were evicted during this call are on no shortlist and have no mass, so it is unknown
+        # whether they could be drawn. They count as a yes only if they are at least as many as the valid
+        # slots that remain. If one were enough, a call beside a busy writer could never report zero masses.
         oldest = min(steps.bounds()[0] * self.slots_per_step, now.last)
         evicted = sum(len(now.valid_among(np.arange(*block))) for block in blocks(now.first, oldest, 64))
         return evicted >= max(int(np.count_nonzero(valid >= oldest)), 1)
@@ -252,6 +258,7 @@ class GroupSlots(Sequence[TaskSlots]):
         # Making the slots of the task with the largest ids raises an error if any task's would overflow.
         per_step = self[int(group.stops.argmax())].slots_per_step
         starts = group.starts if newest is None else np.maximum(group.starts, group.stops - newest)
+        # This has an array of each task's `first` slot, and one of each task's `last`.
         self.ranges = starts * per_step, group.stops * per_step
         self.may_be_invalid = rule is not None or bool(group.step_sets)
         for index in group.step_sets:
@@ -290,10 +297,10 @@ def which_valid(tasks: Sequence[Slots], draws: Draws) -> Mask | None:
         return tasks[0].which_valid(draws.slots)
     valid = None
     for number, indices in indices_by_task(draws.task_numbers):
-        own = tasks[number].which_valid(draws.slots[indices])
-        if own is not None:
+        valid_in_task = tasks[number].which_valid(draws.slots[indices])
+        if valid_in_task is not None:
             valid = np.ones(len(draws.slots), bool) if valid is None else valid
-            valid[indices] = own
+            valid[indices] = valid_in_task
     return valid
 
 
@@ -320,13 +327,13 @@ class _WindowEnds:
             self._append(steps.window_ends(rule, first, min(first + rows, stop)))
         self.start, self.stop = start, stop
 
-    def _append(self, found: Ids) -> None:
-        count = found.shape[1]
+    def _append(self, columns: Ids) -> None:
+        count = columns.shape[1]
         if self._last + count > self._table.shape[1]:
             # This takes a new table, since earlier callers may still be reading the old one.
             kept = self._table[:, self._first : self._last]
             self._table = np.empty((2, (kept.shape[1] + count) * 3 // 2), np.int64)
             self._first, self._last = 0, kept.shape[1]
             self._table[:, : self._last] = kept
-        self._table[:, self._last : self._last + count] = found
+        self._table[:, self._last : self._last + count] = columns
         self._last += count

@@ -5,6 +5,7 @@ The engine's `TaskLog` implements it on the disk, and `tests/sampling/listed.py`
 - Any call may raise `StaleRead`, if another process has evicted the steps or changed the fields meanwhile.
   Whoever began the batch then begins it anew.
 - An id of -1 is padding.
+- An episode is *cut* if it stops without an end flag, as at a jump. It is *over* if it has ended or is cut.
 - Every range includes its beginning (`start`, `first`) and excludes its end (`stop`, `last`).
 - Text and ragged values are unpadded (see `_schema/forms.py`), except in a batch that `Gatherer.fill` filled.
 """
@@ -26,6 +27,7 @@ from mmreplay.errors import ArgumentError, EmptyError
 
 Reals = NDArray[np.float64]
 
+# `Steps.remember` empties a task's cache when it has this many entries.
 _CACHE_ENTRIES = 256
 
 
@@ -36,7 +38,7 @@ class Random(Protocol):
 
     @property
     def position_trackers(self) -> dict[int, Any]:
-        """Where this process's prefetching iterators stand. `random_state.py` explains it."""
+        """The `PositionTracker` of each prefetching iterator, by its number. See `random_state.py`."""
 
     def replace_state(self, old: dict[str, Any], new: dict[str, Any]) -> bool:
         """Move to the state `new` if the state is `old`, and return whether it was."""
@@ -69,7 +71,7 @@ class WindowRule(NamedTuple):
 
 
 class Links(Protocol):
-    """The ways from stored steps to the other steps of their episodes. They follow the task's index."""
+    """Leads from stored steps to the other steps of their episodes, by following the task's index."""
 
     def positions(self, ids: Ids) -> Ids:
         """Return each step's position in its episode, counted from 0."""
@@ -78,9 +80,9 @@ class Links(Protocol):
         """Return the id of the first step of each step's episode."""
 
     def seek(self, ids: Ids, positions: Ids) -> tuple[Ids, Ids]:
-        """In each step's episode, find the stored step nearest to a position.
+        """In each step's episode, find the stored step that is nearest to the given position.
 
-        Return their ids and positions.
+        Return the ids and the positions of the steps that were found.
         """
 
     def after(self, ids: Ids, length: int, cross: bool) -> tuple[Ids, Ids]:
@@ -93,7 +95,10 @@ class Links(Protocol):
         """Return the `length` ids before each step in its episode, oldest first and padded on the left."""
 
     def count_cuts(self, ids: Ids) -> tuple[int, int]:
-        """Of those steps whose predecessor ended no episode, count how many begin one, and how many go on."""
+        """Return how many of the steps begin an episode by a cut, and how many continue an episode.
+
+        A step counts only if the step before it in its stream is stored, and did not end an episode.
+        """
 
 
 def episode_ends(links: Links, ids: Ids) -> tuple[Ids, Ids]:
@@ -127,13 +132,16 @@ class StepCount(NamedTuple):
 
 
 class StepSet(Protocol):
-    """The steps of a task that can be picked, where those are not all: a selection's, or the undiscarded."""
+    """The steps of a task that can be picked: those of a selection, or those that are not discarded.
+
+    Where all steps can be picked, the code has None instead of a set.
+    """
 
     @property
     def key(self) -> str:
-        """This tells it from the task's other selections, in any process.
+        """Text that tells this selection from the task's others, and is the same in every process.
 
-        It is empty if it is no selection.
+        The key is empty for the set of undiscarded steps.
         """
 
     @property
@@ -141,7 +149,7 @@ class StepSet(Protocol):
         """The count when the set was last brought up to date. The set lacks the steps that came since."""
 
     def settled(self) -> "StepSet":
-        """Return the present set, in an object that no other thread changes."""
+        """Return the set as it is now, in an object that no other thread changes."""
 
     def count(self, first: int, last: int) -> int:
         """Count the set's steps in a range of ids."""
@@ -156,7 +164,7 @@ class StepSet(Protocol):
         """Draw `count` of the set's steps in the range, uniformly and with replacement."""
 
     def has_episodes(self, ids: Ids) -> Mask:
-        """Return, for each of these stored steps, whether its episode is not left out as a whole."""
+        """Return which of these stored steps belong to an episode that the set does not wholly leave out."""
 
     def exclusions(self) -> str:
         """Describe what the set leaves out, for the error if that is everything."""
@@ -186,9 +194,10 @@ def step_set_blocks(
 
 
 def steps_at_one_moment(steps: "Steps", step_set: StepSet | None) -> tuple[StepSet | None, int, int]:
-    """Return the set as it is now, which then stays so, and the `start` and `stop` that go with it.
+    """Return the set in a form that no longer changes, and the `start` and `stop` of the same moment.
 
-    A range that was read later would lack the steps that are evicted by then, and the set those that came.
+    A range that was read later would disagree with the set. It would lack the steps that were evicted in
+    between, and would include new steps that the set has not seen.
     """
     if step_set is None:
         return None, *steps.bounds()
@@ -197,9 +206,9 @@ def steps_at_one_moment(steps: "Steps", step_set: StepSet | None) -> tuple[StepS
 
 
 class Gatherer(Protocol):
-    """This copies the values of some fields.
+    """Copies the values of some fields at given ids.
 
-    A step's mutable values are of one moment. Padding gives zeros.
+    A step's mutable values are all from the same moment. An id of -1 gives zeros.
     """
 
     def fill(self, batch: Batch, ids: Ids) -> None:
@@ -210,14 +219,14 @@ class Gatherer(Protocol):
 
 
 class Frames(Protocol):
-    """A field's values as stacks of frames, each of which may be in many stacks.
+    """A field's values as stacks of frames, where one stored frame may be in many stacks.
 
-    A device stacks them itself.
+    The executor for a device copies the single frames, and builds the stacks on the device.
     """
 
     @property
     def pool(self) -> str:
-        """This is the same for those fields of a task that share their frames."""
+        """A name for the store of frames. Fields of a task that share their frames have the same one."""
 
     @property
     def reach(self) -> int:
@@ -225,7 +234,7 @@ class Frames(Protocol):
 
     @property
     def lanes(self) -> int:
-        """A frame's number, divided by this, is the id of the step that stored it."""
+        """The most frames that one step can store. Frame `number` was stored by step `number // lanes`."""
 
     def references(self, ids: Ids) -> Ids:
         """Return the numbers of each step's frames, along a new last axis. They are -1 for padding."""
@@ -242,9 +251,9 @@ class Steps(Protocol):
     buffer_uid: str
     fields: dict[Path, Field]
     cache: dict[object, Any]  # This holds whatever is derived from the fields. Add to it with `remember`.
-    bounds: Callable[[], tuple[int, int]]  # It returns the `start` and `stop` of the stored range.
+    bounds: Callable[[], tuple[int, int]]  # Returns the `start` and `stop` of the stored range.
     mutable_paths: tuple[Path, ...] = ()  # An update can change these fields at any moment.
-    is_retired: bool = False  # Whether no later call will come with this object.
+    is_retired: bool = False  # Whether no later call will use this object, so caching for it is pointless.
 
     @property
     def underlying(self) -> "Steps":
@@ -258,7 +267,7 @@ class Steps(Protocol):
 
     @property
     def revision(self) -> int:
-        """While this number is the same, an id stands for the same immutable values."""
+        """While this number stays the same, each id stands for the same immutable values."""
         return 0
 
     @property
@@ -271,12 +280,15 @@ class Steps(Protocol):
         return "."
 
     def require_episodes(self) -> int:
-        """Raise an error if it is not known where episodes end. Return the `stop` at which to ask again."""
+        """Raise an `AmbiguityError` if it is unclear where the episodes end.
+
+        Return an id. The check need not be repeated until the task's `stop` reaches that id.
+        """
         return MAX_ID
 
     @property
     def links(self) -> Links:
-        """The ways through the task's episodes."""
+        """The `Links` that follow this task's episodes."""
 
     @property
     def priorities(self) -> Priorities:
@@ -302,7 +314,7 @@ class Steps(Protocol):
             self.read(path, start, stop, out)
 
     def update_sequence(self) -> int:
-        """Return the updates' counter.
+        """Return the sequence number of the updates of mutable fields, which is odd during an update.
 
         No update has come between two calls that give the same even number.
         """
@@ -320,17 +332,18 @@ class Steps(Protocol):
         """
 
     def window_ends(self, rule: WindowRule, start: int, stop: int) -> Ids:
-        """Find the windows whose last needed step lies in the range.
+        """Find the windows whose last needed step lies in the range, and return a column for each.
 
-        Row 0 has that step, and row 1 the slot.
+        Row 0 has the id of that step. Row 1 has the window's slot, or -1 if its first step is evicted.
         """
 
     def returns(
         self, ids: Ids, n: int, gamma: float, rewards: Sequence[Path]
     ) -> tuple[Ids, list[Array], Array]:
-        """Go up to `n` steps from each id. Return the last ids, the rewards' sums and the discounts.
+        """Sum the discounted rewards of up to `n` steps of the episode, from each id on.
 
-        It raises `StaleRead` if a window is still being written.
+        Return the id of each window's last step, the sums for each field in `rewards`, and the discounts.
+        Raise `StaleRead` if a window is still being written.
         """
 
     # These follow from the members above.
@@ -347,7 +360,7 @@ class Steps(Protocol):
         return bounds
 
     def paths_under(self, prefix: Path) -> list[Path]:
-        """Return the path of the field that is named so, or the paths of the fields in that group."""
+        """Return the path of the field `prefix`, or the paths in that group. Raise if there is neither."""
         paths = [path for path in self.fields if path[: len(prefix)] == prefix]
         if not paths:
             known = ", ".join(map(format_path, self.fields)) or "not known yet"
@@ -363,7 +376,11 @@ class Steps(Protocol):
         return values
 
     def terminated(self, ids: Ids, by: Sequence[Path] = ()) -> Mask:
-        """Return which steps are terminal, by all terminal flags or by those with the standard names `by`."""
+        """Return which of the steps are terminal.
+
+        By default all terminal flags count. `by` limits them to some, which it names by their standard paths,
+        such as `("terminals", "__all__")`.
+        """
         flags = by or [flag for flag in self.roles.flags if flag[0] == "terminals"]
         return terminated(self.roles.read_flags(self.take, ids, flags), len(ids), self.roles.semantics.ends)
 

@@ -34,15 +34,15 @@ Proposer = Callable[[int], Draws]
 # Proposing is given up if, after `PATIENCE` proposals, fewer than one in `RAREST` has been valid.
 PATIENCE = 1024
 RAREST = 64
-_MOST_AT_ONCE = 1 << 20
+_MOST_AT_ONCE = 1 << 20  # A round makes at most this many proposals, unless more rows are missing.
 
 
 class IndependentPick(Pick):
     """The base of the picks that draw each row by itself. A subclass needs to write only `masses`.
 
     The defaults of `total_mass` and `propose` ask for the masses of all steps in every call. A pick that
-    knows a quicker way overrides both, as `Prioritized` does with its sum tree. Such a pick has no position,
-    since shards draw with copies of it.
+    knows a quicker way overrides both, as `Prioritized` does with its sum tree. An independent pick must
+    remember nothing between calls, since shards draw with copies of it.
     """
 
     is_independent: ClassVar[bool] = True
@@ -91,9 +91,10 @@ class IndependentPick(Pick):
     def list_proposer(
         self, tasks: Sequence[TaskSlots], lists: list[Ids], random: Random, *, is_exact: bool
     ) -> Proposer:
-        """Return what proposes from a list of slots for each task.
+        """Return a function that proposes from the `lists`, of which there is one of slots for each task.
 
-        If none of them has a mass, an exact list raises `ZeroMasses`, and a shortlist proposes nothing.
+        `is_exact` says that the lists hold only valid slots. If all masses are zero, such lists raise
+        `ZeroMasses`, while shortlists give a function that proposes nothing.
         """
         masses = np.concatenate([self._slot_masses(*pair) for pair in zip(tasks, lists, strict=True)])
         running_sums = np.cumsum(masses)
@@ -206,11 +207,11 @@ UNIFORM = Uniform()
 def choose_by_weight(running_sums: Array, fractions: Array) -> Ids:
     """Turn uniform fractions into indices, each with a chance in proportion to its weight.
 
-    An index whose weight is zero never comes, not even by rounding.
+    `running_sums` has the cumulative weights. An index of weight zero is never chosen, not even by rounding.
     """
-    found = running_sums.searchsorted(fractions * running_sums[-1], side="right")
+    indices = running_sums.searchsorted(fractions * running_sums[-1], side="right")
     last_with_weight = running_sums.searchsorted(running_sums[-1])
-    return np.asarray(np.minimum(found, last_with_weight))
+    return np.asarray(np.minimum(indices, last_with_weight))
 
 
 def keep_valid(tasks: Sequence[Slots], propose: Proposer, count: int) -> Draws:
@@ -242,4 +243,5 @@ def next_round_size(missing: int, tried: int, kept: int) -> int:
     if tried and not kept:
         return max(PATIENCE - tried, missing)
     tries_for_one = min((tried + 1) / (kept + 1), RAREST)
+    # The margin of a quarter and 4 makes it unlikely that one more round is needed.
     return min(int(1.25 * missing * tries_for_one) + 4, max(_MOST_AT_ONCE, missing))

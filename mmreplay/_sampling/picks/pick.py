@@ -13,7 +13,10 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.classes import PicklesByPublicName
 
 Moves = dict[Any, tuple[Any, Any]]
-"""How draws have moved a pick: the old and the new value of each of its positions that changed."""
+"""How draws have moved a pick: the old and the new value of each of its positions that changed.
+
+A *position* is what a pick remembers between calls, such as how far `Shuffled` has come in a pass.
+"""
 
 _NO_LOCK = nullcontext()
 
@@ -32,7 +35,7 @@ class Pick(metaclass=PicklesByPublicName):
     adds: ClassVar[frozenset[str]] = frozenset()
     """The names that the pick adds to a batch.
 
-    With "weights" here, every source adds what `weights` gives.
+    If "weights" is among them, every source puts the result of the method `weights` into the batch.
     """
 
     is_independent: ClassVar[bool] = False
@@ -42,10 +45,10 @@ class Pick(metaclass=PicklesByPublicName):
     """
 
     is_stateless: ClassVar[bool] = True
-    """Whether drawing leaves the pick as it was. If not, it must override the last four methods here."""
+    """Whether drawing leaves the pick as it was. If not, it overrides the four methods from `lock` on."""
 
     zero_masses_reason: ClassVar[str] = ""
-    """What a task has when the pick raises `ZeroMasses`. The text goes into the `EmptyError`."""
+    """The words that complete "the task has ..." in the `EmptyError`, if the pick raises `ZeroMasses`."""
 
     @property
     def newest(self) -> int | None:
@@ -67,13 +70,16 @@ class Pick(metaclass=PicklesByPublicName):
         return importance_weights(masses, 1)
 
     def can_draw(self, task: TaskSlots, failure: NothingToDraw) -> bool:
-        """Look again after a draw has failed, and return whether a writer has since ended its cause."""
+        """Look at a task again after a draw has failed, and return whether a second try may succeed.
+
+        It may if a writer has changed the steps meanwhile.
+        """
         return task.has_valid_slot()
 
     # For picks that have a position
 
     def lock(self) -> AbstractContextManager[None]:
-        """Return what is held while a batch is made. If the block fails, the position must not move."""
+        """Return the context in which a batch is made. If its block fails, the position must not move."""
         return _NO_LOCK
 
     def copy(self) -> Self:

@@ -23,7 +23,7 @@ from mmreplay._util.arguments import checked_seed, whole_number
 from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError
 
-_MOST_RANKS = 1 << 16
+_MOST_RANKS = 1 << 16  # This is the largest `world_size`.
 
 PassName = tuple[Any, ...]
 """The name of a pass tells apart the tasks, selections and sets of tasks that one pick is used on."""
@@ -36,11 +36,14 @@ class _Pass(NamedTuple):
     key: int  # It determines the permutation.
     position: int = 0
     number: int = 0  # How many passes came before this one.
-    checksum: tuple[int, ...] | None = None  # If ranks share the pass, this tells when the steps change.
+    checksum: tuple[int, ...] | None = None  # `_checksum` at the last draw, if ranks share the pass.
 
 
 class _BatchInProgress:
-    """One process's lock on a pick, and the passes as the batch that is being made has moved them."""
+    """One process's lock on a pick, and the passes that the batch being made has moved so far.
+
+    Those passes become the pick's own only if the batch succeeds.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -111,7 +114,10 @@ class Shuffled(Pick):
         return {name: tuple(current) for name, current in self._passes.copy().items()}
 
     def for_rank(self, rank: int) -> "Shuffled":
-        """Return a pick that makes passes of its own for that rank, and keeps their positions in this one."""
+        """Return a pick for one rank of a distributed run, which keeps its positions in this pick.
+
+        The rank gets passes of its own, unless this pick shares each pass out among `world_size` ranks.
+        """
         other = Shuffled()
         vars(other).update(vars(self), _independent_rank=rank if self.world_size == 1 else 0)
         return other
@@ -122,8 +128,8 @@ class Shuffled(Pick):
         return other
 
     def moves_since(self, earlier: Self) -> Moves:
-        known = earlier._passes
-        return {name: (known.get(name), now) for name, now in self._passes.items() if known.get(name) != now}
+        old = earlier._passes
+        return {name: (old.get(name), now) for name, now in self._passes.items() if old.get(name) != now}
 
     def follow(self, moves: Moves) -> bool:
         with self._own_batch().lock:
@@ -157,17 +163,17 @@ class Shuffled(Pick):
             is_new = current is None or is_used_up
             if current is None or is_used_up:
                 current = self._new_pass(tasks, random, 0 if current is None else current.number + 1)
-            found, position = _PassWalk(tasks, current, random).take(missing)
-            if is_new and not len(found.slots):
+            taken, position = _PassWalk(tasks, current, random).take(missing)
+            if is_new and not len(taken.slots):
                 raise NothingToDraw
-            if len(found.slots) and current.checksum not in (None, checksum):
+            if len(taken.slots) and current.checksum not in (None, checksum):
                 raise ArgumentError(
                     f"the steps have changed during a pass that {self.world_size} ranks share by {self!r}, "
                     "so the ranks would draw the same steps. Draw from a snapshot of the buffer, or make a "
                     "new Shuffled on each rank once all of them find the same steps"
                 )
-            parts.append(found)
-            missing -= len(found.slots)
+            parts.append(taken)
+            missing -= len(taken.slots)
             moved[name] = current._replace(position=position, checksum=checksum)
             is_used_up = True  # Otherwise nothing is missing, and the loop ends.
         draws = Draws.concatenate(parts)
@@ -182,7 +188,10 @@ class Shuffled(Pick):
 
 
 def pass_name(tasks: Sequence[Slots], rank: int = 0) -> PassName:
-    """Return the name of the passes over those tasks. Pickles hold these names, so they never change."""
+    """Return the name of the passes over those tasks. Pickles hold these names, so they never change.
+
+    `rank` is the rank that was given to `Shuffled.for_rank`.
+    """
     first = tasks[0]
     name: PassName = (first.buffer_uid, first.task_id if first.is_named else None, first.slots_per_step)
     if rank:
@@ -215,6 +224,7 @@ class _PassWalk:
 
     def take(self, missing: int) -> tuple[Draws, int]:
         """Return that many valid slots, or fewer at the pass's end, and the position after them."""
+        # An empty first part lets `Draws.concatenate` work even if the pass is at its end.
         parts = [self._valid_at(np.empty(0, np.int64))[0]]
         tried = kept = 0
         shortlist, has_asked_for_shortlist = None, False
@@ -223,15 +233,16 @@ class _PassWalk:
             if not has_asked_for_shortlist and are_rare(tried, kept):
                 shortlist, has_asked_for_shortlist = self._shortlisted_positions(missing), True
                 tried = kept = 0
+            # Each round at least doubles the tries, up to the cap on `tried` below, so rounds are few.
             count = max(count, tried)
             if shortlist is None:
                 positions = np.arange(self.position, min(self.position + count, self.size))
             else:
                 positions = shortlist[shortlist.searchsorted(self.position) :][:count]
-            found, found_at = self._valid_at(positions)
-            parts.append(found.select(slice(missing)))
-            if len(found_at) >= missing:
-                self.position = int(found_at[missing - 1]) + 1
+            valid, valid_positions = self._valid_at(positions)
+            parts.append(valid.select(slice(missing)))
+            if len(valid_positions) >= missing:
+                self.position = int(valid_positions[missing - 1]) + 1
             else:
                 self.position = int(positions[-1]) + 1 if len(positions) else self.size
             tried = min(tried + len(positions), 1 << 20)
@@ -261,6 +272,7 @@ class _PassWalk:
                 continue
             task = self.tasks[number]
             slots = task.shortlist() if task.may_be_invalid else range(max(task.first, first), last)
+            # Sorting the list costs about `len(slots)`, and walking on `missing * size / len(slots)`.
             if len(slots) ** 2 > 4 * missing * self.size:
                 return None
             slots = np.asarray(slots)

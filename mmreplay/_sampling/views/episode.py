@@ -42,7 +42,7 @@ class Episode(View):
 
     def row_lengths(self, steps: Steps, slots: Ids) -> Ids:
         last_ids, last_positions = episode_ends(steps.links, slots)
-        # An episode has no more steps than ids, whatever a damaged index says.
+        # An episode cannot be longer than its range of ids. The limit guards against a damaged index.
         return np.asarray(np.minimum(last_positions, last_ids - slots) + 1)
 
     def padded_to(self, length: int) -> View:

@@ -20,8 +20,8 @@ from mmreplay.errors import ArgumentError, ArgumentTypeError
 class _Goals(NamedTuple):
     """The fields that `Hindsight` reads and replaces in one task."""
 
-    achieved: Path
-    desired: tuple[Path, Path]
+    achieved: Path  # The achieved goal in `next_obs`.
+    desired: tuple[Path, Path]  # The desired goal in `obs`, and in `next_obs`.
     rewards: Path
 
 
@@ -105,7 +105,7 @@ class Hindsight(View):
         plan: Plan = []
         changed = [path for path in (*desired, rewards) if path in choice.paths]
         for path in changed:
-            if not len(slots):  # Only the field can tell the form of no values.
+            if not len(slots):  # An empty array would not show its form, so let the field make it.
                 plan.append((FieldRows(steps, (path,)), slots))
                 continue
             values, stored = steps.take(path, slots), steps.fields[path]

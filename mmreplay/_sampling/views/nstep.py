@@ -21,8 +21,8 @@ class _TransitionFields(NamedTuple):
 
     of_first_step: FieldRows
     of_last_step: FieldRows
-    summed: list[Path]  # If no rewards are chosen, this has one all the same, which shapes the discounts.
-    has_rewards: bool
+    summed: list[Path]  # The chosen rewards. If there are none, one other gives the discounts their shape.
+    has_rewards: bool  # Whether the sums go into the batch.
     of_teams: dict[Team, FieldRows]  # These come from each agent's own last step.
 
 
@@ -61,6 +61,7 @@ class NStep(View):
         self._set(n=n, gamma=real_number("gamma", self.gamma, 0, 1), rule=WindowRule(n, after=n - 1))
 
     def check(self, steps: Steps, choice: FieldChoice) -> None:
+        """Check the task's rewards and outcomes, and cache for `plan` which step each field comes from."""
         if NStep in choice.cache:
             return
         require_rewards(steps)
@@ -99,8 +100,8 @@ class NStep(View):
         if teams:
             sums_by_path = dict(zip(summed, sums, strict=True))
             ends = find_agent_ends(steps, list(teams), slots, last_ids, self.gamma, sums_by_path)
-            for (team, rows), (own_ids, own_discounts) in zip(teams.items(), ends, strict=True):
-                plan += plan_team(steps, team, rows, last_ids, own_ids, own_discounts.astype(discounts.dtype))
+            for (team, rows), (end_ids, by_agent) in zip(teams.items(), ends, strict=True):
+                plan += plan_team(steps, team, rows, last_ids, end_ids, by_agent.astype(discounts.dtype))
         return plan
 
     def lack(self) -> str:

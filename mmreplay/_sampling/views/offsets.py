@@ -24,7 +24,7 @@ class Offsets(View):
     """A view in which each named field comes from several steps of the episode, along a new axis 1.
 
     Where an offset leads past the episode's stored steps, the edge step is repeated. The view adds "masks",
-    with a mask for each name that is false there. Other fields are the picked step's own. A step is not
+    with a mask for each name that is false there. Other fields come from the picked step. A step is not
     picked while a later one that it needs may still be written.
 
     Args:
@@ -46,7 +46,7 @@ class Offsets(View):
             raise ArgumentTypeError(
                 f'offsets must be a dict such as {{"actions": range(16)}}, not {self.offsets!r:.60}'
             )
-        offsets = {name: _check_offsets(field_path(name), own) for name, own in self.offsets.items()}
+        offsets = {name: _check_offsets(field_path(name), given) for name, given in self.offsets.items()}
         _require_disjoint(list(map(field_path, offsets)))
         ahead = max(map(max, offsets.values()))
         self._set(offsets=offsets, rule=WindowRule(ahead + 1, after=ahead) if ahead > 0 else None)
@@ -68,29 +68,29 @@ class Offsets(View):
         cached = choice.cache.get(Offsets)
         if cached is None or cached[0] != self:
             cached = choice.cache[Offsets] = self, *self._split_fields(steps, choice)
-        _, own_rows, shifted = cached
-        plan: Plan = [(own_rows, slots)]
+        _, unshifted, shifted = cached
+        plan: Plan = [(unshifted, slots)]
         masks: Plan = []
         positions = steps.links.positions(slots)[:, None]
         for path, offsets, rows in shifted:
             wanted = positions + offsets
-            ids, found = steps.links.seek(slots.repeat(len(offsets)), wanted.ravel())
+            ids, reached = steps.links.seek(slots.repeat(len(offsets)), wanted.ravel())
             plan.append((rows, ids.reshape(wanted.shape)))
-            masks.append((("masks", *path), found.reshape(wanted.shape) == wanted))
+            masks.append((("masks", *path), reached.reshape(wanted.shape) == wanted))
         return [*plan, *masks, (IDS, slots)]
 
     def _split_fields(
         self, steps: Steps, choice: FieldChoice
     ) -> tuple[FieldRows, list[tuple[Path, Ids, FieldRows]]]:
         """Return the fields that have no offsets; and for each name, its path, its offsets and its fields."""
-        shifted, own = [], choice.paths
+        shifted, unshifted = [], choice.paths
         for name, offsets in self.offsets.items():
             prefix = resolve_path(steps.fields, field_path(name))
             paths = tuple(path for path in choice.paths if path[: len(prefix)] == prefix)
             if paths:
                 shifted.append((prefix, np.array(offsets), FieldRows(steps, paths)))
-                own = tuple(path for path in own if path not in paths)
-        return FieldRows(steps, own), shifted
+                unshifted = tuple(path for path in unshifted if path not in paths)
+        return FieldRows(steps, unshifted), shifted
 
     def lack(self) -> str:
         return "no step whose later offsets are written yet" if self.rule else "no step"

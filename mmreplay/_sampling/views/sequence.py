@@ -67,6 +67,7 @@ class Sequence(View):
 
     @property
     def read_rule(self) -> WindowRule | None:
+        """With `pad=True`, `read(ids)` also accepts a window that is still being written."""
         return self.rule._replace(length=1, after=0) if self.rule and self.pad is True else self.rule
 
     def plan(self, steps: Steps, choice: FieldChoice, slots: Ids, random: Random) -> Plan:
@@ -76,6 +77,7 @@ class Sequence(View):
         covered = counts + overhangs if before else counts
         if self.pad is not True and len(slots) and covered[covered.argmin()] < self.length - after:
             raise StaleRead
+        # The values come from the steps `copied`, which repeat the edge step where `ids` has -1.
         copied = ids
         if before or after:
             columns = np.arange(self.length) - np.reshape(overhangs, (-1, 1))

@@ -29,22 +29,24 @@ class View(metaclass=PicklesByPublicName):
     groups: tuple[str, ...] = ()
     """Those of the added names that hold a batch of their own, with fields and "ids".
 
-    Put ids only into "ids", of the batch or of such a group. Only those become the cluster's ids on shards.
+    A view must put ids only into an entry "ids", of the batch or of such a group. A sharded buffer translates
+    only those entries from a shard's ids into the cluster's.
     """
 
     time_axes = 0
     """How many axes the view puts between the batch's leading axes and a field's own."""
 
     checks_rule_in_plan = False
-    """Whether `plan` raises `StaleRead` for a slot that is not valid, and few are.
+    """Whether `plan` raises `StaleRead` for an invalid slot, and invalid slots are rare.
 
     Uniform draws from one task are then planned at once, and checked only if that fails.
     """
 
     can_plan_twice = False
-    """Whether `plan` takes no random numbers, and gains from not holding mutable values.
+    """Whether `plan` takes no random numbers, and is faster if mutable values are not held for it.
 
     Such a view is first planned on the task itself, and planned again if an update has come in between.
+    See `held_values.py`.
     """
 
     @property
@@ -56,8 +58,8 @@ class View(metaclass=PicklesByPublicName):
     def pads_to_batch(self) -> bool:
         """Whether the view pads its time axis on the right to the batch's longest row: with 0, or -1 for ids.
 
-        Such a view writes `row_lengths` and `padded_to`, and adds each row's length as "lengths". Shards send
-        rows of several widths, and the client pads every entry to which `time_axes_of` gives an axis.
+        Such a view defines `row_lengths` and `padded_to`, and adds each row's length as "lengths". Shards
+        send rows of several widths, and the client pads every entry to which `time_axes_of` gives an axis.
         """
         return False
 
@@ -131,7 +133,7 @@ def require_same_meanings(tasks: Sequence[tuple[str, Mapping[object, object]]]) 
     """Refuse to put tasks into one batch if their `field_meanings` disagree. Each comes with its name."""
     first_name, first = tasks[0]
     for name, meanings in tasks:
-        if meanings != first and any(first.get(key, own) != own for key, own in meanings.items()):
+        if meanings != first and any(first.get(key, value) != value for key, value in meanings.items()):
             raise ArgumentError(
                 f"tasks {first_name!r} and {name!r} differ in their agents, roles or `ends`, so their "
                 "transitions mean different things; sample them apart"
@@ -149,7 +151,11 @@ def weight_axes(steps: Steps, view: View, choice: FieldChoice) -> tuple[int, ...
 
 
 def shaping_rewards(steps: Steps, choice: FieldChoice) -> list[Path]:
-    """Return the rewards that give discounts and weights their shape: the chosen ones, or else the first."""
+    """Return the reward fields against which discounts and weights must broadcast.
+
+    Those are the chosen reward fields, or the task's first if none is chosen. Raise an `AmbiguityError` if
+    they differ in their number of axes.
+    """
     rewards = [path for path in steps.roles.rewards if path in choice.paths] or steps.roles.rewards[:1]
     for path in rewards[1:]:
         if len(steps.fields[path].shape) != len(steps.fields[rewards[0]].shape):
